@@ -1,0 +1,115 @@
+//! Slow stores behind one trait.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
+
+use crate::{Error, Result};
+
+/// The largest single read. A sample is held in memory whole.
+pub(crate) const MAX_READ: u64 = 2 << 30;
+
+/// A store that holds a dataset's objects.
+///
+/// A source makes one attempt at each call; tailcut adds hedges, retries and timeouts. Its futures
+/// run on tailcut's own Tokio runtime, must not block, and are dropped when a hedge wins. Errors of
+/// kind [`Unavailable`](crate::ErrorKind::Unavailable) and
+/// [`Throttled`](crate::ErrorKind::Throttled) are retried, and all others reach the caller.
+pub trait Source: Send + Sync + 'static {
+    /// Names the store in messages and in the cache. Two stores with different contents must have
+    /// different names, and a name must hold no credentials.
+    fn name(&self) -> &str;
+
+    /// Every object, in any order. A store that cannot list is opened with a key list.
+    fn list(&self) -> BoxStream<'_, Result<Object>> {
+        let error = Error::invalid(format_args!("{} cannot be listed; give a key list", self.name()));
+        futures::stream::iter([Err(error)]).boxed()
+    }
+
+    /// The bytes that `request` asks for.
+    fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>>;
+}
+
+/// One object of a listing.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Object {
+    /// The path below the store's root, with `/` between folders. A folder marker ends in `/`.
+    pub key: String,
+    /// The length in bytes.
+    pub size: u64,
+    /// Text that changes whenever the content does, such as an ETag. Empty if it never does.
+    pub version: String,
+}
+
+impl Object {
+    /// Describes one object.
+    pub fn new(key: impl Into<String>, size: u64, version: impl Into<String>) -> Self {
+        Self { key: key.into(), size, version: version.into() }
+    }
+}
+
+/// One attempt to read an object or a part of it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Request {
+    /// The object's key.
+    pub key: String,
+    /// The version that was listed. Any other is an error of kind
+    /// [`Changed`](crate::ErrorKind::Changed).
+    pub version: Option<String>,
+    /// The bytes wanted, or `None` for the whole object.
+    pub range: Option<Range<u64>>,
+    received: Arc<AtomicU64>,
+}
+
+impl Request {
+    /// Asks for the whole of `key`, in any version.
+    pub fn new(key: impl Into<String>) -> Self {
+        Self { key: key.into(), version: None, range: None, received: Arc::default() }
+    }
+
+    /// Reports that `bytes` more have arrived. A long read that reports progress does not time out.
+    pub fn advance(&self, bytes: u64) {
+        self.received.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub(crate) fn received(&self) -> u64 {
+        self.received.load(Ordering::Relaxed)
+    }
+
+    /// The same request with a count of its own.
+    pub(crate) fn again(&self) -> Self {
+        Self { received: Arc::default(), ..self.clone() }
+    }
+}
+
+/// The answer to a [`Request`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Content {
+    /// Exactly the bytes asked for.
+    pub bytes: Bytes,
+    /// The version that they came from, spelled as a listing spells it. Empty if unknown.
+    pub version: String,
+}
+
+impl Content {
+    /// Bytes of an unknown version.
+    pub fn new(bytes: impl Into<Bytes>) -> Self {
+        Self { bytes: bytes.into(), version: String::new() }
+    }
+
+    /// Says which version the bytes came from.
+    pub fn with_version(mut self, version: impl Into<String>) -> Self {
+        self.version = version.into();
+        self
+    }
+}
