@@ -11,4 +11,5 @@ pub use source::{Content, Object, Request, Source};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::error::one_line;
+    pub use crate::source::{Location, Settings};
 }

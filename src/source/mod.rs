@@ -1,5 +1,13 @@
 //! Slow stores behind one trait.
 
+#[cfg(feature = "cloud")]
+mod cloud;
+mod location;
+mod pool;
+mod posix;
+mod rules;
+mod settings;
+
 use std::{
     ops::Range,
     sync::{
@@ -11,6 +19,7 @@ use std::{
 use bytes::Bytes;
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
 
+pub use self::{location::Location, settings::Settings};
 use crate::{Error, Result};
 
 /// The largest single read. A sample is held in memory whole.
@@ -29,7 +38,8 @@ pub trait Source: Send + Sync + 'static {
 
     /// Every object, in any order. A store that cannot list is opened with a key list.
     fn list(&self) -> BoxStream<'_, Result<Object>> {
-        let error = Error::invalid(format_args!("{} cannot be listed; give a key list", self.name()));
+        let error =
+            Error::invalid(format_args!("{} cannot be listed; give a key list", self.name()));
         futures::stream::iter([Err(error)]).boxed()
     }
 

@@ -1,0 +1,166 @@
+//! Takes exactly the bytes that were asked for out of an answer to a GET, or fails.
+
+use std::{fmt::Display, ops::Range};
+
+use http::{StatusCode, header};
+use reqwest::Response;
+
+use super::{
+    refusal::{Refusal, cannot},
+    transport::broken,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    source::{Content, MAX_READ, Request, rules},
+};
+
+/// Starts a version that is a date, where a store gives no ETag.
+pub(super) const DATED: &str = "modified ";
+
+/// Spells an ETag one way: Azure quotes it in a header but not in a listing.
+pub(super) fn version_of(etag: &str) -> String {
+    etag.trim().replace('"', "")
+}
+
+/// The `If-Match` value for a request. A weak ETag never matches one, by the standard, so it is
+/// only compared afterwards.
+pub(super) fn condition(request: &Request) -> Option<String> {
+    let version = request.version.as_deref()?;
+    let strong = !version.is_empty() && !version.starts_with("W/");
+    (strong && version.chars().all(|c| c.is_ascii_graphic())).then(|| format!("\"{version}\""))
+}
+
+/// The answer to a request that needs none. HTTP has no way to ask for an empty range.
+pub(super) fn without_asking(request: &Request, object: impl Display) -> Result<Option<Content>> {
+    rules::check(request, object)?;
+    let version = || request.version.clone().unwrap_or_default();
+    let empty = request.range.as_ref().is_some_and(Range::is_empty);
+    Ok(empty.then(|| Content::new(Vec::new()).with_version(version())))
+}
+
+/// Reads the body. `dated` says whether `Last-Modified` stands in for a missing ETag, and
+/// `credentials` is the remedy for a lack of permission.
+pub(super) async fn content(
+    mut answer: Response,
+    request: &Request,
+    object: &(impl Display + Sync),
+    dated: bool,
+    credentials: &str,
+) -> Result<Content> {
+    if !matches!(answer.status(), StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
+        let refusal = Refusal::read(answer).await;
+        return Err(match (refusal.status, &request.range) {
+            (StatusCode::RANGE_NOT_SATISFIABLE, Some(range)) => rules::too_short(object, range),
+            _ => refusal.error("read", object, credentials),
+        });
+    }
+    let version = match (text(&answer, header::ETAG), text(&answer, header::LAST_MODIFIED)) {
+        (Some(etag), _) => version_of(etag),
+        (None, Some(date)) if dated => format!("{DATED}{date}"),
+        _ => String::new(),
+    };
+    // Some stores ignore If-Match.
+    let version = match request.version.as_deref() {
+        None | Some("") => version,
+        Some(wanted) if differ(wanted, &version) => return Err(rules::changed(object)),
+        Some(wanted) => wanted.to_owned(),
+    };
+
+    let Extent { mut skip, length, more_follows } = extent(&answer, request, object)?;
+    rules::check_length(length.unwrap_or(0), object)?;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| {
+        Error::new(ErrorKind::Unavailable, format_args!("cannot read {object}: {cause}"))
+    })?;
+    // Reading to the end, where that is near, frees the connection for the next request.
+    while !(more_follows && Some(bytes.len() as u64) == length) {
+        let chunk = answer.chunk().await.map_err(|cause| cannot("read", object, &broken(cause)))?;
+        let Some(chunk) = chunk else { break };
+        request.advance(chunk.len() as u64);
+        let skipped = skip.min(chunk.len() as u64);
+        skip -= skipped;
+        let chunk = &chunk[skipped as usize..];
+        let room = (length.unwrap_or(MAX_READ) - bytes.len() as u64) as usize;
+        if chunk.len() > room && !more_follows {
+            rules::check_length((bytes.len() + chunk.len()) as u64, object)?;
+            return Err(nonsense(object, "more bytes than it announced"));
+        }
+        bytes.extend_from_slice(&chunk[..chunk.len().min(room)]);
+    }
+    if length.is_some_and(|length| length != bytes.len() as u64) {
+        return Err(Error::new(
+            ErrorKind::Unavailable,
+            format_args!("cannot read {object}: the answer ended early; check the network"),
+        ));
+    }
+    bytes.shrink_to_fit();
+    Ok(Content::new(bytes).with_version(version))
+}
+
+/// Where in a body the wanted bytes lie.
+struct Extent {
+    skip: u64,
+    length: Option<u64>,
+    more_follows: bool,
+}
+
+fn extent(answer: &Response, request: &Request, object: impl Display) -> Result<Extent> {
+    let size = answer.content_length();
+    if answer.status() == StatusCode::OK && !answer.headers().contains_key(header::CONTENT_RANGE) {
+        // The whole object, even if a range was asked for.
+        return match &request.range {
+            Some(range) if size.is_some_and(|size| size < range.end) => {
+                Err(rules::too_short(object, range))
+            }
+            Some(range) => Ok(Extent {
+                skip: range.start,
+                length: Some(range.end - range.start),
+                more_follows: size != Some(range.end),
+            }),
+            // Such a body ends when the connection does, so a cut one would look whole.
+            None if size.is_none() && !answer.headers().contains_key(header::TRANSFER_ENCODING) => {
+                Err(nonsense(object, "no Content-Length"))
+            }
+            None => Ok(Extent { skip: 0, length: size, more_follows: false }),
+        };
+    }
+    let (sent, total) = (text(answer, header::CONTENT_RANGE).and_then(content_range))
+        .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
+        .ok_or_else(|| nonsense(&object, "a part without a valid Content-Range"))?;
+    let wanted = request.range.clone().unwrap_or(0..total.unwrap_or(u64::MAX));
+    if total.is_some_and(|total| total < wanted.end) {
+        return Err(rules::too_short(object, &wanted));
+    }
+    if sent.start > wanted.start || sent.end < wanted.end {
+        return Err(nonsense(object, "other bytes than were asked for"));
+    }
+    Ok(Extent {
+        skip: wanted.start - sent.start,
+        length: Some(wanted.end - wanted.start),
+        more_follows: sent.end > wanted.end,
+    })
+}
+
+/// Reads `bytes 100-149/1000`, where the total may be `*`.
+fn content_range(text: &str) -> Option<(Range<u64>, Option<u64>)> {
+    let (span, total) = text.trim().strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = span.split_once('-')?;
+    let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
+    (!range.is_empty()).then(|| (range, total.parse().ok()))
+}
+
+/// A proxy may weaken an ETag on the way, and a date says nothing about an ETag.
+fn differ(wanted: &str, found: &str) -> bool {
+    let comparable = !found.is_empty() && wanted.starts_with(DATED) == found.starts_with(DATED);
+    comparable && wanted.trim_start_matches("W/") != found.trim_start_matches("W/")
+}
+
+fn text(answer: &Response, name: header::HeaderName) -> Option<&str> {
+    answer.headers().get(name)?.to_str().ok()
+}
+
+fn nonsense(object: impl Display, what: &str) -> Error {
+    Error::corrupt(format_args!(
+        "cannot read {object}: the server sent {what}; check it and any proxy in front of it"
+    ))
+}

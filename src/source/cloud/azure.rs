@@ -1,0 +1,80 @@
+//! Azure Blob Storage's settings.
+
+use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
+
+use super::{
+    bucket::{Account, Address},
+    transport::{Transport, no_retries},
+    variables::{Variables, endpoint, label},
+};
+use crate::{Error, Result};
+
+const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
+    AZURE_STORAGE_CONNECTION_STRING, a service principal's variables or AZURE_USE_AZURE_CLI=true, \
+    use a managed identity, or set AZURE_SKIP_SIGNATURE=true for a public container";
+
+pub(super) fn account(
+    address: &Address,
+    sas: Option<&str>,
+    variables: &Variables,
+    transport: &Transport,
+) -> Result<Account> {
+    let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
+    let part = |name: &str| {
+        let mut parts = connection.split(';').filter_map(|part| part.trim().split_once('='));
+        parts.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    };
+    // Names that the `az` program takes and `object_store` does not.
+    let mut settings: Vec<_> = [
+        (Key::AccountName, part("AccountName").or(variables.get("AZURE_STORAGE_ACCOUNT"))),
+        (Key::AccessKey, part("AccountKey").or(variables.get("AZURE_STORAGE_KEY"))),
+        (Key::SasKey, part("SharedAccessSignature")),
+        (Key::Endpoint, part("BlobEndpoint")),
+        (Key::MsiEndpoint, variables.get("IDENTITY_ENDPOINT")),
+    ]
+    .into_iter()
+    .filter_map(|(key, value)| Some((key, value?)))
+    .collect();
+    settings.extend(variables.known::<Key>("AZURE_")?);
+    if let Some(sas) = sas {
+        settings.extend([(Key::SasKey, sas), (Key::CredentialType, "sas_token")]);
+    }
+    let mut builder = (settings.into_iter())
+        .fold(MicrosoftAzureBuilder::new(), |builder, (key, value)| {
+            builder.with_config(key, value)
+        });
+
+    // A container's name is unique only within its account, so the name always has one of these.
+    let name = builder.get_config_value(&Key::AccountName);
+    let name = name.as_deref().map(|name| label(name, "AZURE_STORAGE_ACCOUNT_NAME")).transpose()?;
+    let at = if variables.is_on("AZURE_STORAGE_USE_EMULATOR") {
+        // `object_store` reads this one from the process alone.
+        let url = std::env::var("AZURITE_BLOB_STORAGE_URL");
+        let url = endpoint(url.as_deref().unwrap_or("http://127.0.0.1:10000"), "Azurite's URL")?;
+        format!("{url}/{}", name.unwrap_or("devstoreaccount1"))
+    } else {
+        let name = name.ok_or_else(|| {
+            Error::invalid(format_args!(
+                "{} names no storage account; set AZURE_STORAGE_ACCOUNT_NAME",
+                address.url
+            ))
+        })?;
+        let suffix = part("EndpointSuffix").filter(|suffix| *suffix != "core.windows.net");
+        let national = suffix.map(|suffix| format!("https://{name}.blob.{suffix}"));
+        match builder.get_config_value(&Key::Endpoint).or(national) {
+            Some(text) => {
+                let url = endpoint(&text, "AZURE_STORAGE_ENDPOINT")?;
+                builder = builder.with_endpoint(url.clone());
+                url
+            }
+            None => name.to_owned(),
+        }
+    };
+    let signer = builder
+        .with_container_name(&address.bucket)
+        .with_retry(no_retries())
+        .with_http_connector(transport.clone())
+        .build()
+        .map_err(|cause| variables.rejected(&address.url, cause))?;
+    Ok(Account { signer: Box::new(signer), at: Some(at), keys: None, sources: SOURCES })
+}

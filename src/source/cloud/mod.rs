@@ -1,0 +1,22 @@
+//! Stores behind HTTP: S3, Google Cloud Storage, Azure and plain web servers.
+//!
+//! `object_store` finds credentials, and addresses and signs each request. The answer is judged
+//! here, because its own reading drops what the promises rest on: the status and error code that
+//! tell an expired token from a busy store, and the final `/` that tells a folder from a sample.
+
+mod answer;
+mod aws;
+mod aws_keys;
+mod azure;
+mod bucket;
+mod google;
+mod page;
+mod refusal;
+mod transport;
+mod variables;
+mod web;
+
+pub(super) use self::{
+    bucket::{Address, Bucket},
+    web::Web,
+};

@@ -1,0 +1,104 @@
+//! Turns an answer that is not a success into an error.
+
+use std::{fmt::Display, time::Duration};
+
+use reqwest::Response;
+
+use crate::{Error, ErrorKind, source::rules};
+
+/// An error's code comes in its first few hundred bytes.
+const EXPLANATION: usize = 4096;
+const WAIT_FOR_EXPLANATION: Duration = Duration::from_secs(2);
+
+/// What is kept of a refusal. The rest of its body may quote keys, tokens and signatures.
+pub(super) struct Refusal {
+    pub(super) status: http::StatusCode,
+    code: Option<String>,
+    region: Option<String>,
+}
+
+impl Refusal {
+    pub(super) async fn read(mut answer: Response) -> Self {
+        let mut body = Vec::new();
+        let _ = tokio::time::timeout(WAIT_FOR_EXPLANATION, async {
+            while body.len() < EXPLANATION
+                && let Ok(Some(chunk)) = answer.chunk().await
+            {
+                body.extend_from_slice(&chunk);
+            }
+        })
+        .await;
+        let body = String::from_utf8_lossy(&body);
+        let word = |header: &str, element: &str| {
+            let from_header = answer.headers().get(header).and_then(|value| value.to_str().ok());
+            let text = from_header.or_else(|| body.split_once(element)?.1.split('<').next())?;
+            let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            (plain && (1..64).contains(&text.len())).then(|| text.to_owned())
+        };
+        Self {
+            status: answer.status(),
+            code: word("x-ms-error-code", "<Code>"),
+            region: word("x-amz-bucket-region", "<Region>"),
+        }
+    }
+
+    /// `verb` is "read" or "list"; `credentials` is the remedy for a lack of permission.
+    pub(super) fn error(&self, verb: &str, object: impl Display, credentials: &str) -> Error {
+        use ErrorKind::*;
+        let code = self.code.as_deref().unwrap_or_default();
+        let region;
+        let (kind, cause, remedy) = match (self.status.as_u16(), code) {
+            (412, _) => return rules::changed(object),
+            (_, "ExpiredToken" | "TokenRefreshRequired" | "ExpiredAuthenticationToken") => {
+                (PermissionDenied, "the credentials have expired", "renew them")
+            }
+            (_, "RequestTimeTooSkewed") => {
+                (PermissionDenied, "this machine's clock is wrong", "set it")
+            }
+            (301 | 307 | 400, _) if self.is_about_the_region() => {
+                region = match &self.region {
+                    Some(region) => format!("set AWS_REGION={region}"),
+                    None => "set AWS_REGION to the bucket's".to_owned(),
+                };
+                (InvalidInput, "the bucket is in another region", region.as_str())
+            }
+            (401 | 403, _) | (_, "InvalidToken" | "InvalidTokenId" | "InvalidAccessKeyId") => {
+                (PermissionDenied, "access was denied", credentials)
+            }
+            (404, "NoSuchBucket" | "ContainerNotFound") => {
+                (NotFound, "the bucket does not exist", "check its name and the endpoint")
+            }
+            (404 | 410, _) if verb == "list" => {
+                (NotFound, "no such bucket was found", "check its name and the endpoint")
+            }
+            (404 | 410, _) => {
+                (NotFound, "it does not exist", "check the key, or index again if it was removed")
+            }
+            (429 | 503, _) | (_, "SlowDown") => {
+                (Throttled, "the store asks for fewer requests", "lower the concurrency")
+            }
+            (408 | 500.., _) | (_, "RequestTimeout") => {
+                (Unavailable, "the store failed", "try again later")
+            }
+            _ => (InvalidInput, "the request was refused", "check the URL and the endpoint"),
+        };
+        let said = format!("HTTP {} {code}", self.status.as_u16());
+        let said = said.trim_end();
+        Error::new(kind, format_args!("cannot {verb} {object}: {cause} ({said}); {remedy}"))
+    }
+
+    fn is_about_the_region(&self) -> bool {
+        match self.code.as_deref() {
+            Some("PermanentRedirect" | "IllegalLocationConstraintException") => true,
+            Some("AuthorizationHeaderMalformed" | "TemporaryRedirect") | None => {
+                self.region.is_some()
+            }
+            Some(_) => false,
+        }
+    }
+}
+
+/// Puts a name to a cause that has none.
+pub(super) fn cannot(verb: &str, object: impl Display, cause: &Error) -> Error {
+    Error::new(cause.kind(), format_args!("cannot {verb} {object}: {cause}"))
+}

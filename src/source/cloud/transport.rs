@@ -1,0 +1,245 @@
+//! Connections, and the seam through which `object_store` uses them.
+
+use std::{
+    fmt, io,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
+    time::{Duration, Instant},
+};
+
+use object_store::{
+    ClientOptions, RetryConfig,
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+    },
+};
+use reqwest::{Certificate, Client, Response};
+use url::{Host, Url};
+
+use super::variables::Variables;
+use crate::{Error, ErrorKind, Result};
+
+const CONNECT: Duration = Duration::from_secs(10);
+/// A metadata service is on the same link, or absent. Off the cloud, this is the wait to find out.
+const CONNECT_TO_METADATA: Duration = Duration::from_secs(1);
+const CREDENTIALS: Duration = Duration::from_secs(5);
+/// Reads queue for credentials one at a time, so each must not wait out the same failure.
+const REMEMBER_FAILURE: Duration = Duration::from_secs(2);
+/// S3 closes an idle connection after about twenty seconds.
+const IDLE: Duration = Duration::from_secs(15);
+
+/// Retries and hedges are decided above the source, within their budgets.
+pub(super) fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
+}
+
+/// Carries a store's answer past `object_store`, as an extension of its request.
+#[derive(Clone, Default)]
+pub(super) struct Handover(Arc<Mutex<Option<Result<Response>>>>);
+
+impl Handover {
+    /// `None` if no request was sent.
+    pub(super) fn take(&self) -> Option<Result<Response>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    /// Through `HTTPS_PROXY` or the like, if set.
+    Remote,
+    Loopback,
+    Metadata,
+}
+
+#[derive(Clone)]
+pub(super) struct Transport(Arc<Clients>);
+
+struct Clients {
+    /// By route, then by TLS. Each is built when first used, since loading the system's
+    /// certificates takes longer than many reads.
+    built: [[OnceLock<Result<Client>>; 2]; 3],
+    authorities: Vec<Certificate>,
+    idle_connections: usize,
+    failure: Mutex<Option<CredentialFailure>>,
+}
+
+#[derive(Clone)]
+struct CredentialFailure {
+    at: Instant,
+    origin: String,
+    cause: String,
+}
+
+impl Transport {
+    pub(super) fn new(idle_connections: usize, variables: &Variables) -> Result<Self> {
+        let bundle = variables.get("AWS_CA_BUNDLE");
+        Ok(Self(Arc::new(Clients {
+            built: Default::default(),
+            authorities: bundle.map(authorities).transpose()?.unwrap_or_default(),
+            idle_connections,
+            failure: Mutex::default(),
+        })))
+    }
+
+    /// One GET, with no time limit: the caller watches its progress. The error is only a cause,
+    /// for the caller to put a name to.
+    pub(super) async fn get(&self, url: Url, headers: http::HeaderMap) -> Result<Response> {
+        let route = if is_loopback(&url) { Route::Loopback } else { Route::Remote };
+        let client = self.client(route, &url)?;
+        client.get(url).headers(headers).send().await.map_err(broken)
+    }
+
+    /// Why the last request for credentials failed, if it did.
+    pub(super) fn credential_failure(&self) -> Option<String> {
+        self.last_failure().map(|failure| format!("{}: {}", failure.origin, failure.cause))
+    }
+
+    fn last_failure(&self) -> Option<CredentialFailure> {
+        self.0.failure.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn client(&self, route: Route, url: &Url) -> Result<&Client> {
+        let tls = url.scheme() == "https";
+        let client = self.0.built[route as usize][usize::from(tls)].get_or_init(|| {
+            // It fails if the program has chosen a provider already, which serves as well.
+            // ring is deprecated for lack of post-quantum key exchange; signing uses it anyway.
+            #[allow(deprecated)]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            let mut builder = Client::builder()
+                .user_agent(concat!("tailcut/", env!("CARGO_PKG_VERSION")))
+                // On HTTP/2 a hedge would share the connection that stalled.
+                .http1_only()
+                .redirect(reqwest::redirect::Policy::none())
+                // Another crate in the program may turn these on, and they would alter the bytes.
+                .no_gzip()
+                .no_brotli()
+                .no_deflate()
+                .no_zstd()
+                .connect_timeout(if route == Route::Metadata {
+                    CONNECT_TO_METADATA
+                } else {
+                    CONNECT
+                })
+                .pool_idle_timeout(IDLE)
+                .pool_max_idle_per_host(self.0.idle_connections);
+            if route != Route::Remote {
+                builder = builder.no_proxy();
+            }
+            builder = match tls {
+                true => builder.tls_certs_merge(self.0.authorities.clone()),
+                false => builder.tls_certs_only([]),
+            };
+            builder.build().map_err(|cause| {
+                Error::invalid(format_args!(
+                    "{}; install ca-certificates or set SSL_CERT_FILE",
+                    root_cause(cause)
+                ))
+            })
+        });
+        client.as_ref().map_err(Clone::clone)
+    }
+
+    /// A request that `object_store` makes for itself, to a token or metadata service.
+    async fn for_credentials(
+        &self,
+        url: Url,
+        request: HttpRequest,
+    ) -> Result<HttpResponse, String> {
+        let origin = url.origin().ascii_serialization();
+        if let Some(last) = self.last_failure()
+            && last.origin == origin
+            && last.at.elapsed() < REMEMBER_FAILURE
+        {
+            return Err(last.cause);
+        }
+        let route = match url.scheme() {
+            "http" => Route::Metadata,
+            _ if is_loopback(&url) => Route::Loopback,
+            _ => Route::Remote,
+        };
+        let client = self.client(route, &url).map_err(|cause| cause.to_string())?;
+        let outcome = match tokio::time::timeout(CREDENTIALS, client.call(request)).await {
+            Ok(outcome) => outcome.map_err(|cause| innermost(&cause)),
+            Err(_) => Err("no answer".to_owned()),
+        };
+        let now = Instant::now();
+        let failure = match &outcome {
+            Ok(answer) if answer.status().is_success() => None,
+            // A refusal came promptly, and may lead `object_store` to ask in another way.
+            Ok(answer) => Some((
+                now.checked_sub(REMEMBER_FAILURE).unwrap_or(now),
+                answer.status().to_string(),
+            )),
+            Err(cause) => Some((now, cause.clone())),
+        };
+        *self.0.failure.lock().unwrap_or_else(PoisonError::into_inner) =
+            failure.map(|(at, cause)| CredentialFailure { at, origin, cause });
+        outcome
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpService for Transport {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let end = |cause: String| HttpError::new(HttpErrorKind::Unknown, io::Error::other(cause));
+        let url = Url::parse(&request.uri().to_string()).map_err(|cause| end(cause.to_string()))?;
+        let Some(handover) = request.extensions_mut().remove::<Handover>() else {
+            return self.for_credentials(url, request).await.map_err(end);
+        };
+        let answer = self.get(url, request.into_parts().0.headers).await;
+        *handover.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(answer);
+        Err(end("the answer was handed over".into()))
+    }
+}
+
+impl HttpConnector for Transport {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.clone()))
+    }
+}
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Transport")
+    }
+}
+
+fn authorities(path: &str) -> Result<Vec<Certificate>> {
+    let wrong = |cause: &dyn fmt::Display| {
+        Error::invalid(format_args!("cannot use AWS_CA_BUNDLE, {path}: {cause}; name a PEM file"))
+    };
+    let pem = std::fs::read(path).map_err(|cause| wrong(&cause))?;
+    let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| wrong(&"it holds no certificate"))
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    }
+}
+
+/// A failure below HTTP.
+pub(super) fn broken(error: reqwest::Error) -> Error {
+    let cause = root_cause(error);
+    // rustls's own error is wrapped where it cannot be reached by type.
+    if cause.contains("invalid peer certificate") {
+        let remedy = "name the server's authority in AWS_CA_BUNDLE or SSL_CERT_FILE";
+        return Error::invalid(format_args!("{cause}; {remedy}"));
+    }
+    Error::new(ErrorKind::Unavailable, format_args!("{cause}; check the address and the network"))
+}
+
+/// Without the URL, whose query may hold a token.
+fn root_cause(error: reqwest::Error) -> String {
+    innermost(&error.without_url())
+}
+
+fn innermost(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

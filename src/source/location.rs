@@ -1,0 +1,315 @@
+//! Where a dataset or a store is: a path or a URL.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::{Settings, Source, posix::Posix, rules};
+use crate::{Error, Result};
+
+const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
+
+/// A folder, prefix or object. It may hold credentials, which it never shows.
+#[derive(Clone)]
+pub struct Location {
+    text: String,
+    place: Place,
+}
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+pub(super) enum Place {
+    /// `written` is the path before links were resolved, as a key list may spell it.
+    Path { written: PathBuf },
+    /// `prefix` has no `/` at either end. `sas` is Azure's token.
+    Bucket { cloud: Cloud, bucket: String, prefix: String, sas: Option<String> },
+    /// With its user, password and query.
+    Web(Url),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cloud {
+    S3,
+    Google,
+    Azure,
+}
+
+impl Location {
+    /// Reads a path or a `file://`, `s3://`, `gs://`, `az://` or `http(s)://` URL.
+    pub fn parse(text: &str) -> Result<Self> {
+        let Some((scheme, rest)) = split_scheme(text) else {
+            return Self::bare_path(text);
+        };
+        let location = match scheme.as_str() {
+            "file" => return Self::path(&file_url(text)?),
+            "s3" => Self::bucket_url(Cloud::S3, text, rest)?,
+            "gs" => Self::bucket_url(Cloud::Google, text, rest)?,
+            "az" => Self::bucket_url(Cloud::Azure, text, rest)?,
+            // The URL standard would take the first folder of `http:///a/b` for the host.
+            "http" | "https" if rest.starts_with('/') => {
+                return Err(wrong(text, format_args!("it has no host; {FORMS}")));
+            }
+            "http" | "https" => Self::web(
+                Url::parse(text).map_err(|cause| wrong(text, format_args!("{cause}; {FORMS}")))?,
+            ),
+            _ => return Err(wrong(text, format_args!("{scheme}:// is unknown; {FORMS}"))),
+        };
+        if cfg!(feature = "cloud") { Ok(location) } else { Err(location.needs_cloud()) }
+    }
+
+    fn bare_path(text: &str) -> Result<Self> {
+        if text.is_empty() {
+            return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
+        }
+        if let Some((scheme @ ("s3" | "gs" | "az" | "http" | "https" | "file"), _)) =
+            text.split_once(':')
+            && !Path::new(text).exists()
+        {
+            return Err(wrong(text, format_args!("write {scheme}:// with two slashes")));
+        }
+        Self::path(Path::new(text))
+    }
+
+    fn path(path: &Path) -> Result<Self> {
+        let written: PathBuf = std::path::absolute(path)
+            .map_err(|cause| Error::io(format_args!("cannot resolve {}", path.display()), &cause))?
+            .components()
+            .collect();
+        // A link to a file keeps its own name, because the name's ending tells the format.
+        let real = match (written.parent(), written.file_name()) {
+            (Some(parent), Some(name)) if !written.is_dir() => {
+                parent.canonicalize().map(|parent| parent.join(name))
+            }
+            _ => written.canonicalize(),
+        };
+        let real = real.unwrap_or_else(|_| written.clone());
+        let text = real.to_str().or(written.to_str()).ok_or_else(|| {
+            Error::invalid(format_args!("{} is not UTF-8; rename it", written.display()))
+        })?;
+        Ok(Self { text: text.to_owned(), place: Place::Path { written } })
+    }
+
+    /// As in the stores' own tools, the path is taken as it is written, without percent-decoding.
+    fn bucket_url(cloud: Cloud, text: &str, rest: &str) -> Result<Self> {
+        let (rest, query) = split_query(rest);
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        if bucket.contains([':', '@']) || (query.is_some() && cloud != Cloud::Azure) {
+            let cause = "credentials and endpoints belong in the store's variables, not in the URL";
+            return Err(wrong(text, cause));
+        }
+        let plain = |c: char| c.is_ascii_alphanumeric() || "-._$".contains(c);
+        if bucket.is_empty()
+            || bucket.len() > 255
+            || bucket.starts_with('.')
+            || !bucket.chars().all(plain)
+        {
+            let scheme = cloud.scheme();
+            let cause = format_args!("it names no valid bucket; write {scheme}://BUCKET/PREFIX");
+            return Err(wrong(text, cause));
+        }
+        let prefix = prefix.trim_end_matches('/');
+        if let Some(flaw) = rules::flaw(prefix).filter(|_| !prefix.is_empty()) {
+            return Err(wrong(text, format_args!("its prefix is not a plain path: {flaw}")));
+        }
+        Ok(Self::bucket(cloud, bucket, prefix, query.map(str::to_owned)))
+    }
+
+    fn bucket(cloud: Cloud, bucket: &str, prefix: &str, sas: Option<String>) -> Self {
+        let text = format!("{}://{bucket}/{prefix}", cloud.scheme());
+        Self {
+            text: text.trim_end_matches('/').to_owned(),
+            place: Place::Bucket { cloud, bucket: bucket.into(), prefix: prefix.into(), sas },
+        }
+    }
+
+    fn web(mut url: Url) -> Self {
+        let path = url.path().trim_end_matches('/').to_owned();
+        url.set_path(&path);
+        url.set_fragment(None);
+        Self {
+            text: format!("{}{path}", url.origin().ascii_serialization()),
+            place: Place::Web(url),
+        }
+    }
+
+    /// The location without credentials, query or final `/`. It parses back to the same place.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// The absolute path, if this is on a file system.
+    pub fn as_path(&self) -> Option<&Path> {
+        matches!(self.place, Place::Path { .. }).then(|| Path::new(&self.text))
+    }
+
+    /// The parent, with the same credentials, and this location's key in it. `None` at a top.
+    pub fn split_last(&self) -> Option<(Self, String)> {
+        match &self.place {
+            Place::Path { .. } => {
+                let path = Path::new(&self.text);
+                let (parent, name) = (path.parent()?, path.file_name()?.to_str()?);
+                let place = Place::Path { written: parent.to_owned() };
+                Some((Self { text: parent.to_str()?.to_owned(), place }, name.to_owned()))
+            }
+            Place::Bucket { cloud, bucket, prefix, sas } => {
+                let (parent, name) = prefix.rsplit_once('/').unwrap_or(("", prefix));
+                (!name.is_empty())
+                    .then(|| (Self::bucket(*cloud, bucket, parent, sas.clone()), name.to_owned()))
+            }
+            Place::Web(url) => {
+                let (path, name) = url.path().rsplit_once('/').filter(|(_, n)| !n.is_empty())?;
+                let mut parent = url.clone();
+                parent.set_path(path);
+                Some((Self::web(parent), decoded(name)?))
+            }
+        }
+    }
+
+    /// The key that one entry of a key list names. The entry is a key, with or without `./`, or an
+    /// absolute path or full URL below this location.
+    pub fn key_of(&self, line: &str) -> Result<String> {
+        let key = if line.starts_with('/') || split_scheme(line).is_some() {
+            self.below(line).ok_or_else(|| {
+                Error::invalid(format_args!(
+                    "{} is not below {self}; remove it from the key list or open its folder",
+                    shown(line)
+                ))
+            })?
+        } else {
+            line.trim_start_matches("./").to_owned()
+        };
+        match rules::flaw(&key) {
+            None => Ok(key),
+            Some(flaw) => Err(Error::invalid(format_args!(
+                "\"{key}\" is not a key of {self}: {flaw}; give a plain path below it"
+            ))),
+        }
+    }
+
+    fn below(&self, line: &str) -> Option<String> {
+        match (&self.place, split_scheme(line)) {
+            (Place::Path { written }, None) => self.below_path(written, Path::new(line)),
+            (Place::Path { written }, Some((scheme, _))) if scheme == "file" => {
+                self.below_path(written, &file_url(line).ok()?)
+            }
+            (Place::Bucket { cloud, .. }, Some((scheme, rest))) if scheme == cloud.scheme() => {
+                let rest = if *cloud == Cloud::Azure { split_query(rest).0 } else { rest };
+                let root = self.text.split_once("://")?.1;
+                Some(rest.strip_prefix(root)?.strip_prefix('/')?.to_owned())
+            }
+            (Place::Web(root), Some(_)) => {
+                let url = Url::parse(line).ok().filter(|url| url.origin() == root.origin())?;
+                let (root, path) = (decoded(root.path())?, decoded(url.path())?);
+                Some(path.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/')?.to_owned())
+            }
+            _ => None,
+        }
+    }
+
+    fn below_path(&self, written: &Path, path: &Path) -> Option<String> {
+        let root = Path::new(&self.text);
+        // Asking the file system comes last: a list may have millions of lines.
+        let base =
+            [root, written].into_iter().find(|base| path.starts_with(base)).or_else(|| {
+                path.ancestors()
+                    .skip(1)
+                    .find(|base| base.canonicalize().is_ok_and(|real| real == root))
+            })?;
+        Some(path.strip_prefix(base).ok()?.to_str()?.to_owned())
+    }
+
+    /// Makes the source that reads below this location. It does not touch the network.
+    pub fn open(&self, settings: &Settings) -> Result<Arc<dyn Source>> {
+        match &self.place {
+            Place::Path { .. } => Ok(Arc::new(Posix::new(&self.text, settings.threads))),
+            #[cfg(feature = "cloud")]
+            Place::Bucket { cloud, bucket, prefix, sas } => {
+                let address = super::cloud::Address {
+                    cloud: *cloud,
+                    url: self.text.clone(),
+                    bucket: bucket.clone(),
+                    prefix: if prefix.is_empty() { String::new() } else { format!("{prefix}/") },
+                };
+                Ok(Arc::new(super::cloud::Bucket::open(address, sas.as_deref(), settings)?))
+            }
+            #[cfg(feature = "cloud")]
+            Place::Web(url) => Ok(Arc::new(super::cloud::Web::open(&self.text, url, settings)?)),
+            #[cfg(not(feature = "cloud"))]
+            _ => Err(self.needs_cloud()),
+        }
+    }
+
+    fn needs_cloud(&self) -> Error {
+        Error::invalid(format_args!(
+            "{self} needs tailcut's \"cloud\" feature; build with \"--features cloud\""
+        ))
+    }
+}
+
+impl Cloud {
+    fn scheme(self) -> &'static str {
+        match self {
+            Self::S3 => "s3",
+            Self::Google => "gs",
+            Self::Azure => "az",
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Location").field(&self.text).finish()
+    }
+}
+
+fn split_scheme(text: &str) -> Option<(String, &str)> {
+    let (scheme, rest) = text.split_once("://")?;
+    let plain = scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-. ".contains(c));
+    plain.then(|| (scheme.to_ascii_lowercase(), rest))
+}
+
+/// `?` may be part of a bucket's key, so only `?name=value` counts as a query.
+fn split_query(text: &str) -> (&str, Option<&str>) {
+    match text.split_once('?') {
+        Some((path, query)) if query.contains('=') => (path, Some(query)),
+        _ => (text, None),
+    }
+}
+
+fn file_url(text: &str) -> Result<PathBuf> {
+    // A file has no query or fragment, so these are part of its name.
+    let escaped = text.replace('?', "%3F").replace('#', "%23");
+    let path = Url::parse(&escaped).ok().and_then(|url| url.to_file_path().ok());
+    path.filter(|_| !text.ends_with("://"))
+        .ok_or_else(|| wrong(text, "write file:///absolute/path, with three slashes"))
+}
+
+fn decoded(text: &str) -> Option<String> {
+    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned())
+}
+
+fn wrong(text: &str, cause: impl fmt::Display) -> Error {
+    Error::invalid(format_args!("{} is not a valid location: {cause}", shown(text)))
+}
+
+/// A URL that may not parse, less whatever could be a credential.
+fn shown(text: &str) -> String {
+    let Some((scheme, rest)) = text.split_once(':').filter(|_| !text.starts_with('/')) else {
+        return text.to_owned();
+    };
+    let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];
+    let start = rest.rfind('@').map_or(slashes.len(), |at| at + 1);
+    let end = rest.find('?').unwrap_or(rest.len());
+    format!("{scheme}:{slashes}{}", rest.get(start..end).unwrap_or("..."))
+}

@@ -1,0 +1,190 @@
+//! Threads for system calls that may never return.
+//!
+//! Tokio's blocking pool waits for its threads at shutdown, so one stuck `read` would keep the
+//! process alive. These threads are never joined.
+
+use std::{
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Long enough to span the pause between two batches.
+const IDLE: Duration = Duration::from_secs(5);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// A bounded pool whose threads start on demand and end when idle.
+pub(super) struct Pool {
+    shared: Arc<Shared>,
+    /// One a thread, held from the queue to the job's end, so the queue is bounded too.
+    places: Arc<Semaphore>,
+    ceiling: usize,
+    process: u32,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Job>,
+    threads: usize,
+    idle: usize,
+    closed: bool,
+}
+
+impl Pool {
+    pub(super) fn new(ceiling: usize) -> Self {
+        let ceiling = ceiling.clamp(1, Semaphore::MAX_PERMITS);
+        Self {
+            shared: Arc::default(),
+            places: Arc::new(Semaphore::new(ceiling)),
+            ceiling,
+            process: std::process::id(),
+        }
+    }
+
+    /// Runs `job` unless this future is dropped first. The job's argument tells it whether that
+    /// has happened since it began.
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&dyn Fn() -> bool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let lost = || Error::new(ErrorKind::Io, "a reader thread ended without an answer");
+        let place = self.places.clone().acquire_owned().await.map_err(|_| lost())?;
+        let (answer, answered) = oneshot::channel();
+        self.submit(Box::new(move || {
+            let _place = place;
+            if !answer.is_closed() {
+                let result = job(&|| answer.is_closed());
+                let _ = answer.send(result);
+            }
+        }))?;
+        answered.await.map_err(|_| lost())?
+    }
+
+    fn submit(&self, job: Job) -> Result<()> {
+        let mut state = self.shared.lock();
+        if state.queue.len() >= state.idle && state.threads < self.ceiling {
+            let shared = self.shared.clone();
+            let thread = std::thread::Builder::new().name("tailcut-read".into());
+            match thread.spawn(move || shared.work()) {
+                Ok(_) => state.threads += 1,
+                Err(cause) if state.threads == 0 => {
+                    return Err(Error::new(
+                        ErrorKind::Unavailable,
+                        format_args!("cannot start a reader thread: {cause}; raise \"ulimit -u\""),
+                    ));
+                }
+                // The threads that exist will come to it.
+                Err(_) => {}
+            }
+        }
+        state.queue.push_back(job);
+        drop(state);
+        self.shared.wake.notify_one();
+        Ok(())
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // A forked child has none of the threads, and one of them may have held the lock.
+        if self.process == std::process::id() {
+            self.shared.lock().closed = true;
+            self.shared.wake.notify_all();
+        }
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn work(&self) {
+        while let Some(job) = self.next() {
+            // The caller hears of a panic through its dropped channel; the count must stay true.
+            let _ = catch_unwind(AssertUnwindSafe(job));
+        }
+    }
+
+    fn next(&self) -> Option<Job> {
+        let mut state = self.lock();
+        state.idle += 1;
+        let (mut state, _) = self
+            .wake
+            .wait_timeout_while(state, IDLE, |state| state.queue.is_empty() && !state.closed)
+            .unwrap_or_else(PoisonError::into_inner);
+        state.idle -= 1;
+        let job = state.queue.pop_front();
+        if job.is_none() {
+            state.threads -= 1;
+        }
+        job
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        collections::HashSet,
+        sync::{
+            atomic::{AtomicBool, Ordering},
+            mpsc,
+        },
+        thread,
+    };
+
+    use futures::{FutureExt, future::try_join_all};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_more_threads_run_than_the_ceiling() {
+        let pool = Pool::new(3);
+        let jobs = (0..200).map(|_| pool.run(|_| Ok(thread::current().id())));
+        let threads: HashSet<_> = try_join_all(jobs).await.unwrap().into_iter().collect();
+        assert!(threads.len() <= 3);
+    }
+
+    #[tokio::test]
+    async fn a_job_dropped_before_it_began_is_skipped() {
+        let pool = Pool::new(1);
+        let (release, stuck) = mpsc::channel::<()>();
+        pool.submit(Box::new(move || stuck.recv().unwrap())).unwrap();
+        let ran = Arc::new(AtomicBool::new(false));
+        let flag = ran.clone();
+        let dropped = pool.run(move |_| Ok(flag.swap(true, Ordering::SeqCst))).now_or_never();
+        assert!(dropped.is_none());
+        release.send(()).unwrap();
+        pool.run(|_| Ok(())).await.unwrap();
+        assert!(!ran.load(Ordering::SeqCst));
+    }
+
+    #[tokio::test]
+    async fn a_stuck_job_holds_up_neither_others_nor_the_drop() {
+        let pool = Pool::new(2);
+        let (release, stuck) = mpsc::channel::<()>();
+        pool.submit(Box::new(move || stuck.recv().unwrap())).unwrap();
+        assert_eq!(pool.run(|_| Ok(7)).await.unwrap(), 7);
+        let shared = Arc::downgrade(&pool.shared);
+        drop(pool);
+        release.send(()).unwrap();
+        for _ in 0..400 {
+            if shared.strong_count() > 0 {
+                thread::sleep(Duration::from_millis(10));
+            }
+        }
+        assert_eq!(shared.strong_count(), 0, "threads outlived the pool");
+    }
+}

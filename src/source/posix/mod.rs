@@ -1,0 +1,95 @@
+//! A folder on a file system: Lustre, NFS, FUSE or a local disk.
+
+mod read;
+mod walk;
+
+use std::{
+    fs::Metadata,
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use futures::{future::BoxFuture, stream::BoxStream};
+
+use super::{Content, Object, Request, Source, pool::Pool, rules};
+use crate::{Error, ErrorKind, Result};
+
+/// Every system call runs on the pool, because `open` and `stat` stall as reads do.
+pub(super) struct Posix {
+    root: String,
+    pool: Pool,
+}
+
+impl Posix {
+    pub(super) fn new(root: &str, threads: usize) -> Self {
+        Self { root: root.to_owned(), pool: Pool::new(threads) }
+    }
+}
+
+impl Source for Posix {
+    fn name(&self) -> &str {
+        &self.root
+    }
+
+    fn list(&self) -> BoxStream<'_, Result<Object>> {
+        walk::walk(&self.pool, PathBuf::from(&self.root))
+    }
+
+    fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
+        Box::pin(async move {
+            rules::check(&request, format_args!("{}/{}", self.root, request.key))?;
+            let path = Path::new(&self.root).join(&request.key);
+            self.pool.run(move |abandoned| read::read(&path, &request, abandoned)).await
+        })
+    }
+}
+
+fn version(file: &Metadata) -> String {
+    let modified = i128::from(file.mtime()) * 1_000_000_000 + i128::from(file.mtime_nsec());
+    format!("{:x}-{modified:x}", file.len())
+}
+
+/// Whether a network file system, or a busy machine, may do better at the next attempt.
+fn may_pass(cause: &io::Error) -> bool {
+    use libc::*;
+    matches!(
+        cause.raw_os_error(),
+        Some(ESTALE | EIO | EINTR | EAGAIN | EBUSY | EMFILE | ENFILE | ENOMEM | ENOBUFS)
+            | Some(ETIMEDOUT | ENOTCONN | ESHUTDOWN | ECONNABORTED | ECONNRESET | ECONNREFUSED)
+            | Some(EHOSTDOWN | EHOSTUNREACH | ENETDOWN | ENETUNREACH)
+    )
+}
+
+/// `verb` is "read" or "list".
+fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
+    let (kind, remedy) = match cause.raw_os_error() {
+        Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => {
+            (ErrorKind::NotFound, "check the path, or index again if it was removed")
+        }
+        Some(libc::EACCES | libc::EPERM) => (ErrorKind::PermissionDenied, "check its permissions"),
+        Some(libc::ENAMETOOLONG) => (ErrorKind::InvalidInput, "check the path"),
+        Some(libc::EMFILE) => {
+            (ErrorKind::Unavailable, "raise \"ulimit -n\" or lower the concurrency")
+        }
+        _ if may_pass(cause) => (ErrorKind::Unavailable, "check the file system"),
+        _ => (ErrorKind::Io, "check the file system"),
+    };
+    Error::new(kind, format_args!("cannot {verb} {}: {cause}; {remedy}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_that_may_pass_are_retried_and_others_are_not() {
+        let kind =
+            |code| failure("read", "/a".as_ref(), &io::Error::from_raw_os_error(code)).kind();
+        for code in [libc::ESTALE, libc::EIO, libc::EINTR, libc::EMFILE] {
+            assert_eq!(kind(code), ErrorKind::Unavailable);
+        }
+        assert_eq!(kind(libc::EACCES), ErrorKind::PermissionDenied);
+        assert_eq!(kind(libc::ENOTDIR), ErrorKind::NotFound);
+    }
+}

@@ -1,0 +1,30 @@
+//! What a store is opened with.
+
+use std::{collections::BTreeMap, fmt};
+
+/// Settings for [`Location::open`](super::Location::open).
+#[derive(Clone, PartialEq, Eq)]
+pub struct Settings {
+    /// The most threads that read a file system, and the most idle connections kept to a server.
+    pub threads: usize,
+    /// Overrides for the usual variables, such as `AWS_ENDPOINT_URL`, in any case. An empty value
+    /// hides the variable.
+    pub options: BTreeMap<String, String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        // A store that has turned twenty times slower needs about this many reads in flight.
+        Self { threads: 512, options: BTreeMap::new() }
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Any value may be a secret.
+        f.debug_struct("Settings")
+            .field("threads", &self.threads)
+            .field("options", &self.options.keys())
+            .finish()
+    }
+}
