@@ -1,6 +1,6 @@
 //! Where credentials come from, and that they go nowhere else. All of them are made up.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, sync::Arc};
+use std::{collections::BTreeMap, fs, process::Command, sync::Arc};
 
 use futures::future::try_join_all;
 use tailcut::{Request, Result, Source};
@@ -174,8 +174,11 @@ async fn single_sign_on_goes_through_the_aws_program() {
     let user = User::new();
     user.write(".aws/config", "[default]\nsso_session = lab");
     assert_fails!(user.read().await, PermissionDenied, "install the AWS CLI");
-    user.write("aws", &format!("#!/bin/sh\n[ \"$2\" = export-credentials ] && {PRINT_KEYS}"));
-    fs::set_permissions(user.home.path().join("aws"), fs::Permissions::from_mode(0o755)).unwrap();
+    user.write("script", &format!("#!/bin/sh\n[ \"$2\" = export-credentials ] && {PRINT_KEYS}"));
+    // Copied by a child: a file that this process wrote may still be open in another test's fork,
+    // and then cannot be run.
+    let copy = Command::new("install").args(["script", "aws"]).current_dir(&user.home).status();
+    assert!(copy.unwrap().success());
     assert_eq!(user.read().await.unwrap(), "bytes");
 }
 
