@@ -1,0 +1,129 @@
+//! What is admitted to a full cache, and what leaves for it.
+//!
+//! Under a fresh shuffle each epoch, every sample is as likely to be needed as any other, and one
+//! that was just read is not needed again until the next epoch. Evicting the least recently used
+//! would throw out just what is about to be read. So a dataset in use keeps what it has.
+
+use serde::{Deserialize, Serialize};
+
+/// Why a segment's contents are kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    /// Ordinary samples.
+    Sample,
+    /// Samples that were late, and are likely to be late again.
+    Late,
+    /// Samples on their way to another process. This area is recycled.
+    Window,
+    /// Local values.
+    Value,
+}
+
+impl Purpose {
+    /// The part of the capacity that this purpose may take from the samples of datasets in use.
+    fn claim(self, capacity: u64) -> u64 {
+        match self {
+            Self::Late | Self::Value => capacity / 8,
+            Self::Window => capacity / 2,
+            Self::Sample => 0,
+        }
+    }
+}
+
+/// Who may still want something.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Demand {
+    /// Nobody: old versions of objects, or a window that was left behind.
+    Gone,
+    /// Its dataset is not in use, and last was at this time.
+    Idle(u64),
+    /// Its dataset is in use, but under keys that leave this out.
+    Unlisted,
+    InUse,
+    /// It is being written, or a reader is about to come for it.
+    Pinned,
+}
+
+/// Something in the cache folder that can be deleted whole.
+#[derive(Debug, Clone)]
+pub(crate) struct Holding<Id> {
+    pub id: Id,
+    pub bytes: u64,
+    /// `None` for a table or a manifest, which outlast their dataset's samples.
+    pub purpose: Option<Purpose>,
+    pub demand: Demand,
+    /// Lower is older.
+    pub born: u64,
+}
+
+/// What to delete to free `needed` bytes for `purpose`, first to last. `None`, and nothing is to be
+/// deleted, if that much cannot be freed.
+pub(crate) fn choose<Id: Clone>(
+    holdings: &[Holding<Id>],
+    needed: u64,
+    purpose: Purpose,
+    capacity: u64,
+) -> Option<Vec<Id>> {
+    let held: u64 = holdings.iter().filter(|h| h.purpose == Some(purpose)).map(|h| h.bytes).sum();
+    let may_grow = held.saturating_add(needed) <= purpose.claim(capacity);
+    let rank = |holding: &Holding<Id>| match (holding.demand, holding.purpose) {
+        (Demand::Gone, _) => Some((0, 0)),
+        (Demand::Idle(used), _) => Some((1, used)),
+        (Demand::Unlisted, _) => Some((2, 0)),
+        (Demand::InUse, Some(Purpose::Window)) if purpose != Purpose::Sample => Some((3, 0)),
+        (Demand::InUse, Some(Purpose::Sample)) if may_grow => Some((4, 0)),
+        (Demand::InUse, Some(other)) if other == purpose && purpose != Purpose::Sample => {
+            Some((5, 0))
+        }
+        _ => None,
+    };
+    take(holdings, needed, rank)
+}
+
+/// What to delete when the capacity has been lowered by `excess`. Nothing is safe from this.
+pub(crate) fn shrink<Id: Clone>(holdings: &[Holding<Id>], excess: u64) -> Vec<Id> {
+    let rank = |holding: &Holding<Id>| match holding.demand {
+        Demand::Gone => Some((0, 0)),
+        Demand::Idle(used) => Some((1, used)),
+        Demand::Unlisted => Some((2, 0)),
+        Demand::InUse | Demand::Pinned => Some((3, 0)),
+    };
+    take(holdings, excess, rank)
+        .unwrap_or_else(|| holdings.iter().map(|holding| holding.id.clone()).collect())
+}
+
+fn take<Id: Clone>(
+    holdings: &[Holding<Id>],
+    needed: u64,
+    rank: impl Fn(&Holding<Id>) -> Option<(u8, u64)>,
+) -> Option<Vec<Id>> {
+    let worth = |holding: &Holding<Id>| match holding.purpose {
+        Some(Purpose::Window) => 0,
+        Some(Purpose::Sample | Purpose::Value) => 1,
+        Some(Purpose::Late) => 2,
+        None => 3,
+    };
+    let mut ranked: Vec<_> =
+        holdings.iter().filter_map(|h| Some(((rank(h)?, worth(h), h.born), h))).collect();
+    ranked.sort_by_key(|(order, _)| *order);
+    let (mut freed, mut victims) = (0, Vec::new());
+    for (_, holding) in ranked {
+        if freed >= needed {
+            break;
+        }
+        freed += holding.bytes;
+        victims.push(holding.id.clone());
+    }
+    (freed >= needed).then_some(victims)
+}
+
+/// The size of a writer's next segment. A writer starts small, since each segment is charged in
+/// full and a node may have dozens of writers, and ends at a size whose eviction costs little.
+pub(crate) fn segment_size(previous: u64, capacity: u64) -> u64 {
+    previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(64 << 10, 1 << 30))
+}
+
+/// The slots of a table: one for each sample, unless that would take over an eighth of the cache.
+pub(crate) fn table_slots(samples: u64, slot_bytes: u64, capacity: u64) -> u64 {
+    samples.min(capacity / 8 / slot_bytes).max(1)
+}

@@ -1,0 +1,23 @@
+//! Every decision, as plain state machines. They are handed the time, as a `Duration` since any
+//! fixed moment, and a seed. Nothing here does I/O or reads a clock.
+
+#![deny(clippy::disallowed_methods, clippy::disallowed_types)]
+
+pub(crate) mod allowance;
+pub(crate) mod attempts;
+mod budget;
+mod concurrency;
+pub(crate) mod eviction;
+mod latency;
+pub(crate) mod listing;
+pub(crate) mod pace;
+pub(crate) mod plan;
+pub(crate) mod progress;
+pub(crate) mod random;
+pub(crate) mod replay;
+pub(crate) mod schedule;
+pub(crate) mod shuffle;
+pub(crate) mod stand_in;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+//! What all reads of one store share: its latencies, the budgets and the limit on reads in flight.
+
+use std::time::Duration;
+
+use super::{budget::Budget, concurrency::Concurrency, latency::Latencies};
+
+/// Hedges that can be saved up.
+pub(super) const HEDGE_BURST: f64 = 10.0;
+/// Until enough reads have ended to give a percentile.
+const FIRST_HEDGE_DELAY: Duration = Duration::from_millis(250);
+/// Below this, scheduling noise would spend the budget.
+const MIN_HEDGE_DELAY: Duration = Duration::from_millis(5);
+/// At the 95th percentile itself, ordinary reads would use up a 5% budget and leave none for stalls.
+const HEDGE_MARGIN: f64 = 1.1;
+/// No hedge goes out for this long after the store asked for fewer requests.
+const CALM: Duration = Duration::from_secs(1);
+
+pub(super) const RETRY_BURST: f64 = 20.0;
+pub(super) const RETRY_SHARE: f64 = 0.2;
+/// Retries also earn by the clock: when every read in flight has failed, no new one would pay.
+pub(super) const RETRIES_A_SECOND: f64 = 10.0;
+
+const DEADLINE_IN_MEDIANS: u32 = 5;
+const MIN_DEADLINE: Duration = Duration::from_millis(100);
+const FIRST_DEADLINE: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct Pace {
+    pub(super) latencies: Latencies,
+    pub(super) concurrency: Concurrency,
+    pub(super) timeout: Duration,
+    /// Whether the store has ever answered. One that has not is more likely misspelled than down.
+    pub(super) reached: bool,
+    hedge_budget: f64,
+    hedges: Budget,
+    retries: Budget,
+    retries_earned_at: Duration,
+    calm_at: Duration,
+}
+
+impl Pace {
+    pub fn new(hedge_budget: f64, ceiling: usize, timeout: Duration) -> Self {
+        Self {
+            latencies: Latencies::default(),
+            concurrency: Concurrency::new(ceiling),
+            timeout,
+            reached: false,
+            hedge_budget,
+            hedges: Budget::full(if hedge_budget > 0.0 { HEDGE_BURST } else { 0.0 }),
+            retries: Budget::full(RETRY_BURST),
+            retries_earned_at: Duration::ZERO,
+            calm_at: Duration::ZERO,
+        }
+    }
+
+    /// How many reads that are not late may be in flight.
+    pub fn limit(&self) -> usize {
+        self.concurrency.limit()
+    }
+
+    /// A read had to wait for the limit.
+    pub fn queued(&mut self) {
+        self.concurrency.queued();
+    }
+
+    /// The age at which a read of this size is late, unless the user says otherwise.
+    pub fn deadline(&self, size: Option<u64>) -> Duration {
+        self.latencies
+            .usual(size)
+            .map_or(FIRST_DEADLINE, |usual| (usual.median * DEADLINE_IN_MEDIANS).max(MIN_DEADLINE))
+    }
+
+    /// Whether most reads of this size have been missing `deadline`.
+    pub fn is_slow_for_everyone(&self, size: Option<u64>, deadline: Duration) -> bool {
+        self.latencies.usual(size).is_some_and(|usual| usual.median >= deadline)
+    }
+
+    pub(super) fn hedge_delay(&self, size: Option<u64>) -> Duration {
+        let usual = self.latencies.usual(size);
+        usual
+            .map_or(FIRST_HEDGE_DELAY, |usual| usual.p95.mul_f64(HEDGE_MARGIN).max(MIN_HEDGE_DELAY))
+    }
+
+    pub(super) fn read_began(&mut self) {
+        self.hedges.earn(self.hedge_budget);
+        self.retries.earn(RETRY_SHARE);
+    }
+
+    pub(super) fn throttled(&mut self, sent: Duration, now: Duration) {
+        self.reached = true;
+        self.calm_at = now + CALM;
+        self.concurrency.answered(sent, now, true);
+    }
+
+    pub(super) fn is_calm(&self, now: Duration) -> bool {
+        now >= self.calm_at
+    }
+
+    pub(super) fn may_hedge(&mut self, now: Duration) -> bool {
+        self.is_calm(now) && self.hedges.spend()
+    }
+
+    pub(super) fn may_retry(&mut self, now: Duration) -> bool {
+        self.retries
+            .earn(now.saturating_sub(self.retries_earned_at).as_secs_f64() * RETRIES_A_SECOND);
+        self.retries_earned_at = self.retries_earned_at.max(now);
+        self.retries.spend()
+    }
+}

@@ -1,0 +1,127 @@
+//! Which item a rank serves at each position of an epoch while nothing is late.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{progress::Progress, shuffle::Permutation};
+
+/// The order of a whole epoch, before it is dealt to ranks.
+#[derive(Debug, Clone)]
+pub(crate) enum Order {
+    Sequential,
+    Shuffled(Permutation),
+    Given(Arc<[u64]>),
+}
+
+/// What happens to the items that do not divide evenly among the ranks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Tail {
+    /// Ranks that are one short start again from the top of the order.
+    Pad,
+    /// Every rank is cut to the same whole number of batches of this size.
+    Drop(u64),
+    /// Some ranks serve one item fewer.
+    Keep,
+}
+
+/// The places of the order that are still to be dealt: all of them, unless the epoch was begun on
+/// another world size.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Rest {
+    /// Single places, in rising order.
+    pub head: Vec<u64>,
+    /// And every place from this one on.
+    pub from: u64,
+}
+
+impl Rest {
+    pub fn is_whole(&self) -> bool {
+        self.from == 0
+    }
+
+    pub fn fits(&self, items: u64) -> bool {
+        self.from <= items
+            && self.head.is_sorted_by(|a, b| a < b)
+            && self.head.last().is_none_or(|&p| p < self.from)
+    }
+
+    fn len(&self, items: u64) -> u64 {
+        self.head.len() as u64 + items - self.from
+    }
+
+    fn place(&self, nth: u64) -> u64 {
+        match nth.checked_sub(self.head.len() as u64) {
+            None => self.head[nth as usize],
+            Some(beyond) => self.from + beyond,
+        }
+    }
+
+    /// What remains once each rank, in order, has got as far as `ranks` says. Padding is not owed.
+    pub fn after(&self, items: u64, ranks: &[&Progress]) -> Self {
+        let (world, total) = (ranks.len() as u64, self.len(items));
+        let furthest = ranks.iter().map(|progress| progress.cursor).max().unwrap_or(0);
+        let mut owed: Vec<u64> = (0..)
+            .zip(ranks)
+            .flat_map(|(rank, progress)| {
+                let positions = progress.late.iter().copied().chain(progress.cursor..furthest);
+                positions.map(move |position| position * world + rank)
+            })
+            .filter(|&nth| nth < total)
+            .collect();
+        owed.sort_unstable();
+        let dealt = (furthest * world).min(total);
+        let head_len = self.head.len() as u64;
+        Self {
+            head: owed.into_iter().chain(dealt..head_len).map(|nth| self.place(nth)).collect(),
+            from: self.from + dealt.saturating_sub(head_len),
+        }
+    }
+}
+
+/// One rank's part of a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub rank: u64,
+    pub world_size: u64,
+    pub tail: Tail,
+}
+
+impl Share {
+    /// How many samples this rank serves of `items`, of which `rest` are still to be dealt.
+    pub fn len(&self, items: u64, rest: &Rest) -> u64 {
+        let total = rest.len(items);
+        match self.tail {
+            Tail::Pad => total.div_ceil(self.world_size),
+            Tail::Drop(batch) => total / self.world_size / batch * batch,
+            Tail::Keep => total.saturating_sub(self.rank).div_ceil(self.world_size),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Plan {
+    pub order: Order,
+    /// The length of the order.
+    pub items: u64,
+    pub share: Share,
+    pub rest: Rest,
+}
+
+impl Plan {
+    pub fn len(&self) -> u64 {
+        self.share.len(self.items, &self.rest)
+    }
+
+    /// The item at `position`, which must be below the length.
+    pub fn item(&self, position: u64) -> u64 {
+        let nth = (position * self.share.world_size + self.share.rank) % self.rest.len(self.items);
+        let place = self.rest.place(nth);
+        match &self.order {
+            Order::Sequential => place,
+            Order::Shuffled(permutation) => permutation.at(place),
+            Order::Given(items) => items[place as usize],
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! A keyed permutation whose memory does not grow with its length.
+
+use super::random::{Random, mix};
+
+/// A Feistel network over a few bits reaches too few permutations to be fair, so short ones are
+/// drawn into a table.
+const TABLE_UP_TO: u64 = 1024;
+const ROUNDS: usize = 8;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Permutation {
+    Table(Vec<u16>),
+    Feistel { len: u64, half_bits: u32, keys: [u64; ROUNDS] },
+}
+
+impl Permutation {
+    /// The order of an epoch. It is the same on every platform and in every release.
+    pub fn of_epoch(len: u64, seed: u64, epoch: u64) -> Self {
+        Self::new(len, &mut Random::new("tailcut shuffle", &[len, seed, epoch]))
+    }
+
+    pub fn new(len: u64, random: &mut Random) -> Self {
+        if len <= TABLE_UP_TO {
+            let mut table: Vec<u16> = (0..len as u16).collect();
+            for i in (1..table.len()).rev() {
+                table.swap(i, random.below(i as u64 + 1) as usize);
+            }
+            return Self::Table(table);
+        }
+        let bits = u64::BITS - (len - 1).leading_zeros();
+        Self::Feistel {
+            len,
+            half_bits: bits.div_ceil(2),
+            keys: std::array::from_fn(|_| random.bits()),
+        }
+    }
+
+    /// What stands at `place`, which must be below the length.
+    pub fn at(&self, place: u64) -> u64 {
+        match self {
+            Self::Table(table) => table[place as usize].into(),
+            Self::Feistel { len, half_bits, keys } => {
+                let mask = (1 << half_bits) - 1;
+                let mut value = place;
+                // The network permutes under four times `len` values. Following the cycle until it
+                // is back in range permutes exactly `len` of them.
+                loop {
+                    let (mut left, mut right) = (value >> half_bits, value & mask);
+                    for key in keys {
+                        (left, right) = (right, left.wrapping_add(mix(right ^ key)) & mask);
+                    }
+                    value = left << half_bits | right;
+                    if value < *len {
+                        return value;
+                    }
+                }
+            }
+        }
+    }
+}
