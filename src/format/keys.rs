@@ -1,0 +1,69 @@
+//! Key lists as people write them, and the names that are not samples.
+
+use crate::{Error, Result};
+
+/// Folder markers and what operating systems and job runners leave lying about.
+pub(crate) fn is_litter(key: &str) -> bool {
+    let name = key.rsplit('/').next().unwrap_or(key);
+    matches!(name, "" | ".DS_Store" | "Thumbs.db" | "_SUCCESS")
+        || name.starts_with("._")
+        || name.ends_with("_$folder$")
+}
+
+/// The entries of a key list: one a line, in UTF-8 or, after a byte order mark, UTF-16.
+/// Spaces are kept, since keys may hold them.
+pub fn parse_key_list(bytes: &[u8]) -> Result<Vec<String>> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        let text: Option<String> =
+            char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect();
+        text.filter(|_| odd.is_empty())
+            .ok_or_else(|| Error::invalid("it is not valid UTF-16; save it as UTF-8"))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let line = 1 + bytes[..error.utf8_error().valid_up_to()]
+                .iter()
+                .filter(|&&byte| byte == b'\n')
+                .count();
+            Error::invalid(format_args!("line {line} is not UTF-8; save it as UTF-8"))
+        })?,
+    };
+    if text.contains('\0') {
+        return Err(Error::invalid("it holds NUL bytes; give a text file with one key a line"));
+    }
+    // Lists that were joined with `cat` have a byte order mark at the start of each part.
+    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}'));
+    Ok(lines.filter(|line| !line.trim().is_empty()).map(str::to_owned).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn line_endings_marks_and_blank_lines_do_not_matter() {
+        let plain = "\u{feff}a b\r\n\r\n  \nc/é\rd";
+        let utf16: Vec<u8> = plain.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [plain.as_bytes(), &utf16] {
+            assert_eq!(parse_key_list(bytes).unwrap(), ["a b", "c/é", "d"]);
+        }
+    }
+
+    #[test]
+    fn a_line_in_another_encoding_is_named() {
+        assert!(parse_key_list(b"a\nb\xe9\n").unwrap_err().to_string().contains("line 2"));
+    }
+
+    #[test]
+    fn litter_is_told_by_the_last_name_alone() {
+        for key in ["", "a/", "a/.DS_Store", "._1.jpg", "a/Thumbs.db", "_SUCCESS", "a_$folder$"] {
+            assert!(is_litter(key), "{key}");
+        }
+        for key in ["_SUCCESS/a", "a._b", ".hidden", "a/_SUCCESS.txt"] {
+            assert!(!is_litter(key), "{key}");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Loader state, as JSON.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Result,
+    policy::{
+        allowance::Allowance,
+        plan::{Rest, Share},
+        progress::Progress,
+    },
+};
+
+pub(crate) const VERSION: u32 = 1;
+
+/// How an epoch's order is drawn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// One permutation of the whole dataset, from its length, the seed and the epoch.
+    Full,
+    /// Index order.
+    None,
+}
+
+/// Everything that decides a rank's planned order, besides the epoch.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    /// Of the dataset, and of the subset if there is one.
+    pub fingerprint: String,
+    pub seed: u64,
+    pub shuffle: Shuffle,
+    #[serde(flatten)]
+    pub share: Share,
+}
+
+/// Where in a run a rank stands.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub epoch: u64,
+    /// The digest of the epoch's order, if the user gave it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<String>,
+    #[serde(default, skip_serializing_if = "Rest::is_whole")]
+    pub rest: Rest,
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+/// A loader's place in a run: small, and exact as of the last batch handed over.
+///
+/// Keep it with a checkpoint, as JSON or through serde in a self-describing format, and give it
+/// to [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoaderState {
+    pub(crate) version: u32,
+    #[serde(flatten)]
+    pub(crate) run: Run,
+    /// Whether the rank keeps the planned order, so that its place is every rank's.
+    pub(crate) exact: bool,
+    /// `None` before the first epoch.
+    pub(crate) standing: Option<Standing>,
+    #[serde(flatten)]
+    pub(crate) allowance: Allowance,
+}
+
+impl LoaderState {
+    /// The epoch to go on with. If it was finished, going on with it yields nothing.
+    pub fn epoch(&self) -> u64 {
+        self.standing.as_ref().map_or(0, |standing| standing.epoch)
+    }
+
+    /// Samples that this rank has served in that epoch.
+    pub fn served(&self) -> u64 {
+        self.standing
+            .as_ref()
+            .map_or(0, |s| s.progress.cursor.saturating_sub(s.progress.late.len() as u64))
+    }
+
+    /// Samples that this rank has replaced in the whole run.
+    pub fn replaced(&self) -> u64 {
+        self.allowance.replaced
+    }
+
+    /// The state as one line of JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// Reads what [`to_json`](Self::to_json) wrote.
+    pub fn from_json(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged =
+            |error| Error::corrupt(format_args!("this is not a tailcut loader state: {error}"));
+        check_version(serde_json::from_str::<Versioned>(text).map_err(damaged)?.version)?;
+        serde_json::from_str(text).map_err(damaged)
+    }
+}
+
+pub(crate) fn check_version(version: u32) -> Result<()> {
+    if version == VERSION {
+        return Ok(());
+    }
+    Err(Error::corrupt(format_args!(
+        "the loader state has version {version}, and this tailcut reads version {VERSION}; upgrade tailcut"
+    )))
+}
