@@ -1,0 +1,72 @@
+//! The key-value engines that can hold the catalogue.
+
+#[cfg(feature = "rocksdb")]
+mod rocksdb;
+mod sled;
+
+use std::{fmt, io, path::Path, str::FromStr};
+
+use crate::{Error, Result};
+
+/// The engine that holds a cache folder's catalogue. Sample bytes are in plain files either way.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Engine {
+    /// Pure Rust.
+    #[default]
+    Sled,
+    /// Needs the `rocksdb` cargo feature.
+    RocksDb,
+}
+
+pub(super) trait KeyValue: Send {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>>;
+    fn put(&self, key: &[u8], value: &[u8]) -> io::Result<()>;
+    fn remove(&self, key: &[u8]) -> io::Result<()>;
+    /// Makes every change so far survive a crash.
+    fn flush(&self) -> io::Result<()>;
+}
+
+impl Engine {
+    pub(super) fn check_built(self) -> Result<()> {
+        if self == Self::RocksDb && !cfg!(feature = "rocksdb") {
+            return Err(Error::invalid(
+                "this tailcut was built without RocksDB; build it with \"--features rocksdb\", or use a sled cache folder",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn open(self, path: &Path) -> io::Result<Box<dyn KeyValue>> {
+        match self {
+            Self::Sled => Ok(Box::new(sled::open(path)?)),
+            #[cfg(feature = "rocksdb")]
+            Self::RocksDb => Ok(Box::new(rocksdb::open(path)?)),
+            #[cfg(not(feature = "rocksdb"))]
+            Self::RocksDb => Err(io::Error::other("built without RocksDB")),
+        }
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Sled => "sled",
+            Self::RocksDb => "rocksdb",
+        })
+    }
+}
+
+impl FromStr for Engine {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        [Self::Sled, Self::RocksDb]
+            .into_iter()
+            .find(|engine| text.eq_ignore_ascii_case(&engine.to_string()))
+            .ok_or_else(|| {
+                Error::invalid(format_args!("there is no engine \"{text}\"; use sled or rocksdb"))
+            })
+    }
+}

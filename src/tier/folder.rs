@@ -1,0 +1,228 @@
+//! The names in a cache folder. Nothing else in it is ever touched.
+
+use std::{
+    fmt,
+    fs::{self, DirBuilder, File, OpenOptions},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Engine, mounts, unusable};
+use crate::{Error, Result};
+
+/// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
+const MARKER: &str = "tailcut-cache.v1";
+const ANY_MARKER: &str = "tailcut-cache.v";
+/// What file systems allocate in.
+pub(super) const BLOCK: u64 = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Kind {
+    Segment,
+    Table,
+    Manifest,
+    /// A manifest that is being written.
+    Draft,
+}
+
+const KINDS: [(Kind, &str); 4] = [
+    (Kind::Segment, "segment"),
+    (Kind::Table, "table"),
+    (Kind::Manifest, "manifest"),
+    (Kind::Draft, "draft"),
+];
+
+/// A file under `data/`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Name {
+    pub dataset: u64,
+    pub kind: Kind,
+    pub id: u64,
+}
+
+impl Name {
+    pub fn segment(dataset: u64, id: u64) -> Self {
+        Self { dataset, kind: Kind::Segment, id }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (numbers, ending) = text.split_once('.')?;
+        let (dataset, id) = numbers.split_once('-')?;
+        let name = Self {
+            dataset: u64::from_str_radix(dataset, 16).ok()?,
+            kind: KINDS.iter().find(|(_, known)| *known == ending)?.0,
+            id: u64::from_str_radix(id, 16).ok()?,
+        };
+        (name.to_string() == text).then_some(name)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}-{:016x}.{}", self.dataset, self.id, KINDS[self.kind as usize].1)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    path: PathBuf,
+    /// The one asked for, which a new folder gets.
+    engine: Option<Engine>,
+}
+
+impl Folder {
+    /// Makes `path` a cache folder if it is new or empty, and refuses one that is someone else's.
+    pub fn open(path: &Path, engine: Option<Engine>) -> Result<Self> {
+        let shown = path.display();
+        let failed = |error: io::Error| {
+            unusable(format_args!("cannot use the cache folder {shown}: {error}"))
+        };
+        engine.map_or(Ok(()), Engine::check_built)?;
+        if path.as_os_str().is_empty() || path.metadata().is_ok_and(|found| !found.is_dir()) {
+            return Err(Error::invalid(format_args!(
+                "the cache folder \"{shown}\" is not a folder; choose another"
+            )));
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let path = path.canonicalize().map_err(failed)?;
+        let found = path.metadata().map_err(failed)?;
+        if let Some(kind) = mounts::network_kind(found.dev()) {
+            return Err(unusable(format_args!(
+                "the cache folder {shown} is on a network file system ({kind}), which nodes cannot share safely; choose a folder on a local disk"
+            )));
+        }
+        let names: Vec<_> = match fs::read_dir(&path) {
+            Ok(entries) => entries
+                .flatten()
+                .map(|e| e.file_name())
+                .filter(|n| n != "lost+found")
+                .take(64)
+                .collect(),
+            Err(error) => return check_user(&path, found.uid()).and(Err(failed(error))),
+        };
+        // The marker is made first, so if the listing saw anything of ours, it is there by now.
+        let marker = path.join(MARKER);
+        if !marker.exists() {
+            if names.iter().any(|name| name.to_string_lossy().starts_with(ANY_MARKER)) {
+                return Err(Error::invalid(format_args!(
+                    "the cache folder {shown} was made by a newer tailcut; upgrade, or choose another folder"
+                )));
+            }
+            if let Some(stranger) = names.first() {
+                return Err(Error::invalid(format_args!(
+                    "{shown} holds files that tailcut did not make, such as {}; choose a new or empty cache folder",
+                    stranger.display()
+                )));
+            }
+            private().create(true).open(&marker).map_err(failed)?;
+        }
+        check_user(&path, marker.metadata().map_err(failed)?.uid())?;
+        let folder = Self { path, engine };
+        match (folder.engine_in_use(), engine) {
+            (Some(found), Some(asked)) if found != asked => Err(Error::invalid(format_args!(
+                "the cache folder {shown} uses the {found} engine, not {asked}; leave the engine out, or choose another folder"
+            ))),
+            _ => folder.engine().check_built().map(|()| folder),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine_in_use().or(self.engine).unwrap_or_default()
+    }
+
+    fn engine_in_use(&self) -> Option<Engine> {
+        [Engine::Sled, Engine::RocksDb].into_iter().find(|&engine| self.catalogue(engine).is_dir())
+    }
+
+    pub fn catalogue(&self, engine: Engine) -> PathBuf {
+        self.path.join(format!("catalogue-{engine}"))
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.path.join("data")
+    }
+
+    pub fn lock(&self) -> PathBuf {
+        self.path.join("owner.lock")
+    }
+
+    pub fn file(&self, name: Name) -> PathBuf {
+        self.path.join(format!("data/{name}"))
+    }
+
+    pub fn list(&self) -> io::Result<Vec<Name>> {
+        let entries = fs::read_dir(self.data())?.flatten();
+        Ok(entries.filter_map(|entry| Name::parse(entry.file_name().to_str()?)).collect())
+    }
+
+    pub fn open_claims(&self) -> io::Result<File> {
+        private().create(true).open(self.path.join("claims.lock"))
+    }
+
+    /// Calls `using` with a path to the socket that is short enough, however long the folder's is.
+    pub fn with_socket<T>(&self, using: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        const SOCKET: &str = "owner.socket";
+        let path = self.path.join(SOCKET);
+        if path.as_os_str().len() < 100 || !cfg!(target_os = "linux") {
+            return using(&path);
+        }
+        let folder = File::open(&self.path)?;
+        using(Path::new(&format!(
+            "/proc/self/fd/{}/{SOCKET}",
+            std::os::fd::AsRawFd::as_raw_fd(&folder)
+        )))
+    }
+
+    /// Bytes that the disk can give, and bytes in all.
+    pub fn disk(&self) -> io::Result<(u64, u64)> {
+        let disk = rustix::fs::statvfs(&self.path)?;
+        Ok((
+            disk.f_bavail.saturating_mul(disk.f_frsize),
+            disk.f_blocks.saturating_mul(disk.f_frsize),
+        ))
+    }
+
+    pub fn error(&self, cause: &dyn fmt::Display) -> Error {
+        unusable(format_args!("cannot write to the cache folder {}: {cause}", self.path.display()))
+    }
+}
+
+fn check_user(path: &Path, user: u32) -> Result<()> {
+    if user == rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "the cache folder {} belongs to another user (uid {user}); give each user a cache folder of their own",
+        path.display()
+    )))
+}
+
+/// Options for a file that only this user may read and write. Samples may be private.
+pub(super) fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+/// What a file or folder takes up, by the larger of the two ways in which `du` counts.
+pub(super) fn footprint(found: &fs::Metadata) -> u64 {
+    found.len().next_multiple_of(BLOCK).max(found.blocks() * 512)
+}
+
+/// The footprint of a folder with all that is in it.
+pub(super) fn measure(path: &Path) -> u64 {
+    let inside =
+        fs::read_dir(path).into_iter().flatten().flatten().map(|entry| match entry.metadata() {
+            Ok(found) if found.is_dir() => measure(&entry.path()),
+            Ok(found) => footprint(&found),
+            Err(_) => 0,
+        });
+    inside.sum::<u64>() + path.metadata().map_or(0, |found| footprint(&found))
+}

@@ -1,0 +1,99 @@
+//! Saved manifests, and the claim that has one process of a node list while the others wait.
+
+use std::{fs::File, io, os::unix::fs::FileExt, path::Path, time::SystemTime};
+
+use bytes::Bytes;
+
+use super::{
+    Claim, Tier, dataset_id,
+    folder::{Kind, Name},
+    link::Interest,
+    protocol::{Reply, Request},
+    space::unix_millis,
+    writer::open_granted,
+};
+use crate::format::manifest::Manifest;
+
+/// Smaller manifests are read into memory, where nothing that happens to the file can hurt.
+const MAP_FROM: u64 = 1 << 20;
+/// Listings whose recipes agree modulo this wait for each other.
+const CLAIMS: u64 = 512;
+
+/// A manifest file's bytes, shared between processes if there are many.
+pub(crate) fn load_file(path: &Path) -> io::Result<Bytes> {
+    let file = File::open(path)?;
+    if file.metadata()?.len() < MAP_FROM {
+        return std::fs::read(path).map(Bytes::from);
+    }
+    // SAFETY: tailcut replaces manifests by renaming and never writes to one in place; the docs
+    // ask the same of users. Every access is checked against the mapping's length.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
+}
+
+impl Tier {
+    /// The manifest last made by `recipe`, and when.
+    pub fn saved_manifest(&self, recipe: u64) -> Option<(Manifest, SystemTime)> {
+        let name = self
+            .folder
+            .list()
+            .ok()?
+            .into_iter()
+            .find(|name| name.kind == Kind::Manifest && name.id == recipe)?;
+        let path = self.folder.file(name);
+        let made = path.metadata().ok()?.modified().ok()?;
+        Some((Manifest::parse(load_file(&path).ok()?).ok()?, made))
+    }
+
+    /// Saves a manifest, or renews the date of one that `is_saved` already, and returns a copy that
+    /// lies in the file. The next process lists again if this fails.
+    pub fn save_manifest(
+        &self,
+        store: &str,
+        recipe: u64,
+        manifest: &Manifest,
+        is_saved: bool,
+    ) -> Option<Manifest> {
+        let name = Name { dataset: dataset_id(store), kind: Kind::Manifest, id: recipe };
+        let path = self.folder.file(name);
+        if !is_saved {
+            let _in_use = self.link.hold(Interest { dataset: name.dataset, ..Interest::default() });
+            let request =
+                Request::Draft { dataset: name.dataset, bytes: manifest.bytes().len() as u64 };
+            let Ok(Reply::Granted { name: draft, size }) = self.link.call(request) else {
+                return None;
+            };
+            let file = open_granted(self, draft, size).ok()?;
+            file.write_all_at(manifest.bytes(), 0).ok()?;
+            let Ok(Reply::Done) = self.link.call(Request::Publish { draft, manifest: name }) else {
+                return None;
+            };
+        }
+        // The kernel's own stamps lag the clock that readers compare them with.
+        let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
+        Manifest::parse(load_file(&path).ok()?)
+            .ok()
+            .filter(|saved| saved.contents() == manifest.contents())
+    }
+
+    /// Whether another process has been reading `store` lately.
+    pub fn is_shared(&self, store: &str) -> bool {
+        matches!(self.link.call(Request::Shared(dataset_id(store))), Ok(Reply::Yes(true)))
+    }
+
+    /// The right to make the manifest of `recipe`, if the folder can give one; or else the
+    /// holder's pulse, which changes for as long as it works.
+    pub fn claim_listing(&self, recipe: u64) -> Result<Option<Claim>, u64> {
+        let Some(file) = &self.listing_claims else { return Ok(None) };
+        Claim::take(file, recipe % CLAIMS).map(Some).ok_or_else(|| {
+            let mut pulse = [0; 8];
+            let _ = file.read_exact_at(&mut pulse, recipe % CLAIMS * 8);
+            u64::from_le_bytes(pulse)
+        })
+    }
+
+    pub fn pulse_listing(&self, recipe: u64) {
+        if let Some(file) = &self.listing_claims {
+            let _ = file.write_all_at(&unix_millis().to_le_bytes(), recipe % CLAIMS * 8);
+        }
+    }
+}

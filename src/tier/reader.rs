@@ -1,0 +1,170 @@
+//! Reading segments.
+
+use std::{
+    fs::File,
+    num::NonZeroUsize,
+    os::unix::fs::{FileExt, MetadataExt},
+    sync::{Arc, Mutex},
+};
+
+use bytes::{Buf, Bytes};
+use lru::LruCache;
+use memmap2::Mmap;
+
+use super::folder::{Folder, Name};
+use crate::{
+    format::{
+        segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
+        table::Place,
+    },
+    sync::{Lock, descriptor_limit},
+};
+
+/// A full cache has 256 to 1,000 segments of the largest size.
+const MAX_OPEN: u64 = 1024;
+/// A segment holds no more, which bounds its notes.
+pub(super) const MAX_RECORDS: usize = 1 << 16;
+
+pub(super) enum Miss {
+    /// Evicted, or the place was another record's.
+    Gone,
+    Damaged,
+}
+
+struct Open {
+    file: File,
+    /// When it was opened. A segment never grows.
+    len: u64,
+    map: Option<Mmap>,
+}
+
+impl Open {
+    fn is_evicted(&self) -> bool {
+        !self.file.metadata().is_ok_and(|found| found.nlink() > 0)
+    }
+}
+
+pub(super) struct Reader {
+    folder: Arc<Folder>,
+    mmap: bool,
+    open: Mutex<LruCache<u64, Arc<Open>>>,
+}
+
+impl Reader {
+    pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
+        let most = NonZeroUsize::new((descriptor_limit() / 4).min(MAX_OPEN) as usize)
+            .unwrap_or(NonZeroUsize::MIN);
+        Self { folder, mmap, open: Mutex::new(LruCache::new(most)) }
+    }
+
+    /// The payload at `place`, if it is intact and what `wanted` asks for.
+    pub fn read(&self, dataset: u64, place: Place, wanted: &Identity) -> Result<Bytes, Miss> {
+        let open = self.open(dataset, place.segment).ok_or(Miss::Gone)?;
+        let (offset, len) = (place.offset as usize, RECORD_HEADER + place.len as usize);
+        let record = match &open.map {
+            _ if (offset + len) as u64 > open.len => None,
+            // Copied before it is checked, since eviction zeroes the mapping.
+            Some(map) => map.get(offset..offset + len).map(<[u8]>::to_vec),
+            None => read_at(&open.file, offset as u64, len),
+        };
+        match record.and_then(|record| Some((segment::check_record(&record)?, record))) {
+            Some((identity, record)) if wanted.accepts(&identity) => {
+                let mut payload = Bytes::from(record);
+                payload.advance(RECORD_HEADER);
+                Ok(payload)
+            }
+            Some(_) => Err(Miss::Gone),
+            None if open.is_evicted() => {
+                self.forget(place.segment);
+                Err(Miss::Gone)
+            }
+            None => Err(Miss::Damaged),
+        }
+    }
+
+    /// Whether the record's segment is still there. The record is not read.
+    pub fn holds(&self, dataset: u64, place: Place) -> bool {
+        let end = u64::from(place.offset) + RECORD_HEADER as u64 + u64::from(place.len);
+        self.open(dataset, place.segment).is_some_and(|open| end <= open.len && !open.is_evicted())
+    }
+
+    pub fn forget(&self, segment: u64) {
+        self.open.locked().pop(&segment);
+    }
+
+    fn open(&self, dataset: u64, segment: u64) -> Option<Arc<Open>> {
+        if let Some(open) = self.open.locked().get(&segment) {
+            return Some(open.clone());
+        }
+        let file = File::open(self.folder.file(Name::segment(dataset, segment))).ok()?;
+        let sealed = self.mmap && header(&file).is_some_and(|header| header.records > 0);
+        // SAFETY: tailcut never changes the length of a sealed segment, and bytes are copied out
+        // before they are looked at. A failing disk raises SIGBUS, which is why this is opt-in.
+        let map = sealed.then(|| unsafe { Mmap::map(&file) }.ok()).flatten();
+        let open = Arc::new(Open { len: file.metadata().ok()?.len(), file, map });
+        self.open.locked().put(segment, open.clone());
+        Some(open)
+    }
+}
+
+/// Exactly `len` bytes, read into memory that is not cleared first.
+fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).ok()?;
+    while bytes.len() < len {
+        let at = offset + bytes.len() as u64;
+        match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), at) {
+            Ok(1..) | Err(rustix::io::Errno::INTR) => {}
+            _ => return None,
+        }
+    }
+    bytes.truncate(len);
+    Some(bytes)
+}
+
+pub(super) fn header(file: &File) -> Option<Header> {
+    Header::decode(&read_at(file, 0, HEADER)?)
+}
+
+/// The offset, identity and length that each record claims, up to the first that cannot be one.
+pub(super) fn records(file: &File) -> impl Iterator<Item = (u64, Identity, u32)> {
+    let end = file.metadata().map_or(0, |found| found.len());
+    let mut next = HEADER as u64;
+    let record = move || {
+        let (mut bytes, offset) = ([0; RECORD_HEADER], next);
+        file.read_exact_at(&mut bytes, offset).ok()?;
+        let (identity, len) = segment::peek_record(&bytes)?;
+        next += identity.note(len).span();
+        (next <= end).then_some((offset, identity, len))
+    };
+    std::iter::from_fn(record).take(MAX_RECORDS)
+}
+
+pub(super) fn notes(file: &File) -> Vec<Note> {
+    records(file).map(|(_, identity, len)| identity.note(len)).collect()
+}
+
+/// How many of a segment's records are intact, and how many are not.
+pub(super) fn verify(folder: &Folder, name: Name) -> (u64, u64) {
+    let Ok(file) = File::open(folder.file(name)) else { return (0, 0) };
+    let promised = header(&file).map(|header| u64::from(header.records));
+    let (mut found, mut good) = (0, 0);
+    for (offset, _, len) in records(&file) {
+        let intact = || {
+            read_at(&file, offset, RECORD_HEADER + len as usize)
+                .and_then(|r| segment::check_record(&r))
+                .is_some()
+        };
+        // The last record of an open segment may be on its way still.
+        let again = || {
+            promised == Some(0)
+                && (std::thread::sleep(std::time::Duration::from_millis(20)), intact()).1
+        };
+        found += 1;
+        good += u64::from(intact() || again());
+    }
+    if file.metadata().is_ok_and(|found| found.nlink() == 0) {
+        return (0, 0);
+    }
+    (good, promised.map_or(found + 1, |promised| promised.max(found)) - good)
+}

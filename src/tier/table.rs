@@ -1,0 +1,72 @@
+//! An open table. It is read with `pread` and not mapped, so that a damaged disk cannot crash us.
+
+use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
+
+use super::{
+    claim::Claim,
+    folder::{Folder, Name, private},
+};
+use crate::format::table::{HEADER, Header, MARK, Place, SLOT, Slot};
+
+pub(super) struct Table {
+    file: Arc<File>,
+    header: Header,
+}
+
+pub(super) fn header(file: &File) -> Option<Header> {
+    let mut bytes = [0; HEADER];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let len = file.metadata().ok()?.len();
+    Header::decode(&bytes).filter(|header| header.slots == (len - HEADER as u64) / SLOT as u64)
+}
+
+impl Table {
+    /// Opens it for reading alone, if the folder allows no more.
+    pub fn open(folder: &Folder, name: Name) -> Option<Self> {
+        let path = folder.file(name);
+        let file = private().open(&path).or_else(|_| File::open(&path)).ok()?;
+        Some(Self { header: header(&file)?, file: Arc::new(file) })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.header.id
+    }
+
+    pub fn get(&self, index: u64) -> Option<Slot> {
+        self.occupant(index).filter(|slot| slot.lap == self.lap(index))
+    }
+
+    /// What is in the slot of `index`, which may be another sample's.
+    pub fn occupant(&self, index: u64) -> Option<Slot> {
+        let mut bytes = [0; SLOT];
+        self.file.read_exact_at(&mut bytes, self.offset(index)).ok()?;
+        Slot::decode(&bytes)
+    }
+
+    pub fn set(&self, index: u64, place: Place) -> io::Result<()> {
+        self.file.write_all_at(
+            &Slot { place, lap: self.lap(index), marked: false }.encode(),
+            self.offset(index),
+        )
+    }
+
+    pub fn clear(&self, index: u64) {
+        let _ = self.file.write_all_at(&[0; SLOT], self.offset(index));
+    }
+
+    pub fn mark(&self, index: u64, marked: bool) {
+        let _ = self.file.write_all_at(&[marked.into()], self.offset(index) + MARK as u64);
+    }
+
+    pub fn claim(&self, index: u64) -> Option<Claim> {
+        Claim::take(&self.file, index)
+    }
+
+    fn offset(&self, index: u64) -> u64 {
+        HEADER as u64 + index % self.header.slots * SLOT as u64
+    }
+
+    fn lap(&self, index: u64) -> u16 {
+        (index / self.header.slots) as u16
+    }
+}

@@ -1,0 +1,205 @@
+//! One dataset's samples in the tier, by sample number.
+
+use std::{
+    collections::{VecDeque, btree_map::Entry},
+    sync::{Arc, Mutex, atomic::Ordering},
+};
+
+use bytes::Bytes;
+
+use super::{
+    Claim, Tier, absorb, dataset_id,
+    folder::{Kind, Name},
+    link::Interest,
+    protocol::{Reply, Request},
+    reader::Miss,
+    table::Table,
+    writer::{Refusal, Writer},
+};
+use crate::{
+    Error,
+    format::{manifest::Manifest, segment::Identity},
+    policy::eviction::Purpose,
+    sync::Lock,
+};
+
+/// More than any data loader draws ahead. Beyond it the oldest pins lapse.
+const MAX_PINS: usize = 1 << 16;
+const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
+
+/// What became of a sample that was offered to the tier.
+#[derive(Debug, Clone)]
+pub(crate) enum Stored {
+    Kept,
+    NoRoom,
+    Failed(Error),
+}
+
+pub(crate) struct View {
+    tier: Arc<Tier>,
+    table: Table,
+    interest: Arc<Interest>,
+    writers: [Mutex<Writer>; 3],
+    /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
+    pins: Mutex<VecDeque<(u64, u64)>>,
+}
+
+impl View {
+    /// The error says why this dataset cannot be cached. The user has been warned.
+    pub fn open(tier: &Arc<Tier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
+        let dataset = dataset_id(store);
+        let name = Name { dataset, kind: Kind::Table, id: manifest.contents() };
+        let interest =
+            tier.link.hold(Interest { dataset, table: Some(name), ..Interest::default() });
+        let unseen = match tier.link.call(Request::Attach {
+            table: name,
+            store: store.to_owned(),
+            samples: manifest.len(),
+        }) {
+            Ok(Reply::Attached(unseen)) => Ok(unseen),
+            Ok(Reply::Full) => {
+                Err(tier.folder.error(&format_args!("it has no room for the index of {store}")))
+            }
+            other => Err(other.map_or_else(|error| error, Reply::into_error)),
+        };
+        // Without an owner, what is cached already can still be read.
+        let table = Table::open(&tier.folder, name)
+            .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
+        match (&unseen, &table) {
+            (Ok(unseen), Ok(table)) => absorb::absorb(tier, name, table, store, manifest, unseen),
+            (Err(error), _) | (_, Err(error)) => tier.warn_of_writes(error),
+        }
+        let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
+        let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
+        Ok(Self { tier: tier.clone(), table, interest, writers, pins: Mutex::default() })
+    }
+
+    /// The sample's bytes, checked. Reading a sample ends its pin.
+    pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
+        self.touch();
+        let slot = self.table.get(index)?;
+        let result = self.tier.reader.read(self.interest.dataset, slot.place, wanted);
+        match result {
+            Err(Miss::Damaged) => {
+                self.tier.warn_of_damage();
+                self.table.clear(index);
+            }
+            _ if slot.marked => self.table.mark(index, false),
+            _ => {}
+        }
+        result.ok()
+    }
+
+    /// The sample's size, if it is resident. Its bytes are not read.
+    pub fn resident(&self, index: u64) -> Option<u64> {
+        self.touch();
+        let place = self.table.get(index)?.place;
+        self.tier.reader.holds(self.interest.dataset, place).then_some(place.len.into())
+    }
+
+    /// Keeps a sample for the first of `purposes` that there is room for.
+    pub fn put(
+        &self,
+        index: u64,
+        identity: &Identity,
+        bytes: &[u8],
+        purposes: &[Purpose],
+    ) -> Stored {
+        let place = self
+            .table
+            .occupant(index)
+            .filter(|_| self.table.get(index).is_none())
+            .map(|slot| slot.place);
+        // In a table with fewer slots than samples, what came first stays, as in the segments.
+        if purposes == [Purpose::Sample]
+            && place.is_some_and(|place| self.tier.reader.holds(self.interest.dataset, place))
+        {
+            return Stored::NoRoom;
+        }
+        for (_, writer) in purposes
+            .iter()
+            .filter_map(|wanted| PURPOSES.iter().zip(&self.writers).find(|(p, _)| *p == wanted))
+        {
+            let mut writer = writer.locked();
+            let written = writer.append(&self.tier, identity, bytes).and_then(|place| {
+                self.table
+                    .set(index, place)
+                    .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
+            });
+            match written {
+                Ok(()) => return Stored::Kept,
+                Err(Refusal::Full) => {}
+                Err(Refusal::Broken(error)) => {
+                    self.tier.warn_of_writes(&error);
+                    return Stored::Failed(error);
+                }
+            }
+        }
+        Stored::NoRoom
+    }
+
+    /// The right to fetch a sample. `None` while another process has it.
+    pub fn claim(&self, index: u64) -> Option<Claim> {
+        self.table.claim(index)
+    }
+
+    /// Keeps a resident sample from eviction until some process has read it.
+    pub fn pin(&self, index: u64) {
+        let Some(slot) = self.table.get(index) else { return };
+        self.table.mark(index, true);
+        let mut pins = self.pins.locked();
+        pins.push_back((index, slot.place.segment));
+        let first = {
+            let mut segments = self.interest.pins.locked();
+            let count = segments.entry(slot.place.segment).or_default();
+            *count += 1;
+            *count == 1
+        };
+        self.release(&mut pins, false);
+        drop(pins);
+        if first {
+            self.tier.link.sync();
+        }
+    }
+
+    /// Ends the pins of samples that have been read or, with `all`, every pin.
+    pub fn unpin(&self, all: bool) {
+        self.release(&mut self.pins.locked(), all);
+    }
+
+    fn release(&self, pins: &mut VecDeque<(u64, u64)>, all: bool) {
+        while let Some(&(index, segment)) = pins.front() {
+            if !all
+                && pins.len() <= MAX_PINS
+                && self.table.get(index).is_some_and(|slot| slot.marked)
+            {
+                return;
+            }
+            pins.pop_front();
+            if let Entry::Occupied(mut count) = self.interest.pins.locked().entry(segment) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+    }
+
+    /// Ends the open segments, which gives back the space that they did not use.
+    pub fn seal(&self) {
+        self.writers.iter().for_each(|writer| writer.locked().seal(&self.tier));
+    }
+
+    fn touch(&self) {
+        // Loaded first, so that readers on many cores do not fight over the cache line.
+        if !self.interest.touched.load(Ordering::Relaxed) {
+            self.interest.touched.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        self.seal();
+    }
+}
