@@ -1,15 +1,57 @@
 //! An embedded sample cache that keeps training fed while shared storage stalls.
+//!
+//! Training is synchronous, so one slow read stops every accelerator in a job. tailcut keeps
+//! samples on a local disk, reads ahead in shuffle order, sends slow reads again, serves the
+//! samples behind a late one first, and as a last resort serves another sample in its place,
+//! within a bound that you set.
+//!
+//! ```no_run
+//! # fn train(_: Vec<tailcut::Sample>) {}
+//! # async fn run(rank: u64, world_size: u64) -> tailcut::Result<()> {
+//! let cache = tailcut::Cache::builder("/nvme/tailcut").capacity(500 << 30).open().await?;
+//! let data = cache.dataset("s3://bucket/train").open().await?;
+//!
+//! let sample = data.get("n01440764/1.jpg").await?;
+//!
+//! let mut loader = data.loader().seed(7).shard(rank, world_size).batch_size(256).build()?;
+//! let mut batches = loader.epoch(0);
+//! while let Some(batch) = batches.next().await {
+//!     train(batch?);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`blocking`] offers the same without a runtime, and [`Source`] puts a store of your own behind
+//! the cache.
+//!
+//! | cargo feature | what it adds |
+//! |---|---|
+//! | `cloud` (default) | S3, Google Cloud Storage, Azure and HTTP(S) |
+//! | `cli` (default) | the `tailcut` command |
+//! | `rocksdb` | [`Engine::RocksDb`] |
 
+pub mod blocking;
+mod cache;
+mod epoch;
 mod error;
-mod source;
-
-pub use error::{Error, ErrorKind, Result};
-pub use source::{Content, Object, Request, Source};
-
-/// What the command, the Python package, the fuzz targets and the benchmarks need beyond the
-/// public API. None of it is supported.
+mod fetch;
+mod format;
+mod index;
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::error::one_line;
-    pub use crate::source::{Location, Settings};
-}
+pub mod internal;
+mod policy;
+mod source;
+mod sync;
+mod tier;
+mod warm;
+
+pub use bytes::Bytes;
+pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
+pub use epoch::{Batches, Loader, LoaderBuilder, Stats, rank_from_env};
+pub use error::{Error, ErrorKind, Result};
+pub use format::state::{LoaderState, Shuffle};
+pub use policy::{listing::Refresh, schedule::OnLate};
+pub use source::{Content, Object, Request, Source};
+pub use tier::{DatasetStatus, Engine, Status, Verified};
+pub use warm::Warmed;

@@ -1,0 +1,229 @@
+//! Exact reads of a dataset.
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future::Either};
+
+use super::{
+    Cache, Sample,
+    background::Background,
+    substitute::{Substituted, Substitution},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    fetch::{Fetcher, Flight, URGENT},
+    index,
+    sync::{runtime, unblock},
+};
+
+/// Misses of one `get_many` that are asked for at a time.
+const MANY: usize = 1024;
+
+/// A dataset's samples, numbered from 0 in the order of their keys. Clones share it.
+#[derive(Clone)]
+pub struct Dataset(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    cache: Cache,
+    fetcher: Arc<Fetcher>,
+    background: Background,
+    pub substitution: Substitution,
+    pub substituted: Mutex<Substituted>,
+}
+
+impl Dataset {
+    pub(super) fn new(cache: Cache, fetcher: Arc<Fetcher>, substitution: Substitution) -> Self {
+        Self(Arc::new(Inner {
+            cache,
+            fetcher,
+            background: Background::new(),
+            substitution,
+            substituted: Mutex::default(),
+        }))
+    }
+
+    /// The store's name, as [`Cache::status`] shows it.
+    pub fn name(&self) -> &str {
+        self.fetcher().store.name()
+    }
+
+    /// The cache that it is read through.
+    pub fn cache(&self) -> &Cache {
+        &self.0.cache
+    }
+
+    /// How many samples there are. There is always at least one.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.fetcher().manifest.len()
+    }
+
+    /// How many folder markers and system files were left out.
+    pub fn left_out(&self) -> u64 {
+        self.fetcher().manifest.about().left_out
+    }
+
+    /// Names the samples and their order, in hex. A copy in another store has the same one.
+    pub fn fingerprint(&self) -> String {
+        self.fetcher().manifest.fingerprint().to_string()
+    }
+
+    /// The key of a sample.
+    pub fn key(&self, index: u64) -> Option<String> {
+        self.fetcher().manifest.entry(index).map(|entry| entry.key.to_owned())
+    }
+
+    /// The number of a sample.
+    pub fn index_of(&self, key: &str) -> Option<u64> {
+        self.fetcher().manifest.find(key)
+    }
+
+    /// The size of a sample, unless the dataset came from a key list.
+    pub fn size(&self, index: u64) -> Option<u64> {
+        self.fetcher().manifest.entry(index)?.size
+    }
+
+    /// Writes the manifest to a file, which opens as this dataset without a listing. An older
+    /// manifest there is replaced in one step, and any other file is left alone.
+    pub async fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (manifest, path) = (self.fetcher().manifest.clone(), path.as_ref().to_owned());
+        unblock(move || index::write(&manifest, &path)).await?
+    }
+
+    /// Exactly this sample. A hit is read on the calling thread; a miss is hedged and retried.
+    pub async fn get(&self, key: &str) -> Result<Sample> {
+        self.get_index(self.find(key)?).await
+    }
+
+    /// Exactly this sample, by its number.
+    pub async fn get_index(&self, index: u64) -> Result<Sample> {
+        match self.start(index)? {
+            Either::Left(bytes) => self.sample(index, bytes),
+            Either::Right(flight) => self.sample(index, flight.bytes().await?),
+        }
+    }
+
+    /// Exactly these samples, in this order, with the misses read side by side.
+    pub async fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
+        let (mut samples, mut misses) = (Vec::with_capacity(indices.len()), Vec::new());
+        for (place, &index) in indices.iter().enumerate() {
+            let bytes = self.fetcher().local(index);
+            misses.extend(bytes.is_none().then_some((place, index)));
+            samples.push(self.sample(index, bytes.unwrap_or_default())?);
+        }
+        let reads = futures::stream::iter(misses).map(|(place, index)| async move {
+            Ok::<_, Error>((place, self.get_index(index).await?))
+        });
+        let mut reads = reads.buffer_unordered(MANY);
+        while let Some((place, sample)) = reads.try_next().await? {
+            samples[place] = sample;
+        }
+        Ok(samples)
+    }
+
+    /// Exactly this sample, or [`ErrorKind::Deadline`]. The read then goes on, so asking again
+    /// later is a hit.
+    pub async fn get_within(&self, key: &str, deadline: Duration) -> Result<Sample> {
+        let index = self.find(key)?;
+        match self.within(index, deadline).await? {
+            Either::Left(bytes) => self.sample(index, bytes),
+            Either::Right(flight) => {
+                self.carry_on_late(flight);
+                let (name, deadline) = (self.name(), humantime::format_duration(deadline));
+                Err(Error::new(
+                    ErrorKind::Deadline,
+                    format_args!(
+                        "{key} in {name} did not arrive within {deadline}; allow it longer"
+                    ),
+                ))
+            }
+        }
+    }
+
+    /// Starts to read these samples into the cache, in this order, and returns at once. It is a
+    /// hint: errors are left for the read that wants the sample.
+    pub fn prefetch(&self, indices: impl IntoIterator<Item = u64>) {
+        self.0.background.prefetch(
+            self.fetcher().clone(),
+            indices.into_iter().filter(|&index| index < self.len()).collect(),
+        );
+    }
+
+    pub(crate) fn fetcher(&self) -> &Arc<Fetcher> {
+        &self.0.fetcher
+    }
+
+    pub(crate) fn carry_on(&self, flight: Flight) {
+        self.0.background.carry_on(flight);
+    }
+
+    /// Lets a read that was given up on finish, and keeps its sample ahead of others.
+    pub(crate) fn carry_on_late(&self, flight: Flight) {
+        flight.mark_late();
+        flight.mark_awaited();
+        self.carry_on(flight);
+    }
+
+    pub(crate) fn sample(&self, index: u64, data: Bytes) -> Result<Sample> {
+        Ok(Sample {
+            index,
+            key: self.fetcher().entry(index)?.key.to_owned(),
+            data,
+            instead_of: None,
+        })
+    }
+
+    pub(super) fn find(&self, key: &str) -> Result<u64> {
+        self.index_of(key).or_else(|| self.index_of(key.strip_prefix("./")?)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format_args!(
+                    "{} has no sample with the key \"{key}\"; \"tailcut ls\" shows its keys",
+                    self.name()
+                ),
+            )
+        })
+    }
+
+    /// A sample's bytes, or its flight if that has not ended by the deadline.
+    pub(super) async fn within(
+        &self,
+        index: u64,
+        deadline: Duration,
+    ) -> Result<Either<Bytes, Flight>> {
+        let flight = match self.start(index)? {
+            Either::Right(flight) => flight,
+            hit => return Ok(hit),
+        };
+        let timed = {
+            let _timers = runtime()?.enter();
+            tokio::time::timeout(deadline, flight.bytes())
+        };
+        match timed.await {
+            Ok(bytes) => bytes.map(Either::Left),
+            Err(_) => Ok(Either::Right(flight)),
+        }
+    }
+
+    fn start(&self, index: u64) -> Result<Either<Bytes, Flight>> {
+        if let Some(bytes) = self.fetcher().local(index) {
+            return Ok(Either::Left(bytes));
+        }
+        self.fetcher().entry(index)?;
+        Ok(Either::Right(self.fetcher().fly(index, URGENT)?.0))
+    }
+}
+
+impl std::fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dataset")
+            .field("name", &self.name())
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}

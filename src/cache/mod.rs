@@ -1,0 +1,204 @@
+//! The front door: [`Cache`], [`Dataset`] and their options.
+
+mod background;
+mod builder;
+mod dataset;
+mod opening;
+mod sample;
+pub(crate) mod stand_ins;
+mod substitute;
+pub(crate) mod units;
+
+use std::{
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+pub use builder::CacheBuilder;
+use bytes::Bytes;
+pub use dataset::Dataset;
+pub use opening::DatasetBuilder;
+use opening::Origin;
+pub use sample::Sample;
+
+use crate::{
+    Result, Source,
+    fetch::{Fetcher, Limits},
+    source::{Location, Settings},
+    sync::{Lock, spawn, unblock},
+    tier::{Status, Tier, Verified},
+};
+
+/// How long closing waits for samples that are on their way to the disk.
+const CLOSING: Duration = Duration::from_secs(5);
+
+/// A cache folder, and the settings for reading stores through it.
+///
+/// Clones share it. Any number of processes of one user may open the same folder. Reads run on
+/// tailcut's own threads, so the futures here work under any executor. Warnings, such as that the
+/// disk is full, are [`tracing`](https://docs.rs/tracing) events.
+#[derive(Clone)]
+pub struct Cache(Arc<Inner>);
+
+struct Inner {
+    /// Or why there is no disk.
+    tier: Result<Arc<Tier>>,
+    limits: Limits,
+    settings: Settings,
+    datasets: Mutex<Vec<Weak<Fetcher>>>,
+    writing: Arc<tokio::sync::RwLock<()>>,
+}
+
+impl Cache {
+    /// Starts to open the cache folder at `path`, which is made if need be.
+    pub fn builder(path: impl Into<PathBuf>) -> CacheBuilder {
+        CacheBuilder::new(path.into())
+    }
+
+    /// The folder to use when the user names none: `$XDG_CACHE_HOME/tailcut`, or `~/.cache/tailcut`.
+    pub fn default_path() -> PathBuf {
+        let named =
+            std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        match named.or_else(|| Some(std::env::home_dir()?.join(".cache"))) {
+            Some(caches) => caches.join("tailcut"),
+            None => std::env::temp_dir()
+                .join(format!("tailcut-{}", rustix::process::geteuid().as_raw())),
+        }
+    }
+
+    /// Starts to open the dataset at a path or a `file://`, `s3://`, `gs://`, `az://` or
+    /// `http(s)://` URL: a folder or prefix with one file for each sample, or a manifest.
+    pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder {
+        DatasetBuilder::new(self.clone(), Origin::Location(location.as_ref().to_owned()))
+    }
+
+    /// Starts to open a dataset in a store of your own.
+    pub fn dataset_from(&self, source: impl Source) -> DatasetBuilder {
+        DatasetBuilder::new(self.clone(), Origin::Source(Arc::new(source)))
+    }
+
+    /// The folder, unless the cache is working without a disk.
+    pub fn path(&self) -> Option<&Path> {
+        self.0.tier.as_ref().ok().map(|tier| tier.path())
+    }
+
+    /// Keeps a local value, such as a preprocessed sample. It may be evicted like anything else.
+    /// If it cannot be kept, that is an error, and the key's old value is gone as well.
+    pub async fn put(&self, key: impl AsRef<[u8]>, value: impl Into<Bytes>) -> Result<()> {
+        let (key, value) = (key.as_ref().to_vec(), value.into());
+        self.with_tier(move |tier| tier.put_value(&key, &value)).await
+    }
+
+    /// The value last put under `key`, unless it was removed or evicted.
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
+        let (key, tier) = (key.as_ref().to_vec(), self.0.tier.clone());
+        unblock(move || tier.ok()?.get_value(&key)).await
+    }
+
+    /// Removes a local value, if there is one.
+    pub async fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
+        let key = key.as_ref().to_vec();
+        self.with_tier(move |tier| tier.remove_value(&key)).await
+    }
+
+    /// What the folder holds.
+    pub async fn status(&self) -> Result<Status> {
+        self.with_tier(Tier::status).await
+    }
+
+    /// Removes a dataset's samples and saved listing, and returns the bytes freed. The store is not
+    /// asked, unless `dataset` is a manifest there. Jobs that are reading it go on.
+    pub async fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
+        let store = self.store_of(dataset.as_ref()).await?;
+        self.with_tier(move |tier| tier.evict(Some(&store))).await
+    }
+
+    /// Removes every dataset and local value, and returns the bytes freed.
+    pub async fn evict_all(&self) -> Result<u64> {
+        self.with_tier(|tier| tier.evict(None)).await
+    }
+
+    /// Checks every cached record of one dataset, or of all, and evicts the segments with damage.
+    /// `progress` is told how many segments are done, of how many.
+    pub async fn verify(
+        &self,
+        dataset: Option<&OsStr>,
+        progress: impl Fn(u64, u64) + Send + 'static,
+    ) -> Result<Verified> {
+        let store = match dataset {
+            Some(dataset) => Some(self.store_of(dataset).await?),
+            None => None,
+        };
+        self.with_tier(move |tier| tier.verify(store.as_deref(), &progress)).await
+    }
+
+    /// Finishes writing and gives the folder up, for every clone. Datasets can still be read, but
+    /// nothing more is cached. Dropping everything does the same a moment later, and a process
+    /// that ends without either loses nothing but the samples that were being written.
+    pub async fn close(&self) {
+        let inner = self.0.clone();
+        let _ = spawn(async move {
+            let _ = tokio::time::timeout(CLOSING, inner.writing.write()).await;
+            unblock(move || {
+                let datasets = std::mem::take(&mut *inner.datasets.locked());
+                for fetcher in datasets.iter().filter_map(Weak::upgrade) {
+                    fetcher.view.iter().for_each(|view| view.seal());
+                }
+                inner.tier.iter().for_each(|tier| tier.close());
+            })
+            .await
+        })
+        .await;
+    }
+
+    /// Closes what a forked child has inherited of this cache, which it must then leak.
+    pub(crate) fn abandon(&self) {
+        self.0.tier.iter().for_each(|tier| tier.abandon());
+    }
+
+    async fn with_tier<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Tier) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let tier = self.0.tier.clone()?;
+        unblock(move || work(&tier)).await?
+    }
+
+    /// The name under which a dataset is cached.
+    async fn store_of(&self, dataset: &OsStr) -> Result<String> {
+        let known = self.status().await?.datasets;
+        let is_known = |name: &str| known.iter().any(|dataset| dataset.name == name);
+        if let Some(name) = dataset.to_str().filter(|name| is_known(name)) {
+            return Ok(name.to_owned());
+        }
+        let location = opening::locate(dataset)?;
+        let name = self.open_source(&location)?.name().to_owned();
+        if is_known(&name) || !opening::may_be_a_manifest(&location) {
+            return Ok(name);
+        }
+        let cache = self.clone();
+        match spawn(async move {
+            opening::read_manifest(&cache, &location, crate::Refresh::Never).await
+        })
+        .await
+        {
+            Ok(manifest) => {
+                Ok(self.open_source(&Location::parse(&manifest.about().root)?)?.name().to_owned())
+            }
+            Err(error) if error.kind() == crate::ErrorKind::NotFound => Ok(name),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn open_source(&self, location: &Location) -> Result<Arc<dyn Source>> {
+        location.open(&self.0.settings)
+    }
+}
+
+impl std::fmt::Debug for Cache {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Cache").field("path", &self.path()).finish_non_exhaustive()
+    }
+}

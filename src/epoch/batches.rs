@@ -1,0 +1,81 @@
+//! An epoch as a stream of batches.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use futures::{Stream, stream::FusedStream};
+
+use super::{
+    Epoch,
+    feed::{Filling, Taken},
+};
+use crate::{Error, Result, Sample};
+
+/// One epoch's batches. After an error there are no more, and the loader's state stands at the
+/// last batch handed over. Dropping this cancels the reads ahead.
+#[must_use = "an epoch serves nothing unless it is polled"]
+pub struct Batches {
+    epoch: Option<Result<Epoch, Error>>,
+    filling: Vec<Taken>,
+}
+
+impl Batches {
+    pub(super) fn new(epoch: Result<Epoch>) -> Self {
+        Self { epoch: Some(epoch), filling: Vec::new() }
+    }
+
+    /// The next batch, or `None` at the end of the epoch. Cancelling this loses nothing.
+    pub async fn next(&mut self) -> Option<Result<Vec<Sample>>> {
+        futures::StreamExt::next(self).await
+    }
+
+    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<Sample>>> {
+        let epoch = match &mut self.epoch {
+            None => return Poll::Ready(Ok(Vec::new())),
+            Some(epoch) => epoch.as_mut().map_err(|error| error.clone())?,
+        };
+        while let room @ 1.. = epoch.setup.batch_size - self.filling.len() {
+            let items = || self.filling.iter().map(|taken| taken.item).collect();
+            let Some(taken) = ready!(epoch.feed.poll_take(cx, &Filling { room, items: &items }))?
+            else {
+                break;
+            };
+            self.filling.push(taken);
+        }
+        let setup = &epoch.setup;
+        let batch = self.filling.iter_mut().map(|taken| {
+            let sample = setup
+                .data
+                .sample(setup.items.index(taken.item), taken.bytes.take().unwrap_or_default())?;
+            Ok(Sample {
+                instead_of: taken.turn.stand_in.map(|_| setup.key(taken.planned)),
+                ..sample
+            })
+        });
+        let batch = batch.collect::<Result<_>>()?;
+        epoch.commit(&self.filling)?;
+        self.filling.clear();
+        Poll::Ready(Ok(batch))
+    }
+}
+
+impl Stream for Batches {
+    type Item = Result<Vec<Sample>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let batch = ready!(self.poll_batch(cx));
+        if batch.as_ref().is_ok_and(|batch| !batch.is_empty()) {
+            return Poll::Ready(Some(batch));
+        }
+        (self.epoch, self.filling) = (None, Vec::new());
+        Poll::Ready(batch.err().map(Err))
+    }
+}
+
+impl FusedStream for Batches {
+    fn is_terminated(&self) -> bool {
+        self.epoch.is_none()
+    }
+}

@@ -1,0 +1,422 @@
+//! A loader's options.
+
+use std::{
+    marker::PhantomData,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::{Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, resume::resume};
+use crate::{
+    Dataset, Error, LoaderState, OnLate, Result, Shuffle,
+    cache::{
+        stand_ins::{Classes, Items},
+        units::check_share,
+    },
+    format::{
+        ledger::RecordedRank,
+        state::{self, Run},
+    },
+    policy::{
+        plan::{Share, Tail},
+        schedule::Window,
+    },
+};
+
+pub(super) const MAX_WORLD_SIZE: u64 = 1 << 24;
+const MAX_WINDOW: u64 = 1 << 20;
+const MAX_BATCH: usize = 1 << 24;
+
+#[derive(Clone)]
+struct Options {
+    data: Dataset,
+    seed: u64,
+    shard: Option<(u64, u64)>,
+    batch_size: usize,
+    shuffle: Shuffle,
+    eval: bool,
+    drop_last: bool,
+    window: Window,
+    on_late: Option<OnLate>,
+    deadline: Option<Duration>,
+    max_replace: f64,
+    within_class: bool,
+    labels: Option<Arc<[u64]>>,
+    epochs: Option<u64>,
+    subset: Option<Arc<[u64]>>,
+    order: Option<Arc<[u64]>>,
+    ledger: Option<PathBuf>,
+    replay: Option<PathBuf>,
+    states: Option<Vec<LoaderState>>,
+}
+
+/// The options of a [`Loader`], or of a [`blocking::Loader`](crate::blocking::Loader).
+#[must_use]
+pub struct LoaderBuilder<L = Loader> {
+    options: Options,
+    builds: PhantomData<fn() -> L>,
+}
+
+impl Dataset {
+    /// Starts to build a loader, which serves epochs of this dataset in batches.
+    pub fn loader(&self) -> LoaderBuilder {
+        LoaderBuilder::new(self.clone())
+    }
+}
+
+impl<L> Clone for LoaderBuilder<L> {
+    fn clone(&self) -> Self {
+        Self { options: self.options.clone(), builds: PhantomData }
+    }
+}
+
+impl<L> LoaderBuilder<L> {
+    pub(crate) fn new(data: Dataset) -> Self {
+        let options = Options {
+            seed: 0,
+            shard: None,
+            batch_size: 1,
+            shuffle: Shuffle::Full,
+            eval: false,
+            drop_last: false,
+            window: Window { samples: 4096, bytes: 256 << 20 },
+            on_late: None,
+            deadline: None,
+            max_replace: data.substitution().max_replace,
+            within_class: data.substitution().classes.is_some(),
+            labels: None,
+            epochs: None,
+            subset: None,
+            order: None,
+            ledger: None,
+            replay: None,
+            states: None,
+            data,
+        };
+        Self { options, builds: PhantomData }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(&mut self.options);
+        self
+    }
+
+    /// The seed of the shuffle and of the stand-ins, the same on every rank. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        self.with(|options| options.seed = seed)
+    }
+
+    /// Serves every `world_size`th sample, from the `rank`th on. [`rank_from_env`] finds the two.
+    pub fn shard(self, rank: u64, world_size: u64) -> Self {
+        self.with(|options| options.shard = Some((rank, world_size)))
+    }
+
+    /// Samples in a batch. The default is 1.
+    pub fn batch_size(self, samples: usize) -> Self {
+        self.with(|options| options.batch_size = samples)
+    }
+
+    /// The default is a full shuffle.
+    pub fn shuffle(self, shuffle: Shuffle) -> Self {
+        self.with(|options| options.shuffle = shuffle)
+    }
+
+    /// Never pads, swaps or replaces, so the ranks together serve each sample exactly once, and
+    /// some may serve one fewer than others.
+    pub fn eval(self, eval: bool) -> Self {
+        self.with(|options| options.eval = eval)
+    }
+
+    /// Cuts every rank to the same number of whole batches, in place of padding.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        self.with(|options| options.drop_last = drop_last)
+    }
+
+    /// The most samples that are read ahead, and the most that may be late at once. The default
+    /// is 4,096.
+    pub fn window(self, samples: u64) -> Self {
+        self.with(|options| options.window.samples = samples)
+    }
+
+    /// The same two bounds in bytes. The default is 256 MiB. One sample always fits.
+    pub fn window_bytes(self, bytes: u64) -> Self {
+        self.with(|options| options.window.bytes = bytes)
+    }
+
+    /// The default is [`OnLate::Replace`], or [`OnLate::Wait`] without a shuffle.
+    pub fn on_late(self, on_late: OnLate) -> Self {
+        self.with(|options| options.on_late = Some(on_late))
+    }
+
+    /// The age at which a read is late. The default is five times the median latency of reads of
+    /// that size, and at least 100 ms.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        self.with(|options| options.deadline = Some(deadline))
+    }
+
+    /// The share of this rank's planned samples that may be replaced. The default is the
+    /// dataset's, 0.0001.
+    pub fn max_replace(self, share: f64) -> Self {
+        self.with(|options| options.max_replace = share)
+    }
+
+    /// Draws stand-ins from the late sample's class: its label, or else its top folder.
+    pub fn replace_within_class(self, within: bool) -> Self {
+        self.with(|options| options.within_class = within)
+    }
+
+    /// Each sample's class, in index order or, with a [`subset`](Self::subset), in the subset's.
+    pub fn labels(self, labels: impl IntoIterator<Item = u64>) -> Self {
+        self.with(|options| options.labels = Some(labels.into_iter().collect()))
+    }
+
+    /// Declares how many epochs the run has. The allowance is then the whole run's from the
+    /// start, and nothing is read ahead past the last epoch.
+    pub fn epochs(self, epochs: u64) -> Self {
+        self.with(|options| options.epochs = Some(epochs))
+    }
+
+    /// Shuffles, shards and draws stand-ins from these samples alone, as for a training split.
+    /// Orders, labels and the ledger then number samples by their place in the subset.
+    pub fn subset(self, indices: impl IntoIterator<Item = u64>) -> Self {
+        self.with(|options| options.subset = Some(indices.into_iter().collect()))
+    }
+
+    /// Serves these samples in this order in every epoch, on this rank alone, repeats included.
+    /// Stand-ins are drawn from among them. [`Loader::epoch_in_order`] sets one epoch's order.
+    pub fn order(self, indices: impl IntoIterator<Item = u64>) -> Self {
+        self.with(|options| options.order = Some(indices.into_iter().collect()))
+    }
+
+    /// Appends every swap and replacement to this file. `{rank}` in the path stands for the rank.
+    pub fn ledger(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|options| options.ledger = Some(path.into()))
+    }
+
+    /// Serves what this ledger recorded, in that order, waiting for whatever is late. The seed,
+    /// the shuffle and the world size are the ledger's.
+    pub fn replay(self, ledger: impl Into<PathBuf>) -> Self {
+        self.with(|options| options.replay = Some(ledger.into()))
+    }
+
+    /// Goes on from this rank's saved state: begin with [`LoaderState::epoch`].
+    pub fn resume(self, state: LoaderState) -> Self {
+        self.resume_all([state])
+    }
+
+    /// Goes on from the states of all ranks of a job, which may have had another world size.
+    pub fn resume_all(self, states: impl IntoIterator<Item = LoaderState>) -> Self {
+        self.with(|options| options.states = Some(states.into_iter().collect()))
+    }
+
+    pub(crate) fn build_loader(self) -> Result<Loader> {
+        let options = self.options;
+        options.check()?;
+        let items = Items { subset: options.subset.clone() };
+        let count = items.len(options.data.fetcher());
+        let mut run = options.run();
+        let replay = options.recorded(&run)?.map(|recorded| {
+            run = recorded.run;
+            recorded.epochs
+        });
+        let on_late = match options.on_late {
+            _ if options.eval || replay.is_some() => OnLate::Wait,
+            Some(on_late) => on_late,
+            None if options.shuffle == Shuffle::None && options.order.is_none() => OnLate::Wait,
+            None => OnLate::Replace,
+        };
+        let resumed =
+            options.states.as_deref().map(|states| resume(states, &run, count)).transpose()?;
+        let (standing, allowance) = resumed.unwrap_or_default();
+        let exact = on_late == OnLate::Wait && replay.is_none();
+        let account = Account {
+            state: LoaderState {
+                version: state::VERSION,
+                run: run.clone(),
+                exact,
+                standing,
+                allowance,
+            },
+            resuming: options.states.is_some(),
+            generation: 0,
+            ledger: options
+                .ledger
+                .map(|path| LedgerFile::open(ledger::path_for(&path, run.share.rank)))
+                .transpose()?,
+            stats: Stats::default(),
+            hedges_before: 0,
+            ahead: Ahead::new(0),
+        };
+        let Options {
+            data,
+            order,
+            batch_size,
+            window,
+            deadline,
+            max_replace,
+            within_class,
+            labels,
+            epochs,
+            ..
+        } = options;
+        let classes = within_class.then(|| labels.map_or(Classes::TopFolder, Classes::Labels));
+        let verdict = Arc::default();
+        let setup = Setup {
+            data,
+            items,
+            count,
+            run,
+            order,
+            batch_size,
+            window,
+            on_late,
+            deadline,
+            max_replace,
+            classes,
+            epochs,
+            replay,
+            verdict,
+        };
+        Ok(Loader { setup: Arc::new(setup), account: Arc::new(Mutex::new(account)) })
+    }
+}
+
+impl LoaderBuilder {
+    /// Checks the options. Nothing is read until an epoch is begun.
+    pub fn build(self) -> Result<Loader> {
+        self.build_loader()
+    }
+}
+
+impl Options {
+    fn check(&self) -> Result<()> {
+        let within = |name: &str, value: u64, most: u64| match value {
+            1.. if value <= most => Ok(()),
+            _ => {
+                Err(Error::invalid(format_args!("{name} is {value}, but must be from 1 to {most}")))
+            }
+        };
+        let (rank, world_size) = self.shard.unwrap_or((0, 1));
+        within("the world size", world_size, MAX_WORLD_SIZE)?;
+        if rank >= world_size {
+            return Err(Error::invalid(format_args!(
+                "rank {rank} is beyond the world size {world_size}; ranks go from 0 to {}",
+                world_size - 1
+            )));
+        }
+        within("the batch size", self.batch_size as u64, MAX_BATCH as u64)?;
+        within("the window", self.window.samples, MAX_WINDOW)?;
+        within("the number of epochs", self.epochs.unwrap_or(1), u32::MAX.into())?;
+        check_share("max_replace", self.max_replace)?;
+        if self.eval && self.drop_last {
+            return Err(Error::invalid(
+                "evaluation serves every sample, so it cannot drop the last ones; leave out one of the two",
+            ));
+        }
+        let count = self.subset.as_ref().map_or(self.data.len(), |subset| subset.len() as u64);
+        check_indices("the subset", self.subset.as_deref().unwrap_or_default(), self.data.len())?;
+        check_indices("the order", self.order.as_deref().unwrap_or_default(), count)?;
+        match &self.labels {
+            Some(labels) if labels.len() as u64 != count => Err(Error::invalid(format_args!(
+                "there are {} labels for {count} samples; give one for each",
+                labels.len()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn run(&self) -> Run {
+        let (rank, world_size) = self.shard.unwrap_or((0, 1));
+        let tail = match (self.eval, self.drop_last) {
+            (true, _) => Tail::Keep,
+            (_, true) => Tail::Drop(self.batch_size as u64),
+            _ => Tail::Pad,
+        };
+        let whole = self.data.fingerprint();
+        let fingerprint =
+            self.subset.as_deref().map(|subset| digest(&whole, subset)).unwrap_or(whole);
+        Run {
+            fingerprint,
+            seed: self.seed,
+            shuffle: self.shuffle,
+            share: Share { rank, world_size, tail },
+        }
+    }
+
+    fn recorded(&self, run: &Run) -> Result<Option<RecordedRank>> {
+        let Some(path) = self.replay.as_ref().map(|path| ledger::path_for(path, run.share.rank))
+        else {
+            return Ok(None);
+        };
+        let refuse =
+            |why: &str| Error::invalid(format_args!("the ledger {} {why}", path.display()));
+        let mut ranks = ledger::read(&path)?.ranks;
+        let recorded = match self.shard {
+            _ if ranks.is_empty() => return Err(refuse("is empty")),
+            None if ranks.len() > 1 => {
+                return Err(refuse("has several ranks; say which to replay"));
+            }
+            None => ranks.into_values().next(),
+            Some((rank, world_size)) => {
+                ranks.remove(&rank).filter(|recorded| recorded.run.share.world_size == world_size)
+            }
+        };
+        let Share { rank, world_size, .. } = run.share;
+        let recorded =
+            recorded.ok_or_else(|| refuse(&format!("has no rank {rank} of {world_size}")))?;
+        let share = recorded.run.share;
+        if recorded.run.fingerprint != run.fingerprint {
+            return Err(refuse("is of another dataset, or samples were added or removed since"));
+        }
+        if share.rank >= share.world_size
+            || share.world_size > MAX_WORLD_SIZE
+            || share.tail == Tail::Drop(0)
+        {
+            return Err(refuse("is damaged"));
+        }
+        Ok(Some(recorded))
+    }
+}
+
+pub(super) fn check_indices(name: &str, indices: &[u64], count: u64) -> Result<()> {
+    match indices.iter().find(|&&index| index >= count) {
+        Some(index) => Err(Error::invalid(format_args!(
+            "{name} names sample {index}, but there are only {count}, numbered from 0"
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn digest(prefix: &str, indices: &[u64]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(prefix.as_bytes());
+    for chunk in indices.chunks(4096) {
+        hasher.update(&chunk.iter().flat_map(|index| index.to_le_bytes()).collect::<Vec<_>>());
+    }
+    hasher.finalize().to_hex().to_string()
+}
+
+/// The rank and world size that torchrun, MPI or Slurm gave this process, if one did.
+pub fn rank_from_env() -> Result<Option<(u64, u64)>> {
+    const LAUNCHERS: [(&str, &str); 5] = [
+        ("RANK", "WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+    ];
+    let text = |name: &str| std::env::var(name).ok().filter(|text| !text.is_empty());
+    let number = |name: &str, text: String| {
+        text.trim().parse().map_err(|_| {
+            Error::invalid(format_args!("{name} is \"{text}\", but must be a whole number"))
+        })
+    };
+    let found =
+        LAUNCHERS.into_iter().find_map(|(rank, size)| Some((rank, text(rank)?, size, text(size)?)));
+    found
+        .map(|(rank, rank_text, size, size_text)| {
+            Ok((number(rank, rank_text)?, number(size, size_text)?))
+        })
+        .transpose()
+}

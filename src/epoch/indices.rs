@@ -1,0 +1,111 @@
+//! An epoch as a stream of item numbers, for a sampler whose workers read the samples themselves.
+
+use std::{
+    collections::VecDeque,
+    task::{Context, Poll, ready},
+};
+
+use super::{Epoch, Loader, feed::Filling};
+use crate::{Error, LoaderState, Result, policy::progress::Turn, sync::Lock};
+
+/// How far behind the sampler a consumer's state can be asked for.
+const MAX_BEHIND: usize = 1 << 18;
+/// Without a batch size, a stand-in repeats none of this many of the latest samples.
+const ASSUMED_BATCH: u64 = 4096;
+
+/// Where the wait rung is reached, the index is yielded all the same and its reader waits: a data
+/// loader asks for indices before it hands over a finished batch, so waiting here would stall that.
+pub struct Indices {
+    epoch: Epoch,
+    /// The state before the oldest of `turns`.
+    before: LoaderState,
+    turns: VecDeque<(Turn, u64)>,
+    /// The last state that was asked for, from which the next is usually a batch away.
+    latest: LoaderState,
+    yielded: u64,
+}
+
+impl Loader {
+    /// Begins an epoch whose samples are left in the cache for other processes to read.
+    #[doc(hidden)]
+    pub fn indices(&mut self, epoch: u64, order: Option<Vec<u64>>) -> Result<Indices> {
+        self.setup.data.fetcher().view.iter().for_each(|view| view.unpin(true));
+        let epoch =
+            self.begin(epoch, order.map(Into::into).or_else(|| self.setup.order.clone()), true)?;
+        Ok(Indices {
+            epoch,
+            before: self.state(),
+            latest: self.state(),
+            turns: VecDeque::new(),
+            yielded: 0,
+        })
+    }
+}
+
+impl Indices {
+    /// The next item, or `None` at the end of the epoch.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<u64>>> {
+        let setup = &self.epoch.setup;
+        let (room, in_batch) = match setup.batch_size as u64 {
+            1 => (1, ASSUMED_BATCH.min(self.yielded / 2)),
+            size => (size - self.yielded % size, self.yielded % size),
+        };
+        let items =
+            || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
+        let Some(taken) =
+            ready!(self.epoch.feed.poll_take(cx, &Filling { room: room as usize, items: &items }))?
+        else {
+            return Poll::Ready(Ok(None));
+        };
+        if let Some(bytes) = &taken.bytes {
+            setup.data.fetcher().hand_over(setup.items.index(taken.item), bytes);
+        }
+        self.epoch.commit(std::slice::from_ref(&taken))?;
+        if self.turns.len() == MAX_BEHIND
+            && let Some((turn, _)) = self.turns.pop_front()
+        {
+            advance(&mut self.before, turn);
+        }
+        self.turns.push_back((taken.turn, taken.item));
+        self.yielded += 1;
+        Poll::Ready(Ok(Some(taken.item)))
+    }
+
+    /// Items that this has yet to yield.
+    pub fn remaining(&self) -> u64 {
+        self.epoch.feed.plan().len() - self.before.served() - self.turns.len() as u64
+    }
+
+    /// The state when the first `consumed` of the items that this has yielded had been trained on.
+    pub fn state_at(&mut self, consumed: u64) -> Result<LoaderState> {
+        let forgotten = self.yielded - self.turns.len() as u64;
+        if !(forgotten..=self.yielded).contains(&consumed) {
+            return Err(Error::invalid(format_args!(
+                "consumed is {consumed}, but must be from {forgotten} to {}, the samples drawn since this pass over the sampler began",
+                self.yielded
+            )));
+        }
+        let (first, wanted) = (self.before.served(), self.before.served() + consumed - forgotten);
+        if !(first..=wanted).contains(&self.latest.served()) {
+            self.latest = self.before.clone();
+        }
+        for &(turn, _) in
+            self.turns.range((self.latest.served() - first) as usize..(wanted - first) as usize)
+        {
+            advance(&mut self.latest, turn);
+        }
+        Ok(self.latest.clone())
+    }
+
+    /// Whether the loader has begun another epoch since.
+    pub fn is_superseded(&self) -> bool {
+        self.epoch.account.locked().generation != self.epoch.generation
+    }
+}
+
+fn advance(state: &mut LoaderState, turn: Turn) {
+    state.allowance.replaced += u64::from(turn.stand_in.is_some());
+    if let Some(standing) = &mut state.standing {
+        standing.progress.advance(turn);
+    }
+}

@@ -1,0 +1,348 @@
+//! Epochs: a rank's order, read ahead and put through the ladder.
+
+mod batches;
+mod builder;
+mod feed;
+mod indices;
+mod ledger;
+mod lookup;
+mod resume;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+pub use batches::Batches;
+pub use builder::{LoaderBuilder, rank_from_env};
+use feed::{Feed, Taken};
+pub use indices::Indices;
+use ledger::LedgerFile;
+use lookup::Ahead;
+
+use crate::{
+    Dataset, Error, LoaderState, OnLate, Result, Shuffle,
+    cache::stand_ins::{Classes, Items},
+    format::{
+        ledger::{self as lines, Event, Line, RecordedEpoch},
+        state::{Run, Standing},
+    },
+    policy::{
+        plan::{Order, Plan, Rest, Share, Tail},
+        replay::Script,
+        schedule::Window,
+        shuffle::Permutation,
+    },
+    sync::Lock,
+};
+
+/// Counts for the epoch that is under way, or was last.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Samples served.
+    pub samples: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Those that were resident before the store was asked for them. Stand-ins do not count.
+    pub hits: u64,
+    /// Hedges sent to the dataset's store meanwhile.
+    pub hedges: u64,
+    /// Late samples that were served after others that were planned behind them.
+    pub swapped: u64,
+    /// Late samples that another stood in for.
+    pub replaced: u64,
+}
+
+/// What does not change over a loader's life.
+struct Setup {
+    data: Dataset,
+    items: Items,
+    /// The number of items.
+    count: u64,
+    run: Run,
+    order: Option<Arc<[u64]>>,
+    batch_size: usize,
+    window: Window,
+    on_late: OnLate,
+    deadline: Option<Duration>,
+    max_replace: f64,
+    classes: Option<Classes>,
+    epochs: Option<u64>,
+    replay: Option<BTreeMap<u64, RecordedEpoch>>,
+    /// What became of a replaced sample's read, if it proved to be more than late.
+    verdict: Arc<Mutex<Option<Error>>>,
+}
+
+/// What changes as samples are handed over.
+struct Account {
+    state: LoaderState,
+    /// The state was loaded, and its epoch has not been begun since.
+    resuming: bool,
+    /// Counts the epochs begun, so that one that was left can tell.
+    generation: u64,
+    ledger: Option<LedgerFile>,
+    stats: Stats,
+    hedges_before: u64,
+    ahead: Arc<Mutex<Ahead>>,
+}
+
+/// One rank's way through a dataset, epoch by epoch. [`Dataset::loader`] builds it.
+pub struct Loader {
+    setup: Arc<Setup>,
+    account: Arc<Mutex<Account>>,
+}
+
+impl Loader {
+    /// Begins an epoch, or goes on with it if the loader was resumed there, and starts reading.
+    /// An epoch that was under way ends.
+    pub fn epoch(&mut self, epoch: u64) -> Batches {
+        Batches::new(self.begin(epoch, self.setup.order.clone(), false))
+    }
+
+    /// The same in an order of your own: these samples, by this rank alone, repeats included.
+    pub fn epoch_in_order(
+        &mut self,
+        epoch: u64,
+        indices: impl IntoIterator<Item = u64>,
+    ) -> Batches {
+        Batches::new(self.begin(epoch, Some(indices.into_iter().collect()), false))
+    }
+
+    /// Samples that this rank serves in a whole epoch.
+    pub fn samples(&self) -> u64 {
+        self.setup.plan(0, self.setup.order.clone(), Rest::default()).len()
+    }
+
+    /// Where the loader stands, as of the last batch handed over.
+    pub fn state(&self) -> LoaderState {
+        self.account.locked().state.clone()
+    }
+
+    /// What has happened in the latest epoch so far.
+    pub fn stats(&self) -> Stats {
+        self.account.locked().stats
+    }
+
+    /// The epochs in the ledger that is being replayed.
+    pub fn recorded_epochs(&self) -> Vec<u64> {
+        self.setup.replay.iter().flat_map(BTreeMap::keys).copied().collect()
+    }
+
+    fn begin(
+        &self,
+        epoch: u64,
+        order: Option<Arc<[u64]>>,
+        for_other_process: bool,
+    ) -> Result<Epoch> {
+        let (setup, mut account) = (&self.setup, self.account.locked());
+        order
+            .as_deref()
+            .map_or(Ok(()), |order| builder::check_indices("the order", order, setup.count))?;
+        let digest = order.as_deref().map(|order| builder::digest("", order));
+        let resumed = account
+            .state
+            .standing
+            .clone()
+            .filter(|standing| account.resuming && standing.epoch == epoch);
+        let recorded = setup.recorded(epoch)?;
+        let standing = resumed.clone().or_else(|| {
+            recorded.map(|recorded| Standing {
+                progress: recorded.recording.start.clone(),
+                ..recorded.standing.clone()
+            })
+        });
+        let mut standing = standing.unwrap_or_else(|| Standing {
+            epoch,
+            order: digest.clone(),
+            ..Standing::default()
+        });
+        let unfit = |what| {
+            Error::invalid(format_args!("epoch {epoch} cannot go on as it was recorded: {what}"))
+        };
+        if standing.order != digest && standing.progress.cursor > 0
+            || recorded.is_some_and(|r| r.standing.order != digest)
+        {
+            return Err(unfit("it was begun in another order; seed whatever makes the order"));
+        }
+        standing.order = digest;
+        let plan = setup.plan(epoch, order, standing.rest.clone());
+        if !standing.rest.fits(plan.items) || !standing.progress.fits(plan.len()) {
+            return Err(unfit("it had more samples than this loader's"));
+        }
+        let script = recorded.map(|recorded| {
+            let known = recorded
+                .recording
+                .turns
+                .iter()
+                .all(|(_, turn)| turn.stand_in.is_none_or(|item| item < setup.count));
+            Script::new(&recorded.recording, plan.len())
+                .filter(|script| known && script.start().served() <= standing.progress.served())
+                .ok_or_else(|| unfit("the ledger's events do not fit together"))
+        });
+        let script = script.transpose()?;
+
+        if let Some(ledger) = &mut account.ledger {
+            ledger.append(&[Line::Epoch {
+                version: lines::VERSION,
+                run: setup.run.clone(),
+                standing: standing.clone(),
+            }])?;
+        }
+        let allowance = &mut account.state.allowance;
+        allowance.planned =
+            allowance.planned.saturating_add(if resumed.is_some() { 0 } else { plan.len() });
+        let declared = setup
+            .epochs
+            .map(|epochs| epochs.saturating_mul(plan.share.len(plan.items, &Rest::default())));
+        // After a change of world size the count is off by the padding, hence the half epoch.
+        let is_last = declared
+            .is_some_and(|declared| allowance.planned.saturating_add(plan.len() / 2) >= declared);
+        let predictable = standing.order.is_none() || setup.order.is_some();
+        let next = (!is_last && predictable)
+            .then(|| setup.plan(epoch.wrapping_add(1), setup.order.clone(), Rest::default()));
+        let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
+
+        let ahead = Ahead::new(epoch.wrapping_add(1));
+        let carried = std::mem::replace(&mut account.ahead, ahead.clone());
+        carried.locked().keep_only_for(epoch);
+        let feed = Feed::new(
+            setup.clone(),
+            feed::Start {
+                standing: &standing,
+                plan,
+                script,
+                next,
+                allowance: left,
+                carried,
+                ahead,
+                for_other_process,
+            },
+        )?;
+        account.state.standing = Some(standing);
+        (account.resuming, account.generation) = (false, account.generation + 1);
+        (account.stats, account.hedges_before) =
+            (Stats::default(), setup.data.fetcher().store.hedges());
+        Ok(Epoch {
+            feed,
+            setup: setup.clone(),
+            account: self.account.clone(),
+            generation: account.generation,
+        })
+    }
+}
+
+impl Setup {
+    fn plan(&self, epoch: u64, order: Option<Arc<[u64]>>, rest: Rest) -> Plan {
+        let Run { seed, shuffle, share, .. } = self.run;
+        match (order, shuffle) {
+            (Some(order), _) => {
+                let share = Share {
+                    rank: 0,
+                    world_size: 1,
+                    tail: if share.tail == Tail::Pad { Tail::Keep } else { share.tail },
+                };
+                Plan { items: order.len() as u64, order: Order::Given(order), share, rest }
+            }
+            (None, Shuffle::Full) => Plan {
+                order: Order::Shuffled(Permutation::of_epoch(self.count, seed, epoch)),
+                items: self.count,
+                share,
+                rest,
+            },
+            (None, Shuffle::None) => {
+                Plan { order: Order::Sequential, items: self.count, share, rest }
+            }
+        }
+    }
+
+    fn recorded(&self, epoch: u64) -> Result<Option<&RecordedEpoch>> {
+        let Some(epochs) = &self.replay else { return Ok(None) };
+        let known = || epochs.keys().map(u64::to_string).collect::<Vec<_>>().join(", ");
+        epochs.get(&epoch).map(Some).ok_or_else(|| {
+            Error::invalid(format_args!("the ledger has no epoch {epoch}, only {}", known()))
+        })
+    }
+
+    fn key(&self, item: u64) -> String {
+        self.data.key(self.items.index(item)).unwrap_or_default()
+    }
+}
+
+/// An epoch under way.
+struct Epoch {
+    feed: Feed,
+    setup: Arc<Setup>,
+    account: Arc<Mutex<Account>>,
+    generation: u64,
+}
+
+impl Epoch {
+    /// Enters samples in the state, the counts and the ledger, as they are handed over. If the
+    /// ledger cannot take them they are not entered, and must not be handed over.
+    fn commit(&self, taken: &[Taken]) -> Result<()> {
+        let Account { state, generation, ledger, stats, hedges_before, .. } =
+            &mut *self.account.locked();
+        let Some(Standing { epoch, progress, .. }) =
+            state.standing.as_mut().filter(|_| *generation == self.generation)
+        else {
+            return Err(Error::invalid(
+                "this epoch ended when its loader began another; build a second loader to read two at once",
+            ));
+        };
+        let in_order = (progress.cursor..)
+            .zip(taken)
+            .all(|(next, taken)| taken.turn.position == next && taken.turn.stand_in.is_none());
+        let mut counted = *stats;
+        if in_order {
+            progress.cursor += taken.len() as u64;
+        } else {
+            let (mut after, mut lines) = (progress.clone(), Vec::new());
+            for &Taken { turn, .. } in taken {
+                let (at, was_overtaken) = (after.served(), turn.position < after.cursor);
+                let event = |position| {
+                    let index = self.feed.plan().item(position);
+                    Event {
+                        rank: self.setup.run.share.rank,
+                        epoch: *epoch,
+                        at,
+                        position,
+                        index,
+                        key: self.setup.key(index),
+                    }
+                };
+                lines.extend(after.advance(turn).map(|position| Line::Late(event(position))));
+                if let Some(stand_in) = turn.stand_in {
+                    counted.replaced += 1;
+                    lines.push(Line::Replace {
+                        late: event(turn.position),
+                        stand_in,
+                        stand_in_key: self.setup.key(stand_in),
+                    });
+                } else if was_overtaken {
+                    counted.swapped += 1;
+                    lines.push(Line::Swap(event(turn.position)));
+                }
+            }
+            ledger.as_mut().map_or(Ok(()), |ledger| ledger.append(&lines))?;
+            *progress = after;
+        }
+        state.allowance.replaced += counted.replaced - stats.replaced;
+        counted.samples += taken.len() as u64;
+        counted.bytes += taken.iter().map(|taken| taken.size).sum::<u64>();
+        counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
+        counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
+        *stats = counted;
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Loader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Loader")
+            .field("dataset", &self.setup.data)
+            .field("state", &self.state())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,110 @@
+//! Turns saved states into the state of one rank of the job that goes on.
+
+use crate::{
+    Error, LoaderState, Result,
+    format::state::{Run, Standing, check_version},
+    policy::{allowance::Allowance, plan::Tail, progress::Progress},
+};
+
+/// `items` is how many the loader has to serve among all ranks.
+pub(super) fn resume(
+    states: &[LoaderState],
+    run: &Run,
+    items: u64,
+) -> Result<(Option<Standing>, Allowance)> {
+    let refuse = |why: std::fmt::Arguments<'_>| {
+        Error::invalid(format_args!("the loader cannot resume: {why}"))
+    };
+    let first = states.first().ok_or_else(|| refuse(format_args!("no state was given")))?;
+    let (world_size, share) = (first.run.share.world_size, run.share);
+    for state in states {
+        check_version(state.version)?;
+        let saved = &state.run;
+        if saved.fingerprint != run.fingerprint {
+            return Err(refuse(format_args!(
+                "its state is of another dataset, or samples were added or removed since"
+            )));
+        }
+        if (saved.seed, saved.shuffle) != (run.seed, run.shuffle) {
+            return Err(refuse(format_args!(
+                "its state has seed {} and shuffle {:?}, but it has seed {} and shuffle {:?}",
+                saved.seed, saved.shuffle, run.seed, run.shuffle
+            )));
+        }
+        let sound = saved.share.world_size == world_size
+            && saved.share.rank < world_size
+            && world_size <= super::builder::MAX_WORLD_SIZE
+            && saved.share.tail != Tail::Drop(0)
+            && state.standing.as_ref().is_none_or(|at| {
+                at.order.is_some()
+                    || (at.rest.fits(items) && at.progress.fits(saved.share.len(items, &at.rest)))
+            });
+        if !sound {
+            return Err(refuse(format_args!(
+                "a state is damaged, or the states are not of one job"
+            )));
+        }
+    }
+
+    if world_size == share.world_size {
+        if let Some(own) = states.iter().find(|state| state.run.share.rank == share.rank) {
+            return Ok((own.standing.clone(), own.allowance));
+        }
+        // Many scripts save on rank 0 alone. Its place is every rank's where nothing can be owed.
+        let between_epochs = |at: &Standing| {
+            at.order.is_none()
+                && [0, first.run.share.len(items, &at.rest)].contains(&at.progress.served())
+        };
+        let transferable = |at: &Standing| {
+            share.tail != Tail::Keep && at.order.is_none() && (first.exact || between_epochs(at))
+        };
+        if first.standing.as_ref().is_none_or(transferable) {
+            return Ok((first.standing.clone(), first.allowance));
+        }
+        return Err(refuse(format_args!(
+            "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state",
+            share.rank, first.run.share.rank
+        )));
+    }
+
+    let mut ranks: Vec<&LoaderState> = states.iter().collect();
+    ranks.sort_by_key(|state| state.run.share.rank);
+    if !ranks.iter().map(|state| state.run.share.rank).eq(0..world_size) {
+        return Err(refuse(format_args!(
+            "going from {world_size} ranks to {} takes the state of each of the {world_size}, once, and {} were given",
+            share.world_size,
+            states.len()
+        )));
+    }
+    let total = |count: fn(&Allowance) -> u64| {
+        ranks.iter().fold(0u64, |sum, state| sum.saturating_add(count(&state.allowance)))
+    };
+    let allowance = Allowance { planned: total(|a| a.planned), replaced: total(|a| a.replaced) }
+        .part(share.rank, share.world_size);
+    let Some(at) = &first.standing else { return Ok((None, allowance)) };
+    let same_epoch = |other: &&Standing| {
+        (other.epoch, &other.rest) == (at.epoch, &at.rest) && other.order.is_none()
+    };
+    let progress: Option<Vec<&Progress>> = ranks
+        .iter()
+        .map(|state| Some(&state.standing.as_ref().filter(same_epoch)?.progress))
+        .collect();
+    let progress = progress.ok_or_else(|| {
+        refuse(format_args!(
+            "another world size takes states from one epoch, and none with an order of its own"
+        ))
+    })?;
+    let mut rest = at.rest.after(items, &progress);
+    // What a finished epoch dropped or padded is not served by the new ranks either.
+    if ranks
+        .iter()
+        .zip(&progress)
+        .all(|(state, progress)| progress.served() == state.run.share.len(items, &at.rest))
+    {
+        (rest.head, rest.from) = (Vec::new(), items);
+    }
+    Ok((
+        Some(Standing { epoch: at.epoch, order: None, rest, progress: Progress::default() }),
+        allowance,
+    ))
+}

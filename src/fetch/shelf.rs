@@ -1,0 +1,37 @@
+//! Samples held in memory, up to a bound.
+
+use bytes::Bytes;
+use lru::LruCache;
+
+const MAX_SAMPLES: usize = 16_384;
+
+pub(crate) struct Shelf {
+    samples: LruCache<u64, Bytes>,
+    bytes: u64,
+    limit: u64,
+}
+
+impl Shelf {
+    pub fn new(limit: u64) -> Self {
+        Self { samples: LruCache::unbounded(), bytes: 0, limit }
+    }
+
+    pub fn put(&mut self, index: u64, bytes: Bytes) {
+        if bytes.len() as u64 > self.limit {
+            return;
+        }
+        self.bytes += bytes.len() as u64;
+        self.bytes -= self.samples.put(index, bytes).map_or(0, |old| old.len() as u64);
+        while self.bytes > self.limit || self.samples.len() > MAX_SAMPLES {
+            self.bytes -= self.samples.pop_lru().map_or(0, |(_, old)| old.len() as u64);
+        }
+    }
+
+    pub fn peek(&self, index: u64) -> Option<&Bytes> {
+        self.samples.peek(&index)
+    }
+
+    pub fn take(&mut self, index: u64) -> Option<Bytes> {
+        self.samples.pop(&index).inspect(|bytes| self.bytes -= bytes.len() as u64)
+    }
+}

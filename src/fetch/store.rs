@@ -1,0 +1,198 @@
+//! One read of a source, with the attempts that `policy` calls for.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use tokio::sync::Notify;
+
+use super::{
+    URGENT,
+    gate::{Gate, Ticket},
+};
+use crate::{
+    Content, Error, ErrorKind, Request, Result, Source,
+    policy::{
+        attempts::{Attempts, Failure, Step},
+        pace::Pace,
+    },
+    source::MAX_READ,
+    sync::{Clock, Lock},
+};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limits {
+    pub hedge_budget: f64,
+    pub concurrency: usize,
+    pub timeout: Duration,
+}
+
+/// A source, and what has been learned of its pace.
+pub(crate) struct Store {
+    source: Arc<dyn Source>,
+    gate: Arc<Mutex<Gate>>,
+    timeout: Duration,
+    hedges: AtomicU64,
+    pub clock: Clock,
+}
+
+impl Store {
+    pub fn new(
+        source: Arc<dyn Source>,
+        Limits { hedge_budget, concurrency, timeout }: Limits,
+    ) -> Self {
+        let gate = Gate::new(Pace::new(hedge_budget, concurrency, timeout), concurrency);
+        Self {
+            source,
+            gate: Arc::new(Mutex::new(gate)),
+            timeout,
+            hedges: AtomicU64::new(0),
+            clock: Clock::start(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.source.name()
+    }
+
+    pub fn hedges(&self) -> u64 {
+        self.hedges.load(Ordering::Relaxed)
+    }
+
+    pub fn pace<T>(&self, ask: impl FnOnce(&Pace) -> T) -> T {
+        ask(&self.gate.locked().pace)
+    }
+
+    pub(super) fn ticket(&self, priority: u64) -> Ticket {
+        Ticket::take(&self.gate, priority)
+    }
+
+    /// Reads something that is not a sample. Call this on tailcut's runtime.
+    pub async fn read_now(&self, request: Request) -> Result<Content> {
+        let mut ticket = self.ticket(URGENT);
+        ticket.wait(&Notify::new()).await;
+        self.read(&mut ticket, &request, None).await
+    }
+
+    /// `size` is how many bytes must come, if that is known.
+    pub(super) async fn read(
+        &self,
+        ticket: &mut Ticket,
+        request: &Request,
+        size: Option<u64>,
+    ) -> Result<Content> {
+        if let Some(size) = size.filter(|&size| size > MAX_READ) {
+            let limit = bytesize::ByteSize(MAX_READ);
+            return Err(self.error(
+                ErrorKind::InvalidInput,
+                request,
+                format_args!("has {size} bytes, and a sample may have {limit} at most"),
+            ));
+        }
+        let mut attempts = Attempts::new(size, self.clock.now());
+        let mut requests: Vec<(u32, Request)> = Vec::new();
+        let mut under_way = FuturesUnordered::new();
+        let mut last_error: Option<Error> = None;
+        loop {
+            let now = self.clock.now();
+            requests.iter().for_each(|(attempt, request)| {
+                attempts.progress(*attempt, request.received(), now)
+            });
+            let step = {
+                let mut gate = self.gate.locked();
+                if attempts.is_straggler(&gate.pace, now) {
+                    ticket.step_aside(&mut gate);
+                }
+                attempts.step(&mut gate.pace, now)
+            };
+            let until = match step {
+                Step::Send { attempt, hedge } => {
+                    self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
+                    let request = request.again();
+                    requests.push((attempt, request.clone()));
+                    under_way
+                        .push(self.attempt(request, size).map(move |result| (attempt, result)));
+                    continue;
+                }
+                Step::Wait(until) => until,
+                Step::Fail | Step::TimeOut => return Err(self.give_up(request, step, last_error)),
+            };
+            let ended = tokio::select! {
+                biased;
+                Some(ended) = under_way.next() => ended,
+                () = tokio::time::sleep_until(self.clock.instant(until)) => continue,
+            };
+            let (now, pace) = (self.clock.now(), &mut self.gate.locked().pace);
+            match ended {
+                (attempt, Ok(content)) => {
+                    attempts.succeeded(pace, attempt, now);
+                    return Ok(content);
+                }
+                (attempt, Err(error)) => {
+                    requests.retain(|(other, _)| *other != attempt);
+                    attempts.failed(pace, attempt, failure(&error), now);
+                    // The verdict of one attempt is not drowned by another's broken connection.
+                    last_error =
+                        last_error.filter(|last| failure(last) == Failure::Final).or(Some(error));
+                }
+            }
+        }
+    }
+
+    async fn attempt(&self, request: Request, size: Option<u64>) -> Result<Content> {
+        let read = AssertUnwindSafe(async { self.source.read(request.clone()).await })
+            .catch_unwind()
+            .await;
+        let content = read.map_err(|_| {
+            self.error(ErrorKind::Io, &request, format_args!("made the source panic"))
+        })??;
+        let got = content.bytes.len() as u64;
+        let other_version = !content.version.is_empty()
+            && request.version.as_ref().is_some_and(|listed| *listed != content.version);
+        if other_version || size.is_some_and(|size| size != got) {
+            return Err(self.error(
+                ErrorKind::Changed,
+                &request,
+                format_args!("changed after it was indexed; run \"tailcut index\" again"),
+            ));
+        }
+        Ok(content)
+    }
+
+    fn give_up(&self, request: &Request, step: Step, last_error: Option<Error>) -> Error {
+        let timeout = humantime::format_duration(self.timeout);
+        match last_error {
+            Some(error) if step == Step::Fail => error,
+            Some(error) => self.error(
+                ErrorKind::Timeout,
+                request,
+                format_args!("could not be read for {timeout}; the last error was: {error}"),
+            ),
+            None => self.error(
+                ErrorKind::Timeout,
+                request,
+                format_args!(
+                    "made no progress for {timeout}; check the store, or raise the timeout"
+                ),
+            ),
+        }
+    }
+
+    fn error(&self, kind: ErrorKind, request: &Request, what: std::fmt::Arguments<'_>) -> Error {
+        Error::new(kind, format_args!("{} in {} {what}", request.key, self.name()))
+    }
+}
+
+fn failure(error: &Error) -> Failure {
+    match error.kind() {
+        ErrorKind::Unavailable | ErrorKind::Timeout => Failure::Passing,
+        ErrorKind::Throttled => Failure::Throttled,
+        _ => Failure::Final,
+    }
+}

@@ -1,0 +1,85 @@
+//! Manifest files that users keep.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    path::Path,
+};
+
+use bytes::Bytes;
+
+use crate::{
+    Error, ErrorKind, Request, Result,
+    fetch::Store,
+    format::manifest::{MAGIC, Manifest},
+    tier::load_file,
+};
+
+fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {
+    Manifest::parse(bytes).map_err(|error| Error::new(error.kind(), format_args!("{name} {error}")))
+}
+
+fn not_a_manifest(name: &dyn std::fmt::Display) -> Error {
+    Error::corrupt(format_args!(
+        "{name} is a file but not a tailcut manifest, or a damaged one; name a folder, or a manifest made by \"tailcut index\""
+    ))
+}
+
+fn starts_like_a_manifest(path: &Path) -> std::io::Result<bool> {
+    let mut start = Vec::new();
+    File::open(path)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    Ok(start == MAGIC)
+}
+
+pub(crate) fn read_local(path: &Path) -> Result<Manifest> {
+    let failed = |error| Error::io(format_args!("cannot read {}", path.display()), &error);
+    if !starts_like_a_manifest(path).map_err(failed)? {
+        return Err(not_a_manifest(&path.display()));
+    }
+    parse(&path.display(), load_file(path).map_err(failed)?)
+}
+
+/// The manifest that is the object `key`, whose URL is `url`. Call this on tailcut's runtime.
+pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<Manifest> {
+    // A glance first, so that a shard of many GiB is not downloaded to be refused.
+    let mut glance = Request::new(key);
+    glance.range = Some(0..MAGIC.len() as u64);
+    match store.read_now(glance).await {
+        Ok(start) if start.bytes != MAGIC[..] => return Err(not_a_manifest(&url)),
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::Timeout | ErrorKind::Unavailable
+            ) =>
+        {
+            return Err(error);
+        }
+        _ => {}
+    }
+    let bytes = store.read_now(Request::new(key)).await?.bytes;
+    if bytes.starts_with(MAGIC) { parse(&url, bytes) } else { Err(not_a_manifest(&url)) }
+}
+
+/// Writes a manifest in one step: jobs that have the old one mapped go on undisturbed.
+pub(crate) fn write(manifest: &Manifest, path: &Path) -> Result<()> {
+    let failed = |error| Error::io(format_args!("cannot write {}", path.display()), &error);
+    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if let Ok(found) = path.metadata()
+        && (!found.is_file()
+            || (found.len() > 0 && !starts_like_a_manifest(path).map_err(failed)?))
+    {
+        return Err(Error::invalid(format_args!(
+            "{} exists and is not a manifest; remove it, or choose another name",
+            path.display()
+        )));
+    }
+    // Named like litter, so that a listing of this folder never takes it for a sample.
+    let draft =
+        path.with_file_name(format!("._tailcut-{}-{:x}", std::process::id(), manifest.contents()));
+    let written = File::create(&draft).and_then(|mut file| {
+        file.write_all(manifest.bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    });
+    written.inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed)
+}

@@ -1,0 +1,69 @@
+//! What the command, the Python package, the fuzz targets and the benchmarks need beyond the
+//! public API. None of it is supported, and any of it may change in any release.
+
+use bytes::Bytes;
+
+use crate::{
+    Cache, Dataset, DatasetBuilder, Result,
+    format::{self, manifest::Manifest, segment},
+};
+pub use crate::{
+    cache::units::{parse_share, parse_size, parse_time},
+    epoch::Indices,
+    error::one_line,
+    format::keys::parse_key_list,
+    policy::random::Random,
+    source::{Location, Settings},
+};
+
+/// A dataset's manifest, as another process can take it over.
+pub fn manifest_bytes(data: &Dataset) -> Bytes {
+    data.fetcher().manifest.bytes().clone()
+}
+
+/// Has `builder` open the dataset that `data` is, without listing it or touching `data`'s threads.
+pub fn same_samples(builder: DatasetBuilder, data: &Dataset) -> DatasetBuilder {
+    builder.manifest(data.fetcher().manifest.clone())
+}
+
+/// Has `builder` open the dataset of this manifest.
+pub fn from_manifest(builder: DatasetBuilder, manifest: Bytes) -> Result<DatasetBuilder> {
+    Ok(builder.manifest(Manifest::parse(manifest)?))
+}
+
+/// Closes what a forked child has inherited of `cache`, which it must then leak.
+pub fn abandon(cache: &Cache) {
+    cache.abandon();
+}
+
+/// Reads all of a manifest, with its checksum put right so that a fuzzer gets past it.
+pub fn fuzz_manifest(bytes: &[u8]) {
+    let mut bytes = bytes.to_vec();
+    if let Some(checksum) = bytes.get(16..).map(|rest| format::crc32c(&[rest])) {
+        bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+    }
+    let Ok(manifest) = Manifest::parse(bytes.into()) else { return };
+    for index in 0..=manifest.len() {
+        let found =
+            manifest.entry(index).and_then(|entry| Some((entry.key, manifest.find(entry.key)?)));
+        assert!(
+            found.is_none_or(|(key, at)| manifest.entry(at).is_some_and(|entry| entry.key == key))
+        );
+        assert!(manifest.top_folder(index).is_none_or(|folder| folder.end <= manifest.len()));
+    }
+}
+
+/// Checks that only the encoder's own bytes pass as a record or a header, and that no change does.
+pub fn fuzz_record(bytes: &[u8]) {
+    assert!(
+        segment::Header::decode(bytes).is_none_or(|header| bytes.starts_with(&header.encode()))
+    );
+    let Some((identity, _)) = segment::peek_record(bytes) else { return };
+    let payload = &bytes[segment::RECORD_HEADER..];
+    let mut record = [&segment::record_header(&identity, payload)[..], payload].concat();
+    assert_eq!(segment::check_record(bytes), (record == bytes).then_some(identity));
+    assert_eq!(segment::check_record(&record), Some(identity));
+    let at = identity.position as usize % record.len();
+    record[at] ^= 1 << (identity.version % 8);
+    assert_eq!(segment::check_record(&record), None);
+}
