@@ -1,1 +1,7 @@
-fn main() {}
+//! The `tailcut` command.
+
+mod command;
+
+fn main() -> std::process::ExitCode {
+    command::run(std::env::args_os()).into()
+}

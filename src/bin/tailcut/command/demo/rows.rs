@@ -1,0 +1,145 @@
+//! The loaders that the demo compares.
+
+use std::{
+    collections::VecDeque,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use indicatif::ProgressBar;
+use tailcut::{CacheBuilder, Engine, OnLate, Request, Source, Stats, blocking::Cache};
+use tokio::runtime::Runtime;
+
+use super::{
+    super::{
+        accelerator::{Accelerator, Timing},
+        failure::{Failure, Outcome},
+        options::{Given, OpenCache},
+    },
+    interrupt,
+    stalls::StallingStore,
+};
+
+pub const BATCH_SIZE: usize = 32;
+/// What the plain loader keeps in flight beside the batch that is due.
+pub const BATCHES_AHEAD: usize = 4;
+/// The default window would hold all of so small a dataset, as it does of no real one.
+pub const WINDOW: u64 = 512;
+pub const HEDGE_BUDGET: f64 = 0.05;
+/// The default share of so few samples is less than one.
+pub const MAX_REPLACE: f64 = 0.005;
+
+/// A row of the table that uses tailcut.
+pub struct Rung {
+    name: &'static str,
+    hedge_budget: f64,
+    on_late: OnLate,
+}
+
+pub const RUNGS: [Rung; 4] = [
+    Rung { name: "+ prefetch", hedge_budget: 0.0, on_late: OnLate::Wait },
+    Rung { name: "+ hedge", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Wait },
+    Rung { name: "+ swap", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Swap },
+    Rung { name: "+ replace", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Replace },
+];
+
+#[derive(serde::Serialize)]
+pub struct Row {
+    pub name: &'static str,
+    #[serde(flatten)]
+    pub timing: Timing,
+    pub samples: u64,
+    pub requests: u64,
+    pub extra_requests: u64,
+    pub swapped: u64,
+    pub replaced: u64,
+}
+
+/// What every row has in common.
+pub struct Course<'a> {
+    /// Of the first epoch and of the second.
+    pub orders: [Vec<u64>; 2],
+    pub step: Duration,
+    pub engine: Option<Engine>,
+    pub capacity: u64,
+    pub scratch: &'a Path,
+    pub bar: &'a ProgressBar,
+}
+
+impl Course<'_> {
+    /// A good conventional loader: every read of several batches at once, served in order.
+    pub fn plain(&self, store: &StallingStore, runtime: &Runtime) -> Outcome<Vec<Row>> {
+        let began = Instant::now();
+        let start = |batch: &[u64]| {
+            let read = |&index: &u64| {
+                let store = store.clone();
+                async move { store.read(Request::new(store.key(index))).await }
+            };
+            runtime.spawn(futures::future::try_join_all(batch.iter().map(read)))
+        };
+        let mut waiting = self.orders[0].chunks(BATCH_SIZE).map(start);
+        let mut ahead: VecDeque<_> = waiting.by_ref().take(BATCHES_AHEAD).collect();
+        let batches = std::iter::from_fn(|| {
+            ahead.extend(waiting.next());
+            Some(match runtime.block_on(ahead.pop_front()?) {
+                Ok(batch) => batch.map(|batch| batch.len()).map_err(Failure::from),
+                Err(cause) => Err(Failure::new(cause)),
+            })
+        });
+        Ok(vec![self.train("plain reads", store, began, batches)?])
+    }
+
+    /// The top rung goes on to a second epoch.
+    pub fn climb(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
+        let cache = Cache::builder(self.scratch.join(rung.name.replace("+ ", "cache-")))
+            .capacity(self.capacity)
+            .hedge_budget(rung.hedge_budget)
+            .given(self.engine, CacheBuilder::engine);
+        let cache = OpenCache(cache.open()?);
+        let data = cache.dataset_from(store.clone()).open()?;
+        let mut loader = (data.loader())
+            .batch_size(BATCH_SIZE)
+            .window(WINDOW)
+            .on_late(rung.on_late)
+            .max_replace(MAX_REPLACE)
+            .build()?;
+        let names = [Some(rung.name), (rung.on_late == OnLate::Replace).then_some("second epoch")];
+        let epochs = (0..).zip(names.into_iter().flatten()).zip(&self.orders);
+        epochs
+            .map(|((epoch, name), order)| {
+                let began = Instant::now();
+                let batches = loader.epoch_in_order(epoch, order.iter().copied());
+                let row = self.train(name, store, began, batches.map(|batch| Ok(batch?.len())))?;
+                let Stats { swapped, replaced, .. } = loader.stats();
+                Ok(Row { swapped, replaced, ..row })
+            })
+            .collect()
+    }
+
+    /// `batches` yields each batch's length.
+    fn train(
+        &self,
+        name: &'static str,
+        store: &StallingStore,
+        began: Instant,
+        batches: impl Iterator<Item = Outcome<usize>>,
+    ) -> Outcome<Row> {
+        let (mut accelerator, mut samples) = (Accelerator::new(self.step, began), 0);
+        for batch in batches {
+            let length = batch? as u64;
+            samples += length;
+            accelerator.step(|| self.bar.inc(length));
+            interrupt::check()?;
+        }
+        let requests = store.take_requests();
+        Ok(Row {
+            name,
+            timing: accelerator.timing(),
+            samples,
+            requests: requests.all,
+            extra_requests: requests.repeated,
+            swapped: 0,
+            replaced: 0,
+        })
+    }
+}

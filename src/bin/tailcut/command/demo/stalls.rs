@@ -1,0 +1,114 @@
+//! A store with injected latency, chance stalls and samples that are always slow.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures::{
+    StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use tailcut::{Content, Object, Request, Result, Source, internal::Random};
+
+use super::data::Data;
+
+/// Stalls are drawn in parts of this many.
+const PARTS: u64 = 1 << 20;
+
+pub struct Stalls {
+    pub seed: u64,
+    pub latency: Range<Duration>,
+    /// The share of requests that take `stall` in place of `latency`.
+    pub stall_share: f64,
+    pub stall: Range<Duration>,
+    /// The samples whose every request takes `slow`.
+    pub slow_samples: HashSet<u64>,
+    pub slow: Duration,
+}
+
+impl Stalls {
+    /// A function of its arguments, so that every row of the table meets the same stalls.
+    fn delay(&self, index: u64, attempt: u64) -> Duration {
+        if self.slow_samples.contains(&index) {
+            return self.slow;
+        }
+        let mut random = Random::new("demo stalls", &[self.seed, index, attempt]);
+        let mut share = || random.below(PARTS) as f64 / PARTS as f64;
+        let range = if share() < self.stall_share { &self.stall } else { &self.latency };
+        range.start + (range.end - range.start).mul_f64(share())
+    }
+}
+
+/// Requests as the store saw them.
+#[derive(Clone, Copy, Default)]
+pub struct Requests {
+    pub all: u64,
+    /// Those for a sample that had been asked for before.
+    pub repeated: u64,
+}
+
+#[derive(Default)]
+struct Seen {
+    attempts: HashMap<u64, u64>,
+    requests: Requests,
+}
+
+/// Clones share their counts.
+#[derive(Clone)]
+pub struct StallingStore {
+    data: Arc<Data>,
+    stalls: Arc<Stalls>,
+    seen: Arc<Mutex<Seen>>,
+}
+
+impl StallingStore {
+    pub fn new(data: Arc<Data>, stalls: Arc<Stalls>) -> Self {
+        Self { data, stalls, seen: Arc::default() }
+    }
+
+    /// The requests since this was last asked.
+    pub fn take_requests(&self) -> Requests {
+        std::mem::take(&mut self.seen().requests)
+    }
+
+    pub fn key(&self, index: u64) -> &str {
+        &self.data.objects[index as usize].key
+    }
+
+    fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn delay(&self, key: &str) -> Duration {
+        let index = self.data.objects.partition_point(|object| object.key.as_str() < key) as u64;
+        let mut seen = self.seen();
+        let attempt = *seen.attempts.entry(index).and_modify(|before| *before += 1).or_default();
+        seen.requests.all += 1;
+        seen.requests.repeated += u64::from(attempt > 0);
+        self.stalls.delay(index, attempt)
+    }
+}
+
+impl Source for StallingStore {
+    fn name(&self) -> &str {
+        self.data.source.name()
+    }
+
+    fn list(&self) -> BoxStream<'_, Result<Object>> {
+        stream::iter(self.data.objects.iter().cloned().map(Ok)).boxed()
+    }
+
+    fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
+        Box::pin(async move {
+            // The real read counts towards the delay, so a fast store takes just what was injected.
+            let delay = tokio::time::sleep(self.delay(&request.key));
+            let content = self.data.source.read(request).await?;
+            delay.await;
+            Ok(content)
+        })
+    }
+}

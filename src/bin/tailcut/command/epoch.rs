@@ -1,0 +1,279 @@
+//! `tailcut epoch`.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use tailcut::{
+    LoaderBuilder, LoaderState, OnLate, Shuffle, Stats,
+    blocking::{Dataset, Loader},
+    internal::{parse_share, parse_size, parse_time},
+};
+
+use super::{
+    accelerator::{Accelerator, Timing},
+    epoch_files::{SamplesFile, StateFile},
+    failure::{Failure, Outcome},
+    options::{Given, Options, Samples, one_of},
+    output,
+    usage::whole_number,
+    words::{count, number, percent, size, time},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: Samples,
+    /// The seed of the shuffle, the same on every rank
+    #[arg(long, value_name = "S", default_value_t = 0, value_parser = whole_number::<u64>)]
+    seed: u64,
+    /// The number of the first epoch [default: 0]
+    #[arg(long, value_name = "FIRST", value_parser = whole_number::<u64>)]
+    epoch: Option<u64>,
+    /// How many epochs to serve [default: 1]
+    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    epochs: Option<u64>,
+    /// This process's rank, from 0 [default: from torchrun, MPI or Slurm]
+    #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
+    rank: Option<u64>,
+    /// The number of ranks [default: from torchrun, MPI or Slurm]
+    #[arg(long, value_name = "W", value_parser = whole_number::<u64>)]
+    world_size: Option<u64>,
+    /// Samples in a batch
+    #[arg(long, value_name = "B", default_value_t = 32, value_parser = whole_number::<usize>)]
+    batch_size: usize,
+    /// Sleep this long for each batch, as an accelerator would compute
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_time)]
+    step: Duration,
+    /// The order: full or none
+    #[arg(long, value_name = "HOW", default_value = "full", value_parser = shuffle)]
+    shuffle: Shuffle,
+    /// Serve each sample exactly once over all ranks: never pad, swap or replace
+    #[arg(long)]
+    eval: bool,
+    /// Cut every rank to the same number of whole batches, in place of padding
+    #[arg(long)]
+    drop_last: bool,
+    /// The most samples that are read ahead [default: 4096]
+    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    window: Option<u64>,
+    /// The most bytes that are read ahead [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    window_bytes: Option<u64>,
+    /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
+    #[arg(long, value_name = "WHAT", value_parser = on_late)]
+    on_late: Option<OnLate>,
+    /// The age at which a read is late: a time, or auto for five times the usual latency
+    #[arg(long, value_name = "TIME", default_value = "auto", value_parser = deadline)]
+    deadline: Deadline,
+    /// The share of this rank's samples that may be replaced [default: 0.01%]
+    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    max_replace: Option<f64>,
+    /// Draw a stand-in from the late sample's top folder
+    #[arg(long)]
+    replace_within_class: bool,
+    /// Write a JSON line for each sample served; {rank} stands for the rank, - for standard output
+    #[arg(long, value_name = "FILE")]
+    samples: Option<PathBuf>,
+    /// Add every swap and replacement to this file; {rank} stands for the rank
+    #[arg(long, value_name = "FILE")]
+    ledger: Option<PathBuf>,
+    /// Serve the order that this ledger recorded
+    #[arg(long, value_name = "LEDGER")]
+    replay: Option<PathBuf>,
+    /// Save the loader's place in this file each second, and go on from there if it exists
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+}
+
+/// `None` leaves it to the library.
+#[derive(Clone, Copy)]
+struct Deadline(Option<Duration>);
+
+#[derive(serde::Serialize)]
+struct Report {
+    epoch: u64,
+    #[serde(flatten)]
+    stats: Stats,
+    #[serde(flatten)]
+    timing: Timing,
+}
+
+struct Run {
+    loader: Loader,
+    step: Duration,
+    samples: Option<SamplesFile>,
+    state: Option<StateFile>,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let samples_on_stdout = arguments.samples.as_deref() == Some(Path::new("-"));
+    if samples_on_stdout && options.json {
+        return Err(Failure::wrong_call(
+            "--samples - and --json both need standard output; give --samples a file",
+        ));
+    }
+    let shard = arguments.shard()?;
+    let rank = shard.map_or(0, |(rank, _)| rank);
+    let state = arguments.state.as_deref().map(|path| StateFile::open(path, rank)).transpose()?;
+    let (state, resumed) = state.map_or((None, None), |(file, state)| (Some(file), state));
+
+    let cache = options.cache()?;
+    let data = options.dataset(&cache, &arguments.data)?;
+    let mut began = Instant::now();
+    let loader = arguments.loader(&data, shard, resumed.clone())?;
+    let epochs = arguments.epochs(&loader)?;
+    let samples = (arguments.samples.as_deref())
+        .map(|path| SamplesFile::open(path, rank, resumed.is_some()))
+        .transpose()?;
+    let mut run = Run { loader, step: arguments.step, samples, state };
+
+    let mut reports = Vec::new();
+    for epoch in epochs.skip_while(|&epoch| resumed.as_ref().is_some_and(|at| epoch < at.epoch())) {
+        let served = resumed.as_ref().filter(|at| at.epoch() == epoch).map(LoaderState::served);
+        let report = run.serve(epoch, served.unwrap_or(0), began)?;
+        if served.is_none() || report.stats.samples > 0 {
+            match (options.json, samples_on_stdout) {
+                (true, _) => {}
+                (_, true) => output::note(report.summary(run.step)),
+                _ => output::print(report.summary(run.step))?,
+            }
+            reports.push(report);
+        }
+        began = Instant::now();
+    }
+    if reports.is_empty() {
+        output::note("the saved state is past these epochs; raise --epochs, or name a new file");
+    }
+    match options.json {
+        true => output::json(&serde_json::json!({ "dataset": data.name(), "epochs": reports })),
+        false => Ok(()),
+    }
+}
+
+impl Arguments {
+    fn shard(&self) -> Outcome<Option<(u64, u64)>> {
+        if let (Some(rank), Some(world_size)) = (self.rank, self.world_size) {
+            return Ok(Some((rank, world_size)));
+        }
+        match (self.rank, self.world_size, tailcut::rank_from_env()?) {
+            (rank, world_size, Some(found)) => {
+                Ok(Some((rank.unwrap_or(found.0), world_size.unwrap_or(found.1))))
+            }
+            (None, None, None) => Ok(None),
+            (None, Some(1), None) => Ok(Some((0, 1))),
+            _ => Err(Failure::wrong_call("--rank and --world-size go together; give both")),
+        }
+    }
+
+    fn loader(
+        &self,
+        data: &Dataset,
+        shard: Option<(u64, u64)>,
+        resumed: Option<LoaderState>,
+    ) -> Outcome<Loader> {
+        // A replay's length is the ledger's, and it replaces nothing anew.
+        let epochs = self.epochs.or(self.replay.is_none().then_some(1));
+        let builder = (data.loader())
+            .seed(self.seed)
+            .batch_size(self.batch_size)
+            .shuffle(self.shuffle)
+            .eval(self.eval)
+            .drop_last(self.drop_last)
+            .replace_within_class(self.replace_within_class)
+            .given(shard, |builder, (rank, world_size)| builder.shard(rank, world_size))
+            .given(epochs, LoaderBuilder::epochs)
+            .given(self.window, LoaderBuilder::window)
+            .given(self.window_bytes, LoaderBuilder::window_bytes)
+            .given(self.on_late, LoaderBuilder::on_late)
+            .given(self.deadline.0, LoaderBuilder::deadline)
+            .given(self.max_replace, LoaderBuilder::max_replace)
+            .given(self.ledger.clone(), LoaderBuilder::ledger)
+            .given(self.replay.clone(), LoaderBuilder::replay)
+            .given(resumed, LoaderBuilder::resume);
+        Ok(builder.build()?)
+    }
+
+    fn epochs(&self, loader: &Loader) -> Outcome<Box<dyn Iterator<Item = u64>>> {
+        let recorded = loader.recorded_epochs();
+        if self.replay.is_some() && self.epoch.is_none() && self.epochs.is_none() {
+            return Ok(Box::new(recorded.into_iter()));
+        }
+        let first = self.epoch.or(recorded.first().copied()).unwrap_or(0);
+        let end = first.checked_add(self.epochs.unwrap_or(1)).ok_or_else(|| {
+            Failure::wrong_call(format_args!("epoch {first} is too far on; start at a lower one"))
+        })?;
+        Ok(Box::new(first..end))
+    }
+}
+
+impl Run {
+    /// `served` samples of this epoch went to an earlier run.
+    fn serve(&mut self, epoch: u64, served: u64, began: Instant) -> Outcome<Report> {
+        let bar = output::bar(format!("epoch {epoch}"), self.loader.samples(), "samples");
+        bar.set_position(served);
+        let mut accelerator = Accelerator::new(self.step, began);
+        let mut batches = self.loader.epoch(epoch);
+        let ended = loop {
+            let batch = match batches.next() {
+                Some(Ok(batch)) => batch,
+                Some(Err(error)) => break Err(error),
+                None => break Ok(()),
+            };
+            // A batch that could not be written down must not be saved as served.
+            accelerator.step(|| {
+                bar.inc(batch.len() as u64);
+                self.samples.as_mut().map_or(Ok(()), |file| file.add(epoch, &batch))?;
+                if self.state.as_ref().is_some_and(StateFile::is_due) {
+                    self.save()
+                } else {
+                    Ok(())
+                }
+            })?;
+        };
+        let saved = self.save();
+        ended?;
+        saved.map(|()| Report { epoch, stats: self.loader.stats(), timing: accelerator.timing() })
+    }
+
+    fn save(&mut self) -> Outcome {
+        self.state.as_mut().map_or(Ok(()), |file| file.save(&self.loader.state()))
+    }
+}
+
+impl Report {
+    fn summary(&self, step: Duration) -> String {
+        let Self { epoch, stats, timing } = self;
+        // Without a step there is nothing to keep busy.
+        let utilisation = match step.is_zero() {
+            true => String::new(),
+            false => format!("utilisation {}, ", percent(timing.utilisation)),
+        };
+        format!(
+            "epoch {epoch}: {} ({}) in {}; {utilisation}first batch {}, longest wait {}; {}, {}, {} swapped, {} replaced",
+            count(stats.samples, "sample"),
+            size(stats.bytes),
+            time(timing.seconds),
+            time(timing.first_batch_seconds),
+            time(timing.longest_wait_seconds),
+            count(stats.hits, "hit"),
+            count(stats.hedges, "hedge"),
+            number(stats.swapped),
+            number(stats.replaced),
+        )
+    }
+}
+
+fn shuffle(text: &str) -> Result<Shuffle, String> {
+    one_of(text, &[("full", Shuffle::Full), ("none", Shuffle::None)])
+}
+
+fn on_late(text: &str) -> Result<OnLate, String> {
+    one_of(text, &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)])
+}
+
+fn deadline(text: &str) -> tailcut::Result<Deadline> {
+    let auto = text.trim().eq_ignore_ascii_case("auto");
+    (!auto).then(|| parse_time(text)).transpose().map(Deadline)
+}

@@ -1,0 +1,38 @@
+//! `tailcut evict`.
+
+use std::ffi::OsString;
+
+use tailcut::internal::one_line;
+
+use super::{failure::Outcome, options::Options, output, words};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The dataset, as it was opened or as "tailcut status" names it
+    #[arg(required_unless_present = "all", conflicts_with = "all")]
+    dataset: Option<OsString>,
+    /// Remove every dataset and local value
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let cache = options.cache_on_disk()?;
+    let freed = match &arguments.dataset {
+        Some(dataset) => cache.evict(dataset)?,
+        None => cache.evict_all()?,
+    };
+    if options.json {
+        return output::json(&serde_json::json!({ "freed": freed }));
+    }
+    let name = (arguments.dataset.as_ref())
+        .map(|dataset| one_line(&words::without_secrets(&dataset.to_string_lossy())));
+    output::print(match (name, freed) {
+        (None, 0) => "the cache is empty already".to_owned(),
+        (Some(name), 0) => format!("{name} is not cached; \"tailcut status\" shows what is"),
+        (name, _) => {
+            let name = name.as_deref().unwrap_or("everything");
+            format!("evicted {name}, which freed {}", words::size(freed))
+        }
+    })
+}

@@ -1,0 +1,62 @@
+//! How a command ends early.
+
+use std::{fmt::Display, io, path::Path};
+
+use tailcut::ErrorKind;
+
+use super::output;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub struct Failure {
+    status: u8,
+    /// `None` if all that there is to say has been said.
+    message: Option<String>,
+}
+
+impl Failure {
+    pub fn new(message: impl Display) -> Self {
+        Self { status: 1, message: Some(message.to_string()) }
+    }
+
+    pub fn wrong_call(message: impl Display) -> Self {
+        Self { status: 2, ..Self::new(message) }
+    }
+
+    pub fn silent(status: u8) -> Self {
+        Self { status, message: None }
+    }
+
+    /// `doing` reads like "read the key list".
+    pub fn file(doing: &str, path: &Path, cause: impl Display) -> Self {
+        Self::new(format_args!("cannot {doing} {}: {cause}", path.display()))
+    }
+
+    /// A reader that has seen enough, such as `head`, is no error.
+    pub fn stdout(cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::BrokenPipe => Self::silent(0),
+            _ => Self::new(format_args!("cannot write to standard output: {cause}")),
+        }
+    }
+
+    pub fn is_wrong_call(&self) -> bool {
+        self.status == 2
+    }
+
+    /// Prints the message and returns the exit status.
+    pub fn report(self) -> u8 {
+        self.message.iter().for_each(output::error);
+        self.status
+    }
+}
+
+impl From<tailcut::Error> for Failure {
+    fn from(error: tailcut::Error) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidInput => Self::wrong_call(error),
+            _ => Self::new(error),
+        }
+    }
+}

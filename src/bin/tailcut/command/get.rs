@@ -1,0 +1,93 @@
+//! `tailcut get`.
+
+use std::time::Duration;
+
+use tailcut::{
+    Refresh,
+    blocking::{Cache, Dataset},
+    internal::{Location, parse_time},
+};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Options, Samples},
+    output,
+    usage::whole_number,
+    words,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    samples: Samples,
+    /// The sample's key, as "tailcut ls" prints it, or its full path or URL
+    #[arg(required_unless_present = "index", conflicts_with = "index")]
+    key: Option<String>,
+    /// The sample's number, from 0
+    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    index: Option<u64>,
+    /// The field to write
+    #[arg(long, value_name = "NAME", default_value = "data")]
+    field: String,
+    /// Fail if the sample has not arrived in this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    deadline: Option<Duration>,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let cache = options.cache()?;
+    let location = arguments.samples.dataset.to_str().and_then(|text| Location::parse(text).ok());
+    let data = open(&cache, location.as_ref(), arguments, options)?;
+    let index = arguments.index.unwrap_or_default();
+    let key = match &arguments.key {
+        Some(text) => Some(key_of(text, &data, location)),
+        None => data.key(index),
+    };
+    let sample = match (key, arguments.deadline) {
+        (Some(key), Some(deadline)) => data.get_within(&key, deadline)?,
+        (Some(key), None) => data.get(&key)?,
+        (None, _) => data.get_index(index)?,
+    };
+    let bytes = sample.field(&arguments.field).ok_or_else(|| {
+        let names: Vec<_> = sample.fields().map(|(name, _)| name).collect();
+        Failure::wrong_call(format_args!(
+            "{} has no field \"{}\"; its fields are: {}",
+            sample.key(),
+            arguments.field,
+            names.join(", ")
+        ))
+    })?;
+    output::bytes(bytes)
+}
+
+/// A web server has no listing, but one key is all the list that this command needs.
+fn open(
+    cache: &Cache,
+    location: Option<&Location>,
+    Arguments { samples, key, .. }: &Arguments,
+    options: &Options,
+) -> Outcome<Dataset> {
+    let on_the_web = location.is_some_and(|location| location.as_str().starts_with("http"));
+    match (options.dataset(cache, samples), key) {
+        (Err(failure), Some(key))
+            if failure.is_wrong_call() && on_the_web && samples.keys.is_none() =>
+        {
+            options.open(cache, &samples.dataset, Some(vec![key.clone()]), Refresh::Auto)
+        }
+        (opened, _) => opened,
+    }
+}
+
+/// What names no sample comes back fit for an error message.
+fn key_of(text: &str, data: &Dataset, location: Option<Location>) -> String {
+    if data.index_of(text).is_some() {
+        return text.to_owned();
+    }
+    // A manifest's keys are below its store, not below the manifest. A store's name may go on
+    // with its endpoint.
+    let stores = [data.name(), data.name().split(' ').next().unwrap_or_default()];
+    (location.into_iter())
+        .chain(stores.into_iter().filter_map(|name| Location::parse(name).ok()))
+        .find_map(|root| root.key_of(text).ok())
+        .unwrap_or_else(|| words::without_secrets(text))
+}

@@ -1,0 +1,57 @@
+//! `tailcut index`.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+use tailcut::{Refresh, internal::one_line};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Options, Samples, left_out},
+    output, words,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    samples: Samples,
+    /// The manifest file to write
+    #[arg(short, long, value_name = "MANIFEST")]
+    output: PathBuf,
+}
+
+pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -> Outcome {
+    // A listing can take minutes, so these two slips are caught before it.
+    let name = path.to_string_lossy();
+    if name.contains("://") {
+        return Err(Failure::wrong_call(format_args!(
+            "cannot write the manifest to {}; write it to a local file, and upload that",
+            words::without_secrets(&name)
+        )));
+    }
+    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        return Err(Failure::file("write", path, "its folder does not exist; make it first"));
+    }
+
+    let cache = options.cache()?;
+    let data = options.open(&cache, &samples.dataset, samples.read_keys()?, Refresh::Always)?;
+    data.save_manifest(path)?;
+    let bytes = (0..data.len()).try_fold(0u64, |sum, at| Some(sum.saturating_add(data.size(at)?)));
+    if options.json {
+        return output::json(&json!({
+            "dataset": data.name(),
+            "manifest": name,
+            "samples": data.len(),
+            "bytes": bytes,
+            "left_out": data.left_out(),
+            "fingerprint": data.fingerprint(),
+        }));
+    }
+    output::print(one_line(&format!(
+        "indexed {}{} of {} into {name}{}",
+        words::count(data.len(), "sample"),
+        bytes.map(|bytes| format!(" ({})", words::size(bytes))).unwrap_or_default(),
+        data.name(),
+        left_out(&data).map(|text| format!("; {text}")).unwrap_or_default(),
+    )))
+}

@@ -1,0 +1,39 @@
+//! `tailcut ls`.
+
+use std::io::{self, BufWriter, Write};
+
+use tailcut::{blocking::Dataset, internal::one_line};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Options, Samples},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    samples: Samples,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    // The folder is given up at once, since a pager may keep this process for hours.
+    let data = options.dataset(&*options.cache()?, &arguments.samples)?;
+    write(&data, options.json).map_err(Failure::stdout)
+}
+
+/// Key by key, since there may be many millions.
+fn write(data: &Dataset, json: bool) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut keys = (0..data.len()).filter_map(|index| data.key(index));
+    if json {
+        write!(out, "{{\"samples\":{},\"left_out\":{},\"keys\":[", data.len(), data.left_out())?;
+        for (at, key) in keys.enumerate() {
+            out.write_all(if at == 0 { b"" } else { b"," })?;
+            serde_json::to_writer(&mut out, &key)?;
+        }
+        writeln!(out, "]}}")?;
+    } else {
+        keys.try_for_each(|key| writeln!(out, "{}", one_line(&key)))?;
+    }
+    out.flush()
+}

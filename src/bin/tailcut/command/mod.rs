@@ -1,0 +1,102 @@
+//! The command line: one file a subcommand, which parses, calls the library and prints.
+//!
+//! The Python package includes this module as it is. So nothing here names its place in a crate,
+//! ends the process or asks which program is running.
+
+mod accelerator;
+mod demo;
+mod epoch;
+mod epoch_files;
+mod evict;
+mod failure;
+mod get;
+mod index;
+mod ls;
+mod options;
+mod output;
+mod serve;
+mod status;
+mod usage;
+mod verify;
+mod warm;
+mod words;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::{failure::Outcome, options::Options};
+
+/// Keeps training fed while shared storage stalls.
+#[derive(Parser)]
+#[command(name = "tailcut", bin_name = "tailcut", version, max_term_width = 100)]
+#[command(after_help = "Sizes read as 500GiB or 1.5TB, times as 250ms, shares as 0.01% or 0.0001.")]
+struct Call {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the same epoch with and without tailcut, under injected stalls
+    Demo(demo::Arguments),
+    /// List a dataset once and write a manifest, which opens without a listing
+    Index(index::Arguments),
+    /// Print a dataset's keys, one a line, in index order
+    Ls(ls::Arguments),
+    /// Read a dataset into the cache, going on where an earlier run stopped
+    Warm(warm::Arguments),
+    /// Write one sample's bytes to standard output
+    Get(get::Arguments),
+    /// Serve epochs to a simulated accelerator, and report how busy it was kept
+    Epoch(Box<epoch::Arguments>),
+    /// Show what the cache folder holds
+    Status,
+    /// Check every cached record, and evict what is damaged
+    Verify(verify::Arguments),
+    /// Remove a dataset, or everything, from the cache
+    Evict(evict::Arguments),
+    /// Own the cache folder for other processes, until they have all gone
+    Serve(serve::Arguments),
+}
+
+/// Runs a command line, whose first word is the program's name, and returns its exit status.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    output::show_warnings();
+    raise_open_files();
+    match usage::parse(args).and_then(dispatch) {
+        Ok(()) => 0,
+        Err(failure) => failure.report(),
+    }
+}
+
+fn dispatch(Call { command, options }: Call) -> Outcome {
+    match command {
+        Command::Demo(arguments) => demo::run(&arguments, &options),
+        Command::Index(arguments) => index::run(&arguments, &options),
+        Command::Ls(arguments) => ls::run(&arguments, &options),
+        Command::Warm(arguments) => warm::run(&arguments, &options),
+        Command::Get(arguments) => get::run(&arguments, &options),
+        Command::Epoch(arguments) => epoch::run(&arguments, &options),
+        Command::Status => status::run(&options),
+        Command::Verify(arguments) => verify::run(&arguments, &options),
+        Command::Evict(arguments) => evict::run(&arguments, &options),
+        Command::Serve(arguments) => serve::run(&arguments, &options),
+    }
+}
+
+/// The usual soft limit of 1,024 would lower the ceiling on reads in flight.
+fn raise_open_files() {
+    let Rlimit { current: Some(current), maximum } = getrlimit(Resource::Nofile) else { return };
+    // macOS reports no hard limit, yet refuses more than the second number.
+    for wanted in [65_536, 10_240] {
+        let wanted = maximum.map_or(wanted, |maximum| maximum.min(wanted));
+        let limit = Rlimit { current: Some(wanted), maximum };
+        if wanted <= current || setrlimit(Resource::Nofile, limit).is_ok() {
+            return;
+        }
+    }
+}

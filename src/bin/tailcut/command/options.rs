@@ -1,0 +1,216 @@
+//! The options that commands share, and the cache and dataset that they name.
+
+use std::{
+    ffi::{OsStr, OsString},
+    io::Read,
+    ops::Deref,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::Args;
+use tailcut::{
+    CacheBuilder, Engine, Refresh,
+    blocking::{Cache, Dataset},
+    internal::{parse_key_list, parse_share, parse_size, parse_time},
+};
+
+use super::{
+    failure::{Failure, Outcome},
+    output,
+    usage::whole_number,
+    words,
+};
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Options {
+    /// The cache folder, on a local disk [default: ~/.cache/tailcut]
+    #[arg(long, global = true, env = "TAILCUT_CACHE_DIR", value_name = "FOLDER")]
+    cache_dir: Option<PathBuf>,
+    /// The most that the folder may take up, which it remembers; 0 uses no disk
+    #[arg(long, global = true, env = "TAILCUT_CACHE_SIZE", value_name = "SIZE")]
+    #[arg(value_parser = parse_size)]
+    cache_size: Option<u64>,
+    /// The engine of a new folder's catalogue: sled or rocksdb [default: sled]
+    #[arg(long, global = true, env = "TAILCUT_ENGINE")]
+    pub engine: Option<Engine>,
+    /// How objects hold samples: auto or files (one sample a file) [default: auto]
+    #[arg(long, global = true, env = "TAILCUT_FORMAT", value_parser = format)]
+    format: Option<Format>,
+    /// Keep only the keys that match this glob or another one given
+    #[arg(long, global = true, env = "TAILCUT_INCLUDE", value_name = "GLOB")]
+    pub include: Vec<String>,
+    /// Whether to list a dataset again: auto, always or never [default: auto]
+    #[arg(long, global = true, env = "TAILCUT_REFRESH", value_name = "WHEN")]
+    #[arg(value_parser = refresh)]
+    refresh: Option<Refresh>,
+    /// Map the cache into memory: faster small hits, but a disk error ends the process
+    #[arg(long, global = true, env = "TAILCUT_MMAP", value_parser = switch)]
+    mmap: bool,
+    /// Extra requests for slow reads, as a share of all; 0 turns hedging off [default: 5%]
+    #[arg(long, global = true, env = "TAILCUT_HEDGE_BUDGET", value_name = "SHARE")]
+    #[arg(value_parser = parse_share)]
+    hedge_budget: Option<f64>,
+    /// The ceiling on reads in flight [default: 512]
+    #[arg(long, global = true, env = "TAILCUT_CONCURRENCY", value_name = "N")]
+    #[arg(value_parser = whole_number::<usize>)]
+    concurrency: Option<usize>,
+    /// How long a read or a listing may make no progress [default: 60s]
+    #[arg(long, global = true, env = "TAILCUT_TIMEOUT", value_name = "TIME")]
+    #[arg(value_parser = parse_time)]
+    pub timeout: Option<Duration>,
+    /// Print the result as one JSON object
+    #[arg(long, global = true, env = "TAILCUT_JSON", value_parser = switch)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    Auto,
+    Files,
+}
+
+/// Which samples a command is about.
+#[derive(Args)]
+pub struct Samples {
+    /// A folder, a manifest, or a file://, s3://, gs://, az:// or http(s):// URL of either
+    pub dataset: OsString,
+    /// Take the keys in this file, one a line, and list nothing; - is standard input
+    #[arg(long, value_name = "FILE")]
+    pub keys: Option<PathBuf>,
+}
+
+/// A cache that finishes its writes and gives up its folder however the command ends.
+pub struct OpenCache(pub Cache);
+
+impl Options {
+    pub fn cache_builder(&self) -> CacheBuilder<Cache> {
+        let path = self.cache_dir.clone().unwrap_or_else(tailcut::Cache::default_path);
+        Cache::builder(path)
+            .mmap(self.mmap)
+            .given(self.cache_size, CacheBuilder::capacity)
+            .given(self.engine, CacheBuilder::engine)
+            .given(self.hedge_budget, CacheBuilder::hedge_budget)
+            .given(self.concurrency, CacheBuilder::concurrency)
+            .given(self.timeout, CacheBuilder::timeout)
+    }
+
+    /// Works without the folder if that is unusable.
+    pub fn cache(&self) -> Outcome<OpenCache> {
+        Ok(OpenCache(self.cache_builder().open()?))
+    }
+
+    /// For commands that are about the folder itself, and fail without it.
+    pub fn cache_on_disk(&self) -> Outcome<OpenCache> {
+        output::warn_unless_failed(|| {
+            let cache = self.cache()?;
+            if cache.path().is_none() {
+                cache.status()?;
+            }
+            Ok(cache)
+        })
+    }
+
+    /// Opens a dataset, and says what it left out.
+    pub fn dataset(&self, cache: &Cache, samples: &Samples) -> Outcome<Dataset> {
+        let data = self.open(cache, &samples.dataset, samples.read_keys()?, Refresh::Auto)?;
+        left_out(&data).iter().for_each(output::note);
+        Ok(data)
+    }
+
+    /// `refresh` holds unless the user chose another.
+    pub fn open(
+        &self,
+        cache: &Cache,
+        location: &OsStr,
+        keys: Option<Vec<String>>,
+        refresh: Refresh,
+    ) -> Outcome<Dataset> {
+        // Both choices mean one sample a file.
+        let (None | Some(Format::Auto | Format::Files)) = self.format;
+        let counter = output::counter("listing", "objects");
+        let shown = counter.downgrade();
+        let builder = (cache.dataset(location))
+            .refresh(self.refresh.unwrap_or(refresh))
+            .given(keys, |builder, keys| builder.keys(keys))
+            .on_listed(move |count| shown.upgrade().iter().for_each(|c| c.set_position(count)));
+        Ok(self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?)
+    }
+}
+
+impl Samples {
+    pub fn read_keys(&self) -> Outcome<Option<Vec<String>>> {
+        let Some(path) = &self.keys else { return Ok(None) };
+        let bytes = if path == Path::new("-") {
+            let mut bytes = Vec::new();
+            std::io::stdin().read_to_end(&mut bytes).map(|_| bytes)
+        } else {
+            std::fs::read(path)
+        };
+        let name = words::without_secrets(&path.to_string_lossy());
+        let bytes = bytes.map_err(|cause| {
+            Failure::new(format_args!(
+                "cannot read the key list {name}: {cause}; give a local file with one key a line"
+            ))
+        })?;
+        parse_key_list(&bytes).map(Some).map_err(|cause| {
+            Failure::wrong_call(format_args!("cannot use the key list {name}: {cause}"))
+        })
+    }
+}
+
+pub fn left_out(data: &Dataset) -> Option<String> {
+    match data.left_out() {
+        0 => None,
+        1 => Some("left out 1 folder marker or system file".to_owned()),
+        many => Some(format!("left out {} folder markers and system files", words::number(many))),
+    }
+}
+
+impl Deref for OpenCache {
+    type Target = Cache;
+
+    fn deref(&self) -> &Cache {
+        &self.0
+    }
+}
+
+impl Drop for OpenCache {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Leaves a builder's own default in force where the user gave no option.
+pub trait Given: Sized {
+    fn given<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+}
+
+impl<Builder> Given for Builder {}
+
+pub fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("\"{text}\" is not a choice; use one of {}", names.join(", "))
+    })
+}
+
+fn format(text: &str) -> Result<Format, String> {
+    one_of(text, &[("auto", Format::Auto), ("files", Format::Files)])
+}
+
+fn refresh(text: &str) -> Result<Refresh, String> {
+    one_of(text, &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)])
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    let pairs = [("1", "0"), ("true", "false"), ("yes", "no"), ("on", "off")];
+    one_of(text, pairs.map(|(on, off)| [(on, true), (off, false)]).as_flattened())
+}

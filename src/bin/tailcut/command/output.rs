@@ -1,0 +1,108 @@
+//! Results go to standard output; progress, warnings and errors to standard error.
+
+use std::{
+    fmt::{self, Display},
+    io::{self, Write},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use tailcut::internal::one_line;
+use tracing::{Event, Level, Metadata, Subscriber, field::Field};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use super::failure::{Failure, Outcome};
+
+/// Draws nothing unless standard error is a terminal.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+/// The library's warnings, while they are being held back.
+static HELD: Mutex<Option<Vec<String>>> = Mutex::new(None);
+
+pub fn print(text: impl Display) -> Outcome {
+    bytes(format!("{text}\n").as_bytes())
+}
+
+pub fn json(value: &impl serde::Serialize) -> Outcome {
+    print(serde_json::to_string(value).map_err(Failure::new)?)
+}
+
+pub fn bytes(bytes: &[u8]) -> Outcome {
+    let mut out = io::stdout().lock();
+    out.write_all(bytes).and_then(|()| out.flush()).map_err(Failure::stdout)
+}
+
+pub fn note(text: impl Display) {
+    // In one write, so that the lines of ranks that share a log do not mix.
+    let line = one_line(&text.to_string()) + "\n";
+    let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
+}
+
+pub fn warning(text: impl Display) {
+    note(format_args!("warning: {text}"));
+}
+
+pub fn error(text: impl Display) {
+    note(format_args!("error: {text}"));
+}
+
+/// A bar that counts `unit` up to `length`, and leaves no trace when it is dropped.
+pub fn bar(doing: impl Into<String>, length: u64, unit: &str) -> ProgressBar {
+    let template = format!("{{msg}} {{wide_bar}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left");
+    show(ProgressBar::new(length), doing.into(), &template)
+}
+
+/// The same where the end is not known.
+pub fn counter(doing: impl Into<String>, unit: &str) -> ProgressBar {
+    let template = format!("{{spinner}} {{msg}}: {{human_pos}} {unit} in {{elapsed}}");
+    show(ProgressBar::no_length(), doing.into(), &template)
+}
+
+fn show(bar: ProgressBar, doing: String, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    let bar = BARS.add(bar).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.set_message(doing);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    bar
+}
+
+/// Prints the library's warnings from now on, unless the program has a subscriber of its own.
+pub fn show_warnings() {
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Warnings));
+}
+
+/// Prints the warnings of `work` only if it succeeds, as its error would repeat them.
+pub fn warn_unless_failed<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    *held() = Some(Vec::new());
+    let outcome = work();
+    let warnings = held().take();
+    outcome.inspect(|_| warnings.iter().flatten().for_each(warning))
+}
+
+fn held() -> MutexGuard<'static, Option<Vec<String>>> {
+    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Warnings;
+
+impl<S: Subscriber> Layer<S> for Warnings {
+    /// Other crates' events may quote a request, signature and all.
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        *metadata.level() <= Level::WARN && metadata.target().split("::").next() == Some("tailcut")
+    }
+
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut message = String::new();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            if field.name() == "message" {
+                message = format!("{value:?}");
+            }
+        });
+        match &mut *held() {
+            Some(held) => held.push(message),
+            None => warning(message),
+        }
+    }
+}

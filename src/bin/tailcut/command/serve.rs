@@ -1,0 +1,25 @@
+//! `tailcut serve`.
+
+use std::time::Duration;
+
+use tailcut::internal::parse_time;
+
+use super::{failure::Outcome, options::Options, output};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Exit when no process has used the folder for this long
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_time)]
+    idle: Duration,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let served = options.cache_builder().serve(arguments.idle)?;
+    if !served {
+        output::note("the cache folder has an owner already, so there is nothing to do");
+    }
+    match options.json {
+        true => output::json(&serde_json::json!({ "served": served })),
+        false => Ok(()),
+    }
+}

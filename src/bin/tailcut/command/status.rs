@@ -1,0 +1,37 @@
+//! `tailcut status`.
+
+use tailcut::internal::one_line;
+
+use super::{
+    failure::Outcome,
+    options::Options,
+    output,
+    words::{number, size},
+};
+
+pub fn run(options: &Options) -> Outcome {
+    let status = options.cache_on_disk()?.status()?;
+    if options.json {
+        return output::json(&status);
+    }
+    let mut lines = vec![format!(
+        "{}: {} of {} used, on {}",
+        status.path.display(),
+        size(status.bytes),
+        size(status.capacity),
+        status.engine
+    )];
+    if status.owner != std::process::id() {
+        lines.push(format!("process {} owns it", status.owner));
+    }
+    lines.push(match status.datasets.is_empty() {
+        true => "no datasets are cached".to_owned(),
+        false => format!("{:>12}  {:>10}  dataset", "samples", "size"),
+    });
+    lines.extend(status.datasets.iter().map(|dataset| {
+        let (samples, bytes) = (number(dataset.samples), size(dataset.bytes));
+        let in_use = if dataset.in_use { " (in use)" } else { "" };
+        format!("{samples:>12}  {bytes:>10}  {}{in_use}", dataset.name)
+    }));
+    lines.iter().try_for_each(|line| output::print(one_line(line)))
+}

@@ -1,0 +1,67 @@
+//! Reads the command line, and puts what is wrong with it in one line.
+
+use std::{error::Error as _, ffi::OsString, str::FromStr};
+
+use clap::{
+    Arg, Command, Parser,
+    error::{ContextKind, ErrorKind},
+};
+
+use super::{
+    failure::{Failure, Outcome},
+    words,
+};
+
+pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<Call> {
+    let mut command = Call::command().mut_args(adjust).mut_subcommands(|sub| sub.mut_args(adjust));
+    let matches = command.try_get_matches_from_mut(args);
+    matches.and_then(|matches| Call::from_arg_matches(&matches)).map_err(|error| {
+        match error.kind() {
+            ErrorKind::DisplayHelp
+            | ErrorKind::DisplayVersion
+            | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                let _ = error.print();
+                Failure::silent(if error.use_stderr() { 2 } else { 0 })
+            }
+            _ => Failure::wrong_call(words::without_secrets(&explain(&error, &command))),
+        }
+    })
+}
+
+pub fn whole_number<T: FromStr>(text: &str) -> Result<T, String> {
+    text.trim().parse().map_err(|_| {
+        format!("\"{text}\" is not a whole number in range; write one like 0 or 256, in digits")
+    })
+}
+
+fn adjust(arg: Arg) -> Arg {
+    // Job scripts unset a variable by leaving it empty.
+    let empty = arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let arg = if empty { arg.env(None) } else { arg };
+    if !arg.get_action().takes_values() && arg.get_env().is_none() {
+        return arg;
+    }
+    // Or `--rank -1` would be reported as an unknown option.
+    let takes_values = arg.get_action().takes_values();
+    arg.allow_negative_numbers(takes_values).hide_env_values(true)
+}
+
+fn explain(error: &clap::Error, command: &Command) -> String {
+    let context = |kind| error.get(kind).map(ToString::to_string);
+    if let (Some(arg), Some(value), Some(cause)) =
+        (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue), error.source())
+    {
+        let option = arg.split(' ').next().unwrap_or_default();
+        let variable = (command.get_arguments())
+            .find(|arg| arg.get_long() == option.strip_prefix("--"))
+            .and_then(Arg::get_env)
+            .filter(|name| std::env::var_os(name).is_some_and(|set| set == *value));
+        return format!("{}: {cause}", variable.and_then(|name| name.to_str()).unwrap_or(option));
+    }
+    let rendered = error.render().to_string();
+    let paragraphs: Vec<String> = (rendered.trim_start_matches("error: ").split("\n\n"))
+        .filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more information"))
+        .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ").replace("tip: ", ""))
+        .collect();
+    format!("{}; see --help", paragraphs.join("; "))
+}

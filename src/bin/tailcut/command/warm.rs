@@ -1,0 +1,130 @@
+//! `tailcut warm`.
+
+use std::time::Instant;
+
+use tailcut::{Warmed, blocking::Dataset, internal::one_line};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Options, Samples},
+    output,
+    words::{self, count, number, size},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    samples: Samples,
+    /// Fetch nothing, and fail unless every sample is resident
+    #[arg(long)]
+    check: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    dataset: &'a str,
+    #[serde(flatten)]
+    warmed: &'a Warmed,
+    complete: bool,
+    capacity: Option<u64>,
+    seconds: f64,
+    errors: Vec<String>,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let cache = options.cache_on_disk()?;
+    let data = options.dataset(&cache, &arguments.samples)?;
+    let began = Instant::now();
+    let warmed = if arguments.check { data.residency()? } else { fill(&data)? };
+    let report = Report {
+        dataset: data.name(),
+        warmed: &warmed,
+        complete: warmed.is_complete(),
+        capacity: cache.status().ok().map(|status| status.capacity),
+        seconds: began.elapsed().as_secs_f64(),
+        errors: warmed.errors.iter().map(ToString::to_string).collect(),
+    };
+    let printed = match options.json {
+        true => output::json(&report),
+        false => output::print(one_line(&report.summary(arguments.check))),
+    };
+    // The verdict comes first, so that a closed pipe cannot pass for a warm cache.
+    report.judge(arguments.check).and(printed)
+}
+
+fn fill(data: &Dataset) -> Outcome<Warmed> {
+    let bar = output::bar("warming", data.len(), "samples");
+    Ok(data.warm_with(move |done| bar.set_position(done))?)
+}
+
+impl Report<'_> {
+    fn summary(&self, check: bool) -> String {
+        let Warmed { samples, resident, resident_bytes, fetched, failed, .. } = *self.warmed;
+        let mut text = format!(
+            "{}: {} of {} resident ({})",
+            self.dataset,
+            number(resident),
+            count(samples, "sample"),
+            size(resident_bytes)
+        );
+        if !check {
+            text += &format!("; fetched {} in {}", number(fetched), words::time(self.seconds));
+        }
+        if failed > 0 {
+            text += &format!("; {} failed", number(failed));
+        }
+        text
+    }
+
+    fn judge(&self, check: bool) -> Outcome {
+        let Warmed { samples, resident, failed, full, .. } = *self.warmed;
+        let missing = samples - resident;
+        if check && missing > 0 {
+            return Err(Failure::new(format_args!(
+                "the cache lacks {} of the {} of {}; run \"tailcut warm\" without --check",
+                number(missing),
+                count(samples, "sample"),
+                self.dataset
+            )));
+        }
+        if full {
+            output::warning(self.shortfall());
+        }
+        if failed > 0 {
+            self.errors.iter().for_each(output::error);
+            if failed > self.errors.len() as u64 {
+                output::error(format_args!(
+                    "{} failed in all; put that right and warm again, which fetches only what is missing",
+                    count(failed, "sample")
+                ));
+            }
+            return Err(Failure::silent(1));
+        }
+        if missing > 0 && !full {
+            return Err(Failure::new(format_args!(
+                "{} of {} left the cache while it was being warmed; warm it again",
+                count(missing, "sample"),
+                self.dataset
+            )));
+        }
+        Ok(())
+    }
+
+    fn shortfall(&self) -> String {
+        let Warmed { samples, resident, resident_bytes, bytes, .. } = *self.warmed;
+        // A key list has no sizes, so the resident samples speak for the rest.
+        let guess =
+            || resident_bytes.checked_div(resident).map(|mean| mean.saturating_mul(samples));
+        let data = match (bytes, guess()) {
+            (Some(bytes), _) => size(bytes),
+            (None, Some(guess)) => format!("about {}", size(guess)),
+            (None, None) => count(samples, "sample"),
+        };
+        format!(
+            "{} ({data}) does not fit in the cache{}, so {} will be read from the store; raise --cache-size or evict other datasets, and warm it again",
+            self.dataset,
+            self.capacity.map(|bytes| format!(" ({})", size(bytes))).unwrap_or_default(),
+            count(samples - resident, "sample"),
+        )
+    }
+}
