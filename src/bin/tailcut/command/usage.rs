@@ -1,6 +1,6 @@
 //! Reads the command line, and puts what is wrong with it in one line.
 
-use std::{error::Error as _, ffi::OsString, str::FromStr};
+use std::{error::Error as _, ffi::OsString, io::Write, str::FromStr};
 
 use clap::{
     Arg, Command, Parser,
@@ -22,6 +22,11 @@ pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<
             | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
                 let _ = error.print();
                 Failure::silent(if error.use_stderr() { 2 } else { 0 })
+            }
+            // With a variable set, clap does not see that there were no arguments.
+            ErrorKind::MissingSubcommand => {
+                let _ = write!(std::io::stderr(), "{}", command.render_help());
+                Failure::silent(2)
             }
             _ => Failure::wrong_call(words::without_secrets(&explain(&error, &command))),
         }
@@ -61,6 +66,7 @@ fn explain(error: &clap::Error, command: &Command) -> String {
     let rendered = error.render().to_string();
     let paragraphs: Vec<String> = (rendered.trim_start_matches("error: ").split("\n\n"))
         .filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more information"))
+        .filter(|text| !text.trim_start().starts_with("tip: to pass"))
         .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ").replace("tip: ", ""))
         .collect();
     format!("{}; see --help", paragraphs.join("; "))

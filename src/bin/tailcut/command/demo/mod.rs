@@ -26,7 +26,7 @@ use super::{
 
 /// Five seconds of steps, which the slowest row stretches to half a minute.
 const SAMPLES: u64 = 3200;
-const SAMPLES_FOR_EACH_SLOW_ONE: usize = 800;
+const SAMPLES_FOR_EACH_SLOW_ONE: usize = 1600;
 
 #[derive(clap::Args)]
 pub struct Arguments {

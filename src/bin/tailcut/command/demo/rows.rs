@@ -22,9 +22,9 @@ use super::{
 
 pub const BATCH_SIZE: usize = 32;
 /// What the plain loader keeps in flight beside the batch that is due.
-pub const BATCHES_AHEAD: usize = 4;
+pub const BATCHES_AHEAD: usize = 2;
 /// The default window would hold all of so small a dataset, as it does of no real one.
-pub const WINDOW: u64 = 512;
+pub const WINDOW: u64 = 256;
 pub const HEDGE_BUDGET: f64 = 0.05;
 /// The default share of so few samples is less than one.
 pub const MAX_REPLACE: f64 = 0.005;
