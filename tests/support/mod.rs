@@ -3,6 +3,7 @@
 // Each test and benchmark uses its own part of this.
 #![allow(dead_code)]
 
+pub mod fashion_mnist;
 #[cfg(feature = "cloud")]
 pub mod minio;
 pub mod proxy;

@@ -1,0 +1,91 @@
+//! Datasets that are named key by key, and never listed.
+
+use crate::{
+    support::bytes_of,
+    user::{Ran, TRAIN, User, assert_fields, sorted},
+};
+
+#[test]
+fn a_list_is_read_however_it_was_saved() {
+    let user = User::new();
+    let keys = user.upload(4, 100);
+    let [a, b, c, d] = &keys[..] else { unreachable!() };
+    let text = format!("\u{feff}{d}\r\n\r\n./{b}\r\n  \r\n{TRAIN}/{c}\r\n{d}\n{a}");
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [text.as_bytes(), &utf16] {
+        user.write("list", bytes);
+        assert_eq!(user.run(&format!("ls {TRAIN} --keys list")).succeeds().lines(), keys);
+        assert_fields!(user.json(&format!("warm {TRAIN} --keys list")), samples: 4, resident: 4);
+    }
+    assert_eq!(user.proxy.listings(), 0);
+}
+
+#[test]
+fn a_list_may_come_on_standard_input_and_hold_full_paths() {
+    let user = User::new();
+    let keys = user.folder("data", 3, 100);
+    let root = user.path("data").display().to_string();
+    let list = format!("{root}/{}\nfile://{root}/{}\n", keys[0], keys[2]);
+    let ran = Ran::of(user.command("ls data --keys -"), list.as_bytes()).succeeds();
+    assert_eq!(ran.lines(), [&keys[0], &keys[2]]);
+}
+
+#[test]
+fn what_a_list_caches_serves_the_listed_dataset_and_the_reverse() {
+    let user = User::new();
+    let keys = user.upload(40, 100);
+    user.write("some", keys[..15].join("\n"));
+    user.write("all", keys.join("\n"));
+    user.run(&format!("warm {TRAIN} --keys some")).succeeds();
+    assert_fields!(user.json(&format!("warm {TRAIN}")), resident: 40, fetched: 25);
+    let report = user.json(&format!("epoch {TRAIN} --keys all --samples served"));
+    assert_fields!(report["epochs"][0], hits: 40);
+    assert_eq!(sorted(user.served_keys("served")), keys);
+}
+
+#[test]
+fn a_web_server_is_read_through_a_list_or_the_manifest_made_of_one() {
+    let user = User::new();
+    let (keys, web) = (user.upload(12, 100), user.web());
+    user.write("list", keys.iter().map(|key| format!("{web}/{key}\n")).collect::<String>());
+    assert_fields!(user.json(&format!("index {web} --keys list -o manifest")), samples: 12);
+    for dataset in [format!("{web} --keys list --cache-size 0"), "manifest".to_owned()] {
+        user.run(&format!("epoch {dataset} --samples served")).succeeds();
+        assert_eq!(sorted(user.served_keys("served")), keys);
+    }
+}
+
+#[test]
+fn get_takes_a_key_a_relative_path_or_a_full_url() {
+    let user = User::new();
+    let (keys, web) = (user.upload(3, 100), user.web());
+    user.run(&format!("index {TRAIN} -o manifest")).succeeds();
+    let key = &keys[1];
+    for (dataset, root) in [(TRAIN, TRAIN), ("manifest", TRAIN), (&web, &web)] {
+        for name in [key.clone(), format!("./{key}"), format!("{root}/{key}")] {
+            assert_eq!(
+                user.run(&format!("get {dataset} {name}")).succeeds().bytes,
+                bytes_of(key, 100)
+            );
+        }
+    }
+    assert_eq!(user.run("get manifest --index 1").succeeds().bytes, bytes_of(key, 100));
+    user.run(&format!("get {web} gone.bin")).fails(1, &["gone.bin", "does not exist"]);
+}
+
+#[test]
+fn a_list_that_cannot_be_meant_is_refused() {
+    let user = User::new();
+    user.folder("data", 1, 100);
+    let cases: [(&[u8], i32, &[&str]); 5] = [
+        (b"s3://bucket/other/a", 2, &["s3://bucket/other/a", "not below"]),
+        (b"../secret", 2, &["../secret"]),
+        (b"a\ncaf\xe9\n", 2, &["list", "line 2", "UTF-8"]),
+        (b"a\0b\0", 2, &["list", "one key a line"]),
+        (b"\r\n", 1, &["key list is empty"]),
+    ];
+    for (bytes, status, words) in cases {
+        user.write("list", bytes);
+        user.run("warm data --keys list").fails(status, words);
+    }
+}

@@ -1,0 +1,16 @@
+//! The `tailcut` command, end to end.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bad_input;
+mod capacity;
+mod demo;
+mod epochs;
+mod key_lists;
+mod listings;
+mod output;
+mod stores;
+mod upkeep;
+mod user;
+mod warm_up;
