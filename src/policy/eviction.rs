@@ -120,7 +120,9 @@ fn take<Id: Clone>(
 /// The size of a writer's next segment. A writer starts small, since each segment is charged in
 /// full and a node may have dozens of writers, and ends at a size whose eviction costs little.
 pub(crate) fn segment_size(previous: u64, capacity: u64) -> u64 {
-    previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(64 << 10, 1 << 30))
+    // Smaller ones would lose too much to the rounding up of each to whole blocks.
+    let least = (capacity / 32).min(512 << 10);
+    previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(least, 1 << 30))
 }
 
 /// The slots of a table: one for each sample, unless that would take over an eighth of the cache.

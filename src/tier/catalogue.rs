@@ -4,13 +4,14 @@
 use std::{
     fs, io,
     os::unix::fs::DirBuilderExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
+    Engine,
     engine::KeyValue,
     folder::{Folder, measure},
 };
@@ -23,6 +24,9 @@ pub(super) const NOTE_COST: u64 = 64;
 /// Engines write behind our back; by this time they have.
 const SETTLED: Duration = Duration::from_secs(1);
 
+/// Below these sizes a rewrite gains little, and above them it would keep callers waiting.
+const REWRITE: std::ops::Range<u64> = 128 << 10..16 << 20;
+
 /// The order of the variants is part of the stored format.
 #[derive(Serialize)]
 enum Key {
@@ -31,6 +35,8 @@ enum Key {
     Table(u64),
     Notes([u8; 8], [u8; 4]),
     Value([u8; 16]),
+    /// The catalogue's size after it was last rewritten.
+    Rewritten,
 }
 
 impl Key {
@@ -60,7 +66,8 @@ pub(super) struct Absorbed {
 }
 
 pub(super) struct Catalogue {
-    engine: Box<dyn KeyValue>,
+    kind: Engine,
+    engine: Option<Box<dyn KeyValue>>,
     path: PathBuf,
     measured: u64,
     /// What recent writes may yet add.
@@ -73,11 +80,8 @@ impl Catalogue {
     pub fn open(folder: &Folder) -> io::Result<Self> {
         let kind = folder.engine();
         let path = folder.catalogue(kind);
-        let open = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-            let engine = kind.open(&path)?;
-            engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
-        };
+        finish_rewrite(&path);
+        let open = || open_engine(kind, &path);
         let engine = open().or_else(|error| {
             // Running out of something is no sign of damage, and local values would be lost.
             let text = error.to_string();
@@ -101,7 +105,8 @@ impl Catalogue {
             open()
         })?;
         Ok(Self {
-            engine,
+            kind,
+            engine: Some(engine),
             measured: measure(&path),
             path,
             unsettled: 0,
@@ -124,6 +129,40 @@ impl Catalogue {
         }
         let before = std::mem::replace(&mut self.measured, measure(&self.path));
         self.unsettled = self.unsettled.saturating_sub(2 * self.measured.saturating_sub(before));
+    }
+
+    /// Trades time for room: has the engine write what it has yet to, so that it can be measured.
+    pub fn settle(&mut self) {
+        if self.unsettled > 0 && self.flush().is_ok() {
+            self.unsettled = 0;
+            self.measure();
+        }
+        let rewritten: u64 = self.get(&Key::Rewritten).unwrap_or(0);
+        if REWRITE.contains(&self.measured) && self.measured / 3 >= rewritten / 2 {
+            let _ = self.rewrite();
+            let _ = fs::remove_dir_all(self.path.with_extension("new"));
+            self.measure();
+            let _ = self.put(&Key::Rewritten, &self.measured.clone());
+        }
+    }
+
+    /// Copies what is live to a new catalogue. In a small cache, what sled never gives back of
+    /// removed keys, and RocksDB's log, would otherwise come to crowd out the data.
+    fn rewrite(&mut self) -> io::Result<()> {
+        let (new, old) = (self.path.with_extension("new"), self.path.with_extension("old"));
+        let copy = open_engine(self.kind, &new)?;
+        self.engine()?.copy_to(&*copy).and_then(|()| copy.flush())?;
+        drop((copy, self.engine.take()));
+        let swapped = fs::rename(&self.path, &old).and_then(|()| fs::rename(&new, &self.path));
+        finish_rewrite(&self.path);
+        self.engine = Some(open_engine(self.kind, &self.path)?);
+        swapped
+    }
+
+    fn engine(&self) -> io::Result<&dyn KeyValue> {
+        self.engine
+            .as_deref()
+            .ok_or_else(|| io::Error::other("the catalogue could not be opened again"))
     }
 
     pub fn settings(&self) -> Option<Settings> {
@@ -185,11 +224,11 @@ impl Catalogue {
     }
 
     pub fn flush(&self) -> io::Result<()> {
-        self.engine.flush()
+        self.engine()?.flush()
     }
 
     fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
-        codec::decode(&self.engine.get(&codec::encode(key)).ok()??)
+        codec::decode(&self.engine().ok()?.get(&codec::encode(key)).ok()??)
     }
 
     fn put(&mut self, key: &Key, value: &impl Serialize) -> io::Result<()> {
@@ -201,8 +240,24 @@ impl Catalogue {
         self.unsettled += 4 * (key.len() + value.as_ref().map_or(0, Vec::len) + 16) as u64;
         self.written_at = Instant::now();
         match value {
-            Some(value) => self.engine.put(&key, &value),
-            None => self.engine.remove(&key),
+            Some(value) => self.engine()?.put(&key, &value),
+            None => self.engine()?.remove(&key),
         }
+    }
+}
+
+fn open_engine(kind: Engine, path: &Path) -> io::Result<Box<dyn KeyValue>> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let engine = kind.open(path)?;
+    engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
+}
+
+/// Leaves one whole catalogue at `path`, wherever a rewrite was killed.
+fn finish_rewrite(path: &Path) {
+    if !path.exists() {
+        let _ = fs::rename(path.with_extension("old"), path);
+    }
+    for leftover in ["old", "new"] {
+        let _ = fs::remove_dir_all(path.with_extension(leftover));
     }
 }

@@ -138,7 +138,12 @@ impl Folder {
     }
 
     fn engine_in_use(&self) -> Option<Engine> {
-        [Engine::Sled, Engine::RocksDb].into_iter().find(|&engine| self.catalogue(engine).is_dir())
+        [Engine::Sled, Engine::RocksDb]
+            .into_iter()
+            .map(|engine| (engine, self.catalogue(engine)))
+            .find_map(|(engine, path)| {
+                (path.is_dir() || path.with_extension("old").is_dir()).then_some(engine)
+            })
     }
 
     pub fn catalogue(&self, engine: Engine) -> PathBuf {

@@ -175,6 +175,9 @@ impl Space {
         };
         if short(self, wished) > 0 {
             self.reclaim(UNCLAIMED);
+            if self.catalogue.footprint() > capacity / 128 {
+                self.catalogue.settle();
+            }
         }
         for bytes in [wished, needed] {
             let victims = match short(self, bytes) {

@@ -1,1 +1,437 @@
+//! One suite for both engines.
 
+use std::{collections::HashMap, fs, os::unix::fs::FileExt, process::Command};
+
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed, TestRunner},
+};
+use tempfile::TempDir;
+
+use super::*;
+use crate::{
+    format::{
+        manifest::{About, Entry, Manifest},
+        manifest_builder::ManifestBuilder,
+        segment::Identity,
+    },
+    policy::eviction::Purpose,
+};
+
+macro_rules! on_each_engine {
+    ($($test:ident),* $(,)?) => {
+        mod sled { $(#[test] fn $test() { super::$test(super::Engine::Sled) })* }
+        #[cfg(feature = "rocksdb")]
+        mod rocksdb { $(#[test] fn $test() { super::$test(super::Engine::RocksDb) })* }
+    };
+}
+
+on_each_engine!(
+    samples_and_values_outlast_their_process,
+    a_new_listing_keeps_unchanged_samples_and_drops_overwritten_ones,
+    a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments,
+    a_dataset_in_use_keeps_what_came_first,
+    the_least_recently_used_dataset_goes_first,
+    old_versions_go_before_anything_else,
+    late_samples_displace_ordinary_ones,
+    the_window_is_recycled_but_not_before_it_is_read,
+    a_lower_capacity_takes_effect_at_once,
+    what_a_killed_writer_left_is_kept_and_its_space_given_back,
+    a_flipped_bit_is_a_miss_and_verify_finds_it,
+    a_second_handle_joins_and_takes_over,
+    values_that_churn_stay_within_the_capacity,
+    the_tier_agrees_with_a_plain_map,
+);
+
+const MIB: u64 = 1 << 20;
+const SIZE: usize = 8000;
+
+struct Place {
+    folder: TempDir,
+    engine: Engine,
+}
+
+impl Place {
+    fn new(engine: Engine) -> Self {
+        Self { folder: TempDir::new().unwrap(), engine }
+    }
+
+    fn open(&self, capacity: u64) -> Arc<Tier> {
+        let (path, engine) = (self.folder.path().to_owned(), Some(self.engine));
+        Tier::open(&Options { path, capacity: Some(capacity), engine, ..Options::default() })
+            .unwrap()
+    }
+
+    /// The larger of what `du` and `du --apparent-size` say.
+    fn du(&self) -> u64 {
+        folder::measure(self.folder.path())
+    }
+
+    fn segments(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.folder.path().join("data"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let mut segments: Vec<_> =
+            files.filter(|path| path.extension().unwrap() == "segment").collect();
+        segments.sort();
+        segments
+    }
+}
+
+/// A dataset whose sample `i` has the version that `versions` gives.
+struct Data {
+    view: View,
+    store: &'static str,
+    manifest: Manifest,
+}
+
+impl Data {
+    fn open(
+        tier: &Arc<Tier>,
+        store: &'static str,
+        len: u64,
+        versions: impl Fn(u64) -> u64,
+    ) -> Self {
+        let mut builder = ManifestBuilder::default();
+        for i in 0..len {
+            builder
+                .push(Entry {
+                    key: &format!("{i:06}"),
+                    size: None,
+                    version: &versions(i).to_string(),
+                })
+                .unwrap();
+        }
+        let manifest = builder.finish(About { complete: true, ..About::default() }).unwrap();
+        Self { view: View::open(tier, store, &manifest).unwrap(), store, manifest }
+    }
+
+    fn identity(&self, index: u64) -> Identity {
+        let entry = self.manifest.entry(index).unwrap();
+        Identity::new(&blake3::hash(self.store.as_bytes()), entry.key.as_bytes(), entry.version)
+    }
+
+    fn content(&self, index: u64) -> Vec<u8> {
+        let identity = self.identity(index);
+        [&identity.object[..], &identity.version.to_le_bytes()].concat().repeat(SIZE / 24)
+    }
+
+    fn put(&self, index: u64, purpose: Purpose) -> bool {
+        match self.view.put(index, &self.identity(index), &self.content(index), &[purpose]) {
+            Stored::Failed(error) => panic!("{error}"),
+            stored => matches!(stored, Stored::Kept),
+        }
+    }
+
+    fn fill(&self) -> Vec<u64> {
+        (0..self.manifest.len()).filter(|&index| self.put(index, Purpose::Sample)).collect()
+    }
+
+    fn has(&self, index: u64) -> bool {
+        self.view
+            .get(index, &self.identity(index))
+            .inspect(|bytes| assert_eq!(*bytes, self.content(index)))
+            .is_some()
+    }
+
+    fn hits(&self) -> Vec<u64> {
+        (0..self.manifest.len()).filter(|&index| self.has(index)).collect()
+    }
+}
+
+fn samples_and_values_outlast_their_process(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(8 * MIB);
+    Data::open(&tier, "a", 100, |_| 1).fill();
+    for (key, value) in
+        [("kept", "1"), ("replaced", "2"), ("replaced", "3"), ("removed", "4"), ("empty", "")]
+    {
+        tier.put_value(key.as_bytes(), value.as_bytes()).unwrap();
+    }
+    tier.remove_value(b"removed").unwrap();
+    drop(tier);
+
+    let tier = place.open(8 * MIB);
+    assert_eq!(Data::open(&tier, "a", 100, |_| 1).hits().len(), 100);
+    assert!(Data::open(&tier, "b", 100, |_| 1).hits().is_empty());
+    let values = ["kept", "replaced", "removed", "empty"].map(|key| tier.get_value(key.as_bytes()));
+    assert_eq!(values, [Some("1".into()), Some("3".into()), None, Some("".into())]);
+    assert_eq!(tier.status().unwrap().engine, engine);
+}
+
+fn a_new_listing_keeps_unchanged_samples_and_drops_overwritten_ones(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(8 * MIB);
+    Data::open(&tier, "a", 100, |_| 1).fill();
+    let hits = Data::open(&tier, "a", 150, |i| 1 + i % 2).hits();
+    assert_eq!(hits, (0..100).step_by(2).collect::<Vec<_>>());
+}
+
+fn a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments(engine: Engine) {
+    let place = Place::new(engine);
+    let catalogue = place.folder.path().join(format!("catalogue-{engine}"));
+    Data::open(&place.open(8 * MIB), "a", 100, |_| 1).fill();
+    fs::remove_dir_all(&catalogue).unwrap();
+    assert_eq!(Data::open(&place.open(8 * MIB), "a", 101, |_| 1).hits().len(), 100);
+
+    for file in fs::read_dir(&catalogue)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file())
+    {
+        fs::write(&file, vec![0xa5; fs::metadata(&file).unwrap().len() as usize]).unwrap();
+    }
+    let tier = place.open(8 * MIB);
+    assert_eq!(Data::open(&tier, "a", 102, |_| 1).hits().len(), 100);
+    let segment = tier
+        .files_of(Some("a"))
+        .unwrap()
+        .into_iter()
+        .find(|name| name.kind == Kind::Segment)
+        .unwrap();
+    assert!(matches!(tier.link.call(Request::Notes(segment)), Ok(Reply::Notes(Some(_)))));
+}
+
+fn a_dataset_in_use_keeps_what_came_first(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(16 * MIB);
+    let data = Data::open(&tier, "a", 4000, |_| 1);
+    let kept = data.fill();
+    assert!(kept.len() * SIZE > 16 * MIB as usize * 95 / 100, "{}", kept.len());
+    assert!(Data::open(&tier, "b", 100, |_| 1).fill().len() < 66);
+    assert!(data.hits().len() + 66 >= kept.len(), "only a new table may cost a segment");
+    assert!(place.du() <= 16 * MIB);
+}
+
+fn the_least_recently_used_dataset_goes_first(engine: Engine) {
+    let place = Place::new(engine);
+    for store in ["old", "new", "old", "third"] {
+        let tier = place.open(4 * MIB);
+        let data = Data::open(&tier, store, 200, |_| 1);
+        if data.hits().is_empty() {
+            assert_eq!(data.fill().len(), 200);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let tier = place.open(4 * MIB);
+    assert_eq!(Data::open(&tier, "old", 200, |_| 1).hits().len(), 200);
+    assert!(Data::open(&tier, "new", 200, |_| 1).hits().len() < 130);
+}
+
+fn old_versions_go_before_anything_else(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(4 * MIB);
+    Data::open(&tier, "idle", 100, |_| 1).fill();
+    Data::open(&tier, "a", 300, |_| 1).fill();
+    assert_eq!(Data::open(&tier, "a", 300, |_| 2).fill().len(), 300);
+    assert_eq!(Data::open(&tier, "idle", 100, |_| 1).hits().len(), 100);
+}
+
+fn late_samples_displace_ordinary_ones(engine: Engine) {
+    let place = Place::new(engine);
+    let data = Data::open(&place.open(4 * MIB), "a", 2000, |_| 1);
+    let kept = data.fill().len();
+    assert!((1900..1920).all(|index| data.put(index, Purpose::Late)));
+    assert!((1000..1500).all(|index| data.put(index, Purpose::Window)));
+    assert!((1900..1920).all(|index| data.has(index)));
+    assert!((0..1000).filter(|&index| data.has(index)).count() > kept * 8 / 10);
+    assert!(place.du() <= 4 * MIB);
+}
+
+fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(4 * MIB);
+    let data = Data::open(&tier, "a", 3000, |_| 1);
+    data.fill();
+    for index in 1000..3000 {
+        assert!(data.put(index, Purpose::Window));
+        data.view.pin(index);
+        assert!(index < 1100 || data.has(index - 100), "{index}");
+    }
+    assert!((0..1000).filter(|&index| data.has(index)).count() > 300);
+    assert!(place.du() <= 4 * MIB);
+}
+
+fn a_lower_capacity_takes_effect_at_once(engine: Engine) {
+    let place = Place::new(engine);
+    let data = Data::open(&place.open(8 * MIB), "a", 800, |_| 1);
+    data.fill();
+    let _other = place.open(2 * MIB);
+    assert!(place.du() <= 2 * MIB);
+    assert!((100..262).contains(&data.hits().len()));
+}
+
+fn what_a_killed_writer_left_is_kept_and_its_space_given_back(engine: Engine) {
+    let (place, after) = (Place::new(engine), Place::new(engine));
+    let data = Data::open(&place.open(1024 * MIB), "a", 10, |_| 1);
+    data.fill();
+    // A copy of a folder in use is what a kill would leave: open segments, and no locks.
+    fs::remove_file(place.folder.path().join("owner.socket")).unwrap();
+    assert!(
+        Command::new("cp")
+            .arg("-a")
+            .arg(place.folder.path().join("."))
+            .arg(after.folder.path())
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert!(after.du() > MIB);
+    let tier = after.open(1024 * MIB);
+    assert!(after.du() < MIB / 2);
+    assert_eq!(Data::open(&tier, "a", 11, |_| 1).hits().len(), 10);
+}
+
+fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(8 * MIB);
+    let data = Data::open(&tier, "a", 100, |_| 1);
+    data.fill();
+    data.view.seal();
+    assert_eq!(
+        tier.verify(None, &|_, _| {}).unwrap(),
+        Verified { checked: 100, damaged: 0, evicted: 0 }
+    );
+    let segments = place.segments();
+    fs::File::options().write(true).open(&segments[0]).unwrap().write_all_at(b"?!", 100).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(&segments[1])
+        .unwrap()
+        .set_len(40 + SIZE as u64 * 63 / 2)
+        .unwrap();
+    assert_eq!(data.hits().len(), 98);
+    let found = tier.verify(Some("a"), &|_, _| {}).unwrap();
+    assert_eq!((found.checked, found.damaged), (100, 2));
+    assert_eq!(data.hits().len() as u64, 100 - found.evicted);
+}
+
+fn a_second_handle_joins_and_takes_over(engine: Engine) {
+    let place = Place::new(engine);
+    let (owner, joiner) = (place.open(8 * MIB), place.open(8 * MIB));
+    let (theirs, ours) =
+        (Data::open(&owner, "a", 200, |_| 1), Data::open(&joiner, "a", 200, |_| 1));
+    assert!(
+        (0..50).all(
+            |index| theirs.put(index, Purpose::Sample) && ours.put(50 + index, Purpose::Sample)
+        )
+    );
+    assert_eq!((theirs.hits().len(), ours.hits().len()), (100, 100));
+    drop((theirs, owner));
+    assert!((100..200).all(|index| ours.put(index, Purpose::Sample)));
+    assert_eq!((ours.hits().len(), joiner.status().unwrap().datasets[0].samples), (200, 200));
+}
+
+fn values_that_churn_stay_within_the_capacity(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(2 * MIB);
+    for n in 0..30_000u32 {
+        tier.put_value(&n.to_le_bytes(), &[n as u8; 200]).unwrap();
+        assert!(n % 100 != 0 || place.du() <= 2 * MIB, "{} bytes after {n} values", place.du());
+    }
+    assert_eq!(tier.get_value(&0u32.to_le_bytes()), None);
+    assert!(
+        (29_500..30_000u32)
+            .all(|n| tier.get_value(&n.to_le_bytes()).unwrap() == [n as u8; 200][..])
+    );
+    let refused = tier
+        .put_value(&29_999u32.to_le_bytes(), &vec![0; 3 * MIB as usize])
+        .unwrap_err()
+        .to_string();
+    assert!(refused.contains("3.0 MiB") && refused.contains("2.0 MiB"), "{refused}");
+    assert_eq!(tier.get_value(&29_999u32.to_le_bytes()), None);
+}
+
+fn the_tier_agrees_with_a_plain_map(engine: Engine) {
+    let config = Config {
+        cases: 12,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let steps = prop::collection::vec((0..40u8, 0..12u64, 0..3u64), 1..120);
+    let run = |steps: Vec<(u8, u64, u64)>| {
+        let place = Place::new(engine);
+        let (mut versions, mut samples, mut values) = ([0; 12], HashMap::new(), HashMap::new());
+        let mut tier = place.open(64 * MIB);
+        let mut data = Data::open(&tier, "a", 12, |_| 0);
+        for (step, key, choice) in steps {
+            match step {
+                0..15 => drop(samples.insert(
+                    key,
+                    data.put(
+                        key,
+                        [Purpose::Sample, Purpose::Late, Purpose::Window][choice as usize],
+                    ),
+                )),
+                15..25 => {
+                    drop((tier.put_value(&[key as u8], &[step]).unwrap(), values.insert(key, step)))
+                }
+                25..30 => drop((tier.remove_value(&[key as u8]).unwrap(), values.remove(&key))),
+                30..32 => drop((tier.evict(Some("a")).unwrap(), samples.clear())),
+                _ => {
+                    drop(data);
+                    if step < 35 {
+                        drop(tier);
+                        tier = place.open(64 * MIB);
+                    }
+                    versions[key as usize] += 1;
+                    samples.remove(&key);
+                    data = Data::open(&tier, "a", 12, |index| versions[index as usize]);
+                }
+            }
+            for key in 0..12 {
+                prop_assert_eq!(data.has(key), samples.contains_key(&key));
+                prop_assert_eq!(
+                    tier.get_value(&[key as u8]).map(|value| value[0]),
+                    values.get(&key).copied()
+                );
+            }
+        }
+        Ok(())
+    };
+    TestRunner::new(config).run(&steps, run).unwrap();
+}
+
+#[test]
+fn a_table_with_fewer_slots_than_samples_never_mixes_them_up() {
+    let place = Place::new(Engine::Sled);
+    let data = Data::open(&place.open(MIB), "a", 20_000, |_| 1);
+    assert!(data.put(5, Purpose::Sample) && !data.put(5 + 8192, Purpose::Sample));
+    assert_eq!(data.hits(), [5]);
+    assert!(data.put(5 + 8192, Purpose::Late));
+    assert_eq!((data.view.resident(5), data.has(5 + 8192)), (None, true));
+}
+
+#[test]
+fn an_owner_of_another_protocol_version_is_named_and_bypassed() {
+    use std::io::{Read, Write};
+    let place = Place::new(Engine::Sled);
+    Data::open(&place.open(8 * MIB), "a", 10, |_| 1).fill();
+    let listener =
+        std::os::unix::net::UnixListener::bind(place.folder.path().join("owner.socket")).unwrap();
+    let owner = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream
+            .read_exact(&mut [0; 12])
+            .and_then(|()| stream.write_all(b"TAILCUTP\x63\0\0\0"))
+            .unwrap();
+        listener
+    });
+    let tier = place.open(8 * MIB);
+    let _still_listening = owner.join().unwrap();
+    assert!(tier.status().unwrap_err().to_string().contains("speaks protocol version 99"));
+    assert_eq!(Data::open(&tier, "a", 10, |_| 1).hits().len(), 10);
+}
+
+#[test]
+fn a_path_too_long_for_a_socket_is_shared_all_the_same() {
+    let folder = TempDir::new().unwrap();
+    let options = Options {
+        path: folder.path().join("x".repeat(200)).join("y".repeat(200)),
+        ..Options::default()
+    };
+    let (owner, joiner) = (Tier::open(&options).unwrap(), Tier::open(&options).unwrap());
+    joiner.put_value(b"k", b"v").unwrap();
+    assert_eq!(owner.get_value(b"k").unwrap(), "v");
+}

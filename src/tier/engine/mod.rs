@@ -26,6 +26,7 @@ pub(super) trait KeyValue: Send {
     fn remove(&self, key: &[u8]) -> io::Result<()>;
     /// Makes every change so far survive a crash.
     fn flush(&self) -> io::Result<()>;
+    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()>;
 }
 
 impl Engine {

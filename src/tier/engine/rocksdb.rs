@@ -43,4 +43,11 @@ impl KeyValue for DB {
     fn flush(&self) -> io::Result<()> {
         self.flush_wal(true).map_err(io::Error::other)
     }
+
+    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()> {
+        let mut entries = self.iterator(rocksdb::IteratorMode::Start);
+        entries.try_for_each(|entry| {
+            entry.map_err(io::Error::other).and_then(|(key, value)| other.put(&key, &value))
+        })
+    }
 }

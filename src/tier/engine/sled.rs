@@ -46,4 +46,10 @@ impl KeyValue for sled::Db {
     fn flush(&self) -> io::Result<()> {
         Ok(sled::Tree::flush(self).map(drop)?)
     }
+
+    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()> {
+        self.iter().try_for_each(|entry| {
+            entry.map_err(io::Error::from).and_then(|(key, value)| other.put(&key, &value))
+        })
+    }
 }

@@ -1,0 +1,89 @@
+//! A broken cache costs speed, never the run.
+
+use std::{fs, path::PathBuf};
+
+use tailcut::ErrorKind;
+
+use crate::stage::Stage;
+
+fn files(stage: &Stage) -> Vec<PathBuf> {
+    fs::read_dir(stage.folder.path().join("cache/data"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
+}
+
+fn survives(damage: impl Fn(&Stage)) {
+    let stage = Stage::new(600, 3000);
+    let data = stage.open_in(stage.cache().capacity(8 << 20));
+    data.get_many(&(0..300).collect::<Vec<_>>()).unwrap();
+    let mut loader = data.loader().batch_size(10).window(20).build().unwrap();
+    let mut batches = loader.epoch(0);
+    stage.serve(batches.by_ref().take(10));
+    damage(&stage);
+    assert_eq!(stage.serve(batches).len(), 500);
+    assert_eq!(stage.serve(loader.epoch(1)).len(), 600);
+    futures::executor::block_on(data.cache().close());
+    let data = stage.open();
+    assert_eq!(stage.serve(data.loader().build().unwrap().epoch(0)).len(), 600);
+    assert!(data.warm().unwrap().is_complete(), "the folder works again");
+}
+
+#[test]
+fn the_folder_is_deleted_mid_epoch() {
+    survives(|stage| {
+        // A writer may add a file while the folder is being emptied.
+        while fs::remove_dir_all(stage.folder.path().join("cache")).is_err() {}
+    });
+}
+
+#[test]
+fn every_file_is_cut_short_mid_epoch() {
+    survives(|stage| {
+        files(stage)
+            .iter()
+            .flat_map(|path| fs::File::options().write(true).open(path))
+            .for_each(|file| file.set_len(10).unwrap())
+    });
+}
+
+#[test]
+fn every_file_is_filled_with_noise_mid_epoch() {
+    survives(|stage| {
+        for (path, mut bytes) in
+            files(stage).into_iter().flat_map(|path| fs::read(&path).map(|bytes| (path, bytes)))
+        {
+            blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+            fs::write(path, bytes).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_folder_that_cannot_be_made_leaves_the_window_in_memory() {
+    let stage = Stage::new(50, 100);
+    fs::write(stage.folder.path().join("file"), "").unwrap();
+    let cache =
+        tailcut::blocking::Cache::builder(stage.folder.path().join("file/cache")).open().unwrap();
+    let data = cache.dataset_from(stage.clone()).open().unwrap();
+    assert_eq!(
+        (cache.path(), stage.serve(data.loader().build().unwrap().epoch(0)).len()),
+        (None, 50)
+    );
+    assert_eq!(
+        (cache.get("k").unwrap(), cache.put("k", "v").unwrap_err().kind()),
+        (None, ErrorKind::Io)
+    );
+    assert!(data.warm().unwrap_err().to_string().contains("file/cache"));
+}
+
+#[test]
+fn files_that_others_put_in_the_folder_are_never_deleted() {
+    let stage = Stage::new(50, 100);
+    let cache = stage.cache().open().unwrap();
+    cache.dataset_from(stage.clone()).open().unwrap().warm().unwrap();
+    let theirs = ["notes.txt", "data/notes.segment"].map(|name| cache.path().unwrap().join(name));
+    theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
+    assert!(cache.evict_all().unwrap() > 0);
+    assert!(theirs.iter().all(|path| path.exists()) && cache.status().unwrap().datasets.is_empty());
+}

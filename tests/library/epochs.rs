@@ -1,0 +1,161 @@
+//! Epochs in which nothing is late.
+
+use std::time::Duration;
+
+use tailcut::{ErrorKind, OnLate, Shuffle};
+
+use crate::stage::{Stage, eventually, sorted};
+
+const NEVER: Duration = Duration::from_secs(3600);
+
+#[test]
+fn the_order_is_the_same_whatever_is_cached() {
+    let stage = Stage::new(2000, 50);
+    let data = stage.open();
+    let epoch = |seed, epoch| {
+        stage.serve(
+            data.loader()
+                .seed(seed)
+                .batch_size(64)
+                .deadline(NEVER)
+                .epochs(1)
+                .build()
+                .unwrap()
+                .epoch(epoch),
+        )
+    };
+    data.get_many(&(0..2000).step_by(3).collect::<Vec<_>>()).unwrap();
+    let first = epoch(7, 0);
+    assert_eq!(first, stage.plan(0, |data| data.loader().seed(7)));
+    assert_eq!(first, epoch(7, 0));
+    assert!(first != epoch(7, 1) && first != epoch(8, 0));
+    assert_eq!(sorted(first), (0..2000).collect::<Vec<_>>());
+}
+
+#[test]
+fn ranks_pad_drop_or_keep_the_tail() {
+    let stage = Stage::new(10, 50);
+    let data = stage.open();
+    let ranks = |loader: tailcut::LoaderBuilder<tailcut::blocking::Loader>| {
+        [0, 1, 2].map(|rank| {
+            stage.serve(
+                loader
+                    .clone()
+                    .shuffle(Shuffle::None)
+                    .batch_size(2)
+                    .shard(rank, 3)
+                    .build()
+                    .unwrap()
+                    .epoch(0),
+            )
+        })
+    };
+    assert_eq!(ranks(data.loader()), [[0, 3, 6, 9], [1, 4, 7, 0], [2, 5, 8, 1]]);
+    assert_eq!(ranks(data.loader().drop_last(true)), [[0, 3], [1, 4], [2, 5]]);
+    assert_eq!(ranks(data.loader().eval(true)), [vec![0, 3, 6, 9], vec![1, 4, 7], vec![2, 5, 8]]);
+}
+
+#[test]
+fn a_given_order_or_subset_is_kept_to() {
+    let stage = Stage::new(100, 50);
+    let data = stage.open();
+    let mut loader = data.loader().order([5, 5, 1]).deadline(NEVER).build().unwrap();
+    assert_eq!((loader.samples(), stage.serve(loader.epoch(3))), (3, vec![5, 5, 1]));
+    assert_eq!(stage.serve(loader.epoch_in_order(4, [9, 8])), [9, 8]);
+    assert_eq!(
+        loader.epoch_in_order(5, [100]).next().unwrap().unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        sorted(stage.serve(data.loader().subset([70, 20, 30]).build().unwrap().epoch(0))),
+        [20, 30, 70]
+    );
+}
+
+#[test]
+fn the_second_epoch_is_all_hits() {
+    let stage = Stage::new(300, 50);
+    let mut loader = stage.open().loader().batch_size(32).build().unwrap();
+    stage.serve(loader.epoch(0));
+    assert_eq!(
+        (loader.stats().samples, loader.stats().bytes, loader.stats().hits),
+        (300, 15_000, 0)
+    );
+    eventually("every write has ended", || stage.open().residency().unwrap().is_complete());
+    stage.serve(loader.epoch(1));
+    assert_eq!((loader.stats().hits, stage.reads()), (300, 300));
+}
+
+#[test]
+fn the_window_bounds_what_is_read_ahead() {
+    for (samples, bytes, expected) in [(20, 1 << 30, 20), (4096, 7000, 7), (4096, 1, 1)] {
+        let stage = Stage::new(100, 1000);
+        let mut loader = stage.open().loader().window(samples).window_bytes(bytes).build().unwrap();
+        let batches = loader.epoch(0);
+        eventually("the window is full", || stage.reads() >= expected);
+        std::thread::sleep(Duration::from_millis(100));
+        assert_eq!(stage.reads(), expected);
+        assert_eq!(stage.serve(batches).len(), 100);
+    }
+}
+
+#[test]
+fn reading_ahead_crosses_into_the_next_epoch_but_not_past_the_last() {
+    let stage = Stage::new(200, 50);
+    let data = stage.open_in(stage.cache().capacity(0));
+    let mut loader = data.loader().window(20).epochs(2).on_late(OnLate::Wait).build().unwrap();
+    stage.serve(loader.epoch(0));
+    eventually("the next epoch is being read", || stage.reads() > 210);
+    stage.serve(loader.epoch(1));
+    assert!(
+        stage.reads() <= 400 && loader.stats().hits == 0,
+        "{} {:?}",
+        stage.reads(),
+        loader.stats()
+    );
+}
+
+#[test]
+fn with_room_for_half_the_data_half_the_reads_hit() {
+    let stage = Stage::new(2000, 8192);
+    let mut loader = stage
+        .open_in(stage.cache().capacity(8 << 20))
+        .loader()
+        .batch_size(32)
+        .window(128)
+        .build()
+        .unwrap();
+    (0..3).for_each(|epoch| drop(stage.serve(loader.epoch(epoch))));
+    assert!((900..1024).contains(&loader.stats().hits), "{:?}", loader.stats());
+}
+
+#[test]
+fn an_epoch_that_was_left_for_another_says_so() {
+    let mut loader = Stage::new(10, 50).open().loader().build().unwrap();
+    let (mut left, _current) = (loader.epoch(0), loader.epoch(1));
+    assert!(left.next().unwrap().is_err() && left.next().is_none());
+    assert_eq!((loader.state().epoch(), loader.state().served()), (1, 0));
+}
+
+#[test]
+fn wrong_options_are_refused_by_name() {
+    let data = Stage::new(10, 50).open();
+    let cases = [
+        (data.loader().shard(4, 4), "rank 4 is beyond the world size 4"),
+        (data.loader().shard(0, 0), "world size is 0"),
+        (data.loader().batch_size(0), "batch size is 0"),
+        (data.loader().window(0), "window is 0"),
+        (data.loader().max_replace(1.5), "max_replace is 1.5"),
+        (data.loader().max_replace(f64::NAN), "max_replace is NaN"),
+        (data.loader().labels([1, 2]), "2 labels for 10 samples"),
+        (data.loader().subset([10]), "names sample 10"),
+        (data.loader().eval(true).drop_last(true), "cannot drop"),
+    ];
+    for (loader, words) in cases {
+        let error = loader.build().unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,8 @@
+//! The crate's API, against a store in memory whose reads each test can hold back or break.
+
+mod broken;
+mod epochs;
+mod exact;
+mod late;
+mod resume;
+mod stage;
