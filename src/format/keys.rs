@@ -11,7 +11,7 @@ pub(crate) fn is_litter(key: &str) -> bool {
 }
 
 /// The entries of a key list: one a line, in UTF-8 or, after a byte order mark, UTF-16.
-/// Spaces are kept, since keys may hold them.
+/// Spaces and tabs around an entry are dropped, unless it starts with `./`: keys may hold them.
 pub fn parse_key_list(bytes: &[u8]) -> Result<Vec<String>> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
@@ -36,7 +36,10 @@ pub fn parse_key_list(bytes: &[u8]) -> Result<Vec<String>> {
     }
     // Lists that were joined with `cat` have a byte order mark at the start of each part.
     let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}'));
-    Ok(lines.filter(|line| !line.trim().is_empty()).map(str::to_owned).collect())
+    let entries = lines
+        .filter(|line| !line.trim().is_empty())
+        .map(|line| if line.starts_with("./") { line } else { line.trim_matches([' ', '\t']) });
+    Ok(entries.map(str::to_owned).collect())
 }
 
 #[cfg(test)]
@@ -50,6 +53,11 @@ mod tests {
         for bytes in [plain.as_bytes(), &utf16] {
             assert_eq!(parse_key_list(bytes).unwrap(), ["a b", "c/é", "d"]);
         }
+    }
+
+    #[test]
+    fn stray_spaces_are_dropped_except_after_a_dot_and_a_slash() {
+        assert_eq!(parse_key_list(b" a b \t\n./ c ").unwrap(), ["a b", "./ c "]);
     }
 
     #[test]

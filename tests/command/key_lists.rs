@@ -10,7 +10,7 @@ fn a_list_is_read_however_it_was_saved() {
     let user = User::new();
     let keys = user.upload(4, 100);
     let [a, b, c, d] = &keys[..] else { unreachable!() };
-    let text = format!("\u{feff}{d}\r\n\r\n./{b}\r\n  \r\n{TRAIN}/{c}\r\n{d}\n{a}");
+    let text = format!("\u{feff}{d}\r\n\r\n./{b}\r\n  \r\n{TRAIN}/{c}\r\n{d}\n{a} \t");
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [text.as_bytes(), &utf16] {
         user.write("list", bytes);
