@@ -21,6 +21,16 @@ pub fn manifest_bytes(data: &Dataset) -> Bytes {
     data.fetcher().manifest.bytes().clone()
 }
 
+/// The path or URL that a dataset's keys are under.
+pub fn root(data: &Dataset) -> String {
+    data.fetcher().manifest.about().root.clone()
+}
+
+/// A file's bytes, mapped if there are many.
+pub fn load_file(path: &std::path::Path) -> std::io::Result<Bytes> {
+    crate::tier::load_file(path)
+}
+
 /// Has `builder` open the dataset that `data` is, without listing it or touching `data`'s threads.
 pub fn same_samples(builder: DatasetBuilder, data: &Dataset) -> DatasetBuilder {
     builder.manifest(data.fetcher().manifest.clone())

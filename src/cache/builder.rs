@@ -91,11 +91,12 @@ impl<C> CacheBuilder<C> {
         self
     }
 
-    /// Owns the folder until nobody has been joined for `idle`. False if it has an owner already.
+    /// Owns the folder until nobody has been joined for `idle`, and may then `remove` it. False if
+    /// it has an owner already.
     #[doc(hidden)]
-    pub fn serve(self, idle: Duration) -> Result<bool> {
+    pub fn serve(self, idle: Duration, remove: bool) -> Result<bool> {
         self.check_capacity()?;
-        Tier::serve(&self.tier, idle)
+        Tier::serve(&self.tier, idle, remove)
     }
 
     fn check_capacity(&self) -> Result<()> {

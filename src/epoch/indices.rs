@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::{Epoch, Loader, feed::Filling};
+use super::{Epoch, Loader, feed::Filling, superseded};
 use crate::{Error, LoaderState, Result, policy::progress::Turn, sync::Lock};
 
 /// How far behind the sampler a consumer's state can be asked for.
@@ -16,7 +16,8 @@ const ASSUMED_BATCH: u64 = 4096;
 /// Where the wait rung is reached, the index is yielded all the same and its reader waits: a data
 /// loader asks for indices before it hands over a finished batch, so waiting here would stall that.
 pub struct Indices {
-    epoch: Epoch,
+    epoch: Option<Epoch>,
+    len: u64,
     /// The state before the oldest of `turns`.
     before: LoaderState,
     turns: VecDeque<(Turn, u64)>,
@@ -26,14 +27,22 @@ pub struct Indices {
 }
 
 impl Loader {
-    /// Begins an epoch whose samples are left in the cache for other processes to read.
+    /// Begins an epoch whose samples are left in the cache for other processes to read. Unless it
+    /// is to `resume`, it begins from the top whatever state was loaded.
     #[doc(hidden)]
-    pub fn indices(&mut self, epoch: u64, order: Option<Vec<u64>>) -> Result<Indices> {
+    pub fn indices(
+        &mut self,
+        epoch: u64,
+        order: Option<Vec<u64>>,
+        resume: bool,
+    ) -> Result<Indices> {
+        self.account.locked().resuming &= resume;
         self.setup.data.fetcher().view.iter().for_each(|view| view.unpin(true));
         let epoch =
             self.begin(epoch, order.map(Into::into).or_else(|| self.setup.order.clone()), true)?;
         Ok(Indices {
-            epoch,
+            len: epoch.feed.plan().len(),
+            epoch: Some(epoch),
             before: self.state(),
             latest: self.state(),
             turns: VecDeque::new(),
@@ -45,7 +54,8 @@ impl Loader {
 impl Indices {
     /// The next item, or `None` at the end of the epoch.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<u64>>> {
-        let setup = &self.epoch.setup;
+        let epoch = self.epoch.as_mut().ok_or_else(superseded)?;
+        let setup = &epoch.setup;
         let (room, in_batch) = match setup.batch_size as u64 {
             1 => (1, ASSUMED_BATCH.min(self.yielded / 2)),
             size => (size - self.yielded % size, self.yielded % size),
@@ -53,14 +63,14 @@ impl Indices {
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
         let Some(taken) =
-            ready!(self.epoch.feed.poll_take(cx, &Filling { room: room as usize, items: &items }))?
+            ready!(epoch.feed.poll_take(cx, &Filling { room: room as usize, items: &items }))?
         else {
             return Poll::Ready(Ok(None));
         };
         if let Some(bytes) = &taken.bytes {
             setup.data.fetcher().hand_over(setup.items.index(taken.item), bytes);
         }
-        self.epoch.commit(std::slice::from_ref(&taken))?;
+        epoch.commit(std::slice::from_ref(&taken))?;
         if self.turns.len() == MAX_BEHIND
             && let Some((turn, _)) = self.turns.pop_front()
         {
@@ -71,13 +81,19 @@ impl Indices {
         Poll::Ready(Ok(Some(taken.item)))
     }
 
-    /// Items that this has yet to yield.
-    pub fn remaining(&self) -> u64 {
-        self.epoch.feed.plan().len() - self.before.served() - self.turns.len() as u64
+    /// Cancels the reads ahead, and yields nothing more.
+    pub fn stop(&mut self) {
+        self.epoch = None;
     }
 
-    /// The state when the first `consumed` of the items that this has yielded had been trained on.
-    pub fn state_at(&mut self, consumed: u64) -> Result<LoaderState> {
+    /// The state when the first `consumed` of the items that this has yielded had been trained on,
+    /// or all of them, and whether that is the end of the epoch.
+    pub fn state_at(&mut self, consumed: Option<u64>) -> Result<(LoaderState, bool)> {
+        // Steps times the batch size overshoots at a last batch that is short.
+        let all_yielded = self.before.served() + self.turns.len() as u64 == self.len;
+        let consumed = consumed
+            .filter(|&consumed| !all_yielded || consumed < self.yielded)
+            .unwrap_or(self.yielded);
         let forgotten = self.yielded - self.turns.len() as u64;
         if !(forgotten..=self.yielded).contains(&consumed) {
             return Err(Error::invalid(format_args!(
@@ -94,12 +110,7 @@ impl Indices {
         {
             advance(&mut self.latest, turn);
         }
-        Ok(self.latest.clone())
-    }
-
-    /// Whether the loader has begun another epoch since.
-    pub fn is_superseded(&self) -> bool {
-        self.epoch.account.locked().generation != self.epoch.generation
+        Ok((self.latest.clone(), wanted == self.len))
     }
 }
 

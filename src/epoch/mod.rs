@@ -287,9 +287,7 @@ impl Epoch {
         let Some(Standing { epoch, progress, .. }) =
             state.standing.as_mut().filter(|_| *generation == self.generation)
         else {
-            return Err(Error::invalid(
-                "this epoch ended when its loader began another; build a second loader to read two at once",
-            ));
+            return Err(superseded());
         };
         let in_order = (progress.cursor..)
             .zip(taken)
@@ -336,6 +334,12 @@ impl Epoch {
         *stats = counted;
         Ok(())
     }
+}
+
+fn superseded() -> Error {
+    Error::invalid(
+        "this epoch ended when another was begun; two at once take two loaders or samplers",
+    )
 }
 
 impl std::fmt::Debug for Loader {

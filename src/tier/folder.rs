@@ -16,6 +16,7 @@ use crate::{Error, Result};
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
 const MARKER: &str = "tailcut-cache.v1";
 const ANY_MARKER: &str = "tailcut-cache.v";
+const CLAIMS: &str = "claims.lock";
 /// What file systems allocate in.
 pub(super) const BLOCK: u64 = 4096;
 
@@ -167,8 +168,18 @@ impl Folder {
         Ok(entries.filter_map(|entry| Name::parse(entry.file_name().to_str()?)).collect())
     }
 
+    /// Deletes all that tailcut made, and the folder if that leaves it empty.
+    pub fn remove(&self) {
+        let files = self.list().unwrap_or_default().into_iter().map(|name| self.file(name));
+        let _ = fs::remove_dir_all(self.catalogue(self.engine()));
+        for file in files.chain([self.lock(), self.path.join(CLAIMS), self.path.join(MARKER)]) {
+            let _ = fs::remove_file(file);
+        }
+        let _ = fs::remove_dir(self.data()).and_then(|()| fs::remove_dir(&self.path));
+    }
+
     pub fn open_claims(&self) -> io::Result<File> {
-        private().create(true).open(self.path.join("claims.lock"))
+        private().create(true).open(self.path.join(CLAIMS))
     }
 
     /// Calls `using` with a path to the socket that is short enough, however long the folder's is.

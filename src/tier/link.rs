@@ -118,6 +118,13 @@ impl Link {
 
     pub fn close(&self) {
         self.line.locked().peer = Peer::Closed;
+        // Servers outlive their starter's handle, and are waited for when a later one closes. The
+        // lock is only tried, since a fork may leave it held for good.
+        static UNWAITED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+        if let Ok(mut unwaited) = UNWAITED.try_lock() {
+            unwaited.extend(self.started.try_lock().ok().and_then(|mut started| started.take()));
+            unwaited.retain_mut(|server| matches!(server.try_wait(), Ok(None)));
+        }
         if let Some(keeper) = self.keeper.locked().take() {
             keeper.unpark();
         }

@@ -110,11 +110,15 @@ impl Tier {
     }
 
     /// Owns the folder until nobody has been joined for `idle`. False if it has an owner already.
-    pub fn serve(options: &Options, idle: Duration) -> Result<bool> {
+    pub fn serve(options: &Options, idle: Duration, remove: bool) -> Result<bool> {
         survive_file_size_limit();
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
         let Some(host) = host::Host::start(&folder, options.capacity)? else { return Ok(false) };
         host.wait_until_idle(idle);
+        drop(host);
+        if remove {
+            folder.remove();
+        }
         Ok(true)
     }
 
@@ -161,13 +165,20 @@ impl Tier {
         self.link.close();
     }
 
-    /// In a forked child, lets go of the parent's socket, so that the owner sees when the parent ends.
+    /// In a forked child, lets go of the parent's socket and segments, so that the owner sees when
+    /// the parent ends and can take its space back.
     pub fn abandon(&self) {
-        if let (Some(socket), Ok(nothing)) =
-            (self.link.descriptor(), std::fs::File::open("/dev/null"))
+        let Ok(nothing) = std::fs::File::open("/dev/null") else { return };
+        let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let ours = open.filter(|entry| {
+            entry.path().read_link().is_ok_and(|path| path.starts_with(self.folder.data()))
+        });
+        for descriptor in ours
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .chain(self.link.descriptor())
         {
             // SAFETY: the number stays open, so its owner, which is never used again, stays valid.
-            unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&nothing), socket) };
+            unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&nothing), descriptor) };
         }
     }
 

@@ -1,0 +1,170 @@
+//! A dataset's exact reads.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use pyo3::{
+    intern,
+    prelude::*,
+    types::{PyBytes, PyDict},
+};
+use tailcut::{Bytes, Refresh, Sample, internal};
+
+use crate::{
+    cache::Cache,
+    errors::{OrRaise, choose, duration},
+    process::Owned,
+    waiting::wait,
+};
+
+const REFRESH: &[(&str, Refresh)] =
+    &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
+
+/// The fields of `tailcut._options.DatasetOptions`.
+#[derive(FromPyObject)]
+struct Options {
+    location: OsString,
+    include: Vec<String>,
+    refresh: String,
+    max_replace: Option<f64>,
+    replace_within_class: bool,
+    seed: u64,
+}
+
+/// Where the samples come from, if not from a listing.
+#[derive(FromPyObject)]
+enum Samples<'py> {
+    Like(Bound<'py, Dataset>),
+    Manifest(Bound<'py, PyBytes>),
+    Keys(Vec<String>),
+    ManifestFile(PathBuf),
+}
+
+#[pyclass(frozen, module = "tailcut._native")]
+pub struct Dataset(pub Owned<tailcut::Dataset>);
+
+#[pymethods]
+impl Dataset {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        cache: &Cache,
+        options: Options,
+        samples: Option<Samples<'_>>,
+    ) -> PyResult<Self> {
+        let mut builder = cache.0.get()?.dataset(options.location).refresh(choose(
+            "refresh",
+            &options.refresh,
+            REFRESH,
+        )?);
+        builder = builder.replace_within_class(options.replace_within_class).seed(options.seed);
+        builder = options.include.into_iter().fold(builder, tailcut::DatasetBuilder::include);
+        if let Some(share) = options.max_replace {
+            builder = builder.max_replace(share);
+        }
+        builder = match samples {
+            None => builder,
+            Some(Samples::Keys(keys)) => builder.keys(keys),
+            Some(Samples::Like(other)) => {
+                internal::same_samples(builder, other.get().0.inherited())
+            }
+            Some(Samples::Manifest(bytes)) => {
+                internal::from_manifest(builder, Bytes::copy_from_slice(bytes.as_bytes()))
+                    .or_raise()?
+            }
+            Some(Samples::ManifestFile(path)) => {
+                internal::from_manifest(builder, internal::load_file(&path)?).or_raise()?
+            }
+        };
+        Ok(Self(Owned::new(wait(py, builder.open())?)))
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.inherited().len() as usize
+    }
+
+    /// The path or URL that the keys are under, without credentials.
+    fn root(&self) -> String {
+        internal::root(self.0.inherited())
+    }
+
+    fn fingerprint(&self) -> String {
+        self.0.inherited().fingerprint()
+    }
+
+    fn keys(&self, start: u64, stop: u64) -> Vec<String> {
+        (start..stop).map_while(|index| self.0.inherited().key(index)).collect()
+    }
+
+    fn index_of(&self, key: &str) -> Option<u64> {
+        self.0.inherited().index_of(key)
+    }
+
+    fn manifest_size(&self) -> usize {
+        internal::manifest_bytes(self.0.inherited()).len()
+    }
+
+    fn manifest<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+        PyBytes::new(py, &internal::manifest_bytes(self.0.inherited()))
+    }
+
+    fn save_manifest(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        wait(py, self.0.get()?.save_manifest(path))
+    }
+
+    fn get<'py>(&self, py: Python<'py>, index: u64) -> PyResult<Bound<'py, PyDict>> {
+        to_dict(py, &wait(py, self.0.get()?.get_index(index))?)
+    }
+
+    fn get_many<'py>(
+        &self,
+        py: Python<'py>,
+        indices: Vec<u64>,
+    ) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        wait(py, self.0.get()?.get_many(&indices))?
+            .iter()
+            .map(|sample| to_dict(py, sample))
+            .collect()
+    }
+
+    fn get_within<'py>(
+        &self,
+        py: Python<'py>,
+        key: &str,
+        seconds: f64,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        to_dict(py, &wait(py, self.0.get()?.get_within(key, duration(seconds)?))?)
+    }
+
+    fn get_or_substitute<'py>(
+        &self,
+        py: Python<'py>,
+        key: &str,
+        seconds: f64,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        to_dict(py, &wait(py, self.0.get()?.get_or_substitute(key, duration(seconds)?))?)
+    }
+
+    fn prefetch(&self, indices: Vec<u64>) -> PyResult<()> {
+        self.0.get().map(|data| data.prefetch(indices))
+    }
+
+    /// As JSON, with the errors' messages.
+    fn warm(&self, py: Python<'_>, check: bool) -> PyResult<String> {
+        let data = self.0.get()?;
+        let warmed = if check { wait(py, data.residency()) } else { wait(py, data.warm()) }?;
+        let mut report = serde_json::json!(warmed);
+        report["errors"] = warmed.errors.iter().map(ToString::to_string).collect();
+        Ok(report.to_string())
+    }
+}
+
+fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    dict.set_item(intern!(py, "__key__"), sample.key())?;
+    dict.set_item(intern!(py, "__index__"), sample.index())?;
+    dict.set_item(intern!(py, "data"), PyBytes::new(py, sample.data()))?;
+    if let Some(late) = sample.instead_of() {
+        dict.set_item(intern!(py, "__instead_of__"), late)?;
+    }
+    Ok(dict)
+}

@@ -1,0 +1,69 @@
+//! `tailcut._native`: the crate, for the typed package beside it to wrap.
+
+mod cache;
+#[path = "../../src/bin/tailcut/command/mod.rs"]
+mod command;
+mod dataset;
+mod errors;
+mod loader;
+mod process;
+mod waiting;
+mod warnings;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+use errors::OrRaise;
+
+/// Runs the command, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| command::run(arguments))
+}
+
+#[pyfunction]
+fn parse_size(text: &str) -> PyResult<u64> {
+    tailcut::internal::parse_size(text).or_raise()
+}
+
+#[pyfunction]
+fn parse_time(text: &str) -> PyResult<f64> {
+    Ok(tailcut::internal::parse_time(text).or_raise()?.as_secs_f64())
+}
+
+#[pyfunction]
+fn parse_share(text: &str) -> PyResult<f64> {
+    tailcut::internal::parse_share(text).or_raise()
+}
+
+#[pyfunction]
+fn parse_key_list(bytes: &[u8]) -> PyResult<Vec<String>> {
+    tailcut::internal::parse_key_list(bytes).or_raise()
+}
+
+#[pyfunction]
+fn rank_from_env() -> PyResult<Option<(u64, u64)>> {
+    tailcut::rank_from_env().or_raise()
+}
+
+#[pyfunction]
+fn default_cache_dir() -> OsString {
+    tailcut::Cache::default_path().into()
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        cache::Cache,
+        dataset::Dataset,
+        default_cache_dir,
+        errors::Error,
+        loader::{Indices, Loader},
+        main, parse_key_list, parse_share, parse_size, parse_time, rank_from_env,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

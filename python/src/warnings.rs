@@ -1,0 +1,71 @@
+//! Passes the crate's warnings to `logging`.
+//!
+//! They wait here for a Python thread to come by. A thread of tailcut's that took the GIL could
+//! hang the interpreter's exit.
+
+use std::{
+    fmt,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use pyo3::prelude::*;
+use tracing::{Event, Level, Subscriber, field::Field};
+use tracing_subscriber::{
+    Layer,
+    filter::Targets,
+    layer::{Context, SubscriberExt},
+};
+
+const MAX_WAITING: usize = 64;
+
+/// Each with its process, so that a forked child does not repeat its parent's. The lock is only
+/// ever tried, since a fork may leave it held for good.
+static WAITING: Mutex<Vec<(u32, String)>> = Mutex::new(Vec::new());
+static ANY: AtomicBool = AtomicBool::new(false);
+
+struct Collect;
+
+impl<S: Subscriber> Layer<S> for Collect {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut message = String::new();
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
+        let waiting = (0..1000)
+            .find_map(|_| WAITING.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
+        if let Some(mut waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
+            waiting.push((std::process::id(), message));
+            ANY.store(true, Ordering::Release);
+        }
+    }
+}
+
+/// Not at import, because the command prints its warnings itself.
+pub fn collect() {
+    static BEGUN: AtomicBool = AtomicBool::new(false);
+    if !BEGUN.swap(true, Ordering::Relaxed) {
+        let ours = Targets::new().with_target("tailcut", Level::WARN);
+        let _ = tracing::subscriber::set_global_default(
+            tracing_subscriber::registry().with(ours).with(Collect),
+        );
+    }
+}
+
+pub fn log(py: Python<'_>) -> PyResult<()> {
+    if !ANY.load(Ordering::Acquire) {
+        return Ok(());
+    }
+    let taken = WAITING.try_lock().map(|mut waiting| {
+        ANY.store(false, Ordering::Release);
+        std::mem::take(&mut *waiting)
+    });
+    for (_, message) in
+        taken.unwrap_or_default().into_iter().filter(|(process, _)| *process == std::process::id())
+    {
+        py.import("logging")?
+            .call_method1("getLogger", ("tailcut",))?
+            .call_method1("warning", ("%s", message))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+"""A sample cache that keeps training fed while shared storage stalls.
+
+`Dataset` reads samples through a cache that all of a node's processes share, and
+`tailcut.torch.Sampler` reads ahead for it. Only `tailcut.torch` needs PyTorch.
+"""
+
+from tailcut._cache import Cache
+from tailcut._dataset import Dataset
+from tailcut._native import VERSION as __version__
+from tailcut._native import Error
+
+__all__ = ["Cache", "Dataset", "Error", "__version__"]

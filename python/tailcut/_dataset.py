@@ -1,0 +1,204 @@
+"""Exact reads of a dataset."""
+
+import json
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from tailcut import _native
+from tailcut import _options as options
+from tailcut._handles import DatasetHandle
+from tailcut._options import CacheOptions, DatasetOptions, PathLike, Share, Size, Time
+
+logger = logging.getLogger("tailcut")
+
+Which = SupportsIndex | str
+"""A sample's index or its key."""
+
+_KEYS_AT_A_TIME = 4096
+
+
+class Dataset:
+    """The samples at a path or URL, read through the node's cache.
+
+    ``data[i]`` and ``data[key]`` are exact. They return ``{"__key__": ..., "__index__": ...,
+    **fields}``, or what `transform` makes of that. A dataset can be forked, pickled and shared
+    between threads. Arguments that are left out come from ``TAILCUT_*`` variables, as for the
+    command.
+
+    Args:
+        location: A folder, a prefix in an object store, or a manifest.
+        cache_dir: A folder on a local disk. The default is ``~/.cache/tailcut``.
+        cache_size: The folder's limit, like ``"500GiB"``. 0 keeps nothing on disk.
+        transform: Applied to each sample.
+        keys: The samples' keys, or the path of a file with one on each line. Nothing is listed
+            then, and objects are taken as immutable. Samples are numbered by sorted key.
+        include: Globs, of which a key must match one.
+        refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``.
+        engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
+        mmap: Map cached samples. Small ones are read faster, but a disk error ends the process.
+        hedge_budget: Hedges as a share of reads. The default is ``"5%"``.
+        concurrency: The ceiling on reads in flight in each process.
+        timeout: How long a read may make no progress. The default is a minute.
+        storage_options: Values for the stores' usual variables, like ``AWS_ENDPOINT_URL``.
+        max_replace: The share of `get_or_substitute`'s calls that may return a stand-in.
+        replace_within_class: Draw stand-ins from the late sample's top folder.
+        seed: The seed of `get_or_substitute`'s draws.
+    """
+
+    def __init__(
+        self,
+        location: PathLike,
+        cache_dir: PathLike | None = None,
+        cache_size: Size | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        keys: Iterable[str] | PathLike | None = None,
+        include: str | Iterable[str] | None = None,
+        refresh: str | None = None,
+        engine: str | None = None,
+        mmap: bool | None = None,
+        hedge_budget: Share | None = None,
+        concurrency: int | None = None,
+        timeout: Time | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        max_replace: Share | None = None,
+        replace_within_class: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if isinstance(keys, str | os.PathLike):
+            keys = _native.parse_key_list(Path(keys).read_bytes())
+        include = options.given("include", include) or ()
+        self.transform = transform
+        self._handle = DatasetHandle(
+            CacheOptions.of(
+                cache_dir,
+                cache_size,
+                engine,
+                mmap,
+                hedge_budget,
+                concurrency,
+                timeout,
+                storage_options,
+            ),
+            DatasetOptions(
+                location=options.absolute(location),
+                include=(include,) if isinstance(include, str) else tuple(include),
+                refresh=options.given("refresh", refresh) or "auto",
+                max_replace=options.maybe(options.share, options.given("max_replace", max_replace)),
+                replace_within_class=replace_within_class,
+                seed=options.count("seed", seed),
+            ),
+            None if keys is None else [os.fspath(key) for key in keys],
+        )
+        self._len = len(self._handle.inherited)
+
+    def __len__(self) -> int:
+        return self._len
+
+    def __getitem__(self, which: Which) -> Any:
+        return self._finish(self._handle.get().get(self._locate(which)))
+
+    def __getitems__(self, many: Sequence[Which]) -> list[Any]:
+        """A batch, with its misses read side by side. `DataLoader` calls this."""
+        indices = [self._locate(which) for which in many]
+        if type(self).__getitem__ is not Dataset.__getitem__:
+            # A subclass's own __getitem__ must not be bypassed.
+            self._handle.get().prefetch(indices)
+            return [self[which] for which in many]
+        return [self._finish(sample) for sample in self._handle.get().get_many(indices)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._handle.inherited.index_of(key) is not None
+
+    def get(self, which: Which, deadline: Time | None = None) -> Any:
+        """Exactly this sample, or `TimeoutError` at the deadline. The read then goes on."""
+        if deadline is None:
+            return self[which]
+        key = self._key(self._locate(which))
+        return self._finish(self._handle.get().get_within(key, options.seconds(deadline)))
+
+    def get_or_substitute(self, which: Which, deadline: Time) -> Any:
+        """This sample or, past the deadline, a cached one whose ``__instead_of__`` names it.
+
+        In each process, at most `max_replace` of the calls so far return a stand-in. The others
+        wait.
+        """
+        key = self._key(self._locate(which))
+        return self._finish(self._handle.get().get_or_substitute(key, options.seconds(deadline)))
+
+    def prefetch(self, many: Iterable[Which]) -> None:
+        """Starts to read these samples into the cache, and returns at once."""
+        self._handle.get().prefetch([self._locate(which) for which in many])
+
+    def warm(self, *, check: bool = False) -> dict[str, Any]:
+        """Fills the cache, or with `check` only counts, as ``tailcut warm --json`` does.
+
+        Samples that fail or do not fit are logged and counted, and do not raise.
+        """
+        report = dict(json.loads(self._handle.get().warm(check)))
+        if not check and report["resident"] < report["samples"]:
+            cause = report["errors"][0] if report["errors"] else "the rest do not fit in cache_size"
+            logger.warning(
+                "%d of the %d samples of %s are cached: %s",
+                *(report["resident"], report["samples"], self.root, cause),
+            )
+        return report
+
+    @property
+    def root(self) -> str:
+        """The path or URL that the keys are under."""
+        return self._handle.inherited.root()
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the samples and their order, wherever they are stored."""
+        return self._handle.inherited.fingerprint()
+
+    def key(self, index: SupportsIndex) -> str:
+        """The key of a sample."""
+        return self._key(self._locate(index))
+
+    def keys(self) -> Iterator[str]:
+        """Every key, in index order."""
+        for start in range(0, self._len, _KEYS_AT_A_TIME):
+            yield from self._handle.inherited.keys(start, start + _KEYS_AT_A_TIME)
+
+    def index(self, key: str) -> int:
+        """The index of a key."""
+        index = self._handle.inherited.index_of(key)
+        if index is None:
+            raise KeyError(f"{self.root} has no sample with the key {key!r}")
+        return index
+
+    def save_manifest(self, path: PathLike) -> None:
+        """Writes a manifest, which opens as this dataset without a listing."""
+        self._handle.get().save_manifest(os.fspath(path))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} samples at {self.root}>"
+
+    def _locate(self, which: Which) -> int:
+        """The sample's index in the manifest."""
+        if isinstance(which, str):
+            return Dataset.index(self, which)
+        index = operator.index(which)
+        if not -self._len <= index < self._len:
+            raise IndexError(f"there is no sample {index} among {self._len}")
+        return index % self._len
+
+    def _key(self, located: int) -> str:
+        return self._handle.inherited.keys(located, located + 1)[0]
+
+    def _finish(self, sample: dict[str, Any]) -> Any:
+        return sample if self.transform is None else self.transform(sample)
+
+    def _subset(self) -> Sequence[int] | None:
+        """Each sample's index in the manifest, where the two differ."""
+        return None

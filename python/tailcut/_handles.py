@@ -1,0 +1,148 @@
+"""Native objects belong to one process. These open them again in whichever process needs them."""
+
+import os
+import sys
+import tempfile
+import uuid
+import weakref
+from dataclasses import replace
+from multiprocessing import reduction
+from typing import IO, Any
+
+from tailcut import _native
+from tailcut._options import CacheOptions, DatasetOptions
+
+# Python never owns a cache folder, since forked workers would inherit its lock and socket. The
+# server closes what it inherits too: a worker's pipes would keep its parent waiting.
+_SERVE = (
+    "import os, sys; os.closerange(3, 65536); os.chdir('/'); sys.path.append(sys.argv.pop(1)); "
+    "from tailcut.__main__ import main; sys.exit(main())"
+)
+_SERVER_IDLE = "5s"
+_SCRATCH_BYTES = 256 << 20
+# Larger manifests reach workers as one shared file, and not as a copy for each.
+_SHARE_FROM = 1 << 20
+
+_caches: weakref.WeakValueDictionary[CacheOptions, _native.Cache] = weakref.WeakValueDictionary()
+_process = object()
+
+
+def _after_fork() -> None:
+    global _process
+    _process = object()
+    for cache in list(_caches.values()):
+        cache.abandon()
+    _caches.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def this_process() -> object:
+    """Something that is another object in a forked child."""
+    return _process
+
+
+def open_cache(options: CacheOptions) -> _native.Cache:
+    cache = _caches.get(options)
+    if cache is None:
+        packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        server = [sys.executable, "-I", "-S", "-c", _SERVE, packages, "serve"]
+        server += ["--idle", _SERVER_IDLE, *(["--remove"] if options.scratch else [])]
+        cache = _caches[options] = _native.Cache(options, server)
+    return cache
+
+
+class CacheHandle:
+    def __init__(self, options: CacheOptions) -> None:
+        self.options = options
+        self._opened: tuple[object, _native.Cache] | None = None
+
+    def get(self) -> _native.Cache:
+        if self._opened is None or self._opened[0] is not _process:
+            self._opened = (_process, open_cache(self.options))
+        return self._opened[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheHandle, (self.options.without_secrets(),)
+
+
+class DatasetHandle:
+    """Every process gets the very samples that the first one saw, and lists nothing."""
+
+    def __init__(
+        self,
+        cache: CacheOptions,
+        options: DatasetOptions,
+        samples: bytes | list[str] | str | None,
+    ) -> None:
+        self._cache = CacheHandle(cache)
+        self._options = options
+        self._shared_manifest: IO[bytes] | None = None
+        self.inherited = _native.Dataset(self._cache.get(), options, samples)
+        """Good in any process for what only the manifest answers."""
+        self._process = _process
+
+    def get(self) -> _native.Dataset:
+        if self._process is not _process:
+            self._reopen()
+        return self.inherited
+
+    def reach_other_processes(self) -> None:
+        """Without a disk cache, moves to a small one in memory, through which workers are fed."""
+        if self._cache.get().has_disk():
+            return
+        parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+        room = os.statvfs(parent)
+        scratch = replace(
+            self._cache.options,
+            cache_dir=os.path.join(parent, f"tailcut-{uuid.uuid4().hex}"),
+            cache_size=min(_SCRATCH_BYTES, room.f_bavail * room.f_frsize // 8),
+            engine=None,
+            scratch=True,
+        )
+        self._cache = CacheHandle(scratch)
+        self._reopen()
+
+    def _reopen(self) -> None:
+        self.inherited = _native.Dataset(self._cache.get(), self._options, self.inherited)
+        self._process = _process
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DatasetHandle":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle may be written to disk, so whoever loads it brings their own credentials.
+        options = replace(self._options, location=self.inherited.root())
+        cache = self._cache.options.without_secrets()
+        return DatasetHandle, (cache, options, self.inherited.manifest())
+
+    def _reduce_for_child(self) -> tuple[Any, ...]:
+        settings = (self._cache.options, self._options)
+        if self.inherited.manifest_size() < _SHARE_FROM:
+            return DatasetHandle, (*settings, self.inherited.manifest())
+        if self._shared_manifest is None:
+            file = _anonymous_file()
+            weakref.finalize(self, file.close)
+            file.write(self.inherited.manifest())
+            file.flush()
+            self._shared_manifest = file
+        return _from_descriptor, (*settings, reduction.DupFd(self._shared_manifest.fileno()))
+
+
+def _anonymous_file() -> IO[bytes]:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("tailcut-manifest"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _from_descriptor(cache: CacheOptions, options: DatasetOptions, shared: Any) -> DatasetHandle:
+    descriptor = shared.detach()
+    try:
+        return DatasetHandle(cache, options, f"/dev/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+# What multiprocessing pickles goes down a pipe to a child, and may hold credentials.
+reduction.register(DatasetHandle, DatasetHandle._reduce_for_child)

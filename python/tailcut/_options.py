@@ -1,0 +1,147 @@
+"""Keyword arguments and variables, in the units that the native module takes."""
+
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import TypeVar
+
+from tailcut import _native
+
+PathLike = str | os.PathLike[str]
+Size = int | str
+"""Bytes, or text like ``"500GiB"``."""
+Time = float | str | timedelta
+"""Seconds, or text like ``"250ms"``."""
+Share = float | str
+"""A fraction, or text like ``"0.01%"``."""
+
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+_STORE_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_")
+# Only what is known to be harmless: a new kind of credential is then left out by default.
+_NO_SECRET = re.compile(
+    r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL|_REGION|_PROFILE|_FILE|_ACCOUNT_NAME"
+    r"|_CA_BUNDLE|_SKIP_SIGNATURE|_METADATA_DISABLED|_APPLICATION_CREDENTIALS)"
+)
+
+
+def count(name: str, value: int) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 1 << 64:
+        raise ValueError(f"{name} is {number}, but must be from 0 to 2**64 - 1")
+    return number
+
+
+def size(value: Size) -> int:
+    if isinstance(value, str):
+        return _native.parse_size(value)
+    return count("a size", int(value))
+
+
+def seconds(value: Time) -> float:
+    if isinstance(value, str):
+        return _native.parse_time(value)
+    return value.total_seconds() if isinstance(value, timedelta) else float(value)
+
+
+def share(value: Share) -> float:
+    return _native.parse_share(value) if isinstance(value, str) else float(value)
+
+
+def maybe(convert: Callable[[_T], _U], value: _T | None) -> _U | None:
+    return None if value is None else convert(value)
+
+
+def given(name: str, value: _T | None) -> _T | str | None:
+    """An argument, or else the variable that the command would read in its place."""
+    return os.environ.get(f"TAILCUT_{name.upper()}") or None if value is None else value
+
+
+def absolute(path: PathLike) -> str:
+    """A path that survives a change of directory. A URL is left as it is."""
+    text = os.fspath(path)
+    return text if "://" in text or not text else os.path.abspath(os.path.expanduser(text))
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    cache_dir: str
+    cache_size: int | None
+    engine: str | None
+    mmap: bool
+    hedge_budget: float | None
+    concurrency: int | None
+    timeout: float | None
+    storage_options: tuple[tuple[str, str], ...] = field(repr=False)
+    scratch: bool = False
+    """The folder is removed when its last process has left."""
+
+    @staticmethod
+    def of(
+        cache_dir: PathLike | None,
+        cache_size: Size | None,
+        engine: str | None,
+        mmap: bool | None,
+        hedge_budget: Share | None = None,
+        concurrency: int | None = None,
+        timeout: Time | None = None,
+        storage_options: Mapping[str, str] | None = None,
+    ) -> "CacheOptions":
+        # The variables as they are now: a forkserver's workers have those of when it started.
+        stores = {name: text for name, text in os.environ.items() if _STORE_VARIABLE.match(name)}
+        stores.update({name.upper(): str(text) for name, text in (storage_options or {}).items()})
+        reads = given("concurrency", concurrency)
+        return CacheOptions(
+            cache_dir=absolute(given("cache_dir", cache_dir) or _native.default_cache_dir()),
+            cache_size=maybe(size, given("cache_size", cache_size)),
+            engine=given("engine", engine),
+            mmap=str(given("mmap", mmap)).lower() in ("1", "true", "yes", "on"),
+            hedge_budget=maybe(share, given("hedge_budget", hedge_budget)),
+            concurrency=None if reads is None else count("concurrency", int(reads)),
+            timeout=maybe(seconds, given("timeout", timeout)),
+            storage_options=tuple(sorted(stores.items())),
+        )
+
+    def without_secrets(self) -> "CacheOptions":
+        harmless = tuple(
+            (name, text)
+            for name, text in self.storage_options
+            if _NO_SECRET.fullmatch(name) and not re.search(r"://.*[@?]", text)
+        )
+        return replace(self, storage_options=harmless)
+
+
+@dataclass(frozen=True)
+class DatasetOptions:
+    location: str = field(repr=False)
+    include: tuple[str, ...]
+    refresh: str
+    max_replace: float | None
+    replace_within_class: bool
+    seed: int
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    seed: int
+    rank: int
+    world_size: int
+    shuffle: str
+    drop_last: bool
+    eval: bool
+    batch_size: int
+    on_late: str | None
+    deadline: float | None
+    max_replace: float | None
+    replace_within_class: bool | None
+    window: int | None
+    window_bytes: int | None
+    epochs: int | None
+    subset: bytes | None
+    labels: bytes | None
+    ledger: str | None
+    replay: str | None
