@@ -24,7 +24,8 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub fn served(&self) -> u64 {
-        self.cursor - self.late.len() as u64
+        // A damaged ledger is asked this before it can be checked against a plan.
+        self.cursor.saturating_sub(self.late.len() as u64)
     }
 
     /// Whether this can be the progress of a plan of `len` positions.
