@@ -2,7 +2,7 @@
 //!
 //! While reads queue, the limit is raised on trial, and the raise is kept unless latency rises with
 //! it, which means that the store or the network was full already. When the store slows down for
-//! everyone, the limit may grow only by the same factor, so requests a second do not.
+//! everyone, the limit may grow only as far as keeps up the rate of requests that it had in health.
 
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ const SATURATED: f64 = 1.5;
 const SLOW: f64 = 2.0;
 /// The pause in trials after one failed, or after throttling.
 const REST: Duration = Duration::from_secs(2);
+/// Times that are divided by are taken to be at least this.
+const TICK: Duration = Duration::from_micros(1);
 
 #[derive(Debug, Clone, Copy)]
 struct Point {
@@ -30,10 +32,15 @@ pub(super) struct Concurrency {
     ceiling: usize,
     /// Requests sent before the limit last changed say nothing about it.
     changed_at: Duration,
+    /// When this round began, and the answers since, those to older requests included.
+    began: Option<Duration>,
+    answers: usize,
     latencies: Vec<Duration>,
     throttled: usize,
     queued: bool,
     healthy: Option<Point>,
+    /// The most answers a second in any healthy round.
+    busiest: f64,
     before_trial: Option<Point>,
     rest_until: Duration,
 }
@@ -44,10 +51,13 @@ impl Concurrency {
             limit: START.min(ceiling),
             ceiling,
             changed_at: Duration::ZERO,
+            began: None,
+            answers: 0,
             latencies: Vec::new(),
             throttled: 0,
             queued: false,
             healthy: None,
+            busiest: 0.0,
             before_trial: None,
             rest_until: Duration::ZERO,
         }
@@ -64,6 +74,8 @@ impl Concurrency {
 
     /// A request that was sent at `sent` has been answered, or throttled.
     pub fn answered(&mut self, sent: Duration, now: Duration, throttled: bool) {
+        let began = *self.began.get_or_insert(sent);
+        self.answers += 1;
         if sent < self.changed_at {
             return;
         }
@@ -74,16 +86,18 @@ impl Concurrency {
         }
         let round = self.latencies.len() + self.throttled;
         if round >= self.limit.max(MIN_ROUND) || self.throttled >= MIN_ROUND {
-            let limit = self.after_round(round, now).clamp(FLOOR.min(self.ceiling), self.ceiling);
+            let rate = self.answers as f64 / now.saturating_sub(began).max(TICK).as_secs_f64();
+            let limit =
+                self.after_round(round, rate, now).clamp(FLOOR.min(self.ceiling), self.ceiling);
             if limit != self.limit {
                 (self.limit, self.changed_at) = (limit, now);
             }
             self.latencies.clear();
-            (self.throttled, self.queued) = (0, false);
+            (self.began, self.answers, self.throttled, self.queued) = (Some(now), 0, 0, false);
         }
     }
 
-    fn after_round(&mut self, round: usize, now: Duration) -> usize {
+    fn after_round(&mut self, round: usize, rate: f64, now: Duration) -> usize {
         let trial = self.before_trial.take();
         if self.throttled > 0 {
             self.rest_until = now + REST;
@@ -91,7 +105,7 @@ impl Concurrency {
             return (self.limit as f64 * (1.0 - 2.0 * refused).max(0.5)) as usize;
         }
         let middle = self.latencies.len() / 2;
-        let latency = (*self.latencies.select_nth_unstable(middle).1).max(Duration::from_micros(1));
+        let latency = (*self.latencies.select_nth_unstable(middle).1).max(TICK);
         let here = Point { limit: self.limit, latency };
         if let Some(before) = trial.filter(|before| latency > before.latency.mul_f64(SATURATED)) {
             self.rest_until = now + REST;
@@ -100,8 +114,11 @@ impl Concurrency {
         let healthy = self.healthy.get_or_insert(here);
         let slowdown = latency.div_duration_f64(healthy.latency);
         let most = if slowdown >= SLOW {
-            (healthy.limit as f64 * slowdown) as usize
+            // The healthy limit may have had room to spare, and reads that fell behind would fill it.
+            let same_rate = (self.busiest * latency.as_secs_f64()) as usize;
+            same_rate.clamp(healthy.limit, (healthy.limit as f64 * slowdown) as usize)
         } else {
+            self.busiest = self.busiest.max(rate);
             // Rising slowly, so that a round that is half brownout does not pass for health.
             *healthy = Point { latency: latency.min(healthy.latency.mul_f64(1.05)), ..here };
             self.limit * 2
