@@ -1,0 +1,210 @@
+//! Exactly once: over all ranks, across resumes and changes of world size, within a bounded window.
+
+use std::collections::BTreeMap;
+
+use proptest::{collection::vec, prelude::*};
+
+use super::{
+    check,
+    rank::{
+        Epoch, Fate, LARGEST, Served, Weather, advance, any_fate, any_window, arriving, positions,
+        size_of, timely, weather,
+    },
+};
+use crate::policy::{
+    plan::{Order, Plan, Rest, Share, Tail},
+    progress::Progress,
+    schedule::{OnLate, Window},
+    shuffle::Permutation,
+};
+
+/// Stretches that end at any point or at a hang, and a last one in which everything arrives.
+type Stretches = (Vec<(Weather, usize)>, Weather);
+
+fn stretches() -> impl Strategy<Value = Stretches> {
+    (vec((weather(any_fate()), 0..60_usize), 0..4), weather(arriving()))
+}
+
+/// Calls `look` at each turn with the progress before it, and returns all turns.
+fn resumed(
+    epoch: Epoch,
+    (early, last): &Stretches,
+    mut look: impl FnMut(&Progress, &Served),
+) -> Vec<Served> {
+    let (mut progress, mut all) = (Progress::default(), Vec::new());
+    let early = early.iter().map(|(weather, most)| (weather, *most));
+    for (weather, most) in early.chain([(last, usize::MAX)]) {
+        for served in epoch.serve(&progress.clone(), weather, most) {
+            look(&progress, &served);
+            progress.advance(served.turn);
+            all.push(served);
+            assert!(progress.fits(epoch.len) && progress.served() == all.len() as u64);
+        }
+    }
+    all
+}
+
+fn any_tail() -> impl Strategy<Value = Tail> {
+    prop_oneof![Just(Tail::Pad), Just(Tail::Keep), (1..6_u64).prop_map(Tail::Drop)]
+}
+
+fn plans(items: u64, world_size: u64, tail: Tail, rest: &Rest) -> Vec<Plan> {
+    let order = Order::Shuffled(Permutation::of_epoch(items, 7, 0));
+    let shares = (0..world_size).map(|rank| Share { rank, world_size, tail });
+    shares.map(|share| Plan { order: order.clone(), items, share, rest: rest.clone() }).collect()
+}
+
+fn tally(items: impl IntoIterator<Item = u64>) -> BTreeMap<u64, u64> {
+    let mut times = BTreeMap::new();
+    items.into_iter().for_each(|item| *times.entry(item).or_insert(0) += 1);
+    times
+}
+
+#[test]
+fn the_ranks_together_serve_each_sample_once_plus_the_padding() {
+    let ranks = vec(weather(arriving()), 1..10);
+    check(250, (1..150_u64, any_tail(), any_window(), ranks), |(items, tail, window, ranks)| {
+        let world_size = ranks.len() as u64;
+        let by_rank: Vec<Vec<u64>> = (plans(items, world_size, tail, &Rest::default()).iter())
+            .zip(&ranks)
+            .map(|(plan, weather)| {
+                let served = Epoch { len: plan.len(), window, allowance: 0 }.serve_all(weather);
+                positions(&served).into_iter().map(|position| plan.item(position)).collect()
+            })
+            .collect();
+        let (times, first) = (tally(by_rank.concat()), by_rank[0].len() as u64);
+        let (distinct, total) = (times.len() as u64, times.values().sum::<u64>());
+        let equal = by_rank.iter().all(|rank| rank.len() as u64 == first);
+        assert!(times.keys().all(|&item| item < items));
+        match tail {
+            Tail::Keep => {
+                assert_eq!((distinct, total), (items, items));
+                assert!(by_rank.iter().all(|rank| first - rank.len() as u64 <= 1));
+            }
+            Tail::Pad => {
+                assert!(equal && distinct == items && total < items + world_size);
+                assert!(times.values().all(|&times| times <= total.div_ceil(items)));
+            }
+            Tail::Drop(batch) => {
+                assert!(equal && first % batch == 0);
+                assert!(distinct == total && items - total < world_size * batch);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_stops_and_resumes_anywhere_settles_each_position_once() {
+    check(
+        300,
+        (0..120_u64, any_window(), 0..6_u64, stretches()),
+        |(len, window, allowance, run)| {
+            let served = resumed(Epoch { len, window, allowance }, &run, |_, _| {});
+            let mut settled = positions(&served);
+            settled.sort_unstable();
+            assert!(settled.into_iter().eq(0..len));
+        },
+    );
+}
+
+#[test]
+fn no_sample_is_served_more_than_a_window_early() {
+    check(
+        300,
+        (0..120_u64, any_window(), 0..6_u64, stretches()),
+        |(len, window, allowance, run)| {
+            resumed(Epoch { len, window, allowance }, &run, |before, served| {
+                assert!(served.turn.position <= before.served() + window.samples);
+            });
+        },
+    );
+}
+
+#[test]
+fn only_a_late_sample_is_overtaken() {
+    check(
+        300,
+        (0..120_u64, any_window(), 0..6_u64, stretches()),
+        |(len, window, allowance, run)| {
+            resumed(Epoch { len, window, allowance }, &run, |before, served| {
+                assert!((before.cursor..served.turn.position).all(|p| served.late.contains(&p)));
+            });
+        },
+    );
+}
+
+#[test]
+fn the_window_and_the_late_list_are_bounded_in_samples_and_in_bytes() {
+    check(
+        300,
+        (0..120_u64, any_window(), 0..6_u64, stretches()),
+        |(len, window, allowance, run)| {
+            let fits = |positions: &[u64], windows: u64| {
+                let bytes: u64 = positions.iter().map(|&position| size_of(position)).sum();
+                positions.len() as u64 <= windows * window.samples
+                    && bytes <= window.bytes.max(LARGEST).saturating_mul(windows)
+            };
+            resumed(Epoch { len, window, allowance }, &run, |before, served| {
+                let is_timely = |p: &u64| !served.late.contains(p) && !before.late.contains(p);
+                let timely: Vec<u64> = served.held.iter().copied().filter(is_timely).collect();
+                let owed: Vec<u64> = before.late.iter().copied().collect();
+                assert!(fits(&timely, 1) && fits(&owed, 1) && fits(&served.held, 2));
+            });
+        },
+    );
+}
+
+#[test]
+fn a_hung_read_holds_back_no_other_sample() {
+    let inputs = (1..120_u64, any::<prop::sample::Index>(), any_window(), weather(timely()));
+    check(200, inputs, |(len, hung, window, mut weather)| {
+        let hung = hung.index(len as usize);
+        weather.fates = weather.fates.into_iter().cycle().take(len as usize).collect();
+        (weather.fates[hung], weather.on_late, weather.hands_on) =
+            (Fate::Hang, OnLate::Swap, false);
+        let served = Epoch { len, window, allowance: 0 }.serve_all(&weather);
+        assert!(positions(&served).into_iter().eq((0..len).filter(|&p| p != hung as u64)));
+    });
+}
+
+#[test]
+fn a_late_sample_is_served_once_it_arrives() {
+    let mut fates = vec![Fate::Hit; 20];
+    fates[2] = Fate::Read { queued: 0, takes: 155 };
+    let on_late = OnLate::Swap;
+    let weather = Weather { fates, on_late, batch: 1, step: 10, top_up: 1, hands_on: false };
+    let window = Window { samples: 4, bytes: u64::MAX };
+    let served = Epoch { len: 12, window, allowance: 0 }.serve_all(&weather);
+    // It is overtaken at 100 ms, and six steps have begun by 155 ms.
+    assert_eq!(positions(&served), [0, 1, 3, 4, 5, 6, 7, 8, 2, 9, 10, 11]);
+}
+
+#[test]
+fn changing_the_world_size_again_and_again_loses_and_repeats_nothing() {
+    let job = vec((weather(any_fate()), 0..14_usize), 1..6);
+    let inputs = (1..200_u64, any_tail(), any_window(), vec(job, 1..5), 1..8_u64);
+    check(250, inputs, |(items, tail, window, jobs, last_world_size)| {
+        let (mut rest, mut served_items, mut padding) = (Rest::default(), Vec::new(), 0);
+        for ranks in jobs {
+            let plans = plans(items, ranks.len() as u64, tail, &rest);
+            let progress: Vec<Progress> = (plans.iter().zip(&ranks))
+                .map(|(plan, (weather, most))| {
+                    let (epoch, mut progress) =
+                        (Epoch { len: plan.len(), window, allowance: 0 }, Progress::default());
+                    let served = epoch.serve(&progress, weather, *most);
+                    served_items.extend(positions(&served).into_iter().map(|p| plan.item(p)));
+                    advance(&mut progress, &served);
+                    progress
+                })
+                .collect();
+            padding += if tail == Tail::Pad { ranks.len() as u64 - 1 } else { 0 };
+            rest = rest.after(items, &progress.iter().collect::<Vec<_>>());
+            assert!(rest.fits(items));
+        }
+        for plan in plans(items, last_world_size, Tail::Keep, &rest) {
+            served_items.extend((0..plan.len()).map(|position| plan.item(position)));
+        }
+        assert!(served_items.len() as u64 <= items + padding);
+        assert!(tally(served_items).into_keys().eq(0..items));
+    });
+}

@@ -1,0 +1,138 @@
+//! Bounded substitution: within the allowance, only for lateness, and only to end a wait.
+
+use proptest::{collection::vec, prelude::*};
+
+use super::{
+    check,
+    rank::{Epoch, Fate, Served, Weather, any_fate, any_window, late, timely, weather},
+};
+use crate::policy::{
+    allowance::Allowance,
+    progress::Progress,
+    schedule::{OnLate, Window},
+};
+
+/// Shares are drawn in these parts, so that the bound can be worked out exactly.
+const PARTS: u64 = 10_000;
+
+fn share(parts: u64) -> f64 {
+    parts as f64 / PARTS as f64
+}
+
+fn replacing(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Weather> {
+    weather(fate).prop_map(|weather| Weather { on_late: OnLate::Replace, ..weather })
+}
+
+fn replaced(served: &[Served]) -> Vec<u64> {
+    let turns = served.iter().map(|served| served.turn);
+    turns.filter(|turn| turn.stand_in.is_some()).map(|turn| turn.position).collect()
+}
+
+#[test]
+fn the_allowance_is_the_floor_of_the_share_with_no_rounding_error() {
+    let planned =
+        prop_oneof![0..1000_u64, (0..1_000_000_u64).prop_map(|n| n * 100), 0..1_u64 << 48];
+    check(2000, (0..=PARTS, planned, 0..50_u64), |(parts, planned, replaced)| {
+        let left = Allowance { planned, replaced }.left(share(parts), 0);
+        assert_eq!(left, (planned * parts / PARTS).saturating_sub(replaced));
+    });
+}
+
+#[test]
+fn replacements_stay_within_the_share_at_every_moment_across_epochs_and_resumes() {
+    let epochs = vec(vec((replacing(any_fate()), 0..90_usize), 1..4), 1..5);
+    let inputs = (1..60_u64, any_window(), 0..2500_u64, any::<bool>(), epochs);
+    let reached = std::cell::Cell::new(0);
+    check(250, inputs, |(len, window, parts, is_declared, epochs)| {
+        let declared = if is_declared { len * epochs.len() as u64 } else { 0 };
+        let mut allowance = Allowance::default();
+        for (begun, stretches) in (1..).zip(epochs) {
+            let bound = (begun * len).max(declared) * parts / PARTS;
+            let mut progress = Progress::default();
+            allowance.planned += len;
+            for (weather, most) in stretches {
+                let epoch =
+                    Epoch { len, window, allowance: allowance.left(share(parts), declared) };
+                for served in epoch.serve(&progress.clone(), &weather, most) {
+                    progress.advance(served.turn);
+                    allowance.replaced += u64::from(served.turn.stand_in.is_some());
+                    assert!(allowance.replaced <= bound);
+                }
+            }
+            reached.set(reached.get() + u32::from(bound > 0 && allowance.replaced == bound));
+        }
+    });
+    assert!(reached.get() >= 5, "only {} runs came up to the bound", reached.get());
+}
+
+#[test]
+fn another_world_size_keeps_the_count_and_gains_no_allowance() {
+    let inputs = (0..100_000_u64, 0..500_u64, 0..=100_u64, 1..70_u64);
+    check(1000, inputs, |(planned, parts, percent_spent, world_size)| {
+        let bound = planned * parts / PARTS;
+        let job = Allowance { planned, replaced: bound * percent_spent / 100 };
+        let ranks: Vec<_> = (0..world_size).map(|rank| job.part(rank, world_size)).collect();
+        assert_eq!(ranks.iter().map(|rank| rank.planned).sum::<u64>(), job.planned);
+        assert_eq!(ranks.iter().map(|rank| rank.replaced).sum::<u64>(), job.replaced);
+        let left: u64 = ranks.iter().map(|rank| rank.left(share(parts), 0)).sum();
+        assert!(job.replaced + left <= bound);
+    });
+}
+
+#[test]
+fn only_late_samples_are_replaced_and_only_when_that_ends_the_wait() {
+    let inputs = (1..100_u64, any_window(), 0..20_u64, weather(any_fate()));
+    let seen = std::cell::Cell::new(0);
+    check(500, inputs, |(len, window, allowance, weather)| {
+        let served = Epoch { len, window, allowance }.serve_all(&weather);
+        let Some(first) = served.iter().position(|served| served.turn.stand_in.is_some()) else {
+            return;
+        };
+        seen.set(seen.get() + 1);
+        assert_eq!(weather.on_late, OnLate::Replace);
+        // All that was left was late and within the allowance, and nothing was waited for again.
+        let Served { held, late, .. } = &served[first];
+        assert!(held.iter().eq(late) && held.len() as u64 == len - first as u64);
+        assert!(held.len() as u64 <= allowance && served.len() as u64 == len);
+        assert!(served[first..].iter().all(|s| s.arrived != s.turn.stand_in.is_some()));
+    });
+    assert!(seen.get() >= 50, "only {} runs replaced anything", seen.get());
+}
+
+#[test]
+fn a_few_samples_that_never_come_are_replaced_and_no_others() {
+    let hung = prop::collection::btree_set(0..100_u64, 1..8);
+    check(200, (hung, 8..40_u64, replacing(timely())), |(hung, samples, mut weather)| {
+        weather.fates = weather.fates.into_iter().cycle().take(100).collect();
+        hung.iter().for_each(|&position| weather.fates[position as usize] = Fate::Hang);
+        weather.hands_on = false;
+        let (window, needed) = (Window { samples, bytes: u64::MAX }, hung.len() as u64);
+        let with = |allowance| replaced(&Epoch { len: 100, window, allowance }.serve_all(&weather));
+        assert!(with(needed).iter().eq(&hung));
+        assert_eq!(with(needed - 1), [0; 0]);
+    });
+}
+
+#[test]
+fn nothing_is_replaced_when_the_store_is_slow_for_everyone() {
+    // Hits say nothing about the store, so they may lie anywhere among the slow reads.
+    let slow = vec((prop_oneof![9 => late(), 1 => Just(Fate::Hang)], 0..3_usize), 16..80);
+    check(300, (slow, any_window(), replacing(late())), |(slow, window, mut weather)| {
+        let with_hits = |(fate, hits)| std::iter::repeat_n(Fate::Hit, hits).chain([fate]);
+        weather.fates = slow.into_iter().flat_map(with_hits).collect();
+        let len = weather.fates.len() as u64;
+        assert_eq!(replaced(&Epoch { len, window, allowance: len }.serve_all(&weather)), [0; 0]);
+    });
+}
+
+#[test]
+fn nothing_is_replaced_when_the_store_turns_slow_for_everyone_late_in_an_epoch() {
+    let inputs =
+        (vec(timely(), 0..150), 40..80_usize, 101..5000_u64, any_window(), replacing(late()));
+    check(200, inputs, |(healthy, slow, takes, window, mut weather)| {
+        // They start after the healthy reads, as the gate lets reads through in order.
+        weather.fates = [healthy, vec![Fate::Read { queued: 300, takes }; slow]].concat();
+        let len = weather.fates.len() as u64;
+        assert_eq!(replaced(&Epoch { len, window, allowance: len }.serve_all(&weather)), [0; 0]);
+    });
+}
