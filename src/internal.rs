@@ -67,3 +67,8 @@ pub fn fuzz_record(bytes: &[u8]) {
     record[at] ^= 1 << (identity.version % 8);
     assert_eq!(segment::check_record(&record), None);
 }
+
+/// Reads the bytes as a shard of each format, and checks that indexing and decoding agree.
+pub fn fuzz_shard(bytes: &[u8]) {
+    format::shard::fuzz::shard(bytes);
+}

@@ -6,8 +6,12 @@ pub(crate) mod ledger;
 pub(crate) mod manifest;
 pub(crate) mod manifest_builder;
 pub(crate) mod segment;
+pub(crate) mod shard;
 pub(crate) mod state;
 pub(crate) mod table;
+pub(crate) mod value;
+pub(crate) mod value_codec;
+mod value_json;
 
 use crc_fast::{CrcAlgorithm, Digest};
 

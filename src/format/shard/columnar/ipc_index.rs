@@ -1,0 +1,194 @@
+//! Finding the record batches of an Arrow file or stream.
+
+use std::ops::Range;
+
+use arrow_ipc::{Message, MessageHeader};
+use bytes::Bytes;
+
+use super::{
+    GAP, guarded,
+    ipc::{Detail, Dictionary},
+    ipc_message::{self, Columns, Dictionaries},
+    rows, unsigned,
+};
+use crate::{
+    Error, Result,
+    format::{
+        codec,
+        shard::{
+            Block, Layout, Reading, ShardBytes, ShardIndex,
+            compression::Compression,
+            damaged,
+            input::{self, Input},
+            limits,
+        },
+    },
+};
+
+const MAGIC: &[u8] = b"ARROW1";
+/// A stream's headers can only be found one after another. In the time of one request about this
+/// much streams in, so smaller batches are read through, which also fills the cache.
+const WORTH_A_HOP: u64 = 4 << 20;
+/// How many of a file's headers to fetch at once, which bounds the memory for them.
+const HEADERS_AT_ONCE: usize = 4096;
+/// A compressed batch does not say how large it is without its body.
+const USUAL_RATIO: u64 = 3;
+
+pub(super) fn index(
+    reading: &Reading,
+    shard: &dyn ShardBytes,
+    keep: &mut dyn FnMut(u64, Bytes),
+) -> Result<ShardIndex> {
+    let mut input = Input::hop(shard);
+    let head = input.peek(8)?;
+    let (blocks, detail) = if head.starts_with(MAGIC) {
+        file(reading, shard)?
+    } else if Compression::of(head)?.is_some()
+        || head.starts_with(b"PAR1")
+        || head.starts_with(b"FEA1")
+    {
+        return Err(Compression::or_not_a("an Arrow IPC file", head));
+    } else {
+        stream(reading, input, keep)?
+    };
+    let detail = codec::encode(&detail);
+    if detail.len() > codec::LIMIT / 8 {
+        return Err(Error::invalid(
+            "replaces its dictionaries too often; write it as an Arrow file",
+        ));
+    }
+    Ok(ShardIndex::new(Layout::Blocks(blocks), detail))
+}
+
+/// The block for a record batch whose length and FlatBuffer lie at `head`, unless it has no rows.
+fn block(columns: &Columns, message: &Message, head: Range<u64>) -> Result<Option<Block>> {
+    let (at, head_len) = (head.start, head.end - head.start);
+    let batch = ipc_message::batch_of(message, at)?;
+    let rows = unsigned(batch.length(), at)?;
+    limits::BLOCK_ROWS.check(rows, at)?;
+    // The first column's own length is the only check on the batch's that a header offers.
+    if batch
+        .nodes()
+        .and_then(|nodes| nodes.iter().next())
+        .is_some_and(|node| node.length() != batch.length())
+    {
+        return Err(damaged(at, "a batch and its first column differ in length"));
+    }
+    let body = unsigned(message.bodyLength(), at)?;
+    limits::BLOCK.check(body, at)?;
+    let buffers = columns.buffers(message, at)?;
+    let chosen = buffers.iter().map(|buffer| buffer.end - buffer.start).sum::<u64>().min(body);
+    let ratio = if batch.compression().is_some() { USUAL_RATIO } else { 1 };
+    Ok((rows > 0).then(|| Block {
+        rows,
+        stored_bytes: head_len + if columns.are_all() { body } else { chosen },
+        decoded_bytes: chosen * ratio + rows * columns.row_overhead(),
+        locator: [at, head_len],
+    }))
+}
+
+fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail)> {
+    let (place, bytes) = super::footer(shard, MAGIC)?;
+    let at = place.start;
+    let footer = guarded(at, || arrow_ipc::root_as_footer(&bytes))?;
+    let columns = Columns::new(footer.schema(), reading, at)?;
+    // A message's length and FlatBuffer, and where its body ends.
+    let locate = |entry: &arrow_ipc::Block| {
+        let (start, len) = (unsigned(entry.offset(), at)?, unsigned(entry.metaDataLength(), at)?);
+        limits::FOOTER.check(len, at)?;
+        match (start + len).checked_add(unsigned(entry.bodyLength(), at)?) {
+            Some(end) if end <= at => Ok((start..start + len, end)),
+            _ => Err(damaged(at, "its footer points outside its data")),
+        }
+    };
+    let dictionaries = footer.dictionaries().into_iter().flatten().map(|entry| {
+        locate(entry).map(|(head, end)| Dictionary { message: head.start..end, role: None })
+    });
+    let dictionaries: Vec<_> = dictionaries.collect::<Result<_>>()?;
+    let batches =
+        footer.recordBatches().ok_or_else(|| damaged(at, "its footer lists no batches"))?;
+    let batches: Vec<_> = batches.iter().map(locate).collect::<Result<_>>()?;
+
+    // A file is a stream with a footer, so at most the end mark follows the last message listed.
+    let ends =
+        batches.iter().map(|(_, end)| *end).chain(dictionaries.iter().map(|it| it.message.end));
+    let mut blocks = Vec::new();
+    match ends.max() {
+        Some(end) if at - end > 64 => {
+            return Err(damaged(end, "its footer leaves out what is there"));
+        }
+        Some(_) => {}
+        None if at > 2 * bytes.len() as u64 + 128 => {
+            return Err(damaged(at, "its footer lists no batches"));
+        }
+        None => {}
+    }
+    for some in batches.chunks(HEADERS_AT_ONCE) {
+        let heads: Vec<_> = some.iter().map(|(head, _)| head.clone()).collect();
+        for ((head, end), bytes) in some.iter().zip(input::gather(shard, &heads, GAP)?) {
+            let (metadata, _) = ipc_message::split(bytes, head.start)?;
+            let message = ipc_message::parse(&metadata, head.start)?;
+            if unsigned(message.bodyLength(), head.start)? != end - head.end {
+                return Err(damaged(head.start, "a batch is not the size that the footer says"));
+            }
+            blocks.extend(block(&columns, &message, head.clone())?);
+        }
+    }
+    Ok((blocks, Detail { is_file: true, schema: place, dictionaries }))
+}
+
+fn stream(
+    reading: &Reading,
+    mut input: Input,
+    keep: &mut dyn FnMut(u64, Bytes),
+) -> Result<(Vec<Block>, Detail)> {
+    let first = ipc_message::metadata(&mut input)?;
+    let first = first.ok_or_else(|| damaged(0, "there is no Arrow schema"))?;
+    let columns = Columns::new(ipc_message::parse(&first, 0)?.header_as_schema(), reading, 0)?;
+    let mut detail = Detail { is_file: false, schema: 0..input.at(), dictionaries: Vec::new() };
+    let (mut blocks, mut dictionaries) = (Vec::new(), Dictionaries::new());
+    let (mut row, mut reading_through) = (0, false);
+    loop {
+        let at = input.at();
+        // The end mark is optional in the specification, but every writer adds it, and without it
+        // a stream that was cut between two batches would pass for whole.
+        let Some(metadata) = ipc_message::metadata(&mut input)? else { break };
+        let message = ipc_message::parse(&metadata, at)?;
+        let body = unsigned(message.bodyLength(), at)?;
+        limits::BLOCK.check(body, at)?;
+        if let Some(dictionary) = message.header_as_dictionary_batch() {
+            columns.read_dictionary(&message, input.take(body)?, &mut dictionaries, at)?;
+            let role = Some((dictionary.id(), !dictionary.isDelta()));
+            detail.dictionaries.push(Dictionary { message: at..input.at(), role });
+            continue;
+        }
+        if message.header_type() != MessageHeader::RecordBatch {
+            return Err(damaged(at, "a message is neither a record batch nor a dictionary"));
+        }
+        let Some(block) = block(&columns, &message, at..input.at())? else {
+            input.skip(body)?;
+            continue;
+        };
+        if body < WORTH_A_HOP {
+            input.read_through();
+            reading_through = true;
+        }
+        if reading_through {
+            limits::LISTED.check(row + block.rows, at)?;
+            let batch = columns.read_batch(&message, input.take(body)?, &dictionaries, at)?;
+            rows::each(&batch, &columns.order, at, &mut |payload| {
+                keep(row, payload);
+                row += 1;
+                true
+            })?;
+        } else {
+            input.skip(body)?;
+            row += block.rows;
+        }
+        blocks.push(block);
+    }
+    if !input.is_done()? {
+        return Err(damaged(input.at(), "data follows the stream's end mark"));
+    }
+    Ok((blocks, detail))
+}

@@ -1,0 +1,235 @@
+//! Parquet: the footer lists the row groups, and each column of a group is one range.
+
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::{Buf, Bytes};
+use parquet::{
+    arrow::{
+        ProjectionMask,
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+    },
+    errors::ParquetError,
+    file::{
+        metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
+        reader::{ChunkReader, Length},
+    },
+};
+
+use super::{GAP, guarded, rows, thrift, unsigned};
+use crate::{
+    Error, Result,
+    format::{
+        codec,
+        shard::{
+            Block, Layout, Reading, ShardBytes, ShardIndex, compression::Compression, damaged,
+            input, limits, stale_index,
+        },
+    },
+};
+
+const MAGIC: &[u8] = b"PAR1";
+/// About how much of a row group is held decoded at a time.
+const BATCH_BYTES: u64 = 8 << 20;
+
+/// A parsed footer, and which columns to read.
+struct Footer {
+    at: u64,
+    metadata: ArrowReaderMetadata,
+    mask: ProjectionMask,
+    /// Positions in a decoded batch, in the order to give them.
+    order: Vec<usize>,
+    row_overhead: u64,
+}
+
+impl Footer {
+    fn parse(bytes: &[u8], reading: &Reading, at: u64) -> Result<Self> {
+        if !thrift::is_sound_footer(bytes) {
+            return Err(damaged(at, "its footer is malformed, or its schema nested too deep"));
+        }
+        let metadata = guarded(at, || {
+            let metadata = ParquetMetaDataReader::decode_metadata(bytes)?;
+            ArrowReaderMetadata::try_new(Arc::new(metadata), ArrowReaderOptions::new())
+        })?;
+        let (stored, order) = super::project(metadata.schema(), reading)?;
+        let row_overhead = super::row_overhead(metadata.schema(), &stored);
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), stored);
+        Ok(Self { at, metadata, mask, order, row_overhead })
+    }
+
+    /// The chosen columns of a row group, with where each lies.
+    fn chunks(&self, group: usize) -> Result<Vec<(Range<u64>, &ColumnChunkMetaData)>> {
+        let group = self.metadata.metadata().row_groups().get(group).ok_or_else(stale_index)?;
+        let chosen =
+            group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
+        let locate = |(_, chunk): (_, _)| {
+            let chunk: &ColumnChunkMetaData = chunk;
+            if let Some(path) = chunk.file_path().filter(|path| !path.is_empty()) {
+                return Err(Error::invalid(format_args!(
+                    "keeps its rows in {path}; read that instead"
+                )));
+            }
+            let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset());
+            let start = unsigned(start, self.at)?;
+            match start + unsigned(chunk.compressed_size(), self.at)? {
+                end if end <= self.at => Ok((start..end, chunk)),
+                _ => Err(damaged(self.at, "its footer points outside its data")),
+            }
+        };
+        chosen.map(locate).collect()
+    }
+
+    fn block(&self, group: usize, rows: u64) -> Result<Block> {
+        limits::BLOCK_ROWS.check(rows, self.at)?;
+        let chunks = self.chunks(group)?;
+        let at = chunks.first().map_or(self.at, |(range, _)| range.start);
+        let (mut stored_bytes, mut decoded_bytes) = (0u64, 0u64);
+        for (range, chunk) in chunks {
+            // Dictionary encoding hides the size of repeated text, which newer writers record.
+            let text = chunk.unencoded_byte_array_data_bytes().unwrap_or_default();
+            let bytes =
+                chunk.uncompressed_size().max(text).max(chunk.num_values().saturating_mul(3));
+            stored_bytes = stored_bytes.saturating_add(range.end - range.start);
+            decoded_bytes = decoded_bytes.saturating_add(unsigned(bytes, self.at)?);
+        }
+        limits::BLOCK.check(stored_bytes, at)?;
+        let decoded_bytes = decoded_bytes.saturating_add(rows * self.row_overhead);
+        Ok(Block { rows, stored_bytes, decoded_bytes, locator: [at, group as u64] })
+    }
+}
+
+pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
+    let (place, bytes) = match super::footer(shard, MAGIC) {
+        // The start is only worth a request when it can explain a missing footer.
+        Err(error) if error.kind() == crate::ErrorKind::Corrupt => {
+            let head = input::read(shard, 0..shard.len().min(16))?;
+            return Err(match &head[..] {
+                [b'P', b'A', b'R', b'E', ..] => Error::invalid("is encrypted; decrypt it first"),
+                head if head.starts_with(MAGIC) || MAGIC.starts_with(head) => error,
+                head => Compression::or_not_a("a Parquet file", head),
+            });
+        }
+        footer => footer?,
+    };
+    let footer = Footer::parse(&bytes, reading, place.start)?;
+    let metadata = footer.metadata.metadata();
+    let mut blocks = Vec::new();
+    for (group, about) in metadata.row_groups().iter().enumerate() {
+        match unsigned(about.num_rows(), place.start)? {
+            0 => {}
+            rows => blocks.push(footer.block(group, rows)?),
+        }
+    }
+    let layout = Layout::Blocks(blocks);
+    if layout.rows() != unsigned(metadata.file_metadata().num_rows(), place.start)? {
+        return Err(damaged(place.start, "its row groups do not add up to its number of rows"));
+    }
+    Ok(ShardIndex::new(layout, codec::encode(&place)))
+}
+
+pub(crate) struct RowGroups {
+    /// Where the footer lies.
+    place: Range<u64>,
+    footer: OnceLock<Footer>,
+}
+
+impl RowGroups {
+    pub(super) fn new(place: Range<u64>) -> Self {
+        Self { place, footer: OnceLock::new() }
+    }
+
+    fn footer(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Footer> {
+        if let Some(footer) = self.footer.get() {
+            return Ok(footer);
+        }
+        let Range { start, end } = self.place;
+        limits::FOOTER.check(end.saturating_sub(start), start)?;
+        let footer = Footer::parse(&input::read(shard, start..end)?, reading, start)?;
+        Ok(self.footer.get_or_init(|| footer))
+    }
+
+    pub(super) fn decode(
+        &self,
+        reading: &Reading,
+        block: &Block,
+        shard: &dyn ShardBytes,
+        next: &mut dyn FnMut(Bytes) -> bool,
+    ) -> Result<()> {
+        let footer = self.footer(reading, shard)?;
+        let (at, group) = (block.locator[0], block.locator[1] as usize);
+        let block = footer.block(group, block.rows)?;
+        let chunks = footer.chunks(group)?;
+        let ranges: Vec<_> = chunks.iter().map(|(range, _)| range.clone()).collect();
+        let mut pieces = Vec::new();
+        let mut total = 0u64;
+        for ((range, chunk), bytes) in chunks.iter().zip(input::gather(shard, &ranges, GAP)?) {
+            let claimed = thrift::claimed_bytes(&bytes);
+            let claimed =
+                claimed.ok_or_else(|| damaged(range.start, "a page's header is malformed"))?;
+            // Some writers leave the dictionary out of a chunk's size, so this cannot be exact.
+            let listed = chunk.uncompressed_size().unsigned_abs();
+            if claimed > listed.saturating_add(64 << 20) {
+                return Err(damaged(range.start, "its pages are larger than its footer says"));
+            }
+            total = total.saturating_add(claimed);
+            pieces.push((range.start, bytes));
+        }
+        limits::expansion(block.stored_bytes).check(total, at)?;
+        limits::BLOCK.check(total, at)?;
+        pieces.sort_by_key(|(start, bytes)| (*start, bytes.len()));
+
+        let batch_rows = BATCH_BYTES / (block.decoded_bytes / block.rows.max(1)).max(1);
+        let fetched = Fetched { pieces, len: shard.len() };
+        let mut batches = guarded(at, || {
+            ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, footer.metadata.clone())
+                .with_row_groups(vec![group])
+                .with_projection(footer.mask.clone())
+                .with_batch_size(batch_rows.clamp(1, 1024) as usize)
+                .build()
+        })?;
+        while let Some(batch) = guarded(at, || batches.next().transpose())? {
+            if batch.num_rows() == 0 || !rows::each(&batch, &footer.order, at, next)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The column chunks in hand, by rising offset, standing in for the file.
+struct Fetched {
+    pieces: Vec<(u64, Bytes)>,
+    len: u64,
+}
+
+impl Fetched {
+    /// From `start` to the end of its chunk, if that is at least `len` bytes.
+    fn rest(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
+        let earlier = &self.pieces[..self.pieces.partition_point(|(from, _)| *from <= start)];
+        let rest = earlier.last().and_then(|(from, bytes)| {
+            bytes.get((start - from) as usize..).map(|rest| bytes.slice_ref(rest))
+        });
+        rest.filter(|rest| rest.len() >= len)
+            .ok_or_else(|| ParquetError::EOF(format!("a page at byte {start} overruns its column")))
+    }
+}
+
+impl Length for Fetched {
+    fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+impl ChunkReader for Fetched {
+    type T = bytes::buf::Reader<Bytes>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        self.rest(start, 0).map(Buf::reader)
+    }
+
+    fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
+        Ok(self.rest(start, len)?.slice(..len))
+    }
+}

@@ -1,0 +1,249 @@
+//! A record batch's rows as payloads.
+
+use arrow_array::{
+    Array, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array, types::*,
+};
+use arrow_buffer::ArrowNativeType;
+use arrow_schema::{DataType, Field, IntervalUnit, TimeUnit as Unit};
+use bytes::Bytes;
+
+use super::guarded;
+use crate::{
+    Result,
+    format::{
+        shard::limits,
+        value::{TimeUnit, Value},
+        value_codec::{MAX_DEPTH, MAX_VALUES, Payload},
+    },
+};
+
+/// Hands `next` these columns of each row, and says whether it wants more.
+pub(super) fn each(
+    batch: &RecordBatch,
+    columns: &[usize],
+    at: u64,
+    next: &mut dyn FnMut(Bytes) -> bool,
+) -> Result<bool> {
+    for row in 0..batch.num_rows() {
+        if !next(guarded(at, || payload(batch, columns, row))?) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn payload(batch: &RecordBatch, columns: &[usize], row: usize) -> Result<Bytes, String> {
+    let mut size = Size::default();
+    size.add(columns.len(), 0)?;
+    let fields = columns.iter().map(|&column| {
+        let field = batch.schema_ref().field(column);
+        Ok((size.text(field.name())?, size.field(field, batch.column(column), row, 0)?))
+    });
+    let fields: Vec<_> = fields.collect::<Result<_, String>>()?;
+    let mut payload = Payload::with_capacity(size.bytes + 6 * size.values);
+    fields.iter().for_each(|(name, value)| payload.field(name, value));
+    Ok(payload.finish())
+}
+
+/// What a row has grown to. Dictionaries, runs and nulls let a few bytes stand for any amount.
+#[derive(Default)]
+struct Size {
+    values: usize,
+    bytes: usize,
+}
+
+impl Size {
+    fn add(&mut self, values: usize, bytes: usize) -> Result<(), String> {
+        self.values = self.values.saturating_add(values);
+        self.bytes = self.bytes.saturating_add(bytes);
+        let most = limits::SAMPLE.most;
+        if self.values > MAX_VALUES || self.bytes as u64 > most {
+            return Err(format!("a row has more than {MAX_VALUES} values or {most} bytes"));
+        }
+        Ok(())
+    }
+
+    fn text(&mut self, text: &str) -> Result<String, String> {
+        self.add(0, text.len()).map(|()| text.to_owned())
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) -> Result<Value, String> {
+        self.add(0, bytes.len()).map(|()| Value::Bytes(Bytes::copy_from_slice(bytes)))
+    }
+
+    fn field(
+        &mut self,
+        field: &Field,
+        array: &dyn Array,
+        row: usize,
+        depth: usize,
+    ) -> Result<Value, String> {
+        Ok(match self.value(array, row, depth)? {
+            Value::Text(json) if field.extension_type_name() == Some("arrow.json") => {
+                Value::Json(json)
+            }
+            value => value,
+        })
+    }
+
+    fn list(&mut self, items: &dyn Array, depth: usize) -> Result<Value, String> {
+        self.add(items.len(), 0)?;
+        let items = (0..items.len()).map(|row| self.value(items, row, depth + 1));
+        items.collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn value(&mut self, array: &dyn Array, row: usize, depth: usize) -> Result<Value, String> {
+        if depth >= MAX_DEPTH {
+            return Err(format!("a column is nested more than {MAX_DEPTH} deep"));
+        }
+        if array.is_null(row) {
+            return Ok(Value::Null);
+        }
+        let unknown = || Err(format!("a column has the unknown type {}", array.data_type()));
+        Ok(match array.data_type() {
+            DataType::Utf8 => Value::Text(self.text(array.as_string::<i32>().value(row))?),
+            DataType::LargeUtf8 => Value::Text(self.text(array.as_string::<i64>().value(row))?),
+            DataType::Utf8View => Value::Text(self.text(array.as_string_view().value(row))?),
+            DataType::Binary => self.bytes(array.as_binary::<i32>().value(row))?,
+            DataType::LargeBinary => self.bytes(array.as_binary::<i64>().value(row))?,
+            DataType::BinaryView => self.bytes(array.as_binary_view().value(row))?,
+            DataType::FixedSizeBinary(_) => self.bytes(array.as_fixed_size_binary().value(row))?,
+            DataType::List(_) => self.list(&array.as_list::<i32>().value(row), depth)?,
+            DataType::LargeList(_) => self.list(&array.as_list::<i64>().value(row), depth)?,
+            DataType::ListView(_) => self.list(&array.as_list_view::<i32>().value(row), depth)?,
+            DataType::LargeListView(_) => {
+                self.list(&array.as_list_view::<i64>().value(row), depth)?
+            }
+            DataType::FixedSizeList(..) => {
+                self.list(&array.as_fixed_size_list().value(row), depth)?
+            }
+            DataType::Struct(fields) => {
+                self.add(fields.len(), 0)?;
+                let fields =
+                    fields.iter().zip(array.as_struct().columns()).map(|(field, column)| {
+                        Ok((self.text(field.name())?, self.field(field, column, row, depth + 1)?))
+                    });
+                Value::Struct(fields.collect::<Result<_, String>>()?)
+            }
+            DataType::Map(..) => {
+                let pairs = array.as_map().value(row);
+                self.add(pairs.len().saturating_mul(2), 0)?;
+                let pairs = (0..pairs.len()).map(|row| {
+                    let mut side = |side| self.value(pairs.column(side), row, depth + 1);
+                    Ok((side(0)?, side(1)?))
+                });
+                Value::Map(pairs.collect::<Result<_, String>>()?)
+            }
+            DataType::Union(..) => self.value(&array.as_union().value(row), 0, depth + 1)?,
+            DataType::Dictionary(..) => downcast_dictionary_array! {
+                array => self.value(array.values(), array.keys().value(row).as_usize(), depth + 1)?,
+                _ => return unknown(),
+            },
+            DataType::RunEndEncoded(..) => downcast_run_array! {
+                array => self.value(array.values(), array.get_physical_index(row), depth + 1)?,
+                _ => return unknown(),
+            },
+            other => {
+                if let DataType::Timestamp(_, Some(zone)) = other {
+                    self.add(0, zone.len())?;
+                }
+                return scalar(array, row).map_or_else(unknown, Ok);
+            }
+        })
+    }
+}
+
+fn unit_of(unit: &Unit) -> TimeUnit {
+    match unit {
+        Unit::Second => TimeUnit::Second,
+        Unit::Millisecond => TimeUnit::Millisecond,
+        Unit::Microsecond => TimeUnit::Microsecond,
+        Unit::Nanosecond => TimeUnit::Nanosecond,
+    }
+}
+
+/// A value of a type of fixed size.
+fn scalar(array: &dyn Array, row: usize) -> Option<Value> {
+    macro_rules! get {
+        ($type:ty) => {
+            array.as_primitive::<$type>().value(row)
+        };
+    }
+    let time = |count: i64, unit| Value::Time(count.saturating_mul(unit_of(unit).nanoseconds()));
+    Some(match array.data_type() {
+        DataType::Null => Value::Null,
+        DataType::Boolean => Value::Bool(array.as_boolean().value(row)),
+        DataType::Int8 => Value::Int(get!(Int8Type).into()),
+        DataType::Int16 => Value::Int(get!(Int16Type).into()),
+        DataType::Int32 => Value::Int(get!(Int32Type).into()),
+        DataType::Int64 => Value::Int(get!(Int64Type)),
+        DataType::UInt8 => Value::UInt(get!(UInt8Type).into()),
+        DataType::UInt16 => Value::UInt(get!(UInt16Type).into()),
+        DataType::UInt32 => Value::UInt(get!(UInt32Type).into()),
+        DataType::UInt64 => Value::UInt(get!(UInt64Type)),
+        DataType::Float16 => Value::Float(get!(Float16Type).into()),
+        DataType::Float32 => Value::Float(get!(Float32Type).into()),
+        DataType::Float64 => Value::Float(get!(Float64Type)),
+        DataType::Decimal32(_, scale) => decimal(get!(Decimal32Type).to_string(), *scale),
+        DataType::Decimal64(_, scale) => decimal(get!(Decimal64Type).to_string(), *scale),
+        DataType::Decimal128(_, scale) => decimal(get!(Decimal128Type).to_string(), *scale),
+        DataType::Decimal256(_, scale) => decimal(get!(Decimal256Type).to_string(), *scale),
+        DataType::Date32 => Value::Date(get!(Date32Type).into()),
+        DataType::Date64 => Value::Date(get!(Date64Type).div_euclid(86_400_000)),
+        DataType::Time32(unit @ Unit::Second) => time(get!(Time32SecondType).into(), unit),
+        DataType::Time32(unit @ Unit::Millisecond) => {
+            time(get!(Time32MillisecondType).into(), unit)
+        }
+        DataType::Time64(unit @ Unit::Microsecond) => time(get!(Time64MicrosecondType), unit),
+        DataType::Time64(unit @ Unit::Nanosecond) => time(get!(Time64NanosecondType), unit),
+        DataType::Timestamp(unit, zone) => Value::Timestamp {
+            count: match unit {
+                Unit::Second => get!(TimestampSecondType),
+                Unit::Millisecond => get!(TimestampMillisecondType),
+                Unit::Microsecond => get!(TimestampMicrosecondType),
+                Unit::Nanosecond => get!(TimestampNanosecondType),
+            },
+            unit: unit_of(unit),
+            zone: zone.as_deref().filter(|zone| !zone.is_empty()).map(str::to_owned),
+        },
+        DataType::Duration(unit) => Value::Duration {
+            count: match unit {
+                Unit::Second => get!(DurationSecondType),
+                Unit::Millisecond => get!(DurationMillisecondType),
+                Unit::Microsecond => get!(DurationMicrosecondType),
+                Unit::Nanosecond => get!(DurationNanosecondType),
+            },
+            unit: unit_of(unit),
+        },
+        DataType::Interval(IntervalUnit::YearMonth) => interval(get!(IntervalYearMonthType), 0, 0),
+        DataType::Interval(IntervalUnit::DayTime) => {
+            let value = get!(IntervalDayTimeType);
+            interval(0, value.days, i64::from(value.milliseconds) * 1_000_000)
+        }
+        DataType::Interval(IntervalUnit::MonthDayNano) => {
+            let value = get!(IntervalMonthDayNanoType);
+            interval(value.months, value.days, value.nanoseconds)
+        }
+        _ => return None,
+    })
+}
+
+/// The integer `whole` with the point moved `scale` places to the left.
+fn decimal(whole: String, scale: i8) -> Value {
+    let places = usize::from(scale.unsigned_abs());
+    let (sign, digits) = whole.split_at(usize::from(whole.starts_with('-')));
+    Value::Decimal(match scale {
+        0 => whole,
+        ..0 => format!("{whole}E+{places}"),
+        1.. => {
+            let digits = format!("{digits:0>width$}", width = places + 1);
+            let (before, after) = digits.split_at(digits.len() - places);
+            format!("{sign}{before}.{after}")
+        }
+    })
+}
+
+fn interval(months: i32, days: i32, nanoseconds: i64) -> Value {
+    let parts = [("months", months.into()), ("days", days.into()), ("nanoseconds", nanoseconds)];
+    Value::Struct(parts.map(|(name, count)| (name.to_owned(), Value::Int(count))).into())
+}

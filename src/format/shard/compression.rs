@@ -1,0 +1,136 @@
+//! Shards that are compressed whole.
+
+use std::io::{self, Read};
+
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+
+use super::{cut_short, damaged, input::Input, limits};
+use crate::{Error, Result};
+
+/// Large enough that few samples straddle two chunks.
+const CHUNK: u64 = 1 << 20;
+/// The 2 GiB that `zstd --long=31` asks for, as some public text corpora do.
+const ZSTD_WINDOW_LOG: u32 = if usize::BITS > 32 { 31 } else { 30 };
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Compression {
+    Gzip,
+    /// TensorFlow's `ZLIB` option.
+    Zlib,
+    Zstd,
+}
+
+impl Compression {
+    /// What these first bytes announce. One that cannot be read is an error that names it.
+    pub(super) fn of(head: &[u8]) -> Result<Option<Self>> {
+        let other = match head {
+            [0x1f, 0x8b, 8, ..] => return Ok(Some(Self::Gzip)),
+            // The second is a skippable frame, which `pzstd` puts first.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                return Ok(Some(Self::Zstd));
+            }
+            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => "bzip2",
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "xz",
+            [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
+            [b'P', b'K', 3, 4, ..] => "zip",
+            _ => return Ok(None),
+        };
+        Err(Error::invalid(format_args!(
+            "is compressed with {other}, which tailcut does not read; decompress it, or use gzip \
+             or zstd"
+        )))
+    }
+
+    /// For a format that is only read plain, once its first bytes have proved to be wrong.
+    pub(super) fn or_not_a(what: &str, head: &[u8]) -> Error {
+        match Self::of(head) {
+            Ok(None) => damaged(0, format_args!("it does not start as {what} does")),
+            Ok(Some(compression)) => Error::invalid(format_args!(
+                "is compressed with {}, and {what} is only read plain; decompress it",
+                compression.name()
+            )),
+            Err(error) => error,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Zlib => "zlib",
+            Self::Zstd => "zstd",
+        }
+    }
+
+    /// The content of all the members or frames in `stored`.
+    pub(super) fn open(self, mut stored: Input<'_>) -> Result<Input<'_>> {
+        stored.read_through();
+        let limit = limits::expansion(stored.end().unwrap_or_default());
+        let mut stream = Stream::new(self, stored).map_err(|error| damaged(0, error))?;
+        let (mut total, mut failure) = (0, None);
+        Ok(Input::decompressed(Box::new(std::iter::from_fn(move || {
+            let mut chunk = Vec::new();
+            if failure.is_none() {
+                chunk.reserve_exact(CHUNK as usize);
+                let read = stream.reader().take(CHUNK).read_to_end(&mut chunk);
+                let at = stream.stored().at();
+                total += chunk.len() as u64;
+                failure = match read {
+                    Err(error) => Some(self.explain(error, at)),
+                    Ok(0) if stream.stored().end() != Some(at) => {
+                        Some(damaged(at, format_args!("bytes follow its {} data", self.name())))
+                    }
+                    Ok(_) => limit.check(total, at).err(),
+                };
+            }
+            // What came before a failure goes first, so that the start of a file can be looked at.
+            if chunk.is_empty() { failure.clone().map(Err) } else { Some(Ok(chunk.into())) }
+        }))))
+    }
+
+    fn explain(self, error: io::Error, at: u64) -> Error {
+        match error.downcast::<Error>() {
+            Ok(from_the_store) => from_the_store,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                cut_short(format_args!("{at}, within its {} data", self.name()))
+            }
+            Err(error) => damaged(at, format_args!("{} says \"{error}\"", self.name())),
+        }
+    }
+}
+
+enum Stream<'a> {
+    Gzip(MultiGzDecoder<Input<'a>>),
+    Zlib(ZlibDecoder<Input<'a>>),
+    Zstd(zstd::Decoder<'static, Input<'a>>),
+}
+
+impl<'a> Stream<'a> {
+    fn new(compression: Compression, stored: Input<'a>) -> io::Result<Self> {
+        Ok(match compression {
+            Compression::Gzip => Self::Gzip(MultiGzDecoder::new(stored)),
+            Compression::Zlib => Self::Zlib(ZlibDecoder::new(stored)),
+            Compression::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(stored)?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG)?;
+                Self::Zstd(decoder)
+            }
+        })
+    }
+
+    fn reader(&mut self) -> &mut dyn Read {
+        match self {
+            Self::Gzip(decoder) => decoder,
+            Self::Zlib(decoder) => decoder,
+            Self::Zstd(decoder) => decoder,
+        }
+    }
+
+    fn stored(&self) -> &Input<'a> {
+        match self {
+            Self::Gzip(decoder) => decoder.get_ref(),
+            Self::Zlib(decoder) => decoder.get_ref(),
+            Self::Zstd(decoder) => decoder.get_ref(),
+        }
+    }
+}

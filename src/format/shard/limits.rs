@@ -1,0 +1,49 @@
+//! What a shard may ask for. Each limit is far above real use; `docs/formats.md` lists them.
+
+use std::fmt;
+
+use crate::{Error, Result};
+
+pub(super) struct Limit {
+    pub(super) most: u64,
+    /// Reads after "more than N".
+    what: &'static str,
+}
+
+pub(super) const SAMPLE: Limit = Limit { most: 2 << 30, what: "bytes in one sample" };
+/// Lower than a sample's, because a line's length is only known once it is in memory.
+pub(super) const LINE: Limit = Limit { most: 256 << 20, what: "bytes in one line" };
+/// For formats whose samples are listed one by one.
+pub(super) const LISTED: Limit = Limit { most: 1 << 27, what: "samples in one shard" };
+pub(super) const HEADER: Limit = Limit { most: 4 << 20, what: "bytes in one header" };
+pub(super) const NAME: Limit = Limit { most: 16 << 10, what: "bytes in a member's name" };
+pub(super) const MEMBERS: Limit = Limit { most: 1 << 16, what: "members in one sample" };
+/// Writers pad to a record of 10 KiB or so. Far more means a copy that was never filled in.
+pub(super) const PADDING: Limit = Limit { most: 16 << 20, what: "zero bytes at its end" };
+#[cfg(feature = "arrow")]
+pub(super) const FOOTER: Limit = Limit { most: 256 << 20, what: "bytes of metadata" };
+#[cfg(feature = "arrow")]
+pub(super) const BLOCK: Limit =
+    Limit { most: 16 << 30, what: "bytes in one record batch or row group" };
+#[cfg(feature = "arrow")]
+pub(super) const BLOCK_ROWS: Limit =
+    Limit { most: 1 << 31, what: "rows in one record batch or row group" };
+
+/// For compressed data of this size. Anything may grow to 1 GiB; beyond that the ratio is about
+/// twice the best that gzip can do, and real data stays under a hundred.
+pub(super) fn expansion(stored: u64) -> Limit {
+    Limit { most: stored.saturating_mul(2048).max(1 << 30), what: "bytes once decompressed" }
+}
+
+impl Limit {
+    pub(super) fn check(&self, amount: u64, at: impl fmt::Display) -> Result<()> {
+        if amount <= self.most {
+            return Ok(());
+        }
+        Err(Error::corrupt(format_args!(
+            "is damaged or too large at byte {at}: it has more than {} {}; check --format, or \
+             write it again within that limit",
+            self.most, self.what
+        )))
+    }
+}

@@ -1,0 +1,146 @@
+//! Mosaic's MDS: a count, the samples' offsets, the columns as JSON, the samples.
+//!
+//! A sample is the sizes of its columns of varying size, then every column's bytes. Each shard
+//! describes itself, so the `index.json` beside them is not needed.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Format, Layout, Reading, ShardBytes, ShardIndex, cut_short, damaged,
+    input::Input,
+    limits,
+    mds_encoding::Encoding,
+    sequential::{self, Found, Visit},
+    stale_index,
+};
+use crate::{
+    Result,
+    format::{codec, u32_at, value_codec::Payload},
+};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Config {
+    column_names: Vec<String>,
+    column_encodings: Vec<String>,
+    column_sizes: Vec<Option<u32>>,
+}
+
+impl Config {
+    fn is_whole(&self) -> bool {
+        [self.column_encodings.len(), self.column_sizes.len()] == [self.column_names.len(); 2]
+    }
+}
+
+/// How to take a sample apart.
+pub(super) struct Columns {
+    sizes: Vec<Option<u32>>,
+    chosen: Vec<(usize, String, Encoding)>,
+}
+
+impl Columns {
+    pub(super) fn new(config: &Config, reading: &Reading) -> Result<Self> {
+        if !config.is_whole() {
+            return Err(stale_index());
+        }
+        let column = |at: usize| {
+            (at, config.column_names[at].clone(), Encoding::named(&config.column_encodings[at]))
+        };
+        let chosen = reading.choose(&config.column_names)?.into_iter().map(column).collect();
+        Ok(Self { sizes: config.column_sizes.clone(), chosen })
+    }
+
+    fn split(&self, mut sample: Bytes) -> Option<Vec<Bytes>> {
+        let sizes = self.sizes.iter().map(|size| size.or_else(|| sample.try_get_u32_le().ok()));
+        let sizes: Vec<_> = sizes.collect::<Option<_>>()?;
+        let total: u64 = sizes.iter().copied().map(u64::from).sum();
+        (total == sample.len() as u64)
+            .then(|| sizes.iter().map(|&size| sample.split_to(size as usize)).collect())
+    }
+
+    /// An error says what is wrong, in words that follow "row 7".
+    pub(super) fn payload(&self, sample: Bytes) -> Result<Bytes, String> {
+        let parts = self.split(sample).ok_or("is not as long as its columns together")?;
+        let room = self.chosen.iter().map(|(at, name, _)| parts[*at].len() + name.len() + 32);
+        let mut payload = Payload::with_capacity(room.sum());
+        for (at, name, encoding) in &self.chosen {
+            let value = encoding.decode(parts[*at].clone());
+            payload.field(name, &value.ok_or_else(|| format!("has a malformed column {name:?}"))?);
+        }
+        Ok(payload.finish())
+    }
+}
+
+/// Whether the count and the offsets within `head` would suit a plain shard of `len` bytes.
+pub(super) fn could_start(head: &[u8], len: u64) -> bool {
+    let mut words = head.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)));
+    let Some(count) = words.next() else { return false };
+    let offsets: Vec<_> = words.take(count as usize + 1).collect();
+    let config = offsets.first().and_then(|first| first.checked_sub(8 + 4 * count));
+    config.is_some_and(|config| (2..=limits::HEADER.most).contains(&config))
+        && offsets.is_sorted()
+        && offsets.last().is_some_and(|&last| last <= len)
+}
+
+fn header(input: &mut Input) -> Result<(Config, Vec<Range<u64>>)> {
+    let start = input.place();
+    let count = u64::from(u32_at(&input.take(4)?, 0).unwrap_or_default());
+    limits::LISTED.check(count, start)?;
+    let table_at = input.place();
+    let disorder = || damaged(table_at, "its offsets are out of order");
+    // The first offset tells a wrong count before a table of that size is fetched.
+    let first = u64::from(u32_at(&input.take(4)?, 0).unwrap_or_default());
+    let config_len = first.checked_sub(8 + 4 * count).ok_or_else(disorder)?;
+    limits::HEADER.check(config_len, table_at)?;
+    let table = input.take(4 * count)?;
+
+    let at = input.place();
+    let config = serde_json::from_slice(&input.take(config_len)?).ok().filter(Config::is_whole);
+    let config = config.ok_or_else(|| damaged(at, "it does not describe its columns"))?;
+    let mut ranges = Vec::with_capacity(table.len() / 4);
+    let mut start = first;
+    for end in table.as_chunks().0.iter().map(|&end| u64::from(u32::from_le_bytes(end))) {
+        limits::SAMPLE.check(end.checked_sub(start).ok_or_else(disorder)?, table_at)?;
+        ranges.push(std::mem::replace(&mut start, end)..end);
+    }
+    Ok((config, ranges))
+}
+
+pub(super) fn index(
+    reading: &Reading,
+    shard: &dyn ShardBytes,
+    keep: &mut dyn FnMut(u64, Bytes),
+) -> Result<ShardIndex> {
+    let mut input = Input::hop(shard);
+    if sequential::compression(Format::Mds, &mut input)?.is_some() {
+        return sequential::index(reading, input, keep);
+    }
+    let (config, ranges) = header(&mut input)?;
+    reading.choose(&config.column_names)?;
+    match ranges.last().map_or(input.at(), |last| last.end) {
+        end if end > shard.len() => Err(cut_short(shard.len())),
+        end if end < shard.len() => Err(damaged(end, "bytes follow its last sample")),
+        _ => Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config))),
+    }
+}
+
+pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<()> {
+    let (config, ranges) = header(input)?;
+    let columns = Columns::new(&config, reading)?;
+    for (row, range) in ranges.into_iter().enumerate() {
+        let at = input.place();
+        let payload = columns
+            .payload(input.take(range.end - range.start)?)
+            .map_err(|why| damaged(at, format_args!("row {row} {why}")))?;
+        if !visit(Found { range, name: None, payload })? {
+            return Ok(());
+        }
+    }
+    if input.is_done()? {
+        Ok(())
+    } else {
+        Err(damaged(input.place(), "bytes follow its last sample"))
+    }
+}

@@ -1,0 +1,277 @@
+//! Shards: where their samples lie, and what the samples hold. `docs/formats.md` is the manual.
+//!
+//! Everything here is handed its bytes through [`ShardBytes`], and may block on them. An error's
+//! message is written to follow the shard's name.
+//!
+//! A *payload* is what the cache stores for a sample: the `data` bytes of a format with one field,
+//! and otherwise the fields as [`value_codec`] writes them.
+
+mod array;
+mod braces;
+#[cfg(feature = "arrow")]
+mod columnar;
+mod compression;
+pub(crate) mod detect;
+mod ffrecord;
+pub(crate) mod fuzz;
+mod input;
+mod jsonl;
+mod limits;
+mod mds;
+mod mds_encoding;
+mod reading;
+mod sequential;
+mod tar;
+#[cfg(test)]
+mod tests;
+mod tfrecord;
+mod webdataset;
+
+use std::{fmt, ops::Range};
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+
+pub use self::reading::Format;
+pub(crate) use self::reading::Reading;
+use super::{codec, value::Value, value_codec};
+use crate::{Error, Result};
+
+/// Rises whenever a payload, a locator or a detail would come out differently.
+pub(crate) const DECODER_VERSION: u32 = 1;
+
+/// One version of one shard. Each read is a request to a slow store. No range asked for is empty
+/// or reaches past the end.
+pub(crate) trait ShardBytes {
+    fn len(&self) -> u64;
+
+    /// Fetches these ranges in parallel.
+    fn read_all(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>>;
+
+    fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        Ok(self.read_all(&[range])?.pop().unwrap_or_default())
+    }
+
+    /// The range in large chunks, in order, read ahead.
+    fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_>;
+}
+
+impl ShardBytes for Bytes {
+    fn len(&self) -> u64 {
+        Bytes::len(self) as u64
+    }
+
+    fn read_all(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let len = ShardBytes::len(self);
+        let slice = |range: &Range<u64>| match range.start <= range.end && range.end <= len {
+            true => Ok(self.slice(range.start as usize..range.end as usize)),
+            false => Err(cut_short(len)),
+        };
+        ranges.iter().map(slice).collect()
+    }
+
+    fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_> {
+        Box::new(std::iter::once(self.read(range)))
+    }
+}
+
+/// Where a shard's samples lie.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Layout {
+    /// `count` samples of `stride` bytes each, end to end.
+    Fixed { start: u64, stride: u64, count: u64 },
+    /// One range a sample, rising and not overlapping. FFRecord's and MDS's may be empty.
+    Ranges(Vec<Range<u64>>),
+    /// Samples that can only be decoded together.
+    Blocks(Vec<Block>),
+}
+
+impl Layout {
+    pub(crate) fn rows(&self) -> u64 {
+        match self {
+            Self::Fixed { count, .. } => *count,
+            Self::Ranges(ranges) => ranges.len() as u64,
+            Self::Blocks(blocks) => blocks.iter().map(|block| block.rows).sum(),
+        }
+    }
+}
+
+/// A record batch, a row group, or a shard that is compressed whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Block {
+    /// Never 0.
+    pub(crate) rows: u64,
+    /// What must be fetched for the chosen columns.
+    pub(crate) stored_bytes: u64,
+    /// An estimate of all its payloads together.
+    pub(crate) decoded_bytes: u64,
+    /// How the format finds it again.
+    pub(crate) locator: [u64; 2],
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct ShardIndex {
+    pub(crate) layout: Layout,
+    /// WebDataset's name for each sample. Two may be the same.
+    pub(crate) names: Option<Vec<String>>,
+    /// FFRecord's checksum for each sample, which [`Decoder::unpack`] wants back.
+    pub(crate) checks: Option<Vec<u32>>,
+    /// What [`Decoder::open`] and [`fields`] need to know of this shard.
+    pub(crate) detail: Vec<u8>,
+}
+
+impl ShardIndex {
+    fn new(layout: Layout, detail: Vec<u8>) -> Self {
+        Self { layout, names: None, checks: None, detail }
+    }
+}
+
+/// Finds a shard's samples. Rows that had to be read for that go to `keep`, in rising order; they
+/// are sound only if the whole call succeeds, since gzip's checksum comes last.
+pub(crate) fn index_shard(
+    reading: &Reading,
+    shard: &dyn ShardBytes,
+    keep: &mut dyn FnMut(u64, Bytes),
+) -> Result<ShardIndex> {
+    reading.check()?;
+    if shard.len() == 0 && reading.format != Format::Files {
+        let names = (reading.format == Format::WebDataset).then(Vec::new);
+        return Ok(ShardIndex { names, ..ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()) });
+    }
+    match reading.format {
+        Format::Files => {
+            let whole = Layout::Fixed { start: 0, stride: shard.len(), count: 1 };
+            Ok(ShardIndex::new(whole, Vec::new()))
+        }
+        Format::WebDataset | Format::TfRecord | Format::JsonLines => {
+            sequential::index(reading, input::Input::stream(shard), keep)
+        }
+        Format::Mds => mds::index(reading, shard, keep),
+        Format::FfRecord => ffrecord::index(shard),
+        Format::Npy => array::index_npy(shard),
+        Format::Tokens => array::index_tokens(reading, shard.len()),
+        #[cfg(feature = "arrow")]
+        Format::Arrow | Format::Parquet => columnar::index(reading, shard, keep),
+        #[cfg(not(feature = "arrow"))]
+        Format::Arrow | Format::Parquet => Err(reading.format.not_built()),
+    }
+}
+
+/// Makes payloads of one shard's bytes.
+pub(crate) struct Decoder {
+    reading: Reading,
+    known: Known,
+}
+
+/// What a decoder knows of its shard beyond the format.
+enum Known {
+    Nothing,
+    Mds(mds::Columns),
+    #[cfg(feature = "arrow")]
+    Columnar(columnar::Table),
+}
+
+impl Decoder {
+    /// Reads nothing.
+    pub(crate) fn open(reading: &Reading, detail: &[u8]) -> Result<Self> {
+        reading.check()?;
+        let known = match reading.format {
+            Format::Mds if !detail.is_empty() => {
+                Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
+            }
+            #[cfg(feature = "arrow")]
+            Format::Arrow | Format::Parquet if !detail.is_empty() => {
+                Known::Columnar(columnar::Table::open(reading.format, detail)?)
+            }
+            _ => Known::Nothing,
+        };
+        Ok(Self { reading: reading.clone(), known })
+    }
+
+    /// The payload of a sample of a `Fixed` or `Ranges` layout, whose bytes `raw` lie at `offset`.
+    pub(crate) fn unpack(
+        &self,
+        row: u64,
+        offset: u64,
+        raw: Bytes,
+        check: Option<u32>,
+    ) -> Result<Bytes> {
+        match (self.reading.format, &self.known) {
+            (Format::Files | Format::JsonLines | Format::Npy | Format::Tokens, _) => Ok(raw),
+            (Format::WebDataset, _) => webdataset::unpack(&self.reading, offset, raw),
+            (Format::TfRecord, _) => tfrecord::unpack(offset, raw),
+            (Format::FfRecord, _) => {
+                ffrecord::verify(row, offset, &raw, check.ok_or_else(stale_index)?).map(|()| raw)
+            }
+            (_, Known::Mds(columns)) => {
+                columns.payload(raw).map_err(|why| damaged(offset, format_args!("row {row} {why}")))
+            }
+            _ => Err(stale_index()),
+        }
+    }
+
+    /// Hands `emit` each row of the block, numbered within it, until it answers false. As with
+    /// [`index_shard`], an error may follow rows that were already handed over.
+    pub(crate) fn decode_block(
+        &self,
+        block: &Block,
+        shard: &dyn ShardBytes,
+        emit: &mut dyn FnMut(u64, Bytes) -> bool,
+    ) -> Result<()> {
+        let (mut rows, mut stopped) = (0, false);
+        let mut next = |payload| {
+            rows += 1;
+            stopped = rows <= block.rows && !emit(rows - 1, payload);
+            rows <= block.rows && !stopped
+        };
+        match &self.known {
+            #[cfg(feature = "arrow")]
+            Known::Columnar(table) => table.decode(&self.reading, block, shard, &mut next)?,
+            _ => sequential::decode(&self.reading, shard, &mut next)?,
+        }
+        if stopped || rows == block.rows {
+            return Ok(());
+        }
+        let (than, indexed) = (if rows < block.rows { "fewer" } else { "more" }, block.rows);
+        let why = format_args!("the block there has {than} rows than the {indexed} indexed");
+        Err(damaged(block.locator[0], why))
+    }
+}
+
+/// The named fields of a payload. Binary ones are slices of it.
+pub(crate) fn fields(
+    format: Format,
+    detail: &[u8],
+    payload: Bytes,
+) -> Result<Vec<(String, Value)>> {
+    let data = match format {
+        Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines => {
+            Value::Bytes(payload)
+        }
+        Format::Npy | Format::Tokens => array::row(detail, payload)?,
+        Format::WebDataset | Format::Arrow | Format::Parquet | Format::Mds => {
+            return value_codec::decode(&payload).ok_or_else(|| {
+                Error::corrupt("has a cached sample that cannot be decoded; evict the dataset")
+            });
+        }
+    };
+    Ok(vec![("data".to_owned(), data)])
+}
+
+fn decode_detail<T: DeserializeOwned>(detail: &[u8]) -> Result<T> {
+    codec::decode(detail).ok_or_else(stale_index)
+}
+
+fn stale_index() -> Error {
+    Error::corrupt("does not match its entry in the manifest; run \"tailcut index\" again")
+}
+
+fn cut_short(at: impl fmt::Display) -> Error {
+    Error::corrupt(format_args!("is cut short at byte {at}; copy or write it again"))
+}
+
+fn damaged(at: impl fmt::Display, why: impl fmt::Display) -> Error {
+    Error::corrupt(format_args!(
+        "is damaged at byte {at}: {why}; check --format, or copy or write it again"
+    ))
+}

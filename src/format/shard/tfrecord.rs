@@ -1,0 +1,54 @@
+//! TFRecord: a length, its checksum, the data and its checksum, again and again.
+
+use bytes::Bytes;
+
+use super::{
+    damaged,
+    input::Input,
+    limits,
+    sequential::{Found, Visit},
+    stale_index,
+};
+use crate::{
+    Result,
+    format::{crc32c, u32_at, u64_at},
+};
+
+/// The format stores each CRC-32C rotated and offset.
+pub(super) fn masked_crc(bytes: &[u8]) -> u32 {
+    crc32c(&[bytes]).rotate_right(15).wrapping_add(0xa282_ead8)
+}
+
+/// The length of the record that starts here, if its checksum agrees.
+pub(super) fn length(head: &[u8]) -> Option<u64> {
+    u64_at(head, 0).filter(|_| u32_at(head, 8) == Some(masked_crc(&head[..8])))
+}
+
+fn record(input: &mut Input) -> Result<Bytes> {
+    let at = input.place();
+    let len = length(&input.take(12)?)
+        .ok_or_else(|| damaged(at, "a record's length does not match its checksum"))?;
+    limits::SAMPLE.check(len, at)?;
+    let data = input.take(len)?;
+    if u32_at(&input.take(4)?, 0) != Some(masked_crc(&data)) {
+        return Err(damaged(at, "the record there does not match its checksum"));
+    }
+    Ok(data)
+}
+
+pub(super) fn walk(input: &mut Input, visit: Visit) -> Result<()> {
+    while !input.is_done()? {
+        let start = input.at();
+        let payload = record(input)?;
+        if !visit(Found { range: start..input.at(), name: None, payload })? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn unpack(offset: u64, raw: Bytes) -> Result<Bytes> {
+    let mut input = Input::fetched(offset, raw);
+    let data = record(&mut input)?;
+    if input.is_done()? { Ok(data) } else { Err(stale_index()) }
+}
