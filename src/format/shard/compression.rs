@@ -29,6 +29,9 @@ impl Compression {
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 return Ok(Some(Self::Zstd));
             }
+            // Cut within the magic number, which the decompressor will report.
+            [0x1f] | [0x1f, 0x8b] => return Ok(Some(Self::Gzip)),
+            [0x28] | [0x28, 0xb5] | [0x28, 0xb5, 0x2f] => return Ok(Some(Self::Zstd)),
             [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
             [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => "bzip2",
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "xz",

@@ -144,7 +144,9 @@ fn stream(
 ) -> Result<(Vec<Block>, Detail)> {
     let first = ipc_message::metadata(&mut input)?;
     let first = first.ok_or_else(|| damaged(0, "there is no Arrow schema"))?;
-    let columns = Columns::new(ipc_message::parse(&first, 0)?.header_as_schema(), reading, 0)?;
+    let schema = ipc_message::parse(&first, 0)?;
+    ipc_message::check_snug(&first, &schema, 0)?;
+    let columns = Columns::new(schema.header_as_schema(), reading, 0)?;
     let mut detail = Detail { is_file: false, schema: 0..input.at(), dictionaries: Vec::new() };
     let (mut blocks, mut dictionaries) = (Vec::new(), Dictionaries::new());
     let (mut row, mut reading_through) = (0, false);
@@ -156,6 +158,7 @@ fn stream(
         let message = ipc_message::parse(&metadata, at)?;
         let body = unsigned(message.bodyLength(), at)?;
         limits::BLOCK.check(body, at)?;
+        ipc_message::check_snug(&metadata, &message, at)?;
         if let Some(dictionary) = message.header_as_dictionary_batch() {
             columns.read_dictionary(&message, input.take(body)?, &mut dictionaries, at)?;
             let role = Some((dictionary.id(), !dictionary.isDelta()));

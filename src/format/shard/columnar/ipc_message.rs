@@ -100,6 +100,26 @@ fn buffers(batch: &arrow_ipc::RecordBatch, body_len: u64, at: u64) -> Result<Vec
     batch.buffers().iter().flatten().map(range).collect()
 }
 
+/// Only two lengths lead from one message of a stream to the next. If damage makes one larger,
+/// it can swallow a whole batch, which shows as more than padding that nothing refers to.
+pub(super) fn check_snug(metadata: &[u8], message: &Message, at: u64) -> Result<()> {
+    const PADDING: usize = 64;
+    let body = unsigned(message.bodyLength(), at)?;
+    let values = message.header_as_dictionary_batch().and_then(|dictionary| dictionary.data());
+    let used = match values.or(message.header_as_record_batch()) {
+        Some(batch) => buffers(&batch, body, at)?.iter().map(|buffer| buffer.end).max(),
+        None => None,
+    };
+    let written = metadata.iter().rposition(|&byte| byte != 0).unwrap_or_default();
+    let shorter = &metadata[..written.saturating_sub(PADDING)];
+    if body - used.unwrap_or_default() > PADDING as u64
+        || arrow_ipc::root_as_message(shorter).is_ok()
+    {
+        return Err(damaged(at, "a message is longer than what it holds"));
+    }
+    Ok(())
+}
+
 /// A compressed buffer starts with its full length, which `arrow` allocates on trust.
 fn check_expansion(
     batch: &arrow_ipc::RecordBatch,
