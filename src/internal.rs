@@ -26,6 +26,11 @@ pub fn root(data: &Dataset) -> String {
     data.fetcher().manifest.about().root.clone()
 }
 
+/// Whether a key ends as a shard's does.
+pub fn is_named_like_a_shard(key: &str) -> bool {
+    matches!(format::shard::detect::by_name(key), format::shard::detect::Named::Shard(_))
+}
+
 /// A file's bytes, mapped if there are many.
 pub fn load_file(path: &std::path::Path) -> std::io::Result<Bytes> {
     crate::tier::load_file(path)
@@ -53,11 +58,13 @@ pub fn fuzz_manifest(bytes: &[u8]) {
         bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
     }
     let Ok(manifest) = Manifest::parse(bytes.into()) else { return };
-    for index in 0..=manifest.len() {
-        let found =
-            manifest.entry(index).and_then(|entry| Some((entry.key, manifest.find(entry.key)?)));
+    for index in (0..=manifest.len()).take(1000) {
+        let spot = manifest.spot(index).inspect(|spot| _ = spot.size());
+        let found = spot.and_then(|spot| Some((spot.key(), manifest.find(&spot.key())?)));
+        // Where shards overlap, which no listing makes, a key may lead anywhere.
+        let files = found.filter(|_| manifest.reading().is_none());
         assert!(
-            found.is_none_or(|(key, at)| manifest.entry(at).is_some_and(|entry| entry.key == key))
+            files.is_none_or(|(key, at)| manifest.entry(at).is_some_and(|entry| entry.key == key))
         );
         assert!(manifest.top_folder(index).is_none_or(|folder| folder.end <= manifest.len()));
     }

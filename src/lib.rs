@@ -27,6 +27,7 @@
 //!
 //! | cargo feature | what it adds |
 //! |---|---|
+//! | `arrow` (default) | Arrow and Parquet shards |
 //! | `cloud` (default) | S3, Google Cloud Storage, Azure and HTTP(S) |
 //! | `cli` (default) | the `tailcut` command |
 //! | `rocksdb` | [`Engine::RocksDb`] |
@@ -50,7 +51,11 @@ pub use bytes::Bytes;
 pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
 pub use epoch::{Batches, Loader, LoaderBuilder, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
-pub use format::state::{LoaderState, Shuffle};
+pub use format::{
+    shard::Format,
+    state::{LoaderState, Shuffle},
+    value::{TimeUnit, Value},
+};
 pub use policy::{listing::Refresh, schedule::OnLate};
 pub use source::{Content, Object, Request, Source};
 pub use tier::{DatasetStatus, Engine, Status, Verified};

@@ -37,9 +37,8 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
     loop {
         let current = CURRENT.load(Ordering::Acquire);
         // SAFETY: the pointer is null or comes from a box that is never freed.
-        if let Some((_, runtime)) =
-            unsafe { current.as_ref() }.filter(|(process, _)| *process == std::process::id())
-        {
+        let known = unsafe { current.as_ref() };
+        if let Some((_, runtime)) = known.filter(|(process, _)| *process == std::process::id()) {
             return Ok(runtime);
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -1,6 +1,9 @@
 //! Filling the cache before a job.
 
-use std::sync::Arc;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering},
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 
@@ -13,8 +16,7 @@ use crate::{
 };
 
 const WINDOW: Window = Window { samples: 1024, bytes: 256 << 20 };
-/// Samples looked up at a time.
-const CHUNK: u64 = 4096;
+const SHARD_WINDOW: Window = Window { samples: 1 << 17, ..WINDOW };
 /// After this many samples in a row found no room, or a store that does not work, so would the rest.
 const GIVE_UP: u64 = 32;
 const MAX_ERRORS: usize = 20;
@@ -76,65 +78,82 @@ impl Dataset {
     }
 }
 
-fn count(fetcher: &Fetcher, mut warmed: Warmed) -> Warmed {
-    (warmed.samples, warmed.bytes) = (fetcher.manifest.len(), Some(0));
-    for index in 0..warmed.samples {
-        if let Some(size) = fetcher.resident(index) {
-            warmed.resident += 1;
-            warmed.resident_bytes += size;
-        }
-        warmed.bytes = warmed
-            .bytes
-            .and_then(|bytes| Some(bytes.saturating_add(fetcher.manifest.entry(index)?.size?)));
+fn count(fetcher: &Fetcher, warmed: Warmed) -> Warmed {
+    let (resident, resident_bytes) = fetcher.view.as_ref().map_or((0, 0), |view| view.residency());
+    let samples = fetcher.manifest.len();
+    Warmed {
+        samples,
+        resident: resident.min(samples),
+        resident_bytes,
+        bytes: fetcher.manifest.total_bytes(),
+        ..warmed
     }
-    warmed
 }
 
 async fn fill(fetcher: Arc<Fetcher>, capacity: u64, progress: impl Fn(u64)) -> Result<Warmed> {
     let (len, mut warmed) = (fetcher.manifest.len(), Warmed::default());
+    let in_shards = fetcher.manifest.reading().is_some();
+    let window = if in_shards { SHARD_WINDOW } else { WINDOW };
+    let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
-    let mut missing: Vec<u64> = Vec::new();
+    let mut missing = VecDeque::new();
     let mut flights = FuturesUnordered::new();
     while in_vain < GIVE_UP {
         progress(done);
-        if missing.is_empty() && looked < len {
-            let (chunk, looking) = (looked..len.min(looked + CHUNK), fetcher.clone());
+        if (missing.len() as u64) < window.samples && looked < len {
+            let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
             (looked, done) = (chunk.end, done + chunk.end - chunk.start);
-            missing = unblock(move || {
-                chunk.rev().filter(|&index| looking.resident(index).is_none()).collect()
-            })
-            .await?;
-            done -= missing.len() as u64;
+            let found: Vec<u64> =
+                unblock(move || chunk.filter(|&index| looking.resident(index).is_none()).collect())
+                    .await?;
+            done -= found.len() as u64;
+            missing.extend(found);
             continue;
         }
-        let fits = |index: &mut u64| {
-            WINDOW.holds(
-                flights.len() as u64 + 1,
-                fetcher.size(*index).saturating_add(bytes_in_flight),
-            )
-        };
-        if let Some(index) = missing.pop_if(fits) {
-            if fetcher.entry(index)?.size.is_some_and(|size| size > capacity) {
-                (warmed.full, done) = (true, done + 1);
+        // In shards, only in large steps, so that neighbours share a read.
+        let mut step = Vec::new();
+        if !in_shards || window.holds(flights.len() as u64 * 4 / 3, bytes_in_flight / 3 * 4) {
+            while let Some(&index) = missing.front() {
+                let size = fetcher.size(index);
+                if fetcher.spot(index)?.size().is_some_and(|size| size > capacity) {
+                    (warmed.full, done) = (true, done + 1);
+                } else if window.holds(
+                    (flights.len() + step.len() + 1) as u64,
+                    size.saturating_add(bytes_in_flight),
+                ) {
+                    bytes_in_flight += size;
+                    step.push(((index, fetcher.priorities(1)), size));
+                } else {
+                    break;
+                }
+                missing.pop_front();
+            }
+        }
+        let (wanted, sizes): (Vec<_>, Vec<_>) = step.into_iter().unzip();
+        if !wanted.is_empty() {
+            let started = fetcher.fly_many(&wanted)?.into_iter().zip(sizes);
+            flights.extend(
+                started.map(|((flight, _), size)| async move { (size, flight.stored().await) }),
+            );
+        }
+        let Some((size, outcome)) = flights.next().await else {
+            if looked < len {
                 continue;
             }
-            let (size, (flight, _)) =
-                (fetcher.size(index), fetcher.fly(index, fetcher.priorities(1))?);
-            bytes_in_flight += size;
-            flights.push(async move { (size, flight.stored().await) });
-            continue;
-        }
-        let Some((size, outcome)) = flights.next().await else { break };
+            break;
+        };
         (bytes_in_flight, done) = (bytes_in_flight - size, done + 1);
-        warmed.fetched += u64::from(outcome.is_ok());
         match outcome {
             Ok(Stored::Kept) => in_vain = 0,
             Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + 1),
             Ok(Stored::Failed(error)) | Err(error) => {
-                in_vain += u64::from(!matches!(
-                    error.kind(),
-                    ErrorKind::NotFound | ErrorKind::Changed | ErrorKind::InvalidInput
-                ));
+                let its_own = [
+                    ErrorKind::NotFound,
+                    ErrorKind::Changed,
+                    ErrorKind::Corrupt,
+                    ErrorKind::InvalidInput,
+                ];
+                in_vain += u64::from(!its_own.contains(&error.kind()));
                 warmed.failed += 1;
                 if warmed.errors.len() < MAX_ERRORS
                     && warmed.errors.iter().all(|known| known.to_string() != error.to_string())
@@ -147,5 +166,5 @@ async fn fill(fetcher: Arc<Fetcher>, capacity: u64, progress: impl Fn(u64)) -> R
     drop(flights);
     // Writes that had begun would change the count after it was taken.
     fetcher.finish_writes().await;
-    Ok(warmed)
+    Ok(Warmed { fetched: fetcher.fetched.load(Ordering::Relaxed) - fetched_before, ..warmed })
 }

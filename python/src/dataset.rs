@@ -3,16 +3,16 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::{
-    intern,
     prelude::*,
     types::{PyBytes, PyDict},
 };
-use tailcut::{Bytes, Refresh, Sample, internal};
+use tailcut::{Bytes, DatasetBuilder as Builder, Refresh, internal};
 
 use crate::{
     cache::Cache,
     errors::{OrRaise, choose, duration},
     process::Owned,
+    values::to_dict,
     waiting::wait,
 };
 
@@ -24,6 +24,10 @@ const REFRESH: &[(&str, Refresh)] =
 struct Options {
     location: OsString,
     include: Vec<String>,
+    format: Option<String>,
+    columns: Option<Vec<String>>,
+    dtype: Option<String>,
+    sequence_length: Option<u64>,
     refresh: String,
     max_replace: Option<f64>,
     replace_within_class: bool,
@@ -57,10 +61,18 @@ impl Dataset {
             REFRESH,
         )?);
         builder = builder.replace_within_class(options.replace_within_class).seed(options.seed);
-        builder = options.include.into_iter().fold(builder, tailcut::DatasetBuilder::include);
-        if let Some(share) = options.max_replace {
-            builder = builder.max_replace(share);
-        }
+        builder = options.include.into_iter().fold(builder, Builder::include);
+        builder = options
+            .format
+            .map(|name| name.parse())
+            .transpose()
+            .or_raise()?
+            .into_iter()
+            .fold(builder, Builder::format);
+        builder = options.columns.into_iter().fold(builder, Builder::columns);
+        builder = options.dtype.into_iter().fold(builder, Builder::dtype);
+        builder = options.sequence_length.into_iter().fold(builder, Builder::sequence_length);
+        builder = options.max_replace.into_iter().fold(builder, Builder::max_replace);
         builder = match samples {
             None => builder,
             Some(Samples::Keys(keys)) => builder.keys(keys),
@@ -85,6 +97,10 @@ impl Dataset {
     /// The path or URL that the keys are under, without credentials.
     fn root(&self) -> String {
         internal::root(self.0.inherited())
+    }
+
+    fn format(&self) -> String {
+        self.0.inherited().format().to_string()
     }
 
     fn fingerprint(&self) -> String {
@@ -156,15 +172,4 @@ impl Dataset {
         report["errors"] = warmed.errors.iter().map(ToString::to_string).collect();
         Ok(report.to_string())
     }
-}
-
-fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
-    let dict = PyDict::new(py);
-    dict.set_item(intern!(py, "__key__"), sample.key())?;
-    dict.set_item(intern!(py, "__index__"), sample.index())?;
-    dict.set_item(intern!(py, "data"), PyBytes::new(py, sample.data()))?;
-    if let Some(late) = sample.instead_of() {
-        dict.set_item(intern!(py, "__instead_of__"), late)?;
-    }
-    Ok(dict)
 }

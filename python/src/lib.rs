@@ -7,6 +7,7 @@ mod dataset;
 mod errors;
 mod loader;
 mod process;
+mod values;
 mod waiting;
 mod warnings;
 

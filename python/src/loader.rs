@@ -17,7 +17,8 @@ use crate::{
 
 const ON_LATE: &[(&str, OnLate)] =
     &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)];
-const SHUFFLE: &[(&str, Shuffle)] = &[("full", Shuffle::Full), ("none", Shuffle::None)];
+const SHUFFLE: &[(&str, Shuffle)] =
+    &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)];
 
 /// The fields of `tailcut._options.LoaderOptions`. Lists of numbers come packed, as `array("Q")` has them.
 #[derive(FromPyObject)]
@@ -26,6 +27,7 @@ struct Options {
     rank: u64,
     world_size: u64,
     shuffle: String,
+    span: Option<u64>,
     drop_last: bool,
     eval: bool,
     batch_size: usize,
@@ -87,6 +89,7 @@ impl Loader {
         builder = maybe(builder, options.deadline.map(duration).transpose()?, Builder::deadline);
         builder = maybe(builder, options.max_replace, Builder::max_replace);
         builder = maybe(builder, options.replace_within_class, Builder::replace_within_class);
+        builder = maybe(builder, options.span, Builder::span);
         builder = maybe(builder, options.window, Builder::window);
         builder = maybe(builder, options.window_bytes, Builder::window_bytes);
         builder = maybe(builder, options.epochs, Builder::epochs);
@@ -96,7 +99,7 @@ impl Loader {
         builder = maybe(builder, options.replay, Builder::replay);
         builder =
             maybe(builder, Some(states).filter(|states| !states.is_empty()), Builder::resume_all);
-        Ok(Self(Owned::new(Mutex::new(py.detach(|| builder.build()).or_raise()?))))
+        Ok(Self(Owned::new(Mutex::new(wait(py, async { builder.build() })?))))
     }
 
     fn samples(&self) -> PyResult<u64> {

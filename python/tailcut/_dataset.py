@@ -30,12 +30,16 @@ class Dataset:
     command.
 
     Args:
-        location: A folder, a prefix in an object store, or a manifest.
+        location: A folder or prefix, a manifest, a shard, or a pattern like ``a-{00..15}.tar``.
         cache_dir: A folder on a local disk. The default is ``~/.cache/tailcut``.
         cache_size: The folder's limit, like ``"500GiB"``. 0 keeps nothing on disk.
         transform: Applied to each sample.
-        keys: The samples' keys, or the path of a file with one on each line. Nothing is listed
-            then, and objects are taken as immutable. Samples are numbered by sorted key.
+        format: ``"auto"``, ``"files"``, ``"webdataset"``, ``"tfrecord"``, ``"ffrecord"``,
+            ``"arrow"``, ``"parquet"``, ``"mds"``, ``"jsonl"``, ``"npy"`` or ``"tokens"``.
+        columns: The only columns, or WebDataset members, to read.
+        dtype, sequence_length: The type of a token file's tokens, and how many make a sample.
+        keys: The files' or shards' keys, or the path of a file with one on each line. Nothing is
+            listed then, and files are taken as immutable. Samples are numbered by sorted key.
         include: Globs, of which a key must match one.
         refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
@@ -56,6 +60,10 @@ class Dataset:
         cache_size: Size | None = None,
         transform: Callable[[Any], Any] | None = None,
         *,
+        format: str | None = None,
+        columns: str | Iterable[str] | None = None,
+        dtype: object = None,
+        sequence_length: int | None = None,
         keys: Iterable[str] | PathLike | None = None,
         include: str | Iterable[str] | None = None,
         refresh: str | None = None,
@@ -72,6 +80,8 @@ class Dataset:
         if isinstance(keys, str | os.PathLike):
             keys = _native.parse_key_list(Path(keys).read_bytes())
         include = options.given("include", include) or ()
+        format = options.given("format", format) or "auto"
+        length = options.given("sequence_length", sequence_length)
         self.transform = transform
         self._handle = DatasetHandle(
             CacheOptions.of(
@@ -86,7 +96,13 @@ class Dataset:
             ),
             DatasetOptions(
                 location=options.absolute(location),
-                include=(include,) if isinstance(include, str) else tuple(include),
+                include=options.names(include),
+                format=None if format == "auto" else format,
+                columns=options.maybe(options.names, columns),
+                dtype=options.maybe(options.dtype_name, options.given("dtype", dtype)),
+                sequence_length=None
+                if length is None
+                else options.count("sequence_length", int(length)),
                 refresh=options.given("refresh", refresh) or "auto",
                 max_replace=options.maybe(options.share, options.given("max_replace", max_replace)),
                 replace_within_class=replace_within_class,
@@ -95,6 +111,8 @@ class Dataset:
             None if keys is None else [os.fspath(key) for key in keys],
         )
         self._len = len(self._handle.inherited)
+        if format == "auto":
+            logger.info("reading %s as %s", self.root, self.format)
 
     def __len__(self) -> int:
         return self._len
@@ -155,6 +173,11 @@ class Dataset:
     def root(self) -> str:
         """The path or URL that the keys are under."""
         return self._handle.inherited.root()
+
+    @property
+    def format(self) -> str:
+        """How its objects hold samples, such as ``"files"`` or ``"parquet"``."""
+        return self._handle.inherited.format()
 
     @property
     def fingerprint(self) -> str:

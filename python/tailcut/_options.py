@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TypeVar
@@ -59,6 +59,17 @@ def maybe(convert: Callable[[_T], _U], value: _T | None) -> _U | None:
 def given(name: str, value: _T | None) -> _T | str | None:
     """An argument, or else the variable that the command would read in its place."""
     return os.environ.get(f"TAILCUT_{name.upper()}") or None if value is None else value
+
+
+def names(value: str | Iterable[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def dtype_name(dtype: object) -> str:
+    """From text, ``numpy.uint16``, ``numpy.dtype(">u2")`` or ``torch.int32``."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return str(getattr(dtype, "str", dtype)).removeprefix("torch.")
 
 
 def absolute(path: PathLike) -> str:
@@ -119,6 +130,10 @@ class CacheOptions:
 class DatasetOptions:
     location: str = field(repr=False)
     include: tuple[str, ...]
+    format: str | None
+    columns: tuple[str, ...] | None
+    dtype: str | None
+    sequence_length: int | None
     refresh: str
     max_replace: float | None
     replace_within_class: bool
@@ -131,6 +146,7 @@ class LoaderOptions:
     rank: int
     world_size: int
     shuffle: str
+    span: int | None
     drop_last: bool
     eval: bool
     batch_size: int

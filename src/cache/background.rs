@@ -35,25 +35,36 @@ impl Background {
         self.spawn(async move {
             let looking = fetcher.clone();
             let missing = unblock(move || {
-                (first..)
-                    .zip(indices)
-                    .filter(|&(_, index)| looking.resident(index).is_none())
+                indices
+                    .into_iter()
+                    .zip(first..)
+                    .filter(|&(index, _)| looking.resident(index).is_none())
                     .collect()
             });
             let missing: Vec<(u64, u64)> = missing.await.unwrap_or_default();
             let mut flights = FuturesUnordered::new();
-            for (priority, index) in missing {
-                let units = fetcher.size(index).div_ceil(UNIT).clamp(1, UNITS.into()) as u32;
+            let mut rest = &missing[..];
+            while !rest.is_empty() {
+                // A part at a time, so that neighbours in a shard share a read.
+                let (mut count, mut units) = (0, 0);
+                while count < rest.len() && units < UNITS / 8 {
+                    units += fetcher.size(rest[count].0).div_ceil(UNIT).clamp(1, (UNITS / 2).into())
+                        as u32;
+                    count += 1;
+                }
                 let mut wait = std::pin::pin!(room.acquire_many(units));
                 let share = loop {
                     tokio::select! {
-                        share = &mut wait => break share,
+                        share = &mut wait => break Arc::new(share),
                         Some(()) = flights.next() => {}
                     }
                 };
-                let Ok((flight, _)) = fetcher.fly(index, priority) else { return };
-                flight.mark_awaited();
-                flights.push(async move { drop((flight.stored().await, share)) });
+                for (flight, _) in fetcher.fly_many(&rest[..count]).unwrap_or_default() {
+                    flight.mark_awaited();
+                    let share = share.clone();
+                    flights.push(async move { drop((flight.stored().await, share)) });
+                }
+                rest = &rest[count..];
             }
             flights.collect::<()>().await;
         });

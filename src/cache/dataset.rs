@@ -7,22 +7,24 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, future::Either};
+use futures::future::Either;
 
 use super::{
     Cache, Sample,
     background::Background,
+    sample::Fields,
     substitute::{Substituted, Substitution},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
+    format::shard,
     index,
     sync::{runtime, unblock},
 };
 
 /// Misses of one `get_many` that are asked for at a time.
-const MANY: usize = 1024;
+const MANY: usize = 1 << 14;
 
 /// A dataset's samples, numbered from 0 in the order of their keys. Clones share it.
 #[derive(Clone)]
@@ -34,6 +36,12 @@ pub(super) struct Inner {
     background: Background,
     pub substitution: Substitution,
     pub substituted: Mutex<Substituted>,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.fetcher.abandoned.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
 }
 
 impl Dataset {
@@ -75,7 +83,7 @@ impl Dataset {
 
     /// The key of a sample.
     pub fn key(&self, index: u64) -> Option<String> {
-        self.fetcher().manifest.entry(index).map(|entry| entry.key.to_owned())
+        self.fetcher().manifest.spot(index).map(|spot| spot.key().into_owned())
     }
 
     /// The number of a sample.
@@ -83,9 +91,30 @@ impl Dataset {
         self.fetcher().manifest.find(key)
     }
 
-    /// The size of a sample, unless the dataset came from a key list.
+    /// The size of a sample as it is stored, or an estimate if it is compressed with others.
+    /// Unknown for files from a key list.
     pub fn size(&self, index: u64) -> Option<u64> {
-        self.fetcher().manifest.entry(index)?.size
+        self.fetcher().manifest.spot(index)?.size()
+    }
+
+    /// The sum of all [`size`](Self::size)s.
+    pub fn total_size(&self) -> Option<u64> {
+        self.fetcher().manifest.total_bytes()
+    }
+
+    /// How its objects hold samples.
+    pub fn format(&self) -> Format {
+        self.fetcher().manifest.format()
+    }
+
+    /// How many files or shards it has.
+    pub fn objects(&self) -> u64 {
+        self.fetcher().manifest.objects()
+    }
+
+    /// How many objects beside the shards, such as a README, are no part of it.
+    pub fn passed_over(&self) -> u64 {
+        self.fetcher().manifest.about().shards.as_ref().map_or(0, |shards| shards.passed_over)
     }
 
     /// Writes the manifest to a file, which opens as this dataset without a listing. An older
@@ -110,20 +139,25 @@ impl Dataset {
 
     /// Exactly these samples, in this order, with the misses read side by side.
     pub async fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
-        let (mut samples, mut misses) = (Vec::with_capacity(indices.len()), Vec::new());
-        for (place, &index) in indices.iter().enumerate() {
-            let bytes = self.fetcher().local(index);
-            misses.extend(bytes.is_none().then_some((place, index)));
-            samples.push(self.sample(index, bytes.unwrap_or_default())?);
+        let mut payloads: Vec<Option<Bytes>> =
+            indices.iter().map(|&index| self.fetcher().local(index)).collect();
+        let mut misses: Vec<usize> =
+            (0..indices.len()).filter(|&place| payloads[place].is_none()).collect();
+        misses.sort_unstable_by_key(|&place| indices[place]);
+        for places in misses.chunks(MANY) {
+            let flights = self.fetcher().fly_many(
+                &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
+            )?;
+            let arrived =
+                futures::future::try_join_all(flights.iter().map(|(flight, _)| flight.bytes()))
+                    .await?;
+            places.iter().zip(arrived).for_each(|(&place, bytes)| payloads[place] = Some(bytes));
         }
-        let reads = futures::stream::iter(misses).map(|(place, index)| async move {
-            Ok::<_, Error>((place, self.get_index(index).await?))
-        });
-        let mut reads = reads.buffer_unordered(MANY);
-        while let Some((place, sample)) = reads.try_next().await? {
-            samples[place] = sample;
-        }
-        Ok(samples)
+        indices
+            .iter()
+            .zip(payloads)
+            .map(|(&index, payload)| self.sample(index, payload.unwrap_or_default()))
+            .collect()
     }
 
     /// Exactly this sample, or [`ErrorKind::Deadline`]. The read then goes on, so asking again
@@ -169,13 +203,17 @@ impl Dataset {
         self.carry_on(flight);
     }
 
-    pub(crate) fn sample(&self, index: u64, data: Bytes) -> Result<Sample> {
-        Ok(Sample {
-            index,
-            key: self.fetcher().entry(index)?.key.to_owned(),
-            data,
-            instead_of: None,
-        })
+    pub(crate) fn sample(&self, index: u64, payload: Bytes) -> Result<Sample> {
+        let spot = self.fetcher().spot(index)?;
+        let fields = match (self.format(), spot.map) {
+            (Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines, _)
+            | (_, None) => Fields::Data(Value::Bytes(payload)),
+            (format, Some(map)) => Fields::Named(
+                shard::fields(format, map.detail, payload)
+                    .map_err(|error| self.fetcher().store.about(spot.entry.key, &error))?,
+            ),
+        };
+        Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None })
     }
 
     pub(super) fn find(&self, key: &str) -> Result<u64> {
@@ -214,7 +252,6 @@ impl Dataset {
         if let Some(bytes) = self.fetcher().local(index) {
             return Ok(Either::Left(bytes));
         }
-        self.fetcher().entry(index)?;
         Ok(Either::Right(self.fetcher().fly(index, URGENT)?.0))
     }
 }

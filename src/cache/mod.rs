@@ -3,6 +3,7 @@
 mod background;
 mod builder;
 mod dataset;
+mod finding;
 mod opening;
 mod sample;
 pub(crate) mod stand_ins;
@@ -26,6 +27,7 @@ pub use sample::Sample;
 use crate::{
     Result, Source,
     fetch::{Fetcher, Limits},
+    format::shard::detect::{Named, by_name},
     source::{Location, Settings},
     sync::{Lock, spawn, unblock},
     tier::{Status, Tier, Verified},
@@ -69,7 +71,8 @@ impl Cache {
     }
 
     /// Starts to open the dataset at a path or a `file://`, `s3://`, `gs://`, `az://` or
-    /// `http(s)://` URL: a folder or prefix with one file for each sample, or a manifest.
+    /// `http(s)://` URL: a folder or prefix of files or shards, a manifest, one shard, or shards
+    /// picked by a brace range or a glob, as in `train-{000..127}.tar`.
     pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder {
         DatasetBuilder::new(self.clone(), Origin::Location(location.as_ref().to_owned()))
     }
@@ -153,6 +156,14 @@ impl Cache {
         .await;
     }
 
+    /// The limit on the folder, or 0 without one. This may wait for the folder's owner.
+    pub(crate) fn capacity(&self) -> u64 {
+        self.0
+            .tier
+            .as_ref()
+            .map_or(0, |tier| tier.status().map_or(u64::MAX, |status| status.capacity))
+    }
+
     /// Closes what a forked child has inherited of this cache, which it must then leak.
     pub(crate) fn abandon(&self) {
         self.0.tier.iter().for_each(|tier| tier.abandon());
@@ -173,23 +184,26 @@ impl Cache {
         if let Some(name) = dataset.to_str().filter(|name| is_known(name)) {
             return Ok(name.to_owned());
         }
-        let location = opening::locate(dataset)?;
+        let location = finding::folder_of(dataset)?;
         let name = self.open_source(&location)?.name().to_owned();
-        if is_known(&name) || !opening::may_be_a_manifest(&location) {
+        if is_known(&name) || !finding::may_be_a_file(&location) {
             return Ok(name);
         }
-        let cache = self.clone();
-        match spawn(async move {
-            opening::read_manifest(&cache, &location, crate::Refresh::Never).await
+        let (cache, parent) = (self.clone(), location.split_last());
+        let root = match spawn(async move {
+            finding::read_manifest(&cache, &location, crate::Refresh::Never).await
         })
         .await
         {
-            Ok(manifest) => {
-                Ok(self.open_source(&Location::parse(&manifest.about().root)?)?.name().to_owned())
-            }
-            Err(error) if error.kind() == crate::ErrorKind::NotFound => Ok(name),
-            Err(error) => Err(error),
-        }
+            Ok(Some(manifest)) => Some(Location::parse(&manifest.about().root)?),
+            // A shard is cached with the others in its folder.
+            Ok(None) => parent
+                .filter(|(_, name)| matches!(by_name(name), Named::Shard(_)))
+                .map(|(parent, _)| parent),
+            Err(error) if error.kind() == crate::ErrorKind::NotFound => None,
+            Err(error) => return Err(error),
+        };
+        root.map_or(Ok(name), |root| Ok(self.open_source(&root)?.name().to_owned()))
     }
 
     fn open_source(&self, location: &Location) -> Result<Arc<dyn Source>> {

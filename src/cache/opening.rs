@@ -1,4 +1,4 @@
-//! A dataset's options, and the way from a location to a manifest.
+//! A dataset's options.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -6,12 +6,18 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{Cache, Dataset, stand_ins::Classes, substitute::Substitution, units::check_share};
+use super::{
+    Cache, Dataset,
+    finding::{Finder, folder_of},
+    stand_ins::Classes,
+    substitute::Substitution,
+    units::check_share,
+};
 use crate::{
-    Error, ErrorKind, Refresh, Result, Source,
-    fetch::{Fetcher, Limits, Store},
+    Format, Refresh, Result, Source,
+    fetch::{Fetcher, Store},
     format::manifest::Manifest,
-    index::{self, Listed, Saving, Selection},
+    index::Wish,
     source::Location,
     sync::{Lock, spawn, unblock},
     tier::View,
@@ -23,13 +29,10 @@ pub(super) enum Origin {
 }
 
 struct Options {
-    cache: Cache,
+    finder: Finder,
     origin: Origin,
     keys: Option<Vec<String>>,
     manifest: Option<Manifest>,
-    include: Vec<String>,
-    refresh: Refresh,
-    listed: Option<Listed>,
     substitution: Substitution,
 }
 
@@ -42,16 +45,15 @@ pub struct DatasetBuilder<D = Dataset> {
 
 impl<D> DatasetBuilder<D> {
     pub(super) fn new(cache: Cache, origin: Origin) -> Self {
-        let (refresh, substitution) = (Refresh::default(), Substitution::default());
+        let (wish, refresh) = (Wish::default(), Refresh::default());
+        let finder =
+            Finder { cache, include: Vec::new(), wish, refresh, listed: None, indexed: None };
         let options = Options {
-            cache,
+            finder,
             origin,
             keys: None,
             manifest: None,
-            include: Vec::new(),
-            refresh,
-            listed: None,
-            substitution,
+            substitution: Substitution::default(),
         };
         Self { options, opens: PhantomData }
     }
@@ -60,7 +62,7 @@ impl<D> DatasetBuilder<D> {
         DatasetBuilder { options: self.options, opens: PhantomData }
     }
 
-    /// Takes these keys as the samples, lists nothing, and takes the objects as immutable. A key
+    /// Takes these keys as the files or shards, lists nothing, and takes files as immutable. A key
     /// may start with `./` or be a full path or URL. Samples are numbered in the order of their
     /// sorted keys, not of this list; [`Dataset::index_of`] gives the numbers.
     pub fn keys(mut self, keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -70,19 +72,49 @@ impl<D> DatasetBuilder<D> {
 
     /// Keeps only the keys that match this glob or another one given. `*` matches `/` too.
     pub fn include(mut self, glob: impl Into<String>) -> Self {
-        self.options.include.push(glob.into());
+        self.options.finder.include.push(glob.into());
+        self
+    }
+
+    /// How objects hold samples. By default that is told from their names and first bytes.
+    pub fn format(mut self, format: Format) -> Self {
+        self.options.finder.wish.format = Some(format);
+        self
+    }
+
+    /// Reads only these columns of a table, or these members of a WebDataset's samples.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.finder.wish.columns = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// The type of a flat token file's tokens, as NumPy names it, such as `uint16`.
+    pub fn dtype(mut self, dtype: impl Into<String>) -> Self {
+        self.options.finder.wish.dtype = Some(dtype.into());
+        self
+    }
+
+    /// The tokens in one sample of a flat token file.
+    pub fn sequence_length(mut self, tokens: u64) -> Self {
+        self.options.finder.wish.sequence_length = Some(tokens);
+        self
+    }
+
+    /// Has `progress` told how many shards have been indexed so far.
+    pub fn on_indexed(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
+        self.options.finder.indexed = Some(Arc::new(progress));
         self
     }
 
     /// Whether a dataset that has been listed before is listed again.
     pub fn refresh(mut self, refresh: Refresh) -> Self {
-        self.options.refresh = refresh;
+        self.options.finder.refresh = refresh;
         self
     }
 
     /// Has `progress` told how many objects have been listed so far.
     pub fn on_listed(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
-        self.options.listed = Some(Arc::new(progress));
+        self.options.finder.listed = Some(Arc::new(progress));
         self
     }
 
@@ -124,191 +156,44 @@ impl DatasetBuilder {
     }
 }
 
-async fn open(mut options: Options) -> Result<Dataset> {
-    check_share("max_replace", options.substitution.max_replace)?;
-    let (source, manifest) = match &options.origin {
-        Origin::Source(source) => {
-            let source = source.clone();
-            let manifest = options.samples(&source, None).await?;
-            (source, manifest)
+async fn open(options: Options) -> Result<Dataset> {
+    let Options { finder, origin, keys, manifest, substitution } = options;
+    check_share("max_replace", substitution.max_replace)?;
+    let cache = finder.cache.clone();
+    let (source, manifest) = match (origin, manifest) {
+        (Origin::Source(source), _) => {
+            (source.clone(), finder.in_source(&source, None, keys).await?)
         }
-        Origin::Location(text) => {
-            let text = text.clone();
-            options.at_location(unblock(move || locate(&text)).await??).await?
+        (Origin::Location(text), None) => finder.at_text(&text, keys).await?,
+        (Origin::Location(text), Some(manifest)) => {
+            (cache.open_source(&root_of(&text, &manifest)?)?, manifest)
         }
     };
-    let Options { cache, substitution, .. } = options;
-    let fetcher = {
-        let cache = cache.0.clone();
-        unblock(move || {
-            let view =
-                cache.tier.clone().and_then(|tier| View::open(&tier, source.name(), &manifest));
-            let fetcher = Arc::new(Fetcher::new(
-                Store::new(source, cache.limits),
-                manifest,
-                view,
-                cache.writing.clone(),
-            ));
-            let mut datasets = cache.datasets.locked();
-            datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
-            datasets.push(Arc::downgrade(&fetcher));
-            fetcher
-        })
-    };
-    let fetcher = fetcher.await?;
-    Ok(Dataset::new(cache, fetcher, substitution))
+    let inner = cache.0.clone();
+    let fetcher = unblock(move || {
+        let view = inner.tier.clone().and_then(|tier| View::open(&tier, source.name(), &manifest));
+        let fetcher = Arc::new(Fetcher::new(
+            Store::new(source, inner.limits),
+            manifest,
+            view,
+            inner.writing.clone(),
+        ));
+        let mut datasets = inner.datasets.locked();
+        datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
+        datasets.push(Arc::downgrade(&fetcher));
+        fetcher
+    });
+    Ok(Dataset::new(cache, fetcher.await?, substitution))
 }
 
-impl Options {
-    /// A location is a folder or a manifest. In an object store only asking tells which, so what
-    /// its name suggests is tried first.
-    async fn at_location(&mut self, location: Location) -> Result<(Arc<dyn Source>, Manifest)> {
-        let given = self.keys.is_some() || self.manifest.is_some();
-        let path = location.as_path().is_some();
-        let first_a_manifest = may_be_a_manifest(&location) && (path || !given);
-        if first_a_manifest && self.keys.is_some() {
-            return Err(Error::invalid(format_args!(
-                "{location} is a file; a key list needs the folder that its keys are under"
-            )));
-        }
-        let mut as_manifest = None;
-        if first_a_manifest && self.manifest.is_none() {
-            match self.by_manifest(&location).await {
-                Err(error) if !path && error.kind() != ErrorKind::Corrupt => {
-                    as_manifest = Some(error)
-                }
-                result => return result,
-            }
-        }
-        if let Some(manifest) = self.manifest.take() {
-            // The manifest's spelling of a URL leaves out its token.
-            let root = &manifest.about().root;
-            let root = if root == location.as_str() { location } else { Location::parse(root)? };
-            return Ok((self.cache.open_source(&root)?, manifest));
-        }
-        let source = self.cache.open_source(&location)?;
-        let error = match self.samples(&source, Some(&location)).await {
-            Ok(manifest) => return Ok((source, manifest)),
-            Err(error) => error,
-        };
-        let nothing_to_list = !path
-            && !given
-            && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
-        match as_manifest {
-            Some(first) if nothing_to_list && first.kind() != ErrorKind::NotFound => Err(first),
-            None if nothing_to_list => self.by_manifest(&location).await.map_err(|second| {
-                // A web server answers for a folder with a page, which is no damaged manifest.
-                if second.kind() == ErrorKind::Corrupt && error.kind() == ErrorKind::NotFound {
-                    second
-                } else {
-                    error
-                }
-            }),
-            _ => Err(error),
-        }
-    }
-
-    async fn by_manifest(&self, location: &Location) -> Result<(Arc<dyn Source>, Manifest)> {
-        let manifest = read_manifest(&self.cache, location, self.refresh).await?;
-        let source = self.cache.open_source(&Location::parse(&manifest.about().root)?)?;
-        let selection = Selection::new(&self.include, None)?;
-        Ok((source, unblock(move || index::narrow(manifest, &selection)).await??))
-    }
-
-    async fn samples(
-        &mut self,
-        source: &Arc<dyn Source>,
-        location: Option<&Location>,
-    ) -> Result<Manifest> {
-        let root = location.map_or(source.name(), Location::as_str).to_owned();
-        let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
-        let selection = Selection::new(&self.include, inside().map(|prefix| format!("{prefix}/")))?;
-        if let Some(keys) = self.keys.take() {
-            let location = location.cloned();
-            let keys = keys.into_iter().map(move |key| match &location {
-                Some(location) => location.key_of(&key),
-                None => Ok(key.trim_start_matches("./").to_owned()),
-            });
-            return unblock(move || index::from_keys(&root, keys, &selection)).await?;
-        }
-        let (root, selection, listed) = (&root, &selection, self.listed.as_ref());
-        let list = |timeout| async move {
-            Ok((
-                index::list(&**source, root, selection, timeout, listed).await?,
-                source.name().to_owned(),
-            ))
-        };
-        saving(&self.cache, source.name(), selection.recipe(source.name()), self.refresh, list)
-            .await
-    }
-}
-
-async fn saving<F>(
-    cache: &Cache,
-    store: &str,
-    recipe: u64,
-    refresh: Refresh,
-    make: impl FnOnce(std::time::Duration) -> F,
-) -> Result<Manifest>
-where
-    F: Future<Output = Result<(Manifest, String)>>,
-{
-    let timeout = cache.0.limits.timeout;
-    match cache.0.tier.clone() {
-        Ok(tier) => {
-            Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(timeout, make).await
-        }
-        Err(_) => Ok(make(timeout).await?.0),
-    }
-}
-
-pub(super) fn locate(text: &OsStr) -> Result<Location> {
-    Location::parse(text.to_str().ok_or_else(|| {
-        Error::invalid(format_args!(
-            "the path {} is not UTF-8; rename it or link to it",
-            text.display()
-        ))
-    })?)
-}
-
-pub(super) fn may_be_a_manifest(location: &Location) -> bool {
-    match location.as_path() {
-        Some(path) => path.is_file(),
-        None => location.split_last().is_some_and(|(_, name)| {
-            name.contains("manifest")
-                || name
-                    .rsplit_once('.')
-                    .is_some_and(|(_, ending)| ending.starts_with(char::is_alphabetic))
-        }),
-    }
-}
-
-/// Call this on tailcut's runtime.
-pub(super) async fn read_manifest(
-    cache: &Cache,
-    location: &Location,
-    refresh: Refresh,
-) -> Result<Manifest> {
-    if let Some(path) = location.as_path().map(ToOwned::to_owned) {
-        return unblock(move || index::read_local(&path)).await?;
-    }
-    let (parent, name) = location.split_last().ok_or_else(|| {
-        Error::new(ErrorKind::NotFound, format_args!("{location} is no manifest"))
-    })?;
-    let source = cache.open_source(&parent)?;
-    let whole_name = format!("the manifest {name} in {}", source.name());
-    let read = |timeout| async move {
-        let store = Store::new(source, Limits { timeout, ..cache.0.limits });
-        let manifest = index::read_remote(&store, &name, location.as_str()).await?;
-        let root = Location::parse(&manifest.about().root)?;
-        // Or whoever can write to a store could have a job read the node's own files.
-        if root.as_path().is_some() {
-            return Err(Error::corrupt(format_args!(
-                "{location} describes the local folder {root}; download it and open the copy"
-            )));
-        }
-        let described = cache.open_source(&root)?.name().to_owned();
-        Ok((manifest, described))
-    };
-    saving(cache, &whole_name, Selection::default().recipe(&whole_name), refresh, read).await
+/// A manifest's root as the user spelled it, if they did: the manifest leaves out a URL's token.
+fn root_of(text: &OsStr, manifest: &Manifest) -> Result<Location> {
+    let root = &manifest.about().root;
+    let named = folder_of(text).ok();
+    let parent = named.as_ref().and_then(Location::split_last).map(|(parent, _)| parent);
+    named
+        .into_iter()
+        .chain(parent)
+        .find(|location| location.as_str() == root)
+        .map_or_else(|| Location::parse(root), Ok)
 }

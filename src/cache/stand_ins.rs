@@ -67,8 +67,8 @@ impl Pool<'_> {
             (Some(Classes::TopFolder), Some(folder)) => folder.contains(&items.index(item)),
             (Some(Classes::TopFolder), None) => fetcher
                 .manifest
-                .entry(items.index(item))
-                .is_some_and(|entry| !entry.key.contains('/')),
+                .spot(items.index(item))
+                .is_some_and(|spot| !spot.entry.key.contains('/')),
         };
         let span = match (only, classes, &folder) {
             (Some(only), ..) => 0..only.len() as u64,

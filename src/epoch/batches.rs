@@ -49,6 +49,7 @@ impl Batches {
             let sample = setup
                 .data
                 .sample(setup.items.index(taken.item), taken.bytes.take().unwrap_or_default())?;
+            taken.size = sample.size();
             Ok(Sample {
                 instead_of: taken.turn.stand_in.map(|_| setup.key(taken.planned)),
                 ..sample

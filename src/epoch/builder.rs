@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use super::{Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, resume::resume};
+use super::{
+    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, resume::resume, shards,
+};
 use crate::{
     Dataset, Error, LoaderState, OnLate, Result, Shuffle,
     cache::{
@@ -19,6 +21,7 @@ use crate::{
         state::{self, Run},
     },
     policy::{
+        blocks::Mixing,
         plan::{Share, Tail},
         schedule::Window,
     },
@@ -35,6 +38,7 @@ struct Options {
     shard: Option<(u64, u64)>,
     batch_size: usize,
     shuffle: Shuffle,
+    span: Option<u64>,
     eval: bool,
     drop_last: bool,
     window: Window,
@@ -78,6 +82,7 @@ impl<L> LoaderBuilder<L> {
             shard: None,
             batch_size: 1,
             shuffle: Shuffle::Full,
+            span: None,
             eval: false,
             drop_last: false,
             window: Window { samples: 4096, bytes: 256 << 20 },
@@ -120,6 +125,12 @@ impl<L> LoaderBuilder<L> {
     /// The default is a full shuffle.
     pub fn shuffle(self, shuffle: Shuffle) -> Self {
         self.with(|options| options.shuffle = shuffle)
+    }
+
+    /// The samples that [`Shuffle::Blocks`] mixes at a time. The default is about 96 MiB of them,
+    /// and at most 32,768. The window grows to hold two spans.
+    pub fn span(self, samples: u64) -> Self {
+        self.with(|options| options.span = Some(samples))
     }
 
     /// Never pads, swaps or replaces, so the ranks together serve each sample exactly once, and
@@ -262,6 +273,11 @@ impl<L> LoaderBuilder<L> {
         } = options;
         let classes = within_class.then(|| labels.map_or(Classes::TopFolder, Classes::Labels));
         let verdict = Arc::default();
+        let (window, step) = shards::pacing(data.fetcher(), window, run.mixing);
+        let shards = run.mixing.map(|_| Arc::new(shards::of(data.fetcher(), &items)));
+        if run.shuffle == Shuffle::Full || order.is_some() {
+            shards::warn_of_refetching(&data);
+        }
         let setup = Setup {
             data,
             items,
@@ -270,6 +286,8 @@ impl<L> LoaderBuilder<L> {
             order,
             batch_size,
             window,
+            step,
+            shards,
             on_late,
             deadline,
             max_replace,
@@ -307,6 +325,12 @@ impl Options {
         }
         within("the batch size", self.batch_size as u64, MAX_BATCH as u64)?;
         within("the window", self.window.samples, MAX_WINDOW)?;
+        within("the span", self.span.unwrap_or(1), MAX_WINDOW)?;
+        if self.span.is_some() && self.shuffle != Shuffle::Blocks {
+            return Err(Error::invalid(
+                "a span belongs to the block shuffle; choose that shuffle, or leave the span out",
+            ));
+        }
         within("the number of epochs", self.epochs.unwrap_or(1), u32::MAX.into())?;
         check_share("max_replace", self.max_replace)?;
         if self.eval && self.drop_last {
@@ -333,6 +357,14 @@ impl Options {
             (_, true) => Tail::Drop(self.batch_size as u64),
             _ => Tail::Pad,
         };
+        // Files have no neighbours to keep together, so for them this is a full shuffle.
+        let mean = self
+            .data
+            .fetcher()
+            .manifest
+            .mean_in_shards()
+            .filter(|_| self.shuffle == Shuffle::Blocks);
+        let mixing = mean.map(|mean| Mixing::new(self.span, mean));
         let whole = self.data.fingerprint();
         let fingerprint =
             self.subset.as_deref().map(|subset| digest(&whole, subset)).unwrap_or(whole);
@@ -340,6 +372,7 @@ impl Options {
             fingerprint,
             seed: self.seed,
             shuffle: self.shuffle,
+            mixing,
             share: Share { rank, world_size, tail },
         }
     }
@@ -372,6 +405,10 @@ impl Options {
         if share.rank >= share.world_size
             || share.world_size > MAX_WORLD_SIZE
             || share.tail == Tail::Drop(0)
+            || recorded
+                .run
+                .mixing
+                .is_some_and(|mixing| mixing.piece == 0 || !(1..=MAX_WINDOW).contains(&mixing.span))
         {
             return Err(refuse("is damaged"));
         }

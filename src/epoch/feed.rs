@@ -17,7 +17,7 @@ use tokio::{runtime::Runtime, time::Sleep};
 
 use super::{
     Setup,
-    lookup::{Ahead, Event, Inbox, Lookup},
+    lookup::{Ahead, Event, Inbox, Lookup, Misses},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -68,6 +68,7 @@ struct Slot {
     /// `Some` once it has arrived.
     content: Option<Result<Option<Bytes>>>,
     size: u64,
+    hit: bool,
 }
 
 pub(super) struct Start<'a> {
@@ -212,7 +213,10 @@ impl Feed {
         self.looking -= usize::from(slot.flight.is_none());
         let (at, content) = match event {
             Event::Miss(flight) => return slot.flight = Some(flight),
-            Event::News(News::Started(at)) => return self.schedule.started(position, at),
+            Event::News(News::Started(at, shared)) => {
+                shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
+                return self.schedule.started(position, at);
+            }
             Event::News(News::Ended(_, Err(error))) if error.kind() == ErrorKind::Timeout => {
                 return self.timed_out.push((position, error));
             }
@@ -220,8 +224,8 @@ impl Feed {
                 slot.size = result.as_ref().map_or(0, |bytes| bytes.len() as u64);
                 (at, result.map(Some))
             }
-            Event::Hit { size, bytes } => {
-                slot.size = size;
+            Event::Local { size, bytes, hit } => {
+                (slot.size, slot.hit) = (size, hit);
                 (Duration::ZERO, Ok(bytes))
             }
             Event::Failed(error) => (Duration::ZERO, Err(error)),
@@ -258,12 +262,12 @@ impl Feed {
     /// Takes a position that the schedule has settled.
     fn take(&mut self, position: u64) -> Result<Taken> {
         self.mark_late();
-        let Slot { flight, content, size } = self.slots.remove(&position).unwrap_or_default();
+        let Slot { flight, content, size, hit } = self.slots.remove(&position).unwrap_or_default();
         let turn = turn_at(self.script.as_ref(), position);
         let planned = self.plan.item(turn.position);
         let item = turn.stand_in.unwrap_or(planned);
         let index = self.setup.items.index(item);
-        let hit = flight.is_none() && turn.stand_in.is_none();
+        let hit = hit && turn.stand_in.is_none();
         let (size, bytes) = match (content, &flight) {
             (Some(Ok(bytes)), _) => (size, bytes),
             (Some(Err(error)), _) if !self.for_other_process => return Err(error),
@@ -359,9 +363,21 @@ impl Feed {
         self.taken = 0;
         let setup = self.setup.clone();
         let fetcher = setup.data.fetcher();
+        let (step, step_bytes) = setup.step;
+        let new_misses = || {
+            Arc::new(Misses {
+                fetcher: fetcher.clone(),
+                inbox: Arc::downgrade(&self.inbox),
+                found: Mutex::default(),
+            })
+        };
+        let mut together = None;
         loop {
             let (mut samples, mut bytes) = (Vec::new(), 0);
-            while samples.len() < LOOKUP_SAMPLES && bytes < LOOKUP_BYTES {
+            while samples.len() < LOOKUP_SAMPLES
+                && bytes < LOOKUP_BYTES
+                && self.schedule.has_room_for_a_step(step, step_bytes)
+            {
                 let mut index = 0;
                 let size_of = |position| {
                     index = index_at(&setup, &self.plan, self.script.as_ref(), position);
@@ -377,8 +393,11 @@ impl Feed {
             }
             self.looking += samples.len();
             let lookup = Lookup {
-                fetcher: fetcher.clone(),
-                inbox: Arc::downgrade(&self.inbox),
+                misses: if step > 1 {
+                    together.get_or_insert_with(new_misses).clone()
+                } else {
+                    new_misses()
+                },
                 carried: self.carried.clone(),
                 want_bytes: !self.for_other_process,
                 first_priority: fetcher.priorities(samples.len() as u64),
@@ -386,6 +405,7 @@ impl Feed {
             };
             self.runtime.spawn_blocking(move || lookup.run());
         }
+        drop(together);
         // Not before this epoch's own reads have started, or they would count as the next one's.
         let (Some((plan, samples, bytes)), Some(spare), 0) =
             (&mut self.next, self.schedule.spare(), self.looking)
@@ -393,7 +413,12 @@ impl Feed {
             return;
         };
         let mut indices = Vec::new();
-        while *samples < plan.len().min(spare.samples) {
+        let room = if step > 1 {
+            (spare.samples / step).min(spare.bytes / step_bytes.max(1)) * step
+        } else {
+            spare.samples
+        };
+        while *samples < plan.len().min(room) {
             let index = setup.items.index(plan.item(*samples));
             if fetcher.size(index).saturating_add(*bytes) > spare.bytes {
                 break;

@@ -17,9 +17,10 @@ use crate::{
 
 pub(super) enum Event {
     /// With its bytes, unless another process is to read them.
-    Hit {
+    Local {
         size: u64,
         bytes: Option<Bytes>,
+        hit: bool,
     },
     Miss(Flight),
     Failed(Error),
@@ -80,24 +81,54 @@ impl Ahead {
         indices: Vec<u64>,
         first_priority: u64,
     ) {
-        for (priority, index) in
-            (first_priority..).zip(indices).filter(|&(_, index)| fetcher.resident(index).is_none())
-        {
-            let Some(ahead) = ahead.upgrade() else { return };
-            let mut ahead = ahead.locked();
-            if !ahead.closed
-                && let Ok(started) = fetcher.fly(index, priority)
+        let wanted: Vec<_> = indices
+            .into_iter()
+            .zip(first_priority..)
+            .filter(|&(index, _)| fetcher.resident(index).is_none())
+            .collect();
+        let Some(ahead) = ahead.upgrade() else { return };
+        let mut ahead = ahead.locked();
+        if !ahead.closed {
+            for ((index, _), started) in
+                wanted.iter().zip(fetcher.fly_many(&wanted).unwrap_or_default())
             {
-                ahead.flights.entry(index).or_insert(started);
+                ahead.flights.entry(*index).or_insert(started);
             }
+        }
+    }
+}
+
+/// Misses that are started together, when the last lookup that shares this is done, so that
+/// neighbours in a shard share a read.
+pub(super) struct Misses {
+    pub fetcher: Arc<Fetcher>,
+    pub inbox: Weak<Inbox>,
+    /// Positions, each with its index and priority.
+    pub found: Mutex<Vec<(u64, (u64, u64))>>,
+}
+
+impl Drop for Misses {
+    fn drop(&mut self) {
+        let (positions, wanted): (Vec<_>, Vec<_>) = self.found.locked().drain(..).unzip();
+        if wanted.is_empty() || self.inbox.strong_count() == 0 {
+            return;
+        }
+        match self.fetcher.fly_many(&wanted) {
+            Ok(flights) => positions
+                .into_iter()
+                .zip(flights)
+                .for_each(|(position, (flight, _))| Inbox::follow(&self.inbox, position, flight)),
+            Err(error) => Inbox::send(
+                &self.inbox,
+                positions.into_iter().map(|position| (position, Event::Failed(error.clone()))),
+            ),
         }
     }
 }
 
 /// A run of the window's samples, for one thread to look up.
 pub(super) struct Lookup {
-    pub fetcher: Arc<Fetcher>,
-    pub inbox: Weak<Inbox>,
+    pub misses: Arc<Misses>,
     pub carried: Arc<Mutex<Ahead>>,
     pub want_bytes: bool,
     pub first_priority: u64,
@@ -107,31 +138,37 @@ pub(super) struct Lookup {
 
 impl Lookup {
     pub fn run(self) {
-        let mut hits = Vec::with_capacity(self.samples.len());
+        let Misses { inbox, found, .. } = &*self.misses;
+        let mut local = Vec::with_capacity(self.samples.len());
         for (priority, &(position, index)) in (self.first_priority..).zip(&self.samples) {
-            if self.inbox.strong_count() == 0 {
+            if inbox.strong_count() == 0 {
                 return;
             }
             let carried = self.carried.locked().flights.remove(&index);
             // What was fetched for this epoch is no hit, however early that was.
-            let hit = if matches!(carried, Some((_, true))) { None } else { self.hit(index) };
-            match hit.ok_or_else(|| carried.map_or_else(|| self.fetcher.fly(index, priority), Ok)) {
-                Ok(hit) => hits.push((position, hit)),
-                Err(Ok((flight, _))) => Inbox::follow(&self.inbox, position, flight),
-                Err(Err(error)) => hits.push((position, Event::Failed(error))),
+            match (
+                if matches!(carried, Some((_, true))) { None } else { self.local(index) },
+                carried,
+            ) {
+                (Some(event), _) => local.push((position, event)),
+                (None, Some((flight, _))) => Inbox::follow(inbox, position, flight),
+                (None, None) => found.locked().push((position, (index, priority))),
             }
         }
-        Inbox::send(&self.inbox, hits);
+        Inbox::send(inbox, local);
     }
 
-    fn hit(&self, index: u64) -> Option<Event> {
-        if !self.want_bytes
-            && let Some(size) = self.fetcher.resident(index)
-        {
-            return Some(Event::Hit { size, bytes: None });
-        }
-        self.fetcher
-            .local(index)
-            .map(|bytes| Event::Hit { size: bytes.len() as u64, bytes: Some(bytes) })
+    fn local(&self, index: u64) -> Option<Event> {
+        let fetcher = &self.misses.fetcher;
+        let with_bytes = |hit| {
+            move |bytes: Bytes| Event::Local { size: bytes.len() as u64, bytes: Some(bytes), hit }
+        };
+        let on_disk = match self.want_bytes {
+            true => fetcher.on_disk(index).map(with_bytes(true)),
+            false => {
+                fetcher.resident(index).map(|size| Event::Local { size, bytes: None, hit: true })
+            }
+        };
+        on_disk.or_else(|| fetcher.in_memory(index).map(with_bytes(false)))
     }
 }

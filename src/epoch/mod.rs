@@ -7,6 +7,7 @@ mod indices;
 mod ledger;
 mod lookup;
 mod resume;
+mod shards;
 
 use std::{
     collections::BTreeMap,
@@ -29,6 +30,7 @@ use crate::{
         state::{Run, Standing},
     },
     policy::{
+        blocks::{BlockOrder, Shards},
         plan::{Order, Plan, Rest, Share, Tail},
         replay::Script,
         schedule::Window,
@@ -65,6 +67,10 @@ struct Setup {
     order: Option<Arc<[u64]>>,
     batch_size: usize,
     window: Window,
+    /// The window is filled this many samples at a time, which weigh about this many bytes.
+    step: (u64, u64),
+    /// With the block shuffle alone.
+    shards: Option<Arc<Shards>>,
     on_late: OnLate,
     deadline: Option<Duration>,
     max_replace: f64,
@@ -235,7 +241,11 @@ impl Loader {
 
 impl Setup {
     fn plan(&self, epoch: u64, order: Option<Arc<[u64]>>, rest: Rest) -> Plan {
-        let Run { seed, shuffle, share, .. } = self.run;
+        let Run { seed, shuffle, mixing, share, .. } = self.run;
+        if let (None, Some(mixing), Some(shards)) = (&order, mixing, &self.shards) {
+            let order = Order::Blocks(BlockOrder::new(shards.clone(), mixing, seed, epoch));
+            return Plan { order, items: self.count, share, rest };
+        }
         match (order, shuffle) {
             (Some(order), _) => {
                 let share = Share {
@@ -245,7 +255,7 @@ impl Setup {
                 };
                 Plan { items: order.len() as u64, order: Order::Given(order), share, rest }
             }
-            (None, Shuffle::Full) => Plan {
+            (None, Shuffle::Full | Shuffle::Blocks) => Plan {
                 order: Order::Shuffled(Permutation::of_epoch(self.count, seed, epoch)),
                 items: self.count,
                 share,

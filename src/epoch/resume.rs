@@ -31,6 +31,14 @@ pub(super) fn resume(
                 saved.seed, saved.shuffle, run.seed, run.shuffle
             )));
         }
+        if saved.mixing != run.mixing {
+            let span = |run: &Run| run.mixing.map_or(0, |mixing| mixing.span);
+            return Err(refuse(format_args!(
+                "its state has a span of {}, but it has {} or reads other columns",
+                span(saved),
+                span(run)
+            )));
+        }
         let sound = saved.share.world_size == world_size
             && saved.share.rank < world_size
             && world_size <= super::builder::MAX_WORLD_SIZE
@@ -102,6 +110,10 @@ pub(super) fn resume(
         .all(|(state, progress)| progress.served() == state.run.share.len(items, &at.rest))
     {
         (rest.head, rest.from) = (Vec::new(), items);
+    } else if run.mixing.is_some() && !rest.is_whole() {
+        return Err(refuse(format_args!(
+            "under the block shuffle the world size can change only between epochs"
+        )));
     }
     Ok((
         Some(Standing { epoch: at.epoch, order: None, rest, progress: Progress::default() }),

@@ -96,3 +96,19 @@ impl Drop for Ticket {
         }
     }
 }
+
+/// Lets a fixed number through at a time, in the order of their need.
+pub(super) struct Turnstile(Arc<Mutex<Gate>>);
+
+impl Turnstile {
+    pub fn new(at_a_time: usize) -> Self {
+        Self(Arc::new(Mutex::new(Gate::new(
+            Pace::new(0.0, at_a_time, Default::default()),
+            at_a_time,
+        ))))
+    }
+
+    pub fn ticket(&self, priority: u64) -> Ticket {
+        Ticket::take(&self.0, priority)
+    }
+}

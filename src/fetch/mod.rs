@@ -1,28 +1,35 @@
 //! Drives reads: one flight for each sample, its turn at the store, its hedges and its retries.
 
+mod boarding;
 mod flight;
 mod gate;
+mod journey;
+mod remote;
 mod shelf;
 mod store;
 
 use std::{
-    collections::HashMap,
+    num::NonZeroUsize,
     sync::{
-        Arc, Mutex, Weak,
-        atomic::{AtomicU64, Ordering},
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
 use bytes::Bytes;
 pub(crate) use flight::{Flight, News};
+use lru::LruCache;
+pub(crate) use remote::Remote;
 pub(crate) use shelf::Shelf;
 pub(crate) use store::{Limits, Store};
 
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     format::{
-        manifest::{Entry, Manifest},
+        manifest::{Manifest, Spot},
         segment::Identity,
+        shard::Decoder,
+        shard_map::Extent,
     },
     policy::eviction::Purpose,
     sync::Lock,
@@ -33,18 +40,30 @@ use crate::{
 pub(crate) const URGENT: u64 = 0;
 /// Memory for samples that were read ahead or came late when the disk cannot take them.
 const SHELF_BYTES: u64 = 64 << 20;
+/// The same where blocks are decoded, whose other rows will be wanted soon.
+const BLOCK_SHELF_BYTES: u64 = 256 << 20;
+/// Blocks are decoded as many at a time as fit in this as stored, from 2 to 32.
+const DECODING_BYTES: u64 = 512 << 20;
+/// Each may hold a shard's footer.
+const OPEN_DECODERS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// What a sample is taken to weigh until one has been seen, where the manifest has no sizes.
 const FIRST_GUESS: u64 = 8 << 20;
 
 /// Gets a dataset's samples from wherever they are.
 pub(crate) struct Fetcher {
-    pub store: Store,
+    pub store: Arc<Store>,
     pub manifest: Manifest,
     /// Or why there is none.
     pub view: Result<View>,
-    store_digest: blake3::Hash,
-    flights: Mutex<HashMap<u64, Weak<flight::Handle>>>,
+    /// Samples that have come from the store.
+    pub fetched: AtomicU64,
+    /// Set when the dataset is dropped, for the threads that decode.
+    pub abandoned: AtomicBool,
+    realm: blake3::Hash,
+    traffic: Mutex<boarding::Traffic>,
     shelf: Mutex<Shelf>,
+    decoders: gate::Turnstile,
+    open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
     next_priority: AtomicU64,
     /// A running mean of the sizes seen, or 0.
     usual_size: AtomicU64,
@@ -59,38 +78,49 @@ impl Fetcher {
         view: Result<View>,
         writing: Arc<tokio::sync::RwLock<()>>,
     ) -> Self {
+        let block_bytes = match manifest.spot(0).and_then(|spot| spot.map?.extent(0)) {
+            Some(Extent::Block { block, .. }) => block.stored_bytes,
+            _ => 0,
+        };
+        let blocks = manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks);
         Self {
-            store_digest: blake3::hash(store.name().as_bytes()),
-            store,
+            realm: Identity::realm(store.name(), manifest.reading()),
+            store: Arc::new(store),
             manifest,
             view,
-            flights: Mutex::default(),
-            shelf: Mutex::new(Shelf::new(SHELF_BYTES)),
+            fetched: AtomicU64::new(0),
+            abandoned: AtomicBool::new(false),
+            traffic: Mutex::default(),
+            shelf: Mutex::new(Shelf::new(if blocks { BLOCK_SHELF_BYTES } else { SHELF_BYTES })),
+            decoders: gate::Turnstile::new(
+                (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
+            ),
+            open_decoders: Mutex::new(LruCache::new(OPEN_DECODERS)),
             next_priority: AtomicU64::new(URGENT + 1),
             usual_size: AtomicU64::new(0),
             writing,
         }
     }
 
-    pub fn entry(&self, index: u64) -> Result<Entry<'_>> {
-        self.manifest.entry(index).ok_or_else(|| match self.manifest.len() {
-            len if index < len => Error::corrupt(format_args!(
-                "the manifest of {} is damaged; index it again",
-                self.store.name()
-            )),
-            len => Error::new(
-                crate::ErrorKind::NotFound,
-                format_args!(
-                    "{} has no sample {index}; its {len} samples are numbered from 0",
-                    self.store.name()
-                ),
+    pub fn spot(&self, index: u64) -> Result<Spot<'_>> {
+        self.manifest.spot(index).ok_or_else(|| self.no_sample(index))
+    }
+
+    fn no_sample(&self, index: u64) -> Error {
+        match (self.store.name(), self.manifest.len()) {
+            (name, len) if index < len => {
+                Error::corrupt(format_args!("the manifest of {name} is damaged; index it again"))
+            }
+            (name, len) => Error::new(
+                ErrorKind::NotFound,
+                format_args!("{name} has no sample {index}; its {len} samples are numbered from 0"),
             ),
-        })
+        }
     }
 
     /// A sample's size, or a guess at it.
     pub fn size(&self, index: u64) -> u64 {
-        self.manifest.entry(index).and_then(|entry| entry.size).unwrap_or_else(|| {
+        self.manifest.spot(index).and_then(|spot| spot.size()).unwrap_or_else(|| {
             match self.usual_size.load(Ordering::Relaxed) {
                 0 => FIRST_GUESS,
                 usual => usual,
@@ -98,13 +128,20 @@ impl Fetcher {
         })
     }
 
-    /// A sample's bytes, if no store need be asked for them.
+    /// A sample's payload, if no store need be asked for it.
     pub fn local(&self, index: u64) -> Option<Bytes> {
-        let on_disk =
-            || self.view.as_ref().ok()?.get(index, &self.identity(&self.manifest.entry(index)?));
-        let bytes = on_disk().or_else(|| self.shelf.locked().take(index))?;
-        self.saw(index, bytes.len() as u64);
-        Some(bytes)
+        self.on_disk(index).or_else(|| self.in_memory(index))
+    }
+
+    pub fn on_disk(&self, index: u64) -> Option<Bytes> {
+        let (view, spot) = (self.view.as_ref().ok()?, self.manifest.spot(index)?);
+        view.get(index, &self.identity(&spot, ""))
+            .inspect(|bytes| self.saw(index, bytes.len() as u64))
+    }
+
+    /// Takes a sample that was fetched and is waiting in memory.
+    pub fn in_memory(&self, index: u64) -> Option<Bytes> {
+        self.shelf.locked().take(index)
     }
 
     /// A sample's size, if it is on the local disk.
@@ -132,24 +169,51 @@ impl Fetcher {
         drop(self.writing.write().await);
     }
 
-    /// `version` is the one that the store named, which counts where the manifest has none.
     fn keep(&self, index: u64, version: &str, bytes: &[u8], purposes: &[Purpose]) -> Stored {
-        match (&self.view, self.manifest.entry(index)) {
-            (Ok(view), Some(entry)) => {
-                let version = if entry.version.is_empty() { version } else { entry.version };
-                view.put(index, &self.identity(&Entry { version, ..entry }), bytes, purposes)
+        match (&self.view, self.manifest.spot(index)) {
+            (Ok(view), Some(spot)) => {
+                view.put(index, &self.identity(&spot, version), bytes, purposes)
             }
             (Err(error), _) => Stored::Failed(error.clone()),
             (_, None) => Stored::NoRoom,
         }
     }
 
-    fn identity(&self, entry: &Entry<'_>) -> Identity {
-        Identity::new(&self.store_digest, entry.key.as_bytes(), entry.version)
+    /// Holds on to a block's row that nobody wants yet and the cache has no room for. Says whether
+    /// that pushed nothing else out of memory.
+    fn set_aside(&self, index: u64, bytes: &[u8]) -> bool {
+        let room = self.shelf.locked().has_room(bytes.len() as u64);
+        if !room && matches!(self.keep(index, "", bytes, &[Purpose::Window]), Stored::Kept) {
+            return true;
+        }
+        self.shelf.locked().put(index, Bytes::copy_from_slice(bytes));
+        room
+    }
+
+    fn decoder(&self, spot: &Spot<'_>) -> Result<Arc<Decoder>> {
+        let (reading, map) =
+            self.manifest.reading().zip(spot.map).ok_or_else(|| self.no_sample(0))?;
+        let open = || {
+            Decoder::open(reading, map.detail)
+                .map(Arc::new)
+                .map_err(|error| self.store.about(spot.entry.key, &error))
+        };
+        self.open_decoders.locked().try_get_or_insert(spot.object, open).cloned()
+    }
+
+    /// `version` is the one that the store named, which counts where the manifest has none.
+    fn identity(&self, spot: &Spot<'_>, version: &str) -> Identity {
+        let version = if spot.entry.version.is_empty() { version } else { spot.entry.version };
+        Identity {
+            position: spot.row,
+            ..Identity::new(&self.realm, spot.entry.key.as_bytes(), version)
+        }
     }
 
     fn saw(&self, index: u64, size: u64) {
-        if self.manifest.entry(index).is_some_and(|entry| entry.size.is_none()) {
+        if self.manifest.reading().is_none()
+            && self.manifest.entry(index).is_some_and(|entry| entry.size.is_none())
+        {
             let usual = self.usual_size.load(Ordering::Relaxed);
             self.usual_size.store(
                 if usual == 0 { size } else { (usual * 15 + size) / 16 }.max(1),

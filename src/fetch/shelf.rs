@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use lru::LruCache;
 
-const MAX_SAMPLES: usize = 16_384;
+/// What an entry takes beside its bytes.
+const OVERHEAD: u64 = 128;
 
 pub(crate) struct Shelf {
     samples: LruCache<u64, Bytes>,
@@ -22,9 +23,18 @@ impl Shelf {
         }
         self.bytes += bytes.len() as u64;
         self.bytes -= self.samples.put(index, bytes).map_or(0, |old| old.len() as u64);
-        while self.bytes > self.limit || self.samples.len() > MAX_SAMPLES {
+        while self.used() > self.limit {
             self.bytes -= self.samples.pop_lru().map_or(0, |(_, old)| old.len() as u64);
         }
+    }
+
+    /// Whether this many bytes fit without anything leaving.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        self.used() + bytes + OVERHEAD <= self.limit
+    }
+
+    fn used(&self) -> u64 {
+        self.bytes + self.samples.len() as u64 * OVERHEAD
     }
 
     pub fn peek(&self, index: u64) -> Option<&Bytes> {

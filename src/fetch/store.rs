@@ -17,7 +17,7 @@ use super::{
     gate::{Gate, Ticket},
 };
 use crate::{
-    Content, Error, ErrorKind, Request, Result, Source,
+    Content, Error, ErrorKind, Object, Request, Result, Source,
     policy::{
         attempts::{Attempts, Failure, Step},
         pace::Pace,
@@ -73,11 +73,37 @@ impl Store {
         Ticket::take(&self.gate, priority)
     }
 
-    /// Reads something that is not a sample. Call this on tailcut's runtime.
-    pub async fn read_now(&self, request: Request) -> Result<Content> {
-        let mut ticket = self.ticket(URGENT);
+    /// Reads something that is not a flight's. Call this on tailcut's runtime.
+    pub async fn read_in_turn(&self, request: Request, priority: u64) -> Result<Content> {
+        let mut ticket = self.ticket(priority);
         ticket.wait(&Notify::new()).await;
-        self.read(&mut ticket, &request, None).await
+        self.read(
+            &mut ticket,
+            &request,
+            request.range.as_ref().map(|range| range.end - range.start),
+        )
+        .await
+    }
+
+    /// An object's size and version, without a listing. Call this on tailcut's runtime.
+    pub async fn describe(&self, key: String) -> Result<Object> {
+        let mut first_byte = Request::new(&key);
+        first_byte.range = Some(0..1);
+        match self.read_in_turn(first_byte, URGENT).await {
+            Ok(Content { object_size: Some(size), version, .. }) => {
+                return Ok(Object::new(key, size, version));
+            }
+            // That is how an empty object answers.
+            Err(error) if error.kind() != ErrorKind::Changed => return Err(error),
+            _ => {}
+        }
+        let whole = self.read_in_turn(Request::new(&key), URGENT).await?;
+        Ok(Object::new(key, whole.bytes.len() as u64, whole.version))
+    }
+
+    /// A parser's error, under the name of the object that it is about.
+    pub fn about(&self, key: &str, error: &Error) -> Error {
+        Error::new(error.kind(), format_args!("{key} in {} {error}", self.name()))
     }
 
     /// `size` is how many bytes must come, if that is known.
@@ -185,7 +211,7 @@ impl Store {
     }
 
     fn error(&self, kind: ErrorKind, request: &Request, what: std::fmt::Arguments<'_>) -> Error {
-        Error::new(kind, format_args!("{} in {} {what}", request.key, self.name()))
+        self.about(&request.key, &Error::new(kind, what))
     }
 }
 

@@ -1,11 +1,16 @@
 //! A dataset's objects, sorted by key, in a form that is read where it lies.
 
-use std::{fmt, ops::Range};
+use std::{borrow::Cow, fmt, ops::Range};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{array, crc32c, u32_at, u64_at};
+use super::{
+    array, crc32c, first_where,
+    shard::{Format, Reading},
+    shard_map::{Extent, ShardMap},
+    u32_at, u64_at,
+};
 use crate::{Error, Result};
 
 pub(crate) const MAGIC: &[u8; 8] = b"TAILCUTM";
@@ -26,9 +31,60 @@ pub(crate) struct About {
     pub left_out: u64,
     pub listing_millis: u64,
     pub objects: u64,
+    /// Whether the format was told from the objects, and not named by the user.
+    #[serde(default)]
+    pub detected: bool,
+    /// `None` where each object is a sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shards: Option<Shards>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Shards {
+    #[serde(flatten)]
+    pub reading: Reading,
+    pub decoder: u32,
+    pub samples: u64,
+    /// Of all samples, which in blocks is an estimate.
+    pub bytes: u64,
+    /// Whether any shard is made of blocks.
+    pub blocks: bool,
+    /// Objects beside the shards, such as a README.
+    pub passed_over: u64,
+    /// The length of the objects' text, after which come a row and then a map for each shard.
+    pub text: u64,
+}
+
+/// Where a sample is.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Spot<'a> {
+    pub object: u64,
+    pub entry: Entry<'a>,
+    /// `None` if the sample is the whole object.
+    pub map: Option<ShardMap<'a>>,
+    pub row: u64,
+}
+
+impl<'a> Spot<'a> {
+    pub fn key(&self) -> Cow<'a, str> {
+        match self.map.map(|map| map.name(self.row)) {
+            None => self.entry.key.into(),
+            Some(Some(name)) => [self.entry.key, "#", name].concat().into(),
+            Some(None) => format!("{}#{}", self.entry.key, self.row).into(),
+        }
+    }
+
+    /// As stored, or for a sample in a block an estimate.
+    pub fn size(&self) -> Option<u64> {
+        let Some(map) = self.map else { return self.entry.size };
+        Some(match map.extent(self.row)? {
+            Extent::Bytes { range, .. } => range.end - range.start,
+            Extent::Block { block, .. } => block.decoded_bytes / block.rows,
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Entry<'a> {
     pub key: &'a str,
     /// Unknown for a key list.
@@ -97,14 +153,90 @@ impl Manifest {
         u64_at(&self.bytes, 48).unwrap_or_default()
     }
 
+    /// The number of samples.
     pub fn len(&self) -> u64 {
+        self.about.shards.as_ref().map_or(self.objects(), |shards| shards.samples)
+    }
+
+    pub fn objects(&self) -> u64 {
         self.about.objects
     }
 
-    /// `None` past the end, or where a row points outside the file.
+    pub fn reading(&self) -> Option<&Reading> {
+        self.about.shards.as_ref().map(|shards| &shards.reading)
+    }
+
+    /// Whether its maps are those that this release's parsers make.
+    pub fn is_current(&self) -> bool {
+        self.about.shards.as_ref().is_none_or(|shards| shards.decoder == Reading::DECODER_VERSION)
+    }
+
+    pub fn format(&self) -> Format {
+        self.reading().map_or(Format::Files, |reading| reading.format)
+    }
+
+    /// The bytes of all samples, unless this is a key list.
+    pub fn total_bytes(&self) -> Option<u64> {
+        match &self.about.shards {
+            Some(shards) => Some(shards.bytes),
+            None => {
+                self.entries().try_fold(0u64, |sum, entry| Some(sum.saturating_add(entry.size?)))
+            }
+        }
+    }
+
+    /// A sample's mean size, where the samples lie in shards.
+    pub fn mean_in_shards(&self) -> Option<u64> {
+        self.about.shards.as_ref().map(|shards| (shards.bytes / shards.samples.max(1)).max(1))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        (0..self.objects()).filter_map(|object| self.entry(object))
+    }
+
+    /// A shard's first sample and its map.
+    pub fn shard(&self, object: u64) -> Option<(u64, ShardMap<'_>)> {
+        let (rows, maps) = self.directory().filter(|_| object < self.objects())?;
+        let row = object as usize * ROW;
+        let start = if object == 0 { 0 } else { u64_at(rows, row - 8)? };
+        Some((
+            u64_at(rows, row)?,
+            ShardMap::parse(maps.get(start as usize..u64_at(rows, row + 8)? as usize)?)?,
+        ))
+    }
+
+    fn directory(&self) -> Option<(&[u8], &[u8])> {
+        self.bytes[self.rows.end..]
+            .get(self.about.shards.as_ref()?.text as usize..)?
+            .split_at_checked(self.rows.len())
+    }
+
+    /// The number of an object's first sample; past the last object, the number of samples.
+    pub fn first_sample(&self, object: u64) -> u64 {
+        match self.directory() {
+            Some((rows, _)) => {
+                u64_at(rows, object as usize * ROW).unwrap_or(u64::MAX).min(self.len())
+            }
+            None => object.min(self.len()),
+        }
+    }
+
+    /// `None` past the end, or where the manifest makes no sense.
+    pub fn spot(&self, index: u64) -> Option<Spot<'_>> {
+        if self.about.shards.is_none() {
+            return Some(Spot { object: index, entry: self.entry(index)?, map: None, row: 0 });
+        }
+        let object = first_where(self.objects(), |object| self.first_sample(object) > index)
+            .checked_sub(1)?;
+        let (first, map) = self.shard(object)?;
+        let row = index.checked_sub(first).filter(|&row| row < map.rows && index < self.len())?;
+        Some(Spot { object, entry: self.entry(object)?, map: Some(map), row })
+    }
+
+    /// An object. `None` past the end, or where a row points outside the file.
     pub fn entry(&self, index: u64) -> Option<Entry<'_>> {
         let row =
-            usize::try_from(index).ok().filter(|_| index < self.len())? * ROW + self.rows.start;
+            usize::try_from(index).ok().filter(|_| index < self.objects())? * ROW + self.rows.start;
         let place = u64_at(&self.bytes, row + 8)?;
         let start = if index == 0 { 0 } else { u64_at(&self.bytes, row - 8)? >> 16 };
         let text = self.bytes[self.rows.end..].get(start as usize..(place >> 16) as usize)?;
@@ -116,32 +248,35 @@ impl Manifest {
         })
     }
 
+    pub fn find_object(&self, key: &str) -> Option<u64> {
+        let object = self.first_not_below(key);
+        self.entry(object).filter(|entry| entry.key == key).map(|_| object)
+    }
+
+    /// The number of the sample with this key.
     pub fn find(&self, key: &str) -> Option<u64> {
-        let index = self.first_not_below(key);
-        self.entry(index).filter(|entry| entry.key == key).map(|_| index)
+        if self.about.shards.is_none() {
+            return self.find_object(key);
+        }
+        // The shard's name and the sample's may both hold a '#'.
+        key.match_indices('#').find_map(|(at, _)| {
+            let (first, map) = self.shard(self.find_object(&key[..at])?)?;
+            first.checked_add(map.find(&key[at + 1..])?)
+        })
     }
 
     /// The samples under the same top folder as `index`, or `None` if it lies in none.
     pub fn top_folder(&self, index: u64) -> Option<Range<u64>> {
-        let (folder, _) = self.entry(index)?.key.split_once('/')?;
+        let (folder, _) = self.spot(index)?.entry.key.split_once('/')?;
+        let first_from = |start: String| self.first_sample(self.first_not_below(&start));
         // '0' follows '/'.
-        Some(
-            self.first_not_below(&format!("{folder}/"))
-                ..self.first_not_below(&format!("{folder}0")),
-        )
+        Some(first_from(format!("{folder}/"))..first_from(format!("{folder}0")))
     }
 
     fn first_not_below(&self, key: &str) -> u64 {
-        let (mut low, mut high) = (0, self.len());
-        while low < high {
-            let middle = low + (high - low) / 2;
-            if self.entry(middle).is_some_and(|entry| entry.key < key) {
-                low = middle + 1;
-            } else {
-                high = middle;
-            }
-        }
-        low
+        first_where(self.objects(), |object| {
+            self.entry(object).is_none_or(|entry| entry.key >= key)
+        })
     }
 }
 

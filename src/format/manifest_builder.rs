@@ -1,14 +1,18 @@
 //! Turns objects in any order into a manifest.
 
 use super::{
-    crc32c,
-    manifest::{About, Entry, HEADER, MAGIC, Manifest, ROW, UNKNOWN_SIZE, VERSION},
+    codec, crc32c,
+    manifest::{About, Entry, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION},
+    shard::Reading,
+    shard_map::ShardMap,
     short,
 };
 use crate::{Error, Result};
 
 /// Object stores stop at 1,024 bytes and Linux at 4,096.
 const MAX_KEY: usize = 8192;
+
+const MAX_SAMPLES: u64 = 1 << 48;
 
 struct Row {
     size: u64,
@@ -42,8 +46,56 @@ impl ManifestBuilder {
         Ok(())
     }
 
+    /// The manifest of these shards, each with its encoded map.
+    pub fn of_shards(
+        mut shards: Vec<(Entry<'_>, Vec<u8>)>,
+        about: About,
+        reading: &Reading,
+        passed_over: u64,
+    ) -> Result<Manifest> {
+        shards.sort_unstable_by_key(|(entry, _)| entry.key);
+        let mut builder = Self::default();
+        let mut all = Shards {
+            reading: reading.clone(),
+            decoder: Reading::DECODER_VERSION,
+            samples: 0,
+            bytes: 0,
+            blocks: false,
+            passed_over,
+            text: 0,
+        };
+        let (mut directory, mut end) = (Vec::new(), 0);
+        for (entry, encoded) in &shards {
+            let map = ShardMap::parse(encoded).filter(|map| map.rows <= MAX_SAMPLES - all.samples);
+            let map = map.ok_or_else(|| {
+                Error::invalid(format_args!("{} takes {} past 2^48 samples", entry.key, about.root))
+            })?;
+            builder.push(*entry)?;
+            end += encoded.len() as u64;
+            directory.extend([all.samples, end].into_iter().flat_map(u64::to_le_bytes));
+            all.samples += map.rows;
+            all.bytes = all.bytes.saturating_add(map.bytes);
+            all.blocks |= map.has_blocks();
+        }
+        all.text = builder.text.len() as u64;
+        builder.assemble(
+            About { shards: Some(all), ..about },
+            &directory,
+            shards.iter().map(|(_, map)| &map[..]),
+        )
+    }
+
     /// A key that was pushed twice is kept once.
-    pub fn finish(self, mut about: About) -> Result<Manifest> {
+    pub fn finish(self, about: About) -> Result<Manifest> {
+        self.assemble(About { shards: None, ..about }, &[], std::iter::empty())
+    }
+
+    fn assemble<'a>(
+        self,
+        mut about: About,
+        directory: &[u8],
+        maps: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Manifest> {
         let Self { mut rows, text } = self;
         let key = |row: &Row| &text[row.start..][..row.key_len.into()];
         let key_and_version =
@@ -51,7 +103,8 @@ impl ManifestBuilder {
         rows.sort_unstable_by(|a, b| key(a).cmp(key(b)));
         rows.dedup_by(|a, b| key(a) == key(b));
         about.objects = rows.len() as u64;
-        let about = serde_json::to_vec(&about).map_err(Error::invalid)?;
+        let (shards, about) =
+            (about.shards.clone(), serde_json::to_vec(&about).map_err(Error::invalid)?);
 
         let mut bytes = Vec::with_capacity(HEADER + about.len() + rows.len() * ROW + text.len());
         bytes.resize(HEADER, 0);
@@ -66,7 +119,18 @@ impl ManifestBuilder {
         }
         rows.iter().for_each(|row| bytes.extend_from_slice(key_and_version(row)));
 
-        let contents = short(&blake3::hash(&bytes[HEADER + about.len()..]));
+        bytes.extend(directory);
+        maps.for_each(|map| bytes.extend(map));
+
+        let mut contents = blake3::Hasher::new();
+        contents.update(&bytes[HEADER + about.len()..]);
+        if let Some(Shards { reading, decoder, samples, .. }) = shards {
+            // Where each shard starts, but not where its map does, which depends on the columns.
+            directory.chunks(ROW).for_each(|row| _ = fingerprint.update(&row[..8]));
+            fingerprint.update(&samples.to_le_bytes());
+            contents.update(&codec::encode(&(reading, decoder)));
+        }
+        let contents = short(&contents.finalize());
         bytes[..8].copy_from_slice(MAGIC);
         bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
         bytes[16..48].copy_from_slice(fingerprint.finalize().as_bytes());

@@ -7,6 +7,7 @@ pub(crate) mod manifest;
 pub(crate) mod manifest_builder;
 pub(crate) mod segment;
 pub(crate) mod shard;
+pub(crate) mod shard_map;
 pub(crate) mod state;
 pub(crate) mod table;
 pub(crate) mod value;
@@ -41,4 +42,18 @@ fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
 /// The first 64 bits of a blake3 sum.
 pub(crate) fn short(hash: &blake3::Hash) -> u64 {
     u64_at(hash.as_bytes(), 0).unwrap_or_default()
+}
+
+/// The first number below `len` of which `holds`, or `len`. Once it holds, it must go on holding.
+fn first_where(len: u64, holds: impl Fn(u64) -> bool) -> u64 {
+    let (mut low, mut high) = (0, len);
+    while low < high {
+        let middle = low + (high - low) / 2;
+        if holds(middle) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    low
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{array, crc32c, short, u32_at, u64_at};
+use super::{array, codec, crc32c, shard::Reading, short, u32_at, u64_at};
 use crate::policy::eviction::Purpose;
 
 const MAGIC: &[u8; 8] = b"TAILCUTS";
@@ -52,9 +52,19 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    pub fn new(store: &blake3::Hash, key: &[u8], version: &str) -> Self {
+    /// What all identities of a dataset share: its store and, for shards, how they are decoded.
+    pub fn realm(store: &str, reading: Option<&Reading>) -> blake3::Hash {
+        match reading {
+            None => blake3::hash(store.as_bytes()),
+            Some(reading) => {
+                blake3::hash(&codec::encode(&(store, reading, Reading::DECODER_VERSION)))
+            }
+        }
+    }
+
+    pub fn new(realm: &blake3::Hash, key: &[u8], version: &str) -> Self {
         let object =
-            array(blake3::keyed_hash(store.as_bytes(), key).as_bytes(), 0).unwrap_or_default();
+            array(blake3::keyed_hash(realm.as_bytes(), key).as_bytes(), 0).unwrap_or_default();
         let version =
             if version.is_empty() { 0 } else { short(&blake3::hash(version.as_bytes())) | 1 };
         Self { object, version, position: 0 }

@@ -6,6 +6,7 @@ use crate::{
     Error, Result,
     policy::{
         allowance::Allowance,
+        blocks::Mixing,
         plan::{Rest, Share},
         progress::Progress,
     },
@@ -20,6 +21,9 @@ pub(crate) const VERSION: u32 = 1;
 pub enum Shuffle {
     /// One permutation of the whole dataset, from its length, the seed and the epoch.
     Full,
+    /// Shards in shuffled order, mixed within a span, so that each rank reads mostly its own
+    /// shards in large ranges. For data far larger than the cache.
+    Blocks,
     /// Index order.
     None,
 }
@@ -31,6 +35,9 @@ pub(crate) struct Run {
     pub fingerprint: String,
     pub seed: u64,
     pub shuffle: Shuffle,
+    /// With the block shuffle alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mixing: Option<Mixing>,
     #[serde(flatten)]
     pub share: Share,
 }

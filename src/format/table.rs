@@ -56,6 +56,12 @@ pub(crate) struct Place {
     pub len: u32,
 }
 
+impl Place {
+    pub fn end(&self) -> u64 {
+        u64::from(self.offset) + super::segment::RECORD_HEADER as u64 + u64::from(self.len)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub place: Place,

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::{
     Error, ErrorKind, Request, Result,
-    fetch::Store,
+    fetch::{Store, URGENT},
     format::manifest::{MAGIC, Manifest},
     tier::load_file,
 };
@@ -19,33 +19,29 @@ fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {
     Manifest::parse(bytes).map_err(|error| Error::new(error.kind(), format_args!("{name} {error}")))
 }
 
-fn not_a_manifest(name: &dyn std::fmt::Display) -> Error {
-    Error::corrupt(format_args!(
-        "{name} is a file but not a tailcut manifest, or a damaged one; name a folder, or a manifest made by \"tailcut index\""
-    ))
-}
-
 fn starts_like_a_manifest(path: &Path) -> std::io::Result<bool> {
     let mut start = Vec::new();
     File::open(path)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
     Ok(start == MAGIC)
 }
 
-pub(crate) fn read_local(path: &Path) -> Result<Manifest> {
+/// `None` if the file is something else.
+pub(crate) fn read_local(path: &Path) -> Result<Option<Manifest>> {
     let failed = |error| Error::io(format_args!("cannot read {}", path.display()), &error);
     if !starts_like_a_manifest(path).map_err(failed)? {
-        return Err(not_a_manifest(&path.display()));
+        return Ok(None);
     }
-    parse(&path.display(), load_file(path).map_err(failed)?)
+    parse(&path.display(), load_file(path).map_err(failed)?).map(Some)
 }
 
-/// The manifest that is the object `key`, whose URL is `url`. Call this on tailcut's runtime.
-pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<Manifest> {
+/// The manifest that is the object `key`, whose URL is `url`, or `None` if that is something else.
+/// Call this on tailcut's runtime.
+pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<Option<Manifest>> {
     // A glance first, so that a shard of many GiB is not downloaded to be refused.
     let mut glance = Request::new(key);
     glance.range = Some(0..MAGIC.len() as u64);
-    match store.read_now(glance).await {
-        Ok(start) if start.bytes != MAGIC[..] => return Err(not_a_manifest(&url)),
+    match store.read_in_turn(glance, URGENT).await {
+        Ok(start) if start.bytes != MAGIC[..] => return Ok(None),
         Err(error)
             if matches!(
                 error.kind(),
@@ -56,8 +52,8 @@ pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<M
         }
         _ => {}
     }
-    let bytes = store.read_now(Request::new(key)).await?.bytes;
-    if bytes.starts_with(MAGIC) { parse(&url, bytes) } else { Err(not_a_manifest(&url)) }
+    let bytes = store.read_in_turn(Request::new(key), URGENT).await?.bytes;
+    bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
 }
 
 /// Writes a manifest in one step: jobs that have the old one mapped go on undisturbed.

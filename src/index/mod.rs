@@ -2,6 +2,7 @@
 
 mod file;
 mod saved;
+mod shards;
 
 use std::{
     sync::Arc,
@@ -10,8 +11,9 @@ use std::{
 
 pub(crate) use file::{read_local, read_remote, write};
 use futures::StreamExt;
-use globset::{Glob, GlobSet};
+use globset::{GlobBuilder, GlobSet};
 pub(crate) use saved::Saving;
+pub(crate) use shards::{Indexer, Wish};
 
 use crate::{
     Error, ErrorKind, Result, Source,
@@ -19,6 +21,7 @@ use crate::{
         keys::is_litter,
         manifest::{About, Entry, Manifest},
         manifest_builder::ManifestBuilder,
+        shard::detect::expand_braces,
     },
 };
 
@@ -27,36 +30,49 @@ const LISTING_TRIES: u32 = 3;
 /// Is told how many objects have been listed so far.
 pub(crate) type Listed = Arc<dyn Fn(u64) + Send + Sync>;
 
-/// Which objects under a root are samples.
-#[derive(Clone, Default)]
+/// Names the manifest that is made of these ingredients.
+pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
+    crate::format::short(&blake3::hash(&crate::format::codec::encode(ingredients)))
+}
+
+/// Which objects under a root are part of the dataset.
+#[derive(Clone, Default, serde::Serialize)]
 pub(crate) struct Selection {
     patterns: Vec<String>,
-    globs: GlobSet,
+    /// The part of the dataset's own name that is a pattern.
+    within: Option<String>,
+    /// A key must match one glob of each.
+    #[serde(skip)]
+    globs: Vec<GlobSet>,
     /// The cache folder, where it lies inside the dataset's.
+    #[serde(skip)]
     own_prefix: Option<String>,
 }
 
 impl Selection {
     pub fn new(patterns: &[String], own_prefix: Option<String>) -> Result<Self> {
-        let wrong = |error: globset::Error| {
-            Error::invalid(format_args!("an include pattern is wrong: {error}"))
-        };
-        let globs = patterns
-            .iter()
-            .map(|pattern| Glob::new(pattern))
-            .collect::<Result<Vec<_>, _>>()
-            .map_err(wrong)?;
-        Ok(Self {
-            patterns: patterns.to_vec(),
-            globs: GlobSet::new(globs).map_err(wrong)?,
-            own_prefix,
-        })
+        let globs = if patterns.is_empty() { Vec::new() } else { vec![compile(patterns, false)?] };
+        Ok(Self { patterns: patterns.to_vec(), within: None, globs, own_prefix })
     }
 
-    /// Names the manifest that this makes of `store`.
-    pub fn recipe(&self, store: &str) -> u64 {
-        crate::format::short(&blake3::hash(&crate::format::codec::encode(&(store, &self.patterns))))
+    /// Narrows it to a pattern as a shell reads it, where `*` stops at `/`.
+    pub fn within(mut self, pattern: &str) -> Result<Self> {
+        self.globs.push(compile(&[pattern.to_owned()], true)?);
+        Ok(Self { within: Some(pattern.to_owned()), ..self })
     }
+}
+
+fn compile(patterns: &[String], as_a_shell: bool) -> Result<GlobSet> {
+    let wrong = |error: globset::Error| {
+        Error::invalid(format_args!("an include pattern is wrong: {error}"))
+    };
+    let mut globs = GlobSet::builder();
+    for pattern in
+        patterns.iter().map(|pattern| expand_braces(pattern)).collect::<Result<Vec<_>>>()?.concat()
+    {
+        globs.add(GlobBuilder::new(&pattern).literal_separator(as_a_shell).build().map_err(wrong)?);
+    }
+    globs.build().map_err(wrong)
 }
 
 struct Draft<'a> {
@@ -76,20 +92,21 @@ impl<'a> Draft<'a> {
         match entry.key {
             key if own_prefix.as_ref().is_some_and(|prefix| key.starts_with(prefix)) => {}
             key if is_litter(key) => self.left_out += 1,
-            key if !globs.is_empty() && !globs.is_match(key) => self.unmatched += 1,
+            key if !globs.iter().all(|globs| globs.is_match(key)) => self.unmatched += 1,
             _ => self.builder.push(entry)?,
         }
         Ok(())
     }
 
     /// `took` is how long the listing took, if it was one.
-    fn finish(self, root: &str, took: Option<Duration>) -> Result<Manifest> {
+    fn finish(self, root: &str, took: Option<Duration>, detected: bool) -> Result<Manifest> {
         let manifest = self.builder.finish(About {
             root: root.to_owned(),
             complete: took.is_some() && self.unmatched == 0,
             left_out: self.left_out,
             listing_millis: took.unwrap_or_default().as_millis() as u64,
-            objects: 0,
+            detected,
+            ..About::default()
         })?;
         if manifest.len() > 0 {
             return Ok(manifest);
@@ -102,7 +119,10 @@ impl<'a> Draft<'a> {
             }
             (others, ..) => format!(
                 "none of its {others} objects matches {}",
-                self.selection.patterns.join(" or ")
+                self.selection
+                    .within
+                    .clone()
+                    .unwrap_or_else(|| self.selection.patterns.join(" or "))
             ),
         };
         Err(Error::new(ErrorKind::NotFound, format_args!("{root} has no samples: {why}")))
@@ -118,7 +138,7 @@ pub(crate) fn from_keys(
     for key in keys {
         draft.add(Entry { key: &key?, size: None, version: "" })?;
     }
-    draft.finish(root, None)
+    draft.finish(root, None, false)
 }
 
 /// A part of a manifest.
@@ -127,24 +147,32 @@ pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manife
         return Ok(manifest);
     }
     let mut draft = Draft::new(selection);
-    (0..manifest.len())
-        .filter_map(|index| manifest.entry(index))
-        .try_for_each(|entry| draft.add(entry))?;
-    draft.finish(&manifest.about().root, None)
+    manifest.entries().try_for_each(|entry| draft.add(entry))?;
+    let objects = draft.finish(&manifest.about().root, None, false)?;
+    let Some(shards) = &manifest.about().shards else { return Ok(objects) };
+    let map_of = |key: &str| Some(manifest.shard(manifest.find_object(key)?)?.1.encoded.to_vec());
+    ManifestBuilder::of_shards(
+        objects.entries().filter_map(|entry| Some((entry, map_of(entry.key)?))).collect(),
+        objects.about().clone(),
+        &shards.reading,
+        shards.passed_over,
+    )
 }
 
-/// Lists a source, and fails if it is silent for `timeout`. Call this on tailcut's runtime.
+/// Lists a source, and fails if it is silent for `timeout`. `detected` says that the format is to
+/// be told from what is found. Call this on tailcut's runtime.
 pub(crate) async fn list(
     source: &dyn Source,
     root: &str,
     selection: &Selection,
+    detected: bool,
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Manifest> {
     let mut tries = 0;
     loop {
         tries += 1;
-        match list_once(source, root, selection, timeout, listed).await {
+        match list_once(source, root, selection, detected, timeout, listed).await {
             Err(error)
                 if tries < LISTING_TRIES
                     && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Throttled) =>
@@ -160,6 +188,7 @@ async fn list_once(
     source: &dyn Source,
     root: &str,
     selection: &Selection,
+    detected: bool,
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Manifest> {
@@ -178,15 +207,10 @@ async fn list_once(
     while let Some(chunk) = tokio::time::timeout(timeout, objects.next()).await.map_err(silent)? {
         count += chunk.len() as u64;
         for object in chunk {
-            let object = object?;
-            draft.add(Entry {
-                key: &object.key,
-                size: Some(object.size),
-                version: &object.version,
-            })?;
+            draft.add((&object?).into())?;
         }
         listed.inspect(|listed| listed(count));
     }
     // Sorting ten million keys takes seconds.
-    tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed())))
+    tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
 }

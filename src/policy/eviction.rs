@@ -125,7 +125,8 @@ pub(crate) fn segment_size(previous: u64, capacity: u64) -> u64 {
     previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(least, 1 << 30))
 }
 
-/// The slots of a table: one for each sample, unless that would take over an eighth of the cache.
-pub(crate) fn table_slots(samples: u64, slot_bytes: u64, capacity: u64) -> u64 {
-    samples.min(capacity / 8 / slot_bytes).max(1)
+/// The slots of a table: one for each sample, unless that would take over an eighth of the cache,
+/// or be over eight times as many as it can hold. `sample_bytes` is 0 if unknown.
+pub(crate) fn table_slots(samples: u64, sample_bytes: u64, slot_bytes: u64, capacity: u64) -> u64 {
+    samples.min(capacity / (sample_bytes / 8).max(8 * slot_bytes)).max(1)
 }

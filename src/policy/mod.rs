@@ -5,11 +5,13 @@
 
 pub(crate) mod allowance;
 pub(crate) mod attempts;
+pub(crate) mod blocks;
 mod budget;
 mod concurrency;
 pub(crate) mod eviction;
 mod latency;
 pub(crate) mod listing;
+pub(crate) mod merging;
 pub(crate) mod pace;
 pub(crate) mod plan;
 pub(crate) mod progress;

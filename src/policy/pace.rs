@@ -22,7 +22,9 @@ pub(super) const RETRIES_A_SECOND: f64 = 10.0;
 
 const DEADLINE_IN_MEDIANS: u32 = 5;
 const MIN_DEADLINE: Duration = Duration::from_millis(100);
+/// Until there is an estimate: this, and what the bytes beyond a MiB take at that many a second.
 const FIRST_DEADLINE: Duration = Duration::from_secs(1);
+const FIRST_RATE: f64 = 10e6;
 
 #[derive(Debug)]
 pub(crate) struct Pace {
@@ -65,9 +67,13 @@ impl Pace {
 
     /// The age at which a read of this size is late, unless the user says otherwise.
     pub fn deadline(&self, size: Option<u64>) -> Duration {
+        let first = FIRST_DEADLINE
+            + Duration::from_secs_f64(
+                size.unwrap_or(0).saturating_sub(1 << 20) as f64 / FIRST_RATE,
+            );
         self.latencies
             .usual(size)
-            .map_or(FIRST_DEADLINE, |usual| (usual.median * DEADLINE_IN_MEDIANS).max(MIN_DEADLINE))
+            .map_or(first, |usual| (usual.median * DEADLINE_IN_MEDIANS).max(MIN_DEADLINE))
     }
 
     /// Whether most reads of this size have been missing `deadline`.

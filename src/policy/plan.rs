@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{progress::Progress, shuffle::Permutation};
+use super::{blocks::BlockOrder, progress::Progress, shuffle::Permutation};
 
 /// The order of a whole epoch, before it is dealt to ranks.
 #[derive(Debug, Clone)]
@@ -12,6 +12,8 @@ pub(crate) enum Order {
     Sequential,
     Shuffled(Permutation),
     Given(Arc<[u64]>),
+    /// Ranks take stretches of this one, where they take turns at the others.
+    Blocks(BlockOrder),
 }
 
 /// What happens to the items that do not divide evenly among the ranks.
@@ -116,12 +118,18 @@ impl Plan {
 
     /// The item at `position`, which must be below the length.
     pub fn item(&self, position: u64) -> u64 {
-        let nth = (position * self.share.world_size + self.share.rank) % self.rest.len(self.items);
-        let place = self.rest.place(nth);
+        let Share { rank, world_size, tail } = self.share;
+        let place = || self.rest.place((position * world_size + rank) % self.rest.len(self.items));
         match &self.order {
-            Order::Sequential => place,
-            Order::Shuffled(permutation) => permutation.at(place),
-            Order::Given(items) => items[place as usize],
+            Order::Sequential => place(),
+            Order::Shuffled(permutation) => permutation.at(place()),
+            Order::Given(items) => items[place() as usize],
+            Order::Blocks(blocks) => {
+                let (each, over) = (self.items / world_size, self.items % world_size);
+                let start =
+                    rank * each + if tail == Tail::Pad && over > 0 { rank } else { rank.min(over) };
+                blocks.item(start, self.len(), self.items, position)
+            }
         }
     }
 }

@@ -65,6 +65,8 @@ enum Read {
 #[derive(Debug, Clone, Copy)]
 struct Slot {
     size: u64,
+    /// The size of the read that brings it, where that brings its neighbours too.
+    shared: Option<u64>,
     read: Read,
 }
 
@@ -109,7 +111,10 @@ impl Schedule {
     /// The next position to start reading, while the window has room.
     pub fn admit(&mut self, size_of: impl FnOnce(u64) -> u64) -> Option<u64> {
         if let Some(position) = self.owed.pop() {
-            self.set_aside(position, Slot { size: size_of(position), read: Read::Queued });
+            self.set_aside(
+                position,
+                Slot { size: size_of(position), shared: None, read: Read::Queued },
+            );
             return Some(position);
         }
         let count = self.ahead.len() as u64;
@@ -119,7 +124,7 @@ impl Schedule {
         }
         let size = size_of(position);
         self.limit.holds(count + 1, self.ahead_bytes.saturating_add(size)).then(|| {
-            self.ahead.push_back(Slot { size, read: Read::Queued });
+            self.ahead.push_back(Slot { size, shared: None, read: Read::Queued });
             self.ahead_bytes += size;
             position
         })
@@ -147,6 +152,21 @@ impl Schedule {
         self.recent.push_back((position, None));
     }
 
+    /// The read of `position` is one of `size` bytes, and is given the time of such a read.
+    pub fn shares_a_read(&mut self, position: u64, size: u64) {
+        if let Some((slot, _)) = self.slot(position) {
+            slot.shared = Some(size);
+        }
+    }
+
+    /// Whether to admit more now, if positions are to be admitted `step` at a time so that
+    /// neighbours can share a read. `step_bytes` is what a step is expected to weigh.
+    pub fn has_room_for_a_step(&self, step: u64, step_bytes: u64) -> bool {
+        let count = self.ahead.len() as u64;
+        let fits = self.limit.holds(count + step, self.ahead_bytes.saturating_add(step_bytes));
+        fits || count == 0 || !(self.cursor + count).is_multiple_of(step) || !self.owed.is_empty()
+    }
+
     /// The read of `position` ended at the time `at`, with `size` bytes or with an error to raise.
     pub fn arrived(
         &mut self,
@@ -157,9 +177,12 @@ impl Schedule {
     ) {
         let Some((slot, total)) = self.slot(position) else { return };
         *total = *total - slot.size + size;
-        let before = std::mem::replace(slot, Slot { size, read: Read::Arrived });
+        let before = std::mem::replace(slot, Slot { size, read: Read::Arrived, ..*slot });
         if let Read::Since(since) = before.read {
-            self.conclude(position, at.saturating_sub(since) >= deadline(size));
+            self.conclude(
+                position,
+                at.saturating_sub(since) >= deadline(before.shared.unwrap_or(size)),
+            );
         }
         if position < self.cursor {
             self.late_arrivals.push_back(position);
@@ -178,7 +201,9 @@ impl Schedule {
             return Next::Serve(position);
         }
         let late_at = |slot: &Slot| match slot.read {
-            Read::Since(since) => Some(since.saturating_add(deadline(slot.size))),
+            Read::Since(since) => {
+                Some(since.saturating_add(deadline(slot.shared.unwrap_or(slot.size))))
+            }
             _ => None,
         };
         while let Some(&head) = self.ahead.front() {

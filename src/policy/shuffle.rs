@@ -27,7 +27,12 @@ impl Permutation {
             }
             return Self::Table(table);
         }
-        let bits = u64::BITS - (len - 1).leading_zeros();
+        Self::computed(len, random)
+    }
+
+    /// One that is quick to make however short it is, and then not quite uniform.
+    pub fn computed(len: u64, random: &mut Random) -> Self {
+        let bits = (u64::BITS - len.saturating_sub(1).leading_zeros()).max(6);
         Self::Feistel {
             len,
             half_bits: bits.div_ceil(2),

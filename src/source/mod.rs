@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
 
 pub use self::{location::Location, settings::Settings};
-use crate::{Error, Result};
+use crate::{Error, Result, format::manifest::Entry};
 
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;
@@ -66,6 +66,12 @@ impl Object {
     }
 }
 
+impl<'a> From<&'a Object> for Entry<'a> {
+    fn from(object: &'a Object) -> Self {
+        Self { key: &object.key, size: Some(object.size), version: &object.version }
+    }
+}
+
 /// One attempt to read an object or a part of it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -84,6 +90,12 @@ impl Request {
     /// Asks for the whole of `key`, in any version.
     pub fn new(key: impl Into<String>) -> Self {
         Self { key: key.into(), version: None, range: None, received: Arc::default() }
+    }
+
+    /// Asks for the whole of an object, in the version that was listed.
+    pub(crate) fn of(entry: &Entry<'_>) -> Self {
+        let version = Some(entry.version.to_owned()).filter(|version| !version.is_empty());
+        Self { version, ..Self::new(entry.key) }
     }
 
     /// Reports that `bytes` more have arrived. A long read that reports progress does not time out.
@@ -109,12 +121,21 @@ pub struct Content {
     pub bytes: Bytes,
     /// The version that they came from, spelled as a listing spells it. Empty if unknown.
     pub version: String,
+    /// The whole object's size, if the store said.
+    pub object_size: Option<u64>,
 }
 
 impl Content {
     /// Bytes of an unknown version.
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        Self { bytes: bytes.into(), version: String::new() }
+        Self { bytes: bytes.into(), version: String::new(), object_size: None }
+    }
+
+    /// Says how large the whole object is. A shard that is named and not listed is otherwise read
+    /// whole to find that out.
+    pub fn with_object_size(mut self, size: Option<u64>) -> Self {
+        self.object_size = size;
+        self
     }
 
     /// Says which version the bytes came from.

@@ -35,7 +35,7 @@ pub(super) fn absorb(
     manifest: &Manifest,
     unseen: &[Unseen],
 ) {
-    let store = blake3::hash(store.as_bytes());
+    let realm = Identity::realm(store, manifest.reading());
     // For each segment, how many records it has and how many of them the manifest uses.
     let mut counts = vec![(0usize, 0usize); unseen.len()];
     let mut records = Vec::new();
@@ -51,7 +51,7 @@ pub(super) fn absorb(
         if records.len() >= RECORDS_A_PASS || (nth + 1 == unseen.len() && !records.is_empty()) {
             records
                 .sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
-            for (index, record) in matches(&store, manifest, &records) {
+            for (index, record) in matches(&realm, manifest, &records) {
                 let nth = record.segment as usize;
                 let place = Place {
                     segment: unseen[nth].segment.id,
@@ -91,20 +91,29 @@ pub(super) fn absorb(
 
 /// Each sample of the manifest with each record that holds it. `records` are sorted by object.
 fn matches<'a>(
-    store: &'a blake3::Hash,
+    realm: &'a blake3::Hash,
     manifest: &'a Manifest,
     records: &'a [Record],
 ) -> impl Iterator<Item = (u64, &'a Record)> {
-    (0..manifest.len()).filter_map(|index| Some((index, manifest.entry(index)?))).flat_map(
-        move |(index, entry)| {
-            let wanted = Identity::new(store, entry.key.as_bytes(), entry.version).note(0);
+    (0..manifest.objects()).filter_map(|object| Some((object, manifest.entry(object)?))).flat_map(
+        move |(object, entry)| {
+            let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
+            let wanted = Identity::new(realm, entry.key.as_bytes(), entry.version).note(0);
             let first = records.partition_point(|record| record.note.object < wanted.object);
             let same_object = records[first..]
                 .iter()
                 .take_while(move |record| record.note.object == wanted.object);
             same_object
                 .filter(move |record| wanted.version == 0 || wanted.version == record.note.version)
-                .map(move |record| (index, record))
+                .filter_map(move |record| {
+                    Some((
+                        samples
+                            .start
+                            .checked_add(record.note.position)
+                            .filter(|index| samples.contains(index))?,
+                        record,
+                    ))
+                })
         },
     )
 }

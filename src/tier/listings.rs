@@ -41,7 +41,20 @@ impl Tier {
             .find(|name| name.kind == Kind::Manifest && name.id == recipe)?;
         let path = self.folder.file(name);
         let made = path.metadata().ok()?.modified().ok()?;
-        Some((Manifest::parse(load_file(&path).ok()?).ok()?, made))
+        let manifest = Manifest::parse(load_file(&path).ok()?).ok()?;
+        manifest.is_current().then_some((manifest, made))
+    }
+
+    /// Every manifest that is saved for a store.
+    pub fn saved_manifests(&self, store: &str) -> Vec<Manifest> {
+        let names = self
+            .files_of(Some(store))
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| name.kind == Kind::Manifest);
+        names
+            .filter_map(|name| Manifest::parse(load_file(&self.folder.file(name)).ok()?).ok())
+            .collect()
     }
 
     /// Saves a manifest, or renews the date of one that `is_saved` already, and returns a copy that

@@ -11,6 +11,7 @@ mod claim;
 mod engine;
 mod folder;
 mod host;
+mod intake;
 mod link;
 mod listings;
 mod mounts;

@@ -85,7 +85,9 @@ impl Owner {
                 }
             }
             Request::Hold(hold) => self.hold(session, hold),
-            Request::Attach { table, store, samples } => return self.attach(table, store, samples),
+            Request::Attach { table, store, samples, sample_bytes } => {
+                return self.attach(table, store, samples, sample_bytes);
+            }
             Request::Notes(name) => {
                 return Ok(Reply::Notes(match self.space.files.get(&name) {
                     Some(Held { content: Content::Segment(header), .. }) if header.records > 0 => {
@@ -192,8 +194,15 @@ impl Owner {
         Ok(Reply::Granted { name, size })
     }
 
-    fn attach(&mut self, name: Name, store: String, samples: u64) -> io::Result<Reply> {
-        let slots = eviction::table_slots(samples, table::SLOT as u64, self.space.capacity());
+    fn attach(
+        &mut self,
+        name: Name,
+        store: String,
+        samples: u64,
+        sample_bytes: u64,
+    ) -> io::Result<Reply> {
+        let slots =
+            eviction::table_slots(samples, sample_bytes, table::SLOT as u64, self.space.capacity());
         let wanted = self.wanted();
         let on_disk = File::open(self.space.folder.file(name))
             .ok()

@@ -43,6 +43,7 @@ pub(super) enum Request {
         table: Name,
         store: String,
         samples: u64,
+        sample_bytes: u64,
     },
     Notes(Name),
     /// These are the notes of a segment that the catalogue lacked.

@@ -84,8 +84,12 @@ impl Reader {
 
     /// Whether the record's segment is still there. The record is not read.
     pub fn holds(&self, dataset: u64, place: Place) -> bool {
-        let end = u64::from(place.offset) + RECORD_HEADER as u64 + u64::from(place.len);
-        self.open(dataset, place.segment).is_some_and(|open| end <= open.len && !open.is_evicted())
+        place.end() <= self.length(dataset, place.segment)
+    }
+
+    /// A segment's length, or 0 if it is gone.
+    pub fn length(&self, dataset: u64, segment: u64) -> u64 {
+        self.open(dataset, segment).filter(|open| !open.is_evicted()).map_or(0, |open| open.len)
     }
 
     pub fn forget(&self, segment: u64) {

@@ -58,8 +58,18 @@ impl Table {
         let _ = self.file.write_all_at(&[marked.into()], self.offset(index) + MARK as u64);
     }
 
-    pub fn claim(&self, index: u64) -> Option<Claim> {
-        Claim::take(&self.file, index)
+    pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
+        Claim::take_all(&self.file, indices)
+    }
+
+    /// Every slot that is taken.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        const AT_A_TIME: u64 = 1 << 16;
+        (0..self.header.slots).step_by(AT_A_TIME as usize).flat_map(|first| {
+            let mut bytes = vec![0; AT_A_TIME.min(self.header.slots - first) as usize * SLOT];
+            let _ = self.file.read_exact_at(&mut bytes, self.offset(first));
+            bytes.chunks(SLOT).filter_map(Slot::decode).collect::<Vec<_>>()
+        })
     }
 
     fn offset(&self, index: u64) -> u64 {

@@ -357,18 +357,27 @@ fn the_tier_agrees_with_a_plain_map(engine: Engine) {
         let mut data = Data::open(&tier, "a", 12, |_| 0);
         for (step, key, choice) in steps {
             match step {
-                0..15 => drop(samples.insert(
-                    key,
-                    data.put(
+                0..15 => {
+                    _ = (samples.insert(
                         key,
-                        [Purpose::Sample, Purpose::Late, Purpose::Window][choice as usize],
-                    ),
-                )),
-                15..25 => {
-                    drop((tier.put_value(&[key as u8], &[step]).unwrap(), values.insert(key, step)))
+                        data.put(
+                            key,
+                            [Purpose::Sample, Purpose::Late, Purpose::Window][choice as usize],
+                        ),
+                    ))
                 }
-                25..30 => drop((tier.remove_value(&[key as u8]).unwrap(), values.remove(&key))),
-                30..32 => drop((tier.evict(Some("a")).unwrap(), samples.clear())),
+                15..25 => {
+                    tier.put_value(&[key as u8], &[step]).unwrap();
+                    values.insert(key, step);
+                }
+                25..30 => {
+                    tier.remove_value(&[key as u8]).unwrap();
+                    values.remove(&key);
+                }
+                30..32 => {
+                    tier.evict(Some("a")).unwrap();
+                    samples.clear();
+                }
                 _ => {
                     drop(data);
                     if step < 35 {

@@ -1,7 +1,7 @@
 //! One dataset's samples in the tier, by sample number.
 
 use std::{
-    collections::{VecDeque, btree_map::Entry},
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
     sync::{Arc, Mutex, atomic::Ordering},
 };
 
@@ -55,6 +55,7 @@ impl View {
             table: name,
             store: store.to_owned(),
             samples: manifest.len(),
+            sample_bytes: manifest.mean_in_shards().unwrap_or(0),
         }) {
             Ok(Reply::Attached(unseen)) => Ok(unseen),
             Ok(Reply::Full) => {
@@ -138,9 +139,22 @@ impl View {
         Stored::NoRoom
     }
 
-    /// The right to fetch a sample. `None` while another process has it.
-    pub fn claim(&self, index: u64) -> Option<Claim> {
-        self.table.claim(index)
+    /// How many samples are resident, and their bytes.
+    pub fn residency(&self) -> (u64, u64) {
+        let mut lengths = BTreeMap::new();
+        let places = self.table.slots().map(|slot| slot.place);
+        let resident = places.filter(|place| {
+            let length = lengths
+                .entry(place.segment)
+                .or_insert_with(|| self.tier.reader.length(self.interest.dataset, place.segment));
+            place.end() <= *length
+        });
+        resident.fold((0, 0), |(count, bytes), place| (count + 1, bytes + u64::from(place.len)))
+    }
+
+    /// The right to fetch these samples. `None` while another process has it for any of them.
+    pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
+        self.table.claim(indices)
     }
 
     /// Keeps a resident sample from eviction until some process has read it.

@@ -39,7 +39,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         allow_empty: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(root, transform=transform, **options)
+        super().__init__(root, transform=transform, format="files", **options)
         self.target_transform = target_transform
         self.loader = loader
 

@@ -44,10 +44,11 @@ class Sampler(DistributedSampler[int]):
     Args:
         dataset: A `tailcut.Dataset`, or a `Subset` of one.
         num_replicas, rank: By default the process group's, else the launcher's, else one rank.
-        shuffle: True or ``"full"``; False or ``"none"``.
+        shuffle: True or ``"full"``; ``"blocks"`` for shards that far outgrow the cache; False.
         seed: The same on every rank.
         drop_last: Cut the ranks to the same count, in place of padding them.
         order: Another sampler or a list of indices, which this rank serves as it is.
+        span: The samples that the block shuffle mixes at a time.
         eval: Never pad, swap or replace. Ranks may then differ by one sample.
         on_late: ``"wait"``, ``"swap"`` or ``"replace"``, which is the default with a shuffle.
         deadline: The age at which a read is late, or ``"auto"``.
@@ -71,6 +72,7 @@ class Sampler(DistributedSampler[int]):
         drop_last: bool = False,
         *,
         order: Iterable[int] | None = None,
+        span: int | None = None,
         eval: bool = False,
         on_late: str | None = None,
         deadline: Time | None = None,
@@ -102,6 +104,7 @@ class Sampler(DistributedSampler[int]):
             world_size=1,
             shuffle=shuffle if isinstance(shuffle, str) else "full" if shuffle else "none",
             drop_last=drop_last and order is None,
+            span=None if span is None else options.count("span", span),
             eval=eval,
             batch_size=options.count("batch_size", batch_size),
             on_late=options.given("on_late", on_late),

@@ -213,6 +213,8 @@ const FEW_ARRAYS: u64 = 64;
 const SMALL_ARRAY: u64 = 1 << 20;
 const LARGE_ARRAY: u64 = 32 << 20;
 
+const CORPUS_WORDS: [&str; 7] = ["train", "val", "test", "token", "shard", "document", "corpus"];
+
 /// Decides on a listing of keys and sizes, in one pass. `tokens` says that `--dtype` was given.
 /// An error is written to follow the dataset's name.
 pub(crate) fn choose<K: AsRef<str>>(
@@ -282,6 +284,10 @@ pub(crate) fn choose<K: AsRef<str>>(
             let kinds =
                 found.iter().map(|(format, tally)| format!("{format} ({})", tally.largest.1));
             ask(format!("shards of several formats: {}", Vec::from_iter(kinds).join(", ")))
+        }
+        // `.bin` is also what people call any file of bytes.
+        Format::Tokens if !CORPUS_WORDS.iter().any(|word| example.contains(word)) => {
+            Ok(Choice::Files)
         }
         Format::Tokens => Err(Error::invalid(format_args!(
             "holds .bin files such as {example}, which have no header; give --dtype and \

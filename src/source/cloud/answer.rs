@@ -67,6 +67,10 @@ pub(super) async fn content(
     };
 
     let Extent { mut skip, length, more_follows } = extent(&answer, request, object)?;
+    let object_size = match text(&answer, header::CONTENT_RANGE) {
+        Some(range) => content_range(range).and_then(|(_, total)| total),
+        None => answer.content_length(),
+    };
     rules::check_length(length.unwrap_or(0), object)?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| {
@@ -94,7 +98,7 @@ pub(super) async fn content(
         ));
     }
     bytes.shrink_to_fit();
-    Ok(Content::new(bytes).with_version(version))
+    Ok(Content::new(bytes).with_version(version).with_object_size(object_size))
 }
 
 /// Where in a body the wanted bytes lie.

@@ -62,7 +62,9 @@ pub(super) fn read(
     let bytes = reader.read(&range, request, abandoned).map_err(fail)?;
     let after = reader.file.metadata().map_err(fail)?;
     match bytes {
-        Some(bytes) if version(&after) == found => Ok(Content::new(bytes).with_version(found)),
+        Some(bytes) if version(&after) == found => {
+            Ok(Content::new(bytes).with_version(found).with_object_size(Some(after.len())))
+        }
         _ => Err(rules::changed(path.display())),
     }
 }

@@ -46,9 +46,12 @@ pub struct Arguments {
     /// Sleep this long for each batch, as an accelerator would compute
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_time)]
     step: Duration,
-    /// The order: full or none
+    /// The order: full, blocks (shards in shuffled order, mixed within a span) or none
     #[arg(long, value_name = "HOW", default_value = "full", value_parser = shuffle)]
     shuffle: Shuffle,
+    /// The samples that the block shuffle mixes at a time [default: about 96 MiB of them]
+    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    span: Option<u64>,
     /// Serve each sample exactly once over all ranks: never pad, swap or replace
     #[arg(long)]
     eval: bool,
@@ -184,6 +187,7 @@ impl Arguments {
             .replace_within_class(self.replace_within_class)
             .given(shard, |builder, (rank, world_size)| builder.shard(rank, world_size))
             .given(epochs, LoaderBuilder::epochs)
+            .given(self.span, LoaderBuilder::span)
             .given(self.window, LoaderBuilder::window)
             .given(self.window_bytes, LoaderBuilder::window_bytes)
             .given(self.on_late, LoaderBuilder::on_late)
@@ -266,7 +270,7 @@ impl Report {
 }
 
 fn shuffle(text: &str) -> Result<Shuffle, String> {
-    one_of(text, &[("full", Shuffle::Full), ("none", Shuffle::None)])
+    one_of(text, &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)])
 }
 
 fn on_late(text: &str) -> Result<OnLate, String> {

@@ -61,7 +61,7 @@ impl SamplesFile {
         for sample in batch {
             let mut hasher = blake3::Hasher::new();
             for (_, bytes) in sample.fields() {
-                hasher.update(bytes);
+                hasher.update(&bytes);
             }
             let line = Line {
                 epoch,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tailcut::{
-    Refresh,
+    Format, Refresh, Value,
     blocking::{Cache, Dataset},
     internal::{Location, parse_time},
 };
@@ -26,7 +26,7 @@ pub struct Arguments {
     /// The sample's number, from 0
     #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
     index: Option<u64>,
-    /// The field to write
+    /// The field to write; image.bytes reaches into a struct
     #[arg(long, value_name = "NAME", default_value = "data")]
     field: String,
     /// Fail if the sample has not arrived in this time
@@ -49,7 +49,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         (None, _) => data.get_index(index)?,
     };
     let bytes = sample.field(&arguments.field).ok_or_else(|| {
-        let names: Vec<_> = sample.fields().map(|(name, _)| name).collect();
+        let names: Vec<_> = sample.values().map(|(name, _)| name).collect();
         Failure::wrong_call(format_args!(
             "{} has no field \"{}\"; its fields are: {}",
             sample.key(),
@@ -57,7 +57,13 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             names.join(", ")
         ))
     })?;
-    output::bytes(bytes)
+    // An array that is not the sample itself is one column among others, and so is shown as JSON.
+    match sample.value(&arguments.field) {
+        Some(array @ Value::Array { .. }) if data.format() == Format::Mds => {
+            output::bytes(array.to_json().as_bytes())
+        }
+        _ => output::bytes(&bytes),
+    }
 }
 
 /// A web server has no listing, but one key is all the list that this command needs.
@@ -72,7 +78,12 @@ fn open(
         (Err(failure), Some(key))
             if failure.is_wrong_call() && on_the_web && samples.keys.is_none() =>
         {
-            options.open(cache, &samples.dataset, Some(vec![key.clone()]), Refresh::Auto)
+            let open = |object: &str| {
+                options.open(cache, &samples.dataset, Some(vec![object.to_owned()]), Refresh::Auto)
+            };
+            // A '#' may belong to a file's name, or follow a shard's.
+            let shard = key.split_once('#').and_then(|(shard, _)| open(shard).ok());
+            shard.filter(|data| data.format() != Format::Files).map_or_else(|| open(key), Ok)
         }
         (opened, _) => opened,
     }

@@ -36,13 +36,15 @@ pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -
     let cache = options.cache()?;
     let data = options.open(&cache, &samples.dataset, samples.read_keys()?, Refresh::Always)?;
     data.save_manifest(path)?;
-    let bytes = (0..data.len()).try_fold(0u64, |sum, at| Some(sum.saturating_add(data.size(at)?)));
+    let bytes = data.total_size();
     if options.json {
         return output::json(&json!({
             "dataset": data.name(),
             "manifest": name,
             "samples": data.len(),
             "bytes": bytes,
+            "format": data.format(),
+            "objects": data.objects(),
             "left_out": data.left_out(),
             "fingerprint": data.fingerprint(),
         }));

@@ -5,12 +5,14 @@ use std::{
     io::Read,
     ops::Deref,
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use clap::Args;
+use indicatif::ProgressBar;
 use tailcut::{
-    CacheBuilder, Engine, Refresh,
+    CacheBuilder, DatasetBuilder, Engine, Format, Refresh,
     blocking::{Cache, Dataset},
     internal::{parse_key_list, parse_share, parse_size, parse_time},
 };
@@ -35,9 +37,20 @@ pub struct Options {
     /// The engine of a new folder's catalogue: sled or rocksdb [default: sled]
     #[arg(long, global = true, env = "TAILCUT_ENGINE")]
     pub engine: Option<Engine>,
-    /// How objects hold samples: auto or files (one sample a file) [default: auto]
+    /// How objects hold samples: auto, files, webdataset, tfrecord, ffrecord, arrow, parquet, mds,
+    /// jsonl, npy or tokens [default: auto]
     #[arg(long, global = true, env = "TAILCUT_FORMAT", value_parser = format)]
-    format: Option<Format>,
+    format: Option<FormatChoice>,
+    /// Read only these columns, or these members of a WebDataset's samples
+    #[arg(long, global = true, env = "TAILCUT_COLUMNS", value_name = "A,B", value_delimiter = ',')]
+    columns: Vec<String>,
+    /// The type of a token file's tokens, such as uint16
+    #[arg(long, global = true, env = "TAILCUT_DTYPE", value_name = "TYPE")]
+    dtype: Option<String>,
+    /// The tokens in one sample of a token file
+    #[arg(long, global = true, env = "TAILCUT_SEQUENCE_LENGTH", value_name = "N")]
+    #[arg(value_parser = whole_number::<u64>)]
+    sequence_length: Option<u64>,
     /// Keep only the keys that match this glob or another one given
     #[arg(long, global = true, env = "TAILCUT_INCLUDE", value_name = "GLOB")]
     pub include: Vec<String>,
@@ -65,16 +78,15 @@ pub struct Options {
     pub json: bool,
 }
 
+/// `None` is auto.
 #[derive(Clone, Copy)]
-enum Format {
-    Auto,
-    Files,
-}
+struct FormatChoice(Option<Format>);
 
 /// Which samples a command is about.
 #[derive(Args)]
 pub struct Samples {
-    /// A folder, a manifest, or a file://, s3://, gs://, az:// or http(s):// URL of either
+    /// A path or a file://, s3://, gs://, az:// or http(s):// URL: a folder, a manifest, a shard,
+    /// or shards by a pattern such as 'train-{000..127}.tar'
     pub dataset: OsString,
     /// Take the keys in this file, one a line, and list nothing; - is standard input
     #[arg(long, value_name = "FILE")]
@@ -127,15 +139,40 @@ impl Options {
         keys: Option<Vec<String>>,
         refresh: Refresh,
     ) -> Outcome<Dataset> {
-        // Both choices mean one sample a file.
-        let (None | Some(Format::Auto | Format::Files)) = self.format;
-        let counter = output::counter("listing", "objects");
-        let shown = counter.downgrade();
+        let format = self.format.and_then(|choice| choice.0);
+        let (objects, shards) = (output::counter("listing", "objects"), Arc::new(OnceLock::new()));
+        let (listed, indexed) = (objects.downgrade(), Arc::downgrade(&shards));
+        let on_indexed = move |count| {
+            let show = |bar: Arc<OnceLock<_>>| {
+                ProgressBar::set_position(
+                    bar.get_or_init(|| output::counter("indexing", "shards")),
+                    count,
+                )
+            };
+            indexed.upgrade().into_iter().for_each(show);
+        };
         let builder = (cache.dataset(location))
             .refresh(self.refresh.unwrap_or(refresh))
             .given(keys, |builder, keys| builder.keys(keys))
-            .on_listed(move |count| shown.upgrade().iter().for_each(|c| c.set_position(count)));
-        Ok(self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?)
+            .given(format, DatasetBuilder::format)
+            .given(Some(&self.columns).filter(|names| !names.is_empty()), DatasetBuilder::columns)
+            .given(self.dtype.as_ref(), DatasetBuilder::dtype)
+            .given(self.sequence_length, DatasetBuilder::sequence_length)
+            .on_listed(move |count| listed.upgrade().iter().for_each(|c| c.set_position(count)))
+            .on_indexed(on_indexed);
+        let data =
+            self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?;
+        if format.is_none() && data.format() != Format::Files {
+            let shards = words::count(data.objects(), &format!("{} shard", data.format()));
+            output::note(match data.passed_over() {
+                0 => format!("reading {shards}"),
+                others => format!(
+                    "reading {shards}, and passing over {}",
+                    words::count(others, "other file")
+                ),
+            });
+        }
+        Ok(data)
     }
 }
 
@@ -202,8 +239,11 @@ pub fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     })
 }
 
-fn format(text: &str) -> Result<Format, String> {
-    one_of(text, &[("auto", Format::Auto), ("files", Format::Files)])
+fn format(text: &str) -> Result<FormatChoice, String> {
+    let named = (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
+    named.map(FormatChoice).map_err(|error: tailcut::Error| {
+        error.to_string().replace("choose from ", "choose from auto, ")
+    })
 }
 
 fn refresh(text: &str) -> Result<Refresh, String> {

@@ -51,7 +51,11 @@ impl Data {
         // there is nothing to read.
         let cache = Cache::builder("").capacity(0).hedge_budget(0.0).timeout(timeout).open()?;
         let keys = listed.iter().map(|object| object.key.clone());
-        let chosen = cache.dataset(place).keys(keys).open().ok().filter(|_| !listed.is_empty());
+        let in_shards =
+            listed.iter().any(|object| tailcut::internal::is_named_like_a_shard(&object.key));
+        let chosen = (!in_shards && !listed.is_empty())
+            .then(|| cache.dataset(place).keys(keys).open().ok())
+            .flatten();
         let (source, mut objects): (_, Vec<_>) = match chosen {
             Some(samples) => {
                 let is_sample = |object: &Object| samples.index_of(&object.key).is_some();
@@ -59,6 +63,9 @@ impl Data {
             }
             None => {
                 let data = options.open(&cache, place, None, Refresh::Always)?;
+                if data.format() != tailcut::Format::Files {
+                    return Self::from_shards(&data, most);
+                }
                 let object = |index| Some(Object::new(data.key(index)?, data.size(index)?, ""));
                 let objects = (0..data.len().min(most)).filter_map(object).collect();
                 (Arc::new(Indexed((*data).clone())) as Arc<dyn Source>, objects)
@@ -75,6 +82,29 @@ impl Data {
             )));
         }
         Ok(Self { source, objects })
+    }
+
+    /// The first samples of a dataset in shards, as if each were a file.
+    fn from_shards(data: &tailcut::blocking::Dataset, most: u64) -> Outcome<Self> {
+        let mut room = MOST_BYTES;
+        let fits = |&index: &u64| {
+            room.checked_sub(data.size(index).unwrap_or(0)).map(|left| room = left).is_some()
+        };
+        let samples =
+            data.get_many(&(0..data.len().min(most)).take_while(fits).collect::<Vec<_>>())?;
+        let content = |sample: &tailcut::Sample| {
+            sample.fields().map(|(_, bytes)| bytes).collect::<Vec<_>>().concat().into()
+        };
+        let held = Held(
+            samples
+                .iter()
+                .map(|sample| (format!("{:08}", sample.index()), content(sample)))
+                .collect(),
+            data.name().to_owned(),
+        );
+        let objects =
+            held.0.iter().map(|(key, bytes)| Object::new(key, bytes.len() as u64, "")).collect();
+        Ok(Self { source: Arc::new(held), objects })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -100,5 +130,20 @@ impl Source for Indexed {
 
     fn read(&self, request: Request) -> BoxFuture<'_, tailcut::Result<Content>> {
         Box::pin(async move { Ok(Content::new(self.0.get(&request.key).await?.data().clone())) })
+    }
+}
+
+/// Samples in memory, and their dataset's name.
+struct Held(std::collections::BTreeMap<String, tailcut::Bytes>, String);
+
+impl Source for Held {
+    fn name(&self) -> &str {
+        &self.1
+    }
+
+    fn read(&self, request: Request) -> BoxFuture<'_, tailcut::Result<Content>> {
+        Box::pin(
+            async move { Ok(Content::new(self.0.get(&request.key).cloned().unwrap_or_default())) },
+        )
     }
 }

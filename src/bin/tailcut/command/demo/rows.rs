@@ -96,7 +96,7 @@ impl Course<'_> {
             .hedge_budget(rung.hedge_budget)
             .given(self.engine, CacheBuilder::engine);
         let cache = OpenCache(cache.open()?);
-        let data = cache.dataset_from(store.clone()).open()?;
+        let data = cache.dataset_from(store.clone()).format(tailcut::Format::Files).open()?;
         let mut loader = (data.loader())
             .batch_size(BATCH_SIZE)
             .window(WINDOW)

@@ -1,0 +1,72 @@
+//! A sample as a dict of native values.
+
+use pyo3::{
+    IntoPyObjectExt, intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyByteArray, PyBytes, PyDict, PyList},
+};
+use tailcut::{Sample, Value};
+
+pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    for (name, value) in sample.values() {
+        match name {
+            "data" => dict.set_item(intern!(py, "data"), native(py, value)?),
+            _ => dict.set_item(name, native(py, value)?),
+        }?;
+    }
+    // Last, since a table that was made from a WebDataset may have a column of this name.
+    dict.set_item(intern!(py, "__key__"), sample.key())?;
+    dict.set_item(intern!(py, "__index__"), sample.index())?;
+    if let Some(late) = sample.instead_of() {
+        dict.set_item(intern!(py, "__instead_of__"), late)?;
+    }
+    Ok(dict)
+}
+
+fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
+    static MAKERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let maker = |name: &str| {
+        MAKERS
+            .get_or_try_init(py, || py.import("tailcut._values").map(Bound::unbind))?
+            .bind(py)
+            .getattr(name)
+    };
+    match value {
+        Value::Null => Ok(py.None().into_bound(py)),
+        Value::Bool(value) => value.into_bound_py_any(py),
+        Value::Int(value) => value.into_bound_py_any(py),
+        Value::UInt(value) => value.into_bound_py_any(py),
+        Value::Float(value) => value.into_bound_py_any(py),
+        Value::Text(text) => text.into_bound_py_any(py),
+        Value::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+        Value::List(values) => Ok(PyList::new(
+            py,
+            values.iter().map(|value| native(py, value)).collect::<PyResult<Vec<_>>>()?,
+        )?
+        .into_any()),
+        Value::Struct(fields) => {
+            let dict = PyDict::new(py);
+            fields.iter().try_for_each(|(name, value)| dict.set_item(name, native(py, value)?))?;
+            Ok(dict.into_any())
+        }
+        Value::Map(pairs) => {
+            let pairs = pairs.iter().map(|(key, value)| Ok((native(py, key)?, native(py, value)?)));
+            pairs.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        Value::BigInt(digits) => maker("integer")?.call1((digits,)),
+        Value::Decimal(text) => maker("decimal")?.call1((text,)),
+        Value::Date(days) => maker("day")?.call1((days,)),
+        Value::Time(nanoseconds) => maker("time_of_day")?.call1((nanoseconds,)),
+        Value::Timestamp { count, unit, zone } => {
+            maker("moment")?.call1((count, unit.nanoseconds(), zone))
+        }
+        Value::Duration { count, unit } => maker("duration")?.call1((count, unit.nanoseconds())),
+        // Over a bytearray, because PyTorch warns of arrays that cannot be written to.
+        Value::Array { dtype, shape, data } => {
+            maker("array")?.call1((PyByteArray::new(py, data), dtype, shape))
+        }
+        other => maker("document")?.call1((other.to_json(),)),
+    }
+}

@@ -1,0 +1,327 @@
+//! The way from what the user named to a source and its manifest.
+
+use std::{ffi::OsStr, sync::Arc, time::Duration};
+
+use super::Cache;
+use crate::{
+    Error, ErrorKind, Format, Refresh, Result, Source,
+    fetch::{Limits, Store},
+    format::{
+        manifest::Manifest,
+        shard::detect::{self, Named},
+    },
+    index::{self, Indexer, Listed, Saving, Selection, Wish},
+    source::Location,
+    sync::unblock,
+};
+
+pub(super) type Found = (Arc<dyn Source>, Manifest);
+
+/// Call its methods on tailcut's runtime.
+#[derive(Clone)]
+pub(super) struct Finder {
+    pub cache: Cache,
+    pub include: Vec<String>,
+    pub wish: Wish,
+    pub refresh: Refresh,
+    pub listed: Option<Listed>,
+    pub indexed: Option<Listed>,
+}
+
+impl Finder {
+    /// `text` may have braces or a glob after its folder.
+    pub async fn at_text(mut self, text: &OsStr, keys: Option<Vec<String>>) -> Result<Found> {
+        let Some((folder, pattern)) =
+            text.to_str().filter(|_| keys.is_none()).and_then(split_pattern)
+        else {
+            let text = text.to_owned();
+            return self.at(unblock(move || locate(&text)).await??, keys).await;
+        };
+        let location = Location::parse(&folder)?;
+        if !pattern.contains(['*', '?', '[']) {
+            return self.at(location, Some(detect::expand_braces(pattern)?)).await;
+        }
+        let source = self.cache.open_source(&location)?;
+        let selection =
+            Selection::new(&std::mem::take(&mut self.include), None)?.within(pattern)?;
+        let manifest = self.by_listing(&source, location.as_str(), &selection).await?;
+        Ok((source, manifest))
+    }
+
+    /// A location is a folder, a manifest or a shard. In an object store only asking tells which,
+    /// so what its name suggests is tried first.
+    async fn at(&self, location: Location, keys: Option<Vec<String>>) -> Result<Found> {
+        let (path, listing) = (location.as_path().is_some(), keys.is_none());
+        let mut as_file = None;
+        if may_be_a_file(&location) && (path || listing) {
+            if !listing {
+                return Err(Error::invalid(format_args!(
+                    "{location} is a file; a key list needs the folder that its keys are under"
+                )));
+            }
+            match self.by_file(&location).await {
+                Err(error)
+                    if !path
+                        && matches!(
+                            error.kind(),
+                            ErrorKind::NotFound
+                                | ErrorKind::PermissionDenied
+                                | ErrorKind::Unavailable
+                        ) =>
+                {
+                    as_file = Some(error)
+                }
+                result => return result,
+            }
+        }
+        let source = self.cache.open_source(&location)?;
+        let error = match self.in_source(&source, Some(&location), keys).await {
+            Ok(manifest) => return Ok((source, manifest)),
+            Err(error) => error,
+        };
+        let nothing_to_list = !path
+            && listing
+            && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+        match as_file {
+            Some(first) if nothing_to_list && first.kind() != ErrorKind::NotFound => Err(first),
+            None if nothing_to_list => self.by_file(&location).await.map_err(|second| {
+                // A web server answers for a folder with a page, which is no damaged manifest.
+                if second.kind() == ErrorKind::Corrupt && error.kind() == ErrorKind::NotFound {
+                    second
+                } else {
+                    error
+                }
+            }),
+            _ => Err(error),
+        }
+    }
+
+    async fn by_file(&self, location: &Location) -> Result<Found> {
+        let shard = location.split_last();
+        let named = shard
+            .as_ref()
+            .is_some_and(|(_, name)| matches!(detect::by_name(name), Named::Shard(_)));
+        // Locally a look costs nothing, and a manifest may be called anything.
+        if (!named || location.as_path().is_some())
+            && let Some(manifest) = read_manifest(&self.cache, location, self.refresh).await?
+        {
+            return self.by_manifest(manifest).await;
+        }
+        let neither = || {
+            Error::corrupt(format_args!(
+                "{location} is a file but not a tailcut manifest or a shard, or a damaged one; name a folder, a shard, or a manifest made by \"tailcut index\""
+            ))
+        };
+        let (parent, name) = shard.ok_or_else(neither)?;
+        let source = self.cache.open_source(&parent)?;
+        let mut finder = self.clone();
+        if !named && self.wish.format.is_none() {
+            let indexer = self.indexer(&source, self.cache.0.limits.timeout);
+            let object = indexer.store.describe(name.clone()).await?;
+            finder.wish.format = Some(indexer.magic(&(&object).into()).await?)
+                .filter(|&format| format != Format::Files);
+            finder.wish.format.ok_or_else(neither)?;
+        } else if let (None, Named::Shard(format)) = (self.wish.format, detect::by_name(&name)) {
+            finder.wish.format = Some(format);
+        }
+        let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;
+        Ok((source, manifest))
+    }
+
+    async fn by_manifest(&self, manifest: Manifest) -> Result<Found> {
+        let source = self.cache.open_source(&Location::parse(&manifest.about().root)?)?;
+        let selection = Selection::new(&self.include, None)?;
+        let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
+        if self.wish.is_met_by(&manifest) {
+            return Ok((source, manifest));
+        }
+        let finder = Self { wish: self.wish.over(&manifest), ..self.clone() };
+        let manifest = finder.by_objects(&source, manifest).await?;
+        Ok((source, manifest))
+    }
+
+    pub async fn in_source(
+        &self,
+        source: &Arc<dyn Source>,
+        location: Option<&Location>,
+        keys: Option<Vec<String>>,
+    ) -> Result<Manifest> {
+        let root = location.map_or(source.name(), Location::as_str).to_owned();
+        let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
+        let selection = Selection::new(&self.include, inside().map(|prefix| format!("{prefix}/")))?;
+        let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
+        let (location, wish) = (location.cloned(), self.wish.clone());
+        let keys = keys.into_iter().map(move |key| match &location {
+            Some(location) => location.key_of(&key),
+            None => Ok(key.trim_start_matches("./").to_owned()),
+        });
+        let listed = unblock(move || {
+            index::from_keys(&root, keys, &selection)
+                .and_then(|keys| Ok((wish.takes_as_files(&keys)?, keys)))
+        });
+        match listed.await?? {
+            (true, files) => Ok(files),
+            (false, shards) => self.by_objects(source, shards).await,
+        }
+    }
+
+    async fn by_listing(
+        &self,
+        source: &Arc<dyn Source>,
+        root: &str,
+        selection: &Selection,
+    ) -> Result<Manifest> {
+        let make = |timeout| async move {
+            let objects = index::list(
+                &**source,
+                root,
+                selection,
+                self.wish.format.is_none(),
+                timeout,
+                self.listed.as_ref(),
+            )
+            .await?;
+            Ok((
+                self.indexer(source, self.cache.0.limits.timeout).dataset(objects).await?,
+                source.name().to_owned(),
+            ))
+        };
+        saving(
+            &self.cache,
+            source.name(),
+            index::recipe(&(source.name(), selection, &self.wish)),
+            self.refresh,
+            make,
+        )
+        .await
+    }
+
+    /// Indexes objects that were named, and not listed.
+    async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
+        let recipe = index::recipe(&(source.name(), objects.contents(), &self.wish));
+        let make = |timeout| async move {
+            let described = objects.entries().all(|entry| entry.size.is_some());
+            let objects = if described {
+                objects
+            } else {
+                self.indexer(source, timeout).describe(&objects).await?
+            };
+            Ok((
+                self.indexer(source, self.cache.0.limits.timeout).dataset(objects).await?,
+                source.name().to_owned(),
+            ))
+        };
+        saving(&self.cache, source.name(), recipe, self.refresh, make).await
+    }
+
+    fn indexer(&self, source: &Arc<dyn Source>, timeout: Duration) -> Indexer {
+        let store = Arc::new(Store::new(source.clone(), Limits { timeout, ..self.cache.0.limits }));
+        Indexer {
+            store,
+            tier: self.cache.0.tier.clone().ok(),
+            wish: self.wish.clone(),
+            progress: self.indexed.clone(),
+        }
+    }
+}
+
+/// The folder before the first brace or wildcard, and the rest. A path that exists is no pattern,
+/// and in a URL `?` starts the query.
+fn split_pattern(text: &str) -> Option<(String, &str)> {
+    let is_url = text.contains("://");
+    let (path, query) = text.split_at(text.find('?').filter(|_| is_url).unwrap_or(text.len()));
+    let braces = path
+        .find('{')
+        .filter(|_| detect::expand_braces(path).map_or(true, |names| names != [path]));
+    let wildcards: &[char] = if is_url { &['*'] } else { &['*', '?', '['] };
+    let first = braces.into_iter().chain(path.find(wildcards)).min()?;
+    if !is_url && std::path::Path::new(text).exists() {
+        return None;
+    }
+    let (folder, pattern) = path.split_at(path[..first].rfind('/').map_or(0, |slash| slash + 1));
+    Some((format!("{}{query}", if folder.is_empty() { "." } else { folder }), pattern))
+}
+
+async fn saving<F>(
+    cache: &Cache,
+    store: &str,
+    recipe: u64,
+    refresh: Refresh,
+    make: impl FnOnce(Duration) -> F,
+) -> Result<Manifest>
+where
+    F: Future<Output = Result<(Manifest, String)>>,
+{
+    let timeout = cache.0.limits.timeout;
+    match cache.0.tier.clone() {
+        Ok(tier) => {
+            Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(timeout, make).await
+        }
+        Err(_) => Ok(make(timeout).await?.0),
+    }
+}
+
+/// What `text` names, or the folder in which it is a pattern.
+pub(super) fn folder_of(text: &OsStr) -> Result<Location> {
+    text.to_str()
+        .and_then(split_pattern)
+        .map_or_else(|| locate(text), |(folder, _)| Location::parse(&folder))
+}
+
+fn locate(text: &OsStr) -> Result<Location> {
+    Location::parse(text.to_str().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the path {} is not UTF-8; rename it or link to it",
+            text.display()
+        ))
+    })?)
+}
+
+pub(super) fn may_be_a_file(location: &Location) -> bool {
+    match location.as_path() {
+        Some(path) => path.is_file(),
+        None => location.split_last().is_some_and(|(_, name)| {
+            name.contains("manifest")
+                || name
+                    .rsplit_once('.')
+                    .is_some_and(|(_, ending)| ending.starts_with(char::is_alphabetic))
+        }),
+    }
+}
+
+/// `None` if the file is something else. Call this on tailcut's runtime.
+pub(super) async fn read_manifest(
+    cache: &Cache,
+    location: &Location,
+    refresh: Refresh,
+) -> Result<Option<Manifest>> {
+    if let Some(path) = location.as_path().map(ToOwned::to_owned) {
+        return unblock(move || index::read_local(&path)).await?;
+    }
+    let (parent, name) = location.split_last().ok_or_else(|| {
+        Error::new(ErrorKind::NotFound, format_args!("{location} is no manifest"))
+    })?;
+    let source = cache.open_source(&parent)?;
+    let whole_name = format!("the manifest {name} in {}", source.name());
+    let other = std::sync::OnceLock::new();
+    let is_other = &other;
+    let read = |timeout| async move {
+        let store = Store::new(source, Limits { timeout, ..cache.0.limits });
+        let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
+            return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
+        };
+        let root = Location::parse(&manifest.about().root)?;
+        // Or whoever can write to a store could have a job read the node's own files.
+        if root.as_path().is_some() {
+            return Err(Error::corrupt(format_args!(
+                "{location} describes the local folder {root}; download it and open the copy"
+            )));
+        }
+        let described = cache.open_source(&root)?.name().to_owned();
+        Ok((manifest, described))
+    };
+    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, read).await {
+        Err(_) if other.get().is_some() => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,332 @@
+//! One read of a store for one or more samples, from its turn in the queue to the cache.
+
+use std::{
+    sync::{Arc, Weak, atomic::Ordering},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use super::{Fetcher, Flight, News, boarding::Cabin, flight::Marks, gate::Ticket, remote::Remote};
+use crate::{
+    Error, ErrorKind, Request, Result,
+    format::shard_map::Extent,
+    policy::{
+        eviction::Purpose,
+        merging::{Leg, What},
+    },
+    sync::Lock,
+    tier::{Claim, Stored},
+};
+
+/// A sample is normally on disk by the time that it is handed out, but not if that takes longer.
+const WRITE_GRACE: Duration = Duration::from_millis(50);
+/// How long another process's claim is honoured, besides the time that the bytes take at `SLOW_RATE`.
+const LEASE: Duration = Duration::from_secs(3);
+/// Bytes a second that any working read, or decoder, exceeds.
+const SLOW_RATE: f64 = 10e6;
+const MAX_POLL: Duration = Duration::from_millis(20);
+
+/// What a read brought: samples by their index, and the version that the store named.
+#[derive(Default)]
+struct Cargo {
+    rows: Vec<(u64, Result<Bytes>)>,
+    version: String,
+}
+
+/// Dropping this takes it and its flights off the lists.
+pub(super) struct Journey {
+    pub fetcher: Arc<Fetcher>,
+    pub cabin: Arc<Cabin>,
+    pub leg: Leg,
+    /// The first sample of each block that it decodes.
+    pub blocks: Vec<u64>,
+    pub priority: u64,
+}
+
+impl Journey {
+    pub async fn run(self, mut ticket: Ticket) {
+        ticket.wait(&self.cabin.hurry).await;
+        let now = self.now();
+        let started = match &self.leg.what {
+            What::File(_) => News::Started(now, None),
+            What::Bytes(range) => News::Started(now, Some(range.end - range.start)),
+            // The store's latencies say nothing of decoding, so that time is not held against it.
+            What::Blocks { stored, decoded } => {
+                News::Started(now + at_slow_rate(*decoded), Some(*stored))
+            }
+        };
+        self.cabin.seats.locked().started = Some(started.clone());
+        for (_, flight) in self.aboard() {
+            flight.tell(started.clone(), None);
+        }
+        match self.claim_and_read(&mut ticket).await {
+            Err(error) => self.fail(&error),
+            Ok(None) => {}
+            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart((ticket, claim)),
+            Ok(Some((cargo, claim))) => self.unload(cargo, (ticket, claim)).await,
+        }
+    }
+
+    /// `None` if another process, or an earlier journey, has brought all that was wanted.
+    async fn claim_and_read(&self, ticket: &mut Ticket) -> Result<Option<(Cargo, Option<Claim>)>> {
+        let lease = LEASE
+            + at_slow_rate(match &self.leg.what {
+                What::File(size) => size.unwrap_or(0),
+                What::Bytes(range) => range.end - range.start,
+                What::Blocks { stored, decoded } => stored.saturating_add(*decoded),
+            });
+        let (began, mut read) = (self.now(), std::pin::pin!(self.read(ticket)));
+        loop {
+            let claim =
+                self.fetcher.view.as_ref().ok().map(|view| view.claim(self.leg.samples.clone()));
+            if self.land_what_is_local() {
+                return Ok(None);
+            }
+            if !matches!(claim, Some(None)) {
+                return Ok(Some((read.await?, claim.flatten())));
+            }
+            // Past the lease the holder may be stopped, so our own read races it.
+            let waited = self.now() - began;
+            tokio::select! {
+                cargo = &mut read, if waited >= lease => return Ok(Some((cargo?, None))),
+                () = tokio::time::sleep((waited / 8).min(MAX_POLL)) => {}
+            }
+        }
+    }
+
+    /// Says whether that leaves nobody waiting. Nobody can board after that.
+    fn land_what_is_local(&self) -> bool {
+        for (index, _) in self.aboard() {
+            if let Some(bytes) = self.fetcher.local(index) {
+                let stored = if self.fetcher.resident(index).is_some() {
+                    Stored::Kept
+                } else {
+                    Stored::NoRoom
+                };
+                self.land(index, Ok(bytes), stored, self.now());
+            }
+        }
+        self.close_if_empty()
+    }
+
+    async fn read(&self, ticket: &mut Ticket) -> Result<Cargo> {
+        let (fetcher, first) = (&self.fetcher, self.leg.samples.start);
+        let spot = fetcher.spot(first)?;
+        let mut request = Request::of(&spot.entry);
+        let (range, map) = match (&self.leg.what, spot.map) {
+            (What::File(size), _) => {
+                let content = fetcher.store.read(ticket, &request, *size).await?;
+                return Ok(Cargo {
+                    rows: vec![(first, Ok(content.bytes))],
+                    version: content.version,
+                });
+            }
+            (What::Bytes(range), Some(map)) => (range, map),
+            // Blocks are read as their decoder asks.
+            _ => return Ok(Cargo::default()),
+        };
+        request.range = Some(range.clone());
+        let bytes =
+            fetcher.store.read(ticket, &request, Some(range.end - range.start)).await?.bytes;
+        let decoder = fetcher.decoder(&spot)?;
+        let unpack = |index: u64| {
+            let row = spot.row + (index - first);
+            let Some(Extent::Bytes { range: own, check }) = map.extent(row) else {
+                return Err(fetcher.no_sample(index));
+            };
+            let inside = range.start <= own.start && own.end <= range.end;
+            let raw = inside.then(|| {
+                bytes.slice((own.start - range.start) as usize..(own.end - range.start) as usize)
+            });
+            let payload =
+                decoder.unpack(row, own.start, raw.ok_or_else(|| fetcher.no_sample(index))?, check);
+            // A slice would keep the whole read in memory for as long as any of its samples.
+            let apart = |payload: Bytes| match own != *range
+                && bytes.as_ptr_range().contains(&payload.as_ptr())
+            {
+                true => Bytes::copy_from_slice(&payload),
+                false => payload,
+            };
+            payload.map(apart).map_err(|error| fetcher.store.about(spot.entry.key, &error))
+        };
+        Ok(Cargo {
+            rows: self.leg.samples.clone().map(|index| (index, unpack(index))).collect(),
+            version: String::new(),
+        })
+    }
+
+    /// `held` is let go of after the write: the ticket bounds the bytes that wait for the disk, and
+    /// the claim is what other processes wait on.
+    async fn unload(self, cargo: Cargo, held: (Ticket, Option<Claim>)) {
+        let (at, cabin, rows) = (self.now(), self.cabin.clone(), cargo.rows.clone());
+        let writing = self.fetcher.writing.clone().read_owned().await;
+        let write = tokio::task::spawn_blocking(move || {
+            for (index, payload) in cargo.rows {
+                match payload {
+                    Ok(bytes) => drop(self.keep(index, &cargo.version, bytes, at)),
+                    Err(error) => self.land(index, Err(error), Stored::NoRoom, at),
+                }
+            }
+            drop((held, self, writing));
+        });
+        if tokio::time::timeout(WRITE_GRACE, write).await.is_err() {
+            for (index, payload) in rows.into_iter().filter(|(_, payload)| payload.is_ok()) {
+                seat(&cabin, index).map(|flight| flight.tell(News::Ended(at, payload), None));
+            }
+        }
+    }
+
+    /// Decoders block on their reads, so each has a thread. The ticket bounds their number.
+    fn decode_apart(self, held: (Ticket, Option<Claim>)) {
+        self.cabin.seats.locked().detached = true;
+        let journey = Arc::new(self);
+        let decoding = journey.clone();
+        let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
+            if let Err(error) = decoding.decode() {
+                decoding.fail(&error);
+            }
+            drop(held);
+        });
+        if let Err(error) = spawned {
+            journey.fail(&Error::io("cannot start a thread to decode a block", &error));
+        }
+    }
+
+    fn decode(&self) -> Result<()> {
+        let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.leg.samples.start)?);
+        let decoder = fetcher.decoder(&spot)?;
+        let all_columns =
+            fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
+        let together = match self.leg.what {
+            What::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
+            _ => 0,
+        };
+        let remote = Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
+            .reading_ahead(together);
+        let mut going = true;
+        for &first in &self.blocks {
+            let row = spot.row + (first - self.leg.samples.start);
+            let Some(Extent::Block { block, .. }) = spot.map.and_then(|map| map.extent(row)) else {
+                return Err(fetcher.no_sample(first));
+            };
+            let decoded = decoder.decode_block(&block, &remote, &mut |row, payload| {
+                let _writing = fetcher.writing.blocking_read();
+                let useful = self.keep(first + row, "", payload, self.now());
+                going = !fetcher.abandoned.load(Ordering::Relaxed)
+                    && (useful || !self.close_if_empty());
+                going
+            });
+            decoded.map_err(|error| remote.explain(&error))?;
+            if !going {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Caches a sample and hands it to its flight, if it has one. Says whether either happened.
+    fn keep(&self, index: u64, version: &str, bytes: Bytes, at: Duration) -> bool {
+        let (fetcher, flight) = (&self.fetcher, seat(&self.cabin, index));
+        let Marks { late, awaited, .. } = flight.as_ref().map(Flight::marks).unwrap_or_default();
+        let purposes: &[Purpose] = match (late, awaited) {
+            (false, false) => &[Purpose::Sample],
+            (false, true) => &[Purpose::Sample, Purpose::Window],
+            (true, false) => &[Purpose::Late, Purpose::Sample],
+            (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
+        };
+        fetcher.saw(index, bytes.len() as u64);
+        let stored = if flight.is_none() && fetcher.resident(index).is_some() {
+            Stored::Kept
+        } else {
+            fetcher.fetched.fetch_add(1, Ordering::Relaxed);
+            fetcher.keep(index, version, &bytes, purposes)
+        };
+        let mut useful = matches!(stored, Stored::Kept) || flight.is_some();
+        if !matches!(stored, Stored::Kept) && awaited {
+            fetcher.shelf.locked().put(index, bytes.clone());
+        } else if !useful && !self.blocks.is_empty() {
+            useful = fetcher.set_aside(index, &bytes);
+        }
+        // Only now: whoever is too late to board finds the sample where it was put.
+        self.cabin.seats.locked().next = index + 1;
+        self.land(index, Ok(bytes), stored, at);
+        useful
+    }
+
+    fn land(&self, index: u64, result: Result<Bytes>, stored: Stored, at: Duration) {
+        let Some(state) = self.cabin.seats.locked().waiting.remove(&index) else { return };
+        // First, so that whoever hears of an error and asks again gets a new flight.
+        self.unlist(index, &state);
+        let Some(flight) = state.upgrade().map(Flight) else { return };
+        let marks = flight.tell(News::Ended(at, result.clone()), Some(stored));
+        if let (true, Ok(bytes)) = (marks.for_other_process, result) {
+            self.fetcher.hand_over(index, &bytes);
+        }
+    }
+
+    fn fail(&self, error: &Error) {
+        self.cabin.seats.locked().next = u64::MAX;
+        let waiting: Vec<u64> = self.cabin.seats.locked().waiting.keys().copied().collect();
+        waiting
+            .into_iter()
+            .for_each(|index| self.land(index, Err(error.clone()), Stored::NoRoom, self.now()));
+    }
+
+    fn close_if_empty(&self) -> bool {
+        let mut seats = self.cabin.seats.locked();
+        let empty = seats.waiting.values().rev().all(|state| state.strong_count() == 0);
+        if empty {
+            seats.next = u64::MAX;
+        }
+        empty
+    }
+
+    fn aboard(&self) -> Vec<(u64, Flight)> {
+        let seats = self.cabin.seats.locked();
+        seats
+            .waiting
+            .iter()
+            .filter_map(|(&index, state)| Some((index, Flight(state.upgrade()?))))
+            .collect()
+    }
+
+    fn unlist(&self, index: u64, state: &Weak<super::flight::State>) {
+        let flights = &mut self.fetcher.traffic.locked().flights;
+        if flights.get(&index).is_some_and(|listed| listed.ptr_eq(state)) {
+            flights.remove(&index);
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.fetcher.store.clock.now()
+    }
+}
+
+impl Drop for Journey {
+    fn drop(&mut self) {
+        // Whoever still waits, after a panic or the dataset's end, must not wait for ever.
+        if !self.close_if_empty() || !self.cabin.seats.locked().waiting.is_empty() {
+            self.fail(&Error::new(
+                ErrorKind::Io,
+                format_args!("a read of {} was given up", self.fetcher.store.name()),
+            ));
+        }
+        let decoding = &mut self.fetcher.traffic.locked().decoding;
+        for first in &self.blocks {
+            let cabins = decoding.entry(*first).or_default();
+            cabins.retain(|cabin| !Arc::ptr_eq(cabin, &self.cabin));
+            if cabins.is_empty() {
+                decoding.remove(first);
+            }
+        }
+    }
+}
+
+fn seat(cabin: &Cabin, index: u64) -> Option<Flight> {
+    cabin.seats.locked().waiting.get(&index)?.upgrade().map(Flight)
+}
+
+fn at_slow_rate(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / SLOW_RATE)
+}

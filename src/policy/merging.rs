@@ -1,0 +1,62 @@
+//! Which samples of a shard share a request.
+
+use std::ops::Range;
+
+/// A request of this size spends most of its time on bytes, and several still fit a window.
+pub(crate) const REQUEST_BYTES: u64 = 4 << 20;
+/// Bytes that nobody asked for are read to join two that somebody did, up to this many.
+const GAP_BYTES: u64 = 4 << 10;
+const MAX_SAMPLES: u64 = 1 << 16;
+
+/// One read of neighbouring samples.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Leg {
+    pub object: u64,
+    pub samples: Range<u64>,
+    pub what: What,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum What {
+    /// A file of this size, if that is known.
+    File(Option<u64>),
+    Bytes(Range<u64>),
+    /// Whole blocks, of this many bytes as stored and as decoded.
+    Blocks {
+        stored: u64,
+        decoded: u64,
+    },
+}
+
+impl Leg {
+    /// Takes in `next`, which lies no earlier, if one read should bring both.
+    pub fn absorb(&mut self, next: &Self) -> bool {
+        if self.object != next.object || next.samples.start < self.samples.start {
+            return false;
+        }
+        if next.samples.end <= self.samples.end {
+            return true;
+        }
+        let few = next.samples.end - self.samples.start <= MAX_SAMPLES;
+        match (&mut self.what, &next.what) {
+            (What::Bytes(ours), What::Bytes(theirs))
+                if few
+                    && theirs.start.checked_sub(ours.end).is_some_and(|gap| gap <= GAP_BYTES)
+                    && theirs.end - ours.start <= REQUEST_BYTES =>
+            {
+                ours.end = theirs.end;
+            }
+            (
+                What::Blocks { stored, decoded },
+                What::Blocks { stored: more, decoded: more_decoded },
+            ) if next.samples.start == self.samples.end
+                && stored.saturating_add(*more) <= REQUEST_BYTES =>
+            {
+                (*stored, *decoded) = (*stored + more, decoded.saturating_add(*more_decoded));
+            }
+            _ => return false,
+        }
+        self.samples.end = next.samples.end;
+        true
+    }
+}
