@@ -3,6 +3,22 @@ from typing import Any, final
 
 from tailcut._options import CacheOptions, DatasetOptions, LoaderOptions
 
+__all__ = [
+    "VERSION",
+    "Cache",
+    "Dataset",
+    "Error",
+    "Indices",
+    "Loader",
+    "default_cache_dir",
+    "main",
+    "parse_key_list",
+    "parse_share",
+    "parse_size",
+    "parse_time",
+    "rank_from_env",
+]
+
 VERSION: str
 
 class Error(OSError): ...
