@@ -13,15 +13,40 @@ def draw(order: Any, randomness: str | None) -> tuple[bytes, str]:
     PyTorch's random samplers draw from their own generator or the global one. Given `randomness`
     from an earlier call, the draw is made from that state again.
     """
-    own = getattr(order, "generator", None)
-    generator = own if isinstance(own, torch.Generator) else torch.default_generator
+    own = _own_generator(order)
+    generator = torch.default_generator if own is None else own
     before = generator.get_state()
     if randomness is None:
-        return pack(order), bytes(before.tolist()).hex()
-    generator.set_state(torch.tensor(list(bytes.fromhex(randomness)), dtype=torch.uint8))
+        return pack(order), _to_text(before)
+    generator.set_state(_from_text(randomness))
     try:
         return pack(order), randomness
     finally:
         # The global one is the training's too. A sampler's own goes on from here, as it once did.
         if generator is not own:
             generator.set_state(before)
+
+
+def save_generator(order: Any) -> str | None:
+    """Where the order's own generator stands. A new one would repeat the first epoch's draw."""
+    own = _own_generator(order)
+    return None if own is None else _to_text(own.get_state())
+
+
+def load_generator(order: Any, saved: str | None) -> None:
+    own = _own_generator(order)
+    if own is not None and saved is not None:
+        own.set_state(_from_text(saved))
+
+
+def _own_generator(order: Any) -> torch.Generator | None:
+    own = getattr(order, "generator", None)
+    return own if isinstance(own, torch.Generator) else None
+
+
+def _to_text(state: torch.Tensor) -> str:
+    return bytes(state.tolist()).hex()
+
+
+def _from_text(text: str) -> torch.Tensor:
+    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8)

@@ -15,7 +15,7 @@ from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import this_process
 from tailcut._options import LoaderOptions, PathLike, Share, Size, Time
-from tailcut.torch._order import draw
+from tailcut.torch._order import draw, load_generator, save_generator
 from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
 logger = logging.getLogger("tailcut")
@@ -189,8 +189,13 @@ class Sampler(DistributedSampler[int]):
         `StatefulDataLoader` needs no argument.
         """
         running = self._run()
+        generator = save_generator(self._order)
         if self._loaded:
-            ours = {"rank": running.shard[0], "randomness": self._randomness}
+            ours = {
+                "rank": running.shard[0],
+                "randomness": self._randomness,
+                "generator": generator,
+            }
             moved_on = (
                 {"epoch": self.epoch, "fresh": True}
                 if self.epoch != self._loaded[0]["epoch"]
@@ -210,6 +215,7 @@ class Sampler(DistributedSampler[int]):
             "fresh": fresh,
             "finished": finished,
             "randomness": None if fresh else self._randomness,
+            "generator": generator,
             "loader": loader,
         }
 
@@ -225,7 +231,9 @@ class Sampler(DistributedSampler[int]):
         if self._running is not None and self._running.indices is not None:
             self._running.indices.stop()
         self._running, self._loaded = running, states
-        self._randomness = next((s["randomness"] for s in states if s["rank"] == shard[0]), None)
+        own: Mapping[str, Any] = next((s for s in states if s["rank"] == shard[0]), {})
+        self._randomness = own.get("randomness")
+        load_generator(self._order, own.get("generator"))
         # StatefulDataLoader loads after set_epoch, which may have moved on from a finished epoch.
         first = states[0]
         at_a_boundary = first["fresh"] or all(s["finished"] for s in states)
