@@ -1,0 +1,54 @@
+"""The wheel, as it is installed."""
+
+import importlib.metadata
+import sys
+from pathlib import Path
+
+import tailcut
+from processes import COMMAND, command_json, python, run
+from store import key_of
+
+PROJECT = Path(__file__).resolve().parents[1]
+
+
+def test_the_package_under_test_is_an_installed_abi3_wheel():
+    package = Path(tailcut.__file__).resolve().parent
+    assert PROJECT not in package.parents
+    assert {"py.typed", "_native.pyi", "_native.abi3.so"} <= {p.name for p in package.iterdir()}
+    assert tailcut.__version__ == importlib.metadata.version("tailcut")
+
+
+def test_a_dataset_is_read_without_importing_torch(store):
+    script = """
+        import sys, tailcut
+        print(tailcut.Dataset(sys.argv[1])[1]["__key__"], {"torch", "numpy"} & set(sys.modules))
+    """
+    done = python(script, store.objects(2).url)
+    assert (done.stdout, done.stderr) == (f"{key_of(1)} set()\n", "")
+
+
+def test_the_stubs_agree_with_the_native_module(folder):
+    # Following the package's imports into PyTorch would take a minute, and adds nothing here.
+    config = folder / "mypy.ini"
+    config.write_text("[mypy]\n[mypy-torch.*]\nfollow_imports = skip\n")
+    stubtest = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file", config]
+    done = run(*stubtest, "tailcut._native", cwd=folder)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_command_shares_its_cache_with_the_package(store):
+    objects = store.objects(20)
+    assert command_json("warm", objects.url)["resident"] == 20
+    before = objects.reads()
+    assert all(map(objects.is_right, tailcut.Dataset(objects.url)))
+    assert objects.reads() == before
+
+
+def test_the_command_keeps_its_exit_statuses(store):
+    assert tailcut.__version__ in run(COMMAND, "--version").stdout
+    assert tailcut.__version__ in run(sys.executable, "-m", "tailcut", "--version").stdout
+    assert run(COMMAND, "no-such-command").returncode == 2
+    missing = run(COMMAND, "get", store.objects(1).url, "absent")
+    assert missing.returncode == 1
+    assert "absent" in missing.stderr
+    assert "Traceback" not in missing.stderr

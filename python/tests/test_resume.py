@@ -1,0 +1,214 @@
+"""A run goes on with no sample skipped or repeated."""
+
+import json
+from collections import Counter
+from itertools import islice
+
+import pytest
+import tailcut
+import torch
+from loading import SHORT, indices, loader_of, planned, with_late
+from tailcut.torch import Sampler
+from torch.utils.data import WeightedRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+# Ten batches, of which the last is short.
+COUNT, STEPS = 38, 10
+
+
+def saved(state):
+    return json.loads(json.dumps(state))
+
+
+def stateful(data, workers, state=None, persistent=False, **options):
+    sampler = Sampler(data, **options)
+    loader = loader_of(data, sampler, 4, workers, StatefulDataLoader, persistent_workers=persistent)
+    if state is not None:
+        loader.load_state_dict(state)
+    return sampler, loader
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", [0, 1, 7, STEPS - 1, STEPS])
+def test_a_stateful_loader_resumes_at_any_step(store, workers, steps):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler, loader = stateful(data, workers)
+    sampler.set_epoch(2)
+    served = indices(islice(loader, steps))
+    sampler, loader = stateful(data, workers, loader.state_dict())
+    for epoch in (2, 3):
+        sampler.set_epoch(epoch)
+        served += indices(loader)
+    assert served == planned(objects, 2) + planned(objects, 3)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("loop_ended", [False, True])
+def test_a_stateful_loader_saved_at_an_epochs_end_serves_all_of_the_next(
+    store, workers, persistent, loop_ended
+):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    _, loader = stateful(data, workers, persistent=persistent)
+    assert indices(loader if loop_ended else islice(loader, STEPS)) == planned(objects, 0)
+    sampler, loader = stateful(data, workers, loader.state_dict(), persistent)
+    sampler.set_epoch(1)
+    assert indices(loader) == planned(objects, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_resumes_again_and_again_while_samples_are_late(store, workers):
+    objects = store.objects(80)
+    plan = planned(objects)
+    late = [plan[0], plan[13]]
+    data, served, state = with_late(objects, late), [], None
+    for steps in (2, 0, 3, 1):
+        _, loader = stateful(data, workers, state, deadline=SHORT)
+        served += indices(islice(loader, steps))
+        state = loader.state_dict()
+    assert served == [index for index in plan if index not in late][:24]
+    objects.release()
+    served += indices(stateful(data, workers, state, deadline=SHORT)[1])
+    assert sorted(served) == list(range(80))
+
+
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1, STEPS])
+def test_consumed_leaves_out_what_a_stock_loader_drew_ahead(store, steps):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler = Sampler(data)
+    sampler.set_epoch(5)
+    batches = iter(loader_of(data, sampler, workers=2))
+    served = indices(islice(batches, steps))
+    state = saved(sampler.state_dict(consumed=4 * steps))
+    sampler = Sampler(data)
+    sampler.load_state_dict(state)
+    assert sampler.epoch == 5
+    for epoch in (5, 6):
+        sampler.set_epoch(epoch)
+        served += indices(loader_of(data, sampler, workers=2))
+    assert served == planned(objects, 5) + planned(objects, 6)
+
+
+def test_consumed_counts_from_the_resume_and_keeps_late_samples_owed(store):
+    objects = store.objects(80)
+    data = with_late(objects, planned(objects)[2:4])
+    served, state = [], Sampler(data).state_dict()
+    for steps in (3, 2):
+        sampler = Sampler(data, deadline=SHORT)
+        sampler.load_state_dict(state)
+        served += indices(islice(loader_of(data, sampler, workers=2), steps))
+        state = saved(sampler.state_dict(consumed=4 * steps))
+    with pytest.raises(ValueError, match="consumed"):
+        sampler.state_dict(consumed=70)
+    objects.release()
+    sampler.load_state_dict(state)
+    assert sorted(served + list(sampler)) == list(range(80))
+
+
+def test_a_state_does_not_grow_with_the_epoch(store):
+    sampler = Sampler(tailcut.Dataset(store.objects(1000).url), on_late="wait")
+    sizes = [len(json.dumps(sampler.state_dict())) for _ in sampler]
+    assert (len(sizes), max(sizes) < 1000) == (1000, True)
+
+
+def test_the_count_replaced_survives_a_resume(store):
+    objects = store.objects(20)
+    data, options = with_late(objects, [3]), {"deadline": SHORT, "max_replace": "3%", "epochs": 2}
+    sampler = Sampler(data, **options)
+    assert 3 not in list(sampler)
+    resumed = Sampler(data, **options)
+    resumed.load_state_dict(saved(sampler.state_dict()))
+    resumed.set_epoch(1)
+    assert sorted(resumed) == list(range(20))
+
+
+def interrupted(data, world_size, taken, states=None):
+    served, after = [], []
+    for rank in range(world_size):
+        sampler = Sampler(data, world_size, rank, deadline=SHORT)
+        if states:
+            sampler.load_state_dict(states)
+        served += islice(sampler, taken)
+        after.append(saved(sampler.state_dict()))
+    return served, after
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 1), (3, 2, 4), (1, 4, 2)])
+def test_a_run_resumes_on_other_world_sizes(store, sizes):
+    objects = store.objects(120)
+    data = with_late(objects, planned(objects)[:3])
+    first, states = interrupted(data, sizes[0], 12)
+    second, states = interrupted(data, sizes[1], 12, states[::-1])
+    objects.release()
+    third, _ = interrupted(data, sizes[2], None, states)
+    assert sorted(first + second + third) == list(range(120))
+
+
+def test_a_state_that_does_not_fit_is_refused(store):
+    data = with_late(store.objects(60), [])
+    _, states = interrupted(data, 3, 5)
+    other = tailcut.Dataset(store.objects(61).url)
+    for sampler, state, message in [
+        (Sampler(data, 2, 0), states[:2], "each of the 3"),
+        (Sampler(data, 2, 0), states[0], "each of the 3"),
+        (Sampler(data, 2, 0), [states[0]] * 3, "each of the 3"),
+        (Sampler(data, 3, 1), states[0], "each rank's state"),
+        (Sampler(data, 3, 0, seed=1), states[0], "seed"),
+        (Sampler(other, 3, 0), states[0], "another dataset"),
+        (Sampler(data), {"epoch": 1}, "not a state"),
+        (Sampler(data, 3, 0), {**states[0], "version": 99}, "upgrade"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sampler.load_state_dict(state)
+
+
+def test_rank_zeros_state_serves_every_rank_between_epochs(store):
+    objects = store.objects(30)
+    data = with_late(objects, [])
+    _, states = interrupted(data, 2, None)
+    sampler = Sampler(data, 2, 1)
+    sampler.load_state_dict(states[0])
+    sampler.set_epoch(1)
+    assert list(sampler) == planned(objects, 1, num_replicas=2, rank=1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_weighted_order_resumes_with_the_same_draw(store, workers, own_generator):
+    data = with_late(store.objects(30), [])
+
+    def begin(seed, state=None):
+        torch.manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed) if own_generator else None
+        order = WeightedRandomSampler(range(30), 60, generator=generator)
+        return stateful(data, workers, state, order=order)[1]
+
+    whole = indices(begin(seed=1))
+    loader = begin(seed=1)
+    served = indices(islice(loader, 4))
+    loader = begin(seed=2, state=loader.state_dict())
+    served += indices(islice(loader, 4))
+    served += indices(begin(seed=3, state=loader.state_dict()))
+    assert served == whole
+    assert max(Counter(whole).values()) > 1
+
+
+@pytest.mark.parametrize("steps", [0, 15])
+def test_a_weighted_orders_own_generator_goes_on_after_a_resume_between_epochs(store, steps):
+    data = with_late(store.objects(30), [])
+
+    def weighted():
+        return WeightedRandomSampler(range(30), 60, generator=torch.Generator().manual_seed(1))
+
+    reference = weighted()
+    draws = [list(reference) for _ in range(3)]
+    sampler = Sampler(data, order=weighted())
+    assert list(sampler) == draws[0]
+    sampler.set_epoch(1)
+    served = list(islice(sampler, 4 * steps))
+    resumed = Sampler(data, order=weighted())
+    resumed.load_state_dict(saved(sampler.state_dict()))
+    resumed.set_epoch(2 if served else 1)
+    assert list(resumed) == draws[2 if served else 1]

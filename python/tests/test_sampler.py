@@ -1,0 +1,233 @@
+"""The ladder under a stock DataLoader."""
+
+import json
+import pickle
+from itertools import islice
+
+import pytest
+import tailcut
+import torch
+from loading import SHORT, indices, loader_of, planned, releasing, with_late
+from processes import command_json, eventually
+from store import key_of
+from tailcut.torch import Sampler
+from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler, random_split
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("count", [2, 10, 12])
+def test_without_a_shuffle_it_shards_as_distributed_sampler_does(store, count, drop_last):
+    data = tailcut.Dataset(store.objects(count).url)
+    for rank in range(4):
+        ours = Sampler(data, 4, rank, False, 0, drop_last)
+        theirs = DistributedSampler(data, 4, rank, False, 0, drop_last)
+        assert isinstance(ours, DistributedSampler)
+        assert (list(ours), len(ours)) == (list(theirs), len(theirs))
+        assert (ours.rank, ours.num_replicas, ours.total_size) == (rank, 4, theirs.total_size)
+
+
+def test_the_order_is_the_commands(store, folder, monkeypatch):
+    objects = store.objects(50)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    options = ["--seed", 7, "--epoch", 3, "--on-late", "wait", "--samples", folder / "served"]
+    command_json("epoch", objects.url, *options)
+    lines = (folder / "served").read_text().splitlines()
+    sampler = Sampler(tailcut.Dataset(objects.url), seed=7)
+    sampler.set_epoch(3)
+    assert list(sampler) == [json.loads(line)["index"] for line in lines]
+    assert (len(sampler), sampler.stats()["hits"]) == (25, 25)
+
+
+def test_persistent_workers_follow_set_epoch(store):
+    data = with_late(store.objects(40), [])
+
+    def orders(persistent):
+        sampler = Sampler(data, seed=1)
+        loader = loader_of(data, sampler, workers=2, persistent_workers=persistent)
+        return [(sampler.set_epoch(epoch), indices(loader))[1] for epoch in range(3)]
+
+    kept = orders(persistent=True)
+    assert kept == orders(persistent=False)
+    assert len(set(map(tuple, kept))) == 3
+    assert all(sorted(order) == list(range(40)) for order in kept)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_late_sample_is_overtaken_and_a_ledger_replays_that(store, folder, workers):
+    objects = store.objects(80)
+    plan = planned(objects)
+    data = with_late(objects, [plan[1]])
+    sampler = Sampler(data, deadline=SHORT, ledger=folder / "ledger-{rank}")
+    served = indices(releasing(objects, loader_of(data, sampler, workers=workers), after=5))
+    assert served.index(plan[1]) >= 20
+    assert [index for index in served if index != plan[1]] == plan[:1] + plan[2:]
+    assert (len(served), sampler.stats()["swapped"], sampler.stats()["replaced"]) == (80, 1, 0)
+    assert list(Sampler(data, replay=folder / "ledger-0")) == served
+
+
+def test_a_sample_that_stays_late_is_replaced_within_the_allowance(store):
+    objects = store.objects(100)
+    data = with_late(objects, [5, 6])
+    sampler = Sampler(data, deadline=SHORT, max_replace="2%", batch_size=4)
+    batches = list(loader_of(data, sampler, workers=2))
+    assert set(indices(batches)) == set(range(100)) - {5, 6}
+    assert all(len(set(indices([batch]))) == 4 for batch in batches)
+    assert all(objects.is_right(sample) for batch in batches for sample in batch)
+    assert (len(batches), sampler.stats()["replaced"]) == (25, 2)
+
+
+def test_beyond_the_allowance_the_worker_waits_and_finished_batches_are_not_held_up(store):
+    objects = store.objects(100)
+    data = with_late(objects, [5, 6])
+    sampler = Sampler(data, deadline=SHORT, max_replace="1%")
+    served = indices(releasing(objects, loader_of(data, sampler, workers=2), after=24))
+    assert (sorted(served), sampler.stats()["replaced"]) == (list(range(100)), 0)
+
+
+def test_a_missing_sample_is_an_error_and_is_never_replaced(store):
+    data = tailcut.Dataset(store.objects(20, refused={7: 404}).url)
+    with pytest.raises(FileNotFoundError, match=key_of(7)):
+        list(loader_of(data, Sampler(data, max_replace=1, deadline="1h"), workers=1))
+
+
+def test_ranks_yield_the_same_count_when_only_one_has_late_samples(store, start):
+    objects = store.objects(101)
+    late = planned(objects, num_replicas=3, rank=1)[2:5]
+    data = with_late(objects, late)
+
+    def rank(rank):
+        sampler = Sampler(data, 3, rank, deadline=SHORT, max_replace="10%")
+        loader = loader_of(data, sampler, workers=2)
+        return [len(batch) for batch in loader], len(loader), sampler.stats()["replaced"]
+
+    results = [child.result() for child in [start(rank, number) for number in range(3)]]
+    assert results == [([4] * 8 + [2], 9, replaced) for replaced in (0, 3, 0)]
+
+
+def test_evaluation_counts_each_sample_once(store):
+    objects = store.objects(10, sick=[1], sick_seconds=0.5)
+    data = tailcut.Dataset(objects.url)
+    for rank in (1, 0, 2, 3):
+        sampler = Sampler(data, 4, rank, shuffle=False, eval=True, deadline=SHORT, max_replace=1)
+        assert indices(loader_of(data, sampler)) == list(range(rank, 10, 4))
+        assert len(sampler) == sampler.stats()["samples"] == len(range(rank, 10, 4))
+
+
+def test_what_was_prefetched_stays_in_a_full_cache_until_a_worker_has_read_it(store):
+    objects = store.objects(600, size=32 << 10)
+    data = tailcut.Dataset(objects.url, cache_size="8MiB", hedge_budget=0)
+    assert data.warm()["full"]
+    before = objects.reads()
+    sampler = Sampler(data, on_late="swap", deadline="1h", epochs=1)
+    assert sorted(indices(loader_of(data, sampler, 8, workers=2))) == list(range(600))
+    reads = objects.reads() - before
+    assert len(reads) > 300
+    assert max(reads.values()) == 1
+
+
+def test_without_a_disk_cache_workers_are_fed_through_memory(store, start, cache_dir):
+    objects = store.objects(200, size=4096)
+
+    def job():
+        data = tailcut.Dataset(objects.url, cache_size=0, hedge_budget=0)
+        sampler = Sampler(data, deadline="1h", epochs=1)
+        served = indices(loader_of(data, sampler, workers=2))
+        return served, data._handle._cache.options.cache_dir
+
+    served, scratch = start(job).result()
+    assert sorted(served) == list(range(200))
+    assert objects.reads() == dict.fromkeys(range(200), 1)
+    assert not cache_dir.exists()
+    eventually(lambda: not (cache_dir / scratch).exists())
+
+
+def test_without_a_disk_cache_or_a_sampler_workers_read_for_themselves(store, cache_dir):
+    data = tailcut.Dataset(store.objects(20).url, cache_size=0)
+    assert indices(loader_of(data, workers=2)) == list(range(20))
+    assert not cache_dir.exists()
+
+
+def test_another_samplers_order_goes_through_the_ladder(store):
+    objects = store.objects(30)
+
+    def weighted():
+        return WeightedRandomSampler(range(30), 60, generator=torch.Generator().manual_seed(1))
+
+    reference = weighted()
+    first, second = list(reference), list(reference)
+    data = with_late(objects, first[:1])
+    sampler = Sampler(data, order=weighted(), deadline=SHORT)
+    served = indices(releasing(objects, loader_of(data, sampler), after=3))
+    assert first[0] not in served[:12]
+    assert (sorted(served), len(sampler)) == (sorted(first), 60)
+    sampler.set_epoch(1)
+    assert list(sampler) == second
+
+
+def test_set_epoch_reaches_the_other_sampler(store):
+    data = with_late(store.objects(20), [])
+    inner = DistributedSampler(data, 2, 1)
+    sampler = Sampler(data, order=inner)
+    sampler.set_epoch(4)
+    assert (inner.epoch, list(sampler)) == (4, list(inner))
+
+
+def test_a_stand_in_never_comes_from_the_held_out_split(store):
+    objects = store.objects(200)
+    split = random_split(range(200), [20, 180], torch.Generator().manual_seed(0))[0].indices
+    data = with_late(objects, split[:4])
+    train, _ = random_split(data, [20, 180], torch.Generator().manual_seed(0))
+    nested = Subset(train, torch.arange(16))
+    for subset, allowed in [(train, split[4:]), (nested, split[4:16])]:
+        sampler = Sampler(subset, deadline=SHORT, max_replace=1)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            served = indices(loader_of(subset, sampler))
+            assert (set(served), len(served)) == (set(allowed), len(subset))
+            assert sampler.stats()["replaced"] == 4
+
+
+def test_a_stand_in_can_be_kept_to_the_late_samples_class(store):
+    data = with_late(store.objects(100), [3, 13, 24])
+    labels = torch.arange(100) % 10
+    sampler = Sampler(data, deadline=SHORT, max_replace=1, replace_within_class=True, labels=labels)
+    assert labels[list(sampler)].bincount().tolist() == [10] * 10
+    assert sampler.stats()["replaced"] == 3
+
+
+def test_labels_stay_right_in_a_dataset_class_of_the_users(store):
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self, data):
+            self.data = data
+
+        def __len__(self):
+            return len(self.data)
+
+        def __getitem__(self, index):
+            return self.data[index]["__key__"], index
+
+    labelled = Labelled(with_late(store.objects(20), [3]))
+    [pairs] = loader_of(labelled, Sampler(labelled, deadline=SHORT, max_replace=1), 20)
+    assert all(key == key_of(label) != key_of(3) for key, label in pairs)
+
+
+def test_a_pass_that_was_left_does_not_disturb_the_next(store):
+    objects = store.objects(30)
+    sampler = Sampler(with_late(objects, []))
+    left = iter(sampler)
+    begun = list(islice(left, 5))
+    assert list(sampler)[:5] == begun
+    assert list(pickle.loads(pickle.dumps(sampler))) == planned(objects)
+
+
+def test_wrong_arguments_are_refused_at_once(store):
+    data = tailcut.Dataset(store.objects(4).url)
+    wrong = [{"num_replicas": 2, "rank": 2}, {"num_replicas": 2}, {"on_late": "skip"}, {"seed": -1}]
+    for options in [*wrong, {"shuffle": "some"}, {"max_replace": 2}, {"labels": [0]}]:
+        with pytest.raises(ValueError):
+            Sampler(data, **options)
+    with pytest.raises(TypeError, match=r"not a tailcut\.Dataset"):
+        Sampler([1, 2, 3])
+    with pytest.raises(ValueError, match="order"):
+        list(Sampler(data, order=[4]))
