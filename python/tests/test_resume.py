@@ -55,6 +55,8 @@ def test_a_stateful_loader_saved_at_an_epochs_end_serves_all_of_the_next(
     sampler, loader = stateful(data, workers, loader.state_dict(), persistent)
     sampler.set_epoch(1)
     assert indices(loader) == planned(objects, 1)
+    # The allowance follows this count, and the loader may have begun the epoch twice.
+    assert json.loads(sampler.state_dict()["loader"])["planned"] == 2 * COUNT
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -190,9 +190,13 @@ impl Loader {
                 standing: standing.clone(),
             }])?;
         }
+        // Data loaders begin passes that they throw away, which must earn no allowance.
+        let left_unfinished =
+            |at: &Standing| at.epoch == epoch && at.progress.served() < plan.len();
+        let counted = resumed.is_some()
+            || for_other_process && account.state.standing.as_ref().is_some_and(left_unfinished);
         let allowance = &mut account.state.allowance;
-        allowance.planned =
-            allowance.planned.saturating_add(if resumed.is_some() { 0 } else { plan.len() });
+        allowance.planned = allowance.planned.saturating_add(if counted { 0 } else { plan.len() });
         let declared = setup
             .epochs
             .map(|epochs| epochs.saturating_mul(plan.share.len(plan.items, &Rest::default())));
