@@ -40,6 +40,12 @@ def cache_dir(folder, monkeypatch):
     return folder / "cache"
 
 
+@pytest.fixture(autouse=True)
+def outside_the_checkout(folder, monkeypatch):
+    """Or a new interpreter would import the package's source from its working directory."""
+    monkeypatch.chdir(folder)
+
+
 @pytest.fixture
 def start():
     """Starts a `Child`, which does not outlive the test."""
