@@ -358,13 +358,9 @@ fn the_tier_agrees_with_a_plain_map(engine: Engine) {
         for (step, key, choice) in steps {
             match step {
                 0..15 => {
-                    _ = (samples.insert(
-                        key,
-                        data.put(
-                            key,
-                            [Purpose::Sample, Purpose::Late, Purpose::Window][choice as usize],
-                        ),
-                    ))
+                    let purpose =
+                        [Purpose::Sample, Purpose::Late, Purpose::Window][choice as usize];
+                    samples.insert(key, data.put(key, purpose));
                 }
                 15..25 => {
                     tier.put_value(&[key as u8], &[step]).unwrap();

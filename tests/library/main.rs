@@ -5,4 +5,6 @@ mod epochs;
 mod exact;
 mod late;
 mod resume;
+mod shards;
 mod stage;
+mod stored;

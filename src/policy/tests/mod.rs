@@ -3,6 +3,7 @@
 //! `rank` stands where an epoch's feed does and `store` where the gate and a source do. They decide
 //! nothing: they carry out what the policy says and write down what happened.
 
+mod blocks;
 mod exactly_once;
 mod load;
 mod rank;

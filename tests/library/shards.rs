@@ -1,0 +1,311 @@
+//! Shards: what is read, how often, and in what order it is served.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Write,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
+use tailcut::{
+    Bytes, Content, ErrorKind, Format, LoaderBuilder, Object, OnLate, Request, Result, Sample,
+    Shuffle, Source,
+    blocking::{Cache, Dataset, Loader},
+};
+use tempfile::TempDir;
+
+use crate::stage::{DEADLINE, sorted};
+
+const ROWS: u64 = 200;
+const LINE: usize = 1000;
+
+#[derive(Default)]
+struct Contents {
+    shards: BTreeMap<String, Bytes>,
+    reads: Vec<(String, Range<u64>)>,
+    held: Option<String>,
+}
+
+/// JSON Lines shards in memory, whose every line names its own index.
+#[derive(Clone)]
+pub struct Shards(Arc<Mutex<Contents>>, Arc<TempDir>);
+
+fn line(index: u64) -> String {
+    format!("{{\"index\":{index:>width$}}}", width = LINE - 11)
+}
+
+fn shard(nth: u64, gzip: bool) -> (String, Bytes) {
+    let text: String = (nth * ROWS..(nth + 1) * ROWS).map(|index| line(index) + "\n").collect();
+    if !gzip {
+        return (format!("{nth:02}.jsonl"), text.into());
+    }
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    (format!("{nth:02}.jsonl.gz"), encoder.finish().unwrap().into())
+}
+
+impl Shards {
+    pub fn new(count: u64, gzip: bool) -> Self {
+        let mut shards: BTreeMap<_, _> = (0..count).map(|nth| shard(nth, gzip)).collect();
+        shards.insert("README.md".into(), "about".into());
+        Self(
+            Arc::new(Mutex::new(Contents { shards, ..Contents::default() })),
+            Arc::new(TempDir::new().unwrap()),
+        )
+    }
+
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.0.lock().unwrap()
+    }
+
+    fn try_open(&self, capacity: u64) -> Result<Dataset> {
+        Cache::builder(self.1.path())
+            .capacity(capacity)
+            .hedge_budget(0.0)
+            .open()?
+            .dataset_from(self.clone())
+            .open()
+    }
+
+    /// Indexed, with nothing cached and no read counted.
+    fn open_cold(&self, capacity: u64) -> Dataset {
+        let data = self.try_open(capacity).unwrap();
+        if capacity > 0 {
+            futures::executor::block_on(data.cache().evict_all()).unwrap();
+        }
+        self.reads();
+        data
+    }
+
+    /// The reads since this was last asked, and their bytes.
+    pub fn reads(&self) -> (Vec<String>, u64) {
+        let reads = std::mem::take(&mut self.contents().reads);
+        (
+            reads.iter().map(|(key, _)| key.clone()).collect(),
+            reads.iter().map(|(_, range)| range.end - range.start).sum(),
+        )
+    }
+
+    fn bytes(&self) -> u64 {
+        self.contents().shards.values().map(|bytes| bytes.len() as u64).sum::<u64>() - 5
+    }
+}
+
+impl Source for Shards {
+    fn name(&self) -> &str {
+        "shards"
+    }
+
+    fn list(&self) -> BoxStream<'_, Result<Object>> {
+        let object = |(key, bytes): (&String, &Bytes)| {
+            Ok(Object::new(key, bytes.len() as u64, blake3::hash(bytes).to_string()))
+        };
+        futures::stream::iter(self.contents().shards.iter().map(object).collect::<Vec<_>>()).boxed()
+    }
+
+    fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
+        async move {
+            while self.contents().held.as_ref() == Some(&request.key) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            let mut contents = self.contents();
+            let range = request.range.expect("shards are read by range");
+            contents.reads.push((request.key.clone(), range.clone()));
+            Ok(Content::new(
+                contents.shards[&request.key].slice(range.start as usize..range.end as usize),
+            ))
+        }
+        .boxed()
+    }
+}
+
+pub fn serve(batches: impl Iterator<Item = Result<Vec<Sample>>>) -> Vec<u64> {
+    let checked = |sample: Sample| {
+        assert_eq!(*sample.data(), line(sample.index()));
+        assert!(sample.key().ends_with(&format!("#{}", sample.index() % ROWS)));
+        sample.index()
+    };
+    batches.flat_map(Result::unwrap).map(checked).collect()
+}
+
+fn blocks(data: &Dataset) -> LoaderBuilder<Loader> {
+    data.loader().shuffle(Shuffle::Blocks).span(300).window(1).seed(5).batch_size(10).epochs(1)
+}
+
+#[test]
+fn what_indexing_reads_through_is_not_fetched_again() {
+    for gzip in [false, true] {
+        let shards = Shards::new(5, gzip);
+        let data = shards.try_open(16 << 20).unwrap();
+        assert_eq!(
+            (data.format(), data.objects(), data.passed_over(), data.len()),
+            (Format::JsonLines, 5, 1, 1000)
+        );
+        assert_eq!(sorted(serve(data.loader().build().unwrap().epoch(0))), Vec::from_iter(0..1000));
+        assert_eq!(shards.reads().1, shards.bytes());
+        assert_eq!(data.index_of(&data.key(417).unwrap()), Some(417));
+    }
+}
+
+#[test]
+fn only_shards_that_changed_or_failed_are_indexed_again() {
+    let shards = Shards::new(5, true);
+    shards.try_open(16 << 20).unwrap();
+    let ((key, whole), (new_key, new)) = (shard(2, true), shard(5, true));
+    shards.contents().shards.insert(key.clone(), whole.slice(..whole.len() / 2));
+    shards.reads();
+    let error = shards.try_open(16 << 20).unwrap_err();
+    assert!(error.kind() == ErrorKind::Corrupt && error.to_string().starts_with(&key), "{error}");
+    assert_eq!(shards.reads().0, [&*key]);
+
+    shards.contents().shards.extend([(key, whole), (new_key.clone(), new)]);
+    assert_eq!(shards.try_open(16 << 20).unwrap().residency().unwrap().resident, 1200);
+    assert_eq!(shards.reads().0, [new_key]);
+}
+
+#[test]
+fn a_cold_sample_is_a_range_and_neighbours_share_one() {
+    let shards = Shards::new(2, false);
+    let data = shards.open_cold(16 << 20);
+    assert_eq!(serve([data.get_many(&[7])].into_iter()), [7]);
+    assert_eq!(shards.reads().1, LINE as u64 - 1);
+    assert_eq!(
+        serve([data.get_many(&[52, 50, 53, 150, 199, 200])].into_iter()),
+        [52, 50, 53, 150, 199, 200]
+    );
+    assert_eq!(shards.reads().0.len(), 4);
+    assert!(data.warm().unwrap().is_complete());
+    assert!(shards.reads().0.len() <= 4);
+}
+
+#[test]
+fn a_block_is_decoded_once_for_all_its_rows() {
+    for capacity in [0, 16 << 20] {
+        let shards = Shards::new(5, true);
+        let data = shards.open_cold(capacity);
+        let served = serve(data.loader().window(16).epochs(1).build().unwrap().epoch(0));
+        assert_eq!(sorted(served), Vec::from_iter(0..1000));
+        assert_eq!(shards.reads().0.len(), 5);
+    }
+}
+
+#[test]
+fn under_the_block_shuffle_ranks_read_their_own_shards_once() {
+    for gzip in [false, true] {
+        let shards = Shards::new(30, gzip);
+        let (mut served, mut read) = (Vec::new(), 0);
+        for rank in 0..3 {
+            let data = shards.open_cold(600 << 10);
+            served.extend(serve(blocks(&data).shard(rank, 3).build().unwrap().epoch(0)));
+            let (keys, bytes) = shards.reads();
+            assert!(
+                keys.len() <= 20 && keys.iter().collect::<BTreeSet<_>>().len() == 10,
+                "{keys:?}"
+            );
+            read += bytes;
+        }
+        assert!(read <= shards.bytes() * 11 / 10, "{read}");
+        assert!(
+            served.windows(2).filter(|pair| pair[0] + 1 == pair[1]).count() < 100,
+            "spans are mixed"
+        );
+        assert_eq!(sorted(served), Vec::from_iter(0..6000));
+    }
+}
+
+#[test]
+fn a_late_range_is_swapped_whole_and_the_ledger_replays_it() {
+    let shards = Shards::new(10, false);
+    let (data, ledger) = (shards.open_cold(0), shards.1.path().join("ledger"));
+    let plan = serve(blocks(&data).on_late(OnLate::Wait).build().unwrap().epoch(0));
+    let late = plan[0] / ROWS;
+    shards.contents().held = Some(shard(late, false).0);
+    let mut loader = blocks(&data).deadline(DEADLINE).ledger(&ledger).build().unwrap();
+    let mut batches = loader.epoch(0);
+    let mut served = serve(batches.by_ref().take(180));
+    assert_eq!(
+        served,
+        plan.iter().copied().filter(|index| index / ROWS != late).collect::<Vec<_>>()
+    );
+    let state = loader.state();
+    shards.contents().held = None;
+    served.extend(serve(batches));
+    assert_eq!(serve(data.loader().replay(&ledger).build().unwrap().epoch(0)), served);
+    assert_eq!(
+        sorted(serve(blocks(&data).resume(state).build().unwrap().epoch(0))),
+        sorted(served[1800..].to_vec())
+    );
+}
+
+#[test]
+fn under_the_block_shuffle_the_world_size_changes_only_between_epochs() {
+    let data = Shards::new(4, false).open_cold(0);
+    for (batches, accepted) in [(3, false), (80, true)] {
+        let mut loader = blocks(&data).build().unwrap();
+        serve(loader.epoch(0).take(batches));
+        let resumed = blocks(&data).shard(1, 2).resume(loader.state()).build();
+        assert_eq!(
+            resumed.ok().map(|mut loader| [0, 1].map(|epoch| serve(loader.epoch(epoch)).len())),
+            accepted.then_some([0, 400])
+        );
+    }
+}
+
+#[test]
+fn a_subset_keeps_to_itself_under_the_block_shuffle() {
+    let data = Shards::new(4, false).open_cold(0);
+    let subset = Vec::from_iter((0..800).rev().step_by(3));
+    assert_eq!(
+        sorted(serve(blocks(&data).subset(subset.clone()).build().unwrap().epoch(0))),
+        sorted(subset)
+    );
+}
+
+#[test]
+fn shards_are_picked_by_name_braces_glob_or_manifest() {
+    let (folder, scratch) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    (0..12)
+        .map(|nth| shard(nth, false))
+        .for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+    let cache = Cache::builder(scratch.path().join("cache")).open().unwrap();
+    let dataset = |name: &str| cache.dataset(folder.path().join(name));
+    let manifest = scratch.path().join("all");
+    dataset("").open().unwrap().save_manifest(&manifest).unwrap();
+    let picked = [
+        dataset("03.jsonl"),
+        dataset("{03..05}.jsonl"),
+        dataset("0*.jsonl"),
+        dataset("").include("{03..04}.*"),
+        cache.dataset(&manifest).include("03*"),
+    ];
+    for (dataset, (count, first)) in
+        picked.into_iter().zip([(1, 3), (3, 3), (10, 0), (2, 3), (1, 3)])
+    {
+        let data = dataset.open().unwrap();
+        assert_eq!((data.len(), data.key(1).unwrap()), (count * ROWS, format!("0{first}.jsonl#1")));
+        assert_eq!(*data.get_index(1).unwrap().data(), line(first * ROWS + 1));
+    }
+    assert!(dataset("{10..12}.jsonl").open().unwrap_err().to_string().contains("12.jsonl"));
+    assert_eq!(cache.dataset(&manifest).format(Format::Files).open().unwrap().len(), 12);
+}
+
+#[test]
+fn a_billion_token_sequences_need_no_list() {
+    let folder = TempDir::new().unwrap();
+    std::fs::File::create(folder.path().join("train.bin"))
+        .unwrap()
+        .set_len(16_000_000_000)
+        .unwrap();
+    let cache = Cache::builder(folder.path().join("cache")).capacity(64 << 20).open().unwrap();
+    let data = cache.dataset(folder.path()).dtype("uint16").sequence_length(8).open().unwrap();
+    assert_eq!(
+        (data.len(), data.get("train.bin#999999999").unwrap().data().len()),
+        (1_000_000_000, 16)
+    );
+    for shuffle in [Shuffle::Full, Shuffle::Blocks] {
+        let mut loader = data.loader().shuffle(shuffle).window(64).batch_size(8).build().unwrap();
+        assert_eq!(loader.epoch(0).next().unwrap().unwrap().len(), 8);
+    }
+}
