@@ -16,9 +16,12 @@ use crate::{
 };
 
 const WINDOW: Window = Window { samples: 1024, bytes: 256 << 20 };
+const LEAST_IN_FLIGHT: u64 = 16 << 20;
 const SHARD_WINDOW: Window = Window { samples: 1 << 17, ..WINDOW };
 /// After this many samples in a row found no room, or a store that does not work, so would the rest.
-const GIVE_UP: u64 = 32;
+const GIVE_UP: u64 = 32 * STRIKE;
+/// A forbidden sample counts as one, since its neighbours may be allowed.
+const STRIKE: u64 = 32;
 const MAX_ERRORS: usize = 20;
 
 /// How much of a dataset is in the cache.
@@ -53,19 +56,24 @@ impl Warmed {
 
 impl Dataset {
     /// Reads every sample that is not resident into the cache, until it is full. A sample that
-    /// fails does not stop the others: look at the result.
+    /// fails does not stop the others, though a long run of failures does: look at the result.
     pub async fn warm(&self) -> Result<Warmed> {
         self.warm_with(|_| {}).await
     }
 
     /// The same, telling `progress` how many samples have been dealt with.
     pub async fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
-        self.fetcher().view.as_ref().map_err(Error::clone)?;
-        let capacity = self.cache().status().await.map_or(u64::MAX, |status| status.capacity);
         let fetcher = self.fetcher().clone();
-        let done = spawn(fill(fetcher.clone(), capacity, progress)).await?;
+        unblock(move || fetcher.view_at_last().map(drop).map_err(Error::clone)).await??;
+        let room = self
+            .cache()
+            .status()
+            .await
+            .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
+        let fetcher = self.fetcher().clone();
+        let done = spawn(fill(fetcher.clone(), room, progress)).await?;
         unblock(move || {
-            fetcher.view.iter().for_each(|view| view.seal());
+            fetcher.disk.view().iter().for_each(|view| view.seal());
             count(&fetcher, done)
         })
         .await
@@ -79,7 +87,7 @@ impl Dataset {
 }
 
 fn count(fetcher: &Fetcher, warmed: Warmed) -> Warmed {
-    let (resident, resident_bytes) = fetcher.view.as_ref().map_or((0, 0), |view| view.residency());
+    let (resident, resident_bytes) = fetcher.disk.view().map_or((0, 0), |view| view.residency());
     let samples = fetcher.manifest.len();
     Warmed {
         samples,
@@ -90,16 +98,26 @@ fn count(fetcher: &Fetcher, warmed: Warmed) -> Warmed {
     }
 }
 
-async fn fill(fetcher: Arc<Fetcher>, capacity: u64, progress: impl Fn(u64)) -> Result<Warmed> {
+async fn fill(
+    fetcher: Arc<Fetcher>,
+    (capacity, used): (u64, u64),
+    progress: impl Fn(u64),
+) -> Result<Warmed> {
     let (len, mut warmed) = (fetcher.manifest.len(), Warmed::default());
     let in_shards = fetcher.manifest.reading().is_some();
-    let window = if in_shards { SHARD_WINDOW } else { WINDOW };
+    let mut window = if in_shards { SHARD_WINDOW } else { WINDOW };
+    let mut kept = 0;
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
     let mut missing = VecDeque::new();
     let mut flights = FuturesUnordered::new();
     while in_vain < GIVE_UP {
         progress(done);
+        // What is in flight when the cache proves full is read in vain. Beyond the free room, each
+        // sample kept is evidence that there are other datasets to evict.
+        let (free, evictable) =
+            (capacity.saturating_sub(used + kept), kept.min(capacity.saturating_sub(kept)));
+        window.bytes = free.max(evictable).clamp(LEAST_IN_FLIGHT, WINDOW.bytes);
         if (missing.len() as u64) < window.samples && looked < len {
             let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
             (looked, done) = (chunk.end, done + chunk.end - chunk.start);
@@ -144,16 +162,17 @@ async fn fill(fetcher: Arc<Fetcher>, capacity: u64, progress: impl Fn(u64)) -> R
         };
         (bytes_in_flight, done) = (bytes_in_flight - size, done + 1);
         match outcome {
-            Ok(Stored::Kept) => in_vain = 0,
-            Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + 1),
+            Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
+            Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),
             Ok(Stored::Failed(error)) | Err(error) => {
-                let its_own = [
-                    ErrorKind::NotFound,
-                    ErrorKind::Changed,
-                    ErrorKind::Corrupt,
-                    ErrorKind::InvalidInput,
-                ];
-                in_vain += u64::from(!its_own.contains(&error.kind()));
+                in_vain += match error.kind() {
+                    ErrorKind::NotFound
+                    | ErrorKind::Changed
+                    | ErrorKind::Corrupt
+                    | ErrorKind::InvalidInput => 0,
+                    ErrorKind::PermissionDenied => 1,
+                    _ => STRIKE,
+                };
                 warmed.failed += 1;
                 if warmed.errors.len() < MAX_ERRORS
                     && warmed.errors.iter().all(|known| known.to_string() != error.to_string())
@@ -164,6 +183,15 @@ async fn fill(fetcher: Arc<Fetcher>, capacity: u64, progress: impl Fn(u64)) -> R
         }
     }
     drop(flights);
+    if done < len && !warmed.full {
+        warmed.errors.truncate(MAX_ERRORS - 1);
+        let left = format!(
+            "gave up on {} after so many failures in a row; {} samples were not tried",
+            fetcher.store.name(),
+            len - done
+        );
+        warmed.errors.push(Error::new(ErrorKind::Unavailable, left));
+    }
     // Writes that had begun would change the count after it was taken.
     fetcher.finish_writes().await;
     Ok(Warmed { fetched: fetcher.fetched.load(Ordering::Relaxed) - fetched_before, ..warmed })

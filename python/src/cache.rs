@@ -31,10 +31,17 @@ pub struct Cache(pub Owned<tailcut::Cache>);
 #[pymethods]
 impl Cache {
     #[new]
-    fn new(py: Python<'_>, options: Options, server: Vec<OsString>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        options: Options,
+        server: Vec<OsString>,
+        inherited: bool,
+    ) -> PyResult<Self> {
         warnings::collect();
-        let mut builder =
-            tailcut::Cache::builder(options.cache_dir).mmap(options.mmap).server(server);
+        let mut builder = tailcut::Cache::builder(options.cache_dir)
+            .mmap(options.mmap)
+            .server(server)
+            .inherited(inherited);
         if let Some(bytes) = options.cache_size {
             builder = builder.capacity(bytes);
         }

@@ -29,7 +29,6 @@ class Cache:
         mmap: bool | None = None,
     ) -> None:
         self._handle = CacheHandle(CacheOptions.of(cache_dir, cache_size, engine, mmap))
-        self._handle.get()
 
     def put(self, key: Key, value: bytes | bytearray | memoryview) -> None:
         """Keeps a value. If it cannot be kept, raises `tailcut.Error`; the old value is gone."""

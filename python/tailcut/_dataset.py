@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -122,11 +123,12 @@ class Dataset:
 
     def __getitems__(self, many: Sequence[Which]) -> list[Any]:
         """A batch, with its misses read side by side. `DataLoader` calls this."""
-        indices = [self._locate(which) for which in many]
         if type(self).__getitem__ is not Dataset.__getitem__:
-            # A subclass's own __getitem__ must not be bypassed.
-            self._handle.get().prefetch(indices)
+            # A subclass's own __getitem__ must not be bypassed, and may take other indices.
+            with suppress(LookupError, TypeError):
+                self.prefetch(many)
             return [self[which] for which in many]
+        indices = [self._locate(which) for which in many]
         return [self._finish(sample) for sample in self._handle.get().get_many(indices)]
 
     def __iter__(self) -> Iterator[Any]:

@@ -43,28 +43,30 @@ def this_process() -> object:
     return _process
 
 
-def open_cache(options: CacheOptions) -> _native.Cache:
+def _open_cache(options: CacheOptions, inherited: bool) -> _native.Cache:
+    """A size that is `inherited`, by a fork or a pickle, does not override one given since."""
     cache = _caches.get(options)
-    if cache is None:
+    if cache is None or (options.cache_size and not inherited):
         packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
         server = [sys.executable, "-I", "-S", "-c", _SERVE, packages, "serve"]
         server += ["--idle", _SERVER_IDLE, *(["--remove"] if options.scratch else [])]
-        cache = _caches[options] = _native.Cache(options, server)
+        # If the folder is open already, this one only sets its size.
+        cache = _caches.setdefault(options, _native.Cache(options, server, inherited))
     return cache
 
 
 class CacheHandle:
-    def __init__(self, options: CacheOptions) -> None:
+    def __init__(self, options: CacheOptions, inherited: bool = False) -> None:
         self.options = options
-        self._opened: tuple[object, _native.Cache] | None = None
+        self._opened = None if inherited else (_process, _open_cache(options, inherited=False))
 
     def get(self) -> _native.Cache:
         if self._opened is None or self._opened[0] is not _process:
-            self._opened = (_process, open_cache(self.options))
+            self._opened = (_process, _open_cache(self.options, inherited=True))
         return self._opened[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheHandle, (self.options.without_secrets(),)
+        return CacheHandle, (self.options.without_secrets(), True)
 
 
 class DatasetHandle:
@@ -76,7 +78,8 @@ class DatasetHandle:
         options: DatasetOptions,
         samples: bytes | list[str] | str | None,
     ) -> None:
-        self._cache = CacheHandle(cache)
+        # Only a copy comes with a manifest, as bytes or as a path.
+        self._cache = CacheHandle(cache, inherited=isinstance(samples, bytes | str))
         self._options = options
         self._shared_manifest: IO[bytes] | None = None
         self.inherited = _native.Dataset(self._cache.get(), options, samples)

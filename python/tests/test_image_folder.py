@@ -87,3 +87,9 @@ def test_a_sampler_reads_ahead_exactly_the_images_of_a_subset(root):
     assert torch.equal(images, torch.stack([theirs[index][0] for index in chosen]))
     assert targets.tolist() == [theirs.targets[index] for index in chosen]
     assert data.warm(check=True)["resident"] == 5
+
+
+def test_setting_samples_is_refused_and_not_ignored(root):
+    data = ImageFolder(root)
+    with pytest.raises(AttributeError, match="Subset"):
+        data.samples = data.samples[:2]

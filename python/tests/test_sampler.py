@@ -231,3 +231,31 @@ def test_wrong_arguments_are_refused_at_once(store):
         Sampler([1, 2, 3])
     with pytest.raises(ValueError, match="order"):
         list(Sampler(data, order=[4]))
+
+
+def test_an_order_without_a_length_is_drawn_anew_each_epoch(store):
+    class Rotating:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield from (self.epoch, self.epoch + 1)
+
+    sampler = Sampler(tailcut.Dataset(store.objects(8).url), order=Rotating(), on_late="wait")
+    for epoch in (0, 3):
+        sampler.set_epoch(epoch)
+        assert list(iter(sampler)) == [epoch, epoch + 1]
+
+
+def test_a_subclass_with_its_own_length_is_loaded_but_not_sampled(store):
+    class Twice(tailcut.Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return super().__getitem__(index % 8)
+
+    data = Twice(store.objects(8).url)
+    assert [sample["__index__"] for sample in data.__getitems__([1, 15])] == [1, 7]
+    with pytest.raises(TypeError, match="a length of its own"):
+        Sampler(data)

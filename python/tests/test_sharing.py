@@ -1,6 +1,7 @@
 """Many processes on one cache folder."""
 
 import os
+import pickle
 import signal
 import socket
 import stat
@@ -268,3 +269,32 @@ def test_an_owner_of_another_version_is_named_and_bypassed(store, cache_dir, cap
             greeter.join()
     assert "protocol version 999" in caplog.text
     assert str(cache_dir) in caplog.text
+
+
+def test_a_worker_does_not_bring_back_the_size_that_it_inherited(store, start):
+    def capacity():
+        return tailcut.Cache().status()["capacity"]
+
+    objects = store.objects(4)
+    small = tailcut.Dataset(objects.url, cache_size="4MiB")
+    large = tailcut.Cache(cache_size="1GiB")
+    assert start(lambda: objects.is_right(small[0])).result()
+    assert objects.is_right(pickle.loads(pickle.dumps(small))[1])
+    assert large.status()["capacity"] == 1 << 30
+    tailcut.Dataset(objects.url, cache_size="4MiB")
+    assert capacity() == 4 << 20
+
+
+def test_a_dataset_opened_while_the_owner_was_stopped_is_cached_once_it_goes_on(store):
+    objects, cache = store.objects(4), tailcut.Cache()
+    with stopped(cache.status()["owner"]):
+        data = tailcut.Dataset(objects.url, hedge_budget=0)
+        assert objects.is_right(data[0])
+    eventually(lambda: all(map(objects.is_right, data)) and data.warm(check=True)["resident"] == 4)
+
+
+def test_the_server_holds_no_credentials(store):
+    cache = tailcut.Cache()
+    assert "AWS_SECRET_ACCESS_KEY" in os.environ
+    with open(f"/proc/{cache.status()['owner']}/environ", "rb") as variables:
+        assert b"AWS_" not in variables.read()

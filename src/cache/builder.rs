@@ -84,6 +84,13 @@ impl<C> CacheBuilder<C> {
         self
     }
 
+    /// The capacity was inherited from a parent process, and does not override a later one.
+    #[doc(hidden)]
+    pub fn inherited(mut self, inherited: bool) -> Self {
+        self.tier.inherited = inherited;
+        self
+    }
+
     /// Never own the folder, and run this command, which ends in `serve`, when it has no owner.
     #[doc(hidden)]
     pub fn server(mut self, command: Vec<OsString>) -> Self {

@@ -39,6 +39,7 @@ impl Finder {
         };
         let location = Location::parse(&folder)?;
         if !pattern.contains(['*', '?', '[']) {
+            self.wish.named = true;
             return self.at(location, Some(detect::expand_braces(pattern)?)).await;
         }
         let source = self.cache.open_source(&location)?;

@@ -147,7 +147,7 @@ impl Cache {
             unblock(move || {
                 let datasets = std::mem::take(&mut *inner.datasets.locked());
                 for fetcher in datasets.iter().filter_map(Weak::upgrade) {
-                    fetcher.view.iter().for_each(|view| view.seal());
+                    fetcher.disk.view().iter().for_each(|view| view.seal());
                 }
                 inner.tier.iter().for_each(|tier| tier.close());
             })

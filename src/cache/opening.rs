@@ -15,12 +15,11 @@ use super::{
 };
 use crate::{
     Format, Refresh, Result, Source,
-    fetch::{Fetcher, Store},
+    fetch::{Disk, Fetcher, Store},
     format::manifest::Manifest,
     index::Wish,
     source::Location,
     sync::{Lock, spawn, unblock},
-    tier::View,
 };
 
 pub(super) enum Origin {
@@ -171,11 +170,11 @@ async fn open(options: Options) -> Result<Dataset> {
     };
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
-        let view = inner.tier.clone().and_then(|tier| View::open(&tier, source.name(), &manifest));
+        let disk = Disk::open(inner.tier.clone(), source.name(), &manifest);
         let fetcher = Arc::new(Fetcher::new(
             Store::new(source, inner.limits),
             manifest,
-            view,
+            disk,
             inner.writing.clone(),
         ));
         let mut datasets = inner.datasets.locked();

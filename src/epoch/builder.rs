@@ -112,7 +112,8 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.seed = seed)
     }
 
-    /// Serves every `world_size`th sample, from the `rank`th on. [`rank_from_env`] finds the two.
+    /// Serves every `world_size`th sample, from the `rank`th on. [`rank_from_env`](crate::rank_from_env)
+    /// finds the two.
     pub fn shard(self, rank: u64, world_size: u64) -> Self {
         self.with(|options| options.shard = Some((rank, world_size)))
     }
@@ -385,19 +386,30 @@ impl Options {
         let refuse =
             |why: &str| Error::invalid(format_args!("the ledger {} {why}", path.display()));
         let mut ranks = ledger::read(&path)?.ranks;
-        let recorded = match self.shard {
+        let Share { rank, world_size, .. } = run.share;
+        let mut runs = match self.shard {
             _ if ranks.is_empty() => return Err(refuse("is empty")),
             None if ranks.len() > 1 => {
                 return Err(refuse("has several ranks; say which to replay"));
             }
-            None => ranks.into_values().next(),
-            Some((rank, world_size)) => {
-                ranks.remove(&rank).filter(|recorded| recorded.run.share.world_size == world_size)
-            }
+            None => ranks.into_values().next().unwrap_or_default(),
+            Some(_) => ranks.remove(&rank).unwrap_or_default(),
         };
-        let Share { rank, world_size, .. } = run.share;
-        let recorded =
-            recorded.ok_or_else(|| refuse(&format!("has no rank {rank} of {world_size}")))?;
+        runs.retain(|recorded| self.shard.is_none() || recorded.run.share.world_size == world_size);
+        // The latest of this dataset, and an evaluation only if one is asked for or there is no other.
+        let is_eval = |recorded: &RecordedRank| recorded.run.share.tail == Tail::Keep;
+        let fit = |recorded: &RecordedRank| {
+            (recorded.run.fingerprint == run.fingerprint, is_eval(recorded) == self.eval)
+        };
+        let recorded = runs
+            .into_iter()
+            .max_by_key(fit)
+            .ok_or_else(|| refuse(&format!("has no rank {rank} of {world_size}")))?;
+        if self.eval && !is_eval(&recorded) {
+            return Err(refuse(
+                "is of a training run, and evaluation never swaps or replaces; leave out one of the two",
+            ));
+        }
         let share = recorded.run.share;
         if recorded.run.fingerprint != run.fingerprint {
             return Err(refuse("is of another dataset, or samples were added or removed since"));
@@ -432,28 +444,4 @@ pub(super) fn digest(prefix: &str, indices: &[u64]) -> String {
         hasher.update(&chunk.iter().flat_map(|index| index.to_le_bytes()).collect::<Vec<_>>());
     }
     hasher.finalize().to_hex().to_string()
-}
-
-/// The rank and world size that torchrun, MPI or Slurm gave this process, if one did.
-pub fn rank_from_env() -> Result<Option<(u64, u64)>> {
-    const LAUNCHERS: [(&str, &str); 5] = [
-        ("RANK", "WORLD_SIZE"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        ("SLURM_PROCID", "SLURM_NTASKS"),
-    ];
-    let text = |name: &str| std::env::var(name).ok().filter(|text| !text.is_empty());
-    let number = |name: &str, text: String| {
-        text.trim().parse().map_err(|_| {
-            Error::invalid(format_args!("{name} is \"{text}\", but must be a whole number"))
-        })
-    };
-    let found =
-        LAUNCHERS.into_iter().find_map(|(rank, size)| Some((rank, text(rank)?, size, text(size)?)));
-    found
-        .map(|(rank, rank_text, size, size_text)| {
-            Ok((number(rank, rank_text)?, number(size, size_text)?))
-        })
-        .transpose()
 }

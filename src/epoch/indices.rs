@@ -37,7 +37,7 @@ impl Loader {
         resume: bool,
     ) -> Result<Indices> {
         self.account.locked().resuming &= resume;
-        self.setup.data.fetcher().view.iter().for_each(|view| view.unpin(true));
+        self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
         let epoch =
             self.begin(epoch, order.map(Into::into).or_else(|| self.setup.order.clone()), true)?;
         Ok(Indices {

@@ -4,6 +4,7 @@ mod batches;
 mod builder;
 mod feed;
 mod indices;
+mod launcher;
 mod ledger;
 mod lookup;
 mod resume;
@@ -16,9 +17,10 @@ use std::{
 };
 
 pub use batches::Batches;
-pub use builder::{LoaderBuilder, rank_from_env};
+pub use builder::LoaderBuilder;
 use feed::{Feed, Taken};
 pub use indices::Indices;
+pub use launcher::rank_from_env;
 use ledger::LedgerFile;
 use lookup::Ahead;
 

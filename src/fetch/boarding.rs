@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, Weak},
+    time::Duration,
 };
 
 use tokio::sync::Notify;
@@ -35,7 +36,8 @@ pub(super) struct Seats {
     pub waiting: BTreeMap<u64, Weak<State>>,
     /// Samples below this have gone by.
     pub next: u64,
-    pub started: Option<News>,
+    /// Once it has started: the time that is not held against it, and the size of its read.
+    pub started: Option<(Duration, Option<u64>)>,
     /// It has left its task for a thread, and cannot be cancelled by being dropped.
     pub detached: bool,
     pub task: Weak<Task<()>>,
@@ -52,7 +54,7 @@ struct Departure {
 
 impl Cabin {
     /// `None` if the journey has gone past `index`, or was cancelled.
-    fn board(&self, index: u64) -> Option<Flight> {
+    fn board(&self, index: u64, now: Duration) -> Option<Flight> {
         let mut seats = self.seats.locked();
         let task = seats.task.upgrade();
         if index < seats.next || (task.is_none() && !seats.detached) {
@@ -60,8 +62,8 @@ impl Cabin {
         }
         let flight = Flight::new(self.hurry.clone());
         task.into_iter().for_each(|task| drop(flight.0.task.set(task)));
-        if let Some(started) = seats.started.clone() {
-            flight.tell(started, None);
+        if let Some((grace, shared)) = seats.started {
+            flight.tell(News::Started(now + grace, shared), None);
         }
         seats.waiting.insert(index, Arc::downgrade(&flight.0));
         Some(flight)
@@ -94,11 +96,11 @@ impl Fetcher {
                     .decoding
                     .get(&leg.samples.start)?
                     .iter()
-                    .find_map(|cabin| cabin.board(index))
+                    .find_map(|cabin| cabin.board(index, self.store.clock.now()))
             });
             let flight = match joined {
                 Some(flight) if priority == URGENT => {
-                    flight.0.hurry.notify_one();
+                    flight.hurry();
                     flight
                 }
                 Some(flight) => flight,

@@ -46,6 +46,7 @@ pub(super) struct State {
     pub hurry: Arc<Notify>,
     /// The journey, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
+    pub weight: OnceLock<super::Weight>,
 }
 
 /// The read is cancelled when the last of these is dropped.
@@ -59,6 +60,7 @@ impl Flight {
             changed: Notify::new(),
             hurry,
             task: OnceLock::new(),
+            weight: OnceLock::new(),
         }))
     }
 
@@ -70,6 +72,11 @@ impl Flight {
     pub async fn stored(&self) -> Result<Stored> {
         self.bytes().await?;
         Ok(self.until(|stage| stage.stored.clone()).await)
+    }
+
+    /// Sends it to the front of the queue: somebody is waiting for it.
+    pub fn hurry(&self) {
+        self.0.hurry.notify_one();
     }
 
     pub fn is_on_disk(&self) -> bool {

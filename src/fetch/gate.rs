@@ -10,6 +10,9 @@ use tokio::sync::Notify;
 use super::URGENT;
 use crate::{policy::pace::Pace, sync::Lock};
 
+/// For `warm` and `prefetch`, while no loader has said what it holds.
+const DEFAULT_ROOM: u64 = 512 << 20;
+
 /// A priority, and a serial number to tell equals apart.
 type Place = (u64, u64);
 
@@ -23,18 +26,35 @@ pub(super) struct Gate {
     /// Bounded by those who ask: loaders and `warm` by their windows, `get` by its callers.
     queue: BTreeMap<Place, Arc<Notify>>,
     serial: u64,
+    /// Bytes that arrived unannounced and are still held, and what their holders make room for.
+    held: u64,
+    pub room: u64,
 }
 
 impl Gate {
     pub fn new(pace: Pace, ceiling: usize) -> Self {
-        Self { pace, ceiling, ordinary: 0, stragglers: 0, queue: BTreeMap::new(), serial: 0 }
+        Self {
+            pace,
+            ceiling,
+            ordinary: 0,
+            stragglers: 0,
+            queue: BTreeMap::new(),
+            serial: 0,
+            held: 0,
+            room: 0,
+        }
     }
 
     fn let_through(&mut self) {
         while self.ordinary < self.pace.limit() && self.ordinary + self.stragglers < self.ceiling {
-            let Some((_, waiter)) = self.queue.pop_first() else { return };
+            let full = self.held > if self.room == 0 { DEFAULT_ROOM } else { self.room };
+            let Some(next) =
+                self.queue.first_entry().filter(|next| !full || next.key().0 == URGENT)
+            else {
+                return;
+            };
             self.ordinary += 1;
-            waiter.notify_one();
+            next.remove().notify_one();
         }
         if !self.queue.is_empty() {
             self.pace.queued();
@@ -72,6 +92,7 @@ impl Ticket {
             if let Some(waiter) = gate.queue.remove(&self.place) {
                 self.place.0 = URGENT;
                 gate.queue.insert(self.place, waiter);
+                gate.let_through();
             }
         }
         self.admitted.notified().await;
@@ -108,7 +129,36 @@ impl Turnstile {
         ))))
     }
 
+    pub fn has_a_queue(&self) -> bool {
+        !self.0.locked().queue.is_empty()
+    }
+
     pub fn ticket(&self, priority: u64) -> Ticket {
         Ticket::take(&self.0, priority)
+    }
+}
+
+/// A key list has no sizes, so its windows are filled by guesswork. These keep count of what really
+/// arrived, and the gate stops reads ahead while that is more than there is room for.
+pub(crate) struct Weight {
+    gate: Arc<Mutex<Gate>>,
+    held: u64,
+    room: u64,
+}
+
+impl Weight {
+    pub(super) fn new(gate: &Arc<Mutex<Gate>>, held: u64, room: u64) -> Self {
+        let (mut locked, room) = (gate.locked(), room.min(1 << 48));
+        (locked.held, locked.room) = (locked.held + held, locked.room + room);
+        locked.let_through();
+        Self { gate: gate.clone(), held, room }
+    }
+}
+
+impl Drop for Weight {
+    fn drop(&mut self) {
+        let mut gate = self.gate.locked();
+        (gate.held, gate.room) = (gate.held - self.held, gate.room - self.room);
+        gate.let_through();
     }
 }

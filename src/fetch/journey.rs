@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Fetcher, Flight, News, boarding::Cabin, flight::Marks, gate::Ticket, remote::Remote};
+use super::{Fetcher, Flight, News, boarding::Cabin, flight::Marks, gate::Ticket};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::shard_map::Extent,
@@ -47,23 +47,20 @@ pub(super) struct Journey {
 impl Journey {
     pub async fn run(self, mut ticket: Ticket) {
         ticket.wait(&self.cabin.hurry).await;
-        let now = self.now();
-        let started = match &self.leg.what {
-            What::File(_) => News::Started(now, None),
-            What::Bytes(range) => News::Started(now, Some(range.end - range.start)),
+        let (grace, shared) = match &self.leg.what {
+            What::File(_) => (Duration::ZERO, None),
+            What::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),
             // The store's latencies say nothing of decoding, so that time is not held against it.
-            What::Blocks { stored, decoded } => {
-                News::Started(now + at_slow_rate(*decoded), Some(*stored))
-            }
+            What::Blocks { stored, decoded } => (at_slow_rate(*decoded), Some(*stored)),
         };
-        self.cabin.seats.locked().started = Some(started.clone());
+        self.cabin.seats.locked().started = Some((grace, shared));
         for (_, flight) in self.aboard() {
-            flight.tell(started.clone(), None);
+            flight.tell(News::Started(self.now() + grace, shared), None);
         }
         match self.claim_and_read(&mut ticket).await {
             Err(error) => self.fail(&error),
             Ok(None) => {}
-            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart((ticket, claim)),
+            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(ticket, claim),
             Ok(Some((cargo, claim))) => self.unload(cargo, (ticket, claim)).await,
         }
     }
@@ -79,7 +76,7 @@ impl Journey {
         let (began, mut read) = (self.now(), std::pin::pin!(self.read(ticket)));
         loop {
             let claim =
-                self.fetcher.view.as_ref().ok().map(|view| view.claim(self.leg.samples.clone()));
+                self.fetcher.disk.view().ok().map(|view| view.claim(self.leg.samples.clone()));
             if self.land_what_is_local() {
                 return Ok(None);
             }
@@ -160,11 +157,18 @@ impl Journey {
     /// the claim is what other processes wait on.
     async fn unload(self, cargo: Cargo, held: (Ticket, Option<Claim>)) {
         let (at, cabin, rows) = (self.now(), self.cabin.clone(), cargo.rows.clone());
+        if let (What::File(None), [(index, Ok(bytes))]) = (&self.leg.what, &rows[..]) {
+            seat(&cabin, *index)
+                .map(|flight| flight.0.weight.set(self.fetcher.store.hold(bytes.len() as u64)));
+        }
         let writing = self.fetcher.writing.clone().read_owned().await;
         let write = tokio::task::spawn_blocking(move || {
             for (index, payload) in cargo.rows {
                 match payload {
-                    Ok(bytes) => drop(self.keep(index, &cargo.version, bytes, at)),
+                    Ok(bytes) => {
+                        let stored = self.keep(index, &cargo.version, &bytes);
+                        self.pass(index, bytes, stored, at);
+                    }
                     Err(error) => self.land(index, Err(error), Stored::NoRoom, at),
                 }
             }
@@ -177,57 +181,12 @@ impl Journey {
         }
     }
 
-    /// Decoders block on their reads, so each has a thread. The ticket bounds their number.
-    fn decode_apart(self, held: (Ticket, Option<Claim>)) {
-        self.cabin.seats.locked().detached = true;
-        let journey = Arc::new(self);
-        let decoding = journey.clone();
-        let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
-            if let Err(error) = decoding.decode() {
-                decoding.fail(&error);
-            }
-            drop(held);
-        });
-        if let Err(error) = spawned {
-            journey.fail(&Error::io("cannot start a thread to decode a block", &error));
-        }
-    }
-
-    fn decode(&self) -> Result<()> {
-        let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.leg.samples.start)?);
-        let decoder = fetcher.decoder(&spot)?;
-        let all_columns =
-            fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
-        let together = match self.leg.what {
-            What::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
-            _ => 0,
-        };
-        let remote = Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
-            .reading_ahead(together);
-        let mut going = true;
-        for &first in &self.blocks {
-            let row = spot.row + (first - self.leg.samples.start);
-            let Some(Extent::Block { block, .. }) = spot.map.and_then(|map| map.extent(row)) else {
-                return Err(fetcher.no_sample(first));
-            };
-            let decoded = decoder.decode_block(&block, &remote, &mut |row, payload| {
-                let _writing = fetcher.writing.blocking_read();
-                let useful = self.keep(first + row, "", payload, self.now());
-                going = !fetcher.abandoned.load(Ordering::Relaxed)
-                    && (useful || !self.close_if_empty());
-                going
-            });
-            decoded.map_err(|error| remote.explain(&error))?;
-            if !going {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// Caches a sample and hands it to its flight, if it has one. Says whether either happened.
-    fn keep(&self, index: u64, version: &str, bytes: Bytes, at: Duration) -> bool {
+    /// Offers a sample to the cache, for what its flight asks if it has one.
+    pub(super) fn keep(&self, index: u64, version: &str, bytes: &Bytes) -> Stored {
         let (fetcher, flight) = (&self.fetcher, seat(&self.cabin, index));
+        if flight.is_none() && fetcher.resident(index).is_some() {
+            return Stored::Kept;
+        }
         let Marks { late, awaited, .. } = flight.as_ref().map(Flight::marks).unwrap_or_default();
         let purposes: &[Purpose] = match (late, awaited) {
             (false, false) => &[Purpose::Sample],
@@ -236,22 +195,19 @@ impl Journey {
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
         fetcher.saw(index, bytes.len() as u64);
-        let stored = if flight.is_none() && fetcher.resident(index).is_some() {
-            Stored::Kept
-        } else {
-            fetcher.fetched.fetch_add(1, Ordering::Relaxed);
-            fetcher.keep(index, version, &bytes, purposes)
-        };
-        let mut useful = matches!(stored, Stored::Kept) || flight.is_some();
-        if !matches!(stored, Stored::Kept) && awaited {
+        fetcher.fetched.fetch_add(1, Ordering::Relaxed);
+        let stored = fetcher.keep(index, version, bytes, purposes);
+        if awaited && !matches!(stored, Stored::Kept) {
             fetcher.shelf.locked().put(index, bytes.clone());
-        } else if !useful && !self.blocks.is_empty() {
-            useful = fetcher.set_aside(index, &bytes);
         }
-        // Only now: whoever is too late to board finds the sample where it was put.
+        stored
+    }
+
+    /// Goes past a sample, and hands it to its flight if it has one. It must have been put wherever
+    /// it goes by now, since whoever is too late to board looks for it there.
+    pub(super) fn pass(&self, index: u64, bytes: Bytes, stored: Stored, at: Duration) {
         self.cabin.seats.locked().next = index + 1;
         self.land(index, Ok(bytes), stored, at);
-        useful
     }
 
     fn land(&self, index: u64, result: Result<Bytes>, stored: Stored, at: Duration) {
@@ -265,15 +221,23 @@ impl Journey {
         }
     }
 
-    fn fail(&self, error: &Error) {
-        self.cabin.seats.locked().next = u64::MAX;
-        let waiting: Vec<u64> = self.cabin.seats.locked().waiting.keys().copied().collect();
+    /// Ends the flights of all samples below `end` with an error.
+    pub(super) fn fail_below(&self, end: u64, error: &Error) {
+        let waiting: Vec<u64> = {
+            let mut seats = self.cabin.seats.locked();
+            seats.next = end;
+            seats.waiting.range(..end).map(|(&index, _)| index).collect()
+        };
         waiting
             .into_iter()
             .for_each(|index| self.land(index, Err(error.clone()), Stored::NoRoom, self.now()));
     }
 
-    fn close_if_empty(&self) -> bool {
+    pub(super) fn fail(&self, error: &Error) {
+        self.fail_below(u64::MAX, error);
+    }
+
+    pub(super) fn close_if_empty(&self) -> bool {
         let mut seats = self.cabin.seats.locked();
         let empty = seats.waiting.values().rev().all(|state| state.strong_count() == 0);
         if empty {
@@ -298,7 +262,7 @@ impl Journey {
         }
     }
 
-    fn now(&self) -> Duration {
+    pub(super) fn now(&self) -> Duration {
         self.fetcher.store.clock.now()
     }
 }

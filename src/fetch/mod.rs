@@ -1,6 +1,8 @@
 //! Drives reads: one flight for each sample, its turn at the store, its hedges and its retries.
 
 mod boarding;
+mod decoding;
+mod disk;
 mod flight;
 mod gate;
 mod journey;
@@ -17,7 +19,9 @@ use std::{
 };
 
 use bytes::Bytes;
+pub(crate) use disk::Disk;
 pub(crate) use flight::{Flight, News};
+pub(crate) use gate::Weight;
 use lru::LruCache;
 pub(crate) use remote::Remote;
 pub(crate) use shelf::Shelf;
@@ -53,8 +57,7 @@ const FIRST_GUESS: u64 = 8 << 20;
 pub(crate) struct Fetcher {
     pub store: Arc<Store>,
     pub manifest: Manifest,
-    /// Or why there is none.
-    pub view: Result<View>,
+    pub disk: Disk,
     /// Samples that have come from the store.
     pub fetched: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
@@ -75,7 +78,7 @@ impl Fetcher {
     pub fn new(
         store: Store,
         manifest: Manifest,
-        view: Result<View>,
+        disk: Disk,
         writing: Arc<tokio::sync::RwLock<()>>,
     ) -> Self {
         let block_bytes = match manifest.spot(0).and_then(|spot| spot.map?.extent(0)) {
@@ -87,7 +90,7 @@ impl Fetcher {
             realm: Identity::realm(store.name(), manifest.reading()),
             store: Arc::new(store),
             manifest,
-            view,
+            disk,
             fetched: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
             traffic: Mutex::default(),
@@ -100,6 +103,11 @@ impl Fetcher {
             usual_size: AtomicU64::new(0),
             writing,
         }
+    }
+
+    /// This may wait for the folder's owner.
+    pub fn view_at_last(&self) -> Result<&View, &Error> {
+        self.disk.view_at_last(self.store.name(), &self.manifest)
     }
 
     pub fn spot(&self, index: u64) -> Result<Spot<'_>> {
@@ -134,7 +142,7 @@ impl Fetcher {
     }
 
     pub fn on_disk(&self, index: u64) -> Option<Bytes> {
-        let (view, spot) = (self.view.as_ref().ok()?, self.manifest.spot(index)?);
+        let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
         view.get(index, &self.identity(&spot, ""))
             .inspect(|bytes| self.saw(index, bytes.len() as u64))
     }
@@ -146,7 +154,7 @@ impl Fetcher {
 
     /// A sample's size, if it is on the local disk.
     pub fn resident(&self, index: u64) -> Option<u64> {
-        self.view.as_ref().ok()?.resident(index).inspect(|&size| self.saw(index, size))
+        self.disk.view().ok()?.resident(index).inspect(|&size| self.saw(index, size))
     }
 
     /// Priorities for `count` reads ahead, behind all that were given out before.
@@ -156,7 +164,7 @@ impl Fetcher {
 
     /// Puts a sample where another process will find it, and keeps it there until one has.
     pub fn hand_over(&self, index: u64, bytes: &[u8]) {
-        let Ok(view) = &self.view else { return };
+        let Ok(view) = self.view_at_last() else { return };
         if view.resident(index).is_none() {
             view.unpin(false);
             self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
@@ -170,7 +178,7 @@ impl Fetcher {
     }
 
     fn keep(&self, index: u64, version: &str, bytes: &[u8], purposes: &[Purpose]) -> Stored {
-        match (&self.view, self.manifest.spot(index)) {
+        match (self.view_at_last(), self.manifest.spot(index)) {
             (Ok(view), Some(spot)) => {
                 view.put(index, &self.identity(&spot, version), bytes, purposes)
             }

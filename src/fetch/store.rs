@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::{
     URGENT,
-    gate::{Gate, Ticket},
+    gate::{Gate, Ticket, Weight},
 };
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result, Source,
@@ -67,6 +67,20 @@ impl Store {
 
     pub fn pace<T>(&self, ask: impl FnOnce(&Pace) -> T) -> T {
         ask(&self.gate.locked().pace)
+    }
+
+    /// Makes room for this many bytes of samples whose sizes were not known beforehand.
+    pub fn make_room(&self, bytes: u64) -> Weight {
+        Weight::new(&self.gate, 0, bytes)
+    }
+
+    /// Whether an epoch is under way.
+    pub(super) fn feeds_a_loader(&self) -> bool {
+        self.gate.locked().room > 0
+    }
+
+    pub(super) fn hold(&self, bytes: u64) -> Weight {
+        Weight::new(&self.gate, bytes, 0)
     }
 
     pub(super) fn ticket(&self, priority: u64) -> Ticket {

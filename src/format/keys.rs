@@ -2,12 +2,13 @@
 
 use crate::{Error, Result};
 
-/// Folder markers and what operating systems and job runners leave lying about.
+/// Folder markers, manifests, and what operating systems and job runners leave lying about.
 pub(crate) fn is_litter(key: &str) -> bool {
     let name = key.rsplit('/').next().unwrap_or(key);
     matches!(name, "" | ".DS_Store" | "Thumbs.db" | "_SUCCESS")
         || name.starts_with("._")
         || name.ends_with("_$folder$")
+        || name.ends_with(".manifest")
 }
 
 /// The entries of a key list: one a line, in UTF-8 or, after a byte order mark, UTF-16.
@@ -67,7 +68,16 @@ mod tests {
 
     #[test]
     fn litter_is_told_by_the_last_name_alone() {
-        for key in ["", "a/", "a/.DS_Store", "._1.jpg", "a/Thumbs.db", "_SUCCESS", "a_$folder$"] {
+        for key in [
+            "",
+            "a/",
+            "a/.DS_Store",
+            "._1.jpg",
+            "a/Thumbs.db",
+            "_SUCCESS",
+            "a_$folder$",
+            "m.manifest",
+        ] {
             assert!(is_litter(key), "{key}");
         }
         for key in ["_SUCCESS/a", "a._b", ".hidden", "a/_SUCCESS.txt"] {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::state::{Run, Standing};
 use crate::{
     Error, Result,
-    policy::{progress::Turn, replay::Recording},
+    policy::{plan::Tail, progress::Turn, replay::Recording},
 };
 
 pub(crate) const VERSION: u32 = 1;
@@ -65,10 +65,10 @@ pub(crate) struct RecordedRank {
     pub epochs: BTreeMap<u64, RecordedEpoch>,
 }
 
-/// What a ledger says of each rank's latest run.
+/// What a ledger says of each rank's runs, in the order in which they last began an epoch.
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
-    pub ranks: BTreeMap<u64, RecordedRank>,
+    pub ranks: BTreeMap<u64, Vec<RecordedRank>>,
     lines: u64,
     /// The number of a line that was cut short, and the ranks that have not begun anew since.
     cut: Option<(u64, Vec<u64>)>,
@@ -110,11 +110,13 @@ impl Ledger {
         if let Some((_, ranks)) = &mut self.cut {
             ranks.retain(|&rank| rank != run.share.rank);
         }
-        let fresh = RecordedRank { run, epochs: BTreeMap::new() };
-        let rank = self.ranks.entry(fresh.run.share.rank).or_insert_with(|| fresh.clone());
-        if rank.run != fresh.run {
-            *rank = fresh;
-        }
+        let runs = self.ranks.entry(run.share.rank).or_default();
+        let mut rank = match runs.iter().position(|known| known.run == run) {
+            Some(known) => runs.remove(known),
+            None => RecordedRank { run, epochs: BTreeMap::new() },
+        };
+        // The run has started over or gone back, so what came after is another run's.
+        rank.epochs.retain(|&epoch, _| epoch <= standing.epoch);
         let progress = standing.progress.clone();
         match rank.epochs.get_mut(&standing.epoch) {
             Some(known)
@@ -128,6 +130,7 @@ impl Ledger {
                 rank.epochs.insert(standing.epoch, RecordedEpoch { standing, recording });
             }
         }
+        runs.push(rank);
     }
 
     fn turn(&mut self, event: &Event, stand_in: Option<u64>) -> Result<()> {
@@ -141,8 +144,10 @@ impl Ledger {
             return Err(self.damaged(*line, "it is cut short"));
         }
         let error = self.damaged(self.lines, "its epoch was never begun");
-        let epoch =
-            self.ranks.get_mut(&event.rank).and_then(|rank| rank.epochs.get_mut(&event.epoch));
+        // An evaluation may have begun in the middle of a training epoch, but has no events.
+        let mut runs = self.ranks.get_mut(&event.rank).into_iter().flatten();
+        let training = runs.rfind(|rank| rank.run.share.tail != Tail::Keep);
+        let epoch = training.and_then(|rank| rank.epochs.get_mut(&event.epoch));
         epoch.map(|epoch| &mut epoch.recording).ok_or(error)
     }
 

@@ -120,7 +120,10 @@ impl ManifestBuilder {
         rows.iter().for_each(|row| bytes.extend_from_slice(key_and_version(row)));
 
         bytes.extend(directory);
-        maps.for_each(|map| bytes.extend(map));
+        for map in maps {
+            bytes.extend(map);
+            fingerprint.update(ShardMap::parse(map).map_or(&[], |map| map.names));
+        }
 
         let mut contents = blake3::Hasher::new();
         contents.update(&bytes[HEADER + about.len()..]);

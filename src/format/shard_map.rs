@@ -99,7 +99,8 @@ pub(crate) struct ShardMap<'a> {
     kind: u64,
     numbers: [u64; 2],
     table: &'a [u8],
-    names: &'a [u8],
+    /// Empty where rows go by their numbers.
+    pub names: &'a [u8],
 }
 
 impl<'a> ShardMap<'a> {

@@ -78,6 +78,11 @@ impl LoaderState {
         self.standing.as_ref().map_or(0, |standing| standing.epoch)
     }
 
+    /// The rank whose state this is.
+    pub fn rank(&self) -> u64 {
+        self.run.share.rank
+    }
+
     /// Samples that this rank has served in that epoch.
     pub fn served(&self) -> u64 {
         self.standing

@@ -44,6 +44,8 @@ pub(crate) struct Wish {
     pub columns: Option<Vec<String>>,
     pub dtype: Option<String>,
     pub sequence_length: Option<u64>,
+    /// The objects were named one by one, by braces, so all are meant.
+    pub named: bool,
 }
 
 impl Wish {
@@ -77,6 +79,7 @@ impl Wish {
             columns: self.columns.clone().or(made.columns),
             dtype: self.dtype.clone().or(made.dtype),
             sequence_length: self.sequence_length.or(made.sequence_length),
+            named: self.named,
         }
     }
 
@@ -84,7 +87,11 @@ impl Wish {
     pub fn takes_as_files(&self, keys: &Manifest) -> Result<bool> {
         let files = match self.format {
             Some(format) => format == Format::Files,
-            None => !matches!(self.choose(keys)?, Choice::Shards(_)),
+            None => match self.choose(keys)? {
+                Choice::Files => true,
+                Choice::Shards(_) => false,
+                Choice::Magic(key) => !self.named && !is_numbered(&key),
+            },
         };
         if files { self.reading(Format::Files).map(|_| true) } else { Ok(false) }
     }
@@ -150,7 +157,7 @@ impl Indexer {
             return Ok(objects);
         }
         // Shards that are named one by one are meant, whatever they are called.
-        let alone = objects.objects() == 1;
+        let alone = objects.objects() == 1 || self.wish.named;
         let is_shard = |key: &str| {
             alone
                 || named.map_or_else(
@@ -209,9 +216,9 @@ impl Indexer {
         let Some(entry) = objects.find_object(key).and_then(|object| objects.entry(object)) else {
             return Ok(Format::Files);
         };
-        let few_and_mounted =
-            objects.objects() <= FEW_OBJECTS && self.store.name().starts_with('/');
-        if entry.size < Some(LARGE_OBJECT) && !key.contains("-of-") && !few_and_mounted {
+        let likely = self.wish.named
+            || objects.objects() <= FEW_OBJECTS && self.store.name().starts_with('/');
+        if entry.size < Some(LARGE_OBJECT) && !is_numbered(key) && !likely {
             return Ok(Format::Files);
         }
         let has_it = |manifest: &&Manifest| {
@@ -244,6 +251,17 @@ impl Indexer {
         let intake = self.tier.as_ref().map(|tier| tier.intake(self.store.name()));
         let realm = Identity::realm(self.store.name(), Some(reading));
         let index_one = |entry: Entry<'_>| {
+            // Only a format that is a plain run of records can have none in no bytes.
+            let may_be_empty = matches!(
+                reading.format,
+                Format::WebDataset | Format::TfRecord | Format::JsonLines | Format::Tokens
+            );
+            if entry.size == Some(0) && !may_be_empty {
+                return Err(self.store.about(
+                    entry.key,
+                    &Error::corrupt("is cut short at byte 0; copy or write it again, or remove it"),
+                ));
+            }
             let (remote, identity) = (
                 Remote::new(&self.store, &entry, URGENT, abandoned),
                 Identity::new(&realm, entry.key.as_bytes(), entry.version),
@@ -309,4 +327,9 @@ impl Indexer {
             .take()
             .unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
     }
+}
+
+/// As in `train-00003-of-00128`.
+fn is_numbered(key: &str) -> bool {
+    key.contains("-of-")
 }

@@ -238,6 +238,16 @@ impl Schedule {
         }
     }
 
+    /// The positions that the consumer is waiting for, and that the store has not been asked for.
+    pub fn overdue(&self) -> impl Iterator<Item = u64> {
+        let head = self.ahead.front().map(|slot| (&self.cursor, slot));
+        self.late
+            .iter()
+            .chain(head)
+            .filter(|(_, slot)| slot.read == Read::Queued)
+            .map(|(&position, _)| position)
+    }
+
     /// The positions that have been set aside as late since this was last asked.
     pub fn newly_late(&mut self) -> impl Iterator<Item = u64> {
         let from = std::mem::replace(&mut self.reported, self.cursor);

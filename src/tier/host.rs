@@ -43,18 +43,18 @@ pub(super) struct Host {
 
 impl Host {
     /// `None` if the folder has an owner.
-    pub fn start(folder: &Arc<Folder>, capacity: Option<u64>) -> Result<Option<Self>> {
-        Self::try_start(folder, capacity).map_err(|error| folder.error(&error))
+    pub fn start(folder: &Arc<Folder>, wishes: Wishes) -> Result<Option<Self>> {
+        Self::try_start(folder, wishes).map_err(|error| folder.error(&error))
     }
 
-    fn try_start(folder: &Arc<Folder>, capacity: Option<u64>) -> io::Result<Option<Self>> {
+    fn try_start(folder: &Arc<Folder>, wishes: Wishes) -> io::Result<Option<Self>> {
         let lock = private().create(true).open(folder.lock())?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             locked => locked?,
         }
         let mut owner = Owner::new(folder.clone(), lock)?;
-        owner.answer(OWN_SESSION, Request::Wish(Wishes { capacity }));
+        owner.answer(OWN_SESSION, Request::Wish(wishes));
         let listener = folder.with_socket(|path| {
             let _ = fs::remove_file(path);
             let listener = UnixListener::bind(path)?;

@@ -204,7 +204,7 @@ impl Link {
             }
             if let Some(server) = &self.server {
                 self.start_server(server, &mut starter)?;
-            } else if let Some(host) = Host::start(&self.folder, wishes.capacity)? {
+            } else if let Some(host) = Host::start(&self.folder, wishes)? {
                 break Peer::Own(host);
             }
             if began.elapsed() > START {
@@ -257,10 +257,14 @@ impl Link {
         {
             let mut command = Command::new(program);
             command.args(arguments).arg("--cache-dir").arg(self.folder.path());
-            command
-                .arg("--engine")
-                .arg(self.folder.engine().to_string())
-                .env_remove("TAILCUT_CACHE_SIZE");
+            command.arg("--engine").arg(self.folder.engine().to_string());
+            // It needs no credentials and no settings, and may outlive this job.
+            let needed = |name: &OsString| {
+                ["LD_", "DYLD_", "PYTHONHOME"]
+                    .iter()
+                    .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+            };
+            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| needed(name)));
             // In a group of its own, so that Ctrl-C on this job does not end it for the others.
             command
                 .stdin(Stdio::null())

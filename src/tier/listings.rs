@@ -72,7 +72,15 @@ impl Tier {
             let _in_use = self.link.hold(Interest { dataset: name.dataset, ..Interest::default() });
             let request =
                 Request::Draft { dataset: name.dataset, bytes: manifest.bytes().len() as u64 };
-            let Ok(Reply::Granted { name: draft, size }) = self.link.call(request) else {
+            let reply = self.link.call(request);
+            // Listing files again is what a small cache is expected to cost; indexing shards is not.
+            if matches!(reply, Ok(Reply::Full)) && manifest.reading().is_some() {
+                let size = bytesize::ByteSize(manifest.bytes().len() as u64);
+                tracing::warn!(
+                    "the cache has no room to save the index of {store} ({size}), so each opening makes it again; run \"tailcut index\" once and open that, or use a larger cache"
+                );
+            }
+            let Ok(Reply::Granted { name: draft, size }) = reply else {
                 return None;
             };
             let file = open_granted(self, draft, size).ok()?;

@@ -57,10 +57,18 @@ pub(crate) const MIN_CAPACITY: u64 = 512 << 10;
 pub(crate) struct Options {
     pub path: PathBuf,
     pub capacity: Option<u64>,
+    /// The capacity counts only for a folder that has none.
+    pub inherited: bool,
     pub engine: Option<Engine>,
     pub mmap: bool,
     /// A command that runs `tailcut serve`, for a process that may not own the folder itself.
     pub server: Option<Vec<std::ffi::OsString>>,
+}
+
+impl Options {
+    fn wishes(&self) -> Wishes {
+        Wishes { capacity: self.capacity, inherited: self.inherited }
+    }
 }
 
 /// What [`Cache::verify`](crate::Cache::verify) found.
@@ -93,11 +101,7 @@ impl Tier {
     pub fn open(options: &Options) -> Result<Arc<Self>> {
         survive_file_size_limit();
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
-        let link = Link::open(
-            folder.clone(),
-            Wishes { capacity: options.capacity },
-            options.server.clone(),
-        )?;
+        let link = Link::open(folder.clone(), options.wishes(), options.server.clone())?;
         Ok(Arc::new(Self {
             reader: Reader::new(folder.clone(), options.mmap),
             values: Mutex::new(Writer::for_values()),
@@ -114,7 +118,7 @@ impl Tier {
     pub fn serve(options: &Options, idle: Duration, remove: bool) -> Result<bool> {
         survive_file_size_limit();
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
-        let Some(host) = host::Host::start(&folder, options.capacity)? else { return Ok(false) };
+        let Some(host) = host::Host::start(&folder, options.wishes())? else { return Ok(false) };
         host.wait_until_idle(idle);
         drop(host);
         if remove {

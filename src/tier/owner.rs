@@ -80,7 +80,9 @@ impl Owner {
     fn carry_out(&mut self, session: u64, request: Request) -> io::Result<Reply> {
         match request {
             Request::Wish(wishes) => {
-                if let Some(capacity) = wishes.capacity {
+                if let Some(capacity) =
+                    wishes.capacity.filter(|_| !wishes.inherited || !self.space.has_capacity())
+                {
                     self.space.set_capacity(capacity, &self.wanted());
                 }
             }

@@ -21,6 +21,8 @@ pub(super) const VERSION: u32 = 1;
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Wishes {
     pub capacity: Option<u64>,
+    /// It is a setting that was inherited, and counts only for a folder that has no capacity.
+    pub inherited: bool,
 }
 
 /// All that a process wants kept. It is sent whole and lapses unless it is sent again, so a new

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, FileExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -125,8 +125,23 @@ impl Space {
     pub fn capacity(&self) -> u64 {
         self.settings.capacity.unwrap_or_else(|| {
             let (free, total) = self.folder.disk().unwrap_or_default();
-            (self.on_disk() + free).saturating_sub((total / 10).min(10 << 30))
+            (self.on_disk() + free).saturating_sub(self.unwritten() + (total / 10).min(10 << 30))
         })
+    }
+
+    pub fn has_capacity(&self) -> bool {
+        self.settings.capacity.is_some()
+    }
+
+    /// What has been charged for, but still counts as free on the disk.
+    fn unwritten(&self) -> u64 {
+        let sparse = self
+            .files
+            .iter()
+            .filter(|(name, held)| held.is_being_written() || name.kind == Kind::Table);
+        let written =
+            |name| self.folder.file(name).metadata().map_or(0, |found| found.blocks() * 512);
+        sparse.map(|(&name, held)| held.bytes.saturating_sub(written(name))).sum()
     }
 
     pub fn set_capacity(&mut self, capacity: u64, wanted: &Wanted) {

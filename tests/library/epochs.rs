@@ -159,3 +159,22 @@ fn wrong_options_are_refused_by_name() {
         );
     }
 }
+
+#[test]
+fn the_window_holds_when_a_key_lists_samples_prove_larger_than_the_first() {
+    let stage = Stage::new(2000, 10);
+    let cache = stage.cache().capacity(0).concurrency(8).open().unwrap();
+    let data = cache
+        .dataset_from(stage.clone())
+        .keys((0..2000).map(|index| stage.key(index)))
+        .open()
+        .unwrap();
+    data.get_index(0).unwrap();
+    stage.script().size = 10_000;
+    let mut loader = data.loader().window_bytes(100_000).epochs(1).build().unwrap();
+    let batches = loader.epoch(0);
+    eventually("the window is full", || stage.reads() > 20);
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(stage.reads() <= 1 + 21 + 8, "{}", stage.reads());
+    assert_eq!(stage.serve(batches).len(), 2000);
+}

@@ -184,3 +184,17 @@ fn a_cache_inside_the_dataset_is_no_part_of_it() {
     let cache = tailcut::blocking::Cache::builder(folder.path().join("cache")).open().unwrap();
     assert_eq!(cache.dataset(folder.path()).open().unwrap().len(), 1);
 }
+
+#[test]
+fn warming_gets_past_forbidden_samples_and_says_when_it_gives_up() {
+    for (forbidden, gives_up) in [(100, false), (3000, true)] {
+        let stage = Stage::new(3000, 10);
+        let failures = (0..forbidden)
+            .map(|index| (stage.key(index), (ErrorKind::PermissionDenied, 1)))
+            .collect();
+        stage.script().failures = failures;
+        let warmed = stage.open().warm().unwrap();
+        assert_eq!(warmed.resident, 3000 - forbidden);
+        assert_eq!(warmed.errors.last().unwrap().to_string().contains("were not tried"), gives_up);
+    }
+}

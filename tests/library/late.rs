@@ -185,3 +185,36 @@ fn a_file_that_is_no_ledger_is_neither_replayed_nor_written_to() {
     );
     assert_eq!(std::fs::read_to_string(notes).unwrap(), "mine");
 }
+
+#[test]
+fn a_read_that_timed_out_during_a_pause_in_training_is_tried_again() {
+    let stage = Stage::new(20, 50);
+    stage.hold(&[15]);
+    let data = stage.open_in(stage.cache().timeout(Duration::from_secs(1)));
+    let mut loader = loader(&data).shuffle(tailcut::Shuffle::None).build().unwrap();
+    let mut batches = loader.epoch(0);
+    stage.serve(batches.by_ref().take(1));
+    std::thread::sleep(Duration::from_secs(2));
+    stage.hold(&[]);
+    assert_eq!(stage.serve(batches), Vec::from_iter(10..20));
+}
+
+#[test]
+fn runs_that_share_a_ledger_are_told_apart() {
+    let stage = Stage::new(20, 50);
+    let (data, ledger) = (stage.open(), stage.folder.path().join("ledger"));
+    let run = |builder: LoaderBuilder<Loader>, epochs| {
+        let mut loader = builder.ledger(&ledger).build().unwrap();
+        (0..epochs).map(|epoch| stage.serve(loader.epoch(epoch))).collect::<Vec<_>>()
+    };
+    run(loader(&data), 2);
+    let trained = run(loader(&data), 1);
+    assert!(data.loader().eval(true).replay(&ledger).build().is_err());
+    run(data.loader().eval(true), 3);
+    run(data.loader().subset(0..5), 2);
+    let mut replayed = data.loader().replay(&ledger).build().unwrap();
+    assert_eq!(
+        (replayed.recorded_epochs(), stage.serve(replayed.epoch(0))),
+        (vec![0], trained[0].clone())
+    );
+}

@@ -309,3 +309,41 @@ fn a_billion_token_sequences_need_no_list() {
         assert_eq!(loader.epoch(0).next().unwrap().unwrap().len(), 8);
     }
 }
+
+#[test]
+fn a_block_larger_than_memory_and_cache_is_read_once_by_the_block_shuffle() {
+    let shards = Shards::new(0, true);
+    let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    let noise = |n: u64| blake3::hash(&n.to_le_bytes()).to_hex().repeat(32);
+    member
+        .write_all(format!("\"{}\"\n", (0..512).map(noise).collect::<String>()).as_bytes())
+        .unwrap();
+    shards
+        .contents()
+        .shards
+        .insert("large.jsonl.gz".into(), member.finish().unwrap().repeat(330).into());
+    let data = shards.open_cold(0);
+    let mut loader = blocks(&data).span(8).window_bytes(1).build().unwrap();
+    let mut batches = loader.epoch(0);
+    let first = batches.next().unwrap().unwrap().len();
+    // The decoder runs on until it has no room left.
+    std::thread::sleep(Duration::from_secs(3));
+    assert_eq!(first + batches.map(|batch| batch.unwrap().len()).sum::<usize>(), 330);
+    assert_eq!(shards.reads().1, shards.bytes());
+}
+
+#[test]
+fn shards_without_an_ending_that_braces_name_are_looked_into() {
+    let (folder, scratch) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    for (name, nth) in [("part-0", 0), ("part-1", 1), ("part-2.jsonl", 2), ("part-3.jsonl", 3)] {
+        std::fs::write(folder.path().join(name), shard(nth, false).1).unwrap();
+    }
+    std::fs::write(folder.path().join("empty.parquet"), "").unwrap();
+    let cache = Cache::builder(scratch.path()).open().unwrap();
+    let open = |pattern| cache.dataset(folder.path().join(pattern)).open();
+    assert_eq!(
+        ["part-{0..1}", "part-{1,2.jsonl,3.jsonl}"].map(|pattern| open(pattern).unwrap().len()),
+        [400, 600]
+    );
+    assert!(open("*.parquet").unwrap_err().to_string().contains("empty.parquet"));
+}

@@ -24,9 +24,10 @@ def _load_rgb(file: IO[bytes]) -> Any:
 class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
     """torchvision's `ImageFolder`, on any store: ``data[i]`` is ``(image, target)``.
 
-    Samples, `classes`, `class_to_idx` and `targets` are in torchvision's order. Two things differ:
-    `loader` is given an open binary file and not a path, and a class folder with no file at all is
-    not seen, since object stores have none. Other keyword arguments are `tailcut.Dataset`'s.
+    Samples, `classes`, `class_to_idx` and `targets` are in torchvision's order. `loader` is given
+    an open binary file and not a path, `samples` is only for reading, and a class folder with no
+    file at all is not seen, since object stores have none. Other keyword arguments are
+    `tailcut.Dataset`'s.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         super().__init__(root, transform=transform, format="files", **options)
         self.target_transform = target_transform
         self.loader = loader
+        self.extensions = None if is_valid_file else _ENDINGS
 
         prefix = self.root
         found: dict[str, list[tuple[str, int]]] = {}
@@ -73,9 +75,17 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         """Each sample's class."""
         return self._targets.tolist()
 
-    @cached_property
+    @property
     def samples(self) -> list[tuple[str, int]]:
-        """Each sample's path or URL, and its class."""
+        """Each sample's path or URL, and its class. Changing this list changes no sample."""
+        return self._samples
+
+    @samples.setter
+    def samples(self, samples: object) -> None:
+        raise AttributeError("samples cannot be set; use a Subset, or target_transform to relabel")
+
+    @cached_property
+    def _samples(self) -> list[tuple[str, int]]:
         root = self.root
         pairs = zip(self.keys(), self._targets, strict=True)
         return [(f"{root}/{key}", target) for key, target in pairs]
@@ -102,8 +112,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         return place
 
     def __getstate__(self) -> dict[str, Any]:
-        lists = ("samples", "targets")
-        return {name: value for name, value in vars(self).items() if name not in lists}
+        return {name: value for name, value in vars(self).items() if name != "_samples"}
 
     def _place(self, located: int | None) -> int | None:
         if located is not None:

@@ -21,6 +21,7 @@ from tailcut.torch._unwrap import pack, pack_labels, unwrap
 logger = logging.getLogger("tailcut")
 
 _STATE_VERSION = 1
+_SHARDERS = ("BatchSamplerShard", "DataLoaderDispatcher")
 
 
 @dataclass
@@ -95,7 +96,7 @@ class Sampler(DistributedSampler[int]):
         self.shuffle = shuffle not in (False, "none")
         self.drop_last = drop_last
         self._given = (rank, num_replicas)
-        self._order = order if order is None or isinstance(order, Sized) else list(order)
+        self._order = list(order) if isinstance(order, Iterator) else order
         deadline = options.given("deadline", deadline)
         reach = options.given("window", window)
         self._options = LoaderOptions(
@@ -149,6 +150,8 @@ class Sampler(DistributedSampler[int]):
     def __len__(self) -> int:
         if isinstance(self._order, Sized):
             return len(self._order)
+        if self._order is not None:
+            raise TypeError("the sampler's order has no length")
         return self._run().loader.samples()
 
     def set_epoch(self, epoch: int) -> None:
@@ -163,7 +166,7 @@ class Sampler(DistributedSampler[int]):
 
     def _pass(self) -> Iterator[int]:
         running = self._run()
-        if running.shard[1] > 1 and _is_under_batch_sampler_shard():
+        if running.shard[1] > 1 and _is_sharded_by_accelerate():
             raise RuntimeError(
                 "Accelerate is sharding this sampler's share again, which would leave out most of "
                 "the data; use tailcut.torch.prepare(accelerator, loader)"
@@ -241,6 +244,12 @@ class Sampler(DistributedSampler[int]):
         first = states[0]
         at_a_boundary = first["fresh"] or all(s["finished"] for s in states)
         if not (at_a_boundary and self._epoch_was_set and self.epoch > first["epoch"]):
+            if self._epoch_was_set and self.epoch != first["epoch"]:
+                logger.warning(
+                    "epoch %d was set, but the state that was loaded is of epoch %d, where the "
+                    "sampler goes on; save the epoch with the state, and start the loop there",
+                    *(self.epoch, first["epoch"]),
+                )
             self._go_to(first["epoch"])
 
     def stats(self) -> dict[str, int]:
@@ -310,11 +319,11 @@ def _process_group() -> tuple[int, int] | None:
     return None
 
 
-def _is_under_batch_sampler_shard() -> bool:
+def _is_sharded_by_accelerate() -> bool:
     frame = sys._getframe().f_back
     while frame is not None:
         inside = frame.f_globals.get("__name__") == "accelerate.data_loader"
-        if inside and type(frame.f_locals.get("self")).__name__ == "BatchSamplerShard":
+        if inside and type(frame.f_locals.get("self")).__name__ in _SHARDERS:
             return True
         frame = frame.f_back
     return False

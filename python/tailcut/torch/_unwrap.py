@@ -12,7 +12,13 @@ from tailcut._dataset import Dataset
 def unwrap(dataset: Any) -> tuple[Dataset, Sequence[int] | None]:
     """The dataset, and each sample's index in its manifest where the two differ."""
     if isinstance(dataset, Dataset):
-        return dataset, dataset._subset()
+        subset = dataset._subset()
+        if len(dataset) != (dataset._len if subset is None else len(subset)):
+            raise TypeError(
+                f"a {type(dataset).__name__} has a length of its own, so its indices may be other "
+                "samples; use a Subset of a tailcut.Dataset to pick or repeat samples"
+            )
+        return dataset, subset
     if isinstance(dataset, Subset):
         data, inner = unwrap(dataset.dataset)
         whole = range(len(data)) if inner is None else inner

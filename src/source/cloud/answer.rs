@@ -1,6 +1,10 @@
 //! Takes exactly the bytes that were asked for out of an answer to a GET, or fails.
 
-use std::{fmt::Display, ops::Range};
+use std::{
+    fmt::Display,
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use http::{StatusCode, header};
 use reqwest::Response;
@@ -13,6 +17,9 @@ use crate::{
     Error, ErrorKind, Result,
     source::{Content, MAX_READ, Request, rules},
 };
+
+/// Bytes to read past, before the wanted ones, that are worth a warning.
+const WASTEFUL: u64 = 1 << 20;
 
 /// Starts a version that is a date, where a store gives no ETag.
 pub(super) const DATED: &str = "modified ";
@@ -71,6 +78,12 @@ pub(super) async fn content(
         Some(range) => content_range(range).and_then(|(_, total)| total),
         None => answer.content_length(),
     };
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if skip >= WASTEFUL && !WARNED.swap(true, Ordering::Relaxed) {
+        tracing::warn!(
+            "the server of {object} ignores byte ranges, so each part of a shard is read from the shard's start; use one that honours them"
+        );
+    }
     rules::check_length(length.unwrap_or(0), object)?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| {

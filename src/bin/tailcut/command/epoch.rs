@@ -117,10 +117,27 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             "--samples - and --json both need standard output; give --samples a file",
         ));
     }
+    let files = [&arguments.samples, &arguments.state, &arguments.ledger, &arguments.replay]
+        .map(|path| path.as_deref().and_then(|path| std::path::absolute(path).ok()));
+    if let Some(path) = (1..files.len())
+        .find_map(|at| files[at].as_ref().filter(|_| files[..at].contains(&files[at])))
+    {
+        return Err(Failure::wrong_call(format_args!(
+            "{} is named for two purposes; give --samples, --state, --ledger and --replay a file each",
+            path.display()
+        )));
+    }
     let shard = arguments.shard()?;
     let rank = shard.map_or(0, |(rank, _)| rank);
     let state = arguments.state.as_deref().map(|path| StateFile::open(path, rank)).transpose()?;
     let (state, resumed) = state.map_or((None, None), |(file, state)| (Some(file), state));
+    if let Some(other) =
+        resumed.as_ref().map(LoaderState::rank).filter(|&other| other != rank && shard.is_some())
+    {
+        return Err(Failure::wrong_call(format_args!(
+            "the file of --state is rank {other}'s, and this is rank {rank}; put {{rank}} in its name"
+        )));
+    }
 
     let cache = options.cache()?;
     let data = options.dataset(&cache, &arguments.data)?;

@@ -18,6 +18,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let cache = options.cache_on_disk()?;
+    let before = cache.status()?.datasets;
     let freed = match &arguments.dataset {
         Some(dataset) => cache.evict(dataset)?,
         None => cache.evict_all()?,
@@ -31,6 +32,10 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         (None, 0) => "the cache is empty already".to_owned(),
         (Some(name), 0) => format!("{name} is not cached; \"tailcut status\" shows what is"),
         (name, _) => {
+            // What went may be more than was named: a shard's folder, or a manifest's store.
+            let after = cache.status()?.datasets;
+            let gone = before.iter().find(|old| after.iter().all(|new| new.name != old.name));
+            let name = name.map(|name| gone.map_or(name, |gone| one_line(&gone.name)));
             let name = name.as_deref().unwrap_or("everything");
             format!("evicted {name}, which freed {}", words::size(freed))
         }

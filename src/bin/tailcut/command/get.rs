@@ -99,6 +99,10 @@ fn key_of(text: &str, data: &Dataset, location: Option<Location>) -> String {
     let stores = [data.name(), data.name().split(' ').next().unwrap_or_default()];
     (location.into_iter())
         .chain(stores.into_iter().filter_map(|name| Location::parse(name).ok()))
-        .find_map(|root| root.key_of(text).ok())
+        .find_map(|root| match text.split_once('#').filter(|_| data.format() != Format::Files) {
+            // In a web address, the row would be dropped as a fragment.
+            Some((shard, row)) => Some(format!("{}#{row}", root.key_of(shard).ok()?)),
+            None => root.key_of(text).ok(),
+        })
         .unwrap_or_else(|| words::without_secrets(text))
 }

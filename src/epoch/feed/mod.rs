@@ -4,8 +4,11 @@
 //! consumer asks for a sample. So nothing is swapped or replaced that would have arrived in time,
 //! and the loader's state never runs ahead of the training.
 
+mod replace;
+mod top_up;
+
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
@@ -17,26 +20,21 @@ use tokio::{runtime::Runtime, time::Sleep};
 
 use super::{
     Setup,
-    lookup::{Ahead, Event, Inbox, Lookup, Misses},
+    lookup::{Ahead, Event, Inbox},
 };
 use crate::{
     Error, ErrorKind, Result,
-    cache::stand_ins::Pool,
-    fetch::{Flight, News, Shelf, URGENT},
+    fetch::{Flight, News, Shelf, URGENT, Weight},
     format::state::Standing,
     policy::{
-        plan::{Order, Plan},
+        plan::Plan,
         progress::{Progress, Turn},
-        random::Random,
         replay::Script,
         schedule::{Next, Schedule},
     },
     sync::{Lock, runtime},
 };
 
-/// One thread looks up this many samples, or bytes, at a time.
-const LOOKUP_SAMPLES: usize = 64;
-const LOOKUP_BYTES: u64 = 4 << 20;
 /// Memory for served samples that the disk did not take, so that they can stand in.
 const RECENT_BYTES: u64 = 32 << 20;
 /// How soon to look again for a stand-in after there was none.
@@ -96,7 +94,11 @@ pub(super) struct Feed {
     /// Samples that are being looked up, and samples taken since the window was last topped up.
     looking: usize,
     taken: usize,
-    timed_out: Vec<(u64, Error)>,
+    /// Positions, each with when it timed out.
+    timed_out: Vec<(u64, Duration, Error)>,
+    /// When the consumer began to wait for the sample that it has yet to get.
+    waiting_since: Option<Duration>,
+    _room: Weight,
     timer: Option<Pin<Box<Sleep>>>,
     for_other_process: bool,
 
@@ -122,6 +124,13 @@ impl Feed {
         let counted = Progress { cursor: standing.progress.served(), ..Progress::default() };
         let from = if script.is_some() { &counted } else { &standing.progress };
         let mut feed = Self {
+            // For the window, and the list of late samples.
+            _room: setup
+                .data
+                .fetcher()
+                .store
+                .make_room(setup.window.bytes.max(1).saturating_mul(2)),
+            waiting_since: None,
             schedule: Schedule::new(plan.len(), from, setup.window, setup.on_late),
             setup,
             runtime: runtime()?,
@@ -197,6 +206,11 @@ impl Feed {
                 Next::Soon(at) => wake = at,
                 Next::Blocked(_) | Next::Replace(_) => {}
             }
+            self.waiting_since.get_or_insert(now);
+            self.schedule
+                .overdue()
+                .filter_map(|position| self.slots.get(&position)?.flight.as_ref())
+                .for_each(Flight::hurry);
             self.mark_late();
             self.top_up();
             let _timers = self.runtime.enter();
@@ -217,8 +231,8 @@ impl Feed {
                 shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
                 return self.schedule.started(position, at);
             }
-            Event::News(News::Ended(_, Err(error))) if error.kind() == ErrorKind::Timeout => {
-                return self.timed_out.push((position, error));
+            Event::News(News::Ended(at, Err(error))) if error.kind() == ErrorKind::Timeout => {
+                return self.timed_out.push((position, at, error));
             }
             Event::News(News::Ended(at, result)) => {
                 slot.size = result.as_ref().map_or(0, |bytes| bytes.len() as u64);
@@ -236,11 +250,13 @@ impl Feed {
 
     /// A read that timed out is only late, until the epoch has to wait for it.
     fn retry_timed_out(&mut self, blocked: bool) -> Result<()> {
-        for (position, error) in std::mem::take(&mut self.timed_out) {
+        for (position, at, error) in std::mem::take(&mut self.timed_out) {
             if !self.slots.contains_key(&position) {
                 continue;
             }
-            if blocked && self.schedule.is_due(position) && !self.for_other_process {
+            // One that timed out while the training was busy elsewhere may work by now.
+            let waited_for = blocked && self.waiting_since.is_some_and(|since| since <= at);
+            if waited_for && self.schedule.is_due(position) && !self.for_other_process {
                 return Err(error);
             }
             let (flight, _) = self.setup.data.fetcher().fly(self.index(position), URGENT)?;
@@ -262,6 +278,7 @@ impl Feed {
     /// Takes a position that the schedule has settled.
     fn take(&mut self, position: u64) -> Result<Taken> {
         self.mark_late();
+        self.waiting_since = None;
         let Slot { flight, content, size, hit } = self.slots.remove(&position).unwrap_or_default();
         let turn = turn_at(self.script.as_ref(), position);
         let planned = self.plan.item(turn.position);
@@ -284,156 +301,8 @@ impl Feed {
         {
             self.recent.put(index, bytes.clone());
         }
-        self.taken += 1;
-        if self.taken >= (self.slots.len() / 8).min(LOOKUP_SAMPLES) {
-            self.top_up();
-        }
+        self.made_room();
         Ok(Taken { turn, item, planned, size, hit, bytes })
-    }
-
-    /// Draws stand-ins for as many of `late` as the batch has room for, or for none.
-    fn replace(&mut self, late: &[u64], batch: &Filling<'_>) -> bool {
-        let setup = self.setup.clone();
-        if let (Order::Given(order), None) = (&self.plan.order, &self.candidates) {
-            self.candidates =
-                Some(order.iter().copied().collect::<BTreeSet<_>>().into_iter().collect());
-        }
-        let pool = Pool {
-            fetcher: setup.data.fetcher(),
-            items: &setup.items,
-            only: self.candidates.as_deref(),
-            classes: setup.classes.as_ref(),
-            shelf: Some(&self.recent),
-        };
-        let in_batch = (batch.items)().into_iter().map(|item| setup.items.index(item));
-        let mut barred: HashSet<u64> =
-            in_batch.chain(late.iter().map(|&position| self.index(position))).collect();
-        let mut drawn = VecDeque::new();
-        for &position in late.iter().take(batch.room) {
-            let planned = self.plan.item(position);
-            let mut random = Random::new(
-                "tailcut stand-in",
-                &[setup.run.seed, self.epoch, setup.run.share.rank, position],
-            );
-            let found = pool.draw(
-                planned,
-                &mut random,
-                |index| barred.contains(&index),
-                |item| self.stand_ins.contains(&item),
-            );
-            let Some((item, bytes)) = found else { return false };
-            barred.insert(setup.items.index(item));
-            let turn = Turn { position, stand_in: Some(item) };
-            drawn.push_back(Taken {
-                turn,
-                item,
-                planned,
-                size: bytes.len() as u64,
-                hit: false,
-                bytes: Some(bytes),
-            });
-        }
-        for taken in &drawn {
-            self.allowance -= 1;
-            self.stand_ins.insert(taken.item);
-            self.schedule.settle(taken.turn.position);
-            if let Some(flight) =
-                self.slots.remove(&taken.turn.position).and_then(|slot| slot.flight)
-            {
-                let verdict = setup.verdict.clone();
-                flight.watch(move |news| {
-                    if let News::Ended(_, Err(error)) = news
-                        && !matches!(
-                            error.kind(),
-                            ErrorKind::Timeout | ErrorKind::Unavailable | ErrorKind::Throttled
-                        )
-                    {
-                        *verdict.locked() = Some(error);
-                    }
-                });
-                setup.data.carry_on_late(flight);
-            }
-        }
-        self.drawn = drawn;
-        true
-    }
-
-    /// Fills the window: from this epoch, and when that is all asked for, from the next.
-    fn top_up(&mut self) {
-        self.taken = 0;
-        let setup = self.setup.clone();
-        let fetcher = setup.data.fetcher();
-        let (step, step_bytes) = setup.step;
-        let new_misses = || {
-            Arc::new(Misses {
-                fetcher: fetcher.clone(),
-                inbox: Arc::downgrade(&self.inbox),
-                found: Mutex::default(),
-            })
-        };
-        let mut together = None;
-        loop {
-            let (mut samples, mut bytes) = (Vec::new(), 0);
-            while samples.len() < LOOKUP_SAMPLES
-                && bytes < LOOKUP_BYTES
-                && self.schedule.has_room_for_a_step(step, step_bytes)
-            {
-                let mut index = 0;
-                let size_of = |position| {
-                    index = index_at(&setup, &self.plan, self.script.as_ref(), position);
-                    bytes = fetcher.size(index).saturating_add(bytes);
-                    fetcher.size(index)
-                };
-                let Some(position) = self.schedule.admit(size_of) else { break };
-                self.slots.insert(position, Slot::default());
-                samples.push((position, index));
-            }
-            if samples.is_empty() {
-                break;
-            }
-            self.looking += samples.len();
-            let lookup = Lookup {
-                misses: if step > 1 {
-                    together.get_or_insert_with(new_misses).clone()
-                } else {
-                    new_misses()
-                },
-                carried: self.carried.clone(),
-                want_bytes: !self.for_other_process,
-                first_priority: fetcher.priorities(samples.len() as u64),
-                samples,
-            };
-            self.runtime.spawn_blocking(move || lookup.run());
-        }
-        drop(together);
-        // Not before this epoch's own reads have started, or they would count as the next one's.
-        let (Some((plan, samples, bytes)), Some(spare), 0) =
-            (&mut self.next, self.schedule.spare(), self.looking)
-        else {
-            return;
-        };
-        let mut indices = Vec::new();
-        let room = if step > 1 {
-            (spare.samples / step).min(spare.bytes / step_bytes.max(1)) * step
-        } else {
-            spare.samples
-        };
-        while *samples < plan.len().min(room) {
-            let index = setup.items.index(plan.item(*samples));
-            if fetcher.size(index).saturating_add(*bytes) > spare.bytes {
-                break;
-            }
-            (*samples, *bytes) = (*samples + 1, *bytes + fetcher.size(index));
-            indices.push(index);
-        }
-        if !indices.is_empty() {
-            let (ahead, fetcher, priority) = (
-                Arc::downgrade(&self.ahead),
-                fetcher.clone(),
-                fetcher.priorities(indices.len() as u64),
-            );
-            self.runtime.spawn_blocking(move || Ahead::start(&ahead, &fetcher, indices, priority));
-        }
     }
 
     fn index(&self, position: u64) -> u64 {
