@@ -1,0 +1,118 @@
+"""A shard that is cut short or damaged is an error, never a shorter dataset."""
+
+import gzip
+import json
+import re
+
+import numpy
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tailcut
+import zstandard
+from comparing import command, noise
+from references import MDSWriter, write_arrow, write_ffrecord, write_tfrecord, write_webdataset
+
+PAYLOADS = [noise(n, 3001) for n in range(21)]
+TABLE = pyarrow.table({"data": PAYLOADS})
+
+
+def tar(path):
+    write_webdataset(path, [{"__key__": str(n), "bin": data} for n, data in enumerate(PAYLOADS)])
+
+
+def lines(compress):
+    text = "".join(json.dumps({"text": data.hex()}) + "\n" for data in PAYLOADS)
+    return lambda path: path.write_bytes(compress(text.encode()))
+
+
+def mds(path):
+    out = path.with_suffix("")
+    with MDSWriter(out=str(out), columns={"data": "bytes"}) as writer:
+        for data in PAYLOADS:
+            writer.write({"data": data})
+    (out / "shard.00000.mds").rename(path)
+
+
+WRITERS = {
+    "tar": tar,
+    "tar.gz": tar,
+    "tfrecord": lambda path: write_tfrecord(path, PAYLOADS),
+    "ffr": lambda path: write_ffrecord(path, PAYLOADS),
+    "jsonl": lines(bytes),
+    "jsonl.gz": lines(gzip.compress),
+    "jsonl.zst": lines(zstandard.ZstdCompressor(write_checksum=True).compress),
+    "npy": lambda path: numpy.save(path, numpy.array([list(data) for data in PAYLOADS], "uint8")),
+    "mds": mds,
+    "arrow": lambda path: write_arrow(path, TABLE, "file", 4),
+    "arrows": lambda path: write_arrow(path, TABLE, "stream", 4),
+    "parquet": lambda path: pyarrow.parquet.write_table(
+        TABLE, path, row_group_size=4, write_page_checksum=True, write_statistics=False
+    ),
+}
+
+
+def second_of_two(shards, ending):
+    for name in ("good", "hurt"):
+        WRITERS[ending](shards / f"{name}.{ending}")
+    return shards / f"hurt.{ending}"
+
+
+def flip(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 0x10
+    path.write_bytes(content)
+
+
+def offset_in(message, path):
+    assert path.name in message
+    found = re.search(r"(?:offset|byte) (\d+)", message)
+    assert found, message
+    return int(found[1])
+
+
+@pytest.mark.parametrize("share", [0.0005, 0.4, 0.8])
+@pytest.mark.parametrize("ending", WRITERS)
+def test_a_cut_shard_does_not_open_and_is_named_with_an_offset(shards, bucket, ending, share):
+    path = second_of_two(shards, ending)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: int(len(whole) * share)])
+    with pytest.raises(tailcut.Error) as raised:
+        tailcut.Dataset(bucket.url(shards))
+    assert offset_in(str(raised.value), path) <= 2 * len(whole)
+
+
+@pytest.mark.parametrize(
+    "ending", ["tar.gz", "tfrecord", "ffr", "jsonl.gz", "jsonl.zst", "parquet"]
+)
+def test_a_changed_bit_under_a_checksum_is_named_with_an_offset(shards, bucket, ending):
+    path = second_of_two(shards, ending)
+    flip(path, path.stat().st_size // 2)
+    with pytest.raises(tailcut.Error) as raised:
+        list(tailcut.Dataset(bucket.url(shards)))
+    offset_in(str(raised.value), path)
+
+
+def test_a_damaged_tar_header_is_reported_at_its_own_offset(shards, bucket):
+    path = second_of_two(shards, "tar")
+    header = path.read_bytes().index(b"7.bin\0")
+    flip(path, header)
+    with pytest.raises(tailcut.Error) as raised:
+        tailcut.Dataset(bucket.url(shards))
+    assert offset_in(str(raised.value), path) == header
+
+
+def test_a_token_file_cut_within_a_token_is_named_with_an_offset(shards, bucket):
+    path = shards / "train.bin"
+    path.write_bytes(bytes(1001))
+    with pytest.raises(tailcut.Error) as raised:
+        tailcut.Dataset(bucket.url(shards), dtype="uint16", sequence_length=8)
+    assert offset_in(str(raised.value), path) in (1000, 1001)
+
+
+def test_the_command_lists_nothing_of_a_dataset_with_a_cut_shard(shards, bucket):
+    path = second_of_two(shards, "tfrecord")
+    path.write_bytes(path.read_bytes()[:-1])
+    done = command("ls", bucket.url(shards), status=1)
+    assert done.stdout == b""
+    assert offset_in(done.stderr.decode(), path) <= path.stat().st_size
