@@ -6,6 +6,7 @@ mod ipc_message;
 mod parquet;
 mod rows;
 mod thrift;
+mod zones;
 
 use std::{
     fmt,

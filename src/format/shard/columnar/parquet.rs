@@ -18,7 +18,7 @@ use parquet::{
     },
 };
 
-use super::{GAP, guarded, rows, thrift, unsigned};
+use super::{GAP, guarded, rows, thrift, unsigned, zones};
 use crate::{
     Error, Result,
     format::{
@@ -52,6 +52,7 @@ impl Footer {
         let metadata = guarded(at, || {
             let metadata = ParquetMetaDataReader::decode_metadata(bytes)?;
             ArrowReaderMetadata::try_new(Arc::new(metadata), ArrowReaderOptions::new())
+                .map(|metadata| zones::restored(&metadata).unwrap_or(metadata))
         })?;
         let (stored, order) = super::project(metadata.schema(), reading)?;
         let row_overhead = super::row_overhead(metadata.schema(), &stored);
