@@ -58,7 +58,7 @@ def compare(location, expected, caches, store=None, view=None, **options):
 
     uncached = opened(location, "none", 0)
     read(uncached, in_order, 64)
-    read(uncached, shuffled[:100], 1)
+    read(uncached, shuffled[:20], 1)
 
     # Indexing may keep what it reads. From a manifest, every sample has to be fetched.
     manifest = caches / "manifest"

@@ -46,6 +46,10 @@ COLUMNS = {
     "offset": (pa.timestamp("us", "+05:30"), moment),
     "zoned": (pa.timestamp("ms", "America/New_York"), moment),
     "zoned_seconds": (pa.timestamp("s", "Asia/Tokyo"), lambda n: moment(n).replace(microsecond=0)),
+    "nested_zoned_seconds": (
+        pa.list_(pa.struct([("at", pa.timestamp("s", "-03:00"))])),
+        lambda n: [{"at": moment(n).replace(microsecond=0)}],
+    ),
     "duration": (pa.duration("ms"), lambda n: timedelta(seconds=n - 9, milliseconds=n)),
     "decimal128": (pa.decimal128(12, 3), lambda n: Decimal(n - 9) / 8),
     "decimal256": (pa.decimal256(60, 2), lambda n: Decimal(f"-{10**50 + n}.25")),

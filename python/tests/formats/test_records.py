@@ -43,6 +43,16 @@ def test_ffrecords_give_back_what_was_written(shards, check):
     check(expected)
 
 
+def json_lines(path, compress=bytes, start="", newline="\n", end="\n"):
+    """Writes a file, and returns the lines that make what pyarrow parses from it."""
+    # U+2028 and U+0085 end a line in Unicode, but not in JSON Lines.
+    documents = [{"id": n, "text": 'a\n"語"\u2028\x85' * n} for n in range(30)]
+    lines = [json.dumps(document, ensure_ascii=False) for document in documents]
+    path.write_bytes(compress((start + newline.join(lines) + end).encode()))
+    parsed = pyarrow.json.read_json(str(path)).to_pylist()
+    return rows(path, ({"data": json.dumps(row, ensure_ascii=False).encode()} for row in parsed))
+
+
 @pytest.mark.parametrize(
     ("ending", "compress"),
     [
@@ -54,20 +64,12 @@ def test_ffrecords_give_back_what_was_written(shards, check):
     ],
     ids=["plain", "gzip", "gzip-members", "zstd", "zstd-frames"],
 )
-@pytest.mark.parametrize(
-    ("start", "newline", "end"),
-    [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("", "\n\n", "")],
-    ids=["lf", "bom-crlf", "blank-lines-no-last-newline"],
-)
-def test_json_lines_match_pyarrows_reader(shards, check, ending, compress, start, newline, end):
-    # U+2028 and U+0085 end a line in Unicode, but not in JSON Lines.
-    documents = [{"id": n, "text": 'a\n"語"\u2028\x85' * n} for n in range(30)]
-    lines = [json.dumps(document, ensure_ascii=False) for document in documents]
-    path = shards / f"a.{ending}"
-    path.write_bytes(compress((start + newline.join(lines) + end).encode()))
-    parsed = pyarrow.json.read_json(str(path)).to_pylist()
-    expected = [{"data": json.dumps(row, ensure_ascii=False).encode()} for row in parsed]
-    check(rows(path, expected))
+def test_json_lines_match_pyarrow_with_a_bom_crlf_or_blank_lines(shards, check, ending, compress):
+    check(
+        json_lines(shards / f"a.{ending}", compress)
+        + json_lines(shards / f"b.{ending}", compress, "\ufeff", "\r\n", "\r\n")
+        + json_lines(shards / f"c.{ending}", compress, newline="\n\n", end="")
+    )
 
 
 def read_npy(path):
