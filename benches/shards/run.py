@@ -3,6 +3,9 @@
 Needs a release wheel, PyTorch, curl and scripts/requirements-formats.txt:
 
     python benches/shards/run.py [--scale 0.1] [--dir FOLDER] [warm blocks formats tokens]
+
+Well below the full scale, a tenth of the data is less than the batches on their way to the workers,
+which the block shuffle then fetches twice.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The benchmark's datasets, and the plain download that `warm` is compared with."""
 
 import base64
+import gc
 import http.client
 import os
 import tempfile
@@ -107,9 +108,11 @@ class Bench:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder on the disk, with the store's log emptied too."""
-        with tempfile.TemporaryDirectory(dir=self.disk) as folder:
+        with tempfile.TemporaryDirectory(dir=self.disk, ignore_cleanup_errors=True) as folder:
             self.store.take_reads()
             yield Path(folder)
+            # A cache that is still open may write while its folder is deleted.
+            gc.collect()
 
     @cached_property
     def tars(self) -> Shards:
