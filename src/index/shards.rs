@@ -45,6 +45,7 @@ pub(crate) struct Wish {
     pub dtype: Option<String>,
     pub sequence_length: Option<u64>,
     /// The objects were named one by one, by braces, so all are meant.
+    #[serde(skip)]
     pub named: bool,
 }
 
@@ -97,7 +98,7 @@ impl Wish {
     }
 
     fn choose(&self, objects: &Manifest) -> Result<Choice> {
-        let sizes = objects.entries().map(|entry| (entry.key, entry.size.unwrap_or(0)));
+        let sizes = objects.entries().map(|entry| (entry.key, entry.size.unwrap_or(1)));
         detect::choose(sizes, self.dtype.is_some()).map_err(|error| {
             Error::new(error.kind(), format_args!("{} {error}", objects.about().root))
         })
