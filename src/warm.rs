@@ -17,7 +17,8 @@ use crate::{
 
 const WINDOW: Window = Window { samples: 1024, bytes: 256 << 20 };
 const LEAST_IN_FLIGHT: u64 = 16 << 20;
-const SHARD_WINDOW: Window = Window { samples: 1 << 17, ..WINDOW };
+/// Thirty-two large ranges fill a fast link, and more only cost fresh memory.
+const SHARD_WINDOW: Window = Window { samples: 1 << 17, bytes: 128 << 20 };
 /// After this many samples in a row found no room, or a store that does not work, so would the rest.
 const GIVE_UP: u64 = 32 * STRIKE;
 /// A forbidden sample counts as one, since its neighbours may be allowed.
@@ -105,7 +106,7 @@ async fn fill(
 ) -> Result<Warmed> {
     let (len, mut warmed) = (fetcher.manifest.len(), Warmed::default());
     let in_shards = fetcher.manifest.reading().is_some();
-    let mut window = if in_shards { SHARD_WINDOW } else { WINDOW };
+    let most = if in_shards { SHARD_WINDOW } else { WINDOW };
     let mut kept = 0;
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
@@ -117,7 +118,8 @@ async fn fill(
         // sample kept is evidence that there are other datasets to evict.
         let (free, evictable) =
             (capacity.saturating_sub(used + kept), kept.min(capacity.saturating_sub(kept)));
-        window.bytes = free.max(evictable).clamp(LEAST_IN_FLIGHT, WINDOW.bytes);
+        let window =
+            Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most };
         if (missing.len() as u64) < window.samples && looked < len {
             let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
             (looked, done) = (chunk.end, done + chunk.end - chunk.start);

@@ -199,7 +199,8 @@ impl Finder {
 
     /// Indexes objects that were named, and not listed.
     async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
-        let recipe = index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
+        let recipe =
+            index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
         let make = |timeout| async move {
             let described = objects.entries().all(|entry| entry.size.is_some());
             let objects = if described {

@@ -119,9 +119,10 @@ fn take<Id: Clone>(
 
 /// The size of a writer's next segment. A writer starts small, since each segment is charged in
 /// full and a node may have dozens of writers, and ends at a size whose eviction costs little.
-pub(crate) fn segment_size(previous: u64, capacity: u64) -> u64 {
+pub(crate) fn segment_size(previous: u64, capacity: u64, purpose: Purpose) -> u64 {
     // Smaller ones would lose too much to the rounding up of each to whole blocks.
-    let least = (capacity / 32).min(512 << 10);
+    // A window's are made and deleted all the time, which costs more than their space.
+    let least = (capacity / 32).min(if purpose == Purpose::Window { 16 << 20 } else { 512 << 10 });
     previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(least, 1 << 30))
 }
 

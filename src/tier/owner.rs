@@ -102,7 +102,8 @@ impl Owner {
             Request::Absorbed { table, news } => self.absorbed(table, news),
             Request::Grant { dataset, table, purpose, needed, previous } => {
                 let needed = needed.saturating_add(segment::HEADER as u64).min(u32::MAX.into());
-                let wished = eviction::segment_size(previous, self.space.capacity()).max(needed);
+                let wished =
+                    eviction::segment_size(previous, self.space.capacity(), purpose).max(needed);
                 let Some(size) = self.space.make_room(needed, wished, purpose, &self.wanted())
                 else {
                     return Ok(Reply::Full);

@@ -32,7 +32,7 @@ use crate::{
 
 const MAGIC: &[u8] = b"PAR1";
 /// About how much of a row group is held decoded at a time.
-const BATCH_BYTES: u64 = 8 << 20;
+const BATCH_BYTES: u64 = 1 << 20;
 
 /// A parsed footer, and which columns to read.
 struct Footer {
