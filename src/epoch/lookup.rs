@@ -145,11 +145,11 @@ impl Lookup {
                 return;
             }
             let carried = self.carried.locked().flights.remove(&index);
-            // What was fetched for this epoch is no hit, however early that was.
-            match (
-                if matches!(carried, Some((_, true))) { None } else { self.local(index) },
-                carried,
-            ) {
+            // What was fetched for this epoch is no hit, however early that was. It may be
+            // fetched while it is looked up.
+            let is_ours = || matches!(&carried, Some((flight, true)) if flight.was_fetched());
+            let event = if is_ours() { None } else { self.local(index).filter(|_| !is_ours()) };
+            match (event, carried) {
                 (Some(event), _) => local.push((position, event)),
                 (None, Some((flight, _))) => Inbox::follow(inbox, position, flight),
                 (None, None) => found.locked().push((position, (index, priority))),

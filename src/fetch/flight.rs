@@ -37,6 +37,7 @@ struct Stage {
     stored: Option<Stored>,
     watchers: Vec<Box<dyn Fn(News) + Send>>,
     marks: Marks,
+    fetched: bool,
 }
 
 pub(super) struct State {
@@ -81,6 +82,16 @@ impl Flight {
 
     pub fn is_on_disk(&self) -> bool {
         matches!(self.0.stage.locked().stored, Some(Stored::Kept))
+    }
+
+    /// Whether its sample came from a store, and was not found in the cache after all. This is
+    /// true before the cache has the sample.
+    pub fn was_fetched(&self) -> bool {
+        self.0.stage.locked().fetched
+    }
+
+    pub(super) fn mark_fetched(&self) {
+        self.0.stage.locked().fetched = true;
     }
 
     /// Calls `watcher` with what has happened and what will. It must not block.

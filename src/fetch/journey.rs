@@ -158,9 +158,12 @@ impl Journey {
     async fn unload(self, cargo: Cargo, held: (Ticket, Option<Claim>)) {
         let (at, cabin, rows) = (self.now(), self.cabin.clone(), cargo.rows.clone());
         if let (What::File(None), [(index, Ok(bytes))]) = (&self.leg.what, &rows[..]) {
+            self.fetcher.saw(*index, bytes.len() as u64);
             seat(&cabin, *index)
                 .map(|flight| flight.0.weight.set(self.fetcher.store.hold(bytes.len() as u64)));
         }
+        // Until the cache has a sample, whoever asks for it must find its flight.
+        let held = (held, self.aboard());
         let writing = self.fetcher.writing.clone().read_owned().await;
         let write = tokio::task::spawn_blocking(move || {
             for (index, payload) in cargo.rows {
@@ -194,7 +197,7 @@ impl Journey {
             (true, false) => &[Purpose::Late, Purpose::Sample],
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
-        fetcher.saw(index, bytes.len() as u64);
+        flight.iter().for_each(Flight::mark_fetched);
         fetcher.fetched.fetch_add(1, Ordering::Relaxed);
         let stored = fetcher.keep(index, version, bytes, purposes);
         if awaited && !matches!(stored, Stored::Kept) {

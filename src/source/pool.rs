@@ -180,7 +180,7 @@ mod tests {
         let shared = Arc::downgrade(&pool.shared);
         drop(pool);
         release.send(()).unwrap();
-        for _ in 0..400 {
+        for _ in 0..6000 {
             if shared.strong_count() > 0 {
                 thread::sleep(Duration::from_millis(10));
             }

@@ -91,6 +91,7 @@ impl Catalogue {
                 "File too large",
                 "Permission denied",
                 "Read-only",
+                "could not acquire lock",
             ]
             .iter()
             .any(|t| text.contains(t))

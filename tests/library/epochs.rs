@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use tailcut::{ErrorKind, OnLate, Shuffle};
 
-use crate::stage::{Stage, eventually, sorted};
-
-const NEVER: Duration = Duration::from_secs(3600);
+use crate::stage::{NEVER, Stage, eventually, sorted, wait_until_resident};
 
 #[test]
 fn the_order_is_the_same_whatever_is_cached() {
@@ -74,16 +72,32 @@ fn a_given_order_or_subset_is_kept_to() {
 
 #[test]
 fn the_second_epoch_is_all_hits() {
-    let stage = Stage::new(300, 50);
-    let mut loader = stage.open().loader().batch_size(32).build().unwrap();
-    stage.serve(loader.epoch(0));
-    assert_eq!(
-        (loader.stats().samples, loader.stats().bytes, loader.stats().hits),
-        (300, 15_000, 0)
-    );
-    eventually("every write has ended", || stage.open().residency().unwrap().is_complete());
-    stage.serve(loader.epoch(1));
-    assert_eq!((loader.stats().hits, stage.reads()), (300, 300));
+    // Reading ahead into it meets the first epoch's writes, at another point each time.
+    for _ in 0..10 {
+        let stage = Stage::new(300, 50);
+        let data = stage.open();
+        let mut loader = data.loader().batch_size(32).build().unwrap();
+        stage.serve(loader.epoch(0));
+        assert_eq!(
+            (loader.stats().samples, loader.stats().bytes, loader.stats().hits),
+            (300, 15_000, 0)
+        );
+        wait_until_resident(&data, 300);
+        stage.serve(loader.epoch(1));
+        assert_eq!((loader.stats().hits, stage.reads()), (300, 300));
+    }
+}
+
+#[test]
+fn what_was_read_ahead_for_an_epoch_is_no_hit_in_it() {
+    let stage = Stage::new(100, 50);
+    let data = stage.open();
+    let mut loader = data.loader().shard(0, 2).deadline(NEVER).build().unwrap();
+    let first = stage.serve(loader.epoch(0));
+    let second = stage.plan(1, |data| data.loader().shard(0, 2));
+    let again = second.iter().filter(|index| first.contains(index)).count() as u64;
+    wait_until_resident(&data, 100 - again);
+    assert_eq!((stage.serve(loader.epoch(1)), loader.stats().hits), (second, again));
 }
 
 #[test]
@@ -123,6 +137,7 @@ fn with_room_for_half_the_data_half_the_reads_hit() {
         .loader()
         .batch_size(32)
         .window(128)
+        .deadline(NEVER)
         .build()
         .unwrap();
     (0..3).for_each(|epoch| drop(stage.serve(loader.epoch(epoch))));

@@ -14,8 +14,10 @@ use tailcut::{
 };
 use tempfile::TempDir;
 
-/// Long enough that only a read that is held misses it, on a busy machine too.
+/// On a busy machine any read may miss this. A test that needs only the held samples to be late
+/// has the others cached first, with [`Stage::with_late`].
 pub const DEADLINE: Duration = Duration::from_millis(400);
+pub const NEVER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Script {
@@ -54,7 +56,7 @@ impl Stage {
         Self {
             name: "stage".into(),
             script: Arc::new(Mutex::new(script)),
-            folder: Arc::new(TempDir::new().unwrap()),
+            folder: Arc::new(scratch()),
         }
     }
 
@@ -90,6 +92,14 @@ impl Stage {
 
     pub fn open_in(&self, cache: CacheBuilder<Cache>) -> Dataset {
         cache.open().unwrap().dataset_from(self.clone()).open().unwrap()
+    }
+
+    /// Holds `late` back, and caches all other samples.
+    pub fn with_late(&self, cache: CacheBuilder<Cache>, late: &[u64]) -> Dataset {
+        self.hold(late);
+        let data = self.open_in(cache);
+        cache_only(&data, (0..data.len()).filter(|index| !late.contains(index)));
+        data
     }
 
     pub fn check(&self, sample: &Sample) {
@@ -174,6 +184,23 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(began.elapsed() < Duration::from_secs(60), "never: {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// In memory, since one `fsync` of a busy disk can take seconds.
+pub fn scratch() -> TempDir {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
+}
+
+/// Reads samples into a cache that has no others of this dataset.
+pub fn cache_only(data: &Dataset, indices: impl IntoIterator<Item = u64>) {
+    let indices = Vec::from_iter(indices);
+    data.get_many(&indices).unwrap();
+    wait_until_resident(data, indices.len() as u64);
+}
+
+/// A sample whose write is slow is handed out before the cache has it.
+pub fn wait_until_resident(data: &Dataset, samples: u64) {
+    eventually("every write has ended", || data.residency().unwrap().resident == samples);
 }
 
 pub fn sorted(mut indices: Vec<u64>) -> Vec<u64> {

@@ -19,7 +19,7 @@ pub(super) fn open(path: &Path) -> io::Result<sled::Db> {
             .map_err(io::Error::from)
     };
     // The threads of the last owner's sled let go of its lock a moment after it was dropped.
-    for _ in 0..200 {
+    for _ in 0..800 {
         match open() {
             Err(error) if error.to_string().contains("could not acquire lock") => {
                 thread::sleep(Duration::from_millis(10))
