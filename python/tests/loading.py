@@ -1,6 +1,7 @@
 """What the tests of samplers and loaders share."""
 
 import tailcut
+from processes import eventually
 from tailcut.torch import Sampler
 from torch.utils.data import DataLoader
 
@@ -9,10 +10,17 @@ SHORT = "20ms"
 
 def with_late(objects, late, **options):
     """A dataset that is cached but for `late`, so that a busy machine makes no other one late."""
-    data = tailcut.Dataset(objects.url, **options)
-    data.__getitems__(sorted(set(range(objects.count)) - set(late)))
+    data = tailcut.Dataset(objects.url, hedge_budget=0, **options)
+    others = sorted(set(range(objects.count)) - set(late))
+    data.__getitems__(others)
+    wait_until_resident(data, len(others))
     objects.hold(late)
     return data
+
+
+def wait_until_resident(data, count):
+    """A sample whose write is slow is handed out before the cache has it."""
+    eventually(lambda: data.warm(check=True)["resident"] == count)
 
 
 def loader_of(data, sampler=None, batch_size=4, workers=0, kind=DataLoader, **options):

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 import pytest
 import tailcut
-from loading import SHORT, with_late
+from loading import SHORT, wait_until_resident, with_late
 from processes import eventually
 from store import SECRET, content, key_of
 
@@ -64,7 +64,7 @@ def test_a_read_goes_on_past_its_deadline(store, deadline):
     with pytest.raises(TimeoutError, match=key_of(1)):
         data.get(1, deadline)
     objects.release()
-    eventually(lambda: data.warm(check=True)["resident"] == 1)
+    wait_until_resident(data, 1)
     assert objects.is_right(data[1])
     assert objects.reads() == {1: 1}
 
@@ -104,7 +104,7 @@ def test_warm_counts_and_logs_what_failed(store, caplog):
 def test_a_failed_read_raises_the_fitting_error_and_names_the_key(store, folder, fault, error):
     objects = store.objects(2)
     tailcut.Dataset(objects.url).save_manifest(folder / "manifest")
-    data = tailcut.Dataset(folder / "manifest", timeout="2s")
+    data = tailcut.Dataset(folder / "manifest", timeout="300ms" if "held" in fault else "1h")
     objects.set(**fault)
     with pytest.raises(error, match=key_of(1)) as raised:
         data[1]

@@ -47,7 +47,7 @@ def test_a_paused_consumer_holds_no_more_than_the_window(store, start):
     objects, window = store.objects(200, size=8 << 20), 64 << 20
 
     def paused():
-        data = tailcut.Dataset(objects.url, cache_size="32MiB", format="files")
+        data = tailcut.Dataset(objects.url, cache_size="32MiB", format="files", hedge_budget=0)
         before = private_bytes()
         batches = iter(loader_of(data, Sampler(data, window_bytes=window, deadline="1h"), 1))
         next(batches)

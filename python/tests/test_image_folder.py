@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from loading import wait_until_resident
 from PIL import Image
 from tailcut.torch import ImageFolder, Sampler
 from torch.utils.data import DataLoader, Subset
@@ -86,7 +87,7 @@ def test_a_sampler_reads_ahead_exactly_the_images_of_a_subset(root):
     [(images, targets)] = DataLoader(subset, 5, sampler=sampler, num_workers=1)
     assert torch.equal(images, torch.stack([theirs[index][0] for index in chosen]))
     assert targets.tolist() == [theirs.targets[index] for index in chosen]
-    assert data.warm(check=True)["resident"] == 5
+    wait_until_resident(data, 5)
 
 
 def test_setting_samples_is_refused_and_not_ignored(root):

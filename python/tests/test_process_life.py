@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import tailcut
-from loading import indices, loader_of, releasing
+from loading import indices, loader_of, releasing, wait_until_resident
 from processes import COMMAND, PATIENCE, eventually, python
 from store import Store, key_of
 from tailcut.torch import Sampler
@@ -49,8 +49,12 @@ def test_new_interpreters_read_under_the_same_settings(method, folder, cache_dir
         used = tailcut.Dataset(objects.url, keys=map(key_of, range(4)), **settings)
         unused = tailcut.Dataset(objects.url, keys=map(key_of, range(100_000)), **settings)
         used[0]
+        wait_until_resident(used, 1)
         both, wanted = ConcatDataset([used, unused]), [0, 1, 4 + 50, 4 + 99_999]
-        [batch] = loader_of(both, wanted, workers=1, multiprocessing_context=method)
+        # The worker stays, or it might end before its last write.
+        options = {"multiprocessing_context": method, "persistent_workers": True}
+        loader = loader_of(both, wanted, workers=1, **options)
+        [batch] = loader
         assert indices([batch]) == [0, 1, 50, 99_999]
         assert all(map(objects.is_right, batch))
         assert unused[99_999] == batch[-1]

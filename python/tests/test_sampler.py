@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 import tailcut
 import torch
-from loading import SHORT, indices, loader_of, planned, releasing, with_late
+from loading import SHORT, indices, loader_of, planned, releasing, wait_until_resident, with_late
 from processes import command_json, eventually
 from store import key_of
 from tailcut.torch import Sampler
@@ -116,8 +116,9 @@ def test_evaluation_counts_each_sample_once(store):
 
 def test_what_was_prefetched_stays_in_a_full_cache_until_a_worker_has_read_it(store):
     objects = store.objects(600, size=32 << 10)
+    # In a process of its own, so that none of its reads reaches the store later.
+    assert command_json("warm", objects.url, "--cache-size", "8MiB")["full"]
     data = tailcut.Dataset(objects.url, cache_size="8MiB", hedge_budget=0)
-    assert data.warm()["full"]
     before = objects.reads()
     sampler = Sampler(data, on_late="swap", deadline="1h", epochs=1)
     assert sorted(indices(loader_of(data, sampler, 8, workers=2))) == list(range(600))
@@ -161,6 +162,7 @@ def test_another_samplers_order_goes_through_the_ladder(store):
     served = indices(releasing(objects, loader_of(data, sampler), after=3))
     assert first[0] not in served[:12]
     assert (sorted(served), len(sampler)) == (sorted(first), 60)
+    wait_until_resident(data, 30)
     sampler.set_epoch(1)
     assert list(sampler) == second
 

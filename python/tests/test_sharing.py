@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import tailcut
-from loading import indices, loader_of
+from loading import indices, loader_of, wait_until_resident
 from processes import COMMAND, PATIENCE, command_json, eventually, fork, has_ended, run
 from tailcut.torch import Sampler
 
@@ -24,6 +24,13 @@ def owner():
 
 def read_all(objects, **options):
     return all(map(objects.is_right, tailcut.Dataset(objects.url, hedge_budget=0, **options)))
+
+
+def cache_all(objects, **options):
+    data = tailcut.Dataset(objects.url, hedge_budget=0, **options)
+    right = all(map(objects.is_right, data))
+    wait_until_resident(data, objects.count)
+    return right
 
 
 def used_bytes(folder):
@@ -68,7 +75,9 @@ def test_processes_that_start_together_list_once_and_fetch_once(store, start):
         barrier.wait(PATIENCE)
         data = tailcut.Dataset(objects.url, hedge_budget=0)
         barrier.wait(PATIENCE)
-        return all(map(objects.is_right, data.__getitems__(range(50))))
+        right = all(map(objects.is_right, data.__getitems__(range(50))))
+        wait_until_resident(data, 50)
+        return right
 
     children = [start(reader) for _ in range(4)]
     barrier.wait(PATIENCE)
@@ -118,7 +127,7 @@ def test_one_limit_holds_for_all_processes(store, start, cache_dir):
         while not done.acquire(timeout=0.02):
             most = max(most, used_bytes(cache_dir))
     assert all(child.result() for child in children)
-    assert limit / 4 < most <= limit
+    assert limit / 4 < max(most, used_bytes(cache_dir)) <= limit
 
 
 def test_a_job_that_was_killed_in_a_download_leaves_nothing_in_the_way(store, start):
@@ -126,8 +135,9 @@ def test_a_job_that_was_killed_in_a_download_leaves_nothing_in_the_way(store, st
     cache = tailcut.Cache(cache_size="256MiB")
 
     def job():
-        data = tailcut.Dataset(objects.url)
+        data = tailcut.Dataset(objects.url, hedge_budget=0)
         data[0]
+        wait_until_resident(data, 1)
         objects.set(cut=True)
         data.__getitems__(range(8))
 
@@ -140,7 +150,7 @@ def test_a_job_that_was_killed_in_a_download_leaves_nothing_in_the_way(store, st
         os.kill(killed, signal.SIGKILL)
     objects.set(cut=False)
     eventually(lambda: cache.status()["datasets"][0]["bytes"] < reserved["bytes"] / 2)
-    assert read_all(objects)
+    assert cache_all(objects)
     assert objects.reads()[0] == 1
     assert command_json("verify") | {"evicted": 0} == {"checked": 8, "damaged": 0, "evicted": 0}
 
@@ -168,6 +178,7 @@ def test_a_stopped_owner_costs_speed_and_is_used_again_when_it_goes_on(store, st
     objects = store.objects(12, size=512 << 10)
     data = tailcut.Dataset(objects.url, hedge_budget=0)
     data[0]
+    wait_until_resident(data, 1)
     with stopped(owner()):
         assert all(map(objects.is_right, data))
         assert start(lambda: all(map(objects.is_right, data))).result()
@@ -217,7 +228,7 @@ def test_serve_leaves_a_folder_to_its_owner_and_exits_when_idle(folder):
 def test_a_path_too_long_for_a_socket_is_shared_all_the_same(store, start, folder, caplog):
     objects, path = store.objects(4), folder.joinpath(*["long" * 20] * 4)
     cache = tailcut.Cache(path)
-    assert start(lambda: read_all(objects, cache_dir=path)).result()
+    assert start(lambda: cache_all(objects, cache_dir=path)).result()
     assert command_json("status", "--cache-dir", path)["owner"] == cache.status()["owner"]
     assert read_all(objects, cache_dir=path)
     assert (objects.reads().total(), caplog.text) == (4, "")
@@ -229,7 +240,7 @@ def test_a_folder_is_for_one_user_whatever_the_umask(store, start, folder, cache
     def fill():
         os.umask(0o002)
         cache_dir.mkdir()
-        return read_all(objects)
+        return cache_all(objects)
 
     def as_another_user():
         os.setuid(NOBODY)

@@ -96,7 +96,8 @@ fn an_epoch_goes_on_when_the_cache_folder_is_deleted_under_it() {
 fn with_room_for_half_the_data_later_epochs_keep_hitting() {
     on_each_engine(|user| {
         user.upload(400, 20 << 10);
-        let report = user.json(&format!("epoch {TRAIN} --cache-size 4MiB --epochs 3 --window 16"));
+        let report = user
+            .json(&format!("epoch {TRAIN} --cache-size 4MiB --epochs 3 --window 16 --deadline 1h"));
         // Evicting the least recently used would hit 60 times.
         assert!((120..=205).contains(&number(&report["epochs"][2]["hits"])), "{report}");
         assert!(user.disk_use() <= 4 * MIB);

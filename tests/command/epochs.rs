@@ -6,13 +6,6 @@ use serde_json::Value;
 
 use crate::user::{TRAIN, User, assert_fields, eventually, number, sorted};
 
-fn make_slow(user: &User, keys: &[String], seconds: u64) {
-    user.proxy.change(|faults| {
-        faults.slow_keys = keys.iter().map(|key| format!("train/{key}")).collect();
-        faults.slow = Duration::from_secs(seconds);
-    });
-}
-
 /// Leaves `slow` as the only samples to fetch, so that a busy machine cannot make others late.
 fn warm_all_but(user: &User, keys: &[String], slow: &[String]) {
     let others: Vec<_> = keys.iter().filter(|key| !slow.contains(key)).cloned().collect();
@@ -96,8 +89,18 @@ fn a_late_sample_is_swapped_by_default_and_waited_for_in_evaluation() {
         user.folder("data", 60, 50);
         let planned = order(&user, "");
         warm_all_but(&user, &keys, &planned[..1]);
-        make_slow(&user, &planned[..1], 2);
-        let report = user.json(&format!("epoch {TRAIN} --deadline 10ms --samples out {options}"));
+        user.hold(&planned[..1]);
+        let epoch =
+            user.start(&format!("epoch {TRAIN} --deadline 10ms --samples out --json {options}"));
+        eventually("it is asked for", || user.proxy.gets_of(&format!("train/{}", planned[0])) > 0);
+        match swapped {
+            0 => std::thread::sleep(Duration::from_millis(500)),
+            _ => eventually("others pass it", || {
+                user.path("out").metadata().is_ok_and(|out| out.len() > 0)
+            }),
+        }
+        user.hold(&[]);
+        let report = epoch.finish().succeeds().json();
         assert_fields!(report["epochs"][0], samples: 60, swapped: swapped, replaced: 0);
         let served = user.served_keys("out");
         assert_eq!(served == planned, swapped == 0);
@@ -112,7 +115,7 @@ fn stand_ins_are_marked_and_the_ledger_replays_them_on_another_store() {
     user.folder("copy", 200, 50);
     let sick = [keys[10].clone(), keys[160].clone()];
     warm_all_but(&user, &keys, &sick);
-    make_slow(&user, &sick, 3600);
+    user.hold(&sick);
     let report = user.json(&format!(
         "epoch {TRAIN} --seed 5 --epoch 2 --epochs 2 --deadline 50ms --max-replace 1% \
          --replace-within-class --ledger ledger --samples first"

@@ -57,7 +57,8 @@ fn an_object_that_changed_after_indexing_is_an_error_until_it_is_indexed_again()
             TRAIN => user.store.put(format!("train/{key}"), bytes_of(key, 101)),
             _ => user.write(&format!("data/{key}"), bytes_of(key, 101)),
         }
-        user.run("epoch manifest --max-replace 100%").fails(1, &[key, "changed", "tailcut index"]);
+        user.run("epoch manifest --max-replace 100% --deadline 1h")
+            .fails(1, &[key, "changed", "tailcut index"]);
         user.run(&format!("index {dataset} -o manifest")).succeeds();
         assert_fields!(user.json("epoch manifest")["epochs"][0], bytes: 1001);
     }

@@ -126,18 +126,20 @@ fn a_token_that_expires_mid_epoch_is_renewed_or_reported_but_never_covered_up() 
     for renewed in [true, false] {
         let user = with_a_profile("first-token");
         let keys = user.upload(100, 100);
-        user.proxy.change(|faults| faults.latency = millis(20..20));
+        user.hold(&keys[5..]);
         // Only a refusal could make a sample late under this deadline.
         let line =
             format!("epoch {TRAIN} --window 2 --deadline 1m --max-replace 50% --samples out");
-        let epoch = user.start(&format!("{line} --batch-size 1 --json"));
-        eventually("the epoch is under way", || user.proxy.gets() >= 5);
-        user.proxy.change(|faults| faults.silent = true);
+        let epoch =
+            user.start(&format!("{line} --shuffle none --on-late replace --batch-size 1 --json"));
+        eventually("the epoch is under way", || {
+            user.proxy.gets_of(&format!("train/{}", keys[5])) > 0
+        });
         if renewed {
             write_token(&user, "second-token");
         }
         accept_token(&user, "second-token");
-        user.proxy.change(|faults| faults.silent = false);
+        user.hold(&[]);
         if renewed {
             assert_fields!(epoch.finish().succeeds().json()["epochs"][0], replaced: 0);
             assert_eq!(sorted(user.served_keys("out")), keys);

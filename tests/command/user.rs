@@ -107,6 +107,12 @@ impl User {
         keys
     }
 
+    /// Reads of these keys of [`TRAIN`] wait until this is called without them.
+    pub fn hold(&self, keys: &[String]) {
+        let keys = keys.iter().map(|key| format!("train/{key}")).collect();
+        self.proxy.change(|faults| faults.held_keys = keys);
+    }
+
     /// Makes the same dataset in a folder.
     pub fn folder(&self, name: &str, count: usize, size: usize) -> Vec<String> {
         let keys = keys(count);

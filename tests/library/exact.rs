@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tailcut::{ErrorKind, Refresh};
 
-use crate::stage::{DEADLINE, Stage, eventually};
+use crate::stage::{DEADLINE, NEVER, Stage, cache_only, eventually, wait_until_resident};
 
 #[test]
 fn a_sample_is_read_once_and_then_a_hit() {
@@ -15,6 +15,7 @@ fn a_sample_is_read_once_and_then_a_hit() {
         let samples = data.get_many(&[7, 3, 7, 19]).unwrap();
         samples.iter().for_each(|sample| stage.check(sample));
         assert_eq!(samples.iter().map(|sample| sample.index()).collect::<Vec<_>>(), [7, 3, 7, 19]);
+        wait_until_resident(&data, 3);
     }
     assert_eq!(stage.reads(), 3);
 }
@@ -47,12 +48,7 @@ fn a_hedge_rescues_a_read_that_hangs() {
     let stage = Stage::new(4, 100);
     let key = stage.key(2);
     stage.script().first_hangs.insert(key.clone());
-    stage.check(
-        &stage
-            .open_in(stage.cache().hedge_budget(0.05).timeout(Duration::from_secs(3600)))
-            .get(&key)
-            .unwrap(),
-    );
+    stage.check(&stage.open_in(stage.cache().hedge_budget(0.05).timeout(NEVER)).get(&key).unwrap());
     assert_eq!(stage.reads(), 2);
 }
 
@@ -91,8 +87,14 @@ fn a_missed_deadline_is_an_error_and_the_read_goes_on() {
             data.get_within(&key, Duration::from_millis(20)).unwrap_err().kind(),
             ErrorKind::Deadline
         );
+        eventually("the store is asked", || stage.reads() == 1);
         stage.hold(&[]);
-        eventually("it is resident", || data.get_within(&key, Duration::ZERO).is_ok());
+        // Without a disk its arrival cannot be seen, and asking before that does no harm.
+        match capacity {
+            0 => std::thread::sleep(Duration::from_millis(100)),
+            _ => wait_until_resident(&data, 1),
+        }
+        stage.check(&data.get_within(&key, NEVER).unwrap());
         assert_eq!(stage.reads(), 1);
     }
 }
@@ -116,6 +118,7 @@ fn substitutes_stay_within_their_share_of_calls() {
             None
         );
     }
+    wait_until_resident(&data, 9);
     let served = data.get_or_substitute(&stage.key(0), DEADLINE).unwrap();
     stage.check(&served);
     assert_eq!(served.instead_of(), Some(&*stage.key(0)));
@@ -132,7 +135,7 @@ fn prefetched_samples_become_resident() {
     let stage = Stage::new(100, 100);
     let data = stage.open();
     data.prefetch((0..50).chain([1000]));
-    eventually("50 are resident", || data.residency().unwrap().resident == 50);
+    wait_until_resident(&data, 50);
     data.get_many(&(0..50).collect::<Vec<_>>()).unwrap();
     assert_eq!(stage.reads(), 50);
 }
@@ -141,7 +144,7 @@ fn prefetched_samples_become_resident() {
 fn an_overwritten_object_is_an_error_until_it_is_listed_again() {
     let stage = Stage::new(4, 100);
     let data = stage.open();
-    data.get_many(&[0, 1]).unwrap();
+    cache_only(&data, [0, 1]);
     for key in [stage.key(1), stage.key(2)] {
         stage.script().objects.insert(key, 1);
     }

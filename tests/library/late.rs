@@ -7,10 +7,11 @@ use tailcut::{
     blocking::{Dataset, Loader},
 };
 
-use crate::stage::{DEADLINE, Stage, eventually, sorted};
+use crate::stage::{DEADLINE, NEVER, Stage, eventually, sorted, wait_until_resident};
 
+/// The window is too small for one pause of the machine to pass for a store that is slow for all.
 fn loader(data: &Dataset) -> LoaderBuilder<Loader> {
-    data.loader().seed(3).batch_size(10).window(32).deadline(DEADLINE).epochs(1)
+    data.loader().seed(3).batch_size(10).window(16).deadline(DEADLINE).epochs(1)
 }
 
 fn samples(loader: &mut Loader) -> Vec<Sample> {
@@ -21,8 +22,8 @@ fn samples(loader: &mut Loader) -> Vec<Sample> {
 fn a_late_sample_is_served_once_it_arrives() {
     let stage = Stage::new(200, 50);
     let plan = stage.plan(0, loader);
-    stage.hold(&[plan[5]]);
-    let mut loader = loader(&stage.open()).on_late(OnLate::Swap).build().unwrap();
+    let mut loader =
+        loader(&stage.with_late(stage.cache(), &[plan[5]])).on_late(OnLate::Swap).build().unwrap();
     let mut batches = loader.epoch(0);
     let mut served = stage.serve(batches.by_ref().take(10));
     assert_eq!(
@@ -61,9 +62,7 @@ fn stand_ins_are_resident_distinct_and_under_their_own_key() {
 #[test]
 fn stand_ins_come_from_the_subset_and_match_given_labels() {
     let stage = Stage::new(200, 50);
-    let data = stage.open();
-    data.get_many(&(0..200).filter(|&index| index != 41).collect::<Vec<_>>()).unwrap();
-    stage.hold(&[41]);
+    let data = stage.with_late(stage.cache(), &[41]);
     for seed in 0..3 {
         let subset = loader(&data)
             .seed(seed)
@@ -81,11 +80,12 @@ fn a_replaced_sample_is_kept_when_it_arrives_even_in_a_full_cache() {
     let stage = Stage::new(400, 8192);
     stage.hold(&[7]);
     let data = stage.open_in(stage.cache().capacity(1 << 20));
-    let mut loader = loader(&data).max_replace(0.01).build().unwrap();
+    let mut loader = loader(&data).max_replace(0.003).build().unwrap();
     assert_eq!((samples(&mut loader).len(), loader.stats().replaced), (400, 1));
     stage.hold(&[]);
+    data.get_index(7).unwrap();
+    futures::executor::block_on(data.cache().close());
     let other = stage.open_in(stage.cache().capacity(1 << 20));
-    std::thread::sleep(Duration::from_millis(200));
     stage.check(&other.get_index(7).unwrap());
     assert_eq!(stage.script().reads[&data.key(7).unwrap()], 1);
 }
@@ -109,8 +109,8 @@ fn past_the_allowance_or_in_evaluation_the_wait_ends_in_a_timeout() {
 #[test]
 fn a_read_that_timed_out_long_before_the_end_can_still_be_replaced() {
     let stage = Stage::new(100, 50);
-    stage.hold(&[stage.plan(0, loader)[0]]);
-    let data = stage.open_in(stage.cache().timeout(Duration::from_secs(1)));
+    let first = stage.plan(0, loader)[0];
+    let data = stage.with_late(stage.cache().timeout(Duration::from_secs(1)), &[first]);
     let mut loader = loader(&data).max_replace(0.01).build().unwrap();
     let slowly = loader.epoch(0).inspect(|_| std::thread::sleep(Duration::from_millis(200)));
     assert_eq!((stage.serve(slowly).len(), loader.stats().replaced), (100, 1));
@@ -126,6 +126,7 @@ fn a_missing_or_forbidden_sample_is_never_replaced() {
         assert_eq!(
             loader(&data)
                 .max_replace(1.0)
+                .deadline(NEVER)
                 .build()
                 .unwrap()
                 .epoch(0)
@@ -153,13 +154,12 @@ fn a_ledger_replays_the_same_order_on_other_storage() {
     let stage = Stage::new(200, 50);
     let (plan, ledger) =
         (stage.plan(0, |data| loader(data).shard(1, 2)), stage.folder.path().join("ledger-{rank}"));
-    stage.hold(&[plan[2], plan[3], plan[40]]);
-    let mut recorded =
-        loader(&stage.open()).shard(1, 2).max_replace(0.02).ledger(&ledger).build().unwrap();
+    let data = stage.with_late(stage.cache(), &[plan[2], plan[3], plan[40]]);
+    let mut recorded = loader(&data).shard(1, 2).max_replace(0.02).ledger(&ledger).build().unwrap();
     let mut batches = recorded.epoch(0);
     let mut served: Vec<_> = batches.by_ref().take(2).flat_map(Result::unwrap).collect();
     stage.hold(&[plan[2], plan[40]]);
-    std::thread::sleep(Duration::from_millis(100));
+    wait_until_resident(&data, 198);
     served.extend(batches.flat_map(Result::unwrap));
     assert_eq!((recorded.stats().swapped, recorded.stats().replaced), (1, 2));
 
@@ -189,12 +189,12 @@ fn a_file_that_is_no_ledger_is_neither_replayed_nor_written_to() {
 #[test]
 fn a_read_that_timed_out_during_a_pause_in_training_is_tried_again() {
     let stage = Stage::new(20, 50);
-    stage.hold(&[15]);
-    let data = stage.open_in(stage.cache().timeout(Duration::from_secs(1)));
+    let data = stage.with_late(stage.cache().timeout(Duration::from_secs(1)), &[15]);
     let mut loader = loader(&data).shuffle(tailcut::Shuffle::None).build().unwrap();
     let mut batches = loader.epoch(0);
     stage.serve(batches.by_ref().take(1));
-    std::thread::sleep(Duration::from_secs(2));
+    // This joins the loader's read, and so ends with it.
+    assert_eq!(data.get_index(15).unwrap_err().kind(), ErrorKind::Timeout);
     stage.hold(&[]);
     assert_eq!(stage.serve(batches), Vec::from_iter(10..20));
 }

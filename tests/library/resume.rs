@@ -39,8 +39,7 @@ fn a_run_resumes_mid_epoch_with_its_late_samples_and_one_ledger() {
 #[test]
 fn the_count_replaced_survives_a_resume() {
     let stage = Stage::new(100, 50);
-    stage.hold(&[8]);
-    let data = stage.open_in(stage.cache().timeout(DEADLINE * 3));
+    let data = stage.with_late(stage.cache().timeout(DEADLINE * 3), &[8]);
     let mut first = loader(&data).max_replace(0.005).epochs(2).build().unwrap();
     stage.serve(first.epoch(0));
     let mut second =

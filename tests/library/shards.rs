@@ -16,7 +16,7 @@ use tailcut::{
 };
 use tempfile::TempDir;
 
-use crate::stage::{DEADLINE, sorted};
+use crate::stage::{DEADLINE, NEVER, cache_only, scratch, sorted};
 
 const ROWS: u64 = 200;
 const LINE: usize = 1000;
@@ -50,10 +50,7 @@ impl Shards {
     pub fn new(count: u64, gzip: bool) -> Self {
         let mut shards: BTreeMap<_, _> = (0..count).map(|nth| shard(nth, gzip)).collect();
         shards.insert("README.md".into(), "about".into());
-        Self(
-            Arc::new(Mutex::new(Contents { shards, ..Contents::default() })),
-            Arc::new(TempDir::new().unwrap()),
-        )
+        Self(Arc::new(Mutex::new(Contents { shards, ..Contents::default() })), Arc::new(scratch()))
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -131,7 +128,14 @@ pub fn serve(batches: impl Iterator<Item = Result<Vec<Sample>>>) -> Vec<u64> {
 }
 
 fn blocks(data: &Dataset) -> LoaderBuilder<Loader> {
-    data.loader().shuffle(Shuffle::Blocks).span(300).window(1).seed(5).batch_size(10).epochs(1)
+    data.loader()
+        .shuffle(Shuffle::Blocks)
+        .span(300)
+        .window(1)
+        .seed(5)
+        .batch_size(10)
+        .epochs(1)
+        .deadline(NEVER)
 }
 
 #[test]
@@ -218,9 +222,11 @@ fn under_the_block_shuffle_ranks_read_their_own_shards_once() {
 #[test]
 fn a_late_range_is_swapped_whole_and_the_ledger_replays_it() {
     let shards = Shards::new(10, false);
-    let (data, ledger) = (shards.open_cold(0), shards.1.path().join("ledger"));
-    let plan = serve(blocks(&data).on_late(OnLate::Wait).build().unwrap().epoch(0));
+    let (data, ledger) = (shards.open_cold(16 << 20), shards.1.path().join("ledger"));
+    let calm = Shards::new(10, false).open_cold(0);
+    let plan = serve(blocks(&calm).on_late(OnLate::Wait).build().unwrap().epoch(0));
     let late = plan[0] / ROWS;
+    cache_only(&data, (0..data.len()).filter(|index| index / ROWS != late));
     shards.contents().held = Some(shard(late, false).0);
     let mut loader = blocks(&data).deadline(DEADLINE).ledger(&ledger).build().unwrap();
     let mut batches = loader.epoch(0);

@@ -48,6 +48,8 @@ pub struct Faults {
     pub silent_after_half: Attempts,
     /// No request of any kind is answered while this is set. Clearing it releases them.
     pub silent: bool,
+    /// Requests for these keys are not passed on until the key is taken out.
+    pub held_keys: HashSet<String>,
     /// Sends each body in even pieces over this time.
     pub drip: Option<Duration>,
     /// Answers 500. Listings still work.
@@ -77,6 +79,7 @@ impl Default for Faults {
             cut_share: 0.0,
             silent_after_half: Attempts::None,
             silent: false,
+            held_keys: HashSet::new(),
             drip: None,
             refuse_bodies: false,
             fail_every_nth_listing: None,
@@ -188,10 +191,10 @@ impl Shared {
             let arrived = Instant::now();
             let upload = client.body(&request).await?;
             let (delay, fate) = self.decide(&request, arrived);
-            if faults.borrow().silent {
-                client
-                    .wait(async { faults.wait_for(|faults| !faults.silent).await.is_ok() })
-                    .await?;
+            let (_, key) = request.bucket_and_key();
+            let free = |faults: &Arc<Faults>| !faults.silent && !faults.held_keys.contains(&key);
+            if !free(&faults.borrow()) {
+                client.wait(async { faults.wait_for(free).await.is_ok() }).await?;
             }
             // The store's own time counts towards the delay, so the delay is what a client sees.
             let answer = match fate {

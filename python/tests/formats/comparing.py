@@ -45,7 +45,7 @@ def compare(location, expected, caches, store=None, view=None, **options):
     shuffled = random.Random(0).sample(in_order, len(in_order))
 
     def opened(location, name, size):
-        data = tailcut.Dataset(location, caches / name, size, view, **options)
+        data = tailcut.Dataset(location, caches / name, size, view, hedge_budget=0, **options)
         assert list(data.keys()) == [key for key, _ in expected]
         return data
 

@@ -159,7 +159,7 @@ def test_columns_that_are_not_named_are_not_fetched(shards, bucket, ending):
     path = shards / f"a.{ending}"
     images = [noise(n, 1 << 20) for n in range(32)]
     WRITERS[ending][0](path, pa.table({"image": images, "label": range(32)}))
-    data = tailcut.Dataset(bucket.url(shards), columns=["label"])
+    data = tailcut.Dataset(bucket.url(shards), columns=["label"], hedge_budget=0)
     assert [sample["label"] for sample in data] == list(range(32))
     assert sum(read.size for read in bucket.take_reads()) < path.stat().st_size / 10
 

@@ -48,7 +48,8 @@ def test_the_command_prints_binary_columns_raw_and_others_as_json(shards, bucket
 @pytest.mark.parametrize("write", [write_tars, write_tables])
 def test_an_epoch_after_warm_serves_every_sample_without_the_store(shards, bucket, folder, write):
     expected = write(shards, [30, 41], 700)
-    assert json.loads(command("warm", bucket.url(shards), "--json").stdout)["resident"] == 71
+    warmed = command("warm", bucket.url(shards), "--hedge-budget", 0, "--json")
+    assert json.loads(warmed.stdout)["resident"] == 71
     bucket.take_reads()
     command("epoch", bucket.url(shards), "--samples", folder / "served")
     served = [json.loads(line)["key"] for line in (folder / "served").read_text().splitlines()]
@@ -59,7 +60,9 @@ def test_an_epoch_after_warm_serves_every_sample_without_the_store(shards, bucke
 def serve(data, expected, **options):
     """Checks each sample of an epoch through two workers, and returns their indices."""
     # Without `epochs`, reads for the next epoch would be counted in this one.
-    sampler = tailcut.torch.Sampler(data, seed=1, epochs=1, on_late="swap", **options)
+    sampler = tailcut.torch.Sampler(
+        data, seed=1, epochs=1, on_late="swap", deadline="1h", **options
+    )
     order = []
     for batch in DataLoader(data, 16, sampler=sampler, num_workers=2, collate_fn=list):
         for sample in batch:
@@ -77,7 +80,8 @@ def test_no_worker_stops_early_at_an_empty_shard(shards, bucket, shuffle):
 
 def from_manifest(bucket, shards, folder, cache_size):
     """With an empty cache, and with no hedges to blur the count of reads."""
-    tailcut.Dataset(bucket.url(shards), folder / "indexing", 0).save_manifest(folder / "manifest")
+    indexed = tailcut.Dataset(bucket.url(shards), folder / "indexing", 0, hedge_budget=0)
+    indexed.save_manifest(folder / "manifest")
     data = tailcut.Dataset(folder / "manifest", cache_size=cache_size, hedge_budget=0)
     bucket.take_reads()
     return data
