@@ -46,6 +46,28 @@ pub fn from_manifest(builder: DatasetBuilder, manifest: Bytes) -> Result<Dataset
     Ok(builder.manifest(Manifest::parse(manifest)?))
 }
 
+/// Writing to a store.
+pub mod writing {
+    use std::{sync::Arc, time::Duration};
+
+    use super::{Location, Result, Settings};
+    use crate::fetch::Limits;
+    pub use crate::fetch::{Children, Journal, Outlet, Stream, Unfinished};
+
+    /// Opens a store for writing. While `yield_to` is true, few parts are sent.
+    pub fn open(
+        location: &Location,
+        settings: &Settings,
+        hedge_budget: f64,
+        timeout: Duration,
+        bytes_a_second: Option<u64>,
+        yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
+    ) -> Result<Arc<Outlet>> {
+        let limits = Limits { hedge_budget, concurrency: settings.threads, timeout };
+        Outlet::open(location, settings, limits, bytes_a_second, yield_to).map(Arc::new)
+    }
+}
+
 /// Closes what a forked child has inherited of `cache`, which it must then leak.
 pub fn abandon(cache: &Cache) {
     cache.abandon();

@@ -6,6 +6,7 @@ mod disk;
 mod flight;
 mod gate;
 mod journey;
+mod outlet;
 mod remote;
 mod shelf;
 mod store;
@@ -23,10 +24,12 @@ pub(crate) use disk::Disk;
 pub(crate) use flight::{Flight, News};
 pub(crate) use gate::Weight;
 use lru::LruCache;
+pub use outlet::{Journal, Outlet, Stream, Unfinished};
 pub(crate) use remote::Remote;
 pub(crate) use shelf::Shelf;
 pub(crate) use store::{Limits, Store};
 
+pub use crate::source::Children;
 use crate::{
     Error, ErrorKind, Result,
     format::{

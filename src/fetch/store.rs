@@ -229,7 +229,7 @@ impl Store {
     }
 }
 
-fn failure(error: &Error) -> Failure {
+pub(super) fn failure(error: &Error) -> Failure {
     match error.kind() {
         ErrorKind::Unavailable | ErrorKind::Timeout => Failure::Passing,
         ErrorKind::Throttled => Failure::Throttled,

@@ -20,6 +20,7 @@ pub(crate) mod replay;
 pub(crate) mod schedule;
 pub(crate) mod shuffle;
 pub(crate) mod stand_in;
+pub(crate) mod upload;
 
 #[cfg(test)]
 mod tests;

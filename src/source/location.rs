@@ -9,7 +9,7 @@ use std::{
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::{Settings, Source, posix::Posix, rules};
+use super::{Settings, Sink, Source, posix::Posix, rules};
 use crate::{Error, Result};
 
 const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
@@ -226,6 +226,15 @@ impl Location {
     /// Makes the source that reads below this location. It does not touch the network.
     pub fn open(&self, settings: &Settings) -> Result<Arc<dyn Source>> {
         match &self.place {
+            #[cfg(feature = "cloud")]
+            Place::Web(url) => Ok(Arc::new(super::cloud::Web::open(&self.text, url, settings)?)),
+            _ => Ok(self.open_for_writing(settings)?),
+        }
+    }
+
+    /// Makes the sink that writes below this location, which need not exist yet.
+    pub(crate) fn open_for_writing(&self, settings: &Settings) -> Result<Arc<dyn Sink>> {
+        match &self.place {
             Place::Path { .. } => Ok(Arc::new(Posix::new(&self.text, settings.threads))),
             #[cfg(feature = "cloud")]
             Place::Bucket { cloud, bucket, prefix, sas } => {
@@ -238,7 +247,10 @@ impl Location {
                 Ok(Arc::new(super::cloud::Bucket::open(address, sas.as_deref(), settings)?))
             }
             #[cfg(feature = "cloud")]
-            Place::Web(url) => Ok(Arc::new(super::cloud::Web::open(&self.text, url, settings)?)),
+            Place::Web(_) => Err(Error::invalid(format_args!(
+                "{self} is on a web server, which can only be read; give a path or an s3://, gs:// \
+                 or az:// URL"
+            ))),
             #[cfg(not(feature = "cloud"))]
             _ => Err(self.needs_cloud()),
         }

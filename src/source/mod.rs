@@ -7,6 +7,7 @@ mod pool;
 mod posix;
 mod rules;
 mod settings;
+mod sink;
 
 use std::{
     ops::Range,
@@ -19,7 +20,8 @@ use std::{
 use bytes::Bytes;
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
 
-pub use self::{location::Location, settings::Settings};
+pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
+pub use self::{location::Location, settings::Settings, sink::Children};
 use crate::{Error, Result, format::manifest::Entry};
 
 /// The largest single read. A sample is held in memory whole.

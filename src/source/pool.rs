@@ -72,6 +72,18 @@ impl Pool {
         answered.await.map_err(|_| lost())?
     }
 
+    /// Runs `job` with nobody waiting for it. It is dropped if every thread is stuck.
+    pub(super) fn detach(&self, job: impl FnOnce() + Send + 'static) {
+        if self.process == std::process::id()
+            && let Ok(place) = self.places.clone().try_acquire_owned()
+        {
+            let _ = self.submit(Box::new(move || {
+                let _place = place;
+                job();
+            }));
+        }
+    }
+
     fn submit(&self, job: Job) -> Result<()> {
         let mut state = self.shared.lock();
         if state.queue.len() >= state.idle && state.threads < self.ceiling {

@@ -43,6 +43,24 @@ pub(super) fn check(request: &Request, object: impl Display) -> Result<()> {
     }
 }
 
+/// Refuses a key that cannot be written.
+pub(super) fn check_key(key: &str, object: impl Display) -> Result<()> {
+    flaw(key).map_or(Ok(()), |flaw| Err(bad_key(object, flaw)))
+}
+
+pub(super) fn bad_key(object: impl Display, flaw: &str) -> Error {
+    Error::invalid(format_args!(
+        "{object} is not a name that a store takes: {flaw}; give a plain path below the root"
+    ))
+}
+
+pub(super) fn lost_upload(object: impl Display) -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        format_args!("the store has lost parts of {object}, or they were discarded; send it again"),
+    )
+}
+
 pub(super) fn check_length(length: u64, object: impl Display) -> Result<()> {
     if length <= MAX_READ {
         return Ok(());

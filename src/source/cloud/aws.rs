@@ -8,6 +8,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use super::{
     aws_keys::{Keys, Origin},
     bucket::{Account, Address},
+    call::Signature,
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
 };
@@ -39,8 +40,9 @@ pub(super) fn account(
         }
     }
     let region = variables.first(&["AWS_REGION", "AWS_DEFAULT_REGION"]).or(profile.get("region"));
+    let region = label(region.unwrap_or("us-east-1"), "AWS_REGION")?;
     builder = builder
-        .with_region(label(region.unwrap_or("us-east-1"), "AWS_REGION")?)
+        .with_region(region)
         .with_bucket_name(&address.bucket)
         .with_retry(no_retries())
         .with_http_connector(transport.clone());
@@ -64,7 +66,12 @@ pub(super) fn account(
         builder = builder.with_credentials(keys.clone());
     }
     let signer = builder.build().map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(Account { signer: Box::new(signer), at, keys, sources: SOURCES })
+    let signature =
+        Signature::Aws { credentials: signer.credentials().clone(), region: region.into() };
+    let checksums = (variables.get("AWS_REQUEST_CHECKSUM_CALCULATION"))
+        .or(profile.get("request_checksum_calculation"))
+        .is_none_or(|when| !when.eq_ignore_ascii_case("when_required"));
+    Ok(Account { signer: Box::new(signer), at, keys, sources: SOURCES, signature, checksums })
 }
 
 /// Whether `object_store` has a service to ask for credentials, and may.

@@ -4,10 +4,14 @@ use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
 
 use super::{
     bucket::{Account, Address},
+    call::Signature,
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
 };
 use crate::{Error, Result};
+
+/// The account that Azurite has.
+const EMULATOR: &str = "devstoreaccount1";
 
 const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
     AZURE_STORAGE_CONNECTION_STRING, a service principal's variables or AZURE_USE_AZURE_CLI=true, \
@@ -51,7 +55,7 @@ pub(super) fn account(
         // `object_store` reads this one from the process alone.
         let url = std::env::var("AZURITE_BLOB_STORAGE_URL");
         let url = endpoint(url.as_deref().unwrap_or("http://127.0.0.1:10000"), "Azurite's URL")?;
-        format!("{url}/{}", name.unwrap_or("devstoreaccount1"))
+        format!("{url}/{}", name.unwrap_or(EMULATOR))
     } else {
         let name = name.ok_or_else(|| {
             Error::invalid(format_args!(
@@ -76,5 +80,16 @@ pub(super) fn account(
         .with_http_connector(transport.clone())
         .build()
         .map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(Account { signer: Box::new(signer), at: Some(at), keys: None, sources: SOURCES })
+    let signature = Signature::Azure {
+        credentials: signer.credentials().clone(),
+        account: name.unwrap_or(EMULATOR).into(),
+    };
+    Ok(Account {
+        signer: Box::new(signer),
+        at: Some(at),
+        keys: None,
+        sources: SOURCES,
+        signature,
+        checksums: false,
+    })
 }

@@ -24,7 +24,9 @@ use reqwest::Response;
 use super::{
     answer, aws,
     aws_keys::Keys,
-    azure, google,
+    azure,
+    call::Signature,
+    google,
     page::{self, Page},
     refusal::{Refusal, cannot},
     transport::{Handover, Transport, broken},
@@ -64,13 +66,16 @@ pub(super) struct Account {
     pub(super) keys: Option<Arc<Keys>>,
     /// How to give credentials.
     pub(super) sources: &'static str,
+    pub(super) signature: Signature,
+    /// Whether bodies are sent with their CRC-32C.
+    pub(super) checksums: bool,
 }
 
 pub(in crate::source) struct Bucket {
     name: String,
-    address: Address,
-    account: Account,
-    transport: Transport,
+    pub(super) address: Address,
+    pub(super) account: Account,
+    pub(super) transport: Transport,
     /// Once credentials have been found, failing to renew them may pass.
     has_signed: AtomicBool,
 }
@@ -96,7 +101,7 @@ impl Bucket {
     }
 
     /// Makes `attempt`, and once more if it was refused and there are other credentials by now.
-    async fn with_renewal<T, F: Future<Output = Result<T>>>(
+    pub(super) async fn with_renewal<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
@@ -115,12 +120,20 @@ impl Bucket {
         }
     }
 
-    /// The store's answer, or why `object_store` sent nothing. Its own messages are not passed on,
-    /// because they quote URLs and bodies that may hold secrets.
     fn answer(&self, handover: &Handover, error: Option<object_store::Error>) -> Result<Response> {
-        if let Some(answer) = handover.take() {
+        self.signed(handover.take(), error)?
+    }
+
+    /// What came of a request, or why `object_store` made none. Its own messages are not passed on,
+    /// because they quote URLs and bodies that may hold secrets.
+    pub(super) fn signed<T>(
+        &self,
+        made: Option<T>,
+        error: Option<object_store::Error>,
+    ) -> Result<T> {
+        if let Some(made) = made {
             self.has_signed.store(true, Ordering::Relaxed);
-            return answer;
+            return Ok(made);
         }
         if let Some(object_store::Error::Generic { source, .. }) = &error
             && let Some(error) = source.downcast_ref::<Error>()
@@ -169,10 +182,15 @@ impl Bucket {
         answer::content(found, request, &object, false, remedy).await
     }
 
-    async fn page(&self, token: Option<&str>) -> Result<Page> {
+    pub(super) async fn page(
+        &self,
+        prefix: &str,
+        one_level: bool,
+        token: Option<&str>,
+    ) -> Result<Page> {
         let mut pauses = PAGE_PAUSES.into_iter();
         loop {
-            let result = self.with_renewal(|| self.page_once(token)).await;
+            let result = self.with_renewal(|| self.page_once(prefix, one_level, token)).await;
             let kind = result.as_ref().err().map(Error::kind);
             match (kind, pauses.next()) {
                 (Some(ErrorKind::Unavailable | ErrorKind::Throttled), Some(pause)) => {
@@ -183,14 +201,17 @@ impl Bucket {
         }
     }
 
-    async fn page_once(&self, token: Option<&str>) -> Result<Page> {
+    async fn page_once(&self, prefix: &str, one_level: bool, token: Option<&str>) -> Result<Page> {
         let fail = |cause: Error| cannot("list", &self.name, &cause);
         let silent = |_| fail(Error::new(ErrorKind::Unavailable, "no answer; check the network"));
         let handover = Handover::default();
-        let mut options =
-            PaginatedListOptions { page_token: token.map(str::to_owned), ..Default::default() };
+        let mut options = PaginatedListOptions {
+            page_token: token.map(str::to_owned),
+            delimiter: one_level.then_some("/".into()),
+            ..Default::default()
+        };
         options.extensions.insert(handover.clone());
-        let prefix = Some(self.address.prefix.as_str()).filter(|prefix| !prefix.is_empty());
+        let prefix = Some(prefix).filter(|prefix| !prefix.is_empty());
         let asked = self.account.signer.list_paginated(prefix, options);
         let error = tokio::time::timeout(PAGE_SILENCE, asked).await.map_err(silent)?.err();
         let mut answer = self.answer(&handover, error).map_err(fail)?;
@@ -233,7 +254,7 @@ impl Source for Bucket {
     fn list(&self) -> BoxStream<'_, Result<Object>> {
         stream::try_unfold(Some(None), move |next: Option<Option<String>>| async move {
             let Some(token) = next else { return Ok::<_, Error>(None) };
-            let page = self.page(token.as_deref()).await?;
+            let page = self.page(&self.address.prefix, false, token.as_deref()).await?;
             let objects = page.objects.into_iter().filter_map(move |object| self.below(object));
             Ok(Some((stream::iter(objects), page.token.map(Some))))
         })
@@ -253,7 +274,7 @@ impl Source for Bucket {
 }
 
 /// An object's URL, with the endpoint if there is one.
-struct Named<'a>(&'a Bucket, &'a str);
+pub(super) struct Named<'a>(pub(super) &'a Bucket, pub(super) &'a str);
 
 impl fmt::Display for Named<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

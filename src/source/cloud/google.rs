@@ -4,6 +4,7 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey as Key};
 
 use super::{
     bucket::{Account, Address},
+    call::Signature,
     transport::{Transport, no_retries},
     variables::{Variables, endpoint},
 };
@@ -41,7 +42,14 @@ pub(super) fn account(
         .with_http_connector(transport.clone())
         .build()
         .map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(Account { signer: Box::new(signer), at, keys: None, sources: SOURCES })
+    Ok(Account {
+        signer: Box::new(signer),
+        at,
+        keys: None,
+        sources: SOURCES,
+        signature: Signature::Bearer,
+        checksums: false,
+    })
 }
 
 /// `object_store` lets a service account's key name an endpoint, which the store's name must show.

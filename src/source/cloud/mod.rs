@@ -9,12 +9,15 @@ mod aws;
 mod aws_keys;
 mod azure;
 mod bucket;
+mod call;
 mod google;
+mod multipart;
 mod page;
 mod refusal;
 mod transport;
 mod variables;
 mod web;
+mod write;
 
 pub(super) use self::{
     bucket::{Address, Bucket},

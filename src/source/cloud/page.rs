@@ -8,6 +8,8 @@ use crate::source::{Object, location::Cloud};
 pub(super) struct Page {
     /// Under their whole keys in the bucket.
     pub(super) objects: Vec<Object>,
+    /// With their final `/`, where one level was asked for.
+    pub(super) folders: Vec<String>,
     /// Asks for the next page.
     pub(super) token: Option<String>,
 }
@@ -15,7 +17,7 @@ pub(super) struct Page {
 /// `None` unless `body` is a whole listing. A login page must not pass for an empty bucket, nor a
 /// page without its token for the last.
 pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
-    let (objects, token) = match (cloud, quick_xml::de::from_reader(body).ok()?) {
+    let (objects, folders, token) = match (cloud, quick_xml::de::from_reader(body).ok()?) {
         (Cloud::S3 | Cloud::Google, Document::ListBucketResult(page)) => {
             let token = page.next_continuation_token.filter(|token| !token.is_empty());
             if page.is_truncated && token.is_none() {
@@ -24,7 +26,8 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
             let object = |entry: Entry| {
                 Object::new(entry.key, entry.size, version(&entry.e_tag, &entry.last_modified))
             };
-            (page.contents.into_iter().map(object).collect(), token)
+            let folders = page.common_prefixes.into_iter().map(|folder| folder.name).collect();
+            (page.contents.into_iter().map(object).collect(), folders, token)
         }
         (Cloud::Azure, Document::EnumerationResults(page)) => {
             let object = |Blob { mut name, properties: about }| {
@@ -34,11 +37,12 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
                 Object::new(name, about.size, version(&about.etag, &about.modified))
             };
             let token = page.next_marker.filter(|token| !token.is_empty());
-            (page.blobs.blob.into_iter().map(object).collect(), token)
+            let folders = page.blobs.blob_prefix.into_iter().map(|folder| folder.name).collect();
+            (page.blobs.blob.into_iter().map(object).collect(), folders, token)
         }
         _ => return None,
     };
-    Some(Page { objects, token })
+    Some(Page { objects, folders, token })
 }
 
 fn version(etag: &str, modified: &str) -> String {
@@ -57,6 +61,8 @@ enum Document {
 struct Entries {
     #[serde(default)]
     contents: Vec<Entry>,
+    #[serde(default)]
+    common_prefixes: Vec<Folder>,
     #[serde(default)]
     is_truncated: bool,
     next_continuation_token: Option<String>,
@@ -85,6 +91,14 @@ struct Container {
 struct Blobs {
     #[serde(default)]
     blob: Vec<Blob>,
+    #[serde(default)]
+    blob_prefix: Vec<Folder>,
+}
+
+#[derive(Deserialize)]
+struct Folder {
+    #[serde(rename = "Prefix", alias = "Name")]
+    name: String,
 }
 
 #[derive(Deserialize)]

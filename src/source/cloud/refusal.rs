@@ -28,24 +28,33 @@ impl Refusal {
             }
         })
         .await;
-        let body = String::from_utf8_lossy(&body);
+        Self::of(answer.status(), answer.headers(), &body)
+    }
+
+    pub(super) fn of(status: http::StatusCode, headers: &http::HeaderMap, body: &[u8]) -> Self {
+        let body = String::from_utf8_lossy(body);
         let word = |header: &str, element: &str| {
-            let from_header = answer.headers().get(header).and_then(|value| value.to_str().ok());
+            let from_header = headers.get(header).and_then(|value| value.to_str().ok());
             let text = from_header.or_else(|| body.split_once(element)?.1.split('<').next())?;
             let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
             (plain && (1..64).contains(&text.len())).then(|| text.to_owned())
         };
         Self {
-            status: answer.status(),
+            status,
             code: word("x-ms-error-code", "<Code>"),
             region: word("x-amz-bucket-region", "<Region>"),
         }
     }
 
-    /// `verb` is "read" or "list"; `credentials` is the remedy for a lack of permission.
+    /// Empty if the store gave none.
+    pub(super) fn code(&self) -> &str {
+        self.code.as_deref().unwrap_or_default()
+    }
+
+    /// `verb` is "read", "list" or the like; `credentials` is the remedy for a lack of permission.
     pub(super) fn error(&self, verb: &str, object: impl Display, credentials: &str) -> Error {
         use ErrorKind::*;
-        let code = self.code.as_deref().unwrap_or_default();
+        let code = self.code();
         let region;
         let (kind, cause, remedy) = match (self.status.as_u16(), code) {
             (412, _) => return rules::changed(object),
@@ -68,7 +77,7 @@ impl Refusal {
             (404, "NoSuchBucket" | "ContainerNotFound") => {
                 (NotFound, "the bucket does not exist", "check its name and the endpoint")
             }
-            (404 | 410, _) if verb == "list" => {
+            (404 | 410, _) if verb != "read" => {
                 (NotFound, "no such bucket was found", "check its name and the endpoint")
             }
             (404 | 410, _) => {

@@ -16,7 +16,7 @@ use reqwest::{Certificate, Client, Response};
 use url::{Host, Url};
 
 use super::variables::Variables;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, sync::Lock};
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// A metadata service is on the same link, or absent. Off the cloud, this is the wait to find out.
@@ -40,6 +40,17 @@ impl Handover {
     /// `None` if no request was sent.
     pub(super) fn take(&self) -> Option<Result<Response>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+/// Has a request kept instead of sent, as an extension of it.
+#[derive(Clone, Default)]
+pub(super) struct Draft(Arc<Mutex<Option<(Url, http::HeaderMap)>>>);
+
+impl Draft {
+    /// `None` if no request was made.
+    pub(super) fn take(&self) -> Option<(Url, http::HeaderMap)> {
+        self.0.locked().take()
     }
 }
 
@@ -84,9 +95,23 @@ impl Transport {
     /// One GET, with no time limit: the caller watches its progress. The error is only a cause,
     /// for the caller to put a name to.
     pub(super) async fn get(&self, url: Url, headers: http::HeaderMap) -> Result<Response> {
+        self.send(http::Method::GET, url, headers, None).await
+    }
+
+    /// The same for any request.
+    pub(super) async fn send(
+        &self,
+        method: http::Method,
+        url: Url,
+        headers: http::HeaderMap,
+        body: Option<reqwest::Body>,
+    ) -> Result<Response> {
         let route = if is_loopback(&url) { Route::Loopback } else { Route::Remote };
-        let client = self.client(route, &url)?;
-        client.get(url).headers(headers).send().await.map_err(broken)
+        let mut request = self.client(route, &url)?.request(method, url).headers(headers);
+        if let Some(body) = body {
+            request = request.body(body);
+        }
+        request.send().await.map_err(broken)
     }
 
     /// Why the last request for credentials failed, if it did.
@@ -183,6 +208,10 @@ impl HttpService for Transport {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let end = |cause: String| HttpError::new(HttpErrorKind::Unknown, io::Error::other(cause));
         let url = Url::parse(&request.uri().to_string()).map_err(|cause| end(cause.to_string()))?;
+        if let Some(draft) = request.extensions_mut().remove::<Draft>() {
+            *draft.0.locked() = Some((url, request.into_parts().0.headers));
+            return Err(end("the request was kept".into()));
+        }
         let Some(handover) = request.extensions_mut().remove::<Handover>() else {
             return self.for_credentials(url, request).await.map_err(end);
         };

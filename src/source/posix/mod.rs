@@ -1,16 +1,23 @@
 //! A folder on a file system: Lustre, NFS, FUSE or a local disk.
 
 mod read;
+mod temporary;
 mod walk;
+mod write;
 
 use std::{
     fs::Metadata,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use futures::{future::BoxFuture, stream::BoxStream};
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{BoxFuture, ready},
+    stream::BoxStream,
+};
 
 use super::{Content, Object, Request, Source, pool::Pool, rules};
 use crate::{Error, ErrorKind, Result};
@@ -18,12 +25,13 @@ use crate::{Error, ErrorKind, Result};
 /// Every system call runs on the pool, because `open` and `stat` stall as reads do.
 pub(super) struct Posix {
     root: String,
-    pool: Pool,
+    pool: Arc<Pool>,
+    fences: Arc<write::Fences>,
 }
 
 impl Posix {
     pub(super) fn new(root: &str, threads: usize) -> Self {
-        Self { root: root.to_owned(), pool: Pool::new(threads) }
+        Self { root: root.to_owned(), pool: Pool::new(threads).into(), fences: Arc::default() }
     }
 }
 
@@ -34,6 +42,8 @@ impl Source for Posix {
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
         walk::walk(&self.pool, PathBuf::from(&self.root))
+            .try_filter(|object| ready(!temporary::is_temporary(&object.key)))
+            .boxed()
     }
 
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
@@ -61,7 +71,7 @@ fn may_pass(cause: &io::Error) -> bool {
     )
 }
 
-/// `verb` is "read" or "list".
+/// `verb` is "read", "list" or the like.
 fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
     let (kind, remedy) = match cause.raw_os_error() {
         Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => {

@@ -92,6 +92,8 @@ impl Step {
 fn open(folder: Arc<Folder>) -> Result<Found> {
     match patiently(|| fs::read_dir(&folder.path)) {
         Ok(entries) => next_names(folder, entries),
+        // It was removed since it was named.
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Found::default()),
         // Every ext4 volume has one at its top that only root may read.
         Err(_) if folder.key == "lost+found/" => {
             Ok(Found { objects: vec![left_out("lost+found")], steps: Vec::new() })

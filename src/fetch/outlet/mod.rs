@@ -1,0 +1,153 @@
+//! Drives writes to a store: their turns, their rate, their hedges and their retries.
+
+mod payload;
+mod send;
+mod stream;
+mod traffic;
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, TryStreamExt};
+
+use self::{
+    payload::{Loading, Payload},
+    traffic::Traffic,
+};
+pub use self::{
+    send::{Journal, Unfinished},
+    stream::Stream,
+};
+use super::Limits;
+use crate::{
+    Error, ErrorKind, Object, Result,
+    policy::upload::{Hedging, MAX_IN_FLIGHT},
+    source::{Children, Existing, Location, Settings, Sink},
+};
+
+/// A `put` up to this size is a record, which must not queue behind parts.
+const RECORD: u64 = 64 << 10;
+/// What a connection is handed at once, and so the steps in which its progress is seen.
+const NETWORK_PIECE: usize = 128 << 10;
+
+/// A store that is written to. Keys are relative to its location.
+///
+/// Every call must be made on a Tokio runtime. It retries errors that may pass until it has made no
+/// progress for the timeout, and stops when its future is dropped. All calls share one bound on
+/// requests and one on memory.
+pub struct Outlet {
+    sink: Arc<dyn Sink>,
+    traffic: Arc<Traffic>,
+    loading: Arc<Loading>,
+    room: stream::Room,
+}
+
+impl Outlet {
+    /// Touches neither the network nor credentials. While `yield_to` is true, few parts are sent.
+    pub(crate) fn open(
+        location: &Location,
+        settings: &Settings,
+        limits: Limits,
+        bytes_a_second: Option<u64>,
+        yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
+    ) -> Result<Self> {
+        if bytes_a_second == Some(0) {
+            return Err(Error::invalid(format_args!(
+                "nothing would reach {location} at 0 bytes a second; raise the rate or leave it out"
+            )));
+        }
+        let sink = location.open_for_writing(settings)?;
+        let traffic = Arc::new(Traffic::new(sink.name(), limits, bytes_a_second, yield_to));
+        let piece = if location.as_path().is_some() { usize::MAX } else { NETWORK_PIECE };
+        let loading = Arc::new(Loading::new(traffic.clone(), piece, sink.wants_checksums()));
+        Ok(Self { sink, traffic, loading, room: stream::Room::default() })
+    }
+
+    /// Names the store, without credentials.
+    pub fn name(&self) -> &str {
+        self.sink.name()
+    }
+
+    /// An object, or a range of it. `None` if it is absent.
+    pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>> {
+        let read = self.traffic.errand("read", key, Hedging::Quiet, |progress| {
+            self.sink.read(progress.read(key, range.clone()))
+        });
+        match read.await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(|content| Some(content.bytes)),
+        }
+    }
+
+    /// Stores an object in one request, in place of any that has its key.
+    pub async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.store(key, bytes, Existing::Replace).await.map(drop)
+    }
+
+    /// Stores an object only if its key is free, and says whether it did. It also says no when a
+    /// retry finds its own first try, so a caller that must know reads the object back.
+    pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        self.store(key, bytes, Existing::Keep).await
+    }
+
+    /// Deletes objects, several at once and in no order. An absent one is no error.
+    pub async fn delete(&self, keys: &[String]) -> Result<()> {
+        let delete = |nth: usize| {
+            let key = keys[nth].as_str();
+            self.traffic.errand("delete", key, Hedging::Reluctant, move |_| self.sink.delete(key))
+        };
+        let all = futures::stream::iter(0..keys.len()).map(delete).buffer_unordered(MAX_IN_FLIGHT);
+        all.try_collect().boxed().await
+    }
+
+    /// The objects at any depth in `folder`, sorted by their whole keys. On a file system these
+    /// include the temporary files of writes that have not finished.
+    pub async fn list(&self, folder: &str) -> Result<Vec<Object>> {
+        let folder = folder.trim_end_matches('/');
+        let mut objects = (self.traffic)
+            .errand("list", folder, Hedging::Reluctant, |progress| self.sink.tree(folder, progress))
+            .await?;
+        objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        Ok(objects)
+    }
+
+    /// One level of `folder`, sorted; `""` is the top. An absent folder is empty, but an absent
+    /// bucket is an error.
+    pub async fn children(&self, folder: &str) -> Result<Children> {
+        let folder = folder.trim_end_matches('/');
+        let listed = self.traffic.errand("list", folder, Hedging::Reluctant, |progress| {
+            self.sink.children(folder, progress)
+        });
+        let mut children = listed.await?;
+        children.objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        children.folders.sort_unstable();
+        children.folders.dedup();
+        Ok(children)
+    }
+
+    /// Discards the parts of an upload. An unknown one is no error.
+    pub async fn abort(&self, key: &str, upload: &str) -> Result<()> {
+        let verb = "discard the upload of";
+        self.traffic.errand(verb, key, Hedging::Reluctant, |_| self.sink.abort(key, upload)).await
+    }
+
+    async fn store(&self, key: &str, bytes: Bytes, existing: Existing) -> Result<bool> {
+        let is_record = bytes.len() as u64 <= RECORD;
+        let _turn =
+            if is_record { self.traffic.errand_turn().await } else { self.traffic.turn().await };
+        self.put_in_turn(key, Payload::Memory(Arc::new([bytes])), existing).await
+    }
+
+    async fn put_in_turn(&self, key: &str, payload: Payload, existing: Existing) -> Result<bool> {
+        let load = self.loading.load(key, payload).await?;
+        let hedging = match existing {
+            Existing::Replace => Hedging::Body(load.len),
+            Existing::Keep => Hedging::Reluctant,
+        };
+        (self.traffic)
+            .persist("write", key, hedging, |progress| {
+                load.blame(self.sink.put(key, load.body(progress), existing))
+            })
+            .await
+    }
+}

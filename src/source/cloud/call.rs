@@ -1,0 +1,182 @@
+//! One request that changes a bucket.
+//!
+//! `object_store` holds a body in memory, hashes it, and shows neither its progress nor the answer.
+//! So it only drafts a request for the object, which settles the address, the credentials and the
+//! encryption. The draft is then made into the request that is wanted, and signed again.
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use object_store::{
+    GetOptions, PutOptions, PutPayload,
+    aws::{AwsAuthorizer, AwsCredentialProvider},
+    azure::{AzureAuthorizer, AzureCredentialProvider},
+    client::{HttpRequest, HttpRequestBody},
+    path::Path,
+};
+use reqwest::Response;
+use url::Url;
+
+use super::{bucket::Bucket, transport::Draft};
+use crate::{
+    Error, ErrorKind, Result,
+    source::{location::Cloud, sink::Body},
+};
+
+/// How a changed draft is signed.
+pub(super) enum Signature {
+    Aws {
+        credentials: AwsCredentialProvider,
+        region: String,
+    },
+    Azure {
+        credentials: AzureCredentialProvider,
+        account: String,
+    },
+    /// The draft's token serves for any request.
+    Bearer,
+}
+
+pub(super) struct Call<'a> {
+    method: Method,
+    query: Vec<(&'static str, String)>,
+    headers: Vec<(&'static str, String)>,
+    content: Content<'a>,
+    /// Whether the request settles how the object is encrypted.
+    founds: bool,
+}
+
+enum Content<'a> {
+    None,
+    Text(String),
+    Body(&'a Body),
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(method: Method) -> Self {
+        Self {
+            method,
+            query: Vec::new(),
+            headers: Vec::new(),
+            content: Content::None,
+            founds: false,
+        }
+    }
+
+    pub(super) fn query(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.query.push((name, value.to_string()));
+        self
+    }
+
+    pub(super) fn header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    pub(super) fn xml(self, text: String) -> Self {
+        Self { content: Content::Text(text), ..self }.header("content-type", "application/xml")
+    }
+
+    pub(super) fn body(self, body: &'a Body) -> Self {
+        Self { content: Content::Body(body), ..self }
+    }
+
+    pub(super) fn founding(self) -> Self {
+        Self { founds: true, ..self }
+    }
+}
+
+impl Bucket {
+    /// The store's answer, whatever its status. The error is only a cause.
+    pub(super) async fn call(&self, path: &Path, call: Call<'_>) -> Result<Response> {
+        let (mut url, drafted) = self.draft(path, call.founds).await?;
+        let signed = drafted.contains_key(header::AUTHORIZATION) || url.query().is_some();
+        url.set_query(None);
+        if !call.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&call.query);
+        }
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        *request.uri_mut() = url.as_str().parse().map_err(|_| unusable())?;
+        *request.headers_mut() = self.headers(&drafted, &call)?;
+        *request.method_mut() = call.method;
+        if signed {
+            let express = drafted.contains_key("x-amz-s3session-token");
+            self.account.signature.sign(&mut request, express).await.map_err(|_| {
+                let message = "the credentials could not be renewed; check their source";
+                Error::new(ErrorKind::Unavailable, message)
+            })?;
+        }
+        let body = match call.content {
+            Content::Text(text) => Some(text.into()),
+            Content::Body(body) if body.len > 0 => {
+                Some(reqwest::Body::wrap_stream((body.pieces)()))
+            }
+            _ => None,
+        };
+        let (head, _) = request.into_parts();
+        let url = Url::parse(&head.uri.to_string()).map_err(|_| unusable())?;
+        self.transport.send(head.method, url, head.headers, body).await
+    }
+
+    async fn draft(&self, path: &Path, founds: bool) -> Result<(Url, HeaderMap)> {
+        let (draft, signer) = (Draft::default(), &self.account.signer);
+        // Only S3 has settings that a PUT carries and a GET does not.
+        let error = if founds && self.address.cloud == Cloud::S3 {
+            let mut options = PutOptions::default();
+            options.extensions.insert(draft.clone());
+            signer.put_opts(path, PutPayload::new(), options).await.err()
+        } else {
+            let mut options = GetOptions::default();
+            options.extensions.insert(draft.clone());
+            signer.get_opts(path, options).await.err()
+        };
+        self.signed(draft.take(), error)
+    }
+
+    fn headers(&self, drafted: &HeaderMap, call: &Call<'_>) -> Result<HeaderMap> {
+        let bearer = matches!(self.account.signature, Signature::Bearer);
+        let carried = |name: &str| match name {
+            "authorization" => bearer,
+            "x-ms-version" | "x-amz-request-payer" => true,
+            _ => name.contains("-encryption") && call.method != Method::DELETE,
+        };
+        let mut headers: HeaderMap = (drafted.iter())
+            .filter(|(name, _)| carried(name.as_str()))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        for (name, value) in &call.headers {
+            let value = HeaderValue::from_str(value).map_err(|_| unusable())?;
+            headers.insert(HeaderName::from_static(name), value);
+        }
+        let length = match &call.content {
+            Content::Text(text) => Some(text.len() as u64),
+            Content::Body(body) => Some(body.len),
+            Content::None => (call.method == Method::POST
+                || (bearer && call.method == Method::DELETE))
+                .then_some(0),
+        };
+        headers.extend(length.map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))));
+        Ok(headers)
+    }
+}
+
+impl Signature {
+    async fn sign(&self, request: &mut HttpRequest, express: bool) -> object_store::Result<()> {
+        match self {
+            Self::Aws { credentials, region } => {
+                let credential = credentials.get_credential().await?;
+                // SHA-256 would cost more than all the rest of an upload. A CRC guards the bytes.
+                AwsAuthorizer::new(&credential, if express { "s3express" } else { "s3" }, region)
+                    .with_sign_payload(false)
+                    .try_authorize(request, None)
+            }
+            Self::Azure { credentials, account } => {
+                let credential = credentials.get_credential().await?;
+                AzureAuthorizer::new(&credential, account).try_authorize(request)
+            }
+            Self::Bearer => Ok(()),
+        }
+    }
+}
+
+fn unusable() -> Error {
+    Error::invalid("no request can carry its name; use a shorter one")
+}

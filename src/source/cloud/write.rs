@@ -1,0 +1,235 @@
+//! Writes to a bucket: whole objects, deletions and the listings that go with them.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{Method, StatusCode};
+use object_store::path::Path;
+use reqwest::Response;
+
+use super::{
+    bucket::{Bucket, Named},
+    call::Call,
+    refusal::{Refusal, cannot},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    source::{
+        Object,
+        location::Cloud,
+        rules,
+        sink::{Answer, Body, Children, Existing, Part, Progress, Sink, Whole},
+    },
+};
+
+/// An object that is being written.
+pub(super) struct Target<'a> {
+    pub(super) bucket: &'a Bucket,
+    pub(super) object: Named<'a>,
+    path: Path,
+    verb: &'static str,
+}
+
+impl<'a> Target<'a> {
+    fn new(bucket: &'a Bucket, key: &'a str, verb: &'static str) -> Result<Self> {
+        let object = Named(bucket, key);
+        rules::check_key(key, &object)?;
+        let path = Path::parse(format!("{}{key}", bucket.address.prefix))
+            .map_err(|_| rules::bad_key(&object, "it holds a control character"))?;
+        Ok(Self { bucket, object, path, verb })
+    }
+
+    pub(super) fn cloud(&self) -> Cloud {
+        self.bucket.address.cloud
+    }
+
+    /// The answer if it is a success, and else what the store said.
+    pub(super) async fn ask(&self, call: Call<'_>) -> Result<Result<Response, Refusal>> {
+        let answer =
+            self.bucket.call(&self.path, call).await.map_err(|cause| self.cannot(&cause))?;
+        Ok(if answer.status().is_success() { Ok(answer) } else { Err(Refusal::read(answer).await) })
+    }
+
+    pub(super) async fn demand(&self, call: Call<'_>) -> Result<Response> {
+        self.ask(call).await?.map_err(|refusal| self.refused(&refusal))
+    }
+
+    /// The answer to a HEAD, if the object is there and may be seen.
+    pub(super) async fn look(&self) -> Result<Option<Response>> {
+        match self.ask(Call::new(Method::HEAD)).await?.map_err(|refusal| self.refused(&refusal)) {
+            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Throttled) => {
+                Err(error)
+            }
+            answer => Ok(answer.ok()),
+        }
+    }
+
+    pub(super) fn cannot(&self, cause: &Error) -> Error {
+        cannot(self.verb, &self.object, cause)
+    }
+
+    pub(super) fn refused(&self, refusal: &Refusal) -> Error {
+        let (kind, cause) = match (refusal.status.as_u16(), refusal.code()) {
+            (_, "NoSuchUpload" | "InvalidPart" | "InvalidBlockList") => {
+                return rules::lost_upload(&self.object);
+            }
+            (_, "BadDigest" | "XAmzContentChecksumMismatch" | "IncompleteBody") => {
+                (ErrorKind::Unavailable, "the bytes were damaged on the way; check the network")
+            }
+            (409, "" | "ConditionalRequestConflict" | "OperationAborted") => {
+                (ErrorKind::Unavailable, "another write to it is under way; try again")
+            }
+            (412, _) => (ErrorKind::PermissionDenied, "it is leased or locked; release it"),
+            (501, _) | (_, "NotImplemented") if self.bucket.account.checksums => (
+                ErrorKind::InvalidInput,
+                "the store does not implement the request; try \
+                 AWS_REQUEST_CHECKSUM_CALCULATION=when_required",
+            ),
+            _ => {
+                let remedy = "check that the credentials are valid and may write there";
+                return refusal.error(self.verb, &self.object, remedy);
+            }
+        };
+        self.cannot(&Error::new(kind, cause))
+    }
+
+    async fn put(&self, body: &Body, existing: Existing) -> Result<bool> {
+        let call = || {
+            let call = carrying(body).founding();
+            if self.cloud() == Cloud::Azure {
+                call.header("x-ms-blob-type", "BlockBlob")
+            } else {
+                call
+            }
+        };
+        if existing == Existing::Keep {
+            // Some stores ignore the condition.
+            if self.look().await?.is_some() {
+                return Ok(false);
+            }
+            let conditional = match self.cloud() {
+                Cloud::Google => call().header("x-goog-if-generation-match", 0),
+                Cloud::S3 | Cloud::Azure => call().header("if-none-match", "*"),
+            };
+            let Err(refusal) = self.ask(conditional).await? else { return Ok(true) };
+            match (refusal.status.as_u16(), refusal.code()) {
+                (304 | 412, _) | (409, "BlobAlreadyExists") => return Ok(false),
+                (501, _) | (_, "NotImplemented") => {}
+                _ => return Err(self.refused(&refusal)),
+            }
+        }
+        self.demand(call()).await.map(|_| true)
+    }
+
+    /// Sends a DELETE, for which an absent thing is no error.
+    pub(super) async fn remove(&self, call: Call<'_>) -> Result<()> {
+        match self.ask(call).await? {
+            Err(refusal) if refusal.status != StatusCode::NOT_FOUND => Err(self.refused(&refusal)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A PUT of these bytes.
+pub(super) fn carrying(body: &Body) -> Call<'_> {
+    let call = Call::new(Method::PUT).body(body);
+    match checksum(body) {
+        Some(checksum) => call.header("x-amz-checksum-crc32c", checksum),
+        None => call,
+    }
+}
+
+pub(super) fn checksum(body: &Body) -> Option<String> {
+    body.crc32c.map(|crc| STANDARD.encode(crc.to_be_bytes()))
+}
+
+impl Bucket {
+    /// What lies in `folder`, under keys below it. Names that no request can reach are left out.
+    async fn gather(&self, folder: &str, one_level: bool, progress: Progress) -> Result<Children> {
+        let prefix = match folder {
+            "" => self.address.prefix.clone(),
+            _ => format!("{}/", Target::new(self, folder, "list")?.path),
+        };
+        let below = |key: &str| {
+            let key = key.strip_prefix(&prefix)?;
+            (rules::flaw(key).is_none() && Path::parse(key).is_ok()).then(|| key.to_owned())
+        };
+        let (mut found, mut token) = (Children::default(), None);
+        loop {
+            let page = self.page(&prefix, one_level, token.as_deref()).await?;
+            progress.advance(1);
+            found
+                .folders
+                .extend(page.folders.iter().filter_map(|key| below(key.strip_suffix('/')?)));
+            for object in page.objects {
+                found.objects.extend(below(&object.key).map(|key| Object { key, ..object }));
+            }
+            token = page.token;
+            if token.is_none() {
+                return Ok(found);
+            }
+        }
+    }
+}
+
+impl Sink for Bucket {
+    fn wants_checksums(&self) -> bool {
+        self.account.checksums
+    }
+
+    fn put<'a>(&'a self, key: &'a str, body: Body, existing: Existing) -> Answer<'a, bool> {
+        Box::pin(async move {
+            let target = Target::new(self, key, "write")?;
+            self.with_renewal(|| target.put(&body, existing)).await
+        })
+    }
+
+    fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()> {
+        Box::pin(async move {
+            let target = Target::new(self, key, "delete")?;
+            self.with_renewal(|| target.remove(Call::new(Method::DELETE))).await
+        })
+    }
+
+    fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
+        Box::pin(async move {
+            let mut objects = self.gather(folder, false, progress).await?.objects;
+            if !folder.is_empty() {
+                objects
+                    .iter_mut()
+                    .for_each(|object| object.key = format!("{folder}/{}", object.key));
+            }
+            Ok(objects)
+        })
+    }
+
+    fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children> {
+        Box::pin(self.gather(folder, true, progress))
+    }
+
+    fn begin<'a>(&'a self, key: &'a str) -> Answer<'a, String> {
+        Box::pin(async move {
+            let target = Target::new(self, key, "write")?;
+            self.with_renewal(|| target.begin()).await
+        })
+    }
+
+    fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String> {
+        Box::pin(async move {
+            let target = Target::new(self, part.key, "write")?;
+            self.with_renewal(|| target.part(part, &body)).await
+        })
+    }
+
+    fn finish<'a>(&'a self, whole: Whole<'a>, progress: Progress) -> Answer<'a, ()> {
+        Box::pin(async move {
+            let target = Target::new(self, whole.key, "write")?;
+            self.with_renewal(|| target.finish(whole, &progress)).await
+        })
+    }
+
+    fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()> {
+        Box::pin(async move {
+            let target = Target::new(self, key, "discard the upload of")?;
+            self.with_renewal(|| target.abort(upload)).await
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! Stores that can be written to, behind one trait.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::SystemTime,
+};
+
+use bytes::Bytes;
+use futures::{future::BoxFuture, stream::BoxStream};
+
+use super::{Object, Request, Source};
+use crate::Result;
+
+pub(super) type Answer<'a, T> = BoxFuture<'a, Result<T>>;
+
+/// A store that takes writes. As a [`Source`] does, it makes one attempt at each call.
+///
+/// An object appears whole or not at all, and is durable when the call returns. An upload that the
+/// store does not know is an error of kind [`NotFound`](crate::ErrorKind::NotFound).
+pub(crate) trait Sink: Source {
+    /// Whether a [`Body`] should come with its checksum.
+    fn wants_checksums(&self) -> bool;
+
+    /// Stores a whole object, and says whether it did.
+    fn put<'a>(&'a self, key: &'a str, body: Body, existing: Existing) -> Answer<'a, bool>;
+
+    /// An absent object is no error.
+    fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()>;
+
+    /// The objects at any depth below `folder`, under their whole keys, leftovers included.
+    fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>>;
+
+    fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children>;
+
+    /// Starts an upload in parts, and names it. The name is no secret.
+    fn begin<'a>(&'a self, key: &'a str) -> Answer<'a, String>;
+
+    /// Stores a part, and gives its tag. A part may be sent again, but only with the same bytes.
+    fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String>;
+
+    /// Makes the object of all the parts. It succeeds again if this upload has made it already.
+    fn finish<'a>(&'a self, whole: Whole<'a>, progress: Progress) -> Answer<'a, ()>;
+
+    /// Discards an upload's parts. An unknown upload is no error.
+    fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()>;
+}
+
+/// What becomes of an object that has the key already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Existing {
+    Replace,
+    Keep,
+}
+
+/// The bytes of one request.
+#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+pub(crate) struct Body {
+    pub len: u64,
+    pub crc32c: Option<u32>,
+    /// Gives them from the start, each time that it is called.
+    pub pieces: Box<dyn Fn() -> BoxStream<'static, Result<Bytes>> + Send + Sync>,
+}
+
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+pub(crate) struct Part<'a> {
+    pub key: &'a str,
+    pub upload: &'a str,
+    /// From 0.
+    pub number: u32,
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+pub(crate) struct Whole<'a> {
+    pub key: &'a str,
+    pub upload: &'a str,
+    /// Of every part, in order.
+    pub tags: &'a [String],
+    pub size: u64,
+}
+
+/// One level of a folder.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Children {
+    /// Bare names.
+    pub folders: Vec<String>,
+    /// Under bare names.
+    pub objects: Vec<Object>,
+}
+
+/// How far one attempt has got, in bytes or entries. One that moves does not time out.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Progress(Arc<AtomicU64>);
+
+impl Progress {
+    pub fn advance(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Relaxed);
+    }
+
+    pub fn moved(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// A read that reports here.
+    pub fn read(self, key: &str, range: Option<Range<u64>>) -> Request {
+        Request { range, received: self.0, ..Request::new(key) }
+    }
+}
+
+const MARK_DIGITS: usize = 32;
+
+/// Hexadecimal digits that no other call gives, on any node.
+pub(super) fn new_mark() -> String {
+    // A forked child inherits the hasher's random keys.
+    let unique =
+        |half: u8| RandomState::new().hash_one((half, std::process::id(), SystemTime::now()));
+    format!("{:016x}{:016x}", unique(0), unique(1))
+}
+
+pub(super) fn is_mark(text: &str) -> bool {
+    text.len() == MARK_DIGITS && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// An upload is named `MARK-REST`, where the rest is the store's own. Names come back from
+/// journals, so they are checked before they go into a path or a request.
+pub(super) fn split_upload(upload: &str) -> Option<(&str, &str)> {
+    upload.split_once('-').filter(|(mark, rest)| is_mark(mark) && rest.len() < 4096)
+}
