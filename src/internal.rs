@@ -73,6 +73,11 @@ pub fn abandon(cache: &Cache) {
     cache.abandon();
 }
 
+/// Gives what is on its way to the group a few seconds to get there, and leaves `cache` open.
+pub async fn finish_group_writes(cache: &Cache) {
+    cache.finish_group_writes().await;
+}
+
 /// Reads all of a manifest, with its checksum put right so that a fuzzer gets past it.
 pub fn fuzz_manifest(bytes: &[u8]) {
     let mut bytes = bytes.to_vec();

@@ -29,6 +29,7 @@
 //! |---|---|
 //! | `arrow` (default) | Arrow and Parquet shards |
 //! | `cloud` (default) | S3, Google Cloud Storage, Azure and HTTP(S) |
+//! | `group` (default) | [`CacheBuilder::group`]: a cache that a site's nodes share, on Valkey or Redis |
 //! | `cli` (default) | the `tailcut` command |
 //! | `rocksdb` | [`Engine::RocksDb`] |
 

@@ -39,6 +39,8 @@ pub struct Warmed {
     pub bytes: Option<u64>,
     /// Samples that this call read from the store.
     pub fetched: u64,
+    /// Samples that this call read from the group.
+    pub group_hits: u64,
     /// Samples that could not be read, or not be written.
     pub failed: u64,
     /// Whether samples were left out for lack of room.
@@ -108,6 +110,7 @@ async fn fill(
     let in_shards = fetcher.manifest.reading().is_some();
     let most = if in_shards { SHARD_WINDOW } else { WINDOW };
     let mut kept = 0;
+    let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
     let mut missing = VecDeque::new();
@@ -196,5 +199,6 @@ async fn fill(
     }
     // Writes that had begun would change the count after it was taken.
     fetcher.finish_writes().await;
+    warmed.group_hits = fetcher.group_hits.load(Ordering::Relaxed) - group_hits_before;
     Ok(Warmed { fetched: fetcher.fetched.load(Ordering::Relaxed) - fetched_before, ..warmed })
 }

@@ -23,6 +23,8 @@ struct Options {
     concurrency: Option<usize>,
     timeout: Option<f64>,
     storage_options: Vec<(String, String)>,
+    group: Option<String>,
+    group_password: Option<String>,
 }
 
 #[pyclass(frozen, weakref, module = "tailcut._native")]
@@ -57,6 +59,12 @@ impl Cache {
         if let Some(seconds) = options.timeout {
             builder = builder.timeout(duration(seconds)?);
         }
+        if let Some(url) = options.group {
+            builder = builder.group(url);
+        }
+        if let Some(password) = options.group_password {
+            builder = builder.group_password(password);
+        }
         for (variable, value) in options.storage_options {
             builder = builder.store_option(variable, value);
         }
@@ -70,6 +78,15 @@ impl Cache {
     /// For a forked child.
     fn abandon(&self) {
         tailcut::internal::abandon(self.0.inherited());
+    }
+
+    /// For the interpreter's exit.
+    fn finish_group_writes(&self, py: Python<'_>) -> PyResult<()> {
+        let cache = self.0.get()?;
+        wait(py, async {
+            tailcut::internal::finish_group_writes(cache).await;
+            Ok(())
+        })
     }
 
     fn put(&self, py: Python<'_>, key: &[u8], value: &[u8]) -> PyResult<()> {

@@ -45,6 +45,8 @@ class Dataset:
         refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
         mmap: Map cached samples. Small ones are read faster, but a disk error ends the process.
+        group: A Valkey or Redis that the site's nodes share, like ``"redis://cache:6379"``.
+            Its password may be in ``TAILCUT_GROUP_PASSWORD``.
         hedge_budget: Hedges as a share of reads. The default is ``"5%"``.
         concurrency: The ceiling on reads in flight in each process.
         timeout: How long a read may make no progress. The default is a minute.
@@ -70,6 +72,7 @@ class Dataset:
         refresh: str | None = None,
         engine: str | None = None,
         mmap: bool | None = None,
+        group: str | None = None,
         hedge_budget: Share | None = None,
         concurrency: int | None = None,
         timeout: Time | None = None,
@@ -94,6 +97,7 @@ class Dataset:
                 concurrency,
                 timeout,
                 storage_options,
+                group=group,
             ),
             DatasetOptions(
                 location=options.absolute(location),

@@ -6,7 +6,7 @@ import tempfile
 import uuid
 import weakref
 from dataclasses import replace
-from multiprocessing import reduction
+from multiprocessing import reduction, util
 from typing import IO, Any
 
 from tailcut import _native
@@ -41,6 +41,20 @@ os.register_at_fork(after_in_child=_after_fork)
 def this_process() -> object:
     """Something that is another object in a forked child."""
     return _process
+
+
+def _finish_group_writes() -> None:
+    for cache in list(_caches.values()):
+        cache.finish_group_writes()
+
+
+def _finish_at_exit(_: object = None) -> None:
+    # Unlike `atexit`, this is also run when a worker ends.
+    util.Finalize(None, _finish_group_writes, exitpriority=0)
+
+
+_finish_at_exit()
+util.register_after_fork(_caches, _finish_at_exit)
 
 
 def _open_cache(options: CacheOptions, inherited: bool) -> _native.Cache:

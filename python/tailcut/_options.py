@@ -90,6 +90,8 @@ class CacheOptions:
     storage_options: tuple[tuple[str, str], ...] = field(repr=False)
     scratch: bool = False
     """The folder is removed when its last process has left."""
+    group: str | None = field(default=None, repr=False)
+    group_password: str | None = field(default=None, repr=False)
 
     @staticmethod
     def of(
@@ -101,6 +103,8 @@ class CacheOptions:
         concurrency: int | None = None,
         timeout: Time | None = None,
         storage_options: Mapping[str, str] | None = None,
+        *,
+        group: str | None = None,
     ) -> "CacheOptions":
         # The variables as they are now: a forkserver's workers have those of when it started.
         stores = {name: text for name, text in os.environ.items() if _STORE_VARIABLE.match(name)}
@@ -115,6 +119,8 @@ class CacheOptions:
             concurrency=None if reads is None else count("concurrency", int(reads)),
             timeout=maybe(seconds, given("timeout", timeout)),
             storage_options=tuple(sorted(stores.items())),
+            group=given("group", group) or None,
+            group_password=given("group_password", None),
         )
 
     def without_secrets(self) -> "CacheOptions":
@@ -123,7 +129,16 @@ class CacheOptions:
             for name, text in self.storage_options
             if _NO_SECRET.fullmatch(name) and not re.search(r"://.*[@?]", text)
         )
-        return replace(self, storage_options=harmless)
+        group = maybe(self._without_password, self.group)
+        return replace(self, storage_options=harmless, group=group, group_password=None)
+
+    def _without_password(self, url: str) -> str:
+        scheme, _, rest = url.partition("://")
+        login, _, place = rest.rpartition("@")
+        user, colon, _ = login.partition(":")
+        # A single word before the @ is the password, unless there is another.
+        named = user and (colon or self.group_password)
+        return f"{scheme}://{user}:@{place}" if named else f"{scheme}://{place}"
 
 
 @dataclass(frozen=True)

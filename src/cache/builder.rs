@@ -11,7 +11,7 @@ use crate::{
     fetch::Limits,
     source::Settings,
     sync::{descriptor_limit, unblock},
-    tier::{self, MIN_CAPACITY, Tier},
+    tier::{self, MIN_CAPACITY, Tier, group::Group},
 };
 
 /// What a store that has turned 20 times slower needs to keep up.
@@ -24,6 +24,8 @@ pub struct CacheBuilder<C = Cache> {
     tier: tier::Options,
     limits: Limits,
     store_options: BTreeMap<String, String>,
+    group: Option<String>,
+    group_password: Option<String>,
     opens: PhantomData<fn() -> C>,
 }
 
@@ -35,6 +37,8 @@ impl<C> CacheBuilder<C> {
             tier: tier::Options { path, ..tier::Options::default() },
             limits: Limits { hedge_budget: 0.05, concurrency, timeout: Duration::from_secs(60) },
             store_options: BTreeMap::new(),
+            group: None,
+            group_password: None,
             opens: PhantomData,
         }
     }
@@ -81,6 +85,23 @@ impl<C> CacheBuilder<C> {
     /// Sets one of the stores' usual variables, such as `AWS_ENDPOINT_URL`, for this cache alone.
     pub fn store_option(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
         self.store_options.insert(variable.into(), value.into());
+        self
+    }
+
+    /// Shares what is read with a site's other nodes, through the Valkey or Redis server or cluster
+    /// at `redis://[USER[:PASSWORD]@]HOST[:PORT][/DATABASE]`, or `rediss://` for TLS. The URL's
+    /// query may set `ca`, `cert`, `key`, `namespace` and `ttl`.
+    ///
+    /// A wrong URL fails `open`. A group that is slow, full or gone is a warning and a miss.
+    /// Whoever can read the group can read what is in it, whatever the store allows them.
+    pub fn group(mut self, url: impl Into<String>) -> Self {
+        self.group = Some(url.into());
+        self
+    }
+
+    /// The group's password, if its URL has none. The default is `TAILCUT_GROUP_PASSWORD`.
+    pub fn group_password(mut self, password: impl Into<String>) -> Self {
+        self.group_password = Some(password.into());
         self
     }
 
@@ -133,6 +154,9 @@ impl<C> CacheBuilder<C> {
                 "the timeout is 0, so every read would fail; give one like 60s",
             ));
         }
+        let group = (self.group.as_deref())
+            .map(|url| Group::open(url, self.group_password.clone(), limits.hedge_budget > 0.0))
+            .transpose()?;
         let options = self.tier.clone();
         let tier = match self.check_capacity() {
             Ok(()) => unblock(move || Tier::open(&options)).await?,
@@ -149,6 +173,7 @@ impl<C> CacheBuilder<C> {
         let settings = Settings { threads: limits.concurrency * 2, options: self.store_options };
         Ok(Cache(Arc::new(Inner {
             tier,
+            group,
             limits,
             settings,
             datasets: Default::default(),

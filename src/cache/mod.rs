@@ -30,7 +30,7 @@ use crate::{
     format::shard::detect::{Named, by_name},
     source::{Location, Settings},
     sync::{Lock, spawn, unblock},
-    tier::{Status, Tier, Verified},
+    tier::{Status, Tier, Verified, group::Group},
 };
 
 /// How long closing waits for samples that are on their way to the disk.
@@ -47,6 +47,7 @@ pub struct Cache(Arc<Inner>);
 struct Inner {
     /// Or why there is no disk.
     tier: Result<Arc<Tier>>,
+    group: Option<Arc<Group>>,
     limits: Limits,
     settings: Settings,
     datasets: Mutex<Vec<Weak<Fetcher>>>,
@@ -141,6 +142,7 @@ impl Cache {
     /// nothing more is cached. Dropping everything does the same a moment later, and a process
     /// that ends without either loses nothing but the samples that were being written.
     pub async fn close(&self) {
+        self.finish_group_writes().await;
         let inner = self.0.clone();
         let _ = spawn(async move {
             let _ = tokio::time::timeout(CLOSING, inner.writing.write()).await;
@@ -154,6 +156,17 @@ impl Cache {
             .await
         })
         .await;
+    }
+
+    /// Gives what is on its way to the group a few seconds to get there.
+    pub(crate) async fn finish_group_writes(&self) {
+        if let Some(group) = self.0.group.clone() {
+            let _ = spawn(async move {
+                group.finish_writes().await;
+                Ok(())
+            })
+            .await;
+        }
     }
 
     /// The limit on the folder, or 0 without one. This may wait for the folder's owner.

@@ -171,12 +171,9 @@ async fn open(options: Options) -> Result<Dataset> {
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
         let disk = Disk::open(inner.tier.clone(), source.name(), &manifest);
-        let fetcher = Arc::new(Fetcher::new(
-            Store::new(source, inner.limits),
-            manifest,
-            disk,
-            inner.writing.clone(),
-        ));
+        let mut store = Store::new(source, inner.limits);
+        store.group = inner.group.clone();
+        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();
         datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
         datasets.push(Arc::downgrade(&fetcher));

@@ -51,6 +51,8 @@ pub struct Stats {
     pub bytes: u64,
     /// Those that were resident before the store was asked for them. Stand-ins do not count.
     pub hits: u64,
+    /// Those that came from the group, and so not from the store. They are not among the `hits`.
+    pub group_hits: u64,
     /// Hedges sent to the dataset's store meanwhile.
     pub hedges: u64,
     /// Late samples that were served after others that were planned behind them.
@@ -346,6 +348,7 @@ impl Epoch {
         counted.samples += taken.len() as u64;
         counted.bytes += taken.iter().map(|taken| taken.size).sum::<u64>();
         counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
+        counted.group_hits += taken.iter().filter(|taken| taken.group_hit).count() as u64;
         counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
         *stats = counted;
         Ok(())

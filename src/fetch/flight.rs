@@ -28,6 +28,7 @@ pub(super) struct Marks {
     /// Nobody holds the bytes, but somebody will come for them.
     pub awaited: bool,
     pub for_other_process: bool,
+    pub from_group: bool,
 }
 
 #[derive(Default)]
@@ -92,6 +93,15 @@ impl Flight {
 
     pub(super) fn mark_fetched(&self) {
         self.0.stage.locked().fetched = true;
+    }
+
+    /// Whether the group had all of it, so that the store was not asked.
+    pub fn came_from_group(&self) -> bool {
+        self.marks().from_group
+    }
+
+    pub(super) fn mark_from_group(&self) {
+        self.0.stage.locked().marks.from_group = true;
     }
 
     /// Calls `watcher` with what has happened and what will. It must not block.

@@ -7,12 +7,19 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Fetcher, Flight, News, boarding::Cabin, flight::Marks, gate::Ticket};
+use super::{
+    Disk, Fetcher, Flight, News, URGENT,
+    boarding::Cabin,
+    flight::Marks,
+    gate::Ticket,
+    grouped::{Brought, Sharing, Via},
+};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::shard_map::Extent,
     policy::{
         eviction::Purpose,
+        group::Cut,
         merging::{Leg, What},
     },
     sync::Lock,
@@ -32,6 +39,7 @@ const MAX_POLL: Duration = Duration::from_millis(20);
 struct Cargo {
     rows: Vec<(u64, Result<Bytes>)>,
     version: String,
+    from_group: bool,
 }
 
 /// Dropping this takes it and its flights off the lists.
@@ -108,15 +116,32 @@ impl Journey {
     }
 
     async fn read(&self, ticket: &mut Ticket) -> Result<Cargo> {
+        let mut via = Via::Group;
+        loop {
+            let cargo = self.read_via(ticket, via).await?;
+            // The group may have what the store once got wrong, and would keep it for days.
+            let sound = cargo.rows.iter().all(|(_, payload)| payload.is_ok());
+            if sound || via == Via::StoreAlone || self.fetcher.store.group.is_none() {
+                return Ok(cargo);
+            }
+            via = Via::StoreAlone;
+        }
+    }
+
+    async fn read_via(&self, ticket: &mut Ticket, via: Via) -> Result<Cargo> {
         let (fetcher, first) = (&self.fetcher, self.leg.samples.start);
         let spot = fetcher.spot(first)?;
         let mut request = Request::of(&spot.entry);
         let (range, map) = match (&self.leg.what, spot.map) {
             (What::File(size), _) => {
-                let content = fetcher.store.read(ticket, &request, *size).await?;
+                let Brought { content, from_group } = fetcher
+                    .store
+                    .read_grouped(ticket, &request, *size, &Sharing::new(Cut::Whole, via))
+                    .await?;
                 return Ok(Cargo {
                     rows: vec![(first, Ok(content.bytes))],
                     version: content.version,
+                    from_group,
                 });
             }
             (What::Bytes(range), Some(map)) => (range, map),
@@ -124,8 +149,21 @@ impl Journey {
             _ => return Ok(Cargo::default()),
         };
         request.range = Some(range.clone());
-        let bytes =
-            fetcher.store.read(ticket, &request, Some(range.end - range.start)).await?.bytes;
+        let rows = || {
+            let bytes_of = |index: u64| match map.extent(spot.row + (index - first)) {
+                Some(Extent::Bytes { range, .. }) => Some(range),
+                _ => None,
+            };
+            self.leg.samples.clone().filter_map(bytes_of).collect()
+        };
+        let cut = match (&fetcher.store.group, spot.entry.size) {
+            (Some(_), Some(size)) => Cut::of_rows(size, map.rows, rows),
+            _ => Cut::Whole,
+        };
+        let size = Some(range.end - range.start);
+        let Brought { content, from_group } =
+            fetcher.store.read_grouped(ticket, &request, size, &Sharing::new(cut, via)).await?;
+        let bytes = content.bytes;
         let decoder = fetcher.decoder(&spot)?;
         let unpack = |index: u64| {
             let row = spot.row + (index - first);
@@ -150,6 +188,7 @@ impl Journey {
         Ok(Cargo {
             rows: self.leg.samples.clone().map(|index| (index, unpack(index))).collect(),
             version: String::new(),
+            from_group,
         })
     }
 
@@ -165,27 +204,52 @@ impl Journey {
         // Until the cache has a sample, whoever asks for it must find its flight.
         let held = (held, self.aboard());
         let writing = self.fetcher.writing.clone().read_owned().await;
-        let write = tokio::task::spawn_blocking(move || {
+        let (from_group, diskless) = (cargo.from_group, matches!(self.fetcher.disk, Disk::None(_)));
+        // The group answers faster than a disk takes a write, which a caller need not wait for.
+        let at_once = from_group && self.priority == URGENT;
+        let hand_out = || {
+            for (index, payload) in rows.iter().filter(|(_, payload)| payload.is_ok()) {
+                if let Some(flight) = seat(&cabin, *index) {
+                    if from_group {
+                        flight.mark_from_group();
+                    }
+                    flight.tell(News::Ended(at, payload.clone()), None);
+                }
+            }
+        };
+        let write = move || {
             for (index, payload) in cargo.rows {
                 match payload {
                     Ok(bytes) => {
-                        let stored = self.keep(index, &cargo.version, &bytes);
+                        let stored = self.keep(index, &cargo.version, &bytes, from_group);
                         self.pass(index, bytes, stored, at);
                     }
                     Err(error) => self.land(index, Err(error), Stored::NoRoom, at),
                 }
             }
             drop((held, self, writing));
-        });
-        if tokio::time::timeout(WRITE_GRACE, write).await.is_err() {
-            for (index, payload) in rows.into_iter().filter(|(_, payload)| payload.is_ok()) {
-                seat(&cabin, index).map(|flight| flight.tell(News::Ended(at, payload), None));
-            }
+        };
+        if diskless {
+            write();
+        } else if at_once {
+            hand_out();
+            tokio::task::spawn_blocking(write);
+        } else if tokio::time::timeout(WRITE_GRACE, tokio::task::spawn_blocking(write))
+            .await
+            .is_err()
+        {
+            hand_out();
         }
     }
 
     /// Offers a sample to the cache, for what its flight asks if it has one.
-    pub(super) fn keep(&self, index: u64, version: &str, bytes: &Bytes) -> Stored {
+    pub(super) fn keep(
+        &self,
+        index: u64,
+        version: &str,
+        bytes: &Bytes,
+        from_group: bool,
+    ) -> Stored {
         let (fetcher, flight) = (&self.fetcher, seat(&self.cabin, index));
         if flight.is_none() && fetcher.resident(index).is_some() {
             return Stored::Kept;
@@ -198,7 +262,12 @@ impl Journey {
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
         flight.iter().for_each(Flight::mark_fetched);
-        fetcher.fetched.fetch_add(1, Ordering::Relaxed);
+        if from_group {
+            flight.iter().for_each(Flight::mark_from_group);
+            fetcher.group_hits.fetch_add(1, Ordering::Relaxed);
+        } else {
+            fetcher.fetched.fetch_add(1, Ordering::Relaxed);
+        }
         let stored = fetcher.keep(index, version, bytes, purposes);
         if awaited && !matches!(stored, Stored::Kept) {
             fetcher.shelf.locked().put(index, bytes.clone());

@@ -5,6 +5,7 @@ mod decoding;
 mod disk;
 mod flight;
 mod gate;
+mod grouped;
 mod journey;
 mod outlet;
 mod remote;
@@ -63,6 +64,8 @@ pub(crate) struct Fetcher {
     pub disk: Disk,
     /// Samples that have come from the store.
     pub fetched: AtomicU64,
+    /// Samples that have come from the group.
+    pub group_hits: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
     realm: blake3::Hash,
@@ -95,6 +98,7 @@ impl Fetcher {
             manifest,
             disk,
             fetched: AtomicU64::new(0),
+            group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
             traffic: Mutex::default(),
             shelf: Mutex::new(Shelf::new(if blocks { BLOCK_SHELF_BYTES } else { SHELF_BYTES })),

@@ -12,11 +12,14 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Store;
+use super::{
+    Store,
+    grouped::{Brought, Sharing, Via},
+};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::{manifest::Entry, shard::ShardBytes},
-    policy::merging::REQUEST_BYTES,
+    policy::{group::Cut, merging::REQUEST_BYTES},
     sync::{Task, block_on, runtime},
 };
 
@@ -38,6 +41,8 @@ pub(crate) struct Remote<'a> {
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
     failure: RefCell<Option<Error>>,
+    via: Via,
+    from_group: Cell<bool>,
 }
 
 impl<'a> Remote<'a> {
@@ -57,12 +62,23 @@ impl<'a> Remote<'a> {
             to_come: Cell::new(0),
             buffer: RefCell::default(),
             failure: RefCell::default(),
+            via: Via::Group,
+            from_group: Cell::new(store.group.is_some()),
         }
     }
 
     pub fn reading_ahead(self, bytes: u64) -> Self {
         self.to_come.set(bytes);
         self
+    }
+
+    pub(super) fn via(self, via: Via) -> Self {
+        Self { via, ..self }
+    }
+
+    /// Whether nothing that was read so far came from the store.
+    pub(super) fn all_came_from_group(&self) -> bool {
+        self.from_group.get()
     }
 
     /// The store's own error if there was one, and else the parser's under the shard's name.
@@ -85,11 +101,15 @@ impl<'a> Remote<'a> {
                 parts.by_ref().take(READ_AHEAD - under_way.len()).map(|part| self.start(part)),
             );
             let part = under_way.pop_front()?.and_then(|task| block_on(task.join())?);
+            let part = part.map(|Brought { content, from_group }| {
+                self.from_group.set(self.from_group.get() && from_group);
+                content.bytes
+            });
             Some(part.inspect_err(|error| *self.failure.borrow_mut() = Some(error.clone())))
         })
     }
 
-    fn start(&self, range: Range<u64>) -> Result<Task<Result<Bytes>>> {
+    fn start(&self, range: Range<u64>) -> Result<Task<Result<Brought>>> {
         if self.abandoned.load(Ordering::Relaxed) {
             return Err(Error::new(
                 ErrorKind::Io,
@@ -99,9 +119,9 @@ impl<'a> Remote<'a> {
         let (store, mut request, priority) =
             (self.store.clone(), self.request.again(), self.priority);
         request.range = Some(range);
-        Ok(Task(
-            runtime()?.spawn(async move { Ok(store.read_in_turn(request, priority).await?.bytes) }),
-        ))
+        let sharing = Sharing::new(Cut::Pages(self.len), self.via);
+        let read = async move { store.read_grouped_in_turn(request, priority, &sharing).await };
+        Ok(Task(runtime()?.spawn(read)))
     }
 
     fn buffered(&self, range: &Range<u64>) -> Option<Bytes> {

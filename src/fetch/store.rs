@@ -24,6 +24,7 @@ use crate::{
     },
     source::MAX_READ,
     sync::{Clock, Lock},
+    tier::group::Group,
 };
 
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +41,8 @@ pub(crate) struct Store {
     timeout: Duration,
     hedges: AtomicU64,
     pub clock: Clock,
+    /// What `read_grouped` asks first.
+    pub group: Option<Arc<Group>>,
 }
 
 impl Store {
@@ -54,6 +57,7 @@ impl Store {
             timeout,
             hedges: AtomicU64::new(0),
             clock: Clock::start(),
+            group: None,
         }
     }
 

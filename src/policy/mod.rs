@@ -9,6 +9,7 @@ pub(crate) mod blocks;
 mod budget;
 mod concurrency;
 pub(crate) mod eviction;
+pub(crate) mod group;
 mod latency;
 pub(crate) mod listing;
 pub(crate) mod merging;

@@ -7,6 +7,10 @@ mod bad_input;
 mod capacity;
 mod demo;
 mod epochs;
+#[cfg(feature = "group")]
+mod group;
+#[cfg(feature = "group")]
+mod group_faults;
 mod key_lists;
 mod listings;
 mod output;

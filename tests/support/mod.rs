@@ -8,6 +8,8 @@ pub mod fashion_mnist;
 pub mod minio;
 pub mod proxy;
 pub mod store;
+#[cfg(feature = "group")]
+pub mod valkey;
 mod wire;
 
 use std::collections::BTreeMap;

@@ -98,6 +98,8 @@ pub struct Counts {
     pub listings: u64,
     /// GETs of objects.
     pub gets: u64,
+    /// What the store answered them with.
+    pub body_bytes: u64,
     pub by_key: HashMap<String, u64>,
     /// When each of `gets` arrived, and its key, oldest first.
     pub arrivals: Vec<(Instant, String)>,
@@ -201,6 +203,9 @@ impl Shared {
                 Fate::Refused(status, code) => Err(Reply::error(status, code, "injected")),
                 _ => Ok(self.forward(&request, &upload).await?),
             };
+            if let (Ok((_, body)), false) = (&answer, request.is_listing()) {
+                self.counts.lock().unwrap().body_bytes += body.len() as u64;
+            }
             if !delay.is_zero() {
                 client.wait(sleep_until((arrived + delay).into())).await?;
             }

@@ -48,6 +48,7 @@ pub(super) struct Taken {
     pub planned: u64,
     pub size: u64,
     pub hit: bool,
+    pub group_hit: bool,
     /// `None` only where another process is to read them.
     pub bytes: Option<Bytes>,
 }
@@ -285,6 +286,7 @@ impl Feed {
         let item = turn.stand_in.unwrap_or(planned);
         let index = self.setup.items.index(item);
         let hit = hit && turn.stand_in.is_none();
+        let group_hit = flight.as_ref().is_some_and(Flight::came_from_group);
         let (size, bytes) = match (content, &flight) {
             (Some(Ok(bytes)), _) => (size, bytes),
             (Some(Err(error)), _) if !self.for_other_process => return Err(error),
@@ -302,7 +304,7 @@ impl Feed {
             self.recent.put(index, bytes.clone());
         }
         self.made_room();
-        Ok(Taken { turn, item, planned, size, hit, bytes })
+        Ok(Taken { turn, item, planned, size, hit, group_hit, bytes })
     }
 
     fn index(&self, position: u64) -> u64 {

@@ -49,6 +49,7 @@ impl Feed {
                 turn,
                 item,
                 planned,
+                group_hit: false,
                 size: bytes.len() as u64,
                 hit: false,
                 bytes: Some(bytes),

@@ -5,6 +5,7 @@
 
 mod blocks;
 mod exactly_once;
+mod group;
 mod load;
 mod rank;
 mod replay;

@@ -271,8 +271,12 @@ impl Report {
             true => String::new(),
             false => format!("utilisation {}, ", percent(timing.utilisation)),
         };
+        let group_hits = match stats.group_hits {
+            0 => String::new(),
+            hits => format!("{}, ", count(hits, "group hit")),
+        };
         format!(
-            "epoch {epoch}: {} ({}) in {}; {utilisation}first batch {}, longest wait {}; {}, {}, {} swapped, {} replaced",
+            "epoch {epoch}: {} ({}) in {}; {utilisation}first batch {}, longest wait {}; {}, {group_hits}{}, {} swapped, {} replaced",
             count(stats.samples, "sample"),
             size(stats.bytes),
             time(timing.seconds),

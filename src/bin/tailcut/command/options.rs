@@ -61,6 +61,10 @@ pub struct Options {
     /// Map the cache into memory: faster small hits, but a disk error ends the process
     #[arg(long, global = true, env = "TAILCUT_MMAP", value_parser = switch)]
     mmap: bool,
+    /// A Valkey or Redis that the site's nodes share as a cache: redis://HOST:PORT, or rediss://
+    /// for TLS. Its password may be in TAILCUT_GROUP_PASSWORD
+    #[arg(long, global = true, env = "TAILCUT_GROUP", value_name = "URL")]
+    group: Option<String>,
     /// Extra requests for slow reads, as a share of all; 0 turns hedging off [default: 5%]
     #[arg(long, global = true, env = "TAILCUT_HEDGE_BUDGET", value_name = "SHARE")]
     #[arg(value_parser = parse_share)]
@@ -103,6 +107,7 @@ impl Options {
             .mmap(self.mmap)
             .given(self.cache_size, CacheBuilder::capacity)
             .given(self.engine, CacheBuilder::engine)
+            .given(self.group.as_ref().filter(|url| !url.is_empty()), CacheBuilder::group)
             .given(self.hedge_budget, CacheBuilder::hedge_budget)
             .given(self.concurrency, CacheBuilder::concurrency)
             .given(self.timeout, CacheBuilder::timeout)

@@ -70,6 +70,9 @@ impl Report<'_> {
         if !check {
             text += &format!("; fetched {} in {}", number(fetched), words::time(self.seconds));
         }
+        if self.warmed.group_hits > 0 {
+            text += &format!("; {} from the group", number(self.warmed.group_hits));
+        }
         if failed > 0 {
             text += &format!("; {} failed", number(failed));
         }

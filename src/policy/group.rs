@@ -1,0 +1,187 @@
+//! The group cache's decisions: how bytes are cut into values, how long to wait for the group or
+//! for another node, and when to leave the group alone.
+
+use std::{ops::Range, time::Duration};
+
+use super::latency::Latencies;
+
+/// Both are a little under a power of two, so that with its header a value fills one of the
+/// server's allocations. A part is small enough not to hold up the server's one thread.
+pub(crate) const PART: u64 = (1 << 20) - 64;
+const PAGE: u64 = (16 << 10) - 64;
+/// Smaller rows would spend much of the group's memory and time on their keys.
+const SMALLEST_ROW: u64 = 4 << 10;
+/// The reads of a store, one after another, that fill in what the group lacks of one request.
+const MAX_RUNS: usize = 3;
+
+/// What a dead holder costs those who wait for it. A living one renews its lease.
+pub(crate) const LEASE: Duration = Duration::from_secs(2);
+pub(crate) const RENEWAL: Duration = Duration::from_millis(400);
+/// How long a living holder is waited for, besides the time that its bytes take at `SLOW_RATE`.
+const PATIENCE: Duration = Duration::from_secs(4);
+const MIN_POLL: Duration = Duration::from_millis(2);
+const MAX_POLL: Duration = Duration::from_millis(50);
+
+/// Until the group's latency is known. It covers connecting, with TLS and to a cluster.
+const FIRST_HEDGE_DELAY: Duration = Duration::from_millis(500);
+/// A hedge costs a read of the store, which the group is there to save: so not on mere noise.
+const MIN_HEDGE_DELAY: Duration = Duration::from_millis(50);
+const HEDGE_MARGIN: u32 = 4;
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// Bytes a second that a healthy group exceeds, and that any working group or store does.
+const HEALTHY_RATE: f64 = 100e6;
+const SLOW_RATE: f64 = 2e6;
+
+/// A group that has answered nothing in time for this long is rested.
+const TROUBLE: Duration = Duration::from_secs(1);
+const FIRST_REST: Duration = Duration::from_secs(1);
+const MAX_REST: Duration = Duration::from_secs(30);
+/// Failures further apart than this have nothing to do with each other.
+const FORGIVEN: Duration = Duration::from_secs(60);
+
+/// How a read is cut into values. Nodes read different ranges, so the cuts depend on the object alone.
+#[derive(Debug, Clone)]
+pub(crate) enum Cut {
+    /// Every node asks for these very bytes: a file, or a fixed block of one.
+    Whole,
+    /// At these rows, in order. What lies between them is not wanted.
+    Rows(Vec<Range<u64>>),
+    /// At fixed offsets in an object of this size.
+    Pages(u64),
+}
+
+impl Cut {
+    /// For some of the `count` rows of a shard of `size` bytes.
+    pub fn of_rows(size: u64, count: u64, rows: impl FnOnce() -> Vec<Range<u64>>) -> Self {
+        match size / count.max(1) < SMALLEST_ROW {
+            true => Self::Pages(size),
+            false => Self::Rows(rows()),
+        }
+    }
+
+    /// The ranges of the values that make up `span`, in order and apart. None if they do not fit it.
+    pub fn pieces(&self, span: &Range<u64>) -> Vec<Range<u64>> {
+        let split = |range: Range<u64>, size: u64| {
+            (range.clone().step_by(size as usize))
+                .map(move |start| start..range.end.min(start.saturating_add(size)))
+        };
+        match self {
+            Self::Whole => split(span.clone(), PART).collect(),
+            Self::Rows(rows)
+                if rows.iter().all(|row| span.start <= row.start && row.end <= span.end)
+                    && rows.is_sorted_by(|row, next| row.end <= next.start) =>
+            {
+                rows.iter().flat_map(|row| split(row.clone(), PART)).collect()
+            }
+            Self::Pages(size) if span.end <= *size && !span.is_empty() => {
+                let end = span.end.div_ceil(PAGE).saturating_mul(PAGE).min(*size);
+                split(span.start / PAGE * PAGE..end, PAGE).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// The reads that bring the pieces marked as wanted. Where those are scattered, the shortest
+/// stretches between them are read too.
+pub(crate) fn runs(pieces: impl Iterator<Item = (Range<u64>, bool)>) -> Vec<Range<u64>> {
+    let (mut runs, mut joined) = (Vec::<Range<u64>>::new(), false);
+    for (piece, wanted) in pieces {
+        match runs.last_mut() {
+            Some(run) if wanted && joined => run.end = piece.end,
+            _ if wanted => runs.push(piece),
+            _ => {}
+        }
+        joined = wanted;
+        if runs.len() > MAX_RUNS
+            && let Some(at) = (1..runs.len()).min_by_key(|&at| runs[at].start - runs[at - 1].end)
+        {
+            runs[at - 1].end = runs.remove(at).end;
+        }
+    }
+    runs
+}
+
+/// How long to pause before looking again for `bytes` that another node is reading, or `None` when
+/// it is time to read them oneself. `deadline` is the store's for such a read.
+pub(crate) fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<Duration> {
+    let patience = PATIENCE.max(deadline) + at_rate(bytes, SLOW_RATE);
+    (waited < patience).then(|| (waited / 4).clamp(MIN_POLL, MAX_POLL))
+}
+
+/// When a request has failed. `backlog` is the bytes under way on the connection, its own included.
+pub(crate) fn timeout(backlog: u64) -> Duration {
+    TIMEOUT + at_rate(backlog, SLOW_RATE)
+}
+
+/// A pause that doubles while failures keep coming.
+#[derive(Debug, Default)]
+pub(crate) struct Rest {
+    until: Duration,
+    length: Duration,
+}
+
+impl Rest {
+    /// Requests that fail together count once.
+    pub fn begin(&mut self, now: Duration) {
+        if self.is_over(now) {
+            let again = now - self.until < FORGIVEN;
+            self.length =
+                if again { (self.length * 2).clamp(FIRST_REST, MAX_REST) } else { FIRST_REST };
+            self.until = now + self.length;
+        }
+    }
+
+    pub fn is_over(&self, now: Duration) -> bool {
+        now >= self.until
+    }
+}
+
+/// What a process has learned of its group.
+#[derive(Debug, Default)]
+pub(crate) struct Health {
+    /// From all use.
+    pub rest: Rest,
+    /// From writes alone: a full group still serves what it has.
+    pub write_rest: Rest,
+    latencies: Latencies,
+    /// The first and the latest stumble since the last answer in good time.
+    trouble: Option<(Duration, Duration)>,
+    dropped_at: Option<Duration>,
+}
+
+impl Health {
+    /// When the store is asked as well. `deadline` is the store's for the same read, so a group that
+    /// is always slower than the store is always hedged.
+    pub fn hedge_delay(&self, backlog: u64, deadline: Duration) -> Duration {
+        let delay = self.latencies.usual(None).map_or(FIRST_HEDGE_DELAY, |usual| {
+            (usual.p95 * HEDGE_MARGIN).min(deadline / 2).max(MIN_HEDGE_DELAY)
+        });
+        delay + at_rate(backlog, HEALTHY_RATE)
+    }
+
+    /// The group answered before the store did.
+    pub fn answered(&mut self, latency: Duration, backlog: u64) {
+        self.latencies.record(None, latency.saturating_sub(at_rate(backlog, HEALTHY_RATE)));
+        self.trouble = None;
+    }
+
+    /// The store answered first, or one node of a cluster failed. Says whether to rest the group.
+    pub fn stumbled(&mut self, now: Duration) -> bool {
+        let recent = self.trouble.filter(|&(_, latest)| now.saturating_sub(latest) < FORGIVEN);
+        let since = recent.map_or(now, |(first, _)| first);
+        let lasting = now.saturating_sub(since) >= TROUBLE;
+        self.trouble = (!lasting).then_some((since, now));
+        lasting
+    }
+
+    /// The server closed the connection. Says whether to rest the group: once in a while it is only
+    /// a server that closes idle connections.
+    pub fn dropped(&mut self, now: Duration) -> bool {
+        self.dropped_at.replace(now).is_some_and(|last| now.saturating_sub(last) < MAX_REST)
+    }
+}
+
+fn at_rate(bytes: u64, rate: f64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / rate)
+}
