@@ -49,7 +49,7 @@ def test_a_script_that_ends_at_once_has_shared_what_it_read(store, group, folder
     )
     before = objects.reads()
     data = tailcut.Dataset(objects.url, hedge_budget=0)
-    sampler = Sampler(data, on_late="wait")
+    sampler = Sampler(data, on_late="wait", deadline="60s")
     assert all(objects.is_right(sample) for batch in loader_of(data, sampler) for sample in batch)
     assert (sampler.stats()["group_hits"], objects.reads()) == (24, before)
 

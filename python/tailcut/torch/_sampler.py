@@ -253,7 +253,7 @@ class Sampler(DistributedSampler[int]):
             self._go_to(first["epoch"])
 
     def stats(self) -> dict[str, int]:
-        """This epoch's samples, bytes, hits, group hits and hedges, and those swapped or replaced."""
+        """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
         return dict(json.loads(self._run().loader.stats()))
 
     def __getstate__(self) -> dict[str, Any]:
