@@ -173,6 +173,18 @@ impl Loader {
     ) -> Batches {
         Batches(self.0.epoch_in_order(epoch, indices))
     }
+
+    pub fn warm(&self) -> Result<Warmed> {
+        block_on(self.0.warm())
+    }
+
+    pub fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
+        block_on(self.0.warm_with(progress))
+    }
+
+    pub fn residency(&self) -> Result<Warmed> {
+        block_on(self.0.residency())
+    }
 }
 
 impl Iterator for Batches {

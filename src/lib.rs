@@ -50,7 +50,7 @@ mod warm;
 
 pub use bytes::Bytes;
 pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
-pub use epoch::{Batches, Loader, LoaderBuilder, Stats, rank_from_env};
+pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
 pub use format::{
     shard::Format,

@@ -9,7 +9,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 
 use crate::{
     Dataset, Error, ErrorKind, Result,
-    fetch::Fetcher,
+    fetch::{Fetcher, Home},
     policy::schedule::Window,
     sync::{spawn, unblock},
     tier::Stored,
@@ -29,13 +29,13 @@ const MAX_ERRORS: usize = 20;
 #[derive(Debug, Clone, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct Warmed {
-    /// Samples in the dataset.
+    /// Samples in the dataset, or in the part of it that was asked for.
     pub samples: u64,
     /// Samples that are on the local disk now: kept, not merely fetched.
     pub resident: u64,
     /// Their bytes.
     pub resident_bytes: u64,
-    /// The whole dataset's bytes, unless it came from a key list.
+    /// The bytes of all `samples`, unless they came from a key list.
     pub bytes: Option<u64>,
     /// Samples that this call read from the store.
     pub fetched: u64,
@@ -66,45 +66,73 @@ impl Dataset {
 
     /// The same, telling `progress` how many samples have been dealt with.
     pub async fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
-        let fetcher = self.fetcher().clone();
-        unblock(move || fetcher.view_at_last().map(drop).map_err(Error::clone)).await??;
-        let room = self
-            .cache()
-            .status()
-            .await
-            .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
-        let fetcher = self.fetcher().clone();
-        let done = spawn(fill(fetcher.clone(), room, progress)).await?;
-        unblock(move || {
-            fetcher.disk.view().iter().for_each(|view| view.seal());
-            count(&fetcher, done)
-        })
-        .await
+        warm(self.clone(), None, progress).await
     }
 
     /// Counts what is resident, and reads nothing from the store.
     pub async fn residency(&self) -> Result<Warmed> {
-        let fetcher = self.fetcher().clone();
-        unblock(move || count(&fetcher, Warmed::default())).await
+        residency(self.clone(), None).await
     }
 }
 
-fn count(fetcher: &Fetcher, warmed: Warmed) -> Warmed {
-    let (resident, resident_bytes) = fetcher.disk.view().map_or((0, 0), |view| view.residency());
-    let samples = fetcher.manifest.len();
-    Warmed {
-        samples,
-        resident: resident.min(samples),
-        resident_bytes,
-        bytes: fetcher.manifest.total_bytes(),
-        ..warmed
-    }
+/// Warms the samples that are at `home`, or all.
+pub(crate) async fn warm(
+    data: Dataset,
+    home: Option<Arc<Home>>,
+    mut progress: impl Fn(u64) + Send + 'static,
+) -> Result<Warmed> {
+    let fetcher = data.fetcher().clone();
+    unblock(move || fetcher.view_at_last().map(drop).map_err(Error::clone)).await??;
+    let room = (data.cache().status().await)
+        .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
+    let (fetcher, wanted) = (data.fetcher().clone(), home.clone());
+    let done = spawn(async move {
+        let has_evicted = || wanted.as_ref().is_some_and(|home| home.has_evicted());
+        let had_evicted = has_evicted();
+        let first = fill(fetcher.clone(), wanted.clone(), room, &mut progress).await?;
+        if has_evicted() == had_evicted {
+            return Ok(first);
+        }
+        // Samples that had been found resident went with the other nodes' around them.
+        let second = fill(fetcher, wanted.clone(), room, &mut progress).await?;
+        Ok(Warmed { fetched: first.fetched + second.fetched, ..second })
+    });
+    let (done, fetcher) = (done.await?, data.fetcher().clone());
+    unblock(move || {
+        fetcher.disk.view().iter().for_each(|view| view.seal());
+        count(&fetcher, home.as_deref(), done)
+    })
+    .await
 }
 
+pub(crate) async fn residency(data: Dataset, home: Option<Arc<Home>>) -> Result<Warmed> {
+    unblock(move || count(data.fetcher(), home.as_deref(), Warmed::default())).await
+}
+
+fn count(fetcher: &Fetcher, home: Option<&Home>, warmed: Warmed) -> Warmed {
+    let (view, manifest) = (fetcher.disk.view(), &fetcher.manifest);
+    let (samples, bytes, resident) = match home {
+        None => (manifest.len(), manifest.total_bytes(), view.map(|view| view.residency())),
+        Some(home) => {
+            let (samples, bytes) = (0..manifest.len())
+                .filter(|&index| home.has(index))
+                .fold((0, 0), |(n, bytes), index| {
+                    (n + 1, fetcher.size(index).saturating_add(bytes))
+                });
+            let resident = view.map(|view| view.residency_of(|index| home.has(index)));
+            (samples, manifest.total_bytes().and(Some(bytes)), resident)
+        }
+    };
+    let (resident, resident_bytes) = resident.unwrap_or((0, 0));
+    Warmed { samples, resident: resident.min(samples), resident_bytes, bytes, ..warmed }
+}
+
+/// `progress` is borrowed mutably because it need not be `Sync`.
 async fn fill(
     fetcher: Arc<Fetcher>,
+    home: Option<Arc<Home>>,
     (capacity, used): (u64, u64),
-    progress: impl Fn(u64),
+    progress: &mut impl FnMut(u64),
 ) -> Result<Warmed> {
     let (len, mut warmed) = (fetcher.manifest.len(), Warmed::default());
     let in_shards = fetcher.manifest.reading().is_some();
@@ -126,9 +154,12 @@ async fn fill(
         if (missing.len() as u64) < window.samples && looked < len {
             let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
             (looked, done) = (chunk.end, done + chunk.end - chunk.start);
-            let found: Vec<u64> =
-                unblock(move || chunk.filter(|&index| looking.resident(index).is_none()).collect())
-                    .await?;
+            let home = home.clone();
+            let is_missing = move |&index: &u64| {
+                home.as_ref().is_none_or(|home| home.has(index))
+                    && looking.resident(index).is_none()
+            };
+            let found: Vec<u64> = unblock(move || chunk.filter(is_missing).collect()).await?;
             done -= found.len() as u64;
             missing.extend(found);
             continue;
@@ -191,8 +222,9 @@ async fn fill(
     if done < len && !warmed.full {
         warmed.errors.truncate(MAX_ERRORS - 1);
         let left = format!(
-            "gave up on {} after so many failures in a row; {} samples were not tried",
+            "gave up on {} after so many failures in a row; {}{} samples were not tried",
             fetcher.store.name(),
+            if home.is_some() { "up to " } else { "" },
             len - done
         );
         warmed.errors.push(Error::new(ErrorKind::Unavailable, left));

@@ -10,6 +10,7 @@ mod engine;
 mod gets;
 mod half;
 mod manifest;
+mod partition;
 mod probe;
 mod sick;
 #[path = "../../tests/support/mod.rs"]
@@ -26,12 +27,13 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 8] = [
+const CASES: [(&str, Case); 9] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
     ("brownout", brownout::run),
     ("half", half::run),
+    ("partition", partition::run),
     ("warm", warm::run),
     ("manifest", manifest::run),
     ("engine", engine::run),

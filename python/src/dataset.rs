@@ -167,9 +167,12 @@ impl Dataset {
     /// As JSON, with the errors' messages.
     fn warm(&self, py: Python<'_>, check: bool) -> PyResult<String> {
         let data = self.0.get()?;
-        let warmed = if check { wait(py, data.residency()) } else { wait(py, data.warm()) }?;
-        let mut report = serde_json::json!(warmed);
-        report["errors"] = warmed.errors.iter().map(ToString::to_string).collect();
-        Ok(report.to_string())
+        if check { wait(py, data.residency()) } else { wait(py, data.warm()) }.map(warm_report)
     }
+}
+
+pub fn warm_report(warmed: tailcut::Warmed) -> String {
+    let mut report = serde_json::json!(warmed);
+    report["errors"] = warmed.errors.iter().map(ToString::to_string).collect();
+    report.to_string()
 }

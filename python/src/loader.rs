@@ -6,10 +6,10 @@ use std::{
 };
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
-use tailcut::{LoaderState, OnLate, Shuffle, internal};
+use tailcut::{LoaderState, OnLate, Partition, Shuffle, internal};
 
 use crate::{
-    dataset::Dataset,
+    dataset::{Dataset, warm_report},
     errors::{OrRaise, choose, duration},
     process::Owned,
     waiting::wait,
@@ -19,6 +19,7 @@ const ON_LATE: &[(&str, OnLate)] =
     &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)];
 const SHUFFLE: &[(&str, Shuffle)] =
     &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)];
+const PARTITION: &[(&str, Partition)] = &[("node", Partition::Node), ("none", Partition::None)];
 
 /// The fields of `tailcut._options.LoaderOptions`. Lists of numbers come packed, as `array("Q")` has them.
 #[derive(FromPyObject)]
@@ -28,6 +29,9 @@ struct Options {
     world_size: u64,
     shuffle: String,
     span: Option<u64>,
+    partition: String,
+    exchange: Option<f64>,
+    ranks_per_node: Option<u64>,
     drop_last: bool,
     eval: bool,
     batch_size: usize,
@@ -78,6 +82,7 @@ impl Loader {
             .seed(options.seed)
             .shard(options.rank, options.world_size)
             .shuffle(choose("shuffle", &options.shuffle, SHUFFLE)?)
+            .partition(choose("partition", &options.partition, PARTITION)?)
             .drop_last(options.drop_last)
             .eval(options.eval)
             .batch_size(options.batch_size);
@@ -90,6 +95,8 @@ impl Loader {
         builder = maybe(builder, options.max_replace, Builder::max_replace);
         builder = maybe(builder, options.replace_within_class, Builder::replace_within_class);
         builder = maybe(builder, options.span, Builder::span);
+        builder = maybe(builder, options.exchange, Builder::exchange);
+        builder = maybe(builder, options.ranks_per_node, Builder::ranks_per_node);
         builder = maybe(builder, options.window, Builder::window);
         builder = maybe(builder, options.window_bytes, Builder::window_bytes);
         builder = maybe(builder, options.epochs, Builder::epochs);
@@ -113,6 +120,14 @@ impl Loader {
     /// As JSON.
     fn stats(&self) -> PyResult<String> {
         Ok(serde_json::json!(locked(&self.0)?.stats()).to_string())
+    }
+
+    /// As JSON, with the errors' messages.
+    fn warm(&self, py: Python<'_>, check: bool) -> PyResult<String> {
+        let loader = locked(&self.0)?;
+        let (counting, warming) = (loader.residency(), loader.warm());
+        drop(loader);
+        if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
     }
 
     fn epoch(

@@ -4,6 +4,7 @@ import json
 import logging
 import operator
 import os
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, SupportsIndex
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import DatasetHandle
-from tailcut._options import CacheOptions, DatasetOptions, PathLike, Share, Size, Time
+from tailcut._options import CacheOptions, DatasetOptions, LoaderOptions, PathLike, Share, Size, Time
 
 logger = logging.getLogger("tailcut")
 
@@ -161,12 +162,37 @@ class Dataset:
         """Starts to read these samples into the cache, and returns at once."""
         self._handle.get().prefetch([self._locate(which) for which in many])
 
-    def warm(self, *, check: bool = False) -> dict[str, Any]:
+    def warm(
+        self,
+        *,
+        check: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        ranks_per_node: int | None = None,
+    ) -> dict[str, Any]:
         """Fills the cache, or with `check` only counts, as ``tailcut warm --json`` does.
 
-        Samples that fail or do not fit are logged and counted, and do not raise.
+        With `rank` and `world_size`, just the share that this rank's node keeps under
+        ``partition="node"``. Samples that fail or do not fit are logged and counted, and do not
+        raise.
         """
-        report = dict(json.loads(self._handle.get().warm(check)))
+        if (rank, world_size, ranks_per_node) == (None, None, None):
+            return self._warmed(self._handle.get().warm(check), check)
+        if rank is None or world_size is None:
+            raise ValueError("rank and world_size go together; give both")
+        subset = self._subset()
+        share = LoaderOptions(
+            rank=options.count("rank", rank),
+            world_size=options.count("world_size", world_size),
+            partition="node",
+            exchange=0.0,
+            ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
+            subset=None if subset is None else array("Q", subset).tobytes(),
+        )
+        return self._warmed(_native.Loader(self._handle.get(), share, []).warm(check), check)
+
+    def _warmed(self, text: str, check: bool) -> dict[str, Any]:
+        report = dict(json.loads(text))
         if not check and report["resident"] < report["samples"]:
             cause = report["errors"][0] if report["errors"] else "the rest do not fit in cache_size"
             logger.warning(

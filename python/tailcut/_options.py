@@ -36,6 +36,10 @@ def count(name: str, value: int) -> int:
     return number
 
 
+def maybe_count(name: str, value: int | None) -> int | None:
+    return None if value is None else count(name, value)
+
+
 def size(value: Size) -> int:
     if isinstance(value, str):
         return _native.parse_size(value)
@@ -157,22 +161,25 @@ class DatasetOptions:
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    seed: int
-    rank: int
-    world_size: int
-    shuffle: str
-    span: int | None
-    drop_last: bool
-    eval: bool
-    batch_size: int
-    on_late: str | None
-    deadline: float | None
-    max_replace: float | None
-    replace_within_class: bool | None
-    window: int | None
-    window_bytes: int | None
-    epochs: int | None
-    subset: bytes | None
-    labels: bytes | None
-    ledger: str | None
-    replay: str | None
+    seed: int = 0
+    rank: int = 0
+    world_size: int = 1
+    shuffle: str = "full"
+    span: int | None = None
+    partition: str = "none"
+    exchange: float | None = None
+    ranks_per_node: int | None = None
+    drop_last: bool = False
+    eval: bool = False
+    batch_size: int = 1
+    on_late: str | None = None
+    deadline: float | None = None
+    max_replace: float | None = None
+    replace_within_class: bool | None = None
+    window: int | None = None
+    window_bytes: int | None = None
+    epochs: int | None = None
+    subset: bytes | None = None
+    labels: bytes | None = None
+    ledger: str | None = None
+    replay: str | None = None

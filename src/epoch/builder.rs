@@ -8,17 +8,17 @@ use std::{
 };
 
 use super::{
-    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, resume::resume, shards,
+    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, nodes, resume::resume, shards,
 };
 use crate::{
-    Dataset, Error, LoaderState, OnLate, Result, Shuffle,
+    Dataset, Error, LoaderState, OnLate, Partition, Result, Shuffle,
     cache::{
         stand_ins::{Classes, Items},
         units::check_share,
     },
     format::{
         ledger::RecordedRank,
-        state::{self, Run},
+        state::{self, MAX_WORLD_SIZE, Run},
     },
     policy::{
         blocks::Mixing,
@@ -27,7 +27,6 @@ use crate::{
     },
 };
 
-pub(super) const MAX_WORLD_SIZE: u64 = 1 << 24;
 const MAX_WINDOW: u64 = 1 << 20;
 const MAX_BATCH: usize = 1 << 24;
 
@@ -39,6 +38,7 @@ struct Options {
     batch_size: usize,
     shuffle: Shuffle,
     span: Option<u64>,
+    nodes: nodes::Options,
     eval: bool,
     drop_last: bool,
     window: Window,
@@ -83,6 +83,7 @@ impl<L> LoaderBuilder<L> {
             batch_size: 1,
             shuffle: Shuffle::Full,
             span: None,
+            nodes: nodes::Options::default(),
             eval: false,
             drop_last: false,
             window: Window { samples: 4096, bytes: 256 << 20 },
@@ -132,6 +133,24 @@ impl<L> LoaderBuilder<L> {
     /// and at most 32,768. The window grows to hold two spans.
     pub fn span(self, samples: u64) -> Self {
         self.with(|options| options.span = Some(samples))
+    }
+
+    /// With [`Partition::Node`], each node keeps the same share of the data across epochs. It
+    /// takes a full shuffle.
+    pub fn partition(self, partition: Partition) -> Self {
+        self.with(|options| options.nodes.partition = partition)
+    }
+
+    /// The part of its share that a node swaps for other nodes' samples, in each epoch after
+    /// epoch 0. The default is 0.1.
+    pub fn exchange(self, share: f64) -> Self {
+        self.with(|options| options.nodes.exchange = Some(share))
+    }
+
+    /// How many ranks in a row are on one node. The default is what torchrun, MPI or Slurm says of
+    /// a job of this world size, or else 1.
+    pub fn ranks_per_node(self, ranks: u64) -> Self {
+        self.with(|options| options.nodes.ranks_per_node = Some(ranks))
     }
 
     /// Never pads, swaps or replaces, so the ranks together serve each sample exactly once, and
@@ -227,7 +246,7 @@ impl<L> LoaderBuilder<L> {
         options.check()?;
         let items = Items { subset: options.subset.clone() };
         let count = items.len(options.data.fetcher());
-        let mut run = options.run();
+        let mut run = options.run()?;
         let replay = options.recorded(&run)?.map(|recorded| {
             run = recorded.run;
             recorded.epochs
@@ -276,8 +295,10 @@ impl<L> LoaderBuilder<L> {
         let verdict = Arc::default();
         let (window, step) = shards::pacing(data.fetcher(), window, run.mixing);
         let shards = run.mixing.map(|_| Arc::new(shards::of(data.fetcher(), &items)));
+        let home = nodes::settle_in(&data, &run, &items);
         if run.shuffle == Shuffle::Full || order.is_some() {
-            shards::warn_of_refetching(&data);
+            let nodes = run.partition.map_or(1, |sharing| sharing.node(run.share).1);
+            shards::warn_of_refetching(&data, nodes);
         }
         let setup = Setup {
             data,
@@ -289,6 +310,7 @@ impl<L> LoaderBuilder<L> {
             window,
             step,
             shards,
+            home,
             on_late,
             deadline,
             max_replace,
@@ -351,7 +373,7 @@ impl Options {
         }
     }
 
-    fn run(&self) -> Run {
+    fn run(&self) -> Result<Run> {
         let (rank, world_size) = self.shard.unwrap_or((0, 1));
         let tail = match (self.eval, self.drop_last) {
             (true, _) => Tail::Keep,
@@ -369,13 +391,10 @@ impl Options {
         let whole = self.data.fingerprint();
         let fingerprint =
             self.subset.as_deref().map(|subset| digest(&whole, subset)).unwrap_or(whole);
-        Run {
-            fingerprint,
-            seed: self.seed,
-            shuffle: self.shuffle,
-            mixing,
-            share: Share { rank, world_size, tail },
-        }
+        let share = Share { rank, world_size, tail };
+        let shuffle = self.order.is_none().then_some(self.shuffle);
+        let partition = self.nodes.sharing(self.data.fetcher(), shuffle, share)?;
+        Ok(Run { fingerprint, seed: self.seed, shuffle: self.shuffle, mixing, partition, share })
     }
 
     fn recorded(&self, run: &Run) -> Result<Option<RecordedRank>> {
@@ -410,13 +429,10 @@ impl Options {
                 "is of a training run, and evaluation never swaps or replaces; leave out one of the two",
             ));
         }
-        let share = recorded.run.share;
         if recorded.run.fingerprint != run.fingerprint {
             return Err(refuse("is of another dataset, or samples were added or removed since"));
         }
-        if share.rank >= share.world_size
-            || share.world_size > MAX_WORLD_SIZE
-            || share.tail == Tail::Drop(0)
+        if !recorded.run.is_sound()
             || recorded
                 .run
                 .mixing

@@ -2,26 +2,112 @@
 
 use crate::{Error, Result};
 
+/// The names of a launcher's variables.
+struct Launcher {
+    rank: &'static str,
+    world_size: &'static str,
+    local_rank: &'static str,
+    ranks_per_node: &'static str,
+    /// Where each node is told only its own count of ranks, and this shows that they differ.
+    nodes: Option<&'static str>,
+}
+
+const SLURM_STEP: Launcher = Launcher {
+    rank: "SLURM_PROCID",
+    world_size: "SLURM_STEP_NUM_TASKS",
+    local_rank: "SLURM_LOCALID",
+    ranks_per_node: "SLURM_STEP_TASKS_PER_NODE",
+    nodes: None,
+};
+
+/// Innermost first, since torchrun and mpirun may themselves be started by Slurm.
+const LAUNCHERS: [Launcher; 5] = [
+    Launcher {
+        rank: "RANK",
+        world_size: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        ranks_per_node: "LOCAL_WORLD_SIZE",
+        nodes: Some("GROUP_WORLD_SIZE"),
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        world_size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        ranks_per_node: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        nodes: None,
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        world_size: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        ranks_per_node: "MPI_LOCALNRANKS",
+        nodes: None,
+    },
+    SLURM_STEP,
+    Launcher { world_size: "SLURM_NTASKS", ranks_per_node: "SLURM_TASKS_PER_NODE", ..SLURM_STEP },
+];
+
 /// The rank and world size that torchrun, MPI or Slurm gave this process, if one did.
 pub fn rank_from_env() -> Result<Option<(u64, u64)>> {
-    const LAUNCHERS: [(&str, &str); 5] = [
-        ("RANK", "WORLD_SIZE"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        ("SLURM_PROCID", "SLURM_NTASKS"),
-    ];
-    let text = |name: &str| std::env::var(name).ok().filter(|text| !text.is_empty());
-    let number = |name: &str, text: String| {
-        text.trim().parse().map_err(|_| {
-            Error::invalid(format_args!("{name} is \"{text}\", but must be a whole number"))
-        })
-    };
-    let found =
-        LAUNCHERS.into_iter().find_map(|(rank, size)| Some((rank, text(rank)?, size, text(size)?)));
-    found
-        .map(|(rank, rank_text, size, size_text)| {
-            Ok((number(rank, rank_text)?, number(size, size_text)?))
-        })
-        .transpose()
+    LAUNCHERS.iter().find_map(|launcher| launcher.shard().transpose()).transpose()
+}
+
+/// How many ranks each node has, if a launcher started a job of this size and says so.
+pub(super) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> {
+    for launcher in &LAUNCHERS {
+        let name = launcher.ranks_per_node;
+        let Some(counts) = text(name) else { continue };
+        // Chosen by what every rank sees alike, or they would disagree on the order.
+        let Some((launched, _)) = launcher.shard()?.filter(|shard| shard.1 == world_size) else {
+            continue;
+        };
+        let refuse = |why: &str| {
+            Error::invalid(format_args!(
+                "the data cannot be partitioned by node: {name} is \"{counts}\" in a job of {world_size} ranks, so {why}; launch it that way, or set the ranks per node to 1, which suits any layout"
+            ))
+        };
+        let unequal = || refuse("its nodes do not all have the same number of ranks");
+        if counts.contains(',') {
+            return Err(unequal());
+        }
+        // Slurm writes 8(x4) for four nodes of eight.
+        let each = parse(name, counts.split('(').next().unwrap_or_default())?;
+        let nodes = launcher.nodes.map_or(Ok(None), number)?;
+        if world_size.checked_rem(each) != Some(0) || nodes.is_some_and(|n| n != world_size / each)
+        {
+            return Err(unequal());
+        }
+        if launched == rank && number(launcher.local_rank)?.is_some_and(|at| at != rank % each) {
+            return Err(refuse(&format!(
+                "rank {rank} should have {} {}, with each node's ranks numbered in a row",
+                launcher.local_rank,
+                rank % each
+            )));
+        }
+        return Ok(Some(each));
+    }
+    Ok(None)
+}
+
+impl Launcher {
+    fn shard(&self) -> Result<Option<(u64, u64)>> {
+        let Some((rank, size)) = text(self.rank).zip(text(self.world_size)) else {
+            return Ok(None);
+        };
+        Ok(Some((parse(self.rank, &rank)?, parse(self.world_size, &size)?)))
+    }
+}
+
+fn text(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|text| !text.is_empty())
+}
+
+fn number(name: &str) -> Result<Option<u64>> {
+    text(name).map(|text| parse(name, &text)).transpose()
+}
+
+fn parse(name: &str, text: &str) -> Result<u64> {
+    text.trim().parse().map_err(|_| {
+        Error::invalid(format_args!("{name} is \"{text}\", but must be a whole number"))
+    })
 }

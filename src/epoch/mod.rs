@@ -7,6 +7,7 @@ mod indices;
 mod launcher;
 mod ledger;
 mod lookup;
+mod nodes;
 mod resume;
 mod shards;
 
@@ -23,10 +24,12 @@ pub use indices::Indices;
 pub use launcher::rank_from_env;
 use ledger::LedgerFile;
 use lookup::Ahead;
+pub use nodes::Partition;
 
 use crate::{
     Dataset, Error, LoaderState, OnLate, Result, Shuffle,
     cache::stand_ins::{Classes, Items},
+    fetch::Home,
     format::{
         ledger::{self as lines, Event, Line, RecordedEpoch},
         state::{Run, Standing},
@@ -75,6 +78,8 @@ struct Setup {
     step: (u64, u64),
     /// With the block shuffle alone.
     shards: Option<Arc<Shards>>,
+    /// With a partition by node alone.
+    home: Option<Arc<Home>>,
     on_late: OnLate,
     deadline: Option<Duration>,
     max_replace: f64,
@@ -249,7 +254,10 @@ impl Loader {
 
 impl Setup {
     fn plan(&self, epoch: u64, order: Option<Arc<[u64]>>, rest: Rest) -> Plan {
-        let Run { seed, shuffle, mixing, share, .. } = self.run;
+        let Run { seed, shuffle, mixing, partition, share, .. } = self.run;
+        if let (None, Some(sharing)) = (&order, partition) {
+            return Plan::of_node(sharing, self.count, [seed, epoch], share, rest);
+        }
         if let (None, Some(mixing), Some(shards)) = (&order, mixing, &self.shards) {
             let order = Order::Blocks(BlockOrder::new(shards.clone(), mixing, seed, epoch));
             return Plan { order, items: self.count, share, rest };

@@ -1,5 +1,7 @@
 //! Turns saved states into the state of one rank of the job that goes on.
 
+use std::num::NonZeroU64;
+
 use crate::{
     Error, LoaderState, Result,
     format::state::{Run, Standing, check_version},
@@ -17,6 +19,7 @@ pub(super) fn resume(
     };
     let first = states.first().ok_or_else(|| refuse(format_args!("no state was given")))?;
     let (world_size, share) = (first.run.share.world_size, run.share);
+    let per_node = |run: &Run| run.partition.map(|sharing| sharing.ranks_per_node);
     for state in states {
         check_version(state.version)?;
         let saved = &state.run;
@@ -39,13 +42,23 @@ pub(super) fn resume(
                 span(run)
             )));
         }
-        let sound = saved.share.world_size == world_size
-            && saved.share.rank < world_size
-            && world_size <= super::builder::MAX_WORLD_SIZE
-            && saved.share.tail != Tail::Drop(0)
+        let exchange = |run: &Run| run.partition.map(|sharing| (sharing.exchange_ppm, sharing.run));
+        if exchange(saved) != exchange(run) {
+            let words = |run| match exchange(run) {
+                Some((ppm, _)) => format!("a partition that exchanges {}%", ppm as f64 / 1e4),
+                None => "no partition".to_owned(),
+            };
+            return Err(refuse(format_args!(
+                "its state has {}, but it has {} or reads other columns",
+                words(saved),
+                words(run)
+            )));
+        }
+        let sound = (saved.share.world_size, per_node(saved)) == (world_size, per_node(&first.run))
+            && saved.is_sound()
             && state.standing.as_ref().is_none_or(|at| {
                 at.order.is_some()
-                    || (at.rest.fits(items) && at.progress.fits(saved.share.len(items, &at.rest)))
+                    || (at.rest.fits(items) && at.progress.fits(saved.turn().len(items, &at.rest)))
             });
         if !sound {
             return Err(refuse(format_args!(
@@ -54,14 +67,14 @@ pub(super) fn resume(
         }
     }
 
-    if world_size == share.world_size {
+    if (world_size, per_node(&first.run)) == (share.world_size, per_node(run)) {
         if let Some(own) = states.iter().find(|state| state.run.share.rank == share.rank) {
             return Ok((own.standing.clone(), own.allowance));
         }
         // Many scripts save on rank 0 alone. Its place is every rank's where nothing can be owed.
         let between_epochs = |at: &Standing| {
             at.order.is_none()
-                && [0, first.run.share.len(items, &at.rest)].contains(&at.progress.served())
+                && [0, first.run.turn().len(items, &at.rest)].contains(&at.progress.served())
         };
         let transferable = |at: &Standing| {
             share.tail != Tail::Keep && at.order.is_none() && (first.exact || between_epochs(at))
@@ -76,11 +89,15 @@ pub(super) fn resume(
     }
 
     let mut ranks: Vec<&LoaderState> = states.iter().collect();
-    ranks.sort_by_key(|state| state.run.share.rank);
-    if !ranks.iter().map(|state| state.run.share.rank).eq(0..world_size) {
+    ranks.sort_by_key(|state| state.run.turn().rank);
+    if !ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size) {
+        let on_nodes =
+            |run| per_node(run).map_or(String::new(), |each| format!(" ({each} a node)"));
         return Err(refuse(format_args!(
-            "going from {world_size} ranks to {} takes the state of each of the {world_size}, once, and {} were given",
+            "going from {world_size} ranks{} to {}{} takes the state of each of the {world_size}, once, and {} were given",
+            on_nodes(&first.run),
             share.world_size,
+            on_nodes(run),
             states.len()
         )));
     }
@@ -103,11 +120,14 @@ pub(super) fn resume(
         ))
     })?;
     let mut rest = at.rest.after(items, &progress);
+    if let Some(sharing) = first.run.partition.filter(|_| !rest.is_whole()) {
+        rest.nodes = rest.nodes.or(NonZeroU64::new(sharing.node(first.run.share).1));
+    }
     // What a finished epoch dropped or padded is not served by the new ranks either.
     if ranks
         .iter()
         .zip(&progress)
-        .all(|(state, progress)| progress.served() == state.run.share.len(items, &at.rest))
+        .all(|(state, progress)| progress.served() == state.run.turn().len(items, &at.rest))
     {
         (rest.head, rest.from) = (Vec::new(), items);
     } else if run.mixing.is_some() && !rest.is_whole() {

@@ -57,18 +57,19 @@ pub(super) fn of(fetcher: &Fetcher, items: &Items) -> Shards {
 }
 
 /// A random order over blocks that do not fit the cache fetches a whole block for each sample.
-pub(super) fn warn_of_refetching(data: &Dataset) {
+/// `nodes` divide the data between them.
+pub(super) fn warn_of_refetching(data: &Dataset, nodes: u64) {
     let Some(shards) =
         data.fetcher().manifest.about().shards.as_ref().filter(|shards| shards.blocks)
     else {
         return;
     };
     let capacity = data.cache().capacity();
-    if shards.bytes > capacity {
+    if shards.bytes / nodes > capacity {
         tracing::warn!(
-            "{} decodes to about {} and the cache holds {}, so a full shuffle fetches the same blocks again and again; use --shuffle blocks, or a larger cache",
+            "{} decodes to about {} for each node and the cache holds {}, so a full shuffle fetches the same blocks again and again; use --shuffle blocks, or a larger cache",
             data.name(),
-            ByteSize(shards.bytes),
+            ByteSize(shards.bytes / nodes),
             ByteSize(capacity)
         );
     }

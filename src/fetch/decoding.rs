@@ -101,7 +101,9 @@ impl Journey {
             let _writing = self.fetcher.writing.blocking_read();
             self.keep(index, "", &payload, from_group)
         };
+        // The node's own rows may lie behind another's.
         let useful = matches!(stored, Stored::Kept)
+            || self.fetcher.is_guest(index)
             || self.is_taken(index, &payload, claim)
             || self.fetcher.set_aside(index, &payload);
         self.pass(index, payload, stored, self.now());

@@ -254,6 +254,9 @@ impl Journey {
         if flight.is_none() && fetcher.resident(index).is_some() {
             return Stored::Kept;
         }
+        if flight.is_none() && fetcher.is_guest(index) {
+            return Stored::NoRoom;
+        }
         let Marks { late, awaited, .. } = flight.as_ref().map(Flight::marks).unwrap_or_default();
         let purposes: &[Purpose] = match (late, awaited) {
             (false, false) => &[Purpose::Sample],

@@ -6,6 +6,7 @@ mod disk;
 mod flight;
 mod gate;
 mod grouped;
+mod home;
 mod journey;
 mod outlet;
 mod remote;
@@ -15,7 +16,7 @@ mod store;
 use std::{
     num::NonZeroUsize,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
@@ -24,6 +25,7 @@ use bytes::Bytes;
 pub(crate) use disk::Disk;
 pub(crate) use flight::{Flight, News};
 pub(crate) use gate::Weight;
+pub(crate) use home::Home;
 use lru::LruCache;
 pub use outlet::{Journal, Outlet, Stream, Unfinished};
 pub(crate) use remote::Remote;
@@ -70,6 +72,7 @@ pub(crate) struct Fetcher {
     pub abandoned: AtomicBool,
     realm: blake3::Hash,
     traffic: Mutex<boarding::Traffic>,
+    homes: Mutex<Vec<Weak<Home>>>,
     shelf: Mutex<Shelf>,
     decoders: gate::Turnstile,
     open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
@@ -101,6 +104,7 @@ impl Fetcher {
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
             traffic: Mutex::default(),
+            homes: Mutex::default(),
             shelf: Mutex::new(Shelf::new(if blocks { BLOCK_SHELF_BYTES } else { SHELF_BYTES })),
             decoders: gate::Turnstile::new(
                 (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
@@ -187,7 +191,16 @@ impl Fetcher {
     fn keep(&self, index: u64, version: &str, bytes: &[u8], purposes: &[Purpose]) -> Stored {
         match (self.view_at_last(), self.manifest.spot(index)) {
             (Ok(view), Some(spot)) => {
-                view.put(index, &self.identity(&spot, version), bytes, purposes)
+                let identity = self.identity(&spot, version);
+                let put = |purposes: &[Purpose]| view.put(index, &identity, bytes, purposes);
+                if self.is_guest(index) {
+                    let passing = purposes.iter().copied().filter(|&p| p != Purpose::Sample);
+                    return put(&passing.collect::<Vec<_>>());
+                }
+                match put(purposes) {
+                    Stored::NoRoom if self.make_room_at_home(view, index) => put(purposes),
+                    stored => stored,
+                }
             }
             (Err(error), _) => Stored::Failed(error.clone()),
             (_, None) => Stored::NoRoom,

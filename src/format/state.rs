@@ -7,12 +7,14 @@ use crate::{
     policy::{
         allowance::Allowance,
         blocks::Mixing,
-        plan::{Rest, Share},
+        partition::Sharing,
+        plan::{Rest, Share, Tail},
         progress::Progress,
     },
 };
 
 pub(crate) const VERSION: u32 = 1;
+pub(crate) const MAX_WORLD_SIZE: u64 = 1 << 24;
 
 /// How an epoch's order is drawn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +40,27 @@ pub(crate) struct Run {
     /// With the block shuffle alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mixing: Option<Mixing>,
+    /// With a partition by node alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Sharing>,
     #[serde(flatten)]
     pub share: Share,
+}
+
+impl Run {
+    /// Whether an order can be drawn from these settings, which were read from a file.
+    pub fn is_sound(&self) -> bool {
+        let Share { rank, world_size, tail } = self.share;
+        rank < world_size
+            && world_size <= MAX_WORLD_SIZE
+            && tail != Tail::Drop(0)
+            && self.partition.is_none_or(|sharing| sharing.fits(world_size))
+    }
+
+    /// The rank's turn at the order. The settings must be sound.
+    pub fn turn(&self) -> Share {
+        self.partition.map_or(self.share, |sharing| sharing.turn(self.share))
+    }
 }
 
 /// Where in a run a rank stands.

@@ -117,6 +117,12 @@ fn take<Id: Clone>(
     (freed >= needed).then_some(victims)
 }
 
+/// Whether a segment is worth evicting from a node whose share needs the room, when `guests` of
+/// its `records` are other nodes'. The rest must then be fetched again, but only once.
+pub(crate) fn is_wasted(guests: u64, records: u64) -> bool {
+    guests * 8 > records
+}
+
 /// The size of a writer's next segment. A writer starts small, since each segment is charged in
 /// full and a node may have dozens of writers, and ends at a size whose eviction costs little.
 pub(crate) fn segment_size(previous: u64, capacity: u64, purpose: Purpose) -> u64 {

@@ -14,6 +14,7 @@ mod latency;
 pub(crate) mod listing;
 pub(crate) mod merging;
 pub(crate) mod pace;
+pub(crate) mod partition;
 pub(crate) mod plan;
 pub(crate) mod progress;
 pub(crate) mod random;

@@ -1,10 +1,15 @@
 //! Which item a rank serves at each position of an epoch while nothing is late.
 
-use std::sync::Arc;
+use std::{num::NonZeroU64, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{blocks::BlockOrder, progress::Progress, shuffle::Permutation};
+use super::{
+    blocks::BlockOrder,
+    partition::{Homes, NodeOrder, Sharing},
+    progress::Progress,
+    shuffle::Permutation,
+};
 
 /// The order of a whole epoch, before it is dealt to ranks.
 #[derive(Debug, Clone)]
@@ -14,6 +19,7 @@ pub(crate) enum Order {
     Given(Arc<[u64]>),
     /// Ranks take stretches of this one, where they take turns at the others.
     Blocks(BlockOrder),
+    Nodes(Box<NodeOrder>),
 }
 
 /// What happens to the items that do not divide evenly among the ranks.
@@ -36,6 +42,9 @@ pub(crate) struct Rest {
     pub head: Vec<u64>,
     /// And every place from this one on.
     pub from: u64,
+    /// Under a partition, the number of nodes that the epoch was begun on and its order is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<NonZeroU64>,
 }
 
 impl Rest {
@@ -78,6 +87,7 @@ impl Rest {
         Self {
             head: owed.into_iter().chain(dealt..head_len).map(|nth| self.place(nth)).collect(),
             from: self.from + dealt.saturating_sub(head_len),
+            nodes: self.nodes,
         }
     }
 }
@@ -112,6 +122,20 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// A rank's plan under a partition by node, for a seed and an epoch.
+    pub fn of_node(
+        sharing: Sharing,
+        items: u64,
+        [seed, epoch]: [u64; 2],
+        share: Share,
+        rest: Rest,
+    ) -> Self {
+        let (node, nodes) = sharing.node(share);
+        let homes = Homes::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
+        let order = NodeOrder::new(homes, sharing.exchange_ppm, seed, epoch, node);
+        Self { order: Order::Nodes(Box::new(order)), items, share: sharing.turn(share), rest }
+    }
+
     pub fn len(&self) -> u64 {
         self.share.len(self.items, &self.rest)
     }
@@ -119,11 +143,13 @@ impl Plan {
     /// The item at `position`, which must be below the length.
     pub fn item(&self, position: u64) -> u64 {
         let Share { rank, world_size, tail } = self.share;
-        let place = || self.rest.place((position * world_size + rank) % self.rest.len(self.items));
+        let nth = position * world_size + rank;
+        let place = || self.rest.place(nth % self.rest.len(self.items));
         match &self.order {
             Order::Sequential => place(),
             Order::Shuffled(permutation) => permutation.at(place()),
             Order::Given(items) => items[place() as usize],
+            Order::Nodes(nodes) => nodes.at(if self.rest.is_whole() { nth } else { place() }),
             Order::Blocks(blocks) => {
                 let (each, over) = (self.items / world_size, self.items % world_size);
                 let start =

@@ -44,22 +44,46 @@ impl Permutation {
     pub fn at(&self, place: u64) -> u64 {
         match self {
             Self::Table(table) => table[place as usize].into(),
-            Self::Feistel { len, half_bits, keys } => {
-                let mask = (1 << half_bits) - 1;
-                let mut value = place;
-                // The network permutes under four times `len` values. Following the cycle until it
-                // is back in range permutes exactly `len` of them.
-                loop {
-                    let (mut left, mut right) = (value >> half_bits, value & mask);
-                    for key in keys {
-                        (left, right) = (right, left.wrapping_add(mix(right ^ key)) & mask);
-                    }
-                    value = left << half_bits | right;
-                    if value < *len {
-                        return value;
-                    }
-                }
-            }
+            Self::Feistel { len, half_bits, keys } => walk(place, *len, *half_bits, |halves| {
+                keys.iter().fold(halves, |(left, right), key| {
+                    (right, left.wrapping_add(mix(right ^ key)) & mask(*half_bits))
+                })
+            }),
         }
     }
+
+    /// Where `value`, which must be below the length, stands. A table is searched for it.
+    pub fn place_of(&self, value: u64) -> u64 {
+        match self {
+            Self::Table(table) => {
+                table.iter().take_while(|&&held| u64::from(held) != value).count() as u64
+            }
+            Self::Feistel { len, half_bits, keys } => walk(value, *len, *half_bits, |halves| {
+                keys.iter().rfold(halves, |(left, right), key| {
+                    (right.wrapping_sub(mix(left ^ key)) & mask(*half_bits), left)
+                })
+            }),
+        }
+    }
+}
+
+/// The network permutes under four times `len` values. Following the cycle until it is back in
+/// range permutes exactly `len` of them.
+fn walk(
+    mut value: u64,
+    len: u64,
+    half_bits: u32,
+    network: impl Fn((u64, u64)) -> (u64, u64),
+) -> u64 {
+    loop {
+        let (left, right) = network((value >> half_bits, value & mask(half_bits)));
+        value = (left << half_bits) + right;
+        if value < len {
+            return value;
+        }
+    }
+}
+
+fn mask(bits: u32) -> u64 {
+    (1 << bits) - 1
 }

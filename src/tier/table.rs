@@ -62,13 +62,17 @@ impl Table {
         Claim::take_all(&self.file, indices)
     }
 
-    /// Every slot that is taken.
-    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+    /// Every slot that is taken, with its sample's index.
+    pub fn slots(&self) -> impl Iterator<Item = (u64, Slot)> {
         const AT_A_TIME: u64 = 1 << 16;
         (0..self.header.slots).step_by(AT_A_TIME as usize).flat_map(|first| {
             let mut bytes = vec![0; AT_A_TIME.min(self.header.slots - first) as usize * SLOT];
             let _ = self.file.read_exact_at(&mut bytes, self.offset(first));
-            bytes.chunks(SLOT).filter_map(Slot::decode).collect::<Vec<_>>()
+            let taken = (first..).zip(bytes.chunks(SLOT)).filter_map(|(nth, bytes)| {
+                let slot = Slot::decode(bytes)?;
+                Some((u64::from(slot.lap) * self.header.slots + nth, slot))
+            });
+            taken.collect::<Vec<_>>()
         })
     }
 

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Error,
     format::{manifest::Manifest, segment::Identity},
-    policy::eviction::Purpose,
+    policy::eviction::{Purpose, is_wasted},
     sync::Lock,
 };
 
@@ -141,15 +141,34 @@ impl View {
 
     /// How many samples are resident, and their bytes.
     pub fn residency(&self) -> (u64, u64) {
+        self.residency_of(|_| true)
+    }
+
+    /// How many of the samples that are `wanted` are resident, and their bytes.
+    pub fn residency_of(&self, wanted: impl Fn(u64) -> bool) -> (u64, u64) {
         let mut lengths = BTreeMap::new();
-        let places = self.table.slots().map(|slot| slot.place);
-        let resident = places.filter(|place| {
+        let places = self.table.slots().filter(|&(index, _)| wanted(index));
+        let resident = places.map(|(_, slot)| slot.place).filter(|place| {
             let length = lengths
                 .entry(place.segment)
                 .or_insert_with(|| self.tier.reader.length(self.interest.dataset, place.segment));
             place.end() <= *length
         });
         resident.fold((0, 0), |(count, bytes), place| (count + 1, bytes + u64::from(place.len)))
+    }
+
+    /// Evicts the segments that `unwanted` samples waste, and says whether that freed anything.
+    pub fn evict_where(&self, unwanted: impl Fn(u64) -> bool) -> bool {
+        let mut counts: BTreeMap<u64, (u64, u64)> = BTreeMap::new();
+        for (index, slot) in self.table.slots() {
+            let (all, wasted) = counts.entry(slot.place.segment).or_default();
+            (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
+        }
+        let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
+        let name = |(id, _)| Name { dataset: self.interest.dataset, kind: Kind::Segment, id };
+        let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
+        self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
+        freed > 0
     }
 
     /// The right to fetch these samples. `None` while another process has it for any of them.

@@ -101,6 +101,11 @@ impl Writer {
         }
     }
 
+    /// Room has been made, so the owner is worth asking again.
+    pub fn forget_refusal(&mut self) {
+        self.refused = None;
+    }
+
     fn next_segment(&mut self, tier: &Tier, span: u64) -> Result<Segment, Refusal> {
         match &self.refused {
             // The window's room comes back as soon as a reader has passed.

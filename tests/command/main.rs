@@ -14,6 +14,7 @@ mod group_faults;
 mod key_lists;
 mod listings;
 mod output;
+mod partition;
 mod stores;
 mod upkeep;
 mod user;

@@ -67,7 +67,7 @@ impl Shards {
     }
 
     /// Indexed, with nothing cached and no read counted.
-    fn open_cold(&self, capacity: u64) -> Dataset {
+    pub fn open_cold(&self, capacity: u64) -> Dataset {
         let data = self.try_open(capacity).unwrap();
         if capacity > 0 {
             futures::executor::block_on(data.cache().evict_all()).unwrap();

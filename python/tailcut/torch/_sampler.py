@@ -50,6 +50,9 @@ class Sampler(DistributedSampler[int]):
         drop_last: Cut the ranks to the same count, in place of padding them.
         order: Another sampler or a list of indices, which this rank serves as it is.
         span: The samples that the block shuffle mixes at a time.
+        partition: ``"node"`` has each node keep the same share of the data across epochs.
+        exchange: The part of its share that a node swaps with others each epoch, by default 10%.
+        ranks_per_node: By default the launcher's, else 1.
         eval: Never pad, swap or replace. Ranks may then differ by one sample.
         on_late: ``"wait"``, ``"swap"`` or ``"replace"``, which is the default with a shuffle.
         deadline: The age at which a read is late, or ``"auto"``.
@@ -74,6 +77,9 @@ class Sampler(DistributedSampler[int]):
         *,
         order: Iterable[int] | None = None,
         span: int | None = None,
+        partition: str | None = None,
+        exchange: Share | None = None,
+        ranks_per_node: int | None = None,
         eval: bool = False,
         on_late: str | None = None,
         deadline: Time | None = None,
@@ -99,13 +105,16 @@ class Sampler(DistributedSampler[int]):
         self._order = list(order) if isinstance(order, Iterator) else order
         deadline = options.given("deadline", deadline)
         reach = options.given("window", window)
+        if partition == "node" and order is not None:
+            raise ValueError('partition="node" decides the order; leave out one of the two')
         self._options = LoaderOptions(
             seed=options.count("seed", seed),
-            rank=0,
-            world_size=1,
             shuffle=shuffle if isinstance(shuffle, str) else "full" if shuffle else "none",
             drop_last=drop_last and order is None,
-            span=None if span is None else options.count("span", span),
+            span=options.maybe_count("span", span),
+            partition="none" if partition is None else partition,
+            exchange=options.maybe(options.share, exchange),
+            ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
             eval=eval,
             batch_size=options.count("batch_size", batch_size),
             on_late=options.given("on_late", on_late),
@@ -114,7 +123,7 @@ class Sampler(DistributedSampler[int]):
             replace_within_class=replace_within_class,
             window=None if reach is None else options.count("window", int(reach)),
             window_bytes=options.maybe(options.size, options.given("window_bytes", window_bytes)),
-            epochs=None if epochs is None else options.count("epochs", epochs),
+            epochs=options.maybe_count("epochs", epochs),
             subset=options.maybe(pack, subset),
             labels=options.maybe(pack_labels, labels),
             ledger=options.maybe(options.absolute, ledger),
@@ -129,7 +138,10 @@ class Sampler(DistributedSampler[int]):
         self._running: _Running | None = None
         if replay is None:
             # For its checks alone, and without a ledger: the rank may not be known yet.
-            self._start(replace(self._options, ledger=None), self._shard(), [])
+            checked, shard = replace(self._options, ledger=None), self._shard()
+            if shard == (0, 1) and ranks_per_node:
+                checked = replace(checked, ranks_per_node=1)
+            self._start(checked, shard, [])
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -255,6 +267,10 @@ class Sampler(DistributedSampler[int]):
     def stats(self) -> dict[str, int]:
         """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
         return dict(json.loads(self._run().loader.stats()))
+
+    def warm(self, *, check: bool = False) -> dict[str, Any]:
+        """`Dataset.warm` for just the samples that this node keeps: its share, or the subset."""
+        return self._data._warmed(self._run().loader.warm(check), check)
 
     def __getstate__(self) -> dict[str, Any]:
         running = self._running

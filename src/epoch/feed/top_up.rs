@@ -41,8 +41,9 @@ impl Feed {
                 let mut index = 0;
                 let size_of = |position| {
                     index = index_at(&setup, &self.plan, self.script.as_ref(), position);
-                    bytes = fetcher.size(index).saturating_add(bytes);
-                    fetcher.size(index)
+                    let size = fetcher.size(index);
+                    bytes = size.saturating_add(bytes);
+                    size
                 };
                 let Some(position) = self.schedule.admit(size_of) else { break };
                 self.slots.insert(position, Slot::default());
@@ -80,10 +81,11 @@ impl Feed {
         };
         while *samples < plan.len().min(room) {
             let index = setup.items.index(plan.item(*samples));
-            if fetcher.size(index).saturating_add(*bytes) > spare.bytes {
+            let with_it = fetcher.size(index).saturating_add(*bytes);
+            if with_it > spare.bytes {
                 break;
             }
-            (*samples, *bytes) = (*samples + 1, *bytes + fetcher.size(index));
+            (*samples, *bytes) = (*samples + 1, with_it);
             indices.push(index);
         }
         if !indices.is_empty() {

@@ -7,6 +7,7 @@ mod blocks;
 mod exactly_once;
 mod group;
 mod load;
+mod partition;
 mod rank;
 mod replay;
 mod shuffle;

@@ -15,6 +15,7 @@ use super::{
     accelerator::{Accelerator, Timing},
     epoch_files::{SamplesFile, StateFile},
     failure::{Failure, Outcome},
+    job::Job,
     options::{Given, Options, Samples, one_of},
     output,
     usage::whole_number,
@@ -25,21 +26,14 @@ use super::{
 pub struct Arguments {
     #[command(flatten)]
     data: Samples,
-    /// The seed of the shuffle, the same on every rank
-    #[arg(long, value_name = "S", default_value_t = 0, value_parser = whole_number::<u64>)]
-    seed: u64,
+    #[command(flatten)]
+    job: Job,
     /// The number of the first epoch [default: 0]
     #[arg(long, value_name = "FIRST", value_parser = whole_number::<u64>)]
     epoch: Option<u64>,
     /// How many epochs to serve [default: 1]
     #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
     epochs: Option<u64>,
-    /// This process's rank, from 0 [default: from torchrun, MPI or Slurm]
-    #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
-    rank: Option<u64>,
-    /// The number of ranks [default: from torchrun, MPI or Slurm]
-    #[arg(long, value_name = "W", value_parser = whole_number::<u64>)]
-    world_size: Option<u64>,
     /// Samples in a batch
     #[arg(long, value_name = "B", default_value_t = 32, value_parser = whole_number::<usize>)]
     batch_size: usize,
@@ -127,7 +121,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             path.display()
         )));
     }
-    let shard = arguments.shard()?;
+    let shard = arguments.job.shard()?;
     let rank = shard.map_or(0, |(rank, _)| rank);
     let state = arguments.state.as_deref().map(|path| StateFile::open(path, rank)).transpose()?;
     let (state, resumed) = state.map_or((None, None), |(file, state)| (Some(file), state));
@@ -142,7 +136,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let cache = options.cache()?;
     let data = options.dataset(&cache, &arguments.data)?;
     let mut began = Instant::now();
-    let loader = arguments.loader(&data, shard, resumed.clone())?;
+    let loader = arguments.loader(&data, resumed.clone())?;
     let epochs = arguments.epochs(&loader)?;
     let samples = (arguments.samples.as_deref())
         .map(|path| SamplesFile::open(path, rank, resumed.is_some()))
@@ -173,36 +167,15 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
 }
 
 impl Arguments {
-    fn shard(&self) -> Outcome<Option<(u64, u64)>> {
-        if let (Some(rank), Some(world_size)) = (self.rank, self.world_size) {
-            return Ok(Some((rank, world_size)));
-        }
-        match (self.rank, self.world_size, tailcut::rank_from_env()?) {
-            (rank, world_size, Some(found)) => {
-                Ok(Some((rank.unwrap_or(found.0), world_size.unwrap_or(found.1))))
-            }
-            (None, None, None) => Ok(None),
-            (None, Some(1), None) => Ok(Some((0, 1))),
-            _ => Err(Failure::wrong_call("--rank and --world-size go together; give both")),
-        }
-    }
-
-    fn loader(
-        &self,
-        data: &Dataset,
-        shard: Option<(u64, u64)>,
-        resumed: Option<LoaderState>,
-    ) -> Outcome<Loader> {
+    fn loader(&self, data: &Dataset, resumed: Option<LoaderState>) -> Outcome<Loader> {
         // A replay's length is the ledger's, and it replaces nothing anew.
         let epochs = self.epochs.or(self.replay.is_none().then_some(1));
-        let builder = (data.loader())
-            .seed(self.seed)
+        let builder = (self.job.apply(data.loader())?)
             .batch_size(self.batch_size)
             .shuffle(self.shuffle)
             .eval(self.eval)
             .drop_last(self.drop_last)
             .replace_within_class(self.replace_within_class)
-            .given(shard, |builder, (rank, world_size)| builder.shard(rank, world_size))
             .given(epochs, LoaderBuilder::epochs)
             .given(self.span, LoaderBuilder::span)
             .given(self.window, LoaderBuilder::window)

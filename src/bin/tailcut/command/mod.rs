@@ -11,6 +11,7 @@ mod evict;
 mod failure;
 mod get;
 mod index;
+mod job;
 mod ls;
 mod options;
 mod output;

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use tailcut::{Warmed, blocking::Dataset, internal::one_line};
+use tailcut::{Partition, Warmed, internal::one_line};
 
 use super::{
     failure::{Failure, Outcome},
+    job::Job,
     options::{Options, Samples},
     output,
     words::{self, count, number, size},
@@ -18,11 +19,19 @@ pub struct Arguments {
     /// Fetch nothing, and fail unless every sample is resident
     #[arg(long)]
     check: bool,
+    #[command(
+        flatten,
+        next_help_heading = "To warm one node's share, as --partition node reads it"
+    )]
+    job: Job,
 }
 
 #[derive(serde::Serialize)]
 struct Report<'a> {
     dataset: &'a str,
+    /// The dataset, or the share of it.
+    #[serde(skip)]
+    what: String,
     #[serde(flatten)]
     warmed: &'a Warmed,
     complete: bool,
@@ -35,9 +44,23 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let cache = options.cache_on_disk()?;
     let data = options.dataset(&cache, &arguments.samples)?;
     let began = Instant::now();
-    let warmed = if arguments.check { data.residency()? } else { fill(&data)? };
+    let progress = || {
+        let bar = output::bar("warming", data.len(), "samples");
+        move |done| bar.set_position(done)
+    };
+    let (what, warmed) = if arguments.job.names_a_share() {
+        let builder = arguments.job.apply(data.loader())?;
+        let loader = builder.partition(Partition::Node).exchange(0.0).build()?;
+        let warmed =
+            if arguments.check { loader.residency() } else { loader.warm_with(progress()) };
+        (format!("this node's share of {}", data.name()), warmed?)
+    } else {
+        let warmed = if arguments.check { data.residency() } else { data.warm_with(progress()) };
+        (data.name().to_owned(), warmed?)
+    };
     let report = Report {
         dataset: data.name(),
+        what,
         warmed: &warmed,
         complete: warmed.is_complete(),
         capacity: cache.status().ok().map(|status| status.capacity),
@@ -52,17 +75,12 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     report.judge(arguments.check).and(printed)
 }
 
-fn fill(data: &Dataset) -> Outcome<Warmed> {
-    let bar = output::bar("warming", data.len(), "samples");
-    Ok(data.warm_with(move |done| bar.set_position(done))?)
-}
-
 impl Report<'_> {
     fn summary(&self, check: bool) -> String {
         let Warmed { samples, resident, resident_bytes, fetched, failed, .. } = *self.warmed;
         let mut text = format!(
             "{}: {} of {} resident ({})",
-            self.dataset,
+            self.what,
             number(resident),
             count(samples, "sample"),
             size(resident_bytes)
@@ -87,7 +105,7 @@ impl Report<'_> {
                 "the cache lacks {} of the {} of {}; run \"tailcut warm\" without --check",
                 number(missing),
                 count(samples, "sample"),
-                self.dataset
+                self.what
             )));
         }
         if full {
@@ -107,7 +125,7 @@ impl Report<'_> {
             return Err(Failure::new(format_args!(
                 "{} of {} left the cache while it was being warmed; warm it again",
                 count(missing, "sample"),
-                self.dataset
+                self.what
             )));
         }
         Ok(())
@@ -125,7 +143,7 @@ impl Report<'_> {
         };
         format!(
             "{} ({data}) does not fit in the cache{}, so {} will be read from the store; raise --cache-size or evict other datasets, and warm it again",
-            self.dataset,
+            self.what,
             self.capacity.map(|bytes| format!(" ({})", size(bytes))).unwrap_or_default(),
             count(samples - resident, "sample"),
         )
