@@ -10,10 +10,14 @@ mod load;
 mod partition;
 mod rank;
 mod replay;
+mod requests;
+mod schedule;
 mod shuffle;
+mod space;
 mod stand_ins;
 mod store;
 mod substitution;
+mod timing;
 
 use std::{fmt::Debug, time::Duration};
 

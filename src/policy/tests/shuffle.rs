@@ -122,3 +122,28 @@ fn waiting_keeps_the_exact_order_however_late_reads_are() {
         assert!(served.iter().all(|served| served.turn.stand_in.is_none()));
     });
 }
+
+#[test]
+fn a_shuffle_can_be_undone() {
+    let len = prop_oneof![1..1100_u64, 1..u64::MAX];
+    check(100, (len, any::<u64>(), any::<u64>()), |(len, seed, place)| {
+        let permutation = Permutation::of_epoch(len, seed, 0);
+        assert_eq!(permutation.place_of(permutation.at(place % len)), place % len);
+    });
+}
+
+#[test]
+fn a_sample_is_equally_likely_anywhere_in_a_long_shuffle_whatever_its_place_the_epoch_before() {
+    // A tenth of the order for each of two epochs, at lengths just past and just short of a network's.
+    for len in [4100, 16_380, 1_281_160] {
+        let mut counts = [0; 100];
+        for epoch in 0..20 {
+            let [before, after] = [epoch, epoch + 1].map(|e| Permutation::of_epoch(len, 7, e));
+            for item in (0..200).map(|nth| (nth * 17 + epoch) % len) {
+                let [from, to] = [&before, &after].map(|order| order.place_of(item) * 10 / len);
+                counts[(from * 10 + to) as usize] += 1;
+            }
+        }
+        assert_uniform(&counts);
+    }
+}

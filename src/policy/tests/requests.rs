@@ -1,0 +1,73 @@
+//! Which requests are made at all: listings, and reads that neighbours share.
+
+use std::ops::Range;
+
+use super::ms;
+use crate::policy::{
+    listing::{Refresh, Saved, Verdict, judge},
+    merging::{Leg, What},
+};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn a_listing_is_reused_if_it_is_fresh_or_was_slow_or_the_user_says_so() {
+    for (refresh, age, took, shared, verdict) in [
+        (Refresh::Never, 99_000, 1, false, Verdict::Reuse),
+        (Refresh::Always, 499, 1, false, Verdict::Reuse),
+        (Refresh::Always, 500, 99_000, true, Verdict::List),
+        (Refresh::Auto, 9_999, 1, true, Verdict::Reuse),
+        (Refresh::Auto, 9_999, 1, false, Verdict::List),
+        (Refresh::Auto, 10_000, 10_000, true, Verdict::List),
+        (Refresh::Auto, 10_000, 10_001, true, Verdict::ReuseOld),
+    ] {
+        let saved = Saved { age: ms(age), took: ms(took), shared };
+        assert_eq!(judge(refresh, saved, ms(500)), verdict, "{refresh:?} {saved:?}");
+    }
+}
+
+fn bytes(samples: Range<u64>, range: Range<u64>) -> Leg {
+    Leg { object: 3, samples, what: What::Bytes(range) }
+}
+
+fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Leg {
+    Leg { object: 3, samples, what: What::Blocks { stored, decoded } }
+}
+
+/// A leg that takes nothing in must stay as it was.
+fn joined(first: &Leg, next: Leg) -> Option<Leg> {
+    let mut leg = first.clone();
+    let absorbed = leg.absorb(&next);
+    assert!(absorbed || leg == *first);
+    absorbed.then_some(leg)
+}
+
+#[test]
+fn neighbours_share_a_read_across_a_small_gap_and_up_to_a_bound() {
+    let (first, most) = (bytes(10..12, 1000..2000), 1000 + 4 * MIB);
+    for (next, leg) in [
+        (bytes(12..13, 2000..2500), Some(bytes(10..13, 1000..2500))),
+        (bytes(10..11, 1000..1500), Some(first.clone())),
+        (bytes(11..12, 1500..2000), Some(first.clone())),
+        (bytes(20..21, 6096..most), Some(bytes(10..21, 1000..most))),
+        (bytes(65_545..65_546, 2000..2001), Some(bytes(10..65_546, 1000..2001))),
+        (bytes(65_546..65_547, 2000..2001), None),
+        (bytes(20..21, 6097..7000), None),
+        (bytes(20..21, 2000..most + 1), None),
+        (bytes(12..13, 1999..2500), None),
+        (bytes(9..10, 500..1000), None),
+        (Leg { object: 4, ..bytes(12..13, 2000..2500) }, None),
+    ] {
+        assert_eq!(joined(&first, next.clone()), leg, "{next:?}");
+    }
+}
+
+#[test]
+fn blocks_share_a_read_only_if_they_touch_and_files_never_do() {
+    let first = blocks(10..20, MIB, 7);
+    assert_eq!(joined(&first, blocks(20..30, 3 * MIB, 8)), Some(blocks(10..30, 4 * MIB, 15)));
+    assert_eq!(joined(&first, blocks(20..30, 3 * MIB + 1, 8)), None);
+    assert_eq!(joined(&first, blocks(21..30, 1, 8)), None);
+    let file = |index| Leg { object: index, samples: index..index + 1, what: What::File(None) };
+    assert_eq!(joined(&file(1), file(2)), None);
+}

@@ -1,0 +1,102 @@
+//! What a schedule tells the feed besides the next sample, and what saved states it takes.
+
+use std::time::Duration;
+
+use super::ms;
+use crate::policy::{
+    plan::Rest,
+    progress::Progress,
+    schedule::{Next, OnLate, Schedule, Window},
+};
+
+/// A read is late after as many milliseconds as it has bytes.
+fn deadline(size: u64) -> Duration {
+    ms(size)
+}
+
+/// With as many samples of 100 bytes admitted as fit a window of four.
+fn filled(len: u64, from: &Progress) -> Schedule {
+    let mut schedule = Schedule::new(len, from, Window { samples: 4, bytes: 450 }, OnLate::Replace);
+    while schedule.admit(|_| 100).is_some() {}
+    schedule
+}
+
+#[test]
+fn the_next_epoch_gets_the_room_that_this_one_no_longer_needs() {
+    let spare = |schedule: &Schedule| schedule.spare().map(|room| (room.samples, room.bytes));
+    let mut schedule = filled(6, &Progress { cursor: 1, ..Progress::default() });
+    assert_eq!(spare(&schedule), None);
+    schedule.settle(1);
+    assert_eq!((schedule.admit(|_| 100), spare(&schedule)), (Some(5), Some((0, 50))));
+    schedule.arrived(3, 30, ms(0), deadline);
+    schedule.settle(2);
+    assert_eq!(spare(&schedule), Some((1, 220)));
+}
+
+#[test]
+fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
+    let mut schedule = filled(100, &Progress::default());
+    let mut rooms = Vec::new();
+    for position in 0..4 {
+        schedule.settle(position);
+        let steps = [(2, 200), (2, 260), (4, 999), (3, 999)];
+        rooms.push(steps.map(|(step, bytes)| schedule.has_room_for_a_step(step, bytes)));
+    }
+    // A step of three has been begun, and is finished whatever it weighs.
+    let [no, yes] = [false, true];
+    assert_eq!(rooms, [[no, no, no, yes], [yes, no, no, yes], [yes, yes, no, yes], [yes; 4]]);
+}
+
+#[test]
+fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
+    let mut schedule =
+        filled(100, &Progress { cursor: 5, late: [2].into(), ..Progress::default() });
+    assert!(schedule.overdue().eq([2, 5]) && schedule.newly_late().eq([2]));
+    assert!(schedule.is_due(2) && schedule.is_due(5) && !schedule.is_due(6));
+    [2, 5].into_iter().for_each(|position| schedule.started(position, ms(0)));
+    assert_eq!(schedule.next(ms(99), 0, deadline), Next::Soon(Some(ms(100))));
+    assert_eq!(schedule.next(ms(100), 0, deadline), Next::Soon(None));
+    assert!(schedule.overdue().eq([6]) && schedule.newly_late().eq([5]));
+    assert_eq!(schedule.newly_late().count(), 0);
+}
+
+#[test]
+fn a_sample_that_shares_a_read_is_given_that_reads_time() {
+    let mut schedule = filled(1, &Progress::default());
+    schedule.shares_a_read(0, 700);
+    schedule.started(0, ms(10));
+    schedule.started(0, ms(500));
+    assert_eq!(schedule.next(ms(709), 1, deadline), Next::Soon(Some(ms(710))));
+    assert_eq!(schedule.next(ms(710), 1, deadline), Next::Replace(vec![0]));
+}
+
+#[test]
+fn the_store_is_slow_for_everyone_when_over_half_of_64_reads_and_16_at_least_were_late() {
+    // Reads that were late, then reads that were not, and then one that never comes.
+    let replaces = |late: u64, timely: u64| {
+        let mut schedule = filled(late + timely + 1, &Progress::default());
+        for position in 0..late + timely {
+            schedule.started(position, ms(0));
+            schedule.arrived(position, 100, ms(if position < late { 100 } else { 99 }), deadline);
+            schedule.settle(position);
+            schedule.admit(|_| 100);
+        }
+        schedule.started(late + timely, ms(0));
+        matches!(schedule.next(ms(100), 1, deadline), Next::Replace(_))
+    };
+    assert!(replaces(14, 0) && !replaces(15, 0));
+    assert!(replaces(19, 20) && !replaces(20, 20));
+    assert!(replaces(100, 32) && !replaces(100, 31));
+}
+
+#[test]
+fn a_saved_place_must_lie_within_the_epoch() {
+    let progress =
+        |cursor, late: u64| Progress { cursor, late: [late].into(), ..Progress::default() };
+    assert!(progress(5, 4).fits(5) && !progress(6, 4).fits(5) && !progress(5, 5).fits(5));
+    let rest = |head: &[u64], from| Rest { head: head.to_vec(), from, nodes: None };
+    assert!(rest(&[1, 4], 5).fits(5) && rest(&[], 0).is_whole() && !rest(&[], 1).is_whole());
+    for unfit in [rest(&[], 6), rest(&[1, 1], 5), rest(&[2, 1], 5), rest(&[5], 5)] {
+        assert!(!unfit.fits(5), "{unfit:?}");
+    }
+}

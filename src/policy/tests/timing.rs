@@ -1,0 +1,235 @@
+//! The times and limits that docs/ladder.md states, one read or one round at a time.
+
+use std::time::Duration;
+
+use super::{
+    ms,
+    store::{Kind, Load, Log, Reply, Request},
+};
+use crate::policy::{
+    attempts::{Attempts, Failure, Step},
+    budget::Budget,
+    concurrency::Concurrency,
+    latency::Latencies,
+    pace::Pace,
+};
+
+const KIB: u64 = 1 << 10;
+
+/// One that has seen reads of every size take this many milliseconds.
+fn pace_after(latency: u64) -> Pace {
+    let mut pace = Pace::new(0.05, 512, ms(60_000));
+    (0..16).for_each(|_| pace.latencies.record(Some(u64::MAX), ms(latency)));
+    pace
+}
+
+/// One read, after `quick` that each took 40 ms. The log is of it alone, and begins with it.
+fn one_read(quick: u64, load: Load, mut store: impl FnMut(Request) -> Reply) -> Log {
+    let load = Load { reads: quick + 1, ..load };
+    let mut log = load
+        .run(|request| if request.read < quick { Reply::Whole(ms(40)) } else { store(request) });
+    log.requests.retain(|request| request.read == quick);
+    log.requests.iter_mut().for_each(|request| request.at -= load.every * quick as u32);
+    log.endings.retain(|ending| ending.read == quick);
+    log
+}
+
+fn sent(log: &Log) -> Vec<(u128, Kind)> {
+    log.requests.iter().map(|request| (request.at.as_millis(), request.kind)).collect()
+}
+
+#[test]
+fn percentiles_are_of_the_last_128_reads_from_the_sixteenth_on() {
+    let mut latencies = Latencies::default();
+    let mut after = |reads: std::ops::RangeInclusive<u64>| {
+        reads.for_each(|read| latencies.record(None, ms(read)));
+        latencies.usual(None).map(|usual| (usual.median.as_millis(), usual.p95.as_millis()))
+    };
+    assert_eq!(after(1..=15), None);
+    assert_eq!(after(16..=23), Some((8, 15)));
+    assert_eq!(after(24..=200), Some((72 + 64, 72 + 121)));
+}
+
+#[test]
+fn sizes_within_a_factor_of_four_share_figures_and_rare_ones_borrow_from_larger() {
+    let sizes = [None, Some(64 * KIB), Some(256 * KIB), Some(1024 * KIB), Some(u64::MAX)];
+    let mut latencies = Latencies::default();
+    for (nth, size) in (0..).zip(sizes) {
+        (0..16).for_each(|_| latencies.record(size, ms(nth)));
+    }
+    let class = |size| latencies.usual(size).unwrap().median.as_millis();
+    assert_eq!(sizes.map(class), [0, 1, 2, 3, 4]);
+    assert_eq!([0, 64, 256, 1024].map(|kib| class(Some(kib * KIB + 1))), [1, 2, 3, 4]);
+}
+
+#[test]
+fn the_deadline_is_five_medians_and_before_that_a_second_and_the_time_of_the_bytes() {
+    let fresh = Pace::new(0.05, 512, ms(60_000));
+    let sizes = [None, Some(1 << 20), Some((1 << 20) + 20_000_000)];
+    assert_eq!(sizes.map(|size| fresh.deadline(size)), [1000, 1000, 3000].map(ms));
+    assert_eq!([1, 40].map(|usual| pace_after(usual).deadline(None)), [100, 200].map(ms));
+    assert!(!fresh.is_slow_for_everyone(None, Duration::ZERO));
+    let is_slow = |deadline| pace_after(40).is_slow_for_everyone(None, ms(deadline));
+    assert!(is_slow(40) && !is_slow(41));
+}
+
+#[test]
+fn a_budget_starts_full_and_saves_no_more_than_its_burst() {
+    let mut budget = Budget::full(2.0);
+    let mut spent_after = |earned| {
+        budget.earn(earned);
+        (0..9).filter(|_| budget.spend()).count()
+    };
+    assert_eq!([5.0, 0.5, 0.5, 1.5, 9.0].map(&mut spent_after), [2, 0, 1, 1, 2]);
+}
+
+#[test]
+fn a_silent_read_is_hedged_twice_and_retried_once_before_it_times_out() {
+    use Kind::{First, Hedge, Retry};
+    let load = Load::steady(10, 100);
+    let silent = |quick, load| one_read(quick, load, |_| Reply::Silence);
+    assert_eq!(sent(&silent(0, load)), [(0, First), (250, Hedge), (750, Hedge), (20_750, Retry)]);
+    assert_eq!(sent(&silent(16, load))[..3], [(0, First), (44, Hedge), (132, Hedge)]);
+    let unhedged = silent(0, Load { hedge_budget: 0.0, ..load });
+    assert_eq!(sent(&unhedged), [(0, First), (20_000, Retry), (40_000, Retry)]);
+    let ending = unhedged.endings[0];
+    assert_eq!((ending.gave_up, ending.took), (Some(Step::TimeOut), ms(60_000)));
+}
+
+#[test]
+fn a_read_is_looked_at_again_when_something_may_have_changed() {
+    let wake = |pace: &mut Pace, at| {
+        let mut attempts = Attempts::new(None, Duration::ZERO);
+        attempts.step(pace, Duration::ZERO);
+        attempts.step(pace, ms(at))
+    };
+    let mut fresh = Pace::new(0.05, 512, ms(60_000));
+    assert_eq!(wake(&mut fresh, 10), Step::Wait(ms(10) + ms(250) / 8), "for a first estimate");
+    assert_eq!(wake(&mut pace_after(200), 10), Step::Wait(ms(220)), "when its hedge is due");
+    let mut throttled = pace_after(800);
+    throttled.throttled(Duration::ZERO, Duration::ZERO);
+    assert_eq!(wake(&mut throttled, 900), Step::Wait(ms(1010)), "for the hedge that it was denied");
+    let mut hasty = Pace::new(0.0, 512, ms(2000));
+    assert_eq!(wake(&mut hasty, 300), Step::Wait(ms(331) + ms(1) / 4));
+    hasty.latencies = pace_after(1000).latencies;
+    assert_eq!(wake(&mut hasty, 300), Step::Wait(ms(400)), "twenty times in a timeout");
+}
+
+#[test]
+fn retries_back_off_from_50_ms_to_2_s_with_jitter() {
+    let log = one_read(1, Load::steady(10, 100), |_| Reply::Error(ms(1), Failure::Passing));
+    let pauses: Vec<_> = log.requests.windows(2).map(|two| two[1].at - two[0].at - ms(1)).collect();
+    let backoffs = [50, 100, 200, 400, 800, 1600].into_iter().chain([2000; 40]).map(ms);
+    let shares: Vec<f64> =
+        pauses.iter().zip(backoffs).map(|(p, b)| p.div_duration_f64(b)).collect();
+    assert!(
+        shares.len() > 25 && shares.iter().all(|share| (0.5..1.5).contains(share)),
+        "{shares:?}"
+    );
+    assert!(shares.iter().any(|&share| share < 0.8) && shares.iter().any(|&share| share > 1.2));
+    assert_eq!(log.endings[0].gave_up, Some(Step::TimeOut));
+}
+
+#[test]
+fn a_final_error_is_not_retried_and_a_store_that_never_answered_is_tried_four_times() {
+    for (quick, failure, requests) in [(1, Failure::Final, 1), (0, Failure::Passing, 4)] {
+        let ending =
+            one_read(quick, Load::steady(10, 100), |_| Reply::Error(ms(1), failure)).endings[0];
+        assert_eq!((ending.gave_up, ending.requests), (Some(Step::Fail), requests));
+    }
+}
+
+#[test]
+fn a_body_under_way_is_hedged_only_if_a_fresh_read_would_be_faster() {
+    for (quick, takes, requests) in [(16, 80, 1), (16, 95, 2), (0, 5000, 1)] {
+        let log = one_read(quick, Load::steady(10, 100), |request| match request.kind {
+            Kind::First => Reply::Drip(ms(takes)),
+            _ => Reply::Whole(ms(40)),
+        });
+        assert_eq!(log.endings[0].requests, requests, "{takes} ms");
+    }
+}
+
+#[test]
+fn only_bytes_that_are_new_put_off_the_timeout_but_a_retry_may_catch_up() {
+    let mut pace = pace_after(40);
+    pace.reached = true;
+    let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
+    attempts.step(&mut pace, Duration::ZERO);
+    attempts.progress(0, 500, ms(1000));
+    attempts.failed(&mut pace, 0, Failure::Passing, ms(1000));
+    assert_eq!(attempts.step(&mut pace, ms(60_900)), Step::Send { attempt: 1, hedge: false });
+    assert_eq!(attempts.step(&mut pace, ms(61_000)), Step::TimeOut, "it has received nothing");
+    attempts.progress(1, 500, ms(61_000));
+    attempts.progress(1, 500, ms(61_200));
+    attempts.progress(0, 900, ms(61_200));
+    assert_eq!(attempts.step(&mut pace, ms(61_499)), Step::Wait(ms(61_749)));
+    assert_eq!(attempts.step(&mut pace, ms(61_500)), Step::TimeOut);
+}
+
+#[test]
+fn a_late_read_leaves_the_limit_unless_the_store_is_failing_or_throttling() {
+    let (mut pace, mut attempts) = (pace_after(40), Attempts::new(None, ms(1000)));
+    attempts.step(&mut pace, ms(1000));
+    assert!(!attempts.is_straggler(&pace, ms(1199)) && attempts.is_straggler(&pace, ms(1200)));
+    pace.throttled(ms(1000), ms(1200));
+    assert!(!attempts.is_straggler(&pace, ms(2199)) && attempts.is_straggler(&pace, ms(2200)));
+    attempts.failed(&mut pace, 0, Failure::Passing, ms(2200));
+    assert!(!attempts.is_straggler(&pace, ms(9000)));
+}
+
+/// A limit on reads in flight, and the time.
+struct Rounds(Concurrency, Duration);
+
+impl Rounds {
+    fn new(ceiling: usize) -> Self {
+        Self(Concurrency::new(ceiling), Duration::ZERO)
+    }
+
+    /// As many requests as the limit go out together, and the first `refused` are throttled.
+    /// Returns the limit afterwards.
+    fn round(&mut self, latency: u64, queued: bool, refused: usize) -> usize {
+        let (sent, requests) = (self.1, self.0.limit().max(16));
+        self.1 += ms(latency);
+        if queued {
+            self.0.queued();
+        }
+        (0..requests).for_each(|nth| self.0.answered(sent, self.1, nth < refused));
+        self.0.limit()
+    }
+}
+
+#[test]
+fn the_limit_doubles_while_reads_queue_unless_latency_rises_by_half() {
+    let mut rounds = Rounds::new(400);
+    let limits = [(40, false), (40, true), (60, false), (40, true), (61, true), (40, true)]
+        .map(|(latency, queued)| rounds.round(latency, queued, 0));
+    assert_eq!(limits, [64, 128, 128, 256, 128, 128]);
+    rounds.1 += ms(2000 - 80);
+    assert_eq!(
+        [40, 40, 40, 70].map(|latency| rounds.round(latency, true, 0)),
+        [256, 400, 400, 400]
+    );
+}
+
+#[test]
+fn throttling_lowers_the_limit_by_twice_the_share_refused_and_half_at_most() {
+    let mut rounds = Rounds::new(512);
+    let limits = [8, 48, 24, 16, 0].map(|refused| rounds.round(40, true, refused));
+    assert_eq!(limits, [48, 24, 12, 8, 8]);
+    rounds.1 += ms(2000);
+    assert_eq!(rounds.round(40, true, 0), 16);
+}
+
+#[test]
+fn in_a_brownout_the_limit_grows_only_as_far_as_keeps_up_the_rate() {
+    for (idle, limit) in [(0, 320), (125, 160), (2000, 64)] {
+        let mut rounds = Rounds::new(512);
+        // A first round that was spread over more time had a lower rate.
+        rounds.0.answered(ms(0), ms(125), false);
+        (1..64).for_each(|_| rounds.0.answered(ms(idle), ms(idle + 125), false));
+        rounds.1 = ms(idle + 125);
+        assert_eq!(rounds.round(625, true, 0), limit);
+        assert_eq!(rounds.round(125, false, 0), limit);
+    }
+}
