@@ -95,7 +95,9 @@ pub(crate) async fn warm(
         }
         // Samples that had been found resident went with the other nodes' around them.
         let second = fill(fetcher, wanted.clone(), room, &mut progress).await?;
-        Ok(Warmed { fetched: first.fetched + second.fetched, ..second })
+        let (fetched, group_hits) =
+            (first.fetched + second.fetched, first.group_hits + second.group_hits);
+        Ok(Warmed { fetched, group_hits, ..second })
     });
     let (done, fetcher) = (done.await?, data.fetcher().clone());
     unblock(move || {

@@ -38,8 +38,7 @@ fn a_node_with_room_for_its_share_misses_only_the_guests_in_every_later_epoch() 
             assert_eq!(stage.serve(rank.epoch(epoch)).len(), 400);
             hits += rank.stats().hits;
         }
-        // The first rank read ahead into epoch 1 what the second had yet to bring.
-        assert!(epoch == 1 || hits == 720, "{hits} hits in epoch {epoch}");
+        assert_eq!(hits, 720, "in epoch {epoch}");
     }
     assert!(ranks[0].residency().unwrap().is_complete());
     assert_eq!(data.residency().unwrap().resident, 800);

@@ -86,7 +86,10 @@ impl Feed {
                 break;
             }
             (*samples, *bytes) = (*samples + 1, with_it);
-            indices.push(index);
+            // In epoch 0 the node's ranks bring its whole share, and need no help with that.
+            if self.epoch > 0 || !setup.home.as_ref().is_some_and(|home| home.has(index)) {
+                indices.push(index);
+            }
         }
         if !indices.is_empty() {
             let (ahead, fetcher, priority) = (
