@@ -31,8 +31,8 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    CacheBuilder, DatasetBuilder, LoaderBuilder, Result, Sample, Source, Status, Verified, Warmed,
-    sync::block_on,
+    CacheBuilder, DatasetBuilder, LoaderBuilder, Mirror, MirrorBuilder, Mirrored, Result, Sample,
+    Source, Status, Verified, Warmed, sync::block_on,
 };
 
 /// A blocking [`crate::Cache`].
@@ -66,6 +66,12 @@ impl DatasetBuilder<Dataset> {
 impl LoaderBuilder<Loader> {
     pub fn build(self) -> Result<Loader> {
         self.build_loader().map(Loader)
+    }
+}
+
+impl MirrorBuilder<Dataset> {
+    pub fn run(self) -> Result<Mirrored> {
+        block_on(self.refresh())
     }
 }
 
@@ -122,6 +128,10 @@ impl Cache {
 impl Dataset {
     pub fn loader(&self) -> LoaderBuilder<Loader> {
         LoaderBuilder::new(self.0.clone())
+    }
+
+    pub fn mirror_to(&self, mirror: impl Into<Mirror>) -> MirrorBuilder<Self> {
+        MirrorBuilder::new(self.0.clone(), mirror.into())
     }
 
     pub fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {

@@ -42,6 +42,7 @@ mod format;
 mod index;
 #[doc(hidden)]
 pub mod internal;
+mod mirror;
 mod policy;
 mod source;
 mod sync;
@@ -52,12 +53,14 @@ pub use bytes::Bytes;
 pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
 pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
+pub use fetch::CopyStatus;
 pub use format::{
     shard::Format,
     state::{LoaderState, Shuffle},
     value::{TimeUnit, Value},
 };
+pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};
-pub use source::{Content, Object, Request, Source};
+pub use source::{Content, Mirror, Object, Request, Source};
 pub use tier::{DatasetStatus, Engine, Status, Verified};
 pub use warm::Warmed;

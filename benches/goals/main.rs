@@ -10,6 +10,7 @@ mod engine;
 mod gets;
 mod half;
 mod manifest;
+mod mirror;
 mod partition;
 mod probe;
 mod sick;
@@ -27,11 +28,12 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 9] = [
+const CASES: [(&str, Case); 10] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
     ("brownout", brownout::run),
+    ("mirror", mirror::run),
     ("half", half::run),
     ("partition", partition::run),
     ("warm", warm::run),

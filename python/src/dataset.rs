@@ -24,6 +24,8 @@ const REFRESH: &[(&str, Refresh)] =
 struct Options {
     location: OsString,
     include: Vec<String>,
+    mirrors: Vec<String>,
+    trust_mirror: bool,
     format: Option<String>,
     columns: Option<Vec<String>>,
     dtype: Option<String>,
@@ -62,6 +64,8 @@ impl Dataset {
         )?);
         builder = builder.replace_within_class(options.replace_within_class).seed(options.seed);
         builder = options.include.into_iter().fold(builder, Builder::include);
+        builder =
+            crate::mirrors(&options.mirrors, options.trust_mirror).fold(builder, Builder::mirror);
         builder = options
             .format
             .map(|name| name.parse())
@@ -101,6 +105,11 @@ impl Dataset {
 
     fn format(&self) -> String {
         self.0.inherited().format().to_string()
+    }
+
+    /// As JSON.
+    fn copies(&self) -> PyResult<String> {
+        Ok(serde_json::json!(self.0.get()?.copies()).to_string())
     }
 
     fn fingerprint(&self) -> String {

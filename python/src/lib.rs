@@ -43,6 +43,17 @@ fn parse_key_list(bytes: &[u8]) -> PyResult<Vec<String>> {
     tailcut::internal::parse_key_list(bytes).or_raise()
 }
 
+/// The mirrors that `mirror=` and `trust_mirror=` name.
+fn mirrors(texts: &[String], trusted: bool) -> impl Iterator<Item = tailcut::Mirror> {
+    let mirrors = texts.iter().flat_map(|text| tailcut::Mirror::list(text));
+    mirrors.map(move |mirror| mirror.trusted(trusted))
+}
+
+#[pyfunction]
+fn mirrors_without_secrets(mirrors: Vec<String>) -> Vec<String> {
+    self::mirrors(&mirrors, false).map(|mirror| mirror.to_string()).collect()
+}
+
 #[pyfunction]
 fn rank_from_env() -> PyResult<Option<(u64, u64)>> {
     tailcut::rank_from_env().or_raise()
@@ -62,7 +73,8 @@ mod _native {
         default_cache_dir,
         errors::Error,
         loader::{Indices, Loader},
-        main, parse_key_list, parse_share, parse_size, parse_time, rank_from_env,
+        main, mirrors_without_secrets, parse_key_list, parse_share, parse_size, parse_time,
+        rank_from_env,
     };
 
     #[pymodule_export]

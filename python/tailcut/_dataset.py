@@ -13,7 +13,16 @@ from typing import Any, SupportsIndex
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import DatasetHandle
-from tailcut._options import CacheOptions, DatasetOptions, LoaderOptions, PathLike, Share, Size, Time
+from tailcut._options import (
+    CacheOptions,
+    DatasetOptions,
+    LoaderOptions,
+    Mirrors,
+    PathLike,
+    Share,
+    Size,
+    Time,
+)
 
 logger = logging.getLogger("tailcut")
 
@@ -48,6 +57,9 @@ class Dataset:
         mmap: Map cached samples. Small ones are read faster, but a disk error ends the process.
         group: A Valkey or Redis that the site's nodes share, like ``"redis://cache:6379"``.
             Its password may be in ``TAILCUT_GROUP_PASSWORD``.
+        mirror: One or more copies of the dataset's folder, of which the fastest is read. Settings
+            follow commas, as in ``"s3://site/train,profile=site"``.
+        trust_mirror: Vouch for mirrors that ``tailcut mirror`` did not make.
         hedge_budget: Hedges as a share of reads. The default is ``"5%"``.
         concurrency: The ceiling on reads in flight in each process.
         timeout: How long a read may make no progress. The default is a minute.
@@ -74,6 +86,8 @@ class Dataset:
         engine: str | None = None,
         mmap: bool | None = None,
         group: str | None = None,
+        mirror: Mirrors | None = None,
+        trust_mirror: bool | None = None,
         hedge_budget: Share | None = None,
         concurrency: int | None = None,
         timeout: Time | None = None,
@@ -103,6 +117,8 @@ class Dataset:
             DatasetOptions(
                 location=options.absolute(location),
                 include=options.names(include),
+                mirrors=options.mirrors(mirror),
+                trust_mirror=options.is_on("trust_mirror", trust_mirror),
                 format=None if format == "auto" else format,
                 columns=options.maybe(options.names, columns),
                 dtype=options.maybe(options.dtype_name, options.given("dtype", dtype)),
@@ -200,6 +216,10 @@ class Dataset:
                 *(report["resident"], report["samples"], self.root, cause),
             )
         return report
+
+    def copies(self) -> list[dict[str, Any]]:
+        """The `name`, `reads` and `resting` of the store and then each mirror, in this process."""
+        return list(json.loads(self._handle.get().copies()))
 
     @property
     def root(self) -> str:

@@ -130,7 +130,8 @@ class DatasetHandle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle may be written to disk, so whoever loads it brings their own credentials.
-        options = replace(self._options, location=self.inherited.root())
+        mirrors = tuple(_native.mirrors_without_secrets(self._options.mirrors))
+        options = replace(self._options, location=self.inherited.root(), mirrors=mirrors)
         cache = self._cache.options.without_secrets()
         return DatasetHandle, (cache, options, self.inherited.manifest())
 

@@ -17,11 +17,14 @@ Time = float | str | timedelta
 """Seconds, or text like ``"250ms"``."""
 Share = float | str
 """A fraction, or text like ``"0.01%"``."""
+Mirrors = PathLike | Iterable[PathLike]
+"""One or more paths or URLs, like ``"s3://site/train,profile=site"``."""
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
-_STORE_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_")
+# A mirror's own variables have a prefix.
+_STORE_VARIABLE = re.compile(r"(\w+_)?(AWS|AZURE|GOOGLE)_")
 # Only what is known to be harmless: a new kind of credential is then left out by default.
 _NO_SECRET = re.compile(
     r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL|_REGION|_PROFILE|_FILE|_ACCOUNT_NAME"
@@ -82,6 +85,17 @@ def absolute(path: PathLike) -> str:
     return text if "://" in text or not text else os.path.abspath(os.path.expanduser(text))
 
 
+def is_on(name: str, value: bool | None) -> bool:
+    return str(given(name, value)).lower() in ("1", "true", "yes", "on")
+
+
+def mirrors(value: Mirrors | None) -> tuple[str, ...]:
+    named = given("mirror", value) or ()
+    if isinstance(named, str):
+        named = named.splitlines()
+    return tuple(absolute(one) for one in ([named] if isinstance(named, os.PathLike) else named))
+
+
 @dataclass(frozen=True)
 class CacheOptions:
     cache_dir: str
@@ -118,7 +132,7 @@ class CacheOptions:
             cache_dir=absolute(given("cache_dir", cache_dir) or _native.default_cache_dir()),
             cache_size=maybe(size, given("cache_size", cache_size)),
             engine=given("engine", engine),
-            mmap=str(given("mmap", mmap)).lower() in ("1", "true", "yes", "on"),
+            mmap=is_on("mmap", mmap),
             hedge_budget=maybe(share, given("hedge_budget", hedge_budget)),
             concurrency=None if reads is None else count("concurrency", int(reads)),
             timeout=maybe(seconds, given("timeout", timeout)),
@@ -149,6 +163,8 @@ class CacheOptions:
 class DatasetOptions:
     location: str = field(repr=False)
     include: tuple[str, ...]
+    mirrors: tuple[str, ...] = field(repr=False)
+    trust_mirror: bool
     format: str | None
     columns: tuple[str, ...] | None
     dtype: str | None

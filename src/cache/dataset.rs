@@ -16,7 +16,7 @@ use super::{
     substitute::{Substituted, Substitution},
 };
 use crate::{
-    Error, ErrorKind, Format, Result, Value,
+    CopyStatus, Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
     format::shard,
     index,
@@ -115,6 +115,11 @@ impl Dataset {
     /// How many objects beside the shards, such as a README, are no part of it.
     pub fn passed_over(&self) -> u64 {
         self.fetcher().manifest.about().shards.as_ref().map_or(0, |shards| shards.passed_over)
+    }
+
+    /// How the dataset's own store, and then each mirror, has been doing in this process.
+    pub fn copies(&self) -> Vec<CopyStatus> {
+        self.fetcher().store.copies()
     }
 
     /// Writes the manifest to a file, which opens as this dataset without a listing. An older

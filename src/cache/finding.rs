@@ -5,7 +5,7 @@ use std::{ffi::OsStr, sync::Arc, time::Duration};
 use super::Cache;
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
-    fetch::{Limits, Store},
+    fetch::{Limits, Mirrors, Store},
     format::{
         manifest::Manifest,
         shard::detect::{self, Named},
@@ -26,6 +26,7 @@ pub(super) struct Finder {
     pub refresh: Refresh,
     pub listed: Option<Listed>,
     pub indexed: Option<Listed>,
+    pub mirrors: Mirrors,
 }
 
 impl Finder {
@@ -217,9 +218,9 @@ impl Finder {
     }
 
     fn indexer(&self, source: &Arc<dyn Source>, timeout: Duration) -> Indexer {
-        let store = Arc::new(Store::new(source.clone(), Limits { timeout, ..self.cache.0.limits }));
+        let store = Store::new(source.clone(), Limits { timeout, ..self.cache.0.limits });
         Indexer {
-            store,
+            store: Arc::new(store.with_mirrors(&self.mirrors)),
             tier: self.cache.0.tier.clone().ok(),
             wish: self.wish.clone(),
             progress: self.indexed.clone(),

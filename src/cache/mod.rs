@@ -25,8 +25,8 @@ use opening::Origin;
 pub use sample::Sample;
 
 use crate::{
-    Result, Source,
-    fetch::{Fetcher, Limits},
+    Mirror, Result, Source,
+    fetch::{Fetcher, Limits, Mirrors},
     format::shard::detect::{Named, by_name},
     source::{Location, Settings},
     sync::{Lock, spawn, unblock},
@@ -188,6 +188,15 @@ impl Cache {
     ) -> Result<T> {
         let tier = self.0.tier.clone()?;
         unblock(move || work(&tier)).await?
+    }
+
+    pub(crate) fn store_settings(&self) -> (&Settings, Limits) {
+        (&self.0.settings, self.0.limits)
+    }
+
+    /// Checks mirrors, and readies them for a store's reads.
+    pub(crate) async fn mirrors(&self, mirrors: Vec<Mirror>) -> Result<Mirrors> {
+        Mirrors::new(mirrors, &self.0.settings, self.0.limits).await
     }
 
     /// The name under which a dataset is cached.

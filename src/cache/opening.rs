@@ -14,8 +14,8 @@ use super::{
     units::check_share,
 };
 use crate::{
-    Format, Refresh, Result, Source,
-    fetch::{Disk, Fetcher, Store},
+    Format, Mirror, Refresh, Result, Source,
+    fetch::{Disk, Fetcher, Mirrors, Store},
     format::manifest::Manifest,
     index::Wish,
     source::Location,
@@ -33,6 +33,7 @@ struct Options {
     keys: Option<Vec<String>>,
     manifest: Option<Manifest>,
     substitution: Substitution,
+    mirrors: Vec<Mirror>,
 }
 
 /// The options of a [`Dataset`], or of a [`blocking::Dataset`](crate::blocking::Dataset).
@@ -45,14 +46,22 @@ pub struct DatasetBuilder<D = Dataset> {
 impl<D> DatasetBuilder<D> {
     pub(super) fn new(cache: Cache, origin: Origin) -> Self {
         let (wish, refresh) = (Wish::default(), Refresh::default());
-        let finder =
-            Finder { cache, include: Vec::new(), wish, refresh, listed: None, indexed: None };
+        let finder = Finder {
+            cache,
+            include: Vec::new(),
+            wish,
+            refresh,
+            listed: None,
+            indexed: None,
+            mirrors: Mirrors::default(),
+        };
         let options = Options {
             finder,
             origin,
             keys: None,
             manifest: None,
             substitution: Substitution::default(),
+            mirrors: Vec::new(),
         };
         Self { options, opens: PhantomData }
     }
@@ -72,6 +81,14 @@ impl<D> DatasetBuilder<D> {
     /// Keeps only the keys that match this glob or another one given. `*` matches `/` too.
     pub fn include(mut self, glob: impl Into<String>) -> Self {
         self.options.finder.include.push(glob.into());
+        self
+    }
+
+    /// Adds a copy of the dataset's folder in another store. Reads go to whichever copy has been
+    /// answering fastest. What a mirror lacks, holds in another version or fails to bring comes
+    /// from the dataset itself. There may be seven.
+    pub fn mirror(mut self, mirror: impl Into<Mirror>) -> Self {
+        self.options.mirrors.push(mirror.into());
         self
     }
 
@@ -156,9 +173,11 @@ impl DatasetBuilder {
 }
 
 async fn open(options: Options) -> Result<Dataset> {
-    let Options { finder, origin, keys, manifest, substitution } = options;
+    let Options { mut finder, origin, keys, manifest, substitution, mirrors } = options;
     check_share("max_replace", substitution.max_replace)?;
     let cache = finder.cache.clone();
+    let mirrors = cache.mirrors(mirrors).await?;
+    finder.mirrors = mirrors.clone();
     let (source, manifest) = match (origin, manifest) {
         (Origin::Source(source), _) => {
             (source.clone(), finder.in_source(&source, None, keys).await?)
@@ -171,7 +190,7 @@ async fn open(options: Options) -> Result<Dataset> {
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
         let disk = Disk::open(inner.tier.clone(), source.name(), &manifest);
-        let mut store = Store::new(source, inner.limits);
+        let mut store = Store::new(source, inner.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
         let fetcher = Arc::new(Fetcher::new(store, manifest, disk, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();

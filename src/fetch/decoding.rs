@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{gate::Ticket, grouped::Via, journey::Journey, remote::Remote};
+use super::{gate::Ticket, journey::Journey, remote::Remote};
 use crate::{
     Error, ErrorKind, Result,
     format::shard_map::Extent,
@@ -46,8 +46,8 @@ impl Journey {
             What::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
             _ => 0,
         };
-        let open = || Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned);
-        let remote = open().reading_ahead(together);
+        let remote = Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
+            .reading_ahead(together);
         let mut going = true;
         for &first in &self.blocks {
             let row = spot.row + (first - self.leg.samples.start);
@@ -55,27 +55,19 @@ impl Journey {
                 return Err(fetcher.no_sample(first));
             };
             let mut placed = 0;
-            let mut decode = |remote: &Remote<'_>| {
-                let decoded = decoder.decode_block(&block, remote, &mut |row, payload| {
-                    if row >= placed {
-                        let from_group = remote.all_came_from_group();
-                        let useful = self.place(first + row, payload, from_group, &mut claim);
-                        placed = row + 1;
-                        going = !fetcher.abandoned.load(Ordering::Relaxed)
-                            && (useful || !self.close_if_empty());
-                    }
-                    going
-                });
-                decoded.map_err(|error| remote.explain(&error))
-            };
-            let decoded = decode(&remote).or_else(|error| {
-                // The group may have what the store once got wrong, and would keep it for days.
-                match error.kind() == ErrorKind::Corrupt && fetcher.store.group.is_some() {
-                    true => decode(&open().via(Via::StoreAlone)),
-                    false => Err(error),
+            let mut take = |row, payload| {
+                // A second try at the block passes the rows of the first.
+                if row < placed {
+                    return true;
                 }
-            });
-            match decoded {
+                placed = row + 1;
+                let useful =
+                    self.place(first + row, payload, remote.all_came_from_group(), &mut claim);
+                going = !fetcher.abandoned.load(Ordering::Relaxed)
+                    && (useful || !self.close_if_empty());
+                going
+            };
+            match remote.parse(|| decoder.decode_block(&block, &remote, &mut take)) {
                 // The blocks that only shared its read may be sound.
                 Err(error) if error.kind() == ErrorKind::Corrupt => {
                     self.fail_below(first + block.rows, &error)

@@ -119,9 +119,9 @@ impl Journey {
         let mut via = Via::Group;
         loop {
             let cargo = self.read_via(ticket, via).await?;
-            // The group may have what the store once got wrong, and would keep it for days.
+            let key = self.fetcher.spot(self.leg.samples.start)?.entry.key;
             let sound = cargo.rows.iter().all(|(_, payload)| payload.is_ok());
-            if sound || via == Via::StoreAlone || self.fetcher.store.group.is_none() {
+            if sound || via == Via::StoreAlone || !self.fetcher.store.doubt(key) {
                 return Ok(cargo);
             }
             via = Via::StoreAlone;

@@ -8,6 +8,7 @@ mod gate;
 mod grouped;
 mod home;
 mod journey;
+mod mirrors;
 mod outlet;
 mod remote;
 mod shelf;
@@ -27,10 +28,12 @@ pub(crate) use flight::{Flight, News};
 pub(crate) use gate::Weight;
 pub(crate) use home::Home;
 use lru::LruCache;
+pub use mirrors::CopyStatus;
+pub(crate) use mirrors::{Mirrors, read_record, split_name};
 pub use outlet::{Journal, Outlet, Stream, Unfinished};
 pub(crate) use remote::Remote;
 pub(crate) use shelf::Shelf;
-pub(crate) use store::{Limits, Store};
+pub(crate) use store::{Limits, Store, is_absent};
 
 pub use crate::source::Children;
 use crate::{

@@ -41,7 +41,7 @@ pub(crate) struct Remote<'a> {
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
     failure: RefCell<Option<Error>>,
-    via: Via,
+    via: Cell<Via>,
     from_group: Cell<bool>,
 }
 
@@ -62,7 +62,7 @@ impl<'a> Remote<'a> {
             to_come: Cell::new(0),
             buffer: RefCell::default(),
             failure: RefCell::default(),
-            via: Via::Group,
+            via: Cell::new(Via::Group),
             from_group: Cell::new(store.group.is_some()),
         }
     }
@@ -72,18 +72,24 @@ impl<'a> Remote<'a> {
         self
     }
 
-    pub(super) fn via(self, via: Via) -> Self {
-        Self { via, ..self }
-    }
-
     /// Whether nothing that was read so far came from the store.
     pub(super) fn all_came_from_group(&self) -> bool {
         self.from_group.get()
     }
 
-    /// The store's own error if there was one, and else the parser's under the shard's name.
-    pub fn explain(&self, error: &Error) -> Error {
-        self.failure.take().unwrap_or_else(|| self.store.about(&self.request.key, error))
+    /// Runs a parser of the shard, and again on the primary's bytes if it refused what may have
+    /// come from elsewhere. An error is the store's own, or else the parser's under the shard's name.
+    pub fn parse<T>(&self, mut parser: impl FnMut() -> Result<T>) -> Result<T> {
+        let key = &self.request.key;
+        let parsed = parser().or_else(|error| {
+            if self.failure.borrow().is_some() || !self.store.doubt(key) {
+                return Err(error);
+            }
+            self.buffer.take();
+            self.via.set(Via::StoreAlone);
+            parser()
+        });
+        parsed.map_err(|error| self.failure.take().unwrap_or_else(|| self.store.about(key, &error)))
     }
 
     /// The ranges' bytes in order, each read in parts, several parts at a time.
@@ -119,7 +125,7 @@ impl<'a> Remote<'a> {
         let (store, mut request, priority) =
             (self.store.clone(), self.request.again(), self.priority);
         request.range = Some(range);
-        let sharing = Sharing::new(Cut::Pages(self.len), self.via);
+        let sharing = Sharing::new(Cut::Pages(self.len), self.via.get());
         let read = async move { store.read_grouped_in_turn(request, priority, &sharing).await };
         Ok(Task(runtime()?.spawn(read)))
     }

@@ -1,10 +1,10 @@
-//! One read of a source, with the attempts that `policy` calls for.
+//! One read of a source and its mirrors, with the attempts that `policy` calls for.
 
 use std::{
     panic::AssertUnwindSafe,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -15,11 +15,13 @@ use tokio::sync::Notify;
 use super::{
     URGENT,
     gate::{Gate, Ticket, Weight},
+    mirrors::{CopyStatus, Mirrors, OpenMirror},
 };
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result, Source,
     policy::{
         attempts::{Attempts, Failure, Step},
+        copies::{Among, Copies, MAX_MIRRORS, PRIMARY},
         pace::Pace,
     },
     source::MAX_READ,
@@ -37,6 +39,10 @@ pub(crate) struct Limits {
 /// A source, and what has been learned of its pace.
 pub(crate) struct Store {
     source: Arc<dyn Source>,
+    /// Copy number 1 comes first.
+    mirrors: Vec<Arc<OpenMirror>>,
+    /// For each copy, the reads that it has answered and whether the user has been warned of it.
+    tallies: [(AtomicU64, AtomicBool); MAX_MIRRORS + 1],
     gate: Arc<Mutex<Gate>>,
     timeout: Duration,
     hedges: AtomicU64,
@@ -53,12 +59,38 @@ impl Store {
         let gate = Gate::new(Pace::new(hedge_budget, concurrency, timeout), concurrency);
         Self {
             source,
+            mirrors: Vec::new(),
+            tallies: Default::default(),
             gate: Arc::new(Mutex::new(gate)),
             timeout,
             hedges: AtomicU64::new(0),
             clock: Clock::start(),
             group: None,
         }
+    }
+
+    /// Lets reads go to these copies of the source too.
+    pub fn with_mirrors(self, mirrors: &Mirrors) -> Self {
+        let mirrors = mirrors.of(self.name());
+        self.gate.locked().pace.copies = Copies::new(mirrors.len());
+        Self { mirrors, ..self }
+    }
+
+    /// The primary, and then each mirror.
+    pub fn copies(&self) -> Vec<CopyStatus> {
+        let status = |copy: usize| CopyStatus {
+            name: self.name_of(copy).to_owned(),
+            reads: self.tallies[copy].0.load(Ordering::Relaxed),
+            resting: self.pace(|pace| pace.copies.is_resting(copy)),
+        };
+        (0..=self.mirrors.len()).map(status).collect()
+    }
+
+    /// An object's bytes made no sense, so no mirror is asked for it again. Says whether they may
+    /// have come from a mirror, or from the group, which keeps for days what a store once got wrong.
+    pub fn doubt(&self, key: &str) -> bool {
+        self.mirrors.iter().for_each(|mirror| mirror.avoid(key));
+        !self.mirrors.is_empty() || self.group.is_some()
     }
 
     pub fn name(&self) -> &str {
@@ -93,21 +125,32 @@ impl Store {
 
     /// Reads something that is not a flight's. Call this on tailcut's runtime.
     pub async fn read_in_turn(&self, request: Request, priority: u64) -> Result<Content> {
-        let mut ticket = self.ticket(priority);
-        ticket.wait(&Notify::new()).await;
-        self.read(
-            &mut ticket,
-            &request,
-            request.range.as_ref().map(|range| range.end - range.start),
-        )
-        .await
+        self.queue_and_read(&request, priority, true).await
     }
 
-    /// An object's size and version, without a listing. Call this on tailcut's runtime.
+    /// The same, but never from a mirror.
+    pub async fn read_primary(&self, request: Request, priority: u64) -> Result<Content> {
+        self.queue_and_read(&request, priority, false).await
+    }
+
+    async fn queue_and_read(
+        &self,
+        request: &Request,
+        priority: u64,
+        from_any: bool,
+    ) -> Result<Content> {
+        let mut ticket = self.ticket(priority);
+        ticket.wait(&Notify::new()).await;
+        let among = if from_any { self.holders(request) } else { Among::PRIMARY };
+        let size = request.range.as_ref().map(|range| range.end - range.start);
+        self.read_among(among, &mut ticket, request, size).await
+    }
+
+    /// An object's size and version at the primary, without a listing. Call this on tailcut's runtime.
     pub async fn describe(&self, key: String) -> Result<Object> {
         let mut first_byte = Request::new(&key);
         first_byte.range = Some(0..1);
-        match self.read_in_turn(first_byte, URGENT).await {
+        match self.read_primary(first_byte, URGENT).await {
             Ok(Content { object_size: Some(size), version, .. }) => {
                 return Ok(Object::new(key, size, version));
             }
@@ -115,7 +158,7 @@ impl Store {
             Err(error) if error.kind() != ErrorKind::Changed => return Err(error),
             _ => {}
         }
-        let whole = self.read_in_turn(Request::new(&key), URGENT).await?;
+        let whole = self.read_primary(Request::new(&key), URGENT).await?;
         Ok(Object::new(key, whole.bytes.len() as u64, whole.version))
     }
 
@@ -131,6 +174,16 @@ impl Store {
         request: &Request,
         size: Option<u64>,
     ) -> Result<Content> {
+        self.read_among(self.holders(request), ticket, request, size).await
+    }
+
+    async fn read_among(
+        &self,
+        among: Among,
+        ticket: &mut Ticket,
+        request: &Request,
+        size: Option<u64>,
+    ) -> Result<Content> {
         if let Some(size) = size.filter(|&size| size > MAX_READ) {
             let limit = bytesize::ByteSize(MAX_READ);
             return Err(self.error(
@@ -139,7 +192,7 @@ impl Store {
                 format_args!("has {size} bytes, and a sample may have {limit} at most"),
             ));
         }
-        let mut attempts = Attempts::new(size, self.clock.now());
+        let mut attempts = Attempts::new(size, self.clock.now()).among(among);
         let mut requests: Vec<(u32, Request)> = Vec::new();
         let mut under_way = FuturesUnordered::new();
         let mut last_error: Option<Error> = None;
@@ -160,8 +213,13 @@ impl Store {
                     self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
                     let request = request.again();
                     requests.push((attempt, request.clone()));
-                    under_way
-                        .push(self.attempt(request, size).map(move |result| (attempt, result)));
+                    let copy = attempts.copy_of(attempt);
+                    if among != Among::PRIMARY && self.pace(|pace| pace.copies.is_down(copy)) {
+                        self.warn(copy, format_args!("it keeps failing or does not answer"));
+                    }
+                    under_way.push(
+                        self.attempt(copy, request, size).map(move |result| (attempt, result)),
+                    );
                     continue;
                 }
                 Step::Wait(until) => until,
@@ -172,28 +230,69 @@ impl Store {
                 Some(ended) = under_way.next() => ended,
                 () = tokio::time::sleep_until(self.clock.instant(until)) => continue,
             };
+            let copy = attempts.copy_of(ended.0);
+            if let Err(error) = &ended.1
+                && copy != PRIMARY
+                && !is_absent(error)
+            {
+                self.warn(copy, format_args!("{error}"));
+            }
             let (now, pace) = (self.clock.now(), &mut self.gate.locked().pace);
             match ended {
-                (attempt, Ok(content)) => {
+                (attempt, Ok((content, left_at))) => {
+                    self.tallies[copy].0.fetch_add(1, Ordering::Relaxed);
+                    attempts.left_at(attempt, left_at);
                     attempts.succeeded(pace, attempt, now);
                     return Ok(content);
                 }
                 (attempt, Err(error)) => {
                     requests.retain(|(other, _)| *other != attempt);
-                    attempts.failed(pace, attempt, failure(&error), now);
+                    let how = if is_absent(&error) { Failure::Absent } else { failure(&error) };
+                    attempts.failed(pace, attempt, how, now);
                     // The verdict of one attempt is not drowned by another's broken connection.
-                    last_error =
-                        last_error.filter(|last| failure(last) == Failure::Final).or(Some(error));
+                    if copy == PRIMARY {
+                        last_error = last_error
+                            .filter(|last| failure(last) == Failure::Final)
+                            .or(Some(error));
+                    }
                 }
             }
         }
     }
 
-    async fn attempt(&self, request: Request, size: Option<u64>) -> Result<Content> {
-        let read = AssertUnwindSafe(async { self.source.read(request.clone()).await })
-            .catch_unwind()
-            .await;
-        let content = read.map_err(|_| {
+    /// The copies that are not known to lack what is asked for.
+    fn holders(&self, request: &Request) -> Among {
+        let mirrors = self.mirrors.iter().zip(1..).filter(|(mirror, _)| mirror.may_hold(request));
+        mirrors.fold(Among::PRIMARY, |among, (_, copy)| among.with(copy))
+    }
+
+    fn name_of(&self, copy: usize) -> &str {
+        copy.checked_sub(1).map_or(self.name(), |mirror| self.mirrors[mirror].name())
+    }
+
+    fn warn(&self, copy: usize, why: std::fmt::Arguments<'_>) {
+        if !self.tallies[copy].1.swap(true, Ordering::Relaxed) {
+            let (role, name) =
+                (if copy == PRIMARY { "primary" } else { "mirror" }, self.name_of(copy));
+            tracing::warn!("reading other copies while the {role} {name} is in trouble: {why}");
+        }
+    }
+
+    /// Also says when the request left, if it had to wait for a mirror's record.
+    async fn attempt(
+        &self,
+        copy: usize,
+        request: Request,
+        size: Option<u64>,
+    ) -> Result<(Content, Duration)> {
+        let read = async {
+            let Some(mirror) = copy.checked_sub(1).map(|mirror| &self.mirrors[mirror]) else {
+                return Ok((self.source.read(request.clone()).await?, Duration::ZERO));
+            };
+            let (holdings, left_at) = (mirror.holdings().await?, self.clock.now());
+            Ok::<_, Error>((mirror.read(&holdings, &request).await?, left_at))
+        };
+        let (content, left_at) = AssertUnwindSafe(read).catch_unwind().await.map_err(|_| {
             self.error(ErrorKind::Io, &request, format_args!("made the source panic"))
         })??;
         let got = content.bytes.len() as u64;
@@ -206,7 +305,7 @@ impl Store {
                 format_args!("changed after it was indexed; run \"tailcut index\" again"),
             ));
         }
-        Ok(content)
+        Ok((content, left_at))
     }
 
     fn give_up(&self, request: &Request, step: Step, last_error: Option<Error>) -> Error {
@@ -239,4 +338,9 @@ pub(super) fn failure(error: &Error) -> Failure {
         ErrorKind::Throttled => Failure::Throttled,
         _ => Failure::Final,
     }
+}
+
+/// Whether a store works, but does not have the object in the version that was asked for.
+pub(crate) fn is_absent(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Changed)
 }

@@ -5,6 +5,7 @@ pub(crate) mod keys;
 pub(crate) mod ledger;
 pub(crate) mod manifest;
 pub(crate) mod manifest_builder;
+pub(crate) mod mirror_record;
 pub(crate) mod segment;
 pub(crate) mod shard;
 pub(crate) mod shard_map;

@@ -272,9 +272,9 @@ impl Indexer {
                     .iter()
                     .for_each(|intake| intake.put(&Identity { position, ..identity }, &payload))
             };
-            shard::index_shard(reading, &remote, &mut keep)
+            remote
+                .parse(|| shard::index_shard(reading, &remote, &mut keep))
                 .map(|index| shard_map::encode(&index))
-                .map_err(|error| remote.explain(&error))
         };
 
         let (next, done, failure) = (AtomicU64::new(0), Mutex::new(Vec::new()), Mutex::new(None));

@@ -8,7 +8,7 @@ const ENOUGH: usize = 16;
 /// Percentiles are worked out again after this many reads.
 const REFRESH: usize = 8;
 /// One for reads of unknown size, one up to 64 KiB, and one for each factor of four beyond.
-const CLASSES: usize = 10;
+pub(super) const CLASSES: usize = 10;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Usual {
@@ -48,7 +48,7 @@ impl Latencies {
     }
 }
 
-fn class_of(size: Option<u64>) -> usize {
+pub(super) fn class_of(size: Option<u64>) -> usize {
     let Some(size) = size else { return 0 };
     let bits = u64::BITS - (size.saturating_sub(1) >> 16).leading_zeros();
     (1 + bits.div_ceil(2) as usize).min(CLASSES - 1)

@@ -8,6 +8,7 @@ pub(crate) mod attempts;
 pub(crate) mod blocks;
 mod budget;
 mod concurrency;
+pub(crate) mod copies;
 pub(crate) mod eviction;
 pub(crate) mod group;
 mod latency;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{budget::Budget, concurrency::Concurrency, latency::Latencies};
+use super::{budget::Budget, concurrency::Concurrency, copies::Copies, latency::Latencies};
 
 /// Hedges that can be saved up.
 pub(super) const HEDGE_BURST: f64 = 10.0;
@@ -20,6 +20,9 @@ pub(super) const RETRY_SHARE: f64 = 0.2;
 /// Retries also earn by the clock: when every read in flight has failed, no new one would pay.
 pub(super) const RETRIES_A_SECOND: f64 = 10.0;
 
+/// What a read earns towards moving the reads in flight off a copy that has stalled.
+pub(super) const MOVE_SHARE: f64 = 0.02;
+
 const DEADLINE_IN_MEDIANS: u32 = 5;
 const MIN_DEADLINE: Duration = Duration::from_millis(100);
 /// Until there is an estimate: this, and what the bytes beyond a MiB take at that many a second.
@@ -30,12 +33,15 @@ const FIRST_RATE: f64 = 10e6;
 pub(crate) struct Pace {
     pub(super) latencies: Latencies,
     pub(super) concurrency: Concurrency,
+    pub copies: Copies,
     pub(super) timeout: Duration,
     /// Whether the store has ever answered. One that has not is more likely misspelled than down.
     pub(super) reached: bool,
     hedge_budget: f64,
     hedges: Budget,
     retries: Budget,
+    /// Saves up enough to move every read in flight once.
+    moves: Budget,
     retries_earned_at: Duration,
     calm_at: Duration,
 }
@@ -45,11 +51,13 @@ impl Pace {
         Self {
             latencies: Latencies::default(),
             concurrency: Concurrency::new(ceiling),
+            copies: Copies::new(0),
             timeout,
             reached: false,
             hedge_budget,
             hedges: Budget::full(if hedge_budget > 0.0 { HEDGE_BURST } else { 0.0 }),
             retries: Budget::full(RETRY_BURST),
+            moves: Budget::full(ceiling as f64),
             retries_earned_at: Duration::ZERO,
             calm_at: Duration::ZERO,
         }
@@ -90,6 +98,7 @@ impl Pace {
     pub(super) fn read_began(&mut self) {
         self.hedges.earn(self.hedge_budget);
         self.retries.earn(RETRY_SHARE);
+        self.moves.earn(MOVE_SHARE);
     }
 
     pub(super) fn throttled(&mut self, sent: Duration, now: Duration) {
@@ -104,6 +113,10 @@ impl Pace {
 
     pub(super) fn may_hedge(&mut self, now: Duration) -> bool {
         self.is_calm(now) && self.hedges.spend()
+    }
+
+    pub(super) fn may_move(&mut self, now: Duration) -> bool {
+        self.moves.spend() || self.may_retry(now)
     }
 
     pub(super) fn may_retry(&mut self, now: Duration) -> bool {

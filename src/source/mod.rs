@@ -3,6 +3,7 @@
 #[cfg(feature = "cloud")]
 mod cloud;
 mod location;
+mod mirror;
 mod pool;
 mod posix;
 mod rules;
@@ -20,8 +21,9 @@ use std::{
 use bytes::Bytes;
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
 
+pub(crate) use self::posix::is_temporary;
 pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
-pub use self::{location::Location, settings::Settings, sink::Children};
+pub use self::{location::Location, mirror::Mirror, settings::Settings, sink::Children};
 use crate::{Error, Result, format::manifest::Entry};
 
 /// The largest single read. A sample is held in memory whole.
@@ -85,19 +87,27 @@ pub struct Request {
     pub version: Option<String>,
     /// The bytes wanted, or `None` for the whole object.
     pub range: Option<Range<u64>>,
+    /// The whole object's size, as it was listed.
+    pub(crate) object_size: Option<u64>,
     received: Arc<AtomicU64>,
 }
 
 impl Request {
     /// Asks for the whole of `key`, in any version.
     pub fn new(key: impl Into<String>) -> Self {
-        Self { key: key.into(), version: None, range: None, received: Arc::default() }
+        Self {
+            key: key.into(),
+            version: None,
+            range: None,
+            object_size: None,
+            received: Arc::default(),
+        }
     }
 
     /// Asks for the whole of an object, in the version that was listed.
     pub(crate) fn of(entry: &Entry<'_>) -> Self {
         let version = Some(entry.version.to_owned()).filter(|version| !version.is_empty());
-        Self { version, ..Self::new(entry.key) }
+        Self { version, object_size: entry.size, ..Self::new(entry.key) }
     }
 
     /// Reports that `bytes` more have arrived. A long read that reports progress does not time out.

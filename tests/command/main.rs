@@ -13,6 +13,7 @@ mod group;
 mod group_faults;
 mod key_lists;
 mod listings;
+mod mirrors;
 mod output;
 mod partition;
 mod stores;

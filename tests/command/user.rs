@@ -278,6 +278,11 @@ impl Running {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// So far.
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.outputs[1]).unwrap()).into()
+    }
+
     pub fn finish(mut self) -> Ran {
         eventually("the command ends", || self.has_ended());
         let [stdout, stderr] = self.outputs.each_ref().map(|file| fs::read(file).unwrap());

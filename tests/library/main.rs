@@ -4,6 +4,7 @@ mod broken;
 mod epochs;
 mod exact;
 mod late;
+mod mirrors;
 mod partition;
 mod resume;
 mod shards;

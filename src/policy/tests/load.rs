@@ -19,7 +19,7 @@ fn any_failure() -> impl Strategy<Value = Failure> {
 }
 
 /// A few reads of a store that does anything at all, with its replies in turn.
-fn chaos() -> impl Strategy<Value = (Load, Vec<Reply>)> {
+pub fn chaos() -> impl Strategy<Value = (Load, Vec<Reply>)> {
     let reply = prop_oneof![
         6 => (0..50_u64).prop_map(|time| Reply::Whole(ms(time))),
         2 => (50..3000_u64).prop_map(|time| Reply::Whole(ms(time))),
@@ -47,7 +47,7 @@ fn in_turn(load: Load, replies: &[Reply]) -> Log {
 }
 
 /// The most that requests of a kind ever ran ahead of what was earned, over any stretch of time.
-fn greatest_burst(log: &Log, kind: Kind, a_read: f64, a_second: f64) -> f64 {
+pub fn greatest_burst(log: &Log, kind: Kind, a_read: f64, a_second: f64) -> f64 {
     let (mut debt, mut greatest, mut last) = (0.0_f64, 0.0_f64, Duration::ZERO);
     for request in &log.requests {
         let by_read = if request.kind == Kind::First { a_read } else { 0.0 };

@@ -4,6 +4,7 @@
 //! nothing: they carry out what the policy says and write down what happened.
 
 mod blocks;
+mod copies;
 mod exactly_once;
 mod group;
 mod load;

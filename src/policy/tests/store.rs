@@ -8,6 +8,7 @@ use std::{
 
 use crate::policy::{
     attempts::{Attempts, Failure, Step},
+    copies::{Among, Copies},
     pace::Pace,
 };
 
@@ -36,6 +37,7 @@ pub struct Request {
     pub at: Duration,
     pub read: u64,
     pub kind: Kind,
+    pub copy: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -95,9 +97,15 @@ impl Load {
     }
 
     pub fn run(self, store: impl FnMut(Request) -> Reply) -> Log {
+        self.run_with_mirrors(0, store)
+    }
+
+    /// `store` answers for every copy.
+    pub fn run_with_mirrors(self, mirrors: usize, store: impl FnMut(Request) -> Reply) -> Log {
         let mut gate = Gate {
             load: self,
             store,
+            among: (1..=mirrors).fold(Among::PRIMARY, Among::with),
             pace: Pace::new(self.hedge_budget, self.ceiling, self.timeout),
             now: Duration::ZERO,
             wanted: 0,
@@ -107,6 +115,7 @@ impl Load {
             wakes: BTreeSet::new(),
             log: Log::default(),
         };
+        gate.pace.copies = Copies::new(mirrors);
         while gate.now < self.until {
             gate.let_through();
             let want = (gate.wanted < self.reads).then(|| self.every * gate.wanted as u32);
@@ -149,6 +158,7 @@ impl Read {
 struct Gate<S> {
     load: Load,
     store: S,
+    among: Among,
     pace: Pace,
     now: Duration,
     wanted: u64,
@@ -170,7 +180,7 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
             if self.ordinary >= limit || self.reads.len() >= self.load.ceiling {
                 return self.pace.queued();
             }
-            let attempts = Attempts::new(Some(SIZE), now);
+            let attempts = Attempts::new(Some(SIZE), now).among(self.among);
             let read =
                 Read { attempts, began: now, requests: 0, straggler: false, under_way: vec![] };
             self.reads.insert(self.admitted, read);
@@ -204,7 +214,8 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
                 Step::Send { attempt, hedge } => {
                     let again = if hedge { Kind::Hedge } else { Kind::Retry };
                     let kind = if read.requests == 0 { Kind::First } else { again };
-                    let request = Request { at: now, read: number, kind };
+                    let copy = read.attempts.copy_of(attempt);
+                    let request = Request { at: now, read: number, kind, copy };
                     read.under_way.push((attempt, now, (self.store)(request)));
                     read.requests += 1;
                     self.log.requests.push(request);

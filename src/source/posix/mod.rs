@@ -19,6 +19,7 @@ use futures::{
     stream::BoxStream,
 };
 
+pub(crate) use self::temporary::is_temporary;
 use super::{Content, Object, Request, Source, pool::Pool, rules};
 use crate::{Error, ErrorKind, Result};
 
@@ -42,7 +43,7 @@ impl Source for Posix {
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
         walk::walk(&self.pool, PathBuf::from(&self.root))
-            .try_filter(|object| ready(!temporary::is_temporary(&object.key)))
+            .try_filter(|object| ready(!is_temporary(&object.key)))
             .boxed()
     }
 

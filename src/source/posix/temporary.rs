@@ -18,7 +18,7 @@ pub(super) fn beside(target: &Path, mark: &str) -> PathBuf {
     target.with_file_name(format!("{PREFIX}{mark}{SUFFIX}"))
 }
 
-pub(super) fn is_temporary(key: &str) -> bool {
+pub(crate) fn is_temporary(key: &str) -> bool {
     let name = key.rsplit('/').next().unwrap_or(key);
     name.strip_prefix(PREFIX).and_then(|name| name.strip_suffix(SUFFIX)).is_some_and(is_mark)
 }

@@ -161,7 +161,9 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         output::note("the saved state is past these epochs; raise --epochs, or name a new file");
     }
     match options.json {
-        true => output::json(&serde_json::json!({ "dataset": data.name(), "epochs": reports })),
+        true => output::json(
+            &serde_json::json!({ "dataset": data.name(), "epochs": reports, "copies": data.copies() }),
+        ),
         false => Ok(()),
     }
 }

@@ -13,6 +13,7 @@ mod get;
 mod index;
 mod job;
 mod ls;
+mod mirror;
 mod options;
 mod output;
 mod serve;
@@ -54,6 +55,8 @@ enum Command {
     Get(get::Arguments),
     /// Serve epochs to a simulated accelerator, and report how busy it was kept
     Epoch(Box<epoch::Arguments>),
+    /// Copy a dataset's missing and changed objects to another store, for --mirror
+    Mirror(mirror::Arguments),
     /// Show what the cache folder holds
     Status,
     /// Check every cached record, and evict what is damaged
@@ -82,6 +85,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Warm(arguments) => warm::run(&arguments, &options),
         Command::Get(arguments) => get::run(&arguments, &options),
         Command::Epoch(arguments) => epoch::run(&arguments, &options),
+        Command::Mirror(arguments) => mirror::run(&arguments, &options),
         Command::Status => status::run(&options),
         Command::Verify(arguments) => verify::run(&arguments, &options),
         Command::Evict(arguments) => evict::run(&arguments, &options),

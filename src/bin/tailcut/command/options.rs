@@ -12,7 +12,7 @@ use std::{
 use clap::Args;
 use indicatif::ProgressBar;
 use tailcut::{
-    CacheBuilder, DatasetBuilder, Engine, Format, Refresh,
+    CacheBuilder, DatasetBuilder, Engine, Format, Mirror, Refresh,
     blocking::{Cache, Dataset},
     internal::{parse_key_list, parse_share, parse_size, parse_time},
 };
@@ -65,6 +65,13 @@ pub struct Options {
     /// for TLS. Its password may be in TAILCUT_GROUP_PASSWORD
     #[arg(long, global = true, env = "TAILCUT_GROUP", value_name = "URL")]
     group: Option<String>,
+    /// A copy to read from when it is faster; repeatable. Settings follow commas: profile=NAME,
+    /// env=PREFIX, endpoint=URL, region=NAME, trusted
+    #[arg(long, global = true, env = "TAILCUT_MIRROR", value_name = "URL")]
+    mirror: Vec<String>,
+    /// Vouch for mirrors that "tailcut mirror" did not make
+    #[arg(long, global = true, env = "TAILCUT_TRUST_MIRROR", value_parser = switch)]
+    trust_mirror: bool,
     /// Extra requests for slow reads, as a share of all; 0 turns hedging off [default: 5%]
     #[arg(long, global = true, env = "TAILCUT_HEDGE_BUDGET", value_name = "SHARE")]
     #[arg(value_parser = parse_share)]
@@ -113,6 +120,11 @@ impl Options {
             .given(self.timeout, CacheBuilder::timeout)
     }
 
+    pub fn mirrors(&self) -> impl Iterator<Item = Mirror> {
+        let mirrors = self.mirror.iter().flat_map(|text| Mirror::list(text));
+        mirrors.map(|mirror| mirror.trusted(self.trust_mirror))
+    }
+
     /// Works without the folder if that is unusable.
     pub fn cache(&self) -> Outcome<OpenCache> {
         Ok(OpenCache(self.cache_builder().open()?))
@@ -134,6 +146,16 @@ impl Options {
         let data = self.open(cache, &samples.dataset, samples.read_keys()?, Refresh::Auto)?;
         left_out(&data).iter().for_each(output::note);
         Ok(data)
+    }
+
+    /// A dataset's objects as its store has them now, with no shard indexed and nothing cached.
+    pub fn objects(&self, samples: &Samples) -> Outcome<Dataset> {
+        let (cache, listing) =
+            (self.cache_builder().capacity(0).open()?, output::counter("listing", "objects"));
+        let builder = (cache.dataset(&samples.dataset).format(Format::Files))
+            .given(samples.read_keys()?, |builder, keys| builder.keys(keys))
+            .on_listed(move |count| listing.set_position(count));
+        Ok(self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?)
     }
 
     /// `refresh` holds unless the user chose another.
@@ -165,6 +187,7 @@ impl Options {
             .given(self.sequence_length, DatasetBuilder::sequence_length)
             .on_listed(move |count| listed.upgrade().iter().for_each(|c| c.set_position(count)))
             .on_indexed(on_indexed);
+        let builder = self.mirrors().fold(builder, DatasetBuilder::mirror);
         let data =
             self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?;
         if format.is_none() && data.format() != Format::Files {

@@ -38,6 +38,7 @@ struct Report<'a> {
     capacity: Option<u64>,
     seconds: f64,
     errors: Vec<String>,
+    copies: Vec<tailcut::CopyStatus>,
 }
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
@@ -66,6 +67,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         capacity: cache.status().ok().map(|status| status.capacity),
         seconds: began.elapsed().as_secs_f64(),
         errors: warmed.errors.iter().map(ToString::to_string).collect(),
+        copies: data.copies(),
     };
     let printed = match options.json {
         true => output::json(&report),

@@ -1,0 +1,83 @@
+//! `tailcut mirror`.
+
+use std::time::Instant;
+
+use tailcut::{Mirror, Mirrored, internal::one_line};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Options, Samples},
+    output,
+    words::{self, count, number, size},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    samples: Samples,
+    /// The folder or prefix that takes the copy, with settings as for --mirror
+    store: String,
+    /// Delete what earlier runs copied and DATASET no longer has
+    #[arg(long)]
+    delete: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    dataset: &'a str,
+    #[serde(flatten)]
+    mirrored: &'a Mirrored,
+    seconds: f64,
+    errors: Vec<String>,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let data = options.objects(&arguments.samples)?;
+    let (began, bar) = (Instant::now(), output::bar("mirroring", data.objects(), "objects"));
+    let progress = move |so_far: &Mirrored| {
+        bar.set_length(so_far.objects - so_far.unchanged);
+        bar.set_position(so_far.copied + so_far.failed);
+        bar.set_message(format!("mirroring, {} sent", size(so_far.bytes)));
+    };
+    let refresh = data.mirror_to(Mirror::new(&arguments.store)).delete(arguments.delete);
+    let mirrored = refresh.on_progress(progress).run()?;
+    let report = Report {
+        dataset: data.name(),
+        mirrored: &mirrored,
+        seconds: began.elapsed().as_secs_f64(),
+        errors: mirrored.errors.iter().map(ToString::to_string).collect(),
+    };
+    let printed = match options.json {
+        true => output::json(&report),
+        false => output::print(one_line(&report.summary())),
+    };
+    if mirrored.failed == 0 {
+        return printed;
+    }
+    report.errors.iter().for_each(output::error);
+    Err(Failure::new(format_args!(
+        "the mirror lacks {}; put that right and run this again, which copies only what is missing",
+        count(mirrored.failed, "object")
+    )))
+}
+
+impl Report<'_> {
+    fn summary(&self) -> String {
+        let Mirrored { objects, unchanged, copied, bytes, deleted, failed, .. } = *self.mirrored;
+        let mut text = format!(
+            "{}: copied {} of {} ({}) in {}",
+            self.mirrored.mirror,
+            number(copied),
+            count(objects, "object"),
+            size(bytes),
+            words::time(self.seconds)
+        );
+        for (how_many, what) in [(unchanged, "unchanged"), (deleted, "deleted"), (failed, "failed")]
+        {
+            if how_many > 0 {
+                text += &format!("; {} {what}", number(how_many));
+            }
+        }
+        text
+    }
+}

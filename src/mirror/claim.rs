@@ -1,0 +1,80 @@
+//! Makes sure that a store may be written over, and marks it as one primary's mirror.
+
+use std::path::Component;
+
+use crate::{
+    Error, Request, Result,
+    fetch::{Outlet, Store, URGENT, read_record, split_name},
+    format::mirror_record::{KEY, Record},
+    source::Location,
+};
+
+/// A folder that is yet to be made, with the links on the way to it resolved.
+pub(super) fn resolve(location: Location) -> Result<Location> {
+    let Some(path) = location.as_path() else { return Ok(location) };
+    let mut real = std::path::PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::ParentDir => _ = real.pop(),
+            name => real.push(name),
+        }
+        real = real.canonicalize().unwrap_or(real);
+    }
+    real.to_str().map_or(Ok(location.clone()), Location::parse)
+}
+
+/// The mirror's record, which is an empty one if it had none.
+pub(super) async fn claim(primary: &Store, mirror: &Store, outlet: &Outlet) -> Result<Record> {
+    let refuse = |why: &str| {
+        let (mirror, primary) = (mirror.name(), primary.name());
+        Err(Error::invalid(format_args!("{mirror} cannot be a mirror of {primary}: {why}")))
+    };
+    let ((from, from_endpoint), (to, to_endpoint)) =
+        (split_name(primary.name()), split_name(mirror.name()));
+    let inside = below(from, to);
+    if from_endpoint == to_endpoint && (inside.is_some() || below(to, from).is_some()) {
+        return refuse(match inside.as_deref() {
+            Some("") => "it is the primary itself; name another store",
+            Some(_) => "it lies in the primary; name a folder outside it",
+            None => "the primary lies in it; name a folder beside it",
+        });
+    }
+    if copied_from(primary, KEY).await.is_some_and(|origin| origin == mirror.name()) {
+        return refuse("it is the other's primary; name the primary first");
+    }
+    let record = match read_record(mirror).await? {
+        Some(record) => record,
+        None => {
+            let empty = Record::new(primary.name(), [].iter());
+            let created = outlet.create(KEY, empty.bytes().clone()).await?;
+            // Two endpoints, or two mounts, may lead to one store.
+            let seen = copied_from(primary, &(inside.unwrap_or_default() + KEY)).await;
+            if seen.is_some_and(|origin| origin == primary.name()) {
+                outlet.delete(&[KEY.to_owned()]).await?;
+                return refuse(
+                    "it is the primary, or lies in it, by another name; name another store",
+                );
+            }
+            if created { empty } else { read_record(mirror).await?.unwrap_or(empty) }
+        }
+    };
+    if record.primary() != primary.name() {
+        return refuse(&format!(
+            "it mirrors {}; name another folder, or delete its {KEY} to start over",
+            record.primary()
+        ));
+    }
+    Ok(record)
+}
+
+/// The way from a folder to one that lies in it: empty, or ending in `/`.
+fn below(top: &str, folder: &str) -> Option<String> {
+    let [top, folder] = [top, folder].map(|name| format!("{}/", name.trim_end_matches('/')));
+    folder.strip_prefix(&top).map(str::to_owned)
+}
+
+/// The primary that the record under this key names, if there is such a record.
+async fn copied_from(store: &Store, key: &str) -> Option<String> {
+    let bytes = store.read_primary(Request::new(key), URGENT).await.ok()?.bytes;
+    Some(Record::parse(bytes).ok()?.primary().to_owned())
+}

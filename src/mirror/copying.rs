@@ -1,0 +1,174 @@
+//! Copies one object, and reads it back.
+//!
+//! The mirror's version of an object is taken from a read that brought the primary's bytes. So a
+//! row is true even if another refresh, or anyone else, writes the same key at the same time.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use bytes::Bytes;
+use crc_fast::{CrcAlgorithm, Digest};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use tokio::sync::Semaphore;
+
+use super::uploads::Note;
+use crate::{
+    Content, Error, ErrorKind, Object, Request, Result,
+    fetch::{Outlet, Store, URGENT, is_absent},
+    format::{manifest::Manifest, mirror_record::Row},
+    sync::Task,
+};
+
+/// A larger object is read in parts of this size, `READ_AHEAD` at a time.
+const PART: u64 = 8 << 20;
+const READ_AHEAD: usize = 3;
+/// For all bytes between the primary and the outlet, which has a bound of its own.
+const MEMORY: usize = 128 << 20;
+/// Another refresh may discard an upload, or replace an object while it is read back.
+const TRIES: u32 = 3;
+
+pub(super) struct Copier {
+    primary: Arc<Store>,
+    manifest: Manifest,
+    mirror: Arc<Store>,
+    outlet: Arc<Outlet>,
+    memory: Semaphore,
+    bytes: AtomicU64,
+}
+
+/// The checksum is for readers. Whether two copies are the same is left to the stronger sum.
+struct Sums(blake3::Hasher, Digest);
+
+impl Sums {
+    fn add(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+        self.1.update(bytes);
+    }
+}
+
+impl Copier {
+    pub fn new(
+        primary: Arc<Store>,
+        manifest: Manifest,
+        mirror: Arc<Store>,
+        outlet: Arc<Outlet>,
+    ) -> Self {
+        let (memory, bytes) = (Semaphore::new(MEMORY), AtomicU64::new(0));
+        Self { primary, manifest, mirror, outlet, memory, bytes }
+    }
+
+    /// Sent to the mirror so far.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// The object's new row, or `None` if the one that it has is right.
+    pub async fn copy(&self, number: u64, row: Option<Row>) -> Result<Option<Row>> {
+        let entry = self.manifest.entry(number).ok_or_else(|| {
+            let name = self.primary.name();
+            Error::corrupt(format_args!("the manifest of {name} is damaged; index it again"))
+        })?;
+        let object = match entry.size {
+            Some(size) => Object::new(entry.key, size, entry.version),
+            None => self.primary.describe(entry.key.to_owned()).await?,
+        };
+        if row.is_some_and(|row| row.copies(&object.key, &object.version)) {
+            return Ok(None);
+        }
+        let held = object.size.min(PART * (READ_AHEAD as u64 + 1));
+        let _memory = self.memory.acquire_many(held as u32).await;
+        for _ in 0..TRIES {
+            let mut sums = Sums(blake3::Hasher::new(), Digest::new(CrcAlgorithm::Crc32Iscsi));
+            if !self.send(&object, &mut sums).await? {
+                continue;
+            }
+            match self.read_back(&object).await {
+                Ok((version, sum)) if sum == sums.0.finalize() => {
+                    return self.row(&object, &version, sums.1.finalize() as u32).map(Some);
+                }
+                Err(error) if !is_absent(&error) => return Err(error),
+                _ => {}
+            }
+        }
+        let cause = "is not what was written to it; check the store, and what else writes there";
+        Err(self.mirror.about(entry.key, &Error::corrupt(cause)))
+    }
+
+    fn row(&self, object: &Object, own_version: &str, checksum: u32) -> Result<Row> {
+        if own_version.is_empty() {
+            let cause =
+                "has no ETag, so it cannot be recorded; copy it another way and vouch for it";
+            return Err(self.mirror.about(&object.key, &Error::corrupt(cause)));
+        }
+        Ok(Row::new(&object.key, &object.version, own_version, checksum))
+    }
+
+    /// False if the mirror has lost the upload.
+    async fn send(&self, object: &Object, sums: &mut Sums) -> Result<bool> {
+        let mut parts = parts(&self.primary, object);
+        if object.size <= PART {
+            let bytes = parts.try_next().await?.map_or_else(Bytes::new, |content| content.bytes);
+            sums.add(&bytes);
+            self.outlet.put(&object.key, bytes).await?;
+            self.bytes.fetch_add(object.size, Ordering::Relaxed);
+            return Ok(true);
+        }
+        let note = Arc::new(Note::new(self.outlet.clone(), &object.key));
+        let mut upload = self.outlet.stream(&object.key, note.clone());
+        let lost = |error: Error| match error.kind() {
+            ErrorKind::NotFound => Ok(false),
+            _ => Err(error),
+        };
+        let stopped = loop {
+            let bytes = match parts.try_next().await {
+                Ok(Some(content)) => content.bytes,
+                Ok(None) => break None,
+                Err(error) => break Some(Err(error)),
+            };
+            sums.add(&bytes);
+            self.bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            if let Err(error) = upload.write(bytes).await {
+                break Some(lost(error));
+            }
+        };
+        if let Some(outcome) = stopped {
+            // The note stays, in case the store could not be told.
+            upload.abort().await;
+            return outcome;
+        }
+        if let Err(error) = upload.finish().await {
+            return lost(error);
+        }
+        note.remove().await.map(|()| true)
+    }
+
+    /// The version of what the mirror holds under the object's key, and the sum of its bytes.
+    async fn read_back(&self, object: &Object) -> Result<(String, blake3::Hash)> {
+        let own = match object.size <= PART {
+            true => Object::new(&object.key, object.size, ""),
+            false => self.mirror.describe(object.key.clone()).await?,
+        };
+        let (mut version, mut sum) = (own.version.clone(), blake3::Hasher::new());
+        let mut parts = parts(&self.mirror, &own);
+        while let Some(content) = parts.try_next().await? {
+            sum.update(&content.bytes);
+            version = content.version;
+        }
+        Ok((version, sum.finalize()))
+    }
+}
+
+/// An object's bytes in order, all of its one version.
+fn parts(store: &Arc<Store>, object: &Object) -> BoxStream<'static, Result<Content>> {
+    let (store, whole, size) = (store.clone(), Request::of(&object.into()), object.size);
+    let read = move |start: u64| {
+        let (store, mut request) = (store.clone(), whole.again());
+        request.range = (size > PART).then(|| start..size.min(start + PART));
+        let part = Task(tokio::spawn(async move { store.read_primary(request, URGENT + 1).await }));
+        async move { part.join().await? }
+    };
+    let starts = (0..size.max(1)).step_by(PART as usize);
+    futures::stream::iter(starts).map(read).buffered(READ_AHEAD).boxed()
+}

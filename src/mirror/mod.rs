@@ -1,0 +1,252 @@
+//! Filling and refreshing a mirror.
+
+mod claim;
+mod copying;
+mod uploads;
+
+use std::{
+    collections::BTreeMap,
+    marker::PhantomData,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+
+use self::copying::Copier;
+use crate::{
+    Dataset, Error, ErrorKind, Mirror, Object, Result,
+    fetch::{Outlet, Store, read_record},
+    format::{
+        manifest::Manifest,
+        mirror_record::{KEY, Record, Row},
+    },
+    sync::{Task, spawn, unblock},
+};
+
+const OBJECTS_AT_ONCE: usize = 128;
+/// The record is saved this often, so a kill loses little, but for no more than a tenth of the time.
+const SAVE_EVERY: Duration = Duration::from_secs(1);
+const SAVE_SHARE: u32 = 10;
+/// After this many objects in a row found a store that does not work, so would the rest.
+const GIVE_UP: u32 = 32;
+const MAX_ERRORS: usize = 20;
+
+/// What a refresh of a mirror has done.
+#[derive(Debug, Clone, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Mirrored {
+    /// The mirror's name, without credentials.
+    pub mirror: String,
+    /// Files or shards in the dataset.
+    pub objects: u64,
+    /// Those that the mirror held already, in the primary's version.
+    pub unchanged: u64,
+    /// Those that were missing or changed, and have been copied.
+    pub copied: u64,
+    /// Bytes sent to the mirror.
+    pub bytes: u64,
+    /// Objects that the primary no longer has, and that were deleted from the mirror.
+    pub deleted: u64,
+    /// Objects that could not be copied, or were not tried after too many others had failed.
+    pub failed: u64,
+    /// The first twenty errors.
+    #[serde(skip)]
+    pub errors: Vec<Error>,
+}
+
+/// The options of a refresh. See [`Dataset::mirror_to`].
+#[must_use]
+pub struct MirrorBuilder<D = Dataset> {
+    job: Job,
+    of: PhantomData<fn() -> D>,
+}
+
+struct Job {
+    data: Dataset,
+    mirror: Mirror,
+    delete: bool,
+    progress: Box<dyn Fn(&Mirrored) + Send + Sync>,
+}
+
+impl Dataset {
+    /// Starts to copy the dataset's missing and changed objects to another store, with a record
+    /// that lets [`DatasetBuilder::mirror`](crate::DatasetBuilder::mirror) use them. Open the
+    /// dataset as [`Format::Files`](crate::Format::Files) to copy shards without indexing them.
+    pub fn mirror_to(&self, mirror: impl Into<Mirror>) -> MirrorBuilder {
+        MirrorBuilder::new(self.clone(), mirror.into())
+    }
+}
+
+impl<D> MirrorBuilder<D> {
+    pub(crate) fn new(data: Dataset, mirror: Mirror) -> Self {
+        let job = Job { data, mirror, delete: false, progress: Box::new(|_| ()) };
+        Self { job, of: PhantomData }
+    }
+
+    /// Also deletes what earlier refreshes copied and the primary no longer has. The dataset must
+    /// be the listing of a whole folder, as files.
+    pub fn delete(mut self, delete: bool) -> Self {
+        self.job.delete = delete;
+        self
+    }
+
+    /// Has `progress` told the counts so far.
+    pub fn on_progress(mut self, progress: impl Fn(&Mirrored) + Send + Sync + 'static) -> Self {
+        self.job.progress = Box::new(progress);
+        self
+    }
+
+    pub(crate) async fn refresh(self) -> Result<Mirrored> {
+        spawn(self.job.run()).await
+    }
+}
+
+impl MirrorBuilder {
+    /// Copies. Objects that fail are counted, and are not an error. A store that is the primary,
+    /// overlaps it or mirrors something else is one, and is left as it was.
+    pub async fn run(self) -> Result<Mirrored> {
+        self.refresh().await
+    }
+}
+
+impl Job {
+    async fn run(self) -> Result<Mirrored> {
+        let (primary, manifest) = (&self.data.fetcher().store, &self.data.fetcher().manifest);
+        if self.delete && !(manifest.about().complete && manifest.reading().is_none()) {
+            return Err(Error::invalid(format_args!(
+                "only a listing of all of {} shows what it no longer has; name the whole folder, or delete nothing",
+                primary.name()
+            )));
+        }
+        let (settings, limits) = self.data.cache().store_settings();
+        let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
+        let location = unblock(move || claim::resolve(mirror.location()?)).await??;
+        let outlet =
+            Arc::new(Outlet::open(&location, &settings, limits, None, Arc::new(|| false))?);
+        let store = Arc::new(Store::new(location.open(&settings)?, limits));
+        let record = claim::claim(primary, &store, &outlet).await?;
+        let held = outlet.list("").await?;
+        uploads::clear_leftovers(&outlet, &held).await;
+
+        let mut report = Mirrored {
+            mirror: store.name().to_owned(),
+            objects: manifest.objects(),
+            ..Mirrored::default()
+        };
+        let Plan { rows, wanted, gone } =
+            tokio::task::block_in_place(|| Plan::of(manifest, &record, held, self.delete));
+        report.unchanged = report.objects - wanted.len() as u64;
+        (self.progress)(&report);
+        outlet.delete(&gone).await?;
+        report.deleted = gone.len() as u64;
+
+        let mut book = Book { rows, saved: record, outlet: outlet.clone(), store: store.clone() };
+        let copier = Arc::new(Copier::new(primary.clone(), manifest.clone(), store, outlet));
+        let start = |(object, row): (u64, Option<Row>)| {
+            let copier = copier.clone();
+            Task(tokio::spawn(async move { copier.copy(object, row).await })).join()
+        };
+        let mut copies =
+            futures::stream::iter(wanted).map(start).buffer_unordered(OBJECTS_AT_ONCE).boxed();
+        let mut save_at = tokio::time::Instant::now() + SAVE_EVERY;
+        let (mut unsaved, mut in_a_row) = (false, 0);
+        while in_a_row < GIVE_UP {
+            tokio::select! {
+                copy = copies.next() => match copy.map(|copy| copy?) {
+                    None => break,
+                    Some(Ok(None)) => report.unchanged += 1,
+                    Some(Ok(Some(row))) => {
+                        book.rows.insert(row.key, row);
+                        (report.copied, unsaved, in_a_row) = (report.copied + 1, true, 0);
+                    }
+                    Some(Err(error)) => {
+                        // One object's absence, or its name, says nothing of the next.
+                        let its_own = crate::fetch::is_absent(&error)
+                            || error.kind() == ErrorKind::InvalidInput;
+                        (report.failed, in_a_row) = (report.failed + 1, in_a_row + u32::from(!its_own));
+                        if report.errors.len() < MAX_ERRORS {
+                            report.errors.push(error);
+                        }
+                    }
+                },
+                () = tokio::time::sleep_until(save_at) => {
+                    let began = Instant::now();
+                    if std::mem::take(&mut unsaved) {
+                        book.save().await?;
+                    }
+                    save_at = (Instant::now() + SAVE_EVERY.max(began.elapsed() * SAVE_SHARE)).into();
+                }
+            }
+            report.bytes = copier.bytes();
+            (self.progress)(&report);
+        }
+        drop(copies);
+        report.failed = report.objects - report.unchanged - report.copied;
+        book.save().await?;
+        Ok(report)
+    }
+}
+
+/// What a refresh has to do.
+struct Plan {
+    /// The rows that are still true of the mirror, by their keys' digests.
+    rows: BTreeMap<u64, Row>,
+    /// The numbers of the objects to copy, each with its row so far.
+    wanted: Vec<(u64, Option<Row>)>,
+    /// The keys to delete.
+    gone: Vec<String>,
+}
+
+impl Plan {
+    fn of(manifest: &Manifest, record: &Record, held: Vec<Object>, delete: bool) -> Self {
+        let (mut rows, mut gone) = (BTreeMap::new(), Vec::new());
+        for Object { key, version, .. } in held {
+            match record.find(&key).filter(|row| row.is(&key, &version)) {
+                Some(_) if delete && manifest.find_object(&key).is_none() => gone.push(key),
+                row => rows.extend(row.map(|row| (row.key, row))),
+            }
+        }
+        let to_do = |object| {
+            let Some(entry) = manifest.entry(object) else { return Some((object, None)) };
+            let row = rows.get(&Row::key_of(entry.key)).copied();
+            // An object that was named and not listed has yet to be asked for its version.
+            let held = entry.size.and(row).is_some_and(|row| row.copies(entry.key, entry.version));
+            (!held).then_some((object, row))
+        };
+        let wanted = (0..manifest.objects()).filter_map(to_do).collect();
+        Self { rows, wanted, gone }
+    }
+}
+
+/// The record as it grows.
+struct Book {
+    rows: BTreeMap<u64, Row>,
+    /// As this refresh last read or wrote it.
+    saved: Record,
+    outlet: Arc<Outlet>,
+    store: Arc<Store>,
+}
+
+impl Book {
+    /// Replaces the record in one step. It takes over what another refresh has added meanwhile.
+    async fn save(&mut self) -> Result<()> {
+        let stored = read_record(&self.store).await?;
+        let record = tokio::task::block_in_place(|| {
+            if let Some(stored) = stored.as_ref().filter(|it| it.bytes() != self.saved.bytes()) {
+                for row in stored.rows() {
+                    let (before, ours) = (self.saved.find_digest(row.key), self.rows.get(&row.key));
+                    if before != Some(row) && ours.is_none_or(|ours| before == Some(*ours)) {
+                        self.rows.insert(row.key, row);
+                    }
+                }
+            }
+            Record::new(self.saved.primary(), self.rows.values())
+        });
+        if stored.is_none_or(|stored| stored.bytes() != record.bytes()) {
+            self.outlet.put(KEY, record.bytes().clone()).await?;
+        }
+        self.saved = record;
+        Ok(())
+    }
+}

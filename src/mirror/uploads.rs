@@ -1,0 +1,79 @@
+//! Notes of uploads in parts. They lie in the mirror, so that the next refresh can discard what a
+//! killed one left, from whichever node it runs.
+
+use std::sync::{Arc, OnceLock};
+
+use futures::{FutureExt, future::BoxFuture};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Object, Result,
+    fetch::{Journal, Outlet},
+    source::is_temporary,
+};
+
+/// Named like litter, as the record is.
+const PREFIX: &str = "._tailcut-upload-";
+const VERSION: u32 = 1;
+const LARGEST: u64 = 64 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Text {
+    version: u32,
+    key: String,
+    upload: String,
+}
+
+pub(super) struct Note {
+    outlet: Arc<Outlet>,
+    key: String,
+    name: OnceLock<String>,
+}
+
+impl Note {
+    pub fn new(outlet: Arc<Outlet>, key: &str) -> Self {
+        Self { outlet, key: key.to_owned(), name: OnceLock::new() }
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        self.outlet.delete(self.name.get().map(std::slice::from_ref).unwrap_or_default()).await
+    }
+}
+
+impl Journal for Note {
+    fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
+        let digest = blake3::hash(upload.as_bytes()).to_hex();
+        let name = self.name.get_or_init(|| format!("{PREFIX}{}", &digest[..32]));
+        let text = Text { version: VERSION, key: self.key.clone(), upload: upload.to_owned() };
+        async move {
+            self.outlet.put(name, serde_json::to_vec(&text).map_err(Error::invalid)?.into()).await
+        }
+        .boxed()
+    }
+
+    /// An object that was cut off starts again, so its parts need no note.
+    fn sent(&self, _part: u32, _tag: &str) {}
+}
+
+/// Discards unfinished uploads and temporary files. A refresh that is still using one starts that
+/// object again. What cannot be discarded costs only space.
+pub(super) async fn clear_leftovers(outlet: &Outlet, held: &[Object]) {
+    let clear = async {
+        let mut keys = Vec::new();
+        for Object { key, size, .. } in held {
+            if key.starts_with(PREFIX) && *size <= LARGEST {
+                let bytes = outlet.get(key, None).await?.unwrap_or_default();
+                let text = serde_json::from_slice::<Text>(&bytes).ok();
+                let Some(text) = text.filter(|text| text.version == VERSION) else { continue };
+                outlet.abort(&text.key, &text.upload).await?;
+            } else if !is_temporary(key) {
+                continue;
+            }
+            keys.push(key.clone());
+        }
+        outlet.delete(&keys).await
+    };
+    if let Err(error) = clear.await {
+        tracing::warn!("what an interrupted refresh left is still there: {error}");
+    }
+}
