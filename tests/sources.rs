@@ -14,6 +14,15 @@ mod faults;
 mod folders;
 #[path = "sources/locations.rs"]
 mod locations;
+#[cfg(feature = "cloud")]
+#[path = "sources/write_faults.rs"]
+mod write_faults;
+#[path = "sources/write_folders.rs"]
+mod write_folders;
+#[path = "sources/writes.rs"]
+mod writes;
+#[path = "sources/writing.rs"]
+mod writing;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 

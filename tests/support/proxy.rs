@@ -4,6 +4,8 @@
 //! without its first name, the bucket. Chance is a function of the seed, the key and how often the
 //! key has been asked for, so a run does not depend on the order in which requests arrive.
 
+mod rules;
+
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     future::pending,
@@ -21,6 +23,8 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
+#[allow(unused_imports)]
+pub use self::rules::{Action, Rule, Seen};
 use super::wire::{Connection, Head, Reply, Server};
 
 /// The proxy does the waiting, so the store behind it needs few connections.
@@ -56,6 +60,8 @@ pub struct Faults {
     pub refuse_bodies: bool,
     /// Answers every nth request for a page of a listing with 503.
     pub fail_every_nth_listing: Option<u64>,
+    /// For requests of any kind. The first that catches one decides.
+    pub rules: Vec<Rule>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +89,7 @@ impl Default for Faults {
             drip: None,
             refuse_bodies: false,
             fail_every_nth_listing: None,
+            rules: Vec::new(),
         }
     }
 }
@@ -104,6 +111,8 @@ pub struct Counts {
     /// When each of `gets` arrived, and its key, oldest first.
     pub arrivals: Vec<(Instant, String)>,
     pub last_listing: Option<Instant>,
+    /// PUTs, POSTs and DELETEs, oldest first.
+    pub writes: Vec<Seen>,
 }
 
 pub struct Proxy {
@@ -171,6 +180,23 @@ impl Proxy {
         self.shared.counts.lock().unwrap().by_key.get(key).copied().unwrap_or(0)
     }
 
+    /// How many writes have arrived of which [`Seen::is`] holds.
+    pub fn writes(&self, method: &str, text: &str) -> u64 {
+        let counts = self.shared.counts.lock().unwrap();
+        counts.writes.iter().filter(|write| write.is(method, text)).count() as u64
+    }
+
+    /// Puts a rule in force, and gives it back to be asked and lifted.
+    pub fn add(&self, rule: Rule) -> Rule {
+        self.change(|faults| faults.rules.push(rule.clone()));
+        rule
+    }
+
+    /// Ends a rule, and releases what it holds.
+    pub fn lift(&self, rule: &Rule) {
+        self.change(|faults| faults.rules.retain(|other| !other.is_same(rule)));
+    }
+
     /// Returns the counts so far and starts again from nothing.
     pub fn reset(&self) -> Counts {
         std::mem::take(&mut self.shared.counts.lock().unwrap())
@@ -192,7 +218,15 @@ impl Shared {
             let request = client.head().await?;
             let arrived = Instant::now();
             let upload = client.body(&request).await?;
-            let (delay, fate) = self.decide(&request, arrived);
+            let (delay, mut fate) = self.decide(&request, arrived);
+            let rule = self.rule(Seen::new(&request, upload.len()));
+            let action = rule.as_ref().map(|rule| rule.action);
+            match action {
+                Some(Action::Hold) => client.wait(self.lifted(&rule)).await?,
+                Some(Action::Delay) => self.lifted(&rule).await,
+                Some(Action::Refuse(status, code)) => fate = Fate::Refused(status, code),
+                _ => {}
+            }
             let (_, key) = request.bucket_and_key();
             let free = |faults: &Arc<Faults>| !faults.silent && !faults.held_keys.contains(&key);
             if !free(&faults.borrow()) {
@@ -206,6 +240,11 @@ impl Shared {
             if let (Ok((_, body)), false) = (&answer, request.is_listing()) {
                 self.counts.lock().unwrap().body_bytes += body.len() as u64;
             }
+            match action {
+                Some(Action::HoldAnswer) => client.wait(self.lifted(&rule)).await?,
+                Some(Action::LoseAnswer) => return Ok(()),
+                _ => {}
+            }
             if !delay.is_zero() {
                 client.wait(sleep_until((arrived + delay).into())).await?;
             }
@@ -214,6 +253,19 @@ impl Shared {
                 Err(reply) => reply.send(&request, &mut client).await?,
             }
         }
+    }
+
+    /// Counts a write, and finds the rule for any request.
+    fn rule(&self, request: Seen) -> Option<Rule> {
+        if request.is_write() {
+            self.counts.lock().unwrap().writes.push(request.clone());
+        }
+        self.faults.borrow().rules.iter().find(|rule| rule.catches(&request)).cloned()
+    }
+
+    async fn lifted(&self, rule: &Option<Rule>) {
+        let stands = |other: &Rule| rule.as_ref().is_some_and(|rule| rule.is_same(other));
+        let _ = self.faults.subscribe().wait_for(|faults| !faults.rules.iter().any(stands)).await;
     }
 
     fn decide(&self, request: &Head, arrived: Instant) -> (Duration, Fate) {

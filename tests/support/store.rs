@@ -2,6 +2,8 @@
 //!
 //! It has one bucket, [`BUCKET`], and checks no signatures.
 
+mod writes;
+
 use std::{
     collections::BTreeMap,
     io,
@@ -34,6 +36,20 @@ pub struct Switches {
     pub demand: Option<String>,
     /// Entries in a page of a listing; 1,000 if not set.
     pub page_size: Option<usize>,
+    /// Every write gets 403.
+    pub read_only: bool,
+    /// A conditional create overwrites.
+    pub ignore_if_none_match: bool,
+    /// A conditional create gets 501.
+    pub reject_if_none_match: bool,
+    /// A body with a checksum gets 501.
+    pub reject_checksums: bool,
+    /// So many more conditional creates get 409.
+    pub conflicts: u32,
+    /// So many more bodies do not match their checksums.
+    pub damaged_bodies: u32,
+    /// So many more uploads in parts are finished with 200 and an error in the body.
+    pub failed_finishes: u32,
 }
 
 pub struct Store {
@@ -45,6 +61,7 @@ pub struct Store {
 struct State {
     /// Bytes and ETag.
     objects: BTreeMap<String, (Bytes, String)>,
+    uploads: writes::Uploads,
     switches: Switches,
     requests: u64,
 }
@@ -70,13 +87,39 @@ impl Store {
     }
 
     pub fn put(&self, key: impl Into<String>, bytes: impl Into<Bytes>) {
-        let bytes = bytes.into();
-        let etag = blake3::hash(&bytes).to_hex()[..32].to_owned();
-        self.state.lock().unwrap().objects.insert(key.into(), (bytes, etag));
+        self.state.lock().unwrap().insert(&key.into(), bytes.into());
     }
 
     pub fn remove(&self, key: &str) {
-        self.state.lock().unwrap().objects.remove(key);
+        self.state.lock().unwrap().forget(key);
+    }
+
+    pub fn get(&self, key: &str) -> Option<Bytes> {
+        self.state.lock().unwrap().objects.get(key).map(|(bytes, _)| bytes.clone())
+    }
+
+    /// Sorted.
+    pub fn keys(&self) -> Vec<String> {
+        self.state.lock().unwrap().objects.keys().cloned().collect()
+    }
+
+    /// The key of each upload in parts that was neither finished nor aborted.
+    pub fn uploads(&self) -> Vec<String> {
+        let uploads = &self.state.lock().unwrap().uploads;
+        uploads
+            .open
+            .values()
+            .map(|upload| &upload.key)
+            .chain(uploads.loose.keys())
+            .cloned()
+            .collect()
+    }
+
+    /// Drops those uploads, as a lifecycle rule does.
+    pub fn expire_uploads(&self) {
+        let uploads = &mut self.state.lock().unwrap().uploads;
+        uploads.open.clear();
+        uploads.loose.clear();
     }
 
     pub fn change(&self, change: impl FnOnce(&mut Switches)) {
@@ -92,22 +135,23 @@ impl Store {
 async fn serve(mut client: Connection, state: Arc<Mutex<State>>) -> io::Result<()> {
     loop {
         let request = client.head().await?;
-        client.body(&request).await?;
-        let reply = state.lock().unwrap().answer(&request);
+        let body = client.body(&request).await?;
+        let reply = state.lock().unwrap().answer(&request, body);
         reply.send(&request, &mut client).await?;
     }
 }
 
 impl State {
-    fn answer(&mut self, request: &Head) -> Reply {
+    fn answer(&mut self, request: &Head, body: Bytes) -> Reply {
         self.requests += 1;
         let (bucket, key) = request.bucket_and_key();
         if let Some(refusal) = self.refusal(request) {
             refusal
-        } else if !matches!(request.method(), "GET" | "HEAD") {
-            Reply::error(405, "MethodNotAllowed", "")
         } else if bucket != BUCKET {
             Reply::error(404, "NoSuchBucket", "")
+        } else if !matches!(request.method(), "GET" | "HEAD") || request.query("uploadId").is_some()
+        {
+            self.write(request, &key, body)
         } else if request.is_listing() {
             self.list(request)
         } else {
@@ -145,7 +189,8 @@ impl State {
         }
         let size = bytes.len();
         let range = request.header("range").filter(|_| !self.switches.ignore_range);
-        let reply = match range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) {
+        let mut reply = match range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-'))
+        {
             None => Reply::new(200, bytes.clone()),
             Some(ends) => {
                 let (start, end) = match (ends.0.parse::<usize>(), ends.1.parse::<usize>()) {
@@ -160,6 +205,7 @@ impl State {
                     .with("Content-Range", format!("bytes {start}-{}/{size}", end - 1))
             }
         };
+        reply.headers.extend(self.uploads.metadata.get(key).into_iter().flatten().cloned());
         reply.with("ETag", etag).with("Last-Modified", MODIFIED)
     }
 
@@ -167,12 +213,25 @@ impl State {
         let azure = request.query("comp").is_some();
         let prefix = request.query("prefix").unwrap_or_default();
         let after = request.query(if azure { "marker" } else { "continuation-token" });
-        let from = after.map_or(Bound::Included(prefix.clone()), Bound::Excluded);
+        let from = after.clone().map_or(Bound::Included(prefix.clone()), Bound::Excluded);
+        let (one_level, mut previous) = (request.query("delimiter").is_some(), after);
         let mut rest = (self.objects.range((from, Bound::Unbounded)))
-            .take_while(|(key, _)| key.starts_with(&prefix));
+            .take_while(|(key, _)| key.starts_with(&prefix))
+            .map(|(key, object)| match key[prefix.len()..].find('/').filter(|_| one_level) {
+                Some(end) => (&key[..=prefix.len() + end], None),
+                None => (&key[..], Some(object)),
+            })
+            .filter(|(key, _)| previous.replace((*key).to_owned()).as_deref() != Some(*key));
         let (mut entries, mut last) = (String::new(), String::new());
-        for (key, (bytes, etag)) in rest.by_ref().take(self.switches.page_size.unwrap_or(1000)) {
+        for (key, object) in rest.by_ref().take(self.switches.page_size.unwrap_or(1000)) {
             last = escaped(key);
+            let Some((bytes, etag)) = object else {
+                entries += &match azure {
+                    true => format!("<BlobPrefix><Name>{last}</Name></BlobPrefix>"),
+                    false => format!("<CommonPrefixes><Prefix>{last}</Prefix></CommonPrefixes>"),
+                };
+                continue;
+            };
             let size = bytes.len();
             entries += &if azure {
                 format!(
@@ -211,6 +270,10 @@ impl State {
 }
 
 const MODIFIED: &str = "Thu, 01 Jan 2026 00:00:00 GMT";
+
+fn etag_of(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..32].to_owned()
+}
 
 fn escaped(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
