@@ -1,8 +1,16 @@
 //! What the command, the Python package, the fuzz targets and the benchmarks need beyond the
 //! public API. None of it is supported, and any of it may change in any release.
 
+mod fuzz_cache;
+mod fuzz_loader;
+mod memory;
+
 use bytes::Bytes;
 
+pub use self::{
+    fuzz_cache::fuzz_operations,
+    fuzz_loader::{fuzz_ledger, fuzz_state},
+};
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
     format::{self, manifest::Manifest, segment},
@@ -112,7 +120,12 @@ pub fn fuzz_record(bytes: &[u8]) {
     assert_eq!(segment::check_record(&record), None);
 }
 
-/// Reads the bytes as a shard of each format, and checks that indexing and decoding agree.
-pub fn fuzz_shard(bytes: &[u8]) {
-    format::shard::fuzz::shard(bytes);
+/// Reads the bytes as a shard, and checks that indexing and decoding agree.
+pub fn fuzz_shard(format: crate::Format, bytes: &[u8]) {
+    format::shard::fuzz::shard(format, bytes);
+}
+
+/// Reads the bytes as messages on the socket of the empty folder `scratch`.
+pub fn fuzz_messages(bytes: &[u8], scratch: &std::path::Path) {
+    crate::tier::fuzz::messages(bytes, scratch);
 }

@@ -43,7 +43,10 @@ mod index;
 #[doc(hidden)]
 pub mod internal;
 mod mirror;
+mod panics;
 mod policy;
+#[cfg(test)]
+mod seeds;
 mod source;
 mod sync;
 mod tier;

@@ -1,7 +1,4 @@
 //! No bytes make the manifest's reader panic, and a key that it finds is the one asked for.
-//!
-//! `mkdir -p fuzz/corpus/manifest`
-//! `cargo fuzz run -s none manifest fuzz/corpus/manifest fuzz/seeds/manifest`
 
 #![no_main]
 

@@ -10,6 +10,7 @@ mod catalogue;
 mod claim;
 mod engine;
 mod folder;
+pub(crate) mod fuzz;
 pub(crate) mod group;
 mod host;
 mod intake;

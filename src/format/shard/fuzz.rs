@@ -4,8 +4,9 @@ use bytes::Bytes;
 
 use super::{
     Decoder, Format, Layout, Reading, ShardBytes, ShardIndex, detect, fields, index_shard, input,
+    tfrecord,
 };
-use crate::Result;
+use crate::{Result, format::u64_at};
 
 /// A few bytes can stand for billions of equal rows.
 const MOST_ROWS: usize = 100_000;
@@ -60,27 +61,73 @@ pub(super) fn read_all(
     Ok((index, payloads))
 }
 
-/// Reads `bytes` as a shard of every format, as a payload and as a manifest's detail.
-pub(crate) fn shard(bytes: &[u8]) {
+/// Reads `bytes` as a shard, as a payload and as a manifest's detail, and returns the samples that
+/// it has as a shard. Tokens come after two lines that give their type and the sequence length.
+pub(crate) fn shard(format: Format, mut bytes: &[u8]) -> usize {
     detect::by_magic(bytes);
-    let bytes = Bytes::copy_from_slice(bytes);
-    for format in Format::ALL {
-        let mut reading = Reading::new(format);
-        if format == Format::Tokens {
-            (reading.dtype, reading.sequence_length) = (Some("uint16".into()), Some(8));
-        }
-        for (_, value) in fields(format, &bytes, bytes.clone()).unwrap_or_default() {
-            value.to_json();
-        }
-        let _ = Decoder::open(&reading, &bytes).and_then(|it| it.unpack(0, 0, bytes.clone(), None));
-
-        let Ok((index, payloads)) = read_all(&reading, &bytes) else { continue };
-        let mut last = None;
-        for payload in payloads {
-            last = fields(format, &index.detail, payload).expect("a payload decodes").pop();
-            last.as_ref().map(|(_, value)| value.to_json());
-        }
-        reading.columns = last.map(|(name, _)| vec![name]);
-        let _ = read_all(&reading, &bytes);
+    let mut reading = Reading::new(format);
+    if format == Format::Tokens {
+        let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
+        let mut line = || parts.next().and_then(|line| str::from_utf8(line).ok());
+        reading.dtype = line().map(str::to_owned);
+        reading.sequence_length = line().and_then(|line| line.parse().ok());
+        bytes = parts.next().unwrap_or_default();
     }
+    let bytes = Bytes::copy_from_slice(bytes);
+    for (_, value) in fields(format, &bytes, bytes.clone()).unwrap_or_default() {
+        value.to_json();
+    }
+    let _ = Decoder::open(&reading, &bytes).and_then(|it| it.unpack(0, 0, bytes.clone(), None));
+
+    let mut mended = bytes.to_vec();
+    mend_checksums(format, &mut mended);
+    if mended != bytes {
+        read_columns(reading.clone(), &mended.into());
+    }
+    read_columns(reading, &bytes)
+}
+
+/// Reads every column, and then the last alone.
+fn read_columns(mut reading: Reading, bytes: &Bytes) -> usize {
+    let Ok((index, payloads)) = read_all(&reading, bytes) else { return 0 };
+    let (samples, mut last) = (payloads.len(), None);
+    for payload in payloads {
+        let mut fields = fields(reading.format, &index.detail, payload).expect("a payload decodes");
+        fields.iter().for_each(|(_, value)| drop(value.to_json()));
+        last = fields.pop();
+    }
+    reading.columns = last.map(|(name, _)| vec![name]);
+    let _ = read_all(&reading, bytes);
+    samples
+}
+
+/// Puts right the checksums that guard lengths and offsets, so that a fuzzer gets past them.
+fn mend_checksums(format: Format, bytes: &mut [u8]) -> Option<()> {
+    match format {
+        Format::WebDataset => {
+            for header in bytes.chunks_exact_mut(512).filter(|block| block[257] == b'u') {
+                header[148..156].fill(b' ');
+                let sum: u32 = header.iter().map(|&byte| u32::from(byte)).sum();
+                header[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+            }
+        }
+        Format::TfRecord => {
+            let mut rest = bytes;
+            loop {
+                let len = u64_at(rest, 0)?;
+                for len in [8, len] {
+                    let (guarded, after) = rest.split_at_mut_checked(len.try_into().ok()?)?;
+                    let (checksum, after) = after.split_first_chunk_mut()?;
+                    (*checksum, rest) = (tfrecord::masked_crc(guarded).to_le_bytes(), after);
+                }
+            }
+        }
+        Format::FfRecord => {
+            let end = usize::try_from(u64_at(bytes, 4)?).ok()?.checked_add(1)?.checked_mul(12)?;
+            let checksum = crc_fast::crc32_iso_hdlc(bytes.get(4..end)?);
+            bytes[..4].copy_from_slice(&checksum.to_le_bytes());
+        }
+        _ => {}
+    }
+    Some(())
 }

@@ -14,7 +14,7 @@ pub(super) fn open(path: &Path) -> io::Result<sled::Db> {
         let config =
             sled::Config::new().path(path).segment_size(SEGMENT).cache_capacity(PAGE_CACHE);
         // sled panics on some kinds of damage.
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| config.open()))
+        crate::panics::catch_quietly(|| config.open())
             .map_err(|_| io::Error::other("sled could not read it"))?
             .map_err(io::Error::from)
     };

@@ -8,11 +8,7 @@ mod rows;
 mod thrift;
 mod zones;
 
-use std::{
-    fmt,
-    ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::{fmt, ops::Range};
 
 use arrow_schema::Schema;
 use bytes::Bytes;
@@ -21,7 +17,7 @@ use super::{
     Block, Format, Reading, ShardBytes, ShardIndex, cut_short, damaged, decode_detail, input,
     limits,
 };
-use crate::Result;
+use crate::{Result, panics::catch_quietly};
 
 /// Columns closer than this share a request: the bytes between cost less than another one.
 const GAP: u64 = 16 << 10;
@@ -67,14 +63,8 @@ impl Table {
 
 /// Calls into `arrow` or `parquet`, which panic on some damage that they could report.
 fn guarded<T, E: fmt::Display>(at: u64, call: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map_err(|error| damaged(at, error.to_string().trim_end())),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or_else(|| panic.downcast_ref().copied());
-            Err(damaged(at, text.unwrap_or("it cannot be decoded")))
-        }
-    }
+    let result = catch_quietly(call).map_err(|panic| damaged(at, panic))?;
+    result.map_err(|error| damaged(at, error.to_string().trim_end()))
 }
 
 /// A size or offset from a file's metadata, where it is signed.

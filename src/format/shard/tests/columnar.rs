@@ -199,3 +199,19 @@ fn a_row_that_stands_for_endless_values_is_refused() {
     let shard = arrow_file(&[batch([("nulls", Arc::new(nulls))])], None);
     assert_refused(read(Format::Arrow, &shard), "a row has more than");
 }
+
+#[test]
+fn the_seeds_of_the_columnar_formats_pass() {
+    let few = batch([("n", Arc::new(Int64Array::from(vec![1, 2]))), ("label", words(&["a", "b"]))]);
+    let (mut arrows, mut parquets) = (Vec::new(), Vec::new());
+    for batches in [vec![few.clone(), few], vec![many_types()]] {
+        for codec in [None, Some(CompressionType::LZ4_FRAME), Some(CompressionType::ZSTD)] {
+            arrows.extend([arrow_stream, arrow_file].map(|write| write(&batches, codec)));
+        }
+        for codec in ["uncompressed", "snappy", "zstd(1)"] {
+            parquets.push(parquet(&batches, codec.parse().unwrap()));
+        }
+    }
+    seeds::try_seeds(Format::Arrow, arrows);
+    seeds::try_seeds(Format::Parquet, parquets);
+}

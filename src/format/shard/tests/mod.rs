@@ -4,6 +4,7 @@
 mod columnar;
 mod detect;
 mod records;
+mod seeds;
 mod webdataset;
 
 use std::{cell::Cell, io::Write};

@@ -4,7 +4,7 @@ use crc_fast::crc32_iso_hdlc;
 
 use super::{super::tfrecord::masked_crc, *};
 
-const RECORDS: [&[u8]; 3] = [b"first", b"", b"the third"];
+pub(super) const RECORDS: [&[u8]; 3] = [b"first", b"", b"the third"];
 
 pub(super) fn tfrecord(records: &[&[u8]]) -> Vec<u8> {
     let checked = |bytes: &[u8]| [bytes, &masked_crc(bytes).to_le_bytes()].concat();
@@ -174,14 +174,14 @@ fn tokens_are_cut_into_whole_sequences_without_a_request() {
     assert_refused(Reading { sequence_length: Some(0), ..reading }.check(), "--sequence-length");
 }
 
-#[test]
-fn each_mds_encoding_becomes_its_value() {
+/// Each encoding's name, with bytes in it and their value.
+pub(super) fn mds_encodings() -> [(&'static str, &'static [u8], Value); 14] {
     let array = |dtype: &str, shape: &[u64], data: &'static [u8]| Value::Array {
         dtype: dtype.into(),
         shape: shape.into(),
         data: data.into(),
     };
-    let cases: [(&str, &[u8], Value); 14] = [
+    [
         ("str", b"hi", Value::Text("hi".into())),
         ("int", &[0xff; 8], Value::Int(-1)),
         ("json", b"[1]", Value::Json("[1]".into())),
@@ -204,7 +204,12 @@ fn each_mds_encoding_becomes_its_value() {
             b"\0\0\0\0\x01\0\0\0\x01\0\0\0a",
             Value::List(vec![Value::Bytes("a".into())]),
         ),
-    ];
+    ]
+}
+
+#[test]
+fn each_mds_encoding_becomes_its_value() {
+    let cases = mds_encodings();
     let shard = mds(&Vec::from_iter(cases.iter().map(|(name, data, _)| (*name, *data))), 2);
     let row: Fields = cases.into_iter().map(|(name, _, value)| (name.into(), value)).collect();
     for shard in [zstd(&shard), shard] {

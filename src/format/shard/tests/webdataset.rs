@@ -5,7 +5,7 @@ use super::*;
 const FORMAT: Format = Format::WebDataset;
 
 /// One member with exactly this name, which the `tar` crate's setters would tidy.
-fn member(kind: EntryType, name: &str, content: &[u8]) -> Vec<u8> {
+pub(super) fn member(kind: EntryType, name: &str, content: &[u8]) -> Vec<u8> {
     let mut header = Header::new_ustar();
     header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
     header.set_entry_type(kind);
@@ -16,12 +16,12 @@ fn member(kind: EntryType, name: &str, content: &[u8]) -> Vec<u8> {
     bytes
 }
 
-fn pax(kind: EntryType, key: &str, value: &str) -> Vec<u8> {
+pub(super) fn pax(kind: EntryType, key: &str, value: &str) -> Vec<u8> {
     let record = format!("{:04} {key}={value}\n", key.len() + value.len() + 7);
     member(kind, "PaxHeaders/0.x", record.as_bytes())
 }
 
-fn ended(members: &[Vec<u8>]) -> Vec<u8> {
+pub(super) fn ended(members: &[Vec<u8>]) -> Vec<u8> {
     [members.concat(), vec![0; 1024]].concat()
 }
 

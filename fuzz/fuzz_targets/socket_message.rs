@@ -1,0 +1,7 @@
+//! No bytes on the socket make a folder's owner, or a process that joined it, panic.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tailcut_fuzz::in_scratch(|folder| tailcut::internal::fuzz_messages(bytes, folder))
+});
