@@ -1,6 +1,7 @@
 //! The names in a cache folder. Nothing else in it is ever touched.
 
 use std::{
+    ffi::OsStr,
     fmt,
     fs::{self, DirBuilder, File, OpenOptions},
     io,
@@ -95,7 +96,7 @@ impl Folder {
                 "the cache folder {shown} is on a network file system ({kind}), which nodes cannot share safely; choose a folder on a local disk"
             )));
         }
-        let names: Vec<_> = match fs::read_dir(&path) {
+        let mut names: Vec<_> = match fs::read_dir(&path) {
             Ok(entries) => entries
                 .flatten()
                 .map(|e| e.file_name())
@@ -104,15 +105,16 @@ impl Folder {
                 .collect(),
             Err(error) => return check_user(&path, found.uid()).and(Err(failed(error))),
         };
-        // The marker is made first, so if the listing saw anything of ours, it is there by now.
+        // The marker is made first, so it is there by now unless the folder is being deleted.
         let marker = path.join(MARKER);
         if !marker.exists() {
+            names.retain(|name| name != MARKER);
             if names.iter().any(|name| name.to_string_lossy().starts_with(ANY_MARKER)) {
                 return Err(Error::invalid(format_args!(
                     "the cache folder {shown} was made by a newer tailcut; upgrade, or choose another folder"
                 )));
             }
-            if let Some(stranger) = names.first() {
+            if let Some(stranger) = names.iter().find(|name| !is_left_over(&path, name)) {
                 return Err(Error::invalid(format_args!(
                     "{shown} holds files that tailcut did not make, such as {}; choose a new or empty cache folder",
                     stranger.display()
@@ -207,6 +209,22 @@ impl Folder {
 
     pub fn error(&self, cause: &dyn fmt::Display) -> Error {
         unusable(format_args!("cannot write to the cache folder {}: {cause}", self.path.display()))
+    }
+}
+
+/// Whether tailcut made this. A folder that is deleted while in use may keep or regain such files
+/// without its marker.
+fn is_left_over(folder: &Path, name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    let catalogue = name.trim_end_matches(".old").trim_end_matches(".new");
+    let holds_only = |ours: fn(&str) -> bool| match fs::read_dir(folder.join(&*name)) {
+        Ok(entries) => entries.flatten().all(|entry| ours(&entry.file_name().to_string_lossy())),
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    };
+    match &*name {
+        "data" => holds_only(|name| Name::parse(name).is_some()),
+        "owner.lock" | "owner.socket" | CLAIMS => true,
+        _ => ["catalogue-sled", "catalogue-rocksdb"].contains(&catalogue),
     }
 }
 

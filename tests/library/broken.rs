@@ -38,6 +38,18 @@ fn the_folder_is_deleted_mid_epoch() {
 }
 
 #[test]
+fn a_folder_whose_deletion_got_only_as_far_as_its_marker_is_taken_again() {
+    survives(|stage| fs::remove_file(stage.folder.path().join("cache/tailcut-cache.v1")).unwrap());
+}
+
+#[test]
+fn a_folder_whose_data_is_someone_elses_is_refused() {
+    let stage = Stage::new(1, 1);
+    fs::create_dir_all(stage.folder.path().join("cache/data/images")).unwrap();
+    assert_eq!(stage.cache().open().unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
 fn every_file_is_cut_short_mid_epoch() {
     survives(|stage| {
         files(stage)
