@@ -7,8 +7,9 @@ use std::{collections::HashMap, path::Path};
 use serde_json::Value;
 use support::{BUCKET, fashion_mnist, minio::Minio};
 
-const ENGINES: &[&str] = if cfg!(feature = "rocksdb") { &["sled", "rocksdb"] } else { &["sled"] };
-const IMAGES: usize = 60_000;
+/// Each engine with the folder that it reads. No sample passes through an engine, so the second
+/// takes one class of the ten.
+const RUNS: [(&str, &str); 2] = [("sled", ""), ("rocksdb", "bag/")];
 
 fn tailcut(home: &Path, minio: &Minio, line: &str) -> Value {
     let output = assert_cmd::Command::new(env!("CARGO_BIN_EXE_tailcut"))
@@ -28,39 +29,41 @@ fn tailcut(home: &Path, minio: &Minio, line: &str) -> Value {
 #[ignore = "needs MinIO and Fashion-MNIST; run scripts/test"]
 fn fashion_mnist_is_warmed_and_read_for_two_epochs_on_each_engine() {
     let images = fashion_mnist::training_images();
-    let originals: HashMap<&str, (u64, String)> = (images.iter())
-        .map(|(key, bytes)| (&**key, (bytes.len() as u64, blake3::hash(bytes).to_string())))
-        .collect();
-    assert_eq!(originals.len(), IMAGES);
+    assert_eq!(images.len(), 60_000);
     let minio = Minio::start();
     minio.upload(BUCKET, images.iter().map(|(key, bytes)| (format!("train/{key}"), bytes.clone())));
 
-    for engine in ENGINES {
+    for (engine, folder) in RUNS.into_iter().take(1 + cfg!(feature = "rocksdb") as usize) {
+        let originals: HashMap<&str, (u64, String)> = (images.iter())
+            .filter_map(|(key, bytes)| Some((key.strip_prefix(folder)?, bytes)))
+            .map(|(key, bytes)| (key, (bytes.len() as u64, blake3::hash(bytes).to_string())))
+            .collect();
+        let (dataset, count) = (format!("s3://{BUCKET}/train/{folder}"), originals.len());
         let home = tempfile::tempdir().unwrap();
         let run = |line: &str| tailcut(home.path(), &minio, line);
-        let warmed = run(&format!("warm s3://{BUCKET}/train --engine {engine} --cache-size 1GiB"));
+        let warmed = run(&format!("warm {dataset} --engine {engine} --cache-size 1GiB"));
         for field in ["samples", "resident", "fetched"] {
-            assert_eq!(warmed[field], IMAGES, "{field} in {warmed}");
+            assert_eq!(warmed[field], count, "{field} in {warmed}");
         }
 
         let report = run(&format!(
-            "epoch s3://{BUCKET}/train --refresh never --epochs 2 --batch-size 256 --samples served"
+            "epoch {dataset} --refresh never --epochs 2 --batch-size 256 --samples served"
         ));
         let served = std::fs::read_to_string(home.path().join("served")).unwrap();
         let served: Vec<Value> = served.lines().map(|line| line.parse().unwrap()).collect();
-        assert_eq!(served.len(), 2 * IMAGES);
-        for (epoch, lines) in served.chunks(IMAGES).enumerate() {
-            assert_eq!(report["epochs"][epoch]["hits"], IMAGES);
+        assert_eq!(served.len(), 2 * count);
+        for (epoch, lines) in served.chunks(count).enumerate() {
+            assert_eq!(report["epochs"][epoch]["hits"], count);
             let mut due = originals.clone();
             for line in lines {
                 let (size, hash) = due.remove(line["key"].as_str().unwrap()).expect("served twice");
                 assert!(line["epoch"] == epoch && line["size"] == size && line["blake3"] == hash);
             }
         }
-        assert!((0..100).any(|at| served[at]["key"] != served[IMAGES + at]["key"]));
+        assert!((0..100).any(|at| served[at]["key"] != served[count + at]["key"]));
 
         let (verified, status) = (run("verify"), run("status"));
-        assert!(verified["checked"] == IMAGES && verified["damaged"] == 0, "{verified}");
-        assert_eq!(status["engine"], *engine);
+        assert!(verified["checked"] == count && verified["damaged"] == 0, "{verified}");
+        assert_eq!(status["engine"], engine);
     }
 }
