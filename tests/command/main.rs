@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod capacity;
+mod crashes;
 mod demo;
 mod epochs;
 #[cfg(feature = "group")]

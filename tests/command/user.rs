@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     fs,
-    os::unix::{fs::MetadataExt, process::CommandExt},
+    os::unix::{
+        fs::MetadataExt,
+        process::{CommandExt, ExitStatusExt},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     time::{Duration, Instant},
@@ -22,7 +25,7 @@ use crate::support::{
 /// The dataset that [`User::upload`] makes.
 pub const TRAIN: &str = "s3://bucket/train";
 /// Longer than anything takes on the busiest machine.
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct User {
     pub store: Store,
@@ -127,7 +130,11 @@ impl User {
 
     /// `line` is split at its spaces.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tailcut"));
+        self.command_of(env!("CARGO_BIN_EXE_tailcut").as_ref(), line)
+    }
+
+    pub fn command_of(&self, program: &Path, line: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(line.split_whitespace()).current_dir(self.home.path());
         command.env_clear().envs(&self.variables);
         command
@@ -143,20 +150,14 @@ impl User {
         self.run(&format!("{line} --json")).succeeds().json()
     }
 
-    /// As under `ulimit -f`, which fails writes as a full disk does.
     pub fn run_with_file_limit(&self, line: &str, bytes: u64) -> Ran {
         let mut command = self.command(line);
-        let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
+        limit_file_size(&mut command, bytes);
         Ran::of(command, b"")
     }
 
     pub fn start(&self, line: &str) -> Running {
-        let outputs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
-        let [stdout, stderr] = outputs.each_ref().map(|file| file.reopen().unwrap());
-        let child = self.command(line).stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn();
-        Running { child: child.unwrap(), outputs }
+        Running::of(self.command(line))
     }
 
     /// The lines of a `--samples` file, each checked against the bytes that its key should have.
@@ -186,6 +187,13 @@ impl User {
         paths.retain(|path| path.extension().is_some_and(|ending| ending == "segment"));
         paths
     }
+}
+
+/// As under `ulimit -f`, which fails writes as a full disk does.
+pub fn limit_file_size(command: &mut Command, bytes: u64) {
+    let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
 }
 
 #[track_caller]
@@ -274,6 +282,13 @@ impl From<Output> for Ran {
 }
 
 impl Running {
+    pub fn of(mut command: Command) -> Self {
+        let outputs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let [stdout, stderr] = outputs.each_ref().map(|file| file.reopen().unwrap());
+        let child = command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn();
+        Self { child: child.unwrap(), outputs }
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
@@ -283,10 +298,21 @@ impl Running {
         String::from_utf8_lossy(&fs::read(&self.outputs[1]).unwrap()).into()
     }
 
-    pub fn finish(mut self) -> Ran {
+    pub fn wait(&mut self) {
         eventually("the command ends", || self.has_ended());
+    }
+
+    pub fn finish(mut self) -> Ran {
+        self.wait();
+        self.stop().0
+    }
+
+    /// Sends SIGKILL unless it has ended, and says whether that is what ended it.
+    pub fn stop(&mut self) -> (Ran, bool) {
+        self.child.kill().unwrap();
+        let status = self.child.wait().unwrap();
         let [stdout, stderr] = self.outputs.each_ref().map(|file| fs::read(file).unwrap());
-        Output { status: self.child.wait().unwrap(), stdout, stderr }.into()
+        (Output { status, stdout, stderr }.into(), status.signal() == Some(libc::SIGKILL))
     }
 
     /// With SIGKILL.
