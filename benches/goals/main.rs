@@ -13,7 +13,9 @@ mod manifest;
 mod mirror;
 mod partition;
 mod probe;
+mod scale;
 mod sick;
+mod soak;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod table;
@@ -28,7 +30,7 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 12] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
@@ -39,6 +41,8 @@ const CASES: [(&str, Case); 10] = [
     ("warm", warm::run),
     ("manifest", manifest::run),
     ("engine", engine::run),
+    ("scale", scale::run),
+    ("soak", soak::run),
 ];
 
 fn main() -> ExitCode {
@@ -50,6 +54,8 @@ fn main() -> ExitCode {
             "open" => manifest::open(rest),
             "fill" => engine::fill(rest),
             "reopen" => engine::reopen(rest),
+            "epochs" => scale::epochs(rest),
+            "soak" => soak::soak(rest),
             _ => panic!("{job} is no child's job"),
         };
         figures.iter().for_each(|figure| println!("{figure}"));
@@ -66,7 +72,9 @@ fn main() -> ExitCode {
     };
     println!("The median of {seeds} seed(s), with the range in brackets.\n\n{}", table::HEAD);
     let mut missed = false;
-    for (name, case) in CASES.iter().filter(|(name, _)| cases.is_empty() || cases.contains(name)) {
+    // The soak takes as long as all others together, so it has to be named.
+    let is_chosen = |name| cases.contains(&name) || (cases.is_empty() && name != "soak");
+    for (name, case) in CASES.iter().filter(|(name, _)| is_chosen(*name)) {
         let began = Instant::now();
         for row in case(seeds) {
             missed |= row.is_met() == Some(false);

@@ -11,7 +11,7 @@ use std::{
 };
 
 use tailcut::{
-    CacheBuilder, LoaderBuilder, OnLate,
+    CacheBuilder, LoaderBuilder, OnLate, Sample,
     blocking::{Cache, Dataset, Loader},
 };
 use tempfile::TempDir;
@@ -43,6 +43,11 @@ pub fn store(samples: u64, size: usize) -> Store {
     let store = Store::start();
     (0..samples).map(key).for_each(|key| store.put(&key, support::bytes_of(&key, size)));
     store
+}
+
+pub fn check(sample: &Sample) {
+    let expected = support::bytes_of(&key(sample.index()), sample.data().len());
+    assert!(*sample.data() == expected, "{} has the wrong bytes", sample.key());
 }
 
 pub fn healthy() -> Faults {
@@ -148,8 +153,7 @@ impl Rig {
         assert_eq!(served.len() as u64, samples);
         let mut missed = vec![true; served.len()];
         for sample in &served {
-            let expected = support::bytes_of(&key(sample.index()), sample.data().len());
-            assert!(*sample.data() == expected, "{} has the wrong bytes", sample.key());
+            check(sample);
             missed[sample.index() as usize] = false;
         }
         Epoch {
