@@ -164,7 +164,12 @@ impl Site {
         assert!(!ran.stderr.contains("panicked"), "{job:?}: {}", ran.stderr);
         if !killed {
             self.usual.insert(job, worker.began.elapsed().min(Duration::from_secs(2)));
-            assert!(ran.status == Some(0) || self.excuses(job, &ran), "{job:?}: {ran:?}");
+            assert!(
+                ran.status == Some(0) || self.excuses(job, &ran),
+                "{job:?} ended with {:?}: {}",
+                ran.status,
+                ran.stderr
+            );
         }
         if job == Job::Epochs {
             let whole_lines = ran.stdout.rfind('\n').unwrap_or(0);
@@ -179,8 +184,10 @@ impl Site {
 
     /// A job whose purpose is the cache itself reports a cache that is broken.
     fn excuses(&self, job: Job, ran: &Ran) -> bool {
-        // A kill can tear the record being written, and a starved owner is bypassed.
-        let said = ["damaged record", "does not answer"].iter().any(|it| ran.stderr.contains(it));
+        // A kill can tear the record being written, a starved owner is bypassed, and one job may
+        // evict what another has warmed.
+        let causes = ["damaged record", "does not answer", "left the cache"];
+        let said = causes.iter().any(|cause| ran.stderr.contains(cause));
         matches!(job, Job::Warm | Job::Evict | Job::Verify)
             && ran.status == Some(1)
             && (self.damaging || said)
