@@ -31,8 +31,8 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    CacheBuilder, DatasetBuilder, LoaderBuilder, Mirror, MirrorBuilder, Mirrored, Result, Sample,
-    Source, Status, Verified, Warmed, sync::block_on,
+    CacheBuilder, DatasetBuilder, FetchOptions, Fetched, LoaderBuilder, Mirror, MirrorBuilder,
+    Mirrored, Result, Sample, Source, Status, Verified, Warmed, sync::block_on,
 };
 
 /// A blocking [`crate::Cache`].
@@ -98,6 +98,14 @@ impl Cache {
 
     pub fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
         block_on(self.0.remove(key))
+    }
+
+    pub fn fetch(&self, url: impl AsRef<OsStr>) -> Result<Fetched> {
+        block_on(self.0.fetch(url))
+    }
+
+    pub fn fetch_with(&self, url: impl AsRef<OsStr>, options: FetchOptions) -> Result<Fetched> {
+        block_on(self.0.fetch_with(url, options))
     }
 
     pub fn status(&self) -> Result<Status> {

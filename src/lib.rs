@@ -43,6 +43,7 @@ mod index;
 #[doc(hidden)]
 pub mod internal;
 mod mirror;
+mod models;
 mod panics;
 mod policy;
 #[cfg(test)]
@@ -53,7 +54,7 @@ mod tier;
 mod warm;
 
 pub use bytes::Bytes;
-pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
+pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, FetchOptions, Fetched, Sample};
 pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::CopyStatus;
@@ -65,5 +66,5 @@ pub use format::{
 pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};
 pub use source::{Content, Mirror, Object, Request, Source};
-pub use tier::{DatasetStatus, Engine, Status, Verified};
+pub use tier::{BundleStatus, DatasetStatus, Engine, Status, Verified};
 pub use warm::Warmed;

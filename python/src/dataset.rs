@@ -16,7 +16,7 @@ use crate::{
     waiting::wait,
 };
 
-const REFRESH: &[(&str, Refresh)] =
+pub const REFRESH: &[(&str, Refresh)] =
     &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
 
 /// The fields of `tailcut._options.DatasetOptions`.

@@ -5,6 +5,7 @@ mod cache;
 mod command;
 mod dataset;
 mod errors;
+mod fetched;
 mod loader;
 mod process;
 mod values;
@@ -72,6 +73,7 @@ mod _native {
         dataset::Dataset,
         default_cache_dir,
         errors::Error,
+        fetched::Fetched,
         loader::{Indices, Loader},
         main, mirrors_without_secrets, parse_key_list, parse_share, parse_size, parse_time,
         rank_from_env,

@@ -49,11 +49,11 @@ class Cache:
         return dict(json.loads(self._handle.get().status()))
 
     def evict(self, dataset: PathLike) -> int:
-        """Removes a dataset's samples, and returns the bytes freed."""
+        """Removes a dataset's samples, or a fetched copy, and returns the bytes freed."""
         return self._handle.get().evict(absolute(dataset))
 
     def evict_all(self) -> int:
-        """Removes every dataset and value, and returns the bytes freed."""
+        """Removes every dataset, value and unused fetched copy, and returns the bytes freed."""
         return self._handle.get().evict_all()
 
     def __getitem__(self, key: Key) -> bytes:

@@ -8,6 +8,7 @@ __all__ = [
     "Cache",
     "Dataset",
     "Error",
+    "Fetched",
     "Indices",
     "Loader",
     "default_cache_dir",
@@ -70,6 +71,13 @@ class Dataset:
     def get_or_substitute(self, key: str, seconds: float) -> dict[str, Any]: ...
     def prefetch(self, indices: Sequence[int]) -> None: ...
     def warm(self, check: bool) -> str: ...
+
+@final
+class Fetched:
+    def __new__(
+        cls, cache: Cache, url: str, preload: bool, include: Sequence[str], refresh: str
+    ) -> Fetched: ...
+    def path(self) -> str: ...
 
 @final
 class Loader:

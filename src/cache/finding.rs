@@ -271,7 +271,7 @@ pub(super) fn folder_of(text: &OsStr) -> Result<Location> {
         .map_or_else(|| locate(text), |(folder, _)| Location::parse(&folder))
 }
 
-fn locate(text: &OsStr) -> Result<Location> {
+pub(crate) fn locate(text: &OsStr) -> Result<Location> {
     Location::parse(text.to_str().ok_or_else(|| {
         Error::invalid(format_args!(
             "the path {} is not UTF-8; rename it or link to it",

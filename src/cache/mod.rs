@@ -1,8 +1,10 @@
 //! The front door: [`Cache`], [`Dataset`] and their options.
 
 mod background;
+mod bringing;
 mod builder;
 mod dataset;
+mod fetched;
 mod finding;
 mod opening;
 mod sample;
@@ -20,6 +22,8 @@ use std::{
 pub use builder::CacheBuilder;
 use bytes::Bytes;
 pub use dataset::Dataset;
+pub use fetched::{FetchOptions, Fetched};
+pub(crate) use finding::locate;
 pub use opening::DatasetBuilder;
 use opening::Origin;
 pub use sample::Sample;
@@ -112,16 +116,34 @@ impl Cache {
         self.with_tier(Tier::status).await
     }
 
-    /// Removes a dataset's samples and saved listing, and returns the bytes freed. The store is not
-    /// asked, unless `dataset` is a manifest there. Jobs that are reading it go on.
+    /// Removes a dataset's samples and saved listing, or what was fetched from a URL, and returns
+    /// the bytes freed. The store is not asked, unless `dataset` is a manifest there. Jobs that are
+    /// reading a dataset go on, and fetched files that are in use stay.
     pub async fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
-        let store = self.store_of(dataset.as_ref()).await?;
-        self.with_tier(move |tier| tier.evict(Some(&store))).await
+        let text = dataset.as_ref().to_owned();
+        let evict_fetched = move |tier: &Tier| match tier
+            .evict_bundles(Some(&text.to_string_lossy()))?
+        {
+            None => locate(&text).map_or(Ok(None), |url| tier.evict_bundles(Some(url.as_str()))),
+            freed => Ok(freed),
+        };
+        let fetched = self.with_tier(evict_fetched).await?;
+        let store = match fetched {
+            // Then it is no manifest or shard, and the store need not be asked.
+            Some(_) => locate(dataset.as_ref())
+                .and_then(|url| Ok(self.open_source(&url)?.name().to_owned()))
+                .ok(),
+            None => Some(self.store_of(dataset.as_ref()).await?),
+        };
+        let samples =
+            self.with_tier(move |tier| store.map_or(Ok(0), |store| tier.evict(Some(&store))));
+        Ok(samples.await? + fetched.unwrap_or(0))
     }
 
-    /// Removes every dataset and local value, and returns the bytes freed.
+    /// Removes every dataset, local value and fetched file, and returns the bytes freed. Staged
+    /// checkpoints stay, and so do fetched files that are in use.
     pub async fn evict_all(&self) -> Result<u64> {
-        self.with_tier(|tier| tier.evict(None)).await
+        self.with_tier(|tier| Ok(tier.evict_bundles(None)?.unwrap_or(0) + tier.evict(None)?)).await
     }
 
     /// Checks every cached record of one dataset, or of all, and evicts the segments with damage.
@@ -177,6 +199,27 @@ impl Cache {
             .map_or(0, |tier| tier.status().map_or(u64::MAX, |status| status.capacity))
     }
 
+    /// The folder, or why there is none.
+    pub(crate) fn tier(&self) -> Result<Arc<Tier>> {
+        self.0.tier.clone()
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    /// Whether samples are wanted from a store: by this cache now, or by another process on its
+    /// folder within the last half second.
+    pub(crate) fn reads_are_waiting(&self) -> bool {
+        let datasets: Vec<_> = self.0.datasets.locked().iter().filter_map(Weak::upgrade).collect();
+        datasets.iter().any(|fetcher| fetcher.is_reading())
+            || self.0.tier.as_ref().is_ok_and(|tier| tier.others_are_reading())
+    }
+
     /// Closes what a forked child has inherited of this cache, which it must then leak.
     pub(crate) fn abandon(&self) {
         self.0.tier.iter().for_each(|tier| tier.abandon());
@@ -228,7 +271,7 @@ impl Cache {
         root.map_or(Ok(name), |root| Ok(self.open_source(&root)?.name().to_owned()))
     }
 
-    fn open_source(&self, location: &Location) -> Result<Arc<dyn Source>> {
+    pub(crate) fn open_source(&self, location: &Location) -> Result<Arc<dyn Source>> {
         location.open(&self.0.settings)
     }
 }

@@ -3,6 +3,7 @@
 mod boarding;
 mod decoding;
 mod disk;
+pub(crate) mod download;
 mod flight;
 mod gate;
 mod grouped;
@@ -24,6 +25,7 @@ use std::{
 
 use bytes::Bytes;
 pub(crate) use disk::Disk;
+pub(crate) use download::WantedFile;
 pub(crate) use flight::{Flight, News};
 pub(crate) use gate::Weight;
 pub(crate) use home::Home;
@@ -169,6 +171,11 @@ impl Fetcher {
     /// A sample's size, if it is on the local disk.
     pub fn resident(&self, index: u64) -> Option<u64> {
         self.disk.view().ok()?.resident(index).inspect(|&size| self.saw(index, size))
+    }
+
+    /// Whether any sample is queued for the store, or on its way from there.
+    pub fn is_reading(&self) -> bool {
+        self.traffic.locked().flights.values().any(|flight| flight.strong_count() > 0)
     }
 
     /// Priorities for `count` reads ahead, behind all that were given out before.

@@ -55,6 +55,12 @@ impl Selection {
         Ok(Self { patterns: patterns.to_vec(), within: None, globs, own_prefix })
     }
 
+    /// Whether it has this key, be that a sample's or not.
+    pub fn takes(&self, key: &str) -> bool {
+        self.own_prefix.as_ref().is_none_or(|prefix| !key.starts_with(prefix))
+            && self.globs.iter().all(|globs| globs.is_match(key))
+    }
+
     /// Narrows it to a pattern as a shell reads it, where `*` stops at `/`.
     pub fn within(mut self, pattern: &str) -> Result<Self> {
         self.globs.push(compile(&[pattern.to_owned()], true)?);
@@ -184,6 +190,16 @@ pub(crate) async fn list(
     }
 }
 
+pub(crate) fn listing_is_silent(store: &str, timeout: Duration) -> Error {
+    let timeout = humantime::format_duration(timeout);
+    Error::new(
+        ErrorKind::Timeout,
+        format_args!(
+            "listing {store} made no progress for {timeout}; check the store, or raise the timeout"
+        ),
+    )
+}
+
 async fn list_once(
     source: &dyn Source,
     root: &str,
@@ -192,16 +208,7 @@ async fn list_once(
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Manifest> {
-    let silent = |_| {
-        let timeout = humantime::format_duration(timeout);
-        Error::new(
-            ErrorKind::Timeout,
-            format_args!(
-                "listing {} made no progress for {timeout}; check the store, or raise the timeout",
-                source.name()
-            ),
-        )
-    };
+    let silent = |_| listing_is_silent(source.name(), timeout);
     let (began, mut draft, mut count) = (Instant::now(), Draft::new(selection), 0);
     let mut objects = source.list().ready_chunks(1024);
     while let Some(chunk) = tokio::time::timeout(timeout, objects.next()).await.map_err(silent)? {

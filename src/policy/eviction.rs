@@ -49,7 +49,7 @@ pub(crate) enum Demand {
 pub(crate) struct Holding<Id> {
     pub id: Id,
     pub bytes: u64,
-    /// `None` for a table or a manifest, which outlast their dataset's samples.
+    /// `None` for a bundle, and for a table or a manifest, which outlast their dataset's samples.
     pub purpose: Option<Purpose>,
     pub demand: Demand,
     /// Lower is older.
@@ -80,16 +80,47 @@ pub(crate) fn choose<Id: Clone>(
     take(holdings, needed, rank)
 }
 
+/// Whether a bundle may have the bytes that it asked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Room {
+    Granted,
+    /// Once other staged bundles are released.
+    Later,
+    /// Not even then.
+    Never,
+}
+
+/// What to delete to free `needed` bytes for a bundle, which comes before any sample that is not
+/// pinned. `staged` bytes are other bundles' that cannot go yet. Nothing goes unless it is granted.
+pub(crate) fn make_way<Id: Clone>(
+    holdings: &[Holding<Id>],
+    needed: u64,
+    staged: u64,
+) -> (Room, Vec<Id>) {
+    let rank =
+        |holding: &Holding<Id>| by_demand(holding).filter(|_| holding.demand != Demand::Pinned);
+    match take(holdings, needed, rank) {
+        Some(victims) => (Room::Granted, victims),
+        None if take(holdings, needed.saturating_sub(staged), rank).is_some() => {
+            (Room::Later, Vec::new())
+        }
+        None => (Room::Never, Vec::new()),
+    }
+}
+
 /// What to delete when the capacity has been lowered by `excess`. Nothing is safe from this.
 pub(crate) fn shrink<Id: Clone>(holdings: &[Holding<Id>], excess: u64) -> Vec<Id> {
-    let rank = |holding: &Holding<Id>| match holding.demand {
-        Demand::Gone => Some((0, 0)),
-        Demand::Idle(used) => Some((1, used)),
-        Demand::Unlisted => Some((2, 0)),
-        Demand::InUse | Demand::Pinned => Some((3, 0)),
-    };
-    take(holdings, excess, rank)
+    take(holdings, excess, by_demand)
         .unwrap_or_else(|| holdings.iter().map(|holding| holding.id.clone()).collect())
+}
+
+fn by_demand<Id>(holding: &Holding<Id>) -> Option<(u8, u64)> {
+    Some(match holding.demand {
+        Demand::Gone => (0, 0),
+        Demand::Idle(used) => (1, used),
+        Demand::Unlisted => (2, 0),
+        Demand::InUse | Demand::Pinned => (3, 0),
+    })
 }
 
 fn take<Id: Clone>(

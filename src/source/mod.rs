@@ -22,6 +22,7 @@ use bytes::Bytes;
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
 
 pub(crate) use self::posix::is_temporary;
+pub(crate) use self::rules::flaw;
 pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
 pub use self::{location::Location, mirror::Mirror, settings::Settings, sink::Children};
 use crate::{Error, Result, format::manifest::Entry};

@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_KEY: usize = 4096;
 
 /// Why `key` cannot name an object below a root, if it cannot.
-pub(super) fn flaw(key: &str) -> Option<&'static str> {
+pub(crate) fn flaw(key: &str) -> Option<&'static str> {
     if key.is_empty() {
         Some("it is empty")
     } else if key.len() > LONGEST_KEY {

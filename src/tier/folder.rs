@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Engine, mounts, unusable};
+use super::{Engine, bundle, mounts, unusable};
 use crate::{Error, Result};
 
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
@@ -157,6 +157,14 @@ impl Folder {
         self.path.join("data")
     }
 
+    pub fn bundles(&self) -> PathBuf {
+        self.path.join("bundles")
+    }
+
+    pub fn marker(&self) -> PathBuf {
+        self.path.join(MARKER)
+    }
+
     pub fn lock(&self) -> PathBuf {
         self.path.join("owner.lock")
     }
@@ -170,11 +178,13 @@ impl Folder {
         Ok(entries.filter_map(|entry| Name::parse(entry.file_name().to_str()?)).collect())
     }
 
-    /// Deletes all that tailcut made, and the folder if that leaves it empty.
+    /// Deletes all that tailcut made, and the folder if that leaves it empty. Bundles that are
+    /// staged or pinned stay, and the marker with them.
     pub fn remove(&self) {
         let files = self.list().unwrap_or_default().into_iter().map(|name| self.file(name));
         let _ = fs::remove_dir_all(self.catalogue(self.engine()));
-        for file in files.chain([self.lock(), self.path.join(CLAIMS), self.path.join(MARKER)]) {
+        let marker = bundle::remove_all(self).then(|| self.marker());
+        for file in files.chain([self.lock(), self.path.join(CLAIMS)]).chain(marker) {
             let _ = fs::remove_file(file);
         }
         let _ = fs::remove_dir(self.data()).and_then(|()| fs::remove_dir(&self.path));

@@ -130,6 +130,10 @@ impl Link {
         }
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.keeper.locked().is_none()
+    }
+
     /// The socket, for a forked child to close.
     pub fn descriptor(&self) -> Option<std::os::fd::RawFd> {
         match &self.line.try_lock().ok()?.peer {

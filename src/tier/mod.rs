@@ -1,13 +1,15 @@
 //! Where copies are kept.
 //!
 //! A cache folder holds segments of records, a table for each open dataset that says where its
-//! samples lie, and a catalogue. One process is the folder's [`owner`]: it keeps the catalogue and
+//! samples lie, bundles of whole files, and a catalogue. One process is the folder's [`owner`]: it keeps the catalogue and
 //! hands out space. Every process reads and writes segments and tables itself, so a hit touches
 //! neither the owner nor the engine.
 
 mod absorb;
+mod bundle;
 mod catalogue;
 mod claim;
+mod demand;
 mod engine;
 mod folder;
 pub(crate) mod fuzz;
@@ -16,6 +18,7 @@ mod host;
 mod intake;
 mod link;
 mod listings;
+mod lock;
 mod mounts;
 mod owner;
 mod protocol;
@@ -39,17 +42,20 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use bundle::Bundle;
 pub(crate) use claim::Claim;
 pub use engine::Engine;
 use folder::{Folder, Kind, Name};
 use link::Link;
 pub(crate) use listings::load_file;
-pub use protocol::{DatasetStatus, Status};
+pub(crate) use lock::FolderLock;
+pub use protocol::{BundleStatus, DatasetStatus, Status};
 use protocol::{Reply, Request, Wishes};
 use reader::Reader;
 pub(crate) use view::{Stored, View};
 use writer::Writer;
 
+pub(crate) use crate::policy::eviction::Room;
 use crate::{Error, ErrorKind, Result, format::short};
 
 /// Below this the catalogue alone would not fit.
@@ -93,6 +99,10 @@ pub(crate) struct Tier {
     values: Mutex<Writer>,
     values_interest: std::sync::OnceLock<Arc<link::Interest>>,
     listing_claims: Option<Arc<std::fs::File>>,
+    /// When this handle last told other processes that it reads samples from a store.
+    told_of_reads: std::sync::atomic::AtomicU64,
+    /// Whether the folders above this one have been fsynced.
+    rooted: std::sync::Once,
     warned_of_writes: AtomicBool,
     warned_of_damage: AtomicBool,
 }
@@ -111,6 +121,8 @@ impl Tier {
             listing_claims: folder.open_claims().ok().map(Arc::new),
             folder,
             link,
+            told_of_reads: 0.into(),
+            rooted: std::sync::Once::new(),
             warned_of_writes: AtomicBool::new(false),
             warned_of_damage: AtomicBool::new(false),
         }))
@@ -170,6 +182,10 @@ impl Tier {
     pub fn close(&self) {
         self.seal_values();
         self.link.close();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.link.is_closed()
     }
 
     /// In a forked child, lets go of the parent's socket and segments, so that the owner sees when

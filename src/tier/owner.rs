@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    bundle,
     catalogue::Absorbed,
     folder::{Folder, Kind, Name},
     protocol::{DatasetStatus, Hold, Reply, Request, Status, Unseen},
@@ -155,6 +156,10 @@ impl Owner {
                 ));
             }
             Request::Status => return Ok(Reply::Status(self.status())),
+            Request::Reserve { id, bytes, written } => {
+                bundle::check_id(&id).map_err(io::Error::other)?;
+                return self.space.reserve(&id, bytes, written, &self.wanted()).map(Reply::Room);
+            }
         }
         Ok(Reply::Done)
     }
@@ -293,6 +298,7 @@ impl Owner {
 
     fn status(&mut self) -> Status {
         self.space.catalogue.measure();
+        self.space.bundles.take_stock();
         let wanted = self.wanted();
         let mut datasets = BTreeMap::new();
         for (&name, held) in &self.space.files {
@@ -326,6 +332,7 @@ impl Owner {
             bytes: self.space.on_disk(),
             capacity: self.space.capacity(),
             datasets,
+            bundles: self.space.bundles.status(),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{Engine, catalogue::Absorbed, folder::Name, unusable};
 use crate::{
     Error,
     format::{codec, segment::Note, table::Place},
-    policy::eviction::Purpose,
+    policy::eviction::{Purpose, Room},
 };
 
 /// Each side sends this first, in every version, so that a mismatch can be named.
@@ -79,6 +79,12 @@ pub(super) enum Request {
     SetValue([u8; 16], Option<Place>),
     Remove(Vec<Name>),
     Status,
+    /// Set a bundle's charge. The disk has given it `written` bytes so far.
+    Reserve {
+        id: String,
+        bytes: u64,
+        written: u64,
+    },
 }
 
 /// A segment that a table should look at.
@@ -106,6 +112,7 @@ pub(super) enum Reply {
     Removed(u64),
     Status(Status),
     Failed(String),
+    Room(Room),
 }
 
 impl Reply {
@@ -136,6 +143,22 @@ pub struct Status {
     pub capacity: u64,
     /// Its datasets, by name.
     pub datasets: Vec<DatasetStatus>,
+    /// Its fetched files and checkpoints, by name.
+    pub bundles: Vec<BundleStatus>,
+}
+
+/// Whole files that are kept and evicted together: something fetched, or a checkpoint.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BundleStatus {
+    /// Where it came from, or is going.
+    pub name: String,
+    /// Bytes on disk, or set aside for it.
+    pub bytes: u64,
+    /// Whether it is the only copy, which nothing evicts.
+    pub staged: bool,
+    /// Whether a process has it open, or has asked for it to be kept.
+    pub in_use: bool,
 }
 
 /// One dataset's part of a cache folder.

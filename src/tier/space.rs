@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    bundle::{Account, DISK_MARGIN},
     catalogue::{Absorbed, Catalogue, NOTE_COST, Settings},
     folder::{BLOCK, Folder, Kind, Name, footprint, private},
     reader,
@@ -19,7 +20,7 @@ use crate::{
         segment::{self, Note},
         table,
     },
-    policy::eviction::{self, Demand, Holding, Purpose},
+    policy::eviction::{self, Demand, Holding, Purpose, Room},
 };
 
 /// A file that its writer has not locked within this time never will be.
@@ -55,6 +56,13 @@ impl Held {
     }
 }
 
+/// What can be evicted.
+#[derive(Debug, Clone)]
+enum Victim {
+    File(Name),
+    Bundle(String),
+}
+
 /// What live processes hold, all together.
 #[derive(Debug, Default)]
 pub(super) struct Wanted {
@@ -66,6 +74,7 @@ pub(super) struct Space {
     pub folder: Arc<Folder>,
     pub catalogue: Catalogue,
     pub files: BTreeMap<Name, Held>,
+    pub bundles: Account,
     settings: Settings,
     next_number: u64,
 }
@@ -79,7 +88,8 @@ impl Space {
         let settings = known.unwrap_or_default();
         // The clock keeps numbers from coming back even when the catalogue is lost.
         let next_number = settings.numbers_below.max(unix_millis() / 16);
-        let mut space = Self { folder, catalogue, files: BTreeMap::new(), settings, next_number };
+        let (files, bundles) = (BTreeMap::new(), Account::open(folder.clone()));
+        let mut space = Self { folder, catalogue, files, bundles, settings, next_number };
         for name in space.folder.list()? {
             match space.examine(name) {
                 // Without the catalogue there is no telling a current value from a removed one.
@@ -125,7 +135,7 @@ impl Space {
     pub fn capacity(&self) -> u64 {
         self.settings.capacity.unwrap_or_else(|| {
             let (free, total) = self.folder.disk().unwrap_or_default();
-            (self.on_disk() + free).saturating_sub(self.unwritten() + (total / 10).min(10 << 30))
+            (self.on_disk() + free).saturating_sub(self.unwritten("") + (total / 10).min(10 << 30))
         })
     }
 
@@ -133,15 +143,16 @@ impl Space {
         self.settings.capacity.is_some()
     }
 
-    /// What has been charged for, but still counts as free on the disk.
-    fn unwritten(&self) -> u64 {
+    /// What has been charged for, but still counts as free on the disk, but for one bundle's part.
+    fn unwritten(&self, besides: &str) -> u64 {
         let sparse = self
             .files
             .iter()
             .filter(|(name, held)| held.is_being_written() || name.kind == Kind::Table);
         let written =
             |name| self.folder.file(name).metadata().map_or(0, |found| found.blocks() * 512);
-        sparse.map(|(&name, held)| held.bytes.saturating_sub(written(name))).sum()
+        sparse.map(|(&name, held)| held.bytes.saturating_sub(written(name))).sum::<u64>()
+            + self.bundles.unwritten_besides(besides)
     }
 
     pub fn set_capacity(&mut self, capacity: u64, wanted: &Wanted) {
@@ -149,18 +160,18 @@ impl Space {
             self.catalogue.set_settings(&self.settings);
             let _ = self.catalogue.flush();
         }
+        self.bundles.take_stock();
         let excess = self.committed(capacity).saturating_sub(capacity);
         if self.on_disk() > capacity {
-            for name in eviction::shrink(&self.holdings(wanted), excess) {
-                self.remove(name);
-            }
+            self.evict(eviction::shrink(&self.holdings(wanted), excess));
         }
     }
 
     pub fn on_disk(&self) -> u64 {
         let folders =
             self.folder.data().metadata().map_or(0, |found| footprint(&found)) + 2 * BLOCK;
-        self.files.values().map(|held| held.bytes).sum::<u64>() + self.catalogue.on_disk() + folders
+        let files = self.files.values().map(|held| held.bytes).sum::<u64>();
+        files + self.bundles.bytes() + self.catalogue.on_disk() + folders
     }
 
     /// Bytes on disk, and what the engine and the folder's own entries may come to without asking.
@@ -184,25 +195,20 @@ impl Space {
         wanted: &Wanted,
     ) -> Option<u64> {
         self.catalogue.measure();
+        self.bundles.keep_fresh();
         let capacity = self.capacity();
         let short = |space: &Self, bytes: u64| {
             (space.committed(capacity) + charge(bytes)).saturating_sub(capacity)
         };
         if short(self, wished) > 0 {
-            self.reclaim(UNCLAIMED);
-            if self.catalogue.footprint() > capacity / 128 {
-                self.catalogue.settle();
-            }
+            self.tidy(capacity);
         }
         for bytes in [wished, needed] {
             let victims = match short(self, bytes) {
                 0 => Some(Vec::new()),
                 short => eviction::choose(&self.holdings(wanted), short, purpose, capacity),
             };
-            if let Some(victims) = victims {
-                for name in victims {
-                    self.remove(name);
-                }
+            if victims.is_some_and(|victims| self.evict(victims)) {
                 return Some(
                     (self.free().saturating_sub(BLOCK) / BLOCK * BLOCK).clamp(bytes, wished),
                 );
@@ -211,7 +217,66 @@ impl Space {
         None
     }
 
-    fn holdings(&self, wanted: &Wanted) -> Vec<Holding<Name>> {
+    /// Sets a bundle's charge, if the capacity and the disk allow it after evictions.
+    pub fn reserve(
+        &mut self,
+        id: &str,
+        bytes: u64,
+        written: u64,
+        wanted: &Wanted,
+    ) -> io::Result<Room> {
+        self.catalogue.measure();
+        self.bundles.keep_fresh();
+        let short = |space: &Self| {
+            let held = space.bundles.bytes_of(id);
+            if bytes <= held {
+                return io::Result::Ok(0);
+            }
+            let capacity = space.capacity();
+            let to_write = bytes.saturating_sub(written) + space.unwritten(id) + DISK_MARGIN;
+            let on_disk = to_write.saturating_sub(space.folder.disk()?.0);
+            Ok((space.committed(capacity) + (bytes - held)).saturating_sub(capacity).max(on_disk))
+        };
+        if short(self)? > 0 {
+            self.tidy(self.capacity());
+            // A bundle that was chosen may be pinned before it is evicted.
+            loop {
+                let (holdings, staged) = (self.holdings(wanted), self.bundles.staged_besides(id));
+                match eviction::make_way(&holdings, short(self)?, staged) {
+                    (Room::Granted, victims) => {
+                        if self.evict(victims) {
+                            break;
+                        }
+                    }
+                    (refusal, _) => return Ok(refusal),
+                }
+            }
+        }
+        self.bundles.set_charge(id, bytes).map(|()| Room::Granted)
+    }
+
+    /// Gains what room is to be had without evicting.
+    fn tidy(&mut self, capacity: u64) {
+        self.bundles.take_stock();
+        self.reclaim(UNCLAIMED);
+        if self.catalogue.footprint() > capacity / 128 {
+            self.catalogue.settle();
+        }
+    }
+
+    /// False if a bundle among them would not go.
+    fn evict(&mut self, victims: Vec<Victim>) -> bool {
+        let mut all = true;
+        for victim in victims {
+            match victim {
+                Victim::File(name) => _ = self.remove(name),
+                Victim::Bundle(id) => all &= self.bundles.evict(&id),
+            }
+        }
+        all
+    }
+
+    fn holdings(&self, wanted: &Wanted) -> Vec<Holding<Victim>> {
         let mut open_tables: BTreeMap<u64, Vec<&Absorbed>> = BTreeMap::new();
         let mut outdated = BTreeSet::<u64>::new();
         for (name, held) in &self.files {
@@ -250,9 +315,9 @@ impl Space {
             } else {
                 Demand::InUse
             };
-            Holding { id: name, bytes: held.bytes, purpose, demand, born: name.id }
+            Holding { id: Victim::File(name), bytes: held.bytes, purpose, demand, born: name.id }
         };
-        self.files.iter().map(holding).collect()
+        self.files.iter().map(holding).chain(self.bundles.holdings(Victim::Bundle)).collect()
     }
 
     /// A number that no segment or table has had.

@@ -1,5 +1,7 @@
 //! One suite for both engines.
 
+mod bundles;
+
 use std::{collections::HashMap, fs, os::unix::fs::FileExt, process::Command};
 
 use proptest::{

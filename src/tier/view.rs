@@ -173,6 +173,7 @@ impl View {
 
     /// The right to fetch these samples. `None` while another process has it for any of them.
     pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
+        self.tier.tell_of_reads();
         self.table.claim(indices)
     }
 

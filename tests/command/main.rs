@@ -8,6 +8,7 @@ mod capacity;
 mod crashes;
 mod demo;
 mod epochs;
+mod fetch;
 #[cfg(feature = "group")]
 mod group;
 #[cfg(feature = "group")]

@@ -9,6 +9,7 @@ mod epoch;
 mod epoch_files;
 mod evict;
 mod failure;
+mod fetch;
 mod get;
 mod index;
 mod job;
@@ -57,11 +58,13 @@ enum Command {
     Epoch(Box<epoch::Arguments>),
     /// Copy a dataset's missing and changed objects to another store, for --mirror
     Mirror(mirror::Arguments),
+    /// Bring a model's file or folder to the local disk, and print its path
+    Fetch(fetch::Arguments),
     /// Show what the cache folder holds
     Status,
     /// Check every cached record, and evict what is damaged
     Verify(verify::Arguments),
-    /// Remove a dataset, or everything, from the cache
+    /// Remove a dataset, fetched files, or everything, from the cache
     Evict(evict::Arguments),
     /// Own the cache folder for other processes, until they have all gone
     Serve(serve::Arguments),
@@ -86,6 +89,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Get(arguments) => get::run(&arguments, &options),
         Command::Epoch(arguments) => epoch::run(&arguments, &options),
         Command::Mirror(arguments) => mirror::run(&arguments, &options),
+        Command::Fetch(arguments) => fetch::run(&arguments, &options),
         Command::Status => status::run(&options),
         Command::Verify(arguments) => verify::run(&arguments, &options),
         Command::Evict(arguments) => evict::run(&arguments, &options),

@@ -57,7 +57,7 @@ pub struct Options {
     /// Whether to list a dataset again: auto, always or never [default: auto]
     #[arg(long, global = true, env = "TAILCUT_REFRESH", value_name = "WHEN")]
     #[arg(value_parser = refresh)]
-    refresh: Option<Refresh>,
+    pub refresh: Option<Refresh>,
     /// Map the cache into memory: faster small hits, but a disk error ends the process
     #[arg(long, global = true, env = "TAILCUT_MMAP", value_parser = switch)]
     mmap: bool,

@@ -52,7 +52,13 @@ pub fn bar(doing: impl Into<String>, length: u64, unit: &str) -> ProgressBar {
     show(ProgressBar::new(length), doing.into(), &template)
 }
 
-/// The same where the end is not known.
+/// The same for bytes, whose number is set later.
+pub fn bar_of_bytes(doing: impl Into<String>) -> ProgressBar {
+    let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+    show(ProgressBar::no_length(), doing.into(), template)
+}
+
+/// A count where the end is not known.
 pub fn counter(doing: impl Into<String>, unit: &str) -> ProgressBar {
     let template = format!("{{spinner}} {{msg}}: {{human_pos}} {unit} in {{elapsed}}");
     show(ProgressBar::no_length(), doing.into(), &template)

@@ -33,5 +33,16 @@ pub fn run(options: &Options) -> Outcome {
         let in_use = if dataset.in_use { " (in use)" } else { "" };
         format!("{samples:>12}  {bytes:>10}  {}{in_use}", dataset.name)
     }));
+    if !status.bundles.is_empty() {
+        lines.push(format!("{:>12}  {:>10}  files", "state", "size"));
+    }
+    lines.extend(status.bundles.iter().map(|bundle| {
+        let state = match (bundle.staged, bundle.in_use) {
+            (true, _) => "staged",
+            (false, true) => "in use",
+            (false, false) => "cached",
+        };
+        format!("{state:>12}  {:>10}  {}", size(bundle.bytes), bundle.name)
+    }));
     lines.iter().try_for_each(|line| output::print(one_line(line)))
 }

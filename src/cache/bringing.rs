@@ -1,0 +1,147 @@
+//! Brings whole files to this node: through the cache folder, or around it if it cannot hold them.
+
+#[cfg(test)]
+mod tests;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use super::{Cache, FetchOptions, Fetched};
+use crate::{
+    Error, ErrorKind, Result,
+    fetch::{
+        Limits, Store, WantedFile,
+        download::{Contents, Download, Origin, Scratch, Trouble},
+    },
+    source::Location,
+    sync::{spawn, unblock},
+    tier::Bundle,
+};
+
+impl Cache {
+    /// A folder with these files from the store at `location`. `name` is for `status` and `evict`.
+    pub(crate) async fn bring(
+        &self,
+        location: &Location,
+        name: &str,
+        files: Vec<WantedFile>,
+        preload: bool,
+    ) -> Result<Fetched> {
+        self.bring_with(location, name, files, None, FetchOptions::default().preload(preload)).await
+    }
+
+    /// The same with more say. `include` is as in [`Origin`].
+    pub(crate) async fn bring_with(
+        &self,
+        location: &Location,
+        name: &str,
+        files: Vec<WantedFile>,
+        include: Option<Vec<String>>,
+        options: FetchOptions,
+    ) -> Result<Fetched> {
+        let (cache, location, name) = (self.clone(), location.clone(), name.to_owned());
+        spawn(async move {
+            let download = cache.download(&location, &name, files, include, &options)?;
+            let (path, downloaded, pin): (_, _, Box<dyn Send + Sync>) = match cache
+                .fill(&download, options.keep_for)
+                .await
+            {
+                Ok((bundle, downloaded)) => {
+                    (Contents::folder(&bundle), downloaded, Box::new(bundle))
+                }
+                Err(Trouble::Store(error)) => return Err(error),
+                Err(Trouble::Disk(why)) if options.keep_for.is_some() => {
+                    let remedy =
+                        "raise --cache-size, evict something, or choose another --cache-dir";
+                    return Err(Error::new(ErrorKind::Io, format_args!("{why}; {remedy}")));
+                }
+                Err(Trouble::Disk(why)) => {
+                    let parent = std::env::temp_dir();
+                    tracing::warn!(
+                        "{why}; {name} goes to a temporary folder in {}, for this process alone",
+                        parent.display()
+                    );
+                    let scratch = Scratch::within(&parent).await?;
+                    let folder = (*scratch).as_ref().join("files");
+                    let downloaded = download.write_to(&scratch, &folder, true).await?;
+                    (folder, downloaded, Box::new(scratch))
+                }
+            };
+            let mut fetched =
+                Fetched::at(path, download.files().len() as u64, download.bytes(), pin);
+            fetched.downloaded = downloaded;
+            if options.preload {
+                fetched.preload().await?;
+            }
+            Ok(fetched)
+        })
+        .await
+    }
+
+    /// Writes these files into a folder of the user's, where each appears whole.
+    pub(crate) async fn bring_to(
+        &self,
+        location: &Location,
+        name: &str,
+        files: Vec<WantedFile>,
+        folder: &Path,
+    ) -> Result<()> {
+        self.bring_to_with(location, name, files, folder, FetchOptions::default()).await
+    }
+
+    /// The same, with the progress that `options` ask for.
+    pub(crate) async fn bring_to_with(
+        &self,
+        location: &Location,
+        name: &str,
+        files: Vec<WantedFile>,
+        folder: &Path,
+        options: FetchOptions,
+    ) -> Result<()> {
+        let (cache, location) = (self.clone(), location.clone());
+        let (name, folder) = (name.to_owned(), folder.to_owned());
+        spawn(async move {
+            let download = cache.download(&location, &name, files, None, &options)?;
+            let scratch = Scratch::within(&folder).await?;
+            match cache.fill(&download, None).await {
+                Ok((bundle, _)) => download.copy_to(&bundle, &scratch, &folder).await,
+                Err(Trouble::Store(error)) => Err(error),
+                Err(Trouble::Disk(_)) => {
+                    download.write_to(&scratch, &folder, false).await.map(drop)
+                }
+            }
+        })
+        .await
+    }
+
+    /// The store from which whole files are read.
+    pub(crate) fn store_of_files(&self, location: &Location, timeout: Duration) -> Result<Store> {
+        Ok(Store::new(self.open_source(location)?, Limits { timeout, ..self.limits() }))
+    }
+
+    fn download(
+        &self,
+        location: &Location,
+        name: &str,
+        files: Vec<WantedFile>,
+        include: Option<Vec<String>>,
+        options: &FetchOptions,
+    ) -> Result<Arc<Download>> {
+        let timeout = self.limits().timeout;
+        let store = self.store_of_files(location, timeout)?;
+        let origin = Origin { store: store.name().to_owned(), include };
+        Download::new(store, name, origin, files, timeout, options.progress.clone())
+    }
+
+    async fn fill(
+        &self,
+        download: &Arc<Download>,
+        keep_for: Option<Duration>,
+    ) -> Result<(Arc<Bundle>, u64), Trouble> {
+        let (bundle, downloaded) = download.fill(&self.tier()?).await?;
+        if let Some(time) = keep_for {
+            let bundle = bundle.clone();
+            unblock(move || bundle.keep_for(time)).await??;
+        }
+        Ok((bundle, downloaded))
+    }
+}

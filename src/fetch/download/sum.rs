@@ -1,0 +1,92 @@
+//! A file's checksum, from those of its blocks, so that blocks can be summed in any order.
+
+use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
+
+use blake3::hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root};
+
+use super::{BLOCK, WantedFile};
+use crate::format::crc32c;
+
+/// One block's part of a sum.
+pub(super) type Piece = [u8; 32];
+
+/// The sum of one block of `file`: a subtree of its blake3 where that is known, and otherwise a
+/// CRC-32C, which costs a tenth as much and only has to notice damage to the copy.
+pub(super) fn piece(file: &WantedFile, offset: u64, bytes: &[u8]) -> Piece {
+    match file.blake3 {
+        Some(_) if file.size <= BLOCK => blake3::hash(bytes).into(),
+        Some(_) => blake3::Hasher::new().set_input_offset(offset).update(bytes).finalize_non_root(),
+        None => {
+            let mut piece = [0; 32];
+            piece[..4].copy_from_slice(&crc32c(&[bytes]).to_le_bytes());
+            piece
+        }
+    }
+}
+
+/// The sum in hexadecimal, or `None` if it is not the blake3 that `file` must have.
+pub(super) fn total(file: &WantedFile, pieces: &[Piece]) -> Option<String> {
+    let Some(expected) = file.blake3 else {
+        let sums: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..4]).collect();
+        return Some(format!("{:08x}", crc32c(&sums)));
+    };
+    let found = match pieces {
+        [] => return None,
+        [whole] => blake3::Hash::from(*whole),
+        _ => {
+            let (left, right) = halves(pieces);
+            merge_subtrees_root(&left, &right, Mode::Hash)
+        }
+    };
+    (found == expected).then(|| found.to_hex().to_string())
+}
+
+fn halves(pieces: &[Piece]) -> (Piece, Piece) {
+    let subtree = |pieces: &[Piece]| match pieces {
+        [only] => *only,
+        _ => {
+            let (left, right) = halves(pieces);
+            merge_subtrees_non_root(&left, &right, Mode::Hash)
+        }
+    };
+    let (left, right) = pieces.split_at(pieces.len().next_power_of_two() / 2);
+    (subtree(left), subtree(right))
+}
+
+/// The [`total`] of a local copy of `file`, which must have its size too.
+pub(super) fn of_copy(file: &WantedFile, path: &Path) -> Option<String> {
+    path.metadata().ok().filter(|found| found.is_file() && found.len() == file.size)?;
+    let (copy, mut buffer) = (File::open(path).ok()?, vec![0; file.size.min(BLOCK) as usize]);
+    let pieces = file.blocks().map(|range| {
+        let block = &mut buffer[..(range.end - range.start) as usize];
+        copy.read_exact_at(block, range.start).map(|()| piece(file, range.start, block))
+    });
+    total(file, &pieces.collect::<io::Result<Vec<_>>>().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sums_of_blocks_make_the_blake3_of_the_file() {
+        let block = BLOCK as usize;
+        let mut bytes = vec![0; 7 * block];
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        for size in [0, 1, block, block + 1, 2 * block, 3 * block - 5, 4 * block + 1024, 7 * block]
+        {
+            let expected = blake3::hash(&bytes[..size]);
+            let file = WantedFile {
+                size: size as u64,
+                blake3: Some(expected.into()),
+                ..WantedFile::default()
+            };
+            let mut pieces: Vec<_> = (file.blocks())
+                .map(|at| piece(&file, at.start, &bytes[at.start as usize..at.end as usize]))
+                .collect();
+            assert_eq!(total(&file, &pieces), Some(expected.to_hex().to_string()), "{size}");
+            pieces[0][0] ^= 1;
+            assert_eq!(total(&file, &pieces), None);
+        }
+    }
+}
