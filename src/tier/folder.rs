@@ -233,6 +233,7 @@ fn is_left_over(folder: &Path, name: &OsStr) -> bool {
     };
     match &*name {
         "data" => holds_only(|name| Name::parse(name).is_some()),
+        "bundles" => holds_only(|name| name.split('.').next().is_some_and(bundle::is_id)),
         "owner.lock" | "owner.socket" | CLAIMS => true,
         _ => ["catalogue-sled", "catalogue-rocksdb"].contains(&catalogue),
     }

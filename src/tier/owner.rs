@@ -157,7 +157,9 @@ impl Owner {
             }
             Request::Status => return Ok(Reply::Status(self.status())),
             Request::Reserve { id, bytes, written } => {
-                bundle::check_id(&id).map_err(io::Error::other)?;
+                if !bundle::is_id(&id) || bytes > bundle::LARGEST {
+                    return Err(io::ErrorKind::InvalidInput.into());
+                }
                 return self.space.reserve(&id, bytes, written, &self.wanted()).map(Reply::Room);
             }
         }

@@ -19,7 +19,8 @@ use std::{
 };
 
 pub(super) use account::Account;
-use site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site, is_id};
+pub(super) use site::is_id;
+use site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site};
 
 use super::{
     FolderLock, Tier,
@@ -35,7 +36,7 @@ use crate::{
 /// For the marks, and for the rounding of a file or two that are yet to be made.
 const OVERHEAD: u64 = 4 * BLOCK;
 /// No disk is larger, and sums of such charges do not overflow.
-const LARGEST: u64 = 1 << 56;
+pub(super) const LARGEST: u64 = 1 << 50;
 /// Left free on the disk, for the file system's own records.
 pub(super) const DISK_MARGIN: u64 = 1 << 20;
 
@@ -192,11 +193,12 @@ impl Bundle {
     /// Nothing is evicted unless the answer is [`Room::Granted`]. If the owner is silent, a staged
     /// bundle goes by the disk's free space, and for any other that is an error.
     pub fn reserve(&self, total_bytes: u64) -> Result<Room> {
-        if total_bytes > LARGEST {
+        let weight = self.site.weigh();
+        let bytes =
+            weight.footprint + total_bytes.min(LARGEST).saturating_sub(weight.content) + OVERHEAD;
+        if bytes > LARGEST || total_bytes > LARGEST {
             return Ok(Room::Never);
         }
-        let weight = self.site.weigh();
-        let bytes = weight.footprint + total_bytes.saturating_sub(weight.content) + OVERHEAD;
         let request = Request::Reserve { id: self.id.clone(), bytes, written: weight.written };
         match self.tier.link.call(request) {
             Ok(Reply::Room(room)) => Ok(room),
@@ -294,7 +296,7 @@ pub(super) fn remove_all(folder: &Folder) -> bool {
     fs::remove_dir(folder.bundles()).is_ok() || !folder.bundles().exists()
 }
 
-pub(super) fn check_id(id: &str) -> Result<()> {
+fn check_id(id: &str) -> Result<()> {
     match is_id(id) {
         true => Ok(()),
         false => Err(Error::invalid(format_args!("\"{id}\" is not the id of a bundle"))),

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use super::LARGEST;
 use crate::{
     format::crc32c,
     tier::{
@@ -40,7 +41,7 @@ const UNCLAIMED: Duration = Duration::from_secs(60);
 /// An exclusive lock is held for a few system calls, unless its process is stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) fn is_id(id: &str) -> bool {
+pub(in crate::tier) fn is_id(id: &str) -> bool {
     (1..=100).contains(&id.len())
         && id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
@@ -161,7 +162,7 @@ impl Site {
         let mut record = [0; 24];
         File::open(self.0.join(CHARGE)).ok()?.read_exact_at(&mut record, 0).ok()?;
         let bytes = u64::from_le_bytes(record[16..].try_into().ok()?);
-        (record[..] == charge_record(bytes)).then_some(bytes)
+        (bytes <= LARGEST && record[..] == charge_record(bytes)).then_some(bytes)
     }
 
     pub fn set_charge(&self, bytes: u64) -> io::Result<()> {

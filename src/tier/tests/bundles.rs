@@ -150,7 +150,7 @@ fn without_an_owner_staging_goes_by_the_disk() {
     let tier = place.open(MIB);
     tier.close();
     let bundle = staged(&tier, "one", 2 * MIB);
-    assert_eq!(bundle.reserve(1 << 55).unwrap(), Room::Never);
+    assert_eq!(bundle.reserve(1 << 49).unwrap(), Room::Never);
     assert!(tier.bundle_to_fill("copy", "a copy").unwrap().reserve(1).is_err());
     let bundles = place.open(8 * MIB).status().unwrap().bundles;
     assert!(bundles.len() == 1 && bundles[0].bytes >= 2 * MIB);
