@@ -30,6 +30,7 @@ use std::{
 
 use bytes::Bytes;
 
+pub use crate::checkpoint::blocking::{Checkpoints, Draft};
 use crate::{
     CacheBuilder, DatasetBuilder, FetchOptions, Fetched, LoaderBuilder, Mirror, MirrorBuilder,
     Mirrored, Result, Sample, Source, Status, Verified, Warmed, sync::block_on,

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Throttled,
     /// A local file or the cache folder could not be used.
     Io,
+    /// A checkpoint of that name, or a part of that attempt, exists.
+    AlreadyExists,
 }
 
 /// An error whose message is one line that names the thing, the cause and the way out.

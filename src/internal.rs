@@ -129,3 +129,8 @@ pub fn fuzz_shard(format: crate::Format, bytes: &[u8]) {
 pub fn fuzz_messages(bytes: &[u8], scratch: &std::path::Path) {
     crate::tier::fuzz::messages(bytes, scratch);
 }
+
+/// Reads the bytes as a checkpoint's record, and checks that it is written back the same.
+pub fn fuzz_checkpoint(bytes: &[u8]) {
+    format::checkpoint::fuzz(bytes);
+}

@@ -35,6 +35,7 @@
 
 pub mod blocking;
 mod cache;
+mod checkpoint;
 mod epoch;
 mod error;
 mod fetch;
@@ -55,6 +56,10 @@ mod warm;
 
 pub use bytes::Bytes;
 pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, FetchOptions, Fetched, Sample};
+pub use checkpoint::{
+    Checkpoint, CheckpointState, Checkpoints, CheckpointsBuilder, Draft, DraftFile, LoadOptions,
+    SaveOptions, Saved,
+};
 pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::CopyStatus;

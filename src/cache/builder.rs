@@ -157,7 +157,7 @@ impl<C> CacheBuilder<C> {
         let group = (self.group.as_deref())
             .map(|url| Group::open(url, self.group_password.clone(), limits.hedge_budget > 0.0))
             .transpose()?;
-        let options = self.tier.clone();
+        let (options, wants_no_disk) = (self.tier.clone(), self.check_capacity().is_err());
         let tier = match self.check_capacity() {
             Ok(()) => unblock(move || Tier::open(&options)).await?,
             Err(error) => Err(error),
@@ -173,6 +173,7 @@ impl<C> CacheBuilder<C> {
         let settings = Settings { threads: limits.concurrency * 2, options: self.store_options };
         Ok(Cache(Arc::new(Inner {
             tier,
+            wants_no_disk,
             group,
             limits,
             settings,

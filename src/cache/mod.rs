@@ -51,6 +51,8 @@ pub struct Cache(Arc<Inner>);
 struct Inner {
     /// Or why there is no disk.
     tier: Result<Arc<Tier>>,
+    /// The user gave a capacity in which nothing can be kept.
+    wants_no_disk: bool,
     group: Option<Arc<Group>>,
     limits: Limits,
     settings: Settings,
@@ -189,6 +191,10 @@ impl Cache {
             })
             .await;
         }
+    }
+
+    pub(crate) fn wants_no_disk(&self) -> bool {
+        self.0.wants_no_disk
     }
 
     /// The limit on the folder, or 0 without one. This may wait for the folder's owner.

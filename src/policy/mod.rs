@@ -20,6 +20,7 @@ pub(crate) mod plan;
 pub(crate) mod progress;
 pub(crate) mod random;
 pub(crate) mod replay;
+pub(crate) mod retention;
 pub(crate) mod schedule;
 pub(crate) mod shuffle;
 pub(crate) mod stand_in;

@@ -87,7 +87,11 @@ impl Location {
             }
             _ => written.canonicalize(),
         };
-        let real = real.unwrap_or_else(|_| written.clone());
+        // A folder that is yet to be made has the name that it will have then.
+        let once_made =
+            |above: &Path| Some(above.canonicalize().ok()?.join(written.strip_prefix(above).ok()?));
+        let real = real.ok().or_else(|| written.ancestors().skip(1).find_map(once_made));
+        let real = real.unwrap_or_else(|| written.clone());
         let text = real.to_str().or(written.to_str()).ok_or_else(|| {
             Error::invalid(format_args!("{} is not UTF-8; rename it", written.display()))
         })?;

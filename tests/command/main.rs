@@ -6,6 +6,9 @@ mod support;
 mod bad_input;
 mod capacity;
 mod crashes;
+#[cfg(target_os = "linux")]
+mod checkpoint_crashes;
+mod checkpoints;
 mod demo;
 mod epochs;
 mod fetch;
@@ -18,6 +21,8 @@ mod listings;
 mod mirrors;
 mod output;
 mod partition;
+#[cfg(target_os = "linux")]
+mod stepping;
 mod stores;
 mod upkeep;
 mod user;

@@ -1,6 +1,7 @@
 //! The crate's API, against a store in memory whose reads each test can hold back or break.
 
 mod broken;
+mod checkpoints;
 mod epochs;
 mod exact;
 mod late;

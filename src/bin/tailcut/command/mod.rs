@@ -4,6 +4,7 @@
 //! ends the process or asks which program is running.
 
 mod accelerator;
+mod checkpoint;
 mod demo;
 mod epoch;
 mod epoch_files;
@@ -68,6 +69,8 @@ enum Command {
     Evict(evict::Arguments),
     /// Own the cache folder for other processes, until they have all gone
     Serve(serve::Arguments),
+    /// Save, load and list checkpoints, which are whole or absent
+    Checkpoint(checkpoint::Arguments),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
@@ -94,6 +97,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Verify(arguments) => verify::run(&arguments, &options),
         Command::Evict(arguments) => evict::run(&arguments, &options),
         Command::Serve(arguments) => serve::run(&arguments, &options),
+        Command::Checkpoint(arguments) => checkpoint::run(&arguments, &options),
     }
 }
 

@@ -64,6 +64,11 @@ pub fn counter(doing: impl Into<String>, unit: &str) -> ProgressBar {
     show(ProgressBar::no_length(), doing.into(), &template)
 }
 
+/// Shows only that something is under way.
+pub fn spinner(doing: impl Into<String>) -> ProgressBar {
+    show(ProgressBar::no_length(), doing.into(), "{spinner} {msg}, {elapsed}")
+}
+
 fn show(bar: ProgressBar, doing: String, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
     let bar = BARS.add(bar).with_style(style).with_finish(ProgressFinish::AndClear);

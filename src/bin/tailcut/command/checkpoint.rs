@@ -1,0 +1,292 @@
+//! `tailcut checkpoint`.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+use tailcut::{
+    Checkpoint, CheckpointState, CheckpointsBuilder, ErrorKind, LoadOptions, SaveOptions, Saved,
+    blocking::{Cache, Checkpoints},
+    internal::{one_line, parse_size, parse_time},
+};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::{Given, Options},
+    output,
+    usage::whole_number,
+    words::{count, number, size},
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    /// Stage here and not in the cache folder, so that staged checkpoints outlive job scratch
+    #[arg(long, global = true, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER")]
+    staging_dir: Option<PathBuf>,
+    /// The most that uploads may send in a second
+    #[arg(long, global = true, env = "TAILCUT_UPLOAD_RATE", value_name = "SIZE")]
+    #[arg(value_parser = parse_size)]
+    upload_rate: Option<u64>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Save files and folders as a checkpoint, or as one rank's part of it
+    Put(Put),
+    /// Write a committed checkpoint's files into a folder
+    Get(Get),
+    /// Show the committed checkpoints and those staged on this node, oldest first
+    List {
+        /// A path or a file://, s3://, gs:// or az:// URL
+        store: OsString,
+    },
+    /// Finish every staged upload
+    Flush(Flush),
+    /// Delete a staged checkpoint from this node without uploading it
+    Discard {
+        /// A path or a file://, s3://, gs:// or az:// URL
+        store: OsString,
+        /// The checkpoint's name
+        name: String,
+    },
+}
+
+#[derive(Args)]
+struct Put {
+    /// A path or a file://, s3://, gs:// or az:// URL
+    store: OsString,
+    /// The checkpoint's name, such as step-1000
+    name: String,
+    /// A file is stored under its own name, and a folder's files under their paths within it
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Only stage it on the local disk; "tailcut checkpoint flush" uploads it
+    #[arg(long)]
+    no_wait: bool,
+    /// Once it is committed, delete all that is older than the newest N
+    #[arg(long, env = "TAILCUT_KEEP", value_name = "N", value_parser = whole_number::<u64>)]
+    keep: Option<u64>,
+    /// Replace a committed checkpoint of this name
+    #[arg(long)]
+    overwrite: bool,
+    /// This writer's number, from 0
+    #[arg(long, value_name = "R", requires = "world_size", value_parser = whole_number::<u64>)]
+    rank: Option<u64>,
+    /// The number of writers [default: 1]
+    #[arg(long, value_name = "W", requires = "rank", value_parser = whole_number::<u64>)]
+    world_size: Option<u64>,
+    /// The same on every rank, and new for each try at this name
+    #[arg(long, value_name = "ID")]
+    attempt: Option<String>,
+}
+
+#[derive(Args)]
+struct Get {
+    /// A path or a file://, s3://, gs:// or az:// URL
+    store: OsString,
+    /// A checkpoint's name, or latest
+    name: String,
+    /// Where to write its files
+    folder: PathBuf,
+    /// Write only the files that this rank saved
+    #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
+    rank: Option<u64>,
+    /// With latest: all who give this ID get the same checkpoint, even if one commits meanwhile
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
+}
+
+#[derive(Args)]
+struct Flush {
+    /// Only this store's, at its present endpoint even if they were staged for another
+    store: Option<OsString>,
+    /// Let them replace older committed checkpoints of the same name
+    #[arg(long)]
+    overwrite: bool,
+    /// Give up after this time; what is left stays staged
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    within: Option<Duration>,
+}
+
+pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+    let cache = options.cache()?;
+    let reader = |store| Ok::<_, Failure>(arguments.builder(&cache, store).uploads(false).open()?);
+    match &arguments.action {
+        Action::Put(put) => self::put(put, arguments.builder(&cache, &put.store), options),
+        Action::Get(get) => self::get(get, &reader(&get.store)?, options),
+        Action::List { store } => list(&reader(store)?, options),
+        Action::Flush(flush) => self::flush(flush, arguments, &cache, options),
+        Action::Discard { store, name } => discard(&reader(store)?, name, options),
+    }
+}
+
+impl Arguments {
+    fn builder(&self, cache: &Cache, store: &OsString) -> CheckpointsBuilder<Checkpoints> {
+        (cache.checkpoints(store))
+            .given(self.staging_dir.as_ref(), CheckpointsBuilder::staging_dir)
+            .given(self.upload_rate, CheckpointsBuilder::upload_rate)
+    }
+}
+
+fn put(put: &Put, builder: CheckpointsBuilder<Checkpoints>, options: &Options) -> Outcome {
+    let checkpoints =
+        builder.given(put.keep, CheckpointsBuilder::keep).uploads(!put.no_wait).open()?;
+    // An error here has been reported, and must not be waited for once more.
+    checkpoints.detach();
+    let save = SaveOptions::new(&put.name)
+        .overwrite(put.overwrite)
+        .rank(put.rank.unwrap_or(0), put.world_size.unwrap_or(1))
+        .given(put.attempt.as_ref(), SaveOptions::attempt);
+    let draft = checkpoints.save(save)?;
+    let (name, attempt) = (&put.name, draft.attempt().to_owned());
+    let spinner = output::spinner(format!("staging {name}"));
+    draft.copy(&put.paths)?;
+    let state = draft.stage()?;
+    spinner.set_message(format!("uploading {name}"));
+    checkpoints.wait()?;
+    drop(spinner);
+    let asks = !put.no_wait || state != Saved::Staged;
+    let committed = if asks { checkpoints.committed(name)? } else { None };
+    let store = checkpoints.store();
+    let (state, summary) = match committed.filter(|found| found.attempt == attempt) {
+        Some(Checkpoint { files, bytes, .. }) => (
+            "committed",
+            format!("committed {name} in {store}: {}, {}", count(files, "file"), size(bytes)),
+        ),
+        None if !asks => {
+            ("staged", format!("staged {name}; \"tailcut checkpoint flush\" uploads it"))
+        }
+        None if put.world_size > Some(1) => (
+            "uploaded",
+            format!("this part of {name} is in {store}; the last rank's part commits it"),
+        ),
+        None => {
+            ("outdated", format!("newer checkpoints have taken the place of {name} in {store}"))
+        }
+    };
+    say(options, &json!({ "name": name, "attempt": attempt, "state": state }), &summary)
+}
+
+fn get(get: &Get, checkpoints: &Checkpoints, options: &Options) -> Outcome {
+    let name = match get.job.as_ref().filter(|_| get.name == "latest") {
+        None => get.name.clone(),
+        Some(job) => checkpoints.latest_for(job)?.ok_or_else(|| {
+            Failure::new(format_args!(
+                "{} had no committed checkpoint when {job} began",
+                checkpoints.store()
+            ))
+        })?,
+    };
+    let spinner = output::spinner(format!("loading {name}"));
+    let found = checkpoints
+        .copy_to(LoadOptions::new(name).given(get.rank, LoadOptions::rank), &get.folder)?;
+    drop(spinner);
+    let part = get.rank.map(|rank| format!("rank {rank}'s part of ")).unwrap_or_default();
+    say(
+        options,
+        &described(&found),
+        &format!("wrote {part}{} to {}", found.name, get.folder.display()),
+    )
+}
+
+fn list(checkpoints: &Checkpoints, options: &Options) -> Outcome {
+    let all = checkpoints.list()?;
+    if options.json {
+        return output::json(
+            &json!({ "checkpoints": all.iter().map(described).collect::<Vec<_>>() }),
+        );
+    }
+    if all.is_empty() {
+        output::note(format_args!("{} has no checkpoints", checkpoints.store()));
+        return Ok(());
+    }
+    output::print(format_args!(
+        "{:<20}  {:<9}  {:>7}  {:>10}  name",
+        "saved", "state", "files", "size"
+    ))?;
+    all.iter().try_for_each(|checkpoint| {
+        let state = match checkpoint.state {
+            _ if checkpoint.damaged => "damaged",
+            CheckpointState::Committed => "committed",
+            _ => "staged",
+        };
+        let (files, bytes, name) =
+            (number(checkpoint.files), size(checkpoint.bytes), &checkpoint.name);
+        output::print(one_line(&format!(
+            "{:<20}  {state:<9}  {files:>7}  {bytes:>10}  {name}",
+            saved(checkpoint)
+        )))
+    })
+}
+
+fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options) -> Outcome {
+    let (stores, mut errors) = match &flush.store {
+        Some(store) => (vec![store.clone()], Vec::new()),
+        None => {
+            let (stores, errors) = cache.staged_stores(arguments.staging_dir.as_deref())?;
+            (stores.into_iter().map(OsString::from).collect(), errors)
+        }
+    };
+    let (began, spinner) = (std::time::Instant::now(), output::spinner("uploading"));
+    // All are opened first, so that a store which is down does not hold up the others.
+    let mut opened = Vec::new();
+    for store in &stores {
+        match arguments.builder(cache, store).flush(flush.overwrite, flush.store.is_some()).open() {
+            Ok(checkpoints) => opened.push(checkpoints),
+            Err(error) => errors.push(error),
+        }
+    }
+    for checkpoints in &opened {
+        checkpoints.detach();
+        let left = flush.within.map_or(Duration::MAX, |time| time.saturating_sub(began.elapsed()));
+        let left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
+        errors.extend(checkpoints.wait_within(left).err());
+    }
+    drop(spinner);
+    if errors.is_empty() {
+        let stores: Vec<_> = opened.iter().map(|checkpoints| checkpoints.store()).collect();
+        let summary = match stores.is_empty() {
+            true => "nothing is staged".to_owned(),
+            false => format!("nothing is left to upload to {}", stores.join(", ")),
+        };
+        return say(options, &json!({ "stores": stores }), &summary);
+    }
+    // A damaged record is met twice if its store has other checkpoints staged.
+    let mut messages: Vec<_> = errors.iter().map(ToString::to_string).collect();
+    messages.sort();
+    messages.dedup();
+    messages.iter().for_each(output::error);
+    let is_the_calls_fault =
+        opened.is_empty() && flush.store.is_some() && errors[0].kind() == ErrorKind::InvalidInput;
+    Err(Failure::silent(if is_the_calls_fault { 2 } else { 1 }))
+}
+
+fn discard(checkpoints: &Checkpoints, name: &str, options: &Options) -> Outcome {
+    match checkpoints.discard(name)? {
+        0 => Err(Failure::new(format_args!(
+            "no checkpoint {name} is staged for {} on this node",
+            checkpoints.store()
+        ))),
+        parts => {
+            say(options, &json!({ "name": name, "parts": parts }), &format!("discarded {name}"))
+        }
+    }
+}
+
+fn described(checkpoint: &Checkpoint) -> Value {
+    let Checkpoint { name, state, attempt, world_size, files, bytes, damaged, .. } = checkpoint;
+    json!({
+        "name": name, "state": state, "attempt": attempt, "saved": saved(checkpoint),
+        "world_size": world_size, "files": files, "bytes": bytes, "damaged": damaged,
+    })
+}
+
+fn saved(checkpoint: &Checkpoint) -> String {
+    humantime::format_rfc3339_seconds(checkpoint.saved).to_string()
+}
+
+fn say(options: &Options, result: &Value, summary: &str) -> Outcome {
+    if options.json { output::json(result) } else { output::print(one_line(summary)) }
+}

@@ -1,0 +1,203 @@
+//! The options of a store of checkpoints, and opening it.
+
+use std::{
+    collections::BTreeSet,
+    ffi::{OsStr, OsString},
+    marker::PhantomData,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, atomic::AtomicBool},
+    time::Duration,
+};
+
+use super::{
+    Checkpoints, Handle, Known, Shared,
+    area::{self, Area},
+    queue::Queue,
+    sender, staged,
+};
+use crate::{
+    Cache, Error, Result,
+    fetch::Outlet,
+    source::Location,
+    sync::{Task, runtime, spawn, unblock},
+};
+
+/// How long opening waits to learn which names are taken and how far the order has come. A store
+/// that is slower is not waited for, since saving must work without it.
+const FIRST_LOOK: Duration = Duration::from_secs(2);
+
+/// What `tailcut checkpoint flush` may do to staged parts.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Flush {
+    pub overwrite: bool,
+    pub any_endpoint: bool,
+}
+
+/// The options of [`Checkpoints`], or of [`blocking::Checkpoints`](crate::blocking::Checkpoints).
+#[must_use]
+pub struct CheckpointsBuilder<C = Checkpoints> {
+    cache: Cache,
+    store: OsString,
+    keep: Option<u64>,
+    staging_dir: Option<PathBuf>,
+    upload_rate: Option<u64>,
+    uploads: bool,
+    flush: Option<Flush>,
+    opens: PhantomData<fn() -> C>,
+}
+
+impl Cache {
+    /// Starts to open the checkpoints under a path or a `file://`, `s3://`, `gs://` or `az://` URL.
+    pub fn checkpoints(&self, store: impl AsRef<OsStr>) -> CheckpointsBuilder {
+        CheckpointsBuilder::new(self, store.as_ref())
+    }
+
+    /// The stores that staged checkpoints are waiting for, and what is wrong with those whose
+    /// record cannot be read. This blocks.
+    #[doc(hidden)]
+    pub fn staged_stores(&self, staging_dir: Option<&Path>) -> Result<(Vec<String>, Vec<Error>)> {
+        let area = area_of(self, staging_dir)?;
+        if let Area::Broken(error) = area {
+            return Err(error);
+        }
+        staged::sweep(&area);
+        let (mut stores, mut errors) = (BTreeSet::new(), Vec::new());
+        for (_, part) in staged::parts(&area, area::SLOT)? {
+            match part {
+                Ok(part) if part.is_sent() => {}
+                Ok(part) => drop(stores.insert(part.target.url)),
+                Err(error) => errors.push(error),
+            }
+        }
+        Ok((stores.into_iter().collect(), errors))
+    }
+}
+
+impl<C> CheckpointsBuilder<C> {
+    pub(super) fn new(cache: &Cache, store: &OsStr) -> Self {
+        Self {
+            cache: cache.clone(),
+            store: store.to_owned(),
+            keep: None,
+            staging_dir: None,
+            upload_rate: None,
+            uploads: true,
+            flush: None,
+            opens: PhantomData,
+        }
+    }
+
+    /// After each commit, deletes all that was saved before the newest `count` committed
+    /// checkpoints, abandoned attempts included. By default nothing is deleted.
+    pub fn keep(mut self, count: u64) -> Self {
+        self.keep = Some(count);
+        self
+    }
+
+    /// Stages in this folder, within its disk's free space, and not in the cache folder. It may
+    /// outlive the job's scratch space.
+    pub fn staging_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.staging_dir = Some(folder.into());
+        self
+    }
+
+    /// The most bytes a second that uploads may take.
+    pub fn upload_rate(mut self, bytes: u64) -> Self {
+        self.upload_rate = Some(bytes);
+        self
+    }
+
+    /// With `false`, saves are only staged, and those that earlier processes staged are left alone.
+    pub fn uploads(mut self, uploads: bool) -> Self {
+        self.uploads = uploads;
+        self
+    }
+
+    /// What earlier processes staged is this one's business: its refusals are errors, and may be
+    /// overruled.
+    #[doc(hidden)]
+    pub fn flush(mut self, overwrite: bool, any_endpoint: bool) -> Self {
+        self.flush = Some(Flush { overwrite, any_endpoint });
+        self
+    }
+
+    pub(super) async fn open_checkpoints(self) -> Result<Checkpoints> {
+        let Self { cache, store, keep, staging_dir, upload_rate, uploads, flush, .. } = self;
+        if keep == Some(0) {
+            return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
+        }
+        if upload_rate == Some(0) {
+            return Err(Error::invalid("at an upload rate of 0 nothing would arrive; give more"));
+        }
+        let open = move || {
+            let location = Location::parse(store.to_str().ok_or_else(|| {
+                Error::invalid(format_args!("{} is not UTF-8; rename it", store.display()))
+            })?)?;
+            let reading = cache.clone();
+            let yield_to = Arc::new(move || reading.reads_are_waiting());
+            let store =
+                Outlet::open(&location, cache.settings(), cache.limits(), upload_rate, yield_to)?;
+            let shared = Shared {
+                area: area_of(&cache, staging_dir.as_deref())?,
+                prefix: area::prefix(location.as_str()),
+                store: Arc::new(store),
+                known: Mutex::new(Known::new()),
+                queue: Queue::new(),
+                cache,
+                location,
+                keep,
+                uploads,
+                flush,
+            };
+            staged::sweep(&shared.area);
+            for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
+                if uploads && !part.is_ok_and(|part| part.is_sent()) {
+                    shared.queue.add(id, None);
+                }
+            }
+            Ok::<_, Error>(Arc::new(shared))
+        };
+        let shared = unblock(open).await??;
+        let (runtime, mut tasks) = (runtime()?, Vec::new());
+        if uploads {
+            tasks.extend(
+                (0..sender::SENDERS).map(|_| Task(runtime.spawn(sender::run(shared.clone())))),
+            );
+            let (looking, (done, looked)) = (shared.clone(), tokio::sync::oneshot::channel::<()>());
+            tasks.push(Task(runtime.spawn(async move {
+                let _ = looking.survey().await;
+                drop(done);
+            })));
+            spawn(async { Ok(tokio::time::timeout(FIRST_LOOK, looked).await.is_ok()) }).await?;
+        }
+        let (detached, process) = (AtomicBool::new(false), std::process::id());
+        Ok(Checkpoints(Arc::new(Handle { shared, tasks, detached, process })))
+    }
+}
+
+impl CheckpointsBuilder {
+    /// Opens the store, and goes on with the uploads that an earlier process left. This works
+    /// while the store is down.
+    pub async fn open(self) -> Result<Checkpoints> {
+        self.open_checkpoints().await
+    }
+}
+
+fn area_of(cache: &Cache, staging_dir: Option<&Path>) -> Result<Area> {
+    Ok(match (staging_dir, cache.tier()) {
+        (Some(folder), _) => Area::Folder(std::path::absolute(folder).map_err(|error| {
+            Error::invalid(format_args!(
+                "\"{}\" cannot be a staging folder: {error}",
+                folder.display()
+            ))
+        })?),
+        (None, Ok(tier)) => Area::Cache(tier),
+        (None, Err(_)) if cache.wants_no_disk() => Area::Nowhere,
+        (None, Err(error)) => Area::Broken(Error::new(
+            error.kind(),
+            format_args!(
+                "checkpoints cannot be staged: {error}; mend that, or give a staging folder"
+            ),
+        )),
+    })
+}

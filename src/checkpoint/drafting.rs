@@ -1,0 +1,337 @@
+//! A part while it is written: its files, its room on the disk, and its end. Every call may block.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use super::{
+    Shared,
+    area::{self, Slot, make_folder, sync_folder},
+    claim::Claim,
+    commit,
+    layout::Attempt,
+    prune, sender,
+    staged::{self, FILES, Part, Target},
+    survey,
+    waiting::{Interrupt, TICK, wait_for},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    format::checkpoint::{self, FileSum, Head, Paths, Record},
+    policy::retention::Verdict,
+    sync::Lock,
+    tier::Room,
+};
+
+/// Each may have a thread and a buffer.
+const MAX_OPEN: usize = 256;
+pub(super) const MAX_FILES: usize = 100_000;
+/// What a slot's own files and folders take up, and what each file adds to its bytes.
+const SLOT_COST: u64 = 64 << 10;
+pub(super) const FILE_COST: u64 = 8 << 10;
+/// Room is asked for a quarter ahead, within these bounds, so that asking is rare.
+const STEP: (u64, u64) = (256 << 10, 64 << 20);
+/// An uploader has no claim for a moment between two parts, so it is looked for this often.
+const LOOKS_FOR_AN_UPLOADER: u32 = 4;
+/// How long giving up may spend on deleting what went straight to the store. Pruning does the rest.
+const CLEARING: Duration = Duration::from_secs(5);
+
+/// Where a draft is when [`stage`](super::Draft::stage) returns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Saved {
+    /// On the local disk.
+    Staged,
+    /// In the store, because it did not fit on the local disk.
+    Uploaded,
+}
+
+pub(super) struct Drafting {
+    pub shared: Arc<Shared>,
+    pub head: Head,
+    /// The slot's folder, unless there is no disk.
+    pub folder: Option<PathBuf>,
+    interrupt: Option<Interrupt>,
+    space: Mutex<Space>,
+    state: Mutex<State>,
+    /// Whether new bytes go straight to the store, which has been told of the attempt.
+    direct: AtomicBool,
+    ended: AtomicBool,
+    process: u32,
+}
+
+struct Space {
+    slot: Option<(Slot, Claim)>,
+    used: u64,
+    reserved: u64,
+}
+
+#[derive(Default)]
+struct State {
+    paths: Paths,
+    files: Vec<FileSum>,
+    /// The first error of any write. A draft that lacks bytes must never be staged.
+    failure: Option<Error>,
+}
+
+impl Drafting {
+    pub fn begin(shared: Arc<Shared>, head: Head, interrupt: Option<Interrupt>) -> Result<Self> {
+        let slot = shared.area.create(
+            &area::id(&shared.prefix, head.order, &head.writer),
+            &shared.label(&head.name),
+        )?;
+        let folder = slot.as_ref().map(|slot| slot.path().to_owned());
+        let slot = slot.map(|slot| match furnish(slot.path()) {
+            Ok(claim) => Ok((slot, claim)),
+            Err(error) => {
+                let error = unwritable(slot.path(), &error);
+                staged::discard(slot);
+                Err(error)
+            }
+        });
+        Ok(Self {
+            space: Mutex::new(Space { slot: slot.transpose()?, used: SLOT_COST, reserved: 0 }),
+            shared,
+            head,
+            folder,
+            interrupt,
+            state: Mutex::default(),
+            direct: AtomicBool::new(false),
+            ended: AtomicBool::new(false),
+            process: std::process::id(),
+        })
+    }
+
+    pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        wait_for(work, self.interrupt.as_ref())
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        let name = &self.head.name;
+        if self.process != std::process::id() {
+            Err(Error::invalid(format_args!(
+                "checkpoint {name} is being saved by the parent process"
+            )))
+        } else if self.ended.load(Ordering::Acquire) {
+            Err(Error::invalid(format_args!("the save of checkpoint {name} has ended")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Enters a path, which `closed` must follow.
+    pub fn opened(&self, path: &str) -> Result<()> {
+        self.check_open()?;
+        checkpoint::check_path(path)?;
+        let mut state = self.state.locked();
+        let refuse = |cause: &dyn std::fmt::Display| {
+            Error::invalid(format_args!(
+                "{path} cannot be added to checkpoint {}: {cause}",
+                self.head.name
+            ))
+        };
+        if state.paths.count() >= MAX_FILES {
+            return Err(refuse(&"a rank may save 100,000 files; pack them into fewer"));
+        }
+        if state.paths.count() - state.files.len() >= MAX_OPEN {
+            return Err(refuse(&"256 files are open; close some first"));
+        }
+        state.paths.add(path).map_err(|other| refuse(&format_args!("it has {other} already")))
+    }
+
+    pub fn closed(&self, path: &str, size: u64, sum: blake3::Hash) {
+        let (path, blake3) = (path.to_owned(), checkpoint::Sum(sum));
+        self.state.locked().files.push(FileSum { path, size, blake3, rank: self.head.rank });
+    }
+
+    /// Dooms the draft, and returns the error to pass on.
+    pub fn fail(&self, error: &Error) -> Error {
+        let error = Error::new(error.kind(), self.failed(error));
+        self.state.locked().failure.get_or_insert_with(|| error.clone());
+        error
+    }
+
+    fn failed(&self, cause: &dyn std::fmt::Display) -> Error {
+        Error::new(
+            ErrorKind::Io,
+            format_args!("checkpoint {} is not saved: {cause}", self.head.name),
+        )
+    }
+
+    /// Makes room for `bytes` more, and `ahead` after those. False if they must go to the store.
+    pub fn make_room(&self, bytes: u64, ahead: u64) -> Result<bool> {
+        self.check_open()?;
+        let mut space = self.space.locked();
+        if self.direct.load(Ordering::Acquire) {
+            return Ok(false);
+        }
+        let needed = space.used.saturating_add(bytes).saturating_add(ahead);
+        if needed > space.reserved {
+            let granted = match &space.slot {
+                Some((slot, _)) => self.reserve(slot, needed, space.used)?,
+                None => None,
+            };
+            let Some(granted) = granted else { return self.go_direct().map(|()| false) };
+            space.reserved = granted;
+        }
+        space.used += bytes;
+        Ok(true)
+    }
+
+    /// Samples are evicted first, then earlier uploads are waited for. `None` if that is not enough.
+    fn reserve(&self, slot: &Slot, needed: u64, written: u64) -> Result<Option<u64>> {
+        let wished = needed.saturating_add((written / 4).clamp(STEP.0, STEP.1));
+        if matches!(slot.reserve(wished, written)?, Room::Granted) {
+            return Ok(Some(wished));
+        }
+        let (shared, mut idle, mut said) = (&self.shared, 0, false);
+        loop {
+            match slot.reserve(needed, written)? {
+                Room::Granted => return Ok(Some(needed)),
+                Room::Never => return Ok(None),
+                Room::Later if idle == LOOKS_FOR_AN_UPLOADER => return Ok(None),
+                Room::Later => {}
+            }
+            staged::drop_copies(&shared.area, area::SLOT, false);
+            // Drafts do not count: ranks that wait for each other's room would wait for ever.
+            let uploading = staged::sweep(&shared.area) || shared.queue.is_hopeful();
+            idle = if uploading { 0 } else { idle + 1 };
+            if uploading && !std::mem::replace(&mut said, true) {
+                tracing::warn!(
+                    "checkpoint {} waits for earlier uploads to free staging space",
+                    self.head.name
+                );
+            }
+            self.wait(async {
+                tokio::time::sleep(TICK * 2).await;
+                self.check_open()
+            })?;
+        }
+    }
+
+    fn go_direct(&self) -> Result<()> {
+        let (store, head) = (&*self.shared.store, &self.head);
+        if self.folder.is_some() {
+            tracing::warn!(
+                "checkpoint {} does not fit in the staging space, and goes straight to {}",
+                head.name,
+                store.name()
+            );
+        }
+        self.wait(async {
+            let (named, horizon) = survey::look_up(store, &head.name).await?;
+            match named.judge(head, horizon) {
+                Verdict::Taken => Err(commit::name_is_taken(store, &head.name, "committed")),
+                Verdict::Committed => Err(commit::attempt_is_used(head)),
+                _ => commit::announce(store, head).await,
+            }
+        })?;
+        self.direct.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    /// Makes the part count. If some of it went straight to the store, the rest follows now.
+    pub fn stage(&self) -> Result<Saved> {
+        self.check_open()?;
+        let record = self.record()?;
+        let shared = &self.shared;
+        let target = Target {
+            url: shared.location.as_str().to_owned(),
+            store: shared.store.name().to_owned(),
+            keep: shared.keep,
+        };
+        let Some(folder) = &self.folder else {
+            self.ended.store(true, Ordering::Release);
+            let part = Part { target, record, staged: None, fresh: true };
+            return self.wait(sender::send(shared, part)).map(|()| Saved::Uploaded);
+        };
+        let files = folder.join(FILES);
+        let above = record.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
+        for folder in above.collect::<BTreeSet<_>>().into_iter().map(|above| files.join(above)) {
+            // A file that went straight to the store may have made no folder.
+            match sync_folder(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                synced => synced.map_err(|error| self.fail(&unwritable(&folder, &error)))?,
+            }
+        }
+        let mut space = self.space.locked();
+        self.ended.store(true, Ordering::Release);
+        let (slot, claim) = space.slot.take().ok_or_else(|| self.failed(&"it was given up"))?;
+        let _ = slot.reserve(space.used, space.used);
+        let part = Part::stage(slot, target, record).map_err(|error| self.fail(&error))?;
+        let sent =
+            self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(shared, part)));
+        drop(claim);
+        if shared.uploads
+            && sent.as_ref().is_none_or(|sent| sent.as_ref().is_err_and(|e| !sender::is_final(e)))
+        {
+            let id = area::id(&shared.prefix, self.head.order, &self.head.writer);
+            shared.queue.add(id, Some(self.head.clone()));
+        }
+        sent.map_or(Ok(Saved::Staged), |sent| sent.map(|()| Saved::Uploaded))
+    }
+
+    fn record(&self) -> Result<Record> {
+        let state = self.state.locked();
+        let refuse = |cause: &str| Err(Error::invalid(self.failed(&cause)));
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        if state.files.len() < state.paths.count() {
+            return refuse("a file of it is still open; close each one first");
+        }
+        // It would count as a checkpoint, and push one that loads out of those that are kept.
+        if state.files.is_empty() && self.head.world_size == 1 {
+            return refuse("it has no files");
+        }
+        let mut files = state.files.clone();
+        files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        Ok(Record { head: self.head.clone(), files })
+    }
+
+    /// Leaves nothing of a draft that was not staged.
+    pub fn give_up(&self) {
+        if self.process != std::process::id() || self.ended.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        if let Some((slot, _claim)) = self.space.locked().slot.take() {
+            staged::discard(slot);
+        }
+        if self.direct.load(Ordering::Acquire) {
+            let (store, attempt) = (&*self.shared.store, Attempt::of(&self.head));
+            let clear = async {
+                let records = store.list(&attempt.records()).await?;
+                match self.head.world_size {
+                    1 => prune::remove(store, attempt, &records).await,
+                    _ => prune::abort_uploads(store, attempt, Some(self.head.rank), &records).await,
+                }
+            };
+            let _ =
+                self.wait(async { tokio::time::timeout(CLEARING, clear).await.unwrap_or(Ok(())) });
+        }
+    }
+}
+
+/// Claims a new slot, and makes its folder of files.
+fn furnish(slot: &Path) -> io::Result<Claim> {
+    // Whoever sweeps the area holds each claim for a moment.
+    for _ in 0..6000 {
+        if let Some(claim) = Claim::take(slot)? {
+            claim.sign()?;
+            return make_folder(&slot.join(FILES)).map(|()| claim);
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Err(io::Error::other("another process has locked it"))
+}
+
+pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {
+    Error::io(format_args!("cannot write to {}", path.display()), error)
+}

@@ -1,0 +1,193 @@
+//! One file of a draft, on its way to the local disk or, where that has no room, to the store.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+
+use super::{
+    area::make_folder,
+    drafting::{Drafting, FILE_COST, unwritable},
+    layout::Attempt,
+    staged::FILES,
+    summing::Follower,
+    upload::Notes,
+};
+use crate::{Error, ErrorKind, Result, fetch::Stream};
+
+/// Smaller writes are gathered.
+const GATHERED: usize = 256 << 10;
+/// Larger writes are cut, so that the sum and the disk keep up with them.
+pub(super) const PIECE: usize = 4 << 20;
+
+/// A file of a [`Draft`](super::Draft). Its calls block, as a [`File`]'s do.
+///
+/// Dropping it closes it. After any error the draft can no longer be staged.
+pub struct DraftFile {
+    draft: Arc<Drafting>,
+    path: String,
+    gathered: Vec<u8>,
+    /// Bytes that have gone to `to`.
+    len: u64,
+    /// `None` once it is closed or has failed.
+    to: Option<Destination>,
+}
+
+enum Destination {
+    Disk { path: PathBuf, file: Arc<File>, follower: Follower },
+    Store(Box<(Stream, blake3::Hasher)>),
+}
+
+impl DraftFile {
+    pub(super) fn create(draft: &Arc<Drafting>, path: &str) -> Result<Self> {
+        draft.opened(path)?;
+        let mut file = Self {
+            draft: draft.clone(),
+            path: path.to_owned(),
+            gathered: Vec::new(),
+            len: 0,
+            to: None,
+        };
+        file.to = Some(file.open().map_err(|error| draft.fail(&error))?);
+        Ok(file)
+    }
+
+    fn open(&self) -> Result<Destination> {
+        let fits = self.draft.make_room(FILE_COST, 0)?;
+        let Some(folder) = self.draft.folder.as_ref().filter(|_| fits) else {
+            return self.stream();
+        };
+        let path = folder.join(FILES).join(&self.path);
+        let mut options = File::options();
+        options.read(true).write(true).create_new(true).mode(0o400);
+        let file = path.parent().map_or(Ok(()), make_folder).and_then(|()| options.open(&path));
+        let file = Arc::new(file.map_err(|error| unwritable(&path, &error))?);
+        Ok(Destination::Disk { path, file, follower: Follower::default() })
+    }
+
+    fn stream(&self) -> Result<Destination> {
+        let (store, head) = (&self.draft.shared.store, &self.draft.head);
+        let (key, path) = (Attempt::of(head).file(&self.path), self.path.clone());
+        let notes = Notes { store: store.clone(), head: head.clone(), path, journal: None };
+        let stream = self.draft.wait(async { Ok(store.stream(&key, Arc::new(notes))) })?;
+        Ok(Destination::Store(Box::new((stream, blake3::Hasher::new()))))
+    }
+
+    /// Adds these bytes. They are copied by the time that this returns.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.gathered.len() + bytes.len() <= GATHERED && self.to.is_some() {
+            self.draft.check_open()?;
+            self.gathered.extend_from_slice(bytes);
+            return Ok(());
+        }
+        self.pass_on_gathered()?;
+        if bytes.len() < GATHERED {
+            self.gathered.extend_from_slice(bytes);
+            return Ok(());
+        }
+        bytes.chunks(PIECE).try_for_each(|piece| self.pass_on(piece))
+    }
+
+    /// The bytes written so far.
+    pub fn position(&self) -> u64 {
+        self.len + self.gathered.len() as u64
+    }
+
+    /// Syncs the file and enters it in the draft.
+    pub fn close(mut self) -> Result<()> {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.pass_on_gathered()?;
+        let sum = match self.take()? {
+            Destination::Disk { path, file, follower } => (file.sync_all())
+                .and_then(|()| follower.finish(&file, self.len))
+                .map_err(|error| unwritable(&path, &error)),
+            Destination::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
+        };
+        self.draft.closed(&self.path, self.len, sum.map_err(|error| self.draft.fail(&error))?);
+        Ok(())
+    }
+
+    fn take(&mut self) -> Result<Destination> {
+        self.to.take().ok_or_else(|| {
+            self.draft
+                .fail(&Error::new(ErrorKind::Io, format_args!("a write to {} failed", self.path)))
+        })
+    }
+
+    fn pass_on_gathered(&mut self) -> Result<()> {
+        let mut gathered = std::mem::take(&mut self.gathered);
+        self.pass_on(&gathered)?;
+        gathered.clear();
+        self.gathered = gathered;
+        Ok(())
+    }
+
+    fn pass_on(&mut self, bytes: &[u8]) -> Result<()> {
+        self.draft.check_open()?;
+        let to = self.take()?;
+        self.to = Some(self.write_to(to, bytes).map_err(|error| self.draft.fail(&error))?);
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn write_to(&self, mut to: Destination, bytes: &[u8]) -> Result<Destination> {
+        let added = bytes.len() as u64;
+        match &mut to {
+            _ if bytes.is_empty() => {}
+            Destination::Disk { path, file, follower } if self.draft.make_room(added, 0)? => {
+                (&**file).write_all(bytes).map_err(|error| unwritable(path, &error))?;
+                follower.wrote(file, self.len + added, added);
+            }
+            Destination::Disk { path, file, .. } => {
+                let (mut store, mut piece) = (self.stream()?, Vec::new());
+                for start in (0..self.len).step_by(PIECE) {
+                    piece.resize((self.len - start).min(PIECE as u64) as usize, 0);
+                    file.read_exact_at(&mut piece, start)
+                        .map_err(|error| unwritable(path, &error))?;
+                    store = self.write_to(store, &piece)?;
+                }
+                let _ = fs::remove_file(path);
+                return self.write_to(store, bytes);
+            }
+            Destination::Store(to) => {
+                to.1.update(bytes);
+                self.draft.wait(to.0.write(Bytes::copy_from_slice(bytes)))?;
+            }
+        }
+        Ok(to)
+    }
+}
+
+impl Write for DraftFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.append(bytes).map(|()| bytes.len()).map_err(io::Error::other)
+    }
+
+    /// Does nothing: no reader sees the file before the draft is staged.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for DraftFile {
+    fn drop(&mut self) {
+        // A file that a panic cut short stays open, so that the draft cannot be staged.
+        if self.to.is_some() && !std::thread::panicking() {
+            let _ = self.finish();
+        }
+    }
+}
+
+impl std::fmt::Debug for DraftFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DraftFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}

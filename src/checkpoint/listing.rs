@@ -1,0 +1,189 @@
+//! Which checkpoints there are, and which is the latest.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Checkpoints, Shared, layout, staged,
+    survey::{self, Commit},
+};
+use crate::{
+    ErrorKind, Result,
+    format::checkpoint,
+    sync::{spawn, unblock},
+};
+
+/// How long a list that has staged checkpoints to show waits for a store that may be down.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How far a checkpoint has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CheckpointState {
+    /// Synced to this node's disk, and not in the store yet.
+    Staged,
+    /// Every file of every rank is in the store.
+    Committed,
+}
+
+/// One checkpoint of a store.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The name that it was saved under.
+    pub name: String,
+    /// How far it has come.
+    pub state: CheckpointState,
+    /// Its files are in `STORE/NAME/ATTEMPT/`.
+    pub attempt: String,
+    /// When its save began.
+    pub saved: SystemTime,
+    /// The number of its writers.
+    pub world_size: u64,
+    /// Its files. Of a staged checkpoint, only those on this node count.
+    pub files: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Its commit record cannot be read, so the three numbers are 0. Only loading checks the files.
+    pub damaged: bool,
+}
+
+/// What the first rank to ask found.
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    latest: Option<String>,
+}
+
+impl Checkpoint {
+    pub(super) fn committed(name: &str, commit: &Commit) -> Self {
+        let summary = commit.summary.as_ref();
+        let (world_size, files, bytes) = summary
+            .map_or((0, 0, 0), |summary| (summary.head.world_size, summary.files, summary.bytes));
+        Self {
+            name: name.to_owned(),
+            state: CheckpointState::Committed,
+            attempt: commit.attempt.clone(),
+            saved: time_of(commit.order),
+            world_size,
+            files,
+            bytes,
+            damaged: summary.is_err(),
+        }
+    }
+}
+
+impl Checkpoints {
+    /// The committed checkpoints and those staged on this node, oldest first. If some are staged
+    /// and the store does not answer, it gives those alone, with a warning.
+    pub async fn list(&self) -> Result<Vec<Checkpoint>> {
+        let shared = self.0.shared.clone();
+        spawn(async move {
+            // The disk first, or one that commits meanwhile could be missed in both places.
+            let mut all = staged(&shared).await?;
+            let survey = match all.is_empty() {
+                true => Ok(shared.survey().await),
+                false => tokio::time::timeout(PATIENCE, shared.survey()).await,
+            };
+            let is_down = |kind| matches!(kind, ErrorKind::Unavailable | ErrorKind::Timeout);
+            match survey {
+                Ok(Ok(survey)) => {
+                    for (name, commit) in survey.committed() {
+                        all.retain(|it| (it.name.as_str(), &it.attempt) != (name, &commit.attempt));
+                        all.push(Checkpoint::committed(name, commit));
+                    }
+                }
+                Ok(Err(error)) if all.is_empty() || !is_down(error.kind()) => return Err(error),
+                _ => tracing::warn!(
+                    "{} does not answer, so only staged checkpoints are listed",
+                    shared.store.name()
+                ),
+            }
+            all.sort_by(|a, b| (a.saved, &a.attempt, &a.name).cmp(&(b.saved, &b.attempt, &b.name)));
+            Ok(all)
+        })
+        .await
+    }
+
+    /// The name of the newest committed checkpoint by the order of saving.
+    pub async fn latest(&self) -> Result<Option<String>> {
+        let shared = self.0.shared.clone();
+        spawn(async move { latest(&shared).await }).await
+    }
+
+    /// The same for the ranks of one job, which all get the answer of the first to ask, even if a
+    /// checkpoint commits meanwhile. `job` names this start of the job, and is never used again.
+    pub async fn latest_for(&self, job: &str) -> Result<Option<String>> {
+        checkpoint::check_attempt(job)?;
+        let (shared, key) = (self.0.shared.clone(), layout::answer(job));
+        spawn(async move {
+            let store = &shared.store;
+            let mut line = store.get(&key, None).await?;
+            if line.is_none() {
+                let answer = Answer { latest: latest(&shared).await? };
+                store.create(&key, checkpoint::seal(&answer).into()).await?;
+                line = store.get(&key, None).await?;
+            }
+            let answer =
+                checkpoint::unseal::<Answer>(&line.ok_or_else(|| survey::restless(store))?);
+            Ok(answer.map_err(|error| survey::about(&key, &error))?.latest)
+        })
+        .await
+    }
+
+    /// The committed checkpoint of this name, if there is one.
+    pub async fn committed(&self, name: &str) -> Result<Option<Checkpoint>> {
+        checkpoint::check_name(name)?;
+        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        spawn(async move {
+            let (named, horizon) = survey::look_up(&shared.store, &name).await?;
+            Ok(named.committed(horizon).map(|commit| Checkpoint::committed(&name, commit)))
+        })
+        .await
+    }
+}
+
+async fn latest(shared: &Shared) -> Result<Option<String>> {
+    Ok(shared.survey().await?.committed().pop().map(|(name, _)| name.to_owned()))
+}
+
+/// With the parts of one attempt added up.
+pub(super) async fn staged(shared: &Arc<Shared>) -> Result<Vec<Checkpoint>> {
+    let shared = shared.clone();
+    unblock(move || {
+        let mut all = Vec::<Checkpoint>::new();
+        for (_, part) in staged::parts(&shared.area, &shared.prefix)? {
+            let part = part.inspect_err(|error| tracing::warn!("{error}"));
+            let Some(record) = part.ok().filter(|part| !part.is_sent()).map(|part| part.record)
+            else {
+                continue;
+            };
+            let (files, bytes, head) = (record.files.len() as u64, record.bytes(), record.head);
+            match all.iter_mut().find(|it| it.name == head.name && it.attempt == head.attempt) {
+                Some(it) => {
+                    (it.files, it.bytes) = (it.files + files, it.bytes.saturating_add(bytes))
+                }
+                None => all.push(Checkpoint {
+                    name: head.name,
+                    state: CheckpointState::Staged,
+                    attempt: head.attempt,
+                    saved: time_of(head.order),
+                    world_size: head.world_size,
+                    files,
+                    bytes,
+                    damaged: false,
+                }),
+            }
+        }
+        Ok(all)
+    })
+    .await?
+}
+
+fn time_of(order: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(order)
+}

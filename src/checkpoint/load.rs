@@ -1,0 +1,264 @@
+//! Loading: a committed checkpoint's files, from the local disk where they still are.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{
+    Checkpoints, Shared,
+    layout::Attempt,
+    staged::{self, Staged},
+    survey::{self, Commit},
+};
+use crate::{
+    Error, ErrorKind, Fetched, Result,
+    fetch::WantedFile,
+    format::checkpoint::{self, FileSum, LATEST},
+    sync::{spawn, unblock},
+};
+
+/// How often a load starts again because its checkpoint was pruned or replaced under it.
+const TRIES: usize = 8;
+
+/// What to load. A name alone converts into this, and `latest` names the newest checkpoint.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct LoadOptions {
+    name: String,
+    rank: Option<u64>,
+    paths: Option<BTreeSet<String>>,
+    attempt: Option<String>,
+    preload: bool,
+}
+
+impl LoadOptions {
+    /// Every rank's files.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), rank: None, paths: None, attempt: None, preload: false }
+    }
+
+    /// Only the files that this rank saved.
+    pub fn rank(mut self, rank: u64) -> Self {
+        self.rank = Some(rank);
+        self
+    }
+
+    /// Only these files.
+    pub fn paths(mut self, paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.paths = Some(paths.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Fails if the name has been overwritten, so that two loads cannot mix two saves.
+    pub fn attempt(mut self, attempt: impl Into<String>) -> Self {
+        self.attempt = Some(attempt.into());
+        self
+    }
+
+    /// Reads the files into the page cache.
+    pub fn preload(mut self, preload: bool) -> Self {
+        self.preload = preload;
+        self
+    }
+
+    fn pick(&self, name: &str, record: checkpoint::Record) -> Result<Vec<FileSum>> {
+        let (mut files, world_size) = (record.files, record.head.world_size);
+        if let Some(rank) = self.rank.filter(|&rank| rank >= world_size) {
+            return Err(Error::invalid(format_args!(
+                "checkpoint {name} has no rank {rank}: its world size is {world_size}; leave the rank out to load all of it"
+            )));
+        }
+        files.retain(|file| self.rank.is_none_or(|rank| rank == file.rank));
+        let Some(paths) = &self.paths else { return Ok(files) };
+        files.retain(|file| paths.contains(&file.path));
+        let found: BTreeSet<_> = files.iter().map(|file| &file.path).collect();
+        match paths.iter().find(|path| !found.contains(path)) {
+            Some(path) => Err(absent(format_args!("checkpoint {name} has no file {path}"))),
+            None => Ok(files),
+        }
+    }
+}
+
+impl<Name: AsRef<str>> From<Name> for LoadOptions {
+    fn from(name: Name) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+impl Checkpoints {
+    /// Brings a committed checkpoint into a local folder, verified, once a node. Its files are
+    /// read-only, can be mapped, and stay until the result is dropped.
+    ///
+    /// Damage in the store is an error of kind [`Corrupt`](ErrorKind::Corrupt) that names the
+    /// checkpoint before.
+    pub async fn fetch(&self, options: impl Into<LoadOptions>) -> Result<Fetched> {
+        let (shared, options) = (self.0.shared.clone(), options.into());
+        spawn(async move {
+            let fetched = load(&shared, &options, None).await?.1;
+            fetched.ok_or_else(|| survey::restless(&shared.store))
+        })
+        .await
+    }
+
+    /// Writes a committed checkpoint's files into `folder`, and says which checkpoint that was.
+    pub async fn copy_to(
+        &self,
+        options: impl Into<LoadOptions>,
+        folder: impl AsRef<Path>,
+    ) -> Result<super::Checkpoint> {
+        let (shared, options, folder) =
+            (self.0.shared.clone(), options.into(), folder.as_ref().to_owned());
+        spawn(async move { Ok(load(&shared, &options, Some(&folder)).await?.0) }).await
+    }
+}
+
+async fn load(
+    shared: &Arc<Shared>,
+    options: &LoadOptions,
+    folder: Option<&Path>,
+) -> Result<(super::Checkpoint, Option<Fetched>)> {
+    for _ in 0..TRIES {
+        let (name, commit) = find(shared, options).await?;
+        let record = match survey::record(&shared.store, &commit.key, commit.size).await {
+            Ok(Some(record)) => record,
+            Ok(None) => continue,
+            Err(error) if error.kind() == ErrorKind::Corrupt => {
+                return Err(damaged(shared, &name, &commit, &error).await);
+            }
+            Err(error) => return Err(error),
+        };
+        let attempt = Attempt { name: &name, id: &commit.attempt };
+        let error =
+            match bring(shared, attempt, options.pick(&name, record)?, options, folder).await {
+                Ok(fetched) => return Ok((super::Checkpoint::committed(&name, &commit), fetched)),
+                Err(error) => error,
+            };
+        if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Changed) {
+            return Err(error);
+        }
+        let (named, horizon) = survey::look_up(&shared.store, &name).await?;
+        if named.committed(horizon).is_some_and(|now| now.save() == commit.save()) {
+            return Err(damaged(shared, &name, &commit, &error).await);
+        }
+    }
+    Err(survey::restless(&shared.store))
+}
+
+async fn find(shared: &Arc<Shared>, options: &LoadOptions) -> Result<(String, Commit)> {
+    let (store, name) = (shared.store.name(), &options.name);
+    let found = if name == LATEST {
+        let survey = shared.survey().await?;
+        let newest =
+            survey.committed().pop().map(|(name, commit)| (name.to_owned(), commit.clone()));
+        newest.ok_or_else(|| absent(format_args!("{store} has no committed checkpoint")))?
+    } else {
+        checkpoint::check_name(name)?;
+        let (named, horizon) = survey::look_up(&shared.store, name).await?;
+        let Some(commit) = named.committed(horizon) else {
+            let staged = super::listing::staged(shared).await?.iter().any(|it| it.name == *name);
+            let hint = match staged {
+                true => {
+                    "it is only staged; wait for its upload, or run \"tailcut checkpoint flush\""
+                }
+                false => "\"tailcut checkpoint list\" shows those that it has",
+            };
+            return Err(absent(format_args!("{store} has no committed checkpoint {name}; {hint}")));
+        };
+        (name.clone(), commit.clone())
+    };
+    match options.attempt.as_ref().filter(|&attempt| *attempt != found.1.attempt) {
+        None => Ok(found),
+        Some(attempt) => Err(Error::new(
+            ErrorKind::Changed,
+            format_args!(
+                "checkpoint {name} in {store} is no longer the attempt {attempt}; load it again"
+            ),
+        )),
+    }
+}
+
+async fn bring(
+    shared: &Arc<Shared>,
+    attempt: Attempt<'_>,
+    files: Vec<FileSum>,
+    options: &LoadOptions,
+    folder: Option<&Path>,
+) -> Result<Option<Fetched>> {
+    let (ours, name, id) = (shared.clone(), attempt.name.to_owned(), attempt.id.to_owned());
+    let (copies, files) = unblock(move || (copies(&ours, &name, &id, &files), files)).await?;
+    let (count, bytes) =
+        (files.len(), files.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size)));
+    if let ([copy], None) = (&copies[..], folder)
+        && copy.files.len() == count
+        && (copy.is_all || options.paths.is_some())
+    {
+        let pin = Box::new(copy.staged.clone());
+        let fetched =
+            Fetched::at(copy.staged.slot.path().join(staged::FILES), count as u64, bytes, pin);
+        if options.preload {
+            fetched.preload().await?;
+        }
+        return Ok(Some(fetched));
+    }
+    let wanted = |file: FileSum| WantedFile {
+        key: attempt.file(&file.path),
+        local: copies.iter().find_map(|copy| copy.files.get(&file.path)).cloned(),
+        size: file.size,
+        version: String::new(),
+        blake3: Some(file.blake3.0.into()),
+        path: file.path,
+    };
+    let (wanted, location) = (files.into_iter().map(wanted).collect(), &shared.location);
+    let label = shared.label(attempt.name);
+    match folder {
+        Some(folder) => shared.cache.bring_to(location, &label, wanted, folder).await.map(|_| None),
+        None => shared.cache.bring(location, &label, wanted, options.preload).await.map(Some),
+    }
+}
+
+/// What a part that was saved on this node still has of the files wanted.
+struct Copy {
+    staged: Arc<Staged>,
+    files: BTreeMap<String, PathBuf>,
+    /// The part has no other files.
+    is_all: bool,
+}
+
+fn copies(shared: &Shared, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec<Copy> {
+    let wanted: BTreeMap<_, _> = wanted.iter().map(|file| (&file.path, file)).collect();
+    let parts = staged::parts(&shared.area, &shared.prefix).into_iter().flatten();
+    let copy = |part: staged::Part| {
+        let head = &part.record.head;
+        let staged = part.staged.filter(|_| head.name == name && head.attempt == attempt)?;
+        let files: BTreeMap<_, _> = (part.record.files.iter())
+            .filter(|&file| wanted.get(&file.path) == Some(&file) && staged.is_untouched(file))
+            .map(|file| (file.path.clone(), staged.file(&file.path)))
+            .collect();
+        let is_all = files.len() == part.record.files.len();
+        (!files.is_empty()).then_some(Copy { staged, files, is_all })
+    };
+    parts.filter_map(|(_, part)| copy(part.ok()?)).collect()
+}
+
+async fn damaged(shared: &Shared, name: &str, commit: &Commit, cause: &Error) -> Error {
+    let advice = match shared.survey().await {
+        Err(_) => "\"tailcut checkpoint list\" shows the ones before it".to_owned(),
+        Ok(survey) => {
+            let mut older = survey.committed();
+            older.retain(|(_, other)| other.save() < commit.save() && other.summary.is_ok());
+            older.pop().map_or("there is none before it".to_owned(), |(name, _)| {
+                format!("the one before it is {name}")
+            })
+        }
+    };
+    Error::corrupt(format_args!(
+        "checkpoint {name} in {} is damaged, and {advice}: {cause}",
+        shared.store.name()
+    ))
+}
+
+fn absent(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::NotFound, message)
+}

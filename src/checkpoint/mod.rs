@@ -1,0 +1,246 @@
+//! Checkpoints that are whole or absent.
+//!
+//! A save is a [`draft`] in a slot of the staging [`area`], until its record makes it [`staged`].
+//! The [`sender`] then takes it through [`upload`], [`commit`] and [`prune`], each of which can be
+//! run again after a kill. Readers go by a [`survey`] of the store's commit records alone.
+
+mod area;
+pub(crate) mod blocking;
+mod builder;
+mod claim;
+mod commit;
+mod copying;
+mod draft;
+mod drafting;
+mod file;
+mod layout;
+mod listing;
+mod load;
+mod prune;
+mod queue;
+mod sender;
+mod staged;
+mod summing;
+mod survey;
+mod upload;
+mod waiting;
+
+use std::{
+    num::NonZeroUsize,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use lru::LruCache;
+
+use self::{area::Area, claim::Claim, queue::Queue, survey::Survey};
+pub use self::{
+    builder::CheckpointsBuilder,
+    draft::{Draft, SaveOptions},
+    drafting::Saved,
+    file::DraftFile,
+    listing::{Checkpoint, CheckpointState},
+    load::LoadOptions,
+};
+use crate::{
+    Cache, Error, ErrorKind, Result,
+    fetch::Outlet,
+    source::Location,
+    sync::{Lock, Task, spawn, unblock},
+};
+
+/// Files or records that one step has in flight.
+const AT_ONCE: usize = 32;
+/// A save of a name that has been forgotten is refused later, by its upload.
+const NAMES_KNOWN: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
+
+/// The checkpoints in one store. Each is saved to the local disk, uploaded in the background, and
+/// seen by readers only once all of it is there.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> tailcut::Result<()> {
+/// # let scratch = tempfile::tempdir().unwrap();
+/// # let (folder, store) = (scratch.path().join("cache"), scratch.path().join("run-7"));
+/// let cache = tailcut::Cache::builder(folder).open().await?;
+/// let checkpoints = cache.checkpoints(store).keep(3).open().await?;
+///
+/// let draft = checkpoints.save("step-1000").await?;
+/// draft.write("model.bin", vec![7; 1000]).await?;
+/// draft.stage().await?;
+///
+/// checkpoints.wait().await?;
+/// let files = checkpoints.fetch("latest").await?;
+/// assert_eq!(std::fs::read(files.path().join("model.bin")).unwrap(), [7; 1000]);
+/// # Ok(())
+/// # }
+/// ```
+///
+/// Clones share it. Dropping the last one blocks until the uploads have ended, with a warning that
+/// says so, unless it was [detached](Self::detach).
+#[derive(Clone)]
+pub struct Checkpoints(Arc<Handle>);
+
+/// Held by callers alone, so that it is never dropped on the runtime that it waits for.
+struct Handle {
+    shared: Arc<Shared>,
+    tasks: Vec<Task<()>>,
+    detached: AtomicBool,
+    process: u32,
+}
+
+struct Shared {
+    cache: Cache,
+    location: Location,
+    store: Arc<Outlet>,
+    area: Area,
+    /// How the ids of this store's slots start.
+    prefix: String,
+    keep: Option<u64>,
+    uploads: bool,
+    flush: Option<builder::Flush>,
+    queue: Queue,
+    known: Mutex<Known>,
+}
+
+/// What this process has seen of the store, so that a save need not ask.
+struct Known {
+    newest: u64,
+    /// Names that are or may be committed.
+    names: LruCache<String, ()>,
+}
+
+impl Known {
+    fn new() -> Self {
+        Self { newest: 0, names: LruCache::sparse(NAMES_KNOWN) }
+    }
+
+    /// Says whether it was known before.
+    fn remember(&mut self, name: &str) -> bool {
+        self.names.put(name.to_owned(), ()).is_some()
+    }
+}
+
+impl Shared {
+    /// What `tailcut status` calls a checkpoint's local copies.
+    fn label(&self, name: &str) -> String {
+        format!("{}/{name}", self.location)
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        let survey = survey::survey(&self.store).await?;
+        let mut known = self.known.locked();
+        known.newest = known.newest.max(survey.horizon);
+        for (name, commit) in survey.committed() {
+            known.newest = known.newest.max(commit.order);
+            known.remember(name);
+        }
+        Ok(survey)
+    }
+}
+
+impl Checkpoints {
+    /// Waits until every part that is staged here is in the store, or its upload has failed. A
+    /// checkpoint with one writer is then committed; one with several is once every rank has waited.
+    ///
+    /// After an error the part stays staged, and is tried again unless the store refused it.
+    pub async fn wait(&self) -> Result<()> {
+        self.wait_within(Duration::MAX).await
+    }
+
+    /// The same, or an error of kind [`Deadline`](ErrorKind::Deadline). The uploads go on.
+    pub async fn wait_within(&self, timeout: Duration) -> Result<()> {
+        let shared = self.0.shared.clone();
+        spawn(async move {
+            tokio::time::timeout(timeout, shared.queue.drain()).await.map_err(|_| {
+                Error::new(
+                    ErrorKind::Deadline,
+                    format_args!(
+                        "after {}, {} not in {} yet; wait again, or run \"tailcut checkpoint flush\" on this node later",
+                        humantime::format_duration(timeout),
+                        are(shared.queue.count()),
+                        shared.store.name()
+                    ),
+                )
+            })?
+        })
+        .await
+    }
+
+    /// How many staged checkpoints it has yet to upload.
+    pub fn pending(&self) -> usize {
+        self.0.shared.queue.count()
+    }
+
+    /// The store's path or URL, without credentials.
+    pub fn store(&self) -> &str {
+        self.0.shared.location.as_str()
+    }
+
+    /// Dropping it will not wait. What is not uploaded by then stays staged for the next process.
+    pub fn detach(&self) {
+        self.0.detached.store(true, Ordering::Relaxed);
+    }
+
+    /// Deletes the parts of this name that are staged on this node, and says how many there were.
+    /// A committed checkpoint is never touched.
+    pub async fn discard(&self, name: &str) -> Result<u64> {
+        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        unblock(move || {
+            let mut count = 0;
+            for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
+                let Ok(part) = part else { continue };
+                let Some(staged) =
+                    part.staged.as_ref().filter(|it| !it.sent && part.record.head.name == name)
+                else {
+                    continue;
+                };
+                let Ok(Some(_claim)) = Claim::take(staged.slot.path()) else {
+                    return Err(Error::new(
+                        ErrorKind::Io,
+                        format_args!(
+                            "checkpoint {name} is being uploaded; wait, or end that process"
+                        ),
+                    ));
+                };
+                shared.queue.end(&id, queue::Ending::Done);
+                part.discard();
+                count += 1;
+            }
+            Ok(count)
+        })
+        .await?
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let Shared { queue, store, .. } = &*self.shared;
+        if self.process != std::process::id() {
+            // A forked child has none of the threads that these belong to.
+            std::mem::forget((std::mem::take(&mut self.tasks), self.shared.clone()));
+        } else if !self.detached.load(Ordering::Relaxed) {
+            if queue.count() > 0 {
+                tracing::warn!("waiting until {} in {}", are(queue.count()), store.name());
+            }
+            if let Err(error) = waiting::wait_for(queue.drain(), None) {
+                tracing::error!("{error}");
+            }
+        }
+    }
+}
+
+fn are(count: usize) -> String {
+    match count {
+        1 => "1 staged checkpoint is".to_owned(),
+        _ => format!("{count} staged checkpoints are"),
+    }
+}
+
+impl std::fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Checkpoints").field("store", &self.store()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,137 @@
+//! The staged parts that one `Checkpoints` has yet to deliver, and how each try ended.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tokio::{sync::watch, time::Instant};
+
+use crate::{Error, Result, format::checkpoint::Head};
+
+/// How often a part that another process is sending is looked at.
+const POLL: Duration = Duration::from_millis(100);
+/// Between tries. Each try has retried for a whole timeout itself, or was refused outright.
+const PAUSE: Duration = Duration::from_secs(10);
+
+/// It holds only names, one for each slot on the disk, so staging space bounds it.
+pub(super) struct Queue(watch::Sender<State>);
+
+#[derive(Default)]
+struct State {
+    waiting: BTreeMap<String, Entry>,
+    /// The first error for which there is no next try, until a caller has had it.
+    refusal: Option<Error>,
+}
+
+struct Entry {
+    /// Its head, if this process saved it.
+    saved: Option<Head>,
+    /// `None` while it is being tried.
+    next_try: Option<Instant>,
+    /// Of the last try, until a caller has had it.
+    error: Option<Error>,
+}
+
+pub(super) enum Ending {
+    Done,
+    /// Another process has its claim.
+    Busy,
+    /// It is tried again.
+    Failed(Error),
+    /// It stays staged until the user decides.
+    Refused(Error),
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        Self(watch::Sender::default())
+    }
+
+    pub fn add(&self, id: String, saved: Option<Head>) {
+        let entry = Entry { saved, next_try: Some(Instant::now()), error: None };
+        self.0.send_modify(|state| drop(state.waiting.insert(id, entry)));
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.borrow().waiting.len()
+    }
+
+    /// The oldest part whose time has come.
+    pub async fn next(&self) -> (String, Option<Head>) {
+        let mut changes = self.0.subscribe();
+        loop {
+            let (now, mut taken) = (Instant::now(), None);
+            self.0.send_if_modified(|state| {
+                let mut all = state.waiting.iter_mut();
+                let due = all.find(|(_, entry)| entry.next_try.is_some_and(|at| at <= now));
+                taken = due.map(|(id, entry)| {
+                    entry.next_try = None;
+                    (id.clone(), entry.saved.clone())
+                });
+                false
+            });
+            if let Some(taken) = taken {
+                return taken;
+            }
+            let soonest =
+                changes.borrow_and_update().waiting.values().flat_map(|e| e.next_try).min();
+            match soonest {
+                Some(soonest) => drop(tokio::time::timeout_at(soonest, changes.changed()).await),
+                None => drop(changes.changed().await),
+            }
+        }
+    }
+
+    pub fn end(&self, id: &str, ending: Ending) {
+        self.0.send_modify(|state| {
+            let Some(mut entry) = state.waiting.remove(id) else { return };
+            let (pause, error) = match ending {
+                Ending::Done => return,
+                Ending::Refused(error) => {
+                    match state.refusal {
+                        None => state.refusal = Some(error),
+                        Some(_) => tracing::warn!("{error}"),
+                    }
+                    return;
+                }
+                Ending::Busy => (POLL, None),
+                Ending::Failed(error) => (PAUSE, Some(error)),
+            };
+            (entry.next_try, entry.error) = (Some(Instant::now() + pause), error);
+            state.waiting.insert(id.to_owned(), entry);
+        });
+    }
+
+    /// An error that no caller has had yet.
+    pub fn take_error(&self) -> Result<()> {
+        let mut first = None;
+        // Whoever is waiting has been told of these already.
+        self.0.send_if_modified(|state| {
+            first = state.refusal.take();
+            for entry in state.waiting.values_mut() {
+                first = first.take().or(entry.error.take());
+            }
+            false
+        });
+        first.map_or(Ok(()), Err)
+    }
+
+    /// Whether some part may yet get through without help.
+    pub fn is_hopeful(&self) -> bool {
+        self.0.borrow().waiting.values().any(|entry| entry.error.is_none())
+    }
+
+    /// Tries every part again now, and waits until each is delivered or has failed.
+    pub async fn drain(&self) -> Result<()> {
+        self.0.send_modify(|state| {
+            for entry in state.waiting.values_mut() {
+                (entry.error, entry.next_try) = (None, entry.next_try.map(|_| Instant::now()));
+            }
+        });
+        let (mut changes, mut failure) = (self.0.subscribe(), None);
+        let ended = changes.wait_for(|state| {
+            failure = state.waiting.values().find_map(|entry| entry.error.clone());
+            state.waiting.values().all(|entry| entry.error.is_some())
+        });
+        drop(ended.await);
+        self.take_error().and(failure.map_or(Ok(()), Err))
+    }
+}

@@ -1,0 +1,206 @@
+//! A part on the local disk. Its slot's record file says how far it has come: there is none while
+//! it is written, `staged.jsonl` until it is in the store, and `sent.jsonl` afterwards.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
+    sync::Arc,
+    time::SystemTime,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    area::{Area, SLOT, Slot, sync_folder},
+    claim::Claim,
+};
+use crate::{
+    Error, Result,
+    format::checkpoint::{self, FileSum, LARGEST_RECORD, Record},
+};
+
+pub(super) const FILES: &str = "files";
+const STAGED: &str = "staged.jsonl";
+const SENT: &str = "sent.jsonl";
+const UNFINISHED: &str = "staged.tmp";
+
+/// Where a part is to go. It holds no credentials.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Target {
+    pub url: String,
+    /// The same with its endpoint.
+    pub store: String,
+    pub keep: Option<u64>,
+}
+
+pub(super) struct Part {
+    pub target: Target,
+    pub record: Record,
+    /// `None` if all of it went straight to the store.
+    pub staged: Option<Arc<Staged>>,
+    /// This process saved it.
+    pub fresh: bool,
+}
+
+pub(super) struct Staged {
+    pub slot: Slot,
+    pub sent: bool,
+    /// When the record was written, which was after every file.
+    written: SystemTime,
+}
+
+impl Part {
+    /// Makes a draft count. Its files are synced already.
+    pub fn stage(slot: Slot, target: Target, record: Record) -> Result<Self> {
+        let folder = slot.path().to_owned();
+        let write = || {
+            let path = folder.join(UNFINISHED);
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+            file.write_all(&[checkpoint::seal(&target).as_bytes(), &record.encode()].concat())?;
+            file.sync_all()?;
+            // The folder of the files must be on the disk before the record that names them.
+            sync_folder(&folder)?;
+            fs::rename(path, folder.join(STAGED))?;
+            sync_folder(&folder)?;
+            file.metadata()?.modified()
+        };
+        match write() {
+            Ok(written) => {
+                let staged = Some(Arc::new(Staged { slot, sent: false, written }));
+                Ok(Self { target, record, staged, fresh: true })
+            }
+            Err(error) => {
+                discard(slot);
+                Err(Error::io(format_args!("cannot write to {}", folder.display()), &error))
+            }
+        }
+    }
+
+    /// `None` if the slot holds only a draft.
+    pub fn read(slot: Slot) -> Result<Option<Self>> {
+        // In this order, since the one is renamed to the other.
+        for name in [STAGED, SENT] {
+            let path = slot.path().join(name);
+            let failed = |error| Error::io(format_args!("cannot read {}", path.display()), &error);
+            let file = match File::open(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened.map_err(failed)?,
+            };
+            let (written, mut bytes) = (stamp(&file).map_err(failed)?.1, Vec::new());
+            io::copy(&mut io::Read::take(file, LARGEST_RECORD), &mut bytes).map_err(failed)?;
+            let (target, record) = checkpoint::split_line(&bytes);
+            let parsed = checkpoint::unseal(target).and_then(|to| Ok((to, Record::parse(record)?)));
+            let (target, record) = match parsed {
+                Ok(parsed) => parsed,
+                // That was only a copy.
+                Err(_) if name == SENT => return Ok(None),
+                Err(error) => {
+                    return Err(Error::new(
+                        error.kind(),
+                        format_args!(
+                            "the staged checkpoint in {} cannot be used: {error}; take what you need from that folder, and delete it",
+                            slot.path().display()
+                        ),
+                    ));
+                }
+            };
+            let staged = Some(Arc::new(Staged { slot, sent: name == SENT, written }));
+            return Ok(Some(Self { target, record, staged, fresh: false }));
+        }
+        Ok(None)
+    }
+
+    pub fn is_sent(&self) -> bool {
+        self.staged.as_ref().is_none_or(|staged| staged.sent)
+    }
+
+    /// Deletes the local copy, staged or not. The caller has its claim.
+    pub fn discard(self) {
+        if let Some(staged) = self.staged.and_then(Arc::into_inner) {
+            discard(staged.slot);
+        }
+    }
+}
+
+impl Staged {
+    pub fn file(&self, path: &str) -> PathBuf {
+        self.slot.path().join(FILES).join(path)
+    }
+
+    /// Whether nothing has written to the file since it was summed.
+    pub fn is_untouched(&self, file: &FileSum) -> bool {
+        let found = File::open(self.file(&file.path)).and_then(|file| stamp(&file));
+        found.is_ok_and(|(size, modified)| size == file.size && modified <= self.written)
+    }
+
+    /// From now on it is only a copy. If a power cut undoes this, the store is asked once more.
+    pub fn mark_sent(&self) -> Result<()> {
+        let folder = self.slot.path();
+        fs::rename(folder.join(STAGED), folder.join(SENT)).map_err(|error| {
+            Error::io(format_args!("cannot write to {}", folder.display()), &error)
+        })?;
+        self.slot.release()
+    }
+}
+
+/// A file's length, and when it was last written.
+pub(super) fn stamp(file: &File) -> io::Result<(u64, SystemTime)> {
+    let found = file.metadata()?;
+    Ok((found.len(), found.modified()?))
+}
+
+/// Deletes a slot that must not be uploaded, even if a reader keeps its files for now.
+pub(super) fn discard(slot: Slot) {
+    let _ = fs::remove_file(slot.path().join(STAGED));
+    slot.remove(SENT);
+}
+
+/// Reads the slots whose ids start with `prefix`, oldest first and one at a time. Drafts are left out.
+pub(super) fn parts(
+    area: &Area,
+    prefix: &str,
+) -> Result<impl Iterator<Item = (String, Result<Part>)>> {
+    Ok(area.ids(prefix)?.into_iter().filter_map(|id| {
+        let part = area.open(&id).and_then(|slot| slot.map_or(Ok(None), Part::read));
+        Some((id, part.transpose()?))
+    }))
+}
+
+/// Clears away what killed processes left, of any store: drafts, and copies still marked staged.
+/// Says whether someone is uploading, and so will make room.
+pub(super) fn sweep(area: &Area) -> bool {
+    let mut uploading = false;
+    for id in area.ids(SLOT).unwrap_or_default() {
+        let Ok(Some(slot)) = area.open(&id) else { continue };
+        let has = |name| slot.path().join(name).try_exists().unwrap_or(true);
+        // The claim comes first, so that the files do not change while they are looked at.
+        match Claim::take(slot.path()) {
+            Ok(None) => uploading |= has(STAGED),
+            Ok(Some(_)) if has(STAGED) => {}
+            Ok(Some(_)) if has(SENT) => drop(slot.release()),
+            Ok(Some(claim)) if claim.outlives_the_writer() => slot.remove(SENT),
+            _ => {}
+        }
+    }
+    uploading
+}
+
+/// Deletes the copies of parts that are in the store: each rank's but the newest, or all.
+pub(super) fn drop_copies(area: &Area, prefix: &str, keep_newest: bool) {
+    let mut ranks = std::collections::BTreeSet::new();
+    for id in area.ids(prefix).unwrap_or_default().iter().rev() {
+        let Ok(Some(slot)) = area.open(id) else { continue };
+        if !slot.path().join(SENT).exists() {
+            continue;
+        }
+        let Ok(Some(Part { record, staged, .. })) = Part::read(slot) else { continue };
+        let is_newest = ranks.insert(record.head.rank);
+        if let Some(staged) =
+            staged.and_then(Arc::into_inner).filter(|_| !(is_newest && keep_newest))
+        {
+            staged.slot.remove(SENT);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Sends a part's files, leaving out what an earlier try has sent.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::Arc,
+};
+
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AT_ONCE, Shared,
+    layout::Attempt,
+    prune::OpenUpload,
+    staged::{Part, Staged, stamp},
+    summing,
+};
+use crate::{
+    Error, Result,
+    fetch::{Journal, Outlet, Unfinished},
+    format::checkpoint::{self, FileSum, Head},
+    sync::unblock,
+};
+
+/// The local journal of multipart uploads. It only saves work, so it is never synced.
+const JOURNAL: &str = "uploads.jsonl";
+
+/// A line of that journal: an upload's start, or one of its parts.
+#[derive(Serialize, Deserialize)]
+struct Step {
+    path: String,
+    upload: Option<String>,
+    part: Option<(u32, String)>,
+}
+
+/// Notes one file's upload: its start in the store for pruners, and every step on the local disk.
+pub(super) struct Notes {
+    pub store: Arc<Outlet>,
+    pub head: Head,
+    pub path: String,
+    pub journal: Option<Arc<File>>,
+}
+
+impl Notes {
+    fn note(&self, upload: Option<&str>, part: Option<(u32, String)>) {
+        let step = Step { path: self.path.clone(), upload: upload.map(str::to_owned), part };
+        if let Some(mut journal) = self.journal.as_deref() {
+            // After a line that was torn, the next one must still start a line.
+            let _ = journal.write_all(format!("\n{}", checkpoint::seal(&step)).as_bytes());
+        }
+    }
+}
+
+impl Journal for Notes {
+    fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            self.note(Some(upload), None);
+            let open = OpenUpload { path: self.path.clone(), upload: upload.to_owned() };
+            let key = Attempt::of(&self.head).upload(self.head.rank, upload);
+            self.store.put(&key, checkpoint::seal(&open).into()).await
+        })
+    }
+
+    fn sent(&self, part: u32, tag: &str) {
+        self.note(None, Some((part, tag.to_owned())));
+    }
+}
+
+/// The sizes of an attempt's files in the store, by path. A file appears there whole or not at all.
+pub(super) async fn stored_files(store: &Outlet, head: &Head) -> Result<BTreeMap<String, u64>> {
+    let (attempt, mut sizes) = (Attempt::of(head), BTreeMap::new());
+    let folder = attempt.file("");
+    for object in store.list(&attempt.files()).await? {
+        sizes.extend(object.key.strip_prefix(&folder).map(|path| (path.to_owned(), object.size)));
+    }
+    Ok(sizes)
+}
+
+/// On the first try nothing of the part is in the store.
+pub(super) async fn send_files(shared: &Shared, part: &Part, first_try: bool) -> Result<()> {
+    let (store, head) = (&shared.store, &part.record.head);
+    // Without a disk every file went straight to the store.
+    let Some(staged) = &part.staged else { return Ok(()) };
+    let stored = if first_try { BTreeMap::new() } else { stored_files(store, head).await? };
+    let path = staged.slot.path().join(JOURNAL);
+    let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
+    let mut missing = Vec::new();
+    for file in &part.record.files {
+        if stored.get(&file.path) != Some(&file.size) {
+            missing.push((file.clone(), unfinished.remove(&file.path).filter(|_| !first_try)));
+        }
+    }
+    let send = |(file, resume): (FileSum, Option<Unfinished>)| {
+        let (path, journal) = (file.path.clone(), journal.clone());
+        let notes = Notes { store: store.clone(), head: head.clone(), path, journal };
+        send_file(staged.clone(), file, part.fresh, resume, notes)
+    };
+    stream::iter(missing).map(send).buffer_unordered(AT_ONCE).try_collect().await
+}
+
+/// A damaged copy must not be committed: pruning would then delete the last checkpoint that loads.
+async fn send_file(
+    staged: Arc<Staged>,
+    file: FileSum,
+    fresh: bool,
+    resume: Option<Unfinished>,
+    notes: Notes,
+) -> Result<()> {
+    let (path, size) = (staged.file(&file.path), file.size);
+    let damaged = |cause: &dyn std::fmt::Display| {
+        Error::corrupt(format_args!("its staged file {} is damaged: {cause}", path.display()))
+    };
+    let opened = unblock(move || {
+        let opened = File::open(staged.file(&file.path))?;
+        let before = stamp(&opened)?;
+        let whole = (fresh && staged.is_untouched(&file))
+            || (before.0 == file.size && summing::sum(&opened, file.size)? == file.blake3.0);
+        std::io::Result::Ok(whole.then(|| (Arc::new(opened), before)))
+    });
+    let (opened, before) = match opened.await? {
+        Ok(Some(found)) => found,
+        Ok(None) => return Err(damaged(&"it is not what was saved")),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(damaged(&error)),
+        Err(error) => {
+            return Err(Error::io(format_args!("cannot read {}", path.display()), &error));
+        }
+    };
+    let key = Attempt::of(&notes.head).file(&notes.path);
+    notes.store.send(&key, opened.clone(), size, resume, &notes).await?;
+    if stamp(&opened).ok() != Some(before) {
+        notes.store.delete(&[key]).await?;
+        return Err(damaged(&"it was written to during the upload"));
+    }
+    Ok(())
+}
+
+fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, Unfinished>) {
+    let mut uploads = BTreeMap::<String, Unfinished>::new();
+    let lines = fs::read(path).unwrap_or_default();
+    for step in lines.split(|&byte| byte == b'\n').flat_map(checkpoint::unseal::<Step>) {
+        if let Some(upload) = step.upload {
+            uploads.insert(step.path, Unfinished { upload, parts: Vec::new() });
+        } else if let Some(known) = uploads.get_mut(&step.path) {
+            known.parts.extend(step.part);
+        }
+    }
+    let journal = File::options().append(true).create(true).mode(0o600).open(path);
+    (journal.ok().map(Arc::new), uploads)
+}

@@ -1,0 +1,57 @@
+//! Bridges between the threads that write files and the runtime that talks to the store.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use crate::{Error, ErrorKind, Result, sync::runtime};
+
+pub(super) const TICK: Duration = Duration::from_millis(50);
+
+/// Asked every tick of a wait whether to give up. Python looks for Ctrl-C in it.
+pub(super) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Waits on this thread, which may be inside any executor, as a destructor's may.
+pub(super) fn wait_for<T>(
+    work: impl Future<Output = Result<T>>,
+    interrupt: Option<&Interrupt>,
+) -> Result<T> {
+    let _inside = runtime()?.enter();
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let (mut work, mut asked) = (pin!(tokio::task::unconstrained(work)), Instant::now());
+    loop {
+        if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return result;
+        }
+        thread::park_timeout(TICK);
+        if asked.elapsed() >= TICK {
+            asked = Instant::now();
+            if interrupt.is_some_and(|interrupt| interrupt()) {
+                return Err(Error::new(ErrorKind::Io, "the save was interrupted"));
+            }
+        }
+    }
+}
+
+/// Runs `work` on a thread of its own. It may wait for uploads, which need the runtime's pool.
+pub(super) async fn on_a_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (answer, answered) = tokio::sync::oneshot::channel();
+    (thread::Builder::new().name("tailcut-save".into()))
+        .spawn(move || drop(answer.send(work())))
+        .map_err(|error| Error::io("cannot start a thread for the save", &error))?;
+    answered.await.map_err(|_| Error::new(ErrorKind::Io, "the thread of the save failed"))?
+}
