@@ -5,10 +5,11 @@ mod support;
 
 mod bad_input;
 mod capacity;
-mod crashes;
 #[cfg(target_os = "linux")]
 mod checkpoint_crashes;
+mod checkpoint_uploads;
 mod checkpoints;
+mod crashes;
 mod demo;
 mod epochs;
 mod fetch;
