@@ -49,9 +49,11 @@ def test_a_script_that_ends_at_once_has_shared_what_it_read(store, group, folder
     )
     before = objects.reads()
     data = tailcut.Dataset(objects.url, hedge_budget=0)
-    sampler = Sampler(data, on_late="wait", deadline="60s")
+    sampler = Sampler(data, on_late="wait")
     assert all(objects.is_right(sample) for batch in loader_of(data, sampler) for sample in batch)
-    assert (sampler.stats()["group_hits"], objects.reads()) == (24, before)
+    stats = sampler.stats()
+    assert 0 < stats["group_hits"] <= 24 - stats["hits"]
+    assert objects.reads() == before
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

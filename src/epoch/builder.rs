@@ -277,6 +277,7 @@ impl<L> LoaderBuilder<L> {
                 .transpose()?,
             stats: Stats::default(),
             hedges_before: 0,
+            later_group_hits: Arc::default(),
             ahead: Ahead::new(0),
         };
         let Options {

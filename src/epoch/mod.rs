@@ -13,7 +13,10 @@ mod shards;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -100,6 +103,7 @@ struct Account {
     ledger: Option<LedgerFile>,
     stats: Stats,
     hedges_before: u64,
+    later_group_hits: Arc<AtomicU64>,
     ahead: Arc<Mutex<Ahead>>,
 }
 
@@ -137,7 +141,9 @@ impl Loader {
 
     /// What has happened in the latest epoch so far.
     pub fn stats(&self) -> Stats {
-        self.account.locked().stats
+        let account = self.account.locked();
+        let later = account.later_group_hits.load(Ordering::Relaxed);
+        Stats { group_hits: account.stats.group_hits + later, ..account.stats }
     }
 
     /// The epochs in the ledger that is being replayed.
@@ -240,6 +246,7 @@ impl Loader {
             },
         )?;
         account.state.standing = Some(standing);
+        account.later_group_hits = feed.later_group_hits.clone();
         (account.resuming, account.generation) = (false, account.generation + 1);
         (account.stats, account.hedges_before) =
             (Stats::default(), setup.data.fetcher().store.hedges());

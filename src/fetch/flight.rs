@@ -1,7 +1,10 @@
 //! The one read of a sample that all who want it share.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -38,6 +41,7 @@ struct Stage {
     stored: Option<Stored>,
     watchers: Vec<Box<dyn Fn(News) + Send>>,
     marks: Marks,
+    group_hits: Vec<Arc<AtomicU64>>,
     fetched: bool,
 }
 
@@ -95,13 +99,22 @@ impl Flight {
         self.0.stage.locked().fetched = true;
     }
 
-    /// Whether the group had all of it, so that the store was not asked.
-    pub fn came_from_group(&self) -> bool {
-        self.marks().from_group
+    /// Whether the group had all of it, so that the store was not asked. If that turns out later,
+    /// `later` is counted up instead.
+    pub fn came_from_group(&self, later: &Arc<AtomicU64>) -> bool {
+        let mut stage = self.0.stage.locked();
+        if !stage.marks.from_group && stage.ended.is_none() {
+            stage.group_hits.push(later.clone());
+        }
+        stage.marks.from_group
     }
 
     pub(super) fn mark_from_group(&self) {
-        self.0.stage.locked().marks.from_group = true;
+        let mut stage = self.0.stage.locked();
+        stage.marks.from_group = true;
+        for count in stage.group_hits.drain(..) {
+            count.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     /// Calls `watcher` with what has happened and what will. It must not block.

@@ -10,7 +10,7 @@ mod top_up;
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicU64},
     task::{Context, Poll},
     time::Duration,
 };
@@ -102,6 +102,8 @@ pub(super) struct Feed {
     _room: Weight,
     timer: Option<Pin<Box<Sleep>>>,
     for_other_process: bool,
+    /// Samples that came from the group after they were left to another process.
+    pub later_group_hits: Arc<AtomicU64>,
 
     allowance: u64,
     stand_ins: BTreeSet<u64>,
@@ -144,6 +146,7 @@ impl Feed {
             taken: 0,
             timed_out: Vec::new(),
             timer: None,
+            later_group_hits: Arc::default(),
             for_other_process,
             allowance,
             stand_ins: standing.progress.stand_ins.clone(),
@@ -286,7 +289,8 @@ impl Feed {
         let item = turn.stand_in.unwrap_or(planned);
         let index = self.setup.items.index(item);
         let hit = hit && turn.stand_in.is_none();
-        let group_hit = flight.as_ref().is_some_and(Flight::came_from_group);
+        let group_hit =
+            flight.as_ref().is_some_and(|flight| flight.came_from_group(&self.later_group_hits));
         let (size, bytes) = match (content, &flight) {
             (Some(Ok(bytes)), _) => (size, bytes),
             (Some(Err(error)), _) if !self.for_other_process => return Err(error),
