@@ -52,6 +52,10 @@ mod seeds;
 mod source;
 mod sync;
 mod tier;
+#[cfg(all(test, feature = "group"))]
+#[allow(dead_code)]
+#[path = "../tests/support/valkey.rs"]
+mod valkey;
 mod warm;
 
 pub use bytes::Bytes;

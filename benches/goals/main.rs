@@ -8,6 +8,7 @@
 mod brownout;
 mod engine;
 mod gets;
+mod group;
 mod half;
 mod manifest;
 mod mirror;
@@ -30,7 +31,7 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 12] = [
+const CASES: [(&str, Case); 15] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
@@ -43,6 +44,9 @@ const CASES: [(&str, Case); 12] = [
     ("engine", engine::run),
     ("scale", scale::run),
     ("soak", soak::run),
+    ("group-hit", group::hit),
+    ("group-epochs", group::epochs),
+    ("group-model", group::model),
 ];
 
 fn main() -> ExitCode {

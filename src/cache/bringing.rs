@@ -69,6 +69,7 @@ impl Cache {
             let mut fetched =
                 Fetched::at(path, download.files().len() as u64, download.bytes(), pin);
             fetched.downloaded = downloaded;
+            fetched.group_bytes = download.from_group.load(std::sync::atomic::Ordering::Relaxed);
             if options.preload {
                 fetched.preload().await?;
             }
@@ -115,7 +116,10 @@ impl Cache {
 
     /// The store from which whole files are read.
     pub(crate) fn store_of_files(&self, location: &Location, timeout: Duration) -> Result<Store> {
-        Ok(Store::new(self.open_source(location)?, Limits { timeout, ..self.limits() }))
+        let mut store =
+            Store::new(self.open_source(location)?, Limits { timeout, ..self.limits() });
+        store.group = self.0.group.clone();
+        Ok(store)
     }
 
     fn download(

@@ -26,13 +26,14 @@ pub struct Fetched {
     files: u64,
     bytes: u64,
     pub(super) downloaded: u64,
+    pub(super) group_bytes: u64,
     _pin: Box<dyn Send + Sync>,
 }
 
 impl Fetched {
     /// Files that stay at `path` for as long as `pin` lives.
     pub(crate) fn at(path: PathBuf, files: u64, bytes: u64, pin: Box<dyn Send + Sync>) -> Self {
-        Self { path, files, bytes, downloaded: 0, _pin: pin }
+        Self { path, files, bytes, downloaded: 0, group_bytes: 0, _pin: pin }
     }
 
     /// The folder, or the file if one file was named.
@@ -53,6 +54,11 @@ impl Fetched {
     /// The bytes that this call had from the store, and not from the node or another process.
     pub fn downloaded(&self) -> u64 {
         self.downloaded
+    }
+
+    /// Bytes that this call read from the group, and so not from the store.
+    pub fn group_bytes(&self) -> u64 {
+        self.group_bytes
     }
 
     /// Reads the files into the page cache, so that mapping them does not wait for the disk.

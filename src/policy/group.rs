@@ -16,7 +16,7 @@ const MAX_RUNS: usize = 3;
 
 /// What a dead holder costs those who wait for it. A living one renews its lease.
 pub(crate) const LEASE: Duration = Duration::from_secs(2);
-pub(crate) const RENEWAL: Duration = Duration::from_millis(400);
+pub(crate) const RENEWAL: Duration = Duration::from_millis(LEASE.as_millis() as u64 / 5);
 /// How long a living holder is waited for, besides the time that its bytes take at `SLOW_RATE`.
 const PATIENCE: Duration = Duration::from_secs(4);
 const MIN_POLL: Duration = Duration::from_millis(2);

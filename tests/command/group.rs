@@ -175,6 +175,23 @@ fn a_large_file_is_kept_in_parts_and_only_a_lost_part_is_read_again() {
 
 #[test]
 #[ignore = "needs Valkey; run scripts/test"]
+fn a_model_that_one_node_fetched_serves_the_next_until_it_changes() {
+    let valkey = Valkey::start("");
+    let user = member(&valkey.url());
+    for version in ["first", "second"] {
+        let weights = bytes_of(version, 9 << 20);
+        user.store.put("model/weights", weights.clone());
+        for (node, from_group) in [("a", 0), ("b", weights.len())] {
+            let fetched = user.json(&format!("fetch s3://bucket/model --cache-dir {node}"));
+            assert_fields!(fetched, downloaded: weights.len() - from_group, group_bytes: from_group);
+            let folder = user.path(fetched["path"].as_str().unwrap());
+            assert!(std::fs::read(folder.join("weights")).unwrap() == weights);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Valkey; run scripts/test"]
 fn versions_stores_namespaces_and_key_lists_are_kept_apart() {
     let valkey = Valkey::start("");
     let (user, elsewhere) = (member(&valkey.url()), member(&valkey.url()));

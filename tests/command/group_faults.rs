@@ -8,6 +8,16 @@ use crate::{
     user::{TRAIN, User, eventually},
 };
 
+/// Makes the first value a sound record of wrong bytes, as if the store had once sent those.
+fn spoil(valkey: &Valkey) {
+    let key = &valkey.values()[0];
+    let mut record: Vec<u8> = valkey.ask(&format!("GET {key}"));
+    record[40..].fill(7);
+    let checksum = crc_fast::crc32_iscsi(&record[4..]);
+    record[..4].copy_from_slice(&checksum.to_le_bytes());
+    valkey.set(key, &record);
+}
+
 /// Reads a sample, and says whether the store was spared.
 fn is_group_hit(user: &User, data: &Dataset) -> bool {
     let before = user.proxy.gets();
@@ -33,6 +43,25 @@ fn a_wrong_or_foreign_value_is_a_miss_and_is_replaced() {
     user.proxy.reset();
     assert_eq!((group_hits(&epoch(&user, "")), user.proxy.gets()), (COUNT - 6, 6));
     assert_eq!(group_hits(&epoch(&user, "")), COUNT);
+}
+
+#[test]
+#[ignore = "needs Valkey; run scripts/test"]
+fn a_shard_that_the_group_has_wrong_is_read_from_the_store_alone() {
+    let valkey = Valkey::start("");
+    let user = member(&valkey.url());
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    std::io::Write::write_all(&mut encoder, b"1\n2\n3\n").unwrap();
+    user.store.put("shards/a.jsonl.gz", encoder.finish().unwrap());
+    user.run("index s3://bucket/shards -o manifest --cache-size 0").succeeds();
+    let get = || {
+        user.proxy.reset();
+        assert_eq!(user.run("get manifest --index 2 --cache-size 0").succeeds().stdout, "3");
+        user.proxy.gets()
+    };
+    assert_eq!((get(), get()), (1, 0));
+    spoil(&valkey);
+    assert_eq!((get(), get()), (1, 0));
 }
 
 #[test]

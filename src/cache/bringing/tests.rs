@@ -239,3 +239,24 @@ fn paths_that_lead_out_or_clash_are_refused() {
         assert!(node.bring_to(&files, &node.path("out")).is_err() && !node.path("out").exists());
     }
 }
+
+#[test]
+#[cfg(feature = "group")]
+#[ignore = "needs Valkey; run scripts/test"]
+fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
+    let (node, valkey) = (Node::new(32 * MIB), crate::valkey::Valkey::start(""));
+    let files = [node.upload("a", "weights", BLOCK + 5)];
+    let bring = |folder: &str| {
+        let cache = Cache::builder(node.path(folder)).group(valkey.url()).hedge_budget(0.0);
+        let cache = block_on(cache.capacity(32 * MIB).open()).unwrap();
+        let brought = block_on(cache.bring(&node.store, "model", files.to_vec(), false));
+        brought.iter().for_each(|copy| assert_holds(copy, &files));
+        block_on(cache.close());
+        brought.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
+    };
+    scribble(&node.path("store/a"));
+    assert_eq!(bring("first"), Err(ErrorKind::Corrupt));
+    node.upload("a", "weights", BLOCK + 5);
+    assert_eq!(bring("second"), Ok((BLOCK + 5, BLOCK + 5)));
+    assert_eq!(bring("third"), Ok((BLOCK + 5, 0)));
+}

@@ -2,6 +2,7 @@
 //! one holds up no other.
 
 use std::{
+    collections::VecDeque,
     fs::{self, File},
     io,
     ops::Range,
@@ -9,7 +10,7 @@ use std::{
     path::Path,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -24,7 +25,11 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    fetch::{Store, URGENT},
+    fetch::{
+        Store, URGENT,
+        grouped::{Brought, Sharing, Via},
+    },
+    policy::group::Cut,
     sync::{Lock, spawn, unblock},
 };
 
@@ -54,6 +59,17 @@ struct Transfer {
     workplace: Workplace,
     /// File systems let one write into a file at a time, and have the others spin.
     written: Mutex<Written>,
+    /// Set once it has failed its blake3 with the help of the group or a mirror.
+    store_alone: AtomicBool,
+}
+
+/// What follows from a block.
+enum Then {
+    More,
+    /// It was the last, and the file has this number and sum.
+    Done(usize, String),
+    /// It was the last, and the file is wrong: its blocks must be read again, from the store alone.
+    Again(Arc<Transfer>),
 }
 
 #[derive(Default)]
@@ -70,7 +86,7 @@ impl Download {
         workplace: Workplace,
         done: &AtomicU64,
     ) -> Result<Moved, Trouble> {
-        let (mut moved, mut remote) = (Moved::default(), Vec::new());
+        let (mut moved, mut remote) = (Moved::default(), VecDeque::new());
         let total = self.bytes();
         let advance = |bytes: u64| {
             let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
@@ -79,8 +95,13 @@ impl Download {
         advance(total - missing.iter().map(|&nth| self.files[nth].size).sum::<u64>());
         for nth in missing {
             let (download, workplace) = (self.clone(), workplace.clone());
-            let transfer =
-                Arc::new(Transfer { download, nth, workplace, written: Mutex::default() });
+            let transfer = Arc::new(Transfer {
+                download,
+                nth,
+                workplace,
+                written: Mutex::default(),
+                store_alone: AtomicBool::new(false),
+            });
             let copying = transfer.clone();
             let copied = match self.files[nth].local {
                 Some(_) => unblock(move || copying.copy_local()).await?,
@@ -91,19 +112,18 @@ impl Download {
                     moved.sums.push((nth, sum));
                     advance(self.files[nth].size);
                 }
-                None => remote.push(transfer),
+                None => remote.push_back(transfer),
             }
         }
 
         let writers = Arc::new(Semaphore::new(WRITERS));
         let weight = |bytes: u64| bytes.max(LEAST_WEIGHT);
         let (mut under_way, mut in_flight) = (FuturesUnordered::new(), 0);
-        let mut remote = remote.into_iter();
-        let mut current = None;
+        let (mut current, mut repeated) = (None, 0);
         loop {
             while in_flight + BLOCK <= IN_FLIGHT {
                 let Some((transfer, blocks)) = &mut current else {
-                    let Some(transfer) = remote.next() else { break };
+                    let Some(transfer) = remote.pop_front() else { break };
                     current = Some((transfer.clone(), transfer.wanted().blocks()));
                     continue;
                 };
@@ -118,10 +138,24 @@ impl Download {
             }
             let Some(ended) = under_way.next().await else { return Ok(moved) };
             let (bytes, finished) = ended?;
-            moved.sums.extend(finished?);
-            moved.downloaded += bytes;
+            let (then, from_group) = finished?;
+            match from_group {
+                true => _ = self.from_group.fetch_add(bytes, Ordering::Relaxed),
+                false => moved.downloaded += bytes,
+            }
             in_flight -= weight(bytes);
-            advance(bytes);
+            match then {
+                Then::More => {}
+                Then::Done(nth, sum) => moved.sums.push((nth, sum)),
+                Then::Again(transfer) => {
+                    repeated += transfer.wanted().size;
+                    remote.push_back(transfer);
+                }
+            }
+            // Progress stands still for as many bytes as are read twice.
+            let owed = bytes.min(repeated);
+            repeated -= owed;
+            advance(bytes - owed);
         }
     }
 }
@@ -146,19 +180,21 @@ impl Transfer {
         sum
     }
 
-    /// The file's number and sum, if this block was the last to come.
+    /// Also says whether the block came from the group.
     async fn block(
         self: Arc<Self>,
         range: Range<u64>,
         writers: Arc<Semaphore>,
-    ) -> Result<Option<(usize, String)>, Trouble> {
-        let read = read_block(&self.download.store, self.wanted(), range.clone()).await;
-        let bytes = read.map_err(|error| Trouble::Store(self.explain(error)))?;
+    ) -> Result<(Then, bool), Trouble> {
+        let via =
+            if self.store_alone.load(Ordering::Relaxed) { Via::StoreAlone } else { Via::Group };
+        let read = read_block(&self.download.store, self.wanted(), range.clone(), via).await;
+        let (bytes, from_group) = read.map_err(|error| Trouble::Store(self.explain(error)))?;
         let _writer = writers.acquire().await;
-        unblock(move || self.write(range.start, bytes)).await?
+        Ok((unblock(move || self.write(range.start, bytes)).await??, from_group))
     }
 
-    fn write(&self, offset: u64, bytes: Bytes) -> Result<Option<(usize, String)>, Trouble> {
+    fn write(self: &Arc<Self>, offset: u64, bytes: Bytes) -> Result<Then, Trouble> {
         let wanted = self.wanted();
         let piece = sum::piece(wanted, offset, &bytes);
         let failed = |error: io::Error| unwritable(&self.path(), &error);
@@ -170,14 +206,21 @@ impl Transfer {
         written.file.insert(file).write_all_at(&bytes, offset).map_err(failed)?;
         written.pieces.push((offset, piece));
         if (written.pieces.len() as u64) < wanted.size.div_ceil(BLOCK) {
-            return Ok(None);
+            return Ok(Then::More);
         }
         written.pieces.sort_unstable();
-        let pieces: Vec<_> = written.pieces.iter().map(|&(_, piece)| piece).collect();
-        let sum = sum::total(wanted, &pieces).ok_or_else(|| {
-            Trouble::Store(self.damaged(format_args!("its blake3 is not the one recorded")))
-        })?;
-        Ok(Some((self.nth, sum)))
+        let pieces: Vec<_> = written.pieces.drain(..).map(|(_, piece)| piece).collect();
+        match sum::total(wanted, &pieces) {
+            Some(sum) => Ok(Then::Done(self.nth, sum)),
+            None if self.download.store.doubt(&wanted.key)
+                && !self.store_alone.swap(true, Ordering::Relaxed) =>
+            {
+                Ok(Then::Again(self.clone()))
+            }
+            None => Err(Trouble::Store(
+                self.damaged(format_args!("its blake3 is not the one recorded")),
+            )),
+        }
     }
 
     /// A store speaks of samples and their index, which a download has none of.
@@ -200,20 +243,33 @@ impl Transfer {
     }
 }
 
-/// One block of a file. An object of another size or version is an error of kind `Changed`.
-async fn read_block(store: &Store, file: &WantedFile, range: Range<u64>) -> Result<Bytes> {
-    let (bytes, size) = if range.is_empty() {
+/// One block of a file, and whether the group had it. An object of another size or version is an
+/// error of kind `Changed`.
+async fn read_block(
+    store: &Store,
+    file: &WantedFile,
+    range: Range<u64>,
+    via: Via,
+) -> Result<(Bytes, bool)> {
+    let (bytes, size, from_group) = if range.is_empty() {
         // An empty range is answered without asking, whether the object is there or not.
-        (Bytes::new(), Some(store.describe(file.key.clone()).await?.size))
+        (Bytes::new(), Some(store.describe(file.key.clone()).await?.size), false)
     } else {
         let mut request = Request::new(&file.key);
         request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
         request.range = Some(range);
-        let content = store.read_in_turn(request, URGENT + 1).await?;
-        (content.bytes, content.object_size)
+        let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
+        let Brought { content, from_group } = if request.version.is_some() || version.is_some() {
+            let sharing = Sharing { cut: Cut::Whole, via, version };
+            store.read_grouped_in_turn(request, URGENT + 1, &sharing).await?
+        } else {
+            // Nothing would tell another node's copy from a later file of this name.
+            Brought { content: store.read_in_turn(request, URGENT + 1).await?, from_group: false }
+        };
+        (content.bytes, content.object_size, from_group)
     };
     match size {
         Some(size) if size != file.size => Err(Error::new(ErrorKind::Changed, "another size")),
-        _ => Ok(bytes),
+        _ => Ok((bytes, from_group)),
     }
 }

@@ -12,7 +12,7 @@ use std::{
     fs, io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -88,6 +88,8 @@ pub(crate) struct Download {
     files: Vec<WantedFile>,
     timeout: Duration,
     progress: Option<Progress>,
+    /// Bytes that came from the group.
+    pub from_group: AtomicU64,
 }
 
 impl Download {
@@ -104,7 +106,15 @@ impl Download {
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         files.iter_mut().filter(|file| file.blake3.is_some()).for_each(|file| file.version.clear());
         let (store, name) = (Arc::new(store), name.to_owned());
-        Ok(Arc::new(Self { store, name, origin, files, timeout, progress }))
+        Ok(Arc::new(Self {
+            store,
+            name,
+            origin,
+            files,
+            timeout,
+            progress,
+            from_group: AtomicU64::new(0),
+        }))
     }
 
     pub fn files(&self) -> &[WantedFile] {

@@ -50,6 +50,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             "files": fetched.files(),
             "bytes": fetched.bytes(),
             "downloaded": fetched.downloaded(),
+            "group_bytes": fetched.group_bytes(),
             "kept_seconds": arguments.keep_for.as_secs_f64(),
             "seconds": seconds,
         }));
