@@ -56,6 +56,7 @@ fn aimed(mut request: Request, granted: &[Name]) -> Option<Request> {
         | Request::Shared { .. }
         | Request::GetValue { .. }
         | Request::SetValue { .. }
+        | Request::Reserve { .. }
         | Request::Status => &mut [],
         #[allow(unreachable_patterns)]
         _ => return None,
