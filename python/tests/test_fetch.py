@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import threading
 from pathlib import Path
 
@@ -20,14 +21,23 @@ def holds(path, objects):
     return {file.name: file.read_bytes() for file in path.iterdir()} == expected
 
 
-def test_a_real_model_comes_through_a_real_s3_server_with_every_tensor(tmp_path):
+@pytest.fixture
+def disk():
+    """Two copies of a model are too much for memory, and for the folders that pytest keeps."""
+    with tempfile.TemporaryDirectory() as path:
+        yield Path(path).resolve()
+
+
+def test_a_real_model_comes_through_a_real_s3_server_with_every_tensor(disk):
     original = huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    (tmp_path / "files").mkdir()
-    (tmp_path / "files" / "model.safetensors").symlink_to(original)
-    with minio_with(tmp_path / "files", tmp_path) as endpoint:
-        options = {"cache_dir": tmp_path / "cache", "storage_options": variables(endpoint)}
-        path = tailcut.fetch("s3://bucket/model.safetensors", preload=True, **options)
-    assert path.is_relative_to(tmp_path / "cache")
+    (disk / "files").mkdir()
+    (disk / "files" / "model.safetensors").symlink_to(original)
+    with minio_with(disk / "files", disk) as endpoint:
+        options = {"cache_dir": disk / "cache", "storage_options": variables(endpoint)}
+        path = tailcut.fetch(
+            "s3://bucket/model.safetensors", preload=True, cache_size="1GiB", **options
+        )
+    assert path.is_relative_to(disk / "cache")
     expected, found = map(safetensors.torch.load_file, [original, path])
     assert len(expected) > 70
     assert found.keys() == expected.keys()
