@@ -49,9 +49,10 @@ impl Area {
             Self::Folder(root) => root,
         };
         let path = root.join(id);
-        let made = path.ancestors().take_while(|folder| !folder.exists()).count();
         make_folder(&path)
-            .and_then(|()| path.ancestors().skip(1).take(made).try_for_each(sync_folder))
+            .and_then(|()| sync_folder(root))
+            // Those above it may be new too, but need not be ours to open.
+            .map(|()| root.ancestors().skip(1).for_each(|above| drop(sync_folder(above))))
             .and_then(|()| pin(path.clone()))
             .map(Some)
             .map_err(|error| Error::io(format_args!("cannot make {}", path.display()), &error))

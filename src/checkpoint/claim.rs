@@ -7,7 +7,7 @@
 use std::{
     collections::BTreeSet,
     fs::File,
-    io::{self, Write},
+    io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Mutex,
@@ -51,16 +51,12 @@ impl Claim {
         })
     }
 
-    /// Records that the slot's own writer has had the claim.
-    pub fn sign(&self) -> io::Result<()> {
-        (&self.file).write_all(b"\n")
-    }
-
     /// Whether holding this shows that the slot's writer is gone, and not merely slow to start.
-    pub fn outlives_the_writer(&self) -> bool {
+    /// `has_begun` is whether the writer has had the claim.
+    pub fn outlives_the_writer(&self, has_begun: bool) -> bool {
         let Ok(found) = self.file.metadata() else { return false };
         let age = found.modified().ok().and_then(|at| at.elapsed().ok()).unwrap_or_default();
-        if self.locks_work { found.len() > 0 || age > UNCLAIMED } else { age > UNLOCKABLE }
+        if self.locks_work { has_begun || age > UNCLAIMED } else { age > UNLOCKABLE }
     }
 }
 

@@ -121,9 +121,8 @@ async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Optio
     let parts: BTreeMap<u64, Object> = (records.iter())
         .filter_map(|record| Some((layout::part_rank_of(&record.key)?, record.clone())))
         .collect();
-    let cannot = |error: Error| {
-        Error::new(error.kind(), format_args!("its parts do not make a whole: {error}"))
-    };
+    let cannot =
+        |error: Error| Error::corrupt(format_args!("its parts do not make a whole: {error}"));
     if let Some(rank) = parts.keys().next_back().filter(|&&rank| rank >= head.world_size) {
         return Err(cannot(Error::invalid(format_args!(
             "it has a rank {rank} and a world size of {}; save it again, with one world size and a new attempt",

@@ -319,12 +319,11 @@ impl Drafting {
     }
 }
 
-/// Claims a new slot, and makes its folder of files.
+/// Claims a new slot, and only then makes its folder of files.
 fn furnish(slot: &Path) -> io::Result<Claim> {
     // Whoever sweeps the area holds each claim for a moment.
     for _ in 0..6000 {
         if let Some(claim) = Claim::take(slot)? {
-            claim.sign()?;
             return make_folder(&slot.join(FILES)).map(|()| claim);
         }
         std::thread::sleep(Duration::from_millis(2));

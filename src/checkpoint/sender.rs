@@ -60,7 +60,7 @@ pub(super) async fn send(shared: &Arc<Shared>, part: Part) -> Result<()> {
 
 /// Whether another try cannot help.
 pub(super) fn is_final(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::InvalidInput | ErrorKind::Corrupt)
+    matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::Corrupt | ErrorKind::Changed)
 }
 
 async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<Ending> {
@@ -91,13 +91,16 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
         (Found::Claimed(mut part, _claim), saved) => {
             let flush = shared.flush.unwrap_or_default();
             if part.target.store != shared.store.name() && !flush.any_endpoint {
-                return Err(Error::invalid(format_args!(
-                    "checkpoint {} is staged for {}, which is not {}; set that endpoint, or send it here with \"tailcut checkpoint flush {}\"",
-                    part.record.head.name,
-                    part.target.store,
-                    shared.store.name(),
-                    part.target.url
-                )));
+                return Err(Error::new(
+                    ErrorKind::Changed,
+                    format_args!(
+                        "checkpoint {} is staged for {}, which is not {}; set that endpoint, or send it here with \"tailcut checkpoint flush {}\"",
+                        part.record.head.name,
+                        part.target.store,
+                        shared.store.name(),
+                        part.target.url
+                    ),
+                ));
             }
             part.fresh = saved.is_some();
             part.record.head.overwrite |= flush.overwrite;

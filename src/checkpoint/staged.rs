@@ -97,13 +97,10 @@ impl Part {
                 // That was only a copy.
                 Err(_) if name == SENT => return Ok(None),
                 Err(error) => {
-                    return Err(Error::new(
-                        error.kind(),
-                        format_args!(
-                            "the staged checkpoint in {} cannot be used: {error}; take what you need from that folder, and delete it",
-                            slot.path().display()
-                        ),
-                    ));
+                    return Err(Error::corrupt(format_args!(
+                        "the staged checkpoint in {} cannot be used: {error}; take what you need from that folder, and delete it",
+                        slot.path().display()
+                    )));
                 }
             };
             let staged = Some(Arc::new(Staged { slot, sent: name == SENT, written }));
@@ -180,7 +177,7 @@ pub(super) fn sweep(area: &Area) -> bool {
             Ok(None) => uploading |= has(STAGED),
             Ok(Some(_)) if has(STAGED) => {}
             Ok(Some(_)) if has(SENT) => drop(slot.release()),
-            Ok(Some(claim)) if claim.outlives_the_writer() => slot.remove(SENT),
+            Ok(Some(claim)) if claim.outlives_the_writer(has(FILES)) => slot.remove(SENT),
             _ => {}
         }
     }

@@ -122,7 +122,7 @@ fn two_ranks_that_write_one_path_commit_nothing() {
     user.write("model.pt", "weights");
     let put = "checkpoint put store step model.pt --world-size 2 --attempt a --rank";
     user.run(&format!("{put} 0 --cache-dir node-0")).succeeds();
-    user.run(&format!("{put} 1 --cache-dir node-1")).fails(2, &["rank 1 wrote model.pt"]);
+    user.run(&format!("{put} 1 --cache-dir node-1")).fails(1, &["rank 1 wrote model.pt"]);
     assert_eq!(listed(&user, "store"), "");
 }
 
