@@ -236,6 +236,8 @@ impl Attempts {
             if other.number == attempt {
                 pace.concurrency.answered(other.sent, now, false);
                 pace.copies.answered(other.copy, self.size, other.sent, now);
+            } else {
+                pace.copies.lost(other.copy, self.among, self.size, other.sent);
             }
             // A copy that is resting says nothing of what reads usually take.
             if other.number == attempt || !pace.copies.is_resting(other.copy) {

@@ -74,6 +74,8 @@ struct Standing {
     answered: Option<Duration>,
     /// The number and the time of the last read that began with it.
     tried: (u64, Duration),
+    /// It lost its last trial without a sound, so its latency is only a lower bound.
+    unproven: bool,
     strikes: u32,
     streak: u32,
     pauses: u32,
@@ -144,7 +146,7 @@ impl Copies {
         among.iter().min_by_key(|&copy| (cost(copy), self.rank(copy, size))).unwrap_or(PRIMARY)
     }
 
-    /// The fastest, or if all are resting the one that was heard last.
+    /// The fastest, or if none is known to work the one that was heard last.
     pub(super) fn best(&self, among: Among, size: Option<u64>) -> Option<usize> {
         among.iter().min_by_key(|&copy| self.rank(copy, size))
     }
@@ -152,7 +154,7 @@ impl Copies {
     fn rank(&self, copy: usize, size: Option<u64>) -> impl Ord + use<> {
         let standing = &self.all[copy];
         (
-            standing.rest.map(|_| Reverse(standing.heard_at)),
+            (standing.rest.is_some() || standing.unproven).then_some(Reverse(standing.heard_at)),
             standing.latency[class_of(size)].unwrap_or(Duration::MAX),
         )
     }
@@ -183,6 +185,13 @@ impl Copies {
         *heard_at = (*heard_at).max(Some(at));
     }
 
+    /// A request that was sent to it at this time was beaten by a later one.
+    pub(super) fn lost(&mut self, copy: usize, among: Among, size: Option<u64>, sent: Duration) {
+        if self.best(among, size) != Some(copy) && self.all[copy].heard_at < Some(sent) {
+            self.all[copy].unproven = true;
+        }
+    }
+
     /// A request took this long, or had when it was given up.
     pub(super) fn took(&mut self, copy: usize, size: Option<u64>, latency: Duration) {
         if self.is_resting(copy) {
@@ -209,6 +218,7 @@ impl Copies {
         self.heard(copy, now);
         let standing = &mut self.all[copy];
         standing.last[class_of(size)] = now.saturating_sub(sent);
+        standing.unproven = false;
         standing.rest = standing.rest.filter(|rest| sent < rest.since);
         if standing.rest.is_none() {
             standing.answered = standing.answered.max(Some(sent));

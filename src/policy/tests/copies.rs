@@ -96,6 +96,14 @@ fn every_read_in_flight_leaves_a_stalled_copy_though_no_new_read_earns_budget() 
 }
 
 #[test]
+fn a_copy_that_never_answers_does_not_pass_for_faster_when_the_other_slows_down() {
+    let latency = |r: Request| if r.at.as_secs() < 5 { 10 } else { 80 };
+    let log =
+        run(0, Load::steady(400, 10), latency, |r| (r.copy == PRIMARY).then_some(Reply::Silence));
+    assert!(share(&log, PRIMARY, 5..6) < 0.03);
+}
+
+#[test]
 fn what_a_mirror_lacks_comes_from_the_primary_at_once() {
     let lacks = |r: Request| r.copy == MIRROR && r.read.is_multiple_of(2);
     let latency = |r: Request| if r.copy == MIRROR { 10 } else { 40 };
