@@ -91,7 +91,10 @@ impl Fetch {
     async fn bring(&self, Holdings { root, files }: Holdings) -> Result<Fetched> {
         let name = self.location.as_str();
         let file = files.first().filter(|_| root.as_str() != name).map(|file| file.path.clone());
-        let (include, options) = (Some(self.options.include.clone()), self.options.clone());
+        let (include, mut options) = (Some(self.options.include.clone()), self.options.clone());
+        if let Some(file) = &file {
+            options.mirrors.iter_mut().for_each(|mirror| mirror.around(file));
+        }
         let mut fetched = self.cache.bring_with(&root, name, files, include, options).await?;
         fetched.path.extend(file);
         Ok(fetched)

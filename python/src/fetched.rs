@@ -21,10 +21,12 @@ impl Fetched {
         preload: bool,
         include: Vec<String>,
         refresh: &str,
+        mirrors: (Vec<String>, bool),
     ) -> PyResult<Self> {
         let options = FetchOptions::default().preload(preload);
         let options = options.refresh(choose("refresh", refresh, REFRESH)?);
         let options = include.into_iter().fold(options, FetchOptions::include);
+        let options = crate::mirrors(&mirrors.0, mirrors.1).fold(options, FetchOptions::mirror);
         Ok(Self(Owned::new(wait(py, cache.0.get()?.fetch_with(url, options))?)))
     }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import CacheHandle
-from tailcut._options import CacheOptions, PathLike, Share, Size, Time
+from tailcut._options import CacheOptions, Mirrors, PathLike, Share, Size, Time
 
 # The handle is kept so that a forked child lets go of the cache's socket.
 _pins: dict[Path, tuple[CacheHandle, _native.Fetched]] = {}
@@ -26,6 +26,8 @@ def fetch(
     refresh: str | None = None,
     engine: str | None = None,
     group: str | None = None,
+    mirror: Mirrors | None = None,
+    trust_mirror: bool | None = None,
     hedge_budget: Share | None = None,
     concurrency: int | None = None,
     timeout: Time | None = None,
@@ -50,7 +52,9 @@ def fetch(
     cache = CacheHandle(CacheOptions.of(cache_dir, cache_size, engine, None, *reading, group=group))
     globs = options.names(options.given("include", include) or ())
     when = options.given("refresh", refresh) or "auto"
-    return pin(cache, _native.Fetched(cache.get(), options.absolute(url), preload, globs, when))
+    copies = (options.mirrors(mirror), options.is_on("trust_mirror", trust_mirror))
+    url = options.absolute(url)
+    return pin(cache, _native.Fetched(cache.get(), url, preload, globs, when, copies))
 
 
 def pin(cache: CacheHandle, fetched: _native.Fetched) -> Path:

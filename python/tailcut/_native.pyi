@@ -75,7 +75,13 @@ class Dataset:
 @final
 class Fetched:
     def __new__(
-        cls, cache: Cache, url: str, preload: bool, include: Sequence[str], refresh: str
+        cls,
+        cache: Cache,
+        url: str,
+        preload: bool,
+        include: Sequence[str],
+        refresh: str,
+        mirrors: tuple[Sequence[str], bool],
     ) -> Fetched: ...
     def path(self) -> str: ...
 

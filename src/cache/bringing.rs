@@ -40,7 +40,7 @@ impl Cache {
     ) -> Result<Fetched> {
         let (cache, location, name) = (self.clone(), location.clone(), name.to_owned());
         spawn(async move {
-            let download = cache.download(&location, &name, files, include, &options)?;
+            let download = cache.download(&location, &name, files, include, &options).await?;
             let (path, downloaded, pin): (_, _, Box<dyn Send + Sync>) = match cache
                 .fill(&download, options.keep_for)
                 .await
@@ -101,7 +101,7 @@ impl Cache {
         let (cache, location) = (self.clone(), location.clone());
         let (name, folder) = (name.to_owned(), folder.to_owned());
         spawn(async move {
-            let download = cache.download(&location, &name, files, None, &options)?;
+            let download = cache.download(&location, &name, files, None, &options).await?;
             let scratch = Scratch::within(&folder).await?;
             match cache.fill(&download, None).await {
                 Ok((bundle, _)) => download.copy_to(&bundle, &scratch, &folder).await,
@@ -122,7 +122,7 @@ impl Cache {
         Ok(store)
     }
 
-    fn download(
+    async fn download(
         &self,
         location: &Location,
         name: &str,
@@ -131,7 +131,10 @@ impl Cache {
         options: &FetchOptions,
     ) -> Result<Arc<Download>> {
         let timeout = self.limits().timeout;
-        let store = self.store_of_files(location, timeout)?;
+        let mirrors = self.mirrors(options.mirrors.clone()).await?;
+        let summed = files.iter().all(|file| file.blake3.is_some());
+        let mirrors = if summed { mirrors.unchecked() } else { mirrors };
+        let store = self.store_of_files(location, timeout)?.with_mirrors(&mirrors);
         let origin = Origin { store: store.name().to_owned(), include };
         Download::new(store, name, origin, files, timeout, options.progress.clone())
     }
@@ -147,5 +150,39 @@ impl Cache {
             unblock(move || bundle.keep_for(time)).await??;
         }
         Ok((bundle, downloaded))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::sync::block_on;
+
+    #[test]
+    fn a_file_with_a_sum_comes_from_any_mirror_unless_it_fails_the_sum() {
+        let scratch = tempfile::tempdir().unwrap();
+        let at = |name: &str| scratch.path().join(name);
+        for (name, text) in [("mirror/a", "only"), ("mirror/b", "rots"), ("primary/b", "true")] {
+            fs::create_dir_all(at(name).parent().unwrap()).unwrap();
+            fs::write(at(name), text).unwrap();
+        }
+        let right = [("a", "only"), ("b", "true")];
+        let wanted = right.map(|(key, text)| WantedFile {
+            key: key.into(),
+            path: key.into(),
+            size: 4,
+            blake3: Some(blake3::hash(text.as_bytes()).into()),
+            ..WantedFile::default()
+        });
+        let cache = block_on(Cache::builder(at("cache")).open()).unwrap();
+        let primary = Location::parse(at("primary").to_str().unwrap()).unwrap();
+        let options = FetchOptions::default().mirror(at("mirror"));
+        let fetched = block_on(cache.bring_with(&primary, "x", wanted.into(), None, options));
+        let fetched = fetched.unwrap();
+        for (key, text) in right {
+            assert_eq!(fs::read_to_string(fetched.path().join(key)).unwrap(), text);
+        }
     }
 }

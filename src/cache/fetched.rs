@@ -12,7 +12,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::{Error, Refresh, Result, fetch::download::Progress, sync::unblock};
+use crate::{Error, Mirror, Refresh, Result, fetch::download::Progress, sync::unblock};
 
 /// Preloading reads this much in one go, and this many such stretches at once.
 const STRETCH: u64 = 64 << 20;
@@ -131,6 +131,7 @@ pub struct FetchOptions {
     pub(crate) progress: Option<Progress>,
     pub(crate) include: Vec<String>,
     pub(crate) refresh: Refresh,
+    pub(crate) mirrors: Vec<Mirror>,
 }
 
 impl FetchOptions {
@@ -156,6 +157,13 @@ impl FetchOptions {
     /// Takes only those files of a folder whose paths match this glob or another one given.
     pub fn include(mut self, glob: impl Into<String>) -> Self {
         self.include.push(glob.into());
+        self
+    }
+
+    /// Adds a copy of the file or folder, as [`DatasetBuilder::mirror`](crate::DatasetBuilder::mirror)
+    /// does. What there is to fetch is still asked of the primary.
+    pub fn mirror(mut self, mirror: impl Into<Mirror>) -> Self {
+        self.mirrors.push(mirror.into());
         self
     }
 

@@ -87,6 +87,12 @@ impl Mirrors {
         Ok(Self { named, open: Arc::default() })
     }
 
+    /// For a reader that checks the bytes itself, and so needs neither a record nor the user's word.
+    pub fn unchecked(mut self) -> Self {
+        self.named.iter_mut().for_each(|named| (named.trusted, named.recorded) = (true, false));
+        self
+    }
+
     pub(super) fn of(&self, primary: &str) -> Vec<Arc<OpenMirror>> {
         let mut open = self.open.locked();
         if open.first().is_none_or(|mirror| mirror.primary != primary) {

@@ -92,6 +92,15 @@ impl Mirror {
         texts.into_iter().filter(|text| !text.trim().is_empty()).map(Self::new).collect()
     }
 
+    /// Its folder, if it names this file.
+    pub(crate) fn around(&mut self, file: &str) {
+        let folder =
+            self.location.as_ref().and_then(|text| text.strip_suffix(file)?.strip_suffix('/'));
+        if let Some(folder) = folder.map(str::to_owned) {
+            self.location = Some(folder);
+        }
+    }
+
     /// This may ask the file system.
     pub(crate) fn location(&self) -> Result<Location> {
         let wrong = |cause: &dyn fmt::Display| {

@@ -301,3 +301,18 @@ fn a_mirror_on_another_server_has_its_own_credentials_and_etags() {
         assert_eq!(epoch(&user, &format!("{TRAIN} --mirror {TRAIN},{account}"), &keys), [1, 12]);
     }
 }
+
+#[test]
+fn fetch_takes_from_a_mirror_the_files_that_have_not_changed() {
+    let user = User::new();
+    let names = ["config", "weights"].map(String::from);
+    user.store.put("train/config", "old");
+    user.store.put("train/weights", bytes_of("weights", 5 << 20));
+    user.run(&format!("mirror {TRAIN} copy")).succeeds();
+    user.store.put("train/config", "new");
+    user.hold(&names[1..]);
+    let fetched = user.json(&format!("fetch {TRAIN} --mirror copy"));
+    let folder = std::path::Path::new(fetched["path"].as_str().unwrap());
+    assert_eq!(fs::read(folder.join("config")).unwrap(), b"new");
+    assert!(fs::read(folder.join("weights")).unwrap() == bytes_of("weights", 5 << 20));
+}

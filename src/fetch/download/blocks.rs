@@ -90,7 +90,7 @@ impl Download {
         let total = self.bytes();
         let advance = |bytes: u64| {
             let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-            self.progress.iter().for_each(|progress| progress(done, total));
+            self.progress.iter().for_each(|progress| progress(done.min(total), total));
         };
         advance(total - missing.iter().map(|&nth| self.files[nth].size).sum::<u64>());
         for nth in missing {
@@ -257,7 +257,7 @@ async fn read_block(
     } else {
         let mut request = Request::new(&file.key);
         request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
-        request.range = Some(range);
+        (request.range, request.object_size) = (Some(range), Some(file.size));
         let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
         let Brought { content, from_group } = if request.version.is_some() || version.is_some() {
             let sharing = Sharing { cut: Cut::Whole, via, version };

@@ -41,6 +41,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
                 bar.set_position(done);
             }
         });
+    let how = options.mirrors().fold(how, FetchOptions::mirror);
     let fetched = cache.fetch_with(&arguments.url, how)?;
     let seconds = began.elapsed().as_secs_f64();
     drop(bar);
