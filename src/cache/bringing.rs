@@ -19,17 +19,7 @@ use crate::{
 
 impl Cache {
     /// A folder with these files from the store at `location`. `name` is for `status` and `evict`.
-    pub(crate) async fn bring(
-        &self,
-        location: &Location,
-        name: &str,
-        files: Vec<WantedFile>,
-        preload: bool,
-    ) -> Result<Fetched> {
-        self.bring_with(location, name, files, None, FetchOptions::default().preload(preload)).await
-    }
-
-    /// The same with more say. `include` is as in [`Origin`].
+    /// `include` is as in [`Origin`].
     pub(crate) async fn bring_with(
         &self,
         location: &Location,
@@ -79,17 +69,6 @@ impl Cache {
     }
 
     /// Writes these files into a folder of the user's, where each appears whole.
-    pub(crate) async fn bring_to(
-        &self,
-        location: &Location,
-        name: &str,
-        files: Vec<WantedFile>,
-        folder: &Path,
-    ) -> Result<()> {
-        self.bring_to_with(location, name, files, folder, FetchOptions::default()).await
-    }
-
-    /// The same, with the progress that `options` ask for.
     pub(crate) async fn bring_to_with(
         &self,
         location: &Location,
@@ -150,39 +129,5 @@ impl Cache {
             unblock(move || bundle.keep_for(time)).await??;
         }
         Ok((bundle, downloaded))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use super::*;
-    use crate::sync::block_on;
-
-    #[test]
-    fn a_file_with_a_sum_comes_from_any_mirror_unless_it_fails_the_sum() {
-        let scratch = tempfile::tempdir().unwrap();
-        let at = |name: &str| scratch.path().join(name);
-        for (name, text) in [("mirror/a", "only"), ("mirror/b", "rots"), ("primary/b", "true")] {
-            fs::create_dir_all(at(name).parent().unwrap()).unwrap();
-            fs::write(at(name), text).unwrap();
-        }
-        let right = [("a", "only"), ("b", "true")];
-        let wanted = right.map(|(key, text)| WantedFile {
-            key: key.into(),
-            path: key.into(),
-            size: 4,
-            blake3: Some(blake3::hash(text.as_bytes()).into()),
-            ..WantedFile::default()
-        });
-        let cache = block_on(Cache::builder(at("cache")).open()).unwrap();
-        let primary = Location::parse(at("primary").to_str().unwrap()).unwrap();
-        let options = FetchOptions::default().mirror(at("mirror"));
-        let fetched = block_on(cache.bring_with(&primary, "x", wanted.into(), None, options));
-        let fetched = fetched.unwrap();
-        for (key, text) in right {
-            assert_eq!(fs::read_to_string(fetched.path().join(key)).unwrap(), text);
-        }
     }
 }

@@ -16,7 +16,7 @@ use super::{
     sender, staged,
 };
 use crate::{
-    Cache, Error, Result,
+    Cache, Error, Mirror, Result,
     fetch::Outlet,
     source::Location,
     sync::{Task, runtime, spawn, unblock},
@@ -39,6 +39,7 @@ pub struct CheckpointsBuilder<C = Checkpoints> {
     cache: Cache,
     store: OsString,
     keep: Option<u64>,
+    mirrors: Vec<Mirror>,
     staging_dir: Option<PathBuf>,
     upload_rate: Option<u64>,
     uploads: bool,
@@ -79,6 +80,7 @@ impl<C> CheckpointsBuilder<C> {
             cache: cache.clone(),
             store: store.to_owned(),
             keep: None,
+            mirrors: Vec::new(),
             staging_dir: None,
             upload_rate: None,
             uploads: true,
@@ -98,6 +100,13 @@ impl<C> CheckpointsBuilder<C> {
     /// outlive the job's scratch space.
     pub fn staging_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.staging_dir = Some(folder.into());
+        self
+    }
+
+    /// Adds a copy of the store from which files may be loaded. Each is checked against its sum,
+    /// so the copy may be made in any way. Saves, records and `latest` stay with the store.
+    pub fn mirror(mut self, mirror: impl Into<Mirror>) -> Self {
+        self.mirrors.push(mirror.into());
         self
     }
 
@@ -122,7 +131,8 @@ impl<C> CheckpointsBuilder<C> {
     }
 
     pub(super) async fn open_checkpoints(self) -> Result<Checkpoints> {
-        let Self { cache, store, keep, staging_dir, upload_rate, uploads, flush, .. } = self;
+        let Self { cache, store, keep, mirrors, staging_dir, upload_rate, uploads, flush, .. } =
+            self;
         if keep == Some(0) {
             return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
         }
@@ -146,6 +156,7 @@ impl<C> CheckpointsBuilder<C> {
                 cache,
                 location,
                 keep,
+                mirrors,
                 uploads,
                 flush,
             };

@@ -13,7 +13,7 @@ use super::{
     survey::{self, Commit},
 };
 use crate::{
-    Error, ErrorKind, Fetched, Result,
+    Error, ErrorKind, FetchOptions, Fetched, Result,
     fetch::WantedFile,
     format::checkpoint::{self, FileSum, LATEST},
     sync::{spawn, unblock},
@@ -212,9 +212,13 @@ async fn bring(
     };
     let (wanted, location) = (files.into_iter().map(wanted).collect(), &shared.location);
     let label = shared.label(attempt.name);
+    let how = FetchOptions { mirrors: shared.mirrors.clone(), ..FetchOptions::default() };
+    let how = how.preload(options.preload);
     match folder {
-        Some(folder) => shared.cache.bring_to(location, &label, wanted, folder).await.map(|_| None),
-        None => shared.cache.bring(location, &label, wanted, options.preload).await.map(Some),
+        Some(folder) => {
+            shared.cache.bring_to_with(location, &label, wanted, folder, how).await.map(|_| None)
+        }
+        None => shared.cache.bring_with(location, &label, wanted, None, how).await.map(Some),
     }
 }
 

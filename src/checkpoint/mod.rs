@@ -95,6 +95,8 @@ struct Shared {
     cache: Cache,
     location: Location,
     store: Arc<Outlet>,
+    /// For files alone. Records are always the store's.
+    mirrors: Vec<crate::Mirror>,
     area: Area,
     /// How the ids of this store's slots start.
     prefix: String,

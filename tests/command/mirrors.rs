@@ -5,6 +5,7 @@ use std::{fs, time::Duration};
 use serde_json::Value;
 
 use crate::{
+    checkpoints::{RUN, state, state_in},
     support::{
         ACCESS_KEY, SECRET_KEY, bytes_of,
         minio::Minio,
@@ -315,4 +316,28 @@ fn fetch_takes_from_a_mirror_the_files_that_have_not_changed() {
     let folder = std::path::Path::new(fetched["path"].as_str().unwrap());
     assert_eq!(fs::read(folder.join("config")).unwrap(), b"new");
     assert!(fs::read(folder.join("weights")).unwrap() == bytes_of("weights", 5 << 20));
+}
+
+#[test]
+fn a_checkpoints_files_may_come_from_a_mirror_but_latest_is_the_primarys() {
+    let user = User::new();
+    let get = |folder: &str| {
+        let options = format!("--mirror copy --cache-dir cache-of-{folder}");
+        user.run(&format!("checkpoint get {RUN} latest {folder} {options}")).succeeds();
+        state_in(&user.path(folder))
+    };
+    let first = state(&user, "one", 5000);
+    user.run(&format!("checkpoint put {RUN} one one")).succeeds();
+    user.run(&format!("mirror {RUN} copy")).succeeds();
+    let model =
+        walk(&user.path("copy")).into_iter().find(|path| path.ends_with("model.pt")).unwrap();
+    let key = format!("run/{}", model.strip_prefix(user.path("copy")).unwrap().display());
+    user.proxy.change(|faults| faults.held_keys = [key].into());
+    assert!(get("held") == first);
+    user.hold(&[]);
+    fs::write(model, [0; 5000]).unwrap();
+    assert!(get("rotten") == first);
+    let second = state(&user, "two", 5000);
+    user.run(&format!("checkpoint put {RUN} two two")).succeeds();
+    assert!(get("newer") == second);
 }

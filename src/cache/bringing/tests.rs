@@ -59,11 +59,13 @@ impl Node {
     }
 
     fn bring(&self, files: &[WantedFile]) -> Result<Fetched> {
-        block_on(self.cache.bring(&self.store, "model", files.to_vec(), true))
+        let options = FetchOptions::default().preload(true);
+        block_on(self.cache.bring_with(&self.store, "model", files.to_vec(), None, options))
     }
 
     fn bring_to(&self, files: &[WantedFile], folder: &Path) -> Result<()> {
-        block_on(self.cache.bring_to(&self.store, "model", files.to_vec(), folder))
+        let options = FetchOptions::default();
+        block_on(self.cache.bring_to_with(&self.store, "model", files.to_vec(), folder, options))
     }
 }
 
@@ -249,7 +251,7 @@ fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
     let bring = |folder: &str| {
         let cache = Cache::builder(node.path(folder)).group(valkey.url()).hedge_budget(0.0);
         let cache = block_on(cache.capacity(32 * MIB).open()).unwrap();
-        let brought = block_on(cache.bring(&node.store, "model", files.to_vec(), false));
+        let brought = block_on(cache.bring_with(&node.store, "model", files.to_vec(), None, FetchOptions::default()));
         brought.iter().for_each(|copy| assert_holds(copy, &files));
         block_on(cache.close());
         brought.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
@@ -259,4 +261,17 @@ fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
     node.upload("a", "weights", BLOCK + 5);
     assert_eq!(bring("second"), Ok((BLOCK + 5, BLOCK + 5)));
     assert_eq!(bring("third"), Ok((BLOCK + 5, 0)));
+}
+
+#[test]
+fn copies_in_a_mirror_need_no_record_and_those_that_fail_their_sum_come_from_the_primary() {
+    let node = Node::new(32 * MIB);
+    let (files, mirror) = (node.three(), node.path("mirror"));
+    fs::create_dir(&mirror).unwrap();
+    fs::write(mirror.join("a"), vec![1; files[0].size as usize]).unwrap();
+    fs::rename(node.path("store/b"), mirror.join("b")).unwrap();
+    let options = FetchOptions::default().mirror(mirror);
+    let fetched =
+        block_on(node.cache.bring_with(&node.store, "model", files.clone(), None, options));
+    assert_holds(fetched.unwrap(), &files);
 }

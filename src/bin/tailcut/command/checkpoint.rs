@@ -112,7 +112,10 @@ struct Flush {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let cache = options.cache()?;
-    let reader = |store| Ok::<_, Failure>(arguments.builder(&cache, store).uploads(false).open()?);
+    let reader = |store| {
+        let builder = arguments.builder(&cache, store).uploads(false);
+        Ok::<_, Failure>(options.mirrors().fold(builder, CheckpointsBuilder::mirror).open()?)
+    };
     match &arguments.action {
         Action::Put(put) => self::put(put, arguments.builder(&cache, &put.store), options),
         Action::Get(get) => self::get(get, &reader(&get.store)?, options),
