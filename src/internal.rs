@@ -17,11 +17,13 @@ use crate::{
 };
 pub use crate::{
     cache::units::{parse_share, parse_size, parse_time},
-    epoch::Indices,
+    epoch::{Indices, for_rank},
     error::one_line,
     format::keys::parse_key_list,
     policy::random::Random,
+    report::is_ledger,
     source::{Location, Settings},
+    words::{count, number, percent, time},
 };
 
 /// A dataset's manifest, as another process can take it over.

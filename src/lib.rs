@@ -31,11 +31,13 @@
 //! | `cloud` (default) | S3, Google Cloud Storage, Azure and HTTP(S) |
 //! | `group` (default) | [`CacheBuilder::group`]: a cache that a site's nodes share, on Valkey or Redis |
 //! | `cli` (default) | the `tailcut` command |
+//! | `prometheus` (default) | [`serve_metrics`] |
 //! | `rocksdb` | [`Engine::RocksDb`] |
 
 pub mod blocking;
 mod cache;
 mod checkpoint;
+mod endpoint;
 mod epoch;
 mod error;
 mod fetch;
@@ -43,10 +45,12 @@ mod format;
 mod index;
 #[doc(hidden)]
 pub mod internal;
+mod meters;
 mod mirror;
 mod models;
 mod panics;
 mod policy;
+mod report;
 #[cfg(test)]
 mod seeds;
 mod source;
@@ -57,6 +61,7 @@ mod tier;
 #[path = "../tests/support/valkey.rs"]
 mod valkey;
 mod warm;
+mod words;
 
 pub use bytes::Bytes;
 pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, FetchOptions, Fetched, Sample};
@@ -64,6 +69,7 @@ pub use checkpoint::{
     Checkpoint, CheckpointState, Checkpoints, CheckpointsBuilder, Draft, DraftFile, LoadOptions,
     SaveOptions, Saved,
 };
+pub use endpoint::serve_metrics;
 pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::CopyStatus;
@@ -74,6 +80,7 @@ pub use format::{
 };
 pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};
+pub use report::Report;
 pub use source::{Content, Mirror, Object, Request, Source};
 pub use tier::{BundleStatus, DatasetStatus, Engine, Status, Verified};
 pub use warm::Warmed;

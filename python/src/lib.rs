@@ -61,6 +61,11 @@ fn rank_from_env() -> PyResult<Option<(u64, u64)>> {
 }
 
 #[pyfunction]
+fn serve_metrics(py: Python<'_>, address: &str) -> PyResult<String> {
+    Ok(py.detach(|| tailcut::serve_metrics(address)).or_raise()?.to_string())
+}
+
+#[pyfunction]
 fn default_cache_dir() -> OsString {
     tailcut::Cache::default_path().into()
 }
@@ -76,7 +81,7 @@ mod _native {
         fetched::Fetched,
         loader::{Indices, Loader},
         main, mirrors_without_secrets, parse_key_list, parse_share, parse_size, parse_time,
-        rank_from_env,
+        rank_from_env, serve_metrics,
     };
 
     #[pymodule_export]

@@ -130,6 +130,23 @@ impl Loader {
         if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
     }
 
+    fn mark_compute(&self, seconds: f64) -> PyResult<()> {
+        let time = duration(seconds)?;
+        locked(&self.0)?.mark_compute(time);
+        Ok(())
+    }
+
+    /// A forked child that drops its copy of a timed loop has nothing to enter.
+    fn stepped(&self, py: Python<'_>, wait: f64, busy: f64) -> PyResult<()> {
+        let (wait, busy) = (duration(wait)?, duration(busy)?);
+        py.detach(|| locked(&self.0).iter().for_each(|loader| loader.stepped(wait, busy)));
+        Ok(())
+    }
+
+    fn write_timings(&self, py: Python<'_>) {
+        py.detach(|| locked(&self.0).iter().for_each(|loader| loader.write_timings()));
+    }
+
     fn epoch(
         &self,
         py: Python<'_>,

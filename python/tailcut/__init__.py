@@ -7,7 +7,8 @@
 from tailcut._cache import Cache
 from tailcut._dataset import Dataset
 from tailcut._fetch import fetch, release
+from tailcut._metrics import serve_metrics
 from tailcut._native import VERSION as __version__
 from tailcut._native import Error
 
-__all__ = ["Cache", "Dataset", "Error", "__version__", "fetch", "release"]
+__all__ = ["Cache", "Dataset", "Error", "__version__", "fetch", "release", "serve_metrics"]

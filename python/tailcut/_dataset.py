@@ -13,6 +13,7 @@ from typing import Any, SupportsIndex
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import DatasetHandle
+from tailcut._metrics import serve_metrics
 from tailcut._options import (
     CacheOptions,
     DatasetOptions,
@@ -67,6 +68,7 @@ class Dataset:
         max_replace: The share of `get_or_substitute`'s calls that may return a stand-in.
         replace_within_class: Draw stand-ins from the late sample's top folder.
         seed: The seed of `get_or_substitute`'s draws.
+        metrics: A port or ``"HOST:PORT"`` for `tailcut.serve_metrics`. Off by default.
     """
 
     def __init__(
@@ -95,12 +97,15 @@ class Dataset:
         max_replace: Share | None = None,
         replace_within_class: bool = False,
         seed: int = 0,
+        metrics: int | str | None = None,
     ) -> None:
         if isinstance(keys, str | os.PathLike):
             keys = _native.parse_key_list(Path(keys).read_bytes())
         include = options.given("include", include) or ()
         format = options.given("format", format) or "auto"
         length = options.given("sequence_length", sequence_length)
+        if (address := options.given("metrics", metrics)) is not None:
+            serve_metrics(address)
         self.transform = transform
         self._handle = DatasetHandle(
             CacheOptions.of(

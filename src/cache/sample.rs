@@ -84,12 +84,7 @@ impl Sample {
 
     /// The bytes in all its [`fields`](Self::fields).
     pub fn size(&self) -> u64 {
-        let size = |value: &Value| match value {
-            Value::Bytes(data) | Value::Array { data, .. } => data.len(),
-            Value::Text(text) => text.len(),
-            other => other.to_bytes().len(),
-        };
-        self.values().map(|(_, value)| size(value) as u64).sum()
+        self.values().map(|(_, value)| value.size() as u64).sum()
     }
 
     /// On a stand-in, the key of the late sample.

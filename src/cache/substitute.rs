@@ -84,6 +84,7 @@ impl Dataset {
         }
         used.insert(drawn.0);
         allowance.replaced += 1;
+        crate::meters::REPLACED.add(1);
         Some(drawn)
     }
 }

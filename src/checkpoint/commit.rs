@@ -46,6 +46,7 @@ pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<()> {
         }
         refuse(shared, part, verdict)?;
     }
+    crate::meters::COMMITTED.add((verdict == Verdict::Committed).into());
     if verdict != Verdict::Committed {
         let newer =
             if verdict == Verdict::Pruned { "enough newer ones are" } else { "a later save is" };

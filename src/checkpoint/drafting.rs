@@ -266,6 +266,7 @@ impl Drafting {
         let (slot, claim) = space.slot.take().ok_or_else(|| self.failed(&"it was given up"))?;
         let _ = slot.reserve(space.used, space.used);
         let part = Part::stage(slot, target, record).map_err(|error| self.fail(&error))?;
+        crate::meters::STAGED.add(1);
         let sent =
             self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(shared, part)));
         drop(claim);

@@ -3,6 +3,7 @@
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
+    time::{Duration, Instant},
 };
 
 use futures::{Stream, stream::FusedStream};
@@ -19,16 +20,29 @@ use crate::{Error, Result, Sample};
 pub struct Batches {
     epoch: Option<Result<Epoch, Error>>,
     filling: Vec<Taken>,
+    /// When the batch that is being filled was first asked for.
+    asked: Option<Instant>,
+    /// The wait for the batch that is being trained on, and when it was handed over.
+    step: Option<(Duration, Instant)>,
 }
 
 impl Batches {
     pub(super) fn new(epoch: Result<Epoch>) -> Self {
-        Self { epoch: Some(epoch), filling: Vec::new() }
+        Self { epoch: Some(epoch), filling: Vec::new(), asked: None, step: None }
     }
 
     /// The next batch, or `None` at the end of the epoch. Cancelling this loses nothing.
     pub async fn next(&mut self) -> Option<Result<Vec<Sample>>> {
         futures::StreamExt::next(self).await
+    }
+
+    /// Ends the step under way, and says when.
+    fn end_step(&mut self) -> Instant {
+        let now = Instant::now();
+        if let (Some((wait, got)), Some(Ok(epoch))) = (self.step.take(), &self.epoch) {
+            epoch.stepped(wait, now - got);
+        }
+        now
     }
 
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<Sample>>> {
@@ -66,12 +80,22 @@ impl Stream for Batches {
     type Item = Result<Vec<Sample>>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let asked = self.asked.unwrap_or_else(|| self.end_step());
+        self.asked = Some(asked);
         let batch = ready!(self.poll_batch(cx));
         if batch.as_ref().is_ok_and(|batch| !batch.is_empty()) {
+            let got = Instant::now();
+            (self.asked, self.step) = (None, Some((got - asked, got)));
             return Poll::Ready(Some(batch));
         }
         (self.epoch, self.filling) = (None, Vec::new());
         Poll::Ready(batch.err().map(Err))
+    }
+}
+
+impl Drop for Batches {
+    fn drop(&mut self) {
+        self.end_step();
     }
 }
 

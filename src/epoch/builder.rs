@@ -220,7 +220,8 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.order = Some(indices.into_iter().collect()))
     }
 
-    /// Appends every swap and replacement to this file. `{rank}` in the path stands for the rank.
+    /// Appends every swap and replacement to this file, and the timings that a
+    /// [`Report`](crate::Report) reads. `{rank}` in the path stands for the rank.
     pub fn ledger(self, path: impl Into<PathBuf>) -> Self {
         self.with(|options| options.ledger = Some(path.into()))
     }
@@ -273,11 +274,12 @@ impl<L> LoaderBuilder<L> {
             generation: 0,
             ledger: options
                 .ledger
-                .map(|path| LedgerFile::open(ledger::path_for(&path, run.share.rank)))
+                .map(|path| LedgerFile::open(&path, run.share.rank, options.labels.clone()))
                 .transpose()?,
             stats: Stats::default(),
             hedges_before: 0,
             later_group_hits: Arc::default(),
+            marked: None,
             ahead: Ahead::new(0),
         };
         let Options {
@@ -399,7 +401,7 @@ impl Options {
     }
 
     fn recorded(&self, run: &Run) -> Result<Option<RecordedRank>> {
-        let Some(path) = self.replay.as_ref().map(|path| ledger::path_for(path, run.share.rank))
+        let Some(path) = self.replay.as_ref().map(|path| ledger::for_rank(path, run.share.rank))
         else {
             return Ok(None);
         };

@@ -5,41 +5,46 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
+use super::timing::Unwritten;
 use crate::{
     Error, Result,
-    format::ledger::{Ledger, Line, START},
+    format::ledger::{Ledger, Line, MAX_LINE, START, trim},
 };
-
-/// The longest line is the start of an epoch that was resumed on another world size.
-const MAX_LINE: u64 = 64 << 20;
 
 pub(super) struct LedgerFile {
     file: File,
     path: PathBuf,
+    /// The last write failed, and may have left half a line.
+    torn: bool,
+    /// Each item's class.
+    labels: Option<Arc<[u64]>>,
+    pub unwritten: Option<Unwritten>,
 }
 
 /// `{rank}` in a path stands for the rank.
-pub(super) fn path_for(path: &Path, rank: u64) -> PathBuf {
+pub fn for_rank(path: &Path, rank: u64) -> PathBuf {
     path.to_str()
         .map_or_else(|| path.to_owned(), |text| text.replace("{rank}", &rank.to_string()).into())
 }
 
 impl LedgerFile {
     /// Opens a ledger to add to it. Any other file is left alone.
-    pub fn open(path: PathBuf) -> Result<Self> {
+    pub fn open(path: &Path, rank: u64, labels: Option<Arc<[u64]>>) -> Result<Self> {
+        let path = for_rank(path, rank);
         let failed =
             |error| Error::io(format_args!("cannot write the ledger {}", path.display()), &error);
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).open(&path).map_err(failed)?;
         let len = file.metadata().map_err(failed)?.len();
         if len > 0 {
-            let (mut start, mut end) = (vec![0; START.len().min(len as usize)], [0]);
+            let (mut start, mut end) = (vec![0; len.min(64) as usize], [0]);
             file.read_exact_at(&mut start, 0)
                 .and_then(|()| file.read_exact_at(&mut end, len - 1))
                 .map_err(failed)?;
-            if !START.starts_with(&start) {
+            if trim(&start).is_empty() || !trim(&start).iter().zip(START).all(|(a, b)| a == b) {
                 return Err(Error::invalid(format_args!(
                     "{} exists and is not a ledger; choose another name",
                     path.display()
@@ -49,20 +54,26 @@ impl LedgerFile {
                 file.write_all(b"\n").map_err(failed)?;
             }
         }
-        Ok(Self { file, path })
+        Ok(Self { file, path, torn: false, labels, unwritten: None })
+    }
+
+    pub fn labels(&self, items: [u64; 2]) -> Option<[u64; 2]> {
+        self.labels.as_ref().map(|labels| items.map(|item| labels[item as usize]))
     }
 
     /// In one write, so that the ranks of a node can share a file.
     pub fn append(&mut self, lines: &[Line]) -> Result<()> {
         let mut write = || {
-            let mut text = Vec::new();
+            let mut text = if self.torn { vec![b'\n'] } else { Vec::new() };
             for line in lines {
                 serde_json::to_writer(&mut text, line)?;
                 text.push(b'\n');
             }
             self.file.write_all(&text)
         };
-        write().map_err(|error: io::Error| {
+        let written = write();
+        self.torn = written.is_err();
+        written.map_err(|error: io::Error| {
             Error::io(format_args!("cannot write the ledger {}", self.path.display()), &error)
         })
     }

@@ -10,6 +10,7 @@ mod lookup;
 mod nodes;
 mod resume;
 mod shards;
+mod timing;
 
 use std::{
     collections::BTreeMap,
@@ -26,6 +27,7 @@ use feed::{Feed, Taken};
 pub use indices::Indices;
 pub use launcher::rank_from_env;
 use ledger::LedgerFile;
+pub use ledger::for_rank;
 use lookup::Ahead;
 pub use nodes::Partition;
 
@@ -104,6 +106,8 @@ struct Account {
     stats: Stats,
     hedges_before: u64,
     later_group_hits: Arc<AtomicU64>,
+    /// The compute that was marked in the step under way.
+    marked: Option<Duration>,
     ahead: Arc<Mutex<Ahead>>,
 }
 
@@ -229,6 +233,8 @@ impl Loader {
             .then(|| setup.plan(epoch.wrapping_add(1), setup.order.clone(), Rest::default()));
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
+        account.begin_pass(setup, &standing, left)?;
+
         let ahead = Ahead::new(epoch.wrapping_add(1));
         let carried = std::mem::replace(&mut account.ahead, ahead.clone());
         carried.locked().keep_only_for(epoch);
@@ -350,6 +356,9 @@ impl Epoch {
                         late: event(turn.position),
                         stand_in,
                         stand_in_key: self.setup.key(stand_in),
+                        labels: (ledger.as_ref()).and_then(|ledger| {
+                            ledger.labels([self.feed.plan().item(turn.position), stand_in])
+                        }),
                     });
                 } else if was_overtaken {
                     counted.swapped += 1;
@@ -365,7 +374,9 @@ impl Epoch {
         counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
         counted.group_hits += taken.iter().filter(|taken| taken.group_hit).count() as u64;
         counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
+        counted.meter(stats);
         *stats = counted;
+        ledger.iter_mut().for_each(|ledger| ledger.write_timings(false));
         Ok(())
     }
 }

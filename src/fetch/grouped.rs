@@ -14,6 +14,7 @@ use super::{Store, gate::Ticket};
 use crate::{
     Content, Request, Result,
     format::segment::Identity,
+    meters,
     policy::group::{Cut, poll},
     tier::group::{Group, Search},
 };
@@ -87,6 +88,7 @@ impl Store {
                 let whole = Box::pin(self.read(ticket, request, size));
                 if let Some(content) = ask(group, &mut search, lease, delay, whole).await? {
                     search.fill(&search.span(), &content.bytes);
+                    meters::GROUP_MISSES.add(1);
                     return Ok(from_store(content));
                 }
             }
@@ -101,6 +103,7 @@ impl Store {
                 };
                 let content = Box::pin(self.read(ticket, &part, size)).await?;
                 search.fill(&run, &content.bytes);
+                meters::GROUP_MISSES.add(from_group.into());
                 if run == search.span() {
                     return Ok(from_store(content));
                 }
@@ -109,6 +112,10 @@ impl Store {
             if search.is_complete() {
                 let version = request.version.clone().unwrap_or_default();
                 let content = Content::new(search.bytes()).with_version(version);
+                if from_group {
+                    meters::GROUP_HITS.add(1);
+                    meters::GROUP_BYTES.add(content.bytes.len() as u64);
+                }
                 return Ok(Brought { content, from_group });
             }
             match poll(self.clock.now() - began, search.missing(), deadline) {
@@ -163,6 +170,7 @@ async fn ask(
             read = &mut hedge => match read {
                 Ok(content) => {
                     group.lost();
+                    meters::GROUP_SLOW.add(1);
                     return Ok(Some(content));
                 }
                 // An error never beats a read still under way.

@@ -14,6 +14,7 @@ mod outlet;
 mod remote;
 mod shelf;
 mod store;
+mod tally;
 
 use std::{
     num::NonZeroUsize,
@@ -46,6 +47,7 @@ use crate::{
         shard::Decoder,
         shard_map::Extent,
     },
+    meters,
     policy::eviction::Purpose,
     sync::Lock,
     tier::{Stored, View},
@@ -159,8 +161,11 @@ impl Fetcher {
 
     pub fn on_disk(&self, index: u64) -> Option<Bytes> {
         let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
-        view.get(index, &self.identity(&spot, ""))
-            .inspect(|bytes| self.saw(index, bytes.len() as u64))
+        view.get(index, &self.identity(&spot, "")).inspect(|bytes| {
+            self.saw(index, bytes.len() as u64);
+            meters::DISK_READS.add(1);
+            meters::DISK_BYTES.add(bytes.len() as u64);
+        })
     }
 
     /// Takes a sample that was fetched and is waiting in memory.

@@ -16,9 +16,10 @@ use super::{
     URGENT,
     gate::{Gate, Ticket, Weight},
     mirrors::{CopyStatus, Mirrors, OpenMirror},
+    tally::Tally,
 };
 use crate::{
-    Content, Error, ErrorKind, Object, Request, Result, Source,
+    Content, Error, ErrorKind, Object, Request, Result, Source, meters,
     policy::{
         attempts::{Attempts, Failure, Step},
         copies::{Among, Copies, MAX_MIRRORS, PRIMARY},
@@ -49,6 +50,7 @@ pub(crate) struct Store {
     pub clock: Clock,
     /// What `read_grouped` asks first.
     pub group: Option<Arc<Group>>,
+    pub tally: Tally,
 }
 
 impl Store {
@@ -66,6 +68,7 @@ impl Store {
             hedges: AtomicU64::new(0),
             clock: Clock::start(),
             group: None,
+            tally: Tally::default(),
         }
     }
 
@@ -194,6 +197,7 @@ impl Store {
         }
         let mut attempts = Attempts::new(size, self.clock.now()).among(among);
         let mut requests: Vec<(u32, Request)> = Vec::new();
+        let mut watch = self.tally.watch(&request.key);
         let mut under_way = FuturesUnordered::new();
         let mut last_error: Option<Error> = None;
         loop {
@@ -210,6 +214,7 @@ impl Store {
             };
             let until = match step {
                 Step::Send { attempt, hedge } => {
+                    watch.sent(attempt, hedge);
                     self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
                     let request = request.again();
                     requests.push((attempt, request.clone()));
@@ -223,7 +228,9 @@ impl Store {
                     continue;
                 }
                 Step::Wait(until) => until,
-                Step::Fail | Step::TimeOut => return Err(self.give_up(request, step, last_error)),
+                Step::Fail | Step::TimeOut => {
+                    return Err(watch.failed(self.give_up(request, step, last_error)));
+                }
             };
             let ended = tokio::select! {
                 biased;
@@ -235,14 +242,17 @@ impl Store {
                 && copy != PRIMARY
                 && !is_absent(error)
             {
+                meters::MIRROR_ERRORS.add(1);
                 self.warn(copy, format_args!("{error}"));
             }
             let (now, pace) = (self.clock.now(), &mut self.gate.locked().pace);
             match ended {
                 (attempt, Ok((content, left_at))) => {
                     self.tallies[copy].0.fetch_add(1, Ordering::Relaxed);
+                    meters::MIRROR_READS.add((copy != PRIMARY).into());
                     attempts.left_at(attempt, left_at);
                     attempts.succeeded(pace, attempt, now);
+                    watch.answered(attempt, content.bytes.len());
                     return Ok(content);
                 }
                 (attempt, Err(error)) => {

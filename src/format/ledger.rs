@@ -1,10 +1,14 @@
-//! The ledger: one JSON line for each epoch begun and each departure from the planned order.
+//! The ledger: one JSON line for each epoch begun and each departure from the planned order, and
+//! now and then one of timings.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::state::{Run, Standing};
+use super::{
+    state::{Run, Standing},
+    timings::{Allowed, Reads, Steps},
+};
 use crate::{
     Error, Result,
     policy::{plan::Tail, progress::Turn, replay::Recording},
@@ -13,6 +17,10 @@ use crate::{
 pub(crate) const VERSION: u32 = 1;
 /// How every ledger begins.
 pub(crate) const START: &[u8] = br#"{"event":"epoch","#;
+const STEPS: &[u8] = br#"{"event":"steps","#;
+const READS: &[u8] = br#"{"event":"reads","#;
+/// The longest line is the start of an epoch that was resumed on another world size.
+pub(crate) const MAX_LINE: u64 = 64 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -35,10 +43,51 @@ pub(crate) enum Line {
         late: Event,
         stand_in: u64,
         stand_in_key: String,
+        /// The late sample's and the stand-in's, if the loader has labels.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        labels: Option<[u64; 2]>,
     },
+    Allowance(Allowed),
+    Steps(Steps),
+    Reads(Reads),
     /// Something that a later release records, and that does not bear on the order.
     #[serde(other)]
     Other,
+}
+
+impl Line {
+    /// A blank line is [`Line::Other`].
+    pub fn parse(text: &[u8]) -> serde_json::Result<Self> {
+        match trim(text) {
+            [] => Ok(Self::Other),
+            // Most lines are these, and finding the tag first would copy every number.
+            text if text.starts_with(STEPS) => serde_json::from_slice(text).map(Self::Steps),
+            text => serde_json::from_slice(text),
+        }
+    }
+
+    /// The error leaves it to the caller to name the file.
+    pub fn check_version(&self) -> Result<()> {
+        match self {
+            Self::Epoch { version, .. } if *version != VERSION => {
+                Err(Error::corrupt(format_args!(
+                    "is a ledger of version {version}, and this tailcut reads version {VERSION}; upgrade tailcut"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether a ledger, or what is left of one that lost its head, can begin with these bytes.
+pub(crate) fn may_begin(bytes: &[u8]) -> bool {
+    let unspaced = trim(bytes).iter().filter(|byte| !byte.is_ascii_whitespace());
+    unspaced.zip(br#"{"event":""#).all(|(byte, expected)| byte == expected)
+}
+
+/// Without a byte order mark and the line's end.
+pub(crate) fn trim(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii()
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -78,9 +127,12 @@ impl Ledger {
     /// Takes in the next line. The error leaves it to the caller to name the file.
     pub fn read(&mut self, text: &[u8]) -> Result<()> {
         self.lines += 1;
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
-        let line = match serde_json::from_slice(text) {
-            _ if text.is_empty() => return Ok(()),
+        // Whole or cut short, timings do not bear on the order, unless another line ran into them.
+        let is_timings = [STEPS, READS].iter().any(|start| text.starts_with(start));
+        if is_timings && memchr::memmem::find(&text[1..], br#"{"event":"#).is_none() {
+            return Ok(());
+        }
+        let line = match Line::parse(text) {
             Ok(line) => line,
             // A kill can cut the last line. What follows must then be a new start.
             Err(error) if error.is_eof() && self.lines > 1 => {
@@ -89,10 +141,8 @@ impl Ledger {
             }
             Err(error) => return Err(self.damaged(self.lines, error)),
         };
+        line.check_version()?;
         match line {
-            Line::Epoch { version, .. } if version != VERSION => Err(Error::corrupt(format_args!(
-                "is a ledger of version {version}, and this tailcut reads version {VERSION}; upgrade tailcut"
-            ))),
             Line::Epoch { run, standing, .. } => {
                 self.begin(run, standing);
                 Ok(())
@@ -102,7 +152,7 @@ impl Ledger {
             }
             Line::Swap(event) => self.turn(&event, None),
             Line::Replace { late, stand_in, .. } => self.turn(&late, Some(stand_in)),
-            Line::Other => Ok(()),
+            Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Other => Ok(()),
         }
     }
 

@@ -101,6 +101,15 @@ impl Value {
         }
     }
 
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Bytes(data) | Self::Array { data, .. } => data.len(),
+            Self::Text(text) => text.len(),
+            other => super::value_json::len(other, &mut String::new()),
+        }
+    }
+
     /// The value as JSON. Binary data becomes base64, an array of numbers nested lists, a map a
     /// list of pairs, a decimal a string, and dates, times and durations ISO 8601 strings. Floats
     /// that are not finite are spelt as Python's `json` does: `NaN`, `Infinity`, `-Infinity`.

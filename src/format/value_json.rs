@@ -44,6 +44,33 @@ pub(super) fn write(out: &mut String, value: &Value) {
     }
 }
 
+/// The length of what [`write`] writes, without writing the images and the lists of tokens.
+pub(super) fn len(value: &Value, scratch: &mut String) -> usize {
+    let digits = |number: u64| number.checked_ilog10().unwrap_or(0) as usize + 1;
+    let punctuation = |items: usize| items.max(1) + 1;
+    match value {
+        Value::Int(number) => usize::from(*number < 0) + digits(number.unsigned_abs()),
+        Value::UInt(number) => digits(*number),
+        Value::Bytes(data) => data.len().div_ceil(3) * 4 + 2,
+        Value::List(items) => {
+            punctuation(items.len()) + items.iter().map(|item| len(item, scratch)).sum::<usize>()
+        }
+        Value::Struct(fields) => {
+            let field = |(name, value): &(String, Value)| {
+                scratch.clear();
+                string(scratch, name);
+                scratch.len() + 1 + len(value, scratch)
+            };
+            punctuation(fields.len()) + fields.iter().map(field).sum::<usize>()
+        }
+        other => {
+            scratch.clear();
+            write(scratch, other);
+            scratch.len()
+        }
+    }
+}
+
 fn string(out: &mut String, text: &str) {
     out.push_str(&serde_json::to_string(text).unwrap_or_default());
 }
@@ -178,6 +205,13 @@ mod tests {
             (array("<u2", &[3], b"ab"), r#""YWI=""#),
         ] {
             assert_eq!(value.to_json(), json);
+            let numbers = [0, 9, 10, -10, i64::MIN].map(Value::Int);
+            let binary = [&b""[..], b"a", b"abc", b"abcd"].map(|data| Value::Bytes(data.into()));
+            let nested = Value::Struct(vec![
+                ("\"".into(), Value::List(vec![value, Value::List(Vec::new())])),
+                ("n".into(), Value::List([&numbers[..], &binary, &[Value::UInt(100)]].concat())),
+            ]);
+            assert_eq!(nested.size(), nested.to_bytes().len());
         }
     }
 }

@@ -24,6 +24,8 @@ pub(crate) mod retention;
 pub(crate) mod schedule;
 pub(crate) mod shuffle;
 pub(crate) mod stand_in;
+pub(crate) mod stragglers;
+pub(crate) mod timeline;
 pub(crate) mod upload;
 
 #[cfg(test)]

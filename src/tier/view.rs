@@ -82,6 +82,7 @@ impl View {
         let result = self.tier.reader.read(self.interest.dataset, slot.place, wanted);
         match result {
             Err(Miss::Damaged) => {
+                crate::meters::DAMAGED.add(1);
                 self.tier.warn_of_damage();
                 self.table.clear(index);
             }

@@ -19,9 +19,12 @@ mod group;
 mod group_faults;
 mod key_lists;
 mod listings;
+#[cfg(feature = "prometheus")]
+mod metrics;
 mod mirrors;
 mod output;
 mod partition;
+mod report;
 #[cfg(target_os = "linux")]
 mod stepping;
 mod stores;

@@ -7,8 +7,8 @@ use crate::{
     user::{Ran, TRAIN, User, assert_fields},
 };
 
-const COMMANDS: [&str; 10] =
-    ["demo", "index", "ls", "warm", "get", "epoch", "status", "verify", "evict", "serve"];
+const COMMANDS: [&str; 11] =
+    ["demo", "index", "ls", "warm", "get", "epoch", "report", "status", "verify", "evict", "serve"];
 
 #[test]
 fn every_command_has_help_that_shows_variables_but_not_their_values() {

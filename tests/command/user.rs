@@ -289,6 +289,11 @@ impl Running {
         Self { child: child.unwrap(), outputs }
     }
 
+    /// On standard error, so far.
+    pub fn said(&self) -> String {
+        fs::read_to_string(&self.outputs[1]).unwrap()
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }

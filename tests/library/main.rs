@@ -7,6 +7,7 @@ mod exact;
 mod late;
 mod mirrors;
 mod partition;
+mod report;
 mod resume;
 mod shards;
 mod stage;

@@ -5,8 +5,10 @@ import logging
 import sys
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeVar
 
 import torch.distributed
 from torch.utils.data import DistributedSampler
@@ -16,9 +18,12 @@ from tailcut import _options as options
 from tailcut._handles import this_process
 from tailcut._options import LoaderOptions, PathLike, Share, Size, Time
 from tailcut.torch._order import draw, load_generator, save_generator
+from tailcut.torch._timing import Timed
 from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
 logger = logging.getLogger("tailcut")
+
+_Batch = TypeVar("_Batch")
 
 _STATE_VERSION = 1
 _SHARDERS = ("BatchSamplerShard", "DataLoaderDispatcher")
@@ -62,7 +67,8 @@ class Sampler(DistributedSampler[int]):
         epochs: How many the run has. The allowance is then the whole run's from the start.
         batch_size: The loader's, so that a stand-in is kept out of exactly its own batch.
         window, window_bytes: The bounds on reading ahead, by default 4,096 and 256 MiB.
-        ledger: A file to append every swap and replacement to. ``{rank}`` stands for the rank.
+        ledger: A file to append every swap and replacement to, and the steps that are `timed`.
+            ``{rank}`` stands for the rank.
         replay: A ledger whose order is to be served again.
     """
 
@@ -271,6 +277,31 @@ class Sampler(DistributedSampler[int]):
     def warm(self, *, check: bool = False) -> dict[str, Any]:
         """`Dataset.warm` for just the samples that this node keeps: its share, or the subset."""
         return self._data._warmed(self._run().loader.warm(check), check)
+
+    def timed(self, loader: Iterable[_Batch]) -> Timed[_Batch]:
+        """`loader`, with each step's wait and length entered in the ledger and the metrics.
+
+        A `DataLoader` asks for indices ahead of the training, so the sampler cannot see these by
+        itself. Write ``for batch in sampler.timed(loader)``.
+        """
+        return Timed(loader, lambda: self._run().loader)
+
+    @contextmanager
+    def compute(self) -> Iterator[None]:
+        """Marks a block as this rank's own compute in the `timed` step under way.
+
+        Leave the all-reduce out, as it waits for other ranks. An accelerator works on after the
+        call that set it going, so end the block with a synchronisation, or use `mark_compute`.
+        """
+        began = perf_counter()
+        try:
+            yield
+        finally:
+            self.mark_compute(perf_counter() - began)
+
+    def mark_compute(self, time: Time) -> None:
+        """Adds a time that was measured another way, as by CUDA events, to the step's compute."""
+        self._run().loader.mark_compute(options.seconds(time))
 
     def __getstate__(self) -> dict[str, Any]:
         running = self._running

@@ -42,8 +42,12 @@ def pack(numbers: Iterable[int]) -> bytes:
 
 
 def pack_labels(labels: Iterable[Hashable]) -> bytes:
+    """Whole numbers stay what they are, for the ledger. Others are numbered as they first come."""
+    plain = list(_plain(labels))
+    if all(isinstance(label, int) and 0 <= label < 1 << 64 for label in plain):
+        return pack(plain)
     numbers: dict[Hashable, int] = {}
-    return pack(numbers.setdefault(label, len(numbers)) for label in _plain(labels))
+    return pack(numbers.setdefault(label, len(numbers)) for label in plain)
 
 
 def _plain(values: Any) -> Any:

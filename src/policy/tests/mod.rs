@@ -17,6 +17,7 @@ mod shuffle;
 mod space;
 mod stand_ins;
 mod store;
+mod stragglers;
 mod substitution;
 mod timing;
 

@@ -227,6 +227,7 @@ impl Group {
     }
 
     fn rest(&self, state: &mut State, why: &str) {
+        crate::meters::GROUP_RESTS.add(1);
         state.health.rest.begin(self.clock.now());
         state.line = match state.line {
             Line::Connecting { .. } => Line::Connecting { trusted: false },

@@ -73,7 +73,7 @@ pub struct Arguments {
     /// Write a JSON line for each sample served; {rank} stands for the rank, - for standard output
     #[arg(long, value_name = "FILE")]
     samples: Option<PathBuf>,
-    /// Add every swap and replacement to this file; {rank} stands for the rank
+    /// Add every step's times, swap and replacement to this file; {rank} stands for the rank
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
     /// Serve the order that this ledger recorded
@@ -217,6 +217,7 @@ impl Run {
                 Some(Err(error)) => break Err(error),
                 None => break Ok(()),
             };
+            let got = Instant::now();
             // A batch that could not be written down must not be saved as served.
             accelerator.step(|| {
                 bar.inc(batch.len() as u64);
@@ -227,6 +228,7 @@ impl Run {
                     Ok(())
                 }
             })?;
+            self.loader.mark_compute(got.elapsed());
         };
         let saved = self.save();
         ended?;

@@ -8,16 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailcut::{LoaderState, Sample};
+use tailcut::{LoaderState, Sample, internal::for_rank};
 
 use super::failure::{Failure, Outcome};
 
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-
-/// `{rank}` in a path stands for the rank, as it does in a ledger's.
-fn for_rank(path: &Path, rank: u64) -> PathBuf {
-    path.to_str().map_or(path.to_owned(), |text| text.replace("{rank}", &rank.to_string()).into())
-}
 
 pub struct SamplesFile {
     /// `None` is standard output.

@@ -18,6 +18,7 @@ mod ls;
 mod mirror;
 mod options;
 mod output;
+mod report;
 mod serve;
 mod status;
 mod usage;
@@ -61,6 +62,8 @@ enum Command {
     Mirror(mirror::Arguments),
     /// Bring a model's file or folder to the local disk, and print its path
     Fetch(fetch::Arguments),
+    /// Find the stragglers and the time lost in a job's ledgers
+    Report(report::Arguments),
     /// Show what the cache folder holds
     Status,
     /// Check every cached record, and evict what is damaged
@@ -84,6 +87,10 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn dispatch(Call { command, options }: Call) -> Outcome {
+    // A server inherits the variables of the rank that starts it, and must not take a rank's port.
+    if !matches!(command, Command::Serve(_) | Command::Report(_)) {
+        options.serve_metrics()?;
+    }
     match command {
         Command::Demo(arguments) => demo::run(&arguments, &options),
         Command::Index(arguments) => index::run(&arguments, &options),
@@ -93,6 +100,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Epoch(arguments) => epoch::run(&arguments, &options),
         Command::Mirror(arguments) => mirror::run(&arguments, &options),
         Command::Fetch(arguments) => fetch::run(&arguments, &options),
+        Command::Report(arguments) => report::run(&arguments, &options),
         Command::Status => status::run(&options),
         Command::Verify(arguments) => verify::run(&arguments, &options),
         Command::Evict(arguments) => evict::run(&arguments, &options),

@@ -84,6 +84,10 @@ pub struct Options {
     #[arg(long, global = true, env = "TAILCUT_TIMEOUT", value_name = "TIME")]
     #[arg(value_parser = parse_time)]
     pub timeout: Option<Duration>,
+    /// Serve metrics to Prometheus at this port on loopback, or at HOST:PORT; if the port is taken,
+    /// at the next free one
+    #[arg(long, global = true, env = "TAILCUT_METRICS", value_name = "ADDRESS")]
+    metrics: Option<String>,
     /// Print the result as one JSON object
     #[arg(long, global = true, env = "TAILCUT_JSON", value_parser = switch)]
     pub json: bool,
@@ -123,6 +127,19 @@ impl Options {
     pub fn mirrors(&self) -> impl Iterator<Item = Mirror> {
         let mirrors = self.mirror.iter().flat_map(|text| Mirror::list(text));
         mirrors.map(|mirror| mirror.trusted(self.trust_mirror))
+    }
+
+    /// Works without the endpoint if no port is to be had.
+    pub fn serve_metrics(&self) -> Outcome {
+        match self.metrics.as_deref().map(tailcut::serve_metrics) {
+            None => {}
+            Some(Ok(address)) => output::note(format_args!("metrics at http://{address}/metrics")),
+            Some(Err(error)) if error.kind() == tailcut::ErrorKind::InvalidInput => {
+                return Err(error.into());
+            }
+            Some(Err(error)) => output::warning(error),
+        }
+        Ok(())
     }
 
     /// Works without the folder if that is unusable.

@@ -1,0 +1,37 @@
+//! `tailcut report`.
+
+use std::path::PathBuf;
+
+use tailcut::{Report, internal::is_ledger};
+
+use super::{
+    failure::{Failure, Outcome},
+    options::Options,
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The ranks' ledgers: files, folders of them, or a name with {rank} in it
+    #[arg(required = true, value_name = "LEDGER")]
+    ledgers: Vec<PathBuf>,
+    /// Also write the report to this file, as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(Arguments { ledgers, html }: &Arguments, options: &Options) -> Outcome {
+    // As after `--html ledgers/*`.
+    if let Some(path) = html.as_ref().filter(|path| is_ledger(path)) {
+        return Err(Failure::wrong_call(format_args!(
+            "{} is a ledger, which the page would replace; give --html another name",
+            path.display()
+        )));
+    }
+    let report = Report::read(ledgers)?;
+    if let Some(path) = html {
+        std::fs::write(path, report.to_html())
+            .map_err(|cause| Failure::file("write", path, cause))?;
+    }
+    if options.json { output::json(&report) } else { output::print(report) }
+}

@@ -1,0 +1,198 @@
+//! The report in words, for a terminal and for the page.
+
+use std::fmt;
+
+use super::{
+    Report,
+    pace::Straggler,
+    reads::{Percentile, Slow},
+};
+use crate::{
+    error::one_line,
+    policy::stragglers::{Cause, Kind},
+    words::{count, number, percent, time},
+};
+
+/// The most lines of a list in the terminal.
+const LINES: usize = 10;
+const MAX_NAME: usize = 1024;
+
+impl Report {
+    /// `8 ranks, 300 steps in 20.1 s`.
+    pub(super) fn extent(&self) -> String {
+        let ranks = count(self.ranks, "rank");
+        match self.pace.steps {
+            0 => ranks,
+            steps => format!("{ranks}, {} in {}", count(steps, "step"), time(self.pace.seconds)),
+        }
+    }
+
+    pub(super) fn verdict(&self) -> String {
+        let accused: Vec<u64> = self.pace.stragglers.iter().map(|found| found.rank).collect();
+        match accused.len() as u64 {
+            0 if self.pace.by_rank.len() < 2 => "Stragglers cannot be told".to_owned(),
+            0 if !self.pace.compute_marked => "No straggler in what was timed".to_owned(),
+            0 => "No straggler".to_owned(),
+            many => format!("{}: {}", count(many, "straggler"), ranks(&accused)),
+        }
+    }
+
+    pub(super) fn lost_share(&self) -> String {
+        percent((self.pace.time_lost.seconds / self.pace.seconds.max(1e-9)).min(1.0))
+    }
+
+    pub(super) fn losses(&self) -> [(f64, &'static str); 3] {
+        let lost = &self.pace.time_lost;
+        [
+            (lost.uneven_seconds, "waiting for the slowest rank"),
+            (lost.waiting_seconds, "waiting for data on the typical rank"),
+            (lost.starting_seconds, "waiting for each epoch's first batch"),
+        ]
+    }
+
+    pub(super) fn hedging(&self) -> String {
+        let reads = &self.reads;
+        format!(
+            "{} of the store, {}, {} answered by a hedge, {} failed",
+            count(reads.count, "read"),
+            count(reads.hedges, "hedge"),
+            number(reads.rescued),
+            number(reads.failed)
+        )
+    }
+
+    pub(super) fn substitution(&self) -> String {
+        let all = &self.replacements;
+        let allowed = all.allowed.map(|allowed| format!(" of {} allowed", number(allowed)));
+        let spent = match &all.spent_ranks[..] {
+            [] => String::new(),
+            spent => format!("; no allowance is left on {}", ranks(spent)),
+        };
+        let (replaced, swapped) = (number(all.replaced), number(all.swapped));
+        format!("{replaced} replaced{}, {swapped} swapped{spent}", allowed.unwrap_or_default())
+    }
+}
+
+impl Straggler {
+    /// Its kind, its cause, how slow it was, what that lost, and when.
+    pub(super) fn words(&self) -> [String; 5] {
+        let (from, to) = (self.from, self.to);
+        let when = match self.kind {
+            Kind::Persistent => "throughout".to_owned(),
+            _ if self.steps.is_empty() => "in the first batches of epochs".to_owned(),
+            _ if from.epoch != to.epoch => format!(
+                "epoch {}, step {} to epoch {}, step {}",
+                from.epoch, from.step, to.epoch, to.step
+            ),
+            _ if from.step == to.step => format!("epoch {}, step {}", from.epoch, from.step),
+            _ => format!("epoch {}, steps {} to {}", from.epoch, from.step, to.step),
+        };
+        let kind = if self.kind == Kind::Persistent { "persistent" } else { "transient" };
+        let cause = match self.cause {
+            Cause::Storage => "storage",
+            Cause::Compute => "compute",
+            Cause::Unknown => "cause cannot be told",
+        };
+        let slower = format!("{}% slower", number((self.slower * 100.0).round() as u64));
+        [kind.to_owned(), cause.to_owned(), slower, time(self.lost_seconds), when]
+    }
+}
+
+impl Percentile {
+    /// Its name, and its time with hedges and without.
+    pub(super) fn words(&self) -> [String; 3] {
+        let name = if self.percent < 100.0 { format!("p{}", self.percent) } else { "max".into() };
+        [name, time(self.seconds), at_least(!self.same_without_hedges, self.seconds)]
+    }
+}
+
+impl Slow {
+    pub(super) fn took(&self) -> String {
+        at_least(self.at_least, self.seconds)
+    }
+}
+
+fn at_least(bound: bool, seconds: f64) -> String {
+    format!("{}{}", if bound { "≥ " } else { "" }, time(seconds))
+}
+
+/// `rank 3`, `ranks 0, 8-15`, with the first few of many.
+pub(super) fn ranks(ranks: &[u64]) -> String {
+    let mut sorted = ranks.to_vec();
+    sorted.sort_unstable();
+    let run = |run: &[u64]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let runs: Vec<String> = sorted.chunk_by(|a, b| b - a == 1).map(run).collect();
+    let more = if runs.len() > 8 { " and more" } else { "" };
+    let plural = if ranks.len() == 1 { "" } else { "s" };
+    format!("rank{plural} {}{more}", runs[..runs.len().min(8)].join(", "))
+}
+
+/// A key or a class, on one line of a bounded length.
+pub(super) fn name(text: &str) -> String {
+    match text.char_indices().nth(MAX_NAME) {
+        _ if text.is_empty() => "(none)".to_owned(),
+        Some((end, _)) => one_line(&text[..end]) + "…",
+        None => one_line(text),
+    }
+}
+
+fn list(f: &mut fmt::Formatter<'_>, lines: impl ExactSizeIterator<Item = String>) -> fmt::Result {
+    let more = lines.len().saturating_sub(LINES) as u64;
+    let more = (more > 0).then(|| format!("and {} more, which the JSON lists", number(more)));
+    lines.take(LINES).chain(more).try_for_each(|line| write!(f, "\n  {line}"))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pace = &self.pace;
+        write!(f, "{}\n\n{}", self.extent(), self.verdict())?;
+        let straggler = |found: &Straggler| {
+            let [kind, cause, slower, lost, when] = found.words();
+            format!("rank {}: {kind}, {cause}; {slower}, {when}; lost {lost}", found.rank)
+        };
+        list(f, pace.stragglers.iter().map(straggler))?;
+        if let (Some(cv), Some(peak)) = (pace.cv, pace.peak_cv) {
+            write!(f, "\nCoefficient of variation across ranks: {cv:.2}, and {peak:.2} at worst")?;
+        }
+        if pace.steps > 0 {
+            write!(f, "\n\nTime lost: {} ({})", time(pace.time_lost.seconds), self.lost_share())?;
+            list(f, self.losses().iter().map(|(lost, how)| format!("{:>9}  {how}", time(*lost))))?;
+        }
+        write!(f, "\n\n{}", self.hedging())?;
+        if self.reads.count > 0 {
+            let line = |(nth, title): (usize, &&str)| {
+                let cells =
+                    self.reads.percentiles.iter().map(|at| format!("{:>11}", at.words()[nth]));
+                format!("{title:14}{}", cells.collect::<String>())
+            };
+            list(f, ["", "with hedges", "without hedges"].iter().enumerate().map(line))?;
+        }
+        if self.reads.rescued > 0 {
+            write!(f, "\n  {CANCELLED}")?;
+        }
+        if !self.slowest_objects.is_empty() {
+            write!(f, "\n\nSlowest objects")?;
+            let line = |slow: &Slow| {
+                format!("{:>9}  {} (rank {})", slow.took(), name(&slow.key), slow.rank)
+            };
+            list(f, self.slowest_objects.iter().take(5).map(line))?;
+        }
+        write!(f, "\n\n{}", self.substitution())?;
+        list(
+            f,
+            self.replacements.by_class.iter().map(|class| {
+                let (missed, stood_in) = (number(class.missed), number(class.stood_in));
+                format!("class {}: {missed} missed, {stood_in} stood in", name(&class.class))
+            }),
+        )?;
+        if !self.notes.is_empty() {
+            write!(f, "\n\nNotes")?;
+        }
+        list(f, self.notes.iter().cloned())
+    }
+}
+
+pub(super) const CANCELLED: &str = "A request that a hedge beat was cancelled, so it is only known to be at least as slow as it got.";

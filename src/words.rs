@@ -1,0 +1,34 @@
+//! Numbers as people read them.
+
+/// `60,000`.
+pub fn number(value: u64) -> String {
+    let digits = value.to_string();
+    let mut text = String::new();
+    for (at, digit) in digits.char_indices() {
+        if at > 0 && (digits.len() - at).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// `1 sample`, `60,000 samples`.
+pub fn count(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
+}
+
+/// `4.2 ms`, `250 ms`, `12.0 s`, `3 h 05 min`.
+pub fn time(seconds: f64) -> String {
+    match seconds * 1000.0 {
+        millis @ ..9.95 => format!("{millis:.1} ms"),
+        millis @ ..999.5 => format!("{millis:.0} ms"),
+        ..3_600_000.0 => format!("{seconds:.1} s"),
+        _ => format!("{} h {:02} min", seconds as u64 / 3600, seconds as u64 / 60 % 60),
+    }
+}
+
+/// `12.5%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
