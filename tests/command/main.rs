@@ -27,6 +27,7 @@ mod partition;
 mod report;
 #[cfg(target_os = "linux")]
 mod stepping;
+mod stored;
 mod stores;
 mod upkeep;
 mod user;

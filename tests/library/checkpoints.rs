@@ -224,7 +224,9 @@ fn a_reader_always_loads_a_whole_checkpoint_while_writers_commit_and_prune() {
                 newest = step.parse().unwrap();
             }
         });
-        (1..=7).for_each(|step| drop(save(&checkpoints, &step.to_string(), 1000).unwrap()));
+        for step in 1..=7 {
+            save(&checkpoints, &step.to_string(), 1000).unwrap();
+        }
         checkpoints.wait().unwrap();
         loads.join().unwrap();
     });

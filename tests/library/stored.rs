@@ -18,14 +18,17 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1").join(name)
 }
 
+fn copy_of(name: &str, stage: &Stage) -> Cache {
+    let folder = stage.folder.path().join("old");
+    let copied = Command::new("cp").arg("-R").arg(fixture(name)).arg(&folder).status();
+    assert!(copied.unwrap().success());
+    Cache::builder(folder).open().unwrap()
+}
+
 #[test]
 fn a_cache_folder_opens_with_its_listings_samples_and_values() {
     let (stage, shards) = (Stage::new(20, 50), Shards::new(1, true));
-    let folder = stage.folder.path().join("old");
-    assert!(
-        Command::new("cp").arg("-R").arg(fixture("cache")).arg(&folder).status().unwrap().success()
-    );
-    let cache = Cache::builder(folder).open().unwrap();
+    let cache = copy_of("cache", &stage);
     assert_eq!(cache.get("key").unwrap().unwrap(), "value");
 
     let files = cache.dataset_from(stage.clone()).refresh(Refresh::Never).open().unwrap();
@@ -54,4 +57,26 @@ fn a_ledger_replays_and_a_state_resumes() {
         crate::stage::sorted(stage.serve(resumed.epoch(1))),
         [0, 2, 6, 7, 8, 9, 14, 15, 17, 19]
     );
+}
+
+#[cfg(feature = "rocksdb")]
+#[test]
+fn a_rocksdb_cache_folder_opens_with_its_samples_and_values() {
+    let stage = Stage::new(20, 50);
+    let cache = copy_of("cache-rocksdb", &stage);
+    assert_eq!(cache.status().unwrap().engine, tailcut::Engine::RocksDb);
+    assert_eq!(cache.get("key").unwrap().unwrap(), "value");
+    let files = cache.dataset_from(stage.clone()).refresh(Refresh::Never).open().unwrap();
+    assert_eq!(stage.serve(files.loader().build().unwrap().epoch(0)).len(), 20);
+    assert_eq!(stage.reads(), 0);
+}
+
+#[test]
+#[ignore]
+fn make_fixtures() {
+    let stage = Stage::new(20, 50);
+    let cache = Cache::builder(fixture("cache-rocksdb")).engine(tailcut::Engine::RocksDb).open().unwrap();
+    cache.put("key", "value").unwrap();
+    cache.dataset_from(stage.clone()).open().unwrap().warm().unwrap();
+    cache.close();
 }
