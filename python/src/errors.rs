@@ -5,8 +5,8 @@ use std::time::Duration;
 use pyo3::{
     create_exception,
     exceptions::{
-        PyConnectionError, PyFileNotFoundError, PyOSError, PyPermissionError, PyTimeoutError,
-        PyValueError,
+        PyConnectionError, PyFileExistsError, PyFileNotFoundError, PyOSError, PyPermissionError,
+        PyTimeoutError, PyValueError,
     },
     prelude::*,
 };
@@ -30,6 +30,7 @@ impl<T> OrRaise<T> for tailcut::Result<T> {
             match error.kind() {
                 ErrorKind::InvalidInput => PyValueError::new_err(message),
                 ErrorKind::NotFound => PyFileNotFoundError::new_err(message),
+                ErrorKind::AlreadyExists => PyFileExistsError::new_err(message),
                 ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
                 ErrorKind::Deadline | ErrorKind::Timeout => PyTimeoutError::new_err(message),
                 ErrorKind::Unavailable | ErrorKind::Throttled => {

@@ -1,6 +1,9 @@
 //! `tailcut._native`: the crate, for the typed package beside it to wrap.
 
 mod cache;
+mod checkpoint;
+mod checkpoint_draft;
+mod checkpoint_exit;
 #[path = "../../src/bin/tailcut/command/mod.rs"]
 mod command;
 mod dataset;
@@ -75,6 +78,9 @@ mod _native {
     #[pymodule_export]
     use super::{
         cache::Cache,
+        checkpoint::Checkpoints,
+        checkpoint_draft::{Draft, DraftFile},
+        checkpoint_exit::fail_at_exit,
         dataset::Dataset,
         default_cache_dir,
         errors::Error,

@@ -176,6 +176,14 @@ class DatasetOptions:
 
 
 @dataclass(frozen=True)
+class CheckpointOptions:
+    store: str = field(repr=False)
+    keep: int | None
+    staging_dir: str | None
+    upload_rate: int | None
+
+
+@dataclass(frozen=True)
 class LoaderOptions:
     seed: int = 0
     rank: int = 0

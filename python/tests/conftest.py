@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from gate import empty_minio, gate_to
 from processes import Child
 from store import Store, is_setting, variables
 
@@ -58,3 +59,17 @@ def start():
     yield start
     for child in children:
         child.kill()
+
+
+@pytest.fixture(scope="session")
+def minio():
+    with empty_minio("/dev/shm" if os.path.isdir("/dev/shm") else None) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def gate(minio, monkeypatch):
+    """A store that takes writes, with a prefix of the test's own in `gate.url`."""
+    with gate_to(minio) as gate:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{gate.server_port}")
+        yield gate

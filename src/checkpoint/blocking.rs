@@ -89,6 +89,12 @@ impl Draft {
     }
 }
 
+impl From<crate::Checkpoints> for Checkpoints {
+    fn from(checkpoints: crate::Checkpoints) -> Self {
+        Self(checkpoints)
+    }
+}
+
 impl Deref for Checkpoints {
     type Target = crate::Checkpoints;
 

@@ -158,8 +158,10 @@ impl DraftFile {
                 return self.write_to(store, bytes);
             }
             Destination::Store(to) => {
-                to.1.update(bytes);
-                self.draft.wait(to.0.write(Bytes::copy_from_slice(bytes)))?;
+                // The sum is of the copy, in case Python changes its buffer meanwhile.
+                let copy = Bytes::copy_from_slice(bytes);
+                to.1.update(&copy);
+                self.draft.wait(to.0.write(copy))?;
             }
         }
         Ok(to)

@@ -1,0 +1,282 @@
+"""Measures checkpoints against their goals, and prints a Markdown table.
+
+    python benches/checkpoint.py [--size 1GiB] [--runs 3] [--folder DIR]
+
+It needs PyTorch, s3torchconnector and an installed release wheel, and starts MinIO on loopback:
+`minio`, or the program that TAILCUT_TEST_MINIO names.
+"""
+
+import argparse
+import gc
+import os
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tailcut
+import torch
+from s3torchconnector import S3ClientConfig, S3ReaderConstructor
+from s3torchconnector._s3client import S3Client
+from tailcut._native import parse_size
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python/tests"))
+from gate import empty_minio, gate_to
+from processes import Child
+from store import is_setting, variables
+
+MIB = 1 << 20
+TENSOR = 16 * MIB
+# s3torchconnector's part size, its target in Gbit/s, and its reader. The first is its default.
+SETTINGS = [(8 * MIB, 10, "sequential"), (8 * MIB, 100, "range"), (32 * MIB, 100, "range")]
+MEMORY_GOAL = 256 * MIB
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    endpoint: str
+    state: dict[str, torch.Tensor]
+
+    @property
+    def file(self) -> Path:
+        return self.folder / f"local-{len(self.state)}.pt"
+
+    @property
+    def store(self) -> str:
+        return f"s3://bucket/tailcut-{len(self.state)}"
+
+    @contextmanager
+    def checkpoints(self, **options: Any) -> Iterator[tailcut.Checkpoints]:
+        """With an empty cache."""
+        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as cache:
+            checkpoints = tailcut.Checkpoints(self.store, cache, **options)
+            yield checkpoints
+            checkpoints.release()
+            with suppress(TimeoutError):
+                checkpoints.close(timeout=0)
+
+    def connector(self, setting: tuple[int, int, str]) -> S3Client:
+        config = S3ClientConfig(setting[1], setting[0], force_path_style=True)
+        return S3Client("us-east-1", endpoint=self.endpoint, s3client_config=config)
+
+
+def resident(field: str) -> int:
+    [kib] = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kib) << 10
+
+
+@contextmanager
+def measuring(figures: Figures, name: str) -> Iterator[None]:
+    """Enters the block's seconds, and how far the process's peak memory rose in it."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before, began = resident("VmRSS"), time.perf_counter()
+    yield
+    figures[name] = time.perf_counter() - began
+    figures[f"{name} memory"] = resident("VmHWM") - before
+
+
+def save(bench: Bench, checkpoints: tailcut.Checkpoints) -> None:
+    with checkpoints.save(uuid.uuid4().hex) as checkpoint, checkpoint.open("model.pt") as file:
+        torch.save(bench.state, file)
+
+
+def local_save(bench: Bench, figures: Figures) -> None:
+    path = bench.folder / "new.pt"
+    with measuring(figures, "local save"):
+        torch.save(bench.state, path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    path.replace(bench.file)
+
+
+def save_and_upload(bench: Bench, figures: Figures) -> None:
+    with bench.checkpoints() as checkpoints, measuring(figures, "commit"):
+        began = time.perf_counter()
+        save(bench, checkpoints)
+        staged = time.perf_counter()
+        checkpoints.wait()
+        figures |= {"blocked": staged - began, "upload": time.perf_counter() - staged}
+
+
+def save_while_stalled(bench: Bench, figures: Figures) -> None:
+    with gate_to(bench.endpoint) as gate:
+        gate.hold()
+        stalled = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{gate.server_port}"}
+        with bench.checkpoints(storage_options=stalled) as checkpoints:
+            with measuring(figures, "stalled"):
+                save(bench, checkpoints)
+            gate.refusing = True
+
+
+def save_straight(bench: Bench, figures: Figures) -> None:
+    with bench.checkpoints(cache_size=0) as checkpoints, measuring(figures, "straight"):
+        save(bench, checkpoints)
+
+
+def download_and_load(bench: Bench, figures: Figures) -> None:
+    with bench.checkpoints() as checkpoints:
+        with measuring(figures, "download"):
+            folder = checkpoints.fetch()
+        with measuring(figures, "first load"):
+            loaded = torch.load(folder / "model.pt")
+        assert all(loaded[name].equal(tensor) for name, tensor in bench.state.items())
+        figures["cold load"] = figures["download"] + figures["first load"]
+        del loaded
+        checkpoints.release()
+
+        def warm() -> Any:
+            return torch.load(checkpoints.fetch() / "model.pt")
+
+        loads = [("warm load", warm), ("local load", partial(torch.load, bench.file))]
+        # Both once unmeasured, and then in both orders.
+        for counts, (name, load) in zip([0, 0, 1, 1, 1, 1], loads * 2 + loads[::-1], strict=True):
+            began = time.perf_counter()
+            load()
+            figures[name] = figures.get(name, 0) + counts * (time.perf_counter() - began) / 2
+
+
+def peer_upload(setting: Any, bench: Bench, figures: Figures) -> None:
+    client = bench.connector(setting)
+    with (
+        bench.file.open("rb") as file,
+        measuring(figures, "peer upload"),
+        client.put_object("bucket", "peer.pt") as writer,
+    ):
+        shutil.copyfileobj(file, writer, setting[0])
+
+
+def peer_save(setting: Any, bench: Bench, figures: Figures) -> None:
+    client = bench.connector(setting)
+    with measuring(figures, "peer commit"), client.put_object("bucket", "saved.pt") as writer:
+        torch.save(bench.state, writer)
+
+
+def peer_download(setting: Any, bench: Bench, figures: Figures) -> None:
+    client, path = bench.connector(setting), bench.folder / "peer.pt"
+    ranges = setting[2] == "range"
+    kind = S3ReaderConstructor.range_based(0) if ranges else S3ReaderConstructor.sequential()
+    # The range reader asks only for as much as it is given room for.
+    room = memoryview(bytearray(16 * setting[0] if ranges else setting[0]))
+    with measuring(figures, "peer download"), path.open("wb") as file:
+        reader = client.get_object("bucket", "peer.pt", reader_constructor=kind)
+        while count := reader.readinto(room):
+            file.write(room[:count])
+    assert path.stat().st_size == bench.file.stat().st_size
+    path.unlink()
+
+
+def peer_load(setting: Any, bench: Bench, figures: Figures) -> None:
+    client = bench.connector(setting)
+    with measuring(figures, "peer load"):
+        torch.load(client.get_object("bucket", "peer.pt"))
+
+
+def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:
+    """In a process of its own, with nothing left to write back from the case before."""
+
+    def measure() -> Figures:
+        figures: Figures = {}
+        case(bench, figures)
+        return figures
+
+    os.sync()
+    return Child(measure).result()
+
+
+def best_setting(case: Callable[..., None], figure: str, bench: Bench) -> Any:
+    return min(SETTINGS, key=lambda setting: run(partial(case, setting), bench)[figure])
+
+
+def medians(cases: list[Any], bench: Bench, runs: int) -> Figures:
+    measured = defaultdict(list)
+    for turn in range(runs):
+        for case in cases[:: -1 if turn % 2 else 1]:
+            for name, figure in run(case, bench).items():
+                measured[name].append(figure)
+    return {name: statistics.median(figures) for name, figures in measured.items()}
+
+
+def rows(bench: Bench, runs: int) -> Iterator[tuple[str, str, str, str, bool | None]]:
+    small = Bench(bench.folder, bench.endpoint, dict(list(bench.state.items())[::4]))
+    few = medians([local_save, save_and_upload, save_straight, download_and_load], small, 1)
+    run(local_save, bench)
+    up = best_setting(peer_upload, "peer upload", bench)
+    down = best_setting(peer_download, "peer download", bench)
+    cases = [local_save, save_while_stalled, save_and_upload, partial(peer_upload, up)]
+    cases += [partial(peer_save, up), download_and_load]
+    cases += [partial(peer_download, down), partial(peer_load, down)]
+    got = medians(cases, bench, runs) | run(save_straight, bench)
+
+    def peer(setting: Any) -> str:
+        return f"s3torchconnector ({setting[0] // MIB} MiB parts, {setting[1]} Gbit/s)"
+
+    for what, ours, theirs, goal in [
+        ("blocked, against `torch.save` and fsync", "blocked", "local save", 1.15),
+        ("the same while the store takes no writes", "stalled", "local save", 1.15),
+        (f"upload, against {peer(up)}", "upload", "peer upload", 1),
+        ("from `torch.save` to the commit, against the same", "commit", "peer commit", None),
+        (f"cold download to a file, against {peer(down)}", "download", "peer download", 1),
+        ("cold `torch.load`, against the same", "cold load", "peer load", None),
+        ("warm `torch.load`, against a local file", "warm load", "local load", 1.1),
+    ]:
+        ratio = got[ours] / got[theirs]
+        times = f"{got[ours]:.2f} s against {got[theirs]:.2f} s"
+        yield what, times, f"{ratio:.2f}", f"{goal:.2f}" if goal else "", goal and ratio <= goal
+    sizes = " and ".join(f"{it.file.stat().st_size / MIB:.0f}" for it in (small, bench))
+    for what, name in [
+        ("a save and its upload", "commit"),
+        ("a save straight to the store", "straight"),
+        ("a download", "download"),
+    ]:
+        peaks = few[f"{name} memory"], got[f"{name} memory"]
+        measured = f"{peaks[0] / MIB:.0f} and {peaks[1] / MIB:.0f} MiB"
+        goal = f"under {MEMORY_GOAL // MIB} MiB"
+        yield (
+            f"extra memory of {what}, at {sizes} MiB",
+            measured,
+            "",
+            goal,
+            max(peaks) < MEMORY_GOAL,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measures checkpoints against their goals.")
+    parser.add_argument("--size", type=parse_size, default="1GiB", help="of the checkpoint")
+    parser.add_argument("--runs", type=int, default=3, help="behind each median")
+    parser.add_argument("--folder", help="on the disk to measure, with ten times the size free")
+    arguments = parser.parse_args()
+    for name in list(filter(is_setting, os.environ)):
+        del os.environ[name]
+    # A pool of threads does not survive a fork.
+    torch.set_num_threads(1)
+    count = max(arguments.size // TENSOR, 4)
+    state = {f"layer-{n}": torch.rand(arguments.size // count // 4) for n in range(count)}
+    gc.freeze()
+    folder = Path(tempfile.mkdtemp(prefix="tailcut-bench-", dir=arguments.folder))
+    try:
+        with empty_minio(folder) as endpoint:
+            os.environ.update(variables(endpoint))
+            print("| what | measured | ratio | goal | |\n|---|---|---|---|---|", flush=True)
+            for *cells, met in rows(Bench(folder, endpoint, state), arguments.runs):
+                result = "" if met is None else "met" if met else "missed"
+                print(f"| {' | '.join(cells)} | {result} |", flush=True)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

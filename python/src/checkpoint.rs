@@ -1,0 +1,148 @@
+//! A store of checkpoints.
+
+use std::{
+    ffi::OsString,
+    future::poll_fn,
+    path::PathBuf,
+    pin::pin,
+    task::Poll,
+    time::{Instant, SystemTime},
+};
+
+use pyo3::prelude::*;
+use tailcut::{Checkpoint, CheckpointState, LoadOptions, SaveOptions, blocking};
+
+use crate::{
+    cache::Cache,
+    checkpoint_draft::Draft,
+    errors::{OrRaise, duration},
+    fetched::Fetched,
+    process::Owned,
+    waiting::wait,
+};
+
+/// The fields of `tailcut._options.CheckpointOptions`.
+#[derive(FromPyObject)]
+struct Options {
+    store: OsString,
+    keep: Option<u64>,
+    staging_dir: Option<PathBuf>,
+    upload_rate: Option<u64>,
+}
+
+/// The fields of `tailcut.Checkpoint`, with the time in seconds.
+type Row = (String, &'static str, String, f64, u64, u64, u64, bool);
+
+fn row(found: Checkpoint) -> Row {
+    let Checkpoint { name, state, attempt, saved, world_size, files, bytes, damaged, .. } = found;
+    let state = if state == CheckpointState::Committed { "committed" } else { "staged" };
+    let saved = saved.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    (name, state, attempt, saved, world_size, files, bytes, damaged)
+}
+
+/// Dropping it never waits, and ends its uploads.
+#[pyclass(frozen, module = "tailcut._native")]
+pub struct Checkpoints(Owned<tailcut::Checkpoints>);
+
+#[pymethods]
+impl Checkpoints {
+    #[new]
+    fn new(py: Python<'_>, cache: &Cache, options: Options, uploads: bool) -> PyResult<Self> {
+        let mut builder = cache.0.get()?.checkpoints(options.store).uploads(uploads);
+        if let Some(count) = options.keep {
+            builder = builder.keep(count);
+        }
+        if let Some(folder) = options.staging_dir {
+            builder = builder.staging_dir(folder);
+        }
+        if let Some(bytes) = options.upload_rate {
+            builder = builder.upload_rate(bytes);
+        }
+        let open = async { builder.open().await.inspect(tailcut::Checkpoints::detach) };
+        Ok(Self(Owned::new(wait(py, open)?)))
+    }
+
+    fn store(&self) -> &str {
+        self.0.inherited().store()
+    }
+
+    fn pending(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.pending())
+    }
+
+    fn save(
+        &self,
+        py: Python<'_>,
+        name: String,
+        overwrite: bool,
+        rank: u64,
+        world_size: u64,
+        attempt: Option<String>,
+    ) -> PyResult<Draft> {
+        let mut options = SaveOptions::new(name).overwrite(overwrite).rank(rank, world_size);
+        if let Some(attempt) = attempt {
+            options = options.attempt(attempt);
+        }
+        Draft::begin(py, &blocking::Checkpoints::from(self.0.get()?.clone()), options)
+    }
+
+    fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
+        match seconds {
+            Some(seconds) => wait(py, self.0.get()?.wait_within(duration(seconds)?)),
+            None => wait(py, self.0.get()?.wait()),
+        }
+    }
+
+    fn discard(&self, py: Python<'_>, name: &str) -> PyResult<u64> {
+        wait(py, self.0.get()?.discard(name))
+    }
+
+    /// `None` if that takes more than `seconds`.
+    fn list(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Vec<Row>>> {
+        let (checkpoints, limit) = (self.0.get()?, seconds.map(duration).transpose()?);
+        let began = Instant::now();
+        let mut listing = pin!(checkpoints.list());
+        // A wait polls at every tick, so this needs no timer.
+        let within = poll_fn(|context| match listing.as_mut().poll(context) {
+            Poll::Pending if limit.is_some_and(|limit| began.elapsed() > limit) => {
+                Poll::Ready(None)
+            }
+            polled => polled.map(Some),
+        });
+        let found = wait(py, async { Ok(within.await) })?.transpose().or_raise()?;
+        Ok(found.map(|found| found.into_iter().map(row).collect()))
+    }
+
+    fn latest(&self, py: Python<'_>, job: Option<&str>) -> PyResult<Option<String>> {
+        match job {
+            Some(job) => wait(py, self.0.get()?.latest_for(job)),
+            None => wait(py, self.0.get()?.latest()),
+        }
+    }
+
+    fn committed(&self, py: Python<'_>, name: &str) -> PyResult<Option<Row>> {
+        Ok(wait(py, self.0.get()?.committed(name))?.map(row))
+    }
+
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        name: String,
+        rank: Option<u64>,
+        paths: Option<Vec<String>>,
+        attempt: Option<String>,
+        preload: bool,
+    ) -> PyResult<Fetched> {
+        let mut options = LoadOptions::new(name).preload(preload);
+        if let Some(rank) = rank {
+            options = options.rank(rank);
+        }
+        if let Some(paths) = paths {
+            options = options.paths(paths);
+        }
+        if let Some(attempt) = attempt {
+            options = options.attempt(attempt);
+        }
+        Ok(Fetched(Owned::new(wait(py, self.0.get()?.fetch(options))?)))
+    }
+}

@@ -1,0 +1,193 @@
+"""How the ranks of a process group agree, through its key-value store.
+
+Nothing here is a collective. No rank ever waits for another, so any thread may call, and a rank may
+call alone. PyTorch is never imported: whoever has a group has imported it.
+"""
+
+import logging
+import os
+import sys
+import time
+import uuid
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+logger = logging.getLogger("tailcut")
+
+# How many calls of `latest` a rank may be behind another, and still get the same answer.
+_ANSWERS_KEPT = 1024
+
+
+@dataclass
+class _Place:
+    """How far this rank has come with one store of checkpoints."""
+
+    joint_saves: int = 0
+    joint_waits: int = 0
+    waits: int = 0
+    saved_alone: bool = False
+    """Since the last wait."""
+    round: str = ""
+    asked: int = 0
+    """Calls of `latest` in this round."""
+
+
+class Ranks:
+    """This process's view of the default group."""
+
+    def __init__(self, distributed: Any) -> None:
+        self.group = weakref.ref(distributed.group.WORLD)
+        self.rank: int = distributed.get_rank()
+        self.world_size: int = distributed.get_world_size()
+        self._distributed = distributed
+        self._places: dict[str, _Place] = {}
+        self._saves: Counter[tuple[str, str]] = Counter()
+        self._answers: deque[str] = deque()
+        self._gone = False
+        # torchrun keeps the store when it restarts the ranks, so each start has a name. A rank that
+        # has been in the current start before knows that it is over.
+        self._start = self._replace_start("")
+        if self._arrive() > 1:
+            self._start = self._replace_start(self._start)
+            self._arrive()
+
+    def timeout(self) -> float:
+        return float(self._shared().timeout.total_seconds())
+
+    def attempt(self, store: str, name: str) -> str:
+        """The same on every rank for its first save of a name, its second, and so on."""
+        self._follow_start()
+        place = self._place(store)
+        place.joint_saves, place.joint_waits = place.joint_saves + 1, 0
+        self._saves[store, name] += 1
+        return f"{self._start}-{self._saves[store, name]}"
+
+    def give_up(self, name: str, attempt: str) -> None:
+        """Tells the other ranks not to wait for this attempt."""
+        self._ask("compare_set", f"gave-up/{attempt}/{name}", "", str(self.rank))
+
+    def who_gave_up(self, name: str, attempt: str) -> int | None:
+        key = f"gave-up/{attempt}/{name}"
+        found = self._ask("check", [key]) and self._ask("get", key)
+        return int(found) if found else None
+
+    def saved_alone(self, store: str) -> None:
+        self._place(store).saved_alone = True
+        self._ask("add", f"round/{store}", 1)
+
+    def waited(self, store: str) -> None:
+        """Begins a new round, but just one if every rank waits and none had saved alone."""
+        self._follow_start()
+        place = self._place(store)
+        place.waits, place.joint_waits = place.waits + 1, place.joint_waits + 1
+        if place.saved_alone:
+            self._ask("add", f"round/{store}", 1)
+        place.saved_alone = False
+        key = self._key("waits", store)
+        self._ask("add", key, 0)
+        self._ask("compare_set", key, str(place.waits - 1), str(place.waits))
+
+    def latest(self, store: str, joint: bool, look: Callable[[], str | None]) -> str | None:
+        """Each rank's nth call of a round gets what the first of them saw.
+
+        Where all ranks save, each counts the rounds itself. Otherwise a rank cannot know what
+        another has saved, so the count is shared.
+        """
+        self._follow_start()
+        place = self._place(store)
+        if joint:
+            current = f"joint-{place.joint_saves}-{place.joint_waits}"
+        else:
+            saves = self._ask("add", f"round/{store}", 0)
+            waits = self._ask("add", self._key("waits", store), 0)
+            current = f"{saves}-{waits}-{place.joint_saves}"
+        asked = place.asked + 1 if current == place.round else 1
+        key = self._key(f"latest/{current}/{asked}", store)
+        answer = self._ask("check", [key]) and self._ask("get", key)
+        if not answer:
+            # With a sign in front, since the store takes an empty value for an absent one.
+            ours = f"={look() or ''}".encode()
+            answer = self._ask("compare_set", key, b"", ours) or ours
+            self._answers.append(key)
+            if len(self._answers) > _ANSWERS_KEPT:
+                with suppress(RuntimeError):
+                    self._shared().delete_key(self._answers.popleft())
+        place.round, place.asked = current, asked
+        return bytes(answer)[1:].decode() or None
+
+    def _shared(self) -> Any:
+        """Not kept: it would outlive its group, and the next one would find the old keys in it."""
+        store = self._distributed.distributed_c10d._get_default_store()
+        return self._distributed.PrefixStore(f"tailcut-1/{self.world_size}", store)
+
+    def _place(self, store: str) -> _Place:
+        return self._places.setdefault(store, _Place())
+
+    def _key(self, what: str, store: str) -> str:
+        return f"{self._start}/{what}/{store}"
+
+    def _replace_start(self, old: str) -> str:
+        new = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+        return bytes(self._ask("compare_set", "start", old, new) or new.encode()).decode()
+
+    def _arrive(self) -> Any:
+        return self._ask("add", f"{self._start}/rank/{self.rank}", 1) or 1
+
+    def _follow_start(self) -> None:
+        """A rank that the last start never reached has taken it for this one."""
+        start = self._ask("get", "start")
+        if start and start.decode() != self._start:
+            self._start = start.decode()
+            self._arrive()
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """None once the store has gone, as it does with a rank 0 that finishes first."""
+        if not self._gone:
+            try:
+                return getattr(self._shared(), method)(*arguments)
+            except (RuntimeError, ValueError) as error:
+                self._gone = True
+                cause = str(error).partition("\n")[0]
+                logger.warning("the process group is gone, so this rank goes on alone: %s", cause)
+        return None
+
+
+_ranks: Ranks | None = None
+_inherited: list[Any] = []
+"""A parent's groups. Using or dropping one would disturb the parent's connection."""
+
+
+def _distributed() -> Any:
+    module: Any = sys.modules.get("torch.distributed")
+    return module if getattr(module, "is_initialized", bool)() else None
+
+
+def _after_fork() -> None:
+    global _ranks
+    if distributed := _distributed():
+        _inherited.append(distributed.group.WORLD)
+    _ranks = None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_inherited() -> bool:
+    """Whether this process is the forked child of a rank, and no rank itself."""
+    distributed = _distributed()
+    return bool(distributed) and any(distributed.group.WORLD is it for it in _inherited)
+
+
+def ranks() -> Ranks | None:
+    """None without a group of this process's own."""
+    global _ranks
+    distributed = _distributed()
+    if not distributed or is_inherited():
+        _ranks = None
+    elif _ranks is None or _ranks.group() is not distributed.group.WORLD:
+        _ranks = Ranks(distributed)
+    return _ranks
