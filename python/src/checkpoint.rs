@@ -28,6 +28,7 @@ struct Options {
     keep: Option<u64>,
     staging_dir: Option<PathBuf>,
     upload_rate: Option<u64>,
+    mirror: Vec<String>,
 }
 
 /// The fields of `tailcut.Checkpoint`, with the time in seconds.
@@ -58,6 +59,7 @@ impl Checkpoints {
         if let Some(bytes) = options.upload_rate {
             builder = builder.upload_rate(bytes);
         }
+        builder = crate::mirrors(&options.mirror, false).fold(builder, |it, copy| it.mirror(copy));
         let open = async { builder.open().await.inspect(tailcut::Checkpoints::detach) };
         Ok(Self(Owned::new(wait(py, open)?)))
     }

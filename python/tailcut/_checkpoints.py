@@ -17,7 +17,7 @@ from tailcut._checkpoint_exit import Opened
 from tailcut._checkpoint_peers import Awaited, Checkpoint, checkpoint_of
 from tailcut._checkpoint_ranks import is_inherited, ranks
 from tailcut._handles import CacheHandle, this_process
-from tailcut._options import CacheOptions, CheckpointOptions, PathLike, Share, Size, Time
+from tailcut._options import CacheOptions, CheckpointOptions, Mirrors, PathLike, Share, Size, Time
 
 _Self = TypeVar("_Self", bound="Checkpoints")
 
@@ -46,6 +46,7 @@ class Checkpoints:
         staging_dir: Stage here and not in the cache folder. It may outlive a job's scratch space.
         upload_rate: The most bytes a second that uploads may take, such as ``"200MB"``.
         distributed: Every rank saves a part of each checkpoint. Otherwise it has one writer.
+        mirror: Copies of the store, from which `fetch` may read files. Records come from `store`.
 
     The other arguments are those of `Dataset`.
     """
@@ -60,6 +61,7 @@ class Checkpoints:
         staging_dir: PathLike | None = None,
         upload_rate: Size | None = None,
         distributed: bool = False,
+        mirror: Mirrors | None = None,
         engine: str | None = None,
         mmap: bool | None = None,
         group: str | None = None,
@@ -77,6 +79,7 @@ class Checkpoints:
             upload_rate=options.maybe(
                 options.size, rate.removesuffix("/s") if isinstance(rate, str) else rate
             ),
+            mirror=options.mirrors(mirror),
         )
         self._cache = CacheHandle(
             CacheOptions.of(
@@ -228,7 +231,9 @@ class Checkpoints:
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle may be written to disk, so whoever loads it brings their own credentials.
-        return {**vars(self), "_options": replace(self._options, store=self.store), "_local": None}
+        mirror = tuple(_native.mirrors_without_secrets(self._options.mirror))
+        shown = replace(self._options, store=self.store, mirror=mirror)
+        return {**vars(self), "_options": shown, "_local": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=_Local(Awaited(state["_options"].keep)))

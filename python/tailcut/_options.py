@@ -181,6 +181,7 @@ class CheckpointOptions:
     keep: int | None
     staging_dir: str | None
     upload_rate: int | None
+    mirror: tuple[str, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)

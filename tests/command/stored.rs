@@ -37,7 +37,8 @@ fn a_committed_checkpoint_loads_and_its_store_can_be_pruned() {
 fn a_staged_checkpoint_is_uploaded_from_a_cache_or_a_staging_folder() {
     for (fixture, option) in [("cache-staged", "--cache-dir"), ("staging", "--staging-dir")] {
         let user = with_fixture(fixture);
-        user.run(&format!("evict --all --cache-dir {}", fixture.replace("staging", "other"))).succeeds();
+        user.run(&format!("evict --all --cache-dir {}", fixture.replace("staging", "other")))
+            .succeeds();
         assert_eq!(listed(&user, &format!("{RUN} {option} {fixture}")), "step-1:staged");
         user.run(&format!("checkpoint flush {RUN} {option} {fixture}")).succeeds();
         assert_eq!(load(&user, RUN, "step-1"), files(&[("rank-0.pt", "zero\n")]));
@@ -63,8 +64,12 @@ fn make_fixtures() {
     for line in [
         format!("index s3://bucket/train -o {to}/train.manifest"),
         format!("checkpoint put {to}/checkpoints step-1 rank-0.pt"),
-        format!("checkpoint put {to}/checkpoints step-2 rank-0.pt --keep 1 --rank 0 --world-size 2 --attempt a"),
-        format!("checkpoint put {to}/checkpoints step-2 rank-1.pt --keep 1 --rank 1 --world-size 2 --attempt a"),
+        format!(
+            "checkpoint put {to}/checkpoints step-2 rank-0.pt --keep 1 --rank 0 --world-size 2 --attempt a"
+        ),
+        format!(
+            "checkpoint put {to}/checkpoints step-2 rank-1.pt --keep 1 --rank 1 --world-size 2 --attempt a"
+        ),
         format!("checkpoint get {to}/checkpoints latest out --job 7"),
         format!("checkpoint put {RUN} step-1 rank-0.pt --no-wait --cache-dir {to}/cache-staged"),
         format!("checkpoint put {RUN} step-1 rank-0.pt --no-wait --staging-dir {to}/staging"),

@@ -251,7 +251,13 @@ fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
     let bring = |folder: &str| {
         let cache = Cache::builder(node.path(folder)).group(valkey.url()).hedge_budget(0.0);
         let cache = block_on(cache.capacity(32 * MIB).open()).unwrap();
-        let brought = block_on(cache.bring_with(&node.store, "model", files.to_vec(), None, FetchOptions::default()));
+        let brought = block_on(cache.bring_with(
+            &node.store,
+            "model",
+            files.to_vec(),
+            None,
+            FetchOptions::default(),
+        ));
         brought.iter().for_each(|copy| assert_holds(copy, &files));
         block_on(cache.close());
         brought.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
