@@ -53,27 +53,3 @@ fn a_manifest_opens_with_its_keys_and_versions() {
     user.run("epoch train.manifest --samples served").succeeds();
     assert_eq!((user.served("served").len(), user.proxy.listings()), (8, 0));
 }
-
-#[test]
-#[ignore]
-fn make_fixtures() {
-    let (user, to) = (User::new(), "/work/wt-ckpt/tests/fixtures/v1");
-    user.upload(8, 10);
-    user.write("rank-0.pt", "zero\n");
-    user.write("rank-1.pt", "one\n");
-    for line in [
-        format!("index s3://bucket/train -o {to}/train.manifest"),
-        format!("checkpoint put {to}/checkpoints step-1 rank-0.pt"),
-        format!(
-            "checkpoint put {to}/checkpoints step-2 rank-0.pt --keep 1 --rank 0 --world-size 2 --attempt a"
-        ),
-        format!(
-            "checkpoint put {to}/checkpoints step-2 rank-1.pt --keep 1 --rank 1 --world-size 2 --attempt a"
-        ),
-        format!("checkpoint get {to}/checkpoints latest out --job 7"),
-        format!("checkpoint put {RUN} step-1 rank-0.pt --no-wait --cache-dir {to}/cache-staged"),
-        format!("checkpoint put {RUN} step-1 rank-0.pt --no-wait --staging-dir {to}/staging"),
-    ] {
-        user.run(&line).succeeds();
-    }
-}

@@ -70,14 +70,3 @@ fn a_rocksdb_cache_folder_opens_with_its_samples_and_values() {
     assert_eq!(stage.serve(files.loader().build().unwrap().epoch(0)).len(), 20);
     assert_eq!(stage.reads(), 0);
 }
-
-#[test]
-#[ignore]
-fn make_fixtures() {
-    let stage = Stage::new(20, 50);
-    let cache =
-        Cache::builder(fixture("cache-rocksdb")).engine(tailcut::Engine::RocksDb).open().unwrap();
-    cache.put("key", "value").unwrap();
-    cache.dataset_from(stage.clone()).open().unwrap().warm().unwrap();
-    cache.close();
-}
