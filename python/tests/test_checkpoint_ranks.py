@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tailcut
 import torch
+import torch._dynamo  # Or each rank would spend seconds on importing it.
 import torch.distributed as distributed
 import torch.distributed.checkpoint as dcp
 from minio_server import free_port
