@@ -20,6 +20,7 @@ mod store;
 mod stragglers;
 mod substitution;
 mod timing;
+mod upload;
 
 use std::{fmt::Debug, time::Duration};
 
