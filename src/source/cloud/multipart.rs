@@ -26,6 +26,8 @@ use crate::{
 
 /// Several times a page of a thousand parts.
 const LARGEST_ANSWER: usize = 4 << 20;
+/// Times that the parts' tags are asked for again. Late hedges may land one after another.
+const CORRECTIONS: usize = 3;
 /// Stands between a part's ETag and its checksum in a tag.
 const AND: char = ' ';
 
@@ -111,9 +113,11 @@ impl Target<'_> {
                 .map(drop);
         }
         let mut outcome = self.complete(id, whole.tags, progress).await?;
-        if outcome.as_ref().is_err_and(|refusal| refusal.code() == "InvalidPart")
-            && let Some(tags) = self.current_tags(id, whole.tags, progress).await?
-        {
+        for _ in 0..CORRECTIONS {
+            if !outcome.as_ref().is_err_and(|refusal| refusal.code() == "InvalidPart") {
+                break;
+            }
+            let Some(tags) = self.current_tags(id, whole.tags, progress).await? else { break };
             outcome = self.complete(id, &tags, progress).await?;
         }
         let Err(refusal) = outcome else { return Ok(()) };

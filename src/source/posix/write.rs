@@ -119,7 +119,7 @@ impl Target {
 
 /// An open file. Closing it may stall too, so that is left to the pool.
 struct Open {
-    file: Arc<File>,
+    file: Option<Arc<File>>,
     target: Target,
     /// Removed when this is dropped.
     leftover: Option<PathBuf>,
@@ -127,13 +127,14 @@ struct Open {
 
 impl Open {
     fn file(&self) -> Arc<File> {
-        self.file.clone()
+        self.file.clone().expect("only `drop` takes the file")
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let (file, root, leftover) = (self.file(), self.target.root.clone(), self.leftover.take());
+        let (file, root, leftover) =
+            (self.file.take(), self.target.root.clone(), self.leftover.take());
         self.target.pool.detach(move || {
             drop(file);
             if let Some(path) = leftover {
@@ -175,10 +176,10 @@ impl Sink for Posix {
             let path = temporary::beside(&target.path, &new_mark());
             let leftover = path.clone();
             let opened = target.run("write", move |this, _| {
-                let file = Arc::new(temporary::create(&this.root, &leftover)?);
+                let file = Some(Arc::new(temporary::create(&this.root, &leftover)?));
                 Ok(Open { file, target: this.clone(), leftover: Some(leftover) })
             });
-            let mut open = opened.await?;
+            let mut open = opened.await.map_err(overtaken)?;
             target.fill(&open, 0, body).await?;
             let named = target.run("write", move |this, abandoned| {
                 let named = this.alone(abandoned, || match existing {
@@ -190,13 +191,7 @@ impl Sink for Posix {
                 }
                 temporary::sync_way(&this.root, &this.path).map(|()| named)
             });
-            match named.await {
-                // Another process took the temporary file for a leftover.
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    Err(Error::new(ErrorKind::Unavailable, error))
-                }
-                named => named.inspect(|_| open.leftover = None),
-            }
+            named.await.map_err(overtaken).inspect(|_| open.leftover = None)
         })
     }
 
@@ -213,23 +208,22 @@ impl Sink for Posix {
     fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
         Box::pin(async move {
             let (path, mut objects) = (self.folder(folder)?, Vec::new());
-            let top = path.clone();
-            if self.pool.run(move |_| Ok(top.is_file())).await? && !folder.is_empty() {
+            let (top, below_root) = (path.clone(), !folder.is_empty());
+            let absent = move |found: io::Result<fs::Metadata>| {
+                found.map_or_else(|cause| is_absent(&cause), |top| below_root && !top.is_dir())
+            };
+            if self.pool.run(move |_| Ok(absent(fs::metadata(top)))).await? {
                 return Ok(objects);
             }
             let mut found = walk::walk(&self.pool, path);
-            loop {
-                let mut object = match found.try_next().await {
-                    Ok(Some(object)) => object,
-                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                    _ => return Ok(objects),
-                };
+            while let Some(mut object) = found.try_next().await.map_err(overtaken)? {
                 progress.advance(1);
-                if !folder.is_empty() {
+                if below_root {
                     object.key = format!("{folder}/{}", object.key);
                 }
                 objects.extend(Some(object).filter(|object| !object.key.ends_with('/')));
             }
+            Ok(objects)
         })
     }
 
@@ -253,7 +247,7 @@ impl Sink for Posix {
                 let inode = temporary::create(&this.root, &path)?.metadata()?.ino();
                 temporary::sync_way(&this.root, &path).map(|()| format!("{mark}-{inode}"))
             });
-            begun.await
+            begun.await.map_err(overtaken)
         })
     }
 
@@ -262,7 +256,7 @@ impl Sink for Posix {
             let target = self.target(part.key)?;
             let (path, _) = target.upload(part.upload)?;
             let opened = target.run("write", move |this, _| {
-                let file = Arc::new(File::options().write(true).open(path)?);
+                let file = Some(Arc::new(File::options().write(true).open(path)?));
                 Ok(Open { file, target: this.clone(), leftover: None })
             });
             let (open, tag) = (opened.await?, body.len.to_string());
@@ -294,6 +288,14 @@ impl Sink for Posix {
             let verb = "discard the upload of";
             target.run(verb, move |this, _| temporary::remove(&this.root, &path)).await
         })
+    }
+}
+
+/// Another process removed a folder, or took a temporary file for a leftover, in mid-call.
+fn overtaken(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound => Error::new(ErrorKind::Unavailable, error),
+        _ => error,
     }
 }
 
