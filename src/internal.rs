@@ -88,13 +88,30 @@ pub async fn finish_group_writes(cache: &Cache) {
     cache.finish_group_writes().await;
 }
 
-/// Reads all of a manifest, with its checksum put right so that a fuzzer gets past it.
-pub fn fuzz_manifest(bytes: &[u8]) {
+/// So that a fuzzer gets past the checksum of a manifest or of a mirror's record.
+fn with_right_checksum(bytes: &[u8]) -> Bytes {
     let mut bytes = bytes.to_vec();
     if let Some(checksum) = bytes.get(16..).map(|rest| format::crc32c(&[rest])) {
         bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
     }
-    let Ok(manifest) = Manifest::parse(bytes.into()) else { return };
+    bytes.into()
+}
+
+/// Checks that only the encoder's own bytes pass as a mirror's record, and that its rows are found.
+pub fn fuzz_mirror_record(bytes: &[u8]) {
+    use format::mirror_record::Record;
+    let Ok(record) = Record::parse(with_right_checksum(bytes)) else { return };
+    let rows: Vec<_> = record.rows().collect();
+    assert_eq!(Record::new(record.primary(), rows.iter()).bytes(), record.bytes());
+    let sorted = rows.is_sorted_by_key(|row| row.key);
+    for row in &rows {
+        assert!(record.find_digest(row.key).map_or(!sorted, |found| found.key == row.key));
+    }
+}
+
+/// Reads all of a manifest.
+pub fn fuzz_manifest(bytes: &[u8]) {
+    let Ok(manifest) = Manifest::parse(with_right_checksum(bytes)) else { return };
     for index in (0..=manifest.len()).take(1000) {
         let spot = manifest.spot(index).inspect(|spot| _ = spot.size());
         let found = spot.and_then(|spot| Some((spot.key(), manifest.find(&spot.key())?)));

@@ -164,6 +164,12 @@ mod tests {
     }
 
     #[test]
+    fn the_seeds_of_mirror_record_pass() {
+        let seeds = [0, 5].map(|rows| record((0..rows).map(|n| n.to_string())).bytes().to_vec());
+        crate::seeds::try_seeds("mirror_record", seeds, crate::internal::fuzz_mirror_record);
+    }
+
+    #[test]
     fn the_bytes_are_pinned() {
         let digest = |text: &[u8]| blake3::hash(text).as_bytes()[..8].to_vec();
         let name = b"\x08\0\0\0s3://b/t".to_vec();
