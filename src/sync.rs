@@ -113,6 +113,16 @@ pub(crate) fn descriptor_limit() -> u64 {
     rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// glibc keeps freed memory in an arena for each thread, and as threads come and go the arenas
+/// grow for a long time although no more is in use.
+pub(crate) fn give_memory_back() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Waits for one of tailcut's own futures on this thread.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     // Inside a task of some Tokio runtime, its budget would run out and never be renewed.

@@ -31,6 +31,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// How long a new owner may take to start.
 const START: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(250);
+/// How often the allocator is asked to give back what has been freed.
+const TRIM: Duration = Duration::from_secs(60);
 const RENEW: Duration = Duration::from_secs(10);
 /// A dataset that has not been read for this long is no longer in use, and loses its pins.
 const IDLE: Duration = Duration::from_secs(600);
@@ -330,8 +332,13 @@ fn is_silence(error: &io::Error) -> bool {
 /// Renews the hold, takes over from an owner that has ended, and returns to one that was silent.
 fn keep(link: &Weak<Link>) {
     let (mut retry_at, mut pause) = (Instant::now(), Duration::from_secs(1));
+    let mut trimmed = Instant::now();
     loop {
         thread::park_timeout(TICK);
+        if trimmed.elapsed() >= TRIM {
+            crate::sync::give_memory_back();
+            trimmed = Instant::now();
+        }
         let Some(link) = link.upgrade() else { return };
         let mut line = link.line.locked();
         match &line.peer {
