@@ -7,6 +7,7 @@
 //! | `TAILCUT_TEST_SEED` | the seed of the jobs, their lifespans and the damage |
 //! | `TAILCUT_TEST_SMALL_DISK` | a file system of 32 MiB or so, which is filled up now and then |
 
+mod checkpoints;
 mod damage;
 mod values;
 
@@ -49,14 +50,17 @@ enum Job {
     Evict,
     Verify,
     Values,
+    Stage,
+    Flush,
 }
 
 /// Each of these is one process at a time, which does any of its jobs.
-const CREW: [&[Job]; 4] = [
+const CREW: [&[Job]; 5] = [
     &[Job::Epochs],
     &[Job::Epochs, Job::Warm],
-    &[Job::Warm, Job::Evict, Job::Verify],
+    &[Job::Evict, Job::Verify, Job::Flush],
     &[Job::Values],
+    &[Job::Stage, Job::Flush],
 ];
 
 struct Worker {
@@ -70,6 +74,7 @@ struct Site {
     user: User,
     cache: PathBuf,
     random: Random,
+    saves: checkpoints::Saves,
     /// How long each job took when it last ran to its end.
     usual: BTreeMap<Job, Duration>,
     /// Until then there are only kills, and every process that is left alone must succeed.
@@ -90,18 +95,20 @@ fn crash(engine: &str) {
         .with("TAILCUT_ENGINE", engine)
         .with("TAILCUT_CACHE_DIR", cache.to_str().unwrap())
         .with("TAILCUT_CACHE_SIZE", &CAPACITY.to_string());
+    std::fs::create_dir(user.path("saved")).unwrap();
     // The same keys with other sizes, so that a sample of the wrong dataset shows.
     user.folder("0", SAMPLES, SIZE);
     user.folder("1", SAMPLES, SIZE + 1);
-    let (usual, counts) = Default::default();
+    let (saves, usual, counts) = Default::default();
     let random = Random::new("crashes", &[seed]);
-    let mut site = Site { user, cache, random, usual, damaging: false, counts };
+    let mut site = Site { user, cache, random, saves, usual, damaging: false, counts };
 
     site.kill(kills / 2, None);
     site.check_that_it_works();
     site.damaging = true;
     site.kill(kills - kills / 2, disk.as_ref().map(|disk| disk.path().join("ballast")));
     site.check_that_it_works();
+    site.counts.insert("checkpoints checked", site.saves.checked());
     println!("{engine}, seed {seed}: {:?}", site.counts);
 }
 
@@ -145,6 +152,8 @@ impl Site {
             Job::Evict => self.user.command(&format!("evict {data}")),
             Job::Verify => self.user.command("verify"),
             Job::Values => values::command(self),
+            Job::Stage => self.saves.begin(&self.user),
+            Job::Flush => self.user.command("checkpoint flush"),
         };
         if self.damaging && self.random.below(8) == 0 {
             limit_file_size(&mut command, (32 + self.random.below(64)) << 10);
@@ -171,6 +180,9 @@ impl Site {
                 ran.stderr
             );
         }
+        if job == Job::Stage {
+            self.saves.end(&ran.stdout);
+        }
         if job == Job::Epochs {
             let whole_lines = ran.stdout.rfind('\n').unwrap_or(0);
             let lines = check_samples(&ran.stdout[..whole_lines]);
@@ -182,13 +194,13 @@ impl Site {
         killed
     }
 
-    /// A job whose purpose is the cache itself reports a cache that is broken.
+    /// A job that cannot do without the folder reports one that is broken.
     fn excuses(&self, job: Job, ran: &Ran) -> bool {
         // A kill can tear the record being written, a starved owner is bypassed, and one job may
         // evict what another has warmed.
         let causes = ["damaged record", "does not answer", "left the cache"];
         let said = causes.iter().any(|cause| ran.stderr.contains(cause));
-        matches!(job, Job::Warm | Job::Evict | Job::Verify)
+        !matches!(job, Job::Epochs | Job::Values)
             && ran.status == Some(1)
             && (self.damaging || said)
     }
@@ -196,6 +208,7 @@ impl Site {
     /// With nothing done to the folder but what tailcut does itself.
     fn check_that_it_works(&mut self) {
         let user = &self.user;
+        self.saves.check(user);
         for data in 0..2 {
             user.run(&format!("epoch {data} --samples served")).succeeds();
             assert_eq!(user.served("served").len(), SAMPLES);

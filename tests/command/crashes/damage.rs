@@ -8,15 +8,16 @@ use std::{
 };
 
 use super::{Site, values};
-use crate::user::walk;
+use crate::user::{eventually, walk};
 
 /// Does the `nth` harm, and says what it was. Each kind comes within twenty.
 pub fn strike(site: &mut Site, nth: u64, ballast: Option<&Path>) -> &'static str {
     match (nth % 20, ballast) {
         (10, _) => {
             values::allow_old_ones(site);
-            // It may well fail, when a process has made a new file meanwhile.
-            let _ = fs::remove_dir_all(&site.cache);
+            site.saves.rescue(&site.user);
+            // It fails when a process has made a new file meanwhile.
+            eventually("the folder is gone", || fs::remove_dir_all(&site.cache).is_ok());
             "folder deleted"
         }
         (14, Some(ballast)) => {
