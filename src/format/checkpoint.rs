@@ -331,6 +331,19 @@ mod tests {
     }
 
     #[test]
+    fn the_seeds_of_checkpoint_record_pass() {
+        let whole =
+            [part(0, 1, &["model.pt", "a/b", "a/c"]), part(1, 2, &[])].map(|it| it.encode());
+        // As `fuzz` completes them: without the two checksums.
+        let unsealed = whole.clone().map(|bytes| {
+            let (first, body) = split_line(&bytes);
+            let sums = memchr::memmem::find(first, b",\"blake3\"").unwrap();
+            [&first[..sums], b"\n", body].concat()
+        });
+        crate::seeds::try_seeds("checkpoint_record", whole.into_iter().chain(unsealed), fuzz);
+    }
+
+    #[test]
     fn a_record_cannot_name_a_file_outside_its_folder() {
         for path in ["../x", "/etc/x", "a//b", "a/./b", "", "a/", "a\nb"] {
             let error = Record::parse(&part(0, 1, &[path]).encode()).unwrap_err();
