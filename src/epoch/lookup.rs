@@ -55,10 +55,11 @@ impl Inbox {
     }
 }
 
-/// Reads that were started for the next epoch, by index, and whether for that epoch alone.
+/// Reads that were started for `epoch` and those after it.
 pub(super) struct Ahead {
     epoch: u64,
-    flights: HashMap<u64, (Flight, bool)>,
+    /// By index: the first epoch that wants it, and whether it was started for that alone.
+    flights: HashMap<u64, (u64, (Flight, bool))>,
     /// Its epoch has begun, and starts its own reads from now on.
     closed: bool,
 }
@@ -68,32 +69,35 @@ impl Ahead {
         Arc::new(Mutex::new(Self { epoch, flights: HashMap::new(), closed: false }))
     }
 
-    pub fn keep_only_for(&mut self, epoch: u64) {
+    /// Returns the reads for the epochs after `epoch`, which has begun.
+    pub fn keep_only_for(&mut self, epoch: u64) -> Arc<Mutex<Self>> {
         self.closed = true;
         if epoch != self.epoch {
             self.flights.clear();
         }
+        let later = Self::new(epoch.wrapping_add(1));
+        later.locked().flights.extend(self.flights.extract_if(|_, (first, _)| *first != epoch));
+        later
     }
 
+    /// Each index comes after its epoch.
     pub fn start(
         ahead: &Weak<Mutex<Self>>,
         fetcher: &Arc<Fetcher>,
-        indices: Vec<u64>,
+        indices: Vec<(u64, u64)>,
         first_priority: u64,
     ) {
-        let wanted: Vec<_> = indices
-            .into_iter()
-            .zip(first_priority..)
-            .filter(|&(index, _)| fetcher.resident(index).is_none())
+        let mut missing: Vec<_> = (indices.into_iter().zip(first_priority..))
+            .filter(|&((_, index), _)| fetcher.resident(index).is_none())
             .collect();
         let Some(ahead) = ahead.upgrade() else { return };
         let mut ahead = ahead.locked();
-        if !ahead.closed {
-            for ((index, _), started) in
-                wanted.iter().zip(fetcher.fly_many(&wanted).unwrap_or_default())
-            {
-                ahead.flights.entry(*index).or_insert(started);
-            }
+        missing.retain(|((_, index), _)| !ahead.closed && !ahead.flights.contains_key(index));
+        let wanted: Vec<_> =
+            missing.iter().map(|&((_, index), priority)| (index, priority)).collect();
+        let started = fetcher.fly_many(&wanted).unwrap_or_default();
+        for (((epoch, index), _), started) in missing.into_iter().zip(started) {
+            ahead.flights.entry(index).or_insert((epoch, started));
         }
     }
 }
@@ -144,7 +148,7 @@ impl Lookup {
             if inbox.strong_count() == 0 {
                 return;
             }
-            let carried = self.carried.locked().flights.remove(&index);
+            let carried = self.carried.locked().flights.remove(&index).map(|(_, flight)| flight);
             // What was fetched for this epoch is no hit, however early that was. It may be
             // fetched while it is looked up.
             let is_ours = || matches!(&carried, Some((flight, true)) if flight.was_fetched());

@@ -40,6 +40,7 @@ use crate::{
         state::{Run, Standing},
     },
     policy::{
+        ahead::{self, ReadAhead},
         blocks::{BlockOrder, Shards},
         plan::{Order, Plan, Rest, Share, Tail},
         replay::Script,
@@ -222,22 +223,23 @@ impl Loader {
             || for_other_process && account.state.standing.as_ref().is_some_and(left_unfinished);
         let allowance = &mut account.state.allowance;
         allowance.planned = allowance.planned.saturating_add(if counted { 0 } else { plan.len() });
-        let declared = setup
-            .epochs
-            .map(|epochs| epochs.saturating_mul(plan.share.len(plan.items, &Rest::default())));
-        // After a change of world size the count is off by the padding, hence the half epoch.
-        let is_last = declared
-            .is_some_and(|declared| allowance.planned.saturating_add(plan.len() / 2) >= declared);
-        let predictable = standing.order.is_none() || setup.order.is_some();
-        let next = (!is_last && predictable)
-            .then(|| setup.plan(epoch.wrapping_add(1), setup.order.clone(), Rest::default()));
+        let len = plan.share.len(plan.items, &Rest::default());
+        let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
+        let coming = match ahead::epochs(len, allowance.planned, declared) {
+            _ if standing.order.is_some() && setup.order.is_none() => 0,
+            // Spans are read whole, which a count that runs on over epochs would not keep to.
+            coming if setup.run.mixing.is_some() => coming.min(1),
+            coming => coming,
+        };
+        let next = ReadAhead::new(epoch, coming, |epoch| {
+            setup.plan(epoch, setup.order.clone(), Rest::default())
+        });
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
         account.begin_pass(setup, &standing, left)?;
 
-        let ahead = Ahead::new(epoch.wrapping_add(1));
+        let ahead = account.ahead.locked().keep_only_for(epoch);
         let carried = std::mem::replace(&mut account.ahead, ahead.clone());
-        carried.locked().keep_only_for(epoch);
         let feed = Feed::new(
             setup.clone(),
             feed::Start {

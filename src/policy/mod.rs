@@ -3,6 +3,7 @@
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+pub(crate) mod ahead;
 pub(crate) mod allowance;
 pub(crate) mod attempts;
 pub(crate) mod blocks;

@@ -1,8 +1,8 @@
 //! Epochs in which nothing is late.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use tailcut::{ErrorKind, OnLate, Shuffle};
+use tailcut::{ErrorKind, OnLate, Shuffle, blocking::Dataset};
 
 use crate::stage::{NEVER, Stage, eventually, sorted, wait_until_resident};
 
@@ -192,4 +192,20 @@ fn the_window_holds_when_a_key_lists_samples_prove_larger_than_the_first() {
     std::thread::sleep(Duration::from_millis(300));
     assert!(stage.reads() <= 1 + 21 + 8, "{}", stage.reads());
     assert_eq!(stage.serve(batches).len(), 2000);
+}
+
+#[test]
+fn short_epochs_are_read_several_ahead_and_each_sample_once_even_without_a_disk() {
+    let stage = Stage::new(6400, 50);
+    let of_rank = |data: &Dataset| data.loader().shard(1, 640).on_late(OnLate::Wait).epochs(5);
+    let plans: Vec<_> = (0..5).map(|epoch| stage.plan(epoch, of_rank)).collect();
+    assert_eq!(plans.iter().flatten().collect::<HashSet<_>>().len(), 50, "no sample comes twice");
+    let mut loader = of_rank(&stage.open_in(stage.cache().capacity(0))).build().unwrap();
+    for (epoch, reads) in [(0, 20), (1, 40), (2, 50), (3, 50), (4, 50)] {
+        let mut batches = loader.epoch(epoch);
+        let mut served = stage.serve(batches.by_ref().take(10));
+        eventually("the coming epochs are read", || stage.reads() >= reads);
+        served.extend(stage.serve(batches));
+        assert_eq!((&served, stage.reads()), (&plans[epoch as usize], reads));
+    }
 }

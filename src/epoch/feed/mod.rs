@@ -27,6 +27,7 @@ use crate::{
     fetch::{Flight, News, Shelf, URGENT, Weight},
     format::state::Standing,
     policy::{
+        ahead::ReadAhead,
         plan::Plan,
         progress::{Progress, Turn},
         replay::Script,
@@ -74,8 +75,7 @@ pub(super) struct Start<'a> {
     pub standing: &'a Standing,
     pub plan: Plan,
     pub script: Option<Script>,
-    /// The next epoch's plan, to read ahead into.
-    pub next: Option<Plan>,
+    pub next: ReadAhead,
     pub allowance: u64,
     pub carried: Arc<Mutex<Ahead>>,
     pub ahead: Arc<Mutex<Ahead>>,
@@ -116,8 +116,7 @@ pub(super) struct Feed {
 
     carried: Arc<Mutex<Ahead>>,
     ahead: Arc<Mutex<Ahead>>,
-    /// The next epoch's plan, with the samples and bytes of it that have been asked for.
-    next: Option<(Plan, u64, u64)>,
+    next: ReadAhead,
 }
 
 impl Feed {
@@ -156,7 +155,7 @@ impl Feed {
             candidates: None,
             carried,
             ahead,
-            next: next.map(|plan| (plan, 0, 0)),
+            next,
         };
         feed.top_up();
         Ok(feed)

@@ -18,7 +18,7 @@ impl Feed {
         }
     }
 
-    /// Fills the window: from this epoch, and when that is all asked for, from the next.
+    /// Fills the window: from this epoch, and when that is all asked for, from those to come.
     pub(super) fn top_up(&mut self) {
         self.taken = 0;
         let setup = self.setup.clone();
@@ -68,29 +68,17 @@ impl Feed {
         }
         drop(together);
         // Not before this epoch's own reads have started, or they would count as the next one's.
-        let (Some((plan, samples, bytes)), Some(spare), 0) =
-            (&mut self.next, self.schedule.spare(), self.looking)
-        else {
-            return;
-        };
-        let mut indices = Vec::new();
-        let room = if step > 1 {
-            (spare.samples / step).min(spare.bytes / step_bytes.max(1)) * step
-        } else {
-            spare.samples
-        };
-        while *samples < plan.len().min(room) {
-            let index = setup.items.index(plan.item(*samples));
-            let with_it = fetcher.size(index).saturating_add(*bytes);
-            if with_it > spare.bytes {
-                break;
-            }
-            (*samples, *bytes) = (*samples + 1, with_it);
-            // In epoch 0 the node's ranks bring its whole share, and need no help with that.
-            if self.epoch > 0 || !setup.home.as_ref().is_some_and(|home| home.has(index)) {
-                indices.push(index);
-            }
+        let (Some(mut room), 0) = (self.schedule.spare(), self.looking) else { return };
+        if step > 1 {
+            room.samples = (room.samples / step).min(room.bytes / step_bytes.max(1)) * step;
         }
+        let size_of = |item| fetcher.size(setup.items.index(item));
+        // In epoch 0 the node's ranks bring its whole share, and need no help with that.
+        let home = setup.home.as_ref().filter(|_| self.epoch == 0);
+        let indices: Vec<_> = std::iter::from_fn(|| self.next.admit(room, size_of))
+            .map(|(epoch, item)| (epoch, setup.items.index(item)))
+            .filter(|&(_, index)| !home.is_some_and(|home| home.has(index)))
+            .collect();
         if !indices.is_empty() {
             let (ahead, fetcher, priority) = (
                 Arc::downgrade(&self.ahead),

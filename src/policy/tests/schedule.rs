@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::ms;
 use crate::policy::{
-    plan::Rest,
+    ahead::{self, ReadAhead},
+    plan::{Order, Plan, Rest, Share, Tail},
     progress::Progress,
     schedule::{Next, OnLate, Schedule, Window},
 };
@@ -99,4 +100,27 @@ fn a_saved_place_must_lie_within_the_epoch() {
     for unfit in [rest(&[], 6), rest(&[1, 1], 5), rest(&[2, 1], 5), rest(&[5], 5)] {
         assert!(!unfit.fits(5), "{unfit:?}");
     }
+}
+
+#[test]
+fn reading_ahead_deepens_with_each_epoch_and_stops_at_the_end_of_the_run() {
+    let declared = [1, 2, 3, 4, 5, 6].map(|begun| ahead::epochs(10, begun * 10, Some(60)));
+    assert_eq!(declared, [1, 2, 3, 2, 1, 0]);
+    assert_eq!([0, 24, 25, 900].map(|planned| ahead::epochs(10, planned, None)), [1, 2, 3, 8]);
+    assert_eq!([55, 56].map(|planned| ahead::epochs(10, planned, Some(60))), [1, 0]);
+    assert_eq!(ahead::epochs(0, 0, Some(0)), 0);
+}
+
+#[test]
+fn coming_epochs_are_read_in_order_and_together_within_the_room() {
+    let share = Share { rank: 0, world_size: 1, tail: Tail::Pad };
+    let plan =
+        |epoch| Plan { order: Order::Sequential, items: epoch % 3, share, rest: Rest::default() };
+    let mut ahead = ReadAhead::new(4, 4, plan);
+    let mut within = |samples, bytes| {
+        std::iter::from_fn(|| ahead.admit(Window { samples, bytes }, |_| 100)).collect::<Vec<_>>()
+    };
+    assert_eq!(within(1, 999), [(5, 0)]);
+    assert_eq!(within(9, 300), [(5, 1), (7, 0)]);
+    assert_eq!(within(9, 999), [(8, 0), (8, 1)]);
 }
