@@ -30,4 +30,4 @@ pub(crate) mod timeline;
 pub(crate) mod upload;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

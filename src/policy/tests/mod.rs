@@ -1,12 +1,14 @@
 //! The promises, as properties of the shipped policy in virtual time.
 //!
 //! `rank` stands where an epoch's feed does and `store` where the gate and a source do. They decide
-//! nothing: they carry out what the policy says and write down what happened.
+//! nothing: they carry out what the policy says and write down what happened. `job` puts the two
+//! together, for up to 2,048 ranks.
 
 mod blocks;
 mod copies;
 mod exactly_once;
 mod group;
+pub(crate) mod job;
 mod load;
 mod partition;
 mod rank;

@@ -1,7 +1,7 @@
 //! A gate and a store around `Attempts` and `Pace`.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
     time::Duration,
 };
@@ -12,7 +12,7 @@ use crate::policy::{
     pace::Pace,
 };
 
-const SIZE: u64 = 1 << 20;
+pub const SIZE: u64 = 1 << 20;
 
 /// What the store does with one request.
 #[derive(Debug, Clone, Copy)]
@@ -102,30 +102,40 @@ impl Load {
 
     /// `store` answers for every copy.
     pub fn run_with_mirrors(self, mirrors: usize, store: impl FnMut(Request) -> Reply) -> Log {
-        let mut gate = Gate {
+        let mut gate = self.gate(store);
+        gate.among = (1..=mirrors).fold(Among::PRIMARY, Among::with);
+        gate.pace.copies = Copies::new(mirrors);
+        self.drive(gate)
+    }
+
+    /// A gate with these settings, for a consumer of the caller's.
+    pub fn gate<S>(self, store: S) -> Gate<S> {
+        let pace = Pace::new(self.hedge_budget, self.ceiling, self.timeout);
+        Gate {
             load: self,
             store,
-            among: (1..=mirrors).fold(Among::PRIMARY, Among::with),
-            pace: Pace::new(self.hedge_budget, self.ceiling, self.timeout),
+            log: Log { limits: vec![(Duration::ZERO, pace.limit())], ..Log::default() },
+            among: Among::PRIMARY,
+            pace,
             now: Duration::ZERO,
-            wanted: 0,
-            admitted: 0,
+            queue: VecDeque::new(),
             ordinary: 0,
             reads: BTreeMap::new(),
             wakes: BTreeSet::new(),
-            log: Log::default(),
-        };
-        gate.pace.copies = Copies::new(mirrors);
+        }
+    }
+
+    fn drive(self, mut gate: Gate<impl FnMut(Request) -> Reply>) -> Log {
+        let mut wanted = 0;
         while gate.now < self.until {
-            gate.let_through();
-            let want = (gate.wanted < self.reads).then(|| self.every * gate.wanted as u32);
-            match (want, gate.wakes.first().copied()) {
-                (want, Some((at, read))) if want.is_none_or(|want| at <= want) => {
-                    gate.wakes.pop_first();
+            let want = (wanted < self.reads).then(|| self.every * wanted as u32);
+            match (want, gate.next_wake()) {
+                (want, Some(at)) if want.is_none_or(|want| at <= want) => gate.wake_next(),
+                (Some(at), _) => {
                     gate.now = at;
-                    gate.wake(read);
+                    gate.want(wanted);
+                    wanted += 1;
                 }
-                (Some(at), _) => (gate.now, gate.wanted) = (at, gate.wanted + 1),
                 (None, _) => break,
             }
         }
@@ -155,37 +165,56 @@ impl Read {
     }
 }
 
-struct Gate<S> {
+pub struct Gate<S> {
     load: Load,
     store: S,
     among: Among,
-    pace: Pace,
-    now: Duration,
-    wanted: u64,
-    admitted: u64,
+    pub pace: Pace,
+    pub now: Duration,
+    /// Reads that wait for their turn, by number.
+    queue: VecDeque<u64>,
     ordinary: usize,
-    reads: BTreeMap<u64, Read>,
+    reads: BTreeMap<u64, Box<Read>>,
     /// One for each read in flight.
     wakes: BTreeSet<(Duration, u64)>,
-    log: Log,
+    pub log: Log,
 }
 
 impl<S: FnMut(Request) -> Reply> Gate<S> {
+    /// Begins the read of this number, or queues it.
+    pub fn want(&mut self, read: u64) {
+        self.queue.push_back(read);
+        self.let_through();
+    }
+
+    pub fn next_wake(&self) -> Option<Duration> {
+        self.wakes.first().map(|&(at, _)| at)
+    }
+
+    /// Goes on to the time of `next_wake`, where one read does what it has to.
+    pub fn wake_next(&mut self) {
+        let Some((at, read)) = self.wakes.pop_first() else { return };
+        self.now = at;
+        self.wake(read);
+        self.let_through();
+    }
+
     fn let_through(&mut self) {
         let (now, limit) = (self.now, self.pace.limit());
         if self.log.limits.last().is_none_or(|&(_, last)| last != limit) {
             self.log.limits.push((now, limit));
         }
-        while self.admitted < self.wanted {
+        while let Some(&number) = self.queue.front() {
             if self.ordinary >= limit || self.reads.len() >= self.load.ceiling {
                 return self.pace.queued();
             }
             let attempts = Attempts::new(Some(SIZE), now).among(self.among);
             let read =
                 Read { attempts, began: now, requests: 0, straggler: false, under_way: vec![] };
-            self.reads.insert(self.admitted, read);
-            self.wakes.insert((now, self.admitted));
-            (self.admitted, self.ordinary) = (self.admitted + 1, self.ordinary + 1);
+            self.reads.insert(number, Box::new(read));
+            self.wakes.insert((now, number));
+            self.queue.pop_front();
+            self.ordinary += 1;
         }
     }
 
@@ -233,7 +262,7 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
 
     fn end(&mut self, number: u64, gave_up: Option<Step>) {
         let Read { began, requests, straggler, under_way, .. } =
-            self.reads.remove(&number).unwrap();
+            *self.reads.remove(&number).unwrap();
         self.ordinary -= usize::from(!straggler);
         let (took, under_way) = (self.now - began, under_way.len());
         self.log.endings.push(Ending { read: number, took, gave_up, requests, under_way });

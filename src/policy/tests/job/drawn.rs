@@ -1,0 +1,149 @@
+//! Jobs of every shape, each drawn from a seed, and the quick set of them that every test run tries.
+
+use std::sync::Arc;
+
+use super::{Faults, Job, Outcome, Shuffle};
+use crate::policy::{
+    blocks::{Mixing, Shards},
+    partition::{Layout, Sharing},
+    plan::Tail,
+    random::Random,
+    schedule::{OnLate, Window},
+    tests::ms,
+};
+
+/// Names the seed if its job panics.
+struct Trial(u64);
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("to repeat this: cargo bench --bench simulation -- --seed {}", self.0);
+        }
+    }
+}
+
+fn one_of<T: Clone>(random: &mut Random, choices: &[T]) -> T {
+    choices[random.below(choices.len() as u64) as usize].clone()
+}
+
+impl Job {
+    /// Runs the job of a seed.
+    pub fn trial(seed: u64) -> Outcome {
+        let _trial = Trial(seed);
+        Self::drawn(seed).run()
+    }
+
+    /// Any twelve seeds in a row have every size, up to 1, 2, 4, … 2,048 ranks.
+    pub fn drawn(seed: u64) -> Self {
+        let random = &mut Random::new("a job", &[seed]);
+        let (most, per_node) = (1 << (seed % 12), 1 << random.below(seed % 12 + 1).min(3));
+        let any_ranks = |random: &mut Random| {
+            let fewer = most - random.below(most / per_node) / 2 * per_node;
+            one_of(random, &[most, fewer])
+        };
+        let ranks = any_ranks(random);
+        let items = 1 + random.below(12 * most + 1500);
+        let (batch, epochs) =
+            (1 + random.below((items / ranks / 3).clamp(1, 32)), 1 + random.below(4));
+        let tail =
+            one_of(random, &[Tail::Pad, Tail::Pad, Tail::Pad, Tail::Drop(batch), Tail::Keep]);
+        let shuffle = match random.below(4) {
+            0 => {
+                let sizes = (0..items).step_by(97).map(|at| (97.min(items - at), at % 2 == 0));
+                let shards = Shards { sizes: sizes.collect(), items: None };
+                Shuffle::Blocks(Arc::new(shards), Mixing::new(Some(1 + random.below(64)), 1 << 20))
+            }
+            1 => Shuffle::Nodes(Sharing::new(
+                per_node,
+                one_of(random, &[0.0, 0.1, 1.0]),
+                Layout::Files,
+            )),
+            _ => Shuffle::Full,
+        };
+        let restart = |_| {
+            // Under the block shuffle the world size can change only between epochs.
+            let same = matches!(shuffle, Shuffle::Blocks(..));
+            let count = if same { ranks } else { any_ranks(random) };
+            (1 + random.below(epochs * (items / ranks / batch + 1)), count)
+        };
+        let restarts = (0..seed / 12 % 3).map(restart).collect();
+        let mut share = |most| random.below(2) * random.below(most);
+        let (stalls, sick, hangs, errors) =
+            (share(50_000), share(30_000), share(10_000), share(50_000));
+        let start = random.below(3000);
+        let brownout = (start..start + random.below(10_000), 2 + random.below(30) as u32);
+        let brownout = one_of(random, &[None, None, Some(brownout)]);
+        let on_late =
+            one_of(random, &[OnLate::Wait, OnLate::Swap, OnLate::Replace, OnLate::Replace]);
+        Self {
+            seed,
+            items,
+            sample_bytes: 1000,
+            epochs,
+            declared: one_of(random, &[true, false]),
+            batch,
+            step: ms(1 + random.below(100)),
+            shuffle,
+            tail,
+            window: Window {
+                samples: one_of(random, &[1, 7, 64, 4096]),
+                bytes: one_of(random, &[0, 20_000, u64::MAX, u64::MAX]),
+            },
+            // As the builder has it for an evaluation.
+            on_late: if tail == Tail::Keep { OnLate::Wait } else { on_late },
+            deadline: one_of(random, &[None, None, Some(ms(45)), Some(ms(200))]),
+            max_replace: one_of(random, &[0, 10_000, 100_000, 1_000_000]),
+            hedge_budget: one_of(random, &[0.0, 0.05, 0.05, 0.3]),
+            cached: one_of(random, &[true, false]),
+            restarts,
+            ..Self::imagenet(ranks, Faults { stalls, sick, hangs, errors, brownout })
+        }
+    }
+}
+
+#[test]
+fn jobs_of_1_to_2048_ranks_keep_every_promise_at_every_step() {
+    let outcomes: Vec<Outcome> = (0..60).map(Job::trial).collect();
+    let counts: [fn(&Outcome) -> u64; 5] =
+        [|o| o.swapped, |o| o.replaced, |o| o.hedges, |o| o.retries, |o| o.restarts];
+    for (nth, count) in counts.into_iter().enumerate() {
+        let jobs = outcomes.iter().filter(|outcome| count(outcome) > 0).count();
+        assert!(jobs >= 5, "only {jobs} jobs had any of count {nth}");
+    }
+    assert_eq!(Job::trial(17), outcomes[17], "a seed does not repeat its job");
+}
+
+#[test]
+fn each_rung_keeps_a_job_busier_than_the_one_below() {
+    let faults = Faults { stalls: 10_000, sick: 1000, ..Faults::default() };
+    let window = Window { samples: 256, bytes: u64::MAX };
+    let job = Job { items: 16_000, window, max_replace: 2500, ..Job::imagenet(8, faults) };
+    let [prefetch, hedge, swap, replace] =
+        [(0.0, OnLate::Wait), (0.05, OnLate::Wait), (0.05, OnLate::Swap), (0.05, OnLate::Replace)]
+            .map(|(hedge_budget, on_late)| Job { hedge_budget, on_late, ..job.clone() }.run())
+            .map(|outcome| outcome.utilisation);
+    let ladder = [prefetch, hedge, swap, replace];
+    assert!(ladder.is_sorted_by(|a, b| a < b) && replace > 0.9, "{ladder:?}");
+}
+
+#[test]
+fn a_job_with_short_epochs_reads_as_far_ahead_as_its_window_allows() {
+    let faults = Faults { sick: 20_000, ..Faults::default() };
+    let job = Job { items: 4 * 64, epochs: 40, step: ms(400), ..Job::imagenet(4, faults) };
+    let [next_only, far] =
+        [1, u64::MAX].map(|epochs_ahead| Job { epochs_ahead, ..job.clone() }.run());
+    assert!(far.utilisation > 1.5 * next_only.utilisation, "{far:?} {next_only:?}");
+    assert_eq!(far.reads, far.samples, "something was read for an epoch that never came");
+}
+
+#[test]
+fn a_job_replaces_nothing_and_hedges_little_when_the_store_is_slow_for_everyone() {
+    let faults = Faults { brownout: Some((500..u64::MAX, 20)), ..Faults::default() };
+    let window = Window { samples: 256, bytes: u64::MAX };
+    let job =
+        Job { items: 8000, epochs: 2, window, max_replace: 1_000_000, ..Job::imagenet(8, faults) };
+    let outcome = Job { deadline: Some(ms(200)), ..job }.run();
+    assert!(outcome.swapped > 0 && outcome.replaced == 0, "{outcome:?}");
+    assert!(outcome.hedges * 50 < outcome.reads, "{outcome:?}");
+}

@@ -1,0 +1,41 @@
+//! What the store does with a job's requests.
+
+use std::{ops::Range, time::Duration};
+
+use crate::policy::{
+    attempts::Failure,
+    random::{Random, mix},
+    tests::{ms, store::Reply},
+};
+
+/// A read takes 30 to 50 ms unless one of these befalls it. Shares are in millionths.
+#[derive(Debug, Clone, Default)]
+pub struct Faults {
+    /// Requests that take 1 to 5 s, by chance.
+    pub stalls: u64,
+    /// Samples for which every request takes 5 s.
+    pub sick: u64,
+    /// Requests that are never answered.
+    pub hangs: u64,
+    /// Requests whose connection breaks.
+    pub errors: u64,
+    /// In these milliseconds, every request takes so many times as long.
+    pub brownout: Option<(Range<u64>, u32)>,
+}
+
+impl Faults {
+    pub(super) fn reply(&self, seed: u64, item: u64, at: Duration, random: &mut Random) -> Reply {
+        let usual = Duration::from_micros(30_000 + random.below(20_000));
+        let slowdown =
+            self.brownout.as_ref().filter(|(when, _)| when.contains(&(at.as_millis() as u64)));
+        match random.below(1_000_000) {
+            _ if mix(mix(seed) ^ item) % 1_000_000 < self.sick => Reply::Whole(ms(5000)),
+            lot if lot < self.stalls => Reply::Whole(ms(1000 + random.below(4000))),
+            lot if lot < self.stalls + self.hangs => Reply::Silence,
+            lot if lot < self.stalls + self.hangs + self.errors => {
+                Reply::Error(usual, Failure::Passing)
+            }
+            _ => Reply::Whole(usual * slowdown.map_or(1, |(_, times)| *times)),
+        }
+    }
+}
