@@ -197,7 +197,8 @@ fn the_window_holds_when_a_key_lists_samples_prove_larger_than_the_first() {
 #[test]
 fn short_epochs_are_read_several_ahead_and_each_sample_once_even_without_a_disk() {
     let stage = Stage::new(6400, 50);
-    let of_rank = |data: &Dataset| data.loader().shard(1, 640).on_late(OnLate::Wait).epochs(5);
+    let of_rank =
+        |data: &Dataset| data.loader().seed(1).shard(1, 640).on_late(OnLate::Wait).epochs(5);
     let plans: Vec<_> = (0..5).map(|epoch| stage.plan(epoch, of_rank)).collect();
     assert_eq!(plans.iter().flatten().collect::<HashSet<_>>().len(), 50, "no sample comes twice");
     let mut loader = of_rank(&stage.open_in(stage.cache().capacity(0))).build().unwrap();

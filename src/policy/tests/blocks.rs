@@ -75,10 +75,28 @@ fn every_sample_is_equally_likely_to_come_first() {
 fn the_block_shuffle_is_the_same_in_every_release() {
     let served = order(&[(5, false), (6, true), (3, true)], Mixing { span: 4, piece: 2 }, 7, ALONE);
     assert_eq!(served, [6, 9, 10, 5, 0, 1, 7, 8, 3, 2, 4, 11, 12, 13]);
+    let of_rank = |rank| {
+        order(
+            &[(5, false), (6, true)],
+            Mixing { span: 4, piece: 2 },
+            7,
+            Share { rank, world_size: 5, ..ALONE },
+        )
+    };
+    assert_eq!([0, 2, 4].map(of_rank), [[5, 6, 9], [0, 2, 1], [9, 10, 6]]);
     let mixings = [(None, 110 << 10), (None, 10), (Some(64), 1 << 20)]
         .map(|(span, bytes)| Mixing::new(span, bytes));
     assert_eq!(
         mixings.map(|mixing| (mixing.span, mixing.piece)),
         [(893, 111), (32_768, 32_768), (64, 8)]
     );
+}
+
+#[test]
+fn a_subset_is_served_in_the_order_of_the_places_that_its_items_have_in_the_shards() {
+    let (sizes, mixing) = ([(5, false), (6, true)], Mixing { span: 4, piece: 2 });
+    let shards = Shards { sizes: sizes.to_vec(), items: Some((0..11).rev().collect()) };
+    let subset = BlockOrder::new(Arc::new(shards), mixing, 7, 0);
+    let whole = order(&sizes, mixing, 7, ALONE).into_iter();
+    assert!(whole.eq((0..11).map(|position| 10 - subset.item(0, 11, 11, position))));
 }

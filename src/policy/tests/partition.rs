@@ -187,6 +187,9 @@ fn the_partitioned_shuffle_is_the_same_in_every_release() {
         [small.rank(0, 1), small.rank(1, 1), large.rank(89, 2047)[..4].to_vec()],
         [[5, 8, 10, 2], [10, 6, 2, 8], [692983, 1224383, 551993, 467670]]
     );
+    assert_eq!(Job::plain(60, 6, 1.0, 7).rank(1, 0), [30, 20, 27, 17, 49, 6, 42, 55, 40, 25]);
+    let padded = Job { tail: Tail::Pad, ..Job::plain(3, 7, 0.0, 7) };
+    assert_eq!([0, 1, 2, 3, 4, 5, 6].map(|rank| padded.rank(0, rank)[0]), [1, 2, 0, 1, 2, 0, 1]);
     let runs = [Layout::Files, Layout::Ranges(110 << 10), Layout::Ranges(1 << 30), Layout::Blocks]
         .map(|layout| Sharing::new(1, 0.29, layout));
     assert_eq!(runs.map(|sharing| sharing.run), [1, 37, 1, u32::MAX.into()]);

@@ -27,11 +27,14 @@ fn the_next_epoch_gets_the_room_that_this_one_no_longer_needs() {
     let spare = |schedule: &Schedule| schedule.spare().map(|room| (room.samples, room.bytes));
     let mut schedule = filled(6, &Progress { cursor: 1, ..Progress::default() });
     assert_eq!(spare(&schedule), None);
+    assert_eq!(schedule.admit(|_| unreachable!("the window is full")), None);
     schedule.settle(1);
     assert_eq!((schedule.admit(|_| 100), spare(&schedule)), (Some(5), Some((0, 50))));
     schedule.arrived(3, 30, ms(0), deadline);
     schedule.settle(2);
     assert_eq!(spare(&schedule), Some((1, 220)));
+    schedule.settle(3);
+    assert_eq!(spare(&schedule), Some((2, 250)));
 }
 
 #[test]
@@ -40,7 +43,7 @@ fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
     let mut rooms = Vec::new();
     for position in 0..4 {
         schedule.settle(position);
-        let steps = [(2, 200), (2, 260), (4, 999), (3, 999)];
+        let steps = [(2, 200), (2, 260), (4, 10), (3, 999)];
         rooms.push(steps.map(|(step, bytes)| schedule.has_room_for_a_step(step, bytes)));
     }
     // A step of three has been begun, and is finished whatever it weighs.
@@ -69,6 +72,49 @@ fn a_sample_that_shares_a_read_is_given_that_reads_time() {
     schedule.started(0, ms(500));
     assert_eq!(schedule.next(ms(709), 1, deadline), Next::Soon(Some(ms(710))));
     assert_eq!(schedule.next(ms(710), 1, deadline), Next::Replace(vec![0]));
+}
+
+#[test]
+fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
+    let mut schedule =
+        filled(16, &Progress { cursor: 16, late: (0..16).collect(), ..Progress::default() });
+    (0..16).for_each(|position| schedule.started(position, ms(position)));
+    assert_eq!(schedule.next(ms(114), 16, deadline), Next::Soon(Some(ms(115))));
+    (0..8).for_each(|position| schedule.settle(position));
+    assert_eq!(schedule.next(ms(115), 16, deadline), Next::Blocked(8), "all were slow");
+
+    let mut schedule = filled(1, &Progress::default());
+    schedule.started(0, ms(0));
+    assert_eq!(schedule.next(ms(100), 0, deadline), Next::Blocked(0));
+    assert_eq!(schedule.next(ms(100), 1, |_| ms(300)), Next::Soon(Some(ms(300))));
+}
+
+#[test]
+fn a_late_sample_that_is_settled_makes_room_in_bytes_for_the_next() {
+    let window = Window { samples: 9, bytes: 250 };
+    let mut schedule = Schedule::new(9, &Progress::default(), window, OnLate::Swap);
+    let next = |schedule: &mut Schedule| {
+        while let Some(position) = schedule.admit(|_| 100) {
+            schedule.started(position, ms(0));
+        }
+        schedule.next(ms(100), 0, deadline)
+    };
+    assert_eq!([next(&mut schedule), next(&mut schedule)][1], Next::Blocked(0));
+    assert!(schedule.newly_late().eq([0, 1]));
+    schedule.settle(0);
+    assert_eq!(next(&mut schedule), Next::Blocked(1));
+    assert!(schedule.newly_late().eq([2]));
+}
+
+#[test]
+fn nothing_is_replaced_once_a_wait_at_the_end_of_the_epoch_was_handed_on() {
+    for (cursor, last) in [(1, Next::Replace(vec![1])), (2, Next::Blocked(1))] {
+        let mut schedule =
+            filled(2, &Progress { cursor, late: (0..cursor).collect(), ..Progress::default() });
+        (0..2).for_each(|position| schedule.started(position, ms(0)));
+        schedule.force(0);
+        assert_eq!(schedule.next(ms(100), 1, deadline), last);
+    }
 }
 
 #[test]

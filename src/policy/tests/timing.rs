@@ -151,6 +151,19 @@ fn a_body_under_way_is_hedged_only_if_a_fresh_read_would_be_faster() {
 }
 
 #[test]
+fn a_body_that_has_stopped_or_is_no_quicker_than_a_fresh_one_is_hedged() {
+    let hedges = |mut pace: Pace, received, at, now| {
+        let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
+        attempts.step(&mut pace, Duration::ZERO);
+        attempts.progress(0, received, ms(at));
+        attempts.step(&mut pace, ms(now)) == Step::Send { attempt: 1, hedge: true }
+    };
+    let fresh = || Pace::new(0.05, 512, ms(60_000));
+    assert!(!hedges(fresh(), 999, 100, 349) && hedges(fresh(), 999, 100, 350));
+    assert!(!hedges(pace_after(40), 501, 44, 44) && hedges(pace_after(40), 500, 44, 44));
+}
+
+#[test]
 fn only_bytes_that_are_new_put_off_the_timeout_but_a_retry_may_catch_up() {
     let mut pace = pace_after(40);
     pace.reached = true;
@@ -232,4 +245,19 @@ fn in_a_brownout_the_limit_grows_only_as_far_as_keeps_up_the_rate() {
         assert_eq!(rounds.round(625, true, 0), limit);
         assert_eq!(rounds.round(125, false, 0), limit);
     }
+}
+
+#[test]
+fn a_store_that_slows_down_bit_by_bit_does_not_pass_for_healthy() {
+    let mut rounds = Rounds::new(512);
+    let limits = [(40, false), (70, false), (126, true)];
+    assert_eq!(limits.map(|(latency, queued)| rounds.round(latency, queued, 0)), [64, 64, 192]);
+}
+
+#[test]
+fn a_limit_that_was_not_raised_is_not_on_trial() {
+    let mut rounds = Rounds::new(512);
+    (0..64).for_each(|nth| rounds.0.answered(ms(nth * 100), ms(nth * 100 + 40), false));
+    rounds.1 = ms(6400);
+    assert_eq!([100, 200, 40].map(|latency| rounds.round(latency, true, 0)), [64, 64, 128]);
 }
