@@ -18,8 +18,8 @@ use policy::{
 
 const RANKS: [u64; 5] = [1, 8, 64, 512, 2048];
 const RUNGS: [&str; 5] = ["window of 256", "prefetch", "+ hedge", "+ swap", "+ replace"];
-/// A run is one epoch, or as many as give a rank this many samples and so an allowance.
-const LEAST_SAMPLES: u64 = 10_000;
+/// A run is one epoch, or as many as give a rank this many samples. The second earns an allowance.
+const LEAST_SAMPLES: [u64; 2] = [2500, 10_000];
 /// 0.01%, in millionths.
 const RARE: u64 = 100;
 const GOAL: (u64, f64) = (64, 0.97);
@@ -28,6 +28,7 @@ const MARKS: [&str; 2] = ["<!-- simulation: begin -->\n", "<!-- simulation: end 
 /// One kind of fault, with a row for each of `RANKS` and a column for each of `RUNGS`.
 struct Sweep {
     title: &'static str,
+    faults: Faults,
     rows: Vec<[Outcome; RUNGS.len()]>,
 }
 
@@ -94,7 +95,7 @@ fn goal(sick: &Faults) -> (String, f64) {
 
 fn job(ranks: u64, faults: &Faults) -> Job {
     let job = Job::imagenet(ranks, faults.clone());
-    Job { epochs: (LEAST_SAMPLES * ranks).div_ceil(job.items), ..job }
+    Job { epochs: (LEAST_SAMPLES[usize::from(faults.sick > 0)] * ranks).div_ceil(job.items), ..job }
 }
 
 fn percent_replaced(outcome: &Outcome) -> f64 {
@@ -113,7 +114,7 @@ impl Sweep {
             [Job { window, ..prefetch.clone() }, prefetch, hedge, swap, replace]
                 .map(|job| job.run())
         };
-        Self { title, rows: RANKS.into_iter().map(row).collect() }
+        Self { title, faults: faults.clone(), rows: RANKS.into_iter().map(row).collect() }
     }
 
     fn table(&self) -> String {
@@ -123,7 +124,7 @@ impl Sweep {
             self.title
         );
         for (ranks, row) in RANKS.into_iter().zip(&self.rows) {
-            let (epochs, top) = (job(ranks, &Faults::default()).epochs, &row[RUNGS.len() - 1]);
+            let (epochs, top) = (job(ranks, &self.faults).epochs, &row[RUNGS.len() - 1]);
             let rungs = row.map(|outcome| format!("{:.3}", outcome.utilisation)).join(" | ");
             let (replaced, hedges) =
                 (percent_replaced(top), top.hedges as f64 * 100.0 / top.reads as f64);
@@ -134,7 +135,7 @@ impl Sweep {
     }
 }
 
-/// What helps where the defaults fall short: at 2,048 ranks, with samples that are always slow.
+/// What matters where the defaults fall short: at 2,048 ranks, with samples that are always slow.
 fn remedies(sick: &Faults) -> String {
     let default = job(2048, sick);
     let window = Window { bytes: 512 << 20, ..default.window };
@@ -145,7 +146,6 @@ fn remedies(sick: &Faults) -> String {
             "`--window-bytes 512MiB --on-late swap`",
             Job { window, on_late: OnLate::Swap, ..default.clone() },
         ),
-        ("the defaults, for 90 epochs", Job { epochs: 90, ..default }),
     ];
     let mut text = "| the same samples, at 2,048 ranks | epochs | utilisation | replaced |\n|---|---|---|---|\n".to_owned();
     for (name, job) in cases {

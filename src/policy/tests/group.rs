@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use crate::policy::group::{Cut, Health, LEASE, PART, Rest, poll, runs};
+use crate::policy::group::{Cut, Health, LEASE, PART, Rest, poll, runs, timeout};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MILLI: Duration = Duration::from_millis(1);
@@ -82,4 +82,47 @@ fn a_group_that_is_always_slower_than_the_store_is_still_hedged() {
     (0..64).for_each(|_| health.answered(SECOND, 0));
     assert_eq!(health.hedge_delay(0, 200 * MILLI), 100 * MILLI);
     assert!(health.hedge_delay(100_000_000, 200 * MILLI) > SECOND);
+}
+
+/// Nodes of different releases share a group only while these hold.
+#[test]
+fn values_are_cut_at_the_same_places_in_every_release() {
+    assert_eq!(Cut::Whole.pieces(&(5..1 << 20)), [5..1_048_517, 1_048_517..1 << 20]);
+    assert_eq!(Cut::Pages(40_000).pieces(&(16_320..33_000)), [16_320..32_640, 32_640..40_000]);
+    assert!(Cut::Pages(100).pieces(&(50..50)).is_empty());
+    let cuts =
+        [(40_959, 10), (40_960, 10), (9, 0)].map(|(size, rows)| Cut::of_rows(size, rows, Vec::new));
+    assert!(matches!(cuts, [Cut::Pages(40_959), Cut::Rows(_), Cut::Pages(9)]));
+}
+
+#[test]
+fn scattered_pieces_are_joined_across_the_shortest_stretch() {
+    let wanted = [0, 30, 32, 35].map(|at| at + 100);
+    let reads = runs((100..140).map(|at| (at..at + 1, wanted.contains(&at))));
+    assert_eq!(reads, [100..101, 130..133, 135..136]);
+}
+
+#[test]
+fn waits_grow_with_the_time_waited_and_the_bytes_under_way() {
+    let pauses = [0, 40, 4999, 5000].map(|waited| poll(waited * MILLI, 2_000_000, MILLI));
+    assert_eq!(pauses, [Some(2 * MILLI), Some(10 * MILLI), Some(50 * MILLI), None]);
+    assert_eq!(timeout(4_000_000), 7 * SECOND);
+    for (latency, delay) in [(1, 50), (20, 80)] {
+        let mut health = Health::default();
+        assert_eq!(health.hedge_delay(0, SECOND), 500 * MILLI);
+        (0..16).for_each(|_| health.answered(SECOND + latency * MILLI, 100_000_000));
+        assert_eq!(health.hedge_delay(200_000_000, SECOND), delay * MILLI + 2 * SECOND);
+    }
+}
+
+#[test]
+fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_one() {
+    for (gap, again) in [(60 * SECOND - MILLI, true), (60 * SECOND, false)] {
+        let (mut health, mut rest) = (Health::default(), Rest::default());
+        assert_eq!([Duration::ZERO, gap].map(|now| health.stumbled(now)), [false, again]);
+        assert_eq!([Duration::ZERO, gap / 2].map(|now| health.dropped(now)), [false, again]);
+        rest.begin(SECOND);
+        rest.begin(2 * SECOND + gap);
+        assert_eq!(rest.is_over(3 * SECOND + gap), !again);
+    }
 }
