@@ -30,7 +30,9 @@ def test_the_partition_is_the_commands_and_follows_torchrun(store, folder, monke
     command_json("epoch", objects.url, *job, *options)
     for name, value in {"RANK": 3, "WORLD_SIZE": 6, "LOCAL_WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
-    sampler = Sampler(tailcut.Dataset(objects.url), partition="node", exchange="30%", on_late="wait")
+    sampler = Sampler(
+        tailcut.Dataset(objects.url), partition="node", exchange="30%", on_late="wait"
+    )
     sampler.set_epoch(2)
     lines = (folder / "out").read_text().splitlines()
     assert list(sampler) == [json.loads(line)["index"] for line in lines]
