@@ -42,22 +42,29 @@ def put(port, path, body=b""):
 
 
 @contextmanager
-def minio_with(files, home):
-    """The endpoint of a server whose s3://bucket holds the folder `files`."""
+def minio(home):
+    """The port of a server with an empty s3://bucket, and its process."""
     port, program = free_port(), os.environ.get("TAILCUT_TEST_MINIO", "minio")
     variables = {"PATH": os.environ["PATH"], "HOME": str(home)}
     variables |= {"MINIO_ROOT_USER": "dummy", "MINIO_ROOT_PASSWORD": SECRET}
     variables |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
     options = ["--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", home / "certs"]
+    with subprocess.Popen([program, "server", home / "data", *options], env=variables) as server:
+        try:
+            eventually(lambda: put(port, "/bucket"))
+            yield port, server
+        finally:
+            server.kill()
+
+
+@contextmanager
+def minio_with(files, home):
+    """The endpoint of a server whose s3://bucket holds the folder `files`."""
 
     def upload(path):
         return put(port, f"/bucket/{path.relative_to(files)}", path.read_bytes())
 
-    with subprocess.Popen([program, "server", home / "data", *options], env=variables) as server:
-        try:
-            eventually(lambda: put(port, "/bucket"))
-            with ThreadPoolExecutor(4) as pool:
-                assert all(pool.map(upload, [p for p in files.rglob("*") if p.is_file()]))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with minio(home) as (port, _):
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(upload, [p for p in files.rglob("*") if p.is_file()]))
+        yield f"http://127.0.0.1:{port}"

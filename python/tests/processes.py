@@ -48,8 +48,8 @@ class Child:
         self._results.close()
 
 
-def eventually(condition):
-    give_up = time.monotonic() + PATIENCE / 2
+def eventually(condition, patience=PATIENCE / 2):
+    give_up = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < give_up, "the condition never came true"
         time.sleep(0.02)

@@ -1,41 +1,19 @@
 """Nodes, each a cache folder, that share a real Valkey server."""
 
-import os
 import pickle
-import socket
-import subprocess
 
 import pytest
 import tailcut
 from loading import loader_of
-from minio_server import free_port
 from processes import eventually, python
 from tailcut.torch import Sampler
-
-PASSWORD = "dummy-hush"
+from valkey_server import PASSWORD, valkey, values_in
 
 
 @pytest.fixture
 def group(folder):
-    """The host and port of a server that wants the password."""
-    program, log = os.environ.get("TAILCUT_TEST_VALKEY", "valkey-server"), folder / "valkey.log"
-    port = free_port()
-    options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--requirepass", PASSWORD]
-    with log.open("w") as output, subprocess.Popen([program, *options], stdout=output) as server:
-        try:
-            eventually(lambda: "Ready to accept connections" in log.read_text())
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.kill()
-
-
-def values_in(group):
-    host, port = group.split(":")
-    with socket.create_connection((host, int(port))) as connection:
-        connection.sendall(f"AUTH {PASSWORD}\r\nKEYS *[0-9]\r\n".encode())
-        with connection.makefile() as replies:
-            replies.readline()
-            return int(replies.readline()[1:])
+    with valkey(folder) as (address, _):
+        yield address
 
 
 def test_a_script_that_ends_at_once_has_shared_what_it_read(store, group, folder, monkeypatch):
