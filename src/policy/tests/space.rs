@@ -7,7 +7,7 @@ use crate::policy::eviction::{
     Demand::{self, Gone, Idle, InUse, Pinned, Unlisted},
     Holding,
     Purpose::{self, Late, Sample, Value, Window},
-    choose, is_wasted, segment_size, shrink, table_slots,
+    Room, choose, is_wasted, make_way, segment_size, shrink, table_slots,
 };
 
 const KIB: u64 = 1 << 10;
@@ -80,6 +80,14 @@ fn late_samples_values_and_the_window_take_only_their_part_from_samples() {
         assert_eq!(choose(&all, 10, purpose, least_capacity), Some(vec![0]));
         assert_eq!(choose(&all, 10, purpose, least_capacity - 1), None);
     }
+}
+
+#[test]
+fn a_bundle_evicts_all_but_what_is_pinned_and_nothing_unless_that_is_enough() {
+    let all = holdings(&[(InUse, Some(Sample)), (Gone, Some(Sample)), (Pinned, Some(Window))]);
+    assert_eq!(make_way(&all, 20, 0), (Room::Granted, vec![1, 0]));
+    assert_eq!(make_way(&all, 25, 5), (Room::Later, vec![]));
+    assert_eq!(make_way(&all, 26, 5), (Room::Never, vec![]));
 }
 
 #[test]
