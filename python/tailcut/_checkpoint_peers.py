@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, Literal
 
 from tailcut import _native
@@ -61,7 +62,7 @@ class Awaited:
             rows = native.list(max(end - time.monotonic(), _SHORTEST_LOOK))
             self._settle([it for it in map(checkpoint_of, rows or ()) if it.state == "committed"])
             if group is not None:
-                self._raise_if_given_up(group.who_gave_up)
+                self._raise_if_given_up(partial(group.who_gave_up, native.store()))
             if not self._saves:
                 return
             if time.monotonic() >= end:

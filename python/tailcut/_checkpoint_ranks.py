@@ -4,6 +4,7 @@ Nothing here is a collective. No rank ever waits for another, so any thread may 
 call alone. PyTorch is never imported: whoever has a group has imported it.
 """
 
+import hashlib
 import logging
 import os
 import sys
@@ -46,6 +47,7 @@ class Ranks:
         self._distributed = distributed
         self._places: dict[str, _Place] = {}
         self._saves: Counter[tuple[str, str]] = Counter()
+        self._failed: dict[tuple[str, str], set[str]] = {}
         self._answers: deque[str] = deque()
         self._gone = False
         # torchrun keeps the store when it restarts the ranks, so each start has a name. A rank that
@@ -66,13 +68,28 @@ class Ranks:
         self._saves[store, name] += 1
         return f"{self._start}-{self._saves[store, name]}"
 
-    def give_up(self, name: str, attempt: str) -> None:
+    def is_in_step(self, store: str, name: str, attempt: str) -> bool:
+        """Whether the ranks have seen the same saves of this name fail.
+
+        If not, what is a second try on one rank may be the next step's save on another.
+        """
+        if self._saves[store, name] == 1:
+            return True
+        failed = " ".join(sorted(self._failed.get((store, name), ())))
+        ours = hashlib.sha256(failed.encode()).hexdigest()[:16].encode()
+        return self._ask("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours) in (ours, None)
+
+    def give_up(self, store: str, name: str, attempt: str) -> None:
         """Tells the other ranks not to wait for this attempt."""
+        self._failed.setdefault((store, name), set()).add(attempt)
         self._ask("compare_set", f"gave-up/{attempt}/{name}", "", str(self.rank))
 
-    def who_gave_up(self, name: str, attempt: str) -> int | None:
+    def who_gave_up(self, store: str, name: str, attempt: str) -> int | None:
+        """The caller raises if there is one, so this rank has then seen the save fail."""
         key = f"gave-up/{attempt}/{name}"
         found = self._ask("check", [key]) and self._ask("get", key)
+        if found:
+            self._failed.setdefault((store, name), set()).add(attempt)
         return int(found) if found else None
 
     def saved_alone(self, store: str) -> None:

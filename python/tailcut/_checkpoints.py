@@ -287,6 +287,13 @@ class Checkpoints:
         if joint and group is not None:
             # Before anything can fail, so that the ranks keep the same count.
             agreed = group.attempt(self.store, name)
+            if attempt is None and not group.is_in_step(self.store, name, agreed):
+                group.give_up(self.store, name, agreed)
+                raise _native.Error(
+                    f"checkpoint {name} is not saved: an earlier save of it failed on some ranks "
+                    "only, so their parts could be of different steps; use a new name, or give "
+                    "every rank the same attempt"
+                )
             attempt = agreed if attempt is None else attempt
         elif joint and attempt is None:
             raise ValueError(
@@ -299,7 +306,7 @@ class Checkpoints:
             group = ranks()
             if not staged:
                 if joint and group is not None:
-                    group.give_up(name, cast(str, attempt))
+                    group.give_up(self.store, name, cast(str, attempt))
                 return
             if joint:
                 self._local.awaited.add(name, cast(str, attempt))

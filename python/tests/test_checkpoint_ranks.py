@@ -74,6 +74,26 @@ def test_wait_returns_once_every_rank_has_delivered_its_part(gate, start):
     assert stored(gate.url) == {"rank-0": b"second", "rank-1": b"second"}
 
 
+def test_a_rank_that_retries_alone_never_mixes_two_steps(folder, start):
+    def train(rank):
+        checkpoints = tailcut.Checkpoints(folder / "run", distributed=True)
+        if rank == 1:
+            with pytest.raises(KeyError), checkpoints.save("last"):
+                raise KeyError
+        save_part(checkpoints, "last", "step 1")
+        distributed.barrier()
+        if rank == 0:
+            with pytest.raises(tailcut.Error, match="failed on some ranks only"):
+                save_part(checkpoints, "last", "step 2", overwrite=True)
+        with pytest.raises(tailcut.Error, match="gave up"):
+            checkpoints.wait()
+        save_part(checkpoints, "last", "step 3", attempt="3")
+        checkpoints.wait()
+        return files(checkpoints.fetch("last"))
+
+    assert on_ranks(start, 2, train) == [{"rank-0": b"step 3", "rank-1": b"step 3"}] * 2
+
+
 @pytest.mark.parametrize("every_rank_saves", [False, True])
 def test_all_ranks_get_the_same_latest_and_one_may_ask_alone(folder, start, every_rank_saves):
     def train(rank):

@@ -66,7 +66,6 @@ def test_two_nodes_outlive_their_group_and_their_mirror(store, folder):
         # Until the kill the primary answers no read, so the other half has to be the mirror's.
         objects.hold(range(SAMPLES))
 
-        (folder / "ledgers").mkdir()
         with job(objects.url, folder, settings) as nodes:
             for rank in told(folder, "paused", nodes):
                 primary, copy = rank["copies"]

@@ -58,8 +58,17 @@ impl Cache {
     #[doc(hidden)]
     pub fn staged_stores(&self, staging_dir: Option<&Path>) -> Result<(Vec<String>, Vec<Error>)> {
         let area = area_of(self, staging_dir)?;
-        if let Area::Broken(error) = area {
-            return Err(error);
+        match &area {
+            Area::Broken(error) => return Err(error.clone()),
+            Area::Nowhere => {
+                return Err(Error::invalid(
+                    "with a cache size of 0 there is no folder to flush; give the size or the staging folder that the save had",
+                ));
+            }
+            Area::Folder(folder) if !folder.exists() => {
+                tracing::warn!("the staging folder {} does not exist", folder.display());
+            }
+            _ => {}
         }
         staged::sweep(&area);
         let (mut stores, mut errors) = (BTreeSet::new(), Vec::new());
@@ -174,6 +183,9 @@ impl<C> CheckpointsBuilder<C> {
             tasks.extend(
                 (0..sender::SENDERS).map(|_| Task(runtime.spawn(sender::run(shared.clone())))),
             );
+        }
+        // A flush saves nothing, and may have little time.
+        if uploads && flush.is_none() {
             let (looking, (done, looked)) = (shared.clone(), tokio::sync::oneshot::channel::<()>());
             tasks.push(Task(runtime.spawn(async move {
                 let _ = looking.survey().await;

@@ -24,7 +24,7 @@ pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<()> {
     let (store, head) = (&*shared.store, &part.record.head);
     let (mut named, mut horizon) = survey::look_up(store, &head.name).await?;
     let mut verdict = named.judge(head, horizon);
-    refuse(shared, part, verdict)?;
+    refuse(shared, part, verdict, &named)?;
     if verdict == Verdict::Committed {
         check_is_in(store, part, &named).await?;
     } else if verdict == Verdict::Open {
@@ -44,7 +44,7 @@ pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<()> {
             let Some(whole) = whole? else { return Ok(()) };
             (verdict, named, horizon) = commit(store, &whole, named, horizon).await?;
         }
-        refuse(shared, part, verdict)?;
+        refuse(shared, part, verdict, &named)?;
     }
     crate::meters::COMMITTED.add((verdict == Verdict::Committed).into());
     if verdict != Verdict::Committed {
@@ -94,10 +94,12 @@ pub(super) fn name_is_taken(store: &Outlet, name: &str, state: &str) -> Error {
     )
 }
 
-fn refuse(shared: &Shared, part: &Part, verdict: Verdict) -> Result<()> {
+fn refuse(shared: &Shared, part: &Part, verdict: Verdict, named: &Named) -> Result<()> {
     let head = &part.record.head;
+    let winner = named.standing.as_ref().and_then(|commit| commit.summary.as_ref().ok());
+    let is_meant = head.overwrite || winner.is_some_and(|winner| winner.head.overwrite);
     // Whoever is still waiting for a save must not take another's commit for their own.
-    let lost_a_race = verdict == Verdict::Overtaken && part.fresh && !head.overwrite;
+    let lost_a_race = verdict == Verdict::Overtaken && part.fresh && !is_meant;
     if verdict == Verdict::Taken || lost_a_race {
         return Err(name_is_taken(&shared.store, &head.name, "committed"));
     }
@@ -140,6 +142,9 @@ async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Optio
         survey::record(store, &part.key, part.size).await?.ok_or_else(|| survey::restless(store))
     });
     let whole = Record::join(read.buffered(AT_ONCE).try_collect().await?).map_err(cannot)?;
+    if whole.files.is_empty() {
+        return Err(cannot(Error::invalid("no rank saved a file")));
+    }
     let stored = upload::stored_files(store, head).await?;
     match whole.files.iter().find(|file| stored.get(&file.path) != Some(&file.size)) {
         None => Ok(Some(whole)),

@@ -50,11 +50,12 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
     fs::rename(slot.join(INCOMING), &incoming).map_err(|error| unwritable(slot, &error))?;
     walk(&incoming, String::new(), &mut Vec::new(), &mut found)?;
     let real = incoming.canonicalize().map_err(|error| unreadable(&incoming, &error))?;
-    // A file with a name elsewhere could change through that name. Those go first, since a link
-    // may lead to a file that is about to move.
+    // A file that has a name elsewhere, or is open for writing, could still change, so it is
+    // copied. Those go first, since a link may lead to a file that is about to move.
     let (own, linked): (Vec<_>, Vec<_>) = found.iter().partition(|file| {
         file.source.canonicalize().is_ok_and(|source| source == real.join(&file.path))
             && file.source.metadata().is_ok_and(|found| found.nlink() == 1)
+            && has_no_writer(&file.source)
     });
     linked.into_iter().try_for_each(|file| copy(draft, file))?;
     for file in own {
@@ -65,6 +66,26 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
         }
     }
     fs::remove_dir_all(&incoming).map_err(|error| unwritable(&incoming, &error))
+}
+
+/// Linux grants a read lease only on a file that nobody has open or mapped for writing.
+#[cfg(target_os = "linux")]
+fn has_no_writer(path: &Path) -> bool {
+    use std::os::fd::AsRawFd;
+    const F_SETSIG: libc::c_int = 10;
+    let Ok(file) = File::open(path) else { return false };
+    // SAFETY: the descriptor is open, and each of these commands takes one integer.
+    let set =
+        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
+    // A lease that is broken sends a signal, and the default one would end the process.
+    set(F_SETSIG, libc::SIGURG) == 0
+        && set(libc::F_SETLEASE, libc::F_RDLCK) == 0
+        && set(libc::F_SETLEASE, libc::F_UNLCK) == 0
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_no_writer(_: &Path) -> bool {
+    false
 }
 
 fn move_in(draft: &Drafting, found: &Found, path: &Path) -> Result<()> {

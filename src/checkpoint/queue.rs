@@ -19,6 +19,8 @@ struct State {
     waiting: BTreeMap<String, Entry>,
     /// The first error for which there is no next try, until a caller has had it.
     refusal: Option<Error>,
+    /// A caller has had an error since the last part got through.
+    outage_is_known: bool,
 }
 
 struct Entry {
@@ -84,7 +86,7 @@ impl Queue {
         self.0.send_modify(|state| {
             let Some(mut entry) = state.waiting.remove(id) else { return };
             let (pause, error) = match ending {
-                Ending::Done => return,
+                Ending::Done => return state.outage_is_known = false,
                 Ending::Refused(error) => {
                     match state.refusal {
                         None => state.refusal = Some(error),
@@ -100,14 +102,17 @@ impl Queue {
         });
     }
 
-    /// An error that no caller has had yet.
+    /// An error that no caller has had yet. An outage is one error however many tries it fails,
+    /// or no save could begin until the store is back.
     pub fn take_error(&self) -> Result<()> {
         let mut first = None;
         // Whoever is waiting has been told of these already.
         self.0.send_if_modified(|state| {
             first = state.refusal.take();
-            for entry in state.waiting.values_mut() {
-                first = first.take().or(entry.error.take());
+            for error in state.waiting.values_mut().filter_map(|entry| entry.error.take()) {
+                if !std::mem::replace(&mut state.outage_is_known, true) {
+                    first.get_or_insert(error);
+                }
             }
             false
         });
@@ -133,5 +138,25 @@ impl Queue {
         });
         drop(ended.await);
         self.take_error().and(failure.map_or(Ok(()), Err))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn an_outage_fails_one_save_however_long_it_lasts() {
+        let queue = Queue::new();
+        let fail = |id| queue.end(id, Ending::Failed(Error::new(ErrorKind::Unavailable, "down")));
+        ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None));
+        fail("1");
+        assert!(queue.take_error().is_err());
+        ["1", "2"].into_iter().for_each(fail);
+        assert!(queue.take_error().is_ok());
+        queue.end("1", Ending::Done);
+        fail("2");
+        assert!(queue.take_error().is_err());
     }
 }

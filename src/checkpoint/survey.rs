@@ -52,8 +52,14 @@ impl Named {
     }
 
     pub fn judge(&self, head: &Head, horizon: u64) -> Verdict {
-        let standing = self.standing.as_ref().map(Commit::save);
-        retention::judge(save_of(head), head.overwrite, standing, horizon)
+        let standing = self.committed(horizon);
+        // Whose a damaged commit is can only be guessed, so it holds the name and nothing more.
+        let is_damaged = standing.is_some_and(|commit| commit.summary.is_err());
+        let standing = standing.filter(|_| !is_damaged).map(Commit::save);
+        match retention::judge(save_of(head), head.overwrite, standing, horizon) {
+            Verdict::Open if is_damaged && !head.overwrite => Verdict::Taken,
+            verdict => verdict,
+        }
     }
 }
 

@@ -36,6 +36,7 @@ impl LedgerFile {
         let path = for_rank(path, rank);
         let failed =
             |error| Error::io(format_args!("cannot write the ledger {}", path.display()), &error);
+        path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(failed)?;
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).open(&path).map_err(failed)?;
         let len = file.metadata().map_err(failed)?.len();

@@ -139,12 +139,13 @@ fn a_file_that_cannot_be_used_is_named() {
         "index data -o no/file",
         "warm data --keys no/file",
         "epoch data --samples no/file",
-        "epoch data --ledger no/file",
         "epoch data --replay no/file",
         "epoch data --state no/file",
     ] {
         user.run(line).fails(1, &["no/file"]);
     }
+    user.write("plain", "");
+    user.run("epoch data --ledger plain/file").fails(1, &["plain"]);
     user.run("index data -o s3://bucket/manifest").fails(2, &["s3://bucket/manifest", "upload"]);
 }
 

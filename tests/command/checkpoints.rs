@@ -92,6 +92,8 @@ fn the_ranks_of_a_job_get_one_latest_although_another_commits_between_them() {
     user.run(&format!("checkpoint put {RUN} 2 two")).succeeds();
     assert_eq!(load(&user, RUN, "latest --job 17"), first);
     assert_eq!(load(&user, RUN, "latest --job 18"), second);
+    user.run(&format!("checkpoint put {RUN} 3 two --keep 1")).succeeds();
+    user.run(&format!("checkpoint get {RUN} latest loaded --job 17")).fails(1, &["new --job"]);
 }
 
 #[test]
@@ -278,6 +280,32 @@ fn damage_in_the_store_is_named_with_the_checkpoint_before() {
         ran.fails(1, &["newer", "damaged", "the one before it is older"]);
         assert!(state_in(&user.path("loaded")).is_empty());
     }
+}
+
+#[test]
+fn a_name_whose_record_is_damaged_can_be_overwritten() {
+    let user = User::new();
+    let (_, second) = (state(&user, "one", 100), state(&user, "two", 100));
+    user.run("checkpoint put store last one").succeeds();
+    let is_commit = |path: &_| Path::to_string_lossy(path).contains("/commit-");
+    spoil(&walk(&user.path("store")).into_iter().find(|path| is_commit(path)).unwrap());
+    user.run("checkpoint put store last two").fails(1, &["overwrite"]);
+    user.run("checkpoint put store last two --overwrite").succeeds();
+    assert_eq!(load(&user, "store", "latest"), second);
+}
+
+#[test]
+fn flush_says_where_it_looked_and_how_long_it_waited() {
+    let user = User::new();
+    state(&user, "one", 4 << 20);
+    let put = user.run("checkpoint put store step one --no-wait --staging-dir kept").succeeds();
+    assert!(put.lines()[0].contains("flush --staging-dir kept"));
+    let flushed = user.run("checkpoint flush --cache-dir other").succeeds();
+    assert!(flushed.lines()[0].ends_with("other"));
+    user.run("checkpoint flush --staging-dir typo").warns(&["typo does not exist"]);
+    user.run("checkpoint flush --cache-size 0").fails(2, &["no folder to flush"]);
+    user.run("checkpoint flush --staging-dir kept --upload-rate 1kB --within 50ms")
+        .fails(1, &["after 50ms, 1 staged checkpoint"]);
 }
 
 #[test]

@@ -231,3 +231,42 @@ fn a_reader_always_loads_a_whole_checkpoint_while_writers_commit_and_prune() {
         loads.join().unwrap();
     });
 }
+
+#[test]
+fn a_file_in_a_drafts_folder_that_is_still_open_cannot_change_the_checkpoint() {
+    let node = Node::new(64 << 20);
+    let draft = node.store().uploads(false).open().unwrap().save("step").unwrap();
+    let mut kept = fs::File::create(draft.folder().unwrap().join("model")).unwrap();
+    kept.write_all(b"as saved").unwrap();
+    draft.stage().unwrap();
+    kept.write_all(b", and more").unwrap();
+    node.store().open().unwrap().wait().unwrap();
+    assert_eq!(node.load("step"), b"as saved");
+}
+
+#[test]
+fn a_save_that_its_own_overwrite_overtakes_is_no_error() {
+    let node = Node::new(64 << 20);
+    let checkpoints = node.store().open().unwrap();
+    let first = checkpoints.save("last").unwrap();
+    let second = checkpoints.save(SaveOptions::new("last").overwrite(true)).unwrap();
+    for (draft, text) in [(second, "second"), (first, "first")] {
+        draft.write("model", text).unwrap();
+        draft.stage().and_then(|_| checkpoints.wait()).unwrap();
+    }
+    assert_eq!(node.load("last"), b"second");
+}
+
+#[test]
+fn ranks_that_all_save_nothing_commit_and_prune_nothing() {
+    let node = Node::new(64 << 20);
+    let checkpoints = node.store().keep(1).open().unwrap();
+    save(&checkpoints, "whole", 1000).and_then(|_| checkpoints.wait()).unwrap();
+    let part = |rank| {
+        checkpoints.save(SaveOptions::new("empty").rank(rank, 2).attempt("a"))?.stage()?;
+        checkpoints.wait()
+    };
+    part(0).unwrap();
+    assert!(part(1).unwrap_err().to_string().contains("no rank saved a file"));
+    assert_eq!(node.load("latest"), bytes_of("whole", 1000));
+}

@@ -117,7 +117,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         Ok::<_, Failure>(options.mirrors().fold(builder, CheckpointsBuilder::mirror).open()?)
     };
     match &arguments.action {
-        Action::Put(put) => self::put(put, arguments.builder(&cache, &put.store), options),
+        Action::Put(put) => self::put(put, arguments, &cache, options),
         Action::Get(get) => self::get(get, &reader(&get.store)?, options),
         Action::List { store } => list(&reader(store)?, options),
         Action::Flush(flush) => self::flush(flush, arguments, &cache, options),
@@ -131,9 +131,18 @@ impl Arguments {
             .given(self.staging_dir.as_ref(), CheckpointsBuilder::staging_dir)
             .given(self.upload_rate, CheckpointsBuilder::upload_rate)
     }
+
+    /// Where checkpoints are staged, with the option that leads there.
+    fn staging(&self, cache: &Cache) -> (&'static str, PathBuf) {
+        match &self.staging_dir {
+            Some(folder) => ("--staging-dir", folder.clone()),
+            None => ("--cache-dir", cache.path().map(ToOwned::to_owned).unwrap_or_default()),
+        }
+    }
 }
 
-fn put(put: &Put, builder: CheckpointsBuilder<Checkpoints>, options: &Options) -> Outcome {
+fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Outcome {
+    let builder = arguments.builder(cache, &put.store);
     let checkpoints =
         builder.given(put.keep, CheckpointsBuilder::keep).uploads(!put.no_wait).open()?;
     // An error here has been reported, and must not be waited for once more.
@@ -159,7 +168,9 @@ fn put(put: &Put, builder: CheckpointsBuilder<Checkpoints>, options: &Options) -
             format!("committed {name} in {store}: {}, {}", count(files, "file"), size(bytes)),
         ),
         None if !asks => {
-            ("staged", format!("staged {name}; \"tailcut checkpoint flush\" uploads it"))
+            let (option, folder) = arguments.staging(cache);
+            let flush = format!("tailcut checkpoint flush {option} {}", folder.display());
+            ("staged", format!("staged {name}; \"{flush}\" uploads it"))
         }
         None if put.world_size > Some(1) => (
             "uploaded",
@@ -182,6 +193,13 @@ fn get(get: &Get, checkpoints: &Checkpoints, options: &Options) -> Outcome {
             ))
         })?,
     };
+    if let Some(job) = get.job.as_ref().filter(|_| get.name == "latest")
+        && checkpoints.committed(&name)?.is_none()
+    {
+        return Err(Failure::new(format_args!(
+            "{name} was the latest when {job} began, and is gone now; give each start of a job a new --job"
+        )));
+    }
     let spinner = output::spinner(format!("loading {name}"));
     let found = checkpoints
         .copy_to(LoadOptions::new(name).given(get.rank, LoadOptions::rank), &get.folder)?;
@@ -234,7 +252,7 @@ fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options)
     };
     let (began, spinner) = (std::time::Instant::now(), output::spinner("uploading"));
     // All are opened first, so that a store which is down does not hold up the others.
-    let mut opened = Vec::new();
+    let (mut opened, mut late) = (Vec::new(), Vec::new());
     for store in &stores {
         match arguments.builder(cache, store).flush(flush.overwrite, flush.store.is_some()).open() {
             Ok(checkpoints) => opened.push(checkpoints),
@@ -244,20 +262,27 @@ fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options)
     for checkpoints in &opened {
         checkpoints.detach();
         let left = flush.within.map_or(Duration::MAX, |time| time.saturating_sub(began.elapsed()));
-        let left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
-        errors.extend(checkpoints.wait_within(left).err());
+        match (checkpoints.wait_within(left), flush.within) {
+            (Err(error), Some(time)) if error.kind() == ErrorKind::Deadline => late.push(format!(
+                "after {}, {} had yet to reach {}; run this again on this node",
+                humantime::format_duration(time),
+                count(checkpoints.pending() as u64, "staged checkpoint"),
+                checkpoints.store()
+            )),
+            (ended, _) => errors.extend(ended.err()),
+        }
     }
     drop(spinner);
-    if errors.is_empty() {
+    if errors.is_empty() && late.is_empty() {
         let stores: Vec<_> = opened.iter().map(|checkpoints| checkpoints.store()).collect();
         let summary = match stores.is_empty() {
-            true => "nothing is staged".to_owned(),
+            true => format!("nothing is staged in {}", arguments.staging(cache).1.display()),
             false => format!("nothing is left to upload to {}", stores.join(", ")),
         };
         return say(options, &json!({ "stores": stores }), &summary);
     }
     // A damaged record is met twice if its store has other checkpoints staged.
-    let mut messages: Vec<_> = errors.iter().map(ToString::to_string).collect();
+    let mut messages: Vec<_> = errors.iter().map(ToString::to_string).chain(late).collect();
     messages.sort();
     messages.dedup();
     messages.iter().for_each(output::error);
