@@ -2,7 +2,7 @@
 
     python benches/accuracy/run.py [--data FOLDER] [--plot FILE.svg]
 
-It needs PyTorch and an installed wheel, starts its own store on loopback, and prints Markdown tables.
+It needs PyTorch and an installed wheel, starts its own store on loopback, and prints Markdown.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from findings import SEEDS, Run, plot, tables
 from orders import SAMPLES, Orders
-from report import SEEDS, Run, plot, tables
 from training import Split, lay_out, load, train
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))

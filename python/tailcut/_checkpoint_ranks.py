@@ -77,7 +77,8 @@ class Ranks:
             return True
         failed = " ".join(sorted(self._failed.get((store, name), ())))
         ours = hashlib.sha256(failed.encode()).hexdigest()[:16].encode()
-        return self._ask("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours) in (ours, None)
+        first = self._ask("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours)
+        return first in (ours, None)
 
     def give_up(self, store: str, name: str, attempt: str) -> None:
         """Tells the other ranks not to wait for this attempt."""
