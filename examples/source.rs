@@ -9,8 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
-use tailcut::{Bytes, Content, Error, ErrorKind, Object, Request, Result, Source, blocking::Cache};
+use futures::{FutureExt, StreamExt};
+use tailcut::{
+    BoxFuture, BoxStream, Bytes, Content, Error, ErrorKind, Object, Request, Result, Source,
+    blocking::Cache,
+};
 
 struct Table {
     rows: BTreeMap<String, Bytes>,

@@ -18,9 +18,6 @@
 //! # }
 //! ```
 
-// Every item is documented on its namesake.
-#![allow(missing_docs)]
-
 use std::{
     ffi::OsStr,
     ops::Deref,
@@ -53,74 +50,90 @@ pub struct Loader(crate::Loader);
 pub struct Batches(crate::Batches);
 
 impl CacheBuilder<Cache> {
+    /// Opens the folder, as its owner or by joining the process that is.
     pub fn open(self) -> Result<Cache> {
         block_on(self.open_cache()).map(Cache)
     }
 }
 
 impl DatasetBuilder<Dataset> {
+    /// Lists the dataset, unless its keys or a manifest were given.
     pub fn open(self) -> Result<Dataset> {
         block_on(self.open_dataset()).map(Dataset)
     }
 }
 
 impl LoaderBuilder<Loader> {
+    /// Checks the options. Nothing is read until an epoch is begun.
     pub fn build(self) -> Result<Loader> {
         self.build_loader().map(Loader)
     }
 }
 
 impl MirrorBuilder<Dataset> {
+    /// Copies. Objects that fail are counted, and are not an error.
     pub fn run(self) -> Result<Mirrored> {
         block_on(self.refresh())
     }
 }
 
 impl Cache {
+    /// See [`crate::Cache::builder`].
     pub fn builder(path: impl Into<PathBuf>) -> CacheBuilder<Self> {
         CacheBuilder::new(path.into())
     }
 
+    /// See [`crate::Cache::dataset`].
     pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder<Dataset> {
         self.0.dataset(location).cast()
     }
 
+    /// See [`crate::Cache::dataset_from`].
     pub fn dataset_from(&self, source: impl Source) -> DatasetBuilder<Dataset> {
         self.0.dataset_from(source).cast()
     }
 
+    /// See [`crate::Cache::put`].
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl Into<Bytes>) -> Result<()> {
         block_on(self.0.put(key, value))
     }
 
+    /// See [`crate::Cache::get`].
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
         block_on(self.0.get(key))
     }
 
+    /// See [`crate::Cache::remove`].
     pub fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
         block_on(self.0.remove(key))
     }
 
+    /// See [`crate::Cache::fetch`].
     pub fn fetch(&self, url: impl AsRef<OsStr>) -> Result<Fetched> {
         block_on(self.0.fetch(url))
     }
 
+    /// See [`crate::Cache::fetch_with`].
     pub fn fetch_with(&self, url: impl AsRef<OsStr>, options: FetchOptions) -> Result<Fetched> {
         block_on(self.0.fetch_with(url, options))
     }
 
+    /// See [`crate::Cache::status`].
     pub fn status(&self) -> Result<Status> {
         block_on(self.0.status())
     }
 
+    /// See [`crate::Cache::evict`].
     pub fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
         block_on(self.0.evict(dataset))
     }
 
+    /// See [`crate::Cache::evict_all`].
     pub fn evict_all(&self) -> Result<u64> {
         block_on(self.0.evict_all())
     }
 
+    /// See [`crate::Cache::verify`].
     pub fn verify(
         &self,
         dataset: Option<&OsStr>,
@@ -129,62 +142,76 @@ impl Cache {
         block_on(self.0.verify(dataset, progress))
     }
 
+    /// See [`crate::Cache::close`].
     pub fn close(&self) {
         block_on(self.0.close());
     }
 }
 
 impl Dataset {
+    /// See [`crate::Dataset::loader`].
     pub fn loader(&self) -> LoaderBuilder<Loader> {
         LoaderBuilder::new(self.0.clone())
     }
 
+    /// See [`crate::Dataset::mirror_to`].
     pub fn mirror_to(&self, mirror: impl Into<Mirror>) -> MirrorBuilder<Self> {
         MirrorBuilder::new(self.0.clone(), mirror.into())
     }
 
+    /// See [`crate::Dataset::save_manifest`].
     pub fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
         block_on(self.0.save_manifest(path))
     }
 
+    /// See [`crate::Dataset::get`].
     pub fn get(&self, key: &str) -> Result<Sample> {
         block_on(self.0.get(key))
     }
 
+    /// See [`crate::Dataset::get_index`].
     pub fn get_index(&self, index: u64) -> Result<Sample> {
         block_on(self.0.get_index(index))
     }
 
+    /// See [`crate::Dataset::get_many`].
     pub fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
         block_on(self.0.get_many(indices))
     }
 
+    /// See [`crate::Dataset::get_within`].
     pub fn get_within(&self, key: &str, deadline: Duration) -> Result<Sample> {
         block_on(self.0.get_within(key, deadline))
     }
 
+    /// See [`crate::Dataset::get_or_substitute`].
     pub fn get_or_substitute(&self, key: &str, deadline: Duration) -> Result<Sample> {
         block_on(self.0.get_or_substitute(key, deadline))
     }
 
+    /// See [`crate::Dataset::warm`].
     pub fn warm(&self) -> Result<Warmed> {
         block_on(self.0.warm())
     }
 
+    /// See [`crate::Dataset::warm_with`].
     pub fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
         block_on(self.0.warm_with(progress))
     }
 
+    /// See [`crate::Dataset::residency`].
     pub fn residency(&self) -> Result<Warmed> {
         block_on(self.0.residency())
     }
 }
 
 impl Loader {
+    /// See [`crate::Loader::epoch`].
     pub fn epoch(&mut self, epoch: u64) -> Batches {
         Batches(self.0.epoch(epoch))
     }
 
+    /// See [`crate::Loader::epoch_in_order`].
     pub fn epoch_in_order(
         &mut self,
         epoch: u64,
@@ -193,14 +220,17 @@ impl Loader {
         Batches(self.0.epoch_in_order(epoch, indices))
     }
 
+    /// See [`crate::Loader::warm`].
     pub fn warm(&self) -> Result<Warmed> {
         block_on(self.0.warm())
     }
 
+    /// See [`crate::Loader::warm_with`].
     pub fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
         block_on(self.0.warm_with(progress))
     }
 
+    /// See [`crate::Loader::residency`].
     pub fn residency(&self) -> Result<Warmed> {
         block_on(self.0.residency())
     }

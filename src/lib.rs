@@ -5,13 +5,20 @@
 //! samples behind a late one first, and as a last resort serves another sample in its place,
 //! within a bound that you set.
 //!
-//! ```no_run
-//! # fn train(_: Vec<tailcut::Sample>) {}
-//! # async fn run(rank: u64, world_size: u64) -> tailcut::Result<()> {
-//! let cache = tailcut::Cache::builder("/nvme/tailcut").capacity(500 << 30).open().await?;
-//! let data = cache.dataset("s3://bucket/train").open().await?;
+//! ```
+//! # fn train(batch: Vec<tailcut::Sample>) { assert_eq!(batch.len(), 1) }
+//! # #[tokio::main] async fn main() -> tailcut::Result<()> {
+//! # let scratch = tempfile::tempdir().unwrap();
+//! # let (folder, location) = (scratch.path().join("cache"), scratch.path().join("train"));
+//! # std::fs::create_dir_all(location.join("n01440764")).unwrap();
+//! # std::fs::write(location.join("n01440764/1.jpg"), b"pixels").unwrap();
+//! # let (rank, world_size) = (0, 1);
+//! // `folder` is on a local disk, and `location` is a path or a URL such as "s3://bucket/train".
+//! let cache = tailcut::Cache::builder(folder).capacity(500 << 30).open().await?;
+//! let data = cache.dataset(location).open().await?;
 //!
 //! let sample = data.get("n01440764/1.jpg").await?;
+//! assert_eq!(sample.data(), "pixels");
 //!
 //! let mut loader = data.loader().seed(7).shard(rank, world_size).batch_size(256).build()?;
 //! let mut batches = loader.epoch(0);
@@ -22,8 +29,21 @@
 //! # }
 //! ```
 //!
-//! [`blocking`] offers the same without a runtime, and [`Source`] puts a store of your own behind
-//! the cache.
+//! | to | start at |
+//! |---|---|
+//! | read exact samples, or warm the cache | [`Dataset`] |
+//! | serve and resume epochs | [`LoaderBuilder`], [`LoaderState`] |
+//! | keep values of your own | [`Cache::put`] |
+//! | bring a model's files to the node | [`Cache::fetch`] |
+//! | save and load checkpoints | [`Checkpoints`] |
+//! | find a job's stragglers | [`Report`] |
+//! | put a store of your own behind the cache | [`Source`] |
+//! | do any of this without a runtime | [`blocking`] |
+//!
+//! What these pages show is supported, and what they hide may change in any release. Enums and
+//! structs marked `#[non_exhaustive]` may grow. The wording of messages may change, so match on
+//! [`Error::kind`]. Of other crates, only [`Bytes`], the trait `futures::Stream` and serde's traits
+//! are part of the API.
 //!
 //! | cargo feature | what it adds |
 //! |---|---|
@@ -81,6 +101,6 @@ pub use format::{
 pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};
 pub use report::Report;
-pub use source::{Content, Mirror, Object, Request, Source};
+pub use source::{BoxFuture, BoxStream, Content, Mirror, Object, Request, Source};
 pub use tier::{BundleStatus, DatasetStatus, Engine, Status, Verified};
 pub use warm::Warmed;

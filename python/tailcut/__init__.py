@@ -2,6 +2,24 @@
 
 `Dataset` reads samples through a cache that all of a node's processes share, and
 `tailcut.torch.Sampler` reads ahead for it. Only `tailcut.torch` needs PyTorch.
+
+>>> import pathlib, tempfile, tailcut
+>>> home = pathlib.Path(tempfile.mkdtemp())
+>>> (home / "train").mkdir()
+>>> _ = (home / "train" / "1.jpg").write_bytes(b"pixels")
+>>> data = tailcut.Dataset(home / "train", cache_dir=home / "cache")
+>>> data[0]
+{'__key__': '1.jpg', '__index__': 0, 'data': b'pixels'}
+
+>>> with tailcut.Checkpoints(home / "run-7", cache_dir=home / "cache") as checkpoints:
+...     with checkpoints.save("step-1000") as checkpoint:
+...         checkpoint.write("model.bin", b"weights")
+...     checkpoints.wait()
+...     (checkpoints.fetch(checkpoints.latest()) / "model.bin").read_bytes()
+b'weights'
+
+The names in ``__all__``, here and in `tailcut.torch`, are supported. Modules and members that start
+with an underscore may change in any release.
 """
 
 from tailcut._cache import Cache

@@ -113,7 +113,8 @@ class DatasetHandle:
         room = os.statvfs(parent)
         scratch = replace(
             self._cache.options,
-            cache_dir=os.path.join(parent, f"tailcut-{uuid.uuid4().hex}"),
+            # Short, since on macOS its socket's whole path must fit in 103 bytes.
+            cache_dir=os.path.join(parent, f"tailcut-{uuid.uuid4().hex[-16:]}"),
             cache_size=min(_SCRATCH_BYTES, room.f_bavail * room.f_frsize // 8),
             engine=None,
             scratch=True,

@@ -72,6 +72,7 @@ impl Dataset {
     }
 
     /// How many folder markers and system files were left out.
+    #[doc(hidden)]
     pub fn left_out(&self) -> u64 {
         self.fetcher().manifest.about().left_out
     }
@@ -113,6 +114,7 @@ impl Dataset {
     }
 
     /// How many objects beside the shards, such as a README, are no part of it.
+    #[doc(hidden)]
     pub fn passed_over(&self) -> u64 {
         self.fetcher().manifest.about().shards.as_ref().map_or(0, |shards| shards.passed_over)
     }

@@ -79,6 +79,7 @@ impl DraftFile {
     }
 
     /// Adds these bytes. They are copied by the time that this returns.
+    #[doc(hidden)]
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         if self.gathered.len() + bytes.len() <= GATHERED && self.to.is_some() {
             self.draft.check_open()?;
@@ -94,6 +95,7 @@ impl DraftFile {
     }
 
     /// The bytes written so far.
+    #[doc(hidden)]
     pub fn position(&self) -> u64 {
         self.len + self.gathered.len() as u64
     }

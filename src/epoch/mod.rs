@@ -113,6 +113,27 @@ struct Account {
 }
 
 /// One rank's way through a dataset, epoch by epoch. [`Dataset::loader`] builds it.
+///
+/// A run that stops after a batch goes on from its saved [`state`](Self::state):
+///
+/// ```
+/// # #[tokio::main] async fn main() -> tailcut::Result<()> {
+/// # let [folder, files] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+/// # (0..10).for_each(|n| std::fs::write(files.path().join(format!("{n}.jpg")), "pixels").unwrap());
+/// # let cache = tailcut::Cache::builder(folder.path()).open().await?;
+/// # let data = cache.dataset(files.path()).open().await?;
+/// let options = data.loader().seed(7).batch_size(6);
+/// let mut loader = options.clone().build()?;
+/// let first = loader.epoch(0).next().await.unwrap()?;
+/// let saved = loader.state().to_json();
+///
+/// let state = tailcut::LoaderState::from_json(&saved)?;
+/// let mut loader = options.resume(state).build()?;
+/// let rest = loader.epoch(0).next().await.unwrap()?;
+/// assert_eq!((data.len(), first.len(), rest.len()), (10, 6, 4));
+/// # Ok(())
+/// # }
+/// ```
 pub struct Loader {
     setup: Arc<Setup>,
     account: Arc<Mutex<Account>>,

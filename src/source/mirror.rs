@@ -28,6 +28,7 @@ const MACHINE: [&str; 4] = ["AWS_CONFIG_", "AWS_SHARED_", "AWS_CA_BUNDLE", "AWS_
 ///
 /// ```
 /// let mirror = tailcut::Mirror::new("s3://site/train,profile=site,endpoint=https://s3.site.example");
+/// assert!(mirror.to_string().starts_with("s3://site/train"));
 /// ```
 #[derive(Clone)]
 #[must_use]

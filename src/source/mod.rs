@@ -12,6 +12,7 @@ mod sink;
 
 use std::{
     ops::Range,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -19,7 +20,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
+use futures::{Stream, StreamExt};
 
 pub(crate) use self::posix::is_temporary;
 pub(crate) use self::rules::flaw;
@@ -30,12 +31,40 @@ use crate::{Error, Result, format::manifest::Entry};
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;
 
+/// What [`Source::read`] returns: `Box::pin(async move { … })`.
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// What [`Source::list`] returns: `Box::pin(stream)`.
+pub type BoxStream<'a, T> = Pin<Box<dyn Stream<Item = T> + Send + 'a>>;
+
 /// A store that holds a dataset's objects.
 ///
 /// A source makes one attempt at each call; tailcut adds hedges, retries and timeouts. Its futures
 /// run on tailcut's own Tokio runtime, must not block, and are dropped when a hedge wins. Errors of
 /// kind [`Unavailable`](crate::ErrorKind::Unavailable) and
 /// [`Throttled`](crate::ErrorKind::Throttled) are retried, and all others reach the caller.
+///
+/// ```
+/// use tailcut::{BoxFuture, Content, Request, Result, Source, blocking::Cache};
+///
+/// struct Greetings;
+///
+/// impl Source for Greetings {
+///     fn name(&self) -> &str {
+///         "greetings"
+///     }
+///
+///     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
+///         Box::pin(async move { Ok(Content::new(format!("hello, {}", request.key))) })
+///     }
+/// }
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let cache = Cache::builder(folder.path()).open()?;
+/// let data = cache.dataset_from(Greetings).keys(["moon", "world"]).open()?;
+/// assert_eq!(data.get("world")?.data(), "hello, world");
+/// # Ok::<(), tailcut::Error>(())
+/// ```
 pub trait Source: Send + Sync + 'static {
     /// Names the store in messages and in the cache. Two stores with different contents must have
     /// different names, and a name must hold no credentials.

@@ -9,8 +9,10 @@ mod capacity;
 mod checkpoint_crashes;
 mod checkpoint_uploads;
 mod checkpoints;
+mod completions;
 mod crashes;
 mod demo;
+mod docs;
 mod epochs;
 mod fetch;
 #[cfg(feature = "group")]

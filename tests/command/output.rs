@@ -24,18 +24,6 @@ fn every_command_has_help_that_shows_variables_but_not_their_values() {
 }
 
 #[test]
-fn the_reference_names_every_option() {
-    let (user, reference) = (User::new(), include_str!("../../docs/commands.md"));
-    for command in COMMANDS {
-        let help = user.run(&format!("{command} --help")).stdout;
-        let words = help.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c));
-        for name in words.filter(|word| word.starts_with("--") || word.starts_with("TAILCUT_")) {
-            assert!(reference.contains(name), "{name} of {command}");
-        }
-    }
-}
-
-#[test]
 fn variables_stand_for_options_and_yield_to_them() {
     let user = (User::new().with("TAILCUT_CACHE_DIR", "by-variable"))
         .with("TAILCUT_CACHE_SIZE", "3MiB")

@@ -1,12 +1,29 @@
-"""tailcut for PyTorch."""
+"""tailcut for PyTorch.
 
-from typing import TYPE_CHECKING
+`Sampler` stands where ``DistributedSampler`` stood, and `ImageFolder` where torchvision's did.
+`prepare` is for Accelerate, and `StorageWriter` and `StorageReader` for
+``torch.distributed.checkpoint``.
+
+>>> import pathlib, tempfile, torch, tailcut.torch
+>>> home = pathlib.Path(tempfile.mkdtemp())
+>>> (home / "train").mkdir()
+>>> for n in range(10):
+...     _ = (home / "train" / f"{n}.txt").write_text(str(n))
+>>> data = tailcut.Dataset(home / "train", home / "cache", transform=lambda s: int(s["data"]))
+>>> sampler = tailcut.torch.Sampler(data, seed=7)
+>>> loader = torch.utils.data.DataLoader(data, batch_size=4, sampler=sampler)
+>>> sampler.set_epoch(0)
+>>> sorted(torch.cat(list(loader)).tolist())
+[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+"""
+
+import typing as _typing
 
 from tailcut.torch._accelerate import prepare
 from tailcut.torch._image_folder import ImageFolder
 from tailcut.torch._sampler import Sampler
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from tailcut.torch._checkpoint import StorageReader, StorageWriter
 else:
 
@@ -17,6 +34,9 @@ else:
         from tailcut.torch import _checkpoint
 
         return getattr(_checkpoint, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
 
 __all__ = ["ImageFolder", "Sampler", "StorageReader", "StorageWriter", "prepare"]

@@ -5,6 +5,7 @@
 
 mod accelerator;
 mod checkpoint;
+mod completions;
 mod demo;
 mod epoch;
 mod epoch_files;
@@ -28,7 +29,7 @@ mod words;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::{failure::Outcome, options::Options};
@@ -74,6 +75,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Save, load and list checkpoints, which are whole or absent
     Checkpoint(checkpoint::Arguments),
+    /// Print a script that completes commands and options in a shell
+    Completions(completions::Arguments),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
@@ -88,7 +91,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn dispatch(Call { command, options }: Call) -> Outcome {
     // A server inherits the variables of the rank that starts it, and must not take a rank's port.
-    if !matches!(command, Command::Serve(_) | Command::Report(_)) {
+    if !matches!(command, Command::Serve(_) | Command::Report(_) | Command::Completions(_)) {
         options.serve_metrics()?;
     }
     match command {
@@ -106,6 +109,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Evict(arguments) => evict::run(&arguments, &options),
         Command::Serve(arguments) => serve::run(&arguments, &options),
         Command::Checkpoint(arguments) => checkpoint::run(&arguments, &options),
+        Command::Completions(arguments) => completions::run(&arguments, &Call::command()),
     }
 }
 
