@@ -137,8 +137,11 @@ impl Store {
             return None;
         }
         let version = version.unwrap_or_default();
-        let object =
-            Identity::new(&Identity::realm(self.name(), None), request.key.as_bytes(), version);
+        let object = Identity::new(
+            &Identity::realm(&self.shared_name(), None),
+            request.key.as_bytes(),
+            version,
+        );
         let span = request.range.clone().or(size.map(|size| 0..size));
         Some((group, Search::new(group, object, span, &sharing.cut)?))
     }

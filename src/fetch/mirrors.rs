@@ -157,6 +157,11 @@ impl OpenMirror {
         self.named.source.name()
     }
 
+    /// Whether its bytes pass on the user's word, with nothing to check them.
+    pub fn is_vouched_for(&self) -> bool {
+        self.named.trusted && self.named.recorded
+    }
+
     /// True also while its record has not been read. Call this on tailcut's runtime.
     pub fn may_hold(self: &Arc<Self>, request: &Request) -> bool {
         if request.range.as_ref().is_some_and(|range| range.is_empty()) {

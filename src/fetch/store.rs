@@ -100,6 +100,12 @@ impl Store {
         self.source.name()
     }
 
+    /// Its name in a group. What came on one user's word must not reach nodes that did not give it.
+    pub(super) fn shared_name(&self) -> String {
+        let vouched = self.mirrors.iter().filter(|mirror| mirror.is_vouched_for());
+        vouched.fold(self.name().to_owned(), |name, mirror| name + "\n" + mirror.name())
+    }
+
     pub fn hedges(&self) -> u64 {
         self.hedges.load(Ordering::Relaxed)
     }

@@ -5,7 +5,10 @@ use std::path::Component;
 use crate::{
     Error, Request, Result,
     fetch::{Outlet, Store, URGENT, read_record, split_name},
-    format::mirror_record::{KEY, Record},
+    format::{
+        manifest::Manifest,
+        mirror_record::{KEY, Record},
+    },
     source::Location,
 };
 
@@ -23,8 +26,14 @@ pub(super) fn resolve(location: Location) -> Result<Location> {
     real.to_str().map_or(Ok(location.clone()), Location::parse)
 }
 
-/// The mirror's record, which is an empty one if it had none.
-pub(super) async fn claim(primary: &Store, mirror: &Store, outlet: &Outlet) -> Result<Record> {
+/// The mirror's record, which is an empty one if it had none. A store without one may hold none of
+/// the keys of `protected`, since it could be the real primary.
+pub(super) async fn claim(
+    primary: &Store,
+    mirror: &Store,
+    outlet: &Outlet,
+    protected: Option<&Manifest>,
+) -> Result<Record> {
     let refuse = |why: &str| {
         let (mirror, primary) = (mirror.name(), primary.name());
         Err(Error::invalid(format_args!("{mirror} cannot be a mirror of {primary}: {why}")))
@@ -45,6 +54,17 @@ pub(super) async fn claim(primary: &Store, mirror: &Store, outlet: &Outlet) -> R
     let record = match read_record(mirror).await? {
         Some(record) => record,
         None => {
+            if let Some(manifest) = protected
+                && let held = outlet.list("").await?
+                && let Some(object) = held.iter().find(|it| manifest.find_object(&it.key).is_some())
+                // Another refresh may have begun meanwhile.
+                && read_record(mirror).await?.is_none()
+            {
+                return refuse(&format!(
+                    "it holds {} already, which tailcut did not copy there; name the primary first, or allow it to be overwritten with --overwrite",
+                    object.key
+                ));
+            }
             let empty = Record::new(primary.name(), [].iter());
             let created = outlet.create(KEY, empty.bytes().clone()).await?;
             // Two endpoints, or two mounts, may lead to one store.

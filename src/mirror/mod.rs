@@ -16,7 +16,7 @@ use futures::StreamExt;
 use self::copying::Copier;
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
-    fetch::{Outlet, Store, read_record},
+    fetch::{Outlet, Store, is_absent, read_record},
     format::{
         manifest::Manifest,
         mirror_record::{KEY, Record, Row},
@@ -66,6 +66,7 @@ struct Job {
     data: Dataset,
     mirror: Mirror,
     delete: bool,
+    overwrite: bool,
     progress: Box<dyn Fn(&Mirrored) + Send + Sync>,
 }
 
@@ -80,7 +81,7 @@ impl Dataset {
 
 impl<D> MirrorBuilder<D> {
     pub(crate) fn new(data: Dataset, mirror: Mirror) -> Self {
-        let job = Job { data, mirror, delete: false, progress: Box::new(|_| ()) };
+        let job = Job { data, mirror, delete: false, overwrite: false, progress: Box::new(|_| ()) };
         Self { job, of: PhantomData }
     }
 
@@ -88,6 +89,13 @@ impl<D> MirrorBuilder<D> {
     /// be the listing of a whole folder, as files.
     pub fn delete(mut self, delete: bool) -> Self {
         self.job.delete = delete;
+        self
+    }
+
+    /// Allows a first refresh into a store that holds objects under the dataset's keys, and
+    /// replaces them. Otherwise that is refused, since such a store may be the real primary.
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.job.overwrite = overwrite;
         self
     }
 
@@ -125,7 +133,8 @@ impl Job {
         let outlet =
             Arc::new(Outlet::open(&location, &settings, limits, None, Arc::new(|| false))?);
         let store = Arc::new(Store::new(location.open(&settings)?, limits));
-        let record = claim::claim(primary, &store, &outlet).await?;
+        let record =
+            claim::claim(primary, &store, &outlet, (!self.overwrite).then_some(manifest)).await?;
         let held = outlet.list("").await?;
         uploads::clear_leftovers(&outlet, &held).await;
 
@@ -134,10 +143,11 @@ impl Job {
             objects: manifest.objects(),
             ..Mirrored::default()
         };
-        let Plan { rows, wanted, gone } =
+        let Plan { mut rows, wanted, unlisted } =
             tokio::task::block_in_place(|| Plan::of(manifest, &record, held, self.delete));
         report.unchanged = report.objects - wanted.len() as u64;
         (self.progress)(&report);
+        let gone = gone_from(primary, unlisted, &mut rows).await;
         outlet.delete(&gone).await?;
         report.deleted = gone.len() as u64;
 
@@ -162,7 +172,7 @@ impl Job {
                     }
                     Some(Err(error)) => {
                         // One object's absence, or its name, says nothing of the next.
-                        let its_own = crate::fetch::is_absent(&error)
+                        let its_own = is_absent(&error)
                             || error.kind() == ErrorKind::InvalidInput;
                         (report.failed, in_a_row) = (report.failed + 1, in_a_row + u32::from(!its_own));
                         if report.errors.len() < MAX_ERRORS {
@@ -188,22 +198,47 @@ impl Job {
     }
 }
 
+/// The keys that the primary says it lacks, since a manifest may be older than the mirror. The rows
+/// of the others go back to `rows`.
+async fn gone_from(
+    primary: &Store,
+    unlisted: Vec<(String, Row)>,
+    rows: &mut BTreeMap<u64, Row>,
+) -> Vec<String> {
+    let ask = |(key, row): (String, Row)| async move {
+        let absent = primary.describe(key.clone()).await.is_err_and(|error| is_absent(&error));
+        (key, row, absent)
+    };
+    let mut answers =
+        futures::stream::iter(unlisted).map(ask).buffer_unordered(OBJECTS_AT_ONCE).boxed();
+    let mut gone = Vec::new();
+    while let Some((key, row, absent)) = answers.next().await {
+        match absent {
+            true => gone.push(key),
+            false => _ = rows.insert(row.key, row),
+        }
+    }
+    gone
+}
+
 /// What a refresh has to do.
 struct Plan {
     /// The rows that are still true of the mirror, by their keys' digests.
     rows: BTreeMap<u64, Row>,
     /// The numbers of the objects to copy, each with its row so far.
     wanted: Vec<(u64, Option<Row>)>,
-    /// The keys to delete.
-    gone: Vec<String>,
+    /// What is to be deleted, as the dataset does not list it.
+    unlisted: Vec<(String, Row)>,
 }
 
 impl Plan {
     fn of(manifest: &Manifest, record: &Record, held: Vec<Object>, delete: bool) -> Self {
-        let (mut rows, mut gone) = (BTreeMap::new(), Vec::new());
+        let (mut rows, mut unlisted) = (BTreeMap::new(), Vec::new());
         for Object { key, version, .. } in held {
             match record.find(&key).filter(|row| row.is(&key, &version)) {
-                Some(_) if delete && manifest.find_object(&key).is_none() => gone.push(key),
+                Some(row) if delete && manifest.find_object(&key).is_none() => {
+                    unlisted.push((key, row))
+                }
                 row => rows.extend(row.map(|row| (row.key, row))),
             }
         }
@@ -215,7 +250,7 @@ impl Plan {
             (!held).then_some((object, row))
         };
         let wanted = (0..manifest.objects()).filter_map(to_do).collect();
-        Self { rows, wanted, gone }
+        Self { rows, wanted, unlisted }
     }
 }
 

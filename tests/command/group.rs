@@ -302,3 +302,17 @@ fn a_cluster_is_found_from_one_node_and_may_lose_another() {
     nodes[lost].kill();
     assert!(group_hits(&epoch(&user, "").warns(&["cannot be used"])) <= COUNT - held[lost]);
 }
+
+#[test]
+#[ignore = "needs Valkey; run scripts/test"]
+fn what_came_on_one_users_word_reaches_no_node_that_did_not_give_it() {
+    let valkey = Valkey::start("");
+    let (user, key) = (member(&valkey.url()), crate::user::keys(1).remove(0));
+    user.write(&format!("stale/{key}"), [0; SIZE]);
+    let get = |options| user.run(&format!("get {TRAIN} {key} --cache-size 0 {options}")).succeeds();
+    user.hold(std::slice::from_ref(&key));
+    assert!(get("--mirror stale,trusted --hedge-budget 5%").bytes == [0; SIZE]);
+    assert_eq!(valkey.values().len(), 1);
+    user.hold(&[]);
+    assert!(get("").bytes == bytes_of(&key, SIZE));
+}

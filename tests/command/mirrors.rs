@@ -253,6 +253,8 @@ fn the_primary_and_other_mirrors_are_not_written_over() {
         ("data/train link/train/new/../a/b", "lies in the primary"),
         ("data/train data", "the primary lies in it"),
         ("copy data/train", "name the primary first"),
+        ("copy/class0 data/train/class0", "name the primary first"),
+        (&format!("{TRAIN} data/train"), "--overwrite"),
         (&format!("{TRAIN} copy"), "it mirrors"),
         (&format!("{TRAIN} {TRAIN}/copy"), "lies in the primary"),
         (&format!("{TRAIN} {}", user.web()), "can only be read"),
@@ -261,6 +263,23 @@ fn the_primary_and_other_mirrors_are_not_written_over() {
         user.run(&format!("mirror {call}")).fails(2, &[why]);
     }
     assert_eq!(walk(&user.path("")), before);
+    assert_fields!(user.json(&format!("mirror {TRAIN} data/train --overwrite")), copied: 4);
+    assert_fields!(user.json(&format!("mirror {TRAIN} data/train")), unchanged: 4);
+}
+
+#[test]
+fn an_old_manifest_deletes_nothing_that_the_primary_still_has() {
+    let user = User::new();
+    user.folder("data", 4, 10);
+    user.run("index data -o old").succeeds();
+    ["data/new", "data/empty", "data/brief"]
+        .iter()
+        .zip(["new", "", "x"])
+        .for_each(|(name, text)| user.write(name, text));
+    user.run("mirror data copy").succeeds();
+    fs::remove_file(user.path("data/brief")).unwrap();
+    assert_fields!(user.json("mirror old copy --delete"), deleted: 1);
+    assert_fields!(user.json("mirror data copy"), copied: 0, unchanged: 6);
 }
 
 #[test]
@@ -271,7 +290,7 @@ fn the_primary_is_known_at_another_endpoint_too() {
     let user = User::new().with("AWS_ENDPOINT_URL", &minio.endpoint());
     minio.put("train/a", "a");
     for alias in [TRAIN, &format!("{TRAIN}/copy")] {
-        let line = format!("mirror {TRAIN} {alias},endpoint={}", proxy.endpoint());
+        let line = format!("mirror --overwrite {TRAIN} {alias},endpoint={}", proxy.endpoint());
         user.run(&line).fails(2, &["by another name"]);
     }
     assert_fields!(user.json(&format!("ls {TRAIN}")), samples: 1, left_out: 0);

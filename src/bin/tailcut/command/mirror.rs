@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Delete what earlier runs copied and DATASET no longer has
     #[arg(long)]
     delete: bool,
+    /// Replace what STORE holds under the dataset's keys although tailcut has never filled it
+    #[arg(long)]
+    overwrite: bool,
 }
 
 #[derive(serde::Serialize)]
@@ -40,7 +43,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         bar.set_message(format!("mirroring, {} sent", size(so_far.bytes)));
     };
     let refresh = data.mirror_to(Mirror::new(&arguments.store)).delete(arguments.delete);
-    let mirrored = refresh.on_progress(progress).run()?;
+    let mirrored = refresh.overwrite(arguments.overwrite).on_progress(progress).run()?;
     let report = Report {
         dataset: data.name(),
         mirrored: &mirrored,
