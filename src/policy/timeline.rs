@@ -26,6 +26,8 @@ pub(crate) struct Grid {
     pub width: u64,
     /// Each rank's waits for the first batch of an epoch, in all. Those steps are in no column.
     pub starts: Vec<f64>,
+    /// The rest of those steps.
+    pub first_steps: Vec<f64>,
     cells: Vec<Cell>,
 }
 
@@ -68,7 +70,7 @@ pub(crate) struct Timeline {
 impl Grid {
     pub fn new(rows: usize, columns: usize, width: u64) -> Self {
         let (starts, cells) = (vec![0.0; rows], vec![Cell::default(); rows * columns]);
-        Self { rows, columns, width, starts, cells }
+        Self { rows, columns, width, first_steps: starts.clone(), starts, cells }
     }
 
     pub fn add(&mut self, row: usize, step: u64, wait: f64, busy: f64, compute: f64) {

@@ -124,6 +124,8 @@ impl Report {
         }
         if timed == 1 {
             notes.push("With one rank's steps there is nobody to compare it with.".to_owned());
+        } else if timed > 1 && pace.parts.is_empty() {
+            notes.push("An epoch's first step is not judged, and there was no other.".to_owned());
         } else if !pace.parts.is_empty() && !pace.compute_marked {
             notes.push(
                 "Compute was not marked on every rank. An all-reduce makes every step as long as \

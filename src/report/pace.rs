@@ -112,6 +112,7 @@ impl Pace {
             columns.iter().fold(0.0, |sum, column| sum + of(column) * column.steps)
         };
         let starting_seconds = median(grid.starts.iter().copied());
+        let first_steps = grid.first_steps.iter().copied().fold(0.0, f64::max);
         let waiting_seconds = total(|column| column.wait);
         let by_rank: Vec<_> =
             (0..grid.rows).filter_map(|row| Rank::of(timeline, row, layout.ranks[row])).collect();
@@ -126,7 +127,7 @@ impl Pace {
             stragglers: stragglers::find(timeline).into_iter().map(straggler).collect(),
             steps: layout.steps + layout.passes.len() as u64,
             resolution_steps: grid.width,
-            seconds: starting_seconds + stepping,
+            seconds: starting_seconds + first_steps + stepping,
             compute_marked: 2 * columns.iter().filter(|at| at.marked).count() > columns.len(),
             cv: variation(&by_rank.iter().map(|rank| rank.own_seconds).collect::<Vec<_>>()),
             peak_cv: parts.iter().filter_map(|part| part.cv).reduce(f64::max),

@@ -128,7 +128,10 @@ impl Filling {
         for (nth, (&wait, &busy)) in steps.wait_us.iter().zip(&steps.busy_us).enumerate() {
             let compute = seconds(steps.compute_us.get(nth).copied().unwrap_or(0));
             match steps.first.saturating_add(nth as u64) {
-                0 => self.grid.starts[row] += seconds(wait),
+                0 => {
+                    self.grid.starts[row] += seconds(wait);
+                    self.grid.first_steps[row] += seconds(busy);
+                }
                 step if step > count => return,
                 step => self.grid.add(row, start + step - 1, seconds(wait), seconds(busy), compute),
             }

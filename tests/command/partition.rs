@@ -73,3 +73,10 @@ fn the_ranks_on_a_node_come_from_the_launcher() {
     assert_fields!(warmed("warm data --partition node --json"), samples: 20);
     assert_fields!(warmed("warm data --json"), samples: 60);
 }
+
+#[test]
+fn warming_a_share_with_no_rank_says_that_it_is_everything() {
+    let user = User::new();
+    user.folder("data", 6, 10);
+    user.run("warm data --partition node").warns(&["share is everything", "--rank"]);
+}

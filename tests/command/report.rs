@@ -258,3 +258,13 @@ fn in_a_browser_keys_stay_text_and_the_charts_are_drawn() {
         })
     );
 }
+
+#[test]
+fn epochs_of_one_step_count_towards_the_runs_length() {
+    let user = User::new();
+    let epochs = |rank| (0..8).map(move |epoch| Pass { epoch, ..pass(rank, 2, 1) }.lines(&[]));
+    user.write("ledger", epochs(0).chain(epochs(1)).collect::<String>());
+    let report = user.json("report ledger");
+    assert!((report["seconds"].as_f64().unwrap() - 0.8).abs() < 1e-6, "{report}");
+    assert!(report["notes"].to_string().contains("first step is not judged"), "{report}");
+}

@@ -50,6 +50,11 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         move |done| bar.set_position(done)
     };
     let (what, warmed) = if arguments.job.names_a_share() {
+        if arguments.job.shard()?.is_none() {
+            tracing::warn!(
+                "no launcher names a rank, so this node's share is everything; give --rank and --world-size"
+            );
+        }
         let builder = arguments.job.apply(data.loader())?;
         let loader = builder.partition(Partition::Node).exchange(0.0).build()?;
         let warmed =
