@@ -3,6 +3,7 @@
 
 mod fuzz_cache;
 mod fuzz_loader;
+mod fuzz_text;
 mod memory;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use bytes::Bytes;
 pub use self::{
     fuzz_cache::fuzz_operations,
     fuzz_loader::{fuzz_ledger, fuzz_state},
+    fuzz_text::fuzz_text,
 };
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
@@ -19,6 +21,7 @@ pub use crate::{
     cache::units::{parse_share, parse_size, parse_time},
     epoch::{Indices, for_rank},
     error::one_line,
+    fetch::Hit,
     format::keys::parse_key_list,
     policy::random::Random,
     report::is_ledger,
@@ -29,6 +32,15 @@ pub use crate::{
 /// A dataset's manifest, as another process can take it over.
 pub fn manifest_bytes(data: &Dataset) -> Bytes {
     data.fetcher().manifest.bytes().clone()
+}
+
+/// For each index, its sample if that is cached and is just its bytes, for a caller that has
+/// buffers of its own to read them into.
+pub fn plain_hits<'a>(data: &'a Dataset, indices: &[u64]) -> Vec<Option<Hit<'a>>> {
+    match data.is_plain() {
+        true => data.fetcher().hits(indices.iter().copied()),
+        false => indices.iter().map(|_| None).collect(),
+    }
 }
 
 /// The path or URL that a dataset's keys are under.

@@ -1,4 +1,4 @@
-//! A ledger is refused, or replays as an epoch of the right samples.
+//! A ledger is refused, or makes a report and replays with the right bytes.
 
 #![no_main]
 

@@ -11,9 +11,11 @@ use tailcut::{Bytes, DatasetBuilder as Builder, Refresh, internal};
 use crate::{
     cache::Cache,
     errors::{OrRaise, choose, duration},
+    hits,
     process::Owned,
     values::to_dict,
     waiting::wait,
+    warnings,
 };
 
 pub const REFRESH: &[(&str, Refresh)] =
@@ -145,9 +147,15 @@ impl Dataset {
         py: Python<'py>,
         indices: Vec<u64>,
     ) -> PyResult<Vec<Bound<'py, PyDict>>> {
-        wait(py, self.0.get()?.get_many(&indices))?
-            .iter()
-            .map(|sample| to_dict(py, sample))
+        let data = self.0.get()?;
+        let hits = hits::read(py, data, &indices)?;
+        let rest = indices.iter().zip(&hits).filter(|(_, hit)| hit.is_none());
+        let rest: Vec<u64> = rest.map(|(&index, _)| index).collect();
+        let mut rest =
+            if rest.is_empty() { Vec::new() } else { wait(py, data.get_many(&rest))? }.into_iter();
+        warnings::log(py)?;
+        (hits.into_iter())
+            .filter_map(|hit| hit.map(Ok).or_else(|| Some(to_dict(py, &rest.next()?))))
             .collect()
     }
 

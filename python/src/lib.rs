@@ -9,6 +9,7 @@ mod command;
 mod dataset;
 mod errors;
 mod fetched;
+mod hits;
 mod loader;
 mod process;
 mod values;

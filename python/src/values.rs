@@ -25,6 +25,20 @@ pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyD
     Ok(dict)
 }
 
+/// The same for a sample that is just its bytes.
+pub fn plain_dict<'py>(
+    py: Python<'py>,
+    index: u64,
+    key: &str,
+    data: Bound<'py, PyBytes>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    dict.set_item(intern!(py, "data"), data)?;
+    dict.set_item(intern!(py, "__key__"), key)?;
+    dict.set_item(intern!(py, "__index__"), index)?;
+    Ok(dict)
+}
+
 fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
     static MAKERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let maker = |name: &str| {

@@ -9,7 +9,7 @@
 >>> _ = (home / "train" / "1.jpg").write_bytes(b"pixels")
 >>> data = tailcut.Dataset(home / "train", cache_dir=home / "cache")
 >>> data[0]
-{'__key__': '1.jpg', '__index__': 0, 'data': b'pixels'}
+{'data': b'pixels', '__key__': '1.jpg', '__index__': 0}
 
 >>> with tailcut.Checkpoints(home / "run-7", cache_dir=home / "cache") as checkpoints:
 ...     with checkpoints.save("step-1000") as checkpoint:

@@ -154,8 +154,7 @@ class Dataset:
             with suppress(LookupError, TypeError):
                 self.prefetch(many)
             return [self[which] for which in many]
-        indices = [self._locate(which) for which in many]
-        return [self._finish(sample) for sample in self._handle.get().get_many(indices)]
+        return self._finish_all(self._handle.get().get_many(self._locate_all(many)))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -272,6 +271,20 @@ class Dataset:
         if not -self._len <= index < self._len:
             raise IndexError(f"there is no sample {index} among {self._len}")
         return index % self._len
+
+    def _locate_all(self, many: Sequence[Which]) -> list[int]:
+        # A call for each sample would cost as much as reading a small one.
+        if type(self)._locate is Dataset._locate:
+            with suppress(TypeError, ValueError):
+                indices = list(map(operator.index, many))  # type: ignore[arg-type]
+                if min(indices) >= 0 and max(indices) < self._len:
+                    return indices
+        return [self._locate(which) for which in many]
+
+    def _finish_all(self, samples: list[dict[str, Any]]) -> list[Any]:
+        if self.transform is None and type(self)._finish is Dataset._finish:
+            return samples
+        return [self._finish(sample) for sample in samples]
 
     def _key(self, located: int) -> str:
         return self._handle.inherited.keys(located, located + 1)[0]

@@ -201,3 +201,37 @@ def test_local_values_are_shared_between_processes(start):
 def test_a_value_that_does_not_fit_is_an_error():
     with pytest.raises(tailcut.Error):
         tailcut.Cache(cache_size="2MiB").put("large", bytes(4 << 20))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("size", [0, 1, 100_000])
+def test_a_batch_of_hits_and_misses_is_what_single_reads_give(store, mmap, size):
+    objects = store.objects(8, size)
+    data = tailcut.Dataset(objects.url, mmap=mmap, hedge_budget=0)
+    data.__getitems__([1, 2, 3])
+    wait_until_resident(data, 3)
+    batch = data.__getitems__([3, 0, 1, 3, 7])
+    assert [sample["__index__"] for sample in batch] == [3, 0, 1, 3, 7]
+    data.warm()
+    again = data.__getitems__([3, 0, 1, 3, -1])
+    assert batch == again == [data[index] for index in (3, 0, 1, 3, 7)]
+    assert all(map(objects.is_right, again))
+    assert objects.reads().total() == 8
+    assert data.__getitems__([]) == []
+    with pytest.raises(IndexError):
+        data.__getitems__([0, 8])
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_damaged_hit_in_a_batch_is_read_again(store, cache_dir, caplog, mmap):
+    objects = store.objects(8, 1000)
+    data = tailcut.Dataset(objects.url, mmap=mmap, hedge_budget=0)
+    data.warm()
+    for segment in cache_dir.glob("data/*.segment"):
+        if (at := segment.read_bytes().find(content(5, 1000))) >= 0:
+            with segment.open("r+b") as file:
+                file.seek(at + 500)
+                file.write(b"damage")
+    assert all(map(objects.is_right, data.__getitems__(range(8))))
+    assert (objects.reads()[5], objects.reads().total()) == (2, 9)
+    assert "damaged records" in caplog.text

@@ -5,7 +5,6 @@ import inspect
 import tempfile
 
 import pytest
-
 import tailcut
 import tailcut.torch
 

@@ -18,13 +18,15 @@ use super::{
 use crate::{
     CopyStatus, Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
-    format::shard,
+    format::{manifest::Spot, shard},
     index,
     sync::{runtime, unblock},
 };
 
 /// Misses of one `get_many` that are asked for at a time.
 const MANY: usize = 1 << 14;
+/// Hits of one `get_many` that the disk is told of at a time.
+const AT_ONCE: usize = 256;
 
 /// A dataset's samples, numbered from 0 in the order of their keys. Clones share it.
 #[derive(Clone)]
@@ -146,25 +148,31 @@ impl Dataset {
 
     /// Exactly these samples, in this order, with the misses read side by side.
     pub async fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
-        let mut payloads: Vec<Option<Bytes>> =
-            indices.iter().map(|&index| self.fetcher().local(index)).collect();
-        let mut misses: Vec<usize> =
-            (0..indices.len()).filter(|&place| payloads[place].is_none()).collect();
+        let (fetcher, mut misses) = (self.fetcher(), Vec::new());
+        let mut samples = Vec::with_capacity(indices.len());
+        for batch in indices.chunks(AT_ONCE) {
+            for (&index, hit) in batch.iter().zip(fetcher.hits(batch.iter().copied())) {
+                let sample = match hit.as_ref().and_then(|hit| Some((hit.spot(), hit.read()?))) {
+                    Some((spot, payload)) => Some(self.sample_at(index, spot, payload)),
+                    None => fetcher.in_memory(index).map(|payload| self.sample(index, payload)),
+                };
+                misses.extend(sample.is_none().then_some(samples.len()));
+                samples.push(sample.transpose()?);
+            }
+        }
         misses.sort_unstable_by_key(|&place| indices[place]);
         for places in misses.chunks(MANY) {
-            let flights = self.fetcher().fly_many(
+            let flights = fetcher.fly_many(
                 &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
             )?;
             let arrived =
                 futures::future::try_join_all(flights.iter().map(|(flight, _)| flight.bytes()))
                     .await?;
-            places.iter().zip(arrived).for_each(|(&place, bytes)| payloads[place] = Some(bytes));
+            for (&place, payload) in places.iter().zip(arrived) {
+                samples[place] = Some(self.sample(indices[place], payload)?);
+            }
         }
-        indices
-            .iter()
-            .zip(payloads)
-            .map(|(&index, payload)| self.sample(index, payload.unwrap_or_default()))
-            .collect()
+        Ok(samples.into_iter().flatten().collect())
     }
 
     /// Exactly this sample, or [`ErrorKind::Deadline`]. The read then goes on, so asking again
@@ -211,12 +219,22 @@ impl Dataset {
     }
 
     pub(crate) fn sample(&self, index: u64, payload: Bytes) -> Result<Sample> {
-        let spot = self.fetcher().spot(index)?;
-        let fields = match (self.format(), spot.map) {
-            (Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines, _)
-            | (_, None) => Fields::Data(Value::Bytes(payload)),
-            (format, Some(map)) => Fields::Named(
-                shard::fields(format, map.detail, payload)
+        self.sample_at(index, &self.fetcher().spot(index)?, payload)
+    }
+
+    /// Whether a sample's payload is its one field, as it is.
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(
+            self.format(),
+            Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines
+        )
+    }
+
+    fn sample_at(&self, index: u64, spot: &Spot<'_>, payload: Bytes) -> Result<Sample> {
+        let fields = match spot.map.filter(|_| !self.is_plain()) {
+            None => Fields::Data(Value::Bytes(payload)),
+            Some(map) => Fields::Named(
+                shard::fields(self.format(), map.detail, payload)
                     .map_err(|error| self.fetcher().store.about(spot.entry.key, &error))?,
             ),
         };

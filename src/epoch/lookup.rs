@@ -11,7 +11,7 @@ use futures::task::AtomicWaker;
 
 use crate::{
     Error,
-    fetch::{Fetcher, Flight, News},
+    fetch::{Fetcher, Flight, Hit, News},
     sync::Lock,
 };
 
@@ -144,7 +144,10 @@ impl Lookup {
     pub fn run(self) {
         let Misses { inbox, found, .. } = &*self.misses;
         let mut local = Vec::with_capacity(self.samples.len());
+        let to_read = self.samples.iter().filter(|_| self.want_bytes).map(|&(_, index)| index);
+        let mut hits = self.misses.fetcher.hits(to_read).into_iter();
         for (priority, &(position, index)) in (self.first_priority..).zip(&self.samples) {
+            let hit = hits.next().flatten();
             if inbox.strong_count() == 0 {
                 return;
             }
@@ -152,7 +155,8 @@ impl Lookup {
             // What was fetched for this epoch is no hit, however early that was. It may be
             // fetched while it is looked up.
             let is_ours = || matches!(&carried, Some((flight, true)) if flight.was_fetched());
-            let event = if is_ours() { None } else { self.local(index).filter(|_| !is_ours()) };
+            let event =
+                if is_ours() { None } else { self.local(index, hit).filter(|_| !is_ours()) };
             match (event, carried) {
                 (Some(event), _) => local.push((position, event)),
                 (None, Some((flight, _))) => Inbox::follow(inbox, position, flight),
@@ -162,13 +166,13 @@ impl Lookup {
         Inbox::send(inbox, local);
     }
 
-    fn local(&self, index: u64) -> Option<Event> {
+    fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Event> {
         let fetcher = &self.misses.fetcher;
         let with_bytes = |hit| {
             move |bytes: Bytes| Event::Local { size: bytes.len() as u64, bytes: Some(bytes), hit }
         };
         let on_disk = match self.want_bytes {
-            true => fetcher.on_disk(index).map(with_bytes(true)),
+            true => hit.and_then(|hit| hit.read()).map(with_bytes(true)),
             false => {
                 fetcher.resident(index).map(|size| Event::Local { size, bytes: None, hit: true })
             }

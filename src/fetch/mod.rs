@@ -7,6 +7,7 @@ pub(crate) mod download;
 mod flight;
 mod gate;
 mod grouped;
+mod hits;
 mod home;
 mod journey;
 mod mirrors;
@@ -29,6 +30,7 @@ pub(crate) use disk::Disk;
 pub(crate) use download::WantedFile;
 pub(crate) use flight::{Flight, News};
 pub(crate) use gate::Weight;
+pub use hits::Hit;
 pub(crate) use home::Home;
 use lru::LruCache;
 pub use mirrors::CopyStatus;
@@ -47,7 +49,6 @@ use crate::{
         shard::Decoder,
         shard_map::Extent,
     },
-    meters,
     policy::eviction::Purpose,
     sync::Lock,
     tier::{Stored, View},
@@ -157,15 +158,6 @@ impl Fetcher {
     /// A sample's payload, if no store need be asked for it.
     pub fn local(&self, index: u64) -> Option<Bytes> {
         self.on_disk(index).or_else(|| self.in_memory(index))
-    }
-
-    pub fn on_disk(&self, index: u64) -> Option<Bytes> {
-        let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
-        view.get(index, &self.identity(&spot, "")).inspect(|bytes| {
-            self.saw(index, bytes.len() as u64);
-            meters::DISK_READS.add(1);
-            meters::DISK_BYTES.add(bytes.len() as u64);
-        })
     }
 
     /// Takes a sample that was fetched and is waiting in memory.

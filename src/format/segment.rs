@@ -130,6 +130,13 @@ pub(crate) fn check_record(bytes: &[u8]) -> Option<Identity> {
         .then_some(identity)
 }
 
+/// The same for a record that was read in two parts.
+pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Option<Identity> {
+    let (identity, len) = peek_record(header)?;
+    (payload.len() == len as usize && u32_at(header, 0)? == crc32c(&[&header[4..], payload]))
+        .then_some(identity)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -141,11 +148,14 @@ mod tests {
     #[test]
     fn every_flipped_bit_and_every_cut_fails_the_check() {
         let record = [&record_header(&identity("a", "v"), b"hello")[..], b"hello"].concat();
-        assert_eq!(check_record(&record), Some(identity("a", "v")));
-        for bit in 0..record.len() * 8 {
-            let mut flipped = record.clone();
-            flipped[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!((check_record(&flipped), check_record(&record[..bit / 8])), (None, None));
+        let in_parts = |bytes: &[u8]| check_parts(bytes.first_chunk()?, &bytes[RECORD_HEADER..]);
+        for check in [check_record, in_parts] {
+            assert_eq!(check(&record), Some(identity("a", "v")));
+            for bit in 0..record.len() * 8 {
+                let mut flipped = record.clone();
+                flipped[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!((check(&flipped), check(&record[..bit / 8])), (None, None));
+            }
         }
     }
 

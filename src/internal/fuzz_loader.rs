@@ -1,4 +1,4 @@
-//! A ledger or a loader state is refused, or leads to an epoch of the right samples.
+//! A ledger or a loader state is refused, or leads to an epoch in which each sample has its bytes.
 
 use std::{path::Path, sync::LazyLock};
 
@@ -34,10 +34,13 @@ fn serve(loader: &mut Loader, epoch: u64) {
     LoaderState::from_json(&loader.state().to_json()).expect("a loader's own state can be read");
 }
 
-/// Replays the bytes as a ledger, which is written to the empty folder `scratch`.
+/// Reports on the bytes as a ledger and replays it. It is written to the empty folder `scratch`.
 pub fn fuzz_ledger(bytes: &[u8], scratch: &Path) {
     let path = scratch.join("ledger");
     std::fs::write(&path, bytes).expect("the scratch folder can be written");
+    if let Ok(report) = crate::Report::read([&path]) {
+        drop((report.to_string(), serde_json::to_string(&report), report.to_html()));
+    }
     let whole = loader(Shuffle::Full).replay(path);
     for builder in [whole.clone().shard(1, 2), whole.clone().eval(true), whole] {
         let Ok(mut loader) = builder.build() else { continue };

@@ -16,6 +16,7 @@ mod latency;
 pub(crate) mod listing;
 pub(crate) mod merging;
 pub(crate) mod pace;
+pub(crate) mod paging;
 pub(crate) mod partition;
 pub(crate) mod plan;
 pub(crate) mod progress;

@@ -21,6 +21,7 @@ mod listings;
 mod lock;
 mod mounts;
 mod owner;
+mod paging;
 mod protocol;
 mod reader;
 mod space;

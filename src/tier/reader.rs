@@ -2,8 +2,12 @@
 
 use std::{
     fs::File,
+    mem::MaybeUninit,
     num::NonZeroUsize,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
     sync::{Arc, Mutex},
 };
 
@@ -11,7 +15,10 @@ use bytes::{Buf, Bytes};
 use lru::LruCache;
 use memmap2::Mmap;
 
-use super::folder::{Folder, Name};
+use super::{
+    folder::{Folder, Name},
+    paging,
+};
 use crate::{
     format::{
         segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
@@ -42,11 +49,43 @@ impl Open {
     fn is_evicted(&self) -> bool {
         !self.file.metadata().is_ok_and(|found| found.nlink() > 0)
     }
+
+    /// Fills both buffers with what follows `offset`, and returns the second.
+    fn read_parts<'a>(
+        &self,
+        offset: usize,
+        header: &mut [u8; RECORD_HEADER],
+        payload: &'a mut [MaybeUninit<u8>],
+    ) -> Option<&'a [u8]> {
+        let (len, start) = (payload.len(), payload.as_mut_ptr().cast::<u8>());
+        if let Some(map) = &self.map {
+            let (first, rest) = map.get(offset..)?.split_first_chunk()?;
+            *header = *first;
+            // SAFETY: both have `len` bytes, and a buffer that is borrowed mutably is no part of a
+            // mapping that cannot be written.
+            unsafe { start.copy_from_nonoverlapping(rest.get(..len)?.as_ptr(), len) };
+        } else {
+            let parts = [(header.as_mut_ptr(), RECORD_HEADER), (start, len)]
+                .map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len });
+            // SAFETY: each part is a buffer that is borrowed mutably, with its own length.
+            let read =
+                unsafe { libc::preadv(self.file.as_raw_fd(), parts.as_ptr(), 2, offset as _) };
+            // A signal, or a record near 2 GiB, cuts a read short.
+            if usize::try_from(read) != Ok(RECORD_HEADER + len) {
+                let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
+                let (first, rest) = record.split_first_chunk()?;
+                *header = *first;
+                payload.iter_mut().zip(rest).for_each(|(to, &byte)| _ = to.write(byte));
+            }
+        }
+        // SAFETY: each way above has written all `len` bytes.
+        Some(unsafe { std::slice::from_raw_parts(payload.as_ptr().cast(), len) })
+    }
 }
 
 pub(super) struct Reader {
     folder: Arc<Folder>,
-    mmap: bool,
+    pub mmap: bool,
     open: Mutex<LruCache<u64, Arc<Open>>>,
 }
 
@@ -67,18 +106,63 @@ impl Reader {
             Some(map) => map.get(offset..offset + len).map(<[u8]>::to_vec),
             None => read_at(&open.file, offset as u64, len),
         };
-        match record.and_then(|record| Some((segment::check_record(&record)?, record))) {
-            Some((identity, record)) if wanted.accepts(&identity) => {
-                let mut payload = Bytes::from(record);
-                payload.advance(RECORD_HEADER);
-                Ok(payload)
-            }
+        let found = record.as_deref().and_then(segment::check_record);
+        self.judge(&open, place, found, wanted)?;
+        let mut payload = Bytes::from(record.ok_or(Miss::Gone)?);
+        payload.advance(RECORD_HEADER);
+        Ok(payload)
+    }
+
+    /// The same, into a buffer of the payload's length.
+    pub fn read_into(
+        &self,
+        dataset: u64,
+        place: Place,
+        wanted: &Identity,
+        payload: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Miss> {
+        let open = self.open(dataset, place.segment).ok_or(Miss::Gone)?;
+        let mut header = [0; RECORD_HEADER];
+        let payload = open.read_parts(place.offset as usize, &mut header, payload);
+        let found = payload.and_then(|payload| segment::check_parts(&header, payload));
+        self.judge(&open, place, found, wanted)
+    }
+
+    /// `found` is what an intact record said that it is.
+    fn judge(
+        &self,
+        open: &Open,
+        place: Place,
+        found: Option<Identity>,
+        wanted: &Identity,
+    ) -> Result<(), Miss> {
+        match found {
+            Some(identity) if wanted.accepts(&identity) => Ok(()),
             Some(_) => Err(Miss::Gone),
             None if open.is_evicted() => {
                 self.forget(place.segment);
                 Err(Miss::Gone)
             }
             None => Err(Miss::Damaged),
+        }
+    }
+
+    /// Whether the record's middle is in the page cache. Its ends may share a page with another's.
+    pub fn is_in_memory(&self, dataset: u64, place: Place) -> bool {
+        let middle = u64::from(place.offset).midpoint(place.end());
+        self.open(dataset, place.segment)
+            .is_none_or(|open| paging::is_in_memory(&open.file, middle))
+    }
+
+    /// Has the kernel start to read the record.
+    pub fn announce(&self, dataset: u64, place: Place) {
+        if let Some(open) = self.open(dataset, place.segment).filter(|open| place.end() <= open.len)
+        {
+            paging::announce(
+                &open.file,
+                place.offset.into(),
+                place.end() - u64::from(place.offset),
+            );
         }
     }
 

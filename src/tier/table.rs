@@ -1,6 +1,16 @@
-//! An open table. It is read with `pread` and not mapped, so that a damaged disk cannot crash us.
+//! An open table. Unless the user asks, it is not mapped, so that a damaged disk cannot crash us.
 
-use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use memmap2::{MmapOptions, MmapRaw};
 
 use super::{
     claim::Claim,
@@ -11,6 +21,7 @@ use crate::format::table::{HEADER, Header, MARK, Place, SLOT, Slot};
 pub(super) struct Table {
     file: Arc<File>,
     header: Header,
+    map: Option<MmapRaw>,
 }
 
 pub(super) fn header(file: &File) -> Option<Header> {
@@ -22,10 +33,16 @@ pub(super) fn header(file: &File) -> Option<Header> {
 
 impl Table {
     /// Opens it for reading alone, if the folder allows no more.
-    pub fn open(folder: &Folder, name: Name) -> Option<Self> {
+    pub fn open(folder: &Folder, name: Name, mmap: bool) -> Option<Self> {
         let path = folder.file(name);
         let file = private().open(&path).or_else(|_| File::open(&path)).ok()?;
-        Some(Self { header: header(&file)?, file: Arc::new(file) })
+        let header = header(&file)?;
+        let map = || {
+            let len = HEADER + usize::try_from(header.slots).ok()? * SLOT;
+            MmapOptions::new().len(len).map_raw_read_only(&file).ok()
+        };
+        let map = mmap.then(map).flatten();
+        Some(Self { header, map, file: Arc::new(file) })
     }
 
     pub fn id(&self) -> u64 {
@@ -39,7 +56,19 @@ impl Table {
     /// What is in the slot of `index`, which may be another sample's.
     pub fn occupant(&self, index: u64) -> Option<Slot> {
         let mut bytes = [0; SLOT];
-        self.file.read_exact_at(&mut bytes, self.offset(index)).ok()?;
+        match &self.map {
+            Some(map) => {
+                // SAFETY: the slot is inside the mapping and aligned, and tailcut never shortens a
+                // table. Other processes write to it, hence the atomics, whose relaxed loads work
+                // on memory that is read-only. A torn slot leads to no intact record.
+                let words: &[AtomicU64; 2] =
+                    unsafe { &*map.as_ptr().add(self.offset(index) as usize).cast() };
+                for (half, word) in bytes.chunks_mut(8).zip(words) {
+                    half.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
+                }
+            }
+            None => self.file.read_exact_at(&mut bytes, self.offset(index)).ok()?,
+        }
         Slot::decode(&bytes)
     }
 

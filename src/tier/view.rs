@@ -2,7 +2,11 @@
 
 use std::{
     collections::{BTreeMap, VecDeque, btree_map::Entry},
-    sync::{Arc, Mutex, atomic::Ordering},
+    mem::MaybeUninit,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use bytes::Bytes;
@@ -18,8 +22,15 @@ use super::{
 };
 use crate::{
     Error,
-    format::{manifest::Manifest, segment::Identity},
-    policy::eviction::{Purpose, is_wasted},
+    format::{
+        manifest::Manifest,
+        segment::Identity,
+        table::{Place, Slot},
+    },
+    policy::{
+        eviction::{Purpose, is_wasted},
+        paging::batches_to_announce,
+    },
     sync::Lock,
 };
 
@@ -42,6 +53,8 @@ pub(crate) struct View {
     writers: [Mutex<Writer>; 3],
     /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
     pins: Mutex<VecDeque<(u64, u64)>>,
+    /// Batches that are yet to be announced to the kernel without a probe.
+    to_announce: AtomicU32,
 }
 
 impl View {
@@ -64,7 +77,7 @@ impl View {
             other => Err(other.map_or_else(|error| error, Reply::into_error)),
         };
         // Without an owner, what is cached already can still be read.
-        let table = Table::open(&tier.folder, name)
+        let table = Table::open(&tier.folder, name, tier.reader.mmap)
             .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
         match (&unseen, &table) {
             (Ok(unseen), Ok(table)) => absorb::absorb(tier, name, table, store, manifest, unseen),
@@ -72,14 +85,52 @@ impl View {
         }
         let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
         let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
-        Ok(Self { tier: tier.clone(), table, interest, writers, pins: Mutex::default() })
+        let (pins, to_announce) = Default::default();
+        Ok(Self { tier: tier.clone(), table, interest, writers, pins, to_announce })
     }
 
-    /// The sample's bytes, checked. Reading a sample ends its pin.
-    pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
+    /// Where the sample is said to be.
+    pub fn find(&self, index: u64) -> Option<Slot> {
         self.touch();
-        let slot = self.table.get(index)?;
-        let result = self.tier.reader.read(self.interest.dataset, slot.place, wanted);
+        self.table.get(index)
+    }
+
+    /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
+    pub fn read(&self, index: u64, slot: Slot, wanted: &Identity) -> Option<Bytes> {
+        self.was_read(index, slot, self.tier.reader.read(self.interest.dataset, slot.place, wanted))
+    }
+
+    /// The same, into a buffer of their length.
+    pub fn read_into(
+        &self,
+        index: u64,
+        slot: Slot,
+        wanted: &Identity,
+        payload: &mut [MaybeUninit<u8>],
+    ) -> Option<()> {
+        let read = self.tier.reader.read_into(self.interest.dataset, slot.place, wanted, payload);
+        self.was_read(index, slot, read)
+    }
+
+    #[cfg(test)]
+    pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
+        self.read(index, self.find(index)?, wanted)
+    }
+
+    /// Has the disk start on records that are about to be read, unless they seem to be in memory.
+    pub fn announce(&self, places: impl DoubleEndedIterator<Item = Place> + Clone) {
+        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
+        let mut ends = places.clone().take(1).chain(places.clone().next_back());
+        let left = self.to_announce.load(Ordering::Relaxed);
+        if let left @ 1.. =
+            batches_to_announce(left, || ends.all(|p| reader.is_in_memory(dataset, p)))
+        {
+            self.to_announce.store(left - 1, Ordering::Relaxed);
+            places.for_each(|place| reader.announce(dataset, place));
+        }
+    }
+
+    fn was_read<T>(&self, index: u64, slot: Slot, result: Result<T, Miss>) -> Option<T> {
         match result {
             Err(Miss::Damaged) => {
                 crate::meters::DAMAGED.add(1);

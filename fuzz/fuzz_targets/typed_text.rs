@@ -1,0 +1,5 @@
+//! What users type is refused or understood.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_text(bytes));
