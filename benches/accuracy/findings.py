@@ -12,7 +12,7 @@ SEEDS, STUDENT = 5, 2.776
 SCHEDULES = {"decaying": "#1f6fb4", "constant": "#d9730d"}
 MEASURES = {"accuracy": "accuracy", "recall": "shirts' recall"}
 # The plot's measures in pixels, and the distances that its grid lines may have.
-TOP, ROW, LABELS, PANEL, GAP = 32, 24, 200, 250, 30
+TOP, ROW, LABELS, PANEL, GAP = 32, 24, 230, 250, 30
 STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
 
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -116,6 +117,7 @@ class Orders:
         gaps = pairwise([CUTS[-1] - 1, *sorted(prompt), SAMPLES])
         self.warm(self.base, [range(before + 1, after) for before, after in gaps])
         self.caches: dict[range, Path] = {}
+        self.latest: list[Epoch] = []
         self.used = [(tailcut.Cache(folder / "whole").status()["owner"], folder / "whole")]
 
     def disturbed(self, late: range, settings: dict[str, Any]) -> list[Epoch]:
@@ -124,7 +126,8 @@ class Orders:
             self.caches[late] = self.copy(self.base)
             self.warm(self.caches[late], [range(late.start), range(late.stop, CUTS[-1])])
         settings = {"seed": self.seed, **settings}
-        return [self.epoch(late, number, settings) for number in range(len(self.strict))]
+        self.latest = [self.epoch(late, number, settings) for number in range(len(self.strict))]
+        return self.latest
 
     def epoch(self, late: range, number: int, settings: dict[str, Any]) -> Epoch:
         # A new copy each time, since an epoch caches what it reads.
@@ -143,7 +146,20 @@ class Orders:
         events = [json.loads(line) for line in ledger.read_text().splitlines()]
         replaced = [event["index"] for event in events if event["event"] == "replace"]
         assert len(order) == SAMPLES and set(replaced) == set(range(SAMPLES)) - set(order)
-        return Epoch(order, sum(event["event"] == "swap" for event in events), len(replaced))
+        swapped = sum(event["event"] == "swap" for event in events)
+        # Or a row would be named for something that did not happen.
+        assert len(replaced) == (0 if settings.get("on_late") == "swap" else len(late))
+        assert replaced or swapped
+        return Epoch(order, swapped, len(replaced))
+
+    def in_place(self, late: range) -> list[Epoch]:
+        """A control that no sampler serves: the last run's stand-ins in their own places."""
+        moved = []
+        for strict, epoch in zip(self.strict, self.latest, strict=True):
+            stand_ins = (Counter(epoch.order) - Counter(strict.order)).elements()
+            order = [next(stand_ins) if index in late else index for index in strict.order]
+            moved.append(Epoch(order, 0, epoch.replaced))
+        return moved
 
     def close(self) -> None:
         self.tidy(keep=0)

@@ -30,6 +30,8 @@ SHIRTS = range(6000, 9000)
 class Case:
     late: range = range(0)
     settings: dict[str, Any] = field(default_factory=dict)
+    control: bool = False
+    """It takes the stand-ins of the case before."""
 
 
 # The first is what the others are compared with.
@@ -42,18 +44,25 @@ CASES = {
     "10% replaced": Case(range(6000), {"max_replace": "10%"}),
     "60 shirts, swaps only": Case(SHIRTS[:60], {"on_late": "swap"}),
     "600 shirts, swaps only": Case(SHIRTS[:600], {"on_late": "swap"}),
+    "600 shirts, replaced": Case(SHIRTS[:600], {"max_replace": "1%"}),
+    "600 shirts, replaced within class": Case(
+        SHIRTS[:600], {"max_replace": "1%", "replace_within_class": True}
+    ),
     "3,000 shirts, swaps only": Case(SHIRTS, {"on_late": "swap"}),
     "3,000 shirts, replaced": Case(SHIRTS, {"max_replace": "5%"}),
     "3,000 shirts, replaced within class": Case(
         SHIRTS, {"max_replace": "5%", "replace_within_class": True}
     ),
+    "control: those stand-ins, spread out": Case(SHIRTS, control=True),
 }
 
 
 def measure(orders: Orders, data: Split, test: Split, name: str, seed: int) -> Run:
     case, images = CASES[name], lay_out(data.labels, SHIRTS, seed)
     epochs = orders.strict
-    if case.late:
+    if case.control:
+        epochs = orders.in_place(case.late)
+    elif case.late:
         labels = data.labels[images].tolist()
         epochs = orders.disturbed(case.late, {"labels": labels, **case.settings})
     served = [images[epoch.order] for epoch in epochs]

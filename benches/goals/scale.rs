@@ -36,7 +36,8 @@ pub fn run(seeds: u64) -> Vec<Row> {
         Row::new(format!("{measure}, 64,000 samples"), unit, Goal::None, &runs, |r| r[1][at])
             .beside("6,400 samples", &runs, |r| r[0][at])
     });
-    [growth("growth of the time in all", &in_all), growth("growth of memory", &|run| run[3])]
+    let warm = growth("growth of a warm epoch's time", &|run| run[2]);
+    [growth("growth of the time in all", &in_all), warm, growth("growth of memory", &|run| run[3])]
         .into_iter()
         .chain(parts)
         .collect()

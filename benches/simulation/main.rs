@@ -42,7 +42,10 @@ fn main() -> ExitCode {
     match &arguments[..] {
         [] => return figures(),
         [option, number] => match (option.as_str(), number.parse()) {
-            ("--seed", Ok(seed)) => println!("{:#?}\n{:#?}", Job::drawn(seed), Job::trial(seed)),
+            ("--seed", Ok(seed)) => {
+                println!("{:#?}", Job::drawn(seed));
+                println!("{:#?}", Job::trial(seed));
+            }
             ("--seeds", Ok(seeds)) => {
                 let samples: u64 = (0..seeds).map(|seed| Job::trial(seed).samples).sum();
                 println!("{seeds} jobs served {samples} samples and kept every promise.");

@@ -65,6 +65,8 @@ const CREW: [&[Job]; 5] = [
 
 struct Worker {
     job: Job,
+    /// Which of the two datasets.
+    data: u64,
     running: Running,
     began: Instant,
     lifespan: Duration,
@@ -110,6 +112,7 @@ fn crash(engine: &str) {
     site.check_that_it_works();
     site.counts.insert("checkpoints checked", site.saves.checked());
     println!("{engine}, seed {seed}: {:?}", site.counts);
+    assert!(site.counts["samples checked"] > 0 && site.counts["checkpoints checked"] > 0);
 }
 
 impl Site {
@@ -163,7 +166,7 @@ impl Site {
         let share = self.random.below(1500) as f64 / 1000.0;
         let usual = self.usual.get(&job).filter(|_| share < 1.2);
         let lifespan = usual.map_or(Duration::MAX, |usual| usual.mul_f64(share));
-        Worker { job, running: Running::of(command), began: Instant::now(), lifespan }
+        Worker { job, data, running: Running::of(command), began: Instant::now(), lifespan }
     }
 
     /// Kills the worker unless it has ended, checks what it did, and says whether it was killed.
@@ -187,7 +190,7 @@ impl Site {
             let whole_lines = ran.stdout.rfind('\n').unwrap_or(0);
             let lines = check_samples(&ran.stdout[..whole_lines]);
             *self.counts.entry("samples checked").or_default() += lines.len() as u64;
-            assert!(lines.iter().all(|line| line["size"] == lines[0]["size"]));
+            assert!(lines.iter().all(|line| line["size"] == SIZE as u64 + worker.data));
             let indices = sorted(lines.iter().map(|line| line["index"].as_u64()).collect());
             assert!(killed || indices.into_iter().eq((0..2 * SAMPLES as u64).map(|n| Some(n / 2))));
         }

@@ -53,10 +53,7 @@ fn a_ledger_replays_and_a_state_resumes() {
         LoaderState::from_json(&fs::read_to_string(fixture("state.json")).unwrap()).unwrap();
     let mut resumed =
         data.loader().seed(7).on_late(tailcut::OnLate::Wait).resume(state).build().unwrap();
-    assert_eq!(
-        crate::stage::sorted(stage.serve(resumed.epoch(1))),
-        [0, 2, 6, 7, 8, 9, 14, 15, 17, 19]
-    );
+    assert_eq!(stage.serve(resumed.epoch(1)), [2, 7, 19, 9, 8, 0, 17, 15, 14, 6]);
 }
 
 #[cfg(feature = "rocksdb")]
