@@ -6,13 +6,18 @@
 //! folders are made under `TMPDIR`, which needs 3 GiB.
 
 mod brownout;
+mod disk;
 mod engine;
+mod filled;
 mod gets;
 mod group;
 mod half;
+mod hits;
 mod manifest;
 mod mirror;
+mod mlperf;
 mod partition;
+mod pipeline;
 mod probe;
 mod scale;
 mod sick;
@@ -31,7 +36,7 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 15] = [
+const CASES: [(&str, Case); 19] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
@@ -40,6 +45,10 @@ const CASES: [(&str, Case); 15] = [
     ("half", half::run),
     ("partition", partition::run),
     ("warm", warm::run),
+    ("hits", hits::run),
+    ("disk", disk::run),
+    ("pipeline", pipeline::run),
+    ("mlperf", mlperf::run),
     ("manifest", manifest::run),
     ("engine", engine::run),
     ("scale", scale::run),
@@ -59,6 +68,7 @@ fn main() -> ExitCode {
             "fill" => engine::fill(rest),
             "reopen" => engine::reopen(rest),
             "epochs" => scale::epochs(rest),
+            "hits" => hits::in_a_child(rest),
             "soak" => soak::soak(rest),
             _ => panic!("{job} is no child's job"),
         };
@@ -74,7 +84,10 @@ fn main() -> ExitCode {
         eprintln!("usage: cargo bench --bench goals [-- [{names}]... [--seeds N]]");
         return ExitCode::from(2);
     };
-    println!("The median of {seeds} seed(s), with the range in brackets.\n\n{}", table::HEAD);
+    println!(
+        "The median of {seeds} seed(s), with the range in brackets; the soak runs once.\n\n{}",
+        table::HEAD
+    );
     let mut missed = false;
     // The soak takes as long as all others together, so it has to be named.
     let is_chosen = |name| cases.contains(&name) || (cases.is_empty() && name != "soak");

@@ -1,0 +1,111 @@
+"""Runs tailcut and its peers side by side, and prints Markdown tables.
+
+`scripts/peers` installs the peers and a release wheel, and then runs this. It needs Linux and curl.
+"""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[2] / "python/tests"
+sys.path += [str(TESTS), str(TESTS / "formats")]
+os.environ |= {"OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+
+import epochs  # noqa: E402
+import local  # noqa: E402
+from bucket import WORKLOADS  # noqa: E402
+from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE  # noqa: E402
+from runs import Results, Run, apart  # noqa: E402
+from samples import SIZES  # noqa: E402
+from store import is_setting  # noqa: E402
+from tables import best_setting, tables  # noqa: E402
+
+PARTS = ("stalls", "rungs", "half", "flat-out", "warm")
+
+
+def _cases(kind: str, size: str, workloads: Iterable[str], loaders: list[str]) -> list[Run]:
+    return [
+        {"kind": kind, "size": size, "workload": workload, "loader": loader}
+        for workload in workloads
+        for loader in loaders
+    ]
+
+
+def _from_the_store(results: Results, cases: list[Run], seeds: int, lanes: int) -> None:
+    """The first seed tries each of a loader's settings, and the others take the best."""
+    for size, stepped in {(case["size"], case["kind"] != "flat out") for case in cases}:
+        corpus = epochs.corpus_of(results.home, size, stepped)
+        apart(partial(corpus.write, "tar", "mds", "litdata"))
+        apart(corpus.index)
+    trials = [
+        {**case, "setting": setting, "seed": 0}
+        for case in cases
+        for setting in range(len(LOADERS[case["loader"]].settings))
+    ]
+    results.measure(epochs.measure, trials, lanes)
+    rest = [
+        {**case, "setting": best_setting(results, **case), "seed": seed}
+        for seed in range(1, seeds)
+        for case in cases
+    ]
+    results.measure(epochs.measure, rest, lanes)
+
+
+def _warm(results: Results, size: str, seeds: int) -> None:
+    corpus = epochs.corpus_of(results.home, size, stepped=False)
+    apart(partial(corpus.write, "tar", "mds", "litdata", "lmdb", "plain"))
+    apart(partial(local.fill_cache, corpus))
+    runs = [
+        {"kind": kind, "size": size, "loader": reader, "seed": seed}
+        for kind in ("in memory", "on disk")
+        for seed in range(seeds)
+        for reader in local.READERS
+    ]
+    results.measure(local.measure, runs, lanes=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Runs tailcut and its peers side by side.")
+    parser.add_argument("folder", type=Path, help="on a local disk; a second run goes on in it")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--only", default="", help="loaders from the store that have this text")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lanes", type=int, default=1, help="epochs with a step to run at once")
+    asked = parser.parse_args()
+    for name in list(filter(is_setting, os.environ)):
+        del os.environ[name]
+    # More workers than cores are tried on purpose, since they hide the store's latency.
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    logging.getLogger("litdata").setLevel(logging.ERROR)
+    gc.freeze()
+    asked.folder.mkdir(parents=True, exist_ok=True)
+    results, both = Results(asked.folder.resolve()), [*FILES, *SHARDED]
+
+    def chosen(part: str, kind: str, workloads: Iterable[str], loaders: list[str]) -> list[Run]:
+        names = [name for name in loaders if part in asked.parts and asked.only in name]
+        loads = [workload for workload in workloads if workload in asked.workloads]
+        return [case for size in asked.sizes for case in _cases(kind, size, loads, names)]
+
+    stepped = [
+        *chosen("stalls", "cold", ["healthy"], [CEILING]),
+        *chosen("stalls", "cold", WORKLOADS, both),
+        *chosen("rungs", "cold", ["tail", "sick"], list(RUNGS)),
+        *chosen("half", "half", ["tail"], list(WITH_A_CACHE)),
+    ]
+    _from_the_store(results, stepped, asked.seeds, asked.lanes)
+    _from_the_store(results, chosen("flat-out", "flat out", ["healthy"], both), asked.seeds, 1)
+    for size in asked.sizes if "warm" in asked.parts else ():
+        _warm(results, size, asked.seeds)
+    print(*tables(results), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The results as Markdown: the median of the seeds, and each goal's verdict."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from bucket import WORKLOADS
+from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE
+from local import READERS
+from runs import Results
+from samples import SIZES
+
+NOTHING_REPLACED = "tailcut, with hedges and swaps"
+
+
+def best_setting(results: Results, **run: Any) -> int:
+    """The one that ended the first seed's epoch soonest."""
+    tried = results.of(**run, seed=0)
+    return int(min(tried, key=lambda row: row[1]["seconds"])[0]["setting"]) if tried else 0
+
+
+def _figures(results: Results, name: str, **run: Any) -> list[float]:
+    if "workload" in run:
+        run["setting"] = best_setting(results, **run)
+    return [figures[name] for _, figures in results.of(**run)]
+
+
+def _median(results: Results, name: str, **run: Any) -> float | None:
+    figures = _figures(results, name, **run)
+    return statistics.median(figures) if figures else None
+
+
+def _cell(results: Results, name: str, show: str, ranged: bool = False, **run: Any) -> str:
+    if not (figures := _figures(results, name, **run)):
+        return ""
+    low, median, high = (format(pick(figures), show) for pick in (min, statistics.median, max))
+    return f"{median} ({low} to {high})" if ranged and low != high else median
+
+
+def _table(
+    title: str, loaders: Iterable[str], columns: dict[str, Callable[[str], str]]
+) -> Iterator[str]:
+    rows = [[loader, *(cell(loader) for cell in columns.values())] for loader in loaders]
+    if rows := [row for row in rows if any(row[1:])]:
+        yield f"\n{title}\n\n| loader | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}"
+        yield from (f"| {' | '.join(row)} |" for row in rows)
+
+
+def tables(results: Results) -> Iterator[str]:
+    def column(name: str, show: str, ranged: bool = False, **run: Any) -> Callable[[str], str]:
+        return lambda loader: _cell(results, name, show, ranged, loader=loader, **run)
+
+    both = [*FILES, *SHARDED]
+    for size in SIZES:
+        cold = {"kind": "cold", "size": size}
+        columns = {w: column("utilisation", ".3f", True, **cold, workload=w) for w in WORKLOADS}
+        columns["first batch, s"] = column("first", ".2f", **cold, workload="healthy")
+        columns["shards in a batch"] = column("shards", ".0f", **cold, workload="healthy")
+        yield from _table(f"Utilisation in a cold epoch, {size}:", [CEILING, *both], columns)
+        columns = {}
+        for workload in ("tail", "sick"):
+            run = {**cold, "workload": workload}
+            columns[f"{workload}: idle, s"] = column("idle", ".2f", True, **run)
+            columns[f"{workload}: requests a sample"] = column("requests", ".3f", **run)
+            columns[f"{workload}: replaced"] = column("missed", ".0f", **run)
+        yield from _table(f"Each rung, {size}:", [*RUNGS, "tailcut"], columns)
+        half = {"kind": "half", "size": size, "workload": "tail"}
+        columns = {
+            "utilisation": column("utilisation", ".3f", True, **half),
+            "read from the store, over the dataset": column("read", ".2f", **half),
+        }
+        yield from _table(f"A second epoch with room for half, {size}:", WITH_A_CACHE, columns)
+    flat = {"kind": "flat out", "workload": "healthy"}
+    columns = {size: column("seconds", ".2f", True, **flat, size=size) for size in SIZES}
+    yield from _table("Seconds for a cold epoch with no step:", both, columns)
+    columns = {
+        f"{size}, {kind}": column("rate", ",.0f", kind=kind, size=size)
+        for kind in ("in memory", "on disk")
+        for size in SIZES
+    }
+    yield from _table("Warm samples a second:", READERS, columns)
+    yield "\n| case | goal | tailcut | best peer | verdict |\n|---|---|---|---|---|"
+    yield from _goals(results)
+
+
+def _goals(results: Results) -> Iterator[str]:
+    def goal(
+        case: str, ours: str, peers: Iterable[str], name: str, factor: float, **run: Any
+    ) -> Iterator[str]:
+        more_is_better = name in ("utilisation", "rate")
+        theirs = [(_median(results, name, loader=peer, **run), peer) for peer in peers]
+        known = [(figure, peer) for figure, peer in theirs if figure is not None]
+        if (our := _median(results, name, loader=ours, **run)) is None or not known:
+            return
+        best, peer = (max if more_is_better else min)(known)
+        met = our >= factor * best if more_is_better else our <= factor * best
+        show = {"utilisation": ".3f", "rate": ",.0f"}.get(name, ".2f")
+        wanted = f"{name} {'≥' if more_is_better else '≤'} {factor:.2g} times the peer's"
+        cells = (case, wanted, f"{our:{show}}", f"{best:{show}}, {peer}")
+        yield f"| {' | '.join(cells)} | {'met' if met else '**missed**'} |"
+
+    peers = [name for name in [*FILES, *SHARDED] if not name.startswith("tailcut")]
+    full = [name for name in peers if LOADERS[name].shuffles_fully]
+    others = [name for name in peers if name not in full]
+    for size in SIZES:
+        cold = {"kind": "cold", "size": size}
+        for workload in ("healthy", "tail", "brownout"):
+            case = f"{workload}, {size}"
+            yield from goal(case, "tailcut", peers, "utilisation", 1, **cold, workload=workload)
+        sick = {**cold, "workload": "sick"}
+        yield from goal(f"sick, {size}", "tailcut", full, "idle", 1 / 3, **sick)
+        yield from goal(f"sick, {size}, swaps only", NOTHING_REPLACED, full, "idle", 0.5, **sick)
+    for size in SIZES:
+        flat = {"kind": "flat out", "size": size, "workload": "healthy"}
+        yield from goal(f"no step, files, {size}", "tailcut", full, "seconds", 1, **flat)
+        blocks = "tailcut, tar, block shuffle"
+        yield from goal(f"no step, shards, {size}", blocks, others, "seconds", 1, **flat)
+    for size in SIZES:
+        warm = {"kind": "in memory", "size": size}
+        for peer in ("plain files", "LitData, its own shuffle"):
+            yield from goal(f"warm, {size}", "tailcut", [peer], "rate", 2, **warm)
+        yield from goal(f"warm, {size}, `mmap`", "tailcut, `mmap`", ["py-lmdb"], "rate", 1, **warm)
