@@ -129,11 +129,13 @@ fn reader(data: &Dataset) -> impl Fn(&[u64]) + Sync {
 }
 
 fn lmdb(made: &Made, scratch: &Path) -> impl Fn(&[u64]) + Sync + use<> {
-    use heed::{Database, EnvOpenOptions, PutFlags, types::Bytes};
+    use heed::{CommitOrAbort, EnvOpenOptions, PutFlags, types::Bytes};
     // SAFETY: the folder is new, and nothing else opens these files.
     let env = unsafe { EnvOpenOptions::new().map_size(4 * BYTES).open(scratch) }.unwrap();
-    let mut writing = env.write_txn().unwrap();
-    let db: Database<Bytes, Bytes> = env.create_database(&mut writing, None).unwrap();
+    let created = env.create_databases_and_commit(env.write_txn().unwrap(), |opener, writing| {
+        opener.create_database::<Bytes, Bytes>(writing, None).map(CommitOrAbort::<_, ()>::Commit)
+    });
+    let (db, mut writing) = (created.unwrap().unwrap_commit(), env.write_txn().unwrap());
     for index in 0..made.count {
         db.put_with_flags(&mut writing, PutFlags::APPEND, &index.to_be_bytes(), &made.bytes)
             .unwrap();

@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("comparing")
 from comparing import compare  # noqa: E402
 
 # Hugging Face's libraries read these when they are imported.
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 
 @pytest.fixture(scope="session")
