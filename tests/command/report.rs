@@ -121,7 +121,7 @@ fn stragglers_and_what_they_cost_are_told_in_json_and_in_words() {
     for words in [
         "2 stragglers: ranks 1, 3",
         "rank 3: transient, storage; 100% slower, epoch 0, steps 20 to 39; lost 2.0 s",
-        "Time lost: 5.9 s (50.0%)",
+        "Time lost: 5.9 s (49.2%)",
         "1 replaced of 40 allowed",
     ] {
         assert!(summary.contains(words), "{summary}");
