@@ -4,7 +4,7 @@ use std::path::Path;
 
 use futures::StreamExt;
 use tailcut::{
-    BoxFuture, BoxStream, Bytes, Content, Object, Request, Result, Source,
+    BoxFuture, BoxStream, Bytes, Content, Format, Object, Request, Result, Source,
     blocking::{Cache, Dataset},
 };
 
@@ -32,7 +32,7 @@ impl Made {
 
     pub fn open(&self, folder: &Path, mmap: bool) -> Dataset {
         let cache = Cache::builder(folder).mmap(mmap).open().unwrap();
-        cache.dataset_from(self.clone()).open().unwrap()
+        cache.dataset_from(self.clone()).format(Format::Files).open().unwrap()
     }
 
     pub fn fill(&self, folder: &Path) {
