@@ -30,7 +30,8 @@ type Read<'a> = &'a (dyn Fn(&[u64]) + Sync);
 struct Rates {
     ours: [f64; 2],
     two_threads: [f64; 2],
-    two_processes: f64,
+    /// One process alone, and two together.
+    processes: [f64; 2],
     lmdb: f64,
     rocksdb: f64,
 }
@@ -52,7 +53,7 @@ pub fn run(seeds: u64) -> Vec<Row> {
             ratio("`--mmap` over LMDB", 1.0, |r| r.ours[1] / r.lmdb),
             ratio("two threads over one", 1.7, |r| r.two_threads[0] / r.ours[0]),
             ratio("the same, `--mmap`", 1.7, |r| r.two_threads[1] / r.ours[1]),
-            ratio("two processes over one", 1.7, |r| r.two_processes / r.ours[0]),
+            ratio("two processes over one", 1.7, |r| r.processes[1] / r.processes[0]),
         ]);
     }
     rows
@@ -71,15 +72,16 @@ fn measure(made: &Made, seeds: u64) -> Vec<Rates> {
         time(made, seed, read)
     };
     let runs = each_seed(seeds, 1, |seed| {
-        let start = (SystemTime::UNIX_EPOCH.elapsed().unwrap() + CHILD_START).as_millis();
-        let child = |seed: u64| {
+        let soon = || (SystemTime::UNIX_EPOCH.elapsed().unwrap() + CHILD_START).as_millis();
+        let child = |seed: u64, start: u128| {
             let numbers = [made.count, made.bytes.len() as u64, seed, start as u64];
             let [count, size, seed, start] = numbers.map(|number| number.to_string());
             probe::in_child::<1>(&["hits", folder.to_str().unwrap(), &count, &size, &seed, &start])
                 [0]
         };
+        let (alone, start) = (child(seed, soon()), soon());
         Rates {
-            two_processes: on_two(seed, child),
+            processes: [alone, on_two(seed, |seed| child(seed, start))],
             ours: ours.each_ref().map(|read| rate(seed, read)),
             two_threads: ours.each_ref().map(|read| on_two(seed, |seed| time(made, seed, read))),
             lmdb: rate(seed, &lmdb),

@@ -6,6 +6,7 @@
 //! neither the owner nor the engine.
 
 mod absorb;
+mod buffers;
 mod bundle;
 mod catalogue;
 mod claim;

@@ -1,6 +1,17 @@
-//! What the kernel says of its page cache, and can be told. Only Linux does either.
+//! Hints of what is about to be read, for the platforms that take them.
 
 pub(super) use platform::{announce, is_in_memory};
+
+/// Asks for the first page's worth of these bytes, after which the processor follows by itself.
+pub(super) fn preload(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64).take(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has this instruction, which changes nothing and cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    let _ = bytes;
+}
 
 #[cfg(target_os = "linux")]
 mod platform {

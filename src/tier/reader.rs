@@ -16,6 +16,7 @@ use lru::LruCache;
 use memmap2::Mmap;
 
 use super::{
+    buffers::Buffers,
     folder::{Folder, Name},
     paging,
 };
@@ -87,13 +88,14 @@ pub(super) struct Reader {
     folder: Arc<Folder>,
     pub mmap: bool,
     open: Mutex<LruCache<u64, Arc<Open>>>,
+    buffers: Buffers,
 }
 
 impl Reader {
     pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
         let most = NonZeroUsize::new((descriptor_limit() / 4).min(MAX_OPEN) as usize)
             .unwrap_or(NonZeroUsize::MIN);
-        Self { folder, mmap, open: Mutex::new(LruCache::new(most)) }
+        Self { folder, mmap, open: Mutex::new(LruCache::new(most)), buffers: Buffers::default() }
     }
 
     /// The payload at `place`, if it is intact and what `wanted` asks for.
@@ -103,12 +105,19 @@ impl Reader {
         let record = match &open.map {
             _ if (offset + len) as u64 > open.len => None,
             // Copied before it is checked, since eviction zeroes the mapping.
-            Some(map) => map.get(offset..offset + len).map(<[u8]>::to_vec),
-            None => read_at(&open.file, offset as u64, len),
+            Some(map) => self.buffers.take(len).zip(map.get(offset..offset + len)).map(
+                |(mut copy, mapped)| {
+                    copy.extend_from_slice(mapped);
+                    copy
+                },
+            ),
+            None => {
+                self.buffers.take(len).and_then(|to| read_to(to, &open.file, offset as u64, len))
+            }
         };
         let found = record.as_deref().and_then(segment::check_record);
         self.judge(&open, place, found, wanted)?;
-        let mut payload = Bytes::from(record.ok_or(Miss::Gone)?);
+        let mut payload = self.buffers.lend(record.ok_or(Miss::Gone)?);
         payload.advance(RECORD_HEADER);
         Ok(payload)
     }
@@ -152,6 +161,22 @@ impl Reader {
         let middle = u64::from(place.offset).midpoint(place.end());
         self.open(dataset, place.segment)
             .is_none_or(|open| paging::is_in_memory(&open.file, middle))
+    }
+
+    /// Has the processor start to load the beginnings of these records, where they are mapped.
+    pub fn preload(&self, places: impl Iterator<Item = Place>) {
+        const AT_A_TIME: usize = 64;
+        if !self.mmap {
+            return;
+        }
+        let open = self.open.locked();
+        let is_open = |place: Place| Some((open.peek(&place.segment)?.clone(), place));
+        let found: Vec<_> = places.take(AT_A_TIME).filter_map(is_open).collect();
+        drop(open);
+        for (open, place) in found {
+            let span = place.offset as usize..place.end() as usize;
+            open.map.as_ref().and_then(|map| map.get(span)).into_iter().for_each(paging::preload);
+        }
     }
 
     /// Has the kernel start to read the record.
@@ -199,14 +224,20 @@ impl Reader {
 fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).ok()?;
-    while bytes.len() < len {
-        let at = offset + bytes.len() as u64;
-        match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), at) {
-            Ok(1..) | Err(rustix::io::Errno::INTR) => {}
+    read_to(bytes, file, offset, len)
+}
+
+/// The same, into an empty buffer that has the room.
+fn read_to(mut bytes: Vec<u8>, file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
+    while let (filled, left @ 1..) = (bytes.len(), len - bytes.len()) {
+        let room = bytes.spare_capacity_mut().get_mut(..left)?;
+        match rustix::io::pread(file, room, offset + filled as u64).map(|(read, _)| read.len()) {
+            // SAFETY: the read has written that many bytes of the spare capacity.
+            Ok(read @ 1..) => unsafe { bytes.set_len(filled + read) },
+            Err(rustix::io::Errno::INTR) => {}
             _ => return None,
         }
     }
-    bytes.truncate(len);
     Some(bytes)
 }
 

@@ -117,7 +117,8 @@ impl View {
         self.read(index, self.find(index)?, wanted)
     }
 
-    /// Has the disk start on records that are about to be read, unless they seem to be in memory.
+    /// Has the disk start on records that are about to be read, or the processor if they seem to be
+    /// in memory.
     pub fn announce(&self, places: impl DoubleEndedIterator<Item = Place> + Clone) {
         let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
         let mut ends = places.clone().take(1).chain(places.clone().next_back());
@@ -127,6 +128,8 @@ impl View {
         {
             self.to_announce.store(left - 1, Ordering::Relaxed);
             places.for_each(|place| reader.announce(dataset, place));
+        } else {
+            reader.preload(places);
         }
     }
 
