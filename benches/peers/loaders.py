@@ -5,6 +5,7 @@ A loader yields lists of sample numbers, which its workers read out of the sampl
 
 import asyncio
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,11 @@ def _connector(job: Job, settings: Settings) -> Epoch:
         urls, region="us-east-1", endpoint=job.endpoint, s3client_config=config
     )
 
+    # Or a worker would read one sample at a time. No thread starts before the fork.
+    pool = ThreadPoolExecutor(job.batch)
+
     def collate(readers: list[Any]) -> list[int]:
-        # All of a batch's requests go out before the first is waited for.
-        for reader in readers:
-            reader.prefetch()
-        return job.numbers(reader.read() for reader in readers)
+        return job.numbers(pool.map(lambda reader: reader.read(), readers))
 
     return job.shuffled(data, collate, settings)
 

@@ -4,10 +4,11 @@ import atexit
 import json
 import multiprocessing
 import shutil
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -20,6 +21,8 @@ Run = dict[str, Any]
 
 # A run is busiest while it starts, so another begins only after this long, and below this load.
 _STAGGER, _BUSY = 2, 0.45
+# A run that takes longer is ended, and leaves a gap in its table.
+_PATIENCE = 240
 _fork = multiprocessing.get_context("fork")
 
 
@@ -82,8 +85,14 @@ class Results:
         rows = map(json.loads, self.path.read_text().splitlines())
         return [(run, figures) for run, figures in rows if wanted.items() <= run.items()]
 
-    def measure(self, measure: Callable[..., Figures], runs: Iterable[Run], lanes: int) -> None:
+    def measure(self, measure: Callable[..., Figures], runs: list[Run], lanes: int) -> None:
+        # A run that fails, as one of Mosaic's now and then does, gets a second try.
+        for _ in range(2):
+            self._try(measure, runs, lanes)
+
+    def _try(self, measure: Callable[..., Figures], runs: list[Run], lanes: int) -> None:
         def record(run: Run) -> None:
+            signal.alarm(_PATIENCE)
             line = json.dumps([run, measure(self.home, **run)])
             with self.path.open("a") as file:
                 file.write(line + "\n")
