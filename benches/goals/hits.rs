@@ -21,7 +21,7 @@ use crate::{
 const BYTES: usize = 512 << 20;
 const TIMED: Duration = Duration::from_millis(700);
 /// For a child process to open the cache and touch every sample.
-const CHILD_START: Duration = Duration::from_millis(1500);
+const CHILD_START: Duration = Duration::from_secs(4);
 
 /// Reads a batch, with its bytes copied out.
 type Read<'a> = &'a (dyn Fn(&[u64]) + Sync);
