@@ -76,6 +76,7 @@ impl Store {
         let Some((group, mut search)) = self.search(request, size, sharing) else {
             return self.read(ticket, request, size).await.map(from_store);
         };
+        group.keep_pace(search.missing()).await;
         let (began, deadline) = (self.clock.now(), self.pace(|pace| pace.deadline(size)));
         let (mut from_group, mut lease) = (true, false);
         if sharing.via == Via::StoreAlone {

@@ -32,6 +32,16 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const HEALTHY_RATE: f64 = 100e6;
 const SLOW_RATE: f64 = 2e6;
 
+/// Many nodes that load one model keep a healthy group busy, and hedging that would have each read
+/// the store after all. So a read of over `BULK` bytes gets longer, and a lower rate.
+const BULK: u64 = 4 << 20;
+const BULK_HEDGE_DELAY: Duration = Duration::from_secs(1);
+const BULK_RATE: f64 = 50e6;
+/// While more than this waits to be written, such a read waits too, so long at most. A node that
+/// outran the group would otherwise drop what the others are waiting for.
+const BULK_QUEUE: u64 = 64 << 20;
+const BULK_PATIENCE: Duration = Duration::from_secs(2);
+
 /// A group that has answered nothing in time for this long is rested.
 const TROUBLE: Duration = Duration::from_secs(1);
 const FIRST_REST: Duration = Duration::from_secs(1);
@@ -109,6 +119,11 @@ pub(crate) fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<D
     (waited < patience).then(|| (waited / 4).clamp(MIN_POLL, MAX_POLL))
 }
 
+/// How long a read of `bytes` pauses before it asks the group, which has `queued` bytes to write.
+pub(crate) fn pause_for_writes(waited: Duration, bytes: u64, queued: u64) -> Option<Duration> {
+    (bytes > BULK && queued > BULK_QUEUE && waited < BULK_PATIENCE).then_some(5 * MIN_POLL)
+}
+
 /// When a request has failed. `backlog` is the bytes under way on the connection, its own included.
 pub(crate) fn timeout(backlog: u64) -> Duration {
     TIMEOUT + at_rate(backlog, SLOW_RATE)
@@ -153,7 +168,10 @@ pub(crate) struct Health {
 impl Health {
     /// When the store is asked as well. `deadline` is the store's for the same read, so a group that
     /// is always slower than the store is always hedged.
-    pub fn hedge_delay(&self, backlog: u64, deadline: Duration) -> Duration {
+    pub fn hedge_delay(&self, bytes: u64, backlog: u64, deadline: Duration) -> Duration {
+        if bytes > BULK {
+            return BULK_HEDGE_DELAY + at_rate(backlog, BULK_RATE);
+        }
         let delay = self.latencies.usual(None).map_or(FIRST_HEDGE_DELAY, |usual| {
             (usual.p95 * HEDGE_MARGIN).min(deadline / 2).max(MIN_HEDGE_DELAY)
         });

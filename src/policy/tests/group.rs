@@ -80,8 +80,8 @@ fn a_hiccup_rests_nothing_but_lasting_slowness_does() {
 fn a_group_that_is_always_slower_than_the_store_is_still_hedged() {
     let mut health = Health::default();
     (0..64).for_each(|_| health.answered(SECOND, 0));
-    assert_eq!(health.hedge_delay(0, 200 * MILLI), 100 * MILLI);
-    assert!(health.hedge_delay(100_000_000, 200 * MILLI) > SECOND);
+    assert_eq!(health.hedge_delay(0, 0, 200 * MILLI), 100 * MILLI);
+    assert!(health.hedge_delay(0, 100_000_000, 200 * MILLI) > SECOND);
 }
 
 /// Nodes of different releases share a group only while these hold.
@@ -109,9 +109,9 @@ fn waits_grow_with_the_time_waited_and_the_bytes_under_way() {
     assert_eq!(timeout(4_000_000), 7 * SECOND);
     for (latency, delay) in [(1, 50), (20, 80)] {
         let mut health = Health::default();
-        assert_eq!(health.hedge_delay(0, SECOND), 500 * MILLI);
+        assert_eq!(health.hedge_delay(0, 0, SECOND), 500 * MILLI);
         (0..16).for_each(|_| health.answered(SECOND + latency * MILLI, 100_000_000));
-        assert_eq!(health.hedge_delay(200_000_000, SECOND), delay * MILLI + 2 * SECOND);
+        assert_eq!(health.hedge_delay(0, 200_000_000, SECOND), delay * MILLI + 2 * SECOND);
     }
 }
 
@@ -125,4 +125,18 @@ fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_on
         rest.begin(2 * SECOND + gap);
         assert_eq!(rest.is_over(3 * SECOND + gap), !again);
     }
+}
+
+#[test]
+fn a_models_blocks_bear_with_a_busy_group_and_samples_do_not() {
+    use crate::policy::group::pause_for_writes;
+    let (health, block, sample) = (Health::default(), 8 << 20, 4 << 20);
+    assert_eq!(health.hedge_delay(block, 100_000_000, SECOND), 3 * SECOND);
+    assert_eq!(health.hedge_delay(sample, 100_000_000, SECOND), 1500 * MILLI);
+    let pauses =
+        |waited, bytes, queued: u64| pause_for_writes(waited, bytes, queued << 20).is_some();
+    assert!(pauses(SECOND, block, 65));
+    assert!(
+        !pauses(SECOND, block, 64) && !pauses(SECOND, sample, 65) && !pauses(2 * SECOND, block, 65)
+    );
 }

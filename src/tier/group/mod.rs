@@ -131,7 +131,7 @@ impl Group {
     /// How long a request for `bytes` has before the store is asked too, unless hedging is off.
     pub fn hedge_delay(&self, bytes: u64, deadline: Duration) -> Option<Duration> {
         let backlog = self.backlog.load(Ordering::Relaxed) + bytes;
-        self.hedging.then(|| self.state.locked().health.hedge_delay(backlog, deadline))
+        self.hedging.then(|| self.state.locked().health.hedge_delay(bytes, backlog, deadline))
     }
 
     /// The store answered first.

@@ -12,7 +12,7 @@ use super::{
     command::{Command, Reply, Verb},
 };
 use crate::{
-    policy::group::{PART, RENEWAL},
+    policy::group::{PART, RENEWAL, pause_for_writes},
     sync::Lock,
 };
 
@@ -64,6 +64,16 @@ impl Group {
     /// Returns when the writes that have begun are done, or after a few seconds.
     pub async fn finish_writes(&self) {
         let _ = tokio::time::timeout(CLOSING, self.writes.queue.acquire_many(QUEUE_BYTES)).await;
+    }
+
+    /// Returns when a read of `bytes` may begin without its write being dropped, or soon anyway.
+    pub async fn keep_pace(&self, bytes: u64) {
+        let queued = || u64::from(QUEUE_BYTES) - self.writes.queue.available_permits() as u64;
+        let mut waited = Duration::ZERO;
+        while let Some(pause) = pause_for_writes(waited, bytes, queued()) {
+            tokio::time::sleep(pause).await;
+            waited += pause;
+        }
     }
 
     /// Keeps up the leases that were granted under these keys.
