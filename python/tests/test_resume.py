@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import tailcut
@@ -214,3 +215,10 @@ def test_a_weighted_orders_own_generator_goes_on_after_a_resume_between_epochs(s
     resumed.load_state_dict(saved(sampler.state_dict()))
     resumed.set_epoch(2 if served else 1)
     assert list(resumed) == draws[2 if served else 1]
+
+
+def test_a_state_of_version_1_resumes(store):
+    fixture = Path(__file__).parents[2] / "tests/fixtures/v1/sampler.json"
+    sampler = Sampler(tailcut.Dataset(store.objects(12).url), seed=7, on_late="wait")
+    sampler.load_state_dict(json.loads(fixture.read_text()))
+    assert (sampler.epoch, list(sampler)) == (2, [3, 10, 11, 8, 9, 7, 6])
