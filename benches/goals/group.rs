@@ -27,6 +27,14 @@ const NODES: u64 = 4;
 const EPOCHS: u64 = 3;
 const MODEL_BYTES: usize = 512 << 20;
 
+#[derive(Clone, Copy)]
+enum Setting {
+    Apart,
+    Grouped,
+    /// Grouped too.
+    Unhedged,
+}
+
 /// A group, and a store whose answers are counted.
 struct Site {
     valkey: Valkey,
@@ -49,13 +57,17 @@ impl Site {
     }
 
     /// What the store sent while all nodes did `work` at once, over `bytes`.
-    fn reads(&self, grouped: bool, bytes: usize, work: impl Fn(&Cache, u64) + Sync) -> f64 {
+    fn reads(&self, setting: Setting, bytes: usize, work: impl Fn(&Cache, u64) + Sync) -> f64 {
         let start = Barrier::new(NODES as usize);
         thread::scope(|scope| {
             for nth in 0..NODES {
                 let (start, work) = (&start, &work);
                 scope.spawn(move || {
-                    let cache = if grouped { self.member(nth) } else { self.node(nth) };
+                    let cache = match setting {
+                        Setting::Apart => self.node(nth),
+                        Setting::Grouped => self.member(nth),
+                        Setting::Unhedged => self.member(nth).hedge_budget(0.0),
+                    };
                     let cache = cache.open().unwrap();
                     start.wait();
                     work(&cache, nth);
@@ -152,9 +164,9 @@ fn time_hits(store: &Store, seed: u64, size: usize) -> Hits {
 
 pub fn epochs(seeds: u64) -> Vec<Row> {
     let store = workload::store(SAMPLES, SIZE);
-    compare("three epochs", seeds, |seed, grouped| {
+    compare("three epochs", seeds, |seed, setting| {
         let site = Site::new(&store, seed, workload::healthy());
-        site.reads(grouped, SAMPLES as usize * SIZE, |cache, rank| {
+        site.reads(setting, SAMPLES as usize * SIZE, |cache, rank| {
             let data = cache.dataset(workload::root()).open().unwrap();
             let loader = data.loader().seed(seed).shard(rank, NODES).batch_size(BATCH);
             let mut loader = loader.epochs(EPOCHS).build().unwrap();
@@ -175,8 +187,8 @@ pub fn model(seeds: u64) -> Vec<Row> {
     let (store, weights) = (Store::start(), support::bytes_of("weights", MODEL_BYTES));
     let sum = blake3::hash(&weights);
     store.put("model/weights", weights);
-    compare("one model", seeds, |seed, grouped| {
-        Site::new(&store, seed, workload::healthy()).reads(grouped, MODEL_BYTES, |cache, _| {
+    compare("one model", seeds, |seed, setting| {
+        Site::new(&store, seed, workload::healthy()).reads(setting, MODEL_BYTES, |cache, _| {
             let fetched = cache.fetch(format!("s3://{BUCKET}/model")).unwrap();
             let file = std::fs::File::open(fetched.path().join("weights")).unwrap();
             assert_eq!(blake3::Hasher::new().update_reader(file).unwrap().finalize(), sum);
@@ -184,9 +196,15 @@ pub fn model(seeds: u64) -> Vec<Row> {
     })
 }
 
-fn compare(what: &str, seeds: u64, run: impl Fn(u64, bool) -> f64 + Sync) -> Vec<Row> {
-    let (grouped, apart) = (each_seed(seeds, 1, |seed| run(seed, true)), [run(0, false)]);
+fn compare(what: &str, seeds: u64, run: impl Fn(u64, Setting) -> f64 + Sync) -> Vec<Row> {
+    let row = |measure: String, setting| {
+        let runs = each_seed(seeds, 1, |seed| run(seed, setting));
+        Row::new(measure, Unit::Ratio, Goal::AtMost(1.1), &runs, |&reads| reads)
+    };
     let measure = format!("{NODES} nodes, {what}: bytes from the store over the data's");
-    let row = Row::new(measure, Unit::Ratio, Goal::AtMost(1.1), &grouped, |&reads| reads);
-    vec![row.beside("no group", &apart, |&reads| reads)]
+    vec![
+        row(measure, Setting::Grouped)
+            .beside("no group", &[run(0, Setting::Apart)], |&reads| reads),
+        row("the same, `--hedge-budget 0`".into(), Setting::Unhedged),
+    ]
 }

@@ -37,10 +37,12 @@ const SLOW_RATE: f64 = 2e6;
 const BULK: u64 = 4 << 20;
 const BULK_HEDGE_DELAY: Duration = Duration::from_secs(1);
 const BULK_RATE: f64 = 50e6;
-/// While more than this waits to be written, such a read waits too, so long at most. A node that
-/// outran the group would otherwise drop what the others are waiting for.
-const BULK_QUEUE: u64 = 64 << 20;
-const BULK_PATIENCE: Duration = Duration::from_secs(2);
+/// While more than this waits to be written, such a read waits too. A node that outran the group
+/// would otherwise drop what the others are waiting for.
+const BULK_QUEUE: u64 = 32 << 20;
+/// Writes are waited for until none has ended for the first of these, and for the second at most.
+const WRITE_SILENCE: Duration = Duration::from_secs(3);
+const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A group that has answered nothing in time for this long is rested.
 const TROUBLE: Duration = Duration::from_secs(1);
@@ -119,9 +121,14 @@ pub(crate) fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<D
     (waited < patience).then(|| (waited / 4).clamp(MIN_POLL, MAX_POLL))
 }
 
-/// How long a read of `bytes` pauses before it asks the group, which has `queued` bytes to write.
-pub(crate) fn pause_for_writes(waited: Duration, bytes: u64, queued: u64) -> Option<Duration> {
-    (bytes > BULK && queued > BULK_QUEUE && waited < BULK_PATIENCE).then_some(5 * MIN_POLL)
+/// The bytes that may be waiting to be written when a read of `bytes` asks the group.
+pub(crate) fn queue_before(bytes: u64) -> u64 {
+    if bytes > BULK { BULK_QUEUE } else { u64::MAX }
+}
+
+/// How long to pause before looking at the writes again, or `None` when it is time to go on.
+pub(crate) fn pause_for_writes(waited: Duration, silence: Duration) -> Option<Duration> {
+    (waited < WRITE_PATIENCE && silence < WRITE_SILENCE).then_some(MIN_POLL.max(waited / 64))
 }
 
 /// When a request has failed. `backlog` is the bytes under way on the connection, its own included.

@@ -129,14 +129,11 @@ fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_on
 
 #[test]
 fn a_models_blocks_bear_with_a_busy_group_and_samples_do_not() {
-    use crate::policy::group::pause_for_writes;
+    use crate::policy::group::{pause_for_writes, queue_before};
     let (health, block, sample) = (Health::default(), 8 << 20, 4 << 20);
     assert_eq!(health.hedge_delay(block, 100_000_000, SECOND), 3 * SECOND);
     assert_eq!(health.hedge_delay(sample, 100_000_000, SECOND), 1500 * MILLI);
-    let pauses =
-        |waited, bytes, queued: u64| pause_for_writes(waited, bytes, queued << 20).is_some();
-    assert!(pauses(SECOND, block, 65));
-    assert!(
-        !pauses(SECOND, block, 64) && !pauses(SECOND, sample, 65) && !pauses(2 * SECOND, block, 65)
-    );
+    assert_eq!((queue_before(block), queue_before(sample)), (32 << 20, u64::MAX));
+    let pauses = |waited, silence| pause_for_writes(SECOND * waited, SECOND * silence).is_some();
+    assert_eq!([pauses(9, 2), pauses(10, 0), pauses(3, 3)], [true, false, false]);
 }

@@ -12,7 +12,7 @@ use super::{
     command::{Command, Reply, Verb},
 };
 use crate::{
-    policy::group::{PART, RENEWAL, pause_for_writes},
+    policy::group::{PART, RENEWAL, pause_for_writes, queue_before},
     sync::Lock,
 };
 
@@ -22,8 +22,6 @@ pub(super) const QUEUE_BYTES: u32 = 256 << 20;
 const LEAST_BYTES: u64 = 16 << 10;
 /// Bytes of writes on the connection, where they are copied and where reads queue behind them.
 const SENDING_BYTES: u64 = 8 * PART;
-/// How long closing waits for writes.
-const CLOSING: Duration = Duration::from_secs(3);
 /// After this many writes, the first of all is looked for: an evicting server gives no other sign.
 const CHECK_EVERY: u64 = 128;
 
@@ -61,18 +59,30 @@ impl Writes {
 }
 
 impl Group {
-    /// Returns when the writes that have begun are done, or after a few seconds.
+    /// Returns when the writes that have begun are done, or are not getting anywhere.
     pub async fn finish_writes(&self) {
-        let _ = tokio::time::timeout(CLOSING, self.writes.queue.acquire_many(QUEUE_BYTES)).await;
+        self.drain_to(0).await;
     }
 
-    /// Returns when a read of `bytes` may begin without its write being dropped, or soon anyway.
+    /// Returns when a read of `bytes` may begin without its write being dropped.
     pub async fn keep_pace(&self, bytes: u64) {
+        self.drain_to(queue_before(bytes)).await;
+    }
+
+    async fn drain_to(&self, most: u64) {
         let queued = || u64::from(QUEUE_BYTES) - self.writes.queue.available_permits() as u64;
-        let mut waited = Duration::ZERO;
-        while let Some(pause) = pause_for_writes(waited, bytes, queued()) {
+        let mut last = queued();
+        if last <= most {
+            return;
+        }
+        let began = self.clock.now();
+        let (mut now, mut moved) = (began, began);
+        while let Some(pause) = pause_for_writes(now - began, now - moved).filter(|_| last > most) {
             tokio::time::sleep(pause).await;
-            waited += pause;
+            now = self.clock.now();
+            if std::mem::replace(&mut last, queued()) > last {
+                moved = now;
+            }
         }
     }
 
