@@ -1,7 +1,10 @@
 //! What is sent to the group in the background: values, and the upkeep of leases.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -28,6 +31,8 @@ const CHECK_EVERY: u64 = 128;
 pub(super) struct Writes {
     queue: Arc<Semaphore>,
     sending: Semaphore,
+    /// Round trips that wrote something. Large writes take turns, and all leave the queue late.
+    answered: AtomicU64,
     first: Mutex<Option<First>>,
 }
 
@@ -48,6 +53,7 @@ impl Writes {
         Self {
             queue: Arc::new(Semaphore::new(QUEUE_BYTES as usize)),
             sending: Semaphore::new(SENDING_BYTES as usize),
+            answered: AtomicU64::new(0),
             first: Mutex::default(),
         }
     }
@@ -71,17 +77,16 @@ impl Group {
 
     async fn drain_to(&self, most: u64) {
         let queued = || u64::from(QUEUE_BYTES) - self.writes.queue.available_permits() as u64;
-        let mut last = queued();
-        if last <= most {
-            return;
-        }
+        let answered = || self.writes.answered.load(Ordering::Relaxed);
         let began = self.clock.now();
-        let (mut now, mut moved) = (began, began);
-        while let Some(pause) = pause_for_writes(now - began, now - moved).filter(|_| last > most) {
+        let (mut now, mut moved, mut seen) = (began, began, answered());
+        while queued() > most
+            && let Some(pause) = pause_for_writes(now - began, now - moved)
+        {
             tokio::time::sleep(pause).await;
             now = self.clock.now();
-            if std::mem::replace(&mut last, queued()) > last {
-                moved = now;
+            if answered() != seen {
+                (moved, seen) = (now, answered());
             }
         }
     }
@@ -127,6 +132,7 @@ impl Group {
             let _turn = self.writes.sending.acquire_many(bytes.min(SENDING_BYTES) as u32).await;
             self.may_write().then_some(())?;
             let replies = self.run(sets, bytes).await?;
+            self.writes.answered.fetch_add(1, Ordering::Relaxed);
             replies.iter().all(|reply| matches!(reply, Reply::Yes)).then_some(())?;
         }
         Some(())
