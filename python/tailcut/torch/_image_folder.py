@@ -92,6 +92,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
 
     @property
     def imgs(self) -> list[tuple[str, int]]:
+        """torchvision's other name for `samples`."""
         return self.samples
 
     def __len__(self) -> int:

@@ -151,18 +151,22 @@ class Sampler(DistributedSampler[int]):
 
     @property
     def rank(self) -> int:  # type: ignore[override]
+        """As given, or else the process group's or the launcher's."""
         return self._shard()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
+        """The number of ranks, found as `rank` is."""
         return self._shard()[1]
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
+        """This rank's samples in an epoch."""
         return len(self)
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
+        """This rank's samples in an epoch, times the number of ranks."""
         return len(self) * self.num_replicas
 
     def __len__(self) -> int:
