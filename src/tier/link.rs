@@ -119,6 +119,8 @@ impl Link {
     }
 
     pub fn close(&self) {
+        // First, so that a call that fails because of this finds it closed.
+        let keeper = self.keeper.locked().take();
         self.line.locked().peer = Peer::Closed;
         // Servers outlive their starter's handle, and are waited for when a later one closes. The
         // lock is only tried, since a fork may leave it held for good.
@@ -127,7 +129,7 @@ impl Link {
             unwaited.extend(self.started.try_lock().ok().and_then(|mut started| started.take()));
             unwaited.retain_mut(|server| matches!(server.try_wait(), Ok(None)));
         }
-        if let Some(keeper) = self.keeper.locked().take() {
+        if let Some(keeper) = keeper {
             keeper.unpark();
         }
     }

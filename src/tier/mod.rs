@@ -225,7 +225,8 @@ impl Tier {
     }
 
     fn warn_of_writes(&self, cause: &dyn fmt::Display) {
-        if !self.warned_of_writes.swap(true, Ordering::Relaxed) {
+        // Reads ahead may still land after a close, and nobody wants them then.
+        if !self.is_closed() && !self.warned_of_writes.swap(true, Ordering::Relaxed) {
             tracing::warn!("{cause}; samples that are not cached are read from the store");
         }
     }

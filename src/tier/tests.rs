@@ -41,6 +41,7 @@ on_each_engine!(
     what_a_killed_writer_left_is_kept_and_its_space_given_back,
     a_flipped_bit_is_a_miss_and_verify_finds_it,
     a_second_handle_joins_and_takes_over,
+    a_read_that_lands_after_a_close_is_no_warning,
     values_that_churn_stay_within_the_capacity,
     the_tier_agrees_with_a_plain_map,
 );
@@ -306,6 +307,16 @@ fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {
     let found = tier.verify(Some("a"), &|_, _| {}).unwrap();
     assert_eq!((found.checked, found.damaged), (100, 2));
     assert_eq!(data.hits().len() as u64, 100 - found.evicted);
+}
+
+fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(8 * MIB);
+    let data = Data::open(&tier, "a", 1, |_| 1);
+    tier.close();
+    let stored = data.view.put(0, &data.identity(0), &data.content(0), &[Purpose::Sample]);
+    assert!(matches!(stored, Stored::Failed(_)));
+    assert!(!tier.warned_of_writes.load(Ordering::Relaxed));
 }
 
 fn a_second_handle_joins_and_takes_over(engine: Engine) {
