@@ -12,12 +12,8 @@ from typing import IO, Any
 from tailcut import _native
 from tailcut._options import CacheOptions, DatasetOptions
 
-# Python never owns a cache folder, since forked workers would inherit its lock and socket. The
-# server closes what it inherits too: a worker's pipes would keep its parent waiting.
-_SERVE = (
-    "import os, sys; os.closerange(3, 65536); os.chdir('/'); sys.path.append(sys.argv.pop(1)); "
-    "from tailcut.__main__ import main; sys.exit(main())"
-)
+# Python never owns a cache folder, since forked workers would inherit its lock and socket.
+_SERVER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_server.py")
 _SERVER_IDLE = "5s"
 _SCRATCH_BYTES = 256 << 20
 # Larger manifests reach workers as one shared file, and not as a copy for each.
@@ -61,8 +57,7 @@ def _open_cache(options: CacheOptions, inherited: bool) -> _native.Cache:
     """A size that is `inherited`, by a fork or a pickle, does not override one given since."""
     cache = _caches.get(options)
     if cache is None or (options.cache_size and not inherited):
-        packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        server = [sys.executable, "-I", "-S", "-c", _SERVE, packages, "serve"]
+        server = [sys.executable, "-I", "-S", _SERVER, os.path.abspath(_native.__file__), "serve"]
         server += ["--idle", _SERVER_IDLE, *(["--remove"] if options.scratch else [])]
         # If the folder is open already, this one only sets its size.
         cache = _caches.setdefault(options, _native.Cache(options, server, inherited))
