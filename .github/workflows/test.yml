@@ -33,6 +33,6 @@ jobs:
         with:
           python-version: "3.12"
       # The other tests need /proc, or servers that only scripts/setup installs.
-      - run: cargo test --locked --lib -- policy:: format::
+      - run: "cargo test --locked --lib -- policy:: format::"
       - run: cargo test --locked --doc
       - run: scripts/package crate wheel
