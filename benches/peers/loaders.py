@@ -149,6 +149,8 @@ def _mosaic(job: Job, settings: Settings) -> Epoch:
         # Its default, of 262,144 samples or more, would need all of these shards for one batch.
         shuffle_block_size=job.corpus.count // 8,
     )
+    # Forked workers would share the connection that fetched its index, and mix up their answers.
+    data.streams[0]._downloader._s3_client.close()
 
     def collate(samples: list[dict[str, Any]]) -> list[int]:
         return job.numbers(sample["data"] for sample in samples)

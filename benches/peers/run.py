@@ -21,6 +21,7 @@ import epochs  # noqa: E402
 import local  # noqa: E402
 from bucket import WORKLOADS  # noqa: E402
 from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE  # noqa: E402
+from plot import plot  # noqa: E402
 from runs import Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
 from store import is_setting  # noqa: E402
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="loaders from the store that have this text")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--lanes", type=int, default=1, help="epochs with a step to run at once")
+    parser.add_argument("--plot", type=Path, help="an SVG file for the first size's cold epochs")
     asked = parser.parse_args()
     for name in list(filter(is_setting, os.environ)):
         del os.environ[name]
@@ -105,6 +107,8 @@ def main() -> None:
     for size in asked.sizes if "warm" in asked.parts else ():
         _warm(results, size, asked.seeds)
     print(*tables(results), sep="\n")
+    if asked.plot:
+        asked.plot.write_text(plot(results, asked.sizes[0]))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ class Results:
         return [(run, figures) for run, figures in rows if wanted.items() <= run.items()]
 
     def measure(self, measure: Callable[..., Figures], runs: list[Run], lanes: int) -> None:
-        # A run that fails, as one of Mosaic's now and then does, gets a second try.
+        # A run that fails gets a second try.
         for _ in range(2):
             self._try(measure, runs, lanes)
 

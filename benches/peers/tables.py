@@ -25,7 +25,7 @@ def _figures(results: Results, name: str, **run: Any) -> list[float]:
     return [figures[name] for _, figures in results.of(**run)]
 
 
-def _median(results: Results, name: str, **run: Any) -> float | None:
+def median(results: Results, name: str, **run: Any) -> float | None:
     figures = _figures(results, name, **run)
     return statistics.median(figures) if figures else None
 
@@ -33,8 +33,8 @@ def _median(results: Results, name: str, **run: Any) -> float | None:
 def _cell(results: Results, name: str, show: str, ranged: bool = False, **run: Any) -> str:
     if not (figures := _figures(results, name, **run)):
         return ""
-    low, median, high = (format(pick(figures), show) for pick in (min, statistics.median, max))
-    return f"{median} ({low} to {high})" if ranged and low != high else median
+    low, middle, high = (format(pick(figures), show) for pick in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})" if ranged and low != high else middle
 
 
 def _table(
@@ -88,9 +88,9 @@ def _goals(results: Results) -> Iterator[str]:
         case: str, ours: str, peers: Iterable[str], name: str, factor: float, **run: Any
     ) -> Iterator[str]:
         more_is_better = name in ("utilisation", "rate")
-        theirs = [(_median(results, name, loader=peer, **run), peer) for peer in peers]
+        theirs = [(median(results, name, loader=peer, **run), peer) for peer in peers]
         known = [(figure, peer) for figure, peer in theirs if figure is not None]
-        if (our := _median(results, name, loader=ours, **run)) is None or not known:
+        if (our := median(results, name, loader=ours, **run)) is None or not known:
             return
         best, peer = (max if more_is_better else min)(known)
         met = our >= factor * best if more_is_better else our <= factor * best

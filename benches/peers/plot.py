@@ -1,0 +1,55 @@
+"""Utilisation in a cold epoch as bars: a row for each loader, and a panel for each workload."""
+
+from collections.abc import Iterator
+
+from loaders import FILES, LOADERS, SHARDED
+from runs import Results
+from tables import median
+
+PANELS = {
+    "healthy": "a healthy store",
+    "tail": "1% of requests stall",
+    "sick": "some objects always stall",
+    "brownout": "20 times slower halfway",
+}
+OURS, FULL, PARTIAL = "#0b6fb8", "#666666", "#bbbbbb"
+LEGEND = {OURS: "tailcut", FULL: "peers that shuffle fully", PARTIAL: "peers that shuffle shards"}
+LABELS, BAR, PANEL, ROW, TOP = 230, 120, 168, 22, 56
+
+
+def plot(results: Results, size: str) -> str:
+    loaders = [*FILES, *SHARDED]
+    width, height = LABELS + PANEL * len(PANELS), TOP + ROW * len(loaders) + 36
+    title = f"Accelerator utilisation in a cold epoch of 30 s, first batch included; {size} samples"
+    marks = [_words(12, 20, title)]
+    for column, (workload, heading) in enumerate(PANELS.items()):
+        left = LABELS + PANEL * column
+        marks.append(_words(left, TOP - 10, heading))
+        for row, loader in enumerate(loaders):
+            run = {"kind": "cold", "size": size, "workload": workload, "loader": loader}
+            marks += _bar(left, TOP + ROW * row, loader, median(results, "utilisation", **run))
+    marks += (_words(12, TOP + ROW * row + 12, loader) for row, loader in enumerate(loaders))
+    for column, (colour, meaning) in enumerate(LEGEND.items()):
+        left = LABELS + PANEL * column
+        marks += [_box(left, height - 26, 15, colour), _words(left + 20, height - 14, meaning)]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+        f'font-family="sans-serif" font-size="12" style="background: white">\n'
+        + "\n".join(marks)
+        + "\n</svg>\n"
+    )
+
+
+def _bar(left: int, top: int, loader: str, share: float | None) -> Iterator[str]:
+    if share is not None:
+        peers = FULL if LOADERS[loader].shuffles_fully else PARTIAL
+        yield _box(left, top, round(BAR * share), OURS if loader.startswith("tailcut") else peers)
+        yield _words(left + round(BAR * share) + 4, top + 12, f"{share:.1%}")
+
+
+def _box(left: int, top: int, width: int, colour: str) -> str:
+    return f'<rect x="{left}" y="{top}" width="{width}" height="15" fill="{colour}"/>'
+
+
+def _words(left: int, baseline: int, words: str) -> str:
+    return f'<text x="{left}" y="{baseline}">{words}</text>'
