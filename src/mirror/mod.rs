@@ -206,17 +206,23 @@ async fn gone_from(
     rows: &mut BTreeMap<u64, Row>,
 ) -> Vec<String> {
     let ask = |(key, row): (String, Row)| async move {
-        let absent = primary.describe(key.clone()).await.is_err_and(|error| is_absent(&error));
-        (key, row, absent)
+        let answer = primary.describe(key.clone()).await;
+        (key, row, answer)
     };
     let mut answers =
         futures::stream::iter(unlisted).map(ask).buffer_unordered(OBJECTS_AT_ONCE).boxed();
-    let mut gone = Vec::new();
-    while let Some((key, row, absent)) = answers.next().await {
-        match absent {
-            true => gone.push(key),
-            false => _ = rows.insert(row.key, row),
+    let (mut gone, mut trouble) = (Vec::new(), None);
+    while let Some((key, row, answer)) = answers.next().await {
+        match answer {
+            Err(error) if is_absent(&error) => gone.push(key),
+            other => {
+                trouble = trouble.or(other.err());
+                rows.insert(row.key, row);
+            }
         }
+    }
+    if let Some(error) = trouble {
+        tracing::warn!("objects that the primary may no longer have stay in the mirror: {error}");
     }
     gone
 }

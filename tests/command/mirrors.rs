@@ -277,7 +277,13 @@ fn an_old_manifest_deletes_nothing_that_the_primary_still_has() {
         .zip(["new", "", "x"])
         .for_each(|(name, text)| user.write(name, text));
     user.run("mirror data copy").succeeds();
-    fs::remove_file(user.path("data/brief")).unwrap();
+    let brief = user.path("data/brief");
+    fs::remove_file(&brief).unwrap();
+    std::os::unix::fs::symlink(&brief, &brief).unwrap();
+    let unsure =
+        user.run("mirror old copy --delete --json").warns(&["stay in the mirror", "brief"]);
+    assert_fields!(unsure.json(), deleted: 0);
+    fs::remove_file(&brief).unwrap();
     assert_fields!(user.json("mirror old copy --delete"), deleted: 1);
     assert_fields!(user.json("mirror data copy"), copied: 0, unchanged: 6);
 }
