@@ -155,7 +155,7 @@ impl<C> CacheBuilder<C> {
             ));
         }
         let group = (self.group.as_deref())
-            .map(|url| Group::open(url, self.group_password.clone(), limits.hedge_budget > 0.0))
+            .map(|url| Group::open(url, self.group_password.clone(), limits.hedge_budget))
             .transpose()?;
         let (options, wants_no_disk) = (self.tier.clone(), self.check_capacity().is_err());
         let tier = match self.check_capacity() {

@@ -98,6 +98,11 @@ impl Ticket {
         self.admitted.notified().await;
     }
 
+    /// Whether a caller is waiting for its read.
+    pub fn is_urgent(&self) -> bool {
+        self.place.0 == URGENT
+    }
+
     /// A late read must not hold up the reads behind it.
     pub fn step_aside(&mut self, gate: &mut Gate) {
         if !std::mem::replace(&mut self.straggler, true) {

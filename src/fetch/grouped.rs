@@ -7,7 +7,11 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+};
+
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use super::{Store, gate::Ticket};
@@ -15,7 +19,7 @@ use crate::{
     Content, Request, Result,
     format::segment::Identity,
     meters,
-    policy::group::{Cut, poll},
+    policy::group::{Cut, HedgeDelays, poll},
     tier::group::{Group, Search},
 };
 
@@ -33,11 +37,13 @@ pub(crate) struct Sharing {
     pub via: Via,
     /// Names the object's content where the request has no version, as a recorded sum does.
     pub version: Option<String>,
+    /// Notified when a caller comes to wait for what began as a read ahead.
+    pub hurry: Option<Arc<Notify>>,
 }
 
 impl Sharing {
     pub fn new(cut: Cut, via: Via) -> Self {
-        Self { cut, via, version: None }
+        Self { cut, via, version: None, hurry: None }
     }
 }
 
@@ -56,7 +62,7 @@ impl Store {
         sharing: &Sharing,
     ) -> Result<Brought> {
         let mut ticket = self.ticket(priority);
-        ticket.wait(&tokio::sync::Notify::new()).await;
+        ticket.wait(&Notify::new()).await;
         let size = request.range.as_ref().map(|range| range.end - range.start);
         self.read_grouped(&mut ticket, &request, size, sharing).await
     }
@@ -84,10 +90,14 @@ impl Store {
         }
         loop {
             if search.missing() > 0 {
-                let delay = group.hedge_delay(search.missing(), deadline);
+                let mut delays = group.hedge_delays(search.missing(), deadline);
+                if let (Some(delays), true) = (&mut delays, ticket.is_urgent()) {
+                    delays.late = delays.early;
+                }
                 // Boxed, so that a read with no group is not twice the size for it.
                 let whole = Box::pin(self.read(ticket, request, size));
-                if let Some(content) = ask(group, &mut search, lease, delay, whole).await? {
+                let hedge = hedge_is_due(group, delays, sharing.hurry.as_deref());
+                if let Some(content) = ask(group, &mut search, lease, hedge, whole).await? {
                     search.fill(&search.span(), &content.bytes);
                     meters::GROUP_MISSES.add(1);
                     return Ok(from_store(content));
@@ -134,7 +144,7 @@ impl Store {
     ) -> Option<(&Arc<Group>, Search)> {
         let group = self.group.as_ref()?;
         let version = request.version.as_deref().or(sharing.version.as_deref());
-        if (version.is_none() && !group.shares_unversioned(self.name())) || !group.is_awake() {
+        if (version.is_none() && !group.shares_unversioned(self.name())) || !group.begin_read() {
             return None;
         }
         let version = version.unwrap_or_default();
@@ -148,21 +158,30 @@ impl Store {
     }
 }
 
-/// Asks the group, and after `delay` starts `whole` as well. Returns what that read if it settled
+async fn hedge_is_due(group: &Group, delays: Option<HedgeDelays>, hurry: Option<&Notify>) {
+    let Some(HedgeDelays { early, late }) = delays else { return std::future::pending().await };
+    let began = Instant::now();
+    sleep_until(began + early).await;
+    if early < late && !group.may_hedge_early() {
+        match hurry {
+            Some(hurry) => _ = timeout_at(began + late, hurry.notified()).await,
+            None => sleep_until(began + late).await,
+        }
+    }
+}
+
+/// Asks the group, and once `due` starts `whole` as well. Returns what that read if it settled
 /// the matter.
 async fn ask(
     group: &Group,
     search: &mut Search,
     lease: bool,
-    delay: Option<Duration>,
+    due: impl Future<Output = ()>,
     whole: impl Future<Output = Result<Content>>,
 ) -> Result<Option<Content>> {
-    let hedged = AtomicBool::new(false);
+    let (began, hedged) = (Instant::now(), AtomicBool::new(false));
     let mut hedge = pin!(async {
-        match delay {
-            Some(delay) => tokio::time::sleep(delay).await,
-            None => std::future::pending().await,
-        }
+        due.await;
         hedged.store(true, Ordering::Relaxed);
         whole.await
     });
@@ -173,7 +192,7 @@ async fn ask(
             () = &mut asking => None,
             read = &mut hedge => match read {
                 Ok(content) => {
-                    group.lost();
+                    group.lost(began.elapsed());
                     meters::GROUP_SLOW.add(1);
                     return Ok(Some(content));
                 }

@@ -132,11 +132,13 @@ impl Journey {
         let (fetcher, first) = (&self.fetcher, self.leg.samples.start);
         let spot = fetcher.spot(first)?;
         let mut request = Request::of(&spot.entry);
+        let sharing =
+            |cut| Sharing { hurry: Some(self.cabin.hurry.clone()), ..Sharing::new(cut, via) };
         let (range, map) = match (&self.leg.what, spot.map) {
             (What::File(size), _) => {
                 let Brought { content, from_group } = fetcher
                     .store
-                    .read_grouped(ticket, &request, *size, &Sharing::new(Cut::Whole, via))
+                    .read_grouped(ticket, &request, *size, &sharing(Cut::Whole))
                     .await?;
                 return Ok(Cargo {
                     rows: vec![(first, Ok(content.bytes))],
@@ -162,7 +164,7 @@ impl Journey {
         };
         let size = Some(range.end - range.start);
         let Brought { content, from_group } =
-            fetcher.store.read_grouped(ticket, &request, size, &Sharing::new(cut, via)).await?;
+            fetcher.store.read_grouped(ticket, &request, size, &sharing(cut)).await?;
         let bytes = content.bytes;
         let decoder = fetcher.decoder(&spot)?;
         let unpack = |index: u64| {

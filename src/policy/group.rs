@@ -3,7 +3,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::latency::Latencies;
+use super::{budget::Budget, latency::Latencies, pace::HEDGE_BURST};
 
 /// Both are a little under a power of two, so that with its header a value fills one of the
 /// server's allocations. A part is small enough not to hold up the server's one thread.
@@ -32,11 +32,12 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const HEALTHY_RATE: f64 = 100e6;
 const SLOW_RATE: f64 = 2e6;
 
-/// Many nodes that load one model keep a healthy group busy, and hedging that would have each read
-/// the store after all. So a read of over `BULK` bytes gets longer, and a lower rate.
-const BULK: u64 = 4 << 20;
-const BULK_HEDGE_DELAY: Duration = Duration::from_secs(1);
-const BULK_RATE: f64 = 50e6;
+/// Many nodes that start at once keep a healthy group busy, and hedging all of that would have each
+/// read the store after all. So only this much later, and at this rate, is a hedge free of the budget.
+const LATE_HEDGE_DELAY: Duration = Duration::from_secs(1);
+const BUSY_RATE: f64 = 50e6;
+/// A read of this much, such as a model's block, costs too much to be hedged any sooner.
+pub(crate) const BULK: u64 = 4 << 20;
 /// While more than this waits to be written, such a read waits too. A node that outran the group
 /// would otherwise drop what the others are waiting for.
 const BULK_QUEUE: u64 = 32 << 20;
@@ -123,7 +124,7 @@ pub(crate) fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<D
 
 /// The bytes that may be waiting to be written when a read of `bytes` asks the group.
 pub(crate) fn queue_before(bytes: u64) -> u64 {
-    if bytes > BULK { BULK_QUEUE } else { u64::MAX }
+    if bytes >= BULK { BULK_QUEUE } else { u64::MAX }
 }
 
 /// How long to pause before looking at the writes again, or `None` when it is time to go on.
@@ -159,44 +160,84 @@ impl Rest {
     }
 }
 
+/// When the store is asked beside the group, counted from the request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct HedgeDelays {
+    /// If a caller is waiting, or the budget allows.
+    pub early: Duration,
+    /// In any case.
+    pub late: Duration,
+}
+
+/// Stumbles with no answer in good time between them.
+#[derive(Debug, Clone, Copy)]
+struct Trouble {
+    since: Duration,
+    latest: Duration,
+    /// The time in which the store last came first. A slower answer is not in good time.
+    beaten_in: Duration,
+}
+
 /// What a process has learned of its group.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Health {
     /// From all use.
     pub rest: Rest,
     /// From writes alone: a full group still serves what it has.
     pub write_rest: Rest,
     latencies: Latencies,
-    /// The first and the latest stumble since the last answer in good time.
-    trouble: Option<(Duration, Duration)>,
+    hedge_budget: f64,
+    hedges: Budget,
+    trouble: Option<Trouble>,
     dropped_at: Option<Duration>,
 }
 
 impl Health {
-    /// When the store is asked as well. `deadline` is the store's for the same read, so a group that
-    /// is always slower than the store is always hedged.
-    pub fn hedge_delay(&self, bytes: u64, backlog: u64, deadline: Duration) -> Duration {
-        if bytes > BULK {
-            return BULK_HEDGE_DELAY + at_rate(backlog, BULK_RATE);
-        }
+    pub fn new(hedge_budget: f64) -> Self {
+        let (rest, write_rest, latencies, trouble, dropped_at) = Default::default();
+        let hedges = Budget::full(HEDGE_BURST);
+        Self { rest, write_rest, latencies, hedge_budget, hedges, trouble, dropped_at }
+    }
+
+    pub fn read_began(&mut self) {
+        self.hedges.earn(self.hedge_budget);
+    }
+
+    /// `None` with hedging off. `deadline` is the store's for the same read, so a group that is
+    /// always slower than the store is always hedged.
+    pub fn hedge_delays(
+        &self,
+        bytes: u64,
+        backlog: u64,
+        deadline: Duration,
+    ) -> Option<HedgeDelays> {
         let delay = self.latencies.usual(None).map_or(FIRST_HEDGE_DELAY, |usual| {
             (usual.p95 * HEDGE_MARGIN).min(deadline / 2).max(MIN_HEDGE_DELAY)
         });
-        delay + at_rate(backlog, HEALTHY_RATE)
+        let early = delay + at_rate(backlog, HEALTHY_RATE);
+        let late = early.max(LATE_HEDGE_DELAY + at_rate(backlog, BUSY_RATE));
+        let early = if bytes >= BULK { late } else { early };
+        (self.hedge_budget > 0.0).then_some(HedgeDelays { early, late })
+    }
+
+    pub fn may_hedge_early(&mut self) -> bool {
+        self.hedges.spend()
     }
 
     /// The group answered before the store did.
     pub fn answered(&mut self, latency: Duration, backlog: u64) {
-        self.latencies.record(None, latency.saturating_sub(at_rate(backlog, HEALTHY_RATE)));
-        self.trouble = None;
+        let latency = latency.saturating_sub(at_rate(backlog, HEALTHY_RATE));
+        self.latencies.record(None, latency);
+        self.trouble.take_if(|trouble| latency <= trouble.beaten_in);
     }
 
-    /// The store answered first, or one node of a cluster failed. Says whether to rest the group.
-    pub fn stumbled(&mut self, now: Duration) -> bool {
-        let recent = self.trouble.filter(|&(_, latest)| now.saturating_sub(latest) < FORGIVEN);
-        let since = recent.map_or(now, |(first, _)| first);
+    /// The store answered first, this long after the group was asked, or one node of a cluster
+    /// failed. Says whether to rest the group.
+    pub fn stumbled(&mut self, now: Duration, beaten_in: Duration) -> bool {
+        let recent = self.trouble.filter(|last| now.saturating_sub(last.latest) < FORGIVEN);
+        let since = recent.map_or(now, |last| last.since);
         let lasting = now.saturating_sub(since) >= TROUBLE;
-        self.trouble = (!lasting).then_some((since, now));
+        self.trouble = (!lasting).then_some(Trouble { since, latest: now, beaten_in });
         lasting
     }
 

@@ -29,7 +29,7 @@ use crate::{
         Store, URGENT,
         grouped::{Brought, Sharing, Via},
     },
-    policy::group::Cut,
+    policy::group::{BULK, Cut},
     sync::{Lock, spawn, unblock},
 };
 
@@ -39,6 +39,9 @@ const IN_FLIGHT: u64 = 20 * BLOCK;
 const LEAST_WEIGHT: u64 = IN_FLIGHT / 64;
 /// Blocks that are being summed or written. The other blocking threads are left to the samples.
 const WRITERS: usize = 4;
+
+// Smaller blocks would not keep pace with a group's writes, and most would never be shared.
+const _: () = assert!(BLOCK >= BULK);
 
 /// A folder for parts. It is held until the last write has ended, even after a cancellation.
 pub(super) type Workplace = Arc<dyn AsRef<Path> + Send + Sync>;
@@ -260,7 +263,7 @@ async fn read_block(
         (request.range, request.object_size) = (Some(range), Some(file.size));
         let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
         let Brought { content, from_group } = if request.version.is_some() || version.is_some() {
-            let sharing = Sharing { cut: Cut::Whole, via, version };
+            let sharing = Sharing { version, ..Sharing::new(Cut::Whole, via) };
             store.read_grouped_in_turn(request, URGENT + 1, &sharing).await?
         } else {
             // Nothing would tell another node's copy from a later file of this name.

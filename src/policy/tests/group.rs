@@ -9,6 +9,10 @@ use crate::policy::group::{Cut, Health, LEASE, PART, Rest, poll, runs, timeout};
 const SECOND: Duration = Duration::from_secs(1);
 const MILLI: Duration = Duration::from_millis(1);
 
+fn delays(health: &Health, bytes: u64, backlog: u64, deadline: Duration) -> (Duration, Duration) {
+    health.hedge_delays(bytes, backlog, deadline).map(|it| (it.early, it.late)).unwrap()
+}
+
 proptest! {
     #[test]
     fn any_range_of_a_shard_is_cut_where_the_whole_shard_is(
@@ -67,21 +71,35 @@ fn rests_double_up_to_half_a_minute_and_are_forgotten() {
 
 #[test]
 fn a_hiccup_rests_nothing_but_lasting_slowness_does() {
-    let mut health = Health::default();
-    assert!((0..100).all(|nth| !health.stumbled(nth * MILLI)));
+    let mut health = Health::new(0.05);
+    assert!((0..100).all(|nth| !health.stumbled(nth * MILLI, MILLI)));
     health.answered(MILLI, 0);
-    assert!(!health.stumbled(5 * SECOND));
-    assert!(health.stumbled(6 * SECOND));
+    assert!(!health.stumbled(5 * SECOND, 90 * MILLI));
+    health.answered(91 * MILLI, 0);
+    assert!(health.stumbled(6 * SECOND, MILLI), "an answer slower than the store is no comfort");
     assert!(!health.dropped(10 * SECOND) && !health.dropped(400 * SECOND));
     assert!(health.dropped(401 * SECOND));
 }
 
 #[test]
 fn a_group_that_is_always_slower_than_the_store_is_still_hedged() {
-    let mut health = Health::default();
+    let mut health = Health::new(0.05);
     (0..64).for_each(|_| health.answered(SECOND, 0));
-    assert_eq!(health.hedge_delay(0, 0, 200 * MILLI), 100 * MILLI);
-    assert!(health.hedge_delay(0, 100_000_000, 200 * MILLI) > SECOND);
+    assert_eq!(delays(&health, 0, 0, 200 * MILLI), (100 * MILLI, SECOND));
+    assert_eq!(delays(&health, 0, 0, 6 * SECOND), (3 * SECOND, 3 * SECOND));
+    assert!(delays(&health, 0, 100_000_000, 200 * MILLI).0 > SECOND);
+}
+
+#[test]
+fn early_hedges_have_a_budget_and_without_one_there_are_none_at_all() {
+    let mut health = Health::new(0.25);
+    assert_eq!((0..20).filter(|_| health.may_hedge_early()).count(), 10);
+    let hedged = (0..100).filter(|_| {
+        health.read_began();
+        health.may_hedge_early()
+    });
+    assert_eq!(hedged.count(), 25);
+    assert_eq!(Health::new(0.0).hedge_delays(0, 0, SECOND), None);
 }
 
 /// Nodes of different releases share a group only while these hold.
@@ -108,18 +126,18 @@ fn waits_grow_with_the_time_waited_and_the_bytes_under_way() {
     assert_eq!(pauses, [Some(2 * MILLI), Some(10 * MILLI), Some(50 * MILLI), None]);
     assert_eq!(timeout(4_000_000), 7 * SECOND);
     for (latency, delay) in [(1, 50), (20, 80)] {
-        let mut health = Health::default();
-        assert_eq!(health.hedge_delay(0, 0, SECOND), 500 * MILLI);
+        let mut health = Health::new(0.05);
+        assert_eq!(delays(&health, 0, 0, SECOND).0, 500 * MILLI);
         (0..16).for_each(|_| health.answered(SECOND + latency * MILLI, 100_000_000));
-        assert_eq!(health.hedge_delay(0, 200_000_000, SECOND), delay * MILLI + 2 * SECOND);
+        assert_eq!(delays(&health, 0, 200_000_000, SECOND).0, delay * MILLI + 2 * SECOND);
     }
 }
 
 #[test]
 fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_one() {
     for (gap, again) in [(60 * SECOND - MILLI, true), (60 * SECOND, false)] {
-        let (mut health, mut rest) = (Health::default(), Rest::default());
-        assert_eq!([Duration::ZERO, gap].map(|now| health.stumbled(now)), [false, again]);
+        let (mut health, mut rest) = (Health::new(0.05), Rest::default());
+        assert_eq!([Duration::ZERO, gap].map(|now| health.stumbled(now, MILLI)), [false, again]);
         assert_eq!([Duration::ZERO, gap / 2].map(|now| health.dropped(now)), [false, again]);
         rest.begin(SECOND);
         rest.begin(2 * SECOND + gap);
@@ -130,9 +148,9 @@ fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_on
 #[test]
 fn a_models_blocks_bear_with_a_busy_group_and_samples_do_not() {
     use crate::policy::group::{pause_for_writes, queue_before};
-    let (health, block, sample) = (Health::default(), 8 << 20, 4 << 20);
-    assert_eq!(health.hedge_delay(block, 100_000_000, SECOND), 3 * SECOND);
-    assert_eq!(health.hedge_delay(sample, 100_000_000, SECOND), 1500 * MILLI);
+    let (health, block, sample) = (Health::new(0.05), 4 << 20, (4 << 20) - 1);
+    assert_eq!(delays(&health, block, 100_000_000, SECOND), (3 * SECOND, 3 * SECOND));
+    assert_eq!(delays(&health, sample, 100_000_000, SECOND), (1500 * MILLI, 3 * SECOND));
     assert_eq!((queue_before(block), queue_before(sample)), (32 << 20, u64::MAX));
     let pauses = |waited, silence| pause_for_writes(SECOND * waited, SECOND * silence).is_some();
     assert_eq!([pauses(9, 2), pauses(10, 0), pauses(3, 3)], [true, false, false]);

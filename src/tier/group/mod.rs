@@ -27,7 +27,7 @@ use tokio::sync::Notify;
 use crate::{
     Result,
     error::one_line,
-    policy::group::{Health, timeout},
+    policy::group::{Health, HedgeDelays, timeout},
     sync::{Clock, Lock},
 };
 
@@ -54,7 +54,6 @@ pub(crate) struct Group {
     name: String,
     namespace: Option<String>,
     ttl: Option<Duration>,
-    hedging: bool,
     state: Mutex<State>,
     connected: Notify,
     clock: Clock,
@@ -76,17 +75,16 @@ struct Load<'a>(&'a AtomicU64, u64);
 
 impl Group {
     /// Connects only when first asked for something, so that workers with nothing but hits never do.
-    pub fn open(url: &str, password: Option<String>, hedging: bool) -> Result<Arc<Self>> {
+    pub fn open(url: &str, password: Option<String>, hedge_budget: f64) -> Result<Arc<Self>> {
         let address = Address::parse(url, password)?;
         Ok(Arc::new(Self {
             server: Server::new(&address)?,
             name: address.name,
             namespace: address.namespace,
             ttl: address.ttl,
-            hedging,
             state: Mutex::new(State {
                 line: Line::Down { trusted: true },
-                health: Health::default(),
+                health: Health::new(hedge_budget),
             }),
             connected: Notify::new(),
             clock: Clock::start(),
@@ -112,10 +110,11 @@ impl Group {
         true
     }
 
-    /// Whether it is worth asking now. After a rest it is tried again in the background, and no read
-    /// waits for that. Call this on tailcut's runtime.
-    pub fn is_awake(self: &Arc<Self>) -> bool {
+    /// Counts a read, and says whether it is worth asking the group now. After a rest it is tried
+    /// again in the background, and no read waits for that. Call this on tailcut's runtime.
+    pub fn begin_read(self: &Arc<Self>) -> bool {
         let mut state = self.state.locked();
+        state.health.read_began();
         match state.line {
             Line::Up(_) => true,
             Line::Connecting { trusted } => trusted,
@@ -129,15 +128,20 @@ impl Group {
     }
 
     /// How long a request for `bytes` has before the store is asked too, unless hedging is off.
-    pub fn hedge_delay(&self, bytes: u64, deadline: Duration) -> Option<Duration> {
+    pub fn hedge_delays(&self, bytes: u64, deadline: Duration) -> Option<HedgeDelays> {
         let backlog = self.backlog.load(Ordering::Relaxed) + bytes;
-        self.hedging.then(|| self.state.locked().health.hedge_delay(bytes, backlog, deadline))
+        self.state.locked().health.hedge_delays(bytes, backlog, deadline)
     }
 
-    /// The store answered first.
-    pub fn lost(&self) {
+    /// Spends from the budget.
+    pub fn may_hedge_early(&self) -> bool {
+        self.state.locked().health.may_hedge_early()
+    }
+
+    /// The store answered first, this long after the group was asked.
+    pub fn lost(&self, after: Duration) {
         let mut state = self.state.locked();
-        if state.health.stumbled(self.clock.now()) {
+        if state.health.stumbled(self.clock.now(), after) {
             self.rest(&mut state, SILENT);
         }
     }
@@ -216,7 +220,7 @@ impl Group {
         if !matches!(&state.line, Line::Up(current) if Arc::ptr_eq(current, connection)) {
             return;
         }
-        if connection.is_cluster() && !state.health.stumbled(now) {
+        if connection.is_cluster() && !state.health.stumbled(now, Duration::MAX) {
             // Its other nodes may be well, and its client reconnects by itself.
             self.warn_unusable(&failure.why);
         } else if !connection.is_cluster() && failure.dropped && !state.health.dropped(now) {

@@ -31,7 +31,7 @@ const CHECK_EVERY: u64 = 128;
 pub(super) struct Writes {
     queue: Arc<Semaphore>,
     sending: Semaphore,
-    /// Round trips that wrote something. Large writes take turns, and all leave the queue late.
+    /// Round trips that wrote something. A large write makes many before it leaves the queue.
     answered: AtomicU64,
     first: Mutex<Option<First>>,
 }
@@ -127,9 +127,13 @@ impl Group {
             _ => 0,
         };
         let largest = sets.iter().map(size).max()?.max(1);
+        // One turn for them all. Writes that took turns by the chunk would all end late together,
+        // and so would the nodes that wait for them.
+        let all: u64 = sets.iter().map(size).sum();
+        let weight = all.min(largest.clamp(SENDING_BYTES / 2, SENDING_BYTES));
+        let _turn = self.writes.sending.acquire_many(weight as u32).await;
         for sets in sets.chunks((SENDING_BYTES / 2 / largest).max(1) as usize) {
             let bytes: u64 = sets.iter().map(size).sum();
-            let _turn = self.writes.sending.acquire_many(bytes.min(SENDING_BYTES) as u32).await;
             self.may_write().then_some(())?;
             let replies = self.run(sets, bytes).await?;
             self.writes.answered.fetch_add(1, Ordering::Relaxed);
