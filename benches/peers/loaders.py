@@ -192,6 +192,7 @@ class Loader:
 CEILING = "no reads at all"
 FILES = {
     "tailcut": Loader(_tailcut("files")),
+    "s3torchconnector": Loader(_connector, [_workers(16, 8)]),
     "s3torchconnector, out of order": Loader(
         _connector, [_workers(4, 32, False), _workers(16, 8, False)]
     ),

@@ -84,7 +84,7 @@ READERS: dict[str, tuple[str, Callable[[Corpus, bool], Read]]] = {
     "py-lmdb": ("lmdb", _lmdb),
     "plain files": ("plain", lambda corpus, _: _plain(corpus)),
     "LitData, its own shuffle": ("litdata", lambda corpus, _: _litdata(corpus)),
-    "Mosaic Streaming": ("mds", lambda corpus, _: _mosaic(corpus)),
+    "Mosaic Streaming, at random": ("mds", lambda corpus, _: _mosaic(corpus)),
     "WebDataset, in sequence": ("tar", lambda corpus, _: _webdataset(corpus)),
 }
 

@@ -12,8 +12,13 @@ PANELS = {
     "sick": "some objects always stall",
     "brownout": "20 times slower halfway",
 }
-OURS, FULL, PARTIAL = "#0b6fb8", "#666666", "#bbbbbb"
-LEGEND = {OURS: "tailcut", FULL: "peers that shuffle fully", PARTIAL: "peers that shuffle shards"}
+# By whether a loader is ours, and whether it shuffles fully.
+KINDS = {
+    (True, True): ("#0b6fb8", "tailcut, full shuffle"),
+    (True, False): ("#8cc2ea", "tailcut, shard shuffle"),
+    (False, True): ("#666666", "peer, full shuffle"),
+    (False, False): ("#c4c4c4", "peer, shard shuffle"),
+}
 LABELS, BAR, PANEL, ROW, TOP = 230, 120, 168, 22, 56
 
 
@@ -29,7 +34,7 @@ def plot(results: Results, size: str) -> str:
             run = {"kind": "cold", "size": size, "workload": workload, "loader": loader}
             marks += _bar(left, TOP + ROW * row, loader, median(results, "utilisation", **run))
     marks += (_words(12, TOP + ROW * row + 12, loader) for row, loader in enumerate(loaders))
-    for column, (colour, meaning) in enumerate(LEGEND.items()):
+    for column, (colour, meaning) in enumerate(KINDS.values()):
         left = LABELS + PANEL * column
         marks += [_box(left, height - 26, 15, colour), _words(left + 20, height - 14, meaning)]
     return (
@@ -42,8 +47,8 @@ def plot(results: Results, size: str) -> str:
 
 def _bar(left: int, top: int, loader: str, share: float | None) -> Iterator[str]:
     if share is not None:
-        peers = FULL if LOADERS[loader].shuffles_fully else PARTIAL
-        yield _box(left, top, round(BAR * share), OURS if loader.startswith("tailcut") else peers)
+        colour, _ = KINDS[loader.startswith("tailcut"), LOADERS[loader].shuffles_fully]
+        yield _box(left, top, round(BAR * share), colour)
         yield _words(left + round(BAR * share) + 4, top + 12, f"{share:.1%}")
 
 

@@ -1,6 +1,7 @@
 """Runs each measurement in a process of its own, and keeps the results in a file."""
 
 import atexit
+import hashlib
 import json
 import multiprocessing
 import shutil
@@ -15,13 +16,15 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import tailcut
+
 Figures = dict[str, float]
 Run = dict[str, Any]
 """The arguments of a measurement."""
 
 # A run is busiest while it starts, so another begins only after this long, and below this load.
 _STAGGER, _BUSY = 2, 0.45
-# A run that takes longer is ended, and leaves a gap in its table.
+# A run that takes longer is ended, and has failed.
 _PATIENCE = 240
 _fork = multiprocessing.get_context("fork")
 
@@ -75,10 +78,14 @@ def _load_over(seconds: float) -> float:
 
 
 class Results:
-    """What the file has already is not measured again."""
+    """What the file has already is not measured again. Each build of tailcut has its own."""
 
     def __init__(self, home: Path) -> None:
-        self.home, self.path = home, home / "results.jsonl"
+        package = Path(tailcut.__file__).parent
+        files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".so"))
+        build = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
+        self.home, self.path = home, home / f"results-{build}.jsonl"
+        self.failed: list[Run] = []
         self.path.touch()
 
     def of(self, **wanted: Any) -> list[tuple[Run, Figures]]:
@@ -89,6 +96,7 @@ class Results:
         # A run that fails gets a second try.
         for _ in range(2):
             self._try(measure, runs, lanes)
+        self.failed += [run for run in runs if not self.of(**run)]
 
     def _try(self, measure: Callable[..., Figures], runs: list[Run], lanes: int) -> None:
         def record(run: Run) -> None:

@@ -37,10 +37,14 @@ def _cell(results: Results, name: str, show: str, ranged: bool = False, **run: A
     return f"{middle} ({low} to {high})" if ranged and low != high else middle
 
 
+def _marked(loader: str) -> str:
+    return loader + (" †" if loader in LOADERS and not LOADERS[loader].shuffles_fully else "")
+
+
 def _table(
     title: str, loaders: Iterable[str], columns: dict[str, Callable[[str], str]]
 ) -> Iterator[str]:
-    rows = [[loader, *(cell(loader) for cell in columns.values())] for loader in loaders]
+    rows = [[_marked(loader), *(cell(loader) for cell in columns.values())] for loader in loaders]
     if rows := [row for row in rows if any(row[1:])]:
         yield f"\n{title}\n\n| loader | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}"
         yield from (f"| {' | '.join(row)} |" for row in rows)
@@ -51,6 +55,7 @@ def tables(results: Results) -> Iterator[str]:
         return lambda loader: _cell(results, name, show, ranged, loader=loader, **run)
 
     both = [*FILES, *SHARDED]
+    yield "† shuffles shards and a buffer, and not all samples."
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
         columns = {w: column("utilisation", ".3f", True, **cold, workload=w) for w in WORKLOADS}
@@ -81,6 +86,7 @@ def tables(results: Results) -> Iterator[str]:
     yield from _table("Warm samples a second:", READERS, columns)
     yield "\n| case | goal | tailcut | best peer | verdict |\n|---|---|---|---|---|"
     yield from _goals(results)
+    yield from (f"\n**Failed twice, and is in no figure:** {run}" for run in results.failed)
 
 
 def _goals(results: Results) -> Iterator[str]:
