@@ -71,7 +71,7 @@ fn a_body_that_always_goes_silent_times_out_naming_the_key() {
     user.run(&format!("index {TRAIN} -o manifest")).succeeds();
     user.proxy.change(|faults| faults.silent_after_half = Attempts::All);
     for command in ["get manifest --index 0", "epoch manifest", "warm manifest"] {
-        let ran = user.run(&format!("{command} --timeout 500ms")).fails(1, &[KEY, TRAIN, "500ms"]);
+        let ran = user.run(&format!("{command} --timeout 2s")).fails(1, &[KEY, TRAIN, "for 2s"]);
         assert!(command.starts_with("warm") || ran.bytes.is_empty());
     }
     assert_fields!(user.json("verify"), checked: 0);
