@@ -9,7 +9,7 @@ use crate::{
     support::{
         ACCESS_KEY, SECRET_KEY, bytes_of,
         minio::Minio,
-        proxy::{Faults, Proxy},
+        proxy::{Action, Faults, Proxy, Rule},
         store::Store,
     },
     user::{TRAIN, User, assert_fields, eventually, number, sorted, walk},
@@ -277,15 +277,22 @@ fn an_old_manifest_deletes_nothing_that_the_primary_still_has() {
         .zip(["new", "", "x"])
         .for_each(|(name, text)| user.write(name, text));
     user.run("mirror data copy").succeeds();
-    let brief = user.path("data/brief");
-    fs::remove_file(&brief).unwrap();
-    std::os::unix::fs::symlink(&brief, &brief).unwrap();
-    let unsure =
-        user.run("mirror old copy --delete --json").warns(&["stay in the mirror", "brief"]);
-    assert_fields!(unsure.json(), deleted: 0);
-    fs::remove_file(&brief).unwrap();
+    fs::remove_file(user.path("data/brief")).unwrap();
     assert_fields!(user.json("mirror old copy --delete"), deleted: 1);
     assert_fields!(user.json("mirror data copy"), copied: 0, unchanged: 6);
+}
+
+#[test]
+fn what_the_primary_will_not_speak_of_stays_with_a_warning() {
+    let user = User::new();
+    user.upload(2, 10);
+    user.run(&format!("index {TRAIN} -o old")).succeeds();
+    user.store.put("train/newer", "x");
+    user.run(&format!("mirror {TRAIN} copy --refresh always")).succeeds();
+    user.proxy.add(Rule::new("GET", "newer", Action::Refuse(403, "AccessDenied")));
+    let ran = user.run("mirror old copy --delete --json").warns(&["stay in the mirror", "newer"]);
+    assert_fields!(ran.json(), deleted: 0);
+    assert!(user.path("copy/newer").exists());
 }
 
 #[test]
