@@ -42,6 +42,7 @@ jobs:
         with:
           command: sdist
           args: --manifest-path python/Cargo.toml --out dist
+      - run: scripts/package sdist
       - uses: actions/upload-artifact@v4
         with:
           name: sdist
