@@ -19,20 +19,23 @@ KINDS = {
     (False, True): ("#666666", "peer, full shuffle"),
     (False, False): ("#c4c4c4", "peer, shard shuffle"),
 }
-LABELS, BAR, PANEL, ROW, TOP = 230, 120, 168, 22, 56
+LABELS, FIGURE, PANEL, ROW, TOP = 240, 48, 168, 22, 56
 
 
 def plot(results: Results, size: str) -> str:
     loaders = [*FILES, *SHARDED]
+    measured = {w: h for w, h in PANELS.items() if results.of(kind="cold", size=size, workload=w)}
+    pitch = PANEL * len(PANELS) // max(1, len(measured))
     width, height = LABELS + PANEL * len(PANELS), TOP + ROW * len(loaders) + 36
     title = f"Accelerator utilisation in a cold epoch of 30 s, first batch included; {size} samples"
     marks = [_words(12, 20, title)]
-    for column, (workload, heading) in enumerate(PANELS.items()):
-        left = LABELS + PANEL * column
+    for column, (workload, heading) in enumerate(measured.items()):
+        left = LABELS + pitch * column
         marks.append(_words(left, TOP - 10, heading))
         for row, loader in enumerate(loaders):
             run = {"kind": "cold", "size": size, "workload": workload, "loader": loader}
-            marks += _bar(left, TOP + ROW * row, loader, median(results, "utilisation", **run))
+            share = median(results, "utilisation", **run)
+            marks += _bar(left, TOP + ROW * row, pitch - FIGURE, loader, share)
     marks += (_words(12, TOP + ROW * row + 12, loader) for row, loader in enumerate(loaders))
     for column, (colour, meaning) in enumerate(KINDS.values()):
         left = LABELS + PANEL * column
@@ -45,11 +48,11 @@ def plot(results: Results, size: str) -> str:
     )
 
 
-def _bar(left: int, top: int, loader: str, share: float | None) -> Iterator[str]:
+def _bar(left: int, top: int, full: int, loader: str, share: float | None) -> Iterator[str]:
     if share is not None:
         colour, _ = KINDS[loader.startswith("tailcut"), LOADERS[loader].shuffles_fully]
-        yield _box(left, top, round(BAR * share), colour)
-        yield _words(left + round(BAR * share) + 4, top + 12, f"{share:.1%}")
+        yield _box(left, top, round(full * share), colour)
+        yield _words(left + round(full * share) + 4, top + 12, f"{share:.1%}")
 
 
 def _box(left: int, top: int, width: int, colour: str) -> str:
