@@ -26,6 +26,7 @@ pub use crate::{
     policy::random::Random,
     report::is_ledger,
     source::{Location, Settings},
+    sync::process_id,
     words::{count, number, percent, time},
 };
 
@@ -38,7 +39,7 @@ pub fn manifest_bytes(data: &Dataset) -> Bytes {
 /// buffers of its own to read them into.
 pub fn plain_hits<'a>(data: &'a Dataset, indices: &[u64]) -> Vec<Option<Hit<'a>>> {
     match data.is_plain() {
-        true => data.fetcher().hits(indices.iter().copied()),
+        true => data.fetcher().hits(indices),
         false => indices.iter().map(|_| None).collect(),
     }
 }

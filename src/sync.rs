@@ -4,7 +4,7 @@ use std::{
     future::Future,
     sync::{
         Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicPtr, Ordering},
+        atomic::{AtomicPtr, AtomicU32, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -28,6 +28,23 @@ impl<T> Lock<T> for Mutex<T> {
     }
 }
 
+/// This process's id, without a system call each time.
+pub fn process_id() -> u32 {
+    static KNOWN: AtomicU32 = AtomicU32::new(0);
+    unsafe extern "C" fn forget() {
+        KNOWN.store(0, Ordering::Relaxed);
+    }
+    if let known @ 1.. = KNOWN.load(Ordering::Acquire) {
+        return known;
+    }
+    let id = std::process::id();
+    // SAFETY: the handler only stores to an atomic, which a forked child may do.
+    if unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0 {
+        KNOWN.store(id, Ordering::Release);
+    }
+    id
+}
+
 /// The runtime on which reads run, whatever the caller's threads are doing.
 ///
 /// There is one for each process, so a forked child, which has none of its parent's threads, makes
@@ -38,7 +55,7 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
         let current = CURRENT.load(Ordering::Acquire);
         // SAFETY: the pointer is null or comes from a box that is never freed.
         let known = unsafe { current.as_ref() };
-        if let Some((_, runtime)) = known.filter(|(process, _)| *process == std::process::id()) {
+        if let Some((_, runtime)) = known.filter(|(process, _)| *process == process_id()) {
             return Ok(runtime);
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -50,7 +67,7 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
             .enable_all()
             .build()
             .map_err(|error| Error::io("cannot start tailcut's threads", &error))?;
-        let made = Box::into_raw(Box::new((std::process::id(), runtime)));
+        let made = Box::into_raw(Box::new((process_id(), runtime)));
         if CURRENT.compare_exchange(current, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
             // SAFETY: `made` comes from the box above, and no other thread has seen it.
             unsafe { Box::from_raw(made) }.1.shutdown_background();

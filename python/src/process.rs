@@ -3,6 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
+use tailcut::internal::process_id;
 
 /// A child has none of its parent's threads, and any lock may have been held at the fork. Dropping
 /// its copy would also seal the parent's segments.
@@ -13,11 +14,11 @@ pub struct Owned<T> {
 
 impl<T> Owned<T> {
     pub fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), process: std::process::id() }
+        Self { value: ManuallyDrop::new(value), process: process_id() }
     }
 
     pub fn get(&self) -> PyResult<&T> {
-        if self.process != std::process::id() {
+        if self.process != process_id() {
             return Err(PyRuntimeError::new_err(
                 "this was made before the process forked; make a new one",
             ));
@@ -33,7 +34,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if self.process == process_id() {
             // SAFETY: the value is dropped here alone, and not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }

@@ -151,7 +151,7 @@ impl Dataset {
         let (fetcher, mut misses) = (self.fetcher(), Vec::new());
         let mut samples = Vec::with_capacity(indices.len());
         for batch in indices.chunks(AT_ONCE) {
-            for (&index, hit) in batch.iter().zip(fetcher.hits(batch.iter().copied())) {
+            for (&index, hit) in batch.iter().zip(fetcher.hits(batch)) {
                 let sample = match hit.as_ref().and_then(|hit| Some((hit.spot(), hit.read()?))) {
                     Some((spot, payload)) => Some(self.sample_at(index, spot, payload)),
                     None => fetcher.in_memory(index).map(|payload| self.sample(index, payload)),

@@ -145,7 +145,7 @@ impl Lookup {
         let Misses { inbox, found, .. } = &*self.misses;
         let mut local = Vec::with_capacity(self.samples.len());
         let to_read = self.samples.iter().filter(|_| self.want_bytes).map(|&(_, index)| index);
-        let mut hits = self.misses.fetcher.hits(to_read).into_iter();
+        let mut hits = self.misses.fetcher.hits(&to_read.collect::<Vec<_>>()).into_iter();
         for (priority, &(position, index)) in (self.first_priority..).zip(&self.samples) {
             let hit = hits.next().flatten();
             if inbox.strong_count() == 0 {

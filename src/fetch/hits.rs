@@ -6,9 +6,9 @@ use bytes::Bytes;
 
 use super::Fetcher;
 use crate::{
-    format::{manifest::Spot, table::Slot},
+    format::manifest::Spot,
     meters,
-    tier::View,
+    tier::{Listed, View},
 };
 
 /// A sample that the table lists. Reading it may yet find it evicted or damaged.
@@ -17,27 +17,29 @@ pub struct Hit<'a> {
     view: &'a View,
     index: u64,
     spot: Spot<'a>,
-    slot: Slot,
+    listed: Listed,
 }
 
 impl Fetcher {
     pub fn on_disk(&self, index: u64) -> Option<Bytes> {
-        self.hit(index)?.read()
+        let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
+        Hit { fetcher: self, view, index, spot, listed: view.find(index)? }.read()
     }
 
     /// Finds a batch that is about to be read. Those of its samples that are not in the page cache
     /// start to come from the disk side by side.
-    pub fn hits(&self, indices: impl IntoIterator<Item = u64>) -> Vec<Option<Hit<'_>>> {
-        let hits: Vec<_> = indices.into_iter().map(|index| self.hit(index)).collect();
-        if let (Ok(view), 2..) = (self.disk.view(), hits.len()) {
-            view.announce(hits.iter().flatten().map(|hit| hit.slot.place));
-        }
-        hits
-    }
-
-    fn hit(&self, index: u64) -> Option<Hit<'_>> {
-        let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
-        Some(Hit { fetcher: self, view, index, spot, slot: view.find(index)? })
+    pub fn hits(&self, indices: &[u64]) -> Vec<Option<Hit<'_>>> {
+        let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
+        let hit = |(&index, listed): (&u64, Option<Listed>)| {
+            Some(Hit {
+                fetcher: self,
+                view,
+                index,
+                listed: listed?,
+                spot: self.manifest.spot(index)?,
+            })
+        };
+        indices.iter().zip(view.find_all(indices)).map(hit).collect()
     }
 }
 
@@ -49,23 +51,20 @@ impl<'a> Hit<'a> {
 
     /// The length of its payload, which nothing has checked yet.
     pub fn size(&self) -> usize {
-        self.slot.place.len as usize
+        self.listed.size()
     }
 
     /// Its payload, checked.
     pub fn read(&self) -> Option<Bytes> {
         let wanted = self.fetcher.identity(&self.spot, "");
-        self.view.read(self.index, self.slot, &wanted).inspect(|_| self.count())
+        self.view.read(&self.listed, &wanted).inspect(|_| self.count())
     }
 
     /// Fills a buffer of its [`size`](Self::size) with the payload, and says whether that passed
     /// the check. If not, the buffer may hold anything, or nothing.
     pub fn read_into(&self, payload: &mut [MaybeUninit<u8>]) -> bool {
         let wanted = self.fetcher.identity(&self.spot, "");
-        self.view
-            .read_into(self.index, self.slot, &wanted, payload)
-            .map(|()| self.count())
-            .is_some()
+        self.view.read_into(&self.listed, &wanted, payload).map(|()| self.count()).is_some()
     }
 
     pub(crate) fn spot(&self) -> &Spot<'a> {

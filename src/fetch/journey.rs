@@ -55,6 +55,11 @@ pub(super) struct Journey {
 impl Journey {
     pub async fn run(self, mut ticket: Ticket) {
         ticket.wait(&self.cabin.hurry).await;
+        // A whole window waits its turn, and must not take a read's memory for each sample.
+        Box::pin(self.travel(ticket)).await;
+    }
+
+    async fn travel(self, mut ticket: Ticket) {
         let (grace, shared) = match &self.leg.what {
             What::File(_) => (Duration::ZERO, None),
             What::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),

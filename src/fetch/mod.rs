@@ -180,6 +180,11 @@ impl Fetcher {
         self.next_priority.fetch_add(count, Ordering::Relaxed)
     }
 
+    /// Whether another process will find a flight's sample, without its being handed over.
+    pub fn is_within_reach(&self, flight: &Flight) -> bool {
+        flight.is_on_disk() && self.disk.view().is_ok_and(View::has_had_room)
+    }
+
     /// Puts a sample where another process will find it, and keeps it there until one has.
     pub fn hand_over(&self, index: u64, bytes: &[u8]) {
         let Ok(view) = self.view_at_last() else { return };

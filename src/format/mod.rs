@@ -2,6 +2,7 @@
 
 pub(crate) mod checkpoint;
 pub(crate) mod codec;
+mod copying;
 pub(crate) mod keys;
 pub(crate) mod ledger;
 pub(crate) mod manifest;

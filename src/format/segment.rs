@@ -1,8 +1,10 @@
 //! A segment file: a header, then records that each say what they are.
 
+use std::mem::MaybeUninit;
+
 use serde::{Deserialize, Serialize};
 
-use super::{array, codec, crc32c, shard::Reading, short, u32_at, u64_at};
+use super::{array, codec, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at};
 use crate::policy::eviction::Purpose;
 
 const MAGIC: &[u8; 8] = b"TAILCUTS";
@@ -132,9 +134,20 @@ pub(crate) fn check_record(bytes: &[u8]) -> Option<Identity> {
 
 /// The same for a record that was read in two parts.
 pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Option<Identity> {
+    vouched_for(header, payload, crc32c(&[&header[4..], payload]))
+}
+
+/// Copies the payload of the record that `bytes` begins with, which must fill `payload`, and checks
+/// the copy: `bytes` may be zeroed meanwhile.
+pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+    let (&header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
+    let (copy, sum) = copy_and_sum(&header[4..], rest.get(..payload.len())?, payload)?;
+    vouched_for(&header, copy, sum)
+}
+
+fn vouched_for(header: &[u8; RECORD_HEADER], payload: &[u8], sum: u32) -> Option<Identity> {
     let (identity, len) = peek_record(header)?;
-    (payload.len() == len as usize && u32_at(header, 0)? == crc32c(&[&header[4..], payload]))
-        .then_some(identity)
+    (payload.len() == len as usize && u32_at(header, 0)? == sum).then_some(identity)
 }
 
 #[cfg(test)]
@@ -149,7 +162,8 @@ mod tests {
     fn every_flipped_bit_and_every_cut_fails_the_check() {
         let record = [&record_header(&identity("a", "v"), b"hello")[..], b"hello"].concat();
         let in_parts = |bytes: &[u8]| check_parts(bytes.first_chunk()?, &bytes[RECORD_HEADER..]);
-        for check in [check_record, in_parts] {
+        let copied = |bytes: &[u8]| copy_record(bytes, &mut [MaybeUninit::uninit(); 5]);
+        for check in [check_record, in_parts, copied] {
             assert_eq!(check(&record), Some(identity("a", "v")));
             for bit in 0..record.len() * 8 {
                 let mut flipped = record.clone();

@@ -54,7 +54,7 @@ pub(crate) use lock::FolderLock;
 pub use protocol::{BundleStatus, DatasetStatus, Status};
 use protocol::{Reply, Request, Wishes};
 use reader::Reader;
-pub(crate) use view::{Stored, View};
+pub(crate) use view::{Listed, Stored, View};
 use writer::Writer;
 
 pub(crate) use crate::policy::eviction::Room;

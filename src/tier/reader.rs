@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use lru::LruCache;
 use memmap2::Mmap;
 
@@ -39,6 +39,27 @@ pub(super) enum Miss {
     Damaged,
 }
 
+/// Where a record is said to be, with its segment if that was open already.
+pub(super) struct Address {
+    pub place: Place,
+    open: Option<Arc<Open>>,
+}
+
+impl From<Place> for Address {
+    fn from(place: Place) -> Self {
+        Self { place, open: None }
+    }
+}
+
+impl Address {
+    /// Has the processor start to load the record, if it is mapped.
+    pub fn preload(&self) {
+        let span = self.place.offset as usize..self.place.end() as usize;
+        let mapped = self.open.as_ref().and_then(|open| open.map.as_ref()?.get(span));
+        mapped.into_iter().for_each(paging::preload);
+    }
+}
+
 struct Open {
     file: File,
     /// When it was opened. A segment never grows.
@@ -51,36 +72,24 @@ impl Open {
         !self.file.metadata().is_ok_and(|found| found.nlink() > 0)
     }
 
-    /// Fills both buffers with what follows `offset`, and returns the second.
-    fn read_parts<'a>(
-        &self,
-        offset: usize,
-        header: &mut [u8; RECORD_HEADER],
-        payload: &'a mut [MaybeUninit<u8>],
-    ) -> Option<&'a [u8]> {
-        let (len, start) = (payload.len(), payload.as_mut_ptr().cast::<u8>());
+    /// What the record at `offset` says that it is, if it is intact and has filled `payload`.
+    fn read(&self, offset: usize, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
         if let Some(map) = &self.map {
-            let (first, rest) = map.get(offset..)?.split_first_chunk()?;
-            *header = *first;
-            // SAFETY: both have `len` bytes, and a buffer that is borrowed mutably is no part of a
-            // mapping that cannot be written.
-            unsafe { start.copy_from_nonoverlapping(rest.get(..len)?.as_ptr(), len) };
-        } else {
-            let parts = [(header.as_mut_ptr(), RECORD_HEADER), (start, len)]
-                .map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len });
-            // SAFETY: each part is a buffer that is borrowed mutably, with its own length.
-            let read =
-                unsafe { libc::preadv(self.file.as_raw_fd(), parts.as_ptr(), 2, offset as _) };
-            // A signal, or a record near 2 GiB, cuts a read short.
-            if usize::try_from(read) != Ok(RECORD_HEADER + len) {
-                let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
-                let (first, rest) = record.split_first_chunk()?;
-                *header = *first;
-                payload.iter_mut().zip(rest).for_each(|(to, &byte)| _ = to.write(byte));
-            }
+            return segment::copy_record(map.get(offset..)?, payload);
         }
-        // SAFETY: each way above has written all `len` bytes.
-        Some(unsafe { std::slice::from_raw_parts(payload.as_ptr().cast(), len) })
+        let (len, start) = (payload.len(), payload.as_mut_ptr().cast::<u8>());
+        let mut header = [0; RECORD_HEADER];
+        let parts = [(header.as_mut_ptr(), RECORD_HEADER), (start, len)]
+            .map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len });
+        // SAFETY: each part is a buffer that is borrowed mutably, with its own length.
+        let read = unsafe { libc::preadv(self.file.as_raw_fd(), parts.as_ptr(), 2, offset as _) };
+        // A signal, or a record near 2 GiB, cuts a read short.
+        if usize::try_from(read) != Ok(RECORD_HEADER + len) {
+            let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
+            return segment::copy_record(&record, payload);
+        }
+        // SAFETY: the read has written all `len` bytes.
+        segment::check_parts(&header, unsafe { std::slice::from_raw_parts(start, len) })
     }
 }
 
@@ -98,54 +107,48 @@ impl Reader {
         Self { folder, mmap, open: Mutex::new(LruCache::new(most)), buffers: Buffers::default() }
     }
 
-    /// The payload at `place`, if it is intact and what `wanted` asks for.
-    pub fn read(&self, dataset: u64, place: Place, wanted: &Identity) -> Result<Bytes, Miss> {
-        let open = self.open(dataset, place.segment).ok_or(Miss::Gone)?;
-        let (offset, len) = (place.offset as usize, RECORD_HEADER + place.len as usize);
-        let record = match &open.map {
-            _ if (offset + len) as u64 > open.len => None,
-            // Copied before it is checked, since eviction zeroes the mapping.
-            Some(map) => self.buffers.take(len).zip(map.get(offset..offset + len)).map(
-                |(mut copy, mapped)| {
-                    copy.extend_from_slice(mapped);
-                    copy
-                },
-            ),
-            None => {
-                self.buffers.take(len).and_then(|to| read_to(to, &open.file, offset as u64, len))
-            }
-        };
-        let found = record.as_deref().and_then(segment::check_record);
-        self.judge(&open, place, found, wanted)?;
-        let mut payload = self.buffers.lend(record.ok_or(Miss::Gone)?);
-        payload.advance(RECORD_HEADER);
-        Ok(payload)
+    /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
+    pub fn addresses(&self, places: impl Iterator<Item = Place>) -> Vec<Address> {
+        let mut open = self.open.locked();
+        places.map(|place| Address { place, open: open.get(&place.segment).cloned() }).collect()
+    }
+
+    /// The payload at an address, if it is intact and what `wanted` asks for.
+    pub fn read(&self, dataset: u64, at: &Address, wanted: &Identity) -> Result<Bytes, Miss> {
+        let (len, mut payload) = (at.place.len as usize, Vec::new());
+        self.read_with(dataset, at, wanted, |open| {
+            payload = self.buffers.take(len)?;
+            let found =
+                open.read(at.place.offset as usize, &mut payload.spare_capacity_mut()[..len])?;
+            // SAFETY: an intact record has filled that much.
+            unsafe { payload.set_len(len) };
+            Some(found)
+        })?;
+        Ok(self.buffers.lend(payload))
     }
 
     /// The same, into a buffer of the payload's length.
     pub fn read_into(
         &self,
         dataset: u64,
-        place: Place,
+        at: &Address,
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Result<(), Miss> {
-        let open = self.open(dataset, place.segment).ok_or(Miss::Gone)?;
-        let mut header = [0; RECORD_HEADER];
-        let payload = open.read_parts(place.offset as usize, &mut header, payload);
-        let found = payload.and_then(|payload| segment::check_parts(&header, payload));
-        self.judge(&open, place, found, wanted)
+        self.read_with(dataset, at, wanted, |open| open.read(at.place.offset as usize, payload))
     }
 
-    /// `found` is what an intact record said that it is.
-    fn judge(
+    /// `read` returns what an intact record said that it is.
+    fn read_with(
         &self,
-        open: &Open,
-        place: Place,
-        found: Option<Identity>,
+        dataset: u64,
+        Address { place, open }: &Address,
         wanted: &Identity,
+        read: impl FnOnce(&Open) -> Option<Identity>,
     ) -> Result<(), Miss> {
-        match found {
+        let opened = if open.is_none() { self.open(dataset, place.segment) } else { None };
+        let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
+        match (place.end() <= open.len).then(|| read(open)).flatten() {
             Some(identity) if wanted.accepts(&identity) => Ok(()),
             Some(_) => Err(Miss::Gone),
             None if open.is_evicted() => {
@@ -161,22 +164,6 @@ impl Reader {
         let middle = u64::from(place.offset).midpoint(place.end());
         self.open(dataset, place.segment)
             .is_none_or(|open| paging::is_in_memory(&open.file, middle))
-    }
-
-    /// Has the processor start to load the beginnings of these records, where they are mapped.
-    pub fn preload(&self, places: impl Iterator<Item = Place>) {
-        const AT_A_TIME: usize = 64;
-        if !self.mmap {
-            return;
-        }
-        let open = self.open.locked();
-        let is_open = |place: Place| Some((open.peek(&place.segment)?.clone(), place));
-        let found: Vec<_> = places.take(AT_A_TIME).filter_map(is_open).collect();
-        drop(open);
-        for (open, place) in found {
-            let span = place.offset as usize..place.end() as usize;
-            open.map.as_ref().and_then(|map| map.get(span)).into_iter().for_each(paging::preload);
-        }
     }
 
     /// Has the kernel start to read the record.
@@ -224,11 +211,6 @@ impl Reader {
 fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).ok()?;
-    read_to(bytes, file, offset, len)
-}
-
-/// The same, into an empty buffer that has the room.
-fn read_to(mut bytes: Vec<u8>, file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     while let (filled, left @ 1..) = (bytes.len(), len - bytes.len()) {
         let room = bytes.spare_capacity_mut().get_mut(..left)?;
         match rustix::io::pread(file, room, offset + filled as u64).map(|(read, _)| read.len()) {

@@ -1,4 +1,5 @@
-//! An open table. Unless the user asks, it is not mapped, so that a damaged disk cannot crash us.
+//! An open table. Unless the user asks, only the kernel touches its mapping, so that a damaged disk
+//! cannot crash us.
 
 use std::{
     fs::File,
@@ -15,13 +16,17 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::{
     claim::Claim,
     folder::{Folder, Name, private},
+    paging,
 };
 use crate::format::table::{HEADER, Header, MARK, Place, SLOT, Slot};
 
 pub(super) struct Table {
     file: Arc<File>,
     header: Header,
+    samples: u64,
     map: Option<MmapRaw>,
+    /// Whether this process may touch the mapping itself.
+    mmap: bool,
 }
 
 pub(super) fn header(file: &File) -> Option<Header> {
@@ -33,7 +38,7 @@ pub(super) fn header(file: &File) -> Option<Header> {
 
 impl Table {
     /// Opens it for reading alone, if the folder allows no more.
-    pub fn open(folder: &Folder, name: Name, mmap: bool) -> Option<Self> {
+    pub fn open(folder: &Folder, name: Name, samples: u64, mmap: bool) -> Option<Self> {
         let path = folder.file(name);
         let file = private().open(&path).or_else(|_| File::open(&path)).ok()?;
         let header = header(&file)?;
@@ -41,8 +46,7 @@ impl Table {
             let len = HEADER + usize::try_from(header.slots).ok()? * SLOT;
             MmapOptions::new().len(len).map_raw_read_only(&file).ok()
         };
-        let map = mmap.then(map).flatten();
-        Some(Self { header, map, file: Arc::new(file) })
+        Some(Self { map: map(), header, samples, mmap, file: Arc::new(file) })
     }
 
     pub fn id(&self) -> u64 {
@@ -53,10 +57,38 @@ impl Table {
         self.occupant(index).filter(|slot| slot.lap == self.lap(index))
     }
 
-    /// What is in the slot of `index`, which may be another sample's.
-    pub fn occupant(&self, index: u64) -> Option<Slot> {
+    /// The same for each index, with one system call for many.
+    pub fn get_all(&self, indices: &[u64]) -> Vec<Option<Slot>> {
+        let mut slots = vec![[0; SLOT]; indices.len()];
+        let gathered =
+            (self.map.as_ref().filter(|_| !self.mmap && indices.len() > 2)).is_some_and(|map| {
+                let starts = indices
+                    .iter()
+                    .map(|&index| map.as_ptr().wrapping_add(self.offset(index) as usize));
+                paging::gather(starts, &mut slots)
+            });
+        if !gathered {
+            return indices.iter().map(|&index| self.get(index)).collect();
+        }
+        let own = |(&index, bytes): (&u64, [u8; SLOT])| {
+            Slot::decode(&bytes).filter(|slot| slot.lap == self.lap(index))
+        };
+        indices.iter().zip(slots).map(own).collect()
+    }
+
+    /// Whether it has fewer slots than samples.
+    pub fn is_shared(&self) -> bool {
+        self.header.slots < self.samples
+    }
+
+    /// Another sample that has the slot of `index`.
+    pub fn rival(&self, index: u64) -> Option<Slot> {
+        self.is_shared().then(|| self.occupant(index))?.filter(|slot| slot.lap != self.lap(index))
+    }
+
+    fn occupant(&self, index: u64) -> Option<Slot> {
         let mut bytes = [0; SLOT];
-        match &self.map {
+        match self.map.as_ref().filter(|_| self.mmap) {
             Some(map) => {
                 // SAFETY: the slot is inside the mapping and aligned, and tailcut never shortens a
                 // table. Other processes write to it, hence the atomics, whose relaxed loads work

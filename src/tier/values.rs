@@ -50,7 +50,7 @@ impl Tier {
         else {
             return None;
         };
-        let value = self.reader.read(DATASET, place, &identity);
+        let value = self.reader.read(DATASET, &place.into(), &identity);
         if let Err(Miss::Damaged) = value {
             self.warn_of_damage();
         }

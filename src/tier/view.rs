@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
 };
 
@@ -16,17 +16,13 @@ use super::{
     folder::{Kind, Name},
     link::Interest,
     protocol::{Reply, Request},
-    reader::Miss,
+    reader::{Address, Miss},
     table::Table,
     writer::{Refusal, Writer},
 };
 use crate::{
     Error,
-    format::{
-        manifest::Manifest,
-        segment::Identity,
-        table::{Place, Slot},
-    },
+    format::{manifest::Manifest, segment::Identity},
     policy::{
         eviction::{Purpose, is_wasted},
         paging::batches_to_announce,
@@ -36,6 +32,8 @@ use crate::{
 
 /// More than any data loader draws ahead. Beyond it the oldest pins lapse.
 const MAX_PINS: usize = 1 << 16;
+/// As many records as the processor's caches keep until they are read.
+const PRELOADED: usize = 64;
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
 
 /// What became of a sample that was offered to the tier.
@@ -44,6 +42,19 @@ pub(crate) enum Stored {
     Kept,
     NoRoom,
     Failed(Error),
+}
+
+/// A sample that the table lists.
+pub(crate) struct Listed {
+    index: u64,
+    address: Address,
+    marked: bool,
+}
+
+impl Listed {
+    pub fn size(&self) -> usize {
+        self.address.place.len as usize
+    }
 }
 
 pub(crate) struct View {
@@ -55,6 +66,8 @@ pub(crate) struct View {
     pins: Mutex<VecDeque<(u64, u64)>>,
     /// Batches that are yet to be announced to the kernel without a probe.
     to_announce: AtomicU32,
+    /// Whether a sample has been refused, or may be for lack of a slot.
+    crowded: AtomicBool,
 }
 
 impl View {
@@ -77,7 +90,7 @@ impl View {
             other => Err(other.map_or_else(|error| error, Reply::into_error)),
         };
         // Without an owner, what is cached already can still be read.
-        let table = Table::open(&tier.folder, name, tier.reader.mmap)
+        let table = Table::open(&tier.folder, name, manifest.len(), tier.reader.mmap)
             .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
         match (&unseen, &table) {
             (Ok(unseen), Ok(table)) => absorb::absorb(tier, name, table, store, manifest, unseen),
@@ -86,64 +99,84 @@ impl View {
         let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
         let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
         let (pins, to_announce) = Default::default();
-        Ok(Self { tier: tier.clone(), table, interest, writers, pins, to_announce })
+        let crowded = AtomicBool::new(table.is_shared());
+        Ok(Self { tier: tier.clone(), table, interest, writers, pins, to_announce, crowded })
     }
 
-    /// Where the sample is said to be.
-    pub fn find(&self, index: u64) -> Option<Slot> {
+    pub fn find(&self, index: u64) -> Option<Listed> {
         self.touch();
-        self.table.get(index)
+        let slot = self.table.get(index)?;
+        Some(Listed { index, address: slot.place.into(), marked: slot.marked })
+    }
+
+    /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
+    /// seems to be in memory.
+    pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
+        self.touch();
+        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
+        let slots = self.table.get_all(indices);
+        let places = slots.iter().flatten().map(|slot| slot.place);
+        let addresses = reader.addresses(places.clone());
+        if addresses.len() > 1 {
+            let mut ends = places.clone().take(1).chain(places.clone().next_back());
+            let left = self.to_announce.load(Ordering::Relaxed);
+            if let left @ 1.. =
+                batches_to_announce(left, || ends.all(|p| reader.is_in_memory(dataset, p)))
+            {
+                self.to_announce.store(left - 1, Ordering::Relaxed);
+                places.for_each(|place| reader.announce(dataset, place));
+            } else {
+                addresses.iter().take(PRELOADED).for_each(Address::preload);
+            }
+        }
+        let mut addresses = addresses.into_iter();
+        (indices.iter().zip(slots))
+            .map(|(&index, slot)| {
+                Some(Listed { index, marked: slot?.marked, address: addresses.next()? })
+            })
+            .collect()
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
-    pub fn read(&self, index: u64, slot: Slot, wanted: &Identity) -> Option<Bytes> {
-        self.was_read(index, slot, self.tier.reader.read(self.interest.dataset, slot.place, wanted))
+    pub fn read(&self, listed: &Listed, wanted: &Identity) -> Option<Bytes> {
+        self.was_read(listed, self.tier.reader.read(self.interest.dataset, &listed.address, wanted))
     }
 
     /// The same, into a buffer of their length.
     pub fn read_into(
         &self,
-        index: u64,
-        slot: Slot,
+        listed: &Listed,
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
-        let read = self.tier.reader.read_into(self.interest.dataset, slot.place, wanted, payload);
-        self.was_read(index, slot, read)
+        let read =
+            self.tier.reader.read_into(self.interest.dataset, &listed.address, wanted, payload);
+        self.was_read(listed, read)
     }
 
     #[cfg(test)]
     pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
-        self.read(index, self.find(index)?, wanted)
+        self.read(&self.find(index)?, wanted)
     }
 
-    /// Has the disk start on records that are about to be read, or the processor if they seem to be
-    /// in memory.
-    pub fn announce(&self, places: impl DoubleEndedIterator<Item = Place> + Clone) {
-        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
-        let mut ends = places.clone().take(1).chain(places.clone().next_back());
-        let left = self.to_announce.load(Ordering::Relaxed);
-        if let left @ 1.. =
-            batches_to_announce(left, || ends.all(|p| reader.is_in_memory(dataset, p)))
-        {
-            self.to_announce.store(left - 1, Ordering::Relaxed);
-            places.for_each(|place| reader.announce(dataset, place));
-        } else {
-            reader.preload(places);
-        }
-    }
-
-    fn was_read<T>(&self, index: u64, slot: Slot, result: Result<T, Miss>) -> Option<T> {
+    fn was_read<T>(&self, listed: &Listed, result: Result<T, Miss>) -> Option<T> {
         match result {
             Err(Miss::Damaged) => {
                 crate::meters::DAMAGED.add(1);
                 self.tier.warn_of_damage();
-                self.table.clear(index);
+                self.table.clear(listed.index);
             }
-            _ if slot.marked => self.table.mark(index, false),
+            _ if listed.marked => self.table.mark(listed.index, false),
             _ => {}
         }
         result.ok()
+    }
+
+    /// Whether the cache has had room for every sample so far. Until it has not, nothing is
+    /// recycled, and what it has needs no pin.
+    pub fn has_had_room(&self) -> bool {
+        self.touch();
+        !self.crowded.load(Ordering::Relaxed)
     }
 
     /// The sample's size, if it is resident. Its bytes are not read.
@@ -161,14 +194,10 @@ impl View {
         bytes: &[u8],
         purposes: &[Purpose],
     ) -> Stored {
-        let place = self
-            .table
-            .occupant(index)
-            .filter(|_| self.table.get(index).is_none())
-            .map(|slot| slot.place);
         // In a table with fewer slots than samples, what came first stays, as in the segments.
         if purposes == [Purpose::Sample]
-            && place.is_some_and(|place| self.tier.reader.holds(self.interest.dataset, place))
+            && let Some(other) = self.table.rival(index)
+            && self.tier.reader.holds(self.interest.dataset, other.place)
         {
             return Stored::NoRoom;
         }
@@ -184,7 +213,7 @@ impl View {
             });
             match written {
                 Ok(()) => return Stored::Kept,
-                Err(Refusal::Full) => {}
+                Err(Refusal::Full) => self.crowded.store(true, Ordering::Relaxed),
                 Err(Refusal::Broken(error)) => {
                     self.tier.warn_of_writes(&error);
                     return Stored::Failed(error);

@@ -95,6 +95,9 @@ pub(super) struct Feed {
     /// Samples that are being looked up, and samples taken since the window was last topped up.
     looking: usize,
     taken: usize,
+    /// The flights of those, which hold the last of their bytes. Freeing them is left to another
+    /// thread, since the consumer's is the training's.
+    spent: Vec<Flight>,
     /// Positions, each with when it timed out.
     timed_out: Vec<(u64, Duration, Error)>,
     /// When the consumer began to wait for the sample that it has yet to get.
@@ -143,6 +146,7 @@ impl Feed {
             inbox: Arc::default(),
             looking: 0,
             taken: 0,
+            spent: Vec::new(),
             timed_out: Vec::new(),
             timer: None,
             later_group_hits: Arc::default(),
@@ -291,6 +295,11 @@ impl Feed {
         let group_hit =
             flight.as_ref().is_some_and(|flight| flight.came_from_group(&self.later_group_hits));
         let (size, bytes) = match (content, &flight) {
+            (Some(Ok(_)), Some(flight))
+                if self.for_other_process && self.setup.data.fetcher().is_within_reach(flight) =>
+            {
+                (size, None)
+            }
             (Some(Ok(bytes)), _) => (size, bytes),
             (Some(Err(error)), _) if !self.for_other_process => return Err(error),
             (None, Some(flight)) => {
@@ -300,12 +309,12 @@ impl Feed {
             // The process that reads the sample will meet the error itself, where it can be handled.
             _ => (0, None),
         };
-        if let Some(bytes) = bytes
-            .as_ref()
-            .filter(|_| self.allowance > 0 && flight.is_some_and(|flight| !flight.is_on_disk()))
-        {
+        if let Some(bytes) = bytes.as_ref().filter(|_| {
+            self.allowance > 0 && flight.as_ref().is_some_and(|flight| !flight.is_on_disk())
+        }) {
             self.recent.put(index, bytes.clone());
         }
+        self.spent.extend(flight.filter(|_| self.for_other_process));
         self.made_room();
         Ok(Taken { turn, item, planned, size, hit, group_hit, bytes })
     }

@@ -31,7 +31,7 @@ impl Feed {
                 found: Mutex::default(),
             })
         };
-        let mut together = None;
+        let (mut together, mut in_turn) = (None, Vec::new());
         loop {
             let (mut samples, mut bytes) = (Vec::new(), 0);
             while samples.len() < LOOKUP_SAMPLES
@@ -64,9 +64,21 @@ impl Feed {
                 first_priority: fetcher.priorities(samples.len() as u64),
                 samples,
             };
-            self.runtime.spawn_blocking(move || lookup.run());
+            if lookup.want_bytes {
+                self.runtime.spawn_blocking(move || lookup.run());
+            } else {
+                in_turn.push(lookup);
+            }
         }
         drop(together);
+        // These read no samples, and on many threads would only keep the first reads from the cores.
+        if !in_turn.is_empty() || !self.spent.is_empty() {
+            let spent = std::mem::take(&mut self.spent);
+            self.runtime.spawn_blocking(move || {
+                drop(spent);
+                in_turn.into_iter().for_each(Lookup::run);
+            });
+        }
         // Not before this epoch's own reads have started, or they would count as the next one's.
         let (Some(mut room), 0) = (self.schedule.spare(), self.looking) else { return };
         if step > 1 {
