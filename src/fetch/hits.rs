@@ -30,6 +30,7 @@ impl Fetcher {
     /// start to come from the disk side by side.
     pub fn hits(&self, indices: &[u64]) -> Vec<Option<Hit<'_>>> {
         let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
+        self.manifest.preload(indices);
         let hit = |(&index, listed): (&u64, Option<Listed>)| {
             Some(Hit {
                 fetcher: self,

@@ -248,6 +248,22 @@ impl Manifest {
         })
     }
 
+    /// Has the processor load these files' entries side by side, where reading them would have it
+    /// wait for each in turn.
+    pub fn preload(&self, indices: &[u64]) {
+        let (rows, text) = (&self.bytes[self.rows.clone()], &self.bytes[self.rows.end..]);
+        let last_byte = |&index: &u64| {
+            let place =
+                u64_at(rows, usize::try_from(index).ok()?.checked_mul(ROW)?.checked_add(8)?)?;
+            text.get(((place >> 16) as usize).checked_sub(1)?)
+        };
+        if self.about.shards.is_none() {
+            std::hint::black_box(
+                indices.iter().filter_map(last_byte).fold(0, |all, byte| all ^ byte),
+            );
+        }
+    }
+
     pub fn find_object(&self, key: &str) -> Option<u64> {
         let object = self.first_not_below(key);
         self.entry(object).filter(|entry| entry.key == key).map(|_| object)

@@ -1,14 +1,21 @@
-//! What is read ahead beyond the end of an epoch.
+//! When the window is topped up, and what is read ahead beyond the end of an epoch.
 //!
 //! In a large job a rank's epoch is far shorter than its window: at 2,048 ranks, ImageNet's is 626
 //! samples. Reading only the next epoch would leave a late sample a second to arrive in.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 use super::{plan::Plan, schedule::Window};
 
 /// Each costs a plan to draw and go through in every epoch, which would tell in tiny epochs.
 const MAX_EPOCHS: u64 = 8;
+
+/// How long new reads wait after a sampler has made room for them. They start in a burst, which
+/// would take the core from the training's thread just as it hands over a batch. The pause is short
+/// beside the time that the `in_window` samples last, even at 100,000 a second.
+pub(crate) fn pause_before_top_up(in_window: u64) -> Duration {
+    Duration::from_millis((in_window / 256).min(3))
+}
 
 /// How many more epochs of `len` samples to read into, for a rank that has `planned` so many, this
 /// epoch's included, in a run that was `declared` to have so many in all.

@@ -138,10 +138,16 @@ impl Table {
     }
 
     fn offset(&self, index: u64) -> u64 {
-        HEADER as u64 + index % self.header.slots * SLOT as u64
+        HEADER as u64 + self.wrap(index).1 * SLOT as u64
     }
 
     fn lap(&self, index: u64) -> u16 {
-        (index / self.header.slots) as u16
+        self.wrap(index).0 as u16
+    }
+
+    /// The lap and the slot. A division costs as much as the rest of a mapped lookup.
+    fn wrap(&self, index: u64) -> (u64, u64) {
+        let slots = self.header.slots;
+        if index < slots { (0, index) } else { (index / slots, index % slots) }
     }
 }

@@ -25,7 +25,7 @@ use crate::{
     format::{manifest::Manifest, segment::Identity},
     policy::{
         eviction::{Purpose, is_wasted},
-        paging::batches_to_announce,
+        paging::Paging,
     },
     sync::Lock,
 };
@@ -64,8 +64,8 @@ pub(crate) struct View {
     writers: [Mutex<Writer>; 3],
     /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
     pins: Mutex<VecDeque<(u64, u64)>>,
-    /// Batches that are yet to be announced to the kernel without a probe.
-    to_announce: AtomicU32,
+    /// The bits of a [`Paging`]. Threads that race for it only probe more or less often.
+    paging: AtomicU32,
     /// Whether a sample has been refused, or may be for lack of a slot.
     crowded: AtomicBool,
 }
@@ -98,9 +98,9 @@ impl View {
         }
         let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
         let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
-        let (pins, to_announce) = Default::default();
+        let (pins, paging) = Default::default();
         let crowded = AtomicBool::new(table.is_shared());
-        Ok(Self { tier: tier.clone(), table, interest, writers, pins, to_announce, crowded })
+        Ok(Self { tier: tier.clone(), table, interest, writers, pins, paging, crowded })
     }
 
     pub fn find(&self, index: u64) -> Option<Listed> {
@@ -119,11 +119,10 @@ impl View {
         let addresses = reader.addresses(places.clone());
         if addresses.len() > 1 {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
-            let left = self.to_announce.load(Ordering::Relaxed);
-            if let left @ 1.. =
-                batches_to_announce(left, || ends.all(|p| reader.is_in_memory(dataset, p)))
-            {
-                self.to_announce.store(left - 1, Ordering::Relaxed);
+            let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
+                .next(|| ends.all(|place| reader.is_in_memory(dataset, place)));
+            self.paging.store(paging.to_bits(), Ordering::Relaxed);
+            if paging.is_to_announce() {
                 places.for_each(|place| reader.announce(dataset, place));
             } else {
                 addresses.iter().take(PRELOADED).for_each(Address::preload);

@@ -1,9 +1,15 @@
 //! Keeps the window full.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use super::{Feed, Slot, index_at};
-use crate::epoch::lookup::{Ahead, Lookup, Misses};
+use crate::{
+    epoch::lookup::{Ahead, Lookup, Misses},
+    policy::ahead,
+};
 
 /// One thread looks up this many samples, or bytes, at a time.
 const LOOKUP_SAMPLES: usize = 64;
@@ -14,12 +20,17 @@ impl Feed {
     pub(super) fn made_room(&mut self) {
         self.taken += 1;
         if self.taken >= (self.slots.len() / 8).min(LOOKUP_SAMPLES) {
-            self.top_up();
+            self.top_up_after(ahead::pause_before_top_up(self.slots.len() as u64));
         }
     }
 
     /// Fills the window: from this epoch, and when that is all asked for, from those to come.
     pub(super) fn top_up(&mut self) {
+        self.top_up_after(Duration::ZERO);
+    }
+
+    /// The pause is for a sampler's lookups alone. Others bring the very bytes that are served.
+    fn top_up_after(&mut self, pause: Duration) {
         self.taken = 0;
         let setup = self.setup.clone();
         let fetcher = setup.data.fetcher();
@@ -74,7 +85,7 @@ impl Feed {
         // These read no samples, and on many threads would only keep the first reads from the cores.
         if !in_turn.is_empty() || !self.spent.is_empty() {
             let spent = std::mem::take(&mut self.spent);
-            self.runtime.spawn_blocking(move || {
+            self.in_background(pause, move || {
                 drop(spent);
                 in_turn.into_iter().for_each(Lookup::run);
             });
@@ -97,7 +108,18 @@ impl Feed {
                 fetcher.clone(),
                 fetcher.priorities(indices.len() as u64),
             );
-            self.runtime.spawn_blocking(move || Ahead::start(&ahead, &fetcher, indices, priority));
+            self.in_background(pause, move || Ahead::start(&ahead, &fetcher, indices, priority));
+        }
+    }
+
+    fn in_background(&self, pause: Duration, work: impl FnOnce() + Send + 'static) {
+        if pause.is_zero() || !self.for_other_process {
+            self.runtime.spawn_blocking(work);
+        } else {
+            self.runtime.spawn(async move {
+                tokio::time::sleep(pause).await;
+                tokio::task::spawn_blocking(work);
+            });
         }
     }
 }
