@@ -37,6 +37,8 @@ on_each_engine!(
     old_versions_go_before_anything_else,
     late_samples_displace_ordinary_ones,
     the_window_is_recycled_but_not_before_it_is_read,
+    pins_are_needed_from_the_first_refusal_on,
+    a_batch_finds_what_single_reads_do_even_in_a_table_cut_short,
     a_lower_capacity_takes_effect_at_once,
     what_a_killed_writer_left_is_kept_and_its_space_given_back,
     a_flipped_bit_is_a_miss_and_verify_finds_it,
@@ -253,6 +255,38 @@ fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
     }
     assert!((0..1000).filter(|&index| data.has(index)).count() > 300);
     assert!(place.du() <= 4 * MIB);
+}
+
+fn pins_are_needed_from_the_first_refusal_on(engine: Engine) {
+    let place = Place::new(engine);
+    let data = Data::open(&place.open(4 * MIB), "a", 1000, |_| 1);
+    let kept = (0..1000).take_while(|&index| {
+        assert!(data.view.has_had_room());
+        data.put(index, Purpose::Sample)
+    });
+    assert!((100..1000).contains(&kept.count()) && !data.view.has_had_room());
+}
+
+fn a_batch_finds_what_single_reads_do_even_in_a_table_cut_short(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(4 * MIB);
+    let data = Data::open(&tier, "a", 40_000, |_| 1);
+    let all: Vec<u64> = (0..40_000).rev().step_by(13).collect();
+    assert!(all.iter().step_by(10).all(|&index| data.put(index, Purpose::Sample)));
+    let hits = || {
+        let read = |(&index, listed): (&u64, Option<Listed>)| {
+            let bytes = listed.and_then(|listed| data.view.read(&listed, &data.identity(index)));
+            assert_eq!(bytes, data.has(index).then(|| data.content(index).into()), "{index}");
+            bytes
+        };
+        all.iter().zip(data.view.find_all(&all)).filter_map(read).count()
+    };
+    assert_eq!(hits(), 308);
+    let files = fs::read_dir(place.folder.path().join("data")).unwrap().map(|f| f.unwrap().path());
+    for table in files.filter(|path| path.extension().unwrap() == "table") {
+        fs::OpenOptions::new().write(true).open(table).unwrap().set_len(64 << 10).unwrap();
+    }
+    assert!((1..100).contains(&hits()));
 }
 
 fn a_lower_capacity_takes_effect_at_once(engine: Engine) {
