@@ -1,5 +1,6 @@
 """One epoch of one loader from the store."""
 
+import math
 import statistics
 import time
 from pathlib import Path
@@ -23,11 +24,19 @@ def corpus_of(home: Path, size: str, stepped: bool) -> Corpus:
 
 
 def measure(
-    home: Path, kind: str, size: str, workload: str, loader: str, setting: int, seed: int
+    home: Path,
+    kind: str,
+    size: str,
+    workload: str,
+    loader: str,
+    setting: int,
+    seed: int,
+    idle_to_beat: float = math.inf,
 ) -> Figures:
     """`kind` is `cold`, `flat out` (with no step) or `half` (the second epoch, with half the room).
 
-    The clock starts before the dataset is opened.
+    The clock starts before the dataset is opened. An epoch is given up once it has been idle for
+    longer than `idle_to_beat`, and has no figure but that.
     """
     corpus = corpus_of(home, size, kind != "flat out")
     batch, room = batch_size(corpus.size), corpus.bytes // 2 if kind == "half" else 3 * corpus.bytes
@@ -45,6 +54,8 @@ def measure(
         batches, busy, first, ended = [], 0.0, None, began
         for numbers in epoch(int(kind == "half")):
             got = time.perf_counter()
+            if (idle := got - began - busy) > idle_to_beat:
+                return {"idle": idle}
             first = first or got
             if kind != "flat out":
                 time.sleep(STEP * len(numbers) / batch)

@@ -186,6 +186,7 @@ def _workers(count: int, ahead: int, in_order: bool = True) -> Settings:
 class Loader:
     open: Callable[[Job, Settings], Epoch]
     settings: list[Settings] = field(default_factory=lambda: [_workers(2, 2)])
+    """The likeliest first, since the others are given up as soon as they cannot beat it."""
     shuffles_fully: bool = True
 
 
@@ -194,12 +195,12 @@ FILES = {
     "tailcut": Loader(_tailcut("files")),
     "s3torchconnector": Loader(_connector, [_workers(16, 8)]),
     "s3torchconnector, out of order": Loader(
-        _connector, [_workers(4, 32, False), _workers(16, 8, False)]
+        _connector, [_workers(16, 8, False), _workers(4, 32, False)]
     ),
-    "obstore": Loader(_obstore, [_workers(4, 32), _workers(16, 8)]),
-    "obstore, out of order": Loader(_obstore, [_workers(4, 32, False), _workers(16, 8, False)]),
+    "obstore": Loader(_obstore, [_workers(16, 8), _workers(4, 32)]),
+    "obstore, out of order": Loader(_obstore, [_workers(16, 8, False), _workers(4, 32, False)]),
     "LitData files, hedged, out of order": Loader(
-        _litdata_files, [_workers(4, 32, False), _workers(16, 8, False)]
+        _litdata_files, [_workers(16, 8, False), _workers(4, 32, False)]
     ),
 }
 SHARDED = {
@@ -216,3 +217,4 @@ RUNGS = {
 }
 WITH_A_CACHE = ("tailcut", "tailcut, tar, block shuffle", "Mosaic Streaming", "LitData chunks")
 LOADERS = {CEILING: Loader(_memory), **FILES, **SHARDED, **RUNGS}
+PEERS = [name for name in [*FILES, *SHARDED] if not name.startswith("tailcut")]

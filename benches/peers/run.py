@@ -6,12 +6,14 @@
 import argparse
 import gc
 import logging
+import math
 import os
 import sys
 import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 TESTS = Path(__file__).resolve().parents[2] / "python/tests"
 sys.path += [str(TESTS), str(TESTS / "formats")]
@@ -22,10 +24,10 @@ import local  # noqa: E402
 from bucket import WORKLOADS  # noqa: E402
 from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE  # noqa: E402
 from plot import plot  # noqa: E402
-from runs import Results, Run, apart  # noqa: E402
+from runs import Figures, Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
 from store import is_setting  # noqa: E402
-from tables import best_setting, tables  # noqa: E402
+from tables import best_setting, leaders, tables  # noqa: E402
 
 PARTS = ("stalls", "rungs", "half", "flat-out", "warm")
 
@@ -38,7 +40,19 @@ def _cases(kind: str, size: str, workloads: Iterable[str], loaders: list[str]) -
     ]
 
 
-def _from_the_store(results: Results, cases: list[Run], seeds: int, lanes: int) -> None:
+def _trial(results: Results, home: Path, setting: int, **run: Any) -> Figures:
+    best = min((figures["idle"] for _, figures in results.of(**run)), default=math.inf)
+    return epochs.measure(home, **run, setting=setting, idle_to_beat=best)
+
+
+def _leads(results: Results, loader: str, **case: Any) -> bool:
+    ours = "tailcut, tar, block shuffle" if case["kind"] == "flat out" else "tailcut"
+    return loader in ("tailcut", ours, *leaders(results, **case))
+
+
+def _from_the_store(
+    results: Results, cases: list[Run], seeds: int, lanes: int, leaders_only: bool
+) -> None:
     """The first seed tries each of a loader's settings, and the others take the best."""
     for size, stepped in {(case["size"], case["kind"] != "flat out") for case in cases}:
         corpus = epochs.corpus_of(results.home, size, stepped)
@@ -49,7 +63,8 @@ def _from_the_store(results: Results, cases: list[Run], seeds: int, lanes: int) 
         for case in cases
         for setting in range(len(LOADERS[case["loader"]].settings))
     ]
-    results.measure(epochs.measure, trials, lanes)
+    results.measure(partial(_trial, results), trials, lanes)
+    cases = [case for case in cases if not leaders_only or _leads(results, **case)]
     rest = [
         {**case, "setting": best_setting(results, **case), "seed": seed}
         for seed in range(1, seeds)
@@ -79,6 +94,11 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--only", default="", help="loaders from the store that have this text")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--leaders",
+        action="store_true",
+        help="after the first seed, only tailcut and the best peers",
+    )
     parser.add_argument("--lanes", type=int, default=1, help="epochs with a step to run at once")
     parser.add_argument("--plot", type=Path, help="an SVG file for the first size's cold epochs")
     asked = parser.parse_args()
@@ -97,13 +117,14 @@ def main() -> None:
         return [case for size in asked.sizes for case in _cases(kind, size, loads, names)]
 
     stepped = [
-        *chosen("stalls", "cold", ["healthy"], [CEILING]),
+        *chosen("stalls", "cold", ["tail"], [CEILING]),
         *chosen("stalls", "cold", WORKLOADS, both),
         *chosen("rungs", "cold", ["tail", "sick"], list(RUNGS)),
         *chosen("half", "half", ["tail"], list(WITH_A_CACHE)),
     ]
-    _from_the_store(results, stepped, asked.seeds, asked.lanes)
-    _from_the_store(results, chosen("flat-out", "flat out", ["healthy"], both), asked.seeds, 1)
+    _from_the_store(results, stepped, asked.seeds, asked.lanes, asked.leaders)
+    flat_out = chosen("flat-out", "flat out", ["healthy"], both)
+    _from_the_store(results, flat_out, asked.seeds, 1, asked.leaders)
     for size in asked.sizes if "warm" in asked.parts else ():
         _warm(results, size, asked.seeds)
     print(*tables(results), sep="\n")

@@ -1,11 +1,11 @@
 """The results as Markdown: the median of the seeds, and each goal's verdict."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from bucket import WORKLOADS
-from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE
+from loaders import CEILING, FILES, LOADERS, PEERS, RUNGS, SHARDED, WITH_A_CACHE
 from local import READERS
 from runs import Results
 from samples import SIZES
@@ -14,9 +14,17 @@ NOTHING_REPLACED = "tailcut, with hedges and swaps"
 
 
 def best_setting(results: Results, **run: Any) -> int:
-    """The one that ended the first seed's epoch soonest."""
+    """The one that was least idle in the first seed's epoch."""
     tried = results.of(**run, seed=0)
-    return int(min(tried, key=lambda row: row[1]["seconds"])[0]["setting"]) if tried else 0
+    return int(min(tried, key=lambda row: row[1]["idle"])[0]["setting"]) if tried else 0
+
+
+def leaders(results: Results, **case: Any) -> list[str]:
+    """The least idle peer in the first seed's epoch that shuffles fully, and that does not."""
+    tried = sorted((figures["idle"], run["loader"]) for run, figures in results.of(**case, seed=0))
+    peers = [name for _, name in tried if name in PEERS]
+    of_kind = {LOADERS[name].shuffles_fully: name for name in reversed(peers)}
+    return list(of_kind.values())
 
 
 def _figures(results: Results, name: str, **run: Any) -> list[float]:
@@ -42,8 +50,9 @@ def _marked(loader: str) -> str:
 
 
 def _table(
-    title: str, loaders: Iterable[str], columns: dict[str, Callable[[str], str]]
+    title: str, loaders: Collection[str], columns: dict[str, Callable[[str], str]]
 ) -> Iterator[str]:
+    columns = {name: cell for name, cell in columns.items() if any(map(cell, loaders))}
     rows = [[_marked(loader), *(cell(loader) for cell in columns.values())] for loader in loaders]
     if rows := [row for row in rows if any(row[1:])]:
         yield f"\n{title}\n\n| loader | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}"
@@ -59,8 +68,8 @@ def tables(results: Results) -> Iterator[str]:
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
         columns = {w: column("utilisation", ".3f", True, **cold, workload=w) for w in WORKLOADS}
-        columns["first batch, s"] = column("first", ".2f", **cold, workload="healthy")
-        columns["shards in a batch"] = column("shards", ".0f", **cold, workload="healthy")
+        columns["tail: first batch, s"] = column("first", ".2f", **cold, workload="tail")
+        columns["shards in a batch"] = column("shards", ".0f", **cold, workload="tail")
         yield from _table(f"Utilisation in a cold epoch, {size}:", [CEILING, *both], columns)
         columns = {}
         for workload in ("tail", "sick"):
@@ -68,7 +77,8 @@ def tables(results: Results) -> Iterator[str]:
             columns[f"{workload}: idle, s"] = column("idle", ".2f", True, **run)
             columns[f"{workload}: requests a sample"] = column("requests", ".3f", **run)
             columns[f"{workload}: replaced"] = column("missed", ".0f", **run)
-        yield from _table(f"Each rung, {size}:", [*RUNGS, "tailcut"], columns)
+        if any(results.of(**cold, loader=rung) for rung in RUNGS):
+            yield from _table(f"Each rung, {size}:", [*RUNGS, "tailcut"], columns)
         half = {"kind": "half", "size": size, "workload": "tail"}
         columns = {
             "utilisation": column("utilisation", ".3f", True, **half),
@@ -105,14 +115,16 @@ def _goals(results: Results) -> Iterator[str]:
         cells = (case, wanted, f"{our:{show}}", f"{best:{show}}, {peer}")
         yield f"| {' | '.join(cells)} | {'met' if met else '**missed**'} |"
 
-    peers = [name for name in [*FILES, *SHARDED] if not name.startswith("tailcut")]
-    full = [name for name in peers if LOADERS[name].shuffles_fully]
-    others = [name for name in peers if name not in full]
+    full = [name for name in PEERS if LOADERS[name].shuffles_fully]
+    others = [name for name in PEERS if name not in full]
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
         for workload in ("healthy", "tail", "brownout"):
-            case = f"{workload}, {size}"
-            yield from goal(case, "tailcut", peers, "utilisation", 1, **cold, workload=workload)
+            name = f"{workload}, {size}"
+            for case, rivals in ((name, PEERS), (f"{name}, full shuffles alone", full)):
+                yield from goal(
+                    case, "tailcut", rivals, "utilisation", 1, **cold, workload=workload
+                )
         sick = {**cold, "workload": "sick"}
         yield from goal(f"sick, {size}", "tailcut", full, "idle", 1 / 3, **sick)
         yield from goal(f"sick, {size}, swaps only", NOTHING_REPLACED, full, "idle", 0.5, **sick)
