@@ -11,6 +11,14 @@ use support::{BUCKET, fashion_mnist, minio::Minio};
 /// takes one class of the ten.
 const RUNS: [(&str, &str); 2] = [("sled", ""), ("rocksdb", "bag/")];
 
+/// Every fifth image. All of them take MinIO minutes, and `TAILCUT_TEST_ALL_IMAGES` asks for that.
+fn images() -> Vec<(String, Vec<u8>)> {
+    let images = fashion_mnist::training_images();
+    assert_eq!(images.len(), 60_000);
+    let step = if std::env::var_os("TAILCUT_TEST_ALL_IMAGES").is_some() { 1 } else { 5 };
+    images.into_iter().step_by(step).collect()
+}
+
 fn tailcut(home: &Path, minio: &Minio, line: &str) -> Value {
     let output = assert_cmd::Command::new(env!("CARGO_BIN_EXE_tailcut"))
         .args(line.split(' '))
@@ -28,9 +36,7 @@ fn tailcut(home: &Path, minio: &Minio, line: &str) -> Value {
 #[test]
 #[ignore = "needs MinIO and Fashion-MNIST; run scripts/test"]
 fn fashion_mnist_is_warmed_and_read_for_two_epochs_on_each_engine() {
-    let images = fashion_mnist::training_images();
-    assert_eq!(images.len(), 60_000);
-    let minio = Minio::start();
+    let (images, minio) = (images(), Minio::start());
     minio.upload(BUCKET, images.iter().map(|(key, bytes)| (format!("train/{key}"), bytes.clone())));
 
     for (engine, folder) in RUNS.into_iter().take(1 + cfg!(feature = "rocksdb") as usize) {
