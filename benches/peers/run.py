@@ -27,7 +27,7 @@ from plot import plot  # noqa: E402
 from runs import Figures, Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
 from store import is_setting  # noqa: E402
-from tables import best_setting, leaders, tables  # noqa: E402
+from tables import BLOCKS, NOTHING_REPLACED, best_setting, leaders, tables  # noqa: E402
 
 PARTS = ("stalls", "rungs", "half", "flat-out", "warm")
 
@@ -46,8 +46,10 @@ def _trial(results: Results, home: Path, setting: int, **run: Any) -> Figures:
 
 
 def _leads(results: Results, loader: str, **case: Any) -> bool:
-    ours = "tailcut, tar, block shuffle" if case["kind"] == "flat out" else "tailcut"
-    return loader in ("tailcut", ours, *leaders(results, **case))
+    """Whether a goal's verdict rests on it."""
+    ours = ["tailcut", *[BLOCKS] * (case["kind"] == "flat out")]
+    ours += [NOTHING_REPLACED] * (case["workload"] == "sick")
+    return loader in (*ours, *leaders(results, **case))
 
 
 def _from_the_store(

@@ -78,11 +78,13 @@ def _load_over(seconds: float) -> float:
 
 
 class Results:
-    """What the file has already is not measured again. Each build of tailcut has its own."""
+    """What the file has already is not measured again. Each build of tailcut has its own, as has
+    each version of the loaders' settings."""
 
     def __init__(self, home: Path) -> None:
         package = Path(tailcut.__file__).parent
         files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".so"))
+        files.append(Path(__file__).with_name("loaders.py"))
         build = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
         self.home, self.path = home, home / f"results-{build}.jsonl"
         self.failed: list[Run] = []

@@ -11,6 +11,7 @@ from runs import Results
 from samples import SIZES
 
 NOTHING_REPLACED = "tailcut, with hedges and swaps"
+BLOCKS = "tailcut, tar, block shuffle"
 
 
 def best_setting(results: Results, **run: Any) -> int:
@@ -42,7 +43,7 @@ def _cell(results: Results, name: str, show: str, ranged: bool = False, **run: A
     if not (figures := _figures(results, name, **run)):
         return ""
     low, middle, high = (format(pick(figures), show) for pick in (min, statistics.median, max))
-    return f"{middle} ({low} to {high})" if ranged and low != high else middle
+    return f"{middle} ({low} to {high})" if ranged and len(figures) > 1 else middle
 
 
 def _marked(loader: str) -> str:
@@ -64,7 +65,7 @@ def tables(results: Results) -> Iterator[str]:
         return lambda loader: _cell(results, name, show, ranged, loader=loader, **run)
 
     both = [*FILES, *SHARDED]
-    yield "† shuffles shards and a buffer, and not all samples."
+    yield "† shuffles shards and a buffer, and not all samples. An epoch with no range ran once."
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
         columns = {w: column("utilisation", ".3f", True, **cold, workload=w) for w in WORKLOADS}
@@ -131,8 +132,7 @@ def _goals(results: Results) -> Iterator[str]:
     for size in SIZES:
         flat = {"kind": "flat out", "size": size, "workload": "healthy"}
         yield from goal(f"no step, files, {size}", "tailcut", full, "seconds", 1, **flat)
-        blocks = "tailcut, tar, block shuffle"
-        yield from goal(f"no step, shards, {size}", blocks, others, "seconds", 1, **flat)
+        yield from goal(f"no step, shards, {size}", BLOCKS, others, "seconds", 1, **flat)
     for size in SIZES:
         warm = {"kind": "in memory", "size": size}
         for peer in ("plain files", "LitData, its own shuffle"):

@@ -66,10 +66,10 @@ mod lanes {
         for line in (0..third).step_by(LINE) {
             for (lane, sum) in sums.iter_mut().enumerate() {
                 let at = lane * third + line;
-                _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(at + AHEAD).cast());
-                // SAFETY: the line ends within `3 * third`, and so within both. The volatile reads
-                // keep the compiler from summing `from` in place of the copy.
+                // SAFETY: a prefetch cannot fault, and the line ends within `3 * third`, so within
+                // both. The volatile reads keep the compiler from summing `from` for the copy.
                 unsafe {
+                    _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(at + AHEAD).cast());
                     to.add(at).copy_from_nonoverlapping(from.as_ptr().add(at), LINE);
                     for word in 0..LINE / 8 {
                         let Word(word) = to.add(at).cast::<Word>().add(word).read_volatile();

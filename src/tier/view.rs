@@ -171,8 +171,8 @@ impl View {
         result.ok()
     }
 
-    /// Whether the cache has had room for every sample so far. Until it has not, nothing is
-    /// recycled, and what it has needs no pin.
+    /// Whether the cache has had room for every sample of this process's. Until it has not, a sample
+    /// is so seldom evicted before it is read that fetching it again costs less than pins do.
     pub fn has_had_room(&self) -> bool {
         self.touch();
         !self.crowded.load(Ordering::Relaxed)
