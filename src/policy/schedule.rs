@@ -197,6 +197,14 @@ impl Schedule {
         allowance: u64,
         deadline: impl Fn(u64) -> Duration,
     ) -> Next {
+        // Only a resumed epoch has these, and timing must not decide where they go.
+        if let (OnLate::Wait, Some((&owed, slot))) = (self.on_late, self.late.first_key_value()) {
+            return if slot.read == Read::Arrived {
+                Next::Serve(owed)
+            } else {
+                Next::Blocked(owed)
+            };
+        }
         if let Some(&position) = self.late_arrivals.front() {
             return Next::Serve(position);
         }

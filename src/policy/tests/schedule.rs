@@ -52,6 +52,21 @@ fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
 }
 
 #[test]
+fn an_epoch_that_resumes_to_wait_serves_what_it_owes_first_and_in_order() {
+    let from = Progress { cursor: 5, late: [1, 3].into(), ..Progress::default() };
+    let mut schedule = Schedule::new(6, &from, Window { samples: 4, bytes: 450 }, OnLate::Wait);
+    while schedule.admit(|_| 100).is_some() {}
+    for position in [5, 3, 1] {
+        assert_eq!(schedule.next(ms(0), 0, deadline), Next::Blocked(1));
+        schedule.arrived(position, 100, ms(0), deadline);
+    }
+    for position in [1, 3, 5] {
+        assert_eq!(schedule.next(ms(0), 0, deadline), Next::Serve(position));
+        schedule.settle(position);
+    }
+}
+
+#[test]
 fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
     let mut schedule =
         filled(100, &Progress { cursor: 5, late: [2].into(), ..Progress::default() });
