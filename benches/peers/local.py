@@ -62,7 +62,8 @@ def _mosaic(corpus: Corpus) -> Read:
 
 def _in_its_own_order(data: Iterable[Any]) -> Read:
     def read(batches: list[list[int]]) -> Iterator[list[Any]]:
-        samples = iter(data)
+        # LitData's iterator starts again whenever `iter` is called on it, as `islice` would.
+        samples = (sample for sample in data)
         return iter(lambda: list(islice(samples, len(batches[0]))), [])
 
     return read
