@@ -222,13 +222,14 @@ def test_a_batch_of_hits_and_misses_is_what_single_reads_give(store, mmap, size)
         data.__getitems__([0, 8])
 
 
+@pytest.mark.parametrize("size", [1000, 100_000])
 @pytest.mark.parametrize("mmap", [False, True])
-def test_a_damaged_hit_in_a_batch_is_read_again(store, cache_dir, caplog, mmap):
-    objects = store.objects(8, 1000)
+def test_a_damaged_hit_in_a_batch_is_read_again(store, cache_dir, caplog, mmap, size):
+    objects = store.objects(8, size)
     data = tailcut.Dataset(objects.url, mmap=mmap, hedge_budget=0)
     data.warm()
     for segment in cache_dir.glob("data/*.segment"):
-        if (at := segment.read_bytes().find(content(5, 1000))) >= 0:
+        if (at := segment.read_bytes().find(content(5, size))) >= 0:
             with segment.open("r+b") as file:
                 file.seek(at + 500)
                 file.write(b"damage")

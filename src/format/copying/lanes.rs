@@ -116,7 +116,8 @@ unsafe fn finish(before: &[u8], sums: &[u32], len: usize, from: &[u8], to: *mut 
     // SAFETY: `to` has room for `from`, and these are the last bytes of both.
     let rest = unsafe {
         to.add(done).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
-        std::slice::from_raw_parts(to.add(done), rest.len())
+        // Or the compiler might sum `from` for the copy.
+        std::slice::from_raw_parts(std::hint::black_box(to.add(done)), rest.len())
     };
     !add(join(add(!0, before), sums, len), rest)
 }

@@ -6,7 +6,7 @@ mod lanes;
 #[cfg(target_arch = "x86_64")]
 mod polynomial;
 
-use std::mem::MaybeUninit;
+use std::{hint::black_box, mem::MaybeUninit};
 
 /// Copies `from` into `to`, and returns the copy with the CRC-32C of `before` and it, end to end.
 /// The sum is of the copy, whatever becomes of `from` meanwhile. `None` if the lengths differ.
@@ -33,7 +33,8 @@ pub(crate) fn copy_and_sum<'a>(
     // SAFETY: `start` has room for `len` bytes that nothing else borrows, and all are written.
     let copy = unsafe {
         start.copy_from_nonoverlapping(from.as_ptr(), len);
-        std::slice::from_raw_parts(start, len)
+        // Or the compiler might sum `from` for the copy.
+        std::slice::from_raw_parts(black_box(start), len)
     };
     Some((copy, super::crc32c(&[before, copy])))
 }
@@ -42,36 +43,35 @@ pub(crate) fn copy_and_sum<'a>(
 mod tests {
     use super::*;
 
-    /// Each case is what comes before, the bytes to copy and room for them.
-    fn at_every_length_and_alignment(check: impl Fn(&[u8], &[u8], &mut [MaybeUninit<u8>], u32)) {
+    /// `way` is given what comes before, the bytes to copy and room for them, and returns the sum.
+    fn check(way: impl Fn(&[u8], &[u8], &mut [MaybeUninit<u8>]) -> u32) {
         let mut bytes = vec![0; 4 << 20];
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-        let mut room = vec![MaybeUninit::new(0); bytes.len()];
         for len in (0..3).chain(16_380..16_700).chain([114_660, (3 << 20) - 1]) {
             let (before, from) = (&bytes[..len % 41], &bytes[len % 67..][..len]);
-            let sum = crc_fast::crc32_iscsi(&[before, from].concat());
-            check(before, from, &mut room[len % 13..][..len], sum);
+            let (margin, mut room) = (64 + len % 13, vec![0_u8; len + 256]);
+            let mut wanted = room.clone();
+            wanted[margin..][..len].copy_from_slice(from);
+            let to = &mut room[margin..][..len] as *mut [u8] as *mut [MaybeUninit<u8>];
+            // SAFETY: the two have one layout, and nothing uninitialised is written.
+            let sum = way(before, from, unsafe { &mut *to });
+            assert!(room == wanted, "{len}");
+            assert_eq!(sum, crc_fast::crc32_iscsi(&[before, from].concat()), "{len}");
         }
     }
 
     #[test]
-    fn the_copy_and_its_sum_are_right() {
-        at_every_length_and_alignment(|before, from, room, sum| {
-            assert!(copy_and_sum(before, from, room) == Some((from, sum)), "{}", from.len());
+    fn the_copy_and_its_sum_are_right_at_every_length_and_alignment() {
+        check(|before, from, to| {
+            let (copy, sum) = copy_and_sum(before, from, to).unwrap();
+            assert!(copy == from);
+            sum
         });
-        assert_eq!(copy_and_sum(&[], &[1, 2], &mut [MaybeUninit::new(0)]), None);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[test]
-    fn so_are_those_of_the_ways_that_older_processors_take() {
-        for way in lanes::supported().skip(1) {
-            at_every_length_and_alignment(|before, from, _, sum| {
-                let mut copy = vec![0; from.len()];
-                // SAFETY: the processor supports it, and `copy` is as long as `from`.
-                let taken = unsafe { way(before, from, copy.as_mut_ptr()) };
-                assert!(copy == from && taken == sum, "{}", from.len());
-            });
+        #[cfg(target_arch = "x86_64")]
+        for way in lanes::supported() {
+            // SAFETY: the processor supports it, and `to` is as long as `from`.
+            check(|before, from, to| unsafe { way(before, from, to.as_mut_ptr().cast()) });
         }
+        assert_eq!(copy_and_sum(&[], &[1, 2], &mut [MaybeUninit::new(0)]), None);
     }
 }
