@@ -24,6 +24,14 @@ jobs:
           init-shell: none
       - run: scripts/test
 
+  oldest-rust:
+    runs-on: ubuntu-latest
+    container: rust:1.89-bookworm
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo check --locked
+
   macos:
     runs-on: macos-latest
     timeout-minutes: 45

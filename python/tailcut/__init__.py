@@ -18,6 +18,16 @@
 ...     (checkpoints.fetch(checkpoints.latest()) / "model.bin").read_bytes()
 b'weights'
 
+>>> path = tailcut.fetch(home / "train", cache_dir=home / "cache")
+>>> (path / "1.jpg").read_bytes()
+b'pixels'
+>>> tailcut.release(path)
+
+>>> cache = tailcut.Cache(home / "cache")
+>>> cache.put("1.jpg, resized", b"fewer pixels")
+>>> cache.get("1.jpg, resized")
+b'fewer pixels'
+
 The names in ``__all__``, here and in `tailcut.torch`, are supported. Modules and members that start
 with an underscore may change in any release.
 """

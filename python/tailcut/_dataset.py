@@ -55,7 +55,7 @@ class Dataset:
         include: Globs, of which a key must match one.
         refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
-        mmap: Map cached samples. Small ones are read faster, but a disk error ends the process.
+        mmap: Map cached samples. They are read faster, but a disk error ends the process.
         group: A Valkey or Redis that the site's nodes share, like ``"redis://cache:6379"``.
             Its password may be in ``TAILCUT_GROUP_PASSWORD``.
         mirror: One or more copies of the dataset's folder, of which the fastest is read. Settings

@@ -57,7 +57,7 @@ impl<C> CacheBuilder<C> {
         self
     }
 
-    /// Maps segments into memory. Small hits get faster, but a disk error ends the process.
+    /// Maps segments into memory. Hits get faster, but a disk error ends the process.
     pub fn mmap(mut self, mmap: bool) -> Self {
         self.tier.mmap = mmap;
         self

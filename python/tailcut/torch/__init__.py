@@ -15,6 +15,15 @@
 >>> sampler.set_epoch(0)
 >>> sorted(torch.cat(list(loader)).tolist())
 [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+
+>>> import PIL.Image
+>>> for name in ("cat", "dog"):
+...     (home / "pets" / name).mkdir(parents=True)
+...     PIL.Image.new("RGB", (4, 3)).save(home / "pets" / name / "1.png")
+>>> pets = tailcut.torch.ImageFolder(home / "pets", cache_dir=home / "cache")
+>>> image, target = pets[1]
+>>> image.size, pets.classes[target]
+((4, 3), 'dog')
 """
 
 import typing as _typing

@@ -58,7 +58,7 @@ pub struct Options {
     #[arg(long, global = true, env = "TAILCUT_REFRESH", value_name = "WHEN")]
     #[arg(value_parser = refresh)]
     pub refresh: Option<Refresh>,
-    /// Map the cache into memory: faster small hits, but a disk error ends the process
+    /// Map the cache into memory: faster hits, but a disk error ends the process
     #[arg(long, global = true, env = "TAILCUT_MMAP", value_parser = switch)]
     mmap: bool,
     /// A Valkey or Redis that the site's nodes share as a cache: redis://HOST:PORT, or rediss://
