@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, Weak},
+    thread::{self, ThreadId},
 };
 
 use bytes::Bytes;
@@ -19,12 +20,14 @@ pub(super) struct Buffers(Arc<Mutex<Idle>>);
 /// The lock is only ever tried, since a fork may leave it held for good.
 #[derive(Default)]
 struct Idle {
-    by_capacity: BTreeMap<usize, Vec<Vec<u8>>>,
+    /// Each with the thread that filled it last.
+    by_capacity: BTreeMap<usize, Vec<(ThreadId, Vec<u8>)>>,
     bytes: usize,
 }
 
 struct Lent {
     buffer: Vec<u8>,
+    filler: ThreadId,
     home: Weak<Mutex<Idle>>,
 }
 
@@ -42,10 +45,11 @@ impl Buffers {
 
     /// The buffer comes back when the last of its bytes is dropped.
     pub fn lend(&self, buffer: Vec<u8>) -> Bytes {
-        match is_pooled(buffer.len()) {
-            true => Bytes::from_owner(Lent { buffer, home: Arc::downgrade(&self.0) }),
-            false => buffer.into(),
+        if !is_pooled(buffer.len()) {
+            return buffer.into();
         }
+        let filler = thread::current().id();
+        Bytes::from_owner(Lent { buffer, filler, home: Arc::downgrade(&self.0) })
     }
 }
 
@@ -54,11 +58,16 @@ fn is_pooled(len: usize) -> bool {
 }
 
 impl Idle {
+    /// This thread's own comes first: another's is in another core's cache, and slower to fill.
     fn pop(&mut self, capacity: usize) -> Option<Vec<u8>> {
-        self.by_capacity.get_mut(&capacity)?.pop().inspect(|_| self.bytes -= capacity)
+        let (buffers, me) = (self.by_capacity.get_mut(&capacity)?, thread::current().id());
+        let own = buffers.iter().rposition(|(filler, _)| *filler == me);
+        let at = own.or(buffers.len().checked_sub(1))?;
+        self.bytes -= capacity;
+        Some(buffers.remove(at).1)
     }
 
-    fn push(&mut self, mut buffer: Vec<u8>) {
+    fn push(&mut self, filler: ThreadId, mut buffer: Vec<u8>) {
         buffer.clear();
         let capacity = buffer.capacity();
         // Or sizes that are no longer asked for would keep the room for good.
@@ -70,7 +79,7 @@ impl Idle {
             }
         }
         self.bytes += capacity;
-        self.by_capacity.entry(capacity).or_default().push(buffer);
+        self.by_capacity.entry(capacity).or_default().push((filler, buffer));
     }
 }
 
@@ -85,7 +94,7 @@ impl Drop for Lent {
         if let Some(home) = self.home.upgrade()
             && let Ok(mut idle) = home.try_lock()
         {
-            idle.push(std::mem::take(&mut self.buffer));
+            idle.push(self.filler, std::mem::take(&mut self.buffer));
         }
     }
 }
@@ -109,6 +118,17 @@ mod tests {
         assert_ne!(other.as_ptr(), address);
         drop(slice);
         assert_eq!(lent(&buffers, 100_001).as_ptr(), address);
+    }
+
+    #[test]
+    fn a_thread_takes_its_own_buffer_first_and_then_anothers() {
+        let buffers = Buffers::default();
+        let own = lent(&buffers, 100_000);
+        let other = thread::scope(|scope| scope.spawn(|| lent(&buffers, 100_000)).join().unwrap());
+        let addresses = [own.as_ptr(), other.as_ptr()];
+        drop((own, other));
+        let again = [lent(&buffers, 100_000), lent(&buffers, 100_000)];
+        assert_eq!(again.map(|bytes| bytes.as_ptr()), addresses);
     }
 
     #[test]
