@@ -1,7 +1,7 @@
 //! Several stretches side by side, which keeps both the memory and the summing units busy.
 
 use std::arch::x86_64::{
-    __m512i, _MM_HINT_T1, _mm_crc32_u8, _mm_crc32_u64, _mm_prefetch, _mm_set_epi64x,
+    __m512i, _MM_HINT_ET0, _MM_HINT_T1, _mm_crc32_u8, _mm_crc32_u64, _mm_prefetch, _mm_set_epi64x,
     _mm512_broadcast_i32x4, _mm512_clmulepi64_epi128, _mm512_setzero_si512, _mm512_storeu_si512,
     _mm512_xor_si512,
 };
@@ -10,7 +10,8 @@ use super::polynomial::{join, x_to_the};
 
 pub const WORTHWHILE: usize = 16 << 10;
 const LINE: usize = 64;
-const AHEAD: usize = 1024;
+const READ_AHEAD: usize = 1024;
+const WRITE_AHEAD: usize = 512;
 
 /// Copies its second argument to its third, and returns the sum of its first and the copy. The
 /// third must have room for the second, outside it.
@@ -32,15 +33,17 @@ unsafe fn by_lines(before: &[u8], from: &[u8], to: *mut u8) -> u32 {
     // These move the two words of each 16 bytes on by a line. A product gains 33 places by itself.
     let (early, late) = const { (x_to_the(BITS + 64 - 33), x_to_the(BITS - 33)) };
     let factors = _mm512_broadcast_i32x4(_mm_set_epi64x(late.into(), early.into()));
+    // SAFETY: the caller's promise.
+    let (first, from, to) = unsafe { align(before, from, to) };
     let mut lanes = [_mm512_setzero_si512(); 4];
     let len = from.len() / (lanes.len() * LINE) * LINE;
     for line in (0..len).step_by(LINE) {
         for (nth, lane) in lanes.iter_mut().enumerate() {
             let at = nth * len + line;
-            // SAFETY: a prefetch cannot fault, and the line ends within the last lane, so within
-            // both. Loading once makes what is stored and what is summed the same bytes.
+            look_ahead(from, to, at);
+            // SAFETY: the line ends within the last lane, so within both. Loading once makes what
+            // is stored and what is summed the same bytes.
             let next = unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(at + AHEAD).cast());
                 let next = load_once(from.as_ptr().add(at));
                 _mm512_storeu_si512(to.add(at).cast(), next);
                 next
@@ -56,7 +59,7 @@ unsafe fn by_lines(before: &[u8], from: &[u8], to: *mut u8) -> u32 {
         words.into_iter().fold(0, |sum, word| _mm_crc32_u64(sum, word)) as u32
     });
     // SAFETY: the caller's promise, and the lanes have been copied.
-    unsafe { finish(before, &sums, len, from, to) }
+    unsafe { finish(first, &sums, len, from, to) }
 }
 
 /// A volatile read of an unaligned vector is split into words, so this names the instruction.
@@ -81,15 +84,17 @@ unsafe fn by_words(before: &[u8], from: &[u8], to: *mut u8) -> u32 {
     #[repr(C, packed)]
     struct Word(u64);
 
+    // SAFETY: the caller's promise.
+    let (first, from, to) = unsafe { align(before, from, to) };
     let mut sums = [0; 3];
     let len = from.len() / (sums.len() * LINE) * LINE;
     for line in (0..len).step_by(LINE) {
         for (nth, sum) in sums.iter_mut().enumerate() {
             let at = nth * len + line;
-            // SAFETY: a prefetch cannot fault, and the line ends within the last lane, so within
-            // both. The volatile reads keep the compiler from summing `from` for the copy.
+            look_ahead(from, to, at);
+            // SAFETY: the line ends within the last lane, so within both. The volatile reads keep
+            // the compiler from summing `from` for the copy.
             unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(at + AHEAD).cast());
                 to.add(at).copy_from_nonoverlapping(from.as_ptr().add(at), LINE);
                 for word in 0..LINE / 8 {
                     let Word(word) = to.add(at).cast::<Word>().add(word).read_volatile();
@@ -99,25 +104,50 @@ unsafe fn by_words(before: &[u8], from: &[u8], to: *mut u8) -> u32 {
         }
     }
     // SAFETY: the caller's promise, and the lanes have been copied.
-    unsafe { finish(before, &sums.map(|sum| sum as u32), len, from, to) }
+    unsafe { finish(first, &sums.map(|sum| sum as u32), len, from, to) }
+}
+
+#[inline]
+fn look_ahead(from: &[u8], to: *mut u8, at: usize) {
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(at + READ_AHEAD).cast());
+        _mm_prefetch::<_MM_HINT_ET0>(to.wrapping_add(at + WRITE_AHEAD).cast());
+    }
+}
+
+/// Copies until `to` is at the start of a line, since Intel's processors are much slower at stores
+/// that straddle two. Returns the sum so far, and what is left of `from` and `to`.
+#[target_feature(enable = "sse4.2")]
+unsafe fn align<'a>(before: &[u8], from: &'a [u8], to: *mut u8) -> (u32, &'a [u8], *mut u8) {
+    let (head, rest) = from.split_at((to.addr().wrapping_neg() % LINE).min(from.len()));
+    // SAFETY: `to` has room for `from`, and these are the first bytes of both.
+    unsafe { (copy_and_add(add(!0, before), head, to), rest, to.add(head.len())) }
 }
 
 /// Copies what follows lanes of `len` bytes each, and returns the sum of everything.
 #[target_feature(enable = "sse4.2,pclmulqdq")]
-unsafe fn finish(before: &[u8], sums: &[u32], len: usize, from: &[u8], to: *mut u8) -> u32 {
-    let add = |sum: u32, bytes: &[u8]| {
-        let (words, rest) = bytes.as_chunks();
-        let words = words.iter().map(|word| u64::from_le_bytes(*word));
-        let sum = words.fold(sum.into(), |sum, word| _mm_crc32_u64(sum, word));
-        rest.iter().fold(sum as u32, |sum, &byte| _mm_crc32_u8(sum, byte))
-    };
+unsafe fn finish(first: u32, sums: &[u32], len: usize, from: &[u8], to: *mut u8) -> u32 {
     let done = sums.len() * len;
-    let rest = &from[done..];
     // SAFETY: `to` has room for `from`, and these are the last bytes of both.
-    let rest = unsafe {
-        to.add(done).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+    !unsafe { copy_and_add(join(first, sums, len), &from[done..], to.add(done)) }
+}
+
+#[target_feature(enable = "sse4.2")]
+unsafe fn copy_and_add(sum: u32, from: &[u8], to: *mut u8) -> u32 {
+    // SAFETY: the caller has room for `from` there, outside it.
+    let copy = unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
         // Or the compiler might sum `from` for the copy.
-        std::slice::from_raw_parts(std::hint::black_box(to.add(done)), rest.len())
+        std::slice::from_raw_parts(std::hint::black_box(to), from.len())
     };
-    !add(join(add(!0, before), sums, len), rest)
+    add(sum, copy)
+}
+
+#[target_feature(enable = "sse4.2")]
+fn add(sum: u32, bytes: &[u8]) -> u32 {
+    let (words, rest) = bytes.as_chunks();
+    let words = words.iter().map(|word| u64::from_le_bytes(*word));
+    let sum = words.fold(sum.into(), |sum, word| _mm_crc32_u64(sum, word));
+    rest.iter().fold(sum as u32, |sum, &byte| _mm_crc32_u8(sum, byte))
 }

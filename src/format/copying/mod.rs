@@ -49,7 +49,7 @@ mod tests {
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);
         for len in (0..3).chain(16_380..16_700).chain([114_660, (3 << 20) - 1]) {
             let (before, from) = (&bytes[..len % 41], &bytes[len % 67..][..len]);
-            let (margin, mut room) = (64 + len % 13, vec![0_u8; len + 256]);
+            let (margin, mut room) = (64 + len % 71, vec![0_u8; len + 256]);
             let mut wanted = room.clone();
             wanted[margin..][..len].copy_from_slice(from);
             let to = &mut room[margin..][..len] as *mut [u8] as *mut [MaybeUninit<u8>];
