@@ -6,7 +6,10 @@ use std::arch::x86_64::{
     _mm512_xor_si512,
 };
 
-use super::polynomial::{join, x_to_the};
+use super::{
+    copy_to,
+    polynomial::{join, x_to_the},
+};
 
 pub const WORTHWHILE: usize = 16 << 10;
 const LINE: usize = 64;
@@ -55,8 +58,8 @@ unsafe fn by_lines(before: &[u8], from: &[u8], to: *mut u8) -> u32 {
     }
     let sums = lanes.map(|lane| {
         // SAFETY: both are 64 bytes of integers.
-        let words: [u64; LINE / 8] = unsafe { std::mem::transmute(lane) };
-        words.into_iter().fold(0, |sum, word| _mm_crc32_u64(sum, word)) as u32
+        let line: [u8; LINE] = unsafe { std::mem::transmute(lane) };
+        add(0, &line)
     });
     // SAFETY: the caller's promise, and the lanes have been copied.
     unsafe { finish(first, &sums, len, from, to) }
@@ -122,7 +125,7 @@ fn look_ahead(from: &[u8], to: *mut u8, at: usize) {
 unsafe fn align<'a>(before: &[u8], from: &'a [u8], to: *mut u8) -> (u32, &'a [u8], *mut u8) {
     let (head, rest) = from.split_at((to.addr().wrapping_neg() % LINE).min(from.len()));
     // SAFETY: `to` has room for `from`, and these are the first bytes of both.
-    unsafe { (copy_and_add(add(!0, before), head, to), rest, to.add(head.len())) }
+    unsafe { (add(add(!0, before), copy_to(head, to)), rest, to.add(head.len())) }
 }
 
 /// Copies what follows lanes of `len` bytes each, and returns the sum of everything.
@@ -130,18 +133,8 @@ unsafe fn align<'a>(before: &[u8], from: &'a [u8], to: *mut u8) -> (u32, &'a [u8
 unsafe fn finish(first: u32, sums: &[u32], len: usize, from: &[u8], to: *mut u8) -> u32 {
     let done = sums.len() * len;
     // SAFETY: `to` has room for `from`, and these are the last bytes of both.
-    !unsafe { copy_and_add(join(first, sums, len), &from[done..], to.add(done)) }
-}
-
-#[target_feature(enable = "sse4.2")]
-unsafe fn copy_and_add(sum: u32, from: &[u8], to: *mut u8) -> u32 {
-    // SAFETY: the caller has room for `from` there, outside it.
-    let copy = unsafe {
-        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
-        // Or the compiler might sum `from` for the copy.
-        std::slice::from_raw_parts(std::hint::black_box(to), from.len())
-    };
-    add(sum, copy)
+    let rest = unsafe { copy_to(&from[done..], to.add(done)) };
+    !add(join(first, sums, len), rest)
 }
 
 #[target_feature(enable = "sse4.2")]

@@ -30,13 +30,20 @@ pub(crate) fn copy_and_sum<'a>(
             return Some((std::slice::from_raw_parts(start, len), sum));
         }
     }
-    // SAFETY: `start` has room for `len` bytes that nothing else borrows, and all are written.
-    let copy = unsafe {
-        start.copy_from_nonoverlapping(from.as_ptr(), len);
-        // Or the compiler might sum `from` for the copy.
-        std::slice::from_raw_parts(black_box(start), len)
-    };
+    // SAFETY: `start` has room for `len` bytes that nothing else borrows.
+    let copy = unsafe { copy_to(from, start) };
     Some((copy, super::crc32c(&[before, copy])))
+}
+
+/// Returns the copy. `to` must have room for `from`, which nothing else borrows for `'a`.
+#[inline]
+unsafe fn copy_to<'a>(from: &[u8], to: *mut u8) -> &'a [u8] {
+    // SAFETY: the caller's promise, and every byte is written before it is lent.
+    unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
+        // Or the compiler might sum `from` for the copy.
+        std::slice::from_raw_parts(black_box(to), from.len())
+    }
 }
 
 #[cfg(test)]
