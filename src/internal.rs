@@ -26,6 +26,7 @@ pub use crate::{
     policy::random::Random,
     report::is_ledger,
     source::{Location, Settings},
+    spelling::Caller,
     sync::process_id,
     words::{count, number, percent, time},
 };

@@ -74,6 +74,7 @@ mod report;
 #[cfg(test)]
 mod seeds;
 mod source;
+mod spelling;
 mod sync;
 mod tier;
 #[cfg(all(test, feature = "group"))]

@@ -19,13 +19,16 @@ mod warnings;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
+use tailcut::internal::Caller;
 
 use errors::OrRaise;
 
 /// Runs the command, and returns its exit status.
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| command::run(arguments))
+    let status = py.detach(|| command::run(arguments));
+    Caller::Python.address();
+    status
 }
 
 #[pyfunction]
@@ -93,4 +96,10 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        super::Caller::Python.address();
+        Ok(())
+    }
 }

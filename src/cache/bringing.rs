@@ -13,6 +13,7 @@ use crate::{
         download::{Contents, Download, Origin, Scratch, Trouble},
     },
     source::Location,
+    spelling::option,
     sync::{spawn, unblock},
     tier::Bundle,
 };
@@ -40,8 +41,9 @@ impl Cache {
                 }
                 Err(Trouble::Store(error)) => return Err(error),
                 Err(Trouble::Disk(why)) if options.keep_for.is_some() => {
+                    let (size, folder) = (option("cache_size"), option("cache_dir"));
                     let remedy =
-                        "raise --cache-size, evict something, or choose another --cache-dir";
+                        format!("raise {size}, evict something, or choose another {folder}");
                     return Err(Error::new(ErrorKind::Io, format_args!("{why}; {remedy}")));
                 }
                 Err(Trouble::Disk(why)) => {

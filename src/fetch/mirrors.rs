@@ -21,6 +21,7 @@ use crate::{
     },
     policy::copies::MAX_MIRRORS,
     source::{Location, Settings},
+    spelling::option,
     sync::{Lock, spawn, unblock},
 };
 
@@ -308,7 +309,10 @@ impl Named {
             let is_shared = |name: &str| format!("{root}/").ends_with(&format!("/{name}/{below}"));
             let Some((parent, name)) = location.split_last().filter(|(_, name)| is_shared(name))
             else {
-                break "it has no record of what it holds; fill it with \"tailcut mirror\", or vouch for it with --trust-mirror or \",trusted\"".to_owned();
+                break format!(
+                    "it has no record of what it holds; fill it with \"tailcut mirror\", or vouch for it with {} or \",trusted\"",
+                    option("trust_mirror").on()
+                );
             };
             (source, below) = (parent.open(&self.settings)?, format!("{name}/{below}"));
             location = parent;

@@ -10,6 +10,7 @@ use crate::{
         mirror_record::{KEY, Record},
     },
     source::Location,
+    spelling::option,
 };
 
 /// A folder that is yet to be made, with the links on the way to it resolved.
@@ -61,8 +62,9 @@ pub(super) async fn claim(
                 && read_record(mirror).await?.is_none()
             {
                 return refuse(&format!(
-                    "it holds {} already, which tailcut did not copy there; name the primary first, or allow it to be overwritten with --overwrite",
-                    object.key
+                    "it holds {} already, which tailcut did not copy there; name the primary first, or allow it to be overwritten with {}",
+                    object.key,
+                    option("overwrite").on()
                 ));
             }
             let empty = Record::new(primary.name(), [].iter());

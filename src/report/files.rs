@@ -10,6 +10,7 @@ use std::{
 use crate::{
     Error, ErrorKind, Result,
     format::ledger::{self, Line, MAX_LINE},
+    spelling::option,
 };
 
 /// Ledgers are read twice, so what comes through pipes is kept, up to this.
@@ -130,6 +131,10 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
 fn no_ledger(path: &Path) -> Error {
     Error::new(
         ErrorKind::InvalidInput,
-        format_args!("{} is not a ledger; name the files that --ledger wrote", path.display()),
+        format_args!(
+            "{} is not a ledger; name the files that {} wrote",
+            path.display(),
+            option("ledger")
+        ),
     )
 }

@@ -161,7 +161,7 @@ fn a_path_that_is_not_utf8_is_refused() {
 #[test]
 #[cfg(not(feature = "rocksdb"))]
 fn an_engine_that_was_not_built_names_its_feature() {
-    User::new().run("status --engine rocksdb").fails(2, &["--features rocksdb"]);
+    User::new().run("status --engine rocksdb").fails(2, &["cargo feature \"rocksdb\""]);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Error, Result,
     format::{codec, value::Value, value_codec::MAX_DEPTH},
+    spelling::option,
 };
 
 pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
@@ -66,10 +67,11 @@ pub(super) struct Row {
 impl Row {
     pub(super) fn of_tokens(reading: &Reading) -> Result<Self> {
         let (Some(name), Some(length)) = (&reading.dtype, reading.sequence_length) else {
-            return Err(Error::invalid(
-                "token files have no header, so give both --dtype (such as uint16) and \
-                 --sequence-length",
-            ));
+            return Err(Error::invalid(format_args!(
+                "token files have no header, so give both {} (such as uint16) and {}",
+                option("dtype"),
+                option("sequence_length")
+            )));
         };
         let dtype = dtype_named(name).unwrap_or(name);
         if element_size(dtype).is_none() || !dtype[1..].starts_with(['i', 'u', 'f']) {
@@ -82,7 +84,10 @@ impl Row {
         let row = Self { dtype: dtype.to_owned(), shape: vec![length] };
         match row.bytes() {
             Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok(row),
-            _ => Err(Error::invalid("--sequence-length must be from one token to 2 GiB of them")),
+            _ => Err(Error::invalid(format_args!(
+                "{} must be from one token to 2 GiB of them",
+                option("sequence_length")
+            ))),
         }
     }
 
@@ -108,8 +113,9 @@ pub(super) fn index_tokens(reading: &Reading, len: u64) -> Result<ShardIndex> {
     let (token, stride) = element_size(&row.dtype).zip(row.bytes()).ok_or_else(stale_index)?;
     if !len.is_multiple_of(token) {
         return Err(Error::corrupt(format_args!(
-            "is cut short at byte {len}, within a token of {token} bytes; check --dtype, or copy \
-             or write it again"
+            "is cut short at byte {len}, within a token of {token} bytes; check {}, or copy \
+             or write it again",
+            option("dtype")
         )));
     }
     Ok(ShardIndex::new(
@@ -135,14 +141,15 @@ fn shape(header: &str) -> Option<Vec<u64>> {
 /// How many rows there are, and of what.
 fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
     let malformed = || damaged(at, "its header does not describe an array");
-    let refuse = |what, way_out| Err(Error::invalid(format_args!("holds {what}; {way_out}")));
+    let as_files = option("format").choice("files");
+    let refuse = |what, way_out: &str| Err(Error::invalid(format_args!("holds {what}; {way_out}")));
     let descr = entry(header, "descr").ok_or_else(malformed)?;
     if descr.starts_with('[') {
         return refuse("a structured array", "save each field as an array of its own");
     }
     let dtype = descr.split(['\'', '"']).nth(1).ok_or_else(malformed)?;
     if dtype.starts_with("|O") {
-        return refuse("pickled Python objects", "save numbers, or use --format files");
+        return refuse("pickled Python objects", &format!("save numbers, or use {as_files}"));
     }
     let shape = shape(header).ok_or_else(malformed)?;
     let order = entry(header, "fortran_order").ok_or_else(malformed)?;
@@ -156,7 +163,7 @@ fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
         );
     }
     let Some((&count, shape)) = shape.split_first() else {
-        return refuse("a single value, not rows", "use --format files");
+        return refuse("a single value, not rows", &format!("use {as_files}"));
     };
     let row = Row { dtype: dtype.to_owned(), shape: shape.to_vec() };
     match row.bytes().ok_or_else(malformed)? {

@@ -1,6 +1,6 @@
 //! Brace ranges and lists, as a shell expands them.
 
-use crate::{Error, Result};
+use crate::{Error, Result, spelling::option};
 
 /// The largest public datasets have a few hundred thousand shards.
 const MAX_NAMES: usize = 1 << 22;
@@ -15,7 +15,8 @@ pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
         || {
             Error::invalid(format_args!(
                 "{pattern} has more than {MAX_BRACES} braces or stands for more than {MAX_NAMES} \
-             names; name the folder and select with --include"
+             names; name the folder and select with {}",
+                option("include")
             ))
         },
     )
@@ -119,7 +120,7 @@ mod tests {
     #[test]
     fn a_pattern_for_too_many_names_is_refused() {
         for pattern in ["{0..18446744073709551615}", "{0..9999}{0..9999}", &"{".repeat(100)] {
-            assert!(expand_braces(pattern).unwrap_err().to_string().contains("--include"));
+            assert!(expand_braces(pattern).unwrap_err().to_string().contains(".include()"));
         }
     }
 }

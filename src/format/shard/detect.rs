@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Error, Result,
     format::{keys::is_litter, u32_at},
+    spelling::option,
 };
 
 /// How much of an object to show [`by_magic`]. 4 KiB do for plain and gzip files, but zstd gives
@@ -249,7 +250,10 @@ pub(crate) fn choose<K: AsRef<str>>(
     let count: u64 = found.iter().map(|(_, tally)| tally.count).sum();
     let bytes = found.iter().fold(0u64, |bytes, (_, tally)| bytes.saturating_add(tally.bytes));
     let ask = |what: String| {
-        Err(Error::invalid(format_args!("holds {what}; say which to read with --format")))
+        Err(Error::invalid(format_args!(
+            "holds {what}; say which to read with {}",
+            option("format")
+        )))
     };
 
     if unknown.count > count && unknown.bytes > bytes.max(samples.bytes) {
@@ -290,16 +294,21 @@ pub(crate) fn choose<K: AsRef<str>>(
             Ok(Choice::Files)
         }
         Format::Tokens => Err(Error::invalid(format_args!(
-            "holds .bin files such as {example}, which have no header; give --dtype and \
-             --sequence-length to read them as tokens, or --format files"
+            "holds .bin files such as {example}, which have no header; give {} and {} to read \
+             them as tokens, or {}",
+            option("dtype"),
+            option("sequence_length"),
+            option("format").choice("files")
         ))),
         Format::Npy if scattered(tally) && tally.mean() < LARGE_ARRAY => {
             ask(format!("arrays such as {example}, each either a sample (files) or a shard (npy)"))
         }
-        Format::Mds if mds_kinds == [true; 2] => Err(Error::invalid(
+        Format::Mds if mds_kinds == [true; 2] => Err(Error::invalid(format_args!(
             "holds both plain and compressed MDS shards, which may be the same samples twice; \
-             select one kind with --include, or give --format mds to read them all",
-        )),
+             select one kind with {}, or give {} to read them all",
+            option("include"),
+            option("format").choice("mds")
+        ))),
         _ => Ok(Choice::Shards(*format)),
     }
 }

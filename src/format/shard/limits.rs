@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Result};
+use crate::{Error, Result, spelling::option};
 
 pub(super) struct Limit {
     pub(super) most: u64,
@@ -41,9 +41,11 @@ impl Limit {
             return Ok(());
         }
         Err(Error::corrupt(format_args!(
-            "is damaged or too large at byte {at}: it has more than {} {}; check --format, or \
+            "is damaged or too large at byte {at}: it has more than {} {}; check {}, or \
              write it again within that limit",
-            self.most, self.what
+            self.most,
+            self.what,
+            option("format")
         )))
     }
 }

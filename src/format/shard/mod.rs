@@ -35,7 +35,7 @@ use serde::de::DeserializeOwned;
 pub use self::reading::Format;
 pub(crate) use self::reading::Reading;
 use super::{codec, value::Value, value_codec};
-use crate::{Error, Result};
+use crate::{Error, Result, spelling::option};
 
 /// Rises whenever a payload, a locator or a detail would come out differently.
 pub(crate) const DECODER_VERSION: u32 = 1;
@@ -272,6 +272,7 @@ fn cut_short(at: impl fmt::Display) -> Error {
 
 fn damaged(at: impl fmt::Display, why: impl fmt::Display) -> Error {
     Error::corrupt(format_args!(
-        "is damaged at byte {at}: {why}; check --format, or copy or write it again"
+        "is damaged at byte {at}: {why}; check {}, or copy or write it again",
+        option("format")
     ))
 }

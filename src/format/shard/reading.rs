@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::array;
-use crate::{Error, Result};
+use crate::{Error, Result, spelling::option};
 
 /// How a dataset's objects hold its samples. `docs/formats.md` describes each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -120,12 +120,18 @@ impl Reading {
             array::Row::of_tokens(self)?;
         } else if self.dtype.is_some() || self.sequence_length.is_some() {
             return Err(Error::invalid(format_args!(
-                "--dtype and --sequence-length are for --format tokens, not {format}"
+                "{} and {} are for {}, not {format}",
+                option("dtype"),
+                option("sequence_length"),
+                option("format").choice("tokens")
             )));
         }
         let Some(columns) = &self.columns else { return Ok(()) };
         if columns.is_empty() {
-            return Err(Error::invalid("the list of columns is empty; leave it out to read all"));
+            return Err(Error::invalid(format_args!(
+                "the list of columns is empty; leave out {} to read all",
+                option("columns")
+            )));
         }
         if let Some(at) = (1..columns.len()).find(|&at| columns[..at].contains(&columns[at])) {
             return Err(Error::invalid(format_args!("column {:?} is named twice", columns[at])));
@@ -134,7 +140,8 @@ impl Reading {
             return Ok(());
         }
         Err(Error::invalid(format_args!(
-            "a sample of format {format} has the one field \"data\"; leave out the columns"
+            "a sample of format {format} has the one field \"data\"; leave out {}",
+            option("columns")
         )))
     }
 

@@ -31,7 +31,7 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
         )))
     };
     if member.kind == Kind::Sparse {
-        return refuse("a sparse member", "without --sparse");
+        return refuse("a sparse member", "with no sparse files");
     }
     let top = path.split('/').next().unwrap_or_default();
     let reserved = top.len() >= 4 && top.starts_with("__") && top.ends_with("__");
@@ -43,7 +43,7 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
         _ => return Ok(None),
     };
     if member.kind == Kind::Link {
-        return refuse("a link", "with --dereference and --hard-dereference");
+        return refuse("a link", "with \"tar --dereference --hard-dereference\"");
     }
     if str::from_utf8(&member.path).is_err() {
         return refuse("a name that is not UTF-8", "with names in UTF-8");

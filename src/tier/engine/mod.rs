@@ -33,7 +33,7 @@ impl Engine {
     pub(super) fn check_built(self) -> Result<()> {
         if self == Self::RocksDb && !cfg!(feature = "rocksdb") {
             return Err(Error::invalid(
-                "this tailcut was built without RocksDB; build it with \"--features rocksdb\", or use a sled cache folder",
+                "this tailcut was built without RocksDB; build it with the cargo feature \"rocksdb\", or use a sled cache folder",
             ));
         }
         Ok(())

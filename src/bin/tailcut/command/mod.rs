@@ -31,6 +31,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tailcut::internal::Caller;
 
 use self::{failure::Outcome, options::Options};
 
@@ -81,6 +82,7 @@ enum Command {
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    Caller::Command.address();
     output::show_warnings();
     raise_open_files();
     match usage::parse(args).and_then(dispatch) {

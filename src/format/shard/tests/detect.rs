@@ -76,9 +76,9 @@ fn names_that_say_nothing_lead_to_a_look_inside() {
 #[test]
 fn doubt_asks_for_the_format() {
     assert_refused(chosen(&[("0.{tar,parquet}", MIB)]), "webdataset (0.tar), parquet (0.parquet)");
-    assert_refused(chosen(&[("train.bin", MIB)]), "--dtype");
-    assert_refused(chosen(&[("{0..999}.npy", 4 * MIB)]), "--format");
-    assert_refused(chosen(&[("shard.0.mds{,.zstd}", MIB)]), "--include");
+    assert_refused(chosen(&[("train.bin", MIB)]), ".dtype()");
+    assert_refused(chosen(&[("{0..999}.npy", 4 * MIB)]), ".format()");
+    assert_refused(chosen(&[("shard.0.mds{,.zstd}", MIB)]), ".include()");
 }
 
 #[test]

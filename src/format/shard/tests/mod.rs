@@ -165,7 +165,7 @@ fn a_format_is_spelt_the_same_everywhere() {
 
 #[test]
 fn settings_that_do_not_suit_the_format_are_refused() {
-    assert_refused(Reading::new(Format::Tokens).check(), "--dtype");
+    assert_refused(Reading::new(Format::Tokens).check(), ".dtype()");
     assert_refused(
         Reading { dtype: Some("uint8".into()), ..Reading::new(Format::Npy) }.check(),
         "tokens",

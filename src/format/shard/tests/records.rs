@@ -171,7 +171,7 @@ fn tokens_are_cut_into_whole_sequences_without_a_request() {
     assert_eq!(cost_of_indexing(&reading, shard), (0, 0, 0));
     assert_refused(read_as(&reading, &shard[..9]), "cut short at byte 9");
     assert_refused(Reading { dtype: Some("é".into()), ..reading.clone() }.check(), "uint16");
-    assert_refused(Reading { sequence_length: Some(0), ..reading }.check(), "--sequence-length");
+    assert_refused(Reading { sequence_length: Some(0), ..reading }.check(), ".sequence_length()");
 }
 
 /// Each encoding's name, with bytes in it and their value.
