@@ -118,6 +118,15 @@ impl Dataset {
         self.0.inherited().fingerprint()
     }
 
+    fn digest(&self) -> String {
+        self.0.inherited().digest()
+    }
+
+    #[staticmethod]
+    fn digests_differ(one: &str, other: &str) -> bool {
+        tailcut::Dataset::digests_differ(one, other)
+    }
+
     fn keys(&self, start: u64, stop: u64) -> Vec<String> {
         (start..stop).map_while(|index| self.0.inherited().key(index)).collect()
     }
@@ -162,19 +171,19 @@ impl Dataset {
     fn get_within<'py>(
         &self,
         py: Python<'py>,
-        key: &str,
+        index: u64,
         seconds: f64,
     ) -> PyResult<Bound<'py, PyDict>> {
-        to_dict(py, &wait(py, self.0.get()?.get_within(key, duration(seconds)?))?)
+        to_dict(py, &wait(py, self.0.get()?.get_index_within(index, duration(seconds)?))?)
     }
 
     fn get_or_substitute<'py>(
         &self,
         py: Python<'py>,
-        key: &str,
+        index: u64,
         seconds: f64,
     ) -> PyResult<Bound<'py, PyDict>> {
-        to_dict(py, &wait(py, self.0.get()?.get_or_substitute(key, duration(seconds)?))?)
+        to_dict(py, &wait(py, self.0.get()?.get_index_or_substitute(index, duration(seconds)?))?)
     }
 
     fn prefetch(&self, indices: Vec<u64>) -> PyResult<()> {

@@ -166,8 +166,8 @@ class Dataset:
         """Exactly this sample, or `TimeoutError` at the deadline. The read then goes on."""
         if deadline is None:
             return self[which]
-        key = self._key(self._locate(which))
-        return self._finish(self._handle.get().get_within(key, options.seconds(deadline)))
+        index, seconds = self._locate(which), options.seconds(deadline)
+        return self._finish(self._handle.get().get_within(index, seconds))
 
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """This sample or, past the deadline, a cached one whose ``__instead_of__`` names it.
@@ -175,8 +175,8 @@ class Dataset:
         In each process, at most `max_replace` of the calls so far return a stand-in. The others
         wait.
         """
-        key = self._key(self._locate(which))
-        return self._finish(self._handle.get().get_or_substitute(key, options.seconds(deadline)))
+        index, seconds = self._locate(which), options.seconds(deadline)
+        return self._finish(self._handle.get().get_or_substitute(index, seconds))
 
     def prefetch(self, many: Iterable[Which]) -> None:
         """Starts to read these samples into the cache, and returns at once."""
@@ -240,6 +240,11 @@ class Dataset:
         """Names the samples and their order, wherever they are stored."""
         return self._handle.inherited.fingerprint()
 
+    @property
+    def _digest(self) -> str:
+        """Tells apart datasets with one fingerprint, by `_native.Dataset.digests_differ`."""
+        return self._handle.inherited.digest()
+
     def key(self, index: SupportsIndex) -> str:
         """The key of a sample."""
         return self._key(self._locate(index))
@@ -250,7 +255,7 @@ class Dataset:
             yield from self._handle.inherited.keys(start, start + _KEYS_AT_A_TIME)
 
     def index(self, key: str) -> int:
-        """The index of a key."""
+        """The index of a key: the first, if `keys` repeats it."""
         index = self._handle.inherited.index_of(key)
         if index is None:
             raise KeyError(f"{self.root} has no sample with the key {key!r}")

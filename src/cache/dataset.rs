@@ -18,7 +18,7 @@ use super::{
 use crate::{
     CopyStatus, Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
-    format::{manifest::Spot, shard},
+    format::{digest, manifest::Spot, shard},
     index,
     sync::{runtime, unblock},
 };
@@ -28,7 +28,8 @@ const MANY: usize = 1 << 14;
 /// Hits of one `get_many` that the disk is told of at a time.
 const AT_ONCE: usize = 256;
 
-/// A dataset's samples, numbered from 0 in the order of their keys. Clones share it.
+/// A dataset's samples, numbered from 0 in the order of their key list, or else of their sorted
+/// keys. Clones share it.
 #[derive(Clone)]
 pub struct Dataset(pub(super) Arc<Inner>);
 
@@ -84,12 +85,24 @@ impl Dataset {
         self.fetcher().manifest.fingerprint().to_string()
     }
 
+    /// Tells apart datasets with one fingerprint, by [`digests_differ`](Self::digests_differ).
+    #[doc(hidden)]
+    pub fn digest(&self) -> String {
+        self.fetcher().manifest.digest()
+    }
+
+    /// Whether two [`digest`](Self::digest)s are known to be of different data.
+    #[doc(hidden)]
+    pub fn digests_differ(one: &str, other: &str) -> bool {
+        digest::differ(one, other)
+    }
+
     /// The key of a sample.
     pub fn key(&self, index: u64) -> Option<String> {
         self.fetcher().manifest.spot(index).map(|spot| spot.key().into_owned())
     }
 
-    /// The number of a sample.
+    /// The number of the first sample with this key.
     pub fn index_of(&self, key: &str) -> Option<u64> {
         self.fetcher().manifest.find(key)
     }
@@ -178,11 +191,17 @@ impl Dataset {
     /// Exactly this sample, or [`ErrorKind::Deadline`]. The read then goes on, so asking again
     /// later is a hit.
     pub async fn get_within(&self, key: &str, deadline: Duration) -> Result<Sample> {
-        let index = self.find(key)?;
+        self.get_index_within(self.find(key)?, deadline).await
+    }
+
+    /// The same by number, which tells the repeats of a key apart.
+    #[doc(hidden)]
+    pub async fn get_index_within(&self, index: u64, deadline: Duration) -> Result<Sample> {
         match self.within(index, deadline).await? {
             Either::Left(bytes) => self.sample(index, bytes),
             Either::Right(flight) => {
                 self.carry_on_late(flight);
+                let key = self.fetcher().spot(index)?.key();
                 let (name, deadline) = (self.name(), humantime::format_duration(deadline));
                 Err(Error::new(
                     ErrorKind::Deadline,
@@ -235,7 +254,7 @@ impl Dataset {
             None => Fields::Data(Value::Bytes(payload)),
             Some(map) => Fields::Named(
                 shard::fields(self.format(), map.detail, payload)
-                    .map_err(|error| self.fetcher().store.about(spot.entry.key, &error))?,
+                    .map_err(|error| self.fetcher().store.about(&spot.key(), &error))?,
             ),
         };
         Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None })

@@ -74,6 +74,7 @@ impl<D> DatasetBuilder<D> {
     /// may start with `./` or be a full path or URL. Samples are numbered in the order of their
     /// sorted keys, not of this list; [`Dataset::index_of`] gives the numbers.
     pub fn keys(mut self, keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.finder.wish.keyed = true;
         self.options.keys = Some(keys.into_iter().map(Into::into).collect());
         self
     }

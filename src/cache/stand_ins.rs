@@ -60,15 +60,13 @@ impl Pool<'_> {
     ) -> Option<(u64, Bytes)> {
         let Self { fetcher, items, only, classes, shelf } = *self;
         let late_index = items.index(late);
-        let folder = fetcher.manifest.top_folder(late_index);
+        let manifest = &fetcher.manifest;
+        let (folder, name) = (manifest.top_folder(late_index), manifest.folder_of(late_index));
         let same_class = |item: u64| match (classes, &folder) {
             (None, _) => true,
             (Some(Classes::Labels(labels)), _) => labels[item as usize] == labels[late as usize],
             (Some(Classes::TopFolder), Some(folder)) => folder.contains(&items.index(item)),
-            (Some(Classes::TopFolder), None) => fetcher
-                .manifest
-                .spot(items.index(item))
-                .is_some_and(|spot| !spot.entry.key.contains('/')),
+            (Some(Classes::TopFolder), None) => manifest.folder_of(items.index(item)) == name,
         };
         let span = match (only, classes, &folder) {
             (Some(only), ..) => 0..only.len() as u64,

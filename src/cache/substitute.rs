@@ -43,7 +43,12 @@ impl Dataset {
     /// At most [`max_replace`](super::DatasetBuilder::max_replace) of all calls so far return a
     /// stand-in. Beyond that, or while the store is slow for everyone, this waits as `get` does.
     pub async fn get_or_substitute(&self, key: &str, deadline: Duration) -> Result<Sample> {
-        let index = self.find(key)?;
+        self.get_index_or_substitute(self.find(key)?, deadline).await
+    }
+
+    /// The same by number, which tells the repeats of a key apart.
+    #[doc(hidden)]
+    pub async fn get_index_or_substitute(&self, index: u64, deadline: Duration) -> Result<Sample> {
         self.0.substituted.locked().allowance.planned += 1;
         let flight = match self.within(index, deadline).await? {
             Either::Left(bytes) => return self.sample(index, bytes),

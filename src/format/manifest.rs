@@ -1,4 +1,4 @@
-//! A dataset's objects, sorted by key, in a form that is read where it lies.
+//! A dataset's objects, in the order of its samples, in a form that is read where it lies.
 
 use std::{borrow::Cow, fmt, ops::Range};
 
@@ -14,7 +14,8 @@ use super::{
 use crate::{Error, Result};
 
 pub(crate) const MAGIC: &[u8; 8] = b"TAILCUTM";
-pub(super) const VERSION: u32 = 1;
+/// Version 1 is this one with its objects always sorted, no excerpt and no spellings.
+pub(super) const VERSION: u32 = 2;
 /// Magic, version, checksum, fingerprint, the digest of the contents, and the length of `About`.
 pub(super) const HEADER: usize = 64;
 pub(super) const ROW: usize = 16;
@@ -37,6 +38,20 @@ pub(crate) struct About {
     /// `None` where each object is a sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shards: Option<Shards>,
+    /// Whether the objects are as a key list had them: out of order, or with repeats. Their numbers
+    /// then follow in the order of their keys.
+    #[serde(default)]
+    pub unsorted: bool,
+    /// The key of the first shard, and a sum of some of its bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excerpt: Option<(String, u64)>,
+    /// Top folders that hold a folder marker or a system file, sorted. One with no sample shows
+    /// only here.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub marked_folders: Vec<String>,
+    /// The length of the spellings, which come last.
+    #[serde(default)]
+    pub spellings: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +122,8 @@ impl fmt::Display for Fingerprint {
 pub(crate) struct Manifest {
     bytes: Bytes,
     rows: Range<usize>,
+    /// Empty unless the objects are unsorted.
+    by_key: Range<usize>,
     about: About,
 }
 
@@ -118,9 +135,9 @@ impl Manifest {
         }
         let damaged = || Error::corrupt("is a damaged manifest; run \"tailcut index\" again");
         let version = u32_at(&bytes, 8).ok_or_else(damaged)?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(Error::corrupt(format_args!(
-                "is a manifest of version {version}, and this tailcut reads version {VERSION}; upgrade it or run \"tailcut index\" again"
+                "is a manifest of version {version}, and this tailcut reads up to version {VERSION}; upgrade it or run \"tailcut index\" again"
             )));
         }
         let parts = || {
@@ -130,10 +147,13 @@ impl Manifest {
             let start = HEADER.checked_add(usize::try_from(u64_at(&bytes, 56)?).ok()?)?;
             let about: About = serde_json::from_slice(bytes.get(HEADER..start)?).ok()?;
             let end = start.checked_add(usize::try_from(about.objects).ok()?.checked_mul(ROW)?)?;
-            (end <= bytes.len()).then_some((start..end, about))
+            let spellings = bytes.len().checked_sub(usize::try_from(about.spellings).ok()?)?;
+            let by_key =
+                spellings.checked_sub(if about.unsorted { (end - start) / 2 } else { 0 })?;
+            (end <= by_key).then_some((start..end, by_key..spellings, about))
         };
-        let (rows, about) = parts().ok_or_else(damaged)?;
-        Ok(Self { bytes, rows, about })
+        let (rows, by_key, about) = parts().ok_or_else(damaged)?;
+        Ok(Self { bytes, rows, by_key, about })
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -151,6 +171,28 @@ impl Manifest {
     /// Unlike the fingerprint, this changes when an object is overwritten.
     pub fn contents(&self) -> u64 {
         u64_at(&self.bytes, 48).unwrap_or_default()
+    }
+
+    /// A sum of some bytes of the first shard, if that is still the one which was read for it.
+    pub fn excerpt(&self) -> Option<u64> {
+        let (key, sum) = self.about.excerpt.as_ref()?;
+        (self.entry(0)?.key == key).then_some(*sum)
+    }
+
+    /// How a web server is asked for the keys that were given as URLs, without any signature: a
+    /// manifest that has each one's path and query in the place of its version.
+    pub fn spellings(&self) -> Option<Self> {
+        Self::parse(self.bytes.slice(self.by_key.end..)).ok()
+    }
+
+    /// All that lies between the description and the spellings.
+    pub(super) fn body(&self) -> &[u8] {
+        &self.bytes[self.rows.start..self.by_key.end]
+    }
+
+    /// Whether it is a key list of files, of which neither sizes nor versions are known.
+    pub fn is_unversioned(&self) -> bool {
+        self.entry(0).is_some_and(|entry| entry.size.is_none())
     }
 
     /// The number of samples.
@@ -264,12 +306,13 @@ impl Manifest {
         }
     }
 
+    /// The first object with this key.
     pub fn find_object(&self, key: &str) -> Option<u64> {
-        let object = self.first_not_below(key);
+        let object = self.nth_by_key(self.first_not_below(key))?;
         self.entry(object).filter(|entry| entry.key == key).map(|_| object)
     }
 
-    /// The number of the sample with this key.
+    /// The number of the first sample with this key.
     pub fn find(&self, key: &str) -> Option<u64> {
         if self.about.shards.is_none() {
             return self.find_object(key);
@@ -281,18 +324,31 @@ impl Manifest {
         })
     }
 
-    /// The samples under the same top folder as `index`, or `None` if it lies in none.
+    /// The name of the top folder that a sample lies in.
+    pub fn folder_of(&self, index: u64) -> Option<&str> {
+        Some(self.spot(index)?.entry.key.split_once('/')?.0)
+    }
+
+    /// The samples under the same top folder as `index`, if it lies in one and they are in a row.
     pub fn top_folder(&self, index: u64) -> Option<Range<u64>> {
-        let (folder, _) = self.spot(index)?.entry.key.split_once('/')?;
+        let folder = self.folder_of(index).filter(|_| !self.about.unsorted)?;
         let first_from = |start: String| self.first_sample(self.first_not_below(&start));
         // '0' follows '/'.
         Some(first_from(format!("{folder}/"))..first_from(format!("{folder}0")))
     }
 
     fn first_not_below(&self, key: &str) -> u64 {
-        first_where(self.objects(), |object| {
-            self.entry(object).is_none_or(|entry| entry.key >= key)
+        first_where(self.objects(), |nth| {
+            let entry = self.nth_by_key(nth).and_then(|object| self.entry(object));
+            entry.is_none_or(|entry| entry.key >= key)
         })
+    }
+
+    fn nth_by_key(&self, nth: u64) -> Option<u64> {
+        match self.about.unsorted {
+            true => u64_at(&self.bytes[self.by_key.clone()], nth as usize * 8),
+            false => Some(nth),
+        }
     }
 }
 
@@ -325,6 +381,29 @@ mod tests {
             (Some(1), None, None, None)
         );
         assert_eq!((m.top_folder(2), m.top_folder(0)), (Some(1..3), None));
+    }
+
+    #[test]
+    fn a_key_list_keeps_its_order_and_a_sorted_one_is_as_a_listing() {
+        let given = |keys: &[&str]| {
+            let mut builder = ManifestBuilder::default();
+            for &key in keys {
+                builder.push(Entry { key, size: None, version: "" }).unwrap();
+            }
+            builder.finish(About { unsorted: true, ..About::default() }).unwrap()
+        };
+        let m = given(&["c/1", "a", "c/1", "b"]);
+        assert!(m.entries().map(|entry| entry.key).eq(["c/1", "a", "c/1", "b"]));
+        let found = ["a", "b", "c/1", "bb", "d"].map(|key| m.find(key));
+        assert_eq!(found, [Some(1), Some(3), Some(0), None, None]);
+        assert_eq!((m.folder_of(2), m.top_folder(2)), (Some("c"), None));
+
+        let (sorted, listed) = (given(&["a", "b"]), manifest(&[("b", None, ""), ("a", None, "")]));
+        assert_eq!(sorted.fingerprint(), listed.fingerprint());
+        assert_eq!(sorted.contents(), listed.contents());
+        for other in [given(&["b", "a"]), given(&["a", "b", "b"])] {
+            assert_ne!(other.fingerprint(), sorted.fingerprint());
+        }
     }
 
     #[test]

@@ -1,8 +1,10 @@
-//! Turns objects in any order into a manifest.
+//! Turns objects into a manifest. They are sorted, unless its `About` says that they are not to be.
 
 use super::{
     codec, crc32c,
-    manifest::{About, Entry, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION},
+    manifest::{
+        About, Entry, Fingerprint, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION,
+    },
     shard::Reading,
     shard_map::ShardMap,
     short,
@@ -53,7 +55,9 @@ impl ManifestBuilder {
         reading: &Reading,
         passed_over: u64,
     ) -> Result<Manifest> {
-        shards.sort_unstable_by_key(|(entry, _)| entry.key);
+        if !about.unsorted {
+            shards.sort_unstable_by_key(|(entry, _)| entry.key);
+        }
         let mut builder = Self::default();
         let mut all = Shards {
             reading: reading.clone(),
@@ -85,7 +89,6 @@ impl ManifestBuilder {
         )
     }
 
-    /// A key that was pushed twice is kept once.
     pub fn finish(self, about: About) -> Result<Manifest> {
         self.assemble(About { shards: None, ..about }, &[], std::iter::empty())
     }
@@ -100,13 +103,21 @@ impl ManifestBuilder {
         let key = |row: &Row| &text[row.start..][..row.key_len.into()];
         let key_and_version =
             |row: &Row| &text[row.start..][..usize::from(row.key_len + row.version_len)];
-        rows.sort_unstable_by(|a, b| key(a).cmp(key(b)));
-        rows.dedup_by(|a, b| key(a) == key(b));
-        about.objects = rows.len() as u64;
+        about.unsorted &= !rows.is_sorted_by(|a, b| key(a) < key(b));
+        let mut by_key = Vec::new();
+        if about.unsorted {
+            by_key.extend(0..rows.len() as u64);
+            by_key.sort_unstable_by_key(|&object| (key(&rows[object as usize]), object));
+        } else {
+            rows.sort_unstable_by(|a, b| key(a).cmp(key(b)));
+            rows.dedup_by(|a, b| key(a) == key(b));
+        }
+        (about.objects, about.spellings) = (rows.len() as u64, 0);
         let (shards, about) =
             (about.shards.clone(), serde_json::to_vec(&about).map_err(Error::invalid)?);
 
-        let mut bytes = Vec::with_capacity(HEADER + about.len() + rows.len() * ROW + text.len());
+        let body = rows.len() * ROW + text.len() + by_key.len() * 8;
+        let mut bytes = Vec::with_capacity(HEADER + about.len() + body);
         bytes.resize(HEADER, 0);
         bytes.extend(&about);
         let mut end = 0;
@@ -133,14 +144,39 @@ impl ManifestBuilder {
             fingerprint.update(&samples.to_le_bytes());
             contents.update(&codec::encode(&(reading, decoder)));
         }
-        let contents = short(&contents.finalize());
-        bytes[..8].copy_from_slice(MAGIC);
-        bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
-        bytes[16..48].copy_from_slice(fingerprint.finalize().as_bytes());
-        bytes[48..56].copy_from_slice(&contents.to_le_bytes());
-        bytes[56..64].copy_from_slice(&(about.len() as u64).to_le_bytes());
-        let checksum = crc32c(&[&bytes[16..]]);
-        bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
-        Manifest::parse(bytes.into())
+        bytes.extend(by_key.into_iter().flat_map(u64::to_le_bytes));
+        let fingerprint = Fingerprint(fingerprint.finalize().into());
+        seal(bytes, fingerprint, short(&contents.finalize()), about.len())
     }
+}
+
+impl Manifest {
+    /// The same samples with these [`spellings`](Self::spellings).
+    pub fn with_spellings(self, spellings: Option<&Self>) -> Result<Self> {
+        let Some(spellings) = spellings.map(Self::bytes) else { return Ok(self) };
+        if self.bytes().ends_with(spellings) {
+            return Ok(self);
+        }
+        let about = About { spellings: spellings.len() as u64, ..self.about().clone() };
+        let about = serde_json::to_vec(&about).map_err(Error::invalid)?;
+        let bytes = [&[0; HEADER], &about[..], self.body(), spellings].concat();
+        seal(bytes, self.fingerprint(), self.contents(), about.len())
+    }
+}
+
+/// Fills in the header that `bytes` has room for.
+fn seal(
+    mut bytes: Vec<u8>,
+    fingerprint: Fingerprint,
+    contents: u64,
+    about_len: usize,
+) -> Result<Manifest> {
+    bytes[..8].copy_from_slice(MAGIC);
+    bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
+    bytes[16..48].copy_from_slice(&fingerprint.0);
+    bytes[48..56].copy_from_slice(&contents.to_le_bytes());
+    bytes[56..64].copy_from_slice(&(about_len as u64).to_le_bytes());
+    let checksum = crc32c(&[&bytes[16..]]);
+    bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+    Manifest::parse(bytes.into())
 }

@@ -3,6 +3,7 @@
 pub(crate) mod checkpoint;
 pub(crate) mod codec;
 mod copying;
+pub(crate) mod digest;
 pub(crate) mod keys;
 pub(crate) mod ledger;
 pub(crate) mod manifest;

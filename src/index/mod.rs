@@ -5,6 +5,7 @@ mod saved;
 mod shards;
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,6 +27,7 @@ use crate::{
 };
 
 const LISTING_TRIES: u32 = 3;
+const MAX_MARKED_FOLDERS: usize = 1 << 16;
 
 /// Is told how many objects have been listed so far.
 pub(crate) type Listed = Arc<dyn Fn(u64) + Send + Sync>;
@@ -83,21 +85,37 @@ fn compile(patterns: &[String], as_a_shell: bool) -> Result<GlobSet> {
 
 struct Draft<'a> {
     selection: &'a Selection,
+    /// The objects were asked for one by one, so they stay in their order and none is litter.
+    named: bool,
     builder: ManifestBuilder,
+    marked_folders: BTreeSet<String>,
     left_out: u64,
     unmatched: u64,
 }
 
 impl<'a> Draft<'a> {
     fn new(selection: &'a Selection) -> Self {
-        Self { selection, builder: ManifestBuilder::default(), left_out: 0, unmatched: 0 }
+        let (builder, marked_folders) = Default::default();
+        Self { selection, named: false, builder, marked_folders, left_out: 0, unmatched: 0 }
+    }
+
+    fn of_named(selection: &'a Selection) -> Self {
+        Self { named: true, ..Self::new(selection) }
     }
 
     fn add(&mut self, entry: Entry<'_>) -> Result<()> {
         let Selection { globs, own_prefix, .. } = self.selection;
         match entry.key {
-            key if own_prefix.as_ref().is_some_and(|prefix| key.starts_with(prefix)) => {}
-            key if is_litter(key) => self.left_out += 1,
+            key if !self.named && own_prefix.as_ref().is_some_and(|own| key.starts_with(own)) => {}
+            key if !self.named && is_litter(key) => {
+                self.left_out += 1;
+                if let Some((top, _)) = key.split_once('/').filter(|(top, _)| !top.is_empty())
+                    && self.marked_folders.len() < MAX_MARKED_FOLDERS
+                    && self.selection.takes(key)
+                {
+                    self.marked_folders.insert(top.to_owned());
+                }
+            }
             key if !globs.iter().all(|globs| globs.is_match(key)) => self.unmatched += 1,
             _ => self.builder.push(entry)?,
         }
@@ -112,6 +130,8 @@ impl<'a> Draft<'a> {
             left_out: self.left_out,
             listing_millis: took.unwrap_or_default().as_millis() as u64,
             detected,
+            unsorted: self.named,
+            marked_folders: self.marked_folders.into_iter().collect(),
             ..About::default()
         })?;
         if manifest.len() > 0 {
@@ -140,7 +160,7 @@ pub(crate) fn from_keys(
     keys: impl Iterator<Item = Result<String>>,
     selection: &Selection,
 ) -> Result<Manifest> {
-    let mut draft = Draft::new(selection);
+    let mut draft = Draft::of_named(selection);
     for key in keys {
         draft.add(Entry { key: &key?, size: None, version: "" })?;
     }
@@ -152,14 +172,14 @@ pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manife
     if selection.patterns.is_empty() {
         return Ok(manifest);
     }
-    let mut draft = Draft::new(selection);
+    let mut draft = Draft::of_named(selection);
     manifest.entries().try_for_each(|entry| draft.add(entry))?;
     let objects = draft.finish(&manifest.about().root, None, false)?;
     let Some(shards) = &manifest.about().shards else { return Ok(objects) };
     let map_of = |key: &str| Some(manifest.shard(manifest.find_object(key)?)?.1.encoded.to_vec());
     ManifestBuilder::of_shards(
         objects.entries().filter_map(|entry| Some((entry, map_of(entry.key)?))).collect(),
-        objects.about().clone(),
+        About { excerpt: manifest.about().excerpt.clone(), ..objects.about().clone() },
         &shards.reading,
         shards.passed_over,
     )

@@ -1,6 +1,7 @@
 //! From a list of objects to a dataset: settles the format, and finds the samples in each shard.
 
 use std::{
+    borrow::Cow,
     collections::HashMap,
     sync::{
         Arc, Mutex,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, channel::oneshot};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, channel::oneshot};
 
 use super::Listed;
 use crate::{
@@ -36,6 +37,8 @@ const GLANCES: usize = 32;
 /// or are this few in a folder. Otherwise one sample that stalls could hold up every opening.
 const FEW_OBJECTS: u64 = 16;
 const LARGE_OBJECT: u64 = 1 << 20;
+/// This much from the middle of the first shard tells a dataset from another of the same shape.
+const EXCERPT: u64 = 64 << 10;
 
 /// What the user said of the format.
 #[derive(Debug, Clone, Default, serde::Serialize)]
@@ -47,6 +50,9 @@ pub(crate) struct Wish {
     /// The objects were named one by one, by braces, so all are meant.
     #[serde(skip)]
     pub named: bool,
+    /// The objects are those of a key list.
+    #[serde(skip)]
+    pub keyed: bool,
 }
 
 impl Wish {
@@ -80,7 +86,7 @@ impl Wish {
             columns: self.columns.clone().or(made.columns),
             dtype: self.dtype.clone().or(made.dtype),
             sequence_length: self.sequence_length.or(made.sequence_length),
-            named: self.named,
+            ..*self
         }
     }
 
@@ -97,11 +103,29 @@ impl Wish {
         if files { self.reading(Format::Files).map(|_| true) } else { Ok(false) }
     }
 
-    fn choose(&self, objects: &Manifest) -> Result<Choice> {
-        let sizes = objects.entries().map(|entry| (entry.key, entry.size.unwrap_or(1)));
-        detect::choose(sizes, self.dtype.is_some()).map_err(|error| {
+    fn choose<'a>(&self, objects: &'a Manifest) -> Result<Choice> {
+        let name = |entry: &Entry<'a>| self.name_of(entry.key, objects);
+        let sizes = objects.entries().map(|entry| (name(&entry), entry.size.unwrap_or(1)));
+        let choice = detect::choose(sizes, self.dtype.is_some()).map_err(|error| {
             Error::new(error.kind(), format_args!("{} {error}", objects.about().root))
-        })
+        })?;
+        let Choice::Magic(chosen) = choice else { return Ok(choice) };
+        let entry = objects.entries().find(|entry| name(entry) == chosen);
+        Ok(Choice::Magic(entry.map_or(chosen, |entry| entry.key.to_owned())))
+    }
+
+    /// The name that tells an object's format. A URL's query is no part of it, and a shard that a
+    /// key list asks for is one even if it is hidden.
+    fn name_of<'a>(&self, key: &'a str, objects: &Manifest) -> Cow<'a, str> {
+        let path = key.split_once('?').filter(|_| is_on_the_web(objects));
+        let path = path.map_or(key, |(path, _)| path);
+        if self.keyed && (path.starts_with('.') || path.contains("/.")) {
+            let shown = format!("/{path}").replace("/.", "/_");
+            if matches!(detect::by_name(&shown), Named::Shard(_)) {
+                return shown[1..].to_owned().into();
+            }
+        }
+        path.into()
     }
 }
 
@@ -127,13 +151,14 @@ impl Indexer {
     /// Adds sizes and versions to a key list. Call this on tailcut's runtime.
     pub async fn describe(&self, keys: &Manifest) -> Result<Manifest> {
         let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
-        let mut objects = futures::stream::iter(keys_alone)
-            .map(|key| self.store.describe(key))
-            .buffer_unordered(256);
+        let mut objects: Vec<_> = futures::stream::iter(keys_alone.into_iter().enumerate())
+            .map(|(nth, key)| self.store.describe(key).map_ok(move |object| (nth, object)))
+            .buffer_unordered(256)
+            .try_collect()
+            .await?;
+        objects.sort_unstable_by_key(|&(nth, _)| nth);
         let mut builder = ManifestBuilder::default();
-        while let Some(object) = objects.try_next().await? {
-            builder.push((&object).into())?;
-        }
+        objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
         builder.finish(keys.about().clone())
     }
 
@@ -160,10 +185,12 @@ impl Indexer {
         // Shards that are named one by one are meant, whatever they are called.
         let alone = objects.objects() == 1 || self.wish.named;
         let is_shard = |key: &str| {
+            let name = self.wish.name_of(key, &objects);
             alone
+                || format == Format::Files
                 || named.map_or_else(
-                    || detect::is_shard(format, key),
-                    |named| detect::by_name(key) == named,
+                    || detect::is_shard(format, &name),
+                    |named| detect::by_name(&name) == named,
                 )
         };
         let mut builder = ManifestBuilder::default();
@@ -177,11 +204,14 @@ impl Indexer {
             return Ok(shards);
         }
         let passed_over = objects.objects() - shards.objects();
+        let about =
+            About { excerpt: self.excerpt(&shards, &earlier).await?, ..shards.about().clone() };
 
         let (done, abandon) = (oneshot::channel(), Abandon(Arc::default()));
         let (indexer, abandoned) = (self.clone(), abandon.0.clone());
         let work = move || {
-            drop(done.0.send(indexer.index(&shards, &reading, passed_over, &earlier, &abandoned)))
+            let made = indexer.index(&shards, about, &reading, passed_over, &earlier, &abandoned);
+            drop(done.0.send(made))
         };
         std::thread::Builder::new()
             .name("tailcut-index".into())
@@ -206,6 +236,27 @@ impl Indexer {
         request.range = Some(0..entry.size.unwrap_or(0).min(detect::MAGIC_BYTES));
         Ok(detect::by_magic(&self.store.read_in_turn(request, URGENT).await?.bytes)
             .unwrap_or(Format::Files))
+    }
+
+    /// The first shard's key and a sum of some of its bytes, which are read once for each version.
+    async fn excerpt(
+        &self,
+        shards: &Manifest,
+        earlier: &[Manifest],
+    ) -> Result<Option<(String, u64)>> {
+        let Some(first) = shards.entry(0) else { return Ok(None) };
+        let mut alike = earlier.iter().filter(|old| old.entry(0) == Some(first));
+        let sum = match alike.find_map(Manifest::excerpt) {
+            Some(sum) => sum,
+            None => {
+                let (size, mut request) = (first.size.unwrap_or(0), Request::of(&first));
+                let start = size.saturating_sub(EXCERPT) / 2;
+                request.range = Some(start..size.min(start + EXCERPT));
+                let bytes = self.store.read_in_turn(request, URGENT).await?.bytes;
+                crate::format::short(&blake3::hash(&bytes))
+            }
+        };
+        Ok(Some((first.key.to_owned(), sum)))
     }
 
     async fn look_into(
@@ -236,6 +287,7 @@ impl Indexer {
     fn index(
         &self,
         shards: &Manifest,
+        about: About,
         reading: &Reading,
         passed_over: u64,
         earlier: &[Manifest],
@@ -279,14 +331,14 @@ impl Indexer {
 
         let (next, done, failure) = (AtomicU64::new(0), Mutex::new(Vec::new()), Mutex::new(None));
         let work = || {
-            while let Some(entry) = shards
-                .entry(next.fetch_add(1, Ordering::Relaxed))
-                .filter(|_| !abandoned.load(Ordering::Relaxed))
+            while let object = next.fetch_add(1, Ordering::Relaxed)
+                && let Some(entry) = shards.entry(object)
+                && !abandoned.load(Ordering::Relaxed)
             {
                 match known.get(&entry).map_or_else(|| index_one(entry), |map| Ok(map.to_vec())) {
                     Ok(map) => {
                         let mut done = done.locked();
-                        done.push((entry, map));
+                        done.push((object, (entry, map)));
                         self.progress.iter().for_each(|progress| progress(done.len() as u64));
                     }
                     Err(error) => {
@@ -312,10 +364,11 @@ impl Indexer {
         });
         drop(intake);
 
-        let done = std::mem::take(&mut *done.locked());
+        let mut done = std::mem::take(&mut *done.locked());
+        done.sort_unstable_by_key(|&(object, _)| object);
+        let done: Vec<_> = done.into_iter().map(|(_, shard)| shard).collect();
         let whole = done.len() as u64 == shards.objects();
-        let manifest =
-            ManifestBuilder::of_shards(done, shards.about().clone(), reading, passed_over)?;
+        let manifest = ManifestBuilder::of_shards(done, about, reading, passed_over)?;
         if whole {
             return Ok(manifest);
         }
@@ -328,6 +381,10 @@ impl Indexer {
             .take()
             .unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
     }
+}
+
+fn is_on_the_web(objects: &Manifest) -> bool {
+    ["http://", "https://"].iter().any(|scheme| objects.about().root.starts_with(scheme))
 }
 
 /// As in `train-00003-of-00128`.

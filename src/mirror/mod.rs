@@ -250,6 +250,9 @@ impl Plan {
         }
         let to_do = |object| {
             let Some(entry) = manifest.entry(object) else { return Some((object, None)) };
+            if manifest.about().unsorted && manifest.find_object(entry.key) != Some(object) {
+                return None;
+            }
             let row = rows.get(&Row::key_of(entry.key)).copied();
             // An object that was named and not listed has yet to be asked for its version.
             let held = entry.size.and(row).is_some_and(|row| row.copies(entry.key, entry.version));

@@ -12,10 +12,11 @@ fn a_list_is_read_however_it_was_saved() {
     let [a, b, c, d] = &keys[..] else { unreachable!() };
     let text = format!("\u{feff}{d}\r\n\r\n./{b}\r\n  \r\n{TRAIN}/{c}\r\n{d}\n{a} \t");
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let given = [d, b, c, d, a];
     for bytes in [text.as_bytes(), &utf16] {
         user.write("list", bytes);
-        assert_eq!(user.run(&format!("ls {TRAIN} --keys list")).succeeds().lines(), keys);
-        assert_fields!(user.json(&format!("warm {TRAIN} --keys list")), samples: 4, resident: 4);
+        assert_eq!(user.run(&format!("ls {TRAIN} --keys list")).succeeds().lines(), given);
+        assert_fields!(user.json(&format!("warm {TRAIN} --keys list")), samples: 5, resident: 5);
     }
     assert_eq!(user.proxy.listings(), 0);
 }
