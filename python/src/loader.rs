@@ -155,7 +155,7 @@ impl Loader {
         resume: bool,
     ) -> PyResult<Indices> {
         let indices = py.detach(|| {
-            locked(&self.0).map(|mut loader| loader.indices(epoch, order.map(unpack), resume))
+            locked(&self.0).map(|mut loader| loader.indices(epoch, order.map(unpack), resume, 0))
         })?;
         Ok(Indices(Owned::new(Mutex::new(indices.or_raise()?))))
     }

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from itertools import islice
+from itertools import accumulate, islice
 
 import pytest
 import tailcut
@@ -261,3 +261,24 @@ def test_a_subclass_with_its_own_length_is_loaded_but_not_sampled(store):
     assert [sample["__index__"] for sample in data.__getitems__([1, 15])] == [1, 7]
     with pytest.raises(TypeError, match="a length of its own"):
         Sampler(data)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_class_that_hangs_comes_back_in_no_lump(store, workers):
+    objects = store.objects(2000)
+    plan, hung = planned(objects), range(200)
+    data = with_late(objects, hung)
+    sampler = Sampler(data, deadline=SHORT)
+    served = indices(releasing(objects, loader_of(data, sampler, 20, workers), after=20))
+    places = [plan.index(index) for index in served]
+    displaced = [place < most for place, most in zip(places, accumulate(places, max), strict=True)]
+    assert sorted(served) == list(range(2000)) and sampler.stats()["swapped"] > 30
+    assert max(sum(displaced[at : at + 256]) for at in range(2000)) <= 16
+
+
+def test_at_the_limit_a_late_sample_is_yielded_in_its_own_place(store):
+    objects = store.objects(2000)
+    late = [index for index in planned(objects) if index < 200]
+    served = list(Sampler(with_late(objects, late), deadline=SHORT))
+    assert sorted(served) == list(range(2000))
+    assert max(sum(index < 200 for index in served[at : at + 64]) for at in range(2000)) <= 20

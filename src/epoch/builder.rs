@@ -8,7 +8,8 @@ use std::{
 };
 
 use super::{
-    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, nodes, resume::resume, shards,
+    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, nodes, rank_from_env,
+    resume::resume, shards,
 };
 use crate::{
     Dataset, Error, LoaderState, OnLate, Partition, Result, Shuffle,
@@ -17,14 +18,18 @@ use crate::{
         units::check_share,
     },
     format::{
+        digest::differ,
         ledger::RecordedRank,
         state::{self, MAX_WORLD_SIZE, Run},
     },
     policy::{
+        allowance::Allowance,
         blocks::Mixing,
         plan::{Share, Tail},
         schedule::Window,
+        spacing::Displaced,
     },
+    spelling::option,
 };
 
 const MAX_WINDOW: u64 = 1 << 20;
@@ -50,6 +55,7 @@ struct Options {
     epochs: Option<u64>,
     subset: Option<Arc<[u64]>>,
     order: Option<Arc<[u64]>>,
+    shard_order: bool,
     ledger: Option<PathBuf>,
     replay: Option<PathBuf>,
     states: Option<Vec<LoaderState>>,
@@ -95,6 +101,7 @@ impl<L> LoaderBuilder<L> {
             epochs: None,
             subset: None,
             order: None,
+            shard_order: false,
             ledger: None,
             replay: None,
             states: None,
@@ -164,8 +171,8 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.drop_last = drop_last)
     }
 
-    /// The most samples that are read ahead, and the most that may be late at once. The default
-    /// is 4,096.
+    /// The most samples that are read ahead, and the most that late ones may add to that. The
+    /// default is 4,096.
     pub fn window(self, samples: u64) -> Self {
         self.with(|options| options.window.samples = samples)
     }
@@ -175,7 +182,9 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.window.bytes = bytes)
     }
 
-    /// The default is [`OnLate::Replace`], or [`OnLate::Wait`] without a shuffle.
+    /// The default is [`OnLate::Replace`]. It is [`OnLate::Wait`] without a shuffle, and wherever
+    /// another rank may need the same order: if the launcher started more ranks than the world size,
+    /// or if there are several and the [`order`](Self::order) is given and not sharded.
     pub fn on_late(self, on_late: OnLate) -> Self {
         self.with(|options| options.on_late = Some(on_late))
     }
@@ -220,6 +229,12 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.order = Some(indices.into_iter().collect()))
     }
 
+    /// Takes a given order as the whole job's, the same on every rank, and deals it out by stride
+    /// as a shuffle is. A resume may then change the world size.
+    pub fn shard_order(self, shard_order: bool) -> Self {
+        self.with(|options| options.shard_order = shard_order)
+    }
+
     /// Appends every swap and replacement to this file, and the timings that a
     /// [`Report`](crate::Report) reads. `{rank}` in the path stands for the rank.
     pub fn ledger(self, path: impl Into<PathBuf>) -> Self {
@@ -247,28 +262,25 @@ impl<L> LoaderBuilder<L> {
         options.check()?;
         let items = Items { subset: options.subset.clone() };
         let count = items.len(options.data.fetcher());
-        let mut run = options.run()?;
-        let replay = options.recorded(&run)?.map(|recorded| {
+        let (mut run, digest) = (options.run()?, options.data.fetcher().manifest.digest());
+        let replay = options.recorded(&run, &digest)?.map(|recorded| {
             run = recorded.run;
             recorded.epochs
         });
-        let on_late = match options.on_late {
-            _ if options.eval || replay.is_some() => OnLate::Wait,
-            Some(on_late) => on_late,
-            None if options.shuffle == Shuffle::None && options.order.is_none() => OnLate::Wait,
-            None => OnLate::Replace,
+        let on_late = (options.on_late(false), options.on_late(true));
+        let fresh = LoaderState {
+            version: state::VERSION,
+            run: run.clone(),
+            digest,
+            exact: true,
+            standing: None,
+            allowance: Allowance::default(),
+            displaced: Displaced::default(),
         };
-        let resumed =
-            options.states.as_deref().map(|states| resume(states, &run, count)).transpose()?;
-        let (standing, allowance) = resumed.unwrap_or_default();
-        let exact = on_late == OnLate::Wait && replay.is_none();
         let account = Account {
-            state: LoaderState {
-                version: state::VERSION,
-                run: run.clone(),
-                exact,
-                standing,
-                allowance,
+            state: match &options.states {
+                Some(states) => resume(states, fresh, count)?,
+                None => fresh,
             },
             resuming: options.states.is_some(),
             generation: 0,
@@ -285,6 +297,7 @@ impl<L> LoaderBuilder<L> {
         let Options {
             data,
             order,
+            shard_order,
             batch_size,
             window,
             deadline,
@@ -309,6 +322,7 @@ impl<L> LoaderBuilder<L> {
             count,
             run,
             order,
+            shard_order,
             batch_size,
             window,
             step,
@@ -353,16 +367,20 @@ impl Options {
         within("the window", self.window.samples, MAX_WINDOW)?;
         within("the span", self.span.unwrap_or(1), MAX_WINDOW)?;
         if self.span.is_some() && self.shuffle != Shuffle::Blocks {
-            return Err(Error::invalid(
-                "a span belongs to the block shuffle; choose that shuffle, or leave the span out",
-            ));
+            return Err(Error::invalid(format_args!(
+                "a span belongs to the block shuffle; give {}, or leave out {}",
+                option("shuffle").choice("blocks"),
+                option("span")
+            )));
         }
         within("the number of epochs", self.epochs.unwrap_or(1), u32::MAX.into())?;
         check_share("max_replace", self.max_replace)?;
         if self.eval && self.drop_last {
-            return Err(Error::invalid(
-                "evaluation serves every sample, so it cannot drop the last ones; leave out one of the two",
-            ));
+            return Err(Error::invalid(format_args!(
+                "evaluation serves every sample, so it cannot drop the last ones; leave out {} or {}",
+                option("eval").on(),
+                option("drop_last").on()
+            )));
         }
         let count = self.subset.as_ref().map_or(self.data.len(), |subset| subset.len() as u64);
         check_indices("the subset", self.subset.as_deref().unwrap_or_default(), self.data.len())?;
@@ -373,6 +391,19 @@ impl Options {
                 labels.len()
             ))),
             _ => Ok(()),
+        }
+    }
+
+    /// For an epoch in the shuffle's order, or in a `given` one.
+    fn on_late(&self, given: bool) -> OnLate {
+        let world_size = self.shard.map_or(1, |shard| shard.1);
+        let launched = rank_from_env().ok().flatten().map_or(1, |shard| shard.1);
+        let peers_may_share = launched > world_size || given && !self.shard_order && world_size > 1;
+        match self.on_late {
+            _ if self.eval || self.replay.is_some() => OnLate::Wait,
+            Some(on_late) => on_late,
+            None if peers_may_share || self.shuffle == Shuffle::None && !given => OnLate::Wait,
+            None => OnLate::Replace,
         }
     }
 
@@ -400,7 +431,7 @@ impl Options {
         Ok(Run { fingerprint, seed: self.seed, shuffle: self.shuffle, mixing, partition, share })
     }
 
-    fn recorded(&self, run: &Run) -> Result<Option<RecordedRank>> {
+    fn recorded(&self, run: &Run, digest: &str) -> Result<Option<RecordedRank>> {
         let Some(path) = self.replay.as_ref().map(|path| ledger::for_rank(path, run.share.rank))
         else {
             return Ok(None);
@@ -420,9 +451,10 @@ impl Options {
         runs.retain(|recorded| self.shard.is_none() || recorded.run.share.world_size == world_size);
         // The latest of this dataset, and an evaluation only if one is asked for or there is no other.
         let is_eval = |recorded: &RecordedRank| recorded.run.share.tail == Tail::Keep;
-        let fit = |recorded: &RecordedRank| {
-            (recorded.run.fingerprint == run.fingerprint, is_eval(recorded) == self.eval)
+        let is_ours = |recorded: &RecordedRank| {
+            recorded.run.fingerprint == run.fingerprint && !differ(&recorded.digest, digest)
         };
+        let fit = |recorded: &RecordedRank| (is_ours(recorded), is_eval(recorded) == self.eval);
         let recorded = runs
             .into_iter()
             .max_by_key(fit)
@@ -432,7 +464,7 @@ impl Options {
                 "is of a training run, and evaluation never swaps or replaces; leave out one of the two",
             ));
         }
-        if recorded.run.fingerprint != run.fingerprint {
+        if !is_ours(&recorded) {
             return Err(refuse("is of another dataset, or samples were added or removed since"));
         }
         if !recorded.run.is_sound()

@@ -28,18 +28,23 @@ pub struct Indices {
 
 impl Loader {
     /// Begins an epoch whose samples are left in the cache for other processes to read. Unless it
-    /// is to `resume`, it begins from the top whatever state was loaded.
+    /// is to `resume`, it begins after its first `skip` samples, whatever state was loaded.
     #[doc(hidden)]
     pub fn indices(
         &mut self,
         epoch: u64,
         order: Option<Vec<u64>>,
         resume: bool,
+        skip: u64,
     ) -> Result<Indices> {
         self.account.locked().resuming &= resume;
         self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
-        let epoch =
-            self.begin(epoch, order.map(Into::into).or_else(|| self.setup.order.clone()), true)?;
+        let epoch = self.begin(
+            epoch,
+            order.map(Into::into).or_else(|| self.setup.order.clone()),
+            skip,
+            true,
+        )?;
         Ok(Indices {
             len: epoch.feed.plan().len(),
             epoch: Some(epoch),
@@ -74,7 +79,7 @@ impl Indices {
         if self.turns.len() == MAX_BEHIND
             && let Some((turn, _)) = self.turns.pop_front()
         {
-            advance(&mut self.before, turn);
+            self.before.advance(turn);
         }
         self.turns.push_back((taken.turn, taken.item));
         self.yielded += 1;
@@ -108,15 +113,8 @@ impl Indices {
         for &(turn, _) in
             self.turns.range((self.latest.served() - first) as usize..(wanted - first) as usize)
         {
-            advance(&mut self.latest, turn);
+            self.latest.advance(turn);
         }
         Ok((self.latest.clone(), wanted == self.len))
-    }
-}
-
-fn advance(state: &mut LoaderState, turn: Turn) {
-    state.allowance.replaced += u64::from(turn.stand_in.is_some());
-    if let Some(standing) = &mut state.standing {
-        standing.progress.advance(turn);
     }
 }

@@ -2,23 +2,20 @@
 
 use std::{
     fs::{File, OpenOptions},
-    io::{self, BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, Read},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::timing::Unwritten;
+use super::{ledger_writer::Writer, timing::Unwritten};
 use crate::{
     Error, Result,
-    format::ledger::{Ledger, Line, MAX_LINE, START, trim},
+    format::ledger::{Ledger, MAX_LINE, START, trim},
 };
 
 pub(super) struct LedgerFile {
-    file: File,
-    path: PathBuf,
-    /// The last write failed, and may have left half a line.
-    torn: bool,
+    pub writer: Writer,
     /// Each item's class.
     labels: Option<Arc<[u64]>>,
     pub unwritten: Option<Unwritten>,
@@ -37,9 +34,10 @@ impl LedgerFile {
         let failed =
             |error| Error::io(format_args!("cannot write the ledger {}", path.display()), &error);
         path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(failed)?;
-        let mut file =
+        let file =
             OpenOptions::new().read(true).append(true).create(true).open(&path).map_err(failed)?;
         let len = file.metadata().map_err(failed)?.len();
+        let mut torn = false;
         if len > 0 {
             let (mut start, mut end) = (vec![0; len.min(64) as usize], [0]);
             file.read_exact_at(&mut start, 0)
@@ -51,32 +49,14 @@ impl LedgerFile {
                     path.display()
                 )));
             }
-            if end != *b"\n" {
-                file.write_all(b"\n").map_err(failed)?;
-            }
+            torn = end != *b"\n";
         }
-        Ok(Self { file, path, torn: false, labels, unwritten: None })
+        let writer = Writer::start(file, path.clone(), torn).map_err(failed)?;
+        Ok(Self { writer, labels, unwritten: None })
     }
 
     pub fn labels(&self, items: [u64; 2]) -> Option<[u64; 2]> {
         self.labels.as_ref().map(|labels| items.map(|item| labels[item as usize]))
-    }
-
-    /// In one write, so that the ranks of a node can share a file.
-    pub fn append(&mut self, lines: &[Line]) -> Result<()> {
-        let mut write = || {
-            let mut text = if self.torn { vec![b'\n'] } else { Vec::new() };
-            for line in lines {
-                serde_json::to_writer(&mut text, line)?;
-                text.push(b'\n');
-            }
-            self.file.write_all(&text)
-        };
-        let written = write();
-        self.torn = written.is_err();
-        written.map_err(|error: io::Error| {
-            Error::io(format_args!("cannot write the ledger {}", self.path.display()), &error)
-        })
     }
 }
 

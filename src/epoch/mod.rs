@@ -6,6 +6,7 @@ mod feed;
 mod indices;
 mod launcher;
 mod ledger;
+mod ledger_writer;
 mod lookup;
 mod nodes;
 mod resume;
@@ -36,7 +37,7 @@ use crate::{
     cache::stand_ins::{Classes, Items},
     fetch::Home,
     format::{
-        ledger::{self as lines, Event, Line, RecordedEpoch},
+        ledger::{Event, Line, RecordedEpoch},
         state::{Run, Standing},
     },
     policy::{
@@ -78,6 +79,8 @@ struct Setup {
     count: u64,
     run: Run,
     order: Option<Arc<[u64]>>,
+    /// A given order is the whole job's.
+    shard_order: bool,
     batch_size: usize,
     window: Window,
     /// The window is filled this many samples at a time, which weigh about this many bytes.
@@ -86,7 +89,8 @@ struct Setup {
     shards: Option<Arc<Shards>>,
     /// With a partition by node alone.
     home: Option<Arc<Home>>,
-    on_late: OnLate,
+    /// For an epoch in the shuffle's order, and for one in a given order.
+    on_late: (OnLate, OnLate),
     deadline: Option<Duration>,
     max_replace: f64,
     classes: Option<Classes>,
@@ -143,16 +147,16 @@ impl Loader {
     /// Begins an epoch, or goes on with it if the loader was resumed there, and starts reading.
     /// An epoch that was under way ends.
     pub fn epoch(&mut self, epoch: u64) -> Batches {
-        Batches::new(self.begin(epoch, self.setup.order.clone(), false))
+        Batches::new(self.begin(epoch, self.setup.order.clone(), 0, false))
     }
 
-    /// The same in an order of your own: these samples, by this rank alone, repeats included.
+    /// The same in an order of your own, as [`LoaderBuilder::order`] takes one.
     pub fn epoch_in_order(
         &mut self,
         epoch: u64,
         indices: impl IntoIterator<Item = u64>,
     ) -> Batches {
-        Batches::new(self.begin(epoch, Some(indices.into_iter().collect()), false))
+        Batches::new(self.begin(epoch, Some(indices.into_iter().collect()), 0, false))
     }
 
     /// Samples that this rank serves in a whole epoch.
@@ -181,6 +185,7 @@ impl Loader {
         &self,
         epoch: u64,
         order: Option<Arc<[u64]>>,
+        skip: u64,
         for_other_process: bool,
     ) -> Result<Epoch> {
         let (setup, mut account) = (&self.setup, self.account.locked());
@@ -188,6 +193,8 @@ impl Loader {
             .as_deref()
             .map_or(Ok(()), |order| builder::check_indices("the order", order, setup.count))?;
         let digest = order.as_deref().map(|order| builder::digest("", order));
+        let dealt = order.as_ref().filter(|_| setup.shard_order).map(|order| order.len() as u64);
+        let on_late = if order.is_some() { setup.on_late.1 } else { setup.on_late.0 };
         let resumed = account
             .state
             .standing
@@ -200,20 +207,17 @@ impl Loader {
                 ..recorded.standing.clone()
             })
         });
-        let mut standing = standing.unwrap_or_else(|| Standing {
-            epoch,
-            order: digest.clone(),
-            ..Standing::default()
-        });
+        let mut standing = standing.unwrap_or_else(|| Standing { epoch, ..Standing::default() });
         let unfit = |what| {
             Error::invalid(format_args!("epoch {epoch} cannot go on as it was recorded: {what}"))
         };
-        if standing.order != digest && standing.progress.cursor > 0
-            || recorded.is_some_and(|r| r.standing.order != digest)
+        let differs = |at: &Standing| (&at.order, at.dealt) != (&digest, dealt);
+        if differs(&standing) && (standing.progress.cursor > 0 || !standing.rest.is_whole())
+            || recorded.is_some_and(|recorded| differs(&recorded.standing))
         {
             return Err(unfit("it was begun in another order; seed whatever makes the order"));
         }
-        standing.order = digest;
+        (standing.order, standing.dealt) = (digest, dealt);
         let plan = setup.plan(epoch, order, standing.rest.clone());
         if !standing.rest.fits(plan.items) || !standing.progress.fits(plan.len()) {
             return Err(unfit("it had more samples than this loader's"));
@@ -229,14 +233,16 @@ impl Loader {
                 .ok_or_else(|| unfit("the ledger's events do not fit together"))
         });
         let script = script.transpose()?;
-
-        if let Some(ledger) = &mut account.ledger {
-            ledger.append(&[Line::Epoch {
-                version: lines::VERSION,
-                run: setup.run.clone(),
-                standing: standing.clone(),
-            }])?;
+        if resumed.is_none() {
+            let (progress, skip) = (&mut standing.progress, skip.min(plan.len()));
+            match &script {
+                Some(script) => {
+                    (progress.served()..skip).for_each(|at| _ = progress.advance(script.turn(at)))
+                }
+                None => progress.cursor = skip,
+            }
         }
+
         // Data loaders begin passes that they throw away, which must earn no allowance.
         let left_unfinished =
             |at: &Standing| at.epoch == epoch && at.progress.served() < plan.len();
@@ -257,7 +263,11 @@ impl Loader {
         });
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
-        account.begin_pass(setup, &standing, left)?;
+        account.begin_pass(setup, &standing, left);
+        // Ranks that swapped before a resume may owe samples, however they go on.
+        account.state.exact = on_late == OnLate::Wait
+            && script.is_none()
+            && (resumed.is_none() || account.state.exact);
 
         let ahead = account.ahead.locked().keep_only_for(epoch);
         let carried = std::mem::replace(&mut account.ahead, ahead.clone());
@@ -268,7 +278,9 @@ impl Loader {
                 plan,
                 script,
                 next,
+                on_late,
                 allowance: left,
+                displaced: &account.state.displaced,
                 carried,
                 ahead,
                 for_other_process,
@@ -300,10 +312,11 @@ impl Setup {
         }
         match (order, shuffle) {
             (Some(order), _) => {
-                let share = Share {
-                    rank: 0,
-                    world_size: 1,
-                    tail: if share.tail == Tail::Pad { Tail::Keep } else { share.tail },
+                let tail = if share.tail == Tail::Pad { Tail::Keep } else { share.tail };
+                let share = if self.shard_order {
+                    self.run.turn()
+                } else {
+                    Share { rank: 0, world_size: 1, tail }
                 };
                 Plan { items: order.len() as u64, order: Order::Given(order), share, rest }
             }
@@ -322,9 +335,16 @@ impl Setup {
     fn recorded(&self, epoch: u64) -> Result<Option<&RecordedEpoch>> {
         let Some(epochs) = &self.replay else { return Ok(None) };
         let known = || epochs.keys().map(u64::to_string).collect::<Vec<_>>().join(", ");
-        epochs.get(&epoch).map(Some).ok_or_else(|| {
-            Error::invalid(format_args!("the ledger has no epoch {epoch}, only {}", known()))
-        })
+        match epochs.get(&epoch) {
+            None => Err(Error::invalid(format_args!(
+                "the ledger has no epoch {epoch}, only {}",
+                known()
+            ))),
+            Some(recorded) if recorded.recording.cut_short => Err(Error::corrupt(format_args!(
+                "the ledger is cut short in epoch {epoch}, as its disk was full or slow; only its other epochs can be replayed"
+            ))),
+            recorded => Ok(recorded),
+        }
     }
 
     fn key(&self, item: u64) -> String {
@@ -341,57 +361,36 @@ struct Epoch {
 }
 
 impl Epoch {
-    /// Enters samples in the state, the counts and the ledger, as they are handed over. If the
-    /// ledger cannot take them they are not entered, and must not be handed over.
+    /// Enters samples in the state, the counts and the ledger, as they are handed over.
     fn commit(&self, taken: &[Taken]) -> Result<()> {
         let Account { state, generation, ledger, stats, hedges_before, .. } =
             &mut *self.account.locked();
-        let Some(Standing { epoch, progress, .. }) =
-            state.standing.as_mut().filter(|_| *generation == self.generation)
-        else {
+        if *generation != self.generation {
             return Err(superseded());
-        };
-        let in_order = (progress.cursor..)
-            .zip(taken)
-            .all(|(next, taken)| taken.turn.position == next && taken.turn.stand_in.is_none());
-        let mut counted = *stats;
-        if in_order {
-            progress.cursor += taken.len() as u64;
-        } else {
-            let (mut after, mut lines) = (progress.clone(), Vec::new());
-            for &Taken { turn, .. } in taken {
-                let (at, was_overtaken) = (after.served(), turn.position < after.cursor);
-                let event = |position| {
-                    let index = self.feed.plan().item(position);
-                    Event {
-                        rank: self.setup.run.share.rank,
-                        epoch: *epoch,
-                        at,
-                        position,
-                        index,
-                        key: self.setup.key(index),
-                    }
-                };
-                lines.extend(after.advance(turn).map(|position| Line::Late(event(position))));
-                if let Some(stand_in) = turn.stand_in {
-                    counted.replaced += 1;
-                    lines.push(Line::Replace {
-                        late: event(turn.position),
-                        stand_in,
-                        stand_in_key: self.setup.key(stand_in),
-                        labels: (ledger.as_ref()).and_then(|ledger| {
-                            ledger.labels([self.feed.plan().item(turn.position), stand_in])
-                        }),
-                    });
-                } else if was_overtaken {
-                    counted.swapped += 1;
-                    lines.push(Line::Swap(event(turn.position)));
-                }
-            }
-            ledger.as_mut().map_or(Ok(()), |ledger| ledger.append(&lines))?;
-            *progress = after;
         }
-        state.allowance.replaced += counted.replaced - stats.replaced;
+        let (mut counted, mut lines, epoch) = (*stats, Vec::new(), state.epoch());
+        for (at, &Taken { turn, planned, .. }) in (state.served()..).zip(taken) {
+            let was_overtaken = state.is_overtaken(turn.position);
+            let overtaken = state.advance(turn);
+            counted.replaced += u64::from(turn.stand_in.is_some());
+            counted.swapped += u64::from(turn.stand_in.is_none() && was_overtaken);
+            let Some(ledger) = ledger else { continue };
+            let event = |position| {
+                let (rank, index) = (self.setup.run.share.rank, self.feed.plan().item(position));
+                Event { rank, epoch, at, position, index, key: self.setup.key(index) }
+            };
+            lines.extend(overtaken.map(|position| Line::Late(event(position))));
+            if let Some(stand_in) = turn.stand_in {
+                lines.push(Line::Replace {
+                    late: event(turn.position),
+                    stand_in,
+                    stand_in_key: self.setup.key(stand_in),
+                    labels: ledger.labels([planned, stand_in]),
+                });
+            } else if was_overtaken {
+                lines.push(Line::Swap(event(turn.position)));
+            }
+        }
         counted.samples += taken.len() as u64;
         counted.bytes += taken.iter().map(|taken| taken.size).sum::<u64>();
         counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
@@ -399,7 +398,10 @@ impl Epoch {
         counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
         counted.meter(stats);
         *stats = counted;
-        ledger.iter_mut().for_each(|ledger| ledger.write_timings(false));
+        if let Some(ledger) = ledger {
+            ledger.writer.append(lines);
+            ledger.write_timings(false);
+        }
         Ok(())
     }
 }

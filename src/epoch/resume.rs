@@ -4,16 +4,23 @@ use std::num::NonZeroU64;
 
 use crate::{
     Error, LoaderState, Result,
-    format::state::{Run, Standing, check_version},
+    format::{
+        digest::differ,
+        state::{Run, Standing, check_version},
+    },
     policy::{allowance::Allowance, plan::Tail, progress::Progress},
 };
 
-/// `items` is how many the loader has to serve among all ranks.
+/// No order that fits in memory is longer, and sums of positions then cannot overflow.
+const MAX_ORDER: u64 = 1 << 48;
+
+/// `fresh` is the loader's state without them, and `items` how many it serves among all ranks.
 pub(super) fn resume(
     states: &[LoaderState],
-    run: &Run,
+    fresh: LoaderState,
     items: u64,
-) -> Result<(Option<Standing>, Allowance)> {
+) -> Result<LoaderState> {
+    let run = &fresh.run;
     let refuse = |why: std::fmt::Arguments<'_>| {
         Error::invalid(format_args!("the loader cannot resume: {why}"))
     };
@@ -26,6 +33,11 @@ pub(super) fn resume(
         if saved.fingerprint != run.fingerprint {
             return Err(refuse(format_args!(
                 "its state is of another dataset, or samples were added or removed since"
+            )));
+        }
+        if differ(&state.digest, &fresh.digest) {
+            return Err(refuse(format_args!(
+                "its state is of another dataset, with the same names and other contents; open the one that it was saved with, or begin an epoch without the state"
             )));
         }
         if (saved.seed, saved.shuffle) != (run.seed, run.shuffle) {
@@ -57,8 +69,11 @@ pub(super) fn resume(
         let sound = (saved.share.world_size, per_node(saved)) == (world_size, per_node(&first.run))
             && saved.is_sound()
             && state.standing.as_ref().is_none_or(|at| {
-                at.order.is_some()
-                    || (at.rest.fits(items) && at.progress.fits(saved.turn().len(items, &at.rest)))
+                at.shared_len(items).is_none_or(|len| {
+                    len <= MAX_ORDER
+                        && at.rest.fits(len)
+                        && at.progress.fits(saved.turn().len(len, &at.rest))
+                })
             });
         if !sound {
             return Err(refuse(format_args!(
@@ -69,18 +84,21 @@ pub(super) fn resume(
 
     if (world_size, per_node(&first.run)) == (share.world_size, per_node(run)) {
         if let Some(own) = states.iter().find(|state| state.run.share.rank == share.rank) {
-            return Ok((own.standing.clone(), own.allowance));
+            return Ok(LoaderState { run: fresh.run, digest: fresh.digest, ..own.clone() });
         }
         // Many scripts save on rank 0 alone. Its place is every rank's where nothing can be owed.
-        let between_epochs = |at: &Standing| {
-            at.order.is_none()
-                && [0, first.run.turn().len(items, &at.rest)].contains(&at.progress.served())
-        };
-        let transferable = |at: &Standing| {
-            share.tail != Tail::Keep && at.order.is_none() && (first.exact || between_epochs(at))
-        };
-        if first.standing.as_ref().is_none_or(transferable) {
-            return Ok((first.standing.clone(), first.allowance));
+        let mut state =
+            LoaderState { run: run.clone(), digest: fresh.digest.clone(), ..first.clone() };
+        let Some(at) = &mut state.standing else { return Ok(state) };
+        if let Some(len) = at.shared_len(items).filter(|_| share.tail != Tail::Keep) {
+            if at.progress.served() == 0 {
+                at.progress = at.rest.start(len, run.turn());
+                return Ok(state);
+            }
+            let in_step = first.exact && at.progress.late.is_empty();
+            if in_step || at.progress.served() == first.run.turn().len(len, &at.rest) {
+                return Ok(state);
+            }
         }
         return Err(refuse(format_args!(
             "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state",
@@ -106,15 +124,16 @@ pub(super) fn resume(
     };
     let allowance = Allowance { planned: total(|a| a.planned), replaced: total(|a| a.replaced) }
         .part(share.rank, share.world_size);
-    let Some(at) = &first.standing else { return Ok((None, allowance)) };
+    let Some(at) = &first.standing else { return Ok(LoaderState { allowance, ..fresh }) };
     let same_epoch = |other: &&Standing| {
-        (other.epoch, &other.rest) == (at.epoch, &at.rest) && other.order.is_none()
+        (other.epoch, &other.rest, &other.order, other.dealt)
+            == (at.epoch, &at.rest, &at.order, at.dealt)
     };
     let progress: Option<Vec<&Progress>> = ranks
         .iter()
         .map(|state| Some(&state.standing.as_ref().filter(same_epoch)?.progress))
         .collect();
-    let progress = progress.ok_or_else(|| {
+    let (progress, items) = progress.zip(at.shared_len(items)).ok_or_else(|| {
         refuse(format_args!(
             "another world size takes states from one epoch, and none with an order of its own"
         ))
@@ -129,14 +148,13 @@ pub(super) fn resume(
         .zip(&progress)
         .all(|(state, progress)| progress.served() == state.run.turn().len(items, &at.rest))
     {
-        (rest.head, rest.from) = (Vec::new(), items);
-    } else if run.mixing.is_some() && !rest.is_whole() {
+        (rest.head, rest.late, rest.from) = (Vec::new(), 0, items);
+    } else if run.mixing.is_some() && at.order.is_none() && !rest.is_whole() {
         return Err(refuse(format_args!(
             "under the block shuffle the world size can change only between epochs"
         )));
     }
-    Ok((
-        Some(Standing { epoch: at.epoch, order: None, rest, progress: Progress::default() }),
-        allowance,
-    ))
+    let (exact, progress) = (rest.late == 0, rest.start(items, run.turn()));
+    let standing = Some(Standing { rest, progress, ..at.clone() });
+    Ok(LoaderState { exact, standing, allowance, ..fresh })
 }

@@ -10,6 +10,7 @@ use crate::{
         blocks::{Mixing, Shards},
         schedule::Window,
     },
+    spelling::option,
 };
 
 /// The window, and the step in which it is filled, in samples and in bytes. Only samples that are
@@ -67,10 +68,11 @@ pub(super) fn warn_of_refetching(data: &Dataset, nodes: u64) {
     let capacity = data.cache().capacity();
     if shards.bytes / nodes > capacity {
         tracing::warn!(
-            "{} decodes to about {} for each node and the cache holds {}, so a full shuffle fetches the same blocks again and again; use --shuffle blocks, or a larger cache",
+            "{} decodes to about {} for each node and the cache holds {}, so a full shuffle fetches the same blocks again and again; use {}, or a larger cache",
             data.name(),
             ByteSize(shards.bytes / nodes),
-            ByteSize(capacity)
+            ByteSize(capacity),
+            option("shuffle").choice("blocks")
         );
     }
 }

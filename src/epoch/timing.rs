@@ -7,10 +7,9 @@ use std::{
 
 use super::{Account, Epoch, Loader, Setup, Stats, ledger::LedgerFile};
 use crate::{
-    Result,
     fetch::Store,
     format::{
-        ledger::Line,
+        ledger::{Line, VERSION},
         state::Standing,
         timings::{Allowed, Pass, Steps, micros},
     },
@@ -52,17 +51,26 @@ impl Loader {
     /// Writes what the ledger has yet to be told of steps and reads.
     #[doc(hidden)]
     pub fn write_timings(&self) {
-        self.account.locked().ledger.iter_mut().for_each(|ledger| ledger.write_timings(true));
+        self.account.locked().end_pass();
     }
 }
 
 impl Account {
     /// `left` more samples may be replaced.
-    pub(super) fn begin_pass(&mut self, setup: &Setup, at: &Standing, left: u64) -> Result<()> {
+    pub(super) fn begin_pass(&mut self, setup: &Setup, at: &Standing, left: u64) {
         self.marked = None;
         meters::describe();
-        let Some(ledger) = &mut self.ledger else { return Ok(()) };
+        let Some(ledger) = &mut self.ledger else { return };
         ledger.write_timings(true);
+        let (version, run, standing) = (VERSION, setup.run.clone(), at.clone());
+        ledger.writer.append(vec![Line::Epoch {
+            version,
+            run,
+            standing,
+            digest: self.state.digest.clone(),
+            paced: true,
+            cut_short: false,
+        }]);
         let share = setup.run.share;
         let pass = Pass {
             rank: share.rank,
@@ -80,7 +88,13 @@ impl Account {
         });
         let Allowance { replaced, .. } = self.state.allowance;
         let allowed = left.saturating_add(replaced);
-        ledger.append(&[Line::Allowance(Allowed { pass, allowed, replaced })])
+        ledger.writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
+    }
+
+    fn end_pass(&mut self) {
+        let Some(ledger) = &mut self.ledger else { return };
+        ledger.write_timings(true);
+        ledger.writer.flush();
     }
 
     fn stepped(&mut self, wait: Duration, busy: Duration) {
@@ -102,7 +116,7 @@ impl Account {
 }
 
 impl LedgerFile {
-    /// Writes what is due, or `all`. The order does not rest on it, so a failure is only a warning.
+    /// Writes what is due, or `all`.
     pub(super) fn write_timings(&mut self, all: bool) {
         let Some(Unwritten { store, steps, steps_written, reads_written }) = &mut self.unwritten
         else {
@@ -119,12 +133,7 @@ impl LedgerFile {
             lines.extend(store.tally.take(steps.pass.rank).map(Line::Reads));
             *reads_written = now;
         }
-        if !lines.is_empty()
-            && let Err(error) = self.append(&lines)
-        {
-            tracing::warn!("{error}; the rest of this epoch's timings are left out");
-            self.unwritten = None;
-        }
+        self.writer.append(lines);
     }
 }
 
@@ -139,7 +148,7 @@ impl Epoch {
 
 impl Drop for Epoch {
     fn drop(&mut self) {
-        self.account.locked().ledger.iter_mut().for_each(|ledger| ledger.write_timings(true));
+        self.account.locked().end_pass();
     }
 }
 

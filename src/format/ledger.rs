@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    digest::differ,
     state::{Run, Standing},
     timings::{Allowed, Reads, Steps},
 };
@@ -19,6 +20,8 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const START: &[u8] = br#"{"event":"epoch","#;
 const STEPS: &[u8] = br#"{"event":"steps","#;
 const READS: &[u8] = br#"{"event":"reads","#;
+/// An epoch's line ends in spaces, so that this fits over its last brace when the disk is full.
+pub(crate) const CUT_SHORT: &[u8] = br#","cut_short":true}"#;
 /// The longest line is the start of an epoch that was resumed on another world size.
 pub(crate) const MAX_LINE: u64 = 64 << 20;
 
@@ -32,6 +35,14 @@ pub(crate) enum Line {
         run: Run,
         #[serde(flatten)]
         standing: Standing,
+        /// As in a loader's state.
+        #[serde(default)]
+        digest: String,
+        #[serde(default)]
+        paced: bool,
+        /// Lines that should have followed could not be written.
+        #[serde(default, skip_serializing)]
+        cut_short: bool,
     },
     /// A late sample is overtaken.
     Late(Event),
@@ -111,6 +122,7 @@ pub(crate) struct RecordedEpoch {
 #[derive(Debug, Clone)]
 pub(crate) struct RecordedRank {
     pub run: Run,
+    pub digest: String,
     pub epochs: BTreeMap<u64, RecordedEpoch>,
 }
 
@@ -143,8 +155,10 @@ impl Ledger {
         };
         line.check_version()?;
         match line {
-            Line::Epoch { run, standing, .. } => {
-                self.begin(run, standing);
+            Line::Epoch { run, standing, digest, paced, cut_short, .. } => {
+                let recording = self.begin(run, digest, standing);
+                recording.paced = paced;
+                recording.cut_short |= cut_short;
                 Ok(())
             }
             Line::Late(event) => {
@@ -156,31 +170,29 @@ impl Ledger {
         }
     }
 
-    fn begin(&mut self, run: Run, standing: Standing) {
+    fn begin(&mut self, run: Run, digest: String, standing: Standing) -> &mut Recording {
         if let Some((_, ranks)) = &mut self.cut {
             ranks.retain(|&rank| rank != run.share.rank);
         }
         let runs = self.ranks.entry(run.share.rank).or_default();
-        let mut rank = match runs.iter().position(|known| known.run == run) {
-            Some(known) => runs.remove(known),
-            None => RecordedRank { run, epochs: BTreeMap::new() },
-        };
+        let known =
+            runs.iter().position(|known| known.run == run && !differ(&known.digest, &digest));
+        let epochs = known.map(|known| runs.remove(known).epochs).unwrap_or_default();
+        let last = runs.len();
+        runs.push(RecordedRank { run, digest, epochs });
+        let epochs = &mut runs[last].epochs;
         // The run has started over or gone back, so what came after is another run's.
-        rank.epochs.retain(|&epoch, _| epoch <= standing.epoch);
+        epochs.retain(|&epoch, known| {
+            let same_plan =
+                (&known.standing.rest, &known.standing.order) == (&standing.rest, &standing.order);
+            epoch < standing.epoch || epoch == standing.epoch && same_plan
+        });
         let progress = standing.progress.clone();
-        match rank.epochs.get_mut(&standing.epoch) {
-            Some(known)
-                if (&known.standing.rest, &known.standing.order)
-                    == (&standing.rest, &standing.order) =>
-            {
-                known.recording.resume(progress);
-            }
-            _ => {
-                let recording = Recording { start: progress, ..Recording::default() };
-                rank.epochs.insert(standing.epoch, RecordedEpoch { standing, recording });
-            }
-        }
-        runs.push(rank);
+        let recorded = epochs.entry(standing.epoch).and_modify(|known| {
+            known.recording.resume(progress.clone());
+        });
+        let recording = Recording { start: progress, ..Recording::default() };
+        &mut recorded.or_insert(RecordedEpoch { standing, recording }).recording
     }
 
     fn turn(&mut self, event: &Event, stand_in: Option<u64>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Loader state, as JSON.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -9,7 +11,8 @@ use crate::{
         blocks::Mixing,
         partition::Sharing,
         plan::{Rest, Share, Tail},
-        progress::Progress,
+        progress::{Progress, Turn},
+        spacing::Displaced,
     },
 };
 
@@ -70,10 +73,21 @@ pub(crate) struct Standing {
     /// The digest of the epoch's order, if the user gave it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub order: Option<String>,
+    /// That order's length, if it is the whole job's and is dealt out to the ranks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dealt: Option<u64>,
     #[serde(default, skip_serializing_if = "Rest::is_whole")]
     pub rest: Rest,
     #[serde(flatten)]
     pub progress: Progress,
+}
+
+impl Standing {
+    /// The length of the order that the ranks share, where the loader has `items`. `None` if this
+    /// rank has an order of its own.
+    pub fn shared_len(&self, items: u64) -> Option<u64> {
+        self.dealt.or(self.order.is_none().then_some(items))
+    }
 }
 
 /// A loader's place in a run: small, and exact as of the last batch handed over.
@@ -85,12 +99,17 @@ pub struct LoaderState {
     pub(crate) version: u32,
     #[serde(flatten)]
     pub(crate) run: Run,
+    /// Tells the dataset from another whose samples have the same names. Empty where unknown.
+    #[serde(default)]
+    pub(crate) digest: String,
     /// Whether the rank keeps the planned order, so that its place is every rank's.
     pub(crate) exact: bool,
     /// `None` before the first epoch.
     pub(crate) standing: Option<Standing>,
     #[serde(flatten)]
     pub(crate) allowance: Allowance,
+    #[serde(default, skip_serializing_if = "Displaced::is_empty")]
+    pub(crate) displaced: Displaced,
 }
 
 impl LoaderState {
@@ -114,6 +133,17 @@ impl LoaderState {
     /// Samples that this rank has replaced in the whole run.
     pub fn replaced(&self) -> u64 {
         self.allowance.replaced
+    }
+
+    pub(crate) fn is_overtaken(&self, position: u64) -> bool {
+        self.standing.as_ref().is_some_and(|standing| position < standing.progress.cursor)
+    }
+
+    /// Takes a turn, and returns the positions that it overtook.
+    pub(crate) fn advance(&mut self, turn: Turn) -> Range<u64> {
+        self.allowance.replaced += u64::from(turn.stand_in.is_some());
+        self.displaced.advance(self.is_overtaken(turn.position));
+        self.standing.as_mut().map_or(0..0, |standing| standing.progress.advance(turn))
     }
 
     /// The state as one line of JSON.

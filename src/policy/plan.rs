@@ -38,8 +38,11 @@ pub(crate) enum Tail {
 /// another world size.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Rest {
-    /// Single places, in rising order.
+    /// Single places: first the `late` ones and then the others, each in rising order.
     pub head: Vec<u64>,
+    /// How many of them had been overtaken. The ranks that they are dealt to owe them.
+    #[serde(default)]
+    pub late: u64,
     /// And every place from this one on.
     pub from: u64,
     /// Under a partition, the number of nodes that the epoch was begun on and its order is for.
@@ -53,9 +56,20 @@ impl Rest {
     }
 
     pub fn fits(&self, items: u64) -> bool {
+        let Some((late, others)) = self.head.split_at_checked(self.late as usize) else {
+            return false;
+        };
         self.from <= items
-            && self.head.is_sorted_by(|a, b| a < b)
-            && self.head.last().is_none_or(|&p| p < self.from)
+            && [late, others].iter().all(|places| places.is_sorted_by(|a, b| a < b))
+            && late.iter().all(|place| others.binary_search(place).is_err())
+            && self.head.iter().all(|&place| place < self.from)
+    }
+
+    /// Where a rank stands before it has served any of this.
+    pub fn start(&self, items: u64, share: Share) -> Progress {
+        let dealt = self.late.saturating_sub(share.rank).div_ceil(share.world_size);
+        let owed = dealt.min(share.len(items, self));
+        Progress { cursor: owed, late: (0..owed).collect(), ..Progress::default() }
     }
 
     fn len(&self, items: u64) -> u64 {
@@ -73,19 +87,22 @@ impl Rest {
     pub fn after(&self, items: u64, ranks: &[&Progress]) -> Self {
         let (world, total) = (ranks.len() as u64, self.len(items));
         let furthest = ranks.iter().map(|progress| progress.cursor).max().unwrap_or(0);
-        let mut owed: Vec<u64> = (0..)
-            .zip(ranks)
-            .flat_map(|(rank, progress)| {
-                let positions = progress.late.iter().copied().chain(progress.cursor..furthest);
-                positions.map(move |position| position * world + rank)
-            })
-            .filter(|&nth| nth < total)
-            .collect();
-        owed.sort_unstable();
+        let (mut late, mut others) = (Vec::new(), Vec::new());
+        for (rank, progress) in (0..).zip(ranks) {
+            let place = |position: u64| {
+                Some(position * world + rank).filter(|&nth| nth < total).map(|nth| self.place(nth))
+            };
+            late.extend(progress.late.iter().copied().filter_map(place));
+            others.extend((progress.cursor..furthest).filter_map(place));
+        }
         let dealt = (furthest * world).min(total);
         let head_len = self.head.len() as u64;
+        others.extend((dealt..head_len).map(|nth| self.place(nth)));
+        late.sort_unstable();
+        others.sort_unstable();
         Self {
-            head: owed.into_iter().chain(dealt..head_len).map(|nth| self.place(nth)).collect(),
+            late: late.len() as u64,
+            head: [late, others].concat(),
             from: self.from + dealt.saturating_sub(head_len),
             nodes: self.nodes,
         }

@@ -1,13 +1,13 @@
 //! One rank's epoch: what to read ahead, and what to serve next.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::Progress;
+use super::{progress::Progress, spacing::Spacing};
 
 /// The store counts as slow for everyone when over half of this many of the latest reads were late.
 const RECENT_READS: usize = 64;
@@ -23,7 +23,7 @@ pub enum OnLate {
     Wait,
     /// Serve the samples behind it first. Every sample still comes exactly once.
     Swap,
-    /// Swap, and when only late samples are left let resident ones stand in, within the allowance.
+    /// Swap, and where that would mean a wait let resident samples stand in, within the allowance.
     Replace,
 }
 
@@ -45,7 +45,8 @@ impl Window {
 pub(crate) enum Next {
     /// This position has arrived. Settle it.
     Serve(u64),
-    /// Only these are left, all late and within the allowance. Settle those that get a stand-in.
+    /// These are late, within the allowance, and can be put off no longer. Settle those that get a
+    /// stand-in.
     Replace(Vec<u64>),
     /// A read is not late yet. Ask again at the next event, or at this time.
     Soon(Option<Duration>),
@@ -70,52 +71,72 @@ struct Slot {
     read: Read,
 }
 
+impl Slot {
+    /// `None` unless the store is being waited for.
+    fn late_at(&self, deadline: impl Fn(u64) -> Duration) -> Option<Duration> {
+        let Read::Since(since) = self.read else { return None };
+        Some(since.saturating_add(deadline(self.shared.unwrap_or(self.size))))
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Schedule {
     len: u64,
     limit: Window,
     on_late: OnLate,
+    spacing: Spacing,
+    /// No position from this one on is settled, so it is the one whose place comes next.
+    in_place: u64,
     /// The position at the front of `ahead`.
     cursor: u64,
     ahead: VecDeque<Slot>,
     ahead_bytes: u64,
+    /// Set aside. Those from `in_place` on have not been overtaken yet.
     late: BTreeMap<u64, Slot>,
     late_bytes: u64,
-    late_arrivals: VecDeque<u64>,
+    late_arrivals: BTreeSet<u64>,
     /// Late positions from this one on have not been reported yet.
     reported: u64,
-    /// Late when the epoch was resumed, and not asked for again yet.
-    owed: Vec<u64>,
+    /// Late when the epoch was resumed, and not asked for again yet. The oldest is last.
+    unasked: Vec<u64>,
     /// The latest reads by their start, and for those that ended whether they were late.
     recent: VecDeque<(u64, Option<bool>)>,
 }
 
 impl Schedule {
-    pub fn new(len: u64, from: &Progress, limit: Window, on_late: OnLate) -> Self {
+    pub fn new(
+        len: u64,
+        from: &Progress,
+        limit: Window,
+        on_late: OnLate,
+        spacing: Spacing,
+    ) -> Self {
         Self {
             len,
             limit,
             on_late,
+            spacing,
+            in_place: from.cursor,
             cursor: from.cursor,
             ahead: VecDeque::new(),
             ahead_bytes: 0,
             late: BTreeMap::new(),
             late_bytes: 0,
-            late_arrivals: VecDeque::new(),
+            late_arrivals: BTreeSet::new(),
             reported: 0,
-            owed: from.late.iter().rev().copied().collect(),
+            unasked: from.late.iter().rev().copied().collect(),
             recent: VecDeque::new(),
         }
     }
 
     /// The next position to start reading, while the window has room.
-    pub fn admit(&mut self, size_of: impl FnOnce(u64) -> u64) -> Option<u64> {
-        if let Some(position) = self.owed.pop() {
-            self.set_aside(
-                position,
-                Slot { size: size_of(position), shared: None, read: Read::Queued },
-            );
-            return Some(position);
+    pub fn admit(&mut self, mut size_of: impl FnMut(u64) -> u64) -> Option<u64> {
+        if let Some(&position) = self.unasked.last().filter(|_| self.late_list_holds(0)) {
+            let size = size_of(position);
+            if self.late_list_holds(size) {
+                self.set_aside(position, Slot { size, shared: None, read: Read::Queued });
+                return self.unasked.pop();
+            }
         }
         let count = self.ahead.len() as u64;
         let position = self.cursor + count;
@@ -164,7 +185,8 @@ impl Schedule {
     pub fn has_room_for_a_step(&self, step: u64, step_bytes: u64) -> bool {
         let count = self.ahead.len() as u64;
         let fits = self.limit.holds(count + step, self.ahead_bytes.saturating_add(step_bytes));
-        fits || count == 0 || !(self.cursor + count).is_multiple_of(step) || !self.owed.is_empty()
+        let owed_fits = !self.unasked.is_empty() && self.late_list_holds(0);
+        fits || count == 0 || !(self.cursor + count).is_multiple_of(step) || owed_fits
     }
 
     /// The read of `position` ended at the time `at`, with `size` bytes or with an error to raise.
@@ -185,7 +207,7 @@ impl Schedule {
             );
         }
         if position < self.cursor {
-            self.late_arrivals.push_back(position);
+            self.late_arrivals.insert(position);
         }
     }
 
@@ -197,52 +219,86 @@ impl Schedule {
         allowance: u64,
         deadline: impl Fn(u64) -> Duration,
     ) -> Next {
-        // Only a resumed epoch has these, and timing must not decide where they go.
-        if let (OnLate::Wait, Some((&owed, slot))) = (self.on_late, self.late.first_key_value()) {
-            return if slot.read == Read::Arrived {
-                Next::Serve(owed)
-            } else {
-                Next::Blocked(owed)
+        // Only a resumed epoch owes anything, and timing must not decide where that goes.
+        if self.on_late == OnLate::Wait && self.owed() > 0 && self.owed_may_go() {
+            return match self.late.first_key_value() {
+                Some((&oldest, slot)) if slot.read == Read::Arrived => Next::Serve(oldest),
+                Some((&oldest, _)) => Next::Blocked(oldest),
+                None => Next::Soon(Some(now)),
             };
         }
-        if let Some(&position) = self.late_arrivals.front() {
-            return Next::Serve(position);
-        }
-        let late_at = |slot: &Slot| match slot.read {
-            Read::Since(since) => {
-                Some(since.saturating_add(deadline(slot.shared.unwrap_or(slot.size))))
+        loop {
+            let from = if self.owed_may_go() { 0 } else { self.in_place };
+            if let Some(&position) = self.late_arrivals.range(from..).next() {
+                return Next::Serve(position);
             }
-            _ => None,
-        };
-        while let Some(&head) = self.ahead.front() {
+            if self.owed_must_go() {
+                break;
+            }
+            let Some(&head) = self.ahead.front() else { return Next::Soon(Some(now)) };
             if head.read == Read::Arrived {
                 return Next::Serve(self.cursor);
             }
             if self.on_late == OnLate::Wait {
                 return Next::Blocked(self.cursor);
             }
-            match late_at(&head) {
+            match head.late_at(&deadline) {
                 Some(at) if at <= now => {}
                 later => return Next::Soon(later),
             }
-            if !self.limit.holds(self.late.len() as u64 + 1, self.late_bytes + head.size) {
-                return Next::Blocked(self.late.keys().next().copied().unwrap_or(self.cursor));
+            let has_room = self.unasked.is_empty()
+                && self.late_list_holds(head.size)
+                && self.spacing.has_room(self.owed() + 1, self.left());
+            if !has_room {
+                return self.replace_or_wait(vec![self.in_place], now, allowance, deadline);
             }
             self.set_aside(self.cursor, head);
             self.pop_head();
         }
-        if self.cursor < self.len {
-            return Next::Soon(Some(now));
+        let due = match self.late.keys().next() {
+            None if self.unasked.is_empty() => return Next::Done,
+            None => return Next::Soon(Some(now)),
+            // Replacing only some of them would spend the allowance and still leave a wait.
+            Some(_) if self.cursor == self.len => self.late.keys().copied().collect(),
+            Some(_) if self.in_place < self.cursor => vec![self.in_place],
+            Some(&oldest) => vec![oldest],
+        };
+        self.replace_or_wait(due, now, allowance, deadline)
+    }
+
+    /// For positions that can be put off no longer, and have not arrived.
+    fn replace_or_wait(
+        &self,
+        due: Vec<u64>,
+        now: Duration,
+        allowance: u64,
+        deadline: impl Fn(u64) -> Duration,
+    ) -> Next {
+        if self.on_late != OnLate::Replace || due.len() as u64 > allowance {
+            return Next::Blocked(due[0]);
         }
-        let Some(&oldest) = self.late.keys().next() else { return Next::Done };
-        // Replacing only some of them would spend the allowance and still leave a wait.
-        if self.on_late != OnLate::Replace || self.late.len() as u64 > allowance {
-            return Next::Blocked(oldest);
+        let late_at = |position| self.get(position)?.late_at(&deadline);
+        match due.iter().try_fold(now, |latest, &position| Some(latest.max(late_at(position)?))) {
+            Some(at) if at <= now => {}
+            later => return Next::Soon(later),
         }
-        match self.late.values().map(late_at).try_fold(now, |latest, at| Some(latest.max(at?))) {
-            Some(at) if at <= now && self.slow_for_everyone() => Next::Blocked(oldest),
-            Some(at) if at <= now => Next::Replace(self.late.keys().copied().collect()),
-            later => Next::Soon(later),
+        // Reads that are about to start, or still have time, may yet show that the store is slow.
+        if self.recent.len() < RECENT_READS
+            && self.ahead.iter().any(|slot| slot.read == Read::Queued)
+        {
+            return Next::Soon(None);
+        }
+        let pending = self.recent.iter().filter(|(_, late)| late.is_none());
+        let young: Vec<Duration> =
+            pending.filter_map(|&(position, _)| late_at(position)).filter(|&at| at > now).collect();
+        let at_worst = self.recent.iter().filter(|(_, late)| late.unwrap_or(true)).count();
+        let slow_for_everyone = |late| late >= MIN_EVIDENCE && late * 2 > self.recent.len();
+        if !slow_for_everyone(at_worst) {
+            Next::Replace(due)
+        } else if slow_for_everyone(at_worst - young.len()) {
+            Next::Blocked(due[0])
+        } else {
+            Next::Soon(young.into_iter().min())
         }
     }
 
@@ -266,12 +322,14 @@ impl Schedule {
     pub fn settle(&mut self, position: u64) {
         if let Some(slot) = self.late.remove(&position) {
             self.late_bytes -= slot.size;
-            if slot.read == Read::Arrived {
-                self.late_arrivals.retain(|&arrival| arrival != position);
-            }
+            self.late_arrivals.remove(&position);
         } else if position == self.cursor {
             self.pop_head();
         }
+        if position < self.in_place {
+            self.spacing.spend();
+        }
+        self.in_place = self.in_place.max(position + 1);
         // Reads that ended have their verdict already, so this one was given up on.
         if self.recent.iter().any(|entry| *entry == (position, None)) {
             self.conclude(position, true);
@@ -287,15 +345,39 @@ impl Schedule {
         }
     }
 
-    /// Whether `position` has been passed over, or is the next in line.
-    pub fn is_due(&self, position: u64) -> bool {
-        position <= self.cursor
+    /// Whether the arrival of `position` would end a wait.
+    pub fn is_awaited(&self, position: u64) -> bool {
+        (self.in_place..=self.cursor).contains(&position)
+            || position < self.in_place && self.owed_may_go()
     }
 
-    /// Asked only when every read that has not ended is late.
-    fn slow_for_everyone(&self) -> bool {
-        let late = self.recent.iter().filter(|(_, late)| late.unwrap_or(true)).count();
-        late >= MIN_EVIDENCE && late * 2 > self.recent.len()
+    /// The samples that are set aside, arrived or not.
+    fn owed(&self) -> u64 {
+        (self.late.len() + self.unasked.len()) as u64
+    }
+
+    fn left(&self) -> u64 {
+        self.len - self.cursor + self.owed()
+    }
+
+    fn owed_must_go(&self) -> bool {
+        self.cursor == self.len || self.spacing.is_overdue(self.owed(), self.left())
+    }
+
+    fn owed_may_go(&self) -> bool {
+        self.spacing.is_turn(self.left()) || self.owed_must_go()
+    }
+
+    /// Whether it has room for one more sample, of this size.
+    fn late_list_holds(&self, size: u64) -> bool {
+        self.limit.holds(self.late.len() as u64 + 1, self.late_bytes.saturating_add(size))
+    }
+
+    fn get(&self, position: u64) -> Option<&Slot> {
+        match position.checked_sub(self.cursor) {
+            Some(offset) => self.ahead.get(offset as usize),
+            None => self.late.get(&position),
+        }
     }
 
     fn conclude(&mut self, position: u64, late: bool) {

@@ -64,6 +64,8 @@ struct Survey {
     /// The dataset of the first training pass, and whether another had another.
     dataset: Option<String>,
     mixed: bool,
+    /// The ranks whose ledgers say that lines are missing.
+    cut_short: BTreeSet<u64>,
     steps: steps::Survey,
     reads: reads::Gathering,
     replacements: replacements::Gathering,
@@ -101,6 +103,13 @@ impl Report {
             notes: Vec::new(),
         };
         report.notes = report.caveats(mixed);
+        if !survey.cut_short.is_empty() {
+            report.notes.push(format!(
+                "The ledger of {} is cut short, as its disk was full or slow. Steps, swaps and \
+                 replacements are missing.",
+                summary::ranks(&Vec::from_iter(survey.cut_short))
+            ));
+        }
         Ok(report)
     }
 
@@ -171,7 +180,8 @@ impl Report {
 impl Survey {
     fn add(&mut self, line: Line) -> Result<()> {
         let rank = match line {
-            Line::Epoch { run, standing, .. } => {
+            Line::Epoch { run, standing, cut_short, .. } => {
+                self.cut_short.extend(cut_short.then_some(run.share.rank));
                 if run.share.tail != Tail::Keep {
                     let served = standing.progress.served();
                     self.replacements.begin(run.share.rank, standing.epoch, served);

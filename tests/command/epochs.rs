@@ -71,7 +71,7 @@ fn ranks_share_an_epoch_with_padding_without_it_or_cut_short() {
 fn a_launchers_variables_give_the_rank_unless_options_do() {
     for (rank, world_size) in [
         ("RANK", "WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_NTASKS"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ] {
         let user = User::new().with(rank, "1").with(world_size, "4");
@@ -189,4 +189,30 @@ fn a_run_that_was_killed_goes_on_from_its_last_saved_state() {
     let (first, second) = (user.served_keys("first"), user.served_keys("second"));
     assert!(planned.starts_with(&first) && planned.ends_with(&second));
     assert!(second.len() < 400 && first.len() + second.len() >= 400);
+}
+
+#[test]
+fn a_folder_that_hangs_is_named_and_its_stand_ins_come_in_no_lump() {
+    let user = User::new();
+    let keys = user.upload(1200, 50);
+    let hung = &keys[..120];
+    user.hold(hung);
+    let line = "--deadline 2s --max-replace 10% --replace-within-class --samples out";
+    user.run(&format!("epoch {TRAIN} {line}")).warns(&["late samples", "in class0/"]);
+    let stood_in: Vec<_> =
+        user.served("out").iter().map(|s| s.get("instead_of").is_some()).collect();
+    let count = |stretch: &[bool]| stretch.iter().filter(|&&stood_in| stood_in).count();
+    assert_eq!(count(&stood_in), 120);
+    assert!(stood_in.windows(64).all(|stretch| count(stretch) <= 24));
+}
+
+#[test]
+fn a_process_whose_launcher_started_more_ranks_than_its_world_size_keeps_the_order() {
+    let user = User::new().with("RANK", "1").with("WORLD_SIZE", "2");
+    let keys = user.upload(60, 50);
+    warm_all_but(&user, &keys, &keys[..1]);
+    user.hold(&keys[..1]);
+    let line = format!("epoch {TRAIN} --rank 0 --world-size 1 --timeout 1s --deadline 10ms");
+    user.run(&format!("{line} --max-replace 100%")).fails(1, &[&keys[0]]);
+    user.run(&format!("{line} --max-replace 100% --on-late replace")).succeeds();
 }

@@ -20,6 +20,7 @@ mod group;
 #[cfg(feature = "group")]
 mod group_faults;
 mod key_lists;
+mod ledger;
 mod listings;
 #[cfg(feature = "prometheus")]
 mod metrics;

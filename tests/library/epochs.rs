@@ -210,3 +210,44 @@ fn short_epochs_are_read_several_ahead_and_each_sample_once_even_without_a_disk(
         assert_eq!((&served, stage.reads()), (&plans[epoch as usize], reads));
     }
 }
+
+#[test]
+fn a_sharded_order_is_dealt_by_stride_and_resumes_on_another_world_size() {
+    let stage = Stage::new(20, 50);
+    let (data, order) = (stage.open(), [9, 9, 3, 0, 17, 3, 5, 11, 2, 8, 19]);
+    let loader = |rank, world_size| {
+        let sharded = data.loader().order(order).shard_order(true).shard(rank, world_size);
+        sharded.batch_size(2).on_late(OnLate::Wait)
+    };
+    let serve = |builder: tailcut::LoaderBuilder<tailcut::blocking::Loader>| {
+        stage.serve(builder.build().unwrap().epoch(0))
+    };
+    assert_eq!(
+        [0, 1].map(|rank| serve(loader(rank, 2))),
+        [[9, 3, 17, 5, 2, 19], [9, 0, 3, 11, 8, 9]]
+    );
+    assert_eq!(serve(loader(1, 2).drop_last(true)), [9, 0, 3, 11]);
+    assert_eq!(serve(loader(1, 2).eval(true)), [9, 0, 3, 11, 8]);
+
+    let states = [0, 1].map(|rank| {
+        let mut loader = loader(rank, 2).build().unwrap();
+        stage.serve(loader.epoch(0).take(1));
+        loader.state()
+    });
+    assert_eq!(serve(loader(0, 1).resume_all(states.clone())), order[4..]);
+    for other in [loader(0, 1).order([1; 11]), loader(0, 1).shard_order(false)] {
+        let mut other = other.resume_all(states.clone()).build().unwrap();
+        assert!(other.epoch(0).next().unwrap().unwrap_err().to_string().contains("another order"));
+    }
+}
+
+#[test]
+fn ranks_that_may_share_a_given_order_keep_it_by_default() {
+    let stage = Stage::new(20, 50);
+    let data = stage.with_late(stage.cache().timeout(Duration::from_secs(1)), &[0]);
+    let builder = data.loader().order(0..20).shard(0, 2).deadline(crate::stage::DEADLINE);
+    let first =
+        |shard_order| builder.clone().shard_order(shard_order).build().unwrap().epoch(0).next();
+    assert_eq!(first(false).unwrap().unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(first(true).unwrap().unwrap()[0].index(), 2);
+}

@@ -5,6 +5,8 @@ mod checkpoints;
 mod epochs;
 mod exact;
 mod late;
+mod ledger;
+mod lumps;
 mod mirrors;
 mod partition;
 mod report;

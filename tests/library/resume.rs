@@ -107,3 +107,26 @@ fn a_state_that_does_not_fit_is_refused() {
         assert!(result.unwrap_err().to_string().contains(words), "{words}");
     }
 }
+
+#[test]
+fn a_state_or_ledger_of_other_data_with_the_same_names_is_refused_and_a_copy_is_not() {
+    let folder = crate::stage::scratch();
+    let cache = tailcut::blocking::Cache::builder("").capacity(0).open().unwrap();
+    let open = |name: &str, rows: &str| {
+        let path = folder.path().join(name);
+        std::fs::create_dir(&path).unwrap();
+        std::fs::write(path.join("train.jsonl"), rows).unwrap();
+        cache.dataset(path).open().unwrap().loader()
+    };
+    let ledger = folder.path().join("ledger");
+    let mut loader = open("first", "1\n2\n3\n").ledger(&ledger).build().unwrap();
+    loader.epoch(0).next().unwrap().unwrap();
+    let copy = open("copy", "1\n2\n3\n");
+    assert_eq!(copy.clone().resume(loader.state()).build().unwrap().epoch(0).count(), 2);
+    assert_eq!(copy.replay(&ledger).build().unwrap().epoch(0).count(), 3);
+    for other in [open("same size", "4\n5\n6\n"), open("longer", "1\n2\n33\n")] {
+        for builder in [other.clone().resume(loader.state()), other.replay(&ledger)] {
+            assert!(builder.build().unwrap_err().to_string().contains("another dataset"));
+        }
+    }
+}

@@ -4,6 +4,7 @@
 //! consumer asks for a sample. So nothing is swapped or replaced that would have arrived in time,
 //! and the loader's state never runs ahead of the training.
 
+mod late;
 mod replace;
 mod top_up;
 
@@ -24,14 +25,15 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    fetch::{Flight, News, Shelf, URGENT, Weight},
+    fetch::{Flight, News, Shelf, Weight},
     format::state::Standing,
     policy::{
         ahead::ReadAhead,
         plan::Plan,
         progress::{Progress, Turn},
         replay::Script,
-        schedule::{Next, Schedule},
+        schedule::{Next, OnLate, Schedule},
+        spacing::{Displaced, Spacing},
     },
     sync::{Lock, runtime},
 };
@@ -76,7 +78,9 @@ pub(super) struct Start<'a> {
     pub plan: Plan,
     pub script: Option<Script>,
     pub next: ReadAhead,
+    pub on_late: OnLate,
     pub allowance: u64,
+    pub displaced: &'a Displaced,
     pub carried: Arc<Mutex<Ahead>>,
     pub ahead: Arc<Mutex<Ahead>>,
     pub for_other_process: bool,
@@ -116,6 +120,8 @@ pub(super) struct Feed {
     recent: Shelf,
     /// The distinct items of an order that the user gave.
     candidates: Option<Vec<u64>>,
+    /// The keys of the latest late samples, until a folder has been named.
+    late_keys: Option<Vec<String>>,
 
     carried: Arc<Mutex<Ahead>>,
     ahead: Arc<Mutex<Ahead>>,
@@ -124,10 +130,22 @@ pub(super) struct Feed {
 
 impl Feed {
     pub fn new(setup: Arc<Setup>, start: Start<'_>) -> Result<Self> {
-        let Start { standing, plan, script, next, allowance, carried, ahead, for_other_process } =
-            start;
+        let Start {
+            standing,
+            plan,
+            script,
+            next,
+            on_late,
+            allowance,
+            displaced,
+            carried,
+            ahead,
+            for_other_process,
+        } = start;
         let counted = Progress { cursor: standing.progress.served(), ..Progress::default() };
         let from = if script.is_some() { &counted } else { &standing.progress };
+        let span = setup.run.mixing.map(|mixing| mixing.span);
+        let spacing = Spacing::new(plan.len(), from, span, displaced);
         let mut feed = Self {
             // For the window, and the list of late samples.
             _room: setup
@@ -136,7 +154,7 @@ impl Feed {
                 .store
                 .make_room(setup.window.bytes.max(1).saturating_mul(2)),
             waiting_since: None,
-            schedule: Schedule::new(plan.len(), from, setup.window, setup.on_late),
+            schedule: Schedule::new(plan.len(), from, setup.window, on_late, spacing),
             setup,
             runtime: runtime()?,
             epoch: standing.epoch,
@@ -157,6 +175,7 @@ impl Feed {
             redraw_at: Duration::ZERO,
             recent: Shelf::new(RECENT_BYTES),
             candidates: None,
+            late_keys: Some(Vec::new()),
             carried,
             ahead,
             next,
@@ -253,33 +272,6 @@ impl Feed {
         };
         slot.content = Some(content);
         self.schedule.arrived(position, slot.size, at, deadline(&self.setup));
-    }
-
-    /// A read that timed out is only late, until the epoch has to wait for it.
-    fn retry_timed_out(&mut self, blocked: bool) -> Result<()> {
-        for (position, at, error) in std::mem::take(&mut self.timed_out) {
-            if !self.slots.contains_key(&position) {
-                continue;
-            }
-            // One that timed out while the training was busy elsewhere may work by now.
-            let waited_for = blocked && self.waiting_since.is_some_and(|since| since <= at);
-            if waited_for && self.schedule.is_due(position) && !self.for_other_process {
-                return Err(error);
-            }
-            let (flight, _) = self.setup.data.fetcher().fly(self.index(position), URGENT)?;
-            flight.mark_late();
-            Inbox::follow(&Arc::downgrade(&self.inbox), position, flight);
-        }
-        Ok(())
-    }
-
-    fn mark_late(&mut self) {
-        for position in self.schedule.newly_late() {
-            self.slots
-                .get(&position)
-                .and_then(|slot| slot.flight.as_ref())
-                .inspect(|flight| flight.mark_late());
-        }
     }
 
     /// Takes a position that the schedule has settled.

@@ -59,6 +59,7 @@ impl Feed {
             self.allowance -= 1;
             self.stand_ins.insert(taken.item);
             self.schedule.settle(taken.turn.position);
+            self.look_for_a_late_folder(taken.turn.position);
             if let Some(flight) =
                 self.slots.remove(&taken.turn.position).and_then(|slot| slot.flight)
             {
@@ -79,6 +80,7 @@ impl Feed {
             }
         }
         (self.drawn, self.waiting_since) = (drawn, None);
+        self.made_room();
         true
     }
 }

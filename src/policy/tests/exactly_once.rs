@@ -168,15 +168,18 @@ fn a_hung_read_holds_back_no_other_sample() {
 }
 
 #[test]
-fn a_late_sample_is_served_once_it_arrives() {
-    let mut fates = vec![Fate::Hit; 20];
+fn a_late_sample_is_served_at_the_first_turn_after_it_arrives() {
+    let mut fates = vec![Fate::Hit; 50];
     fates[2] = Fate::Read { queued: 0, takes: 155 };
     let on_late = OnLate::Swap;
     let weather = Weather { fates, on_late, batch: 1, step: 10, top_up: 1, hands_on: false };
     let window = Window { samples: 4, bytes: u64::MAX };
-    let served = Epoch { len: 12, window, allowance: 0 }.serve_all(&weather);
-    // It is overtaken at 100 ms, and six steps have begun by 155 ms.
-    assert_eq!(positions(&served), [0, 1, 3, 4, 5, 6, 7, 8, 2, 9, 10, 11]);
+    // It is overtaken at 100 ms, and six steps have begun by 155 ms. Its turn comes 32 from
+    // the end, unless the epoch is shorter than that.
+    for (len, at) in [(12, 8), (40, 8), (41, 9), (39, 38)] {
+        let served = positions(&Epoch { len, window, allowance: 0 }.serve_all(&weather));
+        assert_eq!(served.iter().position(|&position| position == 2), Some(at));
+    }
 }
 
 #[test]
@@ -189,8 +192,10 @@ fn changing_the_world_size_again_and_again_loses_and_repeats_nothing() {
             let plans = plans(items, ranks.len() as u64, tail, &rest);
             let progress: Vec<Progress> = (plans.iter().zip(&ranks))
                 .map(|(plan, (weather, most))| {
-                    let (epoch, mut progress) =
-                        (Epoch { len: plan.len(), window, allowance: 0 }, Progress::default());
+                    let (epoch, mut progress) = (
+                        Epoch { len: plan.len(), window, allowance: 0 },
+                        rest.start(items, plan.share),
+                    );
                     let served = epoch.serve(&progress, weather, *most);
                     served_items.extend(positions(&served).into_iter().map(|p| plan.item(p)));
                     advance(&mut progress, &served);

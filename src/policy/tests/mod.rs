@@ -17,6 +17,7 @@ mod requests;
 mod schedule;
 mod shuffle;
 mod space;
+mod spacing;
 mod stand_ins;
 mod standings;
 mod store;

@@ -11,6 +11,7 @@ use super::ms;
 use crate::policy::{
     progress::{Progress, Turn},
     schedule::{Next, OnLate, Schedule, Window},
+    spacing::{Displaced, Spacing},
 };
 
 pub const DEADLINE: Duration = Duration::from_millis(100);
@@ -130,9 +131,21 @@ pub struct Epoch {
 impl Epoch {
     /// Serves from `from` on, until the epoch ends, `most` are served, or only a hung read could help.
     pub fn serve(self, from: &Progress, weather: &Weather, most: usize) -> Vec<Served> {
+        self.serve_after(&Displaced::default(), from, weather, most)
+    }
+
+    /// The same, where the samples `before` were out of their place.
+    pub fn serve_after(
+        self,
+        before: &Displaced,
+        from: &Progress,
+        weather: &Weather,
+        most: usize,
+    ) -> Vec<Served> {
+        let spacing = Spacing::new(self.len, from, None, before);
         let mut rank = Rank {
             weather,
-            schedule: Schedule::new(self.len, from, self.window, weather.on_late),
+            schedule: Schedule::new(self.len, from, self.window, weather.on_late, spacing),
             now: Duration::ZERO,
             news: BTreeMap::new(),
             held: BTreeMap::new(),

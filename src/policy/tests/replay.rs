@@ -82,7 +82,13 @@ fn any_recording_is_refused_or_serves_each_position_once() {
     let turn = (number(), prop::option::of(number()))
         .prop_map(|(position, stand_in)| Turn { position, stand_in });
     let recording = (start.clone(), vec((number(), number()), 0..3), vec((number(), turn), 0..4))
-        .prop_map(|(start, overtaken, turns)| Recording { start, overtaken, turns });
+        .prop_map(|(start, overtaken, turns)| Recording {
+            start,
+            overtaken,
+            turns,
+            paced: true,
+            cut_short: false,
+        });
     let accepted = std::cell::Cell::new(0);
     check(5000, (recording, prop::option::of(start), 0..14_u64), |(mut recording, resume, len)| {
         resume.into_iter().for_each(|progress| recording.resume(progress));

@@ -8,6 +8,7 @@ use crate::policy::{
     plan::{Order, Plan, Rest, Share, Tail},
     progress::Progress,
     schedule::{Next, OnLate, Schedule, Window},
+    spacing::{Displaced, Spacing},
 };
 
 /// A read is late after as many milliseconds as it has bytes.
@@ -15,9 +16,13 @@ fn deadline(size: u64) -> Duration {
     ms(size)
 }
 
+fn schedule(len: u64, from: &Progress, window: Window, on_late: OnLate) -> Schedule {
+    Schedule::new(len, from, window, on_late, Spacing::new(len, from, None, &Displaced::default()))
+}
+
 /// With as many samples of 100 bytes admitted as fit a window of four.
 fn filled(len: u64, from: &Progress) -> Schedule {
-    let mut schedule = Schedule::new(len, from, Window { samples: 4, bytes: 450 }, OnLate::Replace);
+    let mut schedule = schedule(len, from, Window { samples: 4, bytes: 450 }, OnLate::Replace);
     while schedule.admit(|_| 100).is_some() {}
     schedule
 }
@@ -52,15 +57,16 @@ fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
 }
 
 #[test]
-fn an_epoch_that_resumes_to_wait_serves_what_it_owes_first_and_in_order() {
+fn an_epoch_that_resumes_to_wait_serves_what_it_owes_in_order_and_at_fixed_turns() {
     let from = Progress { cursor: 5, late: [1, 3].into(), ..Progress::default() };
-    let mut schedule = Schedule::new(6, &from, Window { samples: 4, bytes: 450 }, OnLate::Wait);
+    let mut schedule = schedule(36, &from, Window { samples: 99, bytes: 9999 }, OnLate::Wait);
     while schedule.admit(|_| 100).is_some() {}
-    for position in [5, 3, 1] {
-        assert_eq!(schedule.next(ms(0), 0, deadline), Next::Blocked(1));
-        schedule.arrived(position, 100, ms(0), deadline);
-    }
-    for position in [1, 3, 5] {
+    (3..36).for_each(|position| schedule.arrived(position, 100, ms(0), deadline));
+    for position in [5, 1].into_iter().chain(6..36).chain([3]) {
+        if position == 1 {
+            assert_eq!(schedule.next(ms(0), 0, deadline), Next::Blocked(1));
+            schedule.arrived(1, 100, ms(0), deadline);
+        }
         assert_eq!(schedule.next(ms(0), 0, deadline), Next::Serve(position));
         schedule.settle(position);
     }
@@ -71,7 +77,7 @@ fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
     let mut schedule =
         filled(100, &Progress { cursor: 5, late: [2].into(), ..Progress::default() });
     assert!(schedule.overdue().eq([2, 5]) && schedule.newly_late().eq([2]));
-    assert!(schedule.is_due(2) && schedule.is_due(5) && !schedule.is_due(6));
+    assert_eq!([2, 5, 6].map(|position| schedule.is_awaited(position)), [true, true, false]);
     [2, 5].into_iter().for_each(|position| schedule.started(position, ms(0)));
     assert_eq!(schedule.next(ms(99), 0, deadline), Next::Soon(Some(ms(100))));
     assert_eq!(schedule.next(ms(100), 0, deadline), Next::Soon(None));
@@ -91,8 +97,9 @@ fn a_sample_that_shares_a_read_is_given_that_reads_time() {
 
 #[test]
 fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
-    let mut schedule =
-        filled(16, &Progress { cursor: 16, late: (0..16).collect(), ..Progress::default() });
+    let from = Progress { cursor: 16, late: (0..16).collect(), ..Progress::default() };
+    let mut schedule = schedule(16, &from, Window { samples: 16, bytes: 1600 }, OnLate::Replace);
+    while schedule.admit(|_| 100).is_some() {}
     (0..16).for_each(|position| schedule.started(position, ms(position)));
     assert_eq!(schedule.next(ms(114), 16, deadline), Next::Soon(Some(ms(115))));
     (0..8).for_each(|position| schedule.settle(position));
@@ -107,7 +114,7 @@ fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
 #[test]
 fn a_late_sample_that_is_settled_makes_room_in_bytes_for_the_next() {
     let window = Window { samples: 9, bytes: 250 };
-    let mut schedule = Schedule::new(9, &Progress::default(), window, OnLate::Swap);
+    let mut schedule = schedule(9, &Progress::default(), window, OnLate::Swap);
     let next = |schedule: &mut Schedule| {
         while let Some(position) = schedule.admit(|_| 100) {
             schedule.started(position, ms(0));
@@ -156,7 +163,9 @@ fn a_saved_place_must_lie_within_the_epoch() {
     let progress =
         |cursor, late: u64| Progress { cursor, late: [late].into(), ..Progress::default() };
     assert!(progress(5, 4).fits(5) && !progress(6, 4).fits(5) && !progress(5, 5).fits(5));
-    let rest = |head: &[u64], from| Rest { head: head.to_vec(), from, nodes: None };
+    let rest = |head: &[u64], from| Rest { head: head.to_vec(), from, ..Rest::default() };
+    let late = |late, head: &[u64]| Rest { late, ..rest(head, 5) }.fits(5);
+    assert!(late(2, &[1, 4, 0]) && !late(1, &[1, 4, 0]) && !late(1, &[1, 1]) && !late(2, &[1]));
     assert!(rest(&[1, 4], 5).fits(5) && rest(&[], 0).is_whole() && !rest(&[], 1).is_whole());
     for unfit in [rest(&[], 6), rest(&[1, 1], 5), rest(&[2, 1], 5), rest(&[5], 5)] {
         assert!(!unfit.fits(5), "{unfit:?}");

@@ -28,6 +28,14 @@ fn replaced(served: &[Served]) -> Vec<u64> {
     turns.filter(|turn| turn.stand_in.is_some()).map(|turn| turn.position).collect()
 }
 
+/// A `narrow` window shows too few reads at a time, and `most` may be late before the rest are.
+fn assert_replaces_only_before_it_can_tell(weather: &Weather, narrow: Window, most: usize) {
+    let len = weather.fates.len() as u64;
+    let within = |window| replaced(&Epoch { len, window, allowance: len }.serve_all(weather));
+    assert_eq!(within(Window { samples: len, bytes: u64::MAX }), [0; 0]);
+    assert!(within(narrow).len() <= most);
+}
+
 #[test]
 fn the_allowance_is_the_floor_of_the_share_with_no_rounding_error() {
     let planned =
@@ -85,16 +93,21 @@ fn only_late_samples_are_replaced_and_only_when_that_ends_the_wait() {
     let seen = std::cell::Cell::new(0);
     check(500, inputs, |(len, window, allowance, weather)| {
         let served = Epoch { len, window, allowance }.serve_all(&weather);
-        let Some(first) = served.iter().position(|served| served.turn.stand_in.is_some()) else {
-            return;
-        };
-        seen.set(seen.get() + 1);
-        assert_eq!(weather.on_late, OnLate::Replace);
-        // All that was left was late and within the allowance, and nothing was waited for again.
-        let Served { held, late, .. } = &served[first];
-        assert!(held.iter().eq(late) && held.len() as u64 == len - first as u64);
-        assert!(held.len() as u64 <= allowance && served.len() as u64 == len);
-        assert!(served[first..].iter().all(|s| s.arrived != s.turn.stand_in.is_some()));
+        seen.set(seen.get() + u32::from(!replaced(&served).is_empty()));
+        assert!(replaced(&served).len() as u64 <= allowance);
+        let (mut progress, mut displaced) = (Progress::default(), 0);
+        for Served { turn, arrived, late, .. } in served {
+            if turn.stand_in.is_some() {
+                assert_eq!(weather.on_late, OnLate::Replace);
+                assert!(!arrived && late.contains(&turn.position));
+                // With few late samples and room for them, it waits for the epoch's end.
+                let roomy = window.bytes == u64::MAX && window.samples > 8 && late.len() < 8;
+                let is_last = progress.served() + late.len() as u64 == len;
+                assert!(is_last || !roomy || displaced > 8);
+            }
+            displaced += u64::from(turn.position < progress.cursor);
+            progress.advance(turn);
+        }
     });
     assert!(seen.get() >= 50, "only {} runs replaced anything", seen.get());
 }
@@ -120,8 +133,7 @@ fn nothing_is_replaced_when_the_store_is_slow_for_everyone() {
     check(300, (slow, any_window(), replacing(late())), |(slow, window, mut weather)| {
         let with_hits = |(fate, hits)| std::iter::repeat_n(Fate::Hit, hits).chain([fate]);
         weather.fates = slow.into_iter().flat_map(with_hits).collect();
-        let len = weather.fates.len() as u64;
-        assert_eq!(replaced(&Epoch { len, window, allowance: len }.serve_all(&weather)), [0; 0]);
+        assert_replaces_only_before_it_can_tell(&weather, window, 15);
     });
 }
 
@@ -132,7 +144,6 @@ fn nothing_is_replaced_when_the_store_turns_slow_for_everyone_late_in_an_epoch()
     check(200, inputs, |(healthy, slow, takes, window, mut weather)| {
         // They start after the healthy reads, as the gate lets reads through in order.
         weather.fates = [healthy, vec![Fate::Read { queued: 300, takes }; slow]].concat();
-        let len = weather.fates.len() as u64;
-        assert_eq!(replaced(&Epoch { len, window, allowance: len }.serve_all(&weather)), [0; 0]);
+        assert_replaces_only_before_it_can_tell(&weather, window, 32);
     });
 }

@@ -1,6 +1,6 @@
 //! The promises, checked from what was served and not from what the policy believes.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use crate::policy::{
     pace::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
@@ -88,6 +88,25 @@ impl Ledger {
         let script = Script::new(&self.recording, len).expect("promise 7: the ledger is refused");
         let mut served = (script.start().served()..).zip(&self.turns);
         assert!(served.all(|(at, turn)| script.turn(at) == *turn), "promise 7: the replay differs");
+    }
+}
+
+/// Promise 12, for one rank: which of its last 256 samples were out of their place.
+#[derive(Default)]
+pub struct Lumps {
+    latest: VecDeque<bool>,
+    count: u64,
+}
+
+impl Lumps {
+    /// Returns how many were.
+    pub fn serve(&mut self, is_displaced: bool) -> u64 {
+        self.latest.push_back(is_displaced);
+        self.count += u64::from(is_displaced);
+        if self.latest.len() > 256 {
+            self.count -= u64::from(self.latest.pop_front().unwrap());
+        }
+        self.count
     }
 }
 

@@ -76,6 +76,7 @@ impl Job {
         let brownout = one_of(random, &[None, None, Some(brownout)]);
         let on_late =
             one_of(random, &[OnLate::Wait, OnLate::Swap, OnLate::Replace, OnLate::Replace]);
+        let sick_folder = if seed % 5 < 2 { items / 2..items / 2 + items / 6 } else { 0..0 };
         Self {
             seed,
             items,
@@ -97,7 +98,7 @@ impl Job {
             hedge_budget: one_of(random, &[0.0, 0.05, 0.05, 0.3]),
             cached: one_of(random, &[true, false]),
             restarts,
-            ..Self::imagenet(ranks, Faults { stalls, sick, hangs, errors, brownout })
+            ..Self::imagenet(ranks, Faults { stalls, sick, sick_folder, hangs, errors, brownout })
         }
     }
 }
@@ -125,6 +126,25 @@ fn each_rung_keeps_a_job_busier_than_the_one_below() {
             .map(|outcome| outcome.utilisation);
     let ladder = [prefetch, hedge, swap, replace];
     assert!(ladder.is_sorted_by(|a, b| a < b) && replace > 0.9, "{ladder:?}");
+}
+
+#[test]
+fn a_folder_that_hangs_makes_no_lump_under_any_shuffle_or_resume() {
+    let faults = Faults { sick_folder: 1000..1800, ..Faults::default() };
+    let shards = Arc::new(Shards { sizes: vec![(800, true); 10], items: None });
+    let blocks = Shuffle::Blocks(shards, Mixing::new(Some(2000), 1000));
+    for (shuffle, resumed_on) in [(Shuffle::Full, 1), (Shuffle::Full, 5), (blocks, 2)] {
+        for max_replace in [0, 1_000_000] {
+            let (shuffle, restarts) = (shuffle.clone(), vec![(40, resumed_on), (70, resumed_on)]);
+            let job = Job { items: 8000, epochs: 2, ..Job::imagenet(2, faults.clone()) };
+            let window = Window { samples: 256, bytes: u64::MAX };
+            let outcome = Job { shuffle, restarts, max_replace, window, ..job }.run();
+            assert!(
+                outcome.swapped + outcome.replaced > 100 && outcome.most_displaced >= 8,
+                "{outcome:?}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -15,6 +15,8 @@ pub struct Faults {
     pub stalls: u64,
     /// Samples for which every request takes 5 s.
     pub sick: u64,
+    /// The same for these samples, which lie together as a class does.
+    pub sick_folder: Range<u64>,
     /// Requests that are never answered.
     pub hangs: u64,
     /// Requests whose connection breaks.
@@ -30,6 +32,7 @@ impl Faults {
             self.brownout.as_ref().filter(|(when, _)| when.contains(&(at.as_millis() as u64)));
         match random.below(1_000_000) {
             _ if mix(mix(seed) ^ item) % 1_000_000 < self.sick => Reply::Whole(ms(5000)),
+            _ if self.sick_folder.contains(&item) => Reply::Whole(ms(5000)),
             lot if lot < self.stalls => Reply::Whole(ms(1000 + random.below(4000))),
             lot if lot < self.stalls + self.hangs => Reply::Silence,
             lot if lot < self.stalls + self.hangs + self.errors => {

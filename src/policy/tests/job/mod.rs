@@ -3,7 +3,7 @@
 //!
 //! The `simulation` benchmark runs this too.
 
-mod audit;
+pub(super) mod audit;
 mod drawn;
 mod faults;
 mod rank;
@@ -70,6 +70,8 @@ pub struct Outcome {
     pub samples: u64,
     pub swapped: u64,
     pub replaced: u64,
+    /// The most samples of 256 in a row that were out of their place.
+    pub most_displaced: u64,
     pub reads: u64,
     pub hedges: u64,
     pub retries: u64,
@@ -117,7 +119,7 @@ impl Job {
             tally: Tally::default(),
             outcome: Outcome::default(),
         };
-        let start = |rank| Rank::new(self, self.share(rank, self.ranks), Allowance::default());
+        let start = |rank| Rank::new(self, self.share(rank, self.ranks), Saved::default());
         let mut ranks: Vec<Rank> = (0..self.ranks).map(start).collect();
         let (mut now, mut first_batch, mut steps) = (Duration::ZERO, None, 0);
         for epoch in 0..self.epochs {
@@ -170,15 +172,23 @@ impl Job {
                 planned: saved.iter().map(|saved| saved.allowance.planned).sum(),
                 replaced: saved.iter().map(|saved| saved.allowance.replaced).sum(),
             };
-            let part = |rank| Saved { allowance: all.part(rank, count), ..Saved::default() };
+            let part = |rank| Saved {
+                allowance: all.part(rank, count),
+                progress: rest.start(
+                    self.items,
+                    self.plan(epoch, self.share(rank, count), rest.clone()).share,
+                ),
+                ..Saved::default()
+            };
             saved = (0..count).map(part).collect();
         }
         world.outcome.restarts += 1;
         let replaced: u64 = saved.iter().map(|saved| saved.allowance.replaced).sum();
         assert_eq!(replaced, world.outcome.replaced, "promise 4: the count survives a resume");
         let resume = |(rank, saved): (u64, Saved)| {
-            let mut resumed = Rank::new(self, self.share(rank, count), saved.allowance);
-            resumed.begin(epoch, rest, Some(saved.progress), now, world);
+            let progress = saved.progress.clone();
+            let mut resumed = Rank::new(self, self.share(rank, count), saved);
+            resumed.begin(epoch, rest, Some(progress), now, world);
             resumed
         };
         (0..).zip(saved).map(resume).collect()

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use super::{
     Job, Shuffle, World,
-    audit::{Debts, Ledger},
+    audit::{Debts, Ledger, Lumps},
     row::Row,
 };
 use crate::policy::{
@@ -15,6 +15,7 @@ use crate::policy::{
     random::Random,
     schedule::{Next, OnLate, Schedule},
     shuffle::Permutation,
+    spacing::{Displaced, Spacing},
     stand_in::{self, Candidate},
     tests::{
         ms,
@@ -33,6 +34,8 @@ pub struct Saved {
     pub turn: u64,
     pub progress: Progress,
     pub allowance: Allowance,
+    pub displaced: Displaced,
+    pub lumps: Lumps,
 }
 
 /// A sample that was asked for and not settled.
@@ -67,12 +70,17 @@ pub struct Rank<'a> {
     allowance: Allowance,
     /// Of the allowance.
     left: u64,
+    displaced: Displaced,
+    lumps: Lumps,
+    /// A smaller job was left more late samples than its epoch can take at the pace.
+    overloaded: bool,
     ledger: Ledger,
     debts: Debts,
 }
 
 impl<'a> Rank<'a> {
-    pub fn new(job: &'a Job, share: Share, allowance: Allowance) -> Self {
+    pub fn new(job: &'a Job, share: Share, saved: Saved) -> Self {
+        let Saved { allowance, displaced, lumps, .. } = saved;
         let mut random = Random::new("a job's store", &[job.seed, share.rank, allowance.planned]);
         let store: Store = Box::new(move |request| {
             job.faults.reply(job.seed, request.read % (1 << ITEM_BITS), request.at, &mut random)
@@ -91,7 +99,16 @@ impl<'a> Rank<'a> {
             epoch: 0,
             plan,
             whole: None,
-            schedule: Schedule::new(0, &progress, job.window, job.on_late),
+            schedule: Schedule::new(
+                0,
+                &progress,
+                job.window,
+                job.on_late,
+                Spacing::new(0, &progress, None, &displaced),
+            ),
+            displaced,
+            lumps,
+            overloaded: false,
             progress,
             allowance,
             left: 0,
@@ -116,7 +133,12 @@ impl<'a> Rank<'a> {
         self.allowance.planned += if resumed.is_some() { 0 } else { self.plan.len() };
         self.left = self.allowance.left(job.max_replace as f64 / 1e6, self.declared().unwrap_or(0));
         self.progress = resumed.unwrap_or_default();
-        self.schedule = Schedule::new(self.plan.len(), &self.progress, job.window, job.on_late);
+        let span =
+            if let Shuffle::Blocks(_, mixing) = job.shuffle { Some(mixing.span) } else { None };
+        let (len, owed) = (self.plan.len(), self.progress.late.len() as u64);
+        let spacing = Spacing::new(len, &self.progress, span, &self.displaced);
+        self.schedule = Schedule::new(len, &self.progress, job.window, job.on_late, spacing);
+        self.overloaded = !rest.is_whole() && owed > (len - self.progress.served()) / 32 + 8;
         (self.ledger, self.serials) = (Ledger::new(self.progress.clone()), Row::new());
         let count = ahead::epochs(self.epoch_len(), self.allowance.planned, self.declared());
         let plan = |epoch| job.plan(epoch, share, Rest::default());
@@ -126,7 +148,8 @@ impl<'a> Rank<'a> {
     }
 
     pub fn stop(self) -> Saved {
-        Saved { turn: self.plan.share.rank, progress: self.progress, allowance: self.allowance }
+        let Self { progress, allowance, displaced, lumps, .. } = self;
+        Saved { turn: self.plan.share.rank, progress, allowance, displaced, lumps }
     }
 
     pub fn check_the_ledger(&self) {
@@ -320,6 +343,11 @@ impl<'a> Rank<'a> {
         let early = position.saturating_sub(self.progress.served());
         assert!(early <= job.window.samples, "promise 3: served {early} places early");
         world.outcome.swapped += u64::from(position < self.progress.cursor && stand_in.is_none());
+        let is_displaced = position < self.progress.cursor;
+        self.displaced.advance(is_displaced);
+        let lump = self.lumps.serve(is_displaced && !self.overloaded);
+        assert!(lump <= 16, "promise 12: {lump} of 256 samples were out of their place");
+        world.outcome.most_displaced = world.outcome.most_displaced.max(lump);
         for overtaken in self.ledger.record(&mut self.progress, turn) {
             let may_swap = job.on_late != OnLate::Wait && job.tail != Tail::Keep;
             let was_late = was_late(self.reads.get(*self.serials.get(overtaken).unwrap()).unwrap());
