@@ -55,9 +55,9 @@ pub fn is_named_like_a_shard(key: &str) -> bool {
     matches!(format::shard::detect::by_name(key), format::shard::detect::Named::Shard(_))
 }
 
-/// A file's bytes, mapped if there are many.
+/// The bytes of a file without a name, which a parent process has written and handed over.
 pub fn load_file(path: &std::path::Path) -> std::io::Result<Bytes> {
-    crate::tier::load_file(path)
+    crate::tier::map_unnamed(&std::fs::File::open(path)?)
 }
 
 /// Has `builder` open the dataset that `data` is, without listing it or touching `data`'s threads.

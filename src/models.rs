@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeSet, ffi::OsStr, time::Duration};
 
-use futures::StreamExt;
-
 use crate::{
     Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
     cache::locate,
@@ -11,13 +9,11 @@ use crate::{
         WantedFile,
         download::{Contents, MAX_FILES, folders_of, too_many_files},
     },
-    index::{Selection, listing_is_silent},
+    index::{Listing, Selection, is_outage},
     source::Location,
     sync::{spawn, unblock},
 };
 
-/// How long a silent store is waited for when there is a copy to fall back on.
-const PATIENCE: Duration = Duration::from_secs(10);
 /// An object that keeps changing is given up after this many downloads.
 const TRIES: u32 = 3;
 
@@ -68,7 +64,7 @@ struct Fetch {
 
 impl Fetch {
     async fn once(&self) -> Result<Fetched> {
-        let mut timeout = self.cache.limits().timeout;
+        let timeout = self.cache.limits().timeout;
         let earlier = match self.options.refresh {
             Refresh::Always => None,
             _ => self.earlier().await?,
@@ -77,7 +73,6 @@ impl Fetch {
         if self.options.refresh == Refresh::Never {
             return self.bring(earlier).await;
         }
-        timeout = timeout.min(PATIENCE);
         match self.look(timeout).await {
             Err(error) if is_outage(&error) => {
                 let fetched = self.bring(earlier).await.map_err(|_| error.clone())?;
@@ -149,23 +144,24 @@ impl Fetch {
         let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
         let selection = Selection::new(&options.include, inside().map(|own| format!("{own}/")))?;
         let source = cache.open_source(location)?;
-        let (mut listing, mut files, mut others) = (source.list(), Vec::new(), 0);
-        let silent = |_| listing_is_silent(source.name(), timeout);
+        let (mut listing, mut files, mut others) =
+            (Listing::of(&*source, &selection, timeout), Vec::new(), 0);
         let nothing = |why: &str| Error::new(ErrorKind::NotFound, format_args!("{location} {why}"));
-        while let Some(object) =
-            tokio::time::timeout(timeout, listing.next()).await.map_err(silent)?
-        {
-            match object {
-                Err(error)
-                    if error.kind() == ErrorKind::NotFound && location.as_path().is_some() =>
-                {
-                    return Err(nothing("does not exist; check the path"));
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::NotFound if location.as_path().is_some() => {
+                nothing("does not exist; check the path")
+            }
+            _ => error,
+        };
+        while let Some(objects) = listing.next().await.map_err(explain)? {
+            for object in objects.into_iter().filter(|object| !object.key.ends_with('/')) {
+                match selection.takes(&object.key) {
+                    false => others += 1,
+                    true if files.len() == MAX_FILES => {
+                        return Err(too_many_files(location.as_str()));
+                    }
+                    true => files.push(wanted(object)),
                 }
-                Err(error) => return Err(error),
-                Ok(object) if object.key.ends_with('/') => {}
-                Ok(object) if !selection.takes(&object.key) => others += 1,
-                Ok(_) if files.len() == MAX_FILES => return Err(too_many_files(location.as_str())),
-                Ok(object) => files.push(wanted(object)),
             }
         }
         let folders: BTreeSet<String> =
@@ -190,8 +186,4 @@ impl Fetch {
 
 fn wanted(Object { key, size, version }: Object) -> WantedFile {
     WantedFile { path: key.clone(), key, size, version, blake3: None, local: None }
-}
-
-fn is_outage(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Timeout | ErrorKind::Throttled)
 }

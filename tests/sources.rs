@@ -12,6 +12,9 @@ mod credentials;
 mod faults;
 #[path = "sources/folders.rs"]
 mod folders;
+#[cfg(feature = "cloud")]
+#[path = "sources/listings.rs"]
+mod listings;
 #[path = "sources/locations.rs"]
 mod locations;
 #[cfg(feature = "cloud")]

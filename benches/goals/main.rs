@@ -13,6 +13,7 @@ mod gets;
 mod group;
 mod half;
 mod hits;
+mod listing;
 mod manifest;
 mod mirror;
 mod mlperf;
@@ -36,7 +37,7 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 19] = [
+const CASES: [(&str, Case); 20] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
@@ -49,6 +50,7 @@ const CASES: [(&str, Case); 19] = [
     ("disk", disk::run),
     ("pipeline", pipeline::run),
     ("mlperf", mlperf::run),
+    ("listing", listing::run),
     ("manifest", manifest::run),
     ("engine", engine::run),
     ("scale", scale::run),

@@ -17,9 +17,6 @@ use crate::{
     sync::{spawn, unblock},
 };
 
-/// How long a list that has staged checkpoints to show waits for a store that may be down.
-const PATIENCE: Duration = Duration::from_secs(10);
-
 /// How far a checkpoint has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -79,29 +76,22 @@ impl Checkpoint {
 
 impl Checkpoints {
     /// The committed checkpoints and those staged on this node, oldest first. If some are staged
-    /// and the store does not answer, it gives those alone, with a warning.
+    /// and the store is down, it gives those alone, with a warning.
     pub async fn list(&self) -> Result<Vec<Checkpoint>> {
         let shared = self.0.shared.clone();
         spawn(async move {
             // The disk first, or one that commits meanwhile could be missed in both places.
             let mut all = staged(&shared).await?;
-            let survey = match all.is_empty() {
-                true => Ok(shared.survey().await),
-                false => tokio::time::timeout(PATIENCE, shared.survey()).await,
-            };
             let is_down = |kind| matches!(kind, ErrorKind::Unavailable | ErrorKind::Timeout);
-            match survey {
-                Ok(Ok(survey)) => {
+            match shared.survey().await {
+                Ok(survey) => {
                     for (name, commit) in survey.committed() {
                         all.retain(|it| (it.name.as_str(), &it.attempt) != (name, &commit.attempt));
                         all.push(Checkpoint::committed(name, commit));
                     }
                 }
-                Ok(Err(error)) if all.is_empty() || !is_down(error.kind()) => return Err(error),
-                _ => tracing::warn!(
-                    "{} does not answer, so only staged checkpoints are listed",
-                    shared.store.name()
-                ),
+                Err(error) if all.is_empty() || !is_down(error.kind()) => return Err(error),
+                Err(error) => tracing::warn!("only staged checkpoints are listed: {error}"),
             }
             all.sort_by(|a, b| (a.saved, &a.attempt, &a.name).cmp(&(b.saved, &b.attempt, &b.name)));
             Ok(all)

@@ -6,6 +6,7 @@
 
 use bytes::Bytes;
 
+use super::version::{as_written, of_contents};
 use super::{crc32c, first_where, short, u32_at, u64_at};
 use crate::{Error, Result};
 
@@ -29,7 +30,8 @@ pub(crate) struct Row {
 
 impl Row {
     pub fn new(key: &str, primary_version: &str, own_version: &str, checksum: u32) -> Self {
-        let (primary, own) = (digest(key, primary_version), digest(key, own_version));
+        let primary = digest(key, of_contents(primary_version));
+        let own = digest(key, as_written(own_version));
         Self { key: Self::key_of(key), primary, own, checksum }
     }
 
@@ -39,12 +41,13 @@ impl Row {
 
     /// Whether it is a copy of this version of the primary's.
     pub fn copies(&self, key: &str, version: &str) -> bool {
-        self.primary == digest(key, version)
+        self.primary == digest(key, of_contents(version))
     }
 
-    /// Whether this version of the mirror's is the one that was written.
+    /// Whether this version of the mirror's is the one that was written. A file's time is that of
+    /// the writing, which no other file has.
     pub fn is(&self, key: &str, version: &str) -> bool {
-        !version.is_empty() && self.own == digest(key, version)
+        !version.is_empty() && self.own == digest(key, as_written(version))
     }
 }
 

@@ -18,6 +18,7 @@ pub(crate) mod timings;
 pub(crate) mod value;
 pub(crate) mod value_codec;
 mod value_json;
+pub(crate) mod version;
 
 use crc_fast::{CrcAlgorithm, Digest};
 

@@ -67,6 +67,7 @@ impl Identity {
     pub fn new(realm: &blake3::Hash, key: &[u8], version: &str) -> Self {
         let object =
             array(blake3::keyed_hash(realm.as_bytes(), key).as_bytes(), 0).unwrap_or_default();
+        let version = super::version::of_contents(version);
         let version =
             if version.is_empty() { 0 } else { short(&blake3::hash(version.as_bytes())) | 1 };
         Self { object, version, position: 0 }

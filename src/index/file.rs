@@ -56,7 +56,7 @@ pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<O
     bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
 }
 
-/// Writes a manifest in one step: jobs that have the old one mapped go on undisturbed.
+/// Writes a manifest in one step, so that no job reads half of it.
 pub(crate) fn write(manifest: &Manifest, path: &Path) -> Result<()> {
     let failed = |error| Error::io(format_args!("cannot write {}", path.display()), &error);
     let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());

@@ -1,6 +1,8 @@
 //! Makes a dataset's manifest: from a listing, a key list or a manifest file.
 
 mod file;
+mod listing;
+mod process;
 mod saved;
 mod shards;
 
@@ -11,9 +13,9 @@ use std::{
 };
 
 pub(crate) use file::{read_local, read_remote, write};
-use futures::StreamExt;
 use globset::{GlobBuilder, GlobSet};
-pub(crate) use saved::Saving;
+pub(crate) use listing::Listing;
+pub(crate) use saved::{Saving, is_outage};
 pub(crate) use shards::{Indexer, Wish};
 
 use crate::{
@@ -210,16 +212,6 @@ pub(crate) async fn list(
     }
 }
 
-pub(crate) fn listing_is_silent(store: &str, timeout: Duration) -> Error {
-    let timeout = humantime::format_duration(timeout);
-    Error::new(
-        ErrorKind::Timeout,
-        format_args!(
-            "listing {store} made no progress for {timeout}; check the store, or raise the timeout"
-        ),
-    )
-}
-
 async fn list_once(
     source: &dyn Source,
     root: &str,
@@ -228,15 +220,11 @@ async fn list_once(
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Manifest> {
-    let silent = |_| listing_is_silent(source.name(), timeout);
-    let (began, mut draft, mut count) = (Instant::now(), Draft::new(selection), 0);
-    let mut objects = source.list().ready_chunks(1024);
-    while let Some(chunk) = tokio::time::timeout(timeout, objects.next()).await.map_err(silent)? {
-        count += chunk.len() as u64;
-        for object in chunk {
-            draft.add((&object?).into())?;
-        }
-        listed.inspect(|listed| listed(count));
+    let (began, mut draft) = (Instant::now(), Draft::new(selection));
+    let mut listing = Listing::of(source, selection, timeout);
+    while let Some(objects) = listing.next().await? {
+        objects.iter().try_for_each(|object| draft.add(object.into()))?;
+        listed.inspect(|listed| listed(listing.count()));
     }
     // Sorting ten million keys takes seconds.
     tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))

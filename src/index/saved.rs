@@ -1,15 +1,17 @@
-//! Reuses the listings that a cache folder has saved, and has a node list only once.
+//! Has the ranks of a node list only once, and keeps the listing for when the store is down.
 
 use std::{
+    fmt::Display,
     future::Future,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
+use super::process;
 use crate::{
     ErrorKind, Result,
-    format::manifest::Manifest,
-    policy::listing::{self, Refresh, Saved, Verdict},
+    format::manifest::{About, Manifest},
+    policy::listing::{Attempt, Opening, Refresh, Reminders},
     sync::{Task, unblock},
     tier::{Claim, Tier},
 };
@@ -17,8 +19,6 @@ use crate::{
 const PULSE: Duration = Duration::from_secs(1);
 /// A lister whose pulse has not changed for this long is stopped.
 const LEASE: Duration = Duration::from_secs(5);
-/// With a saved listing to fall back on, a silent store is not waited for longer.
-const FALLBACK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Saving {
     pub tier: Arc<Tier>,
@@ -39,106 +39,98 @@ impl Saving {
     where
         F: Future<Output = Result<(Manifest, String)>>,
     {
-        let Self { tier, store, recipe, refresh } = self;
-        let began = SystemTime::now();
-        let look = || {
-            let (tier, store) = (tier.clone(), store.clone());
-            unblock(move || {
-                let (manifest, made) = tier.saved_manifest(recipe)?;
-                let (shared, now) =
-                    (refresh == Refresh::Auto && tier.is_shared(&store), SystemTime::now());
-                // A date in the future is no proof of freshness.
-                let age = now.duration_since(made).unwrap_or(Duration::MAX);
-                let saved = Saved { age, took: took(&manifest), shared };
-                Some((
-                    listing::judge(refresh, saved, now.duration_since(began).unwrap_or_default()),
-                    manifest,
-                    age,
-                ))
-            })
-        };
-        let mut saved = look().await?;
-        let mut _claim = None;
-        if matches!(saved, None | Some((Verdict::List, ..))) {
-            _claim = claim(&tier, recipe).await;
-            saved = look().await?;
-        }
-        let saved = match saved {
-            Some((Verdict::Reuse, manifest, _)) => return Ok(manifest),
-            Some((Verdict::ReuseOld, manifest, age)) => {
-                let (took, age) = (rounded(took(&manifest)), rounded(age));
-                tracing::warn!(
-                    "listing {store} took {took}, so the listing from {age} ago is used; set refresh to \"always\" to list again"
-                );
+        let (opening, saving) = (process::opening(self.recipe, self.refresh), Arc::new(self));
+        let mut reminders = Reminders::default();
+        let (asked, mut pulse) = (Instant::now(), (0, Instant::now()));
+        // The right to list is waited for as long as its holder shows signs of life.
+        let _claim: Option<Claim> = loop {
+            let claim = saving.tier.claim_listing(saving.recipe);
+            let looking = saving.clone();
+            if let Some(manifest) = unblock(move || looking.reusable(&opening)).await? {
                 return Ok(manifest);
             }
-            other => other.map(|(_, manifest, age)| (manifest, age)),
+            match claim {
+                Ok(claim) => break claim,
+                Err(beat) if beat != pulse.0 => pulse = (beat, Instant::now()),
+                Err(_) if pulse.1.elapsed() > LEASE => break None,
+                Err(_) => {}
+            }
+            if reminders.is_due(asked.elapsed()) {
+                let (store, seconds) = (&saving.store, asked.elapsed().as_secs());
+                tracing::warn!(
+                    "still waiting for another process to list {store}, for {seconds} s"
+                );
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
         };
 
-        let pulsing = tier.clone();
+        let pulsing = saving.clone();
         let _pulse = Task(tokio::spawn(async move {
             loop {
-                pulsing.pulse_listing(recipe);
+                pulsing.tier.pulse_listing(pulsing.recipe);
                 tokio::time::sleep(PULSE).await;
             }
         }));
-        let may_fall_back = saved.is_some() && refresh == Refresh::Auto;
-        match (
-            make(if may_fall_back { timeout.min(FALLBACK_TIMEOUT) } else { timeout }).await,
-            saved,
-        ) {
-            (Ok((manifest, described)), saved) => {
-                let summary = |m: &Manifest| {
-                    (
-                        m.contents(),
-                        m.about().root.clone(),
-                        m.about().left_out,
-                        listing::is_slow(took(m)),
-                    )
+        let began = process::now();
+        let made = make(timeout).await;
+        unblock(move || saving.settle(made, &opening, began)).await?
+    }
+
+    /// The saved manifest, if the user vouches for it or it stands for a listing of this call's own.
+    fn reusable(&self, opening: &Opening) -> Option<Manifest> {
+        if self.refresh == Refresh::Never {
+            return self.tier.saved_manifest(self.recipe).map(|(manifest, _)| manifest);
+        }
+        let (attempt, contents) = self.tier.last_listing(self.recipe)?;
+        opening.shares(&attempt, process::now()).then_some(())?;
+        let (manifest, made) =
+            self.tier.saved_manifest(self.recipe).filter(|(it, _)| it.contents() == contents)?;
+        if attempt.failed {
+            self.warn_of_outage(made, &"the store did not answer another process");
+        }
+        Some(manifest)
+    }
+
+    /// Saves what was made, or falls back on what was saved, and tells those who wait.
+    fn settle(
+        &self,
+        made: Result<(Manifest, String)>,
+        opening: &Opening,
+        began: Duration,
+    ) -> Result<Manifest> {
+        let Self { tier, recipe, .. } = self;
+        let failed = made.is_err();
+        let manifest = match made {
+            Ok((manifest, described)) => {
+                let summary = |it: &Manifest| {
+                    (it.contents(), About { listing_millis: 0, ..it.about().clone() })
                 };
-                let is_saved =
-                    saved.is_some_and(|(saved, _)| summary(&saved) == summary(&manifest));
-                unblock(move || {
-                    tier.save_manifest(&described, recipe, &manifest, is_saved).unwrap_or(manifest)
-                })
-                .await
+                let saved = tier.saved_manifest(*recipe).map(|(saved, _)| summary(&saved));
+                let is_saved = saved == Some(summary(&manifest));
+                tier.save_manifest(&described, *recipe, &manifest, is_saved).unwrap_or(manifest)
             }
-            (Err(error), Some((manifest, age)))
-                if may_fall_back
-                    && matches!(
-                        error.kind(),
-                        ErrorKind::Unavailable | ErrorKind::Throttled | ErrorKind::Timeout
-                    ) =>
-            {
-                tracing::warn!(
-                    "using the listing of {store} from {} ago, because {error}",
-                    rounded(age)
-                );
-                Ok(manifest)
+            Err(error) if self.refresh == Refresh::Auto && is_outage(&error) => {
+                let Some((manifest, made)) = tier.saved_manifest(*recipe) else {
+                    return Err(error);
+                };
+                self.warn_of_outage(made, &error);
+                manifest
             }
-            (Err(error), _) => Err(error),
-        }
+            Err(error) => return Err(error),
+        };
+        let attempt = Attempt { by: opening.by, began, ended: process::now(), failed };
+        tier.note_listing(*recipe, attempt, manifest.contents());
+        Ok(manifest)
+    }
+
+    fn warn_of_outage(&self, made: SystemTime, cause: &dyn Display) {
+        let seconds = made.elapsed().unwrap_or_default().as_secs().min(u32::MAX.into());
+        let age = humantime::format_duration(Duration::from_secs(seconds));
+        tracing::warn!("using the listing of {} from {age} ago, because {cause}", self.store);
     }
 }
 
-/// Waits for the right to list, for as long as its holder shows signs of life.
-async fn claim(tier: &Tier, recipe: u64) -> Option<Claim> {
-    let mut last = (0, Instant::now());
-    loop {
-        match tier.claim_listing(recipe) {
-            Ok(claim) => return claim,
-            Err(pulse) if pulse != last.0 => last = (pulse, Instant::now()),
-            Err(_) if last.1.elapsed() > LEASE => return None,
-            Err(_) => {}
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-}
-
-fn took(manifest: &Manifest) -> Duration {
-    Duration::from_millis(manifest.about().listing_millis)
-}
-
-fn rounded(time: Duration) -> humantime::FormattedDuration {
-    humantime::format_duration(Duration::from_secs(time.as_secs().min(u32::MAX.into())))
+/// Whether a store that gave this error, after all retries and the whole timeout, is down.
+pub(crate) fn is_outage(error: &crate::Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Timeout | ErrorKind::Throttled)
 }

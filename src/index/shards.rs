@@ -245,7 +245,8 @@ impl Indexer {
         earlier: &[Manifest],
     ) -> Result<Option<(String, u64)>> {
         let Some(first) = shards.entry(0) else { return Ok(None) };
-        let mut alike = earlier.iter().filter(|old| old.entry(0) == Some(first));
+        let mut alike =
+            earlier.iter().filter(|old| old.entry(0).map(as_cached) == Some(as_cached(first)));
         let sum = match alike.find_map(Manifest::excerpt) {
             Some(sum) => sum,
             None => {
@@ -275,8 +276,11 @@ impl Indexer {
         }
         let has_it = |manifest: &&Manifest| {
             manifest.about().detected
-                && manifest.find_object(key).and_then(|object| manifest.entry(object))
-                    == Some(entry)
+                && manifest
+                    .find_object(key)
+                    .and_then(|object| manifest.entry(object))
+                    .map(as_cached)
+                    == Some(as_cached(entry))
         };
         match earlier.iter().find(has_it) {
             Some(manifest) => Ok(manifest.format()),
@@ -297,7 +301,7 @@ impl Indexer {
         let known: HashMap<Entry<'_>, &[u8]> = alike
             .flat_map(|old| {
                 (0..old.objects()).filter_map(move |object| {
-                    Some((old.entry(object)?, old.shard(object)?.1.encoded))
+                    Some((as_cached(old.entry(object)?), old.shard(object)?.1.encoded))
                 })
             })
             .collect();
@@ -335,7 +339,10 @@ impl Indexer {
                 && let Some(entry) = shards.entry(object)
                 && !abandoned.load(Ordering::Relaxed)
             {
-                match known.get(&entry).map_or_else(|| index_one(entry), |map| Ok(map.to_vec())) {
+                match known
+                    .get(&as_cached(entry))
+                    .map_or_else(|| index_one(entry), |map| Ok(map.to_vec()))
+                {
                     Ok(map) => {
                         let mut done = done.locked();
                         done.push((object, (entry, map)));
@@ -352,7 +359,7 @@ impl Indexer {
             reading.format,
             Format::WebDataset | Format::TfRecord | Format::JsonLines | Format::Mds
         );
-        let new = shards.entries().filter(|entry| !known.contains_key(entry)).count();
+        let new = shards.entries().filter(|&entry| !known.contains_key(&as_cached(entry))).count();
         std::thread::scope(|scope| {
             for _ in 1..new.min(if streams { STREAMS } else { GLANCES }) {
                 // With fewer threads it only takes longer.
@@ -385,6 +392,11 @@ impl Indexer {
 
 fn is_on_the_web(objects: &Manifest) -> bool {
     ["http://", "https://"].iter().any(|scheme| objects.about().root.starts_with(scheme))
+}
+
+/// Two entries of the same bytes are equal in this form.
+fn as_cached(entry: Entry<'_>) -> Entry<'_> {
+    Entry { version: crate::format::version::of_contents(entry.version), ..entry }
 }
 
 /// As in `train-00003-of-00128`.

@@ -27,6 +27,7 @@ pub(crate) mod retention;
 pub(crate) mod schedule;
 pub(crate) mod shuffle;
 pub(crate) mod spacing;
+pub(crate) mod split;
 pub(crate) mod stand_in;
 pub(crate) mod stragglers;
 pub(crate) mod timeline;

@@ -22,7 +22,7 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
-pub(crate) use self::posix::is_temporary;
+pub(crate) use self::posix::{as_unreadable, is_temporary};
 pub(crate) use self::rules::flaw;
 pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
 pub use self::{location::Location, mirror::Mirror, settings::Settings, sink::Children};
@@ -75,6 +75,12 @@ pub trait Source: Send + Sync + 'static {
         let error =
             Error::invalid(format_args!("{} cannot be listed; give a key list", self.name()));
         futures::stream::iter([Err(error)]).boxed()
+    }
+
+    /// The same, for a store that may answer without naming an object.
+    #[doc(hidden)]
+    fn list_with_progress(&self, _: Progress) -> BoxStream<'_, Result<Object>> {
+        self.list()
     }
 
     /// The bytes that `request` asks for.

@@ -97,7 +97,7 @@ pub struct Children {
 
 /// How far one attempt has got, in bytes or entries. One that moves does not time out.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Progress(Arc<AtomicU64>);
+pub struct Progress(Arc<AtomicU64>);
 
 impl Progress {
     pub fn advance(&self, amount: usize) {

@@ -1,34 +1,27 @@
 //! Saved manifests, and the claim that has one process of a node list while the others wait.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path, time::SystemTime};
-
-use bytes::Bytes;
+use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
 
 use super::{
     Claim, Tier, dataset_id,
     folder::{Kind, Name},
     link::Interest,
+    load_file,
     protocol::{Reply, Request},
     space::unix_millis,
     writer::open_granted,
 };
-use crate::format::manifest::Manifest;
+use crate::{
+    format::{codec, crc32c, manifest::Manifest},
+    policy::listing::Attempt,
+};
 
-/// Smaller manifests are read into memory, where nothing that happens to the file can hurt.
-const MAP_FROM: u64 = 1 << 20;
 /// Listings whose recipes agree modulo this wait for each other.
 const CLAIMS: u64 = 512;
-
-/// A manifest file's bytes, shared between processes if there are many.
-pub(crate) fn load_file(path: &Path) -> io::Result<Bytes> {
-    let file = File::open(path)?;
-    if file.metadata()?.len() < MAP_FROM {
-        return std::fs::read(path).map(Bytes::from);
-    }
-    // SAFETY: tailcut replaces manifests by renaming and never writes to one in place; the docs
-    // ask the same of users. Every access is checked against the mapping's length.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
-}
+/// In the claims file, after the pulses, each claim has this many bytes for a note of its last
+/// listing: a checksum, a length, and the version, recipe, attempt and manifest's digest.
+const NOTE: usize = 128;
+const NOTE_VERSION: u32 = 1;
 
 impl Tier {
     /// The manifest last made by `recipe`, and when.
@@ -57,8 +50,8 @@ impl Tier {
             .collect()
     }
 
-    /// Saves a manifest, or renews the date of one that `is_saved` already, and returns a copy that
-    /// lies in the file. The next process lists again if this fails.
+    /// Saves a manifest, or renews the date of one that `is_saved` already, and returns what the
+    /// file holds. The next process lists again if this fails.
     pub fn save_manifest(
         &self,
         store: &str,
@@ -89,16 +82,30 @@ impl Tier {
                 return None;
             };
         }
-        // The kernel's own stamps lag the clock that readers compare them with.
         let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
         Manifest::parse(load_file(&path).ok()?)
             .ok()
             .filter(|saved| saved.contents() == manifest.contents())
     }
 
-    /// Whether another process has been reading `store` lately.
-    pub fn is_shared(&self, store: &str) -> bool {
-        matches!(self.link.call(Request::Shared(dataset_id(store))), Ok(Reply::Yes(true)))
+    /// The last attempt to make the manifest of `recipe`, and the contents of the one that served.
+    pub fn last_listing(&self, recipe: u64) -> Option<(Attempt, u64)> {
+        let mut note = [0; NOTE];
+        self.listing_claims.as_ref()?.read_exact_at(&mut note, place_of_note(recipe)).ok()?;
+        let body = note.get(5..5 + usize::from(note[4]))?;
+        let (version, of, attempt, contents): (u32, u64, _, _) = codec::decode(body)?;
+        let is_sound = note.starts_with(&crc32c(&[body]).to_le_bytes());
+        (is_sound && (version, of) == (NOTE_VERSION, recipe)).then_some((attempt, contents))
+    }
+
+    /// The next process lists again if this fails.
+    pub fn note_listing(&self, recipe: u64, attempt: Attempt, contents: u64) {
+        let body = codec::encode(&(NOTE_VERSION, recipe, attempt, contents));
+        let mut note = [&crc32c(&[&body]).to_le_bytes()[..], &[body.len() as u8], &body].concat();
+        note.resize(NOTE, 0);
+        if let Some(file) = &self.listing_claims {
+            let _ = file.write_all_at(&note, place_of_note(recipe));
+        }
     }
 
     /// The right to make the manifest of `recipe`, if the folder can give one; or else the
@@ -117,4 +124,8 @@ impl Tier {
             let _ = file.write_all_at(&unix_millis().to_le_bytes(), recipe % CLAIMS * 8);
         }
     }
+}
+
+fn place_of_note(recipe: u64) -> u64 {
+    CLAIMS * 8 + recipe % CLAIMS * NOTE as u64
 }

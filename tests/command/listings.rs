@@ -99,3 +99,25 @@ fn with_the_store_away_the_saved_listing_and_the_cache_serve_an_epoch() {
     user.run(&format!("ls {TRAIN} --timeout 1s --refresh always"))
         .fails(1, &[TRAIN, "no progress"]);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn data_that_cannot_be_read_is_an_error_unless_it_is_not_wanted() {
+    use std::{
+        ffi::OsStr,
+        os::unix::{ffi::OsStrExt, fs::symlink},
+    };
+    let user = User::new();
+    let keys = user.folder("data", 4, 10);
+    let (link, misnamed) =
+        (user.path("data/b.jpg"), user.path("data").join(OsStr::from_bytes(b"caf\xe9")));
+    symlink("nothing", user.path("data/.#lock.bin")).unwrap();
+    symlink("nothing", &link).unwrap();
+    for command in ["ls", "fetch"] {
+        user.run(&format!("{command} data")).fails(1, &["b.jpg", "link to nothing", "--include"]);
+    }
+    fs::write(misnamed, "").unwrap();
+    assert_eq!(user.run("ls data --include *.bin").succeeds().lines(), keys);
+    fs::remove_file(link).unwrap();
+    user.run("ls data").fails(1, &["caf", "UTF-8", "rename"]);
+}

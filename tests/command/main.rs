@@ -32,6 +32,7 @@ mod report;
 mod stepping;
 mod stored;
 mod stores;
+mod todays_data;
 mod upkeep;
 mod user;
 mod warm_up;

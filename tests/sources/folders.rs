@@ -43,9 +43,10 @@ async fn what_is_not_a_file_is_reported_as_left_out_and_never_waited_for() {
     assert!(Command::new("mkfifo").arg(at("fifo")).status().unwrap().success());
     let _socket = UnixListener::bind(at("socket")).unwrap();
     symlink("nothing", at("dangling")).unwrap();
+    fs::create_dir(at("empty")).unwrap();
     let source = folder(root.path());
     let keys: Vec<_> = list(&*source).await.unwrap().into_iter().map(|object| object.key).collect();
-    assert_eq!(keys, ["dangling/", "fifo/", "socket/"]);
+    assert_eq!(keys, ["dangling/", "empty/", "fifo/", "socket/"]);
     assert_fails!(source.read(Request::new("fifo")).await, NotFound, "not a regular file");
 }
 

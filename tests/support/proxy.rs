@@ -58,6 +58,8 @@ pub struct Faults {
     pub drip: Option<Duration>,
     /// Answers 500. Listings still work.
     pub refuse_bodies: bool,
+    /// The time that each page of a listing takes.
+    pub page_latency: Duration,
     /// Answers every nth request for a page of a listing with 503.
     pub fail_every_nth_listing: Option<u64>,
     /// For requests of any kind. The first that catches one decides.
@@ -88,6 +90,7 @@ impl Default for Faults {
             held_keys: HashSet::new(),
             drip: None,
             refuse_bodies: false,
+            page_latency: Duration::ZERO,
             fail_every_nth_listing: None,
             rules: Vec::new(),
         }
@@ -277,7 +280,7 @@ impl Shared {
             let fails =
                 faults.fail_every_nth_listing.is_some_and(|n| counts.listings.is_multiple_of(n));
             return (
-                Duration::ZERO,
+                faults.page_latency,
                 if fails { Fate::Refused(503, "SlowDown") } else { Fate::Whole },
             );
         }

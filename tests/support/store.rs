@@ -36,6 +36,8 @@ pub struct Switches {
     pub demand: Option<String>,
     /// Entries in a page of a listing; 1,000 if not set.
     pub page_size: Option<usize>,
+    /// A listing starts at the first key, wherever it was asked to.
+    pub ignore_start_after: bool,
     /// Every write gets 403.
     pub read_only: bool,
     /// A conditional create overwrites.
@@ -213,7 +215,13 @@ impl State {
         let azure = request.query("comp").is_some();
         let prefix = request.query("prefix").unwrap_or_default();
         let after = request.query(if azure { "marker" } else { "continuation-token" });
-        let from = after.clone().map_or(Bound::Included(prefix.clone()), Bound::Excluded);
+        let start = request.query(if azure { "startFrom" } else { "start-after" });
+        let start = start.filter(|start| !self.switches.ignore_start_after && *start > prefix);
+        let from = match (after.clone(), start) {
+            (None, Some(start)) if azure => Bound::Included(start),
+            (Some(key), _) | (None, Some(key)) => Bound::Excluded(key),
+            (None, None) => Bound::Included(prefix.clone()),
+        };
         let (one_level, mut previous) = (request.query("delimiter").is_some(), after);
         let mut rest = (self.objects.range((from, Bound::Unbounded)))
             .take_while(|(key, _)| key.starts_with(&prefix))

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{WantedFile, boot, sum};
 use crate::{
-    format::short,
+    format::{short, version::of_contents},
     tier::{Bundle, Tier},
 };
 
@@ -156,6 +156,6 @@ impl Contents {
 }
 
 fn is_same(a: &WantedFile, b: &WantedFile) -> bool {
-    (&a.key, &a.path, a.size, &a.version, a.blake3)
-        == (&b.key, &b.path, b.size, &b.version, b.blake3)
+    (&a.key, &a.path, a.size, of_contents(&a.version), a.blake3)
+        == (&b.key, &b.path, b.size, of_contents(&b.version), b.blake3)
 }

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    format::codec,
+    format::{codec, version::of_contents},
     sync::unblock,
     tier::{Bundle, Room, Tier},
 };
@@ -89,7 +89,11 @@ impl Download {
 
     /// The same files from the same store have the same id in every process.
     fn id(&self) -> String {
-        let hash = blake3::hash(&codec::encode(&(&self.origin, &self.files)));
+        let files =
+            self.files.iter().map(|WantedFile { key, path, size, version, blake3, .. }| {
+                (key, path, size, of_contents(version), blake3)
+            });
+        let hash = blake3::hash(&codec::encode(&(&self.origin, files.collect::<Vec<_>>())));
         Contents::prefix(&self.name) + &hash.to_hex()[..32]
     }
 

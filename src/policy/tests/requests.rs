@@ -1,30 +1,10 @@
-//! Which requests are made at all: listings, and reads that neighbours share.
+//! Reads that neighbours share.
 
 use std::ops::Range;
 
-use super::ms;
-use crate::policy::{
-    listing::{Refresh, Saved, Verdict, judge},
-    merging::{Leg, What},
-};
+use crate::policy::merging::{Leg, What};
 
 const MIB: u64 = 1 << 20;
-
-#[test]
-fn a_listing_is_reused_if_it_is_fresh_or_was_slow_or_the_user_says_so() {
-    for (refresh, age, took, shared, verdict) in [
-        (Refresh::Never, 99_000, 1, false, Verdict::Reuse),
-        (Refresh::Always, 499, 1, false, Verdict::Reuse),
-        (Refresh::Always, 500, 99_000, true, Verdict::List),
-        (Refresh::Auto, 9_999, 1, true, Verdict::Reuse),
-        (Refresh::Auto, 9_999, 1, false, Verdict::List),
-        (Refresh::Auto, 10_000, 10_000, true, Verdict::List),
-        (Refresh::Auto, 10_000, 10_001, true, Verdict::ReuseOld),
-    ] {
-        let saved = Saved { age: ms(age), took: ms(took), shared };
-        assert_eq!(judge(refresh, saved, ms(500)), verdict, "{refresh:?} {saved:?}");
-    }
-}
 
 fn bytes(samples: Range<u64>, range: Range<u64>) -> Leg {
     Leg { object: 3, samples, what: What::Bytes(range) }

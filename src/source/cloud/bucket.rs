@@ -6,19 +6,15 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use futures::{
     StreamExt, TryStreamExt,
-    future::BoxFuture,
-    stream::{self, BoxStream},
+    future::{BoxFuture, ready},
+    stream::BoxStream,
 };
-use object_store::{
-    GetOptions, ObjectStore,
-    list::{PaginatedListOptions, PaginatedListStore},
-    path::Path,
-};
+use object_store::{GetOptions, ObjectStore, list::PaginatedListStore, path::Path};
 use reqwest::Response;
 
 use super::{
@@ -27,23 +23,14 @@ use super::{
     azure,
     call::Signature,
     google,
-    page::{self, Page},
-    refusal::{Refusal, cannot},
-    transport::{Handover, Transport, broken},
+    refusal::cannot,
+    transport::{Handover, Transport},
     variables::Variables,
 };
 use crate::{
     Error, ErrorKind, Result,
-    source::{Content, Object, Request, Settings, Source, location::Cloud, rules},
+    source::{Content, Object, Progress, Request, Settings, Source, location::Cloud, rules},
 };
-
-/// Before each new attempt at a page. A listing of millions should not start again for one 503.
-const PAGE_PAUSES: [Duration; 3] =
-    [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
-/// A page has no hedge, so silence has to end by itself.
-const PAGE_SILENCE: Duration = Duration::from_secs(20);
-/// Several times Azure's 5,000 entries with the longest names.
-const LARGEST_PAGE: usize = 64 << 20;
 
 pub(in crate::source) struct Address {
     pub(in crate::source) cloud: Cloud,
@@ -120,7 +107,11 @@ impl Bucket {
         }
     }
 
-    fn answer(&self, handover: &Handover, error: Option<object_store::Error>) -> Result<Response> {
+    pub(super) fn answer(
+        &self,
+        handover: &Handover,
+        error: Option<object_store::Error>,
+    ) -> Result<Response> {
         self.signed(handover.take(), error)?
     }
 
@@ -182,58 +173,6 @@ impl Bucket {
         answer::content(found, request, &object, false, remedy).await
     }
 
-    pub(super) async fn page(
-        &self,
-        prefix: &str,
-        one_level: bool,
-        token: Option<&str>,
-    ) -> Result<Page> {
-        let mut pauses = PAGE_PAUSES.into_iter();
-        loop {
-            let result = self.with_renewal(|| self.page_once(prefix, one_level, token)).await;
-            let kind = result.as_ref().err().map(Error::kind);
-            match (kind, pauses.next()) {
-                (Some(ErrorKind::Unavailable | ErrorKind::Throttled), Some(pause)) => {
-                    tokio::time::sleep(pause).await;
-                }
-                _ => return result,
-            }
-        }
-    }
-
-    async fn page_once(&self, prefix: &str, one_level: bool, token: Option<&str>) -> Result<Page> {
-        let fail = |cause: Error| cannot("list", &self.name, &cause);
-        let silent = |_| fail(Error::new(ErrorKind::Unavailable, "no answer; check the network"));
-        let handover = Handover::default();
-        let mut options = PaginatedListOptions {
-            page_token: token.map(str::to_owned),
-            delimiter: one_level.then_some("/".into()),
-            ..Default::default()
-        };
-        options.extensions.insert(handover.clone());
-        let prefix = Some(prefix).filter(|prefix| !prefix.is_empty());
-        let asked = self.account.signer.list_paginated(prefix, options);
-        let error = tokio::time::timeout(PAGE_SILENCE, asked).await.map_err(silent)?.err();
-        let mut answer = self.answer(&handover, error).map_err(fail)?;
-        if !answer.status().is_success() {
-            let remedy = "check that the credentials are valid and may list it, or give a key list";
-            return Err(Refusal::read(answer).await.error("list", &self.name, remedy));
-        }
-        let mut body = Vec::new();
-        while body.len() < LARGEST_PAGE {
-            let chunk = tokio::time::timeout(PAGE_SILENCE, answer.chunk()).await.map_err(silent)?;
-            let Some(chunk) = chunk.map_err(|cause| fail(broken(cause)))? else { break };
-            body.extend_from_slice(&chunk);
-        }
-        page::parse(self.address.cloud, &body)
-            // A store that ignores the token would be listed for ever.
-            .filter(|page| token.is_none() || page.token.as_deref() != token)
-            .filter(|page| page.token.as_ref().is_none_or(|token| token.len() < 16_384))
-            .ok_or_else(|| {
-                fail(Error::corrupt("the answer is not a valid listing; check the endpoint"))
-            })
-    }
-
     /// Puts a listed object under its key below the prefix. One that could never be read fails the
     /// listing, which is kinder than failing an epoch hours later.
     fn below(&self, mut object: Object) -> Option<Result<Object>> {
@@ -252,14 +191,12 @@ impl Source for Bucket {
     }
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
-        stream::try_unfold(Some(None), move |next: Option<Option<String>>| async move {
-            let Some(token) = next else { return Ok::<_, Error>(None) };
-            let page = self.page(&self.address.prefix, false, token.as_deref()).await?;
-            let objects = page.objects.into_iter().filter_map(move |object| self.below(object));
-            Ok(Some((stream::iter(objects), page.token.map(Some))))
-        })
-        .try_flatten()
-        .boxed()
+        self.list_with_progress(Progress::default())
+    }
+
+    fn list_with_progress(&self, progress: Progress) -> BoxStream<'_, Result<Object>> {
+        let objects = self.objects(&self.address.prefix, progress);
+        objects.try_filter_map(|object| ready(self.below(object).transpose())).boxed()
     }
 
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {

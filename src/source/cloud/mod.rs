@@ -11,6 +11,7 @@ mod azure;
 mod bucket;
 mod call;
 mod google;
+mod listing;
 mod multipart;
 mod page;
 mod refusal;

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
+    policy::split::{PageRequest, Start},
     source::{
         Object,
         location::Cloud,
@@ -152,20 +153,18 @@ impl Bucket {
             let key = key.strip_prefix(&prefix)?;
             (rules::flaw(key).is_none() && Path::parse(key).is_ok()).then(|| key.to_owned())
         };
-        let (mut found, mut token) = (Children::default(), None);
+        let (mut found, mut request) =
+            (Children::default(), PageRequest::first(prefix.clone(), one_level));
         loop {
-            let page = self.page(&prefix, one_level, token.as_deref()).await?;
-            progress.advance(1);
+            let page = self.page(&request, &progress).await?;
             found
                 .folders
                 .extend(page.folders.iter().filter_map(|key| below(key.strip_suffix('/')?)));
             for object in page.objects {
                 found.objects.extend(below(&object.key).map(|key| Object { key, ..object }));
             }
-            token = page.token;
-            if token.is_none() {
-                return Ok(found);
-            }
+            let Some(token) = page.token else { return Ok(found) };
+            request.start = Start::Token(token);
         }
     }
 }

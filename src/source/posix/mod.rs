@@ -11,6 +11,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::UNIX_EPOCH,
 };
 
 use futures::{
@@ -19,9 +20,9 @@ use futures::{
     stream::BoxStream,
 };
 
-pub(crate) use self::temporary::is_temporary;
-use super::{Content, Object, Request, Source, pool::Pool, rules};
-use crate::{Error, ErrorKind, Result};
+pub(crate) use self::{temporary::is_temporary, walk::as_unreadable};
+use super::{Content, Object, Progress, Request, Source, pool::Pool, rules};
+use crate::{Error, ErrorKind, Result, spelling::option};
 
 /// Every system call runs on the pool, because `open` and `stat` stall as reads do.
 pub(super) struct Posix {
@@ -42,7 +43,11 @@ impl Source for Posix {
     }
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
-        walk::walk(&self.pool, PathBuf::from(&self.root))
+        self.list_with_progress(Progress::default())
+    }
+
+    fn list_with_progress(&self, progress: Progress) -> BoxStream<'_, Result<Object>> {
+        walk::walk(&self.pool, PathBuf::from(&self.root), progress)
             .try_filter(|object| ready(!is_temporary(&object.key)))
             .boxed()
     }
@@ -57,8 +62,14 @@ impl Source for Posix {
 }
 
 fn version(file: &Metadata) -> String {
-    let modified = i128::from(file.mtime()) * 1_000_000_000 + i128::from(file.mtime_nsec());
-    format!("{:x}-{modified:x}", file.len())
+    let time = |seconds, nanos| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+    let born = file.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
+    crate::format::version::of_file(
+        file.len(),
+        time(file.mtime(), file.mtime_nsec()),
+        time(file.ctime(), file.ctime_nsec()),
+        born.map(|born| born.as_nanos()).filter(|&born| born > 0),
+    )
 }
 
 /// Whether a network file system, or a busy machine, may do better at the next attempt.
@@ -74,15 +85,14 @@ fn may_pass(cause: &io::Error) -> bool {
 
 /// `verb` is "read", "list" or the like.
 fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
+    let fewer = format!("raise \"ulimit -n\" or lower {}", option("concurrency"));
     let (kind, remedy) = match cause.raw_os_error() {
         Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => {
             (ErrorKind::NotFound, "check the path, or index again if it was removed")
         }
         Some(libc::EACCES | libc::EPERM) => (ErrorKind::PermissionDenied, "check its permissions"),
         Some(libc::ENAMETOOLONG) => (ErrorKind::InvalidInput, "check the path"),
-        Some(libc::EMFILE) => {
-            (ErrorKind::Unavailable, "raise \"ulimit -n\" or lower the concurrency")
-        }
+        Some(libc::EMFILE) => (ErrorKind::Unavailable, fewer.as_str()),
         _ if may_pass(cause) => (ErrorKind::Unavailable, "check the file system"),
         _ => (ErrorKind::Io, "check the file system"),
     };

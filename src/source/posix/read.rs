@@ -16,6 +16,7 @@ use bytes::Bytes;
 use super::{failure, version};
 use crate::{
     Error, ErrorKind, Result,
+    format::version::{as_written, serves},
     source::{Content, Request, rules},
 };
 
@@ -47,9 +48,11 @@ pub(super) fn read(
         ));
     }
     let found = version(&before);
-    if request.version.as_ref().is_some_and(|wanted| !wanted.is_empty() && *wanted != found) {
-        return Err(rules::changed(path.display()));
-    }
+    let found = match request.version.as_deref() {
+        None | Some("") => found,
+        Some(wanted) if serves(&found, wanted, request.range.is_some()) => wanted.to_owned(),
+        Some(_) => return Err(rules::changed(path.display())),
+    };
     let range = request.range.clone().unwrap_or(0..before.len());
     if range.is_empty() {
         return Ok(Content::new(Bytes::new()).with_version(found));
@@ -62,7 +65,7 @@ pub(super) fn read(
     let bytes = reader.read(&range, request, abandoned).map_err(fail)?;
     let after = reader.file.metadata().map_err(fail)?;
     match bytes {
-        Some(bytes) if version(&after) == found => {
+        Some(bytes) if as_written(&version(&after)) == as_written(&found) => {
             Ok(Content::new(bytes).with_version(found).with_object_size(Some(after.len())))
         }
         _ => Err(rules::changed(path.display())),

@@ -19,8 +19,8 @@ use futures::{
 use super::{failure, may_pass, version};
 use crate::{
     Error, Result,
-    error::one_line,
-    source::{Object, pool::Pool},
+    format::keys::is_litter,
+    source::{Object, Progress, pool::Pool},
 };
 
 /// Enough to hide a metadata server's latency without taking it from its other users.
@@ -34,10 +34,11 @@ struct Folder {
     key: String,
     /// Device and inode of this folder and those above it. Meeting one again is a loop.
     lineage: Vec<(u64, u64)>,
+    progress: Progress,
 }
 
 enum Step {
-    Root(PathBuf),
+    Root(PathBuf, Progress),
     Open(Arc<Folder>),
     Continue(Arc<Folder>, ReadDir),
     Examine(Arc<Folder>, Vec<OsString>),
@@ -49,8 +50,13 @@ struct Found {
     steps: Vec<Step>,
 }
 
-pub(super) fn walk(pool: &Pool, root: PathBuf) -> BoxStream<'_, Result<Object>> {
-    let start = (vec![Step::Root(root)], FuturesUnordered::new());
+/// `progress` moves with each answer of the file system's.
+pub(super) fn walk(
+    pool: &Pool,
+    root: PathBuf,
+    progress: Progress,
+) -> BoxStream<'_, Result<Object>> {
+    let start = (vec![Step::Root(root, progress)], FuturesUnordered::new());
     stream::try_unfold(start, move |(mut stack, mut running)| async move {
         // Newest first, so that waiting steps and open folders grow with the tree's depth and not
         // with its size.
@@ -70,7 +76,7 @@ pub(super) fn walk(pool: &Pool, root: PathBuf) -> BoxStream<'_, Result<Object>> 
 impl Step {
     fn take(self) -> Result<Found> {
         match self {
-            Self::Root(path) => {
+            Self::Root(path, progress) => {
                 let root = patiently(|| fs::metadata(&path))
                     .map_err(|cause| failure("list", &path, &cause))?;
                 if !root.is_dir() {
@@ -80,10 +86,10 @@ impl Step {
                     )));
                 }
                 let lineage = vec![identity(&root)];
-                open(Arc::new(Folder { path, key: String::new(), lineage }))
+                open(Arc::new(Folder { path, key: String::new(), lineage, progress }))
             }
             Self::Open(folder) => open(folder),
-            Self::Continue(folder, entries) => next_names(folder, entries),
+            Self::Continue(folder, entries) => next_names(folder, entries, false),
             Self::Examine(folder, names) => examine(&folder, names),
         }
     }
@@ -91,7 +97,7 @@ impl Step {
 
 fn open(folder: Arc<Folder>) -> Result<Found> {
     match patiently(|| fs::read_dir(&folder.path)) {
-        Ok(entries) => next_names(folder, entries),
+        Ok(entries) => next_names(folder, entries, true),
         // It was removed since it was named.
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Found::default()),
         // Every ext4 volume has one at its top that only root may read.
@@ -102,10 +108,15 @@ fn open(folder: Arc<Folder>) -> Result<Found> {
     }
 }
 
-fn next_names(folder: Arc<Folder>, mut entries: ReadDir) -> Result<Found> {
+fn next_names(folder: Arc<Folder>, mut entries: ReadDir, are_first: bool) -> Result<Found> {
     let names = (entries.by_ref().take(BATCH).map(|entry| Ok(entry?.file_name())))
         .collect::<io::Result<Vec<_>>>()
         .map_err(|cause| failure("list", &folder.path, &cause))?;
+    folder.progress.advance(1);
+    // As in a bucket, an empty folder shows as its marker.
+    if let Some(key) = folder.key.strip_suffix('/').filter(|_| are_first && names.is_empty()) {
+        return Ok(Found { objects: vec![left_out(key)], steps: Vec::new() });
+    }
     if names.len() < BATCH {
         return examine(&folder, names);
     }
@@ -116,12 +127,11 @@ fn next_names(folder: Arc<Folder>, mut entries: ReadDir) -> Result<Found> {
 fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
     let mut found = Found::default();
     for name in names {
+        folder.progress.advance(1);
         let path = folder.path.join(&name);
         let key = format!("{}{}", folder.key, name.to_string_lossy());
         if name.to_str().is_none() {
-            let path = one_line(&path.to_string_lossy());
-            tracing::warn!("{path} is left out because its name is not UTF-8; rename it");
-            found.objects.push(left_out(&key));
+            found.objects.push(unreadable(&key, "has a name that is not UTF-8; rename it"));
             continue;
         }
         match target(&path)? {
@@ -130,7 +140,16 @@ fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
             }
             Some(child) if child.is_dir() && !folder.lineage.contains(&identity(&child)) => {
                 let lineage = [&folder.lineage[..], &[identity(&child)]].concat();
-                found.steps.push(Step::Open(Arc::new(Folder { path, key: key + "/", lineage })));
+                let (key, progress) = (key + "/", folder.progress.clone());
+                found.steps.push(Step::Open(Arc::new(Folder { path, key, lineage, progress })));
+            }
+            // Editors and locks leave such links too, but hidden or without an extension.
+            None if path.extension().is_some()
+                && !name.as_encoded_bytes().starts_with(b".")
+                && path.is_symlink() =>
+            {
+                let why = "is a link to nothing; restore what it leads to, remove it";
+                found.objects.push(unreadable(&key, why));
             }
             _ => found.objects.push(left_out(&key)),
         }
@@ -167,4 +186,19 @@ fn identity(folder: &Metadata) -> (u64, u64) {
 /// Spelled as a folder marker, which the index counts and does not take for a sample.
 fn left_out(key: &str) -> Object {
     Object::new(format!("{key}/"), 0, "")
+}
+
+/// Starts the version of a marker that stands for data which cannot be read. Its flaw follows.
+const FLAW: &str = "\0";
+
+fn unreadable(key: &str, flaw: &str) -> Object {
+    match is_litter(key) {
+        true => left_out(key),
+        false => Object { version: [FLAW, flaw].concat(), ..left_out(key) },
+    }
+}
+
+/// The key and the flaw of data that a listing had to leave out. That is an error if it is wanted.
+pub(crate) fn as_unreadable(object: &Object) -> Option<(&str, &str)> {
+    object.key.strip_suffix('/').zip(object.version.strip_prefix(FLAW))
 }

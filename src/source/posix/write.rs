@@ -215,9 +215,8 @@ impl Sink for Posix {
             if self.pool.run(move |_| Ok(absent(fs::metadata(top)))).await? {
                 return Ok(objects);
             }
-            let mut found = walk::walk(&self.pool, path);
+            let mut found = walk::walk(&self.pool, path, progress);
             while let Some(mut object) = found.try_next().await.map_err(overtaken)? {
-                progress.advance(1);
                 if below_root {
                     object.key = format!("{folder}/{}", object.key);
                 }

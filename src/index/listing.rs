@@ -1,0 +1,145 @@
+//! Follows a listing under way: it is waited for while the store answers, and the user is told.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream::ReadyChunks};
+
+use super::Selection;
+use crate::{
+    BoxStream, Error, ErrorKind, Object, Result, Source,
+    policy::listing::Reminders,
+    source::{Progress, as_unreadable},
+    spelling::option,
+    words,
+};
+
+const LONGEST_TICK: Duration = Duration::from_millis(250);
+
+pub(crate) struct Listing<'a> {
+    store: &'a str,
+    selection: &'a Selection,
+    objects: ReadyChunks<BoxStream<'a, Result<Object>>>,
+    progress: Progress,
+    timeout: Duration,
+    began: Instant,
+    reminders: Reminders,
+    count: u64,
+}
+
+impl<'a> Listing<'a> {
+    /// It fails if the store is silent for `timeout`, or names data of `selection` that cannot be read.
+    pub fn of(source: &'a dyn Source, selection: &'a Selection, timeout: Duration) -> Self {
+        let progress = Progress::default();
+        Self {
+            store: source.name(),
+            selection,
+            objects: source.list_with_progress(progress.clone()).ready_chunks(1024),
+            progress,
+            timeout,
+            began: Instant::now(),
+            reminders: Reminders::default(),
+            count: 0,
+        }
+    }
+
+    /// How many objects have come.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Some more objects, or `None` at the end. Call this on tailcut's runtime.
+    pub async fn next(&mut self) -> Result<Option<Vec<Object>>> {
+        let tick = (self.timeout / 10).min(LONGEST_TICK);
+        let mut heard = (self.progress.moved(), Instant::now());
+        loop {
+            self.remind();
+            match tokio::time::timeout(tick, self.objects.next()).await {
+                Ok(objects) => {
+                    self.count += objects.as_ref().map_or(0, Vec::len) as u64;
+                    let checked =
+                        |objects: Vec<_>| objects.into_iter().map(|it| self.check(it?)).collect();
+                    return objects.map(checked).transpose();
+                }
+                Err(_) if self.progress.moved() != heard.0 => {
+                    heard = (self.progress.moved(), Instant::now());
+                }
+                Err(_) if heard.1.elapsed() >= self.timeout => return Err(self.silence()),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// To leave it out would shift every later sample.
+    fn check(&self, object: Object) -> Result<Object> {
+        match as_unreadable(&object).filter(|(key, _)| self.selection.takes(key)) {
+            None => Ok(object),
+            Some((key, flaw)) => Err(Error::corrupt(format_args!(
+                "{}/{key} {flaw}, or leave it out with {}",
+                self.store,
+                option("include")
+            ))),
+        }
+    }
+
+    fn remind(&mut self) {
+        let waited = self.began.elapsed();
+        if self.reminders.is_due(waited) {
+            let (store, objects) = (self.store, words::count(self.count, "object"));
+            tracing::warn!("still listing {store}: {objects} in {} s", waited.as_secs());
+        }
+    }
+
+    fn silence(&self) -> Error {
+        let (store, timeout) = (self.store, humantime::format_duration(self.timeout));
+        Error::new(
+            ErrorKind::Timeout,
+            format_args!(
+                "listing {store} made no progress for {timeout}; check the store, or raise {}",
+                option("timeout")
+            ),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{BoxFuture, Content, Request};
+
+    const TIMEOUT: Duration = Duration::from_millis(50);
+
+    /// Gives pages without an object for many timeouts, as a bucket does where much was deleted.
+    struct Sparse {
+        answers: bool,
+    }
+
+    impl Source for Sparse {
+        fn name(&self) -> &str {
+            "sparse"
+        }
+
+        fn list_with_progress(&self, progress: Progress) -> BoxStream<'_, Result<Object>> {
+            Box::pin(futures::stream::once(async move {
+                for _ in 0..if self.answers { 30 } else { u32::MAX } {
+                    tokio::time::sleep(TIMEOUT / 5).await;
+                    progress.advance(self.answers.into());
+                }
+                Ok(Object::new("a", 1, ""))
+            }))
+        }
+
+        fn read(&self, _: Request) -> BoxFuture<'_, Result<Content>> {
+            Box::pin(async { Ok(Content::new("a")) })
+        }
+    }
+
+    #[tokio::test]
+    async fn only_a_store_that_does_not_answer_times_out() {
+        let all = Selection::default();
+        let objects = Listing::of(&Sparse { answers: true }, &all, TIMEOUT).next().await;
+        assert_eq!(objects.unwrap(), Some(vec![Object::new("a", 1, "")]));
+        let error =
+            Listing::of(&Sparse { answers: false }, &all, TIMEOUT).next().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+    }
+}

@@ -1,0 +1,135 @@
+//! Which pages of a store's listing to ask for, so that many are on their way at once.
+//!
+//! A listing begins as one run of pages. If that goes on, others are started further along the keys,
+//! or, where the store cannot start after a key, in its folders. Each key is given once, and that
+//! rests on no guess about the keys nor on how the store sorts them.
+
+mod folders;
+mod key_space;
+mod ranges;
+
+use self::{folders::Folders, ranges::Ranges};
+
+/// The most requests that are on their way at once.
+pub(crate) const MAX_IN_FLIGHT: usize = 32;
+/// Pages that are listed one after another before any other is asked for.
+const PLAIN_PAGES: u64 = 2;
+/// Smaller pages count as parts of one, since so few keys say nothing of where the others lie.
+const SMALLEST_PAGE: usize = 4;
+
+/// A request for one page.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct PageRequest {
+    pub prefix: String,
+    /// Whether the folders under the prefix are named, and not gone into.
+    pub one_level: bool,
+    pub start: Start,
+    run: Run,
+}
+
+impl PageRequest {
+    pub fn first(prefix: String, one_level: bool) -> Self {
+        Self { prefix, one_level, start: Start::First, run: Run::Folder(0) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Start {
+    First,
+    /// After this text. Such a request is a guess, which the listing can do without.
+    After(String),
+    /// Where the page that gave this token ended.
+    Token(String),
+}
+
+/// The run of pages that a request belongs to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Run {
+    Range(u64),
+    /// After this many pages.
+    Folder(u64),
+}
+
+/// A store's answer, with whole keys in the store's order.
+#[derive(Debug, Default)]
+pub(crate) struct Answer<'a> {
+    pub keys: Vec<&'a str>,
+    pub folders: Vec<String>,
+    /// Asks for the next page.
+    pub token: Option<String>,
+}
+
+pub(crate) struct Split {
+    root: String,
+    ranges: Ranges,
+    folders: Option<Folders>,
+    /// The digest of each key so far. Its order is never looked at.
+    #[allow(clippy::disallowed_types)]
+    seen: std::collections::HashSet<[u8; 16]>,
+    /// The most keys that a page has had.
+    page_size: usize,
+    in_flight: usize,
+}
+
+impl Split {
+    /// Lists the keys that start with `root`.
+    pub fn new(root: &str) -> Self {
+        let (ranges, seen) = (Ranges::new(root), Default::default());
+        Self {
+            root: root.to_owned(),
+            ranges,
+            folders: None,
+            seen,
+            page_size: SMALLEST_PAGE,
+            in_flight: 0,
+        }
+    }
+
+    /// Whether every key has been given. Requests that are still on their way can be dropped.
+    pub fn is_done(&self) -> bool {
+        self.ranges.is_done() || self.folders.as_ref().is_some_and(Folders::is_done)
+    }
+
+    /// A request to send now. Ask again after each answer.
+    pub fn next(&mut self) -> Option<PageRequest> {
+        if self.in_flight == MAX_IN_FLIGHT || self.is_done() {
+            return None;
+        }
+        let pages = (self.seen.len() / self.page_size) as u64;
+        let request = self.ranges.next(pages).or_else(|| self.folders.as_mut()?.next(pages))?;
+        self.in_flight += 1;
+        Some(request)
+    }
+
+    /// Says of each key whether it is new.
+    pub fn answered(&mut self, request: &PageRequest, answer: Answer<'_>) -> Vec<bool> {
+        self.in_flight -= 1;
+        if matches!(request.run, Run::Range(run) if !self.ranges.awaits(run)) {
+            return vec![false; answer.keys.len()];
+        }
+        self.page_size = self.page_size.max(answer.keys.len());
+        let digest = |key: &str| {
+            let mut digest = [0; 16];
+            digest.copy_from_slice(&blake3::hash(key.as_bytes()).as_bytes()[..16]);
+            digest
+        };
+        let new: Vec<bool> = answer.keys.iter().map(|key| self.seen.insert(digest(key))).collect();
+        match (request.run, &mut self.folders) {
+            (Run::Folder(pages), Some(folders)) => folders.answered(request, pages, answer),
+            (Run::Folder(_), None) => {}
+            (Run::Range(run), folders) => {
+                if self.ranges.cannot_split() && folders::are_large(&self.root, &answer.keys) {
+                    folders.get_or_insert_with(|| Folders::new(&self.root));
+                }
+                self.ranges.answered(run, answer, &new);
+            }
+        }
+        new
+    }
+
+    /// A request has failed for good. Says whether the listing can do without it.
+    pub fn failed(&mut self, request: &PageRequest) -> bool {
+        self.in_flight -= 1;
+        matches!(request.run, Run::Range(run) if self.ranges.failed(run))
+    }
+}

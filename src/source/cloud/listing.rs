@@ -1,0 +1,146 @@
+//! Lists a bucket, with the requests that `policy` calls for.
+
+use std::time::Duration;
+
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream, FuturesUnordered},
+};
+use object_store::list::PaginatedListOptions;
+
+use super::{
+    bucket::Bucket,
+    page::{self, Page},
+    refusal::{Refusal, cannot},
+    transport::{Handover, broken},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    policy::split::{Answer, PageRequest, Split, Start},
+    source::{Object, Progress, Source},
+    spelling::option,
+    sync::unblock,
+};
+
+/// Before each new attempt at a page, in milliseconds.
+const PAUSES: [u64; 3] = [50, 250, 1000];
+/// Attempts beyond those, once the store has answered. A listing of millions should not start again
+/// because the store is busy for a while.
+const LATE_PAUSES: [u64; 30] = [2000; 30];
+/// A page that takes this long is asked for again. The first request stays, as it may only be slow.
+const HEDGE_AFTER: Duration = Duration::from_secs(15);
+const MAX_HEDGES: usize = 2;
+/// Several times Azure's 5,000 entries with the longest names.
+const LARGEST_PAGE: usize = 64 << 20;
+
+impl Bucket {
+    /// Every object whose key starts with `prefix`, in no order. The caller watches `progress`.
+    pub(super) fn objects(
+        &self,
+        prefix: &str,
+        progress: Progress,
+    ) -> BoxStream<'_, Result<Object>> {
+        let start = (Split::new(prefix), FuturesUnordered::new(), progress);
+        stream::try_unfold(start, move |(mut split, mut in_flight, progress)| async move {
+            if split.is_done() {
+                return Ok(None);
+            }
+            while let Some(request) = split.next() {
+                let progress = progress.clone();
+                in_flight.push(async move { (self.page(&request, &progress).await, request) });
+            }
+            let objects = match in_flight.next().await {
+                Some((Ok(Page { mut objects, folders, token }), request)) => {
+                    let keys = objects.iter().map(|object| object.key.as_str()).collect();
+                    let mut new =
+                        split.answered(&request, Answer { keys, folders, token }).into_iter();
+                    objects.retain(|_| new.next() == Some(true));
+                    objects
+                }
+                Some((Err(_), request)) if split.failed(&request) => Vec::new(),
+                Some((Err(error), _)) => return Err(error),
+                None => return Err(self.invalid_listing()),
+            };
+            Ok(Some((stream::iter(objects).map(Ok), (split, in_flight, progress))))
+        })
+        .try_flatten()
+        .boxed()
+    }
+
+    /// One page, with retries. It has no time limit.
+    pub(super) async fn page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
+        let (early, late): (&[u64], &[u64]) = match request.start {
+            Start::After(_) => (&[], &[]),
+            _ if progress.moved() == 0 => (&PAUSES, &[]),
+            _ => (&PAUSES, &LATE_PAUSES),
+        };
+        let mut pauses = early.iter().chain(late);
+        loop {
+            let result = self.hedged_page(request, progress).await;
+            match (result.as_ref().err().map(Error::kind), pauses.next()) {
+                (Some(ErrorKind::Unavailable | ErrorKind::Throttled), Some(&pause)) => {
+                    tokio::time::sleep(Duration::from_millis(pause)).await;
+                }
+                _ => return result,
+            }
+        }
+    }
+
+    async fn hedged_page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
+        let mut attempts = FuturesUnordered::new();
+        loop {
+            if attempts.len() <= MAX_HEDGES {
+                attempts.push(self.with_renewal(|| self.page_once(request, progress)));
+            }
+            if let Ok(Some(result)) = tokio::time::timeout(HEDGE_AFTER, attempts.next()).await {
+                return result;
+            }
+        }
+    }
+
+    async fn page_once(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
+        let fail = |cause: Error| cannot("list", self.name(), &cause);
+        let (offset, token) = match &request.start {
+            Start::First => (None, None),
+            Start::After(key) => (Some(key.clone()), None),
+            Start::Token(token) => (None, Some(token)),
+        };
+        let handover = Handover::default();
+        let mut options = PaginatedListOptions {
+            offset,
+            page_token: token.cloned(),
+            delimiter: request.one_level.then_some("/".into()),
+            ..Default::default()
+        };
+        options.extensions.insert(handover.clone());
+        let prefix = Some(request.prefix.as_str()).filter(|prefix| !prefix.is_empty());
+        let error = self.account.signer.list_paginated(prefix, options).await.err();
+        let mut answer = self.answer(&handover, error).map_err(fail)?;
+        if !answer.status().is_success() {
+            let remedy = format!(
+                "check that the credentials are valid and may list it, or give a key list with {}",
+                option("keys")
+            );
+            return Err(Refusal::read(answer).await.error("list", self.name(), &remedy));
+        }
+        let mut body = Vec::new();
+        while body.len() < LARGEST_PAGE
+            && let Some(chunk) = answer.chunk().await.map_err(|cause| fail(broken(cause)))?
+        {
+            progress.advance(chunk.len());
+            body.extend_from_slice(&chunk);
+        }
+        let cloud = self.address.cloud;
+        // Pages that arrive together are parsed together.
+        (unblock(move || page::parse(cloud, &body)).await?)
+            // A store that ignores the token would be listed for ever.
+            .filter(|page| token.is_none() || page.token.as_ref() != token)
+            .filter(|page| page.token.as_ref().is_none_or(|token| token.len() < 16_384))
+            .ok_or_else(|| self.invalid_listing())
+    }
+
+    fn invalid_listing(&self) -> Error {
+        let cause = Error::corrupt("the answer is not a valid listing; check the endpoint");
+        cannot("list", self.name(), &cause)
+    }
+}
