@@ -8,7 +8,7 @@ from typing import NamedTuple
 from training import Score
 
 # Student's t for a two-sided 95% interval, with one degree of freedom fewer than there are seeds.
-SEEDS, STUDENT = 5, 2.776
+SEEDS, STUDENT = 8, 2.365
 SCHEDULES = {"decaying": "#1f6fb4", "constant": "#d9730d"}
 MEASURES = {"accuracy": "accuracy", "recall": "shirts' recall"}
 # The plot's measures in pixels, and the distances that its grid lines may have.

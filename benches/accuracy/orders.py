@@ -1,8 +1,9 @@
 """The orders that the real sampler serves while a store on loopback holds chosen samples back.
 
-A sample in the store is only its own index: the training takes its pixels from memory. Samples that
-may be late lie in gzip shards, each of which is one read, so thousands can be late at once without
-as many connections.
+A sample in the store is only its own index: the training takes its pixels from memory. Samples lie
+in gzip shards, each of which is one read, so thousands can be late at once without as many
+connections. Where the sampler can put a late sample off no longer it yields it, for a worker to wait
+for. So no read has to end for the order to be known.
 """
 
 import gzip
@@ -11,8 +12,6 @@ import os
 import shutil
 import tempfile
 import threading
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,16 +21,13 @@ from typing import Any
 
 import tailcut
 from tailcut.torch import Sampler
-from torch.utils.data import Subset
 
 SAMPLES, BATCH = 60_000, 128
-# Where the shards begin. The last one is plain and never late.
-CUTS = (0, 6, 60, 600, 6000, 6060, 6600, 9000)
-# The list of late samples is as long as the window, and must hold a tenth of the data.
-WINDOW, DEADLINE = 8192, "3s"
-# If the only reads were late ones, the store would count as slow for everyone and nothing would be
-# replaced. So this many samples from the end of each order are not cached, and come promptly.
-PROMPT = 64
+# These have a shard each and always come promptly. If most reads were late ones, the store would
+# count as slow for everyone, and nothing would be replaced.
+PROMPT = range(6000, 12_000)
+# Where the shards begin.
+CUTS = (0, 600, 3000, 3600, *PROMPT, PROMPT.stop)
 ROOM = "256MiB"
 
 
@@ -54,10 +50,7 @@ class Store(ThreadingHTTPServer):
         self.shards: dict[str, tuple[int, bytes]] = {}
         for first, end in pairwise((*CUTS, SAMPLES)):
             lines = "".join(f"{index}\n" for index in range(first, end)).encode()
-            if end == SAMPLES:
-                self.shards[f"{first:05}.jsonl"] = first, lines
-            else:
-                self.shards[f"{first:05}.jsonl.gz"] = first, gzip.compress(lines)
+            self.shards[f"{first:05}.jsonl.gz"] = first, gzip.compress(lines)
         self.held, self.released = range(0), threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -98,68 +91,38 @@ class Request(BaseHTTPRequestHandler):
 
 
 class Orders:
-    """One seed's strict orders, and for each set of late samples a cache that lacks them."""
+    """Serves epochs from the store, each into a new cache."""
 
-    def __init__(self, folder: Path, seed: int, epochs: int) -> None:
-        self.folder, self.seed, self.store = folder, seed, Store()
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.store = folder, Store()
         self.manifest = folder / "shards.manifest"
         url = f"http://127.0.0.1:{self.store.server_port}/"
-        data = tailcut.Dataset(url, folder / "whole", ROOM, format="jsonl", keys=self.store.shards)
+        cache = folder / "index"
+        data = tailcut.Dataset(url, cache, ROOM, format="jsonl", keys=self.store.shards)
         data.save_manifest(self.manifest)
-        sampler = Sampler(data, seed=seed, on_late="wait")
-        self.strict = [Epoch(serve(sampler, number)) for number in range(epochs)]
-        prompt = {
-            index
-            for epoch in self.strict
-            for index in [index for index in epoch.order if index >= CUTS[-1]][-PROMPT:]
-        }
-        self.base = folder / "base"
-        gaps = pairwise([CUTS[-1] - 1, *sorted(prompt), SAMPLES])
-        self.warm(self.base, [range(before + 1, after) for before, after in gaps])
-        self.caches: dict[range, Path] = {}
-        self.latest: list[Epoch] = []
-        self.used = [(tailcut.Cache(folder / "whole").status()["owner"], folder / "whole")]
-
-    def disturbed(self, late: range, settings: dict[str, Any]) -> list[Epoch]:
-        """The epochs of a run in which the samples `late` never arrive."""
-        if late not in self.caches:
-            self.caches[late] = self.copy(self.base)
-            self.warm(self.caches[late], [range(late.start), range(late.stop, CUTS[-1])])
-        settings = {"seed": self.seed, **settings}
-        self.latest = [self.epoch(late, number, settings) for number in range(len(self.strict))]
-        return self.latest
+        self.used = [(tailcut.Cache(cache).status()["owner"], cache)]
 
     def epoch(self, late: range, number: int, settings: dict[str, Any]) -> Epoch:
-        # A new copy each time, since an epoch caches what it reads.
-        cache = self.copy(self.caches[late])
+        """An epoch in which the reads of the samples `late` hang."""
+        cache = Path(tempfile.mkdtemp(dir=self.folder))
         ledger = cache.with_suffix(".ledger")
-        data = tailcut.Dataset(self.manifest, cache, ROOM, timeout="1h")
-        sampler = Sampler(
-            data, batch_size=BATCH, window=WINDOW, deadline=DEADLINE, ledger=ledger, **settings
-        )
+        data = tailcut.Dataset(self.manifest, cache, ROOM)
+        sampler = Sampler(data, ledger=ledger, **settings)
+        sampler.set_epoch(number)
         self.store.hold(late)
-        order = serve(sampler, number)
+        order = list(sampler)
         self.used.append((tailcut.Cache(cache).status()["owner"], cache))
         del sampler, data
         self.store.hold(range(0))
         self.tidy(keep=8)
         events = [json.loads(line) for line in ledger.read_text().splitlines()]
         replaced = [event["index"] for event in events if event["event"] == "replace"]
-        assert len(order) == SAMPLES and set(replaced) == set(range(SAMPLES)) - set(order)
+        assert len(order) == SAMPLES and set(replaced) >= set(range(SAMPLES)) - set(order)
         swapped = sum(event["event"] == "swap" for event in events)
         # Or a row would be named for something that did not happen.
-        assert len(replaced) == (0 if settings.get("on_late") == "swap" else len(late))
-        assert replaced or swapped
+        assert swapped + len(replaced) >= min(len(late), 256)
+        assert "max_replace" not in settings or len(replaced) > len(late) / 2
         return Epoch(order, swapped, len(replaced))
-
-    def in_place(self, late: range) -> list[Epoch]:
-        """A control that no sampler serves: the last run's stand-ins in their own places."""
-        moved = []
-        for strict, epoch in zip(self.strict, self.latest, strict=True):
-            stand_ins = (Counter(epoch.order) - Counter(strict.order)).elements()
-            order = [next(stand_ins) if index in late else index for index in strict.order]
-            moved.append(Epoch(order, 0, epoch.replaced))
-        return moved
 
     def close(self) -> None:
         self.tidy(keep=0)
@@ -173,26 +136,8 @@ class Orders:
             outlast(owner)
             shutil.rmtree(cache)
 
-    def copy(self, cache: Path) -> Path:
-        return shutil.copytree(cache, Path(tempfile.mkdtemp(dir=self.folder)), dirs_exist_ok=True)
-
-    def warm(self, cache: Path, stretches: Iterable[range]) -> None:
-        """Returns when the cache's owner has left, so that the folder can be copied."""
-        data: Any = tailcut.Dataset(self.manifest, cache, ROOM)
-        # One at a time, or neighbours would share a read that brings what lies between them.
-        for stretch in filter(None, stretches):
-            assert Sampler(Subset(data, stretch)).warm()["resident"] == len(stretch)
-        owner = tailcut.Cache(cache).status()["owner"]
-        del data
-        outlast(owner)
-
 
 def outlast(owner: int) -> None:
     """Waits for a cache's owner, a child of this process that leaves when nobody uses it."""
     with suppress(ChildProcessError):
         os.waitpid(owner, 0)
-
-
-def serve(sampler: Sampler, epoch: int) -> list[int]:
-    sampler.set_epoch(epoch)
-    return list(sampler)

@@ -23,48 +23,33 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
 from store import is_setting
 
 EPOCHS = 2
-SHIRTS = range(6000, 9000)
+SHIRTS = range(3000, 6000)
 
 
 @dataclass(frozen=True)
 class Case:
     late: range = range(0)
     settings: dict[str, Any] = field(default_factory=dict)
-    control: bool = False
-    """It takes the stand-ins of the case before."""
 
 
 # The first is what the others are compared with.
 CASES = {
-    "strict order": Case(),
-    "10% late, swaps only": Case(range(6000), {"on_late": "swap"}),
-    "0.01% replaced": Case(range(6), {"max_replace": "0.01%"}),
-    "0.1% replaced": Case(range(60), {"max_replace": "0.1%"}),
-    "1% replaced": Case(range(600), {"max_replace": "1%"}),
-    "10% replaced": Case(range(6000), {"max_replace": "10%"}),
-    "60 shirts, swaps only": Case(SHIRTS[:60], {"on_late": "swap"}),
-    "600 shirts, swaps only": Case(SHIRTS[:600], {"on_late": "swap"}),
-    "600 shirts, replaced": Case(SHIRTS[:600], {"max_replace": "1%"}),
-    "600 shirts, replaced within class": Case(
-        SHIRTS[:600], {"max_replace": "1%", "replace_within_class": True}
-    ),
-    "3,000 shirts, swaps only": Case(SHIRTS, {"on_late": "swap"}),
+    "strict order": Case(settings={"on_late": "wait"}),
+    "600 shirts hang, defaults": Case(SHIRTS[:600]),
+    "3,000 shirts hang, defaults": Case(SHIRTS),
+    "600 of any class, replaced": Case(range(600), {"max_replace": "1%"}),
+    "3,000 of any class, replaced": Case(range(3000), {"max_replace": "5%"}),
     "3,000 shirts, replaced": Case(SHIRTS, {"max_replace": "5%"}),
     "3,000 shirts, replaced within class": Case(
         SHIRTS, {"max_replace": "5%", "replace_within_class": True}
     ),
-    "control: those stand-ins, spread out": Case(SHIRTS, control=True),
 }
 
 
 def measure(orders: Orders, data: Split, test: Split, name: str, seed: int) -> Run:
     case, images = CASES[name], lay_out(data.labels, SHIRTS, seed)
-    epochs = orders.strict
-    if case.control:
-        epochs = orders.in_place(case.late)
-    elif case.late:
-        labels = data.labels[images].tolist()
-        epochs = orders.disturbed(case.late, {"labels": labels, **case.settings})
+    settings = {"seed": seed, "labels": data.labels[images].tolist(), **case.settings}
+    epochs = [orders.epoch(case.late, number, settings) for number in range(EPOCHS)]
     served = [images[epoch.order] for epoch in epochs]
     return Run(
         swapped=sum(epoch.swapped for epoch in epochs) / (EPOCHS * SAMPLES),
@@ -93,11 +78,11 @@ def main() -> None:
     torch.set_num_threads(1)
 
     runs: dict[str, list[Run]] = {name: [] for name in CASES}
-    for seed in range(SEEDS):
-        with (
-            tempfile.TemporaryDirectory(prefix="tailcut-accuracy-") as folder,
-            closing(Orders(Path(folder), seed, EPOCHS)) as orders,
-        ):
+    with (
+        tempfile.TemporaryDirectory(prefix="tailcut-accuracy-") as folder,
+        closing(Orders(Path(folder))) as orders,
+    ):
+        for seed in range(SEEDS):
             for name in CASES:
                 runs[name].append(measure(orders, data, test, name, seed))
                 print(f"seed {seed}, {name}: {runs[name][-1]}", file=sys.stderr)
