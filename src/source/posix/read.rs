@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use memmap2::{MmapMut, MmapOptions};
 
 use super::{failure, version};
 use crate::{
@@ -30,8 +31,6 @@ const DIRECT: i32 = 0;
 const ALIGN: usize = 4096;
 /// Lustre's usual request size. Progress is reported, and a lost race noticed, between chunks.
 const CHUNK: usize = 4 << 20;
-/// Below this, a result is copied out of its buffer so that it does not pin the padding.
-const SMALL: usize = 64 * ALIGN;
 
 pub(super) fn read(
     path: &Path,
@@ -97,24 +96,22 @@ impl Reader {
         request: &Request,
         abandoned: &dyn Fn() -> bool,
     ) -> io::Result<Option<Bytes>> {
-        let align = if self.direct { ALIGN } else { 1 };
-        let lead = (range.start % align as u64) as usize;
-        let first = range.start - lead as u64;
-        let needed = (range.end - first) as usize;
-        let padded = needed.next_multiple_of(align);
-        let mut buffer = vec![0; padded + align - 1];
-        let base = buffer.as_ptr().addr().wrapping_neg() % align;
-
-        let mut filled = 0;
-        while filled < needed {
+        let wanted = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(wanted);
+        let mut buffer = buffer_for(range)?;
+        while bytes.len() < wanted {
             if abandoned() {
                 return Err(io::ErrorKind::Interrupted.into());
             }
-            let chunk = &mut buffer[base + filled..base + padded.min(filled + CHUNK)];
-            match self.file.read_at(chunk, first + filled as u64) {
-                Ok(0) => return Ok(None),
+            let at = range.start + bytes.len() as u64;
+            let align = if self.direct { ALIGN } else { 1 };
+            let lead = (at % align as u64) as usize;
+            let needed = lead + (range.end - at) as usize;
+            let len = needed.next_multiple_of(align).min(buffer.len());
+            match self.file.read_at(&mut buffer[..len], at - lead as u64) {
+                Ok(count) if count <= lead => return Ok(None),
                 Ok(count) => {
-                    filled += count;
+                    bytes.extend_from_slice(&buffer[lead..count.min(needed)]);
                     request.advance(count as u64);
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
@@ -126,13 +123,19 @@ impl Reader {
                 Err(cause) => return Err(cause),
             }
         }
-        let wanted = base + lead..base + needed;
-        Ok(Some(if wanted.len() < SMALL.min(buffer.len()) {
-            Bytes::copy_from_slice(&buffer[wanted])
-        } else {
-            Bytes::from(buffer).slice(wanted)
-        }))
+        Ok(Some(bytes.into()))
     }
+}
+
+/// Aligned memory for one chunk of `range`, which a forked child does not inherit. By `open(2)`, a
+/// fork during a direct read into the heap can corrupt both processes.
+fn buffer_for(range: &Range<u64>) -> io::Result<MmapMut> {
+    let len = (range.end - range.start + range.start % ALIGN as u64) as usize;
+    let buffer =
+        MmapOptions::new().len(len.next_multiple_of(ALIGN).min(CHUNK)).populate().map_anon()?;
+    #[cfg(target_os = "linux")]
+    buffer.advise(memmap2::Advice::DontFork)?;
+    Ok(buffer)
 }
 
 fn refuses_direct(cause: &io::Error) -> bool {
@@ -160,6 +163,43 @@ mod tests {
         };
         let error = read(file.path(), &Request::new("a"), &append).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Changed);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_child_inherits_what_was_read_but_not_the_memory_that_the_device_writes_to() {
+        let is_inherited = |bytes: &[u8]| {
+            // SAFETY: the child makes two system calls, neither of which touches memory, and the
+            // parent waits for that child alone.
+            unsafe {
+                let size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+                let page = bytes.as_ptr().map_addr(|at| at / size * size);
+                let (child, mut status) = (libc::fork(), 0);
+                if child == 0 {
+                    libc::_exit(libc::madvise(page.cast_mut().cast(), 1, libc::MADV_NORMAL));
+                }
+                assert_eq!(libc::waitpid(child, &mut status, 0), child);
+                status == 0
+            }
+        };
+        assert!(!is_inherited(&buffer_for(&(5..9000)).unwrap()));
+        let file = file_of_three_chunks();
+        assert!(is_inherited(&read(file.path(), &Request::new("a"), &|| false).unwrap().bytes));
+    }
+
+    #[test]
+    fn a_range_is_exact_wherever_it_starts_and_ends() {
+        let content: Vec<u8> = (0..=250).cycle().take(CHUNK + 2 * ALIGN + 7).collect();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, &content).unwrap();
+        for start in [0, 1, ALIGN - 1, ALIGN] {
+            for end in [ALIGN + 1, CHUNK, CHUNK + 1, content.len()] {
+                let mut request = Request::new("a");
+                request.range = Some(start as u64..end as u64);
+                let bytes = read(file.path(), &request, &|| false).unwrap().bytes;
+                assert!(bytes == content[start..end], "{start}..{end}");
+            }
+        }
     }
 
     #[test]
