@@ -297,9 +297,20 @@ impl Journey {
         // First, so that whoever hears of an error and asks again gets a new flight.
         self.unlist(index, &state);
         let Some(flight) = state.upgrade().map(Flight) else { return };
+        let result = result.map_err(|error| self.naming(index, error));
         let marks = flight.tell(News::Ended(at, result.clone()), Some(stored));
         if let (true, Ok(bytes)) = (marks.for_other_process, result) {
             self.fetcher.hand_over(index, &bytes);
+        }
+    }
+
+    /// What is wrong with a shard does not yet say which sample was asked for.
+    fn naming(&self, index: u64, error: Error) -> Error {
+        match self.fetcher.manifest.spot(index) {
+            Some(spot) if spot.map.is_some() && error.kind() == ErrorKind::Corrupt => {
+                Error::corrupt(format_args!("cannot decode {}: {error}", spot.key()))
+            }
+            _ => error,
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod file;
 mod listing;
+mod mds_hashes;
 mod process;
 mod saved;
 mod shards;

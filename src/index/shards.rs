@@ -307,6 +307,7 @@ impl Indexer {
             .collect();
         let intake = self.tier.as_ref().map(|tier| tier.intake(self.store.name()));
         let realm = Identity::realm(self.store.name(), Some(reading));
+        let hashes = super::mds_hashes::MdsHashes::default();
         let index_one = |entry: Entry<'_>| {
             // Only a format that is a plain run of records can have none in no bytes.
             let may_be_empty = matches!(
@@ -323,14 +324,23 @@ impl Indexer {
                 Remote::new(&self.store, &entry, URGENT, abandoned),
                 Identity::new(&realm, entry.key.as_bytes(), entry.version),
             );
-            let mut keep = |position, payload: Bytes| {
-                intake
-                    .iter()
-                    .for_each(|intake| intake.put(&Identity { position, ..identity }, &payload))
+            let hash = match reading.format {
+                Format::Mds => hashes.of(&self.store, entry.key)?,
+                _ => None,
             };
-            remote
-                .parse(|| shard::index_shard(reading, &remote, &mut keep))
-                .map(|index| shard_map::encode(&index))
+            remote.parse(|| {
+                let mut rows = intake.as_ref().map(|intake| intake.begin());
+                let mut keep = |position, payload: Bytes| {
+                    let identity = Identity { position, ..identity };
+                    rows.iter_mut().for_each(|rows| rows.put(&identity, &payload));
+                };
+                let index = match &hash {
+                    Some(hash) => shard::index_hashed(reading, &remote, hash, &mut keep)?,
+                    None => shard::index_shard(reading, &remote, &mut keep)?,
+                };
+                rows.into_iter().for_each(|rows| rows.commit());
+                Ok(shard_map::encode(&index))
+            })
         };
 
         let (next, done, failure) = (AtomicU64::new(0), Mutex::new(Vec::new()), Mutex::new(None));

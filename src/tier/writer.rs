@@ -40,6 +40,29 @@ struct Segment {
     size: u64,
     used: u64,
     notes: Vec<Note>,
+    hidden: Option<Hidden>,
+}
+
+/// A record whose header is yet to be written. Whoever reads the segment stops before it.
+struct Hidden {
+    nth: usize,
+    offset: u64,
+    header: [u8; RECORD_HEADER],
+}
+
+impl Segment {
+    /// Leaves out what is hidden. If the owner does not hear of it, it finds the lock gone.
+    fn seal(mut self, tier: &Tier) {
+        self.hidden.iter().for_each(|hidden| self.notes.truncate(hidden.nth));
+        let _ = tier.link.call(Request::Seal(self.name, self.notes));
+        // A forked child may have the file open too, and would keep the lock.
+        let _ = self.file.unlock();
+        tier.reader.forget(self.name.id);
+    }
+
+    fn reveal(&mut self) {
+        self.hidden.take_if(|hidden| self.file.write_all_at(&hidden.header, hidden.offset).is_ok());
+    }
 }
 
 pub(super) struct Writer {
@@ -47,6 +70,8 @@ pub(super) struct Writer {
     table: u64,
     purpose: Purpose,
     segment: Option<Segment>,
+    /// Full segments with hidden records.
+    waiting: Vec<Segment>,
     previous: u64,
     /// The last refusal, the length of record that it holds for, and its time.
     refused: Option<(Refusal, u64, Instant)>,
@@ -54,7 +79,15 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn new(dataset: u64, table: u64, purpose: Purpose) -> Self {
-        Self { dataset, table, purpose, segment: None, previous: 0, refused: None }
+        Self {
+            dataset,
+            table,
+            purpose,
+            segment: None,
+            waiting: Vec::new(),
+            previous: 0,
+            refused: None,
+        }
     }
 
     pub fn append(
@@ -62,6 +95,41 @@ impl Writer {
         tier: &Tier,
         identity: &Identity,
         payload: &[u8],
+    ) -> Result<Place, Refusal> {
+        self.write(tier, identity, payload, false)
+    }
+
+    /// Appends a record that nobody finds, not even after a kill, until it is revealed.
+    pub fn append_hidden(
+        &mut self,
+        tier: &Tier,
+        identity: &Identity,
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
+        self.write(tier, identity, payload, true).map(drop)
+    }
+
+    /// How many full segments are held open for their hidden records.
+    pub fn waiting(&self) -> u64 {
+        self.waiting.len() as u64
+    }
+
+    pub fn reveal(&mut self, tier: &Tier) {
+        self.waiting.iter_mut().chain(&mut self.segment).for_each(Segment::reveal);
+        self.waiting.drain(..).for_each(|segment| segment.seal(tier));
+    }
+
+    pub fn discard_hidden(&mut self, tier: &Tier) {
+        let current = self.segment.take_if(|segment| segment.hidden.is_some());
+        self.waiting.drain(..).chain(current).for_each(|segment| segment.seal(tier));
+    }
+
+    fn write(
+        &mut self,
+        tier: &Tier,
+        identity: &Identity,
+        payload: &[u8],
+        hide: bool,
     ) -> Result<Place, Refusal> {
         let span = (RECORD_HEADER + payload.len()) as u64;
         if payload.len() as u64 > crate::source::MAX_READ {
@@ -82,7 +150,13 @@ impl Writer {
             offset: segment.used as u32,
             len: payload.len() as u32,
         };
-        if let Err(error) = write_record(&segment.file, segment.used, identity, payload) {
+        let mut header = segment::record_header(identity, payload);
+        if hide && segment.hidden.is_none() {
+            let header = std::mem::replace(&mut header, [0; RECORD_HEADER]);
+            segment.hidden =
+                Some(Hidden { nth: segment.notes.len(), offset: segment.used, header });
+        }
+        if let Err(error) = write_record(&segment.file, segment.used, &header, payload) {
             self.seal(tier);
             return Err(self.refuse(Refusal::Broken(tier.folder.error(&error)), 0));
         }
@@ -91,13 +165,10 @@ impl Writer {
         Ok(place)
     }
 
-    /// Ends the current segment. If the owner does not hear of it, it finds the lock gone.
+    /// Ends the current segment.
     pub fn seal(&mut self, tier: &Tier) {
         if let Some(segment) = self.segment.take() {
-            let _ = tier.link.call(Request::Seal(segment.name, segment.notes));
-            // A forked child may have the file open too, and would keep the lock.
-            let _ = segment.file.unlock();
-            tier.reader.forget(segment.name.id);
+            segment.seal(tier);
         }
     }
 
@@ -115,6 +186,11 @@ impl Writer {
             }
             _ => {}
         }
+        if let Some(full) = self.segment.take_if(|segment| segment.hidden.is_some()) {
+            // It stays charged in full, so the next is sized by what was of use.
+            self.previous = full.used;
+            self.waiting.push(full);
+        }
         self.seal(tier);
         let Self { dataset, table, purpose, previous, .. } = *self;
         let mut failure = io::Error::other("a new segment was taken back");
@@ -131,6 +207,7 @@ impl Writer {
                             size,
                             used: HEADER as u64,
                             notes: Vec::new(),
+                            hidden: None,
                         });
                     }
                     Err(error) => failure = error,
@@ -160,12 +237,11 @@ pub(super) fn open_granted(tier: &Tier, name: Name, size: u64) -> io::Result<Fil
     Ok(file)
 }
 
-fn write_record(file: &File, offset: u64, identity: &Identity, payload: &[u8]) -> io::Result<()> {
-    let header = segment::record_header(identity, payload);
+fn write_record(file: &File, offset: u64, header: &[u8], payload: &[u8]) -> io::Result<()> {
     if payload.len() <= COPY_UP_TO {
-        return file.write_all_at(&[&header, payload].concat(), offset);
+        return file.write_all_at(&[header, payload].concat(), offset);
     }
     // The header goes last, so that a kill in between leaves no record.
     file.write_all_at(payload, offset + RECORD_HEADER as u64)?;
-    file.write_all_at(&header, offset)
+    file.write_all_at(header, offset)
 }

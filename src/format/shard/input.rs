@@ -14,6 +14,8 @@ use crate::Result;
 /// What is read where a header's length is not yet known: most fit, and it costs no more time
 /// than a byte would.
 pub(super) const WINDOW: u64 = 64 << 10;
+/// Indexes hold a checksum of each, so this cannot change.
+pub(super) const PIECE: u64 = 1 << 20;
 
 pub(super) type Chunks<'a> = Box<dyn Iterator<Item = Result<Bytes>> + 'a>;
 
@@ -76,6 +78,26 @@ impl<'a> Input<'a> {
                 false => shard.stream(rest),
             });
         }
+    }
+
+    /// The same bytes, of which `inspect` is shown each piece, with its offset, before it is read.
+    pub(super) fn in_pieces(
+        mut self,
+        mut inspect: impl FnMut(u64, &[u8]) -> Result<()> + 'a,
+    ) -> Self {
+        self.read_through();
+        let (at, end) = (self.at, self.end);
+        let pieces = std::iter::from_fn(move || {
+            let (at, left) = (self.at, end?.checked_sub(self.at).filter(|&left| left > 0)?);
+            Some(
+                Self::take(&mut self, left.min(PIECE))
+                    .and_then(|piece| inspect(at, &piece).map(|()| piece)),
+            )
+        });
+        // No later piece may take the place of one that was refused.
+        let pieces =
+            pieces.scan(true, |sound, piece| sound.then(|| piece.inspect_err(|_| *sound = false)));
+        Self { feed: Feed::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
     }
 
     pub(super) fn at(&self) -> u64 {

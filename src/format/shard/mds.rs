@@ -1,7 +1,7 @@
 //! Mosaic's MDS: a count, the samples' offsets, the columns as JSON, the samples.
 //!
 //! A sample is the sizes of its columns of varying size, then every column's bytes. Each shard
-//! describes itself, so the `index.json` beside them is not needed.
+//! describes itself, so the `index.json` beside them is needed only for its hashes.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Format, Layout, Reading, ShardBytes, ShardIndex, cut_short, damaged,
+    Format, Layout, Reading, ShardBytes, ShardHash, ShardIndex, cut_short, damaged,
     input::Input,
     limits,
     mds_encoding::Encoding,
@@ -126,15 +126,48 @@ pub(super) fn index(
     }
 }
 
+/// As [`index_shard`](super::index_shard), for a shard that has a hash, and so is read through.
+/// A plain one gets a checksum for each sample, by which that can later be fetched alone.
+pub(crate) fn index_hashed(
+    reading: &Reading,
+    shard: &dyn ShardBytes,
+    hash: &ShardHash,
+    keep: &mut dyn FnMut(u64, Bytes),
+) -> Result<ShardIndex> {
+    let mut input = hash.checking(Input::stream(shard));
+    if sequential::compression(Format::Mds, &mut input)?.is_some() {
+        return sequential::index(reading, input, keep);
+    }
+    let (config, ranges) = header(&mut input)?;
+    let mut checks = Vec::new();
+    rows(&Columns::new(&config, reading)?, &ranges, &mut input, &mut |stored, found| {
+        keep(checks.len() as u64, found.payload);
+        checks.push(crc_fast::crc32_iso_hdlc(stored));
+        Ok(true)
+    })?;
+    let index = ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config));
+    Ok(ShardIndex { checks: Some(checks), ..index })
+}
+
 pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<()> {
     let (config, ranges) = header(input)?;
-    let columns = Columns::new(&config, reading)?;
-    for (row, range) in ranges.into_iter().enumerate() {
+    rows(&Columns::new(&config, reading)?, &ranges, input, &mut |_, found| visit(found))
+}
+
+/// Shows `visit` each sample after the header, as it is stored and as it is decoded.
+fn rows(
+    columns: &Columns,
+    ranges: &[Range<u64>],
+    input: &mut Input,
+    visit: &mut dyn FnMut(&[u8], Found) -> Result<bool>,
+) -> Result<()> {
+    for (row, range) in ranges.iter().cloned().enumerate() {
         let at = input.place();
+        let stored = input.take(range.end - range.start)?;
         let payload = columns
-            .payload(input.take(range.end - range.start)?)
+            .payload(stored.clone())
             .map_err(|why| damaged(at, format_args!("row {row} {why}")))?;
-        if !visit(Found { range, name: None, payload })? {
+        if !visit(&stored, Found { range, name: None, payload })? {
             return Ok(());
         }
     }

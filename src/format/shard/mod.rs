@@ -19,6 +19,8 @@ mod jsonl;
 mod limits;
 mod mds;
 mod mds_encoding;
+mod mds_hashes;
+mod pieces;
 mod reading;
 mod sequential;
 mod tar;
@@ -27,17 +29,17 @@ mod tests;
 mod tfrecord;
 mod webdataset;
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
-pub(crate) use self::reading::Reading;
+pub(crate) use self::{mds::index_hashed, mds_hashes::ShardHash, reading::Reading};
 use super::{codec, value::Value, value_codec};
 use crate::{Error, Result, spelling::option};
 
-/// Rises whenever a payload, a locator or a detail would come out differently.
+/// Rises whenever a payload would come out differently, or an earlier index can no longer be used.
 pub(crate) const DECODER_VERSION: u32 = 1;
 
 /// One version of one shard. Each read is a request to a slow store. No range asked for is empty
@@ -114,7 +116,7 @@ pub(crate) struct ShardIndex {
     pub(crate) layout: Layout,
     /// WebDataset's name for each sample. Two may be the same.
     pub(crate) names: Option<Vec<String>>,
-    /// FFRecord's checksum for each sample, which [`Decoder::unpack`] wants back.
+    /// A CRC-32 of each sample of an FFRecord file or a hashed MDS shard, which [`Decoder::unpack`] wants back.
     pub(crate) checks: Option<Vec<u32>>,
     /// What [`Decoder::open`] and [`fields`] need to know of this shard.
     pub(crate) detail: Vec<u8>,
@@ -165,7 +167,8 @@ pub(crate) struct Decoder {
 
 /// What a decoder knows of its shard beyond the format.
 enum Known {
-    Nothing,
+    /// The detail with the checksums of its [`pieces`], if it is compressed whole.
+    Pieces(OnceLock<Vec<u8>>),
     Mds(mds::Columns),
     #[cfg(feature = "arrow")]
     Columnar(columnar::Table),
@@ -176,6 +179,7 @@ impl Decoder {
     pub(crate) fn open(reading: &Reading, detail: &[u8]) -> Result<Self> {
         reading.check()?;
         let known = match reading.format {
+            _ if pieces::are_listed(detail) => Known::Pieces(detail.to_vec().into()),
             Format::Mds if !detail.is_empty() => {
                 Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
             }
@@ -183,7 +187,7 @@ impl Decoder {
             Format::Arrow | Format::Parquet if !detail.is_empty() => {
                 Known::Columnar(columnar::Table::open(reading.format, detail)?)
             }
-            _ => Known::Nothing,
+            _ => Known::Pieces(OnceLock::new()),
         };
         Ok(Self { reading: reading.clone(), known })
     }
@@ -204,14 +208,15 @@ impl Decoder {
                 ffrecord::verify(row, offset, &raw, check.ok_or_else(stale_index)?).map(|()| raw)
             }
             (_, Known::Mds(columns)) => {
+                check.map_or(Ok(()), |check| ffrecord::verify(row, offset, &raw, check))?;
                 columns.payload(raw).map_err(|why| damaged(offset, format_args!("row {row} {why}")))
             }
             _ => Err(stale_index()),
         }
     }
 
-    /// Hands `emit` each row of the block, numbered within it, until it answers false. As with
-    /// [`index_shard`], an error may follow rows that were already handed over.
+    /// Hands `emit` each row of the block, numbered within it, until it answers false. An error
+    /// may follow, but every row that was handed over has passed the checksums that cover it.
     pub(crate) fn decode_block(
         &self,
         block: &Block,
@@ -227,7 +232,19 @@ impl Decoder {
         match &self.known {
             #[cfg(feature = "arrow")]
             Known::Columnar(table) => table.decode(&self.reading, block, shard, &mut next)?,
-            _ => sequential::decode(&self.reading, shard, &mut next)?,
+            Known::Pieces(known) => {
+                let detail = match known.get() {
+                    Some(detail) => detail,
+                    // With an index that lists none, the shard is first read to its checksum.
+                    None => {
+                        let input = input::Input::stream(shard);
+                        let index = sequential::index(&self.reading, input, &mut |_, _| {})?;
+                        known.get_or_init(|| index.detail)
+                    }
+                };
+                sequential::decode(&self.reading, detail, shard, &mut next)?
+            }
+            Known::Mds(_) => return Err(stale_index()),
         }
         if stopped || rows == block.rows {
             return Ok(());

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     Block, Format, Layout, Reading, ShardBytes, ShardIndex, compression::Compression, input::Input,
-    jsonl, limits, mds, stale_index, tar, tfrecord, webdataset,
+    jsonl, limits, mds, pieces, stale_index, tar, tfrecord, webdataset,
 };
 use crate::Result;
 
@@ -58,6 +58,8 @@ pub(super) fn index(
     let stored_bytes = input.end().unwrap_or_default();
     let plain = compression(reading.format, &mut input)?.is_none();
     let (mut ranges, mut names, mut rows, mut decoded_bytes) = (Vec::new(), Vec::new(), 0, 0);
+    let mut detail = Vec::new();
+    let input = if plain { input } else { pieces::listing(input, &mut detail) };
     walk(reading, input, &mut |found| {
         limits::LISTED.check(rows + 1, found.range.start)?;
         decoded_bytes += found.payload.len() as u64;
@@ -72,13 +74,17 @@ pub(super) fn index(
         false => Layout::Blocks(vec![Block { rows, stored_bytes, decoded_bytes, locator: [0; 2] }]),
     };
     let names = (reading.format == Format::WebDataset).then_some(names);
-    Ok(ShardIndex { names, ..ShardIndex::new(layout, Vec::new()) })
+    Ok(ShardIndex { names, ..ShardIndex::new(layout, detail) })
 }
 
+/// Decodes a compressed shard, whose `detail` [`index`] has made.
 pub(super) fn decode(
     reading: &Reading,
+    detail: &[u8],
     shard: &dyn ShardBytes,
     next: &mut dyn FnMut(Bytes) -> bool,
 ) -> Result<()> {
-    walk(reading, Input::stream(shard), &mut |found| Ok(next(found.payload)))
+    walk(reading, pieces::checking(Input::stream(shard), detail), &mut |found| {
+        Ok(next(found.payload))
+    })
 }

@@ -1,5 +1,6 @@
 //! Each test writes its own shards.
 
+mod checksums;
 #[cfg(feature = "arrow")]
 mod columnar;
 mod detect;
@@ -168,7 +169,7 @@ fn settings_that_do_not_suit_the_format_are_refused() {
     assert_refused(Reading::new(Format::Tokens).check(), ".dtype()");
     assert_refused(
         Reading { dtype: Some("uint8".into()), ..Reading::new(Format::Npy) }.check(),
-        "tokens",
+        "Format::Tokens",
     );
     assert_refused(with_columns(Format::JsonLines, &["text"]).check(), "one field");
     assert_refused(with_columns(Format::Mds, &["a", "a"]).check(), "twice");

@@ -1,0 +1,103 @@
+//! The hashes of whole shards that MDS's `index.json` has, if its writer was asked for any.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Deserialize;
+use xxhash_rust::{xxh3::Xxh3, xxh32::Xxh32, xxh64::Xxh64};
+
+use super::input::Input;
+use crate::Error;
+
+/// Takes the next bytes, and gives the hash of all so far in hex.
+type Hasher = Box<dyn FnMut(&[u8]) -> String>;
+
+/// Mosaic's names, the quickest first.
+const ALGORITHMS: [(&str, fn() -> Hasher); 17] = [
+    ("xxh3_64", || hasher(Xxh3::new(), Xxh3::update, |it| hex(&it.digest().to_be_bytes()))),
+    ("xxh3_128", xxh128),
+    ("xxh128", xxh128),
+    ("xxh64", || hasher(Xxh64::new(0), Xxh64::update, |it| hex(&it.digest().to_be_bytes()))),
+    ("xxh32", || hasher(Xxh32::new(0), Xxh32::update, |it| hex(&it.digest().to_be_bytes()))),
+    ("sha1", digest::<sha1::Sha1>),
+    ("sha256", digest::<sha2::Sha256>),
+    ("sha224", digest::<sha2::Sha224>),
+    ("blake2b", digest::<blake2::Blake2b512>),
+    ("md5", digest::<md5::Md5>),
+    ("sha512", digest::<sha2::Sha512>),
+    ("sha384", digest::<sha2::Sha384>),
+    ("blake2s", digest::<blake2::Blake2s256>),
+    ("sha3_224", digest::<sha3::Sha3_224>),
+    ("sha3_256", digest::<sha3::Sha3_256>),
+    ("sha3_384", digest::<sha3::Sha3_384>),
+    ("sha3_512", digest::<sha3::Sha3_512>),
+];
+
+/// What all of a shard's stored bytes must come to.
+#[derive(Clone)]
+pub(crate) struct ShardHash {
+    algorithm: (&'static str, fn() -> Hasher),
+    hex: String,
+}
+
+impl ShardHash {
+    /// Each shard's, by its path from the folder of this `index.json`. Another program's file of
+    /// that name has none.
+    pub(crate) fn all_in(index: &[u8]) -> HashMap<String, Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            shards: Vec<Shard>,
+        }
+        #[derive(Deserialize)]
+        struct Shard {
+            raw_data: Option<File>,
+            zip_data: Option<File>,
+        }
+        #[derive(Deserialize)]
+        struct File {
+            basename: String,
+            hashes: BTreeMap<String, String>,
+        }
+        let shards = serde_json::from_slice(index).map(|index: Index| index.shards);
+        let files = shards.into_iter().flatten().flat_map(|it| [it.raw_data, it.zip_data]);
+        let quickest = |File { basename, mut hashes }| {
+            let hash =
+                |algorithm: (_, _)| Some(Self { algorithm, hex: hashes.remove(algorithm.0)? });
+            Some((basename, ALGORITHMS.into_iter().find_map(hash)?))
+        };
+        files.flatten().filter_map(quickest).collect()
+    }
+
+    /// Reads as `stored` does, but fails before the end if the hash differs.
+    pub(super) fn checking<'a>(&'a self, stored: Input<'a>) -> Input<'a> {
+        let ((name, new), end) = (self.algorithm, stored.end());
+        let mut hasher = new();
+        stored.in_pieces(move |at, piece| {
+            let hash = hasher(piece);
+            if Some(at + piece.len() as u64) == end && !hash.eq_ignore_ascii_case(&self.hex) {
+                return Err(Error::corrupt(format_args!(
+                    "is damaged: it does not match its {name} in index.json; copy or write it again"
+                )));
+            }
+            Ok(())
+        })
+    }
+}
+
+fn hasher<S: 'static>(mut state: S, update: fn(&mut S, &[u8]), so_far: fn(&S) -> String) -> Hasher {
+    Box::new(move |bytes| {
+        update(&mut state, bytes);
+        so_far(&state)
+    })
+}
+
+fn xxh128() -> Hasher {
+    hasher(Xxh3::new(), Xxh3::update, |it| hex(&it.digest128().to_be_bytes()))
+}
+
+fn digest<D: sha2::Digest + Clone + 'static>() -> Hasher {
+    hasher(D::new(), |it, bytes| it.update(bytes), |it| hex(&it.clone().finalize()))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
