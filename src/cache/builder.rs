@@ -44,8 +44,8 @@ impl<C> CacheBuilder<C> {
     }
 
     /// The most bytes that the folder may take up, index included. The folder remembers the last
-    /// capacity given. One that never had any leaves a tenth of its disk free, or 10 GiB if that is
-    /// less. With 0 the folder is not touched and samples that are read ahead wait in memory.
+    /// capacity given. One that never had any leaves a fifth of its disk free, and shrinks when
+    /// other programs fill the disk. With 0 the folder is not touched and samples that are read ahead wait in memory.
     pub fn capacity(mut self, bytes: u64) -> Self {
         self.tier.capacity = Some(bytes);
         self

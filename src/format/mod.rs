@@ -15,6 +15,7 @@ pub(crate) mod shard_map;
 pub(crate) mod state;
 pub(crate) mod table;
 pub(crate) mod timings;
+pub(crate) mod torn;
 pub(crate) mod value;
 pub(crate) mod value_codec;
 mod value_json;

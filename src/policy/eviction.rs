@@ -114,6 +114,31 @@ pub(crate) fn shrink<Id: Clone>(holdings: &[Holding<Id>], excess: u64) -> Vec<Id
         .unwrap_or_else(|| holdings.iter().map(|holding| holding.id.clone()).collect())
 }
 
+/// A disk's bytes, as Kubernetes counts them: what is not available is used.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Disk {
+    pub available: u64,
+    pub total: u64,
+}
+
+impl Disk {
+    /// The capacity of a cache that was given none, and has `held` bytes on this disk.
+    ///
+    /// It leaves a fifth of the disk available, because a kubelet deletes images and evicts pods
+    /// from 85% used. On a disk that is that full already it keeps a sliver, in which processes can
+    /// still share an index and hand samples to each other.
+    pub fn default_capacity(self, held: u64) -> u64 {
+        let room = held.saturating_add(self.available);
+        room.saturating_sub(self.total / 5).max((self.total / 256).min(room / 2))
+    }
+
+    /// Whether such a cache should shrink to that capacity, as others have filled the disk since.
+    /// The gap to a fifth keeps it from losing samples to every temporary file.
+    pub fn is_crowded(self) -> bool {
+        self.available < self.total / 100 * 17
+    }
+}
+
 fn by_demand<Id>(holding: &Holding<Id>) -> Option<(u8, u64)> {
     Some(match holding.demand {
         Demand::Gone => (0, 0),

@@ -12,7 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Engine, bundle, mounts, unusable};
-use crate::{Error, Result};
+use crate::{Error, Result, policy::eviction::Disk};
 
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
 const MARKER: &str = "tailcut-cache.v1";
@@ -208,13 +208,12 @@ impl Folder {
         )))
     }
 
-    /// Bytes that the disk can give, and bytes in all.
-    pub fn disk(&self) -> io::Result<(u64, u64)> {
+    pub fn disk(&self) -> io::Result<Disk> {
         let disk = rustix::fs::statvfs(&self.path)?;
-        Ok((
-            disk.f_bavail.saturating_mul(disk.f_frsize),
-            disk.f_blocks.saturating_mul(disk.f_frsize),
-        ))
+        Ok(Disk {
+            available: disk.f_bavail.saturating_mul(disk.f_frsize),
+            total: disk.f_blocks.saturating_mul(disk.f_frsize),
+        })
     }
 
     pub fn error(&self, cause: &dyn fmt::Display) -> Error {

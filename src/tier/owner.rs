@@ -87,7 +87,14 @@ impl Owner {
                     self.space.set_capacity(capacity, &self.wanted());
                 }
             }
-            Request::Hold(hold) => self.hold(session, hold),
+            Request::Hold(hold) => {
+                // Whoever uses a dataset renews its hold every few seconds.
+                let is_reading = !hold.datasets.is_empty();
+                self.hold(session, hold);
+                if let (true, Ok(disk)) = (is_reading, self.space.folder.disk()) {
+                    self.space.yield_to_others(disk, &self.wanted());
+                }
+            }
             Request::Attach { table, store, samples, sample_bytes } => {
                 return self.attach(table, store, samples, sample_bytes);
             }

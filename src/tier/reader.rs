@@ -24,6 +24,7 @@ use crate::{
     format::{
         segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
         table::Place,
+        torn,
     },
     sync::{Lock, descriptor_limit},
 };
@@ -241,8 +242,20 @@ pub(super) fn records(file: &File) -> impl Iterator<Item = (u64, Identity, u32)>
     std::iter::from_fn(record).take(MAX_RECORDS)
 }
 
+/// The same, without a last record that its writer has not finished, or was killed in.
+fn finished_records(file: &File) -> Vec<(u64, Identity, u32)> {
+    let is_open = header(file).is_some_and(|header| header.records == 0);
+    let mut records: Vec<_> = records(file).collect();
+    let is_torn = |&mut (offset, _, len): &mut (u64, Identity, u32)| {
+        read_at(file, offset, RECORD_HEADER + len as usize)
+            .is_some_and(|record| torn::is_torn(&record, offset))
+    };
+    records.pop_if(|last| is_open && is_torn(last));
+    records
+}
+
 pub(super) fn notes(file: &File) -> Vec<Note> {
-    records(file).map(|(_, identity, len)| identity.note(len)).collect()
+    finished_records(file).into_iter().map(|(_, identity, len)| identity.note(len)).collect()
 }
 
 /// How many of a segment's records are intact, and how many are not.
@@ -250,19 +263,15 @@ pub(super) fn verify(folder: &Folder, name: Name) -> (u64, u64) {
     let Ok(file) = File::open(folder.file(name)) else { return (0, 0) };
     let promised = header(&file).map(|header| u64::from(header.records));
     let (mut found, mut good) = (0, 0);
-    for (offset, _, len) in records(&file) {
-        let intact = || {
-            read_at(&file, offset, RECORD_HEADER + len as usize)
-                .and_then(|r| segment::check_record(&r))
-                .is_some()
-        };
-        // The last record of an open segment may be on its way still.
-        let again = || {
-            promised == Some(0)
-                && (std::thread::sleep(std::time::Duration::from_millis(20)), intact()).1
-        };
+    for (offset, _, len) in finished_records(&file) {
+        match read_at(&file, offset, RECORD_HEADER + len as usize) {
+            // The segment was sealed meanwhile, and cut to the records that count.
+            None if promised == Some(0) && file.metadata().is_ok_and(|it| it.len() <= offset) => {
+                break;
+            }
+            record => good += u64::from(record.and_then(|it| segment::check_record(&it)).is_some()),
+        }
         found += 1;
-        good += u64::from(intact() || again());
     }
     if file.metadata().is_ok_and(|found| found.nlink() == 0) {
         return (0, 0);

@@ -6,7 +6,7 @@ use std::{
     io,
     os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use super::{
@@ -20,13 +20,15 @@ use crate::{
         segment::{self, Note},
         table,
     },
-    policy::eviction::{self, Demand, Holding, Purpose, Room},
+    policy::eviction::{self, Demand, Disk, Holding, Purpose, Room},
 };
 
 /// A file that its writer has not locked within this time never will be.
 const UNCLAIMED: Duration = Duration::from_secs(5);
 /// A window that nobody pins is left behind after this time.
 const WINDOW_LIFE: Duration = Duration::from_secs(60);
+/// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
+const YIELDING: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone)]
 pub(super) enum Content {
@@ -131,12 +133,32 @@ impl Space {
         Ok(content.map(|content| Held { bytes: charge(found.len()), written, content }))
     }
 
-    /// Unless a user gave one, all that leaves a tenth of the disk free, or 10 GiB if that is less.
+    /// Unless a user gave one, it follows what else is on the disk.
     pub fn capacity(&self) -> u64 {
-        self.settings.capacity.unwrap_or_else(|| {
-            let (free, total) = self.folder.disk().unwrap_or_default();
-            (self.on_disk() + free).saturating_sub(self.unwritten("") + (total / 10).min(10 << 30))
-        })
+        self.settings
+            .capacity
+            .unwrap_or_else(|| self.default_capacity(self.folder.disk().unwrap_or_default()))
+    }
+
+    fn default_capacity(&self, disk: Disk) -> u64 {
+        disk.default_capacity(self.on_disk().saturating_sub(self.unwritten("")))
+    }
+
+    /// Without a capacity, gives back what other programs have come to need of the disk.
+    pub fn yield_to_others(&mut self, disk: Disk, wanted: &Wanted) {
+        if self.has_capacity() || !disk.is_crowded() {
+            return;
+        }
+        self.bundles.keep_fresh();
+        let excess = self.on_disk().saturating_sub(self.default_capacity(disk));
+        let mut holdings = self.holdings(wanted);
+        holdings.retain(|holding| holding.demand != Demand::Pinned);
+        let began = Instant::now();
+        for victim in eviction::shrink(&holdings, excess) {
+            if began.elapsed() < YIELDING {
+                self.evict(vec![victim]);
+            }
+        }
     }
 
     pub fn has_capacity(&self) -> bool {
@@ -234,7 +256,7 @@ impl Space {
             }
             let capacity = space.capacity();
             let to_write = bytes.saturating_sub(written) + space.unwritten(id) + DISK_MARGIN;
-            let on_disk = to_write.saturating_sub(space.folder.disk()?.0);
+            let on_disk = to_write.saturating_sub(space.folder.disk()?.available);
             Ok((space.committed(capacity) + (bytes - held)).saturating_sub(capacity).max(on_disk))
         };
         if short(self)? > 0 {

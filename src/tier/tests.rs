@@ -17,7 +17,7 @@ use crate::{
         manifest_builder::ManifestBuilder,
         segment::Identity,
     },
-    policy::eviction::Purpose,
+    policy::eviction::{Disk, Purpose},
 };
 
 macro_rules! on_each_engine {
@@ -41,6 +41,9 @@ on_each_engine!(
     a_batch_finds_what_single_reads_do_even_in_a_table_cut_short,
     a_lower_capacity_takes_effect_at_once,
     what_a_killed_writer_left_is_kept_and_its_space_given_back,
+    a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is,
+    rows_of_a_shard_are_found_only_once_they_are_committed,
+    a_cache_with_no_size_shrinks_when_others_fill_the_disk,
     a_flipped_bit_is_a_miss_and_verify_finds_it,
     a_second_handle_joins_and_takes_over,
     a_read_that_lands_after_a_close_is_no_warning,
@@ -65,6 +68,16 @@ impl Place {
         let (path, engine) = (self.folder.path().to_owned(), Some(self.engine));
         Tier::open(&Options { path, capacity: Some(capacity), engine, ..Options::default() })
             .unwrap()
+    }
+
+    /// A copy of a folder in use is what a kill would leave: open segments, and no locks.
+    fn as_if_killed(&self) -> Self {
+        let after = Self::new(self.engine);
+        let _ = fs::remove_file(self.folder.path().join("owner.socket"));
+        let mut copy = Command::new("cp");
+        copy.arg("-a").arg(self.folder.path().join(".")).arg(after.folder.path());
+        assert!(copy.status().unwrap().success());
+        after
     }
 
     /// The larger of what `du` and `du --apparent-size` say.
@@ -299,24 +312,91 @@ fn a_lower_capacity_takes_effect_at_once(engine: Engine) {
 }
 
 fn what_a_killed_writer_left_is_kept_and_its_space_given_back(engine: Engine) {
-    let (place, after) = (Place::new(engine), Place::new(engine));
+    let place = Place::new(engine);
     let data = Data::open(&place.open(1024 * MIB), "a", 10, |_| 1);
     data.fill();
-    // A copy of a folder in use is what a kill would leave: open segments, and no locks.
-    fs::remove_file(place.folder.path().join("owner.socket")).unwrap();
-    assert!(
-        Command::new("cp")
-            .arg("-a")
-            .arg(place.folder.path().join("."))
-            .arg(after.folder.path())
-            .status()
-            .unwrap()
-            .success()
-    );
+    let after = place.as_if_killed();
     assert!(after.du() > MIB);
     let tier = after.open(1024 * MIB);
     assert!(after.du() < MIB / 2);
     assert_eq!(Data::open(&tier, "a", 11, |_| 1).hits().len(), 10);
+}
+
+fn a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(1024 * MIB);
+    let data = Data::open(&tier, "a", 3, |_| 1);
+    data.fill();
+    let end = 32 + 3 * (40 + data.content(0).len() as u64);
+    let harm = |place: &Place, from: u64, bytes: &[u8]| {
+        let file = fs::File::options().write(true).open(&place.segments()[0]).unwrap();
+        file.write_all_at(bytes, from).unwrap();
+    };
+    let tear = |place: &Place| harm(place, end / 4096 * 4096, &vec![0; end as usize % 4096]);
+    let verify = |tier: &Tier| tier.verify(None, &|_, _| {}).map(|it| (it.checked, it.damaged));
+
+    let [torn, flipped, sealed] = [(); 3].map(|()| place.as_if_killed());
+    tear(&torn);
+    assert_eq!(verify(&torn.open(1024 * MIB)).unwrap(), (2, 0));
+    assert_eq!(Data::open(&torn.open(1024 * MIB), "a", 3, |_| 1).hits(), [0, 1]);
+    harm(&flipped, end - 100, b"?!");
+    assert_eq!(verify(&flipped.open(1024 * MIB)).unwrap(), (3, 1));
+    // Once a segment is sealed, all its records were whole.
+    let owner = sealed.open(1024 * MIB);
+    tear(&sealed);
+    assert_eq!(verify(&owner).unwrap(), (3, 1));
+    // A live writer may be in the middle of its last.
+    tear(&place);
+    assert_eq!(verify(&tier).unwrap(), (2, 0));
+}
+
+fn rows_of_a_shard_are_found_only_once_they_are_committed(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = place.open(16 * MIB);
+    let data = Data::open(&tier, "a", 500, |_| 1);
+    let intake = tier.intake("a");
+    let read = |shard: std::ops::Range<u64>| {
+        let mut rows = intake.begin();
+        shard.for_each(|index| rows.put(&data.identity(index), &data.content(index)));
+        rows
+    };
+    read(0..5).commit();
+    drop(read(5..200));
+    read(200..400).commit();
+    let unfinished = read(400..500);
+    let committed: Vec<_> = (0..5).chain(200..400).collect();
+    let killed = place.as_if_killed();
+    for tier in [killed.open(16 * MIB), tier.clone()] {
+        assert_eq!(Data::open(&tier, "a", 501, |_| 1).hits(), committed);
+        assert_eq!(tier.verify(None, &|_, _| {}).unwrap().damaged, 0);
+    }
+    unfinished.commit();
+    assert_eq!(Data::open(&tier, "a", 502, |_| 1).hits().len(), 305);
+}
+
+fn a_cache_with_no_size_shrinks_when_others_fill_the_disk(engine: Engine) {
+    let place = Place::new(engine);
+    let tier = Tier::open(&Options {
+        path: place.folder.path().into(),
+        engine: Some(engine),
+        ..Options::default()
+    });
+    let data = Data::open(&tier.unwrap(), "a", 1000, |_| 1);
+    assert_eq!(data.fill().len(), 1000);
+    drop(data);
+    let folder = Arc::new(Folder::open(place.folder.path(), None).unwrap());
+    let (mut space, nothing) = (space::Space::open(folder).unwrap(), space::Wanted::default());
+    let full = space.on_disk();
+    let disk = |percent| Disk { available: percent * MIB, total: 100 * MIB };
+    space.yield_to_others(disk(18), &nothing);
+    assert_eq!(space.on_disk(), full);
+    space.yield_to_others(disk(16), &nothing);
+    assert!((1..full).contains(&space.on_disk()), "{} of {full}", space.on_disk());
+
+    space.set_capacity(100 * MIB, &nothing);
+    let kept = space.on_disk();
+    space.yield_to_others(disk(1), &nothing);
+    assert_eq!(space.on_disk(), kept);
 }
 
 fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {

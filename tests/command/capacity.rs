@@ -136,3 +136,14 @@ fn a_cache_folder_that_cannot_be_made_is_a_warning_for_an_epoch_and_an_error_for
     assert_fields!(ran.json()["epochs"][0], samples: 10);
     user.run("warm data").fails(1, &["file/cache"]);
 }
+
+#[test]
+fn with_no_size_a_fifth_of_the_disk_is_left_free() {
+    let user = User::new();
+    let capacity = number(&user.json("status")["capacity"]);
+    let disk = rustix::fs::statvfs(user.cache()).unwrap();
+    let [available, total] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);
+    // The margin is for the sliver that a crowded disk allows, and for what other tests write.
+    let most = available.saturating_sub(total / 5) + total / 50;
+    assert!((1..most).contains(&capacity), "{capacity}, with {available} of {total} free");
+}

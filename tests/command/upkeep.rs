@@ -102,3 +102,22 @@ fn serve_owns_the_folder_for_others_and_steps_back_for_an_owner() {
         assert_fields!(user.json("serve --idle 100ms"), served: true);
     });
 }
+
+#[test]
+fn a_record_that_a_killed_writer_left_torn_is_no_damage() {
+    let user = User::new();
+    let keys = user.upload(4, 10_000);
+    user.hold(&keys[3..]);
+    let warm = user.start(&format!("warm {TRAIN} --cache-size 64MiB"));
+    let end = 32 + 3 * 10_040;
+    eventually("three samples are cached", || {
+        let bytes = user.segments().first().and_then(|path| fs::read(path).ok());
+        bytes.is_some_and(|bytes| bytes.get(end - 16..end).is_some_and(|last| last != [0; 16]))
+    });
+    warm.kill();
+    let path = &user.segments()[0];
+    let mut bytes = fs::read(path).unwrap();
+    bytes[end / 4096 * 4096..end].fill(0);
+    fs::write(path, bytes).unwrap();
+    assert_fields!(user.json("verify"), checked: 2, damaged: 0);
+}

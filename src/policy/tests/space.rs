@@ -5,7 +5,7 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::check;
 use crate::policy::eviction::{
     Demand::{self, Gone, Idle, InUse, Pinned, Unlisted},
-    Holding,
+    Disk, Holding,
     Purpose::{self, Late, Sample, Value, Window},
     Room, choose, is_wasted, make_way, segment_size, shrink, table_slots,
 };
@@ -117,4 +117,19 @@ fn a_table_has_a_slot_for_each_sample_unless_the_cache_is_far_too_small() {
     assert_eq!(table_slots(u64::MAX, 0, 16, MIB) * 16, MIB / 8);
     assert_eq!(table_slots(u64::MAX, 16 * KIB, 16, MIB), 8 * 64);
     assert_eq!(table_slots(1000, 0, 16, 0), 1);
+}
+
+#[test]
+fn a_cache_with_no_size_stays_clear_of_a_kubelets_thresholds() {
+    for total in [20 << 30, 100 << 30, 30 << 40] {
+        let percent = total / 100;
+        for (others, held) in (0..=100).flat_map(|others| [(others, 0), (others, 100 - others)]) {
+            let disk = Disk { available: (100 - others - held) * percent, total };
+            let capacity = disk.default_capacity(held * percent);
+            let used = (others * percent + capacity + percent / 2) / percent;
+            assert_eq!(used, others.max(80), "{others}% of {total}");
+            assert_eq!(capacity == 0, others == 100);
+            assert_eq!(disk.is_crowded(), others + held > 83);
+        }
+    }
 }

@@ -211,7 +211,8 @@ impl Bundle {
 
     fn reserve_alone(&self, bytes: u64, written: u64) -> io::Result<Room> {
         let (folder, mut room) = (&self.tier.folder, Room::Granted);
-        let short = (bytes.saturating_sub(written) + DISK_MARGIN).saturating_sub(folder.disk()?.0);
+        let short =
+            (bytes.saturating_sub(written) + DISK_MARGIN).saturating_sub(folder.disk()?.available);
         if short > 0 && self.site.charge().is_none_or(|charge| charge < bytes) {
             let staged = Account::open(folder.clone()).staged_besides(&self.id);
             room = eviction::make_way::<()>(&[], short, staged).0;
