@@ -154,6 +154,19 @@ async fn a_named_profile_gives_keys_region_and_endpoint() {
 }
 
 #[tokio::test]
+async fn a_profile_that_cannot_be_read_is_an_error_while_it_might_name_the_store() {
+    let mut user = User::new();
+    user.set("AWS_ACCESS_KEY_ID", "right");
+    user.set("AWS_SECRET_ACCESS_KEY", "secret");
+    user.set("AWS_PROFILE", "typo");
+    assert_eq!(user.read().await.unwrap(), "bytes");
+    user.set("AWS_ENDPOINT_URL", "");
+    // Opening sends no request.
+    let opened = try_open("s3://bucket", user.options).map(drop);
+    assert_fails!(opened, InvalidInput, "\"typo\"", "AWS_ENDPOINT_URL");
+}
+
+#[tokio::test]
 async fn a_credential_process_runs_once_for_many_reads() {
     let user = User::new();
     user.write("keys", &format!("echo run >> \"$HOME/runs\"\n{PRINT_KEYS}"));

@@ -24,11 +24,16 @@ pub(super) fn account(
     transport: &Transport,
 ) -> Result<Account> {
     let anonymous = variables.is_on("AWS_SKIP_SIGNATURE");
+    let has_keys = anonymous || variables.get("AWS_ACCESS_KEY_ID").is_some();
+    let named_endpoint =
+        variables.first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]);
     let profile = match Profile::read(variables) {
-        // A job that brings its own keys should not depend on the state of a home folder.
-        Err(error) if anonymous || variables.get("AWS_ACCESS_KEY_ID").is_some() => {
-            tracing::warn!("{error}");
-            Profile::default()
+        // A job that brings all it needs should not depend on the state of a home folder. Any other
+        // might go to Amazon, with keys and data that the profile meant for another store.
+        Err(_) if has_keys && named_endpoint.is_some() => Profile::default(),
+        Err(error) if has_keys => {
+            let way_out = "to do without the profile, set AWS_ENDPOINT_URL";
+            return Err(Error::new(error.kind(), format_args!("{error}; {way_out}")));
         }
         profile => profile?,
     };
@@ -47,7 +52,7 @@ pub(super) fn account(
         .with_retry(no_retries())
         .with_http_connector(transport.clone());
 
-    let at = (variables.first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]))
+    let at = named_endpoint
         .map(|text| endpoint(text, "AWS_ENDPOINT_URL"))
         .or_else(|| Some(endpoint(profile.get("endpoint_url")?, "the AWS profile's endpoint_url")))
         .transpose()?;
