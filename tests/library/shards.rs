@@ -148,7 +148,8 @@ fn what_indexing_reads_through_is_not_fetched_again() {
             (Format::JsonLines, 5, 1, 1000)
         );
         assert_eq!(sorted(serve(data.loader().build().unwrap().epoch(0))), Vec::from_iter(0..1000));
-        assert_eq!(shards.reads().1, shards.bytes());
+        let excerpt = shard(0, gzip).1.len().min(64 << 10) as u64;
+        assert_eq!(shards.reads().1, shards.bytes() + excerpt);
         assert_eq!(data.index_of(&data.key(417).unwrap()), Some(417));
     }
 }

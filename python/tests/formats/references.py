@@ -21,6 +21,7 @@ for package in ("streaming", "streaming.base"):
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 MDSWriter = importlib.import_module("streaming.base.format").MDSWriter
 LocalDataset = importlib.import_module("streaming.base.local").LocalDataset
+HASHES = sorted(importlib.import_module("streaming.base.hashing").get_hashes())
 
 
 def picture(seed, mode="RGB"):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 
 import numpy
@@ -11,7 +12,14 @@ import pytest
 import tailcut
 import zstandard
 from comparing import command, noise
-from references import MDSWriter, write_arrow, write_ffrecord, write_tfrecord, write_webdataset
+from references import (
+    HASHES,
+    MDSWriter,
+    write_arrow,
+    write_ffrecord,
+    write_tfrecord,
+    write_webdataset,
+)
 
 PAYLOADS = [noise(n, 3001) for n in range(21)]
 TABLE = pyarrow.table({"data": PAYLOADS})
@@ -116,3 +124,73 @@ def test_the_command_lists_nothing_of_a_dataset_with_a_cut_shard(shards, bucket)
     done = command("ls", bucket.url(shards), status=1)
     assert done.stdout == b""
     assert offset_in(done.stderr.decode(), path) <= path.stat().st_size
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize(
+    "ending", ["tar.gz", "tfrecord", "ffr", "jsonl.gz", "jsonl.zst", "parquet"]
+)
+def test_nothing_of_a_damaged_shard_is_served_or_kept(shards, bucket, folder, ending, indexed):
+    path = second_of_two(shards, ending)
+    was, url, manifest = path.stat(), bucket.url(shards), folder / "data.manifest"
+    elsewhere = tailcut.Dataset(url, cache_dir=folder / "elsewhere")
+    elsewhere.save_manifest(manifest)
+    whole = list(elsewhere)
+
+    def flip_unnoticed():
+        flip(path, was.st_size * 5 // 8)
+        os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+
+    flip_unnoticed()
+    errors = []
+    try:
+        data = tailcut.Dataset(manifest if indexed else url)
+    except tailcut.Error as error:
+        errors.append(error)
+    else:
+        for sample in whole:
+            try:
+                assert data[sample["__key__"]] == sample
+            except tailcut.Error as error:
+                assert sample["__key__"] in str(error)
+                errors.append(error)
+    assert errors
+    flip_unnoticed()
+    assert list(tailcut.Dataset(manifest)) == whole
+
+
+def hashed_mds(shards, algorithm, compression=None):
+    options = {"columns": {"data": "bytes"}, "hashes": [algorithm], "compression": compression}
+    with MDSWriter(out=str(shards / "part"), **options) as writer:
+        for data in PAYLOADS:
+            writer.write({"data": data})
+    return next((shards / "part").glob("shard.*"))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_an_mds_shard_must_match_its_hash(shards, bucket, folder, compression):
+    path = hashed_mds(shards, "sha1", compression)
+    was, url = path.stat(), bucket.url(shards)
+    tailcut.Dataset(url, cache_dir=folder / "elsewhere").save_manifest(folder / "data.manifest")
+    flip(path, was.st_size // 2)
+    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+    with pytest.raises(tailcut.Error, match="its sha1 in index"):
+        tailcut.Dataset(url)
+    with pytest.raises(tailcut.Error, match=f"{path.name}#"):
+        list(tailcut.Dataset(folder / "data.manifest"))
+
+
+@pytest.mark.parametrize("algorithm", HASHES)
+def test_every_hash_that_mosaic_writes_is_checked(shards, algorithm):
+    path = hashed_mds(shards, algorithm)
+    assert [sample["data"] for sample in tailcut.Dataset(shards, cache_size=0)] == PAYLOADS
+    flip(path, -1)
+    with pytest.raises(tailcut.Error, match=algorithm):
+        tailcut.Dataset(shards, cache_size=0)
+
+
+def test_a_value_that_python_cannot_hold_is_named_with_its_key(shards):
+    days = pyarrow.array([0, 2**30], pyarrow.date32())
+    pyarrow.parquet.write_table(pyarrow.table({"day": days}), shards / "a.parquet")
+    with pytest.raises(ValueError, match=r'"day" of "a.parquet#1"'):
+        list(tailcut.Dataset(shards))
