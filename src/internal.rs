@@ -50,6 +50,11 @@ pub fn root(data: &Dataset) -> String {
     data.fetcher().manifest.about().root.clone()
 }
 
+/// The top folders that the listing showed by a marker or a system file, and so may hold no sample.
+pub fn marked_folders(data: &Dataset) -> Vec<String> {
+    data.fetcher().manifest.about().marked_folders.clone()
+}
+
 /// Whether a key ends as a shard's does.
 pub fn is_named_like_a_shard(key: &str) -> bool {
     matches!(format::shard::detect::by_name(key), format::shard::detect::Named::Shard(_))

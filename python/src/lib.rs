@@ -63,6 +63,11 @@ fn mirrors_without_secrets(mirrors: Vec<String>) -> Vec<String> {
 }
 
 #[pyfunction]
+fn marked_folders(dataset: &dataset::Dataset) -> Vec<String> {
+    tailcut::internal::marked_folders(dataset.0.inherited())
+}
+
+#[pyfunction]
 fn rank_from_env() -> PyResult<Option<(u64, u64)>> {
     tailcut::rank_from_env().or_raise()
 }
@@ -90,8 +95,8 @@ mod _native {
         errors::Error,
         fetched::Fetched,
         loader::{Indices, Loader},
-        main, mirrors_without_secrets, parse_key_list, parse_share, parse_size, parse_time,
-        rank_from_env, serve_metrics,
+        main, marked_folders, mirrors_without_secrets, parse_key_list, parse_share, parse_size,
+        parse_time, rank_from_env, serve_metrics,
     };
 
     #[pymodule_export]

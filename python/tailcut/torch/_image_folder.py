@@ -1,16 +1,21 @@
 """Images in a folder for each class."""
 
 import io
+import operator
+import os
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any
 
 import torch.utils.data
 
+from tailcut import _native
 from tailcut._dataset import Dataset, Which
-from tailcut._options import PathLike, Time
+from tailcut._errors import name_sample
+from tailcut._options import PathLike, Time, absolute
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -24,9 +29,8 @@ def _load_rgb(file: IO[bytes]) -> Any:
 class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
     """torchvision's `ImageFolder`, on any store: ``data[i]`` is ``(image, target)``.
 
-    Samples, `classes`, `class_to_idx` and `targets` are in torchvision's order. `loader` is given
-    an open binary file and not a path, `samples` is only for reading, and a class folder with no
-    file at all is not seen, since object stores have none. Other keyword arguments are
+    Samples, `classes`, `class_to_idx` and `targets` are in torchvision's order, or in that of
+    `keys`. `loader` is given an open binary file and not a path. Other keyword arguments are
     `tailcut.Dataset`'s.
     """
 
@@ -44,95 +48,103 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         self.target_transform = target_transform
         self.loader = loader
         self.extensions = None if is_valid_file else _ENDINGS
+        # `root` may be spelled otherwise, as through a link. A URL may hold a secret.
+        self._given_root = self.root if "://" in os.fspath(root) else absolute(root)
+        self._keyed = options.get("keys") is not None
 
-        prefix = self.root
-        found: dict[str, list[tuple[str, int]]] = {}
-        for index, key in enumerate(super().keys()):
-            name, nested, _ = key.partition("/")
-            if nested:
-                images = found.setdefault(name, [])
-                if is_valid_file(f"{prefix}/{key}") if is_valid_file else _is_image(key):
-                    images.append((key.rpartition("/")[0], index))
-        if not found:
-            raise FileNotFoundError(f"{prefix} has no class folders")
-        self.classes = sorted(found)
-        self.class_to_idx = {name: target for target, name in enumerate(self.classes)}
-        if not allow_empty and (empty := [name for name in self.classes if not found[name]]):
-            raise FileNotFoundError(
-                f"{prefix} has no image in {', '.join(empty)}; pass allow_empty=True to go on"
+        self.classes, self.class_to_idx = self.find_classes(self.root)
+        if type(self).make_dataset is ImageFolder.make_dataset:
+            images = self._images(self.class_to_idx, self.extensions, is_valid_file, allow_empty)
+        else:
+            self._made = self.make_dataset(
+                self.root,
+                class_to_idx=self.class_to_idx,
+                extensions=self.extensions,
+                is_valid_file=is_valid_file,
+                allow_empty=allow_empty,
             )
-
+            images = [(self._find(sample[0]), sample[1]) for sample in self._made]
         # Arrays, because a forked worker copies every page of a list whose items it touches.
-        self._indices = array("Q")
-        self._targets = array("I")
-        for target, name in enumerate(self.classes):
-            self._indices.extend(index for _, index in sorted(found[name]))
-            self._targets.extend([target] * len(found[name]))
-        self._by_index = array("Q", sorted(range(len(self)), key=self._indices.__getitem__))
+        self._indices = array("Q", (index for index, _ in images))
+        self._by_index = array("Q", sorted(range(len(images)), key=self._indices.__getitem__))
+        self._targets: Sequence[Any] = [target for _, target in images]
+        if all(type(target) is int and abs(target) < 1 << 31 for target in self._targets):
+            self._targets = array("i", self._targets)
+
+    def find_classes(self, directory: PathLike) -> tuple[list[str], dict[str, int]]:
+        """The root's folders in order, and each one's number. A subclass may choose others."""
+        self._check_root(directory)
+        keys = super().keys()
+        folders = {key.partition("/")[0] for key in keys if "/" in key}
+        classes = sorted(folders.union(_native.marked_folders(self._handle.inherited)))
+        if not classes:
+            raise FileNotFoundError(f"{self.root} has no class folders")
+        return classes, {name: target for target, name in enumerate(classes)}
+
+    def make_dataset(
+        self,
+        directory: PathLike,
+        class_to_idx: dict[str, int],
+        extensions: tuple[str, ...] | None = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> list[tuple[str, int]]:
+        """The path and target of each image of these classes. A subclass may choose others."""
+        self._check_root(directory)
+        images = self._images(class_to_idx, extensions, is_valid_file, allow_empty)
+        return [(f"{self.root}/{self._key(index)}", target) for index, target in images]
+
+    @cached_property
+    def samples(self) -> list[tuple[str, int]]:
+        """Each sample's path or URL, and its target. It may be edited, or replaced."""
+        return self._made
+
+    @cached_property
+    def imgs(self) -> list[tuple[str, int]]:
+        """torchvision's other name for the list that `samples` is at first."""
+        return self._made
 
     @cached_property
     def targets(self) -> list[int]:
-        """Each sample's class."""
-        return self._targets.tolist()
-
-    @property
-    def samples(self) -> list[tuple[str, int]]:
-        """Each sample's path or URL, and its class. Changing this list changes no sample."""
-        return self._samples
-
-    @samples.setter
-    def samples(self, samples: object) -> None:
-        raise AttributeError("samples cannot be set; use a Subset, or target_transform to relabel")
+        """Each sample's target at first. As in torchvision, no label is taken from here."""
+        return list(self._targets)
 
     @cached_property
-    def _samples(self) -> list[tuple[str, int]]:
-        root = self.root
-        pairs = zip(self.keys(), self._targets, strict=True)
-        return [(f"{root}/{key}", target) for key, target in pairs]
+    def _made(self) -> list[tuple[str, int]]:
+        root, pairs = self.root, zip(self._indices, self._targets, strict=True)
+        return [(f"{root}/{self._key(index)}", target) for index, target in pairs]
 
     @property
-    def imgs(self) -> list[tuple[str, int]]:
-        """torchvision's other name for `samples`."""
-        return self.samples
+    def _listed(self) -> Sequence[Any] | None:
+        """The list of samples, which decides once anyone has had the chance to edit it."""
+        seen = "samples" in self.__dict__ or "_made" in self.__dict__
+        return self.samples if seen or type(self).samples is not ImageFolder.samples else None
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._indices if (listed := self._listed) is None else listed)
+
+    def __getitem__(self, which: Which) -> tuple[Any, Any]:
+        return self._pair(super().__getitem__(which), which)
+
+    def __getitems__(self, many: Sequence[Which]) -> list[Any]:
+        if type(self).__getitem__ is not ImageFolder.__getitem__:
+            return super().__getitems__(many)
+        return list(map(self._pair, self._handle.get().get_many(self._locate_all(many)), many))
 
     def __contains__(self, key: object) -> bool:
-        return (
-            isinstance(key, str) and self._place(self._handle.inherited.index_of(key)) is not None
-        )
+        return isinstance(key, str) and self._place(key) is not None
 
     def keys(self) -> Iterator[str]:
-        return map(self._key, self._indices)
+        return map(self._key, self._subset())
 
     def index(self, key: str) -> int:
-        place = self._place(super().index(key))
+        place = self._place(key)
         if place is None:
             raise KeyError(f"{key!r} in {self.root} is not an image of a class")
         return place
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_samples"}
-
-    def _place(self, located: int | None) -> int | None:
-        if located is not None:
-            nth = bisect_left(self._by_index, located, key=self._indices.__getitem__)
-            if nth < len(self) and self._indices[self._by_index[nth]] == located:
-                return self._by_index[nth]
-        return None
-
-    def _locate(self, which: Which) -> int:
-        return self._indices[self.index(which) if isinstance(which, str) else which]
-
-    def _finish(self, sample: dict[str, Any]) -> tuple[Any, Any]:
-        image = self.loader(io.BytesIO(sample["data"]))
-        target: Any = self.class_to_idx[sample["__key__"].partition("/")[0]]
-        if self.transform is not None:
-            image = self.transform(image)
-        if self.target_transform is not None:
-            target = self.target_transform(target)
-        return image, target
+    def get(self, which: Which, deadline: Time | None = None) -> Any:
+        return self[which] if deadline is None else self._pair(super().get(which, deadline), which)
 
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """As for any dataset, if every file under the root is one of the images."""
@@ -141,11 +153,102 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
                 f"{self.root} holds files that are not images, and one of them might stand in; "
                 "leave them out with include=, or use tailcut.torch.Sampler"
             )
-        return super().get_or_substitute(which, deadline)
+        sample = super().get_or_substitute(which, deadline)
+        if "__instead_of__" not in sample:
+            return self._pair(sample, which)
+        place = self._place(sample["__key__"])
+        return self.get(which) if place is None else self._pair(sample, place)
+
+    def _images(
+        self,
+        class_to_idx: dict[str, int],
+        extensions: tuple[str, ...] | None,
+        is_valid_file: Callable[[str], bool] | None,
+        allow_empty: bool,
+    ) -> list[tuple[int, int]]:
+        """Each image's index in the manifest, and its target."""
+        if not class_to_idx:
+            raise ValueError("class_to_idx is empty; give at least one class")
+        root, endings = self.root, extensions or _ENDINGS
+        found: dict[str, list[tuple[str, str, int]]] = {name: [] for name in class_to_idx}
+        # A subclass may name folders further down.
+        depths = {name.count("/") + 1 for name in found}
+        for index, key in enumerate(super().keys()):
+            folder, _, file = key.rpartition("/")
+            parts = folder.split("/")
+            for name in {"/".join(parts[:depth]) for depth in depths} & found.keys():
+                if (
+                    is_valid_file(f"{root}/{key}")
+                    if is_valid_file
+                    else key.lower().endswith(endings)
+                ):
+                    found[name].append((folder, file, index))
+        if not allow_empty and (empty := sorted(name for name in found if not found[name])):
+            raise FileNotFoundError(
+                f"{root} has no image in {', '.join(empty)}; pass allow_empty=True to go on"
+            )
+        images = [
+            (i, class_to_idx[name]) for name in sorted(found) for *_, i in sorted(found[name])
+        ]
+        return sorted(images, key=operator.itemgetter(0)) if self._keyed else images
+
+    def _check_root(self, directory: PathLike) -> None:
+        if absolute(directory).rstrip("/") != self.root:
+            raise ValueError(f"{directory} is not the root, {self.root}; open another ImageFolder")
+
+    def _find(self, path: PathLike) -> int:
+        """The index in the manifest of a path in `samples`."""
+        prefix, text = f"{self.root}/", os.fspath(path)
+        index_of = self._handle.inherited.index_of
+        if text.startswith(prefix) and (index := index_of(text[len(prefix) :])) is not None:
+            return index
+        for root in (prefix, f"{self._given_root}/"):
+            if (whole := absolute(text)).startswith(root):
+                with suppress(KeyError):
+                    return super().index(whole[len(root) :])
+        raise ValueError(
+            f"samples names {text}, which is no file of {self.root}; open a root that holds it"
+        )
+
+    def _place(self, key: str) -> int | None:
+        """The first sample with this key."""
+        located = self._handle.inherited.index_of(key)
+        if located is None:
+            return None
+        nth = bisect_left(self._by_index, located, key=self._indices.__getitem__)
+        if nth < len(self._by_index):
+            place = self._by_index[nth]
+            if place < len(self) and self._locate(place) == located:
+                return place
+        if self._listed is not None:
+            with suppress(ValueError):
+                return self._subset().index(located)
+        return None
+
+    def _locate(self, which: Which) -> int:
+        place = self.index(which) if isinstance(which, str) else operator.index(which)
+        listed = self._listed
+        return self._indices[place] if listed is None else self._find(listed[place][0])
+
+    def _finish(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """`_pair` does the rest, since one file may be listed under two targets."""
+        return sample
+
+    def _pair(self, sample: dict[str, Any], which: Which) -> tuple[Any, Any]:
+        place = self.index(which) if isinstance(which, str) else operator.index(which)
+        listed = self._listed
+        target = self._targets[place] if listed is None else listed[place][1]
+        try:
+            image = self.loader(io.BytesIO(sample["data"]))
+            if self.transform is not None:
+                image = self.transform(image)
+        except Exception as error:
+            name_sample(error, sample["__key__"])
+            raise
+        if self.target_transform is not None:
+            target = self.target_transform(target)
+        return image, target
 
     def _subset(self) -> Sequence[int]:
-        return self._indices
-
-
-def _is_image(key: str) -> bool:
-    return key.lower().endswith(_ENDINGS)
+        listed = self._listed
+        return self._indices if listed is None else array("Q", (self._find(s[0]) for s in listed))
