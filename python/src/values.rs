@@ -1,7 +1,9 @@
 //! A sample as a dict of native values.
 
 use pyo3::{
-    IntoPyObjectExt, intern,
+    IntoPyObjectExt,
+    exceptions::{PyException, PyImportError, PyMemoryError, PyValueError},
+    intern,
     prelude::*,
     sync::PyOnceLock,
     types::{PyByteArray, PyBytes, PyDict, PyList},
@@ -11,9 +13,11 @@ use tailcut::{Sample, Value};
 pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
     let dict = PyDict::new(py);
     for (name, value) in sample.values() {
+        let value =
+            native(py, value).map_err(|cause| undecodable(py, sample.key(), name, cause))?;
         match name {
-            "data" => dict.set_item(intern!(py, "data"), native(py, value)?),
-            _ => dict.set_item(name, native(py, value)?),
+            "data" => dict.set_item(intern!(py, "data"), value),
+            _ => dict.set_item(name, value),
         }?;
     }
     // Last, since a table that was made from a WebDataset may have a column of this name.
@@ -25,7 +29,22 @@ pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyD
     Ok(dict)
 }
 
-/// The same for a sample that is just its bytes.
+/// Names the sample, where Python refuses a value: a date past the year 9999, say, or broken JSON.
+fn undecodable(py: Python<'_>, key: &str, field: &str, cause: PyErr) -> PyErr {
+    let is_about_the_value = cause.is_instance_of::<PyException>(py)
+        && !cause.is_instance_of::<PyImportError>(py)
+        && !cause.is_instance_of::<PyMemoryError>(py);
+    if !is_about_the_value {
+        return cause;
+    }
+    let error = PyValueError::new_err(format!(
+        "cannot decode the field {field:?} of {key:?}: {cause}; write it again, or leave it out of columns="
+    ));
+    error.set_cause(py, Some(cause));
+    error
+}
+
+/// As [`to_dict`], for a sample that is just its bytes.
 pub fn plain_dict<'py>(
     py: Python<'py>,
     index: u64,

@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex
 
 from tailcut import _native
 from tailcut import _options as options
+from tailcut._errors import name_sample
 from tailcut._handles import DatasetHandle
 from tailcut._metrics import serve_metrics
 from tailcut._options import (
@@ -295,7 +296,14 @@ class Dataset:
         return self._handle.inherited.keys(located, located + 1)[0]
 
     def _finish(self, sample: dict[str, Any]) -> Any:
-        return sample if self.transform is None else self.transform(sample)
+        if self.transform is None:
+            return sample
+        key = sample["__key__"]
+        try:
+            return self.transform(sample)
+        except Exception as error:
+            name_sample(error, key)
+            raise
 
     def _subset(self) -> Sequence[int] | None:
         """Each sample's index in the manifest, where the two differ."""

@@ -10,6 +10,7 @@ use crate::{
     Engine, Error, ErrorKind, Result,
     fetch::Limits,
     source::Settings,
+    spelling::option,
     sync::{descriptor_limit, unblock},
     tier::{self, MIN_CAPACITY, Tier, group::Group},
 };
@@ -132,7 +133,8 @@ impl<C> CacheBuilder<C> {
             Some(bytes @ ..MIN_CAPACITY) => Err(Error::new(
                 ErrorKind::Io,
                 format_args!(
-                    "a cache of {bytes} bytes keeps nothing; give it at least {}",
+                    "a cache of {bytes} bytes keeps nothing; give a {} of at least {}",
+                    option("cache_size"),
                     bytesize::ByteSize(MIN_CAPACITY)
                 ),
             )),
@@ -142,17 +144,19 @@ impl<C> CacheBuilder<C> {
 
     pub(crate) async fn open_cache(self) -> Result<Cache> {
         let limits = self.limits;
-        check_share("the hedge budget", limits.hedge_budget)?;
+        check_share("hedge_budget", limits.hedge_budget)?;
         if !(1..=MAX_CONCURRENCY).contains(&limits.concurrency) {
             return Err(Error::invalid(format_args!(
-                "the concurrency is {}, but must be from 1 to {MAX_CONCURRENCY}",
+                "{} must be from 1 to {MAX_CONCURRENCY}, not {}",
+                option("concurrency"),
                 limits.concurrency
             )));
         }
         if limits.timeout.is_zero() {
-            return Err(Error::invalid(
-                "the timeout is 0, so every read would fail; give one like 60s",
-            ));
+            return Err(Error::invalid(format_args!(
+                "with a {} of 0 every read would fail; give one like 60s",
+                option("timeout")
+            )));
         }
         let group = (self.group.as_deref())
             .map(|url| Group::open(url, self.group_password.clone(), limits.hedge_budget))

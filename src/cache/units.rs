@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, spelling::option};
 
 /// Reads `500GiB`, `1.5TB` or a number of bytes.
 pub fn parse_size(text: &str) -> Result<u64> {
@@ -35,12 +35,13 @@ pub fn parse_share(text: &str) -> Result<f64> {
     })
 }
 
-pub(crate) fn check_share(name: &str, share: f64) -> Result<f64> {
+pub(crate) fn check_share(keyword: &'static str, share: f64) -> Result<f64> {
     if (0.0..=1.0).contains(&share) {
         return Ok(share);
     }
     Err(Error::invalid(format_args!(
-        "{name} is {share}, but must be a share from 0 to 1; 5% is 0.05"
+        "{} must be a share from 0 to 1, not {share}; 5% is 0.05",
+        option(keyword)
     )))
 }
 

@@ -19,6 +19,7 @@ use crate::{
     Cache, Error, Mirror, Result,
     fetch::Outlet,
     source::Location,
+    spelling::option,
     sync::{Task, runtime, spawn, unblock},
 };
 
@@ -61,9 +62,11 @@ impl Cache {
         match &area {
             Area::Broken(error) => return Err(error.clone()),
             Area::Nowhere => {
-                return Err(Error::invalid(
-                    "with a cache size of 0 there is no folder to flush; give the size or the staging folder that the save had",
-                ));
+                return Err(Error::invalid(format_args!(
+                    "with a cache size of 0 there is no folder to flush; give the {} or the {} that the save had",
+                    option("cache_size"),
+                    option("staging_dir")
+                )));
             }
             Area::Folder(folder) if !folder.exists() => {
                 tracing::warn!("the staging folder {} does not exist", folder.display());
@@ -146,7 +149,10 @@ impl<C> CheckpointsBuilder<C> {
             return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
         }
         if upload_rate == Some(0) {
-            return Err(Error::invalid("at an upload rate of 0 nothing would arrive; give more"));
+            return Err(Error::invalid(format_args!(
+                "at an upload rate of 0 nothing would arrive; raise {}",
+                option("upload_rate")
+            )));
         }
         let open = move || {
             let location = Location::parse(store.to_str().ok_or_else(|| {
@@ -219,7 +225,8 @@ fn area_of(cache: &Cache, staging_dir: Option<&Path>) -> Result<Area> {
         (None, Err(error)) => Area::Broken(Error::new(
             error.kind(),
             format_args!(
-                "checkpoints cannot be staged: {error}; mend that, or give a staging folder"
+                "checkpoints cannot be staged: {error}; mend that, or give a {}",
+                option("staging_dir")
             ),
         )),
     })

@@ -17,6 +17,7 @@ use crate::{
     fetch::Outlet,
     format::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
     policy::retention::{self, Verdict},
+    spelling::option,
 };
 
 /// Does whatever is left to do, so that it can be run again after a kill at any point.
@@ -88,8 +89,9 @@ pub(super) fn name_is_taken(store: &Outlet, name: &str, state: &str) -> Error {
     Error::new(
         ErrorKind::AlreadyExists,
         format_args!(
-            "{} has a {state} checkpoint named {name}; choose another name, or ask to overwrite it",
-            store.name()
+            "{} has a {state} checkpoint named {name}; choose another name, or use {}",
+            store.name(),
+            option("overwrite").on()
         ),
     )
 }

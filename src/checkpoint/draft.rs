@@ -22,6 +22,7 @@ use crate::{
     Error, Result,
     format::checkpoint::{self, Head, LAST_ORDER, MAX_WORLD_SIZE},
     policy::retention::{self, Verdict},
+    spelling::option,
     sync::Lock,
 };
 
@@ -86,8 +87,9 @@ impl SaveOptions {
             Some(attempt) => checkpoint::check_attempt(attempt),
             None if *world_size == 1 => Ok(()),
             None => Err(Error::invalid(format_args!(
-                "checkpoint {} has {world_size} writers, so it needs an attempt; give every rank the same, and a new one for each try",
-                self.name
+                "checkpoint {} has {world_size} writers, so it needs an attempt; give every rank the same {}, and a new one for each try",
+                self.name,
+                option("attempt")
             ))),
         }
     }
@@ -178,9 +180,11 @@ impl Draft {
         self.0.check_open()?;
         let folder = self.0.folder.as_ref().map(|slot| slot.join(copying::INCOMING));
         let folder = folder.ok_or_else(|| {
-            Error::invalid(
-                "a checkpoint has no folder without a disk; give a cache size or a staging folder",
-            )
+            Error::invalid(format_args!(
+                "a checkpoint has no folder without a disk; give a {} or a {}",
+                option("cache_size"),
+                option("staging_dir")
+            ))
         })?;
         make_folder(&folder).map_err(|error| unwritable(&folder, &error))?;
         Ok(folder)

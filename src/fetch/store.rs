@@ -26,6 +26,7 @@ use crate::{
         pace::Pace,
     },
     source::MAX_READ,
+    spelling::option,
     sync::{Clock, Lock},
     tier::group::Group,
 };
@@ -337,7 +338,8 @@ impl Store {
                 ErrorKind::Timeout,
                 request,
                 format_args!(
-                    "made no progress for {timeout}; check the store, or raise the timeout"
+                    "made no progress for {timeout}; check the store, or raise {}",
+                    option("timeout")
                 ),
             ),
         }

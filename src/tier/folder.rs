@@ -12,7 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Engine, bundle, mounts, unusable};
-use crate::{Error, Result, policy::eviction::Disk};
+use crate::{Error, Result, policy::eviction::Disk, spelling::option};
 
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
 const MARKER: &str = "tailcut-cache.v1";
@@ -126,7 +126,8 @@ impl Folder {
         let folder = Self { path, engine };
         match (folder.engine_in_use(), engine) {
             (Some(found), Some(asked)) if found != asked => Err(Error::invalid(format_args!(
-                "the cache folder {shown} uses the {found} engine, not {asked}; leave the engine out, or choose another folder"
+                "the cache folder {shown} uses the {found} engine, not {asked}; leave out {}, or choose another folder",
+                option("engine")
             ))),
             _ => folder.engine().check_built().map(|()| folder),
         }

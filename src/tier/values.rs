@@ -16,6 +16,7 @@ use crate::{
     Result,
     format::{segment::Identity, table::Place},
     policy::eviction::Purpose,
+    spelling::option,
     sync::Lock,
 };
 
@@ -37,9 +38,10 @@ impl Tier {
         written.map(drop).map_err(|refusal| match refusal {
             Refusal::Broken(error) => error,
             Refusal::Full => unusable(format_args!(
-                "a value of {} does not fit in the cache of {}; raise its capacity",
+                "a value of {} does not fit in the cache of {}; raise {}",
                 bytesize::ByteSize(value.len() as u64),
-                bytesize::ByteSize(self.status().map_or(0, |status| status.capacity))
+                bytesize::ByteSize(self.status().map_or(0, |status| status.capacity)),
+                option("cache_size")
             )),
         })
     }

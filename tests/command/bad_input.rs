@@ -77,8 +77,8 @@ fn a_wrong_value_is_named_with_its_option() {
         ("--batch-size 0", &["batch size is 0"]),
         ("--epochs 0", &["epochs is 0"]),
         ("--epoch 18446744073709551615", &["too far"]),
-        ("--concurrency 0", &["concurrency is 0"]),
-        ("--timeout 0s", &["timeout is 0"]),
+        ("--concurrency 0", &["--concurrency must be", "not 0"]),
+        ("--timeout 0s", &["--timeout of 0"]),
         ("--eval --drop-last", &["leave out one"]),
         ("--sead 1", &["--sead", "--seed"]),
     ];

@@ -28,6 +28,7 @@ mod mirrors;
 mod output;
 mod partition;
 mod report;
+mod spelling;
 #[cfg(target_os = "linux")]
 mod stepping;
 mod stored;

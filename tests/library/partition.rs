@@ -143,7 +143,7 @@ fn what_cannot_go_with_a_partition_is_refused() {
         (node().shuffle(Shuffle::Blocks), "block shuffle"),
         (node().shuffle(Shuffle::None), "without a shuffle"),
         (node().order([1, 2]), "one of your own"),
-        (node().exchange(10.0), "exchange is 10"),
+        (node().exchange(10.0), ".exchange() must be a share"),
         (node().ranks_per_node(3), "no multiple of 3"),
         (node().ranks_per_node(0), "no multiple of 0"),
         (data.loader().exchange(0.1), "belong to a partition"),

@@ -23,6 +23,7 @@ use crate::{
     Error, ErrorKind, Object, Result,
     policy::upload::{Hedging, MAX_IN_FLIGHT},
     source::{Children, Existing, Location, Settings, Sink},
+    spelling::option,
 };
 
 /// A `put` up to this size is a record, which must not queue behind parts.
@@ -53,7 +54,8 @@ impl Outlet {
     ) -> Result<Self> {
         if bytes_a_second == Some(0) {
             return Err(Error::invalid(format_args!(
-                "nothing would reach {location} at 0 bytes a second; raise the rate or leave it out"
+                "nothing would reach {location} at 0 bytes a second; raise {} or leave it out",
+                option("upload_rate")
             )));
         }
         let sink = location.open_for_writing(settings)?;

@@ -19,6 +19,7 @@ use crate::{
         upload::{Flow, Hedging, MAX_IN_FLIGHT, Next, Tries},
     },
     source::Progress,
+    spelling::option,
     sync::{Clock, Lock},
 };
 
@@ -187,7 +188,7 @@ impl Traffic {
         let (store, timeout) = (&self.store, humantime::format_duration(self.timeout));
         let what = if key.is_empty() { store.clone() } else { format!("{key} in {store}") };
         let why = last_error.map_or_else(
-            || "check the store, or raise the timeout".to_owned(),
+            || format!("check the store, or raise {}", option("timeout")),
             |error| format!("the last error was: {error}"),
         );
         Error::new(
