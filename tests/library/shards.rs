@@ -222,27 +222,29 @@ fn under_the_block_shuffle_ranks_read_their_own_shards_once() {
 
 #[test]
 fn a_late_range_is_swapped_whole_and_the_ledger_replays_it() {
-    let shards = Shards::new(10, false);
+    let shards = Shards::new(45, false);
     let (data, ledger) = (shards.open_cold(16 << 20), shards.1.path().join("ledger"));
-    let calm = Shards::new(10, false).open_cold(0);
+    let calm = Shards::new(45, false).open_cold(0);
     let plan = serve(blocks(&calm).on_late(OnLate::Wait).build().unwrap().epoch(0));
     let late = plan[0] / ROWS;
     cache_only(&data, (0..data.len()).filter(|index| index / ROWS != late));
     shards.contents().held = Some(shard(late, false).0);
     let mut loader = blocks(&data).deadline(DEADLINE).ledger(&ledger).build().unwrap();
     let mut batches = loader.epoch(0);
-    let mut served = serve(batches.by_ref().take(180));
+    let mut served = serve(batches.by_ref().take(100));
     assert_eq!(
         served,
-        plan.iter().copied().filter(|index| index / ROWS != late).collect::<Vec<_>>()
+        plan.iter().copied().filter(|index| index / ROWS != late).take(1000).collect::<Vec<_>>()
     );
     let state = loader.state();
     shards.contents().held = None;
     served.extend(serve(batches));
+    let is_late = |index: &&u64| *index / ROWS == late;
+    assert!(served.windows(256).all(|stretch| stretch.iter().filter(is_late).count() <= 16));
     assert_eq!(serve(data.loader().replay(&ledger).build().unwrap().epoch(0)), served);
     assert_eq!(
         sorted(serve(blocks(&data).resume(state).build().unwrap().epoch(0))),
-        sorted(served[1800..].to_vec())
+        sorted(served[1000..].to_vec())
     );
 }
 
