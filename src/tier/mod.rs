@@ -257,7 +257,7 @@ fn unusable(message: impl fmt::Display) -> Error {
 }
 
 /// A write past `ulimit -f` kills the process by default. Ignored, it is an error like a full disk.
-fn survive_file_size_limit() {
+pub(crate) fn survive_file_size_limit() {
     if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some() {
         // SAFETY: all zeroes is a valid `sigaction`, which the first call only writes to, and the
         // second installs no handler.
