@@ -1,6 +1,11 @@
 //! What a job's launcher says of this process.
 
-use crate::{Error, Result};
+use std::io::{IsTerminal, stderr, stdin};
+
+use crate::{Error, Result, spelling::option};
+
+/// Slurm numbers a batch script, and the shell of `salloc`, above this.
+const LAST_SLURM_STEP: u64 = 0xffff_fff0;
 
 /// The names of a launcher's variables.
 struct Launcher {
@@ -12,8 +17,9 @@ struct Launcher {
     nodes: Option<&'static str>,
 }
 
+const SLURM_RANK: &str = "SLURM_PROCID";
 const SLURM_STEP: Launcher = Launcher {
-    rank: "SLURM_PROCID",
+    rank: SLURM_RANK,
     world_size: "SLURM_STEP_NUM_TASKS",
     local_rank: "SLURM_LOCALID",
     ranks_per_node: "SLURM_STEP_TASKS_PER_NODE",
@@ -48,8 +54,28 @@ const LAUNCHERS: [Launcher; 5] = [
 ];
 
 /// The rank and world size that torchrun, MPI or Slurm gave this process, if one did.
+///
+/// Under Slurm only a job step, which `srun` starts, has ranks. A batch script is one process,
+/// however many tasks its allocation has room for.
 pub fn rank_from_env() -> Result<Option<(u64, u64)>> {
-    LAUNCHERS.iter().find_map(|launcher| launcher.shard().transpose()).transpose()
+    for launcher in &LAUNCHERS {
+        let Some((rank, world_size)) = launcher.shard()? else { continue };
+        // `srun --pty bash` gives its terminal to task 0, and the other tasks' shells end at once.
+        let has_terminal = || stdin().is_terminal() || stderr().is_terminal();
+        let first_task = launcher.rank == SLURM_RANK && rank == 0 && world_size > 1;
+        if first_task && text("SLURM_PTY_PORT").is_some() && has_terminal() {
+            return Err(Error::invalid(format_args!(
+                "this is the terminal of \"srun --pty\" with {world_size} tasks, and the others may not be running this program; set RANK=0 and WORLD_SIZE=1 to read all of the data, or start it with a plain srun"
+            )));
+        }
+        return Ok(Some((rank, world_size)));
+    }
+    match number(SLURM_RANK)? {
+        Some(rank @ 1..) => Err(Error::invalid(format_args!(
+            "{SLURM_RANK} is {rank}, but no variable says how many tasks its step has; pass SLURM_STEP_NUM_TASKS on, or set RANK and WORLD_SIZE"
+        ))),
+        _ => Ok(None),
+    }
 }
 
 /// How many ranks each node has, if a launcher started a job of this size and says so.
@@ -63,7 +89,8 @@ pub(super) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> 
         };
         let refuse = |why: &str| {
             Error::invalid(format_args!(
-                "the data cannot be partitioned by node: {name} is \"{counts}\" in a job of {world_size} ranks, so {why}; launch it that way, or set the ranks per node to 1, which suits any layout"
+                "the data cannot be partitioned by node: {name} is \"{counts}\" in a job of {world_size} ranks, so {why}; launch it that way, or give {}, which suits any layout",
+                option("ranks_per_node").number(1)
             ))
         };
         let unequal = || refuse("its nodes do not all have the same number of ranks");
@@ -94,8 +121,18 @@ impl Launcher {
         let Some((rank, size)) = text(self.rank).zip(text(self.world_size)) else {
             return Ok(None);
         };
+        if self.rank == SLURM_RANK && !is_slurm_step()? {
+            return Ok(None);
+        }
         Ok(Some((parse(self.rank, &rank)?, parse(self.world_size, &size)?)))
     }
+}
+
+fn is_slurm_step() -> Result<bool> {
+    Ok(match number("SLURM_STEP_ID")? {
+        Some(step) => step <= LAST_SLURM_STEP,
+        None => text(SLURM_STEP.world_size).is_some(),
+    })
 }
 
 fn text(name: &str) -> Option<String> {

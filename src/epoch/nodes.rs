@@ -12,6 +12,7 @@ use crate::{
         partition::{Homes, Layout, Sharing},
         plan::Share,
     },
+    spelling::option,
     warm,
 };
 
@@ -44,23 +45,30 @@ impl Options {
         shuffle: Option<Shuffle>,
         share: Share,
     ) -> Result<Option<Sharing>> {
+        let by_node = || option("partition").choice("node");
         let conflict = match (self.partition, shuffle) {
             (Partition::None, _) if self.exchange.is_none() && self.ranks_per_node.is_none() => {
                 return Ok(None);
             }
-            (Partition::None, _) => Some(
-                "the exchange and the ranks per node belong to a partition by node; choose that, or leave them out",
-            ),
+            (Partition::None, _) => Some(format!(
+                "{} and {} belong to {}; choose that, or leave them out",
+                option("exchange"),
+                option("ranks_per_node"),
+                by_node()
+            )),
             (_, Some(Shuffle::Full)) => None,
-            (_, Some(Shuffle::Blocks)) => Some(
-                "the block shuffle deals the shards anew each epoch, and a partition by node keeps them in place; use the partition with a full shuffle if a node's share fits its disk, and else blocks alone",
-            ),
-            (_, Some(Shuffle::None)) => Some(
-                "without a shuffle each rank reads the same samples in every epoch already; leave the partition out",
-            ),
-            (_, None) => Some(
-                "a partition by node decides the order, so it cannot go with one of your own; leave out one of the two",
-            ),
+            (_, Some(Shuffle::Blocks)) => Some(format!(
+                "the block shuffle deals the shards anew each epoch, and {} keeps them in place; use the partition with a full shuffle if a node's share fits its disk, and else blocks alone",
+                by_node()
+            )),
+            (_, Some(Shuffle::None)) => Some(format!(
+                "without a shuffle each rank reads the same samples in every epoch already; leave out {}",
+                by_node()
+            )),
+            (_, None) => Some(format!(
+                "{} decides the order, so it cannot go with one of your own; leave out one of the two",
+                by_node()
+            )),
         };
         conflict.map_or(Ok(()), |conflict| Err(Error::invalid(conflict)))?;
         let exchange = check_share("exchange", self.exchange.unwrap_or(EXCHANGE))?;
@@ -77,8 +85,9 @@ impl Options {
         match sharing.fits(share.world_size) {
             true => Ok(Some(sharing)),
             false => Err(Error::invalid(format_args!(
-                "the world size {} is no multiple of {each} ranks per node; give every node the same number of ranks, or set the ranks per node to 1",
-                share.world_size
+                "the world size {} is no multiple of {each} ranks per node; give every node the same number of ranks, or give {}",
+                share.world_size,
+                option("ranks_per_node").number(1)
             ))),
         }
     }
@@ -90,8 +99,9 @@ pub(super) fn settle_in(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
     let (node, nodes) = sharing.node(run.share);
     if nodes > 1 && sharing.exchange_ppm > 0 && has_blocks(fetcher) {
         tracing::warn!(
-            "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; set the exchange to 0",
-            data.name()
+            "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; give {}",
+            data.name(),
+            option("exchange").number(0)
         );
     }
     let homes = Homes::new(items.len(fetcher), nodes, sharing.run);

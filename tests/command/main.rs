@@ -20,6 +20,7 @@ mod group;
 #[cfg(feature = "group")]
 mod group_faults;
 mod key_lists;
+mod launchers;
 mod ledger;
 mod listings;
 #[cfg(feature = "prometheus")]
