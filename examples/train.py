@@ -88,22 +88,22 @@ class Saver:
         if distributed.get_rank() == 0:
             print(f"resumed from {name}", flush=True)
 
-    def after_step(self, consumed: int) -> None:
+    def after_step(self) -> None:
         self.step += 1
         # The signal reaches the ranks at different steps, and they must save the same one.
         (stopping,) = summed(self.stopping)
         if stopping or self.step % self.every == 0:
-            self.save(consumed)
+            self.save()
         if stopping:
             self.checkpoints.close(timeout=GRACE)
             # torchrun kills the other ranks when one has ended.
             distributed.barrier()
             sys.exit(128 + signal.SIGTERM)
 
-    def save(self, consumed: int) -> None:
+    def save(self) -> None:
         rank = distributed.get_rank()
         with self.checkpoints.save(f"step-{self.step}") as checkpoint:
-            checkpoint.write(f"sampler-{rank}.json", json.dumps(self.sampler.state_dict(consumed)))
+            checkpoint.write(f"sampler-{rank}.json", json.dumps(self.sampler.state_dict()))
             if rank == 0:
                 state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
                 torch.save({**state, "step": self.step}, checkpoint.open("state.pt"))
@@ -113,18 +113,18 @@ def train(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     loader: DataLoader[Any],
-    after_step: Callable[[int], None] | None,
+    after_step: Callable[[], None] | None,
 ) -> float:
-    """The mean loss over all ranks. `after_step` is told how many samples this pass has used."""
-    total, steps, consumed = 0.0, 0, 0
+    """The mean loss over all ranks."""
+    total, steps = 0.0, 0
     for images, targets in loader:
         loss = nn.functional.cross_entropy(model(images), targets)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        total, steps, consumed = total + loss.item(), steps + 1, consumed + len(targets)
+        total, steps = total + loss.item(), steps + 1
         if after_step:
-            after_step(consumed)
+            after_step()
     total, all_steps = summed(total, steps)
     return total / max(all_steps, 1)
 

@@ -33,6 +33,7 @@ struct Options {
     exchange: Option<f64>,
     ranks_per_node: Option<u64>,
     drop_last: bool,
+    shard_order: bool,
     eval: bool,
     batch_size: usize,
     on_late: Option<String>,
@@ -84,6 +85,7 @@ impl Loader {
             .shuffle(choose("shuffle", &options.shuffle, SHUFFLE)?)
             .partition(choose("partition", &options.partition, PARTITION)?)
             .drop_last(options.drop_last)
+            .shard_order(options.shard_order)
             .eval(options.eval)
             .batch_size(options.batch_size);
         builder = maybe(
@@ -153,9 +155,10 @@ impl Loader {
         epoch: u64,
         order: Option<&[u8]>,
         resume: bool,
+        skip: u64,
     ) -> PyResult<Indices> {
         let indices = py.detach(|| {
-            locked(&self.0).map(|mut loader| loader.indices(epoch, order.map(unpack), resume, 0))
+            locked(&self.0).map(|mut loader| loader.indices(epoch, order.map(unpack), resume, skip))
         })?;
         Ok(Indices(Owned::new(Mutex::new(indices.or_raise()?))))
     }

@@ -1,4 +1,4 @@
-"""How the ranks of a process group agree, through its key-value store.
+"""How the ranks of a process group agree, on checkpoints and samplers, through its key-value store.
 
 Nothing here is a collective. No rank ever waits for another, so any thread may call, and a rank may
 call alone. PyTorch is never imported: whoever has a group has imported it.
@@ -136,6 +136,20 @@ class Ranks:
                     self._shared().delete_key(self._answers.popleft())
         place.round, place.asked = current, asked
         return bytes(answer)[1:].decode() or None
+
+    def post(self, key: str, text: str) -> None:
+        """For the ranks of this start to `read`."""
+        self._follow_start()
+        self._ask("set", f"{self._start}/{key}", text)
+
+    def read(self, key: str) -> str | None:
+        self._follow_start()
+        key = f"{self._start}/{key}"
+        found = self._ask("check", [key]) and self._ask("get", key)
+        return bytes(found).decode() if found else None
+
+    def remove(self, key: str) -> None:
+        self._ask("delete_key", f"{self._start}/{key}")
 
     def _shared(self) -> Any:
         """Not kept: it would outlive its group, and the next one would find the old keys in it."""

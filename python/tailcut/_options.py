@@ -195,6 +195,7 @@ class LoaderOptions:
     exchange: float | None = None
     ranks_per_node: int | None = None
     drop_last: bool = False
+    shard_order: bool = False
     eval: bool = False
     batch_size: int = 1
     on_late: str | None = None

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,14 @@ def start():
     yield start
     for child in children:
         child.kill()
+
+
+@pytest.fixture
+def job(start, folder):
+    """`ranks.launch`, imported only by the tests that need PyTorch."""
+    from ranks import launch
+
+    return partial(launch, start, folder)
 
 
 @pytest.fixture(scope="session")

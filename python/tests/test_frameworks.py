@@ -1,6 +1,5 @@
 """Two ranks over gloo: bare, under Lightning and under Accelerate."""
 
-import os
 from operator import itemgetter
 
 import accelerate
@@ -15,24 +14,6 @@ from tailcut.torch import Sampler
 from torch.utils.data import DataLoader
 
 COUNT = 80
-
-
-@pytest.fixture
-def two_ranks(start, folder):
-    """Runs `function(join)` in two processes, in which `join()` brings the process group up."""
-
-    def one(function, rank):
-        def join():
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-            os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_PORT="0")
-            group = f"file://{folder}/group"
-            torch.distributed.init_process_group("gloo", group, rank=rank, world_size=2)
-
-        result = function(join)
-        torch.distributed.barrier()
-        return result
-
-    return lambda function: [c.result() for c in [start(one, function, rank) for rank in (0, 1)]]
 
 
 @pytest.fixture
@@ -51,7 +32,7 @@ def check_epochs(ranks, late):
     assert all(len(epochs) == 2 and epochs[0][:20] != epochs[1][:20] for epochs in ranks)
 
 
-def test_ranks_that_must_agree_wait_by_default(store, two_ranks, caplog):
+def test_ranks_that_must_agree_wait_by_default(store, job, caplog):
     objects = store.objects(COUNT)
     plan = planned(objects)
     data = with_late(objects, plan[:1])
@@ -62,7 +43,7 @@ def test_ranks_that_must_agree_wait_by_default(store, two_ranks, caplog):
         sampler = Sampler(data, num_replicas=1, rank=0, deadline=SHORT, max_replace=1)
         return indices(loader_of(data, sampler)), caplog.text.count("process group has 2 ranks")
 
-    assert two_ranks(peer) == [(plan, 1)] * 2
+    assert job(peer) == [(plan, 1)] * 2
 
 
 class Model(lightning.LightningModule):
@@ -79,7 +60,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def test_lightning_keeps_the_sampler_and_sets_its_epoch(two_ranks, late, folder):
+def test_lightning_keeps_the_sampler_and_sets_its_epoch(job, late, folder):
     data, late = late
 
     def rank(join):
@@ -101,10 +82,10 @@ def test_lightning_keeps_the_sampler_and_sets_its_epoch(two_ranks, late, folder)
         assert trainer.train_dataloader.sampler is sampler
         return model.seen
 
-    check_epochs(two_ranks(rank), late)
+    check_epochs(job(rank), late)
 
 
-def test_accelerate_does_not_shard_a_prepared_loader_again(two_ranks, late):
+def test_accelerate_does_not_shard_a_prepared_loader_again(job, late):
     data, late = late
 
     def rank(join):
@@ -126,10 +107,10 @@ def test_accelerate_does_not_shard_a_prepared_loader_again(two_ranks, late):
         assert sampler.epoch == 4
         return seen
 
-    check_epochs(two_ranks(rank), late)
+    check_epochs(job(rank), late)
 
 
-def test_accelerates_own_prepare_is_refused_with_the_way_out(two_ranks, store):
+def test_accelerates_own_prepare_is_refused_with_the_way_out(job, store):
     data = with_late(store.objects(COUNT), [])
 
     def rank(join):
@@ -141,4 +122,4 @@ def test_accelerates_own_prepare_is_refused_with_the_way_out(two_ranks, store):
             list(accelerator.prepare(DataLoader(data, 4, sampler=Sampler(data))))
         return str(raised.value)
 
-    assert all("tailcut.torch.prepare" in message for message in two_ranks(rank))
+    assert all("tailcut.torch.prepare" in message for message in job(rank))

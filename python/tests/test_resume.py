@@ -10,7 +10,7 @@ import tailcut
 import torch
 from loading import SHORT, indices, loader_of, planned, with_late
 from tailcut.torch import Sampler
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 # Ten batches, of which the last is short.
@@ -92,6 +92,89 @@ def test_consumed_leaves_out_what_a_stock_loader_drew_ahead(store, steps):
         sampler.set_epoch(epoch)
         served += indices(loader_of(data, sampler, workers=2))
     assert served == planned(objects, 5) + planned(objects, 6)
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"drop_last": True}])
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1, None])
+def test_a_state_leaves_out_what_a_stock_loader_drew_ahead(store, steps, options):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler = Sampler(data)
+    loader = loader_of(data, sampler, workers=2, **options)
+    list(loader)
+    sampler.set_epoch(1)
+    served = indices(islice(iter(loader), steps))
+    state, sampler = saved(sampler.state_dict()), Sampler(data)
+    sampler.load_state_dict(state)
+    served += indices(loader_of(data, sampler, drop_last="drop_last" in options))
+    assert served == planned(objects, 1)[: 36 if "drop_last" in options else COUNT]
+
+
+def test_a_state_is_refused_where_what_was_trained_on_cannot_be_told(store):
+    class Growing:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            drawn = iter(self.sampler)
+            return (batch for size in range(1, COUNT) if (batch := list(islice(drawn, size))))
+
+    data = with_late(store.objects(COUNT), [])
+    sampler = Sampler(data)
+    for options in ({"batch_sampler": Growing(sampler)}, {"sampler": sampler, "in_order": False}):
+        batches = iter(DataLoader(data, num_workers=1, collate_fn=list, **options))
+        next(batches)
+        with pytest.raises(ValueError, match="consumed="):
+            sampler.state_dict()
+        assert not sampler.state_dict(consumed=1)["finished"]
+        list(batches)
+        assert sampler.state_dict()["finished"]
+
+
+@pytest.mark.parametrize("how", ["a stock batch sampler", "a snapshot now and then"])
+def test_a_stateful_loader_that_resumes_by_drawing_again_keeps_to_the_plan(store, how):
+    objects = store.objects(COUNT)
+    plan = planned(objects)
+    data = with_late(objects, plan[9:10])
+    objects.set(held=[], sick=plan[9:10], sick_seconds=0.5)
+
+    def made():
+        sampler = Sampler(data, deadline=SHORT)
+        options = {"batch_size": 4, "sampler": sampler, "snapshot_every_n_steps": 2}
+        if how == "a stock batch sampler":
+            options = {"batch_sampler": BatchSampler(sampler, 4, False)}
+        return StatefulDataLoader(data, num_workers=1, collate_fn=list, **options)
+
+    loader, resumed = made(), made()
+    served = indices(islice(loader, 3))
+    resumed.load_state_dict(loader.state_dict())
+    assert served + indices(resumed) == plan
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_saved_after_its_loop_does_not_serve_that_epoch_again(store, workers):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler, loader = stateful(data, workers)
+    loader.state_dict()
+    sampler.set_epoch(1)
+    assert indices(loader) == planned(objects, 1)
+    sampler, loader = stateful(data, workers, loader.state_dict())
+    served = [(sampler.set_epoch(epoch), indices(loader))[1] for epoch in (1, 2)]
+    assert served == [[], planned(objects, 2)]
+
+
+def test_a_loop_that_starts_before_the_saved_epoch_is_refused(store):
+    data = with_late(store.objects(COUNT), [])
+    sampler, loader = stateful(data, 0)
+    sampler.set_epoch(2)
+    next(iter(loader))
+    plain = Sampler(data)
+    plain.load_state_dict(sampler.state_dict())
+    for resumed, batches in [(plain, plain), stateful(data, 0, loader.state_dict())]:
+        resumed.set_epoch(0)
+        with pytest.raises(ValueError, match="start the loop at epoch 2"):
+            list(batches)
 
 
 def test_consumed_counts_from_the_resume_and_keeps_late_samples_owed(store):

@@ -1,10 +1,18 @@
 """Hugging Face Accelerate."""
 
+import json
+import weakref
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tailcut.torch import _callers as callers
+from tailcut.torch import _state as states
+from tailcut.torch._consumer import batch_size, sampler_of
 from tailcut.torch._sampler import Sampler
+from tailcut.torch._share import Shard
+from tailcut.torch._state import State
 
 
 def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
@@ -13,13 +21,16 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     Accelerate would run the sampler in every process and keep every Nth batch, which drops most
     of the data and cannot survive a swap. The result here still moves batches to the device,
     advances the epoch and marks its end for gradient accumulation, and may be passed to
-    ``accelerator.prepare`` again.
+    ``accelerator.prepare`` again. ``save_state`` and ``load_state`` keep each rank's place.
     """
     from accelerate.data_loader import prepare_data_loader
 
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    sampler = sampler_of(loader)
     if not isinstance(sampler, Sampler):
         raise TypeError("this loader has no tailcut.torch.Sampler; use accelerator.prepare")
+    sampler._share.accelerates = _data_parallel_shard(accelerator)
+    # skip_first_batches can be called with no state at all.
+    sampler._share.resumes_by_count = not accelerator.use_stateful_dataloader
     prepared = prepare_data_loader(
         loader,
         accelerator.device,
@@ -32,8 +43,127 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     )
     # gather_for_metrics would cut the last batch by its own idea of where the padding is.
     prepared._drop_last = True
+    if "gather_for_metrics" not in vars(accelerator):
+        accelerator.gather_for_metrics = callers.Method(_gather_for_metrics, accelerator)
     prepared._is_accelerate_prepared = True
-    # Each pass sets the sampler's epoch from the loader's count, so that must follow the user's.
-    sampler._followers.add(prepared)
-    prepared.iteration = sampler.epoch
+    checkpointer = _Checkpointer(accelerator, prepared)
+    accelerator.register_save_state_pre_hook(checkpointer.save)
+    accelerator.register_load_state_pre_hook(checkpointer.load)
+    if prepared.use_stateful_dataloader:
+        prepared.state_dict, prepared.load_state_dict = (
+            checkpointer.state_dict,
+            checkpointer.load_state_dict,
+        )
     return accelerator.prepare_data_loader(prepared)
+
+
+def _data_parallel_shard(accelerator: Any) -> Shard:
+    """As Accelerate would shard any other loader."""
+    from accelerate.data_loader import prepare_data_loader
+
+    mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+    if mesh is None:
+        return accelerator.process_index, accelerator.num_processes
+    empty: Any = []
+    batches = prepare_data_loader(DataLoader(empty), torch_device_mesh=mesh).batch_sampler
+    return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
+
+
+class _Checkpointer:
+    """A file for each rank's sampler, in the folder of ``save_state``.
+
+    Accelerate's stateful loader saves only a count of batches, so it is given the sampler's state.
+    """
+
+    def __init__(self, accelerator: Any, prepared: Any) -> None:
+        self._accelerator, self._prepared = weakref.ref(accelerator), weakref.ref(prepared)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_accelerator": self._accelerator(), "_prepared": self._prepared()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: weakref.ref(it) for name, it in state.items()})
+
+    def save(self, _models: Any, _weights: Any, folder: str) -> None:
+        if (path := self._path(folder)) is not None:
+            path.write_text(json.dumps(sampler_of(self._prepared())._state_if_known()))
+
+    def load(self, _models: Any, folder: str) -> None:
+        prepared: Any = self._prepared()
+        if (state := self._read(folder)) is not None:
+            sampler_of(prepared)._restore(state, prepared.use_stateful_dataloader)
+
+    def state_dict(self) -> State:
+        prepared: Any = self._prepared()
+        if callers.is_calling(callers.ACCELERATE_SAVER, "save_accelerator_state"):
+            # All ranks write this to one file at once, so it must be the same on each.
+            return dict(prepared.dl_state_dict)
+        sampler = sampler_of(prepared)
+        state = sampler._state_if_known()
+        return {**prepared.dl_state_dict, "tailcut": state and sampler._gathered(state)}
+
+    def load_state_dict(self, state: State) -> None:
+        prepared: Any = self._prepared()
+        state = dict(state)
+        if (samplers := state.pop("tailcut", None)) is not None:
+            sampler_of(prepared)._restore(samplers, is_stateful=True)
+        prepared.base_dataloader.load_state_dict(state)
+        prepared.dl_state_dict = state
+
+    def _read(self, folder: str) -> State | None:
+        """This rank's state, or all that there are if the job had another size."""
+        first = _json(self._path(folder, 0))
+        if first is None:
+            return None
+        size = next((int(key.rpartition("-")[2]) for key in states.by_rank(first)), 1)
+        accelerator: Any = self._accelerator()
+        wanted = [accelerator.process_index] if size == accelerator.num_processes else range(size)
+        for rank in wanted:
+            state, key = _json(self._path(folder, rank)), states.rank_key(rank, size)
+            # A file may be left from an earlier save to the same folder.
+            if state and key in state and states.place(state) == states.place(first):
+                first[key] = state[key]
+        return first
+
+    def _path(self, folder: str, rank: int | None = None) -> Path | None:
+        accelerator: Any = self._accelerator()
+        rank = accelerator.process_index if rank is None else rank
+        for number, loader in enumerate(accelerator._dataloaders):
+            if loader is self._prepared():
+                return Path(folder, f"tailcut_sampler_{number}_{rank}.json")
+        return None
+
+
+def _json(path: Path | None) -> State | None:
+    return json.loads(path.read_text()) if path is not None and path.exists() else None
+
+
+def _gather_for_metrics(accelerator: Any, data: Any, *arguments: Any, **options: Any) -> Any:
+    """Leaves out the padding, which is the last sample of each rank that was one short."""
+    from accelerate.utils import recursively_apply
+
+    loader = accelerator.gradient_state.active_dataloader
+    sampler = sampler_of(loader)
+    ours = isinstance(sampler, Sampler) and sampler._share.accelerates is not None
+    if ours and sampler._share.has_uneven_batches(loader):
+        raise RuntimeError(
+            "with eval=True some ranks have one batch more than others, so gather_for_metrics "
+            "would wait for them in vain; leave out eval=True, since it removes the padding, or "
+            "gather once after the loop"
+        )
+    gathered = type(accelerator).gather_for_metrics(accelerator, data, *arguments, **options)
+    size = batch_size(loader._index_sampler, sampler) if ours else None
+    if (
+        size is None
+        or not loader.end_of_dataloader
+        or not (padded := sampler._share.padded_ranks())
+    ):
+        return gathered
+    last = (len(sampler) - 1) % size + 1
+    if last < size and loader._index_sampler.drop_last:
+        return gathered
+    rows = sampler.num_replicas * last
+    kept = [row for row in range(rows) if row // last not in padded or (row + 1) % last]
+    if isinstance(gathered, list) and len(gathered) == rows and len(data) == last:
+        return [gathered[row] for row in kept]
+    return recursively_apply(lambda it: it[kept] if it.shape[:1] == (rows,) else it, gathered)

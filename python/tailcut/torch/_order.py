@@ -27,6 +27,11 @@ def draw(order: Any, randomness: str | None) -> tuple[bytes, str]:
             generator.set_state(before)
 
 
+def is_random(order: Any) -> bool:
+    """Whether its draw depends on more than the epoch, as those of PyTorch's random samplers do."""
+    return hasattr(order, "generator")
+
+
 def save_generator(order: Any) -> str | None:
     """Where the order's own generator stands. A new one would repeat the first epoch's draw."""
     own = _own_generator(order)

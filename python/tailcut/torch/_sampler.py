@@ -1,32 +1,32 @@
 """The ladder, as a sampler."""
 
 import json
-import logging
-import sys
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import repeat
 from time import perf_counter
 from typing import Any, TypeVar
 
-import torch.distributed
 from torch.utils.data import DistributedSampler
 
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._handles import this_process
-from tailcut._options import LoaderOptions, PathLike, Share, Size, Time
+from tailcut._options import LoaderOptions, PathLike, Size, Time
+from tailcut.torch import _agreement as agreement
+from tailcut.torch import _callers as callers
+from tailcut.torch import _lightning as lightning
+from tailcut.torch import _skipping as skipping
+from tailcut.torch import _state as states
+from tailcut.torch._consumer import Consumer, PassCounter, restores_an_ended_loop
 from tailcut.torch._order import draw, load_generator, save_generator
+from tailcut.torch._share import Share, process_group
+from tailcut.torch._state import State
 from tailcut.torch._timing import Timed
 from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
-logger = logging.getLogger("tailcut")
-
 _Batch = TypeVar("_Batch")
-
-_STATE_VERSION = 1
-_SHARDERS = ("BatchSamplerShard", "DataLoaderDispatcher")
 
 
 @dataclass
@@ -34,26 +34,29 @@ class _Running:
     """The native side, which belongs to one process."""
 
     process: object
-    shard: tuple[int, int]
+    settings: LoaderOptions
     loader: _native.Loader
     indices: _native.Indices | None = None
     epoch: int | None = None
+    consumer: Consumer | None = None
+    exhausted: bool = False
 
 
 class Sampler(DistributedSampler[int]):
     """Stands where `DistributedSampler` stood, and reads ahead into the node's cache.
 
-    It yields an index once its sample is cached. The samples behind a late one go first, and at
-    the end of an epoch cached samples may stand in for late ones, within `max_replace`. The
-    dataset stays exact, so labels stay right with any dataset class.
+    It yields an index once its sample is cached. The samples behind a late one go first, and
+    where no more can be set aside, cached samples may stand in for late ones, within `max_replace`.
+    The dataset stays exact, so labels stay right with any dataset class.
 
     Args:
         dataset: A `tailcut.Dataset`, or a `Subset` of one.
-        num_replicas, rank: By default the process group's, else the launcher's, else one rank.
+        num_replicas, rank: By default the trainer's, else the process group's or the launcher's.
         shuffle: True or ``"full"``; ``"blocks"`` for shards that far outgrow the cache; False.
         seed: The same on every rank.
         drop_last: Cut the ranks to the same count, in place of padding them.
         order: Another sampler or a list of indices, which this rank serves as it is.
+        shard_order: The order is the whole job's, the same on every rank, and is dealt by stride.
         span: The samples that the block shuffle mixes at a time.
         partition: ``"node"`` has each node keep the same share of the data across epochs.
         exchange: The part of its share that a node swaps with others each epoch, by default 10%.
@@ -82,14 +85,15 @@ class Sampler(DistributedSampler[int]):
         drop_last: bool = False,
         *,
         order: Iterable[int] | None = None,
+        shard_order: bool = False,
         span: int | None = None,
         partition: str | None = None,
-        exchange: Share | None = None,
+        exchange: options.Share | None = None,
         ranks_per_node: int | None = None,
         eval: bool = False,
         on_late: str | None = None,
         deadline: Time | None = None,
-        max_replace: Share | None = None,
+        max_replace: options.Share | None = None,
         replace_within_class: bool | None = None,
         labels: Iterable[Hashable] | None = None,
         epochs: int | None = None,
@@ -107,16 +111,18 @@ class Sampler(DistributedSampler[int]):
         self.seed = seed
         self.shuffle = shuffle not in (False, "none")
         self.drop_last = drop_last
-        self._given = (rank, num_replicas)
         self._order = list(order) if isinstance(order, Iterator) else order
         deadline = options.given("deadline", deadline)
         reach = options.given("window", window)
         if partition == "node" and order is not None:
             raise ValueError('partition="node" decides the order; leave out one of the two')
-        self._options = LoaderOptions(
+        if shard_order and order is None:
+            raise ValueError("shard_order=True deals out an order of your own; give it as order=")
+        given = LoaderOptions(
             seed=options.count("seed", seed),
             shuffle=shuffle if isinstance(shuffle, str) else "full" if shuffle else "none",
-            drop_last=drop_last and order is None,
+            drop_last=drop_last and (order is None or shard_order),
+            shard_order=shard_order,
             span=options.maybe_count("span", span),
             partition="none" if partition is None else partition,
             exchange=options.maybe(options.share, exchange),
@@ -135,29 +141,34 @@ class Sampler(DistributedSampler[int]):
             ledger=options.maybe(options.absolute, ledger),
             replay=options.maybe(options.absolute, replay),
         )
-        self._loaded: list[Mapping[str, Any]] = []
+        self._share = Share(given, rank, num_replicas, len(dataset), self._order)
+        self._loaded: list[State] = []
         """States that were loaded, until a pass has begun from them."""
+        self._recorded: State | None = None
+        """What Accelerate's load_state found, for a skip_first_batches that may follow."""
         self._randomness: str | None = None
         self._epoch_was_set = False
+        """By the script, since the last pass began."""
         self._pass_awaited = False
-        self._followers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._ended_epoch: int | None = None
+        """One whose next pass is to be empty."""
+        self._counter: PassCounter | None = None
+        self._epoch_was_counted = False
+        self._gatherer = states.Gatherer()
         self._running: _Running | None = None
         if replay is None:
-            # For its checks alone, and without a ledger: the rank may not be known yet.
-            checked, shard = replace(self._options, ledger=None), self._shard()
-            if shard == (0, 1) and ranks_per_node:
-                checked = replace(checked, ranks_per_node=1)
-            self._start(checked, shard, [])
+            checked = self._start(self._share.settings_to_check(), [])
+            self._share.describe(checked, self._data._digest)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        """As given, or else the process group's or the launcher's."""
-        return self._shard()[0]
+        """As given, or else the trainer's, the process group's or the launcher's."""
+        return self._share.shard()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
         """The number of ranks, found as `rank` is."""
-        return self._shard()[1]
+        return self._share.shard()[1]
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -170,15 +181,18 @@ class Sampler(DistributedSampler[int]):
         return len(self) * self.num_replicas
 
     def __len__(self) -> int:
-        if isinstance(self._order, Sized):
-            return len(self._order)
-        if self._order is not None:
+        lightning.adopt(self)
+        if self._order is None:
+            return self._run(renew=True).loader.samples()
+        if not isinstance(self._order, Sized):
             raise TypeError("the sampler's order has no length")
-        return self._run().loader.samples()
+        return self._share.of_order(len(self._order))
 
     def set_epoch(self, epoch: int) -> None:
         """Call this before each epoch, as for `DistributedSampler`."""
-        self._epoch_was_set = True
+        if (counter := PassCounter.calling()) is not None:
+            return self._count_pass(counter)
+        self._epoch_was_set, self._epoch_was_counted = True, False
         self._go_to(options.count("epoch", epoch))
 
     def __iter__(self) -> Iterator[int]:
@@ -187,92 +201,88 @@ class Sampler(DistributedSampler[int]):
         return self._pass()
 
     def _pass(self) -> Iterator[int]:
-        running = self._run()
-        if running.shard[1] > 1 and _is_sharded_by_accelerate():
-            raise RuntimeError(
-                "Accelerate is sharding this sampler's share again, which would leave out most of "
-                "the data; use tailcut.torch.prepare(accelerator, loader)"
-            )
-        resume = any(s["epoch"] == self.epoch and not s["fresh"] for s in self._loaded)
-        order = None
-        if self._order is not None:
-            order, self._randomness = draw(self._order, self._randomness if resume else None)
-        if running.indices is not None:
-            running.indices.stop()
-        indices = running.loader.epoch(self.epoch, order, resume)
-        running.indices, running.epoch, self._loaded = indices, self.epoch, []
-        self._pass_awaited = False
+        consumer, is_thrown_away = Consumer.of(self), restores_an_ended_loop()
+        self._check_loader(consumer)
+        at = lightning.position(self)
+        if (at and at.is_over) or (self._ended_epoch == self.epoch and not is_thrown_away):
+            self._ended_epoch, self._pass_awaited = None, False
+            return
+        if consumer is not None and consumer.skipped > 0:
+            if is_thrown_away:
+                return
+            self._go_to(at.epoch if at else self.epoch)
+            skip, discarded = skipping.for_loader(self, consumer)
+        else:
+            skip, discarded = skipping.for_lightning(self, at, consumer) if at else 0, 0
+        running, indices, check = self._begin(skip, consumer)
+        if not is_thrown_away:
+            self._epoch_was_set, self._ended_epoch, self._recorded = False, None, None
         try:
+            # Nothing reads these.
+            yield from repeat(0, discarded)
             for index in indices:
                 self._pass_awaited = False
+                if check is not None and check.pending:
+                    check.poll()
                 yield index
+            running.exhausted = running.indices is indices
+            if check is not None:
+                check.poll(now=True)
         finally:
             indices.stop()
 
-    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """This rank's place, as a small dict of plain values.
+    def _begin(
+        self, skip: int, consumer: Consumer | None
+    ) -> tuple[_Running, _native.Indices, agreement.Check | None]:
+        running = self._run(renew=True)
+        if self._loaded and not self._loaded[0]["fresh"]:
+            self._refuse_going_back(self._loaded[0]["epoch"])
+        resume = self._is_resuming()
+        self._warn_of_repeating(running)
+        order = None
+        if self._order is not None:
+            order, self._randomness = draw(self._order, self._randomness if resume else None)
+        check = self._share.compare(self.epoch, order)
+        if running.indices is not None:
+            running.indices.stop()
+        indices = running.loader.epoch(self.epoch, order, resume, skip)
+        running.indices, running.epoch, self._loaded = indices, self.epoch, []
+        running.consumer, running.exhausted, self._pass_awaited = consumer, False, False
+        self._gatherer.forget()
+        return running, indices, check
 
-        A `DataLoader` with workers draws indices ahead of the training. Pass `consumed`, the
-        samples trained on since this pass over the loader began, to leave those out.
-        `StatefulDataLoader` needs no argument.
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """This rank's place after the last batch that the loader handed over, as plain values.
+
+        If the script holds batches back, as a prefetcher does, pass `consumed`: the samples
+        trained on since this pass over the loader began.
         """
-        running = self._run()
-        generator = save_generator(self._order)
-        if self._loaded:
-            ours = {
-                "rank": running.shard[0],
-                "randomness": self._randomness,
-                "generator": generator,
-            }
-            moved_on = (
-                {"epoch": self.epoch, "fresh": True}
-                if self.epoch != self._loaded[0]["epoch"]
-                else {}
-            )
-            return {**self._loaded[0], **ours, **moved_on, "loader": running.loader.state()}
-        fresh = running.indices is None or running.epoch != self.epoch or self._pass_awaited
-        if running.indices is None or fresh:
-            loader, finished = running.loader.state(), False
-        else:
-            count = None if consumed is None else options.count("consumed", consumed)
-            loader, finished = running.indices.state(count)
-        return {
-            "version": _STATE_VERSION,
-            "epoch": self.epoch,
-            "rank": running.shard[0],
-            "fresh": fresh,
-            "finished": finished,
-            "randomness": None if fresh else self._randomness,
-            "generator": generator,
-            "loader": loader,
-        }
+        if consumed is not None:
+            return self._gathered(self._keyed(self._state(options.count("consumed", consumed))))
+        if callers.is_calling(callers.TORCHDATA):
+            # It asks as it draws each batch, and keeps the answer until it hands that one over.
+            return self._keyed(self._state(None))
+        return self._gathered(self._keyed(self._state_of_training(0)))
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from this rank's state or, on another world size, from a list of all ranks'."""
-        states = [state] if isinstance(state, Mapping) else list(state)
-        if not states or not all(isinstance(s, Mapping) and "loader" in s for s in states):
-            raise ValueError("this is not a state of a tailcut.torch.Sampler, or a list of them")
-        if versions := [s.get("version") for s in states if s.get("version") != _STATE_VERSION]:
-            raise ValueError(f"the sampler's state has version {versions[0]}; upgrade tailcut")
-        shard = self._shard()
-        running = _Running(this_process(), shard, self._start(self._options, shard, states))
+        loaded = states.of_ranks(state, states.rank_key(*self._process()))
+        settings, first = self._share.settings(), loaded[0]
+        running = _Running(this_process(), settings, self._start(settings, loaded))
+        epoch = first["epoch"]
+        if callers.is_calling(callers.TORCHDATA):
+            epoch = self._epoch_after_late_load(loaded)
+        elif self._epoch_was_set and _is_between_epochs(loaded):
+            epoch = max(epoch, self.epoch)
+        self._go_to(epoch)
         if self._running is not None and self._running.indices is not None:
             self._running.indices.stop()
-        self._running, self._loaded = running, states
-        own: Mapping[str, Any] = next((s for s in states if s["rank"] == shard[0]), {})
+        self._running, self._loaded = running, loaded
+        shared = first if settings.shard_order else {}
+        own = next((s for s in loaded if s["rank"] == settings.rank), shared)
         self._randomness = own.get("randomness")
         load_generator(self._order, own.get("generator"))
-        # StatefulDataLoader loads after set_epoch, which may have moved on from a finished epoch.
-        first = states[0]
-        at_a_boundary = first["fresh"] or all(s["finished"] for s in states)
-        if not (at_a_boundary and self._epoch_was_set and self.epoch > first["epoch"]):
-            if self._epoch_was_set and self.epoch != first["epoch"]:
-                logger.warning(
-                    "epoch %d was set, but the state that was loaded is of epoch %d, where the "
-                    "sampler goes on; save the epoch with the state, and start the loop there",
-                    *(self.epoch, first["epoch"]),
-                )
-            self._go_to(first["epoch"])
+        self._gatherer.forget()
 
     def stats(self) -> dict[str, int]:
         """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
@@ -311,70 +321,171 @@ class Sampler(DistributedSampler[int]):
         running = self._running
         begun = running is not None and running.process is this_process() and running.indices
         # The copy keeps the count replaced, and begins its next pass from the top.
-        loaded = [{**self.state_dict(), "fresh": True}] if begun else self._loaded
-        return {**vars(self), "_running": None, "_followers": None, "_loaded": loaded}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _followers=weakref.WeakSet())
+        loaded = [{**self._state(None), "fresh": True}] if begun else self._loaded
+        return {**vars(self), "_running": None, "_counter": None, "_loaded": loaded}
 
     def _go_to(self, epoch: int) -> None:
-        self.epoch = epoch
-        for loader in self._followers:
-            loader.iteration = epoch
+        running, self.epoch = self._running, epoch
+        if running is not None and running.consumer is not None and running.epoch != epoch:
+            running.consumer.begin_again()
         if hasattr(self._order, "set_epoch"):
             self._order.set_epoch(epoch)  # type: ignore[union-attr]
 
-    def _shard(self) -> tuple[int, int]:
-        rank, world_size = self._given
-        if rank is None or world_size is None:
-            found = _process_group() or _native.rank_from_env()
-            if found is None and rank is None and world_size not in (None, 1):
-                raise ValueError("num_replicas is given but rank is not, and there is no group")
-            rank = (found or (0, 1))[0] if rank is None and world_size != 1 else rank or 0
-            world_size = (found or (0, 1))[1] if world_size is None else world_size
-        return options.count("rank", rank), options.count("num_replicas", world_size)
+    def _count_pass(self, counter: PassCounter) -> None:
+        """Fabric and Accelerate count passes from 0, whatever was set or loaded."""
+        last, self._counter, running = self._counter, counter, self._running
+        consumer = running.consumer if running else None
+        is_primed = consumer is not None and consumer.is_primed()
+        was_empty = running and running.exhausted and consumer and consumer.batches() == 0
+        self._epoch_was_counted = not self._epoch_was_set
+        if is_primed:
+            self._epoch_was_set = False
+        elif last and not (self._epoch_was_set or self._loaded) and (last.has_moved() or was_empty):
+            self._go_to(self.epoch + 1)
+        if hasattr(loader := getattr(counter.loader(), "_dataloader", None), "state_dict"):
+            lightning.keep_state(loader)
 
-    def _run(self) -> _Running:
-        running = self._running
-        ours = running is not None and running.process is this_process()
-        # Until an epoch has begun, a process group may yet come up and change the rank.
-        if running and ours and (running.indices is not None or running.shard == self._shard()):
+    def _epoch_after_late_load(self, loaded: list[State]) -> int:
+        """A `StatefulDataLoader` loads its state when the loop begins, so after `set_epoch`."""
+        saved: int = loaded[0]["epoch"]
+        ended = restores_an_ended_loop() and not loaded[0]["fresh"]
+        if self._epoch_was_set:
+            self._refuse_going_back(saved)
+            self._ended_epoch = saved if ended else None
+            return self.epoch if ended or _is_between_epochs(loaded) else saved
+        if ended:
+            loaded[:] = [{**state, "fresh": True} for state in loaded]
+        return saved + (ended and self._epoch_was_counted)
+
+    def _refuse_going_back(self, saved: int) -> None:
+        if self.epoch < saved:
+            raise ValueError(
+                f"epoch {self.epoch} was set, but the state that was loaded is of epoch {saved}, "
+                f"so epochs would be trained on twice; start the loop at epoch {saved}"
+            )
+
+    def _restore(self, state: State, is_stateful: bool) -> None:
+        """For Accelerate's ``load_state``, which moves only a stateful loader within its epoch."""
+        self._epoch_was_set, self._counter, self._recorded = False, None, state
+        if is_stateful:
+            self.load_state_dict(state)
+        self._go_to(state["epoch"] + state["finished"])
+
+    def _is_resuming(self) -> bool:
+        return any(s["epoch"] == self.epoch and not s["fresh"] for s in self._loaded)
+
+    def _state(self, consumed: int | None) -> State:
+        running = self._run()
+        ours = {"rank": running.settings.rank, "generator": save_generator(self._order)}
+        if self._loaded:
+            first = self._loaded[0]
+            moved_on = {"fresh": True, "finished": False} if self.epoch != first["epoch"] else {}
+            ours.update(epoch=self.epoch, randomness=self._randomness)
+            return {**first, **ours, **moved_on, "loader": running.loader.state()}
+        fresh = self._is_before_a_pass(running)
+        if running.indices is None or fresh:
+            loader, finished = running.loader.state(), False
+        else:
+            loader, finished = running.indices.state(consumed)
+        return {
+            "version": states.VERSION,
+            "epoch": self.epoch,
+            "fresh": fresh,
+            "finished": finished,
+            "randomness": None if fresh else self._randomness,
+            "loader": loader,
+            **ours,
+        }
+
+    def _is_before_a_pass(self, running: _Running) -> bool:
+        return running.indices is None or running.epoch != self.epoch or self._pass_awaited
+
+    def _state_of_training(self, unused: int) -> State:
+        """Leaves out what the loader has drawn ahead, and the last `unused` batches."""
+        running = self._run()
+        consumer = running.consumer
+        if consumer is None or self._loaded or self._is_before_a_pass(running):
+            return self._state(None)
+        state = self._state(consumer.consumed(running.exhausted, unused))
+        if state["finished"] and self._epoch_was_counted and not consumer.is_looping():
+            # Nobody will set the next epoch.
+            state.update(epoch=self.epoch + 1, fresh=True, finished=False, randomness=None)
+        return state
+
+    def _state_if_known(self, unused: int = 0) -> State | None:
+        """For a save that must not fail over a state that the script never asked for."""
+        try:
+            return self._keyed(self._state_of_training(unused))
+        except ValueError:
+            return None
+
+    def _keyed(self, state: State) -> State:
+        return states.keyed(state, *self._process())
+
+    def _gathered(self, state: State) -> State:
+        return self._gatherer.gathered(state, self._share.name)
+
+    def _process(self) -> tuple[int, int]:
+        """Ranks that hold parts of one model have one shard, but are several processes."""
+        settings = self._running.settings if self._running else self._share.settings()
+        return process_group() or (settings.rank, settings.world_size)
+
+    def _check_loader(self, consumer: Consumer | None) -> None:
+        share = self._share
+        if (count := len(self.dataset)) != share.samples:  # type: ignore[arg-type]
+            raise ValueError(
+                f"the dataset has {count} samples, and had {share.samples} when the sampler was "
+                "made; make the sampler after editing it"
+            )
+        loader = callers.instance("DataLoaderAdapter", callers.ACCELERATE_LOADERS)
+        if loader is not None and share.accelerates is None:
+            shards = callers.is_a("DataLoaderDispatcher", loader) or (
+                callers.instance("BatchSamplerShard", callers.ACCELERATE_LOADERS) is not None
+            )
+            if self.num_replicas > 1 and (shards or not share.is_given):
+                raise RuntimeError(
+                    "Accelerate is sharding this sampler's share again, which would leave out most "
+                    "of the data; use tailcut.torch.prepare(accelerator, loader)"
+                )
+            share.resumes_by_count = True
+        if consumer is not None and consumer.fast_forwards and share.accelerates is None:
+            share.resumes_by_count = True
+
+    def _warn_of_repeating(self, running: _Running) -> None:
+        used = running.exhausted and (running.consumer is None or running.consumer.batches() > 0)
+        again = used and running.epoch == self.epoch and not self._epoch_was_set
+        varies = self._share.reorders and (self._order is None or hasattr(self._order, "set_epoch"))
+        if again and varies and not callers.is_calling(callers.TRAINER):
+            self._share.warn_once(
+                "this pass has the order of the last one, since both are epoch %d; call "
+                "sampler.set_epoch(epoch) before each",
+                self.epoch,
+            )
+
+    def _run(self, renew: bool = False) -> _Running:
+        """A process group or a trainer may yet come up, and change the settings.
+
+        Once an epoch has begun, only a caller that is about to begin another may `renew` them.
+        """
+        running = (
+            self._running if self._running and self._running.process is this_process() else None
+        )
+        if running and running.indices is not None and not renew:
             return running
-        shard = self._shard()
-        loader = self._start(self._options, shard, self._loaded)
-        self._running = _Running(this_process(), shard, loader)
+        settings = self._share.settings()
+        if running and running.indices is not None and not process_group():
+            # A group that has gone leaves the rank as it was.
+            settings = replace(running.settings, on_late=settings.on_late)
+        if running and running.settings == settings:
+            return running
+        if running and running.indices is not None:
+            running.indices.stop()
+        self._running = _Running(this_process(), settings, self._start(settings, self._loaded))
         return self._running
 
-    def _start(
-        self, settings: LoaderOptions, shard: tuple[int, int], states: Sequence[Mapping[str, Any]]
-    ) -> _native.Loader:
-        rank, world_size = shard
-        group = _process_group()
-        reorders = not settings.eval and (self.shuffle or self._order is not None)
-        if settings.on_late is None and reorders and group and group[1] != world_size:
-            logger.warning(
-                "num_replicas is %d but the process group has %d ranks, so some must see the same "
-                "order; waiting for late samples. Pass on_late to choose otherwise",
-                *(world_size, group[1]),
-            )
-            self._options = replace(self._options, on_late="wait")
-            settings = replace(settings, on_late="wait")
-        on_late = settings.on_late or ("replace" if reorders else None)
-        settings = replace(settings, rank=rank, world_size=world_size, on_late=on_late)
-        return _native.Loader(self._data._handle.get(), settings, [s["loader"] for s in states])
+    def _start(self, settings: LoaderOptions, loaded: Sequence[State]) -> _native.Loader:
+        return _native.Loader(self._data._handle.get(), settings, [s["loader"] for s in loaded])
 
 
-def _process_group() -> tuple[int, int] | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return None
-
-
-def _is_sharded_by_accelerate() -> bool:
-    frame = sys._getframe().f_back
-    while frame is not None:
-        inside = frame.f_globals.get("__name__") == "accelerate.data_loader"
-        if inside and type(frame.f_locals.get("self")).__name__ in _SHARDERS:
-            return True
-        frame = frame.f_back
-    return False
+def _is_between_epochs(loaded: list[State]) -> bool:
+    return bool(loaded[0]["fresh"]) or all(state["finished"] for state in loaded)

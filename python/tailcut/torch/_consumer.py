@@ -1,0 +1,140 @@
+"""Follows the `DataLoader` that draws from a sampler, to tell what the training has been given."""
+
+import weakref
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from tailcut._dataset import Dataset
+from tailcut.torch import _callers as callers
+
+_PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
+
+
+class Consumer:
+    """One pass of a loader, which it does not keep alive."""
+
+    def __init__(self, iterator: Any, sampler: object) -> None:
+        _check_not_bypassed(iterator._dataset)
+        # The count must outlive an iterator that `break` has dropped, but its workers must not.
+        self._fields: Mapping[str, Any] = vars(iterator)
+        self._iterator = weakref.ref(iterator, self._keep_counts)
+        self._before: int = iterator._num_yielded
+        self._loader = _weak(callers.variable("loader", callers.LOADERS))
+        self._wrapper = _weak(callers.instance("DataLoaderShard", callers.ACCELERATE_LOADERS))
+        self._wrapped = self._wrapper() is not None
+        self._reached_end = False
+        batcher = iterator._index_sampler
+        resumes_by_count = isinstance(iterator._sampler_iter, islice)
+        self.skipped: int = iterator._sampler_iter_yielded if resumes_by_count else 0
+        """The batches that it throws away, to resume or for Accelerate's ``skip_first_batches``."""
+        while callers.is_a("SkipBatchSampler", batcher):
+            self.skipped, batcher = self.skipped + batcher.skip_batches, batcher.batch_sampler
+        in_order = getattr(iterator, "_in_order", True)
+        self.batch_size = batch_size(batcher, sampler) if in_order else None
+        """None unless the batches that come out are equal runs of the sampler's order."""
+        saves_the_sampler = batcher is sampler or hasattr(iterator._sampler_iter, "state_dict")
+        saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
+        self.fast_forwards = hasattr(iterator, "state_dict") and not (
+            saves_the_sampler and saves_each_step
+        )
+        """It has a state, but resumes from that by drawing batches again."""
+
+    @staticmethod
+    def of(sampler: object) -> "Consumer | None":
+        iterator = callers.instance("_BaseDataLoaderIter", callers.LOADERS, "_next_index")
+        return None if iterator is None else Consumer(iterator, sampler)
+
+    def batches(self) -> int:
+        """Those that the loader has handed over in this pass."""
+        return int(self._fields["_num_yielded"]) - self._before
+
+    def consumed(self, exhausted: bool, unused: int = 0) -> int | None:
+        """The samples trained on, or None for all that were drawn.
+
+        The last `unused` batches were handed over, but not trained on.
+        """
+        wrapper, handed = self._wrapper(), self.batches()
+        # Accelerate takes one batch ahead, to know which is the last.
+        unused += self._wrapped and not (
+            exhausted if wrapper is None else wrapper.end_of_dataloader
+        )
+        ahead = self._fields.get("_send_idx", handed) - handed
+        if ahead == unused == 0 and (exhausted or "_send_idx" not in self._fields):
+            return None
+        if self.batch_size is None:
+            raise ValueError(
+                "the loader has drawn ahead, and with a batch sampler of its own or in_order=False "
+                "the sampler cannot tell what was trained on; pass state_dict(consumed=) the "
+                "samples trained on in this pass if they came in its order, or save between epochs"
+            )
+        return max(handed - unused, 0) * self.batch_size
+
+    def is_looping(self) -> bool:
+        """Whether a loop over it is known to be under way."""
+        return self._iterator() is not None and not self._fields["_persistent_workers"]
+
+    def is_primed(self) -> bool:
+        """A `StatefulDataLoader` begins a pass when asked for its state, for the next loop."""
+        return bool(getattr(self._loader(), "_initial_iter_for_state_dict", False))
+
+    def begin_again(self) -> None:
+        if self.is_primed():
+            self._loader()._initial_iter_for_state_dict = False
+
+    def _keep_counts(self, _: object) -> None:
+        self._fields = {k: v for k, v in self._fields.items() if isinstance(v, int)}
+
+
+class PassCounter:
+    """Fabric's or Accelerate's loader, which sets the epoch to its own count of passes."""
+
+    def __init__(self, loader: Any, field: str) -> None:
+        self.loader, self._field, self._count = _weak(loader), field, getattr(loader, field)
+
+    @staticmethod
+    def calling() -> "PassCounter | None":
+        """The one that is beginning a pass."""
+        if (loader := callers.variable("self", callers.FABRIC_LOADER, "__iter__")) is not None:
+            return PassCounter(loader, "_num_iter_calls")
+        loader = callers.instance("DataLoaderShard", callers.ACCELERATE_LOADERS, "__iter__")
+        return None if loader is None else PassCounter(loader, "iteration")
+
+    def has_moved(self) -> bool:
+        return bool(getattr(self.loader(), self._field, None) != self._count)
+
+
+def batch_size(batcher: Any, sampler: object) -> int | None:
+    if batcher is sampler:
+        return 1
+    plain = getattr(type(batcher).__iter__, "__module__", None) in _PLAIN_BATCHERS
+    return batcher.batch_size if plain and getattr(batcher, "sampler", None) is sampler else None
+
+
+def sampler_of(loader: Any) -> Any:
+    """Through any batch samplers."""
+    found: Any = getattr(loader, "batch_sampler", None)
+    found = getattr(loader, "sampler", None) if found is None else found
+    while hasattr(found, "sampler"):
+        found = found.sampler
+    return found
+
+
+def restores_an_ended_loop() -> bool:
+    """Whether a `StatefulDataLoader` is loading such a state. It then begins a second pass."""
+    state = callers.variable("next_iter_state", callers.LOADERS, "__init__")
+    return state is not None and bool(state.get("_iterator_finished"))
+
+
+def _check_not_bypassed(dataset: Any) -> None:
+    reader = getattr(getattr(dataset, "__getitems__", None), "__self__", dataset)
+    if reader is not dataset and isinstance(reader, Dataset):
+        name = type(dataset).__name__
+        raise TypeError(
+            f"{name} forwards __getitems__ to the dataset inside it, so DataLoader would never "
+            f"call its __getitem__; set __getitems__ = None in {name}"
+        )
+
+
+def _weak(value: Any) -> Any:
+    return (lambda: None) if value is None else weakref.ref(value)

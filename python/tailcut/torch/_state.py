@@ -1,0 +1,147 @@
+"""A sampler's state, and how every rank's survives a saver that keeps one copy.
+
+In a job of several ranks, a state holds itself once more under a key such as ``rank-3-of-8``.
+``torch.distributed.checkpoint`` keeps one value for each key, and so all of those. Lightning,
+Fabric and Accelerate keep rank 0's state, so there the others' keys are added to it.
+"""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tailcut._checkpoint_ranks import ranks
+from tailcut.torch import _callers as callers
+
+logger = logging.getLogger("tailcut")
+
+State = dict[str, Any]
+
+VERSION = 1
+_RANK_KEY = re.compile(r"rank-\d+-of-(\d+)")
+# For ranks that are on their way to the same save, and for those that missed the last one.
+_PATIENCE, _PATIENCE_AFTER_A_MISS = 20.0, 1.0
+
+
+def rank_key(rank: int, size: int) -> str:
+    return f"rank-{rank}-of-{size}"
+
+
+def keyed(state: State, rank: int, size: int) -> State:
+    """`state` as it is handed out, by the process of that rank."""
+    keys = [rank_key(rank, size)] if size > 1 else []
+    reader = callers.variable("storage_reader", callers.DCP_LOADER, "load")
+    if reader is not None:
+        keys = _keys_to_load(reader, keys)
+    return {**state, **dict.fromkeys(keys, json.dumps(state))} if keys else state
+
+
+def _keys_to_load(reader: Any, own: list[str]) -> list[str]:
+    """``dcp.load`` fills in just the keys that it is shown, and fails on one that it lacks."""
+    try:
+        names = reader.read_metadata().state_dict_metadata
+    except FileNotFoundError:
+        # Saved without collectives, where each rank has metadata of its own.
+        return own
+    saved = {key for name in names if _RANK_KEY.fullmatch(key := name.rpartition(".")[2])}
+    return own if own and own[0] in saved else sorted(saved)
+
+
+def of_ranks(given: Mapping[str, Any] | Sequence[Mapping[str, Any]], own: str) -> list[State]:
+    """The states in what was loaded, with this process's first and one for each share."""
+    states = [given] if isinstance(given, Mapping) else list(given)
+    if not states or not all(is_state(s) and isinstance(s["loader"], str) for s in states):
+        raise ValueError("this is not a state of a tailcut.torch.Sampler, or a list of them")
+    if versions := [s["version"] for s in states if s["version"] != VERSION]:
+        raise ValueError(f"the sampler's state has version {versions[0]}; upgrade tailcut")
+    texts = {key: text for state in states for key, text in by_rank(state).items()}
+    shares: dict[int, State] = {}
+    for key in sorted(texts, key=lambda key: key != own):
+        state = json.loads(texts[key])
+        shares.setdefault(state["rank"], state)
+    return [*shares.values(), *(dict(state) for state in states if not by_rank(state))]
+
+
+def by_rank(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: text for key, text in state.items() if _RANK_KEY.fullmatch(key)}
+
+
+def is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and "loader" in value and "version" in value
+
+
+def replaced(nest: Any, change: Callable[[State], State]) -> Any:
+    """A `StatefulDataLoader`'s state, with the sampler's in it changed."""
+    if is_state(nest):
+        return change(nest)
+    if type(nest) is dict:
+        return {key: replaced(value, change) for key, value in nest.items()}
+    return nest
+
+
+def served(loader_state: str) -> int:
+    standing = json.loads(loader_state)["standing"]
+    return 0 if standing is None else int(standing["cursor"]) - len(standing["late"])
+
+
+def place(state: Mapping[str, Any]) -> str:
+    """The same on all ranks at one step."""
+    within = "top" if state["fresh"] else "end" if state["finished"] else served(state["loader"])
+    return f"{state['epoch']}-{within}"
+
+
+class Gatherer:
+    """Brings the ranks' states to rank 0, through the process group's key-value store."""
+
+    def __init__(self) -> None:
+        self._patience = _PATIENCE
+        self._last: tuple[str, dict[str, str]] | None = None
+
+    def forget(self) -> None:
+        """The next save is another, even at the same place."""
+        self._last = None
+
+    def gathered(self, state: State, name: Callable[[], str]) -> State:
+        """`name()` is the same on every rank. Only rank 0 waits, and not for long."""
+        group = ranks()
+        if group is None or group.world_size == 1 or not _only_rank_zeros_is_kept(state):
+            return state
+        keys = [rank_key(rank, group.world_size) for rank in range(group.world_size)]
+        save = f"states/{name()}/{place(state)}"
+        if self._last is None or self._last[0] != save:
+            found = by_rank(state)
+            if group.rank > 0:
+                group.post(f"{save}/{keys[group.rank]}", found.get(keys[group.rank], ""))
+            else:
+                self._collect(group, save, keys, found)
+            self._last = save, found
+        return {**state, **self._last[1]}
+
+    def _collect(self, group: Any, save: str, keys: list[str], found: dict[str, str]) -> None:
+        end = time.monotonic() + self._patience
+        for key in keys[1:]:
+            while (text := group.read(f"{save}/{key}")) is None and time.monotonic() < end:
+                time.sleep(0.01)
+            if text:
+                found[key] = text
+                group.remove(f"{save}/{key}")
+        missing = [rank for rank, key in enumerate(keys) if key not in found]
+        if missing and self._patience == _PATIENCE:
+            logger.warning(
+                "rank %d did not save its sampler within %.0f s of rank 0, so a resume from the "
+                'middle of an epoch will be refused; save on every rank, or pass on_late="wait"',
+                *(missing[0], _PATIENCE),
+            )
+        self._patience = _PATIENCE_AFTER_A_MISS if missing else _PATIENCE
+
+
+def _only_rank_zeros_is_kept(state: State) -> bool:
+    if callers.is_calling(callers.ACCELERATE_SAVER, "save_custom_state"):
+        # Scripts often call save_state on rank 0 alone, so it waits only where it has to.
+        alike = state["fresh"] or state["finished"] or json.loads(state["loader"])["exact"]
+        return not alike or state["randomness"] is not None
+    return callers.is_calling(callers.TRAINER, "save_checkpoint") or callers.is_calling(
+        callers.FABRIC, "save"
+    )
