@@ -22,10 +22,10 @@ pub use crate::{
     epoch::{Indices, for_rank},
     error::one_line,
     fetch::Hit,
-    format::keys::parse_key_list,
+    format::{digest::differ as digests_differ, keys::parse_key_list},
     policy::random::Random,
     report::is_ledger,
-    source::{Location, Settings},
+    source::{Location, Settings, without_signature},
     spelling::Caller,
     sync::process_id,
     words::{count, number, percent, time},
@@ -34,6 +34,17 @@ pub use crate::{
 /// A dataset's manifest, as another process can take it over.
 pub fn manifest_bytes(data: &Dataset) -> Bytes {
     data.fetcher().manifest.bytes().clone()
+}
+
+/// What a child process needs beside the manifest to be part of the same run. It may hold
+/// signatures, and must not be stored.
+pub fn run_bytes(data: &Dataset) -> Bytes {
+    data.run()
+}
+
+/// Tells apart datasets with one fingerprint, by [`digests_differ`].
+pub fn digest(data: &Dataset) -> String {
+    data.fetcher().manifest.digest()
 }
 
 /// For each index, its sample if that is cached and is just its bytes, for a caller that has
@@ -67,12 +78,16 @@ pub fn load_file(path: &std::path::Path) -> std::io::Result<Bytes> {
 
 /// Has `builder` open the dataset that `data` is, without listing it or touching `data`'s threads.
 pub fn same_samples(builder: DatasetBuilder, data: &Dataset) -> DatasetBuilder {
-    builder.manifest(data.fetcher().manifest.clone())
+    builder.manifest(data.fetcher().manifest.clone(), Some(data.run()))
 }
 
-/// Has `builder` open the dataset of this manifest.
-pub fn from_manifest(builder: DatasetBuilder, manifest: Bytes) -> Result<DatasetBuilder> {
-    Ok(builder.manifest(Manifest::parse(manifest)?))
+/// Has `builder` open the dataset of this manifest, in a run of its own or that of [`run_bytes`].
+pub fn from_manifest(
+    builder: DatasetBuilder,
+    manifest: Bytes,
+    run: Option<Bytes>,
+) -> Result<DatasetBuilder> {
+    Ok(builder.manifest(Manifest::parse(manifest)?, run))
 }
 
 /// Writing to a store.

@@ -53,12 +53,15 @@ pub struct Dataset(pub Owned<tailcut::Dataset>);
 #[pymethods]
 impl Dataset {
     #[new]
+    #[pyo3(signature = (cache, options, samples, run=None))]
     fn new(
         py: Python<'_>,
         cache: &Cache,
         options: Options,
         samples: Option<Samples<'_>>,
+        run: Option<&[u8]>,
     ) -> PyResult<Self> {
+        let run = run.map(Bytes::copy_from_slice);
         let mut builder = cache.0.get()?.dataset(options.location).refresh(choose(
             "refresh",
             &options.refresh,
@@ -86,11 +89,11 @@ impl Dataset {
                 internal::same_samples(builder, other.get().0.inherited())
             }
             Some(Samples::Manifest(bytes)) => {
-                internal::from_manifest(builder, Bytes::copy_from_slice(bytes.as_bytes()))
+                internal::from_manifest(builder, Bytes::copy_from_slice(bytes.as_bytes()), run)
                     .or_raise()?
             }
             Some(Samples::ManifestFile(path)) => {
-                internal::from_manifest(builder, internal::load_file(&path)?).or_raise()?
+                internal::from_manifest(builder, internal::load_file(&path)?, run).or_raise()?
             }
         };
         Ok(Self(Owned::new(wait(py, builder.open())?)))
@@ -119,12 +122,12 @@ impl Dataset {
     }
 
     fn digest(&self) -> String {
-        self.0.inherited().digest()
+        internal::digest(self.0.inherited())
     }
 
     #[staticmethod]
     fn digests_differ(one: &str, other: &str) -> bool {
-        tailcut::Dataset::digests_differ(one, other)
+        internal::digests_differ(one, other)
     }
 
     fn keys(&self, start: u64, stop: u64) -> Vec<String> {
@@ -133,6 +136,17 @@ impl Dataset {
 
     fn index_of(&self, key: &str) -> Option<u64> {
         self.0.inherited().index_of(key)
+    }
+
+    /// The message for a key that it lacks.
+    fn no_such_key(&self, key: &str) -> String {
+        let key = internal::one_line(&internal::without_signature(key)).to_string();
+        format!("{} has no sample with the key '{key}'", self.root())
+    }
+
+    /// For a child process alone: it may hold signatures.
+    fn run<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+        PyBytes::new(py, &internal::run_bytes(self.0.inherited()))
     }
 
     fn manifest_size(&self) -> usize {

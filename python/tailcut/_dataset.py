@@ -52,9 +52,10 @@ class Dataset:
         columns: The only columns, or WebDataset members, to read.
         dtype, sequence_length: The type of a token file's tokens, and how many make a sample.
         keys: The files' or shards' keys, or the path of a file with one on each line. Nothing is
-            listed then, and files are taken as immutable. Samples are numbered by sorted key.
+            listed then, and ``data[i]`` is ``keys[i]``. A cached file is checked once in a run.
         include: Globs, of which a key must match one.
-        refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``.
+        refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``, which also
+            vouches for the cached files of `keys`.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
         mmap: Map cached samples. They are read faster, but a disk error ends the process.
         group: A Valkey or Redis that the site's nodes share, like ``"redis://cache:6379"``.
@@ -102,6 +103,9 @@ class Dataset:
     ) -> None:
         if isinstance(keys, str | os.PathLike):
             keys = _native.parse_key_list(Path(keys).read_bytes())
+        elif isinstance(keys, set | frozenset):
+            # A set has another order in each process.
+            keys = sorted(keys)
         include = options.given("include", include) or ()
         format = options.given("format", format) or "auto"
         length = options.given("sequence_length", sequence_length)
@@ -259,7 +263,7 @@ class Dataset:
         """The index of a key: the first, if `keys` repeats it."""
         index = self._handle.inherited.index_of(key)
         if index is None:
-            raise KeyError(f"{self.root} has no sample with the key {key!r}")
+            raise KeyError(self._handle.inherited.no_such_key(key))
         return index
 
     def save_manifest(self, path: PathLike) -> None:

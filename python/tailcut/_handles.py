@@ -86,12 +86,13 @@ class DatasetHandle:
         cache: CacheOptions,
         options: DatasetOptions,
         samples: bytes | list[str] | str | None,
+        run: bytes | None = None,
     ) -> None:
         # Only a copy comes with a manifest, as bytes or as a path.
         self._cache = CacheHandle(cache, inherited=isinstance(samples, bytes | str))
         self._options = options
         self._shared_manifest: IO[bytes] | None = None
-        self.inherited = _native.Dataset(self._cache.get(), options, samples)
+        self.inherited = _native.Dataset(self._cache.get(), options, samples, run)
         """Good in any process for what only the manifest answers."""
         self._process = _process
 
@@ -132,16 +133,16 @@ class DatasetHandle:
         return DatasetHandle, (cache, options, self.inherited.manifest())
 
     def _reduce_for_child(self) -> tuple[Any, ...]:
-        settings = (self._cache.options, self._options)
+        settings, run = (self._cache.options, self._options), self.inherited.run()
         if self.inherited.manifest_size() < _SHARE_FROM:
-            return DatasetHandle, (*settings, self.inherited.manifest())
+            return DatasetHandle, (*settings, self.inherited.manifest(), run)
         if self._shared_manifest is None:
             file = _anonymous_file()
             weakref.finalize(self, file.close)
             file.write(self.inherited.manifest())
             file.flush()
             self._shared_manifest = file
-        return _from_descriptor, (*settings, reduction.DupFd(self._shared_manifest.fileno()))
+        return _from_descriptor, (*settings, reduction.DupFd(self._shared_manifest.fileno()), run)
 
 
 def _anonymous_file() -> IO[bytes]:
@@ -150,10 +151,10 @@ def _anonymous_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _from_descriptor(cache: CacheOptions, options: DatasetOptions, shared: Any) -> DatasetHandle:
+def _from_descriptor(cache: CacheOptions, options: DatasetOptions, shared: Any, run: bytes) -> DatasetHandle:
     descriptor = shared.detach()
     try:
-        return DatasetHandle(cache, options, f"/dev/fd/{descriptor}")
+        return DatasetHandle(cache, options, f"/dev/fd/{descriptor}", run)
     finally:
         os.close(descriptor)
 

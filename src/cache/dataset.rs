@@ -12,14 +12,16 @@ use futures::future::Either;
 use super::{
     Cache, Sample,
     background::Background,
+    run::Run,
     sample::Fields,
     substitute::{Substituted, Substitution},
 };
 use crate::{
     CopyStatus, Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
-    format::{digest, manifest::Spot, shard},
+    format::{manifest::Spot, shard},
     index,
+    source::without_signature,
     sync::{runtime, unblock},
 };
 
@@ -36,6 +38,7 @@ pub struct Dataset(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     cache: Cache,
     fetcher: Arc<Fetcher>,
+    run: Run,
     background: Background,
     pub substitution: Substitution,
     pub substituted: Mutex<Substituted>,
@@ -48,10 +51,16 @@ impl Drop for Inner {
 }
 
 impl Dataset {
-    pub(super) fn new(cache: Cache, fetcher: Arc<Fetcher>, substitution: Substitution) -> Self {
+    pub(super) fn new(
+        cache: Cache,
+        fetcher: Arc<Fetcher>,
+        substitution: Substitution,
+        run: Run,
+    ) -> Self {
         Self(Arc::new(Inner {
             cache,
             fetcher,
+            run,
             background: Background::new(),
             substitution,
             substituted: Mutex::default(),
@@ -83,18 +92,6 @@ impl Dataset {
     /// Names the samples and their order, in hex. A copy in another store has the same one.
     pub fn fingerprint(&self) -> String {
         self.fetcher().manifest.fingerprint().to_string()
-    }
-
-    /// Tells apart datasets with one fingerprint, by [`digests_differ`](Self::digests_differ).
-    #[doc(hidden)]
-    pub fn digest(&self) -> String {
-        self.fetcher().manifest.digest()
-    }
-
-    /// Whether two [`digest`](Self::digest)s are known to be of different data.
-    #[doc(hidden)]
-    pub fn digests_differ(one: &str, other: &str) -> bool {
-        digest::differ(one, other)
     }
 
     /// The key of a sample.
@@ -226,6 +223,11 @@ impl Dataset {
         &self.0.fetcher
     }
 
+    /// What another process of this run needs beside the manifest. It may hold signatures.
+    pub(crate) fn run(&self) -> Bytes {
+        self.0.run.0.clone()
+    }
+
     pub(crate) fn carry_on(&self, flight: Flight) {
         self.0.background.carry_on(flight);
     }
@@ -265,8 +267,9 @@ impl Dataset {
             Error::new(
                 ErrorKind::NotFound,
                 format_args!(
-                    "{} has no sample with the key \"{key}\"; \"tailcut ls\" shows its keys",
-                    self.name()
+                    "{} has no sample with the key \"{}\"; \"tailcut ls\" shows its keys",
+                    self.name(),
+                    without_signature(key)
                 ),
             )
         })

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, sync::Arc, time::Duration};
 
-use super::Cache;
+use super::{Cache, copied};
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
     fetch::{Limits, Mirrors, Store},
@@ -11,11 +11,11 @@ use crate::{
         shard::detect::{self, Named},
     },
     index::{self, Indexer, Listed, Saving, Selection, Wish},
-    source::Location,
+    source::{Links, Location},
     sync::unblock,
 };
 
-pub(super) type Found = (Arc<dyn Source>, Manifest);
+pub(super) type Found = (Arc<dyn Source>, Manifest, Links);
 
 /// Call its methods on tailcut's runtime.
 #[derive(Clone)]
@@ -41,13 +41,19 @@ impl Finder {
         let location = Location::parse(&folder)?;
         if !pattern.contains(['*', '?', '[']) {
             self.wish.named = true;
-            return self.at(location, Some(detect::expand_braces(pattern)?)).await;
+            let mut names = detect::expand_braces(pattern)?;
+            // They are parts of a URL, and so are sent as they were written.
+            if location.as_str().starts_with("http") {
+                let folder = location.without_query();
+                names.iter_mut().for_each(|name| *name = format!("{folder}/{name}"));
+            }
+            return self.at(location, Some(names)).await;
         }
         let source = self.cache.open_source(&location)?;
         let selection =
             Selection::new(&std::mem::take(&mut self.include), None)?.within(pattern)?;
         let manifest = self.by_listing(&source, location.as_str(), &selection).await?;
-        Ok((source, manifest))
+        Ok((source, manifest, Links::default()))
     }
 
     /// A location is a folder, a manifest or a shard. In an object store only asking tells which,
@@ -76,9 +82,16 @@ impl Finder {
                 result => return result,
             }
         }
+        let (location, keys) = match keys {
+            None => (location, None),
+            Some(lines) => {
+                let (location, keys) = unblock(move || location.resolve(lines)).await??;
+                (location, Some(keys))
+            }
+        };
         let source = self.cache.open_source(&location)?;
         let error = match self.in_source(&source, Some(&location), keys).await {
-            Ok(manifest) => return Ok((source, manifest)),
+            Ok(manifest) => return Ok((source, manifest, location.links())),
             Err(error) => error,
         };
         let nothing_to_list = !path
@@ -88,10 +101,12 @@ impl Finder {
             Some(first) if nothing_to_list && first.kind() != ErrorKind::NotFound => Err(first),
             None if nothing_to_list => self.by_file(&location).await.map_err(|second| {
                 // A web server answers for a folder with a page, which is no damaged manifest.
-                if second.kind() == ErrorKind::Corrupt && error.kind() == ErrorKind::NotFound {
-                    second
-                } else {
-                    error
+                match (error.kind(), second.kind()) {
+                    (ErrorKind::NotFound, ErrorKind::Corrupt) => second,
+                    (ErrorKind::InvalidInput, ErrorKind::PermissionDenied) => {
+                        Error::invalid(format_args!("{error}; and as a file, {second}"))
+                    }
+                    _ => error,
                 }
             }),
             _ => Err(error),
@@ -127,19 +142,21 @@ impl Finder {
             finder.wish.format = Some(format);
         }
         let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;
-        Ok((source, manifest))
+        Ok((source, manifest, parent.links()))
     }
 
     async fn by_manifest(&self, manifest: Manifest) -> Result<Found> {
-        let source = self.cache.open_source(&Location::parse(&manifest.about().root)?)?;
+        let links = Links { spelled: manifest.spellings(), signed: None };
+        let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
+        let source = self.cache.open_source(&root)?;
         let selection = Selection::new(&self.include, None)?;
         let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
         if self.wish.is_met_by(&manifest) {
-            return Ok((source, manifest));
+            return Ok((source, manifest, links));
         }
         let finder = Self { wish: self.wish.over(&manifest), ..self.clone() };
         let manifest = finder.by_objects(&source, manifest).await?;
-        Ok((source, manifest))
+        Ok((source, manifest, links))
     }
 
     pub async fn in_source(
@@ -152,13 +169,9 @@ impl Finder {
         let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
         let selection = Selection::new(&self.include, inside().map(|prefix| format!("{prefix}/")))?;
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
-        let (location, wish) = (location.cloned(), self.wish.clone());
-        let keys = keys.into_iter().map(move |key| match &location {
-            Some(location) => location.key_of(&key),
-            None => Ok(key.trim_start_matches("./").to_owned()),
-        });
+        let wish = self.wish.clone();
         let listed = unblock(move || {
-            index::from_keys(&root, keys, &selection)
+            index::from_keys(&root, &keys, &selection)
                 .and_then(|keys| Ok((wish.takes_as_files(&keys)?, keys)))
         });
         match listed.await?? {
@@ -299,7 +312,11 @@ pub(super) async fn read_manifest(
     refresh: Refresh,
 ) -> Result<Option<Manifest>> {
     if let Some(path) = location.as_path().map(ToOwned::to_owned) {
-        return unblock(move || index::read_local(&path)).await?;
+        let manifest = unblock(move || index::read_local(&path)).await??;
+        if let Some(manifest) = &manifest {
+            copied::check(cache, location, manifest).await?;
+        }
+        return Ok(manifest);
     }
     let (parent, name) = location.split_last().ok_or_else(|| {
         Error::new(ErrorKind::NotFound, format_args!("{location} is no manifest"))
@@ -320,6 +337,7 @@ pub(super) async fn read_manifest(
                 "{location} describes the local folder {root}; download it and open the copy"
             )));
         }
+        copied::check(cache, location, &manifest).await?;
         let described = cache.open_source(&root)?.name().to_owned();
         Ok((manifest, described))
     };

@@ -3,10 +3,12 @@
 mod background;
 mod bringing;
 mod builder;
+mod copied;
 mod dataset;
 mod fetched;
 mod finding;
 mod opening;
+mod run;
 mod sample;
 pub(crate) mod stand_ins;
 mod substitute;

@@ -6,19 +6,22 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use bytes::Bytes;
+
 use super::{
     Cache, Dataset,
     finding::{Finder, folder_of},
+    run::Run,
     stand_ins::Classes,
     substitute::Substitution,
     units::check_share,
 };
 use crate::{
     Format, Mirror, Refresh, Result, Source,
-    fetch::{Disk, Fetcher, Mirrors, Store},
+    fetch::{Checks, Disk, Fetcher, Mirrors, Primary, Store},
     format::manifest::Manifest,
     index::Wish,
-    source::Location,
+    source::{Links, Location},
     sync::{Lock, spawn, unblock},
 };
 
@@ -32,6 +35,7 @@ struct Options {
     origin: Origin,
     keys: Option<Vec<String>>,
     manifest: Option<Manifest>,
+    run: Option<Run>,
     substitution: Substitution,
     mirrors: Vec<Mirror>,
 }
@@ -60,6 +64,7 @@ impl<D> DatasetBuilder<D> {
             origin,
             keys: None,
             manifest: None,
+            run: None,
             substitution: Substitution::default(),
             mirrors: Vec::new(),
         };
@@ -70,9 +75,9 @@ impl<D> DatasetBuilder<D> {
         DatasetBuilder { options: self.options, opens: PhantomData }
     }
 
-    /// Takes these keys as the files or shards, lists nothing, and takes files as immutable. A key
-    /// may start with `./` or be a full path or URL. Samples are numbered in the order of their
-    /// sorted keys, not of this list; [`Dataset::index_of`] gives the numbers.
+    /// Takes these keys as the files or shards, in this order and with any repeats, and lists
+    /// nothing. A key may start with `./` or be a full path or URL. A cached file is checked against
+    /// the store when it is first read, unless [`Refresh::Never`] vouches for it.
     pub fn keys(mut self, keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.finder.wish.keyed = true;
         self.options.keys = Some(keys.into_iter().map(Into::into).collect());
@@ -123,7 +128,8 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
-    /// Whether a dataset that has been listed before is listed again.
+    /// Whether a dataset that has been listed before is listed again, and whether the cached files
+    /// of a key list are checked.
     pub fn refresh(mut self, refresh: Refresh) -> Self {
         self.options.finder.refresh = refresh;
         self
@@ -155,9 +161,9 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
-    /// Takes the samples from a manifest that another process has opened already.
-    pub(crate) fn manifest(mut self, manifest: Manifest) -> Self {
-        self.options.manifest = Some(manifest);
+    /// Takes the samples from a manifest that another process has opened already, and joins its run.
+    pub(crate) fn manifest(mut self, manifest: Manifest, run: Option<Bytes>) -> Self {
+        (self.options.manifest, self.options.run) = (Some(manifest), run.map(Run));
         self
     }
 
@@ -174,32 +180,48 @@ impl DatasetBuilder {
 }
 
 async fn open(options: Options) -> Result<Dataset> {
-    let Options { mut finder, origin, keys, manifest, substitution, mirrors } = options;
+    let Options { mut finder, origin, keys, manifest, run, substitution, mirrors } = options;
     check_share("max_replace", substitution.max_replace)?;
     let cache = finder.cache.clone();
     let mirrors = cache.mirrors(mirrors).await?;
     finder.mirrors = mirrors.clone();
-    let (source, manifest) = match (origin, manifest) {
+    let refresh = finder.refresh;
+    let (mut source, manifest, links) = match (origin, manifest) {
         (Origin::Source(source), _) => {
-            (source.clone(), finder.in_source(&source, None, keys).await?)
+            (source.clone(), finder.in_source(&source, None, keys).await?, Links::default())
         }
-        (Origin::Location(text), None) => finder.at_text(&text, keys).await?,
+        (Origin::Location(text), None) => {
+            let (source, manifest, links) = finder.at_text(&text, keys).await?;
+            (source, manifest.with_spellings(links.spelled.as_ref())?, links)
+        }
         (Origin::Location(text), Some(manifest)) => {
-            (cache.open_source(&root_of(&text, &manifest)?)?, manifest)
+            let signed = run.as_ref().and_then(Run::signed);
+            let links = Links { spelled: manifest.spellings(), signed };
+            let root = root_of(&text, &manifest)?.with_links(links.clone());
+            (cache.open_source(&root)?, manifest, links)
         }
     };
+    let run = match run {
+        Some(run) => run,
+        None => Run::begin(links.signed.as_ref()).await,
+    };
+    let (mut checks, mut since) = (None, None);
+    if manifest.is_unversioned() && refresh != Refresh::Never {
+        let primary = Primary::new(source, refresh == Refresh::Auto);
+        (source, checks, since) = (primary.clone(), Some(Checks::new(primary)), Some(run.began()));
+    }
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
-        let disk = Disk::open(inner.tier.clone(), source.name(), &manifest);
+        let disk = Disk::open(inner.tier.clone(), source.name(), &manifest, since);
         let mut store = Store::new(source, inner.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
-        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, inner.writing.clone()));
+        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, checks, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();
         datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
         datasets.push(Arc::downgrade(&fetcher));
         fetcher
     });
-    Ok(Dataset::new(cache, fetcher.await?, substitution))
+    Ok(Dataset::new(cache, fetcher.await?, substitution, run))
 }
 
 /// A manifest's root as the user spelled it, if they did: the manifest leaves out a URL's token.

@@ -19,6 +19,7 @@ pub(crate) enum Disk {
     Awaited {
         tier: Arc<Tier>,
         why: Error,
+        since: Option<u64>,
         tried: Mutex<Instant>,
         view: OnceLock<View>,
     },
@@ -26,13 +27,19 @@ pub(crate) enum Disk {
 }
 
 impl Disk {
-    /// This may wait for the folder's owner.
-    pub fn open(tier: Result<Arc<Tier>>, store: &str, manifest: &Manifest) -> Self {
+    /// Only samples that were checked `since` will be found. This may wait for the folder's owner.
+    pub fn open(
+        tier: Result<Arc<Tier>>,
+        store: &str,
+        manifest: &Manifest,
+        since: Option<u64>,
+    ) -> Self {
         match tier.map(|tier| (View::open(&tier, store, manifest), tier)) {
-            Ok((Ok(view), _)) => Self::Open(view),
+            Ok((Ok(view), _)) => Self::Open(view.checking(since)),
             Ok((Err(why), tier)) => Self::Awaited {
                 tier,
                 why,
+                since,
                 tried: Mutex::new(Instant::now()),
                 view: OnceLock::new(),
             },
@@ -51,13 +58,13 @@ impl Disk {
 
     /// The same, after another try if one is due. This may wait for the folder's owner.
     pub fn view_at_last(&self, store: &str, manifest: &Manifest) -> Result<&View, &Error> {
-        if let Self::Awaited { tier, tried, view, .. } = self
+        if let Self::Awaited { tier, since, tried, view, .. } = self
             && view.get().is_none()
             && let Ok(mut tried) = tried.try_lock()
             && tried.elapsed() >= RETRY
         {
             if let Ok(opened) = View::open(tier, store, manifest) {
-                view.get_or_init(|| opened);
+                view.get_or_init(|| opened.checking(*since));
             }
             *tried = Instant::now();
         }

@@ -32,6 +32,7 @@ pub(super) struct Marks {
     pub awaited: bool,
     pub for_other_process: bool,
     pub from_group: bool,
+    pub cached: bool,
 }
 
 #[derive(Default)]
@@ -93,6 +94,15 @@ impl Flight {
     /// true before the cache has the sample.
     pub fn was_fetched(&self) -> bool {
         self.0.stage.locked().fetched
+    }
+
+    /// Whether its sample was on the disk, and the store was only asked for its version.
+    pub fn was_cached(&self) -> bool {
+        self.marks().cached
+    }
+
+    pub(super) fn mark_cached(&self) {
+        self.0.stage.locked().marks.cached = true;
     }
 
     pub(super) fn mark_fetched(&self) {

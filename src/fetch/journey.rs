@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::{
     Disk, Fetcher, Flight, News, URGENT,
     boarding::Cabin,
+    check::File,
     flight::Marks,
     gate::Ticket,
     grouped::{Brought, Sharing, Via},
@@ -40,6 +41,10 @@ struct Cargo {
     rows: Vec<(u64, Result<Bytes>)>,
     version: String,
     from_group: bool,
+    /// When the store was asked for a key list's file.
+    checked_at: Option<u64>,
+    /// It is the copy on the disk, which was only checked.
+    cached: bool,
 }
 
 /// Dropping this takes it and its flights off the lists.
@@ -74,6 +79,7 @@ impl Journey {
             Err(error) => self.fail(&error),
             Ok(None) => {}
             Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(ticket, claim),
+            Ok(Some((cargo, _claim))) if cargo.cached => self.land_cached(cargo),
             Ok(Some((cargo, claim))) => self.unload(cargo, (ticket, claim)).await,
         }
     }
@@ -120,6 +126,14 @@ impl Journey {
         self.close_if_empty()
     }
 
+    fn land_cached(&self, cargo: Cargo) {
+        for (index, payload) in cargo.rows {
+            payload.iter().for_each(|bytes| self.fetcher.saw(index, bytes.len() as u64));
+            seat(&self.cabin, index).iter().for_each(Flight::mark_cached);
+            self.land(index, payload, Stored::Kept, self.now());
+        }
+    }
+
     async fn read(&self, ticket: &mut Ticket) -> Result<Cargo> {
         let mut via = Via::Group;
         loop {
@@ -140,15 +154,18 @@ impl Journey {
         let sharing =
             |cut| Sharing { hurry: Some(self.cabin.hurry.clone()), ..Sharing::new(cut, via) };
         let (range, map) = match (&self.leg.what, spot.map) {
-            (What::File(size), _) => {
-                let Brought { content, from_group } = fetcher
-                    .store
-                    .read_grouped(ticket, &request, *size, &sharing(Cut::Whole))
-                    .await?;
-                return Ok(Cargo {
-                    rows: vec![(first, Ok(content.bytes))],
-                    version: content.version,
-                    from_group,
+            (What::File(_), _) => {
+                return Ok(match fetcher.read_file(ticket, first, &sharing(Cut::Whole)).await? {
+                    File::Cached(bytes) => {
+                        Cargo { rows: vec![(first, Ok(bytes))], cached: true, ..Cargo::default() }
+                    }
+                    File::Read(Brought { content, from_group }, checked_at) => Cargo {
+                        rows: vec![(first, Ok(content.bytes))],
+                        version: content.version,
+                        from_group,
+                        checked_at,
+                        cached: false,
+                    },
                 });
             }
             (What::Bytes(range), Some(map)) => (range, map),
@@ -194,8 +211,8 @@ impl Journey {
         };
         Ok(Cargo {
             rows: self.leg.samples.clone().map(|index| (index, unpack(index))).collect(),
-            version: String::new(),
             from_group,
+            ..Cargo::default()
         })
     }
 
@@ -229,6 +246,9 @@ impl Journey {
                 match payload {
                     Ok(bytes) => {
                         let stored = self.keep(index, &cargo.version, &bytes, from_group);
+                        if let (Stored::Kept, Some(checked_at)) = (&stored, cargo.checked_at) {
+                            self.fetcher.confirm(index, checked_at);
+                        }
                         self.pass(index, bytes, stored, at);
                     }
                     Err(error) => self.land(index, Err(error), Stored::NoRoom, at),

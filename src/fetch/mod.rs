@@ -1,6 +1,7 @@
 //! Drives reads: one flight for each sample, its turn at the store, its hedges and its retries.
 
 mod boarding;
+mod check;
 mod decoding;
 mod disk;
 pub(crate) mod download;
@@ -12,6 +13,7 @@ mod home;
 mod journey;
 mod mirrors;
 mod outlet;
+mod primary;
 mod remote;
 mod shelf;
 mod store;
@@ -26,6 +28,7 @@ use std::{
 };
 
 use bytes::Bytes;
+pub(crate) use check::Checks;
 pub(crate) use disk::Disk;
 pub(crate) use download::WantedFile;
 pub(crate) use flight::{Flight, News};
@@ -36,6 +39,7 @@ use lru::LruCache;
 pub use mirrors::CopyStatus;
 pub(crate) use mirrors::{Mirrors, read_record, split_name};
 pub use outlet::{Journal, Outlet, Stream, Unfinished};
+pub(crate) use primary::Primary;
 pub(crate) use remote::Remote;
 pub(crate) use shelf::Shelf;
 pub(crate) use store::{Limits, Store, is_absent};
@@ -78,6 +82,8 @@ pub(crate) struct Fetcher {
     pub group_hits: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
+    /// For a key list of files, unless the user vouches for them.
+    checks: Option<Checks>,
     realm: blake3::Hash,
     traffic: Mutex<boarding::Traffic>,
     homes: Mutex<Vec<Weak<Home>>>,
@@ -96,6 +102,7 @@ impl Fetcher {
         store: Store,
         manifest: Manifest,
         disk: Disk,
+        checks: Option<Checks>,
         writing: Arc<tokio::sync::RwLock<()>>,
     ) -> Self {
         let block_bytes = match manifest.spot(0).and_then(|spot| spot.map?.extent(0)) {
@@ -108,6 +115,7 @@ impl Fetcher {
             store: Arc::new(store),
             manifest,
             disk,
+            checks,
             fetched: AtomicU64::new(0),
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
@@ -188,11 +196,21 @@ impl Fetcher {
     /// Puts a sample where another process will find it, and keeps it there until one has.
     pub fn hand_over(&self, index: u64, bytes: &[u8]) {
         let Ok(view) = self.view_at_last() else { return };
-        if view.resident(index).is_none() {
+        if view.unchecked(index).is_none() {
             view.unpin(false);
-            self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
+            let stored = self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
+            if let (Stored::Kept, Some(began)) = (stored, view.checked_since()) {
+                self.confirm(index, began);
+            }
         }
         view.pin(index);
+    }
+
+    /// Notes that the sample on the disk is what the store had at this time.
+    fn confirm(&self, index: u64, checked_at: u64) {
+        if let Ok(view) = self.disk.view() {
+            view.unchecked(index).inspect(|copy| view.confirm(copy, checked_at));
+        }
     }
 
     /// Returns when the writes to the tier that have begun are done.

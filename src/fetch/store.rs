@@ -94,7 +94,7 @@ impl Store {
     /// have come from a mirror, or from the group, which keeps for days what a store once got wrong.
     pub fn doubt(&self, key: &str) -> bool {
         self.mirrors.iter().for_each(|mirror| mirror.avoid(key));
-        !self.mirrors.is_empty() || self.group.is_some()
+        self.has_other_copies()
     }
 
     pub fn name(&self) -> &str {
@@ -158,18 +158,30 @@ impl Store {
 
     /// An object's size and version at the primary, without a listing. Call this on tailcut's runtime.
     pub async fn describe(&self, key: String) -> Result<Object> {
-        let mut first_byte = Request::new(&key);
-        first_byte.range = Some(0..1);
-        match self.read_primary(first_byte, URGENT).await {
-            Ok(Content { object_size: Some(size), version, .. }) => {
-                return Ok(Object::new(key, size, version));
-            }
+        let (size, content) = self.glance(&key).await?;
+        Ok(Object::new(key, size, content.version))
+    }
+
+    /// The same, with no version where other bytes may yet have the one that it names.
+    pub async fn describe_firmly(&self, key: String) -> Result<Object> {
+        let (size, content) = self.glance(&key).await?;
+        Ok(Object::new(key, size, content.firm_version()))
+    }
+
+    async fn glance(&self, key: &str) -> Result<(u64, Content)> {
+        match self.read_primary(Request::first_byte(key), URGENT).await {
+            Ok(content @ Content { object_size: Some(size), .. }) => return Ok((size, content)),
             // That is how an empty object answers.
             Err(error) if error.kind() != ErrorKind::Changed => return Err(error),
             _ => {}
         }
-        let whole = self.read_primary(Request::new(&key), URGENT).await?;
-        Ok(Object::new(key, whole.bytes.len() as u64, whole.version))
+        let whole = self.read_primary(Request::new(key), URGENT).await?;
+        Ok((whole.bytes.len() as u64, whole))
+    }
+
+    /// Whether a read may be answered by a mirror or the group.
+    pub(super) fn has_other_copies(&self) -> bool {
+        !self.mirrors.is_empty() || self.group.is_some()
     }
 
     /// A parser's error, under the name of the object that it is about.
@@ -187,7 +199,7 @@ impl Store {
         self.read_among(self.holders(request), ticket, request, size).await
     }
 
-    async fn read_among(
+    pub(super) async fn read_among(
         &self,
         among: Among,
         ticket: &mut Ticket,

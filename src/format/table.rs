@@ -62,6 +62,18 @@ impl Place {
     }
 }
 
+/// In the table of a key list of files, each slot is followed by one that says when its record was
+/// last found to be what the store has, in milliseconds since 1970.
+pub(crate) fn encode_check(place: Place, at: u64) -> [u8; SLOT] {
+    (u128::from(place.offset) | u128::from(place.segment as u32) << 32 | u128::from(at) << 64)
+        .to_le_bytes()
+}
+
+/// `None` if the check was of another record.
+pub(crate) fn decode_check(bytes: &[u8; SLOT], place: Place) -> Option<u64> {
+    u64_at(bytes, 8).filter(|&at| encode_check(place, at) == *bytes)
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub place: Place,

@@ -158,14 +158,10 @@ impl<'a> Draft<'a> {
     }
 }
 
-pub(crate) fn from_keys(
-    root: &str,
-    keys: impl Iterator<Item = Result<String>>,
-    selection: &Selection,
-) -> Result<Manifest> {
+pub(crate) fn from_keys(root: &str, keys: &[String], selection: &Selection) -> Result<Manifest> {
     let mut draft = Draft::of_named(selection);
     for key in keys {
-        draft.add(Entry { key: &key?, size: None, version: "" })?;
+        draft.add(Entry { key: key.trim_start_matches("./"), size: None, version: "" })?;
     }
     draft.finish(root, None, false)
 }

@@ -7,6 +7,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    time::SystemTime,
 };
 
 use bytes::Bytes;
@@ -152,13 +153,19 @@ impl Indexer {
     pub async fn describe(&self, keys: &Manifest) -> Result<Manifest> {
         let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
         let mut objects: Vec<_> = futures::stream::iter(keys_alone.into_iter().enumerate())
-            .map(|(nth, key)| self.store.describe(key).map_ok(move |object| (nth, object)))
+            .map(|(nth, key)| self.store.describe_firmly(key).map_ok(move |object| (nth, object)))
             .buffer_unordered(256)
             .try_collect()
             .await?;
         objects.sort_unstable_by_key(|&(nth, _)| nth);
+        // What a web server gives no version may have changed, so it gets one that is new.
+        let unknown = is_on_the_web(keys)
+            .then(|| format!("unknown at {}", humantime::format_rfc3339_nanos(SystemTime::now())));
         let mut builder = ManifestBuilder::default();
-        objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
+        for (_, object) in &objects {
+            let unknown = unknown.as_deref().filter(|_| object.version.is_empty());
+            builder.push(Entry { version: unknown.unwrap_or(&object.version), ..object.into() })?;
+        }
         builder.finish(keys.about().clone())
     }
 

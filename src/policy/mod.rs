@@ -16,6 +16,7 @@ pub(crate) mod late_folder;
 mod latency;
 pub(crate) mod listing;
 pub(crate) mod merging;
+pub(crate) mod outage;
 pub(crate) mod pace;
 pub(crate) mod paging;
 pub(crate) mod partition;

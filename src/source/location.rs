@@ -6,10 +6,14 @@ use std::{
     sync::Arc,
 };
 
-use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::{Settings, Sink, Source, posix::Posix, rules};
+use super::{
+    Settings, Sink, Source,
+    links::{Link, Links, LinksBuilder},
+    posix::Posix,
+    query, rules,
+};
 use crate::{Error, Result};
 
 const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
@@ -29,7 +33,7 @@ pub(super) enum Place {
     /// `prefix` has no `/` at either end. `sas` is Azure's token.
     Bucket { cloud: Cloud, bucket: String, prefix: String, sas: Option<String> },
     /// With its user, password and query.
-    Web(Url),
+    Web(Url, Box<Links>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,15 +139,40 @@ impl Location {
         let path = url.path().trim_end_matches('/').to_owned();
         url.set_path(&path);
         url.set_fragment(None);
-        Self {
-            text: format!("{}{path}", url.origin().ascii_serialization()),
-            place: Place::Web(url),
+        let text = format!("{}{path}", url.origin().ascii_serialization());
+        let text = query::public(&text, url.query().unwrap_or_default(), "", false);
+        Self { text, place: Place::Web(url, Box::default()) }
+    }
+
+    /// The location without credentials, signature or final `/`. It parses back to the same place.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// The same without what a web URL's query names.
+    pub(crate) fn without_query(&self) -> &str {
+        let web = matches!(self.place, Place::Web(..));
+        self.text.split_once('?').filter(|_| web).map_or(&self.text, |(path, _)| path)
+    }
+
+    /// Whether this is the folder that a manifest calls `root`, which older ones did without a query.
+    pub(crate) fn is_folder_of(&self, root: &Self) -> bool {
+        self.text == root.text || self.without_query() == root.text
+    }
+
+    /// How the objects below it that were named by URLs are asked for.
+    pub(crate) fn links(&self) -> Links {
+        match &self.place {
+            Place::Web(_, links) => Links::clone(links),
+            _ => Links::default(),
         }
     }
 
-    /// The location without credentials, query or final `/`. It parses back to the same place.
-    pub fn as_str(&self) -> &str {
-        &self.text
+    pub(crate) fn with_links(mut self, links: Links) -> Self {
+        if let Place::Web(_, own) = &mut self.place {
+            **own = links;
+        }
+        self
     }
 
     /// The absolute path, if this is on a file system.
@@ -165,34 +194,79 @@ impl Location {
                 (!name.is_empty())
                     .then(|| (Self::bucket(*cloud, bucket, parent, sas.clone()), name.to_owned()))
             }
-            Place::Web(url) => {
-                let (path, name) = url.path().rsplit_once('/').filter(|(_, n)| !n.is_empty())?;
-                let mut parent = url.clone();
+            Place::Web(url, _) => {
+                let (path, _) = url.path().rsplit_once('/').filter(|(_, n)| !n.is_empty())?;
+                let (mut parent, mut file) = (url.clone(), url.clone());
                 parent.set_path(path);
-                Some((Self::web(parent), decoded(name)?))
+                file.set_query(None);
+                let mut links = LinksBuilder::new(&parent);
+                let key = links.add(&Link::of_url(&parent, &file)?).ok()?;
+                let links = links.finish().ok()?;
+                Some((Self::web(parent).with_links(links), key))
             }
         }
+    }
+
+    /// The keys that the entries of a key list name, and this location as it must be to read them.
+    pub(crate) fn resolve(self, mut lines: Vec<String>) -> Result<(Self, Vec<String>)> {
+        let Place::Web(root, _) = &self.place else {
+            lines.iter_mut().try_for_each(|line| self.key_of(line).map(|key| *line = key))?;
+            return Ok((self, lines));
+        };
+        let mut links = LinksBuilder::new(root);
+        for line in &mut lines {
+            *line = links.add(&self.link(root, line)?)?;
+        }
+        let links = links.finish()?;
+        Ok((self.with_links(links), lines))
     }
 
     /// The key that one entry of a key list names. The entry is a key, with or without `./`, or an
     /// absolute path or full URL below this location.
     pub fn key_of(&self, line: &str) -> Result<String> {
-        let key = if line.starts_with('/') || split_scheme(line).is_some() {
-            self.below(line).ok_or_else(|| {
-                Error::invalid(format_args!(
-                    "{} is not below {self}; remove it from the key list or open its folder",
-                    shown(line)
-                ))
-            })?
-        } else {
-            line.trim_start_matches("./").to_owned()
-        };
-        match rules::flaw(&key) {
-            None => Ok(key),
-            Some(flaw) => Err(Error::invalid(format_args!(
-                "\"{key}\" is not a key of {self}: {flaw}; give a plain path below it"
-            ))),
+        if let Place::Web(root, _) = &self.place {
+            return Ok(self.link(root, line)?.key(root));
         }
+        let key = match is_absolute(line) {
+            true => self.below(line).ok_or_else(|| self.not_above(line))?,
+            false => line.trim_start_matches("./").to_owned(),
+        };
+        if let (path, Some(query)) = split_query(&key)
+            && query::is_presigned(query)
+        {
+            return Err(Error::invalid(format_args!(
+                "\"{path}\" has a signature, which {self} does not take; open the folder's \
+                 https:// URL, or leave the signature out"
+            )));
+        }
+        self.check_key(&key).map(|()| key)
+    }
+
+    /// On a web server, an entry with a query is a URL even if it is relative.
+    fn link(&self, root: &Url, line: &str) -> Result<Link> {
+        let relative = line.trim_start_matches("./");
+        let of_url = |url: &str| Link::of_url(root, &Url::parse(url).ok()?);
+        let link = match split_query(relative) {
+            _ if is_absolute(line) => of_url(line),
+            (_, Some(_)) => of_url(&format!("{}/{relative}", self.without_query())),
+            (name, None) => Some(Link::of_name(root, name)),
+        };
+        let link = link.ok_or_else(|| self.not_above(line))?;
+        self.check_key(&link.name).map(|()| link)
+    }
+
+    fn not_above(&self, line: &str) -> Error {
+        Error::invalid(format_args!(
+            "{} is not below {self}; remove it from the key list or open its folder",
+            shown(line)
+        ))
+    }
+
+    fn check_key(&self, key: &str) -> Result<()> {
+        let Some(flaw) = rules::flaw(key) else { return Ok(()) };
+        Err(Error::invalid(format_args!(
+            "\"{key}\" is not a key of {self}: {flaw}; give a plain path below it"
+        )))
     }
 
     fn below(&self, line: &str) -> Option<String> {
@@ -205,11 +279,6 @@ impl Location {
                 let rest = if *cloud == Cloud::Azure { split_query(rest).0 } else { rest };
                 let root = self.text.split_once("://")?.1;
                 Some(rest.strip_prefix(root)?.strip_prefix('/')?.to_owned())
-            }
-            (Place::Web(root), Some(_)) => {
-                let url = Url::parse(line).ok().filter(|url| url.origin() == root.origin())?;
-                let (root, path) = (decoded(root.path())?, decoded(url.path())?);
-                Some(path.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/')?.to_owned())
             }
             _ => None,
         }
@@ -231,7 +300,9 @@ impl Location {
     pub fn open(&self, settings: &Settings) -> Result<Arc<dyn Source>> {
         match &self.place {
             #[cfg(feature = "cloud")]
-            Place::Web(url) => Ok(Arc::new(super::cloud::Web::open(&self.text, url, settings)?)),
+            Place::Web(url, links) => {
+                Ok(Arc::new(super::cloud::Web::open(&self.text, url, links, settings)?))
+            }
             _ => Ok(self.open_for_writing(settings)?),
         }
     }
@@ -251,7 +322,7 @@ impl Location {
                 Ok(Arc::new(super::cloud::Bucket::open(address, sas.as_deref(), settings)?))
             }
             #[cfg(feature = "cloud")]
-            Place::Web(_) => Err(Error::invalid(format_args!(
+            Place::Web(..) => Err(Error::invalid(format_args!(
                 "{self} is on a web server, which can only be read; give a path or an s3://, gs:// \
                  or az:// URL"
             ))),
@@ -262,7 +333,7 @@ impl Location {
 
     fn needs_cloud(&self) -> Error {
         Error::invalid(format_args!(
-            "{self} needs tailcut's \"cloud\" feature; build with \"--features cloud\""
+            "{self} needs tailcut's \"cloud\" feature; build tailcut with that cargo feature"
         ))
     }
 }
@@ -289,6 +360,10 @@ impl fmt::Debug for Location {
     }
 }
 
+fn is_absolute(line: &str) -> bool {
+    line.starts_with('/') || split_scheme(line).is_some()
+}
+
 fn split_scheme(text: &str) -> Option<(String, &str)> {
     let (scheme, rest) = text.split_once("://")?;
     let plain = scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-. ".contains(c));
@@ -311,18 +386,15 @@ fn file_url(text: &str) -> Result<PathBuf> {
         .ok_or_else(|| wrong(text, "write file:///absolute/path, with three slashes"))
 }
 
-fn decoded(text: &str) -> Option<String> {
-    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned())
-}
-
 fn wrong(text: &str, cause: impl fmt::Display) -> Error {
     Error::invalid(format_args!("{} is not a valid location: {cause}", shown(text)))
 }
 
 /// A URL that may not parse, less whatever could be a credential.
 fn shown(text: &str) -> String {
-    let Some((scheme, rest)) = text.split_once(':').filter(|_| !text.starts_with('/')) else {
-        return text.to_owned();
+    let is_url = |(scheme, _): &(&str, &str)| !scheme.contains(['/', '?']);
+    let Some((scheme, rest)) = text.split_once(':').filter(is_url) else {
+        return query::without_signature(text);
     };
     let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];
     let start = rest.rfind('@').map_or(slashes.len(), |at| at + 1);

@@ -2,10 +2,12 @@
 
 #[cfg(feature = "cloud")]
 mod cloud;
+mod links;
 mod location;
 mod mirror;
 mod pool;
 mod posix;
+mod query;
 mod rules;
 mod settings;
 mod sink;
@@ -22,7 +24,9 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
+pub(crate) use self::links::Links;
 pub(crate) use self::posix::{as_unreadable, is_temporary};
+pub use self::query::without_signature;
 pub(crate) use self::rules::flaw;
 pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
 pub use self::{location::Location, mirror::Mirror, settings::Settings, sink::Children};
@@ -140,6 +144,11 @@ impl Request {
         }
     }
 
+    /// Asks for as little of `key` as shows its size and version.
+    pub(crate) fn first_byte(key: &str) -> Self {
+        Self { range: Some(0..1), ..Self::new(key) }
+    }
+
     /// Asks for the whole of an object, in the version that was listed.
     pub(crate) fn of(entry: &Entry<'_>) -> Self {
         let version = Some(entry.version.to_owned()).filter(|version| !version.is_empty());
@@ -167,16 +176,24 @@ impl Request {
 pub struct Content {
     /// Exactly the bytes asked for.
     pub bytes: Bytes,
-    /// The version that they came from, spelled as a listing spells it. Empty if unknown.
+    /// The version that they came from, spelled as a listing spells it. Empty if unknown: the
+    /// files of a key list are then read again in each run.
     pub version: String,
     /// The whole object's size, if the store said.
     pub object_size: Option<u64>,
+    /// The version is a date so recent that the next change could have it too.
+    pub(crate) is_recent: bool,
 }
 
 impl Content {
     /// Bytes of an unknown version.
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        Self { bytes: bytes.into(), version: String::new(), object_size: None }
+        Self { bytes: bytes.into(), version: String::new(), object_size: None, is_recent: false }
+    }
+
+    /// The version, unless other bytes may yet have it.
+    pub(crate) fn firm_version(&self) -> &str {
+        if self.is_recent { "" } else { &self.version }
     }
 
     /// Says how large the whole object is. A shard that is named and not listed is otherwise read

@@ -17,6 +17,7 @@ use super::{
     link::Interest,
     protocol::{Reply, Request},
     reader::{Address, Miss},
+    space::unix_millis,
     table::Table,
     writer::{Refusal, Writer},
 };
@@ -51,6 +52,12 @@ pub(crate) struct Listed {
     marked: bool,
 }
 
+impl Clone for Listed {
+    fn clone(&self) -> Self {
+        Self { address: self.address.place.into(), ..*self }
+    }
+}
+
 impl Listed {
     pub fn size(&self) -> usize {
         self.address.place.len as usize
@@ -68,19 +75,26 @@ pub(crate) struct View {
     paging: AtomicU32,
     /// Whether a sample has been refused, or may be for lack of a slot.
     crowded: AtomicBool,
+    /// A sample is found only if it has been checked against the store since this time.
+    since: Option<u64>,
 }
 
 impl View {
     /// The error says why this dataset cannot be cached. The user has been warned.
     pub fn open(tier: &Arc<Tier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
         let dataset = dataset_id(store);
-        let name = Name { dataset, kind: Kind::Table, id: manifest.contents() };
+        // A table that notes checks has a name of its own, so that no release mistakes its slots.
+        let (id, width) = match manifest.is_unversioned() {
+            true => (!manifest.contents(), 2),
+            false => (manifest.contents(), 1),
+        };
+        let name = Name { dataset, kind: Kind::Table, id };
         let interest =
             tier.link.hold(Interest { dataset, table: Some(name), ..Interest::default() });
         let unseen = match tier.link.call(Request::Attach {
             table: name,
             store: store.to_owned(),
-            samples: manifest.len(),
+            samples: manifest.len() * width,
             sample_bytes: manifest.mean_in_shards().unwrap_or(0),
         }) {
             Ok(Reply::Attached(unseen)) => Ok(unseen),
@@ -90,7 +104,7 @@ impl View {
             other => Err(other.map_or_else(|error| error, Reply::into_error)),
         };
         // Without an owner, what is cached already can still be read.
-        let table = Table::open(&tier.folder, name, manifest.len(), tier.reader.mmap)
+        let table = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
             .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
         match (&unseen, &table) {
             (Ok(unseen), Ok(table)) => absorb::absorb(tier, name, table, store, manifest, unseen),
@@ -100,13 +114,65 @@ impl View {
         let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
         let (pins, paging) = Default::default();
         let crowded = AtomicBool::new(table.is_shared());
-        Ok(Self { tier: tier.clone(), table, interest, writers, pins, paging, crowded })
+        Ok(Self {
+            tier: tier.clone(),
+            table,
+            interest,
+            writers,
+            pins,
+            paging,
+            crowded,
+            since: None,
+        })
+    }
+
+    /// The clock by which checks are noted, which all processes of a node share.
+    pub fn now() -> u64 {
+        unix_millis()
+    }
+
+    /// For a key list of files: hides the samples that have not been checked `since`.
+    pub fn checking(mut self, since: Option<u64>) -> Self {
+        self.since = since;
+        self
+    }
+
+    pub fn checked_since(&self) -> Option<u64> {
+        self.since
     }
 
     pub fn find(&self, index: u64) -> Option<Listed> {
+        self.listed(index).filter(|listed| self.is_checked(listed))
+    }
+
+    /// A resident sample, whether it has been checked or not.
+    pub fn unchecked(&self, index: u64) -> Option<Listed> {
+        let holds = |it: &Listed| self.tier.reader.holds(self.interest.dataset, it.address.place);
+        self.listed(index).filter(holds)
+    }
+
+    /// Notes that a key list's file is what the store had at this time.
+    pub fn confirm(&self, listed: &Listed, checked_at: u64) {
+        self.table.set_checked_at(listed.index, listed.address.place, checked_at);
+    }
+
+    /// Drops a sample that the store no longer has so, unless it has been replaced already.
+    pub fn forget(&self, listed: &Listed) {
+        if self.table.get(listed.index).is_some_and(|slot| slot.place == listed.address.place) {
+            self.table.clear(listed.index);
+        }
+    }
+
+    fn listed(&self, index: u64) -> Option<Listed> {
         self.touch();
         let slot = self.table.get(index)?;
         Some(Listed { index, address: slot.place.into(), marked: slot.marked })
+    }
+
+    fn is_checked(&self, Listed { index, address, .. }: &Listed) -> bool {
+        self.since.is_none_or(|since| {
+            is_between(self.table.checked_at(*index, address.place), since, Self::now())
+        })
     }
 
     /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
@@ -114,7 +180,13 @@ impl View {
     pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
         self.touch();
         let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
-        let slots = self.table.get_all(indices);
+        let mut slots = self.table.get_all(indices);
+        if let Some(since) = self.since {
+            let (checks, now) = (self.table.all_checked_at(indices, &slots), Self::now());
+            for (slot, checked_at) in slots.iter_mut().zip(checks) {
+                slot.take_if(|_| !is_between(checked_at, since, now));
+            }
+        }
         let places = slots.iter().flatten().map(|slot| slot.place);
         let addresses = reader.addresses(places.clone());
         if addresses.len() > 1 {
@@ -180,9 +252,7 @@ impl View {
 
     /// The sample's size, if it is resident. Its bytes are not read.
     pub fn resident(&self, index: u64) -> Option<u64> {
-        self.touch();
-        let place = self.table.get(index)?.place;
-        self.tier.reader.holds(self.interest.dataset, place).then_some(place.len.into())
+        self.unchecked(index).filter(|listed| self.is_checked(listed)).map(|it| it.size() as u64)
     }
 
     /// Keeps a sample for the first of `purposes` that there is room for.
@@ -313,6 +383,11 @@ impl View {
             self.interest.touched.store(true, Ordering::Relaxed);
         }
     }
+}
+
+/// A check in the future was made before the clock was set back, and proves nothing.
+fn is_between(checked_at: Option<u64>, since: u64, now: u64) -> bool {
+    checked_at.is_some_and(|at| (since..=now).contains(&at))
 }
 
 impl Drop for View {

@@ -201,14 +201,18 @@ fn versions_stores_namespaces_and_key_lists_are_kept_apart() {
     };
     user.store.put("train/one", "old");
     elsewhere.store.put("train/one", "odd");
-    assert_eq!([get(&user, ""), get(&user, "--keys keys")], ["old", "old"]);
-    assert_eq!([get(&elsewhere, ""), get(&elsewhere, "--keys keys")], ["odd", "odd"]);
+    let each = |user| ["", "--keys keys", "--keys keys --refresh never"].map(|how| get(user, how));
+    assert_eq!(each(&user), ["old"; 3]);
+    assert_eq!(each(&elsewhere), ["odd"; 3]);
     user.store.put("train/one", "new");
-    // A key list takes objects as immutable, for a day at most.
-    assert_eq!([get(&user, ""), get(&user, "--keys keys")], ["new", "old"]);
+    // Files that the user vouches for are taken as immutable, for a day at most.
+    assert_eq!(each(&user), ["new", "new", "old"]);
+    let checked = user.json(&format!("epoch {TRAIN} --keys keys --cache-size 0"));
+    assert_fields!(checked["epochs"][0], group_hits: 1);
     let listed = valkey.ask::<Vec<String>>("KEYS *:0:0+0");
     assert!(listed.len() == 2 && valkey.ask::<i64>(&format!("TTL {}", listed[0])) <= 86_400);
-    let own = format!("--keys keys --group {}?namespace=second&ttl=1h", valkey.url());
+    let own =
+        format!("--keys keys --refresh never --group {}?namespace=second&ttl=1h", valkey.url());
     assert_eq!(get(&user, &own), "new");
     let named = valkey.values().pop().unwrap();
     assert!(named.starts_with("tailcut:second:1:"));
@@ -217,11 +221,11 @@ fn versions_stores_namespaces_and_key_lists_are_kept_apart() {
 
 #[test]
 #[ignore = "needs Valkey; run scripts/test"]
-fn a_key_list_on_a_path_is_shared_only_within_a_namespace() {
+fn an_unchecked_key_list_on_a_path_is_shared_only_within_a_namespace() {
     let valkey = Valkey::start("");
     let user = member(&valkey.url());
     user.write("keys", user.folder("data", 3, 10).join("\n"));
-    let line = "epoch data --keys keys --cache-size 0 --on-late wait";
+    let line = "epoch data --keys keys --refresh never --cache-size 0 --on-late wait";
     user.run(line).warns(&["key list", "namespace=NAME"]);
     assert!(valkey.values().is_empty());
     let line = format!("{line} --group {}?namespace=lustre", valkey.url());

@@ -22,6 +22,46 @@ fn a_list_is_read_however_it_was_saved() {
 }
 
 #[test]
+fn a_list_keeps_its_order_in_a_manifest_a_selection_and_a_mirror() {
+    let user = User::new();
+    let keys = ["b/2.jpg", "b.manifest", "a/1.jpg", "._c.jpg", "b/2.jpg", "a/0.jpg"];
+    keys.iter().for_each(|key| user.write(&format!("data/{key}"), bytes_of(key, 100)));
+    user.write("list", keys.join("\n"));
+    user.run("index data --keys list -o saved").succeeds();
+    for dataset in ["data --keys list", "saved"] {
+        assert_eq!(user.run(&format!("ls {dataset}")).succeeds().lines(), keys);
+        user.run(&format!("epoch {dataset} --shuffle none --on-late wait --samples served"))
+            .succeeds();
+        assert_eq!(user.served_keys("served"), keys);
+        let some = user.run(&format!("ls {dataset} --include *.jpg")).succeeds();
+        assert_eq!(some.lines(), [keys[0], keys[2], keys[3], keys[4], keys[5]]);
+    }
+    assert_fields!(user.json("mirror data copy --keys list"), copied: 5, failed: 0);
+}
+
+#[test]
+fn shards_are_in_the_order_of_their_list_or_braces() {
+    let user = User::new();
+    for name in ["9", "10", ".11"] {
+        user.write(&format!("data/{name}.jsonl"), format!("{{\"of\":\"{name}\"}}\n").repeat(2));
+    }
+    let rows = |names: &[&str]| -> Vec<String> {
+        names.iter().flat_map(|name| [0, 1].map(|row| format!("{name}.jsonl#{row}"))).collect()
+    };
+    assert_eq!(user.run("ls data/{9..10}.jsonl").succeeds().lines(), rows(&["9", "10"]));
+    user.write("list", "9.jsonl\n.11.jsonl\n10.jsonl\n9.jsonl");
+    user.run("index data --keys list -o saved").succeeds();
+    for dataset in ["data --keys list", "saved"] {
+        let listed = user.run(&format!("ls {dataset}")).succeeds();
+        assert_eq!(listed.lines(), rows(&["9", ".11", "10", "9"]));
+        for which in ["--index 5", "10.jsonl#1"] {
+            assert_eq!(user.run(&format!("get {dataset} {which}")).succeeds().json()["of"], "10");
+        }
+    }
+    assert_eq!(user.run("ls saved --include 9*").succeeds().lines(), rows(&["9", "9"]));
+}
+
+#[test]
 fn a_list_may_come_on_standard_input_and_hold_full_paths() {
     let user = User::new();
     let keys = user.folder("data", 3, 100);

@@ -19,11 +19,13 @@ mod fetch;
 mod group;
 #[cfg(feature = "group")]
 mod group_faults;
+mod key_checks;
 mod key_lists;
 mod launchers;
 mod ledger;
 mod listings;
 #[cfg(feature = "prometheus")]
+mod manifests;
 mod metrics;
 mod mirrors;
 mod output;
@@ -36,5 +38,6 @@ mod stored;
 mod stores;
 mod todays_data;
 mod upkeep;
+mod urls;
 mod user;
 mod warm_up;

@@ -61,7 +61,9 @@ fn a_copy_with_other_versions_serves_listings_manifests_key_lists_and_warm() {
     assert_fields!(user.json(&format!("mirror {TRAIN} copy")), objects: 30, copied: 30, bytes: 9000);
     assert_eq!(user.run("ls copy").succeeds().lines(), keys);
     user.hold(&keys);
-    for dataset in [TRAIN, "manifest", &format!("{TRAIN} --keys keys")] {
+    // A key list's files are checked at the primary, unless it is down or the user vouches for them.
+    let lists = ["--refresh never", "--timeout 5s"].map(|how| format!("{TRAIN} --keys keys {how}"));
+    for dataset in [TRAIN, "manifest", &lists[0], &lists[1]] {
         assert_eq!(epoch(&user, &format!("{dataset} --mirror copy"), &keys), [0, 30]);
     }
     for mirror in ["copy", "copy/class1"] {

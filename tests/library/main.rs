@@ -4,6 +4,7 @@ mod broken;
 mod checkpoints;
 mod epochs;
 mod exact;
+mod key_lists;
 mod late;
 mod ledger;
 mod lumps;

@@ -81,7 +81,7 @@ fn settings_do_not_show_their_values() {
 #[cfg(not(feature = "cloud"))]
 #[test]
 fn a_bucket_needs_the_cloud_feature() {
-    assert_fails!(Location::parse("s3://bucket"), InvalidInput, "--features cloud");
+    assert_fails!(Location::parse("s3://bucket"), InvalidInput, "cargo feature");
 }
 
 #[cfg(feature = "cloud")]

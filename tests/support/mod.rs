@@ -10,6 +10,7 @@ pub mod proxy;
 pub mod store;
 #[cfg(feature = "group")]
 pub mod valkey;
+pub mod web;
 mod wire;
 
 use std::collections::BTreeMap;

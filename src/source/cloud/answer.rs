@@ -66,6 +66,7 @@ pub(super) async fn content(
         (None, Some(date)) if dated => format!("{DATED}{date}"),
         _ => String::new(),
     };
+    let is_recent = version.starts_with(DATED) && is_recent(&answer);
     // Some stores ignore If-Match.
     let version = match request.version.as_deref() {
         None | Some("") => version,
@@ -111,7 +112,14 @@ pub(super) async fn content(
         ));
     }
     bytes.shrink_to_fit();
-    Ok(Content::new(bytes).with_version(version).with_object_size(object_size))
+    Ok(Content { version, object_size, is_recent, ..Content::new(bytes) })
+}
+
+/// A date has whole seconds, so one of this very second does not show a second change within it.
+fn is_recent(answer: &Response) -> bool {
+    let [modified, now] = [header::LAST_MODIFIED, header::DATE]
+        .map(|name| chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok());
+    modified.zip(now).is_some_and(|(modified, now)| (now - modified).num_seconds() <= 1)
 }
 
 /// Where in a body the wanted bytes lie.

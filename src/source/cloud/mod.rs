@@ -15,6 +15,7 @@ mod listing;
 mod multipart;
 mod page;
 mod refusal;
+mod sign_in;
 mod transport;
 mod variables;
 mod web;

@@ -1,50 +1,99 @@
 //! A folder on a plain HTTP(S) server.
 
+use std::time::Duration;
+
 use futures::{
     StreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
 use http::{HeaderMap, HeaderValue, header};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Response;
 use url::Url;
 
-use super::{answer, refusal::cannot, transport::Transport, variables::Variables};
+use super::{
+    answer,
+    refusal::cannot,
+    sign_in::{Cleared, Landing, Verdict},
+    transport::Transport,
+    variables::Variables,
+};
 use crate::{
-    Error, Result,
-    source::{Content, Object, Request, Settings, Source},
+    Error, ErrorKind, Result,
+    source::{Content, Links, Object, Request, Settings, Source, links::plain_path, query},
+    spelling::option,
 };
 
-const ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const MOST_REDIRECTS: usize = 10;
+/// A name that no server has. Where it leads, every name does.
+const DECOY: &str = "tailcut-no-such-file-5f0c9a1e";
+const DECOY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(in crate::source) struct Web {
     name: String,
     /// With the user, password and query, which go with every request.
     root: Url,
+    links: Links,
+    cleared: Cleared,
     transport: Transport,
 }
 
 impl Web {
-    pub(in crate::source) fn open(name: &str, root: &Url, settings: &Settings) -> Result<Self> {
-        let transport = Transport::new(settings.threads, &Variables::new(settings))?;
-        Ok(Self { name: name.to_owned(), root: root.clone(), transport })
+    pub(in crate::source) fn open(
+        name: &str,
+        root: &Url,
+        links: &Links,
+        settings: &Settings,
+    ) -> Result<Self> {
+        Ok(Self {
+            name: name.to_owned(),
+            root: root.clone(),
+            links: links.clone(),
+            cleared: Cleared::new(),
+            transport: Transport::new(settings.threads, &Variables::new(settings))?,
+        })
     }
 
-    /// Follows redirects here, since one may lead from the plain client to the one with TLS.
-    async fn get(&self, request: &Request) -> Result<Response> {
+    /// An object's URL for a message.
+    fn shown(&self, key: &str) -> String {
+        match self.name.split_once('?') {
+            None => format!("{}/{key}", self.name),
+            Some((folder, query)) => {
+                format!("{folder}/{key}{}{query}", if key.contains('?') { '&' } else { '?' })
+            }
+        }
+    }
+
+    fn url(&self, key: &str) -> Url {
         let mut url = self.root.clone();
-        let key = utf8_percent_encode(&request.key, ESCAPED);
-        url.set_path(&format!("{}/{key}", self.root.path().trim_end_matches('/')));
-        let headers = headers(request);
-        for _ in 0..=MOST_REDIRECTS {
+        match self.links.target(key).map(|target| (target, target.split_once('?'))) {
+            None => url.set_path(&plain_path(&self.root, key)),
+            Some((path, None)) => url.set_path(path),
+            Some((_, Some((path, own)))) => {
+                url.set_path(path);
+                url.set_query(Some(&query::merged(own, self.root.query().unwrap_or_default())));
+            }
+        }
+        url
+    }
+
+    /// The answer, and where it came from if that was not `url`. Redirects are followed here, since
+    /// one may lead from the plain client to the one with TLS.
+    async fn get(&self, mut url: Url, request: &Request) -> Result<(Response, Option<Landing>)> {
+        let (headers, mut redirects) = (headers(request), 0);
+        loop {
             let answer = self.transport.get(url.clone(), headers.clone()).await?;
+            let landing = (redirects > 0).then(|| Landing::of(&answer));
             let target = (answer.headers().get(header::LOCATION))
                 .filter(|_| answer.status().is_redirection())
                 .and_then(|target| url.join(target.to_str().ok()?).ok());
-            let Some(mut target) = target else { return Ok(answer) };
+            let Some(mut target) = target else { return Ok((answer, landing)) };
+            if let Some(landing) = landing.filter(|_| redirects == MOST_REDIRECTS) {
+                return Err(Error::invalid(format_args!(
+                    "the server redirects without end, by way of {}; check the URL",
+                    landing.place()
+                )));
+            }
             if target.scheme() != "https" && target.scheme() != url.scheme() {
                 return Err(Error::invalid(
                     "the server redirects to an address without TLS; give that one if you trust it",
@@ -54,9 +103,34 @@ impl Web {
                 let _ = target.set_username(self.root.username());
                 let _ = target.set_password(self.root.password());
             }
-            url = target;
+            (url, redirects) = (target, redirects + 1);
         }
-        Err(Error::invalid("the server redirects without end; check the URL"))
+    }
+
+    /// Fails unless what a redirect from `asked` has led to is the object.
+    async fn vet(&self, asked: &Url, landing: &Landing) -> Result<()> {
+        match landing.judge(asked, &self.cleared) {
+            Verdict::Object => return Ok(()),
+            Verdict::SignIn => return Err(landing.refusal()),
+            Verdict::Doubtful => {}
+        }
+        let (mut decoy, request) = (asked.clone(), Request::first_byte(DECOY));
+        let folder = asked.path().rsplit_once('/').map_or("", |(folder, _)| folder);
+        decoy.set_path(&format!("{folder}/{DECOY}"));
+        let silent = |_| Err(Error::new(ErrorKind::Unavailable, "no answer; check the network"));
+        let answer = tokio::time::timeout(DECOY_TIMEOUT, self.get(decoy, &request)).await;
+        match answer.unwrap_or_else(silent) {
+            Ok((answer, Some(other)))
+                if answer.status().is_success() && other.place() == landing.place() =>
+            {
+                Err(landing.refusal())
+            }
+            Err(error) if landing.is_a_page() => Err(error),
+            _ => {
+                self.cleared.add(landing);
+                Ok(())
+            }
+        }
     }
 }
 
@@ -81,21 +155,45 @@ impl Source for Web {
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
         let error = Error::invalid(format_args!(
-            "{} is on a web server, which has no listing; give a key list or a manifest",
-            self.name
+            "{} is on a web server, which has no listing; give a key list ({}) or a manifest",
+            self.name,
+            option("keys")
         ));
         stream::iter([Err(error)]).boxed()
     }
 
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
         Box::pin(async move {
-            let object = format!("{}/{}", self.name, request.key);
-            if let Some(content) = answer::without_asking(&request, &object)? {
+            let (mut object, url) = (self.shown(&request.key), self.url(&request.key));
+            // A query may hold what no path may.
+            let mut path_alone = request.clone();
+            if self.links.target(&request.key).is_some() {
+                let query = request.key.match_indices('?').find(|&(at, _)| at > 0);
+                path_alone.key.truncate(query.map_or(usize::MAX, |(at, _)| at));
+            }
+            if let Some(content) = answer::without_asking(&path_alone, &object)? {
                 return Ok(content);
             }
-            let found =
-                self.get(&request).await.map_err(|cause| cannot("read", &object, &cause))?;
-            let remedy = "check the user and password, or the token, in the URL";
+            if url.query().is_some_and(query::has_withheld) {
+                return Err(Error::new(
+                    ErrorKind::PermissionDenied,
+                    format_args!(
+                        "cannot read {object}: a part of its URL may be a secret, and was not \
+                         saved; open the dataset from its URLs again"
+                    ),
+                ));
+            }
+            let asked = self.get(url.clone(), &request).await;
+            let (found, landing) = asked.map_err(|cause| cannot("read", &object, &cause))?;
+            if let Some(landing) = landing {
+                if found.status().is_success() {
+                    let vetted = Box::pin(self.vet(&url, &landing)).await;
+                    vetted.map_err(|cause| cannot("read", &object, &cause))?;
+                }
+                object = format!("{object} (redirected to {})", landing.place());
+            }
+            let remedy = "check the user and password, or the token or signature, in the URL, \
+                          which no manifest or pickle keeps";
             answer::content(found, &request, &object, true, remedy).await
         })
     }

@@ -1,0 +1,101 @@
+//! Tells a redirect to the object, as to a CDN, from one to a page that asks for a login.
+
+use std::{num::NonZeroUsize, sync::Mutex};
+
+use http::header;
+use lru::LruCache;
+use reqwest::Response;
+use url::Url;
+
+use crate::{Error, ErrorKind, sync::Lock};
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const PAGE_ENDINGS: [&str; 8] = ["html", "htm", "xhtml", "shtml", "php", "asp", "aspx", "jsp"];
+const SIGN_IN_WORDS: [&str; 7] = ["login", "logon", "signin", "sso", "auth", "authorize", "oauth2"];
+
+/// Where a redirect has led.
+pub(super) struct Landing {
+    url: Url,
+    media_type: String,
+}
+
+pub(super) enum Verdict {
+    Object,
+    SignIn,
+    /// It is a sign-in page if a name that no server has leads there too.
+    Doubtful,
+}
+
+/// The kinds of places that were found to hold objects, so that each is tried only once.
+pub(super) struct Cleared(Mutex<LruCache<String, ()>>);
+
+impl Cleared {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(LruCache::new(REMEMBERED)))
+    }
+
+    pub(super) fn add(&self, landing: &Landing) {
+        self.0.locked().put(landing.kind(), ());
+    }
+}
+
+impl Landing {
+    pub(super) fn of(answer: &Response) -> Self {
+        let given = answer.headers().get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
+        let media_type = given.and_then(|given| given.split(';').next()).unwrap_or_default();
+        Self { url: answer.url().clone(), media_type: media_type.trim().to_ascii_lowercase() }
+    }
+
+    pub(super) fn judge(&self, asked: &Url, cleared: &Cleared) -> Verdict {
+        let (name, renamed) = (last_name(asked), last_name(asked) != last_name(&self.url));
+        if self.is_a_page() {
+            let ending = name.rsplit_once('.').map(|(_, ending)| ending.to_ascii_lowercase());
+            let is_no_page = ending.is_some_and(|ending| {
+                ending.starts_with(char::is_alphabetic) && !PAGE_ENDINGS.contains(&&*ending)
+            });
+            if is_no_page || (speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked)) {
+                return Verdict::SignIn;
+            }
+        }
+        match renamed && cleared.0.locked().get(&self.kind()).is_none() {
+            true => Verdict::Doubtful,
+            false => Verdict::Object,
+        }
+    }
+
+    pub(super) fn is_a_page(&self) -> bool {
+        matches!(&*self.media_type, "text/html" | "application/xhtml+xml")
+    }
+
+    /// Without its query, which may be signed, and without a session that follows a `;`.
+    pub(super) fn place(&self) -> String {
+        let path = self.url.path().split(';').next().unwrap_or_default();
+        format!("{}{path}", self.url.origin().ascii_serialization())
+    }
+
+    pub(super) fn refusal(&self) -> Error {
+        Error::new(
+            ErrorKind::PermissionDenied,
+            format_args!(
+                "the server redirects to {}, which is a sign-in page or the like, and not the \
+                 file; give a user and password, or a token, in the URL",
+                self.place()
+            ),
+        )
+    }
+
+    fn kind(&self) -> String {
+        let top = self.url.path().split('/').nth(1).unwrap_or_default();
+        let top = if self.url.path().matches('/').count() > 1 { top } else { "" };
+        format!("{}/{top} {}", self.url.origin().ascii_serialization(), self.media_type)
+    }
+}
+
+fn last_name(url: &Url) -> &str {
+    url.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+}
+
+fn speaks_of_signing_in(url: &Url) -> bool {
+    let path = url.path().to_ascii_lowercase().replace(['-', '_'], "");
+    path.split(['/', '.', ';']).any(|word| SIGN_IN_WORDS.contains(&word))
+}
