@@ -9,7 +9,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 from loading import SHORT, planned, with_late
 from ranks import BATCH, COUNT, flat, is_whole, late_on_every_rank, numbers
-from tailcut.torch import Sampler
+from tailcut.torch import Sampler, _state
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
@@ -147,6 +147,27 @@ def test_the_main_process_may_save_alone(store, job, folder):
         accelerator.load_state(folder / "alone")
         served += flat(accelerator.skip_first_batches(loader, 2))
         assert served == planned(objects, 2, num_replicas=2, rank=rank)
+
+    job(rank)
+
+
+def test_a_save_of_swaps_on_the_main_process_alone_ends_and_is_refused_later(
+    store, job, folder, monkeypatch, caplog
+):
+    data = numbers(store.objects(40))
+    monkeypatch.setattr(_state, "_PATIENCE", 0.2)
+
+    def rank(join):
+        rank, (accelerator, sampler, loader) = join(), prepared(data, on_late="swap")
+        accelerator.register_for_checkpointing(sampler)
+        flat(islice(loader, 2))
+        if rank == 0:
+            accelerator.save_state(folder / "alone")
+            assert "rank 1 did not save" in caplog.text
+        torch.distributed.barrier()
+        if rank == 1:
+            with pytest.raises(ValueError, match="each rank's state"):
+                accelerator.load_state(folder / "alone")
 
     job(rank)
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 
 import pytest
+import tailcut.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from loading import SHORT, planned, with_late
@@ -250,6 +251,22 @@ def test_a_dcp_checkpoint_with_no_key_for_each_rank_still_loads(store, job, fold
         return first + list(sampler)
 
     assert job(rank) == [planned(objects, num_replicas=2, rank=number) for number in (0, 1)]
+
+
+def test_a_sampler_resumes_through_tailcuts_own_dcp_storage(store, job, folder):
+    data = with_late(store.objects(20), [])
+
+    def rank(join):
+        join()
+        sampler, checkpoints = Sampler(data), tailcut.Checkpoints(folder / "run", distributed=True)
+        first, writer = list(islice(sampler, 3)), tailcut.torch.StorageWriter(checkpoints, "step-3")
+        dcp.save({"sampler": sampler}, storage_writer=writer)
+        checkpoints.wait()
+        sampler = Sampler(data)
+        dcp.load({"sampler": sampler}, storage_reader=tailcut.torch.StorageReader(checkpoints))
+        return first + list(sampler)
+
+    assert is_whole(*job(rank), count=20)
 
 
 def test_rank_zero_may_save_alone_and_the_others_then_refuse_its_place(store, job, folder):
