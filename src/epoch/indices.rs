@@ -45,11 +45,12 @@ impl Loader {
             skip,
             true,
         )?;
+        let state = self.account.locked().state.clone();
         Ok(Indices {
             len: epoch.feed.plan().len(),
             epoch: Some(epoch),
-            before: self.state(),
-            latest: self.state(),
+            before: state.clone(),
+            latest: state,
             turns: VecDeque::new(),
             yielded: 0,
         })
@@ -94,6 +95,7 @@ impl Indices {
     /// The state when the first `consumed` of the items that this has yielded had been trained on,
     /// or all of them, and whether that is the end of the epoch.
     pub fn state_at(&mut self, consumed: Option<u64>) -> Result<(LoaderState, bool)> {
+        self.epoch.iter().for_each(|epoch| epoch.account.locked().flush_for_a_state());
         // Steps times the batch size overshoots at a last batch that is short.
         let all_yielded = self.before.served() + self.turns.len() as u64 == self.len;
         let consumed = consumed

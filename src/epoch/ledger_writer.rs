@@ -14,12 +14,12 @@ use crate::{
     error::one_line,
     format::ledger::{CUT_SHORT, Line},
     sync::Lock,
+    tier::survive_file_size_limit,
 };
 
 /// The most lines that wait for the disk.
 const MAX_WAITING: usize = 1 << 16;
-/// The end of a pass waits for lines until they are this old, and the loader's own end for this long.
-const FLUSH: Duration = Duration::from_secs(1);
+/// The loader's end waits this long for the disk.
 const CLOSE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -50,6 +50,7 @@ pub(super) struct Writer(Arc<Shared>);
 impl Writer {
     /// `torn` says that the file ends in half a line.
     pub fn start(file: File, path: PathBuf, torn: bool) -> io::Result<Self> {
+        survive_file_size_limit();
         let shared = Arc::new(Shared { path, queue: Mutex::default(), changed: Condvar::new() });
         let sink = Sink { shared: shared.clone(), file, torn, mark_at: None, is_cut: false };
         std::thread::Builder::new().name("tailcut-ledger".into()).spawn(|| sink.run())?;
@@ -74,10 +75,10 @@ impl Writer {
         self.0.changed.notify_all();
     }
 
-    /// Waits for what has been appended, unless the disk is slow.
-    pub fn flush(&self) {
+    /// Waits for what has been appended, until the oldest of it is this old.
+    pub fn flush(&self, age: Duration) {
         let queue = self.0.queue.locked();
-        let patience = queue.oldest().map_or(FLUSH, |since| FLUSH.saturating_sub(since.elapsed()));
+        let patience = queue.oldest().map_or(age, |since| age.saturating_sub(since.elapsed()));
         self.is_written_within(queue, patience);
     }
 

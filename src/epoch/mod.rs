@@ -166,7 +166,9 @@ impl Loader {
 
     /// Where the loader stands, as of the last batch handed over.
     pub fn state(&self) -> LoaderState {
-        self.account.locked().state.clone()
+        let account = self.account.locked();
+        account.flush_for_a_state();
+        account.state.clone()
     }
 
     /// What has happened in the latest epoch so far.

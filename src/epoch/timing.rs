@@ -23,6 +23,9 @@ const MAX_STEPS: usize = 512;
 const STEPS_EVERY: Duration = Duration::from_secs(5);
 /// A line of reads is as long as a hundred steps.
 const READS_EVERY: Duration = Duration::from_secs(30);
+/// A disk that has held a line for longer is slow, and is not waited for.
+const FLUSH_A_PASS: Duration = Duration::from_secs(1);
+const FLUSH_A_STATE: Duration = Duration::from_millis(20);
 
 /// What a ledger has yet to be told of the latest pass.
 pub(super) struct Unwritten {
@@ -91,10 +94,15 @@ impl Account {
         ledger.writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
     }
 
+    /// So that a kill after a state was saved loses no line that led to it.
+    pub(super) fn flush_for_a_state(&self) {
+        self.ledger.iter().for_each(|ledger| ledger.writer.flush(FLUSH_A_STATE));
+    }
+
     fn end_pass(&mut self) {
         let Some(ledger) = &mut self.ledger else { return };
         ledger.write_timings(true);
-        ledger.writer.flush();
+        ledger.writer.flush(FLUSH_A_PASS);
     }
 
     fn stepped(&mut self, wait: Duration, busy: Duration) {
