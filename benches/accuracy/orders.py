@@ -2,8 +2,8 @@
 
 A sample in the store is only its own index: the training takes its pixels from memory. Samples lie
 in gzip shards, each of which is one read, so thousands can be late at once without as many
-connections. Where the sampler can put a late sample off no longer it yields it, for a worker to wait
-for. So no read has to end for the order to be known.
+connections. Where the sampler can put a late sample off no longer it yields it, for a worker to
+wait for. So no read has to end for the order to be known.
 """
 
 import gzip

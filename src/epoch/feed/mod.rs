@@ -283,7 +283,8 @@ impl Feed {
         let planned = self.plan.item(turn.position);
         let item = turn.stand_in.unwrap_or(planned);
         let index = self.setup.items.index(item);
-        let hit = hit && turn.stand_in.is_none();
+        let hit =
+            (hit || flight.as_ref().is_some_and(Flight::was_cached)) && turn.stand_in.is_none();
         let group_hit =
             flight.as_ref().is_some_and(|flight| flight.came_from_group(&self.later_group_hits));
         let (size, bytes) = match (content, &flight) {
