@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import re
 
@@ -12,6 +13,7 @@ import pytest
 import tailcut
 import zstandard
 from comparing import command, noise
+from processes import eventually
 from references import (
     HASHES,
     MDSWriter,
@@ -20,6 +22,7 @@ from references import (
     write_tfrecord,
     write_webdataset,
 )
+from valkey_server import PASSWORD, valkey, values_in
 
 PAYLOADS = [noise(n, 3001) for n in range(21)]
 TABLE = pyarrow.table({"data": PAYLOADS})
@@ -70,6 +73,12 @@ def flip(path, offset):
     content = bytearray(path.read_bytes())
     content[offset] ^= 0x10
     path.write_bytes(content)
+
+
+def flip_unnoticed(path, was):
+    """The store's version stays the same."""
+    flip(path, was.st_size * 5 // 8)
+    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
 
 
 def offset_in(message, path):
@@ -137,11 +146,7 @@ def test_nothing_of_a_damaged_shard_is_served_or_kept(shards, bucket, folder, en
     elsewhere.save_manifest(manifest)
     whole = list(elsewhere)
 
-    def flip_unnoticed():
-        flip(path, was.st_size * 5 // 8)
-        os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
-
-    flip_unnoticed()
+    flip_unnoticed(path, was)
     errors = []
     try:
         data = tailcut.Dataset(manifest if indexed else url)
@@ -155,7 +160,7 @@ def test_nothing_of_a_damaged_shard_is_served_or_kept(shards, bucket, folder, en
                 assert sample["__key__"] in str(error)
                 errors.append(error)
     assert errors
-    flip_unnoticed()
+    flip_unnoticed(path, was)
     assert list(tailcut.Dataset(manifest)) == whole
 
 
@@ -172,8 +177,7 @@ def test_an_mds_shard_must_match_its_hash(shards, bucket, folder, compression):
     path = hashed_mds(shards, "sha1", compression)
     was, url = path.stat(), bucket.url(shards)
     tailcut.Dataset(url, cache_dir=folder / "elsewhere").save_manifest(folder / "data.manifest")
-    flip(path, was.st_size // 2)
-    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+    flip_unnoticed(path, was)
     with pytest.raises(tailcut.Error, match="its sha1 in index"):
         tailcut.Dataset(url)
     with pytest.raises(tailcut.Error, match=f"{path.name}#"):
@@ -194,3 +198,21 @@ def test_a_value_that_python_cannot_hold_is_named_with_its_key(shards):
     pyarrow.parquet.write_table(pyarrow.table({"day": days}), shards / "a.parquet")
     with pytest.raises(ValueError, match=r'"day" of "a.parquet#1"'):
         list(tailcut.Dataset(shards))
+
+
+def test_a_damaged_copy_in_the_group_gives_no_row(shards, bucket, folder, monkeypatch):
+    path = second_of_two(shards, "jsonl.gz")
+    was, manifest = path.stat(), folder / "data.manifest"
+    elsewhere = tailcut.Dataset(bucket.url(shards), cache_dir=folder / "elsewhere")
+    elsewhere.save_manifest(manifest)
+    whole = list(elsewhere)
+    monkeypatch.setenv("TAILCUT_GROUP_PASSWORD", PASSWORD)
+    with valkey(folder) as (group, _):
+        options = {"group": f"redis://{group}", "hedge_budget": 0}
+        flip_unnoticed(path, was)
+        first = tailcut.Dataset(manifest, cache_dir=folder / "first", **options)
+        with pytest.raises(tailcut.Error):
+            first[-1]
+        eventually(lambda: values_in(group) == math.ceil(was.st_size / (16 << 10)))
+        flip_unnoticed(path, was)
+        assert list(tailcut.Dataset(manifest, **options)) == whole

@@ -10,9 +10,10 @@ use crate::Error;
 
 /// Takes the next bytes, and gives the hash of all so far in hex.
 type Hasher = Box<dyn FnMut(&[u8]) -> String>;
+type Algorithm = (&'static str, fn() -> Hasher);
 
 /// Mosaic's names, the quickest first.
-const ALGORITHMS: [(&str, fn() -> Hasher); 17] = [
+const ALGORITHMS: [Algorithm; 17] = [
     ("xxh3_64", || hasher(Xxh3::new(), Xxh3::update, |it| hex(&it.digest().to_be_bytes()))),
     ("xxh3_128", xxh128),
     ("xxh128", xxh128),
@@ -35,7 +36,7 @@ const ALGORITHMS: [(&str, fn() -> Hasher); 17] = [
 /// What all of a shard's stored bytes must come to.
 #[derive(Clone)]
 pub(crate) struct ShardHash {
-    algorithm: (&'static str, fn() -> Hasher),
+    algorithm: Algorithm,
     hex: String,
 }
 
