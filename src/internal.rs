@@ -22,7 +22,10 @@ pub use crate::{
     epoch::{Indices, for_rank},
     error::one_line,
     fetch::Hit,
-    format::{digest::differ as digests_differ, keys::parse_key_list},
+    format::{
+        digest::differ as digests_differ,
+        keys::{is_litter, parse_key_list},
+    },
     policy::random::Random,
     report::is_ledger,
     source::{Location, Settings, without_signature},

@@ -48,7 +48,7 @@ def test_a_key_list_or_a_manifest_lists_nothing(store, folder):
     listed.save_manifest(folder / "manifest")
     given = tailcut.Dataset(objects.url, keys=[key_of(7), key_of(2)])
     for data in (listed, given, tailcut.Dataset(folder / "manifest")):
-        assert [sample["data"] for sample in data] == [content(2, 256), content(7, 256)]
+        assert [sample["data"] for sample in data] == [content(7, 256), content(2, 256)]
     assert objects.listings() == 0
 
 

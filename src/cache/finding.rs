@@ -1,11 +1,11 @@
 //! The way from what the user named to a source and its manifest.
 
-use std::{ffi::OsStr, sync::Arc, time::Duration};
+use std::{ffi::OsStr, sync::Arc};
 
 use super::{Cache, copied};
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
-    fetch::{Limits, Mirrors, Store},
+    fetch::{Mirrors, Store},
     format::{
         manifest::Manifest,
         shard::detect::{self, Named},
@@ -133,7 +133,7 @@ impl Finder {
         let source = self.cache.open_source(&parent)?;
         let mut finder = self.clone();
         if !named && self.wish.format.is_none() {
-            let indexer = self.indexer(&source, self.cache.0.limits.timeout);
+            let indexer = self.indexer(&source);
             let object = indexer.store.describe(name.clone()).await?;
             finder.wish.format = Some(indexer.magic(&(&object).into()).await?)
                 .filter(|&format| format != Format::Files);
@@ -159,6 +159,7 @@ impl Finder {
         Ok((source, manifest, links))
     }
 
+    /// `keys` are keys, and no longer paths or URLs.
     pub async fn in_source(
         &self,
         source: &Arc<dyn Source>,
@@ -186,20 +187,17 @@ impl Finder {
         root: &str,
         selection: &Selection,
     ) -> Result<Manifest> {
-        let make = |timeout| async move {
+        let make = async move {
             let objects = index::list(
                 &**source,
                 root,
                 selection,
                 self.wish.format.is_none(),
-                timeout,
+                self.cache.0.limits.timeout,
                 self.listed.as_ref(),
             )
             .await?;
-            Ok((
-                self.indexer(source, self.cache.0.limits.timeout).dataset(objects).await?,
-                source.name().to_owned(),
-            ))
+            Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
         };
         saving(
             &self.cache,
@@ -215,23 +213,17 @@ impl Finder {
     async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
         let recipe =
             index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
-        let make = |timeout| async move {
+        let make = async move {
             let described = objects.entries().all(|entry| entry.size.is_some());
-            let objects = if described {
-                objects
-            } else {
-                self.indexer(source, timeout).describe(&objects).await?
-            };
-            Ok((
-                self.indexer(source, self.cache.0.limits.timeout).dataset(objects).await?,
-                source.name().to_owned(),
-            ))
+            let objects =
+                if described { objects } else { self.indexer(source).describe(&objects).await? };
+            Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
         };
         saving(&self.cache, source.name(), recipe, self.refresh, make).await
     }
 
-    fn indexer(&self, source: &Arc<dyn Source>, timeout: Duration) -> Indexer {
-        let store = Store::new(source.clone(), Limits { timeout, ..self.cache.0.limits });
+    fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
+        let store = Store::new(source.clone(), self.cache.0.limits);
         Indexer {
             store: Arc::new(store.with_mirrors(&self.mirrors)),
             tier: self.cache.0.tier.clone().ok(),
@@ -258,22 +250,16 @@ fn split_pattern(text: &str) -> Option<(String, &str)> {
     Some((format!("{}{query}", if folder.is_empty() { "." } else { folder }), pattern))
 }
 
-async fn saving<F>(
+async fn saving(
     cache: &Cache,
     store: &str,
     recipe: u64,
     refresh: Refresh,
-    make: impl FnOnce(Duration) -> F,
-) -> Result<Manifest>
-where
-    F: Future<Output = Result<(Manifest, String)>>,
-{
-    let timeout = cache.0.limits.timeout;
+    make: impl Future<Output = Result<(Manifest, String)>>,
+) -> Result<Manifest> {
     match cache.0.tier.clone() {
-        Ok(tier) => {
-            Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(timeout, make).await
-        }
-        Err(_) => Ok(make(timeout).await?.0),
+        Ok(tier) => Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(make).await,
+        Err(_) => Ok(make.await?.0),
     }
 }
 
@@ -325,8 +311,8 @@ pub(super) async fn read_manifest(
     let whole_name = format!("the manifest {name} in {}", source.name());
     let other = std::sync::OnceLock::new();
     let is_other = &other;
-    let read = |timeout| async move {
-        let store = Store::new(source, Limits { timeout, ..cache.0.limits });
+    let read = async move {
+        let store = Store::new(source, cache.0.limits);
         let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
             return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
         };

@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 
 /// Folder markers, manifests, and what operating systems and job runners leave lying about.
-pub(crate) fn is_litter(key: &str) -> bool {
+pub fn is_litter(key: &str) -> bool {
     let name = key.rsplit('/').next().unwrap_or(key);
     matches!(name, "" | ".DS_Store" | "Thumbs.db" | "_SUCCESS")
         || name.starts_with("._")

@@ -29,16 +29,12 @@ pub(crate) struct Saving {
 }
 
 impl Saving {
-    /// The saved manifest if it will do, and else what `make` makes, given a timeout. That comes
+    /// The saved manifest if it will do, and else what `make` makes. That comes
     /// with the name of the store that it describes. Call this on tailcut's runtime.
-    pub async fn manifest<F>(
+    pub async fn manifest(
         self,
-        timeout: Duration,
-        make: impl FnOnce(Duration) -> F,
-    ) -> Result<Manifest>
-    where
-        F: Future<Output = Result<(Manifest, String)>>,
-    {
+        make: impl Future<Output = Result<(Manifest, String)>>,
+    ) -> Result<Manifest> {
         let (opening, saving) = (process::opening(self.recipe, self.refresh), Arc::new(self));
         let mut reminders = Reminders::default();
         let (asked, mut pulse) = (Instant::now(), (0, Instant::now()));
@@ -72,7 +68,7 @@ impl Saving {
             }
         }));
         let began = process::now();
-        let made = make(timeout).await;
+        let made = make.await;
         unblock(move || saving.settle(made, &opening, began)).await?
     }
 

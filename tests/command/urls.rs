@@ -173,6 +173,7 @@ fn a_sign_in_page_is_an_error_that_says_where_it_is() {
 #[test]
 fn a_redirect_to_the_file_under_another_name_is_followed() {
     let (user, web, cdn) = (User::new(), Web::start(), Web::start());
+    cdn.site().no_etags = true;
     let names = ["a.jpg", "b.html", "c"];
     for (nth, name) in names.iter().enumerate() {
         let to = cdn.put(&format!("/blob?id={nth}&{}", SIGNATURES[0]), *name);

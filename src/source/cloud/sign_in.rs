@@ -17,6 +17,7 @@ const SIGN_IN_WORDS: [&str; 7] = ["login", "logon", "signin", "sso", "auth", "au
 pub(super) struct Landing {
     url: Url,
     media_type: String,
+    has_etag: bool,
 }
 
 pub(super) enum Verdict {
@@ -43,7 +44,11 @@ impl Landing {
     pub(super) fn of(answer: &Response) -> Self {
         let given = answer.headers().get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
         let media_type = given.and_then(|given| given.split(';').next()).unwrap_or_default();
-        Self { url: answer.url().clone(), media_type: media_type.trim().to_ascii_lowercase() }
+        Self {
+            url: answer.url().clone(),
+            media_type: media_type.trim().to_ascii_lowercase(),
+            has_etag: answer.headers().contains_key(header::ETAG),
+        }
     }
 
     pub(super) fn judge(&self, asked: &Url, cleared: &Cleared) -> Verdict {
@@ -57,7 +62,14 @@ impl Landing {
                 return Verdict::SignIn;
             }
         }
-        match renamed && cleared.0.locked().get(&self.kind()).is_none() {
+        // No sign-in page is a stored file of anything but text.
+        let is_text = self.is_a_page()
+            || self.media_type.starts_with("text/")
+            || self.media_type.ends_with("json");
+        match renamed
+            && (is_text || !self.has_etag)
+            && cleared.0.locked().get(&self.kind()).is_none()
+        {
             true => Verdict::Doubtful,
             false => Verdict::Object,
         }
@@ -67,10 +79,8 @@ impl Landing {
         matches!(&*self.media_type, "text/html" | "application/xhtml+xml")
     }
 
-    /// Without its query, which may be signed, and without a session that follows a `;`.
     pub(super) fn place(&self) -> String {
-        let path = self.url.path().split(';').next().unwrap_or_default();
-        format!("{}{path}", self.url.origin().ascii_serialization())
+        place(&self.url)
     }
 
     pub(super) fn refusal(&self) -> Error {
@@ -89,6 +99,12 @@ impl Landing {
         let top = if self.url.path().matches('/').count() > 1 { top } else { "" };
         format!("{}/{top} {}", self.url.origin().ascii_serialization(), self.media_type)
     }
+}
+
+/// A URL without its query, which may be signed, and without a session that follows a `;`.
+pub(super) fn place(url: &Url) -> String {
+    let path = url.path().split(';').next().unwrap_or_default();
+    format!("{}{path}", url.origin().ascii_serialization())
 }
 
 fn last_name(url: &Url) -> &str {

@@ -14,7 +14,7 @@ use url::Url;
 use super::{
     answer,
     refusal::cannot,
-    sign_in::{Cleared, Landing, Verdict},
+    sign_in::{Cleared, Landing, Verdict, place},
     transport::Transport,
     variables::Variables,
 };
@@ -82,22 +82,32 @@ impl Web {
     async fn get(&self, mut url: Url, request: &Request) -> Result<(Response, Option<Landing>)> {
         let (headers, mut redirects) = (headers(request), 0);
         loop {
-            let answer = self.transport.get(url.clone(), headers.clone()).await?;
-            let landing = (redirects > 0).then(|| Landing::of(&answer));
+            let answer = match self.transport.get(url.clone(), headers.clone()).await {
+                Err(error) if redirects > 0 => {
+                    let cause = format_args!("the server redirects to {}: {error}", place(&url));
+                    return Err(Error::new(error.kind(), cause));
+                }
+                answer => answer?,
+            };
             let target = (answer.headers().get(header::LOCATION))
                 .filter(|_| answer.status().is_redirection())
                 .and_then(|target| url.join(target.to_str().ok()?).ok());
-            let Some(mut target) = target else { return Ok((answer, landing)) };
-            if let Some(landing) = landing.filter(|_| redirects == MOST_REDIRECTS) {
+            let Some(mut target) = target else {
+                let landing = (redirects > 0).then(|| Landing::of(&answer));
+                return Ok((answer, landing));
+            };
+            if redirects == MOST_REDIRECTS {
                 return Err(Error::invalid(format_args!(
                     "the server redirects without end, by way of {}; check the URL",
-                    landing.place()
+                    place(&target)
                 )));
             }
             if target.scheme() != "https" && target.scheme() != url.scheme() {
-                return Err(Error::invalid(
-                    "the server redirects to an address without TLS; give that one if you trust it",
-                ));
+                return Err(Error::invalid(format_args!(
+                    "the server redirects to an address without TLS, {}; give that one if you \
+                     trust it",
+                    place(&target)
+                )));
             }
             if target.origin() == self.root.origin() {
                 let _ = target.set_username(self.root.username());

@@ -51,6 +51,7 @@ impl Data {
         // there is nothing to read.
         let cache = Cache::builder("").capacity(0).hedge_budget(0.0).timeout(timeout).open()?;
         let keys = listed.iter().map(|object| object.key.clone());
+        let keys = keys.filter(|key| !tailcut::internal::is_litter(key));
         let in_shards =
             listed.iter().any(|object| tailcut::internal::is_named_like_a_shard(&object.key));
         let chosen = (!in_shards && !listed.is_empty())
