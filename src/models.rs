@@ -10,7 +10,7 @@ use crate::{
         download::{Contents, MAX_FILES, folders_of, too_many_files},
     },
     index::{Listing, Selection, is_outage},
-    source::Location,
+    source::{Location, is_on_the_web},
     sync::{spawn, unblock},
 };
 
@@ -120,7 +120,7 @@ impl Fetch {
         let Some((parent, key)) = self.location.split_last() else {
             return self.as_folder(timeout).await;
         };
-        let as_file = self.cache.store_of_files(&parent, timeout)?.describe(key).await;
+        let as_file = self.cache.store_of_files(&parent, timeout)?.describe_to_keep(key).await;
         let as_file = as_file.map(|object| Holdings { root: parent, files: vec![wanted(object)] });
         match &as_file {
             Ok(holdings) if holdings.files[0].size > 0 => return as_file,
@@ -131,7 +131,7 @@ impl Fetch {
             (Ok(folder), _) => Ok(folder),
             (Err(error), _) if is_outage(&error) => Err(error),
             (Err(_), Ok(empty_file)) => Ok(empty_file),
-            (Err(_), Err(as_file)) if self.is_on_the_web() => Err(as_file),
+            (Err(_), Err(as_file)) if is_on_the_web(self.location.as_str()) => Err(as_file),
             (Err(error), Err(as_file)) if error.kind() == ErrorKind::NotFound => {
                 Err(if as_file.kind() == ErrorKind::NotFound { error } else { as_file })
             }
@@ -176,11 +176,6 @@ impl Fetch {
                 Err(nothing(&format!("has no file that matches {}", options.include.join(" or "))))
             }
         }
-    }
-
-    /// There nothing can be listed.
-    fn is_on_the_web(&self) -> bool {
-        self.location.as_str().starts_with("http")
     }
 }
 

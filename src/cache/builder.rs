@@ -46,7 +46,8 @@ impl<C> CacheBuilder<C> {
 
     /// The most bytes that the folder may take up, index included. The folder remembers the last
     /// capacity given. One that never had any leaves a fifth of its disk free, and shrinks when
-    /// other programs fill the disk. With 0 the folder is not touched and samples that are read ahead wait in memory.
+    /// other programs fill the disk. With 0 the folder is not touched and samples that are read
+    /// ahead wait in memory.
     pub fn capacity(mut self, bytes: u64) -> Self {
         self.tier.capacity = Some(bytes);
         self

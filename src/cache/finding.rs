@@ -11,7 +11,7 @@ use crate::{
         shard::detect::{self, Named},
     },
     index::{self, Indexer, Listed, Saving, Selection, Wish},
-    source::{Links, Location},
+    source::{Links, Location, is_on_the_web},
     sync::unblock,
 };
 
@@ -43,7 +43,7 @@ impl Finder {
             self.wish.named = true;
             let mut names = detect::expand_braces(pattern)?;
             // They are parts of a URL, and so are sent as they were written.
-            if location.as_str().starts_with("http") {
+            if is_on_the_web(location.as_str()) {
                 let folder = location.without_query();
                 names.iter_mut().for_each(|name| *name = format!("{folder}/{name}"));
             }

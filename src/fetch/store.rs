@@ -6,7 +6,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
@@ -25,7 +25,7 @@ use crate::{
         copies::{Among, Copies, MAX_MIRRORS, PRIMARY},
         pace::Pace,
     },
-    source::MAX_READ,
+    source::{MAX_READ, is_on_the_web},
     spelling::option,
     sync::{Clock, Lock},
     tier::group::Group,
@@ -162,10 +162,17 @@ impl Store {
         Ok(Object::new(key, size, content.version))
     }
 
-    /// The same, with no version where other bytes may yet have the one that it names.
-    pub async fn describe_firmly(&self, key: String) -> Result<Object> {
+    /// The same, for bytes that are to be kept. What a web server gives no firm version may have
+    /// changed since it was last read, so it gets a version that nothing has had.
+    pub async fn describe_to_keep(&self, key: String) -> Result<Object> {
         let (size, content) = self.glance(&key).await?;
-        Ok(Object::new(key, size, content.firm_version()))
+        let version = match content.firm_version() {
+            "" if is_on_the_web(self.name()) => {
+                format!("unknown at {}", humantime::format_rfc3339_nanos(SystemTime::now()))
+            }
+            version => version.to_owned(),
+        };
+        Ok(Object::new(key, size, version))
     }
 
     async fn glance(&self, key: &str) -> Result<(u64, Content)> {

@@ -29,8 +29,8 @@ pub(crate) struct Saving {
 }
 
 impl Saving {
-    /// The saved manifest if it will do, and else what `make` makes. That comes
-    /// with the name of the store that it describes. Call this on tailcut's runtime.
+    /// The saved manifest if it will do, and else what `make` makes. That comes with the name of
+    /// the store that it describes. Call this on tailcut's runtime.
     pub async fn manifest(
         self,
         make: impl Future<Output = Result<(Manifest, String)>>,

@@ -7,7 +7,6 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::SystemTime,
 };
 
 use bytes::Bytes;
@@ -27,6 +26,7 @@ use crate::{
         },
         shard_map,
     },
+    source::is_on_the_web,
     sync::{Lock, unblock},
     tier::Tier,
 };
@@ -118,7 +118,7 @@ impl Wish {
     /// The name that tells an object's format. A URL's query is no part of it, and a shard that a
     /// key list asks for is one even if it is hidden.
     fn name_of<'a>(&self, key: &'a str, objects: &Manifest) -> Cow<'a, str> {
-        let path = key.split_once('?').filter(|_| is_on_the_web(objects));
+        let path = key.split_once('?').filter(|_| is_on_the_web(&objects.about().root));
         let path = path.map_or(key, |(path, _)| path);
         if self.keyed && (path.starts_with('.') || path.contains("/.")) {
             let shown = format!("/{path}").replace("/.", "/_");
@@ -153,19 +153,13 @@ impl Indexer {
     pub async fn describe(&self, keys: &Manifest) -> Result<Manifest> {
         let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
         let mut objects: Vec<_> = futures::stream::iter(keys_alone.into_iter().enumerate())
-            .map(|(nth, key)| self.store.describe_firmly(key).map_ok(move |object| (nth, object)))
+            .map(|(nth, key)| self.store.describe_to_keep(key).map_ok(move |object| (nth, object)))
             .buffer_unordered(256)
             .try_collect()
             .await?;
         objects.sort_unstable_by_key(|&(nth, _)| nth);
-        // What a web server gives no version may have changed, so it gets one that is new.
-        let unknown = is_on_the_web(keys)
-            .then(|| format!("unknown at {}", humantime::format_rfc3339_nanos(SystemTime::now())));
         let mut builder = ManifestBuilder::default();
-        for (_, object) in &objects {
-            let unknown = unknown.as_deref().filter(|_| object.version.is_empty());
-            builder.push(Entry { version: unknown.unwrap_or(&object.version), ..object.into() })?;
-        }
+        objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
         builder.finish(keys.about().clone())
     }
 
@@ -405,10 +399,6 @@ impl Indexer {
             .take()
             .unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
     }
-}
-
-fn is_on_the_web(objects: &Manifest) -> bool {
-    ["http://", "https://"].iter().any(|scheme| objects.about().root.starts_with(scheme))
 }
 
 /// Two entries of the same bytes are equal in this form.

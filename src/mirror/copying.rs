@@ -72,7 +72,7 @@ impl Copier {
         })?;
         let object = match entry.size {
             Some(size) => Object::new(entry.key, size, entry.version),
-            None => self.primary.describe(entry.key.to_owned()).await?,
+            None => self.primary.describe_to_keep(entry.key.to_owned()).await?,
         };
         if row.is_some_and(|row| row.copies(&object.key, &object.version)) {
             return Ok(None);

@@ -35,6 +35,11 @@ use crate::{Error, Result, format::manifest::Entry};
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;
 
+/// Whether a location, or the name of a source, is that of a web server.
+pub(crate) fn is_on_the_web(name: &str) -> bool {
+    ["http://", "https://"].iter().any(|scheme| name.starts_with(scheme))
+}
+
 /// What [`Source::read`] returns: `Box::pin(async move { … })`.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 

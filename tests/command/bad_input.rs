@@ -79,7 +79,7 @@ fn a_wrong_value_is_named_with_its_option() {
         ("--epoch 18446744073709551615", &["too far"]),
         ("--concurrency 0", &["--concurrency must be", "not 0"]),
         ("--timeout 0s", &["--timeout of 0"]),
-        ("--eval --drop-last", &["leave out one"]),
+        ("--eval --drop-last", &["leave out --eval or --drop-last"]),
         ("--sead 1", &["--sead", "--seed"]),
     ];
     for (options, words) in cases {

@@ -65,6 +65,10 @@ fn without_an_etag_a_settled_date_or_else_the_bytes_decide() {
             assert_eq!(user.run(&format!("get {dataset} 0.jpg")).succeeds().stdout, text);
             let shard = web.put("/d/s.jsonl", text);
             assert_eq!(user.run(&format!("get {shard} --index 0")).succeeds().stdout, text.trim());
+            let model = user.run(&format!("fetch {}", web.put("/m.pt", text))).succeeds().stdout;
+            assert_eq!(user.read(model.trim()), text);
+            user.run(&format!("mirror {dataset} copy")).succeeds();
+            assert_eq!(user.read("copy/0.jpg"), text);
         }
         web.site().dates = Some([EARLIER, NOW]);
         user.run(&format!("warm {dataset}")).succeeds();

@@ -33,7 +33,7 @@ fn only_the_command_writes_flags_into_messages() {
                 let is_argument =
                     quoted.is_empty() && !after.split('"').next().unwrap().contains(' ');
                 let is_command =
-                    ["tailcut ", "aws ", "tar "].iter().any(|it| quoted.starts_with(it));
+                    ["tailcut ", "aws ", "tar ", "srun "].iter().any(|it| quoted.starts_with(it));
                 if is_flag && !is_argument && !is_command {
                     flags.push(format!("{name}: {}", line.trim()));
                 }

@@ -146,7 +146,7 @@ fn what_cannot_go_with_a_partition_is_refused() {
         (node().exchange(10.0), ".exchange() must be a share"),
         (node().ranks_per_node(3), "no multiple of 3"),
         (node().ranks_per_node(0), "no multiple of 0"),
-        (data.loader().exchange(0.1), "belong to a partition"),
+        (data.loader().exchange(0.1), "belong to .partition(Partition::Node)"),
         (node().exchange(0.2).resume(state.clone()), "exchanges 10%"),
         (data.loader().seed(3).shard(0, 4).resume(state.clone()), "no partition"),
         (node().ranks_per_node(1).resume(state.clone()), "4 ranks (2 a node) to 4 (1 a node)"),

@@ -124,5 +124,5 @@ async fn a_file_and_a_folder_cannot_share_a_name() {
     outlet.delete(&["a".into(), "a/b/c".into()]).await.unwrap();
     assert!(holds(&outlet, "a/b", b"b").await);
     let stopped = Setup { rate: Some(0), ..Setup::new(BTreeMap::new()) };
-    assert_fails!(stopped.try_open(outlet.name()), InvalidInput, "raise the rate");
+    assert_fails!(stopped.try_open(outlet.name()), InvalidInput, "raise .upload_rate()");
 }
