@@ -151,7 +151,9 @@ def _anonymous_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _from_descriptor(cache: CacheOptions, options: DatasetOptions, shared: Any, run: bytes) -> DatasetHandle:
+def _from_descriptor(
+    cache: CacheOptions, options: DatasetOptions, shared: Any, run: bytes
+) -> DatasetHandle:
     descriptor = shared.detach()
     try:
         return DatasetHandle(cache, options, f"/dev/fd/{descriptor}", run)

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from torch.utils.data import DataLoader
-
 import tailcut
 from tailcut.torch import Sampler
+from torch.utils.data import DataLoader
 
 SIGNATURE = "X-Amz-Credential=SECRET&X-Amz-Signature=SECRET"
 

@@ -28,6 +28,7 @@ pub(crate) mod retention;
 pub(crate) mod schedule;
 pub(crate) mod shuffle;
 pub(crate) mod spacing;
+#[cfg(feature = "cloud")]
 pub(crate) mod split;
 pub(crate) mod stand_in;
 pub(crate) mod stragglers;

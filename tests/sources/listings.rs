@@ -95,7 +95,7 @@ async fn minio_gives_each_key_once() {
         for part in keys.chunks(keys.len() / 4) {
             let minio = &minio;
             scope.spawn(move || {
-                part.iter().for_each(|key| minio.put(&format!("train/{key}"), vec![]))
+                part.iter().for_each(|key| minio.put(format!("train/{key}"), vec![]))
             });
         }
     });

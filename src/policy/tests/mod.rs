@@ -18,6 +18,7 @@ mod schedule;
 mod shuffle;
 mod space;
 mod spacing;
+#[cfg(feature = "cloud")]
 mod split;
 mod stand_ins;
 mod standings;
