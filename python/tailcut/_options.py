@@ -68,6 +68,19 @@ def given(name: str, value: _T | None) -> _T | str | None:
     return os.environ.get(f"TAILCUT_{name.upper()}") or None if value is None else value
 
 
+def parsed(name: str, convert: Callable[[_T], _U], value: _T | None) -> _U | None:
+    """`maybe`, with the keyword in its error."""
+    try:
+        return maybe(convert, value)
+    except ValueError as error:
+        raise ValueError(f"{name}={value!r}: {error}") from None
+
+
+def setting(name: str, convert: Callable[[_T | str], _U], value: _T | None) -> _U | None:
+    """An argument or else its variable, parsed."""
+    return parsed(name, convert, given(name, value))
+
+
 def names(value: str | Iterable[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
@@ -127,15 +140,14 @@ class CacheOptions:
         # The variables as they are now: a forkserver's workers have those of when it started.
         stores = {name: text for name, text in os.environ.items() if _STORE_VARIABLE.match(name)}
         stores.update({name.upper(): str(text) for name, text in (storage_options or {}).items()})
-        reads = given("concurrency", concurrency)
         return CacheOptions(
             cache_dir=absolute(given("cache_dir", cache_dir) or _native.default_cache_dir()),
-            cache_size=maybe(size, given("cache_size", cache_size)),
+            cache_size=setting("cache_size", size, cache_size),
             engine=given("engine", engine),
             mmap=is_on("mmap", mmap),
-            hedge_budget=maybe(share, given("hedge_budget", hedge_budget)),
-            concurrency=None if reads is None else count("concurrency", int(reads)),
-            timeout=maybe(seconds, given("timeout", timeout)),
+            hedge_budget=setting("hedge_budget", share, hedge_budget),
+            concurrency=maybe_count("concurrency", setting("concurrency", int, concurrency)),
+            timeout=setting("timeout", seconds, timeout),
             storage_options=tuple(sorted(stores.items())),
             group=given("group", group) or None,
             group_password=given("group_password", None),

@@ -29,6 +29,16 @@ def launch(start, folder, function, size=2):
     return [child.result() for child in [start(one, rank) for rank in range(size)]]
 
 
+def in_step(batches):
+    """All of them. As in training, no rank ends its pass before every rank has begun."""
+    drawn = iter(batches)
+    try:
+        first = next(drawn)
+    finally:
+        torch.distributed.barrier()
+    return [first, *drawn]
+
+
 def numbers(objects):
     """The dataset, with each sample as its index."""
     return tailcut.Dataset(objects.url, transform=itemgetter("__index__"))

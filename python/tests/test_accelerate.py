@@ -11,7 +11,7 @@ from loading import SHORT, planned, with_late
 from ranks import BATCH, COUNT, flat, is_whole, late_on_every_rank, numbers
 from tailcut.torch import Sampler, _state
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 # Whether the loader is stateful, and its workers.
 CASES = [(False, 0), (False, 1), (True, 0), (True, 1)]
@@ -25,12 +25,12 @@ def fresh_state():
     GradientState._reset_state()
 
 
-def prepared(data, stateful=False, workers=0, **options):
+def prepared(data, stateful=False, workers=0, size=BATCH, **options):
     GradientState._reset_state()
     configuration = DataLoaderConfiguration(use_stateful_dataloader=stateful)
     accelerator = Accelerator(cpu=True, dataloader_config=configuration)
     sampler = Sampler(data, deadline=SHORT, **options)
-    loader = DataLoader(data, BATCH, sampler=sampler, num_workers=workers)
+    loader = DataLoader(data, size, sampler=sampler, num_workers=workers)
     return accelerator, sampler, tailcut.torch.prepare(accelerator, loader)
 
 
@@ -72,6 +72,78 @@ def test_load_state_resumes_two_ranks_after_swaps(store, job, folder):
     assert not set(late) & {index for rank in before for case in rank for index in case}
     objects.release()
     assert [is_whole(*parts) for parts in zip(*before, *job(resume), strict=True)] == [True] * 5
+    for case, (stateful, workers) in enumerate(CASES):
+        accelerator, _, loader = prepared(data, stateful, workers)
+        accelerator.load_state(folder / f"{case}")
+        next(iter(loader))
+        alone = flat(loader if stateful else accelerator.skip_first_batches(loader, 3))
+        assert is_whole(*(rank[case] for rank in before), alone)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_resumes_with_other_batch_sizes_go_by_the_state(store, folder, stateful):
+    objects = store.objects(60)
+    with_late(objects, [])
+    served = []
+    for steps, size in [(0, 4), (2, 8), (4, 8), (6, 20)]:
+        accelerator, _, loader = prepared(numbers(objects), stateful, size=size)
+        if steps:
+            accelerator.load_state(folder / "saved")
+            accelerator.save_state(folder / "saved")
+            accelerator.load_state(folder / "saved")
+        loader = loader if stateful else accelerator.skip_first_batches(loader, steps)
+        served += flat(islice(loader, 2))
+        accelerator.save_state(folder / "saved")
+    assert served == planned(objects)
+
+
+def test_a_skip_of_fewer_batches_than_were_handed_over_goes_by_the_count(store, folder):
+    objects = store.objects(20)
+    with_late(objects, [])
+    accelerator, _, loader = prepared(numbers(objects))
+    flat(islice(loader, 3))
+    accelerator.save_state(folder / "saved")
+    accelerator.load_state(folder / "saved")
+    assert flat(accelerator.skip_first_batches(loader, 2)) == planned(objects)[8:]
+
+
+def test_a_skip_after_a_checkpoint_of_an_earlier_release_takes_on_late_wait(store, folder):
+    objects = store.objects(20)
+    with_late(objects, [])
+    Accelerator(cpu=True).save_state(folder / "old")
+
+    def resumed(**options):
+        accelerator, _, loader = prepared(numbers(objects), **options)
+        accelerator.load_state(folder / "old")
+        return flat(accelerator.skip_first_batches(loader, 3))
+
+    with pytest.raises(ValueError, match='on_late="wait"'):
+        resumed()
+    assert resumed(on_late="wait") == planned(objects)[12:]
+
+
+@pytest.mark.parametrize("inside_the_loop", [False, True])
+@pytest.mark.parametrize("start", [None, 1, 2])
+def test_a_random_order_goes_on_after_an_epochs_end(store, folder, inside_the_loop, start):
+    data = numbers(store.objects(10))
+
+    def order():
+        return RandomSampler(range(10), generator=torch.Generator().manual_seed(7))
+
+    accelerator, _, loader = prepared(data, order=order())
+    flat(loader)
+    batches = iter(loader)
+    flat(islice(batches, 3 if inside_the_loop else 4))
+    accelerator.save_state(folder / "saved")
+    flat(batches)
+    third = flat(loader)
+    accelerator, sampler, loader = prepared(data, order=order())
+    accelerator.load_state(folder / "saved")
+    assert sampler.epoch == 2
+    if start is not None:
+        loader.set_epoch(start)
+    served = flat(accelerator.skip_first_batches(loader, 3)) or flat(loader)
+    assert (served, sampler.epoch) == (third, 2)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -185,6 +257,21 @@ def test_tensor_parallel_peers_get_the_same_batches(store, job):
         return flat(prepared(data, stateful=True)[2])
 
     assert job(rank, 4) == [planned(objects, num_replicas=2, rank=rank // 2) for rank in range(4)]
+
+
+def test_gather_for_metrics_finds_the_padding_before_a_late_sample(store, job):
+    objects = store.objects(25)
+    late = planned(objects, num_replicas=2, rank=1)[-2:-1]
+    with_late(objects, late)
+    objects.set(held=[], sick=late, sick_seconds=0.5)
+    data = numbers(objects)
+
+    def rank(join):
+        join()
+        accelerator, _, loader = prepared(data, stateful=True)
+        return flat(accelerator.gather_for_metrics(batch) for batch in loader)
+
+    assert all(is_whole(gathered, count=25) for gathered in job(rank))
 
 
 def test_gather_for_metrics_counts_each_sample_once(store, job):

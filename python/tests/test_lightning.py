@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric, with nothing added to the script."""
 
+import json
 from itertools import islice
 
 import lightning
@@ -10,9 +11,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from loading import SHORT, planned, with_late
-from ranks import BATCH, COUNT, flat, is_whole, late_on_every_rank, numbers
-from tailcut.torch import Sampler
-from torch.utils.data import DataLoader
+from ranks import BATCH, COUNT, flat, in_step, is_whole, late_on_every_rank, numbers
+from tailcut.torch import Sampler, _agreement
+from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -148,6 +149,36 @@ def test_a_save_after_a_failed_step_or_the_last_one_is_exact(store, folder, work
         assert model.seen == planned(objects)[8:], name
 
 
+@pytest.mark.parametrize("how", [LOADERS[0], LOADERS[3]])
+def test_an_epoch_that_max_steps_stopped_is_finished_by_the_resume(store, folder, how):
+    objects = store.objects(20)
+    with_late(objects, [])
+    data, model, saver = numbers(objects), Model(), ModelCheckpoint(folder, "stopped")
+    trainer(max_steps=2, callbacks=[saver]).fit(model, loader_of(data, *how))
+    whole = planned(objects) + planned(objects, 1)
+    for limit in ({"max_epochs": 2}, {"max_steps": 10}):
+        resumed = Model()
+        trainer(**limit).fit(resumed, loader_of(data, *how), ckpt_path=folder / "stopped.ckpt")
+        assert model.seen + resumed.seen == whole
+
+
+@pytest.mark.parametrize("how", [LOADERS[0], LOADERS[3]])
+def test_a_random_order_and_the_allowance_go_on_after_an_epochs_end(store, folder, how):
+    objects = store.objects(10)
+    with_late(objects, [])
+
+    def fit(path=None, **options):
+        order = RandomSampler(range(10), generator=torch.Generator().manual_seed(7))
+        model, loader = Model(), loader_of(numbers(objects), *how, order=order)
+        trainer(max_epochs=2, **options).fit(model, loader, ckpt_path=path)
+        return model.seen[-10:], json.loads(loader.sampler.state_dict()["loader"])["planned"]
+
+    ends = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    steps = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = fit(callbacks=[ends, steps])
+    assert fit(folder / "epoch=0.ckpt") == fit(folder / "step=3.ckpt") == whole
+
+
 def test_a_checkpoint_that_cannot_be_resumed_exactly_is_refused(store, folder):
     objects = store.objects(20)
     with_late(objects, [])
@@ -162,8 +193,9 @@ def test_a_checkpoint_that_cannot_be_resumed_exactly_is_refused(store, folder):
         trainer(max_epochs=1).fit(model, loader_of(data, **options), ckpt_path=folder / name)
         return model.seen
 
-    with pytest.raises(ValueError, match="batch size"):
-        resumed("new.ckpt", size=5)
+    for workers in (0, 1):
+        with pytest.raises(ValueError, match="batch size"):
+            resumed("new.ckpt", size=5, workers=workers)
     with pytest.raises(ValueError, match='on_late="wait"'):
         resumed("old.ckpt")
     assert resumed("old.ckpt", on_late="wait") == planned(objects)[12:]
@@ -180,6 +212,9 @@ def test_uneven_evaluation_works_unless_each_step_is_synced(store, job):
         trainer(2).validate(model, loader_of(data, shuffle=False, eval=True), verbose=False)
         trainer(2).validate(synced, loader_of(data, shuffle=False), verbose=False)
         with pytest.raises(RuntimeError, match="on_step=False"):
+            trainer(2).validate(synced, loader_of(data, shuffle=False, eval=True))
+        synced.validation_step = lambda batch: synced.all_gather(batch.sum())
+        with pytest.raises(RuntimeError, match="gather once"):
             trainer(2).validate(synced, loader_of(data, shuffle=False, eval=True))
         return model.validated
 
@@ -202,7 +237,13 @@ def test_ranks_that_hold_parts_of_one_model_get_the_same_batches(store, job):
         join()
         strategy = FabricModelParallel(lambda model, _: model, **sizes)
         fabric = launched_fabric(devices=4, strategy=strategy)
-        return flat(fabric.setup_dataloaders(loader_of(data)))
+        served = flat(fabric.setup_dataloaders(loader_of(data)))
+        rank = torch.distributed.get_rank()
+        in_step(fabric.setup_dataloaders(loader_of(data, order=range(rank // 2, 20))))
+        _agreement._PATIENCE = 0
+        with pytest.raises(ValueError, match="parts of one model"):
+            in_step(fabric.setup_dataloaders(loader_of(data, order=range(rank, 20))))
+        return served
 
     shares = [planned(objects, num_replicas=2, rank=rank // 2) for rank in range(4)]
     assert job(under_the_trainer, 4) == job(under_fabric, 4) == shares
@@ -233,6 +274,7 @@ def test_fabric_resumes_on_two_ranks_in_the_saved_epoch(store, job, folder):
         for case, how in enumerate(LOADERS):
             fabric, loader, state = fabric_with(data, how, 2)
             fabric.load(folder / f"{case}.ckpt", state)
+            next(iter(loader))
             served.append(flat(loader))
             assert flat(loader) == planned(objects, 4, num_replicas=2, rank=rank)
         return served

@@ -14,7 +14,7 @@ import tailcut.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from loading import SHORT, planned, with_late
-from ranks import BATCH, COUNT, flat, is_whole, late_on_every_rank, numbers
+from ranks import BATCH, COUNT, flat, in_step, is_whole, late_on_every_rank, numbers
 from tailcut.torch import Sampler, _agreement
 from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -55,6 +55,7 @@ def test_ranks_that_disagree_find_out(store, job, monkeypatch):
             lambda: Sampler(Subset(data, range(rank, 20 + rank))),
             lambda: Sampler(data, seed=1, drop_last=rank == 0),
             lambda: Sampler(data, order=weighted(rank), shard_order=True),
+            lambda: Sampler(Subset(data, range(10)), shuffle=rank == 0),
         ]:
             sampler = make()
             torch.distributed.barrier()
@@ -66,12 +67,34 @@ def test_ranks_that_disagree_find_out(store, job, monkeypatch):
             torch.distributed.barrier()
         return messages
 
-    for counts, seeds, subsets, options, orders in job(rank):
+    for counts, seeds, subsets, options, orders, shuffles in job(rank):
+        assert "shuffle='none'" in shuffles
         assert "1,001" in counts and "1,000" in counts
         assert "seeds" in seeds and "7" in seeds and "8" in seeds
         assert "not the same ones" in subsets
         assert "drop_last=True" in options
         assert "shard_order=True" in orders
+
+
+def test_ranks_with_shares_of_the_scripts_choosing_are_compared(store, job, monkeypatch):
+    datasets = [numbers(store.objects(count)) for count in (8, 9, 10, 11)]
+    objects = store.objects(12)
+
+    def rank(join):
+        rank = join()
+        monkeypatch.setattr(_agreement, "_PATIENCE", 0)
+        all_first = Sampler(numbers(objects), 4, 0)
+        # Each pair of ranks divides data of its own.
+        in_step(Sampler(datasets[rank // 2], 2, rank % 2))
+        torch.distributed.barrier()
+        with pytest.raises(ValueError, match="samples, so their shares would overlap"):
+            in_step(Sampler(datasets[2 + rank // 2], 2, rank // 2))
+        if rank == 0:
+            return in_step(all_first)
+        with pytest.raises(ValueError, match="rank=1 of num_replicas=4"):
+            in_step(all_first)
+
+    job(rank, 4)
 
 
 def test_ranks_that_rightly_differ_raise_no_alarm(store, job, monkeypatch):
@@ -165,6 +188,16 @@ def test_passes_with_no_set_epoch_repeat_with_one_warning(store, caplog):
     assert caplog.text.count("set_epoch") == 1
 
 
+def test_passes_that_are_cut_short_warn_too_but_a_look_at_a_batch_does_not(store, caplog):
+    data = with_late(store.objects(20), [])
+    loader = DataLoader(data, 4, sampler=Sampler(data), collate_fn=list)
+    for steps in (1, 1, 2):
+        list(islice(loader, steps))
+    assert "set_epoch" not in caplog.text
+    next(iter(loader))
+    assert "set_epoch" in caplog.text
+
+
 def test_a_class_that_its_loader_would_bypass_is_refused(store):
     class Forwarding:
         def __init__(self, data):
@@ -196,6 +229,12 @@ def test_a_look_at_a_batch_before_the_group_is_up_does_not_fix_the_rank(store, j
     assert is_whole(*job(rank), count=20)
 
 
+def load_as_a_dict(sampler, path):
+    state = {"data": sampler.state_dict()}
+    dcp.load(state, checkpoint_id=path)
+    sampler.load_state_dict(state["data"])
+
+
 def test_dcp_keeps_every_ranks_place(store, job, folder):
     objects = store.objects(COUNT)
     data, late = late_on_every_rank(objects, epoch=3)
@@ -224,6 +263,9 @@ def test_dcp_keeps_every_ranks_place(store, job, folder):
             dcp.load(state, checkpoint_id=folder / f"case-{case}")
             sampler.set_epoch(3)
             served.append(flat(loader))
+        sampler, loader, _ = made(DataLoader, 0)
+        load_as_a_dict(sampler, folder / "case-0")
+        assert sorted(flat(loader)) == sorted(served[0])
         return served
 
     before = job(save)
@@ -245,10 +287,13 @@ def test_a_dcp_checkpoint_with_no_key_for_each_rank_still_loads(store, job, fold
         sampler = Sampler(data, on_late="wait")
         first = list(islice(sampler, 3))
         state = {key: it for key, it in sampler.state_dict().items() if "-of-" not in key}
-        dcp.save({"sampler": state}, checkpoint_id=folder / "old")
-        sampler = Sampler(data, on_late="wait")
-        dcp.load({"sampler": sampler}, checkpoint_id=folder / "old")
-        return first + list(sampler)
+        dcp.save({"data": state}, checkpoint_id=folder / "old")
+        sampler, other = Sampler(data, on_late="wait"), Sampler(data, on_late="wait")
+        dcp.load({"data": sampler}, checkpoint_id=folder / "old")
+        load_as_a_dict(other, folder / "old")
+        rest = list(sampler)
+        assert list(other) == rest
+        return first + rest
 
     assert job(rank) == [planned(objects, num_replicas=2, rank=number) for number in (0, 1)]
 

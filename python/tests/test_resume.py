@@ -110,15 +110,99 @@ def test_a_state_leaves_out_what_a_stock_loader_drew_ahead(store, steps, options
     assert served == planned(objects, 1)[: 36 if "drop_last" in options else COUNT]
 
 
+class Growing:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        drawn = iter(self.sampler)
+        return (batch for size in range(1, COUNT) if (batch := list(islice(drawn, size))))
+
+
+class Bucketing(Growing):
+    def __iter__(self):
+        drawn = iter(self.sampler)
+        while pool := sorted(islice(drawn, 16)):
+            yield from BatchSampler(pool, 4, False)
+
+
+class Eager(Growing):
+    def __iter__(self):
+        return iter(BatchSampler(list(self.sampler), 4, False))
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(Bucketing, 0), (Eager, 0), (Eager, 1)])
+def test_a_batch_sampler_that_keeps_samples_back_has_no_state_in_mid_epoch(
+    store, caplog, kind, workers
+):
+    data = with_late(store.objects(COUNT), [])
+
+    def made(state):
+        sampler = Sampler(data)
+        sampler.load_state_dict(state)
+        loader = DataLoader(data, batch_sampler=kind(sampler), num_workers=workers, collate_fn=list)
+        return sampler, iter(loader)
+
+    sampler = Sampler(data)
+    served = list(islice(sampler, 4))
+    sampler, batches = made(sampler.state_dict())
+    served += indices(islice(batches, 3))
+    with pytest.raises(ValueError, match="between epochs"):
+        sampler.state_dict()
+    assert sorted(served + indices(batches)) == list(range(COUNT))
+    assert indices(made(sampler.state_dict())[1]) == []
+    assert "set_epoch" not in caplog.text
+
+
+def test_a_batch_sampler_that_keeps_nothing_back_resumes(store):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler, resumed = Sampler(data), Sampler(data)
+    served = indices(islice(DataLoader(data, batch_sampler=Growing(sampler), collate_fn=list), 3))
+    resumed.load_state_dict(sampler.state_dict())
+    assert served + list(resumed) == planned(objects)
+
+
+def test_an_unordered_stateful_loader_resumes_only_between_epochs(store):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+
+    def made(state):
+        loader = loader_of(data, Sampler(data), 4, 1, StatefulDataLoader, in_order=False)
+        loader.load_state_dict(state)
+        return loader
+
+    loader = made({})
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(ValueError, match="in_order=False"):
+        list(made(loader.state_dict()))
+    list(batches)
+    loader = made(loader.state_dict())
+    loader.sampler.set_epoch(1)
+    assert indices(loader) == planned(objects, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("steps", "looks"), [(3, 1), (3, 2), (STEPS - 1, 1)])
+def test_a_look_at_some_batches_does_not_use_a_resume_up(store, workers, steps, looks):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    sampler, resumed = Sampler(data), Sampler(data)
+    served, loader = list(islice(sampler, 4 * steps)), loader_of(data, resumed, workers=workers)
+    resumed.load_state_dict(sampler.state_dict())
+    list(islice(loader, looks))
+    resumed.set_epoch(0)
+    assert served + indices(loader) == planned(objects) == list(resumed)
+
+
+def test_a_state_is_loaded_by_torch_as_plain_values(store, folder):
+    state = Sampler(with_late(store.objects(4), []), 2, 1).state_dict()
+    torch.save(state, folder / "state")
+    assert torch.load(folder / "state", weights_only=True) == state == saved(state)
+
+
 def test_a_state_is_refused_where_what_was_trained_on_cannot_be_told(store):
-    class Growing:
-        def __init__(self, sampler):
-            self.sampler = sampler
-
-        def __iter__(self):
-            drawn = iter(self.sampler)
-            return (batch for size in range(1, COUNT) if (batch := list(islice(drawn, size))))
-
     data = with_late(store.objects(COUNT), [])
     sampler = Sampler(data)
     for options in ({"batch_sampler": Growing(sampler)}, {"sampler": sampler, "in_order": False}):

@@ -229,6 +229,9 @@ def test_wrong_arguments_are_refused_at_once(store):
     for options in [*wrong, {"shuffle": "some"}, {"max_replace": 2}, {"labels": [0]}]:
         with pytest.raises(ValueError):
             Sampler(data, **options)
+    for name in ("max_replace", "exchange", "deadline", "window", "window_bytes"):
+        with pytest.raises(ValueError, match=f"{name}='200%'"):
+            Sampler(data, **{name: "200%"})
     with pytest.raises(TypeError, match=r"not a tailcut\.Dataset"):
         Sampler([1, 2, 3])
     with pytest.raises(ValueError, match="order"):

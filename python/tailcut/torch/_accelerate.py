@@ -2,16 +2,20 @@
 
 import json
 import weakref
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from tailcut.torch import _callers as callers
 from tailcut.torch import _state as states
-from tailcut.torch._consumer import batch_size, sampler_of
+from tailcut.torch._consumer import sampler_of
+from tailcut.torch._resume import restore
 from tailcut.torch._sampler import Sampler
 from tailcut.torch._share import Shard
+from tailcut.torch._skipping import counted_batch_size
 from tailcut.torch._state import State
 
 
@@ -85,13 +89,20 @@ class _Checkpointer:
         vars(self).update({name: weakref.ref(it) for name, it in state.items()})
 
     def save(self, _models: Any, _weights: Any, folder: str) -> None:
-        if (path := self._path(folder)) is not None:
-            path.write_text(json.dumps(sampler_of(self._prepared())._state_if_known()))
+        if (path := self._path(folder)) is None:
+            return
+        sampler = sampler_of(self._prepared())
+        # What was loaded holds until a pass has begun.
+        state = sampler._recorded
+        if state is None or state.get("epoch", sampler.epoch) != sampler.epoch:
+            state = {**sampler._state_for_a_trainer(), "batch_size": counted_batch_size(sampler)}
+        path.write_text(json.dumps(state))
 
     def load(self, _models: Any, folder: str) -> None:
         prepared: Any = self._prepared()
-        if (state := self._read(folder)) is not None:
-            sampler_of(prepared)._restore(state, prepared.use_stateful_dataloader)
+        if self._path(folder) is not None:
+            state = self._read(folder) or {}
+            restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
 
     def state_dict(self) -> State:
         prepared: Any = self._prepared()
@@ -99,14 +110,14 @@ class _Checkpointer:
             # All ranks write this to one file at once, so it must be the same on each.
             return dict(prepared.dl_state_dict)
         sampler = sampler_of(prepared)
-        state = sampler._state_if_known()
-        return {**prepared.dl_state_dict, "tailcut": state and sampler._gathered(state)}
+        state = sampler._gathered(sampler._state_for_a_trainer())
+        return {**prepared.dl_state_dict, "tailcut": state}
 
     def load_state_dict(self, state: State) -> None:
         prepared: Any = self._prepared()
         state = dict(state)
         if (samplers := state.pop("tailcut", None)) is not None:
-            sampler_of(prepared)._restore(samplers, is_stateful=True)
+            restore(sampler_of(prepared), samplers, is_stateful=True)
         prepared.base_dataloader.load_state_dict(state)
         prepared.dl_state_dict = state
 
@@ -139,7 +150,7 @@ def _json(path: Path | None) -> State | None:
 
 
 def _gather_for_metrics(accelerator: Any, data: Any, *arguments: Any, **options: Any) -> Any:
-    """Leaves out the padding, which is the last sample of each rank that was one short."""
+    """Leaves out the padding, which is the last sample planned for each rank that was one short."""
     from accelerate.utils import recursively_apply
 
     loader = accelerator.gradient_state.active_dataloader
@@ -152,18 +163,35 @@ def _gather_for_metrics(accelerator: Any, data: Any, *arguments: Any, **options:
             "gather once after the loop"
         )
     gathered = type(accelerator).gather_for_metrics(accelerator, data, *arguments, **options)
-    size = batch_size(loader._index_sampler, sampler) if ours else None
-    if (
-        size is None
-        or not loader.end_of_dataloader
-        or not (padded := sampler._share.padded_ranks())
-    ):
+    own = _real_rows(sampler, loader) if ours else None
+    if own is None:
         return gathered
-    last = (len(sampler) - 1) % size + 1
-    if last < size and loader._index_sampler.drop_last:
+    # Only a rank itself knows whether late samples came after its padding.
+    real = accelerator.gather(torch.tensor(own, dtype=torch.uint8, device=accelerator.device))
+    rows, kept = len(real), real.nonzero().flatten().tolist()
+    if len(kept) == rows:
         return gathered
-    rows = sampler.num_replicas * last
-    kept = [row for row in range(rows) if row // last not in padded or (row + 1) % last]
-    if isinstance(gathered, list) and len(gathered) == rows and len(data) == last:
+    if isinstance(gathered, list) and len(gathered) == rows and len(data) == len(own):
         return [gathered[row] for row in kept]
     return recursively_apply(lambda it: it[kept] if it.shape[:1] == (rows,) else it, gathered)
+
+
+def _real_rows(sampler: Sampler, loader: Any) -> list[bool] | None:
+    """Which samples of this rank's batch are no padding, or None if that goes for every rank's."""
+    this, padded = sampler._last_pass(), sampler._share.padded_ranks()
+    if not padded or this is None or this.consumer is None or this.consumer.batch_size is None:
+        return None
+    if sampler._run().settings.on_late == "wait" and not loader.end_of_dataloader:
+        return None
+    size, count = this.consumer.batch_size, len(sampler)
+    start = (this.consumer.trained(this.exhausted) - 1) * size
+    end = min(start + size, this.drawn)
+
+    def is_past_it(consumed: int) -> bool:
+        standing = json.loads(this.indices.state(consumed)[0])["standing"]
+        return standing["cursor"] == count and "rest" not in standing
+
+    if sampler.rank not in padded or not is_past_it(end):
+        return [True] * (end - start)
+    past = [is_past_it(consumed) for consumed in range(start, end + 1)]
+    return [before == after for before, after in pairwise(past)]

@@ -1,7 +1,7 @@
 """Follows the `DataLoader` that draws from a sampler, to tell what the training has been given."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -9,6 +9,7 @@ from tailcut._dataset import Dataset
 from tailcut.torch import _callers as callers
 
 _PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
+_DRAWING = ("_next_index", "__init__", "_reset", "load_state_dict", "_restore_main_state")
 
 
 class Consumer:
@@ -19,56 +20,77 @@ class Consumer:
         # The count must outlive an iterator that `break` has dropped, but its workers must not.
         self._fields: Mapping[str, Any] = vars(iterator)
         self._iterator = weakref.ref(iterator, self._keep_counts)
-        self._before: int = iterator._num_yielded
+        self._is_eager = not callers.is_calling(callers.LOADERS, "_next_index")
+        """The batch sampler draws in its ``__iter__``, while the loader is still setting up."""
+        self._before: int = 0 if self._is_eager else iterator._num_yielded
         self._loader = _weak(callers.variable("loader", callers.LOADERS))
         self._wrapper = _weak(callers.instance("DataLoaderShard", callers.ACCELERATE_LOADERS))
         self._wrapped = self._wrapper() is not None
-        self._reached_end = False
-        batcher = iterator._index_sampler
-        resumes_by_count = isinstance(iterator._sampler_iter, islice)
-        self.skipped: int = iterator._sampler_iter_yielded if resumes_by_count else 0
+        batcher, batches = iterator._index_sampler, getattr(iterator, "_sampler_iter", None)
+        restores = callers.is_calling(callers.LOADERS, "load_state_dict", "_restore_main_state")
+        by_count = isinstance(batches, islice) or (restores and not hasattr(batcher, "state_dict"))
+        self.skipped: int = iterator._sampler_iter_yielded if by_count else 0
         """The batches that it throws away, to resume or for Accelerate's ``skip_first_batches``."""
         while callers.is_a("SkipBatchSampler", batcher):
             self.skipped, batcher = self.skipped + batcher.skip_batches, batcher.batch_sampler
-        in_order = getattr(iterator, "_in_order", True)
-        self.batch_size = batch_size(batcher, sampler) if in_order else None
+        self.in_order: bool = getattr(iterator, "_in_order", True)
+        self.batch_size = batch_size(batcher, sampler) if self.in_order else None
         """None unless the batches that come out are equal runs of the sampler's order."""
-        saves_the_sampler = batcher is sampler or hasattr(iterator._sampler_iter, "state_dict")
+        saves_the_sampler = batcher is sampler or hasattr(batches, "state_dict")
         saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
         self.fast_forwards = hasattr(iterator, "state_dict") and not (
             saves_the_sampler and saves_each_step
         )
         """It has a state, but resumes from that by drawing batches again."""
+        iterator._tailcut_ended, iterator._tailcut_fetched = False, 0
+        iterator._next_data = callers.Method(_next_data, iterator)
+        if self.batch_size is None and hasattr(iterator, "_dataset_fetcher"):
+            iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
 
     @staticmethod
     def of(sampler: object) -> "Consumer | None":
-        iterator = callers.instance("_BaseDataLoaderIter", callers.LOADERS, "_next_index")
+        iterator = callers.instance("_BaseDataLoaderIter", callers.LOADERS, *_DRAWING)
         return None if iterator is None else Consumer(iterator, sampler)
 
     def batches(self) -> int:
         """Those that the loader has handed over in this pass."""
-        return int(self._fields["_num_yielded"]) - self._before
+        return int(self._fields.get("_num_yielded", 0)) - self._before
 
-    def consumed(self, exhausted: bool, unused: int = 0) -> int | None:
-        """The samples trained on, or None for all that were drawn.
+    def trained(self, exhausted: bool) -> int:
+        """Those that the script has been given."""
+        wrapper = self._wrapper()
+        # Accelerate takes one batch ahead, to know which is the last.
+        is_last = exhausted if wrapper is None else wrapper.end_of_dataloader
+        return self.batches() - (self._wrapped and not is_last)
+
+    def has_ended(self, exhausted: bool) -> bool:
+        """Whether the loader has told its loop that no batch is left."""
+        # Without workers, the call for the first batch was under way before it could be watched.
+        unwatched = not self._is_eager and "_send_idx" not in self._fields and self.batches() == 0
+        return bool(self._fields["_tailcut_ended"]) or (unwatched and exhausted)
+
+    def consumed(self, drawn: int, exhausted: bool, unused: int = 0) -> int | None:
+        """The samples trained on, or None for all that were `drawn`.
 
         The last `unused` batches were handed over, but not trained on.
         """
-        wrapper, handed = self._wrapper(), self.batches()
-        # Accelerate takes one batch ahead, to know which is the last.
-        unused += self._wrapped and not (
-            exhausted if wrapper is None else wrapper.end_of_dataloader
-        )
-        ahead = self._fields.get("_send_idx", handed) - handed
-        if ahead == unused == 0 and (exhausted or "_send_idx" not in self._fields):
+        handed, trained = self.batches(), self.trained(exhausted) - unused
+        if "_send_idx" in self._fields:
+            holds_none = exhausted and self._fields["_send_idx"] == handed
+        else:
+            # A batch sampler may keep samples back, as one that sorts them by length does.
+            holds_none = self.batch_size is not None or self._fields["_tailcut_fetched"] == drawn
+        if trained == handed and (holds_none or self.has_ended(exhausted)):
             return None
+        if trained <= 0:
+            return 0
         if self.batch_size is None:
             raise ValueError(
                 "the loader has drawn ahead, and with a batch sampler of its own or in_order=False "
                 "the sampler cannot tell what was trained on; pass state_dict(consumed=) the "
                 "samples trained on in this pass if they came in its order, or save between epochs"
             )
-        return max(handed - unused, 0) * self.batch_size
+        return trained * self.batch_size
 
     def is_looping(self) -> bool:
         """Whether a loop over it is known to be under way."""
@@ -120,10 +142,33 @@ def sampler_of(loader: Any) -> Any:
     return found
 
 
+def restored_loop() -> Mapping[str, Any]:
+    """The state that a `StatefulDataLoader` is loading, if any."""
+    return callers.variable("next_iter_state", callers.LOADERS, "__init__") or {}
+
+
 def restores_an_ended_loop() -> bool:
     """Whether a `StatefulDataLoader` is loading such a state. It then begins a second pass."""
-    state = callers.variable("next_iter_state", callers.LOADERS, "__init__")
-    return state is not None and bool(state.get("_iterator_finished"))
+    return bool(restored_loop().get("_iterator_finished"))
+
+
+def is_unordered() -> bool:
+    """Whether the loader that is calling hands batches over as its workers finish them."""
+    return not getattr(callers.instance("_BaseDataLoaderIter", callers.LOADERS), "_in_order", True)
+
+
+def _next_data(iterator: Any) -> Any:
+    try:
+        return type(iterator)._next_data(iterator)
+    except StopIteration:
+        iterator._tailcut_ended = True
+        raise
+
+
+def _fetch(iterator: Any, batch: Any) -> Any:
+    fetcher = iterator._dataset_fetcher
+    iterator._tailcut_fetched += len(batch) if isinstance(batch, Sized) else 1
+    return type(fetcher).fetch(fetcher, batch)
 
 
 def _check_not_bypassed(dataset: Any) -> None:

@@ -7,12 +7,16 @@ the epoch. So the sampler gives its loader a state, and reads the trainer's prog
 import re
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tailcut.torch import _callers as callers
-from tailcut.torch._consumer import sampler_of
-from tailcut.torch._state import State, replaced
+from tailcut.torch._consumer import batch_size, sampler_of
+from tailcut.torch._resume import carry_over, goes_on_as_saved
+from tailcut.torch._share import Share
+from tailcut.torch._state import State, inside, replaced
 
 if TYPE_CHECKING:
     from tailcut.torch._sampler import Sampler
@@ -38,8 +42,12 @@ class Position:
 
 def adopt(sampler: "Sampler") -> None:
     """Called while the trainer sets its loaders up, before it loads their states."""
-    for loader in _loaders(callers.variable("self", _FIT_LOOP, "setup_data"), sampler):
+    loop = callers.variable("self", _FIT_LOOP, "setup_data")
+    for loader in _loaders(loop, sampler):
         keep_state(loader)
+        if loop._combined_loader_states_to_load:
+            _reopen_a_stopped_epoch(loop, loader)
+            _load_between_epochs(loop)
     loop = callers.variable("self", _EVALUATION_LOOP, "setup_data")
     for loader in _loaders(loop, sampler):
         trainer = loop.trainer
@@ -67,6 +75,17 @@ def position(sampler: "Sampler") -> Position | None:
     return _position(loop)
 
 
+@contextmanager
+def refusing() -> Iterator[None]:
+    """The trainer fails to tear down a fetcher that never began, and that error would come last."""
+    try:
+        yield
+    except Exception:
+        if (loop := callers.variable("self", _FIT_LOOP, "setup_data")) is not None:
+            loop._data_fetcher = None
+        raise
+
+
 def _position(loop: Any) -> Position:
     epoch, progress = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress
     batches, single = progress.current, len(loop._combined_loader.flattened) == 1
@@ -81,30 +100,68 @@ def _position(loop: Any) -> Position:
     return Position(epoch, batches.processed, is_over and batches.processed > 0, single)
 
 
+def _reopen_a_stopped_epoch(loop: Any, loader: Any) -> None:
+    """The trainer counts an epoch as done when `max_steps`, `max_time` or a callback stops it."""
+    epochs, progress = loop.epoch_progress, loop.epoch_loop.batch_progress
+    saved, sampler = inside(loop._combined_loader_states_to_load[0]), sampler_of(loader)
+    was_stopped = epochs.current.processed == epochs.current.ready and not progress.is_last_batch
+    if saved is None or not was_stopped or len(loop._combined_loader.flattened) > 1:
+        return
+    served = progress.current.processed * (batch_size(loader._index_sampler, sampler) or 0)
+    # With another job or other data there would be no way to go on but with the next epoch.
+    if goes_on_as_saved(sampler, saved, epochs.current.processed - 1, served):
+        for count in (epochs.total, epochs.current):
+            count.processed = count.completed = count.started - 1
+        loop.restarting = True
+
+
+def _load_between_epochs(loop: Any) -> None:
+    """There the trainer loads no loader's state."""
+    if loop.restarting:
+        return
+    loaders, states = loop._combined_loader.flattened, loop._combined_loader_states_to_load
+    stateful = [it for it in loaders if _is_ours(it) or hasattr(it, "state_dict")]
+    loop._combined_loader_states_to_load = []
+    if len(stateful) == len(states):
+        for loader, state in zip(stateful, states, strict=True):
+            if _is_ours(loader):
+                _load(loader, state)
+
+
+def _is_ours(loader: Any) -> bool:
+    return isinstance(getattr(sampler_of(loader), "_share", None), Share)
+
+
 def _loaders(loop: Any, sampler: "Sampler") -> list[Any]:
     combined = getattr(loop, "_combined_loader", None)
     return [it for it in getattr(combined, "flattened", ()) if sampler_of(it) is sampler]
 
 
 def _save(loader: Any) -> State:
-    sampler = sampler_of(loader)
+    sampler, own, unused = sampler_of(loader), {}, 0
+    trainer = callers.variable("self", callers.TRAINER, "save_checkpoint")
     if hasattr(type(loader), "state_dict"):
-        return dict(replaced(type(loader).state_dict(loader), sampler._gathered))
-    trainer, unused = callers.variable("self", callers.TRAINER, "save_checkpoint"), 0
+        own = dict(replaced(type(loader).state_dict(loader), sampler._gathered))
+        if trainer is None or inside(own) is not None:
+            return own
     if trainer is not None:
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         fetched_ahead = getattr(trainer.fit_loop._data_fetcher, "batches", ())
         unused = batches.ready - batches.processed + len(fetched_ahead)
-    state = sampler._state_if_known(unused)
-    return {} if state is None else sampler._gathered(state)
+    state: State = sampler._gathered(sampler._state_for_a_trainer(unused))
+    # A loader that resumes by drawing again has no use for it, but the next epoch has.
+    return {**own, "tailcut": state} if own else state
 
 
 def _load(loader: Any, state: State) -> None:
     sampler, loop = sampler_of(loader), callers.variable("self", _FIT_LOOP, "setup_data")
     if loop is not None:
-        at = _position(loop)
-        # Between epochs the state has nothing to add, and the job or the data may have changed.
-        if at.is_over or at.batches == 0 or not state:
+        if not state:
+            return
+        at, saved = _position(loop), inside(state)
+        if at.is_over or at.batches == 0:
+            if saved is not None:
+                carry_over(sampler, saved, at.epoch if at.batches == 0 else saved["epoch"] + 1)
             return
         sampler._epoch_was_set = False
     if hasattr(type(loader), "load_state_dict"):
@@ -115,14 +172,32 @@ def _load(loader: Any, state: State) -> None:
 
 def _forbid_syncing_steps(trainer: Any, loader: Any) -> None:
     """The rank with one batch more would wait for the others, or abort in a collective."""
-    guard = next((it for it in trainer.callbacks if callers.is_a("UnevenBatches", it)), None)
+    guard = _guard(trainer)
     if guard is None:
         package = next(it for it in type(trainer).__mro__ if callers.TRAINER.match(it.__module__))
         base = sys.modules[package.__module__.removesuffix(".trainer.trainer")].Callback
         hooks = dict.fromkeys(("on_validation_batch_end", "on_test_batch_end"), _check_step)
         guard = type("UnevenBatches", (base,), {**hooks, "loaders": weakref.WeakSet()})()
         trainer.callbacks.append(guard)
+        trainer.strategy.all_gather = callers.Method(_all_gather, trainer.strategy)
     guard.loaders.add(loader)
+
+
+def _all_gather(strategy: Any, *arguments: Any, **options: Any) -> Any:
+    for step in callers.frames(_EVALUATION_LOOP, "_evaluation_step"):
+        loop, number = step.f_locals["self"], step.f_locals["dataloader_idx"]
+        guard = _guard(loop.trainer)
+        if guard is not None and loop._combined_loader.flattened[number] in guard.loaders:
+            raise RuntimeError(
+                "all_gather is called in a step, but with eval=True some ranks have one batch more "
+                "than others, and would wait for them in vain; gather once at the epoch's end, or "
+                "leave out eval=True to pad the ranks to one length"
+            )
+    return type(strategy).all_gather(strategy, *arguments, **options)
+
+
+def _guard(trainer: Any) -> Any:
+    return next((it for it in trainer.callbacks if callers.is_a("UnevenBatches", it)), None)
 
 
 def _check_step(

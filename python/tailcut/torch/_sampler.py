@@ -3,7 +3,7 @@
 import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import repeat
 from time import perf_counter
 from typing import Any, TypeVar
@@ -17,29 +17,18 @@ from tailcut._options import LoaderOptions, PathLike, Size, Time
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch import _lightning as lightning
+from tailcut.torch import _resume as resume
 from tailcut.torch import _skipping as skipping
 from tailcut.torch import _state as states
-from tailcut.torch._consumer import Consumer, PassCounter, restores_an_ended_loop
-from tailcut.torch._order import draw, load_generator, save_generator
+from tailcut.torch._consumer import Consumer, PassCounter, is_unordered, restores_an_ended_loop
+from tailcut.torch._order import draw, save_generator
+from tailcut.torch._running import Pass, Running
 from tailcut.torch._share import Share, process_group
 from tailcut.torch._state import State
 from tailcut.torch._timing import Timed
 from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
 _Batch = TypeVar("_Batch")
-
-
-@dataclass
-class _Running:
-    """The native side, which belongs to one process."""
-
-    process: object
-    settings: LoaderOptions
-    loader: _native.Loader
-    indices: _native.Indices | None = None
-    epoch: int | None = None
-    consumer: Consumer | None = None
-    exhausted: bool = False
 
 
 class Sampler(DistributedSampler[int]):
@@ -113,7 +102,7 @@ class Sampler(DistributedSampler[int]):
         self.drop_last = drop_last
         self._order = list(order) if isinstance(order, Iterator) else order
         deadline = options.given("deadline", deadline)
-        reach = options.given("window", window)
+        deadline = None if deadline == "auto" else deadline
         if partition == "node" and order is not None:
             raise ValueError('partition="node" decides the order; leave out one of the two')
         if shard_order and order is None:
@@ -125,16 +114,16 @@ class Sampler(DistributedSampler[int]):
             shard_order=shard_order,
             span=options.maybe_count("span", span),
             partition="none" if partition is None else partition,
-            exchange=options.maybe(options.share, exchange),
+            exchange=options.parsed("exchange", options.share, exchange),
             ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
             eval=eval,
             batch_size=options.count("batch_size", batch_size),
             on_late=options.given("on_late", on_late),
-            deadline=None if deadline == "auto" else options.maybe(options.seconds, deadline),
-            max_replace=options.maybe(options.share, max_replace),
+            deadline=options.parsed("deadline", options.seconds, deadline),
+            max_replace=options.parsed("max_replace", options.share, max_replace),
             replace_within_class=replace_within_class,
-            window=None if reach is None else options.count("window", int(reach)),
-            window_bytes=options.maybe(options.size, options.given("window_bytes", window_bytes)),
+            window=options.maybe_count("window", options.setting("window", int, window)),
+            window_bytes=options.setting("window_bytes", options.size, window_bytes),
             epochs=options.maybe_count("epochs", epochs),
             subset=options.maybe(pack, subset),
             labels=options.maybe(pack_labels, labels),
@@ -145,7 +134,7 @@ class Sampler(DistributedSampler[int]):
         self._loaded: list[State] = []
         """States that were loaded, until a pass has begun from them."""
         self._recorded: State | None = None
-        """What Accelerate's load_state found, for a skip_first_batches that may follow."""
+        """What Accelerate's load_state found, even if nothing, for a skip that may follow."""
         self._randomness: str | None = None
         self._epoch_was_set = False
         """By the script, since the last pass began."""
@@ -155,7 +144,7 @@ class Sampler(DistributedSampler[int]):
         self._counter: PassCounter | None = None
         self._epoch_was_counted = False
         self._gatherer = states.Gatherer()
-        self._running: _Running | None = None
+        self._running: Running | None = None
         if replay is None:
             checked = self._start(self._share.settings_to_check(), [])
             self._share.describe(checked, self._data._digest)
@@ -201,55 +190,65 @@ class Sampler(DistributedSampler[int]):
         return self._pass()
 
     def _pass(self) -> Iterator[int]:
-        consumer, is_thrown_away = Consumer.of(self), restores_an_ended_loop()
+        with lightning.refusing():
+            begun = self._prepare()
+        if begun is None:
+            return
+        this, check, discarded = begun
+        try:
+            # Nothing reads these.
+            yield from repeat(0, discarded)
+            for index in this.indices:
+                self._pass_awaited = False
+                if check is not None and check.pending:
+                    check.poll()
+                this.drawn += 1
+                yield index
+            this.exhausted = True
+            if check is not None:
+                check.poll(now=True)
+        finally:
+            this.indices.stop()
+
+    def _prepare(self) -> tuple[Pass, agreement.Check | None, int] | None:
+        """Unless the pass is to be empty, also how many indices the loader will throw away."""
+        at, is_thrown_away = lightning.position(self), restores_an_ended_loop()
+        if at is None:
+            self._warn_of_repeating()
+            resume.take_up_again(self)
+        consumer = Consumer.of(self)
         self._check_loader(consumer)
-        at = lightning.position(self)
         if (at and at.is_over) or (self._ended_epoch == self.epoch and not is_thrown_away):
             self._ended_epoch, self._pass_awaited = None, False
-            return
+            return None
         if consumer is not None and consumer.skipped > 0:
-            if is_thrown_away:
-                return
+            if is_thrown_away or skipping.is_of_an_ended_epoch(self, consumer):
+                return None
             self._go_to(at.epoch if at else self.epoch)
             skip, discarded = skipping.for_loader(self, consumer)
         else:
             skip, discarded = skipping.for_lightning(self, at, consumer) if at else 0, 0
-        running, indices, check = self._begin(skip, consumer)
+        goes_on = skip > 0 or self._is_resuming()
+        this, check = self._begin(skip, consumer)
         if not is_thrown_away:
+            this.origin, this.recorded = self._state(0) if goes_on else None, self._recorded
             self._epoch_was_set, self._ended_epoch, self._recorded = False, None, None
-        try:
-            # Nothing reads these.
-            yield from repeat(0, discarded)
-            for index in indices:
-                self._pass_awaited = False
-                if check is not None and check.pending:
-                    check.poll()
-                yield index
-            running.exhausted = running.indices is indices
-            if check is not None:
-                check.poll(now=True)
-        finally:
-            indices.stop()
+        return this, check, discarded
 
-    def _begin(
-        self, skip: int, consumer: Consumer | None
-    ) -> tuple[_Running, _native.Indices, agreement.Check | None]:
+    def _begin(self, skip: int, consumer: Consumer | None) -> tuple[Pass, agreement.Check | None]:
         running = self._run(renew=True)
         if self._loaded and not self._loaded[0]["fresh"]:
-            self._refuse_going_back(self._loaded[0]["epoch"])
-        resume = self._is_resuming()
-        self._warn_of_repeating(running)
-        order = None
+            resume.refuse_going_back(self, self._loaded[0]["epoch"])
+        resumes, order = self._is_resuming(), None
         if self._order is not None:
-            order, self._randomness = draw(self._order, self._randomness if resume else None)
+            order, self._randomness = draw(self._order, self._randomness if resumes else None)
         check = self._share.compare(self.epoch, order)
-        if running.indices is not None:
-            running.indices.stop()
-        indices = running.loader.epoch(self.epoch, order, resume, skip)
-        running.indices, running.epoch, self._loaded = indices, self.epoch, []
-        running.consumer, running.exhausted, self._pass_awaited = consumer, False, False
+        running.stop()
+        indices = running.loader.epoch(self.epoch, order, resumes, skip)
+        running.last = Pass(self.epoch, indices, consumer)
+        self._loaded, self._pass_awaited = [], False
         self._gatherer.forget()
-        return running, indices, check
+        return running.last, check
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """This rank's place after the last batch that the loader handed over, as plain values.
@@ -261,28 +260,14 @@ class Sampler(DistributedSampler[int]):
             return self._gathered(self._keyed(self._state(options.count("consumed", consumed))))
         if callers.is_calling(callers.TORCHDATA):
             # It asks as it draws each batch, and keeps the answer until it hands that one over.
-            return self._keyed(self._state(None))
+            state = self._state(None)
+            return self._keyed(states.without_a_place(state) if is_unordered() else state)
         return self._gathered(self._keyed(self._state_of_training(0)))
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from this rank's state or, on another world size, from a list of all ranks'."""
-        loaded = states.of_ranks(state, states.rank_key(*self._process()))
-        settings, first = self._share.settings(), loaded[0]
-        running = _Running(this_process(), settings, self._start(settings, loaded))
-        epoch = first["epoch"]
-        if callers.is_calling(callers.TORCHDATA):
-            epoch = self._epoch_after_late_load(loaded)
-        elif self._epoch_was_set and _is_between_epochs(loaded):
-            epoch = max(epoch, self.epoch)
-        self._go_to(epoch)
-        if self._running is not None and self._running.indices is not None:
-            self._running.indices.stop()
-        self._running, self._loaded = running, loaded
-        shared = first if settings.shard_order else {}
-        own = next((s for s in loaded if s["rank"] == settings.rank), shared)
-        self._randomness = own.get("randomness")
-        load_generator(self._order, own.get("generator"))
-        self._gatherer.forget()
+        with lightning.refusing():
+            resume.load(self, self._of_ranks(state))
 
     def stats(self) -> dict[str, int]:
         """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
@@ -318,61 +303,42 @@ class Sampler(DistributedSampler[int]):
         self._run().loader.mark_compute(options.seconds(time))
 
     def __getstate__(self) -> dict[str, Any]:
-        running = self._running
-        begun = running is not None and running.process is this_process() and running.indices
         # The copy keeps the count replaced, and begins its next pass from the top.
-        loaded = [{**self._state(None), "fresh": True}] if begun else self._loaded
+        loaded = [{**self._state(None), "fresh": True}] if self._last_pass() else self._loaded
         return {**vars(self), "_running": None, "_counter": None, "_loaded": loaded}
 
     def _go_to(self, epoch: int) -> None:
-        running, self.epoch = self._running, epoch
-        if running is not None and running.consumer is not None and running.epoch != epoch:
-            running.consumer.begin_again()
+        last, self.epoch = self._last_pass(), epoch
+        if last is not None and last.consumer is not None and last.epoch != epoch:
+            last.consumer.begin_again()
         if hasattr(self._order, "set_epoch"):
             self._order.set_epoch(epoch)  # type: ignore[union-attr]
 
     def _count_pass(self, counter: PassCounter) -> None:
         """Fabric and Accelerate count passes from 0, whatever was set or loaded."""
-        last, self._counter, running = self._counter, counter, self._running
-        consumer = running.consumer if running else None
-        is_primed = consumer is not None and consumer.is_primed()
-        was_empty = running and running.exhausted and consumer and consumer.batches() == 0
+        before, self._counter, last = self._counter, counter, self._last_pass()
+        consumer = last.consumer if last else None
+        was_empty = last and last.exhausted and consumer and consumer.batches() == 0
+        stays = self._epoch_was_set or self._loaded or (last and last.origin and last.was_a_peek())
         self._epoch_was_counted = not self._epoch_was_set
-        if is_primed:
+        if consumer is not None and consumer.is_primed():
             self._epoch_was_set = False
-        elif last and not (self._epoch_was_set or self._loaded) and (last.has_moved() or was_empty):
+        elif before and not stays and (before.has_moved() or was_empty):
             self._go_to(self.epoch + 1)
         if hasattr(loader := getattr(counter.loader(), "_dataloader", None), "state_dict"):
             lightning.keep_state(loader)
 
-    def _epoch_after_late_load(self, loaded: list[State]) -> int:
-        """A `StatefulDataLoader` loads its state when the loop begins, so after `set_epoch`."""
-        saved: int = loaded[0]["epoch"]
-        ended = restores_an_ended_loop() and not loaded[0]["fresh"]
-        if self._epoch_was_set:
-            self._refuse_going_back(saved)
-            self._ended_epoch = saved if ended else None
-            return self.epoch if ended or _is_between_epochs(loaded) else saved
-        if ended:
-            loaded[:] = [{**state, "fresh": True} for state in loaded]
-        return saved + (ended and self._epoch_was_counted)
-
-    def _refuse_going_back(self, saved: int) -> None:
-        if self.epoch < saved:
-            raise ValueError(
-                f"epoch {self.epoch} was set, but the state that was loaded is of epoch {saved}, "
-                f"so epochs would be trained on twice; start the loop at epoch {saved}"
-            )
-
-    def _restore(self, state: State, is_stateful: bool) -> None:
-        """For Accelerate's ``load_state``, which moves only a stateful loader within its epoch."""
-        self._epoch_was_set, self._counter, self._recorded = False, None, state
-        if is_stateful:
-            self.load_state_dict(state)
-        self._go_to(state["epoch"] + state["finished"])
-
     def _is_resuming(self) -> bool:
         return any(s["epoch"] == self.epoch and not s["fresh"] for s in self._loaded)
+
+    def _last_pass(self) -> Pass | None:
+        running = self._running
+        return running.last if running and running.process is this_process() else None
+
+    def _current_pass(self) -> Pass | None:
+        """None once the next one has been asked for."""
+        last = self._last_pass()
+        return last if last and last.epoch == self.epoch and not self._pass_awaited else None
 
     def _state(self, consumed: int | None) -> State:
         running = self._run()
@@ -382,42 +348,40 @@ class Sampler(DistributedSampler[int]):
             moved_on = {"fresh": True, "finished": False} if self.epoch != first["epoch"] else {}
             ours.update(epoch=self.epoch, randomness=self._randomness)
             return {**first, **ours, **moved_on, "loader": running.loader.state()}
-        fresh = self._is_before_a_pass(running)
-        if running.indices is None or fresh:
-            loader, finished = running.loader.state(), False
-        else:
-            loader, finished = running.indices.state(consumed)
+        this = self._current_pass()
+        if this is None and (origin := resume.unfinished(self)) is not None:
+            return dict(origin)
+        loader, finished = this.indices.state(consumed) if this else (running.loader.state(), False)
         return {
             "version": states.VERSION,
             "epoch": self.epoch,
-            "fresh": fresh,
+            "fresh": this is None,
             "finished": finished,
-            "randomness": None if fresh else self._randomness,
+            "randomness": self._randomness if this else None,
             "loader": loader,
             **ours,
         }
 
-    def _is_before_a_pass(self, running: _Running) -> bool:
-        return running.indices is None or running.epoch != self.epoch or self._pass_awaited
-
     def _state_of_training(self, unused: int) -> State:
         """Leaves out what the loader has drawn ahead, and the last `unused` batches."""
-        running = self._run()
-        consumer = running.consumer
-        if consumer is None or self._loaded or self._is_before_a_pass(running):
+        this = self._current_pass()
+        if this is None or this.consumer is None or self._loaded:
             return self._state(None)
-        state = self._state(consumer.consumed(running.exhausted, unused))
-        if state["finished"] and self._epoch_was_counted and not consumer.is_looping():
+        state = self._state(this.consumed(unused))
+        if state["finished"] and self._epoch_was_counted and not this.consumer.is_looping():
             # Nobody will set the next epoch.
             state.update(epoch=self.epoch + 1, fresh=True, finished=False, randomness=None)
         return state
 
-    def _state_if_known(self, unused: int = 0) -> State | None:
+    def _state_for_a_trainer(self, unused: int = 0) -> State:
         """For a save that must not fail over a state that the script never asked for."""
         try:
             return self._keyed(self._state_of_training(unused))
         except ValueError:
-            return None
+            return self._keyed(states.without_a_place(self._state(None)))
+
+    def _of_ranks(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[State]:
+        return states.of_ranks(state, states.rank_key(*self._process()))
 
     def _keyed(self, state: State) -> State:
         return states.keyed(state, *self._process())
@@ -451,9 +415,10 @@ class Sampler(DistributedSampler[int]):
         if consumer is not None and consumer.fast_forwards and share.accelerates is None:
             share.resumes_by_count = True
 
-    def _warn_of_repeating(self, running: _Running) -> None:
-        used = running.exhausted and (running.consumer is None or running.consumer.batches() > 0)
-        again = used and running.epoch == self.epoch and not self._epoch_was_set
+    def _warn_of_repeating(self) -> None:
+        last = self._last_pass()
+        used = last and last.epoch == self.epoch and last.drawn > 0 and not last.was_a_peek()
+        again = used and not self._epoch_was_set
         varies = self._share.reorders and (self._order is None or hasattr(self._order, "set_epoch"))
         if again and varies and not callers.is_calling(callers.TRAINER):
             self._share.warn_once(
@@ -462,7 +427,7 @@ class Sampler(DistributedSampler[int]):
                 self.epoch,
             )
 
-    def _run(self, renew: bool = False) -> _Running:
+    def _run(self, renew: bool = False) -> Running:
         """A process group or a trainer may yet come up, and change the settings.
 
         Once an epoch has begun, only a caller that is about to begin another may `renew` them.
@@ -470,22 +435,18 @@ class Sampler(DistributedSampler[int]):
         running = (
             self._running if self._running and self._running.process is this_process() else None
         )
-        if running and running.indices is not None and not renew:
+        if running and running.last is not None and not renew:
             return running
         settings = self._share.settings()
-        if running and running.indices is not None and not process_group():
+        if running and running.last is not None and not process_group():
             # A group that has gone leaves the rank as it was.
             settings = replace(running.settings, on_late=settings.on_late)
         if running and running.settings == settings:
             return running
-        if running and running.indices is not None:
-            running.indices.stop()
-        self._running = _Running(this_process(), settings, self._start(settings, self._loaded))
+        if running:
+            running.stop()
+        self._running = Running(this_process(), settings, self._start(settings, self._loaded))
         return self._running
 
     def _start(self, settings: LoaderOptions, loaded: Sequence[State]) -> _native.Loader:
         return _native.Loader(self._data._handle.get(), settings, [s["loader"] for s in loaded])
-
-
-def _is_between_epochs(loaded: list[State]) -> bool:
-    return bool(loaded[0]["fresh"]) or all(state["finished"] for state in loaded)

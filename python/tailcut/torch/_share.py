@@ -96,12 +96,11 @@ class Share:
         return bool((fewer + getattr(batcher, "drop_last", False)) % size == 0)
 
     def padded_ranks(self) -> range:
-        """Those whose last sample is known to be a repeat."""
+        """Those whose last planned sample is known to be a repeat."""
         settings = self.settings()
         whole = self._dealt() % settings.world_size
         by_stride = settings.shuffle != "blocks" and settings.partition == "none"
-        in_order = by_stride and settings.on_late == "wait"
-        pads = whole and in_order and not (settings.eval or settings.drop_last)
+        pads = whole and by_stride and not (settings.eval or settings.drop_last)
         return range(whole, settings.world_size) if pads else range(0)
 
     def describe(self, loader: _native.Loader, digest: str) -> None:
@@ -111,7 +110,8 @@ class Share:
         named = [f"{name}={value!r}" for name in shared if (value := getattr(given, name))]
         named += [f"an order of {len(order):,}"] if isinstance(order, Sized) else []
         self._terms = agreement.Terms(
-            role=f"{self.reorders} {given.eval} {order is None}",
+            role=f"{given.eval} {order is None}",
+            reorders=self.reorders,
             samples=self.samples,
             fingerprint=json.loads(loader.state())["fingerprint"],
             digest=digest,
@@ -127,15 +127,9 @@ class Share:
 
     def compare(self, epoch: int, order: bytes | None) -> agreement.Check | None:
         """With the other ranks, as a pass begins."""
-        terms, (rank, world_size) = self._shared_terms(), self.shard()
-        self._warn_of_waiting(world_size)
-        own_order = order is not None and not self.options.shard_order and world_size > 1
-        if terms is None and (self._has_compared or not own_order):
+        self._warn_of_waiting(self.shard()[1])
+        if (check := self._check(epoch, order)) is None:
             return None
-        check = agreement.Check(terms, rank, epoch, order)
-        if own_order and not check.pending and is_random(self._order):
-            # Ranks that cannot talk cannot compare, and one seed for all is the usual mistake.
-            agreement.warn_of_one_order()
         if self._has_compared:
             check.poll()
         else:
@@ -147,6 +141,26 @@ class Share:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message, *values)
+
+    def _check(self, epoch: int, order: bytes | None) -> agreement.Check | None:
+        shard, terms = self.shard(), self._terms
+        if order is None or self.options.shard_order:
+            if terms is not None and self._shared_terms() is not None:
+                return agreement.SameTerms(terms, shard, epoch, order)
+            if terms is not None and 1 < shard[1] <= (process_group() or (0, 1))[1]:
+                return agreement.NextShare(terms, shard, epoch, order)
+            return None
+        warns, trainers = shard[1] > 1 and not self._has_compared, self._trainers()
+        if trainers is not None and self._has_model_peers():
+            data = terms.fingerprint.encode() if terms else b""
+            return agreement.OwnOrder(trainers, f"peers-{epoch}", data + order, warns, peers=True)
+        if not warns:
+            return None
+        check = agreement.OwnOrder(shard, "own", order, warns, peers=False)
+        if not check.pending and is_random(self._order):
+            # Ranks that cannot talk cannot compare, and one seed for all is the usual mistake.
+            agreement.warn_of_one_order()
+        return check
 
     def _warn_of_waiting(self, world_size: int) -> None:
         given = self.options.on_late
@@ -165,7 +179,7 @@ class Share:
         return self.accelerates or self._lightnings
 
     def _shared_terms(self) -> agreement.Terms | None:
-        """None where each rank may rightly have data of its own."""
+        """None where ranks may rightly have data of their own."""
         own_order = self._order is not None and not self.options.shard_order
         divides_the_job = self.shard() in (process_group(), self._trainers())
         return self._terms if divides_the_job and not own_order else None

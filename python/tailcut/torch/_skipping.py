@@ -7,10 +7,12 @@ step, or a sampler that keeps to the planned order.
 from collections.abc import Sized
 from typing import TYPE_CHECKING
 
+from tailcut.torch import _resume as resume
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import Consumer
 from tailcut.torch._lightning import Position
 from tailcut.torch._order import is_random
+from tailcut.torch._state import State
 
 if TYPE_CHECKING:
     from tailcut.torch._sampler import Sampler
@@ -41,28 +43,83 @@ def for_lightning(sampler: "Sampler", at: Position, consumer: Consumer | None) -
     return 0
 
 
+def is_of_an_ended_epoch(sampler: "Sampler", consumer: Consumer) -> bool:
+    """Whether a skip is the script's count of the epoch that ``load_state`` has left behind."""
+    recorded = sampler._recorded
+    if not recorded or not resume.is_between_epochs([recorded]):
+        return False
+    following, is_whole = states.following_epoch(recorded), _covers_an_epoch(sampler, consumer)
+    if sampler._epoch_was_set:
+        is_whole = is_whole or not _counts_alike(sampler, consumer, recorded)
+        if not is_whole or sampler.epoch != following - 1:
+            return False
+    elif not (is_whole or recorded["finished"]):
+        return False
+    sampler._epoch_was_set, sampler._counter, sampler._recorded = False, None, None
+    sampler._go_to(following)
+    return True
+
+
 def for_loader(sampler: "Sampler", consumer: Consumer) -> tuple[int, int]:
     """The samples to skip, and how many indices the loader will throw away unread."""
-    count = consumer.skipped * (consumer.batch_size or 0)
-    if isinstance(sampler._order, Sized | None) and count >= len(sampler):
+    count, recorded = consumer.skipped * (consumer.batch_size or 0), sampler._recorded
+    # A count that differs from the state for no other reason is of batches that were held back.
+    counts_alike = bool(recorded and _counts_alike(sampler, consumer, recorded))
+    if recorded and resume.is_between_epochs([recorded]):
+        if states.following_epoch(recorded) == sampler.epoch and count > 0:
+            return 0, count
+    elif recorded and recorded["epoch"] == sampler.epoch and not sampler._is_resuming():
+        is_own = states.rank_key(*sampler._process()) in recorded or not states.by_rank(recorded)
+        serves_it = is_own or sampler._share.options.shard_order
+        is_there = states.place(recorded) == f"{sampler.epoch}-{count}"
+        if not counts_alike or (serves_it and is_there and states.has_a_place(recorded)):
+            sampler.load_state_dict(recorded)
+    # Earlier releases wrote no file, and their states counted the batch that Accelerate holds.
+    is_sure = not counts_alike and recorded != {}
+    if sampler._is_resuming() and count > 0 and (is_sure or _served(sampler) == count):
+        return 0, count
+    if _covers_an_epoch(sampler, consumer):
         sampler._loaded = []
         return len(sampler), len(sampler)
-    recorded, process = sampler._recorded, sampler._process()
-    if recorded and not sampler._is_resuming():
-        is_own = states.rank_key(*process) in recorded or not states.by_rank(recorded)
-        is_everyones = sampler._share.options.shard_order
-        if (is_own or is_everyones) and states.place(recorded) == f"{sampler.epoch}-{count}":
-            sampler.load_state_dict(recorded)
-    if sampler._is_resuming() and _served(sampler) == count > 0:
-        return 0, count
-    if not _keeps_to_a_plan(sampler):
+    if not (consumer.in_order and _keeps_to_a_plan(sampler)):
         raise ValueError(
             f"the first {consumer.skipped} batches of epoch {sampler.epoch} cannot be skipped, "
-            "since no state says which samples they had; save one at that step on every rank, as "
-            f"Accelerate's save_state does, and load it first{_or_wait(sampler)}"
+            "since no state says which samples they had; " + _way_to_skip(sampler, consumer)
         )
     sampler._loaded = []
     return count, count
+
+
+def counted_batch_size(sampler: "Sampler") -> int | None:
+    """The loader's, unless the samples served are no longer its batches times that."""
+    last = sampler._last_pass()
+    if last is None or last.consumer is None or last.consumer.batch_size is None:
+        return None
+    before = states.served(last.origin["loader"]) if last.origin else 0
+    size = last.consumer.batch_size
+    return size if before == last.consumer.skipped * size else None
+
+
+def _counts_alike(sampler: "Sampler", consumer: Consumer, recorded: State) -> bool:
+    """Whether a count of batches means the samples that it meant in the saved run."""
+    same_ranks = states.world_size(recorded) == sampler.num_replicas
+    return bool(same_ranks and recorded.get("batch_size") == consumer.batch_size)
+
+
+def _covers_an_epoch(sampler: "Sampler", consumer: Consumer) -> bool:
+    count = consumer.skipped * (consumer.batch_size or 0)
+    return isinstance(sampler._order, Sized | None) and count >= len(sampler)
+
+
+def _way_to_skip(sampler: "Sampler", consumer: Consumer) -> str:
+    if not consumer.in_order:
+        return "with in_order=False, resume from an epoch's end"
+    if sampler._recorded == {}:
+        return f"resume from an epoch's end{_or_wait(sampler)}"
+    return (
+        "save one at that step on every rank, as Accelerate's save_state does, and load it "
+        f"first{_or_wait(sampler)}"
+    )
 
 
 def _served(sampler: "Sampler") -> int:
@@ -71,7 +128,11 @@ def _served(sampler: "Sampler") -> int:
 
 def _keeps_to_a_plan(sampler: "Sampler") -> bool:
     settings = sampler._run(renew=True).settings
-    fixed = settings.on_late == "wait" or settings.eval or settings.replay is not None
+    share = sampler._share
+    # A checkpoint with no file of the sampler's is of a release that swapped by default.
+    swapped = sampler._recorded == {} and share.reorders and share.options.on_late is None
+    waits = settings.on_late == "wait" and not swapped
+    fixed = waits or settings.eval or settings.replay is not None
     return fixed and not is_random(sampler._order)
 
 

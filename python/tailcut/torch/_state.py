@@ -9,7 +9,9 @@ import json
 import logging
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tailcut._checkpoint_ranks import ranks
@@ -29,24 +31,52 @@ def rank_key(rank: int, size: int) -> str:
     return f"rank-{rank}-of-{size}"
 
 
+class _Keyed(State):
+    """A state that takes the ranks' keys of a checkpoint when ``dcp.load`` goes through it.
+
+    That fills in just the keys that it is shown, and fails on one that it lacks. A script may ask
+    for the state before it calls ``dcp.load``, when nothing says which checkpoint is meant.
+    """
+
+    def items(self) -> Any:
+        if (metadata := callers.variable("metadata", callers.DCP_LOADER, "local_step")) is not None:
+            self.fit(metadata)
+        return super().items()
+
+    def fit(self, metadata: Any) -> None:
+        names = (name.rpartition(".")[2] for name in metadata.state_dict_metadata)
+        saved, own = set(filter(_RANK_KEY.fullmatch, names)), set(filter(_RANK_KEY.fullmatch, self))
+        if not (own and own <= saved):
+            for key in own:
+                del self[key]
+            self.update(dict.fromkeys(sorted(saved), ""))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # torch.load accepts this class, and not a call of dict.
+        return OrderedDict, (), None, None, iter(super().items())
+
+
 def keyed(state: State, rank: int, size: int) -> State:
     """`state` as it is handed out, by the process of that rank."""
-    keys = [rank_key(rank, size)] if size > 1 else []
-    reader = callers.variable("storage_reader", callers.DCP_LOADER, "load")
-    if reader is not None:
-        keys = _keys_to_load(reader, keys)
-    return {**state, **dict.fromkeys(keys, json.dumps(state))} if keys else state
+    handed = _Keyed(state)
+    if size > 1:
+        handed[rank_key(rank, size)] = json.dumps(state)
+    # The caller may hand on a copy, which no longer fits itself.
+    if (reader := callers.variable("storage_reader", callers.DCP_LOADER, "load")) is not None:
+        # Saved without collectives, each rank has metadata of its own.
+        with suppress(FileNotFoundError):
+            handed.fit(reader.read_metadata())
+    return handed
 
 
-def _keys_to_load(reader: Any, own: list[str]) -> list[str]:
-    """``dcp.load`` fills in just the keys that it is shown, and fails on one that it lacks."""
-    try:
-        names = reader.read_metadata().state_dict_metadata
-    except FileNotFoundError:
-        # Saved without collectives, where each rank has metadata of its own.
-        return own
-    saved = {key for name in names if _RANK_KEY.fullmatch(key := name.rpartition(".")[2])}
-    return own if own and own[0] in saved else sorted(saved)
+def without_a_place(state: State) -> State:
+    """It still has the epoch and the counts. A new key would fail on older DCP checkpoints."""
+    return {**state, "finished": None}
+
+
+def has_a_place(state: Mapping[str, Any]) -> bool:
+    """Whether it says which samples were trained on."""
+    return state["finished"] is not None
 
 
 def of_ranks(given: Mapping[str, Any] | Sequence[Mapping[str, Any]], own: str) -> list[State]:
@@ -81,9 +111,25 @@ def replaced(nest: Any, change: Callable[[State], State]) -> Any:
     return nest
 
 
+def inside(nest: Any) -> State | None:
+    """The sampler's state in a loader's."""
+    if is_state(nest):
+        return dict(nest)
+    return next(filter(None, map(inside, nest.values())), None) if type(nest) is dict else None
+
+
 def served(loader_state: str) -> int:
     standing = json.loads(loader_state)["standing"]
     return 0 if standing is None else int(standing["cursor"]) - len(standing["late"])
+
+
+def world_size(state: Mapping[str, Any]) -> int:
+    return int(json.loads(state["loader"])["world_size"])
+
+
+def following_epoch(state: Mapping[str, Any]) -> int:
+    """The one that has samples left."""
+    return int(state["epoch"]) + bool(state["finished"])
 
 
 def place(state: Mapping[str, Any]) -> str:
