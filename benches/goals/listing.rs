@@ -24,8 +24,19 @@ const PLAIN: &str = "one page after another";
 
 type Layout = fn(u64) -> String;
 
-const LAYOUTS: [(&str, Layout); 4] = [
+const LAYOUTS: [(&str, Layout); 6] = [
     ("100 folders", |n| format!("class_{:03}/img_{:04}.jpg", n % 100, n / 100)),
+    ("100 folders, named as ImageNet's", |n| {
+        let synset = 1_440_764 + (n % 100).pow(3) * 7_919 % 13_634_377;
+        format!("n{synset:08}/n{synset:08}_{}.JPEG", n * 3 / 5)
+    }),
+    ("3 folders, named as COCO's", |n| {
+        format!(
+            "{}2017/{:012}.jpg",
+            ["test", "train", "train", "train", "val"][n as usize % 5],
+            n * 6
+        )
+    }),
     ("flat hashes", |n| format!("{:.32}.jpg", blake3::hash(&n.to_le_bytes()).to_hex().as_str())),
     ("flat numbers", |n| format!("COCO_train2017_{n:012}.jpg")),
     ("flat Cyrillic", |n| {

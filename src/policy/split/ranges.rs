@@ -38,8 +38,8 @@ pub(super) struct Ranges {
     /// By number. The first, which starts at the first key, is 0.
     runs: BTreeMap<u64, Range>,
     guesses: u64,
-    /// Where guesses were made and runs began, and whether nothing new was there.
-    marks: BTreeMap<String, bool>,
+    /// Where guesses were made and runs began, and whether nothing new was there, once that is known.
+    marks: BTreeMap<String, Option<bool>>,
     space: KeySpace,
     first_key: Option<String>,
     support: Support,
@@ -101,10 +101,10 @@ impl Ranges {
             }
             self.support = Support::Yes;
             if let Some(vain) = self.marks.get_mut(&run.at) {
-                *vain = !new.contains(&true) && Some(&run.at) != self.space.beyond().as_ref();
+                *vain = Some(!new.contains(&true) && Some(&run.at) != self.space.beyond().as_ref());
             }
             let Some((&first, _)) = ends else { return };
-            self.marks.entry(first.to_owned()).or_insert(false);
+            self.marks.entry(first.to_owned()).or_insert(Some(false));
         }
         if let Some((&first, &last)) = ends {
             self.first_key.get_or_insert_with(|| first.to_owned());
@@ -158,7 +158,7 @@ impl Ranges {
         let (at, near, guesses) = match self.beyond() {
             Some((at, last)) => (at, self.runs.get_mut(&last)?, 0),
             None => {
-                let (at, number) = self.in_longest_stretch()?;
+                let (at, number) = self.in_longest_stretch(pages)?;
                 let run = self.runs.get_mut(&number)?;
                 run.guesses -= 1;
                 // One guess may build on another, but no third on that.
@@ -169,7 +169,7 @@ impl Ranges {
         let guess =
             Range { at: at.clone(), page: near.page.clone(), pages: 0, guesses, next: None };
         self.guesses += 1;
-        self.marks.insert(at.clone(), false);
+        self.marks.insert(at.clone(), None);
         self.runs.insert(self.guesses, guess);
         Some((self.guesses, Start::After(at)))
     }
@@ -182,15 +182,16 @@ impl Ranges {
     }
 
     /// The middle of what seems the longest way that a run has left, and that run.
-    fn in_longest_stretch(&self) -> Option<(String, u64)> {
+    fn in_longest_stretch(&self, listed: u64) -> Option<(String, u64)> {
         let runs = self.runs.iter().filter(|(_, run)| run.guesses > 0);
         let stretches = runs.filter_map(|(&number, run)| {
             let page = self.space.distance(&run.page.0, Some(&run.page.1));
             let end = self.end_of(run);
             let mut pages = self.space.distance(&run.at, end.map(|(end, _)| end)) / page;
-            // The keys stop somewhere before its end. A run that has lasted may last as long again.
-            if end.is_some_and(|(_, vain)| vain) {
-                pages = pages.min(run.pages as f64 * 4.0 - 2.0);
+            // The keys stop somewhere before its end, and halving may take long to find where. So
+            // its last guess takes them to go on for twice as many as have been listed.
+            if end.is_some_and(|(_, vain)| vain) && run.guesses == 1 {
+                pages = pages.min(listed as f64 * 2.0);
             }
             (page > 0.0 && pages >= WORTH_SPLITTING).then_some((pages, page, number))
         });
@@ -204,10 +205,12 @@ impl Ranges {
         })
     }
 
-    /// The mark from which on the keys are another run's.
+    /// The mark from which on the keys are another run's, and whether the nearest guess that has
+    /// been answered was in vain.
     fn end_of(&self, run: &Range) -> Option<(&str, bool)> {
         let mut later = self.marks.range::<str, _>((Bound::Excluded(&*run.at), Bound::Unbounded));
-        later.next().map(|(mark, &vain)| (mark.as_str(), vain))
+        let (mark, _) = later.clone().next()?;
+        Some((mark, later.find_map(|(_, &vain)| vain) == Some(true)))
     }
 }
 
@@ -218,5 +221,5 @@ fn is_guess(number: u64, run: &Range) -> bool {
 /// Each guess costs about one request more than a plain listing makes, so they are earned.
 fn most_guesses(pages: u64) -> u64 {
     let early = (pages + 1).saturating_sub(PLAIN_PAGES) * 3;
-    early.min(MAX_IN_FLIGHT as u64 + pages / 2)
+    early.min(MAX_IN_FLIGHT as u64 + pages)
 }

@@ -144,16 +144,25 @@ fn word(n: u64, letters: std::ops::RangeInclusive<char>) -> String {
     (0..length).filter_map(|_| char::from_u32(first + random.below(count) as u32)).collect()
 }
 
-const IN_FOLDERS: [(&str, Layout); 6] = [
+const IN_FOLDERS: [(&str, Layout); 7] = [
     ("numbered folders", |n, _| format!("class_{:03}/img_{:04}.jpg", n % 100, n / 100)),
     ("numbered throughout", |n, all| format!("{:02}/{n:06}.jpg", n * 100 / all)),
     ("numbered across", |n, _| format!("class{}/{n}.bin", n % 100)),
     ("synsets", |n, _| format!("n{0:08}/n{0:08}_{1}.JPEG", hash(n % 100) % 15_000_000, n / 7)),
     ("named folders", |n, _| format!("{}/{:016x}.png", word(n % 100, 'a'..='z'), hash(n))),
     ("ten folders", |n, _| format!("{}/{:05}.png", word(n % 10, 'a'..='z'), n / 10)),
+    ("splits", |n, _| {
+        let split = ["test", "train", "train", "train", "val"][n as usize % 5];
+        format!("{split}2017/{:012}.jpg", n * 6 + hash(n) % 6)
+    }),
 ];
 
-const FLAT: [(&str, Layout); 7] = [
+const FLAT: [(&str, Layout); 8] = [
+    ("times", |n, _| {
+        let (day, second) = (n * 37 / 86_400 + 315, n * 37 % 86_400);
+        let date = format!("{}-{:02}-{:02}", 2023 + day / 360, day % 360 / 30 + 1, day % 30 + 1);
+        format!("{date}T{:02}-{:02}-{:02}.jpg", second / 3600, second / 60 % 60, second % 60)
+    }),
     ("hashes", |n, _| format!("{:016x}.jpg", hash(n))),
     ("padded", |n, _| format!("a-long-name-that-all-of-them-have_{n:012}.jpg")),
     ("unpadded", |n, _| format!("{n}.jpg")),
@@ -216,14 +225,12 @@ fn a_key_that_stays_is_listed_once_while_others_come_and_go() {
 }
 
 #[test]
-fn a_hundred_pages_take_under_a_fifth_of_the_time_and_under_twice_the_requests() {
+fn a_hundred_pages_take_under_a_fifth_of_the_time_and_about_twice_the_requests() {
     for (name, layout) in IN_FOLDERS.into_iter().chain(FLAT) {
         let Outcome { keys, requests, rounds } =
             Store::new(S3, 0, keys(layout, 100_000)).list(|_| {});
-        // Among a few long names, most guesses find nothing.
-        let most = if name == "ten folders" { 30 } else { 18 };
         assert!(
-            keys.len() == 100_000 && rounds <= most && requests < 200,
+            keys.len() == 100_000 && rounds <= 18 && requests < 240,
             "{name}: {rounds}, {requests}"
         );
     }
@@ -234,7 +241,8 @@ fn a_store_that_cannot_start_after_a_key_is_listed_by_its_folders() {
     for start_after in [StartAfter::Ignored, StartAfter::Refused] {
         let kind = Kind { start_after, page_size: 100, ..S3 };
         let cost = |layout: Layout| Store::new(kind, 0, keys(layout, 10_000)).list(|_| {});
-        for (name, layout) in IN_FOLDERS {
+        // The last has too few folders for that.
+        for &(name, layout) in IN_FOLDERS.split_last().unwrap().1 {
             let Outcome { requests, rounds, .. } = cost(layout);
             assert!(rounds <= 16 && requests < 150, "{name}: {rounds}, {requests}");
         }
