@@ -136,7 +136,7 @@ class Dataset:
                 if length is None
                 else options.count("sequence_length", int(length)),
                 refresh=options.given("refresh", refresh) or "auto",
-                max_replace=options.maybe(options.share, options.given("max_replace", max_replace)),
+                max_replace=options.setting("max_replace", options.share, max_replace),
                 replace_within_class=replace_within_class,
                 seed=options.count("seed", seed),
             ),

@@ -1,17 +1,25 @@
 //! Refuses a manifest that was copied along with its files, since it still describes the originals.
 
-use std::os::unix::fs::MetadataExt;
+use std::{collections::HashSet, os::unix::fs::MetadataExt, path::Path};
 
 use futures::future::try_join_all;
 
-use super::Cache;
+use super::{Cache, finding::locate};
 use crate::{
-    Error, ErrorKind, Result, fetch::Store, format::manifest::Manifest, source::Location,
+    Error, ErrorKind, Result,
+    fetch::Store,
+    format::{keys::is_litter, manifest::Manifest},
+    index::{Listing, Selection},
+    source::Location,
     sync::unblock,
 };
 
 /// How far above a manifest, and above its root, the folder that was copied may be.
 const LEVELS: usize = 3;
+/// How deep in its root a manifest may lie.
+const DEPTH: usize = 8;
+/// How many of a folder's files are compared with a manifest's by name.
+const LOOKED_AT: u64 = 1000;
 
 /// A folder, and the way from it to something below.
 struct Above {
@@ -21,19 +29,19 @@ struct Above {
 
 /// `file` is where the manifest lies. Call this on tailcut's runtime.
 pub(super) async fn check(cache: &Cache, file: &Location, manifest: &Manifest) -> Result<()> {
-    let root = Location::parse(&manifest.about().root)?;
+    let (root, file) = (Location::parse(&manifest.about().root)?, &behind_links(file).await?);
     let (above_file, above_root): (Vec<_>, Vec<_>) =
-        (above(file).skip(1).take(LEVELS).collect(), above(&root).take(LEVELS).collect());
-    if above_file.first().is_some_and(|it| it.folder.is_folder_of(&root)) {
+        (above(file).skip(1).take(DEPTH).collect(), above(&root).collect());
+    if above_file.iter().any(|it| it.folder.is_folder_of(&root)) {
         return Ok(());
     }
-    let is_local = file.as_path().is_some();
-    let pairs = above_file.iter().flat_map(|new| above_root.iter().map(move |old| (new, old)));
-    // A manifest of a store often lies beside the local folder that was uploaded.
-    let pairs = pairs.filter(|(new, old)| {
-        !new.folder.is_folder_of(&old.folder)
-            && (old.way.is_empty() || is_local == root.as_path().is_some())
+    let is_alike = file.as_path().is_some() == root.as_path().is_some();
+    let pairs = above_file.iter().enumerate().flat_map(|(level, new)| {
+        // A manifest of a store often lies beside the local folder that was uploaded.
+        let levels = if is_alike && level < LEVELS { LEVELS } else { 1 };
+        above_root.iter().take(levels).map(move |old| (new, old))
     });
+    let pairs = pairs.filter(|(new, old)| !new.folder.is_folder_of(&old.folder));
     let copies = try_join_all(pairs.map(|(new, old)| copy_in(cache, new, old, manifest))).await?;
     let Some(copy) = copies.into_iter().flatten().next() else { return Ok(()) };
     Err(Error::invalid(format_args!(
@@ -41,6 +49,11 @@ pub(super) async fn check(cache: &Cache, file: &Location, manifest: &Manifest) -
          one, open the folder or run \"tailcut index\" on it, and to read {root}, move the manifest \
          elsewhere"
     )))
+}
+
+async fn behind_links(file: &Location) -> Result<Location> {
+    let Some(path) = file.as_path().map(ToOwned::to_owned) else { return Ok(file.clone()) };
+    unblock(move || locate(path.canonicalize().unwrap_or(path).as_os_str())).await?
 }
 
 /// `location` and each folder above it.
@@ -73,18 +86,47 @@ async fn copy_in(
         Ok::<_, Error>(held.into_iter().filter(|&held| held).count() >= 2)
     };
     let (old_inode, new_inode) = (inode(&old.folder).await?, inode(&new.folder).await?);
-    // Further off, the same names could be chance, so the original must have its manifest too.
-    let is_related = async {
-        let lies_in_it = old.way.is_empty() && !new.way.contains('/');
-        let was_moved = old.folder.as_path().is_some() && old_inode.is_none();
-        Ok::<_, Error>(lies_in_it || was_moved || has(cache, &old.folder, new.way.clone()).await?)
-    };
-    // What costs no request is asked first. One folder may be mounted in two places.
-    let is_copy = match new_inode {
-        Some(_) => new_inode != old_inode && holds_files.await? && is_related.await?,
-        None => is_related.await? && holds_files.await?,
+    // One folder may be mounted in two places.
+    if new_inode.is_some() && new_inode == old_inode {
+        return Ok(None);
+    }
+    let was_moved = old.folder.as_path().is_some() && old_inode.is_none();
+    let has_twin = has(cache, &old.folder, new.way.clone());
+    let holds_the_root = above(&old.folder).any(|it| new.folder.is_folder_of(&it.folder));
+    let is_copy = if old.way.is_empty() && !holds_the_root {
+        // A local manifest opens without a request to its store, which may be down.
+        let is_alike = new.folder.as_path().is_some() == old.folder.as_path().is_some();
+        holds_files.await?
+            || (is_alike
+                && has_twin.await?
+                && holds_like_files(cache, &new.folder, manifest).await?)
+    } else {
+        // Further off, the same names could be chance, so the original must have its manifest too.
+        holds_files.await? && (was_moved || has_twin.await?)
     };
     Ok(is_copy.then(|| joined(new.folder.without_query(), &old.way)))
+}
+
+/// Whether most of a folder's first files are named as some of the manifest's, in whichever folder
+/// and with whichever ending, as after relabelling or converting them.
+async fn holds_like_files(cache: &Cache, folder: &Location, manifest: &Manifest) -> Result<bool> {
+    let stem = |key: &str| Path::new(key).file_stem().map(ToOwned::to_owned);
+    let (source, all) = (cache.open_source(folder)?, Selection::default());
+    let (mut listing, mut others) =
+        (Listing::of(&*source, &all, cache.limits().timeout), HashSet::new());
+    // A folder that cannot be listed shows nothing.
+    while listing.count() < LOOKED_AT
+        && let Ok(Some(objects)) = listing.next().await
+    {
+        others
+            .extend(objects.iter().filter(|it| !is_litter(&it.key)).filter_map(|it| stem(&it.key)));
+    }
+    let count = others.len();
+    manifest
+        .entries()
+        .filter_map(|entry| stem(entry.key))
+        .for_each(|stem| _ = others.remove(&stem));
+    Ok(count > 0 && others.len() * 2 <= count)
 }
 
 async fn inode(folder: &Location) -> Result<Option<(u64, u64)>> {

@@ -10,7 +10,7 @@ use crate::{
         manifest::Manifest,
         shard::detect::{self, Named},
     },
-    index::{self, Indexer, Listed, Saving, Selection, Wish},
+    index::{self, Indexer, Listed, Made, Saving, Selection, Wish},
     source::{Links, Location, is_on_the_web},
     sync::unblock,
 };
@@ -197,7 +197,7 @@ impl Finder {
                 self.listed.as_ref(),
             )
             .await?;
-            Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
+            Ok(self.indexed(source, objects).await)
         };
         saving(
             &self.cache,
@@ -215,11 +215,22 @@ impl Finder {
             index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
         let make = async move {
             let described = objects.entries().all(|entry| entry.size.is_some());
-            let objects =
-                if described { objects } else { self.indexer(source).describe(&objects).await? };
-            Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
+            let objects = if described {
+                Ok(objects)
+            } else {
+                self.indexer(source).describe(&objects).await?
+            };
+            Ok(async { self.indexed(source, objects?).await }.await)
         };
         saving(&self.cache, source.name(), recipe, self.refresh, make).await
+    }
+
+    async fn indexed(
+        &self,
+        source: &Arc<dyn Source>,
+        objects: Manifest,
+    ) -> Result<(Manifest, String)> {
+        Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
     }
 
     fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
@@ -255,11 +266,11 @@ async fn saving(
     store: &str,
     recipe: u64,
     refresh: Refresh,
-    make: impl Future<Output = Result<(Manifest, String)>>,
+    make: impl Future<Output = Made>,
 ) -> Result<Manifest> {
     match cache.0.tier.clone() {
         Ok(tier) => Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(make).await,
-        Err(_) => Ok(make.await?.0),
+        Err(_) => Ok(make.await??.0),
     }
 }
 
@@ -325,7 +336,7 @@ pub(super) async fn read_manifest(
         }
         copied::check(cache, location, &manifest).await?;
         let described = cache.open_source(&root)?.name().to_owned();
-        Ok((manifest, described))
+        Ok(Ok((manifest, described)))
     };
     match saving(cache, &whole_name, index::recipe(&whole_name), refresh, read).await {
         Err(_) if other.get().is_some() => Ok(None),

@@ -207,7 +207,7 @@ async fn open(options: Options) -> Result<Dataset> {
     };
     let (mut checks, mut since) = (None, None);
     if manifest.is_unversioned() && refresh != Refresh::Never {
-        let primary = Primary::new(source, refresh == Refresh::Auto);
+        let primary = Primary::new(source, &manifest, refresh == Refresh::Auto);
         (source, checks, since) = (primary.clone(), Some(Checks::new(primary)), Some(run.began()));
     }
     let inner = cache.0.clone();

@@ -101,7 +101,7 @@ pub(super) fn resume(
             }
         }
         return Err(refuse(format_args!(
-            "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state",
+            "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state, or resume from an epoch's end",
             share.rank, first.run.share.rank
         )));
     }

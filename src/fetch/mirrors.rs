@@ -206,7 +206,10 @@ impl OpenMirror {
                 .as_ref()
                 .is_none_or(|range| range.start == 0 && Some(range.end) == content.object_size);
             let size = content.object_size.or(whole.then_some(content.bytes.len() as u64));
+            let is_current =
+                |(row, version)| Row::copies_as_of(&row, &key, version, content.modified);
             size.zip(request.object_size).is_none_or(|(found, listed)| found == listed)
+                && row.zip(request.version.as_deref()).is_none_or(is_current)
                 && row.is_none_or(|row| match whole {
                     true if row.checksum != crc32c(&[&content.bytes]) => false,
                     _ => self.named.trusted || row.is(&key, &content.version),
@@ -231,7 +234,7 @@ impl OpenMirror {
             return self.named.trusted.then_some(None);
         };
         let is_wanted = match &request.version {
-            Some(version) => row.copies(&key, version),
+            Some(version) => row.copies_as_of(&key, version, Some(i128::MAX)),
             // The object is taken never to change, so only its store can be mistaken.
             None => holdings.same_source || self.named.trusted,
         };

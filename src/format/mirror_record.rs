@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 
-use super::version::{as_written, of_contents};
+use super::version::{as_written, changed_at, of_contents};
 use super::{crc32c, first_where, short, u32_at, u64_at};
 use crate::{Error, Result};
 
@@ -42,6 +42,16 @@ impl Row {
     /// Whether it is a copy of this version of the primary's.
     pub fn copies(&self, key: &str, version: &str) -> bool {
         self.primary == digest(key, of_contents(version))
+    }
+
+    /// The same for a copy that was written at `written`, in nanoseconds since 1970. A row may hold
+    /// only a file's size and modification time, which do if the file has not changed since.
+    pub fn copies_as_of(&self, key: &str, version: &str, written: Option<i128>) -> bool {
+        self.copies(key, version)
+            || (changed_at(version)
+                .zip(written)
+                .is_some_and(|(changed, written)| changed < written)
+                && self.copies(key, as_written(version)))
     }
 
     /// Whether this version of the mirror's is the one that was written. A file's time is that of
@@ -164,6 +174,15 @@ mod tests {
             assert!(row.is(&key, "W/ours") && !row.is(&key, "theirs") && !row.is("other", "ours"));
         }
         assert_eq!(record.find("1000"), None);
+    }
+
+    #[test]
+    fn a_row_with_only_a_files_size_and_time_serves_if_the_copy_is_newer_than_any_change() {
+        let row = Row::new("a", "10-ff", "ours", 7);
+        let unpacked = crate::format::version::of_file(16, 255, 300, Some(1), Some(290));
+        let served = [None, Some(300), Some(301)].map(|at| row.copies_as_of("a", &unpacked, at));
+        assert_eq!(served, [false, false, true]);
+        assert!(!row.copies("a", &unpacked) && !row.copies_as_of("b", &unpacked, Some(301)));
     }
 
     #[test]

@@ -1,10 +1,11 @@
 //! The version of a file on a file system.
 //!
 //! Size and modification time do not tell a file from one that was unpacked or copied over it, so
-//! two more times follow them. Device and inode numbers would differ between the nodes of a mount.
+//! two more times follow them. Device and inode numbers may differ between the nodes of a mount.
 //!
 //! - The time of the last change of any kind, which no program can set. It is left out where it is
 //!   the modification time. `chmod` moves it too, so it keeps cached bytes apart but fails no read.
+//!   On a local disk the inode's number goes with it, as files that were unpacked together share it.
 //! - A digest of the time of birth, which tells another file under the same name. It is no part of
 //!   what bytes are cached under, since not every client of a mount is told it.
 //!
@@ -17,10 +18,16 @@ const BORN: char = '\x1f';
 const BORN_DIGITS: usize = 8;
 
 /// The times are in nanoseconds.
-pub(crate) fn of_file(size: u64, modified: i128, changed: i128, born: Option<u128>) -> String {
+pub(crate) fn of_file(
+    size: u64,
+    modified: i128,
+    changed: i128,
+    inode: Option<u64>,
+    born: Option<u128>,
+) -> String {
     let mut version = format!("{size:x}-{modified:x}");
     if changed != modified {
-        let _ = write!(version, "{CHANGED}{changed:x}");
+        let _ = write!(version, "{CHANGED}{changed:x}.{:x}", inode.unwrap_or(0));
     }
     if let Some(born) = born {
         // A prime, so that times in whole seconds use every digit.
@@ -37,6 +44,11 @@ pub(crate) fn of_contents(version: &str) -> &str {
 /// The part that no change of owner, mode or links moves.
 pub(crate) fn as_written(version: &str) -> &str {
     version.split([CHANGED, BORN]).next().unwrap_or(version)
+}
+
+/// When the file last changed in any way, if that was not when it was written.
+pub(crate) fn changed_at(version: &str) -> Option<i128> {
+    i128::from_str_radix(version.split_once(CHANGED)?.1.split_once('.')?.0, 16).ok()
 }
 
 /// Whether a file in the version `found` may answer a read of `wanted`. A range means something
@@ -60,9 +72,10 @@ mod tests {
 
     #[test]
     fn a_file_that_was_only_written_is_cached_under_its_size_and_time() {
-        assert_eq!(of_contents(&of_file(16, 255, 255, Some(250))), "10-ff");
-        assert_eq!(of_contents(&of_file(16, 255, 255, None)), "10-ff");
-        assert_ne!(of_contents(&of_file(16, 255, 256, Some(250))), "10-ff");
+        assert_eq!(of_contents(&of_file(16, 255, 255, Some(7), Some(250))), "10-ff");
+        assert_eq!(of_contents(&of_file(16, 255, 255, Some(7), None)), "10-ff");
+        assert_ne!(of_contents(&of_file(16, 255, 256, Some(7), Some(250))), "10-ff");
+        assert_ne!(of_file(16, 255, 256, Some(7), None), of_file(16, 255, 256, Some(8), None));
         for etag in ["", "W/9b2cf535f27731c9-12", "ééééééééé"] {
             assert_eq!((of_contents(etag), as_written(etag)), (etag, etag));
         }
@@ -70,12 +83,12 @@ mod tests {
 
     #[test]
     fn a_read_survives_chmod_and_a_range_is_refused_of_another_file() {
-        let listed = of_file(16, 255, 300, Some(290));
+        let listed = of_file(16, 255, 300, Some(7), Some(290));
         let served = |found: String| [false, true].map(|range| serves(&found, &listed, range));
-        assert_eq!(served(of_file(16, 255, 400, Some(290))), [true, true]);
-        assert_eq!(served(of_file(16, 255, 300, None)), [true, true]);
-        assert_eq!(served(of_file(16, 255, 400, Some(390))), [true, false]);
-        assert_eq!(served(of_file(16, 256, 300, Some(290))), [false, false]);
+        assert_eq!(served(of_file(16, 255, 400, Some(7), Some(290))), [true, true]);
+        assert_eq!(served(of_file(16, 255, 300, Some(7), None)), [true, true]);
+        assert_eq!(served(of_file(16, 255, 400, Some(7), Some(390))), [true, false]);
+        assert_eq!(served(of_file(16, 256, 300, Some(7), Some(290))), [false, false]);
         assert!(serves(&listed, "10-ff", true));
     }
 }

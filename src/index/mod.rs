@@ -16,7 +16,7 @@ use std::{
 pub(crate) use file::{read_local, read_remote, write};
 use globset::{GlobBuilder, GlobSet};
 pub(crate) use listing::Listing;
-pub(crate) use saved::{Saving, is_outage};
+pub(crate) use saved::{Made, Saving, is_outage};
 pub(crate) use shards::{Indexer, Wish};
 
 use crate::{

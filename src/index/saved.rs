@@ -20,6 +20,10 @@ const PULSE: Duration = Duration::from_secs(1);
 /// A lister whose pulse has not changed for this long is stopped.
 const LEASE: Duration = Duration::from_secs(5);
 
+/// A manifest with the name of the store that it describes. The outer error is of a store that may
+/// be down. The inner one came after it had answered, so no earlier listing makes up for that.
+pub(crate) type Made = Result<Result<(Manifest, String)>>;
+
 pub(crate) struct Saving {
     pub tier: Arc<Tier>,
     /// The name of what is listed, for messages.
@@ -29,12 +33,8 @@ pub(crate) struct Saving {
 }
 
 impl Saving {
-    /// The saved manifest if it will do, and else what `make` makes. That comes with the name of
-    /// the store that it describes. Call this on tailcut's runtime.
-    pub async fn manifest(
-        self,
-        make: impl Future<Output = Result<(Manifest, String)>>,
-    ) -> Result<Manifest> {
+    /// The saved manifest if it will do, and else what `make` makes. Call this on tailcut's runtime.
+    pub async fn manifest(self, make: impl Future<Output = Made>) -> Result<Manifest> {
         let (opening, saving) = (process::opening(self.recipe, self.refresh), Arc::new(self));
         let mut reminders = Reminders::default();
         let (asked, mut pulse) = (Instant::now(), (0, Instant::now()));
@@ -88,16 +88,12 @@ impl Saving {
     }
 
     /// Saves what was made, or falls back on what was saved, and tells those who wait.
-    fn settle(
-        &self,
-        made: Result<(Manifest, String)>,
-        opening: &Opening,
-        began: Duration,
-    ) -> Result<Manifest> {
+    fn settle(&self, made: Made, opening: &Opening, began: Duration) -> Result<Manifest> {
         let Self { tier, recipe, .. } = self;
         let failed = made.is_err();
         let manifest = match made {
-            Ok((manifest, described)) => {
+            Ok(made) => {
+                let (manifest, described) = made?;
                 let summary = |it: &Manifest| {
                     (it.contents(), About { listing_millis: 0, ..it.about().clone() })
                 };

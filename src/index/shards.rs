@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryFutureExt, TryStreamExt, channel::oneshot};
+use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
 use super::Listed;
 use crate::{
@@ -149,18 +149,25 @@ impl Drop for Abandon {
 }
 
 impl Indexer {
-    /// Adds sizes and versions to a key list. Call this on tailcut's runtime.
-    pub async fn describe(&self, keys: &Manifest) -> Result<Manifest> {
+    /// Adds sizes and versions to a key list. The error is the inner one if the store has answered
+    /// for any key. Call this on tailcut's runtime.
+    pub async fn describe(&self, keys: &Manifest) -> Result<Result<Manifest>> {
         let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
-        let mut objects: Vec<_> = futures::stream::iter(keys_alone.into_iter().enumerate())
+        let mut answers = futures::stream::iter(keys_alone.into_iter().enumerate())
             .map(|(nth, key)| self.store.describe_to_keep(key).map_ok(move |object| (nth, object)))
-            .buffer_unordered(256)
-            .try_collect()
-            .await?;
+            .buffer_unordered(256);
+        let mut objects = Vec::new();
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(object) => objects.push(object),
+                Err(error) if objects.is_empty() => return Err(error),
+                Err(error) => return Ok(Err(error)),
+            }
+        }
         objects.sort_unstable_by_key(|&(nth, _)| nth);
         let mut builder = ManifestBuilder::default();
         objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
-        builder.finish(keys.about().clone())
+        Ok(builder.finish(keys.about().clone()))
     }
 
     /// The dataset of these objects. Call this on tailcut's runtime.

@@ -71,8 +71,13 @@ impl Link {
             let (first, rest) = below.split_once('/')?;
             below = percent_decode_str(first).eq(percent_decode_str(folder)).then_some(rest)?;
         }
+        // With no query, a URL that ends in `/` is a folder's, and stays refused.
+        let escaped = (url.query().is_some() || !url.path().ends_with('/'))
+            .then(|| if below.is_empty() { "%2F".to_owned() } else { below.replace('/', "%2F") });
+        let mut names = [decoded(below), Some(below.to_owned()), escaped].into_iter().flatten();
         Some(Self {
-            name: (decoded(below).filter(|name| rules::flaw(name).is_none()))
+            name: names
+                .find(|name| rules::flaw(name).is_none())
                 .unwrap_or_else(|| below.to_owned()),
             below: below.to_owned(),
             path: url.path().to_owned(),
@@ -100,13 +105,24 @@ impl<'a> LinksBuilder<'a> {
     }
 
     /// Returns the key. Where another address has the usual one, as `a+b` may have that of `a%2Bb`,
-    /// it is the path as written, and then that with digests of its tokens.
+    /// it is the path as written, then that with digests of its tokens, and last that with a digest
+    /// of the address.
     pub(super) fn add(&mut self, link: &Link) -> Result<String> {
         let digest = |text: &str| short(&blake3::hash(text.as_bytes()));
         let shared = self.root.query().unwrap_or_default();
         let address = digest(&query::public(&link.below, &link.query, shared, true));
-        for (path, tokens) in [(&link.name, false), (&link.below, false), (&link.below, true)] {
-            let key = query::public(path, &link.query, shared, tokens);
+        let written = if rules::flaw(&link.below).is_none() { &link.below } else { &link.name };
+        let ways = [
+            (&link.name, false, false),
+            (written, false, false),
+            (written, true, false),
+            (written, true, true),
+        ];
+        for (path, tokens, numbered) in ways {
+            let mut key = query::public(path, &link.query, shared, tokens);
+            if numbered {
+                key += &format!("{}url={address:016x}", if key.contains('?') { '&' } else { '?' });
+            }
             match self.taken.get(&digest(&key)) {
                 Some(&holder) if holder == address => return Ok(key),
                 Some(_) => continue,
@@ -132,8 +148,7 @@ impl<'a> LinksBuilder<'a> {
             return Ok(key);
         }
         Err(Error::invalid(format_args!(
-            "two URLs of the key list would both have the key \"{}\"; give each as a full URL, \
-             with that one first",
+            "two URLs of the key list would both have the key \"{}\"; leave one out",
             query::public(&link.below, &link.query, shared, true)
         )))
     }

@@ -188,12 +188,20 @@ pub struct Content {
     pub object_size: Option<u64>,
     /// The version is a date so recent that the next change could have it too.
     pub(crate) is_recent: bool,
+    /// When the object was written, in nanoseconds since 1970.
+    pub(crate) modified: Option<i128>,
 }
 
 impl Content {
     /// Bytes of an unknown version.
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        Self { bytes: bytes.into(), version: String::new(), object_size: None, is_recent: false }
+        Self {
+            bytes: bytes.into(),
+            version: String::new(),
+            object_size: None,
+            is_recent: false,
+            modified: None,
+        }
     }
 
     /// The version, unless other bytes may yet have it.

@@ -7,16 +7,36 @@ use crate::format::short;
 /// Starts the digest that stands for a value which must not be shown.
 const WITHHELD: &str = "withheld-";
 
-/// The signers of S3, Google Cloud Storage and their likes start every parameter so.
-const SIGNERS: [&str; 3] = ["x-amz-", "x-goog-", "x-oss-"];
-/// What travels with a signature: CloudFront's, Cloud CDN's, the older ones of S3 and Google Cloud
-/// Storage, and then Azure's.
-const BESIDE_A_SIGNATURE: &str = "expires exp policy key-pair-id hash-algorithm keyname urlprefix \
-    awsaccesskeyid googleaccessid ossaccesskeyid \
-    sv ss srt sp se st spr sip sr si sdd ses skoid sktid skt ske sks skv skdutid saoid suoid sduoid scid";
+/// The parameters that show a way of signing, and the others that belong to it. Many have names that
+/// could as well select an object, so they count only beside the former.
+const SCHEMES: [(&str, &str); 6] = [
+    // CloudFront, Cloud CDN, and the older ones of S3, Google Cloud Storage and their likes.
+    (
+        "signature",
+        "expires policy key-pair-id hash-algorithm keyname urlprefix accesskeyid awsaccesskeyid \
+        googleaccessid ossaccesskeyid",
+    ),
+    // Azure.
+    (
+        "sig",
+        "sv ss srt sp se st spr sip sr si sdd ses skoid sktid skt ske sks skv skdutid saoid suoid \
+        sduoid scid",
+    ),
+    // Tencent, Swift, nginx and Discord.
+    ("q-signature", "q-sign-algorithm q-ak q-sign-time q-key-time q-header-list q-url-param-list"),
+    ("temp_url_sig", "temp_url_expires temp_url_prefix temp_url_ip_range"),
+    ("md5", "expires"),
+    ("hm", "ex is"),
+];
+/// What follows `X-Amz-`, `X-Goog-` and the like in a signature.
+const SIGNED_PARTS: &str = "algorithm credential date expires signedheaders signature \
+    signature-version security-token s3session-token region-set additional-headers content-sha256 policy";
 const TOKENS: &str = "sig auth authorization jwt hmac hdnts hdnea pwd rlkey";
 const TOKEN_ENDINGS: &str = "signature token secret password passwd credential credentials \
     apikey accesskey authkey secretkey subscriptionkey";
+/// With a long value, these may be a signature.
+const DOUBTFUL: &str = "sign signed verify auth_code";
+const LONG_VALUE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -25,7 +45,7 @@ enum Role {
     Signature,
     /// Named like a credential.
     Token,
-    /// `key`, which is an API key on some servers and the object's key on others.
+    /// Such as `key`, which is an API key on some servers and the object's key on others.
     Either,
 }
 
@@ -38,26 +58,39 @@ fn name_of(parameter: &str) -> String {
 }
 
 fn is_token(name: &str) -> bool {
-    let name = name.replace(['_', '-'], "");
-    is_among(&name, TOKENS) || TOKEN_ENDINGS.split(' ').any(|ending| name.ends_with(ending))
+    let joined = name.replace(['_', '-'], "");
+    is_among(&joined, TOKENS)
+        || name.rsplit(['_', '-']).next() == Some("sig")
+        || TOKEN_ENDINGS.split(' ').any(|ending| joined.ends_with(ending))
 }
 
 fn parameters(query: &str) -> impl Iterator<Item = &str> {
     query.split('&').filter(|parameter| !parameter.is_empty())
 }
 
+/// Whether `name` belongs to a way of signing that the query's `names` show.
+fn is_of_a_signature(name: &str, names: &[String]) -> bool {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    let of_a_signer = name.strip_prefix("x-").and_then(|rest| rest.split_once('-'));
+    of_a_signer.is_some_and(|(signer, part)| {
+        is_among(part, SIGNED_PARTS) && has(&format!("x-{signer}-signature"))
+    }) || SCHEMES.iter().any(|&(mark, others)| {
+        (name == mark || is_among(name, others)) && has(mark) && others.split(' ').any(has)
+    })
+}
+
 fn roles(query: &str) -> impl Iterator<Item = (&str, Role)> {
-    let names = || parameters(query).map(name_of);
-    let signed =
-        names().any(|name| is_token(&name)) && names().any(|n| is_among(&n, BESIDE_A_SIGNATURE));
+    let names: Vec<_> = parameters(query).map(name_of).collect();
+    let has_a_token = names.iter().any(|name| is_token(name));
     parameters(query).map(move |parameter| {
-        let name = name_of(parameter);
+        let (name, value) = (name_of(parameter), parameter.split_once('=').unwrap_or_default().1);
+        let is_a_time = value.len() >= 10 && value.bytes().all(|byte| byte.is_ascii_digit());
         let role = match name.as_str() {
-            _ if SIGNERS.iter().any(|signer| name.starts_with(signer)) => Role::Signature,
-            "sig" | "signature" if signed => Role::Signature,
-            _ if signed && is_among(&name, BESIDE_A_SIGNATURE) => Role::Signature,
-            _ if is_token(&name) => Role::Token,
+            name if is_of_a_signature(name, &names) => Role::Signature,
+            "exp" | "expires" | "expiry" if has_a_token && is_a_time => Role::Signature,
+            name if is_token(name) => Role::Token,
             "key" => Role::Either,
+            name if is_among(name, DOUBTFUL) && value.len() >= LONG_VALUE => Role::Either,
             _ => Role::Name,
         };
         (parameter, role)
@@ -137,6 +170,14 @@ mod tests {
             ("size=2&Policy=p&Signature=s&Key-Pair-Id=k", "?size=2"),
             ("access_token=t&API-Key=k&__token__=t&rev=v1", "?rev=v1"),
             ("sr=16000&policy=greedy&tokenizer=bpe", "?sr=16000&policy=greedy&tokenizer=bpe"),
+            ("sr=16000&st=0&exp=2&policy=a&token=t", "?sr=16000&st=0&exp=2&policy=a"),
+            ("exp=1800000000&token=t", ""),
+            ("x-oss-process=w_1&x-oss-date=d&x-oss-signature=s", "?x-oss-process=w_1"),
+            ("X-Tos-Date=d&X-Tos-Signature=s", ""),
+            ("q-sign-time=1&q-ak=k&q-signature=s", ""),
+            ("temp_url_sig=s&temp_url_expires=1&inline", "?inline"),
+            ("md5=s&expires=1", ""),
+            ("md5=abc&sign=stop", "?md5=abc&sign=stop"),
         ] {
             assert_eq!(without_signature(&format!("a?{query}")), format!("a{kept}"));
         }
@@ -147,5 +188,6 @@ mod tests {
         let [one, two] = ["a?key=one", "a?key=two"].map(without_signature);
         assert!(one != two && !one.contains("one"), "{one}");
         assert_eq!(without_signature(&one), one);
+        assert!(!without_signature("a?verify=1800000000-SECRET").contains("SECRET"));
     }
 }

@@ -87,6 +87,19 @@ fn a_copy_serves_unchecked_while_the_store_is_down() {
 }
 
 #[test]
+fn a_store_that_fails_one_file_or_shard_is_not_down() {
+    let (user, web) = (User::new(), Web::start());
+    let dataset = site(&user, &web);
+    let shards = web.url("/d/{a,b}.jsonl");
+    ["a", "b"].iter().for_each(|name| _ = web.put(&format!("/d/{name}.jsonl"), "1\n"));
+    user.run(&format!("warm {dataset}")).succeeds();
+    user.run(&format!("warm {shards}")).succeeds();
+    web.site().failing = ["/d/1.jpg", "/d/b.jsonl"].map(|name| (name.to_owned(), 500)).into();
+    user.run(&format!("get {dataset} 1.jpg --timeout 3s")).fails(1, &["1.jpg", "500"]);
+    user.run(&format!("ls {shards} --timeout 1s")).fails(1, &["b.jsonl", "500"]);
+}
+
+#[test]
 fn a_mirror_serves_only_the_version_that_the_store_has() {
     let (user, web) = (User::new(), Web::start());
     let dataset = site(&user, &web);

@@ -41,6 +41,39 @@ fn a_manifest_that_was_copied_with_a_local_folder_is_refused() {
 }
 
 #[test]
+fn so_is_one_whose_copy_was_relabelled_or_converted_also_through_a_link() {
+    for place in ["m.manifest", "a/b/c/m.manifest"] {
+        let user = User::new();
+        for name in ["cat/1", "cat/2", "dog/3"] {
+            user.write(&format!("old/{name}.jpg"), "old");
+            user.write(&format!("new/the-{name}.png"), "new");
+        }
+        fs::create_dir_all(user.path("old/a/b/c")).unwrap();
+        user.run(&format!("index old -o old/{place}")).succeeds();
+        for folder in ["new", "elsewhere"] {
+            user.write(
+                &format!("{folder}/{place}"),
+                fs::read(user.path("old").join(place)).unwrap(),
+            );
+        }
+        user.write("elsewhere/notes.txt", "");
+        std::os::unix::fs::symlink(user.path("new").join(place), user.path("link")).unwrap();
+        user.run(&format!("ls new/{place}")).fails(2, &["another copy"]);
+        user.run("ls link").fails(2, &["another copy"]);
+        user.run(&format!("ls elsewhere/{place}")).succeeds();
+    }
+}
+
+#[test]
+fn one_that_lies_beside_its_folder_among_files_of_the_same_names_opens() {
+    let user = User::new();
+    ["images/a.jpg", "images/thumbs/a.jpg"].iter().for_each(|name| user.write(name, name));
+    user.run("index images/thumbs -o images/thumbs.manifest").succeeds();
+    let read = user.run("get images/thumbs.manifest a.jpg").succeeds();
+    assert_eq!(read.stdout, "images/thumbs/a.jpg");
+}
+
+#[test]
 fn so_is_one_of_version_1_that_was_copied_in_a_store_or_out_of_it() {
     let user = User::new();
     let manifest = fs::read(fixture("v1/train.manifest")).unwrap();

@@ -10,7 +10,10 @@ use std::{
 
 use crate::{
     checkpoints::{RUN, state},
-    support::bytes_of,
+    support::{
+        bytes_of,
+        proxy::{Action, Rule},
+    },
     user::{Running, TRAIN, User, assert_fields, eventually, number, sorted, walk},
 };
 
@@ -55,6 +58,31 @@ fn a_slow_store_is_waited_for_and_listed_again_by_the_next_run() {
     assert_fields!(checkpoints["checkpoints"][0], name: "committed", state: "committed");
     user.store.remove("train/added");
     assert_fields!(user.json(&format!("ls {TRAIN}")), samples: 5);
+}
+
+#[test]
+fn a_store_that_asks_for_fewer_requests_is_waited_for() {
+    let user = User::new();
+    user.store.put("train/a", "old");
+    user.write("list", "a");
+    let lines = [format!("get {TRAIN} a"), format!("get {TRAIN} --keys list a")];
+    lines.iter().for_each(|line| drop(user.run(line).succeeds()));
+    user.store.put("train/a", "new");
+    let throttling = user.proxy.add(Rule::new("GET", "", Action::Refuse(503, "SlowDown")));
+    let running = lines.map(|line| user.start(&line));
+    sleep(Duration::from_secs(6));
+    user.proxy.lift(&throttling);
+    assert_eq!(running.map(|it| it.finish().succeeds().stdout), ["new", "new"]);
+}
+
+#[test]
+fn a_new_shard_that_cannot_be_read_is_an_error_and_brings_back_no_earlier_listing() {
+    let user = User::new();
+    user.store.put("train/a.jsonl", "1\n");
+    user.run(&format!("ls {TRAIN}")).succeeds();
+    user.store.put("train/b.jsonl", "2\n");
+    user.proxy.change(|faults| faults.held_keys = ["train/b.jsonl".to_owned()].into());
+    user.run(&format!("ls {TRAIN} --timeout 1s")).fails(1, &["b.jsonl"]);
 }
 
 #[test]

@@ -40,6 +40,11 @@ fn each_url_of_a_list_is_sent_as_written_also_from_its_manifest() {
         ("caf%c3%a9%20%25.jpg", "café %.jpg"),
         ("x%2F%2Fy%ff", "x%2F%2Fy%ff"),
         ("from?url=http://b//c", "from?url=http://b//c"),
+        ("from/http://b/c", "from%2Fhttp:%2F%2Fb%2Fc"),
+        ("?id=3", "%2F?id=3"),
+        ("img/?id=4", "img%2F?id=4"),
+        ("sound?sr=8000&token=t", "sound?sr=8000"),
+        ("sound?sr=16000&token=t", "sound?sr=16000"),
     ];
     let urls = cases.map(|(written, _)| web.put(&format!("/d/{written}"), written));
     user.write("list", urls.join("\n").replace(&urls[1], "img?id=1"));
@@ -48,9 +53,23 @@ fn each_url_of_a_list_is_sent_as_written_also_from_its_manifest() {
     for dataset in [format!("{root} --keys list"), "saved --cache-size 0".to_owned()] {
         let listed = user.run(&format!("ls {dataset}")).succeeds();
         assert_eq!(listed.lines(), cases.map(|(_, key)| key));
-        for (index, (written, _)) in cases.iter().enumerate() {
+        // A manifest holds no token.
+        let asked =
+            cases.iter().filter(|case| dataset.contains("list") || !case.0.contains("token"));
+        for (index, (written, _)) in asked.enumerate() {
             assert_eq!(get(&user, &format!("{dataset} --index {index}")), *written);
         }
+    }
+}
+
+#[test]
+fn urls_that_decode_alike_are_different_samples_in_either_order() {
+    let (user, web) = (User::new(), Web::start());
+    for names in [["a%2Bb", "a+b"], ["a+b", "a%2Bb"], ["a%2Fb", "a/b"], ["a/b", "a%2Fb"]] {
+        user.write("list", names.map(|name| web.put(&format!("/d/{name}"), name)).join("\n"));
+        let read =
+            [0, 1].map(|at| get(&user, &format!("{} --keys list --index {at}", web.url("/d"))));
+        assert_eq!(read, names);
     }
 }
 
@@ -142,9 +161,14 @@ fn a_query_is_part_of_the_name_and_a_token_is_not() {
 
 #[test]
 fn a_sign_in_page_is_an_error_that_says_where_it_is() {
-    for page in
-        [("/login", "text/html; charset=utf-8"), ("/gate", "text/html"), ("/a/b", "text/plain")]
-    {
+    let pages = [
+        ("/login", "text/html; charset=utf-8"),
+        ("/gate", "text/html"),
+        ("/a/b", "text/plain"),
+        ("/gate/", "text/html"),
+        ("/login/", "application/octet-stream"),
+    ];
+    for page in pages {
         let (user, web) = (User::new(), Web::start());
         web.site().sign_in = Some(page);
         user.write("list", "a.jpg\nb.html\nimg?id=1");

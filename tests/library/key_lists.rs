@@ -55,7 +55,8 @@ fn a_copy_is_checked_as_soon_as_the_store_is_back() {
     };
     let key = stage.key(0);
     stage.script().objects.insert(key.clone(), 1);
-    stage.script().failures.insert(key, (ErrorKind::Unavailable, u32::MAX));
+    let failures = [key, stage.key(1)].map(|key| (key, (ErrorKind::Unavailable, u32::MAX)));
+    stage.script().failures = failures.into();
     let data = open(&stage, &[0, 1]);
     assert_eq!(data.get_index(0).unwrap().data(), old.data());
     stage.script().failures.clear();

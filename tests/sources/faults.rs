@@ -10,7 +10,7 @@ use crate::{
     assert_fails, in_version, list, open, part, samples,
     support::{
         bytes_of,
-        proxy::{Attempts, Faults, Proxy, millis},
+        proxy::{Action, Attempts, Faults, Proxy, Rule, millis},
         store::{Canned, Store},
         variables,
     },
@@ -90,8 +90,8 @@ async fn a_failed_page_is_asked_for_again_without_starting_over() {
     store.change(|switches| switches.page_size = Some(1));
     assert_eq!(samples(&*source).await, ["a", "b", "c"]);
     assert_eq!(proxy.listings(), 5);
-    proxy.change(|faults| faults.fail_every_nth_listing = Some(1));
-    assert_fails!(list(&*source).await, Throttled, "s3://bucket/train");
+    proxy.add(Rule::new("GET", "list-type", Action::Refuse(500, "InternalError")));
+    assert_fails!(list(&*source).await, Unavailable, "s3://bucket/train");
 }
 
 #[tokio::test]

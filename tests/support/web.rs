@@ -12,12 +12,15 @@ pub struct Site {
     /// By path and query.
     pub files: BTreeMap<String, Vec<u8>>,
     pub redirects: BTreeMap<String, String>,
-    /// Every other target is redirected to this path, which has a page of this type.
+    /// Every other target is redirected to this path, which has a page of this type. If it ends in
+    /// `/`, the target is put after it.
     pub sign_in: Option<(&'static str, &'static str)>,
     /// `Last-Modified` and `Date`.
     pub dates: Option<[&'static str; 2]>,
     pub no_etags: bool,
     pub down: bool,
+    /// Targets that are answered with this status.
+    pub failing: BTreeMap<String, u16>,
     /// Each request's target, and how many bytes it was sent.
     pub asked: Vec<(String, usize)>,
 }
@@ -76,8 +79,12 @@ impl Site {
         let redirect = |to: &str| Reply::new(302, "").with("Location", to);
         match self.sign_in {
             _ if self.down => return Reply::new(502, ""),
+            _ if self.failing.contains_key(target) => return Reply::new(self.failing[target], ""),
             Some((path, kind)) if target.starts_with(path) => {
                 return Reply::new(200, "Who are you?").with("Content-Type", kind);
+            }
+            Some((path, _)) if path.ends_with('/') => {
+                return redirect(&format!("{path}{}", &target[1..]));
             }
             Some((path, _)) => return redirect(&format!("{path}?state=SECRET&next={target}")),
             None => {}

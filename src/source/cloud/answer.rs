@@ -66,7 +66,11 @@ pub(super) async fn content(
         (None, Some(date)) if dated => format!("{DATED}{date}"),
         _ => String::new(),
     };
-    let is_recent = version.starts_with(DATED) && is_recent(&answer);
+    let [modified, now] = [header::LAST_MODIFIED, header::DATE].map(|name| date(&answer, name));
+    // A date has whole seconds, so one of this very second does not show a second change within it.
+    let is_recent =
+        version.starts_with(DATED) && modified.zip(now).is_some_and(|(then, now)| now - then <= 1);
+    let modified = modified.map(|seconds| i128::from(seconds) * 1_000_000_000);
     // Some stores ignore If-Match.
     let version = match request.version.as_deref() {
         None | Some("") => version,
@@ -112,14 +116,12 @@ pub(super) async fn content(
         ));
     }
     bytes.shrink_to_fit();
-    Ok(Content { version, object_size, is_recent, ..Content::new(bytes) })
+    Ok(Content { version, object_size, is_recent, modified, ..Content::new(bytes) })
 }
 
-/// A date has whole seconds, so one of this very second does not show a second change within it.
-fn is_recent(answer: &Response) -> bool {
-    let [modified, now] = [header::LAST_MODIFIED, header::DATE]
-        .map(|name| chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok());
-    modified.zip(now).is_some_and(|(modified, now)| (now - modified).num_seconds() <= 1)
+/// In seconds since 1970.
+fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
+    Some(chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok()?.timestamp())
 }
 
 /// Where in a body the wanted bytes lie.

@@ -24,8 +24,8 @@ use crate::{
 
 /// Before each new attempt at a page, in milliseconds.
 const PAUSES: [u64; 3] = [50, 250, 1000];
-/// Attempts beyond those, once the store has answered. A listing of millions should not start again
-/// because the store is busy for a while.
+/// Attempts beyond those, once the store has answered, if only to ask for fewer requests. A store
+/// that is busy for a while is not down.
 const LATE_PAUSES: [u64; 30] = [2000; 30];
 /// A page that takes this long is asked for again. The first request stays, as it may only be slow.
 const HEDGE_AFTER: Duration = Duration::from_secs(15);
@@ -69,19 +69,18 @@ impl Bucket {
 
     /// One page, with retries. It has no time limit.
     pub(super) async fn page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
-        let (early, late): (&[u64], &[u64]) = match request.start {
-            Start::After(_) => (&[], &[]),
-            _ if progress.moved() == 0 => (&PAUSES, &[]),
-            _ => (&PAUSES, &LATE_PAUSES),
-        };
-        let mut pauses = early.iter().chain(late);
+        let mut pauses = PAUSES.iter().chain(&LATE_PAUSES).enumerate();
         loop {
             let result = self.hedged_page(request, progress).await;
-            match (result.as_ref().err().map(Error::kind), pauses.next()) {
-                (Some(ErrorKind::Unavailable | ErrorKind::Throttled), Some(&pause)) => {
-                    tokio::time::sleep(Duration::from_millis(pause)).await;
-                }
+            let is_up = match result.as_ref().map_err(Error::kind) {
+                Err(ErrorKind::Throttled) => true,
+                Err(ErrorKind::Unavailable) => progress.moved() > 0,
                 _ => return result,
+            };
+            let is_needed = !matches!(request.start, Start::After(_));
+            match pauses.next().filter(|&(nth, _)| is_needed && (is_up || nth < PAUSES.len())) {
+                Some((_, &pause)) => tokio::time::sleep(Duration::from_millis(pause)).await,
+                None => return result,
             }
         }
     }

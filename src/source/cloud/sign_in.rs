@@ -23,8 +23,15 @@ pub(super) struct Landing {
 pub(super) enum Verdict {
     Object,
     SignIn,
-    /// It is a sign-in page if a name that no server has leads there too.
-    Doubtful,
+    /// It is a sign-in page if a name that no server has leads to its like.
+    Doubtful(Likeness),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Likeness {
+    /// The same server, top folder and media type, since a page's path may be made for the visit.
+    Kind,
+    Place,
 }
 
 /// The kinds of places that were found to hold objects, so that each is tried only once.
@@ -53,25 +60,37 @@ impl Landing {
 
     pub(super) fn judge(&self, asked: &Url, cleared: &Cleared) -> Verdict {
         let (name, renamed) = (last_name(asked), last_name(asked) != last_name(&self.url));
+        let is_told = speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked);
         if self.is_a_page() {
             let ending = name.rsplit_once('.').map(|(_, ending)| ending.to_ascii_lowercase());
             let is_no_page = ending.is_some_and(|ending| {
                 ending.starts_with(char::is_alphabetic) && !PAGE_ENDINGS.contains(&&*ending)
             });
-            if is_no_page || (speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked)) {
+            // A stored page may be called `example.com`.
+            if is_told || (is_no_page && (renamed || !self.has_etag)) {
                 return Verdict::SignIn;
             }
         }
-        // No sign-in page is a stored file of anything but text.
-        let is_text = self.is_a_page()
-            || self.media_type.starts_with("text/")
-            || self.media_type.ends_with("json");
-        match renamed
-            && (is_text || !self.has_etag)
-            && cleared.0.locked().get(&self.kind()).is_none()
-        {
-            true => Verdict::Doubtful,
-            false => Verdict::Object,
+        let (family, _) = self.media_type.split_once('/').unwrap_or_default();
+        let may_be_text = family == "text" || self.media_type.ends_with("json");
+        let verdict = match family {
+            "image" | "audio" | "video" => Verdict::Object,
+            _ if self.is_a_page() || is_told => Verdict::Doubtful(Likeness::Kind),
+            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Likeness::Place),
+            _ => Verdict::Object,
+        };
+        match verdict {
+            Verdict::Doubtful(_) if cleared.0.locked().get(&self.kind()).is_some() => {
+                Verdict::Object
+            }
+            verdict => verdict,
+        }
+    }
+
+    pub(super) fn is_like(&self, other: &Self, likeness: Likeness) -> bool {
+        match likeness {
+            Likeness::Kind => self.kind() == other.kind(),
+            Likeness::Place => self.place() == other.place(),
         }
     }
 
@@ -88,7 +107,7 @@ impl Landing {
             ErrorKind::PermissionDenied,
             format_args!(
                 "the server redirects to {}, which is a sign-in page or the like, and not the \
-                 file; give a user and password, or a token, in the URL",
+                 file; give a user and password, or a token, in the URL, or else the file's own URL",
                 self.place()
             ),
         )

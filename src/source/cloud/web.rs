@@ -119,11 +119,11 @@ impl Web {
 
     /// Fails unless what a redirect from `asked` has led to is the object.
     async fn vet(&self, asked: &Url, landing: &Landing) -> Result<()> {
-        match landing.judge(asked, &self.cleared) {
+        let likeness = match landing.judge(asked, &self.cleared) {
             Verdict::Object => return Ok(()),
             Verdict::SignIn => return Err(landing.refusal()),
-            Verdict::Doubtful => {}
-        }
+            Verdict::Doubtful(likeness) => likeness,
+        };
         let (mut decoy, request) = (asked.clone(), Request::first_byte(DECOY));
         let folder = asked.path().rsplit_once('/').map_or("", |(folder, _)| folder);
         decoy.set_path(&format!("{folder}/{DECOY}"));
@@ -131,7 +131,7 @@ impl Web {
         let answer = tokio::time::timeout(DECOY_TIMEOUT, self.get(decoy, &request)).await;
         match answer.unwrap_or_else(silent) {
             Ok((answer, Some(other)))
-                if answer.status().is_success() && other.place() == landing.place() =>
+                if answer.status().is_success() && other.is_like(landing, likeness) =>
             {
                 Err(landing.refusal())
             }

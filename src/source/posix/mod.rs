@@ -61,13 +61,18 @@ impl Source for Posix {
     }
 }
 
+fn nanos(seconds: i64, nanos: i64) -> i128 {
+    i128::from(seconds) * 1_000_000_000 + i128::from(nanos)
+}
+
 fn version(file: &Metadata) -> String {
-    let time = |seconds, nanos| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
     let born = file.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
     crate::format::version::of_file(
         file.len(),
-        time(file.mtime(), file.mtime_nsec()),
-        time(file.ctime(), file.ctime_nsec()),
+        nanos(file.mtime(), file.mtime_nsec()),
+        nanos(file.ctime(), file.ctime_nsec()),
+        // Network and FUSE mounts have no device, and may number a file anew at any time.
+        (libc::major(file.dev() as libc::dev_t) != 0).then(|| file.ino()),
         born.map(|born| born.as_nanos()).filter(|&born| born > 0),
     )
 }

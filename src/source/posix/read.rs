@@ -7,14 +7,14 @@ use std::{
     fs::{File, OpenOptions},
     io,
     ops::Range,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapOptions};
 
-use super::{failure, version};
+use super::{failure, nanos, version};
 use crate::{
     Error, ErrorKind, Result,
     format::version::{as_written, serves},
@@ -65,7 +65,13 @@ pub(super) fn read(
     let after = reader.file.metadata().map_err(fail)?;
     match bytes {
         Some(bytes) if as_written(&version(&after)) == as_written(&found) => {
-            Ok(Content::new(bytes).with_version(found).with_object_size(Some(after.len())))
+            let modified = Some(nanos(after.mtime(), after.mtime_nsec()));
+            Ok(Content {
+                version: found,
+                object_size: Some(after.len()),
+                modified,
+                ..Content::new(bytes)
+            })
         }
         _ => Err(rules::changed(path.display())),
     }
