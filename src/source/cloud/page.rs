@@ -1,10 +1,14 @@
 //! One page of a bucket's listing.
+//!
+//! It is read event by event. Pages come side by side, so parsing bounds a listing's time, and
+//! serde's is several times as slow.
 
-use serde::Deserialize;
+use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
 use super::answer::{DATED, version_of};
 use crate::source::{Object, location::Cloud};
 
+#[derive(Default)]
 pub(super) struct Page {
     /// Under their whole keys in the bucket.
     pub(super) objects: Vec<Object>,
@@ -14,112 +18,107 @@ pub(super) struct Page {
     pub(super) token: Option<String>,
 }
 
+/// What has been read of an object so far.
+#[derive(Default)]
+struct Entry {
+    key: Option<String>,
+    size: Option<u64>,
+    version: String,
+    modified: String,
+    is_folder: bool,
+}
+
+impl Entry {
+    fn take_object(&mut self) -> Option<Object> {
+        let (mut key, size) = (self.key.take()?, self.size.take()?);
+        if std::mem::take(&mut self.is_folder) {
+            key.push('/');
+        }
+        let mut version = std::mem::take(&mut self.version);
+        if version.is_empty() && !self.modified.is_empty() {
+            version = format!("{DATED}{}", self.modified);
+        }
+        self.modified.clear();
+        Some(Object::new(key, size, version))
+    }
+}
+
 /// `None` unless `body` is a whole listing. A login page must not pass for an empty bucket, nor a
 /// page without its token for the last.
 pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
-    let (objects, folders, token) = match (cloud, quick_xml::de::from_reader(body).ok()?) {
-        (Cloud::S3 | Cloud::Google, Document::ListBucketResult(page)) => {
-            let token = page.next_continuation_token.filter(|token| !token.is_empty());
-            if page.is_truncated && token.is_none() {
-                return None;
+    let (mut page, mut entry) = (Page::default(), Entry::default());
+    let (mut is_truncated, mut has_list) = (false, cloud != Cloud::Azure);
+    let root = if cloud == Cloud::Azure { "EnumerationResults" } else { "ListBucketResult" };
+    each_element(str::from_utf8(body).ok()?, root, |path, text| {
+        match path {
+            "/Contents/Key" | "/Blobs/Blob/Name" => entry.key = Some(text.to_owned()),
+            "/Contents/Size" | "/Blobs/Blob/Properties/Content-Length" => {
+                entry.size = Some(text.trim().parse().ok()?)
             }
-            let object = |entry: Entry| {
-                Object::new(entry.key, entry.size, version(&entry.e_tag, &entry.last_modified))
-            };
-            let folders = page.common_prefixes.into_iter().map(|folder| folder.name).collect();
-            (page.contents.into_iter().map(object).collect(), folders, token)
-        }
-        (Cloud::Azure, Document::EnumerationResults(page)) => {
-            let object = |Blob { mut name, properties: about }| {
-                if about.resource_type == "directory" {
-                    name.push('/');
+            "/Contents/ETag" | "/Blobs/Blob/Properties/Etag" => entry.version = version_of(text),
+            "/Contents/LastModified" | "/Blobs/Blob/Properties/Last-Modified" => {
+                text.clone_into(&mut entry.modified)
+            }
+            // Set where an account has real folders.
+            "/Blobs/Blob/Properties/ResourceType" => entry.is_folder = text == "directory",
+            "/Contents" | "/Blobs/Blob" => page.objects.push(entry.take_object()?),
+            "/CommonPrefixes/Prefix" | "/Blobs/BlobPrefix/Name" => {
+                page.folders.push(text.to_owned())
+            }
+            "/NextContinuationToken" | "/NextMarker" if !text.is_empty() => {
+                // An S3 store's marker is of the older way of listing, and is no token.
+                if (path == "/NextMarker") == (cloud == Cloud::Azure) {
+                    page.token = Some(text.to_owned());
                 }
-                Object::new(name, about.size, version(&about.etag, &about.modified))
-            };
-            let token = page.next_marker.filter(|token| !token.is_empty());
-            let folders = page.blobs.blob_prefix.into_iter().map(|folder| folder.name).collect();
-            (page.blobs.blob.into_iter().map(object).collect(), folders, token)
+            }
+            "/IsTruncated" => is_truncated = !matches!(text.trim(), "false" | "0"),
+            "/Blobs" => has_list = true,
+            _ => {}
         }
-        _ => return None,
-    };
-    Some(Page { objects, folders, token })
+        Some(())
+    })?;
+    (has_list && (page.token.is_some() || !is_truncated)).then_some(page)
 }
 
-fn version(etag: &str, modified: &str) -> String {
-    let version = version_of(etag);
-    if version.is_empty() && !modified.is_empty() { format!("{DATED}{modified}") } else { version }
-}
-
-#[derive(Deserialize)]
-enum Document {
-    ListBucketResult(Entries),
-    EnumerationResults(Container),
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Entries {
-    #[serde(default)]
-    contents: Vec<Entry>,
-    #[serde(default)]
-    common_prefixes: Vec<Folder>,
-    #[serde(default)]
-    is_truncated: bool,
-    next_continuation_token: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Entry {
-    key: String,
-    size: u64,
-    #[serde(default)]
-    e_tag: String,
-    #[serde(default)]
-    last_modified: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Container {
-    blobs: Blobs,
-    next_marker: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Blobs {
-    #[serde(default)]
-    blob: Vec<Blob>,
-    #[serde(default)]
-    blob_prefix: Vec<Folder>,
-}
-
-#[derive(Deserialize)]
-struct Folder {
-    #[serde(rename = "Prefix", alias = "Name")]
-    name: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Blob {
-    name: String,
-    properties: Properties,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Properties {
-    #[serde(rename = "Content-Length")]
-    size: u64,
-    #[serde(default)]
-    etag: String,
-    #[serde(default, rename = "Last-Modified")]
-    modified: String,
-    /// Set where an account has real folders.
-    #[serde(default)]
-    resource_type: String,
+/// Tells `ended` the path below `root` and the text of each element as it ends. `None` if that
+/// says so, or if the document has another root or is not whole.
+fn each_element(
+    xml: &str,
+    root: &str,
+    mut ended: impl FnMut(&str, &str) -> Option<()>,
+) -> Option<()> {
+    let mut reader = Reader::from_str(xml);
+    reader.config_mut().expand_empty_elements = true;
+    let (mut path, mut text) = (String::new(), String::new());
+    loop {
+        match reader.read_event().ok()? {
+            Event::Start(element) => {
+                let name = element.local_name();
+                let name = str::from_utf8(name.as_ref()).ok()?;
+                if !path.is_empty() {
+                    path.push('/');
+                } else if name != root {
+                    return None;
+                }
+                path.push_str(name);
+                text.clear();
+            }
+            Event::End(_) => {
+                let Some(parent) = path.rfind('/') else { return Some(()) };
+                ended(&path[root.len()..], &text)?;
+                path.truncate(parent);
+                text.clear();
+            }
+            Event::Text(piece) => text.push_str(&piece.xml10_content().ok()?),
+            Event::CData(piece) => text.push_str(&piece.xml10_content().ok()?),
+            Event::GeneralRef(name) => match name.resolve_char_ref().ok()? {
+                Some(character) => text.push(character),
+                None => text.push_str(resolve_xml_entity(&name.decode().ok()?)?),
+            },
+            Event::Eof => return None,
+            _ => {}
+        }
+    }
 }
 
 #[cfg(test)]
@@ -132,11 +131,21 @@ mod tests {
             "",
             "<html><body>Sign in</body></html>",
             "<ListBucketResult><Contents><Key>a</Key><Size>1</Size></Contents>",
+            "<ListBucketResult><Contents><Key>a</Key></Contents></ListBucketResult>",
             "<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>",
         ] {
             assert!(parse(Cloud::S3, body.as_bytes()).is_none(), "{body}");
         }
         assert!(parse(Cloud::S3, b"<ListBucketResult/>").is_some());
+    }
+
+    #[test]
+    fn a_key_keeps_its_spaces_and_escapes() {
+        let body = "<ListBucketResult xmlns=\"x\">\n <Contents>\n <Key> a&amp;&#xD;<![CDATA[<b>]]> </Key>\
+            <Owner><ID>1</ID></Owner><ETag>&quot;e&#34;</ETag><Size>7</Size></Contents>\
+            </ListBucketResult>";
+        let page = parse(Cloud::S3, body.as_bytes()).unwrap();
+        assert_eq!(page.objects, [Object::new(" a&\r<b> ", 7, "e")]);
     }
 
     #[test]
