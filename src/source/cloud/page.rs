@@ -48,7 +48,10 @@ impl Entry {
 pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
     let (mut page, mut entry) = (Page::default(), Entry::default());
     let (mut is_truncated, mut has_list) = (false, cloud != Cloud::Azure);
-    let root = if cloud == Cloud::Azure { "EnumerationResults" } else { "ListBucketResult" };
+    let (root, token) = match cloud {
+        Cloud::S3 | Cloud::Google => ("ListBucketResult", "/NextContinuationToken"),
+        Cloud::Azure => ("EnumerationResults", "/NextMarker"),
+    };
     each_element(str::from_utf8(body).ok()?, root, |path, text| {
         match path {
             "/Contents/Key" | "/Blobs/Blob/Name" => entry.key = Some(text.to_owned()),
@@ -65,12 +68,7 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
             "/CommonPrefixes/Prefix" | "/Blobs/BlobPrefix/Name" => {
                 page.folders.push(text.to_owned())
             }
-            "/NextContinuationToken" | "/NextMarker" if !text.is_empty() => {
-                // An S3 store's marker is of the older way of listing, and is no token.
-                if (path == "/NextMarker") == (cloud == Cloud::Azure) {
-                    page.token = Some(text.to_owned());
-                }
-            }
+            _ if path == token && !text.is_empty() => page.token = Some(text.to_owned()),
             "/IsTruncated" => is_truncated = !matches!(text.trim(), "false" | "0"),
             "/Blobs" => has_list = true,
             _ => {}
