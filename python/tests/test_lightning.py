@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from loading import SHORT, planned, with_late
 from ranks import BATCH, COUNT, flat, in_step, is_whole, late_on_every_rank, numbers
 from tailcut.torch import Sampler, _agreement
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -103,6 +103,34 @@ def test_the_trainer_resumes_on_two_ranks_in_mid_epoch(store, job, folder):
         assert is_whole(*(it[case] for it in before), *(it[case][:rest] for it in after))
         for rank in (0, 1):
             assert after[rank][case][rest:] == planned(objects, 1, num_replicas=2, rank=rank)
+
+
+def test_the_trainer_resumes_a_sampler_inside_a_batch_sampler(store, job, folder):
+    objects = store.objects(COUNT)
+    data, late = late_on_every_rank(objects)
+
+    def fit(model, path=None, **options):
+        batches = BatchSampler(Sampler(data, deadline=SHORT), BATCH, False)
+        loader = DataLoader(data, batch_sampler=batches, num_workers=1)
+        job_of_two = trainer(2, max_epochs=1, use_distributed_sampler=False, **options)
+        job_of_two.fit(model, loader, ckpt_path=path)
+        return model.seen
+
+    def save(join):
+        join()
+        model, saver = Model(stop_at=4), ModelCheckpoint(folder, "saved", every_n_train_steps=3)
+        with pytest.raises(Stop):
+            fit(model, callbacks=[saver])
+        return model.seen[: 3 * BATCH]
+
+    def resume(join):
+        join()
+        return fit(Model(), folder / "saved.ckpt")
+
+    before = job(save)
+    assert not set(late) & {index for rank in before for index in rank}
+    objects.release()
+    assert is_whole(*before, *job(resume))
 
 
 @pytest.mark.parametrize("how", LOADERS)
