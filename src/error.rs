@@ -2,6 +2,8 @@
 
 use std::{fmt, io, sync::Arc};
 
+use crate::redaction::without_secrets;
+
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -42,9 +44,10 @@ pub struct Error {
 
 impl Error {
     /// Makes an error, as a [`Source`](crate::Source) does. Control characters in the message are
-    /// escaped, so that a key cannot break the line or drive a terminal.
+    /// escaped, so that a key cannot break the line or drive a terminal, and URLs lose their
+    /// credentials.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: one_line(&message.to_string()).into() }
+        Self { kind, message: one_line(&without_secrets(&message.to_string())).into() }
     }
 
     /// What the caller can do about it.

@@ -19,6 +19,7 @@ use crate::{
 };
 pub use crate::{
     cache::units::{parse_share, parse_size, parse_time},
+    checkpoint::Outcome as SaveOutcome,
     epoch::{Indices, for_rank},
     error::one_line,
     fetch::Hit,
@@ -27,10 +28,13 @@ pub use crate::{
         keys::{is_litter, parse_key_list},
     },
     policy::random::Random,
+    query::without_signature,
+    redaction::without_secrets,
     report::is_ledger,
-    source::{Location, Settings, without_signature},
+    source::{Location, Settings, is_url, local_path},
     spelling::Caller,
     sync::process_id,
+    verify::verify_staging,
     words::{count, number, percent, time},
 };
 

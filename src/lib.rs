@@ -65,11 +65,15 @@ mod format;
 mod index;
 #[doc(hidden)]
 pub mod internal;
+mod launcher;
 mod meters;
 mod mirror;
 mod models;
 mod panics;
 mod policy;
+mod query;
+mod redaction;
+mod removal;
 mod report;
 #[cfg(test)]
 mod seeds;
@@ -81,6 +85,7 @@ mod tier;
 #[allow(dead_code)]
 #[path = "../tests/support/valkey.rs"]
 mod valkey;
+mod verify;
 mod warm;
 mod words;
 
@@ -91,7 +96,7 @@ pub use checkpoint::{
     SaveOptions, Saved,
 };
 pub use endpoint::serve_metrics;
-pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats, rank_from_env};
+pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::CopyStatus;
 pub use format::{
@@ -99,6 +104,7 @@ pub use format::{
     state::{LoaderState, Shuffle},
     value::{TimeUnit, Value},
 };
+pub use launcher::rank_from_env;
 pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};
 pub use report::Report;

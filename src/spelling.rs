@@ -37,6 +37,14 @@ pub(crate) fn option(keyword: &'static str) -> OptionName {
     OptionName { keyword, value: Value::Any }
 }
 
+/// What makes every rank a writer of a checkpoint.
+pub(crate) fn distributed() -> String {
+    match Caller::current() {
+        Caller::Python => option("distributed").on().to_string(),
+        _ => format!("{} and {}", option("rank"), option("attempt")),
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct OptionName {
     keyword: &'static str,

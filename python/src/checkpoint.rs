@@ -10,7 +10,9 @@ use std::{
 };
 
 use pyo3::prelude::*;
-use tailcut::{Checkpoint, CheckpointState, LoadOptions, SaveOptions, blocking};
+use tailcut::{
+    Checkpoint, CheckpointState, LoadOptions, SaveOptions, blocking, internal::SaveOutcome,
+};
 
 use crate::{
     cache::Cache,
@@ -77,14 +79,18 @@ impl Checkpoints {
         py: Python<'_>,
         name: String,
         overwrite: bool,
-        rank: u64,
-        world_size: u64,
+        shard: Option<(u64, u64)>,
         attempt: Option<String>,
+        writer: (Option<String>, Option<u64>),
     ) -> PyResult<Draft> {
-        let mut options = SaveOptions::new(name).overwrite(overwrite).rank(rank, world_size);
-        if let Some(attempt) = attempt {
-            options = options.attempt(attempt);
+        let mut options = SaveOptions::new(name).overwrite(overwrite);
+        if let Some((rank, world_size)) = shard {
+            options = options.rank(rank, world_size);
         }
+        options = attempt.into_iter().fold(options, SaveOptions::attempt);
+        let (job, process_rank) = writer;
+        options = job.into_iter().fold(options, SaveOptions::job);
+        options = process_rank.into_iter().fold(options, SaveOptions::process_rank);
         Draft::begin(py, &blocking::Checkpoints::from(self.0.get()?.clone()), options)
     }
 
@@ -99,20 +105,31 @@ impl Checkpoints {
         wait(py, self.0.get()?.discard(name))
     }
 
+    fn list(&self, py: Python<'_>) -> PyResult<Vec<Row>> {
+        Ok(wait(py, self.0.get()?.list())?.into_iter().map(row).collect())
+    }
+
     /// `None` if that takes more than `seconds`.
-    fn list(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Vec<Row>>> {
-        let (checkpoints, limit) = (self.0.get()?, seconds.map(duration).transpose()?);
-        let began = Instant::now();
-        let mut listing = pin!(checkpoints.list());
+    fn outcomes(
+        &self,
+        py: Python<'_>,
+        saves: Vec<(String, String)>,
+        seconds: f64,
+    ) -> PyResult<Option<Vec<&'static str>>> {
+        let (checkpoints, limit, began) = (self.0.get()?, duration(seconds)?, Instant::now());
+        let mut listing = pin!(checkpoints.outcomes(saves));
         // A wait polls at every tick, so this needs no timer.
         let within = poll_fn(|context| match listing.as_mut().poll(context) {
-            Poll::Pending if limit.is_some_and(|limit| began.elapsed() > limit) => {
-                Poll::Ready(None)
-            }
+            Poll::Pending if began.elapsed() > limit => Poll::Ready(None),
             polled => polled.map(Some),
         });
         let found = wait(py, async { Ok(within.await) })?.transpose().or_raise()?;
-        Ok(found.map(|found| found.into_iter().map(row).collect()))
+        let word = |outcome| match outcome {
+            SaveOutcome::Over => "over",
+            SaveOutcome::Waiting => "waiting",
+            SaveOutcome::Lost => "lost",
+        };
+        Ok(found.map(|found| found.into_iter().map(word).collect()))
     }
 
     fn latest(&self, py: Python<'_>, job: Option<&str>) -> PyResult<Option<String>> {

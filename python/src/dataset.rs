@@ -140,7 +140,8 @@ impl Dataset {
 
     /// The message for a key that it lacks.
     fn no_such_key(&self, key: &str) -> String {
-        let key = internal::one_line(&internal::without_signature(key)).to_string();
+        let key = internal::one_line(&internal::without_secrets(&internal::without_signature(key)))
+            .to_string();
         format!("{} has no sample with the key '{key}'", self.root())
     }
 

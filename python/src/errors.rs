@@ -10,7 +10,7 @@ use pyo3::{
     },
     prelude::*,
 };
-use tailcut::ErrorKind;
+use tailcut::{ErrorKind, internal::without_secrets};
 
 create_exception!(
     tailcut,
@@ -51,9 +51,7 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
 pub fn choose<T: Copy>(option: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
     choices.iter().find(|(name, _)| *name == text).map(|&(_, choice)| choice).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        PyValueError::new_err(format!(
-            "{option} is {text:?}, but must be one of {}",
-            names.join(", ")
-        ))
+        let message = format!("{option} is {text:?}, but must be one of {}", names.join(", "));
+        PyValueError::new_err(without_secrets(&message))
     })
 }

@@ -63,6 +63,28 @@ fn mirrors_without_secrets(mirrors: Vec<String>) -> Vec<String> {
 }
 
 #[pyfunction]
+fn is_url(text: OsString) -> bool {
+    tailcut::internal::is_url(&text.to_string_lossy())
+}
+
+#[pyfunction]
+fn local_path(path: OsString) -> PyResult<OsString> {
+    tailcut::internal::local_path(path).map(Into::into).or_raise()
+}
+
+/// Text that is fit to be shown: on one line, and without credentials.
+#[pyfunction]
+fn printable(text: OsString) -> String {
+    tailcut::internal::one_line(&tailcut::internal::without_secrets(&text.to_string_lossy()))
+}
+
+/// Deletes a cache folder, unless it has an owner.
+#[pyfunction]
+fn remove_cache(py: Python<'_>, path: OsString) {
+    let _ = py.detach(|| tailcut::Cache::builder(path).serve(std::time::Duration::ZERO, true));
+}
+
+#[pyfunction]
 fn marked_folders(dataset: &dataset::Dataset) -> Vec<String> {
     tailcut::internal::marked_folders(dataset.0.inherited())
 }
@@ -94,9 +116,10 @@ mod _native {
         default_cache_dir,
         errors::Error,
         fetched::Fetched,
+        is_url,
         loader::{Indices, Loader},
-        main, marked_folders, mirrors_without_secrets, parse_key_list, parse_share, parse_size,
-        parse_time, rank_from_env, serve_metrics,
+        local_path, main, marked_folders, mirrors_without_secrets, parse_key_list, parse_share,
+        parse_size, parse_time, printable, rank_from_env, remove_cache, serve_metrics,
     };
 
     #[pymodule_export]

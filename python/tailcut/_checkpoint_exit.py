@@ -128,7 +128,8 @@ def _end_child() -> None:
 def _say(message: str) -> None:
     # Not through logging, which may be filtered or shut down by now.
     with suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"tailcut: {message}\n")
+        lines = map(_native.printable, f"tailcut: {message}".split("\n"))
+        sys.stderr.write("\n".join(lines) + "\n")
         sys.stderr.flush()
 
 

@@ -1,10 +1,8 @@
 """Waits for the other ranks' parts of the checkpoints that this rank has saved."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from functools import partial
 from typing import Any, Literal
 
 from tailcut import _native
@@ -26,7 +24,7 @@ class Checkpoint:
     attempt: str
     """Its files are in ``STORE/NAME/ATTEMPT/``."""
     saved: datetime
-    """When its save began."""
+    """When its save began, by the store's clock once it is committed."""
     world_size: int
     files: int
     bytes: int
@@ -39,36 +37,48 @@ def checkpoint_of(row: tuple[Any, ...]) -> Checkpoint:
     return Checkpoint(name, state, attempt, datetime.fromtimestamp(saved, timezone.utc), *rest)
 
 
+Saves = dict[str, tuple[str, str]]
+"""For each name, the attempt as the ranks gave it and as it is in the store."""
+
+
 @dataclass
 class Awaited:
     """The saves with several writers that have not been seen committed."""
 
-    keep: int | None
-    _saves: dict[str, tuple[str, datetime]] = field(default_factory=dict)
+    saves: Saves = field(default_factory=dict)
 
-    def add(self, name: str, attempt: str) -> None:
-        self.discard(name)
-        self._saves[name] = (attempt, datetime.now(timezone.utc))
+    def wait(self, native: _native.Checkpoints, saves: Saves, until: float | None) -> None:
+        """Waits for those of `saves`, whose own parts are in the store.
 
-    def discard(self, name: str) -> None:
-        self._saves.pop(name, None)
-
-    def wait(self, native: _native.Checkpoints, until: float | None) -> None:
-        """Without a time on the monotonic clock, the others get the process group's timeout."""
-        group = ranks() if self._saves else None
+        Without a time on the monotonic clock, the others get the process group's timeout.
+        """
+        group = ranks() if saves else None
         patience = (group and group.timeout()) or _PATIENCE
         end, pause = time.monotonic() + patience if until is None else until, _FIRST_PAUSE
-        while self._saves:
-            rows = native.list(max(end - time.monotonic(), _SHORTEST_LOOK))
-            self._settle([it for it in map(checkpoint_of, rows or ()) if it.state == "committed"])
-            if group is not None:
-                self._raise_if_given_up(partial(group.who_gave_up, native.store()))
-            if not self._saves:
+        while left := self._left(saves):
+            asked = [(name, saves[name][1]) for name in left]
+            found = native.outcomes(asked, max(end - time.monotonic(), _SHORTEST_LOOK))
+            for name, outcome in zip(left, found or ["waiting"] * len(left), strict=True):
+                if outcome == "over":
+                    self._forget(name, saves)
+                    continue
+                rank = group.who_gave_up(native.store(), name, saves[name][0]) if group else None
+                if rank is not None or outcome == "lost":
+                    self._forget(name, saves)
+                    cause = (
+                        "its parts were deleted"
+                        if rank is None
+                        else f"rank {rank} gave up its part"
+                    )
+                    raise _native.Error(
+                        f"checkpoint {name} is not committed: {cause}; save it again on every rank"
+                    )
+            if not (left := self._left(saves)):
                 return
             if time.monotonic() >= end:
-                names = ", ".join(list(self._saves)[-3:])
-                if until is None:
-                    self._saves.clear()
+                names = ", ".join(left[-3:])
+                for name in left if until is None else ():
+                    self._forget(name, saves)
                 raise TimeoutError(
                     f"this rank's part of {names} is in {native.store()}, but another rank's is "
                     'not; wait again, or run "tailcut checkpoint flush" on the node of a dead rank'
@@ -76,27 +86,9 @@ class Awaited:
             time.sleep(max(0, min(pause, end - time.monotonic())))
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
-    def _settle(self, committed: list[Checkpoint]) -> None:
-        """Forgets those that are committed, or that a later commit has replaced or pruned."""
-        by_name = {it.name: it for it in committed}
-        is_full = self.keep is not None and len(committed) >= self.keep
-        oldest_kept = committed[-(self.keep or 0)] if is_full else None
-        # Each is in the order of saving, so those before a committed one are older whatever the
-        # ranks' clocks say.
-        older_than_kept = False
-        for name, (attempt, staged) in reversed(list(self._saves.items())):
-            found = by_name.get(name)
-            is_in = found is not None and found.attempt == attempt
-            later = [it for it in (found, oldest_kept) if it is not None and it.saved > staged]
-            if is_in or later or older_than_kept:
-                self.discard(name)
-            older_than_kept |= is_in and found is oldest_kept
+    def _left(self, saves: Saves) -> list[str]:
+        return [name for name, attempts in saves.items() if self.saves.get(name) == attempts]
 
-    def _raise_if_given_up(self, who: Callable[[str, str], int | None]) -> None:
-        for name, (attempt, _) in list(self._saves.items()):
-            if (rank := who(name, attempt)) is not None:
-                self.discard(name)
-                raise _native.Error(
-                    f"checkpoint {name} is not committed: rank {rank} gave up its part; "
-                    "save it again on every rank"
-                )
+    def _forget(self, name: str, saves: Saves) -> None:
+        if self.saves.get(name) == saves[name]:
+            del self.saves[name]

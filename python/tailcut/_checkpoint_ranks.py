@@ -57,6 +57,11 @@ class Ranks:
             self._start = self._replace_start(self._start)
             self._arrive()
 
+    def start(self) -> str:
+        """Names this start of the job, on every rank alike."""
+        self._follow_start()
+        return self._start
+
     def timeout(self) -> float:
         return float(self._shared().timeout.total_seconds())
 

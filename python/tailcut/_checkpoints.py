@@ -26,7 +26,7 @@ _Self = TypeVar("_Self", bound="Checkpoints")
 class _Local:
     """What a copy in another process begins without."""
 
-    awaited: Awaited
+    awaited: Awaited = field(default_factory=Awaited)
     process: object = field(default_factory=this_process)
     opened: Opened | None = None
     fetched: set[Path] = field(default_factory=set)
@@ -42,7 +42,8 @@ class Checkpoints:
 
     Args:
         store: A path, or a ``file://``, ``s3://``, ``gs://`` or ``az://`` URL.
-        keep: After each commit, delete all that is older than the newest `keep` checkpoints.
+        keep: After each commit, keep this many of the checkpoints whose names differ from its only
+            in their numbers, and delete those before them. Copies and links stay.
         staging_dir: Stage here and not in the cache folder. It may outlive a job's scratch space.
         upload_rate: The most bytes a second that uploads may take, such as ``"200MB"``.
         distributed: Every rank saves a part of each checkpoint. Otherwise it has one writer.
@@ -70,12 +71,12 @@ class Checkpoints:
         timeout: Time | None = None,
         storage_options: Mapping[str, str] | None = None,
     ) -> None:
-        kept, rate = options.given("keep", keep), options.given("upload_rate", upload_rate)
+        rate = options.given("upload_rate", upload_rate)
         self.distributed = distributed
         self._options = CheckpointOptions(
             store=options.absolute(store),
-            keep=None if kept is None else options.count("keep", int(kept)),
-            staging_dir=options.maybe(options.absolute, options.given("staging_dir", staging_dir)),
+            keep=options.maybe_count("keep", options.setting("keep", int, keep)),
+            staging_dir=options.maybe(options.local, options.given("staging_dir", staging_dir)),
             upload_rate=options.maybe(
                 options.size, rate.removesuffix("/s") if isinstance(rate, str) else rate
             ),
@@ -94,7 +95,7 @@ class Checkpoints:
                 group=group,
             )
         )
-        self._local = _Local(Awaited(self._options.keep))
+        self._local = _Local()
         self.store = self._open(uploads=True).native.store()
         """The store's path or URL, without credentials."""
         # Now, while rank 0 is sure to be there.
@@ -108,6 +109,7 @@ class Checkpoints:
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        job: str | None = None,
     ) -> Draft:
         """Begins a checkpoint, which is staged at the end of the draft's ``with`` block.
 
@@ -118,23 +120,26 @@ class Checkpoints:
             overwrite: Replace a checkpoint of this name, which stays whole until this one commits.
             attempt: Names this try: the same on every rank, and never used again for this name.
                 With `distributed`, the ranks agree on one through ``torch.distributed``.
+            job: Names this start of the job, for ranks without a process group. Parts of two starts
+                never combine, as each start's attempt is given an ending of its own.
             rank, world_size: This writer's part. With `distributed` they are by default the
-                process group's, or else the launcher's.
+                process group's, or else the launcher's. Without it, two ranks that save one name
+                are refused, unless ``rank=0, world_size=1`` says that each has all of it.
         """
         if (rank is None) != (world_size is None):
             raise ValueError("give both rank and world_size, or neither")
         group = ranks()
         if rank is None or world_size is None:
             if not self.distributed:
-                rank, world_size = 0, 1
-            elif group is not None:
+                return self._save(name, overwrite, attempt, None, joint=False, job=job)
+            if group is not None:
                 rank, world_size = group.rank, group.world_size
             elif is_inherited():
                 raise RuntimeError(f"checkpoint {name} is the ranks' to save, not their children's")
             else:
                 rank, world_size = _native.rank_from_env() or (0, 1)
         shard = options.count("rank", rank), options.count("world_size", world_size)
-        return self._save(name, overwrite, attempt, shard, joint=self.distributed)
+        return self._save(name, overwrite, attempt, shard, joint=self.distributed, job=job)
 
     def wait(self, timeout: Time | None = None) -> None:
         """Returns once all that this process has staged is committed, or raises an upload's error.
@@ -145,8 +150,11 @@ class Checkpoints:
         seconds = options.maybe(options.seconds, timeout)
         until = None if seconds is None else time.monotonic() + seconds
         native = self._open(uploads=True).native
+        awaited = self._local.awaited
+        # As they are now, since another thread may stage more meanwhile.
+        saves = awaited.saves.copy()
         native.wait(seconds)
-        self._local.awaited.wait(native, until)
+        awaited.wait(native, saves, until)
         if group := ranks():
             group.waited(self.store)
 
@@ -173,13 +181,13 @@ class Checkpoints:
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints and those staged on this node, oldest first."""
-        return [checkpoint_of(row) for row in self._open().native.list(None) or ()]
+        return [checkpoint_of(row) for row in self._open().native.list()]
 
     def discard(self, name: str) -> int:
         """Deletes this node's staged parts of a name, and counts them. A committed one stays."""
         count = self._open().native.discard(name)
         if count:
-            self._local.awaited.discard(name)
+            self._local.awaited.saves.pop(name, None)
         return count
 
     def fetch(
@@ -236,7 +244,7 @@ class Checkpoints:
         return {**vars(self), "_options": shown, "_local": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _local=_Local(Awaited(state["_options"].keep)))
+        vars(self).update(state, _local=_Local())
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         return self
@@ -252,7 +260,7 @@ class Checkpoints:
 
     def _here(self) -> _Local:
         if self._local.process is not this_process():
-            self._local = _Local(Awaited(self._options.keep))
+            self._local = _Local()
         return self._local
 
     def _open(self, uploads: bool = False) -> Opened:
@@ -280,10 +288,17 @@ class Checkpoints:
         return name
 
     def _save(
-        self, name: str, overwrite: bool, attempt: str | None, shard: tuple[int, int], joint: bool
+        self,
+        name: str,
+        overwrite: bool,
+        attempt: str | None,
+        shard: tuple[int, int] | None,
+        joint: bool,
+        job: str | None = None,
     ) -> Draft:
         """A `joint` save is made by the ranks of a job together, and `wait` waits for them all."""
-        group, joint = ranks(), joint and shard[1] > 1
+        group, writers = ranks(), shard[1] if shard else 1
+        joint = joint and writers > 1
         if joint and group is not None:
             # Before anything can fail, so that the ranks keep the same count.
             agreed = group.attempt(self.store, name)
@@ -297,10 +312,14 @@ class Checkpoints:
             attempt = agreed if attempt is None else attempt
         elif joint and attempt is None:
             raise ValueError(
-                f"checkpoint {name} has {shard[1]} writers and no process group to agree on an "
+                f"checkpoint {name} has {writers} writers and no process group to agree on an "
                 "attempt; call torch.distributed.init_process_group, or give every rank the same"
                 " attempt"
             )
+
+        process_rank = group.rank if group and group.world_size > 1 else None
+        if job is None and group and group.world_size >= max(writers, 2):
+            job = group.start()
 
         def ended(staged: bool) -> None:
             group = ranks()
@@ -309,14 +328,15 @@ class Checkpoints:
                     group.give_up(self.store, name, cast(str, attempt))
                 return
             if joint:
-                self._local.awaited.add(name, cast(str, attempt))
+                self._local.awaited.saves[name] = cast(str, attempt), draft.attempt
             elif group is not None:
                 group.saved_alone(self.store)
             at_exit.staged(opened, self)
 
         try:
             opened = self._open(uploads=True)
-            return Draft(name, opened.native.save(name, overwrite, *shard, attempt), ended)
+            draft = opened.native.save(name, overwrite, shard, attempt, (job, process_rank))
+            return Draft(name, draft, ended)
         except BaseException:
             ended(staged=False)
             raise

@@ -271,7 +271,7 @@ class Dataset:
         self._handle.get().save_manifest(os.fspath(path))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} samples at {self.root}>"
+        return f"<{type(self).__name__} of {len(self)} samples at {_native.printable(self.root)}>"
 
     def _locate(self, which: Which) -> int:
         """The sample's index in the manifest."""

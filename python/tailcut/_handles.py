@@ -3,7 +3,6 @@
 import os
 import sys
 import tempfile
-import uuid
 import weakref
 from dataclasses import replace
 from multiprocessing import reduction, util
@@ -11,11 +10,11 @@ from typing import IO, Any
 
 from tailcut import _native
 from tailcut._options import CacheOptions, DatasetOptions
+from tailcut._scratch import Scratch, clear_abandoned
 
 # Python never owns a cache folder, since forked workers would inherit its lock and socket.
 _SERVER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_server.py")
 _SERVER_IDLE = "5s"
-_SCRATCH_BYTES = 256 << 20
 # Larger manifests reach workers as one shared file, and not as a copy for each.
 _SHARE_FROM = 1 << 20
 
@@ -55,6 +54,8 @@ util.register_after_fork(_caches, _finish_at_exit)
 
 def _open_cache(options: CacheOptions, inherited: bool) -> _native.Cache:
     """A size that is `inherited`, by a fork or a pickle, does not override one given since."""
+    if not inherited:
+        clear_abandoned()
     cache = _caches.get(options)
     if cache is None or (options.cache_size and not inherited):
         server = [sys.executable, "-I", "-S", _SERVER, os.path.abspath(_native.__file__), "serve"]
@@ -92,6 +93,7 @@ class DatasetHandle:
         self._cache = CacheHandle(cache, inherited=isinstance(samples, bytes | str))
         self._options = options
         self._shared_manifest: IO[bytes] | None = None
+        self._scratch: Scratch | None = None
         self.inherited = _native.Dataset(self._cache.get(), options, samples, run)
         """Good in any process for what only the manifest answers."""
         self._process = _process
@@ -105,13 +107,11 @@ class DatasetHandle:
         """Without a disk cache, moves to a small one in memory, through which workers are fed."""
         if self._cache.get().has_disk():
             return
-        parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-        room = os.statvfs(parent)
+        folder = self._scratch = Scratch()
         scratch = replace(
             self._cache.options,
-            # Short, since on macOS its socket's whole path must fit in 103 bytes.
-            cache_dir=os.path.join(parent, f"tailcut-{uuid.uuid4().hex[-16:]}"),
-            cache_size=min(_SCRATCH_BYTES, room.f_bavail * room.f_frsize // 8),
+            cache_dir=folder.path,
+            cache_size=folder.size,
             engine=None,
             scratch=True,
         )

@@ -25,11 +25,14 @@ _U = TypeVar("_U")
 
 # A mirror's own variables have a prefix.
 _STORE_VARIABLE = re.compile(r"(\w+_)?(AWS|AZURE|GOOGLE)_")
-# Only what is known to be harmless: a new kind of credential is then left out by default.
-_NO_SECRET = re.compile(
-    r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL|_REGION|_PROFILE|_FILE|_ACCOUNT_NAME"
-    r"|_CA_BUNDLE|_SKIP_SIGNATURE|_METADATA_DISABLED|_APPLICATION_CREDENTIALS)"
-)
+# Only what is known to be harmless: a new kind of credential is then left out by default. A key may
+# have been pasted into any of them, so the value must look the part too.
+_NO_SECRET = {
+    r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL)": r"https?://[^\s@?;=]+",
+    r".*(_REGION|_SKIP_SIGNATURE|_METADATA_DISABLED|_ACCOUNT_NAME)": r"[\w-]{1,32}",
+    r".*_PROFILE": r"[^\n{=]{1,128}",
+}
+_NAMES_A_FILE = re.compile(r".*(_FILE|_CA_BUNDLE|_APPLICATION_CREDENTIALS)")
 
 
 def count(name: str, value: int) -> int:
@@ -73,7 +76,7 @@ def parsed(name: str, convert: Callable[[_T], _U], value: _T | None) -> _U | Non
     try:
         return maybe(convert, value)
     except ValueError as error:
-        raise ValueError(f"{name}={value!r}: {error}") from None
+        raise ValueError(_native.printable(f"{name}={value!r}: {error}")) from None
 
 
 def setting(name: str, convert: Callable[[_T | str], _U], value: _T | None) -> _U | None:
@@ -95,7 +98,27 @@ def dtype_name(dtype: object) -> str:
 def absolute(path: PathLike) -> str:
     """A path that survives a change of directory. A URL is left as it is."""
     text = os.fspath(path)
-    return text if "://" in text or not text else os.path.abspath(os.path.expanduser(text))
+    return text if _native.is_url(text) else local(text)
+
+
+def local(path: PathLike) -> str:
+    """The same, for an argument that must be on this machine, and so refuses a URL."""
+    text = _native.local_path(os.path.expanduser(path))
+    return os.path.abspath(text) if text else text
+
+
+def _is_no_secret(name: str, value: str) -> bool:
+    value = value.strip()
+    if not value:
+        return True
+    if _NAMES_A_FILE.fullmatch(name):
+        # A file that is absent may have been named to hide the usual one.
+        is_plain = re.fullmatch(r"[/~.][\w./ -]{0,255}", value) is not None
+        return is_plain or os.path.exists(value)
+    return any(
+        re.fullmatch(kind, name) and re.fullmatch(shape, value)
+        for kind, shape in _NO_SECRET.items()
+    )
 
 
 def is_on(name: str, value: bool | None) -> bool:
@@ -106,7 +129,11 @@ def mirrors(value: Mirrors | None) -> tuple[str, ...]:
     named = given("mirror", value) or ()
     if isinstance(named, str):
         named = named.splitlines()
-    return tuple(absolute(one) for one in ([named] if isinstance(named, os.PathLike) else named))
+    texts = [os.fspath(one) for one in ([named] if isinstance(named, os.PathLike) else named)]
+    # A path may be followed by a URL, as a setting or as the next of a list.
+    return tuple(
+        text if any(map(_native.is_url, re.split("[ ,=]", text))) else local(text) for text in texts
+    )
 
 
 @dataclass(frozen=True)
@@ -141,7 +168,7 @@ class CacheOptions:
         stores = {name: text for name, text in os.environ.items() if _STORE_VARIABLE.match(name)}
         stores.update({name.upper(): str(text) for name, text in (storage_options or {}).items()})
         return CacheOptions(
-            cache_dir=absolute(given("cache_dir", cache_dir) or _native.default_cache_dir()),
+            cache_dir=local(given("cache_dir", cache_dir) or _native.default_cache_dir()),
             cache_size=setting("cache_size", size, cache_size),
             engine=given("engine", engine),
             mmap=is_on("mmap", mmap),
@@ -154,11 +181,7 @@ class CacheOptions:
         )
 
     def without_secrets(self) -> "CacheOptions":
-        harmless = tuple(
-            (name, text)
-            for name, text in self.storage_options
-            if _NO_SECRET.fullmatch(name) and not re.search(r"://.*[@?]", text)
-        )
+        harmless = tuple(option for option in self.storage_options if _is_no_secret(*option))
         group = maybe(self._without_password, self.group)
         return replace(self, storage_options=harmless, group=group, group_password=None)
 

@@ -132,7 +132,7 @@ def test_a_kill_with_one_file_delayed_leaves_the_last_checkpoint_whole(gate, sta
     assert stored(gate.url) == {"step-2.bin": b"step-2", "latest": b"step-2"}
     assert gate.answered("PUT", "/latest") == 2
     with elsewhere(gate.url) as other:
-        assert states(other) == [("step-2", "committed")]
+        assert states(other) == [("step-1", "committed"), ("step-2", "committed")]
 
 
 def test_forked_workers_neither_wait_nor_upload_nor_remove_a_draft(gate, start):

@@ -58,12 +58,12 @@ def test_wait_returns_once_every_rank_has_delivered_its_part(gate, start):
             with pytest.raises(KeyError), checkpoints.save("last", overwrite=True):
                 raise KeyError
         # A wait must not look for those that are pruned or replaced by the time that it is called.
-        for name in ("a", "b", "last", "last"):
+        for name in ("1", "2", "3", "last", "last"):
             attempts.append(save_part(checkpoints, name, "second", overwrite=True))
         eventually(lambda: checkpoints.pending == 0)
         distributed.barrier()
         checkpoints.wait()
-        assert states(checkpoints) == [("b", "committed"), ("last", "committed")]
+        assert states(checkpoints) == [(name, "committed") for name in ("2", "3", "last")]
         return attempts
 
     gate.hold("/rank-1")

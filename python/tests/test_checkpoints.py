@@ -131,14 +131,14 @@ def test_a_file_that_was_cut_short_is_not_staged_when_its_exception_is_caught(ch
 
 def test_a_name_is_replaced_only_on_request_and_old_ones_are_pruned(folder):
     with tailcut.Checkpoints(folder / "run", keep=2, staging_dir=folder / "staging") as checkpoints:
-        for name in ("z", "y", "x"):
+        for name in ("3", "2", "1"):
             save(checkpoints, name, name)
             checkpoints.wait()
         with pytest.raises(FileExistsError, match="overwrite"):
-            checkpoints.save("y")
-        save(checkpoints, "y", b"again", overwrite=True)
+            checkpoints.save("2")
+        save(checkpoints, "2", b"again", overwrite=True)
         checkpoints.wait()
-        assert states(checkpoints) == [("x", "committed"), ("y", "committed")]
+        assert states(checkpoints) == [("1", "committed"), ("2", "committed")]
         assert checkpoints.fetch().is_relative_to(folder / "staging")
     assert stored(folder / "run") == {"model.bin": b"again"}
 

@@ -49,13 +49,15 @@ def told(folder, name, nodes):
 
 
 @pytest.mark.timeout(5 * PATIENCE)
-def test_two_nodes_outlive_their_group_and_their_mirror(store, folder):
+def test_two_nodes_outlive_their_group_and_their_mirror(store, folder, monkeypatch):
     objects = store.objects(SAMPLES)
     with valkey(folder) as (address, group), minio(folder / "minio") as (port, mirror):
         settings = {
             "TAILCUT_GROUP": f"redis://:{PASSWORD}@{address}",
-            "TAILCUT_MIRROR": f"s3://bucket/copy,endpoint=http://127.0.0.1:{port}",
+            "TAILCUT_MIRROR": f"s3://bucket/copy,env=SITE,endpoint=http://127.0.0.1:{port}",
         }
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(f"SITE_{name}", os.environ[name])
         assert command_json("mirror", objects.url, settings["TAILCUT_MIRROR"])["copied"] == SAMPLES
         # The job's nodes have no sample in common in an epoch, so a third reads half for them.
         third = tailcut.Dataset(

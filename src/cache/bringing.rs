@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{Cache, FetchOptions, Fetched};
 use crate::{
@@ -53,9 +53,8 @@ impl Cache {
                         parent.display()
                     );
                     let scratch = Scratch::within(&parent).await?;
-                    let folder = (*scratch).as_ref().join("files");
-                    let downloaded = download.write_to(&scratch, &folder, true).await?;
-                    (folder, downloaded, Box::new(scratch))
+                    let downloaded = download.write_to(&scratch, true).await?;
+                    (scratch.files(), downloaded, Box::new(scratch))
                 }
             };
             let mut fetched =
@@ -70,26 +69,23 @@ impl Cache {
         .await
     }
 
-    /// Writes these files into a folder of the user's, where each appears whole.
-    pub(crate) async fn bring_to_with(
+    /// Writes these files into `scratch`, as copies that are the caller's own.
+    pub(crate) async fn bring_into(
         &self,
         location: &Location,
         name: &str,
         files: Vec<WantedFile>,
-        folder: &Path,
+        scratch: &Arc<Scratch>,
         options: FetchOptions,
     ) -> Result<()> {
         let (cache, location) = (self.clone(), location.clone());
-        let (name, folder) = (name.to_owned(), folder.to_owned());
+        let (name, scratch) = (name.to_owned(), scratch.clone());
         spawn(async move {
             let download = cache.download(&location, &name, files, None, &options).await?;
-            let scratch = Scratch::within(&folder).await?;
             match cache.fill(&download, None).await {
-                Ok((bundle, _)) => download.copy_to(&bundle, &scratch, &folder).await,
+                Ok((bundle, _)) => download.copy_to(&bundle, &scratch).await,
                 Err(Trouble::Store(error)) => Err(error),
-                Err(Trouble::Disk(_)) => {
-                    download.write_to(&scratch, &folder, false).await.map(drop)
-                }
+                Err(Trouble::Disk(_)) => download.write_to(&scratch, false).await.map(drop),
             }
         })
         .await

@@ -114,6 +114,18 @@ impl<C> CacheBuilder<C> {
         self
     }
 
+    /// Whether the folder has been made. This changes nothing, and refuses what `open` would.
+    #[doc(hidden)]
+    pub fn exists(&self) -> Result<bool> {
+        Tier::exists(&self.tier)
+    }
+
+    /// The status that the folder would have if it were made now.
+    #[doc(hidden)]
+    pub fn status_of_none(&self) -> Result<crate::Status> {
+        Tier::status_of_none(&self.tier)
+    }
+
     /// Never own the folder, and run this command, which ends in `serve`, when it has no owner.
     #[doc(hidden)]
     pub fn server(mut self, command: Vec<OsString>) -> Self {

@@ -21,7 +21,8 @@ use crate::{
     fetch::{Fetcher, Flight, URGENT},
     format::{manifest::Spot, shard},
     index,
-    source::without_signature,
+    query::without_signature,
+    source::local_path,
     sync::{runtime, unblock},
 };
 
@@ -140,7 +141,7 @@ impl Dataset {
     /// manifest there is replaced in one step, and any other file is left alone.
     pub async fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
         let (manifest, path) = (self.fetcher().manifest.clone(), path.as_ref().to_owned());
-        unblock(move || index::write(&manifest, &path)).await?
+        unblock(move || index::write(&manifest, &local_path(path)?)).await?
     }
 
     /// Exactly this sample. A hit is read on the calling thread; a miss is hedged and retried.

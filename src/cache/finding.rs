@@ -247,7 +247,7 @@ impl Finder {
 /// The folder before the first brace or wildcard, and the rest. A path that exists is no pattern,
 /// and in a URL `?` starts the query.
 fn split_pattern(text: &str) -> Option<(String, &str)> {
-    let is_url = text.contains("://");
+    let is_url = crate::source::is_url(text);
     let (path, query) = text.split_at(text.find('?').filter(|_| is_url).unwrap_or(text.len()));
     let braces = path
         .find('{')

@@ -36,7 +36,7 @@ use crate::{
     format::shard::detect::{Named, by_name},
     source::{Location, Settings},
     sync::{Lock, spawn, unblock},
-    tier::{Status, Tier, Verified, group::Group},
+    tier::{Status, Tier, group::Group},
 };
 
 /// How long closing waits for samples that are on their way to the disk.
@@ -132,13 +132,7 @@ impl Cache {
             freed => Ok(freed),
         };
         let fetched = self.with_tier(evict_fetched).await?;
-        let store = match fetched {
-            // Then it is no manifest or shard, and the store need not be asked.
-            Some(_) => locate(dataset.as_ref())
-                .and_then(|url| Ok(self.open_source(&url)?.name().to_owned()))
-                .ok(),
-            None => Some(self.store_of(dataset.as_ref()).await?),
-        };
+        let store = self.samples_of(dataset.as_ref(), fetched.is_some()).await?;
         let samples =
             self.with_tier(move |tier| store.map_or(Ok(0), |store| tier.evict(Some(&store))));
         Ok(samples.await? + fetched.unwrap_or(0))
@@ -148,20 +142,6 @@ impl Cache {
     /// checkpoints stay, and so do fetched files that are in use.
     pub async fn evict_all(&self) -> Result<u64> {
         self.with_tier(|tier| Ok(tier.evict_bundles(None)?.unwrap_or(0) + tier.evict(None)?)).await
-    }
-
-    /// Checks every cached record of one dataset, or of all, and evicts the segments with damage.
-    /// `progress` is told how many segments are done, of how many.
-    pub async fn verify(
-        &self,
-        dataset: Option<&OsStr>,
-        progress: impl Fn(u64, u64) + Send + 'static,
-    ) -> Result<Verified> {
-        let store = match dataset {
-            Some(dataset) => Some(self.store_of(dataset).await?),
-            None => None,
-        };
-        self.with_tier(move |tier| tier.verify(store.as_deref(), &progress)).await
     }
 
     /// Finishes writing and gives the folder up, for every clone. Datasets can still be read, but
@@ -250,7 +230,21 @@ impl Cache {
         Mirrors::new(mirrors, &self.0.settings, self.0.limits).await
     }
 
-    /// The name under which a dataset is cached.
+    /// The name under which the samples at `dataset` are cached, if it can have any.
+    pub(crate) async fn samples_of(
+        &self,
+        dataset: &OsStr,
+        is_fetched: bool,
+    ) -> Result<Option<String>> {
+        Ok(match is_fetched {
+            // Then it is no manifest or shard, and the store need not be asked.
+            true => {
+                locate(dataset).and_then(|url| Ok(self.open_source(&url)?.name().to_owned())).ok()
+            }
+            false => Some(self.store_of(dataset).await?),
+        })
+    }
+
     async fn store_of(&self, dataset: &OsStr) -> Result<String> {
         let known = self.status().await?.datasets;
         let is_known = |name: &str| known.iter().any(|dataset| dataset.name == name);

@@ -3,18 +3,24 @@
 use std::{
     fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, SystemTime},
 };
+
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
 use crate::{
     Error, Result,
-    tier::{Bundle, FolderLock, Room, Tier},
+    fetch::download::boot,
+    format::{
+        bundle::{CHECKPOINT, DISCARDED, SENT, is_id},
+        checkpoint::{Head, digest},
+    },
+    tier::{Bundle, FolderLock, Room, Tier, clear},
 };
 
-/// How the id of every slot starts.
-pub(super) const SLOT: &str = "checkpoint-";
 /// What a staging folder leaves free on its disk for everything else.
 const SPARE: u64 = 64 << 20;
 
@@ -36,11 +42,14 @@ pub(super) enum Slot {
 }
 
 impl Area {
-    /// `None` if there is nowhere to stage. `name` is for `tailcut status`.
-    pub fn create(&self, id: &str, name: &str) -> Result<Option<Slot>> {
+    /// `None` if there is nowhere to stage. `name` is for `tailcut status`. Ids sort in the order
+    /// of saving.
+    pub fn create(&self, prefix: &str, head: &Head, name: &str) -> Result<Option<Slot>> {
+        let (start, (own, rest)) =
+            (format!("{prefix}{:016x}-", head.order), head.writer.split_at(8));
         let root = match self {
             Self::Cache(tier) => {
-                let bundle = tier.stage(id)?;
+                let bundle = tier.stage(&format!("{start}{own}{rest}"))?;
                 let _ = bundle.set_name(name);
                 return Ok(Some(Slot::Cache(bundle)));
             }
@@ -48,8 +57,9 @@ impl Area {
             Self::Broken(error) => return Err(error.clone()),
             Self::Folder(root) => root,
         };
-        let path = root.join(id);
-        make_folder(&path)
+        let made = make_folder(root);
+        let path = root.join(format!("{start}{own}{}", node(root)));
+        made.and_then(|()| make_folder(&path))
             .and_then(|()| sync_folder(root))
             // Those above it may be new too, but need not be ours to open.
             .map(|()| root.ancestors().skip(1).for_each(|above| drop(sync_folder(above))))
@@ -69,6 +79,15 @@ impl Area {
         }
     }
 
+    /// The folder that holds the slots, with whatever else tailcut keeps there.
+    pub fn root(&self) -> Option<&Path> {
+        match self {
+            Self::Cache(tier) => Some(tier.path()),
+            Self::Folder(root) => Some(root),
+            Self::Nowhere | Self::Broken(_) => None,
+        }
+    }
+
     /// The ids that start with `prefix`, in order.
     pub fn ids(&self, prefix: &str) -> Result<Vec<String>> {
         let mut ids = match self {
@@ -77,18 +96,23 @@ impl Area {
             Self::Folder(root) => match fs::read_dir(root) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
                 entries => (entries.map_err(|error| unreadable(root, &error))?.flatten())
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
                     .filter_map(|entry| entry.file_name().into_string().ok())
                     .collect(),
             },
         };
         // A staging folder may hold the user's own `checkpoint-500`.
-        ids.retain(|id| id.starts_with(prefix) && order_of(id).is_some());
+        ids.retain(|id| id.starts_with(prefix) && is_id(id));
         ids.sort_unstable();
         Ok(ids)
     }
 }
 
 impl Slot {
+    pub fn id(&self) -> String {
+        self.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub fn path(&self) -> &Path {
         match self {
             Self::Cache(bundle) => bundle.path(),
@@ -120,36 +144,63 @@ impl Slot {
         }
     }
 
-    /// Deletes it, unless someone is reading it. `first` is the file that makes it count.
-    pub fn remove(self, first: &str) {
+    /// Whether it was made where this process's locks are seen. Nodes that share a staging folder
+    /// may not see each other's, and the cache folder is never shared.
+    pub fn is_of_this_node(&self) -> bool {
+        let Self::Folder(path, _) = self else { return true };
+        path.parent().zip(path.to_str()).is_some_and(|(root, id)| id.ends_with(&node(root)))
+    }
+
+    /// How long ago a file in it, or else the slot itself, was written, by the file system's clock.
+    pub fn age(&self, name: &str) -> Duration {
+        let modified = |path: &Path| path.metadata().and_then(|found| found.modified());
+        let Some(root) = self.path().parent() else { return Duration::ZERO };
+        let now = File::open(root).and_then(|root| touch(&root)).and_then(|()| modified(root));
+        let then = modified(&self.path().join(name)).or_else(|_| modified(self.path()));
+        let age = then.map(|then| now.unwrap_or_else(|_| SystemTime::now()).duration_since(then));
+        age.ok().and_then(Result::ok).unwrap_or_default()
+    }
+
+    /// Deletes it, unless someone is reading it.
+    pub fn remove(self) {
         match self {
             Self::Cache(bundle) => drop(bundle.remove()),
             Self::Folder(path, pin) => {
                 drop(pin);
-                if let Ok(Some(_)) | Err(_) = &FolderLock::exclusive(&path) {
-                    let _ = fs::remove_file(path.join(first));
-                    let _ = fs::remove_dir_all(path);
+                // Whoever looks through the slots pins each for a moment.
+                for pause in [0, 1, 4, 16] {
+                    std::thread::sleep(Duration::from_millis(pause));
+                    if let Ok(Some(_)) | Err(_) = &FolderLock::exclusive(&path) {
+                        retire(&path, SENT);
+                        return clear(&path);
+                    }
                 }
             }
         }
     }
 }
 
+/// Makes a slot's record count for nothing but the names of its files.
+pub(super) fn retire(slot: &Path, record: &str) {
+    let _ = fs::rename(slot.join(record), slot.join(DISCARDED));
+}
+
+/// Eight hexadecimal digits that are the same for all who see each other's locks in this folder.
+pub(super) fn node(folder: &Path) -> String {
+    let device = folder.metadata().map_or(0, |found| found.dev()).to_string();
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    digest(&[&host, &boot().unwrap_or_default(), &device])[..8].to_owned()
+}
+
+/// Sets a file's time to its file system's.
+pub(super) fn touch(file: &File) -> io::Result<()> {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    Ok(rustix::fs::futimens(file, &Timestamps { last_access: now, last_modification: now })?)
+}
+
 /// How the ids of one store's slots start.
 pub(super) fn prefix(url: &str) -> String {
-    format!("{SLOT}{}-", &blake3::hash(url.as_bytes()).to_hex()[..16])
-}
-
-/// Ids sort in the order of saving.
-pub(super) fn id(prefix: &str, order: u64, writer: &str) -> String {
-    format!("{prefix}{order:016x}-{writer}")
-}
-
-pub(super) fn order_of(id: &str) -> Option<u64> {
-    let numbers: Vec<_> = id.strip_prefix(SLOT)?.split('-').collect();
-    let number = |hex: &str| u64::from_str_radix(hex, 16).ok().filter(|_| hex.len() == 16);
-    let [store, order, writer] = numbers[..] else { return None };
-    number(store).and(number(writer)).and(number(order))
+    format!("{CHECKPOINT}{}-", &blake3::hash(url.as_bytes()).to_hex()[..16])
 }
 
 /// Only this user may look inside, as with samples.

@@ -10,17 +10,19 @@ use std::{
 };
 
 use super::{
-    Checkpoints, Handle, Known, Shared,
+    Checkpoints, Handle, Shared,
     area::{self, Area},
+    known::Known,
     queue::Queue,
     sender, staged,
 };
 use crate::{
     Cache, Error, Mirror, Result,
     fetch::Outlet,
-    source::Location,
+    format::bundle::CHECKPOINT,
+    source::{Location, local_path},
     spelling::option,
-    sync::{Task, runtime, spawn, unblock},
+    sync::{Lock, Task, runtime, spawn, unblock},
 };
 
 /// How long opening waits to learn which names are taken and how far the order has come. A store
@@ -75,7 +77,7 @@ impl Cache {
         }
         staged::sweep(&area);
         let (mut stores, mut errors) = (BTreeSet::new(), Vec::new());
-        for (_, part) in staged::parts(&area, area::SLOT)? {
+        for (_, part) in staged::parts(&area, CHECKPOINT)? {
             match part {
                 Ok(part) if part.is_sent() => {}
                 Ok(part) => drop(stores.insert(part.target.url)),
@@ -101,8 +103,9 @@ impl<C> CheckpointsBuilder<C> {
         }
     }
 
-    /// After each commit, deletes all that was saved before the newest `count` committed
-    /// checkpoints, abandoned attempts included. By default nothing is deleted.
+    /// After each commit of this program's, keeps `count` of the checkpoints whose names differ
+    /// from its only in their numbers, and deletes those before them, abandoned attempts included.
+    /// Copies, links and checkpoints that were put back stay. By default nothing is deleted.
     pub fn keep(mut self, count: u64) -> Self {
         self.keep = Some(count);
         self
@@ -135,7 +138,7 @@ impl<C> CheckpointsBuilder<C> {
     }
 
     /// What earlier processes staged is this one's business: its refusals are errors, and may be
-    /// overruled.
+    /// overruled, and `keep` applies to it.
     #[doc(hidden)]
     pub fn flush(mut self, overwrite: bool, any_endpoint: bool) -> Self {
         self.flush = Some(Flush { overwrite, any_endpoint });
@@ -175,10 +178,17 @@ impl<C> CheckpointsBuilder<C> {
                 uploads,
                 flush,
             };
-            staged::sweep(&shared.area);
-            for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
-                if uploads && !part.is_ok_and(|part| part.is_sent()) {
-                    shared.queue.add(id, None);
+            if uploads {
+                staged::sweep(&shared.area);
+                // A job may open one store to start from, and then the one that it resumes.
+                staged::drop_old_copies(&shared.area, &shared.prefix, 1);
+                for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
+                    if !part.as_ref().is_ok_and(|part| part.is_sent()) {
+                        if let (Ok(part), Some(_)) = (&part, flush) {
+                            shared.known.locked().add_own(&part.record.head);
+                        }
+                        shared.queue.add(id, part.as_ref().ok().map(|it| &it.record.head), false);
+                    }
                 }
             }
             Ok::<_, Error>(Arc::new(shared))
@@ -214,12 +224,14 @@ impl CheckpointsBuilder {
 
 fn area_of(cache: &Cache, staging_dir: Option<&Path>) -> Result<Area> {
     Ok(match (staging_dir, cache.tier()) {
-        (Some(folder), _) => Area::Folder(std::path::absolute(folder).map_err(|error| {
-            Error::invalid(format_args!(
-                "\"{}\" cannot be a staging folder: {error}",
-                folder.display()
-            ))
-        })?),
+        (Some(folder), _) => {
+            Area::Folder(std::path::absolute(local_path(folder)?).map_err(|error| {
+                Error::invalid(format_args!(
+                    "\"{}\" cannot be a staging folder: {error}",
+                    folder.display()
+                ))
+            })?)
+        }
         (None, Ok(tier)) => Area::Cache(tier),
         (None, Err(_)) if cache.wants_no_disk() => Area::Nowhere,
         (None, Err(error)) => Area::Broken(Error::new(

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    AT_ONCE, Shared,
+    AT_ONCE, Shared, deleting,
+    history::{self, History},
     layout::{self, Attempt},
-    prune,
+    order, prune, refusal, sender,
     staged::Part,
     survey::{self, LOOKS, Named},
     upload,
@@ -16,113 +17,175 @@ use crate::{
     Error, ErrorKind, Object, Result,
     fetch::Outlet,
     format::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
-    policy::retention::{self, Verdict},
-    spelling::option,
+    policy::retention,
 };
 
-/// Does whatever is left to do, so that it can be run again after a kill at any point.
-pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<()> {
-    let (store, head) = (&*shared.store, &part.record.head);
-    let (mut named, mut horizon) = survey::look_up(store, &head.name).await?;
-    let mut verdict = named.judge(head, horizon);
-    refuse(shared, part, verdict, &named)?;
-    if verdict == Verdict::Committed {
-        check_is_in(store, part, &named).await?;
-    } else if verdict == Verdict::Open {
-        let first_try = announce(store, head).await?;
-        upload::send_files(shared, part, first_try).await?;
-        let attempt = Attempt::of(head);
-        store.put(&attempt.part(head.rank), part.record.encode().into()).await?;
-        // Each rank lists after it has written, so the last one sees all.
-        let records = store.list(&attempt.records()).await?;
-        if let Err(error) = prune::abort_uploads(store, attempt, Some(head.rank), &records).await {
-            tracing::warn!("{error}; it is tried again when the checkpoint is pruned");
+/// How often a part is sent, if another job's pruning keeps taking it for abandoned.
+const TRIES: usize = 3;
+
+/// How one try has ended.
+enum Tried {
+    /// With how its name stands now.
+    Committed(Named),
+    /// Other ranks' parts are missing.
+    Waiting,
+    /// Something that it had sent is gone.
+    Undone,
+}
+
+/// Does whatever is left to do, so that it can be run again after a kill at any point. False if
+/// the commit is left to another rank.
+pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<bool> {
+    let store = &*shared.store;
+    refusal::check_links(store, Attempt::of(&part.record.head)).await?;
+    let head = order::in_store(shared, &part.record.head, &part.target.began).await?;
+    let record = Record { head, files: part.record.files.clone() };
+    for _ in 0..TRIES {
+        let refusal = match try_once(shared, part, &record).await {
+            Ok(Tried::Committed(named)) => {
+                crate::meters::COMMITTED.add(1);
+                clear(shared, &record.head, part.fresh, &named).await;
+                return Ok(true);
+            }
+            Ok(Tried::Waiting) => return Ok(false),
+            Ok(Tried::Undone) => None,
+            Err(error) if sender::is_final(&error) => Some(error),
+            Err(error) => return Err(error),
+        };
+        if shared.has_replaced(&record.head).await? {
+            return Ok(true);
         }
-        let whole = gather(store, head, &records).await;
-        (named, horizon) = survey::look_up(store, &head.name).await?;
-        verdict = named.judge(head, horizon);
-        if verdict == Verdict::Open {
-            let Some(whole) = whole? else { return Ok(()) };
-            (verdict, named, horizon) = commit(store, &whole, named, horizon).await?;
-        }
-        refuse(shared, part, verdict, &named)?;
+        refusal.map_or(Ok(()), Err)?;
     }
-    crate::meters::COMMITTED.add((verdict == Verdict::Committed).into());
-    if verdict != Verdict::Committed {
-        let newer =
-            if verdict == Verdict::Pruned { "enough newer ones are" } else { "a later save is" };
-        tracing::warn!(
-            "checkpoint {} is dropped, as {newer} committed in {}",
-            head.name,
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format_args!(
+            "its files are deleted from {} as they arrive; give each job a store, or names, of its own",
             store.name()
+        ),
+    ))
+}
+
+/// Deletes what an overwrite has replaced, if it is the running program that asked for it.
+pub(super) async fn clear(shared: &Shared, head: &Head, is_own: bool, named: &Named) {
+    let stands = named.standing().is_some_and(|commit| commit.attempt == head.attempt);
+    if stands
+        && head.overwrite
+        && (is_own || shared.flush.is_some())
+        && let Err(error) = prune::clear(&shared.store, named).await
+    {
+        tracing::warn!(
+            "what {} has replaced stays until it is next overwritten: {error}",
+            head.name
         );
     }
-    if let Err(error) = tidy(store, part, verdict, named, horizon).await {
-        tracing::warn!("old checkpoints stay until the next commit: {error}");
-    }
-    Ok(())
 }
 
-/// Says in the store that this rank has begun. False if it had said so before.
-pub(super) async fn announce(store: &Outlet, head: &Head) -> Result<bool> {
-    let key = Attempt::of(head).begun(head.rank);
-    let begun = Record { head: head.clone(), files: Vec::new() };
-    if store.create(&key, begun.encode().into()).await? {
+async fn try_once(shared: &Shared, part: &Part, record: &Record) -> Result<Tried> {
+    let (store, head) = (&*shared.store, &record.head);
+    let (attempt, named) = (Attempt::of(head), survey::look_up(store, &head.name).await?);
+    if refusal::judge(store, head, &named)? {
+        return check_is_in(store, record, named).await;
+    }
+    if !part.fresh {
+        check_is_not_void(store, head, &named).await?;
+    }
+    // One that came after its files were pruned would count again while they are sent.
+    store
+        .delete(
+            &named
+                .commit_keys(|id| id == Some(attempt.id) && named.commit_of(attempt.id).is_none()),
+        )
+        .await?;
+    let is_new = part.staged.as_ref().is_some_and(|staged| !staged.was_tried());
+    let first_try = announce(store, record, is_new).await?;
+    upload::send_files(shared, part, head, first_try).await?;
+    store.put(&attempt.part(head.rank), record.encode().into()).await?;
+    // Each rank lists after it has written, so the last one sees all.
+    let records = store.list(&attempt.records()).await?;
+    let abort = async {
+        let notes = deleting::abort_uploads(store, attempt, Some(head.rank), &records).await?;
+        store.delete(&notes.into_iter().map(|(key, _)| key).collect::<Vec<_>>()).await
+    };
+    if let Err(error) = abort.await {
+        tracing::warn!("{error}; it is tried again when the checkpoint is pruned");
+    }
+    let whole = gather(store, head, &records).await;
+    let named = survey::look_up(store, &head.name).await?;
+    if refusal::judge(store, head, &named)? {
+        return check_is_in(store, record, named).await;
+    }
+    check_is_not_void(store, head, &named).await?;
+    match whole? {
+        Gathered::Whole(whole) => commit(store, &whole, named).await,
+        Gathered::Not(tried) => Ok(tried),
+    }
+}
+
+/// Says in the store that this rank has begun, and with which files. False if it had said so
+/// before. If it `is_new`, the store may hold none of them yet.
+pub(super) async fn announce(store: &Outlet, begun: &Record, is_new: bool) -> Result<bool> {
+    let (head, attempt) = (&begun.head, Attempt::of(&begun.head));
+    let key = attempt.begun(head.rank);
+    let stored = if is_new { survey::stored_files(store, attempt).await? } else { BTreeMap::new() };
+    let clash = begun.files.iter().find(|file| stored.contains_key(&file.path));
+    if clash.is_none() && store.create(&key, begun.encode().into()).await? {
         return Ok(true);
     }
-    let found = store.get(&key, None).await?.ok_or_else(|| survey::restless(store))?;
+    let Some(found) = store.get(&key, None).await? else {
+        return Err(clash.map_or_else(
+            || survey::restless(store),
+            |file| refusal::file_is_there(store, head, &file.path),
+        ));
+    };
     let theirs = Summary::parse(&found).map_err(|error| survey::about(&key, &error))?;
-    if theirs.head.writer == head.writer { Ok(false) } else { Err(attempt_is_used(head)) }
+    if theirs.head.writer != head.writer {
+        return Err(refuse_reuse(store, head).await);
+    }
+    if theirs.files < begun.files.len() as u64 {
+        store.put(&key, begun.encode().into()).await?;
+    }
+    Ok(false)
 }
 
-pub(super) fn attempt_is_used(head: &Head) -> Error {
-    Error::new(
-        ErrorKind::AlreadyExists,
-        format_args!(
-            "rank {} has saved {} under the attempt {} before; give each try a new attempt",
-            head.rank, head.name, head.attempt
-        ),
-    )
+/// The error for a rank that saves twice under one attempt. If nothing tells the starts of its job
+/// apart, the other ranks' parts may now be of either, so the attempt is marked never to commit.
+pub(super) async fn refuse_reuse(store: &Outlet, head: &Head) -> Error {
+    if head.world_size > 1 && head.job.is_none() {
+        let _ = store.put(&Attempt::of(head).void(), "".into()).await;
+    }
+    refusal::attempt_is_used(head)
 }
 
-pub(super) fn name_is_taken(store: &Outlet, name: &str, state: &str) -> Error {
-    Error::new(
-        ErrorKind::AlreadyExists,
-        format_args!(
-            "{} has a {state} checkpoint named {name}; choose another name, or use {}",
-            store.name(),
-            option("overwrite").on()
-        ),
-    )
-}
-
-fn refuse(shared: &Shared, part: &Part, verdict: Verdict, named: &Named) -> Result<()> {
-    let head = &part.record.head;
-    let winner = named.standing.as_ref().and_then(|commit| commit.summary.as_ref().ok());
-    let is_meant = head.overwrite || winner.is_some_and(|winner| winner.head.overwrite);
-    // Whoever is still waiting for a save must not take another's commit for their own.
-    let lost_a_race = verdict == Verdict::Overtaken && part.fresh && !is_meant;
-    if verdict == Verdict::Taken || lost_a_race {
-        return Err(name_is_taken(&shared.store, &head.name, "committed"));
+async fn check_is_not_void(store: &Outlet, head: &Head, named: &Named) -> Result<()> {
+    if head.world_size > 1
+        && (named.has(&Attempt::of(head).void()) || History::read(store).await?.has_abandoned(head))
+    {
+        return Err(refusal::attempt_is_void(head));
     }
     Ok(())
 }
 
 /// A commit under this part's attempt holds this very part, unless the attempt was given twice.
-async fn check_is_in(store: &Outlet, part: &Part, named: &Named) -> Result<()> {
-    let head = &part.record.head;
-    let commit = named.standing.as_ref().ok_or_else(|| survey::restless(store))?;
-    let whole = survey::record(store, &commit.key, commit.size).await?;
-    let whole = whole.ok_or_else(|| survey::restless(store))?;
+async fn check_is_in(store: &Outlet, record: &Record, named: Named) -> Result<Tried> {
+    let (head, commit) = (&record.head, named.standing().ok_or_else(|| survey::restless(store))?);
+    let Some(whole) = survey::record(store, &commit.key, commit.size).await? else {
+        return Ok(Tried::Undone);
+    };
     let ours = whole.files.iter().filter(|file| file.rank == head.rank);
-    if whole.head.world_size == head.world_size && ours.eq(&part.record.files) {
-        return Ok(());
+    if whole.head.world_size == head.world_size && ours.eq(&record.files) {
+        return Ok(Tried::Committed(named));
     }
-    Err(attempt_is_used(head))
+    Err(refusal::attempt_is_used(head))
+}
+
+enum Gathered {
+    Whole(Record),
+    Not(Tried),
 }
 
 /// The whole checkpoint, if every part's record is among `records` and every file is in the store.
-async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Option<Record>> {
+async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Gathered> {
     let parts: BTreeMap<u64, Object> = (records.iter())
         .filter_map(|record| Some((layout::part_rank_of(&record.key)?, record.clone())))
         .collect();
@@ -135,21 +198,27 @@ async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Optio
         ))));
     }
     if (parts.len() as u64) < head.world_size {
-        return Ok(None);
+        return Ok(Gathered::Not(if parts.contains_key(&head.rank) {
+            Tried::Waiting
+        } else {
+            Tried::Undone
+        }));
     }
     if parts.values().fold(0, |sum: u64, part| sum.saturating_add(part.size)) > LARGEST_RECORD {
         return Err(cannot(Error::invalid("they name over a million files; save fewer")));
     }
-    let read = stream::iter(parts.into_values()).map(|part| async move {
-        survey::record(store, &part.key, part.size).await?.ok_or_else(|| survey::restless(store))
-    });
-    let whole = Record::join(read.buffered(AT_ONCE).try_collect().await?).map_err(cannot)?;
+    let read = stream::iter(parts.into_values())
+        .map(|part| async move { survey::record(store, &part.key, part.size).await });
+    let parts: Vec<_> = read.buffered(AT_ONCE).try_collect().await?;
+    let Some(parts) = parts.into_iter().collect() else { return Ok(Gathered::Not(Tried::Undone)) };
+    let whole = Record::join(parts).map_err(cannot)?;
     if whole.files.is_empty() {
         return Err(cannot(Error::invalid("no rank saved a file")));
     }
-    let stored = upload::stored_files(store, head).await?;
+    let stored = survey::stored_files(store, Attempt::of(head)).await?;
     match whole.files.iter().find(|file| stored.get(&file.path) != Some(&file.size)) {
-        None => Ok(Some(whole)),
+        None => Ok(Gathered::Whole(whole)),
+        Some(file) if file.rank == head.rank => Ok(Gathered::Not(Tried::Undone)),
         Some(file) => Err(cannot(Error::new(
             ErrorKind::NotFound,
             format_args!(
@@ -160,44 +229,23 @@ async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Optio
     }
 }
 
-/// Creates the commit record, unless a rival's gets in first, and says how the name stands then.
-async fn commit(
-    store: &Outlet,
-    whole: &Record,
-    mut named: Named,
-    mut horizon: u64,
-) -> Result<(Verdict, Named, u64)> {
-    let bytes = crate::Bytes::from(whole.encode());
+/// Creates the commit record, unless a rival's gets in first.
+async fn commit(store: &Outlet, whole: &Record, mut named: Named) -> Result<Tried> {
+    let (head, bytes) = (&whole.head, crate::Bytes::from(whole.encode()));
     for _ in 0..LOOKS {
-        let verdict = named.judge(&whole.head, horizon);
-        if verdict != Verdict::Open {
-            return Ok((verdict, named, horizon));
-        }
         let last = named.generations.last().copied().unwrap_or(0);
-        let key = layout::commit(&named.name, retention::next_generation(last, horizon));
-        store.create(&key, bytes.clone()).await?;
-        (named, horizon) = survey::look_up(store, &whole.head.name).await?;
+        let generation = retention::next_generation(last, history::floor(store).await?);
+        let created = store.create(&layout::commit(&head.name, generation), bytes.clone()).await?;
+        named = survey::look_up(store, &head.name).await?;
+        // It may have been pruned as a checkpoint since.
+        let is_pruned = named.has(&Attempt::of(head).pruned(&head.writer))
+            || (created && !named.generations.contains(&generation) && named.standing().is_none());
+        if is_pruned || refusal::judge(store, head, &named)? {
+            return Ok(Tried::Committed(named));
+        }
+        if named.void_commits.iter().any(|(_, id)| id.as_ref() == Some(&head.attempt)) {
+            return Ok(Tried::Undone);
+        }
     }
     Err(survey::restless(store))
-}
-
-/// Deletes what this commit replaced, or this attempt if it came too late, and prunes.
-async fn tidy(
-    store: &Outlet,
-    part: &Part,
-    verdict: Verdict,
-    mut named: Named,
-    horizon: u64,
-) -> Result<()> {
-    let head = &part.record.head;
-    if verdict != Verdict::Committed {
-        // A pruner may have taken its records while its files were still arriving.
-        announce(store, head).await?;
-        named.attempts = vec![head.attempt.clone()];
-    }
-    prune::clear(store, &named, horizon).await?;
-    match part.target.keep.filter(|_| verdict == Verdict::Committed) {
-        Some(keep) => prune::prune(store, keep).await,
-        None => Ok(()),
-    }
 }

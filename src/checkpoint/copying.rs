@@ -1,7 +1,7 @@
 //! Takes files that exist already into a draft.
 
 use std::{
-    fs::{self, File, Metadata, Permissions},
+    fs::{self, File, Permissions},
     io::Read,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
@@ -12,27 +12,50 @@ use super::{
     area::make_folder,
     drafting::{Drafting, FILE_COST, MAX_FILES, unwritable},
     file::{DraftFile, PIECE},
-    staged::{FILES, stamp},
+    open_files::{OpenFiles, has_a_writer},
+    staged::stamp,
     summing::Follower,
 };
-use crate::{Error, ErrorKind, Result, format::checkpoint};
-
-/// The folder in a slot that other libraries may write to.
-pub(super) const INCOMING: &str = "incoming";
+use crate::{
+    Error, ErrorKind, Result,
+    format::{
+        bundle::{FILES, INCOMING},
+        checkpoint,
+    },
+    removal::remove_scratch,
+    source::{local_path, widest_mode},
+};
 
 struct Found {
     /// In the checkpoint.
     path: String,
     source: PathBuf,
+    /// The same without links.
+    real: PathBuf,
     size: u64,
+    mode: u32,
+}
+
+/// Finds the files of a source. It follows links.
+struct Walk {
+    /// Folders that no source may hold, each with what it is.
+    own: Vec<(PathBuf, &'static str)>,
+    /// The folders on the way here, so that a loop ends.
+    above: Vec<(u64, u64)>,
+    found: Vec<Found>,
 }
 
 /// Copies each file under its own name, and each folder's files under their paths within it.
 pub(super) fn add(draft: &Arc<Drafting>, sources: &[PathBuf]) -> Result<()> {
-    let mut found = Vec::new();
+    let mut walk = Walk::new(draft);
     for source in sources {
-        let path = if source.is_dir() { String::new() } else { name_of(source)? };
-        walk(source, path, &mut Vec::new(), &mut found)?;
+        let source = local_path(source)?;
+        let path = if source.is_dir() { String::new() } else { name_of(&source)? };
+        walk.visit(&source, path, &source)?;
+    }
+    let (found, open) = (walk.found, OpenFiles::now());
+    if let Some(file) = found.iter().find(|file| open.has_other_than_a_log(&file.real)) {
+        return Err(still_open(file));
     }
     // So that no samples are evicted for a checkpoint that will not fit anyway.
     let total = found.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size + FILE_COST));
@@ -45,18 +68,29 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
     let Some(slot) = draft.folder.as_ref().filter(|slot| slot.join(INCOMING).exists()) else {
         return Ok(());
     };
-    // Under another name, so that a path which the caller kept leads nowhere.
-    let (incoming, mut found) = (slot.join("adopted"), Vec::new());
-    fs::rename(slot.join(INCOMING), &incoming).map_err(|error| unwritable(slot, &error))?;
-    walk(&incoming, String::new(), &mut Vec::new(), &mut found)?;
+    let (incoming, mut walk) = (slot.join(INCOMING), Walk::new(draft));
+    // That this folder is private says nothing of who may read the checkpoint.
+    for entry in fs::read_dir(&incoming).map_err(|error| unreadable(&incoming, &error))? {
+        let source = entry.map_err(|error| unreadable(&incoming, &error))?.path();
+        walk.above = Vec::from_iter(incoming.metadata().map(|it| (it.dev(), it.ino())));
+        walk.visit(&source, name_of(&source)?, &source)?;
+    }
     let real = incoming.canonicalize().map_err(|error| unreadable(&incoming, &error))?;
-    // A file that has a name elsewhere, or is open for writing, could still change, so it is
-    // copied. Those go first, since a link may lead to a file that is about to move.
-    let (own, linked): (Vec<_>, Vec<_>) = found.iter().partition(|file| {
-        file.source.canonicalize().is_ok_and(|source| source == real.join(&file.path))
-            && file.source.metadata().is_ok_and(|found| found.nlink() == 1)
-            && has_no_writer(&file.source)
-    });
+    let (open, mut own, mut linked) = (OpenFiles::now(), Vec::new(), Vec::new());
+    for file in &walk.found {
+        let is_own = file.real == real.join(&file.path)
+            && file.real.metadata().is_ok_and(|it| it.nlink() == 1);
+        let is_open =
+            if is_own { open.has(&file.real) } else { open.has_other_than_a_log(&file.real) };
+        match if is_open { Some(true) } else { is_own.then(|| has_a_writer(&file.real)).flatten() }
+        {
+            Some(true) => return Err(draft.fail(&still_open(file))),
+            Some(false) => own.push(file),
+            // A file that has a name elsewhere, or may have a writer, could still change.
+            None => linked.push(file),
+        }
+    }
+    // These go first, since a link may lead to a file that is about to move.
     linked.into_iter().try_for_each(|file| copy(draft, file))?;
     for file in own {
         if draft.make_room(file.size + FILE_COST, 0)? {
@@ -65,41 +99,33 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
             copy(draft, file)?;
         }
     }
-    fs::remove_dir_all(&incoming).map_err(|error| unwritable(&incoming, &error))
+    remove_scratch(&incoming).map_err(|error| unwritable(&incoming, &error))
 }
 
-/// Linux grants a read lease only on a file that nobody has open or mapped for writing.
-#[cfg(target_os = "linux")]
-fn has_no_writer(path: &Path) -> bool {
-    use std::os::fd::AsRawFd;
-    const F_SETSIG: libc::c_int = 10;
-    let Ok(file) = File::open(path) else { return false };
-    // SAFETY: the descriptor is open, and each of these commands takes one integer.
-    let set =
-        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
-    // A lease that is broken sends a signal, and the default one would end the process.
-    set(F_SETSIG, libc::SIGURG) == 0
-        && set(libc::F_SETLEASE, libc::F_RDLCK) == 0
-        && set(libc::F_SETLEASE, libc::F_UNLCK) == 0
-}
-
-#[cfg(not(target_os = "linux"))]
-fn has_no_writer(_: &Path) -> bool {
-    false
+fn still_open(file: &Found) -> Error {
+    Error::invalid(format_args!(
+        "{} is still open for writing, and may lack its last bytes; close it first",
+        file.path
+    ))
 }
 
 fn move_in(draft: &Drafting, found: &Found, path: &Path) -> Result<()> {
     draft.opened(&found.path)?;
     let moved = || {
         path.parent().map_or(Ok(()), make_folder)?;
-        fs::rename(&found.source, path)?;
-        let (file, mut follower) = (Arc::new(File::open(path)?), Follower::default());
+        let (file, mut follower) = (Arc::new(File::open(&found.source)?), Follower::default());
         file.set_permissions(Permissions::from_mode(0o400))?;
+        fs::rename(&found.source, path)?;
         follower.wrote(&file, found.size, 0);
         file.sync_all()?;
         follower.finish(&file, found.size)
     };
-    draft.closed(&found.path, found.size, moved().map_err(|error| unwritable(path, &error))?);
+    draft.closed(
+        &found.path,
+        found.size,
+        moved().map_err(|error| unwritable(path, &error))?,
+        Some(found.mode),
+    );
     Ok(())
 }
 
@@ -107,7 +133,7 @@ fn copy(draft: &Arc<Drafting>, found: &Found) -> Result<()> {
     let failed = |error| unreadable(&found.source, &error);
     let mut source = File::open(&found.source).map_err(failed)?;
     let before = stamp(&source).map_err(failed)?;
-    let mut file = DraftFile::create(draft, &found.path)?;
+    let mut file = DraftFile::create(draft, &found.path, Some(found.mode))?;
     let mut buffer = vec![0; before.0.clamp(1, PIECE as u64 / 4) as usize];
     while file.position() < before.0 {
         match source.read(&mut buffer) {
@@ -129,39 +155,64 @@ fn copy(draft: &Arc<Drafting>, found: &Found) -> Result<()> {
     file.close()
 }
 
-/// Follows links. `above` has the folders on the way here, so that a loop ends.
-fn walk(
-    source: &Path,
-    path: String,
-    above: &mut Vec<(u64, u64)>,
-    found: &mut Vec<Found>,
-) -> Result<()> {
-    let kind: Metadata = source.metadata().map_err(|error| unreadable(source, &error))?;
-    if !path.is_empty() {
-        checkpoint::check_path(&path)?;
+impl Walk {
+    fn new(draft: &Drafting) -> Self {
+        let shared = &draft.shared;
+        let own = [
+            (shared.location.as_path(), "the store"),
+            (shared.area.root(), "the folder that checkpoints are staged in"),
+        ];
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let own = own.into_iter().filter_map(|(path, what)| Some((real(path?), what))).collect();
+        Self { own, above: Vec::new(), found: Vec::new() }
     }
-    if kind.is_file() && found.len() < MAX_FILES {
-        found.push(Found { path, source: source.to_owned(), size: kind.len() });
-        return Ok(());
-    }
-    if !kind.is_dir() {
-        let cause = match kind.is_file() {
-            true => "a rank may save 100,000 files; pack them into fewer",
-            false => "it is neither a file nor a folder; leave it out",
+
+    /// `top` is the source that the caller named.
+    fn visit(&mut self, source: &Path, path: String, top: &Path) -> Result<()> {
+        let failed = |error| unreadable(source, &error);
+        let (kind, real) =
+            (source.metadata().map_err(failed)?, source.canonicalize().map_err(failed)?);
+        if !path.is_empty() {
+            checkpoint::check_path(&path)?;
+        }
+        let refuse = |cause: &dyn std::fmt::Display| {
+            Err(Error::invalid(format_args!("cannot save {}: {cause}", source.display())))
         };
-        return Err(Error::invalid(format_args!("cannot save {}: {cause}", source.display())));
+        if kind.is_file() {
+            if self.found.len() == MAX_FILES {
+                return refuse(&"a rank may save 100,000 files; pack them into fewer");
+            }
+            let mode = widest_mode(top, source).map_err(failed)?;
+            self.found.push(Found {
+                path,
+                source: source.to_owned(),
+                real,
+                size: kind.len(),
+                mode,
+            });
+            return Ok(());
+        }
+        if !kind.is_dir() {
+            return refuse(&"it is neither a file nor a folder; leave it out");
+        }
+        if self.above.contains(&(kind.dev(), kind.ino())) {
+            return Ok(());
+        }
+        if let Some((own, what)) = self.own.iter().find(|(own, _)| own.starts_with(&real)) {
+            return refuse(&format_args!(
+                "{what}, {}, lies inside it, so each checkpoint would hold all before it; move that out, or name the files to save",
+                own.display()
+            ));
+        }
+        self.above.push((kind.dev(), kind.ino()));
+        for entry in fs::read_dir(source).map_err(failed)? {
+            let inner = entry.map_err(failed)?.path();
+            let separator = if path.is_empty() { "" } else { "/" };
+            self.visit(&inner, format!("{path}{separator}{}", name_of(&inner)?), top)?;
+        }
+        self.above.pop();
+        Ok(())
     }
-    if above.contains(&(kind.dev(), kind.ino())) {
-        return Ok(());
-    }
-    above.push((kind.dev(), kind.ino()));
-    for entry in fs::read_dir(source).map_err(|error| unreadable(source, &error))? {
-        let inner = entry.map_err(|error| unreadable(source, &error))?.path();
-        let separator = if path.is_empty() { "" } else { "/" };
-        walk(&inner, format!("{path}{separator}{}", name_of(&inner)?), above, found)?;
-    }
-    above.pop();
-    Ok(())
 }
 
 fn name_of(source: &Path) -> Result<String> {

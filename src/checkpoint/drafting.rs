@@ -13,19 +13,23 @@ use std::{
 
 use super::{
     Shared,
-    area::{self, Slot, make_folder, sync_folder},
+    area::{Slot, make_folder, sync_folder},
     claim::Claim,
     commit,
+    deleting::{self, Doomed},
     layout::Attempt,
-    prune, sender,
-    staged::{self, FILES, Part, Target},
+    order::{self, Began},
+    refusal, sender,
+    staged::{self, Part, Target},
     survey,
     waiting::{Interrupt, TICK, wait_for},
 };
 use crate::{
     Error, ErrorKind, Result,
-    format::checkpoint::{self, FileSum, Head, Paths, Record},
-    policy::retention::Verdict,
+    format::{
+        bundle::FILES,
+        checkpoint::{self, FileSum, Head, Paths, Record},
+    },
     sync::Lock,
     tier::Room,
 };
@@ -56,6 +60,7 @@ pub enum Saved {
 pub(super) struct Drafting {
     pub shared: Arc<Shared>,
     pub head: Head,
+    began: Began,
     /// The slot's folder, unless there is no disk.
     pub folder: Option<PathBuf>,
     interrupt: Option<Interrupt>,
@@ -77,18 +82,22 @@ struct Space {
 struct State {
     paths: Paths,
     files: Vec<FileSum>,
+    /// What the attempt's folder in the store held when files began to go straight there.
+    in_store: BTreeSet<String>,
     /// The first error of any write. A draft that lacks bytes must never be staged.
     failure: Option<Error>,
 }
 
 impl Drafting {
-    pub fn begin(shared: Arc<Shared>, head: Head, interrupt: Option<Interrupt>) -> Result<Self> {
-        let slot = shared.area.create(
-            &area::id(&shared.prefix, head.order, &head.writer),
-            &shared.label(&head.name),
-        )?;
+    pub fn begin(
+        shared: Arc<Shared>,
+        head: Head,
+        began: Began,
+        interrupt: Option<Interrupt>,
+    ) -> Result<Self> {
+        let slot = shared.area.create(&shared.prefix, &head, &shared.label(&head.name))?;
         let folder = slot.as_ref().map(|slot| slot.path().to_owned());
-        let slot = slot.map(|slot| match furnish(slot.path()) {
+        let slot = slot.map(|slot| match furnish(&slot) {
             Ok(claim) => Ok((slot, claim)),
             Err(error) => {
                 let error = unwritable(slot.path(), &error);
@@ -100,6 +109,7 @@ impl Drafting {
             space: Mutex::new(Space { slot: slot.transpose()?, used: SLOT_COST, reserved: 0 }),
             shared,
             head,
+            began,
             folder,
             interrupt,
             state: Mutex::default(),
@@ -146,9 +156,17 @@ impl Drafting {
         state.paths.add(path).map_err(|other| refuse(&format_args!("it has {other} already")))
     }
 
-    pub fn closed(&self, path: &str, size: u64, sum: blake3::Hash) {
+    pub fn closed(&self, path: &str, size: u64, sum: blake3::Hash, mode: Option<u32>) {
         let (path, blake3) = (path.to_owned(), checkpoint::Sum(sum));
-        self.state.locked().files.push(FileSum { path, size, blake3, rank: self.head.rank });
+        self.state.locked().files.push(FileSum { path, size, blake3, rank: self.head.rank, mode });
+    }
+
+    /// Refuses to send a file straight to the store over one that is there.
+    pub fn check_is_free(&self, path: &str) -> Result<()> {
+        match self.state.locked().in_store.contains(path) {
+            true => Err(refusal::file_is_there(&self.shared.store, &self.head, path)),
+            false => Ok(()),
+        }
     }
 
     /// Dooms the draft, and returns the error to pass on.
@@ -199,7 +217,7 @@ impl Drafting {
                 Room::Later if idle == LOOKS_FOR_AN_UPLOADER => return Ok(None),
                 Room::Later => {}
             }
-            staged::drop_copies(&shared.area, area::SLOT, false);
+            staged::drop_copies(&shared.area);
             // Drafts do not count: ranks that wait for each other's room would wait for ever.
             let uploading = staged::sweep(&shared.area) || shared.queue.is_hopeful();
             idle = if uploading { 0 } else { idle + 1 };
@@ -225,14 +243,17 @@ impl Drafting {
                 store.name()
             );
         }
-        self.wait(async {
-            let (named, horizon) = survey::look_up(store, &head.name).await?;
-            match named.judge(head, horizon) {
-                Verdict::Taken => Err(commit::name_is_taken(store, &head.name, "committed")),
-                Verdict::Committed => Err(commit::attempt_is_used(head)),
-                _ => commit::announce(store, head).await,
+        let there = self.wait(async {
+            refusal::check_links(store, Attempt::of(head)).await?;
+            let head = order::in_store(&self.shared, head, &self.began).await?;
+            if refusal::judge(store, &head, &survey::look_up(store, &head.name).await?)? {
+                return Err(refusal::attempt_is_used(&head));
             }
+            let there = survey::stored_files(store, Attempt::of(&head)).await?;
+            commit::announce(store, &Record { head, files: Vec::new() }, false).await?;
+            Ok(there)
         })?;
+        self.state.locked().in_store = there.into_keys().collect();
         self.direct.store(true, Ordering::Release);
         Ok(())
     }
@@ -245,8 +266,9 @@ impl Drafting {
         let target = Target {
             url: shared.location.as_str().to_owned(),
             store: shared.store.name().to_owned(),
-            keep: shared.keep,
+            began: self.began.clone(),
         };
+        shared.known.locked().add_own(&self.head);
         let Some(folder) = &self.folder else {
             self.ended.store(true, Ordering::Release);
             let part = Part { target, record, staged: None, fresh: true };
@@ -265,6 +287,7 @@ impl Drafting {
         self.ended.store(true, Ordering::Release);
         let (slot, claim) = space.slot.take().ok_or_else(|| self.failed(&"it was given up"))?;
         let _ = slot.reserve(space.used, space.used);
+        let id = slot.id();
         let part = Part::stage(slot, target, record).map_err(|error| self.fail(&error))?;
         crate::meters::STAGED.add(1);
         let sent =
@@ -273,8 +296,7 @@ impl Drafting {
         if shared.uploads
             && sent.as_ref().is_none_or(|sent| sent.as_ref().is_err_and(|e| !sender::is_final(e)))
         {
-            let id = area::id(&shared.prefix, self.head.order, &self.head.writer);
-            shared.queue.add(id, Some(self.head.clone()));
+            shared.queue.add(id, Some(&self.head), true);
         }
         sent.map_or(Ok(Saved::Staged), |sent| sent.map(|()| Saved::Uploaded))
     }
@@ -308,11 +330,14 @@ impl Drafting {
         if self.direct.load(Ordering::Acquire) {
             let (store, attempt) = (&*self.shared.store, Attempt::of(&self.head));
             let clear = async {
-                let records = store.list(&attempt.records()).await?;
-                match self.head.world_size {
-                    1 => prune::remove(store, attempt, &records).await,
-                    _ => prune::abort_uploads(store, attempt, Some(self.head.rank), &records).await,
+                if self.head.world_size == 1 {
+                    let doomed = Doomed { attempt, commits: Vec::new(), marks: Vec::new() };
+                    return deleting::remove(store, doomed).await;
                 }
+                let records = store.list(&attempt.records()).await?;
+                deleting::abort_uploads(store, attempt, Some(self.head.rank), &records)
+                    .await
+                    .map(drop)
             };
             let _ =
                 self.wait(async { tokio::time::timeout(CLEARING, clear).await.unwrap_or(Ok(())) });
@@ -321,11 +346,11 @@ impl Drafting {
 }
 
 /// Claims a new slot, and only then makes its folder of files.
-fn furnish(slot: &Path) -> io::Result<Claim> {
+fn furnish(slot: &Slot) -> io::Result<Claim> {
     // Whoever sweeps the area holds each claim for a moment.
     for _ in 0..6000 {
-        if let Some(claim) = Claim::take(slot)? {
-            return make_folder(&slot.join(FILES)).map(|()| claim);
+        if let Some(claim) = Claim::take_for_long(slot)? {
+            return make_folder(&slot.path().join(FILES)).map(|()| claim);
         }
         std::thread::sleep(Duration::from_millis(2));
     }

@@ -14,11 +14,10 @@ use super::{
     area::make_folder,
     drafting::{Drafting, FILE_COST, unwritable},
     layout::Attempt,
-    staged::FILES,
     summing::Follower,
     upload::Notes,
 };
-use crate::{Error, ErrorKind, Result, fetch::Stream};
+use crate::{Error, ErrorKind, Result, fetch::Stream, format::bundle::FILES, source::NewObject};
 
 /// Smaller writes are gathered.
 const GATHERED: usize = 256 << 10;
@@ -31,6 +30,8 @@ pub(super) const PIECE: usize = 4 << 20;
 pub struct DraftFile {
     draft: Arc<Drafting>,
     path: String,
+    /// The permissions of the file that it is a copy of.
+    mode: Option<u32>,
     gathered: Vec<u8>,
     /// Bytes that have gone to `to`.
     len: u64,
@@ -44,11 +45,12 @@ enum Destination {
 }
 
 impl DraftFile {
-    pub(super) fn create(draft: &Arc<Drafting>, path: &str) -> Result<Self> {
+    pub(super) fn create(draft: &Arc<Drafting>, path: &str, mode: Option<u32>) -> Result<Self> {
         draft.opened(path)?;
         let mut file = Self {
             draft: draft.clone(),
             path: path.to_owned(),
+            mode,
             gathered: Vec::new(),
             len: 0,
             to: None,
@@ -74,7 +76,11 @@ impl DraftFile {
         let (store, head) = (&self.draft.shared.store, &self.draft.head);
         let (key, path) = (Attempt::of(head).file(&self.path), self.path.clone());
         let notes = Notes { store: store.clone(), head: head.clone(), path, journal: None };
-        let stream = self.draft.wait(async { Ok(store.stream(&key, Arc::new(notes))) })?;
+        self.draft.check_is_free(&self.path)?;
+        let stream = self.draft.wait(async {
+            notes.announce("").await?;
+            Ok(store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes)))
+        })?;
         Ok(Destination::Store(Box::new((stream, blake3::Hasher::new()))))
     }
 
@@ -113,7 +119,12 @@ impl DraftFile {
                 .map_err(|error| unwritable(&path, &error)),
             Destination::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
         };
-        self.draft.closed(&self.path, self.len, sum.map_err(|error| self.draft.fail(&error))?);
+        self.draft.closed(
+            &self.path,
+            self.len,
+            sum.map_err(|error| self.draft.fail(&error))?,
+            self.mode,
+        );
         Ok(())
     }
 

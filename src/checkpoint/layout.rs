@@ -1,11 +1,15 @@
 //! The keys of a checkpoint store. `docs/storage.md` draws them.
 
-use crate::format::checkpoint::{Head, RECORDS};
+use crate::format::checkpoint::{Head, RECORDS, digest};
 
 const COMMIT: (&str, &str) = ("commit-", ".jsonl");
 const BEGUN: (&str, &str) = ("begun-", ".jsonl");
 const PART: (&str, &str) = ("part-", ".jsonl");
+const HISTORY: (&str, &str) = ("pruned-", ".json");
+/// Version 1 has these in place of a history: all that was saved before the highest was pruned.
 const HORIZON: (&str, &str) = ("pruned-before-", "");
+const PRUNED: &str = ".pruned";
+const VOID: &str = "void";
 
 /// One save of one name, by all its ranks.
 #[derive(Clone, Copy)]
@@ -31,7 +35,8 @@ impl<'a> Attempt<'a> {
         format!("{}/{}", records(self.name), self.id)
     }
 
-    /// Written before any file, so that a pruner can tell how old an abandoned attempt is.
+    /// Written before any file, so that a pruner can tell how old an abandoned attempt is, and which
+    /// files are its own.
     pub fn begun(self, rank: u64) -> String {
         numbered(&self.records(), BEGUN, rank)
     }
@@ -41,16 +46,32 @@ impl<'a> Attempt<'a> {
         numbered(&self.records(), PART, rank)
     }
 
-    /// Where a multipart upload is noted while it is open, since not every store can list them.
+    /// Where a multipart upload is noted while it is open, since not every store can list them. So
+    /// is a file that goes straight to the store.
     pub fn upload(self, rank: u64, upload: &str) -> String {
-        let digest = blake3::hash(upload.as_bytes()).to_hex();
-        format!("{}{}.json", self.uploads(Some(rank)), &digest[..16])
+        format!("{}{}.json", self.uploads(Some(rank)), digest(&[upload]))
     }
 
     /// How the keys of those notes start.
     pub fn uploads(self, rank: Option<u64>) -> String {
         let rank = rank.map(|rank| format!("{rank}-")).unwrap_or_default();
         format!("{}/upload-{rank}", self.records())
+    }
+
+    /// Says that its commit, by this writer, is being deleted and no longer counts.
+    pub fn pruned(self, writer: &str) -> String {
+        format!("{}{}{PRUNED}", self.marks(), digest(&[writer]))
+    }
+
+    /// Says that files may be going, or be of two runs. Several parts then never commit, and the
+    /// commit of one counts only while all its files are there.
+    pub fn void(self) -> String {
+        format!("{}{VOID}", self.marks())
+    }
+
+    /// How the keys of those two start.
+    pub fn marks(self) -> String {
+        format!("{}/{}.", records(self.name), digest(&[self.id]))
     }
 }
 
@@ -63,8 +84,21 @@ pub(super) fn commit(name: &str, generation: u64) -> String {
     numbered(&records(name), COMMIT, generation)
 }
 
-pub(super) fn horizon(order: u64) -> String {
-    numbered(RECORDS, HORIZON, order)
+/// One object of the history. No commit that it tells of has a generation as high as `floor`.
+pub(super) fn history(floor: u64, mark: &str) -> String {
+    format!("{RECORDS}/{}{floor}-{mark}{}", HISTORY.0, HISTORY.1)
+}
+
+pub(super) fn floor_of(name: &str) -> Option<u64> {
+    name.strip_prefix(HISTORY.0)?.strip_suffix(HISTORY.1)?.split_once('-')?.0.parse().ok()
+}
+
+/// Whether an object in a name's folder of records is one of an attempt's marks.
+pub(super) fn is_mark(name: &str) -> bool {
+    let is_digest = |text: &str| text.len() == 16 && text.bytes().all(|c| c.is_ascii_hexdigit());
+    name.split_once('.').is_some_and(|(attempt, rest)| {
+        is_digest(attempt) && (rest == VOID || rest.strip_suffix(PRUNED).is_some_and(is_digest))
+    })
 }
 
 /// Where the ranks of one job agree on the latest checkpoint.

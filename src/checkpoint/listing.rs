@@ -1,6 +1,7 @@
 //! Which checkpoints there are, and which is the latest.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -8,13 +9,15 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Checkpoints, Shared, layout, staged,
+    Checkpoints, Shared, layout,
+    staged::{self, Part},
     survey::{self, Commit},
 };
 use crate::{
     ErrorKind, Result,
-    format::checkpoint,
-    sync::{spawn, unblock},
+    format::checkpoint::{self, LAST_ORDER},
+    policy::retention::pattern,
+    sync::{Lock, spawn, unblock},
 };
 
 /// How far a checkpoint has come.
@@ -38,7 +41,7 @@ pub struct Checkpoint {
     pub state: CheckpointState,
     /// Its files are in `STORE/NAME/ATTEMPT/`.
     pub attempt: String,
-    /// When its save began.
+    /// When its save began, by the store's clock once it is committed.
     pub saved: SystemTime,
     /// The number of its writers.
     pub world_size: u64,
@@ -48,6 +51,17 @@ pub struct Checkpoint {
     pub bytes: u64,
     /// Its commit record cannot be read, so the three numbers are 0. Only loading checks the files.
     pub damaged: bool,
+}
+
+/// What has come of a save with several writers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// It is committed, or this program's later saves have taken its place.
+    Over,
+    /// Other ranks' parts are missing.
+    Waiting,
+    /// Someone else has deleted it.
+    Lost,
 }
 
 /// What the first rank to ask found.
@@ -93,7 +107,8 @@ impl Checkpoints {
                 Err(error) if all.is_empty() || !is_down(error.kind()) => return Err(error),
                 Err(error) => tracing::warn!("only staged checkpoints are listed: {error}"),
             }
-            all.sort_by(|a, b| (a.saved, &a.attempt, &a.name).cmp(&(b.saved, &b.attempt, &b.name)));
+            // Ties among the committed ones stay as they are.
+            all.sort_by_key(|it| it.saved);
             Ok(all)
         })
         .await
@@ -130,8 +145,37 @@ impl Checkpoints {
         checkpoint::check_name(name)?;
         let (shared, name) = (self.0.shared.clone(), name.to_owned());
         spawn(async move {
-            let (named, horizon) = survey::look_up(&shared.store, &name).await?;
-            Ok(named.committed(horizon).map(|commit| Checkpoint::committed(&name, commit)))
+            let named = survey::look_up(&shared.store, &name).await?;
+            Ok(named.standing().map(|commit| Checkpoint::committed(&name, commit)))
+        })
+        .await
+    }
+
+    /// What has come of these saves, by name and attempt, whose parts this program has delivered.
+    #[doc(hidden)]
+    pub async fn outcomes(&self, saves: Vec<(String, String)>) -> Result<Vec<Outcome>> {
+        let shared = self.0.shared.clone();
+        spawn(async move {
+            let patterns: BTreeSet<_> = saves.iter().map(|(name, _)| pattern(name)).collect();
+            let survey =
+                survey::survey(&shared.store, |name| patterns.contains(&pattern(name))).await?;
+            let known = shared.known.locked();
+            let outcome = |(name, attempt): &(String, String)| {
+                let named = survey.names.get(name);
+                if named.is_some_and(|named| named.commit_of(attempt).is_some())
+                    || known.has_replaced(&survey, name, attempt, shared.keep)
+                {
+                    Outcome::Over
+                } else if named.is_some_and(|named| named.attempts.contains(attempt)) {
+                    Outcome::Waiting
+                } else if known.successors(&survey, name, attempt) > 0 {
+                    // It may have been committed long ago, and deleted by hand.
+                    Outcome::Over
+                } else {
+                    Outcome::Lost
+                }
+            };
+            Ok(saves.iter().map(outcome).collect())
         })
         .await
     }
@@ -148,8 +192,7 @@ pub(super) async fn staged(shared: &Arc<Shared>) -> Result<Vec<Checkpoint>> {
         let mut all = Vec::<Checkpoint>::new();
         for (_, part) in staged::parts(&shared.area, &shared.prefix)? {
             let part = part.inspect_err(|error| tracing::warn!("{error}"));
-            let Some(record) = part.ok().filter(|part| !part.is_sent()).map(|part| part.record)
-            else {
+            let Some(Part { record, target, .. }) = part.ok().filter(|part| !part.is_sent()) else {
                 continue;
             };
             let (files, bytes, head) = (record.files.len() as u64, record.bytes(), record.head);
@@ -161,7 +204,7 @@ pub(super) async fn staged(shared: &Arc<Shared>) -> Result<Vec<Checkpoint>> {
                     name: head.name,
                     state: CheckpointState::Staged,
                     attempt: head.attempt,
-                    saved: time_of(head.order),
+                    saved: time_of(head.order.max(target.began.after).min(LAST_ORDER)),
                     world_size: head.world_size,
                     files,
                     bytes,

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Checkpoints, Shared,
+    destination::Destination,
     layout::Attempt,
     staged::{self, Staged},
     survey::{self, Commit},
@@ -15,7 +16,11 @@ use super::{
 use crate::{
     Error, ErrorKind, FetchOptions, Fetched, Result,
     fetch::WantedFile,
-    format::checkpoint::{self, FileSum, LATEST},
+    format::{
+        bundle::FILES,
+        checkpoint::{self, FileSum, LATEST},
+    },
+    source::local_path,
     sync::{spawn, unblock},
 };
 
@@ -31,12 +36,20 @@ pub struct LoadOptions {
     paths: Option<BTreeSet<String>>,
     attempt: Option<String>,
     preload: bool,
+    overwrite: bool,
 }
 
 impl LoadOptions {
     /// Every rank's files.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), rank: None, paths: None, attempt: None, preload: false }
+        Self {
+            name: name.into(),
+            rank: None,
+            paths: None,
+            attempt: None,
+            preload: false,
+            overwrite: false,
+        }
     }
 
     /// Only the files that this rank saved.
@@ -63,8 +76,15 @@ impl LoadOptions {
         self
     }
 
-    fn pick(&self, name: &str, record: checkpoint::Record) -> Result<Vec<FileSum>> {
-        let (mut files, world_size) = (record.files, record.head.world_size);
+    /// Lets [`copy_to`](Checkpoints::copy_to) replace files that may be the user's own, and delete
+    /// those that seem to be another checkpoint's. Otherwise these are an error.
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.overwrite = overwrite;
+        self
+    }
+
+    fn pick(&self, name: &str, record: &checkpoint::Record) -> Result<Vec<FileSum>> {
+        let (mut files, world_size) = (record.files.clone(), record.head.world_size);
         if let Some(rank) = self.rank.filter(|&rank| rank >= world_size) {
             return Err(Error::invalid(format_args!(
                 "checkpoint {name} has no rank {rank}: its world size is {world_size}; leave the rank out to load all of it"
@@ -103,13 +123,16 @@ impl Checkpoints {
     }
 
     /// Writes a committed checkpoint's files into `folder`, and says which checkpoint that was.
+    ///
+    /// The files of an earlier one that this wrote there go, and the user's own stay. One that is in
+    /// the way is an error of kind [`AlreadyExists`](ErrorKind::AlreadyExists), and nothing changes.
     pub async fn copy_to(
         &self,
         options: impl Into<LoadOptions>,
         folder: impl AsRef<Path>,
     ) -> Result<super::Checkpoint> {
         let (shared, options, folder) =
-            (self.0.shared.clone(), options.into(), folder.as_ref().to_owned());
+            (self.0.shared.clone(), options.into(), local_path(folder)?);
         spawn(async move { Ok(load(&shared, &options, Some(&folder)).await?.0) }).await
     }
 }
@@ -130,16 +153,23 @@ async fn load(
             Err(error) => return Err(error),
         };
         let attempt = Attempt { name: &name, id: &commit.attempt };
-        let error =
-            match bring(shared, attempt, options.pick(&name, record)?, options, folder).await {
-                Ok(fetched) => return Ok((super::Checkpoint::committed(&name, &commit), fetched)),
-                Err(error) => error,
-            };
+        let files = options.pick(&name, &record)?;
+        let destination = match folder {
+            Some(folder) => Some(
+                Destination::prepare(shared, folder, attempt, record, &files, options.overwrite)
+                    .await?,
+            ),
+            None => None,
+        };
+        let error = match bring(shared, attempt, files, options, destination).await {
+            Ok(fetched) => return Ok((super::Checkpoint::committed(&name, &commit), fetched)),
+            Err(error) => error,
+        };
         if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Changed) {
             return Err(error);
         }
-        let (named, horizon) = survey::look_up(&shared.store, &name).await?;
-        if named.committed(horizon).is_some_and(|now| now.save() == commit.save()) {
+        let named = survey::look_up(&shared.store, &name).await?;
+        if named.standing().is_some_and(|now| now.save() == commit.save()) {
             return Err(damaged(shared, &name, &commit, &error).await);
         }
     }
@@ -155,8 +185,8 @@ async fn find(shared: &Arc<Shared>, options: &LoadOptions) -> Result<(String, Co
         newest.ok_or_else(|| absent(format_args!("{store} has no committed checkpoint")))?
     } else {
         checkpoint::check_name(name)?;
-        let (named, horizon) = survey::look_up(&shared.store, name).await?;
-        let Some(commit) = named.committed(horizon) else {
+        let named = survey::look_up(&shared.store, name).await?;
+        let Some(commit) = named.standing() else {
             let staged = super::listing::staged(shared).await?.iter().any(|it| it.name == *name);
             let hint = match staged {
                 true => {
@@ -184,19 +214,26 @@ async fn bring(
     attempt: Attempt<'_>,
     files: Vec<FileSum>,
     options: &LoadOptions,
-    folder: Option<&Path>,
+    destination: Option<Destination>,
 ) -> Result<Option<Fetched>> {
     let (ours, name, id) = (shared.clone(), attempt.name.to_owned(), attempt.id.to_owned());
-    let (copies, files) = unblock(move || (copies(&ours, &name, &id, &files), files)).await?;
+    let (may_serve, is_part) = (destination.is_none(), options.paths.is_some());
+    let look = move || {
+        let copies = copies(&ours, &name, &id, &files);
+        // Another node could delete its own copy while it is in use here.
+        let serves = matches!(&copies[..], [copy] if may_serve
+            && copy.files.len() == files.len()
+            && (copy.is_all || is_part)
+            && copy.staged.slot.is_of_this_node()
+            && files.iter().all(|file| copy.staged.is_sound(file)));
+        (copies, files, serves)
+    };
+    let (copies, files, serves) = unblock(look).await?;
     let (count, bytes) =
         (files.len(), files.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size)));
-    if let ([copy], None) = (&copies[..], folder)
-        && copy.files.len() == count
-        && (copy.is_all || options.paths.is_some())
-    {
+    if let Some(copy) = copies.first().filter(|_| serves) {
         let pin = Box::new(copy.staged.clone());
-        let fetched =
-            Fetched::at(copy.staged.slot.path().join(staged::FILES), count as u64, bytes, pin);
+        let fetched = Fetched::at(copy.staged.slot.path().join(FILES), count as u64, bytes, pin);
         if options.preload {
             fetched.preload().await?;
         }
@@ -214,9 +251,10 @@ async fn bring(
     let label = shared.label(attempt.name);
     let how = FetchOptions { mirrors: shared.mirrors.clone(), ..FetchOptions::default() };
     let how = how.preload(options.preload);
-    match folder {
-        Some(folder) => {
-            shared.cache.bring_to_with(location, &label, wanted, folder, how).await.map(|_| None)
+    match destination {
+        Some(destination) => {
+            shared.cache.bring_into(location, &label, wanted, &destination.scratch, how).await?;
+            unblock(move || destination.install()).await?.map(|()| None)
         }
         None => shared.cache.bring_with(location, &label, wanted, None, how).await.map(Some),
     }

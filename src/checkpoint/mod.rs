@@ -10,23 +10,31 @@ mod builder;
 mod claim;
 mod commit;
 mod copying;
+mod deleting;
+mod destination;
 mod draft;
 mod drafting;
 mod file;
+mod history;
+mod known;
 mod layout;
 mod listing;
 mod load;
+mod open_files;
+mod order;
 mod prune;
 mod queue;
+mod refusal;
+mod save_options;
 mod sender;
 mod staged;
 mod summing;
 mod survey;
 mod upload;
+mod verify;
 mod waiting;
 
 use std::{
-    num::NonZeroUsize,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -34,28 +42,28 @@ use std::{
     time::Duration,
 };
 
-use lru::LruCache;
-
-use self::{area::Area, claim::Claim, queue::Queue, survey::Survey};
+pub(crate) use self::verify::{verify_cached, verify_staged};
+use self::{area::Area, claim::Claim, known::Known, queue::Queue, survey::Survey};
 pub use self::{
     builder::CheckpointsBuilder,
-    draft::{Draft, SaveOptions},
+    draft::Draft,
     drafting::Saved,
     file::DraftFile,
-    listing::{Checkpoint, CheckpointState},
+    listing::{Checkpoint, CheckpointState, Outcome},
     load::LoadOptions,
+    save_options::SaveOptions,
 };
 use crate::{
     Cache, Error, ErrorKind, Result,
     fetch::Outlet,
+    format::checkpoint::Head,
+    policy::retention::pattern,
     source::Location,
     sync::{Lock, Task, spawn, unblock},
 };
 
 /// Files or records that one step has in flight.
 const AT_ONCE: usize = 32;
-/// A save of a name that has been forgotten is refused later, by its upload.
-const NAMES_KNOWN: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
 /// The checkpoints in one store. Each is saved to the local disk, uploaded in the background, and
 /// seen by readers only once all of it is there.
@@ -107,24 +115,6 @@ struct Shared {
     known: Mutex<Known>,
 }
 
-/// What this process has seen of the store, so that a save need not ask.
-struct Known {
-    newest: u64,
-    /// Names that are or may be committed.
-    names: LruCache<String, ()>,
-}
-
-impl Known {
-    fn new() -> Self {
-        Self { newest: 0, names: LruCache::sparse(NAMES_KNOWN) }
-    }
-
-    /// Says whether it was known before.
-    fn remember(&mut self, name: &str) -> bool {
-        self.names.put(name.to_owned(), ()).is_some()
-    }
-}
-
 impl Shared {
     /// What `tailcut status` calls a checkpoint's local copies.
     fn label(&self, name: &str) -> String {
@@ -132,20 +122,30 @@ impl Shared {
     }
 
     async fn survey(&self) -> Result<Survey> {
-        let survey = survey::survey(&self.store).await?;
+        let survey = survey::survey(&self.store, |_| true).await?;
         let mut known = self.known.locked();
-        known.newest = known.newest.max(survey.horizon);
         for (name, commit) in survey.committed() {
             known.newest = known.newest.max(commit.order);
             known.remember(name);
         }
         Ok(survey)
     }
+
+    /// Whether this program has asked for one of its own saves to go since.
+    async fn has_replaced(&self, head: &Head) -> Result<bool> {
+        if self.known.locked().own(&head.name, &head.attempt).is_none() {
+            return Ok(false);
+        }
+        let series = pattern(&head.name);
+        let survey = survey::survey(&self.store, |name| pattern(name) == series).await?;
+        Ok(self.known.locked().has_replaced(&survey, &head.name, &head.attempt, self.keep))
+    }
 }
 
 impl Checkpoints {
     /// Waits until every part that is staged here is in the store, or its upload has failed. A
     /// checkpoint with one writer is then committed; one with several is once every rank has waited.
+    /// Only this program's own later saves, by an overwrite or by `keep`, take one's place before.
     ///
     /// After an error the part stays staged, and is tried again unless the store refused it.
     pub async fn wait(&self) -> Result<()> {
@@ -156,6 +156,17 @@ impl Checkpoints {
     pub async fn wait_within(&self, timeout: Duration) -> Result<()> {
         let shared = self.0.shared.clone();
         spawn(async move {
+            if !shared.uploads {
+                let mut staged = listing::staged(&shared).await?;
+                staged.retain(|it| shared.known.locked().own(&it.name, &it.attempt).is_some());
+                if !staged.is_empty() {
+                    return Err(Error::invalid(format_args!(
+                        "{} not in {}, and uploads are off; open it with them on, or run \"tailcut checkpoint flush\"",
+                        are(staged.len()),
+                        shared.store.name()
+                    )));
+                }
+            }
             tokio::time::timeout(timeout, shared.queue.drain()).await.map_err(|_| {
                 Error::new(
                     ErrorKind::Deadline,
@@ -199,7 +210,7 @@ impl Checkpoints {
                 else {
                     continue;
                 };
-                let Ok(Some(_claim)) = Claim::take(staged.slot.path()) else {
+                let Ok(Some(_claim)) = Claim::take(&staged.slot) else {
                     return Err(Error::new(
                         ErrorKind::Io,
                         format_args!(

@@ -1,105 +1,186 @@
-//! Deletes what readers ignore for good. It may be killed at any point and run by many at once.
+//! Finds what a program's `keep`, or its overwrite, deletes from the store.
+//!
+//! It may be killed at any point, and run by many at once.
 
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 use super::{
+    Shared,
+    deleting::{self, Doomed},
+    history::{self, History},
     layout::{self, Attempt},
-    survey::{self, Commit, Named},
+    listing,
+    survey::{self, Named},
 };
 use crate::{
-    Object, Result,
+    Result,
     fetch::Outlet,
-    format::checkpoint::{self, LONGEST_LINE},
-    policy::retention,
+    format::checkpoint::Summary,
+    policy::retention::{self, Hold, Save, Series, Stored},
+    sync::Lock,
 };
 
-/// An open multipart upload, as it is noted in the store.
-#[derive(Serialize, Deserialize)]
-pub(super) struct OpenUpload {
-    pub path: String,
-    pub upload: String,
+/// One attempt, by its commit or else by one of its parts.
+struct Found<'a> {
+    named: &'a Named,
+    attempt: Attempt<'a>,
+    order: u64,
+    summary: Summary,
+    is_committed: bool,
 }
 
-/// Keeps the newest `keep` commits and all that was saved after the oldest of them.
-pub(super) async fn prune(store: &Outlet, keep: u64) -> Result<()> {
-    let survey = survey::survey(store).await?;
-    let whole = survey.committed().into_iter().filter(|(_, commit)| commit.summary.is_ok());
-    let orders = whole.map(|(_, commit)| commit.order).collect();
-    let horizon = retention::horizon(orders, keep, survey.horizon);
-    if horizon > survey.horizon {
-        store.put(&layout::horizon(horizon), "".into()).await?;
-    }
-    for named in &survey.names {
-        clear(store, named, horizon).await?;
-    }
-    // The mark before this one stays, because a folder's listing may miss a file that appears
-    // while it runs.
-    let mut marks = survey::horizons(store).await?;
-    marks.sort_unstable();
-    marks.truncate(marks.len().saturating_sub(2));
-    store.delete(&marks.into_iter().map(layout::horizon).collect::<Vec<_>>()).await
-}
-
-/// Deletes a name's dead commits, and then its dead attempts.
-pub(super) async fn clear(store: &Outlet, named: &Named, horizon: u64) -> Result<()> {
-    let live = named.committed(horizon);
-    if live.is_some_and(|commit| commit.summary.is_err()) {
-        return Ok(());
-    }
-    let mut commits: Vec<_> = named
-        .generations
-        .iter()
-        .map(|&generation| layout::commit(&named.name, generation))
-        .collect();
-    commits.retain(|key| live.is_none_or(|live| live.key != *key));
-    store.delete(&commits).await?;
-    for id in &named.attempts {
-        if live.is_some_and(|live| live.attempt == *id) {
+/// Applies `keep` to each series of names that this program has saved in.
+pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
+    let (store, patterns) = (&*shared.store, shared.known.locked().own_patterns());
+    let Some(keep) = shared.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
+    // The disk first: what leaves it meanwhile is committed, and its sender prunes.
+    let staged = listing::staged(shared).await?.into_iter().map(|it| (it.name, it.attempt));
+    let staged: BTreeSet<_> = staged.collect();
+    let survey = survey::survey(store, |name| patterns.contains(&retention::pattern(name))).await?;
+    let (history, links) = (History::read(store).await?, store.link_targets().await?);
+    let (mut found, mut holds) = (Vec::new(), Vec::new());
+    for named in survey.names.values() {
+        if named.standing().is_some_and(|commit| commit.summary.is_err()) {
             continue;
         }
-        let attempt = Attempt { name: &named.name, id };
-        let records = store.list(&attempt.records()).await?;
-        // A pruner that was killed may have left only parts.
-        let rank_of = |key: &str| layout::begun_rank_of(key).or(layout::part_rank_of(key));
-        let Some(head) = survey::any_head(store, &records, rank_of).await? else { continue };
-        if retention::is_dead(survey::save_of(&head), live.map(Commit::save), horizon) {
-            remove(store, attempt, &records).await?;
+        deleting::remove_idle_marks(store, named).await?;
+        for it in attempts(store, named).await? {
+            let Attempt { name, id } = it.attempt;
+            // Other ranks of this job may still be sending their parts of it.
+            let is_under_way = !it.is_committed
+                && !it.was_committed()
+                && shared.known.locked().is_joint_save_under_way(name, id);
+            let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
+            holds.push(
+                if it.summary.head.name != name || is_put_back || it.is_linked(store).await? {
+                    Some(Hold::Users)
+                } else {
+                    let is_linked_to =
+                        it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
+                    let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
+                    (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
+                },
+            );
+            found.push(it);
         }
+    }
+    let stored = found.iter().zip(holds).map(|(it, hold)| Stored {
+        save: it.save(),
+        series: Series::of(it.attempt.name, it.summary.head.lone_rank),
+        stands: it.stands(),
+        is_own: shared.known.locked().own(it.attempt.name, it.attempt.id).is_some(),
+        hold,
+    });
+    let mut doomed = retention::prunable(&stored.collect::<Vec<_>>(), keep);
+    // Oldest first, so that a save which was overwritten never stands again.
+    doomed.sort_by_key(|&at| found[at].save());
+    let doomed: Vec<_> = doomed.into_iter().map(|at| &found[at]).collect();
+    let mut deletions = Vec::new();
+    for it in &doomed {
+        let mark = match it.is_committed {
+            true => it.attempt.pruned(&it.summary.head.writer),
+            false => it.attempt.void(),
+        };
+        store.put(&mark, "".into()).await?;
+        deletions.push(it.doomed(Some(mark)));
+    }
+    let generations = doomed.iter().filter_map(|it| it.named.generations.last());
+    let generation = generations.copied().max().unwrap_or(0);
+    history.write(store, doomed.iter().filter_map(|it| it.entry()).collect(), generation).await?;
+    for deletion in deletions {
+        deleting::remove(store, deletion).await?;
     }
     Ok(())
 }
 
-/// The records that say how old it is go last, so that the next pruner can finish the work.
-pub(super) async fn remove(store: &Outlet, attempt: Attempt<'_>, records: &[Object]) -> Result<()> {
-    abort_uploads(store, attempt, None, records).await?;
-    let files = store.list(&attempt.files()).await?;
-    store.delete(&files.into_iter().map(|file| file.key).collect::<Vec<_>>()).await?;
-    let keys = records.iter().map(|record| record.key.clone());
-    let (begun, others): (Vec<_>, Vec<_>) =
-        keys.partition(|key| layout::begun_rank_of(key).is_some());
-    store.delete(&others).await?;
-    store.delete(&begun).await
+/// Deletes the saves of a name that came before the one that has overwritten them.
+pub(super) async fn clear(store: &Outlet, named: &Named) -> Result<()> {
+    let Some(standing) = named.standing().filter(|commit| commit.summary.is_ok()) else {
+        return Ok(());
+    };
+    let (links, mut older) = (store.link_targets().await?, Vec::new());
+    for it in attempts(store, named).await? {
+        if it.save() < standing.save() && !it.is_led_to(&links) && !it.is_linked(store).await? {
+            older.push(it);
+        }
+    }
+    let abandoned: Vec<_> =
+        older.iter().filter(|it| !it.is_committed).filter_map(Found::entry).collect();
+    if !abandoned.is_empty() {
+        History::read(store).await?.write(store, abandoned, 0).await?;
+    }
+    for it in older {
+        deleting::remove(store, it.doomed(None)).await?;
+    }
+    let is_bare = |id: &str| id != standing.attempt && !named.attempts.iter().any(|it| it == id);
+    store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await
 }
 
-/// Aborts the uploads of one rank, or of all, that are noted among `records`.
-pub(super) async fn abort_uploads(
-    store: &Outlet,
-    attempt: Attempt<'_>,
-    rank: Option<u64>,
-    records: &[Object],
-) -> Result<()> {
-    let (start, mut notes) = (attempt.uploads(rank), Vec::new());
-    for note in records {
-        if !note.key.starts_with(&start) || note.size > LONGEST_LINE {
-            continue;
-        }
-        let line = store.get(&note.key, None).await?.unwrap_or_default();
-        if let Ok(OpenUpload { path, upload }) = checkpoint::unseal(&line)
-            && checkpoint::check_path(&path).is_ok()
-        {
-            store.abort(&attempt.file(&path), &upload).await?;
-        }
-        notes.push(note.key.clone());
+async fn attempts<'a>(store: &Outlet, named: &'a Named) -> Result<Vec<Found<'a>>> {
+    let mut found = Vec::new();
+    for id in &named.attempts {
+        let attempt = Attempt { name: &named.name, id };
+        let commit = named.commit_of(id).and_then(|it| Some((it.order, it.summary.clone().ok()?)));
+        let is_committed = commit.is_some();
+        let first_line = match commit {
+            None => {
+                // A pruner that was killed may have left only parts.
+                let rank_of = |key: &str| layout::begun_rank_of(key).or(layout::part_rank_of(key));
+                survey::any_summary(store, &store.list(&attempt.records()).await?, rank_of).await?
+            }
+            commit => commit,
+        };
+        found.extend(first_line.map(|(order, summary)| Found {
+            named,
+            attempt,
+            order,
+            summary,
+            is_committed,
+        }));
     }
-    store.delete(&notes).await
+    Ok(found)
+}
+
+impl<'a> Found<'a> {
+    fn save(&self) -> Save<'a> {
+        Save { order: self.order, said: self.summary.head.order, attempt: self.attempt.id }
+    }
+
+    fn stands(&self) -> bool {
+        self.named.standing().is_some_and(|commit| commit.attempt == self.attempt.id)
+    }
+
+    /// Whether a pruner has begun to delete it as a checkpoint.
+    fn was_committed(&self) -> bool {
+        let (start, void) = (self.attempt.marks(), self.attempt.void());
+        !self.is_committed
+            && self.named.marks.iter().any(|key| key.starts_with(&start) && *key != void)
+    }
+
+    async fn is_linked(&self, store: &Outlet) -> Result<bool> {
+        Ok(store.is_linked(&self.attempt.records()).await?
+            || store.is_linked(&self.attempt.files()).await?)
+    }
+
+    /// Whether one of the `links` in the store leads to its files.
+    fn is_led_to(&self, links: &[String]) -> bool {
+        links.iter().any(|to| *to == self.attempt.files() || to.starts_with(&self.attempt.file("")))
+    }
+
+    /// What the history is to say of it.
+    fn entry(&self) -> Option<String> {
+        let head = &self.summary.head;
+        if self.is_committed || self.was_committed() {
+            return Some(history::committed(head));
+        }
+        (head.world_size > 1).then(|| history::abandoned(head))
+    }
+
+    fn doomed(&self, mark: Option<String>) -> Doomed<'a> {
+        let (attempt, start) = (self.attempt, self.attempt.marks());
+        // An older record that cannot be read would pass for the name's damaged commit.
+        let commits = self.named.commit_keys(|id| id.map_or(self.stands(), |id| id == attempt.id));
+        let marks = self.named.marks.iter().filter(|key| key.starts_with(&start)).cloned();
+        Doomed { attempt, commits, marks: marks.chain(mark).collect() }
+    }
 }

@@ -1,6 +1,9 @@
 //! The staged parts that one `Checkpoints` has yet to deliver, and how each try ended.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use tokio::{sync::watch, time::Instant};
 
@@ -24,6 +27,8 @@ struct State {
 }
 
 struct Entry {
+    /// Its name and rank, unless its record is damaged. Saves that share them go in their order.
+    line: Option<(String, u64)>,
     /// Its head, if this process saved it.
     saved: Option<Head>,
     /// `None` while it is being tried.
@@ -42,13 +47,36 @@ pub(super) enum Ending {
     Refused(Error),
 }
 
+impl State {
+    /// Oldest first, without those that wait for an earlier save of their name. Had a later one
+    /// committed first, the earlier would be refused.
+    fn first_in_line(&mut self) -> impl Iterator<Item = (&String, &mut Entry)> {
+        let mut lines = BTreeSet::new();
+        self.waiting
+            .iter_mut()
+            .filter(move |(_, entry)| entry.line.clone().is_none_or(|line| lines.insert(line)))
+    }
+
+    /// A part that waits for one that has failed has no hope either.
+    fn is_hopeful(&self) -> bool {
+        let mut lines = BTreeSet::new();
+        let mut firsts = self
+            .waiting
+            .values()
+            .filter(|entry| entry.line.as_ref().is_none_or(|line| lines.insert(line)));
+        firsts.any(|entry| entry.error.is_none())
+    }
+}
+
 impl Queue {
     pub fn new() -> Self {
         Self(watch::Sender::default())
     }
 
-    pub fn add(&self, id: String, saved: Option<Head>) {
-        let entry = Entry { saved, next_try: Some(Instant::now()), error: None };
+    pub fn add(&self, id: String, head: Option<&Head>, is_own: bool) {
+        let (line, saved) =
+            (head.map(|it| (it.name.clone(), it.rank)), head.filter(|_| is_own).cloned());
+        let entry = Entry { line, saved, next_try: Some(Instant::now()), error: None };
         self.0.send_modify(|state| drop(state.waiting.insert(id, entry)));
     }
 
@@ -60,21 +88,22 @@ impl Queue {
     pub async fn next(&self) -> (String, Option<Head>) {
         let mut changes = self.0.subscribe();
         loop {
-            let (now, mut taken) = (Instant::now(), None);
+            changes.mark_unchanged();
+            let (now, mut taken, mut soonest) = (Instant::now(), None, None);
             self.0.send_if_modified(|state| {
-                let mut all = state.waiting.iter_mut();
-                let due = all.find(|(_, entry)| entry.next_try.is_some_and(|at| at <= now));
+                let due = state
+                    .first_in_line()
+                    .find(|(_, entry)| entry.next_try.is_some_and(|at| at <= now));
                 taken = due.map(|(id, entry)| {
                     entry.next_try = None;
                     (id.clone(), entry.saved.clone())
                 });
+                soonest = state.first_in_line().flat_map(|(_, entry)| entry.next_try).min();
                 false
             });
             if let Some(taken) = taken {
                 return taken;
             }
-            let soonest =
-                changes.borrow_and_update().waiting.values().flat_map(|e| e.next_try).min();
             match soonest {
                 Some(soonest) => drop(tokio::time::timeout_at(soonest, changes.changed()).await),
                 None => drop(changes.changed().await),
@@ -121,7 +150,7 @@ impl Queue {
 
     /// Whether some part may yet get through without help.
     pub fn is_hopeful(&self) -> bool {
-        self.0.borrow().waiting.values().any(|entry| entry.error.is_none())
+        self.0.borrow().is_hopeful()
     }
 
     /// Tries every part again now, and waits until each is delivered or has failed.
@@ -134,7 +163,7 @@ impl Queue {
         let (mut changes, mut failure) = (self.0.subscribe(), None);
         let ended = changes.wait_for(|state| {
             failure = state.waiting.values().find_map(|entry| entry.error.clone());
-            state.waiting.values().all(|entry| entry.error.is_some())
+            !state.is_hopeful()
         });
         drop(ended.await);
         self.take_error().and(failure.map_or(Ok(()), Err))
@@ -150,7 +179,7 @@ mod tests {
     fn an_outage_fails_one_save_however_long_it_lasts() {
         let queue = Queue::new();
         let fail = |id| queue.end(id, Ending::Failed(Error::new(ErrorKind::Unavailable, "down")));
-        ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None));
+        ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, false));
         fail("1");
         assert!(queue.take_error().is_err());
         ["1", "2"].into_iter().for_each(fail);

@@ -7,13 +7,12 @@ use super::{
     claim::Claim,
     commit,
     layout::Attempt,
+    prune,
     queue::Ending,
     staged::{self, Part},
     survey,
 };
-use crate::{
-    Error, ErrorKind, Result, format::checkpoint::Head, policy::retention::Verdict, sync::unblock,
-};
+use crate::{Error, ErrorKind, Result, format::checkpoint::Head, sync::unblock};
 
 /// Parts that are sent at once: the oldest, and one more, so that a stuck one does not stop all.
 pub(super) const SENDERS: usize = 2;
@@ -45,17 +44,26 @@ pub(super) async fn run(shared: Arc<Shared>) {
 
 /// Delivers a part whose claim the caller has, and leaves only a copy of it on the disk.
 pub(super) async fn send(shared: &Arc<Shared>, part: Part) -> Result<()> {
-    commit::deliver(shared, &part).await.map_err(|error| explain(&part, &error))?;
-    let shared = shared.clone();
+    let is_over = commit::deliver(shared, &part).await.map_err(|error| explain(&part, &error))?;
+    let ours = shared.clone();
     let finish = move || {
         let marked = part.staged.map_or(Ok(()), |staged| staged.mark_sent());
-        staged::drop_copies(&shared.area, &shared.prefix, true);
+        staged::drop_old_copies(&ours.area, &ours.prefix, 0);
         marked
     };
     if let Err(error) = unblock(finish).await? {
         tracing::warn!("{error}; the checkpoint is safe in the store");
     }
+    if is_over {
+        prune(shared).await;
+    }
     Ok(())
+}
+
+async fn prune(shared: &Arc<Shared>) {
+    if let Err(error) = prune::prune(shared).await {
+        tracing::warn!("old checkpoints stay until the next commit: {error}");
+    }
 }
 
 /// Whether another try cannot help.
@@ -67,7 +75,7 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
     let (area, id) = (shared.area.clone(), id.to_owned());
     let found = unblock(move || {
         let Some(slot) = area.open(&id)? else { return Ok(Found::Gone) };
-        let claim = match Claim::take(slot.path()) {
+        let claim = match Claim::take_for_long(&slot) {
             Ok(Some(claim)) => claim,
             Ok(None) => return Ok(Found::Busy),
             Err(_) if !slot.path().exists() => return Ok(Found::Gone),
@@ -86,8 +94,8 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
     });
     match (found.await??, saved) {
         (Found::Busy, _) => return Ok(Ending::Busy),
-        (Found::Gone, Some(head)) => check_it_arrived(shared, &head).await?,
-        (Found::Sent | Found::Gone, _) => {}
+        (Found::Sent | Found::Gone, Some(head)) => check_it_arrived(shared, &head).await?,
+        (Found::Sent | Found::Gone, None) => {}
         (Found::Claimed(mut part, _claim), saved) => {
             let flush = shared.flush.unwrap_or_default();
             if part.target.store != shared.store.name() && !flush.any_endpoint {
@@ -110,18 +118,26 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
     Ok(Ending::Done)
 }
 
-/// A slot goes when another process has sent it, but also with a cache folder that is deleted.
-async fn check_it_arrived(shared: &Shared, head: &Head) -> Result<()> {
-    let sent = shared.store.get(&Attempt::of(head).part(head.rank), None).await?.is_some();
-    let (named, horizon) = survey::look_up(&shared.store, &head.name).await?;
-    if sent || !matches!(named.judge(head, horizon), Verdict::Open | Verdict::Taken) {
-        return Ok(());
+/// Another process has sent a save of this one's, or its slot is gone, as with a cache folder that
+/// is deleted. What that save was to replace is still this process's to delete.
+async fn check_it_arrived(shared: &Arc<Shared>, head: &Head) -> Result<()> {
+    let (store, attempt) = (&*shared.store, Attempt::of(head));
+    let is_waiting =
+        head.world_size > 1 && store.get(&attempt.part(head.rank), None).await?.is_some();
+    let named = survey::look_up(store, &head.name).await?;
+    if named.commit_of(&head.attempt).is_some()
+        || (!is_waiting && shared.has_replaced(head).await?)
+    {
+        commit::clear(shared, head, true, &named).await;
+        prune(shared).await;
+    } else if !is_waiting {
+        return Err(Error::corrupt(format_args!(
+            "checkpoint {} was deleted from the local disk, and is not in {}; save it again",
+            head.name,
+            store.name()
+        )));
     }
-    Err(Error::corrupt(format_args!(
-        "checkpoint {} was deleted from the local disk before it reached {}; save it again",
-        head.name,
-        shared.store.name()
-    )))
+    Ok(())
 }
 
 fn explain(part: &Part, error: &Error) -> Error {

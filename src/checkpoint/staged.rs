@@ -2,29 +2,33 @@
 //! it is written, `staged.jsonl` until it is in the store, and `sent.jsonl` afterwards.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    area::{Area, SLOT, Slot, sync_folder},
+    area::{Area, Slot, retire, sync_folder},
     claim::Claim,
+    order::Began,
 };
 use crate::{
     Error, Result,
-    format::checkpoint::{self, FileSum, LARGEST_RECORD, Record},
+    fetch::download::has_blake3,
+    format::{
+        bundle::{CHECKPOINT, CLAIM, DISCARDED, FILES, JOURNAL, SENT, STAGED, UNFINISHED},
+        checkpoint::{self, FileSum, LARGEST_RECORD, Record},
+    },
 };
 
-pub(super) const FILES: &str = "files";
-const STAGED: &str = "staged.jsonl";
-const SENT: &str = "sent.jsonl";
-const UNFINISHED: &str = "staged.tmp";
+/// A copy that another node made in a shared staging folder may be in use there until this age.
+const ANOTHERS_COPY: Duration = Duration::from_secs(86_400);
 
 /// Where a part is to go. It holds no credentials.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -32,7 +36,8 @@ pub(super) struct Target {
     pub url: String,
     /// The same with its endpoint.
     pub store: String,
-    pub keep: Option<u64>,
+    #[serde(flatten)]
+    pub began: Began,
 }
 
 pub(super) struct Part {
@@ -132,6 +137,16 @@ impl Staged {
         found.is_ok_and(|(size, modified)| size == file.size && modified <= self.written)
     }
 
+    /// Whether the file is what was saved. This reads it.
+    pub fn is_sound(&self, file: &FileSum) -> bool {
+        has_blake3(&self.file(&file.path), file.size, file.blake3.0)
+    }
+
+    /// Whether an upload of it has begun before.
+    pub fn was_tried(&self) -> bool {
+        self.slot.path().join(JOURNAL).exists()
+    }
+
     /// From now on it is only a copy. If a power cut undoes this, the store is asked once more.
     pub fn mark_sent(&self) -> Result<()> {
         let folder = self.slot.path();
@@ -150,8 +165,8 @@ pub(super) fn stamp(file: &File) -> io::Result<(u64, SystemTime)> {
 
 /// Deletes a slot that must not be uploaded, even if a reader keeps its files for now.
 pub(super) fn discard(slot: Slot) {
-    let _ = fs::remove_file(slot.path().join(STAGED));
-    slot.remove(SENT);
+    retire(slot.path(), STAGED);
+    slot.remove();
 }
 
 /// Reads the slots whose ids start with `prefix`, oldest first and one at a time. Drafts are left out.
@@ -169,35 +184,71 @@ pub(super) fn parts(
 /// Says whether someone is uploading, and so will make room.
 pub(super) fn sweep(area: &Area) -> bool {
     let mut uploading = false;
-    for id in area.ids(SLOT).unwrap_or_default() {
+    for id in area.ids(CHECKPOINT).unwrap_or_default() {
         let Ok(Some(slot)) = area.open(&id) else { continue };
         let has = |name| slot.path().join(name).try_exists().unwrap_or(true);
+        // Then it holds only what a user had put into a slot that is gone.
+        if matches!(slot, Slot::Folder(..))
+            && has(FILES)
+            && ![CLAIM, STAGED, SENT, DISCARDED].into_iter().any(has)
+        {
+            continue;
+        }
         // The claim comes first, so that the files do not change while they are looked at.
-        match Claim::take(slot.path()) {
+        match Claim::take(&slot) {
             Ok(None) => uploading |= has(STAGED),
             Ok(Some(_)) if has(STAGED) => {}
             Ok(Some(_)) if has(SENT) => drop(slot.release()),
-            Ok(Some(claim)) if claim.outlives_the_writer(has(FILES)) => slot.remove(SENT),
+            Ok(Some(claim)) if has(DISCARDED) || claim.outlives_the_writer(&slot, has(FILES)) => {
+                slot.remove()
+            }
             _ => {}
         }
     }
     uploading
 }
 
-/// Deletes the copies of parts that are in the store: each rank's but the newest, or all.
-pub(super) fn drop_copies(area: &Area, prefix: &str, keep_newest: bool) {
-    let mut ranks = std::collections::BTreeSet::new();
-    for id in area.ids(prefix).unwrap_or_default().iter().rev() {
-        let Ok(Some(slot)) = area.open(id) else { continue };
-        if !slot.path().join(SENT).exists() {
-            continue;
+/// Deletes the copies of parts that are in their stores, for room.
+pub(super) fn drop_copies(area: &Area) {
+    copies(area).for_each(|(_, staged)| drop_copy(staged));
+}
+
+/// Deletes all but each rank's newest copy of this store's. In a staging folder, which nothing else
+/// evicts from, other stores' go too, but for those of the `others` that were saved to last.
+pub(super) fn drop_old_copies(area: &Area, prefix: &str, others: usize) {
+    let (mut ranks, mut stores) = (BTreeSet::new(), BTreeSet::new());
+    for (rank, staged) in copies(area) {
+        let store: String = staged.slot.id().chars().take(prefix.len()).collect();
+        if store != prefix && stores.len() < others {
+            stores.insert(store.clone());
         }
-        let Ok(Some(Part { record, staged, .. })) = Part::read(slot) else { continue };
-        let is_newest = ranks.insert(record.head.rank);
-        if let Some(staged) =
-            staged.and_then(Arc::into_inner).filter(|_| !(is_newest && keep_newest))
-        {
-            staged.slot.remove(SENT);
+        let stays = match area {
+            Area::Cache(_) if store != prefix => true,
+            _ => {
+                (store == prefix || stores.contains(&store))
+                    && staged.slot.is_of_this_node()
+                    && ranks.insert((store, rank))
+            }
+        };
+        if !stays {
+            drop_copy(staged);
         }
+    }
+}
+
+/// Each with its rank, newest first.
+fn copies(area: &Area) -> impl Iterator<Item = (u64, Staged)> {
+    let mut ids = area.ids(CHECKPOINT).unwrap_or_default();
+    ids.sort_by(|a, b| b.rsplit('-').nth(1).cmp(&a.rsplit('-').nth(1)));
+    ids.into_iter().filter_map(|id| {
+        let slot = area.open(&id).ok()?.filter(|slot| slot.path().join(SENT).exists())?;
+        let Part { record, staged, .. } = Part::read(slot).ok()??;
+        Some((record.head.rank, Arc::into_inner(staged?)?))
+    })
+}
+
+fn drop_copy(staged: Staged) {
+    if staged.slot.is_of_this_node() || staged.slot.age(SENT) > ANOTHERS_COPY {
+        staged.slot.remove();
     }
 }

@@ -1,5 +1,7 @@
 //! What a store says is committed.
 
+use std::collections::BTreeMap;
+
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
@@ -9,16 +11,17 @@ use super::{
 use crate::{
     Error, ErrorKind, Object, Result,
     fetch::Outlet,
-    format::checkpoint::{
-        self, Head, LARGEST_RECORD, LAST_ORDER, LONGEST_LINE, RECORDS, Record, Summary,
+    format::checkpoint::{self, Head, LARGEST_RECORD, LONGEST_LINE, Record, Summary},
+    policy::{
+        clock,
+        retention::{self, Save, Verdict},
     },
-    policy::retention::{self, Save, Verdict},
 };
 
 /// How often a look is repeated because the store changed under it.
 pub(super) const LOOKS: usize = 16;
 
-/// The newest commit of a name.
+/// One commit of a name.
 #[derive(Debug, Clone)]
 pub(super) struct Commit {
     pub key: String,
@@ -31,7 +34,12 @@ pub(super) struct Commit {
 
 impl Commit {
     pub fn save(&self) -> Save<'_> {
-        Save { order: self.order, attempt: &self.attempt }
+        let said = self.head().map_or(self.order, |head| head.order);
+        Save { order: self.order, said, attempt: &self.attempt }
+    }
+
+    pub fn head(&self) -> Option<&Head> {
+        self.summary.as_ref().ok().map(|summary| &summary.head)
     }
 }
 
@@ -39,24 +47,44 @@ impl Commit {
 #[derive(Debug)]
 pub(super) struct Named {
     pub name: String,
-    /// It counts unless it is before the horizon.
-    pub standing: Option<Commit>,
+    /// Those that count, in the order of saving. The last one stands.
+    commits: Vec<Commit>,
+    /// The keys of the other commit records, each with its attempt if it can be read.
+    pub void_commits: Vec<(String, Option<String>)>,
     /// Of all its commit records, in order.
     pub generations: Vec<u64>,
     pub attempts: Vec<String>,
+    /// The keys of its attempts' marks.
+    pub marks: Vec<String>,
 }
 
 impl Named {
-    pub fn committed(&self, horizon: u64) -> Option<&Commit> {
-        self.standing.as_ref().filter(|commit| commit.order >= horizon)
+    pub fn standing(&self) -> Option<&Commit> {
+        self.commits.last()
     }
 
-    pub fn judge(&self, head: &Head, horizon: u64) -> Verdict {
-        let standing = self.committed(horizon);
+    pub fn commit_of(&self, attempt: &str) -> Option<&Commit> {
+        self.commits.iter().rfind(|commit| commit.attempt == attempt)
+    }
+
+    /// The keys of the commit records whose attempt is `wanted`.
+    pub fn commit_keys(&self, wanted: impl Fn(Option<&str>) -> bool) -> Vec<String> {
+        let counted =
+            self.commits.iter().map(|commit| (&commit.key, Some(commit.attempt.as_str())));
+        let all = self.void_commits.iter().map(|(key, id)| (key, id.as_deref())).chain(counted);
+        all.filter(|&(_, id)| wanted(id)).map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn has(&self, mark: &str) -> bool {
+        self.marks.iter().any(|key| key == mark)
+    }
+
+    pub fn judge(&self, head: &Head) -> Verdict {
         // Whose a damaged commit is can only be guessed, so it holds the name and nothing more.
-        let is_damaged = standing.is_some_and(|commit| commit.summary.is_err());
-        let standing = standing.filter(|_| !is_damaged).map(Commit::save);
-        match retention::judge(save_of(head), head.overwrite, standing, horizon) {
+        let is_damaged = self.standing().is_some_and(|commit| commit.summary.is_err());
+        let standing = self.standing().filter(|_| !is_damaged).map(Commit::save);
+        let save = Save { order: head.order, said: head.order, attempt: &head.attempt };
+        match retention::judge(save, head.overwrite, standing) {
             Verdict::Open if is_damaged && !head.overwrite => Verdict::Taken,
             verdict => verdict,
         }
@@ -65,93 +93,128 @@ impl Named {
 
 #[derive(Debug)]
 pub(super) struct Survey {
-    pub names: Vec<Named>,
-    pub horizon: u64,
+    pub names: BTreeMap<String, Named>,
 }
 
 impl Survey {
-    /// Oldest first.
+    /// Oldest first, and a copy before its original.
     pub fn committed(&self) -> Vec<(&str, &Commit)> {
-        let mut all: Vec<_> = (self.names.iter())
-            .filter_map(|named| Some((named.name.as_str(), named.committed(self.horizon)?)))
+        let mut all: Vec<_> = (self.names.values())
+            .filter_map(|named| Some((named.name.as_str(), named.standing()?)))
             .collect();
-        all.sort_by_key(|&(name, commit)| (commit.save(), name));
+        all.sort_by_key(|&(name, commit)| {
+            (commit.save(), commit.head().is_some_and(|head| head.name == name), name)
+        });
         all
     }
 }
 
-pub(super) fn save_of(head: &Head) -> Save<'_> {
-    Save { order: head.order, attempt: &head.attempt }
-}
-
-/// Every name. A pruner may delete all that a listing named while newer ones appear, so this
-/// looks again if the horizon moved meanwhile.
-pub(super) async fn survey(store: &Outlet) -> Result<Survey> {
-    let mut before = horizon(store).await?;
+/// Every name that is `wanted`. One may be looked at just before its commit, and the one before it
+/// just after that has pruned it. So names without a commit are looked at until they stay the same.
+pub(super) async fn survey(store: &Outlet, wanted: impl Fn(&str) -> bool) -> Result<Survey> {
+    let mut names = BTreeMap::<String, Named>::new();
     for _ in 0..LOOKS {
         let mut folders = store.children("").await?.folders;
-        folders.retain(|name| checkpoint::check_name(name).is_ok());
-        let names = stream::iter(folders)
-            .map(|name| async move { named(store, &name).await })
+        folders.retain(|name| {
+            checkpoint::check_name(name).is_ok()
+                && wanted(name)
+                && names.get(name).is_none_or(|named| named.standing().is_none())
+        });
+        let found: Vec<Named> = stream::iter(folders)
+            .map(|name| async move { look_up(store, &name).await })
             .buffer_unordered(AT_ONCE)
             .try_collect()
             .await?;
-        let survey = Survey { names, horizon: horizon(store).await? };
-        if survey.horizon == before || !survey.committed().is_empty() {
-            return Ok(survey);
+        let is_settled = found.iter().all(|now| {
+            now.standing().is_some()
+                || names.get(&now.name).is_some_and(|was| was.attempts == now.attempts)
+        });
+        names.extend(found.into_iter().map(|named| (named.name.clone(), named)));
+        if is_settled {
+            return Ok(Survey { names });
         }
-        before = survey.horizon;
     }
-    Err(restless(store))
+    let survey = Survey { names };
+    if survey.committed().is_empty() { Err(restless(store)) } else { Ok(survey) }
 }
 
-/// One name, and the horizon as it was afterwards.
-pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<(Named, u64)> {
-    Ok((named(store, name).await?, horizon(store).await?))
-}
-
-/// The marks that pruners have left. The last one counts.
-pub(super) async fn horizons(store: &Outlet) -> Result<Vec<u64>> {
-    let marks = store.children(RECORDS).await?.objects;
-    let orders = marks.iter().filter_map(|mark| layout::horizon_of(&mark.key));
-    Ok(orders.filter(|&order| order <= LAST_ORDER).collect())
-}
-
-async fn horizon(store: &Outlet) -> Result<u64> {
-    Ok(horizons(store).await?.into_iter().max().unwrap_or(0))
-}
-
-async fn named(store: &Outlet, name: &str) -> Result<Named> {
+/// One name. Its records may have been written under another, and copied.
+pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<Named> {
     'again: for _ in 0..LOOKS {
         let found = store.children(&layout::records(name)).await?;
-        let mut commits: Vec<_> = (found.objects.iter())
+        let mut records: Vec<_> = (found.objects.iter())
             .filter_map(|object| Some((layout::generation_of(&object.key)?, object.size)))
             .collect();
-        commits.sort_unstable();
-        let generations: Vec<_> = commits.iter().map(|&(generation, _)| generation).collect();
-        let mut attempts = found.folders;
-        attempts.retain(|attempt| checkpoint::check_attempt(attempt).is_ok());
-        let mut standing: Option<Commit> = None;
-        for (generation, size) in commits {
+        records.sort_unstable();
+        let marks = found.objects.iter().filter(|object| layout::is_mark(&object.key));
+        let mut named = Named {
+            name: name.to_owned(),
+            commits: Vec::new(),
+            void_commits: Vec::new(),
+            generations: records.iter().map(|&(generation, _)| generation).collect(),
+            marks: marks.map(|mark| format!("{}/{}", layout::records(name), mark.key)).collect(),
+            attempts: found.folders,
+        };
+        named.attempts.retain(|attempt| checkpoint::check_attempt(attempt).is_ok());
+        for (generation, size) in records {
             let key = layout::commit(name, generation);
-            let summary = match summary(store, &key, size).await {
-                Ok(Some(summary)) => Ok(summary),
+            let (order, attempt, summary) = match summary(store, &key, size).await {
+                Ok(Some((order, summary))) => (order, summary.head.attempt.clone(), Ok(summary)),
                 // It was overwritten or pruned since the listing.
                 Ok(None) => continue 'again,
                 Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
-                Err(_) if generations.last() != Some(&generation) => continue,
-                Err(damage) => Err(damage),
-            };
-            let (order, attempt) = match &summary {
-                Ok(Summary { head, .. }) => (head.order, head.attempt.clone()),
-                Err(_) => newest_attempt(store, name, &attempts).await?,
+                Err(_) if named.generations.last() != Some(&generation) => {
+                    named.void_commits.push((key, None));
+                    continue;
+                }
+                Err(damage) => {
+                    let (order, attempt) = newest_attempt(store, name, &named.attempts).await?;
+                    (order, attempt, Err(damage))
+                }
             };
             let commit = Commit { key, size, order, attempt, summary };
-            standing = standing.filter(|other| other.save() > commit.save()).or(Some(commit));
+            match counts(store, &named, &commit).await? {
+                true => named.commits.push(commit),
+                false => named.void_commits.push((commit.key, Some(commit.attempt))),
+            }
         }
-        return Ok(Named { name: name.to_owned(), standing, generations, attempts });
+        named.commits.sort_by(|a, b| a.save().cmp(&b.save()));
+        return Ok(named);
     }
     Err(restless(store))
+}
+
+/// A commit may arrive after a pruner has taken its attempt for abandoned. The pruner leaves a mark
+/// until the attempt's records are gone, so only then must its files be looked for.
+async fn counts(store: &Outlet, named: &Named, commit: &Commit) -> Result<bool> {
+    let Some(head) = commit.head() else { return Ok(true) };
+    let attempt = Attempt { name: &named.name, id: &commit.attempt };
+    if named.has(&attempt.pruned(&head.writer)) {
+        return Ok(false);
+    }
+    if named.attempts.contains(&commit.attempt) && !named.has(&attempt.void()) {
+        return Ok(true);
+    }
+    let whole = match record(store, &commit.key, commit.size).await {
+        Ok(Some(whole)) => whole,
+        Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
+        // Loading it says that it is damaged.
+        found => return Ok(found.is_err()),
+    };
+    let stored = stored_files(store, attempt).await?;
+    Ok(whole.files.iter().all(|file| stored.get(&file.path) == Some(&file.size)))
+}
+
+/// The sizes of an attempt's files in the store, by path. A file appears there whole or not at all.
+pub(super) async fn stored_files(
+    store: &Outlet,
+    attempt: Attempt<'_>,
+) -> Result<BTreeMap<String, u64>> {
+    let (folder, mut sizes) = (attempt.file(""), BTreeMap::new());
+    for object in store.list(&attempt.files()).await? {
+        sizes.extend(object.key.strip_prefix(&folder).map(|path| (path.to_owned(), object.size)));
+    }
+    Ok(sizes)
 }
 
 /// The save that a damaged commit is likely of.
@@ -159,25 +222,25 @@ async fn newest_attempt(store: &Outlet, name: &str, attempts: &[String]) -> Resu
     let mut newest = (0, String::new());
     for id in attempts {
         let records = store.list(&Attempt { name, id }.records()).await?;
-        if let Some(head) = any_head(store, &records, layout::part_rank_of).await? {
-            newest = newest.max((head.order, id.clone()));
+        if let Some((order, _)) = any_summary(store, &records, layout::part_rank_of).await? {
+            newest = newest.max((order, id.clone()));
         }
     }
     Ok(newest)
 }
 
-/// The head of the first whole record among those whose key `rank_of` knows.
-pub(super) async fn any_head(
+/// The order and first line of the first whole record among those whose key `rank_of` knows.
+pub(super) async fn any_summary(
     store: &Outlet,
     records: &[Object],
     rank_of: fn(&str) -> Option<u64>,
-) -> Result<Option<Head>> {
+) -> Result<Option<(u64, Summary)>> {
     for record in records {
         if rank_of(&record.key).is_none() {
             continue;
         }
         match summary(store, &record.key, record.size).await {
-            Ok(Some(summary)) => return Ok(Some(summary.head)),
+            Ok(Some(found)) => return Ok(Some(found)),
             Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
             _ => {}
         }
@@ -185,9 +248,14 @@ pub(super) async fn any_head(
     Ok(None)
 }
 
-async fn summary(store: &Outlet, key: &str, size: u64) -> Result<Option<Summary>> {
-    let start = store.get(key, (size > LONGEST_LINE).then_some(0..LONGEST_LINE)).await?;
-    start.map(|bytes| Summary::parse(&bytes).map_err(|error| about(key, &error))).transpose()
+/// With its order by the store's clock.
+async fn summary(store: &Outlet, key: &str, size: u64) -> Result<Option<(u64, Summary)>> {
+    let start = store.read(key, (size > LONGEST_LINE).then_some(0..LONGEST_LINE)).await?;
+    let Some(start) = start else { return Ok(None) };
+    let summary = Summary::parse(&start.bytes).map_err(|error| about(key, &error))?;
+    let written = start.modified.and_then(|nanos| u64::try_from(nanos / 1000).ok());
+    let order = clock::believed(summary.head.order, written.filter(|_| summary.version == 1));
+    Ok(Some((order, summary)))
 }
 
 /// `size` is the one that was listed.

@@ -14,22 +14,24 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AT_ONCE, Shared,
+    deleting::OpenUpload,
     layout::Attempt,
-    prune::OpenUpload,
     staged::{Part, Staged, stamp},
-    summing,
+    summing, survey,
 };
 use crate::{
     Error, Result,
     fetch::{Journal, Outlet, Unfinished},
-    format::checkpoint::{self, FileSum, Head},
+    format::{
+        bundle::JOURNAL,
+        checkpoint::{self, FileSum, Head},
+    },
+    source::NewObject,
     sync::unblock,
 };
 
-/// The local journal of multipart uploads. It only saves work, so it is never synced.
-const JOURNAL: &str = "uploads.jsonl";
-
-/// A line of that journal: an upload's start, or one of its parts.
+/// A line of the local journal of multipart uploads: an upload's start, or one of its parts. The
+/// journal only saves work, so it is never synced.
 #[derive(Serialize, Deserialize)]
 struct Step {
     path: String,
@@ -46,6 +48,14 @@ pub(super) struct Notes {
 }
 
 impl Notes {
+    /// Names the file in the store, for pruners, with its multipart upload if that is not empty.
+    pub async fn announce(&self, upload: &str) -> Result<()> {
+        let open = OpenUpload { path: self.path.clone(), upload: upload.to_owned() };
+        let id = if upload.is_empty() { &self.path } else { upload };
+        let key = Attempt::of(&self.head).upload(self.head.rank, id);
+        self.store.put(&key, checkpoint::seal(&open).into()).await
+    }
+
     fn note(&self, upload: Option<&str>, part: Option<(u32, String)>) {
         let step = Step { path: self.path.clone(), upload: upload.map(str::to_owned), part };
         if let Some(mut journal) = self.journal.as_deref() {
@@ -59,9 +69,7 @@ impl Journal for Notes {
     fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             self.note(Some(upload), None);
-            let open = OpenUpload { path: self.path.clone(), upload: upload.to_owned() };
-            let key = Attempt::of(&self.head).upload(self.head.rank, upload);
-            self.store.put(&key, checkpoint::seal(&open).into()).await
+            self.announce(upload).await
         })
     }
 
@@ -70,22 +78,21 @@ impl Journal for Notes {
     }
 }
 
-/// The sizes of an attempt's files in the store, by path. A file appears there whole or not at all.
-pub(super) async fn stored_files(store: &Outlet, head: &Head) -> Result<BTreeMap<String, u64>> {
-    let (attempt, mut sizes) = (Attempt::of(head), BTreeMap::new());
-    let folder = attempt.file("");
-    for object in store.list(&attempt.files()).await? {
-        sizes.extend(object.key.strip_prefix(&folder).map(|path| (path.to_owned(), object.size)));
-    }
-    Ok(sizes)
-}
-
 /// On the first try nothing of the part is in the store.
-pub(super) async fn send_files(shared: &Shared, part: &Part, first_try: bool) -> Result<()> {
-    let (store, head) = (&shared.store, &part.record.head);
+pub(super) async fn send_files(
+    shared: &Shared,
+    part: &Part,
+    head: &Head,
+    first_try: bool,
+) -> Result<()> {
+    let store = &shared.store;
     // Without a disk every file went straight to the store.
     let Some(staged) = &part.staged else { return Ok(()) };
-    let stored = if first_try { BTreeMap::new() } else { stored_files(store, head).await? };
+    let stored = if first_try {
+        BTreeMap::new()
+    } else {
+        survey::stored_files(store, Attempt::of(head)).await?
+    };
     let path = staged.slot.path().join(JOURNAL);
     let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
     let mut missing = Vec::new();
@@ -110,7 +117,7 @@ async fn send_file(
     resume: Option<Unfinished>,
     notes: Notes,
 ) -> Result<()> {
-    let (path, size) = (staged.file(&file.path), file.size);
+    let (path, size, mode) = (staged.file(&file.path), file.size, file.mode);
     let damaged = |cause: &dyn std::fmt::Display| {
         Error::corrupt(format_args!("its staged file {} is damaged: {cause}", path.display()))
     };
@@ -130,7 +137,7 @@ async fn send_file(
         }
     };
     let key = Attempt::of(&notes.head).file(&notes.path);
-    notes.store.send(&key, opened.clone(), size, resume, &notes).await?;
+    notes.store.send(NewObject { key: &key, mode }, opened.clone(), size, resume, &notes).await?;
     if stamp(&opened).ok() != Some(before) {
         notes.store.delete(&[key]).await?;
         return Err(damaged(&"it was written to during the upload"));

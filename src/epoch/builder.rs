@@ -8,8 +8,7 @@ use std::{
 };
 
 use super::{
-    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, nodes, rank_from_env,
-    resume::resume, shards,
+    Account, Ahead, Loader, Setup, Stats, ledger, ledger::LedgerFile, nodes, resume::resume, shards,
 };
 use crate::{
     Dataset, Error, LoaderState, OnLate, Partition, Result, Shuffle,
@@ -29,6 +28,8 @@ use crate::{
         schedule::Window,
         spacing::Displaced,
     },
+    rank_from_env,
+    source::local_path,
     spelling::option,
 };
 
@@ -258,8 +259,11 @@ impl<L> LoaderBuilder<L> {
     }
 
     pub(crate) fn build_loader(self) -> Result<Loader> {
-        let options = self.options;
+        let mut options = self.options;
         options.check()?;
+        for path in [&mut options.ledger, &mut options.replay].into_iter().flatten() {
+            *path = local_path(&*path)?;
+        }
         let items = Items { subset: options.subset.clone() };
         let count = items.len(options.data.fetcher());
         let (mut run, digest) = (options.run()?, options.data.fetcher().manifest.digest());

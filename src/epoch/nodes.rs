@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Loader, launcher};
+use super::Loader;
+use crate::launcher;
 use crate::{
     Dataset, Error, Result, Shuffle, Warmed,
     cache::{stand_ins::Items, units::check_share},

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::crc32c;
-use crate::{Error, Result};
+use crate::{Error, Result, redaction::without_secrets};
 
-pub(crate) const VERSION: u32 = 1;
+/// In version 1 an order goes by the node's clock, and there is no `job`, `lone_rank` or `mode`.
+pub(crate) const VERSION: u32 = 2;
 /// A head, a note or any other single line is shorter than this.
 pub(crate) const LONGEST_LINE: u64 = 4096;
 /// Room for a million files.
@@ -29,18 +30,27 @@ pub(crate) struct Head {
     pub name: String,
     pub attempt: String,
     /// Its place in the order of saving: microseconds since 1970, or just after a later one known.
+    /// In the store that is by the store's clock, and on the local disk by the node's.
     pub order: u64,
     pub world_size: u64,
     /// In a commit, 0.
     pub rank: u64,
-    /// Tells two saves apart that were given one attempt and rank. Empty in a commit.
+    /// Tells two saves apart that were given one attempt and rank. In a commit, rank 0's.
     pub writer: String,
     pub overwrite: bool,
+    /// A digest of what names the start of the job, if anything does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// The rank of the process, if one of a job's several ranks saved it alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lone_rank: Option<u64>,
 }
 
 /// A record's first line.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Summary {
+    #[serde(rename = "tailcut_checkpoint", skip_serializing)]
+    pub version: u32,
     #[serde(flatten)]
     pub head: Head,
     pub files: u64,
@@ -55,6 +65,9 @@ pub(crate) struct FileSum {
     pub size: u64,
     pub blake3: Sum,
     pub rank: u64,
+    /// The permissions that a copy may have at most, if it was saved from a file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
 }
 
 /// One rank's part, or a whole checkpoint.
@@ -106,6 +119,7 @@ impl Record {
         let line = |file| serde_json::to_string(file).unwrap_or_default() + "\n";
         let body: String = self.files.iter().map(line).collect();
         let summary = Summary {
+            version: VERSION,
             head: self.head.clone(),
             files: self.files.len() as u64,
             bytes: self.bytes(),
@@ -136,7 +150,7 @@ impl Record {
     /// order, so that one outdated part is enough to know that the whole is outdated.
     pub fn join(parts: Vec<Self>) -> Result<Self> {
         let Some(first) = parts.first() else { return Err(damaged("it has no parts")) };
-        let mut head = Head { writer: String::new(), ..first.head.clone() };
+        let mut head = first.head.clone();
         let (mut files, mut paths, count) = (Vec::<FileSum>::new(), Paths::default(), parts.len());
         for (rank, part) in (0..).zip(parts) {
             let theirs = &part.head;
@@ -147,6 +161,11 @@ impl Record {
                 return Err(Error::invalid(format_args!(
                     "rank {rank} gave a world size of {}, and another rank {count}; save it again, with one world size and a new attempt",
                     theirs.world_size
+                )));
+            }
+            if theirs.job != head.job {
+                return Err(Error::invalid(format_args!(
+                    "ranks 0 and {rank} are of different starts of a job; save it again, with a new attempt"
                 )));
             }
             head.order = head.order.min(theirs.order);
@@ -212,11 +231,16 @@ pub(crate) fn unseal<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
         return Err(damaged("it fails its checksum"));
     }
     match serde_json::from_slice::<Versioned>(line).map_err(damaged)?.tailcut_checkpoint {
-        VERSION => serde_json::from_slice(line).map_err(damaged),
+        1..=VERSION => serde_json::from_slice(line).map_err(damaged),
         version => Err(Error::invalid(format_args!(
-            "it has version {version}, and this tailcut reads version {VERSION}; upgrade tailcut"
+            "it has version {version}, and this tailcut reads up to version {VERSION}; upgrade tailcut"
         ))),
     }
+}
+
+/// Sixteen hexadecimal digits that stand for these texts.
+pub(crate) fn digest(texts: &[&str]) -> String {
+    blake3::hash(texts.join("\0").as_bytes()).to_hex()[..16].to_owned()
 }
 
 fn ending(start: &[u8]) -> String {
@@ -274,7 +298,7 @@ fn part_flaw(part: &str) -> Option<&'static str> {
 
 fn refuse(text: &str, what: &str, flaw: Option<&str>) -> Result<()> {
     let Some(flaw) = flaw else { return Ok(()) };
-    let shown: String = text.chars().take(LONGEST_NAME).collect();
+    let shown: String = without_secrets(text).chars().take(LONGEST_NAME).collect();
     Err(Error::invalid(format_args!("\"{shown}\" cannot be {what}: {flaw}; choose another")))
 }
 
@@ -302,6 +326,7 @@ mod tests {
             size: 3,
             blake3: Sum(blake3::hash(b"abc")),
             rank,
+            mode: Some(0o600),
         };
         let head = Head {
             name: "step \"1\" é".into(),
@@ -311,6 +336,8 @@ mod tests {
             rank,
             writer: "w".into(),
             overwrite: false,
+            job: Some("j".into()),
+            lone_rank: None,
         };
         Record { head, files: paths.iter().map(file).collect() }
     }
@@ -353,7 +380,7 @@ mod tests {
 
     #[test]
     fn a_newer_record_is_not_taken_for_damage() {
-        let start = br#"{"tailcut_checkpoint":2,"new":true"#;
+        let start = br#"{"tailcut_checkpoint":3,"new":true"#;
         let error = Summary::parse(&[start, ending(start).as_bytes()].concat()).unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("upgrade"));
     }
@@ -370,5 +397,10 @@ mod tests {
         let mut other = part(1, 2, &["b"]);
         other.head.attempt = "b".into();
         assert!(Record::join(vec![part(0, 2, &["a"]), other]).is_err());
+        for job in [None, Some("k".into())] {
+            let mut restarted = part(1, 2, &["b"]);
+            restarted.head.job = job;
+            assert!(Record::join(vec![part(0, 2, &["a"]), restarted]).is_err());
+        }
     }
 }

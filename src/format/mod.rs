@@ -1,5 +1,6 @@
 //! Bytes in, values out, and back. Nothing here does I/O. `docs/storage.md` draws each layout.
 
+pub(crate) mod bundle;
 pub(crate) mod checkpoint;
 pub(crate) mod codec;
 mod copying;

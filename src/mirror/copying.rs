@@ -18,6 +18,8 @@ use crate::{
     Content, Error, ErrorKind, Object, Request, Result,
     fetch::{Outlet, Store, URGENT, is_absent},
     format::{manifest::Manifest, mirror_record::Row},
+    source::NewObject,
+    spelling::option,
     sync::Task,
 };
 
@@ -29,8 +31,20 @@ const MEMORY: usize = 128 << 20;
 /// Another refresh may discard an upload, or replace an object while it is read back.
 const TRIES: u32 = 3;
 
+/// What a mirror has under an object's key.
+#[derive(Clone, Copy)]
+pub(super) enum Held {
+    /// Or nothing that need be kept.
+    Nothing,
+    Copy(Row),
+    /// An object of this size, which is the user's unless a refresh was killed before it noted it.
+    Unrecorded(u64),
+}
+
 pub(super) struct Copier {
     primary: Arc<Store>,
+    /// The primary again, if it is on a file system, for its permissions.
+    folder: Option<Outlet>,
     manifest: Manifest,
     mirror: Arc<Store>,
     outlet: Arc<Outlet>,
@@ -42,6 +56,10 @@ pub(super) struct Copier {
 struct Sums(blake3::Hasher, Digest);
 
 impl Sums {
+    fn new() -> Self {
+        Self(blake3::Hasher::new(), Digest::new(CrcAlgorithm::Crc32Iscsi))
+    }
+
     fn add(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
         self.1.update(bytes);
@@ -51,12 +69,13 @@ impl Sums {
 impl Copier {
     pub fn new(
         primary: Arc<Store>,
+        folder: Option<Outlet>,
         manifest: Manifest,
         mirror: Arc<Store>,
         outlet: Arc<Outlet>,
     ) -> Self {
         let (memory, bytes) = (Semaphore::new(MEMORY), AtomicU64::new(0));
-        Self { primary, manifest, mirror, outlet, memory, bytes }
+        Self { primary, folder, manifest, mirror, outlet, memory, bytes }
     }
 
     /// Sent to the mirror so far.
@@ -65,7 +84,7 @@ impl Copier {
     }
 
     /// The object's new row, or `None` if the one that it has is right.
-    pub async fn copy(&self, number: u64, row: Option<Row>) -> Result<Option<Row>> {
+    pub async fn copy(&self, number: u64, held: Held) -> Result<Option<Row>> {
         let entry = self.manifest.entry(number).ok_or_else(|| {
             let name = self.primary.name();
             Error::corrupt(format_args!("the manifest of {name} is damaged; index it again"))
@@ -74,13 +93,16 @@ impl Copier {
             Some(size) => Object::new(entry.key, size, entry.version),
             None => self.primary.describe_to_keep(entry.key.to_owned()).await?,
         };
-        if row.is_some_and(|row| row.copies(&object.key, &object.version)) {
+        if matches!(held, Held::Copy(row) if row.copies(&object.key, &object.version)) {
             return Ok(None);
         }
-        let held = object.size.min(PART * (READ_AHEAD as u64 + 1));
-        let _memory = self.memory.acquire_many(held as u32).await;
+        let in_memory = object.size.min(PART * (READ_AHEAD as u64 + 1));
+        let _memory = self.memory.acquire_many(in_memory as u32).await;
+        if let Held::Unrecorded(size) = held {
+            return self.adopt(&object, size).await.map(Some);
+        }
         for _ in 0..TRIES {
-            let mut sums = Sums(blake3::Hasher::new(), Digest::new(CrcAlgorithm::Crc32Iscsi));
+            let mut sums = Sums::new();
             if !self.send(&object, &mut sums).await? {
                 continue;
             }
@@ -96,6 +118,25 @@ impl Copier {
         Err(self.mirror.about(entry.key, &Error::corrupt(cause)))
     }
 
+    /// The row of what the mirror holds already, if that has the primary's bytes.
+    async fn adopt(&self, object: &Object, size: u64) -> Result<Row> {
+        if size == object.size {
+            let (mut parts, mut sums) = (parts(&self.primary, object), Sums::new());
+            while let Some(content) = parts.try_next().await? {
+                sums.add(&content.bytes);
+            }
+            let (version, sum) = self.read_back(object).await?;
+            if sum == sums.0.finalize() {
+                return self.row(object, &version, sums.1.finalize() as u32);
+            }
+        }
+        let cause = format_args!(
+            "is not tailcut's copy, and differs from the primary's; move it away, or replace it with {}",
+            option("overwrite").on()
+        );
+        Err(self.mirror.about(&object.key, &Error::new(ErrorKind::AlreadyExists, cause)))
+    }
+
     fn row(&self, object: &Object, own_version: &str, checksum: u32) -> Result<Row> {
         if own_version.is_empty() {
             let cause =
@@ -107,16 +148,21 @@ impl Copier {
 
     /// False if the mirror has lost the upload.
     async fn send(&self, object: &Object, sums: &mut Sums) -> Result<bool> {
+        let mode = match &self.folder {
+            Some(folder) => folder.mode(&object.key).await?,
+            None => None,
+        };
+        let copy = NewObject { key: &object.key, mode };
         let mut parts = parts(&self.primary, object);
         if object.size <= PART {
             let bytes = parts.try_next().await?.map_or_else(Bytes::new, |content| content.bytes);
             sums.add(&bytes);
-            self.outlet.put(&object.key, bytes).await?;
+            self.outlet.put(copy, bytes).await?;
             self.bytes.fetch_add(object.size, Ordering::Relaxed);
             return Ok(true);
         }
         let note = Arc::new(Note::new(self.outlet.clone(), &object.key));
-        let mut upload = self.outlet.stream(&object.key, note.clone());
+        let mut upload = self.outlet.stream(copy, note.clone());
         let lost = |error: Error| match error.kind() {
             ErrorKind::NotFound => Ok(false),
             _ => Err(error),

@@ -13,7 +13,7 @@ use std::{
 
 use futures::StreamExt;
 
-use self::copying::Copier;
+use self::copying::{Copier, Held};
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
     fetch::{Outlet, Store, is_absent, read_record},
@@ -21,6 +21,7 @@ use crate::{
         manifest::Manifest,
         mirror_record::{KEY, Record, Row},
     },
+    source::Location,
     sync::{Task, spawn, unblock},
 };
 
@@ -92,8 +93,8 @@ impl<D> MirrorBuilder<D> {
         self
     }
 
-    /// Allows a first refresh into a store that holds objects under the dataset's keys, and
-    /// replaces them. Otherwise that is refused, since such a store may be the real primary.
+    /// Replaces objects under the dataset's keys that no refresh has put there. Otherwise they
+    /// stay, and a first refresh is refused, since such a store may be the real primary.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
         self.job.overwrite = overwrite;
         self
@@ -143,19 +144,26 @@ impl Job {
             objects: manifest.objects(),
             ..Mirrored::default()
         };
-        let Plan { mut rows, wanted, unlisted } =
-            tokio::task::block_in_place(|| Plan::of(manifest, &record, held, self.delete));
+        let Plan { mut rows, wanted, unlisted } = tokio::task::block_in_place(|| {
+            Plan::of(manifest, &record, held, self.delete, self.overwrite)
+        });
         report.unchanged = report.objects - wanted.len() as u64;
         (self.progress)(&report);
-        let gone = gone_from(primary, unlisted, &mut rows).await;
+        let gone = gone_from(primary, &outlet, unlisted, &mut rows).await;
         outlet.delete(&gone).await?;
         report.deleted = gone.len() as u64;
 
+        let folder = Location::parse(&manifest.about().root)
+            .ok()
+            .filter(|root| root.as_path().is_some() && root.as_str() == primary.name());
+        let open = |root| Outlet::open(&root, &settings, limits, None, Arc::new(|| false));
+        let folder = folder.map(open).transpose()?;
         let mut book = Book { rows, saved: record, outlet: outlet.clone(), store: store.clone() };
-        let copier = Arc::new(Copier::new(primary.clone(), manifest.clone(), store, outlet));
-        let start = |(object, row): (u64, Option<Row>)| {
+        let copier =
+            Arc::new(Copier::new(primary.clone(), folder, manifest.clone(), store, outlet));
+        let start = |(object, held): (u64, Held)| {
             let copier = copier.clone();
-            Task(tokio::spawn(async move { copier.copy(object, row).await })).join()
+            Task(tokio::spawn(async move { copier.copy(object, held).await })).join()
         };
         let mut copies =
             futures::stream::iter(wanted).map(start).buffer_unordered(OBJECTS_AT_ONCE).boxed();
@@ -173,7 +181,7 @@ impl Job {
                     Some(Err(error)) => {
                         // One object's absence, or its name, says nothing of the next.
                         let its_own = is_absent(&error)
-                            || error.kind() == ErrorKind::InvalidInput;
+                            || matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::AlreadyExists);
                         (report.failed, in_a_row) = (report.failed + 1, in_a_row + u32::from(!its_own));
                         if report.errors.len() < MAX_ERRORS {
                             report.errors.push(error);
@@ -199,14 +207,18 @@ impl Job {
 }
 
 /// The keys that the primary says it lacks, since a manifest may be older than the mirror. The rows
-/// of the others go back to `rows`.
+/// of the others, and of what lies behind a link, go back to `rows`.
 async fn gone_from(
     primary: &Store,
+    mirror: &Outlet,
     unlisted: Vec<(String, Row)>,
     rows: &mut BTreeMap<u64, Row>,
 ) -> Vec<String> {
     let ask = |(key, row): (String, Row)| async move {
-        let answer = primary.describe(key.clone()).await;
+        let answer = match mirror.is_linked(&key).await {
+            Ok(false) => primary.describe(key.clone()).await.map(drop),
+            linked => linked.map(drop),
+        };
         (key, row, answer)
     };
     let mut answers =
@@ -229,34 +241,52 @@ async fn gone_from(
 
 /// What a refresh has to do.
 struct Plan {
-    /// The rows that are still true of the mirror, by their keys' digests.
+    /// The rows of what the mirror still holds, by their keys' digests. Readers pass over an object
+    /// that has changed since, and its row says that it may be replaced.
     rows: BTreeMap<u64, Row>,
-    /// The numbers of the objects to copy, each with its row so far.
-    wanted: Vec<(u64, Option<Row>)>,
+    /// The numbers of the objects to copy, each with what the mirror has under its key.
+    wanted: Vec<(u64, Held)>,
     /// What is to be deleted, as the dataset does not list it.
     unlisted: Vec<(String, Row)>,
 }
 
 impl Plan {
-    fn of(manifest: &Manifest, record: &Record, held: Vec<Object>, delete: bool) -> Self {
-        let (mut rows, mut unlisted) = (BTreeMap::new(), Vec::new());
-        for Object { key, version, .. } in held {
-            match record.find(&key).filter(|row| row.is(&key, &version)) {
-                Some(row) if delete && manifest.find_object(&key).is_none() => {
-                    unlisted.push((key, row))
-                }
-                row => rows.extend(row.map(|row| (row.key, row))),
+    fn of(
+        manifest: &Manifest,
+        record: &Record,
+        held: Vec<Object>,
+        delete: bool,
+        overwrite: bool,
+    ) -> Self {
+        let (mut rows, mut unlisted, mut doubtful) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
+        for Object { key, version, size } in held {
+            let Some(row) = record.find(&key) else {
+                doubtful.extend((!overwrite).then(|| (Row::key_of(&key), Held::Unrecorded(size))));
+                continue;
+            };
+            if !row.is(&key, &version) {
+                doubtful.insert(row.key, Held::Nothing);
+            } else if delete && manifest.find_object(&key).is_none() {
+                unlisted.push((key, row));
+                continue;
             }
+            rows.insert(row.key, row);
         }
         let to_do = |object| {
-            let Some(entry) = manifest.entry(object) else { return Some((object, None)) };
+            let Some(entry) = manifest.entry(object) else { return Some((object, Held::Nothing)) };
             if manifest.about().unsorted && manifest.find_object(entry.key) != Some(object) {
                 return None;
             }
-            let row = rows.get(&Row::key_of(entry.key)).copied();
-            // An object that was named and not listed has yet to be asked for its version.
-            let held = entry.size.and(row).is_some_and(|row| row.copies(entry.key, entry.version));
-            (!held).then_some((object, row))
+            let key = Row::key_of(entry.key);
+            match doubtful.get(&key).copied().or(rows.get(&key).copied().map(Held::Copy)) {
+                // An object that was named and not listed has yet to be asked for its version.
+                Some(Held::Copy(row))
+                    if entry.size.is_some() && row.copies(entry.key, entry.version) =>
+                {
+                    None
+                }
+                held => Some((object, held.unwrap_or(Held::Nothing))),
+            }
         };
         let wanted = (0..manifest.objects()).filter_map(to_do).collect();
         Self { rows, wanted, unlisted }

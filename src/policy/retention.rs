@@ -1,14 +1,13 @@
 //! Which checkpoint counts, and which may be deleted.
-//!
-//! Writers and pruners on many nodes share nothing but the store, and any of them may pause for
-//! hours or die. So nothing is deleted until readers ignore it for good, which is so in two cases:
-//! it was saved before the store's *horizon*, which only moves forward, or before a commit of the
-//! same name. A late upload may then write what it likes; it cannot make the save count again.
 
-/// A save's place in the order of saving. The attempt only breaks ties.
+use std::collections::BTreeMap;
+
+/// A save's place in the order of saving.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Save<'a> {
     pub order: u64,
+    /// What its record says, where that is not believed. This and the attempt only break ties.
+    pub said: u64,
     pub attempt: &'a str,
 }
 
@@ -18,12 +17,58 @@ pub(crate) enum Verdict {
     Open,
     /// It has been.
     Committed,
-    /// Enough newer checkpoints are committed that it would be pruned.
-    Pruned,
     /// A later save of its name is committed.
     Overtaken,
     /// An earlier save of its name is committed, and it was not meant to replace one.
     Taken,
+}
+
+/// Checkpoints that take each other's place: their names differ only in their numbers, and no two
+/// ranks saved them apart.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Series {
+    pattern: String,
+    rank: u64,
+}
+
+impl Series {
+    pub fn of(name: &str, lone_rank: Option<u64>) -> Self {
+        Self { pattern: pattern(name), rank: lone_rank.unwrap_or(0) }
+    }
+}
+
+/// `name` with `/`, which no name holds, for each run of digits.
+pub(crate) fn pattern(name: &str) -> String {
+    let mut pattern = String::new();
+    for c in name.chars() {
+        if !c.is_ascii_digit() {
+            pattern.push(c);
+        } else if !pattern.ends_with('/') {
+            pattern.push('/');
+        }
+    }
+    pattern
+}
+
+/// One attempt in a store, committed or not.
+#[derive(Debug, Clone)]
+pub(crate) struct Stored<'a> {
+    pub save: Save<'a>,
+    pub series: Series,
+    /// It is the checkpoint that readers find under its name.
+    pub stands: bool,
+    /// The running program saved it.
+    pub is_own: bool,
+    pub hold: Option<Hold>,
+}
+
+/// Why an attempt is not to be deleted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Hold {
+    /// The user has copied it, linked it in or put it back. It is not counted either.
+    Users,
+    /// A link leads to it, or it is still being uploaded.
+    Needed,
 }
 
 /// The order of a save begun at `now`. A clock that is behind still puts it after all it knows of.
@@ -32,37 +77,44 @@ pub(crate) fn next_order(now: u64, newest_known: u64) -> u64 {
 }
 
 /// `standing` is the newest commit of the same name.
-pub(crate) fn judge(
-    save: Save<'_>,
-    overwrite: bool,
-    standing: Option<Save<'_>>,
-    horizon: u64,
-) -> Verdict {
-    match standing.filter(|standing| standing.order >= horizon) {
+pub(crate) fn judge(save: Save<'_>, overwrite: bool, standing: Option<Save<'_>>) -> Verdict {
+    match standing {
         Some(standing) if standing.attempt == save.attempt => Verdict::Committed,
-        _ if save.order < horizon => Verdict::Pruned,
         Some(standing) if standing > save => Verdict::Overtaken,
         Some(_) if !overwrite => Verdict::Taken,
         _ => Verdict::Open,
     }
 }
 
-/// Whether readers ignore this save for good. The order of any one of its parts will do.
-pub(crate) fn is_dead(save: Save<'_>, standing: Option<Save<'_>>, horizon: u64) -> bool {
-    matches!(judge(save, true, standing, horizon), Verdict::Pruned | Verdict::Overtaken)
-}
-
-/// The horizon that keeps the newest `keep` of the commits with these orders.
-pub(crate) fn horizon(mut orders: Vec<u64>, keep: u64, current: u64) -> u64 {
-    orders.sort_unstable_by(|a, b| b.cmp(a));
-    let oldest_kept = usize::try_from(keep.saturating_sub(1)).ok().and_then(|at| orders.get(at));
-    oldest_kept.map_or(current, |&order| order.max(current))
+/// The places in `all` of what the running program's `keep` deletes.
+///
+/// Each series in which that program has a checkpoint keeps `keep` of them, counted back from the
+/// program's newest. So what others have saved since never costs it its own.
+pub(crate) fn prunable(all: &[Stored<'_>], keep: u64) -> Vec<usize> {
+    let mut counted = BTreeMap::<&Series, Vec<&Stored<'_>>>::new();
+    for stored in all.iter().filter(|it| it.stands && it.hold != Some(Hold::Users)) {
+        counted.entry(&stored.series).or_default().push(stored);
+    }
+    let oldest_kept = |mut series: Vec<&Stored<'_>>| {
+        series.sort_unstable_by_key(|stored| std::cmp::Reverse(stored.save));
+        let nth = usize::try_from(keep.checked_sub(1)?).ok()?;
+        let oldest = series.into_iter().skip_while(|stored| !stored.is_own).nth(nth)?;
+        Some((oldest.save.order, oldest.save.said))
+    };
+    let cuts: BTreeMap<_, _> = (counted.into_iter())
+        .filter_map(|(series, stored)| Some((series, oldest_kept(stored)?)))
+        .collect();
+    let goes = |it: &Stored<'_>| {
+        it.hold.is_none()
+            && cuts.get(&it.series).is_some_and(|&cut| (it.save.order, it.save.said) < cut)
+    };
+    (0..all.len()).filter(|&at| goes(&all[at])).collect()
 }
 
 /// The number of a name's next commit. Rivals pick the same one, so that only one can create it.
 /// It is past any that was pruned, so that a pruner which wakes late cannot delete a new commit.
-pub(crate) fn next_generation(last: u64, horizon: u64) -> u64 {
-    last.saturating_add(1).max(horizon)
+pub(crate) fn next_generation(last: u64, past_pruned: u64) -> u64 {
+    last.saturating_add(1).max(past_pruned)
 }
 
 #[cfg(test)]
@@ -72,20 +124,17 @@ mod tests {
     use super::*;
 
     fn save(order: u64, attempt: &str) -> Save<'_> {
-        Save { order, attempt }
+        Save { order, said: order, attempt }
     }
 
     #[test]
     fn a_save_is_judged_by_its_order_and_not_by_when_it_arrives() {
         let standing = Some(save(10, "a"));
-        assert_eq!(judge(save(5, "b"), false, None, 5), Verdict::Open);
-        assert_eq!(judge(save(5, "b"), true, None, 6), Verdict::Pruned);
-        assert_eq!(judge(save(11, "a"), false, standing, 10), Verdict::Committed);
-        assert_eq!(judge(save(10, "a"), false, standing, 11), Verdict::Pruned);
-        assert_eq!(judge(save(9, "b"), true, standing, 0), Verdict::Overtaken);
-        assert_eq!(judge(save(11, "b"), false, standing, 0), Verdict::Taken);
-        assert_eq!(judge(save(11, "b"), true, standing, 0), Verdict::Open);
-        assert_eq!(judge(save(12, "b"), false, standing, 11), Verdict::Open);
+        assert_eq!(judge(save(5, "b"), false, None), Verdict::Open);
+        assert_eq!(judge(save(11, "a"), false, standing), Verdict::Committed);
+        assert_eq!(judge(save(9, "b"), true, standing), Verdict::Overtaken);
+        assert_eq!(judge(save(11, "b"), false, standing), Verdict::Taken);
+        assert_eq!(judge(save(11, "b"), true, standing), Verdict::Open);
     }
 
     #[test]
@@ -97,6 +146,30 @@ mod tests {
         );
     }
 
+    #[test]
+    fn names_are_of_one_series_if_they_differ_only_in_their_numbers() {
+        let same = |a, b| Series::of(a, None) == Series::of(b, Some(0));
+        assert!(same("step-9", "step-0010") && same("epoch=1-loss=0.25", "epoch=12-loss=1.5"));
+        assert!(!same("step-1", "best") && !same("step-1", "step-1-best") && !same("1", "1-1"));
+        assert!(!same("step-1", "step-") && !same("step-1", "step-#"));
+        assert_ne!(Series::of("shard-0-step-1", Some(0)), Series::of("shard-1-step-1", Some(1)));
+    }
+
+    fn stores() -> impl Strategy<Value = Vec<Stored<'static>>> {
+        let name = prop::sample::select(vec!["step-1", "step-20", "step-3", "epoch-1", "best"]);
+        let hold =
+            prop::sample::select(vec![None, None, None, Some(Hold::Users), Some(Hold::Needed)]);
+        let stored = (0..30u64, name, prop::bool::weighted(0.8), any::<bool>(), hold);
+        let stored = stored.prop_map(|(order, name, stands, is_own, hold)| Stored {
+            save: save(order, "a"),
+            series: Series::of(name, None),
+            stands,
+            is_own,
+            hold,
+        });
+        prop::collection::vec(stored, 0..24)
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: RngSeed::Fixed(11),
@@ -105,27 +178,34 @@ mod tests {
         })]
 
         #[test]
-        fn pruning_keeps_the_newest_and_all_that_is_newer(
-            orders in prop::collection::btree_set(1..100u64, 0..12),
-            keep in 1..6u64,
+        fn only_what_has_keep_successors_up_to_the_programs_own_newest_is_pruned(
+            all in stores(),
+            keep in 0..5u64,
         ) {
-            let horizon = horizon(orders.iter().copied().collect(), keep, 0);
-            let kept = orders.iter().filter(|&&order| !is_dead(save(order, "a"), None, horizon));
-            let newest = orders.iter().skip(orders.len().saturating_sub(keep as usize));
-            prop_assert!(kept.eq(newest));
-            prop_assert!(horizon == 0 || orders.contains(&horizon));
-            prop_assert_eq!(super::horizon(Vec::new(), keep, horizon), horizon);
+            let pruned = prunable(&all, keep);
+            for (at, stored) in all.iter().enumerate() {
+                let peers = || all.iter().filter(|it| {
+                    it.series == stored.series && it.stands && it.hold != Some(Hold::Users)
+                });
+                let newest_own = peers().filter(|it| it.is_own).map(|it| it.save.order).max();
+                let later = || peers().filter(|it| it.save.order > stored.save.order);
+                let up_to = later().filter(|it| Some(it.save.order) <= newest_own).count() as u64;
+                let before = later().filter(|it| Some(it.save.order) < newest_own).count() as u64;
+                let may_go = stored.hold.is_none() && keep > 0 && up_to >= keep;
+                prop_assert!(may_go || !pruned.contains(&at));
+                prop_assert!(!(may_go && before + 1 >= keep) || pruned.contains(&at));
+            }
         }
 
         #[test]
-        fn a_dead_save_stays_dead_whatever_is_committed_or_pruned_later(
-            order in 0..20u64, first in 0..20u64, later in 0..20u64,
-            horizon in 0..20u64, moved in 0..20u64,
+        fn a_larger_keep_or_a_checkpoint_that_was_not_seen_never_prunes_more(
+            all in stores(),
+            keep in 1..5u64,
         ) {
-            if is_dead(save(order, "x"), Some(save(first, "a")), horizon) {
-                let standing = Some(save(first + later, "b"));
-                prop_assert!(is_dead(save(order, "x"), standing, horizon + moved));
-            }
+            let pruned = prunable(&all, keep);
+            prop_assert!(prunable(&all, keep + 1).iter().all(|at| pruned.contains(at)));
+            let seen = &all[..all.len() / 2];
+            prop_assert!(prunable(seen, keep).iter().all(|at| pruned.contains(at)));
         }
     }
 }

@@ -9,10 +9,7 @@ mod replacements;
 mod steps;
 mod summary;
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::Path};
 
 pub use files::is_ledger;
 use serde::Serialize;
@@ -21,6 +18,7 @@ use crate::{
     Error, Result,
     format::ledger::Line,
     policy::{plan::Tail, stragglers::Cause, timeline::Timeline},
+    source::local_path,
     words::{count, number},
 };
 
@@ -76,7 +74,7 @@ impl Report {
     /// name in which `{rank}` stands for any rank. Lines that are cut short are counted and passed
     /// over.
     pub fn read(ledgers: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let paths = ledgers.into_iter().map(|path| PathBuf::from(path.as_ref()));
+        let paths = ledgers.into_iter().map(local_path).collect::<Result<Vec<_>>>()?.into_iter();
         let (ledgers, mut survey) = (files::Ledgers::find(paths)?, Survey::default());
         let damaged_lines = ledgers.each_line(|line| survey.add(line))?;
         let Survey { ranks, world_size: (_, world_size), mixed, .. } = survey;

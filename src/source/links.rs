@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-use super::{query, rules};
+use super::rules;
+use crate::query;
 use crate::{
     Error, Result,
     format::{

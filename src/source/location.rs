@@ -11,10 +11,11 @@ use url::Url;
 use super::{
     Settings, Sink, Source,
     links::{Link, Links, LinksBuilder},
+    local::{check_is_no_url, file_url, is_url, split_scheme},
     posix::Posix,
-    query, rules,
+    rules,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, query};
 
 const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
 
@@ -70,12 +71,7 @@ impl Location {
         if text.is_empty() {
             return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
         }
-        if let Some((scheme @ ("s3" | "gs" | "az" | "http" | "https" | "file"), _)) =
-            text.split_once(':')
-            && !Path::new(text).exists()
-        {
-            return Err(wrong(text, format_args!("write {scheme}:// with two slashes")));
-        }
+        check_is_no_url(Path::new(text))?;
         Self::path(Path::new(text))
     }
 
@@ -361,13 +357,7 @@ impl fmt::Debug for Location {
 }
 
 fn is_absolute(line: &str) -> bool {
-    line.starts_with('/') || split_scheme(line).is_some()
-}
-
-fn split_scheme(text: &str) -> Option<(String, &str)> {
-    let (scheme, rest) = text.split_once("://")?;
-    let plain = scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-. ".contains(c));
-    plain.then(|| (scheme.to_ascii_lowercase(), rest))
+    line.starts_with('/') || is_url(line)
 }
 
 /// `?` may be part of a bucket's key, so only `?name=value` counts as a query.
@@ -378,22 +368,14 @@ fn split_query(text: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn file_url(text: &str) -> Result<PathBuf> {
-    // A file has no query or fragment, so these are part of its name.
-    let escaped = text.replace('?', "%3F").replace('#', "%23");
-    let path = Url::parse(&escaped).ok().and_then(|url| url.to_file_path().ok());
-    path.filter(|_| !text.ends_with("://"))
-        .ok_or_else(|| wrong(text, "write file:///absolute/path, with three slashes"))
-}
-
-fn wrong(text: &str, cause: impl fmt::Display) -> Error {
+pub(super) fn wrong(text: &str, cause: impl fmt::Display) -> Error {
     Error::invalid(format_args!("{} is not a valid location: {cause}", shown(text)))
 }
 
 /// A URL that may not parse, less whatever could be a credential.
-fn shown(text: &str) -> String {
-    let is_url = |(scheme, _): &(&str, &str)| !scheme.contains(['/', '?']);
-    let Some((scheme, rest)) = text.split_once(':').filter(is_url) else {
+pub(super) fn shown(text: &str) -> String {
+    let has_scheme = |(scheme, _): &(&str, &str)| !scheme.contains(['/', '?']);
+    let Some((scheme, rest)) = text.split_once(':').filter(has_scheme) else {
         return query::without_signature(text);
     };
     let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];

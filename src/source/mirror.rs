@@ -14,6 +14,21 @@ const TRUSTED: &str = "trusted";
 const STORES: [&str; 4] = ["AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_HOST"];
 /// These describe the machine and not an account, so a mirror with its own account keeps them.
 const MACHINE: [&str; 4] = ["AWS_CONFIG_", "AWS_SHARED_", "AWS_CA_BUNDLE", "AWS_EC2_METADATA_"];
+const ENDPOINTS: [&str; 5] = [
+    "AWS_ENDPOINT",
+    "AZURE_ENDPOINT",
+    "AZURE_STORAGE_ENDPOINT",
+    "GOOGLE_BASE_URL",
+    "STORAGE_EMULATOR_HOST",
+];
+/// A mirror at another endpoint keeps these, unless it has its own account.
+const NO_CREDENTIALS: [&str; 5] = [
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_REQUEST_CHECKSUM",
+    "AWS_VIRTUAL_HOSTED",
+    "AZURE_STORAGE_ACCOUNT_NAME",
+];
 
 /// A copy of a dataset's folder, or of a checkpoint store, in another place.
 ///
@@ -23,7 +38,7 @@ const MACHINE: [&str; 4] = ["AWS_CONFIG_", "AWS_SHARED_", "AWS_CA_BUNDLE", "AWS_
 /// |---|---|
 /// | `profile=NAME` | take the credentials, region and endpoint from this AWS profile alone |
 /// | `env=PREFIX` | take them from variables such as `PREFIX_AWS_ACCESS_KEY_ID` alone |
-/// | `endpoint=URL`, `region=NAME` | the mirror's own |
+/// | `endpoint=URL`, `region=NAME` | the mirror's own; another endpoint than the primary's gets none of its credentials |
 /// | `trusted` | see [`trusted`](Self::trusted) |
 ///
 /// ```
@@ -125,24 +140,12 @@ impl Mirror {
             .collect();
         let starts = |name: &str, any: &[&str]| any.iter().any(|start| name.starts_with(start));
         let get = |name: &str| self.settings.get(name).map(String::as_str);
-        // Keys, or an endpoint, that were meant for the primary must not be mixed with the mirror's.
-        let own_account = get("profile").or(get("env")).is_some();
-        let own_keys = self.options.contains_key("AWS_ACCESS_KEY_ID");
-        let own_endpoint =
-            get("endpoint").is_some() || self.options.contains_key("AWS_ENDPOINT_URL");
-        for name in variables.keys() {
-            if own_account && starts(name, &STORES) && !starts(name, &MACHINE)
-                || own_keys && name == "AWS_SESSION_TOKEN"
-                || own_endpoint && name.starts_with("AWS_ENDPOINT")
-            {
-                options.insert(name.clone(), String::new());
-            }
-        }
+        let mut own = BTreeMap::new();
         if let Some(prefix) = get("env") {
             let prefix = format!("{}_", prefix.trim_end_matches('_').to_ascii_uppercase());
-            for (name, value) in variables {
-                let name = name.to_ascii_uppercase();
-                options.extend(name.strip_prefix(&prefix).map(|name| (name.to_owned(), value)));
+            for (name, value) in &variables {
+                let name = name.to_ascii_uppercase().strip_prefix(&prefix).map(str::to_owned);
+                own.extend(name.map(|name| (name, value.clone())));
             }
         }
         for (setting, variable) in [
@@ -152,9 +155,47 @@ impl Mirror {
             ("endpoint", "GOOGLE_BASE_URL"),
             ("endpoint", "AZURE_STORAGE_ENDPOINT"),
         ] {
-            options.extend(get(setting).map(|value| (variable.to_owned(), value.to_owned())));
+            own.extend(get(setting).map(|value| (variable.to_owned(), value.to_owned())));
         }
-        options.extend(self.options.clone());
+        own.extend(self.options.clone());
+        own.retain(|_, value| !value.is_empty());
+
+        // Credentials, or an endpoint, that were meant for the primary must not reach the mirror.
+        let own_account = get("profile").or(get("env")).is_some();
+        let own_keys = own.contains_key("AWS_ACCESS_KEY_ID");
+        let endpoints = |of: &BTreeMap<String, String>| {
+            let named = of.iter().filter(|(name, _)| starts(name, &ENDPOINTS));
+            named.map(|(_, url)| url.trim().trim_end_matches('/').to_owned()).collect::<Vec<_>>()
+        };
+        let (its, primarys) = (endpoints(&own), endpoints(&variables));
+        let is_elsewhere = its.iter().any(|url| !primarys.contains(url));
+        for name in variables.keys() {
+            let is_the_accounts = starts(name, &STORES) && !starts(name, &MACHINE);
+            if is_the_accounts && (own_account || is_elsewhere && !starts(name, &NO_CREDENTIALS))
+                || own_keys && name == "AWS_SESSION_TOKEN"
+                || !its.is_empty() && name.starts_with("AWS_ENDPOINT")
+            {
+                options.insert(name.clone(), String::new());
+            }
+        }
+        // Nor may those that a cloud's client finds by itself, in a home folder or on the instance.
+        for cloud in ["AWS_", "AZURE_", "GOOGLE_"].into_iter().filter(|_| is_elsewhere) {
+            let is_a_credential = |name: &String| {
+                name.starts_with(cloud)
+                    && [&MACHINE[..], &ENDPOINTS, &NO_CREDENTIALS]
+                        .iter()
+                        .all(|any| !starts(name, any))
+            };
+            let is_signed =
+                cloud == "AZURE_" && self.location.as_ref().is_some_and(|url| url.contains("sig="));
+            if !own.keys().any(is_a_credential) && !is_signed {
+                options.insert(format!("{cloud}SKIP_SIGNATURE"), "true".to_owned());
+            }
+        }
+        if is_elsewhere {
+            options.insert("AWS_EC2_METADATA_DISABLED".to_owned(), "true".to_owned());
+        }
+        options.extend(own.into_iter().chain(self.options.clone()));
         Settings { options, ..primary.clone() }
     }
 }
@@ -237,6 +278,9 @@ mod tests {
         assert_eq!(options("/m,env=site")["AWS_SECRET_ACCESS_KEY"], "site");
         let elsewhere = options("/m,endpoint=http://site");
         let names = ["AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
-        assert_eq!(names.map(|name| elsewhere[name].as_str()), ["primary", "", "http://site"]);
+        assert_eq!(names.map(|name| elsewhere[name].as_str()), ["", "", "http://site"]);
+        assert_eq!(elsewhere["AWS_SKIP_SIGNATURE"], "true");
+        assert!(!options("/m,endpoint=http://site,env=site").contains_key("AWS_SKIP_SIGNATURE"));
+        assert_eq!(options("/m,endpoint=http://primary/")["AWS_ACCESS_KEY_ID"], "primary");
     }
 }

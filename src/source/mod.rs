@@ -3,11 +3,11 @@
 #[cfg(feature = "cloud")]
 mod cloud;
 mod links;
+mod local;
 mod location;
 mod mirror;
 mod pool;
 mod posix;
-mod query;
 mod rules;
 mod settings;
 mod sink;
@@ -25,11 +25,16 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
 pub(crate) use self::links::Links;
-pub(crate) use self::posix::{as_unreadable, is_temporary};
-pub use self::query::without_signature;
+pub use self::local::{is_url, local_path};
+pub(crate) use self::posix::{as_unreadable, is_temporary, widest_mode};
 pub(crate) use self::rules::flaw;
-pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Whole};
-pub use self::{location::Location, mirror::Mirror, settings::Settings, sink::Children};
+pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Time, Whole, new_mark};
+pub use self::{
+    location::Location,
+    mirror::Mirror,
+    settings::Settings,
+    sink::{Children, NewObject},
+};
 use crate::{Error, Result, format::manifest::Entry};
 
 /// The largest single read. A sample is held in memory whole.

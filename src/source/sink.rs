@@ -27,9 +27,10 @@ pub(crate) trait Sink: Source {
     fn wants_checksums(&self) -> bool;
 
     /// Stores a whole object, and says whether it did.
-    fn put<'a>(&'a self, key: &'a str, body: Body, existing: Existing) -> Answer<'a, bool>;
+    fn put<'a>(&'a self, object: NewObject<'a>, body: Body, existing: Existing)
+    -> Answer<'a, bool>;
 
-    /// An absent object is no error.
+    /// An absent object is no error. A link, and what lies behind one, stays.
     fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()>;
 
     /// The objects at any depth below `folder`, under their whole keys, leftovers included.
@@ -38,7 +39,7 @@ pub(crate) trait Sink: Source {
     fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children>;
 
     /// Starts an upload in parts, and names it. The name is no secret.
-    fn begin<'a>(&'a self, key: &'a str) -> Answer<'a, String>;
+    fn begin<'a>(&'a self, object: NewObject<'a>) -> Answer<'a, String>;
 
     /// Stores a part, and gives its tag. A part may be sent again, but only with the same bytes.
     fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String>;
@@ -48,6 +49,47 @@ pub(crate) trait Sink: Source {
 
     /// Discards an upload's parts. An unknown upload is no error.
     fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()>;
+
+    /// What the store's own clock says, if it tells. `key` need not exist, and is not made.
+    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>>;
+
+    /// Whether `key`, or a folder on the way to it, is a link. A bucket has none.
+    fn is_linked<'a>(&'a self, _key: &'a str) -> Answer<'a, bool> {
+        Box::pin(async { Ok(false) })
+    }
+
+    /// The keys and folders that the links at the store's top lead to, if they lie in it.
+    fn link_targets(&self) -> Answer<'_, Vec<String>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
+
+    /// The permissions that a copy of this object may have at most. A bucket has none.
+    fn mode<'a>(&'a self, _key: &'a str) -> Answer<'a, Option<u32>> {
+        Box::pin(async { Ok(None) })
+    }
+}
+
+/// An object that is to be written. A key alone converts into this.
+#[derive(Debug, Clone, Copy)]
+pub struct NewObject<'a> {
+    /// Below the store's location.
+    pub key: &'a str,
+    /// The permissions that it may have at most, on a file system.
+    pub mode: Option<u32>,
+}
+
+impl<'a, Key: AsRef<str> + ?Sized> From<&'a Key> for NewObject<'a> {
+    fn from(key: &'a Key) -> Self {
+        Self { key: key.as_ref(), mode: None }
+    }
+}
+
+/// A reading of a store's clock, in microseconds since 1970.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Time {
+    pub micros: i64,
+    /// How much later it may have been, as the clock moves in steps.
+    pub tick: i64,
 }
 
 /// What becomes of an object that has the key already.
@@ -84,6 +126,8 @@ pub(crate) struct Whole<'a> {
     /// Of every part, in order.
     pub tags: &'a [String],
     pub size: u64,
+    /// As in [`NewObject`].
+    pub mode: Option<u32>,
 }
 
 /// One level of a folder.
@@ -117,7 +161,7 @@ impl Progress {
 const MARK_DIGITS: usize = 32;
 
 /// Hexadecimal digits that no other call gives, on any node.
-pub(super) fn new_mark() -> String {
+pub(crate) fn new_mark() -> String {
     // A forked child inherits the hasher's random keys.
     let unique =
         |half: u8| RandomState::new().hash_one((half, std::process::id(), SystemTime::now()));

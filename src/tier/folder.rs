@@ -12,7 +12,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Engine, bundle, mounts, unusable};
-use crate::{Error, Result, policy::eviction::Disk, spelling::option};
+use crate::{
+    Error, Result, format::bundle::is_id, policy::eviction::Disk, source::local_path,
+    spelling::option,
+};
 
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.
 const MARKER: &str = "tailcut-cache.v1";
@@ -79,47 +82,17 @@ impl Folder {
     /// Makes `path` a cache folder if it is new or empty, and refuses one that is someone else's.
     pub fn open(path: &Path, engine: Option<Engine>) -> Result<Self> {
         let shown = path.display();
-        let failed = |error: io::Error| {
-            unusable(format_args!("cannot use the cache folder {shown}: {error}"))
-        };
-        engine.map_or(Ok(()), Engine::check_built)?;
-        if path.as_os_str().is_empty() || path.metadata().is_ok_and(|found| !found.is_dir()) {
-            return Err(Error::invalid(format_args!(
-                "the cache folder \"{shown}\" is not a folder; choose another"
-            )));
-        }
-        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let failed = |error: io::Error| cannot_use(path, &error);
+        let path = check_path(path, engine)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(failed)?;
         let path = path.canonicalize().map_err(failed)?;
-        let found = path.metadata().map_err(failed)?;
-        if let Some(kind) = mounts::network_kind(found.dev()) {
+        if let Some(kind) = mounts::network_kind(path.metadata().map_err(failed)?.dev()) {
             return Err(unusable(format_args!(
                 "the cache folder {shown} is on a network file system ({kind}), which nodes cannot share safely; choose a folder on a local disk"
             )));
         }
-        let mut names: Vec<_> = match fs::read_dir(&path) {
-            Ok(entries) => entries
-                .flatten()
-                .map(|e| e.file_name())
-                .filter(|n| n != "lost+found")
-                .take(64)
-                .collect(),
-            Err(error) => return check_user(&path, found.uid()).and(Err(failed(error))),
-        };
-        // The marker is made first, so it is there by now unless the folder is being deleted.
         let marker = path.join(MARKER);
-        if !marker.exists() {
-            names.retain(|name| name != MARKER);
-            if names.iter().any(|name| name.to_string_lossy().starts_with(ANY_MARKER)) {
-                return Err(Error::invalid(format_args!(
-                    "the cache folder {shown} was made by a newer tailcut; upgrade, or choose another folder"
-                )));
-            }
-            if let Some(stranger) = names.iter().find(|name| !is_left_over(&path, name)) {
-                return Err(Error::invalid(format_args!(
-                    "{shown} holds files that tailcut did not make, such as {}; choose a new or empty cache folder",
-                    stranger.display()
-                )));
-            }
+        if !is_marked(&path)? {
             private().create(true).open(&marker).map_err(failed)?;
         }
         check_user(&path, marker.metadata().map_err(failed)?.uid())?;
@@ -131,6 +104,14 @@ impl Folder {
             ))),
             _ => folder.engine().check_built().map(|()| folder),
         }
+    }
+
+    /// Whether `path` is a cache folder already, or what is left of one. It is not changed.
+    pub fn exists(path: &Path, engine: Option<Engine>) -> Result<bool> {
+        let path = check_path(path, engine)?;
+        Ok(path.exists()
+            && (is_marked(&path)?
+                || ["data", "bundles"].iter().any(|name| path.join(name).exists())))
     }
 
     pub fn path(&self) -> &Path {
@@ -210,16 +191,70 @@ impl Folder {
     }
 
     pub fn disk(&self) -> io::Result<Disk> {
-        let disk = rustix::fs::statvfs(&self.path)?;
-        Ok(Disk {
-            available: disk.f_bavail.saturating_mul(disk.f_frsize),
-            total: disk.f_blocks.saturating_mul(disk.f_frsize),
-        })
+        disk(&self.path)
     }
 
     pub fn error(&self, cause: &dyn fmt::Display) -> Error {
         unusable(format_args!("cannot write to the cache folder {}: {cause}", self.path.display()))
     }
+}
+
+pub(super) fn disk(path: &Path) -> io::Result<Disk> {
+    let disk = rustix::fs::statvfs(path)?;
+    Ok(Disk {
+        available: disk.f_bavail.saturating_mul(disk.f_frsize),
+        total: disk.f_blocks.saturating_mul(disk.f_frsize),
+    })
+}
+
+fn check_path(path: &Path, engine: Option<Engine>) -> Result<PathBuf> {
+    engine.map_or(Ok(()), Engine::check_built)?;
+    let path = local_path(path)?;
+    if path.as_os_str().is_empty() || path.metadata().is_ok_and(|found| !found.is_dir()) {
+        return Err(Error::invalid(format_args!(
+            "the cache folder \"{}\" is not a folder; choose another",
+            path.display()
+        )));
+    }
+    Ok(path)
+}
+
+/// Whether the folder has its marker. One that has none must hold nothing of anyone else's.
+fn is_marked(path: &Path) -> Result<bool> {
+    let shown = path.display();
+    let mut names: Vec<_> = match fs::read_dir(path) {
+        Ok(entries) => entries
+            .flatten()
+            .map(|e| e.file_name())
+            .filter(|n| n != "lost+found")
+            .take(64)
+            .collect(),
+        Err(error) => {
+            path.metadata().map_or(Ok(()), |found| check_user(path, found.uid()))?;
+            return Err(cannot_use(path, &error));
+        }
+    };
+    // The marker is made first, so it is there by now unless the folder is being deleted.
+    if path.join(MARKER).exists() {
+        return Ok(true);
+    }
+    names.retain(|name| name != MARKER);
+    if names.iter().any(|name| name.to_string_lossy().starts_with(ANY_MARKER)) {
+        return Err(Error::invalid(format_args!(
+            "the cache folder {shown} was made by a newer tailcut; upgrade, or choose another folder"
+        )));
+    }
+    match names.iter().find(|name| !is_left_over(path, name)) {
+        Some(stranger) => Err(Error::invalid(format_args!(
+            "{shown} holds files that tailcut did not make, such as {}; choose a new or empty cache folder",
+            stranger.display()
+        ))),
+        None => Ok(false),
+    }
+}
+
+fn cannot_use(path: &Path, cause: &io::Error) -> Error {
+    unusable(format_args!("cannot use the cache folder {}: {cause}", path.display()))
 }
 
 /// Whether tailcut made this. A folder that is deleted while in use may keep or regain such files
@@ -233,7 +268,7 @@ fn is_left_over(folder: &Path, name: &OsStr) -> bool {
     };
     match &*name {
         "data" => holds_only(|name| Name::parse(name).is_some()),
-        "bundles" => holds_only(|name| name.split('.').next().is_some_and(bundle::is_id)),
+        "bundles" => holds_only(|name| name.split('.').next().is_some_and(is_id)),
         "owner.lock" | "owner.socket" | CLAIMS => true,
         _ => ["catalogue-sled", "catalogue-rocksdb"].contains(&catalogue),
     }

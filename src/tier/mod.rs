@@ -45,12 +45,14 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use bundle::Bundle;
+pub(crate) use bundle::{Bundle, clear};
 pub(crate) use claim::Claim;
 pub use engine::Engine;
 use folder::{Folder, Kind, Name};
 use link::Link;
 pub(crate) use lock::FolderLock;
+#[cfg(target_os = "linux")]
+pub(crate) use mounts::network_kind;
 pub use protocol::{BundleStatus, DatasetStatus, Status};
 use protocol::{Reply, Request, Wishes};
 use reader::Reader;
@@ -59,7 +61,7 @@ pub(crate) use view::{Listed, Stored, View};
 use writer::Writer;
 
 pub(crate) use crate::policy::eviction::Room;
-use crate::{Error, ErrorKind, Result, format::short};
+use crate::{Error, ErrorKind, Result, format::short, source::local_path};
 
 /// Below this the catalogue alone would not fit.
 pub(crate) const MIN_CAPACITY: u64 = 512 << 10;
@@ -86,12 +88,24 @@ impl Options {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Verified {
-    /// Records read.
+    /// Records of samples, and whole files, that were read.
     pub checked: u64,
-    /// Records that failed their checksum or are missing.
+    /// Those that failed their checksum or are missing.
     pub damaged: u64,
-    /// Records that were evicted, since a segment with any damage goes whole.
+    /// Those that were evicted. A segment with any damage goes whole, and a staged checkpoint stays.
     pub evicted: u64,
+}
+
+impl std::ops::Add for Verified {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            checked: self.checked + other.checked,
+            damaged: self.damaged + other.damaged,
+            evicted: self.evicted + other.evicted,
+        }
+    }
 }
 
 /// One process's handle on a cache folder. Every call may block.
@@ -142,6 +156,27 @@ impl Tier {
             folder.remove();
         }
         Ok(true)
+    }
+
+    /// Whether there is a cache folder at the options' path. This changes nothing, and refuses what
+    /// [`open`](Self::open) would.
+    pub fn exists(options: &Options) -> Result<bool> {
+        Folder::exists(&options.path, options.engine)
+    }
+
+    /// The status of a folder that is yet to be made, whose `owner` is 0.
+    pub fn status_of_none(options: &Options) -> Result<Status> {
+        let path = std::path::absolute(local_path(&options.path)?).map_err(unusable)?;
+        let disk = path.ancestors().find_map(|above| folder::disk(above).ok()).unwrap_or_default();
+        Ok(Status {
+            path,
+            engine: options.engine.unwrap_or_default(),
+            owner: 0,
+            bytes: 0,
+            capacity: options.capacity.unwrap_or_else(|| disk.default_capacity(0)),
+            datasets: Vec::new(),
+            bundles: Vec::new(),
+        })
     }
 
     pub fn path(&self) -> &Path {

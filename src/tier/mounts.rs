@@ -22,7 +22,7 @@ const NETWORK: &[&str] = &[
 ];
 
 /// The kind of network file system that `device` is, if it is one. Only Linux says.
-pub(super) fn network_kind(device: u64) -> Option<String> {
+pub(crate) fn network_kind(device: u64) -> Option<String> {
     let mounts = std::fs::read("/proc/self/mountinfo").ok()?;
     let device = device as rustix::fs::Dev;
     find(

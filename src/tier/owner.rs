@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     format::{
+        bundle::is_id,
         segment,
         table::{self, Place},
     },
@@ -164,7 +165,7 @@ impl Owner {
             }
             Request::Status => return Ok(Reply::Status(self.status())),
             Request::Reserve { id, bytes, written } => {
-                if !bundle::is_id(&id) || bytes > bundle::LARGEST {
+                if !is_id(&id) || bytes > bundle::LARGEST {
                     return Err(io::ErrorKind::InvalidInput.into());
                 }
                 return self.space.reserve(&id, bytes, written, &self.wanted()).map(Reply::Room);

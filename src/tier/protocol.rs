@@ -135,7 +135,7 @@ pub struct Status {
     pub path: PathBuf,
     /// The engine of its catalogue.
     pub engine: Engine,
-    /// The process that owns it.
+    /// The process that owns it, or 0 if the folder is yet to be made.
     pub owner: u32,
     /// Bytes on disk, index included.
     pub bytes: u64,

@@ -168,6 +168,6 @@ fn an_engine_that_was_not_built_names_its_feature() {
 #[cfg(feature = "rocksdb")]
 fn a_folder_refuses_another_engine_than_its_own() {
     let user = User::new();
-    user.run("status --engine rocksdb").succeeds();
+    user.run("serve --idle 0s --engine rocksdb").succeeds();
     user.run("status --engine sled").fails(2, &["rocksdb", "another folder"]);
 }

@@ -110,7 +110,7 @@ fn a_lower_limit_shrinks_the_folder_and_is_remembered() {
         user.upload(100, 40_000);
         user.run(&format!("warm {TRAIN} --cache-size 16MiB")).succeeds();
         assert_fields!(user.json("status"), capacity: 16 * MIB);
-        user.run(&format!("ls {TRAIN} --cache-size 2MiB")).succeeds();
+        user.run("evict --cache-size 2MiB").succeeds();
         assert_fields!(user.json("status"), capacity: 2 * MIB);
         assert!(user.disk_use() <= 2 * MIB);
     });
@@ -140,6 +140,7 @@ fn a_cache_folder_that_cannot_be_made_is_a_warning_for_an_epoch_and_an_error_for
 #[test]
 fn with_no_size_a_fifth_of_the_disk_is_left_free() {
     let user = User::new();
+    user.run("serve --idle 0s").succeeds();
     let capacity = number(&user.json("status")["capacity"]);
     let disk = rustix::fs::statvfs(user.cache()).unwrap();
     let [available, total] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);

@@ -21,24 +21,27 @@ const LOSSES: [(Loss, Loss); 5] = [
 
 #[test]
 fn a_crash_at_any_step_of_a_save_and_a_pruning_loses_nothing_and_shows_no_half() {
-    crash_at_every_step("new --keep 1", None);
+    crash_at_every_step("step-2", "--keep 1", None);
 }
 
 #[test]
 fn a_crash_at_any_step_of_an_overwrite_from_a_staging_folder_loses_nothing_and_shows_no_half() {
-    crash_at_every_step("old --overwrite --staging-dir node/staging", Some("node/staging"));
+    crash_at_every_step(
+        "step-1 --overwrite --staging-dir node/staging",
+        "--staging-dir node/staging",
+        Some("node/staging"),
+    );
 }
 
-fn crash_at_every_step(saving: &str, staging: Option<&str>) {
+fn crash_at_every_step(saving: &str, flush: &str, staging: Option<&str>) {
     let user = User::new().with("TAILCUT_CACHE_DIR", "node/cache");
     let (root, old, new) = (user.path(""), state(&user, "one", 100), state(&user, "two", 100));
-    user.run("checkpoint put store old one --cache-size 0").succeeds();
+    user.run("checkpoint put store step-1 one --cache-size 0").succeeds();
     let mut disk = Disk::default();
     disk.sync_all(&root);
 
     // Each with whether the save had returned by then.
     let mut crashes = BTreeSet::<(Tree, Tree, bool)>::new();
-    let flush = staging.map(|folder| format!("--staging-dir {folder}")).unwrap_or_default();
     for (line, staged) in
         [(format!("put store {saving} two --no-wait"), false), (format!("flush {flush}"), true)]
     {
@@ -48,6 +51,8 @@ fn crash_at_every_step(saving: &str, staging: Option<&str>) {
             }));
         });
     }
+    let models = walk(&user.path("store")).into_iter().filter(|path| path.ends_with("model.pt"));
+    assert_eq!(models.count(), 1);
     assert!(crashes.len() > 50, "only {} states were seen", crashes.len());
 
     let elsewhere = Cache::builder(user.path("other")).capacity(0).open().unwrap();

@@ -33,14 +33,20 @@ fn a_kill_at_any_request_loses_nothing_and_shows_no_half() {
     for passed in 0.. {
         let user = unhedged();
         let (old, new) = (state(&user, "one", 100), state(&user, "two", 100));
-        user.run(&format!("checkpoint put {RUN} old one --cache-size 0")).succeeds();
+        user.run(&format!("checkpoint put {RUN} step-1 one --cache-size 0")).succeeds();
         let rule = Rule::new("", "", Action::Hold).after(passed);
-        let killed = kill_at(&user, &format!("checkpoint put {RUN} new two --keep 1"), rule);
+        let killed = kill_at(&user, &format!("checkpoint put {RUN} step-2 two --keep 1"), rule);
         assert!([&old, &new].contains(&&load(&user, RUN, "latest")), "after {passed}");
         user.run("checkpoint flush").succeeds();
         assert_eq!(load(&user, RUN, "latest"), new);
-        let keys = user.store.keys();
-        assert!(!keys.iter().any(|key| key.starts_with("run/old/")), "after {passed}: {keys:?}");
+        // Whatever the kill has left of either goes with the next.
+        user.run(&format!("checkpoint put {RUN} step-3 one --keep 1")).succeeds();
+        let mut keys = user.store.keys();
+        keys.retain(|key| !key.starts_with("run/step-3/"));
+        assert!(
+            matches!(&keys[..], [history] if history.starts_with("run/_tailcut/")),
+            "after {passed}: {keys:?}"
+        );
         if !killed {
             return assert!(passed > 10);
         }
@@ -71,27 +77,29 @@ fn pruning_aborts_the_multipart_uploads_of_a_node_that_is_lost() {
     let user = unhedged();
     state(&user, "large", LARGE);
     state(&user, "small", 100);
-    let put = format!("checkpoint put {RUN} lost large --cache-dir lost");
+    let put = format!("checkpoint put {RUN} step-1 large --cache-dir lost");
     assert!(kill_at(&user, &put, Rule::new("PUT", "partNumber=2", Action::Hold)));
     assert_eq!(user.store.uploads().len(), 1);
-    user.run(&format!("checkpoint put {RUN} next small --keep 1")).succeeds();
+    user.run(&format!("checkpoint put {RUN} step-2 small --keep 1")).succeeds();
     assert!(user.store.uploads().is_empty());
-    assert!(!user.store.keys().iter().any(|key| key.starts_with("run/lost/")));
+    assert!(!user.store.keys().iter().any(|key| key.starts_with("run/step-1/")));
 }
 
 #[test]
 fn a_commit_that_arrives_after_its_files_were_pruned_is_never_seen() {
     let user = unhedged();
-    state(&user, "one", 100);
+    let old = state(&user, "one", 100);
     let new = state(&user, "two", 100);
-    let rule = user.proxy.add(Rule::new("PUT", "old/_tailcut/commit", Action::Delay));
-    let put = user.start(&format!("checkpoint put {RUN} old one --cache-dir lost"));
+    let rule = user.proxy.add(Rule::new("PUT", "1/_tailcut/commit", Action::Delay));
+    let put = user.start(&format!("checkpoint put {RUN} 1 one --cache-dir lost"));
     eventually("the commit is on its way", || rule.caught() > 0);
     put.kill();
-    user.run(&format!("checkpoint put {RUN} new two --keep 1")).succeeds();
+    user.run(&format!("checkpoint put {RUN} 2 two --keep 1")).succeeds();
     user.proxy.lift(&rule);
-    eventually("it has arrived", || user.store.get("run/old/_tailcut/commit-1.jsonl").is_some());
-    assert_eq!((listed(&user, RUN).as_str(), load(&user, RUN, "latest")), ("new:committed", new));
+    eventually("it has arrived", || user.store.get("run/1/_tailcut/commit-1.jsonl").is_some());
+    assert_eq!((listed(&user, RUN).as_str(), load(&user, RUN, "latest")), ("2:committed", new));
+    user.run("checkpoint flush --cache-dir lost").succeeds();
+    assert_eq!(load(&user, RUN, "1"), old);
 }
 
 #[test]
@@ -130,4 +138,26 @@ fn credentials_that_may_not_delete_still_commit() {
     user.proxy.add(Rule::new("DELETE", "", Action::Refuse(403, "AccessDenied")));
     user.run(&format!("checkpoint put {RUN} 2 one --keep 1")).warns(&["old checkpoints stay"]);
     assert_eq!((listed(&user, RUN).as_str(), load(&user, RUN, "2")), ("2:committed", saved));
+}
+
+#[test]
+fn a_save_that_another_job_prunes_on_its_way_is_sent_again() {
+    for held in ["1/a/model.pt", "1/_tailcut/a/part", "1/_tailcut/commit"] {
+        let user = unhedged();
+        let saved = state(&user, "one", 100);
+        let rule = user.proxy.add(Rule::new("PUT", held, Action::Hold));
+        let put = user
+            .start(&format!("checkpoint put {RUN} 1 one --attempt a --keep 1 --cache-dir slow"));
+        eventually("the others have arrived", || {
+            rule.caught() > 0 && user.store.get("run/1/a/.empty").is_some()
+        });
+        user.run(&format!("checkpoint put {RUN} 2 one --keep 1")).succeeds();
+        assert!(user.store.get("run/1/a/.empty").is_none());
+        user.proxy.lift(&rule);
+        put.finish().succeeds();
+        assert_eq!(
+            (listed(&user, RUN).as_str(), load(&user, RUN, "1")),
+            ("1:committed 2:committed", saved)
+        );
+    }
 }

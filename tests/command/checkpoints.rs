@@ -42,7 +42,7 @@ pub fn listed(user: &User, store: &str) -> String {
     list["checkpoints"].as_array().unwrap().iter().map(word).collect::<Vec<_>>().join(" ")
 }
 
-fn find(user: &User, folder: &str, ending: &str) -> std::path::PathBuf {
+pub fn find(user: &User, folder: &str, ending: &str) -> std::path::PathBuf {
     walk(&user.path(folder)).into_iter().find(|path| path.ends_with(ending)).unwrap()
 }
 
@@ -152,7 +152,9 @@ fn a_name_is_overwritten_only_when_asked_and_never_by_an_older_save() {
     user.run("checkpoint put store last two --overwrite --no-wait --cache-dir slow").succeeds();
     assert_eq!(load(&user, "store", "last"), states[0]);
     user.run("checkpoint put store last three --overwrite").succeeds();
-    user.run("checkpoint flush --cache-dir slow").warns(&["last is dropped"]);
+    user.run("checkpoint flush --cache-dir slow")
+        .fails(1, &["last is not committed", "saved later"]);
+    assert_eq!(listed(&user, "store --cache-dir slow"), "last:staged last:committed");
     assert_eq!(load(&user, "store", "last"), states[2]);
     let models = walk(&user.path("store")).into_iter().filter(|path| path.ends_with("model.pt"));
     assert_eq!(models.count(), 1);
@@ -181,20 +183,18 @@ fn keep_prunes_old_checkpoints_and_abandoned_attempts_and_nothing_else() {
     user.write("store/logs/events", "the user's");
     user.write("store/1/notes.txt", "the user's");
     let abandon = "one --rank 0 --world-size 2 --attempt x --cache-dir lost";
-    user.run(&format!("checkpoint put store abandoned {abandon}")).succeeds();
-    user.run("checkpoint put store late one --no-wait --cache-dir slow").succeeds();
+    user.run(&format!("checkpoint put store 0 {abandon}")).succeeds();
     for step in 1..=3 {
         user.run(&format!("checkpoint put store {step} one --keep 2")).succeeds();
     }
-    user.run("checkpoint put store 4 one --keep 2 --no-wait").succeeds();
-    user.run(&format!("checkpoint put store under-way {abandon} --keep 2")).succeeds();
-    user.run("checkpoint flush").succeeds();
-    user.run("checkpoint flush --cache-dir slow").warns(&["late is dropped"]);
+    user.run("checkpoint put store 4 one --no-wait").succeeds();
+    user.run(&format!("checkpoint put store 5 {abandon} --keep 2")).succeeds();
+    user.run("checkpoint flush --keep 2").succeeds();
     assert_eq!(listed(&user, "store"), "3:committed 4:committed");
     let left = state_in(&user.path("store"));
     let mut tops: Vec<_> = left.keys().map(|path| path.split('/').next().unwrap()).collect();
     tops.dedup();
-    assert_eq!(tops, ["1", "3", "4", "_tailcut", "logs", "under-way"]);
+    assert_eq!(tops, ["1", "3", "4", "5", "_tailcut", "logs"]);
     assert_eq!(state_in(&user.path("store/1")).len(), 1);
     // A name that was pruned is free again.
     user.run("checkpoint put store 2 one --keep 2").succeeds();

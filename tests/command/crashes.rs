@@ -222,6 +222,7 @@ impl Site {
         assert_fields!(user.json("warm 0 --cache-size 8MiB"), resident: SAMPLES);
         user.run("epoch 0 --cache-size 8MiB").succeeds();
         assert_fields!(user.json("epoch 0 --cache-size 8MiB")["epochs"][0], hits: SAMPLES);
+        user.run(&format!("evict --cache-size {CAPACITY}")).succeeds();
         assert!(user.json("status")["bytes"].as_u64().unwrap() <= CAPACITY);
     }
 

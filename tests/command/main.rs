@@ -7,6 +7,9 @@ mod bad_input;
 mod capacity;
 #[cfg(target_os = "linux")]
 mod checkpoint_crashes;
+mod checkpoint_folders;
+mod checkpoint_habits;
+mod checkpoint_model;
 mod checkpoint_uploads;
 mod checkpoints;
 mod completions;
@@ -29,6 +32,7 @@ mod manifests;
 mod metrics;
 mod mirrors;
 mod output;
+mod own_files;
 mod partition;
 mod report;
 mod spelling;

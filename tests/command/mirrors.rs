@@ -302,10 +302,13 @@ fn what_the_primary_will_not_speak_of_stays_with_a_warning() {
 fn the_primary_is_known_at_another_endpoint_too() {
     let minio = Minio::start();
     let proxy = Proxy::start(minio.address(), 0, Faults::default());
-    let user = User::new().with("AWS_ENDPOINT_URL", &minio.endpoint());
+    let user = (User::new().with("AWS_ENDPOINT_URL", &minio.endpoint()))
+        .with("SITE_AWS_ACCESS_KEY_ID", ACCESS_KEY)
+        .with("SITE_AWS_SECRET_ACCESS_KEY", SECRET_KEY);
     minio.put("train/a", "a");
     for alias in [TRAIN, &format!("{TRAIN}/copy")] {
-        let line = format!("mirror --overwrite {TRAIN} {alias},endpoint={}", proxy.endpoint());
+        let line =
+            format!("mirror --overwrite {TRAIN} {alias},env=SITE,endpoint={}", proxy.endpoint());
         user.run(&line).fails(2, &["by another name"]);
     }
     assert_fields!(user.json(&format!("ls {TRAIN}")), samples: 1, left_out: 0);

@@ -40,7 +40,7 @@ fn variables_stand_for_options_and_yield_to_them() {
 fn shared_options_are_harmless_where_they_have_no_bearing() {
     let user = User::new();
     user.folder("data", 3, 10);
-    let options = "--cache-size 8MiB --engine sled --format files --include *.bin --refresh always \
+    let options = "--cache-size 8MiB --engine sled --format files --refresh always \
                    --mmap --hedge-budget 0 --concurrency 4 --timeout 1m --json";
     let lines = ["index data -o m", "ls m", "warm m", "epoch m", "status", "verify", "evict m"];
     for line in lines.into_iter().chain(["serve --idle 0s"]) {

@@ -1,18 +1,26 @@
 //! Manifests and checkpoints that version 1 of each format stored must open in every
 //! release. The files under `tests/fixtures/v1` are never made anew.
 
-use std::{path::Path, process::Command};
+use std::{
+    fs::File,
+    path::Path,
+    time::{Duration, SystemTime},
+};
 
 use crate::{
     checkpoints::{RUN, State, listed, load},
-    user::{User, keys},
+    user::{User, copy, keys},
 };
 
 fn with_fixture(name: &str) -> User {
+    with_fixture_of("v1", name)
+}
+
+fn with_fixture_of(version: &str, name: &str) -> User {
     let user = User::new();
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1").join(name);
-    let copied = Command::new("cp").arg("-R").arg(fixture).arg(user.path(name)).status();
-    assert!(copied.unwrap().success());
+    let fixture =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(version).join(name);
+    copy(&fixture, &user.path(name));
     user
 }
 
@@ -31,6 +39,37 @@ fn a_committed_checkpoint_loads_and_its_store_can_be_pruned() {
     user.run("checkpoint put checkpoints step-3 model.pt --keep 1").succeeds();
     assert_eq!(listed(&user, "checkpoints"), "step-3:committed");
     assert!(!user.path("checkpoints/step-2").exists());
+    let backup = with_fixture("checkpoints");
+    copy(&backup.path("checkpoints/step-2"), &user.path("checkpoints/step-2"));
+    user.run("checkpoint put checkpoints step-4 model.pt --keep 1").succeeds();
+    assert_eq!(load(&user, "checkpoints", "step-2"), files(&parts));
+}
+
+#[test]
+fn a_version_1_checkpoint_from_a_clock_that_was_fast_is_older_than_what_follows() {
+    let user = with_fixture("checkpoints");
+    let written = SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000);
+    let commit = File::open(user.path("checkpoints/step-2/_tailcut/commit-1.jsonl"));
+    commit.unwrap().set_modified(written).unwrap();
+    assert_eq!(
+        user.json("checkpoint list checkpoints")["checkpoints"][0]["saved"],
+        "2023-11-14T22:13:20Z"
+    );
+}
+
+#[test]
+fn checkpoints_of_version_2_load_and_their_history_is_heeded() {
+    let user = with_fixture_of("v2", "checkpoints");
+    assert_eq!(listed(&user, "checkpoints"), "step-1:committed step-2:committed");
+    let parts = [("rank-0.pt", "zero\n"), ("rank-1.pt", "one\n")];
+    assert_eq!(load(&user, "checkpoints", "latest"), files(&parts));
+    user.write("model.pt", "new");
+    user.run("checkpoint put checkpoints step-3 model.pt --keep 1").succeeds();
+    assert_eq!(listed(&user, "checkpoints"), "step-1:committed step-3:committed");
+
+    let user = with_fixture_of("v2", "staging");
+    user.run(&format!("checkpoint flush {RUN} --staging-dir staging")).succeeds();
+    assert_eq!(load(&user, RUN, "step-1"), files(&parts[..1]));
 }
 
 #[test]

@@ -150,6 +150,16 @@ impl User {
         self.run(&format!("{line} --json")).succeeds().json()
     }
 
+    /// With a clock that is this many seconds ahead.
+    pub fn run_ahead(&self, seconds: i64, line: &str) -> Ran {
+        let mut command = self.command_of(
+            "/usr/bin/faketime".as_ref(),
+            &format!("-m --exclude-monotonic -f {seconds:+}s"),
+        );
+        command.arg(env!("CARGO_BIN_EXE_tailcut")).args(line.split_whitespace());
+        Ran::of(command, b"")
+    }
+
     pub fn run_with_file_limit(&self, line: &str, bytes: u64) -> Ran {
         let mut command = self.command(line);
         limit_file_size(&mut command, bytes);
@@ -214,6 +224,11 @@ pub fn number(value: &Value) -> u64 {
 pub fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
     items.sort();
     items
+}
+
+/// As `cp -R` does.
+pub fn copy(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("-R").arg(from).arg(to).status().unwrap().success());
 }
 
 /// `path` and all that is below it.

@@ -1,6 +1,13 @@
 //! Checkpoints from Rust: drafts, waiting, and the space that staging takes.
 
-use std::{fs, io::Write, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{BufWriter, Write},
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::PathBuf,
+    time::Duration,
+};
 
 use tailcut::{
     CheckpointState, CheckpointsBuilder, ErrorKind, LoadOptions, SaveOptions, Saved,
@@ -177,6 +184,7 @@ fn what_is_written_to_a_drafts_folder_is_moved_in_and_links_are_copied() {
     fs::write(folder.join("deep/large"), bytes_of("large", 3 << 20)).unwrap();
     fs::hard_link(node.path("outside"), folder.join("model")).unwrap();
     std::os::unix::fs::symlink("deep/large", folder.join("link")).unwrap();
+    std::os::unix::fs::symlink(folder.join("deep/large"), folder.join("last.ckpt")).unwrap();
     std::os::unix::fs::symlink("..", folder.join("deep/loop")).unwrap();
     draft.stage().unwrap();
     fs::write(node.path("outside"), "changed!").unwrap();
@@ -185,7 +193,7 @@ fn what_is_written_to_a_drafts_folder_is_moved_in_and_links_are_copied() {
     assert_eq!((node.load("step"), folder.exists()), (b"as saved".to_vec(), false));
     let files = checkpoints.fetch(LoadOptions::new("step").paths(["link"])).unwrap();
     assert!(fs::read(files.path().join("link")).unwrap() == bytes_of("large", 3 << 20));
-    assert_eq!(checkpoints.list().unwrap()[0].files, 3);
+    assert_eq!(checkpoints.list().unwrap()[0].files, 4);
 }
 
 #[test]
@@ -233,15 +241,97 @@ fn a_reader_always_loads_a_whole_checkpoint_while_writers_commit_and_prune() {
 }
 
 #[test]
-fn a_file_in_a_drafts_folder_that_is_still_open_cannot_change_the_checkpoint() {
+fn a_file_that_is_still_open_is_named_and_costs_no_good_checkpoint() {
     let node = Node::new(64 << 20);
-    let draft = node.store().uploads(false).open().unwrap().save("step").unwrap();
-    let mut kept = fs::File::create(draft.folder().unwrap().join("model")).unwrap();
-    kept.write_all(b"as saved").unwrap();
-    draft.stage().unwrap();
-    kept.write_all(b", and more").unwrap();
-    node.store().open().unwrap().wait().unwrap();
-    assert_eq!(node.load("step"), b"as saved");
+    let checkpoints = node.store().keep(1).open().unwrap();
+    save(&checkpoints, "1", 1000).unwrap();
+    let draft = checkpoints.save("2").unwrap();
+    let mut file = BufWriter::new(fs::File::create(draft.folder().unwrap().join("model")).unwrap());
+    file.write_all(b"not yet written").unwrap();
+    assert!(draft.stage().unwrap_err().to_string().contains("model is still open"));
+
+    let (draft, _file) = (checkpoints.save("3").unwrap(), fs::File::create(node.path("weights")));
+    assert!(
+        draft
+            .copy([node.path("weights")])
+            .unwrap_err()
+            .to_string()
+            .contains("weights is still open")
+    );
+    let (draft, _log) = (
+        checkpoints.save("4").unwrap(),
+        fs::File::options().append(true).create(true).open(node.path("log")),
+    );
+    draft.copy([node.path("log")]).unwrap();
+    checkpoints.wait().unwrap();
+    assert_eq!(node.load("latest"), bytes_of("1", 1000));
+}
+
+#[test]
+fn a_url_is_refused_where_a_path_type_has_folded_it_or_only_a_path_will_do() {
+    let node = Node::new(64 << 20);
+    let folded: PathBuf = PathBuf::from("s3://bucket/run").components().collect();
+    let checkpoints = node.store().open().unwrap();
+    let errors = [
+        node.cache.checkpoints(&folded).open().err(),
+        node.cache.checkpoints(node.path("s3://bucket/run")).open().err(),
+        node.store().staging_dir("s3://bucket/staging").open().err(),
+        Cache::builder(&folded).open().err(),
+        checkpoints.copy_to("latest", "gs://bucket/out").err(),
+        checkpoints.save("step").unwrap().copy(["s3://bucket/model"]).err(),
+        tailcut::Report::read(["s3://bucket/ledger"]).err(),
+    ];
+    for error in errors.map(Option::unwrap) {
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.to_string().contains("URL"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_wait_does_not_return_for_what_is_only_staged() {
+    let node = Node::new(64 << 20);
+    let checkpoints = node.store().uploads(false).open().unwrap();
+    save(&checkpoints, "step", 1000).unwrap();
+    assert!(checkpoints.wait().unwrap_err().to_string().contains("uploads are off"));
+}
+
+#[test]
+fn a_program_that_saves_faster_than_it_uploads_is_left_with_just_what_it_keeps() {
+    let node = Node::new(64 << 20);
+    let checkpoints = node.store().keep(2).open().unwrap();
+    for step in 1..=12 {
+        save(&checkpoints, &format!("step-{step}"), if step % 3 == 1 { 2 << 20 } else { 10 })
+            .unwrap();
+        let last = checkpoints.save(SaveOptions::new("last").overwrite(true)).unwrap();
+        last.write("model", step.to_string()).and_then(|()| last.stage()).unwrap();
+    }
+    checkpoints.wait().unwrap();
+    let names = |folder: &str| {
+        let entries = fs::read_dir(node.path(folder)).unwrap();
+        entries
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect::<BTreeSet<_>>()
+    };
+    assert_eq!(Vec::from_iter(names("store")), ["_tailcut", "last", "step-11", "step-12"]);
+    assert_eq!((names("store/last").len(), node.load("latest")), (2, b"12".to_vec()));
+}
+
+#[test]
+fn a_flipped_bit_in_this_nodes_copy_is_never_loaded() {
+    let node = Node::new(64 << 20);
+    let checkpoints = node.store().open().unwrap();
+    save(&checkpoints, "step", 9 << 20).and_then(|_| checkpoints.wait()).unwrap();
+    // The copy that was staged, and then the one that is downloaded in its place.
+    for _ in 0..3 {
+        let path = checkpoints.fetch("latest").unwrap().path().join("model");
+        assert!(fs::read(&path).unwrap() == bytes_of("step", 9 << 20));
+        let time = path.metadata().unwrap().modified().unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        let file = fs::File::options().write(true).open(path).unwrap();
+        file.write_all_at(b"flipped", 5 << 20).and_then(|()| file.set_modified(time)).unwrap();
+    }
 }
 
 #[test]

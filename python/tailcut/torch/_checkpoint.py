@@ -106,7 +106,8 @@ class StorageWriter(FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         # The attempt is not in the plan, which a planner may have kept from an earlier save.
         shard = plan.storage_data.rank, plan.storage_data.world_size
-        draft = self.checkpoints._save(self.name, self.overwrite, None, shard, joint=True)
+        part = shard if shard[1] > 1 else None
+        draft = self.checkpoints._save(self.name, self.overwrite, None, part, joint=True)
         self._files.draft = draft
         try:
             written = super().write_data(plan, planner)

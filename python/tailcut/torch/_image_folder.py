@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import torch.utils.data
 
-from tailcut import _native
 from tailcut._dataset import Dataset, Which
 from tailcut._errors import name_sample
+from tailcut._native import is_url, marked_folders, printable
 from tailcut._options import PathLike, Time, absolute
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -49,7 +49,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         self.loader = loader
         self.extensions = None if is_valid_file else _ENDINGS
         # `root` may be spelled otherwise, as through a link. A URL may hold a secret.
-        self._given_root = self.root if "://" in os.fspath(root) else absolute(root)
+        self._given_root = self.root if is_url(os.fspath(root)) else absolute(root)
         self._keyed = options.get("keys") is not None
 
         self.classes, self.class_to_idx = self.find_classes(self.root)
@@ -76,9 +76,9 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         self._check_root(directory)
         keys = super().keys()
         folders = {key.partition("/")[0] for key in keys if "/" in key}
-        classes = sorted(folders.union(_native.marked_folders(self._handle.inherited)))
+        classes = sorted(folders.union(marked_folders(self._handle.inherited)))
         if not classes:
-            raise FileNotFoundError(f"{self.root} has no class folders")
+            raise FileNotFoundError(f"{printable(self.root)} has no class folders")
         return classes, {name: target for target, name in enumerate(classes)}
 
     def make_dataset(
@@ -140,7 +140,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
     def index(self, key: str) -> int:
         place = self._place(key)
         if place is None:
-            raise KeyError(f"{key!r} in {self.root} is not an image of a class")
+            raise KeyError(printable(f"{key!r} in {self.root} is not an image of a class"))
         return place
 
     def get(self, which: Which, deadline: Time | None = None) -> Any:
@@ -150,8 +150,8 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         """As for any dataset, if every file under the root is one of the images."""
         if len(self) != self._len:
             raise ValueError(
-                f"{self.root} holds files that are not images, and one of them might stand in; "
-                "leave them out with include=, or use tailcut.torch.Sampler"
+                f"{printable(self.root)} holds files that are not images, and one of them might "
+                "stand in; leave them out with include=, or use tailcut.torch.Sampler"
             )
         sample = super().get_or_substitute(which, deadline)
         if "__instead_of__" not in sample:
@@ -185,7 +185,8 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
                     found[name].append((folder, file, index))
         if not allow_empty and (empty := sorted(name for name in found if not found[name])):
             raise FileNotFoundError(
-                f"{root} has no image in {', '.join(empty)}; pass allow_empty=True to go on"
+                printable(f"{root} has no image in {', '.join(empty)}")
+                + "; pass allow_empty=True to go on"
             )
         images = [
             (i, class_to_idx[name]) for name in sorted(found) for *_, i in sorted(found[name])
@@ -194,7 +195,9 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
 
     def _check_root(self, directory: PathLike) -> None:
         if absolute(directory).rstrip("/") != self.root:
-            raise ValueError(f"{directory} is not the root, {self.root}; open another ImageFolder")
+            raise ValueError(
+                printable(f"{directory} is not the root, {self.root}; open another ImageFolder")
+            )
 
     def _find(self, path: PathLike) -> int:
         """The index in the manifest of a path in `samples`."""
@@ -207,7 +210,8 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
                 with suppress(KeyError):
                     return super().index(whole[len(root) :])
         raise ValueError(
-            f"samples names {text}, which is no file of {self.root}; open a root that holds it"
+            printable(f"samples names {text}, which is no file of {self.root}")
+            + "; open a root that holds it"
         )
 
     def _place(self, key: str) -> int | None:

@@ -127,8 +127,8 @@ class Sampler(DistributedSampler[int]):
             epochs=options.maybe_count("epochs", epochs),
             subset=options.maybe(pack, subset),
             labels=options.maybe(pack_labels, labels),
-            ledger=options.maybe(options.absolute, ledger),
-            replay=options.maybe(options.absolute, replay),
+            ledger=options.maybe(options.local, ledger),
+            replay=options.maybe(options.local, replay),
         )
         self._share = Share(given, rank, num_replicas, len(dataset), self._order)
         self._loaded: list[State] = []

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use crate::{
     Cache, ErrorKind, FetchOptions, Fetched, Result,
+    fetch::download::Scratch,
     fetch::{WantedFile, download::BLOCK},
     source::Location,
     sync::block_on,
@@ -63,9 +64,11 @@ impl Node {
         block_on(self.cache.bring_with(&self.store, "model", files.to_vec(), None, options))
     }
 
-    fn bring_to(&self, files: &[WantedFile], folder: &Path) -> Result<()> {
-        let options = FetchOptions::default();
-        block_on(self.cache.bring_to_with(&self.store, "model", files.to_vec(), folder, options))
+    fn bring_into(&self, files: &[WantedFile]) -> Result<Arc<Scratch>> {
+        let (scratch, options) =
+            (block_on(Scratch::within(&self.path("out")))?, FetchOptions::default());
+        block_on(self.cache.bring_into(&self.store, "model", files.to_vec(), &scratch, options))?;
+        Ok(scratch)
     }
 }
 
@@ -137,8 +140,7 @@ fn a_damaged_or_missing_object_is_named_and_nothing_is_kept() {
         bytes.map_or_else(|| fs::remove_file(&object), |bytes| fs::write(&object, bytes)).unwrap();
         let error = node.bring(&files).unwrap_err();
         assert!(error.kind() == kind && error.to_string().starts_with(key), "{error}");
-        assert_eq!(node.bring_to(&files, &node.path("out")).unwrap_err().kind(), kind);
-        assert!(files.iter().all(|file| !node.path("out").join(&file.path).exists()));
+        assert_eq!(node.bring_into(&files).err().unwrap().kind(), kind);
     }
     let files = node.three();
     assert_holds(node.bring(&files).unwrap(), &files);
@@ -165,18 +167,15 @@ fn a_copy_that_was_changed_cut_or_deleted_is_fetched_again() {
 }
 
 #[test]
-fn after_a_power_cut_files_are_checked_and_lost_ones_fetched_again() {
+fn a_file_that_changes_and_keeps_its_size_and_time_is_fetched_again() {
     let node = Node::new(32 * MIB);
     let mut files = node.three();
     files[1].blake3 = None;
     for lost in &files[..2] {
         let folder = node.bring(&files).unwrap().path().to_owned();
-        let (path, record) = (folder.join(&lost.path), folder.with_file_name("contents.json"));
+        let path = folder.join(&lost.path);
         let time = path.metadata().unwrap().modified().unwrap();
         scribble(&path).set_modified(time).unwrap();
-        assert_eq!(node.bring(&files).unwrap().downloaded(), 0, "a warm call reads no file");
-        let text = fs::read_to_string(&record).unwrap();
-        fs::write(record, text.replace("\"boot\":\"", "\"boot\":\"earlier")).unwrap();
         assert_eq!(node.bring(&files).unwrap().downloaded(), lost.size);
         assert_holds(folder, &files);
     }
@@ -186,7 +185,12 @@ fn after_a_power_cut_files_are_checked_and_lost_ones_fetched_again() {
 fn a_sound_local_copy_spares_the_store() {
     let node = Node::new(32 * MIB);
     let mut files = node.three();
-    let staged = node.cache.tier().unwrap().stage("staged").unwrap();
+    let staged = node
+        .cache
+        .tier()
+        .unwrap()
+        .stage(&format!("checkpoint-{0}-{0}-{0}", "0".repeat(16)))
+        .unwrap();
     let places = [staged.path().join("a"), node.path("mine"), node.path("absent")];
     fs::write(&places[0], content("a", files[0].size)).unwrap();
     fs::write(&places[1], content("b", 100)).unwrap();
@@ -204,10 +208,9 @@ fn a_sound_local_copy_spares_the_store() {
 fn a_users_folder_gets_exactly_the_files_whether_or_not_they_fit() {
     for capacity in [32 * MIB, MIB, 0] {
         let node = Node::new(capacity);
-        let (files, out) = (node.three(), node.path("new/out"));
-        for _ in 0..2 {
-            node.bring_to(&files, &out).unwrap();
-        }
+        let files = node.three();
+        let scratch = node.bring_into(&files).and_then(|_| node.bring_into(&files)).unwrap();
+        let out = scratch.files();
         assert_holds(&out, &files);
         assert_eq!(fs::read_dir(&out).unwrap().count(), 3);
         let found = out.join("config").metadata().unwrap();
@@ -238,7 +241,7 @@ fn paths_that_lead_out_or_clash_are_refused() {
     {
         let files = [node.upload("a", "one", 1), node.upload("b", path, 1)];
         assert_eq!(node.bring(&files).unwrap_err().kind(), ErrorKind::Corrupt, "{path}");
-        assert!(node.bring_to(&files, &node.path("out")).is_err() && !node.path("out").exists());
+        assert!(node.bring_into(&files).is_err());
     }
 }
 

@@ -1,13 +1,11 @@
 //! The record of what a fetched bundle holds, which is written last.
 //!
-//! Nothing is fsynced, which would make a download wait for the disk. Instead a file is taken on
-//! trust only while it is as it was left and the node has not started again. Otherwise it is read
-//! and compared with its sum.
+//! Nothing is fsynced, which would make a download wait for the disk. Instead a file is compared
+//! with its sum whenever it is asked for, which finds a flipped bit too.
 
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -15,15 +13,19 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{WantedFile, boot, sum};
+use super::{WantedFile, sum};
 use crate::{
-    format::{short, version::of_contents},
+    Result, Verified,
+    format::{
+        bundle::{CONTENTS as RECORD, FETCHED, FILES},
+        short,
+        version::of_contents,
+    },
     tier::{Bundle, Tier},
 };
 
-const VERSION: u32 = 1;
-const RECORD: &str = "contents.json";
-const FILES: &str = "files";
+/// Version 1 has more fields, which are not needed.
+const VERSION: u32 = 2;
 /// The most files with the longest keys and paths stay under this.
 const LARGEST: u64 = 1 << 30;
 
@@ -40,41 +42,20 @@ pub(crate) struct Origin {
 pub(super) struct Entry {
     pub file: WantedFile,
     pub sum: String,
-    pub stamp: Stamp,
-}
-
-/// What changes when a file is written to or replaced.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-}
-
-impl Stamp {
-    pub fn of(path: &Path) -> io::Result<Self> {
-        let found = path.symlink_metadata()?;
-        let modified = (found.mtime(), found.mtime_nsec());
-        Ok(Self { inode: found.ino(), size: found.len(), modified })
-    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Contents {
     version: u32,
     pub origin: Origin,
-    /// Under which the files were last known to be sound; `None` if they were fsynced instead.
-    boot: Option<String>,
     /// In the order of their paths.
     pub(super) entries: Vec<Entry>,
-    #[serde(skip)]
-    is_of_this_boot: bool,
 }
 
 impl Contents {
     /// What the ids of all copies of `name` start with.
     pub(super) fn prefix(name: &str) -> String {
-        format!("fetched-{:016x}-", short(&blake3::hash(name.as_bytes())))
+        format!("{FETCHED}{:016x}-", short(&blake3::hash(name.as_bytes())))
     }
 
     /// The folder that users are given.
@@ -104,9 +85,8 @@ impl Contents {
     pub(super) fn read(bundle: &Bundle) -> Option<Self> {
         let path = bundle.path().join(RECORD);
         path.metadata().ok().filter(|found| found.len() <= LARGEST)?;
-        let mut contents: Self = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-        contents.is_of_this_boot = contents.boot.is_none() || contents.boot == boot();
-        (contents.version == VERSION).then_some(contents)
+        let contents: Self = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        (1..=VERSION).contains(&contents.version).then_some(contents)
     }
 
     /// `draft` is a free name on the same disk.
@@ -116,13 +96,7 @@ impl Contents {
         origin: Origin,
         entries: Vec<Entry>,
     ) -> io::Result<()> {
-        let boot = boot();
-        if boot.is_none() {
-            for entry in &entries {
-                File::open(Self::folder(bundle).join(&entry.file.path))?.sync_all()?;
-            }
-        }
-        let contents = Self { version: VERSION, origin, boot, entries, is_of_this_boot: true };
+        let contents = Self { version: VERSION, origin, entries };
         fs::write(draft, serde_json::to_vec(&contents)?)?;
         fs::rename(draft, bundle.path().join(RECORD))
     }
@@ -132,26 +106,41 @@ impl Contents {
         let _ = record.and_then(|record| record.set_modified(SystemTime::now()));
     }
 
-    /// Whether all of `files` are in `folder`, as far as can be told without reading them.
-    pub(super) fn is_untouched(&self, folder: &Path, files: &[WantedFile]) -> bool {
+    /// Whether `folder` has a sound copy of each of `files`. This reads them.
+    pub(super) fn is_whole(&self, folder: &Path, files: &[WantedFile]) -> bool {
         self.entries.len() == files.len()
-            && self.entries.iter().zip(files).all(|(entry, file)| {
-                is_same(&entry.file, file) && self.trusts(entry, &folder.join(&file.path))
-            })
+            && files.iter().all(|file| self.sound_sum(folder, file).is_some())
     }
 
-    /// The entry of `file`, if `folder` has a sound copy of it. This may read the copy.
-    pub(super) fn sound_entry(&self, folder: &Path, file: &WantedFile) -> Option<Entry> {
+    /// The sum of `file`, if `folder` has a sound copy of it. This reads the copy.
+    pub(super) fn sound_sum(&self, folder: &Path, file: &WantedFile) -> Option<String> {
         let at = self.entries.binary_search_by(|entry| entry.file.path.cmp(&file.path)).ok()?;
         let (entry, path) = (&self.entries[at], folder.join(&file.path));
-        let stamp = Stamp::of(&path).ok().filter(|_| is_same(&entry.file, file))?;
-        let is_sound = self.trusts(entry, &path)
-            || (!path.is_symlink() && sum::of_copy(file, &path).is_some_and(|s| s == entry.sum));
-        is_sound.then(|| Entry { stamp, ..entry.clone() })
+        let may_be = is_same(&entry.file, file) && !path.is_symlink();
+        may_be.then(|| sum::of_copy(file, &path)).flatten().filter(|sum| *sum == entry.sum)
     }
 
-    fn trusts(&self, entry: &Entry, path: &Path) -> bool {
-        self.is_of_this_boot && Stamp::of(path).is_ok_and(|stamp| stamp == entry.stamp)
+    /// Checks the files of every fetched copy whose name is `wanted`, and deletes the damaged ones,
+    /// which the next fetch downloads again.
+    pub fn verify(tier: &Arc<Tier>, wanted: &dyn Fn(&str) -> bool) -> Result<Verified> {
+        let mut found = Verified::default();
+        for id in tier.bundles(FETCHED)? {
+            let Some(bundle) = tier.peek_at_bundle(&id)? else { continue };
+            let Some(contents) = Self::read(&bundle).filter(|_| wanted(&bundle.name())) else {
+                continue;
+            };
+            let folder = Self::folder(&bundle);
+            for Entry { file, .. } in
+                contents.entries.iter().filter(|it| folder.join(&it.file.path).exists())
+            {
+                found.checked += 1;
+                if contents.sound_sum(&folder, file).is_none() {
+                    found.damaged += 1;
+                    found.evicted += u64::from(bundle.remove_file(&file.path));
+                }
+            }
+        }
+        Ok(found)
     }
 }
 

@@ -2,21 +2,19 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
-    io,
-    path::Path,
+    fs, io,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use bytesize::ByteSize;
 
 use super::{
     Contents, Download, Trouble, WantedFile,
-    contents::{Entry, Stamp},
+    contents::Entry,
     folders_of, make_read_only, part, put_in_place, sum,
     turn::{Pulse, Turn},
     unwritable,
@@ -100,8 +98,7 @@ impl Download {
     fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Pulse>) -> io::Result<Look> {
         let is_whole = || {
             let folder = Contents::folder(bundle);
-            let whole =
-                Contents::read(bundle).is_some_and(|c| c.is_untouched(&folder, &self.files));
+            let whole = Contents::read(bundle).is_some_and(|c| c.is_whole(&folder, &self.files));
             whole.then(|| Contents::note_use(bundle)).is_some()
         };
         // The record is written before the bundle is released, and a kill may come in between.
@@ -185,17 +182,17 @@ impl Download {
             other.path() != turn.bundle.path() && contents.origin.store == self.origin.store
         });
         let find = |(nth, file): (usize, &WantedFile)| {
-            if let Some(entry) = own.as_ref().and_then(|own| own.sound_entry(&folder, file)) {
-                return Some((entry.sum, true));
+            if let Some(sum) = own.as_ref().and_then(|own| own.sound_sum(&folder, file)) {
+                return Some((sum, true));
             }
-            let (path, part) = (folder.join(&file.path), part(turn.as_ref(), nth));
+            let part = part(turn.as_ref(), nth);
             if !turn.is_lost() {
-                let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+                turn.bundle.remove_file(&file.path);
             }
             let elsewhere = others.iter().find_map(|(other, contents)| {
                 let folder = Contents::folder(other);
-                let entry = contents.sound_entry(&folder, file)?;
-                fs::hard_link(folder.join(&file.path), &part).ok().map(|()| entry.sum)
+                let sum = contents.sound_sum(&folder, file)?;
+                fs::hard_link(folder.join(&file.path), &part).ok().map(|()| sum)
             });
             let sum = elsewhere.or_else(|| {
                 // A file outside the cache folder is somebody's to change, so that one is copied.
@@ -252,17 +249,13 @@ impl Download {
         fs::create_dir_all(&folder).map_err(failed)?;
         let mut entries = Vec::new();
         for (nth, (file, found)) in self.files.iter().zip(gathered).enumerate() {
-            let (path, (sum, in_place)) = (folder.join(&file.path), found.ok_or_else(lost)?);
+            let (sum, in_place) = found.ok_or_else(lost)?;
             if !in_place {
                 let part = part(turn.as_ref(), nth);
-                backdate(&part).and_then(|()| make_read_only(&part)).map_err(failed)?;
-                put_in_place(&part, &path)?;
+                make_read_only(&part).map_err(failed)?;
+                put_in_place(&part, &folder, &file.path)?;
             }
-            entries.push(Entry {
-                file: file.clone(),
-                sum,
-                stamp: Stamp::of(&path).map_err(failed)?,
-            });
+            entries.push(Entry { file: file.clone(), sum });
         }
         let draft = part(turn.as_ref(), self.files.len());
         Contents::write(bundle, &draft, self.origin.clone(), entries).map_err(failed)?;
@@ -276,16 +269,6 @@ impl Download {
             older.for_each(|(older, _)| older.evict_if_unused());
         }
         Ok(())
-    }
-}
-
-/// File times are coarse, so a write just after the download might leave this one's as it is.
-/// A file that has another link is in another record, under the time that it has.
-fn backdate(path: &Path) -> io::Result<()> {
-    let file = File::open(path)?;
-    match std::os::unix::fs::MetadataExt::nlink(&file.metadata()?) {
-        1 => file.set_modified(SystemTime::now() - Duration::from_secs(2)),
-        _ => Ok(()),
     }
 }
 

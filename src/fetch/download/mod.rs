@@ -18,9 +18,10 @@ use std::{
 
 pub(crate) use contents::{Contents, Origin};
 pub(crate) use scratch::Scratch;
+pub(crate) use sum::has_blake3;
 
 use super::Store;
-use crate::{Error, Result, source::flaw};
+use crate::{Error, Result, removal, source::flaw};
 
 /// Files are read in blocks of this size, at multiples of it. As a power of two, each is a subtree
 /// of its file's blake3.
@@ -178,10 +179,13 @@ fn part(folder: &Path, nth: usize) -> PathBuf {
     folder.join(format!("{nth}.part"))
 }
 
-/// Gives a finished file its name.
-fn put_in_place(part: &Path, path: &Path) -> Result<()> {
-    (path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(part, path)))
-        .map_err(|error| unwritable(path, &error))
+/// Gives a finished file its name, `path` below `folder`.
+pub(crate) fn put_in_place(part: &Path, folder: &Path, path: &str) -> Result<()> {
+    let whole = folder.join(path);
+    (removal::refuse_links(folder, path))
+        .and_then(|()| whole.parent().map_or(Ok(()), fs::create_dir_all))
+        .and_then(|()| removal::replace(folder, path, part))
+        .map_err(|error| unwritable(&whole, &error))
 }
 
 /// A copy that shares no inode with its original, and has a new file's permissions.
@@ -196,6 +200,6 @@ fn make_read_only(path: &Path) -> io::Result<()> {
 }
 
 /// Changes whenever the node starts, and so after every power cut. Only Linux says.
-fn boot() -> Option<String> {
+pub(crate) fn boot() -> Option<String> {
     Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned())
 }

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
+    removal::remove_scratch,
     sync::unblock,
     tier::{Bundle, FolderLock},
 };
@@ -36,6 +37,11 @@ impl Scratch {
         Ok(Arc::new(unblock(make).await??))
     }
 
+    /// The folder in it that a download fills.
+    pub fn files(&self) -> PathBuf {
+        self.path.join("files")
+    }
+
     fn make(parent: &Path) -> io::Result<Self> {
         fs::create_dir_all(parent)?;
         // On a network file system a folder's lock is the node's own, so others' are left alone.
@@ -47,7 +53,7 @@ impl Scratch {
                 && entry.file_type().is_ok_and(|kind| kind.is_dir())
                 && let Ok(Some(_abandoned)) = FolderLock::exclusive(&entry.path())
             {
-                let _ = fs::remove_dir_all(entry.path());
+                let _ = remove_scratch(&entry.path());
             }
         }
         // Until it is locked, another process may take a new folder for an abandoned one.
@@ -77,18 +83,17 @@ impl AsRef<Path> for Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.process == std::process::id() {
-            let _ = fs::remove_dir_all(&self.path);
+            let _ = remove_scratch(&self.path);
         }
     }
 }
 
 impl Download {
-    /// Downloads through `scratch` into `folder`, on the same disk, and returns the bytes that came
-    /// from the store. No file appears until all are verified.
+    /// Downloads into `scratch`'s [files](Scratch::files), and returns the bytes that came from the
+    /// store.
     pub async fn write_to(
         self: &Arc<Self>,
         scratch: &Arc<Scratch>,
-        folder: &Path,
         read_only: bool,
     ) -> Result<u64> {
         self.check_space(scratch).await?;
@@ -97,23 +102,18 @@ impl Download {
             .move_files(all, scratch.clone(), &AtomicU64::new(0))
             .await
             .map_err(Trouble::into_error)?;
-        self.hand_over(scratch, folder, read_only).await.map(|()| moved.downloaded)
+        self.hand_over(scratch, read_only).await.map(|()| moved.downloaded)
     }
 
     /// The same from a bundle that [`fill`](Self::fill) gave.
-    pub async fn copy_to(
-        self: &Arc<Self>,
-        bundle: &Bundle,
-        scratch: &Arc<Scratch>,
-        folder: &Path,
-    ) -> Result<()> {
+    pub async fn copy_to(self: &Arc<Self>, bundle: &Bundle, scratch: &Arc<Scratch>) -> Result<()> {
         self.check_space(scratch).await?;
         for (nth, file) in self.files.iter().enumerate() {
-            let (from, scratch) = (Contents::folder(bundle).join(&file.path), scratch.clone());
-            let copied = unblock(move || copy(&from, &part(&scratch.path, nth))).await?;
-            copied.map_err(|error| unwritable(&folder.join(&file.path), &error))?;
+            let (from, to) = (Contents::folder(bundle).join(&file.path), scratch.clone());
+            let copied = unblock(move || copy(&from, &part(&to.path, nth))).await?;
+            copied.map_err(|error| unwritable(&scratch.files().join(&file.path), &error))?;
         }
-        self.hand_over(scratch, folder, false).await
+        self.hand_over(scratch, false).await
     }
 
     async fn check_space(&self, scratch: &Arc<Scratch>) -> Result<()> {
@@ -136,13 +136,8 @@ impl Download {
         }
     }
 
-    async fn hand_over(
-        self: &Arc<Self>,
-        scratch: &Arc<Scratch>,
-        folder: &Path,
-        read_only: bool,
-    ) -> Result<()> {
-        let (download, scratch, folder) = (self.clone(), scratch.clone(), folder.to_owned());
+    async fn hand_over(self: &Arc<Self>, scratch: &Arc<Scratch>, read_only: bool) -> Result<()> {
+        let (download, scratch, folder) = (self.clone(), scratch.clone(), scratch.files());
         let rename = move || {
             fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
             download.files.iter().enumerate().try_for_each(|(nth, file)| {
@@ -150,7 +145,7 @@ impl Download {
                 if read_only {
                     make_read_only(&part).map_err(|error| unwritable(&part, &error))?;
                 }
-                put_in_place(&part, &folder.join(&file.path))
+                put_in_place(&part, &folder, &file.path)
             })
         };
         unblock(rename).await?

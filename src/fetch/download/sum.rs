@@ -1,11 +1,14 @@
 //! A file's checksum, from those of its blocks, so that blocks can be summed in any order.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
+use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::Path, thread};
 
 use blake3::hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root};
 
 use super::{BLOCK, WantedFile};
 use crate::format::crc32c;
+
+/// Threads that sum one local file.
+const READERS: usize = 8;
 
 /// One block's part of a sum.
 pub(super) type Piece = [u8; 32];
@@ -56,12 +59,36 @@ fn halves(pieces: &[Piece]) -> (Piece, Piece) {
 /// The [`total`] of a local copy of `file`, which must have its size too.
 pub(super) fn of_copy(file: &WantedFile, path: &Path) -> Option<String> {
     path.metadata().ok().filter(|found| found.is_file() && found.len() == file.size)?;
-    let (copy, mut buffer) = (File::open(path).ok()?, vec![0; file.size.min(BLOCK) as usize]);
-    let pieces = file.blocks().map(|range| {
-        let block = &mut buffer[..(range.end - range.start) as usize];
-        copy.read_exact_at(block, range.start).map(|()| piece(file, range.start, block))
+    let (copy, blocks) = (File::open(path).ok()?, file.blocks().collect::<Vec<_>>());
+    let read = |blocks: &[Range<u64>]| {
+        let mut buffer = vec![0; file.size.min(BLOCK) as usize];
+        let pieces = blocks.iter().map(|range| {
+            let block = &mut buffer[..(range.end - range.start) as usize];
+            copy.read_exact_at(block, range.start).ok().map(|()| piece(file, range.start, block))
+        });
+        pieces.collect::<Option<Vec<_>>>()
+    };
+    if blocks.len() == 1 {
+        return total(file, &read(&blocks)?);
+    }
+    let threads = thread::available_parallelism().map_or(1, |cores| cores.get().min(READERS));
+    let pieces = thread::scope(|scope| {
+        let start =
+            |share| (share, thread::Builder::new().spawn_scoped(scope, move || read(share)));
+        let started: Vec<_> = blocks.chunks(blocks.len().div_ceil(threads)).map(start).collect();
+        let ended = started.into_iter().map(|(share, thread)| match thread {
+            Ok(thread) => thread.join().ok()?,
+            Err(_) => read(share),
+        });
+        ended.collect::<Option<Vec<_>>>()
     });
-    total(file, &pieces.collect::<io::Result<Vec<_>>>().ok()?)
+    total(file, &pieces?.concat())
+}
+
+/// Whether the file at `path` has this size and this sum.
+pub(crate) fn has_blake3(path: &Path, size: u64, blake3: blake3::Hash) -> bool {
+    of_copy(&WantedFile { size, blake3: Some(blake3.into()), ..WantedFile::default() }, path)
+        .is_some()
 }
 
 #[cfg(test)]

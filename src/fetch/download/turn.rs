@@ -12,10 +12,12 @@ use std::{
     sync::Arc,
 };
 
-use crate::tier::{Bundle, FolderLock};
+use crate::{
+    format::bundle::{SILENCE, TURN},
+    tier::{Bundle, FolderLock},
+};
 
 const PULSE: &str = "pulse";
-const SILENCE: &str = "silence";
 
 /// A holder's sign of life.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -97,7 +99,7 @@ impl Drop for Turn {
 }
 
 fn folder(bundle: &Bundle, number: u64) -> PathBuf {
-    bundle.path().join(format!("turn-{number}"))
+    bundle.path().join(format!("{TURN}{number}"))
 }
 
 fn make(folder: &Path) -> io::Result<()> {

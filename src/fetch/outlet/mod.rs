@@ -5,7 +5,7 @@ mod send;
 mod stream;
 mod traffic;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -20,9 +20,9 @@ pub use self::{
 };
 use super::Limits;
 use crate::{
-    Error, ErrorKind, Object, Result,
+    Content, Error, ErrorKind, Object, Result,
     policy::upload::{Hedging, MAX_IN_FLIGHT},
-    source::{Children, Existing, Location, Settings, Sink},
+    source::{Children, Existing, Location, NewObject, Settings, Sink, Time},
     spelling::option,
 };
 
@@ -72,24 +72,33 @@ impl Outlet {
 
     /// An object, or a range of it. `None` if it is absent.
     pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>> {
+        Ok(self.read(key, range).await?.map(|content| content.bytes))
+    }
+
+    /// The same, with what the store says of it.
+    pub(crate) async fn read(
+        &self,
+        key: &str,
+        range: Option<Range<u64>>,
+    ) -> Result<Option<Content>> {
         let read = self.traffic.errand("read", key, Hedging::Quiet, |progress| {
             self.sink.read(progress.read(key, range.clone()))
         });
         match read.await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => read.map(|content| Some(content.bytes)),
+            read => read.map(Some),
         }
     }
 
     /// Stores an object in one request, in place of any that has its key.
-    pub async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.store(key, bytes, Existing::Replace).await.map(drop)
+    pub async fn put<'a>(&self, object: impl Into<NewObject<'a>>, bytes: Bytes) -> Result<()> {
+        self.store(object.into(), bytes, Existing::Replace).await.map(drop)
     }
 
     /// Stores an object only if its key is free, and says whether it did. It also says no when a
     /// retry finds its own first try, so a caller that must know reads the object back.
     pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
-        self.store(key, bytes, Existing::Keep).await
+        self.store(key.into(), bytes, Existing::Keep).await
     }
 
     /// Deletes objects, several at once and in no order. An absent one is no error.
@@ -133,14 +142,47 @@ impl Outlet {
         self.traffic.errand(verb, key, Hedging::Reluctant, |_| self.sink.abort(key, upload)).await
     }
 
-    async fn store(&self, key: &str, bytes: Bytes, existing: Existing) -> Result<bool> {
+    /// One reading of the store's clock, if it tells, with this node's before and after it.
+    pub(crate) async fn time(&self, key: &str) -> Result<Option<(SystemTime, Time, SystemTime)>> {
+        let read = |_| {
+            let read = async move {
+                let (before, time) = (SystemTime::now(), self.sink.time(key).await?);
+                Ok(time.map(|time| (before, time, SystemTime::now())))
+            };
+            read.boxed()
+        };
+        self.traffic.errand("read", key, Hedging::Reluctant, read).await
+    }
+
+    /// Whether `key`, or a folder on the way to it, is a link.
+    pub(crate) async fn is_linked(&self, key: &str) -> Result<bool> {
+        self.traffic.errand("read", key, Hedging::Reluctant, |_| self.sink.is_linked(key)).await
+    }
+
+    /// The keys and folders that the links at the store's top lead to, if they lie in it.
+    pub(crate) async fn link_targets(&self) -> Result<Vec<String>> {
+        self.traffic.errand("list", "", Hedging::Reluctant, |_| self.sink.link_targets()).await
+    }
+
+    /// The permissions that a copy of this object may have at most, if the store has any.
+    pub(crate) async fn mode(&self, key: &str) -> Result<Option<u32>> {
+        self.traffic.errand("read", key, Hedging::Reluctant, |_| self.sink.mode(key)).await
+    }
+
+    async fn store(&self, object: NewObject<'_>, bytes: Bytes, existing: Existing) -> Result<bool> {
         let is_record = bytes.len() as u64 <= RECORD;
         let _turn =
             if is_record { self.traffic.errand_turn().await } else { self.traffic.turn().await };
-        self.put_in_turn(key, Payload::Memory(Arc::new([bytes])), existing).await
+        self.put_in_turn(object, Payload::Memory(Arc::new([bytes])), existing).await
     }
 
-    async fn put_in_turn(&self, key: &str, payload: Payload, existing: Existing) -> Result<bool> {
+    async fn put_in_turn(
+        &self,
+        object: NewObject<'_>,
+        payload: Payload,
+        existing: Existing,
+    ) -> Result<bool> {
+        let key = object.key;
         let load = self.loading.load(key, payload).await?;
         let hedging = match existing {
             Existing::Replace => Hedging::Body(load.len),
@@ -148,7 +190,7 @@ impl Outlet {
         };
         (self.traffic)
             .persist("write", key, hedging, |progress| {
-                load.blame(self.sink.put(key, load.body(progress), existing))
+                load.blame(self.sink.put(object, load.body(progress), existing))
             })
             .await
     }

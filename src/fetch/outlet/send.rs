@@ -8,7 +8,7 @@ use super::{Outlet, payload::Payload};
 use crate::{
     Error, ErrorKind, Result,
     policy::upload::{Cut, Hedging, LARGEST_FILE, MAX_IN_FLIGHT},
-    source::{Existing, Part, Whole},
+    source::{Existing, NewObject, Part, Whole},
 };
 
 /// Discarding an upload is a courtesy, which must not double the wait for a store that is down.
@@ -36,14 +36,15 @@ pub trait Journal: Send + Sync {
 impl Outlet {
     /// Stores the first `size` bytes of `file`, which must not change meanwhile. After a failure
     /// the parts stay in the store, for `resume` or [`abort`](Self::abort).
-    pub async fn send(
+    pub async fn send<'a>(
         self: &Arc<Self>,
-        key: &str,
+        object: impl Into<NewObject<'a>>,
         file: Arc<File>,
         size: u64,
         mut resume: Option<Unfinished>,
         journal: &dyn Journal,
     ) -> Result<()> {
+        let object @ NewObject { key, .. } = object.into();
         let cut = Cut::of(size).ok_or_else(|| {
             Error::invalid(format_args!(
                 "{key} has {size} bytes, and a file in {} may have {} at most; split it",
@@ -54,7 +55,7 @@ impl Outlet {
         if cut.parts() == 1 {
             let _turn = self.traffic.turn().await;
             let whole = Payload::File(file, 0..size);
-            return self.put_in_turn(key, whole, Existing::Replace).await.map(drop);
+            return self.put_in_turn(object, whole, Existing::Replace).await.map(drop);
         }
         // A store that loses two fresh uploads in a row would lose a third.
         let mut fresh = 0;
@@ -63,10 +64,10 @@ impl Outlet {
                 Some(unfinished) => unfinished,
                 None => {
                     fresh += 1;
-                    Unfinished { upload: self.begin(key, journal).await?, parts: Vec::new() }
+                    Unfinished { upload: self.begin(object, journal).await?, parts: Vec::new() }
                 }
             };
-            match self.send_rest(key, &file, cut, &unfinished, journal).await {
+            match self.send_rest(object, &file, cut, &unfinished, journal).await {
                 Err(error) if error.kind() == ErrorKind::NotFound && fresh < 2 => {
                     self.discard(key, &unfinished.upload).await;
                 }
@@ -77,7 +78,7 @@ impl Outlet {
 
     async fn send_rest(
         &self,
-        key: &str,
+        NewObject { key, mode }: NewObject<'_>,
         file: &Arc<File>,
         cut: Cut,
         Unfinished { upload, parts }: &Unfinished,
@@ -99,12 +100,20 @@ impl Outlet {
         while let Some((number, tag)) = sent.try_next().await? {
             tags[number as usize] = tag;
         }
-        self.finish(Whole { key, upload, tags: &tags, size: cut.range(cut.parts() - 1).end }).await
+        self.finish(Whole { key, upload, tags: &tags, size: cut.range(cut.parts() - 1).end, mode })
+            .await
     }
 
-    pub(super) async fn begin(&self, key: &str, journal: &dyn Journal) -> Result<String> {
-        let upload =
-            self.traffic.errand("write", key, Hedging::Reluctant, |_| self.sink.begin(key)).await?;
+    pub(super) async fn begin(
+        &self,
+        object: NewObject<'_>,
+        journal: &dyn Journal,
+    ) -> Result<String> {
+        let key = object.key;
+        let upload = self
+            .traffic
+            .errand("write", key, Hedging::Reluctant, |_| self.sink.begin(object))
+            .await?;
         if let Err(error) = journal.begun(&upload).await {
             self.discard(key, &upload).await;
             return Err(error);

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     policy::upload::{STREAM_MEMORY, streamed_part},
-    source::{Existing, Part, Whole},
+    source::{Existing, NewObject, Part, Whole},
 };
 
 /// After this long with all the room taken by streams that nobody writes to, one more is let in.
@@ -82,6 +82,7 @@ impl Filling {
 pub struct Stream {
     outlet: Arc<Outlet>,
     key: Arc<str>,
+    mode: Option<u32>,
     journal: Arc<dyn Journal>,
     upload: Option<Arc<str>>,
     filling: Option<Filling>,
@@ -96,10 +97,16 @@ pub struct Stream {
 
 impl Outlet {
     /// Starts an object whose size is not known.
-    pub fn stream(self: &Arc<Self>, key: &str, journal: Arc<dyn Journal>) -> Stream {
+    pub fn stream<'a>(
+        self: &Arc<Self>,
+        object: impl Into<NewObject<'a>>,
+        journal: Arc<dyn Journal>,
+    ) -> Stream {
+        let NewObject { key, mode } = object.into();
         Stream {
             outlet: self.clone(),
             key: key.into(),
+            mode,
             journal,
             upload: None,
             filling: None,
@@ -185,7 +192,7 @@ impl Stream {
         let leaving = self.outlet.room.leaving.clone();
         let upload = match self.upload.clone() {
             Some(upload) => upload,
-            None => self.outlet.begin(&self.key, &*self.journal).await?.into(),
+            None => self.outlet.begin(self.object(), &*self.journal).await?.into(),
         };
         self.upload = Some(upload.clone());
         let (outlet, key, journal) = (self.outlet.clone(), self.key.clone(), self.journal.clone());
@@ -210,7 +217,11 @@ impl Stream {
             let _leaving = self.outlet.room.leaving.clone();
             let whole = last.as_mut().map_or(Payload::Memory(Arc::new([])), Filling::payload);
             let _turn = self.outlet.traffic.turn().await;
-            return self.outlet.put_in_turn(&self.key, whole, Existing::Replace).await.map(drop);
+            return self
+                .outlet
+                .put_in_turn(self.object(), whole, Existing::Replace)
+                .await
+                .map(drop);
         };
         if let Some(last) = last {
             self.dispatch(last).await?;
@@ -218,8 +229,18 @@ impl Stream {
         while let Some(ended) = self.under_way.join_next().await {
             self.arrived(ended)?;
         }
-        let whole = Whole { key: &self.key, upload: &upload, tags: &self.tags, size: self.sent };
+        let whole = Whole {
+            key: &self.key,
+            upload: &upload,
+            tags: &self.tags,
+            size: self.sent,
+            mode: self.mode,
+        };
         self.outlet.finish(whole).await
+    }
+
+    fn object(&self) -> NewObject<'_> {
+        NewObject { key: &self.key, mode: self.mode }
     }
 
     fn arrived(&mut self, ended: Result<Result<(u32, String)>, JoinError>) -> Result<()> {

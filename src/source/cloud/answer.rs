@@ -120,7 +120,7 @@ pub(super) async fn content(
 }
 
 /// In seconds since 1970.
-fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
+pub(super) fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
     Some(chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok()?.timestamp())
 }
 

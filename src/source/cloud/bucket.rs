@@ -63,6 +63,7 @@ pub(in crate::source) struct Bucket {
     pub(super) address: Address,
     pub(super) account: Account,
     pub(super) transport: Transport,
+    is_anonymous: bool,
     /// Once credentials have been found, failing to renew them may pass.
     has_signed: AtomicBool,
 }
@@ -74,6 +75,13 @@ impl Bucket {
         settings: &Settings,
     ) -> Result<Self> {
         let variables = Variables::new(settings);
+        let prefix = match address.cloud {
+            Cloud::S3 => "AWS_",
+            Cloud::Google => "GOOGLE_",
+            Cloud::Azure => "AZURE_",
+        };
+        variables.check_file_names(prefix)?;
+        let is_anonymous = variables.is_on(&format!("{prefix}SKIP_SIGNATURE"));
         let transport = Transport::new(settings.threads, &variables)?;
         let account = match address.cloud {
             Cloud::S3 => aws::account(&address, &variables, &transport),
@@ -84,7 +92,24 @@ impl Bucket {
             Some(at) => format!("{} at {at}", address.url),
             None => address.url.clone(),
         };
-        Ok(Self { name, address, account, transport, has_signed: AtomicBool::new(false) })
+        Ok(Self {
+            name,
+            address,
+            account,
+            transport,
+            is_anonymous,
+            has_signed: AtomicBool::new(false),
+        })
+    }
+
+    /// What to do when the store refuses to let the caller do `what`.
+    pub(super) fn remedy(&self, what: &str) -> String {
+        match self.is_anonymous {
+            true => format!(
+                "no credentials were sent, so give some that may {what}: for a mirror, with profile= or env="
+            ),
+            false => format!("check that the credentials are valid and may {what}"),
+        }
     }
 
     /// Makes `attempt`, and once more if it was refused and there are other credentials by now.
@@ -169,8 +194,9 @@ impl Bucket {
         options.extensions.insert(handover.clone());
         let error = self.account.signer.get_opts(path, options).await.err();
         let found = self.answer(&handover, error).map_err(|e| cannot("read", &object, &e))?;
-        let remedy = "check that the credentials are valid and may read it";
-        answer::content(found, request, &object, false, remedy).await
+        let remedy =
+            if found.status().is_success() { String::new() } else { self.remedy("read it") };
+        answer::content(found, request, &object, false, &remedy).await
     }
 
     /// Puts a listed object under its key below the prefix. One that could never be read fails the

@@ -116,10 +116,8 @@ impl Bucket {
         let error = self.account.signer.list_paginated(prefix, options).await.err();
         let mut answer = self.answer(&handover, error).map_err(fail)?;
         if !answer.status().is_success() {
-            let remedy = format!(
-                "check that the credentials are valid and may list it, or give a key list with {}",
-                option("keys")
-            );
+            let remedy =
+                format!("{}, or give a key list with {}", self.remedy("list it"), option("keys"));
             return Err(Refusal::read(answer).await.error("list", self.name(), &remedy));
         }
         let mut body = Vec::new();

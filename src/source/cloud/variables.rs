@@ -82,18 +82,42 @@ impl Variables {
         Ok(known)
     }
 
+    /// Refuses a secret that was pasted where its file's name belongs, which messages would quote.
+    pub(super) fn check_file_names(&self, prefix: &str) -> Result<()> {
+        let is_wrong = |(name, value): &(&String, &String)| {
+            name.starts_with(prefix) && names_a_file(name) && !is_a_file_name(value.trim())
+        };
+        let Some((name, _)) = self.0.iter().find(is_wrong) else { return Ok(()) };
+        Err(Error::invalid(format_args!(
+            "{name} must name a file, and seems to hold a key itself; write that to a file, and set {name} to its path"
+        )))
+    }
+
     /// A complaint of `object_store` about the settings, which may quote them.
     pub(super) fn rejected(&self, url: &str, cause: impl Display) -> Error {
         let mut cause = cause.to_string();
         for (name, value) in &self.0 {
             let value = value.trim();
-            let secret = ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word));
+            let secret = ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word))
+                || names_a_file(name) && !std::path::Path::new(value).exists();
             if value.len() > 3 && (secret || value.starts_with('{')) {
                 cause = cause.replace(value, &format!("${name}"));
             }
         }
         Error::invalid(format_args!("cannot open {url}: {cause}; check the store's variables"))
     }
+}
+
+fn names_a_file(variable: &str) -> bool {
+    ["_FILE", "_PATH", "_CREDENTIALS", "_SERVICE_ACCOUNT", "_CA_BUNDLE"]
+        .iter()
+        .any(|ending| variable.ends_with(ending))
+}
+
+/// Keys and tokens are JSON, several lines, or longer than a file's name can be.
+fn is_a_file_name(text: &str) -> bool {
+    let is_plain = text.len() < 256 && !text.contains(['{', '\n']);
+    is_plain || std::path::Path::new(text).exists()
 }
 
 /// Checks an endpoint and spells it one way, since it is part of the store's name.

@@ -19,8 +19,8 @@ use super::{
     variables::Variables,
 };
 use crate::{
-    Error, ErrorKind, Result,
-    source::{Content, Links, Object, Request, Settings, Source, links::plain_path, query},
+    Error, ErrorKind, Result, query,
+    source::{Content, Links, Object, Request, Settings, Source, links::plain_path},
     spelling::option,
 };
 

@@ -1,11 +1,12 @@
 //! Writes to a bucket: whole objects, deletions and the listings that go with them.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{Method, StatusCode};
+use http::{Method, StatusCode, header};
 use object_store::path::Path;
 use reqwest::Response;
 
 use super::{
+    answer::date,
     bucket::{Bucket, Named},
     call::Call,
     refusal::{Refusal, cannot},
@@ -17,7 +18,7 @@ use crate::{
         Object,
         location::Cloud,
         rules,
-        sink::{Answer, Body, Children, Existing, Part, Progress, Sink, Whole},
+        sink::{Answer, Body, Children, Existing, NewObject, Part, Progress, Sink, Time, Whole},
     },
 };
 
@@ -85,8 +86,8 @@ impl<'a> Target<'a> {
                  AWS_REQUEST_CHECKSUM_CALCULATION=when_required",
             ),
             _ => {
-                let remedy = "check that the credentials are valid and may write there";
-                return refusal.error(self.verb, &self.object, remedy);
+                let remedy = self.bucket.remedy("write there");
+                return refusal.error(self.verb, &self.object, &remedy);
             }
         };
         self.cannot(&Error::new(kind, cause))
@@ -174,7 +175,12 @@ impl Sink for Bucket {
         self.account.checksums
     }
 
-    fn put<'a>(&'a self, key: &'a str, body: Body, existing: Existing) -> Answer<'a, bool> {
+    fn put<'a>(
+        &'a self,
+        NewObject { key, .. }: NewObject<'a>,
+        body: Body,
+        existing: Existing,
+    ) -> Answer<'a, bool> {
         Box::pin(async move {
             let target = Target::new(self, key, "write")?;
             self.with_renewal(|| target.put(&body, existing)).await
@@ -204,7 +210,7 @@ impl Sink for Bucket {
         Box::pin(self.gather(folder, true, progress))
     }
 
-    fn begin<'a>(&'a self, key: &'a str) -> Answer<'a, String> {
+    fn begin<'a>(&'a self, NewObject { key, .. }: NewObject<'a>) -> Answer<'a, String> {
         Box::pin(async move {
             let target = Target::new(self, key, "write")?;
             self.with_renewal(|| target.begin()).await
@@ -229,6 +235,16 @@ impl Sink for Bucket {
         Box::pin(async move {
             let target = Target::new(self, key, "discard the upload of")?;
             self.with_renewal(|| target.abort(upload)).await
+        })
+    }
+
+    /// A refusal has a date too.
+    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
+        Box::pin(async move {
+            let target = Target::new(self, key, "read")?;
+            let answer = self.call(&target.path, Call::new(Method::HEAD)).await;
+            let seconds = date(&answer.map_err(|cause| target.cannot(&cause))?, header::DATE);
+            Ok(seconds.map(|seconds| Time { micros: seconds * 1_000_000, tick: 1_000_000 }))
         })
     }
 }

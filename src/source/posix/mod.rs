@@ -1,5 +1,6 @@
 //! A folder on a file system: Lustre, NFS, FUSE or a local disk.
 
+mod facts;
 mod read;
 mod temporary;
 mod walk;
@@ -20,7 +21,7 @@ use futures::{
     stream::BoxStream,
 };
 
-pub(crate) use self::{temporary::is_temporary, walk::as_unreadable};
+pub(crate) use self::{facts::widest_mode, temporary::is_temporary, walk::as_unreadable};
 use super::{Content, Object, Progress, Request, Source, pool::Pool, rules};
 use crate::{Error, ErrorKind, Result, spelling::option};
 

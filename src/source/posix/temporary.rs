@@ -3,10 +3,11 @@
 use std::{
     fs::{self, File},
     io::{self, ErrorKind::*},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
-use crate::source::sink::is_mark;
+use crate::{removal, source::sink::is_mark};
 
 const PREFIX: &str = ".tailcut-";
 const SUFFIX: &str = ".part";
@@ -24,9 +25,12 @@ pub(crate) fn is_temporary(key: &str) -> bool {
 }
 
 /// Makes a new file, and the folders that it needs.
-pub(super) fn create(root: &Path, path: &Path) -> io::Result<File> {
+pub(super) fn create(root: &Path, path: &Path, mode: Option<u32>) -> io::Result<File> {
+    removal::refuse_links(root, below(root, path))?;
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(mode.unwrap_or(0o666) & 0o666);
     for _ in 0..VANISHINGS {
-        match File::create_new(path) {
+        match options.open(path) {
             Err(cause) if cause.kind() == NotFound => {}
             file => return file,
         }
@@ -42,7 +46,7 @@ pub(super) fn create(root: &Path, path: &Path) -> io::Result<File> {
             }
         }
     }
-    File::create_new(path)
+    options.open(path)
 }
 
 /// Gives `from` the name `to` unless that is taken, and says whether it did.
@@ -92,15 +96,18 @@ pub(super) fn is_absent(cause: &io::Error) -> bool {
 
 /// Removes a file for good, and the folders below the root that this leaves empty.
 pub(super) fn remove(root: &Path, path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Ok(()) => path.parent().map_or(Ok(()), sync_folder)?,
-        Err(cause) if is_absent(&cause) || path.is_dir() => {}
-        Err(cause) => return Err(cause),
+    if !removal::remove(root, below(root, path))? {
+        return Ok(());
     }
-    for folder in path.ancestors().skip(1).take_while(|up| *up != root && up.starts_with(root)) {
-        if fs::remove_dir(folder).is_err_and(|cause| cause.kind() != NotFound) {
-            break;
-        }
-    }
-    Ok(())
+    // The lowest folder that is left has lost a name.
+    path.ancestors().skip(1).find(|up| up.exists()).map_or(Ok(()), sync_folder)
+}
+
+/// Gives `from` the name `to`, in place of any file that has it.
+pub(super) fn replace(root: &Path, from: &Path, to: &Path) -> io::Result<()> {
+    removal::replace(root, below(root, to), from)
+}
+
+fn below<'a>(root: &Path, path: &'a Path) -> &'a Path {
+    path.strip_prefix(root).unwrap_or(path)
 }

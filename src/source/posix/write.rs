@@ -1,10 +1,10 @@
 //! Writes to a folder: a temporary name, fsync, rename, and fsync of the folders.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Arc, PoisonError, RwLock},
 };
@@ -12,18 +12,19 @@ use std::{
 use futures::TryStreamExt;
 
 use super::{
-    Posix, failure,
+    Posix, facts, failure,
     temporary::{self, is_absent},
     version, walk,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Result, removal,
     source::{
         Object,
         pool::Pool,
         rules,
         sink::{
-            Answer, Body, Children, Existing, Part, Progress, Sink, Whole, new_mark, split_upload,
+            Answer, Body, Children, Existing, NewObject, Part, Progress, Sink, Time, Whole,
+            new_mark, split_upload,
         },
     },
 };
@@ -100,6 +101,9 @@ impl Target {
             NotADirectory | IsADirectory | DirectoryNotEmpty => {
                 (ErrorKind::InvalidInput, "a file and a folder cannot have the same name")
             }
+            InvalidInput if cause.raw_os_error().is_none() => {
+                (ErrorKind::InvalidInput, "remove the link, or name the folder that it leads to")
+            }
             StorageFull | QuotaExceeded | FileTooLarge => (ErrorKind::Io, "make room there"),
             ReadOnlyFilesystem => (ErrorKind::PermissionDenied, "give a folder that takes writes"),
             _ => return failure(verb, &self.path, cause),
@@ -170,24 +174,32 @@ impl Sink for Posix {
         false
     }
 
-    fn put<'a>(&'a self, key: &'a str, body: Body, existing: Existing) -> Answer<'a, bool> {
+    fn put<'a>(
+        &'a self,
+        NewObject { key, mode }: NewObject<'a>,
+        body: Body,
+        existing: Existing,
+    ) -> Answer<'a, bool> {
         Box::pin(async move {
             let target = self.target(key)?;
             let path = temporary::beside(&target.path, &new_mark());
             let leftover = path.clone();
             let opened = target.run("write", move |this, _| {
-                let file = Some(Arc::new(temporary::create(&this.root, &leftover)?));
+                let file = Some(Arc::new(temporary::create(&this.root, &leftover, mode)?));
                 Ok(Open { file, target: this.clone(), leftover: Some(leftover) })
             });
             let mut open = opened.await.map_err(overtaken)?;
             target.fill(&open, 0, body).await?;
             let named = target.run("write", move |this, abandoned| {
                 let named = this.alone(abandoned, || match existing {
-                    Existing::Replace => fs::rename(&path, &this.path).map(|()| true),
+                    Existing::Replace => {
+                        temporary::replace(&this.root, &path, &this.path).map(|()| true)
+                    }
                     Existing::Keep => temporary::name_if_free(&path, &this.path),
                 })?;
                 if existing == Existing::Keep {
-                    let _ = fs::remove_file(&path);
+                    let _ =
+                        removal::remove(&this.root, path.strip_prefix(&this.root).unwrap_or(&path));
                 }
                 temporary::sync_way(&this.root, &this.path).map(|()| named)
             });
@@ -237,13 +249,15 @@ impl Sink for Posix {
         })
     }
 
-    fn begin<'a>(&'a self, key: &'a str) -> Answer<'a, String> {
+    fn begin<'a>(&'a self, NewObject { key, mode }: NewObject<'a>) -> Answer<'a, String> {
         Box::pin(async move {
             let target = self.target(key)?;
-            let begun = target.run("write", |this, _| {
+            // Each part opens it again.
+            let mode = mode.map(|mode| mode | 0o200);
+            let begun = target.run("write", move |this, _| {
                 let mark = new_mark();
                 let path = temporary::beside(&this.path, &mark);
-                let inode = temporary::create(&this.root, &path)?.metadata()?.ino();
+                let inode = temporary::create(&this.root, &path, mode)?.metadata()?.ino();
                 temporary::sync_way(&this.root, &path).map(|()| format!("{mark}-{inode}"))
             });
             begun.await.map_err(overtaken)
@@ -266,10 +280,19 @@ impl Sink for Posix {
     fn finish<'a>(&'a self, whole: Whole<'a>, _: Progress) -> Answer<'a, ()> {
         Box::pin(async move {
             let target = self.target(whole.key)?;
-            let ((path, inode), size) = (target.upload(whole.upload)?, whole.size);
+            let ((path, inode), Whole { size, mode, .. }) = (target.upload(whole.upload)?, whole);
             let finished = target.run("write", move |this, abandoned| {
                 let done = this.alone(abandoned, || match fs::metadata(&path) {
-                    Ok(file) if file.len() == size => fs::rename(&path, &this.path).map(|()| true),
+                    Ok(file) if file.len() == size => {
+                        if mode.is_some_and(|mode| mode & 0o200 == 0) {
+                            // Some mounts have no permissions to set.
+                            let _ = fs::set_permissions(
+                                &path,
+                                Permissions::from_mode(file.mode() & 0o466),
+                            );
+                        }
+                        temporary::replace(&this.root, &path, &this.path).map(|()| true)
+                    }
                     Err(cause) if !is_absent(&cause) => Err(cause),
                     _ => Ok(fs::metadata(&this.path)
                         .is_ok_and(|file| (file.ino(), file.len()) == (inode, size))),
@@ -286,6 +309,38 @@ impl Sink for Posix {
             let Ok((path, _)) = target.upload(upload) else { return Ok(()) };
             let verb = "discard the upload of";
             target.run(verb, move |this, _| temporary::remove(&this.root, &path)).await
+        })
+    }
+
+    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
+        Box::pin(async move {
+            let target = self.target(key)?;
+            let time = target.run("write", |this, _| facts::time(&this.root, &this.path));
+            time.await.map(Some).map_err(overtaken)
+        })
+    }
+
+    fn is_linked<'a>(&'a self, key: &'a str) -> Answer<'a, bool> {
+        let (root, key) = (PathBuf::from(&self.root), key.to_owned());
+        Box::pin(self.pool.run(move |_| Ok(removal::first_link(&root, key).is_some())))
+    }
+
+    fn link_targets(&self) -> Answer<'_, Vec<String>> {
+        let root = PathBuf::from(&self.root);
+        Box::pin(self.pool.run(move |_| {
+            facts::link_targets(&root).map_err(|cause| failure("list", &root, &cause))
+        }))
+    }
+
+    fn mode<'a>(&'a self, key: &'a str) -> Answer<'a, Option<u32>> {
+        Box::pin(async move {
+            let target = self.target(key)?;
+            let mode =
+                target.run("read", |this, _| match facts::widest_mode(&this.root, &this.path) {
+                    Err(cause) if is_absent(&cause) => Ok(None),
+                    mode => mode.map(Some),
+                });
+            mode.await
         })
     }
 }

@@ -4,6 +4,7 @@
 //! is never evicted. Every call here may block.
 
 mod account;
+mod clearing;
 mod site;
 
 use std::{
@@ -19,7 +20,7 @@ use std::{
 };
 
 pub(super) use account::Account;
-pub(super) use site::is_id;
+pub(crate) use clearing::clear;
 use site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site};
 
 use super::{
@@ -30,7 +31,9 @@ use super::{
 };
 use crate::{
     Error, Result,
+    format::bundle::{FILES, is_id},
     policy::eviction::{self, Room},
+    removal,
 };
 
 /// For the marks, and for the rounding of a file or two that are yet to be made.
@@ -51,7 +54,7 @@ pub(crate) struct Bundle {
 }
 
 impl Tier {
-    /// Makes an empty, staged bundle that outlasts a power cut. `id` is `[a-z0-9-]{1,100}`.
+    /// Makes an empty, staged bundle that outlasts a power cut.
     pub fn stage(self: &Arc<Self>, id: &str) -> Result<Bundle> {
         let failed = |error: io::Error| self.folder.error(&error);
         let made = self.make_bundle(id, |site| {
@@ -95,6 +98,9 @@ impl Tier {
         // Others may be making it, or evicting it, at the same moment.
         for _ in 0..16 {
             if let Some(bundle) = self.bundle(id)? {
+                if !bundle.site.is_a_bundle() {
+                    bundle.set_name(name)?;
+                }
                 return Ok(bundle);
             }
             let prepare = |site: &Site| site.mark(PARTIAL).and_then(|_| write_name(site, name));
@@ -126,7 +132,7 @@ impl Tier {
             }
             let (bytes, freed) = (site.weigh().footprint, freed.get_or_insert(0));
             if evict_patiently(&site) {
-                *freed += bytes;
+                *freed += bytes.saturating_sub(site.weigh().footprint);
             } else if site.is_staged() {
                 tracing::warn!(
                     "{own} stays, as it is not in its store yet; \"tailcut checkpoint flush\" uploads it"
@@ -160,7 +166,7 @@ impl Tier {
             prepare(&new)?;
             fs::rename(&new.0, &site.0).map(|()| pin)
         };
-        match make().inspect_err(|_| drop(fs::remove_dir_all(&new.0))) {
+        match make().inspect_err(|_| clear(&new.0)) {
             Ok(pin) => Ok(Some(self.handle(id, site, pin).used())),
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTEMPTY | libc::EEXIST)) => {
                 Ok(None)
@@ -179,9 +185,18 @@ impl Tier {
 }
 
 impl Bundle {
-    /// It may hold anything but names that start with `bundle.`.
+    /// What it may hold is in [`crate::format::bundle`].
     pub fn path(&self) -> &Path {
         &self.site.0
+    }
+
+    pub fn name(&self) -> String {
+        self.site.name().unwrap_or_else(|| self.id.clone())
+    }
+
+    /// Deletes one of the files that its record names, and says whether it did.
+    pub fn remove_file(&self, path: &str) -> bool {
+        removal::remove(self.path(), Path::new(FILES).join(path)).unwrap_or(false)
     }
 
     /// What `status` shows and `evict` takes, in place of the id.

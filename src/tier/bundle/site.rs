@@ -10,9 +10,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::LARGEST;
+use super::{LARGEST, clear};
 use crate::{
-    format::crc32c,
+    format::{bundle::is_id, crc32c},
     tier::{
         FolderLock,
         folder::{Folder, footprint, private},
@@ -41,11 +41,6 @@ const UNCLAIMED: Duration = Duration::from_secs(60);
 /// An exclusive lock is held for a few system calls, unless its process is stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(in crate::tier) fn is_id(id: &str) -> bool {
-    (1..=100).contains(&id.len())
-        && id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-}
-
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Weight {
     /// By the larger of the two ways in which `du` counts.
@@ -67,7 +62,7 @@ impl Site {
     /// Every bundle's id, in order.
     pub fn ids(folder: &Folder) -> io::Result<Vec<String>> {
         let mut ids = entries(folder)?;
-        ids.retain(|id| is_id(id));
+        ids.retain(|id| is_id(id) && Self::of(folder, id).is_a_bundle());
         ids.sort_unstable();
         Ok(ids)
     }
@@ -77,15 +72,29 @@ impl Site {
         for name in entries(folder).unwrap_or_default() {
             let site = Self::of(folder, &name);
             let old = || site.last_used().elapsed().is_ok_and(|age| age > UNCLAIMED);
-            let left = match name.split_once('.').filter(|(id, _)| is_id(id)) {
-                Some((_, ending)) if ending.ends_with(NEW) => old() && !site.is_pinned(),
-                Some((_, ending)) => ending.ends_with(GONE),
-                None => false,
+            let Some((id, ending)) = name.split_once('.').filter(|(id, _)| is_id(id)) else {
+                continue;
             };
-            if left {
-                let _ = fs::remove_dir_all(&site.0);
+            match ending.rsplit_once('-') {
+                Some((_, NEW)) if old() && !site.is_pinned() => clear(&site.0),
+                Some((_, GONE)) => site.finish_eviction(&Self::of(folder, id)),
+                _ => {}
             }
         }
+    }
+
+    /// What a user has put into it goes back to where it was.
+    fn finish_eviction(&self, was: &Self) {
+        clear(&self.0);
+        if !self.is_a_bundle() {
+            let _ = fs::rename(&self.0, &was.0);
+        }
+    }
+
+    /// A folder with a bundle's name may hold only what a user had put into one that was evicted.
+    pub fn is_a_bundle(&self) -> bool {
+        !self.0.is_symlink()
+            && [NAME, CHARGE, STAGED, PARTIAL, REMOVED].iter().any(|mark| self.has(mark))
     }
 
     pub fn has(&self, mark: &str) -> bool {
@@ -153,7 +162,7 @@ impl Site {
             return false;
         }
         drop(lock);
-        let _ = fs::remove_dir_all(gone);
+        Self(gone).finish_eviction(self);
         true
     }
 

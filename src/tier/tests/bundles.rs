@@ -1,6 +1,6 @@
 //! Bundles beside samples.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
 
 use super::{Data, MIB, Place};
 use crate::tier::{Bundle, Engine, Options, Room, Tier};
@@ -9,11 +9,21 @@ fn place() -> Place {
     Place::new(Engine::Sled)
 }
 
+/// An id that spells `name`.
+fn id(name: &str) -> String {
+    let number = u128::from_be_bytes(format!("{name:16}").as_bytes().try_into().unwrap());
+    format!("fetched-{:016x}-{number:032x}", 0)
+}
+
 /// A staged bundle with one file of this size.
-fn staged(tier: &Arc<Tier>, id: &str, bytes: u64) -> Bundle {
-    let bundle = tier.stage(id).unwrap();
+fn staged(tier: &Arc<Tier>, name: &str, bytes: u64) -> Bundle {
+    let bundle = tier.stage(&id(name)).unwrap();
+    bundle.set_name(name).unwrap();
     assert_eq!(bundle.reserve(bytes).unwrap(), Room::Granted);
-    fs::write(bundle.path().join("file"), vec![7; bytes as usize]).unwrap();
+    let file = bundle.path().join("files/file");
+    fs::create_dir(file.parent().unwrap()).unwrap();
+    fs::write(&file, vec![7; bytes as usize]).unwrap();
+    fs::set_permissions(file, fs::Permissions::from_mode(0o400)).unwrap();
     bundle
 }
 
@@ -24,7 +34,11 @@ fn released(tier: &Arc<Tier>, id: &str, bytes: u64) -> Bundle {
 }
 
 fn ids(tier: &Tier) -> Vec<String> {
-    tier.bundles("").unwrap()
+    let name = |id: &str| {
+        let number = u128::from_str_radix(&id[id.len() - 32..], 16).unwrap();
+        String::from_utf8_lossy(&number.to_be_bytes()).trim().to_owned()
+    };
+    tier.bundles("").unwrap().iter().map(|id| name(id)).collect()
 }
 
 #[test]
@@ -50,7 +64,7 @@ fn a_refusal_says_whether_waiting_helps_and_evicts_nothing() {
     let first = staged(&tier, "first", 5 * MIB);
     let data = Data::open(&tier, "a", 100, |_| 1);
     data.fill();
-    let second = tier.stage("second").unwrap();
+    let second = tier.stage(&id("second")).unwrap();
     assert_eq!(second.reserve(5 * MIB).unwrap(), Room::Later);
     assert_eq!(second.reserve(9 * MIB).unwrap(), Room::Never);
     assert_eq!(second.reserve(u64::MAX).unwrap(), Room::Never);
@@ -63,16 +77,16 @@ fn a_refusal_says_whether_waiting_helps_and_evicts_nothing() {
     assert_eq!((ids(&tier), data.hits().len()), (vec!["second".to_owned()], 100));
 
     assert_eq!(second.reserve(MIB).unwrap(), Room::Granted);
-    assert_eq!(tier.stage("third").unwrap().reserve(5 * MIB).unwrap(), Room::Granted);
+    assert_eq!(tier.stage(&id("third")).unwrap().reserve(5 * MIB).unwrap(), Room::Granted);
 }
 
 #[test]
 fn a_staged_bundle_survives_everything() {
     let place = place();
     let tier = place.open(8 * MIB);
-    let file = staged(&tier, "only-copy", 3 * MIB).path().join("file");
+    let file = staged(&tier, "only-copy", 3 * MIB).path().join("files/file");
     drop(released(&tier, "copy", MIB));
-    assert!(tier.stage("only-copy").is_err());
+    assert!(tier.stage(&id("only-copy")).is_err());
     assert!(tier.evict_bundles(None).unwrap().is_some_and(|freed| freed >= MIB));
     assert_eq!(tier.evict_bundles(Some("only-copy")).unwrap(), Some(0));
     tier.evict(None).unwrap();
@@ -85,7 +99,7 @@ fn a_staged_bundle_survives_everything() {
 
     let tier = place.open(8 * MIB);
     assert_eq!(ids(&tier), ["only-copy"]);
-    assert!(tier.bundle("only-copy").unwrap().unwrap().is_staged());
+    assert!(tier.bundle(&id("only-copy")).unwrap().unwrap().is_staged());
     assert_eq!(fs::read(file).unwrap(), vec![7; 3 * MIB as usize]);
 }
 
@@ -93,7 +107,7 @@ fn a_staged_bundle_survives_everything() {
 fn a_charge_outlasts_the_owner_the_catalogue_and_its_own_record() {
     let place = place();
     let tier = place.open(8 * MIB);
-    let promised = tier.stage("promised").unwrap();
+    let promised = tier.stage(&id("promised")).unwrap();
     assert_eq!(promised.reserve(3 * MIB).unwrap(), Room::Granted);
     let record = staged(&tier, "written", 2 * MIB).path().join("bundle.charge");
     drop((promised, tier));
@@ -118,7 +132,7 @@ fn unpinned_bundles_go_whole_and_the_least_recently_used_first() {
         drop(bundle);
         folder.set_modified(std::time::SystemTime::now() - Duration::from_secs(age)).unwrap();
     }
-    let pinned = tier.peek_at_bundle("pinned").unwrap().unwrap();
+    let pinned = tier.peek_at_bundle(&id("pinned")).unwrap().unwrap();
     staged(&tier, "next", 2 * MIB).remove().unwrap();
     assert_eq!(ids(&tier), ["kept", "new", "pinned"]);
     Data::open(&tier, "a", 2000, |_| 1).fill();
@@ -126,7 +140,7 @@ fn unpinned_bundles_go_whole_and_the_least_recently_used_first() {
     assert!(place.du() <= 8 * MIB);
     drop(place.open(MIB));
     assert_eq!(ids(&tier), ["pinned"]);
-    assert!(pinned.path().join("file").exists());
+    assert!(pinned.path().join("files/file").exists());
 }
 
 #[test]
@@ -134,11 +148,11 @@ fn a_removed_bundle_goes_with_its_last_handle() {
     let place = place();
     let tier = place.open(8 * MIB);
     let first = staged(&tier, "one", MIB);
-    let second = tier.bundle("one").unwrap().unwrap();
-    let file = second.path().join("file");
+    let second = tier.bundle(&id("one")).unwrap().unwrap();
+    let file = second.path().join("files/file");
     first.remove().unwrap();
     assert!(file.exists() && !second.is_staged());
-    assert!(ids(&tier).is_empty() && tier.bundle("one").unwrap().is_none());
+    assert!(ids(&tier).is_empty() && tier.bundle(&id("one")).unwrap().is_none());
     drop(second);
     assert!(!file.exists());
     assert!(tier.status().unwrap().bundles.is_empty());
@@ -151,7 +165,7 @@ fn without_an_owner_staging_goes_by_the_disk() {
     tier.close();
     let bundle = staged(&tier, "one", 2 * MIB);
     assert_eq!(bundle.reserve(1 << 49).unwrap(), Room::Never);
-    assert!(tier.bundle_to_fill("copy", "a copy").unwrap().reserve(1).is_err());
+    assert!(tier.bundle_to_fill(&id("copy"), "a copy").unwrap().reserve(1).is_err());
     let bundles = place.open(8 * MIB).status().unwrap().bundles;
     assert!(bundles.len() == 1 && bundles[0].bytes >= 2 * MIB);
 }

@@ -14,7 +14,7 @@ use super::{
     failure::{Failure, Outcome},
     options::{Given, Options},
     output,
-    usage::whole_number,
+    usage::{local_path, whole_number},
     words::{count, number, size},
 };
 
@@ -24,6 +24,7 @@ pub struct Arguments {
     action: Action,
     /// Stage here and not in the cache folder, so that staged checkpoints outlive job scratch
     #[arg(long, global = true, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER")]
+    #[arg(value_parser = local_path())]
     staging_dir: Option<PathBuf>,
     /// The most that uploads may send in a second
     #[arg(long, global = true, env = "TAILCUT_UPLOAD_RATE", value_name = "SIZE")]
@@ -61,11 +62,12 @@ struct Put {
     name: String,
     /// A file is stored under its own name, and a folder's files under their paths within it
     #[arg(required = true, value_name = "PATH")]
+    #[arg(value_parser = local_path())]
     paths: Vec<PathBuf>,
     /// Only stage it on the local disk; "tailcut checkpoint flush" uploads it
     #[arg(long)]
     no_wait: bool,
-    /// Once it is committed, delete all that is older than the newest N
+    /// Once it is committed, keep the newest N of those whose names differ only in their numbers
     #[arg(long, env = "TAILCUT_KEEP", value_name = "N", value_parser = whole_number::<u64>)]
     keep: Option<u64>,
     /// Replace a committed checkpoint of this name
@@ -80,6 +82,9 @@ struct Put {
     /// The same on every rank, and new for each try at this name
     #[arg(long, value_name = "ID")]
     attempt: Option<String>,
+    /// Names this start of the job, on every rank; parts of two starts never combine
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
 }
 
 #[derive(Args)]
@@ -89,6 +94,7 @@ struct Get {
     /// A checkpoint's name, or latest
     name: String,
     /// Where to write its files
+    #[arg(value_parser = local_path())]
     folder: PathBuf,
     /// Write only the files that this rank saved
     #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
@@ -96,6 +102,9 @@ struct Get {
     /// With latest: all who give this ID get the same checkpoint, even if one commits meanwhile
     #[arg(long, value_name = "ID")]
     job: Option<String>,
+    /// Replace files in FOLDER that may be your own, and delete those that seem another checkpoint's
+    #[arg(long)]
+    overwrite: bool,
 }
 
 #[derive(Args)]
@@ -105,13 +114,19 @@ struct Flush {
     /// Let them replace older committed checkpoints of the same name
     #[arg(long)]
     overwrite: bool,
+    /// Once they are committed, keep the newest N of each one's series, as put does
+    #[arg(long, env = "TAILCUT_KEEP", value_name = "N", value_parser = whole_number::<u64>)]
+    keep: Option<u64>,
     /// Give up after this time; what is left stays staged
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     within: Option<Duration>,
 }
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
-    let cache = options.cache()?;
+    let cache = match arguments.action {
+        Action::List { .. } | Action::Discard { .. } => options.cache_to_look_at()?,
+        _ => options.cache()?,
+    };
     let reader = |store| {
         let builder = arguments.builder(&cache, store).uploads(false);
         Ok::<_, Failure>(options.mirrors().fold(builder, CheckpointsBuilder::mirror).open()?)
@@ -149,7 +164,8 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
     checkpoints.detach();
     let save = SaveOptions::new(&put.name)
         .overwrite(put.overwrite)
-        .rank(put.rank.unwrap_or(0), put.world_size.unwrap_or(1))
+        .given(put.rank.zip(put.world_size), |save, (rank, ranks)| save.rank(rank, ranks))
+        .given(put.job.as_ref(), SaveOptions::job)
         .given(put.attempt.as_ref(), SaveOptions::attempt);
     let draft = checkpoints.save(save)?;
     let (name, attempt) = (&put.name, draft.attempt().to_owned());
@@ -157,7 +173,9 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
     draft.copy(&put.paths)?;
     let state = draft.stage()?;
     spinner.set_message(format!("uploading {name}"));
-    checkpoints.wait()?;
+    if !put.no_wait {
+        checkpoints.wait()?;
+    }
     drop(spinner);
     let asks = !put.no_wait || state != Saved::Staged;
     let committed = if asks { checkpoints.committed(name)? } else { None };
@@ -169,7 +187,8 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
         ),
         None if !asks => {
             let (option, folder) = arguments.staging(cache);
-            let flush = format!("tailcut checkpoint flush {option} {}", folder.display());
+            let keep = put.keep.map(|count| format!(" --keep {count}")).unwrap_or_default();
+            let flush = format!("tailcut checkpoint flush {option} {}{keep}", folder.display());
             ("staged", format!("staged {name}; \"{flush}\" uploads it"))
         }
         None if put.world_size > Some(1) => (
@@ -177,7 +196,9 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
             format!("this part of {name} is in {store}; the last rank's part commits it"),
         ),
         None => {
-            ("outdated", format!("newer checkpoints have taken the place of {name} in {store}"))
+            return Err(Failure::new(format_args!(
+                "{name} reached {store}, and another job has pruned or replaced it since; give each job a store, or names, of its own"
+            )));
         }
     };
     say(options, &json!({ "name": name, "attempt": attempt, "state": state }), &summary)
@@ -201,8 +222,10 @@ fn get(get: &Get, checkpoints: &Checkpoints, options: &Options) -> Outcome {
         )));
     }
     let spinner = output::spinner(format!("loading {name}"));
-    let found = checkpoints
-        .copy_to(LoadOptions::new(name).given(get.rank, LoadOptions::rank), &get.folder)?;
+    let found = checkpoints.copy_to(
+        LoadOptions::new(name).overwrite(get.overwrite).given(get.rank, LoadOptions::rank),
+        &get.folder,
+    )?;
     drop(spinner);
     let part = get.rank.map(|rank| format!("rank {rank}'s part of ")).unwrap_or_default();
     say(
@@ -254,7 +277,8 @@ fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options)
     // All are opened first, so that a store which is down does not hold up the others.
     let (mut opened, mut late) = (Vec::new(), Vec::new());
     for store in &stores {
-        match arguments.builder(cache, store).flush(flush.overwrite, flush.store.is_some()).open() {
+        let builder = arguments.builder(cache, store).given(flush.keep, CheckpointsBuilder::keep);
+        match builder.flush(flush.overwrite, flush.store.is_some()).open() {
             Ok(checkpoints) => opened.push(checkpoints),
             Err(error) => errors.push(error),
         }

@@ -18,7 +18,7 @@ use super::{
     job::Job,
     options::{Given, Options, Samples, one_of},
     output,
-    usage::whole_number,
+    usage::{local_path, whole_number},
     words::{count, number, percent, size, time},
 };
 
@@ -72,15 +72,19 @@ pub struct Arguments {
     replace_within_class: bool,
     /// Write a JSON line for each sample served; {rank} stands for the rank, - for standard output
     #[arg(long, value_name = "FILE")]
+    #[arg(value_parser = local_path())]
     samples: Option<PathBuf>,
     /// Add every step's times, swap and replacement to this file; {rank} stands for the rank
     #[arg(long, value_name = "FILE")]
+    #[arg(value_parser = local_path())]
     ledger: Option<PathBuf>,
     /// Serve the order that this ledger recorded
     #[arg(long, value_name = "LEDGER")]
+    #[arg(value_parser = local_path())]
     replay: Option<PathBuf>,
     /// Save the loader's place in this file each second, and go on from there if it exists
     #[arg(long, value_name = "FILE")]
+    #[arg(value_parser = local_path())]
     state: Option<PathBuf>,
 }
 

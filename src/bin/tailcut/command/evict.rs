@@ -9,7 +9,7 @@ use super::{failure::Outcome, options::Options, output, words};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The dataset or fetched URL, as it was opened or as "tailcut status" names it
-    #[arg(required_unless_present = "all", conflicts_with = "all")]
+    #[arg(required_unless_present_any = ["all", "cache_size"], conflicts_with = "all")]
     dataset: Option<OsString>,
     /// Remove every dataset, local value and fetched file; staged checkpoints stay
     #[arg(long)]
@@ -17,12 +17,22 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
-    let cache = options.cache_on_disk()?;
-    let before = cache.status()?.datasets;
+    let Some(cache) = options.existing_cache_on_disk()? else {
+        return match options.json {
+            true => output::json(&serde_json::json!({ "freed": 0 })),
+            false => output::print("the cache is empty already"),
+        };
+    };
+    let before = cache.status()?;
     let freed = match &arguments.dataset {
         Some(dataset) => cache.evict(dataset)?,
-        None => cache.evict_all()?,
+        None if arguments.all => cache.evict_all()?,
+        None => before.bytes.saturating_sub(options.cache_on_disk()?.status()?.bytes),
     };
+    // Last, so that room is not made by evicting what was not named.
+    if options.cache_size.is_some_and(|size| size > 0) {
+        options.cache_on_disk()?;
+    }
     if options.json {
         return output::json(&serde_json::json!({ "freed": freed }));
     }
@@ -30,6 +40,11 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         .map(|dataset| one_line(&words::without_secrets(&dataset.to_string_lossy())));
     let after = cache.status()?;
     output::print(match (name, freed) {
+        (None, _) if !arguments.all => format!(
+            "the limit is {}, which freed {}",
+            words::size(after.capacity),
+            words::size(freed)
+        ),
         (None, 0) if !after.bundles.is_empty() => "nothing could be evicted".to_owned(),
         (None, _) if !after.bundles.is_empty() => {
             format!("evicted all that could be, which freed {}", words::size(freed))
@@ -47,7 +62,8 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         (name, _) => {
             // What went may be more than was named: a shard's folder, or a manifest's store.
             let after = after.datasets;
-            let gone = before.iter().find(|old| after.iter().all(|new| new.name != old.name));
+            let gone =
+                before.datasets.iter().find(|old| after.iter().all(|new| new.name != old.name));
             let name = name.map(|name| gone.map_or(name, |gone| one_line(&gone.name)));
             let name = name.as_deref().unwrap_or("everything");
             format!("evicted {name}, which freed {}", words::size(freed))

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailcut::{FetchOptions, internal::parse_time};
+use tailcut::{
+    FetchOptions,
+    internal::{one_line, parse_time},
+};
 
 use super::{
     failure::Outcome,
@@ -64,5 +67,9 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             words::setting(arguments.keep_for)
         ));
     }
-    output::bytes(&[fetched.path().as_os_str().as_bytes(), b"\n"].concat())
+    // A path that is not UTF-8 is printed exactly, unless it could drive a terminal.
+    match fetched.path().to_string_lossy() {
+        text if text.contains(char::is_control) => output::print(one_line(&text)),
+        _ => output::bytes(&[fetched.path().as_os_str().as_bytes(), b"\n"].concat()),
+    }
 }

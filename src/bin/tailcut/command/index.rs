@@ -8,7 +8,9 @@ use tailcut::{Refresh, internal::one_line};
 use super::{
     failure::{Failure, Outcome},
     options::{Options, Samples, left_out},
-    output, words,
+    output,
+    usage::local_path,
+    words,
 };
 
 #[derive(clap::Args)]
@@ -17,18 +19,13 @@ pub struct Arguments {
     samples: Samples,
     /// The manifest file to write
     #[arg(short, long, value_name = "MANIFEST")]
+    #[arg(value_parser = local_path())]
     output: PathBuf,
 }
 
 pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -> Outcome {
-    // A listing can take minutes, so these two slips are caught before it.
+    // A listing can take minutes, so this slip is caught before it.
     let name = path.to_string_lossy();
-    if name.contains("://") {
-        return Err(Failure::wrong_call(format_args!(
-            "cannot write the manifest to {}; write it to a local file, and upload that",
-            words::without_secrets(&name)
-        )));
-    }
     if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
         return Err(Failure::file("write", path, "its folder does not exist; make it first"));
     }

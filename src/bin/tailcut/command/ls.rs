@@ -17,7 +17,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     // The folder is given up at once, since a pager may keep this process for hours.
-    let data = options.dataset(&*options.cache()?, &arguments.samples)?;
+    let data = options.dataset(&*options.cache_for_listings()?, &arguments.samples)?;
     write(&data, options.json).map_err(Failure::stdout)
 }
 

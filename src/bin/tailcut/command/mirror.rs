@@ -20,7 +20,7 @@ pub struct Arguments {
     /// Delete what earlier runs copied and DATASET no longer has
     #[arg(long)]
     delete: bool,
-    /// Replace what STORE holds under the dataset's keys although tailcut has never filled it
+    /// Replace what STORE holds under the dataset's keys although tailcut did not put it there
     #[arg(long)]
     overwrite: bool,
 }

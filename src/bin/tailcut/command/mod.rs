@@ -13,6 +13,7 @@ mod evict;
 mod failure;
 mod fetch;
 mod get;
+mod heeding;
 mod index;
 mod job;
 mod ls;
@@ -68,9 +69,9 @@ enum Command {
     Report(report::Arguments),
     /// Show what the cache folder holds
     Status,
-    /// Check every cached record, and evict what is damaged
+    /// Check every cached record and file, and evict what is damaged
     Verify(verify::Arguments),
-    /// Remove a dataset, fetched files, or everything, from the cache
+    /// Remove a dataset, fetched files, everything, or what exceeds --cache-size, from the cache
     Evict(evict::Arguments),
     /// Own the cache folder for other processes, until they have all gone
     Serve(serve::Arguments),

@@ -20,7 +20,7 @@ use tailcut::{
 use super::{
     failure::{Failure, Outcome},
     output,
-    usage::whole_number,
+    usage::{local_path, whole_number},
     words,
 };
 
@@ -29,11 +29,12 @@ use super::{
 pub struct Options {
     /// The cache folder, on a local disk [default: ~/.cache/tailcut]
     #[arg(long, global = true, env = "TAILCUT_CACHE_DIR", value_name = "FOLDER")]
+    #[arg(value_parser = local_path())]
     cache_dir: Option<PathBuf>,
     /// The most that the folder may take up, which it remembers; 0 uses no disk
     #[arg(long, global = true, env = "TAILCUT_CACHE_SIZE", value_name = "SIZE")]
     #[arg(value_parser = parse_size)]
-    cache_size: Option<u64>,
+    pub cache_size: Option<u64>,
     /// The engine of a new folder's catalogue: sled or rocksdb [default: sled]
     #[arg(long, global = true, env = "TAILCUT_ENGINE")]
     pub engine: Option<Engine>,
@@ -105,6 +106,7 @@ pub struct Samples {
     pub dataset: OsString,
     /// Take the keys in this file, one a line, and list nothing; - is standard input
     #[arg(long, value_name = "FILE")]
+    #[arg(value_parser = local_path())]
     pub keys: Option<PathBuf>,
 }
 
@@ -113,10 +115,13 @@ pub struct OpenCache(pub Cache);
 
 impl Options {
     pub fn cache_builder(&self) -> CacheBuilder<Cache> {
+        self.unsized_cache().given(self.cache_size, CacheBuilder::capacity)
+    }
+
+    fn unsized_cache(&self) -> CacheBuilder<Cache> {
         let path = self.cache_dir.clone().unwrap_or_else(tailcut::Cache::default_path);
         Cache::builder(path)
             .mmap(self.mmap)
-            .given(self.cache_size, CacheBuilder::capacity)
             .given(self.engine, CacheBuilder::engine)
             .given(self.group.as_ref().filter(|url| !url.is_empty()), CacheBuilder::group)
             .given(self.hedge_budget, CacheBuilder::hedge_budget)
@@ -149,13 +154,39 @@ impl Options {
 
     /// For commands that are about the folder itself, and fail without it.
     pub fn cache_on_disk(&self) -> Outcome<OpenCache> {
-        output::warn_unless_failed(|| {
-            let cache = self.cache()?;
-            if cache.path().is_none() {
-                cache.status()?;
-            }
-            Ok(cache)
-        })
+        output::warn_unless_failed(|| on_disk(self.cache()?))
+    }
+
+    /// For a command that only looks: the folder at the size that it has, if it has been made.
+    pub fn existing_cache(&self) -> Outcome<Option<OpenCache>> {
+        // A folder that cannot be looked at is opened, which says why.
+        match self.unsized_cache().exists() {
+            Ok(false) => Ok(None),
+            Err(error) if error.kind() == tailcut::ErrorKind::InvalidInput => Err(error.into()),
+            _ => Ok(Some(OpenCache(self.unsized_cache().open()?))),
+        }
+    }
+
+    /// The same for commands that are about the folder itself. A mistyped folder is pointed out.
+    pub fn existing_cache_on_disk(&self) -> Outcome<Option<OpenCache>> {
+        let cache = output::warn_unless_failed(|| self.existing_cache()?.map(on_disk).transpose())?;
+        if let Some(folder) = self.cache_dir.as_ref().filter(|_| cache.is_none()) {
+            output::warning(format_args!("there is no cache in {}", folder.display()));
+        }
+        Ok(cache)
+    }
+
+    /// The folder as it is, or else a cache that uses no disk.
+    pub fn cache_to_look_at(&self) -> Outcome<OpenCache> {
+        let existing = if self.cache_size == Some(0) { None } else { self.existing_cache()? };
+        existing.map_or_else(|| Ok(OpenCache(self.cache_builder().capacity(0).open()?)), Ok)
+    }
+
+    /// For a command that only looks, but saves the listing that it makes. Only a new folder takes
+    /// the size that was given.
+    pub fn cache_for_listings(&self) -> Outcome<OpenCache> {
+        let existing = if self.cache_size == Some(0) { None } else { self.existing_cache()? };
+        existing.map_or_else(|| self.cache(), Ok)
     }
 
     /// Opens a dataset, and says what it left out.
@@ -230,7 +261,7 @@ impl Samples {
         } else {
             std::fs::read(path)
         };
-        let name = words::without_secrets(&path.to_string_lossy());
+        let name = path.display();
         let bytes = bytes.map_err(|cause| {
             Failure::new(format_args!(
                 "cannot read the key list {name}: {cause}; give a local file with one key a line"
@@ -240,6 +271,14 @@ impl Samples {
             Failure::wrong_call(format_args!("cannot use the key list {name}: {cause}"))
         })
     }
+}
+
+/// Fails with the reason if the cache has no folder.
+fn on_disk(cache: OpenCache) -> Outcome<OpenCache> {
+    if cache.path().is_none() {
+        cache.status()?;
+    }
+    Ok(cache)
 }
 
 pub fn left_out(data: &Dataset) -> Option<String> {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tailcut::internal::one_line;
+use tailcut::internal::{one_line, without_secrets};
 use tracing::{Event, Level, Metadata, Subscriber, field::Field};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
@@ -34,7 +34,7 @@ pub fn bytes(bytes: &[u8]) -> Outcome {
 
 pub fn note(text: impl Display) {
     // In one write, so that the lines of ranks that share a log do not mix.
-    let line = one_line(&text.to_string()) + "\n";
+    let line = one_line(&without_secrets(&text.to_string())) + "\n";
     let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
 }
 

@@ -10,7 +10,16 @@ use super::{
 };
 
 pub fn run(options: &Options) -> Outcome {
-    let status = options.cache_on_disk()?.status()?;
+    let status = match options.existing_cache_on_disk()? {
+        Some(cache) => cache.status()?,
+        None => options.cache_builder().status_of_none()?,
+    };
+    if let Some(given) = options.cache_size.filter(|&given| given != status.capacity) {
+        output::warning(format_args!(
+            "status changes nothing; \"tailcut evict --cache-size\" would set the limit to {}",
+            size(given)
+        ));
+    }
     if options.json {
         return output::json(&status);
     }
@@ -21,7 +30,7 @@ pub fn run(options: &Options) -> Outcome {
         size(status.capacity),
         status.engine
     )];
-    if status.owner != std::process::id() {
+    if ![0, std::process::id()].contains(&status.owner) {
         lines.push(format!("process {} owns it", status.owner));
     }
     lines.push(match status.datasets.is_empty() {

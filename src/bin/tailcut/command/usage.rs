@@ -1,20 +1,24 @@
 //! Reads the command line, and puts what is wrong with it in one line.
 
-use std::{error::Error as _, ffi::OsString, io::Write, str::FromStr};
+use std::{error::Error as _, ffi::OsString, io::Write, path::PathBuf, str::FromStr};
 
 use clap::{
     Arg, Command, Parser,
+    builder::{PathBufValueParser, TypedValueParser},
     error::{ContextKind, ErrorKind},
 };
 
 use super::{
     failure::{Failure, Outcome},
-    words,
+    heeding,
 };
 
 pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<Call> {
     let mut command = Call::command().mut_args(adjust).mut_subcommands(|sub| sub.mut_args(adjust));
     let matches = command.try_get_matches_from_mut(args);
+    if let Ok(matches) = &matches {
+        heeding::check(matches)?;
+    }
     matches.and_then(|matches| Call::from_arg_matches(&matches)).map_err(|error| {
         match error.kind() {
             ErrorKind::DisplayHelp
@@ -28,9 +32,14 @@ pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<
                 let _ = write!(std::io::stderr(), "{}", command.render_help());
                 Failure::silent(2)
             }
-            _ => Failure::wrong_call(words::without_secrets(&explain(&error, &command))),
+            _ => Failure::wrong_call(explain(&error, &command)),
         }
     })
+}
+
+/// For an argument that must be on this machine, and so refuses a URL.
+pub fn local_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(tailcut::internal::local_path)
 }
 
 pub fn whole_number<T: FromStr>(text: &str) -> Result<T, String> {

@@ -1,27 +1,38 @@
 //! `tailcut verify`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
+
+use tailcut::{Verified, internal::verify_staging};
 
 use super::{
     failure::{Failure, Outcome},
     options::Options,
     output,
-    words::{count, number, without_secrets},
+    usage::local_path,
+    words::{count, number},
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Check this dataset alone
+    /// Check this dataset, fetched URL or store of checkpoints alone
     dataset: Option<OsString>,
+    /// Check the checkpoints in this staging folder too
+    #[arg(long, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER", value_parser = local_path())]
+    staging_dir: Option<PathBuf>,
 }
 
-pub fn run(Arguments { dataset }: &Arguments, options: &Options) -> Outcome {
-    let cache = options.cache_on_disk()?;
-    let bar = output::bar("verifying", 0, "segments");
-    let verified = cache.verify(dataset.as_deref(), move |done, segments| {
-        bar.set_length(segments);
-        bar.set_position(done);
-    })?;
+pub fn run(Arguments { dataset, staging_dir }: &Arguments, options: &Options) -> Outcome {
+    let mut verified = Verified::default();
+    if let Some(cache) = options.existing_cache_on_disk()? {
+        let bar = output::bar("verifying", 0, "segments");
+        verified = cache.verify(dataset.as_deref(), move |done, segments| {
+            bar.set_length(segments);
+            bar.set_position(done);
+        })?;
+    }
+    if let Some(folder) = staging_dir {
+        verified = verified + verify_staging(folder, dataset.as_deref())?;
+    }
     let printed = match options.json {
         true => output::json(&verified),
         false => output::print(format_args!(
@@ -31,12 +42,12 @@ pub fn run(Arguments { dataset }: &Arguments, options: &Options) -> Outcome {
         )),
     };
     if let Some(dataset) = dataset.as_ref().filter(|_| verified.checked == 0) {
-        let name = without_secrets(&dataset.to_string_lossy());
+        let name = dataset.display();
         output::note(format_args!("{name} is not cached; \"tailcut status\" shows what is"));
     }
     if verified.damaged > 0 {
         return Err(Failure::new(format_args!(
-            "found {}, and evicted the {} in the same segments; \"tailcut warm\" fetches them again",
+            "found {}, and evicted {}; \"tailcut warm\", or the next fetch, brings them again",
             count(verified.damaged, "damaged record"),
             count(verified.evicted, "record")
         )));

@@ -42,7 +42,10 @@ struct Report<'a> {
 }
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
-    let cache = options.cache_on_disk()?;
+    let cache = match arguments.check {
+        true => options.cache_to_look_at()?,
+        false => options.cache_on_disk()?,
+    };
     let data = options.dataset(&cache, &arguments.samples)?;
     let began = Instant::now();
     let progress = || {

@@ -79,7 +79,7 @@ pub fn rank_from_env() -> Result<Option<(u64, u64)>> {
 }
 
 /// How many ranks each node has, if a launcher started a job of this size and says so.
-pub(super) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> {
+pub(crate) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> {
     for launcher in &LAUNCHERS {
         let name = launcher.ranks_per_node;
         let Some(counts) = text(name) else { continue };
@@ -114,6 +114,30 @@ pub(super) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> 
         return Ok(Some(each));
     }
     Ok(None)
+}
+
+/// What names this start of the job, as far as the launcher says. It has only what every rank is
+/// sure to be told alike.
+pub(crate) fn job_start() -> Option<String> {
+    let mut said = Vec::new();
+    // The tasks of an array may be the ranks, and are restarted one by one.
+    match text("SLURM_ARRAY_JOB_ID") {
+        Some(array) => said.push(Some(array)),
+        None => said.extend([text("SLURM_JOB_ID"), text("SLURM_RESTART_COUNT")]),
+    }
+    if matches!(SLURM_STEP.shard(), Ok(Some((_, 2..)))) {
+        said.push(text("SLURM_STEP_ID"));
+    }
+    said.extend([text("TORCHELASTIC_RUN_ID"), text("PMIX_NAMESPACE")]);
+    // Each node's torchrun counts its own restarts, and has its own `LOGS/attempt_N/RANK/error.json`.
+    if text("GROUP_WORLD_SIZE").is_none_or(|nodes| nodes == "1") {
+        let logs = |file: String| Some(file.rsplitn(3, '/').nth(2)?.to_owned());
+        said.push(text("TORCHELASTIC_RESTART_COUNT"));
+        said.push(text("TORCHELASTIC_ERROR_FILE").and_then(logs));
+    }
+    said.iter()
+        .any(Option::is_some)
+        .then(|| said.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>().join("\n"))
 }
 
 impl Launcher {

@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 
-use crate::format::short;
-
 /// Starts the digest that stands for a value which must not be shown.
 const WITHHELD: &str = "withheld-";
 
@@ -100,7 +98,8 @@ fn roles(query: &str) -> impl Iterator<Item = (&str, Role)> {
 fn withheld(parameter: &str) -> Cow<'_, str> {
     match parameter.split_once('=') {
         Some((name, value)) if !value.starts_with(WITHHELD) => {
-            format!("{name}={WITHHELD}{:016x}", short(&blake3::hash(value.as_bytes()))).into()
+            let start = blake3::hash(value.as_bytes()).as_bytes().first_chunk().copied();
+            format!("{name}={WITHHELD}{:016x}", start.map_or(0, u64::from_le_bytes)).into()
         }
         _ => parameter.into(),
     }
@@ -114,7 +113,7 @@ fn joined<'a>(path: &str, parameters: impl Iterator<Item = Cow<'a, str>>) -> Str
 
 /// `path` with all of `query` that may be stored and shown, less the parameters that are in `root`.
 /// With `tokens`, a digest stands for each token, so that it tells objects apart.
-pub(super) fn public(path: &str, query: &str, root: &str, tokens: bool) -> String {
+pub(crate) fn public(path: &str, query: &str, root: &str, tokens: bool) -> String {
     let own = roles(query).filter(|(own, _)| parameters(root).all(|shared| shared != *own));
     let kept = own.filter_map(|(parameter, role)| match role {
         Role::Name => Some(parameter.into()),
@@ -131,13 +130,13 @@ pub fn without_signature(text: &str) -> String {
 }
 
 /// Whether a store or a CDN has signed it.
-pub(super) fn is_presigned(query: &str) -> bool {
+pub(crate) fn is_presigned(query: &str) -> bool {
     roles(query).any(|(_, role)| role == Role::Signature)
 }
 
 /// Whether a digest stands in it for a value that the server needs.
 #[cfg(feature = "cloud")]
-pub(super) fn has_withheld(query: &str) -> bool {
+pub(crate) fn has_withheld(query: &str) -> bool {
     roles(query).any(|(parameter, role)| role != Role::Name && withheld(parameter) == parameter)
         && query.contains(WITHHELD)
 }
@@ -145,7 +144,7 @@ pub(super) fn has_withheld(query: &str) -> bool {
 /// An object's own query, with those parameters of its folder's that it lacks. A signature covers
 /// the whole query, so nothing is added to one.
 #[cfg(feature = "cloud")]
-pub(super) fn merged(own: &str, root: &str) -> String {
+pub(crate) fn merged(own: &str, root: &str) -> String {
     if roles(own).any(|(_, role)| matches!(role, Role::Signature | Role::Token)) {
         return own.to_owned();
     }

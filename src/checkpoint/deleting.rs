@@ -1,0 +1,114 @@
+//! Deletes an attempt from the store: the files that its records name, and then those records.
+
+use std::collections::BTreeMap;
+
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AT_ONCE,
+    layout::{self, Attempt},
+    survey::{self, Named},
+};
+use crate::{
+    ErrorKind, Object, Result,
+    fetch::Outlet,
+    format::checkpoint::{self, LONGEST_LINE},
+    source::is_temporary,
+};
+
+/// A file on its way, as it is noted in the store.
+#[derive(Serialize, Deserialize)]
+pub(super) struct OpenUpload {
+    pub path: String,
+    /// Empty unless it is in parts.
+    pub upload: String,
+}
+
+pub(super) struct Doomed<'a> {
+    pub attempt: Attempt<'a>,
+    /// The keys of its commit records, and of its marks.
+    pub commits: Vec<String>,
+    pub marks: Vec<String>,
+}
+
+/// Each record goes after what it names, so that the next pruner can finish the work.
+pub(super) async fn remove(store: &Outlet, doomed: Doomed<'_>) -> Result<()> {
+    let Doomed { attempt, commits, marks } = doomed;
+    store.delete(&commits).await?;
+    let records = store.list(&attempt.records()).await?;
+    let notes = abort_uploads(store, attempt, None, &records).await?;
+    let mut named: BTreeMap<_, _> = notes.iter().map(|(_, path)| (path.clone(), None)).collect();
+    let keys_of = |rank_of: fn(&str) -> Option<u64>| -> Vec<Object> {
+        let is_direct =
+            |key: &str| key.rsplit_once('/').is_some_and(|(up, _)| up == attempt.records());
+        records
+            .iter()
+            .filter(|it| rank_of(&it.key).is_some() && is_direct(&it.key))
+            .cloned()
+            .collect()
+    };
+    let (parts, begun) = (keys_of(layout::part_rank_of), keys_of(layout::begun_rank_of));
+    let read = stream::iter([&begun[..], &parts].concat()).map(|list| async move {
+        match survey::record(store, &list.key, list.size).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(None),
+            read => read,
+        }
+    });
+    let mut lists = read.buffered(AT_ONCE).boxed();
+    while let Some(list) = lists.try_next().await? {
+        let files = list.into_iter().flat_map(|list| list.files);
+        named.extend(files.map(|file| (file.path, Some(file.size))));
+    }
+    // A file of another size has been put in its place.
+    let is_own = |(path, size): &(String, u64)| {
+        is_temporary(path)
+            || named.get(path).is_some_and(|said| said.is_none_or(|said| said == *size))
+    };
+    let files = survey::stored_files(store, attempt).await?.into_iter().filter(is_own);
+    store.delete(&files.map(|(path, _)| attempt.file(&path)).collect::<Vec<_>>()).await?;
+
+    let temporary = records.iter().map(|it| &it.key).filter(|key| is_temporary(key)).cloned();
+    let rest = notes.into_iter().map(|(key, _)| key).chain(temporary);
+    store.delete(&rest.chain(parts.into_iter().map(|it| it.key)).collect::<Vec<_>>()).await?;
+    store.delete(&begun.into_iter().map(|it| it.key).collect::<Vec<_>>()).await?;
+    store.delete(&marks).await
+}
+
+/// Deletes the marks that have outlived their attempts, as after a kill.
+pub(super) async fn remove_idle_marks(store: &Outlet, named: &Named) -> Result<()> {
+    let ids = named.attempts.iter().chain(named.void_commits.iter().flat_map(|(_, id)| id));
+    let starts: Vec<_> = ids.map(|id| Attempt { name: &named.name, id }.marks()).collect();
+    let idle = named.marks.iter().filter(|key| !starts.iter().any(|start| key.starts_with(start)));
+    store.delete(&idle.cloned().collect::<Vec<_>>()).await
+}
+
+/// Aborts the uploads of one rank, or of all, that are noted among `records`. Gives each note's key
+/// and the path that it names.
+pub(super) async fn abort_uploads(
+    store: &Outlet,
+    attempt: Attempt<'_>,
+    rank: Option<u64>,
+    records: &[Object],
+) -> Result<Vec<(String, String)>> {
+    let start = attempt.uploads(rank);
+    let notes =
+        records.iter().filter(|note| note.key.starts_with(&start) && note.size <= LONGEST_LINE);
+    let abort = |key: String| async move {
+        let line = store.get(&key, None).await?.unwrap_or_default();
+        let open = checkpoint::unseal::<OpenUpload>(&line).ok();
+        let Some(OpenUpload { path, upload }) =
+            open.filter(|it| checkpoint::check_path(&it.path).is_ok())
+        else {
+            return Ok(None);
+        };
+        if !upload.is_empty() {
+            store.abort(&attempt.file(&path), &upload).await?;
+        }
+        Ok(Some((key, path)))
+    };
+    let keys: Vec<_> = notes.map(|note| note.key.clone()).collect();
+    let aborted: Result<Vec<_>> =
+        stream::iter(keys).map(abort).buffered(AT_ONCE).try_collect().boxed().await;
+    Ok(aborted?.into_iter().flatten().collect())
+}

@@ -1,0 +1,354 @@
+//! Puts a checkpoint into a folder of the user's: never beside an earlier one's files, and at the
+//! cost of none of the user's own.
+//!
+//! The folder holds nothing but the checkpoint's files, so the record of each is an extended
+//! attribute of that file. Where there are none, the store's records tell a file by its sum.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    fs::{self, Metadata, Permissions},
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{AT_ONCE, Shared, drafting::unwritable, layout::Attempt, summing, survey};
+use crate::{
+    Error, ErrorKind, Result,
+    fetch::download::{Scratch, folders_of, has_blake3, put_in_place},
+    format::checkpoint::{self, FileSum, RECORDS, Record, digest},
+    policy::restore::{Fate, Origin, Place, fate},
+    removal,
+    spelling::option,
+    sync::unblock,
+    tier::FolderLock,
+};
+
+const ATTRIBUTE: &str = "user.tailcut";
+/// How many names in the folder are looked at, those nearest its top first.
+const MAX_LOOKED_AT: usize = 250_000;
+/// How many of the store's newest checkpoints a file without a record is compared with.
+const MAX_COMPARED: usize = 32;
+/// How long another rank's turn at the folder is waited for.
+const PATIENCE: (u32, Duration) = (6000, Duration::from_millis(10));
+
+/// The record of a file that was written here. Each field is a digest.
+#[derive(Serialize, Deserialize)]
+struct Mark {
+    store: String,
+    save: String,
+    /// So that a file which the user has moved is the user's.
+    path: String,
+    /// Its size and time.
+    stamp: String,
+}
+
+/// A file or a link in the folder.
+struct Present {
+    found: Metadata,
+    mark: Option<Mark>,
+}
+
+pub(super) struct Destination {
+    /// Where the files are downloaded to, on the same disk.
+    pub scratch: Arc<Scratch>,
+    survey: FolderSurvey,
+}
+
+struct FolderSurvey {
+    folder: PathBuf,
+    name: String,
+    /// As in a [`Mark`].
+    store: String,
+    save: String,
+    /// All of the checkpoint's files, and the permissions of those that are wanted.
+    files: BTreeMap<String, FileSum>,
+    wanted: BTreeMap<String, u32>,
+    /// What other checkpoints in the store have under the paths of files without a mark.
+    others: BTreeMap<String, Vec<FileSum>>,
+    /// What comparing a file has shown, by its path and stamp.
+    compared: BTreeMap<(String, String), Origin>,
+    overwrite: bool,
+}
+
+impl Destination {
+    /// Refuses the folder now, if it would be refused after the download.
+    pub async fn prepare(
+        shared: &Arc<Shared>,
+        folder: &Path,
+        attempt: Attempt<'_>,
+        record: Record,
+        wanted: &[FileSum],
+        overwrite: bool,
+    ) -> Result<Self> {
+        let mode = |file: FileSum| async move {
+            let stored = shared.store.mode(&attempt.file(&file.path)).await?;
+            Ok::<_, Error>((file.path, file.mode.unwrap_or(0o666) & stored.unwrap_or(0o666)))
+        };
+        let survey = FolderSurvey {
+            folder: std::path::absolute(folder).map_err(|error| {
+                Error::invalid(format_args!("\"{}\" cannot be a folder: {error}", folder.display()))
+            })?,
+            name: attempt.name.to_owned(),
+            store: digest(&[shared.location.as_str()]),
+            save: digest(&[&record.head.attempt, &record.head.order.to_string()]),
+            wanted: stream::iter(wanted.to_vec()).map(mode).buffered(AT_ONCE).try_collect().await?,
+            files: record.files.into_iter().map(|file| (file.path.clone(), file)).collect(),
+            others: BTreeMap::new(),
+            compared: BTreeMap::new(),
+            overwrite,
+        };
+        let store = shared.location.as_path().map(Path::to_owned);
+        let look =
+            move || survey.check_is_outside(store.as_deref()).map(|()| (survey.present(), survey));
+        let (present, mut survey) = unblock(look).await??;
+        // Where files have marks, one without any is the user's.
+        let has_marks = present.values().any(|it| it.mark.is_some());
+        let doubtful = present.iter().filter(|(path, it)| {
+            it.mark.is_none() && (!has_marks || survey.files.contains_key(*path))
+        });
+        survey.others =
+            files_of_others(shared, attempt, doubtful.map(|(path, _)| path.as_str()).collect())
+                .await?;
+        let plan = move || survey.plan(&present).map(|_| (survey.folder.exists(), survey));
+        let (exists, survey) = unblock(plan).await??;
+        let beside = survey.folder.parent().filter(|_| !exists);
+        Ok(Self { scratch: Scratch::within(beside.unwrap_or(&survey.folder)).await?, survey })
+    }
+
+    /// A new folder appears whole. In one that exists, all of the old goes before any of the new
+    /// comes. Small files, such as an index, go first and come last, so that a kill leaves nothing
+    /// that loads. This blocks.
+    pub fn install(self) -> Result<()> {
+        let Self { scratch, mut survey } = self;
+        let from = scratch.files();
+        for (path, &mode) in &survey.wanted {
+            survey
+                .finish(&from.join(path), path, mode)
+                .map_err(|error| unwritable(&survey.folder.join(path), &error))?;
+        }
+        let folder = survey.folder.clone();
+        if folder.symlink_metadata().is_err() && fs::rename(&from, &folder).is_ok() {
+            return Ok(());
+        }
+        fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
+        let _turn = (0..PATIENCE.0).find_map(|_| {
+            FolderLock::exclusive(&folder).transpose().or_else(|| {
+                std::thread::sleep(PATIENCE.1);
+                None
+            })
+        });
+        let present = survey.present();
+        let mut old = survey.plan(&present)?;
+        old.sort_by_key(|path| present[path].found.len());
+        for path in old {
+            removal::remove(&folder, &path)
+                .map_err(|error| unwritable(&folder.join(&path), &error))?;
+        }
+        let mut new: Vec<_> = survey.wanted.keys().collect();
+        new.sort_by_key(|&path| std::cmp::Reverse(survey.files[path].size));
+        new.into_iter().try_for_each(|path| put_in_place(&from.join(path), &folder, path))
+    }
+}
+
+impl FolderSurvey {
+    fn check_is_outside(&self, store: Option<&Path>) -> Result<()> {
+        let real =
+            self.folder.ancestors().find_map(|up| up.canonicalize().ok()).unwrap_or_default();
+        let name =
+            store.and_then(|store| Some(store.join(real.strip_prefix(store).ok()?.iter().next()?)));
+        match name.filter(|name| name.join(RECORDS).is_dir()) {
+            None => Ok(()),
+            Some(name) => Err(Error::invalid(format_args!(
+                "{} lies in the checkpoint {}; choose a folder outside it",
+                self.folder.display(),
+                name.display()
+            ))),
+        }
+    }
+
+    /// The files and links in the folder. No link is followed.
+    fn present(&self) -> BTreeMap<String, Present> {
+        let (mut paths, mut folders) = (BTreeSet::new(), VecDeque::from([String::new()]));
+        let mut budget = 0..MAX_LOOKED_AT;
+        while let Some(folder) = folders.pop_front().filter(|_| !budget.is_empty()) {
+            let entries = fs::read_dir(self.folder.join(&folder)).into_iter().flatten().flatten();
+            for (entry, _) in entries.zip(&mut budget) {
+                let Ok(name) = entry.file_name().into_string() else { continue };
+                if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    paths.insert(format!("{folder}{name}"));
+                } else if !name.starts_with(".tailcut-") {
+                    folders.push_back(format!("{folder}{name}/"));
+                }
+            }
+        }
+        let own = self.files.keys().flat_map(|path| folders_of(path).chain([path.as_str()]));
+        paths.extend(own.map(str::to_owned));
+        let look = |path: String| {
+            let (whole, mut line) = (self.folder.join(&path), [0; 256]);
+            let found = whole.symlink_metadata().ok().filter(|found| !found.is_dir())?;
+            let length = rustix::fs::lgetxattr(&whole, ATTRIBUTE, &mut line).unwrap_or(0);
+            let mark = checkpoint::unseal::<Mark>(&line[..length]).ok();
+            let mark = mark.filter(|mark| mark.path == digest(&[&path]));
+            Some((path, Present { found, mark }))
+        };
+        paths.into_iter().filter_map(look).collect()
+    }
+
+    /// The files that must go, or why the checkpoint cannot be written here.
+    fn plan(&mut self, present: &BTreeMap<String, Present>) -> Result<Vec<String>> {
+        let folders: BTreeSet<_> =
+            self.wanted.keys().flat_map(|path| folders_of(path)).map(str::to_owned).collect();
+        // Another store's checkpoint may have been put beside this one, unless they share a path.
+        let marks = present.iter().filter_map(|(path, it)| Some((path, it.mark.as_ref()?)));
+        let replaced =
+            marks.filter(|(path, mark)| mark.store == self.store || self.files.contains_key(*path));
+        let replaced: BTreeSet<_> = replaced.map(|(_, mark)| mark.save.as_str()).collect();
+        let mut going = Vec::new();
+        for (path, it) in present {
+            let is_below = folders_of(path).any(|above| self.wanted.contains_key(above));
+            let is_in_the_way = is_below || folders.contains(path);
+            let place = match self.files.contains_key(path) {
+                _ if is_in_the_way || self.wanted.contains_key(path) => Place::Wanted,
+                true => Place::Others,
+                false => Place::Free,
+            };
+            let origin = match &it.mark {
+                Some(mark) if !replaced.contains(&*mark.save) => Origin::Unknown,
+                Some(mark) if mark.stamp == stamp(&it.found) && mark.save == self.save => {
+                    Origin::This
+                }
+                Some(mark) if mark.stamp == stamp(&it.found) => Origin::Earlier,
+                // Another rank may have gone on from its file.
+                Some(mark) if mark.save == self.save && place != Place::Wanted => Origin::This,
+                Some(_) if self.compare(path, it) != Origin::This => Origin::Changed,
+                _ => self.compare(path, it),
+            };
+            let is_removable =
+                it.found.is_file() || (it.found.is_symlink() && self.wanted.contains_key(path));
+            let why = match fate(place, origin, self.overwrite && !is_below) {
+                Fate::Stays => continue,
+                Fate::Goes if is_removable => {
+                    going.push(path.clone());
+                    continue;
+                }
+                _ if is_below || !is_removable => {
+                    "is in the way; move it, or choose another folder".to_owned()
+                }
+                _ => format!(
+                    "{}; choose an empty folder, move that file, or give it up with {}",
+                    match place {
+                        Place::Wanted => "would be replaced, and may be your own",
+                        _ => "seems to be of another checkpoint, and would make a mix",
+                    },
+                    option("overwrite").on()
+                ),
+            };
+            return Err(self.refusal(path, &why));
+        }
+        let is_emptied =
+            |path: &str| going.iter().any(|file| folders_of(file).any(|up| up == path));
+        let is_a_folder =
+            |path: &str| self.folder.join(path).symlink_metadata().is_ok_and(|it| it.is_dir());
+        match self.wanted.keys().find(|path| is_a_folder(path) && !is_emptied(path)) {
+            Some(path) => Err(self.refusal(path, "is a folder; move it, or choose another folder")),
+            None => Ok(going),
+        }
+    }
+
+    /// Tells a file by its bytes.
+    fn compare(&mut self, path: &str, it: &Present) -> Origin {
+        let whole = self.folder.join(path);
+        let is =
+            |file: &FileSum| it.found.is_file() && has_blake3(&whole, file.size, file.blake3.0);
+        *self.compared.entry((path.to_owned(), stamp(&it.found))).or_insert_with(|| {
+            if self.files.get(path).is_some_and(is) {
+                return Origin::This;
+            }
+            let others = self.others.get(path).into_iter().flatten();
+            let sums: Vec<_> = others
+                .filter(|file| file.size == it.found.len())
+                .map(|file| file.blake3.0)
+                .collect();
+            let sum = || summing::sum(&fs::File::open(&whole).ok()?, it.found.len()).ok();
+            match it.found.is_file()
+                && !sums.is_empty()
+                && sum().is_some_and(|sum| sums.contains(&sum))
+            {
+                true => Origin::LikeAnother,
+                false => Origin::Unknown,
+            }
+        })
+    }
+
+    fn refusal(&self, path: &str, why: &str) -> Error {
+        let (name, folder) = (&self.name, self.folder.display());
+        Error::new(
+            ErrorKind::AlreadyExists,
+            format_args!("cannot write checkpoint {name} to {folder}: {path} {why}"),
+        )
+    }
+
+    /// Gives a downloaded file its mark and its permissions.
+    fn finish(&self, file: &Path, path: &str, mode: u32) -> io::Result<()> {
+        let found = file.metadata()?;
+        let mark = Mark {
+            store: self.store.clone(),
+            save: self.save.clone(),
+            path: digest(&[path]),
+            stamp: stamp(&found),
+        };
+        let line = checkpoint::seal(&mark);
+        let _ =
+            rustix::fs::setxattr(file, ATTRIBUTE, line.as_bytes(), rustix::fs::XattrFlags::empty());
+        match found.mode() & 0o777 & !mode {
+            0 => Ok(()),
+            // Some mounts have no permissions to set.
+            _ => fs::set_permissions(file, Permissions::from_mode(found.mode() & mode)).or_else(
+                |error| {
+                    let is_unknown = matches!(
+                        error.kind(),
+                        io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied
+                    );
+                    if is_unknown { Ok(()) } else { Err(error) }
+                },
+            ),
+        }
+    }
+}
+
+fn stamp(found: &Metadata) -> String {
+    digest(&[&format!("{} {} {}", found.len(), found.mtime(), found.mtime_nsec())])
+}
+
+/// What the newest checkpoints in the store, other than `attempt`, have under these paths.
+async fn files_of_others(
+    shared: &Shared,
+    attempt: Attempt<'_>,
+    paths: BTreeSet<&str>,
+) -> Result<BTreeMap<String, Vec<FileSum>>> {
+    let mut others = BTreeMap::<_, Vec<_>>::new();
+    if paths.is_empty() {
+        return Ok(others);
+    }
+    let survey = shared.survey().await?;
+    let mut commits = survey.committed();
+    commits.retain(|(name, _)| *name != attempt.name);
+    for (_, commit) in commits.split_off(commits.len().saturating_sub(MAX_COMPARED)) {
+        let record = match survey::record(&shared.store, &commit.key, commit.size).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => None,
+            read => read?,
+        };
+        for file in
+            record.into_iter().flat_map(|it| it.files).filter(|it| paths.contains(&*it.path))
+        {
+            others.entry(file.path.clone()).or_default().push(file);
+        }
+    }
+    Ok(others)
+}

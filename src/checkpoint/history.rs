@@ -1,0 +1,113 @@
+//! What pruning has deleted from a store. It tells a checkpoint that was put back from one whose
+//! turn has come, and tells a late rank that the other parts are gone.
+//!
+//! A pruner writes a new object with all that it has read and its own entries, and then deletes
+//! those that it has read. So pruners that run at once lose nothing of each other's.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    layout,
+    survey::{self, LOOKS},
+};
+use crate::{
+    Error, Result,
+    fetch::Outlet,
+    format::checkpoint::{self, Head, RECORDS, Summary, digest},
+    source::new_mark,
+};
+
+/// Older entries are forgotten.
+const MAX_ENTRIES: usize = 65_536;
+const LARGEST: u64 = 4 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Line {
+    pruned: Vec<String>,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    /// Oldest first.
+    entries: Vec<String>,
+    known: BTreeSet<String>,
+    /// The objects that they came from.
+    keys: Vec<String>,
+    horizon: u64,
+    floor: u64,
+}
+
+/// The entry of a checkpoint that was committed.
+pub(super) fn committed(head: &Head) -> String {
+    digest(&[&head.name, &head.attempt, &head.writer])
+}
+
+/// The entry of an attempt that some of its ranks never finished.
+pub(super) fn abandoned(head: &Head) -> String {
+    digest(&[&head.name, &head.attempt])
+}
+
+/// A generation that is past those of all commits that were pruned.
+pub(super) async fn floor(store: &Outlet) -> Result<u64> {
+    let objects = store.children(RECORDS).await?.objects;
+    let floors =
+        objects.iter().filter_map(|it| layout::floor_of(&it.key).or(layout::horizon_of(&it.key)));
+    Ok(floors.max().unwrap_or(0))
+}
+
+impl History {
+    pub async fn read(store: &Outlet) -> Result<Self> {
+        'again: for _ in 0..LOOKS {
+            let mut history = Self::default();
+            for object in store.children(RECORDS).await?.objects {
+                history.horizon = history.horizon.max(layout::horizon_of(&object.key).unwrap_or(0));
+                let Some(floor) = layout::floor_of(&object.key) else { continue };
+                let key = format!("{RECORDS}/{}", object.key);
+                let range = (object.size > LARGEST).then_some(0..LARGEST);
+                let Some(bytes) = store.get(&key, range).await? else { continue 'again };
+                let line = checkpoint::unseal::<Line>(&bytes).map_err(|error| {
+                    let cause = format_args!("{error}; delete it, though checkpoints that were put back are then pruned again");
+                    survey::about(&key, &Error::new(error.kind(), cause))
+                })?;
+                history.add(line.pruned);
+                history.floor = history.floor.max(floor);
+                history.keys.push(key);
+            }
+            return Ok(history);
+        }
+        Err(survey::restless(store))
+    }
+
+    fn add(&mut self, entries: Vec<String>) {
+        self.entries.extend(entries.into_iter().filter(|entry| self.known.insert(entry.clone())));
+    }
+
+    pub fn has_pruned(&self, record: &Summary) -> bool {
+        self.known.contains(&committed(&record.head))
+            || (record.version == 1 && record.files > 0 && record.head.order < self.horizon)
+    }
+
+    pub fn has_abandoned(&self, head: &Head) -> bool {
+        self.known.contains(&abandoned(head))
+    }
+
+    /// Adds these entries in the store. `generation` is the highest of their commits'.
+    pub async fn write(
+        mut self,
+        store: &Outlet,
+        entries: Vec<String>,
+        generation: u64,
+    ) -> Result<()> {
+        let before = self.entries.len();
+        self.add(entries);
+        if self.entries.len() == before {
+            return Ok(());
+        }
+        let pruned = self.entries.split_off(self.entries.len().saturating_sub(MAX_ENTRIES));
+        let key = layout::history(self.floor.max(generation.saturating_add(1)), &new_mark());
+        store.put(&key, checkpoint::seal(&Line { pruned }).into()).await?;
+        store.delete(&self.keys).await
+    }
+}

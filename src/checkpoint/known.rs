@@ -1,0 +1,87 @@
+//! What this process has seen of a store, so that a save need not ask, and what it has saved there.
+
+use std::{collections::BTreeSet, num::NonZeroUsize};
+
+use lru::LruCache;
+
+use super::survey::Survey;
+use crate::{format::checkpoint::Head, policy::retention::pattern};
+
+/// A save of a name that has been forgotten is refused later, by its upload.
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
+
+pub(super) struct Known {
+    /// The newest order in the store, and the newest by this node's clock.
+    pub newest: u64,
+    pub newest_here: u64,
+    /// How far the store's clock was last found to be ahead, in microseconds.
+    pub offset: i64,
+    /// Names that are or may be committed.
+    names: LruCache<String, ()>,
+    /// This program's saves by name and attempt, each with its order on this node.
+    own: LruCache<(String, String), Own>,
+}
+
+#[derive(Clone, Copy)]
+struct Own {
+    order: u64,
+    world_size: u64,
+}
+
+impl Known {
+    pub fn new() -> Self {
+        let (names, own) = (LruCache::sparse(REMEMBERED), LruCache::sparse(REMEMBERED));
+        Self { newest: 0, newest_here: 0, offset: 0, names, own }
+    }
+
+    /// Says whether it was known before.
+    pub fn remember(&mut self, name: &str) -> bool {
+        self.names.put(name.to_owned(), ()).is_some()
+    }
+
+    pub fn add_own(&mut self, head: &Head) {
+        let own = Own { order: head.order, world_size: head.world_size };
+        self.own.put((head.name.clone(), head.attempt.clone()), own);
+    }
+
+    /// The order on this node of a save of this program's.
+    pub fn own(&self, name: &str, attempt: &str) -> Option<u64> {
+        self.own.peek(&(name.to_owned(), attempt.to_owned())).map(|own| own.order)
+    }
+
+    pub fn own_patterns(&self) -> BTreeSet<String> {
+        self.own.iter().map(|((name, _), _)| pattern(name)).collect()
+    }
+
+    /// Whether this program saved a part of it, and still saves with as many ranks.
+    pub fn is_joint_save_under_way(&self, name: &str, attempt: &str) -> bool {
+        let newest = self.own.iter().next().map(|(_, own)| own.world_size);
+        let own = self.own.peek(&(name.to_owned(), attempt.to_owned()));
+        own.is_some_and(|own| own.world_size > 1 && newest == Some(own.world_size))
+    }
+
+    /// How many later saves of this program's stand in the series of one of its saves.
+    pub fn successors(&self, survey: &Survey, name: &str, attempt: &str) -> u64 {
+        let Some(order) = self.own(name, attempt) else { return 0 };
+        let later = survey.names.values().filter(|named| {
+            pattern(&named.name) == pattern(name)
+                && named.standing().and_then(|it| self.own(&named.name, &it.attempt)) > Some(order)
+        });
+        later.count() as u64
+    }
+
+    /// Whether this program has itself asked for one of its saves to go: by a later overwrite that
+    /// is committed, or by `keep`.
+    pub fn has_replaced(
+        &self,
+        survey: &Survey,
+        name: &str,
+        attempt: &str,
+        keep: Option<u64>,
+    ) -> bool {
+        let Some(order) = self.own(name, attempt) else { return false };
+        let standing = survey.names.get(name).and_then(|named| named.standing()?.head());
+        standing.is_some_and(|head| head.overwrite && self.own(name, &head.attempt) > Some(order))
+            || keep.is_some_and(|keep| self.successors(survey, name, attempt) >= keep)
+    }
+}

@@ -1,0 +1,80 @@
+//! Gives a save its place in the order of saving, by the store's clock.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Shared, layout::Attempt};
+use crate::{
+    Result,
+    fetch::download::boot,
+    format::checkpoint::{Head, LAST_ORDER},
+    policy::clock::{self, Offset},
+    sync::Lock,
+};
+
+/// A store that tells whole seconds is asked this often, until one begins.
+const PAUSE: Duration = Duration::from_millis(20);
+const MAX_READINGS: usize = 60;
+
+/// What is noted when a save begins, beside the node's time. The store is not asked then.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Began {
+    /// The earliest order that puts it after every checkpoint that its process had seen.
+    pub after: u64,
+    /// The node's boot id, and the microseconds since. Nobody sets that clock.
+    uptime: Option<(String, i64)>,
+}
+
+impl Began {
+    pub fn now(after: u64) -> Self {
+        Self { after, uptime: boot().zip(uptime()) }
+    }
+
+    fn age(&self) -> Option<i64> {
+        let (_, then) = self.uptime.as_ref().filter(|(id, _)| boot().as_ref() == Some(id))?;
+        uptime()?.checked_sub(*then).filter(|age| *age >= 0)
+    }
+}
+
+/// `head`, whose order is by the node's clock, as it goes to the store.
+pub(super) async fn in_store(shared: &Shared, head: &Head, began: &Began) -> Result<Head> {
+    let (offset, age) = (offset(shared, Attempt::of(head)).await?, began.age());
+    let order =
+        clock::order(head.order as i64, micros(SystemTime::now()), age, offset, began.after);
+    let mut known = shared.known.locked();
+    (known.newest, known.offset) = (known.newest.max(order), offset);
+    Ok(Head { order: order.min(LAST_ORDER), ..head.clone() })
+}
+
+/// How far the store's clock is ahead. It is 0 for a store that does not tell the time.
+async fn offset(shared: &Shared, attempt: Attempt<'_>) -> Result<i64> {
+    let (last, key) = (shared.known.locked().offset, format!("{}/clock", attempt.records()));
+    let mut range: Option<Offset> = None;
+    for _ in 0..MAX_READINGS {
+        let Some((before, time, after)) = shared.store.time(&key).await? else { break };
+        let read = Offset::read(micros(before), time.micros, time.tick, micros(after));
+        let known = *range.insert(range.map_or(read, |known| known.and(read)));
+        if let Some(offset) = known.settled(last) {
+            return Ok(offset);
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    Ok(range.map_or(last, Offset::middle))
+}
+
+pub(super) fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
+
+#[cfg(target_os = "linux")]
+fn uptime() -> Option<i64> {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Some(time.tv_sec * 1_000_000 + time.tv_nsec / 1000)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn uptime() -> Option<i64> {
+    None
+}

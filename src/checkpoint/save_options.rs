@@ -1,0 +1,162 @@
+//! What a checkpoint is saved as.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use super::waiting::Interrupt;
+use crate::{
+    Error, Result,
+    format::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
+    launcher::{job_start, rank_from_env},
+    spelling::option,
+};
+
+/// How much of an attempt leaves room for a job's digest.
+const BEFORE_JOB: usize = 119;
+
+/// What to save as. A name alone converts into this.
+#[derive(Clone)]
+#[must_use]
+pub struct SaveOptions {
+    name: String,
+    overwrite: bool,
+    /// The rank and the world size.
+    part: Option<(u64, u64)>,
+    attempt: Option<String>,
+    job: Option<String>,
+    process_rank: Option<u64>,
+    pub(super) interrupt: Option<Interrupt>,
+}
+
+impl SaveOptions {
+    /// A checkpoint with one writer. Its name has at most 128 bytes and no `/`.
+    pub fn new(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self {
+            name,
+            overwrite: false,
+            part: None,
+            attempt: None,
+            job: None,
+            process_rank: None,
+            interrupt: None,
+        }
+    }
+
+    /// Replaces a committed checkpoint of this name, which stays whole until this one commits.
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.overwrite = overwrite;
+        self
+    }
+
+    /// Saves one part of a checkpoint that commits when all `world_size` ranks have saved theirs.
+    /// That needs an [`attempt`](Self::attempt).
+    ///
+    /// Without this, two ranks of a launcher's job that save one name are refused. `rank(0, 1)` says
+    /// that each has the whole checkpoint.
+    pub fn rank(mut self, rank: u64, world_size: u64) -> Self {
+        self.part = Some((rank, world_size));
+        self
+    }
+
+    /// Names this try. Every rank gives the same, and no other try at this name may have it.
+    pub fn attempt(mut self, attempt: impl Into<String>) -> Self {
+        self.attempt = Some(attempt.into());
+        self
+    }
+
+    /// Names this start of the job, for all its ranks alike. Parts of two starts never combine, even
+    /// under one attempt, as each start's attempt is given an ending of its own. Without this, a
+    /// start is what Slurm or torchrun says, and an attempt that another start has used is an error.
+    pub fn job(mut self, job: impl Into<String>) -> Self {
+        self.job = Some(job.into());
+        self
+    }
+
+    /// This process's rank among several, in place of the launcher's.
+    #[doc(hidden)]
+    pub fn process_rank(mut self, rank: u64) -> Self {
+        self.process_rank = Some(rank);
+        self
+    }
+
+    /// Asked on the waiting thread, twenty times a second, whether a wait should fail instead.
+    #[doc(hidden)]
+    pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.interrupt = Some(Arc::new(interrupt));
+        self
+    }
+
+    /// With an order of 0.
+    pub(super) fn head(&self) -> Head {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let writer = format!("{:016x}", RandomState::new().hash_one((now, std::process::id())));
+        let (rank, world_size) = self.part.unwrap_or((0, 1));
+        let attempt = match (&self.attempt, &self.job) {
+            (Some(attempt), Some(job))
+                if world_size > 1 && !attempt.starts_with(&format!("{job}-")) =>
+            {
+                let start =
+                    attempt.char_indices().take_while(|(at, c)| at + c.len_utf8() <= BEFORE_JOB);
+                format!(
+                    "{}-{}",
+                    start.map(|(_, c)| c).collect::<String>(),
+                    &digest(&[attempt, job])[..8]
+                )
+            }
+            (Some(attempt), _) => attempt.clone(),
+            (None, _) => {
+                let time =
+                    chrono::DateTime::from_timestamp(now.as_secs() as i64, 0).unwrap_or_default();
+                format!("{}-{}", time.format("%Y%m%dT%H%M%SZ"), &writer[..8])
+            }
+        };
+        let launched =
+            || rank_from_env().ok()?.filter(|&(_, ranks)| ranks > 1).map(|(rank, _)| rank);
+        Head {
+            name: self.name.clone(),
+            attempt,
+            order: 0,
+            world_size,
+            rank,
+            writer,
+            overwrite: self.overwrite,
+            job: self.job.clone().or_else(job_start).map(|job| digest(&[&job])),
+            lone_rank: self.process_rank.or_else(launched).filter(|_| self.part.is_none()),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let (rank, world_size) = &self.part.unwrap_or((0, 1));
+        checkpoint::check_name(&self.name)?;
+        if rank >= world_size || *world_size > MAX_WORLD_SIZE {
+            return Err(Error::invalid(format_args!(
+                "rank {rank} of {world_size} is wrong: ranks count from 0, and there may be {MAX_WORLD_SIZE}"
+            )));
+        }
+        match &self.attempt {
+            Some(attempt) => checkpoint::check_attempt(attempt),
+            None if *world_size == 1 => Ok(()),
+            None => Err(Error::invalid(format_args!(
+                "checkpoint {} has {world_size} writers, so it needs an attempt; give every rank the same {}, and a new one for each try",
+                self.name,
+                option("attempt")
+            ))),
+        }
+    }
+}
+
+impl<Name: AsRef<str>> From<Name> for SaveOptions {
+    fn from(name: Name) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+impl std::fmt::Debug for SaveOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SaveOptions").field("name", &self.name).finish_non_exhaustive()
+    }
+}

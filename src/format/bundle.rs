@@ -1,0 +1,72 @@
+//! The names in a folder of whole files: a fetched copy, or a checkpoint's part on the local disk.
+
+use serde::Deserialize;
+
+use super::checkpoint::{Record, split_line};
+
+/// How the folders' own names start.
+pub(crate) const FETCHED: &str = "fetched-";
+pub(crate) const CHECKPOINT: &str = "checkpoint-";
+
+/// The folder that users are given.
+pub(crate) const FILES: &str = "files";
+pub(crate) const CONTENTS: &str = "contents.json";
+pub(crate) const STAGED: &str = "staged.jsonl";
+pub(crate) const SENT: &str = "sent.jsonl";
+pub(crate) const DISCARDED: &str = "discarded.jsonl";
+/// The files that name what is in [`FILES`].
+pub(crate) const RECORDS: [&str; 4] = [CONTENTS, STAGED, SENT, DISCARDED];
+
+pub(crate) const UNFINISHED: &str = "staged.tmp";
+pub(crate) const CLAIM: &str = "claim";
+pub(crate) const JOURNAL: &str = "uploads.jsonl";
+pub(crate) const SILENCE: &str = "silence";
+/// The folder of a draft that other libraries may write to.
+pub(crate) const INCOMING: &str = "incoming";
+pub(crate) const TURN: &str = "turn-";
+
+/// Whether tailcut would give a folder this name.
+pub(crate) fn is_id(id: &str) -> bool {
+    let has = |start: &str, lengths: &[usize]| {
+        id.strip_prefix(start).is_some_and(|numbers| {
+            numbers.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f' | b'-'))
+                && numbers.split('-').map(str::len).eq(lengths.iter().copied())
+        })
+    };
+    has(FETCHED, &[16, 32]) || has(CHECKPOINT, &[16, 16, 16])
+}
+
+/// Whether this is one of the files that tailcut keeps beside [`FILES`] and the records.
+pub(crate) fn is_bookkeeping(name: &str) -> bool {
+    let marks = ["name", "charge", "staged", "partial", "removed", "kept"];
+    [UNFINISHED, CLAIM, JOURNAL, SILENCE].contains(&name)
+        || name.strip_prefix("bundle.").is_some_and(|mark| marks.contains(&mark))
+}
+
+/// Whether this is a folder of unfinished work. In version 1, [`INCOMING`] became `adopted`.
+pub(crate) fn is_scratch(name: &str) -> bool {
+    [INCOMING, "adopted"].contains(&name)
+        || name.strip_prefix(TURN).is_some_and(|number| number.parse::<u64>().is_ok())
+}
+
+/// The paths below [`FILES`] that one of the [`RECORDS`] names, unless it is damaged.
+pub(crate) fn files_named(record: &str, bytes: &[u8]) -> Option<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Contents {
+        entries: Vec<Entry>,
+    }
+    #[derive(Deserialize)]
+    struct Entry {
+        file: File,
+    }
+    #[derive(Deserialize)]
+    struct File {
+        path: String,
+    }
+    Some(if record == CONTENTS {
+        let contents: Contents = serde_json::from_slice(bytes).ok()?;
+        contents.entries.into_iter().map(|entry| entry.file.path).collect()
+    } else {
+        Record::parse(split_line(bytes).1).ok()?.files.into_iter().map(|file| file.path).collect()
+    })
+}

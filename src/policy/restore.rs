@@ -1,0 +1,42 @@
+//! What becomes of the files in a folder that a checkpoint is written to.
+
+/// What the checkpoint has under a file's path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// A file that is being written, or a folder for one.
+    Wanted,
+    /// A file that was not asked for, as another rank's.
+    Others,
+    Free,
+}
+
+/// Where a file came from, as far as can be told.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It is this checkpoint's.
+    This,
+    /// tailcut wrote it there for a checkpoint that this one takes the place of.
+    Earlier,
+    /// The same, but it has been changed since.
+    Changed,
+    /// Someone else wrote it, and it is the same as another checkpoint's file in the store.
+    LikeAnother,
+    Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Stays,
+    Goes,
+    /// It may be the user's, and would be lost or make a mix.
+    Refuses,
+}
+
+pub(crate) fn fate(place: Place, origin: Origin, overwrite: bool) -> Fate {
+    match (place, origin) {
+        (Place::Free, Origin::Unknown) | (Place::Free | Place::Others, Origin::This) => Fate::Stays,
+        (_, Origin::This | Origin::Earlier) | (Place::Wanted, Origin::LikeAnother) => Fate::Goes,
+        _ if overwrite => Fate::Goes,
+        _ => Fate::Refuses,
+    }
+}

@@ -1,0 +1,57 @@
+//! What a file system knows beside its files' bytes: the time, links and permissions.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+
+use super::temporary::{self, is_absent};
+use crate::source::sink::{Time, new_mark};
+
+/// The longest step of Linux's clock for files.
+const JIFFY: i64 = 10_000;
+const SECOND: i64 = 1_000_000;
+
+/// The time that a new file beside `path` is given, which on a network mount is the server's.
+pub(super) fn time(root: &Path, path: &Path) -> io::Result<Time> {
+    let probe = temporary::beside(path, &new_mark());
+    let found = rustix::fs::fstat(temporary::create(root, &probe, None)?);
+    temporary::remove(root, &probe)?;
+    let found = found?;
+    let micros = (found.st_mtime as i64).saturating_mul(SECOND);
+    Ok(Time {
+        micros: micros.saturating_add(found.st_mtime_nsec as i64 / 1000),
+        tick: if found.st_mtime_nsec == 0 { SECOND } else { JIFFY },
+    })
+}
+
+/// Where below `root` the links in that folder lead.
+pub(super) fn link_targets(root: &Path) -> io::Result<Vec<String>> {
+    let (mut targets, root) = (Vec::new(), root.canonicalize()?);
+    for entry in fs::read_dir(&root)? {
+        let entry = entry?;
+        match entry.file_type() {
+            Ok(kind) if kind.is_symlink() => {
+                let target = entry.path().canonicalize().unwrap_or_default();
+                targets.extend(
+                    target.strip_prefix(&root).ok().and_then(Path::to_str).map(str::to_owned),
+                );
+            }
+            Err(cause) if !is_absent(&cause) => return Err(cause),
+            _ => {}
+        }
+    }
+    Ok(targets)
+}
+
+/// The permissions that a copy of the file may have: its own, less those of whoever may not pass
+/// through a folder on the way to it from `top`.
+pub(crate) fn widest_mode(top: &Path, file: &Path) -> io::Result<u32> {
+    let mut mode = file.metadata()?.mode() & 0o666;
+    for folder in file.ancestors().skip(1).take_while(|up| up.starts_with(top)) {
+        let folder = folder.metadata()?.mode();
+        for (passes, class) in [(0o010, 0o070), (0o001, 0o007)] {
+            if folder & passes == 0 {
+                mode &= !class;
+            }
+        }
+    }
+    Ok(mode)
+}
