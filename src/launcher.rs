@@ -116,28 +116,49 @@ pub(crate) fn ranks_per_node(rank: u64, world_size: u64) -> Result<Option<u64>> 
     Ok(None)
 }
 
-/// What names this start of the job, as far as the launcher says. It has only what every rank is
-/// sure to be told alike.
+/// What names this start of the job, as far as its scheduler and its launcher say. It has only what
+/// every rank is sure to be told alike.
 pub(crate) fn job_start() -> Option<String> {
-    let mut said = Vec::new();
     // The tasks of an array may be the ranks, and are restarted one by one.
-    match text("SLURM_ARRAY_JOB_ID") {
-        Some(array) => said.push(Some(array)),
-        None => said.extend([text("SLURM_JOB_ID"), text("SLURM_RESTART_COUNT")]),
-    }
-    if matches!(SLURM_STEP.shard(), Ok(Some((_, 2..)))) {
-        said.push(text("SLURM_STEP_ID"));
-    }
-    said.extend([text("TORCHELASTIC_RUN_ID"), text("PMIX_NAMESPACE")]);
+    let job = match text("SLURM_ARRAY_JOB_ID") {
+        Some(array) => [Some(array), None],
+        None => [text("SLURM_JOB_ID"), text("SLURM_RESTART_COUNT")],
+    };
+    joined(job.into_iter().chain([slurm_step().map(|(_, step)| step), launchers_start()]))
+}
+
+/// The same from the launcher alone, if it has started a job of just this size.
+pub(crate) fn start_of_launch(world_size: u64) -> Option<String> {
+    rank_from_env().ok()?.filter(|&(_, ranks)| ranks == world_size)?;
+    let step = slurm_step().filter(|&(tasks, _)| tasks == world_size);
+    joined([step.map(|(_, step)| step), launchers_start()])
+}
+
+/// The tasks of a job step that has several, and its name.
+fn slurm_step() -> Option<(u64, String)> {
+    let (_, tasks) = SLURM_STEP.shard().ok()?.filter(|&(_, tasks)| tasks > 1)?;
+    Some((tasks, joined(["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"].map(text))?))
+}
+
+fn launchers_start() -> Option<String> {
+    let mut said = vec![text("TORCHELASTIC_RUN_ID")];
+    // Where each of Open MPI's jobs is one node's torchrun, the ranks are in several.
+    said.push(
+        text("PMIX_NAMESPACE")
+            .filter(|_| text("OMPI_COMM_WORLD_SIZE").is_some() && text("RANK").is_none()),
+    );
     // Each node's torchrun counts its own restarts, and has its own `LOGS/attempt_N/RANK/error.json`.
     if text("GROUP_WORLD_SIZE").is_none_or(|nodes| nodes == "1") {
         let logs = |file: String| Some(file.rsplitn(3, '/').nth(2)?.to_owned());
         said.push(text("TORCHELASTIC_RESTART_COUNT"));
         said.push(text("TORCHELASTIC_ERROR_FILE").and_then(logs));
     }
-    said.iter()
-        .any(Option::is_some)
-        .then(|| said.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>().join("\n"))
+    joined(said)
+}
+
+fn joined(texts: impl IntoIterator<Item = Option<String>>) -> Option<String> {
+    let texts: Vec<_> = texts.into_iter().map(Option::unwrap_or_default).collect();
+    texts.iter().any(|text| !text.is_empty()).then(|| texts.join("\n"))
 }
 
 impl Launcher {

@@ -10,6 +10,7 @@ from typing import IO, Any, Literal, TypeVar, cast, overload
 from tailcut import _native
 from tailcut._handles import this_process
 from tailcut._options import PathLike
+from tailcut._wrappers import close_wrappers
 
 _Self = TypeVar("_Self", bound="Draft")
 
@@ -55,7 +56,9 @@ class Draft:
         """A new file, which is written from start to end and cannot seek. Text is UTF-8."""
         letters = "".join(sorted(mode.replace("x", "w")))
         if letters not in ("bw", "w", "tw"):
-            raise ValueError(f'mode is {mode!r}, but a new file takes "wb" or "w"')
+            raise ValueError(
+                _native.printable(f'mode is {mode!r}, but a new file takes "wb" or "w"')
+            )
         if letters == "bw":
             if (encoding, errors, newline) != (None, None, None):
                 raise ValueError("a binary file takes no encoding, errors or newline")
@@ -85,6 +88,7 @@ class Draft:
         """Returns once every file is synced to the local disk. The upload goes on."""
         try:
             self._check()
+            close_wrappers(self._files)
             for file in list(self._files):
                 file.close()
             self._native.stage()

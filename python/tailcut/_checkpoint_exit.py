@@ -30,6 +30,8 @@ class Opened:
         words = ["tailcut", "checkpoint", "flush", "--cache-dir", self.cache_options.cache_dir]
         if self.options.staging_dir is not None:
             words += ["--staging-dir", self.options.staging_dir]
+        if self.options.keep is not None:
+            words += ["--keep", str(self.options.keep)]
         return shlex.join(words)
 
 

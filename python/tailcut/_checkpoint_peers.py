@@ -66,7 +66,7 @@ class Awaited:
                 if rank is not None or outcome == "lost":
                     self._forget(name, saves)
                     cause = (
-                        "its parts were deleted"
+                        "its parts were deleted or saved twice"
                         if rank is None
                         else f"rank {rank} gave up its part"
                     )

@@ -1,8 +1,12 @@
 """Habits around checkpoints, paths and pickles, none of which may lose data or show a secret."""
 
+import gzip
+import io
 import os
 import pickle
 import signal
+import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -53,8 +57,20 @@ def test_a_rank_finds_out_that_another_job_has_pruned_its_part(folder):
         eventually(lambda: checkpoints.pending == 0)
         with tailcut.Checkpoints(folder / "run", "other", keep=1) as other:
             save(other, "step-2")
+        save(checkpoints, "step-3", rank=0, world_size=1)
         with pytest.raises(tailcut.Error, match="step-1 is not committed: its parts were deleted"):
             checkpoints.wait()
+
+
+def test_saves_that_a_rank_never_finishes_do_not_pile_up(folder):
+    first, second = (tailcut.Checkpoints(folder / "run", f"node-{n}", keep=1) for n in (0, 1))
+    for step in range(12):
+        for rank, checkpoints in [(1, second), (0, first)][step % 2 == 0 :]:
+            with checkpoints.save(f"step-{step}", attempt="a", rank=rank, world_size=2) as draft:
+                draft.write(f"rank-{rank}", b"")
+            checkpoints.wait()
+    left = {path.name for path in (folder / "run").glob("step-*")}
+    assert left == {"step-8", "step-10", "step-11"}
 
 
 def test_a_drafts_folder_may_hold_an_absolute_link_and_no_open_file(folder):
@@ -68,6 +84,25 @@ def test_a_drafts_folder_may_hold_an_absolute_link_and_no_open_file(folder):
             with pytest.raises(ValueError, match=r"model\.ckpt is still open"):
                 checkpoint.stage()
     assert stored(folder / "run") == {"model.ckpt": b"whole", "last.ckpt": b"whole"}
+
+
+def test_what_wraps_an_open_file_is_closed_before_it(folder):
+    with tailcut.Checkpoints(folder / "run") as checkpoints, checkpoints.save("1") as checkpoint:
+        text = io.TextIOWrapper(checkpoint.open("text"))
+        packed = io.TextIOWrapper(gzip.GzipFile(fileobj=checkpoint.open("text.gz"), mode="wb"))
+        archive = zipfile.ZipFile(checkpoint.open("text.zip"), "w")
+        for write in (text.write, packed.write, partial(archive.writestr, "member")):
+            write("whole")
+    found = stored(folder / "run")
+    assert found["text"] == gzip.decompress(found["text.gz"]) == b"whole"
+    assert zipfile.ZipFile(io.BytesIO(found["text.zip"])).read("member") == b"whole"
+
+
+def test_a_file_that_nothing_holds_costs_no_search_for_wrappers(folder, monkeypatch):
+    monkeypatch.delattr("gc.get_referrers")
+    with tailcut.Checkpoints(folder / "run") as checkpoints, checkpoints.save("1") as checkpoint:
+        checkpoint.open("file").write(b"whole")
+    assert stored(folder / "run") == {"file": b"whole"}
 
 
 def test_a_restart_under_the_same_attempt_commits_only_its_own_shards(folder, start):

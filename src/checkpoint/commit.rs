@@ -88,6 +88,10 @@ async fn try_once(shared: &Shared, part: &Part, record: &Record) -> Result<Tried
         return check_is_in(store, record, named).await;
     }
     if !part.fresh {
+        // Its process was killed just after the commit, and its turn to be pruned has come since.
+        if History::read_what_is_sound(store).await?.has_committed(head) {
+            return Ok(Tried::Committed(named));
+        }
         check_is_not_void(store, head, &named).await?;
     }
     // One that came after its files were pruned would count again while they are sent.
@@ -140,7 +144,7 @@ pub(super) async fn announce(store: &Outlet, begun: &Record, is_new: bool) -> Re
     };
     let theirs = Summary::parse(&found).map_err(|error| survey::about(&key, &error))?;
     if theirs.head.writer != head.writer {
-        return Err(refuse_reuse(store, head).await);
+        return Err(refuse_reuse(store, head, &theirs.head).await);
     }
     if theirs.files < begun.files.len() as u64 {
         store.put(&key, begun.encode().into()).await?;
@@ -148,10 +152,10 @@ pub(super) async fn announce(store: &Outlet, begun: &Record, is_new: bool) -> Re
     Ok(false)
 }
 
-/// The error for a rank that saves twice under one attempt. If nothing tells the starts of its job
-/// apart, the other ranks' parts may now be of either, so the attempt is marked never to commit.
-pub(super) async fn refuse_reuse(store: &Outlet, head: &Head) -> Error {
-    if head.world_size > 1 && head.job.is_none() {
+/// The error for a rank that saves twice under one attempt. Unless the `first` save is known to be
+/// of another start, the other ranks' parts may go with either, so the attempt must never commit.
+pub(super) async fn refuse_reuse(store: &Outlet, head: &Head, first: &Head) -> Error {
+    if head.world_size > 1 && head.job == first.job {
         let _ = store.put(&Attempt::of(head).void(), "".into()).await;
     }
     refusal::attempt_is_used(head)
@@ -159,7 +163,8 @@ pub(super) async fn refuse_reuse(store: &Outlet, head: &Head) -> Error {
 
 async fn check_is_not_void(store: &Outlet, head: &Head, named: &Named) -> Result<()> {
     if head.world_size > 1
-        && (named.has(&Attempt::of(head).void()) || History::read(store).await?.has_abandoned(head))
+        && (named.has(&Attempt::of(head).void())
+            || History::read_what_is_sound(store).await?.has_abandoned(&head.name, &head.attempt))
     {
         return Err(refusal::attempt_is_void(head));
     }
@@ -235,8 +240,20 @@ async fn commit(store: &Outlet, whole: &Record, mut named: Named) -> Result<Trie
     for _ in 0..LOOKS {
         let last = named.generations.last().copied().unwrap_or(0);
         let generation = retention::next_generation(last, history::floor(store).await?);
-        let created = store.create(&layout::commit(&head.name, generation), bytes.clone()).await?;
+        let key = layout::commit(&head.name, generation);
+        let created = store.create(&key, bytes.clone()).await?;
         named = survey::look_up(store, &head.name).await?;
+        // A rival picks another number if a pruner has raised the floor in between. Whoever sees
+        // the other steps back, and is judged again.
+        let is_in_the_way = |theirs: &Head| {
+            !(head.overwrite || theirs.overwrite) || refusal::check_ranks(head, theirs).is_err()
+        };
+        if created
+            && named.heads_after(last).any(|it| it.attempt != head.attempt && is_in_the_way(it))
+        {
+            store.delete(&[key]).await?;
+            return Ok(Tried::Undone);
+        }
         // It may have been pruned as a checkpoint since.
         let is_pruned = named.has(&Attempt::of(head).pruned(&head.writer))
             || (created && !named.generations.contains(&generation) && named.standing().is_none());

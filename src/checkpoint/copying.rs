@@ -12,7 +12,8 @@ use super::{
     area::make_folder,
     drafting::{Drafting, FILE_COST, MAX_FILES, unwritable},
     file::{DraftFile, PIECE},
-    open_files::{OpenFiles, has_a_writer},
+    layout,
+    open_files::{FileId, OpenFiles, has_a_writer},
     staged::stamp,
     summing::Follower,
 };
@@ -32,6 +33,7 @@ struct Found {
     source: PathBuf,
     /// The same without links.
     real: PathBuf,
+    id: FileId,
     size: u64,
     mode: u32,
 }
@@ -41,7 +43,7 @@ struct Walk {
     /// Folders that no source may hold, each with what it is.
     own: Vec<(PathBuf, &'static str)>,
     /// The folders on the way here, so that a loop ends.
-    above: Vec<(u64, u64)>,
+    above: Vec<FileId>,
     found: Vec<Found>,
 }
 
@@ -54,7 +56,7 @@ pub(super) fn add(draft: &Arc<Drafting>, sources: &[PathBuf]) -> Result<()> {
         walk.visit(&source, path, &source)?;
     }
     let (found, open) = (walk.found, OpenFiles::now());
-    if let Some(file) = found.iter().find(|file| open.has_other_than_a_log(&file.real)) {
+    if let Some(file) = found.iter().find(|file| open.has_other_than_a_log(file.id)) {
         return Err(still_open(file));
     }
     // So that no samples are evicted for a checkpoint that will not fit anyway.
@@ -80,11 +82,10 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
     for file in &walk.found {
         let is_own = file.real == real.join(&file.path)
             && file.real.metadata().is_ok_and(|it| it.nlink() == 1);
-        let is_open =
-            if is_own { open.has(&file.real) } else { open.has_other_than_a_log(&file.real) };
+        let is_open = if is_own { open.has(file.id) } else { open.has_other_than_a_log(file.id) };
         match if is_open { Some(true) } else { is_own.then(|| has_a_writer(&file.real)).flatten() }
         {
-            Some(true) => return Err(draft.fail(&still_open(file))),
+            Some(true) => return Err(still_open(file)),
             Some(false) => own.push(file),
             // A file that has a name elsewhere, or may have a writer, could still change.
             None => linked.push(file),
@@ -158,9 +159,12 @@ fn copy(draft: &Arc<Drafting>, found: &Found) -> Result<()> {
 impl Walk {
     fn new(draft: &Drafting) -> Self {
         let shared = &draft.shared;
+        let records =
+            shared.location.as_path().map(|store| store.join(layout::records(&draft.head.name)));
         let own = [
             (shared.location.as_path(), "the store"),
             (shared.area.root(), "the folder that checkpoints are staged in"),
+            (records.as_deref().filter(|records| records.exists()), "the checkpoint itself"),
         ];
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let own = own.into_iter().filter_map(|(path, what)| Some((real(path?), what))).collect();
@@ -170,6 +174,15 @@ impl Walk {
     /// `top` is the source that the caller named.
     fn visit(&mut self, source: &Path, path: String, top: &Path) -> Result<()> {
         let failed = |error| unreadable(source, &error);
+        if source.is_symlink() && !source.exists() {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format_args!(
+                    "cannot save {}: it is a link that leads nowhere; remove it",
+                    source.display()
+                ),
+            ));
+        }
         let (kind, real) =
             (source.metadata().map_err(failed)?, source.canonicalize().map_err(failed)?);
         if !path.is_empty() {
@@ -187,6 +200,7 @@ impl Walk {
                 path,
                 source: source.to_owned(),
                 real,
+                id: (kind.dev(), kind.ino()),
                 size: kind.len(),
                 mode,
             });

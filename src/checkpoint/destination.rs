@@ -69,7 +69,7 @@ struct FolderSurvey {
     /// All of the checkpoint's files, and the permissions of those that are wanted.
     files: BTreeMap<String, FileSum>,
     wanted: BTreeMap<String, u32>,
-    /// What other checkpoints in the store have under the paths of files without a mark.
+    /// What other checkpoints in the store have under the paths of files that no mark vouches for.
     others: BTreeMap<String, Vec<FileSum>>,
     /// What comparing a file has shown, by its path and stamp.
     compared: BTreeMap<(String, String), Origin>,
@@ -95,7 +95,7 @@ impl Destination {
                 Error::invalid(format_args!("\"{}\" cannot be a folder: {error}", folder.display()))
             })?,
             name: attempt.name.to_owned(),
-            store: digest(&[shared.location.as_str()]),
+            store: shared.digest(),
             save: digest(&[&record.head.attempt, &record.head.order.to_string()]),
             wanted: stream::iter(wanted.to_vec()).map(mode).buffered(AT_ONCE).try_collect().await?,
             files: record.files.into_iter().map(|file| (file.path.clone(), file)).collect(),
@@ -107,11 +107,9 @@ impl Destination {
         let look =
             move || survey.check_is_outside(store.as_deref()).map(|()| (survey.present(), survey));
         let (present, mut survey) = unblock(look).await??;
-        // Where files have marks, one without any is the user's.
-        let has_marks = present.values().any(|it| it.mark.is_some());
-        let doubtful = present.iter().filter(|(path, it)| {
-            it.mark.is_none() && (!has_marks || survey.files.contains_key(*path))
-        });
+        let is_doubtful =
+            |it: &Present| it.mark.as_ref().is_none_or(|mark| mark.stamp != stamp(&it.found));
+        let doubtful = present.iter().filter(|(_, it)| is_doubtful(it));
         survey.others =
             files_of_others(shared, attempt, doubtful.map(|(path, _)| path.as_str()).collect())
                 .await?;
@@ -204,7 +202,7 @@ impl FolderSurvey {
     fn plan(&mut self, present: &BTreeMap<String, Present>) -> Result<Vec<String>> {
         let folders: BTreeSet<_> =
             self.wanted.keys().flat_map(|path| folders_of(path)).map(str::to_owned).collect();
-        // Another store's checkpoint may have been put beside this one, unless they share a path.
+        // Another store's checkpoint may be meant to lie beside this one, unless they share a path.
         let marks = present.iter().filter_map(|(path, it)| Some((path, it.mark.as_ref()?)));
         let replaced =
             marks.filter(|(path, mark)| mark.store == self.store || self.files.contains_key(*path));
@@ -219,14 +217,14 @@ impl FolderSurvey {
                 false => Place::Free,
             };
             let origin = match &it.mark {
-                Some(mark) if !replaced.contains(&*mark.save) => Origin::Unknown,
+                Some(mark) if !replaced.contains(&*mark.save) => Origin::LikeAnother,
                 Some(mark) if mark.stamp == stamp(&it.found) && mark.save == self.save => {
                     Origin::This
                 }
                 Some(mark) if mark.stamp == stamp(&it.found) => Origin::Earlier,
                 // Another rank may have gone on from its file.
                 Some(mark) if mark.save == self.save && place != Place::Wanted => Origin::This,
-                Some(_) if self.compare(path, it) != Origin::This => Origin::Changed,
+                Some(_) if self.compare(path, it) == Origin::Unknown => Origin::Changed,
                 _ => self.compare(path, it),
             };
             let is_removable =

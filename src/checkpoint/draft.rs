@@ -56,7 +56,7 @@ impl Draft {
     pub(super) fn begin(shared: &Arc<Shared>, options: SaveOptions) -> Result<Self> {
         options.check()?;
         shared.queue.take_error()?;
-        let (mut head, interrupt) = (options.head(), options.interrupt);
+        let (mut head, interrupt) = (options.head(shared.digest()), options.interrupt);
         if !shared.uploads {
             staged::sweep(&shared.area);
         }
@@ -121,7 +121,7 @@ impl Draft {
 
     pub(super) fn stage_here(self) -> Result<Saved> {
         self.0.check_open()?;
-        copying::adopt(&self.0)?;
+        copying::adopt(&self.0).map_err(|error| self.0.fail(&error))?;
         self.0.stage()
     }
 }
@@ -171,7 +171,8 @@ fn check_against_the_disk(
             shared.known.locked().remember(&head.name);
         } else if (&theirs.attempt, theirs.rank) == (&head.attempt, head.rank) {
             let refuse = async {
-                Ok(tokio::time::timeout(ASKING, commit::refuse_reuse(&shared.store, head)).await)
+                Ok(tokio::time::timeout(ASKING, commit::refuse_reuse(&shared.store, head, theirs))
+                    .await)
             };
             return Err(
                 wait_for(refuse, interrupt)?.unwrap_or_else(|_| refusal::attempt_is_used(head))

@@ -169,11 +169,10 @@ impl Drafting {
         }
     }
 
-    /// Dooms the draft, and returns the error to pass on.
+    /// Dooms the draft, and returns the error to pass on, which is the first that it had.
     pub fn fail(&self, error: &Error) -> Error {
-        let error = Error::new(error.kind(), self.failed(error));
-        self.state.locked().failure.get_or_insert_with(|| error.clone());
-        error
+        let failure = &mut self.state.locked().failure;
+        failure.get_or_insert_with(|| Error::new(error.kind(), self.failed(error))).clone()
     }
 
     fn failed(&self, cause: &dyn std::fmt::Display) -> Error {

@@ -1,4 +1,4 @@
-//! What pruning has deleted from a store. It tells a checkpoint that was put back from one whose
+//! What pruning and overwriting have deleted from a store. It tells a checkpoint that was put back from one whose
 //! turn has come, and tells a late rank that the other parts are gone.
 //!
 //! A pruner writes a new object with all that it has read and its own entries, and then deletes
@@ -13,7 +13,7 @@ use super::{
     survey::{self, LOOKS},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     fetch::Outlet,
     format::checkpoint::{self, Head, RECORDS, Summary, digest},
     source::new_mark,
@@ -45,8 +45,8 @@ pub(super) fn committed(head: &Head) -> String {
 }
 
 /// The entry of an attempt that some of its ranks never finished.
-pub(super) fn abandoned(head: &Head) -> String {
-    digest(&[&head.name, &head.attempt])
+pub(super) fn abandoned(name: &str, attempt: &str) -> String {
+    digest(&[name, attempt])
 }
 
 /// A generation that is past those of all commits that were pruned.
@@ -55,6 +55,14 @@ pub(super) async fn floor(store: &Outlet) -> Result<u64> {
     let floors =
         objects.iter().filter_map(|it| layout::floor_of(&it.key).or(layout::horizon_of(&it.key)));
     Ok(floors.max().unwrap_or(0))
+}
+
+/// Adds entries whose commits, if they had any, have made way for a later generation.
+pub(super) async fn add(store: &Outlet, entries: Vec<String>) -> Result<()> {
+    if entries.is_empty() {
+        return Ok(());
+    }
+    History::read(store).await?.write(store, entries, 0).await
 }
 
 impl History {
@@ -80,17 +88,29 @@ impl History {
         Err(survey::restless(store))
     }
 
+    /// Damage stops pruning, but no save.
+    pub async fn read_what_is_sound(store: &Outlet) -> Result<Self> {
+        match Self::read(store).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(Self::default()),
+            read => read,
+        }
+    }
+
     fn add(&mut self, entries: Vec<String>) {
         self.entries.extend(entries.into_iter().filter(|entry| self.known.insert(entry.clone())));
     }
 
+    pub fn has_committed(&self, head: &Head) -> bool {
+        self.known.contains(&committed(head))
+    }
+
     pub fn has_pruned(&self, record: &Summary) -> bool {
-        self.known.contains(&committed(&record.head))
+        self.has_committed(&record.head)
             || (record.version == 1 && record.files > 0 && record.head.order < self.horizon)
     }
 
-    pub fn has_abandoned(&self, head: &Head) -> bool {
-        self.known.contains(&abandoned(head))
+    pub fn has_abandoned(&self, name: &str, attempt: &str) -> bool {
+        self.known.contains(&abandoned(name, attempt))
     }
 
     /// Adds these entries in the store. `generation` is the highest of their commits'.

@@ -10,6 +10,9 @@ use crate::{format::checkpoint::Head, policy::retention::pattern};
 /// A save of a name that has been forgotten is refused later, by its upload.
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
+/// A save that this many more than `keep` have overtaken is taken for one that a rank gave up.
+const OVERTAKEN: u64 = 4;
+
 pub(super) struct Known {
     /// The newest order in the store, and the newest by this node's clock.
     pub newest: u64,
@@ -53,11 +56,27 @@ impl Known {
         self.own.iter().map(|((name, _), _)| pattern(name)).collect()
     }
 
-    /// Whether this program saved a part of it, and still saves with as many ranks.
-    pub fn is_joint_save_under_way(&self, name: &str, attempt: &str) -> bool {
+    /// Whether other ranks may still be sending their parts of a save of this program's.
+    pub fn is_under_way(&self, survey: &Survey, name: &str, attempt: &str, keep: u64) -> bool {
         let newest = self.own.iter().next().map(|(_, own)| own.world_size);
         let own = self.own.peek(&(name.to_owned(), attempt.to_owned()));
         own.is_some_and(|own| own.world_size > 1 && newest == Some(own.world_size))
+            && self.saves_since(survey, name, attempt) < keep.saturating_add(OVERTAKEN)
+    }
+
+    /// How many saves in its series this program made after this one, up to the last that stands.
+    fn saves_since(&self, survey: &Survey, name: &str, attempt: &str) -> u64 {
+        let stands = |name: &str, attempt: &str| {
+            survey
+                .names
+                .get(name)
+                .and_then(|named| named.standing())
+                .is_some_and(|it| it.attempt == attempt)
+        };
+        let (order, series) = (self.own(name, attempt), pattern(name));
+        let later = self.own.iter().take_while(|(_, own)| Some(own.order) > order);
+        let later = later.map(|(save, _)| save).filter(|(name, _)| pattern(name) == series);
+        later.skip_while(|(name, attempt)| !stands(name, attempt)).count() as u64
     }
 
     /// How many later saves of this program's stand in the series of one of its saves.

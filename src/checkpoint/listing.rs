@@ -9,7 +9,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Checkpoints, Shared, layout,
+    Checkpoints, Shared,
+    history::History,
+    layout::{self, Attempt},
     staged::{self, Part},
     survey::{self, Commit},
 };
@@ -60,7 +62,7 @@ pub enum Outcome {
     Over,
     /// Other ranks' parts are missing.
     Waiting,
-    /// Someone else has deleted it.
+    /// Someone else has deleted it, or its attempt was used twice.
     Lost,
 }
 
@@ -123,7 +125,7 @@ impl Checkpoints {
     /// The same for the ranks of one job, which all get the answer of the first to ask, even if a
     /// checkpoint commits meanwhile. `job` names this start of the job, and is never used again.
     pub async fn latest_for(&self, job: &str) -> Result<Option<String>> {
-        checkpoint::check_attempt(job)?;
+        checkpoint::check_job(job)?;
         let (shared, key) = (self.0.shared.clone(), layout::answer(job));
         spawn(async move {
             let store = &shared.store;
@@ -159,6 +161,7 @@ impl Checkpoints {
             let patterns: BTreeSet<_> = saves.iter().map(|(name, _)| pattern(name)).collect();
             let survey =
                 survey::survey(&shared.store, |name| patterns.contains(&pattern(name))).await?;
+            let history = History::read_what_is_sound(&shared.store).await?;
             let known = shared.known.locked();
             let outcome = |(name, attempt): &(String, String)| {
                 let named = survey.names.get(name);
@@ -166,6 +169,10 @@ impl Checkpoints {
                     || known.has_replaced(&survey, name, attempt, shared.keep)
                 {
                     Outcome::Over
+                } else if history.has_abandoned(name, attempt)
+                    || named.is_some_and(|named| named.has(&Attempt { name, id: attempt }.void()))
+                {
+                    Outcome::Lost
                 } else if named.is_some_and(|named| named.attempts.contains(attempt)) {
                     Outcome::Waiting
                 } else if known.successors(&survey, name, attempt) > 0 {

@@ -56,7 +56,7 @@ pub use self::{
 use crate::{
     Cache, Error, ErrorKind, Result,
     fetch::Outlet,
-    format::checkpoint::Head,
+    format::checkpoint::{Head, digest},
     policy::retention::pattern,
     source::Location,
     sync::{Lock, Task, spawn, unblock},
@@ -119,6 +119,11 @@ impl Shared {
     /// What `tailcut status` calls a checkpoint's local copies.
     fn label(&self, name: &str) -> String {
         format!("{}/{name}", self.location)
+    }
+
+    /// Stands for the store in records.
+    fn digest(&self) -> String {
+        digest(&[self.location.as_str()])
     }
 
     async fn survey(&self) -> Result<Survey> {

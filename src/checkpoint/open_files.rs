@@ -1,18 +1,15 @@
 //! Whether a file is still being written. What its writer holds in a buffer cannot be seen.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 /// A process that another thread is starting holds every descriptor for a moment.
 const GRACE: (u32, Duration) = (100, Duration::from_millis(10));
 
+/// A device and an inode.
+pub(super) type FileId = (u64, u64);
+
 /// The files that this process has open for writing, with their descriptors. Only Linux says.
-pub(super) struct OpenFiles(BTreeMap<PathBuf, Vec<String>>);
+pub(super) struct OpenFiles(BTreeMap<FileId, Vec<String>>);
 
 impl OpenFiles {
     pub fn now() -> Self {
@@ -20,28 +17,27 @@ impl OpenFiles {
         for entry in fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
             // The link's own permissions are those that the descriptor has.
             if entry.metadata().is_ok_and(|link| link.mode() & 0o200 != 0)
-                && let (Ok(path), Ok(number)) =
-                    (entry.path().read_link(), entry.file_name().into_string())
+                && let (Ok(file), Ok(number)) =
+                    (entry.path().metadata(), entry.file_name().into_string())
             {
-                files.entry(path).or_default().push(number);
+                files.entry((file.dev(), file.ino())).or_default().push(number);
             }
         }
         Self(files)
     }
 
-    /// `path` has no links in it.
-    pub fn has(&self, path: &Path) -> bool {
-        self.0.contains_key(path)
+    pub fn has(&self, file: FileId) -> bool {
+        self.0.contains_key(&file)
     }
 
     /// The same, but for a log: a standard stream, or a file that is open for appending.
-    pub fn has_other_than_a_log(&self, path: &Path) -> bool {
+    pub fn has_other_than_a_log(&self, file: FileId) -> bool {
         let appends = |number: &str| {
             let about = fs::read_to_string(format!("/proc/self/fdinfo/{number}")).ok()?;
             let flags = about.lines().find_map(|line| line.strip_prefix("flags:"))?;
             Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_APPEND != 0)
         };
-        self.0.get(path).is_some_and(|numbers| {
+        self.0.get(&file).is_some_and(|numbers| {
             numbers
                 .iter()
                 .all(|number| !["1", "2"].contains(&&**number) && appends(number) == Some(false))

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Result,
     fetch::Outlet,
-    format::checkpoint::Summary,
+    format::checkpoint::{Head, Summary},
     policy::retention::{self, Hold, Save, Series, Stored},
     sync::Lock,
 };
@@ -38,7 +38,7 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
     let staged: BTreeSet<_> = staged.collect();
     let survey = survey::survey(store, |name| patterns.contains(&retention::pattern(name))).await?;
     let (history, links) = (History::read(store).await?, store.link_targets().await?);
-    let (mut found, mut holds) = (Vec::new(), Vec::new());
+    let (mut found, mut holds, here) = (Vec::new(), Vec::new(), shared.digest());
     for named in survey.names.values() {
         if named.standing().is_some_and(|commit| commit.summary.is_err()) {
             continue;
@@ -49,18 +49,18 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
             // Other ranks of this job may still be sending their parts of it.
             let is_under_way = !it.is_committed
                 && !it.was_committed()
-                && shared.known.locked().is_joint_save_under_way(name, id);
+                && shared.known.locked().is_under_way(&survey, name, id, keep);
+            let Head { name: saved_as, store: saved_in, .. } = &it.summary.head;
+            let is_a_copy = saved_as != name || saved_in.as_ref().is_some_and(|it| *it != here);
             let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
-            holds.push(
-                if it.summary.head.name != name || is_put_back || it.is_linked(store).await? {
-                    Some(Hold::Users)
-                } else {
-                    let is_linked_to =
-                        it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
-                    let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
-                    (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
-                },
-            );
+            holds.push(if is_a_copy || is_put_back || it.is_linked(store).await? {
+                Some(Hold::Users)
+            } else {
+                let is_linked_to =
+                    it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
+                let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
+                (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
+            });
             found.push(it);
         }
     }
@@ -104,14 +104,16 @@ pub(super) async fn clear(store: &Outlet, named: &Named) -> Result<()> {
             older.push(it);
         }
     }
-    let abandoned: Vec<_> =
-        older.iter().filter(|it| !it.is_committed).filter_map(Found::entry).collect();
-    if !abandoned.is_empty() {
-        History::read(store).await?.write(store, abandoned, 0).await?;
-    }
-    for it in older {
+    let entries = |committed: bool| -> Vec<_> {
+        older.iter().filter(|it| it.is_committed == committed).filter_map(Found::entry).collect()
+    };
+    // A late rank must learn of it before its peers' parts go. A checkpoint that is in the history
+    // and still there passes for one that was put back.
+    history::add(store, entries(false)).await?;
+    for it in &older {
         deleting::remove(store, it.doomed(None)).await?;
     }
+    history::add(store, entries(true)).await?;
     let is_bare = |id: &str| id != standing.attempt && !named.attempts.iter().any(|it| it == id);
     store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await
 }
@@ -173,7 +175,7 @@ impl<'a> Found<'a> {
         if self.is_committed || self.was_committed() {
             return Some(history::committed(head));
         }
-        (head.world_size > 1).then(|| history::abandoned(head))
+        (head.world_size > 1).then(|| history::abandoned(&head.name, &head.attempt))
     }
 
     fn doomed(&self, mark: Option<String>) -> Doomed<'a> {

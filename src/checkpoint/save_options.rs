@@ -10,7 +10,7 @@ use super::waiting::Interrupt;
 use crate::{
     Error, Result,
     format::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
-    launcher::{job_start, rank_from_env},
+    launcher::{job_start, rank_from_env, start_of_launch},
     spelling::option,
 };
 
@@ -91,10 +91,11 @@ impl SaveOptions {
     }
 
     /// With an order of 0.
-    pub(super) fn head(&self) -> Head {
+    pub(super) fn head(&self, store: String) -> Head {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let writer = format!("{:016x}", RandomState::new().hash_one((now, std::process::id())));
         let (rank, world_size) = self.part.unwrap_or((0, 1));
+        let launch = start_of_launch(world_size).unwrap_or_default();
         let attempt = match (&self.attempt, &self.job) {
             (Some(attempt), Some(job))
                 if world_size > 1 && !attempt.starts_with(&format!("{job}-")) =>
@@ -104,7 +105,7 @@ impl SaveOptions {
                 format!(
                     "{}-{}",
                     start.map(|(_, c)| c).collect::<String>(),
-                    &digest(&[attempt, job])[..8]
+                    &digest(&[attempt, job, &launch])[..8]
                 )
             }
             (Some(attempt), _) => attempt.clone(),
@@ -124,7 +125,12 @@ impl SaveOptions {
             rank,
             writer,
             overwrite: self.overwrite,
-            job: self.job.clone().or_else(job_start).map(|job| digest(&[&job])),
+            store: Some(store),
+            job: self
+                .job
+                .as_ref()
+                .map(|job| digest(&[job, &launch]))
+                .or_else(|| Some(digest(&[&job_start()?]))),
             lone_rank: self.process_rank.or_else(launched).filter(|_| self.part.is_none()),
         }
     }
@@ -137,6 +143,7 @@ impl SaveOptions {
                 "rank {rank} of {world_size} is wrong: ranks count from 0, and there may be {MAX_WORLD_SIZE}"
             )));
         }
+        self.job.as_deref().map_or(Ok(()), checkpoint::check_job)?;
         match &self.attempt {
             Some(attempt) => checkpoint::check_attempt(attempt),
             None if *world_size == 1 => Ok(()),

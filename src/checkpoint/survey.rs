@@ -27,6 +27,8 @@ pub(super) struct Commit {
     pub key: String,
     pub size: u64,
     pub order: u64,
+    /// When the store says that the record was written, in microseconds.
+    written: Option<u64>,
     pub attempt: String,
     /// Or how the record is damaged. The order and the attempt are then those of its parts.
     pub summary: Result<Summary>,
@@ -73,6 +75,13 @@ impl Named {
             self.commits.iter().map(|commit| (&commit.key, Some(commit.attempt.as_str())));
         let all = self.void_commits.iter().map(|(key, id)| (key, id.as_deref())).chain(counted);
         all.filter(|&(_, id)| wanted(id)).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// The heads of the commits that count, and came after this generation.
+    pub fn heads_after(&self, generation: u64) -> impl Iterator<Item = &Head> {
+        let later =
+            self.commits.iter().filter(move |it| layout::generation_of(&it.key) > Some(generation));
+        later.filter_map(Commit::head)
     }
 
     pub fn has(&self, mark: &str) -> bool {
@@ -158,8 +167,10 @@ pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<Named> {
         named.attempts.retain(|attempt| checkpoint::check_attempt(attempt).is_ok());
         for (generation, size) in records {
             let key = layout::commit(name, generation);
-            let (order, attempt, summary) = match summary(store, &key, size).await {
-                Ok(Some((order, summary))) => (order, summary.head.attempt.clone(), Ok(summary)),
+            let (order, written, attempt, summary) = match summary(store, &key, size).await {
+                Ok(Some((order, written, summary))) => {
+                    (order, written, summary.head.attempt.clone(), Ok(summary))
+                }
                 // It was overwritten or pruned since the listing.
                 Ok(None) => continue 'again,
                 Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
@@ -169,16 +180,20 @@ pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<Named> {
                 }
                 Err(damage) => {
                     let (order, attempt) = newest_attempt(store, name, &named.attempts).await?;
-                    (order, attempt, Err(damage))
+                    (order, None, attempt, Err(damage))
                 }
             };
-            let commit = Commit { key, size, order, attempt, summary };
+            let commit = Commit { key, size, order, written, attempt, summary };
             match counts(store, &named, &commit).await? {
                 true => named.commits.push(commit),
                 false => named.void_commits.push((commit.key, Some(commit.attempt))),
             }
         }
         named.commits.sort_by(|a, b| a.save().cmp(&b.save()));
+        // Of a copy and what it was made over, the one that came last is meant.
+        if named.commits.iter().filter_map(Commit::head).any(|head| head.name != name) {
+            named.commits.sort_by_key(|commit| commit.written.unwrap_or(u64::MAX));
+        }
         return Ok(named);
     }
     Err(restless(store))
@@ -240,7 +255,7 @@ pub(super) async fn any_summary(
             continue;
         }
         match summary(store, &record.key, record.size).await {
-            Ok(Some(found)) => return Ok(Some(found)),
+            Ok(Some((order, _, summary))) => return Ok(Some((order, summary))),
             Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
             _ => {}
         }
@@ -248,14 +263,18 @@ pub(super) async fn any_summary(
     Ok(None)
 }
 
-/// With its order by the store's clock.
-async fn summary(store: &Outlet, key: &str, size: u64) -> Result<Option<(u64, Summary)>> {
+/// With its order by the store's clock, and when it was written.
+async fn summary(
+    store: &Outlet,
+    key: &str,
+    size: u64,
+) -> Result<Option<(u64, Option<u64>, Summary)>> {
     let start = store.read(key, (size > LONGEST_LINE).then_some(0..LONGEST_LINE)).await?;
     let Some(start) = start else { return Ok(None) };
     let summary = Summary::parse(&start.bytes).map_err(|error| about(key, &error))?;
     let written = start.modified.and_then(|nanos| u64::try_from(nanos / 1000).ok());
     let order = clock::believed(summary.head.order, written.filter(|_| summary.version == 1));
-    Ok(Some((order, summary)))
+    Ok(Some((order, written, summary)))
 }
 
 /// `size` is the one that was listed.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::crc32c;
 use crate::{Error, Result, redaction::without_secrets};
 
-/// In version 1 an order goes by the node's clock, and there is no `job`, `lone_rank` or `mode`.
+/// In version 1 an order goes by the node's clock, and there is no `store`, `job`,
+/// `lone_rank` or `mode`.
 pub(crate) const VERSION: u32 = 2;
 /// A head, a note or any other single line is shorter than this.
 pub(crate) const LONGEST_LINE: u64 = 4096;
@@ -38,6 +39,9 @@ pub(crate) struct Head {
     /// Tells two saves apart that were given one attempt and rank. In a commit, rank 0's.
     pub writer: String,
     pub overwrite: bool,
+    /// A digest of the path or URL that it was saved to, which tells one that was copied in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub store: Option<String>,
     /// A digest of what names the start of the job, if anything does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
@@ -265,6 +269,10 @@ pub(crate) fn check_attempt(attempt: &str) -> Result<()> {
     refuse(attempt, "an attempt", folder_flaw(attempt))
 }
 
+pub(crate) fn check_job(job: &str) -> Result<()> {
+    refuse(job, "the name of a job's start", folder_flaw(job))
+}
+
 pub(crate) fn check_path(path: &str) -> Result<()> {
     let flaw = match path.len() {
         ..=LONGEST_PATH if path.starts_with('/') => Some("it is absolute"),
@@ -336,6 +344,7 @@ mod tests {
             rank,
             writer: "w".into(),
             overwrite: false,
+            store: Some("s".into()),
             job: Some("j".into()),
             lone_rank: None,
         };

@@ -19,7 +19,7 @@ pub(crate) enum Origin {
     Earlier,
     /// The same, but it has been changed since.
     Changed,
-    /// Someone else wrote it, and it is the same as another checkpoint's file in the store.
+    /// It is the same as another checkpoint's file, but may be the user's original or be meant to stay.
     LikeAnother,
     Unknown,
 }

@@ -37,17 +37,27 @@ impl Series {
     }
 }
 
-/// `name` with `/`, which no name holds, for each run of digits.
+/// `name` with `/`, which no name holds, for each number that counts. One that is joined to a word
+/// and followed by others, as in `run2-step-9`, is taken to be part of that word.
 pub(crate) fn pattern(name: &str) -> String {
-    let mut pattern = String::new();
-    for c in name.chars() {
-        if !c.is_ascii_digit() {
-            pattern.push(c);
-        } else if !pattern.ends_with('/') {
-            pattern.push('/');
-        }
+    const COUNTERS: [&str; 8] = ["epoch", "ep", "step", "iter", "it", "batch", "ba", "update"];
+    let is_digit = |c: char| c.is_ascii_digit();
+    let (mut pattern, mut rest) = (String::new(), name);
+    while let Some(at) = rest.find(is_digit) {
+        let (text, after) = (&rest[..at], rest[at..].trim_start_matches(is_digit));
+        let word =
+            text.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default().to_lowercase();
+        let is_a_fraction =
+            after.strip_prefix('.').is_some_and(|after| after.starts_with(is_digit));
+        let is_of_the_word = word.len() > 1
+            && !COUNTERS.contains(&word.strip_suffix('s').unwrap_or(&word))
+            && after.contains(is_digit)
+            && !is_a_fraction;
+        pattern += text;
+        pattern += if is_of_the_word { &rest[at..rest.len() - after.len()] } else { "/" };
+        rest = after;
     }
-    pattern
+    pattern + rest
 }
 
 /// One attempt in a store, committed or not.
@@ -151,6 +161,11 @@ mod tests {
         let same = |a, b| Series::of(a, None) == Series::of(b, Some(0));
         assert!(same("step-9", "step-0010") && same("epoch=1-loss=0.25", "epoch=12-loss=1.5"));
         assert!(!same("step-1", "best") && !same("step-1", "step-1-best") && !same("1", "1-1"));
+        assert!(
+            same("model1", "model2") && same("Epoch1-steps10-loss2.5", "Epoch2-steps20-loss1.25")
+        );
+        assert!(same("2026-01-01T09-00", "2026-01-02T10-30") && same("run1-step-5", "run1-step-6"));
+        assert!(!same("run1-step-5", "run2-step-5") && !same("resnet18-9", "resnet50-9"));
         assert!(!same("step-1", "step-") && !same("step-1", "step-#"));
         assert_ne!(Series::of("shard-0-step-1", Some(0)), Series::of("shard-1-step-1", Some(1)));
     }

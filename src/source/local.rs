@@ -18,7 +18,7 @@ pub fn is_url(text: &str) -> bool {
 pub fn local_path(path: impl AsRef<Path>) -> Result<PathBuf> {
     let (path, text) = (path.as_ref(), path.as_ref().to_string_lossy());
     match split_scheme(&text) {
-        None => check_is_no_url(path).map(|()| path.to_owned()),
+        None => plain_path(path),
         Some((scheme, _)) if scheme == "file" => file_url(&text),
         Some(_) => Err(Error::invalid(format_args!(
             "{} is a URL, where only a local path will do; name a file or folder on this machine, and download or upload it yourself",
@@ -27,8 +27,18 @@ pub fn local_path(path: impl AsRef<Path>) -> Result<PathBuf> {
     }
 }
 
+/// A path that is not written as a URL. As in Python, `~` is the home folder even where no shell has
+/// replaced it, unless there is a folder of that name.
+pub(super) fn plain_path(path: &Path) -> Result<PathBuf> {
+    check_is_no_url(path)?;
+    let below_home = path.strip_prefix("~").ok().filter(|_| !Path::new("~").exists());
+    Ok(below_home
+        .and_then(|rest| Some(std::env::home_dir()?.join(rest)))
+        .unwrap_or_else(|| path.to_owned()))
+}
+
 /// Path types fold `s3://bucket` to `s3:/bucket`, and may then put the working folder before it.
-pub(super) fn check_is_no_url(path: &Path) -> Result<()> {
+fn check_is_no_url(path: &Path) -> Result<()> {
     let text = path.to_string_lossy();
     let refuse = |scheme: &str| {
         let url = text.find(&format!("{scheme}:")).map_or(&*text, |at| &text[at..]);

@@ -11,7 +11,7 @@ use url::Url;
 use super::{
     Settings, Sink, Source,
     links::{Link, Links, LinksBuilder},
-    local::{check_is_no_url, file_url, is_url, split_scheme},
+    local::{file_url, is_url, plain_path, split_scheme},
     posix::Posix,
     rules,
 };
@@ -71,8 +71,7 @@ impl Location {
         if text.is_empty() {
             return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
         }
-        check_is_no_url(Path::new(text))?;
-        Self::path(Path::new(text))
+        Self::path(&plain_path(Path::new(text))?)
     }
 
     fn path(path: &Path) -> Result<Self> {

@@ -40,7 +40,12 @@ fn an_earlier_checkpoints_files_go_and_the_users_stay() {
 #[test]
 fn a_file_that_may_be_the_users_is_given_up_only_on_request() {
     type Harm = fn(&User);
-    let harms: [(&str, Harm); 4] = [
+    let harms: [(&str, Harm); 5] = [
+        ("weights", |user| {
+            user.write("weights", "another run's");
+            user.run("checkpoint put other 1 weights").succeeds();
+            user.run("checkpoint get other 1 out").succeeds();
+        }),
         ("index", |user| user.write("out/index", "mine")),
         ("shard-", |user| copy(&user.path("1"), &user.path("out"))),
         ("shard-1-of-2", |user| {
@@ -73,6 +78,12 @@ fn the_folder_that_a_checkpoint_was_saved_from_takes_a_later_one() {
     }
     user.run("checkpoint get run latest out").succeeds();
     assert_eq!(user.read("out/model"), "2");
+    user.write("out/model", "3");
+    user.run("checkpoint put run 3 out").succeeds();
+    user.run("checkpoint get run 1 out").succeeds();
+    user.write("out/adapter", "4");
+    user.run("checkpoint put run 4 out").succeeds();
+    user.run("checkpoint get run 1 out").fails(1, &["adapter", "mix"]);
     user.run("checkpoint get run latest run/1/a").fails(2, &["lies in the checkpoint"]);
 }
 

@@ -121,8 +121,20 @@ fn no_pruning_or_overwrite_follows_a_link() {
     }
     user.run("checkpoint put run7 init one --overwrite").fails(1, &["run7/init", "link"]);
     assert_eq!(state_in(&user.path("run6")), before);
-    assert_eq!(names(&user, "run7 --cache-dir other"), "init step-1 step-2 step-5 step-6");
+    assert_eq!(names(&user, "run7 --cache-dir other"), "init step-1 step-2 step-3 step-5 step-6");
     assert_eq!(load(&user, "run7", "init"), saved);
+
+    // Its own checkpoints, of which the user has moved all or a part to another disk.
+    for (name, moved) in [("1", "1"), ("2", "2/a"), ("3", "3/a/optimiser")] {
+        put(&user, &format!("run8 {name} one --attempt a"));
+        let (link, disk) =
+            (user.path(&format!("run8/{moved}")), user.path(&format!("disk-{name}")));
+        fs::rename(&link, &disk).and_then(|()| symlink(&disk, link)).unwrap();
+    }
+    let disks = || ["disk-1", "disk-2", "disk-3"].map(|disk| state_in(&user.path(disk)));
+    let before = disks();
+    put(&user, "run8 4 one --keep 1");
+    assert_eq!((names(&user, "run8").as_str(), disks()), ("1 2 4", before));
 }
 
 #[test]
@@ -158,6 +170,64 @@ fn a_copy_and_a_checkpoint_that_is_put_back_stay_and_load() {
     assert_eq!(names(&user, "run"), "best step-100 step-1 step-4");
     assert!(["best", "step-100", "step-1"].iter().all(|name| load(&user, "run", name) == first));
     assert_eq!(fs::read_dir(user.path("run/_tailcut")).unwrap().count(), 1);
+
+    fs::create_dir(user.path("next")).unwrap();
+    copy(&user.path("run/step-4"), &user.path("next"));
+    put(&user, "next step-5 one --keep 1");
+    assert_eq!(names(&user, "next"), "step-4 step-5");
+}
+
+#[test]
+fn an_overwritten_checkpoint_that_is_put_back_stays_and_the_last_copy_onto_a_name_counts() {
+    let user = User::new();
+    let (first, _) = (state(&user, "one", 100), state(&user, "two", 100));
+    put(&user, "run 1 one");
+    copy(&user.path("run/1"), &user.path("backup"));
+    put(&user, "run 1 two --overwrite");
+    fs::rename(user.path("run/1"), user.path("run/best")).unwrap();
+    copy(&user.path("backup"), &user.path("run/1"));
+    put(&user, "run 2 two --keep 1");
+    copy(&user.path("backup/."), &user.path("run/best"));
+    assert!(load(&user, "run", "1") == first && load(&user, "run", "best") == first);
+}
+
+#[test]
+fn a_leftover_that_was_committed_and_pruned_does_not_come_back() {
+    let user = User::new();
+    state(&user, "one", 100);
+    put(&user, "run 1 one --no-wait --staging-dir staging");
+    copy(&user.path("staging"), &user.path("killed"));
+    user.run("checkpoint flush --staging-dir staging").succeeds();
+    put(&user, "run 2 one --keep 1");
+    user.run("checkpoint flush --staging-dir killed").succeeds();
+    assert_eq!(listed(&user, "run --staging-dir killed"), "2:committed");
+}
+
+#[test]
+fn a_damaged_history_stops_pruning_and_no_save() {
+    let user = User::new();
+    state(&user, "one", 100);
+    put(&user, "run step-0 one");
+    user.write("run/_tailcut/pruned-2-a.json", "{");
+    part(&user, 0, "", &[]).succeeds();
+    part(&user, 1, "--keep 1", &[]).warns(&["pruned-2-a.json", "delete it"]);
+    assert_eq!(names(&user, "run"), "step-0 step-1");
+}
+
+#[test]
+fn of_rivals_one_commits_although_a_pruner_comes_between_them() {
+    let user = User::new().with("TAILCUT_HEDGE_BUDGET", "0");
+    let (_, second) = (state(&user, "one", 100), state(&user, "two", 100));
+    let rule = user.proxy.add(Rule::new("PUT", "best/_tailcut/commit-1.", Action::Hold));
+    let slow = user.start(&format!("checkpoint put {RUN} best one --cache-dir slow"));
+    eventually("its commit is on its way", || rule.caught() > 0);
+    for arguments in ["1 one", "2 one --keep 1", "best two"] {
+        put(&user, &format!("{RUN} {arguments}"));
+    }
+    user.proxy.lift(&rule);
+    slow.finish().fails(1, &["best is not committed"]);
+    assert!(user.store.get("run/best/_tailcut/commit-1.jsonl").is_none());
+    assert_eq!(load(&user, RUN, "best"), second);
 }
 
 #[test]
@@ -200,6 +270,12 @@ fn parts_of_two_starts_of_a_job_never_combine() {
     part(&user, 0, "--job second", &[]).succeeds();
     assert!(load(&user, "run", "latest").values().all(|bytes| bytes.starts_with(b"--job second")));
 
+    let user = User::new().with("WORLD_SIZE", "2");
+    part(&user, 0, "--job 7", &[("RANK", "0"), ("TORCHELASTIC_RESTART_COUNT", "0")]).succeeds();
+    part(&user, 1, "--job 7", &[("RANK", "1"), ("TORCHELASTIC_RESTART_COUNT", "1")]).succeeds();
+    part(&user, 1, "--job=", &[]).fails(2, &["job", "empty"]);
+    assert_eq!(names(&user, "run"), "");
+
     for variable in ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"] {
         let user = User::new();
         part(&user, 0, "", &[(variable, "1")]).succeeds();
@@ -207,8 +283,8 @@ fn parts_of_two_starts_of_a_job_never_combine() {
         assert_eq!(names(&user, "run"), "");
     }
     // Here only a rank that comes twice shows the restart.
-    for first in ["", "--no-wait"] {
-        let user = User::new();
+    for (first, array) in [("", ""), ("--no-wait", ""), ("", "5")] {
+        let user = User::new().with("SLURM_ARRAY_JOB_ID", array);
         part(&user, 0, first, &[]).succeeds();
         part(&user, 0, first, &[]).fails(1, &["new attempt"]);
         user.run("checkpoint flush --cache-dir node-0");
@@ -258,6 +334,7 @@ fn a_folder_that_holds_the_store_or_the_staging_folder_is_refused() {
     put(&user, "run 1 out/model.pt");
     symlink("../run", user.path("out/checkpoints")).unwrap();
     user.run("checkpoint put run 2 out").fails(2, &["the store"]);
+    user.run("checkpoint put run 1 run/1 --overwrite").fails(2, &["the checkpoint itself"]);
 }
 
 #[test]

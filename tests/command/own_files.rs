@@ -252,3 +252,19 @@ fn a_mirror_neither_follows_a_link_nor_replaces_a_file_that_is_not_its_copy() {
     );
     assert_fields!(user.run("mirror data copy --overwrite --json").json(), copied: 1, failed: 1);
 }
+
+#[test]
+fn an_output_replaces_only_its_own_kind_and_a_tilde_is_the_home_folder() {
+    let user = User::new();
+    user.folder("data", 2, 10);
+    user.write("thesis", "mine");
+    for line in ["epoch data --ledger ledger --samples", "report ledger --html"] {
+        user.run(&format!("{line} thesis")).fails(2, &["thesis", "would be lost"]);
+        (0..2).for_each(|_| drop(user.run(&format!("{line} ~/out")).succeeds()));
+        fs::remove_file(user.path("out")).unwrap();
+    }
+    user.run("checkpoint put ~/run 1 data").succeeds();
+    assert!(
+        user.read("thesis") == "mine" && user.path("run/1").exists() && !user.path("~").exists()
+    );
+}

@@ -58,14 +58,18 @@ fn a_version_1_checkpoint_from_a_clock_that_was_fast_is_older_than_what_follows(
 }
 
 #[test]
-fn checkpoints_of_version_2_load_and_their_history_is_heeded() {
+fn checkpoints_of_version_2_load_and_their_store_can_be_pruned() {
     let user = with_fixture_of("v2", "checkpoints");
     assert_eq!(listed(&user, "checkpoints"), "step-1:committed step-2:committed");
     let parts = [("rank-0.pt", "zero\n"), ("rank-1.pt", "one\n")];
     assert_eq!(load(&user, "checkpoints", "latest"), files(&parts));
     user.write("model.pt", "new");
-    user.run("checkpoint put checkpoints step-3 model.pt --keep 1").succeeds();
-    assert_eq!(listed(&user, "checkpoints"), "step-1:committed step-3:committed");
+    for name in ["step-3", "step-4"] {
+        let put = user.run(&format!("checkpoint put checkpoints {name} model.pt --keep 1"));
+        assert_eq!(put.succeeds().stderr, "");
+    }
+    // The fixture was saved under another path.
+    assert_eq!(listed(&user, "checkpoints"), "step-1:committed step-2:committed step-4:committed");
 
     let user = with_fixture_of("v2", "staging");
     user.run(&format!("checkpoint flush {RUN} --staging-dir staging")).succeeds();

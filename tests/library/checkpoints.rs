@@ -258,6 +258,9 @@ fn a_file_that_is_still_open_is_named_and_costs_no_good_checkpoint() {
             .to_string()
             .contains("weights is still open")
     );
+    let draft = checkpoints.save("3").unwrap();
+    fs::hard_link(node.path("weights"), draft.folder().unwrap().join("linked")).unwrap();
+    assert!(draft.stage().unwrap_err().to_string().contains("linked is still open"));
     let (draft, _log) = (
         checkpoints.save("4").unwrap(),
         fs::File::options().append(true).create(true).open(node.path("log")),

@@ -2,13 +2,19 @@
 
 use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::Path, thread};
 
-use blake3::hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root};
+use blake3::{
+    Hasher,
+    hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root},
+};
+use crc_fast::{CrcAlgorithm, Digest};
 
 use super::{BLOCK, WantedFile};
 use crate::format::crc32c;
 
 /// Threads that sum one local file.
 const READERS: usize = 8;
+/// Stays in a core's own cache between the read and the sum.
+const BUFFER: u64 = 256 << 10;
 
 /// One block's part of a sum.
 pub(super) type Piece = [u8; 32];
@@ -16,13 +22,43 @@ pub(super) type Piece = [u8; 32];
 /// The sum of one block of `file`: a subtree of its blake3 where that is known, and otherwise a
 /// CRC-32C, which costs a tenth as much and only has to notice damage to the copy.
 pub(super) fn piece(file: &WantedFile, offset: u64, bytes: &[u8]) -> Piece {
-    match file.blake3 {
-        Some(_) if file.size <= BLOCK => blake3::hash(bytes).into(),
-        Some(_) => blake3::Hasher::new().set_input_offset(offset).update(bytes).finalize_non_root(),
-        None => {
-            let mut piece = [0; 32];
-            piece[..4].copy_from_slice(&crc32c(&[bytes]).to_le_bytes());
-            piece
+    let mut sum = PieceSum::new(file, offset);
+    sum.add(bytes);
+    sum.finish()
+}
+
+/// A [`piece`] that is summed a part at a time.
+enum PieceSum {
+    Whole(Hasher),
+    Subtree(Hasher),
+    Checksum(Digest),
+}
+
+impl PieceSum {
+    fn new(file: &WantedFile, offset: u64) -> Self {
+        match file.blake3 {
+            Some(_) if file.size <= BLOCK => Self::Whole(Hasher::new()),
+            Some(_) => Self::Subtree(Hasher::new().set_input_offset(offset).clone()),
+            None => Self::Checksum(Digest::new(CrcAlgorithm::Crc32Iscsi)),
+        }
+    }
+
+    fn add(&mut self, bytes: &[u8]) {
+        match self {
+            Self::Whole(hasher) | Self::Subtree(hasher) => _ = hasher.update(bytes),
+            Self::Checksum(digest) => digest.update(bytes),
+        }
+    }
+
+    fn finish(self) -> Piece {
+        match self {
+            Self::Whole(hasher) => hasher.finalize().into(),
+            Self::Subtree(hasher) => hasher.finalize_non_root(),
+            Self::Checksum(digest) => {
+                let mut piece = [0; 32];
+                piece[..4].copy_from_slice(&(digest.finalize() as u32).to_le_bytes());
+                piece
+            }
         }
     }
 }
@@ -61,10 +97,15 @@ pub(super) fn of_copy(file: &WantedFile, path: &Path) -> Option<String> {
     path.metadata().ok().filter(|found| found.is_file() && found.len() == file.size)?;
     let (copy, blocks) = (File::open(path).ok()?, file.blocks().collect::<Vec<_>>());
     let read = |blocks: &[Range<u64>]| {
-        let mut buffer = vec![0; file.size.min(BLOCK) as usize];
+        let mut buffer = vec![0; file.size.min(BUFFER) as usize];
         let pieces = blocks.iter().map(|range| {
-            let block = &mut buffer[..(range.end - range.start) as usize];
-            copy.read_exact_at(block, range.start).ok().map(|()| piece(file, range.start, block))
+            let mut sum = PieceSum::new(file, range.start);
+            for start in range.clone().step_by(BUFFER as usize) {
+                let part = &mut buffer[..(range.end - start).min(BUFFER) as usize];
+                copy.read_exact_at(part, start).ok()?;
+                sum.add(part);
+            }
+            Some(sum.finish())
         });
         pieces.collect::<Option<Vec<_>>>()
     };

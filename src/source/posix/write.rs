@@ -30,6 +30,7 @@ use crate::{
 };
 
 const FENCES: usize = 256;
+const RELISTINGS: usize = 16;
 
 /// An abandoned thread cannot be stopped, so it is fenced: it changes a file only under that key's
 /// lock, and only if it is still wanted once it has the lock. Whatever follows it comes later.
@@ -353,8 +354,19 @@ fn overtaken(error: Error) -> Error {
     }
 }
 
+/// A file that vanishes during a listing may have been replaced by one that came too late for it.
 fn children(folder: &Path, progress: &Progress) -> io::Result<Children> {
-    let mut children = Children::default();
+    for _ in 0..RELISTINGS {
+        if let (children, true) = list_once(folder, progress)? {
+            return Ok(children);
+        }
+    }
+    list_once(folder, progress).map(|(children, _)| children)
+}
+
+/// With whether all that it named was still there.
+fn list_once(folder: &Path, progress: &Progress) -> io::Result<(Children, bool)> {
+    let (mut children, mut is_steady) = (Children::default(), true);
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         progress.advance(1);
@@ -367,8 +379,9 @@ fn children(folder: &Path, progress: &Progress) -> io::Result<Children> {
             Err(cause) if !is_absent(&cause) && cause.raw_os_error() != Some(libc::ELOOP) => {
                 return Err(cause);
             }
-            _ => {}
+            Err(_) => is_steady &= temporary::is_temporary(&name) || entry.path().is_symlink(),
+            Ok(_) => {}
         }
     }
-    Ok(children)
+    Ok((children, is_steady))
 }

@@ -35,6 +35,9 @@ impl SamplesFile {
     /// A run that is resumed adds to its file.
     pub fn open(path: &Path, rank: u64, resumed: bool) -> Outcome<Self> {
         let path = for_rank(path, rank);
+        if path != Path::new("-") && !resumed {
+            super::output::check_is_ours(&path, "{\"epoch\":", "--samples")?;
+        }
         let open = || {
             if !resumed {
                 return fs::File::create(&path);

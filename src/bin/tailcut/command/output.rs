@@ -2,7 +2,9 @@
 
 use std::{
     fmt::{self, Display},
-    io::{self, Write},
+    fs::File,
+    io::{self, Read, Write},
+    path::Path,
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -30,6 +32,24 @@ pub fn json(value: &impl serde::Serialize) -> Outcome {
 pub fn bytes(bytes: &[u8]) -> Outcome {
     let mut out = io::stdout().lock();
     out.write_all(bytes).and_then(|()| out.flush()).map_err(Failure::stdout)
+}
+
+/// Refuses to write over a file of the user's: one that is not empty, and does not start as ours do.
+pub fn check_is_ours(path: &Path, start: &str, option: &str) -> Outcome {
+    let mut found = Vec::new();
+    if path.is_file()
+        && !["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|it| path.starts_with(it))
+    {
+        let _ =
+            File::open(path).and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
+    }
+    match start.as_bytes().starts_with(&found) {
+        true => Ok(()),
+        false => Err(Failure::wrong_call(format_args!(
+            "{} holds something else, which would be lost; remove it, or give {option} another name",
+            path.display()
+        ))),
+    }
 }
 
 pub fn note(text: impl Display) {

@@ -33,8 +33,10 @@ pub fn run(Arguments { ledgers, html }: &Arguments, options: &Options) -> Outcom
     }
     let report = Report::read(ledgers)?;
     if let Some(path) = html {
-        std::fs::write(path, report.to_html())
-            .map_err(|cause| Failure::file("write", path, cause))?;
+        let page = report.to_html();
+        let start = page.find("<title>").map_or(&*page, |end| &page[..end]);
+        output::check_is_ours(path, start, "--html")?;
+        std::fs::write(path, &page).map_err(|cause| Failure::file("write", path, cause))?;
     }
     if options.json { output::json(&report) } else { output::print(report) }
 }

@@ -45,6 +45,12 @@ pub fn run(Arguments { dataset, staging_dir }: &Arguments, options: &Options) ->
         let name = dataset.display();
         output::note(format_args!("{name} is not cached; \"tailcut status\" shows what is"));
     }
+    if verified.damaged > 0 && verified.evicted == 0 {
+        return Err(Failure::new(format_args!(
+            "found {}, and evicted nothing",
+            count(verified.damaged, "damaged record")
+        )));
+    }
     if verified.damaged > 0 {
         return Err(Failure::new(format_args!(
             "found {}, and evicted {}; \"tailcut warm\", or the next fetch, brings them again",
