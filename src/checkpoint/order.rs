@@ -40,17 +40,22 @@ impl Began {
 
 /// `head`, whose order is by the node's clock, as it goes to the store.
 pub(super) async fn in_store(shared: &Shared, head: &Head, began: &Began) -> Result<Head> {
-    let (offset, age) = (offset(shared, Attempt::of(head)).await?, began.age());
-    let order =
-        clock::order(head.order as i64, micros(SystemTime::now()), age, offset, began.after);
+    let last = shared.known.locked().offset;
+    let measured = offset(shared, Attempt::of(head), last).await?;
     let mut known = shared.known.locked();
-    (known.newest, known.offset) = (known.newest.max(order), offset);
+    // Of two uploads that measure at once the first counts, so that their saves keep their order.
+    if known.offset == last {
+        known.offset = measured;
+    }
+    let (now, age) = (micros(SystemTime::now()), began.age());
+    let order = clock::order(head.order as i64, now, age, known.offset, began.after);
+    known.newest = known.newest.max(order);
     Ok(Head { order: order.min(LAST_ORDER), ..head.clone() })
 }
 
 /// How far the store's clock is ahead. It is 0 for a store that does not tell the time.
-async fn offset(shared: &Shared, attempt: Attempt<'_>) -> Result<i64> {
-    let (last, key) = (shared.known.locked().offset, format!("{}/clock", attempt.records()));
+async fn offset(shared: &Shared, attempt: Attempt<'_>, last: i64) -> Result<i64> {
+    let key = format!("{}/clock", attempt.records());
     let mut range: Option<Offset> = None;
     for _ in 0..MAX_READINGS {
         let Some((before, time, after)) = shared.store.time(&key).await? else { break };

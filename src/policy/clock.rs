@@ -2,6 +2,8 @@
 
 /// Readings are repeated until the store's clock is known this closely.
 const CLOSE: i64 = 30_000;
+/// One slow reading is not taken for a far store.
+const FEWEST_SLOW: u32 = 4;
 /// A clock that has gained or lost more than this on the node's uptime has been set.
 const SET: i64 = 1_000_000;
 
@@ -10,8 +12,9 @@ const SET: i64 = 1_000_000;
 pub(crate) struct Offset {
     least: i64,
     most: i64,
-    /// How long the last reading took, which no number of readings gets below.
+    /// How long the quickest reading took, which no number of readings gets below.
     round_trip: i64,
+    readings: u32,
 }
 
 impl Offset {
@@ -21,24 +24,31 @@ impl Offset {
             least: store.saturating_sub(after),
             most: store.saturating_add(tick).saturating_sub(before),
             round_trip: after.saturating_sub(before),
+            readings: 1,
         }
     }
 
     /// With a further reading. If the two disagree, a clock has been set.
     pub fn and(self, next: Self) -> Self {
-        let both =
-            Self { least: self.least.max(next.least), most: self.most.min(next.most), ..next };
+        let both = Self {
+            least: self.least.max(next.least),
+            most: self.most.min(next.most),
+            round_trip: self.round_trip.min(next.round_trip),
+            readings: self.readings + 1,
+        };
         if both.least <= both.most { both } else { next }
     }
 
     /// The offset to go by, unless more readings are needed. That of the last save holds while it
     /// may be true, so that a right clock is left as it is, and saves keep their order.
     pub fn settled(self, last: i64) -> Option<i64> {
-        if (self.least..=self.most).contains(&last) {
+        if (self.least.saturating_sub(CLOSE)..=self.most.saturating_add(CLOSE)).contains(&last) {
             return Some(last);
         }
-        let doubt = self.most.saturating_sub(self.least);
-        (doubt <= CLOSE.saturating_add(self.round_trip.saturating_mul(2))).then(|| self.middle())
+        let unavoidable =
+            if self.readings < FEWEST_SLOW { 0 } else { self.round_trip.saturating_mul(2) };
+        (self.most.saturating_sub(self.least) <= CLOSE.saturating_add(unavoidable))
+            .then(|| self.middle())
     }
 
     pub fn middle(self) -> i64 {
