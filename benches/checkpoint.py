@@ -60,7 +60,8 @@ class Bench:
 
     @contextmanager
     def checkpoints(self, **options: Any) -> Iterator[tailcut.Checkpoints]:
-        """With an empty cache."""
+        """With an empty cache, which has room however full its disk is."""
+        options.setdefault("cache_size", 4 * sum(it.nbytes for it in self.state.values()))
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as cache:
             checkpoints = tailcut.Checkpoints(self.store, cache, **options)
             yield checkpoints
