@@ -43,6 +43,8 @@ pub(crate) fn clear(folder: &Path) {
             let _ = removal::remove_scratch(&folder.join(FILES));
             Vec::new()
         }
+        // A finished copy that has lost its record would hold its space for good.
+        None if !own.is_empty() => read_only_files(folder),
         None => Vec::new(),
     };
     for file in files {
@@ -57,7 +59,7 @@ pub(crate) fn clear(folder: &Path) {
     }
 }
 
-/// What is tailcut's where the record is damaged: it makes its files read-only.
+/// What is tailcut's where the record is damaged or lost: it makes its files read-only.
 fn read_only_files(folder: &Path) -> Vec<PathBuf> {
     let (mut files, mut paths) = (Vec::new(), vec![PathBuf::from(FILES)]);
     while let Some(path) = paths.pop() {
