@@ -47,7 +47,7 @@ impl Error {
     /// escaped, so that a key cannot break the line or drive a terminal, and URLs lose their
     /// credentials.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: one_line(&without_secrets(&message.to_string())).into() }
+        Self { kind, message: printable(&message.to_string()).into() }
     }
 
     /// What the caller can do about it.
@@ -81,6 +81,11 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// One line, with no credentials in its URLs.
+pub fn printable(text: &str) -> String {
+    one_line(&without_secrets(text))
+}
 
 /// Escapes control characters.
 pub fn one_line(text: &str) -> String {

@@ -21,7 +21,7 @@ pub use crate::{
     cache::units::{parse_share, parse_size, parse_time},
     checkpoint::Outcome as SaveOutcome,
     epoch::{Indices, for_rank},
-    error::one_line,
+    error::{one_line, printable},
     fetch::Hit,
     format::{
         digest::differ as digests_differ,

@@ -140,8 +140,7 @@ impl Dataset {
 
     /// The message for a key that it lacks.
     fn no_such_key(&self, key: &str) -> String {
-        let key = internal::one_line(&internal::without_secrets(&internal::without_signature(key)))
-            .to_string();
+        let key = internal::printable(&internal::without_signature(key));
         format!("{} has no sample with the key '{key}'", self.root())
     }
 

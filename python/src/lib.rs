@@ -75,7 +75,7 @@ fn local_path(path: OsString) -> PyResult<OsString> {
 /// Text that is fit to be shown: on one line, and without credentials.
 #[pyfunction]
 fn printable(text: OsString) -> String {
-    tailcut::internal::one_line(&tailcut::internal::without_secrets(&text.to_string_lossy()))
+    tailcut::internal::printable(&text.to_string_lossy())
 }
 
 /// Deletes a cache folder, unless it has an owner.

@@ -12,7 +12,7 @@ use std::{
 };
 
 use pyo3::prelude::*;
-use tailcut::internal::{one_line, without_secrets};
+use tailcut::internal::printable;
 use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_subscriber::{
     Layer,
@@ -33,7 +33,7 @@ impl<S: Subscriber> Layer<S> for Collect {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
-        let message = one_line(&without_secrets(&message));
+        let message = printable(&message);
         let waiting = (0..1000)
             .find_map(|_| WAITING.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
         if let Some(mut waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {

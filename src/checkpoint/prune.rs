@@ -53,14 +53,16 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
             let Head { name: saved_as, store: saved_in, .. } = &it.summary.head;
             let is_a_copy = saved_as != name || saved_in.as_ref().is_some_and(|it| *it != here);
             let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
-            holds.push(if is_a_copy || is_put_back || it.is_linked(store).await? {
-                Some(Hold::Users)
-            } else {
-                let is_linked_to =
-                    it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
-                let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
-                (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
-            });
+            holds.push(
+                if is_a_copy || is_put_back || survey::is_linked(store, it.attempt).await? {
+                    Some(Hold::Users)
+                } else {
+                    let is_linked_to =
+                        it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
+                    let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
+                    (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
+                },
+            );
             found.push(it);
         }
     }
@@ -100,7 +102,10 @@ pub(super) async fn clear(store: &Outlet, named: &Named) -> Result<()> {
     };
     let (links, mut older) = (store.link_targets().await?, Vec::new());
     for it in attempts(store, named).await? {
-        if it.save() < standing.save() && !it.is_led_to(&links) && !it.is_linked(store).await? {
+        if it.save() < standing.save()
+            && !it.is_led_to(&links)
+            && !survey::is_linked(store, it.attempt).await?
+        {
             older.push(it);
         }
     }
@@ -157,11 +162,6 @@ impl<'a> Found<'a> {
         let (start, void) = (self.attempt.marks(), self.attempt.void());
         !self.is_committed
             && self.named.marks.iter().any(|key| key.starts_with(&start) && *key != void)
-    }
-
-    async fn is_linked(&self, store: &Outlet) -> Result<bool> {
-        Ok(store.is_linked(&self.attempt.records()).await?
-            || store.is_linked(&self.attempt.files()).await?)
     }
 
     /// Whether one of the `links` in the store leads to its files.

@@ -1,6 +1,9 @@
 //! Why a save may not have its name or its attempt.
 
-use super::{layout::Attempt, survey::Named};
+use super::{
+    layout::Attempt,
+    survey::{self, Named},
+};
 use crate::{
     Error, ErrorKind, Result,
     fetch::Outlet,
@@ -46,7 +49,7 @@ pub(super) fn check_ranks(ours: &Head, theirs: &Head) -> Result<()> {
 
 /// Refuses a name or an attempt that is a link, since its files would land in another's folder.
 pub(super) async fn check_links(store: &Outlet, attempt: Attempt<'_>) -> Result<()> {
-    if store.is_linked(&attempt.records()).await? || store.is_linked(&attempt.files()).await? {
+    if survey::is_linked(store, attempt).await? {
         return Err(taken(format_args!(
             "{}/{} is a link or holds one, and nothing is written through a link; remove it, or choose another name",
             store.name(),

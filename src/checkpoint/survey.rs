@@ -220,6 +220,11 @@ async fn counts(store: &Outlet, named: &Named, commit: &Commit) -> Result<bool> 
     Ok(whole.files.iter().all(|file| stored.get(&file.path) == Some(&file.size)))
 }
 
+/// Whether the way to an attempt's records or files leads through a link.
+pub(super) async fn is_linked(store: &Outlet, attempt: Attempt<'_>) -> Result<bool> {
+    Ok(store.is_linked(&attempt.records()).await? || store.is_linked(&attempt.files()).await?)
+}
+
 /// The sizes of an attempt's files in the store, by path. A file appears there whole or not at all.
 pub(super) async fn stored_files(
     store: &Outlet,

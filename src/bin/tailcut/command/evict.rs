@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use tailcut::internal::one_line;
+use tailcut::internal::{one_line, printable};
 
 use super::{failure::Outcome, options::Options, output, words};
 
@@ -36,8 +36,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if options.json {
         return output::json(&serde_json::json!({ "freed": freed }));
     }
-    let name = (arguments.dataset.as_ref())
-        .map(|dataset| one_line(&words::without_secrets(&dataset.to_string_lossy())));
+    let name = (arguments.dataset.as_ref()).map(|dataset| printable(&dataset.to_string_lossy()));
     let after = cache.status()?;
     output::print(match (name, freed) {
         (None, _) if !arguments.all => format!(

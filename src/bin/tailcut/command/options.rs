@@ -176,17 +176,20 @@ impl Options {
         Ok(cache)
     }
 
+    fn existing_cache_if_wanted(&self) -> Outcome<Option<OpenCache>> {
+        if self.cache_size == Some(0) { Ok(None) } else { self.existing_cache() }
+    }
+
     /// The folder as it is, or else a cache that uses no disk.
     pub fn cache_to_look_at(&self) -> Outcome<OpenCache> {
-        let existing = if self.cache_size == Some(0) { None } else { self.existing_cache()? };
-        existing.map_or_else(|| Ok(OpenCache(self.cache_builder().capacity(0).open()?)), Ok)
+        self.existing_cache_if_wanted()?
+            .map_or_else(|| Ok(OpenCache(self.cache_builder().capacity(0).open()?)), Ok)
     }
 
     /// For a command that only looks, but saves the listing that it makes. Only a new folder takes
     /// the size that was given.
     pub fn cache_for_listings(&self) -> Outcome<OpenCache> {
-        let existing = if self.cache_size == Some(0) { None } else { self.existing_cache()? };
-        existing.map_or_else(|| self.cache(), Ok)
+        self.existing_cache_if_wanted()?.map_or_else(|| self.cache(), Ok)
     }
 
     /// Opens a dataset, and says what it left out.

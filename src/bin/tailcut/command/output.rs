@@ -10,7 +10,7 @@ use std::{
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tailcut::internal::{one_line, without_secrets};
+use tailcut::internal::printable;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
@@ -54,7 +54,7 @@ pub fn check_is_ours(path: &Path, start: &str, option: &str) -> Outcome {
 
 pub fn note(text: impl Display) {
     // In one write, so that the lines of ranks that share a log do not mix.
-    let line = one_line(&without_secrets(&text.to_string())) + "\n";
+    let line = printable(&text.to_string()) + "\n";
     let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
 }
 
