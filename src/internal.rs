@@ -15,7 +15,7 @@ pub use self::{
 };
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
-    format::{self, manifest::Manifest, segment},
+    format::{self, folder::Purpose, manifest::Manifest, segment},
 };
 pub use crate::{
     cache::units::{parse_share, parse_size, parse_time},
@@ -25,6 +25,7 @@ pub use crate::{
     fetch::Hit,
     format::{
         digest::differ as digests_differ,
+        folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},
     },
     policy::random::Random,
@@ -75,7 +76,17 @@ pub fn marked_folders(data: &Dataset) -> Vec<String> {
 
 /// Whether a key ends as a shard's does.
 pub fn is_named_like_a_shard(key: &str) -> bool {
-    matches!(format::shard::detect::by_name(key), format::shard::detect::Named::Shard(_))
+    format::folder::names::format_of(key).is_some_and(|format| format != crate::Format::Csv)
+}
+
+/// Has `builder` take every split, and shards whose columns differ.
+pub fn for_warming<D>(builder: DatasetBuilder<D>) -> DatasetBuilder<D> {
+    builder.purpose(Purpose::Warming)
+}
+
+/// Has `builder` take every file that is listed, hidden or unfinished as it may be.
+pub fn with_every_file<D>(builder: DatasetBuilder<D>) -> DatasetBuilder<D> {
+    builder.format(crate::Format::Files).purpose(Purpose::Everything)
 }
 
 /// The bytes of a file without a name, which a parent process has written and handed over.
@@ -178,6 +189,11 @@ pub fn fuzz_record(bytes: &[u8]) {
     let at = identity.position as usize % record.len();
     record[at] ^= 1 << (identity.version % 8);
     assert_eq!(segment::check_record(&record), None);
+}
+
+/// Recognises a folder that the bytes describe.
+pub fn fuzz_folder(bytes: &[u8]) {
+    format::folder::fuzz::folder(bytes);
 }
 
 /// Reads the bytes as a shard, and checks that indexing and decoding agree.

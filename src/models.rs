@@ -9,7 +9,7 @@ use crate::{
         WantedFile,
         download::{Contents, MAX_FILES, folders_of, too_many_files},
     },
-    index::{Listing, Selection, is_outage},
+    index::{Listing, Patterns, Selection, is_outage},
     source::{Location, is_on_the_web},
     sync::{spawn, unblock},
 };
@@ -142,7 +142,8 @@ impl Fetch {
     async fn as_folder(&self, timeout: Duration) -> Result<Holdings> {
         let Self { cache, location, options } = self;
         let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
-        let selection = Selection::new(&options.include, inside().map(|own| format!("{own}/")))?;
+        let patterns = Patterns { include: options.include.clone(), exclude: Vec::new() };
+        let selection = Selection::new(&patterns, inside().map(|own| format!("{own}/")))?;
         let source = cache.open_source(location)?;
         let (mut listing, mut files, mut others) =
             (Listing::of(&*source, &selection, timeout), Vec::new(), 0);

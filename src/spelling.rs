@@ -93,6 +93,10 @@ impl OptionName {
             (Caller::Python, Value::Number(number)) => format!("{keyword}={number}"),
             (Caller::Rust, Value::Any) => format!("{method}()"),
             (Caller::Rust, Value::On) => format!("{method}(true)"),
+            (Caller::Rust, Value::Choice(choice)) if keyword == "split" => {
+                format!("{method}({choice:?})")
+            }
+            (Caller::Rust, Value::Choice("jsonl")) => format!("{method}(Format::JsonLines)"),
             (Caller::Rust, Value::Choice(choice)) => {
                 format!("{method}({}::{})", camel_case(keyword), camel_case(choice))
             }

@@ -9,7 +9,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 
 use crate::{
     Dataset, Error, ErrorKind, Result,
-    fetch::{Fetcher, Home},
+    fetch::{Fetcher, Home, UNSIZED_BYTES},
     policy::schedule::Window,
     sync::{spawn, unblock},
     tier::Stored,
@@ -138,7 +138,13 @@ async fn fill(
 ) -> Result<Warmed> {
     let (len, mut warmed) = (fetcher.manifest.len(), Warmed::default());
     let in_shards = fetcher.manifest.reading().is_some();
-    let most = if in_shards { SHARD_WINDOW } else { WINDOW };
+    let most = match (in_shards, fetcher.manifest.is_unversioned()) {
+        (true, _) => SHARD_WINDOW,
+        // Sizes are guessed, and a read that finds the budget spent has to be made again.
+        (_, true) => Window { bytes: UNSIZED_BYTES / 3 * 2, ..WINDOW },
+        _ => WINDOW,
+    };
+    fetcher.gone.forget();
     let mut kept = 0;
     let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Numbers and lists as people read them.
 
 /// `60,000`.
 pub fn number(value: u64) -> String {
@@ -16,6 +16,13 @@ pub fn number(value: u64) -> String {
 /// `1 sample`, `60,000 samples`.
 pub fn count(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
+}
+
+/// `a, b, c and more`, with at most `most` named.
+pub(crate) fn some_of<T: AsRef<str>>(items: impl IntoIterator<Item = T>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let named: Vec<_> = items.by_ref().take(most).map(|item| item.as_ref().to_owned()).collect();
+    named.join(", ") + if items.next().is_some() { " and more" } else { "" }
 }
 
 /// `4.2 ms`, `250 ms`, `12.0 s`, `3 h 05 min`.

@@ -26,6 +26,9 @@ pub const REFRESH: &[(&str, Refresh)] =
 struct Options {
     location: OsString,
     include: Vec<String>,
+    exclude: Vec<String>,
+    split: Option<String>,
+    every_file: bool,
     mirrors: Vec<String>,
     trust_mirror: bool,
     format: Option<String>,
@@ -69,6 +72,11 @@ impl Dataset {
         )?);
         builder = builder.replace_within_class(options.replace_within_class).seed(options.seed);
         builder = options.include.into_iter().fold(builder, Builder::include);
+        builder = options.exclude.into_iter().fold(builder, Builder::exclude);
+        builder = options.split.into_iter().fold(builder, Builder::split);
+        if options.every_file {
+            builder = internal::with_every_file(builder);
+        }
         builder =
             crate::mirrors(&options.mirrors, options.trust_mirror).fold(builder, Builder::mirror);
         builder = options

@@ -17,16 +17,25 @@ pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyD
             native(py, value).map_err(|cause| undecodable(py, sample.key(), name, cause))?;
         match name {
             "data" => dict.set_item(intern!(py, "data"), value),
+            // A table that was made from a WebDataset has such a column.
+            "__key__" | "__index__" | "__instead_of__" => {
+                dict.set_item(renamed(sample, name), value)
+            }
             _ => dict.set_item(name, value),
         }?;
     }
-    // Last, since a table that was made from a WebDataset may have a column of this name.
     dict.set_item(intern!(py, "__key__"), sample.key())?;
     dict.set_item(intern!(py, "__index__"), sample.index())?;
     if let Some(late) = sample.instead_of() {
         dict.set_item(intern!(py, "__instead_of__"), late)?;
     }
     Ok(dict)
+}
+
+/// `name.1`, or the next such name that no field has.
+fn renamed(sample: &Sample, name: &str) -> String {
+    let mut names = (1u64..).map(|number| format!("{name}.{number}"));
+    names.find(|name| sample.value(name).is_none()).unwrap_or_default()
 }
 
 /// Names the sample, where Python refuses a value: a date past the year 9999, say, or broken JSON.
@@ -82,7 +91,10 @@ fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
         Value::Struct(fields) => {
             let dict = PyDict::new(py);
             fields.iter().try_for_each(|(name, value)| dict.set_item(name, native(py, value)?))?;
-            Ok(dict.into_any())
+            match dict.len() == fields.len() {
+                true => Ok(dict.into_any()),
+                false => Err(PyValueError::new_err("two parts of a struct have one name")),
+            }
         }
         Value::Map(pairs) => {
             let pairs = pairs.iter().map(|(key, value)| Ok((native(py, key)?, native(py, value)?)));

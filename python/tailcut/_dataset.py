@@ -48,12 +48,16 @@ class Dataset:
         cache_size: The folder's limit, like ``"500GiB"``. 0 keeps nothing on disk.
         transform: Applied to each sample.
         format: ``"auto"``, ``"files"``, ``"webdataset"``, ``"tfrecord"``, ``"ffrecord"``,
-            ``"arrow"``, ``"parquet"``, ``"mds"``, ``"jsonl"``, ``"npy"`` or ``"tokens"``.
+            ``"arrow"``, ``"parquet"``, ``"mds"``, ``"jsonl"``, ``"csv"``, ``"text"``, ``"npy"``
+            or ``"tokens"``.
+        split: One split of a folder that holds several, like ``"train"``, or ``"all"``.
         columns: The only columns, or WebDataset members, to read.
-        dtype, sequence_length: The type of a token file's tokens, and how many make a sample.
+        dtype, sequence_length: The type of a token file's tokens, unless the file says it, and
+            how many make a sample.
         keys: The files' or shards' keys, or the path of a file with one on each line. Nothing is
             listed then, and ``data[i]`` is ``keys[i]``. A cached file is checked once in a run.
         include: Globs, of which a key must match one.
+        exclude: Globs, of which a key must match none.
         refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``, which also
             vouches for the cached files of `keys`.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
@@ -73,6 +77,9 @@ class Dataset:
         metrics: A port or ``"HOST:PORT"`` for `tailcut.serve_metrics`. Off by default.
     """
 
+    # For a subclass that has rules of its own for hidden and unfinished files.
+    _takes_every_file = False
+
     def __init__(
         self,
         location: PathLike,
@@ -81,11 +88,13 @@ class Dataset:
         transform: Callable[[Any], Any] | None = None,
         *,
         format: str | None = None,
+        split: str | None = None,
         columns: str | Iterable[str] | None = None,
         dtype: object = None,
         sequence_length: int | None = None,
         keys: Iterable[str] | PathLike | None = None,
         include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
         refresh: str | None = None,
         engine: str | None = None,
         mmap: bool | None = None,
@@ -127,6 +136,9 @@ class Dataset:
             DatasetOptions(
                 location=options.absolute(location),
                 include=options.names(include),
+                exclude=options.names(options.given("exclude", exclude) or ()),
+                split=options.maybe(str, options.given("split", split)),
+                every_file=self._takes_every_file,
                 mirrors=options.mirrors(mirror),
                 trust_mirror=options.is_on("trust_mirror", trust_mirror),
                 format=None if format == "auto" else format,

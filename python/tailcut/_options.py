@@ -198,6 +198,9 @@ class CacheOptions:
 class DatasetOptions:
     location: str = field(repr=False)
     include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    split: str | None
+    every_file: bool
     mirrors: tuple[str, ...] = field(repr=False)
     trust_mirror: bool
     format: str | None

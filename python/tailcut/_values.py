@@ -4,6 +4,7 @@ import json
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -14,9 +15,18 @@ decimal = Decimal
 document = json.loads
 
 
+def _pandas() -> Any:
+    """Python's own times end at microseconds, so pyarrow too gives pandas' for finer ones."""
+    try:
+        return import_module("pandas")
+    except ImportError:
+        raise ValueError("it has nanoseconds, which need the package pandas") from None
+
+
 def duration(count: int, nanoseconds: int) -> timedelta:
-    """Python's times end at microseconds."""
-    return timedelta(microseconds=count * nanoseconds // 1000)
+    microseconds, rest = divmod(count * nanoseconds, 1000)
+    exact: timedelta = _pandas().Timedelta(count) if rest else timedelta(microseconds=microseconds)
+    return exact
 
 
 def day(days: int) -> date:
@@ -24,11 +34,12 @@ def day(days: int) -> date:
 
 
 def time_of_day(nanoseconds: int) -> time:
-    return (_EPOCH + duration(nanoseconds, 1)).time()
+    return (_EPOCH + duration(nanoseconds // 1000, 1000)).time()
 
 
 def moment(count: int, nanoseconds: int, zone: str | None) -> datetime:
-    plain = _EPOCH + duration(count, nanoseconds)
+    is_fine = count * nanoseconds % 1000
+    plain: datetime = _pandas().Timestamp(count) if is_fine else _EPOCH + duration(count, nanoseconds)
     return plain if zone is None else plain.replace(tzinfo=timezone.utc).astimezone(_zone(zone))
 
 

@@ -19,7 +19,11 @@ use super::{
 use crate::{
     CopyStatus, Error, ErrorKind, Format, Result, Value,
     fetch::{Fetcher, Flight, URGENT},
-    format::{manifest::Spot, shard},
+    format::{
+        folder::{Recognised, partitions},
+        manifest::Spot,
+        shard,
+    },
     index,
     query::without_signature,
     source::local_path,
@@ -126,10 +130,10 @@ impl Dataset {
         self.fetcher().manifest.objects()
     }
 
-    /// How many objects beside the shards, such as a README, are no part of it.
+    /// What was recognised of its folder, and what was left out.
     #[doc(hidden)]
-    pub fn passed_over(&self) -> u64 {
-        self.fetcher().manifest.about().shards.as_ref().map_or(0, |shards| shards.passed_over)
+    pub fn recognised(&self) -> Recognised {
+        self.fetcher().manifest.about().recognised.clone().unwrap_or_default()
     }
 
     /// How the dataset's own store, and then each mirror, has been doing in this process.
@@ -246,19 +250,22 @@ impl Dataset {
 
     /// Whether a sample's payload is its one field, as it is.
     pub(crate) fn is_plain(&self) -> bool {
-        matches!(
-            self.format(),
-            Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines
-        )
+        self.format().is_plain() && self.fetcher().manifest.partitions().is_empty()
     }
 
     fn sample_at(&self, index: u64, spot: &Spot<'_>, payload: Bytes) -> Result<Sample> {
+        let manifest = &self.fetcher().manifest;
         let fields = match spot.map.filter(|_| !self.is_plain()) {
             None => Fields::Data(Value::Bytes(payload)),
-            Some(map) => Fields::Named(
-                shard::fields(self.format(), map.detail, payload)
-                    .map_err(|error| self.fetcher().store.about(&spot.key(), &error))?,
-            ),
+            Some(map) => {
+                let mut fields = shard::fields(self.format(), map.detail, payload)
+                    .map_err(|error| self.fetcher().store.about(&spot.key(), &error))?;
+                if !manifest.partitions().is_empty() {
+                    let columns = manifest.reading().and_then(|reading| reading.columns.as_deref());
+                    partitions::add(manifest.partitions(), columns, spot.entry.key, &mut fields);
+                }
+                Fields::Named(fields)
+            }
         };
         Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None })
     }

@@ -7,11 +7,13 @@ use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
     fetch::{Mirrors, Store},
     format::{
+        braces,
+        folder::{Wish, names},
         manifest::Manifest,
-        shard::detect::{self, Named},
     },
-    index::{self, Indexer, Listed, Made, Saving, Selection, Wish},
+    index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Standing},
     source::{Links, Location, is_on_the_web},
+    spelling::option,
     sync::unblock,
 };
 
@@ -21,7 +23,7 @@ pub(super) type Found = (Arc<dyn Source>, Manifest, Links);
 #[derive(Clone)]
 pub(super) struct Finder {
     pub cache: Cache,
-    pub include: Vec<String>,
+    pub patterns: Patterns,
     pub wish: Wish,
     pub refresh: Refresh,
     pub listed: Option<Listed>,
@@ -41,17 +43,16 @@ impl Finder {
         let location = Location::parse(&folder)?;
         if !pattern.contains(['*', '?', '[']) {
             self.wish.named = true;
-            let mut names = detect::expand_braces(pattern)?;
+            let mut keys = braces::expand_braces(pattern)?;
             // They are parts of a URL, and so are sent as they were written.
             if is_on_the_web(location.as_str()) {
                 let folder = location.without_query();
-                names.iter_mut().for_each(|name| *name = format!("{folder}/{name}"));
+                keys.iter_mut().for_each(|key| *key = format!("{folder}/{key}"));
             }
-            return self.at(location, Some(names)).await;
+            return self.at(location, Some(keys)).await;
         }
         let source = self.cache.open_source(&location)?;
-        let selection =
-            Selection::new(&std::mem::take(&mut self.include), None)?.within(pattern)?;
+        let selection = Selection::new(&self.patterns, None)?.within(pattern)?;
         let manifest = self.by_listing(&source, location.as_str(), &selection).await?;
         Ok((source, manifest, Links::default()))
     }
@@ -115,31 +116,33 @@ impl Finder {
 
     async fn by_file(&self, location: &Location) -> Result<Found> {
         let shard = location.split_last();
-        let named = shard
-            .as_ref()
-            .is_some_and(|(_, name)| matches!(detect::by_name(name), Named::Shard(_)));
+        let named = shard.as_ref().and_then(|(_, name)| names::format_of(name));
         // Locally a look costs nothing, and a manifest may be called anything.
-        if (!named || location.as_path().is_some())
+        if (named.is_none() || location.as_path().is_some())
             && let Some(manifest) = read_manifest(&self.cache, location, self.refresh).await?
         {
             return self.by_manifest(manifest).await;
         }
         let neither = || {
             Error::corrupt(format_args!(
-                "{location} is a file but not a tailcut manifest or a shard, or a damaged one; name a folder, a shard, or a manifest made by \"tailcut index\""
+                "{location} is a file but not a tailcut manifest or a shard, or a damaged one; name a folder, a shard, or a manifest made by \"tailcut index\", or give {} if each line is a sample",
+                option("format").choice("text")
             ))
         };
         let (parent, name) = shard.ok_or_else(neither)?;
         let source = self.cache.open_source(&parent)?;
         let mut finder = self.clone();
-        if !named && self.wish.format.is_none() {
+        if named.is_none() && self.wish.format.is_none() {
             let indexer = self.indexer(&source);
             let object = indexer.store.describe(name.clone()).await?;
             finder.wish.format = Some(indexer.magic(&(&object).into()).await?)
                 .filter(|&format| format != Format::Files);
             finder.wish.format.ok_or_else(neither)?;
-        } else if let (None, Named::Shard(format)) = (self.wish.format, detect::by_name(&name)) {
-            finder.wish.format = Some(format);
+        } else if self.wish.format.is_none() {
+            let Wish { dtype, sequence_length, .. } = &self.wish;
+            let is_cut =
+                named == Some(Format::Npy) && (dtype.is_some() || sequence_length.is_some());
+            finder.wish.format = if is_cut { Some(Format::Tokens) } else { named };
         }
         let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;
         Ok((source, manifest, parent.links()))
@@ -149,7 +152,7 @@ impl Finder {
         let links = Links { spelled: manifest.spellings(), signed: None };
         let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
         let source = self.cache.open_source(&root)?;
-        let selection = Selection::new(&self.include, None)?;
+        let selection = Selection::new(&self.patterns, None)?;
         let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
         if self.wish.is_met_by(&manifest) {
             return Ok((source, manifest, links));
@@ -168,16 +171,17 @@ impl Finder {
     ) -> Result<Manifest> {
         let root = location.map_or(source.name(), Location::as_str).to_owned();
         let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
-        let selection = Selection::new(&self.include, inside().map(|prefix| format!("{prefix}/")))?;
+        let selection =
+            Selection::new(&self.patterns, inside().map(|prefix| format!("{prefix}/")))?;
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
         let wish = self.wish.clone();
         let listed = unblock(move || {
-            index::from_keys(&root, &keys, &selection)
-                .and_then(|keys| Ok((wish.takes_as_files(&keys)?, keys)))
+            index::from_keys(&root, &keys, &selection, wish.format.is_none())
+                .and_then(|keys| Ok((index::takes_as_files(&wish, &keys)?, keys)))
         });
         match listed.await?? {
-            (true, files) => Ok(files),
-            (false, shards) => self.by_objects(source, shards).await,
+            (Some(files), _) => Ok(files),
+            (None, shards) => self.by_objects(source, shards).await,
         }
     }
 
@@ -199,14 +203,9 @@ impl Finder {
             .await?;
             Ok(self.indexed(source, objects).await)
         };
-        saving(
-            &self.cache,
-            source.name(),
-            index::recipe(&(source.name(), selection, &self.wish)),
-            self.refresh,
-            make,
-        )
-        .await
+        let recipe = index::recipe(&(source.name(), selection, &self.wish));
+        let standing = self.standing(Some(selection.clone()));
+        saving(&self.cache, source.name(), recipe, self.refresh, standing, make).await
     }
 
     /// Indexes objects that were named, and not listed.
@@ -220,15 +219,20 @@ impl Finder {
             } else {
                 self.indexer(source).describe(&objects).await?
             };
-            Ok(async { self.indexed(source, objects?).await }.await)
+            Ok(async { self.indexed(source, Objects::of(objects?)?).await }.await)
         };
-        saving(&self.cache, source.name(), recipe, self.refresh, make).await
+        saving(&self.cache, source.name(), recipe, self.refresh, self.standing(None), make).await
+    }
+
+    fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Standing + use<> {
+        let wish = self.wish.clone();
+        move |saved| index::standing(saved, &wish, selection.as_ref())
     }
 
     async fn indexed(
         &self,
         source: &Arc<dyn Source>,
-        objects: Manifest,
+        objects: Objects,
     ) -> Result<(Manifest, String)> {
         Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
     }
@@ -249,9 +253,7 @@ impl Finder {
 fn split_pattern(text: &str) -> Option<(String, &str)> {
     let is_url = crate::source::is_url(text);
     let (path, query) = text.split_at(text.find('?').filter(|_| is_url).unwrap_or(text.len()));
-    let braces = path
-        .find('{')
-        .filter(|_| detect::expand_braces(path).map_or(true, |names| names != [path]));
+    let braces = path.find('{').filter(|_| braces::has_braces(path));
     let wildcards: &[char] = if is_url { &['*'] } else { &['*', '?', '['] };
     let first = braces.into_iter().chain(path.find(wildcards)).min()?;
     if !is_url && std::path::Path::new(text).exists() {
@@ -266,10 +268,14 @@ async fn saving(
     store: &str,
     recipe: u64,
     refresh: Refresh,
+    standing: impl Fn(&Manifest) -> Standing + Send + Sync + 'static,
     make: impl Future<Output = Made>,
 ) -> Result<Manifest> {
     match cache.0.tier.clone() {
-        Ok(tier) => Saving { tier, store: store.to_owned(), recipe, refresh }.manifest(make).await,
+        Ok(tier) => {
+            let (store, standing) = (store.to_owned(), Box::new(standing));
+            Saving { tier, store, recipe, refresh, standing }.manifest(make).await
+        }
         Err(_) => Ok(make.await??.0),
     }
 }
@@ -338,7 +344,9 @@ pub(super) async fn read_manifest(
         let described = cache.open_source(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
-    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, read).await {
+    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, |_| Standing::Sound, read)
+        .await
+    {
         Err(_) if other.get().is_some() => Ok(None),
         result => result.map(Some),
     }

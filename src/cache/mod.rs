@@ -33,7 +33,7 @@ pub use sample::Sample;
 use crate::{
     Mirror, Result, Source,
     fetch::{Fetcher, Limits, Mirrors},
-    format::shard::detect::{Named, by_name},
+    format::folder::names,
     source::{Location, Settings},
     sync::{Lock, spawn, unblock},
     tier::{Status, Tier, group::Group},
@@ -265,7 +265,7 @@ impl Cache {
             Ok(Some(manifest)) => Some(Location::parse(&manifest.about().root)?),
             // A shard is cached with the others in its folder.
             Ok(None) => parent
-                .filter(|(_, name)| matches!(by_name(name), Named::Shard(_)))
+                .filter(|(_, name)| names::format_of(name).is_some())
                 .map(|(parent, _)| parent),
             Err(error) if error.kind() == crate::ErrorKind::NotFound => None,
             Err(error) => return Err(error),

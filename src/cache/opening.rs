@@ -19,8 +19,11 @@ use super::{
 use crate::{
     Format, Mirror, Refresh, Result, Source,
     fetch::{Checks, Disk, Fetcher, Mirrors, Primary, Store},
-    format::manifest::Manifest,
-    index::Wish,
+    format::{
+        folder::{Purpose, Wish},
+        manifest::{About, Manifest},
+    },
+    index::Patterns,
     source::{Links, Location},
     sync::{Lock, spawn, unblock},
 };
@@ -52,7 +55,7 @@ impl<D> DatasetBuilder<D> {
         let (wish, refresh) = (Wish::default(), Refresh::default());
         let finder = Finder {
             cache,
-            include: Vec::new(),
+            patterns: Patterns::default(),
             wish,
             refresh,
             listed: None,
@@ -86,7 +89,25 @@ impl<D> DatasetBuilder<D> {
 
     /// Keeps only the keys that match this glob or another one given. `*` matches `/` too.
     pub fn include(mut self, glob: impl Into<String>) -> Self {
-        self.options.finder.include.push(glob.into());
+        self.options.finder.patterns.include.push(glob.into());
+        self
+    }
+
+    /// Leaves out the keys that match this glob, or lie in a folder that does. Such a file has no
+    /// say in how the others are read.
+    pub fn exclude(mut self, glob: impl Into<String>) -> Self {
+        self.options.finder.patterns.exclude.push(glob.into());
+        self
+    }
+
+    /// Takes one split of a folder that holds several, such as `train`. `all` takes them together.
+    pub fn split(mut self, name: impl Into<String>) -> Self {
+        self.options.finder.wish.split = Some(name.into());
+        self
+    }
+
+    pub(crate) fn purpose(mut self, purpose: Purpose) -> Self {
+        self.options.finder.wish.purpose = purpose;
         self
     }
 
@@ -98,7 +119,7 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
-    /// How objects hold samples. By default that is told from their names and first bytes.
+    /// How objects hold samples. By default that is told from their names and side files.
     pub fn format(mut self, format: Format) -> Self {
         self.options.finder.wish.format = Some(format);
         self
@@ -110,13 +131,14 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
-    /// The type of a flat token file's tokens, as NumPy names it, such as `uint16`.
+    /// The type of a token file's tokens, as NumPy names it, such as `uint16`, where neither a
+    /// header nor a file beside it says so.
     pub fn dtype(mut self, dtype: impl Into<String>) -> Self {
         self.options.finder.wish.dtype = Some(dtype.into());
         self
     }
 
-    /// The tokens in one sample of a flat token file.
+    /// The tokens in one sample of a token file.
     pub fn sequence_length(mut self, tokens: u64) -> Self {
         self.options.finder.wish.sequence_length = Some(tokens);
         self
@@ -201,6 +223,10 @@ async fn open(options: Options) -> Result<Dataset> {
             (cache.open_source(&root)?, manifest, links)
         }
     };
+    if run.is_none() {
+        let About { root, recognised, .. } = manifest.about();
+        recognised.iter().flat_map(|it| &it.warnings).for_each(|it| tracing::warn!("{root} {it}"));
+    }
     let run = match run {
         Some(run) => run,
         None => Run::begin(links.signed.as_ref()).await,

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     Content, ErrorKind, Request, Result, meters,
+    source::Allowance,
     sync::unblock,
     tier::{Listed, View},
 };
@@ -47,9 +48,11 @@ impl Fetcher {
         ticket: &mut Ticket,
         index: u64,
         sharing: &Sharing,
+        allowance: Option<Arc<Allowance>>,
     ) -> Result<File> {
         let entry = self.spot(index)?.entry;
-        let request = Request::of(&entry);
+        let mut request = Request::of(&entry);
+        request.allowance = allowance;
         if let Some(checks) = &self.checks
             && let Some(file) =
                 Box::pin(self.check(checks, ticket, index, &request, sharing)).await?

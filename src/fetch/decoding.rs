@@ -28,12 +28,12 @@ impl Journey {
         let decoding = journey.clone();
         let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
             if let Err(error) = decoding.decode(claim) {
-                decoding.fail(&error);
+                decoding.fail_anew(&error);
             }
             drop(ticket);
         });
         if let Err(error) = spawned {
-            journey.fail(&Error::io("cannot start a thread to decode a block", &error));
+            journey.fail_anew(&Error::io("cannot start a thread to decode a block", &error));
         }
     }
 

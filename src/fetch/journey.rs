@@ -14,15 +14,17 @@ use super::{
     flight::Marks,
     gate::Ticket,
     grouped::{Brought, Sharing, Via},
+    is_absent,
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    format::shard_map::Extent,
+    format::{shard_map::Extent, stub},
     policy::{
         eviction::Purpose,
         group::Cut,
         merging::{Leg, What},
     },
+    source::Allowance,
     sync::Lock,
     tier::{Claim, Stored},
 };
@@ -45,6 +47,8 @@ struct Cargo {
     checked_at: Option<u64>,
     /// It is the copy on the disk, which was only checked.
     cached: bool,
+    /// Held until the cache has the sample.
+    allowance: Option<Arc<Allowance>>,
 }
 
 /// Dropping this takes it and its flights off the lists.
@@ -59,7 +63,11 @@ pub(super) struct Journey {
 
 impl Journey {
     pub async fn run(self, mut ticket: Ticket) {
+        let asked = self.now();
         ticket.wait(&self.cabin.hurry).await;
+        if let Some(error) = self.fetcher.gone.lately(self.leg.object, asked, self.priority) {
+            return self.fail(&error);
+        }
         // A whole window waits its turn, and must not take a read's memory for each sample.
         Box::pin(self.travel(ticket)).await;
     }
@@ -76,7 +84,7 @@ impl Journey {
             flight.tell(News::Started(self.now() + grace, shared), None);
         }
         match self.claim_and_read(&mut ticket).await {
-            Err(error) => self.fail(&error),
+            Err(error) => self.fail_anew(&error),
             Ok(None) => {}
             Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(ticket, claim),
             Ok(Some((cargo, _claim))) if cargo.cached => self.land_cached(cargo),
@@ -154,19 +162,36 @@ impl Journey {
         let sharing =
             |cut| Sharing { hurry: Some(self.cabin.hurry.clone()), ..Sharing::new(cut, via) };
         let (range, map) = match (&self.leg.what, spot.map) {
-            (What::File(_), _) => {
-                return Ok(match fetcher.read_file(ticket, first, &sharing(Cut::Whole)).await? {
-                    File::Cached(bytes) => {
-                        Cargo { rows: vec![(first, Ok(bytes))], cached: true, ..Cargo::default() }
-                    }
-                    File::Read(Brought { content, from_group }, checked_at) => Cargo {
-                        rows: vec![(first, Ok(content.bytes))],
-                        version: content.version,
-                        from_group,
-                        checked_at,
-                        cached: false,
+            (What::File(size), _) => {
+                // A caller who waits holds the bytes anyway, and a loader has a window of its own.
+                let is_ahead = self.priority != URGENT && !fetcher.store.feeds_a_loader();
+                let allowance =
+                    (size.is_none() && is_ahead).then(|| fetcher.unsized_reads.allowance());
+                let whole = sharing(Cut::Whole);
+                return Ok(
+                    match fetcher.read_file(ticket, first, &whole, allowance.clone()).await? {
+                        File::Cached(bytes) => Cargo {
+                            rows: vec![(first, Ok(bytes))],
+                            cached: true,
+                            ..Cargo::default()
+                        },
+                        File::Read(Brought { content, from_group }, checked_at) => {
+                            // With the format named, files are served as they are.
+                            if fetcher.manifest.about().detected {
+                                stub::check(&content.bytes)
+                                    .map_err(|error| fetcher.store.about(spot.entry.key, &error))?;
+                            }
+                            Cargo {
+                                rows: vec![(first, Ok(content.bytes))],
+                                version: content.version,
+                                from_group,
+                                checked_at,
+                                cached: false,
+                                allowance,
+                            }
+                        }
                     },
-                });
+                );
             }
             (What::Bytes(range), Some(map)) => (range, map),
             // Blocks are read as their decoder asks.
@@ -254,7 +279,7 @@ impl Journey {
                     Err(error) => self.land(index, Err(error), Stored::NoRoom, at),
                 }
             }
-            drop((held, self, writing));
+            drop((held, cargo.allowance, self, writing));
         };
         if diskless {
             write();
@@ -346,7 +371,15 @@ impl Journey {
             .for_each(|index| self.land(index, Err(error.clone()), Stored::NoRoom, self.now()));
     }
 
-    pub(super) fn fail(&self, error: &Error) {
+    /// The same for an error that was met on this journey.
+    pub(super) fn fail_anew(&self, error: &Error) {
+        if is_absent(error) && !matches!(self.leg.what, What::File(_)) {
+            self.fetcher.gone.note(self.leg.object, self.now(), error);
+        }
+        self.fail(error);
+    }
+
+    fn fail(&self, error: &Error) {
         self.fail_below(u64::MAX, error);
     }
 

@@ -7,6 +7,7 @@ mod disk;
 pub(crate) mod download;
 mod flight;
 mod gate;
+mod gone;
 mod grouped;
 mod hits;
 mod home;
@@ -54,6 +55,7 @@ use crate::{
         shard_map::Extent,
     },
     policy::eviction::Purpose,
+    source::Budget,
     sync::Lock,
     tier::{Stored, View},
 };
@@ -70,6 +72,8 @@ const DECODING_BYTES: u64 = 512 << 20;
 const OPEN_DECODERS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// What a sample is taken to weigh until one has been seen, where the manifest has no sizes.
 const FIRST_GUESS: u64 = 8 << 20;
+/// What such samples may take on their way to the cache, however wrong the guess.
+pub(crate) const UNSIZED_BYTES: u64 = 192 << 20;
 
 /// Gets a dataset's samples from wherever they are.
 pub(crate) struct Fetcher {
@@ -82,6 +86,8 @@ pub(crate) struct Fetcher {
     pub group_hits: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
+    pub gone: gone::Gone,
+    unsized_reads: Budget,
     /// For a key list of files, unless the user vouches for them.
     checks: Option<Checks>,
     realm: blake3::Hash,
@@ -119,6 +125,8 @@ impl Fetcher {
             fetched: AtomicU64::new(0),
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
+            gone: gone::Gone::new(),
+            unsized_reads: Budget::new(UNSIZED_BYTES),
             traffic: Mutex::default(),
             homes: Mutex::default(),
             shelf: Mutex::new(Shelf::new(if blocks { BLOCK_SHELF_BYTES } else { SHELF_BYTES })),
@@ -264,7 +272,7 @@ impl Fetcher {
         let version = if spot.entry.version.is_empty() { version } else { spot.entry.version };
         Identity {
             position: spot.row,
-            ..Identity::new(&self.realm, spot.entry.key.as_bytes(), version)
+            ..Identity::new(&self.realm, spot.entry.key.as_bytes(), version).revised(spot.map)
         }
     }
 

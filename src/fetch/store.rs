@@ -221,6 +221,24 @@ impl Store {
                 format_args!("has {size} bytes, and a sample may have {limit} at most"),
             ));
         }
+        loop {
+            if let Some(content) = self.try_among(among, ticket, request, size).await? {
+                return Ok(content);
+            }
+            if let Some(allowance) = &request.allowance {
+                allowance.wait().await;
+            }
+        }
+    }
+
+    /// `None` if the answer was turned away for lack of memory, which is no fault of the store's.
+    async fn try_among(
+        &self,
+        among: Among,
+        ticket: &mut Ticket,
+        request: &Request,
+        size: Option<u64>,
+    ) -> Result<Option<Content>> {
         let mut attempts = Attempts::new(size, self.clock.now()).among(among);
         let mut requests: Vec<(u32, Request)> = Vec::new();
         let mut watch = self.tally.watch(&request.key);
@@ -263,6 +281,9 @@ impl Store {
                 Some(ended) = under_way.next() => ended,
                 () = tokio::time::sleep_until(self.clock.instant(until)) => continue,
             };
+            if request.allowance.as_ref().is_some_and(|it| it.was_turned_away()) {
+                return Ok(None);
+            }
             let copy = attempts.copy_of(ended.0);
             if let Err(error) = &ended.1
                 && copy != PRIMARY
@@ -279,7 +300,7 @@ impl Store {
                     attempts.left_at(attempt, left_at);
                     attempts.succeeded(pace, attempt, now);
                     watch.answered(attempt, content.bytes.len());
-                    return Ok(content);
+                    return Ok(Some(content));
                 }
                 (attempt, Err(error)) => {
                     requests.retain(|(other, _)| *other != attempt);

@@ -14,24 +14,7 @@ pub fn is_litter(key: &str) -> bool {
 /// The entries of a key list: one a line, in UTF-8 or, after a byte order mark, UTF-16.
 /// Spaces and tabs around an entry are dropped, unless it starts with `./`: keys may hold them.
 pub fn parse_key_list(bytes: &[u8]) -> Result<Vec<String>> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text: Option<String> =
-            char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect();
-        text.filter(|_| odd.is_empty())
-            .ok_or_else(|| Error::invalid("it is not valid UTF-16; save it as UTF-8"))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = 1 + bytes[..error.utf8_error().valid_up_to()]
-                .iter()
-                .filter(|&&byte| byte == b'\n')
-                .count();
-            Error::invalid(format_args!("line {line} is not UTF-8; save it as UTF-8"))
-        })?,
-    };
+    let text = super::text::decode(bytes)?;
     if text.contains('\0') {
         return Err(Error::invalid("it holds NUL bytes; give a text file with one key a line"));
     }

@@ -98,7 +98,7 @@ pub(crate) fn may_begin(bytes: &[u8]) -> bool {
 
 /// Without a byte order mark and the line's end.
 pub(crate) fn trim(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii()
+    text.strip_prefix(super::text::BYTE_ORDER_MARK).unwrap_or(text).trim_ascii()
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     array, crc32c, first_where,
+    folder::{Recognised, partitions::Partition},
     shard::{Format, Reading},
     shard_map::{Extent, ShardMap},
     u32_at, u64_at,
@@ -52,6 +53,9 @@ pub(crate) struct About {
     /// The length of the spellings, which come last.
     #[serde(default)]
     pub spellings: u64,
+    /// `None` in the manifests of the first release, and of key lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recognised: Option<Recognised>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -152,7 +156,10 @@ impl Manifest {
                 spellings.checked_sub(if about.unsorted { (end - start) / 2 } else { 0 })?;
             (end <= by_key).then_some((start..end, by_key..spellings, about))
         };
-        let (rows, by_key, about) = parts().ok_or_else(damaged)?;
+        let (rows, by_key, mut about) = parts().ok_or_else(damaged)?;
+        if let Some((shards, recognised)) = about.shards.as_mut().zip(about.recognised.as_ref()) {
+            shards.reading.partitions = recognised.partition_names();
+        }
         Ok(Self { bytes, rows, by_key, about })
     }
 
@@ -206,6 +213,11 @@ impl Manifest {
 
     pub fn reading(&self) -> Option<&Reading> {
         self.about.shards.as_ref().map(|shards| &shards.reading)
+    }
+
+    /// Those that the names of the shards' folders give.
+    pub fn partitions(&self) -> &[Partition] {
+        self.about.recognised.as_ref().map_or(&[], |recognised| &recognised.partitions)
     }
 
     /// Whether its maps are those that this release's parsers make.
@@ -332,9 +344,16 @@ impl Manifest {
     /// The samples under the same top folder as `index`, if it lies in one and they are in a row.
     pub fn top_folder(&self, index: u64) -> Option<Range<u64>> {
         let folder = self.folder_of(index).filter(|_| !self.about.unsorted)?;
-        let first_from = |start: String| self.first_sample(self.first_not_below(&start));
-        // '0' follows '/'.
-        Some(first_from(format!("{folder}/"))..first_from(format!("{folder}0")))
+        let objects = self.starting_with(&format!("{folder}/"));
+        Some(self.first_sample(objects.start)..self.first_sample(objects.end))
+    }
+
+    /// The objects of a listing whose keys start so.
+    pub fn starting_with(&self, start: &str) -> Range<u64> {
+        let is_past = |entry: Entry<'_>| entry.key >= start && !entry.key.starts_with(start);
+        self.first_not_below(start)..first_where(self.objects(), |it| {
+            self.entry(it).is_none_or(is_past)
+        })
     }
 
     fn first_not_below(&self, key: &str) -> u64 {

@@ -2,6 +2,7 @@
 
 use super::{
     codec, crc32c,
+    folder::Recognised,
     manifest::{
         About, Entry, Fingerprint, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION,
     },
@@ -157,7 +158,15 @@ impl Manifest {
         if self.bytes().ends_with(spellings) {
             return Ok(self);
         }
-        let about = About { spellings: spellings.len() as u64, ..self.about().clone() };
+        self.with(About { spellings: spellings.len() as u64, ..self.about().clone() }, spellings)
+    }
+
+    /// The same samples, with what was recognised of their folder.
+    pub fn with_recognised(&self, recognised: Recognised) -> Result<Self> {
+        self.with(About { recognised: Some(recognised), spellings: 0, ..self.about().clone() }, &[])
+    }
+
+    fn with(&self, about: About, spellings: &[u8]) -> Result<Self> {
         let about = serde_json::to_vec(&about).map_err(Error::invalid)?;
         let bytes = [&[0; HEADER], &about[..], self.body(), spellings].concat();
         seal(bytes, self.fingerprint(), self.contents(), about.len())

@@ -1,10 +1,12 @@
 //! Bytes in, values out, and back. Nothing here does I/O. `docs/storage.md` draws each layout.
 
+pub(crate) mod braces;
 pub(crate) mod bundle;
 pub(crate) mod checkpoint;
 pub(crate) mod codec;
 mod copying;
 pub(crate) mod digest;
+pub(crate) mod folder;
 pub(crate) mod keys;
 pub(crate) mod ledger;
 pub(crate) mod manifest;
@@ -14,7 +16,9 @@ pub(crate) mod segment;
 pub(crate) mod shard;
 pub(crate) mod shard_map;
 pub(crate) mod state;
+pub(crate) mod stub;
 pub(crate) mod table;
+pub(crate) mod text;
 pub(crate) mod timings;
 pub(crate) mod torn;
 pub(crate) mod value;

@@ -4,7 +4,10 @@ use std::mem::MaybeUninit;
 
 use serde::{Deserialize, Serialize};
 
-use super::{array, codec, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at};
+use super::{
+    array, codec, copying::copy_and_sum, crc32c, shard::Reading, shard_map::ShardMap, short,
+    u32_at, u64_at,
+};
 use crate::policy::eviction::Purpose;
 
 const MAGIC: &[u8; 8] = b"TAILCUTS";
@@ -71,6 +74,12 @@ impl Identity {
         let version =
             if version.is_empty() { 0 } else { short(&blake3::hash(version.as_bytes())) | 1 };
         Self { object, version, position: 0 }
+    }
+
+    /// That of the same object's rows where its map says that they are revised.
+    pub fn revised(mut self, map: Option<ShardMap<'_>>) -> Self {
+        self.object[0] ^= u8::from(map.is_some_and(|map| map.is_revised()));
+        self
     }
 
     /// Whether `stored` will do. Who asks for no version takes objects as immutable, and any will.

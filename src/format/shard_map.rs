@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use super::{
-    first_where,
-    shard::{Block, Layout, ShardIndex},
-    u32_at, u64_at,
+    codec, first_where,
+    shard::{Block, Column, Layout, ShardIndex},
+    short, u32_at, u64_at,
 };
 
 /// The kind, the count of rows, two numbers that depend on the kind, the bytes of all samples, and
@@ -17,6 +17,8 @@ const RANGES: u64 = 1;
 const BLOCKS: u64 = 2;
 const NAMED: u64 = 1 << 8;
 const CHECKED: u64 = 1 << 9;
+const REVISED: u64 = 1 << 10;
+const UNENDED: u64 = 1 << 11;
 const RANGE_ROW: usize = 16;
 const BLOCK_ROW: usize = 40;
 
@@ -34,8 +36,16 @@ pub(crate) enum Extent {
     },
 }
 
+/// Of these columns in any order. It is never 0.
+pub(crate) fn digest(columns: &[Column]) -> u64 {
+    let mut columns = columns.to_vec();
+    columns.sort_unstable();
+    short(&blake3::hash(&codec::encode(&columns))) | 1
+}
+
 pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
     let mut table = Vec::new();
+    let columns = index.columns.as_deref().map_or(0, digest);
     let (kind, numbers, bytes) = match &index.layout {
         Layout::Fixed { start, stride, count } => (FIXED, [*start, *stride], stride * count),
         Layout::Ranges(ranges) => {
@@ -51,7 +61,7 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
                         .to_le_bytes(),
                 );
             }
-            (RANGES, [0, 0], ranges.iter().map(|range| range.end - range.start).sum())
+            (RANGES, [0, columns], ranges.iter().map(|range| range.end - range.start).sum())
         }
         Layout::Blocks(blocks) => {
             let mut end = 0;
@@ -68,7 +78,7 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
             }
             (
                 BLOCKS,
-                [blocks.len() as u64, 0],
+                [blocks.len() as u64, columns],
                 blocks.iter().fold(0u64, |sum, block| sum.saturating_add(block.decoded_bytes)),
             )
         }
@@ -82,7 +92,9 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
     table.extend(names.iter().flat_map(|name| name.bytes()));
     let kind = kind
         | if index.names.is_some() { NAMED } else { 0 }
-        | if index.checks.is_some() { CHECKED } else { 0 };
+        | if index.checks.is_some() { CHECKED } else { 0 }
+        | if index.revised { REVISED } else { 0 }
+        | if index.unended { UNENDED } else { 0 };
     let header =
         [kind, index.layout.rows(), numbers[0], numbers[1], bytes, index.detail.len() as u64];
     [header.map(u64::to_le_bytes).as_flattened(), &index.detail, &table].concat()
@@ -119,6 +131,20 @@ impl<'a> ShardMap<'a> {
 
     pub fn has_blocks(&self) -> bool {
         self.kind & 0xff == BLOCKS
+    }
+
+    /// See [`ShardIndex::revised`].
+    pub fn is_revised(&self) -> bool {
+        self.kind & REVISED != 0
+    }
+
+    pub fn is_unended(&self) -> bool {
+        self.kind & UNENDED != 0
+    }
+
+    /// The [`digest`] of a table's columns.
+    pub fn columns(&self) -> Option<u64> {
+        Some(self.numbers[1]).filter(|&digest| digest != 0 && self.kind & 0xff != FIXED)
     }
 
     pub fn extent(&self, row: u64) -> Option<Extent> {

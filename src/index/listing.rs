@@ -74,8 +74,9 @@ impl<'a> Listing<'a> {
         match as_unreadable(&object).filter(|(key, _)| self.selection.takes(key)) {
             None => Ok(object),
             Some((key, flaw)) => Err(Error::corrupt(format_args!(
-                "{}/{key} {flaw}, or leave it out with {}",
+                "{}/{key} {flaw}, or leave it out with {} or {}",
                 self.store,
+                option("exclude"),
                 option("include")
             ))),
         }

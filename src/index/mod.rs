@@ -1,10 +1,15 @@
 //! Makes a dataset's manifest: from a listing, a key list or a manifest file.
 
+mod asides;
+mod columns;
+mod earlier;
 mod file;
 mod listing;
-mod mds_hashes;
+mod mapping;
 mod process;
+mod recognition;
 mod saved;
+mod selection;
 mod shards;
 
 use std::{
@@ -13,19 +18,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use earlier::{Standing, standing};
 pub(crate) use file::{read_local, read_remote, write};
-use globset::{GlobBuilder, GlobSet};
 pub(crate) use listing::Listing;
+pub(crate) use recognition::takes_as_files;
 pub(crate) use saved::{Made, Saving, is_outage};
-pub(crate) use shards::{Indexer, Wish};
+pub(crate) use selection::{Patterns, Selection};
+pub(crate) use shards::Indexer;
 
 use crate::{
     Error, ErrorKind, Result, Source,
     format::{
+        folder::{LeftOut, Plan, is_a_side_file},
         keys::is_litter,
         manifest::{About, Entry, Manifest},
         manifest_builder::ManifestBuilder,
-        shard::detect::expand_braces,
     },
 };
 
@@ -40,50 +47,54 @@ pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
     crate::format::short(&blake3::hash(&crate::format::codec::encode(ingredients)))
 }
 
-/// Which objects under a root are part of the dataset.
-#[derive(Clone, Default, serde::Serialize)]
-pub(crate) struct Selection {
-    patterns: Vec<String>,
-    /// The part of the dataset's own name that is a pattern.
-    within: Option<String>,
-    /// A key must match one glob of each.
-    #[serde(skip)]
-    globs: Vec<GlobSet>,
-    /// The cache folder, where it lies inside the dataset's.
-    #[serde(skip)]
-    own_prefix: Option<String>,
+/// The objects that a dataset is to be made of.
+pub(crate) struct Objects {
+    pub selected: Manifest,
+    /// `None` if they were named, and not listed.
+    pub listing: Option<Surroundings>,
 }
 
-impl Selection {
-    pub fn new(patterns: &[String], own_prefix: Option<String>) -> Result<Self> {
-        let globs = if patterns.is_empty() { Vec::new() } else { vec![compile(patterns, false)?] };
-        Ok(Self { patterns: patterns.to_vec(), within: None, globs, own_prefix })
-    }
-
-    /// Whether it has this key, be that a sample's or not.
-    pub fn takes(&self, key: &str) -> bool {
-        self.own_prefix.as_ref().is_none_or(|prefix| !key.starts_with(prefix))
-            && self.globs.iter().all(|globs| globs.is_match(key))
-    }
-
-    /// Narrows it to a pattern as a shell reads it, where `*` stops at `/`.
-    pub fn within(mut self, pattern: &str) -> Result<Self> {
-        self.globs.push(compile(&[pattern.to_owned()], true)?);
-        Ok(Self { within: Some(pattern.to_owned()), ..self })
-    }
+/// What else a listing showed.
+pub(crate) struct Surroundings {
+    selection: Selection,
+    /// Side files that were not selected.
+    beside: Manifest,
+    left_out: Vec<LeftOut>,
 }
 
-fn compile(patterns: &[String], as_a_shell: bool) -> Result<GlobSet> {
-    let wrong = |error: globset::Error| {
-        Error::invalid(format_args!("an include pattern is wrong: {error}"))
-    };
-    let mut globs = GlobSet::builder();
-    for pattern in
-        patterns.iter().map(|pattern| expand_braces(pattern)).collect::<Result<Vec<_>>>()?.concat()
-    {
-        globs.add(GlobBuilder::new(&pattern).literal_separator(as_a_shell).build().map_err(wrong)?);
+impl Objects {
+    /// A manifest of a whole folder's files is as good as its listing.
+    pub fn of(selected: Manifest) -> Result<Self> {
+        let beside = ManifestBuilder::default().finish(About::default())?;
+        let is_a_listing = selected.about().complete && selected.reading().is_none();
+        let listing =
+            Surroundings { selection: Selection::default(), beside, left_out: Vec::new() };
+        Ok(Self { selected, listing: is_a_listing.then_some(listing) })
     }
-    globs.build().map_err(wrong)
+
+    /// The objects that the plan reads, with no shard indexed.
+    fn planned(&self, plan: &Plan) -> Result<Manifest> {
+        let mut recognised = plan.recognised.clone();
+        recognised
+            .left_out
+            .extend(self.listing.iter().flat_map(|listing| listing.left_out.clone()));
+        let all = &self.selected;
+        if plan.objects.is_none() && all.reading().is_none() {
+            return all.with_recognised(recognised);
+        }
+        let mut builder = ManifestBuilder::default();
+        let mut push = |object| all.entry(object).map_or(Ok(()), |entry| builder.push(entry));
+        match &plan.objects {
+            Some(objects) => objects.iter().copied().try_for_each(&mut push)?,
+            None => (0..all.objects()).try_for_each(&mut push)?,
+        }
+        builder.finish(About {
+            complete: all.about().complete && !plan.is_a_part,
+            unsorted: true,
+            recognised: Some(recognised),
+            ..all.about().clone()
+        })
+    }
 }
 
 struct Draft<'a> {
@@ -91,15 +102,16 @@ struct Draft<'a> {
     /// The objects were asked for one by one, so they stay in their order and none is litter.
     named: bool,
     builder: ManifestBuilder,
+    beside: ManifestBuilder,
     marked_folders: BTreeSet<String>,
-    left_out: u64,
-    unmatched: u64,
+    litter: u64,
+    unselected: Vec<LeftOut>,
 }
 
 impl<'a> Draft<'a> {
     fn new(selection: &'a Selection) -> Self {
-        let (builder, marked_folders) = Default::default();
-        Self { selection, named: false, builder, marked_folders, left_out: 0, unmatched: 0 }
+        let (builder, beside, marked_folders, unselected) = Default::default();
+        Self { selection, named: false, builder, beside, marked_folders, litter: 0, unselected }
     }
 
     fn of_named(selection: &'a Selection) -> Self {
@@ -107,30 +119,39 @@ impl<'a> Draft<'a> {
     }
 
     fn add(&mut self, entry: Entry<'_>) -> Result<()> {
-        let Selection { globs, own_prefix, .. } = self.selection;
+        let selection = self.selection;
         match entry.key {
-            key if !self.named && own_prefix.as_ref().is_some_and(|own| key.starts_with(own)) => {}
+            key if !self.named && selection.is_the_caches(key) => {}
             key if !self.named && is_litter(key) => {
-                self.left_out += 1;
+                self.litter += 1;
                 if let Some((top, _)) = key.split_once('/').filter(|(top, _)| !top.is_empty())
                     && self.marked_folders.len() < MAX_MARKED_FOLDERS
-                    && self.selection.takes(key)
+                    && selection.takes(key)
                 {
                     self.marked_folders.insert(top.to_owned());
                 }
             }
-            key if !globs.iter().all(|globs| globs.is_match(key)) => self.unmatched += 1,
+            key if selection.excludes(key) => {
+                LeftOut::note(&mut self.unselected, LeftOut::EXCLUDED, key)
+            }
+            key if !selection.includes(key) => {
+                LeftOut::note(&mut self.unselected, LeftOut::NOT_SELECTED, key);
+                if !self.named && is_a_side_file(key) {
+                    self.beside.push(entry)?;
+                }
+            }
             _ => self.builder.push(entry)?,
         }
         Ok(())
     }
 
     /// `took` is how long the listing took, if it was one.
-    fn finish(self, root: &str, took: Option<Duration>, detected: bool) -> Result<Manifest> {
+    fn finish(mut self, root: &str, took: Option<Duration>, detected: bool) -> Result<Objects> {
+        let unselected: u64 = self.unselected.iter().map(|left_out| left_out.count).sum();
         let manifest = self.builder.finish(About {
             root: root.to_owned(),
-            complete: took.is_some() && self.unmatched == 0,
-            left_out: self.left_out,
+            complete: took.is_some() && unselected == 0,
+            left_out: self.litter,
             listing_millis: took.unwrap_or_default().as_millis() as u64,
             detected,
             unsorted: self.named,
@@ -138,47 +159,52 @@ impl<'a> Draft<'a> {
             ..About::default()
         })?;
         if manifest.len() > 0 {
-            return Ok(manifest);
+            self.unselected.sort_by(|one, other| one.why.cmp(&other.why));
+            let (selection, beside) =
+                (self.selection.clone(), self.beside.finish(About::default())?);
+            let listing =
+                took.map(|_| Surroundings { selection, beside, left_out: self.unselected });
+            return Ok(Objects { selected: manifest, listing });
         }
-        let why = match (self.unmatched, self.left_out, took) {
+        let why = match (unselected, self.litter, took) {
             (0, 0, None) => "the key list is empty".to_owned(),
             (0, 0, Some(_)) => "nothing is stored there; check the path".to_owned(),
             (0, litter, _) => {
                 format!("it holds only folder markers and system files ({litter}); check the path")
             }
-            (others, ..) => format!(
-                "none of its {others} objects matches {}",
-                self.selection
-                    .within
-                    .clone()
-                    .unwrap_or_else(|| self.selection.patterns.join(" or "))
-            ),
+            (others, ..) => format!("none of its {others} objects {}", self.selection.in_words()),
         };
         Err(Error::new(ErrorKind::NotFound, format_args!("{root} has no samples: {why}")))
     }
 }
 
-pub(crate) fn from_keys(root: &str, keys: &[String], selection: &Selection) -> Result<Manifest> {
+pub(crate) fn from_keys(
+    root: &str,
+    keys: &[String],
+    selection: &Selection,
+    detected: bool,
+) -> Result<Manifest> {
     let mut draft = Draft::of_named(selection);
     for key in keys {
         draft.add(Entry { key: key.trim_start_matches("./"), size: None, version: "" })?;
     }
-    draft.finish(root, None, false)
+    Ok(draft.finish(root, None, detected)?.selected)
 }
 
 /// A part of a manifest.
 pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manifest> {
-    if selection.patterns.is_empty() {
+    if selection.is_everything() {
         return Ok(manifest);
     }
     let mut draft = Draft::of_named(selection);
     manifest.entries().try_for_each(|entry| draft.add(entry))?;
-    let objects = draft.finish(&manifest.about().root, None, false)?;
+    let About { root, detected, excerpt, recognised, .. } = manifest.about().clone();
+    let objects = draft.finish(&root, None, detected)?.selected;
     let Some(shards) = &manifest.about().shards else { return Ok(objects) };
     let map_of = |key: &str| Some(manifest.shard(manifest.find_object(key)?)?.1.encoded.to_vec());
     ManifestBuilder::of_shards(
         objects.entries().filter_map(|entry| Some((entry, map_of(entry.key)?))).collect(),
-        About { excerpt: manifest.about().excerpt.clone(), ..objects.about().clone() },
+        About { excerpt, recognised, ..objects.about().clone() },
         &shards.reading,
         shards.passed_over,
     )
@@ -193,7 +219,7 @@ pub(crate) async fn list(
     detected: bool,
     timeout: Duration,
     listed: Option<&Listed>,
-) -> Result<Manifest> {
+) -> Result<Objects> {
     let mut tries = 0;
     loop {
         tries += 1;
@@ -216,7 +242,7 @@ async fn list_once(
     detected: bool,
     timeout: Duration,
     listed: Option<&Listed>,
-) -> Result<Manifest> {
+) -> Result<Objects> {
     let (began, mut draft) = (Instant::now(), Draft::new(selection));
     let mut listing = Listing::of(source, selection, timeout);
     while let Some(objects) = listing.next().await? {

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::process;
+use super::{Standing, process};
 use crate::{
     ErrorKind, Result,
     format::manifest::{About, Manifest},
@@ -30,6 +30,8 @@ pub(crate) struct Saving {
     pub store: String,
     pub recipe: u64,
     pub refresh: Refresh,
+    /// Whether a saved manifest is one that this opening would make.
+    pub standing: Box<dyn Fn(&Manifest) -> Standing + Send + Sync>,
 }
 
 impl Saving {
@@ -75,16 +77,21 @@ impl Saving {
     /// The saved manifest, if the user vouches for it or it stands for a listing of this call's own.
     fn reusable(&self, opening: &Opening) -> Option<Manifest> {
         if self.refresh == Refresh::Never {
-            return self.tier.saved_manifest(self.recipe).map(|(manifest, _)| manifest);
+            return self.saved(Standing::Sound).map(|(manifest, _)| manifest);
         }
         let (attempt, contents) = self.tier.last_listing(self.recipe)?;
         opening.shares(&attempt, process::now()).then_some(())?;
-        let (manifest, made) =
-            self.tier.saved_manifest(self.recipe).filter(|(it, _)| it.contents() == contents)?;
+        let least = if attempt.failed { Standing::Unchecked } else { Standing::Sound };
+        let (manifest, made) = self.saved(least).filter(|(it, _)| it.contents() == contents)?;
         if attempt.failed {
             self.warn_of_outage(made, &"the store did not answer another process");
         }
         Some(manifest)
+    }
+
+    /// The saved manifest and its date, if it has at least this standing.
+    fn saved(&self, least: Standing) -> Option<(Manifest, SystemTime)> {
+        self.tier.saved_manifest(self.recipe).filter(|(saved, _)| (self.standing)(saved) >= least)
     }
 
     /// Saves what was made, or falls back on what was saved, and tells those who wait.
@@ -101,8 +108,12 @@ impl Saving {
                 let is_saved = saved == Some(summary(&manifest));
                 tier.save_manifest(&described, *recipe, &manifest, is_saved).unwrap_or(manifest)
             }
-            Err(error) if self.refresh == Refresh::Auto && is_outage(&error) => {
-                let Some((manifest, made)) = tier.saved_manifest(*recipe) else {
+            // A user who vouches for the listing did not ask for the store at all.
+            Err(error)
+                if self.refresh == Refresh::Never
+                    || self.refresh == Refresh::Auto && is_outage(&error) =>
+            {
+                let Some((manifest, made)) = self.saved(Standing::Unchecked) else {
                     return Err(error);
                 };
                 self.warn_of_outage(made, &error);

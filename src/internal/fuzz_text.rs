@@ -1,7 +1,7 @@
 //! What users type is refused or understood.
 
 use super::{Location, parse_key_list, parse_share, parse_size, parse_time};
-use crate::{Mirror, format::shard::detect::expand_braces};
+use crate::{Mirror, format::braces::expand_braces};
 
 /// Reads the bytes as a key list, a pattern, a location, mirrors, a size, a time and a share.
 pub fn fuzz_text(bytes: &[u8]) {

@@ -1,5 +1,6 @@
 //! Slow stores behind one trait.
 
+mod allowance;
 #[cfg(feature = "cloud")]
 mod cloud;
 mod links;
@@ -36,6 +37,7 @@ pub use self::{
     sink::{Children, NewObject},
 };
 use crate::{Error, Result, format::manifest::Entry};
+pub(crate) use allowance::{Allowance, Budget};
 
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;
@@ -139,6 +141,7 @@ pub struct Request {
     pub range: Option<Range<u64>>,
     /// The whole object's size, as it was listed.
     pub(crate) object_size: Option<u64>,
+    pub(crate) allowance: Option<Arc<Allowance>>,
     received: Arc<AtomicU64>,
 }
 
@@ -150,6 +153,7 @@ impl Request {
             version: None,
             range: None,
             object_size: None,
+            allowance: None,
             received: Arc::default(),
         }
     }
@@ -168,6 +172,11 @@ impl Request {
     /// Reports that `bytes` more have arrived. A long read that reports progress does not time out.
     pub fn advance(&self, bytes: u64) {
         self.received.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// Fails if there is no memory for an answer of this length yet.
+    fn admit(&self, length: u64) -> Result<()> {
+        self.allowance.as_ref().map_or(Ok(()), |allowance| allowance.admit(length))
     }
 
     pub(crate) fn received(&self) -> u64 {

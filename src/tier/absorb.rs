@@ -98,7 +98,9 @@ fn matches<'a>(
     (0..manifest.objects()).filter_map(|object| Some((object, manifest.entry(object)?))).flat_map(
         move |(object, entry)| {
             let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
-            let wanted = Identity::new(realm, entry.key.as_bytes(), entry.version).note(0);
+            let map = manifest.shard(object).map(|(_, map)| map);
+            let wanted =
+                Identity::new(realm, entry.key.as_bytes(), entry.version).revised(map).note(0);
             let first = records.partition_point(|record| record.note.object < wanted.object);
             let same_object = records[first..]
                 .iter()

@@ -49,6 +49,7 @@ pub(crate) use bundle::{Bundle, clear};
 pub(crate) use claim::Claim;
 pub use engine::Engine;
 use folder::{Folder, Kind, Name};
+pub(crate) use intake::Intake;
 use link::Link;
 pub(crate) use lock::FolderLock;
 #[cfg(target_os = "linux")]

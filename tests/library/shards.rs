@@ -144,7 +144,12 @@ fn what_indexing_reads_through_is_not_fetched_again() {
         let shards = Shards::new(5, gzip);
         let data = shards.try_open(16 << 20).unwrap();
         assert_eq!(
-            (data.format(), data.objects(), data.passed_over(), data.len()),
+            (
+                data.format(),
+                data.objects(),
+                data.recognised().left_out.iter().map(|it| it.count).sum::<u64>(),
+                data.len()
+            ),
             (Format::JsonLines, 5, 1, 1000)
         );
         assert_eq!(sorted(serve(data.loader().build().unwrap().epoch(0))), Vec::from_iter(0..1000));

@@ -34,6 +34,8 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
     `tailcut.Dataset`'s.
     """
 
+    _takes_every_file = True
+
     def __init__(
         self,
         root: PathLike,

@@ -6,6 +6,7 @@ import itertools
 import struct
 import sys
 import tarfile
+import types
 import zlib
 
 import pyarrow
@@ -22,6 +23,16 @@ for package in ("streaming", "streaming.base"):
 MDSWriter = importlib.import_module("streaming.base.format").MDSWriter
 LocalDataset = importlib.import_module("streaming.base.local").LocalDataset
 HASHES = sorted(importlib.import_module("streaming.base.hashing").get_hashes())
+
+
+def megatron():
+    """The module of `IndexedDataset`, without the models that its package would import."""
+    for package in ("megatron", "megatron.core", "megatron.core.datasets"):
+        if package not in sys.modules:
+            spec = importlib.util.find_spec(package)
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    sys.modules["megatron.core.utils"] = types.SimpleNamespace(log_single_rank=lambda *_: None)
+    return importlib.import_module("megatron.core.datasets.indexed_dataset")
 
 
 def picture(seed, mode="RGB"):

@@ -1,5 +1,6 @@
 """TFRecord, FFRecord, JSON Lines, NumPy and token files."""
 
+import bz2
 import gzip
 import json
 
@@ -59,16 +60,18 @@ def json_lines(path, compress=bytes, start="", newline="\n", end="\n"):
         ("jsonl", bytes),
         ("jsonl.gz", gzip.compress),
         ("json.gz", lambda text: gzip.compress(text[:99]) + gzip.compress(text[99:])),
+        ("jsonl.bz2", lambda text: bz2.compress(text[:99]) + bz2.compress(text[99:])),
         ("jsonl.zst", zstandard.compress),
         ("jsonl.zst", lambda text: zstandard.compress(text[:99]) + zstandard.compress(text[99:])),
     ],
-    ids=["plain", "gzip", "gzip-members", "zstd", "zstd-frames"],
+    ids=["plain", "gzip", "gzip-members", "bzip2-streams", "zstd", "zstd-frames"],
 )
 def test_json_lines_match_pyarrow_with_a_bom_crlf_or_blank_lines(shards, check, ending, compress):
     check(
         json_lines(shards / f"a.{ending}", compress)
         + json_lines(shards / f"b.{ending}", compress, "\ufeff", "\r\n", "\r\n")
         + json_lines(shards / f"c.{ending}", compress, newline="\n\n", end="")
+        + json_lines(shards / f"d.{ending}", compress, newline="\r", end="\r")
     )
 
 

@@ -16,7 +16,7 @@ def samples(first, count):
     ]
 
 
-@pytest.mark.parametrize("ending", ["tar", "tar.gz", "tgz"])
+@pytest.mark.parametrize("ending", ["tar", "tar.gz", "tgz", "tar.xz", "tar.bz2"])
 def test_shards_match_webdatasets_reader(shards, check, ending):
     for shard in range(3):
         write_webdataset(shards / f"train-{shard}.{ending}", samples(100 * shard, 20 + shard))

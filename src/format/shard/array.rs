@@ -1,10 +1,10 @@
-//! Rows of one size: NumPy's `.npy` and flat token files.
+//! Rows of one size, and NumPy's `.npy`.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Layout, Reading, ShardBytes, ShardIndex, compression::Compression, cut_short, damaged,
+    Column, Layout, ShardBytes, ShardIndex, compression::Compression, cut_short, damaged,
     decode_detail, input::Input, limits, stale_index,
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 
 /// NumPy's names for numbers, and their little-endian type strings.
-const NUMBERS: [(&str, &str); 11] = [
+pub(super) const NUMBERS: [(&str, &str); 11] = [
     ("uint8", "|u1"),
     ("int8", "|i1"),
     ("uint16", "<u2"),
@@ -35,7 +35,7 @@ pub(super) fn dtype_named(name: &str) -> Option<&'static str> {
 }
 
 /// The bytes in one element of a type string such as `<f4`, `<U10` or `<M8[ns]`.
-fn element_size(dtype: &str) -> Option<u64> {
+pub(super) fn element_size(dtype: &str) -> Option<u64> {
     let (kind, rest) = dtype.strip_prefix(['<', '>', '|', '='])?.split_at_checked(1)?;
     let digits = match (kind, rest.split_once('[')) {
         ("M" | "m", Some((digits, unit))) => unit
@@ -65,33 +65,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub(super) fn of_tokens(reading: &Reading) -> Result<Self> {
-        let (Some(name), Some(length)) = (&reading.dtype, reading.sequence_length) else {
-            return Err(Error::invalid(format_args!(
-                "token files have no header, so give both {} (such as uint16) and {}",
-                option("dtype"),
-                option("sequence_length")
-            )));
-        };
-        let dtype = dtype_named(name).unwrap_or(name);
-        if element_size(dtype).is_none() || !dtype[1..].starts_with(['i', 'u', 'f']) {
-            let names = NUMBERS.map(|(name, _)| name).join(", ");
-            return Err(Error::invalid(format_args!(
-                "{name:?} is not a type of token; choose from {names}, or give a NumPy type \
-                 string such as >u2"
-            )));
-        }
-        let row = Self { dtype: dtype.to_owned(), shape: vec![length] };
-        match row.bytes() {
-            Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok(row),
-            _ => Err(Error::invalid(format_args!(
-                "{} must be from one token to 2 GiB of them",
-                option("sequence_length")
-            ))),
-        }
-    }
-
-    fn bytes(&self) -> Option<u64> {
+    pub(super) fn bytes(&self) -> Option<u64> {
         self.shape
             .iter()
             .try_fold(element_size(&self.dtype)?, |bytes, &axis| bytes.checked_mul(axis))
@@ -108,20 +82,15 @@ pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
     decode_detail::<Row>(detail)?.filled(payload).ok_or_else(stale_index)
 }
 
-pub(super) fn index_tokens(reading: &Reading, len: u64) -> Result<ShardIndex> {
-    let row = Row::of_tokens(reading)?;
-    let (token, stride) = element_size(&row.dtype).zip(row.bytes()).ok_or_else(stale_index)?;
-    if !len.is_multiple_of(token) {
-        return Err(Error::corrupt(format_args!(
-            "is cut short at byte {len}, within a token of {token} bytes; check {}, or copy \
-             or write it again",
-            option("dtype")
-        )));
-    }
-    Ok(ShardIndex::new(
-        Layout::Fixed { start: 0, stride, count: len / stride },
-        codec::encode(&row),
-    ))
+/// What must agree among the arrays of a dataset: the kind of number, and a row's shape.
+pub(super) fn columns(detail: &[u8]) -> Option<Vec<Column>> {
+    let Row { dtype, shape } = codec::decode(detail)?;
+    let kind = match dtype.as_bytes().get(1) {
+        Some(b'i' | b'u' | b'b') => "integers",
+        Some(b'f') => "floats",
+        _ => "other values",
+    };
+    Some(vec![Column { name: "data".into(), kind: Some(format!("{kind} of shape {shape:?}")) }])
 }
 
 /// What follows `key` in the header, which is a Python dictionary of three known entries.
@@ -172,24 +141,44 @@ fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
     }
 }
 
-pub(super) fn index_npy(shard: &dyn ShardBytes) -> Result<ShardIndex> {
-    let mut input = Input::hop(shard);
+/// Reads the header of an array that fills the rest of `input`, and gives its number of rows.
+pub(super) fn npy_header(input: &mut Input) -> Result<(u64, Row)> {
     let head = input.take(8)?;
     let width = match head.strip_prefix(NPY_MAGIC) {
         Some([1, 0]) => 2,
         Some([2 | 3, 0]) => 4,
         Some(_) => return Err(damaged(6, "its version of .npy is not 1.0, 2.0 or 3.0")),
-        None => return Err(Compression::or_not_a("a .npy file", &head)),
+        None if Compression::of(&head)?.is_some() => {
+            return Err(Compression::or_not_a("a .npy file", &head));
+        }
+        None => {
+            return Err(Error::corrupt(format_args!(
+                "has no .npy header at byte 0; if it holds bare tokens, as Dolma's files do, give \
+                 {} and {}",
+                option("dtype"),
+                option("sequence_length")
+            )));
+        }
     };
     let len = input.take(width)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
     limits::HEADER.check(len, 8)?;
     let (count, row) = parse_header(&String::from_utf8_lossy(&input.take(len)?), 8 + width)?;
     let (start, stride) = (input.at(), row.bytes().unwrap_or_default());
     limits::SAMPLE.check(stride, start)?;
+    let len = input.end().unwrap_or_default();
     match count.saturating_mul(stride).saturating_add(start) {
-        end if end > shard.len() => Err(cut_short(shard.len())),
-        end if end < shard.len() => Err(damaged(end, "bytes follow the array's last row")),
-        _ if count == 0 => Ok(ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new())),
-        _ => Ok(ShardIndex::new(Layout::Fixed { start, stride, count }, codec::encode(&row))),
+        end if end > len => Err(cut_short(len)),
+        end if end < len => Err(damaged(end, "bytes follow the array's last row")),
+        _ => Ok((count, row)),
     }
+}
+
+pub(super) fn index_npy(shard: &dyn ShardBytes) -> Result<ShardIndex> {
+    let mut input = Input::hop(shard);
+    let (count, row) = npy_header(&mut input)?;
+    let (start, stride) = (input.at(), row.bytes().unwrap_or_default());
+    Ok(match count {
+        0 => ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()),
+        _ => ShardIndex::new(Layout::Fixed { start, stride, count }, codec::encode(&row)),
+    })
 }

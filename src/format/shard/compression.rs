@@ -2,7 +2,10 @@
 
 use std::io::{self, Read};
 
+use bytes::Bytes;
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use liblzma::{bufread::XzDecoder, stream};
 
 use super::{cut_short, damaged, input::Input, limits};
 use crate::{Error, Result};
@@ -11,6 +14,7 @@ use crate::{Error, Result};
 const CHUNK: u64 = 1 << 20;
 /// The 2 GiB that `zstd --long=31` asks for, as some public text corpora do.
 const ZSTD_WINDOW_LOG: u32 = if usize::BITS > 32 { 31 } else { 30 };
+const XZ_MEMORY: u64 = 1 << ZSTD_WINDOW_LOG;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Compression {
@@ -18,6 +22,8 @@ pub(super) enum Compression {
     /// TensorFlow's `ZLIB` option.
     Zlib,
     Zstd,
+    Xz,
+    Bzip2,
 }
 
 impl Compression {
@@ -33,15 +39,19 @@ impl Compression {
             [0x1f] | [0x1f, 0x8b] => return Ok(Some(Self::Gzip)),
             [0x28] | [0x28, 0xb5] | [0x28, 0xb5, 0x2f] => return Ok(Some(Self::Zstd)),
             [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => "bzip2",
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "xz",
+            // A block, or the end of a stream that has none.
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] | [b'B', b'Z', b'h', _, 0x17, 0x72, ..] => {
+                return Ok(Some(Self::Bzip2));
+            }
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Ok(Some(Self::Xz)),
+            [0xff, 6, 0, 0, b's', b'N', b'a', b'P', ..] => "snappy",
             [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
             [b'P', b'K', 3, 4, ..] => "zip",
             _ => return Ok(None),
         };
         Err(Error::invalid(format_args!(
-            "is compressed with {other}, which tailcut does not read; decompress it, or use gzip \
-             or zstd"
+            "is compressed with {other}, which tailcut does not read; decompress it, or use gzip, \
+             zstd, xz or bzip2"
         )))
     }
 
@@ -62,13 +72,15 @@ impl Compression {
             Self::Gzip => "gzip",
             Self::Zlib => "zlib",
             Self::Zstd => "zstd",
+            Self::Xz => "xz",
+            Self::Bzip2 => "bzip2",
         }
     }
 
     /// The content of all the members or frames in `stored`.
     pub(super) fn open(self, mut stored: Input<'_>) -> Result<Input<'_>> {
         stored.read_through();
-        let limit = limits::expansion(stored.end().unwrap_or_default());
+        let mut head = Some(stored.ahead(CHUNK as usize)?);
         let mut stream = Stream::new(self, stored).map_err(|error| damaged(0, error))?;
         let (mut total, mut failure) = (0, None);
         Ok(Input::decompressed(Box::new(std::iter::from_fn(move || {
@@ -83,12 +95,26 @@ impl Compression {
                     Ok(0) if stream.stored().end() != Some(at) => {
                         Some(damaged(at, format_args!("bytes follow its {} data", self.name())))
                     }
-                    Ok(_) => limit.check(total, at).err(),
+                    Ok(_) => limits::expansion(at).check(total, at).err(),
                 };
+                if failure.is_none() && total > CHUNK.max(at.saturating_mul(limits::RATIO)) {
+                    failure = head.take().and_then(|head| self.measure(head).err());
+                }
             }
             // What came before a failure goes first, so that the start of a file can be looked at.
             if chunk.is_empty() { failure.clone().map(Err) } else { Some(Ok(chunk.into())) }
         }))))
+    }
+
+    /// Refuses a start that expands past the limit, without the time that its rows would take.
+    fn measure(self, head: Bytes) -> Result<()> {
+        let Ok(mut stream) = Stream::new(self, Input::fetched(0, head)) else { return Ok(()) };
+        let (mut total, mut scratch) = (0, vec![0; CHUNK as usize]);
+        while let Ok(len @ 1..) = stream.reader().read(&mut scratch) {
+            total += len as u64;
+            limits::expansion(stream.stored().at()).check(total, stream.stored().at())?;
+        }
+        Ok(())
     }
 
     fn explain(self, error: io::Error, at: u64) -> Error {
@@ -106,6 +132,8 @@ enum Stream<'a> {
     Gzip(MultiGzDecoder<Input<'a>>),
     Zlib(ZlibDecoder<Input<'a>>),
     Zstd(zstd::Decoder<'static, Input<'a>>),
+    Xz(XzDecoder<Input<'a>>),
+    Bzip2(MultiBzDecoder<Input<'a>>),
 }
 
 impl<'a> Stream<'a> {
@@ -118,6 +146,11 @@ impl<'a> Stream<'a> {
                 decoder.window_log_max(ZSTD_WINDOW_LOG)?;
                 Self::Zstd(decoder)
             }
+            Compression::Xz => {
+                let decoder = stream::Stream::new_stream_decoder(XZ_MEMORY, stream::CONCATENATED)?;
+                Self::Xz(XzDecoder::new_stream(stored, decoder))
+            }
+            Compression::Bzip2 => Self::Bzip2(MultiBzDecoder::new(stored)),
         })
     }
 
@@ -126,6 +159,8 @@ impl<'a> Stream<'a> {
             Self::Gzip(decoder) => decoder,
             Self::Zlib(decoder) => decoder,
             Self::Zstd(decoder) => decoder,
+            Self::Xz(decoder) => decoder,
+            Self::Bzip2(decoder) => decoder,
         }
     }
 
@@ -134,6 +169,8 @@ impl<'a> Stream<'a> {
             Self::Gzip(decoder) => decoder.get_ref(),
             Self::Zlib(decoder) => decoder.get_ref(),
             Self::Zstd(decoder) => decoder.get_ref(),
+            Self::Xz(decoder) => decoder.get_ref(),
+            Self::Bzip2(decoder) => decoder.get_ref(),
         }
     }
 }

@@ -38,7 +38,8 @@ pub(super) fn index(shard: &dyn ShardBytes) -> Result<ShardIndex> {
     let mut digest = Digest::new(CrcAlgorithm::Crc32IsoHdlc);
     digest.update(&head[4..]);
     digest.update(&table);
-    if u32_at(&head, 0) != Some(digest.finalize() as u32) {
+    // The first writers left the checksum at 0, and FFRecord's own reader takes that.
+    if !matches!(u32_at(&head, 0), Some(sum) if sum == 0 || sum == digest.finalize() as u32) {
         return Err(damaged(0, "its table of samples does not match its checksum"));
     }
 

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::{
-    Decoder, Format, Layout, Reading, ShardBytes, ShardIndex, detect, fields, index_shard, input,
-    tfrecord,
+    Aside, Decoder, Format, Layout, Reading, ShardBytes, ShardIndex, fields, index_shard, input,
+    magic, tfrecord,
 };
 use crate::{Result, format::u64_at};
 
@@ -16,9 +16,10 @@ const MOST_ROWS: usize = 100_000;
 pub(super) fn read_all(
     reading: &Reading,
     shard: &dyn ShardBytes,
+    aside: Aside<'_>,
 ) -> Result<(ShardIndex, Vec<Bytes>)> {
     let mut kept = Vec::new();
-    let index = index_shard(reading, shard, &mut |row, payload| {
+    let index = index_shard(reading, shard, aside, &mut |row, payload| {
         kept.extend((row < MOST_ROWS as u64).then_some((row, payload)));
     })?;
     let rows = index.layout.rows();
@@ -55,23 +56,27 @@ pub(super) fn read_all(
             check,
         )?);
     }
-    for (row, payload) in kept {
+    for (row, payload) in kept.into_iter().filter(|_| !index.revised) {
         assert_eq!(payloads[row as usize], payload, "row {row}");
     }
     Ok((index, payloads))
 }
 
 /// Reads `bytes` as a shard, as a payload and as a manifest's detail, and returns the samples that
-/// it has as a shard. Tokens come after two lines that give their type and the sequence length.
+/// it has as a shard. Tokens come after three lines: their type, the sequence length, and the
+/// length of a file beside them, which comes first.
 pub(crate) fn shard(format: Format, mut bytes: &[u8]) -> usize {
-    detect::by_magic(bytes);
+    let _ = (magic::by_magic(bytes), magic::has_lines(bytes));
     let mut reading = Reading::new(format);
+    let mut beside = Bytes::new();
     if format == Format::Tokens {
-        let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
+        let mut parts = bytes.splitn(4, |&byte| byte == b'\n');
         let mut line = || parts.next().and_then(|line| str::from_utf8(line).ok());
-        reading.dtype = line().map(str::to_owned);
+        reading.dtype = line().filter(|line| !line.is_empty()).map(str::to_owned);
         reading.sequence_length = line().and_then(|line| line.parse().ok());
+        let len = line().and_then(|line| line.parse().ok()).unwrap_or(0);
         bytes = parts.next().unwrap_or_default();
+        beside = Bytes::copy_from_slice(bytes.split_off(..len).unwrap_or_default());
     }
     let bytes = Bytes::copy_from_slice(bytes);
     for (_, value) in fields(format, &bytes, bytes.clone()).unwrap_or_default() {
@@ -82,14 +87,19 @@ pub(crate) fn shard(format: Format, mut bytes: &[u8]) -> usize {
     let mut mended = bytes.to_vec();
     mend_checksums(format, &mut mended);
     if mended != bytes {
-        read_columns(reading.clone(), &mended.into());
+        read_columns(reading.clone(), &mended.into(), Aside::Nothing);
     }
-    read_columns(reading, &bytes)
+    let asides = match format {
+        Format::Csv => vec![Aside::Nothing, Aside::Tabs],
+        _ if beside.is_empty() => vec![Aside::Nothing],
+        _ => vec![Aside::Megatron(&beside), Aside::Datatrove(&beside)],
+    };
+    asides.into_iter().map(|aside| read_columns(reading.clone(), &bytes, aside)).max().unwrap_or(0)
 }
 
 /// Reads every column, and then the last alone.
-fn read_columns(mut reading: Reading, bytes: &Bytes) -> usize {
-    let Ok((index, payloads)) = read_all(&reading, bytes) else { return 0 };
+fn read_columns(mut reading: Reading, bytes: &Bytes, aside: Aside<'_>) -> usize {
+    let Ok((index, payloads)) = read_all(&reading, bytes, aside) else { return 0 };
     let (samples, mut last) = (payloads.len(), None);
     for payload in payloads {
         let mut fields = fields(reading.format, &index.detail, payload).expect("a payload decodes");
@@ -97,7 +107,7 @@ fn read_columns(mut reading: Reading, bytes: &Bytes) -> usize {
         last = fields.pop();
     }
     reading.columns = last.map(|(name, _)| vec![name]);
-    let _ = read_all(&reading, bytes);
+    let _ = read_all(&reading, bytes, aside);
     samples
 }
 

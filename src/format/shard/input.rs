@@ -142,6 +142,12 @@ impl<'a> Input<'a> {
         Ok(&self.ready)
     }
 
+    /// Up to `len` of the bytes that come next, as far as one chunk has them.
+    pub(super) fn ahead(&mut self, len: usize) -> Result<Bytes> {
+        let ready = self.peek(1)?.len();
+        Ok(self.ready.slice(..ready.min(len)))
+    }
+
     pub(super) fn is_done(&mut self) -> Result<bool> {
         Ok(self.peek(1)?.is_empty())
     }

@@ -17,6 +17,7 @@ pub(super) const LINE: Limit = Limit { most: 256 << 20, what: "bytes in one line
 pub(super) const LISTED: Limit = Limit { most: 1 << 27, what: "samples in one shard" };
 pub(super) const HEADER: Limit = Limit { most: 4 << 20, what: "bytes in one header" };
 pub(super) const NAME: Limit = Limit { most: 16 << 10, what: "bytes in a member's name" };
+pub(super) const COLUMNS: Limit = Limit { most: 1 << 20, what: "fields in one row" };
 pub(super) const MEMBERS: Limit = Limit { most: 1 << 16, what: "members in one sample" };
 /// Writers pad to a record of 10 KiB or so. Far more means a copy that was never filled in.
 pub(super) const PADDING: Limit = Limit { most: 16 << 20, what: "zero bytes at its end" };
@@ -28,11 +29,16 @@ pub(super) const BLOCK: Limit =
 #[cfg(feature = "arrow")]
 pub(super) const BLOCK_ROWS: Limit =
     Limit { most: 1 << 31, what: "rows in one record batch or row group" };
+#[cfg(feature = "arrow")]
+pub(super) const VALUES: Limit =
+    Limit { most: crate::format::value_codec::MAX_VALUES as u64, what: "values in one row" };
 
-/// For compressed data of this size. Anything may grow to 1 GiB; beyond that the ratio is about
-/// twice the best that gzip can do, and real data stays under a hundred.
+/// Twice the best that gzip can do. Real data stays under a hundred.
+pub(super) const RATIO: u64 = 2048;
+
+/// For compressed data of this size. Anything may grow to 1 GiB.
 pub(super) fn expansion(stored: u64) -> Limit {
-    Limit { most: stored.saturating_mul(2048).max(1 << 30), what: "bytes once decompressed" }
+    Limit { most: stored.saturating_mul(RATIO).max(1 << 30), what: "bytes once decompressed" }
 }
 
 impl Limit {

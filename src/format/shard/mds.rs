@@ -126,9 +126,9 @@ pub(super) fn index(
     }
 }
 
-/// As [`index_shard`](super::index_shard), for a shard that has a hash, and so is read through.
+/// As [`index`], for a shard that has a hash, and so is read through.
 /// A plain one gets a checksum for each sample, by which that can later be fetched alone.
-pub(crate) fn index_hashed(
+pub(super) fn index_hashed(
     reading: &Reading,
     shard: &dyn ShardBytes,
     hash: &ShardHash,

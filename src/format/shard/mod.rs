@@ -7,19 +7,21 @@
 //! and otherwise the fields as [`value_codec`] writes them.
 
 mod array;
-mod braces;
 #[cfg(feature = "arrow")]
 mod columnar;
 mod compression;
-pub(crate) mod detect;
+mod csv;
 mod ffrecord;
 pub(crate) mod fuzz;
 mod input;
 mod jsonl;
 mod limits;
+mod lines;
+pub(crate) mod magic;
 mod mds;
 mod mds_encoding;
 mod mds_hashes;
+mod megatron;
 mod pieces;
 mod reading;
 mod sequential;
@@ -27,6 +29,7 @@ mod tar;
 #[cfg(test)]
 mod tests;
 mod tfrecord;
+mod tokens;
 mod webdataset;
 
 use std::{fmt, ops::Range, sync::OnceLock};
@@ -35,8 +38,8 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
-pub(crate) use self::{mds::index_hashed, mds_hashes::ShardHash, reading::Reading};
-use super::{codec, value::Value, value_codec};
+pub(crate) use self::{mds_hashes::ShardHash, reading::Reading};
+use super::{codec, stub, value::Value, value_codec};
 use crate::{Error, Result, spelling::option};
 
 /// Rises whenever a payload would come out differently, or an earlier index can no longer be used.
@@ -120,11 +123,48 @@ pub(crate) struct ShardIndex {
     pub(crate) checks: Option<Vec<u32>>,
     /// What [`Decoder::open`] and [`fields`] need to know of this shard.
     pub(crate) detail: Vec<u8>,
+    /// The chosen columns of a table.
+    pub(crate) columns: Option<Vec<Column>>,
+    /// Its payloads are not those that an earlier release may have cached, nor those that were
+    /// kept on the way, and so are cached under another identity.
+    pub(crate) revised: bool,
+    /// It is an archive without its end mark.
+    pub(crate) unended: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+pub(crate) struct Column {
+    pub(crate) name: String,
+    /// What sort of values it has, in words. `None` goes with any.
+    pub(crate) kind: Option<String>,
+}
+
+/// What a shard's name or a file beside it says of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Aside<'a> {
+    #[default]
+    Nothing,
+    /// From MDS's `index.json`.
+    Hash(&'a ShardHash),
+    /// It is named as TSV is.
+    Tabs,
+    /// Tokens whose neighbours have no header, so that it need not be looked at.
+    Bare,
+    /// Its `.idx`.
+    Megatron(&'a dyn ShardBytes),
+    /// Its `.metadata`.
+    Datatrove(&'a dyn ShardBytes),
+}
+
+/// The columns of a shard whose detail tells them.
+pub(crate) fn columns_in(format: Format, detail: &[u8]) -> Option<Vec<Column>> {
+    array::columns(detail).filter(|_| format == Format::Npy)
 }
 
 impl ShardIndex {
     fn new(layout: Layout, detail: Vec<u8>) -> Self {
-        Self { layout, names: None, checks: None, detail }
+        let (names, checks, columns) = (None, None, None);
+        Self { layout, names, checks, detail, columns, revised: false, unended: false }
     }
 }
 
@@ -133,25 +173,43 @@ impl ShardIndex {
 pub(crate) fn index_shard(
     reading: &Reading,
     shard: &dyn ShardBytes,
+    aside: Aside<'_>,
     keep: &mut dyn FnMut(u64, Bytes),
 ) -> Result<ShardIndex> {
     reading.check()?;
-    if shard.len() == 0 && reading.format != Format::Files {
+    let is_described = matches!(aside, Aside::Megatron(_) | Aside::Datatrove(_));
+    if shard.len() == 0 && reading.format != Format::Files && !is_described {
         let names = (reading.format == Format::WebDataset).then(Vec::new);
         return Ok(ShardIndex { names, ..ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()) });
     }
+    let small;
+    let shard = match stub::SIZES.contains(&shard.len()) && !matches!(aside, Aside::Bare) {
+        true => {
+            small = shard.read(0..shard.len())?;
+            stub::check(&small)?;
+            &small
+        }
+        false => shard,
+    };
     match reading.format {
         Format::Files => {
             let whole = Layout::Fixed { start: 0, stride: shard.len(), count: 1 };
             Ok(ShardIndex::new(whole, Vec::new()))
         }
-        Format::WebDataset | Format::TfRecord | Format::JsonLines => {
+        Format::WebDataset | Format::TfRecord | Format::JsonLines | Format::Text => {
             sequential::index(reading, input::Input::stream(shard), keep)
         }
-        Format::Mds => mds::index(reading, shard, keep),
+        Format::Csv => match aside {
+            Aside::Tabs => csv::index(reading, shard, csv::Dialect::Tabs, keep),
+            _ => csv::index(reading, shard, csv::Dialect::Open, keep),
+        },
+        Format::Mds => match aside {
+            Aside::Hash(hash) => mds::index_hashed(reading, shard, hash, keep),
+            _ => mds::index(reading, shard, keep),
+        },
         Format::FfRecord => ffrecord::index(shard),
         Format::Npy => array::index_npy(shard),
-        Format::Tokens => array::index_tokens(reading, shard.len()),
+        Format::Tokens => tokens::index(reading, shard, aside),
         #[cfg(feature = "arrow")]
         Format::Arrow | Format::Parquet => columnar::index(reading, shard, keep),
         #[cfg(not(feature = "arrow"))]
@@ -170,6 +228,7 @@ enum Known {
     /// The detail with the checksums of its [`pieces`], if it is compressed whole.
     Pieces(OnceLock<Vec<u8>>),
     Mds(mds::Columns),
+    Csv(csv::Header),
     #[cfg(feature = "arrow")]
     Columnar(columnar::Table),
 }
@@ -183,6 +242,7 @@ impl Decoder {
             Format::Mds if !detail.is_empty() => {
                 Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
             }
+            Format::Csv if !detail.is_empty() => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
             Format::Arrow | Format::Parquet if !detail.is_empty() => {
                 Known::Columnar(columnar::Table::open(reading.format, detail)?)
@@ -201,7 +261,9 @@ impl Decoder {
         check: Option<u32>,
     ) -> Result<Bytes> {
         match (self.reading.format, &self.known) {
-            (Format::Files | Format::JsonLines | Format::Npy | Format::Tokens, _) => Ok(raw),
+            (Format::Files | Format::JsonLines | Format::Text, _) => Ok(raw),
+            (Format::Npy | Format::Tokens, _) => Ok(raw),
+            (_, Known::Csv(header)) => header.unpack(offset, raw),
             (Format::WebDataset, _) => webdataset::unpack(&self.reading, offset, raw),
             (Format::TfRecord, _) => tfrecord::unpack(offset, raw),
             (Format::FfRecord, _) => {
@@ -242,9 +304,9 @@ impl Decoder {
                         known.get_or_init(|| index.detail)
                     }
                 };
-                sequential::decode(&self.reading, detail, shard, &mut next)?
+                sequential::decode(&self.reading, detail, block, shard, &mut next)?
             }
-            Known::Mds(_) => return Err(stale_index()),
+            Known::Mds(_) | Known::Csv(_) => return Err(stale_index()),
         }
         if stopped || rows == block.rows {
             return Ok(());
@@ -262,11 +324,12 @@ pub(crate) fn fields(
     payload: Bytes,
 ) -> Result<Vec<(String, Value)>> {
     let data = match format {
-        Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines => {
+        Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines | Format::Text => {
             Value::Bytes(payload)
         }
-        Format::Npy | Format::Tokens => array::row(detail, payload)?,
-        Format::WebDataset | Format::Arrow | Format::Parquet | Format::Mds => {
+        Format::Npy => array::row(detail, payload)?,
+        Format::Tokens => tokens::row(detail, payload)?,
+        Format::WebDataset | Format::Arrow | Format::Parquet | Format::Mds | Format::Csv => {
             return value_codec::decode(&payload).ok_or_else(|| {
                 Error::corrupt("has a cached sample that cannot be decoded; evict the dataset")
             });

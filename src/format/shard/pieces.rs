@@ -1,6 +1,6 @@
 //! Checksums of a compressed shard's pieces.
 //!
-//! gzip, zlib and zstd have theirs after the content. Indexing reads that far, and notes a CRC-32C
+//! Compressors have theirs after the content. Indexing reads that far, and notes a CRC-32C
 //! of each piece on the way. A later decoder checks a piece before it decompresses it, so it can
 //! hand out each row at once.
 

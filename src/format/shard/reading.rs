@@ -4,8 +4,8 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::array;
-use crate::{Error, Result, spelling::option};
+use super::tokens;
+use crate::{Error, Result, spelling::option, words};
 
 /// How a dataset's objects hold its samples. `docs/formats.md` describes each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,10 +33,14 @@ pub enum Format {
     Npy,
     /// `tokens`: flat files of integers, cut into sequences of one length.
     Tokens,
+    /// `csv`: tables as text, with commas, tabs or semicolons. A header names the fields.
+    Csv,
+    /// `text`: one sample a line, blank ones too.
+    Text,
 }
 
 impl Format {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Files,
         Self::WebDataset,
         Self::TfRecord,
@@ -47,9 +51,11 @@ impl Format {
         Self::JsonLines,
         Self::Npy,
         Self::Tokens,
+        Self::Csv,
+        Self::Text,
     ];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Files => "files",
             Self::WebDataset => "webdataset",
@@ -61,7 +67,23 @@ impl Format {
             Self::JsonLines => "jsonl",
             Self::Npy => "npy",
             Self::Tokens => "tokens",
+            Self::Csv => "csv",
+            Self::Text => "text",
         }
+    }
+
+    /// Whether a sample's payload is its one field, as it is.
+    pub(crate) fn is_plain(self) -> bool {
+        matches!(self, Self::Files | Self::TfRecord | Self::FfRecord | Self::JsonLines | Self::Text)
+    }
+
+    /// Whether a shard is a plain run of records, which indexing reads through.
+    pub(crate) fn is_sequential(self) -> bool {
+        matches!(self, Self::WebDataset | Self::TfRecord) || self.is_text()
+    }
+
+    pub(crate) fn is_text(self) -> bool {
+        matches!(self, Self::JsonLines | Self::Csv | Self::Text)
     }
 
     pub(super) fn not_built(self) -> Error {
@@ -100,16 +122,19 @@ pub(crate) struct Reading {
     pub(crate) dtype: Option<String>,
     /// How many tokens make a sample.
     pub(crate) sequence_length: Option<u64>,
+    /// Columns that a shard need not have, since its folders' names give them.
+    #[serde(skip)]
+    pub(crate) partitions: Vec<String>,
 }
 
 impl Reading {
     pub(crate) const DECODER_VERSION: u32 = super::DECODER_VERSION;
 
     pub(crate) fn new(format: Format) -> Self {
-        Self { format, columns: None, dtype: None, sequence_length: None }
+        Self { format, columns: None, dtype: None, sequence_length: None, partitions: Vec::new() }
     }
 
-    /// Refuses settings that the format has no use for, or cannot do without.
+    /// Refuses settings that the format has no use for.
     pub(crate) fn check(&self) -> Result<()> {
         let format = self.format;
         let columnar = matches!(format, Format::Arrow | Format::Parquet);
@@ -117,7 +142,7 @@ impl Reading {
             return Err(format.not_built());
         }
         if format == Format::Tokens {
-            array::Row::of_tokens(self)?;
+            tokens::check(self)?;
         } else if self.dtype.is_some() || self.sequence_length.is_some() {
             return Err(Error::invalid(format_args!(
                 "{} and {} are for {}, not {format}",
@@ -136,7 +161,10 @@ impl Reading {
         if let Some(at) = (1..columns.len()).find(|&at| columns[..at].contains(&columns[at])) {
             return Err(Error::invalid(format_args!("column {:?} is named twice", columns[at])));
         }
-        if columnar || matches!(format, Format::WebDataset | Format::Mds) || columns == &["data"] {
+        if columnar
+            || matches!(format, Format::WebDataset | Format::Mds | Format::Csv)
+            || columns.iter().all(|name| name == "data" || self.partitions.contains(name))
+        {
             return Ok(());
         }
         Err(Error::invalid(format_args!(
@@ -147,16 +175,18 @@ impl Reading {
 
     /// The positions among `names` of the columns to read, in the order to give them.
     pub(super) fn choose(&self, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
-        const SHOWN: usize = 100;
-        let Some(columns) = &self.columns else { return Ok((0..names.len()).collect()) };
-        let find = |column: &String| {
-            names.iter().position(|name| name.as_ref() == column).ok_or_else(|| {
-                let shown: Vec<_> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
-                let more = if names.len() > SHOWN { " and more" } else { "" };
-                let shown = shown.join(", ");
-                Error::invalid(format_args!("has no column {column:?}; it has {shown}{more}"))
-            })
+        let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+        let find = |column: &String| match names.iter().position(|name| name == column) {
+            None if self.partitions.contains(column) => None,
+            found => Some(found.ok_or_else(|| {
+                let all = names.iter().copied().chain(self.partitions.iter().map(|it| &**it));
+                let all = words::some_of(all, 100);
+                Error::invalid(format_args!("has no column {column:?}; it has {all}"))
+            })),
         };
-        columns.iter().map(find).collect()
+        match &self.columns {
+            Some(columns) => columns.iter().filter_map(find).collect(),
+            None => Ok((0..names.len()).collect()),
+        }
     }
 }

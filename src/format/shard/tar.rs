@@ -1,5 +1,5 @@
 //! The members of a tar archive. The `tar` crate reads each header; the walk is here because the
-//! crate's own takes long names of any size and an archive that just stops.
+//! crate's own takes long names of any size, and does not tell whether the end mark came.
 
 use ::tar::{EntryType, Header};
 

@@ -1,14 +1,17 @@
 //! WebDataset: neighbouring tar members whose paths agree up to the first dot of the file name.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::Range,
+};
 
 use bytes::Bytes;
 
 use super::{
-    Reading, damaged,
+    Reading, cut_short, damaged,
     input::Input,
     limits,
-    sequential::{Found, Visit},
+    sequential::{Found, Visit, Walked},
     stale_index,
     tar::{self, Kind, Member},
 };
@@ -113,17 +116,61 @@ impl Sample {
     }
 }
 
-pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<()> {
+/// Which fields each sample so far has had, as a bit for each of the first names.
+#[derive(Default)]
+struct History {
+    bits: HashMap<String, u32>,
+    samples: HashMap<u64, u64>,
+    latest: u64,
+}
+
+impl History {
+    fn mask(&mut self, sample: &Sample) -> u64 {
+        let mut bit = |field: &String| match (self.bits.get(field), self.bits.len() as u32) {
+            (Some(&bit), _) => bit,
+            (None, next @ ..63) => *self.bits.entry(field.clone()).or_insert(next),
+            (None, _) => 63,
+        };
+        sample.seen.iter().fold(0, |mask, field| mask | 1 << bit(field))
+    }
+
+    /// Refuses the second half of a sample. A name that comes again with its fields is a repeat.
+    fn add(&mut self, sample: &Sample) -> Result<()> {
+        self.latest = self.mask(sample);
+        let name = xxhash_rust::xxh3::xxh3_64(sample.name.as_bytes());
+        match self.samples.insert(name, self.latest) {
+            Some(earlier) if earlier & self.latest == 0 => Err(Error::invalid(format_args!(
+                "has the members of the sample {} apart, and WebDataset takes each part for a \
+                 sample; write the archive again in order, as with \"tar --sort=name\"",
+                sample.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether it has some of the fields of the sample before it, and no others.
+    fn is_half(&mut self, sample: &Sample) -> bool {
+        let mask = self.mask(sample);
+        mask != self.latest && mask & !self.latest == 0
+    }
+}
+
+pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<Walked> {
     let columns: Option<Vec<_>> =
         reading.columns.as_ref().map(|all| all.iter().map(|name| name.to_lowercase()).collect());
     let mut current: Option<Sample> = None;
-    let mut met = BTreeSet::new();
-    while let Some(member) = tar::next(input)? {
+    let (mut met, mut history) = (BTreeSet::new(), History::default());
+    let unended = loop {
+        if input.is_done()? {
+            break true;
+        }
+        let Some(member) = tar::next(input)? else { break false };
         if let Some((name, field)) = split(&member)? {
-            if let Some(whole) = current.take_if(|sample| sample.name != name)
-                && !visit(whole.finish())?
-            {
-                return Ok(());
+            if let Some(whole) = current.take_if(|sample| sample.name != name) {
+                history.add(&whole)?;
+                if !visit(whole.finish())? {
+                    return Ok(Walked::default());
+                }
             }
             if columns.as_ref().is_some_and(|all| met.len() < REMEMBERED || all.contains(&field)) {
                 met.insert(field.clone());
@@ -133,13 +180,17 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
             input.skip(member.size)?;
         }
         input.skip(tar::padding(member.size))?;
-    }
+    };
     tar::finish(input)?;
+    if unended && current.as_ref().is_none_or(|last| history.is_half(last)) {
+        return Err(cut_short(input.place()));
+    }
     if let Some(last) = current {
+        history.add(&last)?;
         Reading { columns, ..reading.clone() }.choose(&Vec::from_iter(met))?;
         visit(last.finish())?;
     }
-    Ok(())
+    Ok(Walked { unended, ..Walked::default() })
 }
 
 pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes> {

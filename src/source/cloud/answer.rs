@@ -90,6 +90,7 @@ pub(super) async fn content(
         );
     }
     rules::check_length(length.unwrap_or(0), object)?;
+    length.map(|length| request.admit(length)).transpose()?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| {
         Error::new(ErrorKind::Unavailable, format_args!("cannot read {object}: {cause}"))

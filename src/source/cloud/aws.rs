@@ -150,15 +150,15 @@ fn load(variables: &Variables, variable: &str, name: &str) -> Result<Ini> {
         (Some(_), None) => return Ok(Ini::new()),
         (None, _) => PathBuf::from(path),
     };
-    let text = match std::fs::read_to_string(&path) {
-        Ok(text) => text,
+    let text = match std::fs::read(&path) {
+        Ok(bytes) => encoding_rs::UTF_8.decode(&bytes).0.into_owned(),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Ini::new()),
         Err(cause) => {
             return Err(Error::io(format_args!("cannot read {}", path.display()), &cause));
         }
     };
     // The parser takes only comments that start in the first column.
-    let lines: Vec<_> = text.trim_start_matches('\u{feff}').lines().map(str::trim).collect();
+    let lines: Vec<_> = text.lines().map(str::trim).collect();
     let literal = ParseOption { enabled_quote: false, enabled_escape: false, ..Default::default() };
     // The parser's message may quote a secret.
     Ini::load_from_str_opt(&lines.join("\n"), literal).map_err(|cause| {

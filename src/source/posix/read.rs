@@ -60,6 +60,7 @@ pub(super) fn read(
         return Err(rules::too_short(path.display(), &range));
     }
     rules::check_length(range.end - range.start, path.display())?;
+    request.admit(range.end - range.start)?;
 
     let bytes = reader.read(&range, request, abandoned).map_err(fail)?;
     let after = reader.file.metadata().map_err(fail)?;

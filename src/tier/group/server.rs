@@ -204,9 +204,9 @@ fn pem(path: &Option<PathBuf>) -> Result<Option<Vec<u8>>> {
         return Err(wrong(&"it is not a file"));
     }
     let bytes = std::fs::read(path).map_err(|cause| wrong(&cause))?;
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    match memchr::memmem::find(bytes, b"-----BEGIN ") {
-        Some(_) => Ok(Some(bytes.to_vec())),
-        None => Err(wrong(&"it holds no certificate or key")),
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    match text.contains("-----BEGIN ") {
+        true => Ok(Some(text.as_bytes().to_vec())),
+        false => Err(wrong(&"it holds no certificate or key")),
     }
 }

@@ -8,7 +8,10 @@ use super::{failure::Outcome, output};
 /// These options have parsers of their own, so clap does not know what they take.
 const CHOICES: [(&str, &str); 6] = [
     ("engine", "sled rocksdb"),
-    ("format", "auto files webdataset tfrecord ffrecord arrow parquet mds jsonl npy tokens"),
+    (
+        "format",
+        "auto files webdataset tfrecord ffrecord arrow parquet mds jsonl csv text npy tokens",
+    ),
     ("on-late", "wait swap replace"),
     ("partition", "node none"),
     ("refresh", "auto always never"),

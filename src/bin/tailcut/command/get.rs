@@ -59,7 +59,9 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     })?;
     // An array that is not the sample itself is one column among others, and so is shown as JSON.
     match sample.value(&arguments.field) {
-        Some(array @ Value::Array { .. }) if data.format() == Format::Mds => {
+        Some(array @ Value::Array { .. })
+            if !matches!(data.format(), Format::Npy | Format::Tokens) =>
+        {
             output::bytes(array.to_json().as_bytes())
         }
         _ => output::bytes(&bytes),
@@ -74,12 +76,21 @@ fn open(
     options: &Options,
 ) -> Outcome<Dataset> {
     let on_the_web = location.is_some_and(|location| location.as_str().starts_with("http"));
-    match (options.dataset(cache, samples), key) {
+    // A key names its shard, and so its split.
+    let opened = match key {
+        Some(_) => options.whole_dataset(cache, samples),
+        None => options.dataset(cache, samples),
+    };
+    match (opened, key) {
         (Err(failure), Some(key))
             if failure.is_wrong_call() && on_the_web && samples.keys.is_none() =>
         {
             let open = |object: &str| {
-                options.open(cache, &samples.dataset, Some(vec![object.to_owned()]), Refresh::Auto)
+                options.open(
+                    cache.dataset(&samples.dataset),
+                    Some(vec![object.to_owned()]),
+                    Refresh::Auto,
+                )
             };
             // A '#' may belong to a file's name, or follow a shard's.
             let shard = key.split_once('#').and_then(|(shard, _)| open(shard).ok());

@@ -24,8 +24,10 @@ const fn shared(name: &'static str, heeded_by: &'static [&'static str]) -> Share
     Shared { name, heeded_by, narrows: false, as_always: &[] }
 }
 
-const SHARED: [Shared; 9] = [
+const SHARED: [Shared; 11] = [
     Shared { narrows: true, ..shared("include", &["demo", "mirror", "fetch"]) },
+    Shared { narrows: true, ..shared("exclude", &["demo", "mirror"]) },
+    Shared { narrows: true, as_always: &["all"], ..shared("split", &["demo"]) },
     Shared { narrows: true, ..shared("columns", &["demo"]) },
     Shared { as_always: &["auto", "files"], ..shared("format", &["demo"]) },
     Shared { as_always: &["auto", "always"], ..shared("refresh", &["demo", "fetch"]) },
@@ -53,16 +55,17 @@ pub fn check(matches: &ArgMatches) -> Outcome {
             }
             _ => continue,
         };
+        let mut values = matches.get_raw(option.name).into_iter().flatten();
+        if values.all(|value| option.as_always.iter().any(|same| value.eq_ignore_ascii_case(same)))
+        {
+            continue;
+        }
         if option.narrows {
             return Err(Failure::wrong_call(format_args!(
                 "\"tailcut {command}\" cannot take only a part, as {given} asks; leave that out to take all"
             )));
         }
-        let mut values = matches.get_raw(option.name).into_iter().flatten();
-        if !values.all(|value| option.as_always.iter().any(|same| value.eq_ignore_ascii_case(same)))
-        {
-            idle.push(given);
-        }
+        idle.push(given);
     }
     if !idle.is_empty() {
         output::warning(format_args!("\"tailcut {command}\" has no use for {}", idle.join(", ")));

@@ -7,8 +7,8 @@ use tailcut::{Refresh, internal::one_line};
 
 use super::{
     failure::{Failure, Outcome},
-    options::{Options, Samples, left_out},
-    output,
+    options::{Options, Samples},
+    output, recognised,
     usage::local_path,
     words,
 };
@@ -31,7 +31,9 @@ pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -
     }
 
     let cache = options.cache()?;
-    let data = options.open(&cache, &samples.dataset, samples.read_keys()?, Refresh::Always)?;
+    let data =
+        options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Always)?;
+    recognised::choice(&data, options.format()).iter().for_each(output::note);
     data.save_manifest(path)?;
     let bytes = data.total_size();
     if options.json {
@@ -51,6 +53,6 @@ pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -
         words::count(data.len(), "sample"),
         bytes.map(|bytes| format!(" ({})", words::size(bytes))).unwrap_or_default(),
         data.name(),
-        left_out(&data).map(|text| format!("; {text}")).unwrap_or_default(),
+        recognised::litter(&data).map(|text| format!("; {text}")).unwrap_or_default(),
     )))
 }

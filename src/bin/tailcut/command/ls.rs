@@ -2,11 +2,12 @@
 
 use std::io::{self, BufWriter, Write};
 
-use tailcut::{blocking::Dataset, internal::one_line};
+use tailcut::{Refresh, blocking::Dataset, internal::one_line};
 
 use super::{
     failure::{Failure, Outcome},
     options::{Options, Samples},
+    output, recognised,
 };
 
 #[derive(clap::Args)]
@@ -17,7 +18,11 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     // The folder is given up at once, since a pager may keep this process for hours.
-    let data = options.dataset(&*options.cache_for_listings()?, &arguments.samples)?;
+    let data = {
+        let (cache, samples) = (options.cache_for_listings()?, &arguments.samples);
+        options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Auto)?
+    };
+    recognised::in_full(&data, options.format()).iter().for_each(output::note);
     write(&data, options.json).map_err(Failure::stdout)
 }
 
@@ -26,7 +31,17 @@ fn write(data: &Dataset, json: bool) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut keys = (0..data.len()).filter_map(|index| data.key(index));
     if json {
-        write!(out, "{{\"samples\":{},\"left_out\":{},\"keys\":[", data.len(), data.left_out())?;
+        let recognised = data.recognised();
+        let about = serde_json::json!({
+            "samples": data.len(),
+            "format": data.format(),
+            "layout": recognised.layout,
+            "splits": recognised.splits,
+            "left_out": data.left_out(),
+            "passed_over": recognised.left_out,
+        });
+        let about = about.to_string();
+        write!(out, "{},\"keys\":[", &about[..about.len() - 1])?;
         for (at, key) in keys.enumerate() {
             out.write_all(if at == 0 { b"" } else { b"," })?;
             serde_json::to_writer(&mut out, &key)?;

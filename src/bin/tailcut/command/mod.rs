@@ -20,6 +20,7 @@ mod ls;
 mod mirror;
 mod options;
 mod output;
+mod recognised;
 mod report;
 mod serve;
 mod status;

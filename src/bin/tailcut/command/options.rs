@@ -1,7 +1,7 @@
 //! The options that commands share, and the cache and dataset that they name.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     io::Read,
     ops::Deref,
     path::{Path, PathBuf},
@@ -14,14 +14,13 @@ use indicatif::ProgressBar;
 use tailcut::{
     CacheBuilder, DatasetBuilder, Engine, Format, Mirror, Refresh,
     blocking::{Cache, Dataset},
-    internal::{parse_key_list, parse_share, parse_size, parse_time},
+    internal::{self, parse_key_list, parse_share, parse_size, parse_time},
 };
 
 use super::{
     failure::{Failure, Outcome},
-    output,
+    output, recognised,
     usage::{local_path, whole_number},
-    words,
 };
 
 #[derive(Args)]
@@ -39,13 +38,13 @@ pub struct Options {
     #[arg(long, global = true, env = "TAILCUT_ENGINE")]
     pub engine: Option<Engine>,
     /// How objects hold samples: auto, files, webdataset, tfrecord, ffrecord, arrow, parquet, mds,
-    /// jsonl, npy or tokens [default: auto]
+    /// jsonl, csv, text, npy or tokens [default: auto]
     #[arg(long, global = true, env = "TAILCUT_FORMAT", value_parser = format)]
     format: Option<FormatChoice>,
     /// Read only these columns, or these members of a WebDataset's samples
     #[arg(long, global = true, env = "TAILCUT_COLUMNS", value_name = "A,B", value_delimiter = ',')]
     columns: Vec<String>,
-    /// The type of a token file's tokens, such as uint16
+    /// The type of a token file's tokens, such as uint16, if the file does not say
     #[arg(long, global = true, env = "TAILCUT_DTYPE", value_name = "TYPE")]
     dtype: Option<String>,
     /// The tokens in one sample of a token file
@@ -55,6 +54,12 @@ pub struct Options {
     /// Keep only the keys that match this glob or another one given
     #[arg(long, global = true, env = "TAILCUT_INCLUDE", value_name = "GLOB")]
     pub include: Vec<String>,
+    /// Leave out the keys that match this glob; repeatable
+    #[arg(long, global = true, env = "TAILCUT_EXCLUDE", value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// One split of a folder that holds several, such as train; all takes them together
+    #[arg(long, global = true, env = "TAILCUT_SPLIT", value_name = "NAME")]
+    split: Option<String>,
     /// Whether to list a dataset again: auto, always or never [default: auto]
     #[arg(long, global = true, env = "TAILCUT_REFRESH", value_name = "WHEN")]
     #[arg(value_parser = refresh)]
@@ -194,8 +199,17 @@ impl Options {
 
     /// Opens a dataset, and says what it left out.
     pub fn dataset(&self, cache: &Cache, samples: &Samples) -> Outcome<Dataset> {
-        let data = self.open(cache, &samples.dataset, samples.read_keys()?, Refresh::Auto)?;
-        left_out(&data).iter().for_each(output::note);
+        self.described(cache.dataset(&samples.dataset), samples)
+    }
+
+    /// The same, with every split unless one is named.
+    pub fn whole_dataset(&self, cache: &Cache, samples: &Samples) -> Outcome<Dataset> {
+        self.described(internal::for_warming(cache.dataset(&samples.dataset)), samples)
+    }
+
+    fn described(&self, builder: DatasetBuilder<Dataset>, samples: &Samples) -> Outcome<Dataset> {
+        let data = self.open(builder, samples.read_keys()?, Refresh::Auto)?;
+        recognised::in_brief(&data, self.format()).iter().for_each(output::note);
         Ok(data)
     }
 
@@ -203,21 +217,29 @@ impl Options {
     pub fn objects(&self, samples: &Samples) -> Outcome<Dataset> {
         let (cache, listing) =
             (self.cache_builder().capacity(0).open()?, output::counter("listing", "objects"));
-        let builder = (cache.dataset(&samples.dataset).format(Format::Files))
+        let builder = internal::with_every_file(cache.dataset(&samples.dataset))
             .given(samples.read_keys()?, |builder, keys| builder.keys(keys))
             .on_listed(move |count| listing.set_position(count));
-        Ok(self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?)
+        Ok(self.selecting(builder).open()?)
+    }
+
+    fn selecting(&self, builder: DatasetBuilder<Dataset>) -> DatasetBuilder<Dataset> {
+        let builder = self.include.iter().fold(builder, DatasetBuilder::include);
+        self.exclude.iter().filter(|glob| !glob.is_empty()).fold(builder, DatasetBuilder::exclude)
+    }
+
+    /// `None` is auto.
+    pub fn format(&self) -> Option<Format> {
+        self.format.and_then(|choice| choice.0)
     }
 
     /// `refresh` holds unless the user chose another.
     pub fn open(
         &self,
-        cache: &Cache,
-        location: &OsStr,
+        builder: DatasetBuilder<Dataset>,
         keys: Option<Vec<String>>,
         refresh: Refresh,
     ) -> Outcome<Dataset> {
-        let format = self.format.and_then(|choice| choice.0);
         let (objects, shards) = (output::counter("listing", "objects"), Arc::new(OnceLock::new()));
         let (listed, indexed) = (objects.downgrade(), Arc::downgrade(&shards));
         let on_indexed = move |count| {
@@ -229,29 +251,17 @@ impl Options {
             };
             indexed.upgrade().into_iter().for_each(show);
         };
-        let builder = (cache.dataset(location))
+        let builder = builder
             .refresh(self.refresh.unwrap_or(refresh))
             .given(keys, |builder, keys| builder.keys(keys))
-            .given(format, DatasetBuilder::format)
+            .given(self.format(), DatasetBuilder::format)
+            .given(self.split.as_ref().filter(|name| !name.is_empty()), DatasetBuilder::split)
             .given(Some(&self.columns).filter(|names| !names.is_empty()), DatasetBuilder::columns)
             .given(self.dtype.as_ref(), DatasetBuilder::dtype)
             .given(self.sequence_length, DatasetBuilder::sequence_length)
             .on_listed(move |count| listed.upgrade().iter().for_each(|c| c.set_position(count)))
             .on_indexed(on_indexed);
-        let builder = self.mirrors().fold(builder, DatasetBuilder::mirror);
-        let data =
-            self.include.iter().fold(builder, |builder, glob| builder.include(glob)).open()?;
-        if format.is_none() && data.format() != Format::Files {
-            let shards = words::count(data.objects(), &format!("{} shard", data.format()));
-            output::note(match data.passed_over() {
-                0 => format!("reading {shards}"),
-                others => format!(
-                    "reading {shards}, and passing over {}",
-                    words::count(others, "other file")
-                ),
-            });
-        }
-        Ok(data)
+        Ok(self.selecting(self.mirrors().fold(builder, DatasetBuilder::mirror)).open()?)
     }
 }
 
@@ -282,14 +292,6 @@ fn on_disk(cache: OpenCache) -> Outcome<OpenCache> {
         cache.status()?;
     }
     Ok(cache)
-}
-
-pub fn left_out(data: &Dataset) -> Option<String> {
-    match data.left_out() {
-        0 => None,
-        1 => Some("left out 1 folder marker or system file".to_owned()),
-        many => Some(format!("left out {} folder markers and system files", words::number(many))),
-    }
 }
 
 impl Deref for OpenCache {

@@ -46,7 +46,11 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         true => options.cache_to_look_at()?,
         false => options.cache_on_disk()?,
     };
-    let data = options.dataset(&cache, &arguments.samples)?;
+    // A node's share is a share of what the job reads.
+    let data = match arguments.job.names_a_share() {
+        true => options.dataset(&cache, &arguments.samples)?,
+        false => options.whole_dataset(&cache, &arguments.samples)?,
+    };
     let began = Instant::now();
     let progress = || {
         let bar = output::bar("warming", data.len(), "samples");

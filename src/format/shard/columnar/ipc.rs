@@ -48,7 +48,7 @@ pub(crate) struct Batches {
 fn nests_dictionaries(data_type: &DataType, within_one: bool) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => within_one || nests_dictionaries(values, true),
-        other => children(other).into_iter().any(|child| nests_dictionaries(child, within_one)),
+        other => children(other).any(|child| nests_dictionaries(child, within_one)),
     }
 }
 

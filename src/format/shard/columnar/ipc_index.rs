@@ -41,7 +41,7 @@ pub(super) fn index(
 ) -> Result<ShardIndex> {
     let mut input = Input::hop(shard);
     let head = input.peek(8)?;
-    let (blocks, detail) = if head.starts_with(MAGIC) {
+    let (blocks, detail, columns) = if head.starts_with(MAGIC) {
         file(reading, shard)?
     } else if Compression::of(head)?.is_some()
         || head.starts_with(b"PAR1")
@@ -57,7 +57,7 @@ pub(super) fn index(
             "replaces its dictionaries too often; write it as an Arrow file",
         ));
     }
-    Ok(ShardIndex::new(Layout::Blocks(blocks), detail))
+    Ok(columns.describe(ShardIndex::new(Layout::Blocks(blocks), detail)))
 }
 
 /// The block for a record batch whose length and FlatBuffer lie at `head`, unless it has no rows.
@@ -87,7 +87,7 @@ fn block(columns: &Columns, message: &Message, head: Range<u64>) -> Result<Optio
     }))
 }
 
-fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail)> {
+fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail, Columns)> {
     let (place, bytes) = super::footer(shard, MAGIC)?;
     let at = place.start;
     let footer = guarded(at, || arrow_ipc::root_as_footer(&bytes))?;
@@ -134,14 +134,14 @@ fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail
             blocks.extend(block(&columns, &message, head.clone())?);
         }
     }
-    Ok((blocks, Detail { is_file: true, schema: place, dictionaries }))
+    Ok((blocks, Detail { is_file: true, schema: place, dictionaries }, columns))
 }
 
 fn stream(
     reading: &Reading,
     mut input: Input,
     keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<(Vec<Block>, Detail)> {
+) -> Result<(Vec<Block>, Detail, Columns)> {
     let first = ipc_message::metadata(&mut input)?;
     let first = first.ok_or_else(|| damaged(0, "there is no Arrow schema"))?;
     let schema = ipc_message::parse(&first, 0)?;
@@ -193,5 +193,5 @@ fn stream(
     if !input.is_done()? {
         return Err(damaged(input.at(), "data follows the stream's end mark"));
     }
-    Ok((blocks, detail))
+    Ok((blocks, detail, columns))
 }

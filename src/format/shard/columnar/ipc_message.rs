@@ -5,14 +5,14 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::Buffer;
 use arrow_ipc::{Message, MetadataVersion, reader};
-use arrow_schema::{DataType, Schema, SchemaRef, UnionMode};
+use arrow_schema::{DataType, FieldRef, Schema, SchemaRef, UnionMode};
 use bytes::Bytes;
 
 use super::{guarded, unsigned};
 use crate::{
     Result,
     format::{
-        shard::{Reading, damaged, input::Input, limits},
+        shard::{Reading, ShardIndex, damaged, input::Input, limits},
         u32_at, u64_at,
     },
 };
@@ -47,8 +47,8 @@ pub(super) fn batch_of<'a>(message: &Message<'a>, at: u64) -> Result<arrow_ipc::
     message.header_as_record_batch().ok_or_else(|| damaged(at, "there is no record batch"))
 }
 
-/// The types directly within a type.
-pub(super) fn children(data_type: &DataType) -> Vec<&DataType> {
+/// The fields directly within a type.
+pub(super) fn child_fields(data_type: &DataType) -> Vec<&FieldRef> {
     use DataType::*;
     match data_type {
         List(item)
@@ -56,12 +56,16 @@ pub(super) fn children(data_type: &DataType) -> Vec<&DataType> {
         | ListView(item)
         | LargeListView(item)
         | FixedSizeList(item, _)
-        | Map(item, _) => vec![item.data_type()],
-        Struct(fields) => fields.iter().map(|field| field.data_type()).collect(),
-        Union(fields, _) => fields.iter().map(|(_, field)| field.data_type()).collect(),
-        RunEndEncoded(ends, values) => vec![ends.data_type(), values.data_type()],
+        | Map(item, _) => vec![item],
+        Struct(fields) => fields.iter().collect(),
+        Union(fields, _) => fields.iter().map(|(_, field)| field).collect(),
+        RunEndEncoded(ends, values) => vec![ends, values],
         _ => Vec::new(),
     }
+}
+
+pub(super) fn children(data_type: &DataType) -> impl Iterator<Item = &DataType> {
+    child_fields(data_type).into_iter().map(|field| field.data_type())
 }
 
 /// How many of a batch's buffers belong to a column. Each view type's count is in `variadic`.
@@ -82,7 +86,6 @@ fn buffer_count(
         _ => 2,
     };
     children(data_type)
-        .into_iter()
         .try_fold(own, |sum, child| sum.checked_add(buffer_count(child, version, variadic)?))
 }
 
@@ -169,6 +172,10 @@ impl Columns {
 
     pub(super) fn are_all(&self) -> bool {
         self.stored.len() == self.schema.fields().len()
+    }
+
+    pub(super) fn describe(&self, index: ShardIndex) -> ShardIndex {
+        super::described(index, &self.schema, &self.stored)
     }
 
     pub(super) fn row_overhead(&self) -> u64 {

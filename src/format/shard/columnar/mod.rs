@@ -5,19 +5,20 @@ mod ipc_index;
 mod ipc_message;
 mod parquet;
 mod rows;
+mod tensors;
 mod thrift;
-mod zones;
+mod times;
 
-use std::{fmt, ops::Range};
+use std::{collections::HashMap, fmt, ops::Range};
 
-use arrow_schema::Schema;
+use arrow_schema::{DataType, Field, Schema};
 use bytes::Bytes;
 
 use super::{
-    Block, Format, Reading, ShardBytes, ShardIndex, cut_short, damaged, decode_detail, input,
-    limits,
+    Block, Column, Format, Reading, ShardBytes, ShardIndex, cut_short, damaged, decode_detail,
+    input, limits,
 };
-use crate::{Result, panics::catch_quietly};
+use crate::{Error, Result, panics::catch_quietly, spelling::option};
 
 /// Columns closer than this share a request: the bytes between cost less than another one.
 const GAP: u64 = 16 << 10;
@@ -77,11 +78,49 @@ fn unsigned(number: impl Into<i64>, at: u64) -> Result<u64> {
 fn project(schema: &Schema, reading: &Reading) -> Result<(Vec<usize>, Vec<usize>)> {
     let names: Vec<_> = schema.fields().iter().map(|field| field.name()).collect();
     let chosen = reading.choose(&names)?;
+    let mut counts: HashMap<&String, u32> = HashMap::new();
+    names.iter().for_each(|name| *counts.entry(name).or_default() += 1);
+    if let Some(name) = chosen.iter().map(|&column| names[column]).find(|name| counts[name] > 1) {
+        return Err(Error::invalid(format_args!(
+            "has several columns named {name:?}; rename them, or pick the others with {}",
+            option("columns")
+        )));
+    }
     let mut stored = chosen.clone();
     stored.sort_unstable();
     let order =
         chosen.iter().map(|column| stored.partition_point(|other| other < column)).collect();
     Ok((stored, order))
+}
+
+/// `index` with what these columns of the schema say of it.
+fn described(index: ShardIndex, schema: &Schema, columns: &[usize]) -> ShardIndex {
+    let fields = || columns.iter().map(|&column| schema.field(column));
+    let column = |field: &Field| Column {
+        name: field.name().clone(),
+        kind: kind(field.data_type()).map(Into::into),
+    };
+    ShardIndex {
+        columns: Some(fields().map(column).collect()),
+        revised: index.revised || fields().any(|field| tensors::are_in(field, false)),
+        ..index
+    }
+}
+
+/// Types of one kind give values that a program takes alike.
+fn kind(data_type: &DataType) -> Option<&'static str> {
+    use DataType::*;
+    Some(match data_type {
+        Null | Union(..) => return None,
+        Dictionary(_, values) => return kind(values),
+        RunEndEncoded(_, values) => return kind(values.data_type()),
+        Utf8 | LargeUtf8 | Utf8View => "text",
+        Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => "bytes",
+        Struct(_) => "structs",
+        other if other.is_nested() => "lists",
+        other if other.is_temporal() => "times",
+        _ => "numbers",
+    })
 }
 
 /// What the names and tags of these columns add to each payload, roughly.

@@ -11,6 +11,7 @@ use parquet::{
         ProjectionMask,
         arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
     },
+    basic::Type,
     errors::ParquetError,
     file::{
         metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
@@ -18,7 +19,7 @@ use parquet::{
     },
 };
 
-use super::{GAP, guarded, rows, thrift, unsigned, zones};
+use super::{GAP, guarded, rows, thrift, times, unsigned};
 use crate::{
     Error, Result,
     format::{
@@ -33,12 +34,16 @@ use crate::{
 const MAGIC: &[u8] = b"PAR1";
 /// About how much of a row group is held decoded at a time.
 const BATCH_BYTES: u64 = 1 << 20;
+/// The same for one column, where a footer understates its size.
+const MOST_BATCH_BYTES: u64 = 128 << 20;
 
 /// A parsed footer, and which columns to read.
 struct Footer {
     at: u64,
     metadata: ArrowReaderMetadata,
     mask: ProjectionMask,
+    /// Positions in the schema.
+    stored: Vec<usize>,
     /// Positions in a decoded batch, in the order to give them.
     order: Vec<usize>,
     row_overhead: u64,
@@ -52,12 +57,12 @@ impl Footer {
         let metadata = guarded(at, || {
             let metadata = ParquetMetaDataReader::decode_metadata(bytes)?;
             ArrowReaderMetadata::try_new(Arc::new(metadata), ArrowReaderOptions::new())
-                .map(|metadata| zones::restored(&metadata).unwrap_or(metadata))
+                .map(|metadata| times::restored(&metadata).unwrap_or(metadata))
         })?;
         let (stored, order) = super::project(metadata.schema(), reading)?;
         let row_overhead = super::row_overhead(metadata.schema(), &stored);
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), stored);
-        Ok(Self { at, metadata, mask, order, row_overhead })
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), stored.iter().copied());
+        Ok(Self { at, metadata, mask, stored, order, row_overhead })
     }
 
     /// The chosen columns of a row group, with where each lies.
@@ -92,10 +97,12 @@ impl Footer {
             let text = chunk.unencoded_byte_array_data_bytes().unwrap_or_default();
             let bytes =
                 chunk.uncompressed_size().max(text).max(chunk.num_values().saturating_mul(3));
+            limits::VALUES.check(chunk.num_values().unsigned_abs() / rows.max(1), at)?;
             stored_bytes = stored_bytes.saturating_add(range.end - range.start);
             decoded_bytes = decoded_bytes.saturating_add(unsigned(bytes, self.at)?);
         }
         limits::BLOCK.check(stored_bytes, at)?;
+        limits::expansion(stored_bytes).check(decoded_bytes, at)?;
         let decoded_bytes = decoded_bytes.saturating_add(rows * self.row_overhead);
         Ok(Block { rows, stored_bytes, decoded_bytes, locator: [at, group as u64] })
     }
@@ -127,7 +134,11 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIn
     if layout.rows() != unsigned(metadata.file_metadata().num_rows(), place.start)? {
         return Err(damaged(place.start, "its row groups do not add up to its number of rows"));
     }
-    Ok(ShardIndex::new(layout, codec::encode(&place)))
+    let mut leaves = footer.metadata.parquet_schema().columns().iter().enumerate();
+    let revised = leaves
+        .any(|(nth, leaf)| leaf.physical_type() == Type::INT96 && footer.mask.leaf_included(nth));
+    let index = ShardIndex { revised, ..ShardIndex::new(layout, codec::encode(&place)) };
+    Ok(super::described(index, footer.metadata.schema(), &footer.stored))
 }
 
 pub(crate) struct RowGroups {
@@ -164,10 +175,10 @@ impl RowGroups {
         let chunks = footer.chunks(group)?;
         let ranges: Vec<_> = chunks.iter().map(|(range, _)| range.clone()).collect();
         let mut pieces = Vec::new();
-        let mut total = 0u64;
+        let (mut total, mut largest_row) = (0u64, 0u64);
         for ((range, chunk), bytes) in chunks.iter().zip(input::gather(shard, &ranges, GAP)?) {
             let claimed = thrift::claimed_bytes(&bytes);
-            let claimed =
+            let (claimed, dictionary) =
                 claimed.ok_or_else(|| damaged(range.start, "a page's header is malformed"))?;
             // Some writers leave the dictionary out of a chunk's size, so this cannot be exact.
             let listed = chunk.uncompressed_size().unsigned_abs();
@@ -175,6 +186,10 @@ impl RowGroups {
                 return Err(damaged(range.start, "its pages are larger than its footer says"));
             }
             total = total.saturating_add(claimed);
+            // Any row may stand for the longest text in the dictionary.
+            if chunk.column_type() == Type::BYTE_ARRAY {
+                largest_row = largest_row.max(dictionary);
+            }
             pieces.push((range.start, bytes));
         }
         limits::expansion(block.stored_bytes).check(total, at)?;
@@ -182,6 +197,7 @@ impl RowGroups {
         pieces.sort_by_key(|(start, bytes)| (*start, bytes.len()));
 
         let batch_rows = BATCH_BYTES / (block.decoded_bytes / block.rows.max(1)).max(1);
+        let batch_rows = batch_rows.min(MOST_BATCH_BYTES / largest_row.max(1));
         let fetched = Fetched { pieces, len: shard.len() };
         let mut batches = guarded(at, || {
             ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, footer.metadata.clone())

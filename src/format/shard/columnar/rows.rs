@@ -1,13 +1,17 @@
 //! A record batch's rows as payloads.
 
 use arrow_array::{
-    Array, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array, types::*,
+    Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array,
+    types::*,
 };
 use arrow_buffer::ArrowNativeType;
 use arrow_schema::{DataType, Field, IntervalUnit, TimeUnit as Unit};
 use bytes::Bytes;
 
-use super::guarded;
+use super::{
+    guarded,
+    tensors::{self, Form},
+};
 use crate::{
     Result,
     format::{
@@ -78,17 +82,67 @@ impl Size {
         row: usize,
         depth: usize,
     ) -> Result<Value, String> {
-        Ok(match self.value(array, row, depth)? {
-            Value::Text(json) if field.extension_type_name() == Some("arrow.json") => {
-                Value::Json(json)
-            }
-            value => value,
+        let Some(extension) = field.extension_type_name() else {
+            return self.value(array, row, depth);
+        };
+        if let Some(form) = Form::of(field).filter(|_| array.is_valid(row)) {
+            return self.tensor(&form, array, row, depth);
+        }
+        Ok(match (self.value(array, row, depth)?, extension) {
+            (Value::Text(json), tensors::JSON) => Value::Json(json),
+            (Value::Int(byte), tensors::BOOL8) => Value::Bool(byte != 0),
+            (value, _) => value,
         })
     }
 
-    fn list(&mut self, items: &dyn Array, depth: usize) -> Result<Value, String> {
+    fn tensor(
+        &mut self,
+        form: &Form,
+        array: &dyn Array,
+        row: usize,
+        depth: usize,
+    ) -> Result<Value, String> {
+        let misfit = || "a tensor does not have its shape".to_owned();
+        let part = |name| list_at(array.as_struct_opt()?.column_by_name(name)?, row);
+        let (items, stored) = match &form.shape {
+            Some(shape) => (list_at(array, row), Some(shape.clone())),
+            None => {
+                let axes =
+                    part("shape").filter(|axes| axes.len() < MAX_DEPTH).ok_or_else(misfit)?;
+                let axis = |nth| match scalar(&axes, nth)? {
+                    Value::Int(axis) => u64::try_from(axis).ok(),
+                    _ => None,
+                };
+                (part("data"), (0..axes.len()).map(axis).collect())
+            }
+        };
+        let (items, stored) = items.zip(stored).ok_or_else(misfit)?;
+        self.add(0, items.len().saturating_mul(items.data_type().primitive_width().unwrap_or(1)))?;
+        let (shape, places) = form.arrange(stored, items.len()).ok_or_else(misfit)?;
+        let Some((dtype, mut data)) = tensors::elements(&items) else {
+            // Every list counts, and an empty tensor may have any number of them.
+            let lists = shape.iter().fold(1u64, |lists, &axis| lists.saturating_mul(axis.max(1)));
+            self.add((lists as usize).saturating_mul(shape.len()), 0)?;
+            let places = places.unwrap_or_else(|| (0..items.len()).collect());
+            let values =
+                places.into_iter().map(|place| self.value(&items, place, depth + shape.len()));
+            let values: Vec<_> = values.collect::<Result<_, _>>()?;
+            return Ok(tensors::nest(&mut values.into_iter(), &shape));
+        };
+        if let Some((places, width)) = places.zip(data.len().checked_div(items.len())) {
+            data =
+                places.iter().flat_map(|place| &data[place * width..][..width]).copied().collect();
+        }
+        Ok(Value::Array { dtype: dtype.to_owned(), shape, data: data.into() })
+    }
+
+    fn list(&mut self, field: &Field, items: &dyn Array, depth: usize) -> Result<Value, String> {
         self.add(items.len(), 0)?;
-        let items = (0..items.len()).map(|row| self.value(items, row, depth + 1));
+        let is_plain = field.extension_type_name().is_none();
+        let items = (0..items.len()).map(|row| match is_plain {
+            true => self.value(items, row, depth + 1),
+            false => self.field(field, items, row, depth + 1),
+        });
         items.collect::<Result<_, _>>().map(Value::List)
     }
 
@@ -108,15 +162,14 @@ impl Size {
             DataType::LargeBinary => self.bytes(array.as_binary::<i64>().value(row))?,
             DataType::BinaryView => self.bytes(array.as_binary_view().value(row))?,
             DataType::FixedSizeBinary(_) => self.bytes(array.as_fixed_size_binary().value(row))?,
-            DataType::List(_) => self.list(&array.as_list::<i32>().value(row), depth)?,
-            DataType::LargeList(_) => self.list(&array.as_list::<i64>().value(row), depth)?,
-            DataType::ListView(_) => self.list(&array.as_list_view::<i32>().value(row), depth)?,
-            DataType::LargeListView(_) => {
-                self.list(&array.as_list_view::<i64>().value(row), depth)?
-            }
-            DataType::FixedSizeList(..) => {
-                self.list(&array.as_fixed_size_list().value(row), depth)?
-            }
+            DataType::List(item)
+            | DataType::LargeList(item)
+            | DataType::ListView(item)
+            | DataType::LargeListView(item)
+            | DataType::FixedSizeList(item, _) => match list_at(array, row) {
+                Some(items) => self.list(item, &items, depth)?,
+                None => return unknown(),
+            },
             DataType::Struct(fields) => {
                 self.add(fields.len(), 0)?;
                 let fields =
@@ -129,7 +182,9 @@ impl Size {
                 let pairs = array.as_map().value(row);
                 self.add(pairs.len().saturating_mul(2), 0)?;
                 let pairs = (0..pairs.len()).map(|row| {
-                    let mut side = |side| self.value(pairs.column(side), row, depth + 1);
+                    let mut side = |side: usize| {
+                        self.field(&pairs.fields()[side], pairs.column(side), row, depth + 1)
+                    };
                     Ok((side(0)?, side(1)?))
                 });
                 Value::Map(pairs.collect::<Result<_, String>>()?)
@@ -151,6 +206,18 @@ impl Size {
             }
         })
     }
+}
+
+/// The items of a row, in any of the types of lists.
+fn list_at(array: &dyn Array, row: usize) -> Option<ArrayRef> {
+    Some(match array.data_type() {
+        DataType::List(_) => array.as_list::<i32>().value(row),
+        DataType::LargeList(_) => array.as_list::<i64>().value(row),
+        DataType::ListView(_) => array.as_list_view::<i32>().value(row),
+        DataType::LargeListView(_) => array.as_list_view::<i64>().value(row),
+        DataType::FixedSizeList(..) => array.as_fixed_size_list().value(row),
+        _ => return None,
+    })
 }
 
 fn unit_of(unit: &Unit) -> TimeUnit {

@@ -81,9 +81,10 @@ pub(super) fn is_sound_footer(mut footer: &[u8]) -> bool {
     })
 }
 
-/// What the pages of a column chunk claim to hold once decompressed, if their headers are sound.
-pub(super) fn claimed_bytes(mut chunk: &[u8]) -> Option<u64> {
-    let mut total = 0u64;
+/// What the pages of a column chunk claim to hold once decompressed, if their headers are sound:
+/// all of them, and the dictionary alone.
+pub(super) fn claimed_bytes(mut chunk: &[u8]) -> Option<(u64, u64)> {
+    let (mut total, mut dictionary) = (0u64, 0);
     while !chunk.is_empty() {
         let (mut full, mut stored, mut entries) = (-1, -1, 0);
         walk(&mut chunk, STRUCT, &mut Vec::new(), MAX_NESTING, &mut |path, number| match path {
@@ -98,8 +99,9 @@ pub(super) fn claimed_bytes(mut chunk: &[u8]) -> Option<u64> {
         }
         chunk.split_off(..usize::try_from(stored).ok()?)?;
         total = total.checked_add(u64::try_from(full).ok()?)?;
+        dictionary = dictionary.max(if entries > 0 { full as u64 } else { 0 });
     }
-    Some(total)
+    Some((total, dictionary))
 }
 
 #[cfg(test)]

@@ -3,9 +3,11 @@
 mod checksums;
 #[cfg(feature = "arrow")]
 mod columnar;
-mod detect;
+mod magic;
 mod records;
 mod seeds;
+mod text;
+mod tokens;
 mod webdataset;
 
 use std::{cell::Cell, io::Write};
@@ -65,12 +67,16 @@ fn with_columns(format: Format, columns: &[&str]) -> Reading {
 }
 
 fn read_as(reading: &Reading, shard: &[u8]) -> Result<Vec<Fields>> {
-    let (index, payloads) = fuzz::read_all(reading, &Store::new(shard))?;
+    let (index, payloads) = fuzz::read_all(reading, &Store::new(shard), Aside::Nothing)?;
     Ok(payloads.into_iter().map(|it| fields(reading.format, &index.detail, it).unwrap()).collect())
 }
 
 fn read(format: Format, shard: &[u8]) -> Result<Vec<Fields>> {
     read_as(&Reading::new(format), shard)
+}
+
+fn index_of(reading: &Reading, shard: &[u8]) -> ShardIndex {
+    index_shard(reading, &Store::new(shard), Aside::Nothing, &mut |_, _| ()).unwrap()
 }
 
 fn json(rows: Vec<Fields>) -> Vec<String> {
@@ -85,7 +91,7 @@ fn data(format: Format, shard: &[u8]) -> Vec<Bytes> {
 /// The requests and bytes that indexing takes, and the rows that it keeps.
 fn cost_of_indexing(reading: &Reading, shard: &[u8]) -> (u64, u64, u64) {
     let (store, mut kept) = (Store::new(shard), 0);
-    index_shard(reading, &store, &mut |_, _| kept += 1).unwrap();
+    index_shard(reading, &store, Aside::Nothing, &mut |_, _| kept += 1).unwrap();
     (store.requests.get(), store.fetched.get(), kept)
 }
 
@@ -95,12 +101,13 @@ fn assert_refused<T: fmt::Debug>(result: Result<T>, words: &str) {
     assert!(error.contains(words), "{error}");
 }
 
-/// Every cut is an error with an offset, or loses nothing.
+/// Every cut is an error with an offset, gets a warning, or loses nothing.
 #[track_caller]
 fn assert_cuts_are_noticed(format: Format, shard: &[u8]) {
     let whole = read(format, shard).unwrap();
     for len in 1..shard.len() {
         match read(format, &shard[..len]) {
+            Ok(_) if index_of(&Reading::new(format), &shard[..len]).unended => {}
             Ok(rows) => assert_eq!(rows, whole, "cut at {len}"),
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::Corrupt, "cut at {len}: {error}");
@@ -147,6 +154,16 @@ fn zstd(bytes: &[u8]) -> Vec<u8> {
     zstd::encode_all(bytes, 1).unwrap()
 }
 
+fn xz(bytes: &[u8]) -> Vec<u8> {
+    liblzma::encode_all(bytes, 0).unwrap()
+}
+
+fn bzip2(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
 /// Bytes that do not compress.
 fn noise(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -166,7 +183,6 @@ fn a_format_is_spelt_the_same_everywhere() {
 
 #[test]
 fn settings_that_do_not_suit_the_format_are_refused() {
-    assert_refused(Reading::new(Format::Tokens).check(), ".dtype()");
     assert_refused(
         Reading { dtype: Some("uint8".into()), ..Reading::new(Format::Npy) }.check(),
         "Format::Tokens",
@@ -191,7 +207,8 @@ fn the_stores_own_error_comes_back_through_a_decompressor() {
     for shard in [lines.clone().into_bytes(), gzip(lines.as_bytes()), zstd(lines.as_bytes())] {
         let store = Store { fails_after: shard.len() as u64 - 1, ..Store::new(&shard) };
         let error =
-            index_shard(&Reading::new(Format::JsonLines), &store, &mut |_, _| ()).unwrap_err();
+            index_shard(&Reading::new(Format::JsonLines), &store, Aside::Nothing, &mut |_, _| ())
+                .unwrap_err();
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Throttled, "slow down"));
     }
 }

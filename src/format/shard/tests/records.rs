@@ -1,4 +1,4 @@
-//! TFRecord, FFRecord, JSON Lines, `.npy`, tokens and MDS.
+//! TFRecord, FFRecord, `.npy` and MDS.
 
 use crc_fast::crc32_iso_hdlc;
 
@@ -104,27 +104,10 @@ fn formats_with_a_table_are_indexed_without_reading_their_samples() {
 }
 
 #[test]
-fn line_endings_marks_and_blank_lines_are_left_out() {
-    let (first, second) = ("\u{feff}{\"a\": 1}\r\n\n \t\r\n[N".as_bytes(), b"aN]\n {}");
-    let joined = |compress: fn(&[u8]) -> Vec<u8>| [compress(first), compress(second)].concat();
-    for shard in [joined(<[u8]>::to_vec), joined(gzip), joined(zstd)] {
-        assert_eq!(data(Format::JsonLines, &shard), ["{\"a\": 1}", "[NaN]", " {}"]);
-    }
-}
-
-#[test]
-fn what_is_not_whole_json_lines_is_refused() {
-    assert_refused(read(Format::JsonLines, b"{}\n{\"a\": \"b"), "cut short at byte 11");
-    assert_refused(read(Format::JsonLines, b"{}\n{\0\0}\n"), "at byte 4");
-    assert_refused(read(Format::JsonLines, b"[\n{}\n]\n"), "first JSON value");
-    assert_refused(read(Format::JsonLines, b"\xfd7zXZ\0\0"), "xz");
-    assert_cuts_are_noticed(Format::JsonLines, &zstd(b"{}\n{}\n"));
-}
-
-#[test]
-fn a_line_that_never_ends_is_refused_at_the_limit() {
-    let bomb = zstd(&vec![b'a'; 1 << 20]).repeat(100_000);
-    assert_refused(read(Format::JsonLines, &bomb), "bytes in one line");
+fn ffrecord_of_the_first_layout_has_no_checksum_of_its_table() {
+    let mut shard = ffrecord(&RECORDS);
+    shard[..4].fill(0);
+    assert_eq!(data(Format::FfRecord, &shard), RECORDS);
 }
 
 #[test]
@@ -154,24 +137,6 @@ fn arrays_without_plain_rows_are_refused_by_name() {
     ] {
         assert_refused(read(Format::Npy, &npy(descr, fortran, shape, b"abcd")), words);
     }
-}
-
-#[test]
-fn tokens_are_cut_into_whole_sequences_without_a_request() {
-    let reading = Reading {
-        dtype: Some("uint16".into()),
-        sequence_length: Some(2),
-        ..Reading::new(Format::Tokens)
-    };
-    let shard = b"\x01\0\x02\0\x03\0\0\x01\x05\0";
-    assert_eq!(
-        json(read_as(&reading, shard).unwrap()),
-        [r#"{"data":[1,2]}"#, r#"{"data":[3,256]}"#]
-    );
-    assert_eq!(cost_of_indexing(&reading, shard), (0, 0, 0));
-    assert_refused(read_as(&reading, &shard[..9]), "cut short at byte 9");
-    assert_refused(Reading { dtype: Some("é".into()), ..reading.clone() }.check(), "uint16");
-    assert_refused(Reading { sequence_length: Some(0), ..reading }.check(), ".sequence_length()");
 }
 
 /// Each encoding's name, with bytes in it and their value.

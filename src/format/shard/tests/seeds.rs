@@ -1,6 +1,6 @@
 //! Where the fuzzing of each format starts.
 
-use super::{records::*, webdataset::*, *};
+use super::{records::*, tokens::*, webdataset::*, *};
 
 pub(super) fn try_seeds(format: Format, seeds: impl IntoIterator<Item = Vec<u8>>) {
     crate::seeds::try_seeds(&format.to_string(), seeds, |seed| {
@@ -8,8 +8,8 @@ pub(super) fn try_seeds(format: Format, seeds: impl IntoIterator<Item = Vec<u8>>
     });
 }
 
-fn and_compressed(shard: Vec<u8>) -> [Vec<u8>; 3] {
-    [gzip(&shard), zstd(&shard), shard]
+fn and_compressed(shard: Vec<u8>) -> [Vec<u8>; 5] {
+    [gzip(&shard), zstd(&shard), xz(&shard), bzip2(&shard), shard]
 }
 
 #[test]
@@ -33,7 +33,25 @@ fn the_seeds_of_the_row_formats_pass() {
             npy("'<U1'", "True", "(1L,)", b"a\0\0\0"),
         ],
     );
-    try_seeds(Format::Tokens, [b"uint16\n2\nabcdefgh".to_vec(), b"int32\n1\nabcd".to_vec()]);
+    try_seeds(
+        Format::Csv,
+        and_compressed("\u{feff}a,b\r\n\"1\n\"\"\",2\n\n3,".into())
+            .into_iter()
+            .chain([b"a\tb\n\"1\t2\n".to_vec()]),
+    );
+    try_seeds(
+        Format::Text,
+        and_compressed("one\r\n\ntwo\r".into()).into_iter().chain([b"\xff\xfea\0\n\0".to_vec()]),
+    );
+    let beside =
+        |file: &[u8]| [format!("\n\n{}\n", file.len()).as_bytes(), file, &[7; 20]].concat();
+    let headed = [llm_c(20240520, 1, &[7; 10]), packed(), npy("'<u2'", "False", "(2,)", b"abcd")];
+    let others =
+        [b"uint16\n2\n\nabcdefgh".to_vec(), b"\n1\n6\na|2\n1\nab".to_vec(), beside(&megatron())];
+    try_seeds(
+        Format::Tokens,
+        headed.map(|shard| [b"\n2\n\n", &shard[..]].concat()).into_iter().chain(others),
+    );
     let mixed = and_compressed(mds(&[("bytes", b"x"), ("int", &[0; 8]), ("str", b"y")], 2));
     try_seeds(
         Format::Mds,

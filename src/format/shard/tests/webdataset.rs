@@ -34,7 +34,7 @@ pub(super) fn archive(names: &[&str]) -> Vec<u8> {
 
 /// Each sample as `NAME: field=content ...`.
 fn listed(reading: &Reading, shard: &[u8]) -> Vec<String> {
-    let names = index_shard(reading, &Store::new(shard), &mut |_, _| ()).unwrap().names.unwrap();
+    let names = index_of(reading, shard).names.unwrap();
     let line = |(name, fields): (String, Fields)| {
         fields.iter().fold(name + ":", |line, (field, value)| {
             format!("{line} {field}={}", value.to_bytes().escape_ascii())
@@ -91,8 +91,8 @@ fn columns_choose_members_and_narrow_the_range() {
         listed(&with_columns(FORMAT, &["c", "a"]), &shard),
         ["1: c=1.c a=1.a", "2:", "3: a=3.a"]
     );
-    let index = index_shard(&with_columns(FORMAT, &["b"]), &Store::new(&shard), &mut |_, _| ());
-    assert_eq!(index.unwrap().layout, Layout::Ranges(vec![1024..1539, 3072..3587, 4096..4611]));
+    let index = index_of(&with_columns(FORMAT, &["b"]), &shard);
+    assert_eq!(index.layout, Layout::Ranges(vec![1024..1539, 3072..3587, 4096..4611]));
     assert_refused(read_as(&with_columns(FORMAT, &["x"]), &shard), "it has a, b, c");
 }
 
@@ -108,14 +108,22 @@ fn what_would_lose_a_member_silently_is_refused() {
         (ended(&[pax(EntryType::XHeader, "GNU.sparse.major", "1"), file.clone()]), "sparse"),
         (ended(&[file.clone(), file.clone()]), "second member"),
         (archive(&["1.jpg"]).repeat(2), "joined with cat"),
-        (
-            ended(&[pax(EntryType::XHeader, "size", &u64::MAX.to_string()), file.clone()]),
-            "too large",
-        ),
-        (file, "cut short at byte 1024"),
+        (ended(&[pax(EntryType::XHeader, "size", &u64::MAX.to_string()), file]), "too large"),
+        (archive(&["1.jpg", "2.jpg", "1.cls", "2.cls"]), "sample 1 apart"),
+        (archive(&["1.jpg", "1.cls", "2.jpg", "1.json"]), "--sort=name"),
+        (archive(&["1.jpg", "1.cls", "2.jpg"])[..3072].to_vec(), "cut short at byte 3072"),
     ] {
         assert_refused(read(FORMAT, &shard), words);
     }
+}
+
+#[test]
+fn an_archive_that_was_never_closed_is_read_and_marked() {
+    let shard = archive(&["1.jpg", "1.cls", "2.jpg", "2.cls", "1.jpg", "1.cls"]);
+    let open = &shard[..shard.len() - 1024];
+    assert_eq!(read(FORMAT, open).unwrap(), read(FORMAT, &shard).unwrap());
+    let is_marked = |shard| index_of(&Reading::new(FORMAT), shard).unended;
+    assert_eq!([open, &gzip(open), &shard].map(is_marked), [true, true, false]);
 }
 
 #[test]

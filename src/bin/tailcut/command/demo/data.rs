@@ -63,7 +63,7 @@ impl Data {
                 (source, listed.into_iter().filter(is_sample).collect())
             }
             None => {
-                let data = options.open(&cache, place, None, Refresh::Always)?;
+                let data = options.open(cache.dataset(place), None, Refresh::Always)?;
                 if data.format() != tailcut::Format::Files {
                     return Self::from_shards(&data, most);
                 }

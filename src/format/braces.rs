@@ -11,42 +11,63 @@ const MAX_BRACES: usize = 64;
 /// Every name that `pattern` stands for, in order: `{000..127}`, `{0..100..10}`, `{a,b}`, nested or
 /// side by side. Braces around anything else are part of the name.
 pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
-    (pattern.matches('{').count() <= MAX_BRACES).then(|| expand(pattern)).flatten().ok_or_else(
-        || {
+    let fits = |names: usize| names <= MAX_NAMES && names * pattern.len() <= MAX_BYTES;
+    (pattern.matches('{').count() <= MAX_BRACES && fits(count(pattern)))
+        .then(|| expand(pattern))
+        .ok_or_else(|| {
             Error::invalid(format_args!(
                 "{pattern} has more than {MAX_BRACES} braces or stands for more than {MAX_NAMES} \
              names; name the folder and select with {}",
                 option("include")
             ))
-        },
-    )
+        })
 }
 
-fn fits(names: usize, each: usize) -> Option<()> {
-    (names <= MAX_NAMES && names.checked_mul(each)? <= MAX_BYTES).then_some(())
+/// What stands between one pair of braces.
+enum Choice<'a> {
+    Parts(Vec<&'a str>),
+    Numbers(Numbers),
 }
 
-fn expand(pattern: &str) -> Option<Vec<String>> {
-    for (open, _) in pattern.match_indices('{') {
-        let Some((parts, after)) = group(&pattern[open + 1..]) else { continue };
-        let mut middles = Vec::new();
-        if let [only] = parts[..] {
-            let Some(range) = Numbers::parse(only) else { continue };
-            middles = range.spell()?;
-        } else {
-            for part in parts {
-                middles.extend(expand(part)?);
-                fits(middles.len(), pattern.len())?;
-            }
+/// The first braces that expand, with what comes before and after them.
+fn first_choice(pattern: &str) -> Option<(&str, Choice<'_>, &str)> {
+    pattern.match_indices('{').find_map(|(open, _)| {
+        let (parts, after) = group(&pattern[open + 1..])?;
+        let choice = match parts[..] {
+            [only] => Choice::Numbers(Numbers::parse(only)?),
+            _ => Choice::Parts(parts),
+        };
+        Some((&pattern[..open], choice, after))
+    })
+}
+
+/// Whether any of its braces expand.
+pub(crate) fn has_braces(pattern: &str) -> bool {
+    pattern.matches('{').count() > MAX_BRACES || first_choice(pattern).is_some()
+}
+
+fn count(pattern: &str) -> usize {
+    let Some((_, choice, after)) = first_choice(pattern) else { return 1 };
+    let middles = match choice {
+        Choice::Parts(parts) => parts.into_iter().map(count).fold(0, usize::saturating_add),
+        Choice::Numbers(numbers) => {
+            usize::try_from(numbers.steps()).unwrap_or(usize::MAX).saturating_add(1)
         }
-        let (before, ends) = (&pattern[..open], expand(after)?);
-        fits(middles.len().checked_mul(ends.len())?, pattern.len())?;
-        let names = middles
-            .iter()
-            .flat_map(|middle| ends.iter().map(move |end| format!("{before}{middle}{end}")));
-        return Some(names.collect());
-    }
-    Some(vec![pattern.to_owned()])
+    };
+    middles.saturating_mul(count(after))
+}
+
+fn expand(pattern: &str) -> Vec<String> {
+    let Some((before, choice, after)) = first_choice(pattern) else {
+        return vec![pattern.to_owned()];
+    };
+    let middles = match choice {
+        Choice::Parts(parts) => parts.into_iter().flat_map(expand).collect(),
+        Choice::Numbers(numbers) => numbers.spell(),
+    };
+    let ends = expand(after);
+    let names = |middle| ends.iter().map(move |end| format!("{before}{middle}{end}"));
+    middles.iter().flat_map(names).collect()
 }
 
 /// The parts between commas up to the closing brace, and what follows it.
@@ -89,13 +110,15 @@ impl Numbers {
         })
     }
 
-    fn spell(self) -> Option<Vec<String>> {
+    fn steps(&self) -> u64 {
+        self.first.abs_diff(self.last) / self.step
+    }
+
+    fn spell(self) -> Vec<String> {
         let Self { first, last, step, width } = self;
-        let steps = first.abs_diff(last) / step;
-        fits(usize::try_from(steps).ok()?.checked_add(1)?, width)?;
         let nth = |n| if first <= last { first + n * step } else { first - n * step };
         let padded = |digits: String| "0".repeat(width.saturating_sub(digits.len())) + &digits;
-        Some((0..=steps).map(|n| padded(nth(n).to_string())).collect())
+        (0..=self.steps()).map(|n| padded(nth(n).to_string())).collect()
     }
 }
 

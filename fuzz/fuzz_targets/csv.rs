@@ -1,0 +1,8 @@
+//! No bytes make the `csv` reader panic, and indexing and decoding agree.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_shard(
+    tailcut::Format::Csv,
+    bytes
+));

@@ -1,0 +1,290 @@
+//! The format of a folder, where the user named none. If two readings are plausible, it asks.
+
+use super::{
+    Step, card, layouts,
+    names::{self, Role},
+    partitions, refuse,
+    sieve::{File, Sieve},
+    strays,
+};
+use crate::{
+    Format::{self, Csv, Files, JsonLines, Npy, Text, Tokens},
+    format::shard::magic,
+    spelling::option,
+};
+
+/// More files than lie beside shards by chance, such as previews and label lists.
+const STRAYS: u64 = 16;
+/// A table this large does not just label so few files.
+const LARGE_TABLE: u64 = 64 << 10;
+/// Files that average less are of the size of samples, and over the second of the size of shards.
+const SMALL: u64 = 1 << 20;
+const LARGE: u64 = 32 << 20;
+/// In a local folder of so few files, those of no known ending are looked into whatever their size.
+const FEW: u64 = 16;
+
+/// The files of one role.
+#[derive(Clone, Copy)]
+struct Tally<'a> {
+    role: Role,
+    count: u64,
+    bytes: u64,
+    largest: File<'a>,
+    several_folders: bool,
+}
+
+impl Tally<'_> {
+    fn mean(&self) -> u64 {
+        self.bytes / self.count
+    }
+}
+
+fn tallies<'a>(folder: &Sieve<'a>) -> Vec<Tally<'a>> {
+    let mut all: Vec<Tally<'a>> = Vec::new();
+    for file in folder.files_that(|role| role != Role::Side) {
+        let (role, bytes) = (file.role, file.size.unwrap_or(1));
+        let Some(tally) = all.iter_mut().find(|tally| tally.role == role) else {
+            all.push(Tally { role, count: 1, bytes, largest: file, several_folders: false });
+            continue;
+        };
+        tally.several_folders = tally.several_folders || file.folder() != tally.largest.folder();
+        (tally.count, tally.bytes) = (tally.count + 1, tally.bytes.saturating_add(bytes));
+        if file.size > tally.largest.size {
+            tally.largest = file;
+        }
+    }
+    all
+}
+
+/// How many files there are, and their bytes.
+fn sum<'a>(tallies: impl IntoIterator<Item = &'a Tally<'a>>) -> (u64, u64) {
+    let add =
+        |(count, bytes): (u64, u64), it: &Tally| (count + it.count, bytes.saturating_add(it.bytes));
+    tallies.into_iter().fold((0, 0), add)
+}
+
+/// Whether most are named as parts of a whole are, and not as samples.
+fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
+    let is_one = |file: &File<'_>| {
+        let (name, stem) = (file.name(), names::stem_and_ending(file.path).0);
+        let names_a_whole = names::has_word(name, &["corpus", "tokens"])
+            || names::words(name).any(|word| names::split_word(word).is_some());
+        super::series::member(name).is_some()
+            || names::has_digits(stem) && names::has_word(stem, &["shard", "part", "chunk"])
+            // `train_17.npy` may well be a sample.
+            || names_a_whole && (!names::has_digits(stem) || tally.mean() >= SMALL)
+            || tally.role == Role::Shard(Csv) && partitions::in_key(file.path).next().is_some()
+    };
+    2 * folder.files_that(|role| role == tally.role).filter(is_one).count() as u64 > tally.count
+}
+
+/// Settles the format, and leaves in only what is read in it. Gives the splits that a dataset card
+/// declares too.
+pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
+    let named = folder.sight.wish.format;
+    if named == Some(Files) {
+        return Ok((Files, None));
+    }
+    let (format, splits) = match named {
+        Some(format) => {
+            strays::keep(folder, format, None)?;
+            (format, card::follow(folder)?)
+        }
+        None => {
+            strays::leave_out_tables(folder);
+            // A card can settle a doubt, and says how text is meant. Other trees open whole.
+            let is_other =
+                |role| !matches!(role, Role::Side | Role::Json | Role::Shard(Csv | Text));
+            let is_text = card::is_there(folder) && folder.files_that(is_other).next().is_none();
+            let splits = match choose(folder) {
+                Ok(None) if !is_text => return Ok((Files, None)),
+                Err(needs @ super::Halt::Needs(_)) => return Err(needs),
+                _ => card::follow(folder)?,
+            };
+            let Some((format, role)) = choose_among(folder, splits.is_some())? else {
+                return Ok((Files, None));
+            };
+            strays::keep(folder, format, Some(role))?;
+            (format, splits)
+        }
+    };
+    folder.recognised.partitions = partitions::of(format, folder.files().map(|file| file.path));
+    Ok((format, splits))
+}
+
+/// A format and the role of its shards, or `None` for a tree of files.
+type Choice = Option<(Format, Role)>;
+
+fn ask<T>(what: impl std::fmt::Display) -> Step<T> {
+    refuse(format_args!("holds {what}; say which to read with {}", option("format")))
+}
+
+fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Step<T> {
+    refuse(format_args!(
+        "holds {what} such as {}; give {} if each {part} is a sample, or {} if each file is one",
+        tally.largest.key,
+        option("format").choice(format.name()),
+        option("format").choice("files")
+    ))
+}
+
+fn choose(folder: &Sieve<'_>) -> Step<Choice> {
+    choose_among(folder, false)
+}
+
+/// `declared` says that a card calls these files data.
+fn choose_among(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
+    let (wish, mut all) = (folder.sight.wish, tallies(folder));
+    let labels = all.extract_if(.., |it| matches!(it.role, Role::Labels(_))).last();
+    let of = |role: Role| all.iter().find(|tally| tally.role == role);
+    if let Some(tally) = of(Role::Shard(Tokens)).or(of(Role::Shard(Npy)))
+        && (wish.dtype.is_some() || wish.sequence_length.is_some())
+    {
+        return Ok(Some((Tokens, tally.role)));
+    }
+    if let (Some(Tally { role: role @ Role::Labels(format), .. }), true) = (labels, all.is_empty())
+    {
+        return Ok(Some((format, role)));
+    }
+
+    let is_textual = |it: &&Tally| matches!(it.role, Role::Shard(Csv | Text) | Role::Json);
+    let is_binary = |it: &&Tally| matches!(it.role, Role::Shard(_)) && !is_textual(it);
+    let mut found: Vec<&Tally> = all.iter().filter(is_binary).collect();
+    if let Some(unknown) = of(Role::Unknown)
+        && unknown.count > sum(found.clone()).0
+        && all.iter().all(|other| other.role == Role::Unknown || other.bytes < unknown.bytes)
+    {
+        return by_content(folder, unknown);
+    }
+    let text = all.iter().filter(is_textual).max_by_key(|text| text.bytes).filter(|text| {
+        let rivals =
+            found.iter().filter(|it| (it.role, text.role) != (Role::Shard(JsonLines), Role::Json));
+        let (count, bytes) = sum(rivals.copied());
+        found.is_empty() || count > 0 && text.bytes > bytes && are_named_as_shards(folder, text)
+    });
+    found.extend(text);
+    let Some(&tally) = found.first() else { return Ok(None) };
+
+    let (count, bytes) = sum(found.clone());
+    let (loose, loose_bytes) = sum(all.iter().filter(|it| found.iter().all(|f| f.role != it.role)));
+    let is_named = declared || are_named_as_shards(folder, tally);
+    // These are as often a sample's features or a folder's labels as they are shards.
+    let doubtful =
+        |it: &&Tally| matches!(it.role, Role::Shard(Npy | Tokens | JsonLines)) || is_textual(it);
+    let doubtful = found.iter().all(doubtful);
+    let outweighed = loose_bytes >= bytes || is_textual(&tally) && bytes < LARGE_TABLE;
+    if loose >= count && (outweighed || loose > STRAYS + 4 * count) {
+        let is_a_tree = match doubtful {
+            true => !(is_named && loose == count && is_textual(&tally)),
+            false => loose > 2 * count && (outweighed || !is_named),
+        };
+        if is_a_tree {
+            return Ok(None);
+        }
+        let (format, example) = (name_of(tally.role), tally.largest.key);
+        return ask(format_args!("both ordinary files and {format} shards ({example})"));
+    }
+    let is_scattered = |it: &&Tally| {
+        matches!(it.role, Role::Shard(Npy | Tokens)) && it.several_folders && it.mean() < SMALL
+    };
+    if found.len() > 1 && !found.iter().all(is_scattered) {
+        let kinds = found.iter().map(|it| format!("{} ({})", name_of(it.role), it.largest.key));
+        return ask(format_args!(
+            "shards of several formats: {}",
+            Vec::from_iter(kinds).join(", ")
+        ));
+    }
+    match found.len() {
+        1 => by_role(folder, tally, is_named, declared),
+        _ => Ok(None),
+    }
+}
+
+fn name_of(role: Role) -> &'static str {
+    if let Role::Shard(format) = role { format.name() } else { "json" }
+}
+
+/// For the one kind of file that could hold many samples.
+fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool) -> Step<Choice> {
+    let (largest, lone) = (&tally.largest, tally.count == 1);
+    let shards = |format| Ok(Some((format, tally.role)));
+    let is_a_tree = tally.several_folders && tally.mean() < SMALL;
+    // A key list is not looked into, unless its names say that it is of shards.
+    let may_look = largest.size.is_some() || is_named;
+    match tally.role {
+        Role::Shard(format @ (Npy | Csv))
+            if is_named || lone || folder.sight.wish.named && !is_a_tree =>
+        {
+            shards(format)
+        }
+        Role::Shard(Npy | Csv) if is_a_tree => Ok(None),
+        Role::Shard(format @ (Npy | Csv)) if !tally.several_folders && tally.mean() >= LARGE => {
+            shards(format)
+        }
+        Role::Shard(Npy) => either(tally, "arrays", "row", Npy),
+        Role::Shard(Csv) => either(tally, "tables", "row", Csv),
+        Role::Shard(Tokens) => {
+            let (stem, ending) = names::stem_and_ending(largest.path);
+            let is_indexed = folder.size_of(&format!("{}{stem}.idx", largest.folder())).is_some();
+            let is_in_a_corpus = ["train", "val", "test", "token", "shard", "document", "corpus"]
+                .iter()
+                .any(|word| largest.path.contains(word))
+                && (lone || tally.mean() >= SMALL);
+            // `.bin` is also what people call any file of bytes.
+            if is_named || is_indexed || is_in_a_corpus || ending == "ds" {
+                shards(Tokens)
+            } else {
+                Ok(None)
+            }
+        }
+        Role::Shard(Text) if declared => shards(Text),
+        Role::Shard(Text)
+            if is_named
+                || tally.mean() >= SMALL
+                || lone && may_look && magic::has_lines(&folder.glance(largest)?) =>
+        {
+            either(tally, "text", "line", Text)
+        }
+        Role::Json if may_look => {
+            let head = folder.glance(largest)?;
+            let is_an_array = encoding_rs::UTF_8.decode(&head).0.trim_start().starts_with('[');
+            match magic::by_magic(&head) {
+                Some(JsonLines) => shards(JsonLines),
+                _ if is_named || lone && is_an_array => refuse(format_args!(
+                    "holds JSON such as {}, which is one document; give {} if each file is a \
+                     sample, or else write a record on each line, as with \"jq -c '.[]'\", and \
+                     give {}",
+                    largest.key,
+                    option("format").choice("files"),
+                    option("format").choice("jsonl")
+                )),
+                _ => Ok(None),
+            }
+        }
+        Role::Shard(format) if format != Text => shards(format),
+        _ => Ok(None),
+    }
+}
+
+/// For names that say nothing. Small files are not looked into in a store, or one sample that
+/// stalls could hold up every opening.
+fn by_content(folder: &Sieve<'_>, unknown: &Tally<'_>) -> Step<Choice> {
+    let (sight, largest) = (&folder.sight, &unknown.largest);
+    let is_named = are_named_as_shards(folder, unknown);
+    let is_few = sight.is_local && sight.objects.objects() <= FEW && largest.size.is_some();
+    let is_numbered = super::series::member(largest.name()).is_some();
+    let is_large = largest.size >= Some(SMALL);
+    if is_large || is_numbered || is_few || sight.wish.named || is_named && largest.size.is_some() {
+        let head = folder.glance(largest)?;
+        if let Some(format) = magic::by_magic(&head) {
+            return Ok(Some((format, Role::Unknown)));
+        }
+        if is_named && magic::has_lines(&head) && layouts::foreign(largest.path).is_none() {
+            return either(unknown, "text", "line", Text);
+        }
+    }
+    match layouts::foreign(largest.path).filter(|_| sight.listing.is_some()) {
+        Some(name) => layouts::refuse_foreign(name, largest.key),
+        None => Ok(None),
+    }
+}

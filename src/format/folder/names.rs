@@ -1,0 +1,188 @@
+//! What a key says of its object.
+
+use crate::Format;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Arrays, tokens, CSV and text may as well be a sample each.
+    Shard(Format),
+    /// One document, or one on each line.
+    Json,
+    /// `metadata.*`, under which name Hugging Face keeps the labels of a folder of files.
+    Labels(Format),
+    /// Travels with shards and holds no samples.
+    Side,
+    /// An ordinary file, such as an image.
+    Sample,
+    Unknown,
+}
+
+/// Compressors that cannot be read are here too, so that the error names them.
+const COMPRESSORS: [&str; 11] =
+    ["gz", "gzip", "zst", "zstd", "zlib", "deflate", "bz2", "xz", "lz4", "br", "snappy"];
+
+/// The names of splits, each with its synonyms, as Hugging Face's `datasets` has them.
+const SPLITS: [&[&str]; 3] = [
+    &["train", "training"],
+    &["validation", "valid", "val", "dev"],
+    &["test", "testing", "eval", "evaluation"],
+];
+
+/// The folder with its last slash, and the name.
+pub(super) fn split(key: &str) -> (&str, &str) {
+    key.split_at(key.rfind('/').map_or(0, |slash| slash + 1))
+}
+
+pub(super) fn uncompressed(key: &str) -> &str {
+    let is_compressor = |ending: &str| COMPRESSORS.iter().any(|it| it.eq_ignore_ascii_case(ending));
+    key.rsplit_once('.').filter(|(_, ending)| is_compressor(ending)).map_or(key, |(inner, _)| inner)
+}
+
+/// A name up to its ending, and the ending, without that of a compressor.
+pub(crate) fn stem_and_ending(key: &str) -> (&str, &str) {
+    let name = uncompressed(split(key).1);
+    let (stem, ending) = name.rsplit_once('.').unwrap_or((name, ""));
+    // TensorFlow numbers its shards after the ending: `train.tfrecord-00000-of-00128`.
+    (stem, ending.split('-').next().unwrap_or(ending))
+}
+
+/// The runs of letters.
+pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty())
+}
+
+/// Which split a word names, and how it is spelled in lower case.
+pub(super) fn split_word(word: &str) -> Option<(usize, &'static str)> {
+    SPLITS.iter().enumerate().find_map(|(nth, names)| {
+        Some((nth, *names.iter().find(|name| name.eq_ignore_ascii_case(word))?))
+    })
+}
+
+pub(super) fn has_word(text: &str, among: &[&str]) -> bool {
+    words(text).any(|word| among.iter().any(|it| it.eq_ignore_ascii_case(word)))
+}
+
+pub(super) fn has_digits(text: &str) -> bool {
+    text.bytes().any(|byte| byte.is_ascii_digit())
+}
+
+/// What the names of one series have in common.
+pub(crate) fn shape(key: &str) -> String {
+    split(key).1.replace(|digit: char| digit.is_ascii_digit(), "")
+}
+
+/// Hidden files and folders, and what tools and file systems keep for themselves.
+pub(crate) fn is_hidden(key: &str) -> bool {
+    key.split('/').any(|part| match part.as_bytes() {
+        b"." | b".." => false,
+        [b'.', ..] | [b'~', b'$', ..] => true,
+        b"__MACOSX" | b"__pycache__" | b"_temporary" | b"@eaDir" | b"#recycle" => true,
+        b"$RECYCLE.BIN" | b"System Volume Information" | b"desktop.ini" | b"Desktop.ini" => true,
+        _ => false,
+    })
+}
+
+fn is_side(name: &str, stem: &str, ending: &str) -> bool {
+    // What Hugging Face's `map` and `filter` leave beside a saved dataset.
+    let derived = ending == "arrow"
+        && stem.strip_prefix("cache-").is_some_and(|rest| {
+            rest.len() >= 16 && rest.bytes().take(16).all(|byte| byte.is_ascii_hexdigit())
+        });
+    derived
+        || matches!(ending, "" | "txt" | "rst" | "html" | "pdf")
+            && ["readme", "license", "licence", "notice", "citation", "copying", "changelog"]
+                .iter()
+                .any(|word| stem.starts_with(word))
+        || matches!(
+            ending,
+            "crc"
+                | "idx"
+                | "index"
+                | "tfindex"
+                | "meta"
+                | "metadata"
+                | "md5"
+                | "sha1"
+                | "sha256"
+                | "lock"
+                | "md"
+                | "cff"
+                | "dvc"
+        )
+        || matches!(
+            name,
+            "index.json"
+                | "dataset_info.json"
+                | "dataset_infos.json"
+                | "dataset_dict.json"
+                | "state.json"
+                | "features.json"
+                | "metadata.json"
+                | "meta.json"
+                | "meta.pkl"
+                | "sizes.json"
+                | "_info.json"
+                | "_metadata"
+                | "_common_metadata"
+                | "__len__"
+                | "md5sums"
+                | "sha256sums"
+                | "md5sums.txt"
+                | "sha256sums.txt"
+                | "checksums.txt"
+                | "checksums.tsv"
+                | "requirements.txt"
+                | "vocab.txt"
+                | "merges.txt"
+                | "vocab.json"
+                | "tokenizer.json"
+                | "tokenizer_config.json"
+                | "_success"
+        )
+        || name.ends_with("_stats.json")
+        || name.ends_with(".labels.txt")
+        || name.starts_with("_started_")
+        || name.starts_with("_committed_")
+}
+
+pub(crate) fn role(key: &str) -> Role {
+    let name = split(key).1.to_ascii_lowercase();
+    let (stem, ending) = stem_and_ending(&name);
+    if is_side(&name, stem, ending) {
+        return Role::Side;
+    }
+    let is_compressed = uncompressed(&name).len() < name.len();
+    let format = match ending {
+        "tar" | "tgz" | "tzst" | "txz" | "tbz2" => Format::WebDataset,
+        "tfrecord" | "tfrecords" | "tfrec" | "tfr" => Format::TfRecord,
+        "ffr" | "ffrecord" => Format::FfRecord,
+        "arrow" | "arrows" | "arrow_file" | "feather" | "ipc" => Format::Arrow,
+        "parquet" | "parq" | "pq" => Format::Parquet,
+        "mds" => Format::Mds,
+        "jsonl" | "ndjson" | "jsonlines" => Format::JsonLines,
+        // The usual name for the shards of a text corpus.
+        "json" if is_compressed => Format::JsonLines,
+        "json" => return Role::Json,
+        "npy" if !is_compressed => Format::Npy,
+        "bin" | "ds" if !is_compressed => Format::Tokens,
+        "csv" | "tsv" => Format::Csv,
+        "txt" | "text" => Format::Text,
+        "jpg" | "jpeg" | "png" | "gif" | "bmp" | "webp" | "tif" | "tiff" | "avif" | "heic"
+        | "jxl" | "ppm" | "pgm" | "exr" | "svg" | "dcm" | "nii" | "wav" | "flac" | "mp3"
+        | "ogg" | "opus" | "m4a" | "mp4" | "mkv" | "avi" | "mov" | "webm" | "xml" | "html"
+        | "yaml" | "yml" | "cls" | "pdf" | "py" | "ipynb" | "sh" | "npy" | "npz" | "pt" | "pth"
+        | "pkl" | "safetensors" | "h5" | "hdf5" | "nc" | "mat" | "ply" | "obj" | "zip" => {
+            return Role::Sample;
+        }
+        _ => return Role::Unknown,
+    };
+    if name.starts_with("metadata.") { Role::Labels(format) } else { Role::Shard(format) }
+}
+
+/// The format of a file that is opened by its own name. Text may be a key list, given by mistake.
+pub(crate) fn format_of(key: &str) -> Option<Format> {
+    match role(key) {
+        Role::Shard(format) | Role::Labels(format) if format != Format::Text => Some(format),
+        _ => None,
+    }
+}

@@ -1,0 +1,172 @@
+//! A folder's splits, which are never mixed unless the user says so.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+
+use super::{
+    Purpose, Step, card,
+    names::{self, split_word},
+    partitions, refuse, series,
+    sieve::{File, Sieve},
+};
+use crate::{Format, spelling::option, words::some_of};
+
+const DICTIONARY: &str = "dataset_dict.json";
+
+/// How a folder's keys tell their splits.
+enum Naming {
+    Declared(card::Splits),
+    /// Hugging Face's `DatasetDict`: a folder for each.
+    Folders(Vec<String>),
+    Words {
+        /// Words that every key has, and that so tell none from another.
+        shared: BTreeSet<&'static str>,
+        /// Numbered shards are named `SPLIT-00000-of-00004`, as on the Hub.
+        stems: bool,
+        /// Some folder names a split, so that in a tree of files no file's name does.
+        folders_only: bool,
+    },
+}
+
+fn split_words(text: &str) -> impl Iterator<Item = &'static str> {
+    names::words(text).filter_map(|word| Some(split_word(word)?.1))
+}
+
+/// What comes before the number of a shard that the Hub would take for a split's.
+fn hub_stem<'a>(file: &File<'a>) -> Option<&'a str> {
+    let stem = series::member(file.name())?.before.strip_suffix('-')?;
+    let is_a_word = stem.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter));
+    (is_a_word && !matches!(stem, "" | "data" | "shard" | "part")).then_some(stem)
+}
+
+impl Naming {
+    fn of(folder: &Sieve<'_>, format: Format) -> Step<Self> {
+        #[derive(Deserialize)]
+        struct Dictionary {
+            splits: Vec<String>,
+        }
+        if format == Format::Arrow
+            && folder.size_of(DICTIONARY).is_some()
+            && let Ok(Dictionary { splits }) =
+                serde_json::from_slice(&folder.side_files(&[DICTIONARY])?[0])
+        {
+            return Ok(Self::Folders(splits));
+        }
+        let mut shared: BTreeSet<_> =
+            folder.files().take(1).flat_map(|it| split_words(it.path)).collect();
+        for file in folder.files() {
+            shared.retain(|word| split_words(file.path).any(|own| own == *word));
+        }
+        let is_on_the_hub = |file: File<'_>| {
+            hub_stem(&file)
+                .is_some_and(|stem| file.folder() == "data/" || split_words(stem).next().is_some())
+        };
+        let names_one = |file: File<'_>| split_words(file.folder()).next().is_some();
+        Ok(Self::Words {
+            shared,
+            stems: format != Format::Files && folder.files().any(is_on_the_hub),
+            folders_only: format == Format::Files && folder.files().any(names_one),
+        })
+    }
+
+    /// The splits that a file is in.
+    fn splits<'a>(&'a self, folder: &Sieve<'_>, file: &File<'a>) -> Vec<&'a str> {
+        let (shared, stems, folders_only) = match self {
+            Self::Declared(splits) => {
+                let own = splits.iter().filter(|(_, globs)| globs.is_match(file.path));
+                return own.map(|(name, _)| &**name).collect();
+            }
+            Self::Folders(splits) => {
+                let top = file.path.split_once('/').map(|(top, _)| top);
+                return Vec::from_iter(top.filter(|top| splits.iter().any(|it| it == top)));
+            }
+            Self::Words { shared, stems, folders_only } => (shared, *stems, *folders_only),
+        };
+        let partition = partitions::in_key(file.path).find(|(name, _)| *name == "split");
+        // TensorFlow Datasets: `NAME-SPLIT.tfrecord-00000-of-00004`.
+        let prepared = || {
+            let (_, split) = file.name().split_once(".tfrecord-")?.0.split_once('-')?;
+            folder.size_of(&format!("{}dataset_info.json", file.folder())).map(|_| split)
+        };
+        let telling = |text| split_words(text).find(|word| !shared.contains(word));
+        let path = if folders_only { file.folder() } else { file.path };
+        let split = (partition.map(|(_, value)| value).or_else(prepared))
+            .or_else(|| telling(file.folder()))
+            .or_else(|| hub_stem(file).filter(|_| stems))
+            .or_else(|| telling(path))
+            .or_else(|| split_words(path).last());
+        Vec::from_iter(split)
+    }
+}
+
+/// The one among `splits` that is meant: by its name, or else by a synonym or a word of it.
+fn meant<'a>(asked: &str, splits: &'a [String]) -> Option<&'a String> {
+    let group = |word: &str| split_word(word).map(|(group, _)| group);
+    let is_alike = |split: &&String| {
+        group(asked).is_some() && names::words(split).any(|word| group(word) == group(asked))
+    };
+    let exact = splits.iter().find(|split| *split == asked);
+    exact.or_else(|| splits.iter().find(|split| split.eq_ignore_ascii_case(asked))).or_else(|| {
+        let mut alike = splits.iter().filter(is_alike);
+        alike.next().filter(|_| alike.next().is_none())
+    })
+}
+
+/// Leaves in the split that was asked for, and refuses several where none was.
+pub(super) fn take(
+    folder: &mut Sieve<'_>,
+    format: Format,
+    declared: Option<card::Splits>,
+) -> Step<()> {
+    let wish = folder.sight.wish;
+    let is_whole = format == Format::Files || folder.sight.listing.is_none();
+    if is_whole && wish.one_split().is_none() {
+        return Ok(());
+    }
+    let naming =
+        declared.map_or_else(|| Naming::of(folder, format), |it| Ok(Naming::Declared(it)))?;
+    if let Naming::Folders(_) = naming {
+        let is_stale = |folder: &Sieve<'_>, file: &File<'_>| naming.splits(folder, file).is_empty();
+        folder.leave_out(|folder, file| {
+            is_stale(folder, file).then_some("not listed in dataset_dict.json")
+        });
+    }
+    let (mut splits, mut unassigned) = (BTreeSet::new(), None);
+    for file in folder.files() {
+        let own = naming.splits(folder, &file);
+        unassigned = unassigned.or(own.is_empty().then_some(file.key));
+        splits.extend(own);
+    }
+    let splits: Vec<String> = splits.into_iter().map(str::to_owned).collect();
+    let (split, all) = (option("split"), option("split").choice("all"));
+    let names = some_of(&splits, 12);
+    if let Some(asked) = wish.one_split() {
+        let Some(meant) = meant(asked, &splits) else {
+            return match splits.len() {
+                0 => refuse(format_args!("has no splits, so none is {asked:?}; leave out {split}")),
+                _ => refuse(format_args!("has no split {asked:?}; it has {names}")),
+            };
+        };
+        folder.leave_out(|folder, file| match naming.splits(folder, file) {
+            own if own.contains(&&**meant) => None,
+            own if own.is_empty() => Some("in no split"),
+            _ => Some("in another split"),
+        });
+        (folder.recognised.split, folder.is_a_part) = (Some(asked.to_owned()), true);
+    } else if splits.len() + usize::from(unassigned.is_some()) > 1 && wish.split.is_none() {
+        if wish.purpose == Purpose::Reading {
+            let others = unassigned.map(|key| format!(", and files of none such as {key}"));
+            return refuse(format_args!(
+                "holds the split{} {names}{}; choose one with {split}, or take everything with {all}",
+                if splits.len() > 1 { "s" } else { "" },
+                others.unwrap_or_default()
+            ));
+        }
+        folder.recognised.lenient = true;
+    }
+    folder.recognised.splits = splits.into_iter().take(MAX_REMEMBERED).collect();
+    Ok(())
+}
+
+const MAX_REMEMBERED: usize = 100;

@@ -1,0 +1,127 @@
+//! What lies among the data and is none.
+
+use std::collections::HashSet;
+
+use super::{
+    Purpose, Step,
+    names::{self, Role},
+    sieve::{File, Sieve},
+};
+use crate::{
+    Format::{self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, TfRecord, Tokens, WebDataset},
+    format::shard::magic,
+};
+
+pub(super) const HIDDEN: &str = "hidden, or bookkeeping";
+pub(super) const SIDE: &str = "about the data";
+const OTHER: &str = "not in the shards' format";
+/// How many `.json` files beside JSON Lines are looked into.
+const GLANCES: usize = 3;
+
+pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
+    if folder.sight.listing.is_none_or(|listing| listing.shows_hidden) {
+        return;
+    }
+    if folder.sight.wish.purpose == Purpose::Everything {
+        let has_some = folder.files().any(|file| names::is_hidden(file.path));
+        folder.recognised.lenient = has_some;
+    } else {
+        folder.leave_out(|_, file| names::is_hidden(file.path).then_some(HIDDEN));
+    }
+}
+
+fn stem<'a>(file: &File<'a>) -> &'a str {
+    &file.path[..file.folder().len() + names::stem_and_ending(file.path).0.len()]
+}
+
+/// A table that has the name of a shard is about it, as those of img2dataset and Dolma are.
+pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
+    let is_a_table = |role| matches!(role, Role::Shard(Parquet | Csv | JsonLines));
+    if folder.sight.wish.named || folder.files_that(is_a_table).next().is_none() {
+        return;
+    }
+    let is_described = |role| matches!(role, Role::Shard(WebDataset | TfRecord));
+    let described: HashSet<&str> = folder.files_that(is_described).map(|it| stem(&it)).collect();
+    if described.len() >= folder.files_that(is_a_table).count() {
+        let is_about_one =
+            |file: &File<'_>| is_a_table(file.role) && described.contains(stem(file));
+        folder.leave_out(|_, file| is_about_one(file).then_some("a table about a shard"));
+    }
+}
+
+/// Leaves in only the shards of `format`. `role` is theirs, unless the user named the format.
+pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -> Step<()> {
+    let sight = folder.sight;
+    let is_of_a_manifest = sight.objects.reading().is_some_and(|made| made.format == format);
+    // Shards that are named one by one are meant, whatever they are called.
+    if sight.wish.named || sight.objects.objects() == 1 || is_of_a_manifest {
+        return Ok(());
+    }
+    if format == JsonLines && role != Some(Role::Unknown) {
+        sort_json(folder)?;
+    }
+    let has = |role: &Role| folder.files_that(|other| other == *role).next().is_some();
+    let second = match format {
+        Tokens => Role::Shard(Npy),
+        // Record files have no settled ending, and `.bin` says little.
+        TfRecord | FfRecord => Role::Shard(Tokens),
+        _ => Role::Labels(format),
+    };
+    let role = role.filter(has).or([Role::Shard(format), second].into_iter().find(has));
+    let role = role.map(|role| if role == Role::Json { Role::Shard(JsonLines) } else { role });
+    let candidates = folder.files_that(|it| role.map_or(it != Role::Side, |role| it == role));
+    let Some(largest) = candidates.max_by_key(|file| file.size) else {
+        folder.leave_out(|_, _| Some(SIDE));
+        return Ok(());
+    };
+    let ending = |file: &File<'_>| names::stem_and_ending(file.path).1.to_ascii_lowercase();
+    let is_like_it = |file: &File<'_>| match largest.role {
+        role if role != file.role => false,
+        Role::Sample => ending(file) == ending(&largest),
+        Role::Unknown => {
+            names::has_digits(file.name())
+                || !names::has_digits(largest.name())
+                || !ending(file).is_empty() && ending(file) == ending(&largest)
+        }
+        _ => true,
+    };
+    // Spark, Hive and pyarrow keep what is not data under such names.
+    let is_reserved = |file: &File<'_>| {
+        matches!(format, Parquet | Arrow)
+            && sight.listing.is_some_and(|listing| !listing.is_a_part)
+            && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
+    };
+    let has_others = folder.files().any(|file| is_like_it(&file) && !is_reserved(&file));
+    folder.leave_out(|_, file| match file.role {
+        _ if is_like_it(file) => (has_others && is_reserved(file)).then_some(HIDDEN),
+        Role::Side | Role::Labels(_) => Some(SIDE),
+        _ => Some(OTHER),
+    });
+    Ok(())
+}
+
+/// Takes the `.json` files that hold lines for shards, and not a file of settings beside them.
+fn sort_json(folder: &mut Sieve<'_>) -> Step<()> {
+    let files: Vec<File<'_>> = folder.files_that(|role| role == Role::Json).collect();
+    let Some(largest) = files.iter().max_by_key(|file| file.size) else { return Ok(()) };
+    let has_lines = |file: &File<'_>| Ok(magic::by_magic(&folder.glance(file)?) == Some(JsonLines));
+    let alone = folder.files_that(|role| role == Role::Shard(JsonLines)).next().is_none();
+    let mut shards = Vec::new();
+    if largest.size.is_none() || alone && (files.len() == 1 || !has_lines(largest)?) {
+        shards.extend(&files);
+    } else {
+        let (as_the_largest, mut glances) = (has_lines(largest)?, 0..GLANCES);
+        for file in &files {
+            let is_in_its_series = names::shape(file.path) == names::shape(largest.path);
+            let is_a_split = names::split_word(names::stem_and_ending(file.path).0).is_some();
+            let is_a_shard = match is_in_its_series {
+                true => as_the_largest,
+                false if glances.next().is_some() => has_lines(file)? || is_a_split && alone,
+                false => as_the_largest,
+            };
+            shards.extend(is_a_shard.then_some(file));
+        }
+    }
+    shards.into_iter().for_each(|file| folder.set_role(file, Role::Shard(JsonLines)));
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! Files that only stand for data which has not arrived.
+
+use super::{
+    Purpose, Step, incomplete,
+    names::{self, Role},
+    sieve::Sieve,
+};
+use crate::{format::stub, spelling::option};
+
+/// What a name gets while its file is on its way, and what to do about that.
+const ENDINGS: [(&str, &str); 12] = [
+    (".dvc", "run \"dvc pull\""),
+    (".aria2", FINISH),
+    (".crdownload", FINISH),
+    (".download", FINISH),
+    (".filepart", FINISH),
+    ("_.gstmp", FINISH),
+    (".incomplete", FINISH),
+    (".part", FINISH),
+    (".partial", FINISH),
+    (".tmp", FINISH),
+    ("._COPYING_", FINISH),
+    (".inprogress", FINISH),
+];
+const FINISH: &str = "finish writing or downloading it";
+
+/// The key of the data that a file stands for, with its row of the table.
+fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
+    let (data, ending, advice) = ENDINGS
+        .iter()
+        .find_map(|&(ending, advice)| Some((key.strip_suffix(ending)?, ending, advice)))?;
+    (ending == ".dvc" || !matches!(names::role(data), Role::Unknown | Role::Side))
+        .then_some((data, ending, advice))
+}
+
+pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
+    if folder.sight.listing.is_none() || folder.sight.wish.purpose == Purpose::Everything {
+        return Ok(());
+    }
+    let mut any = false;
+    for file in folder.files_that(|role| matches!(role, Role::Unknown | Role::Side)) {
+        let Some((data, ending, advice)) = stands_for(file.path) else { continue };
+        let is_there = folder.size_of(data).is_some()
+            || !folder.sight.objects.starting_with(&format!("{data}/")).is_empty();
+        // aria2 writes in place, and removes its own file when it is done.
+        if (!is_there || ending == ".aria2")
+            && folder.sight.listing.is_some_and(|it| (it.selects)(data))
+        {
+            return incomplete(format_args!(
+                "holds {}, which only stands for {data}; {advice}, or leave it out with {}",
+                file.key,
+                option("exclude")
+            ));
+        }
+        any = true;
+    }
+    if any {
+        folder.leave_out(|_, file| stands_for(file.path).map(|_| "stands for another file"));
+    }
+    Ok(())
+}
+
+pub(super) fn check(key: &str, content: &[u8]) -> Step<()> {
+    stub::check(content).or_else(|error| incomplete(format_args!("holds {key}, which {error}")))
+}
+
+/// Finds a clone without its large files now, and not in the middle of an epoch.
+pub(super) fn check_contents(folder: &Sieve<'_>) -> Step<()> {
+    let sight = &folder.sight;
+    if sight.wish.format.is_some() || !sight.is_local && folder.size_of(".gitattributes").is_none()
+    {
+        return Ok(());
+    }
+    let mut files = folder.files_that(|role| role != Role::Side);
+    let suspect = files.find(|file| file.size.is_some_and(|size| stub::LFS_SIZES.contains(&size)));
+    suspect.map_or(Ok(()), |file| folder.glance(&file).map(drop))
+}

@@ -1,0 +1,89 @@
+//! What the user said of a dataset's format.
+
+use crate::{
+    Format, Result,
+    format::{manifest::Manifest, shard::Reading},
+};
+
+/// The serialised fields name a saved listing. Those of the first release keep their bytes.
+#[derive(Debug, Clone, Default, serde::Serialize)]
+pub(crate) struct Wish {
+    pub format: Option<Format>,
+    pub columns: Option<Vec<String>>,
+    pub dtype: Option<String>,
+    pub sequence_length: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub split: Option<String>,
+    /// The objects were named one by one, by braces, so all are meant.
+    #[serde(skip)]
+    pub named: bool,
+    /// The objects are those of a key list.
+    #[serde(skip)]
+    pub keyed: bool,
+    /// It names no listing, so that a job finds the one that warming saved.
+    #[serde(skip)]
+    pub purpose: Purpose,
+}
+
+/// What a dataset is opened for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+pub(crate) enum Purpose {
+    #[default]
+    Reading,
+    /// Takes every split, and shards whose columns differ.
+    Warming,
+    /// Takes every file, for a caller that has rules of its own.
+    Everything,
+}
+
+impl Wish {
+    /// `partitions` are the columns that the names of folders give.
+    pub fn reading(&self, format: Format, partitions: Vec<String>) -> Result<Reading> {
+        let Self { columns, dtype, sequence_length, .. } = self.clone();
+        let reading = Reading { format, columns, dtype, sequence_length, partitions };
+        reading.check().map(|()| reading)
+    }
+
+    /// The one split that is asked for.
+    pub fn one_split(&self) -> Option<&str> {
+        self.split.as_deref().filter(|split| !split.eq_ignore_ascii_case("all"))
+    }
+
+    /// Whether `manifest` was made as this asks.
+    pub fn is_met_by(&self, manifest: &Manifest) -> bool {
+        let made = manifest.reading().cloned().unwrap_or_else(|| Reading::new(Format::Files));
+        let split = manifest.about().recognised.as_ref().and_then(|it| it.split.as_deref());
+        let format = self.format.unwrap_or(made.format);
+        manifest.is_current()
+            && self.one_split().is_none_or(|wished| split == Some(wished))
+            && (self.over(manifest).reading(format, made.partitions.clone()))
+                .is_ok_and(|wished| wished == made)
+    }
+
+    /// This, with what it leaves open taken from `manifest`.
+    pub fn over(&self, manifest: &Manifest) -> Self {
+        let Some(made) = manifest
+            .reading()
+            .filter(|made| self.format.is_none_or(|format| format == made.format))
+            .cloned()
+        else {
+            return Self { format: self.format.or(Some(Format::Files)), ..self.clone() };
+        };
+        Self {
+            format: Some(made.format),
+            columns: self.columns.clone().or(made.columns),
+            dtype: self.dtype.clone().or(made.dtype),
+            sequence_length: self.sequence_length.or(made.sequence_length),
+            ..self.clone()
+        }
+    }
+
+    /// Whether a listing that was saved for some purpose will do for this one.
+    pub fn suits(&self, saved: &super::Recognised) -> bool {
+        match self.purpose {
+            Purpose::Reading => !saved.lenient,
+            Purpose::Warming => true,
+            Purpose::Everything => saved.left_out.iter().all(|it| it.why != super::strays::HIDDEN),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Runs of tokens: bare, behind a header, or described by a file beside them.
+
+use bytes::Bytes;
+
+use super::{
+    Aside, Layout, Reading, ShardBytes, ShardIndex,
+    array::{self, NUMBERS, Row, dtype_named, element_size},
+    compression::Compression,
+    cut_short, damaged, decode_detail,
+    input::{self, Input},
+    limits, megatron, stale_index,
+};
+use crate::{
+    Error, Result,
+    format::{codec, u32_at, u64_at, value::Value},
+    spelling::option,
+};
+
+/// 256 words, of which the first three are a date, a version and the number of tokens.
+const LLM_C_HEADER: u64 = 1024;
+/// The magic, a version, the code of a type and the number of tokens.
+const PACKED_HEADER: u64 = 24;
+
+/// Where a file's tokens start, and their type if the file says it.
+#[derive(Default)]
+struct Run {
+    start: u64,
+    dtype: Option<String>,
+}
+
+/// The type string of the type that the user gave.
+fn given_dtype(reading: &Reading) -> Option<&str> {
+    reading.dtype.as_deref().map(|name| dtype_named(name).unwrap_or(name))
+}
+
+fn is_a_number(dtype: &str) -> bool {
+    element_size(dtype).is_some() && dtype[1..].starts_with(['i', 'u', 'f'])
+}
+
+pub(super) fn check(reading: &Reading) -> Result<()> {
+    if let Some(name) = given_dtype(reading).filter(|dtype| !is_a_number(dtype)) {
+        let names = NUMBERS.map(|(name, _)| name).join(", ");
+        return Err(Error::invalid(format_args!(
+            "{name:?} is not a type of token; choose from {names}, or give a NumPy type string \
+             such as >u2"
+        )));
+    }
+    let dtype = given_dtype(reading).unwrap_or("|u1");
+    reading.sequence_length.map_or(Ok(()), |length| sequence(dtype, length).map(drop))
+}
+
+/// A sample of so many tokens, and its size.
+fn sequence(dtype: &str, length: u64) -> Result<(Row, u64)> {
+    let row = Row { dtype: dtype.to_owned(), shape: vec![length] };
+    match row.bytes() {
+        Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok((row, bytes)),
+        _ => Err(Error::invalid(format_args!(
+            "{} must be from one token to 2 GiB of them",
+            option("sequence_length")
+        ))),
+    }
+}
+
+fn name_of(dtype: &str) -> &str {
+    NUMBERS.iter().find(|(_, known)| *known == dtype).map_or(dtype, |(name, _)| name)
+}
+
+/// The file's own type, which the user's must not contradict.
+fn settle<'a>(reading: &'a Reading, own: Option<&'a str>) -> Result<&'a str> {
+    let (dtype, length) = (option("dtype"), option("sequence_length"));
+    let same = |one: &str, other: &str| {
+        one[1..] == other[1..]
+            && (one.starts_with('>') == other.starts_with('>') || element_size(one) == Some(1))
+    };
+    match (own, given_dtype(reading)) {
+        (Some(own), Some(given)) if !same(own, given) => Err(Error::invalid(format_args!(
+            "was written with tokens of {}, not {}; leave out {dtype}",
+            name_of(own),
+            name_of(given)
+        ))),
+        (Some(dtype), _) | (_, Some(dtype)) => Ok(dtype),
+        (None, None) => Err(Error::invalid(format_args!(
+            "has no header; give {dtype} and {length} to read it as tokens, \
+             or {}",
+            option("format").choice("files")
+        ))),
+    }
+}
+
+pub(super) fn index(
+    reading: &Reading,
+    shard: &dyn ShardBytes,
+    aside: Aside<'_>,
+) -> Result<ShardIndex> {
+    let len = shard.len();
+    let table = match aside {
+        Aside::Megatron(index) => megatron::Table::open(index)?,
+        _ => None,
+    };
+    let run = match (aside, &table) {
+        (_, Some(table)) => Run { start: 0, dtype: Some(table.dtype.to_owned()) },
+        (Aside::Bare, _) => Run::default(),
+        (Aside::Datatrove(metadata), _) => datatrove(metadata, len)?,
+        _ => header(reading, shard)?,
+    };
+    let dtype = settle(reading, run.dtype.as_deref())?;
+    let Some(length) = reading.sequence_length else {
+        let Some(ranges) = table.map(|table| table.sequences(len)).transpose()?.flatten() else {
+            return Err(Error::invalid(format_args!(
+                "is one long run of {} tokens; say how many make a sample with {}",
+                name_of(dtype),
+                option("sequence_length")
+            )));
+        };
+        let any_length = Row { dtype: dtype.to_owned(), shape: Vec::new() };
+        return Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&any_length)));
+    };
+    table.map(|table| table.check_end(len)).transpose()?;
+    let ((row, stride), body) = (sequence(dtype, length)?, len - run.start);
+    let token = stride / length;
+    if !body.is_multiple_of(token) {
+        return Err(Error::corrupt(format_args!(
+            "is cut short at byte {len}, within a token of {token} bytes; check {}, or copy \
+             or write it again",
+            option("dtype")
+        )));
+    }
+    let layout = Layout::Fixed { start: run.start, stride, count: body / stride };
+    Ok(ShardIndex { revised: run.start > 0, ..ShardIndex::new(layout, codec::encode(&row)) })
+}
+
+pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
+    let Row { dtype, .. } = decode_detail(detail)?;
+    let tokens = element_size(&dtype).and_then(|size| (payload.len() as u64).checked_div(size));
+    tokens
+        .and_then(|tokens| Row { dtype, shape: vec![tokens] }.filled(payload))
+        .ok_or_else(stale_index)
+}
+
+fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
+    let (len, mut input) = (shard.len(), Input::hop(shard));
+    let head = input.peek(PACKED_HEADER as usize)?;
+    let other = |what: &str| {
+        Err(Error::invalid(format_args!(
+            "is {what}, not a run of tokens; leave it out with {}",
+            option("exclude")
+        )))
+    };
+    if head.starts_with(array::NPY_MAGIC) {
+        let (_, row) = array::npy_header(&mut input)?;
+        let width: u64 = row.shape.iter().product();
+        if !is_a_number(&row.dtype) {
+            return other("an array of what are not numbers");
+        }
+        if width != 1 && reading.sequence_length != Some(width) {
+            return Err(Error::invalid(format_args!(
+                "has rows of {width} values already; read those with {} alone",
+                option("format").choice("npy")
+            )));
+        }
+        return Ok(Run { start: input.at(), dtype: Some(row.dtype) });
+    }
+    if head.starts_with(b"LITPKDS") {
+        let (code, count) = head.get(15).zip(u64_at(head, 16)).ok_or_else(|| cut_short(len))?;
+        return counted(PACKED_HEADER, megatron::dtype_of((*code).into())?, count, len);
+    }
+    match [0, 4, 8].map(|at| u32_at(head, at).map(u64::from)) {
+        // Some who copied the first layout kept its number and wrote wider tokens.
+        [Some(20240520), Some(1), Some(count)] if len == LLM_C_HEADER + 4 * count => {
+            counted(LLM_C_HEADER, "<u4", count, len)
+        }
+        [Some(20240520), Some(1), Some(count)] => counted(LLM_C_HEADER, "<u2", count, len),
+        [Some(20240801), Some(7), Some(count)] => counted(LLM_C_HEADER, "<u4", count, len),
+        [Some(20240520 | 20240801), Some(version @ ..=99), _] => {
+            other(&format!("in the unknown version {version} of llm.c's layout"))
+        }
+        [Some(20240522), Some(..=99), _] => other("one of llm.c's files of questions"),
+        [Some(20240326..=20240328 | 20240803), Some(..=99), _] => {
+            other("one of llm.c's models or tokenizers")
+        }
+        _ if head.starts_with(b"PK\x03\x04") => other("a zip archive, such as torch.save writes"),
+        _ if head.starts_with(b"\x89HDF\r\n") => other("an HDF5 file"),
+        _ if head.starts_with(b"ARROW1\0\0") || head.starts_with(b"PAR1\x15") => other("a table"),
+        _ if megatron::is_an_index(head) => other("a Megatron index"),
+        // zlib's two bytes are as likely to be a token.
+        _ if len > 3 && !matches!(Compression::of(head)?, None | Some(Compression::Zlib)) => {
+            Err(Compression::or_not_a("a token file", head))
+        }
+        _ => Ok(Run::default()),
+    }
+}
+
+/// A run that must be `count` tokens long and end the file.
+fn counted(start: u64, dtype: &str, count: u64, len: u64) -> Result<Run> {
+    let size = element_size(dtype).ok_or_else(stale_index)?;
+    match count.saturating_mul(size).saturating_add(start) {
+        end if end > len => Err(cut_short(len)),
+        end if end < len => Err(damaged(end, format_args!("bytes follow its {count} tokens"))),
+        _ => Ok(Run { start, dtype: Some(dtype.to_owned()) }),
+    }
+}
+
+/// datatrove's `.ds.metadata` has `TOKENIZER|BYTES` on one line and the count on the next.
+fn datatrove(metadata: &dyn ShardBytes, len: u64) -> Result<Run> {
+    let text = input::read(metadata, 0..metadata.len().min(input::WINDOW))?;
+    let text = String::from_utf8_lossy(&text);
+    let mut lines = text.lines();
+    let dtype = match lines.next().and_then(|line| line.rsplit_once('|')) {
+        Some((_, "2")) => "<u2",
+        Some((_, "4")) => "<u4",
+        _ => return Ok(Run::default()),
+    };
+    match lines.next().and_then(|count| count.parse().ok()) {
+        Some(count) => counted(0, dtype, count, len),
+        None => Ok(Run { start: 0, dtype: Some(dtype.to_owned()) }),
+    }
+}

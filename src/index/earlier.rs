@@ -1,0 +1,150 @@
+//! What still holds of the manifests that earlier openings saved.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Objects, Selection, Surroundings};
+use crate::{
+    Format,
+    format::{
+        folder::{Halt, RULES, Wish},
+        manifest::{About, Entry, Manifest},
+        manifest_builder::ManifestBuilder,
+        shard::Reading,
+        shard_map::ShardMap,
+    },
+};
+
+/// Whether a saved listing may stand for a new one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    /// The folder was, or may well have been, misread.
+    Void,
+    /// It shows nothing wrong, but only the store could tell. It serves while that is down.
+    Unchecked,
+    Sound,
+}
+
+const FEW_FILES: u64 = 16;
+
+fn is_by_these_rules(manifest: &Manifest) -> bool {
+    manifest.about().recognised.as_ref().is_some_and(|it| it.rules == RULES)
+}
+
+/// `selection` is `None` where the objects were named.
+pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selection>) -> Standing {
+    if let Some(recognised) = saved.about().recognised.as_ref().filter(|_| is_by_these_rules(saved))
+    {
+        return if wish.suits(recognised) { Standing::Sound } else { Standing::Void };
+    }
+    // The side files that would decide, such as a table's log, were not kept.
+    let format = saved.format();
+    let has_lost_some = !saved.about().complete
+        || saved.about().shards.as_ref().is_some_and(|shards| shards.passed_over > 0);
+    let has_lists = matches!(format, Format::Parquet | Format::Arrow | Format::Mds);
+    if format == Format::Tokens || has_lists && has_lost_some && selection.is_some() {
+        return Standing::Void;
+    }
+    let Ok(beside) = ManifestBuilder::default().finish(About::default()) else {
+        return Standing::Void;
+    };
+    let listing = selection.cloned().map(|selection| Surroundings {
+        selection,
+        beside,
+        left_out: Vec::new(),
+    });
+    let maps = || (0..saved.objects()).filter_map(|object| Some(saved.shard(object)?.1));
+    match (Objects { selected: saved.clone(), listing }).recognise(wish, false, &HashMap::new()) {
+        Ok(plan) if plan.format != format || plan.objects.is_some() => Standing::Void,
+        Ok(plan) if !plan.recognised.partitions.is_empty() => Standing::Void,
+        Err(Halt::Refused(_)) => Standing::Void,
+        // A few files that would now be looked into were most likely a table each.
+        Err(Halt::Needs(_)) if format == Format::Files && saved.objects() <= FEW_FILES => {
+            Standing::Void
+        }
+        _ if format == Format::WebDataset && !maps().all(|map| is_sound(format, &map)) => {
+            Standing::Void
+        }
+        Ok(_) if maps().all(|map| is_sound(format, &map)) => Standing::Sound,
+        _ => Standing::Unchecked,
+    }
+}
+
+/// Whether a map that was made by other rules is surely the one that these would make.
+fn is_sound(format: Format, map: &ShardMap<'_>) -> bool {
+    match format {
+        Format::Parquet | Format::Arrow => false,
+        // Lines that end in `\r` alone were taken for one.
+        Format::JsonLines => map.rows != 1,
+        Format::WebDataset => {
+            let mut names = HashSet::new();
+            (0..map.rows).all(|row| names.insert(map.name(row)))
+        }
+        _ => true,
+    }
+}
+
+/// Two entries of the same bytes are equal in this form.
+pub(super) fn as_cached(entry: Entry<'_>) -> Entry<'_> {
+    Entry { version: crate::format::version::of_contents(entry.version), ..entry }
+}
+
+/// The maps that need not be made again. A token file's depends on the files beside it too.
+pub(super) fn maps<'a>(earlier: &'a [Manifest], reading: &Reading) -> HashMap<Entry<'a>, &'a [u8]> {
+    let is_alike = |old: &&Manifest| old.reading() == Some(reading) && old.is_current();
+    let alike = earlier.iter().filter(is_alike).filter(|_| reading.format != Format::Tokens);
+    let maps = alike.flat_map(|old| {
+        (0..old.objects()).filter_map(move |object| {
+            let (entry, map) = (old.entry(object)?, old.shard(object)?.1);
+            (is_by_these_rules(old) || is_sound(old.format(), &map))
+                .then(|| (as_cached(entry), map.encoded))
+        })
+    });
+    maps.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{
+        shard::{Aside, index_shard},
+        shard_map,
+    };
+
+    /// As the first release saved it: each shard has `content`, and nothing was recognised.
+    fn saved(format: Format, keys: &[&str], passed_over: u64, content: &'static str) -> Standing {
+        let entries = keys.iter().map(|&key| Entry { key, size: Some(900), version: "1" });
+        let about = About { complete: true, detected: true, ..About::default() };
+        let manifest = if format == Format::Files {
+            let mut builder = ManifestBuilder::default();
+            entries.for_each(|entry| builder.push(entry).unwrap());
+            builder.finish(about)
+        } else {
+            let (lines, bytes) = (Reading::new(Format::JsonLines), bytes::Bytes::from(content));
+            let index = index_shard(&lines, &bytes, Aside::Nothing, &mut |_, _| ()).unwrap();
+            let shards = entries.map(|entry| (entry, shard_map::encode(&index))).collect();
+            ManifestBuilder::of_shards(shards, about, &Reading::new(format), passed_over)
+        };
+        standing(&manifest.unwrap(), &Wish::default(), Some(&Selection::default()))
+    }
+
+    #[test]
+    fn a_listing_that_the_first_release_misread_is_not_reused() {
+        use {Format::*, Standing::*};
+        for (format, keys, passed_over, expected) in [
+            (Files, &["cat/1.jpg", "README.md"][..], 0, Sound),
+            (Files, &["cat/1.jpg", ".git/HEAD"], 0, Void),
+            (Files, &["train.csv"], 0, Void),
+            (Files, &["train.json"], 0, Void),
+            (JsonLines, &["0.jsonl", "1.jsonl"], 1, Sound),
+            (JsonLines, &["train.jsonl", "test.jsonl"], 0, Void),
+            (JsonLines, &["0-of-2.jsonl"], 0, Void),
+            (Parquet, &["0.parquet"], 0, Unchecked),
+            (Parquet, &["0.parquet"], 2, Void),
+            (Parquet, &["label=cat/0.parquet"], 0, Void),
+            (Tokens, &["train.bin"], 0, Void),
+        ] {
+            assert_eq!(saved(format, keys, passed_over, "{}\n{}\n"), expected, "{keys:?}");
+        }
+        assert_eq!(saved(JsonLines, &["0.jsonl"], 0, "{}"), Unchecked);
+    }
+}

@@ -1,0 +1,271 @@
+//! Makes the map of each shard, many at a time.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+};
+
+use bytes::Bytes;
+
+use super::{Indexer, Objects, asides::Asides, columns, earlier};
+use crate::{
+    Error, ErrorKind, Format, Result,
+    fetch::{Remote, URGENT},
+    format::{
+        folder::{Purpose, names},
+        manifest::{About, Entry, Manifest},
+        manifest_builder::ManifestBuilder,
+        segment::Identity,
+        shard::{self, Aside, Column, Reading, ShardIndex},
+        shard_map::{self, ShardMap},
+    },
+    sync::Lock,
+    tier::Intake,
+    words,
+};
+
+/// Shards at a time: few where each is read through and holds 32 MiB, many where only its ends are.
+const STREAMS: usize = 8;
+const GLANCES: usize = 32;
+/// If so many token files of a folder have no header, the others are taken to have none.
+const PROBES: usize = 4;
+/// Shards that differ in their columns in more ways are not compared any further.
+const MAX_SCHEMAS: usize = 64;
+
+pub(super) struct Mapper<'a> {
+    indexer: &'a Indexer,
+    shards: &'a Manifest,
+    reading: &'a Reading,
+    asides: Asides<'a>,
+    abandoned: &'a AtomicBool,
+    realm: blake3::Hash,
+    /// By their objects' numbers.
+    maps: Mutex<BTreeMap<u64, Vec<u8>>>,
+    /// The columns that were met, by their digest.
+    schemas: Mutex<HashMap<u64, Vec<Column>>>,
+    /// A token file had a header or a description.
+    is_described: AtomicBool,
+    failure: Mutex<Option<Error>>,
+}
+
+impl<'a> Mapper<'a> {
+    pub fn new(
+        indexer: &'a Indexer,
+        shards: &'a Manifest,
+        reading: &'a Reading,
+        asides: Asides<'a>,
+        abandoned: &'a AtomicBool,
+    ) -> Self {
+        let realm = Identity::realm(indexer.store.name(), Some(reading));
+        let (maps, schemas, is_described, failure) = Default::default();
+        Self {
+            indexer,
+            shards,
+            reading,
+            asides,
+            abandoned,
+            realm,
+            maps,
+            schemas,
+            is_described,
+            failure,
+        }
+    }
+
+    /// This blocks.
+    pub fn manifest(
+        self,
+        objects: &Objects,
+        mut about: About,
+        earlier: &[Manifest],
+    ) -> Result<Manifest> {
+        let Indexer { store, tier, .. } = self.indexer;
+        let (known, mut new) = (earlier::maps(earlier, self.reading), Vec::new());
+        for (object, entry) in (0..).zip(self.shards.entries()) {
+            match known.get(&earlier::as_cached(entry)) {
+                Some(map) => self.add(object, map.to_vec()),
+                None => new.push(object),
+            }
+        }
+        let intake = tier.as_ref().map(|tier| tier.intake(store.name()));
+        let probes = if self.reading.format == Format::Tokens { self.probes() } else { Vec::new() };
+        self.map_all(&probes, false, intake.as_ref());
+        new.retain(|object| !probes.contains(object));
+        let are_bare = !probes.is_empty() && !self.is_described.load(Ordering::Relaxed);
+        self.map_all(&new, are_bare, intake.as_ref());
+        drop(intake);
+
+        let maps = std::mem::take(&mut *self.maps.locked());
+        let shards: Vec<_> = maps
+            .into_iter()
+            .filter_map(|(object, map)| Some((self.shards.entry(object)?, map)))
+            .collect();
+        let recognised = about.recognised.get_or_insert_default();
+        recognised.warnings.extend(unended(&shards));
+        let mut verdict = match self.failure.locked().take() {
+            _ if shards.len() as u64 == self.shards.objects() => Ok(()),
+            failure => {
+                Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
+            }
+        };
+        // Shards that were named are meant as they are.
+        if verdict.is_ok() && objects.listing.is_some() {
+            match self.difference(&shards)? {
+                Some(_) if self.indexer.wish.purpose == Purpose::Warming => {
+                    recognised.lenient = true
+                }
+                Some(what) => verdict = Err(Error::invalid(format_args!("{} {what}", about.root))),
+                None => {}
+            }
+        }
+        recognised.basis = recognised.basis.filter(|_| verdict.is_ok());
+        let passed_over = objects.selected.objects() - self.shards.objects();
+        let manifest = ManifestBuilder::of_shards(shards, about, self.reading, passed_over)?;
+        // The next try begins where this one ended.
+        if let Some(tier) = tier.as_ref().filter(|_| verdict.is_err() && manifest.objects() > 0) {
+            tier.save_manifest(store.name(), crate::format::short(&self.realm), &manifest, false);
+        }
+        verdict.map(|()| manifest)
+    }
+
+    /// The token files to look into: the smallest, which may be a pointer, the last, and the first
+    /// of each series.
+    fn probes(&self) -> Vec<u64> {
+        let files = || (0..).zip(self.shards.entries()).filter(|(_, entry)| entry.size != Some(0));
+        let (mut shapes, mut seen) = (HashSet::new(), HashSet::new());
+        let firsts = files().filter(|(_, entry)| shapes.insert(names::shape(entry.key)));
+        let smallest = files().min_by_key(|(_, entry)| entry.size);
+        let all = smallest.into_iter().chain(files().last()).chain(firsts).chain(files());
+        all.map(|(object, _)| object).filter(|&object| seen.insert(object)).take(PROBES).collect()
+    }
+
+    fn add(&self, object: u64, map: Vec<u8>) {
+        let mut maps = self.maps.locked();
+        maps.insert(object, map);
+        self.indexer.progress.iter().for_each(|progress| progress(maps.len() as u64));
+    }
+
+    fn map_all(&self, objects: &[u64], are_bare: bool, intake: Option<&Intake<'_>>) {
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some(&object) = objects.get(next.fetch_add(1, Ordering::Relaxed))
+                && let Some(entry) = self.shards.entry(object)
+                && !self.abandoned.load(Ordering::Relaxed)
+            {
+                match self.index(entry, are_bare, intake) {
+                    Ok(index) => self.add(object, shard_map::encode(&index)),
+                    Err(error) => {
+                        self.failure.locked().get_or_insert(error);
+                        self.abandoned.store(true, Ordering::Relaxed);
+                    }
+                }
+            }
+        };
+        let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
+        std::thread::scope(|scope| {
+            for _ in 1..objects.len().min(if streams { STREAMS } else { GLANCES }) {
+                // With fewer threads it only takes longer.
+                let _ = std::thread::Builder::new()
+                    .name("tailcut-index".into())
+                    .spawn_scoped(scope, work);
+            }
+            work();
+        });
+    }
+
+    fn index(
+        &self,
+        entry: Entry<'_>,
+        is_bare: bool,
+        intake: Option<&Intake<'_>>,
+    ) -> Result<ShardIndex> {
+        let (store, format) = (&self.indexer.store, self.reading.format);
+        // Only a format that is a plain run of records can have none in no bytes.
+        if entry.size == Some(0) && !format.is_sequential() && format != Format::Tokens {
+            let error =
+                Error::corrupt("is cut short at byte 0; copy or write it again, or remove it");
+            return Err(store.about(entry.key, &error));
+        }
+        let remote = |entry: &Entry<'_>| Remote::new(store, entry, URGENT, self.abandoned);
+        let (hash, description) = match format {
+            Format::Mds => (self.asides.hash(entry.key)?, None),
+            Format::Tokens => (None, self.asides.description(entry.key, !is_bare)?),
+            _ => (None, None),
+        };
+        let description = description.as_ref().map(|object| remote(&object.into()));
+        let path = entry.key.split('?').next().unwrap_or(entry.key);
+        let aside =
+            match (&hash, &description, &*names::stem_and_ending(path).1.to_ascii_lowercase()) {
+                (Some(hash), ..) => Aside::Hash(hash),
+                (_, Some(metadata), "ds") => Aside::Datatrove(metadata),
+                (_, Some(index), _) => Aside::Megatron(index),
+                (.., "tsv" | "tab") => Aside::Tabs,
+                _ if is_bare => Aside::Bare,
+                _ => Aside::Nothing,
+            };
+        let (shard, identity) =
+            (remote(&entry), Identity::new(&self.realm, entry.key.as_bytes(), entry.version));
+        let index = shard.parse(|| {
+            let mut rows = intake.map(Intake::begin);
+            let mut keep = |position, payload: Bytes| {
+                let identity = Identity { position, ..identity };
+                rows.iter_mut().for_each(|rows| rows.put(&identity, &payload));
+            };
+            let index = shard::index_shard(self.reading, &shard, aside, &mut keep)?;
+            rows.into_iter().filter(|_| !index.revised).for_each(|rows| rows.commit());
+            Ok(index)
+        })?;
+        self.is_described.fetch_or(index.revised || description.is_some(), Ordering::Relaxed);
+        let mut schemas = self.schemas.locked();
+        if let Some(columns) = index.columns.as_ref().filter(|_| schemas.len() < MAX_SCHEMAS) {
+            schemas.entry(shard_map::digest(columns)).or_insert_with(|| columns.clone());
+        }
+        Ok(index)
+    }
+
+    /// How the shards that have rows differ in their columns, if they do.
+    fn difference(&self, shards: &[(Entry<'_>, Vec<u8>)]) -> Result<Option<String>> {
+        let (mut digests, mut kinds) = (HashSet::new(), Vec::new());
+        for (entry, map) in shards {
+            let Some(map) = ShardMap::parse(map).filter(|map| map.rows > 0) else { continue };
+            let own = shard::columns_in(self.reading.format, map.detail);
+            if let Some(digest) = own.as_deref().map(shard_map::digest).or(map.columns())
+                && digests.len() < MAX_SCHEMAS
+                && digests.insert(digest)
+            {
+                kinds.push((*entry, own.or_else(|| self.schemas.locked().get(&digest).cloned())));
+            }
+        }
+        if kinds.len() < 2 {
+            return Ok(None);
+        }
+        let mut described = Vec::new();
+        for (entry, columns) in kinds {
+            // A map that an earlier opening made has only the digest.
+            let columns = columns.map_or_else(
+                || self.index(entry, false, None).map(|it| it.columns),
+                |it| Ok(Some(it)),
+            )?;
+            described.push((entry.key, columns.unwrap_or_default()));
+        }
+        Ok(columns::difference(&described, &self.reading.partitions))
+    }
+}
+
+/// The warning about archives that just stop.
+fn unended(shards: &[(Entry<'_>, Vec<u8>)]) -> Option<String> {
+    let is_unended = |map: &[u8]| ShardMap::parse(map).is_some_and(|map| map.is_unended());
+    let keys: Vec<&str> =
+        shards.iter().filter(|(_, map)| is_unended(map)).map(|(it, _)| it.key).collect();
+    (!keys.is_empty()).then(|| {
+        format!(
+            "has {} without an end mark ({}): its writer was never closed or it was cut short, so \
+             samples may be missing",
+            words::count(keys.len() as u64, "archive"),
+            words::some_of(keys, 3)
+        )
+    })
+}

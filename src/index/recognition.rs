@@ -1,0 +1,94 @@
+//! Gives the recognition of a folder the side files that it asks for.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+
+use super::Objects;
+use crate::{
+    Error, Format, Request, Result,
+    fetch::{Store, URGENT},
+    format::{
+        folder::{self, Halt, Listed, Need, Plan, Sight, Wish},
+        manifest::{Entry, Manifest},
+    },
+    source::is_on_the_web,
+};
+
+const AT_ONCE: usize = 32;
+
+/// The starts of side files, by their keys.
+pub(super) type Read = HashMap<String, Bytes>;
+
+impl Objects {
+    /// One round. An error names the folder.
+    pub(super) fn recognise(&self, wish: &Wish, is_local: bool, read: &Read) -> Result<Plan, Halt> {
+        let selects = |key: &str| self.listing.as_ref().is_some_and(|it| it.selection.takes(key));
+        let listing = self.listing.as_ref().map(|listing| Listed {
+            beside: &listing.beside,
+            selects: &selects,
+            is_a_part: listing.selection.is_a_part(),
+            shows_hidden: listing.selection.shows_hidden(),
+        });
+        let (objects, root) = (&self.selected, &self.selected.about().root);
+        let sight =
+            Sight { objects, listing, read, wish, is_local, is_on_the_web: is_on_the_web(root) };
+        folder::recognise(sight).map_err(|halt| match halt {
+            Halt::Refused(error) => {
+                Halt::Refused(Error::new(error.kind(), format_args!("{root} {error}")))
+            }
+            needs => needs,
+        })
+    }
+
+    /// A selected object, or a side file of the listing.
+    pub(super) fn find(&self, key: &str) -> Option<Entry<'_>> {
+        let mut manifests =
+            [&self.selected].into_iter().chain(self.listing.as_ref().map(|it| &it.beside));
+        manifests.find_map(|manifest| manifest.entry(manifest.find_object(key)?))
+    }
+}
+
+/// Whether a key list is plainly one of files, which needs nothing more.
+pub(crate) fn takes_as_files(wish: &Wish, keys: &Manifest) -> Result<Option<Manifest>> {
+    let objects = Objects { selected: keys.clone(), listing: None };
+    match objects.recognise(wish, false, &Read::new()) {
+        Ok(plan @ Plan { format: Format::Files, .. }) => {
+            wish.reading(Format::Files, Vec::new())?;
+            if plan.objects.is_none() {
+                Ok(Some(objects.selected))
+            } else {
+                objects.planned(&plan).map(Some)
+            }
+        }
+        Err(Halt::Refused(error)) => Err(error),
+        _ => Ok(None),
+    }
+}
+
+/// The plan for these objects, and what was read for it. Call this on tailcut's runtime.
+pub(super) async fn plan(
+    store: &Arc<Store>,
+    objects: &Objects,
+    wish: &Wish,
+) -> Result<(Plan, Read)> {
+    let (mut read, is_local) = (Read::new(), store.name().starts_with('/'));
+    loop {
+        let needs = match tokio::task::block_in_place(|| objects.recognise(wish, is_local, &read)) {
+            Ok(plan) => return Ok((plan, read)),
+            Err(Halt::Refused(error)) => return Err(error),
+            Err(Halt::Needs(needs)) => needs,
+        };
+        let request = |Need { key, bytes }| {
+            let mut request =
+                objects.find(&key).map_or_else(|| Request::new(&key), |it| Request::of(&it));
+            request.range = Some(0..bytes);
+            async move { Ok::<_, Error>((key, store.read_in_turn(request, URGENT).await?.bytes)) }
+        };
+        let reads: Vec<_> = needs.into_iter().map(request).collect();
+        let answers: Read =
+            futures::stream::iter(reads).buffer_unordered(AT_ONCE).try_collect().await?;
+        read.extend(answers);
+    }
+}
