@@ -117,7 +117,7 @@ class Dataset:
             keys = sorted(keys)
         include = options.given("include", include) or ()
         format = options.given("format", format) or "auto"
-        length = options.given("sequence_length", sequence_length)
+        length = options.setting("sequence_length", int, sequence_length)
         if (address := options.given("metrics", metrics)) is not None:
             serve_metrics(address)
         self.transform = transform
@@ -144,9 +144,7 @@ class Dataset:
                 format=None if format == "auto" else format,
                 columns=options.maybe(options.names, columns),
                 dtype=options.maybe(options.dtype_name, options.given("dtype", dtype)),
-                sequence_length=None
-                if length is None
-                else options.count("sequence_length", int(length)),
+                sequence_length=options.maybe_count("sequence_length", length),
                 refresh=options.given("refresh", refresh) or "auto",
                 max_replace=options.setting("max_replace", options.share, max_replace),
                 replace_within_class=replace_within_class,

@@ -55,7 +55,10 @@ def size(value: Size) -> int:
 def seconds(value: Time) -> float:
     if isinstance(value, str):
         return _native.parse_time(value)
-    return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    try:
+        return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except OverflowError:
+        raise ValueError("the number of seconds is too large") from None
 
 
 def share(value: Share) -> float:
@@ -75,7 +78,7 @@ def parsed(name: str, convert: Callable[[_T], _U], value: _T | None) -> _U | Non
     """`maybe`, with the keyword in its error."""
     try:
         return maybe(convert, value)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ValueError(_native.printable(f"{name}={value!r}: {error}")) from None
 
 

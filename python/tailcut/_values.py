@@ -39,7 +39,9 @@ def time_of_day(nanoseconds: int) -> time:
 
 def moment(count: int, nanoseconds: int, zone: str | None) -> datetime:
     is_fine = count * nanoseconds % 1000
-    plain: datetime = _pandas().Timestamp(count) if is_fine else _EPOCH + duration(count, nanoseconds)
+    plain: datetime = (
+        _pandas().Timestamp(count) if is_fine else _EPOCH + duration(count, nanoseconds)
+    )
     return plain if zone is None else plain.replace(tzinfo=timezone.utc).astimezone(_zone(zone))
 
 

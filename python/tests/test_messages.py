@@ -46,3 +46,12 @@ def test_an_error_of_a_transform_keeps_its_type_and_gains_the_key(folder, line, 
     with pytest.raises(kind) as raised:
         data.__getitems__([0, 1])
     assert "'a.jsonl#1'" in str(raised.value) + str(getattr(raised.value, "__notes__", ""))
+
+
+@pytest.mark.parametrize("number", [float("inf"), 10**400, -(2**70)])
+def test_a_number_that_does_not_fit_is_a_value_error(tokens, number):
+    for name in ("cache_size", "sequence_length", "concurrency", "timeout", "hedge_budget"):
+        with pytest.raises(ValueError):
+            tailcut.Dataset(tokens, format="files", **{name: number})
+    with pytest.raises(ValueError):
+        tailcut.Dataset(tokens, format="files").get(0, number)

@@ -70,3 +70,22 @@ impl Allowance {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_read_that_is_turned_away_is_admitted_once_there_is_room() {
+        let budget = Budget::new(10 * UNIT);
+        let (first, second) = (budget.allowance(), budget.allowance());
+        assert!(first.admit(6 * UNIT).is_ok() && first.admit(6 * UNIT).is_ok());
+        assert!(second.admit(u64::MAX).is_err() && second.was_turned_away());
+        assert!(second.wait().now_or_never().is_none());
+        drop(first);
+        assert!(second.wait().now_or_never().is_some() && second.admit(u64::MAX).is_ok());
+        assert!(budget.allowance().admit(1).is_err());
+    }
+}

@@ -129,3 +129,32 @@ fn a_killed_warm_up_goes_on_without_fetching_what_it_had() {
         assert!(user.disk_use() < 2 << 20, "{}", user.disk_use());
     });
 }
+
+#[test]
+fn a_key_list_whose_sizes_outgrow_every_guess_is_warmed_whole() {
+    let user = User::new();
+    let mut keys = user.folder("data", 40, 10);
+    for nth in 0..5 {
+        keys.push(format!("large{nth}"));
+        std::fs::File::create(user.path(&format!("data/large{nth}")))
+            .unwrap()
+            .set_len(70 << 20)
+            .unwrap();
+    }
+    user.write("list", keys.join("\n"));
+    assert_fields!(user.json("warm data --keys list --cache-size 4GiB"), resident: 45, failed: 0);
+}
+
+#[test]
+fn a_deleted_shard_is_not_asked_for_once_for_each_sample() {
+    let user = User::new();
+    let lines = format!("\"{}\"\n", "x".repeat(20_000)).repeat(1000);
+    user.store.put("train/0.jsonl", lines);
+    user.run(&format!("index {TRAIN} -o saved --cache-size 0")).succeeds();
+    user.store.remove("train/0.jsonl");
+    for command in ["epoch", "warm"] {
+        user.proxy.reset();
+        user.run(&format!("{command} saved --concurrency 8")).fails(1, &["0.jsonl"]);
+        assert!(user.proxy.gets() < 100, "{command}: {}", user.proxy.gets());
+    }
+}

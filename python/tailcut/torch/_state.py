@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from tailcut._checkpoint_ranks import ranks
+from tailcut._options import count
 from tailcut.torch import _callers as callers
 
 logger = logging.getLogger("tailcut")
@@ -86,6 +87,8 @@ def of_ranks(given: Mapping[str, Any] | Sequence[Mapping[str, Any]], own: str) -
         raise ValueError("this is not a state of a tailcut.torch.Sampler, or a list of them")
     if versions := [s["version"] for s in states if s["version"] != VERSION]:
         raise ValueError(f"the sampler's state has version {versions[0]}; upgrade tailcut")
+    for state in states:
+        count("the state's epoch", state.get("epoch", 0))
     texts = {key: text for state in states for key, text in by_rank(state).items()}
     shares: dict[int, State] = {}
     for key in sorted(texts, key=lambda key: key != own):

@@ -60,7 +60,7 @@ configs:
     "names",
     [
         "data/train-00000-of-00002 data/train-00001-of-00002 data/test_sft-00000-of-00001",
-        "train/0 training/1 valid/0 test/0",
+        "training/0 training/1 valid/0 test/0",
         "my_train_1 my_train_2 my-dev eval2",
         "a/0 a/1 b/more b/test b/unused c/0",
     ],
@@ -88,7 +88,7 @@ def test_warm_and_mirror_take_every_split_and_a_job_only_its_own(shards, bucket,
     bucket.take_reads()
     with pytest.raises(ValueError, match="splits test, train"):
         tailcut.Dataset(url, refresh="never")
-    with pytest.raises(ValueError, match="train.parquet adds label"):
+    with pytest.raises(ValueError, match=r"train.parquet adds label"):
         tailcut.Dataset(url, split="all")
     data = tailcut.Dataset(url, split="train")
     bucket.take_reads()
@@ -176,7 +176,7 @@ def test_shards_must_agree_on_their_columns_also_when_one_is_added(shards):
     parquet(shards / "1.parquet", note=["a"], n=[2])
     assert len(tailcut.Dataset(shards)) == 2
     parquet(shards / "2.parquet", n=["3"], note=["b"])
-    with pytest.raises(ValueError, match="n has numbers in 0.parquet and text in 2.parquet"):
+    with pytest.raises(ValueError, match=r"n has numbers in 0.parquet and text in 2.parquet"):
         tailcut.Dataset(shards, refresh="always")
     assert len(tailcut.Dataset(shards, exclude="2.*")) == 2
 
@@ -203,6 +203,6 @@ def test_a_git_lfs_pointer_is_not_data(shards, bucket, ending):
     (shards / f"train.{ending}").write_text(POINTER)
     options = {"dtype": "uint8", "sequence_length": 2} if ending == "bin" else {}
     for location in (shards, bucket.url(shards)):
-        with pytest.raises(Exception, match="Git LFS pointer.*git lfs pull"):
+        with pytest.raises(Exception, match=r"Git LFS pointer.*git lfs pull"):
             tailcut.Dataset(location, **options)[0]
     assert tailcut.Dataset(shards, format="files")[0]["data"] == POINTER.encode()

@@ -9,7 +9,19 @@ import pyarrow.csv
 import pytest
 from comparing import rows
 
-TEXTS = ["null", "", "NA", "007", " pad ", 'say "hi"', '"', "a,b;c\td|e", "two\nlines", "\r\n", "語\u2028"]
+TEXTS = [
+    "null",
+    "",
+    "NA",
+    "007",
+    " pad ",
+    'say "hi"',
+    '"',
+    "a,b;c\td|e",
+    "two\nlines",
+    "\r\n",
+    "語\u2028",
+]
 TABLE = pandas.DataFrame({"text": TEXTS, "n": range(len(TEXTS)), "a, b": TEXTS[::-1]})
 
 

@@ -70,7 +70,7 @@ def test_tensors_match_pyarrow(shards, check, ending):
     flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 1, 5], "int8"))
     nested = pa.ListArray.from_arrays([0, 1, 2, 3], arrays["int64"])
     path = write(shards, ending, pa.table({**arrays, "flag": flags, "nested": nested}))
-    expected = [{name: tensor[n] for name, tensor in tensors.items()} for n in range(3)]
+    expected = [{name: array[n].to_numpy() for name, array in arrays.items()} for n in range(3)]
     for n, row in enumerate(expected):
         row.update(flag=flags[n].as_py(), nested=[row["int64"]])
     check(rows(path, expected))

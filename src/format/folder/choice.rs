@@ -20,7 +20,7 @@ const LARGE_TABLE: u64 = 64 << 10;
 /// Files that average less are of the size of samples, and over the second of the size of shards.
 const SMALL: u64 = 1 << 20;
 const LARGE: u64 = 32 << 20;
-/// In a local folder of so few files, those of no known ending are looked into whatever their size.
+/// Too few to be a dataset's samples, if they can be anything else.
 const FEW: u64 = 16;
 
 /// The files of one role.
@@ -212,13 +212,13 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
     // A key list is not looked into, unless its names say that it is of shards.
     let may_look = largest.size.is_some() || is_named;
     match tally.role {
-        Role::Shard(format @ (Npy | Csv))
-            if is_named || lone || folder.sight.wish.named && !is_a_tree =>
-        {
+        Role::Shard(format @ (Npy | Csv)) if is_named || folder.sight.wish.named && !is_a_tree => {
             shards(format)
         }
         Role::Shard(Npy | Csv) if is_a_tree => Ok(None),
-        Role::Shard(format @ (Npy | Csv)) if !tally.several_folders && tally.mean() >= LARGE => {
+        Role::Shard(format @ (Npy | Csv))
+            if !tally.several_folders && (tally.count <= FEW || tally.mean() >= LARGE) =>
+        {
             shards(format)
         }
         Role::Shard(Npy) => either(tally, "arrays", "row", Npy),
@@ -231,11 +231,21 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
                 .any(|word| largest.path.contains(word))
                 && (lone || tally.mean() >= SMALL);
             // `.bin` is also what people call any file of bytes.
-            if is_named || is_indexed || is_in_a_corpus || ending == "ds" {
-                shards(Tokens)
-            } else {
-                Ok(None)
+            if !(is_named || is_indexed || is_in_a_corpus || ending == "ds") {
+                return Ok(None);
             }
+            let is_listed = folder.size_of(&format!("{}index.json", largest.folder())).is_some();
+            if is_indexed || is_listed || ending == "ds" || folder.sight.listing.is_none() {
+                return shards(Tokens);
+            }
+            refuse(format_args!(
+                "holds .bin files such as {}, which may be tokens; give {} and {} to read them so \
+                 (the type only if they have no header), or {}",
+                largest.key,
+                option("dtype"),
+                option("sequence_length"),
+                option("format").choice("files")
+            ))
         }
         Role::Shard(Text) if declared => shards(Text),
         Role::Shard(Text)
