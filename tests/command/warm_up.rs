@@ -154,7 +154,8 @@ fn a_deleted_shard_is_not_asked_for_once_for_each_sample() {
     user.store.remove("train/0.jsonl");
     for command in ["epoch", "warm"] {
         user.proxy.reset();
-        user.run(&format!("{command} saved --concurrency 8")).fails(1, &["0.jsonl"]);
+        let ran = user.run(&format!("{command} saved --concurrency 8"));
+        assert!(ran.status == Some(1) && ran.stderr.contains("does not exist"), "{ran:?}");
         assert!(user.proxy.gets() < 100, "{command}: {}", user.proxy.gets());
     }
 }
