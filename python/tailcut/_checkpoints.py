@@ -77,8 +77,10 @@ class Checkpoints:
             store=options.absolute(store),
             keep=options.maybe_count("keep", options.setting("keep", int, keep)),
             staging_dir=options.maybe(options.local, options.given("staging_dir", staging_dir)),
-            upload_rate=options.maybe(
-                options.size, rate.removesuffix("/s") if isinstance(rate, str) else rate
+            upload_rate=options.parsed(
+                "upload_rate",
+                options.size,
+                rate.removesuffix("/s") if isinstance(rate, str) else rate,
             ),
             mirror=options.mirrors(mirror),
         )

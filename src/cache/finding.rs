@@ -8,7 +8,7 @@ use crate::{
     fetch::{Mirrors, Store},
     format::{
         braces,
-        folder::{Wish, names},
+        folder::{Wish, names, partitions},
         manifest::Manifest,
     },
     index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Standing},
@@ -154,10 +154,11 @@ impl Finder {
         let source = self.cache.open_source(&root)?;
         let selection = Selection::new(&self.patterns, None)?;
         let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
-        if self.wish.is_met_by(&manifest) {
+        let wish = self.wish.clone().within(&manifest)?;
+        if wish.is_met_by(&manifest) {
             return Ok((source, manifest, links));
         }
-        let finder = Self { wish: self.wish.over(&manifest), ..self.clone() };
+        let finder = Self { wish: wish.over(&manifest), ..self.clone() };
         let manifest = finder.by_objects(&source, manifest).await?;
         Ok((source, manifest, links))
     }
@@ -201,11 +202,40 @@ impl Finder {
                 self.listed.as_ref(),
             )
             .await?;
-            Ok(self.indexed(source, objects).await)
+            Ok(async {
+                self.check_above(root, &objects).await?;
+                self.indexed(source, objects).await
+            }
+            .await)
         };
         let recipe = index::recipe(&(source.name(), selection, &self.wish));
         let standing = self.standing(Some(selection.clone()));
         saving(&self.cache, source.name(), recipe, self.refresh, standing, make).await
+    }
+
+    /// Refuses one partition of a Delta table, whose log lies above what was listed.
+    async fn check_above(&self, root: &str, objects: &Objects) -> Result<()> {
+        let table =
+            partitions::table_above(root).filter(|_| self.wish.format != Some(Format::Files));
+        let is_parquet = |key| names::format_of(key) == Some(Format::Parquet);
+        let Some(table) = table.filter(|_| objects.selected.entries().any(|it| is_parquet(it.key)))
+        else {
+            return Ok(());
+        };
+        // What cannot be looked at is taken not to be there.
+        let Ok(source) = Location::parse(table).and_then(|it| self.cache.open_source(&it)) else {
+            return Ok(());
+        };
+        let store = self.indexer(&source).store;
+        for key in ["_delta_log/00000000000000000000.json", "_delta_log/_last_checkpoint"] {
+            if store.describe(key.to_owned()).await.is_ok() {
+                return Err(Error::invalid(format_args!(
+                    "{root} is part of the Delta table {table}, whose log decides which rows are \
+                     live; write a snapshot of it as plain Parquet, or give its live files as a key list"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Indexes objects that were named, and not listed.
@@ -243,6 +273,7 @@ impl Finder {
             store: Arc::new(store.with_mirrors(&self.mirrors)),
             tier: self.cache.0.tier.clone().ok(),
             wish: self.wish.clone(),
+            vouched: self.refresh == Refresh::Never,
             progress: self.indexed.clone(),
         }
     }

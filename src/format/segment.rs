@@ -78,7 +78,8 @@ impl Identity {
 
     /// That of the same object's rows where its map says that they are revised.
     pub fn revised(mut self, map: Option<ShardMap<'_>>) -> Self {
-        self.object[0] ^= u8::from(map.is_some_and(|map| map.is_revised()));
+        let revision = u128::from(map.map_or(0, |map| map.revision()));
+        self.object = (u128::from_le_bytes(self.object) ^ revision).to_le_bytes();
         self
     }
 

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::{
     codec, first_where,
     shard::{Block, Column, Layout, ShardIndex},
@@ -61,7 +63,11 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
                         .to_le_bytes(),
                 );
             }
-            (RANGES, [0, columns], ranges.iter().map(|range| range.end - range.start).sum())
+            (
+                RANGES,
+                [if index.revised { xxh3_64(&table) } else { 0 }, columns],
+                ranges.iter().map(|range| range.end - range.start).sum(),
+            )
         }
         Layout::Blocks(blocks) => {
             let mut end = 0;
@@ -133,9 +139,12 @@ impl<'a> ShardMap<'a> {
         self.kind & 0xff == BLOCKS
     }
 
-    /// See [`ShardIndex::revised`].
-    pub fn is_revised(&self) -> bool {
-        self.kind & REVISED != 0
+    /// What sets its rows apart from others of the same bytes, or 0. See [`ShardIndex::revised`].
+    pub fn revision(&self) -> u64 {
+        match self.kind & REVISED {
+            0 => 0,
+            _ => xxh3_64(self.numbers.map(u64::to_le_bytes).as_flattened()) | 1,
+        }
     }
 
     pub fn is_unended(&self) -> bool {

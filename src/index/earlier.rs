@@ -64,6 +64,15 @@ pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selecti
         _ if format == Format::WebDataset && !maps().all(|map| is_sound(format, &map)) => {
             Standing::Void
         }
+        Ok(_)
+            if format == Format::Npy
+                && maps().any(|map| Some(map.detail) != maps().next().map(|it| it.detail)) =>
+        {
+            Standing::Unchecked
+        }
+        Ok(_) if format != Format::Files && selection.is_some() && has_lost_some => {
+            Standing::Unchecked
+        }
         Ok(_) if maps().all(|map| is_sound(format, &map)) => Standing::Sound,
         _ => Standing::Unchecked,
     }
@@ -135,7 +144,8 @@ mod tests {
             (Files, &["cat/1.jpg", ".git/HEAD"], 0, Void),
             (Files, &["train.csv"], 0, Void),
             (Files, &["train.json"], 0, Void),
-            (JsonLines, &["0.jsonl", "1.jsonl"], 1, Sound),
+            (JsonLines, &["0.jsonl", "1.jsonl"], 0, Sound),
+            (JsonLines, &["0.jsonl", "1.jsonl"], 1, Unchecked),
             (JsonLines, &["train.jsonl", "test.jsonl"], 0, Void),
             (JsonLines, &["0-of-2.jsonl"], 0, Void),
             (Parquet, &["0.parquet"], 0, Unchecked),

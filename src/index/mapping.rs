@@ -31,7 +31,7 @@ use crate::{
 const STREAMS: usize = 8;
 const GLANCES: usize = 32;
 /// If so many token files of a folder have no header, the others are taken to have none.
-const PROBES: usize = 4;
+const PROBES: usize = 6;
 /// Shards that differ in their columns in more ways are not compared any further.
 const MAX_SCHEMAS: usize = 64;
 
@@ -131,14 +131,16 @@ impl<'a> Mapper<'a> {
         verdict.map(|()| manifest)
     }
 
-    /// The token files to look into: the smallest, which may be a pointer, the last, and the first
+    /// The token files to look into: the smallest, which may be a pointer, the largest, the last, and the first
     /// of each series.
     fn probes(&self) -> Vec<u64> {
         let files = || (0..).zip(self.shards.entries()).filter(|(_, entry)| entry.size != Some(0));
         let (mut shapes, mut seen) = (HashSet::new(), HashSet::new());
         let firsts = files().filter(|(_, entry)| shapes.insert(names::shape(entry.key)));
         let smallest = files().min_by_key(|(_, entry)| entry.size);
-        let all = smallest.into_iter().chain(files().last()).chain(firsts).chain(files());
+        let largest = files().max_by_key(|(_, entry)| entry.size);
+        let all =
+            smallest.into_iter().chain(largest).chain(files().last()).chain(firsts).chain(files());
         all.map(|(object, _)| object).filter(|&object| seen.insert(object)).take(PROBES).collect()
     }
 
@@ -214,7 +216,8 @@ impl<'a> Mapper<'a> {
                 let identity = Identity { position, ..identity };
                 rows.iter_mut().for_each(|rows| rows.put(&identity, &payload));
             };
-            let index = shard::index_shard(self.reading, &shard, aside, &mut keep)?;
+            let index = shard::index_shard(self.reading, &shard, aside, &mut keep)
+                .map_err(|error| shard::explained(error, path))?;
             rows.into_iter().filter(|_| !index.revised).for_each(|rows| rows.commit());
             Ok(index)
         })?;

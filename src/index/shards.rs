@@ -29,6 +29,8 @@ pub(crate) struct Indexer {
     pub store: Arc<Store>,
     pub tier: Option<Arc<Tier>>,
     pub wish: Wish,
+    /// The user vouches for what is saved and cached.
+    pub vouched: bool,
     /// Is told how many shards are done.
     pub progress: Option<Listed>,
 }
@@ -147,10 +149,12 @@ impl Indexer {
         earlier: &[Manifest],
     ) -> Result<Option<(String, u64)>> {
         let Some(first) = shards.entry(0) else { return Ok(None) };
-        let mut alike =
-            earlier.iter().filter(|old| old.entry(0).map(as_cached) == Some(as_cached(first)));
-        let sum = match alike.find_map(Manifest::excerpt) {
+        let is_alike = |old: &&Manifest| {
+            old.reading().is_some() && old.entry(0).map(as_cached) == Some(as_cached(first))
+        };
+        let sum = match earlier.iter().filter(is_alike).find_map(Manifest::excerpt) {
             Some(sum) => sum,
+            None if self.vouched && earlier.iter().any(|old| is_alike(&old)) => return Ok(None),
             None => {
                 let (size, mut request) = (first.size.unwrap_or(0), Request::of(&first));
                 let start = size.saturating_sub(EXCERPT) / 2;

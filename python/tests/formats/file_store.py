@@ -125,6 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, key: str) -> None:
         path = self.root / key
         if not os.path.isfile(path):
+            self.reads.append(Read(key, 0, 0))
             return self._reply(404)
         size, etag = path.stat().st_size, _etag(path)
         if self.headers.get("If-Match", etag) != etag:

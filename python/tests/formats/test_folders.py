@@ -206,3 +206,24 @@ def test_a_git_lfs_pointer_is_not_data(shards, bucket, ending):
         with pytest.raises(Exception, match=r"Git LFS pointer.*git lfs pull"):
             tailcut.Dataset(location, **options)[0]
     assert tailcut.Dataset(shards, format="files")[0]["data"] == POINTER.encode()
+
+
+def test_a_manifest_keeps_the_split_that_its_card_gave(shards, folder):
+    for name in ("a/0", "b/more", "b/test"):
+        parquet(shards / f"{name}.parquet", n=[0], m=[1])
+    (shards / "README.md").write_text(CARD)
+    for split in ("train", "all"):
+        tailcut.Dataset(shards, split=split).save_manifest(folder / split)
+    assert len(tailcut.Dataset(folder / "train", split="train", columns=["n"])) == 2
+    for manifest, split in (("train", "all"), ("train", "hard"), ("all", "train")):
+        with pytest.raises(ValueError, match="index the folder"):
+            tailcut.Dataset(folder / manifest, split=split)
+
+
+def test_one_partition_of_a_delta_table_is_refused_too(shards, bucket):
+    parquet(shards / "a=1" / "b=2" / "0.parquet", n=[0])
+    (shards / "_delta_log").mkdir()
+    (shards / "_delta_log" / f"{0:020}.json").write_text("{}")
+    for location in (shards / "a=1", bucket.url(shards / "a=1" / "b=2") + "/*.parquet"):
+        with pytest.raises(ValueError, match="Delta table"):
+            tailcut.Dataset(location)

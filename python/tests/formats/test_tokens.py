@@ -53,6 +53,20 @@ def test_megatrons_type_holds_however_the_file_is_named(shards, bucket, name):
         tailcut.Dataset(location, sequence_length=2, dtype="uint16")
 
 
+def test_another_index_of_the_same_tokens_gives_its_own_sequences(shards):
+    for cuts in ([6], [2, 6]):
+        builder = megatron().IndexedDatasetBuilder(str(shards / "new.bin"), dtype=numpy.int32)
+        pieces = numpy.split(numpy.arange(12), cuts)
+        for piece in pieces:
+            builder.add_item(torch.from_numpy(piece))
+        builder.finalize(str(shards / "c.idx"))
+        if not (shards / "c.bin").exists():
+            (shards / "c.bin").write_bytes((shards / "new.bin").read_bytes())
+        (shards / "new.bin").unlink()
+        read = [sample["data"].tolist() for sample in tailcut.Dataset(shards, refresh="always")]
+        assert read == [piece.tolist() for piece in pieces]
+
+
 @pytest.mark.parametrize("options", [{}, {"dtype": "uint16"}, {"format": "tokens"}])
 def test_headers_are_not_tokens(shards, check, options):
     expected = []
@@ -74,7 +88,7 @@ def test_bare_files_cost_a_few_requests_however_many_they_are(shards, bucket):
         TOKENS.astype("<u2").tofile(shards / f"part-{n:02}.npy")
     options = {"dtype": "uint16", "sequence_length": 8, "hedge_budget": 0}
     assert len(tailcut.Dataset(bucket.url(shards), **options)) == 60 * 65
-    assert len(bucket.take_reads()) <= 5
+    assert len(bucket.take_reads()) <= 7
     tailcut.Dataset(bucket.url(shards), refresh="always", **options)
     assert bucket.take_reads() == []
 

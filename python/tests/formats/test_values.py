@@ -96,3 +96,11 @@ def test_a_row_group_that_expands_past_the_limit_is_refused_by_its_footer(shards
     write(shards, "parquet", pa.table({"text": column}), compression="zstd", store_schema=False)
     with pytest.raises(Exception, match="bytes once decompressed"):
         tailcut.Dataset(shards)
+
+
+def test_one_long_text_in_every_row_is_within_the_limit(shards):
+    count = 1 << 20
+    prompt = pa.DictionaryArray.from_arrays(numpy.zeros(count, "int32"), ["x" * 1400])
+    labels = numpy.random.default_rng(0).integers(2, size=count)
+    write(shards, "parquet", pa.table({"prompt": prompt, "label": labels}), store_schema=False)
+    assert len(tailcut.Dataset(shards, columns=["prompt"])) == count

@@ -1,17 +1,55 @@
 //! A Hugging Face dataset card, whose `configs` say which files make each split.
 
 use globset::{GlobBuilder, GlobSet};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::{Purpose, Step, names::Role, refuse, sieve::Sieve};
+use super::{
+    Purpose, Step,
+    names::Role,
+    refuse,
+    sieve::{File, Sieve},
+};
 use crate::{spelling::option, words::some_of};
 
-const CARD: &str = "README.md";
+/// The first has its YAML between two lines of dashes, and the second is nothing else.
+pub(super) const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
 /// The longest cards, with thousands of configurations, have a few MiB before their text.
 const MAX_HEAD: u64 = 16 << 20;
 
-/// Each split's name, and which keys are in it.
-pub(super) type Splits = Vec<(String, GlobSet)>;
+pub(super) struct Split {
+    pub name: String,
+    patterns: Vec<String>,
+    globs: GlobSet,
+}
+
+pub(super) type Splits = Vec<Split>;
+
+impl Split {
+    pub fn has(&self, key: &str) -> bool {
+        self.globs.is_match(key)
+    }
+
+    /// Refuses a folder that lacks a file which is named in full, and follows the patterns' order.
+    pub fn apply(&self, folder: &mut Sieve<'_>, is_alone: bool) -> Step<()> {
+        let is_missing = |path: &&String| {
+            !path.contains(['*', '?', '[', '{'])
+                && folder.size_of(path).is_none()
+                && folder.wants(path)
+        };
+        if let Some(path) = self.patterns.iter().find(is_missing) {
+            return super::lacks("its dataset card", path);
+        }
+        if is_alone && self.patterns.len() > 1 {
+            let place =
+                |file: File<'_>| (self.globs.matches(file.path).first().copied(), file.number);
+            let mut places: Vec<_> = folder.files().map(place).collect();
+            places.sort_unstable();
+            folder.order = places.into_iter().map(|(_, number)| number).collect();
+        }
+        Ok(())
+    }
+}
 
 #[derive(Deserialize)]
 struct Card {
@@ -26,7 +64,7 @@ struct Config {
     data_dir: Option<String>,
     data_files: Option<Several<DataFiles>>,
     #[serde(flatten)]
-    settings: std::collections::BTreeMap<String, IgnoredAny>,
+    settings: std::collections::BTreeMap<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -40,12 +78,28 @@ enum Several<T> {
 #[serde(untagged)]
 enum DataFiles {
     Pattern(String),
-    Split { split: serde_json::Value, path: Several<String> },
+    Split { split: Value, path: Several<String> },
 }
 
-/// Settings of the readers of CSV, JSON and text that change what a sample is.
-const UNHEEDED: [&str; 8] =
-    ["names", "column_names", "header", "skiprows", "comment", "escapechar", "field", "sample_by"];
+/// Whether a setting of the readers of tables and text changes what a sample is.
+fn is_unheeded(name: &str, value: &Value) -> bool {
+    let is_among =
+        |usual: &[&str]| value.as_str().is_some_and(|it| usual.contains(&&*it.to_lowercase()));
+    match name {
+        _ if value.is_null() => false,
+        "sep" | "delimiter" => !is_among(&[",", "\t", "\\t", ";", "|"]),
+        "encoding" => !is_among(&["utf-8", "utf8", "utf-8-sig", "utf-16", "ascii"]),
+        "quotechar" => !is_among(&["\""]),
+        "quoting" => *value == 3,
+        "header" => *value != 0 && *value != "infer",
+        "sample_by" => *value != "line",
+        "names" | "column_names" | "columns" | "usecols" | "index_col" | "filters" | "field" => {
+            true
+        }
+        "skiprows" | "skipfooter" | "nrows" | "comment" | "escapechar" | "lineterminator" => true,
+        _ => false,
+    }
+}
 
 impl<T> Several<T> {
     fn all(&self) -> &[T] {
@@ -81,27 +135,28 @@ impl Config {
             patterns.push((String::new(), vec!["**"]));
         }
         let folder = self.data_dir.as_deref().unwrap_or_default();
-        let compile = |(split, paths): (String, Vec<&str>)| {
-            let mut globs = GlobSet::builder();
-            for path in paths {
-                let parts = folder.split('/').chain(path.split('/'));
-                let path =
-                    Vec::from_iter(parts.filter(|part| !matches!(*part, "" | "."))).join("/");
-                // `**.csv` is in many cards, and means every folder.
-                let path = path.replace("**.", "**/*.");
-                globs.add(GlobBuilder::new(&path).literal_separator(true).build().ok()?);
+        let in_full = |path: &str| {
+            let parts = folder.split('/').chain(path.split('/'));
+            let path = Vec::from_iter(parts.filter(|part| !matches!(*part, "" | "."))).join("/");
+            // `**.csv` is in many cards, and means every folder.
+            path.replace("**.", "**/*.")
+        };
+        let compile = |(name, paths): (String, Vec<&str>)| {
+            let (patterns, mut globs) =
+                (Vec::from_iter(paths.into_iter().map(in_full)), GlobSet::builder());
+            for pattern in &patterns {
+                globs.add(GlobBuilder::new(pattern).literal_separator(true).build().ok()?);
             }
-            Some((split, globs.build().ok()?))
+            Some(Split { name, patterns, globs: globs.build().ok()? })
         };
         patterns.into_iter().map(compile).collect()
     }
 }
 
-/// The configurations in the YAML between a card's first two lines of dashes.
-fn parse(card: &[u8]) -> Result<Vec<Config>, String> {
+fn parse(key: &str, card: &[u8]) -> Result<Vec<Config>, String> {
     let (text, ..) = encoding_rs::UTF_8.decode(card);
-    let mut lines = text.trim_start().lines();
-    if lines.next().map(str::trim_end) != Some("---") {
+    let mut lines = text.trim_start().lines().peekable();
+    if lines.next_if(|line| line.trim_end() == "---").is_none() && key == CARDS[0] {
         return Ok(Vec::new());
     }
     // The rest, such as every feature of every configuration, can be far longer.
@@ -118,71 +173,93 @@ fn parse(card: &[u8]) -> Result<Vec<Config>, String> {
     }
 }
 
-fn unusable<T>(why: impl std::fmt::Display) -> Step<T> {
+fn unusable<T>(card: &str, why: impl std::fmt::Display) -> Step<T> {
     refuse(format_args!(
-        "has a dataset card {why}. To read the files without it, leave out {CARD} with {}",
+        "has a dataset card {why}. To read the files without it, leave out {card} with {}",
         option("exclude")
     ))
 }
 
-/// Whether there is a card with room for a configuration.
-pub(super) fn is_there(folder: &Sieve<'_>) -> bool {
-    folder.size_of(CARD) > Some("---\nconfigs:\n".len() as u64)
+/// The card that has configurations, and those.
+fn read(folder: &Sieve<'_>) -> Step<Option<(&'static str, Vec<Config>)>> {
+    for card in CARDS.into_iter().rev() {
+        if folder.size_of(card) > Some("configs:\n- ".len() as u64) {
+            let configs = parse(card, &folder.starts(&[card], MAX_HEAD)?[0]).or_else(|why| {
+                unusable(card, format_args!("whose configs cannot be read: {why}"))
+            })?;
+            if !configs.is_empty() {
+                return Ok(Some((card, configs)));
+            }
+        }
+    }
+    Ok(None)
 }
 
-/// Leaves in only the files of the configuration that is meant, and gives its splits.
-pub(super) fn follow(folder: &mut Sieve<'_>) -> Step<Option<Splits>> {
-    let Some(listing) = folder.sight.listing.filter(|_| is_there(folder)) else {
-        return Ok(None);
-    };
-    let configs = parse(&folder.starts(&[CARD], MAX_HEAD)?[0])
-        .or_else(|why| unusable(format_args!("whose configs cannot be read: {why}")))?;
+/// Leaves in only the files of the configuration that is meant, and gives its splits. A folder that
+/// `looks_like_a_tree` stays whole if the card names ordinary files.
+pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Option<Splits>> {
+    let Some(listing) = folder.sight.listing else { return Ok(None) };
+    let Some((card, configs)) = read(folder)? else { return Ok(None) };
     let data: Vec<_> = folder.files_that(|role| role != Role::Side).collect();
-    let data = data.iter();
-    let has = |splits: &Splits, key: &str| splits.iter().any(|(_, globs)| globs.is_match(key));
+    let has = |splits: &Splits, file: &File<'_>| splits.iter().any(|split| split.has(file.path));
     let mut present = Vec::new();
     for config in &configs {
         let Some(splits) = config.splits() else {
-            return unusable(format_args!("with a wrong pattern under {}", config.name()));
+            return unusable(card, format_args!("with a wrong pattern under {}", config.name()));
         };
-        if data.clone().any(|file| has(&splits, file.path)) {
+        if data.iter().any(|file| has(&splits, file)) {
             present.push((config, splits));
         }
     }
-    let listed = || data.clone().filter(|file| present.iter().any(|(_, it)| has(it, file.path)));
-    // A selection that lies within one configuration is meant whole.
-    let is_meant = |(config, splits): &(&Config, Splits)| match listing.is_a_part {
-        true => listed().all(|file| has(splits, file.path)),
-        false => present.len() == 1 || config.default,
-    };
-    let by_name =
-        || present.iter().position(|(it, _)| !listing.is_a_part && it.name() == "default");
-    let wish = folder.sight.wish;
-    if present.is_empty() {
+    let listed = || data.iter().filter(|file| present.iter().any(|(_, it)| has(it, file)));
+    let is_media = |file: &File<'_>| matches!(file.role, Role::Sample | Role::Unknown);
+    if present.is_empty() || looks_like_a_tree && listed().any(is_media) {
         return Ok(None);
     }
-    let Some(meant) = present.iter().position(is_meant).or_else(by_name) else {
-        if wish.purpose == Purpose::Warming {
+    let default = configs
+        .iter()
+        .find(|it| it.default)
+        .or_else(|| configs.iter().find(|it| it.name() == "default"));
+    let is_selected = listing.is_a_part || !folder.sight.objects.about().complete;
+    let by_default = present
+        .iter()
+        .position(|(it, _)| default.is_some_and(|default| default.name() == it.name()));
+    // A selection that lies within one configuration is meant whole.
+    let by_selection =
+        || present.iter().position(|(_, splits)| listed().all(|file| has(splits, file)));
+    let meant = match by_default {
+        _ if listing.is_a_part => by_selection(),
+        None if present.len() == 1 && (is_selected || default.is_none()) => Some(0),
+        by_default => by_default,
+    };
+    let Some(meant) = meant else {
+        if folder.sight.wish.purpose == Purpose::Warming {
             folder.recognised.lenient = true;
             return Ok(None);
         }
-        let example = data.clone().find(|file| has(&present[0].1, file.path)).map(|it| it.key);
-        return unusable(format_args!(
-            "with several configurations: {}; select the files of one, such as {}, with {}",
-            some_of(present.iter().map(|(config, _)| config.name()), 12),
-            example.unwrap_or_default(),
-            option("include")
-        ));
+        let absent = default.filter(|_| by_default.is_none() && !is_selected);
+        let absent = absent.map(|it| format!(" (not its default, {})", it.name()));
+        return unusable(
+            card,
+            format_args!(
+                "with several configurations, of which it holds {}{}; select the files of one, such as {}, with {}",
+                some_of(present.iter().map(|(config, _)| config.name()), 12),
+                absent.unwrap_or_default(),
+                listed().next().map(|file| file.key).unwrap_or_default(),
+                option("include")
+            ),
+        );
     };
     let (config, splits) = present.swap_remove(meant);
-    if let Some(setting) = UNHEEDED.iter().find(|it| config.settings.contains_key(**it)) {
-        return unusable(format_args!("that sets {setting}, which tailcut does not heed"));
+    if let Some((setting, _)) =
+        config.settings.iter().find(|(name, value)| is_unheeded(name, value))
+    {
+        return unusable(card, format_args!("that sets {setting}, which tailcut does not heed"));
     }
     folder.recognised.layout = Some(format!("Hugging Face Hub, configuration {}", config.name()));
     folder.is_a_part = !present.is_empty();
     folder.leave_out(|_, file| {
-        (file.role != Role::Side && !has(&splits, file.path))
-            .then_some("not named in the dataset card")
+        (file.role != Role::Side && !has(&splits, file)).then_some("not named in the dataset card")
     });
     Ok(config.data_files.is_some().then_some(splits))
 }

@@ -1,7 +1,7 @@
 //! The format of a folder, where the user named none. If two readings are plausible, it asks.
 
 use super::{
-    Step, card, layouts,
+    Step, card, json, layouts,
     names::{self, Role},
     partitions, refuse,
     sieve::{File, Sieve},
@@ -15,6 +15,7 @@ use crate::{
 
 /// More files than lie beside shards by chance, such as previews and label lists.
 const STRAYS: u64 = 16;
+const MANY_STRAYS: usize = 1000;
 /// A table this large does not just label so few files.
 const LARGE_TABLE: u64 = 64 << 10;
 /// Files that average less are of the size of samples, and over the second of the size of shards.
@@ -73,7 +74,7 @@ fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
             || names::has_digits(stem) && names::has_word(stem, &["shard", "part", "chunk"])
             // `train_17.npy` may well be a sample.
             || names_a_whole && (!names::has_digits(stem) || tally.mean() >= SMALL)
-            || tally.role == Role::Shard(Csv) && partitions::in_key(file.path).next().is_some()
+            || matches!(tally.role, Role::Shard(Csv) | Role::Json | Role::Unknown) && partitions::in_key(file.path).next().is_some()
     };
     2 * folder.files_that(|role| role == tally.role).filter(is_one).count() as u64 > tally.count
 }
@@ -88,20 +89,23 @@ pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Split
     let (format, splits) = match named {
         Some(format) => {
             strays::keep(folder, format, None)?;
-            (format, card::follow(folder)?)
+            (format, card::follow(folder, false)?)
         }
         None => {
             strays::leave_out_tables(folder);
-            // A card can settle a doubt, and says how text is meant. Other trees open whole.
-            let is_other =
-                |role| !matches!(role, Role::Side | Role::Json | Role::Shard(Csv | Text));
-            let is_text = card::is_there(folder) && folder.files_that(is_other).next().is_none();
-            let splits = match choose(folder) {
-                Ok(None) if !is_text => return Ok((Files, None)),
+            // A card can settle a doubt, and say that what looks like a tree of files is tables.
+            let is_media = |role| matches!(role, Role::Sample | Role::Unknown);
+            let may_be_tables = folder.files_that(is_media).nth(MANY_STRAYS).is_none()
+                && folder
+                    .files_that(|role| matches!(role, Role::Shard(_) | Role::Json))
+                    .next()
+                    .is_some();
+            let splits = match choose(folder, false) {
+                Ok(None) if !may_be_tables => return Ok((Files, None)),
                 Err(needs @ super::Halt::Needs(_)) => return Err(needs),
-                _ => card::follow(folder)?,
+                choice => card::follow(folder, matches!(choice, Ok(None)))?,
             };
-            let Some((format, role)) = choose_among(folder, splits.is_some())? else {
+            let Some((format, role)) = choose(folder, splits.is_some())? else {
                 return Ok((Files, None));
             };
             strays::keep(folder, format, Some(role))?;
@@ -128,12 +132,8 @@ fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Step<
     ))
 }
 
-fn choose(folder: &Sieve<'_>) -> Step<Choice> {
-    choose_among(folder, false)
-}
-
 /// `declared` says that a card calls these files data.
-fn choose_among(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
+fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
     let (wish, mut all) = (folder.sight.wish, tallies(folder));
     let labels = all.extract_if(.., |it| matches!(it.role, Role::Labels(_))).last();
     let of = |role: Role| all.iter().find(|tally| tally.role == role);
@@ -166,16 +166,27 @@ fn choose_among(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
     let Some(&tally) = found.first() else { return Ok(None) };
 
     let (count, bytes) = sum(found.clone());
-    let (loose, loose_bytes) = sum(all.iter().filter(|it| found.iter().all(|f| f.role != it.role)));
     let is_named = declared || are_named_as_shards(folder, tally);
+    // `.json` beside JSON Lines may well be more of them.
+    let is_kin = |it: &Tally| {
+        (tally.role, it.role) == (Role::Shard(JsonLines), Role::Json)
+            && (it.count <= count || are_named_as_shards(folder, it))
+    };
+    let (loose, loose_bytes) =
+        sum(all.iter().filter(|it| !is_kin(it) && found.iter().all(|f| f.role != it.role)));
+    let outweighed = loose_bytes >= bytes || is_textual(&tally) && bytes < LARGE_TABLE;
+    // Captions and labels may outnumber what they describe.
+    let (media, _) = sum(of(Role::Sample));
+    if is_textual(&tally) && !is_named && 4 * media >= count && (outweighed || media > STRAYS) {
+        return Ok(None);
+    }
     // These are as often a sample's features or a folder's labels as they are shards.
     let doubtful =
         |it: &&Tally| matches!(it.role, Role::Shard(Npy | Tokens | JsonLines)) || is_textual(it);
-    let doubtful = found.iter().all(doubtful);
-    let outweighed = loose_bytes >= bytes || is_textual(&tally) && bytes < LARGE_TABLE;
-    if loose >= count && (outweighed || loose > STRAYS + 4 * count) {
-        let is_a_tree = match doubtful {
-            true => !(is_named && loose == count && is_textual(&tally)),
+    let is_a_corpus = tally.role == Role::Shard(Tokens) && is_named && loose <= STRAYS;
+    if loose >= count && (outweighed || loose > STRAYS + 4 * count) && !is_a_corpus {
+        let is_a_tree = match found.iter().all(doubtful) {
+            true => !(is_named && loose == count && count <= FEW),
             false => loose > 2 * count && (outweighed || !is_named),
         };
         if is_a_tree {
@@ -209,6 +220,9 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
     let (largest, lone) = (&tally.largest, tally.count == 1);
     let shards = |format| Ok(Some((format, tally.role)));
     let is_a_tree = tally.several_folders && tally.mean() < SMALL;
+    // One folder that is selected from a tree says nothing by being small.
+    let is_all = largest.folder().is_empty() || folder.sight.objects.about().complete;
+    let is_few = tally.count <= FEW && !tally.several_folders && is_all;
     // A key list is not looked into, unless its names say that it is of shards.
     let may_look = largest.size.is_some() || is_named;
     match tally.role {
@@ -217,7 +231,7 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
         }
         Role::Shard(Npy | Csv) if is_a_tree => Ok(None),
         Role::Shard(format @ (Npy | Csv))
-            if !tally.several_folders && (tally.count <= FEW || tally.mean() >= LARGE) =>
+            if is_few || !tally.several_folders && tally.mean() >= LARGE =>
         {
             shards(format)
         }
@@ -255,21 +269,8 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
         {
             either(tally, "text", "line", Text)
         }
-        Role::Json if may_look => {
-            let head = folder.glance(largest)?;
-            let is_an_array = encoding_rs::UTF_8.decode(&head).0.trim_start().starts_with('[');
-            match magic::by_magic(&head) {
-                Some(JsonLines) => shards(JsonLines),
-                _ if is_named || lone && is_an_array => refuse(format_args!(
-                    "holds JSON such as {}, which is one document; give {} if each file is a \
-                     sample, or else write a record on each line, as with \"jq -c '.[]'\", and \
-                     give {}",
-                    largest.key,
-                    option("format").choice("files"),
-                    option("format").choice("jsonl")
-                )),
-                _ => Ok(None),
-            }
+        Role::Json if may_look && json::are_shards(folder, largest, is_named, is_few)? => {
+            shards(JsonLines)
         }
         Role::Shard(format) if format != Text => shards(format),
         _ => Ok(None),
@@ -281,10 +282,10 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
 fn by_content(folder: &Sieve<'_>, unknown: &Tally<'_>) -> Step<Choice> {
     let (sight, largest) = (&folder.sight, &unknown.largest);
     let is_named = are_named_as_shards(folder, unknown);
-    let is_few = sight.is_local && sight.objects.objects() <= FEW && largest.size.is_some();
     let is_numbered = super::series::member(largest.name()).is_some();
     let is_large = largest.size >= Some(SMALL);
-    if is_large || is_numbered || is_few || sight.wish.named || is_named && largest.size.is_some() {
+    let is_listed = largest.size.is_some();
+    if is_large || is_numbered || sight.wish.named || is_listed && (is_named || sight.is_local) {
         let head = folder.glance(largest)?;
         if let Some(format) = magic::by_magic(&head) {
             return Ok(Some((format, Role::Unknown)));

@@ -29,7 +29,7 @@ fn manifest(files: &Files, takes: impl Fn(&str) -> bool) -> Result<Manifest> {
     for (key, (size, _)) in files.iter().filter(|(key, _)| takes(key)) {
         builder.push(Entry { key, size: Some(*size), version: "" })?;
     }
-    builder.finish(About::default())
+    builder.finish(About { complete: files.keys().all(|key| takes(key)), ..About::default() })
 }
 
 /// `include` is the start of the keys that are selected.

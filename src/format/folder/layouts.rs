@@ -44,7 +44,7 @@ const fn row(
 }
 
 #[rustfmt::skip]
-const LAYOUTS: [Layout; 15] = [
+const LAYOUTS: [Layout; 16] = [
     row("a Delta table", ("_delta_log/", ""), "", LOG),
     row("an Iceberg table", ("metadata/", ".metadata.json"), "", LOG),
     row("an Iceberg table", ("metadata/", ".metadata.json.gz"), "", LOG),
@@ -60,6 +60,7 @@ const LAYOUTS: [Layout; 15] = [
     row("an Energon dataset", (".nv-meta/split.yaml", ""), "",
         Rule::Refuse("whose split.yaml deals the shards to splits; give the shards of one as a key list")),
     row("LeRobot", ("meta/info.json", ""), "data/", Rule::DataAlone(Some("videos/"))),
+    row("RedPajama", ("quality_signals/", ".gz"), "documents/", Rule::DataAlone(None)),
     row("Dolma", ("attributes/", ".gz"), "documents/", Rule::DataAlone(None)),
     row("Dolma", ("attributes/", ".zst"), "documents/", Rule::DataAlone(None)),
 ];
@@ -107,7 +108,11 @@ pub(crate) fn is_a_side_file(key: &str) -> bool {
     match names::role(key) {
         Role::Sample if !key.ends_with(".yaml") => false,
         Role::Side if !names::is_hidden(key) => true,
-        _ => key == ".gitattributes" || LAYOUTS.iter().any(|layout| layout.top(key).is_some()),
+        _ => {
+            key == ".gitattributes"
+                || super::card::CARDS.contains(&key)
+                || LAYOUTS.iter().any(|layout| layout.top(key).is_some())
+        }
     }
 }
 

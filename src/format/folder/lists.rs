@@ -186,11 +186,7 @@ fn choose<'a>(folder: &Sieve<'a>, list: &str, copies: &[Stored]) -> Step<Option<
     }
     let keys: Vec<String> = copies.iter().map(|copy| path(top, copy)).collect();
     match keys.last().filter(|_| keys.iter().all(|key| folder.size_of(key).is_none())) {
-        Some(key) if keys.iter().all(|key| folder.wants(key)) => incomplete(format_args!(
-            "lacks a shard that {list} lists: {key} is missing; copy or write it again, or say \
-             with {} that a part is meant",
-            option("include")
-        )),
+        Some(key) if keys.iter().all(|key| folder.wants(key)) => super::lacks(list, key),
         _ => Ok(None),
     }
 }

@@ -7,6 +7,7 @@
 mod card;
 mod choice;
 pub(crate) mod fuzz;
+mod json;
 mod layouts;
 mod lists;
 pub(crate) mod names;
@@ -31,7 +32,7 @@ pub(crate) use self::{
 };
 use self::{partitions::Partition, sieve::Sieve};
 use super::{manifest::Manifest, shard::Format};
-use crate::Error;
+use crate::{Error, spelling::option};
 
 /// Rises whenever some folder would be read in another way, so that no saved listing stands.
 pub(crate) const RULES: u32 = 1;
@@ -89,6 +90,14 @@ fn incomplete<T>(what: impl std::fmt::Display) -> Step<T> {
     Err(Halt::Refused(Error::corrupt(what)))
 }
 
+fn lacks<T>(list: &str, key: &str) -> Step<T> {
+    incomplete(format_args!(
+        "lacks a shard that {list} lists: {key} is missing; copy or write it again, or say with {} \
+         that a part is meant",
+        option("include")
+    ))
+}
+
 /// What a manifest remembers of the decision.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -106,6 +115,10 @@ pub struct Recognised {
     pub(crate) warnings: Vec<String>,
     /// It has what would have been refused or left out for another [`Purpose`].
     pub(crate) lenient: bool,
+    /// It has several splits together.
+    pub(crate) mixed: bool,
+    /// A side file said which shards are in which split, so that their names may not.
+    pub(crate) declared: bool,
     /// A digest of all that it was made from, once all its shards are indexed.
     pub(crate) basis: Option<u64>,
     pub(crate) rules: u32,
@@ -176,6 +189,7 @@ pub(crate) fn recognise(sight: Sight<'_>) -> Step<Plan> {
         splits::take(&mut folder, format, declared)?;
         let listed = lists::follow(&mut folder, format)?;
         series::check(&folder, &listed)?;
+        series::check_pairs(&folder, format)?;
     }
     folder.into_plan(format)
 }

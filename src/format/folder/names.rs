@@ -82,17 +82,23 @@ pub(crate) fn is_hidden(key: &str) -> bool {
     })
 }
 
-fn is_side(name: &str, stem: &str, ending: &str) -> bool {
+/// `shouts` says that the name starts with two capitals.
+fn is_side(shouts: bool, name: &str, stem: &str, ending: &str) -> bool {
     // What Hugging Face's `map` and `filter` leave beside a saved dataset.
     let derived = ending == "arrow"
         && stem.strip_prefix("cache-").is_some_and(|rest| {
             rest.len() >= 16 && rest.bytes().take(16).all(|byte| byte.is_ascii_hexdigit())
         });
+    // What Megatron keeps of a run's order.
+    let is_an_order = name.contains("_indexmap_")
+        || name.contains("dataset-")
+            && (name.ends_with("_index.npy") || name.ends_with("-description.txt"));
     derived
+        || is_an_order
         || matches!(ending, "" | "txt" | "rst" | "html" | "pdf")
             && ["readme", "license", "licence", "notice", "citation", "copying", "changelog"]
                 .iter()
-                .any(|word| stem.starts_with(word))
+                .any(|word| stem == *word || shouts && stem.starts_with(word))
         || matches!(
             ending,
             "crc"
@@ -135,6 +141,7 @@ fn is_side(name: &str, stem: &str, ending: &str) -> bool {
                 | "vocab.txt"
                 | "merges.txt"
                 | "vocab.json"
+                | "tokenizer.bin"
                 | "tokenizer.json"
                 | "tokenizer_config.json"
                 | "_success"
@@ -148,7 +155,8 @@ fn is_side(name: &str, stem: &str, ending: &str) -> bool {
 pub(crate) fn role(key: &str) -> Role {
     let name = split(key).1.to_ascii_lowercase();
     let (stem, ending) = stem_and_ending(&name);
-    if is_side(&name, stem, ending) {
+    let shouts = split(key).1.bytes().take(2).all(|byte| byte.is_ascii_uppercase());
+    if is_side(shouts, &name, stem, ending) {
         return Role::Side;
     }
     let is_compressed = uncompressed(&name).len() < name.len();

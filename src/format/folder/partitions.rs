@@ -23,6 +23,15 @@ pub(super) fn in_key(key: &str) -> impl Iterator<Item = (&str, &str)> {
     pairs.filter(|(name, _)| !name.is_empty())
 }
 
+/// The folder of the table, if `root` is that of one of its partitions.
+pub(crate) fn table_above(root: &str) -> Option<&str> {
+    fn above(folder: &str) -> Option<&str> {
+        let (above, name) = folder.trim_end_matches('/').rsplit_once('/')?;
+        name.contains('=').then_some(above)
+    }
+    std::iter::successors(above(root), |folder| above(folder)).last()
+}
+
 fn decoded(text: &str) -> std::borrow::Cow<'_, str> {
     percent_decode_str(text).decode_utf8_lossy()
 }

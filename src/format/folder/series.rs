@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Step, incomplete, names, refuse, sieve::Sieve};
-use crate::spelling::option;
+use crate::{Format, spelling::option};
 
 /// A name such as `train-00003-of-00128.parquet`.
 pub(super) struct Member<'a> {
@@ -53,6 +53,7 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
             ));
         }
     }
+    let mut tries = 0..MAX_TRIED;
     for ((within, before), (first, _, numbers)) in series {
         let Some(Member { number, total, after, .. }) = first else { continue };
         // Some writers count from 1, and some name the last number where others have the count.
@@ -64,7 +65,8 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
         let width = if number.starts_with('0') { number.len() } else { 1 };
         let name = |number: u64| format!("{within}{before}{number:0width$}{after}");
         // What the user's patterns pass over is not missed, but that need not be tried for ever.
-        let mut missing = range.filter(|number| !numbers.contains(number)).take(MAX_TRIED);
+        let mut missing =
+            range.filter(|number| !numbers.contains(number)).take_while(|_| tries.next().is_some());
         if let Some(number) = missing.find(|&number| folder.wants(&name(number))) {
             return incomplete(format_args!(
                 "lacks shard {number:0width$} of {total}: {} is missing; copy or write it again, \
@@ -75,6 +77,22 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
         }
     }
     Ok(())
+}
+
+/// Where token files come with an index, an index alone has lost its file.
+pub(super) fn check_pairs(folder: &Sieve<'_>, format: Format) -> Step<()> {
+    let index_of = |key: &str| Some(format!("{}idx", key.strip_suffix("bin")?));
+    let is_indexed = |key| index_of(key).is_some_and(|index| folder.size_of(&index).is_some());
+    if format != Format::Tokens
+        || folder.is_a_part
+        || !folder.files().any(|file| is_indexed(file.path))
+    {
+        return Ok(());
+    }
+    let mut tokens =
+        folder.keys().filter_map(|key| Some(format!("{}.bin", key.strip_suffix(".idx")?)));
+    let lost = tokens.find(|key| folder.size_of(key).is_none() && folder.wants(key));
+    lost.map_or(Ok(()), |key| super::lacks("an .idx file", &key))
 }
 
 const MAX_TRIED: usize = 1 << 18;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 
 use super::{
-    Purpose, Step, card,
+    Purpose, Step, card, incomplete,
     names::{self, split_word},
     partitions, refuse, series,
     sieve::{File, Sieve},
@@ -29,8 +29,14 @@ enum Naming {
     },
 }
 
-fn split_words(text: &str) -> impl Iterator<Item = &'static str> {
-    names::words(text).filter_map(|word| Some(split_word(word)?.1))
+fn split_words<'a>(text: &'a str) -> impl Iterator<Item = &'static str> {
+    // Also in `trainData`.
+    let first = |word: &'a str| {
+        word.get(1..).and_then(|rest| rest.find(char::is_uppercase)).map(|at| &word[..=at])
+    };
+    names::words(text)
+        .flat_map(move |word| [word].into_iter().chain(first(word)))
+        .filter_map(|word| Some(split_word(word)?.1))
 }
 
 /// What comes before the number of a shard that the Hub would take for a split's.
@@ -70,12 +76,21 @@ impl Naming {
         })
     }
 
+    /// The splits that a side file names.
+    fn declared(&self) -> Vec<&str> {
+        match self {
+            Self::Declared(splits) => splits.iter().map(|split| &*split.name).collect(),
+            Self::Folders(splits) => splits.iter().map(String::as_str).collect(),
+            Self::Words { .. } => Vec::new(),
+        }
+    }
+
     /// The splits that a file is in.
     fn splits<'a>(&'a self, folder: &Sieve<'_>, file: &File<'a>) -> Vec<&'a str> {
         let (shared, stems, folders_only) = match self {
             Self::Declared(splits) => {
-                let own = splits.iter().filter(|(_, globs)| globs.is_match(file.path));
-                return own.map(|(name, _)| &**name).collect();
+                let own = splits.iter().filter(|split| split.has(file.path));
+                return own.map(|split| &*split.name).collect();
             }
             Self::Folders(splits) => {
                 let top = file.path.split_once('/').map(|(top, _)| top);
@@ -89,11 +104,22 @@ impl Naming {
             let (_, split) = file.name().split_once(".tfrecord-")?.0.split_once('-')?;
             folder.size_of(&format!("{}dataset_info.json", file.folder())).map(|_| split)
         };
+        let saved = || {
+            let (above, own) = names::split(file.folder().strip_suffix('/')?);
+            folder.size_of(&format!("{above}{DICTIONARY}")).map(|_| own)
+        };
         let telling = |text| split_words(text).find(|word| !shared.contains(word));
         let path = if folders_only { file.folder() } else { file.path };
         let split = (partition.map(|(_, value)| value).or_else(prepared))
-            .or_else(|| telling(file.folder()))
+            .or_else(saved)
+            .or_else(|| {
+                file.folder()
+                    .split('/')
+                    .filter(|it| names::words(it).count() == 1)
+                    .find_map(telling)
+            })
             .or_else(|| hub_stem(file).filter(|_| stems))
+            .or_else(|| telling(&path[file.folder().len()..]))
             .or_else(|| telling(path))
             .or_else(|| split_words(path).last());
         Vec::from_iter(split)
@@ -101,7 +127,7 @@ impl Naming {
 }
 
 /// The one among `splits` that is meant: by its name, or else by a synonym or a word of it.
-fn meant<'a>(asked: &str, splits: &'a [String]) -> Option<&'a String> {
+pub(super) fn meant<'a>(asked: &str, splits: &'a [String]) -> Option<&'a String> {
     let group = |word: &str| split_word(word).map(|(group, _)| group);
     let is_alike = |split: &&String| {
         group(asked).is_some() && names::words(split).any(|word| group(word) == group(asked))
@@ -140,7 +166,21 @@ pub(super) fn take(
     }
     let splits: Vec<String> = splits.into_iter().map(str::to_owned).collect();
     let (split, all) = (option("split"), option("split").choice("all"));
-    let names = some_of(&splits, 12);
+    let (names, declared) = (some_of(&splits, 12), naming.declared());
+    // The training split alone is what a download for training brings.
+    let is_enough =
+        wish.one_split().is_some() || wish.split.is_none() && meant("train", &splits).is_some();
+    if let Some(absent) = declared.iter().find(|it| !splits.iter().any(|own| own == *it))
+        && folder.sight.objects.about().complete
+        && folder.sight.listing.is_some_and(|listing| !listing.is_a_part)
+        && wish.purpose == Purpose::Reading
+        && !is_enough
+    {
+        return incomplete(format_args!(
+            "lacks the split {absent} that it declares; fetch that, or choose among {names} with {split}"
+        ));
+    }
+    let mut taken: Vec<&str> = declared.clone();
     if let Some(asked) = wish.one_split() {
         let Some(meant) = meant(asked, &splits) else {
             return match splits.len() {
@@ -154,8 +194,9 @@ pub(super) fn take(
             _ => Some("in another split"),
         });
         (folder.recognised.split, folder.is_a_part) = (Some(asked.to_owned()), true);
-    } else if splits.len() + usize::from(unassigned.is_some()) > 1 && wish.split.is_none() {
-        if wish.purpose == Purpose::Reading {
+        taken = vec![meant];
+    } else if splits.len() + usize::from(unassigned.is_some()) > 1 {
+        if wish.purpose == Purpose::Reading && wish.split.is_none() {
             let others = unassigned.map(|key| format!(", and files of none such as {key}"));
             return refuse(format_args!(
                 "holds the split{} {names}{}; choose one with {split}, or take everything with {all}",
@@ -163,8 +204,15 @@ pub(super) fn take(
                 others.unwrap_or_default()
             ));
         }
-        folder.recognised.lenient = true;
+        folder.recognised.mixed = true;
+    } else if declared.len() > splits.len() && meant("train", &splits).is_none() {
+        folder.recognised.lenient |= wish.purpose == Purpose::Warming;
     }
+    if let Naming::Declared(all) = &naming {
+        let taken = all.iter().filter(|it| taken.contains(&&*it.name) && splits.contains(&it.name));
+        taken.into_iter().try_for_each(|split| split.apply(folder, !folder.recognised.mixed))?;
+    }
+    folder.recognised.declared = matches!(naming, Naming::Declared(_));
     folder.recognised.splits = splits.into_iter().take(MAX_REMEMBERED).collect();
     Ok(())
 }

@@ -7,16 +7,13 @@ use super::{
     names::{self, Role},
     sieve::{File, Sieve},
 };
-use crate::{
-    Format::{self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, TfRecord, Tokens, WebDataset},
-    format::shard::magic,
+use crate::Format::{
+    self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, Text, TfRecord, Tokens, WebDataset,
 };
 
 pub(super) const HIDDEN: &str = "hidden, or bookkeeping";
 pub(super) const SIDE: &str = "about the data";
 const OTHER: &str = "not in the shards' format";
-/// How many `.json` files beside JSON Lines are looked into.
-const GLANCES: usize = 3;
 
 pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
     if folder.sight.listing.is_none_or(|listing| listing.shows_hidden) {
@@ -40,7 +37,12 @@ pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
     if folder.sight.wish.named || folder.files_that(is_a_table).next().is_none() {
         return;
     }
-    let is_described = |role| matches!(role, Role::Shard(WebDataset | TfRecord));
+    // An array with a plain table may be a sample with its labels.
+    let is_packed = folder.files_that(is_a_table).all(|table| table.path.ends_with(".csv.gz"));
+    let is_described = |role| match role {
+        Role::Shard(Npy) => is_packed,
+        _ => matches!(role, Role::Shard(WebDataset | TfRecord)),
+    };
     let described: HashSet<&str> = folder.files_that(is_described).map(|it| stem(&it)).collect();
     if described.len() >= folder.files_that(is_a_table).count() {
         let is_about_one =
@@ -58,7 +60,8 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
         return Ok(());
     }
     if format == JsonLines && role != Some(Role::Unknown) {
-        sort_json(folder)?;
+        let shards = super::json::shards(folder)?;
+        shards.iter().for_each(|file| folder.set_role(file, Role::Shard(JsonLines)));
     }
     let has = |role: &Role| folder.files_that(|other| other == *role).next().is_some();
     let second = match format {
@@ -91,37 +94,14 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
             && sight.listing.is_some_and(|listing| !listing.is_a_part)
             && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
     };
+    let is_meant = sight.wish.keyed && sight.wish.format.is_some();
     let has_others = folder.files().any(|file| is_like_it(&file) && !is_reserved(&file));
     folder.leave_out(|_, file| match file.role {
+        // A key list means whatever could be in the format that it comes with.
+        Role::Json | Role::Sample | Role::Unknown | Role::Shard(Csv | Text) if is_meant => None,
         _ if is_like_it(file) => (has_others && is_reserved(file)).then_some(HIDDEN),
         Role::Side | Role::Labels(_) => Some(SIDE),
         _ => Some(OTHER),
     });
-    Ok(())
-}
-
-/// Takes the `.json` files that hold lines for shards, and not a file of settings beside them.
-fn sort_json(folder: &mut Sieve<'_>) -> Step<()> {
-    let files: Vec<File<'_>> = folder.files_that(|role| role == Role::Json).collect();
-    let Some(largest) = files.iter().max_by_key(|file| file.size) else { return Ok(()) };
-    let has_lines = |file: &File<'_>| Ok(magic::by_magic(&folder.glance(file)?) == Some(JsonLines));
-    let alone = folder.files_that(|role| role == Role::Shard(JsonLines)).next().is_none();
-    let mut shards = Vec::new();
-    if largest.size.is_none() || alone && (files.len() == 1 || !has_lines(largest)?) {
-        shards.extend(&files);
-    } else {
-        let (as_the_largest, mut glances) = (has_lines(largest)?, 0..GLANCES);
-        for file in &files {
-            let is_in_its_series = names::shape(file.path) == names::shape(largest.path);
-            let is_a_split = names::split_word(names::stem_and_ending(file.path).0).is_some();
-            let is_a_shard = match is_in_its_series {
-                true => as_the_largest,
-                false if glances.next().is_some() => has_lines(file)? || is_a_split && alone,
-                false => as_the_largest,
-            };
-            shards.extend(is_a_shard.then_some(file));
-        }
-    }
-    shards.into_iter().for_each(|file| folder.set_role(file, Role::Shard(JsonLines)));
     Ok(())
 }

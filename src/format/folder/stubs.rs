@@ -26,9 +26,20 @@ const FINISH: &str = "finish writing or downloading it";
 
 /// The key of the data that a file stands for, with its row of the table.
 fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
-    let (data, ending, advice) = ENDINGS
+    let known = ENDINGS
         .iter()
-        .find_map(|&(ending, advice)| Some((key.strip_suffix(ending)?, ending, advice)))?;
+        .find_map(|&(ending, advice)| Some((key.strip_suffix(ending)?, ending, advice)));
+    // rclone and AWS's command add eight random digits.
+    let (data, ending, advice) = known.unwrap_or((key, "", FINISH));
+    let is_random = |digits: &str| {
+        digits.len() == 8
+            && digits.bytes().all(|it| it.is_ascii_hexdigit())
+            && (known.is_some() || digits.parse::<u32>().is_err())
+    };
+    let data = match data.rsplit_once('.').filter(|(_, digits)| is_random(digits)) {
+        Some((data, _)) => data,
+        None => known?.0,
+    };
     (ending == ".dvc" || !matches!(names::role(data), Role::Unknown | Role::Side))
         .then_some((data, ending, advice))
 }
@@ -47,7 +58,7 @@ pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
             && folder.sight.listing.is_some_and(|it| (it.selects)(data))
         {
             return incomplete(format_args!(
-                "holds {}, which only stands for {data}; {advice}, or leave it out with {}",
+                "holds {}, which only stands for {data}; {advice}, or leave out \"{data}*\" with {}",
                 file.key,
                 option("exclude")
             ));

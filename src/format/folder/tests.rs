@@ -33,6 +33,11 @@ fn files(listing: &str) -> Files {
 fn content(name: &str) -> &'static str {
     match name {
         "lines" => LINES,
+        "settings" => "{\"seed\":0}\n",
+        "filters" => {
+            "---\nconfigs:\n- data_files: '*'\n  sep: ';'\n  filters: [[x, '>', 1]]\n---\n"
+        }
+        "listed" => "configs:\n- data_files: [b.jsonl, a.jsonl]\n  sep: \"\\t\"\n",
         "record" => "{\"n\":0}\n",
         "array" => "[\n{\"n\":0}\n]\n",
         "prose" => "one\ntwo\n",
@@ -166,7 +171,10 @@ fn a_tree_of_files_opens_whole() {
         ("{0..9}.{jpg,txt,json}", "", "files *"),
         ("{0..99}.jpg t/{0.parquet,_delta_log/0.json} a.mdb", "", "files *"),
         ("README.md", "", "files *"),
+        ("{0..49}.jpg {0..49}.json<record all.json<lines", "", "files *"),
+        ("{0..9}.wav:2M {0..9}.csv labels.csv", "", "files *"),
         ("{train,val}/{train,cat}/1.jpg", "split=validation", "files val/{cat,train}/1.jpg"),
+        ("{a,b}/{0..9}.npy", "include=a/", "! arrays such as"),
         ("{train,test}_1.jpg", "split=test", "files test_1.jpg"),
     ]);
 }
@@ -219,8 +227,13 @@ fn text_is_never_one_sample_in_silence() {
         ("wiki_{0..9}.txt:8M", "", "! Format::Text…Format::Files"),
         ("wiki.{train,test}.raw<prose", "", "! Format::Text…Format::Files"),
         ("train.json<lines", "", "jsonl *"),
-        ("{a,b}.json<lines config.json<record", "", "jsonl {a,b}.json"),
-        ("a.jsonl b.json<lines config.json<record", "", "jsonl a.jsonl b.json"),
+        ("{a,b}.json<lines c.json<record config.json<settings", "", "jsonl {a,b,c}.json"),
+        ("train.json<lines test.jsonl:1", "split=all", "jsonl *"),
+        ("a.json<array b.jsonl:1", "", "jsonl *"),
+        ("part-{0,1}.json<record", "", "jsonl *"),
+        ("{0..49}.json<settings all.json<lines", "", "! JSON documents, and all.json"),
+        ("{train,test}.jsonl {a,b}.png:9K", "", "! both ordinary files and jsonl"),
+        ("a.jsonl b.json<lines config.json<settings", "", "jsonl a.jsonl b.json"),
         ("train.json<array", "", "! one document…Format::Files"),
         ("rows.json<array", "", "! one document"),
     ]);
@@ -241,6 +254,13 @@ fn a_named_format_takes_no_strays() {
         ("a.{bin,idx} a_doc_idx.npy meta.pkl", "cut", "tokens a.bin"),
         ("a.{bin,idx}", "", "tokens a.bin"),
         ("0.{ds,ds.index,ds.metadata}", "", "tokens 0.ds"),
+        ("{data0,data1,tokenizer}.bin", "cut", "tokens data{0,1}.bin"),
+        ("a.{bin,idx} a_train_indexmap_8ns_doc_idx.npy", "", "tokens a.bin"),
+        ("a.{bin,idx} b.idx", "", "! b.bin is missing"),
+        ("part-0.{npy,csv.gz}", "", "npy part-0.npy"),
+        ("{train,val}.bin input.txt:9K prepare.py", "", "! may be tokens"),
+        ("license_plates.txt LICENSE_DATA.txt", "text", "text license_plates.txt"),
+        ("a.jsonl b.log", "jsonl keys", "jsonl *"),
         ("{a.png,b}", "jsonl braces", "jsonl *"),
     ]);
 }
@@ -277,6 +297,10 @@ fn splits_are_not_mixed() {
         ("stl-{train,unlabelled}.tfrecord-00000-of-00001 dataset_info.json", "", "! splits train, unlabelled"),
         ("{1.0.0,2.0.0}/{x-train.tfrecord-00000-of-00001,dataset_info.json}", "", "! 1.0.0/, 2.0.0/"),
         (saved, "", "! splits fit, holdout;"),
+        ("holdout/0.arrow dataset_dict.json<dict", "", "! lacks the split fit"),
+        ("x/{a,b}/0.arrow x/dataset_dict.json", "", "! splits a, b"),
+        ("{train,test}Data.jsonl", "", "! splits test, train"),
+        ("{dev_tools,web}/{train,test}.jsonl", "split=train", "jsonl {dev_tools,web}/train.jsonl"),
         (saved, "split=all", "arrow {fit,holdout}/0.arrow"),
     ]);
 }
@@ -290,12 +314,19 @@ fn a_dataset_card_decides() {
         (card, "split=fit", "parquet a/0.parquet b/1.parquet"),
         (card, "split=all", "parquet a/0.parquet b/{1,2}.parquet"),
         (card, "jsonl", "jsonl raw/0.jsonl"),
-        ("README.md<configs {en,fr}/0.parquet", "", "! configurations: en, fr….include()"),
+        ("README.md<configs {en,fr}/0.parquet", "", "! it holds en, fr;….include()"),
         ("README.md<configs {en,fr}/0.parquet", "warm", "parquet {en,fr}/0.parquet"),
         ("README.md<configs {en,fr}/{train,test}.parquet", "include=fr/ split=test", "parquet fr/test.parquet"),
         ("README.md<configs en/a.txt", "", "text en/a.txt"),
         ("README.md<configs {en,fr}/0.jpg", "", "files *"),
         ("README.md<default {en,fr,fr/x}/0.parquet", "", "parquet fr/0.parquet fr/x/0.parquet"),
+        ("README.md<default en/0.parquet", "", "! not its default, fr"),
+        ("README.md<card b/2.parquet", "", "! lacks the split fit"),
+        ("README.md<card b/2.parquet", "split=2019", "parquet b/2.parquet"),
+        ("README.md<card a/0.jsonl {a,b,c}.png:9K", "split=fit", "jsonl a/0.jsonl"),
+        ("README.md<filters a.parquet", "", "! sets filters"),
+        (".huggingface.yaml<listed {a,b,c}.jsonl", "", "jsonl {b,a}.jsonl"),
+        (".huggingface.yaml<listed a.jsonl", "", "! b.jsonl is missing"),
         ("README.md<field a.jsonl", "", "! sets field….exclude()"),
         ("README.md<broken a.jsonl", "", "! configs cannot be read"),
         ("README.md<early a.jsonl", "", "jsonl a.jsonl"),
@@ -380,6 +411,8 @@ fn a_file_that_stands_for_another_is_not_data() {
         ("0.tar 1.tar.crdownload", "", "! stands for 1.tar"),
         ("0.tar{,.aria2}", "", "! stands for 0.tar"),
         ("0.jpg{,.part}", "", "files 0.jpg"),
+        ("a.jsonl b.jsonl.1a2b3c4d.partial", "", "! stands for b.jsonl"),
+        ("a.jsonl b.jsonl.1A2b3C4d", "", "! stands for b.jsonl"),
         ("gear.part", "", "files *"),
     ]);
 }
@@ -388,7 +421,7 @@ fn a_file_that_stands_for_another_is_not_data() {
 fn the_requests_do_not_grow_with_the_shards() {
     for (listing, most) in [
         ("{0..999}.tar", 0),
-        ("README.md<card a/{0..999}.parquet", 1),
+        ("README.md<default fr/{0..999}.parquet", 1),
         ("{0..999}/state.json<state {0..999}/data-00000-of-00001.arrow", 0),
         ("{0..999}.json<lines {a,b,c,d,e,f}{0..9}.json<lines", 4),
         ("{a,b}/{0..999}.json<record", 1),
@@ -429,7 +462,7 @@ fn the_seeds_of_folders_pass() {
         (" fit", "README.md<card a/0.parquet:1 b/{1,2}.parquet:1"),
         ("", "index.json<mosaic {2,10}/shard.0.mds"),
         (
-            "arrow all",
+            "arrow fit",
             "dataset_dict.json<dict fit/state.json<state fit/data-00000-of-00001.arrow:1",
         ),
         (" train", "data/{train,test}-0-of-1.json<lines .git/HEAD:1"),

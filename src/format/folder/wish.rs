@@ -1,8 +1,10 @@
 //! What the user said of a dataset's format.
 
+use super::Recognised;
 use crate::{
-    Format, Result,
+    Error, Format, Result,
     format::{manifest::Manifest, shard::Reading},
+    spelling::option,
 };
 
 /// The serialised fields name a saved listing. Those of the first release keep their bytes.
@@ -12,7 +14,7 @@ pub(crate) struct Wish {
     pub columns: Option<Vec<String>>,
     pub dtype: Option<String>,
     pub sequence_length: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "is_no_one_split")]
     pub split: Option<String>,
     /// The objects were named one by one, by braces, so all are meant.
     #[serde(skip)]
@@ -36,6 +38,10 @@ pub(crate) enum Purpose {
     Everything,
 }
 
+fn is_no_one_split(split: &Option<String>) -> bool {
+    split.as_ref().is_none_or(|split| split.eq_ignore_ascii_case("all"))
+}
+
 impl Wish {
     /// `partitions` are the columns that the names of folders give.
     pub fn reading(&self, format: Format, partitions: Vec<String>) -> Result<Reading> {
@@ -46,16 +52,40 @@ impl Wish {
 
     /// The one split that is asked for.
     pub fn one_split(&self) -> Option<&str> {
-        self.split.as_deref().filter(|split| !split.eq_ignore_ascii_case("all"))
+        self.split.as_deref().filter(|_| !is_no_one_split(&self.split))
+    }
+
+    /// What is left to ask of a manifest, which may be of the split already. Only the names of its
+    /// shards can tell their splits.
+    pub fn within(self, manifest: &Manifest) -> Result<Self> {
+        let Recognised { split, splits, declared, .. } =
+            manifest.about().recognised.clone().unwrap_or_default();
+        let Some(asked) = &self.split else { return Ok(self) };
+        let own = split.as_ref().or(splits.first().filter(|_| splits.len() == 1 && declared));
+        let is_it = |own: &String| {
+            super::splits::meant(asked, &splits) == super::splits::meant(own, &splits)
+        };
+        let why = match (own, self.one_split()) {
+            (Some(own), _) if is_it(own) || split.is_none() && self.one_split().is_none() => {
+                return Ok(Self { split: None, ..self });
+            }
+            (Some(own), _) => format!("has only the split {own}"),
+            (None, Some(_)) if declared => "has its splits together".to_owned(),
+            (None, _) => return Ok(self),
+        };
+        Err(Error::invalid(format_args!(
+            "the manifest of {} {why}; leave out {}, or index the folder with it",
+            manifest.about().root,
+            option("split")
+        )))
     }
 
     /// Whether `manifest` was made as this asks.
     pub fn is_met_by(&self, manifest: &Manifest) -> bool {
         let made = manifest.reading().cloned().unwrap_or_else(|| Reading::new(Format::Files));
-        let split = manifest.about().recognised.as_ref().and_then(|it| it.split.as_deref());
         let format = self.format.unwrap_or(made.format);
         manifest.is_current()
-            && self.one_split().is_none_or(|wished| split == Some(wished))
+            && self.one_split().is_none()
             && (self.over(manifest).reading(format, made.partitions.clone()))
                 .is_ok_and(|wished| wished == made)
     }
@@ -79,9 +109,9 @@ impl Wish {
     }
 
     /// Whether a listing that was saved for some purpose will do for this one.
-    pub fn suits(&self, saved: &super::Recognised) -> bool {
+    pub fn suits(&self, saved: &Recognised) -> bool {
         match self.purpose {
-            Purpose::Reading => !saved.lenient,
+            Purpose::Reading => !saved.lenient && (!saved.mixed || self.split.is_some()),
             Purpose::Warming => true,
             Purpose::Everything => saved.left_out.iter().all(|it| it.why != super::strays::HIDDEN),
         }

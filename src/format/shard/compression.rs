@@ -8,7 +8,7 @@ use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use liblzma::{bufread::XzDecoder, stream};
 
 use super::{cut_short, damaged, input::Input, limits};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Large enough that few samples straddle two chunks.
 const CHUNK: u64 = 1 << 20;
@@ -49,10 +49,7 @@ impl Compression {
             [b'P', b'K', 3, 4, ..] => "zip",
             _ => return Ok(None),
         };
-        Err(Error::invalid(format_args!(
-            "is compressed with {other}, which tailcut does not read; decompress it, or use gzip, \
-             zstd, xz or bzip2"
-        )))
+        Err(unread(other))
     }
 
     /// For a format that is only read plain, once its first bytes have proved to be wrong.
@@ -125,6 +122,22 @@ impl Compression {
             }
             Err(error) => damaged(at, format_args!("{} says \"{error}\"", self.name())),
         }
+    }
+}
+
+fn unread(compressor: &str) -> Error {
+    Error::invalid(format_args!(
+        "is compressed with {compressor}, which tailcut does not read; decompress it, or use gzip, \
+         zstd, xz or bzip2"
+    ))
+}
+
+/// A parser's error, unless the shard's name shows a compressor that has no magic number.
+pub(crate) fn explained(error: Error, key: &str) -> Error {
+    match key.rsplit_once('.').filter(|_| error.kind() == ErrorKind::Corrupt) {
+        Some((_, "br")) => unread("brotli"),
+        Some((_, name @ ("snappy" | "lz4"))) => unread(name),
+        _ => error,
     }
 }
 

@@ -1,15 +1,16 @@
-//! Tables as text: a header, and a row for each sample. `csv_core` finds the fields.
+//! Tables as text: a header, and a row for each sample.
 
 use std::{collections::HashMap, ops::Range};
 
 use bytes::Bytes;
-use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Column, Reading, ShardBytes, ShardIndex, cut_short, damaged,
-    input::{Input, Place, WINDOW},
-    limits, lines,
+    Column, Reading, ShardBytes, ShardIndex,
+    csv_records::{MISQUOTED, Record, Records, Syntax},
+    cut_short, damaged,
+    input::Input,
+    limits,
     sequential::{self, Found, Visit, Walked},
     stale_index,
 };
@@ -18,8 +19,6 @@ use crate::{
     format::{codec, value::Value, value_codec::Payload},
     spelling::option,
 };
-
-const DELIMITERS: [u8; 4] = *b",\t;|";
 
 /// What is known of a file before it is read. A block keeps it as its number.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -55,114 +54,12 @@ pub(super) fn index(
     }
 }
 
-const MISQUOTED: &str = "a quotation mark opens a field and does not close it at its end";
-
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
-    delimiter: u8,
-    quoting: bool,
+    syntax: Syntax,
     width: usize,
     /// The columns to read, by position and name.
     chosen: Vec<(usize, String)>,
-}
-
-struct Record {
-    start: Place,
-    range: Range<u64>,
-    fields: Vec<String>,
-    /// Whether a line's end follows.
-    ended: bool,
-}
-
-struct Records {
-    reader: Reader,
-    quoting: bool,
-    /// The field that is being read, as it is stored.
-    stored: Vec<u8>,
-    buffer: Box<[u8; 4096]>,
-}
-
-impl Records {
-    fn new(delimiter: u8, quoting: bool) -> Self {
-        let reader = ReaderBuilder::new().delimiter(delimiter).quoting(quoting).build();
-        Self { reader, quoting, stored: Vec::new(), buffer: Box::new([0; 4096]) }
-    }
-
-    fn next(&mut self, input: &mut Input) -> Result<Option<Record>> {
-        skip_blank_lines(input)?;
-        if input.is_done()? {
-            return Ok(None);
-        }
-        let (start, mut fields, mut field) = (input.place(), Vec::new(), Vec::new());
-        loop {
-            let ready = input.peek(1)?;
-            let ended = !ready.is_empty();
-            // The last line may lack its end.
-            let ready = if ended { ready } else { b"\n" };
-            let (result, read, written) = self.reader.read_field(ready, &mut *self.buffer);
-            self.stored.extend_from_slice(&ready[..read]);
-            field.extend_from_slice(&self.buffer[..written]);
-            input.skip(if ended { read as u64 } else { 0 })?;
-            limits::LINE.check(input.at() - start.offset, start)?;
-            let ReadFieldResult::Field { record_end } = result else {
-                if ended {
-                    continue;
-                }
-                return Err(match self.stored[..] {
-                    [.., b'\r' | b'\n', _] => damaged(start, MISQUOTED),
-                    _ => cut_short(format_args!("{}, within a quoted field", input.place())),
-                });
-            };
-            fields.push(self.finish(std::mem::take(&mut field), start)?);
-            limits::COLUMNS.check(fields.len() as u64, start)?;
-            if record_end {
-                let range = start.offset..input.at() - u64::from(ended);
-                return Ok(Some(Record { start, range, fields, ended }));
-            }
-        }
-    }
-
-    /// `csv_core` makes the best of any quoting, which would drop marks and join rows in silence.
-    fn finish(&mut self, field: Vec<u8>, at: Place) -> Result<String> {
-        if let [b'"', rest @ .., _] = &self.stored[..]
-            && self.quoting
-        {
-            let doubled = memchr::memchr_iter(b'"', &field).count();
-            if !rest.ends_with(b"\"") || rest.len() != field.len() + doubled + 1 {
-                return Err(damaged(at, MISQUOTED));
-            }
-        }
-        self.stored.clear();
-        String::from_utf8(field).map_err(|_| {
-            Error::corrupt(format_args!("is not UTF-8 in the row at byte {at}; save it as UTF-8"))
-        })
-    }
-}
-
-fn skip_blank_lines(input: &mut Input) -> Result<()> {
-    loop {
-        lines::skip_marks(input)?;
-        match input.peek(1)?.iter().take_while(|byte| b"\r\n".contains(byte)).count() {
-            0 => return Ok(()),
-            len => input.skip(len as u64)?,
-        }
-    }
-}
-
-/// What Excel's line `sep=;` says, or else the one that the header has most of outside quotes.
-fn delimiter(input: &mut Input, dialect: Dialect) -> Result<u8> {
-    skip_blank_lines(input)?;
-    let head = input.peek(WINDOW as usize)?;
-    if let [b's', b'e', b'p', b'=', named, b'\r' | b'\n', ..] = *head {
-        return input.skip(5).map(|()| named);
-    }
-    if dialect != Dialect::Open {
-        return Ok(b'\t');
-    }
-    let bare = head[..head.len().min(WINDOW as usize)].split(|&byte| byte == b'"').step_by(2);
-    let line = bare.flatten().take_while(|byte| !b"\r\n".contains(byte));
-    let count = |delimiter: &u8| line.clone().filter(|&byte| byte == delimiter).count();
-    Ok(DELIMITERS.into_iter().rev().max_by_key(count).unwrap_or(b','))
 }
 
 /// Gives each column a name of its own, as pandas does: `Unnamed: 0`, `a`, `a.1`.
@@ -210,7 +107,7 @@ impl Header {
     }
 
     pub(super) fn unpack(&self, offset: u64, raw: Bytes) -> Result<Bytes> {
-        let mut records = Records::new(self.delimiter, self.quoting);
+        let mut records = Records::new(self.syntax);
         self.payload(records.next(&mut Input::fetched(offset, raw))?.ok_or_else(stale_index)?)
     }
 }
@@ -221,24 +118,53 @@ pub(super) fn walk(
     dialect: Dialect,
     visit: Visit,
 ) -> Result<Walked> {
-    let (delimiter, quoting) = (delimiter(input, dialect)?, dialect != Dialect::Unquoted);
-    let mut records = Records::new(delimiter, quoting);
-    let Some(first) = records.next(input)? else { return Ok(Walked::default()) };
+    let syntax = Syntax::of(input, dialect != Dialect::Open, dialect != Dialect::Unquoted)?;
+    let mut records = Records::new(syntax);
+    let Some(mut first) = records.next(input)? else { return Ok(Walked::default()) };
     limits::HEADER.check(first.range.end - first.range.start, first.start)?;
     if first.fields.iter().any(|name| name.contains('\0')) {
         return Err(damaged(first.start, "its header has a NUL byte, so it is not text in UTF-8"));
     }
+    let mut next = records.next(input)?;
+    // A delimiter at the end of each line makes no column.
+    let is_filled =
+        |at: usize| next.iter().any(|row| row.fields.get(at).is_some_and(|it| !it.is_empty()));
+    while first.fields.len() > 1
+        && first.fields.last().is_some_and(String::is_empty)
+        && !is_filled(first.fields.len() - 1)
+    {
+        first.fields.pop();
+    }
+    if first.fields.len() > 2 && first.fields[1..].iter().all(String::is_empty) {
+        return Err(Error::invalid(
+            "has a title in its first row, where the names of its columns belong; remove the rows above those",
+        ));
+    }
     let names = names(first.fields);
     let chosen = reading.choose(&names)?.into_iter().map(|at| (at, names[at].clone())).collect();
-    let header = Header { delimiter, quoting, width: names.len(), chosen };
-    while let Some(record) = records.next(input)? {
-        if header.width > 1 && matches!(&record.fields[..], [only] if only.trim().is_empty()) {
-            continue;
+    let header = Header { syntax, width: names.len(), chosen };
+    // Rows of bare delimiters are samples, except at the end, where spreadsheets leave them.
+    let mut empty: Vec<(Range<u64>, Bytes)> = Vec::new();
+    while let Some(record) = next {
+        let (range, fields) = (record.range.clone(), &record.fields);
+        let is_bare =
+            fields.iter().all(String::is_empty) && range.end - range.start < fields.len() as u64;
+        if is_bare && fields.len() >= header.width {
+            limits::EMPTY_ROWS.check(empty.len() as u64, record.start)?;
+            let payload =
+                empty.last().map_or_else(|| header.payload(record), |(_, it)| Ok(it.clone()))?;
+            empty.push((range, payload));
+        } else if !is_bare
+            && (header.width == 1 || !matches!(&fields[..], [it] if it.trim().is_empty()))
+        {
+            let own = (range, header.payload(record)?);
+            for (range, payload) in empty.drain(..).chain([own]) {
+                if !visit(Found { range, name: None, payload })? {
+                    return Ok(Walked::default());
+                }
+            }
         }
-        let range = record.range.clone();
-        if !visit(Found { range, name: None, payload: header.payload(record)? })? {
-            break;
-        }
+        next = records.next(input)?;
     }
     let columns = header.chosen.iter().map(|(_, name)| Column { name: name.clone(), kind: None });
     let (detail, columns) = (codec::encode(&header), Some(columns.collect()));

@@ -18,6 +18,8 @@ pub(super) const LISTED: Limit = Limit { most: 1 << 27, what: "samples in one sh
 pub(super) const HEADER: Limit = Limit { most: 4 << 20, what: "bytes in one header" };
 pub(super) const NAME: Limit = Limit { most: 16 << 10, what: "bytes in a member's name" };
 pub(super) const COLUMNS: Limit = Limit { most: 1 << 20, what: "fields in one row" };
+/// A sheet has 1,048,576 rows.
+pub(super) const EMPTY_ROWS: Limit = Limit { most: 1 << 21, what: "empty rows in a row" };
 pub(super) const MEMBERS: Limit = Limit { most: 1 << 16, what: "members in one sample" };
 /// Writers pad to a record of 10 KiB or so. Far more means a copy that was never filled in.
 pub(super) const PADDING: Limit = Limit { most: 16 << 20, what: "zero bytes at its end" };

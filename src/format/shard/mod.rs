@@ -11,6 +11,7 @@ mod array;
 mod columnar;
 mod compression;
 mod csv;
+mod csv_records;
 mod ffrecord;
 pub(crate) mod fuzz;
 mod input;
@@ -38,7 +39,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
-pub(crate) use self::{mds_hashes::ShardHash, reading::Reading};
+pub(crate) use self::{compression::explained, mds_hashes::ShardHash, reading::Reading};
 use super::{codec, stub, value::Value, value_codec};
 use crate::{Error, Result, spelling::option};
 
@@ -125,8 +126,8 @@ pub(crate) struct ShardIndex {
     pub(crate) detail: Vec<u8>,
     /// The chosen columns of a table.
     pub(crate) columns: Option<Vec<Column>>,
-    /// Its payloads are not those that an earlier release may have cached, nor those that were
-    /// kept on the way, and so are cached under another identity.
+    /// Its payloads may differ from those that were cached of the same bytes: by an earlier
+    /// release, under another file beside it, or on the way. So they get another identity.
     pub(crate) revised: bool,
     /// It is an archive without its end mark.
     pub(crate) unended: bool,
@@ -301,6 +302,9 @@ impl Decoder {
                     None => {
                         let input = input::Input::stream(shard);
                         let index = sequential::index(&self.reading, input, &mut |_, _| {})?;
+                        if index.revised {
+                            return Err(stale_index());
+                        }
                         known.get_or_init(|| index.detail)
                     }
                 };

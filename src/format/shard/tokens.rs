@@ -113,7 +113,8 @@ pub(super) fn index(
             )));
         };
         let any_length = Row { dtype: dtype.to_owned(), shape: Vec::new() };
-        return Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&any_length)));
+        let index = ShardIndex::new(Layout::Ranges(ranges), codec::encode(&any_length));
+        return Ok(ShardIndex { revised: true, ..index });
     };
     table.map(|table| table.check_end(len)).transpose()?;
     let ((row, stride), body) = (sequence(dtype, length)?, len - run.start);
@@ -126,7 +127,8 @@ pub(super) fn index(
         )));
     }
     let layout = Layout::Fixed { start: run.start, stride, count: body / stride };
-    Ok(ShardIndex { revised: run.start > 0, ..ShardIndex::new(layout, codec::encode(&row)) })
+    let revised = run.start > 0 || reading.dtype.is_none();
+    Ok(ShardIndex { revised, ..ShardIndex::new(layout, codec::encode(&row)) })
 }
 
 pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
@@ -181,6 +183,7 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
         _ if head.starts_with(b"PK\x03\x04") => other("a zip archive, such as torch.save writes"),
         _ if head.starts_with(b"\x89HDF\r\n") => other("an HDF5 file"),
         _ if head.starts_with(b"ARROW1\0\0") || head.starts_with(b"PAR1\x15") => other("a table"),
+        _ if is_a_chunk(head, len) => other("a chunk of LitData"),
         _ if megatron::is_an_index(head) => other("a Megatron index"),
         // zlib's two bytes are as likely to be a token.
         _ if len > 3 && !matches!(Compression::of(head)?, None | Some(Compression::Zlib)) => {
@@ -188,6 +191,17 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
         }
         _ => Ok(Run::default()),
     }
+}
+
+/// LitData's chunks start with a count and the items' offsets, the first just past their table.
+fn is_a_chunk(head: &[u8], len: u64) -> bool {
+    let [count, first, second] = [0, 4, 8].map(|at| u32_at(head, at).map_or(0, u64::from));
+    let last = u32_at(head, 4 * (count as usize + 1)).map(u64::from);
+    count > 0
+        && first == 4 * (count + 2)
+        && second > first
+        && last.is_none_or(|last| last == len)
+        && second <= len
 }
 
 /// A run that must be `count` tokens long and end the file.

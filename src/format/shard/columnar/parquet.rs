@@ -34,7 +34,9 @@ use crate::{
 const MAGIC: &[u8] = b"PAR1";
 /// About how much of a row group is held decoded at a time.
 const BATCH_BYTES: u64 = 1 << 20;
-/// The same for one column, where a footer understates its size.
+/// How much further than a compressor a dictionary may expand.
+const REPEATS: u64 = 32;
+/// The most that one column of a batch may take, where a footer understates its size.
 const MOST_BATCH_BYTES: u64 = 128 << 20;
 
 /// A parsed footer, and which columns to read.
@@ -91,18 +93,24 @@ impl Footer {
         limits::BLOCK_ROWS.check(rows, self.at)?;
         let chunks = self.chunks(group)?;
         let at = chunks.first().map_or(self.at, |(range, _)| range.start);
-        let (mut stored_bytes, mut decoded_bytes) = (0u64, 0u64);
+        let (mut stored_bytes, mut unpacked, mut decoded_bytes) = (0u64, 0u64, 0u64);
         for (range, chunk) in chunks {
             // Dictionary encoding hides the size of repeated text, which newer writers record.
             let text = chunk.unencoded_byte_array_data_bytes().unwrap_or_default();
             let bytes =
                 chunk.uncompressed_size().max(text).max(chunk.num_values().saturating_mul(3));
             limits::VALUES.check(chunk.num_values().unsigned_abs() / rows.max(1), at)?;
+            unpacked = unpacked.saturating_add(chunk.uncompressed_size().unsigned_abs());
             stored_bytes = stored_bytes.saturating_add(range.end - range.start);
             decoded_bytes = decoded_bytes.saturating_add(unsigned(bytes, self.at)?);
         }
         limits::BLOCK.check(stored_bytes, at)?;
-        limits::expansion(stored_bytes).check(decoded_bytes, at)?;
+        limits::expansion(stored_bytes).check(unpacked, at)?;
+        // A column may well repeat one long text, but not beside next to nothing else.
+        let whole = self.metadata.metadata().row_group(group).columns().iter();
+        let whole =
+            whole.fold(0u64, |sum, it| sum.saturating_add(it.compressed_size().unsigned_abs()));
+        limits::expansion(whole.saturating_mul(REPEATS)).check(decoded_bytes, at)?;
         let decoded_bytes = decoded_bytes.saturating_add(rows * self.row_overhead);
         Ok(Block { rows, stored_bytes, decoded_bytes, locator: [at, group as u64] })
     }

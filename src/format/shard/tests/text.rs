@@ -98,6 +98,22 @@ fn a_table_is_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn what_spreadsheets_and_typists_add_is_no_data() {
+    let expected = r#"{"a":"1","b":"x, y"}{"a":"","b":""}{"a":"2","b":" z"}"#;
+    for text in [
+        "a,b,\n1,\"x, y\",\n,,\n2, z,\n,,\n,,",
+        "a, b\n1, \"x, y\"\n,\n2,  z\n",
+        "a;b\n1;x, y\n;\n2; z\n;\n",
+    ] {
+        for aside in [Aside::Nothing, Aside::Tabs] {
+            assert_eq!(table(aside, text.as_bytes()).unwrap(), expected, "{text:?}");
+        }
+    }
+    assert_refused(table(Aside::Nothing, b"Report,,\n,,\na,b,c\n1,2,3\n"), "in its header");
+    assert_refused(table(Aside::Nothing, b"Report,,\na,b,c\n1,2,3\n"), "a title");
+}
+
+#[test]
 fn every_column_of_a_table_has_a_name_of_its_own() {
     assert_eq!(
         table(Aside::Nothing, b",a,a,a.1,a\n1,2,3,4,5,\n").unwrap(),
@@ -122,6 +138,7 @@ fn a_table_whose_rows_are_in_doubt_is_refused() {
     for (text, words) in [
         (&b"a,b\n1,2,3\n"[..], "3 fields in the row at byte 4, and 2"),
         (b"a,b\n1\n2,3\n", "1 fields in the row at byte 4"),
+        (b"a,b;c\n1,2;3\n", "sep=;"),
         (b"a,b\n1,2\n3", "cut short at byte 9"),
         (b"a,b\n1,\"2", "within a quoted field"),
         (b"a,b\n1,\"2\n3,4\n", "at byte 4: a quotation mark"),

@@ -86,6 +86,7 @@ fn what_is_plainly_something_else_is_not_tokens() {
         (gzip(NARROW), "gzip"),
         (b"PK\x03\x04....".to_vec(), "zip"),
         (megatron(), "index"),
+        ([1u32, 12, 16, 7].map(u32::to_le_bytes).concat(), "LitData"),
     ] {
         assert_refused(tokens(Some("uint16"), Some(2), &shard, Aside::Nothing), words);
     }
