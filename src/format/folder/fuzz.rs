@@ -20,7 +20,6 @@ pub(super) struct Decided {
     pub plan: Plan,
     /// Those that the plan reads, in order.
     pub keys: Vec<String>,
-    #[cfg_attr(not(test), allow(dead_code))]
     pub requests: usize,
 }
 
@@ -90,7 +89,8 @@ pub(crate) fn folder(bytes: &[u8]) -> usize {
     let files: Files =
         parts.map(|(key, content)| (key, (content.len() as u64, content.to_vec()))).collect();
     let _ = decide(&files, &wish, Some("d"));
-    let Ok(Decided { plan, keys, .. }) = decide(&files, &wish, None) else { return 0 };
+    let Ok(Decided { plan, keys, requests }) = decide(&files, &wish, None) else { return 0 };
+    assert!(requests <= 2 * files.len(), "a file is glanced at and read whole, and no more");
     let left_out: u64 = plan.recognised.left_out.iter().map(|it| it.count).sum();
     assert_eq!(
         keys.len() as u64 + left_out,

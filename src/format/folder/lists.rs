@@ -38,6 +38,9 @@ struct Stored {
     bytes: Option<u64>,
 }
 
+/// The files that hold one shard, the better first.
+type Copies = Vec<Stored>;
+
 fn unread<T>(writer: &str, key: &str) -> Step<T> {
     refuse(format_args!(
         "was written {writer}, as {key} shows, and tailcut does not read that; write it as MDS, \
@@ -46,13 +49,8 @@ fn unread<T>(writer: &str, key: &str) -> Step<T> {
     ))
 }
 
-/// The writer, and for each shard the files that hold it, the better first. `None` for another
-/// program's file of that name.
-fn parse(
-    key: &str,
-    bytes: &[u8],
-    format: Format,
-) -> Step<Option<(&'static str, Vec<Vec<Stored>>)>> {
+/// The writer and its shards. `None` for another program's file of that name.
+fn parse(key: &str, bytes: &[u8], format: Format) -> Step<Option<(&'static str, Vec<Copies>)>> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let list = match serde_json::from_str::<List>(&text) {
         Ok(list) => list,
