@@ -34,7 +34,7 @@ pub use crate::{
     report::is_ledger,
     source::{Location, Settings, is_url, local_path},
     spelling::Caller,
-    sync::process_id,
+    sync::{free_large_buffers_at_once, process_id},
     verify::verify_staging,
     words::{count, number, percent, time},
 };

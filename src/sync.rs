@@ -140,6 +140,17 @@ pub(crate) fn give_memory_back() {
     }
 }
 
+/// Has buffers of 1 MiB or more go back to the system when they are freed, where the arenas would
+/// keep as much again as is in use. It holds for the whole process, so only the command calls it.
+pub fn free_large_buffers_at_once() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes the allocator's own lock, and changes only where later blocks come from.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 /// Waits for one of tailcut's own futures on this thread.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     // Inside a task of some Tokio runtime, its budget would run out and never be renewed.

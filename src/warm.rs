@@ -11,7 +11,7 @@ use crate::{
     Dataset, Error, ErrorKind, Result,
     fetch::{Fetcher, Home, UNSIZED_BYTES},
     policy::schedule::Window,
-    sync::{give_memory_back, spawn, unblock},
+    sync::{spawn, unblock},
     tier::Stored,
 };
 
@@ -23,9 +23,6 @@ const SHARD_WINDOW: Window = Window { samples: 1 << 17, bytes: 128 << 20 };
 const GIVE_UP: u64 = 32 * STRIKE;
 /// A forbidden sample counts as one, since its neighbours may be allowed.
 const STRIKE: u64 = 32;
-/// Freed buffers of large files would add up to as much again as is in flight.
-const LARGE_FILE: u64 = 2 << 20;
-const TRIM_EVERY: u64 = 64 << 20;
 const MAX_ERRORS: usize = 20;
 
 /// How much of a dataset is in the cache.
@@ -148,7 +145,7 @@ async fn fill(
         _ => WINDOW,
     };
     fetcher.gone.forget();
-    let (mut kept, mut untrimmed) = (0, 0);
+    let mut kept = 0;
     let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
@@ -208,11 +205,6 @@ async fn fill(
             break;
         };
         (bytes_in_flight, done) = (bytes_in_flight - size, done + 1);
-        untrimmed += if !in_shards && size >= LARGE_FILE { size } else { 0 };
-        if untrimmed >= TRIM_EVERY {
-            untrimmed = 0;
-            unblock(give_memory_back).await?;
-        }
         match outcome {
             Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
             Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),

@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use tailcut::{Partition, Warmed, internal::one_line};
+use tailcut::{
+    Format, Partition, Warmed,
+    internal::{free_large_buffers_at_once, one_line},
+};
 
 use super::{
     failure::{Failure, Outcome},
@@ -51,6 +54,10 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         true => options.dataset(&cache, &arguments.samples)?,
         false => options.whole_dataset(&cache, &arguments.samples)?,
     };
+    // Shards come in ranges of one size, whose buffers are worth using again.
+    if data.format() == Format::Files {
+        free_large_buffers_at_once();
+    }
     let began = Instant::now();
     let progress = || {
         let bar = output::bar("warming", data.len(), "samples");
