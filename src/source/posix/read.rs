@@ -60,7 +60,8 @@ pub(super) fn read(
         return Err(rules::too_short(path.display(), &range));
     }
     rules::check_length(range.end - range.start, path.display())?;
-    request.admit(range.end - range.start)?;
+    let length = range.end - range.start;
+    request.admit(length + length.min(CHUNK as u64))?;
 
     let bytes = reader.read(&range, request, abandoned).map_err(fail)?;
     let after = reader.file.metadata().map_err(fail)?;
