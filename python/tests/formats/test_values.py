@@ -65,12 +65,12 @@ def test_nanoseconds_are_kept_as_pyarrow_keeps_them(shards, int96):
 def test_tensors_match_pyarrow(shards, check, ending):
     values = numpy.arange(72).reshape(3, 2, 3, 4)
     tensors = {dtype: values.astype(dtype) for dtype in ("uint8", "int64", "float16", "float64")}
-    tensors["turned"] = values.astype("float32").transpose(0, 3, 1, 2)
+    tensors["turned"] = values.astype("float32").transpose(0, 3, 2, 1)
     arrays = {name: pa.FixedShapeTensorArray.from_numpy_ndarray(it) for name, it in tensors.items()}
     flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 1, 5], "int8"))
     nested = pa.ListArray.from_arrays([0, 1, 2, 3], arrays["int64"])
     path = write(shards, ending, pa.table({**arrays, "flag": flags, "nested": nested}))
-    expected = [{name: array[n].to_numpy() for name, array in arrays.items()} for n in range(3)]
+    expected = [{name: tensor[n] for name, tensor in tensors.items()} for n in range(3)]
     for n, row in enumerate(expected):
         row.update(flag=flags[n].as_py(), nested=[row["int64"]])
     check(rows(path, expected))
