@@ -230,6 +230,8 @@ enum Known {
     Pieces(OnceLock<Vec<u8>>),
     Mds(mds::Columns),
     Csv(csv::Header),
+    /// Tokens that were taken to be bare.
+    Unseen,
     #[cfg(feature = "arrow")]
     Columnar(columnar::Table),
 }
@@ -243,6 +245,7 @@ impl Decoder {
             Format::Mds if !detail.is_empty() => {
                 Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
             }
+            Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
             Format::Csv if !detail.is_empty() => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
             Format::Arrow | Format::Parquet if !detail.is_empty() => {
@@ -263,6 +266,7 @@ impl Decoder {
     ) -> Result<Bytes> {
         match (self.reading.format, &self.known) {
             (Format::Files | Format::JsonLines | Format::Text, _) => Ok(raw),
+            (_, Known::Unseen) if row == 0 => tokens::check_start(&raw).map(|()| raw),
             (Format::Npy | Format::Tokens, _) => Ok(raw),
             (_, Known::Csv(header)) => header.unpack(offset, raw),
             (Format::WebDataset, _) => webdataset::unpack(&self.reading, offset, raw),
@@ -310,7 +314,7 @@ impl Decoder {
                 };
                 sequential::decode(&self.reading, detail, block, shard, &mut next)?
             }
-            Known::Mds(_) | Known::Csv(_) => return Err(stale_index()),
+            Known::Mds(_) | Known::Csv(_) | Known::Unseen => return Err(stale_index()),
         }
         if stopped || rows == block.rows {
             return Ok(());

@@ -21,6 +21,9 @@ const LLM_C_HEADER: u64 = 1024;
 /// The magic, a version, the code of a type and the number of tokens.
 const PACKED_HEADER: u64 = 24;
 
+/// Starts the detail of a file that was taken to be bare without a look. No number starts so.
+pub(super) const UNSEEN: &[u8] = &[0xff, 2];
+
 /// Where a file's tokens start, and their type if the file says it.
 #[derive(Default)]
 struct Run {
@@ -128,11 +131,25 @@ pub(super) fn index(
     }
     let layout = Layout::Fixed { start: run.start, stride, count: body / stride };
     let revised = run.start > 0 || reading.dtype.is_none();
-    Ok(ShardIndex { revised, ..ShardIndex::new(layout, codec::encode(&row)) })
+    let mark = if matches!(aside, Aside::Bare) { UNSEEN } else { &[] };
+    Ok(ShardIndex { revised, ..ShardIndex::new(layout, [mark, &codec::encode(&row)].concat()) })
+}
+
+/// Refuses the first sample of such a file if it is a header after all.
+pub(super) fn check_start(start: &[u8]) -> Result<()> {
+    let is_llm_c = matches!(u32_at(start, 0), Some(20240520 | 20240801));
+    if is_llm_c || start.starts_with(array::NPY_MAGIC) || start.starts_with(b"LITPKDS") {
+        return Err(Error::corrupt(format_args!(
+            "has a header, unlike the token files around it; read it apart, and leave it out here \
+             with {}",
+            option("exclude")
+        )));
+    }
+    Ok(())
 }
 
 pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
-    let Row { dtype, .. } = decode_detail(detail)?;
+    let Row { dtype, .. } = decode_detail(detail.strip_prefix(UNSEEN).unwrap_or(detail))?;
     let tokens = element_size(&dtype).and_then(|size| (payload.len() as u64).checked_div(size));
     tokens
         .and_then(|tokens| Row { dtype, shape: vec![tokens] }.filled(payload))

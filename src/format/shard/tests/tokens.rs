@@ -77,6 +77,13 @@ fn a_header_is_no_token_and_says_their_type() {
 }
 
 #[test]
+fn a_header_in_a_file_that_was_not_looked_into_is_not_served() {
+    let unseen = |shard: &[u8]| tokens(Some("uint16"), Some(4), shard, Aside::Bare);
+    assert_eq!(unseen(NARROW).unwrap(), r#"{"data":[1,2,3,256]}"#);
+    assert_refused(unseen(&llm_c(20240520, 1, NARROW)), "has a header");
+}
+
+#[test]
 fn what_is_plainly_something_else_is_not_tokens() {
     for (shard, words) in [
         (llm_c(20240522, 1, NARROW), "questions"),
