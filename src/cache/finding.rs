@@ -139,9 +139,7 @@ impl Finder {
                 .filter(|&format| format != Format::Files);
             finder.wish.format.ok_or_else(neither)?;
         } else if self.wish.format.is_none() {
-            let Wish { dtype, sequence_length, .. } = &self.wish;
-            let is_cut =
-                named == Some(Format::Npy) && (dtype.is_some() || sequence_length.is_some());
+            let is_cut = named == Some(Format::Npy) && self.wish.is_of_tokens();
             finder.wish.format = if is_cut { Some(Format::Tokens) } else { named };
         }
         let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;

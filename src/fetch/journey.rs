@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    format::{shard_map::Extent, stub},
+    format::{manifest::Entry, shard_map::Extent, stub},
     policy::{
         eviction::Purpose,
         group::Cut,
@@ -155,6 +155,36 @@ impl Journey {
         }
     }
 
+    async fn read_whole(
+        &self,
+        ticket: &mut Ticket,
+        entry: &Entry<'_>,
+        sharing: &Sharing,
+    ) -> Result<Cargo> {
+        let (fetcher, index) = (&self.fetcher, self.leg.samples.start);
+        // A caller who waits holds the bytes anyway, and a loader has a window of its own.
+        let is_bounded =
+            entry.size.is_none() && self.priority != URGENT && !fetcher.store.feeds_a_loader();
+        let allowance = is_bounded.then(|| fetcher.unsized_reads.allowance());
+        let (Brought { content, from_group }, checked_at) =
+            match fetcher.read_file(ticket, index, sharing, allowance.clone()).await? {
+                File::Cached(bytes) => {
+                    return Ok(Cargo {
+                        rows: vec![(index, Ok(bytes))],
+                        cached: true,
+                        ..Cargo::default()
+                    });
+                }
+                File::Read(brought, checked_at) => (brought, checked_at),
+            };
+        // With the format named, files are served as they are.
+        if fetcher.manifest.about().detected {
+            stub::check(&content.bytes).map_err(|error| fetcher.store.about(entry.key, &error))?;
+        }
+        let (rows, version) = (vec![(index, Ok(content.bytes))], content.version);
+        Ok(Cargo { rows, version, from_group, checked_at, cached: false, allowance })
+    }
+
     async fn read_via(&self, ticket: &mut Ticket, via: Via) -> Result<Cargo> {
         let (fetcher, first) = (&self.fetcher, self.leg.samples.start);
         let spot = fetcher.spot(first)?;
@@ -162,36 +192,8 @@ impl Journey {
         let sharing =
             |cut| Sharing { hurry: Some(self.cabin.hurry.clone()), ..Sharing::new(cut, via) };
         let (range, map) = match (&self.leg.what, spot.map) {
-            (What::File(size), _) => {
-                // A caller who waits holds the bytes anyway, and a loader has a window of its own.
-                let is_ahead = self.priority != URGENT && !fetcher.store.feeds_a_loader();
-                let allowance =
-                    (size.is_none() && is_ahead).then(|| fetcher.unsized_reads.allowance());
-                let whole = sharing(Cut::Whole);
-                return Ok(
-                    match fetcher.read_file(ticket, first, &whole, allowance.clone()).await? {
-                        File::Cached(bytes) => Cargo {
-                            rows: vec![(first, Ok(bytes))],
-                            cached: true,
-                            ..Cargo::default()
-                        },
-                        File::Read(Brought { content, from_group }, checked_at) => {
-                            // With the format named, files are served as they are.
-                            if fetcher.manifest.about().detected {
-                                stub::check(&content.bytes)
-                                    .map_err(|error| fetcher.store.about(spot.entry.key, &error))?;
-                            }
-                            Cargo {
-                                rows: vec![(first, Ok(content.bytes))],
-                                version: content.version,
-                                from_group,
-                                checked_at,
-                                cached: false,
-                                allowance,
-                            }
-                        }
-                    },
-                );
+            (What::File(_), _) => {
+                return self.read_whole(ticket, &spot.entry, &sharing(Cut::Whole)).await;
             }
             (What::Bytes(range), Some(map)) => (range, map),
             // Blocks are read as their decoder asks.

@@ -2,13 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Objects, Selection, Surroundings};
+use super::{Objects, Selection};
 use crate::{
     Format,
     format::{
         folder::{Halt, RULES, Wish},
-        manifest::{About, Entry, Manifest},
-        manifest_builder::ManifestBuilder,
+        manifest::{Entry, Manifest},
         shard::Reading,
         shard_map::ShardMap,
     },
@@ -38,42 +37,31 @@ pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selecti
     }
     // The side files that would decide, such as a table's log, were not kept.
     let format = saved.format();
-    let has_lost_some = !saved.about().complete
-        || saved.about().shards.as_ref().is_some_and(|shards| shards.passed_over > 0);
+    let passed_over = saved.about().shards.as_ref().is_some_and(|shards| shards.passed_over > 0);
+    let has_lost_some = selection.is_some() && (passed_over || !saved.about().complete);
     let has_lists = matches!(format, Format::Parquet | Format::Arrow | Format::Mds);
-    if format == Format::Tokens || has_lists && has_lost_some && selection.is_some() {
+    if format == Format::Tokens || has_lists && has_lost_some {
         return Standing::Void;
     }
-    let Ok(beside) = ManifestBuilder::default().finish(About::default()) else {
+    let Ok(objects) = Objects::alone(saved.clone(), selection.cloned()) else {
         return Standing::Void;
     };
-    let listing = selection.cloned().map(|selection| Surroundings {
-        selection,
-        beside,
-        left_out: Vec::new(),
-    });
-    let maps = || (0..saved.objects()).filter_map(|object| Some(saved.shard(object)?.1));
-    match (Objects { selected: saved.clone(), listing }).recognise(wish, false, &HashMap::new()) {
-        Ok(plan) if plan.format != format || plan.objects.is_some() => Standing::Void,
-        Ok(plan) if !plan.recognised.partitions.is_empty() => Standing::Void,
-        Err(Halt::Refused(_)) => Standing::Void,
+    let is_settled = match objects.recognise(wish, false, &HashMap::new()) {
+        Ok(plan) if plan.format != format || plan.objects.is_some() => return Standing::Void,
+        Ok(plan) if !plan.recognised.partitions.is_empty() => return Standing::Void,
+        Err(Halt::Refused(_)) => return Standing::Void,
         // A few files that would now be looked into were most likely a table each.
-        Err(Halt::Needs(_)) if format == Format::Files && saved.objects() <= FEW_FILES => {
-            Standing::Void
-        }
-        _ if format == Format::WebDataset && !maps().all(|map| is_sound(format, &map)) => {
-            Standing::Void
-        }
-        Ok(_)
-            if format == Format::Npy
-                && maps().any(|map| Some(map.detail) != maps().next().map(|it| it.detail)) =>
-        {
-            Standing::Unchecked
-        }
-        Ok(_) if format != Format::Files && selection.is_some() && has_lost_some => {
-            Standing::Unchecked
-        }
-        Ok(_) if maps().all(|map| is_sound(format, &map)) => Standing::Sound,
+        Err(_) if format == Format::Files && saved.objects() <= FEW_FILES => return Standing::Void,
+        outcome => outcome.is_ok(),
+    };
+    let maps = || (0..saved.objects()).filter_map(|object| Some(saved.shard(object)?.1));
+    let are_sound = maps().all(|map| is_sound(format, &map));
+    let first = maps().next().map(|map| map.detail);
+    let is_in_doubt = format != Format::Files && has_lost_some
+        || format == Format::Npy && maps().any(|map| Some(map.detail) != first);
+    match format {
+        Format::WebDataset if !are_sound => Standing::Void,
+        _ if is_settled && are_sound && !is_in_doubt => Standing::Sound,
         _ => Standing::Unchecked,
     }
 }
@@ -115,6 +103,8 @@ pub(super) fn maps<'a>(earlier: &'a [Manifest], reading: &Reading) -> HashMap<En
 mod tests {
     use super::*;
     use crate::format::{
+        manifest::About,
+        manifest_builder::ManifestBuilder,
         shard::{Aside, index_shard},
         shard_map,
     };

@@ -65,11 +65,16 @@ pub(crate) struct Surroundings {
 impl Objects {
     /// A manifest of a whole folder's files is as good as its listing.
     pub fn of(selected: Manifest) -> Result<Self> {
-        let beside = ManifestBuilder::default().finish(About::default())?;
         let is_a_listing = selected.about().complete && selected.reading().is_none();
+        Self::alone(selected, is_a_listing.then(Selection::default))
+    }
+
+    /// With nothing known to lie beside them. `selection` is `None` if they were named.
+    fn alone(selected: Manifest, selection: Option<Selection>) -> Result<Self> {
+        let beside = ManifestBuilder::default().finish(About::default())?;
         let listing =
-            Surroundings { selection: Selection::default(), beside, left_out: Vec::new() };
-        Ok(Self { selected, listing: is_a_listing.then_some(listing) })
+            selection.map(|selection| Surroundings { selection, beside, left_out: Vec::new() });
+        Ok(Self { selected, listing })
     }
 
     /// The objects that the plan reads, with no shard indexed.

@@ -100,12 +100,16 @@ pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Split
                     .files_that(|role| matches!(role, Role::Shard(_) | Role::Json))
                     .next()
                     .is_some();
-            let splits = match choose(folder, false) {
+            let (mut choice, reasons) = (choose(folder, false), folder.recognised.left_out.len());
+            let splits = match choice {
                 Ok(None) if !may_be_tables => return Ok((Files, None)),
                 Err(needs @ super::Halt::Needs(_)) => return Err(needs),
-                choice => card::follow(folder, matches!(choice, Ok(None)))?,
+                _ => card::follow(folder, matches!(choice, Ok(None)))?,
             };
-            let Some((format, role)) = choose(folder, splits.is_some())? else {
+            if splits.is_some() || folder.recognised.left_out.len() > reasons {
+                choice = choose(folder, splits.is_some());
+            }
+            let Some((format, role)) = choice? else {
                 return Ok((Files, None));
             };
             strays::keep(folder, format, Some(role))?;
@@ -138,7 +142,7 @@ fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
     let labels = all.extract_if(.., |it| matches!(it.role, Role::Labels(_))).last();
     let of = |role: Role| all.iter().find(|tally| tally.role == role);
     if let Some(tally) = of(Role::Shard(Tokens)).or(of(Role::Shard(Npy)))
-        && (wish.dtype.is_some() || wish.sequence_length.is_some())
+        && wish.is_of_tokens()
     {
         return Ok(Some((Tokens, tally.role)));
     }

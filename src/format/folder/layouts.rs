@@ -220,7 +220,7 @@ fn check_spark(folder: &Sieve<'_>) -> Step<()> {
             let other = last.replace((file.folder(), id.clone()));
             let is_another =
                 other.is_some_and(|(within, other)| within == file.folder() && other != id);
-            if !folder.sight.listing.is_some_and(|it| it.is_a_part)
+            if folder.is_meant_whole()
                 && (is_another && seen("_committed_") || seen("_started_") && !seen("_committed_"))
             {
                 return refuse(format_args!(
@@ -256,10 +256,7 @@ fn check_versions(folder: &Sieve<'_>) -> Step<()> {
     let is_prepared =
         |within: &&str| folder.size_of(&format!("{within}dataset_info.json")).is_some();
     let prepared: Vec<&str> = folders.iter().copied().filter(is_prepared).collect();
-    if prepared.is_empty()
-        || folders.len() == 1
-        || folder.sight.listing.is_some_and(|it| it.is_a_part)
-    {
+    if prepared.is_empty() || folders.len() == 1 || !folder.is_meant_whole() {
         return Ok(());
     }
     refuse(format_args!(

@@ -6,6 +6,7 @@ use super::{Step, incomplete, names, refuse, sieve::Sieve};
 use crate::{Format, spelling::option};
 
 /// A name such as `train-00003-of-00128.parquet`.
+#[derive(Clone, Copy)]
 pub(super) struct Member<'a> {
     pub before: &'a str,
     number: &'a str,
@@ -25,7 +26,7 @@ pub(super) fn member(name: &str) -> Option<Member<'_>> {
 
 /// `listed` are the objects that a writer's list vouches for.
 pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
-    if folder.sight.listing.is_none_or(|listing| listing.is_a_part) {
+    if !folder.is_meant_whole() {
         return Ok(());
     }
     let mut series = BTreeMap::new();
@@ -41,10 +42,9 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
         }
         let Some(own) = member(file.name()) else { continue };
         let number: u64 = own.number.parse().unwrap_or_default();
-        let (first, example, numbers) = series
-            .entry((file.folder(), own.before))
-            .or_insert_with(|| (member(file.name()), file.key, BTreeSet::new()));
-        if first.as_ref().is_some_and(|first| first.total != own.total) || !numbers.insert(number) {
+        let (first, example, numbers) =
+            series.entry((file.folder(), own.before)).or_insert((own, file.key, BTreeSet::new()));
+        if first.total != own.total || !numbers.insert(number) {
             return refuse(format_args!(
                 "holds both {example} and {}, which seem to be of two writings; remove the older \
                  one, or select with {}",
@@ -55,7 +55,7 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
     }
     let mut tries = 0..MAX_TRIED;
     for ((within, before), (first, _, numbers)) in series {
-        let Some(Member { number, total, after, .. }) = first else { continue };
+        let Member { number, total, after, .. } = first;
         // Some writers count from 1, and some name the last number where others have the count.
         let range = match (numbers.contains(&0), numbers.contains(&total)) {
             (true, true) => 0..total.saturating_add(1),

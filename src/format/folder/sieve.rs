@@ -128,6 +128,11 @@ impl<'a> Sieve<'a> {
         self.manifests().find_map(|manifest| manifest.entry(manifest.find_object(key)?)?.size)
     }
 
+    /// Whether it was listed, and the user did not say that only a part is meant.
+    pub fn is_meant_whole(&self) -> bool {
+        self.sight.listing.is_some_and(|listing| !listing.is_a_part)
+    }
+
     /// Whether the user would miss an object that is not there.
     pub fn wants(&self, key: &str) -> bool {
         self.sight.listing.is_some_and(|listing| !listing.is_a_part && (listing.selects)(key))

@@ -172,7 +172,7 @@ pub(super) fn take(
         wish.one_split().is_some() || wish.split.is_none() && meant("train", &splits).is_some();
     if let Some(absent) = declared.iter().find(|it| !splits.iter().any(|own| own == *it))
         && folder.sight.objects.about().complete
-        && folder.sight.listing.is_some_and(|listing| !listing.is_a_part)
+        && folder.is_meant_whole()
         && wish.purpose == Purpose::Reading
         && !is_enough
     {
@@ -180,7 +180,7 @@ pub(super) fn take(
             "lacks the split {absent} that it declares; fetch that, or choose among {names} with {split}"
         ));
     }
-    let mut taken: Vec<&str> = declared.clone();
+    let mut only = None;
     if let Some(asked) = wish.one_split() {
         let Some(meant) = meant(asked, &splits) else {
             return match splits.len() {
@@ -194,7 +194,7 @@ pub(super) fn take(
             _ => Some("in another split"),
         });
         (folder.recognised.split, folder.is_a_part) = (Some(asked.to_owned()), true);
-        taken = vec![meant];
+        only = Some(meant);
     } else if splits.len() + usize::from(unassigned.is_some()) > 1 {
         if wish.purpose == Purpose::Reading && wish.split.is_none() {
             let others = unassigned.map(|key| format!(", and files of none such as {key}"));
@@ -209,8 +209,10 @@ pub(super) fn take(
         folder.recognised.lenient |= wish.purpose == Purpose::Warming;
     }
     if let Naming::Declared(all) = &naming {
-        let taken = all.iter().filter(|it| taken.contains(&&*it.name) && splits.contains(&it.name));
-        taken.into_iter().try_for_each(|split| split.apply(folder, !folder.recognised.mixed))?;
+        let taken = all.iter().filter(|it| splits.contains(&it.name));
+        taken
+            .filter(|it| only.is_none_or(|only| *only == it.name))
+            .try_for_each(|split| split.apply(folder, !folder.recognised.mixed))?;
     }
     folder.recognised.declared = matches!(naming, Naming::Declared(_));
     folder.recognised.splits = splits.into_iter().take(MAX_REMEMBERED).collect();

@@ -89,10 +89,9 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
         _ => true,
     };
     // Spark, Hive and pyarrow keep what is not data under such names.
+    let reserves = matches!(format, Parquet | Arrow) && folder.is_meant_whole();
     let is_reserved = |file: &File<'_>| {
-        matches!(format, Parquet | Arrow)
-            && sight.listing.is_some_and(|listing| !listing.is_a_part)
-            && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
+        reserves && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
     };
     let is_meant = sight.wish.keyed && sight.wish.format.is_some();
     let has_others = folder.files().any(|file| is_like_it(&file) && !is_reserved(&file));

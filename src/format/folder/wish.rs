@@ -28,7 +28,7 @@ pub(crate) struct Wish {
 }
 
 /// What a dataset is opened for.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Purpose {
     #[default]
     Reading,
@@ -48,6 +48,11 @@ impl Wish {
         let Self { columns, dtype, sequence_length, .. } = self.clone();
         let reading = Reading { format, columns, dtype, sequence_length, partitions };
         reading.check().map(|()| reading)
+    }
+
+    /// Whether it has an option that only tokens have.
+    pub fn is_of_tokens(&self) -> bool {
+        self.dtype.is_some() || self.sequence_length.is_some()
     }
 
     /// The one split that is asked for.

@@ -96,7 +96,9 @@ impl Compression {
                 };
                 if failure.is_none() && total > CHUNK.max(at.saturating_mul(limits::RATIO)) {
                     failure = head.take().and_then(|head| self.measure(head).err());
-                    chunk.truncate(if failure.is_some() { 0 } else { chunk.len() });
+                    if failure.is_some() {
+                        chunk.clear();
+                    }
                 }
             }
             // What came before a failure goes first, so that the start of a file can be looked at.

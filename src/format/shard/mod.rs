@@ -141,9 +141,8 @@ pub(crate) struct Column {
 }
 
 /// What a shard's name or a file beside it says of it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) enum Aside<'a> {
-    #[default]
     Nothing,
     /// From MDS's `index.json`.
     Hash(&'a ShardHash),
@@ -159,7 +158,7 @@ pub(crate) enum Aside<'a> {
 
 /// The columns of a shard whose detail tells them.
 pub(crate) fn columns_in(format: Format, detail: &[u8]) -> Option<Vec<Column>> {
-    array::columns(detail).filter(|_| format == Format::Npy)
+    if format == Format::Npy { array::columns(detail) } else { None }
 }
 
 impl ShardIndex {

@@ -8,7 +8,7 @@ use tailcut::{
 
 use super::words::{count, number};
 
-/// `3 parquet shards (Mosaic Streaming), split train`.
+/// `3 parquet shards (LitData) of the split train`.
 fn what(data: &Dataset, Recognised { layout, splits, split, .. }: &Recognised) -> String {
     let objects = match data.format() {
         Format::Files => count(data.objects(), "file"),

@@ -46,16 +46,21 @@ impl Form {
         let Some(axes) = self.permutation.as_ref().filter(|axes| !axes.is_sorted()) else {
             return Some((stored, None));
         };
-        let is_whole =
-            axes.len() == stored.len() && (0..axes.len()).all(|axis| axes.contains(&axis));
-        let mut places = Vec::from_iter(is_whole.then_some(0).filter(|_| len > 0));
-        for &axis in axes.iter().filter(|_| is_whole && len > 0) {
+        if axes.len() != stored.len() || !(0..axes.len()).all(|axis| axes.contains(&axis)) {
+            return None;
+        }
+        let shape = axes.iter().map(|&axis| stored[axis]).collect();
+        if len == 0 {
+            return Some((shape, None));
+        }
+        let mut places = vec![0];
+        for &axis in axes {
             let stride = stored[axis + 1..].iter().product::<u64>() as usize;
             let along =
                 |from: usize| (0..stored[axis] as usize).map(move |nth| from + nth * stride);
             places = places.into_iter().flat_map(along).collect();
         }
-        is_whole.then(|| (axes.iter().map(|&axis| stored[axis]).collect(), Some(places)))
+        Some((shape, Some(places)))
     }
 }
 
