@@ -4,6 +4,12 @@
 
 It needs PyTorch, s3torchconnector and an installed release wheel, and starts MinIO on loopback:
 `minio`, or the program that TAILCUT_TEST_MINIO names.
+
+The state is made of tensors of 16 MiB. Each case runs in its own process after a `sync`, and the
+order is reversed from one run to the next. s3torchconnector gets the best of three settings, for
+upload and download separately. "Blocked" is the `with` block of a save, an upload runs from staged
+to committed, a download is a verified `fetch` into an empty cache, and extra memory is the rise of
+the peak resident set.
 """
 
 import argparse

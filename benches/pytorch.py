@@ -3,6 +3,9 @@
     python benches/pytorch.py [--seeds N]
 
 It needs PyTorch and an installed release wheel, and starts its own store on loopback.
+
+Utilisation is measured through a stock `DataLoader` with two workers. The eight ranks run once,
+with `window=128` so that the owner is killed while reads are in flight.
 """
 
 import argparse

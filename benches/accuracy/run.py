@@ -3,6 +3,12 @@
     python benches/accuracy/run.py [--data FOLDER] [--plot FILE.svg]
 
 It needs PyTorch and an installed wheel, starts its own store on loopback, and prints Markdown.
+
+A network with one hidden layer of 64 trains for two epochs in batches of 128, at a learning rate
+that is constant or falls linearly to zero. The late samples are the same in both epochs, and hang
+until the sampler has to wait for them, which is the worst case. They are of any class, or among
+the 6,000 shirts. A change is against the same seed's strict order, on the test set, right after
+the last step, so it does not show how soon further training repairs the harm.
 """
 
 import argparse

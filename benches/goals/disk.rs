@@ -1,4 +1,7 @@
 //! Hits that are not in the page cache, against `fio`'s random reads of the same files.
+//!
+//! An epoch with no step reads 1 GiB that was dropped from the page cache. `fio` gets the better of
+//! direct reads with 128 in flight, and 16 threads through the page cache.
 
 use std::{
     fs::{self, File},

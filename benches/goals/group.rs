@@ -1,4 +1,8 @@
 //! The group cache, on a Valkey server of the benchmark's own. A node is a cache folder.
+//!
+//! A hit is compared with a bare `GET` of the same values through the same client, unchecked and
+//! not kept, in turns of 100 reads. The epochs and the model of 512 MiB count every byte from the
+//! store. The extra reads are hedges, sent when busy cores make the group look slow.
 
 use std::{sync::Barrier, thread, time::Instant};
 

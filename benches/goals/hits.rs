@@ -1,4 +1,7 @@
 //! Hits in the page cache against two key-value stores, and on two threads and two processes.
+//!
+//! Random batches are read from 512 MiB for 0.7 s, and each value is copied out. RocksDB is
+//! compacted and uncompressed, and gets the better of `pread` and mapped reads.
 
 use std::{
     hint::black_box,

@@ -1,4 +1,7 @@
 //! One of two copies answers nothing, from the start or from a third of the way through.
+//!
+//! The copy that stalls is the faster one, so it has the reads in flight. Each takes that part in
+//! turn, and the loader waits for late samples.
 
 use std::{thread, time::Duration};
 

@@ -1,4 +1,6 @@
 //! The shape of MLPerf Storage's ResNet-50, warm: how many simulated accelerators stay fed.
+//!
+//! Each accelerator is a thread with its own loader, and the count is found to within three.
 
 use std::{
     thread,

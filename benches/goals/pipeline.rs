@@ -1,5 +1,8 @@
 //! Fetching, checksumming and storing: each alone, as `warm` overlaps them with a task for each
 //! read, and as three threads that hand over batches through atomic counters.
+//!
+//! The two designs are equally fast at a fixed number of reads in flight, so tailcut keeps the
+//! tasks. With default settings the time depends on how soon that limit rises.
 
 use std::{
     fs::File,

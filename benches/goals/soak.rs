@@ -1,4 +1,7 @@
 //! A quarter of an hour under every kind of fault, in a cache with room for half the data.
+//!
+//! It passes if, from the second five minutes to the third, peak memory grows by at most a tenth,
+//! and peak threads and descriptors by at most a quarter.
 
 use std::{
     fs,

@@ -1,6 +1,31 @@
 """Runs tailcut and its peers side by side, and prints Markdown tables.
 
 `scripts/peers` installs the peers and a release wheel, and then runs this. It needs Linux and curl.
+The figures in docs/benchmarks.md come from these commands, in about 85 minutes:
+
+    scripts/peers FOLDER --parts warm flat-out --leaders
+    scripts/peers FOLDER --parts stalls rungs half --sizes 3KiB --leaders
+    scripts/peers FOLDER --parts stalls --workloads tail --sizes 110KiB 3MiB --seeds 1
+    scripts/peers FOLDER --parts stalls --workloads sick --sizes 3KiB --only "out of order" \\
+        --plot docs/peers.svg
+
+Results are kept in FOLDER for each build of tailcut, so a stopped run resumes. `--lanes` needs
+spare cores. The parts:
+
+- stalls: a cold epoch of 600 steps of 50 ms, in batches of 32 (2 at 3 MiB), from a file for each
+  sample or from 48 shards. The clock starts before the dataset is opened. A brownout starts after
+  15 s. "Shards in a batch" is how many of the 48 a batch draws on, on average.
+- rungs: the same, with prefetching alone, then with hedges, then with swaps.
+- half: the second epoch under `tail`, with room for half the data. tailcut's reads include what
+  it prefetches for the third epoch.
+- flat-out: a cold epoch with no step from a healthy store, of 19,200, 4,800 or 192 samples by
+  size. It takes seconds, so start-up weighs heavily.
+- warm: those samples from the local disk, in batches on one thread: in the page cache for at
+  least 1.5 s, and for one epoch out of it.
+
+tailcut has its defaults and two workers. Peers get the better of two settings, with up to 16
+workers and 128 batches prefetched; s3torchconnector in order has one setting. The first seed
+chooses the setting, and abandons one as soon as it cannot win.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Measures what the command spends on input past its limits, and prints a Markdown table.
 
 python benches/shards/limits.py target/release/tailcut
+
+Each case runs once, with a new cache folder. A compressed shard may expand to 1 GiB before it is
+refused, and lines of three bytes are the decoders' slowest case.
 """
 
 import os

@@ -4,6 +4,11 @@ Needs a release wheel, PyTorch, curl and scripts/requirements-formats.txt:
 
     python benches/shards/run.py [--scale 0.1] [--dir FOLDER] [warm blocks formats tokens]
 
+The plain download writes parallel ranges to files on the same disk. tailcut and WebDataset each
+get the best of three worker counts, and WebDataset shuffles its shards and a buffer of 1,000.
+Under the block shuffle a sample passes through the cache folder on its way to a worker, whereas
+WebDataset's workers read for themselves.
+
 Well below the full scale, a tenth of the data is less than the batches on their way to the workers,
 which the block shuffle then fetches twice.
 """
