@@ -30,7 +30,7 @@ use bytes::Bytes;
 pub use crate::checkpoint::blocking::{Checkpoints, Draft};
 use crate::{
     CacheBuilder, DatasetBuilder, FetchOptions, Fetched, LoaderBuilder, Mirror, MirrorBuilder,
-    Mirrored, Result, Sample, Source, Status, Verified, Warmed, sync::block_on,
+    Mirrored, Result, Sample, Source, Status, Verified, Warmed, sys::block_on,
 };
 
 /// A blocking [`crate::Cache`].

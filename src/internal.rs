@@ -15,28 +15,34 @@ pub use self::{
 };
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
-    format::{self, folder::Purpose, manifest::Manifest, segment},
+    format::{
+        self,
+        folder::Purpose,
+        stored::{manifest::Manifest, segment},
+    },
 };
 pub use crate::{
-    cache::units::{parse_share, parse_size, parse_time},
+    api::units::{parse_share, parse_size, parse_time},
     checkpoint::Outcome as SaveOutcome,
-    epoch::{Indices, for_rank},
-    error::{one_line, printable},
-    fetch::Hit,
     format::{
-        digest::differ as digests_differ,
         folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},
+        stored::digest::differ as digests_differ,
+    },
+    loader::{Indices, for_rank},
+    message::{
+        error::{one_line, printable},
+        query::without_signature,
+        redaction::without_secrets,
+        spelling::Caller,
+        words::{count, number, percent, time},
     },
     policy::random::Random,
-    query::without_signature,
-    redaction::without_secrets,
+    read::Hit,
     report::is_ledger,
     source::{Location, Settings, is_url, local_path},
-    spelling::Caller,
-    sync::{free_large_buffers_at_once, process_id},
+    sys::{free_large_buffers_at_once, process_id},
     verify::verify_staging,
-    words::{count, number, percent, time},
 };
 
 /// A dataset's manifest, as another process can take it over.
@@ -91,7 +97,7 @@ pub fn with_every_file<D>(builder: DatasetBuilder<D>) -> DatasetBuilder<D> {
 
 /// The bytes of a file without a name, which a parent process has written and handed over.
 pub fn load_file(path: &std::path::Path) -> std::io::Result<Bytes> {
-    crate::tier::map_unnamed(&std::fs::File::open(path)?)
+    crate::sys::snapshot::map_unnamed(&std::fs::File::open(path)?)
 }
 
 /// Has `builder` open the dataset that `data` is, without listing it or touching `data`'s threads.
@@ -113,8 +119,11 @@ pub mod writing {
     use std::{sync::Arc, time::Duration};
 
     use super::{Location, Result, Settings};
-    use crate::fetch::Limits;
-    pub use crate::fetch::{Children, Journal, Outlet, Stream, Unfinished};
+    use crate::store::Limits;
+    pub use crate::{
+        source::Children,
+        store::{Journal, Outlet, Stream, Unfinished},
+    };
 
     /// Opens a store for writing. While `yield_to` is true, few parts are sent.
     pub fn open(
@@ -151,7 +160,7 @@ fn with_right_checksum(bytes: &[u8]) -> Bytes {
 
 /// Checks that only the encoder's own bytes pass as a mirror's record, and that its rows are found.
 pub fn fuzz_mirror_record(bytes: &[u8]) {
-    use format::mirror_record::Record;
+    use format::stored::mirror_record::Record;
     let Ok(record) = Record::parse(with_right_checksum(bytes)) else { return };
     let rows: Vec<_> = record.rows().collect();
     assert_eq!(Record::new(record.primary(), rows.iter()).bytes(), record.bytes());
@@ -203,10 +212,10 @@ pub fn fuzz_shard(format: crate::Format, bytes: &[u8]) {
 
 /// Reads the bytes as messages on the socket of the empty folder `scratch`.
 pub fn fuzz_messages(bytes: &[u8], scratch: &std::path::Path) {
-    crate::tier::fuzz::messages(bytes, scratch);
+    crate::disk::fuzz::messages(bytes, scratch);
 }
 
 /// Reads the bytes as a checkpoint's record, and checks that it is written back the same.
 pub fn fuzz_checkpoint(bytes: &[u8]) {
-    format::checkpoint::fuzz(bytes);
+    format::stored::checkpoint::fuzz(bytes);
 }

@@ -54,60 +54,56 @@
 //! | `prometheus` (default) | [`serve_metrics`] |
 //! | `rocksdb` | [`Engine::RocksDb`] |
 
+mod api;
 pub mod blocking;
-mod cache;
 mod checkpoint;
-mod endpoint;
-mod epoch;
-mod error;
-mod fetch;
+mod disk;
+mod download;
 mod format;
+mod group;
 mod index;
 #[doc(hidden)]
 pub mod internal;
-mod launcher;
-mod meters;
+mod loader;
+mod message;
 mod mirror;
-mod models;
-mod panics;
 mod policy;
-mod query;
-mod redaction;
-mod removal;
+mod prometheus;
+mod read;
 mod report;
 #[cfg(test)]
 mod seeds;
 mod source;
-mod spelling;
-mod sync;
-mod tier;
+mod store;
+mod sys;
 #[cfg(all(test, feature = "group"))]
 #[allow(dead_code)]
 #[path = "../tests/support/valkey.rs"]
 mod valkey;
 mod verify;
 mod warm;
-mod words;
 
 pub use bytes::Bytes;
-pub use cache::{Cache, CacheBuilder, Dataset, DatasetBuilder, FetchOptions, Fetched, Sample};
+
+pub use api::{Cache, CacheBuilder, Dataset, DatasetBuilder, Sample};
 pub use checkpoint::{
     Checkpoint, CheckpointState, Checkpoints, CheckpointsBuilder, Draft, DraftFile, LoadOptions,
     SaveOptions, Saved,
 };
-pub use endpoint::serve_metrics;
-pub use epoch::{Batches, Loader, LoaderBuilder, Partition, Stats};
-pub use error::{Error, ErrorKind, Result};
-pub use fetch::CopyStatus;
+pub use disk::{BundleStatus, DatasetStatus, Engine, Status, Verified};
+pub use download::{FetchOptions, Fetched};
 pub use format::{
     shard::Format,
-    state::{LoaderState, Shuffle},
+    stored::state::{LoaderState, Shuffle},
     value::{TimeUnit, Value},
 };
-pub use launcher::rank_from_env;
+pub use loader::{Batches, Loader, LoaderBuilder, Partition, Stats};
+pub use message::error::{Error, ErrorKind, Result};
 pub use mirror::{MirrorBuilder, Mirrored};
-pub use policy::{listing::Refresh, schedule::OnLate};
+pub use policy::{listing::Refresh, schedule::ladder::OnLate};
+pub use prometheus::serve_metrics;
 pub use report::Report;
 pub use source::{BoxFuture, BoxStream, Content, Mirror, Object, Request, Source};
-pub use tier::{BundleStatus, DatasetStatus, Engine, Status, Verified};
+pub use store::CopyStatus;
+pub use sys::launcher::rank_from_env;
 pub use warm::Warmed;

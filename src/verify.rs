@@ -2,9 +2,7 @@
 
 use std::{ffi::OsStr, path::Path};
 
-use crate::{
-    Cache, Result, Verified, cache::locate, checkpoint, fetch::download::Contents, sync::unblock,
-};
+use crate::{Cache, Result, Verified, api::locate, checkpoint, download::Contents, sys::unblock};
 
 impl Cache {
     /// Checks every cached record and file of one dataset, fetched URL or store of checkpoints, or

@@ -9,10 +9,10 @@ use futures::{StreamExt, stream::FuturesUnordered};
 
 use crate::{
     Dataset, Error, ErrorKind, Result,
-    fetch::{Fetcher, Home, UNSIZED_BYTES},
-    policy::schedule::Window,
-    sync::{spawn, unblock},
-    tier::Stored,
+    disk::Stored,
+    policy::schedule::ladder::Window,
+    read::{Fetcher, Home, UNSIZED_BYTES},
+    sys::{spawn, unblock},
 };
 
 const WINDOW: Window = Window { samples: 1024, bytes: 256 << 20 };

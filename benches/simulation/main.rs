@@ -12,7 +12,7 @@ mod policy;
 use std::{fmt::Write, fs, path::Path, process::ExitCode};
 
 use policy::{
-    schedule::{OnLate, Window},
+    schedule::ladder::{OnLate, Window},
     tests::job::{Faults, Job, Outcome},
 };
 

@@ -13,12 +13,13 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
 use crate::{
     Error, Result,
-    fetch::download::boot,
-    format::{
+    disk::{Bundle, Room, Tier, clear},
+    download::boot,
+    format::stored::{
         bundle::{CHECKPOINT, DISCARDED, SENT, is_id},
         checkpoint::{Head, digest},
     },
-    tier::{Bundle, FolderLock, Room, Tier, clear},
+    sys::FolderLock,
 };
 
 /// What a staging folder leaves free on its disk for everything else.

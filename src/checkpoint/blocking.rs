@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, ops::Deref, path::Path, time::Duration};
 
 use super::{Checkpoint, CheckpointsBuilder, LoadOptions, SaveOptions, Saved, draft};
-use crate::{Fetched, Result, sync::block_on};
+use crate::{Fetched, Result, sys::block_on};
 
 /// A blocking [`crate::Checkpoints`].
 #[derive(Debug, Clone)]

@@ -18,11 +18,11 @@ use super::{
 };
 use crate::{
     Cache, Error, Mirror, Result,
-    fetch::Outlet,
-    format::bundle::CHECKPOINT,
+    format::stored::bundle::CHECKPOINT,
+    message::spelling::option,
     source::{Location, local_path},
-    spelling::option,
-    sync::{Lock, Task, runtime, spawn, unblock},
+    store::Outlet,
+    sys::{Lock, Task, runtime, spawn, unblock},
 };
 
 /// How long opening waits to learn which names are taken and how far the order has come. A store

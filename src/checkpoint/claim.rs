@@ -21,7 +21,7 @@ use std::{
 use rustix::{fs::FlockOperation, io::Errno};
 
 use super::area::{self, Slot};
-use crate::{format::bundle::CLAIM, sync::Lock};
+use crate::{format::stored::bundle::CLAIM, sys::Lock};
 
 /// A writer that made its slot this long ago, and has not claimed it, never will.
 const UNCLAIMED: Duration = Duration::from_secs(60);

@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Object, Result,
-    fetch::Outlet,
-    format::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
+    format::stored::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
     policy::retention,
+    store::Outlet,
 };
 
 /// How often a part is sent, if another job's pruning keeps taking it for abandoned.
@@ -43,7 +43,7 @@ pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<bool> {
     for _ in 0..TRIES {
         let refusal = match try_once(shared, part, &record).await {
             Ok(Tried::Committed(named)) => {
-                crate::meters::COMMITTED.add(1);
+                crate::sys::meters::COMMITTED.add(1);
                 clear(shared, &record.head, part.fresh, &named).await;
                 return Ok(true);
             }

@@ -19,12 +19,12 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    format::{
+    format::stored::{
         bundle::{FILES, INCOMING},
         checkpoint,
     },
-    removal::remove_scratch,
     source::{local_path, widest_mode},
+    sys::removal::remove_scratch,
 };
 
 struct Found {

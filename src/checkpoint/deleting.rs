@@ -12,9 +12,9 @@ use super::{
 };
 use crate::{
     ErrorKind, Object, Result,
-    fetch::Outlet,
-    format::checkpoint::{self, LONGEST_LINE},
+    format::stored::checkpoint::{self, LONGEST_LINE},
     source::is_temporary,
+    store::Outlet,
 };
 
 /// A file on its way, as it is noted in the store.

@@ -20,13 +20,11 @@ use serde::{Deserialize, Serialize};
 use super::{AT_ONCE, Shared, drafting::unwritable, layout::Attempt, summing, survey};
 use crate::{
     Error, ErrorKind, Result,
-    fetch::download::{Scratch, folders_of, has_blake3, put_in_place},
-    format::checkpoint::{self, FileSum, RECORDS, Record, digest},
+    download::{Scratch, folders_of, has_blake3, put_in_place},
+    format::stored::checkpoint::{self, FileSum, RECORDS, Record, digest},
+    message::spelling::option,
     policy::restore::{Fate, Origin, Place, fate},
-    removal,
-    spelling::option,
-    sync::unblock,
-    tier::FolderLock,
+    sys::{FolderLock, removal, unblock},
 };
 
 const ATTRIBUTE: &str = "user.tailcut";

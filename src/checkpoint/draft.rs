@@ -20,13 +20,13 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{
+    format::stored::{
         bundle::INCOMING,
         checkpoint::{Head, LAST_ORDER},
     },
+    message::spelling::option,
     policy::retention,
-    spelling::option,
-    sync::Lock,
+    sys::Lock,
 };
 
 /// How long a save of a name that was committed asks the store whether it still is. Past that it

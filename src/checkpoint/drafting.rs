@@ -26,12 +26,12 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    format::{
+    disk::Room,
+    format::stored::{
         bundle::FILES,
         checkpoint::{self, FileSum, Head, Paths, Record},
     },
-    sync::Lock,
-    tier::Room,
+    sys::Lock,
 };
 
 /// Each may have a thread and a buffer.
@@ -288,7 +288,7 @@ impl Drafting {
         let _ = slot.reserve(space.used, space.used);
         let id = slot.id();
         let part = Part::stage(slot, target, record).map_err(|error| self.fail(&error))?;
-        crate::meters::STAGED.add(1);
+        crate::sys::meters::STAGED.add(1);
         let sent =
             self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(shared, part)));
         drop(claim);

@@ -17,7 +17,9 @@ use super::{
     summing::Follower,
     upload::Notes,
 };
-use crate::{Error, ErrorKind, Result, fetch::Stream, format::bundle::FILES, source::NewObject};
+use crate::{
+    Error, ErrorKind, Result, format::stored::bundle::FILES, source::NewObject, store::Stream,
+};
 
 /// Smaller writes are gathered.
 const GATHERED: usize = 256 << 10;

@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    fetch::Outlet,
-    format::checkpoint::{self, Head, RECORDS, Summary, digest},
+    format::stored::checkpoint::{self, Head, RECORDS, Summary, digest},
     source::new_mark,
+    store::Outlet,
 };
 
 /// Older entries are forgotten.

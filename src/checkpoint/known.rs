@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, num::NonZeroUsize};
 use lru::LruCache;
 
 use super::survey::Survey;
-use crate::{format::checkpoint::Head, policy::retention::pattern};
+use crate::{format::stored::checkpoint::Head, policy::retention::pattern};
 
 /// A save of a name that has been forgotten is refused later, by its upload.
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();

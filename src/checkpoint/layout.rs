@@ -1,6 +1,6 @@
 //! The keys of a checkpoint store. `docs/storage.md` draws them.
 
-use crate::format::checkpoint::{Head, RECORDS, digest};
+use crate::format::stored::checkpoint::{Head, RECORDS, digest};
 
 const COMMIT: (&str, &str) = ("commit-", ".jsonl");
 const BEGUN: (&str, &str) = ("begun-", ".jsonl");

@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     ErrorKind, Result,
-    format::checkpoint::{self, LAST_ORDER},
+    format::stored::checkpoint::{self, LAST_ORDER},
     policy::retention::pattern,
-    sync::{Lock, spawn, unblock},
+    sys::{Lock, spawn, unblock},
 };
 
 /// How far a checkpoint has come.

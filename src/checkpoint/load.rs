@@ -15,13 +15,13 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, FetchOptions, Fetched, Result,
-    fetch::WantedFile,
-    format::{
+    download::WantedFile,
+    format::stored::{
         bundle::FILES,
         checkpoint::{self, FileSum, LATEST},
     },
     source::local_path,
-    sync::{spawn, unblock},
+    sys::{spawn, unblock},
 };
 
 /// How often a load starts again because its checkpoint was pruned or replaced under it.

@@ -55,11 +55,11 @@ pub use self::{
 };
 use crate::{
     Cache, Error, ErrorKind, Result,
-    fetch::Outlet,
-    format::checkpoint::{Head, digest},
+    format::stored::checkpoint::{Head, digest},
     policy::retention::pattern,
     source::Location,
-    sync::{Lock, Task, spawn, unblock},
+    store::Outlet,
+    sys::{Lock, Task, spawn, unblock},
 };
 
 /// Files or records that one step has in flight.

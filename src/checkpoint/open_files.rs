@@ -72,7 +72,7 @@ fn is_refused_a_lease(path: &Path) -> Option<bool> {
     let is_busy = std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN);
     // A network file system says the same when its server has not delegated the file.
     let is_local =
-        file.metadata().is_ok_and(|found| crate::tier::network_kind(found.dev()).is_none());
+        file.metadata().is_ok_and(|found| crate::sys::mounts::network_kind(found.dev()).is_none());
     (is_busy && is_local).then_some(true)
 }
 

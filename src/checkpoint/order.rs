@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{Shared, layout::Attempt};
 use crate::{
     Result,
-    fetch::download::boot,
-    format::checkpoint::{Head, LAST_ORDER},
+    download::boot,
+    format::stored::checkpoint::{Head, LAST_ORDER},
     policy::clock::{self, Offset},
-    sync::Lock,
+    sys::Lock,
 };
 
 /// A store that tells whole seconds is asked this often, until one begins.

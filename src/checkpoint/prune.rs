@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     Result,
-    fetch::Outlet,
-    format::checkpoint::{Head, Summary},
+    format::stored::checkpoint::{Head, Summary},
     policy::retention::{self, Hold, Save, Series, Stored},
-    sync::Lock,
+    store::Outlet,
+    sys::Lock,
 };
 
 /// One attempt, by its commit or else by one of its parts.

@@ -7,7 +7,7 @@ use std::{
 
 use tokio::{sync::watch, time::Instant};
 
-use crate::{Error, Result, format::checkpoint::Head};
+use crate::{Error, Result, format::stored::checkpoint::Head};
 
 /// How often a part that another process is sending is looked at.
 const POLL: Duration = Duration::from_millis(100);

@@ -6,10 +6,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    fetch::Outlet,
-    format::checkpoint::Head,
+    format::stored::checkpoint::Head,
+    message::spelling::{self, option},
     policy::retention::Verdict,
-    spelling::{self, option},
+    store::Outlet,
 };
 
 fn taken(message: impl std::fmt::Display) -> Error {

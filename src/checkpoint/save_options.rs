@@ -9,9 +9,9 @@ use std::{
 use super::waiting::Interrupt;
 use crate::{
     Error, Result,
-    format::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
-    launcher::{job_start, rank_from_env, start_of_launch},
-    spelling::option,
+    format::stored::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
+    message::spelling::option,
+    sys::launcher::{job_start, rank_from_env, start_of_launch},
 };
 
 /// How much of an attempt leaves room for a job's digest.

@@ -12,7 +12,7 @@ use super::{
     staged::{self, Part},
     survey,
 };
-use crate::{Error, ErrorKind, Result, format::checkpoint::Head, sync::unblock};
+use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unblock};
 
 /// Parts that are sent at once: the oldest, and one more, so that a stuck one does not stop all.
 pub(super) const SENDERS: usize = 2;

@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    fetch::download::has_blake3,
-    format::{
+    download::has_blake3,
+    format::stored::{
         bundle::{CHECKPOINT, CLAIM, DISCARDED, FILES, JOURNAL, SENT, STAGED, UNFINISHED},
         checkpoint::{self, FileSum, LARGEST_RECORD, Record},
     },

@@ -10,12 +10,12 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Object, Result,
-    fetch::Outlet,
-    format::checkpoint::{self, Head, LARGEST_RECORD, LONGEST_LINE, Record, Summary},
+    format::stored::checkpoint::{self, Head, LARGEST_RECORD, LONGEST_LINE, Record, Summary},
     policy::{
         clock,
         retention::{self, Save, Verdict},
     },
+    store::Outlet,
 };
 
 /// How often a look is repeated because the store changed under it.

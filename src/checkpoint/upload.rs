@@ -21,13 +21,13 @@ use super::{
 };
 use crate::{
     Error, Result,
-    fetch::{Journal, Outlet, Unfinished},
-    format::{
+    format::stored::{
         bundle::JOURNAL,
         checkpoint::{self, FileSum, Head},
     },
     source::NewObject,
-    sync::unblock,
+    store::{Journal, Outlet, Unfinished},
+    sys::unblock,
 };
 
 /// A line of the local journal of multipart uploads: an upload's start, or one of its parts. The

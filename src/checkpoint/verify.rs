@@ -5,10 +5,10 @@ use std::{path::Path, sync::Arc};
 use super::{area::Area, staged};
 use crate::{
     Result, Verified,
-    format::bundle::{CHECKPOINT, FILES},
-    removal,
+    disk::Tier,
+    format::stored::bundle::{CHECKPOINT, FILES},
     source::local_path,
-    tier::Tier,
+    sys::removal,
 };
 
 /// Those in the cache folder that are `wanted`, by `STORE/NAME`.

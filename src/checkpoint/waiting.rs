@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, ErrorKind, Result, sync::runtime};
+use crate::{Error, ErrorKind, Result, sys::runtime};
 
 pub(super) const TICK: Duration = Duration::from_millis(50);
 

@@ -1,6 +1,6 @@
 //! Brace ranges and lists, as a shell expands them.
 
-use crate::{Error, Result, spelling::option};
+use crate::{Error, Result, message::spelling::option};
 
 /// The largest public datasets have a few hundred thousand shards.
 const MAX_NAMES: usize = 1 << 22;

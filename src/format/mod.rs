@@ -1,30 +1,15 @@
 //! Bytes in, values out, and back. Nothing here does I/O. `docs/storage.md` draws each layout.
 
 pub(crate) mod braces;
-pub(crate) mod bundle;
-pub(crate) mod checkpoint;
-pub(crate) mod codec;
 mod copying;
-pub(crate) mod digest;
 pub(crate) mod folder;
 pub(crate) mod keys;
-pub(crate) mod ledger;
-pub(crate) mod manifest;
-pub(crate) mod manifest_builder;
-pub(crate) mod mirror_record;
-pub(crate) mod segment;
 pub(crate) mod shard;
-pub(crate) mod shard_map;
-pub(crate) mod state;
+pub(crate) mod stored;
 pub(crate) mod stub;
-pub(crate) mod table;
 pub(crate) mod text;
-pub(crate) mod timings;
-pub(crate) mod torn;
 pub(crate) mod value;
-pub(crate) mod value_codec;
 mod value_json;
-pub(crate) mod version;
 
 use crc_fast::{CrcAlgorithm, Digest};
 

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use super::{Objects, recognition::Read};
 use crate::{
     ErrorKind, Object, Request, Result,
-    fetch::{Store, URGENT},
     format::{folder::names, shard::ShardHash},
-    sync::{Lock, Task, block_on, runtime},
+    store::{Store, URGENT},
+    sys::{Lock, Task, block_on, runtime},
 };
 
 type Hashes = Result<HashMap<String, ShardHash>>;
@@ -66,7 +66,7 @@ impl<'a> Asides<'a> {
             _ => return Ok(None),
         };
         if self.objects.listing.is_some() || !ask {
-            let object = |it: crate::format::manifest::Entry<'_>| {
+            let object = |it: crate::format::stored::manifest::Entry<'_>| {
                 Object::new(it.key, it.size.unwrap_or(0), it.version)
             };
             return Ok(self.objects.find(&key).map(object));

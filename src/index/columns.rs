@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::{format::shard::Column, spelling::option, words::some_of};
+use crate::{
+    format::shard::Column,
+    message::{spelling::option, words::some_of},
+};
 
 /// A shard's key, and its columns.
 pub(super) type Described<'a> = (&'a str, Vec<Column>);

@@ -7,9 +7,11 @@ use crate::{
     Format,
     format::{
         folder::{Halt, RULES, Wish},
-        manifest::{Entry, Manifest},
         shard::Reading,
-        shard_map::ShardMap,
+        stored::{
+            manifest::{Entry, Manifest},
+            shard_map::ShardMap,
+        },
     },
 };
 
@@ -82,7 +84,7 @@ fn is_sound(format: Format, map: &ShardMap<'_>) -> bool {
 
 /// Two entries of the same bytes are equal in this form.
 pub(super) fn as_cached(entry: Entry<'_>) -> Entry<'_> {
-    Entry { version: crate::format::version::of_contents(entry.version), ..entry }
+    Entry { version: crate::format::stored::version::of_contents(entry.version), ..entry }
 }
 
 /// The maps that need not be made again. A token file's depends on the files beside it too.
@@ -103,10 +105,10 @@ pub(super) fn maps<'a>(earlier: &'a [Manifest], reading: &Reading) -> HashMap<En
 mod tests {
     use super::*;
     use crate::format::{
-        manifest::About,
-        manifest_builder::ManifestBuilder,
         shard::{Aside, index_shard},
-        shard_map,
+        stored::manifest::About,
+        stored::manifest_builder::ManifestBuilder,
+        stored::shard_map,
     };
 
     /// As the first release saved it: each shard has `content`, and nothing was recognised.

@@ -10,9 +10,9 @@ use bytes::Bytes;
 
 use crate::{
     Error, ErrorKind, Request, Result,
-    fetch::{Store, URGENT},
-    format::manifest::{MAGIC, Manifest},
-    tier::load_file,
+    format::stored::manifest::{MAGIC, Manifest},
+    store::{Store, URGENT},
+    sys::snapshot::load_file,
 };
 
 fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {

@@ -7,10 +7,9 @@ use futures::{StreamExt, stream::ReadyChunks};
 use super::Selection;
 use crate::{
     BoxStream, Error, ErrorKind, Object, Result, Source,
+    message::{spelling::option, words},
     policy::listing::Reminders,
     source::{Progress, as_unreadable},
-    spelling::option,
-    words,
 };
 
 const LONGEST_TICK: Duration = Duration::from_millis(250);

@@ -13,18 +13,21 @@ use bytes::Bytes;
 use super::{Indexer, Objects, asides::Asides, columns, earlier};
 use crate::{
     Error, ErrorKind, Format, Result,
-    fetch::{Remote, URGENT},
+    disk::Intake,
     format::{
         folder::{Purpose, names},
-        manifest::{About, Entry, Manifest},
-        manifest_builder::ManifestBuilder,
-        segment::Identity,
         shard::{self, Aside, Column, Reading, ShardIndex},
-        shard_map::{self, ShardMap},
+        stored::{
+            manifest::{About, Entry, Manifest},
+            manifest_builder::ManifestBuilder,
+            segment::Identity,
+            shard_map::{self, ShardMap},
+        },
     },
-    sync::Lock,
-    tier::Intake,
-    words,
+    message::words,
+    read::Remote,
+    store::URGENT,
+    sys::Lock,
 };
 
 /// Shards at a time: few where each is read through and holds 32 MiB, many where only its ends are.

@@ -18,21 +18,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use earlier::{Standing, standing};
-pub(crate) use file::{read_local, read_remote, write};
-pub(crate) use listing::Listing;
-pub(crate) use recognition::takes_as_files;
-pub(crate) use saved::{Made, Saving, is_outage};
-pub(crate) use selection::{Patterns, Selection};
-pub(crate) use shards::Indexer;
-
+pub(crate) use self::{
+    earlier::{Standing, standing},
+    file::{read_local, read_remote, write},
+    listing::Listing,
+    recognition::takes_as_files,
+    saved::{Made, Saving, is_outage},
+    selection::{Patterns, Selection},
+    shards::Indexer,
+};
 use crate::{
     Error, ErrorKind, Result, Source,
     format::{
         folder::{LeftOut, Plan, is_a_side_file},
         keys::is_litter,
-        manifest::{About, Entry, Manifest},
-        manifest_builder::ManifestBuilder,
+        stored::{
+            manifest::{About, Entry, Manifest},
+            manifest_builder::ManifestBuilder,
+        },
     },
 };
 
@@ -44,7 +47,7 @@ pub(crate) type Listed = Arc<dyn Fn(u64) + Send + Sync>;
 
 /// Names the manifest that is made of these ingredients.
 pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
-    crate::format::short(&blake3::hash(&crate::format::codec::encode(ingredients)))
+    crate::format::short(&blake3::hash(&crate::format::stored::codec::encode(ingredients)))
 }
 
 /// The objects that a dataset is to be made of.

@@ -9,7 +9,7 @@ use std::{
 use super::recipe;
 use crate::{
     policy::listing::{Member, Opening, Refresh},
-    sync::process_id,
+    sys::process_id,
 };
 
 /// What torchrun, Lightning, Slurm and MPI give all ranks of a job alike, and no job beside it.

@@ -8,12 +8,12 @@ use futures::{StreamExt, TryStreamExt};
 use super::Objects;
 use crate::{
     Error, Format, Request, Result,
-    fetch::{Store, URGENT},
     format::{
         folder::{self, Halt, Listed, Need, Plan, Sight, Wish},
-        manifest::{Entry, Manifest},
+        stored::manifest::{Entry, Manifest},
     },
     source::is_on_the_web,
+    store::{Store, URGENT},
 };
 
 const AT_ONCE: usize = 32;

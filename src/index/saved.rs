@@ -10,10 +10,10 @@ use std::{
 use super::{Standing, process};
 use crate::{
     ErrorKind, Result,
-    format::manifest::{About, Manifest},
+    disk::{Claim, Tier},
+    format::stored::manifest::{About, Manifest},
     policy::listing::{Attempt, Opening, Refresh, Reminders},
-    sync::{Task, unblock},
-    tier::{Claim, Tier},
+    sys::{Task, unblock},
 };
 
 const PULSE: Duration = Duration::from_secs(1);

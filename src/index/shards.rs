@@ -10,15 +10,17 @@ use futures::{StreamExt, TryFutureExt, channel::oneshot};
 use super::{Listed, Objects, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
 use crate::{
     Error, ErrorKind, Format, Request, Result,
-    fetch::{Store, URGENT},
+    disk::Tier,
     format::{
         folder::{RULES, Wish},
-        manifest::{About, Entry, Manifest},
-        manifest_builder::ManifestBuilder,
         shard::magic,
+        stored::{
+            manifest::{About, Entry, Manifest},
+            manifest_builder::ManifestBuilder,
+        },
     },
-    sync::unblock,
-    tier::Tier,
+    store::{Store, URGENT},
+    sys::unblock,
 };
 
 /// This much from the middle of the first shard tells a dataset from another of the same shape.

@@ -4,13 +4,13 @@ use std::path::Component;
 
 use crate::{
     Error, Request, Result,
-    fetch::{Outlet, Store, URGENT, read_record, split_name},
-    format::{
+    format::stored::{
         manifest::Manifest,
         mirror_record::{KEY, Record},
     },
+    message::spelling::option,
     source::Location,
-    spelling::option,
+    store::{Outlet, Store, URGENT, read_record, split_name},
 };
 
 /// A folder that is yet to be made, with the links on the way to it resolved.

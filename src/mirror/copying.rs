@@ -16,11 +16,11 @@ use tokio::sync::Semaphore;
 use super::uploads::Note;
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result,
-    fetch::{Outlet, Store, URGENT, is_absent},
-    format::{manifest::Manifest, mirror_record::Row},
+    format::stored::{manifest::Manifest, mirror_record::Row},
+    message::spelling::option,
     source::NewObject,
-    spelling::option,
-    sync::Task,
+    store::{Outlet, Store, URGENT, is_absent},
+    sys::Task,
 };
 
 /// A larger object is read in parts of this size, `READ_AHEAD` at a time.

@@ -16,13 +16,13 @@ use futures::StreamExt;
 use self::copying::{Copier, Held};
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
-    fetch::{Outlet, Store, is_absent, read_record},
-    format::{
+    format::stored::{
         manifest::Manifest,
         mirror_record::{KEY, Record, Row},
     },
     source::Location,
-    sync::{Task, spawn, unblock},
+    store::{Outlet, Store, is_absent, read_record},
+    sys::{Task, spawn, unblock},
 };
 
 const OBJECTS_AT_ONCE: usize = 128;

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Object, Result,
-    fetch::{Journal, Outlet},
     source::is_temporary,
+    store::{Journal, Outlet},
 };
 
 /// Named like litter, as the record is.

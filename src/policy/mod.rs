@@ -3,39 +3,18 @@
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
-pub(crate) mod ahead;
-pub(crate) mod allowance;
-pub(crate) mod attempts;
-pub(crate) mod blocks;
-mod budget;
 pub(crate) mod clock;
-mod concurrency;
-pub(crate) mod copies;
 pub(crate) mod eviction;
-pub(crate) mod group;
-pub(crate) mod late_folder;
-mod latency;
 pub(crate) mod listing;
-pub(crate) mod merging;
-pub(crate) mod outage;
-pub(crate) mod pace;
+pub(crate) mod order;
 pub(crate) mod paging;
-pub(crate) mod partition;
-pub(crate) mod plan;
-pub(crate) mod progress;
 pub(crate) mod random;
-pub(crate) mod replay;
+pub(crate) mod request;
 pub(crate) mod restore;
 pub(crate) mod retention;
 pub(crate) mod schedule;
-pub(crate) mod shuffle;
-pub(crate) mod spacing;
-#[cfg(feature = "cloud")]
-pub(crate) mod split;
-pub(crate) mod stand_in;
 pub(crate) mod stragglers;
 pub(crate) mod timeline;
-pub(crate) mod upload;
 
 #[cfg(test)]
 pub(crate) mod tests;

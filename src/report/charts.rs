@@ -4,7 +4,7 @@ use super::{
     pace::{Pace, Part},
     reads::{BARS, Bar},
 };
-use crate::words::{number, time};
+use crate::message::words::{number, time};
 
 /// The plot's edges in every chart of the run, so that their steps line up.
 const LEFT: f64 = 76.0;

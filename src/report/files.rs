@@ -9,8 +9,8 @@ use std::{
 
 use crate::{
     Error, ErrorKind, Result,
-    format::ledger::{self, Line, MAX_LINE},
-    spelling::option,
+    format::stored::ledger::{self, Line, MAX_LINE},
+    message::spelling::option,
 };
 
 /// Ledgers are read twice, so what comes through pipes is kept, up to this.

@@ -11,15 +11,15 @@ mod summary;
 
 use std::{collections::BTreeSet, path::Path};
 
-pub use files::is_ledger;
 use serde::Serialize;
 
+pub use self::files::is_ledger;
 use crate::{
     Error, Result,
-    format::ledger::Line,
-    policy::{plan::Tail, stragglers::Cause, timeline::Timeline},
+    format::stored::ledger::Line,
+    message::words::{count, number},
+    policy::{order::plan::Tail, stragglers::Cause, timeline::Timeline},
     source::local_path,
-    words::{count, number},
 };
 
 const MAX_RANKS: usize = 1 << 16;

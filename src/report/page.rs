@@ -5,7 +5,7 @@ use super::{
     charts::{self, SHADES},
     summary::{CANCELLED, name},
 };
-use crate::words::{count, number, time};
+use crate::message::words::{count, number, time};
 
 /// The most rows of a table.
 const ROWS: usize = 32;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use crate::format::timings::{self, Latencies, seconds};
+use crate::format::stored::timings::{self, Latencies, seconds};
 
 const SLOWEST: usize = 10;
 /// Keys that are in the running for that, before all but the slowest are dropped.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::format::{ledger::Event, timings::Allowed};
+use crate::format::stored::{ledger::Event, timings::Allowed};
 
 #[derive(Default)]
 pub(super) struct Gathering {

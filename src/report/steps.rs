@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::Serialize;
 
 use crate::{
-    format::timings::{Pass, Steps, seconds},
+    format::stored::timings::{Pass, Steps, seconds},
     policy::timeline::Grid,
 };
 

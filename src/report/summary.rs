@@ -8,9 +8,11 @@ use super::{
     reads::{Percentile, Slow},
 };
 use crate::{
-    error::one_line,
+    message::{
+        error::one_line,
+        words::{count, number, percent, time},
+    },
     policy::stragglers::{Cause, Kind},
-    words::{count, number, percent, time},
 };
 
 /// The most lines of a list in the terminal.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{Error, Result, sync::Lock};
+use crate::{Error, Result, sys::Lock};
 
 const UNIT: u64 = 1 << 10;
 

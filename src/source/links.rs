@@ -9,14 +9,16 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use url::Url;
 
 use super::rules;
-use crate::query;
 use crate::{
     Error, Result,
     format::{
-        manifest::{About, Entry, Manifest},
-        manifest_builder::ManifestBuilder,
         short,
+        stored::{
+            manifest::{About, Entry, Manifest},
+            manifest_builder::ManifestBuilder,
+        },
     },
+    message::query,
 };
 
 const ESCAPED: &AsciiSet =

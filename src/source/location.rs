@@ -15,7 +15,7 @@ use super::{
     posix::Posix,
     rules,
 };
-use crate::{Error, Result, query};
+use crate::{Error, Result, message::query};
 
 const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
 

@@ -25,19 +25,21 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
-pub(crate) use self::links::Links;
-pub use self::local::{is_url, local_path};
-pub(crate) use self::posix::{as_unreadable, is_temporary, widest_mode};
-pub(crate) use self::rules::flaw;
-pub(crate) use self::sink::{Body, Existing, Part, Progress, Sink, Time, Whole, new_mark};
+pub(crate) use self::{
+    allowance::{Allowance, Budget},
+    links::Links,
+    posix::{as_unreadable, is_temporary, widest_mode},
+    rules::flaw,
+    sink::{Body, Existing, Part, Progress, Sink, Time, Whole, new_mark},
+};
 pub use self::{
+    local::{is_url, local_path},
     location::Location,
     mirror::Mirror,
     settings::Settings,
     sink::{Children, NewObject},
 };
-use crate::{Error, Result, format::manifest::Entry};
-pub(crate) use allowance::{Allowance, Budget};
+use crate::{Error, Result, format::stored::manifest::Entry};
 
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;

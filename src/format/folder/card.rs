@@ -10,7 +10,7 @@ use super::{
     refuse,
     sieve::{File, Sieve},
 };
-use crate::{spelling::option, words::some_of};
+use crate::message::{spelling::option, words::some_of};
 
 /// The first has its YAML between two lines of dashes, and the second is nothing else.
 pub(super) const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Format::{self, Csv, Files, JsonLines, Npy, Text, Tokens},
     format::shard::magic,
-    spelling::option,
+    message::spelling::option,
 };
 
 /// More files than lie beside shards by chance, such as previews and label lists.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Halt, Listed, Need, Plan, Sight, Wish, is_a_side_file, partitions, recognise};
 use crate::{
     Format, Result,
-    format::{
+    format::stored::{
         manifest::{About, Entry, Manifest},
         manifest_builder::ManifestBuilder,
     },

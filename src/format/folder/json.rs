@@ -8,7 +8,7 @@ use super::{
     refuse,
     sieve::{File, Sieve},
 };
-use crate::{Format, format::shard::magic, spelling::option};
+use crate::{Format, format::shard::magic, message::spelling::option};
 
 /// How many files beside the largest are looked into.
 const GLANCES: usize = 3;

@@ -8,7 +8,7 @@ use super::{
     refuse,
     sieve::Sieve,
 };
-use crate::{Format, spelling::option};
+use crate::{Format, message::spelling::option};
 
 struct Layout {
     /// Reads after "is" or "holds".
@@ -262,7 +262,7 @@ fn check_versions(folder: &Sieve<'_>) -> Step<()> {
     refuse(format_args!(
         "holds several versions or configurations from TensorFlow Datasets: {}; open one, or \
          select among them with {}",
-        crate::words::some_of(&folders, 8),
+        crate::message::words::some_of(&folders, 8),
         option("include")
     ))
 }

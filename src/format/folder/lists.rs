@@ -9,7 +9,7 @@ use super::{
     Step, incomplete, names, refuse, series,
     sieve::{File, Sieve},
 };
-use crate::{Format, spelling::option};
+use crate::{Format, message::spelling::option};
 
 /// Beyond so many, a `state.json` is not read if its shards' names leave no doubt.
 const FEW_LISTS: usize = 4;

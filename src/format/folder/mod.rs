@@ -31,8 +31,8 @@ pub(crate) use self::{
     wish::{Purpose, Wish},
 };
 use self::{partitions::Partition, sieve::Sieve};
-use super::{manifest::Manifest, shard::Format};
-use crate::{Error, spelling::option};
+use super::{shard::Format, stored::manifest::Manifest};
+use crate::{Error, message::spelling::option};
 
 /// Rises whenever some folder would be read in another way, so that no saved listing stands.
 pub(crate) const RULES: u32 = 1;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Step, incomplete, names, refuse, sieve::Sieve};
-use crate::{Format, spelling::option};
+use crate::{Format, message::spelling::option};
 
 /// A name such as `train-00003-of-00128.parquet`.
 #[derive(Clone, Copy)]

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Format,
-    format::{manifest::Manifest, shard::magic},
-    spelling::option,
+    format::{shard::magic, stored::manifest::Manifest},
+    message::spelling::option,
 };
 
 /// Far more than a list of a million shards takes.
@@ -182,7 +182,7 @@ impl<'a> Sieve<'a> {
                 ErrorKind::NotFound,
                 format_args!(
                     "has no samples: all is left out, such as {}; check the path and the format, or name what to read with {}",
-                    crate::words::some_of(reasons, 3),
+                    crate::message::words::some_of(reasons, 3),
                     option("include")
                 ),
             )));

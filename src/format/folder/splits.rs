@@ -10,7 +10,10 @@ use super::{
     partitions, refuse, series,
     sieve::{File, Sieve},
 };
-use crate::{Format, spelling::option, words::some_of};
+use crate::{
+    Format,
+    message::{spelling::option, words::some_of},
+};
 
 const DICTIONARY: &str = "dataset_dict.json";
 

@@ -5,7 +5,7 @@ use super::{
     names::{self, Role},
     sieve::Sieve,
 };
-use crate::{format::stub, spelling::option};
+use crate::{format::stub, message::spelling::option};
 
 /// What a name gets while its file is on its way, and what to do about that.
 const ENDINGS: [(&str, &str); 12] = [

@@ -3,8 +3,8 @@
 use super::Recognised;
 use crate::{
     Error, Format, Result,
-    format::{manifest::Manifest, shard::Reading},
-    spelling::option,
+    format::{shard::Reading, stored::manifest::Manifest},
+    message::spelling::option,
 };
 
 /// The serialised fields name a saved listing. Those of the first release keep their bytes.

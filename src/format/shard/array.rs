@@ -9,8 +9,11 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{codec, value::Value, value_codec::MAX_DEPTH},
-    spelling::option,
+    format::{
+        stored::{codec, value_codec::MAX_DEPTH},
+        value::Value,
+    },
+    message::spelling::option,
 };
 
 pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";

@@ -16,8 +16,11 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{codec, value::Value, value_codec::Payload},
-    spelling::option,
+    format::{
+        stored::{codec, value_codec::Payload},
+        value::Value,
+    },
+    message::spelling::option,
 };
 
 /// What is known of a file before it is read. A block keeps it as its number.

@@ -8,7 +8,7 @@ use super::{
     lines::{self, Ending},
     sequential::{Visit, Walked},
 };
-use crate::{Error, Result, spelling::option};
+use crate::{Error, Result, message::spelling::option};
 
 /// Whether the line is the start of a JSON value but not all of it.
 fn is_unfinished(line: &[u8]) -> bool {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Result, spelling::option};
+use crate::{Error, Result, message::spelling::option};
 
 pub(super) struct Limit {
     pub(super) most: u64,
@@ -32,8 +32,10 @@ pub(super) const BLOCK: Limit =
 pub(super) const BLOCK_ROWS: Limit =
     Limit { most: 1 << 31, what: "rows in one record batch or row group" };
 #[cfg(feature = "arrow")]
-pub(super) const VALUES: Limit =
-    Limit { most: crate::format::value_codec::MAX_VALUES as u64, what: "values in one row" };
+pub(super) const VALUES: Limit = Limit {
+    most: crate::format::stored::value_codec::MAX_VALUES as u64,
+    what: "values in one row",
+};
 
 /// Twice the best that gzip can do. Real data stays under a hundred.
 pub(super) const RATIO: u64 = 2048;

@@ -18,7 +18,10 @@ use super::{
 };
 use crate::{
     Result,
-    format::{codec, u32_at, value_codec::Payload},
+    format::{
+        stored::{codec, value_codec::Payload},
+        u32_at,
+    },
 };
 
 #[derive(Serialize, Deserialize)]

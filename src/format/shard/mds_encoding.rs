@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes};
 
 use super::array::{Row, dtype_named};
-use crate::format::{value::Value, value_codec::MAX_VALUES};
+use crate::format::{stored::value_codec::MAX_VALUES, value::Value};
 
 pub(super) enum Encoding {
     /// Also encoded images, pickles, and encodings that users have added to their writer.

@@ -40,8 +40,12 @@ use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
 pub(crate) use self::{compression::explained, mds_hashes::ShardHash, reading::Reading};
-use super::{codec, stub, value::Value, value_codec};
-use crate::{Error, Result, spelling::option};
+use super::{
+    stored::{codec, value_codec},
+    stub,
+    value::Value,
+};
+use crate::{Error, Result, message::spelling::option};
 
 /// Rises whenever a payload would come out differently, or an earlier index can no longer be used.
 pub(crate) const DECODER_VERSION: u32 = 1;

@@ -5,7 +5,10 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::tokens;
-use crate::{Error, Result, spelling::option, words};
+use crate::{
+    Error, Result,
+    message::{spelling::option, words},
+};
 
 /// How a dataset's objects hold its samples. `docs/formats.md` describes each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{codec, u32_at, u64_at, value::Value},
-    spelling::option,
+    format::{stored::codec, u32_at, u64_at, value::Value},
+    message::spelling::option,
 };
 
 /// 256 words, of which the first three are a date, a version and the number of tokens.

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{keys::is_litter, value::Value, value_codec::Payload},
+    format::{keys::is_litter, stored::value_codec::Payload, value::Value},
 };
 
 /// How many field names to remember, for the message about an unknown column.

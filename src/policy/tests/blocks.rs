@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use proptest::prelude::*;
-
 use super::{assert_uniform, check};
-use crate::policy::{
+use crate::policy::order::{
     blocks::{BlockOrder, Mixing, Shards},
     plan::{Order, Plan, Rest, Share, Tail},
 };
+
+use proptest::prelude::*;
 
 fn order(sizes: &[(u64, bool)], mixing: Mixing, seed: u64, share: Share) -> Vec<u64> {
     let shards = Arc::new(Shards { sizes: sizes.to_vec(), items: None });

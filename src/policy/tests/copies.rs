@@ -9,10 +9,12 @@ use super::{
     store::{Kind, Load, Log, Reply, Request},
 };
 use crate::policy::{
-    attempts::{Failure, Step},
-    copies::{LONGEST_REST, PRIMARY},
-    pace::{HEDGE_BURST, MOVE_SHARE, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
     random::Random,
+    request::{
+        attempts::{Failure, Step},
+        copies::{LONGEST_REST, PRIMARY},
+        stats::{HEDGE_BURST, MOVE_SHARE, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
+    },
 };
 
 const MIRROR: usize = 1;

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use proptest::{collection::vec, prelude::*};
-
 use super::{
     check,
     rank::{
@@ -12,11 +10,15 @@ use super::{
     },
 };
 use crate::policy::{
-    plan::{Order, Plan, Rest, Share, Tail},
-    progress::Progress,
-    schedule::{OnLate, Window},
-    shuffle::Permutation,
+    order::{
+        plan::{Order, Plan, Rest, Share, Tail},
+        progress::Progress,
+        shuffle::Permutation,
+    },
+    schedule::ladder::{OnLate, Window},
 };
+
+use proptest::{collection::vec, prelude::*};
 
 /// Stretches that end at any point or at a hang, and a last one in which everything arrives.
 type Stretches = (Vec<(Weather, usize)>, Weather);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use proptest::prelude::*;
+use crate::policy::request::group::{Cut, Health, LEASE, PART, Rest, poll, runs, timeout};
 
-use crate::policy::group::{Cut, Health, LEASE, PART, Rest, poll, runs, timeout};
+use proptest::prelude::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MILLI: Duration = Duration::from_millis(1);
@@ -147,7 +147,7 @@ fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_on
 
 #[test]
 fn a_models_blocks_bear_with_a_busy_group_and_samples_do_not() {
-    use crate::policy::group::{pause_for_writes, queue_before};
+    use crate::policy::request::group::{pause_for_writes, queue_before};
     let (health, block, sample) = (Health::new(0.05), 4 << 20, (4 << 20) - 1);
     assert_eq!(delays(&health, block, 100_000_000, SECOND), (3 * SECOND, 3 * SECOND));
     assert_eq!(delays(&health, sample, 100_000_000, SECOND), (1500 * MILLI, 3 * SECOND));

@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use proptest::{collection::vec, prelude::*};
-
 use super::{
     check, ms,
     store::{Kind, Load, Log, Reply, Request},
 };
 use crate::policy::{
-    attempts::{Failure, Step},
-    pace::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
     random::Random,
+    request::{
+        attempts::{Failure, Step},
+        stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
+    },
 };
+
+use proptest::{collection::vec, prelude::*};
 
 fn any_failure() -> impl Strategy<Value = Failure> {
     prop_oneof![4 => Just(Failure::Passing), 1 => Just(Failure::Throttled), 1 => Just(Failure::Final)]

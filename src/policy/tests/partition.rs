@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proptest::prelude::*;
-
 use super::{assert_uniform, check};
-use crate::policy::{
+use crate::policy::order::{
     partition::{Homes, Layout, Sharing},
     plan::{Plan, Rest, Share, Tail},
     progress::Progress,
 };
+
+use proptest::prelude::*;
 
 #[derive(Debug, Clone, Copy)]
 struct Job {

@@ -5,14 +5,16 @@ use std::{
     time::Duration,
 };
 
-use proptest::{collection::vec, prelude::*};
-
 use super::ms;
 use crate::policy::{
-    progress::{Progress, Turn},
-    schedule::{Next, OnLate, Schedule, Window},
-    spacing::{Displaced, Spacing},
+    order::progress::{Progress, Turn},
+    schedule::{
+        ladder::{Next, OnLate, Schedule, Window},
+        spacing::{Displaced, Spacing},
+    },
 };
+
+use proptest::{collection::vec, prelude::*};
 
 pub const DEADLINE: Duration = Duration::from_millis(100);
 pub const LARGEST: u64 = 400;

@@ -7,8 +7,8 @@ use super::{
     rank::{Epoch, any_fate, any_window, weather},
 };
 use crate::policy::{
-    progress::{Progress, Turn},
-    replay::{Recording, Script},
+    order::progress::{Progress, Turn},
+    schedule::replay::{Recording, Script},
 };
 
 /// Takes a turn, and notes what a ledger would.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::policy::merging::{Leg, What};
+use crate::policy::request::merging::{Leg, What};
 
 const MIB: u64 = 1 << 20;
 

@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use super::ms;
 use crate::policy::{
-    ahead::{self, ReadAhead},
-    plan::{Order, Plan, Rest, Share, Tail},
-    progress::Progress,
-    schedule::{Next, OnLate, Schedule, Window},
-    spacing::{Displaced, Spacing},
+    order::{
+        plan::{Order, Plan, Rest, Share, Tail},
+        progress::Progress,
+    },
+    schedule::{
+        ahead::{self, ReadAhead},
+        ladder::{Next, OnLate, Schedule, Window},
+        spacing::{Displaced, Spacing},
+    },
 };
 
 /// A read is late after as many milliseconds as it has bytes.

@@ -2,17 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proptest::prelude::*;
-
 use super::{
     assert_uniform, check,
     rank::{Epoch, Fate, Weather, any_fate, any_window, positions, timely, weather},
 };
 use crate::policy::{
-    plan::{Order, Plan, Rest, Share, Tail},
-    schedule::OnLate,
-    shuffle::Permutation,
+    order::{
+        plan::{Order, Plan, Rest, Share, Tail},
+        shuffle::Permutation,
+    },
+    schedule::ladder::OnLate,
 };
+
+use proptest::prelude::*;
 
 fn start_of(len: u64, seed: u64, epoch: u64, count: u64) -> Vec<u64> {
     let permutation = Permutation::of_epoch(len, seed, epoch);

@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 
-use proptest::{collection::vec, prelude::*};
-
 use super::{
     check,
     job::audit::Lumps,
@@ -11,12 +9,18 @@ use super::{
     rank::{Epoch, Fate, Served, Weather, advance, arriving, late, positions, timely, weather},
 };
 use crate::policy::{
-    plan::{Rest, Share, Tail},
-    progress::{Progress, Turn},
-    replay::{Recording, Script},
-    schedule::{Next, OnLate, Schedule, Window},
-    spacing::{Displaced, Spacing},
+    order::{
+        plan::{Rest, Share, Tail},
+        progress::{Progress, Turn},
+    },
+    schedule::{
+        ladder::{Next, OnLate, Schedule, Window},
+        replay::{Recording, Script},
+        spacing::{Displaced, Spacing},
+    },
 };
+
+use proptest::{collection::vec, prelude::*};
 
 const ROOMY: Window = Window { samples: 4096, bytes: u64::MAX };
 

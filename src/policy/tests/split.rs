@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proptest::prelude::*;
-
 use super::check;
 use crate::policy::{
     random::Random,
-    split::{Answer, MAX_IN_FLIGHT, PageRequest, Split, Start},
+    request::split::{Answer, MAX_IN_FLIGHT, PageRequest, Split, Start},
 };
+
+use proptest::prelude::*;
 
 const ROOT: &str = "data/";
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use proptest::{collection::vec, prelude::*};
-
 use super::{assert_uniform, check};
 use crate::policy::{
     random::Random,
-    stand_in::{Candidate, draw},
+    schedule::stand_in::{Candidate, draw},
 };
+
+use proptest::{collection::vec, prelude::*};
 
 fn random(seed: u64) -> Random {
     Random::new("a test's stand-in", &[seed])

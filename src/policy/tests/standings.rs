@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::ms;
-use crate::policy::{
+use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
     copies::{Among, Copies, PRIMARY},
-    pace::Pace,
+    stats::Pace,
 };
 
 const MIRROR: usize = 1;

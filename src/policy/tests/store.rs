@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::policy::{
+use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
     copies::{Among, Copies},
-    pace::Pace,
+    stats::Pace,
 };
 
 pub const SIZE: u64 = 1 << 20;

@@ -7,9 +7,11 @@ use super::{
     rank::{Epoch, Fate, Served, Weather, any_fate, any_window, late, timely, weather},
 };
 use crate::policy::{
-    allowance::Allowance,
-    progress::Progress,
-    schedule::{OnLate, Window},
+    order::progress::Progress,
+    schedule::{
+        allowance::Allowance,
+        ladder::{OnLate, Window},
+    },
 };
 
 /// Shares are drawn in these parts, so that the bound can be worked out exactly.

@@ -6,12 +6,12 @@ use super::{
     ms,
     store::{Kind, Load, Log, Reply, Request},
 };
-use crate::policy::{
+use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
     budget::Budget,
     concurrency::Concurrency,
     latency::Latencies,
-    pace::Pace,
+    stats::Pace,
 };
 
 const KIB: u64 = 1 << 10;

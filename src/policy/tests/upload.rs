@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use proptest::prelude::*;
-
-use crate::policy::{
+use crate::policy::request::{
     attempts::Failure,
     upload::{Cut, Flow, Hedging, LARGEST_FILE, Next, STREAM_MEMORY, Tries, streamed_part},
 };
+
+use proptest::prelude::*;
 
 const PART: Hedging = Hedging::Body(8 << 20);
 

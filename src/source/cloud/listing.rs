@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    policy::split::{Answer, PageRequest, Split, Start},
+    message::spelling::option,
+    policy::request::split::{Answer, PageRequest, Split, Start},
     source::{Object, Progress, Source},
-    spelling::option,
-    sync::unblock,
+    sys::unblock,
 };
 
 /// Before each new attempt at a page, in milliseconds.

@@ -7,7 +7,7 @@ use lru::LruCache;
 use reqwest::Response;
 use url::Url;
 
-use crate::{Error, ErrorKind, sync::Lock};
+use crate::{Error, ErrorKind, sys::Lock};
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const PAGE_ENDINGS: [&str; 8] = ["html", "htm", "xhtml", "shtml", "php", "asp", "aspx", "jsp"];

@@ -16,7 +16,7 @@ use reqwest::{Certificate, Client, Response};
 use url::{Host, Url};
 
 use super::variables::Variables;
-use crate::{Error, ErrorKind, Result, sync::Lock};
+use crate::{Error, ErrorKind, Result, sys::Lock};
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// A metadata service is on the same link, or absent. Off the cloud, this is the wait to find out.

@@ -19,9 +19,9 @@ use super::{
     variables::Variables,
 };
 use crate::{
-    Error, ErrorKind, Result, query,
+    Error, ErrorKind, Result,
+    message::{query, spelling::option},
     source::{Content, Links, Object, Request, Settings, Source, links::plain_path},
-    spelling::option,
 };
 
 const MOST_REDIRECTS: usize = 10;

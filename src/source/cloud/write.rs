@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    policy::split::{PageRequest, Start},
+    policy::request::split::{PageRequest, Start},
     source::{
         Object,
         location::Cloud,

@@ -23,7 +23,7 @@ use futures::{
 
 pub(crate) use self::{facts::widest_mode, temporary::is_temporary, walk::as_unreadable};
 use super::{Content, Object, Progress, Request, Source, pool::Pool, rules};
-use crate::{Error, ErrorKind, Result, spelling::option};
+use crate::{Error, ErrorKind, Result, message::spelling::option};
 
 /// Every system call runs on the pool, because `open` and `stat` stall as reads do.
 pub(super) struct Posix {
@@ -68,7 +68,7 @@ fn nanos(seconds: i64, nanos: i64) -> i128 {
 
 fn version(file: &Metadata) -> String {
     let born = file.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
-    crate::format::version::of_file(
+    crate::format::stored::version::of_file(
         file.len(),
         nanos(file.mtime(), file.mtime_nsec()),
         nanos(file.ctime(), file.ctime_nsec()),

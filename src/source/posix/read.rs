@@ -17,7 +17,7 @@ use memmap2::{MmapMut, MmapOptions};
 use super::{failure, nanos, version};
 use crate::{
     Error, ErrorKind, Result,
-    format::version::{as_written, serves},
+    format::stored::version::{as_written, serves},
     source::{Content, Request, rules},
 };
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{removal, source::sink::is_mark};
+use crate::{source::sink::is_mark, sys::removal};
 
 const PREFIX: &str = ".tailcut-";
 const SUFFIX: &str = ".part";

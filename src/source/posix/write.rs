@@ -17,7 +17,7 @@ use super::{
     version, walk,
 };
 use crate::{
-    Error, ErrorKind, Result, removal,
+    Error, ErrorKind, Result,
     source::{
         Object,
         pool::Pool,
@@ -27,6 +27,7 @@ use crate::{
             new_mark, split_upload,
         },
     },
+    sys::removal,
 };
 
 const FENCES: usize = 256;

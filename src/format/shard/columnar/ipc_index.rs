@@ -14,7 +14,6 @@ use super::{
 use crate::{
     Error, Result,
     format::{
-        codec,
         shard::{
             Block, Layout, Reading, ShardBytes, ShardIndex,
             compression::Compression,
@@ -22,6 +21,7 @@ use crate::{
             input::{self, Input},
             limits,
         },
+        stored::codec,
     },
 };
 

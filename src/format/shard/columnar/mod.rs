@@ -18,7 +18,7 @@ use super::{
     Block, Column, Format, Reading, ShardBytes, ShardIndex, cut_short, damaged, decode_detail,
     input, limits,
 };
-use crate::{Error, Result, panics::catch_quietly, spelling::option};
+use crate::{Error, Result, message::spelling::option, sys::panics::catch_quietly};
 
 /// Columns closer than this share a request: the bytes between cost less than another one.
 const GAP: u64 = 16 << 10;

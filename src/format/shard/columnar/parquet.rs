@@ -23,11 +23,11 @@ use super::{GAP, guarded, rows, thrift, times, unsigned};
 use crate::{
     Error, Result,
     format::{
-        codec,
         shard::{
             Block, Layout, Reading, ShardBytes, ShardIndex, compression::Compression, damaged,
             input, limits, stale_index,
         },
+        stored::codec,
     },
 };
 

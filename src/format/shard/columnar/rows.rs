@@ -4,6 +4,7 @@ use arrow_array::{
     Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array,
     types::*,
 };
+
 use arrow_buffer::ArrowNativeType;
 use arrow_schema::{DataType, Field, IntervalUnit, TimeUnit as Unit};
 use bytes::Bytes;
@@ -16,8 +17,8 @@ use crate::{
     Result,
     format::{
         shard::limits,
+        stored::value_codec::{MAX_DEPTH, MAX_VALUES, Payload},
         value::{TimeUnit, Value},
-        value_codec::{MAX_DEPTH, MAX_VALUES, Payload},
     },
 };
 

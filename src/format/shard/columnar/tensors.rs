@@ -5,7 +5,7 @@ use arrow_schema::{DataType, Field};
 use serde::Deserialize;
 
 use super::ipc_message::child_fields;
-use crate::format::{value::Value, value_codec::MAX_DEPTH};
+use crate::format::{stored::value_codec::MAX_DEPTH, value::Value};
 
 pub(super) const BOOL8: &str = "arrow.bool8";
 pub(super) const JSON: &str = "arrow.json";

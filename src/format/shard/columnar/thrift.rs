@@ -4,7 +4,7 @@
 
 use bytes::Buf;
 
-use crate::format::value_codec::{MAX_DEPTH, leb128, unzigzag};
+use crate::format::stored::value_codec::{MAX_DEPTH, leb128, unzigzag};
 
 /// Parquet's own structures nest about six deep.
 const MAX_NESTING: usize = 32;

@@ -3,10 +3,12 @@
 use std::{collections::VecDeque, time::Duration};
 
 use crate::policy::{
-    pace::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
-    plan::Tail,
-    progress::{Progress, Turn},
-    replay::{Recording, Script},
+    order::{
+        plan::Tail,
+        progress::{Progress, Turn},
+    },
+    request::stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
+    schedule::replay::{Recording, Script},
     tests::store::Kind,
 };
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use super::{Faults, Job, Outcome, Shuffle};
 use crate::policy::{
-    blocks::{Mixing, Shards},
-    partition::{Layout, Sharing},
-    plan::Tail,
+    order::{
+        blocks::{Mixing, Shards},
+        partition::{Layout, Sharing},
+        plan::Tail,
+    },
     random::Random,
-    schedule::{OnLate, Window},
+    schedule::ladder::{OnLate, Window},
     tests::ms,
 };
 

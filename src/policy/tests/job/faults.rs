@@ -3,8 +3,8 @@
 use std::{ops::Range, time::Duration};
 
 use crate::policy::{
-    attempts::Failure,
     random::{Random, mix},
+    request::attempts::Failure,
     tests::{ms, store::Reply},
 };
 

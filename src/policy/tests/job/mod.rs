@@ -11,19 +11,24 @@ mod row;
 
 use std::{sync::Arc, time::Duration};
 
-use audit::Tally;
-pub use faults::Faults;
-use rank::{Rank, Saved};
-
+pub use self::faults::Faults;
+use self::{
+    audit::Tally,
+    rank::{Rank, Saved},
+};
 use super::ms;
 use crate::policy::{
-    allowance::Allowance,
-    blocks::{BlockOrder, Mixing, Shards},
-    partition::Sharing,
-    plan::{Order, Plan, Rest, Share, Tail},
-    progress::Progress,
-    schedule::{OnLate, Window},
-    shuffle::Permutation,
+    order::{
+        blocks::{BlockOrder, Mixing, Shards},
+        partition::Sharing,
+        plan::{Order, Plan, Rest, Share, Tail},
+        progress::Progress,
+        shuffle::Permutation,
+    },
+    schedule::{
+        allowance::Allowance,
+        ladder::{OnLate, Window},
+    },
 };
 
 #[derive(Debug, Clone)]

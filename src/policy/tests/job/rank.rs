@@ -8,15 +8,19 @@ use super::{
     row::Row,
 };
 use crate::policy::{
-    ahead::{self, ReadAhead},
-    allowance::Allowance,
-    plan::{Plan, Rest, Share, Tail},
-    progress::{Progress, Turn},
+    order::{
+        plan::{Plan, Rest, Share, Tail},
+        progress::{Progress, Turn},
+        shuffle::Permutation,
+    },
     random::Random,
-    schedule::{Next, OnLate, Schedule},
-    shuffle::Permutation,
-    spacing::{Displaced, Spacing},
-    stand_in::{self, Candidate},
+    schedule::{
+        ahead::{self, ReadAhead},
+        allowance::Allowance,
+        ladder::{Next, OnLate, Schedule},
+        spacing::{Displaced, Spacing},
+        stand_in::{self, Candidate},
+    },
     tests::{
         ms,
         store::{Gate, Kind, Load, Reply, Request, SIZE},

@@ -1,0 +1,322 @@
+//! Exact reads of a dataset.
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future::Either;
+
+use super::{
+    Cache, Sample,
+    background::Background,
+    run::Run,
+    sample::Fields,
+    substitute::{Substituted, Substitution},
+};
+use crate::{
+    CopyStatus, Error, ErrorKind, Format, Result, Value,
+    format::{
+        folder::{Recognised, partitions},
+        shard,
+        stored::manifest::Spot,
+    },
+    index,
+    message::query::without_signature,
+    read::{Fetcher, Flight},
+    source::local_path,
+    store::URGENT,
+    sys::{runtime, unblock},
+};
+
+/// Misses of one `get_many` that are asked for at a time.
+const MANY: usize = 1 << 14;
+/// Hits of one `get_many` that the disk is told of at a time.
+const AT_ONCE: usize = 256;
+
+/// A dataset's samples, numbered from 0 in the order of their key list, or else of their sorted
+/// keys. Clones share it.
+#[derive(Clone)]
+pub struct Dataset(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    cache: Cache,
+    fetcher: Arc<Fetcher>,
+    run: Run,
+    background: Background,
+    pub substitution: Substitution,
+    pub substituted: Mutex<Substituted>,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.fetcher.abandoned.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+}
+
+impl Dataset {
+    pub(super) fn new(
+        cache: Cache,
+        fetcher: Arc<Fetcher>,
+        substitution: Substitution,
+        run: Run,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            cache,
+            fetcher,
+            run,
+            background: Background::new(),
+            substitution,
+            substituted: Mutex::default(),
+        }))
+    }
+
+    /// The store's name, as [`Cache::status`] shows it.
+    pub fn name(&self) -> &str {
+        self.fetcher().store.name()
+    }
+
+    /// The cache that it is read through.
+    pub fn cache(&self) -> &Cache {
+        &self.0.cache
+    }
+
+    /// How many samples there are. There is always at least one.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.fetcher().manifest.len()
+    }
+
+    /// How many folder markers and system files were left out.
+    #[doc(hidden)]
+    pub fn left_out(&self) -> u64 {
+        self.fetcher().manifest.about().left_out
+    }
+
+    /// Names the samples and their order, in hex. A copy in another store has the same one.
+    pub fn fingerprint(&self) -> String {
+        self.fetcher().manifest.fingerprint().to_string()
+    }
+
+    /// The key of a sample.
+    pub fn key(&self, index: u64) -> Option<String> {
+        self.fetcher().manifest.spot(index).map(|spot| spot.key().into_owned())
+    }
+
+    /// The number of the first sample with this key.
+    pub fn index_of(&self, key: &str) -> Option<u64> {
+        self.fetcher().manifest.find(key)
+    }
+
+    /// The size of a sample as it is stored, or an estimate if it is compressed with others.
+    /// Unknown for files from a key list.
+    pub fn size(&self, index: u64) -> Option<u64> {
+        self.fetcher().manifest.spot(index)?.size()
+    }
+
+    /// The sum of all [`size`](Self::size)s.
+    pub fn total_size(&self) -> Option<u64> {
+        self.fetcher().manifest.total_bytes()
+    }
+
+    /// How its objects hold samples.
+    pub fn format(&self) -> Format {
+        self.fetcher().manifest.format()
+    }
+
+    /// How many files or shards it has.
+    pub fn objects(&self) -> u64 {
+        self.fetcher().manifest.objects()
+    }
+
+    /// What was recognised of its folder, and what was left out.
+    #[doc(hidden)]
+    pub fn recognised(&self) -> Recognised {
+        self.fetcher().manifest.about().recognised.clone().unwrap_or_default()
+    }
+
+    /// How the dataset's own store, and then each mirror, has been doing in this process.
+    pub fn copies(&self) -> Vec<CopyStatus> {
+        self.fetcher().store.copies()
+    }
+
+    /// Writes the manifest to a file, which opens as this dataset without a listing. An older
+    /// manifest there is replaced in one step, and any other file is left alone.
+    pub async fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (manifest, path) = (self.fetcher().manifest.clone(), path.as_ref().to_owned());
+        unblock(move || index::write(&manifest, &local_path(path)?)).await?
+    }
+
+    /// Exactly this sample. A hit is read on the calling thread; a miss is hedged and retried.
+    pub async fn get(&self, key: &str) -> Result<Sample> {
+        self.get_index(self.find(key)?).await
+    }
+
+    /// Exactly this sample, by its number.
+    pub async fn get_index(&self, index: u64) -> Result<Sample> {
+        match self.start(index)? {
+            Either::Left(bytes) => self.sample(index, bytes),
+            Either::Right(flight) => self.sample(index, flight.bytes().await?),
+        }
+    }
+
+    /// Exactly these samples, in this order, with the misses read side by side.
+    pub async fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
+        let (fetcher, mut misses) = (self.fetcher(), Vec::new());
+        let mut samples = Vec::with_capacity(indices.len());
+        for batch in indices.chunks(AT_ONCE) {
+            for (&index, hit) in batch.iter().zip(fetcher.hits(batch)) {
+                let sample = match hit.as_ref().and_then(|hit| Some((hit.spot(), hit.read()?))) {
+                    Some((spot, payload)) => Some(self.sample_at(index, spot, payload)),
+                    None => fetcher.in_memory(index).map(|payload| self.sample(index, payload)),
+                };
+                misses.extend(sample.is_none().then_some(samples.len()));
+                samples.push(sample.transpose()?);
+            }
+        }
+        misses.sort_unstable_by_key(|&place| indices[place]);
+        for places in misses.chunks(MANY) {
+            let flights = fetcher.fly_many(
+                &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
+            )?;
+            let arrived =
+                futures::future::try_join_all(flights.iter().map(|(flight, _)| flight.bytes()))
+                    .await?;
+            for (&place, payload) in places.iter().zip(arrived) {
+                samples[place] = Some(self.sample(indices[place], payload)?);
+            }
+        }
+        Ok(samples.into_iter().flatten().collect())
+    }
+
+    /// Exactly this sample, or [`ErrorKind::Deadline`]. The read then goes on, so asking again
+    /// later is a hit.
+    pub async fn get_within(&self, key: &str, deadline: Duration) -> Result<Sample> {
+        self.get_index_within(self.find(key)?, deadline).await
+    }
+
+    /// The same by number, which tells the repeats of a key apart.
+    #[doc(hidden)]
+    pub async fn get_index_within(&self, index: u64, deadline: Duration) -> Result<Sample> {
+        match self.within(index, deadline).await? {
+            Either::Left(bytes) => self.sample(index, bytes),
+            Either::Right(flight) => {
+                self.carry_on_late(flight);
+                let key = self.fetcher().spot(index)?.key();
+                let (name, deadline) = (self.name(), humantime::format_duration(deadline));
+                Err(Error::new(
+                    ErrorKind::Deadline,
+                    format_args!(
+                        "{key} in {name} did not arrive within {deadline}; allow it longer"
+                    ),
+                ))
+            }
+        }
+    }
+
+    /// Starts to read these samples into the cache, in this order, and returns at once. It is a
+    /// hint: errors are left for the read that wants the sample.
+    pub fn prefetch(&self, indices: impl IntoIterator<Item = u64>) {
+        self.0.background.prefetch(
+            self.fetcher().clone(),
+            indices.into_iter().filter(|&index| index < self.len()).collect(),
+        );
+    }
+
+    pub(crate) fn fetcher(&self) -> &Arc<Fetcher> {
+        &self.0.fetcher
+    }
+
+    /// What another process of this run needs beside the manifest. It may hold signatures.
+    pub(crate) fn run(&self) -> Bytes {
+        self.0.run.0.clone()
+    }
+
+    pub(crate) fn carry_on(&self, flight: Flight) {
+        self.0.background.carry_on(flight);
+    }
+
+    /// Lets a read that was given up on finish, and keeps its sample ahead of others.
+    pub(crate) fn carry_on_late(&self, flight: Flight) {
+        flight.mark_late();
+        flight.mark_awaited();
+        self.carry_on(flight);
+    }
+
+    pub(crate) fn sample(&self, index: u64, payload: Bytes) -> Result<Sample> {
+        self.sample_at(index, &self.fetcher().spot(index)?, payload)
+    }
+
+    /// Whether a sample's payload is its one field, as it is.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.format().is_plain() && self.fetcher().manifest.partitions().is_empty()
+    }
+
+    fn sample_at(&self, index: u64, spot: &Spot<'_>, payload: Bytes) -> Result<Sample> {
+        let manifest = &self.fetcher().manifest;
+        let fields = match spot.map.filter(|_| !self.is_plain()) {
+            None => Fields::Data(Value::Bytes(payload)),
+            Some(map) => {
+                let mut fields = shard::fields(self.format(), map.detail, payload)
+                    .map_err(|error| self.fetcher().store.about(&spot.key(), &error))?;
+                if !manifest.partitions().is_empty() {
+                    let columns = manifest.reading().and_then(|reading| reading.columns.as_deref());
+                    partitions::add(manifest.partitions(), columns, spot.entry.key, &mut fields);
+                }
+                Fields::Named(fields)
+            }
+        };
+        Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None })
+    }
+
+    pub(super) fn find(&self, key: &str) -> Result<u64> {
+        self.index_of(key).or_else(|| self.index_of(key.strip_prefix("./")?)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format_args!(
+                    "{} has no sample with the key \"{}\"; \"tailcut ls\" shows its keys",
+                    self.name(),
+                    without_signature(key)
+                ),
+            )
+        })
+    }
+
+    /// A sample's bytes, or its flight if that has not ended by the deadline.
+    pub(super) async fn within(
+        &self,
+        index: u64,
+        deadline: Duration,
+    ) -> Result<Either<Bytes, Flight>> {
+        let flight = match self.start(index)? {
+            Either::Right(flight) => flight,
+            hit => return Ok(hit),
+        };
+        let timed = {
+            let _timers = runtime()?.enter();
+            tokio::time::timeout(deadline, flight.bytes())
+        };
+        match timed.await {
+            Ok(bytes) => bytes.map(Either::Left),
+            Err(_) => Ok(Either::Right(flight)),
+        }
+    }
+
+    fn start(&self, index: u64) -> Result<Either<Bytes, Flight>> {
+        if let Some(bytes) = self.fetcher().local(index) {
+            return Ok(Either::Left(bytes));
+        }
+        Ok(Either::Right(self.fetcher().fly(index, URGENT)?.0))
+    }
+}
+
+impl std::fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dataset")
+            .field("name", &self.name())
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,382 @@
+//! The way from what the user named to a source and its manifest.
+
+use std::{ffi::OsStr, sync::Arc};
+
+use super::{Cache, copied_manifest};
+use crate::{
+    Error, ErrorKind, Format, Refresh, Result, Source,
+    format::{
+        braces,
+        folder::{Wish, names, partitions},
+        stored::manifest::Manifest,
+    },
+    index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Standing},
+    message::spelling::option,
+    source::{Links, Location, is_on_the_web},
+    store::{Mirrors, Store},
+    sys::unblock,
+};
+
+pub(super) type Found = (Arc<dyn Source>, Manifest, Links);
+
+/// Call its methods on tailcut's runtime.
+#[derive(Clone)]
+pub(super) struct Finder {
+    pub cache: Cache,
+    pub patterns: Patterns,
+    pub wish: Wish,
+    pub refresh: Refresh,
+    pub listed: Option<Listed>,
+    pub indexed: Option<Listed>,
+    pub mirrors: Mirrors,
+}
+
+impl Finder {
+    /// `text` may have braces or a glob after its folder.
+    pub async fn at_text(mut self, text: &OsStr, keys: Option<Vec<String>>) -> Result<Found> {
+        let Some((folder, pattern)) =
+            text.to_str().filter(|_| keys.is_none()).and_then(split_pattern)
+        else {
+            let text = text.to_owned();
+            return self.at(unblock(move || locate(&text)).await??, keys).await;
+        };
+        let location = Location::parse(&folder)?;
+        if !pattern.contains(['*', '?', '[']) {
+            self.wish.named = true;
+            let mut keys = braces::expand_braces(pattern)?;
+            // They are parts of a URL, and so are sent as they were written.
+            if is_on_the_web(location.as_str()) {
+                let folder = location.without_query();
+                keys.iter_mut().for_each(|key| *key = format!("{folder}/{key}"));
+            }
+            return self.at(location, Some(keys)).await;
+        }
+        let source = self.cache.open_source(&location)?;
+        let selection = Selection::new(&self.patterns, None)?.within(pattern)?;
+        let manifest = self.by_listing(&source, location.as_str(), &selection).await?;
+        Ok((source, manifest, Links::default()))
+    }
+
+    /// A location is a folder, a manifest or a shard. In an object store only asking tells which,
+    /// so what its name suggests is tried first.
+    async fn at(&self, location: Location, keys: Option<Vec<String>>) -> Result<Found> {
+        let (path, listing) = (location.as_path().is_some(), keys.is_none());
+        let mut as_file = None;
+        if may_be_a_file(&location) && (path || listing) {
+            if !listing {
+                return Err(Error::invalid(format_args!(
+                    "{location} is a file; a key list needs the folder that its keys are under"
+                )));
+            }
+            match self.by_file(&location).await {
+                Err(error)
+                    if !path
+                        && matches!(
+                            error.kind(),
+                            ErrorKind::NotFound
+                                | ErrorKind::PermissionDenied
+                                | ErrorKind::Unavailable
+                        ) =>
+                {
+                    as_file = Some(error)
+                }
+                result => return result,
+            }
+        }
+        let (location, keys) = match keys {
+            None => (location, None),
+            Some(lines) => {
+                let (location, keys) = unblock(move || location.resolve(lines)).await??;
+                (location, Some(keys))
+            }
+        };
+        let source = self.cache.open_source(&location)?;
+        let error = match self.in_source(&source, Some(&location), keys).await {
+            Ok(manifest) => return Ok((source, manifest, location.links())),
+            Err(error) => error,
+        };
+        let nothing_to_list = !path
+            && listing
+            && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+        match as_file {
+            Some(first) if nothing_to_list && first.kind() != ErrorKind::NotFound => Err(first),
+            None if nothing_to_list => self.by_file(&location).await.map_err(|second| {
+                // A web server answers for a folder with a page, which is no damaged manifest.
+                match (error.kind(), second.kind()) {
+                    (ErrorKind::NotFound, ErrorKind::Corrupt) => second,
+                    (ErrorKind::InvalidInput, ErrorKind::PermissionDenied) => {
+                        Error::invalid(format_args!("{error}; and as a file, {second}"))
+                    }
+                    _ => error,
+                }
+            }),
+            _ => Err(error),
+        }
+    }
+
+    async fn by_file(&self, location: &Location) -> Result<Found> {
+        let shard = location.split_last();
+        let named = shard.as_ref().and_then(|(_, name)| names::format_of(name));
+        // Locally a look costs nothing, and a manifest may be called anything.
+        if (named.is_none() || location.as_path().is_some())
+            && let Some(manifest) = read_manifest(&self.cache, location, self.refresh).await?
+        {
+            return self.by_manifest(manifest).await;
+        }
+        let neither = || {
+            Error::corrupt(format_args!(
+                "{location} is a file but not a tailcut manifest or a shard, or a damaged one; name a folder, a shard, or a manifest made by \"tailcut index\", or give {} if each line is a sample",
+                option("format").choice("text")
+            ))
+        };
+        let (parent, name) = shard.ok_or_else(neither)?;
+        let source = self.cache.open_source(&parent)?;
+        let mut finder = self.clone();
+        if named.is_none() && self.wish.format.is_none() {
+            let indexer = self.indexer(&source);
+            let object = indexer.store.describe(name.clone()).await?;
+            finder.wish.format = Some(indexer.magic(&(&object).into()).await?)
+                .filter(|&format| format != Format::Files);
+            finder.wish.format.ok_or_else(neither)?;
+        } else if self.wish.format.is_none() {
+            let is_cut = named == Some(Format::Npy) && self.wish.is_of_tokens();
+            finder.wish.format = if is_cut { Some(Format::Tokens) } else { named };
+        }
+        let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;
+        Ok((source, manifest, parent.links()))
+    }
+
+    async fn by_manifest(&self, manifest: Manifest) -> Result<Found> {
+        let links = Links { spelled: manifest.spellings(), signed: None };
+        let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
+        let source = self.cache.open_source(&root)?;
+        let selection = Selection::new(&self.patterns, None)?;
+        let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
+        let wish = self.wish.clone().within(&manifest)?;
+        if wish.is_met_by(&manifest) {
+            return Ok((source, manifest, links));
+        }
+        let finder = Self { wish: wish.over(&manifest), ..self.clone() };
+        let manifest = finder.by_objects(&source, manifest).await?;
+        Ok((source, manifest, links))
+    }
+
+    /// `keys` are keys, and no longer paths or URLs.
+    pub async fn in_source(
+        &self,
+        source: &Arc<dyn Source>,
+        location: Option<&Location>,
+        keys: Option<Vec<String>>,
+    ) -> Result<Manifest> {
+        let root = location.map_or(source.name(), Location::as_str).to_owned();
+        let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
+        let selection =
+            Selection::new(&self.patterns, inside().map(|prefix| format!("{prefix}/")))?;
+        let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
+        let wish = self.wish.clone();
+        let listed = unblock(move || {
+            index::from_keys(&root, &keys, &selection, wish.format.is_none())
+                .and_then(|keys| Ok((index::takes_as_files(&wish, &keys)?, keys)))
+        });
+        match listed.await?? {
+            (Some(files), _) => Ok(files),
+            (None, shards) => self.by_objects(source, shards).await,
+        }
+    }
+
+    async fn by_listing(
+        &self,
+        source: &Arc<dyn Source>,
+        root: &str,
+        selection: &Selection,
+    ) -> Result<Manifest> {
+        let make = async move {
+            let objects = index::list(
+                &**source,
+                root,
+                selection,
+                self.wish.format.is_none(),
+                self.cache.0.limits.timeout,
+                self.listed.as_ref(),
+            )
+            .await?;
+            Ok(async {
+                self.check_above(root, &objects).await?;
+                self.indexed(source, objects).await
+            }
+            .await)
+        };
+        let recipe = index::recipe(&(source.name(), selection, &self.wish));
+        let standing = self.standing(Some(selection.clone()));
+        saving(&self.cache, source.name(), recipe, self.refresh, standing, make).await
+    }
+
+    /// Refuses one partition of a Delta table, whose log lies above what was listed.
+    async fn check_above(&self, root: &str, objects: &Objects) -> Result<()> {
+        let table =
+            partitions::table_above(root).filter(|_| self.wish.format != Some(Format::Files));
+        let is_parquet = |key| names::format_of(key) == Some(Format::Parquet);
+        let Some(table) = table.filter(|_| objects.selected.entries().any(|it| is_parquet(it.key)))
+        else {
+            return Ok(());
+        };
+        // What cannot be looked at is taken not to be there.
+        let Ok(source) = Location::parse(table).and_then(|it| self.cache.open_source(&it)) else {
+            return Ok(());
+        };
+        let store = self.indexer(&source).store;
+        for key in ["_delta_log/00000000000000000000.json", "_delta_log/_last_checkpoint"] {
+            if store.describe(key.to_owned()).await.is_ok() {
+                return Err(Error::invalid(format_args!(
+                    "{root} is part of the Delta table {table}, whose log decides which rows are \
+                     live; write a snapshot of it as plain Parquet, or give its live files as a key list"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Indexes objects that were named, and not listed.
+    async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
+        let recipe =
+            index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
+        let make = async move {
+            let described = objects.entries().all(|entry| entry.size.is_some());
+            let objects = if described {
+                Ok(objects)
+            } else {
+                self.indexer(source).describe(&objects).await?
+            };
+            Ok(async { self.indexed(source, Objects::of(objects?)?).await }.await)
+        };
+        saving(&self.cache, source.name(), recipe, self.refresh, self.standing(None), make).await
+    }
+
+    fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Standing + use<> {
+        let wish = self.wish.clone();
+        move |saved| index::standing(saved, &wish, selection.as_ref())
+    }
+
+    async fn indexed(
+        &self,
+        source: &Arc<dyn Source>,
+        objects: Objects,
+    ) -> Result<(Manifest, String)> {
+        Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
+    }
+
+    fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
+        let store = Store::new(source.clone(), self.cache.0.limits);
+        Indexer {
+            store: Arc::new(store.with_mirrors(&self.mirrors)),
+            tier: self.cache.0.tier.clone().ok(),
+            wish: self.wish.clone(),
+            vouched: self.refresh == Refresh::Never,
+            progress: self.indexed.clone(),
+        }
+    }
+}
+
+/// The folder before the first brace or wildcard, and the rest. A path that exists is no pattern,
+/// and in a URL `?` starts the query.
+fn split_pattern(text: &str) -> Option<(String, &str)> {
+    let is_url = crate::source::is_url(text);
+    let (path, query) = text.split_at(text.find('?').filter(|_| is_url).unwrap_or(text.len()));
+    let braces = path.find('{').filter(|_| braces::has_braces(path));
+    let wildcards: &[char] = if is_url { &['*'] } else { &['*', '?', '['] };
+    let first = braces.into_iter().chain(path.find(wildcards)).min()?;
+    if !is_url && std::path::Path::new(text).exists() {
+        return None;
+    }
+    let (folder, pattern) = path.split_at(path[..first].rfind('/').map_or(0, |slash| slash + 1));
+    Some((format!("{}{query}", if folder.is_empty() { "." } else { folder }), pattern))
+}
+
+async fn saving(
+    cache: &Cache,
+    store: &str,
+    recipe: u64,
+    refresh: Refresh,
+    standing: impl Fn(&Manifest) -> Standing + Send + Sync + 'static,
+    make: impl Future<Output = Made>,
+) -> Result<Manifest> {
+    match cache.0.tier.clone() {
+        Ok(tier) => {
+            let (store, standing) = (store.to_owned(), Box::new(standing));
+            Saving { tier, store, recipe, refresh, standing }.manifest(make).await
+        }
+        Err(_) => Ok(make.await??.0),
+    }
+}
+
+/// What `text` names, or the folder in which it is a pattern.
+pub(super) fn folder_of(text: &OsStr) -> Result<Location> {
+    text.to_str()
+        .and_then(split_pattern)
+        .map_or_else(|| locate(text), |(folder, _)| Location::parse(&folder))
+}
+
+pub(crate) fn locate(text: &OsStr) -> Result<Location> {
+    Location::parse(text.to_str().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the path {} is not UTF-8; rename it or link to it",
+            text.display()
+        ))
+    })?)
+}
+
+pub(super) fn may_be_a_file(location: &Location) -> bool {
+    match location.as_path() {
+        Some(path) => path.is_file(),
+        None => location.split_last().is_some_and(|(_, name)| {
+            name.contains("manifest")
+                || name
+                    .rsplit_once('.')
+                    .is_some_and(|(_, ending)| ending.starts_with(char::is_alphabetic))
+        }),
+    }
+}
+
+/// `None` if the file is something else. Call this on tailcut's runtime.
+pub(super) async fn read_manifest(
+    cache: &Cache,
+    location: &Location,
+    refresh: Refresh,
+) -> Result<Option<Manifest>> {
+    if let Some(path) = location.as_path().map(ToOwned::to_owned) {
+        let manifest = unblock(move || index::read_local(&path)).await??;
+        if let Some(manifest) = &manifest {
+            copied_manifest::check(cache, location, manifest).await?;
+        }
+        return Ok(manifest);
+    }
+    let (parent, name) = location.split_last().ok_or_else(|| {
+        Error::new(ErrorKind::NotFound, format_args!("{location} is no manifest"))
+    })?;
+    let source = cache.open_source(&parent)?;
+    let whole_name = format!("the manifest {name} in {}", source.name());
+    let other = std::sync::OnceLock::new();
+    let is_other = &other;
+    let read = async move {
+        let store = Store::new(source, cache.0.limits);
+        let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
+            return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
+        };
+        let root = Location::parse(&manifest.about().root)?;
+        // Or whoever can write to a store could have a job read the node's own files.
+        if root.as_path().is_some() {
+            return Err(Error::corrupt(format_args!(
+                "{location} describes the local folder {root}; download it and open the copy"
+            )));
+        }
+        copied_manifest::check(cache, location, &manifest).await?;
+        let described = cache.open_source(&root)?.name().to_owned();
+        Ok(Ok((manifest, described)))
+    };
+    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, |_| Standing::Sound, read)
+        .await
+    {
+        Err(_) if other.get().is_some() => Ok(None),
+        result => result.map(Some),
+    }
+}

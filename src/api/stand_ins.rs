@@ -1,0 +1,98 @@
+//! Finds a resident sample to stand in for a late one.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{
+    policy::{
+        random::Random,
+        schedule::stand_in::{self, Candidate},
+    },
+    read::{Fetcher, Shelf},
+};
+
+/// Draws are repeated when the sample drawn is evicted or damaged before it is read.
+const DRAWS: usize = 4;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Classes {
+    TopFolder,
+    /// One for each item.
+    Labels(Arc<[u64]>),
+}
+
+/// What a loader may serve, as numbered items. Without a subset, items are the dataset's samples.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Items {
+    pub subset: Option<Arc<[u64]>>,
+}
+
+impl Items {
+    pub fn index(&self, item: u64) -> u64 {
+        self.subset.as_ref().map_or(item, |subset| subset[item as usize])
+    }
+
+    pub fn len(&self, fetcher: &Fetcher) -> u64 {
+        self.subset.as_ref().map_or(fetcher.manifest.len(), |subset| subset.len() as u64)
+    }
+}
+
+pub(crate) struct Pool<'a> {
+    pub fetcher: &'a Fetcher,
+    pub items: &'a Items,
+    /// The only items that may stand in, each once, if not all may.
+    pub only: Option<&'a [u64]>,
+    pub classes: Option<&'a Classes>,
+    /// Samples in memory that the disk did not take.
+    pub shelf: Option<&'a Shelf>,
+}
+
+impl Pool<'_> {
+    /// An item to stand in for the item `late`, and its bytes. `barred` is asked of samples by
+    /// their index, and `used` of items.
+    pub fn draw(
+        &self,
+        late: u64,
+        random: &mut Random,
+        barred: impl Fn(u64) -> bool,
+        used: impl Fn(u64) -> bool,
+    ) -> Option<(u64, Bytes)> {
+        let Self { fetcher, items, only, classes, shelf } = *self;
+        let late_index = items.index(late);
+        let manifest = &fetcher.manifest;
+        let (folder, name) = (manifest.top_folder(late_index), manifest.folder_of(late_index));
+        let same_class = |item: u64| match (classes, &folder) {
+            (None, _) => true,
+            (Some(Classes::Labels(labels)), _) => labels[item as usize] == labels[late as usize],
+            (Some(Classes::TopFolder), Some(folder)) => folder.contains(&items.index(item)),
+            (Some(Classes::TopFolder), None) => manifest.folder_of(items.index(item)) == name,
+        };
+        let span = match (only, classes, &folder) {
+            (Some(only), ..) => 0..only.len() as u64,
+            (None, Some(Classes::TopFolder), Some(folder)) if items.subset.is_none() => {
+                folder.clone()
+            }
+            _ => 0..items.len(fetcher),
+        };
+        let item_at = |nth: u64| only.map_or(span.start + nth, |only| only[nth as usize]);
+        let in_memory = |index| shelf.and_then(|shelf| shelf.peek(index));
+        let judge = |nth| {
+            let (item, index) = (item_at(nth), items.index(item_at(nth)));
+            let fit = index != late_index && same_class(item) && !barred(index);
+            match fit && (in_memory(index).is_some() || fetcher.resident(index).is_some()) {
+                false => Candidate::Unfit,
+                true if used(item) => Candidate::Used,
+                true => Candidate::Fresh,
+            }
+        };
+        for _ in 0..DRAWS {
+            let item = item_at(stand_in::draw(span.end.saturating_sub(span.start), random, judge)?);
+            let index = items.index(item);
+            if let Some(bytes) = in_memory(index).cloned().or_else(|| fetcher.local(index)) {
+                return Some((item, bytes));
+            }
+        }
+        None
+    }
+}

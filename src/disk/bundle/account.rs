@@ -1,0 +1,161 @@
+//! The owner's account of the bundles. Processes make and remove bundles without telling it, so
+//! this is only a recent look at the disk.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use super::site::{PARTIAL, Site};
+use crate::{
+    disk::{
+        BundleStatus,
+        folder::{Folder, footprint},
+    },
+    policy::eviction::{Demand, Holding},
+};
+
+/// How long a charge that was taken while the owner was silent may go unnoticed.
+const FRESH: Duration = Duration::from_secs(1);
+/// A bundle that is this near to its charge is not weighed again at every turn.
+const NEARLY_FULL: u64 = 1 << 20;
+
+struct Entry {
+    bytes: u64,
+    staged: bool,
+    /// Much of its charge was still to be written.
+    growing: bool,
+    /// It would not go, and is passed over until the next look.
+    stuck: bool,
+}
+
+pub(in crate::disk) struct Account {
+    folder: Arc<Folder>,
+    entries: BTreeMap<String, Entry>,
+    /// Of the folder that holds them.
+    own_bytes: u64,
+    looked: Instant,
+}
+
+impl Account {
+    pub fn open(folder: Arc<Folder>) -> Self {
+        let mut account =
+            Self { folder, entries: BTreeMap::new(), own_bytes: 0, looked: Instant::now() };
+        account.take_stock();
+        account
+    }
+
+    /// Looks at the disk again, and clears away what killed processes left.
+    pub fn take_stock(&mut self) {
+        Site::sweep(&self.folder);
+        let Ok(ids) = Site::ids(&self.folder) else { return };
+        self.entries.clear();
+        for id in ids {
+            let site = self.site(&id);
+            if site.is_worthless() && site.evict() {
+                continue;
+            }
+            let (staged, charge) = (site.is_staged(), site.charge());
+            let entry = match charge {
+                Some(bytes) if !staged && !site.has(PARTIAL) => {
+                    Entry { bytes, staged, growing: false, stuck: false }
+                }
+                // A charge is not fsynced, so after a power cut it may be behind the files.
+                _ => {
+                    let weight = site.weigh();
+                    let bytes = charge.unwrap_or(0).max(weight.footprint);
+                    let growing = bytes > weight.written + NEARLY_FULL;
+                    Entry { bytes, staged, growing, stuck: false }
+                }
+            };
+            self.entries.insert(id, entry);
+        }
+        self.own_bytes = self.folder.bundles().metadata().map_or(0, |found| footprint(&found));
+        self.looked = Instant::now();
+    }
+
+    pub fn keep_fresh(&mut self) {
+        if self.looked.elapsed() > FRESH {
+            self.take_stock();
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.entries.values().map(|entry| entry.bytes).sum::<u64>() + self.own_bytes
+    }
+
+    pub fn bytes_of(&self, id: &str) -> u64 {
+        self.entries.get(id).map_or(0, |entry| entry.bytes)
+    }
+
+    /// Of the staged bundles other than this one.
+    pub fn staged_besides(&self, id: &str) -> u64 {
+        let others = self.entries.iter().filter(|(other, entry)| entry.staged && *other != id);
+        others.map(|(_, entry)| entry.bytes).sum()
+    }
+
+    /// What has been charged for but still counts as free on the disk, but for one bundle's part.
+    pub fn unwritten_besides(&self, id: &str) -> u64 {
+        let growing = self.entries.iter().filter(|(other, entry)| entry.growing && *other != id);
+        growing.map(|(id, entry)| entry.bytes.saturating_sub(self.site(id).weigh().written)).sum()
+    }
+
+    pub fn set_charge(&mut self, id: &str, bytes: u64) -> std::io::Result<()> {
+        let site = self.site(id);
+        site.set_charge(bytes)?;
+        let entry = Entry { bytes, staged: site.is_staged(), growing: true, stuck: false };
+        self.entries.insert(id.to_owned(), entry);
+        Ok(())
+    }
+
+    /// Those that may be evicted at all: neither staged nor pinned.
+    pub fn holdings<Id>(&self, id: impl Fn(String) -> Id) -> impl Iterator<Item = Holding<Id>> {
+        self.entries.iter().filter_map(move |(name, entry)| {
+            let site = self.site(name);
+            if entry.staged || entry.stuck || site.is_pinned() {
+                return None;
+            }
+            let used = site.last_used().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            let demand =
+                if site.is_kept() { Demand::Pinned } else { Demand::Idle(used.as_millis() as u64) };
+            Some(Holding {
+                id: id(name.clone()),
+                bytes: entry.bytes,
+                purpose: None,
+                demand,
+                born: 0,
+            })
+        })
+    }
+
+    /// False if it has been pinned meanwhile.
+    pub fn evict(&mut self, id: &str) -> bool {
+        let site = self.site(id);
+        let gone = site.evict() || !site.0.exists();
+        match self.entries.get_mut(id) {
+            Some(entry) if !gone => entry.stuck = true,
+            _ => drop(self.entries.remove(id)),
+        }
+        gone
+    }
+
+    pub fn status(&self) -> Vec<BundleStatus> {
+        let describe = |(id, entry): (&String, &Entry)| {
+            let site = self.site(id);
+            BundleStatus {
+                name: site.name().unwrap_or_else(|| id.clone()),
+                bytes: entry.bytes,
+                staged: entry.staged,
+                in_use: site.is_pinned() || site.is_kept(),
+            }
+        };
+        let mut bundles: Vec<_> = self.entries.iter().map(describe).collect();
+        bundles.sort_by(|a, b| a.name.cmp(&b.name));
+        bundles
+    }
+
+    fn site(&self, id: &str) -> Site {
+        Site::of(&self.folder, id)
+    }
+}

@@ -1,0 +1,333 @@
+//! Folders of ordinary files in the cache folder: staged checkpoints, and copies that were fetched.
+//!
+//! A bundle is charged against the capacity and evicted whole. A handle pins it, and a staged one
+//! is never evicted. Every call here may block.
+
+mod account;
+mod clearing;
+mod site;
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+pub(super) use self::account::Account;
+pub(crate) use self::clearing::clear;
+use self::site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site};
+use super::{
+    Tier,
+    folder::{BLOCK, Folder},
+    protocol::{Reply, Request},
+    unusable,
+};
+use crate::{
+    Error, Result,
+    format::stored::bundle::{FILES, is_id},
+    policy::eviction::{self, Room},
+    sys::{FolderLock, removal},
+};
+
+/// For the marks, and for the rounding of a file or two that are yet to be made.
+const OVERHEAD: u64 = 4 * BLOCK;
+/// No disk is larger, and sums of such charges do not overflow.
+pub(super) const LARGEST: u64 = 1 << 50;
+/// Left free on the disk, for the file system's own records.
+pub(super) const DISK_MARGIN: u64 = 1 << 20;
+
+/// Pins a bundle until it is dropped.
+pub(crate) struct Bundle {
+    tier: Arc<Tier>,
+    id: String,
+    site: Site,
+    pin: FolderLock,
+    /// Whether this handle counts for which bundle was used least recently.
+    is_a_use: bool,
+}
+
+impl Tier {
+    /// Makes an empty, staged bundle that outlasts a power cut.
+    pub fn stage(self: &Arc<Self>, id: &str) -> Result<Bundle> {
+        let failed = |error: io::Error| self.folder.error(&error);
+        let made = self.make_bundle(id, |site| {
+            site.mark(STAGED)?.sync_all()?;
+            File::open(&site.0)?.sync_all()
+        })?;
+        let bundle = made.ok_or_else(|| {
+            unusable(format_args!("{} holds {id} already", self.folder.bundles().display()))
+        })?;
+        for path in [&self.folder.bundles(), &self.folder.marker(), self.path()] {
+            if let Err(error) = File::open(path).and_then(|file| file.sync_all()) {
+                let _ = bundle.remove();
+                return Err(failed(error));
+            }
+        }
+        // The cache folder may be new too. Those above it need not be ours to open.
+        self.rooted.call_once(|| {
+            for above in self.path().ancestors().skip(1) {
+                let _ = File::open(above).and_then(|above| above.sync_all());
+            }
+        });
+        Ok(bundle)
+    }
+
+    /// Pins a bundle, if it exists.
+    pub fn bundle(self: &Arc<Self>, id: &str) -> Result<Option<Bundle>> {
+        Ok(self.peek_at_bundle(id)?.map(Bundle::used))
+    }
+
+    /// The same, without putting off its eviction.
+    pub fn peek_at_bundle(self: &Arc<Self>, id: &str) -> Result<Option<Bundle>> {
+        let site = self.site(id)?;
+        let pin = site.pin().map_err(|error| self.folder.error(&error))?;
+        let bundle = pin.map(|pin| self.handle(id, site, pin));
+        Ok(bundle.filter(|bundle| !bundle.site.has(REMOVED)))
+    }
+
+    /// Pins a bundle, which is made if need be. A new one goes with its last handle, unless it is
+    /// [released](Bundle::release) first.
+    pub fn bundle_to_fill(self: &Arc<Self>, id: &str, name: &str) -> Result<Bundle> {
+        // Others may be making it, or evicting it, at the same moment.
+        for _ in 0..16 {
+            if let Some(bundle) = self.bundle(id)? {
+                if !bundle.site.is_a_bundle() {
+                    bundle.set_name(name)?;
+                }
+                return Ok(bundle);
+            }
+            let prepare = |site: &Site| site.mark(PARTIAL).and_then(|_| write_name(site, name));
+            if let Some(bundle) = self.make_bundle(id, prepare)? {
+                return Ok(bundle);
+            }
+        }
+        Err(self.folder.error(&format_args!("{id} can be neither made nor opened")))
+    }
+
+    /// The ids that start with `prefix`, in order. This needs no owner.
+    pub fn bundles(&self, prefix: &str) -> Result<Vec<String>> {
+        let mut ids = Site::ids(&self.folder).map_err(|error| {
+            Error::io(format_args!("cannot list {}", self.folder.bundles().display()), &error)
+        })?;
+        ids.retain(|id| id.starts_with(prefix) && !Site::of(&self.folder, id).has(REMOVED));
+        Ok(ids)
+    }
+
+    /// Evicts the bundles of this name, or all, and returns the bytes freed; `None` if there are
+    /// no such. Those that are staged or pinned stay, with a warning.
+    pub fn evict_bundles(&self, name: Option<&str>) -> Result<Option<u64>> {
+        let mut freed = None;
+        for id in self.bundles("")? {
+            let site = Site::of(&self.folder, &id);
+            let own = site.name().unwrap_or(id);
+            if name.is_some_and(|name| name != own) {
+                continue;
+            }
+            let (bytes, freed) = (site.weigh().footprint, freed.get_or_insert(0));
+            if evict_patiently(&site) {
+                *freed += bytes.saturating_sub(site.weigh().footprint);
+            } else if site.is_staged() {
+                tracing::warn!(
+                    "{own} stays, as it is not in its store yet; \"tailcut checkpoint flush\" uploads it"
+                );
+            } else if site.0.exists() {
+                tracing::warn!("{own} stays, as a process is using it");
+            }
+        }
+        Ok(freed)
+    }
+
+    /// `None` if the id is taken. The folder gets its name only when it is marked and pinned.
+    fn make_bundle(
+        self: &Arc<Self>,
+        id: &str,
+        prepare: impl FnOnce(&Site) -> io::Result<()>,
+    ) -> Result<Option<Bundle>> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let site = self.site(id)?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let serial = MADE.fetch_add(1, Ordering::Relaxed);
+        let new =
+            Site(site.0.with_extension(format!("{now:x}-{}-{serial}-{NEW}", std::process::id())));
+        let make = || {
+            let create = |path: &Path| DirBuilder::new().mode(0o700).create(path);
+            match create(&self.folder.bundles()) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                _ => create(&new.0)?,
+            }
+            let pin = new.pin()?.ok_or(io::ErrorKind::NotFound)?;
+            prepare(&new)?;
+            fs::rename(&new.0, &site.0).map(|()| pin)
+        };
+        match make().inspect_err(|_| clear(&new.0)) {
+            Ok(pin) => Ok(Some(self.handle(id, site, pin).used())),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTEMPTY | libc::EEXIST)) => {
+                Ok(None)
+            }
+            Err(error) => Err(self.folder.error(&error)),
+        }
+    }
+
+    fn handle(self: &Arc<Self>, id: &str, site: Site, pin: FolderLock) -> Bundle {
+        Bundle { tier: self.clone(), id: id.to_owned(), site, pin, is_a_use: false }
+    }
+
+    fn site(&self, id: &str) -> Result<Site> {
+        check_id(id).map(|()| Site::of(&self.folder, id))
+    }
+}
+
+impl Bundle {
+    /// What it may hold is in [`crate::format::stored::bundle`].
+    pub fn path(&self) -> &Path {
+        &self.site.0
+    }
+
+    pub fn name(&self) -> String {
+        self.site.name().unwrap_or_else(|| self.id.clone())
+    }
+
+    /// Deletes one of the files that its record names, and says whether it did.
+    pub fn remove_file(&self, path: &str) -> bool {
+        removal::remove(self.path(), Path::new(FILES).join(path)).unwrap_or(false)
+    }
+
+    /// What `status` shows and `evict` takes, in place of the id.
+    pub fn set_name(&self, name: &str) -> Result<()> {
+        write_name(&self.site, name).map_err(|error| self.error(&error))
+    }
+
+    /// Sets its charge to what files of `total_bytes` in all take, up or down, and evicts for that.
+    /// Nothing is evicted unless the answer is [`Room::Granted`]. If the owner is silent, a staged
+    /// bundle goes by the disk's free space, and for any other that is an error.
+    pub fn reserve(&self, total_bytes: u64) -> Result<Room> {
+        let weight = self.site.weigh();
+        let bytes =
+            weight.footprint + total_bytes.min(LARGEST).saturating_sub(weight.content) + OVERHEAD;
+        if bytes > LARGEST || total_bytes > LARGEST {
+            return Ok(Room::Never);
+        }
+        let request = Request::Reserve { id: self.id.clone(), bytes, written: weight.written };
+        match self.tier.link.call(request) {
+            Ok(Reply::Room(room)) => Ok(room),
+            _ if self.is_staged() => {
+                self.reserve_alone(bytes, weight.written).map_err(|error| self.error(&error))
+            }
+            other => Err(other.map_or_else(|error| error, Reply::into_error)),
+        }
+    }
+
+    fn reserve_alone(&self, bytes: u64, written: u64) -> io::Result<Room> {
+        let (folder, mut room) = (&self.tier.folder, Room::Granted);
+        let short =
+            (bytes.saturating_sub(written) + DISK_MARGIN).saturating_sub(folder.disk()?.available);
+        if short > 0 && self.site.charge().is_none_or(|charge| charge < bytes) {
+            let staged = Account::open(folder.clone()).staged_besides(&self.id);
+            room = eviction::make_way::<()>(&[], short, staged).0;
+        }
+        if room == Room::Granted {
+            self.site.set_charge(bytes)?;
+        }
+        Ok(room)
+    }
+
+    pub fn is_staged(&self) -> bool {
+        self.site.is_staged()
+    }
+
+    /// Whether it was made to be filled, and has not been released.
+    pub fn is_partial(&self) -> bool {
+        self.site.has(PARTIAL)
+    }
+
+    /// Makes it an ordinary copy, which is charged for what it holds and may be evicted.
+    pub fn release(&self) -> Result<()> {
+        // Without a valid charge it is weighed, so a full disk need not stop this.
+        let own_record = if self.site.charge().is_some() { 0 } else { BLOCK };
+        let _ = self.site.set_charge(self.site.weigh().footprint + own_record);
+        let unmarked = self.site.unmark(STAGED).and_then(|()| self.site.unmark(PARTIAL));
+        unmarked.map_err(|error| self.error(&error))
+    }
+
+    /// Keeps it from being evicted for room during this time, with or without a handle.
+    pub fn keep_for(&self, time: Duration) -> Result<()> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let until = SystemTime::now() + time.min(CENTURY);
+        let keep = |mark: File| mark.set_modified(until.max(mark.metadata()?.modified()?));
+        self.site.mark(KEPT).and_then(keep).map_err(|error| self.error(&error))
+    }
+
+    /// Deletes it: now, or when its last handle is dropped. Nobody finds it after this.
+    pub fn remove(self) -> Result<()> {
+        // In one step, so that a kill leaves it either staged or on its way out.
+        let marked = fs::rename(self.path().join(STAGED), self.path().join(REMOVED))
+            .or_else(|_| self.site.mark(REMOVED).and_then(|_| self.site.unmark(STAGED)));
+        self.pin.unlock();
+        match marked {
+            _ if evict_patiently(&self.site) || !self.path().exists() => Ok(()),
+            marked => marked.map_err(|error| self.error(&error)),
+        }
+    }
+
+    /// Evicts it now, unless somebody has asked for it to stay.
+    pub fn evict_if_unused(self) {
+        self.pin.unlock();
+        let _ = !self.site.is_kept() && self.site.evict();
+    }
+
+    fn used(mut self) -> Self {
+        self.pin.touch();
+        self.is_a_use = true;
+        self
+    }
+
+    fn error(&self, cause: &io::Error) -> Error {
+        self.tier.folder.error(cause)
+    }
+}
+
+impl Drop for Bundle {
+    fn drop(&mut self) {
+        if self.is_a_use {
+            self.pin.touch();
+        }
+        self.pin.unlock();
+        let _ = !self.pin.is_inherited() && self.site.is_worthless() && self.site.evict();
+    }
+}
+
+/// Deletes every bundle that may be, and says whether that was all.
+pub(super) fn remove_all(folder: &Folder) -> bool {
+    for id in Site::ids(folder).unwrap_or_default() {
+        Site::of(folder, &id).evict();
+    }
+    Site::sweep(folder);
+    fs::remove_dir(folder.bundles()).is_ok() || !folder.bundles().exists()
+}
+
+fn check_id(id: &str) -> Result<()> {
+    match is_id(id) {
+        true => Ok(()),
+        false => Err(Error::invalid(format_args!("\"{id}\" is not the id of a bundle"))),
+    }
+}
+
+/// Whoever looks whether a bundle is pinned locks it for a moment, which must not pass for a pin.
+fn evict_patiently(site: &Site) -> bool {
+    [0, 1, 4].into_iter().any(|pause| {
+        std::thread::sleep(Duration::from_millis(pause));
+        site.evict()
+    })
+}
+
+fn write_name(site: &Site, name: &str) -> io::Result<()> {
+    let mut file = site.mark(NAME)?;
+    file.write_all(name.as_bytes())?;
+    file.set_len(name.len() as u64)
+}

@@ -1,0 +1,212 @@
+//! A bundle as it lies on the disk. All that is known of it is in its own folder, so any process
+//! can read it, and neither the owner nor the catalogue has anything to lose.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::fs::{FileExt, MetadataExt},
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant, SystemTime},
+};
+
+use super::{LARGEST, clear};
+use crate::{
+    disk::folder::{Folder, footprint, private},
+    format::{crc32c, stored::bundle::is_id},
+    sys::FolderLock,
+};
+
+/// It is the only copy.
+pub(super) const STAGED: &str = "bundle.staged";
+/// It is being filled, and is worth nothing once nobody pins it.
+pub(super) const PARTIAL: &str = "bundle.partial";
+/// It was removed while others had it pinned.
+pub(super) const REMOVED: &str = "bundle.removed";
+/// It counts as pinned until this file's modification time.
+pub(super) const KEPT: &str = "bundle.kept";
+pub(super) const NAME: &str = "bundle.name";
+const CHARGE: &str = "bundle.charge";
+/// The magic and the version.
+const CHARGE_HEADER: &[u8; 12] = b"TAILCUTB\x01\0\0\0";
+const LONGEST_NAME: u64 = 8192;
+
+/// The endings of a folder that is not yet a bundle, and of one that no longer is.
+pub(super) const NEW: &str = "new";
+const GONE: &str = "gone";
+/// A new folder that its maker has not locked within this time never will be.
+const UNCLAIMED: Duration = Duration::from_secs(60);
+/// An exclusive lock is held for a few system calls, unless its process is stopped.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Weight {
+    /// By the larger of the two ways in which `du` counts.
+    pub footprint: u64,
+    /// What the disk has given.
+    pub written: u64,
+    /// The files' lengths.
+    pub content: u64,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Site(pub PathBuf);
+
+impl Site {
+    pub fn of(folder: &Folder, id: &str) -> Self {
+        Self(folder.bundles().join(id))
+    }
+
+    /// Every bundle's id, in order.
+    pub fn ids(folder: &Folder) -> io::Result<Vec<String>> {
+        let mut ids = entries(folder)?;
+        ids.retain(|id| is_id(id) && Self::of(folder, id).is_a_bundle());
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// Deletes what a process left that was killed as it made or evicted a bundle.
+    pub fn sweep(folder: &Folder) {
+        for name in entries(folder).unwrap_or_default() {
+            let site = Self::of(folder, &name);
+            let old = || site.last_used().elapsed().is_ok_and(|age| age > UNCLAIMED);
+            let Some((id, ending)) = name.split_once('.').filter(|(id, _)| is_id(id)) else {
+                continue;
+            };
+            match ending.rsplit_once('-') {
+                Some((_, NEW)) if old() && !site.is_pinned() => clear(&site.0),
+                Some((_, GONE)) => site.finish_eviction(&Self::of(folder, id)),
+                _ => {}
+            }
+        }
+    }
+
+    /// What a user has put into it goes back to where it was.
+    fn finish_eviction(&self, was: &Self) {
+        clear(&self.0);
+        if !self.is_a_bundle() {
+            let _ = fs::rename(&self.0, &was.0);
+        }
+    }
+
+    /// A folder with a bundle's name may hold only what a user had put into one that was evicted.
+    pub fn is_a_bundle(&self) -> bool {
+        !self.0.is_symlink()
+            && [NAME, CHARGE, STAGED, PARTIAL, REMOVED].iter().any(|mark| self.has(mark))
+    }
+
+    pub fn has(&self, mark: &str) -> bool {
+        self.0.join(mark).exists()
+    }
+
+    pub fn mark(&self, mark: &str) -> io::Result<File> {
+        private().create(true).open(self.0.join(mark))
+    }
+
+    pub fn unmark(&self, mark: &str) -> io::Result<()> {
+        match fs::remove_file(self.0.join(mark)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    /// In doubt, it is.
+    pub fn is_staged(&self) -> bool {
+        self.0.join(STAGED).try_exists().unwrap_or(true)
+    }
+
+    pub fn is_worthless(&self) -> bool {
+        self.has(PARTIAL) || self.has(REMOVED)
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        !matches!(FolderLock::exclusive(&self.0), Ok(Some(_)))
+    }
+
+    pub fn is_kept(&self) -> bool {
+        modified(&self.0.join(KEPT)) > SystemTime::now()
+    }
+
+    pub fn last_used(&self) -> SystemTime {
+        modified(&self.0)
+    }
+
+    pub fn name(&self) -> Option<String> {
+        let mut name = Vec::new();
+        File::open(self.0.join(NAME)).ok()?.take(LONGEST_NAME).read_to_end(&mut name).ok()?;
+        (!name.is_empty()).then(|| String::from_utf8_lossy(&name).into_owned())
+    }
+
+    /// `None` if there is no such bundle.
+    pub fn pin(&self) -> io::Result<Option<FolderLock>> {
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
+            match FolderLock::shared(&self.0) {
+                Ok(None) => thread::sleep(Duration::from_millis(1) + began.elapsed() / 20),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                pinned => return pinned,
+            }
+        }
+        Err(io::Error::other(format!("a stopped process has locked {}", self.0.display())))
+    }
+
+    /// Deletes it, unless it is staged or pinned. It loses its name first, so that nobody finds a
+    /// part of it.
+    pub fn evict(&self) -> bool {
+        let Ok(Some(lock)) = FolderLock::exclusive(&self.0) else { return false };
+        let Ok(found) = self.0.metadata() else { return false };
+        let gone = self.0.with_extension(format!("{:x}-{GONE}", found.ino()));
+        if self.is_staged() || fs::rename(&self.0, &gone).is_err() {
+            return false;
+        }
+        drop(lock);
+        Self(gone).finish_eviction(self);
+        true
+    }
+
+    /// The bytes that it was last granted, unless the record of that is damaged.
+    pub fn charge(&self) -> Option<u64> {
+        let mut record = [0; 24];
+        File::open(self.0.join(CHARGE)).ok()?.read_exact_at(&mut record, 0).ok()?;
+        let bytes = u64::from_le_bytes(record[16..].try_into().ok()?);
+        (bytes <= LARGEST && record[..] == charge_record(bytes)).then_some(bytes)
+    }
+
+    pub fn set_charge(&self, bytes: u64) -> io::Result<()> {
+        self.mark(CHARGE)?.write_all_at(&charge_record(bytes), 0)
+    }
+
+    pub fn weigh(&self) -> Weight {
+        let (mut weight, mut found) = (Weight::default(), Vec::new());
+        found.extend(self.0.metadata().map(|own| (self.0.clone(), own)));
+        while let Some((path, file)) = found.pop() {
+            weight.footprint += footprint(&file);
+            weight.written += file.blocks() * 512;
+            if file.is_dir() {
+                let inside = fs::read_dir(path).into_iter().flatten().flatten();
+                found.extend(inside.filter_map(|e| Some((e.path(), e.metadata().ok()?))));
+            } else {
+                weight.content += file.len();
+            }
+        }
+        weight
+    }
+}
+
+fn charge_record(bytes: u64) -> Vec<u8> {
+    let bytes = bytes.to_le_bytes();
+    [&CHARGE_HEADER[..], &crc32c(&[&bytes]).to_le_bytes(), &bytes].concat()
+}
+
+fn modified(path: &Path) -> SystemTime {
+    path.metadata().and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+fn entries(folder: &Folder) -> io::Result<Vec<String>> {
+    match fs::read_dir(folder.bundles()) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => {
+            entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        }
+    }
+}

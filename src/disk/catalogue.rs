@@ -1,0 +1,264 @@
+//! What the engine holds: which record lies where, when each dataset was used, and local values.
+//! All but the values can be had again from the files, so a failed write here loses nothing.
+
+use std::{
+    fs, io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{
+    Engine,
+    engine::KeyValue,
+    folder::{Folder, measure},
+};
+use crate::format::stored::{codec, segment::Note, table::Place};
+
+/// sled rewrites a whole leaf when one value in it changes, so values are kept to a few KiB.
+const NOTES_A_VALUE: usize = 128;
+/// What a note may come to on disk, with the engine's copies.
+pub(super) const NOTE_COST: u64 = 64;
+/// Engines write behind our back; by this time they have.
+const SETTLED: Duration = Duration::from_secs(1);
+
+/// Below these sizes a rewrite gains little, and above them it would keep callers waiting.
+const REWRITE: std::ops::Range<u64> = 128 << 10..16 << 20;
+
+/// The order of the variants is part of the stored format.
+#[derive(Serialize)]
+enum Key {
+    Settings,
+    LastUsed(u64),
+    Table(u64),
+    Notes([u8; 8], [u8; 4]),
+    Value([u8; 16]),
+    /// The catalogue's size after it was last rewritten.
+    Rewritten,
+}
+
+impl Key {
+    /// Big-endian, so that new notes go to the end of the tree.
+    fn notes(segment: u64, part: usize) -> Self {
+        Self::Notes(segment.to_be_bytes(), (part as u32).to_be_bytes())
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Settings {
+    /// The last that a user gave.
+    pub capacity: Option<u64>,
+    /// No segment or table has had a number this high.
+    pub numbers_below: u64,
+}
+
+/// What a table has made of the segments that were written under other tables.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Absorbed {
+    /// It has seen all up to this number.
+    pub through: u64,
+    /// These hold little or nothing of its manifest.
+    pub unused: Vec<u64>,
+    /// Its manifest lists the whole store, so what it does not use is out of date.
+    pub complete: bool,
+}
+
+pub(super) struct Catalogue {
+    kind: Engine,
+    engine: Option<Box<dyn KeyValue>>,
+    path: PathBuf,
+    measured: u64,
+    /// What recent writes may yet add.
+    unsettled: u64,
+    written_at: Instant,
+}
+
+impl Catalogue {
+    /// Opens the folder's catalogue, or starts an empty one in place of one that will not open.
+    pub fn open(folder: &Folder) -> io::Result<Self> {
+        let kind = folder.engine();
+        let path = folder.catalogue(kind);
+        finish_rewrite(&path);
+        let open = || open_engine(kind, &path);
+        let engine = open().or_else(|error| {
+            // Running out of something is no sign of damage, and local values would be lost.
+            let text = error.to_string();
+            if [
+                "Too many open files",
+                "No space left",
+                "File too large",
+                "Permission denied",
+                "Read-only",
+                "could not acquire lock",
+            ]
+            .iter()
+            .any(|t| text.contains(t))
+            {
+                return Err(error);
+            }
+            tracing::warn!(
+                "the catalogue in {} is damaged ({error}); rebuilding it",
+                folder.path().display()
+            );
+            fs::remove_dir_all(&path)?;
+            open()
+        })?;
+        Ok(Self {
+            kind,
+            engine: Some(engine),
+            measured: measure(&path),
+            path,
+            unsettled: 0,
+            written_at: Instant::now(),
+        })
+    }
+
+    /// The space to set aside: an engine that compacts holds two copies for a while.
+    pub fn footprint(&self) -> u64 {
+        self.measured * 2 + self.unsettled
+    }
+
+    pub fn on_disk(&self) -> u64 {
+        self.measured
+    }
+
+    pub fn measure(&mut self) {
+        if self.written_at.elapsed() > SETTLED {
+            self.unsettled = 0;
+        }
+        let before = std::mem::replace(&mut self.measured, measure(&self.path));
+        self.unsettled = self.unsettled.saturating_sub(2 * self.measured.saturating_sub(before));
+    }
+
+    /// Trades time for room: has the engine write what it has yet to, so that it can be measured.
+    pub fn settle(&mut self) {
+        if self.unsettled > 0 && self.flush().is_ok() {
+            self.unsettled = 0;
+            self.measure();
+        }
+        let rewritten: u64 = self.get(&Key::Rewritten).unwrap_or(0);
+        if REWRITE.contains(&self.measured) && self.measured / 3 >= rewritten / 2 {
+            let _ = self.rewrite();
+            let _ = fs::remove_dir_all(self.path.with_extension("new"));
+            self.measure();
+            let _ = self.put(&Key::Rewritten, &self.measured.clone());
+        }
+    }
+
+    /// Copies what is live to a new catalogue. In a small cache, what sled never gives back of
+    /// removed keys, and RocksDB's log, would otherwise come to crowd out the data.
+    fn rewrite(&mut self) -> io::Result<()> {
+        let (new, old) = (self.path.with_extension("new"), self.path.with_extension("old"));
+        let copy = open_engine(self.kind, &new)?;
+        self.engine()?.copy_to(&*copy).and_then(|()| copy.flush())?;
+        drop((copy, self.engine.take()));
+        let swapped = fs::rename(&self.path, &old).and_then(|()| fs::rename(&new, &self.path));
+        finish_rewrite(&self.path);
+        self.engine = Some(open_engine(self.kind, &self.path)?);
+        swapped
+    }
+
+    fn engine(&self) -> io::Result<&dyn KeyValue> {
+        self.engine
+            .as_deref()
+            .ok_or_else(|| io::Error::other("the catalogue could not be opened again"))
+    }
+
+    pub fn settings(&self) -> Option<Settings> {
+        self.get(&Key::Settings)
+    }
+
+    pub fn set_settings(&mut self, settings: &Settings) {
+        let _ = self.put(&Key::Settings, settings);
+    }
+
+    pub fn last_used(&self, dataset: u64) -> u64 {
+        self.get(&Key::LastUsed(dataset)).unwrap_or(0)
+    }
+
+    pub fn set_last_used(&mut self, dataset: u64, time: Option<u64>) {
+        let _ = self.set(&Key::LastUsed(dataset), time.as_ref());
+    }
+
+    pub fn absorbed(&self, table: u64) -> Absorbed {
+        self.get(&Key::Table(table)).unwrap_or_default()
+    }
+
+    pub fn set_absorbed(&mut self, table: u64, absorbed: Option<&Absorbed>) {
+        let _ = self.set(&Key::Table(table), absorbed);
+    }
+
+    pub fn has_notes(&self, segment: u64) -> bool {
+        self.get::<Vec<Note>>(&Key::notes(segment, 0)).is_some()
+    }
+
+    /// The notes of a segment of `records` records, if they are all here.
+    pub fn notes(&self, segment: u64, records: u32) -> Option<Vec<Note>> {
+        let parts = (0..(records as usize).div_ceil(NOTES_A_VALUE))
+            .map(|part| self.get(&Key::notes(segment, part)));
+        Some(parts.collect::<Option<Vec<Vec<Note>>>>()?.concat())
+            .filter(|notes| notes.len() == records as usize)
+    }
+
+    pub fn set_notes(&mut self, segment: u64, notes: &[Note]) {
+        let _ = notes
+            .chunks(NOTES_A_VALUE)
+            .enumerate()
+            .try_for_each(|(part, notes)| self.put(&Key::notes(segment, part), &notes));
+    }
+
+    pub fn remove_notes(&mut self, segment: u64, records: u32) {
+        if self.has_notes(segment) {
+            let _ = (0..(records as usize).div_ceil(NOTES_A_VALUE))
+                .try_for_each(|part| self.set::<()>(&Key::notes(segment, part), None));
+        }
+    }
+
+    pub fn value(&self, object: [u8; 16]) -> Option<Place> {
+        self.get(&Key::Value(object))
+    }
+
+    pub fn set_value(&mut self, object: [u8; 16], place: Option<&Place>) -> io::Result<()> {
+        self.set(&Key::Value(object), place)
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.engine()?.flush()
+    }
+
+    fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+        codec::decode(&self.engine().ok()?.get(&codec::encode(key)).ok()??)
+    }
+
+    fn put(&mut self, key: &Key, value: &impl Serialize) -> io::Result<()> {
+        self.set(key, Some(value))
+    }
+
+    fn set<T: Serialize>(&mut self, key: &Key, value: Option<&T>) -> io::Result<()> {
+        let (key, value) = (codec::encode(key), value.map(codec::encode));
+        self.unsettled += 4 * (key.len() + value.as_ref().map_or(0, Vec::len) + 16) as u64;
+        self.written_at = Instant::now();
+        match value {
+            Some(value) => self.engine()?.put(&key, &value),
+            None => self.engine()?.remove(&key),
+        }
+    }
+}
+
+fn open_engine(kind: Engine, path: &Path) -> io::Result<Box<dyn KeyValue>> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let engine = kind.open(path)?;
+    engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
+}
+
+/// Leaves one whole catalogue at `path`, wherever a rewrite was killed.
+fn finish_rewrite(path: &Path) {
+    if !path.exists() {
+        let _ = fs::rename(path.with_extension("old"), path);
+    }
+    for leftover in ["old", "new"] {
+        let _ = fs::remove_dir_all(path.with_extension(leftover));
+    }
+}

@@ -1,0 +1,96 @@
+//! Keeps the samples that indexing reads, before their dataset has a table. The table takes them
+//! in when it is made.
+//!
+//! A shard's checksum may come after its rows, so none can be found until all are committed.
+
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicU64, Ordering},
+};
+
+use super::{
+    Tier, dataset_id,
+    owner_client::Interest,
+    writer::{Refusal, Writer},
+};
+use crate::{
+    format::stored::segment::Identity,
+    policy::eviction::Purpose,
+    sys::{Lock, descriptor_limit},
+};
+
+pub(crate) struct Intake<'a> {
+    tier: &'a Tier,
+    /// One for each shard that was read at the same time, so that small shards share segments.
+    idle: Mutex<Vec<Writer>>,
+    /// Full segments that wait for a commit. Each is an open file.
+    waiting: AtomicU64,
+    most_waiting: u64,
+    interest: Arc<Interest>,
+}
+
+/// The rows of one shard. Dropping this discards them.
+pub(crate) struct Rows<'a> {
+    intake: &'a Intake<'a>,
+    writer: Option<Writer>,
+    waiting: u64,
+}
+
+impl Tier {
+    pub fn intake(&self, store: &str) -> Intake<'_> {
+        let dataset = dataset_id(store);
+        Intake {
+            tier: self,
+            idle: Mutex::default(),
+            waiting: AtomicU64::new(0),
+            most_waiting: (descriptor_limit() / 4).min(4096),
+            interest: self.link.hold(Interest { dataset, ..Interest::default() }),
+        }
+    }
+}
+
+impl Intake<'_> {
+    pub fn begin(&self) -> Rows<'_> {
+        Rows { intake: self, writer: None, waiting: 0 }
+    }
+}
+
+impl Rows<'_> {
+    pub fn put(&mut self, identity: &Identity, payload: &[u8]) {
+        let Intake { tier, idle, waiting, most_waiting, interest } = self.intake;
+        interest.touched.store(true, Ordering::Relaxed);
+        if waiting.load(Ordering::Relaxed) > *most_waiting {
+            return;
+        }
+        let writer = self.writer.get_or_insert_with(|| {
+            let new = || Writer::new(interest.dataset, 0, Purpose::Sample);
+            idle.locked().pop().unwrap_or_else(new)
+        });
+        if let Err(Refusal::Broken(error)) = writer.append_hidden(tier, identity, payload) {
+            tier.warn_of_writes(&error);
+        }
+        if writer.waiting() > self.waiting {
+            self.waiting += 1;
+            waiting.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn commit(mut self) {
+        self.writer.iter_mut().for_each(|writer| writer.reveal(self.intake.tier));
+    }
+}
+
+impl Drop for Rows<'_> {
+    fn drop(&mut self) {
+        let Some(mut writer) = self.writer.take() else { return };
+        writer.discard_hidden(self.intake.tier);
+        self.intake.waiting.fetch_sub(self.waiting, Ordering::Relaxed);
+        self.intake.idle.locked().push(writer);
+    }
+}
+
+impl Drop for Intake<'_> {
+    fn drop(&mut self) {
+        self.idle.locked().iter_mut().for_each(|writer| writer.seal(self.tier));
+    }
+}

@@ -1,0 +1,134 @@
+//! Saved manifests, and the claim that has one process of a node list while the others wait.
+
+use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
+
+use super::{
+    Claim, Tier, dataset_id,
+    folder::{Kind, Name},
+    owner_client::Interest,
+    protocol::{Reply, Request},
+    space::unix_millis,
+    writer::open_granted,
+};
+use crate::{
+    format::{
+        crc32c,
+        stored::{codec, manifest::Manifest},
+    },
+    policy::listing::Attempt,
+    sys::snapshot::load_file,
+};
+
+/// Listings whose recipes agree modulo this wait for each other.
+const CLAIMS: u64 = 512;
+/// In the claims file, after the pulses, each claim has this many bytes for a note of its last
+/// listing: a checksum, a length, and the version, recipe, attempt and manifest's digest.
+const NOTE: usize = 128;
+const NOTE_VERSION: u32 = 1;
+
+impl Tier {
+    /// The manifest last made by `recipe`, and when.
+    pub fn saved_manifest(&self, recipe: u64) -> Option<(Manifest, SystemTime)> {
+        let name = self
+            .folder
+            .list()
+            .ok()?
+            .into_iter()
+            .find(|name| name.kind == Kind::Manifest && name.id == recipe)?;
+        let path = self.folder.file(name);
+        let made = path.metadata().ok()?.modified().ok()?;
+        let manifest = Manifest::parse(load_file(&path).ok()?).ok()?;
+        manifest.is_current().then_some((manifest, made))
+    }
+
+    /// Every manifest that is saved for a store.
+    pub fn saved_manifests(&self, store: &str) -> Vec<Manifest> {
+        let names = self
+            .files_of(Some(store))
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| name.kind == Kind::Manifest);
+        names
+            .filter_map(|name| Manifest::parse(load_file(&self.folder.file(name)).ok()?).ok())
+            .collect()
+    }
+
+    /// Saves a manifest, or renews the date of one that `is_saved` already, and returns what the
+    /// file holds. The next process lists again if this fails.
+    pub fn save_manifest(
+        &self,
+        store: &str,
+        recipe: u64,
+        manifest: &Manifest,
+        is_saved: bool,
+    ) -> Option<Manifest> {
+        let name = Name { dataset: dataset_id(store), kind: Kind::Manifest, id: recipe };
+        let path = self.folder.file(name);
+        if !is_saved {
+            let _in_use = self.link.hold(Interest { dataset: name.dataset, ..Interest::default() });
+            let request =
+                Request::Draft { dataset: name.dataset, bytes: manifest.bytes().len() as u64 };
+            let reply = self.link.call(request);
+            // Listing files again is what a small cache is expected to cost; indexing shards is not.
+            if matches!(reply, Ok(Reply::Full)) && manifest.reading().is_some() {
+                let size = bytesize::ByteSize(manifest.bytes().len() as u64);
+                tracing::warn!(
+                    "the cache has no room to save the index of {store} ({size}), so each opening makes it again; run \"tailcut index\" once and open that, or use a larger cache"
+                );
+            }
+            let Ok(Reply::Granted { name: draft, size }) = reply else {
+                return None;
+            };
+            let file = open_granted(self, draft, size).ok()?;
+            file.write_all_at(manifest.bytes(), 0).ok()?;
+            let Ok(Reply::Done) = self.link.call(Request::Publish { draft, manifest: name }) else {
+                return None;
+            };
+        }
+        let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
+        Manifest::parse(load_file(&path).ok()?)
+            .ok()
+            .filter(|saved| saved.contents() == manifest.contents())
+    }
+
+    /// The last attempt to make the manifest of `recipe`, and the contents of the one that served.
+    pub fn last_listing(&self, recipe: u64) -> Option<(Attempt, u64)> {
+        let mut note = [0; NOTE];
+        self.listing_claims.as_ref()?.read_exact_at(&mut note, place_of_note(recipe)).ok()?;
+        let body = note.get(5..5 + usize::from(note[4]))?;
+        let (version, of, attempt, contents): (u32, u64, _, _) = codec::decode(body)?;
+        let is_sound = note.starts_with(&crc32c(&[body]).to_le_bytes());
+        (is_sound && (version, of) == (NOTE_VERSION, recipe)).then_some((attempt, contents))
+    }
+
+    /// The next process lists again if this fails.
+    pub fn note_listing(&self, recipe: u64, attempt: Attempt, contents: u64) {
+        let body = codec::encode(&(NOTE_VERSION, recipe, attempt, contents));
+        let mut note = [&crc32c(&[&body]).to_le_bytes()[..], &[body.len() as u8], &body].concat();
+        note.resize(NOTE, 0);
+        if let Some(file) = &self.listing_claims {
+            let _ = file.write_all_at(&note, place_of_note(recipe));
+        }
+    }
+
+    /// The right to make the manifest of `recipe`, if the folder can give one; or else the
+    /// holder's pulse, which changes for as long as it works.
+    pub fn claim_listing(&self, recipe: u64) -> Result<Option<Claim>, u64> {
+        let Some(file) = &self.listing_claims else { return Ok(None) };
+        Claim::take(file, recipe % CLAIMS).map(Some).ok_or_else(|| {
+            let mut pulse = [0; 8];
+            let _ = file.read_exact_at(&mut pulse, recipe % CLAIMS * 8);
+            u64::from_le_bytes(pulse)
+        })
+    }
+
+    pub fn pulse_listing(&self, recipe: u64) {
+        if let Some(file) = &self.listing_claims {
+            let _ = file.write_all_at(&unix_millis().to_le_bytes(), recipe % CLAIMS * 8);
+        }
+    }
+}
+
+fn place_of_note(recipe: u64) -> u64 {
+    CLAIMS * 8 + recipe % CLAIMS * NOTE as u64
+}

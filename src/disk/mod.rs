@@ -1,0 +1,306 @@
+//! Where copies are kept.
+//!
+//! A cache folder holds segments of records, a table for each open dataset that says where its
+//! samples lie, bundles of whole files, and a catalogue. One process is the folder's [`owner`]: it keeps the catalogue and
+//! hands out space. Every process reads and writes segments and tables itself, so a hit touches
+//! neither the owner nor the engine.
+
+mod buffers;
+mod bundle;
+mod catalogue;
+mod claim;
+mod demand;
+mod engine;
+mod folder;
+pub(crate) mod fuzz;
+mod intake;
+mod listings;
+mod owner;
+mod owner_client;
+mod owner_server;
+mod protocol;
+mod reader;
+mod reindex;
+mod space;
+mod table;
+mod values;
+mod view;
+mod writer;
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+pub(crate) use self::{
+    bundle::{Bundle, clear},
+    claim::Claim,
+    intake::Intake,
+    view::{Listed, Stored, View},
+};
+pub use self::{
+    engine::Engine,
+    protocol::{BundleStatus, DatasetStatus, Status},
+};
+use self::{
+    folder::{Folder, Kind, Name},
+    owner_client::Link,
+    owner_server::Host,
+    protocol::{Reply, Request, Wishes},
+    reader::Reader,
+    writer::Writer,
+};
+pub(crate) use crate::policy::eviction::Room;
+use crate::{Error, ErrorKind, Result, format::short, source::local_path};
+
+/// Below this the catalogue alone would not fit.
+pub(crate) const MIN_CAPACITY: u64 = 512 << 10;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Options {
+    pub path: PathBuf,
+    pub capacity: Option<u64>,
+    /// The capacity counts only for a folder that has none.
+    pub inherited: bool,
+    pub engine: Option<Engine>,
+    pub mmap: bool,
+    /// A command that runs `tailcut serve`, for a process that may not own the folder itself.
+    pub server: Option<Vec<std::ffi::OsString>>,
+}
+
+impl Options {
+    fn wishes(&self) -> Wishes {
+        Wishes { capacity: self.capacity, inherited: self.inherited }
+    }
+}
+
+/// What [`Cache::verify`](crate::Cache::verify) found.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Verified {
+    /// Records of samples, and whole files, that were read.
+    pub checked: u64,
+    /// Those that failed their checksum or are missing.
+    pub damaged: u64,
+    /// Those that were evicted. A segment with any damage goes whole, and a staged checkpoint stays.
+    pub evicted: u64,
+}
+
+impl std::ops::Add for Verified {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            checked: self.checked + other.checked,
+            damaged: self.damaged + other.damaged,
+            evicted: self.evicted + other.evicted,
+        }
+    }
+}
+
+/// One process's handle on a cache folder. Every call may block.
+pub(crate) struct Tier {
+    folder: Arc<Folder>,
+    link: Arc<Link>,
+    reader: Reader,
+    values: Mutex<Writer>,
+    values_interest: std::sync::OnceLock<Arc<owner_client::Interest>>,
+    listing_claims: Option<Arc<std::fs::File>>,
+    /// When this handle last told other processes that it reads samples from a store.
+    told_of_reads: std::sync::atomic::AtomicU64,
+    /// Whether the folders above this one have been fsynced.
+    rooted: std::sync::Once,
+    warned_of_writes: AtomicBool,
+    warned_of_damage: AtomicBool,
+}
+
+impl Tier {
+    /// An error of kind `InvalidInput` is the user's to put right. After any other the caller goes
+    /// on without a disk.
+    pub fn open(options: &Options) -> Result<Arc<Self>> {
+        survive_file_size_limit();
+        let folder = Arc::new(Folder::open(&options.path, options.engine)?);
+        let link = Link::open(folder.clone(), options.wishes(), options.server.clone())?;
+        Ok(Arc::new(Self {
+            reader: Reader::new(folder.clone(), options.mmap),
+            values: Mutex::new(Writer::for_values()),
+            values_interest: std::sync::OnceLock::new(),
+            listing_claims: folder.open_claims().ok().map(Arc::new),
+            folder,
+            link,
+            told_of_reads: 0.into(),
+            rooted: std::sync::Once::new(),
+            warned_of_writes: AtomicBool::new(false),
+            warned_of_damage: AtomicBool::new(false),
+        }))
+    }
+
+    /// Owns the folder until nobody has been joined for `idle`. False if it has an owner already.
+    pub fn serve(options: &Options, idle: Duration, remove: bool) -> Result<bool> {
+        survive_file_size_limit();
+        let folder = Arc::new(Folder::open(&options.path, options.engine)?);
+        let Some(host) = Host::start(&folder, options.wishes())? else { return Ok(false) };
+        host.wait_until_idle(idle);
+        drop(host);
+        if remove {
+            folder.remove();
+        }
+        Ok(true)
+    }
+
+    /// Whether there is a cache folder at the options' path. This changes nothing, and refuses what
+    /// [`open`](Self::open) would.
+    pub fn exists(options: &Options) -> Result<bool> {
+        Folder::exists(&options.path, options.engine)
+    }
+
+    /// The status of a folder that is yet to be made, whose `owner` is 0.
+    pub fn status_of_none(options: &Options) -> Result<Status> {
+        let path = std::path::absolute(local_path(&options.path)?).map_err(unusable)?;
+        let disk = path.ancestors().find_map(|above| folder::disk(above).ok()).unwrap_or_default();
+        Ok(Status {
+            path,
+            engine: options.engine.unwrap_or_default(),
+            owner: 0,
+            bytes: 0,
+            capacity: options.capacity.unwrap_or_else(|| disk.default_capacity(0)),
+            datasets: Vec::new(),
+            bundles: Vec::new(),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        match self.link.call(Request::Status)? {
+            Reply::Status(status) => Ok(status),
+            other => Err(other.into_error()),
+        }
+    }
+
+    /// Removes one store's samples, or everything, and returns the bytes freed.
+    pub fn evict(&self, store: Option<&str>) -> Result<u64> {
+        self.remove(self.files_of(store)?)
+    }
+
+    /// Checks every record of one store, or of all. `progress` is told of each segment's bytes.
+    pub fn verify(&self, store: Option<&str>, progress: &dyn Fn(u64, u64)) -> Result<Verified> {
+        let mut segments = self.files_of(store)?;
+        segments.retain(|name| name.kind == Kind::Segment);
+        let (mut total, mut damaged) = (Verified::default(), Vec::new());
+        for (done, &name) in (1..).zip(&segments) {
+            let (good, bad) = reader::verify(&self.folder, name);
+            total.checked += good + bad;
+            total.damaged += bad;
+            if bad > 0 {
+                total.evicted += good + bad;
+                damaged.push(name);
+            }
+            progress(done, segments.len() as u64);
+        }
+        if !damaged.is_empty() {
+            self.remove(damaged)?;
+        }
+        Ok(total)
+    }
+
+    /// Lets another process take the folder over now, and not when the last handle is dropped.
+    pub fn close(&self) {
+        self.seal_values();
+        self.link.close();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.link.is_closed()
+    }
+
+    /// In a forked child, lets go of the parent's socket and segments, so that the owner sees when
+    /// the parent ends and can take its space back.
+    pub fn abandon(&self) {
+        let Ok(nothing) = std::fs::File::open("/dev/null") else { return };
+        let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let ours = open.filter(|entry| {
+            entry.path().read_link().is_ok_and(|path| path.starts_with(self.folder.data()))
+        });
+        for descriptor in ours
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .chain(self.link.descriptor())
+        {
+            // SAFETY: the number stays open, so its owner, which is never used again, stays valid.
+            unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&nothing), descriptor) };
+        }
+    }
+
+    fn files_of(&self, store: Option<&str>) -> Result<Vec<Name>> {
+        let dataset = store.map(dataset_id);
+        let mut names = self.folder.list().map_err(|error| self.folder.error(&error))?;
+        names.retain(|name| dataset.is_none_or(|dataset| dataset == name.dataset));
+        Ok(names)
+    }
+
+    fn remove(&self, names: Vec<Name>) -> Result<u64> {
+        // In small parts, since the owner must answer each call within the time that callers wait.
+        names.chunks(16).try_fold(0, |freed, part| {
+            match self.link.call(Request::Remove(part.to_vec()))? {
+                Reply::Removed(bytes) => Ok(freed + bytes),
+                other => Err(other.into_error()),
+            }
+        })
+    }
+
+    fn warn_of_writes(&self, cause: &dyn fmt::Display) {
+        // Reads ahead may still land after a close, and nobody wants them then.
+        if !self.is_closed() && !self.warned_of_writes.swap(true, Ordering::Relaxed) {
+            tracing::warn!("{cause}; samples that are not cached are read from the store");
+        }
+    }
+
+    fn warn_of_damage(&self) {
+        if !self.warned_of_damage.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "the cache folder {} holds damaged records, which are read from the store again; \"tailcut verify\" finds them all",
+                self.path().display()
+            );
+        }
+    }
+}
+
+impl Drop for Tier {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn dataset_id(store: &str) -> u64 {
+    short(&blake3::hash(store.as_bytes()))
+}
+
+fn unusable(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, message)
+}
+
+/// A write past `ulimit -f` kills the process by default. Ignored, it is an error like a full disk.
+pub(crate) fn survive_file_size_limit() {
+    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some() {
+        // SAFETY: all zeroes is a valid `sigaction`, which the first call only writes to, and the
+        // second installs no handler.
+        unsafe {
+            let mut current: libc::sigaction = std::mem::zeroed();
+            if libc::sigaction(libc::SIGXFSZ, std::ptr::null(), &mut current) == 0
+                && current.sa_sigaction == libc::SIG_DFL
+            {
+                libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            }
+        }
+    }
+}

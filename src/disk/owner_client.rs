@@ -1,0 +1,371 @@
+//! A process's line to the folder's owner, whoever that is: own, join, take over, or go without.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs::File,
+    io::{self, ErrorKind as Io},
+    os::unix::{net::UnixStream, process::CommandExt},
+    process::{Child, Command, Stdio},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{
+    claim::Claim,
+    folder::{Folder, Name},
+    owner_server::Host,
+    protocol::{self, Hold, Reply, Request, Wishes},
+    unusable,
+};
+use crate::{Error, Result, sys::Lock};
+
+/// An owner that takes longer to answer is bypassed until it answers again.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a new owner may take to start.
+const START: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(250);
+/// How often the allocator is asked to give back what has been freed.
+const TRIM: Duration = Duration::from_secs(60);
+const RENEW: Duration = Duration::from_secs(10);
+/// A dataset that has not been read for this long is no longer in use, and loses its pins.
+const IDLE: Duration = Duration::from_secs(600);
+/// The byte of the claims file that whoever starts a server holds.
+const STARTER: u64 = 1 << 32;
+
+enum Peer {
+    Own(Host),
+    Joined(UnixStream),
+    /// The next call finds an owner, or becomes one.
+    Lost,
+    /// Calls fail at once, and the keeper tries again.
+    Bypassed(Error),
+    Closed,
+}
+
+/// What one open dataset holds.
+#[derive(Default)]
+pub(super) struct Interest {
+    pub dataset: u64,
+    pub table: Option<Name>,
+    /// Set by every read, and cleared by the keeper.
+    pub touched: AtomicBool,
+    /// Pinned segments, with a count of pins.
+    pub pins: Mutex<BTreeMap<u64, usize>>,
+}
+
+struct Line {
+    peer: Peer,
+    /// What this peer was last told, and when.
+    told: Option<(Hold, Instant)>,
+}
+
+pub(super) struct Link {
+    folder: Arc<Folder>,
+    /// Sent to the first owner only: by the time of a takeover, others may have wished otherwise.
+    wishes: Mutex<Wishes>,
+    server: Option<Vec<OsString>>,
+    /// Kept to be waited for.
+    started: Mutex<Option<Child>>,
+    line: Mutex<Line>,
+    interests: Mutex<Vec<(Weak<Interest>, Instant)>>,
+    keeper: Mutex<Option<thread::Thread>>,
+}
+
+impl Link {
+    /// Succeeds even if there is no owner to be had, since the folder can still be read.
+    pub fn open(
+        folder: Arc<Folder>,
+        wishes: Wishes,
+        server: Option<Vec<OsString>>,
+    ) -> Result<Arc<Self>> {
+        let link = Arc::new(Self {
+            folder,
+            wishes: Mutex::new(wishes),
+            server,
+            started: Mutex::default(),
+            line: Mutex::new(Line { peer: Peer::Lost, told: None }),
+            interests: Mutex::default(),
+            keeper: Mutex::default(),
+        });
+        link.line.locked().peer = link.find_owner().unwrap_or_else(Peer::Bypassed);
+        let weak = Arc::downgrade(&link);
+        let keeper = thread::Builder::new().name("tailcut-link".into()).spawn(move || keep(&weak));
+        *link.keeper.locked() =
+            Some(keeper.map_err(|error| link.folder.error(&error))?.thread().clone());
+        Ok(link)
+    }
+
+    /// The owner learns of it with the next call, and forgets it when the result is dropped.
+    pub fn hold(&self, interest: Interest) -> Arc<Interest> {
+        let interest = Arc::new(interest);
+        self.interests.locked().push((Arc::downgrade(&interest), Instant::now()));
+        interest
+    }
+
+    pub fn call(&self, request: Request) -> Result<Reply> {
+        self.exchange(Some(request))
+    }
+
+    /// Tells the owner now what this process holds.
+    pub fn sync(&self) {
+        let _ = self.exchange(None);
+    }
+
+    pub fn close(&self) {
+        // First, so that a call that fails because of this finds it closed.
+        let keeper = self.keeper.locked().take();
+        self.line.locked().peer = Peer::Closed;
+        // Servers outlive their starter's handle, and are waited for when a later one closes. The
+        // lock is only tried, since a fork may leave it held for good.
+        static UNWAITED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+        if let Ok(mut unwaited) = UNWAITED.try_lock() {
+            unwaited.extend(self.started.try_lock().ok().and_then(|mut started| started.take()));
+            unwaited.retain_mut(|server| matches!(server.try_wait(), Ok(None)));
+        }
+        if let Some(keeper) = keeper {
+            keeper.unpark();
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.keeper.locked().is_none()
+    }
+
+    /// The socket, for a forked child to close.
+    pub fn descriptor(&self) -> Option<std::os::fd::RawFd> {
+        match &self.line.try_lock().ok()?.peer {
+            Peer::Joined(stream) => Some(std::os::fd::AsRawFd::as_raw_fd(stream)),
+            _ => None,
+        }
+    }
+
+    fn exchange(&self, request: Option<Request>) -> Result<Reply> {
+        let mut line = self.line.locked();
+        let mut takeovers = 0;
+        loop {
+            match &line.peer {
+                Peer::Closed => return Err(unusable("the cache is closed")),
+                Peer::Bypassed(error) => return Err(error.clone()),
+                Peer::Lost => {
+                    *line =
+                        Line { peer: self.find_owner().unwrap_or_else(Peer::Bypassed), told: None }
+                }
+                _ => match self.deliver(&mut line, request.as_ref()) {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) if is_silence(&error) || takeovers == 8 => {
+                        line.peer = Peer::Bypassed(self.silent())
+                    }
+                    Err(_) => (line.peer, takeovers) = (Peer::Lost, takeovers + 1),
+                },
+            }
+        }
+    }
+
+    fn deliver(&self, line: &mut Line, request: Option<&Request>) -> io::Result<Reply> {
+        let hold = self.current_hold();
+        if line.told.as_ref().is_none_or(|(told, at)| *told != hold || at.elapsed() >= RENEW) {
+            line.peer.ask(&Request::Hold(hold.clone()))?;
+            line.told = Some((hold, Instant::now()));
+        }
+        request.map_or(Ok(Reply::Done), |request| line.peer.ask(request))
+    }
+
+    fn current_hold(&self) -> Hold {
+        let mut hold = Hold { process: std::process::id(), ..Hold::default() };
+        self.interests.locked().retain_mut(|(interest, read_at)| {
+            let Some(interest) = interest.upgrade() else { return false };
+            if interest.touched.swap(false, Ordering::Relaxed) {
+                *read_at = Instant::now();
+            }
+            hold.files.extend(interest.table);
+            if read_at.elapsed() < IDLE {
+                hold.datasets.push(interest.dataset);
+                hold.files.extend(
+                    interest.pins.locked().keys().map(|&id| Name::segment(interest.dataset, id)),
+                );
+            }
+            true
+        });
+        hold
+    }
+
+    fn find_owner(&self) -> Result<Peer> {
+        let wishes = *self.wishes.locked();
+        let began = Instant::now();
+        let mut starter = None;
+        let peer = loop {
+            match self
+                .folder
+                .with_socket(|path| UnixStream::connect(path))
+                .and_then(|stream| self.join(stream, wishes))
+            {
+                Ok(joined) => break joined?,
+                Err(error) if is_silence(&error) => return Err(self.silent()),
+                Err(_) => {}
+            }
+            if let Some(server) = &self.server {
+                self.start_server(server, &mut starter)?;
+            } else if let Some(host) = Host::start(&self.folder, wishes)? {
+                break Peer::Own(host);
+            }
+            if began.elapsed() > START {
+                return Err(self.silent());
+            }
+            thread::sleep(Duration::from_millis(5) + began.elapsed() / 20);
+        };
+        *self.wishes.locked() = Wishes::default();
+        Ok(peer)
+    }
+
+    fn join(&self, mut stream: UnixStream, wishes: Wishes) -> io::Result<Result<Peer>> {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        let version = protocol::greet(&mut stream)?;
+        if version != protocol::VERSION {
+            return Ok(Err(unusable(format_args!(
+                "the cache folder {} is owned by a tailcut that speaks protocol version {version}, and this one speaks {}; end that job, or choose another folder",
+                self.folder.path().display(),
+                protocol::VERSION
+            ))));
+        }
+        let peer = Peer::Joined(stream);
+        peer.ask(&Request::Wish(wishes)).map(|_| Ok(peer))
+    }
+
+    /// Starts a server, unless one is on its way. `starter` is this call's right to do so.
+    fn start_server(&self, server: &[OsString], starter: &mut Option<Claim>) -> Result<()> {
+        let failed = |error: io::Error| self.folder.error(&error);
+        let mut started = self.started.locked();
+        match started.as_mut().map(Child::try_wait) {
+            Some(Ok(None)) => return Ok(()),
+            Some(Ok(Some(status)))
+                if starter.is_some() && status.code().is_some_and(|code| code != 0) =>
+            {
+                *started = None;
+                return Err(self
+                    .folder
+                    .error(&"\"tailcut serve\" failed on it; run that command to see why"));
+            }
+            _ => *started = None,
+        }
+        if starter.is_none() {
+            *starter = Claim::take(&Arc::new(self.folder.open_claims().map_err(failed)?), STARTER);
+        }
+        let owned =
+            File::open(self.folder.lock()).is_ok_and(|lock| lock.try_lock_shared().is_err());
+        if let Some((program, arguments)) =
+            server.split_first().filter(|_| starter.is_some() && !owned)
+        {
+            let mut command = Command::new(program);
+            command.args(arguments).arg("--cache-dir").arg(self.folder.path());
+            command.arg("--engine").arg(self.folder.engine().to_string());
+            // It needs no credentials and no settings, and may outlive this job.
+            let needed = |name: &OsString| {
+                ["LD_", "DYLD_", "PYTHONHOME"]
+                    .iter()
+                    .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+            };
+            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| needed(name)));
+            // In a group of its own, so that Ctrl-C on this job does not end it for the others.
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .process_group(0);
+            *started = Some(command.spawn().map_err(failed)?);
+        }
+        Ok(())
+    }
+
+    fn silent(&self) -> Error {
+        unusable(format_args!(
+            "the process that owns the cache folder {} does not answer",
+            self.folder.path().display()
+        ))
+    }
+}
+
+impl Peer {
+    fn ask(&self, request: &Request) -> io::Result<Reply> {
+        match self {
+            Self::Own(host) => host.answer(request.clone()).ok_or_else(|| Io::BrokenPipe.into()),
+            Self::Joined(stream) => protocol::send(&mut Quiet(stream), request)
+                .and_then(|()| protocol::receive(&mut &*stream)),
+            _ => Err(Io::NotConnected.into()),
+        }
+    }
+
+    /// An owner only ever answers, so anything to read between calls is the end of the line.
+    fn has_hung_up(&self) -> bool {
+        let Self::Joined(stream) = self else { return false };
+        poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&Timespec::default()))
+            .is_ok_and(|ready| ready > 0)
+    }
+}
+
+/// Writes to an owner that may be gone, in a program that may not ignore SIGPIPE.
+struct Quiet<'a>(&'a UnixStream);
+
+impl io::Write for Quiet<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let socket = std::os::fd::AsRawFd::as_raw_fd(self.0);
+        // SAFETY: the pointer and length are those of a live slice, and the socket is open.
+        let sent =
+            unsafe { libc::send(socket, bytes.as_ptr().cast(), bytes.len(), libc::MSG_NOSIGNAL) };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn is_silence(error: &io::Error) -> bool {
+    matches!(error.kind(), Io::WouldBlock | Io::TimedOut)
+}
+
+/// Renews the hold, takes over from an owner that has ended, and returns to one that was silent.
+fn keep(link: &Weak<Link>) {
+    let (mut retry_at, mut pause) = (Instant::now(), Duration::from_secs(1));
+    let mut trimmed = Instant::now();
+    loop {
+        thread::park_timeout(TICK);
+        if trimmed.elapsed() >= TRIM {
+            crate::sys::give_memory_back();
+            trimmed = Instant::now();
+        }
+        let Some(link) = link.upgrade() else { return };
+        let mut line = link.line.locked();
+        match &line.peer {
+            Peer::Closed => return,
+            Peer::Bypassed(_) if Instant::now() < retry_at => continue,
+            Peer::Bypassed(_) => {
+                // Callers must not wait for this.
+                drop(line);
+                let found = link.find_owner();
+                // Each try leaves a connection in a stopped owner's backlog, which must not fill.
+                pause = if found.is_ok() {
+                    Duration::from_secs(1)
+                } else {
+                    (pause * 2).min(Duration::from_secs(60))
+                };
+                retry_at = Instant::now() + pause;
+                line = link.line.locked();
+                if let (Ok(peer), Peer::Bypassed(_)) = (found, &line.peer) {
+                    *line = Line { peer, told: None };
+                }
+            }
+            peer if peer.has_hung_up() => line.peer = Peer::Lost,
+            _ => {}
+        }
+        drop(line);
+        link.sync();
+    }
+}

@@ -1,0 +1,172 @@
+//! Owning a folder: its lock, and the socket through which other processes join.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, Permissions, TryLockError},
+    io,
+    net::Shutdown,
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixListener, UnixStream},
+    },
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{
+    folder::{Folder, private},
+    owner::Owner,
+    protocol::{self, Reply, Request, Wishes},
+};
+use crate::{Result, sys::Lock};
+
+/// A thread serves each. Any more are turned away, and go on without the owner.
+const MAX_JOINED: usize = 1024;
+const OWN_SESSION: u64 = 0;
+
+struct Shared {
+    /// `None` once the folder has been given up.
+    owner: Mutex<Option<Owner>>,
+    joined: Mutex<BTreeMap<u64, Arc<UnixStream>>>,
+    last_left: Mutex<Instant>,
+}
+
+pub(super) struct Host {
+    shared: Arc<Shared>,
+    folder: Arc<Folder>,
+    /// Shutting this down ends the thread.
+    accepting: Option<(UnixStream, JoinHandle<()>)>,
+}
+
+impl Host {
+    /// `None` if the folder has an owner.
+    pub fn start(folder: &Arc<Folder>, wishes: Wishes) -> Result<Option<Self>> {
+        Self::try_start(folder, wishes).map_err(|error| folder.error(&error))
+    }
+
+    fn try_start(folder: &Arc<Folder>, wishes: Wishes) -> io::Result<Option<Self>> {
+        let lock = private().create(true).open(folder.lock())?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        let mut owner = Owner::new(folder.clone(), lock)?;
+        owner.answer(OWN_SESSION, Request::Wish(wishes));
+        let listener = folder.with_socket(|path| {
+            let _ = fs::remove_file(path);
+            let listener = UnixListener::bind(path)?;
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+            listener.set_nonblocking(true).map(|()| listener)
+        });
+        let shared = Arc::new(Shared {
+            owner: Mutex::new(Some(owner)),
+            joined: Mutex::default(),
+            last_left: Mutex::new(Instant::now()),
+        });
+        let accepting = listener.and_then(|listener| {
+            let (stop, stopped) = UnixStream::pair()?;
+            let shared = shared.clone();
+            Ok((
+                stop,
+                thread::Builder::new()
+                    .name("tailcut-owner".into())
+                    .spawn(move || accept(&shared, &listener, &stopped))?,
+            ))
+        });
+        let accepting = accepting
+            .inspect_err(|error| {
+                tracing::warn!(
+                    "other processes cannot share the cache folder {}: {error}",
+                    folder.path().display()
+                )
+            })
+            .ok();
+        Ok(Some(Self { shared, folder: folder.clone(), accepting }))
+    }
+
+    pub fn answer(&self, request: Request) -> Option<Reply> {
+        self.shared.answer(OWN_SESSION, request)
+    }
+
+    /// Returns once nobody has been joined for `idle`, or the folder is gone.
+    pub fn wait_until_idle(&self, idle: Duration) {
+        loop {
+            thread::sleep(Duration::from_millis(100));
+            let alone = self.shared.joined.locked().is_empty()
+                && self.shared.last_left.locked().elapsed() >= idle;
+            if alone || self.shared.owner.locked().as_ref().is_none_or(Owner::is_deposed) {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.accepting.take() {
+            let _ = stop.shutdown(Shutdown::Both);
+            let _ = thread.join();
+        }
+        let owner = self.shared.owner.locked().take();
+        if let Some(mut owner) = owner.filter(|owner| !owner.is_deposed()) {
+            owner.leave(OWN_SESSION);
+            let _ = self.folder.with_socket(|path| fs::remove_file(path));
+        }
+        for stream in self.shared.joined.locked().values() {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Shared {
+    fn answer(&self, session: u64, request: Request) -> Option<Reply> {
+        Some(self.owner.locked().as_mut()?.answer(session, request))
+    }
+
+    fn leave(&self, session: u64) {
+        if let Some(owner) = self.owner.locked().as_mut() {
+            owner.leave(session);
+        }
+        *self.last_left.locked() = Instant::now();
+        self.joined.locked().remove(&session);
+    }
+}
+
+fn accept(shared: &Arc<Shared>, listener: &UnixListener, stopped: &UnixStream) {
+    for session in OWN_SESSION + 1.. {
+        let mut watched =
+            [PollFd::new(listener, PollFlags::IN), PollFd::new(stopped, PollFlags::IN)];
+        if poll(&mut watched, None).is_ok() && !watched[1].revents().is_empty() {
+            return;
+        }
+        let Ok((stream, _)) = listener.accept() else {
+            // Most likely out of descriptors, and the listener stays readable.
+            thread::sleep(Duration::from_millis(10));
+            continue;
+        };
+        let (stream, mut joined) = (Arc::new(stream), shared.joined.locked());
+        if joined.len() < MAX_JOINED {
+            let (shared, served) = (shared.clone(), stream.clone());
+            let serve = move || {
+                let _ = converse(&shared, session, &served);
+                shared.leave(session);
+            };
+            if thread::Builder::new().name("tailcut-joined".into()).spawn(serve).is_ok() {
+                joined.insert(session, stream);
+            }
+        }
+    }
+}
+
+fn converse(shared: &Shared, session: u64, mut stream: &UnixStream) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
+    if protocol::greet(&mut stream)? == protocol::VERSION {
+        while let Some(reply) = shared.answer(session, protocol::receive(&mut stream)?) {
+            protocol::send(&mut stream, &reply)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! What a process asks of a folder's owner, and how it travels.
+
+use std::{
+    io::{self, Read, Write},
+    path::PathBuf,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Engine, catalogue::Absorbed, folder::Name, unusable};
+use crate::{
+    Error,
+    format::stored::{codec, segment::Note, table::Place},
+    policy::eviction::{Purpose, Room},
+};
+
+/// Each side sends this first, in every version, so that a mismatch can be named.
+const MAGIC: &[u8; 8] = b"TAILCUTP";
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Wishes {
+    pub capacity: Option<u64>,
+    /// It is a setting that was inherited, and counts only for a folder that has no capacity.
+    pub inherited: bool,
+}
+
+/// All that a process wants kept. It is sent whole and lapses unless it is sent again, so a new
+/// owner needs nothing from the old one, and a stopped process holds nothing for long.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Hold {
+    pub process: u32,
+    /// Tables that are open, and segments that a reader is about to come for.
+    pub files: Vec<Name>,
+    /// Datasets that were read lately.
+    pub datasets: Vec<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) enum Request {
+    Wish(Wishes),
+    Hold(Hold),
+    /// Make sure that this table exists, and say which segments it should look at.
+    Attach {
+        table: Name,
+        store: String,
+        samples: u64,
+        sample_bytes: u64,
+    },
+    Notes(Name),
+    /// These are the notes of a segment that the catalogue lacked.
+    Describe(Name, Vec<Note>),
+    Absorbed {
+        table: Name,
+        news: Absorbed,
+    },
+    /// A new segment with room for at least `needed` bytes. `previous` is the writer's last size.
+    Grant {
+        dataset: u64,
+        table: u64,
+        purpose: Purpose,
+        needed: u64,
+        previous: u64,
+    },
+    /// Nothing more will be written to this segment.
+    Seal(Name, Vec<Note>),
+    /// Room for a manifest, under a draft's name.
+    Draft {
+        dataset: u64,
+        bytes: u64,
+    },
+    Publish {
+        draft: Name,
+        manifest: Name,
+    },
+    /// Whether another process has this dataset open.
+    Shared(u64),
+    GetValue([u8; 16]),
+    SetValue([u8; 16], Option<Place>),
+    Remove(Vec<Name>),
+    Status,
+    /// Set a bundle's charge. The disk has given it `written` bytes so far.
+    Reserve {
+        id: String,
+        bytes: u64,
+        written: u64,
+    },
+}
+
+/// A segment that a table should look at.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Unseen {
+    pub segment: Name,
+    pub sealed: bool,
+    /// It was written under another table.
+    pub foreign: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) enum Reply {
+    Done,
+    Attached(Vec<Unseen>),
+    Notes(Option<Vec<Note>>),
+    Granted {
+        name: Name,
+        size: u64,
+    },
+    /// There is no room, and nothing that may be evicted for it.
+    Full,
+    Yes(bool),
+    Value(Option<Place>),
+    Removed(u64),
+    Status(Status),
+    Failed(String),
+    Room(Room),
+}
+
+impl Reply {
+    /// For a reply that is not the one hoped for.
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Failed(message) => unusable(message),
+            Self::Full => unusable("the cache has no room"),
+            _ => unusable("the cache folder's owner gave an answer that does not fit the question"),
+        }
+    }
+}
+
+/// What a cache folder holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The folder.
+    #[serde(with = "lossy")]
+    pub path: PathBuf,
+    /// The engine of its catalogue.
+    pub engine: Engine,
+    /// The process that owns it, or 0 if the folder is yet to be made.
+    pub owner: u32,
+    /// Bytes on disk, index included.
+    pub bytes: u64,
+    /// The limit on them.
+    pub capacity: u64,
+    /// Its datasets, by name.
+    pub datasets: Vec<DatasetStatus>,
+    /// Its fetched files and checkpoints, by name.
+    pub bundles: Vec<BundleStatus>,
+}
+
+/// Whole files that are kept and evicted together: something fetched, or a checkpoint.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BundleStatus {
+    /// Where it came from, or is going.
+    pub name: String,
+    /// Bytes on disk, or set aside for it.
+    pub bytes: u64,
+    /// Whether it is the only copy, which nothing evicts.
+    pub staged: bool,
+    /// Whether a process has it open, or has asked for it to be kept.
+    pub in_use: bool,
+}
+
+/// One dataset's part of a cache folder.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DatasetStatus {
+    /// The store that it came from.
+    pub name: String,
+    /// Records held, counting old versions that are not evicted yet.
+    pub samples: u64,
+    /// Bytes on disk.
+    pub bytes: u64,
+    /// Whether a process has been reading it lately.
+    pub in_use: bool,
+}
+
+/// serde refuses a path that is not UTF-8.
+mod lossy {
+    use std::path::{Path, PathBuf};
+
+    pub fn serialize<S: serde::Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&path.to_string_lossy())
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<PathBuf, D::Error> {
+        serde::Deserialize::deserialize(from)
+    }
+}
+
+/// Sends our version and returns the other side's.
+pub(super) fn greet(stream: &mut (impl Read + Write)) -> io::Result<u32> {
+    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+    let (mut magic, mut version) = ([0; 8], [0; 4]);
+    stream.read_exact(&mut magic)?;
+    stream.read_exact(&mut version)?;
+    Ok(if magic == *MAGIC { u32::from_le_bytes(version) } else { 0 })
+}
+
+pub(super) fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let body = codec::encode(message);
+    stream.write_all(&[&(body.len() as u32).to_le_bytes()[..], &body].concat())
+}
+
+pub(super) fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
+    let mut len = [0; 4];
+    stream.read_exact(&mut len)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > codec::LIMIT {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut body = vec![0; len];
+    stream.read_exact(&mut body)?;
+    codec::decode(&body).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}

@@ -1,0 +1,279 @@
+//! Reading segments.
+
+use std::{
+    fs::File,
+    mem::MaybeUninit,
+    num::NonZeroUsize,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use lru::LruCache;
+use memmap2::Mmap;
+
+use super::{
+    buffers::Buffers,
+    folder::{Folder, Name},
+};
+use crate::{
+    format::stored::{
+        segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
+        table::Place,
+        torn,
+    },
+    sys::{Lock, descriptor_limit, page_cache},
+};
+
+/// A full cache has 256 to 1,000 segments of the largest size.
+const MAX_OPEN: u64 = 1024;
+/// A segment holds no more, which bounds its notes.
+pub(super) const MAX_RECORDS: usize = 1 << 16;
+
+pub(super) enum Miss {
+    /// Evicted, or the place was another record's.
+    Gone,
+    Damaged,
+}
+
+/// Where a record is said to be, with its segment if that was open already.
+pub(super) struct Address {
+    pub place: Place,
+    open: Option<Arc<Open>>,
+}
+
+impl From<Place> for Address {
+    fn from(place: Place) -> Self {
+        Self { place, open: None }
+    }
+}
+
+impl Address {
+    /// Has the processor start to load the record, if it is mapped.
+    pub fn preload(&self) {
+        let span = self.place.offset as usize..self.place.end() as usize;
+        let mapped = self.open.as_ref().and_then(|open| open.map.as_ref()?.get(span));
+        mapped.into_iter().for_each(page_cache::preload);
+    }
+}
+
+struct Open {
+    file: File,
+    /// When it was opened. A segment never grows.
+    len: u64,
+    map: Option<Mmap>,
+}
+
+impl Open {
+    fn is_evicted(&self) -> bool {
+        !self.file.metadata().is_ok_and(|found| found.nlink() > 0)
+    }
+
+    /// What the record at `offset` says that it is, if it is intact and has filled `payload`.
+    fn read(&self, offset: usize, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+        if let Some(map) = &self.map {
+            return segment::copy_record(map.get(offset..)?, payload);
+        }
+        let (len, start) = (payload.len(), payload.as_mut_ptr().cast::<u8>());
+        let mut header = [0; RECORD_HEADER];
+        let parts = [(header.as_mut_ptr(), RECORD_HEADER), (start, len)]
+            .map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len });
+        // SAFETY: each part is a buffer that is borrowed mutably, with its own length.
+        let read = unsafe { libc::preadv(self.file.as_raw_fd(), parts.as_ptr(), 2, offset as _) };
+        // A signal, or a record near 2 GiB, cuts a read short.
+        if usize::try_from(read) != Ok(RECORD_HEADER + len) {
+            let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
+            return segment::copy_record(&record, payload);
+        }
+        // SAFETY: the read has written all `len` bytes.
+        segment::check_parts(&header, unsafe { std::slice::from_raw_parts(start, len) })
+    }
+}
+
+pub(super) struct Reader {
+    folder: Arc<Folder>,
+    pub mmap: bool,
+    open: Mutex<LruCache<u64, Arc<Open>>>,
+    buffers: Buffers,
+}
+
+impl Reader {
+    pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
+        let most = NonZeroUsize::new((descriptor_limit() / 4).min(MAX_OPEN) as usize)
+            .unwrap_or(NonZeroUsize::MIN);
+        Self { folder, mmap, open: Mutex::new(LruCache::new(most)), buffers: Buffers::default() }
+    }
+
+    /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
+    pub fn addresses(&self, places: impl Iterator<Item = Place>) -> Vec<Address> {
+        let mut open = self.open.locked();
+        places.map(|place| Address { place, open: open.get(&place.segment).cloned() }).collect()
+    }
+
+    /// The payload at an address, if it is intact and what `wanted` asks for.
+    pub fn read(&self, dataset: u64, at: &Address, wanted: &Identity) -> Result<Bytes, Miss> {
+        let (len, mut payload) = (at.place.len as usize, Vec::new());
+        self.read_with(dataset, at, wanted, |open| {
+            payload = self.buffers.take(len)?;
+            let found =
+                open.read(at.place.offset as usize, &mut payload.spare_capacity_mut()[..len])?;
+            // SAFETY: an intact record has filled that much.
+            unsafe { payload.set_len(len) };
+            Some(found)
+        })?;
+        Ok(self.buffers.lend(payload))
+    }
+
+    /// The same, into a buffer of the payload's length.
+    pub fn read_into(
+        &self,
+        dataset: u64,
+        at: &Address,
+        wanted: &Identity,
+        payload: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Miss> {
+        self.read_with(dataset, at, wanted, |open| open.read(at.place.offset as usize, payload))
+    }
+
+    /// `read` returns what an intact record said that it is.
+    fn read_with(
+        &self,
+        dataset: u64,
+        Address { place, open }: &Address,
+        wanted: &Identity,
+        read: impl FnOnce(&Open) -> Option<Identity>,
+    ) -> Result<(), Miss> {
+        let opened = if open.is_none() { self.open(dataset, place.segment) } else { None };
+        let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
+        match (place.end() <= open.len).then(|| read(open)).flatten() {
+            Some(identity) if wanted.accepts(&identity) => Ok(()),
+            Some(_) => Err(Miss::Gone),
+            None if open.is_evicted() => {
+                self.forget(place.segment);
+                Err(Miss::Gone)
+            }
+            None => Err(Miss::Damaged),
+        }
+    }
+
+    /// Whether the record's middle is in the page cache. Its ends may share a page with another's.
+    pub fn is_in_memory(&self, dataset: u64, place: Place) -> bool {
+        let middle = u64::from(place.offset).midpoint(place.end());
+        self.open(dataset, place.segment)
+            .is_none_or(|open| page_cache::is_in_memory(&open.file, middle))
+    }
+
+    /// Has the kernel start to read the record.
+    pub fn announce(&self, dataset: u64, place: Place) {
+        if let Some(open) = self.open(dataset, place.segment).filter(|open| place.end() <= open.len)
+        {
+            page_cache::announce(
+                &open.file,
+                place.offset.into(),
+                place.end() - u64::from(place.offset),
+            );
+        }
+    }
+
+    /// Whether the record's segment is still there. The record is not read.
+    pub fn holds(&self, dataset: u64, place: Place) -> bool {
+        place.end() <= self.length(dataset, place.segment)
+    }
+
+    /// A segment's length, or 0 if it is gone.
+    pub fn length(&self, dataset: u64, segment: u64) -> u64 {
+        self.open(dataset, segment).filter(|open| !open.is_evicted()).map_or(0, |open| open.len)
+    }
+
+    pub fn forget(&self, segment: u64) {
+        self.open.locked().pop(&segment);
+    }
+
+    fn open(&self, dataset: u64, segment: u64) -> Option<Arc<Open>> {
+        if let Some(open) = self.open.locked().get(&segment) {
+            return Some(open.clone());
+        }
+        let file = File::open(self.folder.file(Name::segment(dataset, segment))).ok()?;
+        let sealed = self.mmap && header(&file).is_some_and(|header| header.records > 0);
+        // SAFETY: tailcut never changes the length of a sealed segment, and bytes are copied out
+        // before they are looked at. A failing disk raises SIGBUS, which is why this is opt-in.
+        let map = sealed.then(|| unsafe { Mmap::map(&file) }.ok()).flatten();
+        let open = Arc::new(Open { len: file.metadata().ok()?.len(), file, map });
+        self.open.locked().put(segment, open.clone());
+        Some(open)
+    }
+}
+
+/// Exactly `len` bytes, read into memory that is not cleared first.
+fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).ok()?;
+    while let (filled, left @ 1..) = (bytes.len(), len - bytes.len()) {
+        let room = bytes.spare_capacity_mut().get_mut(..left)?;
+        match rustix::io::pread(file, room, offset + filled as u64).map(|(read, _)| read.len()) {
+            // SAFETY: the read has written that many bytes of the spare capacity.
+            Ok(read @ 1..) => unsafe { bytes.set_len(filled + read) },
+            Err(rustix::io::Errno::INTR) => {}
+            _ => return None,
+        }
+    }
+    Some(bytes)
+}
+
+pub(super) fn header(file: &File) -> Option<Header> {
+    Header::decode(&read_at(file, 0, HEADER)?)
+}
+
+/// The offset, identity and length that each record claims, up to the first that cannot be one.
+pub(super) fn records(file: &File) -> impl Iterator<Item = (u64, Identity, u32)> {
+    let end = file.metadata().map_or(0, |found| found.len());
+    let mut next = HEADER as u64;
+    let record = move || {
+        let (mut bytes, offset) = ([0; RECORD_HEADER], next);
+        file.read_exact_at(&mut bytes, offset).ok()?;
+        let (identity, len) = segment::peek_record(&bytes)?;
+        next += identity.note(len).span();
+        (next <= end).then_some((offset, identity, len))
+    };
+    std::iter::from_fn(record).take(MAX_RECORDS)
+}
+
+/// The same, without a last record that its writer has not finished, or was killed in.
+fn finished_records(file: &File) -> Vec<(u64, Identity, u32)> {
+    let is_open = header(file).is_some_and(|header| header.records == 0);
+    let mut records: Vec<_> = records(file).collect();
+    let is_torn = |&mut (offset, _, len): &mut (u64, Identity, u32)| {
+        read_at(file, offset, RECORD_HEADER + len as usize)
+            .is_some_and(|record| torn::is_torn(&record, offset))
+    };
+    records.pop_if(|last| is_open && is_torn(last));
+    records
+}
+
+pub(super) fn notes(file: &File) -> Vec<Note> {
+    finished_records(file).into_iter().map(|(_, identity, len)| identity.note(len)).collect()
+}
+
+/// How many of a segment's records are intact, and how many are not.
+pub(super) fn verify(folder: &Folder, name: Name) -> (u64, u64) {
+    let Ok(file) = File::open(folder.file(name)) else { return (0, 0) };
+    let promised = header(&file).map(|header| u64::from(header.records));
+    let (mut found, mut good) = (0, 0);
+    for (offset, _, len) in finished_records(&file) {
+        match read_at(&file, offset, RECORD_HEADER + len as usize) {
+            // The segment was sealed meanwhile, and cut to the records that count.
+            None if promised == Some(0) && file.metadata().is_ok_and(|it| it.len() <= offset) => {
+                break;
+            }
+            record => good += u64::from(record.and_then(|it| segment::check_record(&it)).is_some()),
+        }
+        found += 1;
+    }
+    if file.metadata().is_ok_and(|found| found.nlink() == 0) {
+        return (0, 0);
+    }
+    (good, promised.map_or(found + 1, |promised| promised.max(found)) - good)
+}

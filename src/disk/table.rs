@@ -1,0 +1,186 @@
+//! An open table. Unless the user asks, only the kernel touches its mapping, so that a damaged disk
+//! cannot crash us.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::{
+    claim::Claim,
+    folder::{Folder, Name, private},
+};
+use crate::{
+    format::stored::table::{HEADER, Header, MARK, Place, SLOT, Slot, decode_check, encode_check},
+    sys::page_cache,
+};
+
+pub(super) struct Table {
+    file: Arc<File>,
+    header: Header,
+    samples: u64,
+    /// The slots that a sample takes: two where its checks are noted.
+    width: u64,
+    /// How many samples it has room for.
+    room: u64,
+    map: Option<MmapRaw>,
+    /// Whether this process may touch the mapping itself.
+    mmap: bool,
+}
+
+pub(super) fn header(file: &File) -> Option<Header> {
+    let mut bytes = [0; HEADER];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let len = file.metadata().ok()?.len();
+    Header::decode(&bytes).filter(|header| header.slots == (len - HEADER as u64) / SLOT as u64)
+}
+
+impl Table {
+    /// Opens it for reading alone, if the folder allows no more.
+    pub fn open(folder: &Folder, name: Name, samples: u64, width: u64, mmap: bool) -> Option<Self> {
+        let path = folder.file(name);
+        let file = private().open(&path).or_else(|_| File::open(&path)).ok()?;
+        let header = header(&file).filter(|header| header.slots >= width)?;
+        let map = || {
+            let len = HEADER + usize::try_from(header.slots).ok()? * SLOT;
+            MmapOptions::new().len(len).map_raw_read_only(&file).ok()
+        };
+        let room = header.slots / width;
+        Some(Self { map: map(), header, samples, width, room, mmap, file: Arc::new(file) })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.header.id
+    }
+
+    pub fn get(&self, index: u64) -> Option<Slot> {
+        self.occupant(index).filter(|slot| slot.lap == self.lap(index))
+    }
+
+    /// The same for each index, with one system call for many.
+    pub fn get_all(&self, indices: &[u64]) -> Vec<Option<Slot>> {
+        let own = |(&index, bytes): (&u64, [u8; SLOT])| {
+            Slot::decode(&bytes).filter(|slot| slot.lap == self.lap(index))
+        };
+        indices.iter().zip(self.read_all(indices, 0)).map(own).collect()
+    }
+
+    /// Whether it has fewer slots than samples.
+    pub fn is_shared(&self) -> bool {
+        self.room < self.samples
+    }
+
+    /// Another sample that has the slot of `index`.
+    pub fn rival(&self, index: u64) -> Option<Slot> {
+        self.is_shared().then(|| self.occupant(index))?.filter(|slot| slot.lap != self.lap(index))
+    }
+
+    /// When the sample's record at `place` was last checked. The table must note checks.
+    pub fn checked_at(&self, index: u64, place: Place) -> Option<u64> {
+        decode_check(&self.read(self.offset(index) + SLOT as u64)?, place)
+    }
+
+    /// The same for each, with one system call for many.
+    pub fn all_checked_at(&self, indices: &[u64], slots: &[Option<Slot>]) -> Vec<Option<u64>> {
+        let checks = self.read_all(indices, SLOT as u64);
+        checks.iter().zip(slots).map(|(bytes, &slot)| decode_check(bytes, slot?.place)).collect()
+    }
+
+    pub fn set_checked_at(&self, index: u64, place: Place, at: u64) {
+        let _ = self.file.write_all_at(&encode_check(place, at), self.offset(index) + SLOT as u64);
+    }
+
+    fn occupant(&self, index: u64) -> Option<Slot> {
+        Slot::decode(&self.read(self.offset(index))?)
+    }
+
+    /// What lies `shift` bytes after the start of each sample's slot, or zeros.
+    fn read_all(&self, indices: &[u64], shift: u64) -> Vec<[u8; SLOT]> {
+        let mut slots = vec![[0; SLOT]; indices.len()];
+        let offsets = indices.iter().map(|&index| self.offset(index) + shift);
+        let gathered =
+            (self.map.as_ref().filter(|_| !self.mmap && indices.len() > 2)).is_some_and(|map| {
+                let starts = offsets.clone().map(|at| map.as_ptr().wrapping_add(at as usize));
+                page_cache::gather(starts, &mut slots)
+            });
+        if !gathered {
+            slots
+                .iter_mut()
+                .zip(offsets)
+                .for_each(|(to, at)| *to = self.read(at).unwrap_or_default());
+        }
+        slots
+    }
+
+    fn read(&self, offset: u64) -> Option<[u8; SLOT]> {
+        let mut bytes = [0; SLOT];
+        match self.map.as_ref().filter(|_| self.mmap) {
+            Some(map) => {
+                // SAFETY: the slot is inside the mapping and aligned, and tailcut never shortens a
+                // table. Other processes write to it, hence the atomics, whose relaxed loads work
+                // on memory that is read-only. A torn slot leads to no intact record.
+                let words: &[AtomicU64; 2] = unsafe { &*map.as_ptr().add(offset as usize).cast() };
+                for (half, word) in bytes.chunks_mut(8).zip(words) {
+                    half.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
+                }
+            }
+            None => self.file.read_exact_at(&mut bytes, offset).ok()?,
+        }
+        Some(bytes)
+    }
+
+    pub fn set(&self, index: u64, place: Place) -> io::Result<()> {
+        self.file.write_all_at(
+            &Slot { place, lap: self.lap(index), marked: false }.encode(),
+            self.offset(index),
+        )
+    }
+
+    pub fn clear(&self, index: u64) {
+        let _ = self.file.write_all_at(&[0; SLOT], self.offset(index));
+    }
+
+    pub fn mark(&self, index: u64, marked: bool) {
+        let _ = self.file.write_all_at(&[marked.into()], self.offset(index) + MARK as u64);
+    }
+
+    pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
+        Claim::take_all(&self.file, indices)
+    }
+
+    /// Every slot that is taken, with its sample's index.
+    pub fn slots(&self) -> impl Iterator<Item = (u64, Slot)> {
+        const AT_A_TIME: u64 = 1 << 16;
+        let each = self.width as usize * SLOT;
+        (0..self.room).step_by(AT_A_TIME as usize).flat_map(move |first| {
+            let mut bytes = vec![0; AT_A_TIME.min(self.room - first) as usize * each];
+            let _ = self.file.read_exact_at(&mut bytes, self.offset(first));
+            let taken = (first..).zip(bytes.chunks(each)).filter_map(|(nth, bytes)| {
+                let slot = Slot::decode(bytes)?;
+                Some((u64::from(slot.lap) * self.room + nth, slot))
+            });
+            taken.collect::<Vec<_>>()
+        })
+    }
+
+    fn offset(&self, index: u64) -> u64 {
+        HEADER as u64 + self.wrap(index).1 * self.width * SLOT as u64
+    }
+
+    fn lap(&self, index: u64) -> u16 {
+        self.wrap(index).0 as u16
+    }
+
+    /// The lap and the slot. A division costs as much as the rest of a mapped lookup.
+    fn wrap(&self, index: u64) -> (u64, u64) {
+        let slots = self.room;
+        if index < slots { (0, index) } else { (index / slots, index % slots) }
+    }
+}

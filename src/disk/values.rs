@@ -1,0 +1,85 @@
+//! Local values. Their bytes lie in segments like any sample's, and the catalogue says where.
+
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+
+use super::{
+    Tier,
+    owner_client::Interest,
+    protocol::{Reply, Request},
+    reader::Miss,
+    unusable,
+    writer::{Refusal, Writer},
+};
+use crate::{
+    Result,
+    format::stored::{segment::Identity, table::Place},
+    message::spelling::option,
+    policy::eviction::Purpose,
+    sys::Lock,
+};
+
+/// No store's name hashes to this.
+pub(super) const DATASET: u64 = 0;
+
+impl Writer {
+    pub fn for_values() -> Self {
+        Self::new(DATASET, 0, Purpose::Value)
+    }
+}
+
+impl Tier {
+    pub fn put_value(&self, key: &[u8], value: &[u8]) -> Result<()> {
+        let identity = self.value_identity(key);
+        let written = self.values.locked().append(self, &identity, value);
+        // The old value goes even if the new one cannot be kept.
+        self.set_value(&identity, written.clone().ok())?;
+        written.map(drop).map_err(|refusal| match refusal {
+            Refusal::Broken(error) => error,
+            Refusal::Full => unusable(format_args!(
+                "a value of {} does not fit in the cache of {}; raise {}",
+                bytesize::ByteSize(value.len() as u64),
+                bytesize::ByteSize(self.status().map_or(0, |status| status.capacity)),
+                option("cache_size")
+            )),
+        })
+    }
+
+    pub fn get_value(&self, key: &[u8]) -> Option<Bytes> {
+        let identity = self.value_identity(key);
+        let Ok(Reply::Value(Some(place))) = self.link.call(Request::GetValue(identity.object))
+        else {
+            return None;
+        };
+        let value = self.reader.read(DATASET, &place.into(), &identity);
+        if let Err(Miss::Damaged) = value {
+            self.warn_of_damage();
+        }
+        value.ok()
+    }
+
+    pub fn remove_value(&self, key: &[u8]) -> Result<()> {
+        self.set_value(&self.value_identity(key), None)
+    }
+
+    pub(super) fn seal_values(&self) {
+        self.values.locked().seal(self);
+    }
+
+    fn set_value(&self, identity: &Identity, place: Option<Place>) -> Result<()> {
+        match self.link.call(Request::SetValue(identity.object, place))? {
+            Reply::Done => Ok(()),
+            other => Err(other.into_error()),
+        }
+    }
+
+    /// Also marks the values as in use.
+    fn value_identity(&self, key: &[u8]) -> Identity {
+        let interest = self
+            .values_interest
+            .get_or_init(|| self.link.hold(Interest { dataset: DATASET, ..Interest::default() }));
+        interest.touched.store(true, Ordering::Relaxed);
+        Identity::new(&blake3::hash(b"local values"), key, "")
+    }
+}

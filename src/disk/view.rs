@@ -1,0 +1,398 @@
+//! One dataset's samples in the tier, by sample number.
+
+use std::{
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
+    mem::MaybeUninit,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
+};
+
+use bytes::Bytes;
+
+use super::{
+    Claim, Tier, dataset_id,
+    folder::{Kind, Name},
+    owner_client::Interest,
+    protocol::{Reply, Request},
+    reader::{Address, Miss},
+    reindex,
+    space::unix_millis,
+    table::Table,
+    writer::{Refusal, Writer},
+};
+use crate::{
+    Error,
+    format::stored::{manifest::Manifest, segment::Identity},
+    policy::{
+        eviction::{Purpose, is_wasted},
+        paging::Paging,
+    },
+    sys::Lock,
+};
+
+/// More than any data loader draws ahead. Beyond it the oldest pins lapse.
+const MAX_PINS: usize = 1 << 16;
+/// As many records as the processor's caches keep until they are read.
+const PRELOADED: usize = 64;
+const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
+
+/// What became of a sample that was offered to the tier.
+#[derive(Debug, Clone)]
+pub(crate) enum Stored {
+    Kept,
+    NoRoom,
+    Failed(Error),
+}
+
+/// A sample that the table lists.
+pub(crate) struct Listed {
+    index: u64,
+    address: Address,
+    marked: bool,
+}
+
+impl Clone for Listed {
+    fn clone(&self) -> Self {
+        Self { address: self.address.place.into(), ..*self }
+    }
+}
+
+impl Listed {
+    pub fn size(&self) -> usize {
+        self.address.place.len as usize
+    }
+}
+
+pub(crate) struct View {
+    tier: Arc<Tier>,
+    table: Table,
+    interest: Arc<Interest>,
+    writers: [Mutex<Writer>; 3],
+    /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
+    pins: Mutex<VecDeque<(u64, u64)>>,
+    /// The bits of a [`Paging`]. Threads that race for it only probe more or less often.
+    paging: AtomicU32,
+    /// Whether a sample has been refused, or may be for lack of a slot.
+    crowded: AtomicBool,
+    /// A sample is found only if it has been checked against the store since this time.
+    since: Option<u64>,
+}
+
+impl View {
+    /// The error says why this dataset cannot be cached. The user has been warned.
+    pub fn open(tier: &Arc<Tier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
+        let dataset = dataset_id(store);
+        // A table that notes checks has a name of its own, so that no release mistakes its slots.
+        let (id, width) = match manifest.is_unversioned() {
+            true => (!manifest.contents(), 2),
+            false => (manifest.contents(), 1),
+        };
+        let name = Name { dataset, kind: Kind::Table, id };
+        let interest =
+            tier.link.hold(Interest { dataset, table: Some(name), ..Interest::default() });
+        let unseen = match tier.link.call(Request::Attach {
+            table: name,
+            store: store.to_owned(),
+            samples: manifest.len() * width,
+            sample_bytes: manifest.mean_in_shards().unwrap_or(0),
+        }) {
+            Ok(Reply::Attached(unseen)) => Ok(unseen),
+            Ok(Reply::Full) => {
+                Err(tier.folder.error(&format_args!("it has no room for the index of {store}")))
+            }
+            other => Err(other.map_or_else(|error| error, Reply::into_error)),
+        };
+        // Without an owner, what is cached already can still be read.
+        let table = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
+            .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
+        match (&unseen, &table) {
+            (Ok(unseen), Ok(table)) => reindex::absorb(tier, name, table, store, manifest, unseen),
+            (Err(error), _) | (_, Err(error)) => tier.warn_of_writes(error),
+        }
+        let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
+        let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
+        let (pins, paging) = Default::default();
+        let crowded = AtomicBool::new(table.is_shared());
+        Ok(Self {
+            tier: tier.clone(),
+            table,
+            interest,
+            writers,
+            pins,
+            paging,
+            crowded,
+            since: None,
+        })
+    }
+
+    /// The clock by which checks are noted, which all processes of a node share.
+    pub fn now() -> u64 {
+        unix_millis()
+    }
+
+    /// For a key list of files: hides the samples that have not been checked `since`.
+    pub fn checking(mut self, since: Option<u64>) -> Self {
+        self.since = since;
+        self
+    }
+
+    pub fn checked_since(&self) -> Option<u64> {
+        self.since
+    }
+
+    pub fn find(&self, index: u64) -> Option<Listed> {
+        self.listed(index).filter(|listed| self.is_checked(listed))
+    }
+
+    /// A resident sample, whether it has been checked or not.
+    pub fn unchecked(&self, index: u64) -> Option<Listed> {
+        let holds = |it: &Listed| self.tier.reader.holds(self.interest.dataset, it.address.place);
+        self.listed(index).filter(holds)
+    }
+
+    /// Notes that a key list's file is what the store had at this time.
+    pub fn confirm(&self, listed: &Listed, checked_at: u64) {
+        self.table.set_checked_at(listed.index, listed.address.place, checked_at);
+    }
+
+    /// Drops a sample that the store no longer has so, unless it has been replaced already.
+    pub fn forget(&self, listed: &Listed) {
+        if self.table.get(listed.index).is_some_and(|slot| slot.place == listed.address.place) {
+            self.table.clear(listed.index);
+        }
+    }
+
+    fn listed(&self, index: u64) -> Option<Listed> {
+        self.touch();
+        let slot = self.table.get(index)?;
+        Some(Listed { index, address: slot.place.into(), marked: slot.marked })
+    }
+
+    fn is_checked(&self, Listed { index, address, .. }: &Listed) -> bool {
+        self.since.is_none_or(|since| {
+            is_between(self.table.checked_at(*index, address.place), since, Self::now())
+        })
+    }
+
+    /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
+    /// seems to be in memory.
+    pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
+        self.touch();
+        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
+        let mut slots = self.table.get_all(indices);
+        if let Some(since) = self.since {
+            let (checks, now) = (self.table.all_checked_at(indices, &slots), Self::now());
+            for (slot, checked_at) in slots.iter_mut().zip(checks) {
+                slot.take_if(|_| !is_between(checked_at, since, now));
+            }
+        }
+        let places = slots.iter().flatten().map(|slot| slot.place);
+        let addresses = reader.addresses(places.clone());
+        if addresses.len() > 1 {
+            let mut ends = places.clone().take(1).chain(places.clone().next_back());
+            let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
+                .next(|| ends.all(|place| reader.is_in_memory(dataset, place)));
+            self.paging.store(paging.to_bits(), Ordering::Relaxed);
+            if paging.is_to_announce() {
+                places.for_each(|place| reader.announce(dataset, place));
+            } else {
+                addresses.iter().take(PRELOADED).for_each(Address::preload);
+            }
+        }
+        let mut addresses = addresses.into_iter();
+        (indices.iter().zip(slots))
+            .map(|(&index, slot)| {
+                Some(Listed { index, marked: slot?.marked, address: addresses.next()? })
+            })
+            .collect()
+    }
+
+    /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
+    pub fn read(&self, listed: &Listed, wanted: &Identity) -> Option<Bytes> {
+        self.was_read(listed, self.tier.reader.read(self.interest.dataset, &listed.address, wanted))
+    }
+
+    /// The same, into a buffer of their length.
+    pub fn read_into(
+        &self,
+        listed: &Listed,
+        wanted: &Identity,
+        payload: &mut [MaybeUninit<u8>],
+    ) -> Option<()> {
+        let read =
+            self.tier.reader.read_into(self.interest.dataset, &listed.address, wanted, payload);
+        self.was_read(listed, read)
+    }
+
+    #[cfg(test)]
+    pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
+        self.read(&self.find(index)?, wanted)
+    }
+
+    fn was_read<T>(&self, listed: &Listed, result: Result<T, Miss>) -> Option<T> {
+        match result {
+            Err(Miss::Damaged) => {
+                crate::sys::meters::DAMAGED.add(1);
+                self.tier.warn_of_damage();
+                self.table.clear(listed.index);
+            }
+            _ if listed.marked => self.table.mark(listed.index, false),
+            _ => {}
+        }
+        result.ok()
+    }
+
+    /// Whether the cache has had room for every sample of this process's. Until it has not, a sample
+    /// is so seldom evicted before it is read that fetching it again costs less than pins do.
+    pub fn has_had_room(&self) -> bool {
+        self.touch();
+        !self.crowded.load(Ordering::Relaxed)
+    }
+
+    /// The sample's size, if it is resident. Its bytes are not read.
+    pub fn resident(&self, index: u64) -> Option<u64> {
+        self.unchecked(index).filter(|listed| self.is_checked(listed)).map(|it| it.size() as u64)
+    }
+
+    /// Keeps a sample for the first of `purposes` that there is room for.
+    pub fn put(
+        &self,
+        index: u64,
+        identity: &Identity,
+        bytes: &[u8],
+        purposes: &[Purpose],
+    ) -> Stored {
+        // In a table with fewer slots than samples, what came first stays, as in the segments.
+        if purposes == [Purpose::Sample]
+            && let Some(other) = self.table.rival(index)
+            && self.tier.reader.holds(self.interest.dataset, other.place)
+        {
+            return Stored::NoRoom;
+        }
+        for (_, writer) in purposes
+            .iter()
+            .filter_map(|wanted| PURPOSES.iter().zip(&self.writers).find(|(p, _)| *p == wanted))
+        {
+            let mut writer = writer.locked();
+            let written = writer.append(&self.tier, identity, bytes).and_then(|place| {
+                self.table
+                    .set(index, place)
+                    .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
+            });
+            match written {
+                Ok(()) => return Stored::Kept,
+                Err(Refusal::Full) => self.crowded.store(true, Ordering::Relaxed),
+                Err(Refusal::Broken(error)) => {
+                    self.tier.warn_of_writes(&error);
+                    return Stored::Failed(error);
+                }
+            }
+        }
+        Stored::NoRoom
+    }
+
+    /// How many samples are resident, and their bytes.
+    pub fn residency(&self) -> (u64, u64) {
+        self.residency_of(|_| true)
+    }
+
+    /// How many of the samples that are `wanted` are resident, and their bytes.
+    pub fn residency_of(&self, wanted: impl Fn(u64) -> bool) -> (u64, u64) {
+        let mut lengths = BTreeMap::new();
+        let places = self.table.slots().filter(|&(index, _)| wanted(index));
+        let resident = places.map(|(_, slot)| slot.place).filter(|place| {
+            let length = lengths
+                .entry(place.segment)
+                .or_insert_with(|| self.tier.reader.length(self.interest.dataset, place.segment));
+            place.end() <= *length
+        });
+        resident.fold((0, 0), |(count, bytes), place| (count + 1, bytes + u64::from(place.len)))
+    }
+
+    /// Evicts the segments that `unwanted` samples waste, and says whether that freed anything.
+    pub fn evict_where(&self, unwanted: impl Fn(u64) -> bool) -> bool {
+        let mut counts: BTreeMap<u64, (u64, u64)> = BTreeMap::new();
+        for (index, slot) in self.table.slots() {
+            let (all, wasted) = counts.entry(slot.place.segment).or_default();
+            (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
+        }
+        let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
+        let name = |(id, _)| Name { dataset: self.interest.dataset, kind: Kind::Segment, id };
+        let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
+        self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
+        freed > 0
+    }
+
+    /// The right to fetch these samples. `None` while another process has it for any of them.
+    pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
+        self.tier.tell_of_reads();
+        self.table.claim(indices)
+    }
+
+    /// Keeps a resident sample from eviction until some process has read it.
+    pub fn pin(&self, index: u64) {
+        let Some(slot) = self.table.get(index) else { return };
+        self.table.mark(index, true);
+        let mut pins = self.pins.locked();
+        pins.push_back((index, slot.place.segment));
+        let first = {
+            let mut segments = self.interest.pins.locked();
+            let count = segments.entry(slot.place.segment).or_default();
+            *count += 1;
+            *count == 1
+        };
+        self.release(&mut pins, false);
+        drop(pins);
+        if first {
+            self.tier.link.sync();
+        }
+    }
+
+    /// Ends the pins of samples that have been read or, with `all`, every pin.
+    pub fn unpin(&self, all: bool) {
+        self.release(&mut self.pins.locked(), all);
+    }
+
+    fn release(&self, pins: &mut VecDeque<(u64, u64)>, all: bool) {
+        while let Some(&(index, segment)) = pins.front() {
+            if !all
+                && pins.len() <= MAX_PINS
+                && self.table.get(index).is_some_and(|slot| slot.marked)
+            {
+                return;
+            }
+            pins.pop_front();
+            if let Entry::Occupied(mut count) = self.interest.pins.locked().entry(segment) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+    }
+
+    /// Ends the open segments, which gives back the space that they did not use.
+    pub fn seal(&self) {
+        self.writers.iter().for_each(|writer| writer.locked().seal(&self.tier));
+    }
+
+    fn touch(&self) {
+        // Loaded first, so that readers on many cores do not fight over the cache line.
+        if !self.interest.touched.load(Ordering::Relaxed) {
+            self.interest.touched.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A check in the future was made before the clock was set back, and proves nothing.
+fn is_between(checked_at: Option<u64>, since: u64, now: u64) -> bool {
+    checked_at.is_some_and(|at| (since..=now).contains(&at))
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        self.seal();
+    }
+}

@@ -1,0 +1,247 @@
+//! Appending records to a segment that the owner has granted.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Tier,
+    folder::{Name, private},
+    protocol::{Reply, Request},
+    reader::MAX_RECORDS,
+};
+use crate::{
+    Error,
+    format::stored::{
+        segment::{self, HEADER, Identity, Note, RECORD_HEADER},
+        table::Place,
+    },
+    policy::eviction::Purpose,
+};
+
+/// After a refusal, the owner is not asked for as much again for this long.
+const PAUSE: Duration = Duration::from_millis(500);
+/// Up to here a copy is cheaper than a second system call.
+const COPY_UP_TO: usize = 32 << 10;
+
+#[derive(Debug, Clone)]
+pub(super) enum Refusal {
+    Full,
+    Broken(Error),
+}
+
+struct Segment {
+    /// Locked, which tells the owner that the writer is alive.
+    file: File,
+    name: Name,
+    size: u64,
+    used: u64,
+    notes: Vec<Note>,
+    hidden: Option<Hidden>,
+}
+
+/// A record whose header is yet to be written. Whoever reads the segment stops before it.
+struct Hidden {
+    nth: usize,
+    offset: u64,
+    header: [u8; RECORD_HEADER],
+}
+
+impl Segment {
+    /// Leaves out what is hidden. If the owner does not hear of it, it finds the lock gone.
+    fn seal(mut self, tier: &Tier) {
+        self.hidden.iter().for_each(|hidden| self.notes.truncate(hidden.nth));
+        let _ = tier.link.call(Request::Seal(self.name, self.notes));
+        // A forked child may have the file open too, and would keep the lock.
+        let _ = self.file.unlock();
+        tier.reader.forget(self.name.id);
+    }
+
+    fn reveal(&mut self) {
+        self.hidden.take_if(|hidden| self.file.write_all_at(&hidden.header, hidden.offset).is_ok());
+    }
+}
+
+pub(super) struct Writer {
+    dataset: u64,
+    table: u64,
+    purpose: Purpose,
+    segment: Option<Segment>,
+    /// Full segments with hidden records.
+    waiting: Vec<Segment>,
+    previous: u64,
+    /// The last refusal, the length of record that it holds for, and its time.
+    refused: Option<(Refusal, u64, Instant)>,
+}
+
+impl Writer {
+    pub fn new(dataset: u64, table: u64, purpose: Purpose) -> Self {
+        Self {
+            dataset,
+            table,
+            purpose,
+            segment: None,
+            waiting: Vec::new(),
+            previous: 0,
+            refused: None,
+        }
+    }
+
+    pub fn append(
+        &mut self,
+        tier: &Tier,
+        identity: &Identity,
+        payload: &[u8],
+    ) -> Result<Place, Refusal> {
+        self.write(tier, identity, payload, false)
+    }
+
+    /// Appends a record that nobody finds, not even after a kill, until it is revealed.
+    pub fn append_hidden(
+        &mut self,
+        tier: &Tier,
+        identity: &Identity,
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
+        self.write(tier, identity, payload, true).map(drop)
+    }
+
+    /// How many full segments are held open for their hidden records.
+    pub fn waiting(&self) -> u64 {
+        self.waiting.len() as u64
+    }
+
+    pub fn reveal(&mut self, tier: &Tier) {
+        self.waiting.iter_mut().chain(&mut self.segment).for_each(Segment::reveal);
+        self.waiting.drain(..).for_each(|segment| segment.seal(tier));
+    }
+
+    pub fn discard_hidden(&mut self, tier: &Tier) {
+        let current = self.segment.take_if(|segment| segment.hidden.is_some());
+        self.waiting.drain(..).chain(current).for_each(|segment| segment.seal(tier));
+    }
+
+    fn write(
+        &mut self,
+        tier: &Tier,
+        identity: &Identity,
+        payload: &[u8],
+        hide: bool,
+    ) -> Result<Place, Refusal> {
+        let span = (RECORD_HEADER + payload.len()) as u64;
+        if payload.len() as u64 > crate::source::MAX_READ {
+            return Err(Refusal::Full);
+        }
+        let fits = |s: &Segment| {
+            s.used + span <= s.size
+                && s.notes.len() < MAX_RECORDS
+                && s.file.metadata().is_ok_and(|found| found.nlink() > 0)
+        };
+        let segment = match self.segment.take_if(|segment| fits(segment)) {
+            Some(segment) => segment,
+            None => self.next_segment(tier, span)?,
+        };
+        let segment = self.segment.insert(segment);
+        let place = Place {
+            segment: segment.name.id,
+            offset: segment.used as u32,
+            len: payload.len() as u32,
+        };
+        let mut header = segment::record_header(identity, payload);
+        if hide && segment.hidden.is_none() {
+            let header = std::mem::replace(&mut header, [0; RECORD_HEADER]);
+            segment.hidden =
+                Some(Hidden { nth: segment.notes.len(), offset: segment.used, header });
+        }
+        if let Err(error) = write_record(&segment.file, segment.used, &header, payload) {
+            self.seal(tier);
+            return Err(self.refuse(Refusal::Broken(tier.folder.error(&error)), 0));
+        }
+        segment.used += span;
+        segment.notes.push(identity.note(place.len));
+        Ok(place)
+    }
+
+    /// Ends the current segment.
+    pub fn seal(&mut self, tier: &Tier) {
+        if let Some(segment) = self.segment.take() {
+            segment.seal(tier);
+        }
+    }
+
+    /// Room has been made, so the owner is worth asking again.
+    pub fn forget_refusal(&mut self) {
+        self.refused = None;
+    }
+
+    fn next_segment(&mut self, tier: &Tier, span: u64) -> Result<Segment, Refusal> {
+        match &self.refused {
+            // The window's room comes back as soon as a reader has passed.
+            Some((Refusal::Full, ..)) if self.purpose == Purpose::Window => {}
+            Some((refusal, from, at)) if span >= *from && at.elapsed() < PAUSE => {
+                return Err(refusal.clone());
+            }
+            _ => {}
+        }
+        if let Some(full) = self.segment.take_if(|segment| segment.hidden.is_some()) {
+            // It stays charged in full, so the next is sized by what was of use.
+            self.previous = full.used;
+            self.waiting.push(full);
+        }
+        self.seal(tier);
+        let Self { dataset, table, purpose, previous, .. } = *self;
+        let mut failure = io::Error::other("a new segment was taken back");
+        // A new owner takes back a segment that it finds unlocked.
+        for _ in 0..3 {
+            match tier.link.call(Request::Grant { dataset, table, purpose, needed: span, previous })
+            {
+                Ok(Reply::Granted { name, size }) => match open_granted(tier, name, size) {
+                    Ok(file) => {
+                        self.previous = size;
+                        return Ok(Segment {
+                            file,
+                            name,
+                            size,
+                            used: HEADER as u64,
+                            notes: Vec::new(),
+                            hidden: None,
+                        });
+                    }
+                    Err(error) => failure = error,
+                },
+                Ok(Reply::Full) => return Err(self.refuse(Refusal::Full, span)),
+                Ok(other) => return Err(self.refuse(Refusal::Broken(other.into_error()), 0)),
+                Err(error) => return Err(self.refuse(Refusal::Broken(error), 0)),
+            }
+        }
+        Err(self.refuse(Refusal::Broken(tier.folder.error(&failure)), 0))
+    }
+
+    fn refuse(&mut self, refusal: Refusal, from: u64) -> Refusal {
+        self.refused = Some((refusal.clone(), from, Instant::now()));
+        refusal
+    }
+}
+
+/// Opens and locks a file that the owner has made for this process.
+pub(super) fn open_granted(tier: &Tier, name: Name, size: u64) -> io::Result<File> {
+    let file = private().open(tier.folder.file(name))?;
+    file.try_lock()?;
+    let found = file.metadata()?;
+    if found.nlink() == 0 || found.len() != size {
+        return Err(io::Error::other("a new file was taken back"));
+    }
+    Ok(file)
+}
+
+fn write_record(file: &File, offset: u64, header: &[u8], payload: &[u8]) -> io::Result<()> {
+    if payload.len() <= COPY_UP_TO {
+        return file.write_all_at(&[header, payload].concat(), offset);
+    }
+    // The header goes last, so that a kill in between leaves no record.
+    file.write_all_at(payload, offset + RECORD_HEADER as u64)?;
+    file.write_all_at(header, offset)
+}

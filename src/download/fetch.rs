@@ -1,0 +1,182 @@
+//! Fetches a file or a folder whole, as a model's weights are.
+
+use std::{collections::BTreeSet, ffi::OsStr, time::Duration};
+
+use super::{Contents, MAX_FILES, WantedFile, folders_of, too_many_files};
+use crate::{
+    Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
+    api::locate,
+    index::{Listing, Patterns, Selection, is_outage},
+    source::{Location, is_on_the_web},
+    sys::{spawn, unblock},
+};
+
+/// An object that keeps changing is given up after this many downloads.
+const TRIES: u32 = 3;
+
+/// What a URL holds.
+struct Holdings {
+    /// Their keys are under this: the URL itself, or its parent if it names a file.
+    root: Location,
+    files: Vec<WantedFile>,
+}
+
+impl Cache {
+    /// A local copy of the file, or of the folder or prefix, at a path or a URL.
+    ///
+    /// It is downloaded once a node, in parallel hedged ranges. Later calls ask the store what has
+    /// changed and download only that. While the store is down an earlier copy serves, with a
+    /// warning. What the cache cannot hold goes to a temporary folder, with a warning too.
+    pub async fn fetch(&self, url: impl AsRef<OsStr>) -> Result<Fetched> {
+        self.fetch_with(url, FetchOptions::default()).await
+    }
+
+    /// The same with options, such as progress.
+    pub async fn fetch_with(
+        &self,
+        url: impl AsRef<OsStr>,
+        options: FetchOptions,
+    ) -> Result<Fetched> {
+        let (cache, url) = (self.clone(), url.as_ref().to_owned());
+        spawn(async move {
+            let location = unblock(move || locate(&url)).await??;
+            let fetch = Fetch { cache, location, options };
+            for _ in 1..TRIES {
+                match fetch.once().await {
+                    Err(error) if error.kind() == ErrorKind::Changed => {}
+                    result => return result,
+                }
+            }
+            fetch.once().await
+        })
+        .await
+    }
+}
+
+struct Fetch {
+    cache: Cache,
+    location: Location,
+    options: FetchOptions,
+}
+
+impl Fetch {
+    async fn once(&self) -> Result<Fetched> {
+        let timeout = self.cache.limits().timeout;
+        let earlier = match self.options.refresh {
+            Refresh::Always => None,
+            _ => self.earlier().await?,
+        };
+        let Some(earlier) = earlier else { return self.bring(self.look(timeout).await?).await };
+        if self.options.refresh == Refresh::Never {
+            return self.bring(earlier).await;
+        }
+        match self.look(timeout).await {
+            Err(error) if is_outage(&error) => {
+                let fetched = self.bring(earlier).await.map_err(|_| error.clone())?;
+                tracing::warn!("{error}; using the earlier copy of {}", self.location);
+                Ok(fetched)
+            }
+            holdings => self.bring(holdings?).await,
+        }
+    }
+
+    async fn bring(&self, Holdings { root, files }: Holdings) -> Result<Fetched> {
+        let name = self.location.as_str();
+        let file = files.first().filter(|_| root.as_str() != name).map(|file| file.path.clone());
+        let (include, mut options) = (Some(self.options.include.clone()), self.options.clone());
+        if let Some(file) = &file {
+            options.mirrors.iter_mut().for_each(|mirror| mirror.around(file));
+        }
+        let mut fetched = self.cache.bring_with(&root, name, files, include, options).await?;
+        fetched.path.extend(file);
+        Ok(fetched)
+    }
+
+    /// What the URL held when it was last fetched from the same endpoint.
+    async fn earlier(&self) -> Result<Option<Holdings>> {
+        let Ok(tier) = self.cache.tier() else { return Ok(None) };
+        let name = self.location.as_str().to_owned();
+        let records = move || Contents::of_all(&tier, &name).into_iter().map(|(_, c)| c).collect();
+        let records: Vec<Contents> = unblock(records).await?;
+        let parent = self.location.split_last().map(|(parent, _)| parent);
+        for contents in records {
+            if contents.origin.include.as_ref() != Some(&self.options.include) {
+                continue;
+            }
+            for root in parent.iter().chain([&self.location]) {
+                if self.cache.open_source(root)?.name() == contents.origin.store {
+                    return Ok(Some(Holdings { root: root.clone(), files: contents.into_files() }));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Only asking tells a file from a folder. Some stores mark a folder with an empty object.
+    async fn look(&self, timeout: Duration) -> Result<Holdings> {
+        let Some((parent, key)) = self.location.split_last() else {
+            return self.as_folder(timeout).await;
+        };
+        let as_file = self.cache.store_of_files(&parent, timeout)?.describe_to_keep(key).await;
+        let as_file = as_file.map(|object| Holdings { root: parent, files: vec![wanted(object)] });
+        match &as_file {
+            Ok(holdings) if holdings.files[0].size > 0 => return as_file,
+            Err(error) if is_outage(error) => return as_file,
+            _ => {}
+        }
+        match (self.as_folder(timeout).await, as_file) {
+            (Ok(folder), _) => Ok(folder),
+            (Err(error), _) if is_outage(&error) => Err(error),
+            (Err(_), Ok(empty_file)) => Ok(empty_file),
+            (Err(_), Err(as_file)) if is_on_the_web(self.location.as_str()) => Err(as_file),
+            (Err(error), Err(as_file)) if error.kind() == ErrorKind::NotFound => {
+                Err(if as_file.kind() == ErrorKind::NotFound { error } else { as_file })
+            }
+            (Err(error), Err(_)) => Err(error),
+        }
+    }
+
+    async fn as_folder(&self, timeout: Duration) -> Result<Holdings> {
+        let Self { cache, location, options } = self;
+        let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
+        let patterns = Patterns { include: options.include.clone(), exclude: Vec::new() };
+        let selection = Selection::new(&patterns, inside().map(|own| format!("{own}/")))?;
+        let source = cache.open_source(location)?;
+        let (mut listing, mut files, mut others) =
+            (Listing::of(&*source, &selection, timeout), Vec::new(), 0);
+        let nothing = |why: &str| Error::new(ErrorKind::NotFound, format_args!("{location} {why}"));
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::NotFound if location.as_path().is_some() => {
+                nothing("does not exist; check the path")
+            }
+            _ => error,
+        };
+        while let Some(objects) = listing.next().await.map_err(explain)? {
+            for object in objects.into_iter().filter(|object| !object.key.ends_with('/')) {
+                match selection.takes(&object.key) {
+                    false => others += 1,
+                    true if files.len() == MAX_FILES => {
+                        return Err(too_many_files(location.as_str()));
+                    }
+                    true => files.push(wanted(object)),
+                }
+            }
+        }
+        let folders: BTreeSet<String> =
+            files.iter().flat_map(|file| folders_of(&file.path)).map(str::to_owned).collect();
+        files.retain(|file| file.size > 0 || !folders.contains(&file.path));
+        match files.is_empty() {
+            false => Ok(Holdings { root: location.clone(), files }),
+            true if others == 0 || options.include.is_empty() => {
+                Err(nothing("holds no files; check the path"))
+            }
+            true => {
+                Err(nothing(&format!("has no file that matches {}", options.include.join(" or "))))
+            }
+        }
+    }
+}
+
+fn wanted(Object { key, size, version }: Object) -> WantedFile {
+    WantedFile { path: key.clone(), key, size, version, blake3: None, local: None }
+}

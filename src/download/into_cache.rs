@@ -1,0 +1,276 @@
+//! A download into the cache folder, once a node.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use bytesize::ByteSize;
+
+use super::{
+    Contents, Download, Trouble, WantedFile,
+    claim::{Pulse, Turn},
+    contents::Entry,
+    folders_of, make_read_only, part, put_in_place, sum, unwritable,
+};
+use crate::{
+    Error, ErrorKind,
+    disk::{Bundle, Room, Tier},
+    format::stored::{codec, version::of_contents},
+    sys::unblock,
+};
+
+const BEAT: Duration = Duration::from_millis(200);
+/// A holder whose pulse stands still for this long, or for the timeout if less, is stopped.
+const STOPPED: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
+/// Seconds for which a silent owner is asked again. It may be deleting a large bundle.
+const OWNER_TRIES: u32 = 8;
+/// What a file or a folder may take beyond its bytes.
+const ROUNDING: u64 = 8192;
+
+enum Look {
+    Whole,
+    Ours(Turn),
+    Theirs(Pulse),
+}
+
+/// For each file, its sum once the bundle has it, and whether it has its name there too.
+type Gathered = Vec<Option<(String, bool)>>;
+
+impl Download {
+    /// A bundle that holds the files, and the bytes that this call had from the store.
+    pub async fn fill(self: &Arc<Self>, tier: &Arc<Tier>) -> Result<(Arc<Bundle>, u64), Trouble> {
+        let (download, opening) = (self.clone(), tier.clone());
+        let open = move || opening.bundle_to_fill(&download.id(), &download.name);
+        let bundle = Arc::new(unblock(open).await??);
+        let mut heard: Option<(Pulse, Instant)> = None;
+        loop {
+            let patience = STOPPED.min(self.timeout.max(BEAT * 5));
+            let stopped = heard.filter(|(_, at)| at.elapsed() > patience).map(|(pulse, _)| pulse);
+            let (download, looking) = (self.clone(), bundle.clone());
+            let look = unblock(move || download.look(&looking, stopped)).await?;
+            match look.map_err(|error| unwritable(bundle.path(), &error))? {
+                Look::Whole => {
+                    self.report(self.bytes());
+                    return Ok((bundle, 0));
+                }
+                Look::Theirs(pulse) => {
+                    if heard.is_none_or(|(last, _)| last != pulse) {
+                        heard = Some((pulse, Instant::now()));
+                        self.report(pulse.done.min(self.bytes()));
+                    }
+                    tokio::time::sleep(POLL).await;
+                }
+                Look::Ours(turn) => {
+                    let turn = Arc::new(turn);
+                    let result = self.use_turn(tier, &turn, heard.take().is_some()).await;
+                    // A write that was under way still holds the turn, and with it a pin.
+                    while Arc::strong_count(&turn) > 1 {
+                        tokio::time::sleep(Duration::from_millis(1)).await;
+                    }
+                    match result {
+                        Ok(downloaded) => return Ok((bundle, downloaded)),
+                        Err(_) if turn.is_lost() => {}
+                        Err(trouble) => return Err(trouble),
+                    }
+                }
+            }
+        }
+    }
+
+    /// The same files from the same store have the same id in every process.
+    fn id(&self) -> String {
+        let files =
+            self.files.iter().map(|WantedFile { key, path, size, version, blake3, .. }| {
+                (key, path, size, of_contents(version), blake3)
+            });
+        let hash = blake3::hash(&codec::encode(&(&self.origin, files.collect::<Vec<_>>())));
+        Contents::prefix(&self.name) + &hash.to_hex()[..32]
+    }
+
+    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Pulse>) -> io::Result<Look> {
+        let is_whole = || {
+            let folder = Contents::folder(bundle);
+            let whole = Contents::read(bundle).is_some_and(|c| c.is_whole(&folder, &self.files));
+            whole.then(|| Contents::note_use(bundle)).is_some()
+        };
+        // The record is written before the bundle is released, and a kill may come in between.
+        if !bundle.is_partial() && is_whole() {
+            return Ok(Look::Whole);
+        }
+        Ok(match Turn::take(bundle)? {
+            Ok(_) if !bundle.is_partial() && is_whole() => Look::Whole,
+            Ok(turn) => Look::Ours(turn),
+            Err(pulse) if stopped == Some(pulse) => {
+                Turn::pass_over(bundle, pulse).map(|()| Look::Theirs(pulse))?
+            }
+            Err(pulse) => Look::Theirs(pulse),
+        })
+    }
+
+    async fn use_turn(
+        self: &Arc<Self>,
+        tier: &Arc<Tier>,
+        turn: &Arc<Turn>,
+        has_waited: bool,
+    ) -> Result<u64, Trouble> {
+        match turn.word() {
+            Some(silence) if has_waited => {
+                return Err(Trouble::Store(Error::new(ErrorKind::Timeout, silence)));
+            }
+            Some(_) => turn.leave_word(None),
+            None => {}
+        }
+        let done = AtomicU64::new(0);
+        let beating = async {
+            for beat in 1.. {
+                let (turn, done) = (turn.clone(), done.load(Ordering::Relaxed));
+                let beat = move || {
+                    turn.beat(beat, done);
+                    turn.is_lost()
+                };
+                if unblock(beat).await.unwrap_or(true) {
+                    break;
+                }
+                tokio::time::sleep(BEAT).await;
+            }
+        };
+        let result = tokio::select! {
+            result = self.work(tier, turn, &done) => result,
+            () = beating => Err(lost()),
+        };
+        if let Err(Trouble::Store(error)) = &result
+            && error.kind() == ErrorKind::Timeout
+            && !turn.is_lost()
+        {
+            turn.leave_word(Some(&error.to_string()));
+        }
+        result
+    }
+
+    async fn work(
+        self: &Arc<Self>,
+        tier: &Arc<Tier>,
+        turn: &Arc<Turn>,
+        done: &AtomicU64,
+    ) -> Result<u64, Trouble> {
+        let held = || (self.clone(), tier.clone(), turn.clone());
+        let (download, on, during) = held();
+        let mut gathered = unblock(move || download.gather(&on, &during)).await?;
+        self.make_room(tier, &turn.bundle).await?;
+        let missing = (0..self.files.len()).filter(|&nth| gathered[nth].is_none()).collect();
+        let moved = self.move_files(missing, turn.clone(), done).await?;
+        moved.sums.into_iter().for_each(|(nth, sum)| gathered[nth] = Some((sum, false)));
+        let (download, on, during) = held();
+        unblock(move || download.finish(&on, &during, gathered)).await??;
+        Ok(moved.downloaded)
+    }
+
+    /// Finds what the cache folder has already: in this bundle, in other copies of the same name,
+    /// or where the caller says. Links take no room, so this comes before anything is evicted.
+    fn gather(&self, tier: &Arc<Tier>, turn: &Turn) -> Gathered {
+        let (own, folder) = (Contents::read(&turn.bundle), Contents::folder(&turn.bundle));
+        let mut others = Contents::of_all(tier, &self.name);
+        others.retain(|(other, contents)| {
+            other.path() != turn.bundle.path() && contents.origin.store == self.origin.store
+        });
+        let find = |(nth, file): (usize, &WantedFile)| {
+            if let Some(sum) = own.as_ref().and_then(|own| own.sound_sum(&folder, file)) {
+                return Some((sum, true));
+            }
+            let part = part(turn.as_ref(), nth);
+            if !turn.is_lost() {
+                turn.bundle.remove_file(&file.path);
+            }
+            let elsewhere = others.iter().find_map(|(other, contents)| {
+                let folder = Contents::folder(other);
+                let sum = contents.sound_sum(&folder, file)?;
+                fs::hard_link(folder.join(&file.path), &part).ok().map(|()| sum)
+            });
+            let sum = elsewhere.or_else(|| {
+                // A file outside the cache folder is somebody's to change, so that one is copied.
+                let local = file.local.as_ref().filter(|local| local.starts_with(tier.path()))?;
+                let sum = sum::of_copy(file, local).filter(|_| !local.is_symlink())?;
+                fs::hard_link(local, &part).ok().map(|()| sum)
+            });
+            sum.map(|sum| (sum, false))
+        };
+        self.files.iter().enumerate().map(find).collect()
+    }
+
+    async fn make_room(&self, tier: &Arc<Tier>, bundle: &Arc<Bundle>) -> Result<(), Error> {
+        let folders: BTreeSet<_> = self.files.iter().flat_map(|f| folders_of(&f.path)).collect();
+        let texts = self.files.iter().map(|f| f.key.len() + f.path.len() + f.version.len());
+        let bytes = self.bytes()
+            + ROUNDING * (self.files.len() + folders.len() + 2) as u64
+            + 2 * texts.sum::<usize>() as u64;
+        let mut tries = 0;
+        loop {
+            let asking = bundle.clone();
+            match unblock(move || asking.reserve(bytes)).await? {
+                Ok(Room::Granted) => return Ok(()),
+                Ok(Room::Later | Room::Never) => break,
+                Err(error) if tries == OWNER_TRIES || tier.is_closed() => return Err(error),
+                Err(_) => tries += 1,
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let tier = tier.clone();
+        let status = unblock(move || tier.status()).await??;
+        Err(Error::new(
+            ErrorKind::Io,
+            format_args!(
+                "{} ({}) does not fit in the cache {} ({}){}",
+                self.name,
+                ByteSize(self.bytes()),
+                status.path.display(),
+                ByteSize(status.capacity),
+                match bytes < status.capacity {
+                    true => " or on its disk, beside what is in use or staged there",
+                    false => "",
+                }
+            ),
+        ))
+    }
+
+    fn finish(&self, tier: &Arc<Tier>, turn: &Turn, gathered: Gathered) -> Result<(), Trouble> {
+        if turn.is_lost() {
+            return Err(lost());
+        }
+        let (bundle, folder) = (&*turn.bundle, Contents::folder(&turn.bundle));
+        let failed = |error: io::Error| unwritable(&folder, &error);
+        fs::create_dir_all(&folder).map_err(failed)?;
+        let mut entries = Vec::new();
+        for (nth, (file, found)) in self.files.iter().zip(gathered).enumerate() {
+            let (sum, in_place) = found.ok_or_else(lost)?;
+            if !in_place {
+                let part = part(turn.as_ref(), nth);
+                make_read_only(&part).map_err(failed)?;
+                put_in_place(&part, &folder, &file.path)?;
+            }
+            entries.push(Entry { file: file.clone(), sum });
+        }
+        let draft = part(turn.as_ref(), self.files.len());
+        Contents::write(bundle, &draft, self.origin.clone(), entries).map_err(failed)?;
+        Contents::note_use(bundle);
+        turn.clear();
+        bundle.release()?;
+        if self.origin.include.is_some() {
+            let copies = Contents::of_all(tier, &self.name).into_iter();
+            let older =
+                copies.filter(|(b, c)| b.path() != bundle.path() && c.origin == self.origin);
+            older.for_each(|(older, _)| older.evict_if_unused());
+        }
+        Ok(())
+    }
+}
+
+fn lost() -> Trouble {
+    Trouble::Disk(Error::new(ErrorKind::Io, "another process took the download over"))
+}

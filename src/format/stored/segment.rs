@@ -1,0 +1,194 @@
+//! A segment file: a header, then records that each say what they are.
+
+use std::mem::MaybeUninit;
+
+use serde::{Deserialize, Serialize};
+
+use super::{codec, shard_map::ShardMap};
+use crate::{
+    format::{array, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at},
+    policy::eviction::Purpose,
+};
+
+const MAGIC: &[u8; 8] = b"TAILCUTS";
+const VERSION: u16 = 1;
+pub(crate) const HEADER: usize = 32;
+pub(crate) const RECORD_HEADER: usize = 40;
+const PURPOSES: [Purpose; 4] = [Purpose::Sample, Purpose::Late, Purpose::Window, Purpose::Value];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub purpose: Purpose,
+    /// The table that the writer entered its records in.
+    pub table: u64,
+    /// How many records there are, or 0 while more may come.
+    pub records: u32,
+}
+
+impl Header {
+    pub fn encode(&self) -> [u8; HEADER] {
+        let mut bytes = [0; HEADER];
+        bytes[..8].copy_from_slice(MAGIC);
+        bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
+        bytes[10] = PURPOSES.iter().position(|&purpose| purpose == self.purpose).unwrap_or(0) as u8;
+        bytes[12..16].copy_from_slice(&self.records.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.table.to_le_bytes());
+        let checksum = crc32c(&[&bytes[..28]]);
+        bytes[28..].copy_from_slice(&checksum.to_le_bytes());
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let purpose = *PURPOSES.get(usize::from(*bytes.get(10)?))?;
+        let header = Self { purpose, records: u32_at(bytes, 12)?, table: u64_at(bytes, 16)? };
+        bytes.starts_with(&header.encode()).then_some(header)
+    }
+}
+
+/// Which bytes a record holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Identity {
+    /// Of the store, endpoint included, and the object's key.
+    pub object: [u8; 16],
+    /// Of the object's version, or 0 if there is none.
+    pub version: u64,
+    /// Which of the object's samples.
+    pub position: u64,
+}
+
+impl Identity {
+    /// What all identities of a dataset share: its store and, for shards, how they are decoded.
+    pub fn realm(store: &str, reading: Option<&Reading>) -> blake3::Hash {
+        match reading {
+            None => blake3::hash(store.as_bytes()),
+            Some(reading) => {
+                blake3::hash(&codec::encode(&(store, reading, Reading::DECODER_VERSION)))
+            }
+        }
+    }
+
+    pub fn new(realm: &blake3::Hash, key: &[u8], version: &str) -> Self {
+        let object =
+            array(blake3::keyed_hash(realm.as_bytes(), key).as_bytes(), 0).unwrap_or_default();
+        let version = super::version::of_contents(version);
+        let version =
+            if version.is_empty() { 0 } else { short(&blake3::hash(version.as_bytes())) | 1 };
+        Self { object, version, position: 0 }
+    }
+
+    /// That of the same object's rows where its map says that they are revised.
+    pub fn revised(mut self, map: Option<ShardMap<'_>>) -> Self {
+        let revision = u128::from(map.map_or(0, |map| map.revision()));
+        self.object = (u128::from_le_bytes(self.object) ^ revision).to_le_bytes();
+        self
+    }
+
+    /// Whether `stored` will do. Who asks for no version takes objects as immutable, and any will.
+    pub fn accepts(&self, stored: &Self) -> bool {
+        self.object == stored.object
+            && self.position == stored.position
+            && (self.version == 0 || self.version == stored.version)
+    }
+
+    /// The catalogue's note of a record of `len` bytes.
+    pub fn note(&self, len: u32) -> Note {
+        let object = u64_at(&self.object, 0).unwrap_or_default();
+        Note { object, version: self.version as u32, position: self.position, len }
+    }
+}
+
+/// A record's identity, cut short to keep the catalogue small; every read checks the whole one.
+/// A segment's notes are in order, so their lengths give their offsets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Note {
+    pub object: u64,
+    pub version: u32,
+    pub position: u64,
+    pub len: u32,
+}
+
+impl Note {
+    /// The record's length with its header.
+    pub fn span(&self) -> u64 {
+        RECORD_HEADER as u64 + u64::from(self.len)
+    }
+}
+
+/// What goes before `payload`, which must be shorter than 4 GiB.
+pub(crate) fn record_header(identity: &Identity, payload: &[u8]) -> [u8; RECORD_HEADER] {
+    let mut bytes = [0; RECORD_HEADER];
+    bytes[4..8].copy_from_slice(&(payload.len() as u32).to_le_bytes());
+    bytes[8..24].copy_from_slice(&identity.object);
+    bytes[24..32].copy_from_slice(&identity.version.to_le_bytes());
+    bytes[32..].copy_from_slice(&identity.position.to_le_bytes());
+    let checksum = crc32c(&[&bytes[4..], payload]);
+    bytes[..4].copy_from_slice(&checksum.to_le_bytes());
+    bytes
+}
+
+/// The identity and length that a record claims, unchecked. `None` where nothing was written.
+pub(crate) fn peek_record(bytes: &[u8]) -> Option<(Identity, u32)> {
+    let identity = Identity {
+        object: array(bytes, 8)?,
+        version: u64_at(bytes, 24)?,
+        position: u64_at(bytes, 32)?,
+    };
+    (identity.object != [0; 16]).then_some((identity, u32_at(bytes, 4)?))
+}
+
+/// The identity of a record that fills `bytes` exactly and is intact.
+pub(crate) fn check_record(bytes: &[u8]) -> Option<Identity> {
+    let (identity, len) = peek_record(bytes)?;
+    (bytes.len() - RECORD_HEADER == len as usize && u32_at(bytes, 0)? == crc32c(&[&bytes[4..]]))
+        .then_some(identity)
+}
+
+/// The same for a record that was read in two parts.
+pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Option<Identity> {
+    vouched_for(header, payload, crc32c(&[&header[4..], payload]))
+}
+
+/// Copies the payload of the record that `bytes` begins with, which must fill `payload`, and checks
+/// the copy: `bytes` may be zeroed meanwhile.
+pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+    let (&header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
+    let (copy, sum) = copy_and_sum(&header[4..], rest.get(..payload.len())?, payload)?;
+    vouched_for(&header, copy, sum)
+}
+
+fn vouched_for(header: &[u8; RECORD_HEADER], payload: &[u8], sum: u32) -> Option<Identity> {
+    let (identity, len) = peek_record(header)?;
+    (payload.len() == len as usize && u32_at(header, 0)? == sum).then_some(identity)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn identity(key: &str, version: &str) -> Identity {
+        Identity::new(&blake3::hash(b"s3://b/t"), key.as_bytes(), version)
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_fails_the_check() {
+        let record = [&record_header(&identity("a", "v"), b"hello")[..], b"hello"].concat();
+        let in_parts = |bytes: &[u8]| check_parts(bytes.first_chunk()?, &bytes[RECORD_HEADER..]);
+        let copied = |bytes: &[u8]| copy_record(bytes, &mut [MaybeUninit::uninit(); 5]);
+        for check in [check_record, in_parts, copied] {
+            assert_eq!(check(&record), Some(identity("a", "v")));
+            for bit in 0..record.len() * 8 {
+                let mut flipped = record.clone();
+                flipped[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!((check(&flipped), check(&record[..bit / 8])), (None, None));
+            }
+        }
+    }
+
+    #[test]
+    fn only_a_reader_without_a_version_takes_any() {
+        assert!(identity("a", "").accepts(&identity("a", "v")));
+        assert!(!identity("a", "v").accepts(&identity("a", "")));
+        assert!(!identity("a", "v").accepts(&identity("a", "w")));
+        assert!(!identity("a", "").accepts(&identity("b", "")));
+    }
+}

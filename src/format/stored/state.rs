@@ -1,0 +1,175 @@
+//! Loader state, as JSON.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Result,
+    policy::{
+        order::{
+            blocks::Mixing,
+            partition::Sharing,
+            plan::{Rest, Share, Tail},
+            progress::{Progress, Turn},
+        },
+        schedule::{allowance::Allowance, spacing::Displaced},
+    },
+};
+
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const MAX_WORLD_SIZE: u64 = 1 << 24;
+
+/// How an epoch's order is drawn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// One permutation of the whole dataset, from its length, the seed and the epoch.
+    Full,
+    /// Shards in shuffled order, mixed within a span, so that each rank reads mostly its own
+    /// shards in large ranges. For data far larger than the cache.
+    Blocks,
+    /// Index order.
+    None,
+}
+
+/// Everything that decides a rank's planned order, besides the epoch.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    /// Of the dataset, and of the subset if there is one.
+    pub fingerprint: String,
+    pub seed: u64,
+    pub shuffle: Shuffle,
+    /// With the block shuffle alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mixing: Option<Mixing>,
+    /// With a partition by node alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Sharing>,
+    #[serde(flatten)]
+    pub share: Share,
+}
+
+impl Run {
+    /// Whether an order can be drawn from these settings, which were read from a file.
+    pub fn is_sound(&self) -> bool {
+        let Share { rank, world_size, tail } = self.share;
+        rank < world_size
+            && world_size <= MAX_WORLD_SIZE
+            && tail != Tail::Drop(0)
+            && self.partition.is_none_or(|sharing| sharing.fits(world_size))
+    }
+
+    /// The rank's turn at the order. The settings must be sound.
+    pub fn turn(&self) -> Share {
+        self.partition.map_or(self.share, |sharing| sharing.turn(self.share))
+    }
+}
+
+/// Where in a run a rank stands.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub epoch: u64,
+    /// The digest of the epoch's order, if the user gave it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<String>,
+    /// That order's length, if it is the whole job's and is dealt out to the ranks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dealt: Option<u64>,
+    #[serde(default, skip_serializing_if = "Rest::is_whole")]
+    pub rest: Rest,
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+impl Standing {
+    /// The length of the order that the ranks share, where the loader has `items`. `None` if this
+    /// rank has an order of its own.
+    pub fn shared_len(&self, items: u64) -> Option<u64> {
+        self.dealt.or(self.order.is_none().then_some(items))
+    }
+}
+
+/// A loader's place in a run: small, and exact as of the last batch handed over.
+///
+/// Keep it with a checkpoint, as JSON or through serde in a self-describing format, and give it
+/// to [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoaderState {
+    pub(crate) version: u32,
+    #[serde(flatten)]
+    pub(crate) run: Run,
+    /// Tells the dataset from another whose samples have the same names. Empty where unknown.
+    #[serde(default)]
+    pub(crate) digest: String,
+    /// Whether the rank keeps the planned order, so that its place is every rank's.
+    pub(crate) exact: bool,
+    /// `None` before the first epoch.
+    pub(crate) standing: Option<Standing>,
+    #[serde(flatten)]
+    pub(crate) allowance: Allowance,
+    #[serde(default, skip_serializing_if = "Displaced::is_empty")]
+    pub(crate) displaced: Displaced,
+}
+
+impl LoaderState {
+    /// The epoch to go on with. If it was finished, going on with it yields nothing.
+    pub fn epoch(&self) -> u64 {
+        self.standing.as_ref().map_or(0, |standing| standing.epoch)
+    }
+
+    /// The rank whose state this is.
+    pub fn rank(&self) -> u64 {
+        self.run.share.rank
+    }
+
+    /// Samples that this rank has served in that epoch.
+    pub fn served(&self) -> u64 {
+        self.standing
+            .as_ref()
+            .map_or(0, |s| s.progress.cursor.saturating_sub(s.progress.late.len() as u64))
+    }
+
+    /// Samples that this rank has replaced in the whole run.
+    pub fn replaced(&self) -> u64 {
+        self.allowance.replaced
+    }
+
+    pub(crate) fn is_overtaken(&self, position: u64) -> bool {
+        self.standing.as_ref().is_some_and(|standing| position < standing.progress.cursor)
+    }
+
+    /// Takes a turn, and returns the positions that it overtook.
+    pub(crate) fn advance(&mut self, turn: Turn) -> Range<u64> {
+        self.allowance.replaced += u64::from(turn.stand_in.is_some());
+        self.displaced.advance(self.is_overtaken(turn.position));
+        self.standing.as_mut().map_or(0..0, |standing| standing.progress.advance(turn))
+    }
+
+    /// The state as one line of JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// Reads what [`to_json`](Self::to_json) wrote.
+    pub fn from_json(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged =
+            |error| Error::corrupt(format_args!("this is not a tailcut loader state: {error}"));
+        check_version(serde_json::from_str::<Versioned>(text).map_err(damaged)?.version)?;
+        serde_json::from_str(text).map_err(damaged)
+    }
+}
+
+pub(crate) fn check_version(version: u32) -> Result<()> {
+    if version == VERSION {
+        return Ok(());
+    }
+    Err(Error::corrupt(format_args!(
+        "the loader state has version {version}, and this tailcut reads version {VERSION}; upgrade tailcut"
+    )))
+}

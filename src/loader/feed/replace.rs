@@ -1,0 +1,89 @@
+//! The replace rung.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+
+use super::{Feed, Filling, Taken};
+use crate::{
+    ErrorKind,
+    api::stand_ins::Pool,
+    policy::{
+        order::{plan::Order, progress::Turn},
+        random::Random,
+    },
+    read::News,
+    sys::Lock,
+};
+
+impl Feed {
+    /// Draws stand-ins for as many of `late` as the batch has room for, or for none.
+    pub(super) fn replace(&mut self, late: &[u64], batch: &Filling<'_>) -> bool {
+        let setup = self.setup.clone();
+        if let (Order::Given(order), None) = (&self.plan.order, &self.candidates) {
+            self.candidates =
+                Some(order.iter().copied().collect::<BTreeSet<_>>().into_iter().collect());
+        }
+        let pool = Pool {
+            fetcher: setup.data.fetcher(),
+            items: &setup.items,
+            only: self.candidates.as_deref(),
+            classes: setup.classes.as_ref(),
+            shelf: Some(&self.recent),
+        };
+        let in_batch = (batch.items)().into_iter().map(|item| setup.items.index(item));
+        let mut barred: HashSet<u64> =
+            in_batch.chain(late.iter().map(|&position| self.index(position))).collect();
+        let mut drawn = VecDeque::new();
+        for &position in late.iter().take(batch.room) {
+            let planned = self.plan.item(position);
+            let mut random = Random::new(
+                "tailcut stand-in",
+                &[setup.run.seed, self.epoch, setup.run.share.rank, position],
+            );
+            let found = pool.draw(
+                planned,
+                &mut random,
+                |index| barred.contains(&index),
+                |item| self.stand_ins.contains(&item),
+            );
+            let Some((item, bytes)) = found else { return false };
+            barred.insert(setup.items.index(item));
+            let turn = Turn { position, stand_in: Some(item) };
+            drawn.push_back(Taken {
+                turn,
+                item,
+                planned,
+                group_hit: false,
+                size: bytes.len() as u64,
+                hit: false,
+                bytes: Some(bytes),
+            });
+        }
+        for taken in &drawn {
+            self.allowance -= 1;
+            self.stand_ins.insert(taken.item);
+            self.schedule.settle(taken.turn.position);
+            self.look_for_a_late_folder(taken.turn.position);
+            if let Some(flight) =
+                self.slots.remove(&taken.turn.position).and_then(|slot| slot.flight)
+            {
+                let verdict = setup.verdict.clone();
+                flight.watch(move |news| match news {
+                    News::Ended(_, Err(error))
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::Timeout | ErrorKind::Unavailable | ErrorKind::Throttled
+                        ) =>
+                    {
+                        tracing::warn!("a sample that was replaced has not come since: {error}");
+                    }
+                    News::Ended(_, Err(error)) => *verdict.locked() = Some(error),
+                    _ => {}
+                });
+                setup.data.carry_on_late(flight);
+            }
+        }
+        (self.drawn, self.waiting_since) = (drawn, None);
+        self.made_room();
+        true
+    }
+}

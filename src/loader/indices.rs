@@ -1,0 +1,122 @@
+//! An epoch as a stream of item numbers, for a sampler whose workers read the samples themselves.
+
+use std::{
+    collections::VecDeque,
+    task::{Context, Poll, ready},
+};
+
+use super::{Epoch, Loader, feed::Filling, superseded};
+use crate::{Error, LoaderState, Result, policy::order::progress::Turn, sys::Lock};
+
+/// How far behind the sampler a consumer's state can be asked for.
+const MAX_BEHIND: usize = 1 << 18;
+/// Without a batch size, a stand-in repeats none of this many of the latest samples.
+const ASSUMED_BATCH: u64 = 4096;
+
+/// Where the wait rung is reached, the index is yielded all the same and its reader waits: a data
+/// loader asks for indices before it hands over a finished batch, so waiting here would stall that.
+pub struct Indices {
+    epoch: Option<Epoch>,
+    len: u64,
+    /// The state before the oldest of `turns`.
+    before: LoaderState,
+    turns: VecDeque<(Turn, u64)>,
+    /// The last state that was asked for, from which the next is usually a batch away.
+    latest: LoaderState,
+    yielded: u64,
+}
+
+impl Loader {
+    /// Begins an epoch whose samples are left in the cache for other processes to read. Unless it
+    /// is to `resume`, it begins after its first `skip` samples, whatever state was loaded.
+    #[doc(hidden)]
+    pub fn indices(
+        &mut self,
+        epoch: u64,
+        order: Option<Vec<u64>>,
+        resume: bool,
+        skip: u64,
+    ) -> Result<Indices> {
+        self.account.locked().resuming &= resume;
+        self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
+        let epoch = self.begin(
+            epoch,
+            order.map(Into::into).or_else(|| self.setup.order.clone()),
+            skip,
+            true,
+        )?;
+        let state = self.account.locked().state.clone();
+        Ok(Indices {
+            len: epoch.feed.plan().len(),
+            epoch: Some(epoch),
+            before: state.clone(),
+            latest: state,
+            turns: VecDeque::new(),
+            yielded: 0,
+        })
+    }
+}
+
+impl Indices {
+    /// The next item, or `None` at the end of the epoch.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<u64>>> {
+        let epoch = self.epoch.as_mut().ok_or_else(superseded)?;
+        let setup = &epoch.setup;
+        let (room, in_batch) = match setup.batch_size as u64 {
+            1 => (1, ASSUMED_BATCH.min(self.yielded / 2)),
+            size => (size - self.yielded % size, self.yielded % size),
+        };
+        let items =
+            || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
+        let Some(taken) =
+            ready!(epoch.feed.poll_take(cx, &Filling { room: room as usize, items: &items }))?
+        else {
+            return Poll::Ready(Ok(None));
+        };
+        if let Some(bytes) = &taken.bytes {
+            setup.data.fetcher().hand_over(setup.items.index(taken.item), bytes);
+        }
+        epoch.commit(std::slice::from_ref(&taken))?;
+        if self.turns.len() == MAX_BEHIND
+            && let Some((turn, _)) = self.turns.pop_front()
+        {
+            self.before.advance(turn);
+        }
+        self.turns.push_back((taken.turn, taken.item));
+        self.yielded += 1;
+        Poll::Ready(Ok(Some(taken.item)))
+    }
+
+    /// Cancels the reads ahead, and yields nothing more.
+    pub fn stop(&mut self) {
+        self.epoch = None;
+    }
+
+    /// The state when the first `consumed` of the items that this has yielded had been trained on,
+    /// or all of them, and whether that is the end of the epoch.
+    pub fn state_at(&mut self, consumed: Option<u64>) -> Result<(LoaderState, bool)> {
+        self.epoch.iter().for_each(|epoch| epoch.account.locked().flush_for_a_state());
+        // Steps times the batch size overshoots at a last batch that is short.
+        let all_yielded = self.before.served() + self.turns.len() as u64 == self.len;
+        let consumed = consumed
+            .filter(|&consumed| !all_yielded || consumed < self.yielded)
+            .unwrap_or(self.yielded);
+        let forgotten = self.yielded - self.turns.len() as u64;
+        if !(forgotten..=self.yielded).contains(&consumed) {
+            return Err(Error::invalid(format_args!(
+                "consumed is {consumed}, but must be from {forgotten} to {}, the samples drawn since this pass over the sampler began",
+                self.yielded
+            )));
+        }
+        let (first, wanted) = (self.before.served(), self.before.served() + consumed - forgotten);
+        if !(first..=wanted).contains(&self.latest.served()) {
+            self.latest = self.before.clone();
+        }
+        for &(turn, _) in
+            self.turns.range((self.latest.served() - first) as usize..(wanted - first) as usize)
+        {
+            self.latest.advance(turn);
+        }
+        Ok((self.latest.clone(), wanted == self.len))
+    }
+}

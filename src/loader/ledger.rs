@@ -1,0 +1,75 @@
+//! The ledger's file.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{BufRead, BufReader, Read},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{ledger_writer::Writer, timing::Unwritten};
+use crate::{
+    Error, Result,
+    format::stored::ledger::{Ledger, MAX_LINE, START, trim},
+};
+
+pub(super) struct LedgerFile {
+    pub writer: Writer,
+    /// Each item's class.
+    labels: Option<Arc<[u64]>>,
+    pub unwritten: Option<Unwritten>,
+}
+
+/// `{rank}` in a path stands for the rank.
+pub fn for_rank(path: &Path, rank: u64) -> PathBuf {
+    path.to_str()
+        .map_or_else(|| path.to_owned(), |text| text.replace("{rank}", &rank.to_string()).into())
+}
+
+impl LedgerFile {
+    /// Opens a ledger to add to it. Any other file is left alone.
+    pub fn open(path: &Path, rank: u64, labels: Option<Arc<[u64]>>) -> Result<Self> {
+        let path = for_rank(path, rank);
+        let failed =
+            |error| Error::io(format_args!("cannot write the ledger {}", path.display()), &error);
+        path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(failed)?;
+        let file =
+            OpenOptions::new().read(true).append(true).create(true).open(&path).map_err(failed)?;
+        let len = file.metadata().map_err(failed)?.len();
+        let mut torn = false;
+        if len > 0 {
+            let (mut start, mut end) = (vec![0; len.min(64) as usize], [0]);
+            file.read_exact_at(&mut start, 0)
+                .and_then(|()| file.read_exact_at(&mut end, len - 1))
+                .map_err(failed)?;
+            if trim(&start).is_empty() || !trim(&start).iter().zip(START).all(|(a, b)| a == b) {
+                return Err(Error::invalid(format_args!(
+                    "{} exists and is not a ledger; choose another name",
+                    path.display()
+                )));
+            }
+            torn = end != *b"\n";
+        }
+        let writer = Writer::start(file, path.clone(), torn).map_err(failed)?;
+        Ok(Self { writer, labels, unwritten: None })
+    }
+
+    pub fn labels(&self, items: [u64; 2]) -> Option<[u64; 2]> {
+        self.labels.as_ref().map(|labels| items.map(|item| labels[item as usize]))
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Ledger> {
+    let failed =
+        |error| Error::io(format_args!("cannot read the ledger {}", path.display()), &error);
+    let mut file = BufReader::new(File::open(path).map_err(failed)?);
+    let (mut ledger, mut line) = (Ledger::default(), Vec::new());
+    while (&mut file).take(MAX_LINE).read_until(b'\n', &mut line).map_err(failed)? > 0 {
+        ledger.read(&line).map_err(|error| {
+            Error::new(error.kind(), format_args!("{} {error}", path.display()))
+        })?;
+        line.clear();
+    }
+    Ok(ledger)
+}

@@ -1,0 +1,182 @@
+//! Looks the window's samples up in the tier, off the consumer's thread, and starts the misses.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    task::Waker,
+};
+
+use bytes::Bytes;
+use futures::task::AtomicWaker;
+
+use crate::{
+    Error,
+    read::{Fetcher, Flight, Hit, News},
+    sys::Lock,
+};
+
+pub(super) enum Event {
+    /// With its bytes, unless another process is to read them.
+    Local {
+        size: u64,
+        bytes: Option<Bytes>,
+        hit: bool,
+    },
+    Miss(Flight),
+    Failed(Error),
+    News(News),
+}
+
+/// What has happened since the consumer last looked: at most three events for each sample in the window.
+#[derive(Default)]
+pub(super) struct Inbox {
+    events: Mutex<Vec<(u64, Event)>>,
+    waker: AtomicWaker,
+}
+
+impl Inbox {
+    pub fn take(&self, waker: &Waker) -> Vec<(u64, Event)> {
+        self.waker.register(waker);
+        std::mem::take(&mut self.events.locked())
+    }
+
+    fn send(inbox: &Weak<Self>, events: impl IntoIterator<Item = (u64, Event)>) {
+        if let Some(inbox) = inbox.upgrade() {
+            inbox.events.locked().extend(events);
+            inbox.waker.wake();
+        }
+    }
+
+    /// Reports the flight of the sample at `position`, and all that becomes of it.
+    pub fn follow(inbox: &Weak<Self>, position: u64, flight: Flight) {
+        Self::send(inbox, [(position, Event::Miss(flight.clone()))]);
+        let inbox = inbox.clone();
+        flight.watch(move |news| Self::send(&inbox, [(position, Event::News(news))]));
+    }
+}
+
+/// Reads that were started for `epoch` and those after it.
+pub(super) struct Ahead {
+    epoch: u64,
+    /// By index: the first epoch that wants it, and whether it was started for that alone.
+    flights: HashMap<u64, (u64, (Flight, bool))>,
+    /// Its epoch has begun, and starts its own reads from now on.
+    closed: bool,
+}
+
+impl Ahead {
+    pub fn new(epoch: u64) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self { epoch, flights: HashMap::new(), closed: false }))
+    }
+
+    /// Returns the reads for the epochs after `epoch`, which has begun.
+    pub fn keep_only_for(&mut self, epoch: u64) -> Arc<Mutex<Self>> {
+        self.closed = true;
+        if epoch != self.epoch {
+            self.flights.clear();
+        }
+        let later = Self::new(epoch.wrapping_add(1));
+        later.locked().flights.extend(self.flights.extract_if(|_, (first, _)| *first != epoch));
+        later
+    }
+
+    /// Each index comes after its epoch.
+    pub fn start(
+        ahead: &Weak<Mutex<Self>>,
+        fetcher: &Arc<Fetcher>,
+        indices: Vec<(u64, u64)>,
+        first_priority: u64,
+    ) {
+        let mut missing: Vec<_> = (indices.into_iter().zip(first_priority..))
+            .filter(|&((_, index), _)| fetcher.resident(index).is_none())
+            .collect();
+        let Some(ahead) = ahead.upgrade() else { return };
+        let mut ahead = ahead.locked();
+        missing.retain(|((_, index), _)| !ahead.closed && !ahead.flights.contains_key(index));
+        let wanted: Vec<_> =
+            missing.iter().map(|&((_, index), priority)| (index, priority)).collect();
+        let started = fetcher.fly_many(&wanted).unwrap_or_default();
+        for (((epoch, index), _), started) in missing.into_iter().zip(started) {
+            ahead.flights.entry(index).or_insert((epoch, started));
+        }
+    }
+}
+
+/// Misses that are started together, when the last lookup that shares this is done, so that
+/// neighbours in a shard share a read.
+pub(super) struct Misses {
+    pub fetcher: Arc<Fetcher>,
+    pub inbox: Weak<Inbox>,
+    /// Positions, each with its index and priority.
+    pub found: Mutex<Vec<(u64, (u64, u64))>>,
+}
+
+impl Drop for Misses {
+    fn drop(&mut self) {
+        let (positions, wanted): (Vec<_>, Vec<_>) = self.found.locked().drain(..).unzip();
+        if wanted.is_empty() || self.inbox.strong_count() == 0 {
+            return;
+        }
+        match self.fetcher.fly_many(&wanted) {
+            Ok(flights) => positions
+                .into_iter()
+                .zip(flights)
+                .for_each(|(position, (flight, _))| Inbox::follow(&self.inbox, position, flight)),
+            Err(error) => Inbox::send(
+                &self.inbox,
+                positions.into_iter().map(|position| (position, Event::Failed(error.clone()))),
+            ),
+        }
+    }
+}
+
+/// A run of the window's samples, for one thread to look up.
+pub(super) struct Lookup {
+    pub misses: Arc<Misses>,
+    pub carried: Arc<Mutex<Ahead>>,
+    pub want_bytes: bool,
+    pub first_priority: u64,
+    /// Positions and indices.
+    pub samples: Vec<(u64, u64)>,
+}
+
+impl Lookup {
+    pub fn run(self) {
+        let Misses { inbox, found, .. } = &*self.misses;
+        let mut local = Vec::with_capacity(self.samples.len());
+        let to_read = self.samples.iter().filter(|_| self.want_bytes).map(|&(_, index)| index);
+        let mut hits = self.misses.fetcher.hits(&to_read.collect::<Vec<_>>()).into_iter();
+        for (priority, &(position, index)) in (self.first_priority..).zip(&self.samples) {
+            let hit = hits.next().flatten();
+            if inbox.strong_count() == 0 {
+                return;
+            }
+            let carried = self.carried.locked().flights.remove(&index).map(|(_, flight)| flight);
+            // What was fetched for this epoch is no hit, however early that was. It may be
+            // fetched while it is looked up.
+            let is_ours = || matches!(&carried, Some((flight, true)) if flight.was_fetched());
+            let event =
+                if is_ours() { None } else { self.local(index, hit).filter(|_| !is_ours()) };
+            match (event, carried) {
+                (Some(event), _) => local.push((position, event)),
+                (None, Some((flight, _))) => Inbox::follow(inbox, position, flight),
+                (None, None) => found.locked().push((position, (index, priority))),
+            }
+        }
+        Inbox::send(inbox, local);
+    }
+
+    fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Event> {
+        let fetcher = &self.misses.fetcher;
+        let with_bytes = |hit| {
+            move |bytes: Bytes| Event::Local { size: bytes.len() as u64, bytes: Some(bytes), hit }
+        };
+        let on_disk = match self.want_bytes {
+            true => hit.and_then(|hit| hit.read()).map(with_bytes(true)),
+            false => {
+                fetcher.resident(index).map(|size| Event::Local { size, bytes: None, hit: true })
+            }
+        };
+        on_disk.or_else(|| fetcher.in_memory(index).map(with_bytes(false)))
+    }
+}

@@ -1,0 +1,144 @@
+//! A loader whose nodes each keep a share of the data.
+
+use std::sync::Arc;
+
+use super::Loader;
+use crate::{
+    Dataset, Error, Result, Shuffle, Warmed,
+    api::{stand_ins::Items, units::check_share},
+    format::stored::state::Run,
+    message::spelling::option,
+    policy::order::{
+        partition::{Homes, Layout, Sharing},
+        plan::Share,
+    },
+    read::{Fetcher, Home},
+    sys::launcher,
+    warm,
+};
+
+const EXCHANGE: f64 = 0.1;
+
+/// Whether a job's nodes divide the data between them for good.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Partition {
+    /// Any rank may get any sample, so in time every node reads all of the data.
+    #[default]
+    None,
+    /// Each node keeps the same share across epochs and shuffles within it, but for a part that is
+    /// exchanged each epoch. N nodes then need 1/N of the disk each.
+    Node,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Options {
+    pub partition: Partition,
+    pub exchange: Option<f64>,
+    pub ranks_per_node: Option<u64>,
+}
+
+impl Options {
+    /// `shuffle` is `None` where the user gives the order.
+    pub fn sharing(
+        self,
+        fetcher: &Fetcher,
+        shuffle: Option<Shuffle>,
+        share: Share,
+    ) -> Result<Option<Sharing>> {
+        let by_node = || option("partition").choice("node");
+        let conflict = match (self.partition, shuffle) {
+            (Partition::None, _) if self.exchange.is_none() && self.ranks_per_node.is_none() => {
+                return Ok(None);
+            }
+            (Partition::None, _) => Some(format!(
+                "{} and {} belong to {}; choose that, or leave them out",
+                option("exchange"),
+                option("ranks_per_node"),
+                by_node()
+            )),
+            (_, Some(Shuffle::Full)) => None,
+            (_, Some(Shuffle::Blocks)) => Some(format!(
+                "the block shuffle deals the shards anew each epoch, and {} keeps them in place; use the partition with a full shuffle if a node's share fits its disk, and else blocks alone",
+                by_node()
+            )),
+            (_, Some(Shuffle::None)) => Some(format!(
+                "without a shuffle each rank reads the same samples in every epoch already; leave out {}",
+                by_node()
+            )),
+            (_, None) => Some(format!(
+                "{} decides the order, so it cannot go with one of your own; leave out one of the two",
+                by_node()
+            )),
+        };
+        conflict.map_or(Ok(()), |conflict| Err(Error::invalid(conflict)))?;
+        let exchange = check_share("exchange", self.exchange.unwrap_or(EXCHANGE))?;
+        let each = match self.ranks_per_node {
+            Some(given) => given,
+            None => launcher::ranks_per_node(share.rank, share.world_size)?.unwrap_or(1),
+        };
+        let layout = match fetcher.manifest.mean_in_shards() {
+            None => Layout::Files,
+            Some(_) if has_blocks(fetcher) => Layout::Blocks,
+            Some(mean) => Layout::Ranges(mean),
+        };
+        let sharing = Sharing::new(each, exchange, layout);
+        match sharing.fits(share.world_size) {
+            true => Ok(Some(sharing)),
+            false => Err(Error::invalid(format_args!(
+                "the world size {} is no multiple of {each} ranks per node; give every node the same number of ranks, or give {}",
+                share.world_size,
+                option("ranks_per_node").number(1)
+            ))),
+        }
+    }
+}
+
+/// Puts the share of the run's node in force, if it has one.
+pub(super) fn settle_in(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<Home>> {
+    let (sharing, fetcher) = (run.partition?, data.fetcher());
+    let (node, nodes) = sharing.node(run.share);
+    if nodes > 1 && sharing.exchange_ppm > 0 && has_blocks(fetcher) {
+        tracing::warn!(
+            "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; give {}",
+            data.name(),
+            option("exchange").number(0)
+        );
+    }
+    let homes = Homes::new(items.len(fetcher), nodes, sharing.run);
+    let home = Home::new(homes, node, items.subset.as_deref());
+    fetcher.settle_in(&home);
+    Some(home)
+}
+
+fn has_blocks(fetcher: &Fetcher) -> bool {
+    fetcher.manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks)
+}
+
+impl Loader {
+    /// [`Dataset::warm`] for just what this loader's node keeps: its share under
+    /// [`Partition::Node`], which is all that it reads in epoch 0, and else the whole subset.
+    pub fn warm(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
+        self.warm_with(|_| {})
+    }
+
+    /// The same, telling `progress` how many of the dataset's samples have been dealt with or
+    /// passed over.
+    pub fn warm_with<P: Fn(u64) + Send + 'static>(
+        &self,
+        progress: P,
+    ) -> impl Future<Output = Result<Warmed>> + Send + use<P> {
+        warm::warm(self.setup.data.clone(), self.kept(), progress)
+    }
+
+    /// Counts what is resident of those samples, and reads nothing from the store.
+    pub fn residency(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
+        warm::residency(self.setup.data.clone(), self.kept())
+    }
+
+    fn kept(&self) -> Option<Arc<Home>> {
+        let setup = &self.setup;
+        let whole = |subset| Home::new(Homes::new(setup.count, 1, 1), 0, Some(subset));
+        setup.home.clone().or_else(|| setup.items.subset.as_deref().map(whole))
+    }
+}

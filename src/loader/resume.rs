@@ -1,0 +1,163 @@
+//! Turns saved states into the state of one rank of the job that goes on.
+
+use std::num::NonZeroU64;
+
+use crate::{
+    Error, LoaderState, Result,
+    format::stored::{
+        digest::differ,
+        state::{Run, Standing, check_version},
+    },
+    policy::{
+        order::{plan::Tail, progress::Progress},
+        schedule::allowance::Allowance,
+    },
+};
+
+/// No order that fits in memory is longer, and sums of positions then cannot overflow.
+const MAX_ORDER: u64 = 1 << 48;
+
+/// `fresh` is the loader's state without them, and `items` how many it serves among all ranks.
+pub(super) fn resume(
+    states: &[LoaderState],
+    fresh: LoaderState,
+    items: u64,
+) -> Result<LoaderState> {
+    let run = &fresh.run;
+    let refuse = |why: std::fmt::Arguments<'_>| {
+        Error::invalid(format_args!("the loader cannot resume: {why}"))
+    };
+    let first = states.first().ok_or_else(|| refuse(format_args!("no state was given")))?;
+    let (world_size, share) = (first.run.share.world_size, run.share);
+    let per_node = |run: &Run| run.partition.map(|sharing| sharing.ranks_per_node);
+    for state in states {
+        check_version(state.version)?;
+        let saved = &state.run;
+        if saved.fingerprint != run.fingerprint {
+            return Err(refuse(format_args!(
+                "its state is of another dataset, or samples were added or removed since"
+            )));
+        }
+        if differ(&state.digest, &fresh.digest) {
+            return Err(refuse(format_args!(
+                "its state is of another dataset, with the same names and other contents; open the one that it was saved with, or begin an epoch without the state"
+            )));
+        }
+        if (saved.seed, saved.shuffle) != (run.seed, run.shuffle) {
+            return Err(refuse(format_args!(
+                "its state has seed {} and shuffle {:?}, but it has seed {} and shuffle {:?}",
+                saved.seed, saved.shuffle, run.seed, run.shuffle
+            )));
+        }
+        if saved.mixing != run.mixing {
+            let span = |run: &Run| run.mixing.map_or(0, |mixing| mixing.span);
+            return Err(refuse(format_args!(
+                "its state has a span of {}, but it has {} or reads other columns",
+                span(saved),
+                span(run)
+            )));
+        }
+        let exchange = |run: &Run| run.partition.map(|sharing| (sharing.exchange_ppm, sharing.run));
+        if exchange(saved) != exchange(run) {
+            let words = |run| match exchange(run) {
+                Some((ppm, _)) => format!("a partition that exchanges {}%", ppm as f64 / 1e4),
+                None => "no partition".to_owned(),
+            };
+            return Err(refuse(format_args!(
+                "its state has {}, but it has {} or reads other columns",
+                words(saved),
+                words(run)
+            )));
+        }
+        let sound = (saved.share.world_size, per_node(saved)) == (world_size, per_node(&first.run))
+            && saved.is_sound()
+            && state.standing.as_ref().is_none_or(|at| {
+                at.shared_len(items).is_none_or(|len| {
+                    len <= MAX_ORDER
+                        && at.rest.fits(len)
+                        && at.progress.fits(saved.turn().len(len, &at.rest))
+                })
+            });
+        if !sound {
+            return Err(refuse(format_args!(
+                "a state is damaged, or the states are not of one job"
+            )));
+        }
+    }
+
+    if (world_size, per_node(&first.run)) == (share.world_size, per_node(run)) {
+        if let Some(own) = states.iter().find(|state| state.run.share.rank == share.rank) {
+            return Ok(LoaderState { run: fresh.run, digest: fresh.digest, ..own.clone() });
+        }
+        // Many scripts save on rank 0 alone. Its place is every rank's where nothing can be owed.
+        let mut state =
+            LoaderState { run: run.clone(), digest: fresh.digest.clone(), ..first.clone() };
+        let Some(at) = &mut state.standing else { return Ok(state) };
+        if let Some(len) = at.shared_len(items).filter(|_| share.tail != Tail::Keep) {
+            if at.progress.served() == 0 {
+                at.progress = at.rest.start(len, run.turn());
+                return Ok(state);
+            }
+            let in_step = first.exact && at.progress.late.is_empty();
+            if in_step || at.progress.served() == first.run.turn().len(len, &at.rest) {
+                return Ok(state);
+            }
+        }
+        return Err(refuse(format_args!(
+            "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state, or resume from an epoch's end",
+            share.rank, first.run.share.rank
+        )));
+    }
+
+    let mut ranks: Vec<&LoaderState> = states.iter().collect();
+    ranks.sort_by_key(|state| state.run.turn().rank);
+    if !ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size) {
+        let on_nodes =
+            |run| per_node(run).map_or(String::new(), |each| format!(" ({each} a node)"));
+        return Err(refuse(format_args!(
+            "going from {world_size} ranks{} to {}{} takes the state of each of the {world_size}, once, and {} were given",
+            on_nodes(&first.run),
+            share.world_size,
+            on_nodes(run),
+            states.len()
+        )));
+    }
+    let total = |count: fn(&Allowance) -> u64| {
+        ranks.iter().fold(0u64, |sum, state| sum.saturating_add(count(&state.allowance)))
+    };
+    let allowance = Allowance { planned: total(|a| a.planned), replaced: total(|a| a.replaced) }
+        .part(share.rank, share.world_size);
+    let Some(at) = &first.standing else { return Ok(LoaderState { allowance, ..fresh }) };
+    let same_epoch = |other: &&Standing| {
+        (other.epoch, &other.rest, &other.order, other.dealt)
+            == (at.epoch, &at.rest, &at.order, at.dealt)
+    };
+    let progress: Option<Vec<&Progress>> = ranks
+        .iter()
+        .map(|state| Some(&state.standing.as_ref().filter(same_epoch)?.progress))
+        .collect();
+    let (progress, items) = progress.zip(at.shared_len(items)).ok_or_else(|| {
+        refuse(format_args!(
+            "another world size takes states from one epoch, and none with an order of its own"
+        ))
+    })?;
+    let mut rest = at.rest.after(items, &progress);
+    if let Some(sharing) = first.run.partition.filter(|_| !rest.is_whole()) {
+        rest.nodes = rest.nodes.or(NonZeroU64::new(sharing.node(first.run.share).1));
+    }
+    // What a finished epoch dropped or padded is not served by the new ranks either.
+    if ranks
+        .iter()
+        .zip(&progress)
+        .all(|(state, progress)| progress.served() == state.run.turn().len(items, &at.rest))
+    {
+        (rest.head, rest.late, rest.from) = (Vec::new(), 0, items);
+    } else if run.mixing.is_some() && at.order.is_none() && !rest.is_whole() {
+        return Err(refuse(format_args!(
+            "under the block shuffle the world size can change only between epochs"
+        )));
+    }
+    let (exact, progress) = (rest.late == 0, rest.start(items, run.turn()));
+    let standing = Some(Standing { rest, progress, ..at.clone() });
+    Ok(LoaderState { exact, standing, allowance, ..fresh })
+}

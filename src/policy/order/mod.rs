@@ -1,0 +1,7 @@
+//! Which sample comes where while nothing is late. Orders are functions of a position.
+
+pub(crate) mod blocks;
+pub(crate) mod partition;
+pub(crate) mod plan;
+pub(crate) mod progress;
+pub(crate) mod shuffle;

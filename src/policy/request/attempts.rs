@@ -1,0 +1,330 @@
+//! One read's attempts: when to hedge, when to retry, when to turn to another copy and when to
+//! give up.
+
+use std::time::Duration;
+
+use super::{
+    copies::{Among, MAX_MIRRORS, PRIMARY},
+    stats::Pace,
+};
+use crate::policy::random::Random;
+
+const MAX_HEDGES: u32 = 2;
+/// The first attempt, its hedges, and one more to try a silent store again.
+const MAX_UNDER_WAY: usize = 4;
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// Failures after which a store that has never answered is reported, without waiting for the timeout.
+const MAX_UNREACHED: u32 = 4;
+const MIN_TICK: Duration = Duration::from_millis(10);
+const MAX_TICK: Duration = Duration::from_millis(250);
+/// How long a resting mirror may hold up the primary's verdict on an object.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Failure {
+    /// Another attempt may work.
+    Passing,
+    Throttled,
+    /// Another attempt would fail in the same way.
+    Final,
+    /// The same, because the object or its version is not there. Nothing is wrong with the store.
+    Absent,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Send the request, as the attempt with this number.
+    Send {
+        attempt: u32,
+        hedge: bool,
+    },
+    /// Ask again when an attempt ends, or at this time.
+    Wait(Duration),
+    /// Raise the last error.
+    Fail,
+    TimeOut,
+}
+
+#[derive(Debug)]
+struct Attempt {
+    number: u32,
+    copy: usize,
+    sent: Duration,
+    received: u64,
+    moved_at: Duration,
+    /// Its slowness has been held against its copy.
+    overdue: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Attempts {
+    size: Option<u64>,
+    began: Duration,
+    /// Whether any mirror was thought to hold the object.
+    mirrored: bool,
+    /// The copies that may still bring it, and how often each has been asked.
+    among: Among,
+    asked: [u32; MAX_MIRRORS + 1],
+    under_way: Vec<Attempt>,
+    sent: u32,
+    sent_at: Duration,
+    hedges: u32,
+    failures: u32,
+    primary_failures: u32,
+    /// The primary is not asked again.
+    hopeless: bool,
+    retry_at: Duration,
+    /// The most bytes that any attempt has received, and when that last grew.
+    furthest: (u64, Duration),
+}
+
+impl Attempts {
+    pub fn new(size: Option<u64>, now: Duration) -> Self {
+        Self {
+            size,
+            began: now,
+            mirrored: false,
+            among: Among::PRIMARY,
+            asked: Default::default(),
+            under_way: Vec::new(),
+            sent: 0,
+            sent_at: now,
+            hedges: 0,
+            failures: 0,
+            primary_failures: 0,
+            hopeless: false,
+            retry_at: now,
+            furthest: (0, now),
+        }
+    }
+
+    /// Lets the read use these copies, of which the primary is one.
+    pub fn among(self, among: Among) -> Self {
+        Self { among, mirrored: among != Among::PRIMARY, ..self }
+    }
+
+    /// The copy that an attempt under way is for.
+    pub fn copy_of(&self, attempt: u32) -> usize {
+        self.under_way.iter().find(|a| a.number == attempt).map_or(PRIMARY, |a| a.copy)
+    }
+
+    /// An attempt's request left only at this time, so the wait before says nothing of its copy.
+    pub fn left_at(&mut self, attempt: u32, at: Duration) {
+        for attempt in self.under_way.iter_mut().filter(|a| a.number == attempt) {
+            attempt.sent = attempt.sent.max(at);
+        }
+    }
+
+    /// An attempt has received this many bytes in all.
+    pub fn progress(&mut self, attempt: u32, received: u64, now: Duration) {
+        if let Some(attempt) =
+            self.under_way.iter_mut().find(|a| a.number == attempt && received > a.received)
+        {
+            (attempt.received, attempt.moved_at) = (received, now);
+            if received > self.furthest.0 {
+                self.furthest = (received, now);
+            }
+        }
+    }
+
+    /// Whether the read is so old that it should stop counting against the limit on reads in flight.
+    /// Reads that are backing off keep counting, or a failing store would get ever more of them.
+    pub fn is_straggler(&self, pace: &Pace, now: Duration) -> bool {
+        self.failures == 0
+            && pace.is_calm(now)
+            && now.saturating_sub(self.began) >= pace.deadline(self.size)
+    }
+
+    pub fn step(&mut self, pace: &mut Pace, now: Duration) -> Step {
+        if self.sent == 0 {
+            pace.read_began();
+            return self.send(pace.copies.first(self.among, self.size, now), now, false);
+        }
+        let look_at = self.watch_copies(pace, now);
+        let stranded = self.mirrored
+            && self.under_way.iter().all(|a| a.overdue && pace.copies.is_resting(a.copy));
+        if let Some(copy) = self.other_copy(pace, stranded, now) {
+            return self.send(copy, now, false);
+        }
+        let moved_at = self.under_way.iter().map(|attempt| attempt.moved_at).max();
+        let silence = now.saturating_sub(moved_at.unwrap_or(self.sent_at));
+        if self.hopeless && (moved_at.is_none() || stranded && silence >= LAST_CHANCE) {
+            return Step::Fail;
+        }
+        let tick = (pace.timeout / 20).clamp(MIN_TICK, MAX_TICK);
+        let time_out_at = self.furthest.1.saturating_add(pace.timeout);
+        if now >= time_out_at {
+            // A retry of a long body is let run while it catches up with the attempt that broke.
+            let catching_up = self
+                .under_way
+                .iter()
+                .any(|a| a.received > 0 && now.saturating_sub(a.moved_at) < tick * 2);
+            return match (catching_up, self.hopeless) {
+                (true, _) => Step::Wait(now + tick),
+                (false, true) => Step::Fail,
+                (false, false) => Step::TimeOut,
+            };
+        }
+        let mut wake = time_out_at.min(now + tick).min(look_at);
+        if self.hopeless || self.under_way.len() >= MAX_UNDER_WAY {
+            return Step::Wait(wake);
+        }
+        if moved_at.is_none() || silence >= pace.timeout / 3 || stranded && self.failures > 0 {
+            if now < self.retry_at {
+                return Step::Wait(wake.min(self.retry_at));
+            }
+            if pace.may_retry(now) {
+                return self.send(pace.copies.next(self.among, self.size, &self.asked), now, false);
+            }
+        } else if self.hedges < MAX_HEDGES {
+            let delay = pace.hedge_delay(self.size);
+            let due = self.sent_at + delay * (self.hedges + 1);
+            if now >= due && !self.is_streaming(pace, delay, now) && pace.may_hedge(now) {
+                self.hedges += 1;
+                return self.send(pace.copies.next(self.among, self.size, &self.asked), now, true);
+            }
+            // Look again soon even before it is due: the first estimate may be about to come in,
+            // and a read that was denied budget stays eligible.
+            let soon = now + (delay / 8).max(MIN_TICK);
+            let estimated = pace.latencies.usual(self.size).is_some();
+            wake = wake.min(if now >= due {
+                soon
+            } else if estimated {
+                due
+            } else {
+                due.min(soon)
+            });
+        }
+        Step::Wait(wake)
+    }
+
+    /// An attempt failed. That never ends the read while another is under way.
+    pub fn failed(&mut self, pace: &mut Pace, attempt: u32, failure: Failure, now: Duration) {
+        let Some(place) = self.under_way.iter().position(|a| a.number == attempt) else { return };
+        let attempt = self.under_way.remove(place);
+        let lasting = matches!(failure, Failure::Final | Failure::Absent);
+        if failure == Failure::Absent {
+            pace.copies.heard(attempt.copy, now);
+        } else if self.mirrored {
+            pace.copies.failed(attempt.copy, failure == Failure::Throttled, now);
+        }
+        if attempt.copy == PRIMARY {
+            if failure == Failure::Throttled {
+                pace.throttled(attempt.sent, now);
+            }
+            self.primary_failures += 1;
+            self.hopeless |= lasting || (!pace.reached && self.primary_failures >= MAX_UNREACHED);
+        } else if lasting {
+            self.among = self.among.without(attempt.copy);
+            return;
+        }
+        self.failures += 1;
+        let backoff = (FIRST_BACKOFF * (1 << (self.failures - 1).min(8))).min(MAX_BACKOFF);
+        // Jitter keeps reads that failed together from coming back together.
+        let jitter = Random::new("tailcut backoff", &[now.as_nanos() as u64]).below(1000) as u32;
+        self.retry_at = now + backoff / 2 + backoff * jitter / 1000;
+    }
+
+    /// An attempt brought the bytes, and the others are cancelled.
+    pub fn succeeded(&self, pace: &mut Pace, attempt: u32, now: Duration) {
+        pace.reached = true;
+        // Older attempts were at least as slow as they got; leaving them out would bias the
+        // percentile low. Younger ones were cut off too early to say anything.
+        for other in self.under_way.iter().filter(|other| other.number <= attempt) {
+            let latency = now.saturating_sub(other.sent);
+            if other.number == attempt {
+                pace.concurrency.answered(other.sent, now, false);
+                pace.copies.answered(other.copy, self.size, other.sent, now);
+            } else {
+                pace.copies.lost(other.copy, self.among, self.size, other.sent);
+            }
+            // A copy that is resting says nothing of what reads usually take.
+            if other.number == attempt || !pace.copies.is_resting(other.copy) {
+                pace.latencies.record(self.size, latency);
+            }
+            if self.mirrored && !other.overdue {
+                pace.copies.took(other.copy, self.size, latency);
+            }
+        }
+    }
+
+    /// Tells the copies' standings how the attempts are doing. Says when to look again.
+    fn watch_copies(&mut self, pace: &mut Pace, now: Duration) -> Duration {
+        let mut look_at = Duration::MAX;
+        for attempt in self.under_way.iter_mut().filter(|_| self.mirrored) {
+            if attempt.received > 0 {
+                pace.copies.heard(attempt.copy, attempt.moved_at);
+            }
+            let patience = pace.copies.patience(attempt.copy, self.size, pace.deadline(self.size));
+            if now < attempt.moved_at + patience {
+                look_at = look_at.min(attempt.moved_at + patience);
+                continue;
+            }
+            pace.copies.overdue(attempt.copy, attempt.moved_at, now);
+            if !std::mem::replace(&mut attempt.overdue, true) {
+                pace.copies.took(attempt.copy, self.size, now.saturating_sub(attempt.sent));
+            }
+            look_at = look_at.min(now + MIN_TICK * 2);
+        }
+        look_at
+    }
+
+    /// A copy that has not been asked yet and should be now. `stranded` says that all the read
+    /// waits for are copies that have stalled.
+    fn other_copy(&self, pace: &mut Pace, stranded: bool, now: Duration) -> Option<usize> {
+        let asked = (0..self.asked.len()).filter(|&copy| self.asked[copy] > 0);
+        let fresh = asked.fold(self.among, Among::without);
+        let best = pace.copies.best(fresh, self.size)?;
+        if self.under_way.is_empty() && (self.hopeless || !pace.copies.is_resting(best)) {
+            return Some(best);
+        }
+        // The primary would have got this request without mirrors, so no budget stands in its way.
+        let silent = now.saturating_sub(self.furthest.1) >= pace.timeout / 3;
+        if fresh.has(PRIMARY) && (self.under_way.is_empty() || silent) {
+            return Some(PRIMARY);
+        }
+        // Until the other copy has shown itself faster, all may be slow, and few reads ask it.
+        let go = stranded
+            && !self.under_way.is_empty()
+            && match pace.copies.has_overtaken(best, self.sent_at) {
+                true => pace.may_move(now),
+                false => pace.copies.may_scout(now) && pace.may_retry(now),
+            };
+        go.then_some(best)
+    }
+
+    /// Whether an attempt is receiving at a rate that a fresh one is not known to beat.
+    fn is_streaming(&self, pace: &Pace, delay: Duration, now: Duration) -> bool {
+        self.under_way
+            .iter()
+            .filter(|a| a.received > 0 && now.saturating_sub(a.moved_at) < delay)
+            .any(|a| {
+                let Some(size) = self.size.filter(|_| pace.latencies.usual(self.size).is_some())
+                else {
+                    return true;
+                };
+                let to_come = size.saturating_sub(a.received) as f64 / a.received as f64;
+                now.saturating_sub(a.sent).as_secs_f64() * to_come < delay.as_secs_f64()
+            })
+    }
+
+    fn send(&mut self, copy: usize, now: Duration, hedge: bool) -> Step {
+        let attempt = self.sent;
+        if copy == PRIMARY && self.asked[copy] == 0 {
+            // Time lost on mirrors does not count towards the timeout.
+            self.furthest = (0, now);
+        }
+        self.asked[copy] += 1;
+        self.under_way.push(Attempt {
+            number: attempt,
+            copy,
+            sent: now,
+            received: 0,
+            moved_at: now,
+            overdue: false,
+        });
+        (self.sent, self.sent_at) = (attempt + 1, now);
+        Step::Send { attempt, hedge }
+    }
+}

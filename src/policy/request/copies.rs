@@ -1,0 +1,250 @@
+//! Which copy of a dataset a request goes to: the primary, or one of its mirrors.
+//!
+//! Reads go to the copy that has been answering fastest. The others get a read now and then, so
+//! that it is noticed when they become faster. A copy that fails or falls silent is rested: it
+//! gets one read after each pause, and the pauses grow until it answers.
+
+use std::{cmp::Reverse, time::Duration};
+
+use super::latency::{CLASSES, class_of};
+
+pub(crate) const PRIMARY: usize = 0;
+pub(crate) const MAX_MIRRORS: usize = 7;
+
+/// A copy that is not the fastest gets one read in this many. Most of them lose to a hedge if it
+/// is much slower, so this has to be well within the hedge budget.
+const TRIAL_GAP: u64 = 64;
+/// The same while its speed is unknown, or was last seen `STALE` ago.
+const SHORT_TRIAL_GAP: u64 = 8;
+const STALE: Duration = Duration::from_secs(5);
+/// Failures in a row that earn a rest. Healthy stores have single ones.
+const STRIKES: u32 = 3;
+pub(crate) const FIRST_REST: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_REST: Duration = Duration::from_secs(30);
+/// Answers in a row after which a copy's next rest is a short one again.
+const FORGIVEN: u32 = 32;
+/// Pauses after which a rest is worth a warning.
+const LONG_REST: u32 = 3;
+/// Between requests that find out whether another copy would do better than a silent one.
+const SCOUT_GAP: Duration = Duration::from_millis(250);
+/// A request is overdue at this many times its copy's latency, if that is past the deadline.
+const PATIENCE: u32 = 5;
+
+/// Some of the copies, by their numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Among(u8);
+
+impl Among {
+    pub const PRIMARY: Self = Self(1 << PRIMARY);
+
+    pub fn with(self, copy: usize) -> Self {
+        Self(self.0 | 1 << copy)
+    }
+
+    pub fn without(self, copy: usize) -> Self {
+        Self(self.0 & !(1 << copy))
+    }
+
+    pub fn has(self, copy: usize) -> bool {
+        self.0 & 1 << copy != 0
+    }
+
+    /// Mirrors first: until more is known, they are taken to be nearer.
+    fn iter(self) -> impl Iterator<Item = usize> {
+        (1..=MAX_MIRRORS).chain([PRIMARY]).filter(move |&copy| self.has(copy))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Rest {
+    /// An answer to a request that was sent before this does not end the rest.
+    since: Duration,
+    until: Duration,
+}
+
+#[derive(Debug, Default)]
+struct Standing {
+    /// A running mean for each size of read. Unlike a median, it counts stalls against the copy.
+    latency: [Option<Duration>; CLASSES],
+    /// What its last answer took. A request that was given up says nothing of that.
+    last: [Duration; CLASSES],
+    /// When it last sent anything but an error.
+    heard_at: Option<Duration>,
+    /// When the latest request that it answered was sent.
+    answered: Option<Duration>,
+    /// The number and the time of the last read that began with it.
+    tried: (u64, Duration),
+    /// It lost its last trial without a sound, so its latency is only a lower bound.
+    unproven: bool,
+    strikes: u32,
+    streak: u32,
+    pauses: u32,
+    rest: Option<Rest>,
+}
+
+impl Standing {
+    fn pause(&mut self, since: Duration, now: Duration) {
+        let pause = (FIRST_REST * (1 << self.pauses.min(8))).min(LONGEST_REST);
+        (self.pauses, self.streak) = (self.pauses.saturating_add(1), 0);
+        self.rest = Some(Rest { since, until: now + pause });
+    }
+
+    fn is_due(&self, read: u64, class: usize, now: Duration) -> bool {
+        if let Some(rest) = self.rest {
+            return now >= rest.until;
+        }
+        let (gap, age) = (read - self.tried.0, now.saturating_sub(self.tried.1));
+        let waiting = self.tried.0 > 0 && self.heard_at < Some(self.tried.1) && age < FIRST_REST;
+        let unknown = self.latency[class].is_none() || age >= STALE;
+        !waiting && gap >= if unknown { SHORT_TRIAL_GAP } else { TRIAL_GAP }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Copies {
+    all: Vec<Standing>,
+    reads: u64,
+    scout_at: Duration,
+}
+
+impl Copies {
+    pub fn new(mirrors: usize) -> Self {
+        let all = (0..=mirrors.min(MAX_MIRRORS)).map(|_| Standing::default()).collect();
+        Self { all, reads: 0, scout_at: Duration::ZERO }
+    }
+
+    pub fn is_resting(&self, copy: usize) -> bool {
+        self.all[copy].rest.is_some()
+    }
+
+    /// Whether it has been tried again in vain.
+    pub fn is_down(&self, copy: usize) -> bool {
+        self.is_resting(copy) && self.all[copy].pauses >= LONG_REST
+    }
+
+    /// Where a read begins.
+    pub(crate) fn first(&mut self, among: Among, size: Option<u64>, now: Duration) -> usize {
+        let best = self.best(among, size).unwrap_or(PRIMARY);
+        if among == Among::PRIMARY {
+            return best;
+        }
+        self.reads += 1;
+        let is_due = |&copy: &usize| self.all[copy].is_due(self.reads, class_of(size), now);
+        let trial = among.without(best).iter().find(is_due);
+        let chosen = &mut self.all[trial.unwrap_or(best)];
+        chosen.tried = (self.reads, now);
+        if let (Some(_), Some(rest)) = (trial, chosen.rest) {
+            chosen.pause(rest.since, now);
+        }
+        trial.unwrap_or(best)
+    }
+
+    /// Where a hedge or a retry goes: to the copy that this read has `asked` least. One that is
+    /// resting comes after the second request to one that is not.
+    pub(crate) fn next(&self, among: Among, size: Option<u64>, asked: &[u32]) -> usize {
+        let cost = |copy: usize| asked[copy] * 2 + if self.is_resting(copy) { 3 } else { 0 };
+        among.iter().min_by_key(|&copy| (cost(copy), self.rank(copy, size))).unwrap_or(PRIMARY)
+    }
+
+    /// The fastest, or if none is known to work the one that was heard last.
+    pub(crate) fn best(&self, among: Among, size: Option<u64>) -> Option<usize> {
+        among.iter().min_by_key(|&copy| self.rank(copy, size))
+    }
+
+    fn rank(&self, copy: usize, size: Option<u64>) -> impl Ord + use<> {
+        let standing = &self.all[copy];
+        (
+            (standing.rest.is_some() || standing.unproven).then_some(Reverse(standing.heard_at)),
+            standing.latency[class_of(size)].unwrap_or(Duration::MAX),
+        )
+    }
+
+    /// How long this copy may take before anything is held against it, `deadline` at least.
+    pub(crate) fn patience(&self, copy: usize, size: Option<u64>, deadline: Duration) -> Duration {
+        let (standing, class) = (&self.all[copy], class_of(size));
+        deadline
+            .max(standing.latency[class].unwrap_or_default().min(standing.last[class]) * PATIENCE)
+    }
+
+    /// Whether it has answered a request that was sent at this time or later.
+    pub(crate) fn has_overtaken(&self, copy: usize, sent: Duration) -> bool {
+        !self.is_resting(copy) && self.all[copy].answered >= Some(sent)
+    }
+
+    pub(crate) fn may_scout(&mut self, now: Duration) -> bool {
+        let may = now >= self.scout_at;
+        if may {
+            self.scout_at = now + SCOUT_GAP;
+        }
+        may
+    }
+
+    /// It sent some bytes, or said that it lacks an object.
+    pub(crate) fn heard(&mut self, copy: usize, at: Duration) {
+        let heard_at = &mut self.all[copy].heard_at;
+        *heard_at = (*heard_at).max(Some(at));
+    }
+
+    /// A request that was sent to it at this time was beaten by a later one.
+    pub(crate) fn lost(&mut self, copy: usize, among: Among, size: Option<u64>, sent: Duration) {
+        if self.best(among, size) != Some(copy) && self.all[copy].heard_at < Some(sent) {
+            self.all[copy].unproven = true;
+        }
+    }
+
+    /// A request took this long, or had when it was given up.
+    pub(crate) fn took(&mut self, copy: usize, size: Option<u64>, latency: Duration) {
+        if self.is_resting(copy) {
+            return;
+        }
+        let class = class_of(size);
+        let own = self.all[copy].latency[class];
+        let is_faster = |other: &Standing| {
+            other.rest.is_none() && other.latency[class].is_some() && other.latency[class] < own
+        };
+        // A copy that is seldom asked has to be believed sooner.
+        let weight = if self.all.iter().any(is_faster) { 2 } else { 8 };
+        self.all[copy].latency[class] =
+            Some(own.map_or(latency, |own| (own * (weight - 1) + latency) / weight));
+    }
+
+    pub(crate) fn answered(
+        &mut self,
+        copy: usize,
+        size: Option<u64>,
+        sent: Duration,
+        now: Duration,
+    ) {
+        self.heard(copy, now);
+        let standing = &mut self.all[copy];
+        standing.last[class_of(size)] = now.saturating_sub(sent);
+        standing.unproven = false;
+        standing.rest = standing.rest.filter(|rest| sent < rest.since);
+        if standing.rest.is_none() {
+            standing.answered = standing.answered.max(Some(sent));
+            (standing.strikes, standing.streak) = (0, standing.streak.saturating_add(1));
+            if standing.streak >= FORGIVEN {
+                standing.pauses = 0;
+            }
+        }
+    }
+
+    /// A copy that asks for fewer requests is rested at once.
+    pub(crate) fn failed(&mut self, copy: usize, throttled: bool, now: Duration) {
+        let standing = &mut self.all[copy];
+        (standing.strikes, standing.streak) = (standing.strikes.saturating_add(1), 0);
+        if standing.rest.is_none() && (throttled || standing.strikes >= STRIKES) {
+            standing.pause(now, now);
+        }
+    }
+
+    /// A request is overdue, and has brought nothing `since`. That is one slow object unless the
+    /// whole copy has been silent for the later half of that time.
+    pub(crate) fn overdue(&mut self, copy: usize, since: Duration, now: Duration) {
+        let standing = &mut self.all[copy];
+        if standing.rest.is_none() && standing.heard_at <= Some((since + now) / 2) {
+            // Any answer at all shows that it was only slow.
+            standing.pause(Duration::ZERO, now);
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! When a request goes to a store, to which copy, and when it is sent again.
+
+pub(crate) mod attempts;
+pub(crate) mod budget;
+pub(crate) mod concurrency;
+pub(crate) mod copies;
+pub(crate) mod group;
+pub(crate) mod latency;
+pub(crate) mod merging;
+pub(crate) mod outage;
+#[cfg(feature = "cloud")]
+pub(crate) mod split;
+pub(crate) mod stats;
+pub(crate) mod upload;

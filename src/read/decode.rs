@@ -1,0 +1,129 @@
+//! The part of a journey that decodes blocks.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use super::{shard_reader::Remote, task::Journey};
+use crate::{
+    Error, ErrorKind, Result,
+    disk::{Claim, Stored},
+    format::stored::shard_map::Extent,
+    policy::request::merging::What,
+    store::limiter::Ticket,
+    sys::Lock,
+};
+
+/// How long a decoder waits for a loader to catch up with it, and how often it looks.
+const MAX_PAUSE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(5);
+
+impl Journey {
+    /// Decoders block on their reads, so each has a thread. The ticket bounds their number.
+    pub(super) fn decode_apart(self, ticket: Ticket, claim: Option<Claim>) {
+        self.cabin.seats.locked().detached = true;
+        let journey = Arc::new(self);
+        let decoding = journey.clone();
+        let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
+            if let Err(error) = decoding.decode(claim) {
+                decoding.fail_anew(&error);
+            }
+            drop(ticket);
+        });
+        if let Err(error) = spawned {
+            journey.fail_anew(&Error::io("cannot start a thread to decode a block", &error));
+        }
+    }
+
+    fn decode(&self, mut claim: Option<Claim>) -> Result<()> {
+        let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.leg.samples.start)?);
+        let decoder = fetcher.decoder(&spot)?;
+        let all_columns =
+            fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
+        let together = match self.leg.what {
+            What::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
+            _ => 0,
+        };
+        let remote = Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
+            .reading_ahead(together);
+        let mut going = true;
+        for &first in &self.blocks {
+            let row = spot.row + (first - self.leg.samples.start);
+            let Some(Extent::Block { block, .. }) = spot.map.and_then(|map| map.extent(row)) else {
+                return Err(fetcher.no_sample(first));
+            };
+            let mut placed = 0;
+            let mut take = |row, payload| {
+                // A second try at the block passes the rows of the first.
+                if row < placed {
+                    return true;
+                }
+                placed = row + 1;
+                let useful =
+                    self.place(first + row, payload, remote.all_came_from_group(), &mut claim);
+                going = !fetcher.abandoned.load(Ordering::Relaxed)
+                    && (useful || !self.close_if_empty());
+                going
+            };
+            match remote.parse(|| decoder.decode_block(&block, &remote, &mut take)) {
+                // The blocks that only shared its read may be sound.
+                Err(error) if error.kind() == ErrorKind::Corrupt => {
+                    self.fail_below(first + block.rows, &error)
+                }
+                other => other?,
+            }
+            if !going {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a row where it will be found, and says whether that pushed out nothing as useful.
+    fn place(
+        &self,
+        index: u64,
+        payload: Bytes,
+        from_group: bool,
+        claim: &mut Option<Claim>,
+    ) -> bool {
+        let stored = {
+            let _writing = self.fetcher.writing.blocking_read();
+            self.keep(index, "", &payload, from_group)
+        };
+        // The node's own rows may lie behind another's.
+        let useful = matches!(stored, Stored::Kept)
+            || self.fetcher.is_guest(index)
+            || self.is_taken(index, &payload, claim)
+            || self.fetcher.set_aside(index, &payload);
+        self.pass(index, payload, stored, self.now());
+        useful
+    }
+
+    /// Whether a flight takes this row. A decoder that has run out of room ahead of a loader waits
+    /// for it: going on would push out the rows that it needs next, and it would read them again.
+    fn is_taken(&self, index: u64, payload: &Bytes, claim: &mut Option<Claim>) -> bool {
+        let (fetcher, began) = (&self.fetcher, self.now());
+        loop {
+            let seats = self.cabin.seats.locked();
+            if let Some((&wanted, _)) =
+                seats.waiting.range(index..).find(|(_, flight)| flight.strong_count() > 0)
+            {
+                return wanted == index;
+            }
+            drop(seats);
+            let worth_waiting = fetcher.store.feeds_a_loader()
+                && !fetcher.decoders.has_a_queue()
+                && self.now() - began < MAX_PAUSE;
+            if !worth_waiting || fetcher.shelf.locked().has_room(payload.len() as u64) {
+                return false;
+            }
+            // Other processes would wait in vain, since the rest does not reach the cache.
+            *claim = None;
+            std::thread::sleep(POLL);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The one read of a sample that all who want it share.
+
+use std::{
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::sync::Notify;
+
+use crate::{
+    Result,
+    disk::Stored,
+    sys::{Lock, Task},
+};
+
+/// What a watcher is told, with the time on the store's clock.
+#[derive(Debug, Clone)]
+pub(crate) enum News {
+    /// With the size of the read, where that is not the sample's own.
+    Started(Duration, Option<u64>),
+    Ended(Duration, Result<Bytes>),
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Marks {
+    pub late: bool,
+    /// Nobody holds the bytes, but somebody will come for them.
+    pub awaited: bool,
+    pub for_other_process: bool,
+    pub from_group: bool,
+    pub cached: bool,
+}
+
+#[derive(Default)]
+struct Stage {
+    started: Option<News>,
+    ended: Option<(Duration, Result<Bytes>)>,
+    stored: Option<Stored>,
+    watchers: Vec<Box<dyn Fn(News) + Send>>,
+    marks: Marks,
+    group_hits: Vec<Arc<AtomicU64>>,
+    fetched: bool,
+}
+
+pub(super) struct State {
+    stage: Mutex<Stage>,
+    changed: Notify,
+    /// Sends the journey to the front of the queue.
+    pub hurry: Arc<Notify>,
+    /// The journey, which ends when all that are on it have been dropped.
+    pub task: OnceLock<Arc<Task<()>>>,
+    pub weight: OnceLock<crate::store::Weight>,
+}
+
+/// The read is cancelled when the last of these is dropped.
+#[derive(Clone)]
+pub(crate) struct Flight(pub(super) Arc<State>);
+
+impl Flight {
+    pub(super) fn new(hurry: Arc<Notify>) -> Self {
+        Self(Arc::new(State {
+            stage: Mutex::default(),
+            changed: Notify::new(),
+            hurry,
+            task: OnceLock::new(),
+            weight: OnceLock::new(),
+        }))
+    }
+
+    pub async fn bytes(&self) -> Result<Bytes> {
+        self.until(|stage| Some(stage.ended.as_ref()?.1.clone())).await
+    }
+
+    /// What the tier made of the sample.
+    pub async fn stored(&self) -> Result<Stored> {
+        self.bytes().await?;
+        Ok(self.until(|stage| stage.stored.clone()).await)
+    }
+
+    /// Sends it to the front of the queue: somebody is waiting for it.
+    pub fn hurry(&self) {
+        self.0.hurry.notify_one();
+    }
+
+    pub fn is_on_disk(&self) -> bool {
+        matches!(self.0.stage.locked().stored, Some(Stored::Kept))
+    }
+
+    /// Whether its sample came from a store, and was not found in the cache after all. This is
+    /// true before the cache has the sample.
+    pub fn was_fetched(&self) -> bool {
+        self.0.stage.locked().fetched
+    }
+
+    /// Whether its sample was on the disk, and the store was only asked for its version.
+    pub fn was_cached(&self) -> bool {
+        self.marks().cached
+    }
+
+    pub(super) fn mark_cached(&self) {
+        self.0.stage.locked().marks.cached = true;
+    }
+
+    pub(super) fn mark_fetched(&self) {
+        self.0.stage.locked().fetched = true;
+    }
+
+    /// Whether the group had all of it, so that the store was not asked. If that turns out later,
+    /// `later` is counted up instead.
+    pub fn came_from_group(&self, later: &Arc<AtomicU64>) -> bool {
+        let mut stage = self.0.stage.locked();
+        if !stage.marks.from_group && stage.ended.is_none() {
+            stage.group_hits.push(later.clone());
+        }
+        stage.marks.from_group
+    }
+
+    pub(super) fn mark_from_group(&self) {
+        let mut stage = self.0.stage.locked();
+        stage.marks.from_group = true;
+        for count in stage.group_hits.drain(..) {
+            count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Calls `watcher` with what has happened and what will. It must not block.
+    pub fn watch(&self, watcher: impl Fn(News) + Send + 'static) {
+        let mut stage = self.0.stage.locked();
+        stage.started.clone().into_iter().for_each(&watcher);
+        match &stage.ended {
+            Some((at, result)) => watcher(News::Ended(*at, result.clone())),
+            None => stage.watchers.push(Box::new(watcher)),
+        }
+    }
+
+    /// Has the sample kept ahead of others, so that it is not late epoch after epoch.
+    pub fn mark_late(&self) {
+        self.0.stage.locked().marks.late = true;
+    }
+
+    /// Has the sample kept for a while even if the cache is full.
+    pub fn mark_awaited(&self) {
+        self.0.stage.locked().marks.awaited = true;
+    }
+
+    /// Has the sample handed over to another process. If it is too late for that, returns the
+    /// bytes for the caller to hand over.
+    pub fn hand_over(&self) -> Option<Bytes> {
+        let mut stage = self.0.stage.locked();
+        stage.marks.for_other_process = true;
+        stage.stored.as_ref().and(stage.ended.as_ref()?.1.clone().ok())
+    }
+
+    pub(super) fn marks(&self) -> Marks {
+        self.0.stage.locked().marks
+    }
+
+    /// Passes news on, with what the tier made of the sample if that is known. Only the first end
+    /// counts. Returns the marks as of this moment.
+    pub(super) fn tell(&self, news: News, stored: Option<Stored>) -> Marks {
+        let mut stage = self.0.stage.locked();
+        stage.stored = stage.stored.take().or(stored);
+        match &news {
+            News::Started(..) => stage.started = Some(news.clone()),
+            News::Ended(..) if stage.ended.is_some() => {}
+            News::Ended(at, result) => stage.ended = Some((*at, result.clone())),
+        }
+        stage.watchers.iter().for_each(|watcher| watcher(news.clone()));
+        if stage.ended.is_some() {
+            stage.watchers.clear();
+            self.0.changed.notify_waiters();
+        }
+        stage.marks
+    }
+
+    async fn until<T>(&self, look: impl Fn(&Stage) -> Option<T>) -> T {
+        loop {
+            let changed = self.0.changed.notified();
+            if let Some(found) = look(&self.0.stage.locked()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Reads a key list's file as the store has it in this run. Nothing was listed, so a copy on the
+//! disk, in the group or in a mirror serves only once the store has named the file's version.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use bytes::Bytes;
+
+use super::{
+    Fetcher,
+    through_group::{Brought, Sharing},
+};
+use crate::{
+    Content, ErrorKind, Request, Result,
+    disk::{Listed, View},
+    source::Allowance,
+    store::{limiter::Ticket, primary::Primary},
+    sys::{meters, unblock},
+};
+
+pub(crate) struct Checks {
+    primary: Arc<Primary>,
+    /// The store's last answer had no version, so the next is not asked for one first.
+    versionless: AtomicBool,
+    warned: AtomicBool,
+}
+
+impl Checks {
+    pub fn new(primary: Arc<Primary>) -> Self {
+        Self { primary, versionless: AtomicBool::new(false), warned: AtomicBool::new(false) }
+    }
+}
+
+pub(super) enum File {
+    /// The copy on the disk serves.
+    Cached(Bytes),
+    /// With the time at which the store was asked for it, if it was.
+    Read(Brought, Option<u64>),
+}
+
+impl Fetcher {
+    /// Reads a sample that is a whole object.
+    pub(super) async fn read_file(
+        self: &Arc<Self>,
+        ticket: &mut Ticket,
+        index: u64,
+        sharing: &Sharing,
+        allowance: Option<Arc<Allowance>>,
+    ) -> Result<File> {
+        let entry = self.spot(index)?.entry;
+        let mut request = Request::of(&entry);
+        request.allowance = allowance;
+        if let Some(checks) = &self.checks
+            && let Some(file) =
+                Box::pin(self.check(checks, ticket, index, &request, sharing)).await?
+        {
+            return Ok(file);
+        }
+        Ok(File::Read(self.store.read_grouped(ticket, &request, entry.size, sharing).await?, None))
+    }
+
+    /// `None` if the store is down, and the disk has no copy.
+    async fn check(
+        self: &Arc<Self>,
+        checks: &Checks,
+        ticket: &mut Ticket,
+        index: u64,
+        request: &Request,
+        sharing: &Sharing,
+    ) -> Result<Option<File>> {
+        let (store, asked_at) = (&self.store, View::now());
+        let view = self.disk.view().ok();
+        let copy = view.and_then(|view| view.unchecked(index));
+        let confirmed = |bytes| {
+            view.zip(copy.as_ref()).inspect(|(view, copy)| view.confirm(copy, asked_at));
+            Ok(Some(File::Cached(bytes)))
+        };
+        let replaced = |brought| {
+            view.zip(copy.as_ref()).inspect(|(view, copy)| view.forget(copy));
+            Ok(Some(File::Read(brought, Some(asked_at))))
+        };
+        let from_store = |content: Content| {
+            checks.versionless.store(content.version.is_empty(), Ordering::Relaxed);
+            let version = content.firm_version().to_owned();
+            Brought { content: content.with_version(version), from_group: false }
+        };
+        if copy.is_none() && !store.has_other_copies() {
+            return replaced(from_store(store.read(ticket, request, None).await?));
+        }
+
+        if !checks.versionless.load(Ordering::Relaxed) {
+            match checks.primary.ask(store, ticket, &Request::first_byte(&request.key)).await {
+                Ok(None) => return self.while_down(checks, index, &copy).await,
+                Ok(Some(found)) if !found.firm_version().is_empty() => {
+                    let (version, size) = (found.version, found.object_size);
+                    let bytes = self.read_copy(index, &copy, &version).await?;
+                    if let Some(bytes) =
+                        bytes.filter(|it| size.is_none_or(|n| n == it.len() as u64))
+                    {
+                        return confirmed(bytes);
+                    }
+                    let mut exact = request.again();
+                    (exact.version, exact.object_size) = (Some(version), size);
+                    match store.read_grouped(ticket, &exact, size, sharing).await {
+                        Err(error) if error.kind() == ErrorKind::Changed => {}
+                        brought => return replaced(brought?),
+                    }
+                }
+                // That is how an empty object answers.
+                Err(error) if error.kind() != ErrorKind::Changed => return Err(error),
+                _ => {}
+            }
+        }
+        // Without a version, only the bytes can tell.
+        let Some(content) = checks.primary.ask(store, ticket, request).await? else {
+            return self.while_down(checks, index, &copy).await;
+        };
+        let brought = from_store(content);
+        match self.read_copy(index, &copy, &brought.content.version).await? {
+            Some(bytes) if bytes == brought.content.bytes => confirmed(bytes),
+            _ => replaced(brought),
+        }
+    }
+
+    async fn while_down(
+        self: &Arc<Self>,
+        checks: &Checks,
+        index: u64,
+        copy: &Option<Listed>,
+    ) -> Result<Option<File>> {
+        if !checks.warned.swap(true, Ordering::Relaxed) {
+            let store = self.store.name();
+            tracing::warn!(
+                "{store} is down, so copies of its files serve unchecked until it is back"
+            );
+        }
+        Ok(self.read_copy(index, copy, "").await?.map(File::Cached))
+    }
+
+    /// The bytes of a copy, if they are of this version. Any will do for an empty one.
+    async fn read_copy(
+        self: &Arc<Self>,
+        index: u64,
+        copy: &Option<Listed>,
+        version: &str,
+    ) -> Result<Option<Bytes>> {
+        let Some(copy) = copy.clone() else { return Ok(None) };
+        let (fetcher, wanted) = (self.clone(), self.identity(&self.spot(index)?, version));
+        let bytes = unblock(move || fetcher.disk.view().ok()?.read(&copy, &wanted)).await?;
+        Ok(bytes.inspect(|bytes| {
+            meters::DISK_READS.add(1);
+            meters::DISK_BYTES.add(bytes.len() as u64);
+        }))
+    }
+}

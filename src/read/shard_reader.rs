@@ -1,0 +1,186 @@
+//! A shard in a store, for a parser that reads it from a thread of its own.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use bytes::Bytes;
+
+use super::through_group::{Brought, Sharing, Via};
+use crate::{
+    Error, ErrorKind, Request, Result,
+    format::{shard::ShardBytes, stored::manifest::Entry},
+    policy::request::{group::Cut, merging::REQUEST_BYTES},
+    store::Store,
+    sys::{Task, block_on, runtime},
+};
+
+/// Requests that one shard has in flight.
+const READ_AHEAD: usize = 8;
+/// Columns that lie this close share a request.
+const GAP: u64 = 16 << 10;
+/// Covers the headers between blocks, which their sizes leave out.
+const SLACK: u64 = 64 << 10;
+
+pub(crate) struct Remote<'a> {
+    store: &'a Arc<Store>,
+    request: Request,
+    len: u64,
+    priority: u64,
+    abandoned: &'a AtomicBool,
+    /// Bytes that will be asked for, block by block, and are better read at once.
+    to_come: Cell<u64>,
+    /// What was last read for that, and where it starts.
+    buffer: RefCell<(u64, Bytes)>,
+    failure: RefCell<Option<Error>>,
+    via: Cell<Via>,
+    from_group: Cell<bool>,
+}
+
+impl<'a> Remote<'a> {
+    pub fn new(
+        store: &'a Arc<Store>,
+        shard: &Entry<'_>,
+        priority: u64,
+        abandoned: &'a AtomicBool,
+    ) -> Self {
+        let (request, len) = (Request::of(shard), shard.size.unwrap_or(0));
+        Self {
+            store,
+            request,
+            len,
+            priority,
+            abandoned,
+            to_come: Cell::new(0),
+            buffer: RefCell::default(),
+            failure: RefCell::default(),
+            via: Cell::new(Via::Group),
+            from_group: Cell::new(store.group.is_some()),
+        }
+    }
+
+    pub fn reading_ahead(self, bytes: u64) -> Self {
+        self.to_come.set(bytes);
+        self
+    }
+
+    /// Whether nothing that was read so far came from the store.
+    pub(super) fn all_came_from_group(&self) -> bool {
+        self.from_group.get()
+    }
+
+    /// Runs a parser of the shard, and again on the primary's bytes if it refused what may have
+    /// come from elsewhere. An error is the store's own, or else the parser's under the shard's name.
+    pub fn parse<T>(&self, mut parser: impl FnMut() -> Result<T>) -> Result<T> {
+        let key = &self.request.key;
+        let parsed = parser().or_else(|error| {
+            if self.failure.borrow().is_some() || !self.store.doubt(key) {
+                return Err(error);
+            }
+            self.buffer.take();
+            self.via.set(Via::StoreAlone);
+            parser()
+        });
+        parsed.map_err(|error| self.failure.take().unwrap_or_else(|| self.store.about(key, &error)))
+    }
+
+    /// The ranges' bytes in order, each read in parts, several parts at a time.
+    fn parts(&self, ranges: Vec<Range<u64>>) -> impl Iterator<Item = Result<Bytes>> {
+        let split = |range: Range<u64>| {
+            range
+                .clone()
+                .step_by(REQUEST_BYTES as usize)
+                .map(move |start| start..range.end.min(start + REQUEST_BYTES))
+        };
+        let mut parts = ranges.into_iter().flat_map(split);
+        let mut under_way = VecDeque::new();
+        std::iter::from_fn(move || {
+            under_way.extend(
+                parts.by_ref().take(READ_AHEAD - under_way.len()).map(|part| self.start(part)),
+            );
+            let part = under_way.pop_front()?.and_then(|task| block_on(task.join())?);
+            let part = part.map(|Brought { content, from_group }| {
+                self.from_group.set(self.from_group.get() && from_group);
+                content.bytes
+            });
+            Some(part.inspect_err(|error| *self.failure.borrow_mut() = Some(error.clone())))
+        })
+    }
+
+    fn start(&self, range: Range<u64>) -> Result<Task<Result<Brought>>> {
+        if self.abandoned.load(Ordering::Relaxed) {
+            return Err(Error::new(
+                ErrorKind::Io,
+                format_args!("the read of {} was given up", self.request.key),
+            ));
+        }
+        let (store, mut request, priority) =
+            (self.store.clone(), self.request.again(), self.priority);
+        request.range = Some(range);
+        let sharing = Sharing::new(Cut::Pages(self.len), self.via.get());
+        let read = async move { store.read_grouped_in_turn(request, priority, &sharing).await };
+        Ok(Task(runtime()?.spawn(read)))
+    }
+
+    fn buffered(&self, range: &Range<u64>) -> Option<Bytes> {
+        let (start, bytes) = &*self.buffer.borrow();
+        let (from, to) = (range.start.checked_sub(*start)?, range.end.checked_sub(*start)?);
+        (from <= to && to <= bytes.len() as u64).then(|| bytes.slice(from as usize..to as usize))
+    }
+}
+
+impl ShardBytes for Remote<'_> {
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn read_all(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        if let Some(all) = ranges.iter().map(|range| self.buffered(range)).collect() {
+            return Ok(all);
+        }
+        let mut sorted = ranges.to_vec();
+        sorted.sort_unstable_by_key(|range| range.start);
+        let mut merged: Vec<Range<u64>> = Vec::new();
+        for range in sorted {
+            match merged.last_mut() {
+                Some(last) if range.start <= last.end.saturating_add(GAP) => {
+                    last.end = last.end.max(range.end)
+                }
+                _ => merged.push(range),
+            }
+        }
+        let reads_ahead = merged.len() == 1 && self.to_come.get() > 0;
+        if reads_ahead {
+            merged[0].end =
+                merged[0].end.max((merged[0].start + self.to_come.get() + SLACK).min(self.len));
+        }
+        let mut parts = self.parts(merged.clone());
+        let mut read = Vec::new();
+        for range in &merged {
+            let count = (range.end - range.start).div_ceil(REQUEST_BYTES) as usize;
+            let mut pieces = parts.by_ref().take(count).collect::<Result<Vec<_>>>()?;
+            read.push(if count == 1 { pieces.remove(0) } else { pieces.concat().into() });
+        }
+        if reads_ahead {
+            *self.buffer.borrow_mut() = (merged[0].start, read[0].clone());
+        }
+        let slice = |range: &Range<u64>| {
+            let nth = merged.partition_point(|merged| merged.start <= range.start) - 1;
+            read[nth].slice(
+                (range.start - merged[nth].start) as usize
+                    ..(range.end - merged[nth].start) as usize,
+            )
+        };
+        Ok(ranges.iter().map(slice).collect())
+    }
+
+    fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_> {
+        Box::new(self.parts(vec![range]))
+    }
+}

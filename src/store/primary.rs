@@ -1,0 +1,125 @@
+//! A dataset's own store, watched so that checks of a key list's files know when it is down.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, join_all},
+};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{Store, client::failure, limiter::Ticket};
+use crate::{
+    Content, Request, Result, Source,
+    format::stored::manifest::Manifest,
+    policy::request::{attempts::Failure, copies::Among, outage::Outage},
+    sys::{Clock, Lock},
+};
+
+const POLL: Duration = Duration::from_millis(100);
+/// While the store is down, one trial at a time finds out whether it is back. That may take this
+/// long, and reads wait for the first tenth of it.
+const TRIAL: Duration = Duration::from_secs(10);
+
+/// Until when it is waited for, and its end.
+type Trial = (Instant, Shared<BoxFuture<'static, ()>>);
+
+pub(crate) struct Primary {
+    source: Arc<dyn Source>,
+    /// Otherwise it is waited for even then.
+    may_be_down: bool,
+    /// The first and the last key.
+    witnesses: Vec<String>,
+    clock: Clock,
+    outage: Mutex<Outage>,
+    trial: Mutex<Option<Trial>>,
+}
+
+impl Primary {
+    pub fn new(source: Arc<dyn Source>, manifest: &Manifest, may_be_down: bool) -> Arc<Self> {
+        let ends = [0, manifest.objects().saturating_sub(1)].map(|object| manifest.entry(object));
+        let witnesses = ends.iter().flatten().map(|entry| entry.key.to_owned()).collect();
+        let (outage, trial) = Default::default();
+        Arc::new(Self { source, may_be_down, witnesses, clock: Clock::start(), outage, trial })
+    }
+
+    /// Reads through `store`, whose source this is, and never from a mirror. `None` if it is down.
+    pub(crate) async fn ask(
+        self: &Arc<Self>,
+        store: &Store,
+        ticket: &mut Ticket,
+        request: &Request,
+    ) -> Result<Option<Content>> {
+        if self.proves_down(&request.key).await {
+            return Ok(None);
+        }
+        let began = self.clock.now();
+        let goes_down = async {
+            while !self.proves_down(&request.key).await {
+                sleep(POLL).await;
+            }
+        };
+        let answer = tokio::select! {
+            biased;
+            () = goes_down => return Ok(None),
+            answer = Box::pin(store.read_among(Among::PRIMARY, ticket, request, None)) => answer,
+        };
+        if answer.as_ref().is_err_and(|error| failure(error) != Failure::Final) {
+            self.outage.locked().gave_up(began);
+            if self.proves_down(&request.key).await {
+                return Ok(None);
+            }
+        }
+        answer.map(Some)
+    }
+
+    /// Whether it seems down, and a trial does not soon show otherwise.
+    async fn proves_down(self: &Arc<Self>, key: &str) -> bool {
+        let seems_down = || self.may_be_down && self.outage.locked().is_down();
+        if seems_down() {
+            let (until, trial) = self.trial(key);
+            let _ = timeout_at(until, trial).await;
+        }
+        seems_down()
+    }
+
+    /// The trial that is under way, or a new one. It asks for other files too, since a store that
+    /// fails only `key` is not down.
+    fn trial(self: &Arc<Self>, key: &str) -> Trial {
+        let start = || {
+            let keys = self.witnesses.iter().map(String::as_str).chain([key]);
+            let (primary, requests): (_, Vec<_>) =
+                (self.clone(), keys.map(Request::first_byte).collect());
+            let task = tokio::spawn(async move {
+                let _ =
+                    timeout(TRIAL, join_all(requests.into_iter().map(|it| primary.read(it)))).await;
+                *primary.trial.locked() = None;
+            });
+            (Instant::now() + TRIAL / 10, task.map(drop).boxed().shared())
+        };
+        self.trial.locked().get_or_insert_with(start).clone()
+    }
+}
+
+impl Source for Primary {
+    fn name(&self) -> &str {
+        self.source.name()
+    }
+
+    fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
+        Box::pin(async move {
+            let answer = self.source.read(request).await;
+            let (mut outage, now) = (self.outage.locked(), self.clock.now());
+            match answer.as_ref().map_err(failure) {
+                Ok(_) | Err(Failure::Final) => outage.answered(now),
+                // It is up, but only an answer ends an outage that its timeout has shown.
+                Err(Failure::Throttled) => {}
+                Err(_) => outage.failed(now),
+            }
+            answer
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! How long a store's reads took, for the metrics and until a ledger takes it down.
+
+use std::{
+    collections::BTreeMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    format::stored::timings::{Latencies, Reads, SlowRead, micros},
+    sys::{Lock, meters},
+};
+
+/// The slowest reads that are named each time.
+const SLOWEST: usize = 8;
+/// A read that has not ended is named only if it is as old as a late one.
+const NOTABLE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Tally(Mutex<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    plain: Latencies,
+    rescued: Latencies,
+    hedges: u64,
+    failed: u64,
+    /// The slowest first.
+    slowest: Vec<SlowRead>,
+    /// Keys by the number of their read, so the oldest first.
+    under_way: BTreeMap<u64, (String, Instant)>,
+    begun: u64,
+}
+
+/// One read. Dropping this without an answer notes how slow it was by then.
+pub(super) struct Watch<'a> {
+    tally: &'a Tally,
+    number: u64,
+    hedges: Vec<u32>,
+}
+
+impl Tally {
+    pub(super) fn watch(&self, key: &str) -> Watch<'_> {
+        let (read, mut counts) = ((key.to_owned(), Instant::now()), self.0.locked());
+        counts.begun += 1;
+        let number = counts.begun;
+        counts.under_way.insert(number, read);
+        Watch { tally: self, number, hedges: Vec::new() }
+    }
+
+    /// What has happened since this was last called, if anything has.
+    pub fn take(&self, rank: u64) -> Option<Reads> {
+        let mut counts = self.0.locked();
+        let oldest: Vec<_> = counts.under_way.values().take(SLOWEST).cloned().collect();
+        for (key, began) in oldest {
+            counts.rank(key, began.elapsed(), false);
+        }
+        let reads = Reads {
+            rank,
+            hedges: std::mem::take(&mut counts.hedges),
+            failed: std::mem::take(&mut counts.failed),
+            plain_us: std::mem::take(&mut counts.plain).pairs(),
+            rescued_us: std::mem::take(&mut counts.rescued).pairs(),
+            slowest: std::mem::take(&mut counts.slowest),
+        };
+        (reads != Reads { rank, ..Reads::default() }).then_some(reads)
+    }
+}
+
+impl Counts {
+    fn rank(&mut self, key: String, took: Duration, answered: bool) {
+        let us = micros(took);
+        let place = self.slowest.partition_point(|read| read.us >= us);
+        if place < SLOWEST && (answered || took >= NOTABLE) {
+            self.slowest.insert(place, SlowRead { key, us, answered });
+            self.slowest.truncate(SLOWEST);
+        }
+    }
+}
+
+impl Watch<'_> {
+    pub fn sent(&mut self, attempt: u32, hedge: bool) {
+        if hedge {
+            self.hedges.push(attempt);
+            self.tally.0.locked().hedges += 1;
+            meters::HEDGES.add(1);
+        } else if attempt > 0 {
+            meters::RETRIES.add(1);
+        }
+    }
+
+    pub fn answered(&self, attempt: u32, bytes: usize) {
+        let rescued = self.hedges.contains(&attempt);
+        let mut counts = self.tally.0.locked();
+        let Some((key, began)) = counts.under_way.remove(&self.number) else { return };
+        let took = began.elapsed();
+        let latencies = if rescued { &mut counts.rescued } else { &mut counts.plain };
+        latencies.add(micros(took), 1);
+        counts.rank(key, took, true);
+        drop(counts);
+        meters::STORE_READS.add(1);
+        meters::STORE_BYTES.add(bytes as u64);
+        meters::HEDGES_WON.add(rescued.into());
+        meters::READ.record(took);
+    }
+
+    /// Passes the error on.
+    pub fn failed<E>(&self, error: E) -> E {
+        self.tally.0.locked().failed += 1;
+        meters::STORE_FAILURES.add(1);
+        error
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let mut counts = self.tally.0.locked();
+        if let Some((key, began)) = counts.under_way.remove(&self.number) {
+            counts.rank(key, began.elapsed(), false);
+        }
+    }
+}
