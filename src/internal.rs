@@ -122,7 +122,7 @@ pub mod writing {
     use crate::store::Limits;
     pub use crate::{
         source::Children,
-        store::{Journal, Outlet, Stream, Unfinished},
+        store::{Journal, Stream, Unfinished, Uploader},
     };
 
     /// Opens a store for writing. While `yield_to` is true, few parts are sent.
@@ -133,9 +133,9 @@ pub mod writing {
         timeout: Duration,
         bytes_a_second: Option<u64>,
         yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
-    ) -> Result<Arc<Outlet>> {
+    ) -> Result<Arc<Uploader>> {
         let limits = Limits { hedge_budget, concurrency: settings.threads, timeout };
-        Outlet::open(location, settings, limits, bytes_a_second, yield_to).map(Arc::new)
+        Uploader::open(location, settings, limits, bytes_a_second, yield_to).map(Arc::new)
     }
 }
 

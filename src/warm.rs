@@ -11,7 +11,7 @@ use crate::{
     Dataset, Error, ErrorKind, Result,
     disk::Stored,
     policy::schedule::ladder::Window,
-    read::{Fetcher, Home, UNSIZED_BYTES},
+    read::{Fetcher, NodeShare, UNSIZED_BYTES},
     sys::{spawn, unblock},
 };
 
@@ -75,19 +75,19 @@ impl Dataset {
     }
 }
 
-/// Warms the samples that are at `home`, or all.
+/// Warms the samples that are at `node_share`, or all.
 pub(crate) async fn warm(
     data: Dataset,
-    home: Option<Arc<Home>>,
+    node_share: Option<Arc<NodeShare>>,
     mut progress: impl Fn(u64) + Send + 'static,
 ) -> Result<Warmed> {
     let fetcher = data.fetcher().clone();
-    unblock(move || fetcher.view_at_last().map(drop).map_err(Error::clone)).await??;
+    unblock(move || fetcher.view_or_reopen().map(drop).map_err(Error::clone)).await??;
     let room = (data.cache().status().await)
         .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
-    let (fetcher, wanted) = (data.fetcher().clone(), home.clone());
+    let (fetcher, wanted) = (data.fetcher().clone(), node_share.clone());
     let done = spawn(async move {
-        let has_evicted = || wanted.as_ref().is_some_and(|home| home.has_evicted());
+        let has_evicted = || wanted.as_ref().is_some_and(|node_share| node_share.has_evicted());
         let had_evicted = has_evicted();
         let first = fill(fetcher.clone(), wanted.clone(), room, &mut progress).await?;
         if has_evicted() == had_evicted {
@@ -102,26 +102,26 @@ pub(crate) async fn warm(
     let (done, fetcher) = (done.await?, data.fetcher().clone());
     unblock(move || {
         fetcher.disk.view().iter().for_each(|view| view.seal());
-        count(&fetcher, home.as_deref(), done)
+        count(&fetcher, node_share.as_deref(), done)
     })
     .await
 }
 
-pub(crate) async fn residency(data: Dataset, home: Option<Arc<Home>>) -> Result<Warmed> {
-    unblock(move || count(data.fetcher(), home.as_deref(), Warmed::default())).await
+pub(crate) async fn residency(data: Dataset, node_share: Option<Arc<NodeShare>>) -> Result<Warmed> {
+    unblock(move || count(data.fetcher(), node_share.as_deref(), Warmed::default())).await
 }
 
-fn count(fetcher: &Fetcher, home: Option<&Home>, warmed: Warmed) -> Warmed {
+fn count(fetcher: &Fetcher, node_share: Option<&NodeShare>, warmed: Warmed) -> Warmed {
     let (view, manifest) = (fetcher.disk.view(), &fetcher.manifest);
-    let (samples, bytes, resident) = match home {
+    let (samples, bytes, resident) = match node_share {
         None => (manifest.len(), manifest.total_bytes(), view.map(|view| view.residency())),
-        Some(home) => {
+        Some(node_share) => {
             let (samples, bytes) = (0..manifest.len())
-                .filter(|&index| home.has(index))
+                .filter(|&index| node_share.has(index))
                 .fold((0, 0), |(n, bytes), index| {
                     (n + 1, fetcher.size(index).saturating_add(bytes))
                 });
-            let resident = view.map(|view| view.residency_of(|index| home.has(index)));
+            let resident = view.map(|view| view.residency_of(|index| node_share.has(index)));
             (samples, manifest.total_bytes().and(Some(bytes)), resident)
         }
     };
@@ -132,7 +132,7 @@ fn count(fetcher: &Fetcher, home: Option<&Home>, warmed: Warmed) -> Warmed {
 /// `progress` is borrowed mutably because it need not be `Sync`.
 async fn fill(
     fetcher: Arc<Fetcher>,
-    home: Option<Arc<Home>>,
+    node_share: Option<Arc<NodeShare>>,
     (capacity, used): (u64, u64),
     progress: &mut impl FnMut(u64),
 ) -> Result<Warmed> {
@@ -144,13 +144,13 @@ async fn fill(
         (_, true) => Window { bytes: UNSIZED_BYTES / 3 * 2, ..WINDOW },
         _ => WINDOW,
     };
-    fetcher.gone.forget();
+    fetcher.missing.forget();
     let mut kept = 0;
     let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
     let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
     let mut missing = VecDeque::new();
-    let mut flights = FuturesUnordered::new();
+    let mut reads = FuturesUnordered::new();
     while in_vain < GIVE_UP {
         progress(done);
         // What is in flight when the cache proves full is read in vain. Beyond the free room, each
@@ -162,9 +162,9 @@ async fn fill(
         if (missing.len() as u64) < window.samples && looked < len {
             let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
             (looked, done) = (chunk.end, done + chunk.end - chunk.start);
-            let home = home.clone();
+            let node_share = node_share.clone();
             let is_missing = move |&index: &u64| {
-                home.as_ref().is_none_or(|home| home.has(index))
+                node_share.as_ref().is_none_or(|node_share| node_share.has(index))
                     && looking.resident(index).is_none()
             };
             let found: Vec<u64> = unblock(move || chunk.filter(is_missing).collect()).await?;
@@ -174,13 +174,13 @@ async fn fill(
         }
         // In shards, only in large steps, so that neighbours share a read.
         let mut step = Vec::new();
-        if !in_shards || window.holds(flights.len() as u64 * 4 / 3, bytes_in_flight / 3 * 4) {
+        if !in_shards || window.holds(reads.len() as u64 * 4 / 3, bytes_in_flight / 3 * 4) {
             while let Some(&index) = missing.front() {
                 let size = fetcher.size(index);
                 if fetcher.spot(index)?.size().is_some_and(|size| size > capacity) {
                     (warmed.full, done) = (true, done + 1);
                 } else if window.holds(
-                    (flights.len() + step.len() + 1) as u64,
+                    (reads.len() + step.len() + 1) as u64,
                     size.saturating_add(bytes_in_flight),
                 ) {
                     bytes_in_flight += size;
@@ -193,12 +193,12 @@ async fn fill(
         }
         let (wanted, sizes): (Vec<_>, Vec<_>) = step.into_iter().unzip();
         if !wanted.is_empty() {
-            let started = fetcher.fly_many(&wanted)?.into_iter().zip(sizes);
-            flights.extend(
-                started.map(|((flight, _), size)| async move { (size, flight.stored().await) }),
+            let started = fetcher.start_reads(&wanted)?.into_iter().zip(sizes);
+            reads.extend(
+                started.map(|((pending, _), size)| async move { (size, pending.stored().await) }),
             );
         }
-        let Some((size, outcome)) = flights.next().await else {
+        let Some((size, outcome)) = reads.next().await else {
             if looked < len {
                 continue;
             }
@@ -226,13 +226,13 @@ async fn fill(
             }
         }
     }
-    drop(flights);
+    drop(reads);
     if done < len && !warmed.full {
         warmed.errors.truncate(MAX_ERRORS - 1);
         let left = format!(
             "gave up on {} after so many failures in a row; {}{} samples were not tried",
             fetcher.store.name(),
-            if home.is_some() { "up to " } else { "" },
+            if node_share.is_some() { "up to " } else { "" },
             len - done
         );
         warmed.errors.push(Error::new(ErrorKind::Unavailable, left));

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, task::JoinSet};
 
 use crate::{
-    read::{Fetcher, Flight},
+    read::{Fetcher, PendingRead},
     sys::{Lock, runtime, unblock},
 };
 
@@ -26,8 +26,8 @@ impl Background {
         Self { tasks: Mutex::default(), room: Arc::new(Semaphore::new(UNITS as usize)) }
     }
 
-    pub fn carry_on(&self, flight: Flight) {
-        self.spawn(async move { drop(flight.stored().await) });
+    pub fn finish_in_background(&self, pending: PendingRead) {
+        self.spawn(async move { drop(pending.stored().await) });
     }
 
     pub fn prefetch(&self, fetcher: Arc<Fetcher>, indices: Vec<u64>) {
@@ -42,7 +42,7 @@ impl Background {
                     .collect()
             });
             let missing: Vec<(u64, u64)> = missing.await.unwrap_or_default();
-            let mut flights = FuturesUnordered::new();
+            let mut reads = FuturesUnordered::new();
             let mut rest = &missing[..];
             while !rest.is_empty() {
                 // A part at a time, so that neighbours in a shard share a read.
@@ -56,17 +56,17 @@ impl Background {
                 let share = loop {
                     tokio::select! {
                         share = &mut wait => break Arc::new(share),
-                        Some(()) = flights.next() => {}
+                        Some(()) = reads.next() => {}
                     }
                 };
-                for (flight, _) in fetcher.fly_many(&rest[..count]).unwrap_or_default() {
-                    flight.mark_awaited();
+                for (pending, _) in fetcher.start_reads(&rest[..count]).unwrap_or_default() {
+                    pending.mark_awaited();
                     let share = share.clone();
-                    flights.push(async move { drop((flight.stored().await, share)) });
+                    reads.push(async move { drop((pending.stored().await, share)) });
                 }
                 rest = &rest[count..];
             }
-            flights.collect::<()>().await;
+            reads.collect::<()>().await;
         });
     }
 

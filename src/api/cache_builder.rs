@@ -8,7 +8,7 @@ use std::{
 use super::{Cache, Inner, units::check_share};
 use crate::{
     Engine, Error, ErrorKind, Result,
-    disk::{self, MIN_CAPACITY, Tier},
+    disk::{self, DiskTier, MIN_CAPACITY},
     group::Group,
     message::spelling::option,
     source::Settings,
@@ -118,13 +118,13 @@ impl<C> CacheBuilder<C> {
     /// Whether the folder has been made. This changes nothing, and refuses what `open` would.
     #[doc(hidden)]
     pub fn exists(&self) -> Result<bool> {
-        Tier::exists(&self.tier)
+        DiskTier::exists(&self.tier)
     }
 
     /// The status that the folder would have if it were made now.
     #[doc(hidden)]
     pub fn status_of_none(&self) -> Result<crate::Status> {
-        Tier::status_of_none(&self.tier)
+        DiskTier::status_of_none(&self.tier)
     }
 
     /// Never own the folder, and run this command, which ends in `serve`, when it has no owner.
@@ -139,7 +139,7 @@ impl<C> CacheBuilder<C> {
     #[doc(hidden)]
     pub fn serve(self, idle: Duration, remove: bool) -> Result<bool> {
         self.check_capacity()?;
-        Tier::serve(&self.tier, idle, remove)
+        DiskTier::serve(&self.tier, idle, remove)
     }
 
     fn check_capacity(&self) -> Result<()> {
@@ -177,7 +177,7 @@ impl<C> CacheBuilder<C> {
             .transpose()?;
         let (options, wants_no_disk) = (self.tier.clone(), self.check_capacity().is_err());
         let tier = match self.check_capacity() {
-            Ok(()) => unblock(move || Tier::open(&options)).await?,
+            Ok(()) => unblock(move || DiskTier::open(&options)).await?,
             Err(error) => Err(error),
         };
         match &tier {

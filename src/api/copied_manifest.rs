@@ -10,7 +10,7 @@ use crate::{
     format::{keys::is_litter, stored::manifest::Manifest},
     index::{Listing, Selection},
     source::Location,
-    store::Store,
+    store::StoreClient,
     sys::unblock,
 };
 
@@ -138,7 +138,7 @@ async fn has(cache: &Cache, folder: &Location, key: String) -> Result<bool> {
     if let Some(path) = folder.as_path().map(|folder| folder.join(&key)) {
         return unblock(move || path.is_file()).await;
     }
-    match Store::new(cache.open_source(folder)?, cache.limits()).describe(key).await {
+    match StoreClient::new(cache.open_source(folder)?, cache.limits()).describe(key).await {
         Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
         answer => Ok(answer.is_ok()),
     }

@@ -12,7 +12,7 @@ use futures::future::Either;
 use super::{
     Cache, Sample,
     background::Background,
-    run::Run,
+    run::RunContext,
     sample::Fields,
     substitute::{Substituted, Substitution},
 };
@@ -25,7 +25,7 @@ use crate::{
     },
     index,
     message::query::without_signature,
-    read::{Fetcher, Flight},
+    read::{Fetcher, PendingRead},
     source::local_path,
     store::URGENT,
     sys::{runtime, unblock},
@@ -44,7 +44,7 @@ pub struct Dataset(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     cache: Cache,
     fetcher: Arc<Fetcher>,
-    run: Run,
+    run: RunContext,
     background: Background,
     pub substitution: Substitution,
     pub substituted: Mutex<Substituted>,
@@ -61,7 +61,7 @@ impl Dataset {
         cache: Cache,
         fetcher: Arc<Fetcher>,
         substitution: Substitution,
-        run: Run,
+        run: RunContext,
     ) -> Self {
         Self(Arc::new(Inner {
             cache,
@@ -158,7 +158,7 @@ impl Dataset {
     pub async fn get_index(&self, index: u64) -> Result<Sample> {
         match self.start(index)? {
             Either::Left(bytes) => self.sample(index, bytes),
-            Either::Right(flight) => self.sample(index, flight.bytes().await?),
+            Either::Right(pending) => self.sample(index, pending.bytes().await?),
         }
     }
 
@@ -178,11 +178,11 @@ impl Dataset {
         }
         misses.sort_unstable_by_key(|&place| indices[place]);
         for places in misses.chunks(MANY) {
-            let flights = fetcher.fly_many(
+            let reads = fetcher.start_reads(
                 &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
             )?;
             let arrived =
-                futures::future::try_join_all(flights.iter().map(|(flight, _)| flight.bytes()))
+                futures::future::try_join_all(reads.iter().map(|(pending, _)| pending.bytes()))
                     .await?;
             for (&place, payload) in places.iter().zip(arrived) {
                 samples[place] = Some(self.sample(indices[place], payload)?);
@@ -202,8 +202,8 @@ impl Dataset {
     pub async fn get_index_within(&self, index: u64, deadline: Duration) -> Result<Sample> {
         match self.within(index, deadline).await? {
             Either::Left(bytes) => self.sample(index, bytes),
-            Either::Right(flight) => {
-                self.carry_on_late(flight);
+            Either::Right(pending) => {
+                self.finish_late_read(pending);
                 let key = self.fetcher().spot(index)?.key();
                 let (name, deadline) = (self.name(), humantime::format_duration(deadline));
                 Err(Error::new(
@@ -234,15 +234,15 @@ impl Dataset {
         self.0.run.0.clone()
     }
 
-    pub(crate) fn carry_on(&self, flight: Flight) {
-        self.0.background.carry_on(flight);
+    pub(crate) fn finish_in_background(&self, pending: PendingRead) {
+        self.0.background.finish_in_background(pending);
     }
 
     /// Lets a read that was given up on finish, and keeps its sample ahead of others.
-    pub(crate) fn carry_on_late(&self, flight: Flight) {
-        flight.mark_late();
-        flight.mark_awaited();
-        self.carry_on(flight);
+    pub(crate) fn finish_late_read(&self, pending: PendingRead) {
+        pending.mark_late();
+        pending.mark_awaited();
+        self.finish_in_background(pending);
     }
 
     pub(crate) fn sample(&self, index: u64, payload: Bytes) -> Result<Sample> {
@@ -284,31 +284,31 @@ impl Dataset {
         })
     }
 
-    /// A sample's bytes, or its flight if that has not ended by the deadline.
+    /// A sample's bytes, or its pending read if that has not ended by the deadline.
     pub(super) async fn within(
         &self,
         index: u64,
         deadline: Duration,
-    ) -> Result<Either<Bytes, Flight>> {
-        let flight = match self.start(index)? {
-            Either::Right(flight) => flight,
+    ) -> Result<Either<Bytes, PendingRead>> {
+        let pending = match self.start(index)? {
+            Either::Right(pending) => pending,
             hit => return Ok(hit),
         };
         let timed = {
             let _timers = runtime()?.enter();
-            tokio::time::timeout(deadline, flight.bytes())
+            tokio::time::timeout(deadline, pending.bytes())
         };
         match timed.await {
             Ok(bytes) => bytes.map(Either::Left),
-            Err(_) => Ok(Either::Right(flight)),
+            Err(_) => Ok(Either::Right(pending)),
         }
     }
 
-    fn start(&self, index: u64) -> Result<Either<Bytes, Flight>> {
+    fn start(&self, index: u64) -> Result<Either<Bytes, PendingRead>> {
         if let Some(bytes) = self.fetcher().local(index) {
             return Ok(Either::Left(bytes));
         }
-        Ok(Either::Right(self.fetcher().fly(index, URGENT)?.0))
+        Ok(Either::Right(self.fetcher().start_read(index, URGENT)?.0))
     }
 }
 

@@ -10,8 +10,8 @@ use bytes::Bytes;
 
 use super::{
     Cache, Dataset,
-    resolve::{Finder, folder_of},
-    run::Run,
+    resolve::{Resolver, folder_of},
+    run::RunContext,
     stand_ins::Classes,
     substitute::Substitution,
     units::check_share,
@@ -19,27 +19,27 @@ use super::{
 use crate::{
     Format, Mirror, Refresh, Result, Source,
     format::{
-        folder::{Purpose, Wish},
+        folder::{FolderRequest, Purpose},
         stored::manifest::{About, Manifest},
     },
     index::Patterns,
-    read::{Checks, Disk, Fetcher},
+    read::{Checks, Fetcher, LocalView},
     source::{Links, Location},
-    store::{Mirrors, Primary, Store},
+    store::{Mirrors, Primary, StoreClient},
     sys::{Lock, spawn, unblock},
 };
 
-pub(super) enum Origin {
+pub(super) enum DatasetSource {
     Location(OsString),
     Source(Arc<dyn Source>),
 }
 
 struct Options {
-    finder: Finder,
-    origin: Origin,
+    resolver: Resolver,
+    origin: DatasetSource,
     keys: Option<Vec<String>>,
     manifest: Option<Manifest>,
-    run: Option<Run>,
+    run: Option<RunContext>,
     substitution: Substitution,
     mirrors: Vec<Mirror>,
 }
@@ -52,19 +52,19 @@ pub struct DatasetBuilder<D = Dataset> {
 }
 
 impl<D> DatasetBuilder<D> {
-    pub(super) fn new(cache: Cache, origin: Origin) -> Self {
-        let (wish, refresh) = (Wish::default(), Refresh::default());
-        let finder = Finder {
+    pub(super) fn new(cache: Cache, origin: DatasetSource) -> Self {
+        let (wanted, refresh) = (FolderRequest::default(), Refresh::default());
+        let resolver = Resolver {
             cache,
             patterns: Patterns::default(),
-            wish,
+            wanted,
             refresh,
             listed: None,
             indexed: None,
             mirrors: Mirrors::default(),
         };
         let options = Options {
-            finder,
+            resolver,
             origin,
             keys: None,
             manifest: None,
@@ -83,32 +83,32 @@ impl<D> DatasetBuilder<D> {
     /// nothing. A key may start with `./` or be a full path or URL. A cached file is checked against
     /// the store when it is first read, unless [`Refresh::Never`] vouches for it.
     pub fn keys(mut self, keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.options.finder.wish.keyed = true;
+        self.options.resolver.wanted.keyed = true;
         self.options.keys = Some(keys.into_iter().map(Into::into).collect());
         self
     }
 
     /// Keeps only the keys that match this glob or another one given. `*` matches `/` too.
     pub fn include(mut self, glob: impl Into<String>) -> Self {
-        self.options.finder.patterns.include.push(glob.into());
+        self.options.resolver.patterns.include.push(glob.into());
         self
     }
 
     /// Leaves out the keys that match this glob, or lie in a folder that does. Such a file has no
     /// say in how the others are read.
     pub fn exclude(mut self, glob: impl Into<String>) -> Self {
-        self.options.finder.patterns.exclude.push(glob.into());
+        self.options.resolver.patterns.exclude.push(glob.into());
         self
     }
 
     /// Takes one split of a folder that holds several, such as `train`. `all` takes them together.
     pub fn split(mut self, name: impl Into<String>) -> Self {
-        self.options.finder.wish.split = Some(name.into());
+        self.options.resolver.wanted.split = Some(name.into());
         self
     }
 
     pub(crate) fn purpose(mut self, purpose: Purpose) -> Self {
-        self.options.finder.wish.purpose = purpose;
+        self.options.resolver.wanted.purpose = purpose;
         self
     }
 
@@ -122,45 +122,45 @@ impl<D> DatasetBuilder<D> {
 
     /// How objects hold samples. By default that is told from their names and side files.
     pub fn format(mut self, format: Format) -> Self {
-        self.options.finder.wish.format = Some(format);
+        self.options.resolver.wanted.format = Some(format);
         self
     }
 
     /// Reads only these columns of a table, or these members of a WebDataset's samples.
     pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.options.finder.wish.columns = Some(names.into_iter().map(Into::into).collect());
+        self.options.resolver.wanted.columns = Some(names.into_iter().map(Into::into).collect());
         self
     }
 
     /// The type of a token file's tokens, as NumPy names it, such as `uint16`, where neither a
     /// header nor a file beside it says so.
     pub fn dtype(mut self, dtype: impl Into<String>) -> Self {
-        self.options.finder.wish.dtype = Some(dtype.into());
+        self.options.resolver.wanted.dtype = Some(dtype.into());
         self
     }
 
     /// The tokens in one sample of a token file.
     pub fn sequence_length(mut self, tokens: u64) -> Self {
-        self.options.finder.wish.sequence_length = Some(tokens);
+        self.options.resolver.wanted.sequence_length = Some(tokens);
         self
     }
 
     /// Has `progress` told how many shards have been indexed so far.
     pub fn on_indexed(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
-        self.options.finder.indexed = Some(Arc::new(progress));
+        self.options.resolver.indexed = Some(Arc::new(progress));
         self
     }
 
     /// Whether a dataset that has been listed before is listed again, and whether the cached files
     /// of a key list are checked.
     pub fn refresh(mut self, refresh: Refresh) -> Self {
-        self.options.finder.refresh = refresh;
+        self.options.resolver.refresh = refresh;
         self
     }
 
     /// Has `progress` told how many objects have been listed so far.
     pub fn on_listed(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
-        self.options.finder.listed = Some(Arc::new(progress));
+        self.options.resolver.listed = Some(Arc::new(progress));
         self
     }
 
@@ -186,7 +186,7 @@ impl<D> DatasetBuilder<D> {
 
     /// Takes the samples from a manifest that another process has opened already, and joins its run.
     pub(crate) fn manifest(mut self, manifest: Manifest, run: Option<Bytes>) -> Self {
-        (self.options.manifest, self.options.run) = (Some(manifest), run.map(Run));
+        (self.options.manifest, self.options.run) = (Some(manifest), run.map(RunContext));
         self
     }
 
@@ -203,22 +203,22 @@ impl DatasetBuilder {
 }
 
 async fn open(options: Options) -> Result<Dataset> {
-    let Options { mut finder, origin, keys, manifest, run, substitution, mirrors } = options;
+    let Options { mut resolver, origin, keys, manifest, run, substitution, mirrors } = options;
     check_share("max_replace", substitution.max_replace)?;
-    let cache = finder.cache.clone();
+    let cache = resolver.cache.clone();
     let mirrors = cache.mirrors(mirrors).await?;
-    finder.mirrors = mirrors.clone();
-    let refresh = finder.refresh;
+    resolver.mirrors = mirrors.clone();
+    let refresh = resolver.refresh;
     let (mut source, manifest, links) = match (origin, manifest) {
-        (Origin::Source(source), _) => {
-            (source.clone(), finder.in_source(&source, None, keys).await?, Links::default())
+        (DatasetSource::Source(source), _) => {
+            (source.clone(), resolver.in_source(&source, None, keys).await?, Links::default())
         }
-        (Origin::Location(text), None) => {
-            let (source, manifest, links) = finder.at_text(&text, keys).await?;
+        (DatasetSource::Location(text), None) => {
+            let (source, manifest, links) = resolver.at_text(&text, keys).await?;
             (source, manifest.with_spellings(links.spelled.as_ref())?, links)
         }
-        (Origin::Location(text), Some(manifest)) => {
-            let signed = run.as_ref().and_then(Run::signed);
+        (DatasetSource::Location(text), Some(manifest)) => {
+            let signed = run.as_ref().and_then(RunContext::signed);
             let links = Links { spelled: manifest.spellings(), signed };
             let root = root_of(&text, &manifest)?.with_links(links.clone());
             (cache.open_source(&root)?, manifest, links)
@@ -230,7 +230,7 @@ async fn open(options: Options) -> Result<Dataset> {
     }
     let run = match run {
         Some(run) => run,
-        None => Run::begin(links.signed.as_ref()).await,
+        None => RunContext::begin(links.signed.as_ref()).await,
     };
     let (mut checks, mut since) = (None, None);
     if manifest.is_unversioned() && refresh != Refresh::Never {
@@ -239,8 +239,8 @@ async fn open(options: Options) -> Result<Dataset> {
     }
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
-        let disk = Disk::open(inner.tier.clone(), source.name(), &manifest, since);
-        let mut store = Store::new(source, inner.limits).with_mirrors(&mirrors);
+        let disk = LocalView::open(inner.tier.clone(), source.name(), &manifest, since);
+        let mut store = StoreClient::new(source, inner.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
         let fetcher = Arc::new(Fetcher::new(store, manifest, disk, checks, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();

@@ -21,14 +21,14 @@ use std::{
 
 use bytes::Bytes;
 
-use self::dataset_builder::Origin;
+use self::dataset_builder::DatasetSource;
 pub(crate) use self::resolve::locate;
 pub use self::{
     cache_builder::CacheBuilder, dataset::Dataset, dataset_builder::DatasetBuilder, sample::Sample,
 };
 use crate::{
     Mirror, Result, Source,
-    disk::{Status, Tier},
+    disk::{DiskTier, Status},
     format::folder::names,
     group::Group,
     read::Fetcher,
@@ -50,7 +50,7 @@ pub struct Cache(Arc<Inner>);
 
 struct Inner {
     /// Or why there is no disk.
-    tier: Result<Arc<Tier>>,
+    tier: Result<Arc<DiskTier>>,
     /// The user gave a capacity in which nothing can be kept.
     wants_no_disk: bool,
     group: Option<Arc<Group>>,
@@ -81,12 +81,12 @@ impl Cache {
     /// `http(s)://` URL: a folder or prefix of files or shards, a manifest, one shard, or shards
     /// picked by a brace range or a glob, as in `train-{000..127}.tar`.
     pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder {
-        DatasetBuilder::new(self.clone(), Origin::Location(location.as_ref().to_owned()))
+        DatasetBuilder::new(self.clone(), DatasetSource::Location(location.as_ref().to_owned()))
     }
 
     /// Starts to open a dataset in a store of your own.
     pub fn dataset_from(&self, source: impl Source) -> DatasetBuilder {
-        DatasetBuilder::new(self.clone(), Origin::Source(Arc::new(source)))
+        DatasetBuilder::new(self.clone(), DatasetSource::Source(Arc::new(source)))
     }
 
     /// The folder, unless the cache is working without a disk.
@@ -115,7 +115,7 @@ impl Cache {
 
     /// What the folder holds.
     pub async fn status(&self) -> Result<Status> {
-        self.with_tier(Tier::status).await
+        self.with_tier(DiskTier::status).await
     }
 
     /// Removes a dataset's samples and saved listing, or what was fetched from a URL, and returns
@@ -123,7 +123,7 @@ impl Cache {
     /// reading a dataset go on, and fetched files that are in use stay.
     pub async fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
         let text = dataset.as_ref().to_owned();
-        let evict_fetched = move |tier: &Tier| match tier
+        let evict_fetched = move |tier: &DiskTier| match tier
             .evict_bundles(Some(&text.to_string_lossy()))?
         {
             None => locate(&text).map_or(Ok(None), |url| tier.evict_bundles(Some(url.as_str()))),
@@ -186,7 +186,7 @@ impl Cache {
     }
 
     /// The folder, or why there is none.
-    pub(crate) fn tier(&self) -> Result<Arc<Tier>> {
+    pub(crate) fn tier(&self) -> Result<Arc<DiskTier>> {
         self.0.tier.clone()
     }
 
@@ -217,7 +217,7 @@ impl Cache {
 
     async fn with_tier<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Tier) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&DiskTier) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let tier = self.0.tier.clone()?;
         unblock(move || work(&tier)).await?

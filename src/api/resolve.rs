@@ -7,13 +7,13 @@ use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
     format::{
         braces,
-        folder::{Wish, names, partitions},
+        folder::{FolderRequest, names, partitions},
         stored::manifest::Manifest,
     },
-    index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Standing},
+    index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Validity},
     message::spelling::option,
     source::{Links, Location, is_on_the_web},
-    store::{Mirrors, Store},
+    store::{Mirrors, StoreClient},
     sys::unblock,
 };
 
@@ -21,17 +21,17 @@ pub(super) type Found = (Arc<dyn Source>, Manifest, Links);
 
 /// Call its methods on tailcut's runtime.
 #[derive(Clone)]
-pub(super) struct Finder {
+pub(super) struct Resolver {
     pub cache: Cache,
     pub patterns: Patterns,
-    pub wish: Wish,
+    pub wanted: FolderRequest,
     pub refresh: Refresh,
     pub listed: Option<Listed>,
     pub indexed: Option<Listed>,
     pub mirrors: Mirrors,
 }
 
-impl Finder {
+impl Resolver {
     /// `text` may have braces or a glob after its folder.
     pub async fn at_text(mut self, text: &OsStr, keys: Option<Vec<String>>) -> Result<Found> {
         let Some((folder, pattern)) =
@@ -42,7 +42,7 @@ impl Finder {
         };
         let location = Location::parse(&folder)?;
         if !pattern.contains(['*', '?', '[']) {
-            self.wish.named = true;
+            self.wanted.named = true;
             let mut keys = braces::expand_braces(pattern)?;
             // They are parts of a URL, and so are sent as they were written.
             if is_on_the_web(location.as_str()) {
@@ -131,18 +131,18 @@ impl Finder {
         };
         let (parent, name) = shard.ok_or_else(neither)?;
         let source = self.cache.open_source(&parent)?;
-        let mut finder = self.clone();
-        if named.is_none() && self.wish.format.is_none() {
+        let mut resolver = self.clone();
+        if named.is_none() && self.wanted.format.is_none() {
             let indexer = self.indexer(&source);
             let object = indexer.store.describe(name.clone()).await?;
-            finder.wish.format = Some(indexer.magic(&(&object).into()).await?)
+            resolver.wanted.format = Some(indexer.magic(&(&object).into()).await?)
                 .filter(|&format| format != Format::Files);
-            finder.wish.format.ok_or_else(neither)?;
-        } else if self.wish.format.is_none() {
-            let is_cut = named == Some(Format::Npy) && self.wish.is_of_tokens();
-            finder.wish.format = if is_cut { Some(Format::Tokens) } else { named };
+            resolver.wanted.format.ok_or_else(neither)?;
+        } else if self.wanted.format.is_none() {
+            let is_cut = named == Some(Format::Npy) && self.wanted.is_of_tokens();
+            resolver.wanted.format = if is_cut { Some(Format::Tokens) } else { named };
         }
-        let manifest = finder.in_source(&source, Some(&parent), Some(vec![name])).await?;
+        let manifest = resolver.in_source(&source, Some(&parent), Some(vec![name])).await?;
         Ok((source, manifest, parent.links()))
     }
 
@@ -152,12 +152,12 @@ impl Finder {
         let source = self.cache.open_source(&root)?;
         let selection = Selection::new(&self.patterns, None)?;
         let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
-        let wish = self.wish.clone().within(&manifest)?;
-        if wish.is_met_by(&manifest) {
+        let wanted = self.wanted.clone().within(&manifest)?;
+        if wanted.is_met_by(&manifest) {
             return Ok((source, manifest, links));
         }
-        let finder = Self { wish: wish.over(&manifest), ..self.clone() };
-        let manifest = finder.by_objects(&source, manifest).await?;
+        let resolver = Self { wanted: wanted.over(&manifest), ..self.clone() };
+        let manifest = resolver.by_objects(&source, manifest).await?;
         Ok((source, manifest, links))
     }
 
@@ -173,10 +173,10 @@ impl Finder {
         let selection =
             Selection::new(&self.patterns, inside().map(|prefix| format!("{prefix}/")))?;
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
-        let wish = self.wish.clone();
+        let wanted = self.wanted.clone();
         let listed = unblock(move || {
-            index::from_keys(&root, &keys, &selection, wish.format.is_none())
-                .and_then(|keys| Ok((index::takes_as_files(&wish, &keys)?, keys)))
+            index::from_keys(&root, &keys, &selection, wanted.format.is_none())
+                .and_then(|keys| Ok((index::takes_as_files(&wanted, &keys)?, keys)))
         });
         match listed.await?? {
             (Some(files), _) => Ok(files),
@@ -195,7 +195,7 @@ impl Finder {
                 &**source,
                 root,
                 selection,
-                self.wish.format.is_none(),
+                self.wanted.format.is_none(),
                 self.cache.0.limits.timeout,
                 self.listed.as_ref(),
             )
@@ -206,7 +206,7 @@ impl Finder {
             }
             .await)
         };
-        let recipe = index::recipe(&(source.name(), selection, &self.wish));
+        let recipe = index::recipe(&(source.name(), selection, &self.wanted));
         let standing = self.standing(Some(selection.clone()));
         saving(&self.cache, source.name(), recipe, self.refresh, standing, make).await
     }
@@ -214,7 +214,7 @@ impl Finder {
     /// Refuses one partition of a Delta table, whose log lies above what was listed.
     async fn check_above(&self, root: &str, objects: &Objects) -> Result<()> {
         let table =
-            partitions::table_above(root).filter(|_| self.wish.format != Some(Format::Files));
+            partitions::table_above(root).filter(|_| self.wanted.format != Some(Format::Files));
         let is_parquet = |key| names::format_of(key) == Some(Format::Parquet);
         let Some(table) = table.filter(|_| objects.selected.entries().any(|it| is_parquet(it.key)))
         else {
@@ -239,7 +239,7 @@ impl Finder {
     /// Indexes objects that were named, and not listed.
     async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
         let recipe =
-            index::recipe(&(source.name(), objects.contents(), &self.wish, self.wish.named));
+            index::recipe(&(source.name(), objects.contents(), &self.wanted, self.wanted.named));
         let make = async move {
             let described = objects.entries().all(|entry| entry.size.is_some());
             let objects = if described {
@@ -252,9 +252,9 @@ impl Finder {
         saving(&self.cache, source.name(), recipe, self.refresh, self.standing(None), make).await
     }
 
-    fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Standing + use<> {
-        let wish = self.wish.clone();
-        move |saved| index::standing(saved, &wish, selection.as_ref())
+    fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Validity + use<> {
+        let wanted = self.wanted.clone();
+        move |saved| index::standing(saved, &wanted, selection.as_ref())
     }
 
     async fn indexed(
@@ -266,11 +266,11 @@ impl Finder {
     }
 
     fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
-        let store = Store::new(source.clone(), self.cache.0.limits);
+        let store = StoreClient::new(source.clone(), self.cache.0.limits);
         Indexer {
             store: Arc::new(store.with_mirrors(&self.mirrors)),
             tier: self.cache.0.tier.clone().ok(),
-            wish: self.wish.clone(),
+            wanted: self.wanted.clone(),
             vouched: self.refresh == Refresh::Never,
             progress: self.indexed.clone(),
         }
@@ -297,7 +297,7 @@ async fn saving(
     store: &str,
     recipe: u64,
     refresh: Refresh,
-    standing: impl Fn(&Manifest) -> Standing + Send + Sync + 'static,
+    standing: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
     make: impl Future<Output = Made>,
 ) -> Result<Manifest> {
     match cache.0.tier.clone() {
@@ -358,7 +358,7 @@ pub(super) async fn read_manifest(
     let other = std::sync::OnceLock::new();
     let is_other = &other;
     let read = async move {
-        let store = Store::new(source, cache.0.limits);
+        let store = StoreClient::new(source, cache.0.limits);
         let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
             return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
         };
@@ -373,7 +373,7 @@ pub(super) async fn read_manifest(
         let described = cache.open_source(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
-    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, |_| Standing::Sound, read)
+    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, |_| Validity::Sound, read)
         .await
     {
         Err(_) if other.get().is_some() => Ok(None),

@@ -8,9 +8,9 @@ use crate::{disk::View, format::stored::manifest::Manifest};
 
 /// When the run began, and then the table of its signed URLs if it has any.
 #[derive(Clone)]
-pub(crate) struct Run(pub Bytes);
+pub(crate) struct RunContext(pub Bytes);
 
-impl Run {
+impl RunContext {
     /// What was checked before this call does not count for the run, and all after it does.
     pub async fn begin(signed: Option<&Manifest>) -> Self {
         let began = View::now() + 1;

@@ -9,7 +9,7 @@ use crate::{
         random::Random,
         schedule::stand_in::{self, Candidate},
     },
-    read::{Fetcher, Shelf},
+    read::{Fetcher, MemoryCache},
 };
 
 /// Draws are repeated when the sample drawn is evicted or damaged before it is read.
@@ -45,7 +45,7 @@ pub(crate) struct Pool<'a> {
     pub only: Option<&'a [u64]>,
     pub classes: Option<&'a Classes>,
     /// Samples in memory that the disk did not take.
-    pub shelf: Option<&'a Shelf>,
+    pub memory: Option<&'a MemoryCache>,
 }
 
 impl Pool<'_> {
@@ -58,7 +58,7 @@ impl Pool<'_> {
         barred: impl Fn(u64) -> bool,
         used: impl Fn(u64) -> bool,
     ) -> Option<(u64, Bytes)> {
-        let Self { fetcher, items, only, classes, shelf } = *self;
+        let Self { fetcher, items, only, classes, memory } = *self;
         let late_index = items.index(late);
         let manifest = &fetcher.manifest;
         let (folder, name) = (manifest.top_folder(late_index), manifest.folder_of(late_index));
@@ -76,7 +76,7 @@ impl Pool<'_> {
             _ => 0..items.len(fetcher),
         };
         let item_at = |nth: u64| only.map_or(span.start + nth, |only| only[nth as usize]);
-        let in_memory = |index| shelf.and_then(|shelf| shelf.peek(index));
+        let in_memory = |index| memory.and_then(|memory| memory.peek(index));
         let judge = |nth| {
             let (item, index) = (item_at(nth), items.index(item_at(nth)));
             let fit = index != late_index && same_class(item) && !barred(index);

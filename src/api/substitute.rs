@@ -50,19 +50,22 @@ impl Dataset {
     #[doc(hidden)]
     pub async fn get_index_or_substitute(&self, index: u64, deadline: Duration) -> Result<Sample> {
         self.0.substituted.locked().allowance.planned += 1;
-        let flight = match self.within(index, deadline).await? {
+        let pending = match self.within(index, deadline).await? {
             Either::Left(bytes) => return self.sample(index, bytes),
-            Either::Right(flight) => flight,
+            Either::Right(pending) => pending,
         };
-        flight.mark_late();
+        pending.mark_late();
         let data = self.clone();
-        if !self.fetcher().store.pace(|pace| pace.is_slow_for_everyone(self.size(index), deadline))
+        if !self
+            .fetcher()
+            .store
+            .stats(|stats| stats.is_slow_for_everyone(self.size(index), deadline))
             && let Some((stand_in, bytes)) = unblock(move || data.spend_on(index)).await?
         {
-            self.carry_on_late(flight);
+            self.finish_late_read(pending);
             return Ok(Sample { instead_of: self.key(index), ..self.sample(stand_in, bytes)? });
         }
-        self.sample(index, flight.bytes().await?)
+        self.sample(index, pending.bytes().await?)
     }
 
     pub(crate) fn substitution(&self) -> &Substitution {
@@ -80,7 +83,7 @@ impl Dataset {
             items: &Items::default(),
             only: None,
             classes: classes.as_ref(),
-            shelf: None,
+            memory: None,
         };
         let mut random = Random::new("tailcut substitute", &[*seed, allowance.replaced, late]);
         let drawn = pool.draw(late, &mut random, |_| false, |item| used.contains(&item))?;

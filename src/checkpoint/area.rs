@@ -13,7 +13,7 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
 use crate::{
     Error, Result,
-    disk::{Bundle, Room, Tier, clear},
+    disk::{Bundle, DiskTier, Room, clear},
     download::boot,
     format::stored::{
         bundle::{CHECKPOINT, DISCARDED, SENT, is_id},
@@ -27,7 +27,7 @@ const SPARE: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub(super) enum Area {
-    Cache(Arc<Tier>),
+    Cache(Arc<DiskTier>),
     Folder(PathBuf),
     /// The user wants no disk used.
     Nowhere,
@@ -36,7 +36,7 @@ pub(super) enum Area {
 }
 
 /// The folder of one part, which stays while this is held.
-pub(super) enum Slot {
+pub(super) enum StagingSlot {
     Cache(Bundle),
     /// With a shared lock on it, where locks work.
     Folder(PathBuf, Option<FolderLock>),
@@ -45,14 +45,14 @@ pub(super) enum Slot {
 impl Area {
     /// `None` if there is nowhere to stage. `name` is for `tailcut status`. Ids sort in the order
     /// of saving.
-    pub fn create(&self, prefix: &str, head: &Head, name: &str) -> Result<Option<Slot>> {
+    pub fn create(&self, prefix: &str, head: &Head, name: &str) -> Result<Option<StagingSlot>> {
         let (start, (own, rest)) =
             (format!("{prefix}{:016x}-", head.order), head.writer.split_at(8));
         let root = match self {
             Self::Cache(tier) => {
                 let bundle = tier.stage(&format!("{start}{own}{rest}"))?;
                 let _ = bundle.set_name(name);
-                return Ok(Some(Slot::Cache(bundle)));
+                return Ok(Some(StagingSlot::Cache(bundle)));
             }
             Self::Nowhere => return Ok(None),
             Self::Broken(error) => return Err(error.clone()),
@@ -69,9 +69,9 @@ impl Area {
             .map_err(|error| Error::io(format_args!("cannot make {}", path.display()), &error))
     }
 
-    pub fn open(&self, id: &str) -> Result<Option<Slot>> {
+    pub fn open(&self, id: &str) -> Result<Option<StagingSlot>> {
         match self {
-            Self::Cache(tier) => Ok(tier.peek_at_bundle(id)?.map(Slot::Cache)),
+            Self::Cache(tier) => Ok(tier.peek_at_bundle(id)?.map(StagingSlot::Cache)),
             Self::Nowhere | Self::Broken(_) => Ok(None),
             Self::Folder(root) => match pin(root.join(id)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -109,7 +109,7 @@ impl Area {
     }
 }
 
-impl Slot {
+impl StagingSlot {
     pub fn id(&self) -> String {
         self.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
@@ -213,12 +213,12 @@ pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-fn pin(path: PathBuf) -> io::Result<Slot> {
+fn pin(path: PathBuf) -> io::Result<StagingSlot> {
     path.metadata()?;
     match FolderLock::shared(&path) {
         // It is being deleted.
         Ok(None) => Err(io::ErrorKind::NotFound.into()),
-        locked => Ok(Slot::Folder(path, locked.ok().flatten())),
+        locked => Ok(StagingSlot::Folder(path, locked.ok().flatten())),
     }
 }
 

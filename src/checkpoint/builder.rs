@@ -21,7 +21,7 @@ use crate::{
     format::stored::bundle::CHECKPOINT,
     message::spelling::option,
     source::{Location, local_path},
-    store::Outlet,
+    store::Uploader,
     sys::{Lock, Task, runtime, spawn, unblock},
 };
 
@@ -164,7 +164,7 @@ impl<C> CheckpointsBuilder<C> {
             let reading = cache.clone();
             let yield_to = Arc::new(move || reading.reads_are_waiting());
             let store =
-                Outlet::open(&location, cache.settings(), cache.limits(), upload_rate, yield_to)?;
+                Uploader::open(&location, cache.settings(), cache.limits(), upload_rate, yield_to)?;
             let shared = Shared {
                 area: area_of(&cache, staging_dir.as_deref())?,
                 prefix: area::prefix(location.as_str()),

@@ -20,7 +20,7 @@ use std::{
 
 use rustix::{fs::FlockOperation, io::Errno};
 
-use super::area::{self, Slot};
+use super::area::{self, StagingSlot};
 use crate::{format::stored::bundle::CLAIM, sys::Lock};
 
 /// A writer that made its slot this long ago, and has not claimed it, never will.
@@ -49,7 +49,7 @@ struct Listed((u32, PathBuf));
 
 impl Claim {
     /// For a moment. `None` while another has it.
-    pub fn take(slot: &Slot) -> io::Result<Option<Self>> {
+    pub fn take(slot: &StagingSlot) -> io::Result<Option<Self>> {
         let entry = (std::process::id(), slot.path().canonicalize()?);
         if !HELD.locked().insert(entry.clone()) {
             return Ok(None);
@@ -79,7 +79,7 @@ impl Claim {
     }
 
     /// The same, for as long as a draft or an upload takes.
-    pub fn take_for_long(slot: &Slot) -> io::Result<Option<Self>> {
+    pub fn take_for_long(slot: &StagingSlot) -> io::Result<Option<Self>> {
         let Some(mut claim) = Self::take(slot)? else { return Ok(None) };
         if let Some(node) = node_of(slot) {
             let (file, (alive, ended)) = (claim.file.clone(), mpsc::channel());
@@ -98,7 +98,7 @@ impl Claim {
 
     /// Whether holding this shows that the slot's writer is gone, and not merely slow to start.
     /// `has_begun` is whether the writer has had the claim.
-    pub fn outlives_the_writer(&self, slot: &Slot, has_begun: bool) -> bool {
+    pub fn outlives_the_writer(&self, slot: &StagingSlot, has_begun: bool) -> bool {
         match (self.locks_work, slot.is_of_this_node()) {
             (false, _) => slot.age(CLAIM) > UNLOCKABLE,
             (true, false) => slot.age(CLAIM) > DEAD,
@@ -108,8 +108,8 @@ impl Claim {
 }
 
 /// This node, if the slot is in a folder that others may share.
-fn node_of(slot: &Slot) -> Option<String> {
-    let Slot::Folder(path, _) = slot else { return None };
+fn node_of(slot: &StagingSlot) -> Option<String> {
+    let StagingSlot::Folder(path, _) = slot else { return None };
     path.parent().map(area::node)
 }
 

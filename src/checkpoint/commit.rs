@@ -9,7 +9,7 @@ use super::{
     history::{self, History},
     layout::{self, Attempt},
     order, prune, refusal, sender,
-    staged::Part,
+    staged::StagedPart,
     survey::{self, LOOKS, Named},
     upload,
 };
@@ -17,7 +17,7 @@ use crate::{
     Error, ErrorKind, Object, Result,
     format::stored::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
     policy::retention,
-    store::Outlet,
+    store::Uploader,
 };
 
 /// How often a part is sent, if another job's pruning keeps taking it for abandoned.
@@ -35,7 +35,7 @@ enum Tried {
 
 /// Does whatever is left to do, so that it can be run again after a kill at any point. False if
 /// the commit is left to another rank.
-pub(super) async fn deliver(shared: &Shared, part: &Part) -> Result<bool> {
+pub(super) async fn deliver(shared: &Shared, part: &StagedPart) -> Result<bool> {
     let store = &*shared.store;
     refusal::check_links(store, Attempt::of(&part.record.head)).await?;
     let head = order::in_store(shared, &part.record.head, &part.target.began).await?;
@@ -81,7 +81,7 @@ pub(super) async fn clear(shared: &Shared, head: &Head, is_own: bool, named: &Na
     }
 }
 
-async fn try_once(shared: &Shared, part: &Part, record: &Record) -> Result<Tried> {
+async fn try_once(shared: &Shared, part: &StagedPart, record: &Record) -> Result<Tried> {
     let (store, head) = (&*shared.store, &record.head);
     let (attempt, named) = (Attempt::of(head), survey::look_up(store, &head.name).await?);
     if refusal::judge(store, head, &named)? {
@@ -128,7 +128,7 @@ async fn try_once(shared: &Shared, part: &Part, record: &Record) -> Result<Tried
 
 /// Says in the store that this rank has begun, and with which files. False if it had said so
 /// before. If it `is_new`, the store may hold none of them yet.
-pub(super) async fn announce(store: &Outlet, begun: &Record, is_new: bool) -> Result<bool> {
+pub(super) async fn announce(store: &Uploader, begun: &Record, is_new: bool) -> Result<bool> {
     let (head, attempt) = (&begun.head, Attempt::of(&begun.head));
     let key = attempt.begun(head.rank);
     let stored = if is_new { survey::stored_files(store, attempt).await? } else { BTreeMap::new() };
@@ -154,14 +154,14 @@ pub(super) async fn announce(store: &Outlet, begun: &Record, is_new: bool) -> Re
 
 /// The error for a rank that saves twice under one attempt. Unless the `first` save is known to be
 /// of another start, the other ranks' parts may go with either, so the attempt must never commit.
-pub(super) async fn refuse_reuse(store: &Outlet, head: &Head, first: &Head) -> Error {
+pub(super) async fn refuse_reuse(store: &Uploader, head: &Head, first: &Head) -> Error {
     if head.world_size > 1 && head.job == first.job {
         let _ = store.put(&Attempt::of(head).void(), "".into()).await;
     }
     refusal::attempt_is_used(head)
 }
 
-async fn check_is_not_void(store: &Outlet, head: &Head, named: &Named) -> Result<()> {
+async fn check_is_not_void(store: &Uploader, head: &Head, named: &Named) -> Result<()> {
     if head.world_size > 1
         && (named.has(&Attempt::of(head).void())
             || History::read_what_is_sound(store).await?.has_abandoned(&head.name, &head.attempt))
@@ -172,7 +172,7 @@ async fn check_is_not_void(store: &Outlet, head: &Head, named: &Named) -> Result
 }
 
 /// A commit under this part's attempt holds this very part, unless the attempt was given twice.
-async fn check_is_in(store: &Outlet, record: &Record, named: Named) -> Result<Tried> {
+async fn check_is_in(store: &Uploader, record: &Record, named: Named) -> Result<Tried> {
     let (head, commit) = (&record.head, named.standing().ok_or_else(|| survey::restless(store))?);
     let Some(whole) = survey::record(store, &commit.key, commit.size).await? else {
         return Ok(Tried::Undone);
@@ -190,7 +190,7 @@ enum Gathered {
 }
 
 /// The whole checkpoint, if every part's record is among `records` and every file is in the store.
-async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Gathered> {
+async fn gather(store: &Uploader, head: &Head, records: &[Object]) -> Result<Gathered> {
     let parts: BTreeMap<u64, Object> = (records.iter())
         .filter_map(|record| Some((layout::part_rank_of(&record.key)?, record.clone())))
         .collect();
@@ -235,7 +235,7 @@ async fn gather(store: &Outlet, head: &Head, records: &[Object]) -> Result<Gathe
 }
 
 /// Creates the commit record, unless a rival's gets in first.
-async fn commit(store: &Outlet, whole: &Record, mut named: Named) -> Result<Tried> {
+async fn commit(store: &Uploader, whole: &Record, mut named: Named) -> Result<Tried> {
     let (head, bytes) = (&whole.head, crate::Bytes::from(whole.encode()));
     for _ in 0..LOOKS {
         let last = named.generations.last().copied().unwrap_or(0);

@@ -14,7 +14,7 @@ use crate::{
     ErrorKind, Object, Result,
     format::stored::checkpoint::{self, LONGEST_LINE},
     source::is_temporary,
-    store::Outlet,
+    store::Uploader,
 };
 
 /// A file on its way, as it is noted in the store.
@@ -33,7 +33,7 @@ pub(super) struct Doomed<'a> {
 }
 
 /// Each record goes after what it names, so that the next pruner can finish the work.
-pub(super) async fn remove(store: &Outlet, doomed: Doomed<'_>) -> Result<()> {
+pub(super) async fn remove(store: &Uploader, doomed: Doomed<'_>) -> Result<()> {
     let Doomed { attempt, commits, marks } = doomed;
     store.delete(&commits).await?;
     let records = store.list(&attempt.records()).await?;
@@ -76,7 +76,7 @@ pub(super) async fn remove(store: &Outlet, doomed: Doomed<'_>) -> Result<()> {
 }
 
 /// Deletes the marks that have outlived their attempts, as after a kill.
-pub(super) async fn remove_idle_marks(store: &Outlet, named: &Named) -> Result<()> {
+pub(super) async fn remove_idle_marks(store: &Uploader, named: &Named) -> Result<()> {
     let ids = named.attempts.iter().chain(named.void_commits.iter().flat_map(|(_, id)| id));
     let starts: Vec<_> = ids.map(|id| Attempt { name: &named.name, id }.marks()).collect();
     let idle = named.marks.iter().filter(|key| !starts.iter().any(|start| key.starts_with(start)));
@@ -86,7 +86,7 @@ pub(super) async fn remove_idle_marks(store: &Outlet, named: &Named) -> Result<(
 /// Aborts the uploads of one rank, or of all, that are noted among `records`. Gives each note's key
 /// and the path that it names.
 pub(super) async fn abort_uploads(
-    store: &Outlet,
+    store: &Uploader,
     attempt: Attempt<'_>,
     rank: Option<u64>,
     records: &[Object],

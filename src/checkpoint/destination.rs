@@ -23,7 +23,7 @@ use crate::{
     download::{Scratch, folders_of, has_blake3, put_in_place},
     format::stored::checkpoint::{self, FileSum, RECORDS, Record, digest},
     message::spelling::option,
-    policy::restore::{Fate, Origin, Place, fate},
+    policy::restore::{Fate, FileOrigin, PathRole, fate},
     sys::{FolderLock, removal, unblock},
 };
 
@@ -70,7 +70,7 @@ struct FolderSurvey {
     /// What other checkpoints in the store have under the paths of files that no mark vouches for.
     others: BTreeMap<String, Vec<FileSum>>,
     /// What comparing a file has shown, by its path and stamp.
-    compared: BTreeMap<(String, String), Origin>,
+    compared: BTreeMap<(String, String), FileOrigin>,
     overwrite: bool,
 }
 
@@ -210,19 +210,21 @@ impl FolderSurvey {
             let is_below = folders_of(path).any(|above| self.wanted.contains_key(above));
             let is_in_the_way = is_below || folders.contains(path);
             let place = match self.files.contains_key(path) {
-                _ if is_in_the_way || self.wanted.contains_key(path) => Place::Wanted,
-                true => Place::Others,
-                false => Place::Free,
+                _ if is_in_the_way || self.wanted.contains_key(path) => PathRole::Wanted,
+                true => PathRole::Others,
+                false => PathRole::Free,
             };
             let origin = match &it.mark {
-                Some(mark) if !replaced.contains(&*mark.save) => Origin::LikeAnother,
+                Some(mark) if !replaced.contains(&*mark.save) => FileOrigin::LikeAnother,
                 Some(mark) if mark.stamp == stamp(&it.found) && mark.save == self.save => {
-                    Origin::This
+                    FileOrigin::This
                 }
-                Some(mark) if mark.stamp == stamp(&it.found) => Origin::Earlier,
+                Some(mark) if mark.stamp == stamp(&it.found) => FileOrigin::Earlier,
                 // Another rank may have gone on from its file.
-                Some(mark) if mark.save == self.save && place != Place::Wanted => Origin::This,
-                Some(_) if self.compare(path, it) == Origin::Unknown => Origin::Changed,
+                Some(mark) if mark.save == self.save && place != PathRole::Wanted => {
+                    FileOrigin::This
+                }
+                Some(_) if self.compare(path, it) == FileOrigin::Unknown => FileOrigin::Changed,
                 _ => self.compare(path, it),
             };
             let is_removable =
@@ -239,7 +241,7 @@ impl FolderSurvey {
                 _ => format!(
                     "{}; choose an empty folder, move that file, or give it up with {}",
                     match place {
-                        Place::Wanted => "would be replaced, and may be your own",
+                        PathRole::Wanted => "would be replaced, and may be your own",
                         _ => "seems to be of another checkpoint, and would make a mix",
                     },
                     option("overwrite").on()
@@ -258,13 +260,13 @@ impl FolderSurvey {
     }
 
     /// Tells a file by its bytes.
-    fn compare(&mut self, path: &str, it: &Present) -> Origin {
+    fn compare(&mut self, path: &str, it: &Present) -> FileOrigin {
         let whole = self.folder.join(path);
         let is =
             |file: &FileSum| it.found.is_file() && has_blake3(&whole, file.size, file.blake3.0);
         *self.compared.entry((path.to_owned(), stamp(&it.found))).or_insert_with(|| {
             if self.files.get(path).is_some_and(is) {
-                return Origin::This;
+                return FileOrigin::This;
             }
             let others = self.others.get(path).into_iter().flatten();
             let sums: Vec<_> = others
@@ -276,8 +278,8 @@ impl FolderSurvey {
                 && !sums.is_empty()
                 && sum().is_some_and(|sum| sums.contains(&sum))
             {
-                true => Origin::LikeAnother,
-                false => Origin::Unknown,
+                true => FileOrigin::LikeAnother,
+                false => FileOrigin::Unknown,
             }
         })
     }

@@ -13,14 +13,14 @@ use std::{
 
 use super::{
     Shared,
-    area::{Slot, make_folder, sync_folder},
+    area::{StagingSlot, make_folder, sync_folder},
     claim::Claim,
     commit,
     deleting::{self, Doomed},
     layout::Attempt,
     order::{self, Began},
     refusal, sender,
-    staged::{self, Part, Target},
+    staged::{self, StagedPart, Target},
     survey,
     waiting::{Interrupt, TICK, wait_for},
 };
@@ -73,7 +73,7 @@ pub(super) struct Drafting {
 }
 
 struct Space {
-    slot: Option<(Slot, Claim)>,
+    slot: Option<(StagingSlot, Claim)>,
     used: u64,
     reserved: u64,
 }
@@ -203,10 +203,10 @@ impl Drafting {
     }
 
     /// Samples are evicted first, then earlier uploads are waited for. `None` if that is not enough.
-    fn reserve(&self, slot: &Slot, needed: u64, written: u64) -> Result<Option<u64>> {
-        let wished = needed.saturating_add((written / 4).clamp(STEP.0, STEP.1));
-        if matches!(slot.reserve(wished, written)?, Room::Granted) {
-            return Ok(Some(wished));
+    fn reserve(&self, slot: &StagingSlot, needed: u64, written: u64) -> Result<Option<u64>> {
+        let preferred = needed.saturating_add((written / 4).clamp(STEP.0, STEP.1));
+        if matches!(slot.reserve(preferred, written)?, Room::Granted) {
+            return Ok(Some(preferred));
         }
         let (shared, mut idle, mut said) = (&self.shared, 0, false);
         loop {
@@ -270,7 +270,7 @@ impl Drafting {
         shared.known.locked().add_own(&self.head);
         let Some(folder) = &self.folder else {
             self.ended.store(true, Ordering::Release);
-            let part = Part { target, record, staged: None, fresh: true };
+            let part = StagedPart { target, record, staged: None, fresh: true };
             return self.wait(sender::send(shared, part)).map(|()| Saved::Uploaded);
         };
         let files = folder.join(FILES);
@@ -287,7 +287,7 @@ impl Drafting {
         let (slot, claim) = space.slot.take().ok_or_else(|| self.failed(&"it was given up"))?;
         let _ = slot.reserve(space.used, space.used);
         let id = slot.id();
-        let part = Part::stage(slot, target, record).map_err(|error| self.fail(&error))?;
+        let part = StagedPart::stage(slot, target, record).map_err(|error| self.fail(&error))?;
         crate::sys::meters::STAGED.add(1);
         let sent =
             self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(shared, part)));
@@ -345,7 +345,7 @@ impl Drafting {
 }
 
 /// Claims a new slot, and only then makes its folder of files.
-fn furnish(slot: &Slot) -> io::Result<Claim> {
+fn furnish(slot: &StagingSlot) -> io::Result<Claim> {
     // Whoever sweeps the area holds each claim for a moment.
     for _ in 0..6000 {
         if let Some(claim) = Claim::take_for_long(slot)? {

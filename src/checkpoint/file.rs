@@ -43,7 +43,7 @@ pub struct DraftFile {
 
 enum Destination {
     Disk { path: PathBuf, file: Arc<File>, follower: Follower },
-    Store(Box<(Stream, blake3::Hasher)>),
+    StoreClient(Box<(Stream, blake3::Hasher)>),
 }
 
 impl DraftFile {
@@ -83,7 +83,7 @@ impl DraftFile {
             notes.announce("").await?;
             Ok(store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes)))
         })?;
-        Ok(Destination::Store(Box::new((stream, blake3::Hasher::new()))))
+        Ok(Destination::StoreClient(Box::new((stream, blake3::Hasher::new()))))
     }
 
     /// Adds these bytes. They are copied by the time that this returns.
@@ -119,7 +119,9 @@ impl DraftFile {
             Destination::Disk { path, file, follower } => (file.sync_all())
                 .and_then(|()| follower.finish(&file, self.len))
                 .map_err(|error| unwritable(&path, &error)),
-            Destination::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
+            Destination::StoreClient(to) => {
+                self.draft.wait(to.0.finish()).map(|()| to.1.finalize())
+            }
         };
         self.draft.closed(
             &self.path,
@@ -172,7 +174,7 @@ impl DraftFile {
                 let _ = fs::remove_file(path);
                 return self.write_to(store, bytes);
             }
-            Destination::Store(to) => {
+            Destination::StoreClient(to) => {
                 // The sum is of the copy, in case Python changes its buffer meanwhile.
                 let copy = Bytes::copy_from_slice(bytes);
                 to.1.update(&copy);

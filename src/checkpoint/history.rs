@@ -16,7 +16,7 @@ use crate::{
     Error, ErrorKind, Result,
     format::stored::checkpoint::{self, Head, RECORDS, Summary, digest},
     source::new_mark,
-    store::Outlet,
+    store::Uploader,
 };
 
 /// Older entries are forgotten.
@@ -50,7 +50,7 @@ pub(super) fn abandoned(name: &str, attempt: &str) -> String {
 }
 
 /// A generation that is past those of all commits that were pruned.
-pub(super) async fn floor(store: &Outlet) -> Result<u64> {
+pub(super) async fn floor(store: &Uploader) -> Result<u64> {
     let objects = store.children(RECORDS).await?.objects;
     let floors =
         objects.iter().filter_map(|it| layout::floor_of(&it.key).or(layout::horizon_of(&it.key)));
@@ -58,7 +58,7 @@ pub(super) async fn floor(store: &Outlet) -> Result<u64> {
 }
 
 /// Adds entries whose commits, if they had any, have made way for a later generation.
-pub(super) async fn add(store: &Outlet, entries: Vec<String>) -> Result<()> {
+pub(super) async fn add(store: &Uploader, entries: Vec<String>) -> Result<()> {
     if entries.is_empty() {
         return Ok(());
     }
@@ -66,7 +66,7 @@ pub(super) async fn add(store: &Outlet, entries: Vec<String>) -> Result<()> {
 }
 
 impl History {
-    pub async fn read(store: &Outlet) -> Result<Self> {
+    pub async fn read(store: &Uploader) -> Result<Self> {
         'again: for _ in 0..LOOKS {
             let mut history = Self::default();
             for object in store.children(RECORDS).await?.objects {
@@ -89,7 +89,7 @@ impl History {
     }
 
     /// Damage stops pruning, but no save.
-    pub async fn read_what_is_sound(store: &Outlet) -> Result<Self> {
+    pub async fn read_what_is_sound(store: &Uploader) -> Result<Self> {
         match Self::read(store).await {
             Err(error) if error.kind() == ErrorKind::Corrupt => Ok(Self::default()),
             read => read,
@@ -116,7 +116,7 @@ impl History {
     /// Adds these entries in the store. `generation` is the highest of their commits'.
     pub async fn write(
         mut self,
-        store: &Outlet,
+        store: &Uploader,
         entries: Vec<String>,
         generation: u64,
     ) -> Result<()> {

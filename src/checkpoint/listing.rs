@@ -12,7 +12,7 @@ use super::{
     Checkpoints, Shared,
     history::History,
     layout::{self, Attempt},
-    staged::{self, Part},
+    staged::{self, StagedPart},
     survey::{self, Commit},
 };
 use crate::{
@@ -199,7 +199,8 @@ pub(super) async fn staged(shared: &Arc<Shared>) -> Result<Vec<Checkpoint>> {
         let mut all = Vec::<Checkpoint>::new();
         for (_, part) in staged::parts(&shared.area, &shared.prefix)? {
             let part = part.inspect_err(|error| tracing::warn!("{error}"));
-            let Some(Part { record, target, .. }) = part.ok().filter(|part| !part.is_sent()) else {
+            let Some(StagedPart { record, target, .. }) = part.ok().filter(|part| !part.is_sent())
+            else {
                 continue;
             };
             let (files, bytes, head) = (record.files.len() as u64, record.bytes(), record.head);

@@ -253,10 +253,10 @@ async fn bring(
     let how = how.preload(options.preload);
     match destination {
         Some(destination) => {
-            shared.cache.bring_into(location, &label, wanted, &destination.scratch, how).await?;
+            shared.cache.download_into(location, &label, wanted, &destination.scratch, how).await?;
             unblock(move || destination.install()).await?.map(|()| None)
         }
-        None => shared.cache.bring_with(location, &label, wanted, None, how).await.map(Some),
+        None => shared.cache.download_files(location, &label, wanted, None, how).await.map(Some),
     }
 }
 
@@ -271,7 +271,7 @@ struct Copy {
 fn copies(shared: &Shared, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec<Copy> {
     let wanted: BTreeMap<_, _> = wanted.iter().map(|file| (&file.path, file)).collect();
     let parts = staged::parts(&shared.area, &shared.prefix).into_iter().flatten();
-    let copy = |part: staged::Part| {
+    let copy = |part: staged::StagedPart| {
         let head = &part.record.head;
         let staged = part.staged.filter(|_| head.name == name && head.attempt == attempt)?;
         let files: BTreeMap<_, _> = (part.record.files.iter())

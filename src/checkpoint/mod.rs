@@ -58,7 +58,7 @@ use crate::{
     format::stored::checkpoint::{Head, digest},
     policy::retention::pattern,
     source::Location,
-    store::Outlet,
+    store::Uploader,
     sys::{Lock, Task, spawn, unblock},
 };
 
@@ -102,7 +102,7 @@ struct Handle {
 struct Shared {
     cache: Cache,
     location: Location,
-    store: Arc<Outlet>,
+    store: Arc<Uploader>,
     /// For files alone. Records are always the store's.
     mirrors: Vec<crate::Mirror>,
     area: Area,

@@ -16,7 +16,7 @@ use crate::{
     Result,
     format::stored::checkpoint::{Head, Summary},
     policy::retention::{self, Hold, Save, Series, Stored},
-    store::Outlet,
+    store::Uploader,
     sys::Lock,
 };
 
@@ -96,7 +96,7 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
 }
 
 /// Deletes the saves of a name that came before the one that has overwritten them.
-pub(super) async fn clear(store: &Outlet, named: &Named) -> Result<()> {
+pub(super) async fn clear(store: &Uploader, named: &Named) -> Result<()> {
     let Some(standing) = named.standing().filter(|commit| commit.summary.is_ok()) else {
         return Ok(());
     };
@@ -123,7 +123,7 @@ pub(super) async fn clear(store: &Outlet, named: &Named) -> Result<()> {
     store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await
 }
 
-async fn attempts<'a>(store: &Outlet, named: &'a Named) -> Result<Vec<Found<'a>>> {
+async fn attempts<'a>(store: &Uploader, named: &'a Named) -> Result<Vec<Found<'a>>> {
     let mut found = Vec::new();
     for id in &named.attempts {
         let attempt = Attempt { name: &named.name, id };

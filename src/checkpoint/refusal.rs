@@ -9,7 +9,7 @@ use crate::{
     format::stored::checkpoint::Head,
     message::spelling::{self, option},
     policy::retention::Verdict,
-    store::Outlet,
+    store::Uploader,
 };
 
 fn taken(message: impl std::fmt::Display) -> Error {
@@ -17,7 +17,7 @@ fn taken(message: impl std::fmt::Display) -> Error {
 }
 
 /// Whether the save is committed already. Otherwise it may be.
-pub(super) fn judge(store: &Outlet, head: &Head, named: &Named) -> Result<bool> {
+pub(super) fn judge(store: &Uploader, head: &Head, named: &Named) -> Result<bool> {
     named.standing().and_then(|it| it.head()).map_or(Ok(()), |theirs| check_ranks(head, theirs))?;
     match named.judge(head) {
         Verdict::Open => Ok(false),
@@ -48,7 +48,7 @@ pub(super) fn check_ranks(ours: &Head, theirs: &Head) -> Result<()> {
 }
 
 /// Refuses a name or an attempt that is a link, since its files would land in another's folder.
-pub(super) async fn check_links(store: &Outlet, attempt: Attempt<'_>) -> Result<()> {
+pub(super) async fn check_links(store: &Uploader, attempt: Attempt<'_>) -> Result<()> {
     if survey::is_linked(store, attempt).await? {
         return Err(taken(format_args!(
             "{}/{} is a link or holds one, and nothing is written through a link; remove it, or choose another name",
@@ -73,7 +73,7 @@ pub(super) fn attempt_is_void(head: &Head) -> Error {
     ))
 }
 
-pub(super) fn file_is_there(store: &Outlet, head: &Head, path: &str) -> Error {
+pub(super) fn file_is_there(store: &Uploader, head: &Head, path: &str) -> Error {
     taken(format_args!(
         "rank {} wrote {path}, which {}/{} has already, from another rank or from elsewhere; give each rank paths of its own, and each try a new attempt",
         head.rank,
@@ -82,7 +82,7 @@ pub(super) fn file_is_there(store: &Outlet, head: &Head, path: &str) -> Error {
     ))
 }
 
-pub(super) fn name_is_taken(store: &Outlet, name: &str, state: &str) -> Error {
+pub(super) fn name_is_taken(store: &Uploader, name: &str, state: &str) -> Error {
     taken(format_args!(
         "{} has a {state} checkpoint named {name}; choose another name, or use {}",
         store.name(),

@@ -9,7 +9,7 @@ use super::{
     layout::Attempt,
     prune,
     queue::Ending,
-    staged::{self, Part},
+    staged::{self, StagedPart},
     survey,
 };
 use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unblock};
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unb
 pub(super) const SENDERS: usize = 2;
 
 enum Found {
-    Claimed(Box<Part>, Claim),
+    Claimed(Box<StagedPart>, Claim),
     Busy,
     Sent,
     Gone,
@@ -43,7 +43,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
 }
 
 /// Delivers a part whose claim the caller has, and leaves only a copy of it on the disk.
-pub(super) async fn send(shared: &Arc<Shared>, part: Part) -> Result<()> {
+pub(super) async fn send(shared: &Arc<Shared>, part: StagedPart) -> Result<()> {
     let is_over = commit::deliver(shared, &part).await.map_err(|error| explain(&part, &error))?;
     let ours = shared.clone();
     let finish = move || {
@@ -86,7 +86,7 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
                 ));
             }
         };
-        Ok(match Part::read(slot)? {
+        Ok(match StagedPart::read(slot)? {
             Some(part) if part.is_sent() => Found::Sent,
             Some(part) => Found::Claimed(Box::new(part), claim),
             None => Found::Gone,
@@ -140,7 +140,7 @@ async fn check_it_arrived(shared: &Arc<Shared>, head: &Head) -> Result<()> {
     Ok(())
 }
 
-fn explain(part: &Part, error: &Error) -> Error {
+fn explain(part: &StagedPart, error: &Error) -> Error {
     let outlook = match &part.staged {
         None => String::new(),
         Some(staged) if is_final(error) => format!(

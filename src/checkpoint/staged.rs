@@ -14,7 +14,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    area::{Area, Slot, retire, sync_folder},
+    area::{Area, StagingSlot, retire, sync_folder},
     claim::Claim,
     order::Began,
 };
@@ -40,7 +40,7 @@ pub(super) struct Target {
     pub began: Began,
 }
 
-pub(super) struct Part {
+pub(super) struct StagedPart {
     pub target: Target,
     pub record: Record,
     /// `None` if all of it went straight to the store.
@@ -50,15 +50,15 @@ pub(super) struct Part {
 }
 
 pub(super) struct Staged {
-    pub slot: Slot,
+    pub slot: StagingSlot,
     pub sent: bool,
     /// When the record was written, which was after every file.
     written: SystemTime,
 }
 
-impl Part {
+impl StagedPart {
     /// Makes a draft count. Its files are synced already.
-    pub fn stage(slot: Slot, target: Target, record: Record) -> Result<Self> {
+    pub fn stage(slot: StagingSlot, target: Target, record: Record) -> Result<Self> {
         let folder = slot.path().to_owned();
         let write = || {
             let path = folder.join(UNFINISHED);
@@ -84,7 +84,7 @@ impl Part {
     }
 
     /// `None` if the slot holds only a draft.
-    pub fn read(slot: Slot) -> Result<Option<Self>> {
+    pub fn read(slot: StagingSlot) -> Result<Option<Self>> {
         // In this order, since the one is renamed to the other.
         for name in [STAGED, SENT] {
             let path = slot.path().join(name);
@@ -164,7 +164,7 @@ pub(super) fn stamp(file: &File) -> io::Result<(u64, SystemTime)> {
 }
 
 /// Deletes a slot that must not be uploaded, even if a reader keeps its files for now.
-pub(super) fn discard(slot: Slot) {
+pub(super) fn discard(slot: StagingSlot) {
     retire(slot.path(), STAGED);
     slot.remove();
 }
@@ -173,9 +173,9 @@ pub(super) fn discard(slot: Slot) {
 pub(super) fn parts(
     area: &Area,
     prefix: &str,
-) -> Result<impl Iterator<Item = (String, Result<Part>)>> {
+) -> Result<impl Iterator<Item = (String, Result<StagedPart>)>> {
     Ok(area.ids(prefix)?.into_iter().filter_map(|id| {
-        let part = area.open(&id).and_then(|slot| slot.map_or(Ok(None), Part::read));
+        let part = area.open(&id).and_then(|slot| slot.map_or(Ok(None), StagedPart::read));
         Some((id, part.transpose()?))
     }))
 }
@@ -188,7 +188,7 @@ pub(super) fn sweep(area: &Area) -> bool {
         let Ok(Some(slot)) = area.open(&id) else { continue };
         let has = |name| slot.path().join(name).try_exists().unwrap_or(true);
         // Then it holds only what a user had put into a slot that is gone.
-        if matches!(slot, Slot::Folder(..))
+        if matches!(slot, StagingSlot::Folder(..))
             && has(FILES)
             && ![CLAIM, STAGED, SENT, DISCARDED].into_iter().any(has)
         {
@@ -242,7 +242,7 @@ fn copies(area: &Area) -> impl Iterator<Item = (u64, Staged)> {
     ids.sort_by(|a, b| b.rsplit('-').nth(1).cmp(&a.rsplit('-').nth(1)));
     ids.into_iter().filter_map(|id| {
         let slot = area.open(&id).ok()?.filter(|slot| slot.path().join(SENT).exists())?;
-        let Part { record, staged, .. } = Part::read(slot).ok()??;
+        let StagedPart { record, staged, .. } = StagedPart::read(slot).ok()??;
         Some((record.head.rank, Arc::into_inner(staged?)?))
     })
 }

@@ -15,7 +15,7 @@ use crate::{
         clock,
         retention::{self, Save, Verdict},
     },
-    store::Outlet,
+    store::Uploader,
 };
 
 /// How often a look is repeated because the store changed under it.
@@ -120,7 +120,7 @@ impl Survey {
 
 /// Every name that is `wanted`. One may be looked at just before its commit, and the one before it
 /// just after that has pruned it. So names without a commit are looked at until they stay the same.
-pub(super) async fn survey(store: &Outlet, wanted: impl Fn(&str) -> bool) -> Result<Survey> {
+pub(super) async fn survey(store: &Uploader, wanted: impl Fn(&str) -> bool) -> Result<Survey> {
     let mut names = BTreeMap::<String, Named>::new();
     for _ in 0..LOOKS {
         let mut folders = store.children("").await?.folders;
@@ -148,7 +148,7 @@ pub(super) async fn survey(store: &Outlet, wanted: impl Fn(&str) -> bool) -> Res
 }
 
 /// One name. Its records may have been written under another, and copied.
-pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<Named> {
+pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<Named> {
     'again: for _ in 0..LOOKS {
         let found = store.children(&layout::records(name)).await?;
         let mut records: Vec<_> = (found.objects.iter())
@@ -201,7 +201,7 @@ pub(super) async fn look_up(store: &Outlet, name: &str) -> Result<Named> {
 
 /// A commit may arrive after a pruner has taken its attempt for abandoned. The pruner leaves a mark
 /// until the attempt's records are gone, so only then must its files be looked for.
-async fn counts(store: &Outlet, named: &Named, commit: &Commit) -> Result<bool> {
+async fn counts(store: &Uploader, named: &Named, commit: &Commit) -> Result<bool> {
     let Some(head) = commit.head() else { return Ok(true) };
     let attempt = Attempt { name: &named.name, id: &commit.attempt };
     if named.has(&attempt.pruned(&head.writer)) {
@@ -221,13 +221,13 @@ async fn counts(store: &Outlet, named: &Named, commit: &Commit) -> Result<bool> 
 }
 
 /// Whether the way to an attempt's records or files leads through a link.
-pub(super) async fn is_linked(store: &Outlet, attempt: Attempt<'_>) -> Result<bool> {
+pub(super) async fn is_linked(store: &Uploader, attempt: Attempt<'_>) -> Result<bool> {
     Ok(store.is_linked(&attempt.records()).await? || store.is_linked(&attempt.files()).await?)
 }
 
 /// The sizes of an attempt's files in the store, by path. A file appears there whole or not at all.
 pub(super) async fn stored_files(
-    store: &Outlet,
+    store: &Uploader,
     attempt: Attempt<'_>,
 ) -> Result<BTreeMap<String, u64>> {
     let (folder, mut sizes) = (attempt.file(""), BTreeMap::new());
@@ -238,7 +238,11 @@ pub(super) async fn stored_files(
 }
 
 /// The save that a damaged commit is likely of.
-async fn newest_attempt(store: &Outlet, name: &str, attempts: &[String]) -> Result<(u64, String)> {
+async fn newest_attempt(
+    store: &Uploader,
+    name: &str,
+    attempts: &[String],
+) -> Result<(u64, String)> {
     let mut newest = (0, String::new());
     for id in attempts {
         let records = store.list(&Attempt { name, id }.records()).await?;
@@ -251,7 +255,7 @@ async fn newest_attempt(store: &Outlet, name: &str, attempts: &[String]) -> Resu
 
 /// The order and first line of the first whole record among those whose key `rank_of` knows.
 pub(super) async fn any_summary(
-    store: &Outlet,
+    store: &Uploader,
     records: &[Object],
     rank_of: fn(&str) -> Option<u64>,
 ) -> Result<Option<(u64, Summary)>> {
@@ -270,7 +274,7 @@ pub(super) async fn any_summary(
 
 /// With its order by the store's clock, and when it was written.
 async fn summary(
-    store: &Outlet,
+    store: &Uploader,
     key: &str,
     size: u64,
 ) -> Result<Option<(u64, Option<u64>, Summary)>> {
@@ -283,7 +287,7 @@ async fn summary(
 }
 
 /// `size` is the one that was listed.
-pub(super) async fn record(store: &Outlet, key: &str, size: u64) -> Result<Option<Record>> {
+pub(super) async fn record(store: &Uploader, key: &str, size: u64) -> Result<Option<Record>> {
     if size > LARGEST_RECORD {
         return Err(about(key, &Error::corrupt("it is too large to be one")));
     }
@@ -295,7 +299,7 @@ pub(super) fn about(key: &str, error: &Error) -> Error {
     Error::new(error.kind(), format_args!("the record {key} cannot be used: {error}"))
 }
 
-pub(super) fn restless(store: &Outlet) -> Error {
+pub(super) fn restless(store: &Uploader) -> Error {
     Error::new(
         ErrorKind::Unavailable,
         format_args!(

@@ -16,7 +16,7 @@ use super::{
     AT_ONCE, Shared,
     deleting::OpenUpload,
     layout::Attempt,
-    staged::{Part, Staged, stamp},
+    staged::{Staged, StagedPart, stamp},
     summing, survey,
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
         checkpoint::{self, FileSum, Head},
     },
     source::NewObject,
-    store::{Journal, Outlet, Unfinished},
+    store::{Journal, Unfinished, Uploader},
     sys::unblock,
 };
 
@@ -41,7 +41,7 @@ struct Step {
 
 /// Notes one file's upload: its start in the store for pruners, and every step on the local disk.
 pub(super) struct Notes {
-    pub store: Arc<Outlet>,
+    pub store: Arc<Uploader>,
     pub head: Head,
     pub path: String,
     pub journal: Option<Arc<File>>,
@@ -81,7 +81,7 @@ impl Journal for Notes {
 /// On the first try nothing of the part is in the store.
 pub(super) async fn send_files(
     shared: &Shared,
-    part: &Part,
+    part: &StagedPart,
     head: &Head,
     first_try: bool,
 ) -> Result<()> {

@@ -5,14 +5,17 @@ use std::{path::Path, sync::Arc};
 use super::{area::Area, staged};
 use crate::{
     Result, Verified,
-    disk::Tier,
+    disk::DiskTier,
     format::stored::bundle::{CHECKPOINT, FILES},
     source::local_path,
     sys::removal,
 };
 
 /// Those in the cache folder that are `wanted`, by `STORE/NAME`.
-pub(crate) fn verify_cached(tier: Arc<Tier>, wanted: &dyn Fn(&str) -> bool) -> Result<Verified> {
+pub(crate) fn verify_cached(
+    tier: Arc<DiskTier>,
+    wanted: &dyn Fn(&str) -> bool,
+) -> Result<Verified> {
     verify(&Area::Cache(tier), wanted)
 }
 

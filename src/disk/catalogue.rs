@@ -15,7 +15,7 @@ use super::{
     engine::KeyValue,
     folder::{Folder, measure},
 };
-use crate::format::stored::{codec, segment::Note, table::Place};
+use crate::format::stored::{codec, segment::Note, table::RecordLocation};
 
 /// sled rewrites a whole leaf when one value in it changes, so values are kept to a few KiB.
 const NOTES_A_VALUE: usize = 128;
@@ -56,7 +56,7 @@ pub(super) struct Settings {
 
 /// What a table has made of the segments that were written under other tables.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Absorbed {
+pub(super) struct Reindexed {
     /// It has seen all up to this number.
     pub through: u64,
     /// These hold little or nothing of its manifest.
@@ -182,12 +182,12 @@ impl Catalogue {
         let _ = self.set(&Key::LastUsed(dataset), time.as_ref());
     }
 
-    pub fn absorbed(&self, table: u64) -> Absorbed {
+    pub fn reindexed(&self, table: u64) -> Reindexed {
         self.get(&Key::Table(table)).unwrap_or_default()
     }
 
-    pub fn set_absorbed(&mut self, table: u64, absorbed: Option<&Absorbed>) {
-        let _ = self.set(&Key::Table(table), absorbed);
+    pub fn set_reindexed(&mut self, table: u64, reindexed: Option<&Reindexed>) {
+        let _ = self.set(&Key::Table(table), reindexed);
     }
 
     pub fn has_notes(&self, segment: u64) -> bool {
@@ -216,11 +216,15 @@ impl Catalogue {
         }
     }
 
-    pub fn value(&self, object: [u8; 16]) -> Option<Place> {
+    pub fn value(&self, object: [u8; 16]) -> Option<RecordLocation> {
         self.get(&Key::Value(object))
     }
 
-    pub fn set_value(&mut self, object: [u8; 16], place: Option<&Place>) -> io::Result<()> {
+    pub fn set_value(
+        &mut self,
+        object: [u8; 16],
+        place: Option<&RecordLocation>,
+    ) -> io::Result<()> {
         self.set(&Key::Value(object), place)
     }
 

@@ -8,13 +8,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Tier, space::unix_millis};
+use super::{DiskTier, space::unix_millis};
 
 /// In milliseconds: how often a reader leaves the time, and how long that counts.
 const EVERY: u64 = 100;
 const LASTS: u64 = 500;
 
-impl Tier {
+impl DiskTier {
     /// A read of samples is about to go to a store.
     pub(super) fn tell_of_reads(&self) {
         let now = unix_millis();

@@ -4,8 +4,8 @@ use std::{path::Path, sync::Arc};
 
 use super::{
     folder::{Folder, Name},
-    owner_server::Host,
-    protocol::{self, Reply, Request, Wishes},
+    owner_server::OwnerServer,
+    protocol::{self, CapacityRequest, Reply, Request},
 };
 use crate::format::stored::codec;
 
@@ -27,12 +27,13 @@ pub(crate) fn messages(bytes: &[u8], scratch: &Path) {
         return;
     }
     let folder = Arc::new(Folder::open(scratch, None).expect("the scratch folder is empty"));
-    let host = Host::start(&folder, Wishes { capacity: Some(4 << 20), inherited: false });
-    let host = host.ok().flatten().expect("the scratch folder has no owner");
+    let server =
+        OwnerServer::start(&folder, CapacityRequest { capacity: Some(4 << 20), inherited: false });
+    let server = server.ok().flatten().expect("the scratch folder has no owner");
     let mut granted = Vec::new();
     for request in requests {
         let Some(request) = aimed(request, &granted) else { continue };
-        if let Some(Reply::Granted { name, .. }) = host.answer(request) {
+        if let Some(Reply::Granted { name, .. }) = server.answer(request) {
             granted.push(name);
         }
     }
@@ -48,9 +49,9 @@ fn aimed(mut request: Request, granted: &[Name]) -> Option<Request> {
         | Request::Publish { draft: name, .. } => std::slice::from_mut(name),
         Request::Remove(names) => names,
         Request::Hold(hold) => &mut hold.files,
-        Request::Wish { .. }
+        Request::SetCapacity { .. }
         | Request::Attach { .. }
-        | Request::Absorbed { .. }
+        | Request::Reindexed { .. }
         | Request::Grant { .. }
         | Request::Draft { .. }
         | Request::Shared { .. }
@@ -70,11 +71,11 @@ fn aimed(mut request: Request, granted: &[Name]) -> Option<Request> {
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{catalogue::Absorbed, folder::Kind, protocol::Hold},
+        super::{catalogue::Reindexed, folder::Kind, protocol::Hold},
         *,
     };
     use crate::{
-        format::stored::{segment::Note, table::Place},
+        format::stored::{segment::Note, table::RecordLocation},
         policy::eviction::Purpose,
         seeds::try_seeds,
     };
@@ -94,14 +95,14 @@ mod tests {
                 id,
             });
         let notes = vec![Note { object: 1, version: 2, position: 3, len: 400 }; 2];
-        let place = Some(Place { segment: 0, offset: 32, len: 400 });
+        let place = Some(RecordLocation { segment: 0, offset: 32, len: 400 });
         let grant =
             |purpose| Request::Grant { dataset: 1, table: 0, purpose, needed: 900, previous: 0 };
         let seeds = [
             framed(&[
                 Request::Hold(Hold { process: 1, files: vec![table], datasets: vec![1] }),
                 Request::Attach { table, store: "a".into(), samples: 300, sample_bytes: 400 },
-                Request::Absorbed { table, news: Absorbed::default() },
+                Request::Reindexed { table, news: Reindexed::default() },
                 Request::Shared(1),
                 Request::Status,
             ]),
@@ -110,7 +111,7 @@ mod tests {
                 Request::Seal(first, notes.clone()),
                 Request::Describe(first, notes.clone()),
                 Request::Notes(first),
-                Request::Wish(Wishes { capacity: Some(1 << 20), inherited: false }),
+                Request::SetCapacity(CapacityRequest { capacity: Some(1 << 20), inherited: false }),
             ]),
             framed(&[
                 grant(Purpose::Value),

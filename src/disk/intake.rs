@@ -9,7 +9,7 @@ use std::sync::{
 };
 
 use super::{
-    Tier, dataset_id,
+    DiskTier, dataset_id,
     owner_client::Interest,
     writer::{Refusal, Writer},
 };
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(crate) struct Intake<'a> {
-    tier: &'a Tier,
+    tier: &'a DiskTier,
     /// One for each shard that was read at the same time, so that small shards share segments.
     idle: Mutex<Vec<Writer>>,
     /// Full segments that wait for a commit. Each is an open file.
@@ -36,7 +36,7 @@ pub(crate) struct Rows<'a> {
     waiting: u64,
 }
 
-impl Tier {
+impl DiskTier {
     pub fn intake(&self, store: &str) -> Intake<'_> {
         let dataset = dataset_id(store);
         Intake {
@@ -44,7 +44,7 @@ impl Tier {
             idle: Mutex::default(),
             waiting: AtomicU64::new(0),
             most_waiting: (descriptor_limit() / 4).min(4096),
-            interest: self.link.hold(Interest { dataset, ..Interest::default() }),
+            interest: self.owner.hold(Interest { dataset, ..Interest::default() }),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
 
 use super::{
-    Claim, Tier, dataset_id,
+    Claim, DiskTier, dataset_id,
     folder::{Kind, Name},
     owner_client::Interest,
     protocol::{Reply, Request},
@@ -26,7 +26,7 @@ const CLAIMS: u64 = 512;
 const NOTE: usize = 128;
 const NOTE_VERSION: u32 = 1;
 
-impl Tier {
+impl DiskTier {
     /// The manifest last made by `recipe`, and when.
     pub fn saved_manifest(&self, recipe: u64) -> Option<(Manifest, SystemTime)> {
         let name = self
@@ -65,10 +65,11 @@ impl Tier {
         let name = Name { dataset: dataset_id(store), kind: Kind::Manifest, id: recipe };
         let path = self.folder.file(name);
         if !is_saved {
-            let _in_use = self.link.hold(Interest { dataset: name.dataset, ..Interest::default() });
+            let _in_use =
+                self.owner.hold(Interest { dataset: name.dataset, ..Interest::default() });
             let request =
                 Request::Draft { dataset: name.dataset, bytes: manifest.bytes().len() as u64 };
-            let reply = self.link.call(request);
+            let reply = self.owner.call(request);
             // Listing files again is what a small cache is expected to cost; indexing shards is not.
             if matches!(reply, Ok(Reply::Full)) && manifest.reading().is_some() {
                 let size = bytesize::ByteSize(manifest.bytes().len() as u64);
@@ -81,7 +82,8 @@ impl Tier {
             };
             let file = open_granted(self, draft, size).ok()?;
             file.write_all_at(manifest.bytes(), 0).ok()?;
-            let Ok(Reply::Done) = self.link.call(Request::Publish { draft, manifest: name }) else {
+            let Ok(Reply::Done) = self.owner.call(Request::Publish { draft, manifest: name })
+            else {
                 return None;
             };
         }

@@ -52,9 +52,9 @@ pub use self::{
 };
 use self::{
     folder::{Folder, Kind, Name},
-    owner_client::Link,
-    owner_server::Host,
-    protocol::{Reply, Request, Wishes},
+    owner_client::OwnerClient,
+    owner_server::OwnerServer,
+    protocol::{CapacityRequest, Reply, Request},
     reader::Reader,
     writer::Writer,
 };
@@ -77,8 +77,8 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    fn wishes(&self) -> Wishes {
-        Wishes { capacity: self.capacity, inherited: self.inherited }
+    fn capacity_request(&self) -> CapacityRequest {
+        CapacityRequest { capacity: self.capacity, inherited: self.inherited }
     }
 }
 
@@ -107,9 +107,9 @@ impl std::ops::Add for Verified {
 }
 
 /// One process's handle on a cache folder. Every call may block.
-pub(crate) struct Tier {
+pub(crate) struct DiskTier {
     folder: Arc<Folder>,
-    link: Arc<Link>,
+    owner: Arc<OwnerClient>,
     reader: Reader,
     values: Mutex<Writer>,
     values_interest: std::sync::OnceLock<Arc<owner_client::Interest>>,
@@ -122,20 +122,21 @@ pub(crate) struct Tier {
     warned_of_damage: AtomicBool,
 }
 
-impl Tier {
+impl DiskTier {
     /// An error of kind `InvalidInput` is the user's to put right. After any other the caller goes
     /// on without a disk.
     pub fn open(options: &Options) -> Result<Arc<Self>> {
         survive_file_size_limit();
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
-        let link = Link::open(folder.clone(), options.wishes(), options.server.clone())?;
+        let owner =
+            OwnerClient::open(folder.clone(), options.capacity_request(), options.server.clone())?;
         Ok(Arc::new(Self {
             reader: Reader::new(folder.clone(), options.mmap),
             values: Mutex::new(Writer::for_values()),
             values_interest: std::sync::OnceLock::new(),
             listing_claims: folder.open_claims().ok().map(Arc::new),
             folder,
-            link,
+            owner,
             told_of_reads: 0.into(),
             rooted: std::sync::Once::new(),
             warned_of_writes: AtomicBool::new(false),
@@ -147,9 +148,11 @@ impl Tier {
     pub fn serve(options: &Options, idle: Duration, remove: bool) -> Result<bool> {
         survive_file_size_limit();
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
-        let Some(host) = Host::start(&folder, options.wishes())? else { return Ok(false) };
-        host.wait_until_idle(idle);
-        drop(host);
+        let Some(server) = OwnerServer::start(&folder, options.capacity_request())? else {
+            return Ok(false);
+        };
+        server.wait_until_idle(idle);
+        drop(server);
         if remove {
             folder.remove();
         }
@@ -182,7 +185,7 @@ impl Tier {
     }
 
     pub fn status(&self) -> Result<Status> {
-        match self.link.call(Request::Status)? {
+        match self.owner.call(Request::Status)? {
             Reply::Status(status) => Ok(status),
             other => Err(other.into_error()),
         }
@@ -217,11 +220,11 @@ impl Tier {
     /// Lets another process take the folder over now, and not when the last handle is dropped.
     pub fn close(&self) {
         self.seal_values();
-        self.link.close();
+        self.owner.close();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.link.is_closed()
+        self.owner.is_closed()
     }
 
     /// In a forked child, lets go of the parent's socket and segments, so that the owner sees when
@@ -234,7 +237,7 @@ impl Tier {
         });
         for descriptor in ours
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .chain(self.link.descriptor())
+            .chain(self.owner.descriptor())
         {
             // SAFETY: the number stays open, so its owner, which is never used again, stays valid.
             unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&nothing), descriptor) };
@@ -251,7 +254,7 @@ impl Tier {
     fn remove(&self, names: Vec<Name>) -> Result<u64> {
         // In small parts, since the owner must answer each call within the time that callers wait.
         names.chunks(16).try_fold(0, |freed, part| {
-            match self.link.call(Request::Remove(part.to_vec()))? {
+            match self.owner.call(Request::Remove(part.to_vec()))? {
                 Reply::Removed(bytes) => Ok(freed + bytes),
                 other => Err(other.into_error()),
             }
@@ -275,7 +278,7 @@ impl Tier {
     }
 }
 
-impl Drop for Tier {
+impl Drop for DiskTier {
     fn drop(&mut self) {
         self.close();
     }

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     bundle,
-    catalogue::Absorbed,
+    catalogue::Reindexed,
     folder::{Folder, Kind, Name},
     protocol::{DatasetStatus, Hold, Reply, Request, Status, Unseen},
     reader,
@@ -22,7 +22,7 @@ use crate::{
     format::stored::{
         bundle::is_id,
         segment,
-        table::{self, Place},
+        table::{self, RecordLocation},
     },
     policy::eviction::{self, Purpose},
 };
@@ -81,9 +81,10 @@ impl Owner {
 
     fn carry_out(&mut self, session: u64, request: Request) -> io::Result<Reply> {
         match request {
-            Request::Wish(wishes) => {
-                if let Some(capacity) =
-                    wishes.capacity.filter(|_| !wishes.inherited || !self.space.has_capacity())
+            Request::SetCapacity(capacity_request) => {
+                if let Some(capacity) = capacity_request
+                    .capacity
+                    .filter(|_| !capacity_request.inherited || !self.space.has_capacity())
                 {
                     self.space.set_capacity(capacity, &self.wanted());
                 }
@@ -108,12 +109,12 @@ impl Owner {
                 }));
             }
             Request::Describe(name, notes) => self.space.describe(name, &notes),
-            Request::Absorbed { table, news } => self.absorbed(table, news),
+            Request::Reindexed { table, news } => self.reindexed(table, news),
             Request::Grant { dataset, table, purpose, needed, previous } => {
                 let needed = needed.saturating_add(segment::HEADER as u64).min(u32::MAX.into());
-                let wished =
+                let preferred =
                     eviction::segment_size(previous, self.space.capacity(), purpose).max(needed);
-                let Some(size) = self.space.make_room(needed, wished, purpose, &self.wanted())
+                let Some(size) = self.space.make_room(needed, preferred, purpose, &self.wanted())
                 else {
                     return Ok(Reply::Full);
                 };
@@ -246,16 +247,16 @@ impl Owner {
             }
             let header = table::Header { id: self.space.number(), slots, name: store };
             let header = table::Header::decode(&header.encode()).unwrap_or(header);
-            self.space.create(name, len, Content::Table(header, Absorbed::default()))?;
+            self.space.create(name, len, Content::Table(header, Reindexed::default()))?;
         }
-        let Some(Held { content: Content::Table(table, absorbed), .. }) =
+        let Some(Held { content: Content::Table(table, reindexed), .. }) =
             self.space.files.get(&name)
         else {
             return Ok(Reply::Full);
         };
         let unseen = self.files_of(name.dataset).filter_map(|(&segment, held)| {
             let Content::Segment(header) = &held.content else { return None };
-            let foreign = header.table != table.id && segment.id > absorbed.through;
+            let foreign = header.table != table.id && segment.id > reindexed.through;
             (foreign || self.space.lacks_notes(segment)).then_some(Unseen {
                 segment,
                 sealed: header.records > 0,
@@ -265,20 +266,24 @@ impl Owner {
         Ok(Reply::Attached(unseen.collect()))
     }
 
-    fn absorbed(&mut self, name: Name, news: Absorbed) {
+    fn reindexed(&mut self, name: Name, news: Reindexed) {
         let present: BTreeSet<u64> = self.files_of(name.dataset).map(|(name, _)| name.id).collect();
-        if let Some(Held { content: Content::Table(header, absorbed), .. }) =
+        if let Some(Held { content: Content::Table(header, reindexed), .. }) =
             self.space.files.get_mut(&name)
         {
             let unused: BTreeSet<u64> =
-                absorbed.unused.iter().chain(&news.unused).copied().collect();
+                reindexed.unused.iter().chain(&news.unused).copied().collect();
             let unused = unused.intersection(&present).copied().collect();
-            *absorbed = Absorbed { through: absorbed.through.max(news.through), unused, ..news };
-            self.space.catalogue.set_absorbed(header.id, Some(absorbed));
+            *reindexed = Reindexed { through: reindexed.through.max(news.through), unused, ..news };
+            self.space.catalogue.set_reindexed(header.id, Some(reindexed));
         }
     }
 
-    fn set_value(&mut self, object: [u8; 16], mut place: Option<Place>) -> io::Result<Reply> {
+    fn set_value(
+        &mut self,
+        object: [u8; 16],
+        mut place: Option<RecordLocation>,
+    ) -> io::Result<Reply> {
         let mut reply = Reply::Done;
         if place.is_some() {
             let check = self.values_set.is_multiple_of(VALUES_A_CHECK);

@@ -20,8 +20,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{
     claim::Claim,
     folder::{Folder, Name},
-    owner_server::Host,
-    protocol::{self, Hold, Reply, Request, Wishes},
+    owner_server::OwnerServer,
+    protocol::{self, CapacityRequest, Hold, Reply, Request},
     unusable,
 };
 use crate::{Error, Result, sys::Lock};
@@ -40,7 +40,7 @@ const IDLE: Duration = Duration::from_secs(600);
 const STARTER: u64 = 1 << 32;
 
 enum Peer {
-    Own(Host),
+    Own(OwnerServer),
     Joined(UnixStream),
     /// The next call finds an owner, or becomes one.
     Lost,
@@ -66,10 +66,10 @@ struct Line {
     told: Option<(Hold, Instant)>,
 }
 
-pub(super) struct Link {
+pub(super) struct OwnerClient {
     folder: Arc<Folder>,
     /// Sent to the first owner only: by the time of a takeover, others may have wished otherwise.
-    wishes: Mutex<Wishes>,
+    capacity_request: Mutex<CapacityRequest>,
     server: Option<Vec<OsString>>,
     /// Kept to be waited for.
     started: Mutex<Option<Child>>,
@@ -78,28 +78,28 @@ pub(super) struct Link {
     keeper: Mutex<Option<thread::Thread>>,
 }
 
-impl Link {
+impl OwnerClient {
     /// Succeeds even if there is no owner to be had, since the folder can still be read.
     pub fn open(
         folder: Arc<Folder>,
-        wishes: Wishes,
+        capacity_request: CapacityRequest,
         server: Option<Vec<OsString>>,
     ) -> Result<Arc<Self>> {
-        let link = Arc::new(Self {
+        let owner = Arc::new(Self {
             folder,
-            wishes: Mutex::new(wishes),
+            capacity_request: Mutex::new(capacity_request),
             server,
             started: Mutex::default(),
             line: Mutex::new(Line { peer: Peer::Lost, told: None }),
             interests: Mutex::default(),
             keeper: Mutex::default(),
         });
-        link.line.locked().peer = link.find_owner().unwrap_or_else(Peer::Bypassed);
-        let weak = Arc::downgrade(&link);
+        owner.line.locked().peer = owner.find_owner().unwrap_or_else(Peer::Bypassed);
+        let weak = Arc::downgrade(&owner);
         let keeper = thread::Builder::new().name("tailcut-link".into()).spawn(move || keep(&weak));
-        *link.keeper.locked() =
-            Some(keeper.map_err(|error| link.folder.error(&error))?.thread().clone());
-        Ok(link)
+        *owner.keeper.locked() =
+            Some(keeper.map_err(|error| owner.folder.error(&error))?.thread().clone());
+        Ok(owner)
     }
 
     /// The owner learns of it with the next call, and forgets it when the result is dropped.
@@ -197,14 +197,14 @@ impl Link {
     }
 
     fn find_owner(&self) -> Result<Peer> {
-        let wishes = *self.wishes.locked();
+        let capacity_request = *self.capacity_request.locked();
         let began = Instant::now();
         let mut starter = None;
         let peer = loop {
             match self
                 .folder
                 .with_socket(|path| UnixStream::connect(path))
-                .and_then(|stream| self.join(stream, wishes))
+                .and_then(|stream| self.join(stream, capacity_request))
             {
                 Ok(joined) => break joined?,
                 Err(error) if is_silence(&error) => return Err(self.silent()),
@@ -212,19 +212,23 @@ impl Link {
             }
             if let Some(server) = &self.server {
                 self.start_server(server, &mut starter)?;
-            } else if let Some(host) = Host::start(&self.folder, wishes)? {
-                break Peer::Own(host);
+            } else if let Some(server) = OwnerServer::start(&self.folder, capacity_request)? {
+                break Peer::Own(server);
             }
             if began.elapsed() > START {
                 return Err(self.silent());
             }
             thread::sleep(Duration::from_millis(5) + began.elapsed() / 20);
         };
-        *self.wishes.locked() = Wishes::default();
+        *self.capacity_request.locked() = CapacityRequest::default();
         Ok(peer)
     }
 
-    fn join(&self, mut stream: UnixStream, wishes: Wishes) -> io::Result<Result<Peer>> {
+    fn join(
+        &self,
+        mut stream: UnixStream,
+        capacity_request: CapacityRequest,
+    ) -> io::Result<Result<Peer>> {
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         let version = protocol::greet(&mut stream)?;
@@ -236,7 +240,7 @@ impl Link {
             ))));
         }
         let peer = Peer::Joined(stream);
-        peer.ask(&Request::Wish(wishes)).map(|_| Ok(peer))
+        peer.ask(&Request::SetCapacity(capacity_request)).map(|_| Ok(peer))
     }
 
     /// Starts a server, unless one is on its way. `starter` is this call's right to do so.
@@ -295,7 +299,9 @@ impl Link {
 impl Peer {
     fn ask(&self, request: &Request) -> io::Result<Reply> {
         match self {
-            Self::Own(host) => host.answer(request.clone()).ok_or_else(|| Io::BrokenPipe.into()),
+            Self::Own(server) => {
+                server.answer(request.clone()).ok_or_else(|| Io::BrokenPipe.into())
+            }
             Self::Joined(stream) => protocol::send(&mut Quiet(stream), request)
                 .and_then(|()| protocol::receive(&mut &*stream)),
             _ => Err(Io::NotConnected.into()),
@@ -332,7 +338,7 @@ fn is_silence(error: &io::Error) -> bool {
 }
 
 /// Renews the hold, takes over from an owner that has ended, and returns to one that was silent.
-fn keep(link: &Weak<Link>) {
+fn keep(owner: &Weak<OwnerClient>) {
     let (mut retry_at, mut pause) = (Instant::now(), Duration::from_secs(1));
     let mut trimmed = Instant::now();
     loop {
@@ -341,15 +347,15 @@ fn keep(link: &Weak<Link>) {
             crate::sys::give_memory_back();
             trimmed = Instant::now();
         }
-        let Some(link) = link.upgrade() else { return };
-        let mut line = link.line.locked();
+        let Some(owner) = owner.upgrade() else { return };
+        let mut line = owner.line.locked();
         match &line.peer {
             Peer::Closed => return,
             Peer::Bypassed(_) if Instant::now() < retry_at => continue,
             Peer::Bypassed(_) => {
                 // Callers must not wait for this.
                 drop(line);
-                let found = link.find_owner();
+                let found = owner.find_owner();
                 // Each try leaves a connection in a stopped owner's backlog, which must not fill.
                 pause = if found.is_ok() {
                     Duration::from_secs(1)
@@ -357,7 +363,7 @@ fn keep(link: &Weak<Link>) {
                     (pause * 2).min(Duration::from_secs(60))
                 };
                 retry_at = Instant::now() + pause;
-                line = link.line.locked();
+                line = owner.line.locked();
                 if let (Ok(peer), Peer::Bypassed(_)) = (found, &line.peer) {
                     *line = Line { peer, told: None };
                 }
@@ -366,6 +372,6 @@ fn keep(link: &Weak<Link>) {
             _ => {}
         }
         drop(line);
-        link.sync();
+        owner.sync();
     }
 }

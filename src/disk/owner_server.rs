@@ -19,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::{
     folder::{Folder, private},
     owner::Owner,
-    protocol::{self, Reply, Request, Wishes},
+    protocol::{self, CapacityRequest, Reply, Request},
 };
 use crate::{Result, sys::Lock};
 
@@ -34,27 +34,30 @@ struct Shared {
     last_left: Mutex<Instant>,
 }
 
-pub(super) struct Host {
+pub(super) struct OwnerServer {
     shared: Arc<Shared>,
     folder: Arc<Folder>,
     /// Shutting this down ends the thread.
     accepting: Option<(UnixStream, JoinHandle<()>)>,
 }
 
-impl Host {
+impl OwnerServer {
     /// `None` if the folder has an owner.
-    pub fn start(folder: &Arc<Folder>, wishes: Wishes) -> Result<Option<Self>> {
-        Self::try_start(folder, wishes).map_err(|error| folder.error(&error))
+    pub fn start(folder: &Arc<Folder>, capacity_request: CapacityRequest) -> Result<Option<Self>> {
+        Self::try_start(folder, capacity_request).map_err(|error| folder.error(&error))
     }
 
-    fn try_start(folder: &Arc<Folder>, wishes: Wishes) -> io::Result<Option<Self>> {
+    fn try_start(
+        folder: &Arc<Folder>,
+        capacity_request: CapacityRequest,
+    ) -> io::Result<Option<Self>> {
         let lock = private().create(true).open(folder.lock())?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             locked => locked?,
         }
         let mut owner = Owner::new(folder.clone(), lock)?;
-        owner.answer(OWN_SESSION, Request::Wish(wishes));
+        owner.answer(OWN_SESSION, Request::SetCapacity(capacity_request));
         let listener = folder.with_socket(|path| {
             let _ = fs::remove_file(path);
             let listener = UnixListener::bind(path)?;
@@ -104,7 +107,7 @@ impl Host {
     }
 }
 
-impl Drop for Host {
+impl Drop for OwnerServer {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.accepting.take() {
             let _ = stop.shutdown(Shutdown::Both);

@@ -7,10 +7,10 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Engine, catalogue::Absorbed, folder::Name, unusable};
+use super::{Engine, catalogue::Reindexed, folder::Name, unusable};
 use crate::{
     Error,
-    format::stored::{codec, segment::Note, table::Place},
+    format::stored::{codec, segment::Note, table::RecordLocation},
     policy::eviction::{Purpose, Room},
 };
 
@@ -19,7 +19,7 @@ const MAGIC: &[u8; 8] = b"TAILCUTP";
 pub(super) const VERSION: u32 = 1;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Wishes {
+pub(super) struct CapacityRequest {
     pub capacity: Option<u64>,
     /// It is a setting that was inherited, and counts only for a folder that has no capacity.
     pub inherited: bool,
@@ -38,7 +38,7 @@ pub(super) struct Hold {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Request {
-    Wish(Wishes),
+    SetCapacity(CapacityRequest),
     Hold(Hold),
     /// Make sure that this table exists, and say which segments it should look at.
     Attach {
@@ -50,9 +50,9 @@ pub(super) enum Request {
     Notes(Name),
     /// These are the notes of a segment that the catalogue lacked.
     Describe(Name, Vec<Note>),
-    Absorbed {
+    Reindexed {
         table: Name,
-        news: Absorbed,
+        news: Reindexed,
     },
     /// A new segment with room for at least `needed` bytes. `previous` is the writer's last size.
     Grant {
@@ -76,7 +76,7 @@ pub(super) enum Request {
     /// Whether another process has this dataset open.
     Shared(u64),
     GetValue([u8; 16]),
-    SetValue([u8; 16], Option<Place>),
+    SetValue([u8; 16], Option<RecordLocation>),
     Remove(Vec<Name>),
     Status,
     /// Set a bundle's charge. The disk has given it `written` bytes so far.
@@ -108,7 +108,7 @@ pub(super) enum Reply {
     /// There is no room, and nothing that may be evicted for it.
     Full,
     Yes(bool),
-    Value(Option<Place>),
+    Value(Option<RecordLocation>),
     Removed(u64),
     Status(Status),
     Failed(String),

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     format::stored::{
         segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
-        table::Place,
+        table::RecordLocation,
         torn,
     },
     sys::{Lock, descriptor_limit, page_cache},
@@ -41,12 +41,12 @@ pub(super) enum Miss {
 
 /// Where a record is said to be, with its segment if that was open already.
 pub(super) struct Address {
-    pub place: Place,
+    pub place: RecordLocation,
     open: Option<Arc<Open>>,
 }
 
-impl From<Place> for Address {
-    fn from(place: Place) -> Self {
+impl From<RecordLocation> for Address {
+    fn from(place: RecordLocation) -> Self {
         Self { place, open: None }
     }
 }
@@ -108,7 +108,7 @@ impl Reader {
     }
 
     /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
-    pub fn addresses(&self, places: impl Iterator<Item = Place>) -> Vec<Address> {
+    pub fn addresses(&self, places: impl Iterator<Item = RecordLocation>) -> Vec<Address> {
         let mut open = self.open.locked();
         places.map(|place| Address { place, open: open.get(&place.segment).cloned() }).collect()
     }
@@ -160,14 +160,14 @@ impl Reader {
     }
 
     /// Whether the record's middle is in the page cache. Its ends may share a page with another's.
-    pub fn is_in_memory(&self, dataset: u64, place: Place) -> bool {
+    pub fn is_in_memory(&self, dataset: u64, place: RecordLocation) -> bool {
         let middle = u64::from(place.offset).midpoint(place.end());
         self.open(dataset, place.segment)
             .is_none_or(|open| page_cache::is_in_memory(&open.file, middle))
     }
 
     /// Has the kernel start to read the record.
-    pub fn announce(&self, dataset: u64, place: Place) {
+    pub fn announce(&self, dataset: u64, place: RecordLocation) {
         if let Some(open) = self.open(dataset, place.segment).filter(|open| place.end() <= open.len)
         {
             page_cache::announce(
@@ -179,7 +179,7 @@ impl Reader {
     }
 
     /// Whether the record's segment is still there. The record is not read.
-    pub fn holds(&self, dataset: u64, place: Place) -> bool {
+    pub fn holds(&self, dataset: u64, place: RecordLocation) -> bool {
         place.end() <= self.length(dataset, place.segment)
     }
 

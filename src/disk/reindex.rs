@@ -4,8 +4,8 @@
 use std::fs::File;
 
 use super::{
-    Tier,
-    catalogue::Absorbed,
+    DiskTier,
+    catalogue::Reindexed,
     folder::Name,
     protocol::{Reply, Request, Unseen},
     reader,
@@ -14,7 +14,7 @@ use super::{
 use crate::format::stored::{
     manifest::Manifest,
     segment::{HEADER, Identity, Note},
-    table::Place,
+    table::RecordLocation,
 };
 
 /// Records matched against the manifest in one pass over it, at 40 bytes each.
@@ -27,8 +27,8 @@ struct Record {
     segment: u32,
 }
 
-pub(super) fn absorb(
-    tier: &Tier,
+pub(super) fn reindex(
+    tier: &DiskTier,
     name: Name,
     table: &Table,
     store: &str,
@@ -53,12 +53,12 @@ pub(super) fn absorb(
                 .sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
             for (index, record) in matches(&realm, manifest, &records) {
                 let nth = record.segment as usize;
-                let place = Place {
+                let place = RecordLocation {
                     segment: unseen[nth].segment.id,
                     offset: record.offset,
                     len: record.note.len,
                 };
-                let newer = |held: Place| {
+                let newer = |held: RecordLocation| {
                     held.segment > place.segment && tier.reader.holds(name.dataset, held)
                 };
                 counts[nth].1 += 1;
@@ -73,7 +73,7 @@ pub(super) fn absorb(
     }
     let foreign = || unseen.iter().zip(&counts).filter(|(segment, _)| segment.foreign);
     if foreign().next().is_some() {
-        let news = Absorbed {
+        let news = Reindexed {
             // A segment that is still open is looked at again next time.
             through: foreign()
                 .take_while(|(segment, _)| segment.sealed)
@@ -85,7 +85,7 @@ pub(super) fn absorb(
                 .collect(),
             complete: manifest.about().complete,
         };
-        let _ = tier.link.call(Request::Absorbed { table: name, news });
+        let _ = tier.owner.call(Request::Reindexed { table: name, news });
     }
 }
 
@@ -121,15 +121,15 @@ fn matches<'a>(
 }
 
 /// From the catalogue, or else from the segment itself, which the catalogue then learns.
-fn notes_of(tier: &Tier, unseen: &Unseen) -> Vec<Note> {
-    if let Ok(Reply::Notes(Some(notes))) = tier.link.call(Request::Notes(unseen.segment)) {
+fn notes_of(tier: &DiskTier, unseen: &Unseen) -> Vec<Note> {
+    if let Ok(Reply::Notes(Some(notes))) = tier.owner.call(Request::Notes(unseen.segment)) {
         return notes;
     }
     let notes = File::open(tier.folder.file(unseen.segment))
         .map(|file| reader::notes(&file))
         .unwrap_or_default();
     if unseen.sealed {
-        let _ = tier.link.call(Request::Describe(unseen.segment, notes.clone()));
+        let _ = tier.owner.call(Request::Describe(unseen.segment, notes.clone()));
     }
     notes
 }

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     bundle::{Account, DISK_MARGIN},
-    catalogue::{Absorbed, Catalogue, NOTE_COST, Settings},
+    catalogue::{Catalogue, NOTE_COST, Reindexed, Settings},
     folder::{BLOCK, Folder, Kind, Name, footprint, private},
     reader,
 };
@@ -33,7 +33,7 @@ const YIELDING: Duration = Duration::from_millis(500);
 #[derive(Debug, Clone)]
 pub(super) enum Content {
     Segment(segment::Header),
-    Table(table::Header, Absorbed),
+    Table(table::Header, Reindexed),
     Manifest,
     Draft,
 }
@@ -123,8 +123,8 @@ impl Space {
         let content = match name.kind {
             Kind::Segment => reader::header(&file).map(Content::Segment),
             Kind::Table => super::table::header(&file).map(|header| {
-                let absorbed = self.catalogue.absorbed(header.id);
-                Content::Table(header, absorbed)
+                let reindexed = self.catalogue.reindexed(header.id);
+                Content::Table(header, reindexed)
             }),
             Kind::Manifest => Some(Content::Manifest),
             Kind::Draft => Some(Content::Draft),
@@ -207,12 +207,12 @@ impl Space {
         capacity.saturating_sub(self.committed(capacity))
     }
 
-    /// Evicts until a file of `wished` bytes fits, or else one of `needed`, and says how large a
+    /// Evicts until a file of `preferred` bytes fits, or else one of `needed`, and says how large a
     /// file may be made.
     pub fn make_room(
         &mut self,
         needed: u64,
-        wished: u64,
+        preferred: u64,
         purpose: Purpose,
         wanted: &Wanted,
     ) -> Option<u64> {
@@ -222,17 +222,17 @@ impl Space {
         let short = |space: &Self, bytes: u64| {
             (space.committed(capacity) + charge(bytes)).saturating_sub(capacity)
         };
-        if short(self, wished) > 0 {
+        if short(self, preferred) > 0 {
             self.tidy(capacity);
         }
-        for bytes in [wished, needed] {
+        for bytes in [preferred, needed] {
             let victims = match short(self, bytes) {
                 0 => Some(Vec::new()),
                 short => eviction::choose(&self.holdings(wanted), short, purpose, capacity),
             };
             if victims.is_some_and(|victims| self.evict(victims)) {
                 return Some(
-                    (self.free().saturating_sub(BLOCK) / BLOCK * BLOCK).clamp(bytes, wished),
+                    (self.free().saturating_sub(BLOCK) / BLOCK * BLOCK).clamp(bytes, preferred),
                 );
             }
         }
@@ -299,15 +299,15 @@ impl Space {
     }
 
     fn holdings(&self, wanted: &Wanted) -> Vec<Holding<Victim>> {
-        let mut open_tables: BTreeMap<u64, Vec<&Absorbed>> = BTreeMap::new();
+        let mut open_tables: BTreeMap<u64, Vec<&Reindexed>> = BTreeMap::new();
         let mut outdated = BTreeSet::<u64>::new();
         for (name, held) in &self.files {
-            let Content::Table(_, absorbed) = &held.content else { continue };
+            let Content::Table(_, reindexed) = &held.content else { continue };
             if wanted.files.contains(name) {
-                open_tables.entry(name.dataset).or_default().push(absorbed);
+                open_tables.entry(name.dataset).or_default().push(reindexed);
             }
-            if absorbed.complete {
-                outdated.extend(&absorbed.unused);
+            if reindexed.complete {
+                outdated.extend(&reindexed.unused);
             }
         }
         let mut last_used = BTreeMap::new();
@@ -454,7 +454,7 @@ impl Space {
                     release_blocks(&file, held.bytes);
                 }
             }
-            (Content::Table(header, _), _) => self.catalogue.set_absorbed(header.id, None),
+            (Content::Table(header, _), _) => self.catalogue.set_reindexed(header.id, None),
             _ => {}
         }
         if !self.files.keys().any(|other| other.dataset == name.dataset) {

@@ -18,7 +18,9 @@ use super::{
     folder::{Folder, Name, private},
 };
 use crate::{
-    format::stored::table::{HEADER, Header, MARK, Place, SLOT, Slot, decode_check, encode_check},
+    format::stored::table::{
+        HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
+    },
     sys::page_cache,
 };
 
@@ -60,14 +62,14 @@ impl Table {
         self.header.id
     }
 
-    pub fn get(&self, index: u64) -> Option<Slot> {
+    pub fn get(&self, index: u64) -> Option<TableSlot> {
         self.occupant(index).filter(|slot| slot.lap == self.lap(index))
     }
 
     /// The same for each index, with one system call for many.
-    pub fn get_all(&self, indices: &[u64]) -> Vec<Option<Slot>> {
+    pub fn get_all(&self, indices: &[u64]) -> Vec<Option<TableSlot>> {
         let own = |(&index, bytes): (&u64, [u8; SLOT])| {
-            Slot::decode(&bytes).filter(|slot| slot.lap == self.lap(index))
+            TableSlot::decode(&bytes).filter(|slot| slot.lap == self.lap(index))
         };
         indices.iter().zip(self.read_all(indices, 0)).map(own).collect()
     }
@@ -78,27 +80,27 @@ impl Table {
     }
 
     /// Another sample that has the slot of `index`.
-    pub fn rival(&self, index: u64) -> Option<Slot> {
+    pub fn rival(&self, index: u64) -> Option<TableSlot> {
         self.is_shared().then(|| self.occupant(index))?.filter(|slot| slot.lap != self.lap(index))
     }
 
     /// When the sample's record at `place` was last checked. The table must note checks.
-    pub fn checked_at(&self, index: u64, place: Place) -> Option<u64> {
+    pub fn checked_at(&self, index: u64, place: RecordLocation) -> Option<u64> {
         decode_check(&self.read(self.offset(index) + SLOT as u64)?, place)
     }
 
     /// The same for each, with one system call for many.
-    pub fn all_checked_at(&self, indices: &[u64], slots: &[Option<Slot>]) -> Vec<Option<u64>> {
+    pub fn all_checked_at(&self, indices: &[u64], slots: &[Option<TableSlot>]) -> Vec<Option<u64>> {
         let checks = self.read_all(indices, SLOT as u64);
         checks.iter().zip(slots).map(|(bytes, &slot)| decode_check(bytes, slot?.place)).collect()
     }
 
-    pub fn set_checked_at(&self, index: u64, place: Place, at: u64) {
+    pub fn set_checked_at(&self, index: u64, place: RecordLocation, at: u64) {
         let _ = self.file.write_all_at(&encode_check(place, at), self.offset(index) + SLOT as u64);
     }
 
-    fn occupant(&self, index: u64) -> Option<Slot> {
-        Slot::decode(&self.read(self.offset(index))?)
+    fn occupant(&self, index: u64) -> Option<TableSlot> {
+        TableSlot::decode(&self.read(self.offset(index))?)
     }
 
     /// What lies `shift` bytes after the start of each sample's slot, or zeros.
@@ -136,9 +138,9 @@ impl Table {
         Some(bytes)
     }
 
-    pub fn set(&self, index: u64, place: Place) -> io::Result<()> {
+    pub fn set(&self, index: u64, place: RecordLocation) -> io::Result<()> {
         self.file.write_all_at(
-            &Slot { place, lap: self.lap(index), marked: false }.encode(),
+            &TableSlot { place, lap: self.lap(index), marked: false }.encode(),
             self.offset(index),
         )
     }
@@ -156,14 +158,14 @@ impl Table {
     }
 
     /// Every slot that is taken, with its sample's index.
-    pub fn slots(&self) -> impl Iterator<Item = (u64, Slot)> {
+    pub fn slots(&self) -> impl Iterator<Item = (u64, TableSlot)> {
         const AT_A_TIME: u64 = 1 << 16;
         let each = self.width as usize * SLOT;
         (0..self.room).step_by(AT_A_TIME as usize).flat_map(move |first| {
             let mut bytes = vec![0; AT_A_TIME.min(self.room - first) as usize * each];
             let _ = self.file.read_exact_at(&mut bytes, self.offset(first));
             let taken = (first..).zip(bytes.chunks(each)).filter_map(|(nth, bytes)| {
-                let slot = Slot::decode(bytes)?;
+                let slot = TableSlot::decode(bytes)?;
                 Some((u64::from(slot.lap) * self.room + nth, slot))
             });
             taken.collect::<Vec<_>>()

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use bytes::Bytes;
 
 use super::{
-    Tier,
+    DiskTier,
     owner_client::Interest,
     protocol::{Reply, Request},
     reader::Miss,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Result,
-    format::stored::{segment::Identity, table::Place},
+    format::stored::{segment::Identity, table::RecordLocation},
     message::spelling::option,
     policy::eviction::Purpose,
     sys::Lock,
@@ -29,7 +29,7 @@ impl Writer {
     }
 }
 
-impl Tier {
+impl DiskTier {
     pub fn put_value(&self, key: &[u8], value: &[u8]) -> Result<()> {
         let identity = self.value_identity(key);
         let written = self.values.locked().append(self, &identity, value);
@@ -48,7 +48,7 @@ impl Tier {
 
     pub fn get_value(&self, key: &[u8]) -> Option<Bytes> {
         let identity = self.value_identity(key);
-        let Ok(Reply::Value(Some(place))) = self.link.call(Request::GetValue(identity.object))
+        let Ok(Reply::Value(Some(place))) = self.owner.call(Request::GetValue(identity.object))
         else {
             return None;
         };
@@ -67,8 +67,8 @@ impl Tier {
         self.values.locked().seal(self);
     }
 
-    fn set_value(&self, identity: &Identity, place: Option<Place>) -> Result<()> {
-        match self.link.call(Request::SetValue(identity.object, place))? {
+    fn set_value(&self, identity: &Identity, place: Option<RecordLocation>) -> Result<()> {
+        match self.owner.call(Request::SetValue(identity.object, place))? {
             Reply::Done => Ok(()),
             other => Err(other.into_error()),
         }
@@ -78,7 +78,7 @@ impl Tier {
     fn value_identity(&self, key: &[u8]) -> Identity {
         let interest = self
             .values_interest
-            .get_or_init(|| self.link.hold(Interest { dataset: DATASET, ..Interest::default() }));
+            .get_or_init(|| self.owner.hold(Interest { dataset: DATASET, ..Interest::default() }));
         interest.touched.store(true, Ordering::Relaxed);
         Identity::new(&blake3::hash(b"local values"), key, "")
     }

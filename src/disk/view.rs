@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Claim, Tier, dataset_id,
+    Claim, DiskTier, dataset_id,
     folder::{Kind, Name},
     owner_client::Interest,
     protocol::{Reply, Request},
@@ -66,7 +66,7 @@ impl Listed {
 }
 
 pub(crate) struct View {
-    tier: Arc<Tier>,
+    tier: Arc<DiskTier>,
     table: Table,
     interest: Arc<Interest>,
     writers: [Mutex<Writer>; 3],
@@ -82,7 +82,7 @@ pub(crate) struct View {
 
 impl View {
     /// The error says why this dataset cannot be cached. The user has been warned.
-    pub fn open(tier: &Arc<Tier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
+    pub fn open(tier: &Arc<DiskTier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
         let dataset = dataset_id(store);
         // A table that notes checks has a name of its own, so that no release mistakes its slots.
         let (id, width) = match manifest.is_unversioned() {
@@ -91,8 +91,8 @@ impl View {
         };
         let name = Name { dataset, kind: Kind::Table, id };
         let interest =
-            tier.link.hold(Interest { dataset, table: Some(name), ..Interest::default() });
-        let unseen = match tier.link.call(Request::Attach {
+            tier.owner.hold(Interest { dataset, table: Some(name), ..Interest::default() });
+        let unseen = match tier.owner.call(Request::Attach {
             table: name,
             store: store.to_owned(),
             samples: manifest.len() * width,
@@ -108,7 +108,7 @@ impl View {
         let table = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
             .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
         match (&unseen, &table) {
-            (Ok(unseen), Ok(table)) => reindex::absorb(tier, name, table, store, manifest, unseen),
+            (Ok(unseen), Ok(table)) => reindex::reindex(tier, name, table, store, manifest, unseen),
             (Err(error), _) | (_, Err(error)) => tier.warn_of_writes(error),
         }
         let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
@@ -346,7 +346,7 @@ impl View {
         self.release(&mut pins, false);
         drop(pins);
         if first {
-            self.tier.link.sync();
+            self.tier.owner.sync();
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    Tier,
+    DiskTier,
     folder::{Name, private},
     protocol::{Reply, Request},
     reader::MAX_RECORDS,
@@ -17,7 +17,7 @@ use crate::{
     Error,
     format::stored::{
         segment::{self, HEADER, Identity, Note, RECORD_HEADER},
-        table::Place,
+        table::RecordLocation,
     },
     policy::eviction::Purpose,
 };
@@ -52,9 +52,9 @@ struct Hidden {
 
 impl Segment {
     /// Leaves out what is hidden. If the owner does not hear of it, it finds the lock gone.
-    fn seal(mut self, tier: &Tier) {
+    fn seal(mut self, tier: &DiskTier) {
         self.hidden.iter().for_each(|hidden| self.notes.truncate(hidden.nth));
-        let _ = tier.link.call(Request::Seal(self.name, self.notes));
+        let _ = tier.owner.call(Request::Seal(self.name, self.notes));
         // A forked child may have the file open too, and would keep the lock.
         let _ = self.file.unlock();
         tier.reader.forget(self.name.id);
@@ -92,17 +92,17 @@ impl Writer {
 
     pub fn append(
         &mut self,
-        tier: &Tier,
+        tier: &DiskTier,
         identity: &Identity,
         payload: &[u8],
-    ) -> Result<Place, Refusal> {
+    ) -> Result<RecordLocation, Refusal> {
         self.write(tier, identity, payload, false)
     }
 
     /// Appends a record that nobody finds, not even after a kill, until it is revealed.
     pub fn append_hidden(
         &mut self,
-        tier: &Tier,
+        tier: &DiskTier,
         identity: &Identity,
         payload: &[u8],
     ) -> Result<(), Refusal> {
@@ -114,23 +114,23 @@ impl Writer {
         self.waiting.len() as u64
     }
 
-    pub fn reveal(&mut self, tier: &Tier) {
+    pub fn reveal(&mut self, tier: &DiskTier) {
         self.waiting.iter_mut().chain(&mut self.segment).for_each(Segment::reveal);
         self.waiting.drain(..).for_each(|segment| segment.seal(tier));
     }
 
-    pub fn discard_hidden(&mut self, tier: &Tier) {
+    pub fn discard_hidden(&mut self, tier: &DiskTier) {
         let current = self.segment.take_if(|segment| segment.hidden.is_some());
         self.waiting.drain(..).chain(current).for_each(|segment| segment.seal(tier));
     }
 
     fn write(
         &mut self,
-        tier: &Tier,
+        tier: &DiskTier,
         identity: &Identity,
         payload: &[u8],
         hide: bool,
-    ) -> Result<Place, Refusal> {
+    ) -> Result<RecordLocation, Refusal> {
         let span = (RECORD_HEADER + payload.len()) as u64;
         if payload.len() as u64 > crate::source::MAX_READ {
             return Err(Refusal::Full);
@@ -145,7 +145,7 @@ impl Writer {
             None => self.next_segment(tier, span)?,
         };
         let segment = self.segment.insert(segment);
-        let place = Place {
+        let place = RecordLocation {
             segment: segment.name.id,
             offset: segment.used as u32,
             len: payload.len() as u32,
@@ -166,7 +166,7 @@ impl Writer {
     }
 
     /// Ends the current segment.
-    pub fn seal(&mut self, tier: &Tier) {
+    pub fn seal(&mut self, tier: &DiskTier) {
         if let Some(segment) = self.segment.take() {
             segment.seal(tier);
         }
@@ -177,7 +177,7 @@ impl Writer {
         self.refused = None;
     }
 
-    fn next_segment(&mut self, tier: &Tier, span: u64) -> Result<Segment, Refusal> {
+    fn next_segment(&mut self, tier: &DiskTier, span: u64) -> Result<Segment, Refusal> {
         match &self.refused {
             // The window's room comes back as soon as a reader has passed.
             Some((Refusal::Full, ..)) if self.purpose == Purpose::Window => {}
@@ -196,8 +196,13 @@ impl Writer {
         let mut failure = io::Error::other("a new segment was taken back");
         // A new owner takes back a segment that it finds unlocked.
         for _ in 0..3 {
-            match tier.link.call(Request::Grant { dataset, table, purpose, needed: span, previous })
-            {
+            match tier.owner.call(Request::Grant {
+                dataset,
+                table,
+                purpose,
+                needed: span,
+                previous,
+            }) {
                 Ok(Reply::Granted { name, size }) => match open_granted(tier, name, size) {
                     Ok(file) => {
                         self.previous = size;
@@ -227,7 +232,7 @@ impl Writer {
 }
 
 /// Opens and locks a file that the owner has made for this process.
-pub(super) fn open_granted(tier: &Tier, name: Name, size: u64) -> io::Result<File> {
+pub(super) fn open_granted(tier: &DiskTier, name: Name, size: u64) -> io::Result<File> {
     let file = private().open(tier.folder.file(name))?;
     file.try_lock()?;
     let found = file.metadata()?;

@@ -19,15 +19,15 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::Semaphore;
 
 use super::{
-    BLOCK, Download, Trouble, WantedFile, copy, part,
+    BLOCK, Download, DownloadError, WantedFile, copy, part,
     sum::{self, Piece},
     unwritable,
 };
 use crate::{
     Error, ErrorKind, Request, Result,
     policy::request::group::{BULK, Cut},
-    read::through_group::{Brought, Sharing, Via},
-    store::{Store, URGENT},
+    read::through_group::{GroupRead, Received, Via},
+    store::{StoreClient, URGENT},
     sys::{Lock, spawn, unblock},
 };
 
@@ -42,7 +42,7 @@ const WRITERS: usize = 4;
 const _: () = assert!(BLOCK >= BULK);
 
 /// A folder for parts. It is held until the last write has ended, even after a cancellation.
-pub(super) type Workplace = Arc<dyn AsRef<Path> + Send + Sync>;
+pub(super) type PartFolder = Arc<dyn AsRef<Path> + Send + Sync>;
 
 /// What has become of a download's files.
 #[derive(Default)]
@@ -57,7 +57,7 @@ pub(super) struct Moved {
 struct Transfer {
     download: Arc<Download>,
     nth: usize,
-    workplace: Workplace,
+    folder: PartFolder,
     /// File systems let one write into a file at a time, and have the others spin.
     written: Mutex<Written>,
     /// Set once it has failed its blake3 with the help of the group or a mirror.
@@ -84,9 +84,9 @@ impl Download {
     pub(super) async fn move_files(
         self: &Arc<Self>,
         missing: Vec<usize>,
-        workplace: Workplace,
+        folder: PartFolder,
         done: &AtomicU64,
-    ) -> Result<Moved, Trouble> {
+    ) -> Result<Moved, DownloadError> {
         let (mut moved, mut remote) = (Moved::default(), VecDeque::new());
         let total = self.bytes();
         let advance = |bytes: u64| {
@@ -95,11 +95,11 @@ impl Download {
         };
         advance(total - missing.iter().map(|&nth| self.files[nth].size).sum::<u64>());
         for nth in missing {
-            let (download, workplace) = (self.clone(), workplace.clone());
+            let (download, folder) = (self.clone(), folder.clone());
             let transfer = Arc::new(Transfer {
                 download,
                 nth,
-                workplace,
+                folder,
                 written: Mutex::default(),
                 store_alone: AtomicBool::new(false),
             });
@@ -167,7 +167,7 @@ impl Transfer {
     }
 
     fn path(&self) -> std::path::PathBuf {
-        part((*self.workplace).as_ref(), self.nth)
+        part((*self.folder).as_ref(), self.nth)
     }
 
     fn copy_local(&self) -> Option<String> {
@@ -186,16 +186,17 @@ impl Transfer {
         self: Arc<Self>,
         range: Range<u64>,
         writers: Arc<Semaphore>,
-    ) -> Result<(Then, bool), Trouble> {
+    ) -> Result<(Then, bool), DownloadError> {
         let via =
             if self.store_alone.load(Ordering::Relaxed) { Via::StoreAlone } else { Via::Group };
         let read = read_block(&self.download.store, self.wanted(), range.clone(), via).await;
-        let (bytes, from_group) = read.map_err(|error| Trouble::Store(self.explain(error)))?;
+        let (bytes, from_group) =
+            read.map_err(|error| DownloadError::Store(self.explain(error)))?;
         let _writer = writers.acquire().await;
         Ok((unblock(move || self.write(range.start, bytes)).await??, from_group))
     }
 
-    fn write(self: &Arc<Self>, offset: u64, bytes: Bytes) -> Result<Then, Trouble> {
+    fn write(self: &Arc<Self>, offset: u64, bytes: Bytes) -> Result<Then, DownloadError> {
         let wanted = self.wanted();
         let piece = sum::piece(wanted, offset, &bytes);
         let failed = |error: io::Error| unwritable(&self.path(), &error);
@@ -218,7 +219,7 @@ impl Transfer {
             {
                 Ok(Then::Again(self.clone()))
             }
-            None => Err(Trouble::Store(
+            None => Err(DownloadError::Store(
                 self.damaged(format_args!("its blake3 is not the one recorded")),
             )),
         }
@@ -247,7 +248,7 @@ impl Transfer {
 /// One block of a file, and whether the group had it. An object of another size or version is an
 /// error of kind `Changed`.
 async fn read_block(
-    store: &Store,
+    store: &StoreClient,
     file: &WantedFile,
     range: Range<u64>,
     via: Via,
@@ -260,12 +261,12 @@ async fn read_block(
         request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
         (request.range, request.object_size) = (Some(range), Some(file.size));
         let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
-        let Brought { content, from_group } = if request.version.is_some() || version.is_some() {
-            let sharing = Sharing { version, ..Sharing::new(Cut::Whole, via) };
+        let Received { content, from_group } = if request.version.is_some() || version.is_some() {
+            let sharing = GroupRead { version, ..GroupRead::new(Cut::Whole, via) };
             store.read_grouped_in_turn(request, URGENT + 1, &sharing).await?
         } else {
             // Nothing would tell another node's copy from a later file of this name.
-            Brought { content: store.read_in_turn(request, URGENT + 1).await?, from_group: false }
+            Received { content: store.read_in_turn(request, URGENT + 1).await?, from_group: false }
         };
         (content.bytes, content.object_size, from_group)
     };

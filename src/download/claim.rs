@@ -1,6 +1,6 @@
 //! Settles who fills a bundle, among threads and processes.
 //!
-//! The turn is a lock on the bundle's highest-numbered `turn-N` folder, in which its holder keeps
+//! The turn is a lock on the bundle's highest-numbered `claim-N` folder, in which its holder keeps
 //! its parts. A dead holder's lock is free. A stopped holder's is not, so those who wait make the
 //! next folder; should it wake, it sees that folder and gives up.
 
@@ -22,43 +22,43 @@ const PULSE: &str = "pulse";
 
 /// A holder's sign of life.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Pulse {
-    pub turn: u64,
+pub(super) struct Heartbeat {
+    pub claim: u64,
     pub beat: u64,
     /// Bytes that it has.
     pub done: u64,
 }
 
-pub(super) struct Turn {
+pub(super) struct DownloadClaim {
     number: u64,
     path: PathBuf,
-    pulse: File,
+    heartbeat: File,
     _lock: FolderLock,
     /// Last, so that an unfinished bundle goes only when nothing is written to it any more.
     pub bundle: Arc<Bundle>,
 }
 
-impl Turn {
-    /// The turn, or else its holder's pulse.
-    pub fn take(bundle: &Arc<Bundle>) -> io::Result<Result<Self, Pulse>> {
+impl DownloadClaim {
+    /// The turn, or else its holder's heartbeat.
+    pub fn take(bundle: &Arc<Bundle>) -> io::Result<Result<Self, Heartbeat>> {
         let number = (1..).take_while(|&next| folder(bundle, next).exists()).last().unwrap_or(0);
         let path = folder(bundle, number);
         make(&path)?;
         let Some(lock) = FolderLock::exclusive(&path)? else {
-            let mut pulse = [[0; 8]; 2];
+            let mut heartbeat = [[0; 8]; 2];
             let _ = File::open(path.join(PULSE))
-                .and_then(|file| file.read_exact_at(pulse.as_flattened_mut(), 0));
-            let [beat, done] = pulse.map(u64::from_le_bytes);
-            return Ok(Err(Pulse { turn: number, beat, done }));
+                .and_then(|file| file.read_exact_at(heartbeat.as_flattened_mut(), 0));
+            let [beat, done] = heartbeat.map(u64::from_le_bytes);
+            return Ok(Err(Heartbeat { claim: number, beat, done }));
         };
         (0..=number).for_each(|earlier| empty(&folder(bundle, earlier)));
-        let pulse = File::create(path.join(PULSE))?;
-        Ok(Ok(Self { number, path, pulse, _lock: lock, bundle: bundle.clone() }))
+        let heartbeat = File::create(path.join(PULSE))?;
+        Ok(Ok(Self { number, path, heartbeat, _lock: lock, bundle: bundle.clone() }))
     }
 
-    /// Ends the turn of a holder whose pulse has stopped.
-    pub fn pass_over(bundle: &Bundle, stopped: Pulse) -> io::Result<()> {
-        make(&folder(bundle, stopped.turn + 1))
+    /// Ends the turn of a holder whose heartbeat has stopped.
+    pub fn pass_over(bundle: &Bundle, stopped: Heartbeat) -> io::Result<()> {
+        make(&folder(bundle, stopped.claim + 1))
     }
 
     pub fn is_lost(&self) -> bool {
@@ -66,11 +66,11 @@ impl Turn {
     }
 
     pub fn beat(&self, beat: u64, done: u64) {
-        let _ = self.pulse.write_all_at([beat, done].map(u64::to_le_bytes).as_flattened(), 0);
+        let _ = self.heartbeat.write_all_at([beat, done].map(u64::to_le_bytes).as_flattened(), 0);
     }
 
     /// Tells those who wait that the store is silent, or each would wait out the timeout in turn.
-    pub fn leave_word(&self, silence: Option<&str>) {
+    pub fn record_timeout(&self, silence: Option<&str>) {
         let path = self.bundle.path().join(SILENCE);
         let _ = match silence {
             Some(message) => fs::write(path, message),
@@ -78,7 +78,7 @@ impl Turn {
         };
     }
 
-    pub fn word(&self) -> Option<String> {
+    pub fn recorded_timeout(&self) -> Option<String> {
         fs::read_to_string(self.bundle.path().join(SILENCE)).ok()
     }
 
@@ -87,13 +87,13 @@ impl Turn {
     }
 }
 
-impl AsRef<Path> for Turn {
+impl AsRef<Path> for DownloadClaim {
     fn as_ref(&self) -> &Path {
         &self.path
     }
 }
 
-impl Drop for Turn {
+impl Drop for DownloadClaim {
     fn drop(&mut self) {
         self.clear();
     }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{WantedFile, sum};
 use crate::{
     Result, Verified,
-    disk::{Bundle, Tier},
+    disk::{Bundle, DiskTier},
     format::{
         short,
         stored::{
@@ -33,7 +33,7 @@ const LARGEST: u64 = 1 << 30;
 
 /// Where a copy came from.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Origin {
+pub(crate) struct CopyOrigin {
     /// The source's name, which has its endpoint.
     pub store: String,
     /// For all that a URL held: the patterns that picked the files. A later such copy replaces it.
@@ -49,7 +49,7 @@ pub(super) struct Entry {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Contents {
     version: u32,
-    pub origin: Origin,
+    pub origin: CopyOrigin,
     /// In the order of their paths.
     pub(super) entries: Vec<Entry>,
 }
@@ -66,7 +66,7 @@ impl Contents {
     }
 
     /// Every finished copy of `name`, the one that was last asked for first.
-    pub fn of_all(tier: &Arc<Tier>, name: &str) -> Vec<(Bundle, Self)> {
+    pub fn of_all(tier: &Arc<DiskTier>, name: &str) -> Vec<(Bundle, Self)> {
         let ids = tier.bundles(&Self::prefix(name)).unwrap_or_default();
         let copies = ids.iter().filter_map(|id| {
             let bundle = tier.peek_at_bundle(id).ok()??;
@@ -95,7 +95,7 @@ impl Contents {
     pub(super) fn write(
         bundle: &Bundle,
         draft: &Path,
-        origin: Origin,
+        origin: CopyOrigin,
         entries: Vec<Entry>,
     ) -> io::Result<()> {
         let contents = Self { version: VERSION, origin, entries };
@@ -124,7 +124,7 @@ impl Contents {
 
     /// Checks the files of every fetched copy whose name is `wanted`, and deletes the damaged ones,
     /// which the next fetch downloads again.
-    pub fn verify(tier: &Arc<Tier>, wanted: &dyn Fn(&str) -> bool) -> Result<Verified> {
+    pub fn verify(tier: &Arc<DiskTier>, wanted: &dyn Fn(&str) -> bool) -> Result<Verified> {
         let mut found = Verified::default();
         for id in tier.bundles(FETCHED)? {
             let Some(bundle) = tier.peek_at_bundle(&id)? else { continue };

@@ -15,7 +15,7 @@ use crate::{
 const TRIES: u32 = 3;
 
 /// What a URL holds.
-struct Holdings {
+struct ListedFiles {
     /// Their keys are under this: the URL itself, or its parent if it names a file.
     root: Location,
     files: Vec<WantedFile>,
@@ -66,34 +66,34 @@ impl Fetch {
             Refresh::Always => None,
             _ => self.earlier().await?,
         };
-        let Some(earlier) = earlier else { return self.bring(self.look(timeout).await?).await };
+        let Some(earlier) = earlier else { return self.download(self.look(timeout).await?).await };
         if self.options.refresh == Refresh::Never {
-            return self.bring(earlier).await;
+            return self.download(earlier).await;
         }
         match self.look(timeout).await {
             Err(error) if is_outage(&error) => {
-                let fetched = self.bring(earlier).await.map_err(|_| error.clone())?;
+                let fetched = self.download(earlier).await.map_err(|_| error.clone())?;
                 tracing::warn!("{error}; using the earlier copy of {}", self.location);
                 Ok(fetched)
             }
-            holdings => self.bring(holdings?).await,
+            holdings => self.download(holdings?).await,
         }
     }
 
-    async fn bring(&self, Holdings { root, files }: Holdings) -> Result<Fetched> {
+    async fn download(&self, ListedFiles { root, files }: ListedFiles) -> Result<Fetched> {
         let name = self.location.as_str();
         let file = files.first().filter(|_| root.as_str() != name).map(|file| file.path.clone());
         let (include, mut options) = (Some(self.options.include.clone()), self.options.clone());
         if let Some(file) = &file {
             options.mirrors.iter_mut().for_each(|mirror| mirror.around(file));
         }
-        let mut fetched = self.cache.bring_with(&root, name, files, include, options).await?;
+        let mut fetched = self.cache.download_files(&root, name, files, include, options).await?;
         fetched.path.extend(file);
         Ok(fetched)
     }
 
     /// What the URL held when it was last fetched from the same endpoint.
-    async fn earlier(&self) -> Result<Option<Holdings>> {
+    async fn earlier(&self) -> Result<Option<ListedFiles>> {
         let Ok(tier) = self.cache.tier() else { return Ok(None) };
         let name = self.location.as_str().to_owned();
         let records = move || Contents::of_all(&tier, &name).into_iter().map(|(_, c)| c).collect();
@@ -105,7 +105,10 @@ impl Fetch {
             }
             for root in parent.iter().chain([&self.location]) {
                 if self.cache.open_source(root)?.name() == contents.origin.store {
-                    return Ok(Some(Holdings { root: root.clone(), files: contents.into_files() }));
+                    return Ok(Some(ListedFiles {
+                        root: root.clone(),
+                        files: contents.into_files(),
+                    }));
                 }
             }
         }
@@ -113,12 +116,13 @@ impl Fetch {
     }
 
     /// Only asking tells a file from a folder. Some stores mark a folder with an empty object.
-    async fn look(&self, timeout: Duration) -> Result<Holdings> {
+    async fn look(&self, timeout: Duration) -> Result<ListedFiles> {
         let Some((parent, key)) = self.location.split_last() else {
             return self.as_folder(timeout).await;
         };
         let as_file = self.cache.store_of_files(&parent, timeout)?.describe_to_keep(key).await;
-        let as_file = as_file.map(|object| Holdings { root: parent, files: vec![wanted(object)] });
+        let as_file =
+            as_file.map(|object| ListedFiles { root: parent, files: vec![wanted(object)] });
         match &as_file {
             Ok(holdings) if holdings.files[0].size > 0 => return as_file,
             Err(error) if is_outage(error) => return as_file,
@@ -136,7 +140,7 @@ impl Fetch {
         }
     }
 
-    async fn as_folder(&self, timeout: Duration) -> Result<Holdings> {
+    async fn as_folder(&self, timeout: Duration) -> Result<ListedFiles> {
         let Self { cache, location, options } = self;
         let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
         let patterns = Patterns { include: options.include.clone(), exclude: Vec::new() };
@@ -166,7 +170,7 @@ impl Fetch {
             files.iter().flat_map(|file| folders_of(&file.path)).map(str::to_owned).collect();
         files.retain(|file| file.size > 0 || !folders.contains(&file.path));
         match files.is_empty() {
-            false => Ok(Holdings { root: location.clone(), files }),
+            false => Ok(ListedFiles { root: location.clone(), files }),
             true if others == 0 || options.include.is_empty() => {
                 Err(nothing("holds no files; check the path"))
             }

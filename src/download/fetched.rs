@@ -12,7 +12,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::Progress;
+use super::OnProgress;
 use crate::{Error, Mirror, Refresh, Result, sys::unblock};
 
 /// Preloading reads this much in one go, and this many such stretches at once.
@@ -129,7 +129,7 @@ impl fmt::Debug for Fetched {
 pub struct FetchOptions {
     pub(crate) preload: bool,
     pub(crate) keep_for: Option<Duration>,
-    pub(crate) progress: Option<Progress>,
+    pub(crate) progress: Option<OnProgress>,
     pub(crate) include: Vec<String>,
     pub(crate) refresh: Refresh,
     pub(crate) mirrors: Vec<Mirror>,

@@ -13,20 +13,20 @@ use std::{
 use bytesize::ByteSize;
 
 use super::{
-    Contents, Download, Trouble, WantedFile,
-    claim::{Pulse, Turn},
+    Contents, Download, DownloadError, WantedFile,
+    claim::{DownloadClaim, Heartbeat},
     contents::Entry,
     folders_of, make_read_only, part, put_in_place, sum, unwritable,
 };
 use crate::{
     Error, ErrorKind,
-    disk::{Bundle, Room, Tier},
+    disk::{Bundle, DiskTier, Room},
     format::stored::{codec, version::of_contents},
     sys::unblock,
 };
 
 const BEAT: Duration = Duration::from_millis(200);
-/// A holder whose pulse stands still for this long, or for the timeout if less, is stopped.
+/// A holder whose heartbeat stands still for this long, or for the timeout if less, is stopped.
 const STOPPED: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(20);
 /// Seconds for which a silent owner is asked again. It may be deleting a large bundle.
@@ -36,8 +36,8 @@ const ROUNDING: u64 = 8192;
 
 enum Look {
     Whole,
-    Ours(Turn),
-    Theirs(Pulse),
+    Ours(DownloadClaim),
+    Theirs(Heartbeat),
 }
 
 /// For each file, its sum once the bundle has it, and whether it has its name there too.
@@ -45,14 +45,18 @@ type Gathered = Vec<Option<(String, bool)>>;
 
 impl Download {
     /// A bundle that holds the files, and the bytes that this call had from the store.
-    pub async fn fill(self: &Arc<Self>, tier: &Arc<Tier>) -> Result<(Arc<Bundle>, u64), Trouble> {
+    pub async fn fill(
+        self: &Arc<Self>,
+        tier: &Arc<DiskTier>,
+    ) -> Result<(Arc<Bundle>, u64), DownloadError> {
         let (download, opening) = (self.clone(), tier.clone());
         let open = move || opening.bundle_to_fill(&download.id(), &download.name);
         let bundle = Arc::new(unblock(open).await??);
-        let mut heard: Option<(Pulse, Instant)> = None;
+        let mut heard: Option<(Heartbeat, Instant)> = None;
         loop {
             let patience = STOPPED.min(self.timeout.max(BEAT * 5));
-            let stopped = heard.filter(|(_, at)| at.elapsed() > patience).map(|(pulse, _)| pulse);
+            let stopped =
+                heard.filter(|(_, at)| at.elapsed() > patience).map(|(heartbeat, _)| heartbeat);
             let (download, looking) = (self.clone(), bundle.clone());
             let look = unblock(move || download.look(&looking, stopped)).await?;
             match look.map_err(|error| unwritable(bundle.path(), &error))? {
@@ -60,24 +64,24 @@ impl Download {
                     self.report(self.bytes());
                     return Ok((bundle, 0));
                 }
-                Look::Theirs(pulse) => {
-                    if heard.is_none_or(|(last, _)| last != pulse) {
-                        heard = Some((pulse, Instant::now()));
-                        self.report(pulse.done.min(self.bytes()));
+                Look::Theirs(heartbeat) => {
+                    if heard.is_none_or(|(last, _)| last != heartbeat) {
+                        heard = Some((heartbeat, Instant::now()));
+                        self.report(heartbeat.done.min(self.bytes()));
                     }
                     tokio::time::sleep(POLL).await;
                 }
-                Look::Ours(turn) => {
-                    let turn = Arc::new(turn);
-                    let result = self.use_turn(tier, &turn, heard.take().is_some()).await;
+                Look::Ours(claim) => {
+                    let claim = Arc::new(claim);
+                    let result = self.use_claim(tier, &claim, heard.take().is_some()).await;
                     // A write that was under way still holds the turn, and with it a pin.
-                    while Arc::strong_count(&turn) > 1 {
+                    while Arc::strong_count(&claim) > 1 {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
                     match result {
                         Ok(downloaded) => return Ok((bundle, downloaded)),
-                        Err(_) if turn.is_lost() => {}
-                        Err(trouble) => return Err(trouble),
+                        Err(_) if claim.is_lost() => {}
+                        Err(error) => return Err(error),
                     }
                 }
             }
@@ -94,7 +98,7 @@ impl Download {
         Contents::prefix(&self.name) + &hash.to_hex()[..32]
     }
 
-    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Pulse>) -> io::Result<Look> {
+    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Heartbeat>) -> io::Result<Look> {
         let is_whole = || {
             let folder = Contents::folder(bundle);
             let whole = Contents::read(bundle).is_some_and(|c| c.is_whole(&folder, &self.files));
@@ -104,36 +108,36 @@ impl Download {
         if !bundle.is_partial() && is_whole() {
             return Ok(Look::Whole);
         }
-        Ok(match Turn::take(bundle)? {
+        Ok(match DownloadClaim::take(bundle)? {
             Ok(_) if !bundle.is_partial() && is_whole() => Look::Whole,
-            Ok(turn) => Look::Ours(turn),
-            Err(pulse) if stopped == Some(pulse) => {
-                Turn::pass_over(bundle, pulse).map(|()| Look::Theirs(pulse))?
+            Ok(claim) => Look::Ours(claim),
+            Err(heartbeat) if stopped == Some(heartbeat) => {
+                DownloadClaim::pass_over(bundle, heartbeat).map(|()| Look::Theirs(heartbeat))?
             }
-            Err(pulse) => Look::Theirs(pulse),
+            Err(heartbeat) => Look::Theirs(heartbeat),
         })
     }
 
-    async fn use_turn(
+    async fn use_claim(
         self: &Arc<Self>,
-        tier: &Arc<Tier>,
-        turn: &Arc<Turn>,
+        tier: &Arc<DiskTier>,
+        claim: &Arc<DownloadClaim>,
         has_waited: bool,
-    ) -> Result<u64, Trouble> {
-        match turn.word() {
+    ) -> Result<u64, DownloadError> {
+        match claim.recorded_timeout() {
             Some(silence) if has_waited => {
-                return Err(Trouble::Store(Error::new(ErrorKind::Timeout, silence)));
+                return Err(DownloadError::Store(Error::new(ErrorKind::Timeout, silence)));
             }
-            Some(_) => turn.leave_word(None),
+            Some(_) => claim.record_timeout(None),
             None => {}
         }
         let done = AtomicU64::new(0);
         let beating = async {
             for beat in 1.. {
-                let (turn, done) = (turn.clone(), done.load(Ordering::Relaxed));
+                let (claim, done) = (claim.clone(), done.load(Ordering::Relaxed));
                 let beat = move || {
-                    turn.beat(beat, done);
-                    turn.is_lost()
+                    claim.beat(beat, done);
+                    claim.is_lost()
                 };
                 if unblock(beat).await.unwrap_or(true) {
                     break;
@@ -142,30 +146,30 @@ impl Download {
             }
         };
         let result = tokio::select! {
-            result = self.work(tier, turn, &done) => result,
+            result = self.work(tier, claim, &done) => result,
             () = beating => Err(lost()),
         };
-        if let Err(Trouble::Store(error)) = &result
+        if let Err(DownloadError::Store(error)) = &result
             && error.kind() == ErrorKind::Timeout
-            && !turn.is_lost()
+            && !claim.is_lost()
         {
-            turn.leave_word(Some(&error.to_string()));
+            claim.record_timeout(Some(&error.to_string()));
         }
         result
     }
 
     async fn work(
         self: &Arc<Self>,
-        tier: &Arc<Tier>,
-        turn: &Arc<Turn>,
+        tier: &Arc<DiskTier>,
+        claim: &Arc<DownloadClaim>,
         done: &AtomicU64,
-    ) -> Result<u64, Trouble> {
-        let held = || (self.clone(), tier.clone(), turn.clone());
+    ) -> Result<u64, DownloadError> {
+        let held = || (self.clone(), tier.clone(), claim.clone());
         let (download, on, during) = held();
         let mut gathered = unblock(move || download.gather(&on, &during)).await?;
-        self.make_room(tier, &turn.bundle).await?;
+        self.make_room(tier, &claim.bundle).await?;
         let missing = (0..self.files.len()).filter(|&nth| gathered[nth].is_none()).collect();
-        let moved = self.move_files(missing, turn.clone(), done).await?;
+        let moved = self.move_files(missing, claim.clone(), done).await?;
         moved.sums.into_iter().for_each(|(nth, sum)| gathered[nth] = Some((sum, false)));
         let (download, on, during) = held();
         unblock(move || download.finish(&on, &during, gathered)).await??;
@@ -174,19 +178,19 @@ impl Download {
 
     /// Finds what the cache folder has already: in this bundle, in other copies of the same name,
     /// or where the caller says. Links take no room, so this comes before anything is evicted.
-    fn gather(&self, tier: &Arc<Tier>, turn: &Turn) -> Gathered {
-        let (own, folder) = (Contents::read(&turn.bundle), Contents::folder(&turn.bundle));
+    fn gather(&self, tier: &Arc<DiskTier>, claim: &DownloadClaim) -> Gathered {
+        let (own, folder) = (Contents::read(&claim.bundle), Contents::folder(&claim.bundle));
         let mut others = Contents::of_all(tier, &self.name);
         others.retain(|(other, contents)| {
-            other.path() != turn.bundle.path() && contents.origin.store == self.origin.store
+            other.path() != claim.bundle.path() && contents.origin.store == self.origin.store
         });
         let find = |(nth, file): (usize, &WantedFile)| {
             if let Some(sum) = own.as_ref().and_then(|own| own.sound_sum(&folder, file)) {
                 return Some((sum, true));
             }
-            let part = part(turn.as_ref(), nth);
-            if !turn.is_lost() {
-                turn.bundle.remove_file(&file.path);
+            let part = part(claim.as_ref(), nth);
+            if !claim.is_lost() {
+                claim.bundle.remove_file(&file.path);
             }
             let elsewhere = others.iter().find_map(|(other, contents)| {
                 let folder = Contents::folder(other);
@@ -204,7 +208,7 @@ impl Download {
         self.files.iter().enumerate().map(find).collect()
     }
 
-    async fn make_room(&self, tier: &Arc<Tier>, bundle: &Arc<Bundle>) -> Result<(), Error> {
+    async fn make_room(&self, tier: &Arc<DiskTier>, bundle: &Arc<Bundle>) -> Result<(), Error> {
         let folders: BTreeSet<_> = self.files.iter().flat_map(|f| folders_of(&f.path)).collect();
         let texts = self.files.iter().map(|f| f.key.len() + f.path.len() + f.version.len());
         let bytes = self.bytes()
@@ -239,27 +243,32 @@ impl Download {
         ))
     }
 
-    fn finish(&self, tier: &Arc<Tier>, turn: &Turn, gathered: Gathered) -> Result<(), Trouble> {
-        if turn.is_lost() {
+    fn finish(
+        &self,
+        tier: &Arc<DiskTier>,
+        claim: &DownloadClaim,
+        gathered: Gathered,
+    ) -> Result<(), DownloadError> {
+        if claim.is_lost() {
             return Err(lost());
         }
-        let (bundle, folder) = (&*turn.bundle, Contents::folder(&turn.bundle));
+        let (bundle, folder) = (&*claim.bundle, Contents::folder(&claim.bundle));
         let failed = |error: io::Error| unwritable(&folder, &error);
         fs::create_dir_all(&folder).map_err(failed)?;
         let mut entries = Vec::new();
         for (nth, (file, found)) in self.files.iter().zip(gathered).enumerate() {
             let (sum, in_place) = found.ok_or_else(lost)?;
             if !in_place {
-                let part = part(turn.as_ref(), nth);
+                let part = part(claim.as_ref(), nth);
                 make_read_only(&part).map_err(failed)?;
                 put_in_place(&part, &folder, &file.path)?;
             }
             entries.push(Entry { file: file.clone(), sum });
         }
-        let draft = part(turn.as_ref(), self.files.len());
+        let draft = part(claim.as_ref(), self.files.len());
         Contents::write(bundle, &draft, self.origin.clone(), entries).map_err(failed)?;
         Contents::note_use(bundle);
-        turn.clear();
+        claim.clear();
         bundle.release()?;
         if self.origin.include.is_some() {
             let copies = Contents::of_all(tier, &self.name).into_iter();
@@ -271,6 +280,6 @@ impl Download {
     }
 }
 
-fn lost() -> Trouble {
-    Trouble::Disk(Error::new(ErrorKind::Io, "another process took the download over"))
+fn lost() -> DownloadError {
+    DownloadError::Disk(Error::new(ErrorKind::Io, "another process took the download over"))
 }

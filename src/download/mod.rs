@@ -21,11 +21,11 @@ use std::{
 
 pub use self::fetched::{FetchOptions, Fetched};
 pub(crate) use self::{
-    contents::{Contents, Origin},
+    contents::{Contents, CopyOrigin},
     scratch::Scratch,
     sum::has_blake3,
 };
-use crate::{Error, Result, source::flaw, store::Store, sys::removal};
+use crate::{Error, Result, source::flaw, store::StoreClient, sys::removal};
 
 /// Files are read in blocks of this size, at multiples of it. As a power of two, each is a subtree
 /// of its file's blake3.
@@ -36,7 +36,7 @@ pub(crate) const MAX_FILES: usize = 100_000;
 const LONGEST_NAME: usize = 255;
 
 /// Is told how many bytes are here, of how many.
-pub(crate) type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
+pub(crate) type OnProgress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct WantedFile {
@@ -63,13 +63,13 @@ impl WantedFile {
 
 /// Why a download failed.
 #[derive(Debug, Clone)]
-pub(crate) enum Trouble {
+pub(crate) enum DownloadError {
     /// Another folder would not help.
     Store(Error),
     Disk(Error),
 }
 
-impl Trouble {
+impl DownloadError {
     fn into_error(self) -> Error {
         let (Self::Store(error) | Self::Disk(error)) = self;
         error
@@ -77,7 +77,7 @@ impl Trouble {
 }
 
 /// Errors that are not expressly the store's are the local side's.
-impl From<Error> for Trouble {
+impl From<Error> for DownloadError {
     fn from(error: Error) -> Self {
         Self::Disk(error)
     }
@@ -85,14 +85,14 @@ impl From<Error> for Trouble {
 
 /// Some files of one store. Call its async methods on tailcut's runtime.
 pub(crate) struct Download {
-    store: Arc<Store>,
+    store: Arc<StoreClient>,
     /// For `status`, `evict` and messages.
     name: String,
-    origin: Origin,
+    origin: CopyOrigin,
     /// In the order of their paths.
     files: Vec<WantedFile>,
     timeout: Duration,
-    progress: Option<Progress>,
+    progress: Option<OnProgress>,
     /// Bytes that came from the group.
     pub from_group: AtomicU64,
 }
@@ -100,12 +100,12 @@ pub(crate) struct Download {
 impl Download {
     /// Refuses paths that would lead out of the folder, or into each other.
     pub fn new(
-        store: Store,
+        store: StoreClient,
         name: &str,
-        origin: Origin,
+        origin: CopyOrigin,
         mut files: Vec<WantedFile>,
         timeout: Duration,
-        progress: Option<Progress>,
+        progress: Option<OnProgress>,
     ) -> Result<Arc<Self>> {
         check(name, &files)?;
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));

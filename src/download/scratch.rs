@@ -12,7 +12,7 @@ use std::{
 use bytesize::ByteSize;
 
 use super::{
-    Contents, Download, Trouble, boot, copy, make_read_only, part, put_in_place, unwritable,
+    Contents, Download, DownloadError, boot, copy, make_read_only, part, put_in_place, unwritable,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -100,7 +100,7 @@ impl Download {
         let moved = self
             .move_files(all, scratch.clone(), &AtomicU64::new(0))
             .await
-            .map_err(Trouble::into_error)?;
+            .map_err(DownloadError::into_error)?;
         self.hand_over(scratch, read_only).await.map(|()| moved.downloaded)
     }
 

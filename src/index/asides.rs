@@ -11,7 +11,7 @@ use super::{Objects, recognition::Read};
 use crate::{
     ErrorKind, Object, Request, Result,
     format::{folder::names, shard::ShardHash},
-    store::{Store, URGENT},
+    store::{StoreClient, URGENT},
     sys::{Lock, Task, block_on, runtime},
 };
 
@@ -19,7 +19,7 @@ type Hashes = Result<HashMap<String, ShardHash>>;
 
 /// Its methods block. Without a listing, they ask the store.
 pub(super) struct Asides<'a> {
-    store: &'a Arc<Store>,
+    store: &'a Arc<StoreClient>,
     objects: &'a Objects,
     read: &'a Read,
     /// Those of each folder's `index.json`, from when a shard first needs them.
@@ -27,7 +27,7 @@ pub(super) struct Asides<'a> {
 }
 
 impl<'a> Asides<'a> {
-    pub fn new(store: &'a Arc<Store>, objects: &'a Objects, read: &'a Read) -> Self {
+    pub fn new(store: &'a Arc<StoreClient>, objects: &'a Objects, read: &'a Read) -> Self {
         Self { store, objects, read, hashes: Mutex::default() }
     }
 

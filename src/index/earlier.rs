@@ -6,7 +6,7 @@ use super::{Objects, Selection};
 use crate::{
     Format,
     format::{
-        folder::{Halt, RULES, Wish},
+        folder::{FolderRequest, Halt, RULES},
         shard::Reading,
         stored::{
             manifest::{Entry, Manifest},
@@ -17,7 +17,7 @@ use crate::{
 
 /// Whether a saved listing may stand for a new one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum Validity {
     /// The folder was, or may well have been, misread.
     Void,
     /// It shows nothing wrong, but only the store could tell. It serves while that is down.
@@ -32,10 +32,14 @@ fn is_by_these_rules(manifest: &Manifest) -> bool {
 }
 
 /// `selection` is `None` where the objects were named.
-pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selection>) -> Standing {
+pub(crate) fn standing(
+    saved: &Manifest,
+    wanted: &FolderRequest,
+    selection: Option<&Selection>,
+) -> Validity {
     if let Some(recognised) = saved.about().recognised.as_ref().filter(|_| is_by_these_rules(saved))
     {
-        return if wish.suits(recognised) { Standing::Sound } else { Standing::Void };
+        return if wanted.suits(recognised) { Validity::Sound } else { Validity::Void };
     }
     // The side files that would decide, such as a table's log, were not kept.
     let format = saved.format();
@@ -43,17 +47,17 @@ pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selecti
     let has_lost_some = selection.is_some() && (passed_over || !saved.about().complete);
     let has_lists = matches!(format, Format::Parquet | Format::Arrow | Format::Mds);
     if format == Format::Tokens || has_lists && has_lost_some {
-        return Standing::Void;
+        return Validity::Void;
     }
     let Ok(objects) = Objects::alone(saved.clone(), selection.cloned()) else {
-        return Standing::Void;
+        return Validity::Void;
     };
-    let is_settled = match objects.recognise(wish, false, &HashMap::new()) {
-        Ok(plan) if plan.format != format || plan.objects.is_some() => return Standing::Void,
-        Ok(plan) if !plan.recognised.partitions.is_empty() => return Standing::Void,
-        Err(Halt::Refused(_)) => return Standing::Void,
+    let is_settled = match objects.recognise(wanted, false, &HashMap::new()) {
+        Ok(plan) if plan.format != format || plan.objects.is_some() => return Validity::Void,
+        Ok(plan) if !plan.recognised.partitions.is_empty() => return Validity::Void,
+        Err(Halt::Refused(_)) => return Validity::Void,
         // A few files that would now be looked into were most likely a table each.
-        Err(_) if format == Format::Files && saved.objects() <= FEW_FILES => return Standing::Void,
+        Err(_) if format == Format::Files && saved.objects() <= FEW_FILES => return Validity::Void,
         outcome => outcome.is_ok(),
     };
     let maps = || (0..saved.objects()).filter_map(|object| Some(saved.shard(object)?.1));
@@ -62,9 +66,9 @@ pub(crate) fn standing(saved: &Manifest, wish: &Wish, selection: Option<&Selecti
     let is_in_doubt = format != Format::Files && has_lost_some
         || format == Format::Npy && maps().any(|map| Some(map.detail) != first);
     match format {
-        Format::WebDataset if !are_sound => Standing::Void,
-        _ if is_settled && are_sound && !is_in_doubt => Standing::Sound,
-        _ => Standing::Unchecked,
+        Format::WebDataset if !are_sound => Validity::Void,
+        _ if is_settled && are_sound && !is_in_doubt => Validity::Sound,
+        _ => Validity::Unchecked,
     }
 }
 
@@ -112,7 +116,7 @@ mod tests {
     };
 
     /// As the first release saved it: each shard has `content`, and nothing was recognised.
-    fn saved(format: Format, keys: &[&str], passed_over: u64, content: &'static str) -> Standing {
+    fn saved(format: Format, keys: &[&str], passed_over: u64, content: &'static str) -> Validity {
         let entries = keys.iter().map(|&key| Entry { key, size: Some(900), version: "1" });
         let about = About { complete: true, detected: true, ..About::default() };
         let manifest = if format == Format::Files {
@@ -125,12 +129,12 @@ mod tests {
             let shards = entries.map(|entry| (entry, shard_map::encode(&index))).collect();
             ManifestBuilder::of_shards(shards, about, &Reading::new(format), passed_over)
         };
-        standing(&manifest.unwrap(), &Wish::default(), Some(&Selection::default()))
+        standing(&manifest.unwrap(), &FolderRequest::default(), Some(&Selection::default()))
     }
 
     #[test]
     fn a_listing_that_the_first_release_misread_is_not_reused() {
-        use {Format::*, Standing::*};
+        use {Format::*, Validity::*};
         for (format, keys, passed_over, expected) in [
             (Files, &["cat/1.jpg", "README.md"][..], 0, Sound),
             (Files, &["cat/1.jpg", ".git/HEAD"], 0, Void),

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use crate::{
     Error, ErrorKind, Request, Result,
     format::stored::manifest::{MAGIC, Manifest},
-    store::{Store, URGENT},
+    store::{StoreClient, URGENT},
     sys::snapshot::load_file,
 };
 
@@ -36,7 +36,11 @@ pub(crate) fn read_local(path: &Path) -> Result<Option<Manifest>> {
 
 /// The manifest that is the object `key`, whose URL is `url`, or `None` if that is something else.
 /// Call this on tailcut's runtime.
-pub(crate) async fn read_remote(store: &Store, key: &str, url: &str) -> Result<Option<Manifest>> {
+pub(crate) async fn read_remote(
+    store: &StoreClient,
+    key: &str,
+    url: &str,
+) -> Result<Option<Manifest>> {
     // A glance first, so that a shard of many GiB is not downloaded to be refused.
     let mut glance = Request::new(key);
     glance.range = Some(0..MAGIC.len() as u64);

@@ -25,7 +25,7 @@ use crate::{
         },
     },
     message::words,
-    read::Remote,
+    read::ShardReader,
     store::URGENT,
     sys::Lock,
 };
@@ -117,7 +117,7 @@ impl<'a> Mapper<'a> {
         // Shards that were named are meant as they are.
         if verdict.is_ok() && objects.listing.is_some() {
             match self.difference(&shards)? {
-                Some(_) if self.indexer.wish.purpose == Purpose::Warming => {
+                Some(_) if self.indexer.wanted.purpose == Purpose::Warming => {
                     recognised.lenient = true
                 }
                 Some(what) => verdict = Err(Error::invalid(format_args!("{} {what}", about.root))),
@@ -194,7 +194,7 @@ impl<'a> Mapper<'a> {
                 Error::corrupt("is cut short at byte 0; copy or write it again, or remove it");
             return Err(store.about(entry.key, &error));
         }
-        let remote = |entry: &Entry<'_>| Remote::new(store, entry, URGENT, self.abandoned);
+        let remote = |entry: &Entry<'_>| ShardReader::new(store, entry, URGENT, self.abandoned);
         let (hash, description) = match format {
             Format::Mds => (self.asides.hash(entry.key)?, None),
             Format::Tokens => (None, self.asides.description(entry.key, !is_bare)?),

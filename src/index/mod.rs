@@ -19,7 +19,7 @@ use std::{
 };
 
 pub(crate) use self::{
-    earlier::{Standing, standing},
+    earlier::{Validity, standing},
     file::{read_local, read_remote, write},
     listing::Listing,
     recognition::takes_as_files,
@@ -105,7 +105,7 @@ impl Objects {
     }
 }
 
-struct Draft<'a> {
+struct ObjectList<'a> {
     selection: &'a Selection,
     /// The objects were asked for one by one, so they stay in their order and none is litter.
     named: bool,
@@ -116,7 +116,7 @@ struct Draft<'a> {
     unselected: Vec<LeftOut>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> ObjectList<'a> {
     fn new(selection: &'a Selection) -> Self {
         let (builder, beside, marked_folders, unselected) = Default::default();
         Self { selection, named: false, builder, beside, marked_folders, litter: 0, unselected }
@@ -192,7 +192,7 @@ pub(crate) fn from_keys(
     selection: &Selection,
     detected: bool,
 ) -> Result<Manifest> {
-    let mut draft = Draft::of_named(selection);
+    let mut draft = ObjectList::of_named(selection);
     for key in keys {
         draft.add(Entry { key: key.trim_start_matches("./"), size: None, version: "" })?;
     }
@@ -204,7 +204,7 @@ pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manife
     if selection.is_everything() {
         return Ok(manifest);
     }
-    let mut draft = Draft::of_named(selection);
+    let mut draft = ObjectList::of_named(selection);
     manifest.entries().try_for_each(|entry| draft.add(entry))?;
     let About { root, detected, excerpt, recognised, .. } = manifest.about().clone();
     let objects = draft.finish(&root, None, detected)?.selected;
@@ -251,7 +251,7 @@ async fn list_once(
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Objects> {
-    let (began, mut draft) = (Instant::now(), Draft::new(selection));
+    let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
     let mut listing = Listing::of(source, selection, timeout);
     while let Some(objects) = listing.next().await? {
         objects.iter().try_for_each(|object| draft.add(object.into()))?;

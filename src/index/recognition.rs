@@ -9,11 +9,11 @@ use super::Objects;
 use crate::{
     Error, Format, Request, Result,
     format::{
-        folder::{self, Halt, Listed, Need, Plan, Sight, Wish},
+        folder::{self, FolderRequest, Halt, Listed, Need, Plan, Sight},
         stored::manifest::{Entry, Manifest},
     },
     source::is_on_the_web,
-    store::{Store, URGENT},
+    store::{StoreClient, URGENT},
 };
 
 const AT_ONCE: usize = 32;
@@ -23,7 +23,12 @@ pub(super) type Read = HashMap<String, Bytes>;
 
 impl Objects {
     /// One round. An error names the folder.
-    pub(super) fn recognise(&self, wish: &Wish, is_local: bool, read: &Read) -> Result<Plan, Halt> {
+    pub(super) fn recognise(
+        &self,
+        wanted: &FolderRequest,
+        is_local: bool,
+        read: &Read,
+    ) -> Result<Plan, Halt> {
         let selects = |key: &str| self.listing.as_ref().is_some_and(|it| it.selection.takes(key));
         let listing = self.listing.as_ref().map(|listing| Listed {
             beside: &listing.beside,
@@ -32,8 +37,14 @@ impl Objects {
             shows_hidden: listing.selection.shows_hidden(),
         });
         let (objects, root) = (&self.selected, &self.selected.about().root);
-        let sight =
-            Sight { objects, listing, read, wish, is_local, is_on_the_web: is_on_the_web(root) };
+        let sight = Sight {
+            objects,
+            listing,
+            read,
+            request: wanted,
+            is_local,
+            is_on_the_web: is_on_the_web(root),
+        };
         folder::recognise(sight).map_err(|halt| match halt {
             Halt::Refused(error) => {
                 Halt::Refused(Error::new(error.kind(), format_args!("{root} {error}")))
@@ -51,11 +62,11 @@ impl Objects {
 }
 
 /// Whether a key list is plainly one of files, which needs nothing more.
-pub(crate) fn takes_as_files(wish: &Wish, keys: &Manifest) -> Result<Option<Manifest>> {
+pub(crate) fn takes_as_files(wanted: &FolderRequest, keys: &Manifest) -> Result<Option<Manifest>> {
     let objects = Objects { selected: keys.clone(), listing: None };
-    match objects.recognise(wish, false, &Read::new()) {
+    match objects.recognise(wanted, false, &Read::new()) {
         Ok(plan @ Plan { format: Format::Files, .. }) => {
-            wish.reading(Format::Files, Vec::new())?;
+            wanted.reading(Format::Files, Vec::new())?;
             if plan.objects.is_none() {
                 Ok(Some(objects.selected))
             } else {
@@ -69,13 +80,14 @@ pub(crate) fn takes_as_files(wish: &Wish, keys: &Manifest) -> Result<Option<Mani
 
 /// The plan for these objects, and what was read for it. Call this on tailcut's runtime.
 pub(super) async fn plan(
-    store: &Arc<Store>,
+    store: &Arc<StoreClient>,
     objects: &Objects,
-    wish: &Wish,
+    wanted: &FolderRequest,
 ) -> Result<(Plan, Read)> {
     let (mut read, is_local) = (Read::new(), store.name().starts_with('/'));
     loop {
-        let needs = match tokio::task::block_in_place(|| objects.recognise(wish, is_local, &read)) {
+        let needs = match tokio::task::block_in_place(|| objects.recognise(wanted, is_local, &read))
+        {
             Ok(plan) => return Ok((plan, read)),
             Err(Halt::Refused(error)) => return Err(error),
             Err(Halt::Needs(needs)) => needs,

@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{Standing, process};
+use super::{Validity, process};
 use crate::{
     ErrorKind, Result,
-    disk::{Claim, Tier},
+    disk::{Claim, DiskTier},
     format::stored::manifest::{About, Manifest},
     policy::listing::{Attempt, Opening, Refresh, Reminders},
     sys::{Task, unblock},
@@ -25,13 +25,13 @@ const LEASE: Duration = Duration::from_secs(5);
 pub(crate) type Made = Result<Result<(Manifest, String)>>;
 
 pub(crate) struct Saving {
-    pub tier: Arc<Tier>,
+    pub tier: Arc<DiskTier>,
     /// The name of what is listed, for messages.
     pub store: String,
     pub recipe: u64,
     pub refresh: Refresh,
     /// Whether a saved manifest is one that this opening would make.
-    pub standing: Box<dyn Fn(&Manifest) -> Standing + Send + Sync>,
+    pub standing: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
 }
 
 impl Saving {
@@ -77,11 +77,11 @@ impl Saving {
     /// The saved manifest, if the user vouches for it or it stands for a listing of this call's own.
     fn reusable(&self, opening: &Opening) -> Option<Manifest> {
         if self.refresh == Refresh::Never {
-            return self.saved(Standing::Sound).map(|(manifest, _)| manifest);
+            return self.saved(Validity::Sound).map(|(manifest, _)| manifest);
         }
         let (attempt, contents) = self.tier.last_listing(self.recipe)?;
         opening.shares(&attempt, process::now()).then_some(())?;
-        let least = if attempt.failed { Standing::Unchecked } else { Standing::Sound };
+        let least = if attempt.failed { Validity::Unchecked } else { Validity::Sound };
         let (manifest, made) = self.saved(least).filter(|(it, _)| it.contents() == contents)?;
         if attempt.failed {
             self.warn_of_outage(made, &"the store did not answer another process");
@@ -90,7 +90,7 @@ impl Saving {
     }
 
     /// The saved manifest and its date, if it has at least this standing.
-    fn saved(&self, least: Standing) -> Option<(Manifest, SystemTime)> {
+    fn saved(&self, least: Validity) -> Option<(Manifest, SystemTime)> {
         self.tier.saved_manifest(self.recipe).filter(|(saved, _)| (self.standing)(saved) >= least)
     }
 
@@ -113,7 +113,7 @@ impl Saving {
                 if self.refresh == Refresh::Never
                     || self.refresh == Refresh::Auto && is_outage(&error) =>
             {
-                let Some((manifest, made)) = self.saved(Standing::Unchecked) else {
+                let Some((manifest, made)) = self.saved(Validity::Unchecked) else {
                     return Err(error);
                 };
                 self.warn_of_outage(made, &error);

@@ -10,16 +10,16 @@ use futures::{StreamExt, TryFutureExt, channel::oneshot};
 use super::{Listed, Objects, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
 use crate::{
     Error, ErrorKind, Format, Request, Result,
-    disk::Tier,
+    disk::DiskTier,
     format::{
-        folder::{RULES, Wish},
+        folder::{FolderRequest, RULES},
         shard::magic,
         stored::{
             manifest::{About, Entry, Manifest},
             manifest_builder::ManifestBuilder,
         },
     },
-    store::{Store, URGENT},
+    store::{StoreClient, URGENT},
     sys::unblock,
 };
 
@@ -28,9 +28,9 @@ const EXCERPT: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Indexer {
-    pub store: Arc<Store>,
-    pub tier: Option<Arc<Tier>>,
-    pub wish: Wish,
+    pub store: Arc<StoreClient>,
+    pub tier: Option<Arc<DiskTier>>,
+    pub wanted: FolderRequest,
     /// The user vouches for what is saved and cached.
     pub vouched: bool,
     /// Is told how many shards are done.
@@ -73,9 +73,9 @@ impl Indexer {
         let About { root, complete, left_out, marked_folders, .. } = selected.about();
         let listing =
             listing.as_ref().map(|it| (&it.selection, it.beside.contents(), &it.left_out));
-        let wish = (&self.wish, self.wish.named, self.wish.keyed);
+        let wanted = (&self.wanted, self.wanted.named, self.wanted.keyed);
         let about = (root, complete, left_out, marked_folders, selected.fingerprint().0);
-        super::recipe(&(RULES, selected.contents(), about, listing, wish))
+        super::recipe(&(RULES, selected.contents(), about, listing, wanted))
     }
 
     /// The dataset of these objects. Call this on tailcut's runtime.
@@ -88,7 +88,7 @@ impl Indexer {
         let is_the_same = |old: &&Manifest| {
             let recognised = old.about().recognised.as_ref();
             old.is_current()
-                && recognised.is_some_and(|it| it.basis == basis && self.wish.suits(it))
+                && recognised.is_some_and(|it| it.basis == basis && self.wanted.suits(it))
         };
         // Without a listing, the files beside token files may have come or gone unseen.
         let is_seen_whole =
@@ -98,9 +98,9 @@ impl Indexer {
         }
         earlier.push(objects.selected.clone());
 
-        let (mut plan, read) = recognition::plan(&self.store, &objects, &self.wish).await?;
+        let (mut plan, read) = recognition::plan(&self.store, &objects, &self.wanted).await?;
         let format = plan.format;
-        let reading = self.wish.reading(format, plan.recognised.partition_names())?;
+        let reading = self.wanted.reading(format, plan.recognised.partition_names())?;
         plan.recognised.basis = basis;
         let shards = tokio::task::block_in_place(|| objects.planned(&plan))?;
         if format == Format::Files {

@@ -10,7 +10,7 @@ use futures::{Stream, stream::FusedStream};
 
 use super::{
     Epoch,
-    feed::{Filling, Taken},
+    feed::{OpenBatch, Taken},
 };
 use crate::{Error, Result, Sample};
 
@@ -52,7 +52,7 @@ impl Batches {
         };
         while let room @ 1.. = epoch.setup.batch_size - self.filling.len() {
             let items = || self.filling.iter().map(|taken| taken.item).collect();
-            let Some(taken) = ready!(epoch.feed.poll_take(cx, &Filling { room, items: &items }))?
+            let Some(taken) = ready!(epoch.feed.poll_take(cx, &OpenBatch { room, items: &items }))?
             else {
                 break;
             };

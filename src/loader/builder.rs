@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    Account, Ahead, Loader, Setup, Stats,
+    Ahead, Loader, LoaderRecord, Setup, Stats,
     ledger::{self, LedgerFile},
     nodes,
     resume::resume,
@@ -285,7 +285,7 @@ impl<L> LoaderBuilder<L> {
             allowance: Allowance::default(),
             displaced: Displaced::default(),
         };
-        let account = Account {
+        let record = LoaderRecord {
             state: match &options.states {
                 Some(states) => resume(states, fresh, count)?,
                 None => fresh,
@@ -319,7 +319,7 @@ impl<L> LoaderBuilder<L> {
         let verdict = Arc::default();
         let (window, step) = shards::pacing(data.fetcher(), window, run.mixing);
         let shards = run.mixing.map(|_| Arc::new(shards::of(data.fetcher(), &items)));
-        let home = nodes::settle_in(&data, &run, &items);
+        let node_share = nodes::use_share(&data, &run, &items);
         if run.shuffle == Shuffle::Full || order.is_some() {
             let nodes = run.partition.map_or(1, |sharing| sharing.node(run.share).1);
             shards::warn_of_refetching(&data, nodes);
@@ -335,7 +335,7 @@ impl<L> LoaderBuilder<L> {
             window,
             step,
             shards,
-            home,
+            node_share,
             on_late,
             deadline,
             max_replace,
@@ -344,7 +344,7 @@ impl<L> LoaderBuilder<L> {
             replay,
             verdict,
         };
-        Ok(Loader { setup: Arc::new(setup), account: Arc::new(Mutex::new(account)) })
+        Ok(Loader { setup: Arc::new(setup), record: Arc::new(Mutex::new(record)) })
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::{Epoch, Loader, feed::Filling, superseded};
+use super::{Epoch, Loader, feed::OpenBatch, superseded};
 use crate::{Error, LoaderState, Result, policy::order::progress::Turn, sys::Lock};
 
 /// How far behind the sampler a consumer's state can be asked for.
@@ -37,7 +37,7 @@ impl Loader {
         resume: bool,
         skip: u64,
     ) -> Result<Indices> {
-        self.account.locked().resuming &= resume;
+        self.record.locked().resuming &= resume;
         self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
         let epoch = self.begin(
             epoch,
@@ -45,7 +45,7 @@ impl Loader {
             skip,
             true,
         )?;
-        let state = self.account.locked().state.clone();
+        let state = self.record.locked().state.clone();
         Ok(Indices {
             len: epoch.feed.plan().len(),
             epoch: Some(epoch),
@@ -69,7 +69,7 @@ impl Indices {
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
         let Some(taken) =
-            ready!(epoch.feed.poll_take(cx, &Filling { room: room as usize, items: &items }))?
+            ready!(epoch.feed.poll_take(cx, &OpenBatch { room: room as usize, items: &items }))?
         else {
             return Poll::Ready(Ok(None));
         };
@@ -95,7 +95,7 @@ impl Indices {
     /// The state when the first `consumed` of the items that this has yielded had been trained on,
     /// or all of them, and whether that is the end of the epoch.
     pub fn state_at(&mut self, consumed: Option<u64>) -> Result<(LoaderState, bool)> {
-        self.epoch.iter().for_each(|epoch| epoch.account.locked().flush_for_a_state());
+        self.epoch.iter().for_each(|epoch| epoch.record.locked().flush_for_a_state());
         // Steps times the batch size overshoots at a last batch that is short.
         let all_yielded = self.before.served() + self.turns.len() as u64 == self.len;
         let consumed = consumed

@@ -11,7 +11,7 @@ use futures::task::AtomicWaker;
 
 use crate::{
     Error,
-    read::{Fetcher, Flight, Hit, News},
+    read::{Fetcher, Hit, PendingRead, ReadEvent},
     sys::Lock,
 };
 
@@ -22,9 +22,9 @@ pub(super) enum Event {
         bytes: Option<Bytes>,
         hit: bool,
     },
-    Miss(Flight),
+    Miss(PendingRead),
     Failed(Error),
-    News(News),
+    ReadEvent(ReadEvent),
 }
 
 /// What has happened since the consumer last looked: at most three events for each sample in the window.
@@ -47,11 +47,11 @@ impl Inbox {
         }
     }
 
-    /// Reports the flight of the sample at `position`, and all that becomes of it.
-    pub fn follow(inbox: &Weak<Self>, position: u64, flight: Flight) {
-        Self::send(inbox, [(position, Event::Miss(flight.clone()))]);
+    /// Reports the pending read of the sample at `position`, and all that becomes of it.
+    pub fn follow(inbox: &Weak<Self>, position: u64, pending: PendingRead) {
+        Self::send(inbox, [(position, Event::Miss(pending.clone()))]);
         let inbox = inbox.clone();
-        flight.watch(move |news| Self::send(&inbox, [(position, Event::News(news))]));
+        pending.watch(move |event| Self::send(&inbox, [(position, Event::ReadEvent(event))]));
     }
 }
 
@@ -59,24 +59,24 @@ impl Inbox {
 pub(super) struct Ahead {
     epoch: u64,
     /// By index: the first epoch that wants it, and whether it was started for that alone.
-    flights: HashMap<u64, (u64, (Flight, bool))>,
+    reads: HashMap<u64, (u64, (PendingRead, bool))>,
     /// Its epoch has begun, and starts its own reads from now on.
     closed: bool,
 }
 
 impl Ahead {
     pub fn new(epoch: u64) -> Arc<Mutex<Self>> {
-        Arc::new(Mutex::new(Self { epoch, flights: HashMap::new(), closed: false }))
+        Arc::new(Mutex::new(Self { epoch, reads: HashMap::new(), closed: false }))
     }
 
     /// Returns the reads for the epochs after `epoch`, which has begun.
     pub fn keep_only_for(&mut self, epoch: u64) -> Arc<Mutex<Self>> {
         self.closed = true;
         if epoch != self.epoch {
-            self.flights.clear();
+            self.reads.clear();
         }
         let later = Self::new(epoch.wrapping_add(1));
-        later.locked().flights.extend(self.flights.extract_if(|_, (first, _)| *first != epoch));
+        later.locked().reads.extend(self.reads.extract_if(|_, (first, _)| *first != epoch));
         later
     }
 
@@ -92,12 +92,12 @@ impl Ahead {
             .collect();
         let Some(ahead) = ahead.upgrade() else { return };
         let mut ahead = ahead.locked();
-        missing.retain(|((_, index), _)| !ahead.closed && !ahead.flights.contains_key(index));
+        missing.retain(|((_, index), _)| !ahead.closed && !ahead.reads.contains_key(index));
         let wanted: Vec<_> =
             missing.iter().map(|&((_, index), priority)| (index, priority)).collect();
-        let started = fetcher.fly_many(&wanted).unwrap_or_default();
+        let started = fetcher.start_reads(&wanted).unwrap_or_default();
         for (((epoch, index), _), started) in missing.into_iter().zip(started) {
-            ahead.flights.entry(index).or_insert((epoch, started));
+            ahead.reads.entry(index).or_insert((epoch, started));
         }
     }
 }
@@ -117,11 +117,11 @@ impl Drop for Misses {
         if wanted.is_empty() || self.inbox.strong_count() == 0 {
             return;
         }
-        match self.fetcher.fly_many(&wanted) {
-            Ok(flights) => positions
+        match self.fetcher.start_reads(&wanted) {
+            Ok(reads) => positions
                 .into_iter()
-                .zip(flights)
-                .for_each(|(position, (flight, _))| Inbox::follow(&self.inbox, position, flight)),
+                .zip(reads)
+                .for_each(|(position, (pending, _))| Inbox::follow(&self.inbox, position, pending)),
             Err(error) => Inbox::send(
                 &self.inbox,
                 positions.into_iter().map(|position| (position, Event::Failed(error.clone()))),
@@ -151,15 +151,15 @@ impl Lookup {
             if inbox.strong_count() == 0 {
                 return;
             }
-            let carried = self.carried.locked().flights.remove(&index).map(|(_, flight)| flight);
+            let carried = self.carried.locked().reads.remove(&index).map(|(_, pending)| pending);
             // What was fetched for this epoch is no hit, however early that was. It may be
             // fetched while it is looked up.
-            let is_ours = || matches!(&carried, Some((flight, true)) if flight.was_fetched());
+            let is_ours = || matches!(&carried, Some((pending, true)) if pending.was_fetched());
             let event =
                 if is_ours() { None } else { self.local(index, hit).filter(|_| !is_ours()) };
             match (event, carried) {
                 (Some(event), _) => local.push((position, event)),
-                (None, Some((flight, _))) => Inbox::follow(inbox, position, flight),
+                (None, Some((pending, _))) => Inbox::follow(inbox, position, pending),
                 (None, None) => found.locked().push((position, (index, priority))),
             }
         }

@@ -39,7 +39,7 @@ use crate::{
     policy::{
         order::{
             blocks::{BlockOrder, Shards},
-            plan::{Order, Plan, Rest, Share, Tail},
+            plan::{Order, RankOrder, Remainder, Share, Tail},
             shuffle::Permutation,
         },
         schedule::{
@@ -48,7 +48,7 @@ use crate::{
             replay::Script,
         },
     },
-    read::Home,
+    read::NodeShare,
     sys::Lock,
 };
 
@@ -89,7 +89,7 @@ struct Setup {
     /// With the block shuffle alone.
     shards: Option<Arc<Shards>>,
     /// With a partition by node alone.
-    home: Option<Arc<Home>>,
+    node_share: Option<Arc<NodeShare>>,
     /// For an epoch in the shuffle's order, and for one in a given order.
     on_late: (OnLate, OnLate),
     deadline: Option<Duration>,
@@ -102,7 +102,7 @@ struct Setup {
 }
 
 /// What changes as samples are handed over.
-struct Account {
+struct LoaderRecord {
     state: LoaderState,
     /// The state was loaded, and its epoch has not been begun since.
     resuming: bool,
@@ -141,7 +141,7 @@ struct Account {
 /// ```
 pub struct Loader {
     setup: Arc<Setup>,
-    account: Arc<Mutex<Account>>,
+    record: Arc<Mutex<LoaderRecord>>,
 }
 
 impl Loader {
@@ -162,21 +162,21 @@ impl Loader {
 
     /// Samples that this rank serves in a whole epoch.
     pub fn samples(&self) -> u64 {
-        self.setup.plan(0, self.setup.order.clone(), Rest::default()).len()
+        self.setup.plan(0, self.setup.order.clone(), Remainder::default()).len()
     }
 
     /// Where the loader stands, as of the last batch handed over.
     pub fn state(&self) -> LoaderState {
-        let account = self.account.locked();
-        account.flush_for_a_state();
-        account.state.clone()
+        let record = self.record.locked();
+        record.flush_for_a_state();
+        record.state.clone()
     }
 
     /// What has happened in the latest epoch so far.
     pub fn stats(&self) -> Stats {
-        let account = self.account.locked();
-        let later = account.later_group_hits.load(Ordering::Relaxed);
-        Stats { group_hits: account.stats.group_hits + later, ..account.stats }
+        let record = self.record.locked();
+        let later = record.later_group_hits.load(Ordering::Relaxed);
+        Stats { group_hits: record.stats.group_hits + later, ..record.stats }
     }
 
     /// The epochs in the ledger that is being replayed.
@@ -191,18 +191,18 @@ impl Loader {
         skip: u64,
         for_other_process: bool,
     ) -> Result<Epoch> {
-        let (setup, mut account) = (&self.setup, self.account.locked());
+        let (setup, mut record) = (&self.setup, self.record.locked());
         order
             .as_deref()
             .map_or(Ok(()), |order| builder::check_indices("the order", order, setup.count))?;
         let digest = order.as_deref().map(|order| builder::digest("", order));
         let dealt = order.as_ref().filter(|_| setup.shard_order).map(|order| order.len() as u64);
         let on_late = if order.is_some() { setup.on_late.1 } else { setup.on_late.0 };
-        let resumed = account
+        let resumed = record
             .state
             .standing
             .clone()
-            .filter(|standing| account.resuming && standing.epoch == epoch);
+            .filter(|standing| record.resuming && standing.epoch == epoch);
         let recorded = setup.recorded(epoch)?;
         let standing = resumed.clone().or_else(|| {
             recorded.map(|recorded| Standing {
@@ -250,10 +250,10 @@ impl Loader {
         let left_unfinished =
             |at: &Standing| at.epoch == epoch && at.progress.served() < plan.len();
         let counted = resumed.is_some()
-            || for_other_process && account.state.standing.as_ref().is_some_and(left_unfinished);
-        let allowance = &mut account.state.allowance;
+            || for_other_process && record.state.standing.as_ref().is_some_and(left_unfinished);
+        let allowance = &mut record.state.allowance;
         allowance.planned = allowance.planned.saturating_add(if counted { 0 } else { plan.len() });
-        let len = plan.share.len(plan.items, &Rest::default());
+        let len = plan.share.len(plan.items, &Remainder::default());
         let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
         let coming = match ahead::epochs(len, allowance.planned, declared) {
             _ if standing.order.is_some() && setup.order.is_none() => 0,
@@ -262,18 +262,18 @@ impl Loader {
             coming => coming,
         };
         let next = ReadAhead::new(epoch, coming, |epoch| {
-            setup.plan(epoch, setup.order.clone(), Rest::default())
+            setup.plan(epoch, setup.order.clone(), Remainder::default())
         });
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
-        account.begin_pass(setup, &standing, left);
+        record.begin_pass(setup, &standing, left);
         // Ranks that swapped before a resume may owe samples, however they go on.
-        account.state.exact = on_late == OnLate::Wait
+        record.state.exact = on_late == OnLate::Wait
             && script.is_none()
-            && (resumed.is_none() || account.state.exact);
+            && (resumed.is_none() || record.state.exact);
 
-        let ahead = account.ahead.locked().keep_only_for(epoch);
-        let carried = std::mem::replace(&mut account.ahead, ahead.clone());
+        let ahead = record.ahead.locked().keep_only_for(epoch);
+        let carried = std::mem::replace(&mut record.ahead, ahead.clone());
         let feed = Feed::new(
             setup.clone(),
             feed::Start {
@@ -283,35 +283,35 @@ impl Loader {
                 next,
                 on_late,
                 allowance: left,
-                displaced: &account.state.displaced,
+                displaced: &record.state.displaced,
                 carried,
                 ahead,
                 for_other_process,
             },
         )?;
-        account.state.standing = Some(standing);
-        account.later_group_hits = feed.later_group_hits.clone();
-        (account.resuming, account.generation) = (false, account.generation + 1);
-        (account.stats, account.hedges_before) =
+        record.state.standing = Some(standing);
+        record.later_group_hits = feed.later_group_hits.clone();
+        (record.resuming, record.generation) = (false, record.generation + 1);
+        (record.stats, record.hedges_before) =
             (Stats::default(), setup.data.fetcher().store.hedges());
         Ok(Epoch {
             feed,
             setup: setup.clone(),
-            account: self.account.clone(),
-            generation: account.generation,
+            record: self.record.clone(),
+            generation: record.generation,
         })
     }
 }
 
 impl Setup {
-    fn plan(&self, epoch: u64, order: Option<Arc<[u64]>>, rest: Rest) -> Plan {
+    fn plan(&self, epoch: u64, order: Option<Arc<[u64]>>, rest: Remainder) -> RankOrder {
         let Run { seed, shuffle, mixing, partition, share, .. } = self.run;
         if let (None, Some(sharing)) = (&order, partition) {
-            return Plan::of_node(sharing, self.count, [seed, epoch], share, rest);
+            return RankOrder::of_node(sharing, self.count, [seed, epoch], share, rest);
         }
         if let (None, Some(mixing), Some(shards)) = (&order, mixing, &self.shards) {
             let order = Order::Blocks(BlockOrder::new(shards.clone(), mixing, seed, epoch));
-            return Plan { order, items: self.count, share, rest };
+            return RankOrder { order, items: self.count, share, rest };
         }
         match (order, shuffle) {
             (Some(order), _) => {
@@ -321,16 +321,16 @@ impl Setup {
                 } else {
                     Share { rank: 0, world_size: 1, tail }
                 };
-                Plan { items: order.len() as u64, order: Order::Given(order), share, rest }
+                RankOrder { items: order.len() as u64, order: Order::Given(order), share, rest }
             }
-            (None, Shuffle::Full | Shuffle::Blocks) => Plan {
+            (None, Shuffle::Full | Shuffle::Blocks) => RankOrder {
                 order: Order::Shuffled(Permutation::of_epoch(self.count, seed, epoch)),
                 items: self.count,
                 share,
                 rest,
             },
             (None, Shuffle::None) => {
-                Plan { order: Order::Sequential, items: self.count, share, rest }
+                RankOrder { order: Order::Sequential, items: self.count, share, rest }
             }
         }
     }
@@ -359,15 +359,15 @@ impl Setup {
 struct Epoch {
     feed: Feed,
     setup: Arc<Setup>,
-    account: Arc<Mutex<Account>>,
+    record: Arc<Mutex<LoaderRecord>>,
     generation: u64,
 }
 
 impl Epoch {
     /// Enters samples in the state, the counts and the ledger, as they are handed over.
     fn commit(&self, taken: &[Taken]) -> Result<()> {
-        let Account { state, generation, ledger, stats, hedges_before, .. } =
-            &mut *self.account.locked();
+        let LoaderRecord { state, generation, ledger, stats, hedges_before, .. } =
+            &mut *self.record.locked();
         if *generation != self.generation {
             return Err(superseded());
         }

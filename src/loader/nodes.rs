@@ -9,10 +9,10 @@ use crate::{
     format::stored::state::Run,
     message::spelling::option,
     policy::order::{
-        partition::{Homes, Layout, Sharing},
+        partition::{Layout, NodeAssignment, Sharing},
         plan::Share,
     },
-    read::{Fetcher, Home},
+    read::{Fetcher, NodeShare},
     sys::launcher,
     warm,
 };
@@ -95,7 +95,7 @@ impl Options {
 }
 
 /// Puts the share of the run's node in force, if it has one.
-pub(super) fn settle_in(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<Home>> {
+pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<NodeShare>> {
     let (sharing, fetcher) = (run.partition?, data.fetcher());
     let (node, nodes) = sharing.node(run.share);
     if nodes > 1 && sharing.exchange_ppm > 0 && has_blocks(fetcher) {
@@ -105,10 +105,10 @@ pub(super) fn settle_in(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
             option("exchange").number(0)
         );
     }
-    let homes = Homes::new(items.len(fetcher), nodes, sharing.run);
-    let home = Home::new(homes, node, items.subset.as_deref());
-    fetcher.settle_in(&home);
-    Some(home)
+    let homes = NodeAssignment::new(items.len(fetcher), nodes, sharing.run);
+    let node_share = NodeShare::new(homes, node, items.subset.as_deref());
+    fetcher.use_share(&node_share);
+    Some(node_share)
 }
 
 fn has_blocks(fetcher: &Fetcher) -> bool {
@@ -136,9 +136,10 @@ impl Loader {
         warm::residency(self.setup.data.clone(), self.kept())
     }
 
-    fn kept(&self) -> Option<Arc<Home>> {
+    fn kept(&self) -> Option<Arc<NodeShare>> {
         let setup = &self.setup;
-        let whole = |subset| Home::new(Homes::new(setup.count, 1, 1), 0, Some(subset));
-        setup.home.clone().or_else(|| setup.items.subset.as_deref().map(whole))
+        let whole =
+            |subset| NodeShare::new(NodeAssignment::new(setup.count, 1, 1), 0, Some(subset));
+        setup.node_share.clone().or_else(|| setup.items.subset.as_deref().map(whole))
     }
 }

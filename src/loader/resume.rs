@@ -9,7 +9,7 @@ use crate::{
         state::{Run, Standing, check_version},
     },
     policy::{
-        order::{plan::Tail, progress::Progress},
+        order::{plan::Tail, progress::EpochProgress},
         schedule::allowance::Allowance,
     },
 };
@@ -132,7 +132,7 @@ pub(super) fn resume(
         (other.epoch, &other.rest, &other.order, other.dealt)
             == (at.epoch, &at.rest, &at.order, at.dealt)
     };
-    let progress: Option<Vec<&Progress>> = ranks
+    let progress: Option<Vec<&EpochProgress>> = ranks
         .iter()
         .map(|state| Some(&state.standing.as_ref().filter(same_epoch)?.progress))
         .collect();

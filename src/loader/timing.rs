@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{Account, Epoch, Loader, Setup, Stats, ledger::LedgerFile};
+use super::{Epoch, Loader, LoaderRecord, Setup, Stats, ledger::LedgerFile};
 use crate::{
     format::stored::{
         ledger::{Line, VERSION},
@@ -13,7 +13,7 @@ use crate::{
         timings::{Allowed, Pass, Steps, micros},
     },
     policy::{order::plan::Tail, schedule::allowance::Allowance},
-    store::Store,
+    store::StoreClient,
     sys::{Lock, meters},
 };
 
@@ -28,7 +28,7 @@ const FLUSH_A_STATE: Duration = Duration::from_millis(20);
 
 /// What a ledger has yet to be told of the latest pass.
 pub(super) struct Unwritten {
-    store: Arc<Store>,
+    store: Arc<StoreClient>,
     steps: Steps,
     steps_written: Instant,
     reads_written: Instant,
@@ -40,24 +40,24 @@ impl Loader {
     /// An all-reduce makes every rank's step last as long as the slowest's. Mark the time up to
     /// it, and [`Report`](crate::Report) can tell which rank the others were waiting for.
     pub fn mark_compute(&self, time: Duration) {
-        let marked = &mut self.account.locked().marked;
+        let marked = &mut self.record.locked().marked;
         *marked = Some(marked.unwrap_or_default().saturating_add(time));
     }
 
     /// Enters a step of the latest pass, for a caller that makes the batches itself.
     #[doc(hidden)]
     pub fn stepped(&self, wait: Duration, busy: Duration) {
-        self.account.locked().stepped(wait, busy);
+        self.record.locked().stepped(wait, busy);
     }
 
     /// Writes what the ledger has yet to be told of steps and reads.
     #[doc(hidden)]
     pub fn write_timings(&self) {
-        self.account.locked().end_pass();
+        self.record.locked().end_pass();
     }
 }
 
-impl Account {
+impl LoaderRecord {
     /// `left` more samples may be replaced.
     pub(super) fn begin_pass(&mut self, setup: &Setup, at: &Standing, left: u64) {
         self.marked = None;
@@ -137,7 +137,7 @@ impl LedgerFile {
             *steps_written = now;
         }
         if all || now - *reads_written >= READS_EVERY {
-            lines.extend(store.tally.take(steps.pass.rank).map(Line::Reads));
+            lines.extend(store.timings.take(steps.pass.rank).map(Line::Reads));
             *reads_written = now;
         }
         self.writer.append(lines);
@@ -146,16 +146,16 @@ impl LedgerFile {
 
 impl Epoch {
     pub(super) fn stepped(&self, wait: Duration, busy: Duration) {
-        let mut account = self.account.locked();
-        if account.generation == self.generation {
-            account.stepped(wait, busy);
+        let mut record = self.record.locked();
+        if record.generation == self.generation {
+            record.stepped(wait, busy);
         }
     }
 }
 
 impl Drop for Epoch {
     fn drop(&mut self) {
-        self.account.locked().end_pass();
+        self.record.locked().end_pass();
     }
 }
 

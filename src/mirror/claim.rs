@@ -10,7 +10,7 @@ use crate::{
     },
     message::spelling::option,
     source::Location,
-    store::{Outlet, Store, URGENT, read_record, split_name},
+    store::{StoreClient, URGENT, Uploader, read_record, split_name},
 };
 
 /// A folder that is yet to be made, with the links on the way to it resolved.
@@ -30,9 +30,9 @@ pub(super) fn resolve(location: Location) -> Result<Location> {
 /// The mirror's record, which is an empty one if it had none. A store without one may hold none of
 /// the keys of `protected`, since it could be the real primary.
 pub(super) async fn claim(
-    primary: &Store,
-    mirror: &Store,
-    outlet: &Outlet,
+    primary: &StoreClient,
+    mirror: &StoreClient,
+    uploader: &Uploader,
     protected: Option<&Manifest>,
 ) -> Result<Record> {
     let refuse = |why: &str| {
@@ -56,7 +56,7 @@ pub(super) async fn claim(
         Some(record) => record,
         None => {
             if let Some(manifest) = protected
-                && let held = outlet.list("").await?
+                && let held = uploader.list("").await?
                 && let Some(object) = held.iter().find(|it| manifest.find_object(&it.key).is_some())
                 // Another refresh may have begun meanwhile.
                 && read_record(mirror).await?.is_none()
@@ -68,11 +68,11 @@ pub(super) async fn claim(
                 ));
             }
             let empty = Record::new(primary.name(), [].iter());
-            let created = outlet.create(KEY, empty.bytes().clone()).await?;
+            let created = uploader.create(KEY, empty.bytes().clone()).await?;
             // Two endpoints, or two mounts, may lead to one store.
             let seen = copied_from(primary, &(inside.unwrap_or_default() + KEY)).await;
             if seen.is_some_and(|origin| origin == primary.name()) {
-                outlet.delete(&[KEY.to_owned()]).await?;
+                uploader.delete(&[KEY.to_owned()]).await?;
                 return refuse(
                     "it is the primary, or lies in it, by another name; name another store",
                 );
@@ -96,7 +96,7 @@ fn below(top: &str, folder: &str) -> Option<String> {
 }
 
 /// The primary that the record under this key names, if there is such a record.
-async fn copied_from(store: &Store, key: &str) -> Option<String> {
+async fn copied_from(store: &StoreClient, key: &str) -> Option<String> {
     let bytes = store.read_primary(Request::new(key), URGENT).await.ok()?.bytes;
     Some(Record::parse(bytes).ok()?.primary().to_owned())
 }

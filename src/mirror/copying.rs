@@ -19,14 +19,14 @@ use crate::{
     format::stored::{manifest::Manifest, mirror_record::Row},
     message::spelling::option,
     source::NewObject,
-    store::{Outlet, Store, URGENT, is_absent},
+    store::{StoreClient, URGENT, Uploader, is_absent},
     sys::Task,
 };
 
 /// A larger object is read in parts of this size, `READ_AHEAD` at a time.
 const PART: u64 = 8 << 20;
 const READ_AHEAD: usize = 3;
-/// For all bytes between the primary and the outlet, which has a bound of its own.
+/// For all bytes between the primary and the uploader, which has a bound of its own.
 const MEMORY: usize = 128 << 20;
 /// Another refresh may discard an upload, or replace an object while it is read back.
 const TRIES: u32 = 3;
@@ -42,12 +42,12 @@ pub(super) enum Held {
 }
 
 pub(super) struct Copier {
-    primary: Arc<Store>,
+    primary: Arc<StoreClient>,
     /// The primary again, if it is on a file system, for its permissions.
-    folder: Option<Outlet>,
+    folder: Option<Uploader>,
     manifest: Manifest,
-    mirror: Arc<Store>,
-    outlet: Arc<Outlet>,
+    mirror: Arc<StoreClient>,
+    uploader: Arc<Uploader>,
     memory: Semaphore,
     bytes: AtomicU64,
 }
@@ -68,14 +68,14 @@ impl Sums {
 
 impl Copier {
     pub fn new(
-        primary: Arc<Store>,
-        folder: Option<Outlet>,
+        primary: Arc<StoreClient>,
+        folder: Option<Uploader>,
         manifest: Manifest,
-        mirror: Arc<Store>,
-        outlet: Arc<Outlet>,
+        mirror: Arc<StoreClient>,
+        uploader: Arc<Uploader>,
     ) -> Self {
         let (memory, bytes) = (Semaphore::new(MEMORY), AtomicU64::new(0));
-        Self { primary, folder, manifest, mirror, outlet, memory, bytes }
+        Self { primary, folder, manifest, mirror, uploader, memory, bytes }
     }
 
     /// Sent to the mirror so far.
@@ -157,12 +157,12 @@ impl Copier {
         if object.size <= PART {
             let bytes = parts.try_next().await?.map_or_else(Bytes::new, |content| content.bytes);
             sums.add(&bytes);
-            self.outlet.put(copy, bytes).await?;
+            self.uploader.put(copy, bytes).await?;
             self.bytes.fetch_add(object.size, Ordering::Relaxed);
             return Ok(true);
         }
-        let note = Arc::new(Note::new(self.outlet.clone(), &object.key));
-        let mut upload = self.outlet.stream(copy, note.clone());
+        let note = Arc::new(Note::new(self.uploader.clone(), &object.key));
+        let mut upload = self.uploader.stream(copy, note.clone());
         let lost = |error: Error| match error.kind() {
             ErrorKind::NotFound => Ok(false),
             _ => Err(error),
@@ -207,7 +207,7 @@ impl Copier {
 }
 
 /// An object's bytes in order, all of its one version.
-fn parts(store: &Arc<Store>, object: &Object) -> BoxStream<'static, Result<Content>> {
+fn parts(store: &Arc<StoreClient>, object: &Object) -> BoxStream<'static, Result<Content>> {
     let (store, whole, size) = (store.clone(), Request::of(&object.into()), object.size);
     let read = move |start: u64| {
         let (store, mut request) = (store.clone(), whole.again());

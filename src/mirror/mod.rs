@@ -21,7 +21,7 @@ use crate::{
         mirror_record::{KEY, Record, Row},
     },
     source::Location,
-    store::{Outlet, Store, is_absent, read_record},
+    store::{StoreClient, Uploader, is_absent, read_record},
     sys::{Task, spawn, unblock},
 };
 
@@ -131,13 +131,13 @@ impl Job {
         let (settings, limits) = self.data.cache().store_settings();
         let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
         let location = unblock(move || claim::resolve(mirror.location()?)).await??;
-        let outlet =
-            Arc::new(Outlet::open(&location, &settings, limits, None, Arc::new(|| false))?);
-        let store = Arc::new(Store::new(location.open(&settings)?, limits));
+        let uploader =
+            Arc::new(Uploader::open(&location, &settings, limits, None, Arc::new(|| false))?);
+        let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
         let record =
-            claim::claim(primary, &store, &outlet, (!self.overwrite).then_some(manifest)).await?;
-        let held = outlet.list("").await?;
-        uploads::clear_leftovers(&outlet, &held).await;
+            claim::claim(primary, &store, &uploader, (!self.overwrite).then_some(manifest)).await?;
+        let held = uploader.list("").await?;
+        uploads::clear_leftovers(&uploader, &held).await;
 
         let mut report = Mirrored {
             mirror: store.name().to_owned(),
@@ -149,18 +149,19 @@ impl Job {
         });
         report.unchanged = report.objects - wanted.len() as u64;
         (self.progress)(&report);
-        let gone = gone_from(primary, &outlet, unlisted, &mut rows).await;
-        outlet.delete(&gone).await?;
+        let gone = gone_from(primary, &uploader, unlisted, &mut rows).await;
+        uploader.delete(&gone).await?;
         report.deleted = gone.len() as u64;
 
         let folder = Location::parse(&manifest.about().root)
             .ok()
             .filter(|root| root.as_path().is_some() && root.as_str() == primary.name());
-        let open = |root| Outlet::open(&root, &settings, limits, None, Arc::new(|| false));
+        let open = |root| Uploader::open(&root, &settings, limits, None, Arc::new(|| false));
         let folder = folder.map(open).transpose()?;
-        let mut book = Book { rows, saved: record, outlet: outlet.clone(), store: store.clone() };
+        let mut book =
+            Book { rows, saved: record, uploader: uploader.clone(), store: store.clone() };
         let copier =
-            Arc::new(Copier::new(primary.clone(), folder, manifest.clone(), store, outlet));
+            Arc::new(Copier::new(primary.clone(), folder, manifest.clone(), store, uploader));
         let start = |(object, held): (u64, Held)| {
             let copier = copier.clone();
             Task(tokio::spawn(async move { copier.copy(object, held).await })).join()
@@ -209,8 +210,8 @@ impl Job {
 /// The keys that the primary says it lacks, since a manifest may be older than the mirror. The rows
 /// of the others, and of what lies behind a link, go back to `rows`.
 async fn gone_from(
-    primary: &Store,
-    mirror: &Outlet,
+    primary: &StoreClient,
+    mirror: &Uploader,
     unlisted: Vec<(String, Row)>,
     rows: &mut BTreeMap<u64, Row>,
 ) -> Vec<String> {
@@ -298,8 +299,8 @@ struct Book {
     rows: BTreeMap<u64, Row>,
     /// As this refresh last read or wrote it.
     saved: Record,
-    outlet: Arc<Outlet>,
-    store: Arc<Store>,
+    uploader: Arc<Uploader>,
+    store: Arc<StoreClient>,
 }
 
 impl Book {
@@ -318,7 +319,7 @@ impl Book {
             Record::new(self.saved.primary(), self.rows.values())
         });
         if stored.is_none_or(|stored| stored.bytes() != record.bytes()) {
-            self.outlet.put(KEY, record.bytes().clone()).await?;
+            self.uploader.put(KEY, record.bytes().clone()).await?;
         }
         self.saved = record;
         Ok(())

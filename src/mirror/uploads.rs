@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Object, Result,
     source::is_temporary,
-    store::{Journal, Outlet},
+    store::{Journal, Uploader},
 };
 
 /// Named like litter, as the record is.
@@ -25,18 +25,18 @@ struct Text {
 }
 
 pub(super) struct Note {
-    outlet: Arc<Outlet>,
+    uploader: Arc<Uploader>,
     key: String,
     name: OnceLock<String>,
 }
 
 impl Note {
-    pub fn new(outlet: Arc<Outlet>, key: &str) -> Self {
-        Self { outlet, key: key.to_owned(), name: OnceLock::new() }
+    pub fn new(uploader: Arc<Uploader>, key: &str) -> Self {
+        Self { uploader, key: key.to_owned(), name: OnceLock::new() }
     }
 
     pub async fn remove(&self) -> Result<()> {
-        self.outlet.delete(self.name.get().map(std::slice::from_ref).unwrap_or_default()).await
+        self.uploader.delete(self.name.get().map(std::slice::from_ref).unwrap_or_default()).await
     }
 }
 
@@ -46,7 +46,7 @@ impl Journal for Note {
         let name = self.name.get_or_init(|| format!("{PREFIX}{}", &digest[..32]));
         let text = Text { version: VERSION, key: self.key.clone(), upload: upload.to_owned() };
         async move {
-            self.outlet.put(name, serde_json::to_vec(&text).map_err(Error::invalid)?.into()).await
+            self.uploader.put(name, serde_json::to_vec(&text).map_err(Error::invalid)?.into()).await
         }
         .boxed()
     }
@@ -57,21 +57,21 @@ impl Journal for Note {
 
 /// Discards unfinished uploads and temporary files. A refresh that is still using one starts that
 /// object again. What cannot be discarded costs only space.
-pub(super) async fn clear_leftovers(outlet: &Outlet, held: &[Object]) {
+pub(super) async fn clear_leftovers(uploader: &Uploader, held: &[Object]) {
     let clear = async {
         let mut keys = Vec::new();
         for Object { key, size, .. } in held {
             if key.starts_with(PREFIX) && *size <= LARGEST {
-                let bytes = outlet.get(key, None).await?.unwrap_or_default();
+                let bytes = uploader.get(key, None).await?.unwrap_or_default();
                 let text = serde_json::from_slice::<Text>(&bytes).ok();
                 let Some(text) = text.filter(|text| text.version == VERSION) else { continue };
-                outlet.abort(&text.key, &text.upload).await?;
+                uploader.abort(&text.key, &text.upload).await?;
             } else if !is_temporary(key) {
                 continue;
             }
             keys.push(key.clone());
         }
-        outlet.delete(&keys).await
+        uploader.delete(&keys).await
     };
     if let Err(error) = clear.await {
         tracing::warn!("what an interrupted refresh left is still there: {error}");

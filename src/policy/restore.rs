@@ -2,7 +2,7 @@
 
 /// What the checkpoint has under a file's path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum PathRole {
     /// A file that is being written, or a folder for one.
     Wanted,
     /// A file that was not asked for, as another rank's.
@@ -12,7 +12,7 @@ pub(crate) enum Place {
 
 /// Where a file came from, as far as can be told.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum FileOrigin {
     /// It is this checkpoint's.
     This,
     /// tailcut wrote it there for a checkpoint that this one takes the place of.
@@ -32,10 +32,12 @@ pub(crate) enum Fate {
     Refuses,
 }
 
-pub(crate) fn fate(place: Place, origin: Origin, overwrite: bool) -> Fate {
+pub(crate) fn fate(place: PathRole, origin: FileOrigin, overwrite: bool) -> Fate {
     match (place, origin) {
-        (Place::Free, Origin::Unknown) | (Place::Free | Place::Others, Origin::This) => Fate::Stays,
-        (_, Origin::This | Origin::Earlier) | (Place::Wanted, Origin::LikeAnother) => Fate::Goes,
+        (PathRole::Free, FileOrigin::Unknown)
+        | (PathRole::Free | PathRole::Others, FileOrigin::This) => Fate::Stays,
+        (_, FileOrigin::This | FileOrigin::Earlier)
+        | (PathRole::Wanted, FileOrigin::LikeAnother) => Fate::Goes,
         _ if overwrite => Fate::Goes,
         _ => Fate::Refuses,
     }

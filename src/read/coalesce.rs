@@ -1,4 +1,4 @@
-//! Puts wanted samples on journeys: on one that is under way, or with their neighbours on a new one.
+//! Puts wanted samples on tasks: on one that is under way, or with their neighbours on a new one.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,32 +8,32 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{Fetcher, Flight, News, pending::State, task::Journey};
+use super::{Fetcher, PendingRead, ReadEvent, pending::State, task::ReadTask};
 use crate::{
     Result,
     format::stored::shard_map::Extent,
-    policy::request::merging::{Leg, What},
+    policy::request::merging::{Span, SpanKind},
     store::URGENT,
     sys::{Lock, Task, runtime},
 };
 
 /// What is in flight.
 #[derive(Default)]
-pub(super) struct Traffic {
-    pub flights: HashMap<u64, Weak<State>>,
+pub(super) struct InFlight {
+    pub reads: HashMap<u64, Weak<State>>,
     /// Journeys that decode blocks, under the first sample of each of their blocks, oldest first.
-    pub decoding: HashMap<u64, Vec<Arc<Cabin>>>,
+    pub decoding: HashMap<u64, Vec<Arc<Waiters>>>,
 }
 
-/// The flights on one journey. Where both are locked, `Traffic` is locked first.
+/// The pending reads on one task. Where both are locked, `InFlight` is locked first.
 #[derive(Default)]
-pub(super) struct Cabin {
-    pub seats: Mutex<Seats>,
+pub(super) struct Waiters {
+    pub list: Mutex<WaitList>,
     pub hurry: Arc<Notify>,
 }
 
 #[derive(Default)]
-pub(super) struct Seats {
+pub(super) struct WaitList {
     pub waiting: BTreeMap<u64, Weak<State>>,
     /// Samples below this have gone by.
     pub next: u64,
@@ -44,127 +44,142 @@ pub(super) struct Seats {
     pub task: Weak<Task<()>>,
 }
 
-/// A journey that is being made up.
-struct Departure {
-    leg: Leg,
+/// A task that is being made up.
+struct NewTask {
+    span: Span,
     priority: u64,
-    aboard: Vec<(u64, Flight)>,
+    waiting_reads: Vec<(u64, PendingRead)>,
     blocks: Vec<u64>,
-    cabin: Arc<Cabin>,
+    waiters: Arc<Waiters>,
 }
 
-impl Cabin {
-    /// `None` if the journey has gone past `index`, or was cancelled.
-    fn board(&self, index: u64, now: Duration) -> Option<Flight> {
-        let mut seats = self.seats.locked();
-        let task = seats.task.upgrade();
-        if index < seats.next || (task.is_none() && !seats.detached) {
+impl Waiters {
+    /// `None` if the task has gone past `index`, or was cancelled.
+    fn join(&self, index: u64, now: Duration) -> Option<PendingRead> {
+        let mut list = self.list.locked();
+        let task = list.task.upgrade();
+        if index < list.next || (task.is_none() && !list.detached) {
             return None;
         }
-        let flight = Flight::new(self.hurry.clone());
-        task.into_iter().for_each(|task| drop(flight.0.task.set(task)));
-        if let Some((grace, shared)) = seats.started {
-            flight.tell(News::Started(now + grace, shared), None);
+        let pending = PendingRead::new(self.hurry.clone());
+        task.into_iter().for_each(|task| drop(pending.0.task.set(task)));
+        if let Some((grace, shared)) = list.started {
+            pending.notify(ReadEvent::Started(now + grace, shared), None);
         }
-        seats.waiting.insert(index, Arc::downgrade(&flight.0));
-        Some(flight)
+        list.waiting.insert(index, Arc::downgrade(&pending.0));
+        Some(pending)
     }
 }
 
 impl Fetcher {
-    /// Joins the flight of a sample, or starts it, and says whether it is new.
-    pub fn fly(self: &Arc<Self>, index: u64, priority: u64) -> Result<(Flight, bool)> {
-        self.fly_many(&[(index, priority)])?.pop().ok_or_else(|| self.no_sample(index))
+    /// Joins the pending read of a sample, or starts it, and says whether it is new.
+    pub fn start_read(self: &Arc<Self>, index: u64, priority: u64) -> Result<(PendingRead, bool)> {
+        self.start_reads(&[(index, priority)])?.pop().ok_or_else(|| self.no_sample(index))
     }
 
     /// The same for each index and its priority, with neighbours in a shard sharing a read.
-    pub fn fly_many(self: &Arc<Self>, wanted: &[(u64, u64)]) -> Result<Vec<(Flight, bool)>> {
+    pub fn start_reads(
+        self: &Arc<Self>,
+        wanted: &[(u64, u64)],
+    ) -> Result<Vec<(PendingRead, bool)>> {
         let runtime = runtime()?;
         let mut order: Vec<usize> = (0..wanted.len()).collect();
         order.sort_unstable_by_key(|&place| wanted[place]);
-        let legs: Vec<Leg> =
-            order.iter().map(|&place| self.leg(wanted[place].0)).collect::<Result<_>>()?;
+        let spans: Vec<Span> =
+            order.iter().map(|&place| self.span(wanted[place].0)).collect::<Result<_>>()?;
 
-        let mut flights = vec![None; wanted.len()];
-        let mut new: Vec<Departure> = Vec::new();
-        let mut traffic = self.traffic.locked();
-        for (place, leg) in order.into_iter().zip(legs) {
+        let mut reads = vec![None; wanted.len()];
+        let mut new: Vec<NewTask> = Vec::new();
+        let mut in_flight = self.in_flight.locked();
+        for (place, span) in order.into_iter().zip(spans) {
             let (index, priority) = wanted[place];
-            let known = traffic.flights.get(&index).and_then(Weak::upgrade).map(Flight);
+            let known = in_flight.reads.get(&index).and_then(Weak::upgrade).map(PendingRead);
             let is_new = known.is_none();
             let joined = known.or_else(|| {
-                traffic
+                in_flight
                     .decoding
-                    .get(&leg.samples.start)?
+                    .get(&span.samples.start)?
                     .iter()
-                    .find_map(|cabin| cabin.board(index, self.store.clock.now()))
+                    .find_map(|waiters| waiters.join(index, self.store.clock.now()))
             });
-            let flight = match joined {
-                Some(flight) if priority == URGENT => {
-                    flight.hurry();
-                    flight
+            let pending = match joined {
+                Some(pending) if priority == URGENT => {
+                    pending.hurry();
+                    pending
                 }
-                Some(flight) => flight,
+                Some(pending) => pending,
                 None => {
-                    if !new.last_mut().is_some_and(|last| last.leg.absorb(&leg)) {
-                        let (aboard, blocks, cabin) = Default::default();
-                        new.push(Departure { leg: leg.clone(), priority, aboard, blocks, cabin });
+                    if !new.last_mut().is_some_and(|last| last.span.absorb(&span)) {
+                        let (waiting_reads, blocks, waiters) = Default::default();
+                        new.push(NewTask {
+                            span: span.clone(),
+                            priority,
+                            waiting_reads,
+                            blocks,
+                            waiters,
+                        });
                     }
                     let last = new.len() - 1;
-                    let Departure { priority: first_priority, aboard, blocks, cabin, .. } =
-                        &mut new[last];
-                    if matches!(leg.what, What::Blocks { .. })
-                        && blocks.last() != Some(&leg.samples.start)
+                    let NewTask {
+                        priority: first_priority, waiting_reads, blocks, waiters, ..
+                    } = &mut new[last];
+                    if matches!(span.kind, SpanKind::Blocks { .. })
+                        && blocks.last() != Some(&span.samples.start)
                     {
-                        blocks.push(leg.samples.start);
+                        blocks.push(span.samples.start);
                     }
                     *first_priority = priority.min(*first_priority);
-                    let flight = Flight::new(cabin.hurry.clone());
-                    aboard.push((index, flight.clone()));
-                    flight
+                    let pending = PendingRead::new(waiters.hurry.clone());
+                    waiting_reads.push((index, pending.clone()));
+                    pending
                 }
             };
-            traffic.flights.insert(index, Arc::downgrade(&flight.0));
-            flights[place] = Some((flight, is_new));
+            in_flight.reads.insert(index, Arc::downgrade(&pending.0));
+            reads[place] = Some((pending, is_new));
         }
-        new.sort_unstable_by_key(|departure| departure.priority);
-        for Departure { leg, priority, aboard, blocks, cabin } in new {
-            blocks
-                .iter()
-                .for_each(|&first| traffic.decoding.entry(first).or_default().push(cabin.clone()));
-            let ticket = if blocks.is_empty() {
-                self.store.ticket(priority)
+        new.sort_unstable_by_key(|new| new.priority);
+        for NewTask { span, priority, waiting_reads, blocks, waiters } in new {
+            blocks.iter().for_each(|&first| {
+                in_flight.decoding.entry(first).or_default().push(waiters.clone())
+            });
+            let permit = if blocks.is_empty() {
+                self.store.permit(priority)
             } else {
-                self.decoders.ticket(priority)
+                self.decoders.permit(priority)
             };
-            let mut seats = cabin.seats.locked();
-            seats
-                .waiting
-                .extend(aboard.iter().map(|(index, flight)| (*index, Arc::downgrade(&flight.0))));
-            let journey =
-                Journey { fetcher: self.clone(), cabin: cabin.clone(), leg, blocks, priority };
-            let task = Arc::new(Task(runtime.spawn(journey.run(ticket))));
-            seats.task = Arc::downgrade(&task);
-            aboard.iter().for_each(|(_, flight)| drop(flight.0.task.set(task.clone())));
+            let mut list = waiters.list.locked();
+            list.waiting.extend(
+                waiting_reads.iter().map(|(index, pending)| (*index, Arc::downgrade(&pending.0))),
+            );
+            let read_task = ReadTask {
+                fetcher: self.clone(),
+                waiters: waiters.clone(),
+                span,
+                blocks,
+                priority,
+            };
+            let task = Arc::new(Task(runtime.spawn(read_task.run(permit))));
+            list.task = Arc::downgrade(&task);
+            waiting_reads.iter().for_each(|(_, pending)| drop(pending.0.task.set(task.clone())));
         }
-        Ok(flights.into_iter().flatten().collect())
+        Ok(reads.into_iter().flatten().collect())
     }
 
     /// The smallest read that brings a sample.
-    fn leg(&self, index: u64) -> Result<Leg> {
+    fn span(&self, index: u64) -> Result<Span> {
         let spot = self.spot(index)?;
-        let (samples, what) = match spot.map.map(|map| map.extent(spot.row)) {
-            None => (index..index + 1, What::File(spot.entry.size)),
-            Some(Some(Extent::Bytes { range, .. })) => (index..index + 1, What::Bytes(range)),
+        let (samples, kind) = match spot.map.map(|map| map.extent(spot.row)) {
+            None => (index..index + 1, SpanKind::File(spot.entry.size)),
+            Some(Some(Extent::Bytes { range, .. })) => (index..index + 1, SpanKind::Bytes(range)),
             Some(Some(Extent::Block { first, block })) => {
                 let first = index - (spot.row - first);
                 (
                     first..first.saturating_add(block.rows),
-                    What::Blocks { stored: block.stored_bytes, decoded: block.decoded_bytes },
+                    SpanKind::Blocks { stored: block.stored_bytes, decoded: block.decoded_bytes },
                 )
             }
             Some(None) => return Err(self.no_sample(index)),
         };
-        Ok(Leg { object: spot.object, samples, what })
+        Ok(Span { object: spot.object, samples, kind })
     }
 }

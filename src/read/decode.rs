@@ -1,4 +1,4 @@
-//! The part of a journey that decodes blocks.
+//! The part of a task that decodes blocks.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -7,13 +7,13 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{shard_reader::Remote, task::Journey};
+use super::{shard_reader::ShardReader, task::ReadTask};
 use crate::{
     Error, ErrorKind, Result,
     disk::{Claim, Stored},
     format::stored::shard_map::Extent,
-    policy::request::merging::What,
-    store::limiter::Ticket,
+    policy::request::merging::SpanKind,
+    store::limiter::Permit,
     sys::Lock,
 };
 
@@ -21,37 +21,38 @@ use crate::{
 const MAX_PAUSE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(5);
 
-impl Journey {
-    /// Decoders block on their reads, so each has a thread. The ticket bounds their number.
-    pub(super) fn decode_apart(self, ticket: Ticket, claim: Option<Claim>) {
-        self.cabin.seats.locked().detached = true;
-        let journey = Arc::new(self);
-        let decoding = journey.clone();
+impl ReadTask {
+    /// Decoders block on their reads, so each has a thread. The permit bounds their number.
+    pub(super) fn decode_apart(self, permit: Permit, claim: Option<Claim>) {
+        self.waiters.list.locked().detached = true;
+        let read_task = Arc::new(self);
+        let decoding = read_task.clone();
         let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
             if let Err(error) = decoding.decode(claim) {
                 decoding.fail_anew(&error);
             }
-            drop(ticket);
+            drop(permit);
         });
         if let Err(error) = spawned {
-            journey.fail_anew(&Error::io("cannot start a thread to decode a block", &error));
+            read_task.fail_anew(&Error::io("cannot start a thread to decode a block", &error));
         }
     }
 
     fn decode(&self, mut claim: Option<Claim>) -> Result<()> {
-        let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.leg.samples.start)?);
+        let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.span.samples.start)?);
         let decoder = fetcher.decoder(&spot)?;
         let all_columns =
             fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
-        let together = match self.leg.what {
-            What::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
+        let together = match self.span.kind {
+            SpanKind::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
             _ => 0,
         };
-        let remote = Remote::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
-            .reading_ahead(together);
+        let remote =
+            ShardReader::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
+                .reading_ahead(together);
         let mut going = true;
         for &first in &self.blocks {
-            let row = spot.row + (first - self.leg.samples.start);
+            let row = spot.row + (first - self.span.samples.start);
             let Some(Extent::Block { block, .. }) = spot.map.and_then(|map| map.extent(row)) else {
                 return Err(fetcher.no_sample(first));
             };
@@ -103,22 +104,22 @@ impl Journey {
         useful
     }
 
-    /// Whether a flight takes this row. A decoder that has run out of room ahead of a loader waits
+    /// Whether a pending read takes this row. A decoder that has run out of room ahead of a loader waits
     /// for it: going on would push out the rows that it needs next, and it would read them again.
     fn is_taken(&self, index: u64, payload: &Bytes, claim: &mut Option<Claim>) -> bool {
         let (fetcher, began) = (&self.fetcher, self.now());
         loop {
-            let seats = self.cabin.seats.locked();
+            let list = self.waiters.list.locked();
             if let Some((&wanted, _)) =
-                seats.waiting.range(index..).find(|(_, flight)| flight.strong_count() > 0)
+                list.waiting.range(index..).find(|(_, pending)| pending.strong_count() > 0)
             {
                 return wanted == index;
             }
-            drop(seats);
+            drop(list);
             let worth_waiting = fetcher.store.feeds_a_loader()
                 && !fetcher.decoders.has_a_queue()
                 && self.now() - began < MAX_PAUSE;
-            if !worth_waiting || fetcher.shelf.locked().has_room(payload.len() as u64) {
+            if !worth_waiting || fetcher.memory.locked().has_room(payload.len() as u64) {
                 return false;
             }
             // Other processes would wait in vain, since the rest does not reach the cache.

@@ -7,17 +7,17 @@ use std::{
 
 use crate::{
     Error, Result,
-    disk::{Tier, View},
+    disk::{DiskTier, View},
     format::stored::manifest::Manifest,
 };
 
 const RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) enum Disk {
+pub(crate) enum LocalView {
     Open(View),
     /// The folder had no owner, or no room, when the dataset was opened.
     Awaited {
-        tier: Arc<Tier>,
+        tier: Arc<DiskTier>,
         why: Error,
         since: Option<u64>,
         tried: Mutex<Instant>,
@@ -26,10 +26,10 @@ pub(crate) enum Disk {
     None(Error),
 }
 
-impl Disk {
+impl LocalView {
     /// Only samples that were checked `since` will be found. This may wait for the folder's owner.
     pub fn open(
-        tier: Result<Arc<Tier>>,
+        tier: Result<Arc<DiskTier>>,
         store: &str,
         manifest: &Manifest,
         since: Option<u64>,
@@ -57,7 +57,7 @@ impl Disk {
     }
 
     /// The same, after another try if one is due. This may wait for the folder's owner.
-    pub fn view_at_last(&self, store: &str, manifest: &Manifest) -> Result<&View, &Error> {
+    pub fn view_or_reopen(&self, store: &str, manifest: &Manifest) -> Result<&View, &Error> {
         if let Self::Awaited { tier, since, tried, view, .. } = self
             && view.get().is_none()
             && let Ok(mut tried) = tried.try_lock()

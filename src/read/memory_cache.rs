@@ -6,13 +6,13 @@ use lru::LruCache;
 /// What an entry takes beside its bytes.
 const OVERHEAD: u64 = 128;
 
-pub(crate) struct Shelf {
+pub(crate) struct MemoryCache {
     samples: LruCache<u64, Bytes>,
     bytes: u64,
     limit: u64,
 }
 
-impl Shelf {
+impl MemoryCache {
     pub fn new(limit: u64) -> Self {
         Self { samples: LruCache::unbounded(), bytes: 0, limit }
     }

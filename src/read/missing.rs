@@ -10,9 +10,9 @@ use crate::{Error, store::URGENT, sys::Lock};
 const MEMORY: Duration = Duration::from_secs(2);
 const MOST: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-pub(crate) struct Gone(Mutex<LruCache<u64, (Duration, Error)>>);
+pub(crate) struct MissingShards(Mutex<LruCache<u64, (Duration, Error)>>);
 
-impl Gone {
+impl MissingShards {
     pub(super) fn new() -> Self {
         Self(Mutex::new(LruCache::new(MOST)))
     }

@@ -1,4 +1,4 @@
-//! Drives reads: one flight for each sample, its turn at the store, its hedges and its retries.
+//! Drives reads: one pending read for each sample, its turn at the store, its hedges and its retries.
 
 mod coalesce;
 mod decode;
@@ -25,14 +25,14 @@ use bytes::Bytes;
 use lru::LruCache;
 
 pub use self::hits::Hit;
-use self::missing::Gone;
+use self::missing::MissingShards;
 pub(crate) use self::{
-    local::Disk,
-    memory_cache::Shelf,
-    node_share::Home,
-    pending::{Flight, News},
+    local::LocalView,
+    memory_cache::MemoryCache,
+    node_share::NodeShare,
+    pending::{PendingRead, ReadEvent},
     revalidate::Checks,
-    shard_reader::Remote,
+    shard_reader::ShardReader,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -47,14 +47,14 @@ use crate::{
     },
     policy::eviction::Purpose,
     source::Budget,
-    store::{Store, URGENT, limiter::Turnstile},
+    store::{StoreClient, URGENT, limiter::Turnstile},
     sys::Lock,
 };
 
 /// Memory for samples that were read ahead or came late when the disk cannot take them.
-const SHELF_BYTES: u64 = 64 << 20;
+const MEMORY_BYTES: u64 = 64 << 20;
 /// The same where blocks are decoded, whose other rows will be wanted soon.
-const BLOCK_SHELF_BYTES: u64 = 256 << 20;
+const BLOCK_MEMORY_BYTES: u64 = 256 << 20;
 /// Blocks are decoded as many at a time as fit in this as stored, from 2 to 32.
 const DECODING_BYTES: u64 = 512 << 20;
 /// Each may hold a shard's footer.
@@ -66,23 +66,23 @@ pub(crate) const UNSIZED_BYTES: u64 = 192 << 20;
 
 /// Gets a dataset's samples from wherever they are.
 pub(crate) struct Fetcher {
-    pub store: Arc<Store>,
+    pub store: Arc<StoreClient>,
     pub manifest: Manifest,
-    pub disk: Disk,
+    pub disk: LocalView,
     /// Samples that have come from the store.
     pub fetched: AtomicU64,
     /// Samples that have come from the group.
     pub group_hits: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
-    pub gone: Gone,
+    pub missing: MissingShards,
     unsized_reads: Budget,
     /// For a key list of files, unless the user vouches for them.
     checks: Option<Checks>,
     realm: blake3::Hash,
-    traffic: Mutex<coalesce::Traffic>,
-    homes: Mutex<Vec<Weak<Home>>>,
-    shelf: Mutex<Shelf>,
+    in_flight: Mutex<coalesce::InFlight>,
+    shares: Mutex<Vec<Weak<NodeShare>>>,
+    memory: Mutex<MemoryCache>,
     decoders: Turnstile,
     open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
     next_priority: AtomicU64,
@@ -94,9 +94,9 @@ pub(crate) struct Fetcher {
 
 impl Fetcher {
     pub fn new(
-        store: Store,
+        store: StoreClient,
         manifest: Manifest,
-        disk: Disk,
+        disk: LocalView,
         checks: Option<Checks>,
         writing: Arc<tokio::sync::RwLock<()>>,
     ) -> Self {
@@ -114,11 +114,15 @@ impl Fetcher {
             fetched: AtomicU64::new(0),
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
-            gone: Gone::new(),
+            missing: MissingShards::new(),
             unsized_reads: Budget::new(UNSIZED_BYTES),
-            traffic: Mutex::default(),
-            homes: Mutex::default(),
-            shelf: Mutex::new(Shelf::new(if blocks { BLOCK_SHELF_BYTES } else { SHELF_BYTES })),
+            in_flight: Mutex::default(),
+            shares: Mutex::default(),
+            memory: Mutex::new(MemoryCache::new(if blocks {
+                BLOCK_MEMORY_BYTES
+            } else {
+                MEMORY_BYTES
+            })),
             decoders: Turnstile::new((DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize),
             open_decoders: Mutex::new(LruCache::new(OPEN_DECODERS)),
             next_priority: AtomicU64::new(URGENT + 1),
@@ -128,8 +132,8 @@ impl Fetcher {
     }
 
     /// This may wait for the folder's owner.
-    pub fn view_at_last(&self) -> Result<&View, &Error> {
-        self.disk.view_at_last(self.store.name(), &self.manifest)
+    pub fn view_or_reopen(&self) -> Result<&View, &Error> {
+        self.disk.view_or_reopen(self.store.name(), &self.manifest)
     }
 
     pub fn spot(&self, index: u64) -> Result<Spot<'_>> {
@@ -165,7 +169,7 @@ impl Fetcher {
 
     /// Takes a sample that was fetched and is waiting in memory.
     pub fn in_memory(&self, index: u64) -> Option<Bytes> {
-        self.shelf.locked().take(index)
+        self.memory.locked().take(index)
     }
 
     /// A sample's size, if it is on the local disk.
@@ -175,7 +179,7 @@ impl Fetcher {
 
     /// Whether any sample is queued for the store, or on its way from there.
     pub fn is_reading(&self) -> bool {
-        self.traffic.locked().flights.values().any(|flight| flight.strong_count() > 0)
+        self.in_flight.locked().reads.values().any(|pending| pending.strong_count() > 0)
     }
 
     /// Priorities for `count` reads ahead, behind all that were given out before.
@@ -183,14 +187,14 @@ impl Fetcher {
         self.next_priority.fetch_add(count, Ordering::Relaxed)
     }
 
-    /// Whether another process will find a flight's sample, without its being handed over.
-    pub fn is_within_reach(&self, flight: &Flight) -> bool {
-        flight.is_on_disk() && self.disk.view().is_ok_and(View::has_had_room)
+    /// Whether another process will find a pending read's sample, without its being handed over.
+    pub fn is_within_reach(&self, pending: &PendingRead) -> bool {
+        pending.is_on_disk() && self.disk.view().is_ok_and(View::has_had_room)
     }
 
     /// Puts a sample where another process will find it, and keeps it there until one has.
     pub fn hand_over(&self, index: u64, bytes: &[u8]) {
-        let Ok(view) = self.view_at_last() else { return };
+        let Ok(view) = self.view_or_reopen() else { return };
         if view.unchecked(index).is_none() {
             view.unpin(false);
             let stored = self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
@@ -214,7 +218,7 @@ impl Fetcher {
     }
 
     fn keep(&self, index: u64, version: &str, bytes: &[u8], purposes: &[Purpose]) -> Stored {
-        match (self.view_at_last(), self.manifest.spot(index)) {
+        match (self.view_or_reopen(), self.manifest.spot(index)) {
             (Ok(view), Some(spot)) => {
                 let identity = self.identity(&spot, version);
                 let put = |purposes: &[Purpose]| view.put(index, &identity, bytes, purposes);
@@ -223,7 +227,7 @@ impl Fetcher {
                     return put(&passing.collect::<Vec<_>>());
                 }
                 match put(purposes) {
-                    Stored::NoRoom if self.make_room_at_home(view, index) => put(purposes),
+                    Stored::NoRoom if self.evict_guests(view, index) => put(purposes),
                     stored => stored,
                 }
             }
@@ -235,11 +239,11 @@ impl Fetcher {
     /// Holds on to a block's row that nobody wants yet and the cache has no room for. Says whether
     /// that pushed nothing else out of memory.
     fn set_aside(&self, index: u64, bytes: &[u8]) -> bool {
-        let room = self.shelf.locked().has_room(bytes.len() as u64);
+        let room = self.memory.locked().has_room(bytes.len() as u64);
         if !room && matches!(self.keep(index, "", bytes, &[Purpose::Window]), Stored::Kept) {
             return true;
         }
-        self.shelf.locked().put(index, Bytes::copy_from_slice(bytes));
+        self.memory.locked().put(index, Bytes::copy_from_slice(bytes));
         room
     }
 

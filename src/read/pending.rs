@@ -19,7 +19,7 @@ use crate::{
 
 /// What a watcher is told, with the time on the store's clock.
 #[derive(Debug, Clone)]
-pub(crate) enum News {
+pub(crate) enum ReadEvent {
     /// With the size of the read, where that is not the sample's own.
     Started(Duration, Option<u64>),
     Ended(Duration, Result<Bytes>),
@@ -37,10 +37,10 @@ pub(super) struct Marks {
 
 #[derive(Default)]
 struct Stage {
-    started: Option<News>,
+    started: Option<ReadEvent>,
     ended: Option<(Duration, Result<Bytes>)>,
     stored: Option<Stored>,
-    watchers: Vec<Box<dyn Fn(News) + Send>>,
+    watchers: Vec<Box<dyn Fn(ReadEvent) + Send>>,
     marks: Marks,
     group_hits: Vec<Arc<AtomicU64>>,
     fetched: bool,
@@ -49,18 +49,18 @@ struct Stage {
 pub(super) struct State {
     stage: Mutex<Stage>,
     changed: Notify,
-    /// Sends the journey to the front of the queue.
+    /// Sends the task to the front of the queue.
     pub hurry: Arc<Notify>,
-    /// The journey, which ends when all that are on it have been dropped.
+    /// The task, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
     pub weight: OnceLock<crate::store::Weight>,
 }
 
 /// The read is cancelled when the last of these is dropped.
 #[derive(Clone)]
-pub(crate) struct Flight(pub(super) Arc<State>);
+pub(crate) struct PendingRead(pub(super) Arc<State>);
 
-impl Flight {
+impl PendingRead {
     pub(super) fn new(hurry: Arc<Notify>) -> Self {
         Self(Arc::new(State {
             stage: Mutex::default(),
@@ -128,11 +128,11 @@ impl Flight {
     }
 
     /// Calls `watcher` with what has happened and what will. It must not block.
-    pub fn watch(&self, watcher: impl Fn(News) + Send + 'static) {
+    pub fn watch(&self, watcher: impl Fn(ReadEvent) + Send + 'static) {
         let mut stage = self.0.stage.locked();
         stage.started.clone().into_iter().for_each(&watcher);
         match &stage.ended {
-            Some((at, result)) => watcher(News::Ended(*at, result.clone())),
+            Some((at, result)) => watcher(ReadEvent::Ended(*at, result.clone())),
             None => stage.watchers.push(Box::new(watcher)),
         }
     }
@@ -161,15 +161,15 @@ impl Flight {
 
     /// Passes news on, with what the tier made of the sample if that is known. Only the first end
     /// counts. Returns the marks as of this moment.
-    pub(super) fn tell(&self, news: News, stored: Option<Stored>) -> Marks {
+    pub(super) fn notify(&self, event: ReadEvent, stored: Option<Stored>) -> Marks {
         let mut stage = self.0.stage.locked();
         stage.stored = stage.stored.take().or(stored);
-        match &news {
-            News::Started(..) => stage.started = Some(news.clone()),
-            News::Ended(..) if stage.ended.is_some() => {}
-            News::Ended(at, result) => stage.ended = Some((*at, result.clone())),
+        match &event {
+            ReadEvent::Started(..) => stage.started = Some(event.clone()),
+            ReadEvent::Ended(..) if stage.ended.is_some() => {}
+            ReadEvent::Ended(at, result) => stage.ended = Some((*at, result.clone())),
         }
-        stage.watchers.iter().for_each(|watcher| watcher(news.clone()));
+        stage.watchers.iter().for_each(|watcher| watcher(event.clone()));
         if stage.ended.is_some() {
             stage.watchers.clear();
             self.0.changed.notify_waiters();

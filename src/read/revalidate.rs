@@ -10,13 +10,13 @@ use bytes::Bytes;
 
 use super::{
     Fetcher,
-    through_group::{Brought, Sharing},
+    through_group::{GroupRead, Received},
 };
 use crate::{
     Content, ErrorKind, Request, Result,
     disk::{Listed, View},
     source::Allowance,
-    store::{limiter::Ticket, primary::Primary},
+    store::{limiter::Permit, primary::Primary},
     sys::{meters, unblock},
 };
 
@@ -37,16 +37,16 @@ pub(super) enum File {
     /// The copy on the disk serves.
     Cached(Bytes),
     /// With the time at which the store was asked for it, if it was.
-    Read(Brought, Option<u64>),
+    Read(Received, Option<u64>),
 }
 
 impl Fetcher {
     /// Reads a sample that is a whole object.
     pub(super) async fn read_file(
         self: &Arc<Self>,
-        ticket: &mut Ticket,
+        permit: &mut Permit,
         index: u64,
-        sharing: &Sharing,
+        grouping: &GroupRead,
         allowance: Option<Arc<Allowance>>,
     ) -> Result<File> {
         let entry = self.spot(index)?.entry;
@@ -54,21 +54,21 @@ impl Fetcher {
         request.allowance = allowance;
         if let Some(checks) = &self.checks
             && let Some(file) =
-                Box::pin(self.check(checks, ticket, index, &request, sharing)).await?
+                Box::pin(self.check(checks, permit, index, &request, grouping)).await?
         {
             return Ok(file);
         }
-        Ok(File::Read(self.store.read_grouped(ticket, &request, entry.size, sharing).await?, None))
+        Ok(File::Read(self.store.read_grouped(permit, &request, entry.size, grouping).await?, None))
     }
 
     /// `None` if the store is down, and the disk has no copy.
     async fn check(
         self: &Arc<Self>,
         checks: &Checks,
-        ticket: &mut Ticket,
+        permit: &mut Permit,
         index: u64,
         request: &Request,
-        sharing: &Sharing,
+        grouping: &GroupRead,
     ) -> Result<Option<File>> {
         let (store, asked_at) = (&self.store, View::now());
         let view = self.disk.view().ok();
@@ -77,21 +77,21 @@ impl Fetcher {
             view.zip(copy.as_ref()).inspect(|(view, copy)| view.confirm(copy, asked_at));
             Ok(Some(File::Cached(bytes)))
         };
-        let replaced = |brought| {
+        let replaced = |received| {
             view.zip(copy.as_ref()).inspect(|(view, copy)| view.forget(copy));
-            Ok(Some(File::Read(brought, Some(asked_at))))
+            Ok(Some(File::Read(received, Some(asked_at))))
         };
         let from_store = |content: Content| {
             checks.versionless.store(content.version.is_empty(), Ordering::Relaxed);
             let version = content.firm_version().to_owned();
-            Brought { content: content.with_version(version), from_group: false }
+            Received { content: content.with_version(version), from_group: false }
         };
         if copy.is_none() && !store.has_other_copies() {
-            return replaced(from_store(store.read(ticket, request, None).await?));
+            return replaced(from_store(store.read(permit, request, None).await?));
         }
 
         if !checks.versionless.load(Ordering::Relaxed) {
-            match checks.primary.ask(store, ticket, &Request::first_byte(&request.key)).await {
+            match checks.primary.ask(store, permit, &Request::first_byte(&request.key)).await {
                 Ok(None) => return self.while_down(checks, index, &copy).await,
                 Ok(Some(found)) if !found.firm_version().is_empty() => {
                     let (version, size) = (found.version, found.object_size);
@@ -103,9 +103,9 @@ impl Fetcher {
                     }
                     let mut exact = request.again();
                     (exact.version, exact.object_size) = (Some(version), size);
-                    match store.read_grouped(ticket, &exact, size, sharing).await {
+                    match store.read_grouped(permit, &exact, size, grouping).await {
                         Err(error) if error.kind() == ErrorKind::Changed => {}
-                        brought => return replaced(brought?),
+                        received => return replaced(received?),
                     }
                 }
                 // That is how an empty object answers.
@@ -114,13 +114,13 @@ impl Fetcher {
             }
         }
         // Without a version, only the bytes can tell.
-        let Some(content) = checks.primary.ask(store, ticket, request).await? else {
+        let Some(content) = checks.primary.ask(store, permit, request).await? else {
             return self.while_down(checks, index, &copy).await;
         };
-        let brought = from_store(content);
-        match self.read_copy(index, &copy, &brought.content.version).await? {
-            Some(bytes) if bytes == brought.content.bytes => confirmed(bytes),
-            _ => replaced(brought),
+        let received = from_store(content);
+        match self.read_copy(index, &copy, &received.content.version).await? {
+            Some(bytes) if bytes == received.content.bytes => confirmed(bytes),
+            _ => replaced(received),
         }
     }
 

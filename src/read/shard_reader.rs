@@ -12,12 +12,12 @@ use std::{
 
 use bytes::Bytes;
 
-use super::through_group::{Brought, Sharing, Via};
+use super::through_group::{GroupRead, Received, Via};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::{shard::ShardBytes, stored::manifest::Entry},
     policy::request::{group::Cut, merging::REQUEST_BYTES},
-    store::Store,
+    store::StoreClient,
     sys::{Task, block_on, runtime},
 };
 
@@ -28,8 +28,8 @@ const GAP: u64 = 16 << 10;
 /// Covers the headers between blocks, which their sizes leave out.
 const SLACK: u64 = 64 << 10;
 
-pub(crate) struct Remote<'a> {
-    store: &'a Arc<Store>,
+pub(crate) struct ShardReader<'a> {
+    store: &'a Arc<StoreClient>,
     request: Request,
     len: u64,
     priority: u64,
@@ -43,9 +43,9 @@ pub(crate) struct Remote<'a> {
     from_group: Cell<bool>,
 }
 
-impl<'a> Remote<'a> {
+impl<'a> ShardReader<'a> {
     pub fn new(
-        store: &'a Arc<Store>,
+        store: &'a Arc<StoreClient>,
         shard: &Entry<'_>,
         priority: u64,
         abandoned: &'a AtomicBool,
@@ -105,7 +105,7 @@ impl<'a> Remote<'a> {
                 parts.by_ref().take(READ_AHEAD - under_way.len()).map(|part| self.start(part)),
             );
             let part = under_way.pop_front()?.and_then(|task| block_on(task.join())?);
-            let part = part.map(|Brought { content, from_group }| {
+            let part = part.map(|Received { content, from_group }| {
                 self.from_group.set(self.from_group.get() && from_group);
                 content.bytes
             });
@@ -113,7 +113,7 @@ impl<'a> Remote<'a> {
         })
     }
 
-    fn start(&self, range: Range<u64>) -> Result<Task<Result<Brought>>> {
+    fn start(&self, range: Range<u64>) -> Result<Task<Result<Received>>> {
         if self.abandoned.load(Ordering::Relaxed) {
             return Err(Error::new(
                 ErrorKind::Io,
@@ -123,8 +123,8 @@ impl<'a> Remote<'a> {
         let (store, mut request, priority) =
             (self.store.clone(), self.request.again(), self.priority);
         request.range = Some(range);
-        let sharing = Sharing::new(Cut::Pages(self.len), self.via.get());
-        let read = async move { store.read_grouped_in_turn(request, priority, &sharing).await };
+        let grouping = GroupRead::new(Cut::Pages(self.len), self.via.get());
+        let read = async move { store.read_grouped_in_turn(request, priority, &grouping).await };
         Ok(Task(runtime()?.spawn(read)))
     }
 
@@ -135,7 +135,7 @@ impl<'a> Remote<'a> {
     }
 }
 
-impl ShardBytes for Remote<'_> {
+impl ShardBytes for ShardReader<'_> {
     fn len(&self) -> u64 {
         self.len
     }

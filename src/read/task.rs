@@ -8,11 +8,11 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Disk, Fetcher, Flight, News,
-    coalesce::Cabin,
+    Fetcher, LocalView, PendingRead, ReadEvent,
+    coalesce::Waiters,
     pending::Marks,
     revalidate::File,
-    through_group::{Brought, Sharing, Via},
+    through_group::{GroupRead, Received, Via},
 };
 use crate::{
     Error, ErrorKind, Request, Result,
@@ -25,11 +25,11 @@ use crate::{
         eviction::Purpose,
         request::{
             group::Cut,
-            merging::{Leg, What},
+            merging::{Span, SpanKind},
         },
     },
     source::Allowance,
-    store::{URGENT, is_absent, limiter::Ticket},
+    store::{URGENT, is_absent, limiter::Permit},
     sys::Lock,
 };
 
@@ -43,7 +43,7 @@ const MAX_POLL: Duration = Duration::from_millis(20);
 
 /// What a read brought: samples by their index, and the version that the store named.
 #[derive(Default)]
-struct Cargo {
+struct Arrival {
     rows: Vec<(u64, Result<Bytes>)>,
     version: String,
     from_group: bool,
@@ -55,60 +55,63 @@ struct Cargo {
     allowance: Option<Arc<Allowance>>,
 }
 
-/// Dropping this takes it and its flights off the lists.
-pub(super) struct Journey {
+/// Dropping this takes it and its pending reads off the lists.
+pub(super) struct ReadTask {
     pub fetcher: Arc<Fetcher>,
-    pub cabin: Arc<Cabin>,
-    pub leg: Leg,
+    pub waiters: Arc<Waiters>,
+    pub span: Span,
     /// The first sample of each block that it decodes.
     pub blocks: Vec<u64>,
     pub priority: u64,
 }
 
-impl Journey {
-    pub async fn run(self, mut ticket: Ticket) {
+impl ReadTask {
+    pub async fn run(self, mut permit: Permit) {
         let asked = self.now();
-        ticket.wait(&self.cabin.hurry).await;
-        if let Some(error) = self.fetcher.gone.lately(self.leg.object, asked, self.priority) {
+        permit.wait(&self.waiters.hurry).await;
+        if let Some(error) = self.fetcher.missing.lately(self.span.object, asked, self.priority) {
             return self.fail(&error);
         }
         // A whole window waits its turn, and must not take a read's memory for each sample.
-        Box::pin(self.travel(ticket)).await;
+        Box::pin(self.read_and_deliver(permit)).await;
     }
 
-    async fn travel(self, mut ticket: Ticket) {
-        let (grace, shared) = match &self.leg.what {
-            What::File(_) => (Duration::ZERO, None),
-            What::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),
+    async fn read_and_deliver(self, mut permit: Permit) {
+        let (grace, shared) = match &self.span.kind {
+            SpanKind::File(_) => (Duration::ZERO, None),
+            SpanKind::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),
             // The store's latencies say nothing of decoding, so that time is not held against it.
-            What::Blocks { stored, decoded } => (at_slow_rate(*decoded), Some(*stored)),
+            SpanKind::Blocks { stored, decoded } => (at_slow_rate(*decoded), Some(*stored)),
         };
-        self.cabin.seats.locked().started = Some((grace, shared));
-        for (_, flight) in self.aboard() {
-            flight.tell(News::Started(self.now() + grace, shared), None);
+        self.waiters.list.locked().started = Some((grace, shared));
+        for (_, pending) in self.waiting_reads() {
+            pending.notify(ReadEvent::Started(self.now() + grace, shared), None);
         }
-        match self.claim_and_read(&mut ticket).await {
+        match self.claim_and_read(&mut permit).await {
             Err(error) => self.fail_anew(&error),
             Ok(None) => {}
-            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(ticket, claim),
-            Ok(Some((cargo, _claim))) if cargo.cached => self.land_cached(cargo),
-            Ok(Some((cargo, claim))) => self.unload(cargo, (ticket, claim)).await,
+            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(permit, claim),
+            Ok(Some((arrival, _claim))) if arrival.cached => self.deliver_cached(arrival),
+            Ok(Some((arrival, claim))) => self.store_and_deliver(arrival, (permit, claim)).await,
         }
     }
 
-    /// `None` if another process, or an earlier journey, has brought all that was wanted.
-    async fn claim_and_read(&self, ticket: &mut Ticket) -> Result<Option<(Cargo, Option<Claim>)>> {
+    /// `None` if another process, or an earlier task, has brought all that was wanted.
+    async fn claim_and_read(
+        &self,
+        permit: &mut Permit,
+    ) -> Result<Option<(Arrival, Option<Claim>)>> {
         let lease = LEASE
-            + at_slow_rate(match &self.leg.what {
-                What::File(size) => size.unwrap_or(0),
-                What::Bytes(range) => range.end - range.start,
-                What::Blocks { stored, decoded } => stored.saturating_add(*decoded),
+            + at_slow_rate(match &self.span.kind {
+                SpanKind::File(size) => size.unwrap_or(0),
+                SpanKind::Bytes(range) => range.end - range.start,
+                SpanKind::Blocks { stored, decoded } => stored.saturating_add(*decoded),
             });
-        let (began, mut read) = (self.now(), std::pin::pin!(self.read(ticket)));
+        let (began, mut read) = (self.now(), std::pin::pin!(self.read(permit)));
         loop {
             let claim =
-                self.fetcher.disk.view().ok().map(|view| view.claim(self.leg.samples.clone()));
-            if self.land_what_is_local() {
+                self.fetcher.disk.view().ok().map(|view| view.claim(self.span.samples.clone()));
+            if self.deliver_local() {
                 return Ok(None);
             }
             if !matches!(claim, Some(None)) {
@@ -117,43 +120,43 @@ impl Journey {
             // Past the lease the holder may be stopped, so our own read races it.
             let waited = self.now() - began;
             tokio::select! {
-                cargo = &mut read, if waited >= lease => return Ok(Some((cargo?, None))),
+                arrival = &mut read, if waited >= lease => return Ok(Some((arrival?, None))),
                 () = tokio::time::sleep((waited / 8).min(MAX_POLL)) => {}
             }
         }
     }
 
-    /// Says whether that leaves nobody waiting. Nobody can board after that.
-    fn land_what_is_local(&self) -> bool {
-        for (index, _) in self.aboard() {
+    /// Says whether that leaves nobody waiting. Nobody can join after that.
+    fn deliver_local(&self) -> bool {
+        for (index, _) in self.waiting_reads() {
             if let Some(bytes) = self.fetcher.local(index) {
                 let stored = if self.fetcher.resident(index).is_some() {
                     Stored::Kept
                 } else {
                     Stored::NoRoom
                 };
-                self.land(index, Ok(bytes), stored, self.now());
+                self.deliver(index, Ok(bytes), stored, self.now());
             }
         }
         self.close_if_empty()
     }
 
-    fn land_cached(&self, cargo: Cargo) {
-        for (index, payload) in cargo.rows {
+    fn deliver_cached(&self, arrival: Arrival) {
+        for (index, payload) in arrival.rows {
             payload.iter().for_each(|bytes| self.fetcher.saw(index, bytes.len() as u64));
-            seat(&self.cabin, index).iter().for_each(Flight::mark_cached);
-            self.land(index, payload, Stored::Kept, self.now());
+            waiter(&self.waiters, index).iter().for_each(PendingRead::mark_cached);
+            self.deliver(index, payload, Stored::Kept, self.now());
         }
     }
 
-    async fn read(&self, ticket: &mut Ticket) -> Result<Cargo> {
+    async fn read(&self, permit: &mut Permit) -> Result<Arrival> {
         let mut via = Via::Group;
         loop {
-            let cargo = self.read_via(ticket, via).await?;
-            let key = self.fetcher.spot(self.leg.samples.start)?.entry.key;
-            let sound = cargo.rows.iter().all(|(_, payload)| payload.is_ok());
+            let arrival = self.read_via(permit, via).await?;
+            let key = self.fetcher.spot(self.span.samples.start)?.entry.key;
+            let sound = arrival.rows.iter().all(|(_, payload)| payload.is_ok());
             if sound || via == Via::StoreAlone || !self.fetcher.store.doubt(key) {
-                return Ok(cargo);
+                return Ok(arrival);
             }
             via = Via::StoreAlone;
         }
@@ -161,47 +164,47 @@ impl Journey {
 
     async fn read_whole(
         &self,
-        ticket: &mut Ticket,
+        permit: &mut Permit,
         entry: &Entry<'_>,
-        sharing: &Sharing,
-    ) -> Result<Cargo> {
-        let (fetcher, index) = (&self.fetcher, self.leg.samples.start);
+        grouping: &GroupRead,
+    ) -> Result<Arrival> {
+        let (fetcher, index) = (&self.fetcher, self.span.samples.start);
         // A caller who waits holds the bytes anyway, and a loader has a window of its own.
         let is_bounded =
             entry.size.is_none() && self.priority != URGENT && !fetcher.store.feeds_a_loader();
         let allowance = is_bounded.then(|| fetcher.unsized_reads.allowance());
-        let (Brought { content, from_group }, checked_at) =
-            match fetcher.read_file(ticket, index, sharing, allowance.clone()).await? {
+        let (Received { content, from_group }, checked_at) =
+            match fetcher.read_file(permit, index, grouping, allowance.clone()).await? {
                 File::Cached(bytes) => {
-                    return Ok(Cargo {
+                    return Ok(Arrival {
                         rows: vec![(index, Ok(bytes))],
                         cached: true,
-                        ..Cargo::default()
+                        ..Arrival::default()
                     });
                 }
-                File::Read(brought, checked_at) => (brought, checked_at),
+                File::Read(received, checked_at) => (received, checked_at),
             };
         // With the format named, files are served as they are.
         if fetcher.manifest.about().detected {
             stub::check(&content.bytes).map_err(|error| fetcher.store.about(entry.key, &error))?;
         }
         let (rows, version) = (vec![(index, Ok(content.bytes))], content.version);
-        Ok(Cargo { rows, version, from_group, checked_at, cached: false, allowance })
+        Ok(Arrival { rows, version, from_group, checked_at, cached: false, allowance })
     }
 
-    async fn read_via(&self, ticket: &mut Ticket, via: Via) -> Result<Cargo> {
-        let (fetcher, first) = (&self.fetcher, self.leg.samples.start);
+    async fn read_via(&self, permit: &mut Permit, via: Via) -> Result<Arrival> {
+        let (fetcher, first) = (&self.fetcher, self.span.samples.start);
         let spot = fetcher.spot(first)?;
         let mut request = Request::of(&spot.entry);
-        let sharing =
-            |cut| Sharing { hurry: Some(self.cabin.hurry.clone()), ..Sharing::new(cut, via) };
-        let (range, map) = match (&self.leg.what, spot.map) {
-            (What::File(_), _) => {
-                return self.read_whole(ticket, &spot.entry, &sharing(Cut::Whole)).await;
+        let grouping =
+            |cut| GroupRead { hurry: Some(self.waiters.hurry.clone()), ..GroupRead::new(cut, via) };
+        let (range, map) = match (&self.span.kind, spot.map) {
+            (SpanKind::File(_), _) => {
+                return self.read_whole(permit, &spot.entry, &grouping(Cut::Whole)).await;
             }
-            (What::Bytes(range), Some(map)) => (range, map),
+            (SpanKind::Bytes(range), Some(map)) => (range, map),
             // Blocks are read as their decoder asks.
-            _ => return Ok(Cargo::default()),
+            _ => return Ok(Arrival::default()),
         };
         request.range = Some(range.clone());
         let rows = || {
@@ -209,15 +212,15 @@ impl Journey {
                 Some(Extent::Bytes { range, .. }) => Some(range),
                 _ => None,
             };
-            self.leg.samples.clone().filter_map(bytes_of).collect()
+            self.span.samples.clone().filter_map(bytes_of).collect()
         };
         let cut = match (&fetcher.store.group, spot.entry.size) {
             (Some(_), Some(size)) => Cut::of_rows(size, map.rows, rows),
             _ => Cut::Whole,
         };
         let size = Some(range.end - range.start);
-        let Brought { content, from_group } =
-            fetcher.store.read_grouped(ticket, &request, size, &sharing(cut)).await?;
+        let Received { content, from_group } =
+            fetcher.store.read_grouped(permit, &request, size, &grouping(cut)).await?;
         let bytes = content.bytes;
         let decoder = fetcher.decoder(&spot)?;
         let unpack = |index: u64| {
@@ -240,52 +243,53 @@ impl Journey {
             };
             payload.map(apart).map_err(|error| fetcher.store.about(spot.entry.key, &error))
         };
-        Ok(Cargo {
-            rows: self.leg.samples.clone().map(|index| (index, unpack(index))).collect(),
+        Ok(Arrival {
+            rows: self.span.samples.clone().map(|index| (index, unpack(index))).collect(),
             from_group,
-            ..Cargo::default()
+            ..Arrival::default()
         })
     }
 
-    /// `held` is let go of after the write: the ticket bounds the bytes that wait for the disk, and
+    /// `held` is let go of after the write: the permit bounds the bytes that wait for the disk, and
     /// the claim is what other processes wait on.
-    async fn unload(self, cargo: Cargo, held: (Ticket, Option<Claim>)) {
-        let (at, cabin, rows) = (self.now(), self.cabin.clone(), cargo.rows.clone());
-        if let (What::File(None), [(index, Ok(bytes))]) = (&self.leg.what, &rows[..]) {
+    async fn store_and_deliver(self, arrival: Arrival, held: (Permit, Option<Claim>)) {
+        let (at, waiters, rows) = (self.now(), self.waiters.clone(), arrival.rows.clone());
+        if let (SpanKind::File(None), [(index, Ok(bytes))]) = (&self.span.kind, &rows[..]) {
             self.fetcher.saw(*index, bytes.len() as u64);
-            seat(&cabin, *index)
-                .map(|flight| flight.0.weight.set(self.fetcher.store.hold(bytes.len() as u64)));
+            waiter(&waiters, *index)
+                .map(|pending| pending.0.weight.set(self.fetcher.store.hold(bytes.len() as u64)));
         }
-        // Until the cache has a sample, whoever asks for it must find its flight.
-        let held = (held, self.aboard());
+        // Until the cache has a sample, whoever asks for it must find its pending read.
+        let held = (held, self.waiting_reads());
         let writing = self.fetcher.writing.clone().read_owned().await;
-        let (from_group, diskless) = (cargo.from_group, matches!(self.fetcher.disk, Disk::None(_)));
+        let (from_group, diskless) =
+            (arrival.from_group, matches!(self.fetcher.disk, LocalView::None(_)));
         // The group answers faster than a disk takes a write, which a caller need not wait for.
         let at_once = from_group && self.priority == URGENT;
         let hand_out = || {
             for (index, payload) in rows.iter().filter(|(_, payload)| payload.is_ok()) {
-                if let Some(flight) = seat(&cabin, *index) {
+                if let Some(pending) = waiter(&waiters, *index) {
                     if from_group {
-                        flight.mark_from_group();
+                        pending.mark_from_group();
                     }
-                    flight.tell(News::Ended(at, payload.clone()), None);
+                    pending.notify(ReadEvent::Ended(at, payload.clone()), None);
                 }
             }
         };
         let write = move || {
-            for (index, payload) in cargo.rows {
+            for (index, payload) in arrival.rows {
                 match payload {
                     Ok(bytes) => {
-                        let stored = self.keep(index, &cargo.version, &bytes, from_group);
-                        if let (Stored::Kept, Some(checked_at)) = (&stored, cargo.checked_at) {
+                        let stored = self.keep(index, &arrival.version, &bytes, from_group);
+                        if let (Stored::Kept, Some(checked_at)) = (&stored, arrival.checked_at) {
                             self.fetcher.confirm(index, checked_at);
                         }
                         self.pass(index, bytes, stored, at);
                     }
-                    Err(error) => self.land(index, Err(error), Stored::NoRoom, at),
+                    Err(error) => self.deliver(index, Err(error), Stored::NoRoom, at),
                 }
             }
-            drop((held, cargo.allowance, self, writing));
+            drop((held, arrival.allowance, self, writing));
         };
         if diskless {
             write();
@@ -300,7 +304,7 @@ impl Journey {
         }
     }
 
-    /// Offers a sample to the cache, for what its flight asks if it has one.
+    /// Offers a sample to the cache, for what its pending read asks if it has one.
     pub(super) fn keep(
         &self,
         index: u64,
@@ -308,48 +312,49 @@ impl Journey {
         bytes: &Bytes,
         from_group: bool,
     ) -> Stored {
-        let (fetcher, flight) = (&self.fetcher, seat(&self.cabin, index));
-        if flight.is_none() && fetcher.resident(index).is_some() {
+        let (fetcher, pending) = (&self.fetcher, waiter(&self.waiters, index));
+        if pending.is_none() && fetcher.resident(index).is_some() {
             return Stored::Kept;
         }
-        if flight.is_none() && fetcher.is_guest(index) {
+        if pending.is_none() && fetcher.is_guest(index) {
             return Stored::NoRoom;
         }
-        let Marks { late, awaited, .. } = flight.as_ref().map(Flight::marks).unwrap_or_default();
+        let Marks { late, awaited, .. } =
+            pending.as_ref().map(PendingRead::marks).unwrap_or_default();
         let purposes: &[Purpose] = match (late, awaited) {
             (false, false) => &[Purpose::Sample],
             (false, true) => &[Purpose::Sample, Purpose::Window],
             (true, false) => &[Purpose::Late, Purpose::Sample],
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
-        flight.iter().for_each(Flight::mark_fetched);
+        pending.iter().for_each(PendingRead::mark_fetched);
         if from_group {
-            flight.iter().for_each(Flight::mark_from_group);
+            pending.iter().for_each(PendingRead::mark_from_group);
             fetcher.group_hits.fetch_add(1, Ordering::Relaxed);
         } else {
             fetcher.fetched.fetch_add(1, Ordering::Relaxed);
         }
         let stored = fetcher.keep(index, version, bytes, purposes);
         if awaited && !matches!(stored, Stored::Kept) {
-            fetcher.shelf.locked().put(index, bytes.clone());
+            fetcher.memory.locked().put(index, bytes.clone());
         }
         stored
     }
 
-    /// Goes past a sample, and hands it to its flight if it has one. It must have been put wherever
-    /// it goes by now, since whoever is too late to board looks for it there.
+    /// Goes past a sample, and hands it to its pending read if it has one. It must have been put wherever
+    /// it goes by now, since whoever is too late to join looks for it there.
     pub(super) fn pass(&self, index: u64, bytes: Bytes, stored: Stored, at: Duration) {
-        self.cabin.seats.locked().next = index + 1;
-        self.land(index, Ok(bytes), stored, at);
+        self.waiters.list.locked().next = index + 1;
+        self.deliver(index, Ok(bytes), stored, at);
     }
 
-    fn land(&self, index: u64, result: Result<Bytes>, stored: Stored, at: Duration) {
-        let Some(state) = self.cabin.seats.locked().waiting.remove(&index) else { return };
-        // First, so that whoever hears of an error and asks again gets a new flight.
+    fn deliver(&self, index: u64, result: Result<Bytes>, stored: Stored, at: Duration) {
+        let Some(state) = self.waiters.list.locked().waiting.remove(&index) else { return };
+        // First, so that whoever hears of an error and asks again gets a new pending read.
         self.unlist(index, &state);
-        let Some(flight) = state.upgrade().map(Flight) else { return };
+        let Some(pending) = state.upgrade().map(PendingRead) else { return };
         let result = result.map_err(|error| self.naming(index, error));
-        let marks = flight.tell(News::Ended(at, result.clone()), Some(stored));
+        let marks = pending.notify(ReadEvent::Ended(at, result.clone()), Some(stored));
         if let (true, Ok(bytes)) = (marks.for_other_process, result) {
             self.fetcher.hand_over(index, &bytes);
         }
@@ -365,22 +370,22 @@ impl Journey {
         }
     }
 
-    /// Ends the flights of all samples below `end` with an error.
+    /// Ends the pending reads of all samples below `end` with an error.
     pub(super) fn fail_below(&self, end: u64, error: &Error) {
         let waiting: Vec<u64> = {
-            let mut seats = self.cabin.seats.locked();
-            seats.next = end;
-            seats.waiting.range(..end).map(|(&index, _)| index).collect()
+            let mut list = self.waiters.list.locked();
+            list.next = end;
+            list.waiting.range(..end).map(|(&index, _)| index).collect()
         };
         waiting
             .into_iter()
-            .for_each(|index| self.land(index, Err(error.clone()), Stored::NoRoom, self.now()));
+            .for_each(|index| self.deliver(index, Err(error.clone()), Stored::NoRoom, self.now()));
     }
 
-    /// The same for an error that was met on this journey.
+    /// The same for an error that was met on this task.
     pub(super) fn fail_anew(&self, error: &Error) {
-        if is_absent(error) && !matches!(self.leg.what, What::File(_)) {
-            self.fetcher.gone.note(self.leg.object, self.now(), error);
+        if is_absent(error) && !matches!(self.span.kind, SpanKind::File(_)) {
+            self.fetcher.missing.note(self.span.object, self.now(), error);
         }
         self.fail(error);
     }
@@ -390,27 +395,26 @@ impl Journey {
     }
 
     pub(super) fn close_if_empty(&self) -> bool {
-        let mut seats = self.cabin.seats.locked();
-        let empty = seats.waiting.values().rev().all(|state| state.strong_count() == 0);
+        let mut list = self.waiters.list.locked();
+        let empty = list.waiting.values().rev().all(|state| state.strong_count() == 0);
         if empty {
-            seats.next = u64::MAX;
+            list.next = u64::MAX;
         }
         empty
     }
 
-    fn aboard(&self) -> Vec<(u64, Flight)> {
-        let seats = self.cabin.seats.locked();
-        seats
-            .waiting
+    fn waiting_reads(&self) -> Vec<(u64, PendingRead)> {
+        let list = self.waiters.list.locked();
+        list.waiting
             .iter()
-            .filter_map(|(&index, state)| Some((index, Flight(state.upgrade()?))))
+            .filter_map(|(&index, state)| Some((index, PendingRead(state.upgrade()?))))
             .collect()
     }
 
     fn unlist(&self, index: u64, state: &Weak<super::pending::State>) {
-        let flights = &mut self.fetcher.traffic.locked().flights;
-        if flights.get(&index).is_some_and(|listed| listed.ptr_eq(state)) {
-            flights.remove(&index);
+        let reads = &mut self.fetcher.in_flight.locked().reads;
+        if reads.get(&index).is_some_and(|listed| listed.ptr_eq(state)) {
+            reads.remove(&index);
         }
     }
 
@@ -419,28 +423,28 @@ impl Journey {
     }
 }
 
-impl Drop for Journey {
+impl Drop for ReadTask {
     fn drop(&mut self) {
         // Whoever still waits, after a panic or the dataset's end, must not wait for ever.
-        if !self.close_if_empty() || !self.cabin.seats.locked().waiting.is_empty() {
+        if !self.close_if_empty() || !self.waiters.list.locked().waiting.is_empty() {
             self.fail(&Error::new(
                 ErrorKind::Io,
                 format_args!("a read of {} was given up", self.fetcher.store.name()),
             ));
         }
-        let decoding = &mut self.fetcher.traffic.locked().decoding;
+        let decoding = &mut self.fetcher.in_flight.locked().decoding;
         for first in &self.blocks {
-            let cabins = decoding.entry(*first).or_default();
-            cabins.retain(|cabin| !Arc::ptr_eq(cabin, &self.cabin));
-            if cabins.is_empty() {
+            let all = decoding.entry(*first).or_default();
+            all.retain(|waiters| !Arc::ptr_eq(waiters, &self.waiters));
+            if all.is_empty() {
                 decoding.remove(first);
             }
         }
     }
 }
 
-fn seat(cabin: &Cabin, index: u64) -> Option<Flight> {
-    cabin.seats.locked().waiting.get(&index)?.upgrade().map(Flight)
+fn waiter(waiters: &Waiters, index: u64) -> Option<PendingRead> {
+    waiters.list.locked().waiting.get(&index)?.upgrade().map(PendingRead)
 }
 
 fn at_slow_rate(bytes: u64) -> Duration {

@@ -19,7 +19,7 @@ use crate::{
     format::stored::segment::Identity,
     group::{Group, Search},
     policy::request::group::{Cut, HedgeDelays, poll},
-    store::{Store, limiter::Ticket},
+    store::{StoreClient, limiter::Permit},
     sys::meters,
 };
 
@@ -32,7 +32,7 @@ pub(crate) enum Via {
 }
 
 /// How a read goes through the group.
-pub(crate) struct Sharing {
+pub(crate) struct GroupRead {
     pub cut: Cut,
     pub via: Via,
     /// Names the object's content where the request has no version, as a recorded sum does.
@@ -41,62 +41,62 @@ pub(crate) struct Sharing {
     pub hurry: Option<Arc<Notify>>,
 }
 
-impl Sharing {
+impl GroupRead {
     pub fn new(cut: Cut, via: Via) -> Self {
         Self { cut, via, version: None, hurry: None }
     }
 }
 
-pub(crate) struct Brought {
+pub(crate) struct Received {
     pub content: Content,
     /// None of it came from the store.
     pub from_group: bool,
 }
 
-impl Store {
-    /// Reads something that is not a flight's. Call this on tailcut's runtime.
+impl StoreClient {
+    /// Reads something that is not a pending read's. Call this on tailcut's runtime.
     pub async fn read_grouped_in_turn(
         &self,
         request: Request,
         priority: u64,
-        sharing: &Sharing,
-    ) -> Result<Brought> {
-        let mut ticket = self.ticket(priority);
-        ticket.wait(&Notify::new()).await;
+        grouping: &GroupRead,
+    ) -> Result<Received> {
+        let mut permit = self.permit(priority);
+        permit.wait(&Notify::new()).await;
         let size = request.range.as_ref().map(|range| range.end - range.start);
-        self.read_grouped(&mut ticket, &request, size, sharing).await
+        self.read_grouped(&mut permit, &request, size, grouping).await
     }
 
     /// The same as `read` where there is no group. Only reads of the store count towards its pace.
     ///
-    /// Leases are taken with the ticket in hand and are acted on before any more waiting, so no two
+    /// Leases are taken with the permit in hand and are acted on before any more waiting, so no two
     /// nodes ever wait for each other.
     pub(super) async fn read_grouped(
         &self,
-        ticket: &mut Ticket,
+        permit: &mut Permit,
         request: &Request,
         size: Option<u64>,
-        sharing: &Sharing,
-    ) -> Result<Brought> {
-        let from_store = |content| Brought { content, from_group: false };
-        let Some((group, mut search)) = self.search(request, size, sharing) else {
-            return self.read(ticket, request, size).await.map(from_store);
+        grouping: &GroupRead,
+    ) -> Result<Received> {
+        let from_store = |content| Received { content, from_group: false };
+        let Some((group, mut search)) = self.search(request, size, grouping) else {
+            return self.read(permit, request, size).await.map(from_store);
         };
         group.keep_pace(search.missing()).await;
-        let (began, deadline) = (self.clock.now(), self.pace(|pace| pace.deadline(size)));
+        let (began, deadline) = (self.clock.now(), self.stats(|stats| stats.deadline(size)));
         let (mut from_group, mut lease) = (true, false);
-        if sharing.via == Via::StoreAlone {
+        if grouping.via == Via::StoreAlone {
             search.take_over();
         }
         loop {
             if search.missing() > 0 {
                 let mut delays = group.hedge_delays(search.missing(), deadline);
-                if let (Some(delays), true) = (&mut delays, ticket.is_urgent()) {
+                if let (Some(delays), true) = (&mut delays, permit.is_urgent()) {
                     delays.late = delays.early;
                 }
                 // Boxed, so that a read with no group is not twice the size for it.
-                let whole = Box::pin(self.read(ticket, request, size));
-                let hedge = hedge_is_due(group, delays, sharing.hurry.as_deref());
+                let whole = Box::pin(self.read(permit, request, size));
+                let hedge = hedge_is_due(group, delays, grouping.hurry.as_deref());
                 if let Some(content) = ask(group, &mut search, lease, hedge, whole).await? {
                     search.fill(&search.span(), &content.bytes);
                     meters::GROUP_MISSES.add(1);
@@ -112,7 +112,7 @@ impl Store {
                     true => (request.again(), size),
                     false => (part(request, &run), Some(run.end - run.start)),
                 };
-                let content = Box::pin(self.read(ticket, &part, size)).await?;
+                let content = Box::pin(self.read(permit, &part, size)).await?;
                 search.fill(&run, &content.bytes);
                 meters::GROUP_MISSES.add(from_group.into());
                 if run == search.span() {
@@ -127,7 +127,7 @@ impl Store {
                     meters::GROUP_HITS.add(1);
                     meters::GROUP_BYTES.add(content.bytes.len() as u64);
                 }
-                return Ok(Brought { content, from_group });
+                return Ok(Received { content, from_group });
             }
             match poll(self.clock.now() - began, search.missing(), deadline) {
                 Some(pause) => tokio::time::sleep(pause).await,
@@ -140,10 +140,10 @@ impl Store {
         &self,
         request: &Request,
         size: Option<u64>,
-        sharing: &Sharing,
+        grouping: &GroupRead,
     ) -> Option<(&Arc<Group>, Search)> {
         let group = self.group.as_ref()?;
-        let version = request.version.as_deref().or(sharing.version.as_deref());
+        let version = request.version.as_deref().or(grouping.version.as_deref());
         if (version.is_none() && !group.shares_unversioned(self.name())) || !group.begin_read() {
             return None;
         }
@@ -154,7 +154,7 @@ impl Store {
             version,
         );
         let span = request.range.clone().or(size.map(|size| 0..size));
-        Some((group, Search::new(group, object, span, &sharing.cut)?))
+        Some((group, Search::new(group, object, span, &grouping.cut)?))
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) use self::{
     links::Links,
     posix::{as_unreadable, is_temporary, widest_mode},
     rules::flaw,
-    sink::{Body, Existing, Part, Progress, Sink, Time, Whole, new_mark},
+    sink::{Body, Existing, Progress, Sink, Time, UploadPart, Whole, new_mark},
 };
 pub use self::{
     local::{is_url, local_path},

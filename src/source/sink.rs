@@ -42,7 +42,7 @@ pub(crate) trait Sink: Source {
     fn begin<'a>(&'a self, object: NewObject<'a>) -> Answer<'a, String>;
 
     /// Stores a part, and gives its tag. A part may be sent again, but only with the same bytes.
-    fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String>;
+    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String>;
 
     /// Makes the object of all the parts. It succeeds again if this upload has made it already.
     fn finish<'a>(&'a self, whole: Whole<'a>, progress: Progress) -> Answer<'a, ()>;
@@ -110,7 +110,7 @@ pub(crate) struct Body {
 
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "cloud"), allow(dead_code))]
-pub(crate) struct Part<'a> {
+pub(crate) struct UploadPart<'a> {
     pub key: &'a str,
     pub upload: &'a str,
     /// From 0.

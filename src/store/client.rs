@@ -14,9 +14,9 @@ use tokio::sync::Notify;
 
 use super::{
     URGENT,
-    limiter::{Gate, Ticket, Weight},
+    limiter::{Gate, Permit, Weight},
     mirrors::{CopyStatus, Mirrors, OpenMirror},
-    timings::Tally,
+    timings::ReadTimings,
 };
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result, Source,
@@ -24,8 +24,8 @@ use crate::{
     message::spelling::option,
     policy::request::{
         attempts::{Attempts, Failure, Step},
-        copies::{Among, Copies, MAX_MIRRORS, PRIMARY},
-        stats::Pace,
+        copies::{Copies, CopySet, MAX_MIRRORS, PRIMARY},
+        stats::StoreStats,
     },
     source::{MAX_READ, is_on_the_web},
     sys::{Clock, Lock, meters},
@@ -39,7 +39,7 @@ pub(crate) struct Limits {
 }
 
 /// A source, and what has been learned of its pace.
-pub(crate) struct Store {
+pub(crate) struct StoreClient {
     source: Arc<dyn Source>,
     /// Copy number 1 comes first.
     mirrors: Vec<Arc<OpenMirror>>,
@@ -51,15 +51,15 @@ pub(crate) struct Store {
     pub clock: Clock,
     /// What `read_grouped` asks first.
     pub group: Option<Arc<Group>>,
-    pub tally: Tally,
+    pub timings: ReadTimings,
 }
 
-impl Store {
+impl StoreClient {
     pub fn new(
         source: Arc<dyn Source>,
         Limits { hedge_budget, concurrency, timeout }: Limits,
     ) -> Self {
-        let gate = Gate::new(Pace::new(hedge_budget, concurrency, timeout), concurrency);
+        let gate = Gate::new(StoreStats::new(hedge_budget, concurrency, timeout), concurrency);
         Self {
             source,
             mirrors: Vec::new(),
@@ -69,14 +69,14 @@ impl Store {
             hedges: AtomicU64::new(0),
             clock: Clock::start(),
             group: None,
-            tally: Tally::default(),
+            timings: ReadTimings::default(),
         }
     }
 
     /// Lets reads go to these copies of the source too.
     pub fn with_mirrors(self, mirrors: &Mirrors) -> Self {
         let mirrors = mirrors.of(self.name());
-        self.gate.locked().pace.copies = Copies::new(mirrors.len());
+        self.gate.locked().stats.copies = Copies::new(mirrors.len());
         Self { mirrors, ..self }
     }
 
@@ -85,7 +85,7 @@ impl Store {
         let status = |copy: usize| CopyStatus {
             name: self.name_of(copy).to_owned(),
             reads: self.tallies[copy].0.load(Ordering::Relaxed),
-            resting: self.pace(|pace| pace.copies.is_resting(copy)),
+            resting: self.stats(|stats| stats.copies.is_resting(copy)),
         };
         (0..=self.mirrors.len()).map(status).collect()
     }
@@ -111,8 +111,8 @@ impl Store {
         self.hedges.load(Ordering::Relaxed)
     }
 
-    pub fn pace<T>(&self, ask: impl FnOnce(&Pace) -> T) -> T {
-        ask(&self.gate.locked().pace)
+    pub fn stats<T>(&self, ask: impl FnOnce(&StoreStats) -> T) -> T {
+        ask(&self.gate.locked().stats)
     }
 
     /// Makes room for this many bytes of samples whose sizes were not known beforehand.
@@ -129,11 +129,11 @@ impl Store {
         Weight::new(&self.gate, bytes, 0)
     }
 
-    pub(crate) fn ticket(&self, priority: u64) -> Ticket {
-        Ticket::take(&self.gate, priority)
+    pub(crate) fn permit(&self, priority: u64) -> Permit {
+        Permit::take(&self.gate, priority)
     }
 
-    /// Reads something that is not a flight's. Call this on tailcut's runtime.
+    /// Reads something that is not a pending read's. Call this on tailcut's runtime.
     pub async fn read_in_turn(&self, request: Request, priority: u64) -> Result<Content> {
         self.queue_and_read(&request, priority, true).await
     }
@@ -149,11 +149,11 @@ impl Store {
         priority: u64,
         from_any: bool,
     ) -> Result<Content> {
-        let mut ticket = self.ticket(priority);
-        ticket.wait(&Notify::new()).await;
-        let among = if from_any { self.holders(request) } else { Among::PRIMARY };
+        let mut permit = self.permit(priority);
+        permit.wait(&Notify::new()).await;
+        let among = if from_any { self.holders(request) } else { CopySet::PRIMARY };
         let size = request.range.as_ref().map(|range| range.end - range.start);
-        self.read_among(among, &mut ticket, request, size).await
+        self.read_from(among, &mut permit, request, size).await
     }
 
     /// An object's size and version at the primary, without a listing. Call this on tailcut's runtime.
@@ -199,17 +199,17 @@ impl Store {
     /// `size` is how many bytes must come, if that is known.
     pub(crate) async fn read(
         &self,
-        ticket: &mut Ticket,
+        permit: &mut Permit,
         request: &Request,
         size: Option<u64>,
     ) -> Result<Content> {
-        self.read_among(self.holders(request), ticket, request, size).await
+        self.read_from(self.holders(request), permit, request, size).await
     }
 
-    pub(crate) async fn read_among(
+    pub(crate) async fn read_from(
         &self,
-        among: Among,
-        ticket: &mut Ticket,
+        among: CopySet,
+        permit: &mut Permit,
         request: &Request,
         size: Option<u64>,
     ) -> Result<Content> {
@@ -222,7 +222,7 @@ impl Store {
             ));
         }
         loop {
-            if let Some(content) = self.try_among(among, ticket, request, size).await? {
+            if let Some(content) = self.try_from_copies(among, permit, request, size).await? {
                 return Ok(content);
             }
             if let Some(allowance) = &request.allowance {
@@ -232,16 +232,16 @@ impl Store {
     }
 
     /// `None` if the answer was turned away for lack of memory, which is no fault of the store's.
-    async fn try_among(
+    async fn try_from_copies(
         &self,
-        among: Among,
-        ticket: &mut Ticket,
+        among: CopySet,
+        permit: &mut Permit,
         request: &Request,
         size: Option<u64>,
     ) -> Result<Option<Content>> {
         let mut attempts = Attempts::new(size, self.clock.now()).among(among);
         let mut requests: Vec<(u32, Request)> = Vec::new();
-        let mut watch = self.tally.watch(&request.key);
+        let mut timer = self.timings.timer(&request.key);
         let mut under_way = FuturesUnordered::new();
         let mut last_error: Option<Error> = None;
         loop {
@@ -251,19 +251,19 @@ impl Store {
             });
             let step = {
                 let mut gate = self.gate.locked();
-                if attempts.is_straggler(&gate.pace, now) {
-                    ticket.step_aside(&mut gate);
+                if attempts.is_late(&gate.stats, now) {
+                    permit.step_aside(&mut gate);
                 }
-                attempts.step(&mut gate.pace, now)
+                attempts.step(&mut gate.stats, now)
             };
             let until = match step {
                 Step::Send { attempt, hedge } => {
-                    watch.sent(attempt, hedge);
+                    timer.sent(attempt, hedge);
                     self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
                     let request = request.again();
                     requests.push((attempt, request.clone()));
                     let copy = attempts.copy_of(attempt);
-                    if among != Among::PRIMARY && self.pace(|pace| pace.copies.is_down(copy)) {
+                    if among != CopySet::PRIMARY && self.stats(|stats| stats.copies.is_down(copy)) {
                         self.warn(copy, format_args!("it keeps failing or does not answer"));
                     }
                     under_way.push(
@@ -273,7 +273,7 @@ impl Store {
                 }
                 Step::Wait(until) => until,
                 Step::Fail | Step::TimeOut => {
-                    return Err(watch.failed(self.give_up(request, step, last_error)));
+                    return Err(timer.failed(self.give_up(request, step, last_error)));
                 }
             };
             let ended = tokio::select! {
@@ -292,20 +292,20 @@ impl Store {
                 meters::MIRROR_ERRORS.add(1);
                 self.warn(copy, format_args!("{error}"));
             }
-            let (now, pace) = (self.clock.now(), &mut self.gate.locked().pace);
+            let (now, stats) = (self.clock.now(), &mut self.gate.locked().stats);
             match ended {
                 (attempt, Ok((content, left_at))) => {
                     self.tallies[copy].0.fetch_add(1, Ordering::Relaxed);
                     meters::MIRROR_READS.add((copy != PRIMARY).into());
                     attempts.left_at(attempt, left_at);
-                    attempts.succeeded(pace, attempt, now);
-                    watch.answered(attempt, content.bytes.len());
+                    attempts.succeeded(stats, attempt, now);
+                    timer.answered(attempt, content.bytes.len());
                     return Ok(Some(content));
                 }
                 (attempt, Err(error)) => {
                     requests.retain(|(other, _)| *other != attempt);
                     let how = if is_absent(&error) { Failure::Absent } else { failure(&error) };
-                    attempts.failed(pace, attempt, how, now);
+                    attempts.failed(stats, attempt, how, now);
                     // The verdict of one attempt is not drowned by another's broken connection.
                     if copy == PRIMARY {
                         last_error = last_error
@@ -318,9 +318,9 @@ impl Store {
     }
 
     /// The copies that are not known to lack what is asked for.
-    fn holders(&self, request: &Request) -> Among {
+    fn holders(&self, request: &Request) -> CopySet {
         let mirrors = self.mirrors.iter().zip(1..).filter(|(mirror, _)| mirror.may_hold(request));
-        mirrors.fold(Among::PRIMARY, |among, (_, copy)| among.with(copy))
+        mirrors.fold(CopySet::PRIMARY, |among, (_, copy)| among.with(copy))
     }
 
     fn name_of(&self, copy: usize) -> &str {
@@ -346,8 +346,8 @@ impl Store {
             let Some(mirror) = copy.checked_sub(1).map(|mirror| &self.mirrors[mirror]) else {
                 return Ok((self.source.read(request.clone()).await?, Duration::ZERO));
             };
-            let (holdings, left_at) = (mirror.holdings().await?, self.clock.now());
-            Ok::<_, Error>((mirror.read(&holdings, &request).await?, left_at))
+            let (contents, left_at) = (mirror.contents().await?, self.clock.now());
+            Ok::<_, Error>((mirror.read(&contents, &request).await?, left_at))
         };
         let (content, left_at) = AssertUnwindSafe(read).catch_unwind().await.map_err(|_| {
             self.error(ErrorKind::Io, &request, format_args!("made the source panic"))
@@ -392,7 +392,7 @@ impl Store {
 
 pub(crate) fn failure(error: &Error) -> Failure {
     match error.kind() {
-        ErrorKind::Unavailable | ErrorKind::Timeout => Failure::Passing,
+        ErrorKind::Unavailable | ErrorKind::Timeout => Failure::Transient,
         ErrorKind::Throttled => Failure::Throttled,
         _ => Failure::Final,
     }

@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::Notify;
 
 use super::URGENT;
-use crate::{policy::request::stats::Pace, sys::Lock};
+use crate::{policy::request::stats::StoreStats, sys::Lock};
 
 /// For `warm` and `prefetch`, while no loader has said what it holds.
 const DEFAULT_ROOM: u64 = 512 << 20;
@@ -17,7 +17,7 @@ const DEFAULT_ROOM: u64 = 512 << 20;
 type Place = (u64, u64);
 
 pub(crate) struct Gate {
-    pub pace: Pace,
+    pub stats: StoreStats,
     ceiling: usize,
     /// Reads in flight that count against the pace's limit.
     ordinary: usize,
@@ -32,9 +32,9 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    pub fn new(pace: Pace, ceiling: usize) -> Self {
+    pub fn new(stats: StoreStats, ceiling: usize) -> Self {
         Self {
-            pace,
+            stats,
             ceiling,
             ordinary: 0,
             stragglers: 0,
@@ -46,7 +46,7 @@ impl Gate {
     }
 
     fn let_through(&mut self) {
-        while self.ordinary < self.pace.limit() && self.ordinary + self.stragglers < self.ceiling {
+        while self.ordinary < self.stats.limit() && self.ordinary + self.stragglers < self.ceiling {
             let full = self.held > if self.room == 0 { DEFAULT_ROOM } else { self.room };
             let Some(next) =
                 self.queue.first_entry().filter(|next| !full || next.key().0 == URGENT)
@@ -57,20 +57,20 @@ impl Gate {
             next.remove().notify_one();
         }
         if !self.queue.is_empty() {
-            self.pace.queued();
+            self.stats.queued();
         }
     }
 }
 
 /// A read's place in the queue, and then its place in flight, until it is dropped.
-pub(crate) struct Ticket {
+pub(crate) struct Permit {
     gate: Arc<Mutex<Gate>>,
     place: Place,
     admitted: Arc<Notify>,
     straggler: bool,
 }
 
-impl Ticket {
+impl Permit {
     pub fn take(gate: &Arc<Mutex<Gate>>, priority: u64) -> Self {
         let (mut locked, admitted) = (gate.locked(), Arc::new(Notify::new()));
         locked.serial += 1;
@@ -113,7 +113,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut gate = self.gate.locked();
         if gate.queue.remove(&self.place).is_none() {
@@ -129,7 +129,7 @@ pub(crate) struct Turnstile(Arc<Mutex<Gate>>);
 impl Turnstile {
     pub fn new(at_a_time: usize) -> Self {
         Self(Arc::new(Mutex::new(Gate::new(
-            Pace::new(0.0, at_a_time, Default::default()),
+            StoreStats::new(0.0, at_a_time, Default::default()),
             at_a_time,
         ))))
     }
@@ -138,8 +138,8 @@ impl Turnstile {
         !self.0.locked().queue.is_empty()
     }
 
-    pub fn ticket(&self, priority: u64) -> Ticket {
-        Ticket::take(&self.0, priority)
+    pub fn permit(&self, priority: u64) -> Permit {
+        Permit::take(&self.0, priority)
     }
 }
 

@@ -12,7 +12,7 @@ use futures::{
 };
 use lru::LruCache;
 
-use super::{Limits, Store, URGENT, client::is_absent};
+use super::{Limits, StoreClient, URGENT, client::is_absent};
 use crate::{
     Content, Error, ErrorKind, Mirror, Request, Result, Source,
     format::{
@@ -122,7 +122,7 @@ async fn locate(mirror: Mirror) -> Result<Option<Location>> {
 }
 
 /// What a mirror is known to hold.
-pub(super) struct Holdings {
+pub(super) struct MirrorContents {
     /// Where the record is, and the way from there to the primary's keys.
     source: Arc<dyn Source>,
     prefix: String,
@@ -131,10 +131,10 @@ pub(super) struct Holdings {
     same_source: bool,
 }
 
-type Look = Shared<BoxFuture<'static, Result<Arc<Holdings>>>>;
+type Look = Shared<BoxFuture<'static, Result<Arc<MirrorContents>>>>;
 
 struct State {
-    holdings: Option<Arc<Holdings>>,
+    contents: Option<Arc<MirrorContents>>,
     looking: Option<Look>,
     looked_at: Instant,
     avoided: LruCache<u64, ()>,
@@ -148,9 +148,9 @@ pub(super) struct OpenMirror {
 
 impl OpenMirror {
     fn new(named: Named, primary: &str) -> Arc<Self> {
-        let holdings = (!named.recorded).then(|| Arc::new(named.without_a_record()));
+        let contents = (!named.recorded).then(|| Arc::new(named.without_a_record()));
         let avoided = LruCache::new(AVOIDED);
-        let state = State { holdings, looking: None, looked_at: Instant::now(), avoided };
+        let state = State { contents, looking: None, looked_at: Instant::now(), avoided };
         Arc::new(Self { named, primary: primary.to_owned(), state: Mutex::new(state) })
     }
 
@@ -170,7 +170,7 @@ impl OpenMirror {
         }
         let mut state = self.state.locked();
         let holds = !state.avoided.contains(&Row::key_of(&request.key))
-            && state.holdings.as_ref().is_none_or(|known| self.row(known, request).is_some());
+            && state.contents.as_ref().is_none_or(|known| self.row(known, request).is_some());
         if !holds && self.named.recorded && state.looked_at.elapsed() >= LOOK_AGAIN {
             drop(self.look(&mut state));
         }
@@ -182,11 +182,11 @@ impl OpenMirror {
     }
 
     /// The record is read when it is first needed, so a process that only hits never holds it.
-    pub async fn holdings(self: &Arc<Self>) -> Result<Arc<Holdings>> {
+    pub async fn contents(self: &Arc<Self>) -> Result<Arc<MirrorContents>> {
         let look = {
             let mut state = self.state.locked();
-            if let Some(holdings) = &state.holdings {
-                return Ok(holdings.clone());
+            if let Some(contents) = &state.contents {
+                return Ok(contents.clone());
             }
             self.look(&mut state)
         };
@@ -194,11 +194,11 @@ impl OpenMirror {
     }
 
     /// One attempt. The answer carries the primary's version.
-    pub async fn read(&self, holdings: &Holdings, request: &Request) -> Result<Content> {
+    pub async fn read(&self, contents: &MirrorContents, request: &Request) -> Result<Content> {
         let lacks = || Error::new(ErrorKind::NotFound, "the mirror lacks it");
-        let row = self.row(holdings, request).ok_or_else(lacks)?;
+        let row = self.row(contents, request).ok_or_else(lacks)?;
         let mut own = request.clone();
-        (own.key, own.version) = ([&*holdings.prefix, &request.key].concat(), None);
+        (own.key, own.version) = ([&*contents.prefix, &request.key].concat(), None);
         let key = own.key.clone();
         let is_right = |content: &Content| {
             let whole = request
@@ -215,7 +215,7 @@ impl OpenMirror {
                     _ => self.named.trusted || row.is(&key, &content.version),
                 })
         };
-        match holdings.source.read(own).await {
+        match contents.source.read(own).await {
             Ok(content) if is_right(&content) => {
                 Ok(content.with_version(request.version.clone().unwrap_or_default()))
             }
@@ -228,15 +228,15 @@ impl OpenMirror {
     }
 
     /// `None` if the mirror is not to be asked, and no row if it is taken on trust.
-    fn row(&self, holdings: &Holdings, request: &Request) -> Option<Option<Row>> {
-        let key = [&*holdings.prefix, &request.key].concat();
-        let Some(row) = holdings.record.as_ref().and_then(|record| record.find(&key)) else {
+    fn row(&self, contents: &MirrorContents, request: &Request) -> Option<Option<Row>> {
+        let key = [&*contents.prefix, &request.key].concat();
+        let Some(row) = contents.record.as_ref().and_then(|record| record.find(&key)) else {
             return self.named.trusted.then_some(None);
         };
         let is_wanted = match &request.version {
             Some(version) => row.copies_as_of(&key, version, Some(i128::MAX)),
             // The object is taken never to change, so only its store can be mistaken.
-            None => holdings.same_source || self.named.trusted,
+            None => contents.same_source || self.named.trusted,
         };
         is_wanted.then_some(Some(row))
     }
@@ -244,7 +244,7 @@ impl OpenMirror {
     /// Reads the record in a task of its own, which outlives the attempts that wait for it.
     fn look(self: &Arc<Self>, state: &mut State) -> Look {
         let start = || {
-            let (mirror, known) = (self.clone(), state.holdings.clone());
+            let (mirror, known) = (self.clone(), state.contents.clone());
             let task = tokio::spawn(async move {
                 let found = mirror.named.find(&mirror.primary, known.clone()).await;
                 let mut state = mirror.state.locked();
@@ -253,7 +253,7 @@ impl OpenMirror {
                 if known.is_some_and(|known| !Arc::ptr_eq(&known, &found)) {
                     state.avoided.clear();
                 }
-                Ok(state.holdings.insert(found).clone())
+                Ok(state.contents.insert(found).clone())
             });
             let lost = |error| Err(Error::new(ErrorKind::Io, error));
             task.map(move |ended| ended.unwrap_or_else(lost)).boxed().shared()
@@ -264,20 +264,24 @@ impl OpenMirror {
 }
 
 impl Named {
-    fn without_a_record(&self) -> Holdings {
+    fn without_a_record(&self) -> MirrorContents {
         let source = self.source.clone();
-        Holdings { source, prefix: String::new(), record: None, same_source: false }
+        MirrorContents { source, prefix: String::new(), record: None, same_source: false }
     }
 
     /// The primary may be a part of what was mirrored. The record is then in the folder that was
     /// named, or as far above it as the two names end alike.
-    async fn find(&self, primary: &str, known: Option<Arc<Holdings>>) -> Result<Arc<Holdings>> {
+    async fn find(
+        &self,
+        primary: &str,
+        known: Option<Arc<MirrorContents>>,
+    ) -> Result<Arc<MirrorContents>> {
         if let Some(known) = known.as_ref()
             && let Some(record) = &known.record
         {
             let mut header = Request::new(mirror_record::KEY);
             header.range = Some(0..mirror_record::HEADER as u64);
-            let store = Store::new(known.source.clone(), self.limits);
+            let store = StoreClient::new(known.source.clone(), self.limits);
             if record.bytes().starts_with(&store.read_in_turn(header, URGENT).await?.bytes) {
                 return Ok(known.clone());
             }
@@ -286,7 +290,7 @@ impl Named {
         let (mut location, mut source) = (self.location.clone(), self.source.clone());
         let mut below = String::new();
         let why = loop {
-            let record = match read_record(&Store::new(source.clone(), self.limits)).await {
+            let record = match read_record(&StoreClient::new(source.clone(), self.limits)).await {
                 Ok(record) => record,
                 // That is how S3 says "not found" to those who may not list.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied && self.trusted => None,
@@ -302,7 +306,7 @@ impl Named {
                 let Some(prefix) = prefix else {
                     break format!("it is a copy of {}", record.primary());
                 };
-                return Ok(Arc::new(Holdings {
+                return Ok(Arc::new(MirrorContents {
                     source,
                     prefix,
                     record: Some(record),
@@ -329,7 +333,7 @@ impl Named {
 }
 
 /// A store's record, if it has one. Call this on tailcut's runtime.
-pub(crate) async fn read_record(store: &Store) -> Result<Option<Record>> {
+pub(crate) async fn read_record(store: &StoreClient) -> Result<Option<Record>> {
     let bytes = match store.read_primary(Request::new(mirror_record::KEY), URGENT).await {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         content => content?.bytes,

@@ -8,14 +8,14 @@ mod timings;
 mod upload;
 
 pub(crate) use self::{
-    client::{Limits, Store, is_absent},
+    client::{Limits, StoreClient, is_absent},
     limiter::Weight,
     mirrors::{Mirrors, read_record, split_name},
     primary::Primary,
 };
 pub use self::{
     mirrors::CopyStatus,
-    upload::{Journal, Outlet, Stream, Unfinished},
+    upload::{Journal, Stream, Unfinished, Uploader},
 };
 
 /// The priority of a read that a caller is waiting for. Lower goes first.

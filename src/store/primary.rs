@@ -11,11 +11,11 @@ use futures::{
 };
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Store, client::failure, limiter::Ticket};
+use super::{StoreClient, client::failure, limiter::Permit};
 use crate::{
     Content, Request, Result, Source,
     format::stored::manifest::Manifest,
-    policy::request::{attempts::Failure, copies::Among, outage::Outage},
+    policy::request::{attempts::Failure, copies::CopySet, outage::Outage},
     sys::{Clock, Lock},
 };
 
@@ -49,8 +49,8 @@ impl Primary {
     /// Reads through `store`, whose source this is, and never from a mirror. `None` if it is down.
     pub(crate) async fn ask(
         self: &Arc<Self>,
-        store: &Store,
-        ticket: &mut Ticket,
+        store: &StoreClient,
+        permit: &mut Permit,
         request: &Request,
     ) -> Result<Option<Content>> {
         if self.proves_down(&request.key).await {
@@ -65,7 +65,7 @@ impl Primary {
         let answer = tokio::select! {
             biased;
             () = goes_down => return Ok(None),
-            answer = Box::pin(store.read_among(Among::PRIMARY, ticket, request, None)) => answer,
+            answer = Box::pin(store.read_from(CopySet::PRIMARY, permit, request, None)) => answer,
         };
         if answer.as_ref().is_err_and(|error| failure(error) != Failure::Final) {
             self.outage.locked().gave_up(began);

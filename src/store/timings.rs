@@ -17,7 +17,7 @@ const SLOWEST: usize = 8;
 const NOTABLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(crate) struct Tally(Mutex<Counts>);
+pub(crate) struct ReadTimings(Mutex<Counts>);
 
 #[derive(Default)]
 struct Counts {
@@ -33,19 +33,19 @@ struct Counts {
 }
 
 /// One read. Dropping this without an answer notes how slow it was by then.
-pub(super) struct Watch<'a> {
-    tally: &'a Tally,
+pub(super) struct Timer<'a> {
+    timings: &'a ReadTimings,
     number: u64,
     hedges: Vec<u32>,
 }
 
-impl Tally {
-    pub(super) fn watch(&self, key: &str) -> Watch<'_> {
+impl ReadTimings {
+    pub(super) fn timer(&self, key: &str) -> Timer<'_> {
         let (read, mut counts) = ((key.to_owned(), Instant::now()), self.0.locked());
         counts.begun += 1;
         let number = counts.begun;
         counts.under_way.insert(number, read);
-        Watch { tally: self, number, hedges: Vec::new() }
+        Timer { timings: self, number, hedges: Vec::new() }
     }
 
     /// What has happened since this was last called, if anything has.
@@ -78,11 +78,11 @@ impl Counts {
     }
 }
 
-impl Watch<'_> {
+impl Timer<'_> {
     pub fn sent(&mut self, attempt: u32, hedge: bool) {
         if hedge {
             self.hedges.push(attempt);
-            self.tally.0.locked().hedges += 1;
+            self.timings.0.locked().hedges += 1;
             meters::HEDGES.add(1);
         } else if attempt > 0 {
             meters::RETRIES.add(1);
@@ -91,7 +91,7 @@ impl Watch<'_> {
 
     pub fn answered(&self, attempt: u32, bytes: usize) {
         let rescued = self.hedges.contains(&attempt);
-        let mut counts = self.tally.0.locked();
+        let mut counts = self.timings.0.locked();
         let Some((key, began)) = counts.under_way.remove(&self.number) else { return };
         let took = began.elapsed();
         let latencies = if rescued { &mut counts.rescued } else { &mut counts.plain };
@@ -106,15 +106,15 @@ impl Watch<'_> {
 
     /// Passes the error on.
     pub fn failed<E>(&self, error: E) -> E {
-        self.tally.0.locked().failed += 1;
+        self.timings.0.locked().failed += 1;
         meters::STORE_FAILURES.add(1);
         error
     }
 }
 
-impl Drop for Watch<'_> {
+impl Drop for Timer<'_> {
     fn drop(&mut self) {
-        let mut counts = self.tally.0.locked();
+        let mut counts = self.timings.0.locked();
         if let Some((key, began)) = counts.under_way.remove(&self.number) {
             counts.rank(key, began.elapsed(), false);
         }

@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{FutureExt, future::try_join_all};
-use tailcut::internal::writing::Outlet;
+use tailcut::internal::writing::Uploader;
 
 use crate::{
     assert_fails,
@@ -26,7 +26,7 @@ use crate::{
 struct Rig {
     store: Store,
     proxy: Proxy,
-    outlet: Arc<Outlet>,
+    uploader: Arc<Uploader>,
 }
 
 impl Rig {
@@ -35,7 +35,7 @@ impl Rig {
         let proxy = Proxy::start(store.address(), 0, Faults::default());
         let mut setup = Setup::new(proxy.variables());
         change(&mut setup);
-        Self { store, proxy, outlet: setup.open(&format!("{scheme}://bucket")) }
+        Self { store, proxy, uploader: setup.open(&format!("{scheme}://bucket")) }
     }
 
     fn s3() -> Self {
@@ -44,7 +44,7 @@ impl Rig {
 
     async fn send_large(&self) -> Notes {
         let notes = Notes::default();
-        send(&self.outlet, "large", &LARGE, &notes).await.unwrap();
+        send(&self.uploader, "large", &LARGE, &notes).await.unwrap();
         assert!(self.store.get("large").unwrap() == *LARGE);
         notes
     }
@@ -71,9 +71,9 @@ async fn every_request_outlasts_errors_that_pass_and_only_the_failed_part_goes_a
     assert_eq!(rig.send_large().await.uploads(), 1);
     assert_eq!(rig.proxy.writes("PUT", "partNumber"), 3 + 2 + 1);
     assert_eq!(rig.proxy.writes("POST", "uploadId"), 2);
-    assert_eq!(rig.outlet.get("large", Some(0..9)).await.unwrap().unwrap(), LARGE[..9]);
-    rig.outlet.delete(&["large".into()]).await.unwrap();
-    assert_eq!(rig.outlet.list("").await.unwrap(), []);
+    assert_eq!(rig.uploader.get("large", Some(0..9)).await.unwrap().unwrap(), LARGE[..9]);
+    rig.uploader.delete(&["large".into()]).await.unwrap();
+    assert_eq!(rig.uploader.list("").await.unwrap(), []);
     assert_eq!(rules.map(|rule| rule.caught()), [2; 5]);
 }
 
@@ -84,7 +84,7 @@ async fn a_finish_whose_answer_was_lost_succeeds() {
     {
         let rig = Rig::new(scheme, |_| {});
         rig.proxy.add(Rule::new(method, text, Action::LoseAnswer).times(1));
-        let mut stream = rig.outlet.stream("a", Arc::new(Notes::default()));
+        let mut stream = rig.uploader.stream("a", Arc::new(Notes::default()));
         stream.write(LARGE.slice(..PART + 1)).await.unwrap();
         stream.finish().await.unwrap();
         assert_eq!(rig.proxy.writes(method, text), 2);
@@ -96,9 +96,9 @@ async fn a_finish_whose_answer_was_lost_succeeds() {
 async fn an_expired_upload_starts_over() {
     for scheme in ["s3", "az"] {
         let rig = Rig::new(scheme, |_| {});
-        let unfinished = interrupted(&rig.outlet, "a").await;
+        let unfinished = interrupted(&rig.uploader, "a").await;
         rig.store.expire_uploads();
-        assert_eq!(resume(&rig.outlet, "a", unfinished).await.uploads(), 2);
+        assert_eq!(resume(&rig.uploader, "a", unfinished).await.uploads(), 2);
         assert!(rig.store.get("a").unwrap() == *LARGE);
     }
 }
@@ -111,7 +111,7 @@ async fn a_stalled_part_or_put_is_hedged_and_the_late_loser_does_no_harm() {
     let finish = rig.proxy.add(Rule::new("POST", "uploadId", Action::Hold));
     rig.proxy.add(Rule::new("PUT", "small", Action::Hold).times(1));
     let loser = async {
-        rig.outlet.put("small", "small".into()).await.unwrap();
+        rig.uploader.put("small", "small".into()).await.unwrap();
         until(|| finish.caught() > 0).await;
         let before = rig.store.requests();
         rig.proxy.lift(&stalled);
@@ -128,7 +128,13 @@ async fn a_store_that_stays_down_or_silent_times_out_by_name() {
     rig.proxy.add(Rule::new("", "down", Action::Refuse(500, "InternalError")));
     rig.proxy.add(Rule::new("", "silent", Action::Hold));
     for key in ["down", "silent"] {
-        assert_fails!(rig.outlet.put(key, "a".into()).await, Timeout, key, "s3://bucket", "300ms");
+        assert_fails!(
+            rig.uploader.put(key, "a".into()).await,
+            Timeout,
+            key,
+            "s3://bucket",
+            "300ms"
+        );
     }
 }
 
@@ -139,13 +145,13 @@ async fn a_refusal_is_final_and_shows_no_secret() {
     });
     rig.store.change(|switches| switches.demand = Some("something else".into()));
     let put = assert_fails!(
-        rig.outlet.put("a", "a".into()).await,
+        rig.uploader.put("a", "a".into()).await,
         PermissionDenied,
         "s3://bucket/a",
         "may write"
     );
     let sent = assert_fails!(
-        send(&rig.outlet, "b", &LARGE, &Notes::default()).await,
+        send(&rig.uploader, "b", &LARGE, &Notes::default()).await,
         PermissionDenied,
         "/b"
     );
@@ -173,7 +179,7 @@ async fn a_token_that_was_renewed_in_the_profile_is_picked_up() {
         );
         fs::write(&file, profile).unwrap();
         rig.store.change(|switches| switches.session_token = Some(token.into()));
-        assert!(rig.outlet.create(token, token.into()).await.unwrap());
+        assert!(rig.uploader.create(token, token.into()).await.unwrap());
         assert_eq!(rig.store.get(token).unwrap(), token);
     }
 }
@@ -187,8 +193,8 @@ async fn a_create_keeps_what_is_there_whatever_the_store_makes_of_the_condition(
     ] {
         let rig = Rig::s3();
         rig.store.change(|old| *old = switches);
-        assert!(rig.outlet.create("a", "first".into()).await.unwrap());
-        assert!(!rig.outlet.create("a", "second".into()).await.unwrap());
+        assert!(rig.uploader.create("a", "first".into()).await.unwrap());
+        assert!(!rig.uploader.create("a", "second".into()).await.unwrap());
         assert_eq!(rig.store.get("a").unwrap(), "first");
     }
 }
@@ -203,7 +209,7 @@ async fn a_create_loses_to_one_that_came_after_it_had_looked() {
             rig.store.put("a", "rival");
             rig.proxy.lift(&held);
         };
-        assert!(!tokio::join!(rig.outlet.create("a", "mine".into()), rival).0.unwrap());
+        assert!(!tokio::join!(rig.uploader.create("a", "mine".into()), rival).0.unwrap());
         assert_eq!(rig.store.get("a").unwrap(), "rival");
     }
 }
@@ -212,17 +218,17 @@ async fn a_create_loses_to_one_that_came_after_it_had_looked() {
 async fn checksums_can_be_turned_off_and_encryption_is_asked_for() {
     let rig = Rig::s3();
     rig.store.change(|switches| switches.reject_checksums = true);
-    assert_fails!(rig.outlet.put("a", "a".into()).await, InvalidInput, "when_required");
+    assert_fails!(rig.uploader.put("a", "a".into()).await, InvalidInput, "when_required");
     let mut setup = Setup::new(rig.store.variables());
     let own = [
         ("AWS_REQUEST_CHECKSUM_CALCULATION", "WHEN_REQUIRED"),
         ("AWS_SERVER_SIDE_ENCRYPTION", "aws:kms"),
     ];
     setup.options.extend(own.map(|(name, value)| (name.into(), value.into())));
-    let outlet = setup.open("s3://bucket");
+    let uploader = setup.open("s3://bucket");
     for demand in ["x-amz-server-side-encryption: aws:kms", "UNSIGNED-PAYLOAD"] {
         rig.store.change(|switches| switches.demand = Some(demand.into()));
-        outlet.put("a", "a".into()).await.unwrap();
+        uploader.put("a", "a".into()).await.unwrap();
     }
 }
 
@@ -238,7 +244,7 @@ async fn all_files_share_one_bound_which_is_low_while_samples_wait() {
     });
     let (held, notes) = (rig.proxy.add(Rule::new("PUT", "file", Action::Hold)), Notes::default());
     let files = try_join_all(
-        (0..40).map(async |nth| send(&rig.outlet, &format!("file{nth}"), b"a", &notes).await),
+        (0..40).map(async |nth| send(&rig.uploader, &format!("file{nth}"), b"a", &notes).await),
     );
     let watch = async {
         for limit in [2, 32] {
@@ -247,7 +253,7 @@ async fn all_files_share_one_bound_which_is_low_while_samples_wait() {
             let before = asked.load(Ordering::SeqCst);
             until(|| asked.load(Ordering::SeqCst) > before + 3).await;
             assert_eq!(held.caught(), limit);
-            rig.outlet.put("record", Bytes::new()).await.unwrap();
+            rig.uploader.put("record", Bytes::new()).await.unwrap();
             waiting.store(false, Ordering::SeqCst);
         }
         rig.proxy.lift(&held);
@@ -260,7 +266,7 @@ async fn all_files_share_one_bound_which_is_low_while_samples_wait() {
 async fn a_stream_waits_when_its_memory_is_full_and_an_interrupted_write_spoils_it() {
     let rig = Rig::s3();
     let held = rig.proxy.add(Rule::new("PUT", "", Action::Hold));
-    let mut stream = rig.outlet.stream("a", Arc::new(Notes::default()));
+    let mut stream = rig.uploader.stream("a", Arc::new(Notes::default()));
     for _ in 0..10 {
         stream.write(LARGE.slice(..PART)).await.unwrap();
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, try_join_all};
 use tailcut::{
     Error, ErrorKind, Result,
-    internal::writing::{Children, Journal, Outlet, Unfinished},
+    internal::writing::{Children, Journal, Unfinished, Uploader},
 };
 
 use crate::{
@@ -16,15 +16,15 @@ use crate::{
 };
 
 struct Subject {
-    outlet: Arc<Outlet>,
+    uploader: Arc<Uploader>,
     /// Azure cannot be told to drop parts.
     aborts: bool,
 }
 
 impl Subject {
     fn new(url: &str, options: BTreeMap<String, String>) -> Self {
-        let outlet = Setup::new(options).open(&format!("{url}/not yet/there+é"));
-        Self { outlet, aborts: !url.starts_with("az:") }
+        let uploader = Setup::new(options).open(&format!("{url}/not yet/there+é"));
+        Self { uploader, aborts: !url.starts_with("az:") }
     }
 
     async fn conforms(self) {
@@ -40,56 +40,56 @@ impl Subject {
     }
 
     async fn put(&self, key: &str) {
-        self.outlet.put(key, key.to_owned().into()).await.unwrap();
+        self.uploader.put(key, key.to_owned().into()).await.unwrap();
     }
 
     async fn what_is_absent_is_empty(&self) {
-        assert_eq!(self.outlet.get("a", None).await.unwrap(), None);
+        assert_eq!(self.uploader.get("a", None).await.unwrap(), None);
         for folder in ["", "a", "a/b/"] {
-            assert_eq!(self.outlet.list(folder).await.unwrap(), []);
-            assert_eq!(self.outlet.children(folder).await.unwrap(), Children::default());
+            assert_eq!(self.uploader.list(folder).await.unwrap(), []);
+            assert_eq!(self.uploader.children(folder).await.unwrap(), Children::default());
         }
-        self.outlet.delete(&["a".into(), "b/c".into()]).await.unwrap();
+        self.uploader.delete(&["a".into(), "b/c".into()]).await.unwrap();
     }
 
     async fn what_is_put_comes_back_until_it_is_replaced_or_deleted(&self) {
         for size in [0, 1, 700_001] {
             let bytes = Bytes::from(bytes_of("put", size));
-            self.outlet.put("put/a", bytes.clone()).await.unwrap();
-            assert!(holds(&self.outlet, "put/a", &bytes).await, "{size}");
+            self.uploader.put("put/a", bytes.clone()).await.unwrap();
+            assert!(holds(&self.uploader, "put/a", &bytes).await, "{size}");
         }
-        let range = self.outlet.get("put/a", Some(100..150)).await.unwrap().unwrap();
+        let range = self.uploader.get("put/a", Some(100..150)).await.unwrap().unwrap();
         assert_eq!(range, bytes_of("put", 150)[100..]);
-        self.outlet.delete(&["put/a".into()]).await.unwrap();
-        assert_eq!(self.outlet.get("put/a", None).await.unwrap(), None);
-        assert_eq!(self.outlet.children("").await.unwrap(), Children::default());
+        self.uploader.delete(&["put/a".into()]).await.unwrap();
+        assert_eq!(self.uploader.get("put/a", None).await.unwrap(), None);
+        assert_eq!(self.uploader.children("").await.unwrap(), Children::default());
     }
 
     async fn of_many_creators_one_wins(&self) {
-        let create = |nth: u8| self.outlet.create("create/a", vec![nth; 100].into());
+        let create = |nth: u8| self.uploader.create("create/a", vec![nth; 100].into());
         let made = try_join_all((0..8).map(create)).await.unwrap();
         let winners: Vec<u8> = (0..8).filter(|&nth| made[usize::from(nth)]).collect();
         assert_eq!(winners.len(), 1, "{made:?}");
         assert!(!create(9).await.unwrap());
-        assert!(holds(&self.outlet, "create/a", &[winners[0]; 100]).await);
-        assert_eq!(keys(&self.outlet, "create").await, ["create/a"]);
+        assert!(holds(&self.uploader, "create/a", &[winners[0]; 100]).await);
+        assert_eq!(keys(&self.uploader, "create").await, ["create/a"]);
     }
 
     async fn folders_are_listed_whole_or_by_level(&self) {
         let all = ["run/a", "run/b/1", "run/b/2", "run/b/deep/3", "run/c/1", "run/d", "run/e/1"];
-        try_join_all(all.map(|key| self.outlet.put(key, key.into()))).await.unwrap();
+        try_join_all(all.map(|key| self.uploader.put(key, key.into()))).await.unwrap();
         self.put("run2/a").await;
-        assert_eq!(keys(&self.outlet, "run").await, all);
-        assert_eq!(keys(&self.outlet, "run/b/").await, all[1..4]);
-        assert_eq!(self.outlet.list("run/a").await.unwrap(), []);
-        let Children { folders, objects } = self.outlet.children("run").await.unwrap();
+        assert_eq!(keys(&self.uploader, "run").await, all);
+        assert_eq!(keys(&self.uploader, "run/b/").await, all[1..4]);
+        assert_eq!(self.uploader.list("run/a").await.unwrap(), []);
+        let Children { folders, objects } = self.uploader.children("run").await.unwrap();
         assert_eq!(folders, ["b", "c", "e"]);
         let objects: Vec<_> = objects.iter().map(|object| (&*object.key, object.size)).collect();
         assert_eq!(objects, [("a", 5), ("d", 5)]);
 
-        self.outlet.delete(&keys(&self.outlet, "run/b").await).await.unwrap();
-        assert_eq!(self.outlet.children("run").await.unwrap().folders, ["c", "e"]);
-        assert_eq!(self.outlet.children("").await.unwrap().folders, ["create", "run", "run2"]);
+        self.uploader.delete(&keys(&self.uploader, "run/b").await).await.unwrap();
+        assert_eq!(self.uploader.children("run").await.unwrap().folders, ["c", "e"]);
+        assert_eq!(self.uploader.children("").await.unwrap().folders, ["create", "run", "run2"]);
     }
 
     async fn odd_names_work_and_wrong_ones_are_refused(&self) {
@@ -99,71 +99,71 @@ impl Subject {
         for name in names {
             let key = format!("odd/{name}/{name}");
             self.put(&key).await;
-            assert!(holds(&self.outlet, &key, key.as_bytes()).await, "{key}");
-            assert_eq!(keys(&self.outlet, &format!("odd/{name}")).await, [key]);
+            assert!(holds(&self.uploader, &key, key.as_bytes()).await, "{key}");
+            assert_eq!(keys(&self.uploader, &format!("odd/{name}")).await, [key]);
         }
         let mut names = names.to_vec();
         names.sort_unstable();
-        assert_eq!(self.outlet.children("odd").await.unwrap().folders, names);
-        self.outlet.delete(&keys(&self.outlet, "odd").await).await.unwrap();
-        assert_eq!(self.outlet.list("odd").await.unwrap(), []);
+        assert_eq!(self.uploader.children("odd").await.unwrap().folders, names);
+        self.uploader.delete(&keys(&self.uploader, "odd").await).await.unwrap();
+        assert_eq!(self.uploader.list("odd").await.unwrap(), []);
 
         for key in ["", "../outside", "/a", "a/", "a//b", "a/./b", "a\0", &"a".repeat(70_000)] {
-            assert_fails!(self.outlet.put(key, Bytes::new()).await, InvalidInput, "plain path");
-            assert_fails!(self.outlet.delete(&[key.into()]).await, InvalidInput, "plain path");
+            assert_fails!(self.uploader.put(key, Bytes::new()).await, InvalidInput, "plain path");
+            assert_fails!(self.uploader.delete(&[key.into()]).await, InvalidInput, "plain path");
         }
-        assert_fails!(self.outlet.list("..").await, InvalidInput, "plain path");
+        assert_fails!(self.uploader.list("..").await, InvalidInput, "plain path");
     }
 
     async fn files_and_streams_of_any_size_arrive_whole(&self) {
         for (size, parts) in [(0, 0), (600_000, 0), (PART, 0), (LARGE.len(), 3)] {
             let (bytes, notes) = (LARGE.slice(..size), Notes::default());
-            send(&self.outlet, "sizes/a file&", &bytes, &notes).await.unwrap();
-            assert!(holds(&self.outlet, "sizes/a file&", &bytes).await, "{size}");
+            send(&self.uploader, "sizes/a file&", &bytes, &notes).await.unwrap();
+            assert!(holds(&self.uploader, "sizes/a file&", &bytes).await, "{size}");
             assert_eq!(notes.parts().len(), parts);
 
-            let mut stream = self.outlet.stream("sizes/stream", Arc::new(Notes::default()));
+            let mut stream = self.uploader.stream("sizes/stream", Arc::new(Notes::default()));
             for piece in bytes.chunks(333_333) {
                 stream.write(bytes.slice_ref(piece)).await.unwrap();
             }
             stream.finish().await.unwrap();
-            assert!(holds(&self.outlet, "sizes/stream", &bytes).await, "{size}");
+            assert!(holds(&self.uploader, "sizes/stream", &bytes).await, "{size}");
         }
-        assert_eq!(keys(&self.outlet, "sizes").await, ["sizes/a file&", "sizes/stream"]);
+        assert_eq!(keys(&self.uploader, "sizes").await, ["sizes/a file&", "sizes/stream"]);
     }
 
     async fn an_interrupted_upload_is_unseen_and_sends_only_the_rest(&self) {
         self.put("resumed").await;
-        let mut unfinished = interrupted(&self.outlet, "resumed").await;
-        assert!(holds(&self.outlet, "resumed", b"resumed").await);
-        let notes = resume(&self.outlet, "resumed", unfinished.clone()).await;
+        let mut unfinished = interrupted(&self.uploader, "resumed").await;
+        assert!(holds(&self.uploader, "resumed", b"resumed").await);
+        let notes = resume(&self.uploader, "resumed", unfinished.clone()).await;
         assert_eq!((notes.uploads(), notes.parts()), (1, vec![1, 2]));
-        assert!(holds(&self.outlet, "resumed", &LARGE).await);
+        assert!(holds(&self.uploader, "resumed", &LARGE).await);
 
         // As after a kill between the store's last answer and the journal's note of it.
         unfinished.parts.extend(notes.last().unwrap().parts);
-        let notes = resume(&self.outlet, "resumed", unfinished.clone()).await;
+        let notes = resume(&self.uploader, "resumed", unfinished.clone()).await;
         assert_eq!((notes.uploads(), notes.parts()), (1, vec![]));
-        self.outlet.abort("resumed", &unfinished.upload).await.unwrap();
-        assert!(holds(&self.outlet, "resumed", &LARGE).await);
+        self.uploader.abort("resumed", &unfinished.upload).await.unwrap();
+        assert!(holds(&self.uploader, "resumed", &LARGE).await);
     }
 
     async fn an_upload_that_the_store_has_lost_starts_over(&self) {
-        let mut unfinished = interrupted(&self.outlet, "lost").await;
+        let mut unfinished = interrupted(&self.uploader, "lost").await;
         // An older object of the same size must not pass for this upload's.
-        self.outlet.put("lost", vec![0; LARGE.len()].into()).await.unwrap();
+        self.uploader.put("lost", vec![0; LARGE.len()].into()).await.unwrap();
         for upload in [&unfinished.upload, &unfinished.upload, "", "../../lost", &"0".repeat(32)] {
-            self.outlet.abort("lost", upload).await.unwrap();
+            self.uploader.abort("lost", upload).await.unwrap();
         }
-        assert!(self.outlet.get("lost", Some(0..1)).await.unwrap().is_some());
+        assert!(self.uploader.get("lost", Some(0..1)).await.unwrap().is_some());
         let tag = unfinished.parts[0].1.clone();
         unfinished.parts.extend([1, 2, 7].map(|number| (number, tag.clone())));
-        let notes = resume(&self.outlet, "lost", unfinished).await;
+        let notes = resume(&self.uploader, "lost", unfinished).await;
         assert_eq!((notes.uploads(), notes.parts()), (2, vec![0, 1, 2]));
-        assert!(holds(&self.outlet, "lost", &LARGE).await);
+        assert!(holds(&self.uploader, "lost", &LARGE).await);
 
         let damaged = Unfinished { upload: "../damaged".into(), parts: Vec::new() };
-        assert_eq!(resume(&self.outlet, "lost", damaged).await.uploads(), 2);
+        assert_eq!(resume(&self.uploader, "lost", damaged).await.uploads(), 2);
     }
 
     async fn a_failure_on_this_side_publishes_nothing(&self) {
@@ -176,22 +176,22 @@ impl Subject {
                 panic!("a part was sent that no journal knows of");
             }
         }
-        let (outlet, size) = (&self.outlet, LARGE.len() as u64);
-        assert_fails!(outlet.send("no/a", file_of(&[]), size, None, &Full).await, Io, "journal");
-        let sent = outlet.send("no/b", file_of(&[]), u64::MAX, None, &Full).await;
+        let (uploader, size) = (&self.uploader, LARGE.len() as u64);
+        assert_fails!(uploader.send("no/a", file_of(&[]), size, None, &Full).await, Io, "journal");
+        let sent = uploader.send("no/b", file_of(&[]), u64::MAX, None, &Full).await;
         assert_fails!(sent, InvalidInput, "no/b", "at most");
-        assert_eq!(outlet.list("no").await.unwrap(), []);
-        let sent = outlet.send("no/c", file_of(&LARGE[..700_000]), 700_001, None, &Full).await;
+        assert_eq!(uploader.list("no").await.unwrap(), []);
+        let sent = uploader.send("no/c", file_of(&LARGE[..700_000]), 700_001, None, &Full).await;
         assert_fails!(sent, Io, "no/c", "shorter");
-        assert_eq!(outlet.get("no/c", None).await.unwrap(), None);
+        assert_eq!(uploader.get("no/c", None).await.unwrap(), None);
 
         let notes = Arc::new(Notes::default());
-        let mut stream = outlet.stream("no/d", notes.clone());
+        let mut stream = uploader.stream("no/d", notes.clone());
         stream.write(LARGE.slice(..PART + 1)).await.unwrap();
         crate::writing::until(|| notes.parts() == [0]).await;
         stream.abort().await;
-        assert_eq!(outlet.get("no/d", None).await.unwrap(), None);
-        let uploads = resume(outlet, "no/d", notes.last().unwrap()).await.uploads();
+        assert_eq!(uploader.get("no/d", None).await.unwrap(), None);
+        let uploads = resume(uploader, "no/d", notes.last().unwrap()).await.uploads();
         assert_eq!(uploads, if self.aborts { 2 } else { 1 });
     }
 }

@@ -14,7 +14,7 @@ use tailcut::{
     Result,
     internal::{
         Location, Settings,
-        writing::{self, Journal, Outlet, Unfinished},
+        writing::{self, Journal, Unfinished, Uploader},
     },
 };
 
@@ -24,7 +24,7 @@ pub const PART: usize = 8 << 20;
 /// Three parts, the last one short.
 pub static LARGE: LazyLock<Bytes> = LazyLock::new(|| bytes_of("large", 2 * PART + 70_001).into());
 
-/// How an outlet is opened. By default nothing is sent twice unless it has failed.
+/// How an uploader is opened. By default nothing is sent twice unless it has failed.
 pub struct Setup {
     pub options: BTreeMap<String, String>,
     pub hedge_budget: f64,
@@ -39,13 +39,13 @@ impl Setup {
         Self { options, hedge_budget: 0.0, timeout, rate: None, yield_to: Arc::new(|| false) }
     }
 
-    pub fn try_open(self, url: &str) -> Result<Arc<Outlet>> {
+    pub fn try_open(self, url: &str) -> Result<Arc<Uploader>> {
         let (at, settings) =
             (Location::parse(url)?, Settings { options: self.options, ..Settings::default() });
         writing::open(&at, &settings, self.hedge_budget, self.timeout, self.rate, self.yield_to)
     }
 
-    pub fn open(self, url: &str) -> Arc<Outlet> {
+    pub fn open(self, url: &str) -> Arc<Uploader> {
         self.try_open(url).unwrap()
     }
 }
@@ -100,32 +100,32 @@ pub fn file_of(bytes: &[u8]) -> Arc<File> {
     Arc::new(file)
 }
 
-pub async fn send(outlet: &Arc<Outlet>, key: &str, bytes: &[u8], notes: &Notes) -> Result<()> {
-    outlet.send(key, file_of(bytes), bytes.len() as u64, None, notes).await
+pub async fn send(uploader: &Arc<Uploader>, key: &str, bytes: &[u8], notes: &Notes) -> Result<()> {
+    uploader.send(key, file_of(bytes), bytes.len() as u64, None, notes).await
 }
 
 /// Sends the rest of [`LARGE`], and gives what was noted meanwhile.
-pub async fn resume(outlet: &Arc<Outlet>, key: &str, unfinished: Unfinished) -> Notes {
+pub async fn resume(uploader: &Arc<Uploader>, key: &str, unfinished: Unfinished) -> Notes {
     let (notes, size) = (Notes::resuming(&unfinished), LARGE.len() as u64);
-    outlet.send(key, file_of(&LARGE), size, Some(unfinished), &notes).await.unwrap();
+    uploader.send(key, file_of(&LARGE), size, Some(unfinished), &notes).await.unwrap();
     notes
 }
 
 /// Leaves an upload of [`LARGE`] with only its first part sent. A stream cuts it as `send` does.
-pub async fn interrupted(outlet: &Arc<Outlet>, key: &str) -> Unfinished {
+pub async fn interrupted(uploader: &Arc<Uploader>, key: &str) -> Unfinished {
     let notes = Arc::new(Notes::default());
-    let mut stream = outlet.stream(key, notes.clone());
+    let mut stream = uploader.stream(key, notes.clone());
     stream.write(LARGE.slice(..PART + 1)).await.unwrap();
     until(|| notes.parts() == [0]).await;
     notes.last().unwrap()
 }
 
-pub async fn holds(outlet: &Outlet, key: &str, bytes: &[u8]) -> bool {
-    outlet.get(key, None).await.unwrap().is_some_and(|found| found == bytes)
+pub async fn holds(uploader: &Uploader, key: &str, bytes: &[u8]) -> bool {
+    uploader.get(key, None).await.unwrap().is_some_and(|found| found == bytes)
 }
 
-pub async fn keys(outlet: &Outlet, folder: &str) -> Vec<String> {
-    outlet.list(folder).await.unwrap().into_iter().map(|object| object.key).collect()
+pub async fn keys(uploader: &Uploader, folder: &str) -> Vec<String> {
+    uploader.list(folder).await.unwrap().into_iter().map(|object| object.key).collect()
 }
 
 pub async fn until(condition: impl Fn() -> bool) {

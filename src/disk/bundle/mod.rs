@@ -23,7 +23,7 @@ pub(super) use self::account::Account;
 pub(crate) use self::clearing::clear;
 use self::site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site};
 use super::{
-    Tier,
+    DiskTier,
     folder::{BLOCK, Folder},
     protocol::{Reply, Request},
     unusable,
@@ -44,7 +44,7 @@ pub(super) const DISK_MARGIN: u64 = 1 << 20;
 
 /// Pins a bundle until it is dropped.
 pub(crate) struct Bundle {
-    tier: Arc<Tier>,
+    tier: Arc<DiskTier>,
     id: String,
     site: Site,
     pin: FolderLock,
@@ -52,7 +52,7 @@ pub(crate) struct Bundle {
     is_a_use: bool,
 }
 
-impl Tier {
+impl DiskTier {
     /// Makes an empty, staged bundle that outlasts a power cut.
     pub fn stage(self: &Arc<Self>, id: &str) -> Result<Bundle> {
         let failed = |error: io::Error| self.folder.error(&error);
@@ -214,7 +214,7 @@ impl Bundle {
             return Ok(Room::Never);
         }
         let request = Request::Reserve { id: self.id.clone(), bytes, written: weight.written };
-        match self.tier.link.call(request) {
+        match self.tier.owner.call(request) {
             Ok(Reply::Room(room)) => Ok(room),
             _ if self.is_staged() => {
                 self.reserve_alone(bytes, weight.written).map_err(|error| self.error(&error))

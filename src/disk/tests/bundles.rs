@@ -2,11 +2,11 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
 
-use super::{Data, MIB, Place};
-use crate::disk::{Bundle, Engine, Options, Room, Tier};
+use super::{Data, MIB, TestFolder};
+use crate::disk::{Bundle, DiskTier, Engine, Options, Room};
 
-fn place() -> Place {
-    Place::new(Engine::Sled)
+fn place() -> TestFolder {
+    TestFolder::new(Engine::Sled)
 }
 
 /// An id that spells `name`.
@@ -16,7 +16,7 @@ fn id(name: &str) -> String {
 }
 
 /// A staged bundle with one file of this size.
-fn staged(tier: &Arc<Tier>, name: &str, bytes: u64) -> Bundle {
+fn staged(tier: &Arc<DiskTier>, name: &str, bytes: u64) -> Bundle {
     let bundle = tier.stage(&id(name)).unwrap();
     bundle.set_name(name).unwrap();
     assert_eq!(bundle.reserve(bytes).unwrap(), Room::Granted);
@@ -27,13 +27,13 @@ fn staged(tier: &Arc<Tier>, name: &str, bytes: u64) -> Bundle {
     bundle
 }
 
-fn released(tier: &Arc<Tier>, id: &str, bytes: u64) -> Bundle {
+fn released(tier: &Arc<DiskTier>, id: &str, bytes: u64) -> Bundle {
     let bundle = staged(tier, id, bytes);
     bundle.release().unwrap();
     bundle
 }
 
-fn ids(tier: &Tier) -> Vec<String> {
+fn ids(tier: &DiskTier) -> Vec<String> {
     let name = |id: &str| {
         let number = u128::from_str_radix(&id[id.len() - 32..], 16).unwrap();
         String::from_utf8_lossy(&number.to_be_bytes()).trim().to_owned()
@@ -95,7 +95,7 @@ fn a_staged_bundle_survives_everything() {
     drop(tier);
     drop(place.open(MIB));
     let options = Options { path: place.folder.path().to_owned(), ..Options::default() };
-    while !Tier::serve(&options, Duration::ZERO, true).unwrap() {}
+    while !DiskTier::serve(&options, Duration::ZERO, true).unwrap() {}
 
     let tier = place.open(8 * MIB);
     assert_eq!(ids(&tier), ["only-copy"]);

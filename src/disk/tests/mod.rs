@@ -56,19 +56,19 @@ on_each_engine!(
 const MIB: u64 = 1 << 20;
 const SIZE: usize = 8000;
 
-struct Place {
+struct TestFolder {
     folder: TempDir,
     engine: Engine,
 }
 
-impl Place {
+impl TestFolder {
     fn new(engine: Engine) -> Self {
         Self { folder: TempDir::new().unwrap(), engine }
     }
 
-    fn open(&self, capacity: u64) -> Arc<Tier> {
+    fn open(&self, capacity: u64) -> Arc<DiskTier> {
         let (path, engine) = (self.folder.path().to_owned(), Some(self.engine));
-        Tier::open(&Options { path, capacity: Some(capacity), engine, ..Options::default() })
+        DiskTier::open(&Options { path, capacity: Some(capacity), engine, ..Options::default() })
             .unwrap()
     }
 
@@ -107,7 +107,7 @@ struct Data {
 
 impl Data {
     fn open(
-        tier: &Arc<Tier>,
+        tier: &Arc<DiskTier>,
         store: &'static str,
         len: u64,
         versions: impl Fn(u64) -> u64,
@@ -160,7 +160,7 @@ impl Data {
 }
 
 fn samples_and_values_outlast_their_process(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(8 * MIB);
     Data::open(&tier, "a", 100, |_| 1).fill();
     for (key, value) in
@@ -180,7 +180,7 @@ fn samples_and_values_outlast_their_process(engine: Engine) {
 }
 
 fn a_new_listing_keeps_unchanged_samples_and_drops_overwritten_ones(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(8 * MIB);
     Data::open(&tier, "a", 100, |_| 1).fill();
     let hits = Data::open(&tier, "a", 150, |i| 1 + i % 2).hits();
@@ -188,7 +188,7 @@ fn a_new_listing_keeps_unchanged_samples_and_drops_overwritten_ones(engine: Engi
 }
 
 fn a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let catalogue = place.folder.path().join(format!("catalogue-{engine}"));
     Data::open(&place.open(8 * MIB), "a", 100, |_| 1).fill();
     fs::remove_dir_all(&catalogue).unwrap();
@@ -209,11 +209,11 @@ fn a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments(engine: Engine) {
         .into_iter()
         .find(|name| name.kind == Kind::Segment)
         .unwrap();
-    assert!(matches!(tier.link.call(Request::Notes(segment)), Ok(Reply::Notes(Some(_)))));
+    assert!(matches!(tier.owner.call(Request::Notes(segment)), Ok(Reply::Notes(Some(_)))));
 }
 
 fn a_dataset_in_use_keeps_what_came_first(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(16 * MIB);
     let data = Data::open(&tier, "a", 4000, |_| 1);
     let kept = data.fill();
@@ -224,7 +224,7 @@ fn a_dataset_in_use_keeps_what_came_first(engine: Engine) {
 }
 
 fn the_least_recently_used_dataset_goes_first(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     for store in ["old", "new", "old", "third"] {
         let tier = place.open(4 * MIB);
         let data = Data::open(&tier, store, 200, |_| 1);
@@ -239,7 +239,7 @@ fn the_least_recently_used_dataset_goes_first(engine: Engine) {
 }
 
 fn old_versions_go_before_anything_else(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(4 * MIB);
     Data::open(&tier, "idle", 100, |_| 1).fill();
     Data::open(&tier, "a", 300, |_| 1).fill();
@@ -248,7 +248,7 @@ fn old_versions_go_before_anything_else(engine: Engine) {
 }
 
 fn late_samples_displace_ordinary_ones(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let data = Data::open(&place.open(4 * MIB), "a", 2000, |_| 1);
     let kept = data.fill().len();
     assert!((1900..1920).all(|index| data.put(index, Purpose::Late)));
@@ -259,7 +259,7 @@ fn late_samples_displace_ordinary_ones(engine: Engine) {
 }
 
 fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(4 * MIB);
     let data = Data::open(&tier, "a", 3000, |_| 1);
     data.fill();
@@ -273,7 +273,7 @@ fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
 }
 
 fn pins_are_needed_from_the_first_refusal_on(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let data = Data::open(&place.open(4 * MIB), "a", 1000, |_| 1);
     let kept = (0..1000).take_while(|&index| {
         assert!(data.view.has_had_room());
@@ -283,7 +283,7 @@ fn pins_are_needed_from_the_first_refusal_on(engine: Engine) {
 }
 
 fn a_batch_finds_what_single_reads_do_even_in_a_table_cut_short(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(4 * MIB);
     let data = Data::open(&tier, "a", 40_000, |_| 1);
     let all: Vec<u64> = (0..40_000).rev().step_by(13).collect();
@@ -305,7 +305,7 @@ fn a_batch_finds_what_single_reads_do_even_in_a_table_cut_short(engine: Engine) 
 }
 
 fn a_lower_capacity_takes_effect_at_once(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let data = Data::open(&place.open(8 * MIB), "a", 800, |_| 1);
     data.fill();
     let _other = place.open(2 * MIB);
@@ -314,7 +314,7 @@ fn a_lower_capacity_takes_effect_at_once(engine: Engine) {
 }
 
 fn what_a_killed_writer_left_is_kept_and_its_space_given_back(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let data = Data::open(&place.open(1024 * MIB), "a", 10, |_| 1);
     data.fill();
     let after = place.as_if_killed();
@@ -325,17 +325,17 @@ fn what_a_killed_writer_left_is_kept_and_its_space_given_back(engine: Engine) {
 }
 
 fn a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(1024 * MIB);
     let data = Data::open(&tier, "a", 3, |_| 1);
     data.fill();
     let end = 32 + 3 * (40 + data.content(0).len() as u64);
-    let harm = |place: &Place, from: u64, bytes: &[u8]| {
+    let harm = |place: &TestFolder, from: u64, bytes: &[u8]| {
         let file = fs::File::options().write(true).open(&place.segments()[0]).unwrap();
         file.write_all_at(bytes, from).unwrap();
     };
-    let tear = |place: &Place| harm(place, end / 4096 * 4096, &vec![0; end as usize % 4096]);
-    let verify = |tier: &Tier| tier.verify(None, &|_, _| {}).map(|it| (it.checked, it.damaged));
+    let tear = |place: &TestFolder| harm(place, end / 4096 * 4096, &vec![0; end as usize % 4096]);
+    let verify = |tier: &DiskTier| tier.verify(None, &|_, _| {}).map(|it| (it.checked, it.damaged));
 
     let [torn, flipped, sealed] = [(); 3].map(|()| place.as_if_killed());
     tear(&torn);
@@ -353,7 +353,7 @@ fn a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is(engine: Engine) {
 }
 
 fn rows_of_a_shard_are_found_only_once_they_are_committed(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(16 * MIB);
     let data = Data::open(&tier, "a", 500, |_| 1);
     let intake = tier.intake("a");
@@ -377,8 +377,8 @@ fn rows_of_a_shard_are_found_only_once_they_are_committed(engine: Engine) {
 }
 
 fn a_cache_with_no_size_shrinks_when_others_fill_the_disk(engine: Engine) {
-    let place = Place::new(engine);
-    let tier = Tier::open(&Options {
+    let place = TestFolder::new(engine);
+    let tier = DiskTier::open(&Options {
         path: place.folder.path().into(),
         engine: Some(engine),
         ..Options::default()
@@ -402,7 +402,7 @@ fn a_cache_with_no_size_shrinks_when_others_fill_the_disk(engine: Engine) {
 }
 
 fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(8 * MIB);
     let data = Data::open(&tier, "a", 100, |_| 1);
     data.fill();
@@ -426,7 +426,7 @@ fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {
 }
 
 fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(8 * MIB);
     let data = Data::open(&tier, "a", 1, |_| 1);
     tier.close();
@@ -436,7 +436,7 @@ fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
 }
 
 fn a_second_handle_joins_and_takes_over(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let (owner, joiner) = (place.open(8 * MIB), place.open(8 * MIB));
     let (theirs, ours) =
         (Data::open(&owner, "a", 200, |_| 1), Data::open(&joiner, "a", 200, |_| 1));
@@ -452,7 +452,7 @@ fn a_second_handle_joins_and_takes_over(engine: Engine) {
 }
 
 fn values_that_churn_stay_within_the_capacity(engine: Engine) {
-    let place = Place::new(engine);
+    let place = TestFolder::new(engine);
     let tier = place.open(2 * MIB);
     for n in 0..30_000u32 {
         tier.put_value(&n.to_le_bytes(), &[n as u8; 200]).unwrap();
@@ -480,7 +480,7 @@ fn the_tier_agrees_with_a_plain_map(engine: Engine) {
     };
     let steps = prop::collection::vec((0..40u8, 0..12u64, 0..3u64), 1..120);
     let run = |steps: Vec<(u8, u64, u64)>| {
-        let place = Place::new(engine);
+        let place = TestFolder::new(engine);
         let (mut versions, mut samples, mut values) = ([0; 12], HashMap::new(), HashMap::new());
         let mut tier = place.open(64 * MIB);
         let mut data = Data::open(&tier, "a", 12, |_| 0);
@@ -529,7 +529,7 @@ fn the_tier_agrees_with_a_plain_map(engine: Engine) {
 
 #[test]
 fn a_table_with_fewer_slots_than_samples_never_mixes_them_up() {
-    let place = Place::new(Engine::Sled);
+    let place = TestFolder::new(Engine::Sled);
     let data = Data::open(&place.open(MIB), "a", 20_000, |_| 1);
     assert!(data.put(5, Purpose::Sample) && !data.put(5 + 8192, Purpose::Sample));
     assert_eq!(data.hits(), [5]);
@@ -540,7 +540,7 @@ fn a_table_with_fewer_slots_than_samples_never_mixes_them_up() {
 #[test]
 fn an_owner_of_another_protocol_version_is_named_and_bypassed() {
     use std::io::{Read, Write};
-    let place = Place::new(Engine::Sled);
+    let place = TestFolder::new(Engine::Sled);
     Data::open(&place.open(8 * MIB), "a", 10, |_| 1).fill();
     let listener =
         std::os::unix::net::UnixListener::bind(place.folder.path().join("owner.socket")).unwrap();
@@ -565,7 +565,7 @@ fn a_path_too_long_for_a_socket_is_shared_all_the_same() {
         path: folder.path().join("x".repeat(200)).join("y".repeat(200)),
         ..Options::default()
     };
-    let (owner, joiner) = (Tier::open(&options).unwrap(), Tier::open(&options).unwrap());
+    let (owner, joiner) = (DiskTier::open(&options).unwrap(), DiskTier::open(&options).unwrap());
     joiner.put_value(b"k", b"v").unwrap();
     assert_eq!(owner.get_value(b"k").unwrap(), "v");
 }

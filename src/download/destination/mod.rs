@@ -5,21 +5,23 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Contents, Download, FetchOptions, Fetched, Origin, Scratch, Trouble, WantedFile};
+use super::{
+    Contents, CopyOrigin, Download, DownloadError, FetchOptions, Fetched, Scratch, WantedFile,
+};
 use crate::{
     Error, ErrorKind, Result,
     api::Cache,
     disk::Bundle,
     message::spelling::option,
     source::Location,
-    store::{Limits, Store},
+    store::{Limits, StoreClient},
     sys::{spawn, unblock},
 };
 
 impl Cache {
     /// A folder with these files from the store at `location`. `name` is for `status` and `evict`.
-    /// `include` is as in [`Origin`].
-    pub(crate) async fn bring_with(
+    /// `include` is as in [`CopyOrigin`].
+    pub(crate) async fn download_files(
         &self,
         location: &Location,
         name: &str,
@@ -37,14 +39,14 @@ impl Cache {
                 Ok((bundle, downloaded)) => {
                     (Contents::folder(&bundle), downloaded, Box::new(bundle))
                 }
-                Err(Trouble::Store(error)) => return Err(error),
-                Err(Trouble::Disk(why)) if options.keep_for.is_some() => {
+                Err(DownloadError::Store(error)) => return Err(error),
+                Err(DownloadError::Disk(why)) if options.keep_for.is_some() => {
                     let (size, folder) = (option("cache_size"), option("cache_dir"));
                     let remedy =
                         format!("raise {size}, evict something, or choose another {folder}");
                     return Err(Error::new(ErrorKind::Io, format_args!("{why}; {remedy}")));
                 }
-                Err(Trouble::Disk(why)) => {
+                Err(DownloadError::Disk(why)) => {
                     let parent = std::env::temp_dir();
                     tracing::warn!(
                         "{why}; {name} goes to a temporary folder in {}, for this process alone",
@@ -68,7 +70,7 @@ impl Cache {
     }
 
     /// Writes these files into `scratch`, as copies that are the caller's own.
-    pub(crate) async fn bring_into(
+    pub(crate) async fn download_into(
         &self,
         location: &Location,
         name: &str,
@@ -82,17 +84,21 @@ impl Cache {
             let download = cache.download(&location, &name, files, None, &options).await?;
             match cache.fill(&download, None).await {
                 Ok((bundle, _)) => download.copy_to(&bundle, &scratch).await,
-                Err(Trouble::Store(error)) => Err(error),
-                Err(Trouble::Disk(_)) => download.write_to(&scratch, false).await.map(drop),
+                Err(DownloadError::Store(error)) => Err(error),
+                Err(DownloadError::Disk(_)) => download.write_to(&scratch, false).await.map(drop),
             }
         })
         .await
     }
 
     /// The store from which whole files are read.
-    pub(crate) fn store_of_files(&self, location: &Location, timeout: Duration) -> Result<Store> {
+    pub(crate) fn store_of_files(
+        &self,
+        location: &Location,
+        timeout: Duration,
+    ) -> Result<StoreClient> {
         let mut store =
-            Store::new(self.open_source(location)?, Limits { timeout, ..self.limits() });
+            StoreClient::new(self.open_source(location)?, Limits { timeout, ..self.limits() });
         store.group = self.group();
         Ok(store)
     }
@@ -110,7 +116,7 @@ impl Cache {
         let summed = files.iter().all(|file| file.blake3.is_some());
         let mirrors = if summed { mirrors.unchecked() } else { mirrors };
         let store = self.store_of_files(location, timeout)?.with_mirrors(&mirrors);
-        let origin = Origin { store: store.name().to_owned(), include };
+        let origin = CopyOrigin { store: store.name().to_owned(), include };
         Download::new(store, name, origin, files, timeout, options.progress.clone())
     }
 
@@ -118,7 +124,7 @@ impl Cache {
         &self,
         download: &Arc<Download>,
         keep_for: Option<Duration>,
-    ) -> Result<(Arc<Bundle>, u64), Trouble> {
+    ) -> Result<(Arc<Bundle>, u64), DownloadError> {
         let (bundle, downloaded) = download.fill(&self.tier()?).await?;
         if let Some(time) = keep_for {
             let bundle = bundle.clone();

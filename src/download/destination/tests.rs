@@ -58,15 +58,21 @@ impl Node {
         ]
     }
 
-    fn bring(&self, files: &[WantedFile]) -> Result<Fetched> {
+    fn download(&self, files: &[WantedFile]) -> Result<Fetched> {
         let options = FetchOptions::default().preload(true);
-        block_on(self.cache.bring_with(&self.store, "model", files.to_vec(), None, options))
+        block_on(self.cache.download_files(&self.store, "model", files.to_vec(), None, options))
     }
 
-    fn bring_into(&self, files: &[WantedFile]) -> Result<Arc<Scratch>> {
+    fn download_into(&self, files: &[WantedFile]) -> Result<Arc<Scratch>> {
         let (scratch, options) =
             (block_on(Scratch::within(&self.path("out")))?, FetchOptions::default());
-        block_on(self.cache.bring_into(&self.store, "model", files.to_vec(), &scratch, options))?;
+        block_on(self.cache.download_into(
+            &self.store,
+            "model",
+            files.to_vec(),
+            &scratch,
+            options,
+        ))?;
         Ok(scratch)
     }
 }
@@ -92,7 +98,8 @@ fn files_come_once_however_many_threads_ask() {
     let node = Node::new(32 * MIB);
     let files = node.three();
     let copies: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..8).map(|_| scope.spawn(|| node.bring(&files).unwrap())).collect();
+        let threads: Vec<_> =
+            (0..8).map(|_| scope.spawn(|| node.download(&files).unwrap())).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     assert_eq!(copies.iter().map(Fetched::downloaded).sum::<u64>(), 2 * BLOCK + 105);
@@ -105,7 +112,7 @@ fn files_come_once_however_many_threads_ask() {
     assert_holds(&copies[0], &files);
     drop(copies);
     fs::remove_dir_all(node.path("store")).unwrap();
-    assert_eq!(node.bring(&files[1..]).unwrap().downloaded(), 0, "a part of what is there");
+    assert_eq!(node.download(&files[1..]).unwrap().downloaded(), 0, "a part of what is there");
     assert!(block_on(node.cache.evict("model")).unwrap() > 2 * BLOCK);
 }
 
@@ -116,7 +123,7 @@ fn progress_rises_to_the_whole() {
     let noting = seen.clone();
     let options =
         FetchOptions::default().on_progress(move |a, b| noting.lock().unwrap().push((a, b)));
-    block_on(node.cache.bring_with(&node.store, "model", node.three(), None, options)).unwrap();
+    block_on(node.cache.download_files(&node.store, "model", node.three(), None, options)).unwrap();
     let seen = seen.lock().unwrap();
     assert!(seen.len() > 3 && seen.is_sorted());
     assert_eq!(seen.last(), Some(&(2 * BLOCK + 105, 2 * BLOCK + 105)));
@@ -137,12 +144,12 @@ fn a_damaged_or_missing_object_is_named_and_nothing_is_kept() {
     for (key, bytes, kind) in cases {
         let (files, object) = (node.three(), node.path("store").join(key));
         bytes.map_or_else(|| fs::remove_file(&object), |bytes| fs::write(&object, bytes)).unwrap();
-        let error = node.bring(&files).unwrap_err();
+        let error = node.download(&files).unwrap_err();
         assert!(error.kind() == kind && error.to_string().starts_with(key), "{error}");
-        assert_eq!(node.bring_into(&files).err().unwrap().kind(), kind);
+        assert_eq!(node.download_into(&files).err().unwrap().kind(), kind);
     }
     let files = node.three();
-    assert_holds(node.bring(&files).unwrap(), &files);
+    assert_holds(node.download(&files).unwrap(), &files);
 }
 
 #[test]
@@ -150,7 +157,7 @@ fn a_copy_that_was_changed_cut_or_deleted_is_fetched_again() {
     let node = Node::new(32 * MIB);
     let mut files = node.three();
     files[1].blake3 = None;
-    let in_use = node.bring(&files).unwrap();
+    let in_use = node.download(&files).unwrap();
     let config = in_use.path().join("config");
     let harms: [&dyn Fn(); 3] =
         [&|| drop(scribble(&config)), &|| scribble(&config).set_len(99).unwrap(), &|| {
@@ -158,11 +165,11 @@ fn a_copy_that_was_changed_cut_or_deleted_is_fetched_again() {
         }];
     for harm in harms {
         harm();
-        assert_eq!(node.bring(&files).unwrap().downloaded(), 100);
+        assert_eq!(node.download(&files).unwrap().downloaded(), 100);
         assert_holds(&in_use, &files);
     }
     fs::write(in_use.path().with_file_name("contents.json"), "{").unwrap();
-    assert_holds(node.bring(&files).unwrap(), &files);
+    assert_holds(node.download(&files).unwrap(), &files);
 }
 
 #[test]
@@ -171,11 +178,11 @@ fn a_file_that_changes_and_keeps_its_size_and_time_is_fetched_again() {
     let mut files = node.three();
     files[1].blake3 = None;
     for lost in &files[..2] {
-        let folder = node.bring(&files).unwrap().path().to_owned();
+        let folder = node.download(&files).unwrap().path().to_owned();
         let path = folder.join(&lost.path);
         let time = path.metadata().unwrap().modified().unwrap();
         scribble(&path).set_modified(time).unwrap();
-        assert_eq!(node.bring(&files).unwrap().downloaded(), lost.size);
+        assert_eq!(node.download(&files).unwrap().downloaded(), lost.size);
         assert_holds(folder, &files);
     }
 }
@@ -197,7 +204,7 @@ fn a_sound_local_copy_spares_the_store() {
     for (file, place) in files.iter_mut().zip(places.iter().chain([&places[1]])) {
         file.local = Some(place.clone());
     }
-    let copy = node.bring(&files).unwrap();
+    let copy = node.download(&files).unwrap();
     assert_eq!(copy.downloaded(), 100);
     assert_holds(&copy, &files);
     assert_eq!(places[1].metadata().unwrap().nlink(), 1);
@@ -208,7 +215,7 @@ fn a_users_folder_gets_exactly_the_files_whether_or_not_they_fit() {
     for capacity in [32 * MIB, MIB, 0] {
         let node = Node::new(capacity);
         let files = node.three();
-        let scratch = node.bring_into(&files).and_then(|_| node.bring_into(&files)).unwrap();
+        let scratch = node.download_into(&files).and_then(|_| node.download_into(&files)).unwrap();
         let out = scratch.files();
         assert_holds(&out, &files);
         assert_eq!(fs::read_dir(&out).unwrap().count(), 3);
@@ -224,7 +231,7 @@ fn what_the_cache_cannot_hold_goes_to_a_folder_that_ends_with_its_handle() {
     for capacity in [MIB, 0] {
         let node = Node::new(capacity);
         let files = node.three();
-        let copy = node.bring(&files).unwrap();
+        let copy = node.download(&files).unwrap();
         assert_holds(&copy, &files);
         let path = copy.path().to_owned();
         drop(copy);
@@ -239,8 +246,8 @@ fn paths_that_lead_out_or_clash_are_refused() {
     for path in ["../up", "/root", "a/../../up", "", "a//b", "./a", "one", "one/two", "a\0", &long]
     {
         let files = [node.upload("a", "one", 1), node.upload("b", path, 1)];
-        assert_eq!(node.bring(&files).unwrap_err().kind(), ErrorKind::Corrupt, "{path}");
-        assert!(node.bring_into(&files).is_err());
+        assert_eq!(node.download(&files).unwrap_err().kind(), ErrorKind::Corrupt, "{path}");
+        assert!(node.download_into(&files).is_err());
     }
 }
 
@@ -250,10 +257,10 @@ fn paths_that_lead_out_or_clash_are_refused() {
 fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
     let (node, valkey) = (Node::new(32 * MIB), crate::valkey::Valkey::start(""));
     let files = [node.upload("a", "weights", BLOCK + 5)];
-    let bring = |folder: &str| {
+    let download = |folder: &str| {
         let cache = Cache::builder(node.path(folder)).group(valkey.url()).hedge_budget(0.0);
         let cache = block_on(cache.capacity(32 * MIB).open()).unwrap();
-        let brought = block_on(cache.bring_with(
+        let brought = block_on(cache.download_files(
             &node.store,
             "model",
             files.to_vec(),
@@ -265,10 +272,10 @@ fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
         brought.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
     };
     scribble(&node.path("store/a"));
-    assert_eq!(bring("first"), Err(ErrorKind::Corrupt));
+    assert_eq!(download("first"), Err(ErrorKind::Corrupt));
     node.upload("a", "weights", BLOCK + 5);
-    assert_eq!(bring("second"), Ok((BLOCK + 5, BLOCK + 5)));
-    assert_eq!(bring("third"), Ok((BLOCK + 5, 0)));
+    assert_eq!(download("second"), Ok((BLOCK + 5, BLOCK + 5)));
+    assert_eq!(download("third"), Ok((BLOCK + 5, 0)));
 }
 
 #[test]
@@ -280,6 +287,6 @@ fn copies_in_a_mirror_need_no_record_and_those_that_fail_their_sum_come_from_the
     fs::rename(node.path("store/b"), mirror.join("b")).unwrap();
     let options = FetchOptions::default().mirror(mirror);
     let fetched =
-        block_on(node.cache.bring_with(&node.store, "model", files.clone(), None, options));
+        block_on(node.cache.download_files(&node.store, "model", files.clone(), None, options));
     assert_holds(fetched.unwrap(), &files);
 }

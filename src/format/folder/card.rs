@@ -233,7 +233,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Op
         by_default => by_default,
     };
     let Some(meant) = meant else {
-        if folder.sight.wish.purpose == Purpose::Warming {
+        if folder.sight.request.purpose == Purpose::Warming {
             folder.recognised.lenient = true;
             return Ok(None);
         }

@@ -82,7 +82,7 @@ fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
 /// Settles the format, and leaves in only what is read in it. Gives the splits that a dataset card
 /// declares too.
 pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
-    let named = folder.sight.wish.format;
+    let named = folder.sight.request.format;
     if named == Some(Files) {
         return Ok((Files, None));
     }
@@ -138,11 +138,11 @@ fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Step<
 
 /// `declared` says that a card calls these files data.
 fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
-    let (wish, mut all) = (folder.sight.wish, tallies(folder));
+    let (request, mut all) = (folder.sight.request, tallies(folder));
     let labels = all.extract_if(.., |it| matches!(it.role, Role::Labels(_))).last();
     let of = |role: Role| all.iter().find(|tally| tally.role == role);
     if let Some(tally) = of(Role::Shard(Tokens)).or(of(Role::Shard(Npy)))
-        && wish.is_of_tokens()
+        && request.is_of_tokens()
     {
         return Ok(Some((Tokens, tally.role)));
     }
@@ -230,7 +230,9 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
     // A key list is not looked into, unless its names say that it is of shards.
     let may_look = largest.size.is_some() || is_named;
     match tally.role {
-        Role::Shard(format @ (Npy | Csv)) if is_named || folder.sight.wish.named && !is_a_tree => {
+        Role::Shard(format @ (Npy | Csv))
+            if is_named || folder.sight.request.named && !is_a_tree =>
+        {
             shards(format)
         }
         Role::Shard(Npy | Csv) if is_a_tree => Ok(None),
@@ -289,7 +291,7 @@ fn by_content(folder: &Sieve<'_>, unknown: &Tally<'_>) -> Step<Choice> {
     let is_numbered = super::series::member(largest.name()).is_some();
     let is_large = largest.size >= Some(SMALL);
     let is_listed = largest.size.is_some();
-    if is_large || is_numbered || sight.wish.named || is_listed && (is_named || sight.is_local) {
+    if is_large || is_numbered || sight.request.named || is_listed && (is_named || sight.is_local) {
         let head = folder.glance(largest)?;
         if let Some(format) = magic::by_magic(&head) {
             return Ok(Some((format, Role::Unknown)));

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::{Halt, Listed, Need, Plan, Sight, Wish, is_a_side_file, partitions, recognise};
+use super::{
+    FolderRequest, Halt, Listed, Need, Plan, Sight, is_a_side_file, partitions, recognise,
+};
 use crate::{
     Format, Result,
     format::stored::{
@@ -32,13 +34,17 @@ fn manifest(files: &Files, takes: impl Fn(&str) -> bool) -> Result<Manifest> {
 }
 
 /// `include` is the start of the keys that are selected.
-pub(super) fn decide(files: &Files, wish: &Wish, include: Option<&str>) -> Result<Decided> {
+pub(super) fn decide(
+    files: &Files,
+    request: &FolderRequest,
+    include: Option<&str>,
+) -> Result<Decided> {
     let selects = |key: &str| key.starts_with(include.unwrap_or_default());
     let objects = manifest(files, selects)?;
     let beside = manifest(files, |key| !selects(key) && is_a_side_file(key))?;
     let is_a_part = include.is_some();
     let listing = Listed { beside: &beside, selects: &selects, is_a_part, shows_hidden: false };
-    let listing = Some(listing).filter(|_| !wish.named && !wish.keyed);
+    let listing = Some(listing).filter(|_| !request.named && !request.keyed);
     let (mut read, mut requests) = (HashMap::new(), 0);
     loop {
         let (is_local, is_on_the_web) = (false, false);
@@ -46,7 +52,7 @@ pub(super) fn decide(files: &Files, wish: &Wish, include: Option<&str>) -> Resul
             objects: &objects,
             listing,
             read: &read,
-            wish,
+            request,
             is_local,
             is_on_the_web,
         }) {
@@ -85,11 +91,12 @@ pub(crate) fn folder(bytes: &[u8]) -> usize {
     let (first, _) = parts.next().unwrap_or_default();
     let (format, split) = first.split_once(' ').unwrap_or((&first, ""));
     let split = Some(split.to_owned()).filter(|split| !split.is_empty());
-    let wish = Wish { format: format.parse::<Format>().ok(), split, ..Wish::default() };
+    let request =
+        FolderRequest { format: format.parse::<Format>().ok(), split, ..FolderRequest::default() };
     let files: Files =
         parts.map(|(key, content)| (key, (content.len() as u64, content.to_vec()))).collect();
-    let _ = decide(&files, &wish, Some("d"));
-    let Ok(Decided { plan, keys, requests }) = decide(&files, &wish, None) else { return 0 };
+    let _ = decide(&files, &request, Some("d"));
+    let Ok(Decided { plan, keys, requests }) = decide(&files, &request, None) else { return 0 };
     assert!(requests <= 2 * files.len(), "a file is glanced at and read whole, and no more");
     let left_out: u64 = plan.recognised.left_out.iter().map(|it| it.count).sum();
     assert_eq!(

@@ -145,7 +145,7 @@ fn refusal<T>(layout: &Layout, top: &str, why: &str) -> Step<T> {
 
 /// Refuses a layout that makes up most of the folder, and narrows one to its data.
 pub(super) fn before_the_format(folder: &mut Sieve<'_>) -> Step<()> {
-    let format = folder.sight.wish.format;
+    let format = folder.sight.request.format;
     if format == Some(Format::Files) {
         return Ok(());
     }
@@ -232,7 +232,7 @@ fn check_spark(folder: &Sieve<'_>) -> Step<()> {
             }
         }
         if file.role == Role::Shard(Format::Csv)
-            && folder.sight.wish.format.is_none()
+            && folder.sight.request.format.is_none()
             && (file.name().contains("-c000.") || file.name().contains(".c000."))
         {
             return refuse(format_args!(

@@ -12,6 +12,7 @@ mod layouts;
 mod lists;
 pub(crate) mod names;
 pub(crate) mod partitions;
+mod request;
 mod series;
 mod sieve;
 mod splits;
@@ -19,7 +20,6 @@ mod strays;
 mod stubs;
 #[cfg(test)]
 mod tests;
-mod wish;
 
 use std::collections::HashMap;
 
@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     layouts::is_a_side_file,
-    wish::{Purpose, Wish},
+    request::{FolderRequest, Purpose},
 };
 use self::{partitions::Partition, sieve::Sieve};
 use super::{shard::Format, stored::manifest::Manifest};
@@ -45,7 +45,7 @@ pub(crate) struct Sight<'a> {
     pub listing: Option<Listed<'a>>,
     /// The starts of the files that were asked for so far.
     pub read: &'a HashMap<String, Bytes>,
-    pub wish: &'a Wish,
+    pub request: &'a FolderRequest,
     /// A look into a file costs next to nothing.
     pub is_local: bool,
     /// Keys may end in a query.

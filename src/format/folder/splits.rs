@@ -148,9 +148,9 @@ pub(super) fn take(
     format: Format,
     declared: Option<card::Splits>,
 ) -> Step<()> {
-    let wish = folder.sight.wish;
+    let request = folder.sight.request;
     let is_whole = format == Format::Files || folder.sight.listing.is_none();
-    if is_whole && wish.one_split().is_none() {
+    if is_whole && request.one_split().is_none() {
         return Ok(());
     }
     let naming =
@@ -171,12 +171,12 @@ pub(super) fn take(
     let (split, all) = (option("split"), option("split").choice("all"));
     let (names, declared) = (some_of(&splits, 12), naming.declared());
     // The training split alone is what a download for training brings.
-    let is_enough =
-        wish.one_split().is_some() || wish.split.is_none() && meant("train", &splits).is_some();
+    let is_enough = request.one_split().is_some()
+        || request.split.is_none() && meant("train", &splits).is_some();
     if let Some(absent) = declared.iter().find(|it| !splits.iter().any(|own| own == *it))
         && folder.sight.objects.about().complete
         && folder.is_meant_whole()
-        && wish.purpose == Purpose::Reading
+        && request.purpose == Purpose::Reading
         && !is_enough
     {
         return incomplete(format_args!(
@@ -184,7 +184,7 @@ pub(super) fn take(
         ));
     }
     let mut only = None;
-    if let Some(asked) = wish.one_split() {
+    if let Some(asked) = request.one_split() {
         let Some(meant) = meant(asked, &splits) else {
             return match splits.len() {
                 0 => refuse(format_args!("has no splits, so none is {asked:?}; leave out {split}")),
@@ -199,7 +199,7 @@ pub(super) fn take(
         (folder.recognised.split, folder.is_a_part) = (Some(asked.to_owned()), true);
         only = Some(meant);
     } else if splits.len() + usize::from(unassigned.is_some()) > 1 {
-        if wish.purpose == Purpose::Reading && wish.split.is_none() {
+        if request.purpose == Purpose::Reading && request.split.is_none() {
             let others = unassigned.map(|key| format!(", and files of none such as {key}"));
             return refuse(format_args!(
                 "holds the split{} {names}{}; choose one with {split}, or take everything with {all}",
@@ -209,7 +209,7 @@ pub(super) fn take(
         }
         folder.recognised.mixed = true;
     } else if declared.len() > splits.len() && meant("train", &splits).is_none() {
-        folder.recognised.lenient |= wish.purpose == Purpose::Warming;
+        folder.recognised.lenient |= request.purpose == Purpose::Warming;
     }
     if let Naming::Declared(all) = &naming {
         let taken = all.iter().filter(|it| splits.contains(&it.name));

@@ -19,7 +19,7 @@ pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
     if folder.sight.listing.is_none_or(|listing| listing.shows_hidden) {
         return;
     }
-    if folder.sight.wish.purpose == Purpose::Everything {
+    if folder.sight.request.purpose == Purpose::Everything {
         let has_some = folder.files().any(|file| names::is_hidden(file.path));
         folder.recognised.lenient = has_some;
     } else {
@@ -34,7 +34,7 @@ fn stem<'a>(file: &File<'a>) -> &'a str {
 /// A table that has the name of a shard is about it, as those of img2dataset and Dolma are.
 pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
     let is_a_table = |role| matches!(role, Role::Shard(Parquet | Csv | JsonLines));
-    if folder.sight.wish.named || folder.files_that(is_a_table).next().is_none() {
+    if folder.sight.request.named || folder.files_that(is_a_table).next().is_none() {
         return;
     }
     // An array with a plain table may be a sample with its labels.
@@ -56,7 +56,7 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
     let sight = folder.sight;
     let is_of_a_manifest = sight.objects.reading().is_some_and(|made| made.format == format);
     // Shards that are named one by one are meant, whatever they are called.
-    if sight.wish.named || sight.objects.objects() == 1 || is_of_a_manifest {
+    if sight.request.named || sight.objects.objects() == 1 || is_of_a_manifest {
         return Ok(());
     }
     if format == JsonLines && role != Some(Role::Unknown) {
@@ -93,7 +93,7 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
     let is_reserved = |file: &File<'_>| {
         reserves && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
     };
-    let is_meant = sight.wish.keyed && sight.wish.format.is_some();
+    let is_meant = sight.request.keyed && sight.request.format.is_some();
     let has_others = folder.files().any(|file| is_like_it(&file) && !is_reserved(&file));
     folder.leave_out(|_, file| match file.role {
         // A key list means whatever could be in the format that it comes with.

@@ -45,7 +45,7 @@ fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
 }
 
 pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
-    if folder.sight.listing.is_none() || folder.sight.wish.purpose == Purpose::Everything {
+    if folder.sight.listing.is_none() || folder.sight.request.purpose == Purpose::Everything {
         return Ok(());
     }
     let mut any = false;
@@ -78,7 +78,8 @@ pub(super) fn check(key: &str, content: &[u8]) -> Step<()> {
 /// Finds a clone without its large files now, and not in the middle of an epoch.
 pub(super) fn check_contents(folder: &Sieve<'_>) -> Step<()> {
     let sight = &folder.sight;
-    if sight.wish.format.is_some() || !sight.is_local && folder.size_of(".gitattributes").is_none()
+    if sight.request.format.is_some()
+        || !sight.is_local && folder.size_of(".gitattributes").is_none()
     {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! One row for each folder: what it holds, what the user asks, and what comes of it.
 
 use super::{
-    Purpose, Wish,
+    FolderRequest, Purpose,
     fuzz::{self, Decided, Files},
     names::{Role, role},
     partitions,
@@ -71,20 +71,20 @@ fn content(name: &str) -> &'static str {
 }
 
 fn decide(listing: &str, asked: &str) -> Result<Decided> {
-    let (mut wish, mut include) = (Wish::default(), None);
+    let (mut request, mut include) = (FolderRequest::default(), None);
     for word in asked.split_whitespace() {
         match word.split_once('=').unwrap_or((word, "")) {
-            ("split", name) => wish.split = Some(name.into()),
+            ("split", name) => request.split = Some(name.into()),
             ("include", start) => include = Some(start),
-            ("cut", _) => wish.sequence_length = Some(8),
-            ("warm", _) => wish.purpose = Purpose::Warming,
-            ("everything", _) => wish.purpose = Purpose::Everything,
-            ("braces", _) => wish.named = true,
-            ("keys", _) => wish.keyed = true,
-            (format, _) => wish.format = Some(format.parse().unwrap()),
+            ("cut", _) => request.sequence_length = Some(8),
+            ("warm", _) => request.purpose = Purpose::Warming,
+            ("everything", _) => request.purpose = Purpose::Everything,
+            ("braces", _) => request.named = true,
+            ("keys", _) => request.keyed = true,
+            (format, _) => request.format = Some(format.parse().unwrap()),
         }
     }
-    fuzz::decide(&files(listing), &wish, include)
+    fuzz::decide(&files(listing), &request, include)
 }
 
 /// An outcome is a format and the keys in order, where `*` is all, or `!` and words of the error.

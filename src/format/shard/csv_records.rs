@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     cut_short, damaged,
-    input::{Input, Place, WINDOW},
+    input::{Input, InputPosition, WINDOW},
     limits, lines,
 };
 use crate::{Error, Result};
@@ -55,7 +55,7 @@ impl Syntax {
 }
 
 pub(super) struct Record {
-    pub(super) start: Place,
+    pub(super) start: InputPosition,
     pub(super) range: Range<u64>,
     pub(super) fields: Vec<String>,
     /// Whether a line's end follows.
@@ -115,7 +115,7 @@ impl Records {
     }
 
     /// `csv_core` makes the best of any quoting, which would drop marks and join rows in silence.
-    fn finish(&mut self, field: Vec<u8>, at: Place) -> Result<String> {
+    fn finish(&mut self, field: Vec<u8>, at: InputPosition) -> Result<String> {
         if let [b'"', rest @ .., _] = &self.stored[..]
             && self.syntax.quoting
         {

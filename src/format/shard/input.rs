@@ -19,14 +19,14 @@ pub(super) const PIECE: u64 = 1 << 20;
 
 pub(super) type Chunks<'a> = Box<dyn Iterator<Item = Result<Bytes>> + 'a>;
 
-enum Feed<'a> {
+enum ByteInput<'a> {
     Chunks(Chunks<'a>),
     /// One request for each piece, so that what is skipped is never fetched.
     Hops(&'a dyn ShardBytes),
 }
 
 pub(super) struct Input<'a> {
-    feed: Feed<'a>,
+    feed: ByteInput<'a>,
     /// The bytes from `at` on that have arrived.
     ready: Bytes,
     at: u64,
@@ -36,12 +36,12 @@ pub(super) struct Input<'a> {
 
 /// An offset, as an error names it.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct InputPosition {
     pub(super) offset: u64,
     decompressed: bool,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for InputPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let of = if self.decompressed { " of its decompressed content" } else { "" };
         write!(f, "{}{of}", self.offset)
@@ -50,7 +50,7 @@ impl fmt::Display for Place {
 
 impl<'a> Input<'a> {
     pub(super) fn hop(shard: &'a dyn ShardBytes) -> Self {
-        Self { feed: Feed::Hops(shard), ready: Bytes::new(), at: 0, end: Some(shard.len()) }
+        Self { feed: ByteInput::Hops(shard), ready: Bytes::new(), at: 0, end: Some(shard.len()) }
     }
 
     pub(super) fn stream(shard: &'a dyn ShardBytes) -> Self {
@@ -62,18 +62,18 @@ impl<'a> Input<'a> {
     /// Bytes that were fetched from `offset`.
     pub(super) fn fetched(offset: u64, ready: Bytes) -> Self {
         let end = Some(offset.saturating_add(ready.len() as u64));
-        Self { feed: Feed::Chunks(Box::new(std::iter::empty())), ready, at: offset, end }
+        Self { feed: ByteInput::Chunks(Box::new(std::iter::empty())), ready, at: offset, end }
     }
 
     pub(super) fn decompressed(chunks: Chunks<'a>) -> Self {
-        Self { feed: Feed::Chunks(chunks), ready: Bytes::new(), at: 0, end: None }
+        Self { feed: ByteInput::Chunks(chunks), ready: Bytes::new(), at: 0, end: None }
     }
 
     /// Stops hopping, and streams all that has not arrived yet.
     pub(super) fn read_through(&mut self) {
-        if let Feed::Hops(shard) = self.feed {
+        if let ByteInput::Hops(shard) = self.feed {
             let rest = self.at + self.ready.len() as u64..shard.len();
-            self.feed = Feed::Chunks(match rest.is_empty() {
+            self.feed = ByteInput::Chunks(match rest.is_empty() {
                 true => Box::new(std::iter::empty()),
                 false => shard.stream(rest),
             });
@@ -97,7 +97,7 @@ impl<'a> Input<'a> {
         // No later piece may take the place of one that was refused.
         let pieces =
             pieces.scan(true, |sound, piece| sound.then(|| piece.inspect_err(|_| *sound = false)));
-        Self { feed: Feed::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
+        Self { feed: ByteInput::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
     }
 
     pub(super) fn at(&self) -> u64 {
@@ -108,18 +108,18 @@ impl<'a> Input<'a> {
         self.end
     }
 
-    pub(super) fn place(&self) -> Place {
-        Place { offset: self.at, decompressed: self.end.is_none() }
+    pub(super) fn place(&self) -> InputPosition {
+        InputPosition { offset: self.at, decompressed: self.end.is_none() }
     }
 
     /// The chunk that follows `ready`, empty at the end. A hop fetches at least `wanted` bytes.
     fn fetch(&mut self, wanted: u64) -> Result<Bytes> {
         let from = self.at + self.ready.len() as u64;
         let chunk = match &mut self.feed {
-            Feed::Hops(shard) if from >= shard.len() => Bytes::new(),
-            Feed::Hops(shard) => shard
+            ByteInput::Hops(shard) if from >= shard.len() => Bytes::new(),
+            ByteInput::Hops(shard) => shard
                 .read(from..shard.len().min(from.saturating_add(wanted).saturating_add(WINDOW)))?,
-            Feed::Chunks(chunks) => chunks
+            ByteInput::Chunks(chunks) => chunks
                 .find(|chunk| !chunk.as_ref().is_ok_and(Bytes::is_empty))
                 .transpose()?
                 .unwrap_or_default(),
@@ -188,7 +188,7 @@ impl<'a> Input<'a> {
 
     pub(super) fn skip(&mut self, mut len: u64) -> Result<()> {
         self.expect(len)?;
-        if matches!(self.feed, Feed::Hops(_)) && len > self.ready.len() as u64 {
+        if matches!(self.feed, ByteInput::Hops(_)) && len > self.ready.len() as u64 {
             self.ready.clear();
             self.at += len;
             return Ok(());

@@ -8,7 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
     damaged,
-    input::{Input, PIECE, Place},
+    input::{Input, InputPosition, PIECE},
     limits,
     sequential::{Found, Visit, Walked},
 };
@@ -47,7 +47,7 @@ pub(super) enum Ending {
 }
 
 pub(super) struct Line {
-    pub(super) start: Place,
+    pub(super) start: InputPosition,
     pub(super) text: Bytes,
     pub(super) ending: Ending,
 }

@@ -5,7 +5,7 @@ use ::tar::{EntryType, Header};
 
 use super::{
     cut_short, damaged,
-    input::{Input, Place},
+    input::{Input, InputPosition},
     limits,
 };
 use crate::Result;
@@ -24,7 +24,7 @@ pub(super) enum Kind {
 
 pub(super) struct Member {
     /// Where its first header lies, which may be that of its long name.
-    pub(super) start: Place,
+    pub(super) start: InputPosition,
     pub(super) path: Vec<u8>,
     pub(super) kind: Kind,
     /// How many bytes follow, before the padding.

@@ -10,8 +10,8 @@ use crate::{
         order::{
             blocks::Mixing,
             partition::Sharing,
-            plan::{Rest, Share, Tail},
-            progress::{Progress, Turn},
+            plan::{Remainder, Share, Tail},
+            progress::{EpochProgress, Turn},
         },
         schedule::{allowance::Allowance, spacing::Displaced},
     },
@@ -77,10 +77,10 @@ pub(crate) struct Standing {
     /// That order's length, if it is the whole job's and is dealt out to the ranks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dealt: Option<u64>,
-    #[serde(default, skip_serializing_if = "Rest::is_whole")]
-    pub rest: Rest,
+    #[serde(default, skip_serializing_if = "Remainder::is_whole")]
+    pub rest: Remainder,
     #[serde(flatten)]
-    pub progress: Progress,
+    pub progress: EpochProgress,
 }
 
 impl Standing {

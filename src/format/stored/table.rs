@@ -48,7 +48,7 @@ impl Header {
 
 /// Where a record lies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct RecordLocation {
     /// Below 2^40, and never 0.
     pub segment: u64,
     pub offset: u32,
@@ -56,7 +56,7 @@ pub(crate) struct Place {
     pub len: u32,
 }
 
-impl Place {
+impl RecordLocation {
     pub fn end(&self) -> u64 {
         u64::from(self.offset) + super::segment::RECORD_HEADER as u64 + u64::from(self.len)
     }
@@ -64,26 +64,26 @@ impl Place {
 
 /// In the table of a key list of files, each slot is followed by one that says when its record was
 /// last found to be what the store has, in milliseconds since 1970.
-pub(crate) fn encode_check(place: Place, at: u64) -> [u8; SLOT] {
+pub(crate) fn encode_check(place: RecordLocation, at: u64) -> [u8; SLOT] {
     (u128::from(place.offset) | u128::from(place.segment as u32) << 32 | u128::from(at) << 64)
         .to_le_bytes()
 }
 
 /// `None` if the check was of another record.
-pub(crate) fn decode_check(bytes: &[u8; SLOT], place: Place) -> Option<u64> {
+pub(crate) fn decode_check(bytes: &[u8; SLOT], place: RecordLocation) -> Option<u64> {
     u64_at(bytes, 8).filter(|&at| encode_check(place, at) == *bytes)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Slot {
-    pub place: Place,
+pub(crate) struct TableSlot {
+    pub place: RecordLocation,
     /// Which of the samples that share this slot it is, when there are more samples than slots.
     pub lap: u16,
     /// A reader is yet to come for it.
     pub marked: bool,
 }
 
-impl Slot {
+impl TableSlot {
     pub fn encode(&self) -> [u8; SLOT] {
         let rest = self.place.segment | u64::from(self.lap) << 40 | u64::from(self.marked) << 56;
         (u128::from(self.place.offset) | u128::from(self.place.len) << 32 | u128::from(rest) << 64)
@@ -92,7 +92,7 @@ impl Slot {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let rest = u64_at(bytes, 8)?;
-        let place = Place {
+        let place = RecordLocation {
             segment: rest & ((1 << 40) - 1),
             offset: u32_at(bytes, 0)?,
             len: u32_at(bytes, 4)?,

@@ -23,17 +23,19 @@ impl Feed {
             if waited_for && self.schedule.is_awaited(position) && !self.for_other_process {
                 return Err(error);
             }
-            let (flight, _) = self.setup.data.fetcher().fly(self.index(position), URGENT)?;
-            flight.mark_late();
-            Inbox::follow(&Arc::downgrade(&self.inbox), position, flight);
+            let (pending, _) =
+                self.setup.data.fetcher().start_read(self.index(position), URGENT)?;
+            pending.mark_late();
+            Inbox::follow(&Arc::downgrade(&self.inbox), position, pending);
         }
         Ok(())
     }
 
     pub(super) fn mark_late(&mut self) {
         for position in self.schedule.newly_late().collect::<Vec<_>>() {
-            if let Some(flight) = self.slots.get(&position).and_then(|slot| slot.flight.as_ref()) {
-                flight.mark_late();
+            if let Some(pending) = self.slots.get(&position).and_then(|slot| slot.pending.as_ref())
+            {
+                pending.mark_late();
                 self.look_for_a_late_folder(position);
             }
         }

@@ -28,8 +28,8 @@ use crate::{
     format::stored::state::Standing,
     policy::{
         order::{
-            plan::Plan,
-            progress::{Progress, Turn},
+            plan::RankOrder,
+            progress::{EpochProgress, Turn},
         },
         schedule::{
             ahead::ReadAhead,
@@ -38,7 +38,7 @@ use crate::{
             spacing::{Displaced, Spacing},
         },
     },
-    read::{Flight, News, Shelf},
+    read::{MemoryCache, PendingRead, ReadEvent},
     store::Weight,
     sys::{Lock, runtime},
 };
@@ -62,7 +62,7 @@ pub(super) struct Taken {
 }
 
 /// The batch that a sample is taken for.
-pub(super) struct Filling<'a> {
+pub(super) struct OpenBatch<'a> {
     /// Samples still to be taken for it.
     pub room: usize,
     /// The items that a stand-in may not repeat.
@@ -70,8 +70,8 @@ pub(super) struct Filling<'a> {
 }
 
 #[derive(Default)]
-struct Slot {
-    flight: Option<Flight>,
+struct WindowEntry {
+    pending: Option<PendingRead>,
     /// `Some` once it has arrived.
     content: Option<Result<Option<Bytes>>>,
     size: u64,
@@ -80,7 +80,7 @@ struct Slot {
 
 pub(super) struct Start<'a> {
     pub standing: &'a Standing,
-    pub plan: Plan,
+    pub plan: RankOrder,
     pub script: Option<Script>,
     pub next: ReadAhead,
     pub on_late: OnLate,
@@ -95,18 +95,18 @@ pub(super) struct Feed {
     setup: Arc<Setup>,
     runtime: &'static Runtime,
     epoch: u64,
-    plan: Plan,
+    plan: RankOrder,
     /// In a replay, the schedule's positions count the samples served, and this says which they are.
     script: Option<Script>,
     schedule: Schedule,
-    slots: HashMap<u64, Slot>,
+    slots: HashMap<u64, WindowEntry>,
     inbox: Arc<Inbox>,
     /// Samples that are being looked up, and samples taken since the window was last topped up.
     looking: usize,
     taken: usize,
-    /// The flights of those, which hold the last of their bytes. Freeing them is left to another
+    /// The pending reads of those, which hold the last of their bytes. Freeing them is left to another
     /// thread, since the consumer's is the training's.
-    spent: Vec<Flight>,
+    spent: Vec<PendingRead>,
     /// Positions, each with when it timed out.
     timed_out: Vec<(u64, Duration, Error)>,
     /// When the consumer began to wait for the sample that it has yet to get.
@@ -122,7 +122,7 @@ pub(super) struct Feed {
     /// Stand-ins that were drawn for the batch being filled.
     drawn: VecDeque<Taken>,
     redraw_at: Duration,
-    recent: Shelf,
+    recent: MemoryCache,
     /// The distinct items of an order that the user gave.
     candidates: Option<Vec<u64>>,
     /// The keys of the latest late samples, until a folder has been named.
@@ -147,7 +147,8 @@ impl Feed {
             ahead,
             for_other_process,
         } = start;
-        let counted = Progress { cursor: standing.progress.served(), ..Progress::default() };
+        let counted =
+            EpochProgress { cursor: standing.progress.served(), ..EpochProgress::default() };
         let from = if script.is_some() { &counted } else { &standing.progress };
         let span = setup.run.mixing.map(|mixing| mixing.span);
         let spacing = Spacing::new(plan.len(), from, span, displaced);
@@ -178,7 +179,7 @@ impl Feed {
             stand_ins: standing.progress.stand_ins.clone(),
             drawn: VecDeque::new(),
             redraw_at: Duration::ZERO,
-            recent: Shelf::new(RECENT_BYTES),
+            recent: MemoryCache::new(RECENT_BYTES),
             candidates: None,
             late_keys: Some(Vec::new()),
             carried,
@@ -189,7 +190,7 @@ impl Feed {
         Ok(feed)
     }
 
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &RankOrder {
         &self.plan
     }
 
@@ -197,7 +198,7 @@ impl Feed {
     pub fn poll_take(
         &mut self,
         cx: &mut Context<'_>,
-        batch: &Filling<'_>,
+        batch: &OpenBatch<'_>,
     ) -> Poll<Result<Option<Taken>>> {
         loop {
             if let Some(taken) = self.drawn.pop_front() {
@@ -229,7 +230,7 @@ impl Feed {
                 }
                 Next::Blocked(position)
                     if self.for_other_process
-                        && self.slots.get(&position).is_some_and(|slot| slot.flight.is_some()) =>
+                        && self.slots.get(&position).is_some_and(|slot| slot.pending.is_some()) =>
                 {
                     self.schedule.force(position);
                     return Poll::Ready(self.take(position).map(Some));
@@ -240,8 +241,8 @@ impl Feed {
             self.waiting_since.get_or_insert(now);
             self.schedule
                 .overdue()
-                .filter_map(|position| self.slots.get(&position)?.flight.as_ref())
-                .for_each(Flight::hurry);
+                .filter_map(|position| self.slots.get(&position)?.pending.as_ref())
+                .for_each(PendingRead::hurry);
             self.mark_late();
             self.top_up();
             let _timers = self.runtime.enter();
@@ -255,17 +256,19 @@ impl Feed {
 
     fn note(&mut self, position: u64, event: Event) {
         let Some(slot) = self.slots.get_mut(&position) else { return };
-        self.looking -= usize::from(slot.flight.is_none());
+        self.looking -= usize::from(slot.pending.is_none());
         let (at, content) = match event {
-            Event::Miss(flight) => return slot.flight = Some(flight),
-            Event::News(News::Started(at, shared)) => {
+            Event::Miss(pending) => return slot.pending = Some(pending),
+            Event::ReadEvent(ReadEvent::Started(at, shared)) => {
                 shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
                 return self.schedule.started(position, at);
             }
-            Event::News(News::Ended(at, Err(error))) if error.kind() == ErrorKind::Timeout => {
+            Event::ReadEvent(ReadEvent::Ended(at, Err(error)))
+                if error.kind() == ErrorKind::Timeout =>
+            {
                 return self.timed_out.push((position, at, error));
             }
-            Event::News(News::Ended(at, result)) => {
+            Event::ReadEvent(ReadEvent::Ended(at, result)) => {
                 slot.size = result.as_ref().map_or(0, |bytes| bytes.len() as u64);
                 (at, result.map(Some))
             }
@@ -283,36 +286,37 @@ impl Feed {
     fn take(&mut self, position: u64) -> Result<Taken> {
         self.mark_late();
         self.waiting_since = None;
-        let Slot { flight, content, size, hit } = self.slots.remove(&position).unwrap_or_default();
+        let WindowEntry { pending, content, size, hit } =
+            self.slots.remove(&position).unwrap_or_default();
         let turn = turn_at(self.script.as_ref(), position);
         let planned = self.plan.item(turn.position);
         let item = turn.stand_in.unwrap_or(planned);
         let index = self.setup.items.index(item);
-        let hit =
-            (hit || flight.as_ref().is_some_and(Flight::was_cached)) && turn.stand_in.is_none();
+        let hit = (hit || pending.as_ref().is_some_and(PendingRead::was_cached))
+            && turn.stand_in.is_none();
         let group_hit =
-            flight.as_ref().is_some_and(|flight| flight.came_from_group(&self.later_group_hits));
-        let (size, bytes) = match (content, &flight) {
-            (Some(Ok(_)), Some(flight))
-                if self.for_other_process && self.setup.data.fetcher().is_within_reach(flight) =>
+            pending.as_ref().is_some_and(|pending| pending.came_from_group(&self.later_group_hits));
+        let (size, bytes) = match (content, &pending) {
+            (Some(Ok(_)), Some(pending))
+                if self.for_other_process && self.setup.data.fetcher().is_within_reach(pending) =>
             {
                 (size, None)
             }
             (Some(Ok(bytes)), _) => (size, bytes),
             (Some(Err(error)), _) if !self.for_other_process => return Err(error),
-            (None, Some(flight)) => {
-                self.setup.data.carry_on(flight.clone());
-                (self.setup.data.size(index).unwrap_or(0), flight.hand_over())
+            (None, Some(pending)) => {
+                self.setup.data.finish_in_background(pending.clone());
+                (self.setup.data.size(index).unwrap_or(0), pending.hand_over())
             }
             // The process that reads the sample will meet the error itself, where it can be handled.
             _ => (0, None),
         };
         if let Some(bytes) = bytes.as_ref().filter(|_| {
-            self.allowance > 0 && flight.as_ref().is_some_and(|flight| !flight.is_on_disk())
+            self.allowance > 0 && pending.as_ref().is_some_and(|pending| !pending.is_on_disk())
         }) {
             self.recent.put(index, bytes.clone());
         }
-        self.spent.extend(flight.filter(|_| self.for_other_process));
+        self.spent.extend(pending.filter(|_| self.for_other_process));
         self.made_room();
         Ok(Taken { turn, item, planned, size, hit, group_hit, bytes })
     }
@@ -326,7 +330,7 @@ fn turn_at(script: Option<&Script>, position: u64) -> Turn {
     script.map_or(Turn { position, stand_in: None }, |script| script.turn(position))
 }
 
-fn index_at(setup: &Setup, plan: &Plan, script: Option<&Script>, position: u64) -> u64 {
+fn index_at(setup: &Setup, plan: &RankOrder, script: Option<&Script>, position: u64) -> u64 {
     let turn = turn_at(script, position);
     setup.items.index(turn.stand_in.unwrap_or_else(|| plan.item(turn.position)))
 }
@@ -335,7 +339,7 @@ fn deadline(setup: &Setup) -> impl Fn(u64) -> Duration {
     let sizes_known = setup.data.size(0).is_some();
     move |size| {
         setup.deadline.unwrap_or_else(|| {
-            setup.data.fetcher().store.pace(|pace| pace.deadline(sizes_known.then_some(size)))
+            setup.data.fetcher().store.stats(|stats| stats.deadline(sizes_known.then_some(size)))
         })
     }
 }

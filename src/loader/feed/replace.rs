@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
-use super::{Feed, Filling, Taken};
+use super::{Feed, OpenBatch, Taken};
 use crate::{
     ErrorKind,
     api::stand_ins::Pool,
@@ -10,13 +10,13 @@ use crate::{
         order::{plan::Order, progress::Turn},
         random::Random,
     },
-    read::News,
+    read::ReadEvent,
     sys::Lock,
 };
 
 impl Feed {
     /// Draws stand-ins for as many of `late` as the batch has room for, or for none.
-    pub(super) fn replace(&mut self, late: &[u64], batch: &Filling<'_>) -> bool {
+    pub(super) fn replace(&mut self, late: &[u64], batch: &OpenBatch<'_>) -> bool {
         let setup = self.setup.clone();
         if let (Order::Given(order), None) = (&self.plan.order, &self.candidates) {
             self.candidates =
@@ -27,7 +27,7 @@ impl Feed {
             items: &setup.items,
             only: self.candidates.as_deref(),
             classes: setup.classes.as_ref(),
-            shelf: Some(&self.recent),
+            memory: Some(&self.recent),
         };
         let in_batch = (batch.items)().into_iter().map(|item| setup.items.index(item));
         let mut barred: HashSet<u64> =
@@ -63,12 +63,12 @@ impl Feed {
             self.stand_ins.insert(taken.item);
             self.schedule.settle(taken.turn.position);
             self.look_for_a_late_folder(taken.turn.position);
-            if let Some(flight) =
-                self.slots.remove(&taken.turn.position).and_then(|slot| slot.flight)
+            if let Some(pending) =
+                self.slots.remove(&taken.turn.position).and_then(|slot| slot.pending)
             {
                 let verdict = setup.verdict.clone();
-                flight.watch(move |news| match news {
-                    News::Ended(_, Err(error))
+                pending.watch(move |event| match event {
+                    ReadEvent::Ended(_, Err(error))
                         if matches!(
                             error.kind(),
                             ErrorKind::Timeout | ErrorKind::Unavailable | ErrorKind::Throttled
@@ -76,10 +76,10 @@ impl Feed {
                     {
                         tracing::warn!("a sample that was replaced has not come since: {error}");
                     }
-                    News::Ended(_, Err(error)) => *verdict.locked() = Some(error),
+                    ReadEvent::Ended(_, Err(error)) => *verdict.locked() = Some(error),
                     _ => {}
                 });
-                setup.data.carry_on_late(flight);
+                setup.data.finish_late_read(pending);
             }
         }
         (self.drawn, self.waiting_since) = (drawn, None);

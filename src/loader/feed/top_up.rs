@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Feed, Slot, index_at};
+use super::{Feed, WindowEntry, index_at};
 use crate::{
     loader::lookup::{Ahead, Lookup, Misses},
     policy::schedule::ahead,
@@ -57,7 +57,7 @@ impl Feed {
                     size
                 };
                 let Some(position) = self.schedule.admit(size_of) else { break };
-                self.slots.insert(position, Slot::default());
+                self.slots.insert(position, WindowEntry::default());
                 samples.push((position, index));
             }
             if samples.is_empty() {
@@ -97,10 +97,10 @@ impl Feed {
         }
         let size_of = |item| fetcher.size(setup.items.index(item));
         // In epoch 0 the node's ranks bring its whole share, and need no help with that.
-        let home = setup.home.as_ref().filter(|_| self.epoch == 0);
+        let node_share = setup.node_share.as_ref().filter(|_| self.epoch == 0);
         let indices: Vec<_> = std::iter::from_fn(|| self.next.admit(room, size_of))
             .map(|(epoch, item)| (epoch, setup.items.index(item)))
-            .filter(|&(_, index)| !home.is_some_and(|home| home.has(index)))
+            .filter(|&(_, index)| !node_share.is_some_and(|node_share| node_share.has(index)))
             .collect();
         if !indices.is_empty() {
             let (ahead, fetcher, priority) = (

@@ -66,14 +66,14 @@ impl Sharing {
 /// Which node each item belongs to: runs of items in a shuffled order, cut into equal stretches.
 /// The seed has no part in it, so that a cache serves the next experiment too.
 #[derive(Debug, Clone)]
-pub(crate) struct Homes {
+pub(crate) struct NodeAssignment {
     items: u64,
     nodes: u64,
     run: u64,
     runs: Permutation,
 }
 
-impl Homes {
+impl NodeAssignment {
     pub fn new(items: u64, nodes: u64, run: u64) -> Self {
         let run = run.min(items / nodes / RUNS_A_NODE).max(1);
         let runs = Permutation::computed(items / run, &mut Random::new("tailcut homes", &[items]));
@@ -111,7 +111,7 @@ impl Homes {
 /// One epoch's order. Place `p` of it is node `p % nodes`'s.
 #[derive(Debug, Clone)]
 pub(crate) struct NodeOrder {
-    homes: Homes,
+    homes: NodeAssignment,
     /// How many items each node lends.
     lent: u64,
     /// Decides who borrows from whom.
@@ -122,7 +122,7 @@ pub(crate) struct NodeOrder {
 }
 
 impl NodeOrder {
-    pub fn new(homes: Homes, exchange_ppm: u64, seed: u64, epoch: u64, own: u64) -> Self {
+    pub fn new(homes: NodeAssignment, exchange_ppm: u64, seed: u64, epoch: u64, own: u64) -> Self {
         let exchange = if epoch == 0 || homes.nodes == 1 { 0 } else { exchange_ppm };
         let millionths = u128::from(homes.items / homes.nodes) * u128::from(exchange);
         let seed = [seed, epoch];
@@ -156,13 +156,13 @@ impl NodeOrder {
 }
 
 /// The order in which a node serves its seats.
-fn serving(homes: &Homes, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
+fn serving(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
     let len = homes.len(node);
     Permutation::new(len, &mut Random::new("tailcut serving", &[len, seed, epoch, node]))
 }
 
 /// Which of a node's items has which seat.
-fn lending(homes: &Homes, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
+fn lending(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
     let len = homes.len(node);
     Permutation::computed(len, &mut Random::new("tailcut lending", &[len, seed, epoch, node]))
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     blocks::BlockOrder,
-    partition::{Homes, NodeOrder, Sharing},
-    progress::Progress,
+    partition::{NodeAssignment, NodeOrder, Sharing},
+    progress::EpochProgress,
     shuffle::Permutation,
 };
 
@@ -37,7 +37,7 @@ pub(crate) enum Tail {
 /// The places of the order that are still to be dealt: all of them, unless the epoch was begun on
 /// another world size.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Rest {
+pub(crate) struct Remainder {
     /// Single places: first the `late` ones and then the others, each in rising order.
     pub head: Vec<u64>,
     /// How many of them had been overtaken. The ranks that they are dealt to owe them.
@@ -50,7 +50,7 @@ pub(crate) struct Rest {
     pub nodes: Option<NonZeroU64>,
 }
 
-impl Rest {
+impl Remainder {
     pub fn is_whole(&self) -> bool {
         self.from == 0
     }
@@ -66,10 +66,10 @@ impl Rest {
     }
 
     /// Where a rank stands before it has served any of this.
-    pub fn start(&self, items: u64, share: Share) -> Progress {
+    pub fn start(&self, items: u64, share: Share) -> EpochProgress {
         let dealt = self.late.saturating_sub(share.rank).div_ceil(share.world_size);
         let owed = dealt.min(share.len(items, self));
-        Progress { cursor: owed, late: (0..owed).collect(), ..Progress::default() }
+        EpochProgress { cursor: owed, late: (0..owed).collect(), ..EpochProgress::default() }
     }
 
     fn len(&self, items: u64) -> u64 {
@@ -84,7 +84,7 @@ impl Rest {
     }
 
     /// What remains once each rank, in order, has got as far as `ranks` says. Padding is not owed.
-    pub fn after(&self, items: u64, ranks: &[&Progress]) -> Self {
+    pub fn after(&self, items: u64, ranks: &[&EpochProgress]) -> Self {
         let (world, total) = (ranks.len() as u64, self.len(items));
         let furthest = ranks.iter().map(|progress| progress.cursor).max().unwrap_or(0);
         let (mut late, mut others) = (Vec::new(), Vec::new());
@@ -119,7 +119,7 @@ pub(crate) struct Share {
 
 impl Share {
     /// How many samples this rank serves of `items`, of which `rest` are still to be dealt.
-    pub fn len(&self, items: u64, rest: &Rest) -> u64 {
+    pub fn len(&self, items: u64, rest: &Remainder) -> u64 {
         let total = rest.len(items);
         match self.tail {
             Tail::Pad => total.div_ceil(self.world_size),
@@ -130,25 +130,25 @@ impl Share {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Plan {
+pub(crate) struct RankOrder {
     pub order: Order,
     /// The length of the order.
     pub items: u64,
     pub share: Share,
-    pub rest: Rest,
+    pub rest: Remainder,
 }
 
-impl Plan {
+impl RankOrder {
     /// A rank's plan under a partition by node, for a seed and an epoch.
     pub fn of_node(
         sharing: Sharing,
         items: u64,
         [seed, epoch]: [u64; 2],
         share: Share,
-        rest: Rest,
+        rest: Remainder,
     ) -> Self {
         let (node, nodes) = sharing.node(share);
-        let homes = Homes::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
+        let homes = NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
         let order = NodeOrder::new(homes, sharing.exchange_ppm, seed, epoch, node);
         Self { order: Order::Nodes(Box::new(order)), items, share: sharing.turn(share), rest }
     }

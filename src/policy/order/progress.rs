@@ -13,7 +13,7 @@ pub(crate) struct Turn {
 
 /// This follows from the turns alone, so it is exact whatever was being read ahead.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Progress {
+pub(crate) struct EpochProgress {
     /// Every position below this one is settled or in `late`.
     pub cursor: u64,
     /// Positions that were overtaken and are still owed.
@@ -22,7 +22,7 @@ pub(crate) struct Progress {
     pub stand_ins: BTreeSet<u64>,
 }
 
-impl Progress {
+impl EpochProgress {
     pub fn served(&self) -> u64 {
         // A damaged ledger is asked this before it can be checked against a plan.
         self.cursor.saturating_sub(self.late.len() as u64)

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use super::{
-    copies::{Among, MAX_MIRRORS, PRIMARY},
-    stats::Pace,
+    copies::{CopySet, MAX_MIRRORS, PRIMARY},
+    stats::StoreStats,
 };
 use crate::policy::random::Random;
 
@@ -24,7 +24,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Failure {
     /// Another attempt may work.
-    Passing,
+    Transient,
     Throttled,
     /// Another attempt would fail in the same way.
     Final,
@@ -64,7 +64,7 @@ pub(crate) struct Attempts {
     /// Whether any mirror was thought to hold the object.
     mirrored: bool,
     /// The copies that may still bring it, and how often each has been asked.
-    among: Among,
+    among: CopySet,
     asked: [u32; MAX_MIRRORS + 1],
     under_way: Vec<Attempt>,
     sent: u32,
@@ -85,7 +85,7 @@ impl Attempts {
             size,
             began: now,
             mirrored: false,
-            among: Among::PRIMARY,
+            among: CopySet::PRIMARY,
             asked: Default::default(),
             under_way: Vec::new(),
             sent: 0,
@@ -100,8 +100,8 @@ impl Attempts {
     }
 
     /// Lets the read use these copies, of which the primary is one.
-    pub fn among(self, among: Among) -> Self {
-        Self { among, mirrored: among != Among::PRIMARY, ..self }
+    pub fn among(self, among: CopySet) -> Self {
+        Self { among, mirrored: among != CopySet::PRIMARY, ..self }
     }
 
     /// The copy that an attempt under way is for.
@@ -130,21 +130,21 @@ impl Attempts {
 
     /// Whether the read is so old that it should stop counting against the limit on reads in flight.
     /// Reads that are backing off keep counting, or a failing store would get ever more of them.
-    pub fn is_straggler(&self, pace: &Pace, now: Duration) -> bool {
+    pub fn is_late(&self, stats: &StoreStats, now: Duration) -> bool {
         self.failures == 0
-            && pace.is_calm(now)
-            && now.saturating_sub(self.began) >= pace.deadline(self.size)
+            && stats.is_calm(now)
+            && now.saturating_sub(self.began) >= stats.deadline(self.size)
     }
 
-    pub fn step(&mut self, pace: &mut Pace, now: Duration) -> Step {
+    pub fn step(&mut self, stats: &mut StoreStats, now: Duration) -> Step {
         if self.sent == 0 {
-            pace.read_began();
-            return self.send(pace.copies.first(self.among, self.size, now), now, false);
+            stats.read_began();
+            return self.send(stats.copies.first(self.among, self.size, now), now, false);
         }
-        let look_at = self.watch_copies(pace, now);
+        let look_at = self.watch_copies(stats, now);
         let stranded = self.mirrored
-            && self.under_way.iter().all(|a| a.overdue && pace.copies.is_resting(a.copy));
-        if let Some(copy) = self.other_copy(pace, stranded, now) {
+            && self.under_way.iter().all(|a| a.overdue && stats.copies.is_resting(a.copy));
+        if let Some(copy) = self.other_copy(stats, stranded, now) {
             return self.send(copy, now, false);
         }
         let moved_at = self.under_way.iter().map(|attempt| attempt.moved_at).max();
@@ -152,8 +152,8 @@ impl Attempts {
         if self.hopeless && (moved_at.is_none() || stranded && silence >= LAST_CHANCE) {
             return Step::Fail;
         }
-        let tick = (pace.timeout / 20).clamp(MIN_TICK, MAX_TICK);
-        let time_out_at = self.furthest.1.saturating_add(pace.timeout);
+        let tick = (stats.timeout / 20).clamp(MIN_TICK, MAX_TICK);
+        let time_out_at = self.furthest.1.saturating_add(stats.timeout);
         if now >= time_out_at {
             // A retry of a long body is let run while it catches up with the attempt that broke.
             let catching_up = self
@@ -170,24 +170,28 @@ impl Attempts {
         if self.hopeless || self.under_way.len() >= MAX_UNDER_WAY {
             return Step::Wait(wake);
         }
-        if moved_at.is_none() || silence >= pace.timeout / 3 || stranded && self.failures > 0 {
+        if moved_at.is_none() || silence >= stats.timeout / 3 || stranded && self.failures > 0 {
             if now < self.retry_at {
                 return Step::Wait(wake.min(self.retry_at));
             }
-            if pace.may_retry(now) {
-                return self.send(pace.copies.next(self.among, self.size, &self.asked), now, false);
+            if stats.may_retry(now) {
+                return self.send(
+                    stats.copies.next(self.among, self.size, &self.asked),
+                    now,
+                    false,
+                );
             }
         } else if self.hedges < MAX_HEDGES {
-            let delay = pace.hedge_delay(self.size);
+            let delay = stats.hedge_delay(self.size);
             let due = self.sent_at + delay * (self.hedges + 1);
-            if now >= due && !self.is_streaming(pace, delay, now) && pace.may_hedge(now) {
+            if now >= due && !self.is_streaming(stats, delay, now) && stats.may_hedge(now) {
                 self.hedges += 1;
-                return self.send(pace.copies.next(self.among, self.size, &self.asked), now, true);
+                return self.send(stats.copies.next(self.among, self.size, &self.asked), now, true);
             }
             // Look again soon even before it is due: the first estimate may be about to come in,
             // and a read that was denied budget stays eligible.
             let soon = now + (delay / 8).max(MIN_TICK);
-            let estimated = pace.latencies.usual(self.size).is_some();
+            let estimated = stats.latencies.usual(self.size).is_some();
             wake = wake.min(if now >= due {
                 soon
             } else if estimated {
@@ -200,21 +204,27 @@ impl Attempts {
     }
 
     /// An attempt failed. That never ends the read while another is under way.
-    pub fn failed(&mut self, pace: &mut Pace, attempt: u32, failure: Failure, now: Duration) {
+    pub fn failed(
+        &mut self,
+        stats: &mut StoreStats,
+        attempt: u32,
+        failure: Failure,
+        now: Duration,
+    ) {
         let Some(place) = self.under_way.iter().position(|a| a.number == attempt) else { return };
         let attempt = self.under_way.remove(place);
         let lasting = matches!(failure, Failure::Final | Failure::Absent);
         if failure == Failure::Absent {
-            pace.copies.heard(attempt.copy, now);
+            stats.copies.heard(attempt.copy, now);
         } else if self.mirrored {
-            pace.copies.failed(attempt.copy, failure == Failure::Throttled, now);
+            stats.copies.failed(attempt.copy, failure == Failure::Throttled, now);
         }
         if attempt.copy == PRIMARY {
             if failure == Failure::Throttled {
-                pace.throttled(attempt.sent, now);
+                stats.throttled(attempt.sent, now);
             }
             self.primary_failures += 1;
-            self.hopeless |= lasting || (!pace.reached && self.primary_failures >= MAX_UNREACHED);
+            self.hopeless |= lasting || (!stats.reached && self.primary_failures >= MAX_UNREACHED);
         } else if lasting {
             self.among = self.among.without(attempt.copy);
             return;
@@ -227,43 +237,44 @@ impl Attempts {
     }
 
     /// An attempt brought the bytes, and the others are cancelled.
-    pub fn succeeded(&self, pace: &mut Pace, attempt: u32, now: Duration) {
-        pace.reached = true;
+    pub fn succeeded(&self, stats: &mut StoreStats, attempt: u32, now: Duration) {
+        stats.reached = true;
         // Older attempts were at least as slow as they got; leaving them out would bias the
         // percentile low. Younger ones were cut off too early to say anything.
         for other in self.under_way.iter().filter(|other| other.number <= attempt) {
             let latency = now.saturating_sub(other.sent);
             if other.number == attempt {
-                pace.concurrency.answered(other.sent, now, false);
-                pace.copies.answered(other.copy, self.size, other.sent, now);
+                stats.concurrency.answered(other.sent, now, false);
+                stats.copies.answered(other.copy, self.size, other.sent, now);
             } else {
-                pace.copies.lost(other.copy, self.among, self.size, other.sent);
+                stats.copies.lost(other.copy, self.among, self.size, other.sent);
             }
             // A copy that is resting says nothing of what reads usually take.
-            if other.number == attempt || !pace.copies.is_resting(other.copy) {
-                pace.latencies.record(self.size, latency);
+            if other.number == attempt || !stats.copies.is_resting(other.copy) {
+                stats.latencies.record(self.size, latency);
             }
             if self.mirrored && !other.overdue {
-                pace.copies.took(other.copy, self.size, latency);
+                stats.copies.took(other.copy, self.size, latency);
             }
         }
     }
 
     /// Tells the copies' standings how the attempts are doing. Says when to look again.
-    fn watch_copies(&mut self, pace: &mut Pace, now: Duration) -> Duration {
+    fn watch_copies(&mut self, stats: &mut StoreStats, now: Duration) -> Duration {
         let mut look_at = Duration::MAX;
         for attempt in self.under_way.iter_mut().filter(|_| self.mirrored) {
             if attempt.received > 0 {
-                pace.copies.heard(attempt.copy, attempt.moved_at);
+                stats.copies.heard(attempt.copy, attempt.moved_at);
             }
-            let patience = pace.copies.patience(attempt.copy, self.size, pace.deadline(self.size));
+            let patience =
+                stats.copies.patience(attempt.copy, self.size, stats.deadline(self.size));
             if now < attempt.moved_at + patience {
                 look_at = look_at.min(attempt.moved_at + patience);
                 continue;
             }
-            pace.copies.overdue(attempt.copy, attempt.moved_at, now);
+            stats.copies.overdue(attempt.copy, attempt.moved_at, now);
             if !std::mem::replace(&mut attempt.overdue, true) {
-                pace.copies.took(attempt.copy, self.size, now.saturating_sub(attempt.sent));
+                stats.copies.took(attempt.copy, self.size, now.saturating_sub(attempt.sent));
             }
             look_at = look_at.min(now + MIN_TICK * 2);
         }
@@ -272,35 +283,35 @@ impl Attempts {
 
     /// A copy that has not been asked yet and should be now. `stranded` says that all the read
     /// waits for are copies that have stalled.
-    fn other_copy(&self, pace: &mut Pace, stranded: bool, now: Duration) -> Option<usize> {
+    fn other_copy(&self, stats: &mut StoreStats, stranded: bool, now: Duration) -> Option<usize> {
         let asked = (0..self.asked.len()).filter(|&copy| self.asked[copy] > 0);
-        let fresh = asked.fold(self.among, Among::without);
-        let best = pace.copies.best(fresh, self.size)?;
-        if self.under_way.is_empty() && (self.hopeless || !pace.copies.is_resting(best)) {
+        let fresh = asked.fold(self.among, CopySet::without);
+        let best = stats.copies.best(fresh, self.size)?;
+        if self.under_way.is_empty() && (self.hopeless || !stats.copies.is_resting(best)) {
             return Some(best);
         }
         // The primary would have got this request without mirrors, so no budget stands in its way.
-        let silent = now.saturating_sub(self.furthest.1) >= pace.timeout / 3;
+        let silent = now.saturating_sub(self.furthest.1) >= stats.timeout / 3;
         if fresh.has(PRIMARY) && (self.under_way.is_empty() || silent) {
             return Some(PRIMARY);
         }
         // Until the other copy has shown itself faster, all may be slow, and few reads ask it.
         let go = stranded
             && !self.under_way.is_empty()
-            && match pace.copies.has_overtaken(best, self.sent_at) {
-                true => pace.may_move(now),
-                false => pace.copies.may_scout(now) && pace.may_retry(now),
+            && match stats.copies.has_overtaken(best, self.sent_at) {
+                true => stats.may_move(now),
+                false => stats.copies.may_scout(now) && stats.may_retry(now),
             };
         go.then_some(best)
     }
 
     /// Whether an attempt is receiving at a rate that a fresh one is not known to beat.
-    fn is_streaming(&self, pace: &Pace, delay: Duration, now: Duration) -> bool {
+    fn is_streaming(&self, stats: &StoreStats, delay: Duration, now: Duration) -> bool {
         self.under_way
             .iter()
             .filter(|a| a.received > 0 && now.saturating_sub(a.moved_at) < delay)
             .any(|a| {
-                let Some(size) = self.size.filter(|_| pace.latencies.usual(self.size).is_some())
+                let Some(size) = self.size.filter(|_| stats.latencies.usual(self.size).is_some())
                 else {
                     return true;
                 };

@@ -32,9 +32,9 @@ const PATIENCE: u32 = 5;
 
 /// Some of the copies, by their numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Among(u8);
+pub(crate) struct CopySet(u8);
 
-impl Among {
+impl CopySet {
     pub const PRIMARY: Self = Self(1 << PRIMARY);
 
     pub fn with(self, copy: usize) -> Self {
@@ -63,7 +63,7 @@ struct Rest {
 }
 
 #[derive(Debug, Default)]
-struct Standing {
+struct CopyHealth {
     /// A running mean for each size of read. Unlike a median, it counts stalls against the copy.
     latency: [Option<Duration>; CLASSES],
     /// What its last answer took. A request that was given up says nothing of that.
@@ -82,7 +82,7 @@ struct Standing {
     rest: Option<Rest>,
 }
 
-impl Standing {
+impl CopyHealth {
     fn pause(&mut self, since: Duration, now: Duration) {
         let pause = (FIRST_REST * (1 << self.pauses.min(8))).min(LONGEST_REST);
         (self.pauses, self.streak) = (self.pauses.saturating_add(1), 0);
@@ -102,14 +102,14 @@ impl Standing {
 
 #[derive(Debug)]
 pub(crate) struct Copies {
-    all: Vec<Standing>,
+    all: Vec<CopyHealth>,
     reads: u64,
     scout_at: Duration,
 }
 
 impl Copies {
     pub fn new(mirrors: usize) -> Self {
-        let all = (0..=mirrors.min(MAX_MIRRORS)).map(|_| Standing::default()).collect();
+        let all = (0..=mirrors.min(MAX_MIRRORS)).map(|_| CopyHealth::default()).collect();
         Self { all, reads: 0, scout_at: Duration::ZERO }
     }
 
@@ -123,9 +123,9 @@ impl Copies {
     }
 
     /// Where a read begins.
-    pub(crate) fn first(&mut self, among: Among, size: Option<u64>, now: Duration) -> usize {
+    pub(crate) fn first(&mut self, among: CopySet, size: Option<u64>, now: Duration) -> usize {
         let best = self.best(among, size).unwrap_or(PRIMARY);
-        if among == Among::PRIMARY {
+        if among == CopySet::PRIMARY {
             return best;
         }
         self.reads += 1;
@@ -141,13 +141,13 @@ impl Copies {
 
     /// Where a hedge or a retry goes: to the copy that this read has `asked` least. One that is
     /// resting comes after the second request to one that is not.
-    pub(crate) fn next(&self, among: Among, size: Option<u64>, asked: &[u32]) -> usize {
+    pub(crate) fn next(&self, among: CopySet, size: Option<u64>, asked: &[u32]) -> usize {
         let cost = |copy: usize| asked[copy] * 2 + if self.is_resting(copy) { 3 } else { 0 };
         among.iter().min_by_key(|&copy| (cost(copy), self.rank(copy, size))).unwrap_or(PRIMARY)
     }
 
     /// The fastest, or if none is known to work the one that was heard last.
-    pub(crate) fn best(&self, among: Among, size: Option<u64>) -> Option<usize> {
+    pub(crate) fn best(&self, among: CopySet, size: Option<u64>) -> Option<usize> {
         among.iter().min_by_key(|&copy| self.rank(copy, size))
     }
 
@@ -186,7 +186,7 @@ impl Copies {
     }
 
     /// A request that was sent to it at this time was beaten by a later one.
-    pub(crate) fn lost(&mut self, copy: usize, among: Among, size: Option<u64>, sent: Duration) {
+    pub(crate) fn lost(&mut self, copy: usize, among: CopySet, size: Option<u64>, sent: Duration) {
         if self.best(among, size) != Some(copy) && self.all[copy].heard_at < Some(sent) {
             self.all[copy].unproven = true;
         }
@@ -199,7 +199,7 @@ impl Copies {
         }
         let class = class_of(size);
         let own = self.all[copy].latency[class];
-        let is_faster = |other: &Standing| {
+        let is_faster = |other: &CopyHealth| {
             other.rest.is_none() && other.latency[class].is_some() && other.latency[class] < own
         };
         // A copy that is seldom asked has to be believed sooner.

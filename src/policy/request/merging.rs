@@ -10,14 +10,14 @@ const MAX_SAMPLES: u64 = 1 << 16;
 
 /// One read of neighbouring samples.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Leg {
+pub(crate) struct Span {
     pub object: u64,
     pub samples: Range<u64>,
-    pub what: What,
+    pub kind: SpanKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum What {
+pub(crate) enum SpanKind {
     /// A file of this size, if that is known.
     File(Option<u64>),
     Bytes(Range<u64>),
@@ -28,7 +28,7 @@ pub(crate) enum What {
     },
 }
 
-impl Leg {
+impl Span {
     /// Takes in `next`, which lies no earlier, if one read should bring both.
     pub fn absorb(&mut self, next: &Self) -> bool {
         if self.object != next.object || next.samples.start < self.samples.start {
@@ -38,8 +38,8 @@ impl Leg {
             return true;
         }
         let few = next.samples.end - self.samples.start <= MAX_SAMPLES;
-        match (&mut self.what, &next.what) {
-            (What::Bytes(ours), What::Bytes(theirs))
+        match (&mut self.kind, &next.kind) {
+            (SpanKind::Bytes(ours), SpanKind::Bytes(theirs))
                 if few
                     && theirs.start.checked_sub(ours.end).is_some_and(|gap| gap <= GAP_BYTES)
                     && theirs.end - ours.start <= REQUEST_BYTES =>
@@ -47,8 +47,8 @@ impl Leg {
                 ours.end = theirs.end;
             }
             (
-                What::Blocks { stored, decoded },
-                What::Blocks { stored: more, decoded: more_decoded },
+                SpanKind::Blocks { stored, decoded },
+                SpanKind::Blocks { stored: more, decoded: more_decoded },
             ) if next.samples.start == self.samples.end
                 && stored.saturating_add(*more) <= REQUEST_BYTES =>
             {

@@ -30,7 +30,7 @@ const FIRST_DEADLINE: Duration = Duration::from_secs(1);
 const FIRST_RATE: f64 = 10e6;
 
 #[derive(Debug)]
-pub(crate) struct Pace {
+pub(crate) struct StoreStats {
     pub(crate) latencies: Latencies,
     pub(crate) concurrency: Concurrency,
     pub copies: Copies,
@@ -46,7 +46,7 @@ pub(crate) struct Pace {
     calm_at: Duration,
 }
 
-impl Pace {
+impl StoreStats {
     pub fn new(hedge_budget: f64, ceiling: usize, timeout: Duration) -> Self {
         Self {
             latencies: Latencies::default(),

@@ -38,12 +38,12 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// A file's parts. They follow from its size alone, so a resumed upload cuts it the same way.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Cut {
+pub(crate) struct Parts {
     size: u64,
     part: u64,
 }
 
-impl Cut {
+impl Parts {
     /// `None` above [`LARGEST_FILE`].
     pub fn of(size: u64) -> Option<Self> {
         let part = size.div_ceil(MAX_PARTS.into()).next_multiple_of(MIB).max(USUAL_PART);

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::ladder::Window;
-use crate::policy::order::plan::Plan;
+use crate::policy::order::plan::RankOrder;
 
 /// Each costs a plan to draw and go through in every epoch, which would tell in tiny epochs.
 const MAX_EPOCHS: u64 = 8;
@@ -33,7 +33,7 @@ pub(crate) fn epochs(len: u64, planned: u64, declared: Option<u64>) -> u64 {
 /// The coming epochs' plans, and how much of them has been asked for.
 #[derive(Debug, Default)]
 pub(crate) struct ReadAhead {
-    plans: VecDeque<(u64, Plan)>,
+    plans: VecDeque<(u64, RankOrder)>,
     /// In the first plan.
     position: u64,
     samples: u64,
@@ -42,7 +42,7 @@ pub(crate) struct ReadAhead {
 
 impl ReadAhead {
     /// For `count` epochs after `epoch`.
-    pub fn new(epoch: u64, count: u64, plan: impl Fn(u64) -> Plan) -> Self {
+    pub fn new(epoch: u64, count: u64, plan: impl Fn(u64) -> RankOrder) -> Self {
         let epochs = (1..=count).map(|further| epoch.wrapping_add(further));
         Self { plans: epochs.map(|epoch| (epoch, plan(epoch))).collect(), ..Self::default() }
     }

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::spacing::Spacing;
-use crate::policy::order::progress::Progress;
+use crate::policy::order::progress::EpochProgress;
 
 /// The store counts as slow for everyone when over half of this many of the latest reads were late.
 const RECENT_READS: usize = 64;
@@ -65,14 +65,14 @@ enum Read {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Slot {
+struct ScheduledRead {
     size: u64,
     /// The size of the read that brings it, where that brings its neighbours too.
     shared: Option<u64>,
     read: Read,
 }
 
-impl Slot {
+impl ScheduledRead {
     /// `None` unless the store is being waited for.
     fn late_at(&self, deadline: impl Fn(u64) -> Duration) -> Option<Duration> {
         let Read::Since(since) = self.read else { return None };
@@ -90,10 +90,10 @@ pub(crate) struct Schedule {
     in_place: u64,
     /// The position at the front of `ahead`.
     cursor: u64,
-    ahead: VecDeque<Slot>,
+    ahead: VecDeque<ScheduledRead>,
     ahead_bytes: u64,
     /// Set aside. Those from `in_place` on have not been overtaken yet.
-    late: BTreeMap<u64, Slot>,
+    late: BTreeMap<u64, ScheduledRead>,
     late_bytes: u64,
     late_arrivals: BTreeSet<u64>,
     /// Late positions from this one on have not been reported yet.
@@ -107,7 +107,7 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub fn new(
         len: u64,
-        from: &Progress,
+        from: &EpochProgress,
         limit: Window,
         on_late: OnLate,
         spacing: Spacing,
@@ -135,7 +135,7 @@ impl Schedule {
         if let Some(&position) = self.unasked.last().filter(|_| self.late_list_holds(0)) {
             let size = size_of(position);
             if self.late_list_holds(size) {
-                self.set_aside(position, Slot { size, shared: None, read: Read::Queued });
+                self.set_aside(position, ScheduledRead { size, shared: None, read: Read::Queued });
                 return self.unasked.pop();
             }
         }
@@ -146,7 +146,7 @@ impl Schedule {
         }
         let size = size_of(position);
         self.limit.holds(count + 1, self.ahead_bytes.saturating_add(size)).then(|| {
-            self.ahead.push_back(Slot { size, shared: None, read: Read::Queued });
+            self.ahead.push_back(ScheduledRead { size, shared: None, read: Read::Queued });
             self.ahead_bytes += size;
             position
         })
@@ -200,7 +200,7 @@ impl Schedule {
     ) {
         let Some((slot, total)) = self.slot(position) else { return };
         *total = *total - slot.size + size;
-        let before = std::mem::replace(slot, Slot { size, read: Read::Arrived, ..*slot });
+        let before = std::mem::replace(slot, ScheduledRead { size, read: Read::Arrived, ..*slot });
         if let Read::Since(since) = before.read {
             self.conclude(
                 position,
@@ -374,7 +374,7 @@ impl Schedule {
         self.limit.holds(self.late.len() as u64 + 1, self.late_bytes.saturating_add(size))
     }
 
-    fn get(&self, position: u64) -> Option<&Slot> {
+    fn get(&self, position: u64) -> Option<&ScheduledRead> {
         match position.checked_sub(self.cursor) {
             Some(offset) => self.ahead.get(offset as usize),
             None => self.late.get(&position),
@@ -388,14 +388,14 @@ impl Schedule {
     }
 
     /// A position's slot, and the count of bytes that it is part of.
-    fn slot(&mut self, position: u64) -> Option<(&mut Slot, &mut u64)> {
+    fn slot(&mut self, position: u64) -> Option<(&mut ScheduledRead, &mut u64)> {
         match position.checked_sub(self.cursor) {
             Some(offset) => Some((self.ahead.get_mut(offset as usize)?, &mut self.ahead_bytes)),
             None => Some((self.late.get_mut(&position)?, &mut self.late_bytes)),
         }
     }
 
-    fn set_aside(&mut self, position: u64, slot: Slot) {
+    fn set_aside(&mut self, position: u64, slot: ScheduledRead) {
         self.late_bytes += slot.size;
         self.late.insert(position, slot);
     }

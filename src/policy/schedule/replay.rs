@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::spacing;
-use crate::policy::order::progress::{Progress, Turn};
+use crate::policy::order::progress::{EpochProgress, Turn};
 
 /// What a ledger says of one epoch on one rank. `at` counts the samples served before an event.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Recording {
     /// Where the record begins: not at zero if the epoch was resumed into a new ledger.
-    pub start: Progress,
+    pub start: EpochProgress,
     /// `(at, position)` of each sample that was overtaken.
     pub overtaken: Vec<(u64, u64)>,
     /// `(at, turn)` of each swap and replacement, by rising `at`.
@@ -22,7 +22,7 @@ pub(crate) struct Recording {
 
 impl Recording {
     /// The run was resumed from `progress`, so what it did after that point was done again.
-    pub fn resume(&mut self, progress: Progress) {
+    pub fn resume(&mut self, progress: EpochProgress) {
         let served = progress.served();
         if served <= self.start.served() {
             return *self = Self { start: progress, ..Self::default() };
@@ -41,7 +41,7 @@ impl Recording {
 
 #[derive(Debug, Clone)]
 pub(crate) struct Script {
-    start: Progress,
+    start: EpochProgress,
     turns: Vec<(u64, Turn)>,
     /// For each position that left the plan's order, how many that kept to it come first.
     gaps: Vec<u64>,
@@ -86,7 +86,7 @@ impl Script {
         })
     }
 
-    pub fn start(&self) -> &Progress {
+    pub fn start(&self) -> &EpochProgress {
         &self.start
     }
 

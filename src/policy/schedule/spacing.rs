@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::order::progress::Progress;
+use crate::policy::order::progress::EpochProgress;
 
 /// The promise: of this many samples in a row, at most `MOST_DISPLACED` are out of their place.
 pub(crate) const STRETCH: u64 = 256;
@@ -52,7 +52,7 @@ pub(crate) struct Spacing {
 impl Spacing {
     /// For an epoch of `len` samples. `span` is the block shuffle's, where all the samples of one
     /// range are late together.
-    pub fn new(len: u64, from: &Progress, span: Option<u64>, before: &Displaced) -> Self {
+    pub fn new(len: u64, from: &EpochProgress, span: Option<u64>, before: &Displaced) -> Self {
         let (owed, left) = (from.late.len() as u64, len.saturating_sub(from.served()));
         let unspent = |most: u64, of_last: u64| {
             most.saturating_sub(before.0.iter().filter(|&&since| since < of_last).count() as u64)

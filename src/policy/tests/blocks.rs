@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{assert_uniform, check};
 use crate::policy::order::{
     blocks::{BlockOrder, Mixing, Shards},
-    plan::{Order, Plan, Rest, Share, Tail},
+    plan::{Order, RankOrder, Remainder, Share, Tail},
 };
 
 use proptest::prelude::*;
@@ -13,8 +13,12 @@ use proptest::prelude::*;
 fn order(sizes: &[(u64, bool)], mixing: Mixing, seed: u64, share: Share) -> Vec<u64> {
     let shards = Arc::new(Shards { sizes: sizes.to_vec(), items: None });
     let order = Order::Blocks(BlockOrder::new(shards, mixing, seed, 0));
-    let plan =
-        Plan { order, items: sizes.iter().map(|size| size.0).sum(), share, rest: Rest::default() };
+    let plan = RankOrder {
+        order,
+        items: sizes.iter().map(|size| size.0).sum(),
+        share,
+        rest: Remainder::default(),
+    };
     (0..plan.len()).map(|position| plan.item(position)).collect()
 }
 

@@ -70,7 +70,7 @@ fn a_hedge_goes_to_another_copy() {
 
 #[test]
 fn a_copy_in_trouble_is_rested_and_used_again_when_it_is_well() {
-    let troubles = [Failure::Passing, Failure::Throttled, Failure::Final]
+    let troubles = [Failure::Transient, Failure::Throttled, Failure::Final]
         .map(|failure| Reply::Error(ms(2), failure));
     let cases = troubles.into_iter().chain([Reply::Silence]);
     let cases = cases.flat_map(|trouble| [(trouble, PRIMARY), (trouble, MIRROR)]);
@@ -119,7 +119,7 @@ fn what_a_mirror_lacks_comes_from_the_primary_at_once() {
 fn an_object_that_no_copy_has_is_an_error_even_if_the_mirror_never_says_so() {
     let load = Load { reads: 1, ..Load::steady(1, 600) };
     let absent = Reply::Error(ms(10), Failure::Absent);
-    for mirror in [absent, Reply::Error(ms(1), Failure::Passing), Reply::Silence] {
+    for mirror in [absent, Reply::Error(ms(1), Failure::Transient), Reply::Silence] {
         let log = run(0, load, |_| 1, |r| Some(if r.copy == MIRROR { mirror } else { absent }));
         assert_eq!(log.endings[0].gave_up, Some(Step::Fail), "{mirror:?}");
         assert!(log.endings[0].took < load.timeout / 4, "{mirror:?}");

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Order, Plan, Rest, Share, Tail},
-        progress::Progress,
+        plan::{Order, RankOrder, Remainder, Share, Tail},
+        progress::EpochProgress,
         shuffle::Permutation,
     },
     schedule::ladder::{OnLate, Window},
@@ -31,9 +31,9 @@ fn stretches() -> impl Strategy<Value = Stretches> {
 fn resumed(
     epoch: Epoch,
     (early, last): &Stretches,
-    mut look: impl FnMut(&Progress, &Served),
+    mut look: impl FnMut(&EpochProgress, &Served),
 ) -> Vec<Served> {
-    let (mut progress, mut all) = (Progress::default(), Vec::new());
+    let (mut progress, mut all) = (EpochProgress::default(), Vec::new());
     let early = early.iter().map(|(weather, most)| (weather, *most));
     for (weather, most) in early.chain([(last, usize::MAX)]) {
         for served in epoch.serve(&progress.clone(), weather, most) {
@@ -50,10 +50,12 @@ fn any_tail() -> impl Strategy<Value = Tail> {
     prop_oneof![Just(Tail::Pad), Just(Tail::Keep), (1..6_u64).prop_map(Tail::Drop)]
 }
 
-fn plans(items: u64, world_size: u64, tail: Tail, rest: &Rest) -> Vec<Plan> {
+fn plans(items: u64, world_size: u64, tail: Tail, rest: &Remainder) -> Vec<RankOrder> {
     let order = Order::Shuffled(Permutation::of_epoch(items, 7, 0));
     let shares = (0..world_size).map(|rank| Share { rank, world_size, tail });
-    shares.map(|share| Plan { order: order.clone(), items, share, rest: rest.clone() }).collect()
+    shares
+        .map(|share| RankOrder { order: order.clone(), items, share, rest: rest.clone() })
+        .collect()
 }
 
 fn tally(items: impl IntoIterator<Item = u64>) -> BTreeMap<u64, u64> {
@@ -67,7 +69,7 @@ fn the_ranks_together_serve_each_sample_once_plus_the_padding() {
     let ranks = vec(weather(arriving()), 1..10);
     check(250, (1..150_u64, any_tail(), any_window(), ranks), |(items, tail, window, ranks)| {
         let world_size = ranks.len() as u64;
-        let by_rank: Vec<Vec<u64>> = (plans(items, world_size, tail, &Rest::default()).iter())
+        let by_rank: Vec<Vec<u64>> = (plans(items, world_size, tail, &Remainder::default()).iter())
             .zip(&ranks)
             .map(|(plan, weather)| {
                 let served = Epoch { len: plan.len(), window, allowance: 0 }.serve_all(weather);
@@ -189,10 +191,10 @@ fn changing_the_world_size_again_and_again_loses_and_repeats_nothing() {
     let job = vec((weather(any_fate()), 0..14_usize), 1..6);
     let inputs = (1..200_u64, any_tail(), any_window(), vec(job, 1..5), 1..8_u64);
     check(250, inputs, |(items, tail, window, jobs, last_world_size)| {
-        let (mut rest, mut served_items, mut padding) = (Rest::default(), Vec::new(), 0);
+        let (mut rest, mut served_items, mut padding) = (Remainder::default(), Vec::new(), 0);
         for ranks in jobs {
             let plans = plans(items, ranks.len() as u64, tail, &rest);
-            let progress: Vec<Progress> = (plans.iter().zip(&ranks))
+            let progress: Vec<EpochProgress> = (plans.iter().zip(&ranks))
                 .map(|(plan, (weather, most))| {
                     let (epoch, mut progress) = (
                         Epoch { len: plan.len(), window, allowance: 0 },

@@ -17,7 +17,7 @@ use crate::policy::{
 use proptest::{collection::vec, prelude::*};
 
 fn any_failure() -> impl Strategy<Value = Failure> {
-    prop_oneof![4 => Just(Failure::Passing), 1 => Just(Failure::Throttled), 1 => Just(Failure::Final)]
+    prop_oneof![4 => Just(Failure::Transient), 1 => Just(Failure::Throttled), 1 => Just(Failure::Final)]
 }
 
 /// A few reads of a store that does anything at all, with its replies in turn.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{assert_uniform, check};
 use crate::policy::order::{
-    partition::{Homes, Layout, Sharing},
-    plan::{Plan, Rest, Share, Tail},
-    progress::Progress,
+    partition::{Layout, NodeAssignment, Sharing},
+    plan::{RankOrder, Remainder, Share, Tail},
+    progress::EpochProgress,
 };
 
 use proptest::prelude::*;
@@ -45,17 +45,17 @@ impl Job {
         self.nodes * self.sharing.ranks_per_node
     }
 
-    fn homes(&self) -> Homes {
-        Homes::new(self.items, self.nodes, self.sharing.run)
+    fn homes(&self) -> NodeAssignment {
+        NodeAssignment::new(self.items, self.nodes, self.sharing.run)
     }
 
-    fn plan(&self, epoch: u64, rank: u64, rest: &Rest) -> Plan {
+    fn plan(&self, epoch: u64, rank: u64, rest: &Remainder) -> RankOrder {
         let share = Share { rank, world_size: self.world_size(), tail: self.tail };
-        Plan::of_node(self.sharing, self.items, [self.seed, epoch], share, rest.clone())
+        RankOrder::of_node(self.sharing, self.items, [self.seed, epoch], share, rest.clone())
     }
 
     fn rank(&self, epoch: u64, rank: u64) -> Vec<u64> {
-        let plan = self.plan(epoch, rank, &Rest::default());
+        let plan = self.plan(epoch, rank, &Remainder::default());
         (0..plan.len()).map(|position| plan.item(position)).collect()
     }
 
@@ -128,13 +128,13 @@ fn every_sample_is_equally_likely_to_be_lent_to_each_other_node_and_to_come_firs
 
 #[test]
 fn a_share_of_files_is_a_fair_sample_and_one_of_shards_is_runs_from_many_places() {
-    let homes = Homes::new(8000, 8, 1);
+    let homes = NodeAssignment::new(8000, 8, 1);
     let mut counts = [0; 80];
     (0..8000).for_each(|item| counts[(item / 800 * 8 + homes.of(item)) as usize] += 1);
     assert_uniform(&counts);
 
     for (run, length) in [(10, 10), (1000, 31)] {
-        let homes = Homes::new(8000, 8, run);
+        let homes = NodeAssignment::new(8000, 8, run);
         let cuts = (1..8000).filter(|&item| homes.of(item) != homes.of(item - 1));
         let (between, within): (Vec<_>, Vec<_>) = cuts.partition(|item| item % length == 0);
         assert!(between.len() as u64 > 6000 / length && within.len() < 8);
@@ -148,15 +148,15 @@ fn an_epoch_begun_on_other_nodes_is_finished_exactly_once() {
         (any_job(), 1..7_u64, 1..5_u64, 1..40_u64),
         |(job, nodes, ranks_per_node, cursor)| {
             let (old, mut served) = (Job { tail: Tail::Keep, ..job }, Vec::new());
-            let mut progress = vec![Progress::default(); old.world_size() as usize];
+            let mut progress = vec![EpochProgress::default(); old.world_size() as usize];
             for rank in 0..old.world_size() {
-                let plan = old.plan(1, rank, &Rest::default());
+                let plan = old.plan(1, rank, &Remainder::default());
                 let cursor = (cursor + rank % 3).min(plan.len());
                 served.extend((0..cursor).map(|position| plan.item(position)));
                 progress[plan.share.rank as usize].cursor = cursor;
             }
-            let rest = Rest::default().after(job.items, &progress.iter().collect::<Vec<_>>());
-            let rest = Rest { nodes: old.nodes.try_into().ok(), ..rest };
+            let rest = Remainder::default().after(job.items, &progress.iter().collect::<Vec<_>>());
+            let rest = Remainder { nodes: old.nodes.try_into().ok(), ..rest };
             let new = Job { nodes, sharing: Sharing { ranks_per_node, ..old.sharing }, ..old };
             for plan in (0..new.world_size()).map(|rank| new.plan(1, rank, &rest)) {
                 served.extend((0..plan.len()).map(|position| plan.item(position)));

@@ -7,7 +7,7 @@ use std::{
 
 use super::ms;
 use crate::policy::{
-    order::progress::{Progress, Turn},
+    order::progress::{EpochProgress, Turn},
     schedule::{
         ladder::{Next, OnLate, Schedule, Window},
         spacing::{Displaced, Spacing},
@@ -132,7 +132,7 @@ pub struct Epoch {
 
 impl Epoch {
     /// Serves from `from` on, until the epoch ends, `most` are served, or only a hung read could help.
-    pub fn serve(self, from: &Progress, weather: &Weather, most: usize) -> Vec<Served> {
+    pub fn serve(self, from: &EpochProgress, weather: &Weather, most: usize) -> Vec<Served> {
         self.serve_after(&Displaced::default(), from, weather, most)
     }
 
@@ -140,7 +140,7 @@ impl Epoch {
     pub fn serve_after(
         self,
         before: &Displaced,
-        from: &Progress,
+        from: &EpochProgress,
         weather: &Weather,
         most: usize,
     ) -> Vec<Served> {
@@ -190,7 +190,7 @@ impl Epoch {
     }
 
     pub fn serve_all(self, weather: &Weather) -> Vec<Served> {
-        self.serve(&Progress::default(), weather, usize::MAX)
+        self.serve(&EpochProgress::default(), weather, usize::MAX)
     }
 }
 
@@ -247,7 +247,7 @@ impl Rank<'_> {
 }
 
 /// Moves `progress` on by what was served.
-pub fn advance(progress: &mut Progress, served: &[Served]) {
+pub fn advance(progress: &mut EpochProgress, served: &[Served]) {
     for served in served {
         progress.advance(served.turn);
     }

@@ -7,12 +7,12 @@ use super::{
     rank::{Epoch, any_fate, any_window, weather},
 };
 use crate::policy::{
-    order::progress::{Progress, Turn},
+    order::progress::{EpochProgress, Turn},
     schedule::replay::{Recording, Script},
 };
 
 /// Takes a turn, and notes what a ledger would.
-fn record(recording: &mut Recording, progress: &mut Progress, turn: Turn) {
+fn record(recording: &mut Recording, progress: &mut EpochProgress, turn: Turn) {
     let (at, was_overtaken) = (progress.served(), turn.position < progress.cursor);
     recording.overtaken.extend(progress.advance(turn).map(|position| (at, position)));
     if was_overtaken || turn.stand_in.is_some() {
@@ -35,7 +35,7 @@ fn a_whole_or_cut_recording_replays_what_was_served_and_then_the_rest() {
     let most = prop_oneof![Just(usize::MAX), 0..100_usize];
     let inputs = (0..100_u64, any_window(), 0..20_u64, weather(any_fate()), most);
     check(400, inputs, |(len, window, allowance, weather, most)| {
-        let (mut recording, mut progress) = (Recording::default(), Progress::default());
+        let (mut recording, mut progress) = (Recording::default(), EpochProgress::default());
         let served = Epoch { len, window, allowance }.serve(&progress, &weather, most);
         let turns: Vec<Turn> = served.iter().map(|served| served.turn).collect();
         turns.iter().for_each(|&turn| record(&mut recording, &mut progress, turn));
@@ -52,7 +52,7 @@ fn a_run_resumed_from_earlier_states_replays_as_the_training_saw_it() {
         let (mut recording, mut turns) = (Recording::default(), Vec::new());
         for (weather, most, kept, new_ledger) in stretches {
             turns.truncate(kept.index(turns.len() * 2 + 1));
-            let mut progress = Progress::default();
+            let mut progress = EpochProgress::default();
             for &turn in &turns {
                 progress.advance(turn);
             }
@@ -78,7 +78,7 @@ fn a_run_resumed_from_earlier_states_replays_as_the_training_saw_it() {
 fn any_recording_is_refused_or_serves_each_position_once() {
     let number = || prop_oneof![30 => 0..10_u64, 1 => u64::MAX - 2..=u64::MAX];
     let start = (prop_oneof![Just(0), number()], prop::collection::btree_set(number(), 0..2))
-        .prop_map(|(cursor, late)| Progress { cursor, late, ..Progress::default() });
+        .prop_map(|(cursor, late)| EpochProgress { cursor, late, ..EpochProgress::default() });
     let turn = (number(), prop::option::of(number()))
         .prop_map(|(position, stand_in)| Turn { position, stand_in });
     let recording = (start.clone(), vec((number(), number()), 0..3), vec((number(), turn), 0..4))

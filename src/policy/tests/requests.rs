@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use crate::policy::request::merging::{Leg, What};
+use crate::policy::request::merging::{Span, SpanKind};
 
 const MIB: u64 = 1 << 20;
 
-fn bytes(samples: Range<u64>, range: Range<u64>) -> Leg {
-    Leg { object: 3, samples, what: What::Bytes(range) }
+fn bytes(samples: Range<u64>, range: Range<u64>) -> Span {
+    Span { object: 3, samples, kind: SpanKind::Bytes(range) }
 }
 
-fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Leg {
-    Leg { object: 3, samples, what: What::Blocks { stored, decoded } }
+fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Span {
+    Span { object: 3, samples, kind: SpanKind::Blocks { stored, decoded } }
 }
 
 /// A leg that takes nothing in must stay as it was.
-fn joined(first: &Leg, next: Leg) -> Option<Leg> {
+fn joined(first: &Span, next: Span) -> Option<Span> {
     let mut leg = first.clone();
-    let absorbed = leg.absorb(&next);
-    assert!(absorbed || leg == *first);
-    absorbed.then_some(leg)
+    let reindexed = leg.absorb(&next);
+    assert!(reindexed || leg == *first);
+    reindexed.then_some(leg)
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn neighbours_share_a_read_across_a_small_gap_and_up_to_a_bound() {
         (bytes(20..21, 2000..most + 1), None),
         (bytes(12..13, 1999..2500), None),
         (bytes(9..10, 500..1000), None),
-        (Leg { object: 4, ..bytes(12..13, 2000..2500) }, None),
+        (Span { object: 4, ..bytes(12..13, 2000..2500) }, None),
     ] {
         assert_eq!(joined(&first, next.clone()), leg, "{next:?}");
     }
@@ -48,6 +48,7 @@ fn blocks_share_a_read_only_if_they_touch_and_files_never_do() {
     assert_eq!(joined(&first, blocks(20..30, 3 * MIB, 8)), Some(blocks(10..30, 4 * MIB, 15)));
     assert_eq!(joined(&first, blocks(20..30, 3 * MIB + 1, 8)), None);
     assert_eq!(joined(&first, blocks(21..30, 1, 8)), None);
-    let file = |index| Leg { object: index, samples: index..index + 1, what: What::File(None) };
+    let file =
+        |index| Span { object: index, samples: index..index + 1, kind: SpanKind::File(None) };
     assert_eq!(joined(&file(1), file(2)), None);
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::ms;
 use crate::policy::{
     order::{
-        plan::{Order, Plan, Rest, Share, Tail},
-        progress::Progress,
+        plan::{Order, RankOrder, Remainder, Share, Tail},
+        progress::EpochProgress,
     },
     schedule::{
         ahead::{self, ReadAhead},
@@ -20,12 +20,12 @@ fn deadline(size: u64) -> Duration {
     ms(size)
 }
 
-fn schedule(len: u64, from: &Progress, window: Window, on_late: OnLate) -> Schedule {
+fn schedule(len: u64, from: &EpochProgress, window: Window, on_late: OnLate) -> Schedule {
     Schedule::new(len, from, window, on_late, Spacing::new(len, from, None, &Displaced::default()))
 }
 
 /// With as many samples of 100 bytes admitted as fit a window of four.
-fn filled(len: u64, from: &Progress) -> Schedule {
+fn filled(len: u64, from: &EpochProgress) -> Schedule {
     let mut schedule = schedule(len, from, Window { samples: 4, bytes: 450 }, OnLate::Replace);
     while schedule.admit(|_| 100).is_some() {}
     schedule
@@ -34,7 +34,7 @@ fn filled(len: u64, from: &Progress) -> Schedule {
 #[test]
 fn the_next_epoch_gets_the_room_that_this_one_no_longer_needs() {
     let spare = |schedule: &Schedule| schedule.spare().map(|room| (room.samples, room.bytes));
-    let mut schedule = filled(6, &Progress { cursor: 1, ..Progress::default() });
+    let mut schedule = filled(6, &EpochProgress { cursor: 1, ..EpochProgress::default() });
     assert_eq!(spare(&schedule), None);
     assert_eq!(schedule.admit(|_| unreachable!("the window is full")), None);
     schedule.settle(1);
@@ -48,7 +48,7 @@ fn the_next_epoch_gets_the_room_that_this_one_no_longer_needs() {
 
 #[test]
 fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
-    let mut schedule = filled(100, &Progress::default());
+    let mut schedule = filled(100, &EpochProgress::default());
     let mut rooms = Vec::new();
     for position in 0..4 {
         schedule.settle(position);
@@ -62,7 +62,7 @@ fn a_window_that_is_filled_in_steps_waits_for_room_for_a_whole_one() {
 
 #[test]
 fn an_epoch_that_resumes_to_wait_serves_what_it_owes_in_order_and_at_fixed_turns() {
-    let from = Progress { cursor: 5, late: [1, 3].into(), ..Progress::default() };
+    let from = EpochProgress { cursor: 5, late: [1, 3].into(), ..EpochProgress::default() };
     let mut schedule = schedule(36, &from, Window { samples: 99, bytes: 9999 }, OnLate::Wait);
     while schedule.admit(|_| 100).is_some() {}
     (3..36).for_each(|position| schedule.arrived(position, 100, ms(0), deadline));
@@ -79,7 +79,7 @@ fn an_epoch_that_resumes_to_wait_serves_what_it_owes_in_order_and_at_fixed_turns
 #[test]
 fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
     let mut schedule =
-        filled(100, &Progress { cursor: 5, late: [2].into(), ..Progress::default() });
+        filled(100, &EpochProgress { cursor: 5, late: [2].into(), ..EpochProgress::default() });
     assert!(schedule.overdue().eq([2, 5]) && schedule.newly_late().eq([2]));
     assert_eq!([2, 5, 6].map(|position| schedule.is_awaited(position)), [true, true, false]);
     [2, 5].into_iter().for_each(|position| schedule.started(position, ms(0)));
@@ -91,7 +91,7 @@ fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
 
 #[test]
 fn a_sample_that_shares_a_read_is_given_that_reads_time() {
-    let mut schedule = filled(1, &Progress::default());
+    let mut schedule = filled(1, &EpochProgress::default());
     schedule.shares_a_read(0, 700);
     schedule.started(0, ms(10));
     schedule.started(0, ms(500));
@@ -101,7 +101,7 @@ fn a_sample_that_shares_a_read_is_given_that_reads_time() {
 
 #[test]
 fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
-    let from = Progress { cursor: 16, late: (0..16).collect(), ..Progress::default() };
+    let from = EpochProgress { cursor: 16, late: (0..16).collect(), ..EpochProgress::default() };
     let mut schedule = schedule(16, &from, Window { samples: 16, bytes: 1600 }, OnLate::Replace);
     while schedule.admit(|_| 100).is_some() {}
     (0..16).for_each(|position| schedule.started(position, ms(position)));
@@ -109,7 +109,7 @@ fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
     (0..8).for_each(|position| schedule.settle(position));
     assert_eq!(schedule.next(ms(115), 16, deadline), Next::Blocked(8), "all were slow");
 
-    let mut schedule = filled(1, &Progress::default());
+    let mut schedule = filled(1, &EpochProgress::default());
     schedule.started(0, ms(0));
     assert_eq!(schedule.next(ms(100), 0, deadline), Next::Blocked(0));
     assert_eq!(schedule.next(ms(100), 1, |_| ms(300)), Next::Soon(Some(ms(300))));
@@ -118,7 +118,7 @@ fn a_sample_that_was_set_aside_is_not_replaced_while_a_longer_deadline_runs() {
 #[test]
 fn a_late_sample_that_is_settled_makes_room_in_bytes_for_the_next() {
     let window = Window { samples: 9, bytes: 250 };
-    let mut schedule = schedule(9, &Progress::default(), window, OnLate::Swap);
+    let mut schedule = schedule(9, &EpochProgress::default(), window, OnLate::Swap);
     let next = |schedule: &mut Schedule| {
         while let Some(position) = schedule.admit(|_| 100) {
             schedule.started(position, ms(0));
@@ -135,8 +135,10 @@ fn a_late_sample_that_is_settled_makes_room_in_bytes_for_the_next() {
 #[test]
 fn nothing_is_replaced_once_a_wait_at_the_end_of_the_epoch_was_handed_on() {
     for (cursor, last) in [(1, Next::Replace(vec![1])), (2, Next::Blocked(1))] {
-        let mut schedule =
-            filled(2, &Progress { cursor, late: (0..cursor).collect(), ..Progress::default() });
+        let mut schedule = filled(
+            2,
+            &EpochProgress { cursor, late: (0..cursor).collect(), ..EpochProgress::default() },
+        );
         (0..2).for_each(|position| schedule.started(position, ms(0)));
         schedule.force(0);
         assert_eq!(schedule.next(ms(100), 1, deadline), last);
@@ -147,7 +149,7 @@ fn nothing_is_replaced_once_a_wait_at_the_end_of_the_epoch_was_handed_on() {
 fn the_store_is_slow_for_everyone_when_over_half_of_64_reads_and_16_at_least_were_late() {
     // Reads that were late, then reads that were not, and then one that never comes.
     let replaces = |late: u64, timely: u64| {
-        let mut schedule = filled(late + timely + 1, &Progress::default());
+        let mut schedule = filled(late + timely + 1, &EpochProgress::default());
         for position in 0..late + timely {
             schedule.started(position, ms(0));
             schedule.arrived(position, 100, ms(if position < late { 100 } else { 99 }), deadline);
@@ -164,11 +166,14 @@ fn the_store_is_slow_for_everyone_when_over_half_of_64_reads_and_16_at_least_wer
 
 #[test]
 fn a_saved_place_must_lie_within_the_epoch() {
-    let progress =
-        |cursor, late: u64| Progress { cursor, late: [late].into(), ..Progress::default() };
+    let progress = |cursor, late: u64| EpochProgress {
+        cursor,
+        late: [late].into(),
+        ..EpochProgress::default()
+    };
     assert!(progress(5, 4).fits(5) && !progress(6, 4).fits(5) && !progress(5, 5).fits(5));
-    let rest = |head: &[u64], from| Rest { head: head.to_vec(), from, ..Rest::default() };
-    let late = |late, head: &[u64]| Rest { late, ..rest(head, 5) }.fits(5);
+    let rest = |head: &[u64], from| Remainder { head: head.to_vec(), from, ..Remainder::default() };
+    let late = |late, head: &[u64]| Remainder { late, ..rest(head, 5) }.fits(5);
     assert!(late(2, &[1, 4, 0]) && !late(1, &[1, 4, 0]) && !late(1, &[1, 1]) && !late(2, &[1]));
     assert!(rest(&[1, 4], 5).fits(5) && rest(&[], 0).is_whole() && !rest(&[], 1).is_whole());
     for unfit in [rest(&[], 6), rest(&[1, 1], 5), rest(&[2, 1], 5), rest(&[5], 5)] {
@@ -188,8 +193,12 @@ fn reading_ahead_deepens_with_each_epoch_and_stops_at_the_end_of_the_run() {
 #[test]
 fn coming_epochs_are_read_in_order_and_together_within_the_room() {
     let share = Share { rank: 0, world_size: 1, tail: Tail::Pad };
-    let plan =
-        |epoch| Plan { order: Order::Sequential, items: epoch % 3, share, rest: Rest::default() };
+    let plan = |epoch| RankOrder {
+        order: Order::Sequential,
+        items: epoch % 3,
+        share,
+        rest: Remainder::default(),
+    };
     let mut ahead = ReadAhead::new(4, 4, plan);
     let mut within = |samples, bytes| {
         std::iter::from_fn(|| ahead.admit(Window { samples, bytes }, |_| 100)).collect::<Vec<_>>()

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Order, Plan, Rest, Share, Tail},
+        plan::{Order, RankOrder, Remainder, Share, Tail},
         shuffle::Permutation,
     },
     schedule::ladder::OnLate,
@@ -96,7 +96,7 @@ fn ranks_take_turns_at_one_order_whatever_their_number() {
         let order = Order::Shuffled(Permutation::of_epoch(items, seed, 3));
         for rank in 0..world_size {
             let share = Share { rank, world_size, tail: Tail::Pad };
-            let plan = Plan { order: order.clone(), items, share, rest: Rest::default() };
+            let plan = RankOrder { order: order.clone(), items, share, rest: Remainder::default() };
             let stride = whole.iter().cycle().skip(rank as usize).step_by(world_size as usize);
             let expected = stride.take(items.div_ceil(world_size) as usize).copied();
             assert!((0..plan.len()).map(|position| plan.item(position)).eq(expected));

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Rest, Share, Tail},
-        progress::{Progress, Turn},
+        plan::{Remainder, Share, Tail},
+        progress::{EpochProgress, Turn},
     },
     schedule::{
         ladder::{Next, OnLate, Schedule, Window},
@@ -31,12 +31,12 @@ fn one_class(fate: Fate, on_late: OnLate, hands_on: bool) -> Weather {
     Weather { fates, on_late, batch: 32, step: 50, top_up: 1, hands_on }
 }
 
-fn owing(owed: u64) -> Progress {
-    Progress { cursor: owed, late: (0..owed).collect(), ..Progress::default() }
+fn owing(owed: u64) -> EpochProgress {
+    EpochProgress { cursor: owed, late: (0..owed).collect(), ..EpochProgress::default() }
 }
 
 /// Where samples were served out of their place, and the most that were owed at once.
-fn displaced(mut progress: Progress, served: &[Served]) -> (Vec<usize>, usize) {
+fn displaced(mut progress: EpochProgress, served: &[Served]) -> (Vec<usize>, usize) {
     let (mut places, mut most) = (Vec::new(), 0);
     for (at, served) in served.iter().enumerate() {
         places.extend((served.turn.position < progress.cursor).then_some(at));
@@ -57,7 +57,7 @@ fn of_any_256_samples_at_most_16_are_out_of_place_across_resumes_and_epochs() {
         let epoch = Epoch { len, window: Window { samples, ..ROOMY }, allowance };
         let (mut before, mut lumps, mut most) = (Displaced::default(), Lumps::default(), 0);
         for (stretches, last) in epochs {
-            let mut progress = Progress::default();
+            let mut progress = EpochProgress::default();
             for (weather, count) in stretches.into_iter().chain([(last, usize::MAX)]) {
                 for served in epoch.serve_after(&before, &progress, &weather, count) {
                     let is_displaced = served.turn.position < progress.cursor;
@@ -82,7 +82,7 @@ fn a_class_that_hangs_comes_back_one_in_32_with_at_most_256_owed() {
     for (fate, hands_on) in [(slow, false), (Fate::Hang, true)] {
         let epoch = Epoch { len: 20_000, window: ROOMY, allowance: 0 };
         let served = epoch.serve_all(&one_class(fate, OnLate::Swap, hands_on));
-        let (places, most_owed) = displaced(Progress::default(), &served);
+        let (places, most_owed) = displaced(EpochProgress::default(), &served);
         let paced: Vec<_> = places.into_iter().filter(|&at| at < 20_000 - 8).collect();
         assert_eq!((served.len(), most_owed), (20_000, 256));
         assert!(paced.len() >= 248 && paced.is_sorted_by(|one, next| one + 32 <= *next));
@@ -118,7 +118,7 @@ fn a_sample_that_nothing_has_overtaken_is_served_as_soon_as_it_comes() {
 
 #[test]
 fn under_the_block_shuffle_a_late_range_is_set_aside_whole() {
-    let (len, from) = (100_000, Progress::default());
+    let (len, from) = (100_000, EpochProgress::default());
     for (span, next) in [(Some(2048), Next::Serve(600)), (None, Next::Blocked(0))] {
         let spacing = Spacing::new(len, &from, span, &Displaced::default());
         let mut schedule = Schedule::new(len, &from, ROOMY, OnLate::Swap, spacing);
@@ -145,11 +145,11 @@ fn a_resume_that_owes_more_than_the_pace_can_take_spreads_it_evenly_within_the_w
 #[test]
 fn what_was_late_on_another_world_size_is_owed_by_the_new_ranks() {
     let epoch = Epoch { len: 8000, window: ROOMY, allowance: 0 };
-    let mut late = Progress::default();
+    let mut late = EpochProgress::default();
     let served = epoch.serve(&late, &one_class(Fate::Hang, OnLate::Swap, false), 900);
     advance(&mut late, &served);
-    let timely = Progress { cursor: 900, ..Progress::default() };
-    let rest = Rest::default().after(16_000, &[&late, &timely]);
+    let timely = EpochProgress { cursor: 900, ..EpochProgress::default() };
+    let rest = Remainder::default().after(16_000, &[&late, &timely]);
     assert_eq!((rest.late, rest.head.len()), (100, 200));
     assert!(rest.head[..100].iter().all(|place| place % 20 == 6));
     let start = |rank| rest.start(16_000, Share { rank, world_size: 3, tail: Tail::Pad });
@@ -176,7 +176,7 @@ fn a_resume_from_a_place_that_the_record_does_not_lead_to_shows_that_it_is_cut_s
         let (overtaken, turns) = (overtaken.to_vec(), turns.to_vec());
         let mut recording = Recording { overtaken, turns, ..Recording::default() };
         let late = late.iter().copied().collect();
-        recording.resume(Progress { cursor: 8, late, stand_ins: [9].into() });
+        recording.resume(EpochProgress { cursor: 8, late, stand_ins: [9].into() });
         recording.cut_short
     };
     assert!(!is_cut(&[(1, 1)], &[(0, stand_in)], &[1]));

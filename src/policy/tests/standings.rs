@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::ms;
 use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
-    copies::{Among, Copies, PRIMARY},
-    stats::Pace,
+    copies::{Copies, CopySet, PRIMARY},
+    stats::StoreStats,
 };
 
 const MIRROR: usize = 1;
 
-fn both() -> Among {
-    Among::PRIMARY.with(MIRROR)
+fn both() -> CopySet {
+    CopySet::PRIMARY.with(MIRROR)
 }
 
 /// A primary and a mirror that have each answered once, after these milliseconds.
@@ -133,13 +133,13 @@ fn an_overdue_request_rests_a_copy_that_was_silent_for_the_later_half_of_its_tim
 }
 
 /// A read that began at the mirror, the faster copy, at one second.
-struct Read(Attempts, Pace);
+struct Read(Attempts, StoreStats);
 
 impl Read {
     fn new(hedge_budget: f64) -> Self {
-        let mut pace = Pace::new(hedge_budget, 512, ms(60_000));
-        (pace.copies, pace.reached) = (seen([40, 10]), true);
-        let mut read = Self(Attempts::new(None, ms(1000)).among(both()), pace);
+        let mut stats = StoreStats::new(hedge_budget, 512, ms(60_000));
+        (stats.copies, stats.reached) = (seen([40, 10]), true);
+        let mut read = Self(Attempts::new(None, ms(1000)).among(both()), stats);
         assert_eq!(read.asks(1000), Some(MIRROR));
         read
     }
@@ -192,7 +192,7 @@ fn a_resting_mirror_holds_up_the_primarys_verdict_for_five_seconds() {
 
 #[test]
 fn only_a_mirror_that_throttles_is_rested_at_once_and_the_primary_is_asked_next() {
-    for failure in [Failure::Passing, Failure::Throttled, Failure::Final, Failure::Absent] {
+    for failure in [Failure::Transient, Failure::Throttled, Failure::Final, Failure::Absent] {
         let mut read = Read::new(0.05);
         read.fails(0, failure, 1010);
         assert_eq!(read.1.copies.is_resting(MIRROR), failure == Failure::Throttled);

@@ -1,4 +1,4 @@
-//! A gate and a store around `Attempts` and `Pace`.
+//! A gate and a store around `Attempts` and `StoreStats`.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -8,8 +8,8 @@ use std::{
 
 use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
-    copies::{Among, Copies},
-    stats::Pace,
+    copies::{Copies, CopySet},
+    stats::StoreStats,
 };
 
 pub const SIZE: u64 = 1 << 20;
@@ -103,20 +103,20 @@ impl Load {
     /// `store` answers for every copy.
     pub fn run_with_mirrors(self, mirrors: usize, store: impl FnMut(Request) -> Reply) -> Log {
         let mut gate = self.gate(store);
-        gate.among = (1..=mirrors).fold(Among::PRIMARY, Among::with);
-        gate.pace.copies = Copies::new(mirrors);
+        gate.among = (1..=mirrors).fold(CopySet::PRIMARY, CopySet::with);
+        gate.stats.copies = Copies::new(mirrors);
         self.drive(gate)
     }
 
     /// A gate with these settings, for a consumer of the caller's.
     pub fn gate<S>(self, store: S) -> Gate<S> {
-        let pace = Pace::new(self.hedge_budget, self.ceiling, self.timeout);
+        let stats = StoreStats::new(self.hedge_budget, self.ceiling, self.timeout);
         Gate {
             load: self,
             store,
-            log: Log { limits: vec![(Duration::ZERO, pace.limit())], ..Log::default() },
-            among: Among::PRIMARY,
-            pace,
+            log: Log { limits: vec![(Duration::ZERO, stats.limit())], ..Log::default() },
+            among: CopySet::PRIMARY,
+            stats,
             now: Duration::ZERO,
             queue: VecDeque::new(),
             ordinary: 0,
@@ -168,8 +168,8 @@ impl Read {
 pub struct Gate<S> {
     load: Load,
     store: S,
-    among: Among,
-    pub pace: Pace,
+    among: CopySet,
+    pub stats: StoreStats,
     pub now: Duration,
     /// Reads that wait for their turn, by number.
     queue: VecDeque<u64>,
@@ -200,13 +200,13 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
     }
 
     fn let_through(&mut self) {
-        let (now, limit) = (self.now, self.pace.limit());
+        let (now, limit) = (self.now, self.stats.limit());
         if self.log.limits.last().is_none_or(|&(_, last)| last != limit) {
             self.log.limits.push((now, limit));
         }
         while let Some(&number) = self.queue.front() {
             if self.ordinary >= limit || self.reads.len() >= self.load.ceiling {
-                return self.pace.queued();
+                return self.stats.queued();
             }
             let attempts = Attempts::new(Some(SIZE), now).among(self.among);
             let read =
@@ -219,12 +219,14 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
     }
 
     fn wake(&mut self, number: u64) {
-        let (now, pace, read) = (self.now, &mut self.pace, self.reads.get_mut(&number).unwrap());
+        let (now, stats, read) = (self.now, &mut self.stats, self.reads.get_mut(&number).unwrap());
         if let Some((_, place)) = read.next_end().filter(|&(at, _)| at <= now) {
             match read.under_way.remove(place) {
-                (attempt, _, Reply::Error(_, how)) => read.attempts.failed(pace, attempt, how, now),
+                (attempt, _, Reply::Error(_, how)) => {
+                    read.attempts.failed(stats, attempt, how, now)
+                }
                 (attempt, ..) => {
-                    read.attempts.succeeded(pace, attempt, now);
+                    read.attempts.succeeded(stats, attempt, now);
                     return self.end(number, None);
                 }
             }
@@ -235,11 +237,11 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
                 read.attempts.progress(attempt, received as u64, now);
             }
         }
-        if !read.straggler && read.attempts.is_straggler(pace, now) {
+        if !read.straggler && read.attempts.is_late(stats, now) {
             (read.straggler, self.ordinary) = (true, self.ordinary - 1);
         }
         loop {
-            match read.attempts.step(pace, now) {
+            match read.attempts.step(stats, now) {
                 Step::Send { attempt, hedge } => {
                     let again = if hedge { Kind::Hedge } else { Kind::Retry };
                     let kind = if read.requests == 0 { Kind::First } else { again };

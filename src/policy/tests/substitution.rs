@@ -7,7 +7,7 @@ use super::{
     rank::{Epoch, Fate, Served, Weather, any_fate, any_window, late, timely, weather},
 };
 use crate::policy::{
-    order::progress::Progress,
+    order::progress::EpochProgress,
     schedule::{
         allowance::Allowance,
         ladder::{OnLate, Window},
@@ -58,7 +58,7 @@ fn replacements_stay_within_the_share_at_every_moment_across_epochs_and_resumes(
         let mut allowance = Allowance::default();
         for (begun, stretches) in (1..).zip(epochs) {
             let bound = (begun * len).max(declared) * parts / PARTS;
-            let mut progress = Progress::default();
+            let mut progress = EpochProgress::default();
             allowance.planned += len;
             for (weather, most) in stretches {
                 let epoch =
@@ -97,7 +97,7 @@ fn only_late_samples_are_replaced_and_only_when_that_ends_the_wait() {
         let served = Epoch { len, window, allowance }.serve_all(&weather);
         seen.set(seen.get() + u32::from(!replaced(&served).is_empty()));
         assert!(replaced(&served).len() as u64 <= allowance);
-        let (mut progress, mut displaced) = (Progress::default(), 0);
+        let (mut progress, mut displaced) = (EpochProgress::default(), 0);
         for Served { turn, arrived, late, .. } in served {
             if turn.stand_in.is_some() {
                 assert_eq!(weather.on_late, OnLate::Replace);

@@ -11,16 +11,16 @@ use crate::policy::request::{
     budget::Budget,
     concurrency::Concurrency,
     latency::Latencies,
-    stats::Pace,
+    stats::StoreStats,
 };
 
 const KIB: u64 = 1 << 10;
 
 /// One that has seen reads of every size take this many milliseconds.
-fn pace_after(latency: u64) -> Pace {
-    let mut pace = Pace::new(0.05, 512, ms(60_000));
-    (0..16).for_each(|_| pace.latencies.record(Some(u64::MAX), ms(latency)));
-    pace
+fn pace_after(latency: u64) -> StoreStats {
+    let mut stats = StoreStats::new(0.05, 512, ms(60_000));
+    (0..16).for_each(|_| stats.latencies.record(Some(u64::MAX), ms(latency)));
+    stats
 }
 
 /// One read, after `quick` that each took 40 ms. The log is of it alone, and begins with it.
@@ -64,7 +64,7 @@ fn sizes_within_a_factor_of_four_share_figures_and_rare_ones_borrow_from_larger(
 
 #[test]
 fn the_deadline_is_five_medians_and_before_that_a_second_and_the_time_of_the_bytes() {
-    let fresh = Pace::new(0.05, 512, ms(60_000));
+    let fresh = StoreStats::new(0.05, 512, ms(60_000));
     let sizes = [None, Some(1 << 20), Some((1 << 20) + 20_000_000)];
     assert_eq!(sizes.map(|size| fresh.deadline(size)), [1000, 1000, 3000].map(ms));
     assert_eq!([1, 40].map(|usual| pace_after(usual).deadline(None)), [100, 200].map(ms));
@@ -98,18 +98,18 @@ fn a_silent_read_is_hedged_twice_and_retried_once_before_it_times_out() {
 
 #[test]
 fn a_read_is_looked_at_again_when_something_may_have_changed() {
-    let wake = |pace: &mut Pace, at| {
+    let wake = |stats: &mut StoreStats, at| {
         let mut attempts = Attempts::new(None, Duration::ZERO);
-        attempts.step(pace, Duration::ZERO);
-        attempts.step(pace, ms(at))
+        attempts.step(stats, Duration::ZERO);
+        attempts.step(stats, ms(at))
     };
-    let mut fresh = Pace::new(0.05, 512, ms(60_000));
+    let mut fresh = StoreStats::new(0.05, 512, ms(60_000));
     assert_eq!(wake(&mut fresh, 10), Step::Wait(ms(10) + ms(250) / 8), "for a first estimate");
     assert_eq!(wake(&mut pace_after(200), 10), Step::Wait(ms(220)), "when its hedge is due");
     let mut throttled = pace_after(800);
     throttled.throttled(Duration::ZERO, Duration::ZERO);
     assert_eq!(wake(&mut throttled, 900), Step::Wait(ms(1010)), "for the hedge that it was denied");
-    let mut hasty = Pace::new(0.0, 512, ms(2000));
+    let mut hasty = StoreStats::new(0.0, 512, ms(2000));
     assert_eq!(wake(&mut hasty, 300), Step::Wait(ms(331) + ms(1) / 4));
     hasty.latencies = pace_after(1000).latencies;
     assert_eq!(wake(&mut hasty, 300), Step::Wait(ms(400)), "twenty times in a timeout");
@@ -117,7 +117,7 @@ fn a_read_is_looked_at_again_when_something_may_have_changed() {
 
 #[test]
 fn retries_back_off_from_50_ms_to_2_s_with_jitter() {
-    let log = one_read(1, Load::steady(10, 100), |_| Reply::Error(ms(1), Failure::Passing));
+    let log = one_read(1, Load::steady(10, 100), |_| Reply::Error(ms(1), Failure::Transient));
     let pauses: Vec<_> = log.requests.windows(2).map(|two| two[1].at - two[0].at - ms(1)).collect();
     let backoffs = [50, 100, 200, 400, 800, 1600].into_iter().chain([2000; 40]).map(ms);
     let shares: Vec<f64> =
@@ -132,7 +132,7 @@ fn retries_back_off_from_50_ms_to_2_s_with_jitter() {
 
 #[test]
 fn a_final_error_is_not_retried_and_a_store_that_never_answered_is_tried_four_times() {
-    for (quick, failure, requests) in [(1, Failure::Final, 1), (0, Failure::Passing, 4)] {
+    for (quick, failure, requests) in [(1, Failure::Final, 1), (0, Failure::Transient, 4)] {
         let ending =
             one_read(quick, Load::steady(10, 100), |_| Reply::Error(ms(1), failure)).endings[0];
         assert_eq!((ending.gave_up, ending.requests), (Some(Step::Fail), requests));
@@ -152,43 +152,43 @@ fn a_body_under_way_is_hedged_only_if_a_fresh_read_would_be_faster() {
 
 #[test]
 fn a_body_that_has_stopped_or_is_no_quicker_than_a_fresh_one_is_hedged() {
-    let hedges = |mut pace: Pace, received, at, now| {
+    let hedges = |mut stats: StoreStats, received, at, now| {
         let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
-        attempts.step(&mut pace, Duration::ZERO);
+        attempts.step(&mut stats, Duration::ZERO);
         attempts.progress(0, received, ms(at));
-        attempts.step(&mut pace, ms(now)) == Step::Send { attempt: 1, hedge: true }
+        attempts.step(&mut stats, ms(now)) == Step::Send { attempt: 1, hedge: true }
     };
-    let fresh = || Pace::new(0.05, 512, ms(60_000));
+    let fresh = || StoreStats::new(0.05, 512, ms(60_000));
     assert!(!hedges(fresh(), 999, 100, 349) && hedges(fresh(), 999, 100, 350));
     assert!(!hedges(pace_after(40), 501, 44, 44) && hedges(pace_after(40), 500, 44, 44));
 }
 
 #[test]
 fn only_bytes_that_are_new_put_off_the_timeout_but_a_retry_may_catch_up() {
-    let mut pace = pace_after(40);
-    pace.reached = true;
+    let mut stats = pace_after(40);
+    stats.reached = true;
     let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
-    attempts.step(&mut pace, Duration::ZERO);
+    attempts.step(&mut stats, Duration::ZERO);
     attempts.progress(0, 500, ms(1000));
-    attempts.failed(&mut pace, 0, Failure::Passing, ms(1000));
-    assert_eq!(attempts.step(&mut pace, ms(60_900)), Step::Send { attempt: 1, hedge: false });
-    assert_eq!(attempts.step(&mut pace, ms(61_000)), Step::TimeOut, "it has received nothing");
+    attempts.failed(&mut stats, 0, Failure::Transient, ms(1000));
+    assert_eq!(attempts.step(&mut stats, ms(60_900)), Step::Send { attempt: 1, hedge: false });
+    assert_eq!(attempts.step(&mut stats, ms(61_000)), Step::TimeOut, "it has received nothing");
     attempts.progress(1, 500, ms(61_000));
     attempts.progress(1, 500, ms(61_200));
     attempts.progress(0, 900, ms(61_200));
-    assert_eq!(attempts.step(&mut pace, ms(61_499)), Step::Wait(ms(61_749)));
-    assert_eq!(attempts.step(&mut pace, ms(61_500)), Step::TimeOut);
+    assert_eq!(attempts.step(&mut stats, ms(61_499)), Step::Wait(ms(61_749)));
+    assert_eq!(attempts.step(&mut stats, ms(61_500)), Step::TimeOut);
 }
 
 #[test]
 fn a_late_read_leaves_the_limit_unless_the_store_is_failing_or_throttling() {
-    let (mut pace, mut attempts) = (pace_after(40), Attempts::new(None, ms(1000)));
-    attempts.step(&mut pace, ms(1000));
-    assert!(!attempts.is_straggler(&pace, ms(1199)) && attempts.is_straggler(&pace, ms(1200)));
-    pace.throttled(ms(1000), ms(1200));
-    assert!(!attempts.is_straggler(&pace, ms(2199)) && attempts.is_straggler(&pace, ms(2200)));
-    attempts.failed(&mut pace, 0, Failure::Passing, ms(2200));
-    assert!(!attempts.is_straggler(&pace, ms(9000)));
+    let (mut stats, mut attempts) = (pace_after(40), Attempts::new(None, ms(1000)));
+    attempts.step(&mut stats, ms(1000));
+    assert!(!attempts.is_late(&stats, ms(1199)) && attempts.is_late(&stats, ms(1200)));
+    stats.throttled(ms(1000), ms(1200));
+    assert!(!attempts.is_late(&stats, ms(2199)) && attempts.is_late(&stats, ms(2200)));
+    attempts.failed(&mut stats, 0, Failure::Transient, ms(2200));
+    assert!(!attempts.is_late(&stats, ms(9000)));
 }
 
 /// A limit on reads in flight, and the time.

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use crate::policy::request::{
     attempts::Failure,
-    upload::{Cut, Flow, Hedging, LARGEST_FILE, Next, STREAM_MEMORY, Tries, streamed_part},
+    upload::{Flow, Hedging, LARGEST_FILE, Next, Parts, STREAM_MEMORY, Tries, streamed_part},
 };
 
 use proptest::prelude::*;
@@ -29,7 +29,7 @@ fn tries_in(flow: &mut Flow, now: &mut Duration, takes: Duration) -> usize {
 }
 
 fn check_cut(size: u64) {
-    let cut = Cut::of(size).unwrap();
+    let cut = Parts::of(size).unwrap();
     assert!((1..=10_000).contains(&cut.parts()));
     let mut end = 0;
     for part in 0..cut.parts() {
@@ -44,14 +44,14 @@ fn check_cut(size: u64) {
 #[test]
 fn a_file_of_200_gib_has_at_most_10_000_parts_of_at_least_5_mib() {
     [0, 8 << 20, (8 << 20) + 1, 200 << 30, LARGEST_FILE].into_iter().for_each(check_cut);
-    assert!(Cut::of(LARGEST_FILE + 1).is_none() && Cut::of(u64::MAX).is_none());
+    assert!(Parts::of(LARGEST_FILE + 1).is_none() && Parts::of(u64::MAX).is_none());
 }
 
 /// A journal holds only part numbers, so an upload begun by another release relies on this.
 #[test]
 fn the_cut_never_changes() {
-    assert_eq!(Cut::of(1 << 30).unwrap().range(1), 8 << 20..16 << 20);
-    assert_eq!(Cut::of(200 << 30).unwrap().range(1), 21 << 20..42 << 20);
+    assert_eq!(Parts::of(1 << 30).unwrap().range(1), 8 << 20..16 << 20);
+    assert_eq!(Parts::of(200 << 30).unwrap().range(1), 21 << 20..42 << 20);
 }
 
 proptest! {
@@ -107,7 +107,7 @@ fn a_failing_store_is_retried_ever_more_slowly_until_the_timeout() {
             Next::Send(number) => {
                 sent += 1;
                 tries.progress(number, 100, now);
-                tries.failed(&mut flow, number, Failure::Passing, now);
+                tries.failed(&mut flow, number, Failure::Transient, now);
             }
             Next::Wait(until) => now = until,
             end => break assert_eq!((end, now.as_secs()), (Next::TimeOut, 60)),
@@ -126,7 +126,7 @@ fn a_refusal_does_not_beat_a_try_that_is_under_way() {
     );
     tries.failed(&mut flow, 1, Failure::Final, ms(2100));
     assert!(matches!(tries.next(&mut flow, true, ms(30_000)), Next::Wait(_)));
-    tries.failed(&mut flow, 0, Failure::Passing, ms(30_000));
+    tries.failed(&mut flow, 0, Failure::Transient, ms(30_000));
     assert_eq!(tries.next(&mut flow, true, ms(30_000)), Next::Fail);
 }
 

@@ -6,7 +6,7 @@ use ini::{Ini, ParseOption};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 
 use super::{
-    aws_keys::{Keys, Origin},
+    aws_keys::{KeySource, Keys},
     bucket::{Account, Address},
     call::Signature,
     transport::{Transport, no_retries},
@@ -65,7 +65,7 @@ pub(super) fn account(
         builder = builder.with_metadata_endpoint(endpoint(text, "the metadata endpoint")?);
     }
 
-    let own = Origin::find(variables, &profile).is_some() || !has_role(variables);
+    let own = KeySource::find(variables, &profile).is_some() || !has_role(variables);
     let keys = (own && !anonymous).then(|| Arc::new(Keys::new(variables.clone())));
     if let Some(keys) = &keys {
         builder = builder.with_credentials(keys.clone());

@@ -30,7 +30,7 @@ const PAUSE_NEAR_EXPIRY: Duration = Duration::from_secs(10);
 const PROGRAM_LIMIT: Duration = Duration::from_secs(15);
 
 /// Where keys come from, in AWS's order of precedence.
-pub(super) enum Origin {
+pub(super) enum KeySource {
     Variables,
     Files,
     Process(String),
@@ -38,7 +38,7 @@ pub(super) enum Origin {
     AwsProgram,
 }
 
-impl Origin {
+impl KeySource {
     pub(super) fn find(variables: &Variables, profile: &Profile) -> Option<Self> {
         let has = |settings: &[&str]| settings.iter().any(|name| profile.get(name).is_some());
         if variables.first(&["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]).is_some() {
@@ -131,27 +131,27 @@ impl fmt::Debug for Keys {
 }
 
 fn find(variables: &Variables) -> Result<Found> {
-    let profile = match Origin::find(variables, &Profile::default()) {
+    let profile = match KeySource::find(variables, &Profile::default()) {
         Some(_) => Profile::default(),
         None => Profile::read(variables)?,
     };
     let names = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
     let name = &profile.name;
-    match Origin::find(variables, &profile) {
+    match KeySource::find(variables, &profile) {
         None => Err(denied(format_args!("no credentials were found; {SOURCES}"))),
-        Some(Origin::Variables) => {
+        Some(KeySource::Variables) => {
             checked(names.map(|name| variables.get(&name.to_uppercase())), "the environment")
         }
-        Some(Origin::Files) => {
+        Some(KeySource::Files) => {
             checked(names.map(|name| profile.get(name)), &format!("the AWS profile \"{name}\""))
         }
-        Some(Origin::Process(line)) => {
+        Some(KeySource::Process(line)) => {
             let what = format!("the credential_process of the AWS profile \"{name}\"");
             let output = run(Command::new("/bin/sh").args(["-c", &line]), variables)
                 .map_err(|cause| denied(format_args!("{what} failed: {cause}; run it by hand")))?;
             printed(&output, &what)
         }
-        Some(Origin::AwsProgram) => {
+        Some(KeySource::AwsProgram) => {
             let what = format!("\"aws configure export-credentials --profile {name}\"");
             let arguments = ["configure", "export-credentials", "--profile", name];
             let output = run(Command::new("aws").args(arguments), variables).map_err(|cause| {

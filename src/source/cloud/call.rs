@@ -15,7 +15,7 @@ use object_store::{
 use reqwest::Response;
 use url::Url;
 
-use super::{bucket::Bucket, transport::Draft};
+use super::{bucket::Bucket, transport::RequestTemplate};
 use crate::{
     Error, ErrorKind, Result,
     source::{location::Cloud, sink::Body},
@@ -117,7 +117,7 @@ impl Bucket {
     }
 
     async fn draft(&self, path: &Path, founds: bool) -> Result<(Url, HeaderMap)> {
-        let (draft, signer) = (Draft::default(), &self.account.signer);
+        let (draft, signer) = (RequestTemplate::default(), &self.account.signer);
         // Only S3 has settings that a PUT carries and a GET does not.
         let error = if founds && self.address.cloud == Cloud::S3 {
             let mut options = PutOptions::default();

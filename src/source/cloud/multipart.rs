@@ -20,7 +20,7 @@ use crate::{
     source::{
         location::Cloud,
         rules,
-        sink::{Body, Part, Progress, Whole, new_mark, split_upload},
+        sink::{Body, Progress, UploadPart, Whole, new_mark, split_upload},
     },
 };
 
@@ -83,7 +83,7 @@ impl Target<'_> {
         }
     }
 
-    pub(super) async fn part(&self, part: Part<'_>, body: &Body) -> Result<String> {
+    pub(super) async fn part(&self, part: UploadPart<'_>, body: &Body) -> Result<String> {
         let (mark, id) = self.split(part.upload)?;
         if self.cloud() == Cloud::Azure {
             let block = block_id(mark, part.number as usize);

@@ -31,7 +31,7 @@ pub(super) enum Verdict {
 pub(super) enum Likeness {
     /// The same server, top folder and media type, since a page's path may be made for the visit.
     Kind,
-    Place,
+    Address,
 }
 
 /// The kinds of places that were found to hold objects, so that each is tried only once.
@@ -76,7 +76,7 @@ impl Landing {
         let verdict = match family {
             "image" | "audio" | "video" => Verdict::Object,
             _ if self.is_a_page() || is_told => Verdict::Doubtful(Likeness::Kind),
-            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Likeness::Place),
+            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Likeness::Address),
             _ => Verdict::Object,
         };
         match verdict {
@@ -90,7 +90,7 @@ impl Landing {
     pub(super) fn is_like(&self, other: &Self, likeness: Likeness) -> bool {
         match likeness {
             Likeness::Kind => self.kind() == other.kind(),
-            Likeness::Place => self.place() == other.place(),
+            Likeness::Address => self.place() == other.place(),
         }
     }
 

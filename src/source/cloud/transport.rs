@@ -45,9 +45,9 @@ impl Handover {
 
 /// Has a request kept instead of sent, as an extension of it.
 #[derive(Clone, Default)]
-pub(super) struct Draft(Arc<Mutex<Option<(Url, http::HeaderMap)>>>);
+pub(super) struct RequestTemplate(Arc<Mutex<Option<(Url, http::HeaderMap)>>>);
 
-impl Draft {
+impl RequestTemplate {
     /// `None` if no request was made.
     pub(super) fn take(&self) -> Option<(Url, http::HeaderMap)> {
         self.0.locked().take()
@@ -208,7 +208,7 @@ impl HttpService for Transport {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let end = |cause: String| HttpError::new(HttpErrorKind::Unknown, io::Error::other(cause));
         let url = Url::parse(&request.uri().to_string()).map_err(|cause| end(cause.to_string()))?;
-        if let Some(draft) = request.extensions_mut().remove::<Draft>() {
+        if let Some(draft) = request.extensions_mut().remove::<RequestTemplate>() {
             *draft.0.locked() = Some((url, request.into_parts().0.headers));
             return Err(end("the request was kept".into()));
         }

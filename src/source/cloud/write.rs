@@ -18,7 +18,9 @@ use crate::{
         Object,
         location::Cloud,
         rules,
-        sink::{Answer, Body, Children, Existing, NewObject, Part, Progress, Sink, Time, Whole},
+        sink::{
+            Answer, Body, Children, Existing, NewObject, Progress, Sink, Time, UploadPart, Whole,
+        },
     },
 };
 
@@ -217,7 +219,7 @@ impl Sink for Bucket {
         })
     }
 
-    fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String> {
+    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String> {
         Box::pin(async move {
             let target = Target::new(self, part.key, "write")?;
             self.with_renewal(|| target.part(part, &body)).await

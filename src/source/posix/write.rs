@@ -23,7 +23,7 @@ use crate::{
         pool::Pool,
         rules,
         sink::{
-            Answer, Body, Children, Existing, NewObject, Part, Progress, Sink, Time, Whole,
+            Answer, Body, Children, Existing, NewObject, Progress, Sink, Time, UploadPart, Whole,
             new_mark, split_upload,
         },
     },
@@ -266,7 +266,7 @@ impl Sink for Posix {
         })
     }
 
-    fn part<'a>(&'a self, part: Part<'a>, body: Body) -> Answer<'a, String> {
+    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String> {
         Box::pin(async move {
             let target = self.target(part.key)?;
             let (path, _) = target.upload(part.upload)?;

@@ -36,14 +36,14 @@ const NETWORK_PIECE: usize = 128 << 10;
 /// Every call must be made on a Tokio runtime. It retries errors that may pass until it has made no
 /// progress for the timeout, and stops when its future is dropped. All calls share one bound on
 /// requests and one on memory.
-pub struct Outlet {
+pub struct Uploader {
     sink: Arc<dyn Sink>,
     traffic: Arc<Traffic>,
     loading: Arc<Loading>,
     room: stream::Room,
 }
 
-impl Outlet {
+impl Uploader {
     /// Touches neither the network nor credentials. While `yield_to` is true, few parts are sent.
     pub(crate) fn open(
         location: &Location,

@@ -36,7 +36,7 @@ pub(super) enum Payload {
     File(Arc<File>, Range<u64>),
 }
 
-/// What all of an outlet's payloads share.
+/// What all of an uploader's payloads share.
 pub(super) struct Loading {
     traffic: Arc<Traffic>,
     piece: usize,

@@ -4,11 +4,11 @@ use std::{fs::File, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, future::BoxFuture};
 
-use super::{Outlet, payload::Payload};
+use super::{Uploader, payload::Payload};
 use crate::{
     Error, ErrorKind, Result,
-    policy::request::upload::{Cut, Hedging, LARGEST_FILE, MAX_IN_FLIGHT},
-    source::{Existing, NewObject, Part, Whole},
+    policy::request::upload::{Hedging, LARGEST_FILE, MAX_IN_FLIGHT, Parts},
+    source::{Existing, NewObject, UploadPart, Whole},
 };
 
 /// Discarding an upload is a courtesy, which must not double the wait for a store that is down.
@@ -33,7 +33,7 @@ pub trait Journal: Send + Sync {
     fn sent(&self, part: u32, tag: &str);
 }
 
-impl Outlet {
+impl Uploader {
     /// Stores the first `size` bytes of `file`, which must not change meanwhile. After a failure
     /// the parts stay in the store, for `resume` or [`abort`](Self::abort).
     pub async fn send<'a>(
@@ -45,7 +45,7 @@ impl Outlet {
         journal: &dyn Journal,
     ) -> Result<()> {
         let object @ NewObject { key, .. } = object.into();
-        let cut = Cut::of(size).ok_or_else(|| {
+        let cut = Parts::of(size).ok_or_else(|| {
             Error::invalid(format_args!(
                 "{key} has {size} bytes, and a file in {} may have {} at most; split it",
                 self.name(),
@@ -80,7 +80,7 @@ impl Outlet {
         &self,
         NewObject { key, mode }: NewObject<'_>,
         file: &Arc<File>,
-        cut: Cut,
+        cut: Parts,
         Unfinished { upload, parts }: &Unfinished,
         journal: &dyn Journal,
     ) -> Result<()> {
@@ -91,7 +91,7 @@ impl Outlet {
         let missing: Vec<_> = (0..cut.parts()).filter(|&n| tags[n as usize].is_empty()).collect();
         let send = |number: u32| async move {
             let range = cut.range(number);
-            let part = Part { key, upload, number, offset: range.start };
+            let part = UploadPart { key, upload, number, offset: range.start };
             let tag = self.send_part(part, Payload::File(file.clone(), range), journal).await?;
             Ok::<_, Error>((number, tag))
         };
@@ -123,7 +123,7 @@ impl Outlet {
 
     pub(super) async fn send_part(
         &self,
-        part: Part<'_>,
+        part: UploadPart<'_>,
         payload: Payload,
         journal: &dyn Journal,
     ) -> Result<String> {

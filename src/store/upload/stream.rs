@@ -15,19 +15,19 @@ use tokio::{
 };
 
 use super::{
-    Journal, Outlet,
+    Journal, Uploader,
     payload::{Buffer, CHUNK, Payload},
 };
 use crate::{
     Error, ErrorKind, Result,
     policy::request::upload::{STREAM_MEMORY, streamed_part},
-    source::{Existing, NewObject, Part, Whole},
+    source::{Existing, NewObject, UploadPart, Whole},
 };
 
 /// After this long with all the room taken by streams that nobody writes to, one more is let in.
 const STANDSTILL: Duration = Duration::from_secs(1);
 
-/// The memory that an outlet's streams share. A part's share is taken before its first byte.
+/// The memory that an uploader's streams share. A part's share is taken before its first byte.
 pub(super) struct Room {
     bytes: Arc<Semaphore>,
     /// Grows whenever a stream is written to.
@@ -64,14 +64,14 @@ impl Room {
 }
 
 /// The part that is being written.
-struct Filling {
+struct OpenPart {
     size: u64,
     len: u64,
     chunks: Vec<Buffer>,
     _room: Option<OwnedSemaphorePermit>,
 }
 
-impl Filling {
+impl OpenPart {
     fn payload(&mut self) -> Payload {
         Payload::Memory(self.chunks.drain(..).map(Bytes::from_owner).collect())
     }
@@ -80,12 +80,12 @@ impl Filling {
 /// An object on its way to a store, of about 570 GiB at most. Nothing appears there before
 /// [`finish`](Self::finish). Dropping it stops the parts, and leaves the upload to its journal.
 pub struct Stream {
-    outlet: Arc<Outlet>,
+    uploader: Arc<Uploader>,
     key: Arc<str>,
     mode: Option<u32>,
     journal: Arc<dyn Journal>,
     upload: Option<Arc<str>>,
-    filling: Option<Filling>,
+    filling: Option<OpenPart>,
     /// Bytes in the parts that have left.
     sent: u64,
     /// One for each part that has left; empty until it has arrived.
@@ -95,7 +95,7 @@ pub struct Stream {
     broken: Option<Error>,
 }
 
-impl Outlet {
+impl Uploader {
     /// Starts an object whose size is not known.
     pub fn stream<'a>(
         self: &Arc<Self>,
@@ -104,7 +104,7 @@ impl Outlet {
     ) -> Stream {
         let NewObject { key, mode } = object.into();
         Stream {
-            outlet: self.clone(),
+            uploader: self.clone(),
             key: key.into(),
             mode,
             journal,
@@ -119,7 +119,7 @@ impl Outlet {
 }
 
 impl Stream {
-    /// Appends bytes. It waits while the outlet's memory is full.
+    /// Appends bytes. It waits while the uploader's memory is full.
     pub async fn write(&mut self, bytes: Bytes) -> Result<()> {
         if let Some(error) = &self.broken {
             return Err(error.clone());
@@ -143,7 +143,7 @@ impl Stream {
         self.filling = None;
         self.under_way.shutdown().await;
         if let Some(upload) = &self.upload {
-            self.outlet.discard(&self.key, upload).await;
+            self.uploader.discard(&self.key, upload).await;
         }
     }
 
@@ -155,7 +155,7 @@ impl Stream {
             };
             // A part is a whole number of chunks.
             if filling.len.is_multiple_of(CHUNK as u64) {
-                let mut buffer = self.outlet.loading.buffer();
+                let mut buffer = self.uploader.loading.buffer();
                 buffer.bytes.clear();
                 filling.chunks.push(buffer);
             }
@@ -164,7 +164,7 @@ impl Stream {
                 chunk.extend_from_slice(now);
                 (filling.len, bytes) = (filling.len + now.len() as u64, later);
             }
-            self.outlet.room.writes.fetch_add(1, Ordering::Relaxed);
+            self.uploader.room.writes.fetch_add(1, Ordering::Relaxed);
             if filling.len == filling.size {
                 self.dispatch(filling).await?;
             } else {
@@ -174,34 +174,35 @@ impl Stream {
         Ok(())
     }
 
-    async fn next_part(&mut self) -> Result<Filling> {
+    async fn next_part(&mut self) -> Result<OpenPart> {
         let size = streamed_part(self.tags.len() as u32).ok_or_else(|| {
             let limit = bytesize::ByteSize(self.sent);
             let cause =
                 format!("a file that is not on the local disk may have {limit} at most; split it");
             self.error(ErrorKind::InvalidInput, &cause)
         })?;
-        let _room = self.outlet.room.take(size).await;
+        let _room = self.uploader.room.take(size).await;
         while let Some(ended) = self.under_way.try_join_next() {
             self.arrived(ended)?;
         }
-        Ok(Filling { size, len: 0, chunks: Vec::new(), _room })
+        Ok(OpenPart { size, len: 0, chunks: Vec::new(), _room })
     }
 
-    async fn dispatch(&mut self, mut filling: Filling) -> Result<()> {
-        let leaving = self.outlet.room.leaving.clone();
+    async fn dispatch(&mut self, mut filling: OpenPart) -> Result<()> {
+        let leaving = self.uploader.room.leaving.clone();
         let upload = match self.upload.clone() {
             Some(upload) => upload,
-            None => self.outlet.begin(self.object(), &*self.journal).await?.into(),
+            None => self.uploader.begin(self.object(), &*self.journal).await?.into(),
         };
         self.upload = Some(upload.clone());
-        let (outlet, key, journal) = (self.outlet.clone(), self.key.clone(), self.journal.clone());
+        let (uploader, key, journal) =
+            (self.uploader.clone(), self.key.clone(), self.journal.clone());
         let (number, offset) = (self.tags.len() as u32, self.sent);
         self.tags.push(String::new());
         self.sent += filling.len;
         self.under_way.spawn(async move {
-            let part = Part { key: &key, upload: &upload, number, offset };
-            let sent = outlet.send_part(part, filling.payload(), &*journal).await;
+            let part = UploadPart { key: &key, upload: &upload, number, offset };
+            let sent = uploader.send_part(part, filling.payload(), &*journal).await;
             drop((filling, leaving));
             Ok((number, sent?))
         });
@@ -214,11 +215,11 @@ impl Stream {
         }
         let mut last = self.filling.take();
         let Some(upload) = self.upload.clone() else {
-            let _leaving = self.outlet.room.leaving.clone();
-            let whole = last.as_mut().map_or(Payload::Memory(Arc::new([])), Filling::payload);
-            let _turn = self.outlet.traffic.turn().await;
+            let _leaving = self.uploader.room.leaving.clone();
+            let whole = last.as_mut().map_or(Payload::Memory(Arc::new([])), OpenPart::payload);
+            let _turn = self.uploader.traffic.turn().await;
             return self
-                .outlet
+                .uploader
                 .put_in_turn(self.object(), whole, Existing::Replace)
                 .await
                 .map(drop);
@@ -236,7 +237,7 @@ impl Stream {
             size: self.sent,
             mode: self.mode,
         };
-        self.outlet.finish(whole).await
+        self.uploader.finish(whole).await
     }
 
     fn object(&self) -> NewObject<'_> {
@@ -253,7 +254,7 @@ impl Stream {
     fn error(&self, kind: ErrorKind, cause: &str) -> Error {
         Error::new(
             kind,
-            format_args!("cannot write {} in {}: {cause}", self.key, self.outlet.name()),
+            format_args!("cannot write {} in {}: {cause}", self.key, self.uploader.name()),
         )
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use crate::policy::{
     order::{
         plan::Tail,
-        progress::{Progress, Turn},
+        progress::{EpochProgress, Turn},
     },
     request::stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
     schedule::replay::{Recording, Script},
@@ -70,12 +70,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(start: Progress) -> Self {
+    pub fn new(start: EpochProgress) -> Self {
         Self { recording: Recording { start, ..Recording::default() }, turns: Vec::new() }
     }
 
     /// Takes a turn, and returns the positions that it overtook.
-    pub fn record(&mut self, progress: &mut Progress, turn: Turn) -> std::ops::Range<u64> {
+    pub fn record(&mut self, progress: &mut EpochProgress, turn: Turn) -> std::ops::Range<u64> {
         let (at, was_overtaken) = (progress.served(), turn.position < progress.cursor);
         let overtaken = progress.advance(turn);
         self.recording.overtaken.extend(overtaken.clone().map(|position| (at, position)));

@@ -36,7 +36,7 @@ impl Faults {
             lot if lot < self.stalls => Reply::Whole(ms(1000 + random.below(4000))),
             lot if lot < self.stalls + self.hangs => Reply::Silence,
             lot if lot < self.stalls + self.hangs + self.errors => {
-                Reply::Error(usual, Failure::Passing)
+                Reply::Error(usual, Failure::Transient)
             }
             _ => Reply::Whole(usual * slowdown.map_or(1, |(_, times)| *times)),
         }

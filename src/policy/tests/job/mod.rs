@@ -21,8 +21,8 @@ use crate::policy::{
     order::{
         blocks::{BlockOrder, Mixing, Shards},
         partition::Sharing,
-        plan::{Order, Plan, Rest, Share, Tail},
-        progress::Progress,
+        plan::{Order, RankOrder, Remainder, Share, Tail},
+        progress::EpochProgress,
         shuffle::Permutation,
     },
     schedule::{
@@ -128,7 +128,7 @@ impl Job {
         let mut ranks: Vec<Rank> = (0..self.ranks).map(start).collect();
         let (mut now, mut first_batch, mut steps) = (Duration::ZERO, None, 0);
         for epoch in 0..self.epochs {
-            let mut rest = Rest::default();
+            let mut rest = Remainder::default();
             world.tally = Tally::new(self.items, self.tail, ranks.len() as u64);
             ranks.iter_mut().for_each(|rank| rank.begin(epoch, &rest, None, now, &mut world));
             loop {
@@ -158,7 +158,7 @@ impl Job {
         &self,
         old: Vec<Rank>,
         count: u64,
-        (epoch, rest): (u64, &mut Rest),
+        (epoch, rest): (u64, &mut Remainder),
         now: Duration,
         world: &mut World,
     ) -> Vec<Rank<'_>> {
@@ -167,7 +167,7 @@ impl Job {
         let before = saved.len() as u64;
         if count != before {
             saved.sort_by_key(|saved| saved.turn);
-            let progress: Vec<&Progress> = saved.iter().map(|saved| &saved.progress).collect();
+            let progress: Vec<&EpochProgress> = saved.iter().map(|saved| &saved.progress).collect();
             *rest = rest.after(self.items, &progress);
             if let Shuffle::Nodes(sharing) = self.shuffle {
                 rest.nodes = rest.nodes.or((before / sharing.ranks_per_node).try_into().ok());
@@ -203,7 +203,7 @@ impl Job {
         Share { rank, world_size, tail: self.tail }
     }
 
-    fn plan(&self, epoch: u64, share: Share, rest: Rest) -> Plan {
+    fn plan(&self, epoch: u64, share: Share, rest: Remainder) -> RankOrder {
         let Self { seed, items, .. } = *self;
         let order = match &self.shuffle {
             Shuffle::Full => Order::Shuffled(Permutation::of_epoch(items, seed, epoch)),
@@ -211,10 +211,10 @@ impl Job {
                 Order::Blocks(BlockOrder::new(shards.clone(), *mixing, seed, epoch))
             }
             Shuffle::Nodes(sharing) => {
-                return Plan::of_node(*sharing, items, [seed, epoch], share, rest);
+                return RankOrder::of_node(*sharing, items, [seed, epoch], share, rest);
             }
         };
-        Plan { order, items, share, rest }
+        RankOrder { order, items, share, rest }
     }
 
     fn size_of(&self, item: u64) -> u64 {

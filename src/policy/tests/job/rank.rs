@@ -9,8 +9,8 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Plan, Rest, Share, Tail},
-        progress::{Progress, Turn},
+        plan::{RankOrder, Remainder, Share, Tail},
+        progress::{EpochProgress, Turn},
         shuffle::Permutation,
     },
     random::Random,
@@ -36,7 +36,7 @@ const ITEM_BITS: u32 = 32;
 #[derive(Default)]
 pub struct Saved {
     pub turn: u64,
-    pub progress: Progress,
+    pub progress: EpochProgress,
     pub allowance: Allowance,
     pub displaced: Displaced,
     pub lumps: Lumps,
@@ -66,11 +66,11 @@ pub struct Rank<'a> {
     ahead: ReadAhead,
 
     epoch: u64,
-    plan: Plan,
+    plan: RankOrder,
     /// The order of all ranks, where they take turns at it.
     whole: Option<Permutation>,
     schedule: Schedule,
-    progress: Progress,
+    progress: EpochProgress,
     allowance: Allowance,
     /// Of the allowance.
     left: u64,
@@ -89,7 +89,7 @@ impl<'a> Rank<'a> {
         let store: Store = Box::new(move |request| {
             job.faults.reply(job.seed, request.read % (1 << ITEM_BITS), request.at, &mut random)
         });
-        let (plan, progress) = (job.plan(0, share, Rest::default()), Progress::default());
+        let (plan, progress) = (job.plan(0, share, Remainder::default()), EpochProgress::default());
         Self {
             job,
             share,
@@ -124,8 +124,8 @@ impl<'a> Rank<'a> {
     pub fn begin(
         &mut self,
         epoch: u64,
-        rest: &Rest,
-        resumed: Option<Progress>,
+        rest: &Remainder,
+        resumed: Option<EpochProgress>,
         now: Duration,
         world: &mut World,
     ) {
@@ -145,7 +145,7 @@ impl<'a> Rank<'a> {
         self.overloaded = !rest.is_whole() && owed > (len - self.progress.served()) / 32 + 8;
         (self.ledger, self.serials) = (Ledger::new(self.progress.clone()), Row::new());
         let count = ahead::epochs(self.epoch_len(), self.allowance.planned, self.declared());
-        let plan = |epoch| job.plan(epoch, share, Rest::default());
+        let plan = |epoch| job.plan(epoch, share, Remainder::default());
         self.ahead = ReadAhead::new(epoch, count.min(job.epochs_ahead), plan);
         self.asked_before = self.carried.iter().filter(|(later, _)| *later > epoch).count();
         self.top_up(world);
@@ -187,7 +187,7 @@ impl<'a> Rank<'a> {
     }
 
     fn epoch_len(&self) -> u64 {
-        self.plan.share.len(self.job.items, &Rest::default())
+        self.plan.share.len(self.job.items, &Remainder::default())
     }
 
     fn declared(&self) -> Option<u64> {
@@ -195,7 +195,7 @@ impl<'a> Rank<'a> {
     }
 
     fn deadline(&self) -> Duration {
-        self.job.deadline.unwrap_or_else(|| self.gate.pace.deadline(Some(SIZE)))
+        self.job.deadline.unwrap_or_else(|| self.gate.stats.deadline(Some(SIZE)))
     }
 
     /// Fills the window, and says whether this epoch had more to ask for.

@@ -9,7 +9,7 @@ use crate::{
 
 /// The serialised fields name a saved listing. Those of the first release keep their bytes.
 #[derive(Debug, Clone, Default, serde::Serialize)]
-pub(crate) struct Wish {
+pub(crate) struct FolderRequest {
     pub format: Option<Format>,
     pub columns: Option<Vec<String>>,
     pub dtype: Option<String>,
@@ -42,7 +42,7 @@ fn is_no_one_split(split: &Option<String>) -> bool {
     split.as_ref().is_none_or(|split| split.eq_ignore_ascii_case("all"))
 }
 
-impl Wish {
+impl FolderRequest {
     /// `partitions` are the columns that the names of folders give.
     pub fn reading(&self, format: Format, partitions: Vec<String>) -> Result<Reading> {
         let Self { columns, dtype, sequence_length, .. } = self.clone();
@@ -92,7 +92,7 @@ impl Wish {
         manifest.is_current()
             && self.one_split().is_none()
             && (self.over(manifest).reading(format, made.partitions.clone()))
-                .is_ok_and(|wished| wished == made)
+                .is_ok_and(|preferred| preferred == made)
     }
 
     /// This, with what it leaves open taken from `manifest`.
