@@ -30,7 +30,7 @@ pub(crate) use self::{
     links::Links,
     posix::{as_unreadable, is_temporary, widest_mode},
     rules::flaw,
-    sink::{Body, Existing, Progress, Sink, Time, UploadPart, Whole, new_mark},
+    sink::{Body, Existing, Sink, Time, UploadPart, Whole, new_mark},
 };
 pub use self::{
     local::{is_url, local_path},
@@ -188,6 +188,25 @@ impl Request {
     /// The same request with a count of its own.
     pub(crate) fn again(&self) -> Self {
         Self { received: Arc::default(), ..self.clone() }
+    }
+}
+
+/// How far one attempt has got, in bytes or entries. One that moves does not time out.
+#[derive(Debug, Clone, Default)]
+pub struct Progress(Arc<AtomicU64>);
+
+impl Progress {
+    pub fn advance(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Relaxed);
+    }
+
+    pub fn moved(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// A read that reports here.
+    pub fn read(self, key: &str, range: Option<Range<u64>>) -> Request {
+        Request { range, received: self.0, ..Request::new(key) }
     }
 }
 

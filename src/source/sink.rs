@@ -2,18 +2,13 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
     time::SystemTime,
 };
 
 use bytes::Bytes;
 use futures::{future::BoxFuture, stream::BoxStream};
 
-use super::{Object, Request, Source};
+use super::{Object, Progress, Source};
 use crate::Result;
 
 pub(super) type Answer<'a, T> = BoxFuture<'a, Result<T>>;
@@ -137,25 +132,6 @@ pub struct Children {
     pub folders: Vec<String>,
     /// Under bare names.
     pub objects: Vec<Object>,
-}
-
-/// How far one attempt has got, in bytes or entries. One that moves does not time out.
-#[derive(Debug, Clone, Default)]
-pub struct Progress(Arc<AtomicU64>);
-
-impl Progress {
-    pub fn advance(&self, amount: usize) {
-        self.0.fetch_add(amount as u64, Ordering::Relaxed);
-    }
-
-    pub fn moved(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    /// A read that reports here.
-    pub fn read(self, key: &str, range: Option<Range<u64>>) -> Request {
-        Request { range, received: self.0, ..Request::new(key) }
-    }
 }
 
 const MARK_DIGITS: usize = 32;

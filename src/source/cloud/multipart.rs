@@ -18,9 +18,10 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     source::{
+        Progress,
         location::Cloud,
         rules,
-        sink::{Body, Progress, UploadPart, Whole, new_mark, split_upload},
+        sink::{Body, UploadPart, Whole, new_mark, split_upload},
     },
 };
 

@@ -15,12 +15,10 @@ use crate::{
     Error, ErrorKind, Result,
     policy::request::split::{PageRequest, Start},
     source::{
-        Object,
+        Object, Progress,
         location::Cloud,
         rules,
-        sink::{
-            Answer, Body, Children, Existing, NewObject, Progress, Sink, Time, UploadPart, Whole,
-        },
+        sink::{Answer, Body, Children, Existing, NewObject, Sink, Time, UploadPart, Whole},
     },
 };
 

@@ -19,12 +19,12 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     source::{
-        Object,
+        Object, Progress,
         pool::Pool,
         rules,
         sink::{
-            Answer, Body, Children, Existing, NewObject, Progress, Sink, Time, UploadPart, Whole,
-            new_mark, split_upload,
+            Answer, Body, Children, Existing, NewObject, Sink, Time, UploadPart, Whole, new_mark,
+            split_upload,
         },
     },
     sys::removal,
