@@ -23,7 +23,7 @@ use crate::{
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
-    checkpoint::Outcome as SaveOutcome,
+    checkpoint::SaveOutcome,
     format::{
         folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},

@@ -31,7 +31,7 @@ impl CheckpointsBuilder<Checkpoints> {
 impl Checkpoints {
     /// See [`crate::Checkpoints::save`].
     pub fn save(&self, options: impl Into<SaveOptions>) -> Result<Draft> {
-        crate::Draft::begin(&self.0.0.shared, options.into()).map(Draft)
+        crate::Draft::begin(&self.0.0.context, options.into()).map(Draft)
     }
 
     /// See [`crate::Checkpoints::wait`].

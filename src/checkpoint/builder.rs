@@ -10,11 +10,11 @@ use std::{
 };
 
 use super::{
-    Checkpoints, Handle, Shared,
+    Checkpoints, StoreContext, Uploads,
     area::{self, Area},
-    known::Known,
     queue::Queue,
     sender, staged,
+    tracker::SaveTracker,
 };
 use crate::{
     Cache, Error, Mirror, Result,
@@ -27,11 +27,11 @@ use crate::{
 
 /// How long opening waits to learn which names are taken and how far the order has come. A store
 /// that is slower is not waited for, since saving must work without it.
-const FIRST_LOOK: Duration = Duration::from_secs(2);
+const FIRST_SCAN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What `tailcut checkpoint flush` may do to staged parts.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Flush {
+pub(super) struct FlushOptions {
     pub overwrite: bool,
     pub any_endpoint: bool,
 }
@@ -46,7 +46,7 @@ pub struct CheckpointsBuilder<C = Checkpoints> {
     staging_dir: Option<PathBuf>,
     upload_rate: Option<u64>,
     uploads: bool,
-    flush: Option<Flush>,
+    flush: Option<FlushOptions>,
     opens: PhantomData<fn() -> C>,
 }
 
@@ -141,7 +141,7 @@ impl<C> CheckpointsBuilder<C> {
     /// overruled, and `keep` applies to it.
     #[doc(hidden)]
     pub fn flush(mut self, overwrite: bool, any_endpoint: bool) -> Self {
-        self.flush = Some(Flush { overwrite, any_endpoint });
+        self.flush = Some(FlushOptions { overwrite, any_endpoint });
         self
     }
 
@@ -165,11 +165,11 @@ impl<C> CheckpointsBuilder<C> {
             let yield_to = Arc::new(move || reading.reads_are_waiting());
             let store =
                 Uploader::open(&location, cache.settings(), cache.limits(), upload_rate, yield_to)?;
-            let shared = Shared {
+            let context = StoreContext {
                 area: area_of(&cache, staging_dir.as_deref())?,
                 prefix: area::prefix(location.as_str()),
                 store: Arc::new(store),
-                known: Mutex::new(Known::new()),
+                tracker: Mutex::new(SaveTracker::new()),
                 queue: Queue::new(),
                 cache,
                 location,
@@ -179,38 +179,40 @@ impl<C> CheckpointsBuilder<C> {
                 flush,
             };
             if uploads {
-                staged::sweep(&shared.area);
+                staged::sweep(&context.area);
                 // A job may open one store to start from, and then the one that it resumes.
-                staged::drop_old_copies(&shared.area, &shared.prefix, 1);
-                for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
+                staged::drop_old_copies(&context.area, &context.prefix, 1);
+                for (id, part) in staged::parts(&context.area, &context.prefix)? {
                     if !part.as_ref().is_ok_and(|part| part.is_sent()) {
                         if let (Ok(part), Some(_)) = (&part, flush) {
-                            shared.known.locked().add_own(&part.record.head);
+                            context.tracker.locked().add_own(&part.record.head);
                         }
-                        shared.queue.add(id, part.as_ref().ok().map(|it| &it.record.head), false);
+                        context.queue.add(id, part.as_ref().ok().map(|it| &it.record.head), false);
                     }
                 }
             }
-            Ok::<_, Error>(Arc::new(shared))
+            Ok::<_, Error>(Arc::new(context))
         };
-        let shared = unblock(open).await??;
+        let context = unblock(open).await??;
         let (runtime, mut tasks) = (runtime()?, Vec::new());
         if uploads {
             tasks.extend(
-                (0..sender::SENDERS).map(|_| Task(runtime.spawn(sender::run(shared.clone())))),
+                (0..sender::SENDERS).map(|_| Task(runtime.spawn(sender::run(context.clone())))),
             );
         }
         // A flush saves nothing, and may have little time.
         if uploads && flush.is_none() {
-            let (looking, (done, looked)) = (shared.clone(), tokio::sync::oneshot::channel::<()>());
+            let (looking, (done, looked)) =
+                (context.clone(), tokio::sync::oneshot::channel::<()>());
             tasks.push(Task(runtime.spawn(async move {
-                let _ = looking.survey().await;
+                let _ = looking.scan().await;
                 drop(done);
             })));
-            spawn(async { Ok(tokio::time::timeout(FIRST_LOOK, looked).await.is_ok()) }).await?;
+            spawn(async { Ok(tokio::time::timeout(FIRST_SCAN_TIMEOUT, looked).await.is_ok()) })
+                .await?;
         }
         let (detached, process) = (AtomicBool::new(false), std::process::id());
-        Ok(Checkpoints(Arc::new(Handle { shared, tasks, detached, process })))
+        Ok(Checkpoints(Arc::new(Uploads { context, tasks, detached, process })))
     }
 }
 

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    AT_ONCE, Shared, deleting,
+    MAX_IN_FLIGHT, StoreContext, conflict, delete,
     history::{self, History},
     layout::{self, Attempt},
-    order, prune, refusal, sender,
+    order, prune,
+    scan::{self, MAX_RESCANS, NameState},
+    sender,
     staged::StagedPart,
-    survey::{self, LOOKS, Named},
     upload,
 };
 use crate::{
@@ -24,9 +25,9 @@ use crate::{
 const TRIES: usize = 3;
 
 /// How one try has ended.
-enum Tried {
+enum CommitOutcome {
     /// With how its name stands now.
-    Committed(Named),
+    Committed(NameState),
     /// Other ranks' parts are missing.
     Waiting,
     /// Something that it had sent is gone.
@@ -35,24 +36,24 @@ enum Tried {
 
 /// Does whatever is left to do, so that it can be run again after a kill at any point. False if
 /// the commit is left to another rank.
-pub(super) async fn deliver(shared: &Shared, part: &StagedPart) -> Result<bool> {
-    let store = &*shared.store;
-    refusal::check_links(store, Attempt::of(&part.record.head)).await?;
-    let head = order::in_store(shared, &part.record.head, &part.target.began).await?;
+pub(super) async fn deliver(context: &StoreContext, part: &StagedPart) -> Result<bool> {
+    let store = &*context.store;
+    conflict::check_links(store, Attempt::of(&part.record.head)).await?;
+    let head = order::in_store(context, &part.record.head, &part.target.began).await?;
     let record = Record { head, files: part.record.files.clone() };
     for _ in 0..TRIES {
-        let refusal = match try_once(shared, part, &record).await {
-            Ok(Tried::Committed(named)) => {
+        let refusal = match try_once(context, part, &record).await {
+            Ok(CommitOutcome::Committed(named)) => {
                 crate::sys::meters::COMMITTED.add(1);
-                clear(shared, &record.head, part.fresh, &named).await;
+                clear(context, &record.head, part.fresh, &named).await;
                 return Ok(true);
             }
-            Ok(Tried::Waiting) => return Ok(false),
-            Ok(Tried::Undone) => None,
+            Ok(CommitOutcome::Waiting) => return Ok(false),
+            Ok(CommitOutcome::Undone) => None,
             Err(error) if sender::is_final(&error) => Some(error),
             Err(error) => return Err(error),
         };
-        if shared.has_replaced(&record.head).await? {
+        if context.has_replaced(&record.head).await? {
             return Ok(true);
         }
         refusal.map_or(Ok(()), Err)?;
@@ -67,12 +68,12 @@ pub(super) async fn deliver(shared: &Shared, part: &StagedPart) -> Result<bool> 
 }
 
 /// Deletes what an overwrite has replaced, if it is the running program that asked for it.
-pub(super) async fn clear(shared: &Shared, head: &Head, is_own: bool, named: &Named) {
-    let stands = named.standing().is_some_and(|commit| commit.attempt == head.attempt);
+pub(super) async fn clear(context: &StoreContext, head: &Head, is_own: bool, named: &NameState) {
+    let stands = named.current().is_some_and(|commit| commit.attempt == head.attempt);
     if stands
         && head.overwrite
-        && (is_own || shared.flush.is_some())
-        && let Err(error) = prune::clear(&shared.store, named).await
+        && (is_own || context.flush.is_some())
+        && let Err(error) = prune::clear(&context.store, named).await
     {
         tracing::warn!(
             "what {} has replaced stays until it is next overwritten: {error}",
@@ -81,16 +82,20 @@ pub(super) async fn clear(shared: &Shared, head: &Head, is_own: bool, named: &Na
     }
 }
 
-async fn try_once(shared: &Shared, part: &StagedPart, record: &Record) -> Result<Tried> {
-    let (store, head) = (&*shared.store, &record.head);
-    let (attempt, named) = (Attempt::of(head), survey::look_up(store, &head.name).await?);
-    if refusal::judge(store, head, &named)? {
+async fn try_once(
+    context: &StoreContext,
+    part: &StagedPart,
+    record: &Record,
+) -> Result<CommitOutcome> {
+    let (store, head) = (&*context.store, &record.head);
+    let (attempt, named) = (Attempt::of(head), scan::look_up(store, &head.name).await?);
+    if conflict::judge(store, head, &named)? {
         return check_is_in(store, record, named).await;
     }
     if !part.fresh {
         // Its process was killed just after the commit, and its turn to be pruned has come since.
-        if History::read_what_is_sound(store).await?.has_committed(head) {
-            return Ok(Tried::Committed(named));
+        if History::read_unless_damaged(store).await?.has_committed(head) {
+            return Ok(CommitOutcome::Committed(named));
         }
         check_is_not_void(store, head, &named).await?;
     }
@@ -103,20 +108,20 @@ async fn try_once(shared: &Shared, part: &StagedPart, record: &Record) -> Result
         .await?;
     let is_new = part.staged.as_ref().is_some_and(|staged| !staged.was_tried());
     let first_try = announce(store, record, is_new).await?;
-    upload::send_files(shared, part, head, first_try).await?;
+    upload::send_files(context, part, head, first_try).await?;
     store.put(&attempt.part(head.rank), record.encode().into()).await?;
     // Each rank lists after it has written, so the last one sees all.
     let records = store.list(&attempt.records()).await?;
     let abort = async {
-        let notes = deleting::abort_uploads(store, attempt, Some(head.rank), &records).await?;
+        let notes = delete::abort_uploads(store, attempt, Some(head.rank), &records).await?;
         store.delete(&notes.into_iter().map(|(key, _)| key).collect::<Vec<_>>()).await
     };
     if let Err(error) = abort.await {
         tracing::warn!("{error}; it is tried again when the checkpoint is pruned");
     }
     let whole = gather(store, head, &records).await;
-    let named = survey::look_up(store, &head.name).await?;
-    if refusal::judge(store, head, &named)? {
+    let named = scan::look_up(store, &head.name).await?;
+    if conflict::judge(store, head, &named)? {
         return check_is_in(store, record, named).await;
     }
     check_is_not_void(store, head, &named).await?;
@@ -131,18 +136,18 @@ async fn try_once(shared: &Shared, part: &StagedPart, record: &Record) -> Result
 pub(super) async fn announce(store: &Uploader, begun: &Record, is_new: bool) -> Result<bool> {
     let (head, attempt) = (&begun.head, Attempt::of(&begun.head));
     let key = attempt.begun(head.rank);
-    let stored = if is_new { survey::stored_files(store, attempt).await? } else { BTreeMap::new() };
+    let stored = if is_new { scan::stored_files(store, attempt).await? } else { BTreeMap::new() };
     let clash = begun.files.iter().find(|file| stored.contains_key(&file.path));
     if clash.is_none() && store.create(&key, begun.encode().into()).await? {
         return Ok(true);
     }
     let Some(found) = store.get(&key, None).await? else {
         return Err(clash.map_or_else(
-            || survey::restless(store),
-            |file| refusal::file_is_there(store, head, &file.path),
+            || scan::changes_too_fast(store),
+            |file| conflict::file_is_there(store, head, &file.path),
         ));
     };
-    let theirs = Summary::parse(&found).map_err(|error| survey::about(&key, &error))?;
+    let theirs = Summary::parse(&found).map_err(|error| scan::bad_record(&key, &error))?;
     if theirs.head.writer != head.writer {
         return Err(refuse_reuse(store, head, &theirs.head).await);
     }
@@ -158,35 +163,36 @@ pub(super) async fn refuse_reuse(store: &Uploader, head: &Head, first: &Head) ->
     if head.world_size > 1 && head.job == first.job {
         let _ = store.put(&Attempt::of(head).void(), "".into()).await;
     }
-    refusal::attempt_is_used(head)
+    conflict::attempt_is_used(head)
 }
 
-async fn check_is_not_void(store: &Uploader, head: &Head, named: &Named) -> Result<()> {
+async fn check_is_not_void(store: &Uploader, head: &Head, named: &NameState) -> Result<()> {
     if head.world_size > 1
         && (named.has(&Attempt::of(head).void())
-            || History::read_what_is_sound(store).await?.has_abandoned(&head.name, &head.attempt))
+            || History::read_unless_damaged(store).await?.has_abandoned(&head.name, &head.attempt))
     {
-        return Err(refusal::attempt_is_void(head));
+        return Err(conflict::attempt_is_void(head));
     }
     Ok(())
 }
 
 /// A commit under this part's attempt holds this very part, unless the attempt was given twice.
-async fn check_is_in(store: &Uploader, record: &Record, named: Named) -> Result<Tried> {
-    let (head, commit) = (&record.head, named.standing().ok_or_else(|| survey::restless(store))?);
-    let Some(whole) = survey::record(store, &commit.key, commit.size).await? else {
-        return Ok(Tried::Undone);
+async fn check_is_in(store: &Uploader, record: &Record, named: NameState) -> Result<CommitOutcome> {
+    let (head, commit) =
+        (&record.head, named.current().ok_or_else(|| scan::changes_too_fast(store))?);
+    let Some(whole) = scan::record(store, &commit.key, commit.size).await? else {
+        return Ok(CommitOutcome::Undone);
     };
     let ours = whole.files.iter().filter(|file| file.rank == head.rank);
     if whole.head.world_size == head.world_size && ours.eq(&record.files) {
-        return Ok(Tried::Committed(named));
+        return Ok(CommitOutcome::Committed(named));
     }
-    Err(refusal::attempt_is_used(head))
+    Err(conflict::attempt_is_used(head))
 }
 
 enum Gathered {
     Whole(Record),
-    Not(Tried),
+    Not(CommitOutcome),
 }
 
 /// The whole checkpoint, if every part's record is among `records` and every file is in the store.
@@ -204,26 +210,28 @@ async fn gather(store: &Uploader, head: &Head, records: &[Object]) -> Result<Gat
     }
     if (parts.len() as u64) < head.world_size {
         return Ok(Gathered::Not(if parts.contains_key(&head.rank) {
-            Tried::Waiting
+            CommitOutcome::Waiting
         } else {
-            Tried::Undone
+            CommitOutcome::Undone
         }));
     }
     if parts.values().fold(0, |sum: u64, part| sum.saturating_add(part.size)) > LARGEST_RECORD {
         return Err(cannot(Error::invalid("they name over a million files; save fewer")));
     }
     let read = stream::iter(parts.into_values())
-        .map(|part| async move { survey::record(store, &part.key, part.size).await });
-    let parts: Vec<_> = read.buffered(AT_ONCE).try_collect().await?;
-    let Some(parts) = parts.into_iter().collect() else { return Ok(Gathered::Not(Tried::Undone)) };
+        .map(|part| async move { scan::record(store, &part.key, part.size).await });
+    let parts: Vec<_> = read.buffered(MAX_IN_FLIGHT).try_collect().await?;
+    let Some(parts) = parts.into_iter().collect() else {
+        return Ok(Gathered::Not(CommitOutcome::Undone));
+    };
     let whole = Record::join(parts).map_err(cannot)?;
     if whole.files.is_empty() {
         return Err(cannot(Error::invalid("no rank saved a file")));
     }
-    let stored = survey::stored_files(store, Attempt::of(head)).await?;
+    let stored = scan::stored_files(store, Attempt::of(head)).await?;
     match whole.files.iter().find(|file| stored.get(&file.path) != Some(&file.size)) {
         None => Ok(Gathered::Whole(whole)),
-        Some(file) if file.rank == head.rank => Ok(Gathered::Not(Tried::Undone)),
+        Some(file) if file.rank == head.rank => Ok(Gathered::Not(CommitOutcome::Undone)),
         Some(file) => Err(cannot(Error::new(
             ErrorKind::NotFound,
             format_args!(
@@ -235,34 +243,34 @@ async fn gather(store: &Uploader, head: &Head, records: &[Object]) -> Result<Gat
 }
 
 /// Creates the commit record, unless a rival's gets in first.
-async fn commit(store: &Uploader, whole: &Record, mut named: Named) -> Result<Tried> {
+async fn commit(store: &Uploader, whole: &Record, mut named: NameState) -> Result<CommitOutcome> {
     let (head, bytes) = (&whole.head, crate::Bytes::from(whole.encode()));
-    for _ in 0..LOOKS {
+    for _ in 0..MAX_RESCANS {
         let last = named.generations.last().copied().unwrap_or(0);
         let generation = retention::next_generation(last, history::floor(store).await?);
         let key = layout::commit(&head.name, generation);
         let created = store.create(&key, bytes.clone()).await?;
-        named = survey::look_up(store, &head.name).await?;
+        named = scan::look_up(store, &head.name).await?;
         // A rival picks another number if a pruner has raised the floor in between. Whoever sees
         // the other steps back, and is judged again.
         let is_in_the_way = |theirs: &Head| {
-            !(head.overwrite || theirs.overwrite) || refusal::check_ranks(head, theirs).is_err()
+            !(head.overwrite || theirs.overwrite) || conflict::check_ranks(head, theirs).is_err()
         };
         if created
             && named.heads_after(last).any(|it| it.attempt != head.attempt && is_in_the_way(it))
         {
             store.delete(&[key]).await?;
-            return Ok(Tried::Undone);
+            return Ok(CommitOutcome::Undone);
         }
         // It may have been pruned as a checkpoint since.
         let is_pruned = named.has(&Attempt::of(head).pruned(&head.writer))
-            || (created && !named.generations.contains(&generation) && named.standing().is_none());
-        if is_pruned || refusal::judge(store, head, &named)? {
-            return Ok(Tried::Committed(named));
+            || (created && !named.generations.contains(&generation) && named.current().is_none());
+        if is_pruned || conflict::judge(store, head, &named)? {
+            return Ok(CommitOutcome::Committed(named));
         }
         if named.void_commits.iter().any(|(_, id)| id.as_ref() == Some(&head.attempt)) {
-            return Ok(Tried::Undone);
+            return Ok(CommitOutcome::Undone);
         }
     }
-    Err(survey::restless(store))
+    Err(scan::changes_too_fast(store))
 }

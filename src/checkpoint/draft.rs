@@ -9,14 +9,15 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Checkpoints, SaveOptions, Shared,
+    Checkpoints, SaveOptions, StoreContext,
     area::make_folder,
-    commit, copying,
-    drafting::{Drafting, Saved, unwritable},
+    commit, conflict,
+    draft_state::{DraftState, Saved, unwritable},
     file::DraftFile,
-    order::{Began, micros},
-    refusal, staged, survey,
-    waiting::{Interrupt, on_a_thread, wait_for},
+    import,
+    order::{SaveStart, micros},
+    scan, staged,
+    threads::{Interrupt, on_a_thread, wait_for},
 };
 use crate::{
     Error, Result,
@@ -31,13 +32,13 @@ use crate::{
 
 /// How long a save of a name that was committed asks the store whether it still is. Past that it
 /// goes ahead, and its upload finds out.
-const ASKING: Duration = Duration::from_secs(5);
+const NAME_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A checkpoint, or one rank's part of it, that is being written.
 ///
 /// Several files may be written at once. Dropping it without [`stage`](Self::stage) leaves nothing.
 #[must_use = "nothing is saved until the draft is staged"]
-pub struct Draft(pub(super) Arc<Drafting>);
+pub struct Draft(pub(super) Arc<DraftState>);
 
 impl Checkpoints {
     /// Begins a checkpoint. This is its place in the order of saving.
@@ -47,32 +48,33 @@ impl Checkpoints {
     /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists); where only the store knows, that error
     /// is the upload's.
     pub async fn save(&self, options: impl Into<SaveOptions>) -> Result<Draft> {
-        let (shared, options) = (self.0.shared.clone(), options.into());
-        on_a_thread(move || Draft::begin(&shared, options)).await
+        let (context, options) = (self.0.context.clone(), options.into());
+        on_a_thread(move || Draft::begin(&context, options)).await
     }
 }
 
 impl Draft {
-    pub(super) fn begin(shared: &Arc<Shared>, options: SaveOptions) -> Result<Self> {
+    pub(super) fn begin(context: &Arc<StoreContext>, options: SaveOptions) -> Result<Self> {
         options.check()?;
-        shared.queue.take_error()?;
-        let (mut head, interrupt) = (options.head(shared.digest()), options.interrupt);
-        if !shared.uploads {
-            staged::sweep(&shared.area);
+        context.queue.take_error()?;
+        let (mut head, interrupt) = (options.head(context.digest()), options.interrupt);
+        if !context.uploads {
+            staged::sweep(&context.area);
         }
-        let (newest, newest_here) = check_against_the_disk(shared, &head, interrupt.as_ref())?;
-        let mut known = shared.known.locked();
+        let (newest, newest_here) = check_against_the_disk(context, &head, interrupt.as_ref())?;
+        let mut tracker = context.tracker.locked();
         let now = micros(SystemTime::now()) as u64;
-        head.order = retention::next_order(now, known.newest_here.max(newest_here)).min(LAST_ORDER);
-        let after = retention::next_order(0, known.newest.max(newest));
-        (known.newest, known.newest_here) = (after, head.order);
-        let was_committed = known.remember(&head.name);
-        drop(known);
-        let began = Began::now(after);
+        head.order =
+            retention::next_order(now, tracker.newest_here.max(newest_here)).min(LAST_ORDER);
+        let after = retention::next_order(0, tracker.newest.max(newest));
+        (tracker.newest, tracker.newest_here) = (after, head.order);
+        let was_committed = tracker.remember(&head.name);
+        drop(tracker);
+        let began = SaveStart::now(after);
         if was_committed && !head.overwrite {
-            wait_for(check_against_the_store(shared, &head), interrupt.as_ref())?;
+            wait_for(check_against_the_store(context, &head), interrupt.as_ref())?;
         }
-        Ok(Self(Arc::new(Drafting::begin(shared.clone(), head, began, interrupt)?)))
+        Ok(Self(Arc::new(DraftState::begin(context.clone(), head, began, interrupt)?)))
     }
 
     /// The folder of its files in the store is named after this.
@@ -121,14 +123,14 @@ impl Draft {
 
     pub(super) fn stage_here(self) -> Result<Saved> {
         self.0.check_open()?;
-        copying::adopt(&self.0).map_err(|error| self.0.fail(&error))?;
+        import::adopt(&self.0).map_err(|error| self.0.fail(&error))?;
         self.0.stage()
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.0.give_up();
+        self.0.abort();
     }
 }
 
@@ -138,15 +140,15 @@ impl std::fmt::Debug for Draft {
     }
 }
 
-pub(super) fn write(draft: &Arc<Drafting>, path: &str, bytes: &[u8]) -> Result<()> {
+pub(super) fn write(draft: &Arc<DraftState>, path: &str, bytes: &[u8]) -> Result<()> {
     let mut file = DraftFile::create(draft, path, None)?;
     file.append(bytes)?;
     file.close()
 }
 
 /// A copy that fails half-way has left files out, or cut one short.
-pub(super) fn copy(draft: &Arc<Drafting>, sources: &[PathBuf]) -> Result<()> {
-    copying::add(draft, sources).inspect_err(|error| drop(draft.fail(error)))
+pub(super) fn copy(draft: &Arc<DraftState>, sources: &[PathBuf]) -> Result<()> {
+    import::add(draft, sources).inspect_err(|error| drop(draft.fail(error)))
 }
 
 pub(super) fn owned(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<PathBuf> {
@@ -156,41 +158,45 @@ pub(super) fn owned(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<Pa
 /// Refuses a save that clashes with a staged one. Gives the newest order that any on this disk had
 /// to come after, and the newest by this node's clock.
 fn check_against_the_disk(
-    shared: &Shared,
+    context: &StoreContext,
     head: &Head,
     interrupt: Option<&Interrupt>,
 ) -> Result<(u64, u64)> {
     let (mut after, mut newest) = (0, 0);
-    for part in staged::parts(&shared.area, &shared.prefix)?.filter_map(|(_, part)| part.ok()) {
+    for part in staged::parts(&context.area, &context.prefix)?.filter_map(|(_, part)| part.ok()) {
         let theirs = &part.record.head;
         (after, newest) = (after.max(part.target.began.after), newest.max(theirs.order));
-        if theirs.name != head.name || part.target.store != shared.store.name() {
+        if theirs.name != head.name || part.target.store != context.store.name() {
             continue;
         }
         if part.is_sent() {
-            shared.known.locked().remember(&head.name);
+            context.tracker.locked().remember(&head.name);
         } else if (&theirs.attempt, theirs.rank) == (&head.attempt, head.rank) {
             let refuse = async {
-                Ok(tokio::time::timeout(ASKING, commit::refuse_reuse(&shared.store, head, theirs))
-                    .await)
+                Ok(tokio::time::timeout(
+                    NAME_CHECK_TIMEOUT,
+                    commit::refuse_reuse(&context.store, head, theirs),
+                )
+                .await)
             };
             return Err(
-                wait_for(refuse, interrupt)?.unwrap_or_else(|_| refusal::attempt_is_used(head))
+                wait_for(refuse, interrupt)?.unwrap_or_else(|_| conflict::attempt_is_used(head))
             );
         } else if theirs.world_size == 1 && !head.overwrite {
             // One part of several may never commit, so it does not hold the name.
-            refusal::check_ranks(head, theirs)?;
-            return Err(refusal::name_is_taken(&shared.store, &head.name, "staged"));
+            conflict::check_ranks(head, theirs)?;
+            return Err(conflict::name_is_taken(&context.store, &head.name, "staged"));
         }
     }
     Ok((after, newest))
 }
 
-async fn check_against_the_store(shared: &Shared, head: &Head) -> Result<()> {
-    let found = tokio::time::timeout(ASKING, survey::look_up(&shared.store, &head.name)).await;
-    let Some(standing) = found.iter().flatten().find_map(|named| named.standing()) else {
+async fn check_against_the_store(context: &StoreContext, head: &Head) -> Result<()> {
+    let found =
+        tokio::time::timeout(NAME_CHECK_TIMEOUT, scan::look_up(&context.store, &head.name)).await;
+    let Some(current) = found.iter().flatten().find_map(|named| named.current()) else {
         return Ok(());
     };
-    standing.head().map_or(Ok(()), |theirs| refusal::check_ranks(head, theirs))?;
-    Err(refusal::name_is_taken(&shared.store, &head.name, "committed"))
+    current.head().map_or(Ok(()), |theirs| conflict::check_ranks(head, theirs))?;
+    Err(conflict::name_is_taken(&context.store, &head.name, "committed"))
 }

@@ -12,10 +12,10 @@ use bytes::Bytes;
 
 use super::{
     area::make_folder,
-    drafting::{Drafting, FILE_COST, unwritable},
+    checksum::BackgroundHasher,
+    draft_state::{DraftState, FILE_COST, unwritable},
     layout::Attempt,
-    summing::Follower,
-    upload::Notes,
+    upload::UploadNotes,
 };
 use crate::{
     Error, ErrorKind, Result, format::stored::bundle::FILES, source::NewObject, store::Stream,
@@ -30,7 +30,7 @@ pub(super) const PIECE: usize = 4 << 20;
 ///
 /// Dropping it closes it. After any error the draft can no longer be staged.
 pub struct DraftFile {
-    draft: Arc<Drafting>,
+    draft: Arc<DraftState>,
     path: String,
     /// The permissions of the file that it is a copy of.
     mode: Option<u32>,
@@ -38,16 +38,16 @@ pub struct DraftFile {
     /// Bytes that have gone to `to`.
     len: u64,
     /// `None` once it is closed or has failed.
-    to: Option<Destination>,
+    to: Option<FileSink>,
 }
 
-enum Destination {
-    Disk { path: PathBuf, file: Arc<File>, follower: Follower },
-    StoreClient(Box<(Stream, blake3::Hasher)>),
+enum FileSink {
+    Disk { path: PathBuf, file: Arc<File>, hasher: BackgroundHasher },
+    Store(Box<(Stream, blake3::Hasher)>),
 }
 
 impl DraftFile {
-    pub(super) fn create(draft: &Arc<Drafting>, path: &str, mode: Option<u32>) -> Result<Self> {
+    pub(super) fn create(draft: &Arc<DraftState>, path: &str, mode: Option<u32>) -> Result<Self> {
         draft.opened(path)?;
         let mut file = Self {
             draft: draft.clone(),
@@ -61,7 +61,7 @@ impl DraftFile {
         Ok(file)
     }
 
-    fn open(&self) -> Result<Destination> {
+    fn open(&self) -> Result<FileSink> {
         let fits = self.draft.make_room(FILE_COST, 0)?;
         let Some(folder) = self.draft.folder.as_ref().filter(|_| fits) else {
             return self.stream();
@@ -71,19 +71,19 @@ impl DraftFile {
         options.read(true).write(true).create_new(true).mode(0o400);
         let file = path.parent().map_or(Ok(()), make_folder).and_then(|()| options.open(&path));
         let file = Arc::new(file.map_err(|error| unwritable(&path, &error))?);
-        Ok(Destination::Disk { path, file, follower: Follower::default() })
+        Ok(FileSink::Disk { path, file, hasher: BackgroundHasher::default() })
     }
 
-    fn stream(&self) -> Result<Destination> {
-        let (store, head) = (&self.draft.shared.store, &self.draft.head);
+    fn stream(&self) -> Result<FileSink> {
+        let (store, head) = (&self.draft.context.store, &self.draft.head);
         let (key, path) = (Attempt::of(head).file(&self.path), self.path.clone());
-        let notes = Notes { store: store.clone(), head: head.clone(), path, journal: None };
+        let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal: None };
         self.draft.check_is_free(&self.path)?;
         let stream = self.draft.wait(async {
             notes.announce("").await?;
             Ok(store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes)))
         })?;
-        Ok(Destination::StoreClient(Box::new((stream, blake3::Hasher::new()))))
+        Ok(FileSink::Store(Box::new((stream, blake3::Hasher::new()))))
     }
 
     /// Adds these bytes. They are copied by the time that this returns.
@@ -116,12 +116,10 @@ impl DraftFile {
     fn finish(&mut self) -> Result<()> {
         self.pass_on_gathered()?;
         let sum = match self.take()? {
-            Destination::Disk { path, file, follower } => (file.sync_all())
-                .and_then(|()| follower.finish(&file, self.len))
+            FileSink::Disk { path, file, hasher } => (file.sync_all())
+                .and_then(|()| hasher.finish(&file, self.len))
                 .map_err(|error| unwritable(&path, &error)),
-            Destination::StoreClient(to) => {
-                self.draft.wait(to.0.finish()).map(|()| to.1.finalize())
-            }
+            FileSink::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
         };
         self.draft.closed(
             &self.path,
@@ -132,7 +130,7 @@ impl DraftFile {
         Ok(())
     }
 
-    fn take(&mut self) -> Result<Destination> {
+    fn take(&mut self) -> Result<FileSink> {
         self.to.take().ok_or_else(|| {
             self.draft
                 .fail(&Error::new(ErrorKind::Io, format_args!("a write to {} failed", self.path)))
@@ -155,15 +153,15 @@ impl DraftFile {
         Ok(())
     }
 
-    fn write_to(&self, mut to: Destination, bytes: &[u8]) -> Result<Destination> {
+    fn write_to(&self, mut to: FileSink, bytes: &[u8]) -> Result<FileSink> {
         let added = bytes.len() as u64;
         match &mut to {
             _ if bytes.is_empty() => {}
-            Destination::Disk { path, file, follower } if self.draft.make_room(added, 0)? => {
+            FileSink::Disk { path, file, hasher } if self.draft.make_room(added, 0)? => {
                 (&**file).write_all(bytes).map_err(|error| unwritable(path, &error))?;
-                follower.wrote(file, self.len + added, added);
+                hasher.wrote(file, self.len + added, added);
             }
-            Destination::Disk { path, file, .. } => {
+            FileSink::Disk { path, file, .. } => {
                 let (mut store, mut piece) = (self.stream()?, Vec::new());
                 for start in (0..self.len).step_by(PIECE) {
                     piece.resize((self.len - start).min(PIECE as u64) as usize, 0);
@@ -174,7 +172,7 @@ impl DraftFile {
                 let _ = fs::remove_file(path);
                 return self.write_to(store, bytes);
             }
-            Destination::StoreClient(to) => {
+            FileSink::Store(to) => {
                 // The sum is of the copy, in case Python changes its buffer meanwhile.
                 let copy = Bytes::copy_from_slice(bytes);
                 to.1.update(&copy);

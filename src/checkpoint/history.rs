@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     layout,
-    survey::{self, LOOKS},
+    scan::{self, MAX_RESCANS},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -24,7 +24,7 @@ const MAX_ENTRIES: usize = 65_536;
 const LARGEST: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct HistoryLine {
     pruned: Vec<String>,
 }
 
@@ -67,7 +67,7 @@ pub(super) async fn add(store: &Uploader, entries: Vec<String>) -> Result<()> {
 
 impl History {
     pub async fn read(store: &Uploader) -> Result<Self> {
-        'again: for _ in 0..LOOKS {
+        'again: for _ in 0..MAX_RESCANS {
             let mut history = Self::default();
             for object in store.children(RECORDS).await?.objects {
                 history.horizon = history.horizon.max(layout::horizon_of(&object.key).unwrap_or(0));
@@ -75,9 +75,9 @@ impl History {
                 let key = format!("{RECORDS}/{}", object.key);
                 let range = (object.size > LARGEST).then_some(0..LARGEST);
                 let Some(bytes) = store.get(&key, range).await? else { continue 'again };
-                let line = checkpoint::unseal::<Line>(&bytes).map_err(|error| {
+                let line = checkpoint::unseal::<HistoryLine>(&bytes).map_err(|error| {
                     let cause = format_args!("{error}; delete it, though checkpoints that were put back are then pruned again");
-                    survey::about(&key, &Error::new(error.kind(), cause))
+                    scan::bad_record(&key, &Error::new(error.kind(), cause))
                 })?;
                 history.add(line.pruned);
                 history.floor = history.floor.max(floor);
@@ -85,11 +85,11 @@ impl History {
             }
             return Ok(history);
         }
-        Err(survey::restless(store))
+        Err(scan::changes_too_fast(store))
     }
 
     /// Damage stops pruning, but no save.
-    pub async fn read_what_is_sound(store: &Uploader) -> Result<Self> {
+    pub async fn read_unless_damaged(store: &Uploader) -> Result<Self> {
         match Self::read(store).await {
             Err(error) if error.kind() == ErrorKind::Corrupt => Ok(Self::default()),
             read => read,
@@ -127,7 +127,7 @@ impl History {
         }
         let pruned = self.entries.split_off(self.entries.len().saturating_sub(MAX_ENTRIES));
         let key = layout::history(self.floor.max(generation.saturating_add(1)), &new_mark());
-        store.put(&key, checkpoint::seal(&Line { pruned }).into()).await?;
+        store.put(&key, checkpoint::seal(&HistoryLine { pruned }).into()).await?;
         store.delete(&self.keys).await
     }
 }

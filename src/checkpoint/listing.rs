@@ -9,11 +9,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Checkpoints, Shared,
+    Checkpoints, StoreContext,
     history::History,
     layout::{self, Attempt},
+    scan::{self, Commit},
     staged::{self, StagedPart},
-    survey::{self, Commit},
 };
 use crate::{
     ErrorKind, Result,
@@ -57,7 +57,7 @@ pub struct Checkpoint {
 
 /// What has come of a save with several writers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum SaveOutcome {
     /// It is committed, or this program's later saves have taken its place.
     Over,
     /// Other ranks' parts are missing.
@@ -68,7 +68,7 @@ pub enum Outcome {
 
 /// What the first rank to ask found.
 #[derive(Serialize, Deserialize)]
-struct Answer {
+struct AgreedLatest {
     latest: Option<String>,
 }
 
@@ -94,14 +94,14 @@ impl Checkpoints {
     /// The committed checkpoints and those staged on this node, oldest first. If some are staged
     /// and the store is down, it gives those alone, with a warning.
     pub async fn list(&self) -> Result<Vec<Checkpoint>> {
-        let shared = self.0.shared.clone();
+        let context = self.0.context.clone();
         spawn(async move {
             // The disk first, or one that commits meanwhile could be missed in both places.
-            let mut all = staged(&shared).await?;
+            let mut all = staged(&context).await?;
             let is_down = |kind| matches!(kind, ErrorKind::Unavailable | ErrorKind::Timeout);
-            match shared.survey().await {
-                Ok(survey) => {
-                    for (name, commit) in survey.committed() {
+            match context.scan().await {
+                Ok(scan) => {
+                    for (name, commit) in scan.committed() {
                         all.retain(|it| (it.name.as_str(), &it.attempt) != (name, &commit.attempt));
                         all.push(Checkpoint::committed(name, commit));
                     }
@@ -118,26 +118,27 @@ impl Checkpoints {
 
     /// The name of the newest committed checkpoint by the order of saving.
     pub async fn latest(&self) -> Result<Option<String>> {
-        let shared = self.0.shared.clone();
-        spawn(async move { latest(&shared).await }).await
+        let context = self.0.context.clone();
+        spawn(async move { latest(&context).await }).await
     }
 
     /// The same for the ranks of one job, which all get the answer of the first to ask, even if a
     /// checkpoint commits meanwhile. `job` names this start of the job, and is never used again.
     pub async fn latest_for(&self, job: &str) -> Result<Option<String>> {
         checkpoint::check_job(job)?;
-        let (shared, key) = (self.0.shared.clone(), layout::answer(job));
+        let (context, key) = (self.0.context.clone(), layout::answer(job));
         spawn(async move {
-            let store = &shared.store;
+            let store = &context.store;
             let mut line = store.get(&key, None).await?;
             if line.is_none() {
-                let answer = Answer { latest: latest(&shared).await? };
+                let answer = AgreedLatest { latest: latest(&context).await? };
                 store.create(&key, checkpoint::seal(&answer).into()).await?;
                 line = store.get(&key, None).await?;
             }
-            let answer =
-                checkpoint::unseal::<Answer>(&line.ok_or_else(|| survey::restless(store))?);
-            Ok(answer.map_err(|error| survey::about(&key, &error))?.latest)
+            let answer = checkpoint::unseal::<AgreedLatest>(
+                &line.ok_or_else(|| scan::changes_too_fast(store))?,
+            );
+            Ok(answer.map_err(|error| scan::bad_record(&key, &error))?.latest)
         })
         .await
     }
@@ -145,41 +146,40 @@ impl Checkpoints {
     /// The committed checkpoint of this name, if there is one.
     pub async fn committed(&self, name: &str) -> Result<Option<Checkpoint>> {
         checkpoint::check_name(name)?;
-        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        let (context, name) = (self.0.context.clone(), name.to_owned());
         spawn(async move {
-            let named = survey::look_up(&shared.store, &name).await?;
-            Ok(named.standing().map(|commit| Checkpoint::committed(&name, commit)))
+            let named = scan::look_up(&context.store, &name).await?;
+            Ok(named.current().map(|commit| Checkpoint::committed(&name, commit)))
         })
         .await
     }
 
     /// What has come of these saves, by name and attempt, whose parts this program has delivered.
     #[doc(hidden)]
-    pub async fn outcomes(&self, saves: Vec<(String, String)>) -> Result<Vec<Outcome>> {
-        let shared = self.0.shared.clone();
+    pub async fn outcomes(&self, saves: Vec<(String, String)>) -> Result<Vec<SaveOutcome>> {
+        let context = self.0.context.clone();
         spawn(async move {
             let patterns: BTreeSet<_> = saves.iter().map(|(name, _)| pattern(name)).collect();
-            let survey =
-                survey::survey(&shared.store, |name| patterns.contains(&pattern(name))).await?;
-            let history = History::read_what_is_sound(&shared.store).await?;
-            let known = shared.known.locked();
+            let scan = scan::scan(&context.store, |name| patterns.contains(&pattern(name))).await?;
+            let history = History::read_unless_damaged(&context.store).await?;
+            let tracker = context.tracker.locked();
             let outcome = |(name, attempt): &(String, String)| {
-                let named = survey.names.get(name);
+                let named = scan.names.get(name);
                 if named.is_some_and(|named| named.commit_of(attempt).is_some())
-                    || known.has_replaced(&survey, name, attempt, shared.keep)
+                    || tracker.has_replaced(&scan, name, attempt, context.keep)
                 {
-                    Outcome::Over
+                    SaveOutcome::Over
                 } else if history.has_abandoned(name, attempt)
                     || named.is_some_and(|named| named.has(&Attempt { name, id: attempt }.void()))
                 {
-                    Outcome::Lost
+                    SaveOutcome::Lost
                 } else if named.is_some_and(|named| named.attempts.contains(attempt)) {
-                    Outcome::Waiting
-                } else if known.successors(&survey, name, attempt) > 0 {
+                    SaveOutcome::Waiting
+                } else if tracker.successors(&scan, name, attempt) > 0 {
                     // It may have been committed long ago, and deleted by hand.
-                    Outcome::Over
+                    SaveOutcome::Over
                 } else {
-                    Outcome::Lost
+                    SaveOutcome::Lost
                 }
             };
             Ok(saves.iter().map(outcome).collect())
@@ -188,16 +188,16 @@ impl Checkpoints {
     }
 }
 
-async fn latest(shared: &Shared) -> Result<Option<String>> {
-    Ok(shared.survey().await?.committed().pop().map(|(name, _)| name.to_owned()))
+async fn latest(context: &StoreContext) -> Result<Option<String>> {
+    Ok(context.scan().await?.committed().pop().map(|(name, _)| name.to_owned()))
 }
 
 /// With the parts of one attempt added up.
-pub(super) async fn staged(shared: &Arc<Shared>) -> Result<Vec<Checkpoint>> {
-    let shared = shared.clone();
+pub(super) async fn staged(context: &Arc<StoreContext>) -> Result<Vec<Checkpoint>> {
+    let context = context.clone();
     unblock(move || {
         let mut all = Vec::<Checkpoint>::new();
-        for (_, part) in staged::parts(&shared.area, &shared.prefix)? {
+        for (_, part) in staged::parts(&context.area, &context.prefix)? {
             let part = part.inspect_err(|error| tracing::warn!("{error}"));
             let Some(StagedPart { record, target, .. }) = part.ok().filter(|part| !part.is_sent())
             else {

@@ -7,11 +7,11 @@ use std::{
 };
 
 use super::{
-    Checkpoints, Shared,
-    destination::Destination,
+    Checkpoints, StoreContext,
     layout::Attempt,
+    restore::RestoreTarget,
+    scan::{self, Commit},
     staged::{self, Staged},
-    survey::{self, Commit},
 };
 use crate::{
     Error, ErrorKind, FetchOptions, Fetched, Result,
@@ -114,10 +114,10 @@ impl Checkpoints {
     /// Damage in the store is an error of kind [`Corrupt`](ErrorKind::Corrupt) that names the
     /// checkpoint before.
     pub async fn fetch(&self, options: impl Into<LoadOptions>) -> Result<Fetched> {
-        let (shared, options) = (self.0.shared.clone(), options.into());
+        let (context, options) = (self.0.context.clone(), options.into());
         spawn(async move {
-            let fetched = load(&shared, &options, None).await?.1;
-            fetched.ok_or_else(|| survey::restless(&shared.store))
+            let fetched = load(&context, &options, None).await?.1;
+            fetched.ok_or_else(|| scan::changes_too_fast(&context.store))
         })
         .await
     }
@@ -131,24 +131,24 @@ impl Checkpoints {
         options: impl Into<LoadOptions>,
         folder: impl AsRef<Path>,
     ) -> Result<super::Checkpoint> {
-        let (shared, options, folder) =
-            (self.0.shared.clone(), options.into(), local_path(folder)?);
-        spawn(async move { Ok(load(&shared, &options, Some(&folder)).await?.0) }).await
+        let (context, options, folder) =
+            (self.0.context.clone(), options.into(), local_path(folder)?);
+        spawn(async move { Ok(load(&context, &options, Some(&folder)).await?.0) }).await
     }
 }
 
 async fn load(
-    shared: &Arc<Shared>,
+    context: &Arc<StoreContext>,
     options: &LoadOptions,
     folder: Option<&Path>,
 ) -> Result<(super::Checkpoint, Option<Fetched>)> {
     for _ in 0..TRIES {
-        let (name, commit) = find(shared, options).await?;
-        let record = match survey::record(&shared.store, &commit.key, commit.size).await {
+        let (name, commit) = find(context, options).await?;
+        let record = match scan::record(&context.store, &commit.key, commit.size).await {
             Ok(Some(record)) => record,
             Ok(None) => continue,
             Err(error) if error.kind() == ErrorKind::Corrupt => {
-                return Err(damaged(shared, &name, &commit, &error).await);
+                return Err(damaged(context, &name, &commit, &error).await);
             }
             Err(error) => return Err(error),
         };
@@ -156,38 +156,37 @@ async fn load(
         let files = options.pick(&name, &record)?;
         let destination = match folder {
             Some(folder) => Some(
-                Destination::prepare(shared, folder, attempt, record, &files, options.overwrite)
+                RestoreTarget::prepare(context, folder, attempt, record, &files, options.overwrite)
                     .await?,
             ),
             None => None,
         };
-        let error = match bring(shared, attempt, files, options, destination).await {
+        let error = match download(context, attempt, files, options, destination).await {
             Ok(fetched) => return Ok((super::Checkpoint::committed(&name, &commit), fetched)),
             Err(error) => error,
         };
         if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Changed) {
             return Err(error);
         }
-        let named = survey::look_up(&shared.store, &name).await?;
-        if named.standing().is_some_and(|now| now.save() == commit.save()) {
-            return Err(damaged(shared, &name, &commit, &error).await);
+        let named = scan::look_up(&context.store, &name).await?;
+        if named.current().is_some_and(|now| now.save() == commit.save()) {
+            return Err(damaged(context, &name, &commit, &error).await);
         }
     }
-    Err(survey::restless(&shared.store))
+    Err(scan::changes_too_fast(&context.store))
 }
 
-async fn find(shared: &Arc<Shared>, options: &LoadOptions) -> Result<(String, Commit)> {
-    let (store, name) = (shared.store.name(), &options.name);
+async fn find(context: &Arc<StoreContext>, options: &LoadOptions) -> Result<(String, Commit)> {
+    let (store, name) = (context.store.name(), &options.name);
     let found = if name == LATEST {
-        let survey = shared.survey().await?;
-        let newest =
-            survey.committed().pop().map(|(name, commit)| (name.to_owned(), commit.clone()));
+        let scan = context.scan().await?;
+        let newest = scan.committed().pop().map(|(name, commit)| (name.to_owned(), commit.clone()));
         newest.ok_or_else(|| absent(format_args!("{store} has no committed checkpoint")))?
     } else {
         checkpoint::check_name(name)?;
-        let named = survey::look_up(&shared.store, name).await?;
-        let Some(commit) = named.standing() else {
-            let staged = super::listing::staged(shared).await?.iter().any(|it| it.name == *name);
+        let named = scan::look_up(&context.store, name).await?;
+        let Some(commit) = named.current() else {
+            let staged = super::listing::staged(context).await?.iter().any(|it| it.name == *name);
             let hint = match staged {
                 true => {
                     "it is only staged; wait for its upload, or run \"tailcut checkpoint flush\""
@@ -209,14 +208,14 @@ async fn find(shared: &Arc<Shared>, options: &LoadOptions) -> Result<(String, Co
     }
 }
 
-async fn bring(
-    shared: &Arc<Shared>,
+async fn download(
+    context: &Arc<StoreContext>,
     attempt: Attempt<'_>,
     files: Vec<FileSum>,
     options: &LoadOptions,
-    destination: Option<Destination>,
+    destination: Option<RestoreTarget>,
 ) -> Result<Option<Fetched>> {
-    let (ours, name, id) = (shared.clone(), attempt.name.to_owned(), attempt.id.to_owned());
+    let (ours, name, id) = (context.clone(), attempt.name.to_owned(), attempt.id.to_owned());
     let (may_serve, is_part) = (destination.is_none(), options.paths.is_some());
     let look = move || {
         let copies = copies(&ours, &name, &id, &files);
@@ -247,30 +246,33 @@ async fn bring(
         blake3: Some(file.blake3.0.into()),
         path: file.path,
     };
-    let (wanted, location) = (files.into_iter().map(wanted).collect(), &shared.location);
-    let label = shared.label(attempt.name);
-    let how = FetchOptions { mirrors: shared.mirrors.clone(), ..FetchOptions::default() };
+    let (wanted, location) = (files.into_iter().map(wanted).collect(), &context.location);
+    let label = context.label(attempt.name);
+    let how = FetchOptions { mirrors: context.mirrors.clone(), ..FetchOptions::default() };
     let how = how.preload(options.preload);
     match destination {
         Some(destination) => {
-            shared.cache.download_into(location, &label, wanted, &destination.scratch, how).await?;
+            context
+                .cache
+                .download_into(location, &label, wanted, &destination.scratch, how)
+                .await?;
             unblock(move || destination.install()).await?.map(|()| None)
         }
-        None => shared.cache.download_files(location, &label, wanted, None, how).await.map(Some),
+        None => context.cache.download_files(location, &label, wanted, None, how).await.map(Some),
     }
 }
 
 /// What a part that was saved on this node still has of the files wanted.
-struct Copy {
+struct LocalCopy {
     staged: Arc<Staged>,
     files: BTreeMap<String, PathBuf>,
     /// The part has no other files.
     is_all: bool,
 }
 
-fn copies(shared: &Shared, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec<Copy> {
+fn copies(context: &StoreContext, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec<LocalCopy> {
     let wanted: BTreeMap<_, _> = wanted.iter().map(|file| (&file.path, file)).collect();
-    let parts = staged::parts(&shared.area, &shared.prefix).into_iter().flatten();
+    let parts = staged::parts(&context.area, &context.prefix).into_iter().flatten();
     let copy = |part: staged::StagedPart| {
         let head = &part.record.head;
         let staged = part.staged.filter(|_| head.name == name && head.attempt == attempt)?;
@@ -279,16 +281,16 @@ fn copies(shared: &Shared, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec
             .map(|file| (file.path.clone(), staged.file(&file.path)))
             .collect();
         let is_all = files.len() == part.record.files.len();
-        (!files.is_empty()).then_some(Copy { staged, files, is_all })
+        (!files.is_empty()).then_some(LocalCopy { staged, files, is_all })
     };
     parts.filter_map(|(_, part)| copy(part.ok()?)).collect()
 }
 
-async fn damaged(shared: &Shared, name: &str, commit: &Commit, cause: &Error) -> Error {
-    let advice = match shared.survey().await {
+async fn damaged(context: &StoreContext, name: &str, commit: &Commit, cause: &Error) -> Error {
+    let advice = match context.scan().await {
         Err(_) => "\"tailcut checkpoint list\" shows the ones before it".to_owned(),
-        Ok(survey) => {
-            let mut older = survey.committed();
+        Ok(scan) => {
+            let mut older = scan.committed();
             older.retain(|(_, other)| other.save() < commit.save() && other.summary.is_ok());
             older.pop().map_or("there is none before it".to_owned(), |(name, _)| {
                 format!("the one before it is {name}")
@@ -297,7 +299,7 @@ async fn damaged(shared: &Shared, name: &str, commit: &Commit, cause: &Error) ->
     };
     Error::corrupt(format_args!(
         "checkpoint {name} in {} is damaged, and {advice}: {cause}",
-        shared.store.name()
+        context.store.name()
     ))
 }
 

@@ -2,21 +2,21 @@
 //!
 //! A save is a [`draft`] in a slot of the staging [`area`], until its record makes it [`staged`].
 //! The [`sender`] then takes it through [`upload`], [`commit`] and [`prune`], each of which can be
-//! run again after a kill. Readers go by a [`survey`] of the store's commit records alone.
+//! run again after a kill. Readers go by a [`scan`] of the store's commit records alone.
 
 mod area;
 pub(crate) mod blocking;
 mod builder;
+mod checksum;
 mod claim;
 mod commit;
-mod copying;
-mod deleting;
-mod destination;
+mod conflict;
+mod delete;
 mod draft;
-mod drafting;
+mod draft_state;
 mod file;
 mod history;
-mod known;
+mod import;
 mod layout;
 mod listing;
 mod load;
@@ -24,15 +24,15 @@ mod open_files;
 mod order;
 mod prune;
 mod queue;
-mod refusal;
+mod restore;
 mod save_options;
+mod scan;
 mod sender;
 mod staged;
-mod summing;
-mod survey;
+mod threads;
+mod tracker;
 mod upload;
 mod verify;
-mod waiting;
 
 use std::{
     sync::{
@@ -43,13 +43,13 @@ use std::{
 };
 
 pub(crate) use self::verify::{verify_cached, verify_staged};
-use self::{area::Area, claim::Claim, known::Known, queue::Queue, survey::Survey};
+use self::{area::Area, claim::Claim, queue::Queue, scan::StoreScan, tracker::SaveTracker};
 pub use self::{
     builder::CheckpointsBuilder,
     draft::Draft,
-    drafting::Saved,
+    draft_state::Saved,
     file::DraftFile,
-    listing::{Checkpoint, CheckpointState, Outcome},
+    listing::{Checkpoint, CheckpointState, SaveOutcome},
     load::LoadOptions,
     save_options::SaveOptions,
 };
@@ -63,7 +63,7 @@ use crate::{
 };
 
 /// Files or records that one step has in flight.
-const AT_ONCE: usize = 32;
+const MAX_IN_FLIGHT: usize = 32;
 
 /// The checkpoints in one store. Each is saved to the local disk, uploaded in the background, and
 /// seen by readers only once all of it is there.
@@ -89,17 +89,17 @@ const AT_ONCE: usize = 32;
 /// Clones share it. Dropping the last one blocks until the uploads have ended, with a warning that
 /// says so, unless it was [detached](Self::detach).
 #[derive(Clone)]
-pub struct Checkpoints(Arc<Handle>);
+pub struct Checkpoints(Arc<Uploads>);
 
 /// Held by callers alone, so that it is never dropped on the runtime that it waits for.
-struct Handle {
-    shared: Arc<Shared>,
+struct Uploads {
+    context: Arc<StoreContext>,
     tasks: Vec<Task<()>>,
     detached: AtomicBool,
     process: u32,
 }
 
-struct Shared {
+struct StoreContext {
     cache: Cache,
     location: Location,
     store: Arc<Uploader>,
@@ -110,12 +110,12 @@ struct Shared {
     prefix: String,
     keep: Option<u64>,
     uploads: bool,
-    flush: Option<builder::Flush>,
+    flush: Option<builder::FlushOptions>,
     queue: Queue,
-    known: Mutex<Known>,
+    tracker: Mutex<SaveTracker>,
 }
 
-impl Shared {
+impl StoreContext {
     /// What `tailcut status` calls a checkpoint's local copies.
     fn label(&self, name: &str) -> String {
         format!("{}/{name}", self.location)
@@ -126,24 +126,24 @@ impl Shared {
         digest(&[self.location.as_str()])
     }
 
-    async fn survey(&self) -> Result<Survey> {
-        let survey = survey::survey(&self.store, |_| true).await?;
-        let mut known = self.known.locked();
-        for (name, commit) in survey.committed() {
-            known.newest = known.newest.max(commit.order);
-            known.remember(name);
+    async fn scan(&self) -> Result<StoreScan> {
+        let scan = scan::scan(&self.store, |_| true).await?;
+        let mut tracker = self.tracker.locked();
+        for (name, commit) in scan.committed() {
+            tracker.newest = tracker.newest.max(commit.order);
+            tracker.remember(name);
         }
-        Ok(survey)
+        Ok(scan)
     }
 
     /// Whether this program has asked for one of its own saves to go since.
     async fn has_replaced(&self, head: &Head) -> Result<bool> {
-        if self.known.locked().own(&head.name, &head.attempt).is_none() {
+        if self.tracker.locked().own(&head.name, &head.attempt).is_none() {
             return Ok(false);
         }
         let series = pattern(&head.name);
-        let survey = survey::survey(&self.store, |name| pattern(name) == series).await?;
-        Ok(self.known.locked().has_replaced(&survey, &head.name, &head.attempt, self.keep))
+        let scan = scan::scan(&self.store, |name| pattern(name) == series).await?;
+        Ok(self.tracker.locked().has_replaced(&scan, &head.name, &head.attempt, self.keep))
     }
 }
 
@@ -159,27 +159,27 @@ impl Checkpoints {
 
     /// The same, or an error of kind [`Deadline`](ErrorKind::Deadline). The uploads go on.
     pub async fn wait_within(&self, timeout: Duration) -> Result<()> {
-        let shared = self.0.shared.clone();
+        let context = self.0.context.clone();
         spawn(async move {
-            if !shared.uploads {
-                let mut staged = listing::staged(&shared).await?;
-                staged.retain(|it| shared.known.locked().own(&it.name, &it.attempt).is_some());
+            if !context.uploads {
+                let mut staged = listing::staged(&context).await?;
+                staged.retain(|it| context.tracker.locked().own(&it.name, &it.attempt).is_some());
                 if !staged.is_empty() {
                     return Err(Error::invalid(format_args!(
                         "{} not in {}, and uploads are off; open it with them on, or run \"tailcut checkpoint flush\"",
                         are(staged.len()),
-                        shared.store.name()
+                        context.store.name()
                     )));
                 }
             }
-            tokio::time::timeout(timeout, shared.queue.drain()).await.map_err(|_| {
+            tokio::time::timeout(timeout, context.queue.drain()).await.map_err(|_| {
                 Error::new(
                     ErrorKind::Deadline,
                     format_args!(
                         "after {}, {} not in {} yet; wait again, or run \"tailcut checkpoint flush\" on this node later",
                         humantime::format_duration(timeout),
-                        are(shared.queue.count()),
-                        shared.store.name()
+                        are(context.queue.count()),
+                        context.store.name()
                     ),
                 )
             })?
@@ -189,12 +189,12 @@ impl Checkpoints {
 
     /// How many staged checkpoints it has yet to upload.
     pub fn pending(&self) -> usize {
-        self.0.shared.queue.count()
+        self.0.context.queue.count()
     }
 
     /// The store's path or URL, without credentials.
     pub fn store(&self) -> &str {
-        self.0.shared.location.as_str()
+        self.0.context.location.as_str()
     }
 
     /// Dropping it will not wait. What is not uploaded by then stays staged for the next process.
@@ -205,10 +205,10 @@ impl Checkpoints {
     /// Deletes the parts of this name that are staged on this node, and says how many there were.
     /// A committed checkpoint is never touched.
     pub async fn discard(&self, name: &str) -> Result<u64> {
-        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        let (context, name) = (self.0.context.clone(), name.to_owned());
         unblock(move || {
             let mut count = 0;
-            for (id, part) in staged::parts(&shared.area, &shared.prefix)? {
+            for (id, part) in staged::parts(&context.area, &context.prefix)? {
                 let Ok(part) = part else { continue };
                 let Some(staged) =
                     part.staged.as_ref().filter(|it| !it.sent && part.record.head.name == name)
@@ -223,7 +223,7 @@ impl Checkpoints {
                         ),
                     ));
                 };
-                shared.queue.end(&id, queue::Ending::Done);
+                context.queue.end(&id, queue::SendOutcome::Done);
                 part.discard();
                 count += 1;
             }
@@ -233,17 +233,17 @@ impl Checkpoints {
     }
 }
 
-impl Drop for Handle {
+impl Drop for Uploads {
     fn drop(&mut self) {
-        let Shared { queue, store, .. } = &*self.shared;
+        let StoreContext { queue, store, .. } = &*self.context;
         if self.process != std::process::id() {
             // A forked child has none of the threads that these belong to.
-            std::mem::forget((std::mem::take(&mut self.tasks), self.shared.clone()));
+            std::mem::forget((std::mem::take(&mut self.tasks), self.context.clone()));
         } else if !self.detached.load(Ordering::Relaxed) {
             if queue.count() > 0 {
                 tracing::warn!("waiting until {} in {}", are(queue.count()), store.name());
             }
-            if let Err(error) = waiting::wait_for(queue.drain(), None) {
+            if let Err(error) = threads::wait_for(queue.drain(), None) {
                 tracing::error!("{error}");
             }
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Shared, layout::Attempt};
+use super::{StoreContext, layout::Attempt};
 use crate::{
     Result,
     download::boot,
@@ -20,14 +20,14 @@ const MAX_READINGS: usize = 60;
 /// What is noted when a save begins, beside the node's time. The store is not asked then.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Began {
+pub(super) struct SaveStart {
     /// The earliest order that puts it after every checkpoint that its process had seen.
     pub after: u64,
     /// The node's boot id, and the microseconds since. Nobody sets that clock.
     uptime: Option<(String, i64)>,
 }
 
-impl Began {
+impl SaveStart {
     pub fn now(after: u64) -> Self {
         Self { after, uptime: boot().zip(uptime()) }
     }
@@ -39,26 +39,30 @@ impl Began {
 }
 
 /// `head`, whose order is by the node's clock, as it goes to the store.
-pub(super) async fn in_store(shared: &Shared, head: &Head, began: &Began) -> Result<Head> {
-    let last = shared.known.locked().offset;
-    let measured = offset(shared, Attempt::of(head), last).await?;
-    let mut known = shared.known.locked();
+pub(super) async fn in_store(
+    context: &StoreContext,
+    head: &Head,
+    began: &SaveStart,
+) -> Result<Head> {
+    let last = context.tracker.locked().offset;
+    let measured = offset(context, Attempt::of(head), last).await?;
+    let mut tracker = context.tracker.locked();
     // Of two uploads that measure at once the first counts, so that their saves keep their order.
-    if known.offset == last {
-        known.offset = measured;
+    if tracker.offset == last {
+        tracker.offset = measured;
     }
     let (now, age) = (micros(SystemTime::now()), began.age());
-    let order = clock::order(head.order as i64, now, age, known.offset, began.after);
-    known.newest = known.newest.max(order);
+    let order = clock::order(head.order as i64, now, age, tracker.offset, began.after);
+    tracker.newest = tracker.newest.max(order);
     Ok(Head { order: order.min(LAST_ORDER), ..head.clone() })
 }
 
 /// How far the store's clock is ahead. It is 0 for a store that does not tell the time.
-async fn offset(shared: &Shared, attempt: Attempt<'_>, last: i64) -> Result<i64> {
+async fn offset(context: &StoreContext, attempt: Attempt<'_>, last: i64) -> Result<i64> {
     let key = format!("{}/clock", attempt.records());
     let mut range: Option<Offset> = None;
     for _ in 0..MAX_READINGS {
-        let Some((before, time, after)) = shared.store.time(&key).await? else { break };
+        let Some((before, time, after)) = context.store.time(&key).await? else { break };
         let read = Offset::read(micros(before), time.micros, time.tick, micros(after));
         let known = *range.insert(range.map_or(read, |known| known.and(read)));
         if let Some(offset) = known.settled(last) {

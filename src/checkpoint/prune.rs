@@ -5,12 +5,12 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Shared,
-    deleting::{self, Doomed},
+    StoreContext,
+    delete::{self, Deletion},
     history::{self, History},
     layout::{self, Attempt},
     listing,
-    survey::{self, Named},
+    scan::{self, NameState},
 };
 use crate::{
     Result,
@@ -21,8 +21,8 @@ use crate::{
 };
 
 /// One attempt, by its commit or else by one of its parts.
-struct Found<'a> {
-    named: &'a Named,
+struct StoredAttempt<'a> {
+    named: &'a NameState,
     attempt: Attempt<'a>,
     order: u64,
     summary: Summary,
@@ -30,39 +30,37 @@ struct Found<'a> {
 }
 
 /// Applies `keep` to each series of names that this program has saved in.
-pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
-    let (store, patterns) = (&*shared.store, shared.known.locked().own_patterns());
-    let Some(keep) = shared.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
+pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> {
+    let (store, patterns) = (&*context.store, context.tracker.locked().own_patterns());
+    let Some(keep) = context.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
     // The disk first: what leaves it meanwhile is committed, and its sender prunes.
-    let staged = listing::staged(shared).await?.into_iter().map(|it| (it.name, it.attempt));
+    let staged = listing::staged(context).await?.into_iter().map(|it| (it.name, it.attempt));
     let staged: BTreeSet<_> = staged.collect();
-    let survey = survey::survey(store, |name| patterns.contains(&retention::pattern(name))).await?;
+    let scan = scan::scan(store, |name| patterns.contains(&retention::pattern(name))).await?;
     let (history, links) = (History::read(store).await?, store.link_targets().await?);
-    let (mut found, mut holds, here) = (Vec::new(), Vec::new(), shared.digest());
-    for named in survey.names.values() {
-        if named.standing().is_some_and(|commit| commit.summary.is_err()) {
+    let (mut found, mut holds, here) = (Vec::new(), Vec::new(), context.digest());
+    for named in scan.names.values() {
+        if named.current().is_some_and(|commit| commit.summary.is_err()) {
             continue;
         }
-        deleting::remove_idle_marks(store, named).await?;
+        delete::remove_idle_marks(store, named).await?;
         for it in attempts(store, named).await? {
             let Attempt { name, id } = it.attempt;
             // Other ranks of this job may still be sending their parts of it.
             let is_under_way = !it.is_committed
                 && !it.was_committed()
-                && shared.known.locked().is_under_way(&survey, name, id, keep);
+                && context.tracker.locked().is_under_way(&scan, name, id, keep);
             let Head { name: saved_as, store: saved_in, .. } = &it.summary.head;
             let is_a_copy = saved_as != name || saved_in.as_ref().is_some_and(|it| *it != here);
             let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
-            holds.push(
-                if is_a_copy || is_put_back || survey::is_linked(store, it.attempt).await? {
-                    Some(Hold::Users)
-                } else {
-                    let is_linked_to =
-                        it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
-                    let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
-                    (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
-                },
-            );
+            holds.push(if is_a_copy || is_put_back || scan::is_linked(store, it.attempt).await? {
+                Some(Hold::Users)
+            } else {
+                let is_linked_to =
+                    it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
+                let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
+                (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
+            });
             found.push(it);
         }
     }
@@ -70,7 +68,7 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
         save: it.save(),
         series: Series::of(it.attempt.name, it.summary.head.lone_rank),
         stands: it.stands(),
-        is_own: shared.known.locked().own(it.attempt.name, it.attempt.id).is_some(),
+        is_own: context.tracker.locked().own(it.attempt.name, it.attempt.id).is_some(),
         hold,
     });
     let mut doomed = retention::prunable(&stored.collect::<Vec<_>>(), keep);
@@ -90,40 +88,44 @@ pub(super) async fn prune(shared: &std::sync::Arc<Shared>) -> Result<()> {
     let generation = generations.copied().max().unwrap_or(0);
     history.write(store, doomed.iter().filter_map(|it| it.entry()).collect(), generation).await?;
     for deletion in deletions {
-        deleting::remove(store, deletion).await?;
+        delete::remove(store, deletion).await?;
     }
     Ok(())
 }
 
 /// Deletes the saves of a name that came before the one that has overwritten them.
-pub(super) async fn clear(store: &Uploader, named: &Named) -> Result<()> {
-    let Some(standing) = named.standing().filter(|commit| commit.summary.is_ok()) else {
+pub(super) async fn clear(store: &Uploader, named: &NameState) -> Result<()> {
+    let Some(current) = named.current().filter(|commit| commit.summary.is_ok()) else {
         return Ok(());
     };
     let (links, mut older) = (store.link_targets().await?, Vec::new());
     for it in attempts(store, named).await? {
-        if it.save() < standing.save()
+        if it.save() < current.save()
             && !it.is_led_to(&links)
-            && !survey::is_linked(store, it.attempt).await?
+            && !scan::is_linked(store, it.attempt).await?
         {
             older.push(it);
         }
     }
     let entries = |committed: bool| -> Vec<_> {
-        older.iter().filter(|it| it.is_committed == committed).filter_map(Found::entry).collect()
+        older
+            .iter()
+            .filter(|it| it.is_committed == committed)
+            .filter_map(StoredAttempt::entry)
+            .collect()
     };
     // A late rank must learn of it before its peers' parts go. A checkpoint that is in the history
     // and still there passes for one that was put back.
     history::add(store, entries(false)).await?;
     for it in &older {
-        deleting::remove(store, it.doomed(None)).await?;
+        delete::remove(store, it.doomed(None)).await?;
     }
     history::add(store, entries(true)).await?;
-    let is_bare = |id: &str| id != standing.attempt && !named.attempts.iter().any(|it| it == id);
+    let is_bare = |id: &str| id != current.attempt && !named.attempts.iter().any(|it| it == id);
     store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await
 }
 
-async fn attempts<'a>(store: &Uploader, named: &'a Named) -> Result<Vec<Found<'a>>> {
+async fn attempts<'a>(store: &Uploader, named: &'a NameState) -> Result<Vec<StoredAttempt<'a>>> {
     let mut found = Vec::new();
     for id in &named.attempts {
         let attempt = Attempt { name: &named.name, id };
@@ -133,11 +135,11 @@ async fn attempts<'a>(store: &Uploader, named: &'a Named) -> Result<Vec<Found<'a
             None => {
                 // A pruner that was killed may have left only parts.
                 let rank_of = |key: &str| layout::begun_rank_of(key).or(layout::part_rank_of(key));
-                survey::any_summary(store, &store.list(&attempt.records()).await?, rank_of).await?
+                scan::any_summary(store, &store.list(&attempt.records()).await?, rank_of).await?
             }
             commit => commit,
         };
-        found.extend(first_line.map(|(order, summary)| Found {
+        found.extend(first_line.map(|(order, summary)| StoredAttempt {
             named,
             attempt,
             order,
@@ -148,13 +150,13 @@ async fn attempts<'a>(store: &Uploader, named: &'a Named) -> Result<Vec<Found<'a
     Ok(found)
 }
 
-impl<'a> Found<'a> {
+impl<'a> StoredAttempt<'a> {
     fn save(&self) -> Save<'a> {
         Save { order: self.order, said: self.summary.head.order, attempt: self.attempt.id }
     }
 
     fn stands(&self) -> bool {
-        self.named.standing().is_some_and(|commit| commit.attempt == self.attempt.id)
+        self.named.current().is_some_and(|commit| commit.attempt == self.attempt.id)
     }
 
     /// Whether a pruner has begun to delete it as a checkpoint.
@@ -178,11 +180,11 @@ impl<'a> Found<'a> {
         (head.world_size > 1).then(|| history::abandoned(&head.name, &head.attempt))
     }
 
-    fn doomed(&self, mark: Option<String>) -> Doomed<'a> {
+    fn doomed(&self, mark: Option<String>) -> Deletion<'a> {
         let (attempt, start) = (self.attempt, self.attempt.marks());
         // An older record that cannot be read would pass for the name's damaged commit.
         let commits = self.named.commit_keys(|id| id.map_or(self.stands(), |id| id == attempt.id));
         let marks = self.named.marks.iter().filter(|key| key.starts_with(&start)).cloned();
-        Doomed { attempt, commits, marks: marks.chain(mark).collect() }
+        Deletion { attempt, commits, marks: marks.chain(mark).collect() }
     }
 }

@@ -15,18 +15,18 @@ const POLL: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_secs(10);
 
 /// It holds only names, one for each slot on the disk, so staging space bounds it.
-pub(super) struct Queue(watch::Sender<State>);
+pub(super) struct Queue(watch::Sender<QueueState>);
 
 #[derive(Default)]
-struct State {
-    waiting: BTreeMap<String, Entry>,
+struct QueueState {
+    waiting: BTreeMap<String, QueuedPart>,
     /// The first error for which there is no next try, until a caller has had it.
     refusal: Option<Error>,
     /// A caller has had an error since the last part got through.
     outage_is_known: bool,
 }
 
-struct Entry {
+struct QueuedPart {
     /// Its name and rank, unless its record is damaged. Saves that share them go in their order.
     line: Option<(String, u64)>,
     /// Its head, if this process saved it.
@@ -37,7 +37,7 @@ struct Entry {
     error: Option<Error>,
 }
 
-pub(super) enum Ending {
+pub(super) enum SendOutcome {
     Done,
     /// Another process has its claim.
     Busy,
@@ -47,10 +47,10 @@ pub(super) enum Ending {
     Refused(Error),
 }
 
-impl State {
+impl QueueState {
     /// Oldest first, without those that wait for an earlier save of their name. Had a later one
     /// committed first, the earlier would be refused.
-    fn first_in_line(&mut self) -> impl Iterator<Item = (&String, &mut Entry)> {
+    fn first_in_line(&mut self) -> impl Iterator<Item = (&String, &mut QueuedPart)> {
         let mut lines = BTreeSet::new();
         self.waiting
             .iter_mut()
@@ -58,7 +58,7 @@ impl State {
     }
 
     /// A part that waits for one that has failed has no hope either.
-    fn is_hopeful(&self) -> bool {
+    fn can_progress(&self) -> bool {
         let mut lines = BTreeSet::new();
         let mut firsts = self
             .waiting
@@ -76,7 +76,7 @@ impl Queue {
     pub fn add(&self, id: String, head: Option<&Head>, is_own: bool) {
         let (line, saved) =
             (head.map(|it| (it.name.clone(), it.rank)), head.filter(|_| is_own).cloned());
-        let entry = Entry { line, saved, next_try: Some(Instant::now()), error: None };
+        let entry = QueuedPart { line, saved, next_try: Some(Instant::now()), error: None };
         self.0.send_modify(|state| drop(state.waiting.insert(id, entry)));
     }
 
@@ -111,20 +111,20 @@ impl Queue {
         }
     }
 
-    pub fn end(&self, id: &str, ending: Ending) {
+    pub fn end(&self, id: &str, outcome: SendOutcome) {
         self.0.send_modify(|state| {
             let Some(mut entry) = state.waiting.remove(id) else { return };
-            let (pause, error) = match ending {
-                Ending::Done => return state.outage_is_known = false,
-                Ending::Refused(error) => {
+            let (pause, error) = match outcome {
+                SendOutcome::Done => return state.outage_is_known = false,
+                SendOutcome::Refused(error) => {
                     match state.refusal {
                         None => state.refusal = Some(error),
                         Some(_) => tracing::warn!("{error}"),
                     }
                     return;
                 }
-                Ending::Busy => (POLL, None),
-                Ending::Failed(error) => (PAUSE, Some(error)),
+                SendOutcome::Busy => (POLL, None),
+                SendOutcome::Failed(error) => (PAUSE, Some(error)),
             };
             (entry.next_try, entry.error) = (Some(Instant::now() + pause), error);
             state.waiting.insert(id.to_owned(), entry);
@@ -149,8 +149,8 @@ impl Queue {
     }
 
     /// Whether some part may yet get through without help.
-    pub fn is_hopeful(&self) -> bool {
-        self.0.borrow().is_hopeful()
+    pub fn can_progress(&self) -> bool {
+        self.0.borrow().can_progress()
     }
 
     /// Tries every part again now, and waits until each is delivered or has failed.
@@ -163,7 +163,7 @@ impl Queue {
         let (mut changes, mut failure) = (self.0.subscribe(), None);
         let ended = changes.wait_for(|state| {
             failure = state.waiting.values().find_map(|entry| entry.error.clone());
-            !state.is_hopeful()
+            !state.can_progress()
         });
         drop(ended.await);
         self.take_error().and(failure.map_or(Ok(()), Err))
@@ -178,13 +178,14 @@ mod tests {
     #[test]
     fn an_outage_fails_one_save_however_long_it_lasts() {
         let queue = Queue::new();
-        let fail = |id| queue.end(id, Ending::Failed(Error::new(ErrorKind::Unavailable, "down")));
+        let fail =
+            |id| queue.end(id, SendOutcome::Failed(Error::new(ErrorKind::Unavailable, "down")));
         ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, false));
         fail("1");
         assert!(queue.take_error().is_err());
         ["1", "2"].into_iter().for_each(fail);
         assert!(queue.take_error().is_ok());
-        queue.end("1", Ending::Done);
+        queue.end("1", SendOutcome::Done);
         fail("2");
         assert!(queue.take_error().is_err());
     }

@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use super::waiting::Interrupt;
+use super::threads::Interrupt;
 use crate::{
     Error, Result,
     format::stored::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},

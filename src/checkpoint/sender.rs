@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    Shared,
+    StoreContext,
     claim::Claim,
     commit,
     layout::Attempt,
     prune,
-    queue::Ending,
+    queue::SendOutcome,
+    scan,
     staged::{self, StagedPart},
-    survey,
 };
 use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unblock};
 
@@ -24,28 +24,28 @@ enum Found {
     Gone,
 }
 
-pub(super) async fn run(shared: Arc<Shared>) {
+pub(super) async fn run(context: Arc<StoreContext>) {
     loop {
-        let (id, saved) = shared.queue.next().await;
+        let (id, saved) = context.queue.next().await;
         let fresh = saved.is_some();
-        let ending = match try_one(&shared, &id, saved).await {
-            Ok(ending) => ending,
-            Err(error) if !is_final(&error) => Ending::Failed(error),
-            Err(error) if fresh || shared.flush.is_some() => Ending::Refused(error),
+        let outcome = match try_one(&context, &id, saved).await {
+            Ok(outcome) => outcome,
+            Err(error) if !is_final(&error) => SendOutcome::Failed(error),
+            Err(error) if fresh || context.flush.is_some() => SendOutcome::Refused(error),
             // An earlier job's leftover must not fail every job after it.
             Err(error) => {
                 tracing::warn!("{error}");
-                Ending::Done
+                SendOutcome::Done
             }
         };
-        shared.queue.end(&id, ending);
+        context.queue.end(&id, outcome);
     }
 }
 
 /// Delivers a part whose claim the caller has, and leaves only a copy of it on the disk.
-pub(super) async fn send(shared: &Arc<Shared>, part: StagedPart) -> Result<()> {
-    let is_over = commit::deliver(shared, &part).await.map_err(|error| explain(&part, &error))?;
-    let ours = shared.clone();
+pub(super) async fn send(context: &Arc<StoreContext>, part: StagedPart) -> Result<()> {
+    let is_over = commit::deliver(context, &part).await.map_err(|error| explain(&part, &error))?;
+    let ours = context.clone();
     let finish = move || {
         let marked = part.staged.map_or(Ok(()), |staged| staged.mark_sent());
         staged::drop_old_copies(&ours.area, &ours.prefix, 0);
@@ -55,13 +55,13 @@ pub(super) async fn send(shared: &Arc<Shared>, part: StagedPart) -> Result<()> {
         tracing::warn!("{error}; the checkpoint is safe in the store");
     }
     if is_over {
-        prune(shared).await;
+        prune(context).await;
     }
     Ok(())
 }
 
-async fn prune(shared: &Arc<Shared>) {
-    if let Err(error) = prune::prune(shared).await {
+async fn prune(context: &Arc<StoreContext>) {
+    if let Err(error) = prune::prune(context).await {
         tracing::warn!("old checkpoints stay until the next commit: {error}");
     }
 }
@@ -71,8 +71,12 @@ pub(super) fn is_final(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::Corrupt | ErrorKind::Changed)
 }
 
-async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<Ending> {
-    let (area, id) = (shared.area.clone(), id.to_owned());
+async fn try_one(
+    context: &Arc<StoreContext>,
+    id: &str,
+    saved: Option<Head>,
+) -> Result<SendOutcome> {
+    let (area, id) = (context.area.clone(), id.to_owned());
     let found = unblock(move || {
         let Some(slot) = area.open(&id)? else { return Ok(Found::Gone) };
         let claim = match Claim::take_for_long(&slot) {
@@ -93,43 +97,43 @@ async fn try_one(shared: &Arc<Shared>, id: &str, saved: Option<Head>) -> Result<
         })
     });
     match (found.await??, saved) {
-        (Found::Busy, _) => return Ok(Ending::Busy),
-        (Found::Sent | Found::Gone, Some(head)) => check_it_arrived(shared, &head).await?,
+        (Found::Busy, _) => return Ok(SendOutcome::Busy),
+        (Found::Sent | Found::Gone, Some(head)) => check_it_arrived(context, &head).await?,
         (Found::Sent | Found::Gone, None) => {}
         (Found::Claimed(mut part, _claim), saved) => {
-            let flush = shared.flush.unwrap_or_default();
-            if part.target.store != shared.store.name() && !flush.any_endpoint {
+            let flush = context.flush.unwrap_or_default();
+            if part.target.store != context.store.name() && !flush.any_endpoint {
                 return Err(Error::new(
                     ErrorKind::Changed,
                     format_args!(
                         "checkpoint {} is staged for {}, which is not {}; set that endpoint, or send it here with \"tailcut checkpoint flush {}\"",
                         part.record.head.name,
                         part.target.store,
-                        shared.store.name(),
+                        context.store.name(),
                         part.target.url
                     ),
                 ));
             }
             part.fresh = saved.is_some();
             part.record.head.overwrite |= flush.overwrite;
-            send(shared, *part).await?;
+            send(context, *part).await?;
         }
     }
-    Ok(Ending::Done)
+    Ok(SendOutcome::Done)
 }
 
 /// Another process has sent a save of this one's, or its slot is gone, as with a cache folder that
 /// is deleted. What that save was to replace is still this process's to delete.
-async fn check_it_arrived(shared: &Arc<Shared>, head: &Head) -> Result<()> {
-    let (store, attempt) = (&*shared.store, Attempt::of(head));
+async fn check_it_arrived(context: &Arc<StoreContext>, head: &Head) -> Result<()> {
+    let (store, attempt) = (&*context.store, Attempt::of(head));
     let is_waiting =
         head.world_size > 1 && store.get(&attempt.part(head.rank), None).await?.is_some();
-    let named = survey::look_up(store, &head.name).await?;
+    let named = scan::look_up(store, &head.name).await?;
     if named.commit_of(&head.attempt).is_some()
-        || (!is_waiting && shared.has_replaced(head).await?)
+        || (!is_waiting && context.has_replaced(head).await?)
     {
-        commit::clear(shared, head, true, &named).await;
-        prune(shared).await;
+        commit::clear(context, head, true, &named).await;
+        prune(context).await;
     } else if !is_waiting {
         return Err(Error::corrupt(format_args!(
             "checkpoint {} was deleted from the local disk, and is not in {}; save it again",

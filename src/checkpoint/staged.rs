@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     area::{Area, StagingSlot, retire, sync_folder},
     claim::Claim,
-    order::Began,
+    order::SaveStart,
 };
 use crate::{
     Error, Result,
@@ -32,16 +32,16 @@ const ANOTHERS_COPY: Duration = Duration::from_secs(86_400);
 
 /// Where a part is to go. It holds no credentials.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Target {
+pub(super) struct UploadTarget {
     pub url: String,
     /// The same with its endpoint.
     pub store: String,
     #[serde(flatten)]
-    pub began: Began,
+    pub began: SaveStart,
 }
 
 pub(super) struct StagedPart {
-    pub target: Target,
+    pub target: UploadTarget,
     pub record: Record,
     /// `None` if all of it went straight to the store.
     pub staged: Option<Arc<Staged>>,
@@ -58,7 +58,7 @@ pub(super) struct Staged {
 
 impl StagedPart {
     /// Makes a draft count. Its files are synced already.
-    pub fn stage(slot: StagingSlot, target: Target, record: Record) -> Result<Self> {
+    pub fn stage(slot: StagingSlot, target: UploadTarget, record: Record) -> Result<Self> {
         let folder = slot.path().to_owned();
         let write = || {
             let path = folder.join(UNFINISHED);

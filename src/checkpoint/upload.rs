@@ -13,11 +13,11 @@ use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AT_ONCE, Shared,
-    deleting::OpenUpload,
+    MAX_IN_FLIGHT, StoreContext, checksum,
+    delete::OpenUpload,
     layout::Attempt,
+    scan,
     staged::{Staged, StagedPart, stamp},
-    summing, survey,
 };
 use crate::{
     Error, Result,
@@ -33,21 +33,21 @@ use crate::{
 /// A line of the local journal of multipart uploads: an upload's start, or one of its parts. The
 /// journal only saves work, so it is never synced.
 #[derive(Serialize, Deserialize)]
-struct Step {
+struct JournalLine {
     path: String,
     upload: Option<String>,
     part: Option<(u32, String)>,
 }
 
 /// Notes one file's upload: its start in the store for pruners, and every step on the local disk.
-pub(super) struct Notes {
+pub(super) struct UploadNotes {
     pub store: Arc<Uploader>,
     pub head: Head,
     pub path: String,
     pub journal: Option<Arc<File>>,
 }
 
-impl Notes {
+impl UploadNotes {
     /// Names the file in the store, for pruners, with its multipart upload if that is not empty.
     pub async fn announce(&self, upload: &str) -> Result<()> {
         let open = OpenUpload { path: self.path.clone(), upload: upload.to_owned() };
@@ -57,7 +57,7 @@ impl Notes {
     }
 
     fn note(&self, upload: Option<&str>, part: Option<(u32, String)>) {
-        let step = Step { path: self.path.clone(), upload: upload.map(str::to_owned), part };
+        let step = JournalLine { path: self.path.clone(), upload: upload.map(str::to_owned), part };
         if let Some(mut journal) = self.journal.as_deref() {
             // After a line that was torn, the next one must still start a line.
             let _ = journal.write_all(format!("\n{}", checkpoint::seal(&step)).as_bytes());
@@ -65,7 +65,7 @@ impl Notes {
     }
 }
 
-impl Journal for Notes {
+impl Journal for UploadNotes {
     fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             self.note(Some(upload), None);
@@ -80,18 +80,18 @@ impl Journal for Notes {
 
 /// On the first try nothing of the part is in the store.
 pub(super) async fn send_files(
-    shared: &Shared,
+    context: &StoreContext,
     part: &StagedPart,
     head: &Head,
     first_try: bool,
 ) -> Result<()> {
-    let store = &shared.store;
+    let store = &context.store;
     // Without a disk every file went straight to the store.
     let Some(staged) = &part.staged else { return Ok(()) };
     let stored = if first_try {
         BTreeMap::new()
     } else {
-        survey::stored_files(store, Attempt::of(head)).await?
+        scan::stored_files(store, Attempt::of(head)).await?
     };
     let path = staged.slot.path().join(JOURNAL);
     let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
@@ -103,10 +103,10 @@ pub(super) async fn send_files(
     }
     let send = |(file, resume): (FileSum, Option<Unfinished>)| {
         let (path, journal) = (file.path.clone(), journal.clone());
-        let notes = Notes { store: store.clone(), head: head.clone(), path, journal };
+        let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal };
         send_file(staged.clone(), file, part.fresh, resume, notes)
     };
-    stream::iter(missing).map(send).buffer_unordered(AT_ONCE).try_collect().await
+    stream::iter(missing).map(send).buffer_unordered(MAX_IN_FLIGHT).try_collect().await
 }
 
 /// A damaged copy must not be committed: pruning would then delete the last checkpoint that loads.
@@ -115,7 +115,7 @@ async fn send_file(
     file: FileSum,
     fresh: bool,
     resume: Option<Unfinished>,
-    notes: Notes,
+    notes: UploadNotes,
 ) -> Result<()> {
     let (path, size, mode) = (staged.file(&file.path), file.size, file.mode);
     let damaged = |cause: &dyn std::fmt::Display| {
@@ -125,7 +125,7 @@ async fn send_file(
         let opened = File::open(staged.file(&file.path))?;
         let before = stamp(&opened)?;
         let whole = (fresh && staged.is_untouched(&file))
-            || (before.0 == file.size && summing::sum(&opened, file.size)? == file.blake3.0);
+            || (before.0 == file.size && checksum::sum(&opened, file.size)? == file.blake3.0);
         std::io::Result::Ok(whole.then(|| (Arc::new(opened), before)))
     });
     let (opened, before) = match opened.await? {
@@ -148,7 +148,7 @@ async fn send_file(
 fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, Unfinished>) {
     let mut uploads = BTreeMap::<String, Unfinished>::new();
     let lines = fs::read(path).unwrap_or_default();
-    for step in lines.split(|&byte| byte == b'\n').flat_map(checkpoint::unseal::<Step>) {
+    for step in lines.split(|&byte| byte == b'\n').flat_map(checkpoint::unseal::<JournalLine>) {
         if let Some(upload) = step.upload {
             uploads.insert(step.path, Unfinished { upload, parts: Vec::new() });
         } else if let Some(known) = uploads.get_mut(&step.path) {

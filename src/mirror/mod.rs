@@ -1,7 +1,7 @@
 //! Filling and refreshing a mirror.
 
-mod claim;
 mod copying;
+mod prepare;
 mod uploads;
 
 use std::{
@@ -30,7 +30,7 @@ const OBJECTS_AT_ONCE: usize = 128;
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 const SAVE_SHARE: u32 = 10;
 /// After this many objects in a row found a store that does not work, so would the rest.
-const GIVE_UP: u32 = 32;
+const MAX_FAILURES_IN_A_ROW: u32 = 32;
 const MAX_ERRORS: usize = 20;
 
 /// What a refresh of a mirror has done.
@@ -130,12 +130,17 @@ impl Job {
         }
         let (settings, limits) = self.data.cache().store_settings();
         let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
-        let location = unblock(move || claim::resolve(mirror.location()?)).await??;
+        let location = unblock(move || prepare::resolve(mirror.location()?)).await??;
         let uploader =
             Arc::new(Uploader::open(&location, &settings, limits, None, Arc::new(|| false))?);
         let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
-        let record =
-            claim::claim(primary, &store, &uploader, (!self.overwrite).then_some(manifest)).await?;
+        let record = prepare::check_and_mark(
+            primary,
+            &store,
+            &uploader,
+            (!self.overwrite).then_some(manifest),
+        )
+        .await?;
         let held = uploader.list("").await?;
         uploads::clear_leftovers(&uploader, &held).await;
 
@@ -144,8 +149,8 @@ impl Job {
             objects: manifest.objects(),
             ..Mirrored::default()
         };
-        let Plan { mut rows, wanted, unlisted } = tokio::task::block_in_place(|| {
-            Plan::of(manifest, &record, held, self.delete, self.overwrite)
+        let RefreshPlan { mut rows, wanted, unlisted } = tokio::task::block_in_place(|| {
+            RefreshPlan::of(manifest, &record, held, self.delete, self.overwrite)
         });
         report.unchanged = report.objects - wanted.len() as u64;
         (self.progress)(&report);
@@ -158,8 +163,8 @@ impl Job {
             .filter(|root| root.as_path().is_some() && root.as_str() == primary.name());
         let open = |root| Uploader::open(&root, &settings, limits, None, Arc::new(|| false));
         let folder = folder.map(open).transpose()?;
-        let mut book =
-            Book { rows, saved: record, uploader: uploader.clone(), store: store.clone() };
+        let mut writer =
+            RecordWriter { rows, saved: record, uploader: uploader.clone(), store: store.clone() };
         let copier =
             Arc::new(Copier::new(primary.clone(), folder, manifest.clone(), store, uploader));
         let start = |(object, held): (u64, Held)| {
@@ -170,13 +175,13 @@ impl Job {
             futures::stream::iter(wanted).map(start).buffer_unordered(OBJECTS_AT_ONCE).boxed();
         let mut save_at = tokio::time::Instant::now() + SAVE_EVERY;
         let (mut unsaved, mut in_a_row) = (false, 0);
-        while in_a_row < GIVE_UP {
+        while in_a_row < MAX_FAILURES_IN_A_ROW {
             tokio::select! {
                 copy = copies.next() => match copy.map(|copy| copy?) {
                     None => break,
                     Some(Ok(None)) => report.unchanged += 1,
                     Some(Ok(Some(row))) => {
-                        book.rows.insert(row.key, row);
+                        writer.rows.insert(row.key, row);
                         (report.copied, unsaved, in_a_row) = (report.copied + 1, true, 0);
                     }
                     Some(Err(error)) => {
@@ -192,7 +197,7 @@ impl Job {
                 () = tokio::time::sleep_until(save_at) => {
                     let began = Instant::now();
                     if std::mem::take(&mut unsaved) {
-                        book.save().await?;
+                        writer.save().await?;
                     }
                     save_at = (Instant::now() + SAVE_EVERY.max(began.elapsed() * SAVE_SHARE)).into();
                 }
@@ -202,7 +207,7 @@ impl Job {
         }
         drop(copies);
         report.failed = report.objects - report.unchanged - report.copied;
-        book.save().await?;
+        writer.save().await?;
         Ok(report)
     }
 }
@@ -224,24 +229,24 @@ async fn gone_from(
     };
     let mut answers =
         futures::stream::iter(unlisted).map(ask).buffer_unordered(OBJECTS_AT_ONCE).boxed();
-    let (mut gone, mut trouble) = (Vec::new(), None);
+    let (mut gone, mut first_error) = (Vec::new(), None);
     while let Some((key, row, answer)) = answers.next().await {
         match answer {
             Err(error) if is_absent(&error) => gone.push(key),
             other => {
-                trouble = trouble.or(other.err());
+                first_error = first_error.or(other.err());
                 rows.insert(row.key, row);
             }
         }
     }
-    if let Some(error) = trouble {
+    if let Some(error) = first_error {
         tracing::warn!("objects that the primary may no longer have stay in the mirror: {error}");
     }
     gone
 }
 
 /// What a refresh has to do.
-struct Plan {
+struct RefreshPlan {
     /// The rows of what the mirror still holds, by their keys' digests. Readers pass over an object
     /// that has changed since, and its row says that it may be replaced.
     rows: BTreeMap<u64, Row>,
@@ -251,7 +256,7 @@ struct Plan {
     unlisted: Vec<(String, Row)>,
 }
 
-impl Plan {
+impl RefreshPlan {
     fn of(
         manifest: &Manifest,
         record: &Record,
@@ -295,7 +300,7 @@ impl Plan {
 }
 
 /// The record as it grows.
-struct Book {
+struct RecordWriter {
     rows: BTreeMap<u64, Row>,
     /// As this refresh last read or wrote it.
     saved: Record,
@@ -303,7 +308,7 @@ struct Book {
     store: Arc<StoreClient>,
 }
 
-impl Book {
+impl RecordWriter {
     /// Replaces the record in one step. It takes over what another refresh has added meanwhile.
     async fn save(&mut self) -> Result<()> {
         let stored = read_record(&self.store).await?;

@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 const LARGEST: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
-struct Text {
+struct NoteJson {
     version: u32,
     key: String,
     upload: String,
@@ -44,7 +44,7 @@ impl Journal for Note {
     fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
         let digest = blake3::hash(upload.as_bytes()).to_hex();
         let name = self.name.get_or_init(|| format!("{PREFIX}{}", &digest[..32]));
-        let text = Text { version: VERSION, key: self.key.clone(), upload: upload.to_owned() };
+        let text = NoteJson { version: VERSION, key: self.key.clone(), upload: upload.to_owned() };
         async move {
             self.uploader.put(name, serde_json::to_vec(&text).map_err(Error::invalid)?.into()).await
         }
@@ -63,7 +63,7 @@ pub(super) async fn clear_leftovers(uploader: &Uploader, held: &[Object]) {
         for Object { key, size, .. } in held {
             if key.starts_with(PREFIX) && *size <= LARGEST {
                 let bytes = uploader.get(key, None).await?.unwrap_or_default();
-                let text = serde_json::from_slice::<Text>(&bytes).ok();
+                let text = serde_json::from_slice::<NoteJson>(&bytes).ok();
                 let Some(text) = text.filter(|text| text.version == VERSION) else { continue };
                 uploader.abort(&text.key, &text.upload).await?;
             } else if !is_temporary(key) {

@@ -1,8 +1,8 @@
 //! The page's charts, as inline SVG of a bounded size. No user's text goes into them.
 
 use super::{
-    pace::{Pace, Part},
     reads::{BARS, Bar},
+    step_stats::{Interval, StepStats},
 };
 use crate::message::words::{number, time};
 
@@ -14,7 +14,7 @@ const TOP: f64 = 10.0;
 pub(super) const SHADES: [f64; 5] = [1.15, 1.4, 2.0, 3.0, 5.0];
 const MAX_OUTLINES: usize = 64;
 
-type Series = fn(&Part) -> Option<f64>;
+type Series = fn(&Interval) -> Option<f64>;
 
 fn svg(title: &str, width: f64, height: f64, body: &str) -> String {
     format!(r#"<svg viewBox="0 0 {width} {height}" role="img" aria-label="{title}">{body}</svg>"#)
@@ -47,7 +47,7 @@ fn round_up(least: f64) -> f64 {
     power * [1.0, 2.0, 5.0].into_iter().find(|times| times * power >= least).unwrap_or(10.0)
 }
 
-impl Pace {
+impl StepStats {
     fn x(&self, step: u64) -> f64 {
         LEFT + (RIGHT - LEFT) * step as f64 / self.layout.steps.max(1) as f64
     }
@@ -135,7 +135,7 @@ impl Pace {
         let (mut shades, mut labels) = (vec![String::new(); SHADES.len() + 1], String::new());
         let gap = if height >= 8.0 { 2.0 } else { 0.0 };
         for band in 0..bands {
-            let shade = |part: &Part| {
+            let shade = |part: &Interval| {
                 part.bands[band].map(|times| SHADES.partition_point(|&from| from <= times))
             };
             for run in self.parts.chunk_by(|a, b| shade(a) == shade(b)) {

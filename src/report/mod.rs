@@ -1,19 +1,19 @@
 //! What a job's ledgers say of it: who held it up, what that cost, and what was replaced.
 
 mod charts;
-mod files;
-mod pace;
+mod ledgers;
 mod page;
 mod reads;
 mod replacements;
-mod steps;
+mod step_grid;
+mod step_stats;
 mod summary;
 
 use std::{collections::BTreeSet, path::Path};
 
 use serde::Serialize;
 
-pub use self::files::is_ledger;
+pub use self::ledgers::is_ledger;
 use crate::{
     Error, Result,
     format::stored::ledger::Line,
@@ -44,9 +44,9 @@ pub struct Report {
     world_size: u64,
     missing_ranks: Vec<u64>,
     #[serde(flatten)]
-    pace: pace::Pace,
-    reads: reads::Reads,
-    slowest_objects: Vec<reads::Slow>,
+    timing: step_stats::StepStats,
+    reads: reads::ReadStats,
+    slowest_objects: Vec<reads::SlowObject>,
     replacements: replacements::Replacements,
     damaged_lines: u64,
     /// What the reader should know before trusting the rest.
@@ -55,7 +55,7 @@ pub struct Report {
 
 /// The first reading of the ledgers.
 #[derive(Default)]
-struct Survey {
+struct Totals {
     ranks: BTreeSet<u64>,
     /// The latest, and when its pass began where the ledger says.
     world_size: (u64, u64),
@@ -64,9 +64,9 @@ struct Survey {
     mixed: bool,
     /// The ranks whose ledgers say that lines are missing.
     cut_short: BTreeSet<u64>,
-    steps: steps::Survey,
-    reads: reads::Gathering,
-    replacements: replacements::Gathering,
+    steps: step_grid::StepCounter,
+    reads: reads::ReadCollector,
+    replacements: replacements::ReplacementCollector,
 }
 
 impl Report {
@@ -75,16 +75,16 @@ impl Report {
     /// over.
     pub fn read(ledgers: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let paths = ledgers.into_iter().map(local_path).collect::<Result<Vec<_>>>()?.into_iter();
-        let (ledgers, mut survey) = (files::Ledgers::find(paths)?, Survey::default());
-        let damaged_lines = ledgers.each_line(|line| survey.add(line))?;
-        let Survey { ranks, world_size: (_, world_size), mixed, .. } = survey;
+        let (ledgers, mut totals) = (ledgers::Ledgers::find(paths)?, Totals::default());
+        let damaged_lines = ledgers.each_line(|line| totals.add(line))?;
+        let Totals { ranks, world_size: (_, world_size), mixed, .. } = totals;
         if ranks.is_empty() {
             return Err(Error::corrupt("the ledgers are empty; no rank has begun an epoch yet"));
         }
-        let mut filling = survey.steps.lay_out();
+        let mut filler = totals.steps.lay_out();
         ledgers.each_line(|line| {
             if let Line::Steps(steps) = line {
-                filling.add(&steps);
+                filler.add(&steps);
             }
             Ok(())
         })?;
@@ -93,19 +93,19 @@ impl Report {
             ranks: ranks.len() as u64,
             world_size,
             missing_ranks: missing.take(MAX_MISSING).collect(),
-            pace: pace::Pace::of(&Timeline::new(filling.grid), filling.layout),
-            reads: survey.reads.reads(),
-            slowest_objects: survey.reads.slowest(),
-            replacements: survey.replacements.replacements(world_size),
+            timing: step_stats::StepStats::of(&Timeline::new(filler.grid), filler.layout),
+            reads: totals.reads.reads(),
+            slowest_objects: totals.reads.slowest(),
+            replacements: totals.replacements.replacements(world_size),
             damaged_lines,
             notes: Vec::new(),
         };
         report.notes = report.caveats(mixed);
-        if !survey.cut_short.is_empty() {
+        if !totals.cut_short.is_empty() {
             report.notes.push(format!(
                 "The ledger of {} is cut short, as its disk was full or slow. Steps, swaps and \
                  replacements are missing.",
-                summary::ranks(&Vec::from_iter(survey.cut_short))
+                summary::ranks(&Vec::from_iter(totals.cut_short))
             ));
         }
         Ok(report)
@@ -117,8 +117,8 @@ impl Report {
     }
 
     fn caveats(&self, mixed: bool) -> Vec<String> {
-        let (pace, mut notes) = (&self.pace, Vec::new());
-        let timed = pace.layout.ranks.len() as u64;
+        let (timing, mut notes) = (&self.timing, Vec::new());
+        let timed = timing.layout.ranks.len() as u64;
         if timed == 0 {
             notes.push(
                 "No step was timed, so stragglers cannot be found. Under a DataLoader, loop over \
@@ -131,9 +131,9 @@ impl Report {
         }
         if timed == 1 {
             notes.push("With one rank's steps there is nobody to compare it with.".to_owned());
-        } else if timed > 1 && pace.parts.is_empty() {
+        } else if timed > 1 && timing.parts.is_empty() {
             notes.push("An epoch's first step is not judged, and there was no other.".to_owned());
-        } else if !pace.parts.is_empty() && !pace.compute_marked {
+        } else if !timing.parts.is_empty() && !timing.compute_marked {
             notes.push(
                 "Compute was not marked on every rank. An all-reduce makes every step as long as \
                  the slowest rank's, so slow storage shows, but a rank with slow compute cannot be \
@@ -142,7 +142,7 @@ impl Report {
                     .to_owned(),
             );
         }
-        if pace.stragglers.iter().any(|straggler| straggler.cause == Cause::Unknown) {
+        if timing.stragglers.iter().any(|straggler| straggler.cause == Cause::Unknown) {
             notes.push(
                 "Where the cause cannot be told, the time went neither to waiting for data nor to \
                  anything that was marked."
@@ -156,8 +156,8 @@ impl Report {
                 number(self.world_size)
             ));
         }
-        if pace.resolution_steps > 1 {
-            let steps = number(pace.resolution_steps);
+        if timing.resolution_steps > 1 {
+            let steps = number(timing.resolution_steps);
             notes.push(format!(
                 "Steps are judged {steps} at a time, so a shorter spell may be missed, and the \
                  time lost to uneven ranks is at least what is shown."
@@ -175,7 +175,7 @@ impl Report {
     }
 }
 
-impl Survey {
+impl Totals {
     fn add(&mut self, line: Line) -> Result<()> {
         let rank = match line {
             Line::Epoch { run, standing, cut_short, .. } => {

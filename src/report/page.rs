@@ -90,18 +90,18 @@ fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
 }
 
 fn figures(report: &Report) -> String {
-    let (pace, replacements) = (&report.pace, &report.replacements);
+    let (timing, replacements) = (&report.timing, &report.replacements);
     let p99 = report.reads.percentiles.iter().find(|at| at.percent == 99.0);
     let figures = [
         (
             "Time lost",
-            (pace.steps > 0).then(|| {
-                (time(pace.time_lost.seconds), format!("{} of the run", report.lost_share()))
+            (timing.steps > 0).then(|| {
+                (time(timing.time_lost.seconds), format!("{} of the run", report.lost_share()))
             }),
         ),
         (
             "Variation across ranks",
-            (pace.cv.zip(pace.peak_cv))
+            (timing.cv.zip(timing.peak_cv))
                 .map(|(cv, peak)| (format!("{cv:.2}"), format!("{peak:.2} at worst"))),
         ),
         (
@@ -125,10 +125,10 @@ fn figures(report: &Report) -> String {
 }
 
 fn stragglers(report: &Report) -> String {
-    if report.pace.stragglers.is_empty() {
+    if report.timing.stragglers.is_empty() {
         return String::new();
     }
-    let rows = report.pace.stragglers.iter().map(|found| {
+    let rows = report.timing.stragglers.iter().map(|found| {
         let [kind, cause, slower, lost, when] = found.words();
         [format!("rank {}", found.rank), kind, cause, when, slower, lost]
     });
@@ -144,16 +144,16 @@ fn stragglers(report: &Report) -> String {
 }
 
 fn steps(report: &Report) -> String {
-    let pace = &report.pace;
-    if pace.parts.is_empty() {
+    let timing = &report.timing;
+    if timing.parts.is_empty() {
         return String::new();
     }
     let mut about =
         "An all-reduce makes every rank's iteration equally long, so each rank is shown \
                      by its own time: its wait for data and its compute."
             .to_owned();
-    if pace.band > 1 {
-        about += &format!(" Each row shows the slowest of {} ranks.", pace.band);
+    if timing.band > 1 {
+        about += &format!(" Each row shows the slowest of {} ranks.", timing.band);
     }
     let shades = SHADES.iter().zip(1..).map(|(from, nth)| (format!("s{nth}"), format!("{from}×")));
     let shades: Vec<_> = shades.collect();
@@ -162,18 +162,18 @@ fn steps(report: &Report) -> String {
         legend(
             [("s0", "like its peers")].into_iter().chain(shades).chain([("outline", "straggler")]),
         ),
-        pace.ranks_over_time(),
+        timing.ranks_over_time(),
         legend([
             ("stroke whole", "whole iteration"),
             ("stroke slowest", "slowest rank's own time"),
             ("stroke typical", "typical rank's own time"),
         ]),
-        pace.iterations(),
+        timing.iterations(),
     ]
     .concat();
-    if pace.peak_cv.is_some() {
+    if timing.peak_cv.is_some() {
         body += &legend([("stroke cv", "coefficient of variation of own time across ranks")]);
-        body += &pace.variation();
+        body += &timing.variation();
     }
     section("steps", "Iteration time by rank", &about, &body)
 }
@@ -224,14 +224,14 @@ fn replacements(report: &Report) -> String {
 }
 
 fn lost(report: &Report) -> String {
-    if report.pace.steps == 0 {
+    if report.timing.steps == 0 {
         return String::new();
     }
     let row = |(lost, how): (f64, &str)| {
-        let share = meter(lost / report.pace.seconds.max(1e-9));
+        let share = meter(lost / report.timing.seconds.max(1e-9));
         format!("<div>{}{}{share}</div>", tag("b", &time(lost)), tag("span", how))
     };
-    let about = format!("Of {} in all.", time(report.pace.seconds));
+    let about = format!("Of {} in all.", time(report.timing.seconds));
     section("lost", "Time lost", &about, &report.losses().map(row).concat())
 }
 

@@ -13,16 +13,16 @@ const CANDIDATES: usize = 1024;
 pub(super) const BARS: f64 = 8.0;
 
 #[derive(Default)]
-pub(super) struct Gathering {
+pub(super) struct ReadCollector {
     all: Latencies,
     bars: BTreeMap<i32, (u64, u64)>,
     hedges: u64,
     failed: u64,
-    slowest: HashMap<String, Slow>,
+    slowest: HashMap<String, SlowObject>,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Reads {
+pub(super) struct ReadStats {
     pub count: u64,
     pub hedges: u64,
     /// Reads that a hedge answered first.
@@ -52,7 +52,7 @@ pub(super) struct Bar {
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Slow {
+pub(super) struct SlowObject {
     pub key: String,
     pub seconds: f64,
     /// It had not come by then.
@@ -64,7 +64,7 @@ fn bar_of(micros: u64) -> i32 {
     (seconds(micros.max(1)).log10() * BARS).floor() as i32
 }
 
-impl Gathering {
+impl ReadCollector {
     pub fn add(&mut self, reads: timings::Reads) {
         self.hedges = self.hedges.saturating_add(reads.hedges);
         self.failed = self.failed.saturating_add(reads.failed);
@@ -79,7 +79,8 @@ impl Gathering {
         for read in reads.slowest {
             let (seconds, at_least) = (seconds(read.us), !read.answered);
             if self.slowest.get(&read.key).is_none_or(|known| known.seconds < seconds) {
-                let slow = Slow { key: read.key.clone(), seconds, at_least, rank: reads.rank };
+                let slow =
+                    SlowObject { key: read.key.clone(), seconds, at_least, rank: reads.rank };
                 self.slowest.insert(read.key, slow);
             }
         }
@@ -89,13 +90,13 @@ impl Gathering {
         }
     }
 
-    pub fn slowest(&self) -> Vec<Slow> {
+    pub fn slowest(&self) -> Vec<SlowObject> {
         let mut slowest: Vec<_> = self.slowest.values().collect();
         slowest.sort_by(|a, b| b.seconds.total_cmp(&a.seconds).then(a.key.cmp(&b.key)));
         slowest.into_iter().take(SLOWEST).cloned().collect()
     }
 
-    pub fn reads(&self) -> Reads {
+    pub fn reads(&self) -> ReadStats {
         let span = self.bars.keys().next().zip(self.bars.keys().next_back());
         let bar = |bar: i32| {
             let (plain, rescued) = self.bars.get(&bar).copied().unwrap_or_default();
@@ -112,7 +113,7 @@ impl Gathering {
             Percentile { percent, seconds: seconds(micros), same_without_hedges }
         };
         let percents = [50.0, 95.0, 99.0, 99.9, 100.0].into_iter().filter(|_| self.all.count() > 0);
-        Reads {
+        ReadStats {
             count: self.all.count(),
             hedges: self.hedges,
             rescued: self.bars.values().map(|bar| bar.1).sum(),

@@ -7,15 +7,15 @@ use serde::Serialize;
 use crate::format::stored::{ledger::Event, timings::Allowed};
 
 #[derive(Default)]
-pub(super) struct Gathering {
-    ranks: BTreeMap<u64, Rank>,
+pub(super) struct ReplacementCollector {
+    ranks: BTreeMap<u64, RankReplacements>,
     /// Each class's number.
     classes: BTreeMap<String, usize>,
     swapped: u64,
 }
 
 #[derive(Default)]
-struct Rank {
+struct RankReplacements {
     /// As of its latest pass, with the replacements since.
     allowance: Option<Allowed>,
     /// Whether that pass is the one being read.
@@ -33,18 +33,18 @@ pub(super) struct Replacements {
     /// Ranks that have none of their allowance left, having used some.
     pub spent_ranks: Vec<u64>,
     /// The class that was missed most first.
-    pub by_class: Vec<Class>,
+    pub by_class: Vec<ClassCounts>,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Class {
+pub(super) struct ClassCounts {
     /// A label, or else the top folder. Empty where there is neither.
     pub class: String,
     pub missed: u64,
     pub stood_in: u64,
 }
 
-impl Gathering {
+impl ReplacementCollector {
     /// A pass begins at this place, so whatever the ledger had beyond it was undone.
     pub fn begin(&mut self, rank: u64, epoch: u64, served: u64) {
         self.ranks.entry(rank).or_default().events.split_off(&(epoch, served));
@@ -88,7 +88,7 @@ impl Gathering {
         }
         let class = |(name, &number): (&String, &usize)| {
             let [missed, stood_in] = counts[number];
-            (missed + stood_in > 0).then(|| Class { class: name.clone(), missed, stood_in })
+            (missed + stood_in > 0).then(|| ClassCounts { class: name.clone(), missed, stood_in })
         };
         let mut by_class: Vec<_> = self.classes.iter().filter_map(class).collect();
         by_class.sort_by_key(|class| std::cmp::Reverse((class.missed, class.stood_in)));

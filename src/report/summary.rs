@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::{
     Report,
-    pace::Straggler,
-    reads::{Percentile, Slow},
+    reads::{Percentile, SlowObject},
+    step_stats::StragglerRow,
 };
 use crate::{
     message::{
@@ -23,28 +23,28 @@ impl Report {
     /// `8 ranks, 300 steps in 20.1 s`.
     pub(super) fn extent(&self) -> String {
         let ranks = count(self.ranks, "rank");
-        match self.pace.steps {
+        match self.timing.steps {
             0 => ranks,
-            steps => format!("{ranks}, {} in {}", count(steps, "step"), time(self.pace.seconds)),
+            steps => format!("{ranks}, {} in {}", count(steps, "step"), time(self.timing.seconds)),
         }
     }
 
     pub(super) fn verdict(&self) -> String {
-        let accused: Vec<u64> = self.pace.stragglers.iter().map(|found| found.rank).collect();
-        match accused.len() as u64 {
-            0 if self.pace.by_rank.len() < 2 => "Stragglers cannot be told".to_owned(),
-            0 if !self.pace.compute_marked => "No straggler in what was timed".to_owned(),
+        let stragglers: Vec<u64> = self.timing.stragglers.iter().map(|found| found.rank).collect();
+        match stragglers.len() as u64 {
+            0 if self.timing.by_rank.len() < 2 => "Stragglers cannot be told".to_owned(),
+            0 if !self.timing.compute_marked => "No straggler in what was timed".to_owned(),
             0 => "No straggler".to_owned(),
-            many => format!("{}: {}", count(many, "straggler"), ranks(&accused)),
+            many => format!("{}: {}", count(many, "straggler"), ranks(&stragglers)),
         }
     }
 
     pub(super) fn lost_share(&self) -> String {
-        percent((self.pace.time_lost.seconds / self.pace.seconds.max(1e-9)).min(1.0))
+        percent((self.timing.time_lost.seconds / self.timing.seconds.max(1e-9)).min(1.0))
     }
 
     pub(super) fn losses(&self) -> [(f64, &'static str); 3] {
-        let lost = &self.pace.time_lost;
+        let lost = &self.timing.time_lost;
         [
             (lost.uneven_seconds, "waiting for the slowest rank"),
             (lost.waiting_seconds, "waiting for data on the typical rank"),
@@ -75,7 +75,7 @@ impl Report {
     }
 }
 
-impl Straggler {
+impl StragglerRow {
     /// Its kind, its cause, how slow it was, what that lost, and when.
     pub(super) fn words(&self) -> [String; 5] {
         let (from, to) = (self.from, self.to);
@@ -108,7 +108,7 @@ impl Percentile {
     }
 }
 
-impl Slow {
+impl SlowObject {
     pub(super) fn took(&self) -> String {
         at_least(self.at_least, self.seconds)
     }
@@ -149,18 +149,18 @@ fn list(f: &mut fmt::Formatter<'_>, lines: impl ExactSizeIterator<Item = String>
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pace = &self.pace;
+        let timing = &self.timing;
         write!(f, "{}\n\n{}", self.extent(), self.verdict())?;
-        let straggler = |found: &Straggler| {
+        let straggler = |found: &StragglerRow| {
             let [kind, cause, slower, lost, when] = found.words();
             format!("rank {}: {kind}, {cause}; {slower}, {when}; lost {lost}", found.rank)
         };
-        list(f, pace.stragglers.iter().map(straggler))?;
-        if let (Some(cv), Some(peak)) = (pace.cv, pace.peak_cv) {
+        list(f, timing.stragglers.iter().map(straggler))?;
+        if let (Some(cv), Some(peak)) = (timing.cv, timing.peak_cv) {
             write!(f, "\nCoefficient of variation across ranks: {cv:.2}, and {peak:.2} at worst")?;
         }
-        if pace.steps > 0 {
-            write!(f, "\n\nTime lost: {} ({})", time(pace.time_lost.seconds), self.lost_share())?;
+        if timing.steps > 0 {
+            write!(f, "\n\nTime lost: {} ({})", time(timing.time_lost.seconds), self.lost_share())?;
             list(f, self.losses().iter().map(|(lost, how)| format!("{:>9}  {how}", time(*lost))))?;
         }
         write!(f, "\n\n{}", self.hedging())?;
@@ -177,7 +177,7 @@ impl fmt::Display for Report {
         }
         if !self.slowest_objects.is_empty() {
             write!(f, "\n\nSlowest objects")?;
-            let line = |slow: &Slow| {
+            let line = |slow: &SlowObject| {
                 format!("{:>9}  {} (rank {})", slow.took(), name(&slow.key), slow.rank)
             };
             list(f, self.slowest_objects.iter().take(5).map(line))?;

@@ -310,9 +310,9 @@ fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options)
     messages.sort();
     messages.dedup();
     messages.iter().for_each(output::error);
-    let is_the_calls_fault =
+    let is_usage_error =
         opened.is_empty() && flush.store.is_some() && errors[0].kind() == ErrorKind::InvalidInput;
-    Err(Failure::silent(if is_the_calls_fault { 2 } else { 1 }))
+    Err(Failure::silent(if is_usage_error { 2 } else { 1 }))
 }
 
 fn discard(checkpoints: &Checkpoints, name: &str, options: &Options) -> Outcome {

@@ -93,7 +93,7 @@ pub struct Arguments {
 struct Deadline(Option<Duration>);
 
 #[derive(serde::Serialize)]
-struct Report {
+struct EpochReport {
     epoch: u64,
     #[serde(flatten)]
     stats: Stats,
@@ -111,7 +111,7 @@ struct Run {
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let samples_on_stdout = arguments.samples.as_deref() == Some(Path::new("-"));
     if samples_on_stdout && options.json {
-        return Err(Failure::wrong_call(
+        return Err(Failure::usage(
             "--samples - and --json both need standard output; give --samples a file",
         ));
     }
@@ -120,7 +120,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if let Some(path) = (1..files.len())
         .find_map(|at| files[at].as_ref().filter(|_| files[..at].contains(&files[at])))
     {
-        return Err(Failure::wrong_call(format_args!(
+        return Err(Failure::usage(format_args!(
             "{} is named for two purposes; give --samples, --state, --ledger and --replay a file each",
             path.display()
         )));
@@ -132,7 +132,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if let Some(other) =
         resumed.as_ref().map(LoaderState::rank).filter(|&other| other != rank && shard.is_some())
     {
-        return Err(Failure::wrong_call(format_args!(
+        return Err(Failure::usage(format_args!(
             "the file of --state is rank {other}'s, and this is rank {rank}; put {{rank}} in its name"
         )));
     }
@@ -202,7 +202,7 @@ impl Arguments {
         }
         let first = self.epoch.or(recorded.first().copied()).unwrap_or(0);
         let end = first.checked_add(self.epochs.unwrap_or(1)).ok_or_else(|| {
-            Failure::wrong_call(format_args!("epoch {first} is too far on; start at a lower one"))
+            Failure::usage(format_args!("epoch {first} is too far on; start at a lower one"))
         })?;
         Ok(Box::new(first..end))
     }
@@ -210,7 +210,7 @@ impl Arguments {
 
 impl Run {
     /// `served` samples of this epoch went to an earlier run.
-    fn serve(&mut self, epoch: u64, served: u64, began: Instant) -> Outcome<Report> {
+    fn serve(&mut self, epoch: u64, served: u64, began: Instant) -> Outcome<EpochReport> {
         let bar = output::bar(format!("epoch {epoch}"), self.loader.samples(), "samples");
         bar.set_position(served);
         let mut accelerator = Accelerator::new(self.step, began);
@@ -236,7 +236,11 @@ impl Run {
         };
         let saved = self.save();
         ended?;
-        saved.map(|()| Report { epoch, stats: self.loader.stats(), timing: accelerator.timing() })
+        saved.map(|()| EpochReport {
+            epoch,
+            stats: self.loader.stats(),
+            timing: accelerator.timing(),
+        })
     }
 
     fn save(&mut self) -> Outcome {
@@ -244,7 +248,7 @@ impl Run {
     }
 }
 
-impl Report {
+impl EpochReport {
     fn summary(&self, step: Duration) -> String {
         let Self { epoch, stats, timing } = self;
         // Without a step there is nothing to keep busy.

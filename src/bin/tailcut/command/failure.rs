@@ -20,7 +20,7 @@ impl Failure {
         Self { status: 1, message: Some(message.to_string()) }
     }
 
-    pub fn wrong_call(message: impl Display) -> Self {
+    pub fn usage(message: impl Display) -> Self {
         Self { status: 2, ..Self::new(message) }
     }
 
@@ -41,7 +41,7 @@ impl Failure {
         }
     }
 
-    pub fn is_wrong_call(&self) -> bool {
+    pub fn is_usage(&self) -> bool {
         self.status == 2
     }
 
@@ -55,7 +55,7 @@ impl Failure {
 impl From<tailcut::Error> for Failure {
     fn from(error: tailcut::Error) -> Self {
         match error.kind() {
-            ErrorKind::InvalidInput => Self::wrong_call(error),
+            ErrorKind::InvalidInput => Self::usage(error),
             _ => Self::new(error),
         }
     }

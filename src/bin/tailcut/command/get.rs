@@ -50,7 +50,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     };
     let bytes = sample.field(&arguments.field).ok_or_else(|| {
         let names: Vec<_> = sample.values().map(|(name, _)| name).collect();
-        Failure::wrong_call(format_args!(
+        Failure::usage(format_args!(
             "{} has no field \"{}\"; its fields are: {}",
             sample.key(),
             arguments.field,
@@ -82,9 +82,7 @@ fn open(
         None => options.dataset(cache, samples),
     };
     match (opened, key) {
-        (Err(failure), Some(key))
-            if failure.is_wrong_call() && on_the_web && samples.keys.is_none() =>
-        {
+        (Err(failure), Some(key)) if failure.is_usage() && on_the_web && samples.keys.is_none() => {
             let open = |object: &str| {
                 options.open(
                     cache.dataset(&samples.dataset),

@@ -41,7 +41,7 @@ impl Job {
             }
             (None, None, None) => Ok(None),
             (None, Some(1), None) => Ok(Some((0, 1))),
-            _ => Err(Failure::wrong_call("--rank and --world-size go together; give both")),
+            _ => Err(Failure::usage("--rank and --world-size go together; give both")),
         }
     }
 

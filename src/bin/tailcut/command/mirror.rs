@@ -26,7 +26,7 @@ pub struct Arguments {
 }
 
 #[derive(serde::Serialize)]
-struct Report<'a> {
+struct MirrorReport<'a> {
     dataset: &'a str,
     #[serde(flatten)]
     mirrored: &'a Mirrored,
@@ -44,7 +44,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     };
     let refresh = data.mirror_to(Mirror::new(&arguments.store)).delete(arguments.delete);
     let mirrored = refresh.overwrite(arguments.overwrite).on_progress(progress).run()?;
-    let report = Report {
+    let report = MirrorReport {
         dataset: data.name(),
         mirrored: &mirrored,
         seconds: began.elapsed().as_secs_f64(),
@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     )))
 }
 
-impl Report<'_> {
+impl MirrorReport<'_> {
     fn summary(&self) -> String {
         let Mirrored { objects, unchanged, copied, bytes, deleted, failed, .. } = *self.mirrored;
         let mut text = format!(

@@ -13,7 +13,6 @@ mod evict;
 mod failure;
 mod fetch;
 mod get;
-mod heeding;
 mod index;
 mod job;
 mod ls;
@@ -24,6 +23,7 @@ mod recognised;
 mod report;
 mod serve;
 mod status;
+mod unused_options;
 mod usage;
 mod verify;
 mod warm;
@@ -41,7 +41,7 @@ use self::{failure::Outcome, options::Options};
 #[derive(Parser)]
 #[command(name = "tailcut", bin_name = "tailcut", version, max_term_width = 100)]
 #[command(after_help = "Sizes read as 500GiB or 1.5TB, times as 250ms, shares as 0.01% or 0.0001.")]
-struct Call {
+struct CommandLine {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
@@ -93,7 +93,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
-fn dispatch(Call { command, options }: Call) -> Outcome {
+fn dispatch(CommandLine { command, options }: CommandLine) -> Outcome {
     // A server inherits the variables of the rank that starts it, and must not take a rank's port.
     if !matches!(command, Command::Serve(_) | Command::Report(_) | Command::Completions(_)) {
         options.serve_metrics()?;
@@ -113,7 +113,7 @@ fn dispatch(Call { command, options }: Call) -> Outcome {
         Command::Evict(arguments) => evict::run(&arguments, &options),
         Command::Serve(arguments) => serve::run(&arguments, &options),
         Command::Checkpoint(arguments) => checkpoint::run(&arguments, &options),
-        Command::Completions(arguments) => completions::run(&arguments, &Call::command()),
+        Command::Completions(arguments) => completions::run(&arguments, &CommandLine::command()),
     }
 }
 

@@ -281,7 +281,7 @@ impl Samples {
             ))
         })?;
         parse_key_list(&bytes).map(Some).map_err(|cause| {
-            Failure::wrong_call(format_args!("cannot use the key list {name}: {cause}"))
+            Failure::usage(format_args!("cannot use the key list {name}: {cause}"))
         })
     }
 }

@@ -45,7 +45,7 @@ pub fn check_is_ours(path: &Path, start: &str, option: &str) -> Outcome {
     }
     match start.as_bytes().starts_with(&found) {
         true => Ok(()),
-        false => Err(Failure::wrong_call(format_args!(
+        false => Err(Failure::usage(format_args!(
             "{} holds something else, which would be lost; remove it, or give {option} another name",
             path.display()
         ))),

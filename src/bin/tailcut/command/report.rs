@@ -26,7 +26,7 @@ pub struct Arguments {
 pub fn run(Arguments { ledgers, html }: &Arguments, options: &Options) -> Outcome {
     // As after `--html ledgers/*`.
     if let Some(path) = html.as_ref().filter(|path| is_ledger(path)) {
-        return Err(Failure::wrong_call(format_args!(
+        return Err(Failure::usage(format_args!(
             "{} is a ledger, which the page would replace; give --html another name",
             path.display()
         )));

@@ -10,16 +10,19 @@ use clap::{
 
 use super::{
     failure::{Failure, Outcome},
-    heeding,
+    unused_options,
 };
 
-pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<Call> {
-    let mut command = Call::command().mut_args(adjust).mut_subcommands(|sub| sub.mut_args(adjust));
+pub fn parse<CommandLine: Parser>(
+    args: impl IntoIterator<Item = OsString>,
+) -> Outcome<CommandLine> {
+    let mut command =
+        CommandLine::command().mut_args(adjust).mut_subcommands(|sub| sub.mut_args(adjust));
     let matches = command.try_get_matches_from_mut(args);
     if let Ok(matches) = &matches {
-        heeding::check(matches)?;
+        unused_options::check(matches)?;
     }
-    matches.and_then(|matches| Call::from_arg_matches(&matches)).map_err(|error| {
+    matches.and_then(|matches| CommandLine::from_arg_matches(&matches)).map_err(|error| {
         match error.kind() {
             ErrorKind::DisplayHelp
             | ErrorKind::DisplayVersion
@@ -32,7 +35,7 @@ pub fn parse<Call: Parser>(args: impl IntoIterator<Item = OsString>) -> Outcome<
                 let _ = write!(std::io::stderr(), "{}", command.render_help());
                 Failure::silent(2)
             }
-            _ => Failure::wrong_call(explain(&error, &command)),
+            _ => Failure::usage(explain(&error, &command)),
         }
     })
 }

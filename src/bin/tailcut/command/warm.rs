@@ -30,7 +30,7 @@ pub struct Arguments {
 }
 
 #[derive(serde::Serialize)]
-struct Report<'a> {
+struct WarmReport<'a> {
     dataset: &'a str,
     /// The dataset, or the share of it.
     #[serde(skip)]
@@ -78,7 +78,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         let warmed = if arguments.check { data.residency() } else { data.warm_with(progress()) };
         (data.name().to_owned(), warmed?)
     };
-    let report = Report {
+    let report = WarmReport {
         dataset: data.name(),
         what,
         warmed: &warmed,
@@ -96,7 +96,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     report.judge(arguments.check).and(printed)
 }
 
-impl Report<'_> {
+impl WarmReport<'_> {
     fn summary(&self, check: bool) -> String {
         let Warmed { samples, resident, resident_bytes, fetched, failed, .. } = *self.warmed;
         let mut text = format!(

@@ -21,7 +21,7 @@ const CLASSES: u64 = 10;
 const MOST_BYTES: u64 = 128 << 20;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Data {
+pub struct DemoData {
     pub source: Arc<dyn Source>,
     /// Never empty, and sorted by key, so a sample's index is its place here.
     pub objects: Vec<Object>,
@@ -37,7 +37,7 @@ pub fn make(folder: &Path, samples: u64) -> io::Result<()> {
     })
 }
 
-impl Data {
+impl DemoData {
     /// Takes `most` samples or fewer, and lists no more than those.
     pub fn open(place: &OsStr, most: u64, options: &Options, runtime: &Runtime) -> Outcome<Self> {
         let source = Location::parse(&place.to_string_lossy())?.open(&Settings::default())?;
@@ -96,7 +96,7 @@ impl Data {
         let content = |sample: &tailcut::Sample| {
             sample.fields().map(|(_, bytes)| bytes).collect::<Vec<_>>().concat().into()
         };
-        let held = Held(
+        let held = InMemory(
             samples
                 .iter()
                 .map(|sample| (format!("{:08}", sample.index()), content(sample)))
@@ -135,9 +135,9 @@ impl Source for Indexed {
 }
 
 /// Samples in memory, and their dataset's name.
-struct Held(std::collections::BTreeMap<String, tailcut::Bytes>, String);
+struct InMemory(std::collections::BTreeMap<String, tailcut::Bytes>, String);
 
-impl Source for Held {
+impl Source for InMemory {
     fn name(&self) -> &str {
         &self.1
     }

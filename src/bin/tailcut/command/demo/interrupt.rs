@@ -10,13 +10,13 @@ const STATUS: u8 = 130;
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Puts the earlier handler back when it is dropped.
-pub struct Watch(libc::sigaction);
+pub struct InterruptGuard(libc::sigaction);
 
 extern "C" fn note(_: libc::c_int) {
     INTERRUPTED.store(true, Ordering::Relaxed);
 }
 
-impl Watch {
+impl InterruptGuard {
     pub fn start() -> Self {
         INTERRUPTED.store(false, Ordering::Relaxed);
         // SAFETY: all zeroes is a valid `sigaction`, and the handler only stores to an atomic.
@@ -31,7 +31,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for InterruptGuard {
     fn drop(&mut self) {
         // SAFETY: this is the action that the system reported to be in force before.
         unsafe { libc::sigaction(libc::SIGINT, &self.0, std::ptr::null_mut()) };

@@ -12,8 +12,8 @@ use tailcut::internal::{Random, one_line};
 use tokio::runtime::Runtime;
 
 use self::{
-    data::Data,
-    rows::{BATCH_SIZE, BATCHES_AHEAD, Course, HEDGE_BUDGET, MAX_REPLACE, RUNGS, Row, WINDOW},
+    data::DemoData,
+    rows::{BATCH_SIZE, BATCHES_AHEAD, Comparison, HEDGE_BUDGET, MAX_REPLACE, RUNGS, Row, WINDOW},
     stalls::{StallingStore, Stalls},
 };
 use super::{
@@ -42,7 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
-    let _watch = interrupt::Watch::start();
+    let _watch = interrupt::InterruptGuard::start();
     let scratch = tempfile::Builder::new().prefix("tailcut-demo-").tempdir();
     let scratch = scratch.map_err(|cause| no_scratch(&std::env::temp_dir(), cause))?;
     let runtime =
@@ -65,7 +65,7 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
         data::make(&made, SAMPLES).map_err(|cause| no_scratch(&made, cause))?;
     }
     let place = dataset.as_deref().unwrap_or(made.as_os_str());
-    let data = Arc::new(Data::open(place, SAMPLES, options, runtime)?);
+    let data = Arc::new(DemoData::open(place, SAMPLES, options, runtime)?);
     let samples = data.objects.len();
 
     let orders = [0, 1].map(|epoch| shuffled(samples, *seed, epoch));
@@ -89,8 +89,9 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
 
     let bar = output::bar("running", (samples * (RUNGS.len() + 2)) as u64, "samples");
     let capacity = data.bytes() * 2 + (64 << 20);
-    let course = Course { orders, step, engine: options.engine, capacity, scratch, bar: &bar };
-    let rows = race(&course, || StallingStore::new(data.clone(), stalls.clone()), runtime)?;
+    let comparison =
+        Comparison { orders, step, engine: options.engine, capacity, scratch, bar: &bar };
+    let rows = run_rows(&comparison, || StallingStore::new(data.clone(), stalls.clone()), runtime)?;
     bar.finish_and_clear();
     if !options.json {
         return output::print(table(&rows));
@@ -122,14 +123,15 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
 }
 
 /// The rows run side by side, since they do little but sleep. Each has a store of its own.
-fn race(
-    course: &Course<'_>,
+fn run_rows(
+    comparison: &Comparison<'_>,
     store: impl Fn() -> StallingStore + Sync,
     runtime: &Runtime,
 ) -> Outcome<Vec<Row>> {
     std::thread::scope(|scope| {
-        let rungs = RUNGS.each_ref().map(|rung| scope.spawn(|| course.climb(rung, &store())));
-        let mut rows = course.plain(&store(), runtime)?;
+        let rungs =
+            RUNGS.each_ref().map(|rung| scope.spawn(|| comparison.with_tailcut(rung, &store())));
+        let mut rows = comparison.plain(&store(), runtime)?;
         for rung in rungs {
             rows.extend(rung.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
@@ -146,7 +148,7 @@ fn shuffled(samples: usize, seed: u64, epoch: u64) -> Vec<u64> {
     order
 }
 
-fn introduction(name: Option<&str>, data: &Data, stalls: &Stalls, step: Duration) -> String {
+fn introduction(name: Option<&str>, data: &DemoData, stalls: &Stalls, step: Duration) -> String {
     let between = |range: &std::ops::Range<Duration>| {
         format!("{} to {}", setting(range.start), setting(range.end))
     };

@@ -56,7 +56,7 @@ pub struct Row {
 }
 
 /// What every row has in common.
-pub struct Course<'a> {
+pub struct Comparison<'a> {
     /// Of the first epoch and of the second.
     pub orders: [Vec<u64>; 2],
     pub step: Duration,
@@ -66,7 +66,7 @@ pub struct Course<'a> {
     pub bar: &'a ProgressBar,
 }
 
-impl Course<'_> {
+impl Comparison<'_> {
     /// A good conventional loader: every read of several batches at once, served in order.
     pub fn plain(&self, store: &StallingStore, runtime: &Runtime) -> Outcome<Vec<Row>> {
         let began = Instant::now();
@@ -90,7 +90,7 @@ impl Course<'_> {
     }
 
     /// The top rung goes on to a second epoch.
-    pub fn climb(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
+    pub fn with_tailcut(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
         let cache = Cache::builder(self.scratch.join(rung.name.replace("+ ", "cache-")))
             .capacity(self.capacity)
             .hedge_budget(rung.hedge_budget)

@@ -14,7 +14,7 @@ use futures::{
 };
 use tailcut::{Content, Object, Request, Result, Source, internal::Random};
 
-use super::data::Data;
+use super::data::DemoData;
 
 /// Stalls are drawn in parts of this many.
 const PARTS: u64 = 1 << 20;
@@ -60,13 +60,13 @@ struct Seen {
 /// Clones share their counts.
 #[derive(Clone)]
 pub struct StallingStore {
-    data: Arc<Data>,
+    data: Arc<DemoData>,
     stalls: Arc<Stalls>,
     seen: Arc<Mutex<Seen>>,
 }
 
 impl StallingStore {
-    pub fn new(data: Arc<Data>, stalls: Arc<Stalls>) -> Self {
+    pub fn new(data: Arc<DemoData>, stalls: Arc<Stalls>) -> Self {
         Self { data, stalls, seen: Arc::default() }
     }
 

@@ -6,9 +6,9 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AT_ONCE,
+    MAX_IN_FLIGHT,
     layout::{self, Attempt},
-    survey::{self, Named},
+    scan::{self, NameState},
 };
 use crate::{
     ErrorKind, Object, Result,
@@ -25,7 +25,7 @@ pub(super) struct OpenUpload {
     pub upload: String,
 }
 
-pub(super) struct Doomed<'a> {
+pub(super) struct Deletion<'a> {
     pub attempt: Attempt<'a>,
     /// The keys of its commit records, and of its marks.
     pub commits: Vec<String>,
@@ -33,8 +33,8 @@ pub(super) struct Doomed<'a> {
 }
 
 /// Each record goes after what it names, so that the next pruner can finish the work.
-pub(super) async fn remove(store: &Uploader, doomed: Doomed<'_>) -> Result<()> {
-    let Doomed { attempt, commits, marks } = doomed;
+pub(super) async fn remove(store: &Uploader, doomed: Deletion<'_>) -> Result<()> {
+    let Deletion { attempt, commits, marks } = doomed;
     store.delete(&commits).await?;
     let records = store.list(&attempt.records()).await?;
     let notes = abort_uploads(store, attempt, None, &records).await?;
@@ -50,12 +50,12 @@ pub(super) async fn remove(store: &Uploader, doomed: Doomed<'_>) -> Result<()> {
     };
     let (parts, begun) = (keys_of(layout::part_rank_of), keys_of(layout::begun_rank_of));
     let read = stream::iter([&begun[..], &parts].concat()).map(|list| async move {
-        match survey::record(store, &list.key, list.size).await {
+        match scan::record(store, &list.key, list.size).await {
             Err(error) if error.kind() == ErrorKind::Corrupt => Ok(None),
             read => read,
         }
     });
-    let mut lists = read.buffered(AT_ONCE).boxed();
+    let mut lists = read.buffered(MAX_IN_FLIGHT).boxed();
     while let Some(list) = lists.try_next().await? {
         let files = list.into_iter().flat_map(|list| list.files);
         named.extend(files.map(|file| (file.path, Some(file.size))));
@@ -65,7 +65,7 @@ pub(super) async fn remove(store: &Uploader, doomed: Doomed<'_>) -> Result<()> {
         is_temporary(path)
             || named.get(path).is_some_and(|said| said.is_none_or(|said| said == *size))
     };
-    let files = survey::stored_files(store, attempt).await?.into_iter().filter(is_own);
+    let files = scan::stored_files(store, attempt).await?.into_iter().filter(is_own);
     store.delete(&files.map(|(path, _)| attempt.file(&path)).collect::<Vec<_>>()).await?;
 
     let temporary = records.iter().map(|it| &it.key).filter(|key| is_temporary(key)).cloned();
@@ -76,7 +76,7 @@ pub(super) async fn remove(store: &Uploader, doomed: Doomed<'_>) -> Result<()> {
 }
 
 /// Deletes the marks that have outlived their attempts, as after a kill.
-pub(super) async fn remove_idle_marks(store: &Uploader, named: &Named) -> Result<()> {
+pub(super) async fn remove_idle_marks(store: &Uploader, named: &NameState) -> Result<()> {
     let ids = named.attempts.iter().chain(named.void_commits.iter().flat_map(|(_, id)| id));
     let starts: Vec<_> = ids.map(|id| Attempt { name: &named.name, id }.marks()).collect();
     let idle = named.marks.iter().filter(|key| !starts.iter().any(|start| key.starts_with(start)));
@@ -109,6 +109,6 @@ pub(super) async fn abort_uploads(
     };
     let keys: Vec<_> = notes.map(|note| note.key.clone()).collect();
     let aborted: Result<Vec<_>> =
-        stream::iter(keys).map(abort).buffered(AT_ONCE).try_collect().boxed().await;
+        stream::iter(keys).map(abort).buffered(MAX_IN_FLIGHT).try_collect().boxed().await;
     Ok(aborted?.into_iter().flatten().collect())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    AT_ONCE,
+    MAX_IN_FLIGHT,
     layout::{self, Attempt},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// How often a look is repeated because the store changed under it.
-pub(super) const LOOKS: usize = 16;
+pub(super) const MAX_RESCANS: usize = 16;
 
 /// One commit of a name.
 #[derive(Debug, Clone)]
@@ -47,7 +47,7 @@ impl Commit {
 
 /// What the store holds under one name.
 #[derive(Debug)]
-pub(super) struct Named {
+pub(super) struct NameState {
     pub name: String,
     /// Those that count, in the order of saving. The last one stands.
     commits: Vec<Commit>,
@@ -60,8 +60,8 @@ pub(super) struct Named {
     pub marks: Vec<String>,
 }
 
-impl Named {
-    pub fn standing(&self) -> Option<&Commit> {
+impl NameState {
+    pub fn current(&self) -> Option<&Commit> {
         self.commits.last()
     }
 
@@ -90,10 +90,10 @@ impl Named {
 
     pub fn judge(&self, head: &Head) -> Verdict {
         // Whose a damaged commit is can only be guessed, so it holds the name and nothing more.
-        let is_damaged = self.standing().is_some_and(|commit| commit.summary.is_err());
-        let standing = self.standing().filter(|_| !is_damaged).map(Commit::save);
+        let is_damaged = self.current().is_some_and(|commit| commit.summary.is_err());
+        let current = self.current().filter(|_| !is_damaged).map(Commit::save);
         let save = Save { order: head.order, said: head.order, attempt: &head.attempt };
-        match retention::judge(save, head.overwrite, standing) {
+        match retention::judge(save, head.overwrite, current) {
             Verdict::Open if is_damaged && !head.overwrite => Verdict::Taken,
             verdict => verdict,
         }
@@ -101,15 +101,15 @@ impl Named {
 }
 
 #[derive(Debug)]
-pub(super) struct Survey {
-    pub names: BTreeMap<String, Named>,
+pub(super) struct StoreScan {
+    pub names: BTreeMap<String, NameState>,
 }
 
-impl Survey {
+impl StoreScan {
     /// Oldest first, and a copy before its original.
     pub fn committed(&self) -> Vec<(&str, &Commit)> {
         let mut all: Vec<_> = (self.names.values())
-            .filter_map(|named| Some((named.name.as_str(), named.standing()?)))
+            .filter_map(|named| Some((named.name.as_str(), named.current()?)))
             .collect();
         all.sort_by_key(|&(name, commit)| {
             (commit.save(), commit.head().is_some_and(|head| head.name == name), name)
@@ -120,43 +120,43 @@ impl Survey {
 
 /// Every name that is `wanted`. One may be looked at just before its commit, and the one before it
 /// just after that has pruned it. So names without a commit are looked at until they stay the same.
-pub(super) async fn survey(store: &Uploader, wanted: impl Fn(&str) -> bool) -> Result<Survey> {
-    let mut names = BTreeMap::<String, Named>::new();
-    for _ in 0..LOOKS {
+pub(super) async fn scan(store: &Uploader, wanted: impl Fn(&str) -> bool) -> Result<StoreScan> {
+    let mut names = BTreeMap::<String, NameState>::new();
+    for _ in 0..MAX_RESCANS {
         let mut folders = store.children("").await?.folders;
         folders.retain(|name| {
             checkpoint::check_name(name).is_ok()
                 && wanted(name)
-                && names.get(name).is_none_or(|named| named.standing().is_none())
+                && names.get(name).is_none_or(|named| named.current().is_none())
         });
-        let found: Vec<Named> = stream::iter(folders)
+        let found: Vec<NameState> = stream::iter(folders)
             .map(|name| async move { look_up(store, &name).await })
-            .buffer_unordered(AT_ONCE)
+            .buffer_unordered(MAX_IN_FLIGHT)
             .try_collect()
             .await?;
         let is_settled = found.iter().all(|now| {
-            now.standing().is_some()
+            now.current().is_some()
                 || names.get(&now.name).is_some_and(|was| was.attempts == now.attempts)
         });
         names.extend(found.into_iter().map(|named| (named.name.clone(), named)));
         if is_settled {
-            return Ok(Survey { names });
+            return Ok(StoreScan { names });
         }
     }
-    let survey = Survey { names };
-    if survey.committed().is_empty() { Err(restless(store)) } else { Ok(survey) }
+    let scan = StoreScan { names };
+    if scan.committed().is_empty() { Err(changes_too_fast(store)) } else { Ok(scan) }
 }
 
 /// One name. Its records may have been written under another, and copied.
-pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<Named> {
-    'again: for _ in 0..LOOKS {
+pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<NameState> {
+    'again: for _ in 0..MAX_RESCANS {
         let found = store.children(&layout::records(name)).await?;
         let mut records: Vec<_> = (found.objects.iter())
             .filter_map(|object| Some((layout::generation_of(&object.key)?, object.size)))
             .collect();
         records.sort_unstable();
         let marks = found.objects.iter().filter(|object| layout::is_mark(&object.key));
-        let mut named = Named {
+        let mut named = NameState {
             name: name.to_owned(),
             commits: Vec::new(),
             void_commits: Vec::new(),
@@ -196,12 +196,12 @@ pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<Named> {
         }
         return Ok(named);
     }
-    Err(restless(store))
+    Err(changes_too_fast(store))
 }
 
 /// A commit may arrive after a pruner has taken its attempt for abandoned. The pruner leaves a mark
 /// until the attempt's records are gone, so only then must its files be looked for.
-async fn counts(store: &Uploader, named: &Named, commit: &Commit) -> Result<bool> {
+async fn counts(store: &Uploader, named: &NameState, commit: &Commit) -> Result<bool> {
     let Some(head) = commit.head() else { return Ok(true) };
     let attempt = Attempt { name: &named.name, id: &commit.attempt };
     if named.has(&attempt.pruned(&head.writer)) {
@@ -280,7 +280,7 @@ async fn summary(
 ) -> Result<Option<(u64, Option<u64>, Summary)>> {
     let start = store.read(key, (size > LONGEST_LINE).then_some(0..LONGEST_LINE)).await?;
     let Some(start) = start else { return Ok(None) };
-    let summary = Summary::parse(&start.bytes).map_err(|error| about(key, &error))?;
+    let summary = Summary::parse(&start.bytes).map_err(|error| bad_record(key, &error))?;
     let written = start.modified.and_then(|nanos| u64::try_from(nanos / 1000).ok());
     let order = clock::believed(summary.head.order, written.filter(|_| summary.version == 1));
     Ok(Some((order, written, summary)))
@@ -289,17 +289,17 @@ async fn summary(
 /// `size` is the one that was listed.
 pub(super) async fn record(store: &Uploader, key: &str, size: u64) -> Result<Option<Record>> {
     if size > LARGEST_RECORD {
-        return Err(about(key, &Error::corrupt("it is too large to be one")));
+        return Err(bad_record(key, &Error::corrupt("it is too large to be one")));
     }
     let bytes = store.get(key, None).await?;
-    bytes.map(|bytes| Record::parse(&bytes).map_err(|error| about(key, &error))).transpose()
+    bytes.map(|bytes| Record::parse(&bytes).map_err(|error| bad_record(key, &error))).transpose()
 }
 
-pub(super) fn about(key: &str, error: &Error) -> Error {
+pub(super) fn bad_record(key: &str, error: &Error) -> Error {
     Error::new(error.kind(), format_args!("the record {key} cannot be used: {error}"))
 }
 
-pub(super) fn restless(store: &Uploader) -> Error {
+pub(super) fn changes_too_fast(store: &Uploader) -> Error {
     Error::new(
         ErrorKind::Unavailable,
         format_args!(

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, num::NonZeroUsize};
 
 use lru::LruCache;
 
-use super::survey::Survey;
+use super::scan::StoreScan;
 use crate::{format::stored::checkpoint::Head, policy::retention::pattern};
 
 /// A save of a name that has been forgotten is refused later, by its upload.
@@ -13,7 +13,7 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 /// A save that this many more than `keep` have overtaken is taken for one that a rank gave up.
 const OVERTAKEN: u64 = 4;
 
-pub(super) struct Known {
+pub(super) struct SaveTracker {
     /// The newest order in the store, and the newest by this node's clock.
     pub newest: u64,
     pub newest_here: u64,
@@ -22,16 +22,16 @@ pub(super) struct Known {
     /// Names that are or may be committed.
     names: LruCache<String, ()>,
     /// This program's saves by name and attempt, each with its order on this node.
-    own: LruCache<(String, String), Own>,
+    own: LruCache<(String, String), OwnSave>,
 }
 
 #[derive(Clone, Copy)]
-struct Own {
+struct OwnSave {
     order: u64,
     world_size: u64,
 }
 
-impl Known {
+impl SaveTracker {
     pub fn new() -> Self {
         let (names, own) = (LruCache::sparse(REMEMBERED), LruCache::sparse(REMEMBERED));
         Self { newest: 0, newest_here: 0, offset: 0, names, own }
@@ -43,7 +43,7 @@ impl Known {
     }
 
     pub fn add_own(&mut self, head: &Head) {
-        let own = Own { order: head.order, world_size: head.world_size };
+        let own = OwnSave { order: head.order, world_size: head.world_size };
         self.own.put((head.name.clone(), head.attempt.clone()), own);
     }
 
@@ -57,20 +57,19 @@ impl Known {
     }
 
     /// Whether other ranks may still be sending their parts of a save of this program's.
-    pub fn is_under_way(&self, survey: &Survey, name: &str, attempt: &str, keep: u64) -> bool {
+    pub fn is_under_way(&self, scan: &StoreScan, name: &str, attempt: &str, keep: u64) -> bool {
         let newest = self.own.iter().next().map(|(_, own)| own.world_size);
         let own = self.own.peek(&(name.to_owned(), attempt.to_owned()));
         own.is_some_and(|own| own.world_size > 1 && newest == Some(own.world_size))
-            && self.saves_since(survey, name, attempt) < keep.saturating_add(OVERTAKEN)
+            && self.saves_since(scan, name, attempt) < keep.saturating_add(OVERTAKEN)
     }
 
     /// How many saves in its series this program made after this one, up to the last that stands.
-    fn saves_since(&self, survey: &Survey, name: &str, attempt: &str) -> u64 {
+    fn saves_since(&self, scan: &StoreScan, name: &str, attempt: &str) -> u64 {
         let stands = |name: &str, attempt: &str| {
-            survey
-                .names
+            scan.names
                 .get(name)
-                .and_then(|named| named.standing())
+                .and_then(|named| named.current())
                 .is_some_and(|it| it.attempt == attempt)
         };
         let (order, series) = (self.own(name, attempt), pattern(name));
@@ -80,11 +79,11 @@ impl Known {
     }
 
     /// How many later saves of this program's stand in the series of one of its saves.
-    pub fn successors(&self, survey: &Survey, name: &str, attempt: &str) -> u64 {
+    pub fn successors(&self, scan: &StoreScan, name: &str, attempt: &str) -> u64 {
         let Some(order) = self.own(name, attempt) else { return 0 };
-        let later = survey.names.values().filter(|named| {
+        let later = scan.names.values().filter(|named| {
             pattern(&named.name) == pattern(name)
-                && named.standing().and_then(|it| self.own(&named.name, &it.attempt)) > Some(order)
+                && named.current().and_then(|it| self.own(&named.name, &it.attempt)) > Some(order)
         });
         later.count() as u64
     }
@@ -93,14 +92,14 @@ impl Known {
     /// is committed, or by `keep`.
     pub fn has_replaced(
         &self,
-        survey: &Survey,
+        scan: &StoreScan,
         name: &str,
         attempt: &str,
         keep: Option<u64>,
     ) -> bool {
         let Some(order) = self.own(name, attempt) else { return false };
-        let standing = survey.names.get(name).and_then(|named| named.standing()?.head());
-        standing.is_some_and(|head| head.overwrite && self.own(name, &head.attempt) > Some(order))
-            || keep.is_some_and(|keep| self.successors(survey, name, attempt) >= keep)
+        let current = scan.names.get(name).and_then(|named| named.current()?.head());
+        current.is_some_and(|head| head.overwrite && self.own(name, &head.attempt) > Some(order))
+            || keep.is_some_and(|keep| self.successors(scan, name, attempt) >= keep)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::steps::{Layout, Place};
+use super::step_grid::{StepLayout, StepPosition};
 use crate::policy::{
     stragglers::{self, Cause, Kind},
     timeline::{Column, Timeline, median, spread, variation},
@@ -13,8 +13,8 @@ const PARTS: usize = 160;
 const BANDS: usize = 64;
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Pace {
-    pub stragglers: Vec<Straggler>,
+pub(super) struct StepStats {
+    pub stragglers: Vec<StragglerRow>,
     /// Of the longest rank, and how many of them are judged as one.
     pub steps: u64,
     pub resolution_steps: u64,
@@ -25,25 +25,25 @@ pub(super) struct Pace {
     pub cv: Option<f64>,
     pub peak_cv: Option<f64>,
     pub time_lost: TimeLost,
-    pub by_rank: Vec<Rank>,
+    pub by_rank: Vec<RankMeans>,
     #[serde(skip)]
-    pub parts: Vec<Part>,
+    pub parts: Vec<Interval>,
     /// Rows in a band.
     #[serde(skip)]
     pub band: usize,
     #[serde(skip)]
-    pub layout: Layout,
+    pub layout: StepLayout,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Straggler {
+pub(super) struct StragglerRow {
     pub rank: u64,
     pub kind: Kind,
     pub cause: Cause,
     pub slower: f64,
     pub lost_seconds: f64,
-    pub from: Place,
-    pub to: Place,
+    pub from: StepPosition,
+    pub to: StepPosition,
     #[serde(skip)]
     pub row: usize,
     #[serde(skip)]
@@ -64,7 +64,7 @@ pub(super) struct TimeLost {
 
 /// Means over a rank's steps.
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Rank {
+pub(super) struct RankMeans {
     pub rank: u64,
     pub steps: u64,
     pub iteration_seconds: f64,
@@ -75,7 +75,7 @@ pub(super) struct Rank {
 
 /// Means over a stretch of the run.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Part {
+pub(super) struct Interval {
     pub steps: std::ops::Range<u64>,
     pub iteration: f64,
     /// The own times of the typical rank and the slowest.
@@ -86,17 +86,17 @@ pub(super) struct Part {
     pub bands: Vec<Option<f64>>,
 }
 
-impl Pace {
-    pub fn of(timeline: &Timeline, layout: Layout) -> Self {
+impl StepStats {
+    pub fn of(timeline: &Timeline, layout: StepLayout) -> Self {
         let (grid, columns) = (&timeline.grid, &timeline.columns);
         let straggler = |found: stragglers::Straggler| {
             let [start, end] = [found.columns.start, found.columns.end]
                 .map(|column| layout.steps.min(column as u64 * grid.width));
             let place = |step| match layout.place(step) {
-                place if start == end => Place { step: 0, ..place },
+                place if start == end => StepPosition { step: 0, ..place },
                 place => place,
             };
-            Straggler {
+            StragglerRow {
                 rank: layout.ranks[found.row],
                 kind: found.kind,
                 cause: found.cause,
@@ -114,8 +114,9 @@ impl Pace {
         let starting_seconds = median(grid.starts.iter().copied());
         let first_steps = grid.first_steps.iter().copied().fold(0.0, f64::max);
         let waiting_seconds = total(|column| column.wait);
-        let by_rank: Vec<_> =
-            (0..grid.rows).filter_map(|row| Rank::of(timeline, row, layout.ranks[row])).collect();
+        let by_rank: Vec<_> = (0..grid.rows)
+            .filter_map(|row| RankMeans::of(timeline, row, layout.ranks[row]))
+            .collect();
         let longest = by_rank.iter().map(|rank| rank.iteration_seconds * rank.steps as f64);
         let stepping = longest.fold(total(|column| column.iteration), f64::max);
         // Ranks that do not wait for each other lose only what the last of them ends later.
@@ -145,7 +146,7 @@ impl Pace {
     }
 }
 
-impl Rank {
+impl RankMeans {
     fn of(timeline: &Timeline, row: usize, rank: u64) -> Option<Self> {
         let [mut steps, mut own_time, mut wait, mut busy, mut compute] = [0.0; 5];
         for (at, _, own) in timeline.row(row) {
@@ -167,7 +168,7 @@ impl Rank {
     }
 }
 
-fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Part> {
+fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Interval> {
     let grid = &timeline.grid;
     let each = grid.columns.div_ceil(PARTS).max(1);
     // Each rank's seconds and steps in each part.
@@ -187,7 +188,7 @@ fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Part> {
         let scale = spread(columns().map(Column::scale)).0.max(typical);
         let slowest = |band: &[(f64, f64)]| band.iter().filter_map(mean).reduce(f64::max);
         let [start, end] = [nth, nth + 1].map(|nth| steps.min((nth * each) as u64 * grid.width));
-        Part {
+        Interval {
             steps: start..end,
             iteration: spread(columns().map(|column| column.iteration)).0,
             typical,

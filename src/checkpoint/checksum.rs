@@ -20,11 +20,11 @@ const LAG: usize = 1024;
 
 /// The sum of a file that is being written from its start.
 #[derive(Default)]
-pub(super) struct Follower {
+pub(super) struct BackgroundHasher {
     thread: Option<(mpsc::SyncSender<u64>, JoinHandle<io::Result<Hash>>)>,
 }
 
-impl Follower {
+impl BackgroundHasher {
     /// The file now has `len` bytes, of which the last `added` are new.
     pub fn wrote(&mut self, file: &Arc<File>, len: u64, added: u64) {
         if len < INLINE {

@@ -17,7 +17,9 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::{AT_ONCE, Shared, drafting::unwritable, layout::Attempt, summing, survey};
+use super::{
+    MAX_IN_FLIGHT, StoreContext, checksum, draft_state::unwritable, layout::Attempt, scan,
+};
 use crate::{
     Error, ErrorKind, Result,
     download::{Scratch, folders_of, has_blake3, put_in_place},
@@ -33,11 +35,11 @@ const MAX_LOOKED_AT: usize = 250_000;
 /// How many of the store's newest checkpoints a file without a record is compared with.
 const MAX_COMPARED: usize = 32;
 /// How long another rank's turn at the folder is waited for.
-const PATIENCE: (u32, Duration) = (6000, Duration::from_millis(10));
+const LOCK_WAIT: (u32, Duration) = (6000, Duration::from_millis(10));
 
 /// The record of a file that was written here. Each field is a digest.
 #[derive(Serialize, Deserialize)]
-struct Mark {
+struct FileMark {
     store: String,
     save: String,
     /// So that a file which the user has moved is the user's.
@@ -47,21 +49,21 @@ struct Mark {
 }
 
 /// A file or a link in the folder.
-struct Present {
+struct ExistingFile {
     found: Metadata,
-    mark: Option<Mark>,
+    mark: Option<FileMark>,
 }
 
-pub(super) struct Destination {
+pub(super) struct RestoreTarget {
     /// Where the files are downloaded to, on the same disk.
     pub scratch: Arc<Scratch>,
-    survey: FolderSurvey,
+    restore: RestorePlan,
 }
 
-struct FolderSurvey {
+struct RestorePlan {
     folder: PathBuf,
     name: String,
-    /// As in a [`Mark`].
+    /// As in a [`FileMark`].
     store: String,
     save: String,
     /// All of the checkpoint's files, and the permissions of those that are wanted.
@@ -74,10 +76,10 @@ struct FolderSurvey {
     overwrite: bool,
 }
 
-impl Destination {
+impl RestoreTarget {
     /// Refuses the folder now, if it would be refused after the download.
     pub async fn prepare(
-        shared: &Arc<Shared>,
+        context: &Arc<StoreContext>,
         folder: &Path,
         attempt: Attempt<'_>,
         record: Record,
@@ -85,74 +87,79 @@ impl Destination {
         overwrite: bool,
     ) -> Result<Self> {
         let mode = |file: FileSum| async move {
-            let stored = shared.store.mode(&attempt.file(&file.path)).await?;
+            let stored = context.store.mode(&attempt.file(&file.path)).await?;
             Ok::<_, Error>((file.path, file.mode.unwrap_or(0o666) & stored.unwrap_or(0o666)))
         };
-        let survey = FolderSurvey {
+        let restore = RestorePlan {
             folder: std::path::absolute(folder).map_err(|error| {
                 Error::invalid(format_args!("\"{}\" cannot be a folder: {error}", folder.display()))
             })?,
             name: attempt.name.to_owned(),
-            store: shared.digest(),
+            store: context.digest(),
             save: digest(&[&record.head.attempt, &record.head.order.to_string()]),
-            wanted: stream::iter(wanted.to_vec()).map(mode).buffered(AT_ONCE).try_collect().await?,
+            wanted: stream::iter(wanted.to_vec())
+                .map(mode)
+                .buffered(MAX_IN_FLIGHT)
+                .try_collect()
+                .await?,
             files: record.files.into_iter().map(|file| (file.path.clone(), file)).collect(),
             others: BTreeMap::new(),
             compared: BTreeMap::new(),
             overwrite,
         };
-        let store = shared.location.as_path().map(Path::to_owned);
-        let look =
-            move || survey.check_is_outside(store.as_deref()).map(|()| (survey.present(), survey));
-        let (present, mut survey) = unblock(look).await??;
+        let store = context.location.as_path().map(Path::to_owned);
+        let look = move || {
+            restore.check_is_outside(store.as_deref()).map(|()| (restore.present(), restore))
+        };
+        let (present, mut restore) = unblock(look).await??;
         let is_doubtful =
-            |it: &Present| it.mark.as_ref().is_none_or(|mark| mark.stamp != stamp(&it.found));
+            |it: &ExistingFile| it.mark.as_ref().is_none_or(|mark| mark.stamp != stamp(&it.found));
         let doubtful = present.iter().filter(|(_, it)| is_doubtful(it));
-        survey.others =
-            files_of_others(shared, attempt, doubtful.map(|(path, _)| path.as_str()).collect())
+        restore.others =
+            files_of_others(context, attempt, doubtful.map(|(path, _)| path.as_str()).collect())
                 .await?;
-        let plan = move || survey.plan(&present).map(|_| (survey.folder.exists(), survey));
-        let (exists, survey) = unblock(plan).await??;
-        let beside = survey.folder.parent().filter(|_| !exists);
-        Ok(Self { scratch: Scratch::within(beside.unwrap_or(&survey.folder)).await?, survey })
+        let plan = move || restore.plan(&present).map(|_| (restore.folder.exists(), restore));
+        let (exists, restore) = unblock(plan).await??;
+        let beside = restore.folder.parent().filter(|_| !exists);
+        Ok(Self { scratch: Scratch::within(beside.unwrap_or(&restore.folder)).await?, restore })
     }
 
     /// A new folder appears whole. In one that exists, all of the old goes before any of the new
     /// comes. Small files, such as an index, go first and come last, so that a kill leaves nothing
     /// that loads. This blocks.
     pub fn install(self) -> Result<()> {
-        let Self { scratch, mut survey } = self;
+        let Self { scratch, mut restore } = self;
         let from = scratch.files();
-        for (path, &mode) in &survey.wanted {
-            survey
+        for (path, &mode) in &restore.wanted {
+            restore
                 .finish(&from.join(path), path, mode)
-                .map_err(|error| unwritable(&survey.folder.join(path), &error))?;
+                .map_err(|error| unwritable(&restore.folder.join(path), &error))?;
         }
-        let folder = survey.folder.clone();
+        let folder = restore.folder.clone();
         if folder.symlink_metadata().is_err() && fs::rename(&from, &folder).is_ok() {
             return Ok(());
         }
         fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
-        let _turn = (0..PATIENCE.0).find_map(|_| {
+        let _turn = (0..LOCK_WAIT.0).find_map(|_| {
             FolderLock::exclusive(&folder).transpose().or_else(|| {
-                std::thread::sleep(PATIENCE.1);
+                std::thread::sleep(LOCK_WAIT.1);
                 None
             })
         });
-        let present = survey.present();
-        let mut old = survey.plan(&present)?;
+        let present = restore.present();
+        let mut old = restore.plan(&present)?;
         old.sort_by_key(|path| present[path].found.len());
         for path in old {
             removal::remove(&folder, &path)
                 .map_err(|error| unwritable(&folder.join(&path), &error))?;
         }
-        let mut new: Vec<_> = survey.wanted.keys().collect();
-        new.sort_by_key(|&path| std::cmp::Reverse(survey.files[path].size));
+        let mut new: Vec<_> = restore.wanted.keys().collect();
+        new.sort_by_key(|&path| std::cmp::Reverse(restore.files[path].size));
         new.into_iter().try_for_each(|path| put_in_place(&from.join(path), &folder, path))
     }
 }
 
-impl FolderSurvey {
+impl RestorePlan {
     fn check_is_outside(&self, store: Option<&Path>) -> Result<()> {
         let real =
             self.folder.ancestors().find_map(|up| up.canonicalize().ok()).unwrap_or_default();
@@ -169,7 +176,7 @@ impl FolderSurvey {
     }
 
     /// The files and links in the folder. No link is followed.
-    fn present(&self) -> BTreeMap<String, Present> {
+    fn present(&self) -> BTreeMap<String, ExistingFile> {
         let (mut paths, mut folders) = (BTreeSet::new(), VecDeque::from([String::new()]));
         let mut budget = 0..MAX_LOOKED_AT;
         while let Some(folder) = folders.pop_front().filter(|_| !budget.is_empty()) {
@@ -189,15 +196,15 @@ impl FolderSurvey {
             let (whole, mut line) = (self.folder.join(&path), [0; 256]);
             let found = whole.symlink_metadata().ok().filter(|found| !found.is_dir())?;
             let length = rustix::fs::lgetxattr(&whole, ATTRIBUTE, &mut line).unwrap_or(0);
-            let mark = checkpoint::unseal::<Mark>(&line[..length]).ok();
+            let mark = checkpoint::unseal::<FileMark>(&line[..length]).ok();
             let mark = mark.filter(|mark| mark.path == digest(&[&path]));
-            Some((path, Present { found, mark }))
+            Some((path, ExistingFile { found, mark }))
         };
         paths.into_iter().filter_map(look).collect()
     }
 
     /// The files that must go, or why the checkpoint cannot be written here.
-    fn plan(&mut self, present: &BTreeMap<String, Present>) -> Result<Vec<String>> {
+    fn plan(&mut self, present: &BTreeMap<String, ExistingFile>) -> Result<Vec<String>> {
         let folders: BTreeSet<_> =
             self.wanted.keys().flat_map(|path| folders_of(path)).map(str::to_owned).collect();
         // Another store's checkpoint may be meant to lie beside this one, unless they share a path.
@@ -260,7 +267,7 @@ impl FolderSurvey {
     }
 
     /// Tells a file by its bytes.
-    fn compare(&mut self, path: &str, it: &Present) -> FileOrigin {
+    fn compare(&mut self, path: &str, it: &ExistingFile) -> FileOrigin {
         let whole = self.folder.join(path);
         let is =
             |file: &FileSum| it.found.is_file() && has_blake3(&whole, file.size, file.blake3.0);
@@ -273,7 +280,7 @@ impl FolderSurvey {
                 .filter(|file| file.size == it.found.len())
                 .map(|file| file.blake3.0)
                 .collect();
-            let sum = || summing::sum(&fs::File::open(&whole).ok()?, it.found.len()).ok();
+            let sum = || checksum::sum(&fs::File::open(&whole).ok()?, it.found.len()).ok();
             match it.found.is_file()
                 && !sums.is_empty()
                 && sum().is_some_and(|sum| sums.contains(&sum))
@@ -295,7 +302,7 @@ impl FolderSurvey {
     /// Gives a downloaded file its mark and its permissions.
     fn finish(&self, file: &Path, path: &str, mode: u32) -> io::Result<()> {
         let found = file.metadata()?;
-        let mark = Mark {
+        let mark = FileMark {
             store: self.store.clone(),
             save: self.save.clone(),
             path: digest(&[path]),
@@ -326,7 +333,7 @@ fn stamp(found: &Metadata) -> String {
 
 /// What the newest checkpoints in the store, other than `attempt`, have under these paths.
 async fn files_of_others(
-    shared: &Shared,
+    context: &StoreContext,
     attempt: Attempt<'_>,
     paths: BTreeSet<&str>,
 ) -> Result<BTreeMap<String, Vec<FileSum>>> {
@@ -334,11 +341,11 @@ async fn files_of_others(
     if paths.is_empty() {
         return Ok(others);
     }
-    let survey = shared.survey().await?;
-    let mut commits = survey.committed();
+    let scan = context.scan().await?;
+    let mut commits = scan.committed();
     commits.retain(|(name, _)| *name != attempt.name);
     for (_, commit) in commits.split_off(commits.len().saturating_sub(MAX_COMPARED)) {
-        let record = match survey::record(&shared.store, &commit.key, commit.size).await {
+        let record = match scan::record(&context.store, &commit.key, commit.size).await {
             Err(error) if error.kind() == ErrorKind::Corrupt => None,
             read => read?,
         };

@@ -35,24 +35,24 @@ struct Passes(BTreeMap<(u64, u64, bool), VecDeque<(u64, PassId)>>);
 
 /// The first reading.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct StepCounter {
     passes: Passes,
     /// When each began, and its steps.
     lengths: BTreeMap<PassId, (u64, u64)>,
 }
 
 /// The second reading.
-pub(super) struct Filling {
+pub(super) struct GridFiller {
     passes: Passes,
     /// Where each pass starts among the job's steps, and how many it has there.
     places: BTreeMap<PassId, (u64, u64)>,
-    pub layout: Layout,
+    pub layout: StepLayout,
     pub grid: Grid,
 }
 
 /// A pass's first step waits for the loader to start, and has no place among these steps.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Layout {
+pub(super) struct StepLayout {
     /// The rank of each row.
     pub ranks: Vec<u64>,
     /// Each pass's first step here, and its epoch.
@@ -61,7 +61,7 @@ pub(super) struct Layout {
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]
-pub(super) struct Place {
+pub(super) struct StepPosition {
     pub epoch: u64,
     /// From where the epoch was begun or resumed.
     pub step: u64,
@@ -86,7 +86,7 @@ impl Passes {
     }
 }
 
-impl Survey {
+impl StepCounter {
     pub fn add(&mut self, steps: &Steps) {
         let id = self.passes.id(&steps.pass);
         let (began, count) = self.lengths.entry(id).or_insert((u64::MAX, 0));
@@ -94,7 +94,7 @@ impl Survey {
         *count = steps.first.saturating_add(steps.wait_us.len() as u64).clamp(*count, MAX_STEPS);
     }
 
-    pub fn lay_out(self) -> Filling {
+    pub fn lay_out(self) -> GridFiller {
         // Evaluation has no all-reduce and a pace of its own, so it counts only where it is all.
         let eval = self.lengths.keys().all(|id| id.eval);
         let mut passes: Vec<_> =
@@ -102,7 +102,7 @@ impl Survey {
         passes.sort_by_key(|&(_, (began, _))| began);
         let ranks = self.passes.0.keys().filter(|key| key.2 == eval).map(|key| key.0);
         let (mut layout, mut places) =
-            (Layout { ranks: ranks.collect(), ..Layout::default() }, BTreeMap::new());
+            (StepLayout { ranks: ranks.collect(), ..StepLayout::default() }, BTreeMap::new());
         layout.ranks.dedup();
         for (id, (_, count)) in passes {
             places.insert(id, (layout.steps, count.saturating_sub(1)));
@@ -112,11 +112,11 @@ impl Survey {
         let most = (MAX_CELLS / layout.ranks.len().max(1)).clamp(1, MAX_COLUMNS);
         let width = layout.steps.div_ceil(most as u64).max(1);
         let grid = Grid::new(layout.ranks.len(), layout.steps.div_ceil(width) as usize, width);
-        Filling { passes: Passes::default(), places, layout, grid }
+        GridFiller { passes: Passes::default(), places, layout, grid }
     }
 }
 
-impl Filling {
+impl GridFiller {
     /// Passes over what a running job has written since the first reading.
     pub fn add(&mut self, steps: &Steps) {
         let place = self.places.get(&self.passes.id(&steps.pass));
@@ -139,11 +139,11 @@ impl Filling {
     }
 }
 
-impl Layout {
-    pub fn place(&self, step: u64) -> Place {
+impl StepLayout {
+    pub fn place(&self, step: u64) -> StepPosition {
         let step = step.min(self.steps.saturating_sub(1));
         let passes = &self.passes[..self.passes.partition_point(|&(start, _)| start <= step)];
         let (start, epoch) = passes.last().copied().unwrap_or_default();
-        Place { epoch, step: step - start + 1 }
+        StepPosition { epoch, step: step - start + 1 }
     }
 }

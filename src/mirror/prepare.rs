@@ -29,7 +29,7 @@ pub(super) fn resolve(location: Location) -> Result<Location> {
 
 /// The mirror's record, which is an empty one if it had none. A store without one may hold none of
 /// the keys of `protected`, since it could be the real primary.
-pub(super) async fn claim(
+pub(super) async fn check_and_mark(
     primary: &StoreClient,
     mirror: &StoreClient,
     uploader: &Uploader,

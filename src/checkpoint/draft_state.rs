@@ -12,17 +12,16 @@ use std::{
 };
 
 use super::{
-    Shared,
+    StoreContext,
     area::{StagingSlot, make_folder, sync_folder},
     claim::Claim,
-    commit,
-    deleting::{self, Doomed},
+    commit, conflict,
+    delete::{self, Deletion},
     layout::Attempt,
-    order::{self, Began},
-    refusal, sender,
-    staged::{self, StagedPart, Target},
-    survey,
-    waiting::{Interrupt, TICK, wait_for},
+    order::{self, SaveStart},
+    scan, sender,
+    staged::{self, StagedPart, UploadTarget},
+    threads::{Interrupt, TICK, wait_for},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -41,11 +40,11 @@ pub(super) const MAX_FILES: usize = 100_000;
 const SLOT_COST: u64 = 64 << 10;
 pub(super) const FILE_COST: u64 = 8 << 10;
 /// Room is asked for a quarter ahead, within these bounds, so that asking is rare.
-const STEP: (u64, u64) = (256 << 10, 64 << 20);
+const RESERVE_AHEAD: (u64, u64) = (256 << 10, 64 << 20);
 /// An uploader has no claim for a moment between two parts, so it is looked for this often.
-const LOOKS_FOR_AN_UPLOADER: u32 = 4;
+const MAX_IDLE_POLLS: u32 = 4;
 /// How long giving up may spend on deleting what went straight to the store. Pruning does the rest.
-const CLEARING: Duration = Duration::from_secs(5);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a draft is when [`stage`](super::Draft::stage) returns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,29 +56,29 @@ pub enum Saved {
     Uploaded,
 }
 
-pub(super) struct Drafting {
-    pub shared: Arc<Shared>,
+pub(super) struct DraftState {
+    pub context: Arc<StoreContext>,
     pub head: Head,
-    began: Began,
+    began: SaveStart,
     /// The slot's folder, unless there is no disk.
     pub folder: Option<PathBuf>,
     interrupt: Option<Interrupt>,
-    space: Mutex<Space>,
-    state: Mutex<State>,
+    space: Mutex<Reservation>,
+    state: Mutex<DraftFiles>,
     /// Whether new bytes go straight to the store, which has been told of the attempt.
     direct: AtomicBool,
     ended: AtomicBool,
     process: u32,
 }
 
-struct Space {
+struct Reservation {
     slot: Option<(StagingSlot, Claim)>,
     used: u64,
     reserved: u64,
 }
 
 #[derive(Default)]
-struct State {
+struct DraftFiles {
     paths: Paths,
     files: Vec<FileSum>,
     /// What the attempt's folder in the store held when files began to go straight there.
@@ -88,16 +87,16 @@ struct State {
     failure: Option<Error>,
 }
 
-impl Drafting {
+impl DraftState {
     pub fn begin(
-        shared: Arc<Shared>,
+        context: Arc<StoreContext>,
         head: Head,
-        began: Began,
+        began: SaveStart,
         interrupt: Option<Interrupt>,
     ) -> Result<Self> {
-        let slot = shared.area.create(&shared.prefix, &head, &shared.label(&head.name))?;
+        let slot = context.area.create(&context.prefix, &head, &context.label(&head.name))?;
         let folder = slot.as_ref().map(|slot| slot.path().to_owned());
-        let slot = slot.map(|slot| match furnish(&slot) {
+        let slot = slot.map(|slot| match claim_new_slot(&slot) {
             Ok(claim) => Ok((slot, claim)),
             Err(error) => {
                 let error = unwritable(slot.path(), &error);
@@ -106,8 +105,12 @@ impl Drafting {
             }
         });
         Ok(Self {
-            space: Mutex::new(Space { slot: slot.transpose()?, used: SLOT_COST, reserved: 0 }),
-            shared,
+            space: Mutex::new(Reservation {
+                slot: slot.transpose()?,
+                used: SLOT_COST,
+                reserved: 0,
+            }),
+            context,
             head,
             began,
             folder,
@@ -164,7 +167,7 @@ impl Drafting {
     /// Refuses to send a file straight to the store over one that is there.
     pub fn check_is_free(&self, path: &str) -> Result<()> {
         match self.state.locked().in_store.contains(path) {
-            true => Err(refusal::file_is_there(&self.shared.store, &self.head, path)),
+            true => Err(conflict::file_is_there(&self.context.store, &self.head, path)),
             false => Ok(()),
         }
     }
@@ -204,23 +207,24 @@ impl Drafting {
 
     /// Samples are evicted first, then earlier uploads are waited for. `None` if that is not enough.
     fn reserve(&self, slot: &StagingSlot, needed: u64, written: u64) -> Result<Option<u64>> {
-        let preferred = needed.saturating_add((written / 4).clamp(STEP.0, STEP.1));
+        let preferred =
+            needed.saturating_add((written / 4).clamp(RESERVE_AHEAD.0, RESERVE_AHEAD.1));
         if matches!(slot.reserve(preferred, written)?, Room::Granted) {
             return Ok(Some(preferred));
         }
-        let (shared, mut idle, mut said) = (&self.shared, 0, false);
+        let (context, mut idle, mut warned) = (&self.context, 0, false);
         loop {
             match slot.reserve(needed, written)? {
                 Room::Granted => return Ok(Some(needed)),
                 Room::Never => return Ok(None),
-                Room::Later if idle == LOOKS_FOR_AN_UPLOADER => return Ok(None),
+                Room::Later if idle == MAX_IDLE_POLLS => return Ok(None),
                 Room::Later => {}
             }
-            staged::drop_copies(&shared.area);
+            staged::drop_copies(&context.area);
             // Drafts do not count: ranks that wait for each other's room would wait for ever.
-            let uploading = staged::sweep(&shared.area) || shared.queue.is_hopeful();
+            let uploading = staged::sweep(&context.area) || context.queue.can_progress();
             idle = if uploading { 0 } else { idle + 1 };
-            if uploading && !std::mem::replace(&mut said, true) {
+            if uploading && !std::mem::replace(&mut warned, true) {
                 tracing::warn!(
                     "checkpoint {} waits for earlier uploads to free staging space",
                     self.head.name
@@ -234,7 +238,7 @@ impl Drafting {
     }
 
     fn go_direct(&self) -> Result<()> {
-        let (store, head) = (&*self.shared.store, &self.head);
+        let (store, head) = (&*self.context.store, &self.head);
         if self.folder.is_some() {
             tracing::warn!(
                 "checkpoint {} does not fit in the staging space, and goes straight to {}",
@@ -243,12 +247,12 @@ impl Drafting {
             );
         }
         let there = self.wait(async {
-            refusal::check_links(store, Attempt::of(head)).await?;
-            let head = order::in_store(&self.shared, head, &self.began).await?;
-            if refusal::judge(store, &head, &survey::look_up(store, &head.name).await?)? {
-                return Err(refusal::attempt_is_used(&head));
+            conflict::check_links(store, Attempt::of(head)).await?;
+            let head = order::in_store(&self.context, head, &self.began).await?;
+            if conflict::judge(store, &head, &scan::look_up(store, &head.name).await?)? {
+                return Err(conflict::attempt_is_used(&head));
             }
-            let there = survey::stored_files(store, Attempt::of(&head)).await?;
+            let there = scan::stored_files(store, Attempt::of(&head)).await?;
             commit::announce(store, &Record { head, files: Vec::new() }, false).await?;
             Ok(there)
         })?;
@@ -261,17 +265,17 @@ impl Drafting {
     pub fn stage(&self) -> Result<Saved> {
         self.check_open()?;
         let record = self.record()?;
-        let shared = &self.shared;
-        let target = Target {
-            url: shared.location.as_str().to_owned(),
-            store: shared.store.name().to_owned(),
+        let context = &self.context;
+        let target = UploadTarget {
+            url: context.location.as_str().to_owned(),
+            store: context.store.name().to_owned(),
             began: self.began.clone(),
         };
-        shared.known.locked().add_own(&self.head);
+        context.tracker.locked().add_own(&self.head);
         let Some(folder) = &self.folder else {
             self.ended.store(true, Ordering::Release);
             let part = StagedPart { target, record, staged: None, fresh: true };
-            return self.wait(sender::send(shared, part)).map(|()| Saved::Uploaded);
+            return self.wait(sender::send(context, part)).map(|()| Saved::Uploaded);
         };
         let files = folder.join(FILES);
         let above = record.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
@@ -290,12 +294,12 @@ impl Drafting {
         let part = StagedPart::stage(slot, target, record).map_err(|error| self.fail(&error))?;
         crate::sys::meters::STAGED.add(1);
         let sent =
-            self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(shared, part)));
+            self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(context, part)));
         drop(claim);
-        if shared.uploads
+        if context.uploads
             && sent.as_ref().is_none_or(|sent| sent.as_ref().is_err_and(|e| !sender::is_final(e)))
         {
-            shared.queue.add(id, Some(&self.head), true);
+            context.queue.add(id, Some(&self.head), true);
         }
         sent.map_or(Ok(Saved::Staged), |sent| sent.map(|()| Saved::Uploaded))
     }
@@ -319,7 +323,7 @@ impl Drafting {
     }
 
     /// Leaves nothing of a draft that was not staged.
-    pub fn give_up(&self) {
+    pub fn abort(&self) {
         if self.process != std::process::id() || self.ended.swap(true, Ordering::AcqRel) {
             return;
         }
@@ -327,25 +331,26 @@ impl Drafting {
             staged::discard(slot);
         }
         if self.direct.load(Ordering::Acquire) {
-            let (store, attempt) = (&*self.shared.store, Attempt::of(&self.head));
+            let (store, attempt) = (&*self.context.store, Attempt::of(&self.head));
             let clear = async {
                 if self.head.world_size == 1 {
-                    let doomed = Doomed { attempt, commits: Vec::new(), marks: Vec::new() };
-                    return deleting::remove(store, doomed).await;
+                    let doomed = Deletion { attempt, commits: Vec::new(), marks: Vec::new() };
+                    return delete::remove(store, doomed).await;
                 }
                 let records = store.list(&attempt.records()).await?;
-                deleting::abort_uploads(store, attempt, Some(self.head.rank), &records)
+                delete::abort_uploads(store, attempt, Some(self.head.rank), &records)
                     .await
                     .map(drop)
             };
-            let _ =
-                self.wait(async { tokio::time::timeout(CLEARING, clear).await.unwrap_or(Ok(())) });
+            let _ = self.wait(async {
+                tokio::time::timeout(CLEANUP_TIMEOUT, clear).await.unwrap_or(Ok(()))
+            });
         }
     }
 }
 
 /// Claims a new slot, and only then makes its folder of files.
-fn furnish(slot: &StagingSlot) -> io::Result<Claim> {
+fn claim_new_slot(slot: &StagingSlot) -> io::Result<Claim> {
     // Whoever sweeps the area holds each claim for a moment.
     for _ in 0..6000 {
         if let Some(claim) = Claim::take_for_long(slot)? {

@@ -2,7 +2,7 @@
 
 use super::{
     layout::Attempt,
-    survey::{self, Named},
+    scan::{self, NameState},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -17,8 +17,8 @@ fn taken(message: impl std::fmt::Display) -> Error {
 }
 
 /// Whether the save is committed already. Otherwise it may be.
-pub(super) fn judge(store: &Uploader, head: &Head, named: &Named) -> Result<bool> {
-    named.standing().and_then(|it| it.head()).map_or(Ok(()), |theirs| check_ranks(head, theirs))?;
+pub(super) fn judge(store: &Uploader, head: &Head, named: &NameState) -> Result<bool> {
+    named.current().and_then(|it| it.head()).map_or(Ok(()), |theirs| check_ranks(head, theirs))?;
     match named.judge(head) {
         Verdict::Open => Ok(false),
         Verdict::Committed => Ok(true),
@@ -49,7 +49,7 @@ pub(super) fn check_ranks(ours: &Head, theirs: &Head) -> Result<()> {
 
 /// Refuses a name or an attempt that is a link, since its files would land in another's folder.
 pub(super) async fn check_links(store: &Uploader, attempt: Attempt<'_>) -> Result<()> {
-    if survey::is_linked(store, attempt).await? {
+    if scan::is_linked(store, attempt).await? {
         return Err(taken(format_args!(
             "{}/{} is a link or holds one, and nothing is written through a link; remove it, or choose another name",
             store.name(),

@@ -10,12 +10,12 @@ use std::{
 
 use super::{
     area::make_folder,
-    drafting::{Drafting, FILE_COST, MAX_FILES, unwritable},
+    checksum::BackgroundHasher,
+    draft_state::{DraftState, FILE_COST, MAX_FILES, unwritable},
     file::{DraftFile, PIECE},
     layout,
     open_files::{FileId, OpenFiles, has_a_writer},
     staged::stamp,
-    summing::Follower,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -27,7 +27,7 @@ use crate::{
     sys::removal::remove_scratch,
 };
 
-struct Found {
+struct SourceFile {
     /// In the checkpoint.
     path: String,
     source: PathBuf,
@@ -39,17 +39,17 @@ struct Found {
 }
 
 /// Finds the files of a source. It follows links.
-struct Walk {
+struct SourceWalk {
     /// Folders that no source may hold, each with what it is.
     own: Vec<(PathBuf, &'static str)>,
     /// The folders on the way here, so that a loop ends.
     above: Vec<FileId>,
-    found: Vec<Found>,
+    found: Vec<SourceFile>,
 }
 
 /// Copies each file under its own name, and each folder's files under their paths within it.
-pub(super) fn add(draft: &Arc<Drafting>, sources: &[PathBuf]) -> Result<()> {
-    let mut walk = Walk::new(draft);
+pub(super) fn add(draft: &Arc<DraftState>, sources: &[PathBuf]) -> Result<()> {
+    let mut walk = SourceWalk::new(draft);
     for source in sources {
         let source = local_path(source)?;
         let path = if source.is_dir() { String::new() } else { name_of(&source)? };
@@ -66,11 +66,11 @@ pub(super) fn add(draft: &Arc<Drafting>, sources: &[PathBuf]) -> Result<()> {
 }
 
 /// Moves in what was written to the draft's own folder.
-pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
+pub(super) fn adopt(draft: &Arc<DraftState>) -> Result<()> {
     let Some(slot) = draft.folder.as_ref().filter(|slot| slot.join(INCOMING).exists()) else {
         return Ok(());
     };
-    let (incoming, mut walk) = (slot.join(INCOMING), Walk::new(draft));
+    let (incoming, mut walk) = (slot.join(INCOMING), SourceWalk::new(draft));
     // That this folder is private says nothing of who may read the checkpoint.
     for entry in fs::read_dir(&incoming).map_err(|error| unreadable(&incoming, &error))? {
         let source = entry.map_err(|error| unreadable(&incoming, &error))?.path();
@@ -103,23 +103,24 @@ pub(super) fn adopt(draft: &Arc<Drafting>) -> Result<()> {
     remove_scratch(&incoming).map_err(|error| unwritable(&incoming, &error))
 }
 
-fn still_open(file: &Found) -> Error {
+fn still_open(file: &SourceFile) -> Error {
     Error::invalid(format_args!(
         "{} is still open for writing, and may lack its last bytes; close it first",
         file.path
     ))
 }
 
-fn move_in(draft: &Drafting, found: &Found, path: &Path) -> Result<()> {
+fn move_in(draft: &DraftState, found: &SourceFile, path: &Path) -> Result<()> {
     draft.opened(&found.path)?;
     let moved = || {
         path.parent().map_or(Ok(()), make_folder)?;
-        let (file, mut follower) = (Arc::new(File::open(&found.source)?), Follower::default());
+        let (file, mut hasher) =
+            (Arc::new(File::open(&found.source)?), BackgroundHasher::default());
         file.set_permissions(Permissions::from_mode(0o400))?;
         fs::rename(&found.source, path)?;
-        follower.wrote(&file, found.size, 0);
+        hasher.wrote(&file, found.size, 0);
         file.sync_all()?;
-        follower.finish(&file, found.size)
+        hasher.finish(&file, found.size)
     };
     draft.closed(
         &found.path,
@@ -130,7 +131,7 @@ fn move_in(draft: &Drafting, found: &Found, path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn copy(draft: &Arc<Drafting>, found: &Found) -> Result<()> {
+fn copy(draft: &Arc<DraftState>, found: &SourceFile) -> Result<()> {
     let failed = |error| unreadable(&found.source, &error);
     let mut source = File::open(&found.source).map_err(failed)?;
     let before = stamp(&source).map_err(failed)?;
@@ -156,14 +157,14 @@ fn copy(draft: &Arc<Drafting>, found: &Found) -> Result<()> {
     file.close()
 }
 
-impl Walk {
-    fn new(draft: &Drafting) -> Self {
-        let shared = &draft.shared;
+impl SourceWalk {
+    fn new(draft: &DraftState) -> Self {
+        let context = &draft.context;
         let records =
-            shared.location.as_path().map(|store| store.join(layout::records(&draft.head.name)));
+            context.location.as_path().map(|store| store.join(layout::records(&draft.head.name)));
         let own = [
-            (shared.location.as_path(), "the store"),
-            (shared.area.root(), "the folder that checkpoints are staged in"),
+            (context.location.as_path(), "the store"),
+            (context.area.root(), "the folder that checkpoints are staged in"),
             (records.as_deref().filter(|records| records.exists()), "the checkpoint itself"),
         ];
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
@@ -196,7 +197,7 @@ impl Walk {
                 return refuse(&"a rank may save 100,000 files; pack them into fewer");
             }
             let mode = widest_mode(top, source).map_err(failed)?;
-            self.found.push(Found {
+            self.found.push(SourceFile {
                 path,
                 source: source.to_owned(),
                 real,
