@@ -184,7 +184,7 @@ async fn fill(
                     size.saturating_add(bytes_in_flight),
                 ) {
                     bytes_in_flight += size;
-                    step.push(((index, fetcher.priorities(1)), size));
+                    step.push(((index, crate::sys::now()), size));
                 } else {
                     break;
                 }
@@ -193,7 +193,7 @@ async fn fill(
         }
         let (wanted, sizes): (Vec<_>, Vec<_>) = step.into_iter().unzip();
         if !wanted.is_empty() {
-            let started = fetcher.start_reads(&wanted)?.into_iter().zip(sizes);
+            let started = fetcher.start_reads(&wanted, None)?.into_iter().zip(sizes);
             reads.extend(
                 started.map(|((pending, _), size)| async move { (size, pending.stored().await) }),
             );

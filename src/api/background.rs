@@ -1,6 +1,9 @@
 //! Reads that go on although nobody waits for them. They end with their dataset.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, task::JoinSet};
@@ -31,17 +34,17 @@ impl Background {
     }
 
     pub fn prefetch(&self, fetcher: Arc<Fetcher>, indices: Vec<u64>) {
-        let (room, first) = (self.room.clone(), fetcher.priorities(indices.len() as u64));
+        let (room, first) = (self.room.clone(), crate::sys::now());
         self.spawn(async move {
             let looking = fetcher.clone();
             let missing = unblock(move || {
                 indices
                     .into_iter()
-                    .zip(first..)
+                    .zip(std::iter::repeat(first))
                     .filter(|&(index, _)| looking.resident(index).is_none())
                     .collect()
             });
-            let missing: Vec<(u64, u64)> = missing.await.unwrap_or_default();
+            let missing: Vec<(u64, Duration)> = missing.await.unwrap_or_default();
             let mut reads = FuturesUnordered::new();
             let mut rest = &missing[..];
             while !rest.is_empty() {
@@ -59,7 +62,7 @@ impl Background {
                         Some(()) = reads.next() => {}
                     }
                 };
-                for (pending, _) in fetcher.start_reads(&rest[..count]).unwrap_or_default() {
+                for (pending, _) in fetcher.start_reads(&rest[..count], None).unwrap_or_default() {
                     pending.mark_awaited();
                     let share = share.clone();
                     reads.push(async move { drop((pending.stored().await, share)) });

@@ -180,6 +180,7 @@ impl Dataset {
         for places in misses.chunks(MANY) {
             let reads = fetcher.start_reads(
                 &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
+                None,
             )?;
             let arrived =
                 futures::future::try_join_all(reads.iter().map(|(pending, _)| pending.bytes()))

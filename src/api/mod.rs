@@ -34,7 +34,7 @@ use crate::{
     read::Fetcher,
     source::{Location, Settings},
     store::{Limits, Mirrors},
-    sys::{Lock, spawn, unblock},
+    sys::{self, Lock, spawn, unblock},
 };
 
 /// How long closing waits for samples that are on their way to the disk.
@@ -202,11 +202,12 @@ impl Cache {
         self.0.limits
     }
 
-    /// Whether samples are wanted from a store: by this cache now, or by another process on its
-    /// folder within the last half second.
+    /// Whether samples are soon needed from a store: by this cache, or by another process on its
+    /// folder within the last half second. This may wait for the disk.
     pub(crate) fn reads_are_waiting(&self) -> bool {
         let datasets: Vec<_> = self.0.datasets.locked().iter().filter_map(Weak::upgrade).collect();
-        datasets.iter().any(|fetcher| fetcher.is_reading())
+        let is_due = |it: &Arc<Fetcher>| it.store.limiter.update(|it| it.has_due_reads(sys::now()));
+        datasets.iter().any(is_due)
             || self.0.tier.as_ref().is_ok_and(|tier| tier.others_are_reading())
     }
 

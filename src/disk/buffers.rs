@@ -9,6 +9,8 @@ use std::{
 
 use bytes::Bytes;
 
+use crate::sys::{Quota, Reservation};
+
 /// Smaller ones the allocator reuses well.
 const SMALLEST: usize = 32 << 10;
 /// What is kept while nobody uses it: about a batch of images.
@@ -18,11 +20,16 @@ const MAX_IDLE: usize = 64 << 20;
 pub(super) struct Buffers(Arc<Mutex<Idle>>);
 
 /// The lock is only ever tried, since a fork may leave it held for good.
-#[derive(Default)]
 struct Idle {
     /// Each with the thread that filled it last.
-    by_capacity: BTreeMap<usize, Vec<(ThreadId, Vec<u8>)>>,
-    bytes: usize,
+    by_capacity: BTreeMap<usize, Vec<(ThreadId, Vec<u8>, Reservation)>>,
+    quota: Arc<Quota>,
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self { by_capacity: BTreeMap::new(), quota: Quota::new(MAX_IDLE as u64) }
+    }
 }
 
 struct Lent {
@@ -61,9 +68,8 @@ impl Idle {
     /// This thread's own comes first: another's is in another core's cache, and slower to fill.
     fn pop(&mut self, capacity: usize) -> Option<Vec<u8>> {
         let (buffers, me) = (self.by_capacity.get_mut(&capacity)?, thread::current().id());
-        let own = buffers.iter().rposition(|(filler, _)| *filler == me);
+        let own = buffers.iter().rposition(|(filler, ..)| *filler == me);
         let at = own.or(buffers.len().checked_sub(1))?;
-        self.bytes -= capacity;
         Some(buffers.remove(at).1)
     }
 
@@ -71,15 +77,15 @@ impl Idle {
         buffer.clear();
         let capacity = buffer.capacity();
         // Or sizes that are no longer asked for would keep the room for good.
-        while self.bytes + capacity > MAX_IDLE {
+        while !self.quota.has_room(capacity as u64) {
             let others = self.by_capacity.iter().filter(|(size, _)| **size != capacity);
             let fullest = others.max_by_key(|(size, buffers)| *size * buffers.len());
             if fullest.map(|(&size, _)| size).and_then(|size| self.pop(size)).is_none() {
                 return;
             }
         }
-        self.bytes += capacity;
-        self.by_capacity.entry(capacity).or_default().push((filler, buffer));
+        let memory = self.quota.force(capacity as u64);
+        self.by_capacity.entry(capacity).or_default().push((filler, buffer, memory));
     }
 }
 
@@ -137,7 +143,10 @@ mod tests {
         for len in [8 << 20, 4 << 20] {
             drop((0..20).map(|_| lent(&buffers, len)).collect::<Vec<_>>());
             let idle = buffers.0.lock().unwrap();
-            assert_eq!((idle.bytes, idle.by_capacity[&len].len()), (MAX_IDLE, MAX_IDLE / len));
+            assert_eq!(
+                (idle.quota.used() as usize, idle.by_capacity[&len].len()),
+                (MAX_IDLE, MAX_IDLE / len)
+            );
         }
     }
 }

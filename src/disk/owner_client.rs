@@ -24,7 +24,10 @@ use super::{
     protocol::{self, CapacityRequest, Hold, Reply, Request},
     unusable,
 };
-use crate::{Error, Result, sys::Lock};
+use crate::{
+    Error, Result,
+    sys::{Lock, may_block},
+};
 
 /// An owner that takes longer to answer is bypassed until it answers again.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -110,7 +113,8 @@ impl OwnerClient {
     }
 
     pub fn call(&self, request: Request) -> Result<Reply> {
-        self.exchange(Some(request))
+        // Destructors call this too, wherever the last handle is dropped.
+        may_block(|| self.exchange(Some(request)))
     }
 
     /// Tells the owner now what this process holds.

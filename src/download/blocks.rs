@@ -26,9 +26,12 @@ use super::{
 use crate::{
     Error, ErrorKind, Request, Result,
     policy::request::group::{BULK, Cut},
-    read::through_group::{GroupRead, Received, Via},
-    store::{StoreClient, URGENT},
-    sys::{Lock, spawn, unblock},
+    read::{
+        ranges::{Copies, RangeReader},
+        through_group::{GroupRead, Received, Via},
+    },
+    store::StoreClient,
+    sys::{self, Lock, Quota, spawn, unblock},
 };
 
 /// Bytes between the store and the disk at one time. Hedges come on top, within their budget.
@@ -118,11 +121,10 @@ impl Download {
         }
 
         let writers = Arc::new(Semaphore::new(WRITERS));
-        let weight = |bytes: u64| bytes.max(LEAST_WEIGHT);
-        let (mut under_way, mut in_flight) = (FuturesUnordered::new(), 0);
+        let (memory, mut under_way) = (Quota::new(IN_FLIGHT), FuturesUnordered::new());
         let (mut current, mut repeated) = (None, 0);
         loop {
-            while in_flight + BLOCK <= IN_FLIGHT {
+            while memory.has_room(BLOCK) {
                 let Some((transfer, blocks)) = &mut current else {
                     let Some(transfer) = remote.pop_front() else { break };
                     current = Some((transfer.clone(), transfer.wanted().blocks()));
@@ -133,18 +135,17 @@ impl Download {
                     continue;
                 };
                 let bytes = range.end - range.start;
-                in_flight += weight(bytes);
+                let held = memory.force(bytes.max(LEAST_WEIGHT));
                 let block = Transfer::block(Arc::clone(transfer), range, writers.clone());
-                under_way.push(spawn(async move { Ok((bytes, block.await)) }));
+                under_way.push(spawn(async move { Ok((bytes, block.await, held)) }));
             }
             let Some(ended) = under_way.next().await else { return Ok(moved) };
-            let (bytes, finished) = ended?;
+            let (bytes, finished, _held) = ended?;
             let (then, from_group) = finished?;
             match from_group {
                 true => _ = self.from_group.fetch_add(bytes, Ordering::Relaxed),
                 false => moved.downloaded += bytes,
             }
-            in_flight -= weight(bytes);
             match then {
                 Then::More => {}
                 Then::Done(nth, sum) => moved.sums.push((nth, sum)),
@@ -248,7 +249,7 @@ impl Transfer {
 /// One block of a file, and whether the group had it. An object of another size or version is an
 /// error of kind `Changed`.
 async fn read_block(
-    store: &StoreClient,
+    store: &Arc<StoreClient>,
     file: &WantedFile,
     range: Range<u64>,
     via: Via,
@@ -259,15 +260,15 @@ async fn read_block(
     } else {
         let mut request = Request::new(&file.key);
         request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
-        (request.range, request.object_size) = (Some(range), Some(file.size));
+        request.object_size = Some(file.size);
         let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
-        let Received { content, from_group } = if request.version.is_some() || version.is_some() {
-            let sharing = GroupRead { version, ..GroupRead::new(Cut::Whole, via) };
-            store.read_grouped_in_turn(request, URGENT + 1, &sharing).await?
-        } else {
+        let copies = match request.version.is_some() || version.is_some() {
+            true => Copies::WithGroup(GroupRead { version, ..GroupRead::new(Cut::Whole, via) }),
             // Nothing would tell another node's copy from a later file of this name.
-            Received { content: store.read_in_turn(request, URGENT + 1).await?, from_group: false }
+            false => Copies::WithMirrors,
         };
+        let reader = RangeReader { store: store.clone(), request, needed_at: sys::now(), copies };
+        let Received { content, from_group } = Arc::new(reader).read(Some(range)).await?;
         (content.bytes, content.object_size, from_group)
     };
     match size {

@@ -6,7 +6,7 @@ use super::{Contents, MAX_FILES, WantedFile, folders_of, too_many_files};
 use crate::{
     Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
     api::locate,
-    index::{Listing, Patterns, Selection, is_outage},
+    index::{Listing, Patterns, Selection},
     source::{Location, is_on_the_web},
     sys::{spawn, unblock},
 };
@@ -71,7 +71,7 @@ impl Fetch {
             return self.download(earlier).await;
         }
         match self.look(timeout).await {
-            Err(error) if is_outage(&error) => {
+            Err(error) if error.is_transient() => {
                 let fetched = self.download(earlier).await.map_err(|_| error.clone())?;
                 tracing::warn!("{error}; using the earlier copy of {}", self.location);
                 Ok(fetched)
@@ -125,12 +125,12 @@ impl Fetch {
             as_file.map(|object| ListedFiles { root: parent, files: vec![wanted(object)] });
         match &as_file {
             Ok(holdings) if holdings.files[0].size > 0 => return as_file,
-            Err(error) if is_outage(error) => return as_file,
+            Err(error) if error.is_transient() => return as_file,
             _ => {}
         }
         match (self.as_folder(timeout).await, as_file) {
             (Ok(folder), _) => Ok(folder),
-            (Err(error), _) if is_outage(&error) => Err(error),
+            (Err(error), _) if error.is_transient() => Err(error),
             (Err(_), Ok(empty_file)) => Ok(empty_file),
             (Err(_), Err(as_file)) if is_on_the_web(self.location.as_str()) => Err(as_file),
             (Err(error), Err(as_file)) if error.kind() == ErrorKind::NotFound => {

@@ -25,7 +25,7 @@ pub(crate) use self::{
     scratch::Scratch,
     sum::has_blake3,
 };
-use crate::{Error, Result, source::flaw, store::StoreClient, sys::removal};
+use crate::{Error, Result, read::ranges::split, source::flaw, store::StoreClient, sys::removal};
 
 /// Files are read in blocks of this size, at multiples of it. As a power of two, each is a subtree
 /// of its file's blake3.
@@ -56,8 +56,7 @@ pub(crate) struct WantedFile {
 impl WantedFile {
     /// An empty file has one, which is empty.
     fn blocks(&self) -> impl Iterator<Item = Range<u64>> + use<> {
-        let size = self.size;
-        (0..size.div_ceil(BLOCK).max(1)).map(move |nth| nth * BLOCK..size.min((nth + 1) * BLOCK))
+        split(0..self.size, BLOCK).chain((self.size == 0).then_some(0..0))
     }
 }
 

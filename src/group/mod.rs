@@ -30,7 +30,7 @@ use crate::{
     Result,
     message::error::one_line,
     policy::request::group::{Health, HedgeDelays, timeout},
-    sys::{Clock, Lock},
+    sys::{self, Lock},
 };
 
 const SILENT: &str = "it does not answer in time; check its load and the network";
@@ -58,7 +58,6 @@ pub(crate) struct Group {
     ttl: Option<Duration>,
     state: Mutex<State>,
     connected: Notify,
-    clock: Clock,
     /// Bytes that are being sent or are expected. Any new request queues behind them.
     backlog: AtomicU64,
     writes: writes::Writes,
@@ -89,7 +88,6 @@ impl Group {
                 health: Health::new(hedge_budget),
             }),
             connected: Notify::new(),
-            clock: Clock::start(),
             backlog: AtomicU64::new(0),
             writes: writes::Writes::new(),
             warned: Warned::default(),
@@ -120,7 +118,7 @@ impl Group {
         match state.line {
             Line::Up(_) => true,
             Line::Connecting { trusted } => trusted,
-            Line::Down { .. } if !state.health.rest.is_over(self.clock.now()) => false,
+            Line::Down { .. } if !state.health.rest.is_over(sys::now()) => false,
             Line::Down { trusted } => {
                 state.line = Line::Connecting { trusted };
                 tokio::spawn(self.clone().connect());
@@ -143,7 +141,7 @@ impl Group {
     /// The store answered first, this long after the group was asked.
     pub fn lost(&self, after: Duration) {
         let mut state = self.state.locked();
-        if state.health.stumbled(self.clock.now(), after) {
+        if state.health.stumbled(sys::now(), after) {
             self.rest(&mut state, SILENT);
         }
     }
@@ -180,7 +178,7 @@ impl Group {
     async fn run(&self, commands: &[Command], bytes: u64) -> Option<Vec<Reply>> {
         let connection = self.connection().await?;
         let backlog = self.backlog.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        let (_load, sent) = (Load(&self.backlog, bytes), self.clock.now());
+        let (_load, sent) = (Load(&self.backlog, bytes), sys::now());
         let answer = tokio::time::timeout(timeout(backlog), self.server.run(&connection, commands));
         let replies = match answer.await.unwrap_or_else(|_| Err(Failure::new(SILENT))) {
             Ok(replies) => replies,
@@ -199,7 +197,7 @@ impl Group {
             self.failed(&connection, failure);
             return None;
         }
-        let (now, mut state) = (self.clock.now(), self.state.locked());
+        let (now, mut state) = (sys::now(), self.state.locked());
         if let Some(Failure { why, .. }) = refusal(true) {
             state.health.write_rest.begin(now);
             self.warn(&self.warned.full, || {
@@ -214,11 +212,11 @@ impl Group {
     }
 
     fn may_write(&self) -> bool {
-        self.state.locked().health.write_rest.is_over(self.clock.now())
+        self.state.locked().health.write_rest.is_over(sys::now())
     }
 
     fn failed(&self, connection: &Arc<Connection>, failure: &Failure) {
-        let (now, mut state) = (self.clock.now(), self.state.locked());
+        let (now, mut state) = (sys::now(), self.state.locked());
         if !matches!(&state.line, Line::Up(current) if Arc::ptr_eq(current, connection)) {
             return;
         }
@@ -234,7 +232,7 @@ impl Group {
 
     fn rest(&self, state: &mut State, why: &str) {
         crate::sys::meters::GROUP_RESTS.add(1);
-        state.health.rest.begin(self.clock.now());
+        state.health.rest.begin(sys::now());
         state.line = match state.line {
             Line::Connecting { .. } => Line::Connecting { trusted: false },
             _ => Line::Down { trusted: false },

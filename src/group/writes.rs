@@ -16,11 +16,11 @@ use super::{
 };
 use crate::{
     policy::request::group::{PART, RENEWAL, pause_for_writes, queue_before},
-    sys::Lock,
+    sys::{self, Lock, Quota},
 };
 
 /// Bytes that may wait to be written. What does not fit is not shared.
-pub(super) const QUEUE_BYTES: u32 = 256 << 20;
+pub(super) const QUEUE_BYTES: u64 = 256 << 20;
 /// What a write counts as at least, which bounds their number.
 const LEAST_BYTES: u64 = 16 << 10;
 /// Bytes of writes on the connection, where they are copied and where reads queue behind them.
@@ -29,7 +29,7 @@ const SENDING_BYTES: u64 = 8 * PART;
 const CHECK_EVERY: u64 = 128;
 
 pub(super) struct Writes {
-    queue: Arc<Semaphore>,
+    queue: Arc<Quota>,
     sending: Semaphore,
     /// Round trips that wrote something. A large write makes many before it leaves the queue.
     answered: AtomicU64,
@@ -51,7 +51,7 @@ pub(super) struct Lease {
 impl Writes {
     pub fn new() -> Self {
         Self {
-            queue: Arc::new(Semaphore::new(QUEUE_BYTES as usize)),
+            queue: Quota::new(QUEUE_BYTES),
             sending: Semaphore::new(SENDING_BYTES as usize),
             answered: AtomicU64::new(0),
             first: Mutex::default(),
@@ -76,15 +76,14 @@ impl Group {
     }
 
     async fn drain_to(&self, most: u64) {
-        let queued = || u64::from(QUEUE_BYTES) - self.writes.queue.available_permits() as u64;
         let answered = || self.writes.answered.load(Ordering::Relaxed);
-        let began = self.clock.now();
+        let began = sys::now();
         let (mut now, mut moved, mut seen) = (began, began, answered());
-        while queued() > most
+        while self.writes.queue.used() > most
             && let Some(pause) = pause_for_writes(now - began, now - moved)
         {
             tokio::time::sleep(pause).await;
-            now = self.clock.now();
+            now = sys::now();
             if answered() != seen {
                 (moved, seen) = (now, answered());
             }
@@ -108,8 +107,8 @@ impl Group {
 
     /// Sends values that hold `bytes` in memory, if there is room, and then lets go of `leases`.
     pub(super) fn write(self: &Arc<Self>, sets: Vec<Command>, bytes: u64, leases: Vec<Arc<Lease>>) {
-        let weight = u32::try_from(bytes.max(LEAST_BYTES)).unwrap_or(u32::MAX);
-        let Ok(room) = self.writes.queue.clone().try_acquire_many_owned(weight) else { return };
+        let room = self.writes.queue.try_take(bytes.max(LEAST_BYTES));
+        let Some(room) = room.filter(|_| bytes <= QUEUE_BYTES) else { return };
         let group = self.clone();
         tokio::spawn(async move {
             if group.send(&sets).await.is_some() {
@@ -145,7 +144,7 @@ impl Group {
     async fn look_for_eviction(&self, written: &Command) {
         let Verb::Set(_, _, ttl) = &written.verb else { return };
         let due = {
-            let (now, mut first) = (self.clock.now(), self.writes.first.locked());
+            let (now, mut first) = (sys::now(), self.writes.first.locked());
             first.take_if(|first| now >= first.expires);
             let first = first.get_or_insert_with(|| First {
                 key: written.key.clone(),

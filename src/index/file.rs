@@ -46,12 +46,7 @@ pub(crate) async fn read_remote(
     glance.range = Some(0..MAGIC.len() as u64);
     match store.read_in_turn(glance, URGENT).await {
         Ok(start) if start.bytes != MAGIC[..] => return Ok(None),
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::NotFound | ErrorKind::Timeout | ErrorKind::Unavailable
-            ) =>
-        {
+        Err(error) if error.kind() == ErrorKind::NotFound || error.is_transient() => {
             return Err(error);
         }
         _ => {}

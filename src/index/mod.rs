@@ -23,7 +23,7 @@ pub(crate) use self::{
     file::{read_local, read_remote, write},
     listing::Listing,
     recognition::takes_as_files,
-    saved::{Made, Saving, is_outage},
+    saved::{Made, Saving},
     selection::{Patterns, Selection},
     shards::Indexer,
 };
@@ -232,9 +232,11 @@ pub(crate) async fn list(
     loop {
         tries += 1;
         match list_once(source, root, selection, detected, timeout, listed).await {
+            // A timeout has waited long enough already.
             Err(error)
                 if tries < LISTING_TRIES
-                    && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Throttled) =>
+                    && error.is_transient()
+                    && error.kind() != ErrorKind::Timeout =>
             {
                 tokio::time::sleep(Duration::from_millis(100) * tries).await;
             }

@@ -9,7 +9,7 @@ use std::{
 
 use super::{Validity, process};
 use crate::{
-    ErrorKind, Result,
+    Result,
     disk::{Claim, DiskTier},
     format::stored::manifest::{About, Manifest},
     policy::listing::{Attempt, Opening, Refresh, Reminders},
@@ -111,7 +111,7 @@ impl Saving {
             // A user who vouches for the listing did not ask for the store at all.
             Err(error)
                 if self.refresh == Refresh::Never
-                    || self.refresh == Refresh::Auto && is_outage(&error) =>
+                    || self.refresh == Refresh::Auto && error.is_transient() =>
             {
                 let Some((manifest, made)) = self.saved(Validity::Unchecked) else {
                     return Err(error);
@@ -131,9 +131,4 @@ impl Saving {
         let age = humantime::format_duration(Duration::from_secs(seconds));
         tracing::warn!("using the listing of {} from {age} ago, because {cause}", self.store);
     }
-}
-
-/// Whether a store that gave this error, after all retries and the whole timeout, is down.
-pub(crate) fn is_outage(error: &crate::Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Timeout | ErrorKind::Throttled)
 }

@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Weak},
     task::Waker,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use futures::task::AtomicWaker;
 use crate::{
     Error,
     read::{Fetcher, Hit, PendingRead, ReadEvent},
-    sys::Lock,
+    sys::{self, Lock, Quota},
 };
 
 pub(super) enum Event {
@@ -81,13 +82,8 @@ impl Ahead {
     }
 
     /// Each index comes after its epoch.
-    pub fn start(
-        ahead: &Weak<Mutex<Self>>,
-        fetcher: &Arc<Fetcher>,
-        indices: Vec<(u64, u64)>,
-        first_priority: u64,
-    ) {
-        let mut missing: Vec<_> = (indices.into_iter().zip(first_priority..))
+    pub fn start(ahead: &Weak<Mutex<Self>>, fetcher: &Arc<Fetcher>, indices: Vec<(u64, u64)>) {
+        let mut missing: Vec<_> = (indices.into_iter().zip(std::iter::repeat(sys::now())))
             .filter(|&((_, index), _)| fetcher.resident(index).is_none())
             .collect();
         let Some(ahead) = ahead.upgrade() else { return };
@@ -95,7 +91,7 @@ impl Ahead {
         missing.retain(|((_, index), _)| !ahead.closed && !ahead.reads.contains_key(index));
         let wanted: Vec<_> =
             missing.iter().map(|&((_, index), priority)| (index, priority)).collect();
-        let started = fetcher.start_reads(&wanted).unwrap_or_default();
+        let started = fetcher.start_reads(&wanted, None).unwrap_or_default();
         for (((epoch, index), _), started) in missing.into_iter().zip(started) {
             ahead.reads.entry(index).or_insert((epoch, started));
         }
@@ -108,7 +104,8 @@ pub(super) struct Misses {
     pub fetcher: Arc<Fetcher>,
     pub inbox: Weak<Inbox>,
     /// Positions, each with its index and priority.
-    pub found: Mutex<Vec<(u64, (u64, u64))>>,
+    pub found: Mutex<Vec<(u64, (u64, Duration))>>,
+    pub window: Arc<Quota>,
 }
 
 impl Drop for Misses {
@@ -117,7 +114,7 @@ impl Drop for Misses {
         if wanted.is_empty() || self.inbox.strong_count() == 0 {
             return;
         }
-        match self.fetcher.start_reads(&wanted) {
+        match self.fetcher.start_reads(&wanted, Some(&self.window)) {
             Ok(reads) => positions
                 .into_iter()
                 .zip(reads)
@@ -135,7 +132,7 @@ pub(super) struct Lookup {
     pub misses: Arc<Misses>,
     pub carried: Arc<Mutex<Ahead>>,
     pub want_bytes: bool,
-    pub first_priority: u64,
+    pub needed_at: Duration,
     /// Positions and indices.
     pub samples: Vec<(u64, u64)>,
 }
@@ -146,7 +143,7 @@ impl Lookup {
         let mut local = Vec::with_capacity(self.samples.len());
         let to_read = self.samples.iter().filter(|_| self.want_bytes).map(|&(_, index)| index);
         let mut hits = self.misses.fetcher.hits(&to_read.collect::<Vec<_>>()).into_iter();
-        for (priority, &(position, index)) in (self.first_priority..).zip(&self.samples) {
+        for (priority, &(position, index)) in std::iter::repeat(self.needed_at).zip(&self.samples) {
             let hit = hits.next().flatten();
             if inbox.strong_count() == 0 {
                 return;

@@ -55,6 +55,16 @@ impl Error {
         self.kind
     }
 
+    /// Whether it may pass by itself, so that another try may work. There is no other such list.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::Throttled | ErrorKind::Timeout)
+    }
+
+    /// Whether the store works, but does not have the object in the version that was asked for.
+    pub(crate) fn is_absent(&self) -> bool {
+        matches!(self.kind, ErrorKind::NotFound | ErrorKind::Changed)
+    }
+
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }

@@ -11,23 +11,23 @@ use std::sync::{
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use tokio::sync::Semaphore;
 
 use super::uploads::Note;
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result,
     format::stored::{manifest::Manifest, mirror_record::Row},
     message::spelling::option,
+    read::ranges::{Copies, RangeReader, split},
     source::NewObject,
-    store::{StoreClient, URGENT, Uploader, is_absent},
-    sys::Task,
+    store::{StoreClient, Uploader},
+    sys::{self, Quota},
 };
 
 /// A larger object is read in parts of this size, `READ_AHEAD` at a time.
 const PART: u64 = 8 << 20;
 const READ_AHEAD: usize = 3;
 /// For all bytes between the primary and the uploader, which has a bound of its own.
-const MEMORY: usize = 128 << 20;
+const MEMORY: u64 = 128 << 20;
 /// Another refresh may discard an upload, or replace an object while it is read back.
 const TRIES: u32 = 3;
 
@@ -48,7 +48,7 @@ pub(super) struct Copier {
     manifest: Manifest,
     mirror: Arc<StoreClient>,
     uploader: Arc<Uploader>,
-    memory: Semaphore,
+    memory: Arc<Quota>,
     bytes: AtomicU64,
 }
 
@@ -74,7 +74,7 @@ impl Copier {
         mirror: Arc<StoreClient>,
         uploader: Arc<Uploader>,
     ) -> Self {
-        let (memory, bytes) = (Semaphore::new(MEMORY), AtomicU64::new(0));
+        let (memory, bytes) = (Quota::new(MEMORY), AtomicU64::new(0));
         Self { primary, folder, manifest, mirror, uploader, memory, bytes }
     }
 
@@ -97,7 +97,7 @@ impl Copier {
             return Ok(None);
         }
         let in_memory = object.size.min(PART * (READ_AHEAD as u64 + 1));
-        let _memory = self.memory.acquire_many(in_memory as u32).await;
+        let _memory = self.memory.take(in_memory).await;
         if let Held::Unrecorded(size) = held {
             return self.adopt(&object, size).await.map(Some);
         }
@@ -110,7 +110,7 @@ impl Copier {
                 Ok((version, sum)) if sum == sums.0.finalize() => {
                     return self.row(&object, &version, sums.1.finalize() as u32).map(Some);
                 }
-                Err(error) if !is_absent(&error) => return Err(error),
+                Err(error) if !error.is_absent() => return Err(error),
                 _ => {}
             }
         }
@@ -208,13 +208,13 @@ impl Copier {
 
 /// An object's bytes in order, all of its one version.
 fn parts(store: &Arc<StoreClient>, object: &Object) -> BoxStream<'static, Result<Content>> {
-    let (store, whole, size) = (store.clone(), Request::of(&object.into()), object.size);
-    let read = move |start: u64| {
-        let (store, mut request) = (store.clone(), whole.again());
-        request.range = (size > PART).then(|| start..size.min(start + PART));
-        let part = Task(tokio::spawn(async move { store.read_primary(request, URGENT + 1).await }));
-        async move { part.join().await? }
+    let (request, size) = (Request::of(&object.into()), object.size);
+    let reader = RangeReader {
+        store: store.clone(),
+        request,
+        needed_at: sys::now(),
+        copies: Copies::Primary,
     };
-    let starts = (0..size.max(1)).step_by(PART as usize);
-    futures::stream::iter(starts).map(read).buffered(READ_AHEAD).boxed()
+    let ranges = split(0..size.max(1), PART).map(move |range| (size > PART).then_some(range));
+    reader.read_all(ranges, READ_AHEAD).map_ok(|received| received.content).boxed()
 }

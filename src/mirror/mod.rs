@@ -21,7 +21,7 @@ use crate::{
         mirror_record::{KEY, Record, Row},
     },
     source::Location,
-    store::{StoreClient, Uploader, is_absent, read_record},
+    store::{StoreClient, Uploader, read_record},
     sys::{Task, spawn, unblock},
 };
 
@@ -186,7 +186,7 @@ impl Job {
                     }
                     Some(Err(error)) => {
                         // One object's absence, or its name, says nothing of the next.
-                        let its_own = is_absent(&error)
+                        let its_own = error.is_absent()
                             || matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::AlreadyExists);
                         (report.failed, in_a_row) = (report.failed + 1, in_a_row + u32::from(!its_own));
                         if report.errors.len() < MAX_ERRORS {
@@ -232,7 +232,7 @@ async fn gone_from(
     let (mut gone, mut first_error) = (Vec::new(), None);
     while let Some((key, row, answer)) = answers.next().await {
         match answer {
-            Err(error) if is_absent(&error) => gone.push(key),
+            Err(error) if error.is_absent() => gone.push(key),
             other => {
                 first_error = first_error.or(other.err());
                 rows.insert(row.key, row);

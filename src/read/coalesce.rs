@@ -14,7 +14,7 @@ use crate::{
     format::stored::shard_map::Extent,
     policy::request::merging::{Span, SpanKind},
     store::URGENT,
-    sys::{Lock, Task, runtime},
+    sys::{self, Lock, Quota, Task, runtime},
 };
 
 /// What is in flight.
@@ -47,7 +47,7 @@ pub(super) struct WaitList {
 /// A task that is being made up.
 struct NewTask {
     span: Span,
-    priority: u64,
+    needed_at: Duration,
     waiting_reads: Vec<(u64, PendingRead)>,
     blocks: Vec<u64>,
     waiters: Arc<Waiters>,
@@ -73,14 +73,20 @@ impl Waiters {
 
 impl Fetcher {
     /// Joins the pending read of a sample, or starts it, and says whether it is new.
-    pub fn start_read(self: &Arc<Self>, index: u64, priority: u64) -> Result<(PendingRead, bool)> {
-        self.start_reads(&[(index, priority)])?.pop().ok_or_else(|| self.no_sample(index))
+    pub fn start_read(
+        self: &Arc<Self>,
+        index: u64,
+        needed_at: Duration,
+    ) -> Result<(PendingRead, bool)> {
+        self.start_reads(&[(index, needed_at)], None)?.pop().ok_or_else(|| self.no_sample(index))
     }
 
-    /// The same for each index and its priority, with neighbours in a shard sharing a read.
+    /// The same for each index and the time when it is needed, with neighbours in a shard sharing a
+    /// read. `window` counts what arrives for a loader whose samples' sizes are unknown.
     pub fn start_reads(
         self: &Arc<Self>,
-        wanted: &[(u64, u64)],
+        wanted: &[(u64, Duration)],
+        window: Option<&Arc<Quota>>,
     ) -> Result<Vec<(PendingRead, bool)>> {
         let runtime = runtime()?;
         let mut order: Vec<usize> = (0..wanted.len()).collect();
@@ -92,7 +98,7 @@ impl Fetcher {
         let mut new: Vec<NewTask> = Vec::new();
         let mut in_flight = self.in_flight.locked();
         for (place, span) in order.into_iter().zip(spans) {
-            let (index, priority) = wanted[place];
+            let (index, needed_at) = wanted[place];
             let known = in_flight.reads.get(&index).and_then(Weak::upgrade).map(PendingRead);
             let is_new = known.is_none();
             let joined = known.or_else(|| {
@@ -100,10 +106,10 @@ impl Fetcher {
                     .decoding
                     .get(&span.samples.start)?
                     .iter()
-                    .find_map(|waiters| waiters.join(index, self.store.clock.now()))
+                    .find_map(|waiters| waiters.join(index, sys::now()))
             });
             let pending = match joined {
-                Some(pending) if priority == URGENT => {
+                Some(pending) if needed_at == URGENT => {
                     pending.hurry();
                     pending
                 }
@@ -113,7 +119,7 @@ impl Fetcher {
                         let (waiting_reads, blocks, waiters) = Default::default();
                         new.push(NewTask {
                             span: span.clone(),
-                            priority,
+                            needed_at,
                             waiting_reads,
                             blocks,
                             waiters,
@@ -121,14 +127,14 @@ impl Fetcher {
                     }
                     let last = new.len() - 1;
                     let NewTask {
-                        priority: first_priority, waiting_reads, blocks, waiters, ..
+                        needed_at: first_needed_at, waiting_reads, blocks, waiters, ..
                     } = &mut new[last];
                     if matches!(span.kind, SpanKind::Blocks { .. })
                         && blocks.last() != Some(&span.samples.start)
                     {
                         blocks.push(span.samples.start);
                     }
-                    *first_priority = priority.min(*first_priority);
+                    *first_needed_at = needed_at.min(*first_needed_at);
                     let pending = PendingRead::new(waiters.hurry.clone());
                     waiting_reads.push((index, pending.clone()));
                     pending
@@ -137,16 +143,11 @@ impl Fetcher {
             in_flight.reads.insert(index, Arc::downgrade(&pending.0));
             reads[place] = Some((pending, is_new));
         }
-        new.sort_unstable_by_key(|new| new.priority);
-        for NewTask { span, priority, waiting_reads, blocks, waiters } in new {
+        new.sort_unstable_by_key(|new| new.needed_at);
+        for NewTask { span, needed_at, waiting_reads, blocks, waiters } in new {
             blocks.iter().for_each(|&first| {
                 in_flight.decoding.entry(first).or_default().push(waiters.clone())
             });
-            let permit = if blocks.is_empty() {
-                self.store.permit(priority)
-            } else {
-                self.decoders.permit(priority)
-            };
             let mut list = waiters.list.locked();
             list.waiting.extend(
                 waiting_reads.iter().map(|(index, pending)| (*index, Arc::downgrade(&pending.0))),
@@ -156,8 +157,10 @@ impl Fetcher {
                 waiters: waiters.clone(),
                 span,
                 blocks,
-                priority,
+                needed_at,
+                window: window.cloned(),
             };
+            let permit = read_task.enqueue(needed_at);
             let task = Arc::new(Task(runtime.spawn(read_task.run(permit))));
             list.task = Arc::downgrade(&task);
             waiting_reads.iter().for_each(|(_, pending)| drop(pending.0.task.set(task.clone())));

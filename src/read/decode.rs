@@ -14,7 +14,7 @@ use crate::{
     format::stored::shard_map::Extent,
     policy::request::merging::SpanKind,
     store::limiter::Permit,
-    sys::Lock,
+    sys::{self, Lock},
 };
 
 /// How long a decoder waits for a loader to catch up with it, and how often it looks.
@@ -48,7 +48,7 @@ impl ReadTask {
             _ => 0,
         };
         let remote =
-            ShardReader::new(&fetcher.store, &spot.entry, self.priority, &fetcher.abandoned)
+            ShardReader::new(&fetcher.store, &spot.entry, self.needed_at, &fetcher.abandoned)
                 .reading_ahead(together);
         let mut going = true;
         for &first in &self.blocks {
@@ -100,14 +100,14 @@ impl ReadTask {
             || self.fetcher.is_guest(index)
             || self.is_taken(index, &payload, claim)
             || self.fetcher.set_aside(index, &payload);
-        self.pass(index, payload, stored, self.now());
+        self.pass(index, payload, stored, sys::now());
         useful
     }
 
     /// Whether a pending read takes this row. A decoder that has run out of room ahead of a loader waits
     /// for it: going on would push out the rows that it needs next, and it would read them again.
     fn is_taken(&self, index: u64, payload: &Bytes, claim: &mut Option<Claim>) -> bool {
-        let (fetcher, began) = (&self.fetcher, self.now());
+        let (fetcher, began) = (&self.fetcher, sys::now());
         loop {
             let list = self.waiters.list.locked();
             if let Some((&wanted, _)) =
@@ -116,9 +116,9 @@ impl ReadTask {
                 return wanted == index;
             }
             drop(list);
-            let worth_waiting = fetcher.store.feeds_a_loader()
-                && !fetcher.decoders.has_a_queue()
-                && self.now() - began < MAX_PAUSE;
+            let worth_waiting = fetcher.feeds_a_loader()
+                && !fetcher.decoders.update(|limiter| limiter.has_queued_reads())
+                && sys::now() - began < MAX_PAUSE;
             if !worth_waiting || fetcher.memory.locked().has_room(payload.len() as u64) {
                 return false;
             }

@@ -23,8 +23,13 @@ impl MissingShards {
 
     /// The error that answers a read which was `asked` for then. A caller who asks again after an
     /// error always reaches the store.
-    pub(super) fn lately(&self, object: u64, asked: Duration, priority: u64) -> Option<Error> {
-        let holds = if priority == URGENT { Duration::ZERO } else { MEMORY };
+    pub(super) fn lately(
+        &self,
+        object: u64,
+        asked: Duration,
+        needed_at: Duration,
+    ) -> Option<Error> {
+        let holds = if needed_at == URGENT { Duration::ZERO } else { MEMORY };
         let known = self.0.locked();
         known.peek(&object).filter(|(at, _)| asked < *at + holds).map(|(_, error)| error.clone())
     }

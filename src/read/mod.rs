@@ -8,6 +8,7 @@ mod memory_cache;
 mod missing;
 mod node_share;
 mod pending;
+pub(crate) mod ranges;
 mod revalidate;
 mod shard_reader;
 mod task;
@@ -46,9 +47,8 @@ use crate::{
         },
     },
     policy::eviction::Purpose,
-    source::Budget,
-    store::{StoreClient, URGENT, limiter::Turnstile},
-    sys::Lock,
+    store::{SharedLimiter, StoreClient},
+    sys::{Lock, Quota},
 };
 
 /// Memory for samples that were read ahead or came late when the disk cannot take them.
@@ -76,16 +76,18 @@ pub(crate) struct Fetcher {
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
     pub missing: MissingShards,
-    unsized_reads: Budget,
+    /// For reads ahead of unknown size that belong to no loader.
+    unsized_reads: Arc<Quota>,
+    /// Each loader holds a clone during an epoch.
+    pub loaders: Arc<()>,
     /// For a key list of files, unless the user vouches for them.
     checks: Option<Checks>,
     realm: blake3::Hash,
     in_flight: Mutex<coalesce::InFlight>,
     shares: Mutex<Vec<Weak<NodeShare>>>,
     memory: Mutex<MemoryCache>,
-    decoders: Turnstile,
+    decoders: Arc<SharedLimiter>,
     open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
-    next_priority: AtomicU64,
     /// A running mean of the sizes seen, or 0.
     usual_size: AtomicU64,
     /// Each write to the tier holds this for reading.
@@ -115,7 +117,8 @@ impl Fetcher {
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
             missing: MissingShards::new(),
-            unsized_reads: Budget::new(UNSIZED_BYTES),
+            unsized_reads: Quota::new(UNSIZED_BYTES),
+            loaders: Arc::default(),
             in_flight: Mutex::default(),
             shares: Mutex::default(),
             memory: Mutex::new(MemoryCache::new(if blocks {
@@ -123,9 +126,10 @@ impl Fetcher {
             } else {
                 MEMORY_BYTES
             })),
-            decoders: Turnstile::new((DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize),
+            decoders: SharedLimiter::new(
+                (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
+            ),
             open_decoders: Mutex::new(LruCache::new(OPEN_DECODERS)),
-            next_priority: AtomicU64::new(URGENT + 1),
             usual_size: AtomicU64::new(0),
             writing,
         }
@@ -177,14 +181,9 @@ impl Fetcher {
         self.disk.view().ok()?.resident(index).inspect(|&size| self.saw(index, size))
     }
 
-    /// Whether any sample is queued for the store, or on its way from there.
-    pub fn is_reading(&self) -> bool {
-        self.in_flight.locked().reads.values().any(|pending| pending.strong_count() > 0)
-    }
-
-    /// Priorities for `count` reads ahead, behind all that were given out before.
-    pub fn priorities(&self, count: u64) -> u64 {
-        self.next_priority.fetch_add(count, Ordering::Relaxed)
+    /// Whether a loader is in an epoch.
+    fn feeds_a_loader(&self) -> bool {
+        Arc::strong_count(&self.loaders) > 1
     }
 
     /// Whether another process will find a pending read's sample, without its being handed over.

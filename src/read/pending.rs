@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use crate::{
     Result,
     disk::Stored,
-    sys::{Lock, Task},
+    sys::{Lock, Reservation, Task},
 };
 
 /// What a watcher is told, with the time on the store's clock.
@@ -53,7 +53,8 @@ pub(super) struct State {
     pub hurry: Arc<Notify>,
     /// The task, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
-    pub weight: OnceLock<crate::store::Weight>,
+    /// What it took of a quota on arrival, where its size was not known beforehand.
+    pub memory: OnceLock<Reservation>,
 }
 
 /// The read is cancelled when the last of these is dropped.
@@ -67,7 +68,7 @@ impl PendingRead {
             changed: Notify::new(),
             hurry,
             task: OnceLock::new(),
-            weight: OnceLock::new(),
+            memory: OnceLock::new(),
         }))
     }
 

@@ -44,7 +44,7 @@ impl Fetcher {
     /// Reads a sample that is a whole object.
     pub(super) async fn read_file(
         self: &Arc<Self>,
-        permit: &mut Permit,
+        permit: &Permit,
         index: u64,
         grouping: &GroupRead,
         allowance: Option<Arc<Allowance>>,
@@ -65,7 +65,7 @@ impl Fetcher {
     async fn check(
         self: &Arc<Self>,
         checks: &Checks,
-        permit: &mut Permit,
+        permit: &Permit,
         index: u64,
         request: &Request,
         grouping: &GroupRead,
@@ -101,7 +101,7 @@ impl Fetcher {
                     {
                         return confirmed(bytes);
                     }
-                    let mut exact = request.again();
+                    let mut exact = request.clone();
                     (exact.version, exact.object_size) = (Some(version), size);
                     match store.read_grouped(permit, &exact, size, grouping).await {
                         Err(error) if error.kind() == ErrorKind::Changed => {}

@@ -2,23 +2,27 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::VecDeque,
     ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use bytes::Bytes;
+use futures::StreamExt;
 
-use super::through_group::{GroupRead, Received, Via};
+use super::{
+    ranges::{Copies, RangeReader, split},
+    through_group::{GroupRead, Received, Via},
+};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::{shard::ShardBytes, stored::manifest::Entry},
     policy::request::{group::Cut, merging::REQUEST_BYTES},
     store::StoreClient,
-    sys::{Task, block_on, runtime},
+    sys::block_on,
 };
 
 /// Requests that one shard has in flight.
@@ -32,7 +36,7 @@ pub(crate) struct ShardReader<'a> {
     store: &'a Arc<StoreClient>,
     request: Request,
     len: u64,
-    priority: u64,
+    needed_at: Duration,
     abandoned: &'a AtomicBool,
     /// Bytes that will be asked for, block by block, and are better read at once.
     to_come: Cell<u64>,
@@ -47,7 +51,7 @@ impl<'a> ShardReader<'a> {
     pub fn new(
         store: &'a Arc<StoreClient>,
         shard: &Entry<'_>,
-        priority: u64,
+        needed_at: Duration,
         abandoned: &'a AtomicBool,
     ) -> Self {
         let (request, len) = (Request::of(shard), shard.size.unwrap_or(0));
@@ -55,7 +59,7 @@ impl<'a> ShardReader<'a> {
             store,
             request,
             len,
-            priority,
+            needed_at,
             abandoned,
             to_come: Cell::new(0),
             buffer: RefCell::default(),
@@ -92,40 +96,28 @@ impl<'a> ShardReader<'a> {
 
     /// The ranges' bytes in order, each read in parts, several parts at a time.
     fn parts(&self, ranges: Vec<Range<u64>>) -> impl Iterator<Item = Result<Bytes>> {
-        let split = |range: Range<u64>| {
-            range
-                .clone()
-                .step_by(REQUEST_BYTES as usize)
-                .map(move |start| start..range.end.min(start + REQUEST_BYTES))
+        let reader = RangeReader {
+            store: self.store.clone(),
+            request: self.request.clone(),
+            needed_at: self.needed_at,
+            copies: Copies::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
         };
-        let mut parts = ranges.into_iter().flat_map(split);
-        let mut under_way = VecDeque::new();
+        let parts = ranges.into_iter().flat_map(|range| split(range, REQUEST_BYTES)).map(Some);
+        let mut parts = Box::pin(reader.read_all(parts, READ_AHEAD));
         std::iter::from_fn(move || {
-            under_way.extend(
-                parts.by_ref().take(READ_AHEAD - under_way.len()).map(|part| self.start(part)),
-            );
-            let part = under_way.pop_front()?.and_then(|task| block_on(task.join())?);
+            let part = match self.abandoned.load(Ordering::Relaxed) {
+                false => block_on(parts.next())?,
+                true => Err(Error::new(
+                    ErrorKind::Io,
+                    format_args!("the read of {} was given up", self.request.key),
+                )),
+            };
             let part = part.map(|Received { content, from_group }| {
                 self.from_group.set(self.from_group.get() && from_group);
                 content.bytes
             });
             Some(part.inspect_err(|error| *self.failure.borrow_mut() = Some(error.clone())))
         })
-    }
-
-    fn start(&self, range: Range<u64>) -> Result<Task<Result<Received>>> {
-        if self.abandoned.load(Ordering::Relaxed) {
-            return Err(Error::new(
-                ErrorKind::Io,
-                format_args!("the read of {} was given up", self.request.key),
-            ));
-        }
-        let (store, mut request, priority) =
-            (self.store.clone(), self.request.again(), self.priority);
-        request.range = Some(range);
-        let grouping = GroupRead::new(Cut::Pages(self.len), self.via.get());
-        let read = async move { store.read_grouped_in_turn(request, priority, &grouping).await };
-        Ok(Task(runtime()?.spawn(read)))
     }
 
     fn buffered(&self, range: &Range<u64>) -> Option<Bytes> {

@@ -25,12 +25,13 @@ use crate::{
         eviction::Purpose,
         request::{
             group::Cut,
+            limiter::Lane,
             merging::{Span, SpanKind},
         },
     },
     source::Allowance,
-    store::{URGENT, is_absent, limiter::Permit},
-    sys::Lock,
+    store::{URGENT, limiter::Permit},
+    sys::{self, Lock, Quota},
 };
 
 /// A sample is normally on disk by the time that it is handed out, but not if that takes longer.
@@ -51,7 +52,7 @@ struct Arrival {
     checked_at: Option<u64>,
     /// It is the copy on the disk, which was only checked.
     cached: bool,
-    /// Held until the cache has the sample.
+    /// Held until its bytes are counted as arrived.
     allowance: Option<Arc<Allowance>>,
 }
 
@@ -62,21 +63,48 @@ pub(super) struct ReadTask {
     pub span: Span,
     /// The first sample of each block that it decodes.
     pub blocks: Vec<u64>,
-    pub priority: u64,
+    pub needed_at: Duration,
+    /// Of the loader that asked for it, if one did.
+    pub window: Option<Arc<Quota>>,
 }
 
 impl ReadTask {
+    pub fn enqueue(&self, needed_at: Duration) -> Permit {
+        let (limiter, bytes) = match &self.span.kind {
+            SpanKind::Blocks { .. } => (&self.fetcher.decoders, 0),
+            kind => (&self.fetcher.store.limiter, kind.stored_bytes().unwrap_or(0)),
+        };
+        limiter.permit(Lane::Read, needed_at, bytes)
+    }
+
     pub async fn run(self, mut permit: Permit) {
-        let asked = self.now();
-        permit.wait(&self.waiters.hurry).await;
-        if let Some(error) = self.fetcher.missing.lately(self.span.object, asked, self.priority) {
+        let (asked, hurry) = (sys::now(), &*self.waiters.hurry);
+        permit.granted_or_hurried(hurry).await;
+        // A key list has no sizes, so its windows are filled by guesswork. Reads ahead pause while
+        // more has really arrived than there is room for.
+        while self.span.kind == SpanKind::File(None)
+            && !permit.is_urgent()
+            && !self.quota().has_room(0)
+        {
+            drop(permit);
+            permit = self.enqueue(tokio::select! {
+                _ = Box::pin(self.quota().take(0)) => self.needed_at,
+                () = hurry.notified() => URGENT,
+            });
+            permit.granted_or_hurried(hurry).await;
+        }
+        if let Some(error) = self.fetcher.missing.lately(self.span.object, asked, self.needed_at) {
             return self.fail(&error);
         }
         // A whole window waits its turn, and must not take a read's memory for each sample.
         Box::pin(self.read_and_deliver(permit)).await;
     }
 
-    async fn read_and_deliver(self, mut permit: Permit) {
+    fn quota(&self) -> &Arc<Quota> {
+        self.window.as_ref().unwrap_or(&self.fetcher.unsized_reads)
+    }
+
+    async fn read_and_deliver(self, permit: Permit) {
         let (grace, shared) = match &self.span.kind {
             SpanKind::File(_) => (Duration::ZERO, None),
             SpanKind::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),
@@ -85,9 +113,9 @@ impl ReadTask {
         };
         self.waiters.list.locked().started = Some((grace, shared));
         for (_, pending) in self.waiting_reads() {
-            pending.notify(ReadEvent::Started(self.now() + grace, shared), None);
+            pending.notify(ReadEvent::Started(sys::now() + grace, shared), None);
         }
-        match self.claim_and_read(&mut permit).await {
+        match self.claim_and_read(&permit).await {
             Err(error) => self.fail_anew(&error),
             Ok(None) => {}
             Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(permit, claim),
@@ -97,17 +125,14 @@ impl ReadTask {
     }
 
     /// `None` if another process, or an earlier task, has brought all that was wanted.
-    async fn claim_and_read(
-        &self,
-        permit: &mut Permit,
-    ) -> Result<Option<(Arrival, Option<Claim>)>> {
+    async fn claim_and_read(&self, permit: &Permit) -> Result<Option<(Arrival, Option<Claim>)>> {
         let lease = LEASE
             + at_slow_rate(match &self.span.kind {
                 SpanKind::File(size) => size.unwrap_or(0),
                 SpanKind::Bytes(range) => range.end - range.start,
                 SpanKind::Blocks { stored, decoded } => stored.saturating_add(*decoded),
             });
-        let (began, mut read) = (self.now(), std::pin::pin!(self.read(permit)));
+        let (began, mut read) = (sys::now(), std::pin::pin!(self.read(permit)));
         loop {
             let claim =
                 self.fetcher.disk.view().ok().map(|view| view.claim(self.span.samples.clone()));
@@ -118,7 +143,7 @@ impl ReadTask {
                 return Ok(Some((read.await?, claim.flatten())));
             }
             // Past the lease the holder may be stopped, so our own read races it.
-            let waited = self.now() - began;
+            let waited = sys::now() - began;
             tokio::select! {
                 arrival = &mut read, if waited >= lease => return Ok(Some((arrival?, None))),
                 () = tokio::time::sleep((waited / 8).min(MAX_POLL)) => {}
@@ -135,7 +160,7 @@ impl ReadTask {
                 } else {
                     Stored::NoRoom
                 };
-                self.deliver(index, Ok(bytes), stored, self.now());
+                self.deliver(index, Ok(bytes), stored, sys::now());
             }
         }
         self.close_if_empty()
@@ -145,11 +170,11 @@ impl ReadTask {
         for (index, payload) in arrival.rows {
             payload.iter().for_each(|bytes| self.fetcher.saw(index, bytes.len() as u64));
             waiter(&self.waiters, index).iter().for_each(PendingRead::mark_cached);
-            self.deliver(index, payload, Stored::Kept, self.now());
+            self.deliver(index, payload, Stored::Kept, sys::now());
         }
     }
 
-    async fn read(&self, permit: &mut Permit) -> Result<Arrival> {
+    async fn read(&self, permit: &Permit) -> Result<Arrival> {
         let mut via = Via::Group;
         loop {
             let arrival = self.read_via(permit, via).await?;
@@ -164,15 +189,14 @@ impl ReadTask {
 
     async fn read_whole(
         &self,
-        permit: &mut Permit,
+        permit: &Permit,
         entry: &Entry<'_>,
         grouping: &GroupRead,
     ) -> Result<Arrival> {
         let (fetcher, index) = (&self.fetcher, self.span.samples.start);
         // A caller who waits holds the bytes anyway, and a loader has a window of its own.
-        let is_bounded =
-            entry.size.is_none() && self.priority != URGENT && !fetcher.store.feeds_a_loader();
-        let allowance = is_bounded.then(|| fetcher.unsized_reads.allowance());
+        let is_bounded = entry.size.is_none() && self.needed_at != URGENT && self.window.is_none();
+        let allowance = is_bounded.then(|| Allowance::of(self.quota()));
         let (Received { content, from_group }, checked_at) =
             match fetcher.read_file(permit, index, grouping, allowance.clone()).await? {
                 File::Cached(bytes) => {
@@ -192,7 +216,7 @@ impl ReadTask {
         Ok(Arrival { rows, version, from_group, checked_at, cached: false, allowance })
     }
 
-    async fn read_via(&self, permit: &mut Permit, via: Via) -> Result<Arrival> {
+    async fn read_via(&self, permit: &Permit, via: Via) -> Result<Arrival> {
         let (fetcher, first) = (&self.fetcher, self.span.samples.start);
         let spot = fetcher.spot(first)?;
         let mut request = Request::of(&spot.entry);
@@ -253,19 +277,20 @@ impl ReadTask {
     /// `held` is let go of after the write: the permit bounds the bytes that wait for the disk, and
     /// the claim is what other processes wait on.
     async fn store_and_deliver(self, arrival: Arrival, held: (Permit, Option<Claim>)) {
-        let (at, waiters, rows) = (self.now(), self.waiters.clone(), arrival.rows.clone());
+        let (at, waiters, rows) = (sys::now(), self.waiters.clone(), arrival.rows.clone());
         if let (SpanKind::File(None), [(index, Ok(bytes))]) = (&self.span.kind, &rows[..]) {
             self.fetcher.saw(*index, bytes.len() as u64);
-            waiter(&waiters, *index)
-                .map(|pending| pending.0.weight.set(self.fetcher.store.hold(bytes.len() as u64)));
+            let memory = self.quota().force(bytes.len() as u64);
+            waiter(&waiters, *index).map(|pending| pending.0.memory.set(memory));
         }
+        drop(arrival.allowance);
         // Until the cache has a sample, whoever asks for it must find its pending read.
         let held = (held, self.waiting_reads());
         let writing = self.fetcher.writing.clone().read_owned().await;
         let (from_group, diskless) =
             (arrival.from_group, matches!(self.fetcher.disk, LocalView::None(_)));
         // The group answers faster than a disk takes a write, which a caller need not wait for.
-        let at_once = from_group && self.priority == URGENT;
+        let at_once = from_group && self.needed_at == URGENT;
         let hand_out = || {
             for (index, payload) in rows.iter().filter(|(_, payload)| payload.is_ok()) {
                 if let Some(pending) = waiter(&waiters, *index) {
@@ -289,7 +314,7 @@ impl ReadTask {
                     Err(error) => self.deliver(index, Err(error), Stored::NoRoom, at),
                 }
             }
-            drop((held, arrival.allowance, self, writing));
+            drop((held, self, writing));
         };
         if diskless {
             write();
@@ -379,13 +404,13 @@ impl ReadTask {
         };
         waiting
             .into_iter()
-            .for_each(|index| self.deliver(index, Err(error.clone()), Stored::NoRoom, self.now()));
+            .for_each(|index| self.deliver(index, Err(error.clone()), Stored::NoRoom, sys::now()));
     }
 
     /// The same for an error that was met on this task.
     pub(super) fn fail_anew(&self, error: &Error) {
-        if is_absent(error) && !matches!(self.span.kind, SpanKind::File(_)) {
-            self.fetcher.missing.note(self.span.object, self.now(), error);
+        if error.is_absent() && !matches!(self.span.kind, SpanKind::File(_)) {
+            self.fetcher.missing.note(self.span.object, sys::now(), error);
         }
         self.fail(error);
     }
@@ -416,10 +441,6 @@ impl ReadTask {
         if reads.get(&index).is_some_and(|listed| listed.ptr_eq(state)) {
             reads.remove(&index);
         }
-    }
-
-    pub(super) fn now(&self) -> Duration {
-        self.fetcher.store.clock.now()
     }
 }
 

@@ -1,7 +1,6 @@
 //! A read that asks the group first, and the store for what no other node has read or is reading.
 
 use std::{
-    ops::Range,
     pin::pin,
     sync::{
         Arc,
@@ -20,7 +19,7 @@ use crate::{
     group::{Group, Search},
     policy::request::group::{Cut, HedgeDelays, poll},
     store::{StoreClient, limiter::Permit},
-    sys::meters,
+    sys::{self, meters},
 };
 
 /// Where a read may come from.
@@ -54,26 +53,13 @@ pub(crate) struct Received {
 }
 
 impl StoreClient {
-    /// Reads something that is not a pending read's. Call this on tailcut's runtime.
-    pub async fn read_grouped_in_turn(
-        &self,
-        request: Request,
-        priority: u64,
-        grouping: &GroupRead,
-    ) -> Result<Received> {
-        let mut permit = self.permit(priority);
-        permit.wait(&Notify::new()).await;
-        let size = request.range.as_ref().map(|range| range.end - range.start);
-        self.read_grouped(&mut permit, &request, size, grouping).await
-    }
-
-    /// The same as `read` where there is no group. Only reads of the store count towards its pace.
+    /// The same as `read` where there is no group. Only reads of the store count towards its latencies.
     ///
     /// Leases are taken with the permit in hand and are acted on before any more waiting, so no two
     /// nodes ever wait for each other.
     pub(super) async fn read_grouped(
         &self,
-        permit: &mut Permit,
+        permit: &Permit,
         request: &Request,
         size: Option<u64>,
         grouping: &GroupRead,
@@ -83,7 +69,7 @@ impl StoreClient {
             return self.read(permit, request, size).await.map(from_store);
         };
         group.keep_pace(search.missing()).await;
-        let (began, deadline) = (self.clock.now(), self.stats(|stats| stats.deadline(size)));
+        let (began, deadline) = (sys::now(), self.stats(|stats| stats.deadline(size)));
         let (mut from_group, mut lease) = (true, false);
         if grouping.via == Via::StoreAlone {
             search.take_over();
@@ -109,8 +95,8 @@ impl StoreClient {
             }
             for run in search.ours() {
                 let (part, size) = match run == search.span() {
-                    true => (request.again(), size),
-                    false => (part(request, &run), Some(run.end - run.start)),
+                    true => (request.clone(), size),
+                    false => (request.part(run.clone()), Some(run.end - run.start)),
                 };
                 let content = Box::pin(self.read(permit, &part, size)).await?;
                 search.fill(&run, &content.bytes);
@@ -129,7 +115,7 @@ impl StoreClient {
                 }
                 return Ok(Received { content, from_group });
             }
-            match poll(self.clock.now() - began, search.missing(), deadline) {
+            match poll(sys::now() - began, search.missing(), deadline) {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => search.take_over(),
             }
@@ -211,10 +197,4 @@ async fn ask(
         Some(error) => Err(error),
         None => hedge.await.map(Some),
     }
-}
-
-fn part(request: &Request, range: &Range<u64>) -> Request {
-    let mut part = request.again();
-    part.range = Some(range.clone());
-    part
 }

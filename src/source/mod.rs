@@ -9,6 +9,7 @@ mod location;
 mod mirror;
 mod pool;
 mod posix;
+pub(crate) mod retry;
 mod rules;
 mod settings;
 mod sink;
@@ -26,7 +27,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
 pub(crate) use self::{
-    allowance::{Allowance, Budget},
+    allowance::Allowance,
     links::Links,
     posix::{as_unreadable, is_temporary, widest_mode},
     rules::flaw,
@@ -181,13 +182,13 @@ impl Request {
         self.allowance.as_ref().map_or(Ok(()), |allowance| allowance.admit(length))
     }
 
-    pub(crate) fn received(&self) -> u64 {
-        self.received.load(Ordering::Relaxed)
+    pub(crate) fn range_len(&self) -> Option<u64> {
+        self.range.as_ref().map(|range| range.end - range.start)
     }
 
-    /// The same request with a count of its own.
-    pub(crate) fn again(&self) -> Self {
-        Self { received: Arc::default(), ..self.clone() }
+    /// The same request for these bytes alone.
+    pub(crate) fn part(&self, range: Range<u64>) -> Self {
+        Self { range: Some(range), ..self.clone() }
     }
 }
 
@@ -202,6 +203,11 @@ impl Progress {
 
     pub fn moved(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
+    }
+
+    /// An attempt at `request` that reports here.
+    pub(crate) fn of(self, request: &Request) -> Request {
+        Request { received: self.0, ..request.clone() }
     }
 
     /// A read that reports here.

@@ -9,65 +9,56 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures::FutureExt;
 use tokio::sync::Notify;
 
 use super::{
-    URGENT,
-    limiter::{Gate, Permit, Weight},
-    mirrors::{CopyStatus, Mirrors, OpenMirror},
+    Limits, SharedLimiter, URGENT,
+    limiter::Permit,
+    mirrors::{Mirrors, OpenMirror, parse_record},
     timings::ReadTimings,
 };
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result, Source,
+    format::stored::mirror_record::{self, Record},
     group::Group,
-    message::spelling::option,
     policy::request::{
-        attempts::{Attempts, Failure, Step},
+        attempts::Attempts,
         copies::{Copies, CopySet, MAX_MIRRORS, PRIMARY},
+        limiter::Lane,
         stats::StoreStats,
     },
-    source::{MAX_READ, is_on_the_web},
-    sys::{Clock, Lock, meters},
+    source::{
+        MAX_READ, is_on_the_web,
+        retry::{NewAttempt, retry},
+    },
+    sys::{self, Lock, meters},
 };
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Limits {
-    pub hedge_budget: f64,
-    pub concurrency: usize,
-    pub timeout: Duration,
-}
-
-/// A source, and what has been learned of its pace.
+/// A source, and what has been learned of its latencies.
 pub(crate) struct StoreClient {
     source: Arc<dyn Source>,
     /// Copy number 1 comes first.
     mirrors: Vec<Arc<OpenMirror>>,
     /// For each copy, the reads that it has answered and whether the user has been warned of it.
-    tallies: [(AtomicU64, AtomicBool); MAX_MIRRORS + 1],
-    gate: Arc<Mutex<Gate>>,
-    timeout: Duration,
+    per_copy: [(AtomicU64, AtomicBool); MAX_MIRRORS + 1],
+    pub limiter: Arc<SharedLimiter>,
+    stats: Mutex<StoreStats>,
     hedges: AtomicU64,
-    pub clock: Clock,
     /// What `read_grouped` asks first.
     pub group: Option<Arc<Group>>,
     pub timings: ReadTimings,
 }
 
 impl StoreClient {
-    pub fn new(
-        source: Arc<dyn Source>,
-        Limits { hedge_budget, concurrency, timeout }: Limits,
-    ) -> Self {
-        let gate = Gate::new(StoreStats::new(hedge_budget, concurrency, timeout), concurrency);
+    pub fn new(source: Arc<dyn Source>, limits: Limits) -> Self {
         Self {
+            limiter: SharedLimiter::of(source.name(), limits.concurrency),
             source,
             mirrors: Vec::new(),
-            tallies: Default::default(),
-            gate: Arc::new(Mutex::new(gate)),
-            timeout,
+            per_copy: Default::default(),
+            stats: limits.new_stats(),
             hedges: AtomicU64::new(0),
-            clock: Clock::start(),
             group: None,
             timings: ReadTimings::default(),
         }
@@ -76,7 +67,7 @@ impl StoreClient {
     /// Lets reads go to these copies of the source too.
     pub fn with_mirrors(self, mirrors: &Mirrors) -> Self {
         let mirrors = mirrors.of(self.name());
-        self.gate.locked().stats.copies = Copies::new(mirrors.len());
+        self.stats.locked().copies = Copies::new(mirrors.len());
         Self { mirrors, ..self }
     }
 
@@ -84,7 +75,7 @@ impl StoreClient {
     pub fn copies(&self) -> Vec<CopyStatus> {
         let status = |copy: usize| CopyStatus {
             name: self.name_of(copy).to_owned(),
-            reads: self.tallies[copy].0.load(Ordering::Relaxed),
+            reads: self.per_copy[copy].0.load(Ordering::Relaxed),
             resting: self.stats(|stats| stats.copies.is_resting(copy)),
         };
         (0..=self.mirrors.len()).map(status).collect()
@@ -112,48 +103,26 @@ impl StoreClient {
     }
 
     pub fn stats<T>(&self, ask: impl FnOnce(&StoreStats) -> T) -> T {
-        ask(&self.gate.locked().stats)
+        ask(&self.stats.locked())
     }
 
-    /// Makes room for this many bytes of samples whose sizes were not known beforehand.
-    pub fn make_room(&self, bytes: u64) -> Weight {
-        Weight::new(&self.gate, 0, bytes)
+    /// Waits for a request's turn at the endpoint.
+    pub async fn permit(&self, request: &Request, needed_at: Duration) -> Permit {
+        let bytes = request.range_len().or(request.object_size).unwrap_or(0);
+        let permit = self.limiter.permit(Lane::Read, needed_at, bytes);
+        permit.granted().await;
+        permit
     }
 
-    /// Whether an epoch is under way.
-    pub(crate) fn feeds_a_loader(&self) -> bool {
-        self.gate.locked().room > 0
-    }
-
-    pub(crate) fn hold(&self, bytes: u64) -> Weight {
-        Weight::new(&self.gate, bytes, 0)
-    }
-
-    pub(crate) fn permit(&self, priority: u64) -> Permit {
-        Permit::take(&self.gate, priority)
-    }
-
-    /// Reads something that is not a pending read's. Call this on tailcut's runtime.
-    pub async fn read_in_turn(&self, request: Request, priority: u64) -> Result<Content> {
-        self.queue_and_read(&request, priority, true).await
+    /// Reads something that is no sample. Call this on tailcut's runtime.
+    pub async fn read_in_turn(&self, request: Request, needed_at: Duration) -> Result<Content> {
+        self.read(&self.permit(&request, needed_at).await, &request, request.range_len()).await
     }
 
     /// The same, but never from a mirror.
-    pub async fn read_primary(&self, request: Request, priority: u64) -> Result<Content> {
-        self.queue_and_read(&request, priority, false).await
-    }
-
-    async fn queue_and_read(
-        &self,
-        request: &Request,
-        priority: u64,
-        from_any: bool,
-    ) -> Result<Content> {
-        let mut permit = self.permit(priority);
-        permit.wait(&Notify::new()).await;
-        let among = if from_any { self.holders(request) } else { CopySet::PRIMARY };
-        let size = request.range.as_ref().map(|range| range.end - range.start);
-        self.read_from(among, &mut permit, request, size).await
+    pub async fn read_primary(&self, request: Request, needed_at: Duration) -> Result<Content> {
+        let permit = self.permit(&request, needed_at).await;
+        self.read_from(CopySet::PRIMARY, &permit, &request, request.range_len()).await
     }
 
     /// An object's size and version at the primary, without a listing. Call this on tailcut's runtime.
@@ -199,7 +168,7 @@ impl StoreClient {
     /// `size` is how many bytes must come, if that is known.
     pub(crate) async fn read(
         &self,
-        permit: &mut Permit,
+        permit: &Permit,
         request: &Request,
         size: Option<u64>,
     ) -> Result<Content> {
@@ -209,7 +178,7 @@ impl StoreClient {
     pub(crate) async fn read_from(
         &self,
         among: CopySet,
-        permit: &mut Permit,
+        permit: &Permit,
         request: &Request,
         size: Option<u64>,
     ) -> Result<Content> {
@@ -222,97 +191,33 @@ impl StoreClient {
             ));
         }
         loop {
-            if let Some(content) = self.try_from_copies(among, permit, request, size).await? {
-                return Ok(content);
+            let (timer, refused) = (self.timings.timer(&request.key), Notify::new());
+            let send = |attempt: NewAttempt| {
+                timer.sent(attempt.number, attempt.hedge);
+                let (timer, refused, number) = (&timer, &refused, attempt.number);
+                async move {
+                    let answer = self.attempt(among, attempt, request, size).await;
+                    // That is no fault of the store's, and must not count as a failure.
+                    if request.allowance.as_ref().is_some_and(|it| it.was_turned_away()) {
+                        refused.notify_one();
+                        std::future::pending::<()>().await;
+                    }
+                    answer.inspect(|(content, _)| timer.answered(number, content.bytes.len()))
+                }
+            };
+            let attempts = Attempts::new(size, sys::now()).among(among);
+            let read = retry(attempts, &self.stats, None, |it| permit.report(it), send);
+            tokio::select! {
+                biased;
+                read = read => return read.map_err(|why| {
+                    let timeout = self.stats(|stats| stats.timeout);
+                    timer.failed(why.of_read(&request.key, self.name(), timeout))
+                }),
+                () = refused.notified() => {}
             }
+            drop(timer);
             if let Some(allowance) = &request.allowance {
                 allowance.wait().await;
-            }
-        }
-    }
-
-    /// `None` if the answer was turned away for lack of memory, which is no fault of the store's.
-    async fn try_from_copies(
-        &self,
-        among: CopySet,
-        permit: &mut Permit,
-        request: &Request,
-        size: Option<u64>,
-    ) -> Result<Option<Content>> {
-        let mut attempts = Attempts::new(size, self.clock.now()).among(among);
-        let mut requests: Vec<(u32, Request)> = Vec::new();
-        let mut timer = self.timings.timer(&request.key);
-        let mut under_way = FuturesUnordered::new();
-        let mut last_error: Option<Error> = None;
-        loop {
-            let now = self.clock.now();
-            requests.iter().for_each(|(attempt, request)| {
-                attempts.progress(*attempt, request.received(), now)
-            });
-            let step = {
-                let mut gate = self.gate.locked();
-                if attempts.is_late(&gate.stats, now) {
-                    permit.step_aside(&mut gate);
-                }
-                attempts.step(&mut gate.stats, now)
-            };
-            let until = match step {
-                Step::Send { attempt, hedge } => {
-                    timer.sent(attempt, hedge);
-                    self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
-                    let request = request.again();
-                    requests.push((attempt, request.clone()));
-                    let copy = attempts.copy_of(attempt);
-                    if among != CopySet::PRIMARY && self.stats(|stats| stats.copies.is_down(copy)) {
-                        self.warn(copy, format_args!("it keeps failing or does not answer"));
-                    }
-                    under_way.push(
-                        self.attempt(copy, request, size).map(move |result| (attempt, result)),
-                    );
-                    continue;
-                }
-                Step::Wait(until) => until,
-                Step::Fail | Step::TimeOut => {
-                    return Err(timer.failed(self.give_up(request, step, last_error)));
-                }
-            };
-            let ended = tokio::select! {
-                biased;
-                Some(ended) = under_way.next() => ended,
-                () = tokio::time::sleep_until(self.clock.instant(until)) => continue,
-            };
-            if request.allowance.as_ref().is_some_and(|it| it.was_turned_away()) {
-                return Ok(None);
-            }
-            let copy = attempts.copy_of(ended.0);
-            if let Err(error) = &ended.1
-                && copy != PRIMARY
-                && !is_absent(error)
-            {
-                meters::MIRROR_ERRORS.add(1);
-                self.warn(copy, format_args!("{error}"));
-            }
-            let (now, stats) = (self.clock.now(), &mut self.gate.locked().stats);
-            match ended {
-                (attempt, Ok((content, left_at))) => {
-                    self.tallies[copy].0.fetch_add(1, Ordering::Relaxed);
-                    meters::MIRROR_READS.add((copy != PRIMARY).into());
-                    attempts.left_at(attempt, left_at);
-                    attempts.succeeded(stats, attempt, now);
-                    timer.answered(attempt, content.bytes.len());
-                    return Ok(Some(content));
-                }
-                (attempt, Err(error)) => {
-                    requests.retain(|(other, _)| *other != attempt);
-                    let how = if is_absent(&error) { Failure::Absent } else { failure(&error) };
-                    attempts.failed(stats, attempt, how, now);
-                    // The verdict of one attempt is not drowned by another's broken connection.
-                    if copy == PRIMARY {
-                        last_error = last_error
-                            .filter(|last| failure(last) == Failure::Final)
-                            .or(Some(error));
-                    }
-                }
             }
         }
     }
@@ -328,15 +233,43 @@ impl StoreClient {
     }
 
     fn warn(&self, copy: usize, why: std::fmt::Arguments<'_>) {
-        if !self.tallies[copy].1.swap(true, Ordering::Relaxed) {
+        if !self.per_copy[copy].1.swap(true, Ordering::Relaxed) {
             let (role, name) =
                 (if copy == PRIMARY { "primary" } else { "mirror" }, self.name_of(copy));
             tracing::warn!("reading other copies while the {role} {name} is in trouble: {why}");
         }
     }
 
-    /// Also says when the request left, if it had to wait for a mirror's record.
+    /// One attempt, with its counts and warnings.
     async fn attempt(
+        &self,
+        among: CopySet,
+        NewAttempt { hedge, copy, progress, .. }: NewAttempt,
+        request: &Request,
+        size: Option<u64>,
+    ) -> Result<(Content, Duration)> {
+        self.hedges.fetch_add(hedge.into(), Ordering::Relaxed);
+        if among != CopySet::PRIMARY && self.stats(|stats| stats.copies.is_down(copy)) {
+            self.warn(copy, format_args!("it keeps failing or does not answer"));
+        }
+        let answer = self.read_copy(copy, progress.of(request), size).await;
+        match &answer {
+            Ok(_) => {
+                self.per_copy[copy].0.fetch_add(1, Ordering::Relaxed);
+                meters::MIRROR_READS.add((copy != PRIMARY).into());
+            }
+            Err(_) if request.allowance.as_ref().is_some_and(|it| it.was_turned_away()) => {}
+            Err(error) if copy != PRIMARY && !error.is_absent() => {
+                meters::MIRROR_ERRORS.add(1);
+                self.warn(copy, format_args!("{error}"));
+            }
+            Err(_) => {}
+        }
+        answer
+    }
+
+    /// Also says when the request left, if it had to wait for a mirror's record.
+    async fn read_copy(
         &self,
         copy: usize,
         request: Request,
@@ -346,7 +279,7 @@ impl StoreClient {
             let Some(mirror) = copy.checked_sub(1).map(|mirror| &self.mirrors[mirror]) else {
                 return Ok((self.source.read(request.clone()).await?, Duration::ZERO));
             };
-            let (contents, left_at) = (mirror.contents().await?, self.clock.now());
+            let (contents, left_at) = (mirror.contents().await?, sys::now());
             Ok::<_, Error>((mirror.read(&contents, &request).await?, left_at))
         };
         let (content, left_at) = AssertUnwindSafe(read).catch_unwind().await.map_err(|_| {
@@ -365,40 +298,25 @@ impl StoreClient {
         Ok((content, left_at))
     }
 
-    fn give_up(&self, request: &Request, step: Step, last_error: Option<Error>) -> Error {
-        let timeout = humantime::format_duration(self.timeout);
-        match last_error {
-            Some(error) if step == Step::Fail => error,
-            Some(error) => self.error(
-                ErrorKind::Timeout,
-                request,
-                format_args!("could not be read for {timeout}; the last error was: {error}"),
-            ),
-            None => self.error(
-                ErrorKind::Timeout,
-                request,
-                format_args!(
-                    "made no progress for {timeout}; check the store, or raise {}",
-                    option("timeout")
-                ),
-            ),
-        }
-    }
-
     fn error(&self, kind: ErrorKind, request: &Request, what: std::fmt::Arguments<'_>) -> Error {
         self.about(&request.key, &Error::new(kind, what))
     }
 }
 
-pub(crate) fn failure(error: &Error) -> Failure {
-    match error.kind() {
-        ErrorKind::Unavailable | ErrorKind::Timeout => Failure::Transient,
-        ErrorKind::Throttled => Failure::Throttled,
-        _ => Failure::Final,
-    }
+/// How one copy of a dataset has been doing.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct CopyStatus {
+    /// The store's name, without credentials.
+    pub name: String,
+    /// Reads that it was the first to answer.
+    pub reads: u64,
+    /// Whether it has failed or stalled, and gets only a read now and then.
+    pub resting: bool,
 }
 
-/// Whether a store works, but does not have the object in the version that was asked for.
-pub(crate) fn is_absent(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Changed)
+/// A store's record as a mirror, if it has one. Call this on tailcut's runtime.
+pub(crate) async fn read_record(store: &StoreClient) -> Result<Option<Record>> {
+    parse_record(store.name(), store.read_primary(Request::new(mirror_record::KEY), URGENT).await)
+        .await
 }

@@ -1,169 +1,129 @@
-//! Lets reads through to a store in the order of their need, as many at once as its pace allows.
+//! The one limiter that a process has for each endpoint, which all its clients and uploaders share.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
 };
 
 use tokio::sync::Notify;
 
-use super::URGENT;
-use crate::{policy::request::stats::StoreStats, sys::Lock};
+use crate::{
+    policy::request::limiter::{Feedback, Lane, Limiter, RequestId},
+    sys::{self, Lock, PerProcess, mounts::mount_point},
+};
 
-/// For `warm` and `prefetch`, while no loader has said what it holds.
-const DEFAULT_ROOM: u64 = 512 << 20;
+/// By endpoint and ceiling: caches that were given different ceilings cannot keep one count.
+type Limiters = Mutex<HashMap<(String, usize), Weak<SharedLimiter>>>;
 
-/// A priority, and a serial number to tell equals apart.
-type Place = (u64, u64);
+static LIMITERS: PerProcess<Limiters> = PerProcess::new();
 
-pub(crate) struct Gate {
-    pub stats: StoreStats,
-    ceiling: usize,
-    /// Reads in flight that count against the pace's limit.
-    ordinary: usize,
-    /// Reads in flight that are late, and count only against the ceiling.
-    stragglers: usize,
-    /// Bounded by those who ask: loaders and `warm` by their windows, `get` by its callers.
-    queue: BTreeMap<Place, Arc<Notify>>,
-    serial: u64,
-    /// Bytes that arrived unannounced and are still held, and what their holders make room for.
-    held: u64,
-    pub room: u64,
-}
+pub(crate) struct SharedLimiter(Mutex<Limiter<Arc<Notify>>>);
 
-impl Gate {
-    pub fn new(stats: StoreStats, ceiling: usize) -> Self {
-        Self {
-            stats,
-            ceiling,
-            ordinary: 0,
-            stragglers: 0,
-            queue: BTreeMap::new(),
-            serial: 0,
-            held: 0,
-            room: 0,
-        }
+impl SharedLimiter {
+    /// One that belongs to no endpoint.
+    pub fn new(ceiling: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Limiter::new(ceiling.max(1)))))
     }
 
-    fn let_through(&mut self) {
-        while self.ordinary < self.stats.limit() && self.ordinary + self.stragglers < self.ceiling {
-            let full = self.held > if self.room == 0 { DEFAULT_ROOM } else { self.room };
-            let Some(next) =
-                self.queue.first_entry().filter(|next| !full || next.key().0 == URGENT)
-            else {
-                return;
-            };
-            self.ordinary += 1;
-            next.remove().notify_one();
+    /// For the store of this name. A source of the user's own is an endpoint by itself.
+    pub fn of(store: &str, ceiling: usize) -> Arc<Self> {
+        let Some(endpoint) = endpoint(store) else { return Self::new(ceiling) };
+        let mut limiters = LIMITERS.get().locked();
+        limiters.retain(|_, limiter| limiter.strong_count() > 0);
+        let known = limiters.entry((endpoint, ceiling)).or_default();
+        let limiter = known.upgrade().unwrap_or_else(|| Self::new(ceiling));
+        *known = Arc::downgrade(&limiter);
+        limiter
+    }
+
+    /// Queues a request.
+    pub fn permit(self: &Arc<Self>, lane: Lane, needed_at: Duration, bytes: u64) -> Permit {
+        let granted = Arc::new(Notify::new());
+        let id = self.update(|limiter| limiter.enqueue(lane, needed_at, bytes, granted.clone()));
+        Permit { limiter: self.clone(), id, granted }
+    }
+
+    /// Looks at the limiter or changes it, and starts the requests that may go after that.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Limiter<Arc<Notify>>) -> T) -> T {
+        let (mut limiter, now) = (self.0.locked(), sys::now());
+        let result = change(&mut limiter);
+        while let Some(granted) = limiter.grant(now) {
+            granted.notify_one();
         }
-        if !self.queue.is_empty() {
-            self.stats.queued();
-        }
+        result
     }
 }
 
-/// A read's place in the queue, and then its place in flight, until it is dropped.
+/// A request's place in the queue, and then its place in flight, until it is dropped.
 pub(crate) struct Permit {
-    gate: Arc<Mutex<Gate>>,
-    place: Place,
-    admitted: Arc<Notify>,
-    straggler: bool,
+    limiter: Arc<SharedLimiter>,
+    id: RequestId,
+    granted: Arc<Notify>,
 }
 
 impl Permit {
-    pub fn take(gate: &Arc<Mutex<Gate>>, priority: u64) -> Self {
-        let (mut locked, admitted) = (gate.locked(), Arc::new(Notify::new()));
-        locked.serial += 1;
-        let place = (priority, locked.serial);
-        locked.queue.insert(place, admitted.clone());
-        locked.let_through();
-        Self { gate: gate.clone(), place, admitted, straggler: false }
+    /// Waits for its turn. Call this until it has returned once.
+    pub async fn granted(&self) {
+        self.granted.notified().await;
     }
 
-    /// Waits for its turn, and goes to the front if `hurry` is notified meanwhile.
-    pub async fn wait(&mut self, hurry: &Notify) {
+    /// The same, but it goes to the front if `hurry` is notified meanwhile.
+    pub async fn granted_or_hurried(&mut self, hurry: &Notify) {
         tokio::select! {
             biased;
-            () = self.admitted.notified() => return,
+            () = self.granted() => return,
             () = hurry.notified() => {}
         }
-        {
-            let mut gate = self.gate.locked();
-            if let Some(waiter) = gate.queue.remove(&self.place) {
-                self.place.0 = URGENT;
-                gate.queue.insert(self.place, waiter);
-                gate.let_through();
-            }
-        }
-        self.admitted.notified().await;
+        self.limiter.update(|limiter| limiter.hurry(&mut self.id));
+        self.granted().await;
     }
 
     /// Whether a caller is waiting for its read.
     pub fn is_urgent(&self) -> bool {
-        self.place.0 == URGENT
+        self.id.is_urgent()
     }
 
-    /// A late read must not hold up the reads behind it.
-    pub fn step_aside(&mut self, gate: &mut Gate) {
-        if !std::mem::replace(&mut self.straggler, true) {
-            gate.ordinary -= 1;
-            gate.stragglers += 1;
-            gate.let_through();
-        }
+    pub fn report(&self, feedback: Feedback) {
+        self.limiter.update(|limiter| limiter.report(self.id, feedback, sys::now()));
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut gate = self.gate.locked();
-        if gate.queue.remove(&self.place).is_none() {
-            *(if self.straggler { &mut gate.stragglers } else { &mut gate.ordinary }) -= 1;
-            gate.let_through();
+        self.limiter.update(|limiter| limiter.release(self.id));
+    }
+}
+
+/// The path or URL in a source's name, and its endpoint if that is not the cloud's own.
+pub(crate) fn split_name(name: &str) -> (&str, &str) {
+    name.rsplit_once(" at ").filter(|_| !name.starts_with('/')).unwrap_or((name, ""))
+}
+
+/// The mount, the server or the bucket that answers for a store.
+fn endpoint(store: &str) -> Option<String> {
+    match split_name(store) {
+        (path, _) if path.starts_with('/') => mount_point(path).or_else(|| Some(path.to_owned())),
+        (url, "") => {
+            url.contains("://").then(|| url.split('/').take(3).collect::<Vec<_>>().join("/"))
         }
+        (url, server) => url.contains("://").then(|| server.to_owned()),
     }
 }
 
-/// Lets a fixed number through at a time, in the order of their need.
-pub(crate) struct Turnstile(Arc<Mutex<Gate>>);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Turnstile {
-    pub fn new(at_a_time: usize) -> Self {
-        Self(Arc::new(Mutex::new(Gate::new(
-            StoreStats::new(0.0, at_a_time, Default::default()),
-            at_a_time,
-        ))))
-    }
-
-    pub fn has_a_queue(&self) -> bool {
-        !self.0.locked().queue.is_empty()
-    }
-
-    pub fn permit(&self, priority: u64) -> Permit {
-        Permit::take(&self.0, priority)
-    }
-}
-
-/// A key list has no sizes, so its windows are filled by guesswork. These keep count of what really
-/// arrived, and the gate stops reads ahead while that is more than there is room for.
-pub(crate) struct Weight {
-    gate: Arc<Mutex<Gate>>,
-    held: u64,
-    room: u64,
-}
-
-impl Weight {
-    pub(crate) fn new(gate: &Arc<Mutex<Gate>>, held: u64, room: u64) -> Self {
-        let (mut locked, room) = (gate.locked(), room.min(1 << 48));
-        (locked.held, locked.room) = (locked.held + held, locked.room + room);
-        locked.let_through();
-        Self { gate: gate.clone(), held, room }
-    }
-}
-
-impl Drop for Weight {
-    fn drop(&mut self) {
-        let mut gate = self.gate.locked();
-        (gate.held, gate.room) = (gate.held - self.held, gate.room - self.room);
-        gate.let_through();
+    #[test]
+    fn stores_at_one_endpoint_share_a_limiter() {
+        let shared = |a, b| Arc::ptr_eq(&SharedLimiter::of(a, 7), &SharedLimiter::of(b, 7));
+        assert!(shared("s3://a/train", "s3://a/test") && !shared("s3://a/train", "s3://b/train"));
+        assert!(shared("s3://a at http://minio", "s3://b/x at http://minio"));
+        assert!(!shared("s3://a at http://minio", "s3://a at http://ceph"));
+        assert!(
+            shared("https://web/a", "https://web/b") && !shared("https://web", "https://web:1")
+        );
+        assert!(shared("/absent/a", "/absent/a") && !shared("own", "own"));
     }
 }

@@ -2,17 +2,18 @@
 
 use std::{
     num::NonZeroUsize,
+    ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use futures::{
-    FutureExt,
+    FutureExt, TryFutureExt,
     future::{BoxFuture, Shared},
 };
 use lru::LruCache;
 
-use super::{Limits, StoreClient, URGENT, client::is_absent};
+use super::{Limits, split_name};
 use crate::{
     Content, Error, ErrorKind, Mirror, Request, Result, Source,
     format::{
@@ -20,9 +21,12 @@ use crate::{
         stored::mirror_record::{self, Record, Row},
     },
     message::spelling::option,
-    policy::request::copies::MAX_MIRRORS,
-    source::{Location, Settings},
-    sys::{Lock, spawn, unblock},
+    policy::request::{attempts::Attempts, copies::MAX_MIRRORS},
+    source::{
+        Location, Settings,
+        retry::{NewAttempt, retry},
+    },
+    sys::{self, Lock, spawn, unblock},
 };
 
 /// While a mirror lacks what is asked for, its record is looked at this often for a refresh.
@@ -30,27 +34,15 @@ const LOOK_AGAIN: Duration = Duration::from_secs(60);
 /// Objects that a mirror turned out not to have, and is not asked for again.
 const AVOIDED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-/// How one copy of a dataset has been doing.
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct CopyStatus {
-    /// The store's name, without credentials.
-    pub name: String,
-    /// Reads that it was the first to answer.
-    pub reads: u64,
-    /// Whether it has failed or stalled, and gets only a read now and then.
-    pub resting: bool,
-}
-
 /// The mirrors that the user named. Stores of the same primary share what they learn of them.
 #[derive(Clone, Default)]
 pub(crate) struct Mirrors {
-    named: Vec<Named>,
+    config: Vec<MirrorConfig>,
     open: Arc<Mutex<Vec<Arc<OpenMirror>>>>,
 }
 
 #[derive(Clone)]
-struct Named {
+struct MirrorConfig {
     location: Location,
     source: Arc<dyn Source>,
     settings: Settings,
@@ -69,12 +61,12 @@ impl Mirrors {
                 mirrors.len()
             )));
         }
-        let mut named = Vec::new();
+        let mut config = Vec::new();
         for mirror in mirrors {
             let (settings, trusted) = (mirror.settings(primary), mirror.trusted);
             let Some(location) = locate(mirror).await? else { continue };
             match location.open(&settings) {
-                Ok(source) => named.push(Named {
+                Ok(source) => config.push(MirrorConfig {
                     location,
                     source,
                     settings,
@@ -85,12 +77,12 @@ impl Mirrors {
                 Err(error) => tracing::warn!("the mirror {location} is not used: {error}"),
             }
         }
-        Ok(Self { named, open: Arc::default() })
+        Ok(Self { config, open: Arc::default() })
     }
 
     /// For a reader that checks the bytes itself, and so needs neither a record nor the user's word.
     pub fn unchecked(mut self) -> Self {
-        self.named.iter_mut().for_each(|named| (named.trusted, named.recorded) = (true, false));
+        self.config.iter_mut().for_each(|config| (config.trusted, config.recorded) = (true, false));
         self
     }
 
@@ -98,7 +90,7 @@ impl Mirrors {
         let mut open = self.open.locked();
         if open.first().is_none_or(|mirror| mirror.primary != primary) {
             *open =
-                self.named.iter().map(|named| OpenMirror::new(named.clone(), primary)).collect();
+                self.config.iter().map(|config| OpenMirror::new(config.clone(), primary)).collect();
         }
         open.clone()
     }
@@ -131,36 +123,36 @@ pub(super) struct MirrorContents {
     same_source: bool,
 }
 
-type Look = Shared<BoxFuture<'static, Result<Arc<MirrorContents>>>>;
+type RecordLookup = Shared<BoxFuture<'static, Result<Arc<MirrorContents>>>>;
 
-struct State {
+struct MirrorState {
     contents: Option<Arc<MirrorContents>>,
-    looking: Option<Look>,
+    looking: Option<RecordLookup>,
     looked_at: Instant,
     avoided: LruCache<u64, ()>,
 }
 
 pub(super) struct OpenMirror {
-    named: Named,
+    config: MirrorConfig,
     primary: String,
-    state: Mutex<State>,
+    state: Mutex<MirrorState>,
 }
 
 impl OpenMirror {
-    fn new(named: Named, primary: &str) -> Arc<Self> {
-        let contents = (!named.recorded).then(|| Arc::new(named.without_a_record()));
+    fn new(config: MirrorConfig, primary: &str) -> Arc<Self> {
+        let contents = (!config.recorded).then(|| Arc::new(config.without_a_record()));
         let avoided = LruCache::new(AVOIDED);
-        let state = State { contents, looking: None, looked_at: Instant::now(), avoided };
-        Arc::new(Self { named, primary: primary.to_owned(), state: Mutex::new(state) })
+        let state = MirrorState { contents, looking: None, looked_at: Instant::now(), avoided };
+        Arc::new(Self { config, primary: primary.to_owned(), state: Mutex::new(state) })
     }
 
     pub fn name(&self) -> &str {
-        self.named.source.name()
+        self.config.source.name()
     }
 
     /// Whether its bytes pass on the user's word, with nothing to check them.
     pub fn is_vouched_for(&self) -> bool {
-        self.named.trusted && self.named.recorded
+        self.config.trusted && self.config.recorded
     }
 
     /// True also while its record has not been read. Call this on tailcut's runtime.
@@ -171,7 +163,7 @@ impl OpenMirror {
         let mut state = self.state.locked();
         let holds = !state.avoided.contains(&Row::key_of(&request.key))
             && state.contents.as_ref().is_none_or(|known| self.row(known, request).is_some());
-        if !holds && self.named.recorded && state.looked_at.elapsed() >= LOOK_AGAIN {
+        if !holds && self.config.recorded && state.looked_at.elapsed() >= LOOK_AGAIN {
             drop(self.look(&mut state));
         }
         holds
@@ -212,14 +204,14 @@ impl OpenMirror {
                 && row.zip(request.version.as_deref()).is_none_or(is_current)
                 && row.is_none_or(|row| match whole {
                     true if row.checksum != crc32c(&[&content.bytes]) => false,
-                    _ => self.named.trusted || row.is(&key, &content.version),
+                    _ => self.config.trusted || row.is(&key, &content.version),
                 })
         };
         match contents.source.read(own).await {
             Ok(content) if is_right(&content) => {
                 Ok(content.with_version(request.version.clone().unwrap_or_default()))
             }
-            Err(error) if !is_absent(&error) => Err(error),
+            Err(error) if !error.is_absent() => Err(error),
             _ => {
                 self.avoid(&request.key);
                 Err(lacks())
@@ -231,22 +223,22 @@ impl OpenMirror {
     fn row(&self, contents: &MirrorContents, request: &Request) -> Option<Option<Row>> {
         let key = [&*contents.prefix, &request.key].concat();
         let Some(row) = contents.record.as_ref().and_then(|record| record.find(&key)) else {
-            return self.named.trusted.then_some(None);
+            return self.config.trusted.then_some(None);
         };
         let is_wanted = match &request.version {
             Some(version) => row.copies_as_of(&key, version, Some(i128::MAX)),
             // The object is taken never to change, so only its store can be mistaken.
-            None => contents.same_source || self.named.trusted,
+            None => contents.same_source || self.config.trusted,
         };
         is_wanted.then_some(Some(row))
     }
 
     /// Reads the record in a task of its own, which outlives the attempts that wait for it.
-    fn look(self: &Arc<Self>, state: &mut State) -> Look {
+    fn look(self: &Arc<Self>, state: &mut MirrorState) -> RecordLookup {
         let start = || {
             let (mirror, known) = (self.clone(), state.contents.clone());
             let task = tokio::spawn(async move {
-                let found = mirror.named.find(&mirror.primary, known.clone()).await;
+                let found = mirror.config.find(&mirror.primary, known.clone()).await;
                 let mut state = mirror.state.locked();
                 (state.looking, state.looked_at) = (None, Instant::now());
                 let found = found?;
@@ -263,10 +255,21 @@ impl OpenMirror {
     }
 }
 
-impl Named {
+impl MirrorConfig {
     fn without_a_record(&self) -> MirrorContents {
         let source = self.source.clone();
         MirrorContents { source, prefix: String::new(), record: None, same_source: false }
+    }
+
+    /// It takes no turn at the limiter, whose places the reads that wait for it may all have.
+    async fn read_record(&self, source: &dyn Source, range: Option<Range<u64>>) -> Result<Content> {
+        let send = |attempt: NewAttempt| {
+            let read = source.read(attempt.progress.read(mirror_record::KEY, range.clone()));
+            read.map_ok(|content| (content, Duration::ZERO))
+        };
+        let (attempts, stats) = (Attempts::new(None, sys::now()), self.limits.new_stats());
+        let read = retry(attempts, &stats, None, drop, send).boxed().await;
+        read.map_err(|why| why.of_read(mirror_record::KEY, source.name(), self.limits.timeout))
     }
 
     /// The primary may be a part of what was mirrored. The record is then in the folder that was
@@ -279,10 +282,8 @@ impl Named {
         if let Some(known) = known.as_ref()
             && let Some(record) = &known.record
         {
-            let mut header = Request::new(mirror_record::KEY);
-            header.range = Some(0..mirror_record::HEADER as u64);
-            let store = StoreClient::new(known.source.clone(), self.limits);
-            if record.bytes().starts_with(&store.read_in_turn(header, URGENT).await?.bytes) {
+            let header = Some(0..mirror_record::HEADER as u64);
+            if record.bytes().starts_with(&self.read_record(&*known.source, header).await?.bytes) {
                 return Ok(known.clone());
             }
         }
@@ -290,7 +291,9 @@ impl Named {
         let (mut location, mut source) = (self.location.clone(), self.source.clone());
         let mut below = String::new();
         let why = loop {
-            let record = match read_record(&StoreClient::new(source.clone(), self.limits)).await {
+            let record = match parse_record(source.name(), self.read_record(&*source, None).await)
+                .await
+            {
                 Ok(record) => record,
                 // That is how S3 says "not found" to those who may not list.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied && self.trusted => None,
@@ -332,17 +335,14 @@ impl Named {
     }
 }
 
-/// A store's record, if it has one. Call this on tailcut's runtime.
-pub(crate) async fn read_record(store: &StoreClient) -> Result<Option<Record>> {
-    let bytes = match store.read_primary(Request::new(mirror_record::KEY), URGENT).await {
+/// The record that a read of `store` brought, or `None` if there is none.
+pub(super) async fn parse_record(store: &str, read: Result<Content>) -> Result<Option<Record>> {
+    let bytes = match read {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         content => content?.bytes,
     };
-    let record = unblock(move || Record::parse(bytes)).await?;
-    record.map(Some).map_err(|error| store.about(mirror_record::KEY, &error))
-}
-
-/// The path or URL in a source's name, and its endpoint if it has one.
-pub(crate) fn split_name(name: &str) -> (&str, &str) {
-    name.rsplit_once(" at ").filter(|_| !name.starts_with('/')).unwrap_or((name, ""))
+    let record = unblock(move || Record::parse(bytes)).await?.map_err(|error| {
+        Error::new(error.kind(), format_args!("{} in {store} {error}", mirror_record::KEY))
+    });
+    record.map(Some)
 }

@@ -2,21 +2,21 @@
 
 mod client;
 pub(crate) mod limiter;
+mod limits;
 mod mirrors;
 pub(crate) mod primary;
 mod timings;
 mod upload;
 
-pub(crate) use self::{
-    client::{Limits, StoreClient, is_absent},
-    limiter::Weight,
-    mirrors::{Mirrors, read_record, split_name},
-    primary::Primary,
-};
 pub use self::{
-    mirrors::CopyStatus,
+    client::CopyStatus,
     upload::{Journal, Stream, Unfinished, Uploader},
 };
-
-/// The priority of a read that a caller is waiting for. Lower goes first.
-pub(crate) const URGENT: u64 = 0;
+pub(crate) use self::{
+    client::{StoreClient, read_record},
+    limiter::{Permit, SharedLimiter, split_name},
+    limits::Limits,
+    mirrors::Mirrors,
+    primary::Primary,
+};
+pub(crate) use crate::policy::request::limiter::URGENT;

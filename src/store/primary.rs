@@ -11,12 +11,12 @@ use futures::{
 };
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{StoreClient, client::failure, limiter::Permit};
+use super::{StoreClient, limiter::Permit};
 use crate::{
-    Content, Request, Result, Source,
+    Content, Error, ErrorKind, Request, Result, Source,
     format::stored::manifest::Manifest,
-    policy::request::{attempts::Failure, copies::CopySet, outage::Outage},
-    sys::{Clock, Lock},
+    policy::request::{copies::CopySet, outage::Outage},
+    sys::{self, Lock},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -33,7 +33,6 @@ pub(crate) struct Primary {
     may_be_down: bool,
     /// The first and the last key.
     witnesses: Vec<String>,
-    clock: Clock,
     outage: Mutex<Outage>,
     trial: Mutex<Option<Trial>>,
 }
@@ -43,20 +42,20 @@ impl Primary {
         let ends = [0, manifest.objects().saturating_sub(1)].map(|object| manifest.entry(object));
         let witnesses = ends.iter().flatten().map(|entry| entry.key.to_owned()).collect();
         let (outage, trial) = Default::default();
-        Arc::new(Self { source, may_be_down, witnesses, clock: Clock::start(), outage, trial })
+        Arc::new(Self { source, may_be_down, witnesses, outage, trial })
     }
 
     /// Reads through `store`, whose source this is, and never from a mirror. `None` if it is down.
     pub(crate) async fn ask(
         self: &Arc<Self>,
         store: &StoreClient,
-        permit: &mut Permit,
+        permit: &Permit,
         request: &Request,
     ) -> Result<Option<Content>> {
         if self.proves_down(&request.key).await {
             return Ok(None);
         }
-        let began = self.clock.now();
+        let began = sys::now();
         let goes_down = async {
             while !self.proves_down(&request.key).await {
                 sleep(POLL).await;
@@ -67,7 +66,7 @@ impl Primary {
             () = goes_down => return Ok(None),
             answer = Box::pin(store.read_from(CopySet::PRIMARY, permit, request, None)) => answer,
         };
-        if answer.as_ref().is_err_and(|error| failure(error) != Failure::Final) {
+        if answer.as_ref().is_err_and(Error::is_transient) {
             self.outage.locked().gave_up(began);
             if self.proves_down(&request.key).await {
                 return Ok(None);
@@ -112,12 +111,12 @@ impl Source for Primary {
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
         Box::pin(async move {
             let answer = self.source.read(request).await;
-            let (mut outage, now) = (self.outage.locked(), self.clock.now());
-            match answer.as_ref().map_err(failure) {
-                Ok(_) | Err(Failure::Final) => outage.answered(now),
+            let (mut outage, now) = (self.outage.locked(), sys::now());
+            match &answer {
                 // It is up, but only an answer ends an outage that its timeout has shown.
-                Err(Failure::Throttled) => {}
-                Err(_) => outage.failed(now),
+                Err(error) if error.kind() == ErrorKind::Throttled => {}
+                Err(error) if error.is_transient() => outage.failed(now),
+                _ => outage.answered(now),
             }
             answer
         })

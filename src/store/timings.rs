@@ -36,7 +36,8 @@ struct Counts {
 pub(super) struct Timer<'a> {
     timings: &'a ReadTimings,
     number: u64,
-    hedges: Vec<u32>,
+    /// The attempts that were hedges.
+    hedges: Mutex<Vec<u32>>,
 }
 
 impl ReadTimings {
@@ -45,7 +46,7 @@ impl ReadTimings {
         counts.begun += 1;
         let number = counts.begun;
         counts.under_way.insert(number, read);
-        Timer { timings: self, number, hedges: Vec::new() }
+        Timer { timings: self, number, hedges: Mutex::default() }
     }
 
     /// What has happened since this was last called, if anything has.
@@ -79,9 +80,9 @@ impl Counts {
 }
 
 impl Timer<'_> {
-    pub fn sent(&mut self, attempt: u32, hedge: bool) {
+    pub fn sent(&self, attempt: u32, hedge: bool) {
         if hedge {
-            self.hedges.push(attempt);
+            self.hedges.locked().push(attempt);
             self.timings.0.locked().hedges += 1;
             meters::HEDGES.add(1);
         } else if attempt > 0 {
@@ -90,7 +91,7 @@ impl Timer<'_> {
     }
 
     pub fn answered(&self, attempt: u32, bytes: usize) {
-        let rescued = self.hedges.contains(&attempt);
+        let rescued = self.hedges.locked().contains(&attempt);
         let mut counts = self.timings.0.locked();
         let Some((key, began)) = counts.under_way.remove(&self.number) else { return };
         let took = began.elapsed();

@@ -2,18 +2,22 @@
 
 mod folder_lock;
 pub(crate) mod launcher;
+mod memory;
 pub(crate) mod meters;
 pub(crate) mod mounts;
+pub(crate) mod mutex;
 pub(crate) mod page_cache;
 pub(crate) mod panics;
+mod process;
 pub(crate) mod removal;
 mod runtime;
 pub(crate) mod snapshot;
 
-pub use self::runtime::{free_large_buffers_at_once, process_id};
+pub use self::process::{free_large_buffers_at_once, process_id};
 pub(crate) use self::{
     folder_lock::FolderLock,
-    runtime::{
-        Clock, Lock, Task, block_on, descriptor_limit, give_memory_back, runtime, spawn, unblock,
-    },
+    memory::{Quota, Reservation, reserve_window},
+    mutex::Lock,
+    process::{PerProcess, descriptor_limit, give_memory_back},
+    runtime::{Task, block_on, may_block, now, runtime, sleep_until, spawn, unblock},
 };

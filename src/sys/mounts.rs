@@ -1,4 +1,6 @@
-//! Tells a network file system from a local one.
+//! The file systems that are mounted. Only Linux says.
+
+use std::path::Path;
 
 const NETWORK: &[&str] = &[
     "afs",
@@ -21,14 +23,26 @@ const NETWORK: &[&str] = &[
     "wekafs",
 ];
 
-/// The kind of network file system that `device` is, if it is one. Only Linux says.
+/// The kind of network file system that `device` is, if it is one.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub(crate) fn network_kind(device: u64) -> Option<String> {
-    let mounts = std::fs::read("/proc/self/mountinfo").ok()?;
     let device = device as rustix::fs::Dev;
-    find(
-        &String::from_utf8_lossy(&mounts),
-        &format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)),
-    )
+    find(&mountinfo()?, &format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)))
+}
+
+/// Where the file system that holds `path` is mounted. It is not asked, since it may hang.
+pub(crate) fn mount_point(path: &str) -> Option<String> {
+    innermost(&mountinfo()?, path)
+}
+
+fn mountinfo() -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read("/proc/self/mountinfo").ok()?).into_owned())
+}
+
+fn innermost(mounts: &str, path: &str) -> Option<String> {
+    let points =
+        mounts.lines().filter_map(|line| Some(line.split(' ').nth(4)?.replace("\\040", " ")));
+    points.filter(|point| Path::new(path).starts_with(point)).max_by_key(String::len)
 }
 
 fn find(mounts: &str, device: &str) -> Option<String> {
@@ -48,5 +62,7 @@ mod tests {
         let kinds =
             ["259:2", "0:53", "0:54", "0:55", "9:9"].map(|device| super::find(mounts, device));
         assert_eq!(kinds, [None, Some("nfs4".into()), Some("fuse.juicefs".into()), None, None]);
+        let points = ["/home/a", "/homes"].map(|path| super::innermost(mounts, path).unwrap());
+        assert_eq!(points, ["/home", "/"]);
     }
 }

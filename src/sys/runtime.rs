@@ -1,48 +1,24 @@
-//! The runtime, locks and limits that every room above `format` shares.
+//! The async runtime, and the clock that `policy` is handed.
 
 use std::{
+    cell::Cell,
     future::Future,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicPtr, AtomicU32, Ordering},
-    },
+    sync::{LazyLock, OnceLock},
     time::{Duration, Instant},
 };
 
 use tokio::{runtime::Runtime, task::JoinHandle};
 
+use super::process::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_WORKERS: usize = 4;
 /// For the local disk and for name lookups.
 const MAX_BLOCKING: usize = 16;
 
-pub(crate) trait Lock<T> {
-    /// A panic in another thread, say in a user's source, does not spread through the lock.
-    fn locked(&self) -> MutexGuard<'_, T>;
-}
-
-impl<T> Lock<T> for Mutex<T> {
-    fn locked(&self) -> MutexGuard<'_, T> {
-        self.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// This process's id, without a system call each time.
-pub fn process_id() -> u32 {
-    static KNOWN: AtomicU32 = AtomicU32::new(0);
-    unsafe extern "C" fn forget() {
-        KNOWN.store(0, Ordering::Relaxed);
-    }
-    if let known @ 1.. = KNOWN.load(Ordering::Acquire) {
-        return known;
-    }
-    let id = std::process::id();
-    // SAFETY: the handler only stores to an atomic, which a forked child may do.
-    if unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0 {
-        KNOWN.store(id, Ordering::Release);
-    }
-    id
+thread_local! {
+    /// Whether this thread belongs to the runtime.
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The runtime on which reads run, whatever the caller's threads are doing.
@@ -50,12 +26,9 @@ pub fn process_id() -> u32 {
 /// There is one for each process, so a forked child, which has none of its parent's threads, makes
 /// its own. It is never shut down, so a read that is stuck cannot hold up the exit.
 pub(crate) fn runtime() -> Result<&'static Runtime> {
-    static CURRENT: AtomicPtr<(u32, Runtime)> = AtomicPtr::new(std::ptr::null_mut());
+    static RUNTIME: PerProcess<OnceLock<Runtime>> = PerProcess::new();
     loop {
-        let current = CURRENT.load(Ordering::Acquire);
-        // SAFETY: the pointer is null or comes from a box that is never freed.
-        let known = unsafe { current.as_ref() };
-        if let Some((_, runtime)) = known.filter(|(process, _)| *process == process_id()) {
+        if let Some(runtime) = RUNTIME.get().get() {
             return Ok(runtime);
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -64,13 +37,12 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
             )
             .max_blocking_threads(MAX_BLOCKING)
             .thread_name("tailcut")
+            .on_thread_start(|| IS_OURS.set(true))
             .enable_all()
             .build()
             .map_err(|error| Error::io("cannot start tailcut's threads", &error))?;
-        let made = Box::into_raw(Box::new((process_id(), runtime)));
-        if CURRENT.compare_exchange(current, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
-            // SAFETY: `made` comes from the box above, and no other thread has seen it.
-            unsafe { Box::from_raw(made) }.1.shutdown_background();
+        if let Err(surplus) = RUNTIME.get().set(runtime) {
+            surplus.shutdown_background();
         }
     }
 }
@@ -106,49 +78,23 @@ pub(crate) async fn unblock<T: Send + 'static>(
     Task(runtime()?.spawn_blocking(work)).join().await
 }
 
-/// The clock that `policy` is handed.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Clock(Instant);
-
-impl Clock {
-    pub fn start() -> Self {
-        Self(Instant::now())
-    }
-
-    pub fn now(self) -> Duration {
-        self.0.elapsed()
-    }
-
-    pub fn instant(self, time: Duration) -> tokio::time::Instant {
-        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-        (self.0 + time.min(CENTURY)).into()
-    }
+/// The same for code that cannot await, such as a destructor: if this thread is one of the async
+/// workers, another takes its tasks over meanwhile.
+pub(crate) fn may_block<T>(work: impl FnOnce() -> T) -> T {
+    if IS_OURS.get() { tokio::task::block_in_place(work) } else { work() }
 }
 
-/// How many files and sockets this process may have open.
-pub(crate) fn descriptor_limit() -> u64 {
-    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
+static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// The time as `policy` takes it. All of a process shares this clock.
+pub(crate) fn now() -> Duration {
+    ORIGIN.elapsed()
 }
 
-/// glibc keeps freed memory in an arena for each thread, and as threads come and go the arenas
-/// grow for a long time although no more is in use.
-pub(crate) fn give_memory_back() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
-/// Has buffers of 1 MiB or more go back to the system when they are freed, where the arenas would
-/// keep as much again as is in use. It holds for the whole process, so only the command calls it.
-pub fn free_large_buffers_at_once() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes the allocator's own lock, and changes only where later blocks come from.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
-    }
+/// Call this on tailcut's runtime.
+pub(crate) fn sleep_until(time: Duration) -> tokio::time::Sleep {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+    tokio::time::sleep_until((*ORIGIN + time.min(CENTURY)).into())
 }
 
 /// Waits for one of tailcut's own futures on this thread.

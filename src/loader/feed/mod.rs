@@ -39,8 +39,7 @@ use crate::{
         },
     },
     read::{MemoryCache, PendingRead, ReadEvent},
-    store::Weight,
-    sys::{Lock, runtime},
+    sys::{self, Lock, Quota, Reservation, reserve_window, runtime},
 };
 
 /// Memory for served samples that the disk did not take, so that they can stand in.
@@ -111,7 +110,9 @@ pub(super) struct Feed {
     timed_out: Vec<(u64, Duration, Error)>,
     /// When the consumer began to wait for the sample that it has yet to get.
     waiting_since: Option<Duration>,
-    _room: Weight,
+    window: Arc<Quota>,
+    _memory: Reservation,
+    _loader: Arc<()>,
     timer: Option<Pin<Box<Sleep>>>,
     for_other_process: bool,
     /// Samples that came from the group after they were left to another process.
@@ -152,13 +153,12 @@ impl Feed {
         let from = if script.is_some() { &counted } else { &standing.progress };
         let span = setup.run.mixing.map(|mixing| mixing.span);
         let spacing = Spacing::new(plan.len(), from, span, displaced);
+        let room = setup.window.bytes.max(1).saturating_mul(2);
         let mut feed = Self {
             // For the window, and the list of late samples.
-            _room: setup
-                .data
-                .fetcher()
-                .store
-                .make_room(setup.window.bytes.max(1).saturating_mul(2)),
+            window: Quota::prepaid(room),
+            _memory: reserve_window(room),
+            _loader: setup.data.fetcher().loaders.clone(),
             waiting_since: None,
             schedule: Schedule::new(plan.len(), from, setup.window, on_late, spacing),
             setup,
@@ -208,7 +208,7 @@ impl Feed {
                 return Poll::Ready(Err(error));
             }
             // The time first: whatever had arrived by then is in the inbox.
-            let now = self.setup.data.fetcher().store.clock.now();
+            let now = sys::now();
             for (position, event) in self.inbox.take(cx.waker()) {
                 self.note(position, event);
             }
@@ -246,8 +246,7 @@ impl Feed {
             self.mark_late();
             self.top_up();
             let _timers = self.runtime.enter();
-            let clock = self.setup.data.fetcher().store.clock;
-            self.timer = wake.map(|at| Box::pin(tokio::time::sleep_until(clock.instant(at))));
+            self.timer = wake.map(|at| Box::pin(sys::sleep_until(at)));
             if self.timer.as_mut().is_none_or(|timer| timer.as_mut().poll(cx).is_pending()) {
                 return Poll::Pending;
             }

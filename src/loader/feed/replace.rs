@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 
 use super::{Feed, OpenBatch, Taken};
 use crate::{
-    ErrorKind,
     api::stand_ins::Pool,
     policy::{
         order::{plan::Order, progress::Turn},
@@ -68,12 +67,7 @@ impl Feed {
             {
                 let verdict = setup.verdict.clone();
                 pending.watch(move |event| match event {
-                    ReadEvent::Ended(_, Err(error))
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::Timeout | ErrorKind::Unavailable | ErrorKind::Throttled
-                        ) =>
-                    {
+                    ReadEvent::Ended(_, Err(error)) if error.is_transient() => {
                         tracing::warn!("a sample that was replaced has not come since: {error}");
                     }
                     ReadEvent::Ended(_, Err(error)) => *verdict.locked() = Some(error),

@@ -9,6 +9,7 @@ use super::{Feed, WindowEntry, index_at};
 use crate::{
     loader::lookup::{Ahead, Lookup, Misses},
     policy::schedule::ahead,
+    sys,
 };
 
 /// One thread looks up this many samples, or bytes, at a time.
@@ -40,6 +41,7 @@ impl Feed {
                 fetcher: fetcher.clone(),
                 inbox: Arc::downgrade(&self.inbox),
                 found: Mutex::default(),
+                window: self.window.clone(),
             })
         };
         let (mut together, mut in_turn) = (None, Vec::new());
@@ -72,7 +74,7 @@ impl Feed {
                 },
                 carried: self.carried.clone(),
                 want_bytes: !self.for_other_process,
-                first_priority: fetcher.priorities(samples.len() as u64),
+                needed_at: sys::now(),
                 samples,
             };
             if lookup.want_bytes {
@@ -103,12 +105,8 @@ impl Feed {
             .filter(|&(_, index)| !node_share.is_some_and(|node_share| node_share.has(index)))
             .collect();
         if !indices.is_empty() {
-            let (ahead, fetcher, priority) = (
-                Arc::downgrade(&self.ahead),
-                fetcher.clone(),
-                fetcher.priorities(indices.len() as u64),
-            );
-            self.in_background(pause, move || Ahead::start(&ahead, &fetcher, indices, priority));
+            let (ahead, fetcher) = (Arc::downgrade(&self.ahead), fetcher.clone());
+            self.in_background(pause, move || Ahead::start(&ahead, &fetcher, indices));
         }
     }
 

@@ -1,10 +1,11 @@
-//! One read's attempts: when to hedge, when to retry, when to turn to another copy and when to
-//! give up.
+//! One request's attempts: when to hedge, when to retry, when to turn to another copy and when to
+//! give up. Reads, uploads and listings all go by this.
 
 use std::time::Duration;
 
 use super::{
     copies::{CopySet, MAX_MIRRORS, PRIMARY},
+    limiter::Feedback,
     stats::StoreStats,
 };
 use crate::policy::random::Random;
@@ -14,12 +15,44 @@ const MAX_HEDGES: u32 = 2;
 const MAX_UNDER_WAY: usize = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// Failures after which a store that has never answered is reported, without waiting for the timeout.
-const MAX_UNREACHED: u32 = 4;
+/// Parts share a link, so their times spread more widely than those of reads.
+const BODY_MARGIN: u32 = 2;
+const MIN_BODY_DELAY: Duration = Duration::from_millis(200);
+/// A request with no peers to compare it to is hedged when it has not moved for this long.
+const QUIET: Duration = Duration::from_secs(2);
 const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_TICK: Duration = Duration::from_millis(250);
 /// How long a resting mirror may hold up the primary's verdict on an object.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+/// What a request is for, which decides when it is sent again although it has not failed. Any kind
+/// is after a third of the timeout in silence.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RequestKind {
+    /// When it is slower than most reads of its size.
+    Read,
+    /// When it is far slower than other uploads of its size.
+    Upload,
+    /// When it has gone quiet. Its time says nothing of the store, as under a rate limit.
+    Untimed,
+    /// No sooner, as two of it may get in each other's way.
+    Exclusive,
+    /// No sooner either: a page of a listing may take seconds.
+    #[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+    Page,
+}
+
+impl RequestKind {
+    /// Failures after which a store that has never answered is reported, without waiting for the
+    /// timeout. Nobody is waiting for a write, and what it carries may be the only copy.
+    fn most_unreached(self) -> u32 {
+        match self {
+            Self::Read => 4,
+            Self::Page => 6,
+            Self::Upload | Self::Untimed | Self::Exclusive => u32::MAX,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Failure {
@@ -59,6 +92,9 @@ struct Attempt {
 
 #[derive(Debug)]
 pub(crate) struct Attempts {
+    kind: RequestKind,
+    /// Whether there is room for a further attempt beside one that is under way.
+    pub may_overlap: bool,
     size: Option<u64>,
     began: Duration,
     /// Whether any mirror was thought to hold the object.
@@ -82,6 +118,8 @@ pub(crate) struct Attempts {
 impl Attempts {
     pub fn new(size: Option<u64>, now: Duration) -> Self {
         Self {
+            kind: RequestKind::Read,
+            may_overlap: true,
             size,
             began: now,
             mirrored: false,
@@ -97,6 +135,11 @@ impl Attempts {
             retry_at: now,
             furthest: (0, now),
         }
+    }
+
+    /// For something other than a read.
+    pub fn of_kind(self, kind: RequestKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// Lets the read use these copies, of which the primary is one.
@@ -131,14 +174,17 @@ impl Attempts {
     /// Whether the read is so old that it should stop counting against the limit on reads in flight.
     /// Reads that are backing off keep counting, or a failing store would get ever more of them.
     pub fn is_late(&self, stats: &StoreStats, now: Duration) -> bool {
-        self.failures == 0
+        self.kind == RequestKind::Read
+            && self.failures == 0
             && stats.is_calm(now)
             && now.saturating_sub(self.began) >= stats.deadline(self.size)
     }
 
     pub fn step(&mut self, stats: &mut StoreStats, now: Duration) -> Step {
         if self.sent == 0 {
-            stats.read_began();
+            if self.kind != RequestKind::Exclusive {
+                stats.request_began();
+            }
             return self.send(stats.copies.first(self.among, self.size, now), now, false);
         }
         let look_at = self.watch_copies(stats, now);
@@ -152,14 +198,16 @@ impl Attempts {
         if self.hopeless && (moved_at.is_none() || stranded && silence >= LAST_CHANCE) {
             return Step::Fail;
         }
+        let is_read = self.kind == RequestKind::Read;
         let tick = (stats.timeout / 20).clamp(MIN_TICK, MAX_TICK);
         let time_out_at = self.furthest.1.saturating_add(stats.timeout);
         if now >= time_out_at {
             // A retry of a long body is let run while it catches up with the attempt that broke.
+            let lull = if is_read { tick * 2 } else { stats.timeout / 3 };
             let catching_up = self
                 .under_way
                 .iter()
-                .any(|a| a.received > 0 && now.saturating_sub(a.moved_at) < tick * 2);
+                .any(|a| a.received > 0 && now.saturating_sub(a.moved_at) < lull);
             return match (catching_up, self.hopeless) {
                 (true, _) => Step::Wait(now + tick),
                 (false, true) => Step::Fail,
@@ -167,19 +215,25 @@ impl Attempts {
             };
         }
         let mut wake = time_out_at.min(now + tick).min(look_at);
-        if self.hopeless || self.under_way.len() >= MAX_UNDER_WAY {
+        let most = if !self.may_overlap { 1 } else { MAX_UNDER_WAY - usize::from(!is_read) };
+        if self.hopeless || self.under_way.len() >= most {
             return Step::Wait(wake);
         }
         if moved_at.is_none() || silence >= stats.timeout / 3 || stranded && self.failures > 0 {
             if now < self.retry_at {
                 return Step::Wait(wake.min(self.retry_at));
             }
-            if stats.may_retry(now) {
+            // Only reads come in numbers that could add up to a storm.
+            if !is_read || stats.may_retry(now) {
                 return self.send(
                     stats.copies.next(self.among, self.size, &self.asked),
                     now,
                     false,
                 );
+            }
+        } else if !is_read {
+            if self.is_slow_write(stats, silence, now) && stats.may_hedge(now) {
+                return self.send(PRIMARY, now, true);
             }
         } else if self.hedges < MAX_HEDGES {
             let delay = stats.hedge_delay(self.size);
@@ -203,15 +257,15 @@ impl Attempts {
         Step::Wait(wake)
     }
 
-    /// An attempt failed. That never ends the read while another is under way.
+    /// An attempt failed. That never ends the request while another is under way.
     pub fn failed(
         &mut self,
         stats: &mut StoreStats,
         attempt: u32,
         failure: Failure,
         now: Duration,
-    ) {
-        let Some(place) = self.under_way.iter().position(|a| a.number == attempt) else { return };
+    ) -> Option<Feedback> {
+        let place = self.under_way.iter().position(|a| a.number == attempt)?;
         let attempt = self.under_way.remove(place);
         let lasting = matches!(failure, Failure::Final | Failure::Absent);
         if failure == Failure::Absent {
@@ -219,32 +273,39 @@ impl Attempts {
         } else if self.mirrored {
             stats.copies.failed(attempt.copy, failure == Failure::Throttled, now);
         }
+        let throttled = attempt.copy == PRIMARY && failure == Failure::Throttled;
+        if throttled {
+            stats.throttled(now);
+        }
         if attempt.copy == PRIMARY {
-            if failure == Failure::Throttled {
-                stats.throttled(attempt.sent, now);
-            }
             self.primary_failures += 1;
-            self.hopeless |= lasting || (!stats.reached && self.primary_failures >= MAX_UNREACHED);
+            self.hopeless |=
+                lasting || (!stats.reached && self.primary_failures >= self.kind.most_unreached());
         } else if lasting {
             self.among = self.among.without(attempt.copy);
-            return;
+            return None;
         }
         self.failures += 1;
         let backoff = (FIRST_BACKOFF * (1 << (self.failures - 1).min(8))).min(MAX_BACKOFF);
         // Jitter keeps reads that failed together from coming back together.
         let jitter = Random::new("tailcut backoff", &[now.as_nanos() as u64]).below(1000) as u32;
         self.retry_at = now + backoff / 2 + backoff * jitter / 1000;
+        throttled.then_some(Feedback::Throttled(attempt.sent))
     }
 
     /// An attempt brought the bytes, and the others are cancelled.
-    pub fn succeeded(&self, stats: &mut StoreStats, attempt: u32, now: Duration) {
+    pub fn succeeded(
+        &self,
+        stats: &mut StoreStats,
+        attempt: u32,
+        now: Duration,
+    ) -> Option<Feedback> {
         stats.reached = true;
         // Older attempts were at least as slow as they got; leaving them out would bias the
         // percentile low. Younger ones were cut off too early to say anything.
         for other in self.under_way.iter().filter(|other| other.number <= attempt) {
             let latency = now.saturating_sub(other.sent);
             if other.number == attempt {
-                stats.concurrency.answered(other.sent, now, false);
                 stats.copies.answered(other.copy, self.size, other.sent, now);
             } else {
                 stats.copies.lost(other.copy, self.among, self.size, other.sent);
@@ -257,6 +318,7 @@ impl Attempts {
                 stats.copies.took(other.copy, self.size, latency);
             }
         }
+        self.under_way.iter().find(|a| a.number == attempt).map(|a| Feedback::Answered(a.sent))
     }
 
     /// Tells the copies' standings how the attempts are doing. Says when to look again.
@@ -303,6 +365,16 @@ impl Attempts {
                 false => stats.copies.may_scout(now) && stats.may_retry(now),
             };
         go.then_some(best)
+    }
+
+    fn is_slow_write(&self, stats: &StoreStats, silence: Duration, now: Duration) -> bool {
+        match (self.kind, stats.latencies.usual(self.size)) {
+            (RequestKind::Upload, Some(usual)) => {
+                now.saturating_sub(self.sent_at) >= (usual.p95 * BODY_MARGIN).max(MIN_BODY_DELAY)
+            }
+            (RequestKind::Upload | RequestKind::Untimed, _) => silence >= QUIET,
+            _ => false,
+        }
     }
 
     /// Whether an attempt is receiving at a rate that a fresh one is not known to beat.

@@ -28,6 +28,17 @@ pub(crate) enum SpanKind {
     },
 }
 
+impl SpanKind {
+    /// The bytes to be read, if that is known.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        match self {
+            Self::File(size) => *size,
+            Self::Bytes(range) => Some(range.end - range.start),
+            Self::Blocks { stored, .. } => Some(*stored),
+        }
+    }
+}
+
 impl Span {
     /// Takes in `next`, which lies no earlier, if one read should bring both.
     pub fn absorb(&mut self, next: &Self) -> bool {

@@ -6,6 +6,7 @@ pub(crate) mod concurrency;
 pub(crate) mod copies;
 pub(crate) mod group;
 pub(crate) mod latency;
+pub(crate) mod limiter;
 pub(crate) mod merging;
 pub(crate) mod outage;
 #[cfg(feature = "cloud")]

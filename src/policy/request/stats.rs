@@ -1,8 +1,8 @@
-//! What all reads of one store share: its latencies, the budgets and the limit on reads in flight.
+//! What a client's requests share: the store's latencies, and the budgets for hedges and retries.
 
 use std::time::Duration;
 
-use super::{budget::Budget, concurrency::Concurrency, copies::Copies, latency::Latencies};
+use super::{budget::Budget, copies::Copies, latency::Latencies};
 
 /// Hedges that can be saved up.
 pub(crate) const HEDGE_BURST: f64 = 10.0;
@@ -13,7 +13,7 @@ const MIN_HEDGE_DELAY: Duration = Duration::from_millis(5);
 /// At the 95th percentile itself, ordinary reads would use up a 5% budget and leave none for stalls.
 const HEDGE_MARGIN: f64 = 1.1;
 /// No hedge goes out for this long after the store asked for fewer requests.
-const CALM: Duration = Duration::from_secs(1);
+pub(super) const CALM: Duration = Duration::from_secs(1);
 
 pub(crate) const RETRY_BURST: f64 = 20.0;
 pub(crate) const RETRY_SHARE: f64 = 0.2;
@@ -32,7 +32,6 @@ const FIRST_RATE: f64 = 10e6;
 #[derive(Debug)]
 pub(crate) struct StoreStats {
     pub(crate) latencies: Latencies,
-    pub(crate) concurrency: Concurrency,
     pub copies: Copies,
     pub(crate) timeout: Duration,
     /// Whether the store has ever answered. One that has not is more likely misspelled than down.
@@ -50,7 +49,6 @@ impl StoreStats {
     pub fn new(hedge_budget: f64, ceiling: usize, timeout: Duration) -> Self {
         Self {
             latencies: Latencies::default(),
-            concurrency: Concurrency::new(ceiling),
             copies: Copies::new(0),
             timeout,
             reached: false,
@@ -61,16 +59,6 @@ impl StoreStats {
             retries_earned_at: Duration::ZERO,
             calm_at: Duration::ZERO,
         }
-    }
-
-    /// How many reads that are not late may be in flight.
-    pub fn limit(&self) -> usize {
-        self.concurrency.limit()
-    }
-
-    /// A read had to wait for the limit.
-    pub fn queued(&mut self) {
-        self.concurrency.queued();
     }
 
     /// The age at which a read of this size is late, unless the user says otherwise.
@@ -95,16 +83,15 @@ impl StoreStats {
             .map_or(FIRST_HEDGE_DELAY, |usual| usual.p95.mul_f64(HEDGE_MARGIN).max(MIN_HEDGE_DELAY))
     }
 
-    pub(crate) fn read_began(&mut self) {
+    pub(crate) fn request_began(&mut self) {
         self.hedges.earn(self.hedge_budget);
         self.retries.earn(RETRY_SHARE);
         self.moves.earn(MOVE_SHARE);
     }
 
-    pub(crate) fn throttled(&mut self, sent: Duration, now: Duration) {
+    pub(crate) fn throttled(&mut self, now: Duration) {
         self.reached = true;
         self.calm_at = now + CALM;
-        self.concurrency.answered(sent, now, true);
     }
 
     pub(crate) fn is_calm(&self, now: Duration) -> bool {

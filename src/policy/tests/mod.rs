@@ -9,6 +9,7 @@ mod copies;
 mod exactly_once;
 mod group;
 pub(crate) mod job;
+mod limiter;
 mod load;
 mod partition;
 mod rank;

@@ -1,7 +1,7 @@
-//! A gate and a store around `Attempts` and `StoreStats`.
+//! The shipped limiter and attempts, against a store that answers as it is told to.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     time::Duration,
 };
@@ -9,6 +9,7 @@ use std::{
 use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
     copies::{Copies, CopySet},
+    limiter::{Feedback, Lane, Limiter, RequestId},
     stats::StoreStats,
 };
 
@@ -38,6 +39,7 @@ pub struct Request {
     pub read: u64,
     pub kind: Kind,
     pub copy: usize,
+    pub size: u64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -102,44 +104,44 @@ impl Load {
 
     /// `store` answers for every copy.
     pub fn run_with_mirrors(self, mirrors: usize, store: impl FnMut(Request) -> Reply) -> Log {
-        let mut gate = self.gate(store);
-        gate.among = (1..=mirrors).fold(CopySet::PRIMARY, CopySet::with);
-        gate.stats.copies = Copies::new(mirrors);
-        self.drive(gate)
+        let mut client = self.client(store);
+        client.among = (1..=mirrors).fold(CopySet::PRIMARY, CopySet::with);
+        client.stats.copies = Copies::new(mirrors);
+        self.drive(client)
     }
 
-    /// A gate with these settings, for a consumer of the caller's.
-    pub fn gate<S>(self, store: S) -> Gate<S> {
-        let stats = StoreStats::new(self.hedge_budget, self.ceiling, self.timeout);
-        Gate {
-            load: self,
+    /// A client with these settings, for a consumer of the caller's.
+    pub fn client<S>(self, store: S) -> Client<S> {
+        let limiter = Limiter::new(self.ceiling);
+        let limits = vec![(Duration::ZERO, limiter.limit(Lane::Read, Duration::ZERO))];
+        Client {
             store,
-            log: Log { limits: vec![(Duration::ZERO, stats.limit())], ..Log::default() },
+            log: Log { limits, ..Log::default() },
             among: CopySet::PRIMARY,
-            stats,
+            stats: StoreStats::new(self.hedge_budget, self.ceiling, self.timeout),
+            limiter,
             now: Duration::ZERO,
-            queue: VecDeque::new(),
-            ordinary: 0,
+            queued: BTreeMap::new(),
             reads: BTreeMap::new(),
             wakes: BTreeSet::new(),
         }
     }
 
-    fn drive(self, mut gate: Gate<impl FnMut(Request) -> Reply>) -> Log {
+    fn drive(self, mut client: Client<impl FnMut(Request) -> Reply>) -> Log {
         let mut wanted = 0;
-        while gate.now < self.until {
+        while client.now < self.until {
             let want = (wanted < self.reads).then(|| self.every * wanted as u32);
-            match (want, gate.next_wake()) {
-                (want, Some(at)) if want.is_none_or(|want| at <= want) => gate.wake_next(),
+            match (want, client.next_wake()) {
+                (want, Some(at)) if want.is_none_or(|want| at <= want) => client.wake_next(),
                 (Some(at), _) => {
-                    gate.now = at;
-                    gate.want(wanted);
+                    client.now = at;
+                    client.want(wanted, SIZE, at);
                     wanted += 1;
                 }
                 (None, _) => break,
             }
         }
-        gate.log
+        client.log
     }
 }
 
@@ -147,7 +149,8 @@ struct Read {
     attempts: Attempts,
     began: Duration,
     requests: u32,
-    straggler: bool,
+    id: RequestId,
+    size: u64,
     /// Each attempt's number, when it was sent, and what will become of it.
     under_way: Vec<(u32, Duration, Reply)>,
 }
@@ -165,26 +168,30 @@ impl Read {
     }
 }
 
-pub struct Gate<S> {
-    load: Load,
+pub struct Client<S> {
     store: S,
     among: CopySet,
     pub stats: StoreStats,
     pub now: Duration,
-    /// Reads that wait for their turn, by number.
-    queue: VecDeque<u64>,
-    ordinary: usize,
+    limiter: Limiter<u64>,
+    /// Reads that wait for their turn, by number, with their sizes.
+    queued: BTreeMap<u64, (RequestId, u64)>,
     reads: BTreeMap<u64, Box<Read>>,
     /// One for each read in flight.
     wakes: BTreeSet<(Duration, u64)>,
     pub log: Log,
 }
 
-impl<S: FnMut(Request) -> Reply> Gate<S> {
+impl<S: FnMut(Request) -> Reply> Client<S> {
     /// Begins the read of this number, or queues it.
-    pub fn want(&mut self, read: u64) {
-        self.queue.push_back(read);
-        self.let_through();
+    pub fn want(&mut self, read: u64, size: u64, needed_at: Duration) {
+        self.queued.insert(read, (self.limiter.enqueue(Lane::Read, needed_at, size, read), size));
+        self.start_granted();
+    }
+
+    pub fn hurry(&mut self, read: u64) {
+        self.queued.get_mut(&read).into_iter().for_each(|(id, _)| self.limiter.hurry(id));
+        self.start_granted();
     }
 
     pub fn next_wake(&self) -> Option<Duration> {
@@ -196,57 +203,54 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
         let Some((at, read)) = self.wakes.pop_first() else { return };
         self.now = at;
         self.wake(read);
-        self.let_through();
+        self.start_granted();
     }
 
-    fn let_through(&mut self) {
-        let (now, limit) = (self.now, self.stats.limit());
+    fn start_granted(&mut self) {
+        let (now, limit) = (self.now, self.limiter.limit(Lane::Read, self.now));
         if self.log.limits.last().is_none_or(|&(_, last)| last != limit) {
             self.log.limits.push((now, limit));
         }
-        while let Some(&number) = self.queue.front() {
-            if self.ordinary >= limit || self.reads.len() >= self.load.ceiling {
-                return self.stats.queued();
-            }
-            let attempts = Attempts::new(Some(SIZE), now).among(self.among);
-            let read =
-                Read { attempts, began: now, requests: 0, straggler: false, under_way: vec![] };
+        while let Some(number) = self.limiter.grant(now) {
+            let (id, size) = self.queued.remove(&number).unwrap();
+            let attempts = Attempts::new(Some(size), now).among(self.among);
+            let read = Read { attempts, began: now, requests: 0, id, size, under_way: vec![] };
             self.reads.insert(number, Box::new(read));
             self.wakes.insert((now, number));
-            self.queue.pop_front();
-            self.ordinary += 1;
         }
     }
 
     fn wake(&mut self, number: u64) {
         let (now, stats, read) = (self.now, &mut self.stats, self.reads.get_mut(&number).unwrap());
+        let id = read.id;
+        let mut report = |feedback: Option<Feedback>| {
+            feedback.into_iter().for_each(|feedback| self.limiter.report(id, feedback, now))
+        };
         if let Some((_, place)) = read.next_end().filter(|&(at, _)| at <= now) {
             match read.under_way.remove(place) {
                 (attempt, _, Reply::Error(_, how)) => {
-                    read.attempts.failed(stats, attempt, how, now)
+                    report(read.attempts.failed(stats, attempt, how, now))
                 }
                 (attempt, ..) => {
-                    read.attempts.succeeded(stats, attempt, now);
+                    report(read.attempts.succeeded(stats, attempt, now));
                     return self.end(number, None);
                 }
             }
         }
         for &(attempt, sent, reply) in &read.under_way {
             if let Reply::Drip(time) = reply {
-                let received = SIZE as f64 * (now - sent).div_duration_f64(time);
+                let received = read.size as f64 * (now - sent).div_duration_f64(time);
                 read.attempts.progress(attempt, received as u64, now);
             }
         }
-        if !read.straggler && read.attempts.is_late(stats, now) {
-            (read.straggler, self.ordinary) = (true, self.ordinary - 1);
-        }
+        report(read.attempts.is_late(stats, now).then_some(Feedback::Late));
         loop {
             match read.attempts.step(stats, now) {
                 Step::Send { attempt, hedge } => {
                     let again = if hedge { Kind::Hedge } else { Kind::Retry };
                     let kind = if read.requests == 0 { Kind::First } else { again };
                     let copy = read.attempts.copy_of(attempt);
-                    let request = Request { at: now, read: number, kind, copy };
+                    let request = Request { at: now, read: number, kind, copy, size: read.size };
                     read.under_way.push((attempt, now, (self.store)(request)));
                     read.requests += 1;
                     self.log.requests.push(request);
@@ -263,9 +267,8 @@ impl<S: FnMut(Request) -> Reply> Gate<S> {
     }
 
     fn end(&mut self, number: u64, gave_up: Option<Step>) {
-        let Read { began, requests, straggler, under_way, .. } =
-            *self.reads.remove(&number).unwrap();
-        self.ordinary -= usize::from(!straggler);
+        let Read { began, requests, id, under_way, .. } = *self.reads.remove(&number).unwrap();
+        self.limiter.release(id);
         let (took, under_way) = (self.now - began, under_way.len());
         self.log.endings.push(Ending { read: number, took, gave_up, requests, under_way });
     }

@@ -107,7 +107,7 @@ fn a_read_is_looked_at_again_when_something_may_have_changed() {
     assert_eq!(wake(&mut fresh, 10), Step::Wait(ms(10) + ms(250) / 8), "for a first estimate");
     assert_eq!(wake(&mut pace_after(200), 10), Step::Wait(ms(220)), "when its hedge is due");
     let mut throttled = pace_after(800);
-    throttled.throttled(Duration::ZERO, Duration::ZERO);
+    throttled.throttled(Duration::ZERO);
     assert_eq!(wake(&mut throttled, 900), Step::Wait(ms(1010)), "for the hedge that it was denied");
     let mut hasty = StoreStats::new(0.0, 512, ms(2000));
     assert_eq!(wake(&mut hasty, 300), Step::Wait(ms(331) + ms(1) / 4));
@@ -185,7 +185,7 @@ fn a_late_read_leaves_the_limit_unless_the_store_is_failing_or_throttling() {
     let (mut stats, mut attempts) = (pace_after(40), Attempts::new(None, ms(1000)));
     attempts.step(&mut stats, ms(1000));
     assert!(!attempts.is_late(&stats, ms(1199)) && attempts.is_late(&stats, ms(1200)));
-    stats.throttled(ms(1000), ms(1200));
+    stats.throttled(ms(1200));
     assert!(!attempts.is_late(&stats, ms(2199)) && attempts.is_late(&stats, ms(2200)));
     attempts.failed(&mut stats, 0, Failure::Transient, ms(2200));
     assert!(!attempts.is_late(&stats, ms(9000)));

@@ -1,30 +1,35 @@
 use std::time::Duration;
 
-use crate::policy::request::{
-    attempts::Failure,
-    upload::{Flow, Hedging, LARGEST_FILE, Next, Parts, STREAM_MEMORY, Tries, streamed_part},
-};
-
 use proptest::prelude::*;
 
-const PART: Hedging = Hedging::Body(8 << 20);
+use super::ms;
+use crate::policy::request::{
+    attempts::{Attempts, Failure, RequestKind, Step},
+    limiter::{Lane, Limiter},
+    stats::StoreStats,
+    upload::{LARGEST_FILE, Parts, RateLimit, STREAM_MEMORY, streamed_part},
+};
 
-fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
+fn stats(hedge_budget: f64) -> StoreStats {
+    StoreStats::new(hedge_budget, 512, Duration::from_secs(60))
 }
 
-fn flow(hedge_budget: f64, rate: Option<u64>) -> Flow {
-    Flow::new(hedge_budget, 512, Duration::from_secs(60), rate)
+fn part(now: Duration) -> Attempts {
+    Attempts::new(Some(8 << 20), now).of_kind(RequestKind::Upload)
 }
 
-/// Sends a part that takes this long without moving, and counts its tries.
-fn tries_in(flow: &mut Flow, now: &mut Duration, takes: Duration) -> usize {
-    let mut tries = Tries::new(PART, flow, *now);
+/// The number of the attempt that is sent.
+fn sends(step: Step) -> Option<u32> {
+    if let Step::Send { attempt, .. } = step { Some(attempt) } else { None }
+}
+
+/// Sends a part that takes this long without moving, and counts its attempts.
+fn attempts_in(stats: &mut StoreStats, now: &mut Duration, takes: Duration) -> usize {
+    let mut attempts = part(*now);
     let steps = (0..=takes.as_millis() as u64).step_by(50);
-    let sent =
-        steps.filter(|&at| matches!(tries.next(flow, true, *now + ms(at)), Next::Send(_))).count();
+    let sent = steps.filter_map(|at| sends(attempts.step(stats, *now + ms(at)))).count();
     *now += takes;
-    tries.succeeded(flow, 0, *now);
+    attempts.succeeded(stats, 0, *now);
     sent
 }
 
@@ -74,43 +79,45 @@ fn a_stream_carries_570_gib_in_parts_that_fit_its_memory() {
 
 #[test]
 fn a_part_slower_than_its_peers_is_hedged_and_a_slow_store_stays_within_the_budget() {
-    for (budget, slow_tries, most) in [(0.05, 2, 215 + 10 + 10), (0.0, 1, 215)] {
-        let (mut flow, mut now) = (flow(budget, None), ms(0));
-        assert!((0..40).all(|_| tries_in(&mut flow, &mut now, ms(500)) == 1));
-        assert_eq!(tries_in(&mut flow, &mut now, ms(1200)), slow_tries);
+    for (budget, slow_attempts, most) in [(0.05, 2, 215 + 10 + 10), (0.0, 1, 215)] {
+        let (mut stats, mut now) = (stats(budget), ms(0));
+        assert!((0..40).all(|_| attempts_in(&mut stats, &mut now, ms(500)) == 1));
+        assert_eq!(attempts_in(&mut stats, &mut now, ms(1200)), slow_attempts);
         let sent: usize =
-            (0..215).map(|nth| tries_in(&mut flow, &mut now, ms(4000 + nth * 70))).sum();
+            (0..215).map(|nth| attempts_in(&mut stats, &mut now, ms(4000 + nth * 70))).sum();
         assert!(sent <= most, "{sent}");
     }
 }
 
 #[test]
 fn a_body_that_keeps_moving_never_times_out_and_one_that_stops_does() {
-    let mut flow = flow(0.05, None);
-    let mut tries = Tries::new(PART, &mut flow, ms(0));
-    assert_eq!(tries.next(&mut flow, true, ms(0)), Next::Send(0));
+    let mut stats = stats(0.05);
+    let mut attempts = part(ms(0));
+    assert_eq!(sends(attempts.step(&mut stats, ms(0))), Some(0));
     for second in 1..=300 {
-        tries.progress(0, second, ms(second * 1000));
-        assert!(matches!(tries.next(&mut flow, true, ms(second * 1000 + 900)), Next::Wait(_)));
+        attempts.progress(0, second, ms(second * 1000));
+        assert!(matches!(attempts.step(&mut stats, ms(second * 1000 + 900)), Step::Wait(_)));
     }
-    assert!(matches!(tries.next(&mut flow, false, ms(359_000)), Next::Wait(_)));
-    assert_eq!(tries.next(&mut flow, true, ms(359_000)), Next::Send(1));
-    assert_eq!(tries.next(&mut flow, true, ms(360_000)), Next::TimeOut);
+    attempts.may_overlap = false;
+    assert!(matches!(attempts.step(&mut stats, ms(359_000)), Step::Wait(_)));
+    attempts.may_overlap = true;
+    assert_eq!(sends(attempts.step(&mut stats, ms(359_000))), Some(1));
+    assert_eq!(attempts.step(&mut stats, ms(360_000)), Step::TimeOut);
 }
 
 #[test]
 fn a_failing_store_is_retried_ever_more_slowly_until_the_timeout() {
-    let (mut flow, mut now, mut sent) = (flow(0.05, None), ms(0), 0);
-    let mut tries = Tries::new(PART, &mut flow, now);
+    let (mut stats, mut now, mut sent) = (stats(0.05), ms(0), 0);
+    let mut attempts = part(now);
     loop {
-        match tries.next(&mut flow, true, now) {
-            Next::Send(number) => {
+        match attempts.step(&mut stats, now) {
+            Step::Send { attempt: number, .. } => {
                 sent += 1;
-                tries.progress(number, 100, now);
-                tries.failed(&mut flow, number, Failure::Transient, now);
+                attempts.progress(number, 100, now);
+                attempts.failed(&mut stats, number, Failure::Transient, now);
             }
-            Next::Wait(until) => now = until,
-            end => break assert_eq!((end, now.as_secs()), (Next::TimeOut, 60)),
+            Step::Wait(until) => now = until,
+            end => break assert_eq!((end, now.as_secs()), (Step::TimeOut, 60)),
         }
     }
     assert!((20..70).contains(&sent), "{sent}");
@@ -118,32 +125,33 @@ fn a_failing_store_is_retried_ever_more_slowly_until_the_timeout() {
 
 #[test]
 fn a_refusal_does_not_beat_a_try_that_is_under_way() {
-    let mut flow = flow(0.05, None);
-    let mut tries = Tries::new(PART, &mut flow, ms(0));
-    assert_eq!(
-        [0, 2000].map(|at| tries.next(&mut flow, true, ms(at))),
-        [Next::Send(0), Next::Send(1)]
-    );
-    tries.failed(&mut flow, 1, Failure::Final, ms(2100));
-    assert!(matches!(tries.next(&mut flow, true, ms(30_000)), Next::Wait(_)));
-    tries.failed(&mut flow, 0, Failure::Transient, ms(30_000));
-    assert_eq!(tries.next(&mut flow, true, ms(30_000)), Next::Fail);
+    let mut stats = stats(0.05);
+    let mut attempts = part(ms(0));
+    assert_eq!([0, 2000].map(|at| sends(attempts.step(&mut stats, ms(at)))), [Some(0), Some(1)]);
+    attempts.failed(&mut stats, 1, Failure::Final, ms(2100));
+    assert!(matches!(attempts.step(&mut stats, ms(30_000)), Step::Wait(_)));
+    attempts.failed(&mut stats, 0, Failure::Transient, ms(30_000));
+    assert_eq!(attempts.step(&mut stats, ms(30_000)), Step::Fail);
 }
 
 #[test]
 fn few_parts_go_for_a_while_after_samples_waited_or_the_store_throttled() {
-    let mut flow = flow(0.05, None);
-    let limits = [(false, 0), (true, 10), (false, 100), (false, 1000)];
-    assert_eq!(limits.map(|(wait, at)| flow.limit(wait, ms(at))), [32, 2, 2, 32]);
-    Tries::new(PART, &mut flow, ms(1000)).failed(&mut flow, 0, Failure::Throttled, ms(1000));
-    assert_eq!([1500, 2000].map(|at| flow.limit(false, ms(at))), [2, 32]);
+    let mut limiter = Limiter::new(512);
+    assert_eq!(limiter.limit(Lane::Upload, ms(0)), 32);
+    limiter.give_way(ms(10));
+    assert_eq!([10, 100, 1000].map(|at| limiter.limit(Lane::Upload, ms(at))), [2, 2, 32]);
+    let (id, mut attempts) = (limiter.enqueue(Lane::Upload, ms(1000), 0, ()), part(ms(1000)));
+    attempts.step(&mut stats(0.05), ms(1000));
+    let feedback = attempts.failed(&mut stats(0.05), 0, Failure::Throttled, ms(1000));
+    limiter.report(id, feedback.unwrap(), ms(1000));
+    assert_eq!([1500, 2000].map(|at| limiter.limit(Lane::Upload, ms(at))), [2, 32]);
 }
 
 #[test]
 fn the_rate_holds_and_a_pause_saves_up_next_to_nothing() {
-    let (mut flow, mut now) = (flow(0.05, Some(1_000_000)), ms(100_000));
+    let (mut rate, mut now) = (RateLimit::new(1_000_000), ms(100_000));
     for _ in 0..1000 {
-        now = now.max(flow.pay(10_000, now));
+        now = now.max(rate.pay(10_000, now));
     }
     assert!((ms(109_900)..=ms(110_000)).contains(&now), "{now:?}");
 }

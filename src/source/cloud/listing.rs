@@ -1,6 +1,6 @@
 //! Lists a bucket, with the requests that `policy` calls for.
 
-use std::time::Duration;
+use std::{sync::Mutex, time::Duration};
 
 use futures::{
     StreamExt, TryStreamExt,
@@ -15,21 +15,23 @@ use super::{
     transport::{Handover, broken},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     message::spelling::option,
-    policy::request::split::{Answer, PageRequest, Split, Start},
-    source::{Object, Progress, Source},
-    sys::unblock,
+    policy::request::{
+        attempts::{Attempts, RequestKind},
+        split::{Answer, PageRequest, Split, Start},
+        stats::StoreStats,
+    },
+    source::{
+        Object, Progress, Source,
+        retry::{GaveUp, NewAttempt, retry},
+    },
+    sys::{self, mutex::Lock, unblock},
 };
 
-/// Before each new attempt at a page, in milliseconds.
-const PAUSES: [u64; 3] = [50, 250, 1000];
-/// Attempts beyond those, once the store has answered, if only to ask for fewer requests. A store
-/// that is busy for a while is not down.
-const LATE_PAUSES: [u64; 30] = [2000; 30];
-/// A page that takes this long is asked for again. The first request stays, as it may only be slow.
-const HEDGE_AFTER: Duration = Duration::from_secs(15);
-const MAX_HEDGES: usize = 2;
+/// A page that has only failed for this long is given up. A silent one is asked for again after a
+/// third of it, and the first request stays, as it may only be slow.
+const PATIENCE: Duration = Duration::from_secs(60);
 /// Several times Azure's 5,000 entries with the longest names.
 const LARGEST_PAGE: usize = 64 << 20;
 
@@ -67,37 +69,30 @@ impl Bucket {
         .boxed()
     }
 
-    /// One page, with retries. It has no time limit.
+    /// One page, with retries. Silence has no time limit.
     pub(super) async fn page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
-        let mut pauses = PAUSES.iter().chain(&LATE_PAUSES).enumerate();
+        let stats = Mutex::new(StoreStats::new(0.0, 1, PATIENCE));
+        // A store that has answered and is busy for a while is not down.
+        let note_answers = || stats.locked().reached |= progress.moved() > 0;
+        let is_a_guess = matches!(request.start, Start::After(_));
+        let send = |attempt: NewAttempt| async move {
+            let progress = [progress, &attempt.progress];
+            match self.with_renewal(|| self.page_once(request, progress)).await {
+                Err(error) if !is_a_guess => Err(error).inspect_err(|_| note_answers()),
+                result => Ok((result, Duration::ZERO)),
+            }
+        };
         loop {
-            let result = self.hedged_page(request, progress).await;
-            let is_up = match result.as_ref().map_err(Error::kind) {
-                Err(ErrorKind::Throttled) => true,
-                Err(ErrorKind::Unavailable) => progress.moved() > 0,
-                _ => return result,
-            };
-            let is_needed = !matches!(request.start, Start::After(_));
-            match pauses.next().filter(|&(nth, _)| is_needed && (is_up || nth < PAUSES.len())) {
-                Some((_, &pause)) => tokio::time::sleep(Duration::from_millis(pause)).await,
-                None => return result,
+            let attempts = Attempts::new(None, sys::now()).of_kind(RequestKind::Page);
+            match retry(attempts, &stats, None, drop, send).await {
+                Ok(result) => return result,
+                Err(GaveUp::Failed(error) | GaveUp::TimedOut(Some(error))) => return Err(error),
+                Err(GaveUp::TimedOut(None)) => {}
             }
         }
     }
 
-    async fn hedged_page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
-        let mut attempts = FuturesUnordered::new();
-        loop {
-            if attempts.len() <= MAX_HEDGES {
-                attempts.push(self.with_renewal(|| self.page_once(request, progress)));
-            }
-            if let Ok(Some(result)) = tokio::time::timeout(HEDGE_AFTER, attempts.next()).await {
-                return result;
-            }
-        }
-    }
-
-    async fn page_once(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
+    async fn page_once(&self, request: &PageRequest, progress: [&Progress; 2]) -> Result<Page> {
         let fail = |cause: Error| cannot("list", self.name(), &cause);
         let (offset, token) = match &request.start {
             Start::First => (None, None),
@@ -124,7 +119,7 @@ impl Bucket {
         while body.len() < LARGEST_PAGE
             && let Some(chunk) = answer.chunk().await.map_err(|cause| fail(broken(cause)))?
         {
-            progress.advance(chunk.len());
+            progress.iter().for_each(|progress| progress.advance(chunk.len()));
             body.extend_from_slice(&chunk);
         }
         let cloud = self.address.cloud;

@@ -212,8 +212,9 @@ mod tests {
 
     #[test]
     fn a_long_read_reports_progress_and_stops_when_abandoned() {
-        let (file, request, asked) = (file_of_three_chunks(), Request::new("a"), Cell::new(false));
+        let (file, progress) = (file_of_three_chunks(), crate::source::Progress::default());
+        let (request, asked) = (progress.clone().read("a", None), Cell::new(false));
         assert!(read(file.path(), &request, &|| asked.replace(true)).is_err());
-        assert_eq!(request.received(), CHUNK as u64);
+        assert_eq!(progress.moved(), CHUNK as u64);
     }
 }

@@ -1,9 +1,9 @@
 //! Drives writes to a store: their turns, their rate, their hedges and their retries.
 
 mod payload;
+mod requests;
 mod send;
 mod stream;
-mod traffic;
 
 use std::{ops::Range, sync::Arc, time::SystemTime};
 
@@ -11,8 +11,8 @@ use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use self::{
-    payload::{Loading, Payload},
-    traffic::Traffic,
+    payload::{Bodies, Payload},
+    requests::{Requests, UploadPermit},
 };
 pub use self::{
     send::{Journal, Unfinished},
@@ -22,8 +22,12 @@ use super::Limits;
 use crate::{
     Content, Error, ErrorKind, Object, Result,
     message::spelling::option,
-    policy::request::upload::{Hedging, MAX_IN_FLIGHT},
+    policy::request::{
+        attempts::{Attempts, RequestKind},
+        limiter::MAX_UPLOADS,
+    },
     source::{Children, Existing, Location, NewObject, Settings, Sink, Time},
+    sys,
 };
 
 /// A `put` up to this size is a record, which must not queue behind parts.
@@ -38,9 +42,9 @@ const NETWORK_PIECE: usize = 128 << 10;
 /// requests and one on memory.
 pub struct Uploader {
     sink: Arc<dyn Sink>,
-    traffic: Arc<Traffic>,
-    loading: Arc<Loading>,
-    room: stream::Room,
+    requests: Arc<Requests>,
+    bodies: Arc<Bodies>,
+    room: stream::StreamMemory,
 }
 
 impl Uploader {
@@ -59,10 +63,10 @@ impl Uploader {
             )));
         }
         let sink = location.open_for_writing(settings)?;
-        let traffic = Arc::new(Traffic::new(sink.name(), limits, bytes_a_second, yield_to));
+        let requests = Arc::new(Requests::new(sink.name(), limits, bytes_a_second, yield_to));
         let piece = if location.as_path().is_some() { usize::MAX } else { NETWORK_PIECE };
-        let loading = Arc::new(Loading::new(traffic.clone(), piece, sink.wants_checksums()));
-        Ok(Self { sink, traffic, loading, room: stream::Room::default() })
+        let bodies = Arc::new(Bodies::new(requests.clone(), piece, sink.wants_checksums()));
+        Ok(Self { sink, requests, bodies, room: stream::StreamMemory::default() })
     }
 
     /// Names the store, without credentials.
@@ -81,7 +85,9 @@ impl Uploader {
         key: &str,
         range: Option<Range<u64>>,
     ) -> Result<Option<Content>> {
-        let read = self.traffic.errand("read", key, Hedging::Quiet, |progress| {
+        let permit = self.requests.control_permit().await;
+        let attempts = Attempts::new(None, sys::now()).of_kind(RequestKind::Untimed);
+        let read = self.requests.send(&permit, "read", key, attempts, |progress| {
             self.sink.read(progress.read(key, range.clone()))
         });
         match read.await {
@@ -105,9 +111,9 @@ impl Uploader {
     pub async fn delete(&self, keys: &[String]) -> Result<()> {
         let delete = |nth: usize| {
             let key = keys[nth].as_str();
-            self.traffic.errand("delete", key, Hedging::Reluctant, move |_| self.sink.delete(key))
+            self.requests.control("delete", key, move |_| self.sink.delete(key))
         };
-        let all = futures::stream::iter(0..keys.len()).map(delete).buffer_unordered(MAX_IN_FLIGHT);
+        let all = futures::stream::iter(0..keys.len()).map(delete).buffer_unordered(MAX_UPLOADS);
         all.try_collect().boxed().await
     }
 
@@ -115,8 +121,8 @@ impl Uploader {
     /// include the temporary files of writes that have not finished.
     pub async fn list(&self, folder: &str) -> Result<Vec<Object>> {
         let folder = folder.trim_end_matches('/');
-        let mut objects = (self.traffic)
-            .errand("list", folder, Hedging::Reluctant, |progress| self.sink.tree(folder, progress))
+        let mut objects = (self.requests)
+            .control("list", folder, |progress| self.sink.tree(folder, progress))
             .await?;
         objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(objects)
@@ -126,9 +132,8 @@ impl Uploader {
     /// bucket is an error.
     pub async fn children(&self, folder: &str) -> Result<Children> {
         let folder = folder.trim_end_matches('/');
-        let listed = self.traffic.errand("list", folder, Hedging::Reluctant, |progress| {
-            self.sink.children(folder, progress)
-        });
+        let listed =
+            self.requests.control("list", folder, |progress| self.sink.children(folder, progress));
         let mut children = listed.await?;
         children.objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         children.folders.sort_unstable();
@@ -139,7 +144,7 @@ impl Uploader {
     /// Discards the parts of an upload. An unknown one is no error.
     pub async fn abort(&self, key: &str, upload: &str) -> Result<()> {
         let verb = "discard the upload of";
-        self.traffic.errand(verb, key, Hedging::Reluctant, |_| self.sink.abort(key, upload)).await
+        self.requests.control(verb, key, |_| self.sink.abort(key, upload)).await
     }
 
     /// One reading of the store's clock, if it tells, with this node's before and after it.
@@ -151,45 +156,49 @@ impl Uploader {
             };
             read.boxed()
         };
-        self.traffic.errand("read", key, Hedging::Reluctant, read).await
+        self.requests.control("read", key, read).await
     }
 
     /// Whether `key`, or a folder on the way to it, is a link.
     pub(crate) async fn is_linked(&self, key: &str) -> Result<bool> {
-        self.traffic.errand("read", key, Hedging::Reluctant, |_| self.sink.is_linked(key)).await
+        self.requests.control("read", key, |_| self.sink.is_linked(key)).await
     }
 
     /// The keys and folders that the links at the store's top lead to, if they lie in it.
     pub(crate) async fn link_targets(&self) -> Result<Vec<String>> {
-        self.traffic.errand("list", "", Hedging::Reluctant, |_| self.sink.link_targets()).await
+        self.requests.control("list", "", |_| self.sink.link_targets()).await
     }
 
     /// The permissions that a copy of this object may have at most, if the store has any.
     pub(crate) async fn mode(&self, key: &str) -> Result<Option<u32>> {
-        self.traffic.errand("read", key, Hedging::Reluctant, |_| self.sink.mode(key)).await
+        self.requests.control("read", key, |_| self.sink.mode(key)).await
     }
 
     async fn store(&self, object: NewObject<'_>, bytes: Bytes, existing: Existing) -> Result<bool> {
         let is_record = bytes.len() as u64 <= RECORD;
-        let _turn =
-            if is_record { self.traffic.errand_turn().await } else { self.traffic.turn().await };
-        self.put_in_turn(object, Payload::Memory(Arc::new([bytes])), existing).await
+        let permit = if is_record {
+            self.requests.control_permit().await
+        } else {
+            self.requests.upload_permit().await
+        };
+        self.put_in_turn(&permit, object, Payload::Memory(Arc::new([bytes])), existing).await
     }
 
     async fn put_in_turn(
         &self,
+        permit: &UploadPermit<'_>,
         object: NewObject<'_>,
         payload: Payload,
         existing: Existing,
     ) -> Result<bool> {
         let key = object.key;
-        let load = self.loading.load(key, payload).await?;
-        let hedging = match existing {
-            Existing::Replace => Hedging::Body(load.len),
-            Existing::Keep => Hedging::Reluctant,
+        let load = self.bodies.load(key, payload).await?;
+        let attempts = match existing {
+            Existing::Replace => self.requests.body(load.len),
+            Existing::Keep => Attempts::new(None, sys::now()).of_kind(RequestKind::Exclusive),
         };
-        (self.traffic)
-            .persist("write", key, hedging, |progress| {
+        (self.requests)
+            .send(permit, "write", key, attempts, |progress| {
                 load.blame(self.sink.put(object, load.body(progress), existing))
             })
             .await

@@ -15,10 +15,10 @@ use crc_fast::{CrcAlgorithm, Digest};
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use tokio::sync::Semaphore;
 
-use super::traffic::{MAX_SPARE, Traffic};
+use super::requests::{MAX_SPARE, Requests};
 use crate::{
     Error, ErrorKind, Result,
-    policy::request::upload::MAX_IN_FLIGHT,
+    policy::request::limiter::MAX_UPLOADS,
     source::{Body, Progress},
     sys::{Lock, unblock},
 };
@@ -26,7 +26,7 @@ use crate::{
 /// Large enough to hide the hand-over between threads, small enough to stay in a core's cache.
 pub(super) const CHUNK: usize = 512 << 10;
 /// Idle buffers that are kept.
-const KEPT: usize = (MAX_IN_FLIGHT + MAX_SPARE) / 4;
+const KEPT: usize = (MAX_UPLOADS + MAX_SPARE) / 4;
 /// Threads that read local files. The local tier needs the runtime's others.
 const READERS: usize = 4;
 
@@ -37,8 +37,8 @@ pub(super) enum Payload {
 }
 
 /// What all of an uploader's payloads share.
-pub(super) struct Loading {
-    traffic: Arc<Traffic>,
+pub(super) struct Bodies {
+    requests: Arc<Requests>,
     piece: usize,
     checksums: bool,
     idle: Mutex<Vec<Vec<u8>>>,
@@ -48,7 +48,7 @@ pub(super) struct Loading {
 /// A chunk of memory that is used again.
 pub(super) struct Buffer {
     pub bytes: Vec<u8>,
-    home: Arc<Loading>,
+    home: Arc<Bodies>,
 }
 
 impl AsRef<[u8]> for Buffer {
@@ -68,20 +68,26 @@ impl Drop for Buffer {
 
 /// A payload that is ready to be sent, any number of times.
 #[derive(Clone)]
-pub(super) struct Load {
+pub(super) struct PreparedBody {
     pub len: u64,
     crc32c: Option<u32>,
     payload: Payload,
     key: Arc<str>,
-    loading: Arc<Loading>,
+    bodies: Arc<Bodies>,
     /// Why the local file could not be read. A connection reports that as its own failure.
     unreadable: Arc<OnceLock<Error>>,
 }
 
-impl Loading {
-    pub fn new(traffic: Arc<Traffic>, piece: usize, checksums: bool) -> Self {
-        let piece = traffic.portion().map_or(piece, |most| most.min(piece as u64) as usize);
-        Self { traffic, piece, checksums, idle: Mutex::default(), readers: Semaphore::new(READERS) }
+impl Bodies {
+    pub fn new(requests: Arc<Requests>, piece: usize, checksums: bool) -> Self {
+        let piece = requests.portion().map_or(piece, |most| most.min(piece as u64) as usize);
+        Self {
+            requests,
+            piece,
+            checksums,
+            idle: Mutex::default(),
+            readers: Semaphore::new(READERS),
+        }
     }
 
     /// It has room for a chunk, and holds whatever it last held.
@@ -90,18 +96,18 @@ impl Loading {
         Buffer { bytes, home: self.clone() }
     }
 
-    pub async fn load(self: &Arc<Self>, key: &str, payload: Payload) -> Result<Load> {
+    pub async fn load(self: &Arc<Self>, key: &str, payload: Payload) -> Result<PreparedBody> {
         let len = match &payload {
             Payload::Memory(chunks) => chunks.iter().map(|chunk| chunk.len() as u64).sum(),
             Payload::File(_, range) => range.end - range.start,
         };
         let crc32c = if self.checksums { Some(self.checksum(key, &payload).await?) } else { None };
-        Ok(Load {
+        Ok(PreparedBody {
             len,
             crc32c,
             payload,
             key: key.into(),
-            loading: self.clone(),
+            bodies: self.clone(),
             unreadable: Arc::default(),
         })
     }
@@ -149,7 +155,7 @@ impl Loading {
     }
 }
 
-impl Load {
+impl PreparedBody {
     pub fn body(&self, progress: Progress) -> Body {
         let load = self.clone();
         let pieces = move || {
@@ -174,7 +180,7 @@ impl Load {
 }
 
 struct Cursor {
-    load: Load,
+    load: PreparedBody,
     progress: Progress,
     /// The number of the next chunk.
     next: usize,
@@ -187,15 +193,15 @@ impl Cursor {
             let Some(chunk) = self.chunk().await? else { return Ok(None) };
             (self.rest, self.next) = (chunk, self.next + 1);
         }
-        let loading = &self.load.loading;
-        let piece = self.rest.split_to(self.rest.len().min(loading.piece).min(CHUNK));
-        loading.traffic.pay(piece.len()).await;
+        let bodies = &self.load.bodies;
+        let piece = self.rest.split_to(self.rest.len().min(bodies.piece).min(CHUNK));
+        bodies.requests.pay(piece.len()).await;
         self.progress.advance(piece.len());
         Ok(Some((piece, self)))
     }
 
     async fn chunk(&self) -> Result<Option<Bytes>> {
-        let Load { payload, loading, key, unreadable, .. } = &self.load;
+        let PreparedBody { payload, bodies, key, unreadable, .. } = &self.load;
         let (file, left) = match payload {
             Payload::Memory(chunks) => return Ok(chunks.get(self.next).cloned()),
             Payload::File(file, range) => {
@@ -205,8 +211,8 @@ impl Cursor {
         if left.is_empty() {
             return Ok(None);
         }
-        let reader = loading.clone();
-        match loading.off_thread(key, move || reader.read(&file, left)).await {
+        let reader = bodies.clone();
+        match bodies.off_thread(key, move || reader.read(&file, left)).await {
             Ok(buffer) => Ok(Some(Bytes::from_owner(buffer))),
             Err(error) => Err(unreadable.get_or_init(|| error).clone()),
         }

@@ -7,7 +7,10 @@ use futures::{StreamExt, TryStreamExt, future::BoxFuture};
 use super::{Uploader, payload::Payload};
 use crate::{
     Error, ErrorKind, Result,
-    policy::request::upload::{Hedging, LARGEST_FILE, MAX_IN_FLIGHT, Parts},
+    policy::request::{
+        limiter::MAX_UPLOADS,
+        upload::{LARGEST_FILE, Parts},
+    },
     source::{Existing, NewObject, UploadPart, Whole},
 };
 
@@ -53,9 +56,9 @@ impl Uploader {
             ))
         })?;
         if cut.parts() == 1 {
-            let _turn = self.traffic.turn().await;
+            let permit = self.requests.upload_permit().await;
             let whole = Payload::File(file, 0..size);
-            return self.put_in_turn(object, whole, Existing::Replace).await.map(drop);
+            return self.put_in_turn(&permit, object, whole, Existing::Replace).await.map(drop);
         }
         // A store that loses two fresh uploads in a row would lose a third.
         let mut fresh = 0;
@@ -96,7 +99,7 @@ impl Uploader {
             Ok::<_, Error>((number, tag))
         };
         let mut sent =
-            futures::stream::iter(missing).map(send).buffer_unordered(MAX_IN_FLIGHT).boxed();
+            futures::stream::iter(missing).map(send).buffer_unordered(MAX_UPLOADS).boxed();
         while let Some((number, tag)) = sent.try_next().await? {
             tags[number as usize] = tag;
         }
@@ -110,10 +113,7 @@ impl Uploader {
         journal: &dyn Journal,
     ) -> Result<String> {
         let key = object.key;
-        let upload = self
-            .traffic
-            .errand("write", key, Hedging::Reluctant, |_| self.sink.begin(object))
-            .await?;
+        let upload = self.requests.control("write", key, |_| self.sink.begin(object)).await?;
         if let Err(error) = journal.begun(&upload).await {
             self.discard(key, &upload).await;
             return Err(error);
@@ -127,17 +127,21 @@ impl Uploader {
         payload: Payload,
         journal: &dyn Journal,
     ) -> Result<String> {
-        let _turn = self.traffic.turn().await;
-        let load = self.loading.load(part.key, payload).await?;
-        let sent = self.traffic.persist("write", part.key, Hedging::Body(load.len), |progress| {
-            load.blame(self.sink.part(part, load.body(progress)))
-        });
+        let permit = self.requests.upload_permit().await;
+        let load = self.bodies.load(part.key, payload).await?;
+        let sent = self.requests.send(
+            &permit,
+            "write",
+            part.key,
+            self.requests.body(load.len),
+            |progress| load.blame(self.sink.part(part, load.body(progress))),
+        );
         sent.await.inspect(|tag| journal.sent(part.number, tag))
     }
 
     pub(super) async fn finish(&self, whole: Whole<'_>) -> Result<()> {
         let finish = |progress| self.sink.finish(whole, progress);
-        self.traffic.errand("write", whole.key, Hedging::Reluctant, finish).await
+        self.requests.control("write", whole.key, finish).await
     }
 
     pub(super) async fn discard(&self, key: &str, upload: &str) {

@@ -9,10 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::{JoinError, JoinSet},
-};
+use tokio::task::{JoinError, JoinSet};
 
 use super::{
     Journal, Uploader,
@@ -22,36 +19,37 @@ use crate::{
     Error, ErrorKind, Result,
     policy::request::upload::{STREAM_MEMORY, streamed_part},
     source::{Existing, NewObject, UploadPart, Whole},
+    sys::{Quota, Reservation},
 };
 
 /// After this long with all the room taken by streams that nobody writes to, one more is let in.
 const STANDSTILL: Duration = Duration::from_secs(1);
 
 /// The memory that an uploader's streams share. A part's share is taken before its first byte.
-pub(super) struct Room {
-    bytes: Arc<Semaphore>,
+pub(super) struct StreamMemory {
+    bytes: Arc<Quota>,
     /// Grows whenever a stream is written to.
     writes: AtomicU64,
     /// Each part on its way holds a clone.
     leaving: Arc<()>,
 }
 
-impl Default for Room {
+impl Default for StreamMemory {
     fn default() -> Self {
-        let bytes = Arc::new(Semaphore::new(STREAM_MEMORY as usize));
+        let bytes = Quota::new(STREAM_MEMORY);
         Self { bytes, writes: AtomicU64::new(0), leaving: Arc::default() }
     }
 }
 
-impl Room {
+impl StreamMemory {
     /// `None` if waiting would never end: one writer has many streams open, and a part that is not
     /// full cannot be sent.
-    async fn take(&self, size: u64) -> Option<OwnedSemaphorePermit> {
-        let mut taken = std::pin::pin!(self.bytes.clone().acquire_many_owned(size as u32));
+    async fn take(&self, size: u64) -> Option<Reservation> {
+        let mut taken = std::pin::pin!(self.bytes.take(size));
         loop {
             let seen = self.writes.load(Ordering::Relaxed);
             if let Ok(taken) = tokio::time::timeout(STANDSTILL, &mut taken).await {
-                return taken.ok();
+                return Some(taken);
             }
             let first = || {
                 self.writes.compare_exchange(seen, seen + 1, Ordering::Relaxed, Ordering::Relaxed)
@@ -68,7 +66,7 @@ struct OpenPart {
     size: u64,
     len: u64,
     chunks: Vec<Buffer>,
-    _room: Option<OwnedSemaphorePermit>,
+    _room: Option<Reservation>,
 }
 
 impl OpenPart {
@@ -85,7 +83,7 @@ pub struct Stream {
     mode: Option<u32>,
     journal: Arc<dyn Journal>,
     upload: Option<Arc<str>>,
-    filling: Option<OpenPart>,
+    open: Option<OpenPart>,
     /// Bytes in the parts that have left.
     sent: u64,
     /// One for each part that has left; empty until it has arrived.
@@ -109,7 +107,7 @@ impl Uploader {
             mode,
             journal,
             upload: None,
-            filling: None,
+            open: None,
             sent: 0,
             tags: Vec::new(),
             under_way: JoinSet::new(),
@@ -140,7 +138,7 @@ impl Stream {
 
     /// Discards what was written, as far as the store can be reached.
     pub async fn abort(mut self) {
-        self.filling = None;
+        self.open = None;
         self.under_way.shutdown().await;
         if let Some(upload) = &self.upload {
             self.uploader.discard(&self.key, upload).await;
@@ -149,26 +147,26 @@ impl Stream {
 
     async fn append(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let mut filling = match self.filling.take() {
-                Some(filling) => filling,
+            let mut open = match self.open.take() {
+                Some(open) => open,
                 None => self.next_part().await?,
             };
             // A part is a whole number of chunks.
-            if filling.len.is_multiple_of(CHUNK as u64) {
-                let mut buffer = self.uploader.loading.buffer();
+            if open.len.is_multiple_of(CHUNK as u64) {
+                let mut buffer = self.uploader.bodies.buffer();
                 buffer.bytes.clear();
-                filling.chunks.push(buffer);
+                open.chunks.push(buffer);
             }
-            if let Some(Buffer { bytes: chunk, .. }) = filling.chunks.last_mut() {
+            if let Some(Buffer { bytes: chunk, .. }) = open.chunks.last_mut() {
                 let (now, later) = bytes.split_at(bytes.len().min(CHUNK - chunk.len()));
                 chunk.extend_from_slice(now);
-                (filling.len, bytes) = (filling.len + now.len() as u64, later);
+                (open.len, bytes) = (open.len + now.len() as u64, later);
             }
             self.uploader.room.writes.fetch_add(1, Ordering::Relaxed);
-            if filling.len == filling.size {
-                self.dispatch(filling).await?;
+            if open.len == open.size {
+                self.dispatch(open).await?;
             } else {
-                self.filling = Some(filling);
+                self.open = Some(open);
             }
         }
         Ok(())
@@ -188,7 +186,7 @@ impl Stream {
         Ok(OpenPart { size, len: 0, chunks: Vec::new(), _room })
     }
 
-    async fn dispatch(&mut self, mut filling: OpenPart) -> Result<()> {
+    async fn dispatch(&mut self, mut open: OpenPart) -> Result<()> {
         let leaving = self.uploader.room.leaving.clone();
         let upload = match self.upload.clone() {
             Some(upload) => upload,
@@ -199,11 +197,11 @@ impl Stream {
             (self.uploader.clone(), self.key.clone(), self.journal.clone());
         let (number, offset) = (self.tags.len() as u32, self.sent);
         self.tags.push(String::new());
-        self.sent += filling.len;
+        self.sent += open.len;
         self.under_way.spawn(async move {
             let part = UploadPart { key: &key, upload: &upload, number, offset };
-            let sent = uploader.send_part(part, filling.payload(), &*journal).await;
-            drop((filling, leaving));
+            let sent = uploader.send_part(part, open.payload(), &*journal).await;
+            drop((open, leaving));
             Ok((number, sent?))
         });
         Ok(())
@@ -213,14 +211,14 @@ impl Stream {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
-        let mut last = self.filling.take();
+        let mut last = self.open.take();
         let Some(upload) = self.upload.clone() else {
             let _leaving = self.uploader.room.leaving.clone();
             let whole = last.as_mut().map_or(Payload::Memory(Arc::new([])), OpenPart::payload);
-            let _turn = self.uploader.traffic.turn().await;
+            let permit = self.uploader.requests.upload_permit().await;
             return self
                 .uploader
-                .put_in_turn(self.object(), whole, Existing::Replace)
+                .put_in_turn(&permit, self.object(), whole, Existing::Replace)
                 .await
                 .map(drop);
         };

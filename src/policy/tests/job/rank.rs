@@ -23,7 +23,7 @@ use crate::policy::{
     },
     tests::{
         ms,
-        store::{Gate, Kind, Load, Reply, Request, SIZE},
+        store::{Client, Kind, Load, Reply, Request, SIZE},
     },
 };
 
@@ -55,7 +55,7 @@ struct Read {
 pub struct Rank<'a> {
     job: &'a Job,
     share: Share,
-    gate: Gate<Store<'a>>,
+    client: Client<Store<'a>>,
     /// By their serial numbers, and this epoch's serial numbers by position.
     reads: Row<Read>,
     serials: Row<u64>,
@@ -93,7 +93,7 @@ impl<'a> Rank<'a> {
         Self {
             job,
             share,
-            gate: Load { hedge_budget: job.hedge_budget, ..Load::steady(1, 0) }.gate(store),
+            client: Load { hedge_budget: job.hedge_budget, ..Load::steady(1, 0) }.client(store),
             reads: Row::new(),
             serials: Row::new(),
             bytes: 0,
@@ -178,7 +178,7 @@ impl<'a> Rank<'a> {
             };
             // Setting late samples aside has made room, and a hit needs no time.
             if !self.top_up(world) {
-                let wake = timer.into_iter().chain(self.gate.next_wake()).min();
+                let wake = timer.into_iter().chain(self.client.next_wake()).min();
                 now = wake.expect("a rank waits for nothing").max(now);
             }
         }
@@ -195,7 +195,7 @@ impl<'a> Rank<'a> {
     }
 
     fn deadline(&self) -> Duration {
-        self.job.deadline.unwrap_or_else(|| self.gate.stats.deadline(Some(SIZE)))
+        self.job.deadline.unwrap_or_else(|| self.client.stats.deadline(Some(SIZE)))
     }
 
     /// Fills the window, and says whether this epoch had more to ask for.
@@ -240,7 +240,7 @@ impl<'a> Rank<'a> {
     fn ask(&mut self, item: u64, world: &World) -> u64 {
         let (serial, hit) = (self.reads.end(), self.job.cached && self.holds(item, world));
         if !hit {
-            self.gate.want((serial << ITEM_BITS) + item);
+            self.client.want((serial << ITEM_BITS) + item, SIZE, self.client.now);
         }
         let ended = hit.then_some(Duration::ZERO);
         self.reads.put(serial, Read { item, position: None, started: None, ended });
@@ -265,10 +265,10 @@ impl<'a> Rank<'a> {
 
     /// Lets the reads go on until the time `now`.
     fn hear(&mut self, now: Duration, world: &mut World) {
-        while self.gate.next_wake().is_some_and(|at| at <= now) {
-            self.gate.wake_next();
-            for nth in 0..self.gate.log.requests.len() {
-                let Request { at, read, kind, .. } = self.gate.log.requests[nth];
+        while self.client.next_wake().is_some_and(|at| at <= now) {
+            self.client.wake_next();
+            for nth in 0..self.client.log.requests.len() {
+                let Request { at, read, kind, .. } = self.client.log.requests[nth];
                 self.debts.request(kind, at, self.job.hedge_budget);
                 world.outcome.reads += u64::from(kind == Kind::First);
                 world.outcome.hedges += u64::from(kind == Kind::Hedge);
@@ -277,11 +277,11 @@ impl<'a> Rank<'a> {
                     read.started.is_none() && read.started.replace(at).is_none()
                 });
             }
-            self.gate.log.requests.clear();
-            let at = self.gate.now;
-            match self.gate.log.endings.pop() {
+            self.client.log.requests.clear();
+            let at = self.client.now;
+            match self.client.log.endings.pop() {
                 // A read that timed out is only late, and starts again.
-                Some(ending) if ending.gave_up.is_some() => self.gate.want(ending.read),
+                Some(ending) if ending.gave_up.is_some() => self.client.want(ending.read, SIZE, at),
                 Some(ending) => {
                     let item = ending.read % (1 << ITEM_BITS);
                     world.holders[item as usize] = Some(self.share.rank as u32);
@@ -290,7 +290,7 @@ impl<'a> Rank<'a> {
                 None => {}
             }
         }
-        self.gate.now = now;
+        self.client.now = now;
     }
 
     /// A read that was replaced goes on, but nobody waits for its news.
@@ -336,7 +336,7 @@ impl<'a> Rank<'a> {
         let read = self.reads.take(serial).unwrap();
         self.bytes -= job.size_of(read.item);
         // The automatic deadline moves, but is never under this.
-        let (now, deadline) = (self.gate.now, job.deadline.unwrap_or(ms(100)));
+        let (now, deadline) = (self.client.now, job.deadline.unwrap_or(ms(100)));
         let was_late =
             |read: &Read| read.started.is_some_and(|at| read.ended.unwrap_or(now) - at >= deadline);
 

@@ -1,0 +1,174 @@
+//! Which of the requests to one endpoint go now: those whose bytes are needed soonest, as many as
+//! the endpoint has shown that it can take.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{concurrency::Concurrency, stats::CALM};
+
+/// When a read is needed that a caller is waiting for.
+pub(crate) const URGENT: Duration = Duration::ZERO;
+/// The most bytes of reads in flight, late ones included. An urgent read goes all the same.
+const MAX_BYTES: u64 = 1 << 30;
+/// One connection to an object store carries about 80 MB/s.
+pub(crate) const MAX_UPLOADS: usize = 32;
+/// While reads are due, or the store has asked for fewer requests. Never none, so that a checkpoint
+/// always arrives.
+const FEW_UPLOADS: usize = 2;
+/// A read is due when it is needed within this time, in which the parts in flight can end.
+pub(crate) const DUE: Duration = Duration::from_secs(5);
+/// Reads are due in bursts, so giving way outlasts the moment at which they were seen to be.
+const GIVE_WAY: Duration = Duration::from_millis(250);
+
+/// Requests of one lane never queue behind those of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Read,
+    /// Parts and whole files.
+    Upload,
+    /// An uploader's requests that carry little, which stalled parts must not hold up.
+    Control,
+}
+
+/// What a request's attempts have shown of the endpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Feedback {
+    /// It should no longer hold up the reads behind it.
+    Late,
+    /// With the time at which the attempt was sent.
+    Answered(Duration),
+    Throttled(Duration),
+}
+
+/// Names a request from when it is queued until it is released.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RequestId {
+    lane: Lane,
+    /// When it is needed, and a serial number to tell equals apart.
+    key: (Duration, u64),
+}
+
+impl RequestId {
+    pub fn is_urgent(self) -> bool {
+        self.key.0 == URGENT
+    }
+}
+
+struct Queue<T> {
+    /// Each with its bytes. Bounded by those who ask: a prefetcher by its window, `get` by its callers.
+    waiting: BTreeMap<(Duration, u64), (u64, T)>,
+    /// Each with its bytes, and whether it is late.
+    in_flight: BTreeMap<(Duration, u64), (u64, bool)>,
+    bytes: u64,
+    /// These count only against the ceiling.
+    late: usize,
+}
+
+/// `T` is what the caller needs to start a request that is granted.
+pub(crate) struct Limiter<T> {
+    concurrency: Concurrency,
+    ceiling: usize,
+    lanes: [Queue<T>; 3],
+    serial: u64,
+    few_uploads_until: Duration,
+}
+
+impl<T> Limiter<T> {
+    pub fn new(ceiling: usize) -> Self {
+        let lanes = [(); 3].map(|()| Queue {
+            waiting: BTreeMap::new(),
+            in_flight: BTreeMap::new(),
+            bytes: 0,
+            late: 0,
+        });
+        let concurrency = Concurrency::new(ceiling);
+        Self { concurrency, ceiling, lanes, serial: 0, few_uploads_until: Duration::ZERO }
+    }
+
+    /// How many requests that are not late may be in flight.
+    pub fn limit(&self, lane: Lane, now: Duration) -> usize {
+        match lane {
+            Lane::Read => self.concurrency.limit(),
+            Lane::Upload if now < self.few_uploads_until => self.ceiling.min(FEW_UPLOADS),
+            Lane::Upload | Lane::Control => self.ceiling.min(MAX_UPLOADS),
+        }
+    }
+
+    pub fn enqueue(&mut self, lane: Lane, needed_at: Duration, bytes: u64, start: T) -> RequestId {
+        self.serial += 1;
+        let id = RequestId { lane, key: (needed_at, self.serial) };
+        self.lanes[lane as usize].waiting.insert(id.key, (bytes.min(MAX_BYTES), start));
+        id
+    }
+
+    /// Sends a request that is still queued to the front.
+    pub fn hurry(&mut self, id: &mut RequestId) {
+        let waiting = &mut self.lanes[id.lane as usize].waiting;
+        if let Some(request) = waiting.remove(&id.key) {
+            id.key.0 = URGENT;
+            waiting.insert(id.key, request);
+        }
+    }
+
+    /// A request that may go now. Ask until there is none, after every change.
+    pub fn grant(&mut self, now: Duration) -> Option<T> {
+        [Lane::Read, Lane::Upload, Lane::Control].into_iter().find_map(|lane| {
+            let (limit, queue) = (self.limit(lane, now), &mut self.lanes[lane as usize]);
+            let (count, next) = (queue.in_flight.len(), queue.waiting.first_entry()?);
+            if count - queue.late >= limit || count >= self.ceiling {
+                if lane == Lane::Read {
+                    self.concurrency.queued();
+                }
+                return None;
+            }
+            let fits = queue.bytes + next.get().0 <= MAX_BYTES || next.key().0 == URGENT;
+            let (key, (bytes, start)) = fits.then(|| next.remove_entry())?;
+            queue.in_flight.insert(key, (bytes, false));
+            queue.bytes += bytes;
+            Some(start)
+        })
+    }
+
+    pub fn report(&mut self, id: RequestId, feedback: Feedback, now: Duration) {
+        let queue = &mut self.lanes[id.lane as usize];
+        let (sent, throttled) = match feedback {
+            Feedback::Answered(sent) => (sent, false),
+            Feedback::Throttled(sent) => (sent, true),
+            Feedback::Late => {
+                if let Some((_, late @ false)) = queue.in_flight.get_mut(&id.key) {
+                    (*late, queue.late) = (true, queue.late + 1);
+                }
+                return;
+            }
+        };
+        if throttled {
+            self.few_uploads_until = self.few_uploads_until.max(now + CALM);
+        }
+        if id.lane == Lane::Read {
+            self.concurrency.answered(sent, now, throttled);
+        }
+    }
+
+    /// Ends a request, whether it was granted or not.
+    pub fn release(&mut self, id: RequestId) {
+        let queue = &mut self.lanes[id.lane as usize];
+        queue.waiting.remove(&id.key);
+        if let Some((bytes, late)) = queue.in_flight.remove(&id.key) {
+            (queue.bytes, queue.late) = (queue.bytes - bytes, queue.late - usize::from(late));
+        }
+    }
+
+    pub fn has_queued_reads(&self) -> bool {
+        !self.lanes[Lane::Read as usize].waiting.is_empty()
+    }
+
+    /// Whether a read that has not arrived is needed soon.
+    pub fn has_due_reads(&self, now: Duration) -> bool {
+        let Queue { waiting, in_flight, .. } = &self.lanes[Lane::Read as usize];
+        waiting.keys().take(1).chain(in_flight.keys().take(1)).any(|key| key.0 <= now + DUE)
+    }
+
+    /// Reads that share the node's link are due, so few uploads go for a while.
+    pub fn give_way(&mut self, now: Duration) {
+        self.few_uploads_until = self.few_uploads_until.max(now + GIVE_WAY);
+    }
+}

@@ -1,0 +1,19 @@
+//! The user's settings for requests.
+
+use std::{sync::Mutex, time::Duration};
+
+use crate::policy::request::stats::StoreStats;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limits {
+    pub hedge_budget: f64,
+    pub concurrency: usize,
+    pub timeout: Duration,
+}
+
+impl Limits {
+    /// For a client that has made no request yet.
+    pub(super) fn new_stats(self) -> Mutex<StoreStats> {
+        Mutex::new(StoreStats::new(self.hedge_budget, self.concurrency, self.timeout))
+    }
+}

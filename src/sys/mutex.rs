@@ -1,0 +1,14 @@
+//! Mutexes that ignore poisoning.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) trait Lock<T> {
+    /// A panic in another thread, say in a user's source, does not spread through the lock.
+    fn locked(&self) -> MutexGuard<'_, T>;
+}
+
+impl<T> Lock<T> for Mutex<T> {
+    fn locked(&self) -> MutexGuard<'_, T> {
+        self.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
