@@ -1,11 +1,13 @@
 //! Tells a URL from a local path, for every argument.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    fmt,
+    path::{Component, Path, PathBuf},
+};
 
 use url::Url;
 
-use super::location::{shown, wrong};
-use crate::{Error, Result};
+use crate::{Error, Result, message::query};
 
 const SCHEMES: [&str; 6] = ["s3", "gs", "az", "http", "https", "file"];
 
@@ -87,6 +89,22 @@ pub(super) fn file_url(text: &str) -> Result<PathBuf> {
     let path = Url::parse(&escaped).ok().and_then(|url| url.to_file_path().ok());
     path.filter(|_| !text.ends_with("://"))
         .ok_or_else(|| wrong(text, "write file:///absolute/path, with three slashes"))
+}
+
+pub(super) fn wrong(text: &str, cause: impl fmt::Display) -> Error {
+    Error::invalid(format_args!("{} is not a valid location: {cause}", shown(text)))
+}
+
+/// A URL that may not parse, less whatever could be a credential.
+pub(super) fn shown(text: &str) -> String {
+    let has_scheme = |(scheme, _): &(&str, &str)| !scheme.contains(['/', '?']);
+    let Some((scheme, rest)) = text.split_once(':').filter(has_scheme) else {
+        return query::without_signature(text);
+    };
+    let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];
+    let start = rest.rfind('@').map_or(slashes.len(), |at| at + 1);
+    let end = rest.find('?').unwrap_or(rest.len());
+    format!("{scheme}:{slashes}{}", rest.get(start..end).unwrap_or("..."))
 }
 
 #[cfg(test)]

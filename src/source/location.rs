@@ -10,8 +10,9 @@ use url::Url;
 
 use super::{
     Settings, Sink, Source,
+    address::{Address, Cloud},
     links::{Link, Links, LinksBuilder},
-    local::{file_url, is_url, plain_path, split_scheme},
+    local::{file_url, is_url, plain_path, shown, split_scheme, wrong},
     posix::Posix,
     rules,
 };
@@ -35,13 +36,6 @@ pub(super) enum Place {
     Bucket { cloud: Cloud, bucket: String, prefix: String, sas: Option<String> },
     /// With its user, password and query.
     Web(Url, Box<Links>),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cloud {
-    S3,
-    Google,
-    Azure,
 }
 
 impl Location {
@@ -308,7 +302,7 @@ impl Location {
             Place::Path { .. } => Ok(Arc::new(Posix::new(&self.text, settings.threads))),
             #[cfg(feature = "cloud")]
             Place::Bucket { cloud, bucket, prefix, sas } => {
-                let address = super::cloud::Address {
+                let address = Address {
                     cloud: *cloud,
                     url: self.text.clone(),
                     bucket: bucket.clone(),
@@ -330,16 +324,6 @@ impl Location {
         Error::invalid(format_args!(
             "{self} needs tailcut's \"cloud\" feature; build tailcut with that cargo feature"
         ))
-    }
-}
-
-impl Cloud {
-    fn scheme(self) -> &'static str {
-        match self {
-            Self::S3 => "s3",
-            Self::Google => "gs",
-            Self::Azure => "az",
-        }
     }
 }
 
@@ -365,20 +349,4 @@ fn split_query(text: &str) -> (&str, Option<&str>) {
         Some((path, query)) if query.contains('=') => (path, Some(query)),
         _ => (text, None),
     }
-}
-
-pub(super) fn wrong(text: &str, cause: impl fmt::Display) -> Error {
-    Error::invalid(format_args!("{} is not a valid location: {cause}", shown(text)))
-}
-
-/// A URL that may not parse, less whatever could be a credential.
-pub(super) fn shown(text: &str) -> String {
-    let has_scheme = |(scheme, _): &(&str, &str)| !scheme.contains(['/', '?']);
-    let Some((scheme, rest)) = text.split_once(':').filter(has_scheme) else {
-        return query::without_signature(text);
-    };
-    let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];
-    let start = rest.rfind('@').map_or(slashes.len(), |at| at + 1);
-    let end = rest.find('?').unwrap_or(rest.len());
-    format!("{scheme}:{slashes}{}", rest.get(start..end).unwrap_or("..."))
 }

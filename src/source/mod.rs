@@ -1,5 +1,6 @@
 //! Slow stores behind one trait.
 
+mod address;
 mod allowance;
 #[cfg(feature = "cloud")]
 mod cloud;

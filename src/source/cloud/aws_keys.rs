@@ -15,11 +15,12 @@ use futures::{
 use object_store::{CredentialProvider, aws::AwsCredential};
 use serde::Deserialize;
 
-use super::{
-    aws::{Profile, SOURCES},
-    variables::Variables,
-};
+use super::{aws_profile::Profile, variables::Variables};
 use crate::{Error, ErrorKind, Result, source::pool::Pool};
+
+pub(super) const SOURCES: &str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, put keys or a \
+    credential_process in ~/.aws (AWS_PROFILE), use a web identity, container or instance role, or \
+    set AWS_SKIP_SIGNATURE=true for a public bucket";
 
 /// Keys are renewed this long before they expire, to allow for clocks and slow requests.
 const MARGIN: Duration = Duration::from_secs(120);

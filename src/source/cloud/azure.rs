@@ -3,12 +3,11 @@
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
 
 use super::{
-    bucket::{Account, Address},
-    call::Signature,
+    account::{Account, Signature},
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
 };
-use crate::{Error, Result};
+use crate::{Error, Result, source::address::Address};
 
 /// The account that Azurite has.
 const EMULATOR: &str = "devstoreaccount1";

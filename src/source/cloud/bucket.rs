@@ -2,10 +2,7 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
     time::Instant,
 };
 
@@ -14,49 +11,24 @@ use futures::{
     future::{BoxFuture, ready},
     stream::BoxStream,
 };
-use object_store::{GetOptions, ObjectStore, list::PaginatedListStore, path::Path};
+use object_store::{GetOptions, path::Path};
 use reqwest::Response;
 
 use super::{
-    answer, aws,
-    aws_keys::Keys,
-    azure,
-    call::Signature,
-    google,
+    account::Account,
+    answer, aws, azure, google,
     refusal::cannot,
     transport::{Handover, Transport},
     variables::Variables,
 };
 use crate::{
     Error, ErrorKind, Result,
-    source::{Content, Object, Progress, Request, Settings, Source, location::Cloud, rules},
+    source::{
+        Content, Object, Progress, Request, Settings, Source,
+        address::{Address, Cloud},
+        rules,
+    },
 };
-
-pub(in crate::source) struct Address {
-    pub(in crate::source) cloud: Cloud,
-    pub(in crate::source) url: String,
-    pub(in crate::source) bucket: String,
-    /// Empty, or ending in `/`.
-    pub(in crate::source) prefix: String,
-}
-
-pub(super) trait Signer: ObjectStore + PaginatedListStore {}
-
-impl<T: ObjectStore + PaginatedListStore> Signer for T {}
-
-/// What differs between the clouds.
-pub(super) struct Account {
-    pub(super) signer: Box<dyn Signer>,
-    /// The endpoint or account, where the URL alone does not say which store is meant.
-    pub(super) at: Option<String>,
-    /// Credentials that can be read again.
-    pub(super) keys: Option<Arc<Keys>>,
-    /// How to give credentials.
-    pub(super) sources: &'static str,
-    pub(super) signature: Signature,
-    /// Whether bodies are sent with their CRC-32C.
-    pub(super) checksums: bool,
-}
 
 pub(in crate::source) struct Bucket {
     name: String,

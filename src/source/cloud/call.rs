@@ -7,33 +7,17 @@
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 use object_store::{
     GetOptions, PutOptions, PutPayload,
-    aws::{AwsAuthorizer, AwsCredentialProvider},
-    azure::{AzureAuthorizer, AzureCredentialProvider},
     client::{HttpRequest, HttpRequestBody},
     path::Path,
 };
 use reqwest::Response;
 use url::Url;
 
-use super::{bucket::Bucket, transport::RequestTemplate};
+use super::{account::Signature, bucket::Bucket, transport::RequestTemplate};
 use crate::{
     Error, ErrorKind, Result,
-    source::{location::Cloud, sink::Body},
+    source::{address::Cloud, sink::Body},
 };
-
-/// How a changed draft is signed.
-pub(super) enum Signature {
-    Aws {
-        credentials: AwsCredentialProvider,
-        region: String,
-    },
-    Azure {
-        credentials: AzureCredentialProvider,
-        account: String,
-    },
-    /// The draft's token serves for any request.
-    Bearer,
-}
 
 pub(super) struct Call<'a> {
     method: Method,
@@ -155,25 +139,6 @@ impl Bucket {
         };
         headers.extend(length.map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))));
         Ok(headers)
-    }
-}
-
-impl Signature {
-    async fn sign(&self, request: &mut HttpRequest, express: bool) -> object_store::Result<()> {
-        match self {
-            Self::Aws { credentials, region } => {
-                let credential = credentials.get_credential().await?;
-                // SHA-256 would cost more than all the rest of an upload. A CRC guards the bytes.
-                AwsAuthorizer::new(&credential, if express { "s3express" } else { "s3" }, region)
-                    .with_sign_payload(false)
-                    .try_authorize(request, None)
-            }
-            Self::Azure { credentials, account } => {
-                let credential = credentials.get_credential().await?;
-                AzureAuthorizer::new(&credential, account).try_authorize(request)
-            }
-            Self::Bearer => Ok(()),
-        }
     }
 }
 

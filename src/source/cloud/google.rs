@@ -3,12 +3,11 @@
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey as Key};
 
 use super::{
-    bucket::{Account, Address},
-    call::Signature,
+    account::{Account, Signature},
     transport::{Transport, no_retries},
     variables::{Variables, endpoint},
 };
-use crate::Result;
+use crate::{Result, source::address::Address};
 
 const SOURCES: &str = "set GOOGLE_APPLICATION_CREDENTIALS, run \"gcloud auth application-default \
     login\", use the instance's service account, or set GOOGLE_SKIP_SIGNATURE=true for a public \

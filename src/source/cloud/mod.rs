@@ -4,9 +4,11 @@
 //! here, because its own reading drops what the promises rest on: the status and error code that
 //! tell an expired token from a busy store, and the final `/` that tells a folder from a sample.
 
+mod account;
 mod answer;
 mod aws;
 mod aws_keys;
+mod aws_profile;
 mod azure;
 mod bucket;
 mod call;
@@ -21,7 +23,4 @@ mod variables;
 mod web;
 mod write;
 
-pub(super) use self::{
-    bucket::{Address, Bucket},
-    web::Web,
-};
+pub(super) use self::{bucket::Bucket, web::Web};

@@ -19,7 +19,7 @@ use crate::{
     Error, ErrorKind, Result,
     source::{
         Progress,
-        location::Cloud,
+        address::Cloud,
         rules,
         sink::{Body, UploadPart, Whole, new_mark, split_upload},
     },

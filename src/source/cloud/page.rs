@@ -6,7 +6,7 @@
 use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
 use super::answer::{DATED, version_of};
-use crate::source::{Object, location::Cloud};
+use crate::source::{Object, address::Cloud};
 
 #[derive(Default)]
 pub(super) struct Page {

@@ -16,7 +16,7 @@ use crate::{
     policy::request::split::{PageRequest, Start},
     source::{
         Object, Progress,
-        location::Cloud,
+        address::Cloud,
         rules,
         sink::{Answer, Body, Children, Existing, NewObject, Sink, Time, UploadPart, Whole},
     },

@@ -14,7 +14,10 @@ use std::{
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapOptions};
 
-use super::{failure, nanos, version};
+use super::{
+    errors::failure,
+    metadata::{nanos, version},
+};
 use crate::{
     Error, ErrorKind, Result,
     format::stored::version::{as_written, serves},

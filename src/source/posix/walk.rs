@@ -16,7 +16,10 @@ use futures::{
     stream::{self, BoxStream, FuturesUnordered},
 };
 
-use super::{failure, may_pass, version};
+use super::{
+    errors::{failure, may_pass},
+    metadata::version,
+};
 use crate::{
     Error, Result,
     format::keys::is_litter,

@@ -12,9 +12,11 @@ use std::{
 use futures::TryStreamExt;
 
 use super::{
-    Posix, facts, failure,
+    FENCES, Fences, Posix,
+    errors::failure,
+    metadata::{self, version},
     temporary::{self, is_absent},
-    version, walk,
+    walk,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -30,18 +32,7 @@ use crate::{
     sys::removal,
 };
 
-const FENCES: usize = 256;
 const RELISTINGS: usize = 16;
-
-/// An abandoned thread cannot be stopped, so it is fenced: it changes a file only under that key's
-/// lock, and only if it is still wanted once it has the lock. Whatever follows it comes later.
-pub(super) struct Fences([RwLock<()>; FENCES]);
-
-impl Default for Fences {
-    fn default() -> Self {
-        Self(std::array::from_fn(|_| RwLock::new(())))
-    }
-}
 
 /// Where one key lies.
 #[derive(Clone)]
@@ -317,7 +308,7 @@ impl Sink for Posix {
     fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
         Box::pin(async move {
             let target = self.target(key)?;
-            let time = target.run("write", |this, _| facts::time(&this.root, &this.path));
+            let time = target.run("write", |this, _| metadata::time(&this.root, &this.path));
             time.await.map(Some).map_err(overtaken)
         })
     }
@@ -330,7 +321,7 @@ impl Sink for Posix {
     fn link_targets(&self) -> Answer<'_, Vec<String>> {
         let root = PathBuf::from(&self.root);
         Box::pin(self.pool.run(move |_| {
-            facts::link_targets(&root).map_err(|cause| failure("list", &root, &cause))
+            metadata::link_targets(&root).map_err(|cause| failure("list", &root, &cause))
         }))
     }
 
@@ -338,7 +329,7 @@ impl Sink for Posix {
         Box::pin(async move {
             let target = self.target(key)?;
             let mode =
-                target.run("read", |this, _| match facts::widest_mode(&this.root, &this.path) {
+                target.run("read", |this, _| match metadata::widest_mode(&this.root, &this.path) {
                     Err(cause) if is_absent(&cause) => Ok(None),
                     mode => mode.map(Some),
                 });

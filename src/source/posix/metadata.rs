@@ -1,6 +1,12 @@
-//! What a file system knows beside its files' bytes: the time, links and permissions.
+//! What a file system knows beside its files' bytes: versions, the time, links and permissions.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::UNIX_EPOCH,
+};
 
 use super::temporary::{self, is_absent};
 use crate::source::sink::{Time, new_mark};
@@ -8,6 +14,22 @@ use crate::source::sink::{Time, new_mark};
 /// The longest step of Linux's clock for files.
 const JIFFY: i64 = 10_000;
 const SECOND: i64 = 1_000_000;
+
+pub(super) fn nanos(seconds: i64, nanos: i64) -> i128 {
+    i128::from(seconds) * 1_000_000_000 + i128::from(nanos)
+}
+
+pub(super) fn version(file: &Metadata) -> String {
+    let born = file.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
+    crate::format::stored::version::of_file(
+        file.len(),
+        nanos(file.mtime(), file.mtime_nsec()),
+        nanos(file.ctime(), file.ctime_nsec()),
+        // Network and FUSE mounts have no device, and may number a file anew at any time.
+        (libc::major(file.dev() as libc::dev_t) != 0).then(|| file.ino()),
+        born.map(|born| born.as_nanos()).filter(|&born| born > 0),
+    )
+}
 
 /// The time that a new file beside `path` is given, which on a network mount is the server's.
 pub(super) fn time(root: &Path, path: &Path) -> io::Result<Time> {
