@@ -1,12 +1,12 @@
 //! A segment file: a header, then records that each say what they are.
 
-use std::mem::MaybeUninit;
+use std::{hint::black_box, mem::MaybeUninit};
 
 use serde::{Deserialize, Serialize};
 
 use super::{codec, shard_map::ShardMap};
 use crate::{
-    format::{array, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at},
+    format::{array, crc32c, shard::Reading, short, u32_at, u64_at},
     policy::eviction::Purpose,
 };
 
@@ -138,27 +138,30 @@ pub(crate) fn peek_record(bytes: &[u8]) -> Option<(Identity, u32)> {
 
 /// The identity of a record that fills `bytes` exactly and is intact.
 pub(crate) fn check_record(bytes: &[u8]) -> Option<Identity> {
-    let (identity, len) = peek_record(bytes)?;
-    (bytes.len() - RECORD_HEADER == len as usize && u32_at(bytes, 0)? == crc32c(&[&bytes[4..]]))
-        .then_some(identity)
+    let (header, payload) = bytes.split_first_chunk()?;
+    check_parts(header, payload)
 }
 
 /// The same for a record that was read in two parts.
 pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Option<Identity> {
-    vouched_for(header, payload, crc32c(&[&header[4..], payload]))
+    let (identity, len) = peek_record(header)?;
+    (payload.len() == len as usize && u32_at(header, 0)? == crc32c(&[&header[4..], payload]))
+        .then_some(identity)
 }
 
 /// Copies the payload of the record that `bytes` begins with, which must fill `payload`, and checks
 /// the copy: `bytes` may be zeroed meanwhile.
 pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
     let (&header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
-    let (copy, sum) = copy_and_sum(&header[4..], rest.get(..payload.len())?, payload)?;
-    vouched_for(&header, copy, sum)
-}
-
-fn vouched_for(header: &[u8; RECORD_HEADER], payload: &[u8], sum: u32) -> Option<Identity> {
-    let (identity, len) = peek_record(header)?;
-    (payload.len() == len as usize && u32_at(header, 0)? == sum).then_some(identity)
+    let (from, to) = (rest.get(..payload.len())?, payload.as_mut_ptr().cast::<u8>());
+    // SAFETY: `payload` is borrowed mutably and as long as `from`, and every byte of it is written
+    // before it is read.
+    let copy = unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
+        // Or the compiler might sum `from` for the copy.
+        std::slice::from_raw_parts(black_box(to), from.len())
+    };
+    check_parts(&header, copy)
 }
 
 #[cfg(test)]
@@ -182,6 +185,27 @@ mod tests {
                 assert_eq!((check(&flipped), check(&record[..bit / 8])), (None, None));
             }
         }
+    }
+
+    #[test]
+    fn the_copy_and_its_sum_are_right_at_every_length_and_alignment() {
+        let (identity, mut bytes) = (identity("a", "v"), vec![0; 4 << 20]);
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        for len in (0..3).chain(16_380..16_700).chain([114_660, (3 << 20) - 1]) {
+            let (shift, payload) = (len % 67, &bytes[len % 41..][..len]);
+            let stored = [&bytes[..shift], &record_header(&identity, payload), payload].concat();
+            let record = &stored[shift..];
+            assert_eq!(u32_at(record, 0), Some(crc_fast::crc32_iscsi(&record[4..])), "{len}");
+            let (margin, mut room) = (64 + len % 71, vec![0_u8; len + 256]);
+            let mut wanted = room.clone();
+            wanted[margin..][..len].copy_from_slice(payload);
+            let to = &mut room[margin..][..len] as *mut [u8] as *mut [MaybeUninit<u8>];
+            // SAFETY: the two have one layout, and nothing uninitialised is written.
+            assert_eq!(copy_record(record, unsafe { &mut *to }), Some(identity), "{len}");
+            assert!(room == wanted, "{len}");
+        }
+        let longer = [&record_header(&identity, &[1, 2])[..], &[1, 2]].concat();
+        assert_eq!(copy_record(&longer, &mut [MaybeUninit::new(0)]), None);
     }
 
     #[test]
