@@ -1,5 +1,4 @@
-//! An open table. Unless the user asks, only the kernel touches its mapping, so that a damaged disk
-//! cannot crash us.
+//! An open table. It is mapped only if the user asks, so that a damaged disk cannot crash us.
 
 use std::{
     fs::File,
@@ -17,11 +16,8 @@ use super::{
     claim::Claim,
     folder::{Folder, Name, private},
 };
-use crate::{
-    format::stored::table::{
-        HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
-    },
-    sys::page_cache,
+use crate::format::stored::table::{
+    HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
 };
 
 pub(super) struct Table {
@@ -33,8 +29,6 @@ pub(super) struct Table {
     /// How many samples it has room for.
     room: u64,
     map: Option<MmapRaw>,
-    /// Whether this process may touch the mapping itself.
-    mmap: bool,
 }
 
 pub(super) fn header(file: &File) -> Option<Header> {
@@ -55,7 +49,14 @@ impl Table {
             MmapOptions::new().len(len).map_raw_read_only(&file).ok()
         };
         let room = header.slots / width;
-        Some(Self { map: map(), header, samples, width, room, mmap, file: Arc::new(file) })
+        Some(Self {
+            map: mmap.then(map).flatten(),
+            header,
+            samples,
+            width,
+            room,
+            file: Arc::new(file),
+        })
     }
 
     pub fn id(&self) -> u64 {
@@ -64,14 +65,6 @@ impl Table {
 
     pub fn get(&self, index: u64) -> Option<TableSlot> {
         self.occupant(index).filter(|slot| slot.lap == self.lap(index))
-    }
-
-    /// The same for each index, with one system call for many.
-    pub fn get_all(&self, indices: &[u64]) -> Vec<Option<TableSlot>> {
-        let own = |(&index, bytes): (&u64, [u8; SLOT])| {
-            TableSlot::decode(&bytes).filter(|slot| slot.lap == self.lap(index))
-        };
-        indices.iter().zip(self.read_all(indices, 0)).map(own).collect()
     }
 
     /// Whether it has fewer slots than samples.
@@ -89,12 +82,6 @@ impl Table {
         decode_check(&self.read(self.offset(index) + SLOT as u64)?, place)
     }
 
-    /// The same for each, with one system call for many.
-    pub fn all_checked_at(&self, indices: &[u64], slots: &[Option<TableSlot>]) -> Vec<Option<u64>> {
-        let checks = self.read_all(indices, SLOT as u64);
-        checks.iter().zip(slots).map(|(bytes, &slot)| decode_check(bytes, slot?.place)).collect()
-    }
-
     pub fn set_checked_at(&self, index: u64, place: RecordLocation, at: u64) {
         let _ = self.file.write_all_at(&encode_check(place, at), self.offset(index) + SLOT as u64);
     }
@@ -103,27 +90,9 @@ impl Table {
         TableSlot::decode(&self.read(self.offset(index))?)
     }
 
-    /// What lies `shift` bytes after the start of each sample's slot, or zeros.
-    fn read_all(&self, indices: &[u64], shift: u64) -> Vec<[u8; SLOT]> {
-        let mut slots = vec![[0; SLOT]; indices.len()];
-        let offsets = indices.iter().map(|&index| self.offset(index) + shift);
-        let gathered =
-            (self.map.as_ref().filter(|_| !self.mmap && indices.len() > 2)).is_some_and(|map| {
-                let starts = offsets.clone().map(|at| map.as_ptr().wrapping_add(at as usize));
-                page_cache::gather(starts, &mut slots)
-            });
-        if !gathered {
-            slots
-                .iter_mut()
-                .zip(offsets)
-                .for_each(|(to, at)| *to = self.read(at).unwrap_or_default());
-        }
-        slots
-    }
-
     fn read(&self, offset: u64) -> Option<[u8; SLOT]> {
         let mut bytes = [0; SLOT];
-        match self.map.as_ref().filter(|_| self.mmap) {
+        match &self.map {
             Some(map) => {
                 // SAFETY: the slot is inside the mapping and aligned, and tailcut never shortens a
                 // table. Other processes write to it, hence the atomics, whose relaxed loads work

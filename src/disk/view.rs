@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Error,
-    format::stored::{manifest::Manifest, segment::Identity},
+    format::stored::{manifest::Manifest, segment::Identity, table::RecordLocation},
     policy::{
         eviction::{Purpose, is_wasted},
         paging::Paging,
@@ -143,7 +143,7 @@ impl View {
     }
 
     pub fn find(&self, index: u64) -> Option<Listed> {
-        self.listed(index).filter(|listed| self.is_checked(listed))
+        self.listed(index).filter(|listed| self.is_checked(index, listed.address.place))
     }
 
     /// A resident sample, whether it has been checked or not.
@@ -170,9 +170,12 @@ impl View {
         Some(Listed { index, address: slot.place.into(), marked: slot.marked })
     }
 
-    fn is_checked(&self, Listed { index, address, .. }: &Listed) -> bool {
+    /// A check in the future was made before the clock was set back, and proves nothing.
+    fn is_checked(&self, index: u64, place: RecordLocation) -> bool {
         self.since.is_none_or(|since| {
-            is_between(self.table.checked_at(*index, address.place), since, Self::now())
+            self.table
+                .checked_at(index, place)
+                .is_some_and(|at| (since..=Self::now()).contains(&at))
         })
     }
 
@@ -181,13 +184,9 @@ impl View {
     pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
         self.touch();
         let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
-        let mut slots = self.table.get_all(indices);
-        if let Some(since) = self.since {
-            let (checks, now) = (self.table.all_checked_at(indices, &slots), Self::now());
-            for (slot, checked_at) in slots.iter_mut().zip(checks) {
-                slot.take_if(|_| !is_between(checked_at, since, now));
-            }
-        }
+        let checked =
+            |&index: &u64| self.table.get(index).filter(|slot| self.is_checked(index, slot.place));
+        let slots: Vec<_> = indices.iter().map(checked).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
         let addresses = reader.addresses(places.clone());
         if addresses.len() > 1 {
@@ -253,7 +252,8 @@ impl View {
 
     /// The sample's size, if it is resident. Its bytes are not read.
     pub fn resident(&self, index: u64) -> Option<u64> {
-        self.unchecked(index).filter(|listed| self.is_checked(listed)).map(|it| it.size() as u64)
+        let place = self.unchecked(index)?.address.place;
+        self.is_checked(index, place).then_some(place.len.into())
     }
 
     /// Keeps a sample for the first of `purposes` that there is room for.
@@ -384,11 +384,6 @@ impl View {
             self.interest.touched.store(true, Ordering::Relaxed);
         }
     }
-}
-
-/// A check in the future was made before the clock was set back, and proves nothing.
-fn is_between(checked_at: Option<u64>, since: u64, now: u64) -> bool {
-    checked_at.is_some_and(|at| (since..=now).contains(&at))
 }
 
 impl Drop for View {
