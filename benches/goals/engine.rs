@@ -70,7 +70,7 @@ pub fn fill(arguments: &[&str]) -> Vec<f64> {
         }
     });
     assert!(warmed.unwrap().is_complete());
-    // The last figure waits for the last segment to be catalogued.
+    // The last figure waits for the last segment to be sealed.
     let mut growth = growth.lock().unwrap().clone();
     growth.push(gained());
     cache.close();

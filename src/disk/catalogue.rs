@@ -1,5 +1,5 @@
-//! What the engine holds: which record lies where, when each dataset was used, and local values.
-//! All but the values can be had again from the files, so a failed write here loses nothing.
+//! What the engine holds: the settings, when each dataset was used, what each table has seen, and
+//! local values. Only the values matter enough that a failed write is an error.
 
 use std::{
     fs, io,
@@ -15,12 +15,8 @@ use super::{
     engine::KeyValue,
     folder::{Folder, measure},
 };
-use crate::format::stored::{codec, segment::Note, table::RecordLocation};
+use crate::format::stored::{codec, table::RecordLocation};
 
-/// sled rewrites a whole leaf when one value in it changes, so values are kept to a few KiB.
-const NOTES_A_VALUE: usize = 128;
-/// What a note may come to on disk, with the engine's copies.
-pub(super) const NOTE_COST: u64 = 64;
 /// Engines write behind our back; by this time they have.
 const SETTLED: Duration = Duration::from_secs(1);
 
@@ -33,17 +29,11 @@ enum Key {
     Settings,
     LastUsed(u64),
     Table(u64),
-    Notes([u8; 8], [u8; 4]),
+    /// Starts the keys under which the first release copied each segment's record headers.
+    Notes,
     Value([u8; 16]),
     /// The catalogue's size after it was last rewritten.
     Rewritten,
-}
-
-impl Key {
-    /// Big-endian, so that new notes go to the end of the tree.
-    fn notes(segment: u64, part: usize) -> Self {
-        Self::Notes(segment.to_be_bytes(), (part as u32).to_be_bytes())
-    }
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -105,14 +95,20 @@ impl Catalogue {
             fs::remove_dir_all(&path)?;
             open()
         })?;
-        Ok(Self {
+        let mut catalogue = Self {
             kind,
             engine: Some(engine),
             measured: measure(&path),
             path,
             unsettled: 0,
             written_at: Instant::now(),
-        })
+        };
+        let notes = codec::encode(&Key::Notes);
+        if matches!(catalogue.engine()?.scan(&notes).next(), Some(Ok((key, _))) if key.starts_with(&notes))
+        {
+            catalogue.compact();
+        }
+        Ok(catalogue)
     }
 
     /// The space to set aside: an engine that compacts holds two copies for a while.
@@ -140,11 +136,15 @@ impl Catalogue {
         }
         let rewritten: u64 = self.get(&Key::Rewritten).unwrap_or(0);
         if REWRITE.contains(&self.measured) && self.measured / 3 >= rewritten / 2 {
-            let _ = self.rewrite();
-            let _ = fs::remove_dir_all(self.path.with_extension("new"));
-            self.measure();
-            let _ = self.put(&Key::Rewritten, &self.measured.clone());
+            self.compact();
         }
+    }
+
+    fn compact(&mut self) {
+        let _ = self.rewrite();
+        let _ = fs::remove_dir_all(self.path.with_extension("new"));
+        self.measure();
+        let _ = self.put(&Key::Rewritten, &self.measured.clone());
     }
 
     /// Copies what is live to a new catalogue. In a small cache, what sled never gives back of
@@ -152,7 +152,12 @@ impl Catalogue {
     fn rewrite(&mut self) -> io::Result<()> {
         let (new, old) = (self.path.with_extension("new"), self.path.with_extension("old"));
         let copy = open_engine(self.kind, &new)?;
-        self.engine()?.copy_to(&*copy).and_then(|()| copy.flush())?;
+        let [notes, values] = [Key::Notes, Key::Value([0; 16])].map(|key| codec::encode(&key));
+        let before_notes = (self.engine()?.scan(&[]))
+            .take_while(|entry| !entry.as_ref().is_ok_and(|(key, _)| *key >= notes));
+        (before_notes.chain(self.engine()?.scan(&values)))
+            .try_for_each(|entry| entry.and_then(|(key, value)| copy.put(&key, &value)))?;
+        copy.flush()?;
         drop((copy, self.engine.take()));
         let swapped = fs::rename(&self.path, &old).and_then(|()| fs::rename(&new, &self.path));
         finish_rewrite(&self.path);
@@ -188,32 +193,6 @@ impl Catalogue {
 
     pub fn set_reindexed(&mut self, table: u64, reindexed: Option<&Reindexed>) {
         let _ = self.set(&Key::Table(table), reindexed);
-    }
-
-    pub fn has_notes(&self, segment: u64) -> bool {
-        self.get::<Vec<Note>>(&Key::notes(segment, 0)).is_some()
-    }
-
-    /// The notes of a segment of `records` records, if they are all here.
-    pub fn notes(&self, segment: u64, records: u32) -> Option<Vec<Note>> {
-        let parts = (0..(records as usize).div_ceil(NOTES_A_VALUE))
-            .map(|part| self.get(&Key::notes(segment, part)));
-        Some(parts.collect::<Option<Vec<Vec<Note>>>>()?.concat())
-            .filter(|notes| notes.len() == records as usize)
-    }
-
-    pub fn set_notes(&mut self, segment: u64, notes: &[Note]) {
-        let _ = notes
-            .chunks(NOTES_A_VALUE)
-            .enumerate()
-            .try_for_each(|(part, notes)| self.put(&Key::notes(segment, part), &notes));
-    }
-
-    pub fn remove_notes(&mut self, segment: u64, records: u32) {
-        if self.has_notes(segment) {
-            let _ = (0..(records as usize).div_ceil(NOTES_A_VALUE))
-                .try_for_each(|part| self.set::<()>(&Key::notes(segment, part), None));
-        }
     }
 
     pub fn value(&self, object: [u8; 16]) -> Option<RecordLocation> {

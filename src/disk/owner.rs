@@ -100,15 +100,8 @@ impl Owner {
             Request::Attach { table, store, samples, sample_bytes } => {
                 return self.attach(table, store, samples, sample_bytes);
             }
-            Request::Notes(name) => {
-                return Ok(Reply::Notes(match self.space.files.get(&name) {
-                    Some(Held { content: Content::Segment(header), .. }) if header.records > 0 => {
-                        self.space.catalogue.notes(name.id, header.records)
-                    }
-                    _ => None,
-                }));
-            }
-            Request::Describe(name, notes) => self.space.describe(name, &notes),
+            Request::Notes(_) => return Ok(Reply::Notes(None)),
+            Request::Describe(..) => {}
             Request::Reindexed { table, news } => self.reindexed(table, news),
             Request::Grant { dataset, table, purpose, needed, previous } => {
                 let needed = needed.saturating_add(segment::HEADER as u64).min(u32::MAX.into());
@@ -257,11 +250,7 @@ impl Owner {
         let unseen = self.files_of(name.dataset).filter_map(|(&segment, held)| {
             let Content::Segment(header) = &held.content else { return None };
             let foreign = header.table != table.id && segment.id > reindexed.through;
-            (foreign || self.space.lacks_notes(segment)).then_some(Unseen {
-                segment,
-                sealed: header.records > 0,
-                foreign,
-            })
+            foreign.then_some(Unseen { segment, sealed: header.records > 0, foreign })
         });
         Ok(Reply::Attached(unseen.collect()))
     }

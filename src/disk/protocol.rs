@@ -47,8 +47,8 @@ pub(super) enum Request {
         samples: u64,
         sample_bytes: u64,
     },
+    /// Only the first release sends this and the next. Given no notes, it reads the segment.
     Notes(Name),
-    /// These are the notes of a segment that the catalogue lacked.
     Describe(Name, Vec<Note>),
     Reindexed {
         table: Name,
@@ -92,7 +92,7 @@ pub(super) enum Request {
 pub(super) struct Unseen {
     pub segment: Name,
     pub sealed: bool,
-    /// It was written under another table.
+    /// It was written under another table. Only an owner of the first release names others.
     pub foreign: bool,
 }
 

@@ -7,7 +7,7 @@ use super::{
     DiskTier,
     catalogue::Reindexed,
     folder::Name,
-    protocol::{Reply, Request, Unseen},
+    protocol::{Request, Unseen},
     reader,
     table::Table,
 };
@@ -35,13 +35,14 @@ pub(super) fn reindex(
     manifest: &Manifest,
     unseen: &[Unseen],
 ) {
+    let unseen: Vec<_> = unseen.iter().filter(|segment| segment.foreign).collect();
     let realm = Identity::realm(store, manifest.reading());
     // For each segment, how many records it has and how many of them the manifest uses.
     let mut counts = vec![(0usize, 0usize); unseen.len()];
     let mut records = Vec::new();
     for (nth, segment) in unseen.iter().enumerate() {
-        let notes = notes_of(tier, segment);
-        if segment.foreign {
+        if let Ok(file) = File::open(tier.folder.file(segment.segment)) {
+            let notes = reader::notes(&file);
             counts[nth].0 = notes.len();
             records.extend(notes.into_iter().scan(HEADER as u64, |next, note| {
                 let offset = u32::try_from(std::mem::replace(next, *next + note.span())).ok()?;
@@ -71,15 +72,15 @@ pub(super) fn reindex(
             records.clear();
         }
     }
-    let foreign = || unseen.iter().zip(&counts).filter(|(segment, _)| segment.foreign);
-    if foreign().next().is_some() {
+    if !unseen.is_empty() {
         let news = Reindexed {
             // A segment that is still open is looked at again next time.
-            through: foreign()
-                .take_while(|(segment, _)| segment.sealed)
+            through: unseen
+                .iter()
+                .take_while(|segment| segment.sealed)
                 .last()
-                .map_or(0, |(segment, _)| segment.segment.id),
-            unused: foreign()
+                .map_or(0, |segment| segment.segment.id),
+            unused: (unseen.iter().zip(&counts))
                 .filter(|(s, (all, used))| s.sealed && used * 2 < *all)
                 .map(|(s, _)| s.segment.id)
                 .collect(),
@@ -118,18 +119,4 @@ fn matches<'a>(
                 })
         },
     )
-}
-
-/// From the catalogue, or else from the segment itself, which the catalogue then learns.
-fn notes_of(tier: &DiskTier, unseen: &Unseen) -> Vec<Note> {
-    if let Ok(Reply::Notes(Some(notes))) = tier.owner.call(Request::Notes(unseen.segment)) {
-        return notes;
-    }
-    let notes = File::open(tier.folder.file(unseen.segment))
-        .map(|file| reader::notes(&file))
-        .unwrap_or_default();
-    if unseen.sealed {
-        let _ = tier.owner.call(Request::Describe(unseen.segment, notes.clone()));
-    }
-    notes
 }

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     bundle::{Account, DISK_MARGIN},
-    catalogue::{Catalogue, NOTE_COST, Reindexed, Settings},
+    catalogue::{Catalogue, Reindexed, Settings},
     folder::{BLOCK, Folder, Kind, Name, footprint, private},
     reader,
 };
@@ -371,7 +371,7 @@ impl Space {
         made
     }
 
-    /// Gives back the part of a segment that was not used, and enters its records.
+    /// Gives back the part of a segment that was not used.
     pub fn seal(&mut self, name: Name, notes: &[Note]) -> io::Result<()> {
         let Some(Held { content: Content::Segment(header), bytes, written }) =
             self.files.get_mut(&name)
@@ -388,24 +388,7 @@ impl Space {
         file.set_len(len.min(file.metadata()?.len()))?;
         file.write_all_at(&sealed.encode(), 0)?;
         (*header, *bytes, *written) = (sealed, charge(len), SystemTime::now());
-        self.describe(name, notes);
         Ok(())
-    }
-
-    /// Whether the catalogue should have this segment's notes, and has room for them. Without
-    /// them a new table reads the segment itself.
-    pub fn lacks_notes(&self, name: Name) -> bool {
-        matches!(self.files.get(&name), Some(Held { content: Content::Segment(header), .. })
-            if matches!(header.purpose, Purpose::Sample | Purpose::Late)
-                && header.records > 0
-                && !self.catalogue.has_notes(name.id)
-                && u64::from(header.records) * NOTE_COST <= self.free())
-    }
-
-    pub fn describe(&mut self, name: Name, notes: &[Note]) {
-        if self.lacks_notes(name) {
-            self.catalogue.set_notes(name.id, notes);
-        }
     }
 
     /// Seals the segments, and deletes the drafts, whose writers are gone. A writer holds a lock.
@@ -445,14 +428,11 @@ impl Space {
             return 0;
         }
         match (&held.content, file) {
-            (Content::Segment(header), file) => {
-                self.catalogue.remove_notes(name.id, header.records);
-                if let Ok(file) = file {
-                    if header.purpose == Purpose::Value {
-                        self.forget_values(name, &file);
-                    }
-                    release_blocks(&file, held.bytes);
+            (Content::Segment(header), Ok(file)) => {
+                if header.purpose == Purpose::Value {
+                    self.forget_values(name, &file);
                 }
+                release_blocks(&file, held.bytes);
             }
             (Content::Table(header, _), _) => self.catalogue.set_reindexed(header.id, None),
             _ => {}

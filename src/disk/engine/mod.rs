@@ -20,13 +20,16 @@ pub enum Engine {
     RocksDb,
 }
 
+type Entries<'a> = Box<dyn Iterator<Item = io::Result<(Vec<u8>, Vec<u8>)>> + 'a>;
+
 pub(super) trait KeyValue: Send {
     fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>>;
     fn put(&self, key: &[u8], value: &[u8]) -> io::Result<()>;
     fn remove(&self, key: &[u8]) -> io::Result<()>;
     /// Makes every change so far survive a crash.
     fn flush(&self) -> io::Result<()>;
-    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()>;
+    /// Keys and values in order, from this key on.
+    fn scan(&self, from: &[u8]) -> Entries<'_>;
 }
 
 impl Engine {

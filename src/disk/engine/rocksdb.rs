@@ -4,7 +4,7 @@ use std::{io, path::Path};
 
 use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, LogLevel, Options};
 
-use super::KeyValue;
+use super::{Entries, KeyValue};
 
 const BUFFER: usize = 4 << 20;
 
@@ -44,10 +44,9 @@ impl KeyValue for DB {
         self.flush_wal(true).map_err(io::Error::other)
     }
 
-    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()> {
-        let mut entries = self.iterator(rocksdb::IteratorMode::Start);
-        entries.try_for_each(|entry| {
-            entry.map_err(io::Error::other).and_then(|(key, value)| other.put(&key, &value))
-        })
+    fn scan(&self, from: &[u8]) -> Entries<'_> {
+        let entries = self.iterator(rocksdb::IteratorMode::From(from, rocksdb::Direction::Forward));
+        let owned = |(key, value): (Box<[u8]>, Box<[u8]>)| (key.into_vec(), value.into_vec());
+        Box::new(entries.map(move |entry| entry.map(owned).map_err(io::Error::other)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{io, path::Path, thread, time::Duration};
 
-use super::KeyValue;
+use super::{Entries, KeyValue};
 
 /// sled grows its file by whole segments, and the default of 512 KiB would crowd out a small cache.
 /// It refuses to open a folder that was made with another size.
@@ -47,9 +47,8 @@ impl KeyValue for sled::Db {
         Ok(sled::Tree::flush(self).map(drop)?)
     }
 
-    fn copy_to(&self, other: &dyn KeyValue) -> io::Result<()> {
-        self.iter().try_for_each(|entry| {
-            entry.map_err(io::Error::from).and_then(|(key, value)| other.put(&key, &value))
-        })
+    fn scan(&self, from: &[u8]) -> Entries<'_> {
+        let owned = |(key, value): (sled::IVec, sled::IVec)| (key.to_vec(), value.to_vec());
+        Box::new(self.range(from..).map(move |entry| Ok(owned(entry?))))
     }
 }

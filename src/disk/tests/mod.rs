@@ -34,6 +34,7 @@ on_each_engine!(
     samples_and_values_outlast_their_process,
     a_new_listing_keeps_unchanged_samples_and_drops_overwritten_ones,
     a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments,
+    the_first_releases_notes_are_dropped_and_all_else_is_kept,
     a_dataset_in_use_keeps_what_came_first,
     the_least_recently_used_dataset_goes_first,
     old_versions_go_before_anything_else,
@@ -209,7 +210,32 @@ fn a_lost_or_damaged_catalogue_is_rebuilt_from_the_segments(engine: Engine) {
         .into_iter()
         .find(|name| name.kind == Kind::Segment)
         .unwrap();
-    assert!(matches!(tier.owner.call(Request::Notes(segment)), Ok(Reply::Notes(Some(_)))));
+    // What a process of the first release asks as it reindexes.
+    assert!(matches!(tier.owner.call(Request::Notes(segment)), Ok(Reply::Notes(None))));
+    assert!(matches!(tier.owner.call(Request::Describe(segment, Vec::new())), Ok(Reply::Done)));
+}
+
+fn the_first_releases_notes_are_dropped_and_all_else_is_kept(engine: Engine) {
+    let place = TestFolder::new(engine);
+    let tier = place.open(64 * MIB);
+    Data::open(&tier, "a", 100, |_| 1).fill();
+    tier.put_value(b"key", b"value").unwrap();
+    drop(tier);
+    let catalogue = engine.open(&place.folder.path().join(format!("catalogue-{engine}"))).unwrap();
+    for part in 0..1000u32 {
+        let key = [&[3][..], &7u64.to_be_bytes(), &part.to_be_bytes()].concat();
+        catalogue.put(&key, &[1; 3000]).unwrap();
+    }
+    catalogue.flush().unwrap();
+    drop(catalogue);
+    assert!(place.du() > 3 * MIB);
+
+    let tier = DiskTier::open(&Options { path: place.folder.path().into(), ..Options::default() });
+    let tier = tier.unwrap();
+    assert!(place.du() < 2 * MIB);
+    assert_eq!(tier.status().unwrap().capacity, 64 * MIB);
+    assert_eq!(tier.get_value(b"key").unwrap(), "value");
+    assert_eq!(Data::open(&tier, "a", 101, |_| 1).hits().len(), 100);
 }
 
 fn a_dataset_in_use_keeps_what_came_first(engine: Engine) {

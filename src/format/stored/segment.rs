@@ -90,14 +90,14 @@ impl Identity {
             && (self.version == 0 || self.version == stored.version)
     }
 
-    /// The catalogue's note of a record of `len` bytes.
+    /// The summary of a record of `len` bytes.
     pub fn note(&self, len: u32) -> Note {
         let object = u64_at(&self.object, 0).unwrap_or_default();
         Note { object, version: self.version as u32, position: self.position, len }
     }
 }
 
-/// A record's identity, cut short to keep the catalogue small; every read checks the whole one.
+/// A record's identity, cut short to save memory; every read checks the whole one.
 /// A segment's notes are in order, so their lengths give their offsets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Note {
