@@ -1,25 +1,11 @@
-//! What the command, the Python package, the fuzz targets and the benchmarks need beyond the
-//! public API. None of it is supported, and any of it may change in any release.
-
-mod fuzz_cache;
-mod fuzz_loader;
-mod fuzz_text;
-mod memory;
+//! What the command, the Python package and the benchmarks need beyond the public API.
+//! None of it is supported, and any of it may change in any release.
 
 use bytes::Bytes;
 
-pub use self::{
-    fuzz_cache::fuzz_operations,
-    fuzz_loader::{fuzz_ledger, fuzz_state},
-    fuzz_text::fuzz_text,
-};
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
-    format::{
-        self,
-        folder::Purpose,
-        stored::{manifest::Manifest, segment},
-    },
+    format::{self, folder::Purpose, stored::manifest::Manifest},
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
@@ -147,75 +133,4 @@ pub fn abandon(cache: &Cache) {
 /// Gives what is on its way to the group a few seconds to get there, and leaves `cache` open.
 pub async fn finish_group_writes(cache: &Cache) {
     cache.finish_group_writes().await;
-}
-
-/// So that a fuzzer gets past the checksum of a manifest or of a mirror's record.
-fn with_right_checksum(bytes: &[u8]) -> Bytes {
-    let mut bytes = bytes.to_vec();
-    if let Some(checksum) = bytes.get(16..).map(|rest| format::crc32c(&[rest])) {
-        bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
-    }
-    bytes.into()
-}
-
-/// Checks that only the encoder's own bytes pass as a mirror's record, and that its rows are found.
-pub fn fuzz_mirror_record(bytes: &[u8]) {
-    use format::stored::mirror_record::Record;
-    let Ok(record) = Record::parse(with_right_checksum(bytes)) else { return };
-    let rows: Vec<_> = record.rows().collect();
-    assert_eq!(Record::new(record.primary(), rows.iter()).bytes(), record.bytes());
-    let sorted = rows.is_sorted_by_key(|row| row.key);
-    for row in &rows {
-        assert!(record.find_digest(row.key).map_or(!sorted, |found| found.key == row.key));
-    }
-}
-
-/// Reads all of a manifest.
-pub fn fuzz_manifest(bytes: &[u8]) {
-    let Ok(manifest) = Manifest::parse(with_right_checksum(bytes)) else { return };
-    for index in (0..=manifest.len()).take(1000) {
-        let spot = manifest.spot(index).inspect(|spot| _ = spot.size());
-        let found = spot.and_then(|spot| Some((spot.key(), manifest.find(&spot.key())?)));
-        // Where shards overlap, which no listing makes, a key may lead anywhere.
-        let files = found.filter(|_| manifest.reading().is_none());
-        assert!(
-            files.is_none_or(|(key, at)| manifest.entry(at).is_some_and(|entry| entry.key == key))
-        );
-        assert!(manifest.top_folder(index).is_none_or(|folder| folder.end <= manifest.len()));
-    }
-}
-
-/// Checks that only the encoder's own bytes pass as a record or a header, and that no change does.
-pub fn fuzz_record(bytes: &[u8]) {
-    assert!(
-        segment::Header::decode(bytes).is_none_or(|header| bytes.starts_with(&header.encode()))
-    );
-    let Some((identity, _)) = segment::peek_record(bytes) else { return };
-    let payload = &bytes[segment::RECORD_HEADER..];
-    let mut record = [&segment::record_header(&identity, payload)[..], payload].concat();
-    assert_eq!(segment::check_record(bytes), (record == bytes).then_some(identity));
-    assert_eq!(segment::check_record(&record), Some(identity));
-    let at = identity.position as usize % record.len();
-    record[at] ^= 1 << (identity.version % 8);
-    assert_eq!(segment::check_record(&record), None);
-}
-
-/// Recognises a folder that the bytes describe.
-pub fn fuzz_folder(bytes: &[u8]) {
-    format::folder::fuzz::folder(bytes);
-}
-
-/// Reads the bytes as a shard, and checks that indexing and decoding agree.
-pub fn fuzz_shard(format: crate::Format, bytes: &[u8]) {
-    format::shard::fuzz::shard(format, bytes);
-}
-
-/// Reads the bytes as messages on the socket of the empty folder `scratch`.
-pub fn fuzz_messages(bytes: &[u8], scratch: &std::path::Path) {
-    crate::disk::fuzz::messages(bytes, scratch);
-}
-
-/// Reads the bytes as a checkpoint's record, and checks that it is written back the same.
-pub fn fuzz_checkpoint(bytes: &[u8]) {
-    format::stored::checkpoint::fuzz(bytes);
 }

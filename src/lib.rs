@@ -60,6 +60,9 @@ mod checkpoint;
 mod disk;
 mod download;
 mod format;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod group;
 mod index;
 #[doc(hidden)]
@@ -71,8 +74,6 @@ mod policy;
 mod prometheus;
 mod read;
 mod report;
-#[cfg(test)]
-mod seeds;
 mod source;
 mod store;
 mod sys;

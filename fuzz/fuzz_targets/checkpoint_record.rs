@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_checkpoint(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::fuzz::checkpoint_record(bytes));

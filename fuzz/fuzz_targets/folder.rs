@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_folder(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tailcut::fuzz::folder(bytes);
+});

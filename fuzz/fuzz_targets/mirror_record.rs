@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_mirror_record(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::fuzz::mirror_record(bytes));

@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_record(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::fuzz::segment_record(bytes));

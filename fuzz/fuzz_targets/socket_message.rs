@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    tailcut_fuzz::in_scratch(|folder| tailcut::internal::fuzz_messages(bytes, folder))
+    tailcut_fuzz::in_scratch(|folder| tailcut::fuzz::socket_message(bytes, folder))
 });

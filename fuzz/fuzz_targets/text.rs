@@ -2,7 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tailcut::internal::fuzz_shard(
-    tailcut::Format::Text,
-    bytes
-));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tailcut::fuzz::shard(tailcut::Format::Text, bytes);
+});

@@ -12,7 +12,7 @@ use crate::format::stored::codec;
 const MOST_REQUESTS: usize = 32;
 
 /// Reads the bytes as replies and as requests, which an owner of the empty folder `scratch` answers.
-pub(crate) fn messages(bytes: &[u8], scratch: &Path) {
+pub fn socket_message(bytes: &[u8], scratch: &Path) {
     let _ = protocol::greet(&mut std::io::Cursor::new([&[0; 12], bytes].concat()));
     let mut rest = bytes;
     while let Ok(reply) = protocol::receive::<Reply>(&mut rest) {
@@ -76,8 +76,8 @@ mod tests {
     };
     use crate::{
         format::stored::{segment::Note, table::RecordLocation},
+        fuzz::seeds::try_seeds,
         policy::eviction::Purpose,
-        seeds::try_seeds,
     };
 
     fn framed(messages: &[impl serde::Serialize]) -> Vec<u8> {
@@ -126,7 +126,7 @@ mod tests {
             framed(&[Reply::Notes(Some(notes)), Reply::Value(place), Reply::Failed("no".into())]),
         ];
         try_seeds("socket_message", seeds, |bytes| {
-            messages(bytes, tempfile::tempdir().unwrap().path())
+            socket_message(bytes, tempfile::tempdir().unwrap().path())
         });
     }
 }

@@ -12,6 +12,7 @@ mod claim;
 mod demand;
 mod engine;
 mod folder;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod intake;
 mod listings;

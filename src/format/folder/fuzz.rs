@@ -83,7 +83,7 @@ pub(super) fn decide(
 
 /// The first line has a format and a split. Files follow, each after a form feed: a line with its
 /// key, and its content. Returns how many of them are read.
-pub(crate) fn folder(bytes: &[u8]) -> usize {
+pub fn folder(bytes: &[u8]) -> usize {
     let mut parts = bytes.split(|&byte| byte == 0x0c).map(|part| {
         let (line, rest) = part.split_at(memchr::memchr(b'\n', part).unwrap_or(part.len()));
         (String::from_utf8_lossy(line).into_owned(), rest.get(1..).unwrap_or_default())

@@ -6,6 +6,7 @@
 
 mod card;
 mod choice;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod json;
 mod layouts;

@@ -468,5 +468,7 @@ fn the_seeds_of_folders_pass() {
         (" train", "data/{train,test}-0-of-1.json<lines .git/HEAD:1"),
         ("", "meta/info.json:1 data/n=1/s=a%20b/0.parquet:1"),
     ];
-    crate::seeds::try_seeds("folder", seeds.map(seed), |seed| assert!(fuzz::folder(seed) > 0));
+    crate::fuzz::seeds::try_seeds("folder", seeds.map(seed), |seed| {
+        assert!(fuzz::folder(seed) > 0)
+    });
 }

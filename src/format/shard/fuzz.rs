@@ -65,7 +65,7 @@ pub(super) fn read_all(
 /// Reads `bytes` as a shard, as a payload and as a manifest's detail, and returns the samples that
 /// it has as a shard. Tokens come after three lines: their type, the sequence length, and the
 /// length of a file beside them, which comes first.
-pub(crate) fn shard(format: Format, mut bytes: &[u8]) -> usize {
+pub fn shard(format: Format, mut bytes: &[u8]) -> usize {
     let _ = (magic::by_magic(bytes), magic::has_lines(bytes));
     let mut reading = Reading::new(format);
     let mut beside = Bytes::new();

@@ -13,6 +13,7 @@ mod compression;
 mod csv;
 mod csv_records;
 mod ffrecord;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod input;
 mod jsonl;

@@ -246,7 +246,7 @@ pub(crate) fn digest(texts: &[&str]) -> String {
     blake3::hash(texts.join("\0").as_bytes()).to_hex()[..16].to_owned()
 }
 
-fn ending(start: &[u8]) -> String {
+pub(crate) fn ending(start: &[u8]) -> String {
     format!(",\"crc32c\":\"{:08x}\"}}", crc32c(&[start]))
 }
 
@@ -309,19 +309,6 @@ fn refuse(text: &str, what: &str, flaw: Option<&str>) -> Result<()> {
     Err(Error::invalid(format_args!("\"{shown}\" cannot be {what}: {flaw}; choose another")))
 }
 
-/// Checks that whatever parses is written and read back the same, with the checksums put right so
-/// that a fuzzer gets past them.
-pub(crate) fn fuzz(bytes: &[u8]) {
-    let (first, body) = split_line(bytes);
-    let fields = first.trim_ascii_end();
-    let start = [fields, format!(",\"blake3\":\"{}\"", blake3::hash(body)).as_bytes()].concat();
-    let sealed = [&start, ending(&start).as_bytes(), b"\n", body].concat();
-    for record in [bytes, &sealed].into_iter().flat_map(Record::parse) {
-        assert_eq!(Record::parse(&record.encode()).ok().as_ref(), Some(&record));
-        let _ = Record::join(vec![record]);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -369,13 +356,17 @@ mod tests {
     fn the_seeds_of_checkpoint_record_pass() {
         let whole =
             [part(0, 1, &["model.pt", "a/b", "a/c"]), part(1, 2, &[])].map(|it| it.encode());
-        // As `fuzz` completes them: without the two checksums.
+        // As the harness completes them: without the two checksums.
         let unsealed = whole.clone().map(|bytes| {
             let (first, body) = split_line(&bytes);
             let sums = memchr::memmem::find(first, b",\"blake3\"").unwrap();
             [&first[..sums], b"\n", body].concat()
         });
-        crate::seeds::try_seeds("checkpoint_record", whole.into_iter().chain(unsealed), fuzz);
+        crate::fuzz::seeds::try_seeds(
+            "checkpoint_record",
+            whole.into_iter().chain(unsealed),
+            crate::fuzz::checkpoint_record,
+        );
     }
 
     #[test]

@@ -191,7 +191,7 @@ mod tests {
     #[test]
     fn the_seeds_of_mirror_record_pass() {
         let seeds = [0, 5].map(|rows| record((0..rows).map(|n| n.to_string())).bytes().to_vec());
-        crate::seeds::try_seeds("mirror_record", seeds, crate::internal::fuzz_mirror_record);
+        crate::fuzz::seeds::try_seeds("mirror_record", seeds, crate::fuzz::mirror_record);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::{records::*, tokens::*, webdataset::*, *};
 
 pub(super) fn try_seeds(format: Format, seeds: impl IntoIterator<Item = Vec<u8>>) {
-    crate::seeds::try_seeds(&format.to_string(), seeds, |seed| {
+    crate::fuzz::seeds::try_seeds(&format.to_string(), seeds, |seed| {
         assert!(fuzz::shard(format, seed) > 0, "a seed of {format} has no samples")
     });
 }

@@ -1,10 +1,13 @@
 //! What users type is refused or understood.
 
-use super::{Location, parse_key_list, parse_share, parse_size, parse_time};
-use crate::{Mirror, format::braces::expand_braces};
+use crate::{
+    Mirror,
+    format::braces::expand_braces,
+    internal::{Location, parse_key_list, parse_share, parse_size, parse_time},
+};
 
 /// Reads the bytes as a key list, a pattern, a location, mirrors, a size, a time and a share.
-pub fn fuzz_text(bytes: &[u8]) {
+pub fn typed_text(bytes: &[u8]) {
     let keys = parse_key_list(bytes).unwrap_or_default();
     assert!(keys.iter().all(|key| !key.is_empty() && !key.contains('\n')));
     let text = String::from_utf8_lossy(bytes);
@@ -31,6 +34,6 @@ mod tests {
             "1m 250ms",
             "0.01%",
         ];
-        crate::seeds::try_seeds("typed_text", seeds.map(Vec::from), super::fuzz_text);
+        crate::fuzz::seeds::try_seeds("typed_text", seeds.map(Vec::from), super::typed_text);
     }
 }

@@ -35,7 +35,7 @@ fn serve(loader: &mut Loader, epoch: u64) {
 }
 
 /// Reports on the bytes as a ledger and replays it. It is written to the empty folder `scratch`.
-pub fn fuzz_ledger(bytes: &[u8], scratch: &Path) {
+pub fn ledger(bytes: &[u8], scratch: &Path) {
     let path = scratch.join("ledger");
     std::fs::write(&path, bytes).expect("the scratch folder can be written");
     if let Ok(report) = crate::Report::read([&path]) {
@@ -51,7 +51,7 @@ pub fn fuzz_ledger(bytes: &[u8], scratch: &Path) {
 }
 
 /// Resumes from the states that the bytes hold, one a line, on several world sizes.
-pub fn fuzz_state(bytes: &[u8]) {
+pub fn loader_state(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let states: Vec<_> = text.lines().flat_map(LoaderState::from_json).collect();
     let Some(first) = states.first() else { return };
@@ -67,7 +67,7 @@ pub fn fuzz_state(bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seeds::try_seeds;
+    use crate::fuzz::seeds::try_seeds;
 
     const SHUFFLES: [Shuffle; 3] = [Shuffle::Full, Shuffle::Blocks, Shuffle::None];
 
@@ -90,7 +90,7 @@ mod tests {
         let texts =
             jobs.iter().map(|job| job.iter().map(|s| s.to_json() + "\n").collect::<String>());
         let seeds = texts.flat_map(|text| [text.replacen("\"late\":[]", "\"late\":[0]", 1), text]);
-        try_seeds("loader_state", seeds.map(String::into_bytes), fuzz_state);
+        try_seeds("loader_state", seeds.map(String::into_bytes), loader_state);
     }
 
     #[test]
@@ -102,7 +102,7 @@ mod tests {
             r#"{"event":"swap","rank":1,"epoch":1,"at":3,"position":2,"index":0,"key":"a"}"#,
             r#"{"event":"replace","rank":1,"epoch":1,"at":5,"position":3,"index":0,"key":"a","stand_in":4,"stand_in_key":"b"}"#,
         ];
-        let ledger = |shuffle: Shuffle, earlier_ranks| {
+        let written = |shuffle: Shuffle, earlier_ranks| {
             let path = scratch.path().join(format!("{shuffle:?} {earlier_ranks}"));
             let builder = loader(shuffle).shard(1, 2).ledger(&path);
             let builder = match earlier_ranks {
@@ -117,8 +117,8 @@ mod tests {
             assert!(replayed.epoch(1).all(|batch| batch.is_ok()));
             text.into_bytes()
         };
-        let seeds = SHUFFLES.iter().flat_map(|&shuffle| [ledger(shuffle, 0), ledger(shuffle, 2)]);
-        let seeds = seeds.chain([ledger(Shuffle::Full, 3)]);
-        try_seeds("ledger", seeds, |bytes| fuzz_ledger(bytes, scratch.path()));
+        let seeds = SHUFFLES.iter().flat_map(|&shuffle| [written(shuffle, 0), written(shuffle, 2)]);
+        let seeds = seeds.chain([written(Shuffle::Full, 3)]);
+        try_seeds("ledger", seeds, |bytes| ledger(bytes, scratch.path()));
     }
 }

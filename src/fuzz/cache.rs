@@ -30,7 +30,7 @@ struct Model {
 }
 
 /// Carries out the steps that the bytes spell, three bytes each, in the empty folder `scratch`.
-pub fn fuzz_operations(bytes: &[u8], scratch: &Path) {
+pub fn cache_operations(bytes: &[u8], scratch: &Path) {
     let objects =
         |store| (0..SAMPLES).map(move |key| (key.to_string(), content([store, key, 0], key)));
     let mut model = Model {
@@ -150,7 +150,7 @@ impl Model {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{policy::random::Random, seeds::try_seeds};
+    use crate::{fuzz::seeds::try_seeds, policy::random::Random};
 
     #[test]
     fn the_seeds_of_cache_operations_pass() {
@@ -162,7 +162,7 @@ mod tests {
             (0..MOST_STEPS).flat_map(step).collect()
         };
         try_seeds("cache_operations", (0..8).map(seed), |bytes| {
-            fuzz_operations(bytes, tempfile::tempdir().unwrap().path())
+            cache_operations(bytes, tempfile::tempdir().unwrap().path())
         });
     }
 }
