@@ -33,10 +33,8 @@ pub(super) fn serve(wanted: SocketAddr) -> Result<SocketAddr> {
     }
     let failed = |error| Error::io(format_args!("cannot serve metrics at {wanted}"), &error);
     let runtime = runtime()?;
-    let listener = {
-        let _reactor = runtime.enter();
-        bind(wanted).map_err(failed)?
-    };
+    let _reactor = runtime.enter();
+    let listener = bind(wanted).map_err(failed)?;
     let address = listener.local_addr().map_err(failed)?;
     let mut builder = PrometheusBuilder::new().set_buckets(&BUCKETS).map_err(Error::invalid)?;
     if let Ok(Some((rank, _))) = rank_from_env() {

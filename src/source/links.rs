@@ -34,7 +34,6 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    #[cfg(feature = "cloud")]
     pub(super) fn target(&self, key: &str) -> Option<&str> {
         let mut tables = self.signed.iter().chain(&self.spelled);
         tables.find_map(|table| Some(table.entry(table.find_object(key)?)?.version))

@@ -9,7 +9,7 @@ use url::Url;
 
 use crate::{Error, Result, message::query};
 
-const SCHEMES: [&str; 6] = ["s3", "gs", "az", "http", "https", "file"];
+pub(super) const SCHEMES: [&str; 6] = ["s3", "gs", "az", "http", "https", "file"];
 
 /// Whether `text` is written as a URL, of any scheme.
 pub fn is_url(text: &str) -> bool {
@@ -31,7 +31,7 @@ pub fn local_path(path: impl AsRef<Path>) -> Result<PathBuf> {
 
 /// A path that is not written as a URL. As in Python, `~` is the home folder even where no shell has
 /// replaced it, unless there is a folder of that name.
-pub(super) fn plain_path(path: &Path) -> Result<PathBuf> {
+fn plain_path(path: &Path) -> Result<PathBuf> {
     check_is_no_url(path)?;
     let below_home = path.strip_prefix("~").ok().filter(|_| !Path::new("~").exists());
     Ok(below_home
@@ -81,6 +81,14 @@ pub(super) fn split_scheme(text: &str) -> Option<(String, &str)> {
     let (scheme, rest) = text.split_once("://")?;
     let plain = scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-. :".contains(c));
     plain.then(|| (scheme.to_ascii_lowercase(), rest))
+}
+
+/// `?` may be part of a bucket's key, so only `?name=value` counts as a query.
+pub(super) fn split_query(text: &str) -> (&str, Option<&str>) {
+    match text.split_once('?') {
+        Some((path, query)) if query.contains('=') => (path, Some(query)),
+        _ => (text, None),
+    }
 }
 
 pub(super) fn file_url(text: &str) -> Result<PathBuf> {

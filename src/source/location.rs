@@ -8,11 +8,13 @@ use std::{
 
 use url::Url;
 
+#[cfg(feature = "cloud")]
+use super::cloud::{Bucket, Web};
 use super::{
     Settings, Sink, Source,
     address::{Address, Cloud},
     links::{Link, Links, LinksBuilder},
-    local::{file_url, is_url, plain_path, shown, split_scheme, wrong},
+    local::{file_url, is_url, local_path, shown, split_query, split_scheme, wrong},
     posix::Posix,
     rules,
 };
@@ -28,12 +30,12 @@ pub struct Location {
 }
 
 #[derive(Clone)]
-#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
-pub(super) enum Place {
+enum Place {
     /// `written` is the path before links were resolved, as a key list may spell it.
-    Path { written: PathBuf },
-    /// `prefix` has no `/` at either end. `sas` is Azure's token.
-    Bucket { cloud: Cloud, bucket: String, prefix: String, sas: Option<String> },
+    Path {
+        written: PathBuf,
+    },
+    Bucket(Address),
     /// With its user, password and query.
     Web(Url, Box<Links>),
 }
@@ -41,14 +43,16 @@ pub(super) enum Place {
 impl Location {
     /// Reads a path or a `file://`, `s3://`, `gs://`, `az://` or `http(s)://` URL.
     pub fn parse(text: &str) -> Result<Self> {
-        let Some((scheme, rest)) = split_scheme(text) else {
-            return Self::bare_path(text);
+        if text.is_empty() {
+            return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
+        }
+        let Some((scheme, rest)) = split_scheme(text).filter(|(scheme, _)| scheme != "file") else {
+            return Self::path(&local_path(text)?);
         };
         let location = match scheme.as_str() {
-            "file" => return Self::path(&file_url(text)?),
-            "s3" => Self::bucket_url(Cloud::S3, text, rest)?,
-            "gs" => Self::bucket_url(Cloud::Google, text, rest)?,
-            "az" => Self::bucket_url(Cloud::Azure, text, rest)?,
+            "s3" => Self::bucket(Address::parse(Cloud::S3, text, rest)?),
+            "gs" => Self::bucket(Address::parse(Cloud::Google, text, rest)?),
+            "az" => Self::bucket(Address::parse(Cloud::Azure, text, rest)?),
             // The URL standard would take the first folder of `http:///a/b` for the host.
             "http" | "https" if rest.starts_with('/') => {
                 return Err(wrong(text, format_args!("it has no host; {FORMS}")));
@@ -61,29 +65,18 @@ impl Location {
         if cfg!(feature = "cloud") { Ok(location) } else { Err(location.needs_cloud()) }
     }
 
-    fn bare_path(text: &str) -> Result<Self> {
-        if text.is_empty() {
-            return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
-        }
-        Self::path(&plain_path(Path::new(text))?)
-    }
-
     fn path(path: &Path) -> Result<Self> {
         let written: PathBuf = std::path::absolute(path)
             .map_err(|cause| Error::io(format_args!("cannot resolve {}", path.display()), &cause))?
             .components()
             .collect();
-        // A link to a file keeps its own name, because the name's ending tells the format.
-        let real = match (written.parent(), written.file_name()) {
-            (Some(parent), Some(name)) if !written.is_dir() => {
-                parent.canonicalize().map(|parent| parent.join(name))
-            }
-            _ => written.canonicalize(),
-        };
-        // A folder that is yet to be made has the name that it will have then.
-        let once_made =
-            |above: &Path| Some(above.canonicalize().ok()?.join(written.strip_prefix(above).ok()?));
-        let real = real.ok().or_else(|| written.ancestors().skip(1).find_map(once_made));
+        // A link to a file keeps its own name, because the name's ending tells the format. A folder
+        // that is yet to be made has the name that it will have then.
+        let real = written.ancestors().skip(usize::from(!written.is_dir())).find_map(|above| {
+            let mut real = above.canonicalize().ok()?;
+            real.extend(written.strip_prefix(above).ok()?);
+            Some(real)
+        });
         let real = real.unwrap_or_else(|| written.clone());
         let text = real.to_str().or(written.to_str()).ok_or_else(|| {
             Error::invalid(format_args!("{} is not UTF-8; rename it", written.display()))
@@ -91,37 +84,8 @@ impl Location {
         Ok(Self { text: text.to_owned(), place: Place::Path { written } })
     }
 
-    /// As in the stores' own tools, the path is taken as it is written, without percent-decoding.
-    fn bucket_url(cloud: Cloud, text: &str, rest: &str) -> Result<Self> {
-        let (rest, query) = split_query(rest);
-        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.contains([':', '@']) || (query.is_some() && cloud != Cloud::Azure) {
-            let cause = "credentials and endpoints belong in the store's variables, not in the URL";
-            return Err(wrong(text, cause));
-        }
-        let plain = |c: char| c.is_ascii_alphanumeric() || "-._$".contains(c);
-        if bucket.is_empty()
-            || bucket.len() > 255
-            || bucket.starts_with('.')
-            || !bucket.chars().all(plain)
-        {
-            let scheme = cloud.scheme();
-            let cause = format_args!("it names no valid bucket; write {scheme}://BUCKET/PREFIX");
-            return Err(wrong(text, cause));
-        }
-        let prefix = prefix.trim_end_matches('/');
-        if let Some(flaw) = rules::flaw(prefix).filter(|_| !prefix.is_empty()) {
-            return Err(wrong(text, format_args!("its prefix is not a plain path: {flaw}")));
-        }
-        Ok(Self::bucket(cloud, bucket, prefix, query.map(str::to_owned)))
-    }
-
-    fn bucket(cloud: Cloud, bucket: &str, prefix: &str, sas: Option<String>) -> Self {
-        let text = format!("{}://{bucket}/{prefix}", cloud.scheme());
-        Self {
-            text: text.trim_end_matches('/').to_owned(),
-            place: Place::Bucket { cloud, bucket: bucket.into(), prefix: prefix.into(), sas },
-        }
+    fn bucket(address: Address) -> Self {
+        Self { text: address.url.clone(), place: Place::Bucket(address) }
     }
 
     fn web(mut url: Url) -> Self {
@@ -178,10 +142,8 @@ impl Location {
                 let place = Place::Path { written: parent.to_owned() };
                 Some((Self { text: parent.to_str()?.to_owned(), place }, name.to_owned()))
             }
-            Place::Bucket { cloud, bucket, prefix, sas } => {
-                let (parent, name) = prefix.rsplit_once('/').unwrap_or(("", prefix));
-                (!name.is_empty())
-                    .then(|| (Self::bucket(*cloud, bucket, parent, sas.clone()), name.to_owned()))
+            Place::Bucket(address) => {
+                address.split_last().map(|(parent, name)| (Self::bucket(parent), name.to_owned()))
             }
             Place::Web(url, _) => {
                 let (path, _) = url.path().rsplit_once('/').filter(|(_, n)| !n.is_empty())?;
@@ -264,8 +226,8 @@ impl Location {
             (Place::Path { written }, Some((scheme, _))) if scheme == "file" => {
                 self.below_path(written, &file_url(line).ok()?)
             }
-            (Place::Bucket { cloud, .. }, Some((scheme, rest))) if scheme == cloud.scheme() => {
-                let rest = if *cloud == Cloud::Azure { split_query(rest).0 } else { rest };
+            (Place::Bucket(at), Some((scheme, rest))) if scheme == at.cloud.scheme() => {
+                let rest = if at.cloud == Cloud::Azure { split_query(rest).0 } else { rest };
                 let root = self.text.split_once("://")?.1;
                 Some(rest.strip_prefix(root)?.strip_prefix('/')?.to_owned())
             }
@@ -289,9 +251,7 @@ impl Location {
     pub fn open(&self, settings: &Settings) -> Result<Arc<dyn Source>> {
         match &self.place {
             #[cfg(feature = "cloud")]
-            Place::Web(url, links) => {
-                Ok(Arc::new(super::cloud::Web::open(&self.text, url, links, settings)?))
-            }
+            Place::Web(url, links) => Ok(Arc::new(Web::open(&self.text, url, links, settings)?)),
             _ => Ok(self.open_for_writing(settings)?),
         }
     }
@@ -301,15 +261,7 @@ impl Location {
         match &self.place {
             Place::Path { .. } => Ok(Arc::new(Posix::new(&self.text, settings.threads))),
             #[cfg(feature = "cloud")]
-            Place::Bucket { cloud, bucket, prefix, sas } => {
-                let address = Address {
-                    cloud: *cloud,
-                    url: self.text.clone(),
-                    bucket: bucket.clone(),
-                    prefix: if prefix.is_empty() { String::new() } else { format!("{prefix}/") },
-                };
-                Ok(Arc::new(super::cloud::Bucket::open(address, sas.as_deref(), settings)?))
-            }
+            Place::Bucket(address) => Ok(Arc::new(Bucket::open(address.clone(), settings)?)),
             #[cfg(feature = "cloud")]
             Place::Web(..) => Err(Error::invalid(format_args!(
                 "{self} is on a web server, which can only be read; give a path or an s3://, gs:// \
@@ -341,12 +293,4 @@ impl fmt::Debug for Location {
 
 fn is_absolute(line: &str) -> bool {
     line.starts_with('/') || is_url(line)
-}
-
-/// `?` may be part of a bucket's key, so only `?name=value` counts as a query.
-fn split_query(text: &str) -> (&str, Option<&str>) {
-    match text.split_once('?') {
-        Some((path, query)) if query.contains('=') => (path, Some(query)),
-        _ => (text, None),
-    }
 }

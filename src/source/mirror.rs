@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Location, Settings};
+use super::{Location, Settings, local::SCHEMES};
 use crate::{Error, Result};
 
 const SETTINGS: [&str; 4] = ["profile", "endpoint", "region", "env"];
@@ -90,10 +90,8 @@ impl Mirror {
     /// The mirrors in a variable. A line break ends one, as does a space or comma before a URL.
     #[doc(hidden)]
     pub fn list(text: &str) -> Vec<Self> {
-        let starts_a_url = |rest: &str| {
-            let scheme = rest.split_once("://").map(|(scheme, _)| scheme);
-            matches!(scheme, Some("file" | "s3" | "gs" | "az" | "http" | "https"))
-        };
+        let starts_a_url =
+            |rest: &str| rest.split_once("://").is_some_and(|(it, _)| SCHEMES.contains(&it));
         let mut texts = Vec::new();
         for line in text.lines() {
             let mut start = 0;

@@ -1,5 +1,8 @@
 //! Slow stores behind one trait.
 
+// Some fields are read only by the remote stores.
+#![cfg_attr(not(feature = "cloud"), allow(dead_code))]
+
 mod address;
 mod allowance;
 #[cfg(feature = "cloud")]

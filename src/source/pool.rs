@@ -6,16 +6,19 @@
 use std::{
     collections::VecDeque,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError},
     time::Duration,
 };
 
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, sys::Lock};
 
 /// Long enough to span the pause between two batches.
 const IDLE: Duration = Duration::from_secs(5);
+
+/// Tells a job whether its caller has stopped waiting for it.
+pub(super) type Abandoned<'a> = &'a dyn Fn() -> bool;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -53,11 +56,10 @@ impl Pool {
         }
     }
 
-    /// Runs `job` unless this future is dropped first. The job's argument tells it whether that
-    /// has happened since it began.
+    /// Runs `job` unless this future is dropped first.
     pub(super) async fn run<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&dyn Fn() -> bool) -> Result<T> + Send + 'static,
+        job: impl FnOnce(Abandoned<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let lost = || Error::new(ErrorKind::Io, "a reader thread ended without an answer");
         let place = self.places.clone().acquire_owned().await.map_err(|_| lost())?;
@@ -85,7 +87,7 @@ impl Pool {
     }
 
     fn submit(&self, job: Job) -> Result<()> {
-        let mut state = self.shared.lock();
+        let mut state = self.shared.state.locked();
         if state.queue.len() >= state.idle && state.threads < self.ceiling {
             let shared = self.shared.clone();
             let thread = std::thread::Builder::new().name("tailcut-read".into());
@@ -112,17 +114,13 @@ impl Drop for Pool {
     fn drop(&mut self) {
         // A forked child has none of the threads, and one of them may have held the lock.
         if self.process == std::process::id() {
-            self.shared.lock().closed = true;
+            self.shared.state.locked().closed = true;
             self.shared.wake.notify_all();
         }
     }
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn work(&self) {
         while let Some(job) = self.next() {
             // The caller hears of a panic through its dropped channel; the count must stay true.
@@ -131,7 +129,7 @@ impl Shared {
     }
 
     fn next(&self) -> Option<Job> {
-        let mut state = self.lock();
+        let mut state = self.state.locked();
         state.idle += 1;
         let (mut state, _) = self
             .wake

@@ -43,11 +43,7 @@ pub(super) fn check(request: &Request, object: impl Display) -> Result<()> {
     }
 }
 
-/// Refuses a key that cannot be written.
-pub(super) fn check_key(key: &str, object: impl Display) -> Result<()> {
-    flaw(key).map_or(Ok(()), |flaw| Err(bad_key(object, flaw)))
-}
-
+/// For a key that cannot be written.
 pub(super) fn bad_key(object: impl Display, flaw: &str) -> Error {
     Error::invalid(format_args!(
         "{object} is not a name that a store takes: {flaw}; give a plain path below the root"

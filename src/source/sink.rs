@@ -95,7 +95,6 @@ pub(crate) enum Existing {
 }
 
 /// The bytes of one request.
-#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
 pub(crate) struct Body {
     pub len: u64,
     pub crc32c: Option<u32>,
@@ -104,7 +103,6 @@ pub(crate) struct Body {
 }
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
 pub(crate) struct UploadPart<'a> {
     pub key: &'a str,
     pub upload: &'a str,
@@ -114,7 +112,6 @@ pub(crate) struct UploadPart<'a> {
 }
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
 pub(crate) struct Whole<'a> {
     pub key: &'a str,
     pub upload: &'a str,

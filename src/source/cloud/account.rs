@@ -29,6 +29,17 @@ pub(super) struct Account {
     pub(super) checksums: bool,
 }
 
+impl Account {
+    pub(super) fn new(
+        signer: impl Signer,
+        signature: Signature,
+        at: Option<String>,
+        sources: &'static str,
+    ) -> Self {
+        Self { signer: Box::new(signer), at, keys: None, sources, signature, checksums: false }
+    }
+}
+
 /// How a changed draft is signed.
 pub(super) enum Signature {
     Aws {

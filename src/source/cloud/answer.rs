@@ -10,7 +10,7 @@ use http::{StatusCode, header};
 use reqwest::Response;
 
 use super::{
-    refusal::{Refusal, cannot},
+    refusal::{Refusal, cannot, invalid_response},
     transport::broken,
 };
 use crate::{
@@ -92,9 +92,9 @@ pub(super) async fn content(
     rules::check_length(length.unwrap_or(0), object)?;
     length.map(|length| request.admit(length)).transpose()?;
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| {
-        Error::new(ErrorKind::Unavailable, format_args!("cannot read {object}: {cause}"))
-    })?;
+    let transient =
+        |cause: &dyn Display| cannot("read", object, &Error::new(ErrorKind::Unavailable, cause));
+    bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| transient(&cause))?;
     // Reading to the end, where that is near, frees the connection for the next request.
     while !(more_follows && Some(bytes.len() as u64) == length) {
         let chunk = answer.chunk().await.map_err(|cause| cannot("read", object, &broken(cause)))?;
@@ -106,15 +106,12 @@ pub(super) async fn content(
         let room = (length.unwrap_or(MAX_READ) - bytes.len() as u64) as usize;
         if chunk.len() > room && !more_follows {
             rules::check_length((bytes.len() + chunk.len()) as u64, object)?;
-            return Err(nonsense(object, "more bytes than it announced"));
+            return Err(invalid_response("read", object, "more bytes than it announced"));
         }
         bytes.extend_from_slice(&chunk[..chunk.len().min(room)]);
     }
     if length.is_some_and(|length| length != bytes.len() as u64) {
-        return Err(Error::new(
-            ErrorKind::Unavailable,
-            format_args!("cannot read {object}: the answer ended early; check the network"),
-        ));
+        return Err(transient(&"the answer ended early; check the network"));
     }
     bytes.shrink_to_fit();
     Ok(Content { version, object_size, is_recent, modified, ..Content::new(bytes) })
@@ -147,20 +144,20 @@ fn extent(answer: &Response, request: &Request, object: impl Display) -> Result<
             }),
             // Such a body ends when the connection does, so a cut one would look whole.
             None if size.is_none() && !answer.headers().contains_key(header::TRANSFER_ENCODING) => {
-                Err(nonsense(object, "no Content-Length"))
+                Err(invalid_response("read", object, "no Content-Length"))
             }
             None => Ok(Extent { skip: 0, length: size, more_follows: false }),
         };
     }
     let (sent, total) = (text(answer, header::CONTENT_RANGE).and_then(content_range))
         .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
-        .ok_or_else(|| nonsense(&object, "a part without a valid Content-Range"))?;
+        .ok_or_else(|| invalid_response("read", &object, "a part without a valid Content-Range"))?;
     let wanted = request.range.clone().unwrap_or(0..total.unwrap_or(u64::MAX));
     if total.is_some_and(|total| total < wanted.end) {
         return Err(rules::too_short(object, &wanted));
     }
     if sent.start > wanted.start || sent.end < wanted.end {
-        return Err(nonsense(object, "other bytes than were asked for"));
+        return Err(invalid_response("read", object, "other bytes than were asked for"));
     }
     Ok(Extent {
         skip: wanted.start - sent.start,
@@ -185,10 +182,4 @@ fn differ(wanted: &str, found: &str) -> bool {
 
 fn text(answer: &Response, name: header::HeaderName) -> Option<&str> {
     answer.headers().get(name)?.to_str().ok()
-}
-
-fn nonsense(object: impl Display, what: &str) -> Error {
-    Error::corrupt(format_args!(
-        "cannot read {object}: the server sent {what}; check it and any proxy in front of it"
-    ))
 }

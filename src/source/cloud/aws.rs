@@ -71,7 +71,7 @@ pub(super) fn account(
     let checksums = (variables.get("AWS_REQUEST_CHECKSUM_CALCULATION"))
         .or(profile.get("request_checksum_calculation"))
         .is_none_or(|when| !when.eq_ignore_ascii_case("when_required"));
-    Ok(Account { signer: Box::new(signer), at, keys, sources: SOURCES, signature, checksums })
+    Ok(Account { keys, checksums, ..Account::new(signer, signature, at, SOURCES) })
 }
 
 /// Whether `object_store` has a service to ask for credentials, and may.

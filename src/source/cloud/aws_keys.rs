@@ -4,7 +4,7 @@ use std::{
     fmt,
     io::{self, Read},
     process::{Command, Stdio},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -16,7 +16,7 @@ use object_store::{CredentialProvider, aws::AwsCredential};
 use serde::Deserialize;
 
 use super::{aws_profile::Profile, variables::Variables};
-use crate::{Error, ErrorKind, Result, source::pool::Pool};
+use crate::{Error, ErrorKind, Result, source::pool::Pool, sys::Lock};
 
 pub(super) const SOURCES: &str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, put keys or a \
     credential_process in ~/.aws (AWS_PROFILE), use a web identity, container or instance role, or \
@@ -102,7 +102,7 @@ impl Keys {
 
     /// The latest search, or a new one if that has ended and is `outdated`.
     fn search(&self, outdated: impl Fn(Instant, &Result<Found>) -> bool) -> Search {
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.latest.locked();
         if let Some((began, search)) = &*latest
             && !search.peek().is_some_and(|outcome| outdated(*began, outcome))
         {

@@ -18,7 +18,6 @@ const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
 
 pub(super) fn account(
     address: &Address,
-    sas: Option<&str>,
     variables: &Variables,
     transport: &Transport,
 ) -> Result<Account> {
@@ -39,7 +38,7 @@ pub(super) fn account(
     .filter_map(|(key, value)| Some((key, value?)))
     .collect();
     settings.extend(variables.known::<Key>("AZURE_")?);
-    if let Some(sas) = sas {
+    if let Some(sas) = address.sas.as_deref() {
         settings.extend([(Key::SasKey, sas), (Key::CredentialType, "sas_token")]);
     }
     let mut builder = (settings.into_iter())
@@ -83,12 +82,5 @@ pub(super) fn account(
         credentials: signer.credentials().clone(),
         account: name.unwrap_or(EMULATOR).into(),
     };
-    Ok(Account {
-        signer: Box::new(signer),
-        at: Some(at),
-        keys: None,
-        sources: SOURCES,
-        signature,
-        checksums: false,
-    })
+    Ok(Account::new(signer, signature, Some(at), SOURCES))
 }

@@ -11,14 +11,15 @@ use futures::{
     future::{BoxFuture, ready},
     stream::BoxStream,
 };
+use http::{Extensions, HeaderMap};
 use object_store::{GetOptions, path::Path};
-use reqwest::Response;
+use url::Url;
 
 use super::{
     account::Account,
     answer, aws, azure, google,
     refusal::cannot,
-    transport::{Handover, Transport},
+    transport::{Capture, Transport},
     variables::Variables,
 };
 use crate::{
@@ -28,6 +29,7 @@ use crate::{
         address::{Address, Cloud},
         rules,
     },
+    sys::Lock,
 };
 
 pub(in crate::source) struct Bucket {
@@ -41,37 +43,22 @@ pub(in crate::source) struct Bucket {
 }
 
 impl Bucket {
-    pub(in crate::source) fn open(
-        address: Address,
-        sas: Option<&str>,
-        settings: &Settings,
-    ) -> Result<Self> {
+    pub(in crate::source) fn open(address: Address, settings: &Settings) -> Result<Self> {
         let variables = Variables::new(settings);
-        let prefix = match address.cloud {
-            Cloud::S3 => "AWS_",
-            Cloud::Google => "GOOGLE_",
-            Cloud::Azure => "AZURE_",
+        let (prefix, account): (_, fn(&_, &_, &_) -> _) = match address.cloud {
+            Cloud::S3 => ("AWS_", aws::account),
+            Cloud::Google => ("GOOGLE_", google::account),
+            Cloud::Azure => ("AZURE_", azure::account),
         };
         variables.check_file_names(prefix)?;
         let is_anonymous = variables.is_on(&format!("{prefix}SKIP_SIGNATURE"));
         let transport = Transport::new(settings.threads, &variables)?;
-        let account = match address.cloud {
-            Cloud::S3 => aws::account(&address, &variables, &transport),
-            Cloud::Google => google::account(&address, &variables, &transport),
-            Cloud::Azure => azure::account(&address, sas, &variables, &transport),
-        }?;
+        let account = account(&address, &variables, &transport)?;
         let name = match &account.at {
             Some(at) => format!("{} at {at}", address.url),
             None => address.url.clone(),
         };
-        Ok(Self {
-            name,
-            address,
-            account,
-            transport,
-            is_anonymous,
-            has_signed: AtomicBool::new(false),
-        })
+        Ok(Self { name, address, account, transport, is_anonymous, has_signed: false.into() })
     }
 
     /// What to do when the store refuses to let the caller do `what`.
@@ -104,24 +91,19 @@ impl Bucket {
         }
     }
 
-    pub(super) fn answer(
+    /// The URL and headers of the request that `make` has `object_store` address and sign. That
+    /// crate's own messages are not passed on, because they quote URLs and bodies that may hold
+    /// secrets.
+    pub(super) async fn sign<T, F: Future<Output = object_store::Result<T>>>(
         &self,
-        handover: &Handover,
-        error: Option<object_store::Error>,
-    ) -> Result<Response> {
-        self.signed(handover.take(), error)?
-    }
-
-    /// What came of a request, or why `object_store` made none. Its own messages are not passed on,
-    /// because they quote URLs and bodies that may hold secrets.
-    pub(super) fn signed<T>(
-        &self,
-        made: Option<T>,
-        error: Option<object_store::Error>,
-    ) -> Result<T> {
-        if let Some(made) = made {
+        make: impl FnOnce(Extensions) -> F,
+    ) -> Result<(Url, HeaderMap)> {
+        let (capture, mut extensions) = (Capture::default(), Extensions::new());
+        extensions.insert(capture.clone());
+        let error = make(extensions).await.err();
+        if let Some(request) = capture.locked().take() {
             self.has_signed.store(true, Ordering::Relaxed);
-            return Ok(made);
+            return Ok(request);
         }
         if let Some(object_store::Error::Generic { source, .. }) = &error
             && let Some(error) = source.downcast_ref::<Error>()
@@ -140,32 +122,34 @@ impl Bucket {
         })
     }
 
-    /// Refuses a key that no request can name, as URLs drop or fold such parts.
-    fn path(&self, key: &str) -> Result<Path> {
-        let unusable = |flaw| {
+    /// The path of a key, or why no request can name it: URLs drop or fold such parts.
+    pub(super) fn path(&self, key: &str) -> Result<Path, &'static str> {
+        rules::flaw(key).map_or(Ok(()), Err)?;
+        let path = Path::parse(format!("{}{key}", self.address.prefix));
+        path.map_err(|_| "it holds a control character")
+    }
+
+    fn path_to_read(&self, key: &str) -> Result<Path> {
+        self.path(key).map_err(|flaw| {
             Error::invalid(format_args!(
-                "{} cannot be read, because of its key: {flaw}; rename the object, or give a key \
-                 list without it",
-                Named(self, key)
+                "{} cannot be read, because of its key: {}; rename the object, or give a key list \
+                 without it",
+                Named(self, key),
+                if key.starts_with('/') { "it holds \"//\"" } else { flaw }
             ))
-        };
-        if let Some(flaw) = rules::flaw(key) {
-            return Err(unusable(if key.starts_with('/') { "it holds \"//\"" } else { flaw }));
-        }
-        Path::parse(format!("{}{key}", self.address.prefix))
-            .map_err(|_| unusable("it holds a control character"))
+        })
     }
 
     async fn get(&self, path: &Path, request: &Request) -> Result<Content> {
-        let (object, handover) = (Named(self, &request.key), Handover::default());
-        let mut options = GetOptions {
-            if_match: answer::condition(request),
-            range: request.range.clone().map(Into::into),
-            ..GetOptions::default()
-        };
-        options.extensions.insert(handover.clone());
-        let error = self.account.signer.get_opts(path, options).await.err();
-        let found = self.answer(&handover, error).map_err(|e| cannot("read", &object, &e))?;
+        let object = Named(self, &request.key);
+        let fail = |cause| cannot("read", &object, &cause);
+        let signed = self.sign(|extensions| {
+            let (if_match, range) = (answer::condition(request), request.range.clone());
+            let options = GetOptions { if_match, extensions, ..GetOptions::default() };
+            self.account.signer.get_opts(path, options.with_range(range))
+        });
+        let (url, headers) = signed.await.map_err(fail)?;
+        let found = self.transport.get(url, headers).await.map_err(fail)?;
         let remedy =
             if found.status().is_success() { String::new() } else { self.remedy("read it") };
         answer::content(found, request, &object, false, &remedy).await
@@ -179,7 +163,7 @@ impl Bucket {
         if object.key.ends_with('/') {
             return Some(Ok(object));
         }
-        Some(self.path(&object.key).map(|_| object))
+        Some(self.path_to_read(&object.key).map(|_| object))
     }
 }
 
@@ -199,7 +183,7 @@ impl Source for Bucket {
 
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
         Box::pin(async move {
-            let path = self.path(&request.key)?;
+            let path = self.path_to_read(&request.key)?;
             match answer::without_asking(&request, Named(self, &request.key))? {
                 Some(content) => Ok(content),
                 None => self.with_renewal(|| self.get(&path, &request)).await,

@@ -13,36 +13,25 @@ use object_store::{
 use reqwest::Response;
 use url::Url;
 
-use super::{account::Signature, bucket::Bucket, transport::RequestTemplate};
+use super::{account::Signature, bucket::Bucket};
 use crate::{
     Error, ErrorKind, Result,
     source::{address::Cloud, sink::Body},
 };
 
-pub(super) struct Call<'a> {
+#[derive(Default)]
+pub(super) struct Call {
     method: Method,
     query: Vec<(&'static str, String)>,
     headers: Vec<(&'static str, String)>,
-    content: Content<'a>,
+    body: Option<reqwest::Body>,
     /// Whether the request settles how the object is encrypted.
     founds: bool,
 }
 
-enum Content<'a> {
-    None,
-    Text(String),
-    Body(&'a Body),
-}
-
-impl<'a> Call<'a> {
+impl Call {
     pub(super) fn new(method: Method) -> Self {
-        Self {
-            method,
-            query: Vec::new(),
-            headers: Vec::new(),
-            content: Content::None,
-            founds: false,
-        }
+        Self { method, ..Self::default() }
     }
 
     pub(super) fn query(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -56,11 +45,14 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn xml(self, text: String) -> Self {
-        Self { content: Content::Text(text), ..self }.header("content-type", "application/xml")
+        let call =
+            self.header("content-type", "application/xml").header("content-length", text.len());
+        Self { body: Some(text.into()), ..call }
     }
 
-    pub(super) fn body(self, body: &'a Body) -> Self {
-        Self { content: Content::Body(body), ..self }
+    pub(super) fn body(self, body: &Body) -> Self {
+        let stream = (body.len > 0).then(|| reqwest::Body::wrap_stream((body.pieces)()));
+        Self { body: stream, ..self }.header("content-length", body.len)
     }
 
     pub(super) fn founding(self) -> Self {
@@ -70,8 +62,16 @@ impl<'a> Call<'a> {
 
 impl Bucket {
     /// The store's answer, whatever its status. The error is only a cause.
-    pub(super) async fn call(&self, path: &Path, call: Call<'_>) -> Result<Response> {
-        let (mut url, drafted) = self.draft(path, call.founds).await?;
+    pub(super) async fn call(&self, path: &Path, call: Call) -> Result<Response> {
+        let signer = &self.account.signer;
+        // Only S3 has settings that a PUT carries and a GET does not.
+        let (mut url, drafted) = if call.founds && self.address.cloud == Cloud::S3 {
+            let options = |extensions| PutOptions { extensions, ..PutOptions::default() };
+            self.sign(|capture| signer.put_opts(path, PutPayload::new(), options(capture))).await?
+        } else {
+            let options = |extensions| GetOptions { extensions, ..GetOptions::default() };
+            self.sign(|capture| signer.get_opts(path, options(capture))).await?
+        };
         let signed = drafted.contains_key(header::AUTHORIZATION) || url.query().is_some();
         url.set_query(None);
         if !call.query.is_empty() {
@@ -88,34 +88,12 @@ impl Bucket {
                 Error::new(ErrorKind::Unavailable, message)
             })?;
         }
-        let body = match call.content {
-            Content::Text(text) => Some(text.into()),
-            Content::Body(body) if body.len > 0 => {
-                Some(reqwest::Body::wrap_stream((body.pieces)()))
-            }
-            _ => None,
-        };
         let (head, _) = request.into_parts();
         let url = Url::parse(&head.uri.to_string()).map_err(|_| unusable())?;
-        self.transport.send(head.method, url, head.headers, body).await
+        self.transport.send(head.method, url, head.headers, call.body).await
     }
 
-    async fn draft(&self, path: &Path, founds: bool) -> Result<(Url, HeaderMap)> {
-        let (draft, signer) = (RequestTemplate::default(), &self.account.signer);
-        // Only S3 has settings that a PUT carries and a GET does not.
-        let error = if founds && self.address.cloud == Cloud::S3 {
-            let mut options = PutOptions::default();
-            options.extensions.insert(draft.clone());
-            signer.put_opts(path, PutPayload::new(), options).await.err()
-        } else {
-            let mut options = GetOptions::default();
-            options.extensions.insert(draft.clone());
-            signer.get_opts(path, options).await.err()
-        };
-        self.signed(draft.take(), error)
-    }
-
-    fn headers(&self, drafted: &HeaderMap, call: &Call<'_>) -> Result<HeaderMap> {
+    fn headers(&self, drafted: &HeaderMap, call: &Call) -> Result<HeaderMap> {
         let bearer = matches!(self.account.signature, Signature::Bearer);
         let carried = |name: &str| match name {
             "authorization" => bearer,
@@ -130,14 +108,9 @@ impl Bucket {
             let value = HeaderValue::from_str(value).map_err(|_| unusable())?;
             headers.insert(HeaderName::from_static(name), value);
         }
-        let length = match &call.content {
-            Content::Text(text) => Some(text.len() as u64),
-            Content::Body(body) => Some(body.len),
-            Content::None => (call.method == Method::POST
-                || (bearer && call.method == Method::DELETE))
-                .then_some(0),
-        };
-        headers.extend(length.map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))));
+        if call.method == Method::POST || (bearer && call.method == Method::DELETE) {
+            headers.entry(header::CONTENT_LENGTH).or_insert(0.into());
+        }
         Ok(headers)
     }
 }

@@ -41,14 +41,7 @@ pub(super) fn account(
         .with_http_connector(transport.clone())
         .build()
         .map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(Account {
-        signer: Box::new(signer),
-        at,
-        keys: None,
-        sources: SOURCES,
-        signature: Signature::Bearer,
-        checksums: false,
-    })
+    Ok(Account::new(signer, Signature::Bearer, at, SOURCES))
 }
 
 /// `object_store` lets a service account's key name an endpoint, which the store's name must show.

@@ -12,7 +12,7 @@ use super::{
     bucket::Bucket,
     page::{self, Page},
     refusal::{Refusal, cannot},
-    transport::{Handover, broken},
+    transport::read_body,
 };
 use crate::{
     Error, Result,
@@ -99,29 +99,27 @@ impl Bucket {
             Start::After(key) => (Some(key.clone()), None),
             Start::Token(token) => (None, Some(token)),
         };
-        let handover = Handover::default();
-        let mut options = PaginatedListOptions {
-            offset,
-            page_token: token.cloned(),
-            delimiter: request.one_level.then_some("/".into()),
-            ..Default::default()
-        };
-        options.extensions.insert(handover.clone());
         let prefix = Some(request.prefix.as_str()).filter(|prefix| !prefix.is_empty());
-        let error = self.account.signer.list_paginated(prefix, options).await.err();
-        let mut answer = self.answer(&handover, error).map_err(fail)?;
+        let signed = self.sign(|extensions| {
+            let options = PaginatedListOptions {
+                offset,
+                page_token: token.cloned(),
+                delimiter: request.one_level.then_some("/".into()),
+                extensions,
+                ..Default::default()
+            };
+            self.account.signer.list_paginated(prefix, options)
+        });
+        let (url, headers) = signed.await.map_err(fail)?;
+        let mut answer = self.transport.get(url, headers).await.map_err(fail)?;
         if !answer.status().is_success() {
             let remedy =
                 format!("{}, or give a key list with {}", self.remedy("list it"), option("keys"));
             return Err(Refusal::read(answer).await.error("list", self.name(), &remedy));
         }
         let mut body = Vec::new();
-        while body.len() < LARGEST_PAGE
-            && let Some(chunk) = answer.chunk().await.map_err(|cause| fail(broken(cause)))?
-        {
-            progress.iter().for_each(|progress| progress.advance(chunk.len()));
-            body.extend_from_slice(&chunk);
-        }
+        let arrived = |len| progress.iter().for_each(|progress| progress.advance(len));
+        read_body(&mut answer, &mut body, LARGEST_PAGE, arrived).await.map_err(fail)?;
         let cloud = self.address.cloud;
         // Pages that arrive together are parsed together.
         (unblock(move || page::parse(cloud, &body)).await?)

@@ -22,5 +22,6 @@ mod transport;
 mod variables;
 mod web;
 mod write;
+mod xml;
 
 pub(super) use self::{bucket::Bucket, web::Web};

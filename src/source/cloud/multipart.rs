@@ -7,13 +7,13 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{Method, StatusCode, header};
 use quick_xml::escape::partial_escape;
 use reqwest::Response;
-use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     call::Call,
-    refusal::Refusal,
-    transport::broken,
+    refusal::{Refusal, invalid_response},
+    transport::read_body,
     write::{Target, carrying, checksum},
+    xml::each_element,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -32,38 +32,6 @@ const CORRECTIONS: usize = 3;
 /// Stands between a part's ETag and its checksum in a tag.
 const AND: char = ' ';
 
-#[derive(Deserialize)]
-enum Document {
-    #[serde(rename = "InitiateMultipartUploadResult")]
-    Begun(Begun),
-    #[serde(rename = "CompleteMultipartUploadResult")]
-    Finished(IgnoredAny),
-    #[serde(rename = "ListPartsResult")]
-    Parts(Parts),
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Begun {
-    upload_id: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Parts {
-    #[serde(default)]
-    part: Vec<Stored>,
-    #[serde(default)]
-    is_truncated: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Stored {
-    part_number: usize,
-    e_tag: String,
-}
-
 impl Target<'_> {
     pub(super) async fn begin(&self) -> Result<String> {
         let mark = new_mark();
@@ -76,10 +44,15 @@ impl Target<'_> {
             call = call.header("x-amz-checksum-algorithm", "CRC32C");
         }
         let body = self.text(self.demand(call).await?, &Progress::default()).await?;
-        match quick_xml::de::from_reader(&body[..]) {
-            Ok(Document::Begun(Begun { upload_id })) if is_plain(&upload_id) => {
-                Ok(format!("{mark}-{upload_id}"))
+        let mut id = String::new();
+        let read = each_element(&body, "InitiateMultipartUploadResult", |path, text| {
+            if path == "/UploadId" {
+                id = text.to_owned();
             }
+            Some(())
+        });
+        match read {
+            Some(()) if is_plain(&id) => Ok(format!("{mark}-{id}")),
             _ => Err(self.nonsense("no upload's id")),
         }
     }
@@ -166,10 +139,8 @@ impl Target<'_> {
         };
         // S3 says 200 at once, sends spaces while it works, and only then says how it went.
         let body = self.text(answer, progress).await?;
-        Ok(match quick_xml::de::from_reader(body.trim_ascii_start()) {
-            Ok(Document::Finished(_)) => Ok(()),
-            _ => Err(Refusal::of(StatusCode::INTERNAL_SERVER_ERROR, &Default::default(), &body)),
-        })
+        let failed = || Refusal::of(StatusCode::INTERNAL_SERVER_ERROR, &Default::default(), &body);
+        Ok(each_element(&body, "CompleteMultipartUploadResult", |_, _| Some(())).ok_or_else(failed))
     }
 
     /// A hedge that lost may still replace its part. The bytes are the same, but in an encrypted
@@ -186,17 +157,15 @@ impl Target<'_> {
                 Call::new(Method::GET).query("part-number-marker", after).query("uploadId", id);
             let Ok(answer) = self.ask(call).await? else { return Ok(None) };
             let body = self.text(answer, progress).await?;
-            let Ok(Document::Parts(page)) = quick_xml::de::from_reader(&body[..]) else {
-                return Ok(None);
-            };
+            let Some((parts, is_truncated)) = parse_parts(&body) else { return Ok(None) };
             let before = after;
-            for Stored { part_number, e_tag } in page.part {
+            for (part_number, e_tag) in parts {
                 if let Some(tag) = tags.get_mut(part_number.wrapping_sub(1)) {
                     tag.replace_range(..tag.find(AND).unwrap_or(tag.len()), &e_tag);
                     after = after.max(part_number);
                 }
             }
-            if !page.is_truncated || after == before {
+            if !is_truncated || after == before {
                 return Ok(Some(tags));
             }
         }
@@ -204,12 +173,10 @@ impl Target<'_> {
 
     async fn text(&self, mut answer: Response, progress: &Progress) -> Result<Vec<u8>> {
         let mut body = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(|cause| self.cannot(&broken(cause)))? {
-            if body.len() + chunk.len() > LARGEST_ANSWER {
-                return Err(self.nonsense("an answer without end"));
-            }
-            progress.advance(chunk.len());
-            body.extend_from_slice(&chunk);
+        let read = read_body(&mut answer, &mut body, LARGEST_ANSWER, |len| progress.advance(len));
+        read.await.map_err(|cause| self.cannot(&cause))?;
+        if body.len() > LARGEST_ANSWER {
+            return Err(self.nonsense("an answer without end"));
         }
         Ok(body)
     }
@@ -229,10 +196,24 @@ impl Target<'_> {
     }
 
     fn nonsense(&self, what: &str) -> Error {
-        self.cannot(&Error::corrupt(format_args!(
-            "the server sent {what}; check it and any proxy in front of it"
-        )))
+        invalid_response(self.verb, &self.object, what)
     }
+}
+
+/// The number and ETag of each part on a page, and whether more pages follow.
+fn parse_parts(body: &[u8]) -> Option<(Vec<(usize, String)>, bool)> {
+    let (mut parts, mut number, mut etag, mut is_truncated) = (Vec::new(), None, None, false);
+    each_element(body, "ListPartsResult", |path, text| {
+        match path {
+            "/Part/PartNumber" => number = text.trim().parse().ok(),
+            "/Part/ETag" => etag = Some(text.to_owned()),
+            "/Part" => parts.push((number.take()?, etag.take()?)),
+            "/IsTruncated" => is_truncated = !matches!(text.trim(), "false" | "0"),
+            _ => {}
+        }
+        Some(())
+    })?;
+    Some((parts, is_truncated))
 }
 
 /// Whether a word from the store is fit for a journal and a request.

@@ -1,11 +1,9 @@
 //! One page of a bucket's listing.
-//!
-//! It is read event by event. Pages come side by side, so parsing bounds a listing's time, and
-//! serde's is several times as slow.
 
-use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
-
-use super::answer::{DATED, version_of};
+use super::{
+    answer::{DATED, version_of},
+    xml::each_element,
+};
 use crate::source::{Object, address::Cloud};
 
 #[derive(Default)]
@@ -52,7 +50,7 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
         Cloud::S3 | Cloud::Google => ("ListBucketResult", "/NextContinuationToken"),
         Cloud::Azure => ("EnumerationResults", "/NextMarker"),
     };
-    each_element(str::from_utf8(body).ok()?, root, |path, text| {
+    each_element(body, root, |path, text| {
         match path {
             "/Contents/Key" | "/Blobs/Blob/Name" => entry.key = Some(text.to_owned()),
             "/Contents/Size" | "/Blobs/Blob/Properties/Content-Length" => {
@@ -76,47 +74,6 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
         Some(())
     })?;
     (has_list && (page.token.is_some() || !is_truncated)).then_some(page)
-}
-
-/// Tells `ended` the path below `root` and the text of each element as it ends. `None` if that
-/// says so, or if the document has another root or is not whole.
-fn each_element(
-    xml: &str,
-    root: &str,
-    mut ended: impl FnMut(&str, &str) -> Option<()>,
-) -> Option<()> {
-    let mut reader = Reader::from_str(xml);
-    reader.config_mut().expand_empty_elements = true;
-    let (mut path, mut text) = (String::new(), String::new());
-    loop {
-        match reader.read_event().ok()? {
-            Event::Start(element) => {
-                let name = element.local_name();
-                let name = str::from_utf8(name.as_ref()).ok()?;
-                if !path.is_empty() {
-                    path.push('/');
-                } else if name != root {
-                    return None;
-                }
-                path.push_str(name);
-                text.clear();
-            }
-            Event::End(_) => {
-                let Some(parent) = path.rfind('/') else { return Some(()) };
-                ended(&path[root.len()..], &text)?;
-                path.truncate(parent);
-                text.clear();
-            }
-            Event::Text(piece) => text.push_str(&piece.xml10_content().ok()?),
-            Event::CData(piece) => text.push_str(&piece.xml10_content().ok()?),
-            Event::GeneralRef(name) => match name.resolve_char_ref().ok()? {
-                Some(character) => text.push(character),
-                None => text.push_str(resolve_xml_entity(&name.decode().ok()?)?),
-            },
-            Event::Eof => return None,
-            _ => {}
-        }
-    }
 }
 
 #[cfg(test)]

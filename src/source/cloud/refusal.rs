@@ -4,6 +4,7 @@ use std::{fmt::Display, time::Duration};
 
 use reqwest::Response;
 
+use super::transport::read_body;
 use crate::{Error, ErrorKind, source::rules};
 
 /// An error's code comes in its first few hundred bytes.
@@ -20,14 +21,8 @@ pub(super) struct Refusal {
 impl Refusal {
     pub(super) async fn read(mut answer: Response) -> Self {
         let mut body = Vec::new();
-        let _ = tokio::time::timeout(WAIT_FOR_EXPLANATION, async {
-            while body.len() < EXPLANATION
-                && let Ok(Some(chunk)) = answer.chunk().await
-            {
-                body.extend_from_slice(&chunk);
-            }
-        })
-        .await;
+        let reading = read_body(&mut answer, &mut body, EXPLANATION, drop);
+        let _ = tokio::time::timeout(WAIT_FOR_EXPLANATION, reading).await;
         Self::of(answer.status(), answer.headers(), &body)
     }
 
@@ -110,4 +105,11 @@ impl Refusal {
 /// Puts a name to a cause that has none.
 pub(super) fn cannot(verb: &str, object: impl Display, cause: &Error) -> Error {
     Error::new(cause.kind(), format_args!("cannot {verb} {object}: {cause}"))
+}
+
+/// A success that breaks the protocol. `what` is what the server sent.
+pub(super) fn invalid_response(verb: &str, object: impl Display, what: &str) -> Error {
+    Error::corrupt(format_args!(
+        "cannot {verb} {object}: the server sent {what}; check it and any proxy in front of it"
+    ))
 }

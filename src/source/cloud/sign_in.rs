@@ -1,15 +1,11 @@
 //! Tells a redirect to the object, as to a CDN, from one to a page that asks for a login.
 
-use std::{num::NonZeroUsize, sync::Mutex};
-
 use http::header;
-use lru::LruCache;
 use reqwest::Response;
 use url::Url;
 
-use crate::{Error, ErrorKind, sys::Lock};
+use crate::{Error, ErrorKind};
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const PAGE_ENDINGS: [&str; 8] = ["html", "htm", "xhtml", "shtml", "php", "asp", "aspx", "jsp"];
 const SIGN_IN_WORDS: [&str; 7] = ["login", "logon", "signin", "sso", "auth", "authorize", "oauth2"];
 
@@ -23,28 +19,8 @@ pub(super) struct Landing {
 pub(super) enum Verdict {
     Object,
     SignIn,
-    /// It is a sign-in page if a name that no server has leads to its like.
-    Doubtful(Likeness),
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Likeness {
-    /// The same server, top folder and media type, since a page's path may be made for the visit.
-    Kind,
-    Address,
-}
-
-/// The kinds of places that were found to hold objects, so that each is tried only once.
-pub(super) struct Cleared(Mutex<LruCache<String, ()>>);
-
-impl Cleared {
-    pub(super) fn new() -> Self {
-        Self(Mutex::new(LruCache::new(REMEMBERED)))
-    }
-
-    pub(super) fn add(&self, landing: &Landing) {
-        self.0.locked().put(landing.kind(), ());
-    }
+    /// It is a sign-in page if a name that no server has leads to a place with the same trait.
+    Doubtful(fn(&Landing) -> String),
 }
 
 impl Landing {
@@ -58,7 +34,7 @@ impl Landing {
         }
     }
 
-    pub(super) fn judge(&self, asked: &Url, cleared: &Cleared) -> Verdict {
+    pub(super) fn judge(&self, asked: &Url) -> Verdict {
         let (name, renamed) = (last_name(asked), last_name(asked) != last_name(&self.url));
         let is_told = speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked);
         if self.is_a_page() {
@@ -73,24 +49,11 @@ impl Landing {
         }
         let (family, _) = self.media_type.split_once('/').unwrap_or_default();
         let may_be_text = family == "text" || self.media_type.ends_with("json");
-        let verdict = match family {
+        match family {
             "image" | "audio" | "video" => Verdict::Object,
-            _ if self.is_a_page() || is_told => Verdict::Doubtful(Likeness::Kind),
-            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Likeness::Address),
+            _ if self.is_a_page() || is_told => Verdict::Doubtful(Self::kind),
+            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Self::place),
             _ => Verdict::Object,
-        };
-        match verdict {
-            Verdict::Doubtful(_) if cleared.0.locked().get(&self.kind()).is_some() => {
-                Verdict::Object
-            }
-            verdict => verdict,
-        }
-    }
-
-    pub(super) fn is_like(&self, other: &Self, likeness: Likeness) -> bool {
-        match likeness {
-            Likeness::Kind => self.kind() == other.kind(),
-            Likeness::Address => self.place() == other.place(),
         }
     }
 
@@ -113,7 +76,8 @@ impl Landing {
         )
     }
 
-    fn kind(&self) -> String {
+    /// The server, top folder and media type, since a page's path may be made for the visit.
+    pub(super) fn kind(&self) -> String {
         let top = self.url.path().split('/').nth(1).unwrap_or_default();
         let top = if self.url.path().matches('/').count() > 1 { top } else { "" };
         format!("{}/{top} {}", self.url.origin().ascii_serialization(), self.media_type)

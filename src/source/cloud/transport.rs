@@ -2,10 +2,11 @@
 
 use std::{
     fmt, io,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
+use http::{HeaderMap, Method};
 use object_store::{
     ClientOptions, RetryConfig,
     client::{
@@ -32,27 +33,8 @@ pub(super) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// Carries a store's answer past `object_store`, as an extension of its request.
-#[derive(Clone, Default)]
-pub(super) struct Handover(Arc<Mutex<Option<Result<Response>>>>);
-
-impl Handover {
-    /// `None` if no request was sent.
-    pub(super) fn take(&self) -> Option<Result<Response>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
-    }
-}
-
-/// Has a request kept instead of sent, as an extension of it.
-#[derive(Clone, Default)]
-pub(super) struct RequestTemplate(Arc<Mutex<Option<(Url, http::HeaderMap)>>>);
-
-impl RequestTemplate {
-    /// `None` if no request was made.
-    pub(super) fn take(&self) -> Option<(Url, http::HeaderMap)> {
-        self.0.locked().take()
-    }
-}
+/// As an extension of a request, this has its URL and headers kept here and nothing sent.
+pub(super) type Capture = Arc<Mutex<Option<(Url, HeaderMap)>>>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
@@ -62,9 +44,10 @@ enum Route {
     Metadata,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub(super) struct Transport(Arc<Clients>);
 
+#[derive(Debug)]
 struct Clients {
     /// By route, then by TLS. Each is built when first used, since loading the system's
     /// certificates takes longer than many reads.
@@ -74,9 +57,9 @@ struct Clients {
     failure: Mutex<Option<CredentialFailure>>,
 }
 
-#[derive(Clone)]
+#[derive(Debug)]
 struct CredentialFailure {
-    at: Instant,
+    retry_at: Instant,
     origin: String,
     cause: String,
 }
@@ -94,16 +77,16 @@ impl Transport {
 
     /// One GET, with no time limit: the caller watches its progress. The error is only a cause,
     /// for the caller to put a name to.
-    pub(super) async fn get(&self, url: Url, headers: http::HeaderMap) -> Result<Response> {
-        self.send(http::Method::GET, url, headers, None).await
+    pub(super) async fn get(&self, url: Url, headers: HeaderMap) -> Result<Response> {
+        self.send(Method::GET, url, headers, None).await
     }
 
     /// The same for any request.
     pub(super) async fn send(
         &self,
-        method: http::Method,
+        method: Method,
         url: Url,
-        headers: http::HeaderMap,
+        headers: HeaderMap,
         body: Option<reqwest::Body>,
     ) -> Result<Response> {
         let route = if is_loopback(&url) { Route::Loopback } else { Route::Remote };
@@ -116,11 +99,8 @@ impl Transport {
 
     /// Why the last request for credentials failed, if it did.
     pub(super) fn credential_failure(&self) -> Option<String> {
-        self.last_failure().map(|failure| format!("{}: {}", failure.origin, failure.cause))
-    }
-
-    fn last_failure(&self) -> Option<CredentialFailure> {
-        self.0.failure.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        let failure = self.0.failure.locked();
+        failure.as_ref().map(|failure| format!("{}: {}", failure.origin, failure.cause))
     }
 
     fn client(&self, route: Route, url: &Url) -> Result<&Client> {
@@ -154,12 +134,8 @@ impl Transport {
                 true => builder.tls_certs_merge(self.0.authorities.clone()),
                 false => builder.tls_certs_only([]),
             };
-            builder.build().map_err(|cause| {
-                Error::invalid(format_args!(
-                    "{}; install ca-certificates or set SSL_CERT_FILE",
-                    root_cause(cause)
-                ))
-            })
+            let remedy = "install ca-certificates or set SSL_CERT_FILE";
+            builder.build().map_err(|cause| Error::invalid(root_cause(&cause) + "; " + remedy))
         });
         client.as_ref().map_err(Clone::clone)
     }
@@ -171,11 +147,11 @@ impl Transport {
         request: HttpRequest,
     ) -> Result<HttpResponse, String> {
         let origin = url.origin().ascii_serialization();
-        if let Some(last) = self.last_failure()
+        if let Some(last) = &*self.0.failure.locked()
             && last.origin == origin
-            && last.at.elapsed() < REMEMBER_FAILURE
+            && Instant::now() < last.retry_at
         {
-            return Err(last.cause);
+            return Err(last.cause.clone());
         }
         let route = match url.scheme() {
             "http" => Route::Metadata,
@@ -184,21 +160,16 @@ impl Transport {
         };
         let client = self.client(route, &url).map_err(|cause| cause.to_string())?;
         let outcome = match tokio::time::timeout(CREDENTIALS, client.call(request)).await {
-            Ok(outcome) => outcome.map_err(|cause| innermost(&cause)),
+            Ok(outcome) => outcome.map_err(|cause| root_cause(&cause)),
             Err(_) => Err("no answer".to_owned()),
         };
-        let now = Instant::now();
-        let failure = match &outcome {
+        let failure = |retry_at, cause| Some(CredentialFailure { retry_at, origin, cause });
+        *self.0.failure.locked() = match &outcome {
             Ok(answer) if answer.status().is_success() => None,
             // A refusal came promptly, and may lead `object_store` to ask in another way.
-            Ok(answer) => Some((
-                now.checked_sub(REMEMBER_FAILURE).unwrap_or(now),
-                answer.status().to_string(),
-            )),
-            Err(cause) => Some((now, cause.clone())),
+            Ok(answer) => failure(Instant::now(), answer.status().to_string()),
+            Err(cause) => failure(Instant::now() + REMEMBER_FAILURE, cause.clone()),
         };
-        *self.0.failure.lock().unwrap_or_else(PoisonError::into_inner) =
-            failure.map(|(at, cause)| CredentialFailure { at, origin, cause });
         outcome
     }
 }
@@ -208,28 +179,17 @@ impl HttpService for Transport {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let end = |cause: String| HttpError::new(HttpErrorKind::Unknown, io::Error::other(cause));
         let url = Url::parse(&request.uri().to_string()).map_err(|cause| end(cause.to_string()))?;
-        if let Some(draft) = request.extensions_mut().remove::<RequestTemplate>() {
-            *draft.0.locked() = Some((url, request.into_parts().0.headers));
-            return Err(end("the request was kept".into()));
-        }
-        let Some(handover) = request.extensions_mut().remove::<Handover>() else {
+        let Some(capture) = request.extensions_mut().remove::<Capture>() else {
             return self.for_credentials(url, request).await.map_err(end);
         };
-        let answer = self.get(url, request.into_parts().0.headers).await;
-        *handover.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(answer);
-        Err(end("the answer was handed over".into()))
+        *capture.locked() = Some((url, request.into_parts().0.headers));
+        Err(end("the request was kept".into()))
     }
 }
 
 impl HttpConnector for Transport {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.clone()))
-    }
-}
-
-impl fmt::Debug for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Transport")
     }
 }
 
@@ -250,9 +210,27 @@ fn is_loopback(url: &Url) -> bool {
     }
 }
 
+/// Appends the body of `answer` to `body`, and stops once that is longer than `limit`.
+/// `arrived` is told the length of each chunk.
+pub(super) async fn read_body(
+    answer: &mut Response,
+    body: &mut Vec<u8>,
+    limit: usize,
+    mut arrived: impl FnMut(usize),
+) -> Result<()> {
+    while body.len() <= limit
+        && let Some(chunk) = answer.chunk().await.map_err(broken)?
+    {
+        arrived(chunk.len());
+        body.extend_from_slice(&chunk);
+    }
+    Ok(())
+}
+
 /// A failure below HTTP.
 pub(super) fn broken(error: reqwest::Error) -> Error {
-    let cause = root_cause(error);
+    // The URL's query may hold a token.
+    let cause = root_cause(&error.without_url());
     // rustls's own error is wrapped where it cannot be reached by type.
     if cause.contains("invalid peer certificate") {
         let remedy = "name the server's authority in AWS_CA_BUNDLE or SSL_CERT_FILE";
@@ -261,12 +239,7 @@ pub(super) fn broken(error: reqwest::Error) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("{cause}; check the address and the network"))
 }
 
-/// Without the URL, whose query may hold a token.
-fn root_cause(error: reqwest::Error) -> String {
-    innermost(&error.without_url())
-}
-
-fn innermost(mut error: &dyn std::error::Error) -> String {
+fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

@@ -1,6 +1,6 @@
 //! A folder on a plain HTTP(S) server.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, sync::Mutex, time::Duration};
 
 use futures::{
     StreamExt,
@@ -8,13 +8,14 @@ use futures::{
     stream::{self, BoxStream},
 };
 use http::{HeaderMap, HeaderValue, header};
+use lru::LruCache;
 use reqwest::Response;
 use url::Url;
 
 use super::{
     answer,
     refusal::cannot,
-    sign_in::{Cleared, Landing, Verdict, place},
+    sign_in::{Landing, Verdict, place},
     transport::Transport,
     variables::Variables,
 };
@@ -22,19 +23,22 @@ use crate::{
     Error, ErrorKind, Result,
     message::{query, spelling::option},
     source::{Content, Links, Object, Request, Settings, Source, links::plain_path},
+    sys::Lock,
 };
 
 const MOST_REDIRECTS: usize = 10;
 /// A name that no server has. Where it leads, every name does.
 const DECOY: &str = "tailcut-no-such-file-5f0c9a1e";
 const DECOY_TIMEOUT: Duration = Duration::from_secs(10);
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub(in crate::source) struct Web {
     name: String,
     /// With the user, password and query, which go with every request.
     root: Url,
     links: Links,
-    cleared: Cleared,
+    /// The kinds of places that were found to hold objects, so that each is tried only once.
+    cleared: Mutex<LruCache<String, ()>>,
     transport: Transport,
 }
 
@@ -49,7 +53,7 @@ impl Web {
             name: name.to_owned(),
             root: root.clone(),
             links: links.clone(),
-            cleared: Cleared::new(),
+            cleared: Mutex::new(LruCache::new(REMEMBERED)),
             transport: Transport::new(settings.threads, &Variables::new(settings))?,
         })
     }
@@ -119,11 +123,14 @@ impl Web {
 
     /// Fails unless what a redirect from `asked` has led to is the object.
     async fn vet(&self, asked: &Url, landing: &Landing) -> Result<()> {
-        let likeness = match landing.judge(asked, &self.cleared) {
+        let trait_of = match landing.judge(asked) {
             Verdict::Object => return Ok(()),
             Verdict::SignIn => return Err(landing.refusal()),
-            Verdict::Doubtful(likeness) => likeness,
+            Verdict::Doubtful(trait_of) => trait_of,
         };
+        if self.cleared.locked().get(&landing.kind()).is_some() {
+            return Ok(());
+        }
         let (mut decoy, request) = (asked.clone(), Request::first_byte(DECOY));
         let folder = asked.path().rsplit_once('/').map_or("", |(folder, _)| folder);
         decoy.set_path(&format!("{folder}/{DECOY}"));
@@ -131,13 +138,13 @@ impl Web {
         let answer = tokio::time::timeout(DECOY_TIMEOUT, self.get(decoy, &request)).await;
         match answer.unwrap_or_else(silent) {
             Ok((answer, Some(other)))
-                if answer.status().is_success() && other.is_like(landing, likeness) =>
+                if answer.status().is_success() && trait_of(&other) == trait_of(landing) =>
             {
                 Err(landing.refusal())
             }
             Err(error) if landing.is_a_page() => Err(error),
             _ => {
-                self.cleared.add(landing);
+                self.cleared.locked().put(landing.kind(), ());
                 Ok(())
             }
         }

@@ -15,10 +15,8 @@ use crate::{
     Error, ErrorKind, Result,
     policy::request::split::{PageRequest, Start},
     source::{
-        Object, Progress,
-        address::Cloud,
-        rules,
-        sink::{Answer, Body, Children, Existing, NewObject, Sink, Time, UploadPart, Whole},
+        Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
+        address::Cloud, rules, sink::Answer,
     },
 };
 
@@ -27,15 +25,13 @@ pub(super) struct Target<'a> {
     pub(super) bucket: &'a Bucket,
     pub(super) object: Named<'a>,
     path: Path,
-    verb: &'static str,
+    pub(super) verb: &'static str,
 }
 
 impl<'a> Target<'a> {
     fn new(bucket: &'a Bucket, key: &'a str, verb: &'static str) -> Result<Self> {
         let object = Named(bucket, key);
-        rules::check_key(key, &object)?;
-        let path = Path::parse(format!("{}{key}", bucket.address.prefix))
-            .map_err(|_| rules::bad_key(&object, "it holds a control character"))?;
+        let path = bucket.path(key).map_err(|flaw| rules::bad_key(&object, flaw))?;
         Ok(Self { bucket, object, path, verb })
     }
 
@@ -44,13 +40,13 @@ impl<'a> Target<'a> {
     }
 
     /// The answer if it is a success, and else what the store said.
-    pub(super) async fn ask(&self, call: Call<'_>) -> Result<Result<Response, Refusal>> {
+    pub(super) async fn ask(&self, call: Call) -> Result<Result<Response, Refusal>> {
         let answer =
             self.bucket.call(&self.path, call).await.map_err(|cause| self.cannot(&cause))?;
         Ok(if answer.status().is_success() { Ok(answer) } else { Err(Refusal::read(answer).await) })
     }
 
-    pub(super) async fn demand(&self, call: Call<'_>) -> Result<Response> {
+    pub(super) async fn demand(&self, call: Call) -> Result<Response> {
         self.ask(call).await?.map_err(|refusal| self.refused(&refusal))
     }
 
@@ -122,7 +118,7 @@ impl<'a> Target<'a> {
     }
 
     /// Sends a DELETE, for which an absent thing is no error.
-    pub(super) async fn remove(&self, call: Call<'_>) -> Result<()> {
+    pub(super) async fn remove(&self, call: Call) -> Result<()> {
         match self.ask(call).await? {
             Err(refusal) if refusal.status != StatusCode::NOT_FOUND => Err(self.refused(&refusal)),
             _ => Ok(()),
@@ -131,7 +127,7 @@ impl<'a> Target<'a> {
 }
 
 /// A PUT of these bytes.
-pub(super) fn carrying(body: &Body) -> Call<'_> {
+pub(super) fn carrying(body: &Body) -> Call {
     let call = Call::new(Method::PUT).body(body);
     match checksum(body) {
         Some(checksum) => call.header("x-amz-checksum-crc32c", checksum),
@@ -144,14 +140,16 @@ pub(super) fn checksum(body: &Body) -> Option<String> {
 }
 
 impl Bucket {
-    /// What lies in `folder`, under keys below it. Names that no request can reach are left out.
+    /// What lies in `folder`: one level under bare names, or all under whole keys. Names that no
+    /// request can reach are left out.
     async fn gather(&self, folder: &str, one_level: bool, progress: Progress) -> Result<Children> {
         let prefix = match folder {
             "" => self.address.prefix.clone(),
             _ => format!("{}/", Target::new(self, folder, "list")?.path),
         };
+        let root = if one_level { &prefix } else { &self.address.prefix };
         let below = |key: &str| {
-            let key = key.strip_prefix(&prefix)?;
+            let key = key.strip_prefix(root)?;
             (rules::flaw(key).is_none() && Path::parse(key).is_ok()).then(|| key.to_owned())
         };
         let (mut found, mut request) =
@@ -195,15 +193,7 @@ impl Sink for Bucket {
     }
 
     fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
-        Box::pin(async move {
-            let mut objects = self.gather(folder, false, progress).await?.objects;
-            if !folder.is_empty() {
-                objects
-                    .iter_mut()
-                    .for_each(|object| object.key = format!("{folder}/{}", object.key));
-            }
-            Ok(objects)
-        })
+        Box::pin(async move { Ok(self.gather(folder, false, progress).await?.objects) })
     }
 
     fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children> {

@@ -31,6 +31,36 @@ pub(super) fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
     Error::new(kind, format_args!("cannot {verb} {}: {cause}; {remedy}", path.display()))
 }
 
+/// The same for a call that changes the folder.
+pub(super) fn write_failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
+    use io::ErrorKind::*;
+    let (kind, remedy) = match cause.kind() {
+        NotFound => (ErrorKind::NotFound, "check the path, and that nothing else removes it"),
+        NotADirectory | IsADirectory | DirectoryNotEmpty => {
+            (ErrorKind::InvalidInput, "a file and a folder cannot have the same name")
+        }
+        InvalidInput if cause.raw_os_error().is_none() => {
+            (ErrorKind::InvalidInput, "remove the link, or name the folder that it leads to")
+        }
+        StorageFull | QuotaExceeded | FileTooLarge => (ErrorKind::Io, "make room there"),
+        ReadOnlyFilesystem => (ErrorKind::PermissionDenied, "give a folder that takes writes"),
+        _ => return failure(verb, path, cause),
+    };
+    Error::new(kind, format_args!("cannot {verb} {}: {cause}; {remedy}", path.display()))
+}
+
+/// Another process removed a folder, or took a temporary file for a leftover, in mid-call.
+pub(super) fn overtaken(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound => Error::new(ErrorKind::Unavailable, error),
+        _ => error,
+    }
+}
+
+pub(super) fn is_absent(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use super::temporary::{self, is_absent};
+use super::{errors::is_absent, temporary};
 use crate::source::sink::{Time, new_mark};
 
 /// The longest step of Linux's clock for files.

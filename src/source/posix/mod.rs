@@ -8,7 +8,7 @@ mod walk;
 mod write;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, RwLock},
 };
 
@@ -24,26 +24,25 @@ use crate::Result;
 
 const FENCES: usize = 256;
 
-/// An abandoned thread cannot be stopped, so it is fenced: it changes a file only under that key's
-/// lock, and only if it is still wanted once it has the lock. Whatever follows it comes later.
-struct Fences([RwLock<()>; FENCES]);
-
-impl Default for Fences {
-    fn default() -> Self {
-        Self(std::array::from_fn(|_| RwLock::new(())))
-    }
-}
-
 /// Every system call runs on the pool, because `open` and `stat` stall as reads do.
+#[derive(Clone)]
 pub(super) struct Posix {
-    root: String,
+    root: Arc<str>,
     pool: Arc<Pool>,
-    fences: Arc<Fences>,
+    /// An abandoned thread cannot be stopped, so it is fenced: it changes a file only under that
+    /// key's lock, and only if it is still wanted once it has the lock. Whatever follows it comes
+    /// later.
+    fences: Arc<[RwLock<()>; FENCES]>,
 }
 
 impl Posix {
     pub(super) fn new(root: &str, threads: usize) -> Self {
-        Self { root: root.to_owned(), pool: Pool::new(threads).into(), fences: Arc::default() }
+        let fences = Arc::new([const { RwLock::new(()) }; FENCES]);
+        Self { root: root.into(), pool: Pool::new(threads).into(), fences }
+    }
+
+    fn root(&self) -> &Path {
+        Path::new(&*self.root)
     }
 }
 
@@ -57,7 +56,7 @@ impl Source for Posix {
     }
 
     fn list_with_progress(&self, progress: Progress) -> BoxStream<'_, Result<Object>> {
-        walk::walk(&self.pool, PathBuf::from(&self.root), progress)
+        walk::walk(&self.pool, self.root().into(), progress)
             .try_filter(|object| ready(!is_temporary(&object.key)))
             .boxed()
     }
@@ -65,7 +64,7 @@ impl Source for Posix {
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
         Box::pin(async move {
             rules::check(&request, format_args!("{}/{}", self.root, request.key))?;
-            let path = Path::new(&self.root).join(&request.key);
+            let path = self.root().join(&request.key);
             self.pool.run(move |abandoned| read::read(&path, &request, abandoned)).await
         })
     }

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     format::stored::version::{as_written, serves},
-    source::{Content, Request, rules},
+    source::{Content, Request, pool::Abandoned, rules},
 };
 
 #[cfg(target_os = "linux")]
@@ -35,11 +35,7 @@ const ALIGN: usize = 4096;
 /// Lustre's usual request size. Progress is reported, and a lost race noticed, between chunks.
 const CHUNK: usize = 4 << 20;
 
-pub(super) fn read(
-    path: &Path,
-    request: &Request,
-    abandoned: &dyn Fn() -> bool,
-) -> Result<Content> {
+pub(super) fn read(path: &Path, request: &Request, abandoned: Abandoned<'_>) -> Result<Content> {
     let fail = |cause: io::Error| failure("read", path, &cause);
     let mut reader = Reader::open(path).map_err(fail)?;
     let before = reader.file.metadata().map_err(fail)?;
@@ -105,7 +101,7 @@ impl Reader {
         &mut self,
         range: &Range<u64>,
         request: &Request,
-        abandoned: &dyn Fn() -> bool,
+        abandoned: Abandoned<'_>,
     ) -> io::Result<Option<Bytes>> {
         let wanted = (range.end - range.start) as usize;
         let mut bytes = Vec::with_capacity(wanted);

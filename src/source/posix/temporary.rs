@@ -90,10 +90,6 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-pub(super) fn is_absent(cause: &io::Error) -> bool {
-    matches!(cause.kind(), NotFound | NotADirectory)
-}
-
 /// Removes a file for good, and the folders below the root that this leaves empty.
 pub(super) fn remove(root: &Path, path: &Path) -> io::Result<()> {
     if !removal::remove(root, below(root, path))? {
@@ -108,6 +104,6 @@ pub(super) fn replace(root: &Path, from: &Path, to: &Path) -> io::Result<()> {
     removal::replace(root, below(root, to), from)
 }
 
-fn below<'a>(root: &Path, path: &'a Path) -> &'a Path {
+pub(super) fn below<'a>(root: &Path, path: &'a Path) -> &'a Path {
     path.strip_prefix(root).unwrap_or(path)
 }

@@ -40,12 +40,8 @@ struct Folder {
     progress: Progress,
 }
 
-enum Step {
-    Root(PathBuf, Progress),
-    Open(Arc<Folder>),
-    Continue(Arc<Folder>, ReadDir),
-    Examine(Arc<Folder>, Vec<OsString>),
-}
+/// One job for the pool.
+type Step = Box<dyn FnOnce() -> Result<Found> + Send>;
 
 #[derive(Default)]
 struct Found {
@@ -59,14 +55,15 @@ pub(super) fn walk(
     root: PathBuf,
     progress: Progress,
 ) -> BoxStream<'_, Result<Object>> {
-    let start = (vec![Step::Root(root, progress)], FuturesUnordered::new());
+    let first: Step = Box::new(|| open_root(root, progress));
+    let start = (vec![first], FuturesUnordered::new());
     stream::try_unfold(start, move |(mut stack, mut running)| async move {
         // Newest first, so that waiting steps and open folders grow with the tree's depth and not
         // with its size.
         while running.len() < IN_FLIGHT
             && let Some(step) = stack.pop()
         {
-            running.push(pool.run(move |_| step.take()));
+            running.push(pool.run(move |_| step()));
         }
         let Some(found) = running.try_next().await? else { return Ok::<_, Error>(None) };
         stack.extend(found.steps);
@@ -76,31 +73,20 @@ pub(super) fn walk(
     .boxed()
 }
 
-impl Step {
-    fn take(self) -> Result<Found> {
-        match self {
-            Self::Root(path, progress) => {
-                let root = patiently(|| fs::metadata(&path))
-                    .map_err(|cause| failure("list", &path, &cause))?;
-                if !root.is_dir() {
-                    return Err(Error::invalid(format_args!(
-                        "{} is not a folder; give the folder that holds the samples",
-                        path.display()
-                    )));
-                }
-                let lineage = vec![identity(&root)];
-                open(Arc::new(Folder { path, key: String::new(), lineage, progress }))
-            }
-            Self::Open(folder) => open(folder),
-            Self::Continue(folder, entries) => next_names(folder, entries, false),
-            Self::Examine(folder, names) => examine(&folder, names),
-        }
+fn open_root(path: PathBuf, progress: Progress) -> Result<Found> {
+    let root = patiently(|| fs::metadata(&path)).map_err(|cause| failure("list", &path, &cause))?;
+    if !root.is_dir() {
+        return Err(Error::invalid(format_args!(
+            "{} is not a folder; give the folder that holds the samples",
+            path.display()
+        )));
     }
+    open(Folder { path, key: String::new(), lineage: vec![identity(&root)], progress })
 }
 
-fn open(folder: Arc<Folder>) -> Result<Found> {
+fn open(folder: Folder) -> Result<Found> {
     match patiently(|| fs::read_dir(&folder.path)) {
-        Ok(entries) => next_names(folder, entries, true),
+        Ok(entries) => next_names(folder.into(), entries, true),
         // It was removed since it was named.
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Found::default()),
         // Every ext4 volume has one at its top that only root may read.
@@ -123,8 +109,9 @@ fn next_names(folder: Arc<Folder>, mut entries: ReadDir, are_first: bool) -> Res
     if names.len() < BATCH {
         return examine(&folder, names);
     }
-    let steps = vec![Step::Continue(folder.clone(), entries), Step::Examine(folder, names)];
-    Ok(Found { objects: Vec::new(), steps })
+    let same = folder.clone();
+    let rest: Step = Box::new(|| next_names(same, entries, false));
+    Ok(Found { objects: Vec::new(), steps: vec![rest, Box::new(move || examine(&folder, names))] })
 }
 
 fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
@@ -144,7 +131,7 @@ fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
             Some(child) if child.is_dir() && !folder.lineage.contains(&identity(&child)) => {
                 let lineage = [&folder.lineage[..], &[identity(&child)]].concat();
                 let (key, progress) = (key + "/", folder.progress.clone());
-                found.steps.push(Step::Open(Arc::new(Folder { path, key, lineage, progress })));
+                found.steps.push(Box::new(|| open(Folder { path, key, lineage, progress })));
             }
             // Editors and locks leave such links too, but hidden or without an extension.
             None if path.extension().is_some()

@@ -9,25 +9,21 @@ use std::{
     sync::{Arc, PoisonError, RwLock},
 };
 
-use futures::TryStreamExt;
+use futures::{TryFutureExt, TryStreamExt};
 
 use super::{
-    FENCES, Fences, Posix,
-    errors::failure,
-    metadata::{self, version},
-    temporary::{self, is_absent},
-    walk,
+    FENCES, Posix,
+    errors::{failure, is_absent, overtaken, write_failure},
+    metadata::{self, version, widest_mode},
+    temporary, walk,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     source::{
-        Object, Progress,
-        pool::Pool,
+        Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
+        pool::Abandoned,
         rules,
-        sink::{
-            Answer, Body, Children, Existing, NewObject, Sink, Time, UploadPart, Whole, new_mark,
-            split_upload,
-        },
+        sink::{Answer, new_mark, split_upload},
     },
     sys::removal,
 };
@@ -37,13 +33,9 @@ const RELISTINGS: usize = 16;
 /// Where one key lies.
 #[derive(Clone)]
 struct Target {
-    root: Arc<Path>,
+    store: Posix,
     path: Arc<Path>,
-    fences: Arc<Fences>,
-    pool: Arc<Pool>,
 }
-
-type Abandoned<'a> = &'a dyn Fn() -> bool;
 
 impl Target {
     async fn run<T: Send + 'static>(
@@ -52,14 +44,17 @@ impl Target {
         job: impl FnOnce(&Self, Abandoned<'_>) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let this = self.clone();
-        (self.pool)
-            .run(move |abandoned| job(&this, abandoned).map_err(|cause| this.error(verb, &cause)))
-            .await
+        let done = self.store.pool.run(move |abandoned| Ok(job(&this, abandoned))).await?;
+        done.map_err(|cause| write_failure(verb, &self.path, &cause))
+    }
+
+    fn root(&self) -> &Path {
+        self.store.root()
     }
 
     fn fence(&self) -> &RwLock<()> {
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.path);
-        &self.fences.0[hash as usize % FENCES]
+        &self.store.fences[hash as usize % FENCES]
     }
 
     /// Changes what the key names.
@@ -87,23 +82,6 @@ impl Target {
         self.run("write", move |_, _| file.sync_all()).await
     }
 
-    fn error(&self, verb: &str, cause: &io::Error) -> Error {
-        use io::ErrorKind::*;
-        let (kind, remedy) = match cause.kind() {
-            NotFound => (ErrorKind::NotFound, "check the path, and that nothing else removes it"),
-            NotADirectory | IsADirectory | DirectoryNotEmpty => {
-                (ErrorKind::InvalidInput, "a file and a folder cannot have the same name")
-            }
-            InvalidInput if cause.raw_os_error().is_none() => {
-                (ErrorKind::InvalidInput, "remove the link, or name the folder that it leads to")
-            }
-            StorageFull | QuotaExceeded | FileTooLarge => (ErrorKind::Io, "make room there"),
-            ReadOnlyFilesystem => (ErrorKind::PermissionDenied, "give a folder that takes writes"),
-            _ => return failure(verb, &self.path, cause),
-        };
-        Error::new(kind, format_args!("cannot {verb} {}: {cause}; {remedy}", self.path.display()))
-    }
-
     /// An upload's temporary file, and the inode that it was given.
     fn upload(&self, upload: &str) -> Result<(PathBuf, u64)> {
         split_upload(upload)
@@ -117,7 +95,7 @@ impl Target {
 /// An open file. Closing it may stall too, so that is left to the pool.
 struct Open {
     file: Option<Arc<File>>,
-    target: Target,
+    store: Posix,
     /// Removed when this is dropped.
     leftover: Option<PathBuf>,
 }
@@ -130,12 +108,12 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let (file, root, leftover) =
-            (self.file.take(), self.target.root.clone(), self.leftover.take());
-        self.target.pool.detach(move || {
+        let (file, leftover) = (self.file.take(), self.leftover.take());
+        let root = self.store.root.clone();
+        self.store.pool.detach(move || {
             drop(file);
             if let Some(path) = leftover {
-                let _ = temporary::remove(&root, &path);
+                let _ = temporary::remove(Path::new(&*root), &path);
             }
         });
     }
@@ -143,22 +121,24 @@ impl Drop for Open {
 
 impl Posix {
     fn target(&self, key: &str) -> Result<Target> {
-        rules::check_key(key, format_args!("{}/{key}", self.root))?;
-        let root = Path::new(&self.root);
-        Ok(Target {
-            root: root.into(),
-            path: root.join(key).into(),
-            fences: self.fences.clone(),
-            pool: self.pool.clone(),
-        })
+        if let Some(flaw) = rules::flaw(key) {
+            return Err(rules::bad_key(format_args!("{}/{key}", self.root), flaw));
+        }
+        Ok(Target { store: self.clone(), path: self.root().join(key).into() })
     }
 
-    fn folder(&self, folder: &str) -> Result<PathBuf> {
-        Ok(if folder.is_empty() {
-            (&self.root).into()
-        } else {
-            self.target(folder)?.path.to_path_buf()
-        })
+    fn folder(&self, key: &str) -> Result<PathBuf> {
+        Ok(if key.is_empty() { self.root().into() } else { self.target(key)?.path.to_path_buf() })
+    }
+
+    /// Runs the one job that a call about `key` takes.
+    async fn run<T: Send + 'static>(
+        &self,
+        verb: &'static str,
+        key: &str,
+        job: impl FnOnce(&Target, Abandoned<'_>) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.target(key)?.run(verb, job).await
     }
 }
 
@@ -178,36 +158,31 @@ impl Sink for Posix {
             let path = temporary::beside(&target.path, &new_mark());
             let leftover = path.clone();
             let opened = target.run("write", move |this, _| {
-                let file = Some(Arc::new(temporary::create(&this.root, &leftover, mode)?));
-                Ok(Open { file, target: this.clone(), leftover: Some(leftover) })
+                let file = Some(Arc::new(temporary::create(this.root(), &leftover, mode)?));
+                Ok(Open { file, store: this.store.clone(), leftover: Some(leftover) })
             });
             let mut open = opened.await.map_err(overtaken)?;
             target.fill(&open, 0, body).await?;
             let named = target.run("write", move |this, abandoned| {
                 let named = this.alone(abandoned, || match existing {
                     Existing::Replace => {
-                        temporary::replace(&this.root, &path, &this.path).map(|()| true)
+                        temporary::replace(this.root(), &path, &this.path).map(|()| true)
                     }
                     Existing::Keep => temporary::name_if_free(&path, &this.path),
                 })?;
                 if existing == Existing::Keep {
-                    let _ =
-                        removal::remove(&this.root, path.strip_prefix(&this.root).unwrap_or(&path));
+                    let _ = removal::remove(this.root(), temporary::below(this.root(), &path));
                 }
-                temporary::sync_way(&this.root, &this.path).map(|()| named)
+                temporary::sync_way(this.root(), &this.path).map(|()| named)
             });
             named.await.map_err(overtaken).inspect(|_| open.leftover = None)
         })
     }
 
     fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            let removed = target.run("delete", |this, abandoned| {
-                this.alone(abandoned, || temporary::remove(&this.root, &this.path))
-            });
-            removed.await
-        })
+        Box::pin(self.run("delete", key, |this, abandoned| {
+            this.alone(abandoned, || temporary::remove(this.root(), &this.path))
+        }))
     }
 
     fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
@@ -243,18 +218,15 @@ impl Sink for Posix {
     }
 
     fn begin<'a>(&'a self, NewObject { key, mode }: NewObject<'a>) -> Answer<'a, String> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            // Each part opens it again.
-            let mode = mode.map(|mode| mode | 0o200);
-            let begun = target.run("write", move |this, _| {
-                let mark = new_mark();
-                let path = temporary::beside(&this.path, &mark);
-                let inode = temporary::create(&this.root, &path, mode)?.metadata()?.ino();
-                temporary::sync_way(&this.root, &path).map(|()| format!("{mark}-{inode}"))
-            });
-            begun.await.map_err(overtaken)
-        })
+        // Each part opens it again.
+        let mode = mode.map(|mode| mode | 0o200);
+        let begun = self.run("write", key, move |this, _| {
+            let mark = new_mark();
+            let path = temporary::beside(&this.path, &mark);
+            let inode = temporary::create(this.root(), &path, mode)?.metadata()?.ino();
+            temporary::sync_way(this.root(), &path).map(|()| format!("{mark}-{inode}"))
+        });
+        Box::pin(begun.map_err(overtaken))
     }
 
     fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String> {
@@ -263,7 +235,7 @@ impl Sink for Posix {
             let (path, _) = target.upload(part.upload)?;
             let opened = target.run("write", move |this, _| {
                 let file = Some(Arc::new(File::options().write(true).open(path)?));
-                Ok(Open { file, target: this.clone(), leftover: None })
+                Ok(Open { file, store: this.store.clone(), leftover: None })
             });
             let (open, tag) = (opened.await?, body.len.to_string());
             target.fill(&open, part.offset, body).await.map(|()| tag)
@@ -284,13 +256,13 @@ impl Sink for Posix {
                                 Permissions::from_mode(file.mode() & 0o466),
                             );
                         }
-                        temporary::replace(&this.root, &path, &this.path).map(|()| true)
+                        temporary::replace(this.root(), &path, &this.path).map(|()| true)
                     }
                     Err(cause) if !is_absent(&cause) => Err(cause),
                     _ => Ok(fs::metadata(&this.path)
                         .is_ok_and(|file| (file.ino(), file.len()) == (inode, size))),
                 })?;
-                temporary::sync_way(&this.root, &this.path).map(|()| done)
+                temporary::sync_way(this.root(), &this.path).map(|()| done)
             });
             if finished.await? { Ok(()) } else { Err(rules::lost_upload(target.path.display())) }
         })
@@ -301,48 +273,32 @@ impl Sink for Posix {
             let target = self.target(key)?;
             let Ok((path, _)) = target.upload(upload) else { return Ok(()) };
             let verb = "discard the upload of";
-            target.run(verb, move |this, _| temporary::remove(&this.root, &path)).await
+            target.run(verb, move |this, _| temporary::remove(this.root(), &path)).await
         })
     }
 
     fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            let time = target.run("write", |this, _| metadata::time(&this.root, &this.path));
-            time.await.map(Some).map_err(overtaken)
-        })
+        let time = self.run("write", key, |this, _| metadata::time(this.root(), &this.path));
+        Box::pin(time.map_ok(Some).map_err(overtaken))
     }
 
     fn is_linked<'a>(&'a self, key: &'a str) -> Answer<'a, bool> {
-        let (root, key) = (PathBuf::from(&self.root), key.to_owned());
+        let (root, key) = (self.root().to_owned(), key.to_owned());
         Box::pin(self.pool.run(move |_| Ok(removal::first_link(&root, key).is_some())))
     }
 
     fn link_targets(&self) -> Answer<'_, Vec<String>> {
-        let root = PathBuf::from(&self.root);
+        let root = self.root().to_owned();
         Box::pin(self.pool.run(move |_| {
             metadata::link_targets(&root).map_err(|cause| failure("list", &root, &cause))
         }))
     }
 
     fn mode<'a>(&'a self, key: &'a str) -> Answer<'a, Option<u32>> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            let mode =
-                target.run("read", |this, _| match metadata::widest_mode(&this.root, &this.path) {
-                    Err(cause) if is_absent(&cause) => Ok(None),
-                    mode => mode.map(Some),
-                });
-            mode.await
-        })
-    }
-}
-
-/// Another process removed a folder, or took a temporary file for a leftover, in mid-call.
-fn overtaken(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::NotFound => Error::new(ErrorKind::Unavailable, error),
-        _ => error,
+        Box::pin(self.run("read", key, |this, _| match widest_mode(this.root(), &this.path) {
+            Err(cause) if is_absent(&cause) => Ok(None),
+            mode => mode.map(Some),
+        }))
     }
 }
 
