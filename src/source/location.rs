@@ -32,9 +32,8 @@ pub struct Location {
 #[derive(Clone)]
 enum Place {
     /// `written` is the path before links were resolved, as a key list may spell it.
-    Path {
-        written: PathBuf,
-    },
+    Path { written: PathBuf },
+    /// A prefix or an object in an object store.
     Bucket(Address),
     /// With its user, password and query.
     Web(Url, Box<Links>),

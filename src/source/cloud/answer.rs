@@ -38,7 +38,7 @@ pub(super) fn condition(request: &Request) -> Option<String> {
 }
 
 /// The answer to a request that needs none. HTTP has no way to ask for an empty range.
-pub(super) fn without_asking(request: &Request, object: impl Display) -> Result<Option<Content>> {
+pub(super) fn without_asking(request: &Request, object: &str) -> Result<Option<Content>> {
     rules::check(request, object)?;
     let version = || request.version.clone().unwrap_or_default();
     let empty = request.range.as_ref().is_some_and(Range::is_empty);
@@ -50,7 +50,7 @@ pub(super) fn without_asking(request: &Request, object: impl Display) -> Result<
 pub(super) async fn content(
     mut answer: Response,
     request: &Request,
-    object: &(impl Display + Sync),
+    object: &str,
     dated: bool,
     credentials: &str,
 ) -> Result<Content> {
@@ -129,7 +129,7 @@ struct Extent {
     more_follows: bool,
 }
 
-fn extent(answer: &Response, request: &Request, object: impl Display) -> Result<Extent> {
+fn extent(answer: &Response, request: &Request, object: &str) -> Result<Extent> {
     let size = answer.content_length();
     if answer.status() == StatusCode::OK && !answer.headers().contains_key(header::CONTENT_RANGE) {
         // The whole object, even if a range was asked for.
@@ -151,7 +151,7 @@ fn extent(answer: &Response, request: &Request, object: impl Display) -> Result<
     }
     let (sent, total) = (text(answer, header::CONTENT_RANGE).and_then(content_range))
         .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
-        .ok_or_else(|| invalid_response("read", &object, "a part without a valid Content-Range"))?;
+        .ok_or_else(|| invalid_response("read", object, "a part without a valid Content-Range"))?;
     let wanted = request.range.clone().unwrap_or(0..total.unwrap_or(u64::MAX));
     if total.is_some_and(|total| total < wanted.end) {
         return Err(rules::too_short(object, &wanted));

@@ -1,4 +1,8 @@
 //! AWS keys that `object_store` does not find by itself, read again when they run out.
+//!
+//! `reqsign`'s chain does not serve. It logs a program's standard error and goes on to another
+//! identity, takes an unreadable file or an unknown profile for none, gives `credential_process` no
+//! shell, and leaves the time limit, the overrides and the renewal to its caller.
 
 use std::{
     fmt,

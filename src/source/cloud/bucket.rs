@@ -1,7 +1,6 @@
 //! A prefix in an object store.
 
 use std::{
-    fmt,
     sync::atomic::{AtomicBool, Ordering},
     time::Instant,
 };
@@ -59,6 +58,12 @@ impl Bucket {
             None => address.url.clone(),
         };
         Ok(Self { name, address, account, transport, is_anonymous, has_signed: false.into() })
+    }
+
+    /// An object's URL for a message, with the endpoint if there is one.
+    pub(super) fn shown(&self, key: &str) -> String {
+        let (url, at) = self.name.split_at(self.address.url.len());
+        format!("{url}/{key}{at}")
     }
 
     /// What to do when the store refuses to let the caller do `what`.
@@ -134,15 +139,14 @@ impl Bucket {
             Error::invalid(format_args!(
                 "{} cannot be read, because of its key: {}; rename the object, or give a key list \
                  without it",
-                Named(self, key),
+                self.shown(key),
                 if key.starts_with('/') { "it holds \"//\"" } else { flaw }
             ))
         })
     }
 
-    async fn get(&self, path: &Path, request: &Request) -> Result<Content> {
-        let object = Named(self, &request.key);
-        let fail = |cause| cannot("read", &object, &cause);
+    async fn get(&self, path: &Path, request: &Request, object: &str) -> Result<Content> {
+        let fail = |cause| cannot("read", object, &cause);
         let signed = self.sign(|extensions| {
             let (if_match, range) = (answer::condition(request), request.range.clone());
             let options = GetOptions { if_match, extensions, ..GetOptions::default() };
@@ -152,7 +156,7 @@ impl Bucket {
         let found = self.transport.get(url, headers).await.map_err(fail)?;
         let remedy =
             if found.status().is_success() { String::new() } else { self.remedy("read it") };
-        answer::content(found, request, &object, false, &remedy).await
+        answer::content(found, request, object, false, &remedy).await
     }
 
     /// Puts a listed object under its key below the prefix. One that could never be read fails the
@@ -183,21 +187,11 @@ impl Source for Bucket {
 
     fn read(&self, request: Request) -> BoxFuture<'_, Result<Content>> {
         Box::pin(async move {
-            let path = self.path_to_read(&request.key)?;
-            match answer::without_asking(&request, Named(self, &request.key))? {
+            let (path, object) = (self.path_to_read(&request.key)?, self.shown(&request.key));
+            match answer::without_asking(&request, &object)? {
                 Some(content) => Ok(content),
-                None => self.with_renewal(|| self.get(&path, &request)).await,
+                None => self.with_renewal(|| self.get(&path, &request, &object)).await,
             }
         })
-    }
-}
-
-/// An object's URL, with the endpoint if there is one.
-pub(super) struct Named<'a>(pub(super) &'a Bucket, pub(super) &'a str);
-
-impl fmt::Display for Named<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.0.address.url, self.1)?;
-        self.0.account.at.iter().try_for_each(|at| write!(f, " at {at}"))
     }
 }

@@ -88,7 +88,7 @@ impl Target<'_> {
         }
         let mut outcome = self.complete(id, whole.tags, progress).await?;
         for _ in 0..CORRECTIONS {
-            if !outcome.as_ref().is_err_and(|refusal| refusal.code() == "InvalidPart") {
+            if !outcome.as_ref().is_err_and(|refusal| refusal.code == "InvalidPart") {
                 break;
             }
             let Some(tags) = self.current_tags(id, whole.tags, progress).await? else { break };

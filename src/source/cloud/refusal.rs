@@ -14,7 +14,7 @@ const WAIT_FOR_EXPLANATION: Duration = Duration::from_secs(2);
 /// What is kept of a refusal. The rest of its body may quote keys, tokens and signatures.
 pub(super) struct Refusal {
     pub(super) status: http::StatusCode,
-    code: Option<String>,
+    pub(super) code: String,
     region: Option<String>,
 }
 
@@ -36,22 +36,30 @@ impl Refusal {
         };
         Self {
             status,
-            code: word("x-ms-error-code", "<Code>"),
+            code: word("x-ms-error-code", "<Code>").unwrap_or_default(),
             region: word("x-amz-bucket-region", "<Region>"),
         }
     }
 
-    /// Empty if the store gave none.
-    pub(super) fn code(&self) -> &str {
-        self.code.as_deref().unwrap_or_default()
+    /// The HTTP status and the store's error code, which is empty if it gave none.
+    pub(super) fn reason(&self) -> (u16, &str) {
+        (self.status.as_u16(), &self.code)
     }
 
     /// `verb` is "read", "list" or the like; `credentials` is the remedy for a lack of permission.
     pub(super) fn error(&self, verb: &str, object: impl Display, credentials: &str) -> Error {
         use ErrorKind::*;
-        let code = self.code();
-        let region;
-        let (kind, cause, remedy) = match (self.status.as_u16(), code) {
+        let (status, code) = self.reason();
+        let is_about_the_region = match code {
+            "PermanentRedirect" | "IllegalLocationConstraintException" => true,
+            "AuthorizationHeaderMalformed" | "TemporaryRedirect" | "" => self.region.is_some(),
+            _ => false,
+        };
+        let set_region = match &self.region {
+            Some(region) => &format!("set AWS_REGION={region}"),
+            None => "set AWS_REGION to the bucket's",
+        };
+        let (kind, cause, remedy) = match (status, code) {
             (412, _) => return rules::changed(object),
             (_, "ExpiredToken" | "TokenRefreshRequired" | "ExpiredAuthenticationToken") => {
                 (PermissionDenied, "the credentials have expired", "renew them")
@@ -59,12 +67,8 @@ impl Refusal {
             (_, "RequestTimeTooSkewed") => {
                 (PermissionDenied, "this machine's clock is wrong", "set it")
             }
-            (301 | 307 | 400, _) if self.is_about_the_region() => {
-                region = match &self.region {
-                    Some(region) => format!("set AWS_REGION={region}"),
-                    None => "set AWS_REGION to the bucket's".to_owned(),
-                };
-                (InvalidInput, "the bucket is in another region", region.as_str())
+            (301 | 307 | 400, _) if is_about_the_region => {
+                (InvalidInput, "the bucket is in another region", set_region)
             }
             (401 | 403, _) | (_, "InvalidToken" | "InvalidTokenId" | "InvalidAccessKeyId") => {
                 (PermissionDenied, "access was denied", credentials)
@@ -86,19 +90,9 @@ impl Refusal {
             }
             _ => (InvalidInput, "the request was refused", "check the URL and the endpoint"),
         };
-        let said = format!("HTTP {} {code}", self.status.as_u16());
+        let said = format!("HTTP {status} {code}");
         let said = said.trim_end();
         Error::new(kind, format_args!("cannot {verb} {object}: {cause} ({said}); {remedy}"))
-    }
-
-    fn is_about_the_region(&self) -> bool {
-        match self.code.as_deref() {
-            Some("PermanentRedirect" | "IllegalLocationConstraintException") => true,
-            Some("AuthorizationHeaderMalformed" | "TemporaryRedirect") | None => {
-                self.region.is_some()
-            }
-            Some(_) => false,
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use reqwest::Response;
 
 use super::{
     answer::date,
-    bucket::{Bucket, Named},
+    bucket::Bucket,
     call::Call,
     refusal::{Refusal, cannot},
 };
@@ -23,14 +23,14 @@ use crate::{
 /// An object that is being written.
 pub(super) struct Target<'a> {
     pub(super) bucket: &'a Bucket,
-    pub(super) object: Named<'a>,
+    pub(super) object: String,
     path: Path,
     pub(super) verb: &'static str,
 }
 
 impl<'a> Target<'a> {
-    fn new(bucket: &'a Bucket, key: &'a str, verb: &'static str) -> Result<Self> {
-        let object = Named(bucket, key);
+    fn new(bucket: &'a Bucket, key: &str, verb: &'static str) -> Result<Self> {
+        let object = bucket.shown(key);
         let path = bucket.path(key).map_err(|flaw| rules::bad_key(&object, flaw))?;
         Ok(Self { bucket, object, path, verb })
     }
@@ -65,7 +65,7 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn refused(&self, refusal: &Refusal) -> Error {
-        let (kind, cause) = match (refusal.status.as_u16(), refusal.code()) {
+        let (kind, cause) = match refusal.reason() {
             (_, "NoSuchUpload" | "InvalidPart" | "InvalidBlockList") => {
                 return rules::lost_upload(&self.object);
             }
@@ -108,7 +108,7 @@ impl<'a> Target<'a> {
                 Cloud::S3 | Cloud::Azure => call().header("if-none-match", "*"),
             };
             let Err(refusal) = self.ask(conditional).await? else { return Ok(true) };
-            match (refusal.status.as_u16(), refusal.code()) {
+            match refusal.reason() {
                 (304 | 412, _) | (409, "BlobAlreadyExists") => return Ok(false),
                 (501, _) | (_, "NotImplemented") => {}
                 _ => return Err(self.refused(&refusal)),
