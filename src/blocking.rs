@@ -27,10 +27,11 @@ use std::{
 
 use bytes::Bytes;
 
-pub use crate::checkpoint::blocking::{Checkpoints, Draft};
 use crate::{
-    CacheBuilder, DatasetBuilder, FetchOptions, Fetched, LoaderBuilder, Mirror, MirrorBuilder,
-    Mirrored, Result, Sample, Source, Status, Verified, Warmed, sys::block_on,
+    CacheBuilder, Checkpoint, CheckpointsBuilder, DatasetBuilder, FetchOptions, Fetched,
+    LoadOptions, LoaderBuilder, Mirror, MirrorBuilder, Mirrored, Result, Sample, SaveOptions,
+    Saved, Source, Status, Verified, Warmed,
+    sys::{block_on, spawn},
 };
 
 /// A blocking [`crate::Cache`].
@@ -48,6 +49,15 @@ pub struct Loader(crate::Loader);
 /// [`crate::Batches`] as an iterator.
 #[must_use = "an epoch serves nothing unless it is iterated"]
 pub struct Batches(crate::Batches);
+
+/// A blocking [`crate::Checkpoints`].
+#[derive(Debug, Clone)]
+pub struct Checkpoints(crate::Checkpoints);
+
+/// A blocking [`crate::Draft`].
+#[derive(Debug)]
+#[must_use = "nothing is saved until the draft is staged"]
+pub struct Draft(crate::Draft);
 
 impl CacheBuilder<Cache> {
     /// Opens the folder, as its owner or by joining the process that is.
@@ -73,7 +83,14 @@ impl LoaderBuilder<Loader> {
 impl MirrorBuilder<Dataset> {
     /// Copies. Objects that fail are counted, and are not an error.
     pub fn run(self) -> Result<Mirrored> {
-        block_on(self.refresh())
+        block_on(spawn(self.refresh()))
+    }
+}
+
+impl CheckpointsBuilder<Checkpoints> {
+    /// Opens the store, and goes on with the uploads that an earlier process left.
+    pub fn open(self) -> Result<Checkpoints> {
+        block_on(self.open_checkpoints()).map(Checkpoints)
     }
 }
 
@@ -91,6 +108,11 @@ impl Cache {
     /// See [`crate::Cache::dataset_from`].
     pub fn dataset_from(&self, source: impl Source) -> DatasetBuilder<Dataset> {
         self.0.dataset_from(source).cast()
+    }
+
+    /// See [`crate::Cache::checkpoints`].
+    pub fn checkpoints(&self, store: impl AsRef<OsStr>) -> CheckpointsBuilder<Checkpoints> {
+        CheckpointsBuilder::new(self, store.as_ref())
     }
 
     /// See [`crate::Cache::put`].
@@ -236,6 +258,79 @@ impl Loader {
     }
 }
 
+impl Checkpoints {
+    /// See [`crate::Checkpoints::save`].
+    pub fn save(&self, options: impl Into<SaveOptions>) -> Result<Draft> {
+        self.0.save_blocking(options.into()).map(Draft)
+    }
+
+    /// See [`crate::Checkpoints::wait`].
+    pub fn wait(&self) -> Result<()> {
+        block_on(self.0.wait())
+    }
+
+    /// See [`crate::Checkpoints::wait_within`].
+    pub fn wait_within(&self, timeout: Duration) -> Result<()> {
+        block_on(self.0.wait_within(timeout))
+    }
+
+    /// See [`crate::Checkpoints::discard`].
+    pub fn discard(&self, name: &str) -> Result<u64> {
+        block_on(self.0.discard(name))
+    }
+
+    /// See [`crate::Checkpoints::list`].
+    pub fn list(&self) -> Result<Vec<Checkpoint>> {
+        block_on(self.0.list())
+    }
+
+    /// See [`crate::Checkpoints::latest`].
+    pub fn latest(&self) -> Result<Option<String>> {
+        block_on(self.0.latest())
+    }
+
+    /// See [`crate::Checkpoints::latest_for`].
+    pub fn latest_for(&self, job: &str) -> Result<Option<String>> {
+        block_on(self.0.latest_for(job))
+    }
+
+    /// See [`crate::Checkpoints::committed`].
+    pub fn committed(&self, name: &str) -> Result<Option<Checkpoint>> {
+        block_on(self.0.committed(name))
+    }
+
+    /// See [`crate::Checkpoints::fetch`].
+    pub fn fetch(&self, options: impl Into<LoadOptions>) -> Result<Fetched> {
+        block_on(self.0.fetch(options))
+    }
+
+    /// See [`crate::Checkpoints::copy_to`].
+    pub fn copy_to(
+        &self,
+        options: impl Into<LoadOptions>,
+        folder: impl AsRef<Path>,
+    ) -> Result<Checkpoint> {
+        block_on(self.0.copy_to(options, folder))
+    }
+}
+
+impl Draft {
+    /// See [`crate::Draft::write`].
+    pub fn write(&self, path: &str, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.0.0.write(path, bytes.as_ref())
+    }
+
+    /// See [`crate::Draft::copy`].
+    pub fn copy(&self, sources: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
+        self.0.0.copy(sources)
+    }
+
+    /// See [`crate::Draft::stage`].
+    pub fn stage(self) -> Result<Saved> {
+        self.0.stage_blocking()
+    }
+}
+
 impl Iterator for Batches {
     type Item = Result<Vec<Sample>>;
 
@@ -262,6 +357,29 @@ impl Deref for Dataset {
 
 impl Deref for Loader {
     type Target = crate::Loader;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+#[doc(hidden)]
+impl From<crate::Checkpoints> for Checkpoints {
+    fn from(checkpoints: crate::Checkpoints) -> Self {
+        Self(checkpoints)
+    }
+}
+
+impl Deref for Checkpoints {
+    type Target = crate::Checkpoints;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Deref for Draft {
+    type Target = crate::Draft;
 
     fn deref(&self) -> &Self::Target {
         &self.0

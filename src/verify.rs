@@ -2,7 +2,14 @@
 
 use std::{ffi::OsStr, path::Path};
 
-use crate::{Cache, Result, Verified, api::locate, checkpoint, download::Contents, sys::unblock};
+use crate::{
+    Cache, Result, Verified,
+    api::locate,
+    checkpoint::{self, Area},
+    download::Contents,
+    source::local_path,
+    sys::unblock,
+};
 
 impl Cache {
     /// Checks every cached record and file of one dataset, fetched URL or store of checkpoints, or
@@ -16,9 +23,8 @@ impl Cache {
         let (tier, text) = (self.tier()?, dataset.map(OsStr::to_owned));
         let files = unblock(move || {
             let wanted = matcher(text.as_deref());
-            Ok::<_, crate::Error>(
-                Contents::verify(&tier, &wanted)? + checkpoint::verify_cached(tier, &wanted)?,
-            )
+            let fetched = Contents::verify(&tier, &wanted)?;
+            checkpoint::verify(&Area::Cache(tier), &wanted).map(|checkpoints| fetched + checkpoints)
         });
         let (files, tier) = (files.await??, self.tier()?);
         let store = match dataset {
@@ -34,7 +40,7 @@ impl Cache {
 
 /// As [`Cache::verify`], for the checkpoints in a staging folder. This blocks.
 pub fn verify_staging(folder: &Path, store: Option<&OsStr>) -> Result<Verified> {
-    checkpoint::verify_staged(folder, &matcher(store))
+    checkpoint::verify(&Area::Folder(local_path(folder)?), &matcher(store))
 }
 
 /// Picks the names of what `text` names, and of what lies below it.

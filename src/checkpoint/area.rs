@@ -12,13 +12,15 @@ use std::{
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
 use crate::{
-    Error, Result,
+    Cache, Error, Result,
     disk::{Bundle, DiskTier, Room, clear},
     download::boot,
     format::stored::{
         bundle::{CHECKPOINT, DISCARDED, SENT, is_id},
         checkpoint::{Head, digest},
     },
+    message::spelling::option,
+    source::local_path,
     sys::FolderLock,
 };
 
@@ -26,7 +28,7 @@ use crate::{
 const SPARE: u64 = 64 << 20;
 
 #[derive(Clone)]
-pub(super) enum Area {
+pub(crate) enum Area {
     Cache(Arc<DiskTier>),
     Folder(PathBuf),
     /// The user wants no disk used.
@@ -36,21 +38,40 @@ pub(super) enum Area {
 }
 
 /// The folder of one part, which stays while this is held.
-pub(super) enum StagingSlot {
+pub(crate) enum StagingSlot {
     Cache(Bundle),
     /// With a shared lock on it, where locks work.
     Folder(PathBuf, Option<FolderLock>),
 }
 
 impl Area {
+    pub fn of(cache: &Cache, staging_dir: Option<&Path>) -> Result<Self> {
+        Ok(match (staging_dir, cache.tier()) {
+            (Some(folder), _) => {
+                Self::Folder(std::path::absolute(local_path(folder)?).map_err(|error| {
+                    let folder = folder.display();
+                    Error::invalid(format_args!("\"{folder}\" cannot be a staging folder: {error}"))
+                })?)
+            }
+            (None, Ok(tier)) => Self::Cache(tier),
+            (None, Err(_)) if cache.wants_no_disk() => Self::Nowhere,
+            (None, Err(error)) => Self::Broken(Error::new(
+                error.kind(),
+                format_args!(
+                    "checkpoints cannot be staged: {error}; mend that, or give a {}",
+                    option("staging_dir")
+                ),
+            )),
+        })
+    }
+
     /// `None` if there is nowhere to stage. `name` is for `tailcut status`. Ids sort in the order
     /// of saving.
     pub fn create(&self, prefix: &str, head: &Head, name: &str) -> Result<Option<StagingSlot>> {
-        let (start, (own, rest)) =
-            (format!("{prefix}{:016x}-", head.order), head.writer.split_at(8));
+        let start = format!("{prefix}{:016x}-", head.order);
         let root = match self {
             Self::Cache(tier) => {
-                let bundle = tier.stage(&format!("{start}{own}{rest}"))?;
+                let bundle = tier.stage(&format!("{start}{}", head.writer))?;
                 let _ = bundle.set_name(name);
                 return Ok(Some(StagingSlot::Cache(bundle)));
             }
@@ -59,7 +80,7 @@ impl Area {
             Self::Folder(root) => root,
         };
         let made = make_folder(root);
-        let path = root.join(format!("{start}{own}{}", node(root)));
+        let path = root.join(format!("{start}{}{}", &head.writer[..8], node(root)));
         made.and_then(|()| make_folder(&path))
             .and_then(|()| sync_folder(root))
             // Those above it may be new too, but need not be ours to open.
@@ -75,7 +96,7 @@ impl Area {
             Self::Nowhere | Self::Broken(_) => Ok(None),
             Self::Folder(root) => match pin(root.join(id)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-                found => found.map(Some).map_err(|error| unreadable(&root.join(id), &error)),
+                found => found.map(Some).map_err(|error| unreadable_area(&root.join(id), &error)),
             },
         }
     }
@@ -96,7 +117,7 @@ impl Area {
             Self::Nowhere | Self::Broken(_) => Vec::new(),
             Self::Folder(root) => match fs::read_dir(root) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-                entries => (entries.map_err(|error| unreadable(root, &error))?.flatten())
+                entries => (entries.map_err(|error| unreadable_area(root, &error))?.flatten())
                     .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
                     .filter_map(|entry| entry.file_name().into_string().ok())
                     .collect(),
@@ -127,11 +148,9 @@ impl StagingSlot {
             Self::Cache(bundle) => return bundle.reserve(total),
             Self::Folder(path, _) => path,
         };
-        let disk = rustix::fs::statvfs(path).map_err(|error| unreadable(path, &error.into()))?;
-        let (free, all) = (
-            disk.f_bavail.saturating_mul(disk.f_frsize),
-            disk.f_blocks.saturating_mul(disk.f_frsize),
-        );
+        let disk =
+            rustix::fs::statvfs(path).map_err(|error| unreadable_area(path, &error.into()))?;
+        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
         let fits = total.saturating_sub(written).saturating_add(SPARE.min(all / 20)) <= free;
         // Some file systems do not count their blocks.
         Ok(if fits || all == 0 { Room::Granted } else { Room::Later })
@@ -222,6 +241,14 @@ fn pin(path: PathBuf) -> io::Result<StagingSlot> {
     }
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Error {
+fn unreadable_area(path: &Path, error: &io::Error) -> Error {
     Error::io(format_args!("cannot read the staging folder {}", path.display()), error)
+}
+
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::io(format_args!("cannot read {}", path.display()), error)
+}
+
+pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {
+    Error::io(format_args!("cannot write to {}", path.display()), error)
 }

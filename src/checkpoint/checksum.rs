@@ -72,15 +72,10 @@ fn start_writeback(file: &File, range: Range<u64>) {
     let (start, end) = (range.start / INLINE * INLINE, range.end / INLINE * INLINE);
     #[cfg(target_os = "linux")]
     if start < end {
-        let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+        let (descriptor, len) = (std::os::fd::AsRawFd::as_raw_fd(file), end - start);
         // SAFETY: the descriptor is open, and the call touches no memory of ours.
         unsafe {
-            libc::sync_file_range(
-                descriptor,
-                start as _,
-                (end - start) as _,
-                libc::SYNC_FILE_RANGE_WRITE,
-            )
+            libc::sync_file_range(descriptor, start as _, len as _, libc::SYNC_FILE_RANGE_WRITE)
         };
     }
     #[cfg(not(target_os = "linux"))]

@@ -1,22 +1,26 @@
 //! Takes one rank's part to the store, and commits if it was the last.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    MAX_IN_FLIGHT, StoreContext, conflict, delete,
+    StoreContext, conflict, delete,
     history::{self, History},
-    layout::{self, Attempt},
-    order, prune,
-    scan::{self, MAX_RESCANS, NameState},
-    sender,
+    layout::{self, Attempt, PART},
+    order::{self, SaveStart},
+    prune,
+    scan::{self, MAX_IN_FLIGHT, MAX_RESCANS, NameState},
     staged::StagedPart,
     upload,
 };
 use crate::{
     Error, ErrorKind, Object, Result,
-    format::stored::checkpoint::{Head, LARGEST_RECORD, Record, Summary},
+    format::stored::checkpoint::{FileSum, Head, LARGEST_RECORD, Record, Summary},
     policy::retention,
     store::Uploader,
 };
@@ -24,9 +28,26 @@ use crate::{
 /// How often a part is sent, if another job's pruning keeps taking it for abandoned.
 const TRIES: usize = 3;
 
+/// One rank's part, on its way to the store.
+pub(super) struct Delivery {
+    pub record: Record,
+    pub began: SaveStart,
+    /// `None` if there is no disk, and all its files went straight to the store.
+    pub local: Option<Arc<StagedPart>>,
+    /// This process saved it.
+    pub is_own: bool,
+}
+
+impl Delivery {
+    pub fn of(part: StagedPart, is_own: bool) -> Self {
+        let (record, began) = (part.record.clone(), part.target.began.clone());
+        Self { record, began, local: Some(Arc::new(part)), is_own }
+    }
+}
+
 /// How one try has ended.
 enum CommitOutcome {
-    /// With how its name stands now.
+    /// With the state of its name now.
     Committed(NameState),
     /// Other ranks' parts are missing.
     Waiting,
@@ -36,21 +57,21 @@ enum CommitOutcome {
 
 /// Does whatever is left to do, so that it can be run again after a kill at any point. False if
 /// the commit is left to another rank.
-pub(super) async fn deliver(context: &StoreContext, part: &StagedPart) -> Result<bool> {
+pub(super) async fn deliver(context: &StoreContext, part: &Delivery) -> Result<bool> {
     let store = &*context.store;
     conflict::check_links(store, Attempt::of(&part.record.head)).await?;
-    let head = order::in_store(context, &part.record.head, &part.target.began).await?;
+    let head = order::in_store(store, &context.tracker, &part.record.head, &part.began).await?;
     let record = Record { head, files: part.record.files.clone() };
     for _ in 0..TRIES {
         let refusal = match try_once(context, part, &record).await {
             Ok(CommitOutcome::Committed(named)) => {
                 crate::sys::meters::COMMITTED.add(1);
-                clear(context, &record.head, part.fresh, &named).await;
+                clear(context, &record.head, part.is_own, &named).await;
                 return Ok(true);
             }
             Ok(CommitOutcome::Waiting) => return Ok(false),
             Ok(CommitOutcome::Undone) => None,
-            Err(error) if sender::is_final(&error) => Some(error),
+            Err(error) if conflict::is_final(&error) => Some(error),
             Err(error) => return Err(error),
         };
         if context.has_replaced(&record.head).await? {
@@ -69,10 +90,10 @@ pub(super) async fn deliver(context: &StoreContext, part: &StagedPart) -> Result
 
 /// Deletes what an overwrite has replaced, if it is the running program that asked for it.
 pub(super) async fn clear(context: &StoreContext, head: &Head, is_own: bool, named: &NameState) {
-    let stands = named.current().is_some_and(|commit| commit.attempt == head.attempt);
-    if stands
+    let is_current = named.current().is_some_and(|commit| commit.attempt == head.attempt);
+    if is_current
         && head.overwrite
-        && (is_own || context.flush.is_some())
+        && (is_own || context.options.flush.is_some())
         && let Err(error) = prune::clear(&context.store, named).await
     {
         tracing::warn!(
@@ -84,7 +105,7 @@ pub(super) async fn clear(context: &StoreContext, head: &Head, is_own: bool, nam
 
 async fn try_once(
     context: &StoreContext,
-    part: &StagedPart,
+    part: &Delivery,
     record: &Record,
 ) -> Result<CommitOutcome> {
     let (store, head) = (&*context.store, &record.head);
@@ -92,7 +113,7 @@ async fn try_once(
     if conflict::judge(store, head, &named)? {
         return check_is_in(store, record, named).await;
     }
-    if !part.fresh {
+    if !part.is_own {
         // Its process was killed just after the commit, and its turn to be pruned has come since.
         if History::read_unless_damaged(store).await?.has_committed(head) {
             return Ok(CommitOutcome::Committed(named));
@@ -100,15 +121,14 @@ async fn try_once(
         check_is_not_void(store, head, &named).await?;
     }
     // One that came after its files were pruned would count again while they are sent.
-    store
-        .delete(
-            &named
-                .commit_keys(|id| id == Some(attempt.id) && named.commit_of(attempt.id).is_none()),
-        )
-        .await?;
-    let is_new = part.staged.as_ref().is_some_and(|staged| !staged.was_tried());
+    let is_void =
+        |id: Option<&str>| id == Some(attempt.id) && named.commit_of(attempt.id).is_none();
+    store.delete(&named.commit_keys(is_void)).await?;
+    let is_new = part.local.as_ref().is_some_and(|staged| !staged.was_tried());
     let first_try = announce(store, record, is_new).await?;
-    upload::send_files(context, part, head, first_try).await?;
+    if let Some(local) = &part.local {
+        upload::send_files(&context.store, local, head, part.is_own, first_try).await?;
+    }
     store.put(&attempt.part(head.rank), record.encode().into()).await?;
     // Each rank lists after it has written, so the last one sees all.
     let records = store.list(&attempt.records()).await?;
@@ -126,8 +146,8 @@ async fn try_once(
     }
     check_is_not_void(store, head, &named).await?;
     match whole? {
-        Gathered::Whole(whole) => commit(store, &whole, named).await,
-        Gathered::Not(tried) => Ok(tried),
+        Continue(whole) => commit(store, &whole, named).await,
+        Break(outcome) => Ok(outcome),
     }
 }
 
@@ -190,54 +210,47 @@ async fn check_is_in(store: &Uploader, record: &Record, named: NameState) -> Res
     Err(conflict::attempt_is_used(head))
 }
 
-enum Gathered {
-    Whole(Record),
-    Not(CommitOutcome),
-}
-
 /// The whole checkpoint, if every part's record is among `records` and every file is in the store.
-async fn gather(store: &Uploader, head: &Head, records: &[Object]) -> Result<Gathered> {
+async fn gather(
+    store: &Uploader,
+    head: &Head,
+    records: &[Object],
+) -> Result<ControlFlow<CommitOutcome, Record>> {
     let parts: BTreeMap<u64, Object> = (records.iter())
-        .filter_map(|record| Some((layout::part_rank_of(&record.key)?, record.clone())))
+        .filter_map(|record| Some((PART.number_in(&record.key)?, record.clone())))
         .collect();
-    let cannot =
-        |error: Error| Error::corrupt(format_args!("its parts do not make a whole: {error}"));
+    let cannot = |error: &dyn std::fmt::Display| {
+        Error::corrupt(format_args!("its parts do not make a whole: {error}"))
+    };
     if let Some(rank) = parts.keys().next_back().filter(|&&rank| rank >= head.world_size) {
-        return Err(cannot(Error::invalid(format_args!(
+        return Err(cannot(&format_args!(
             "it has a rank {rank} and a world size of {}; save it again, with one world size and a new attempt",
             head.world_size
-        ))));
+        )));
     }
     if (parts.len() as u64) < head.world_size {
-        return Ok(Gathered::Not(if parts.contains_key(&head.rank) {
-            CommitOutcome::Waiting
-        } else {
-            CommitOutcome::Undone
-        }));
+        let has_ours = parts.contains_key(&head.rank);
+        return Ok(Break(if has_ours { CommitOutcome::Waiting } else { CommitOutcome::Undone }));
     }
     if parts.values().fold(0, |sum: u64, part| sum.saturating_add(part.size)) > LARGEST_RECORD {
-        return Err(cannot(Error::invalid("they name over a million files; save fewer")));
+        return Err(cannot(&"they name over a million files; save fewer"));
     }
     let read = stream::iter(parts.into_values())
         .map(|part| async move { scan::record(store, &part.key, part.size).await });
     let parts: Vec<_> = read.buffered(MAX_IN_FLIGHT).try_collect().await?;
     let Some(parts) = parts.into_iter().collect() else {
-        return Ok(Gathered::Not(CommitOutcome::Undone));
+        return Ok(Break(CommitOutcome::Undone));
     };
-    let whole = Record::join(parts).map_err(cannot)?;
+    let whole = Record::join(parts).map_err(|error| cannot(&error))?;
     if whole.files.is_empty() {
-        return Err(cannot(Error::invalid("no rank saved a file")));
+        return Err(cannot(&"no rank saved a file"));
     }
     let stored = scan::stored_files(store, Attempt::of(head)).await?;
     match whole.files.iter().find(|file| stored.get(&file.path) != Some(&file.size)) {
-        None => Ok(Gathered::Whole(whole)),
-        Some(file) if file.rank == head.rank => Ok(Gathered::Not(CommitOutcome::Undone)),
-        Some(file) => Err(cannot(Error::new(
-            ErrorKind::NotFound,
-            format_args!(
-                "{} of rank {} is gone from the store; save it again",
-                file.path, file.rank
-            ),
+        None => Ok(Continue(whole)),
+        Some(file) if file.rank == head.rank => Ok(Break(CommitOutcome::Undone)),
+        Some(FileSum { path, rank, .. }) => Err(cannot(&format_args!(
+            "{path} of rank {rank} is gone from the store; save it again"
         ))),
     }
 }

@@ -2,13 +2,13 @@
 
 use super::{
     layout::Attempt,
-    scan::{self, NameState},
+    scan::{self, Commit, NameState},
 };
 use crate::{
     Error, ErrorKind, Result,
     format::stored::checkpoint::Head,
     message::spelling::{self, option},
-    policy::retention::Verdict,
+    policy::retention::{self, Save, Verdict},
     store::Uploader,
 };
 
@@ -18,11 +18,16 @@ fn taken(message: impl std::fmt::Display) -> Error {
 
 /// Whether the save is committed already. Otherwise it may be.
 pub(super) fn judge(store: &Uploader, head: &Head, named: &NameState) -> Result<bool> {
-    named.current().and_then(|it| it.head()).map_or(Ok(()), |theirs| check_ranks(head, theirs))?;
-    match named.judge(head) {
-        Verdict::Open => Ok(false),
+    let current = named.current();
+    current.and_then(Commit::head).map_or(Ok(()), |theirs| check_ranks(head, theirs))?;
+    // Whose a damaged commit is can only be guessed, so it holds the name and nothing more.
+    let is_damaged = current.is_some_and(|commit| commit.summary.is_err());
+    let save = Save { order: head.order, said: head.order, attempt: &head.attempt };
+    match retention::judge(save, head.overwrite, current.filter(|_| !is_damaged).map(Commit::save))
+    {
+        Verdict::Open if !is_damaged || head.overwrite => Ok(false),
         Verdict::Committed => Ok(true),
-        Verdict::Taken => Err(name_is_taken(store, &head.name, "committed")),
+        Verdict::Open | Verdict::Taken => Err(name_is_taken(store, &head.name, "committed")),
         Verdict::Overtaken => Err(taken(format_args!(
             "{} has a committed checkpoint named {} that was saved later, and an earlier save never overwrites one; save it again, or under another name",
             store.name(),
@@ -88,4 +93,9 @@ pub(super) fn name_is_taken(store: &Uploader, name: &str, state: &str) -> Error 
         store.name(),
         option("overwrite").on()
     ))
+}
+
+/// Whether another try cannot help.
+pub(super) fn is_final(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::Corrupt | ErrorKind::Changed)
 }

@@ -6,12 +6,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    MAX_IN_FLIGHT,
-    layout::{self, Attempt},
-    scan::{self, NameState},
+    layout::{Attempt, BEGUN, NumberedName, PART},
+    scan::{self, MAX_IN_FLIGHT, NameState},
 };
 use crate::{
-    ErrorKind, Object, Result,
+    Object, Result,
     format::stored::checkpoint::{self, LONGEST_LINE},
     source::is_temporary,
     store::Uploader,
@@ -25,35 +24,19 @@ pub(super) struct OpenUpload {
     pub upload: String,
 }
 
-pub(super) struct Deletion<'a> {
-    pub attempt: Attempt<'a>,
-    /// The keys of its commit records, and of its marks.
-    pub commits: Vec<String>,
-    pub marks: Vec<String>,
-}
-
 /// Each record goes after what it names, so that the next pruner can finish the work.
-pub(super) async fn remove(store: &Uploader, doomed: Deletion<'_>) -> Result<()> {
-    let Deletion { attempt, commits, marks } = doomed;
-    store.delete(&commits).await?;
+pub(super) async fn remove(store: &Uploader, attempt: Attempt<'_>) -> Result<()> {
     let records = store.list(&attempt.records()).await?;
     let notes = abort_uploads(store, attempt, None, &records).await?;
     let mut named: BTreeMap<_, _> = notes.iter().map(|(_, path)| (path.clone(), None)).collect();
-    let keys_of = |rank_of: fn(&str) -> Option<u64>| -> Vec<Object> {
-        let is_direct =
-            |key: &str| key.rsplit_once('/').is_some_and(|(up, _)| up == attempt.records());
-        records
-            .iter()
-            .filter(|it| rank_of(&it.key).is_some() && is_direct(&it.key))
-            .cloned()
-            .collect()
+    let records_of = |name: NumberedName| -> Vec<Object> {
+        let key_of = |rank| name.key(&attempt.records(), rank);
+        let is_one = |it: &&Object| name.number_in(&it.key).is_some_and(|at| it.key == key_of(at));
+        records.iter().filter(is_one).cloned().collect()
     };
-    let (parts, begun) = (keys_of(layout::part_rank_of), keys_of(layout::begun_rank_of));
+    let (parts, begun) = (records_of(PART), records_of(BEGUN));
     let read = stream::iter([&begun[..], &parts].concat()).map(|list| async move {
-        match scan::record(store, &list.key, list.size).await {
-            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(None),
-            read => read,
-        }
+        scan::unless_damaged(scan::record(store, &list.key, list.size).await)
     });
     let mut lists = read.buffered(MAX_IN_FLIGHT).boxed();
     while let Some(list) = lists.try_next().await? {
@@ -71,8 +54,7 @@ pub(super) async fn remove(store: &Uploader, doomed: Deletion<'_>) -> Result<()>
     let temporary = records.iter().map(|it| &it.key).filter(|key| is_temporary(key)).cloned();
     let rest = notes.into_iter().map(|(key, _)| key).chain(temporary);
     store.delete(&rest.chain(parts.into_iter().map(|it| it.key)).collect::<Vec<_>>()).await?;
-    store.delete(&begun.into_iter().map(|it| it.key).collect::<Vec<_>>()).await?;
-    store.delete(&marks).await
+    store.delete(&begun.into_iter().map(|it| it.key).collect::<Vec<_>>()).await
 }
 
 /// Deletes the marks that have outlived their attempts, as after a kill.

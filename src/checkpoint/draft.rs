@@ -7,12 +7,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use tokio::time::timeout;
 
 use super::{
     Checkpoints, SaveOptions, StoreContext,
-    area::make_folder,
+    area::{make_folder, unwritable},
     commit, conflict,
-    draft_state::{DraftState, Saved, unwritable},
+    draft_state::{DraftState, Saved},
     file::DraftFile,
     import,
     order::{SaveStart, micros},
@@ -38,7 +39,7 @@ const NAME_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 ///
 /// Several files may be written at once. Dropping it without [`stage`](Self::stage) leaves nothing.
 #[must_use = "nothing is saved until the draft is staged"]
-pub struct Draft(pub(super) Arc<DraftState>);
+pub struct Draft(pub(crate) Arc<DraftState>);
 
 impl Checkpoints {
     /// Begins a checkpoint. This is its place in the order of saving.
@@ -51,14 +52,18 @@ impl Checkpoints {
         let (context, options) = (self.0.context.clone(), options.into());
         on_a_thread(move || Draft::begin(&context, options)).await
     }
+
+    pub(crate) fn save_blocking(&self, options: SaveOptions) -> Result<Draft> {
+        Draft::begin(&self.0.context, options)
+    }
 }
 
 impl Draft {
-    pub(super) fn begin(context: &Arc<StoreContext>, options: SaveOptions) -> Result<Self> {
+    fn begin(context: &Arc<StoreContext>, options: SaveOptions) -> Result<Self> {
         options.check()?;
         context.queue.take_error()?;
         let (mut head, interrupt) = (options.head(context.digest()), options.interrupt);
-        if !context.uploads {
+        if !context.options.uploads {
             staged::sweep(&context.area);
         }
         let (newest, newest_here) = check_against_the_disk(context, &head, interrupt.as_ref())?;
@@ -90,13 +95,14 @@ impl Draft {
     /// Adds a file with these bytes.
     pub async fn write(&self, path: &str, bytes: impl Into<Bytes>) -> Result<()> {
         let (draft, path, bytes) = (self.0.clone(), path.to_owned(), bytes.into());
-        on_a_thread(move || write(&draft, &path, &bytes)).await
+        on_a_thread(move || draft.write(&path, &bytes)).await
     }
 
     /// Copies each file under its own name, and each folder's files under their paths within it.
     pub async fn copy(&self, sources: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
-        let (draft, sources) = (self.0.clone(), owned(sources));
-        on_a_thread(move || copy(&draft, &sources)).await
+        let draft = self.0.clone();
+        let sources: Vec<_> = sources.into_iter().map(|path| path.as_ref().to_owned()).collect();
+        on_a_thread(move || draft.copy(sources)).await
     }
 
     /// An empty local folder, for a library that writes to paths. What is in it when the draft is
@@ -118,10 +124,10 @@ impl Draft {
 
     /// Returns when every file is synced to the local disk; the upload goes on.
     pub async fn stage(self) -> Result<Saved> {
-        on_a_thread(move || self.stage_here()).await
+        on_a_thread(move || self.stage_blocking()).await
     }
 
-    pub(super) fn stage_here(self) -> Result<Saved> {
+    pub(crate) fn stage_blocking(self) -> Result<Saved> {
         self.0.check_open()?;
         import::adopt(&self.0).map_err(|error| self.0.fail(&error))?;
         self.0.stage()
@@ -140,21 +146,6 @@ impl std::fmt::Debug for Draft {
     }
 }
 
-pub(super) fn write(draft: &Arc<DraftState>, path: &str, bytes: &[u8]) -> Result<()> {
-    let mut file = DraftFile::create(draft, path, None)?;
-    file.append(bytes)?;
-    file.close()
-}
-
-/// A copy that fails half-way has left files out, or cut one short.
-pub(super) fn copy(draft: &Arc<DraftState>, sources: &[PathBuf]) -> Result<()> {
-    import::add(draft, sources).inspect_err(|error| drop(draft.fail(error)))
-}
-
-pub(super) fn owned(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<PathBuf> {
-    paths.into_iter().map(|path| path.as_ref().to_owned()).collect()
-}
-
 /// Refuses a save that clashes with a staged one. Gives the newest order that any on this disk had
 /// to come after, and the newest by this node's clock.
 fn check_against_the_disk(
@@ -163,25 +154,21 @@ fn check_against_the_disk(
     interrupt: Option<&Interrupt>,
 ) -> Result<(u64, u64)> {
     let (mut after, mut newest) = (0, 0);
-    for part in staged::parts(&context.area, &context.prefix)?.filter_map(|(_, part)| part.ok()) {
+    for part in context.local_parts()? {
         let theirs = &part.record.head;
         (after, newest) = (after.max(part.target.began.after), newest.max(theirs.order));
         if theirs.name != head.name || part.target.store != context.store.name() {
             continue;
         }
-        if part.is_sent() {
+        if part.sent {
             context.tracker.locked().remember(&head.name);
         } else if (&theirs.attempt, theirs.rank) == (&head.attempt, head.rank) {
             let refuse = async {
-                Ok(tokio::time::timeout(
-                    NAME_CHECK_TIMEOUT,
-                    commit::refuse_reuse(&context.store, head, theirs),
-                )
-                .await)
+                let refused =
+                    timeout(NAME_CHECK_TIMEOUT, commit::refuse_reuse(&context.store, head, theirs));
+                Err(refused.await.unwrap_or_else(|_| conflict::attempt_is_used(head)))
             };
-            return Err(
-                wait_for(refuse, interrupt)?.unwrap_or_else(|_| conflict::attempt_is_used(head))
-            );
+            return wait_for(refuse, interrupt);
         } else if theirs.world_size == 1 && !head.overwrite {
             // One part of several may never commit, so it does not hold the name.
             conflict::check_ranks(head, theirs)?;
@@ -192,8 +179,7 @@ fn check_against_the_disk(
 }
 
 async fn check_against_the_store(context: &StoreContext, head: &Head) -> Result<()> {
-    let found =
-        tokio::time::timeout(NAME_CHECK_TIMEOUT, scan::look_up(&context.store, &head.name)).await;
+    let found = timeout(NAME_CHECK_TIMEOUT, scan::look_up(&context.store, &head.name)).await;
     let Some(current) = found.iter().flatten().find_map(|named| named.current()) else {
         return Ok(());
     };

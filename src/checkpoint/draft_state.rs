@@ -13,15 +13,15 @@ use std::{
 
 use super::{
     StoreContext,
-    area::{StagingSlot, make_folder, sync_folder},
+    area::{StagingSlot, make_folder, sync_folder, unwritable},
     claim::Claim,
-    commit, conflict,
-    delete::{self, Deletion},
+    commit::{self, Delivery},
+    conflict, delete,
     layout::Attempt,
     order::{self, SaveStart},
     scan, sender,
     staged::{self, StagedPart, UploadTarget},
-    threads::{Interrupt, TICK, wait_for},
+    threads::{Interrupt, TICK, poll, wait_for},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -56,8 +56,8 @@ pub enum Saved {
     Uploaded,
 }
 
-pub(super) struct DraftState {
-    pub context: Arc<StoreContext>,
+pub(crate) struct DraftState {
+    pub(super) context: Arc<StoreContext>,
     pub head: Head,
     began: SaveStart,
     /// The slot's folder, unless there is no disk.
@@ -88,7 +88,7 @@ struct DraftFiles {
 }
 
 impl DraftState {
-    pub fn begin(
+    pub(super) fn begin(
         context: Arc<StoreContext>,
         head: Head,
         began: SaveStart,
@@ -96,20 +96,9 @@ impl DraftState {
     ) -> Result<Self> {
         let slot = context.area.create(&context.prefix, &head, &context.label(&head.name))?;
         let folder = slot.as_ref().map(|slot| slot.path().to_owned());
-        let slot = slot.map(|slot| match claim_new_slot(&slot) {
-            Ok(claim) => Ok((slot, claim)),
-            Err(error) => {
-                let error = unwritable(slot.path(), &error);
-                staged::discard(slot);
-                Err(error)
-            }
-        });
+        let slot = slot.map(claim_new_slot).transpose()?;
         Ok(Self {
-            space: Mutex::new(Reservation {
-                slot: slot.transpose()?,
-                used: SLOT_COST,
-                reserved: 0,
-            }),
+            space: Mutex::new(Reservation { slot, used: SLOT_COST, reserved: 0 }),
             context,
             head,
             began,
@@ -144,19 +133,17 @@ impl DraftState {
         self.check_open()?;
         checkpoint::check_path(path)?;
         let mut state = self.state.locked();
-        let refuse = |cause: &dyn std::fmt::Display| {
-            Error::invalid(format_args!(
-                "{path} cannot be added to checkpoint {}: {cause}",
-                self.head.name
-            ))
+        let name = &self.head.name;
+        let refuse = |cause: &str| {
+            Error::invalid(format_args!("{path} cannot be added to checkpoint {name}: {cause}"))
         };
         if state.paths.count() >= MAX_FILES {
-            return Err(refuse(&"a rank may save 100,000 files; pack them into fewer"));
+            return Err(refuse("a rank may save 100,000 files; pack them into fewer"));
         }
         if state.paths.count() - state.files.len() >= MAX_OPEN {
-            return Err(refuse(&"256 files are open; close some first"));
+            return Err(refuse("256 files are open; close some first"));
         }
-        state.paths.add(path).map_err(|other| refuse(&format_args!("it has {other} already")))
+        state.paths.add(path).map_err(|other| refuse(&format!("it has {other} already")))
     }
 
     pub fn closed(&self, path: &str, size: u64, sum: blake3::Hash, mode: Option<u32>) {
@@ -172,17 +159,14 @@ impl DraftState {
         }
     }
 
-    /// Dooms the draft, and returns the error to pass on, which is the first that it had.
+    /// Fails the draft, and returns the error to pass on, which is the first that it had.
     pub fn fail(&self, error: &Error) -> Error {
         let failure = &mut self.state.locked().failure;
-        failure.get_or_insert_with(|| Error::new(error.kind(), self.failed(error))).clone()
+        failure.get_or_insert_with(|| self.not_saved(error.kind(), error)).clone()
     }
 
-    fn failed(&self, cause: &dyn std::fmt::Display) -> Error {
-        Error::new(
-            ErrorKind::Io,
-            format_args!("checkpoint {} is not saved: {cause}", self.head.name),
-        )
+    fn not_saved(&self, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
+        Error::new(kind, format_args!("checkpoint {} is not saved: {cause}", self.head.name))
     }
 
     /// Makes room for `bytes` more, and `ahead` after those. False if they must go to the store.
@@ -248,7 +232,7 @@ impl DraftState {
         }
         let there = self.wait(async {
             conflict::check_links(store, Attempt::of(head)).await?;
-            let head = order::in_store(&self.context, head, &self.began).await?;
+            let head = order::in_store(store, &self.context.tracker, head, &self.began).await?;
             if conflict::judge(store, &head, &scan::look_up(store, &head.name).await?)? {
                 return Err(conflict::attempt_is_used(&head));
             }
@@ -266,16 +250,11 @@ impl DraftState {
         self.check_open()?;
         let record = self.record()?;
         let context = &self.context;
-        let target = UploadTarget {
-            url: context.location.as_str().to_owned(),
-            store: context.store.name().to_owned(),
-            began: self.began.clone(),
-        };
+        let began = self.began.clone();
         context.tracker.locked().add_own(&self.head);
         let Some(folder) = &self.folder else {
             self.ended.store(true, Ordering::Release);
-            let part = StagedPart { target, record, staged: None, fresh: true };
-            return self.wait(sender::send(context, part)).map(|()| Saved::Uploaded);
+            return self.send(Delivery { record, began, local: None, is_own: true });
         };
         let files = folder.join(FILES);
         let above = record.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
@@ -288,25 +267,33 @@ impl DraftState {
         }
         let mut space = self.space.locked();
         self.ended.store(true, Ordering::Release);
-        let (slot, claim) = space.slot.take().ok_or_else(|| self.failed(&"it was given up"))?;
+        let (slot, claim) =
+            space.slot.take().ok_or_else(|| self.not_saved(ErrorKind::Io, "it was given up"))?;
         let _ = slot.reserve(space.used, space.used);
-        let id = slot.id();
+        let (id, url) = (slot.id(), context.location.as_str().to_owned());
+        let target = UploadTarget { url, store: context.store.name().to_owned(), began };
         let part = StagedPart::stage(slot, target, record).map_err(|error| self.fail(&error))?;
         crate::sys::meters::STAGED.add(1);
-        let sent =
-            self.direct.load(Ordering::Acquire).then(|| self.wait(sender::send(context, part)));
+        let saved = match self.direct.load(Ordering::Acquire) {
+            true => self.send(Delivery::of(part, true)),
+            false => Ok(Saved::Staged),
+        };
         drop(claim);
-        if context.uploads
-            && sent.as_ref().is_none_or(|sent| sent.as_ref().is_err_and(|e| !sender::is_final(e)))
-        {
+        let is_left =
+            saved.as_ref().map_or_else(|e| !conflict::is_final(e), |it| *it == Saved::Staged);
+        if context.options.uploads && is_left {
             context.queue.add(id, Some(&self.head), true);
         }
-        sent.map_or(Ok(Saved::Staged), |sent| sent.map(|()| Saved::Uploaded))
+        saved
+    }
+
+    fn send(&self, part: Delivery) -> Result<Saved> {
+        self.wait(sender::send(&self.context, part)).map(|()| Saved::Uploaded)
     }
 
     fn record(&self) -> Result<Record> {
         let state = self.state.locked();
-        let refuse = |cause: &str| Err(Error::invalid(self.failed(&cause)));
+        let refuse = |cause: &str| Err(self.not_saved(ErrorKind::InvalidInput, cause));
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
@@ -334,13 +321,11 @@ impl DraftState {
             let (store, attempt) = (&*self.context.store, Attempt::of(&self.head));
             let clear = async {
                 if self.head.world_size == 1 {
-                    let doomed = Deletion { attempt, commits: Vec::new(), marks: Vec::new() };
-                    return delete::remove(store, doomed).await;
+                    return delete::remove(store, attempt).await;
                 }
                 let records = store.list(&attempt.records()).await?;
-                delete::abort_uploads(store, attempt, Some(self.head.rank), &records)
-                    .await
-                    .map(drop)
+                delete::abort_uploads(store, attempt, Some(self.head.rank), &records).await?;
+                Ok(())
             };
             let _ = self.wait(async {
                 tokio::time::timeout(CLEANUP_TIMEOUT, clear).await.unwrap_or(Ok(()))
@@ -349,18 +334,17 @@ impl DraftState {
     }
 }
 
-/// Claims a new slot, and only then makes its folder of files.
-fn claim_new_slot(slot: &StagingSlot) -> io::Result<Claim> {
+/// Claims a new slot, and only then makes its folder of files. It is deleted if that fails.
+fn claim_new_slot(slot: StagingSlot) -> Result<(StagingSlot, Claim)> {
     // Whoever sweeps the area holds each claim for a moment.
-    for _ in 0..6000 {
-        if let Some(claim) = Claim::take_for_long(slot)? {
-            return make_folder(&slot.path().join(FILES)).map(|()| claim);
+    let claim = poll(6000, Duration::from_millis(2), || Claim::take_for_long(&slot).transpose())
+        .unwrap_or_else(|| Err(io::Error::other("another process has locked it")));
+    match claim.and_then(|claim| make_folder(&slot.path().join(FILES)).map(|()| claim)) {
+        Ok(claim) => Ok((slot, claim)),
+        Err(error) => {
+            let error = unwritable(slot.path(), &error);
+            staged::discard(slot);
+            Err(error)
         }
-        std::thread::sleep(Duration::from_millis(2));
     }
-    Err(io::Error::other("another process has locked it"))
-}
-
-pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {
-    Error::io(format_args!("cannot write to {}", path.display()), error)
 }

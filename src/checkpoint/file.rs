@@ -11,9 +11,9 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    area::make_folder,
+    area::{make_folder, unwritable},
     checksum::BackgroundHasher,
-    draft_state::{DraftState, FILE_COST, unwritable},
+    draft_state::{DraftState, FILE_COST},
     layout::Attempt,
     upload::UploadNotes,
 };
@@ -121,12 +121,8 @@ impl DraftFile {
                 .map_err(|error| unwritable(&path, &error)),
             FileSink::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
         };
-        self.draft.closed(
-            &self.path,
-            self.len,
-            sum.map_err(|error| self.draft.fail(&error))?,
-            self.mode,
-        );
+        let sum = sum.map_err(|error| self.draft.fail(&error))?;
+        self.draft.closed(&self.path, self.len, sum, self.mode);
         Ok(())
     }
 
@@ -180,6 +176,14 @@ impl DraftFile {
             }
         }
         Ok(to)
+    }
+}
+
+impl DraftState {
+    pub(crate) fn write(self: &Arc<Self>, path: &str, bytes: &[u8]) -> Result<()> {
+        let mut file = DraftFile::create(self, path, None)?;
+        file.append(bytes)?;
+        file.close()
     }
 }
 

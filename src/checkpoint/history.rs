@@ -9,11 +9,11 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    layout,
+    layout::{self, HORIZON},
     scan::{self, MAX_RESCANS},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     format::stored::checkpoint::{self, Head, RECORDS, Summary, digest},
     source::new_mark,
     store::Uploader,
@@ -53,7 +53,7 @@ pub(super) fn abandoned(name: &str, attempt: &str) -> String {
 pub(super) async fn floor(store: &Uploader) -> Result<u64> {
     let objects = store.children(RECORDS).await?.objects;
     let floors =
-        objects.iter().filter_map(|it| layout::floor_of(&it.key).or(layout::horizon_of(&it.key)));
+        objects.iter().filter_map(|it| layout::floor_of(&it.key).or(HORIZON.number_in(&it.key)));
     Ok(floors.max().unwrap_or(0))
 }
 
@@ -70,7 +70,7 @@ impl History {
         'again: for _ in 0..MAX_RESCANS {
             let mut history = Self::default();
             for object in store.children(RECORDS).await?.objects {
-                history.horizon = history.horizon.max(layout::horizon_of(&object.key).unwrap_or(0));
+                history.horizon = history.horizon.max(HORIZON.number_in(&object.key).unwrap_or(0));
                 let Some(floor) = layout::floor_of(&object.key) else { continue };
                 let key = format!("{RECORDS}/{}", object.key);
                 let range = (object.size > LARGEST).then_some(0..LARGEST);
@@ -90,10 +90,7 @@ impl History {
 
     /// Damage stops pruning, but no save.
     pub async fn read_unless_damaged(store: &Uploader) -> Result<Self> {
-        match Self::read(store).await {
-            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(Self::default()),
-            read => read,
-        }
+        scan::unless_damaged(Self::read(store).await)
     }
 
     fn add(&mut self, entries: Vec<String>) {

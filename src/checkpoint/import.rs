@@ -9,9 +9,9 @@ use std::{
 };
 
 use super::{
-    area::make_folder,
+    area::{make_folder, unreadable, unwritable},
     checksum::BackgroundHasher,
-    draft_state::{DraftState, FILE_COST, MAX_FILES, unwritable},
+    draft_state::{DraftState, FILE_COST, MAX_FILES},
     file::{DraftFile, PIECE},
     layout,
     open_files::{FileId, OpenFiles, has_a_writer},
@@ -47,8 +47,15 @@ struct SourceWalk {
     found: Vec<SourceFile>,
 }
 
-/// Copies each file under its own name, and each folder's files under their paths within it.
-pub(super) fn add(draft: &Arc<DraftState>, sources: &[PathBuf]) -> Result<()> {
+impl DraftState {
+    /// Copies each file under its own name, and each folder's files under their paths within it.
+    pub fn copy(self: &Arc<Self>, sources: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
+        // A copy that fails half-way has left files out, or cut one short.
+        copy_all(self, sources).inspect_err(|error| drop(self.fail(error)))
+    }
+}
+
+fn copy_all(draft: &Arc<DraftState>, sources: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
     let mut walk = SourceWalk::new(draft);
     for source in sources {
         let source = local_path(source)?;
@@ -122,12 +129,8 @@ fn move_in(draft: &DraftState, found: &SourceFile, path: &Path) -> Result<()> {
         file.sync_all()?;
         hasher.finish(&file, found.size)
     };
-    draft.closed(
-        &found.path,
-        found.size,
-        moved().map_err(|error| unwritable(path, &error))?,
-        Some(found.mode),
-    );
+    let sum = moved().map_err(|error| unwritable(path, &error))?;
+    draft.closed(&found.path, found.size, sum, Some(found.mode));
     Ok(())
 }
 
@@ -175,51 +178,41 @@ impl SourceWalk {
     /// `top` is the source that the caller named.
     fn visit(&mut self, source: &Path, path: String, top: &Path) -> Result<()> {
         let failed = |error| unreadable(source, &error);
+        let refuse = |kind, cause: &str| {
+            Err(Error::new(kind, format_args!("cannot save {}: {cause}", source.display())))
+        };
         if source.is_symlink() && !source.exists() {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format_args!(
-                    "cannot save {}: it is a link that leads nowhere; remove it",
-                    source.display()
-                ),
-            ));
+            return refuse(ErrorKind::NotFound, "it is a link that leads nowhere; remove it");
         }
         let (kind, real) =
             (source.metadata().map_err(failed)?, source.canonicalize().map_err(failed)?);
         if !path.is_empty() {
             checkpoint::check_path(&path)?;
         }
-        let refuse = |cause: &dyn std::fmt::Display| {
-            Err(Error::invalid(format_args!("cannot save {}: {cause}", source.display())))
-        };
+        let id = (kind.dev(), kind.ino());
+        let refuse = |cause: &str| refuse(ErrorKind::InvalidInput, cause);
         if kind.is_file() {
             if self.found.len() == MAX_FILES {
-                return refuse(&"a rank may save 100,000 files; pack them into fewer");
+                return refuse("a rank may save 100,000 files; pack them into fewer");
             }
             let mode = widest_mode(top, source).map_err(failed)?;
-            self.found.push(SourceFile {
-                path,
-                source: source.to_owned(),
-                real,
-                id: (kind.dev(), kind.ino()),
-                size: kind.len(),
-                mode,
-            });
+            let (source, size) = (source.to_owned(), kind.len());
+            self.found.push(SourceFile { path, source, real, id, size, mode });
             return Ok(());
         }
         if !kind.is_dir() {
-            return refuse(&"it is neither a file nor a folder; leave it out");
+            return refuse("it is neither a file nor a folder; leave it out");
         }
-        if self.above.contains(&(kind.dev(), kind.ino())) {
+        if self.above.contains(&id) {
             return Ok(());
         }
         if let Some((own, what)) = self.own.iter().find(|(own, _)| own.starts_with(&real)) {
-            return refuse(&format_args!(
+            return refuse(&format!(
                 "{what}, {}, lies inside it, so each checkpoint would hold all before it; move that out, or name the files to save",
                 own.display()
             ));
         }
-        self.above.push((kind.dev(), kind.ino()));
+        self.above.push(id);
         for entry in fs::read_dir(source).map_err(failed)? {
             let inner = entry.map_err(failed)?.path();
             let separator = if path.is_empty() { "" } else { "/" };
@@ -234,8 +227,4 @@ fn name_of(source: &Path) -> Result<String> {
     source.file_name().and_then(|name| name.to_str()).map(str::to_owned).ok_or_else(|| {
         Error::invalid(format_args!("\"{}\" has no name in UTF-8; rename it", source.display()))
     })
-}
-
-fn unreadable(path: &Path, error: &std::io::Error) -> Error {
-    Error::io(format_args!("cannot read {}", path.display()), error)
 }

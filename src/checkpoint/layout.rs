@@ -2,14 +2,28 @@
 
 use crate::format::stored::checkpoint::{Head, RECORDS, digest};
 
-const COMMIT: (&str, &str) = ("commit-", ".jsonl");
-const BEGUN: (&str, &str) = ("begun-", ".jsonl");
-const PART: (&str, &str) = ("part-", ".jsonl");
+pub(super) const COMMIT: NumberedName = NumberedName("commit-", ".jsonl");
+pub(super) const BEGUN: NumberedName = NumberedName("begun-", ".jsonl");
+pub(super) const PART: NumberedName = NumberedName("part-", ".jsonl");
 const HISTORY: (&str, &str) = ("pruned-", ".json");
 /// Version 1 has these in place of a history: all that was saved before the highest was pruned.
-const HORIZON: (&str, &str) = ("pruned-before-", "");
+pub(super) const HORIZON: NumberedName = NumberedName("pruned-before-", "");
 const PRUNED: &str = ".pruned";
 const VOID: &str = "void";
+
+/// What comes before and after the generation, rank or order in an object's name.
+pub(super) struct NumberedName(&'static str, &'static str);
+
+impl NumberedName {
+    pub fn key(&self, folder: &str, number: u64) -> String {
+        format!("{folder}/{}{number}{}", self.0, self.1)
+    }
+
+    pub fn number_in(&self, key: &str) -> Option<u64> {
+        let digits = key.rsplit('/').next()?.strip_prefix(self.0)?.strip_suffix(self.1)?;
+        digits.parse().ok().filter(|number: &u64| number.to_string() == digits)
+    }
+}
 
 /// One save of one name, by all its ranks.
 #[derive(Clone, Copy)]
@@ -38,12 +52,12 @@ impl<'a> Attempt<'a> {
     /// Written before any file, so that a pruner can tell how old an abandoned attempt is, and which
     /// files are its own.
     pub fn begun(self, rank: u64) -> String {
-        numbered(&self.records(), BEGUN, rank)
+        BEGUN.key(&self.records(), rank)
     }
 
     /// Written when all of a rank's files are in the store.
     pub fn part(self, rank: u64) -> String {
-        numbered(&self.records(), PART, rank)
+        PART.key(&self.records(), rank)
     }
 
     /// Where a multipart upload is noted while it is open, since not every store can list them. So
@@ -81,7 +95,7 @@ pub(super) fn records(name: &str) -> String {
 }
 
 pub(super) fn commit(name: &str, generation: u64) -> String {
-    numbered(&records(name), COMMIT, generation)
+    COMMIT.key(&records(name), generation)
 }
 
 /// One object of the history. No commit that it tells of has a generation as high as `floor`.
@@ -104,29 +118,4 @@ pub(super) fn is_mark(name: &str) -> bool {
 /// Where the ranks of one job agree on the latest checkpoint.
 pub(super) fn answer(attempt: &str) -> String {
     format!("{RECORDS}/latest/{attempt}.json")
-}
-
-pub(super) fn generation_of(key: &str) -> Option<u64> {
-    number(key, COMMIT)
-}
-
-pub(super) fn horizon_of(key: &str) -> Option<u64> {
-    number(key, HORIZON)
-}
-
-pub(super) fn begun_rank_of(key: &str) -> Option<u64> {
-    number(key, BEGUN)
-}
-
-pub(super) fn part_rank_of(key: &str) -> Option<u64> {
-    number(key, PART)
-}
-
-fn numbered(folder: &str, (start, end): (&str, &str), number: u64) -> String {
-    format!("{folder}/{start}{number}{end}")
-}
-
-fn number(key: &str, (start, end): (&str, &str)) -> Option<u64> {
-    let digits = key.rsplit('/').next()?.strip_prefix(start)?.strip_suffix(end)?;
-    digits.parse().ok().filter(|number: &u64| number.to_string() == digits)
 }

@@ -166,7 +166,7 @@ impl Checkpoints {
             let outcome = |(name, attempt): &(String, String)| {
                 let named = scan.names.get(name);
                 if named.is_some_and(|named| named.commit_of(attempt).is_some())
-                    || tracker.has_replaced(&scan, name, attempt, context.keep)
+                    || tracker.has_replaced(&scan, name, attempt, context.options.keep)
                 {
                     SaveOutcome::Over
                 } else if history.has_abandoned(name, attempt)
@@ -199,7 +199,7 @@ pub(super) async fn staged(context: &Arc<StoreContext>) -> Result<Vec<Checkpoint
         let mut all = Vec::<Checkpoint>::new();
         for (_, part) in staged::parts(&context.area, &context.prefix)? {
             let part = part.inspect_err(|error| tracing::warn!("{error}"));
-            let Some(StagedPart { record, target, .. }) = part.ok().filter(|part| !part.is_sent())
+            let Some(StagedPart { record, target, .. }) = part.ok().filter(|part| !part.sent)
             else {
                 continue;
             };

@@ -7,18 +7,18 @@ use std::{
 };
 
 use super::{
-    Checkpoints, StoreContext,
+    Checkpoint, Checkpoints, StoreContext,
     layout::Attempt,
     restore::RestoreTarget,
     scan::{self, Commit},
-    staged::{self, Staged},
+    staged::StagedPart,
 };
 use crate::{
     Error, ErrorKind, FetchOptions, Fetched, Result,
-    download::WantedFile,
+    download::{Scratch, WantedFile},
     format::stored::{
         bundle::FILES,
-        checkpoint::{self, FileSum, LATEST},
+        checkpoint::{self, FileSum, Head, LATEST},
     },
     source::local_path,
     sys::{spawn, unblock},
@@ -130,7 +130,7 @@ impl Checkpoints {
         &self,
         options: impl Into<LoadOptions>,
         folder: impl AsRef<Path>,
-    ) -> Result<super::Checkpoint> {
+    ) -> Result<Checkpoint> {
         let (context, options, folder) =
             (self.0.context.clone(), options.into(), local_path(folder)?);
         spawn(async move { Ok(load(&context, &options, Some(&folder)).await?.0) }).await
@@ -141,7 +141,7 @@ async fn load(
     context: &Arc<StoreContext>,
     options: &LoadOptions,
     folder: Option<&Path>,
-) -> Result<(super::Checkpoint, Option<Fetched>)> {
+) -> Result<(Checkpoint, Option<Fetched>)> {
     for _ in 0..TRIES {
         let (name, commit) = find(context, options).await?;
         let record = match scan::record(&context.store, &commit.key, commit.size).await {
@@ -162,7 +162,7 @@ async fn load(
             None => None,
         };
         let error = match download(context, attempt, files, options, destination).await {
-            Ok(fetched) => return Ok((super::Checkpoint::committed(&name, &commit), fetched)),
+            Ok(fetched) => return Ok((Checkpoint::committed(&name, &commit), fetched)),
             Err(error) => error,
         };
         if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Changed) {
@@ -187,11 +187,10 @@ async fn find(context: &Arc<StoreContext>, options: &LoadOptions) -> Result<(Str
         let named = scan::look_up(&context.store, name).await?;
         let Some(commit) = named.current() else {
             let staged = super::listing::staged(context).await?.iter().any(|it| it.name == *name);
-            let hint = match staged {
-                true => {
-                    "it is only staged; wait for its upload, or run \"tailcut checkpoint flush\""
-                }
-                false => "\"tailcut checkpoint list\" shows those that it has",
+            let hint = if staged {
+                "it is only staged; wait for its upload, or run \"tailcut checkpoint flush\""
+            } else {
+                "\"tailcut checkpoint list\" shows those that it has"
             };
             return Err(absent(format_args!("{store} has no committed checkpoint {name}; {hint}")));
         };
@@ -222,7 +221,7 @@ async fn download(
         // Another node could delete its own copy while it is in use here.
         let serves = matches!(&copies[..], [copy] if may_serve
             && copy.files.len() == files.len()
-            && (copy.is_all || is_part)
+            && (is_part || copy.staged.record.files.len() == files.len())
             && copy.staged.slot.is_of_this_node()
             && files.iter().all(|file| copy.staged.is_sound(file)));
         (copies, files, serves)
@@ -248,15 +247,13 @@ async fn download(
     };
     let (wanted, location) = (files.into_iter().map(wanted).collect(), &context.location);
     let label = context.label(attempt.name);
-    let how = FetchOptions { mirrors: context.mirrors.clone(), ..FetchOptions::default() };
+    let how = FetchOptions { mirrors: context.options.mirrors.clone(), ..FetchOptions::default() };
     let how = how.preload(options.preload);
     match destination {
         Some(destination) => {
-            context
-                .cache
-                .download_into(location, &label, wanted, &destination.scratch, how)
-                .await?;
-            unblock(move || destination.install()).await?.map(|()| None)
+            let scratch = Scratch::within(&destination.scratch_in).await?;
+            context.cache.download_into(location, &label, wanted, &scratch, how).await?;
+            unblock(move || destination.install(&scratch)).await?.map(|()| None)
         }
         None => context.cache.download_files(location, &label, wanted, None, how).await.map(Some),
     }
@@ -264,26 +261,22 @@ async fn download(
 
 /// What a part that was saved on this node still has of the files wanted.
 struct LocalCopy {
-    staged: Arc<Staged>,
+    staged: Arc<StagedPart>,
     files: BTreeMap<String, PathBuf>,
-    /// The part has no other files.
-    is_all: bool,
 }
 
 fn copies(context: &StoreContext, name: &str, attempt: &str, wanted: &[FileSum]) -> Vec<LocalCopy> {
     let wanted: BTreeMap<_, _> = wanted.iter().map(|file| (&file.path, file)).collect();
-    let parts = staged::parts(&context.area, &context.prefix).into_iter().flatten();
-    let copy = |part: staged::StagedPart| {
-        let head = &part.record.head;
-        let staged = part.staged.filter(|_| head.name == name && head.attempt == attempt)?;
+    let copy = |part: StagedPart| {
         let files: BTreeMap<_, _> = (part.record.files.iter())
-            .filter(|&file| wanted.get(&file.path) == Some(&file) && staged.is_untouched(file))
-            .map(|file| (file.path.clone(), staged.file(&file.path)))
+            .filter(|&file| wanted.get(&file.path) == Some(&file) && part.is_untouched(file))
+            .map(|file| (file.path.clone(), part.file(&file.path)))
             .collect();
-        let is_all = files.len() == part.record.files.len();
-        (!files.is_empty()).then_some(LocalCopy { staged, files, is_all })
+        (!files.is_empty()).then_some(LocalCopy { staged: Arc::new(part), files })
     };
-    parts.filter_map(|(_, part)| copy(part.ok()?)).collect()
+    let is_wanted = |head: &Head| head.name == name && head.attempt == attempt;
+    let parts = context.local_parts().into_iter().flatten();
+    parts.filter(|part| is_wanted(&part.record.head)).filter_map(copy).collect()
 }
 
 async fn damaged(context: &StoreContext, name: &str, commit: &Commit, cause: &Error) -> Error {

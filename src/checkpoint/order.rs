@@ -1,15 +1,19 @@
 //! Gives a save its place in the order of saving, by the store's clock.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Mutex,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{StoreContext, layout::Attempt};
+use super::{layout::Attempt, tracker::SaveTracker};
 use crate::{
     Result,
     download::boot,
     format::stored::checkpoint::{Head, LAST_ORDER},
     policy::clock::{self, Offset},
+    store::Uploader,
     sys::Lock,
 };
 
@@ -40,13 +44,14 @@ impl SaveStart {
 
 /// `head`, whose order is by the node's clock, as it goes to the store.
 pub(super) async fn in_store(
-    context: &StoreContext,
+    store: &Uploader,
+    tracker: &Mutex<SaveTracker>,
     head: &Head,
     began: &SaveStart,
 ) -> Result<Head> {
-    let last = context.tracker.locked().offset;
-    let measured = offset(context, Attempt::of(head), last).await?;
-    let mut tracker = context.tracker.locked();
+    let last = tracker.locked().offset;
+    let measured = offset(store, Attempt::of(head), last).await?;
+    let mut tracker = tracker.locked();
     // Of two uploads that measure at once the first counts, so that their saves keep their order.
     if tracker.offset == last {
         tracker.offset = measured;
@@ -58,11 +63,11 @@ pub(super) async fn in_store(
 }
 
 /// How far the store's clock is ahead. It is 0 for a store that does not tell the time.
-async fn offset(context: &StoreContext, attempt: Attempt<'_>, last: i64) -> Result<i64> {
+async fn offset(store: &Uploader, attempt: Attempt<'_>, last: i64) -> Result<i64> {
     let key = format!("{}/clock", attempt.records());
     let mut range: Option<Offset> = None;
     for _ in 0..MAX_READINGS {
-        let Some((before, time, after)) = context.store.time(&key).await? else { break };
+        let Some((before, time, after)) = store.time(&key).await? else { break };
         let read = Offset::read(micros(before), time.micros, time.tick, micros(after));
         let known = *range.insert(range.map_or(read, |known| known.and(read)));
         if let Some(offset) = known.settled(last) {

@@ -5,10 +5,9 @@
 use std::collections::BTreeSet;
 
 use super::{
-    StoreContext,
-    delete::{self, Deletion},
+    StoreContext, delete,
     history::{self, History},
-    layout::{self, Attempt},
+    layout::{Attempt, BEGUN, PART},
     listing,
     scan::{self, NameState},
 };
@@ -32,13 +31,13 @@ struct StoredAttempt<'a> {
 /// Applies `keep` to each series of names that this program has saved in.
 pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> {
     let (store, patterns) = (&*context.store, context.tracker.locked().own_patterns());
-    let Some(keep) = context.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
+    let Some(keep) = context.options.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
     // The disk first: what leaves it meanwhile is committed, and its sender prunes.
     let staged = listing::staged(context).await?.into_iter().map(|it| (it.name, it.attempt));
     let staged: BTreeSet<_> = staged.collect();
     let scan = scan::scan(store, |name| patterns.contains(&retention::pattern(name))).await?;
     let (history, links) = (History::read(store).await?, store.link_targets().await?);
-    let (mut found, mut holds, here) = (Vec::new(), Vec::new(), context.digest());
+    let (mut found, mut stored, here) = (Vec::new(), Vec::new(), context.digest());
     for named in scan.names.values() {
         if named.current().is_some_and(|commit| commit.summary.is_err()) {
             continue;
@@ -53,42 +52,33 @@ pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> 
             let Head { name: saved_as, store: saved_in, .. } = &it.summary.head;
             let is_a_copy = saved_as != name || saved_in.as_ref().is_some_and(|it| *it != here);
             let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
-            holds.push(if is_a_copy || is_put_back || scan::is_linked(store, it.attempt).await? {
-                Some(Hold::Users)
-            } else {
-                let is_linked_to =
-                    it.is_led_to(&links) || (it.stands() && links.iter().any(|to| to == name));
-                let is_staged = staged.contains(&(name.to_owned(), id.to_owned()));
-                (is_linked_to || is_staged || is_under_way).then_some(Hold::Needed)
+            let is_needed = is_under_way
+                || it.is_link_target(&links)
+                || (it.is_current() && links.iter().any(|to| to == name))
+                || staged.contains(&(name.to_owned(), id.to_owned()));
+            let is_users = is_a_copy || is_put_back || scan::is_linked(store, it.attempt).await?;
+            stored.push(Stored {
+                save: it.save(),
+                series: Series::of(name, it.summary.head.lone_rank),
+                stands: it.is_current(),
+                is_own: context.tracker.locked().own(name, id).is_some(),
+                hold: if is_users { Some(Hold::Users) } else { is_needed.then_some(Hold::Needed) },
             });
             found.push(it);
         }
     }
-    let stored = found.iter().zip(holds).map(|(it, hold)| Stored {
-        save: it.save(),
-        series: Series::of(it.attempt.name, it.summary.head.lone_rank),
-        stands: it.stands(),
-        is_own: context.tracker.locked().own(it.attempt.name, it.attempt.id).is_some(),
-        hold,
-    });
-    let mut doomed = retention::prunable(&stored.collect::<Vec<_>>(), keep);
+    let mut to_prune = retention::prunable(&stored, keep);
     // Oldest first, so that a save which was overwritten never stands again.
-    doomed.sort_by_key(|&at| found[at].save());
-    let doomed: Vec<_> = doomed.into_iter().map(|at| &found[at]).collect();
-    let mut deletions = Vec::new();
-    for it in &doomed {
-        let mark = match it.is_committed {
-            true => it.attempt.pruned(&it.summary.head.writer),
-            false => it.attempt.void(),
-        };
-        store.put(&mark, "".into()).await?;
-        deletions.push(it.doomed(Some(mark)));
+    to_prune.sort_by_key(|&at| found[at].save());
+    let to_prune: Vec<_> = to_prune.into_iter().map(|at| &found[at]).collect();
+    for it in &to_prune {
+        store.put(&it.mark(), "".into()).await?;
     }
-    let generations = doomed.iter().filter_map(|it| it.named.generations.last());
+    let generations = to_prune.iter().filter_map(|it| it.named.generations.last());
     let generation = generations.copied().max().unwrap_or(0);
-    history.write(store, doomed.iter().filter_map(|it| it.entry()).collect(), generation).await?;
-    for deletion in deletions {
-        delete::remove(store, deletion).await?;
+    history.write(store, to_prune.iter().filter_map(|it| it.entry()).collect(), generation).await?;
+    for it in to_prune {
+        it.delete(store, Some(it.mark())).await?;
     }
     Ok(())
 }
@@ -101,7 +91,7 @@ pub(super) async fn clear(store: &Uploader, named: &NameState) -> Result<()> {
     let (links, mut older) = (store.link_targets().await?, Vec::new());
     for it in attempts(store, named).await? {
         if it.save() < current.save()
-            && !it.is_led_to(&links)
+            && !it.is_link_target(&links)
             && !scan::is_linked(store, it.attempt).await?
         {
             older.push(it);
@@ -118,7 +108,7 @@ pub(super) async fn clear(store: &Uploader, named: &NameState) -> Result<()> {
     // and still there passes for one that was put back.
     history::add(store, entries(false)).await?;
     for it in &older {
-        delete::remove(store, it.doomed(None)).await?;
+        it.delete(store, None).await?;
     }
     history::add(store, entries(true)).await?;
     let is_bare = |id: &str| id != current.attempt && !named.attempts.iter().any(|it| it == id);
@@ -132,20 +122,12 @@ async fn attempts<'a>(store: &Uploader, named: &'a NameState) -> Result<Vec<Stor
         let commit = named.commit_of(id).and_then(|it| Some((it.order, it.summary.clone().ok()?)));
         let is_committed = commit.is_some();
         let first_line = match commit {
-            None => {
-                // A pruner that was killed may have left only parts.
-                let rank_of = |key: &str| layout::begun_rank_of(key).or(layout::part_rank_of(key));
-                scan::any_summary(store, &store.list(&attempt.records()).await?, rank_of).await?
-            }
+            // A pruner that was killed may have left only parts.
+            None => scan::any_summary(store, attempt, &[BEGUN, PART]).await?,
             commit => commit,
         };
-        found.extend(first_line.map(|(order, summary)| StoredAttempt {
-            named,
-            attempt,
-            order,
-            summary,
-            is_committed,
-        }));
+        let Some((order, summary)) = first_line else { continue };
+        found.push(StoredAttempt { named, attempt, order, summary, is_committed });
     }
     Ok(found)
 }
@@ -155,7 +137,7 @@ impl<'a> StoredAttempt<'a> {
         Save { order: self.order, said: self.summary.head.order, attempt: self.attempt.id }
     }
 
-    fn stands(&self) -> bool {
+    fn is_current(&self) -> bool {
         self.named.current().is_some_and(|commit| commit.attempt == self.attempt.id)
     }
 
@@ -167,7 +149,7 @@ impl<'a> StoredAttempt<'a> {
     }
 
     /// Whether one of the `links` in the store leads to its files.
-    fn is_led_to(&self, links: &[String]) -> bool {
+    fn is_link_target(&self, links: &[String]) -> bool {
         links.iter().any(|to| *to == self.attempt.files() || to.starts_with(&self.attempt.file("")))
     }
 
@@ -180,11 +162,24 @@ impl<'a> StoredAttempt<'a> {
         (head.world_size > 1).then(|| history::abandoned(&head.name, &head.attempt))
     }
 
-    fn doomed(&self, mark: Option<String>) -> Deletion<'a> {
+    /// Says in the store that it is being deleted.
+    fn mark(&self) -> String {
+        match self.is_committed {
+            true => self.attempt.pruned(&self.summary.head.writer),
+            false => self.attempt.void(),
+        }
+    }
+
+    /// Its commit records go first and its marks last, with `mark` if that was added since the scan.
+    async fn delete(&self, store: &Uploader, mark: Option<String>) -> Result<()> {
         let (attempt, start) = (self.attempt, self.attempt.marks());
         // An older record that cannot be read would pass for the name's damaged commit.
-        let commits = self.named.commit_keys(|id| id.map_or(self.stands(), |id| id == attempt.id));
+        let commits =
+            self.named.commit_keys(|id| id.map_or(self.is_current(), |id| id == attempt.id));
         let marks = self.named.marks.iter().filter(|key| key.starts_with(&start)).cloned();
-        Deletion { attempt, commits, marks: marks.chain(mark).collect() }
+        let marks: Vec<_> = marks.chain(mark).collect();
+        store.delete(&commits).await?;
+        delete::remove(store, attempt).await?;
+        store.delete(&marks).await
     }
 }

@@ -15,6 +15,7 @@ const POLL: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_secs(10);
 
 /// It holds only names, one for each slot on the disk, so staging space bounds it.
+#[derive(Default)]
 pub(super) struct Queue(watch::Sender<QueueState>);
 
 #[derive(Default)]
@@ -50,29 +51,29 @@ pub(super) enum SendOutcome {
 impl QueueState {
     /// Oldest first, without those that wait for an earlier save of their name. Had a later one
     /// committed first, the earlier would be refused.
-    fn first_in_line(&mut self) -> impl Iterator<Item = (&String, &mut QueuedPart)> {
+    fn first_in_line(&self) -> impl Iterator<Item = (&String, &QueuedPart)> {
         let mut lines = BTreeSet::new();
         self.waiting
-            .iter_mut()
-            .filter(move |(_, entry)| entry.line.clone().is_none_or(|line| lines.insert(line)))
+            .iter()
+            .filter(move |(_, it)| it.line.as_ref().is_none_or(|at| lines.insert(at)))
     }
 
-    /// A part that waits for one that has failed has no hope either.
+    /// A part that waits for one that has failed cannot get through either.
     fn can_progress(&self) -> bool {
-        let mut lines = BTreeSet::new();
-        let mut firsts = self
-            .waiting
-            .values()
-            .filter(|entry| entry.line.as_ref().is_none_or(|line| lines.insert(line)));
-        firsts.any(|entry| entry.error.is_none())
+        self.first_in_line().any(|(_, entry)| entry.error.is_none())
+    }
+
+    /// Starts a try at the oldest part whose time has come.
+    fn take_due(&mut self) -> Option<(String, Option<Head>)> {
+        let is_due = |entry: &QueuedPart| entry.next_try.is_some_and(|at| at <= Instant::now());
+        let id = self.first_in_line().find(|(_, entry)| is_due(entry))?.0.clone();
+        let entry = self.waiting.get_mut(&id)?;
+        entry.next_try = None;
+        Some((id, entry.saved.clone()))
     }
 }
 
 impl Queue {
-    pub fn new() -> Self {
-        Self(watch::Sender::default())
-    }
-
     pub fn add(&self, id: String, head: Option<&Head>, is_own: bool) {
         let (line, saved) =
             (head.map(|it| (it.name.clone(), it.rank)), head.filter(|_| is_own).cloned());
@@ -89,15 +90,9 @@ impl Queue {
         let mut changes = self.0.subscribe();
         loop {
             changes.mark_unchanged();
-            let (now, mut taken, mut soonest) = (Instant::now(), None, None);
+            let (mut taken, mut soonest) = (None, None);
             self.0.send_if_modified(|state| {
-                let due = state
-                    .first_in_line()
-                    .find(|(_, entry)| entry.next_try.is_some_and(|at| at <= now));
-                taken = due.map(|(id, entry)| {
-                    entry.next_try = None;
-                    (id.clone(), entry.saved.clone())
-                });
+                taken = state.take_due();
                 soonest = state.first_in_line().flat_map(|(_, entry)| entry.next_try).min();
                 false
             });
@@ -177,7 +172,7 @@ mod tests {
 
     #[test]
     fn an_outage_fails_one_save_however_long_it_lasts() {
-        let queue = Queue::new();
+        let queue = Queue::default();
         let fail =
             |id| queue.end(id, SendOutcome::Failed(Error::new(ErrorKind::Unavailable, "down")));
         ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, false));

@@ -5,12 +5,15 @@
 //! attribute of that file. Where there are none, the store's records tell a file by its sum.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, BTreeSet, VecDeque},
     fs::{self, Metadata, Permissions},
-    io,
+    io::{
+        self,
+        ErrorKind::{PermissionDenied, Unsupported},
+    },
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -18,7 +21,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    MAX_IN_FLIGHT, StoreContext, checksum, draft_state::unwritable, layout::Attempt, scan,
+    StoreContext,
+    area::unwritable,
+    checksum,
+    layout::Attempt,
+    scan::{self, MAX_IN_FLIGHT},
+    threads::poll,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -55,13 +63,9 @@ struct ExistingFile {
 }
 
 pub(super) struct RestoreTarget {
-    /// Where the files are downloaded to, on the same disk.
-    pub scratch: Arc<Scratch>,
-    restore: RestorePlan,
-}
-
-struct RestorePlan {
     folder: PathBuf,
+    /// Where to download the files to, on the same disk.
+    pub scratch_in: PathBuf,
     name: String,
     /// As in a [`FileMark`].
     store: String,
@@ -79,7 +83,7 @@ struct RestorePlan {
 impl RestoreTarget {
     /// Refuses the folder now, if it would be refused after the download.
     pub async fn prepare(
-        context: &Arc<StoreContext>,
+        context: &StoreContext,
         folder: &Path,
         attempt: Attempt<'_>,
         record: Record,
@@ -90,7 +94,8 @@ impl RestoreTarget {
             let stored = context.store.mode(&attempt.file(&file.path)).await?;
             Ok::<_, Error>((file.path, file.mode.unwrap_or(0o666) & stored.unwrap_or(0o666)))
         };
-        let restore = RestorePlan {
+        let restore = Self {
+            scratch_in: PathBuf::new(),
             folder: std::path::absolute(folder).map_err(|error| {
                 Error::invalid(format_args!("\"{}\" cannot be a folder: {error}", folder.display()))
             })?,
@@ -118,48 +123,42 @@ impl RestoreTarget {
         restore.others =
             files_of_others(context, attempt, doubtful.map(|(path, _)| path.as_str()).collect())
                 .await?;
-        let plan = move || restore.plan(&present).map(|_| (restore.folder.exists(), restore));
-        let (exists, restore) = unblock(plan).await??;
-        let beside = restore.folder.parent().filter(|_| !exists);
-        Ok(Self { scratch: Scratch::within(beside.unwrap_or(&restore.folder)).await?, restore })
+        unblock(move || {
+            restore.plan(&present)?;
+            let beside = restore.folder.parent().filter(|_| !restore.folder.exists());
+            restore.scratch_in = beside.unwrap_or(&restore.folder).to_owned();
+            Ok(restore)
+        })
+        .await?
     }
 
     /// A new folder appears whole. In one that exists, all of the old goes before any of the new
     /// comes. Small files, such as an index, go first and come last, so that a kill leaves nothing
     /// that loads. This blocks.
-    pub fn install(self) -> Result<()> {
-        let Self { scratch, mut restore } = self;
+    pub fn install(mut self, scratch: &Scratch) -> Result<()> {
         let from = scratch.files();
-        for (path, &mode) in &restore.wanted {
-            restore
-                .finish(&from.join(path), path, mode)
-                .map_err(|error| unwritable(&restore.folder.join(path), &error))?;
+        for (path, &mode) in &self.wanted {
+            self.finish(&from.join(path), path, mode)
+                .map_err(|error| unwritable(&self.folder.join(path), &error))?;
         }
-        let folder = restore.folder.clone();
+        let folder = self.folder.clone();
         if folder.symlink_metadata().is_err() && fs::rename(&from, &folder).is_ok() {
             return Ok(());
         }
         fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
-        let _turn = (0..LOCK_WAIT.0).find_map(|_| {
-            FolderLock::exclusive(&folder).transpose().or_else(|| {
-                std::thread::sleep(LOCK_WAIT.1);
-                None
-            })
-        });
-        let present = restore.present();
-        let mut old = restore.plan(&present)?;
+        let _turn = poll(LOCK_WAIT.0, LOCK_WAIT.1, || FolderLock::exclusive(&folder).transpose());
+        let present = self.present();
+        let mut old = self.plan(&present)?;
         old.sort_by_key(|path| present[path].found.len());
         for path in old {
             removal::remove(&folder, &path)
                 .map_err(|error| unwritable(&folder.join(&path), &error))?;
         }
-        let mut new: Vec<_> = restore.wanted.keys().collect();
-        new.sort_by_key(|&path| std::cmp::Reverse(restore.files[path].size));
+        let mut new: Vec<_> = self.wanted.keys().collect();
+        new.sort_by_key(|&path| std::cmp::Reverse(self.files[path].size));
         new.into_iter().try_for_each(|path| put_in_place(&from.join(path), &folder, path))
     }
-}
 
-impl RestorePlan {
     fn check_is_outside(&self, store: Option<&Path>) -> Result<()> {
         let real =
             self.folder.ancestors().find_map(|up| up.canonicalize().ok()).unwrap_or_default();
@@ -276,15 +275,11 @@ impl RestorePlan {
                 return FileOrigin::This;
             }
             let others = self.others.get(path).into_iter().flatten();
-            let sums: Vec<_> = others
-                .filter(|file| file.size == it.found.len())
-                .map(|file| file.blake3.0)
-                .collect();
-            let sum = || checksum::sum(&fs::File::open(&whole).ok()?, it.found.len()).ok();
-            match it.found.is_file()
-                && !sums.is_empty()
-                && sum().is_some_and(|sum| sums.contains(&sum))
-            {
+            let mut alike = others.filter(|file| it.found.is_file() && file.size == it.found.len());
+            // Summed once at most, however many files it is compared with.
+            let sum =
+                LazyCell::new(|| checksum::sum(&fs::File::open(&whole).ok()?, it.found.len()).ok());
+            match alike.any(|file| *sum == Some(file.blake3.0)) {
                 true => FileOrigin::LikeAnother,
                 false => FileOrigin::Unknown,
             }
@@ -311,18 +306,13 @@ impl RestorePlan {
         let line = checkpoint::seal(&mark);
         let _ =
             rustix::fs::setxattr(file, ATTRIBUTE, line.as_bytes(), rustix::fs::XattrFlags::empty());
-        match found.mode() & 0o777 & !mode {
-            0 => Ok(()),
+        if found.mode() & 0o777 & !mode == 0 {
+            return Ok(());
+        }
+        match fs::set_permissions(file, Permissions::from_mode(found.mode() & mode)) {
             // Some mounts have no permissions to set.
-            _ => fs::set_permissions(file, Permissions::from_mode(found.mode() & mode)).or_else(
-                |error| {
-                    let is_unknown = matches!(
-                        error.kind(),
-                        io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied
-                    );
-                    if is_unknown { Ok(()) } else { Err(error) }
-                },
-            ),
+            Err(error) if matches!(error.kind(), Unsupported | PermissionDenied) => Ok(()),
+            set => set,
         }
     }
 }
@@ -345,13 +335,10 @@ async fn files_of_others(
     let mut commits = scan.committed();
     commits.retain(|(name, _)| *name != attempt.name);
     for (_, commit) in commits.split_off(commits.len().saturating_sub(MAX_COMPARED)) {
-        let record = match scan::record(&context.store, &commit.key, commit.size).await {
-            Err(error) if error.kind() == ErrorKind::Corrupt => None,
-            read => read?,
-        };
-        for file in
-            record.into_iter().flat_map(|it| it.files).filter(|it| paths.contains(&*it.path))
-        {
+        let record =
+            scan::unless_damaged(scan::record(&context.store, &commit.key, commit.size).await)?;
+        let files = record.into_iter().flat_map(|it| it.files);
+        for file in files.filter(|it| paths.contains(&*it.path)) {
             others.entry(file.path.clone()).or_default().push(file);
         }
     }

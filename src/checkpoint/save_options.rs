@@ -100,13 +100,8 @@ impl SaveOptions {
             (Some(attempt), Some(job))
                 if world_size > 1 && !attempt.starts_with(&format!("{job}-")) =>
             {
-                let start =
-                    attempt.char_indices().take_while(|(at, c)| at + c.len_utf8() <= BEFORE_JOB);
-                format!(
-                    "{}-{}",
-                    start.map(|(_, c)| c).collect::<String>(),
-                    &digest(&[attempt, job, &launch])[..8]
-                )
+                let end = (0..=BEFORE_JOB).rfind(|&at| attempt.is_char_boundary(at)).unwrap_or(0);
+                format!("{}-{}", &attempt[..end], &digest(&[attempt, job, &launch])[..8])
             }
             (Some(attempt), _) => attempt.clone(),
             (None, _) => {
@@ -115,6 +110,7 @@ impl SaveOptions {
                 format!("{}-{}", time.format("%Y%m%dT%H%M%SZ"), &writer[..8])
             }
         };
+        let job = self.job.as_ref().map(|job| digest(&[job, &launch]));
         let launched =
             || rank_from_env().ok()?.filter(|&(_, ranks)| ranks > 1).map(|(rank, _)| rank);
         Head {
@@ -126,11 +122,7 @@ impl SaveOptions {
             writer,
             overwrite: self.overwrite,
             store: Some(store),
-            job: self
-                .job
-                .as_ref()
-                .map(|job| digest(&[job, &launch]))
-                .or_else(|| Some(digest(&[&job_start()?]))),
+            job: job.or_else(|| Some(digest(&[&job_start()?]))),
             lone_rank: self.process_rank.or_else(launched).filter(|_| self.part.is_none()),
         }
     }

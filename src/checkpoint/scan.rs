@@ -4,21 +4,17 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{
-    MAX_IN_FLIGHT,
-    layout::{self, Attempt},
-};
+use super::layout::{self, Attempt, COMMIT, NumberedName, PART};
 use crate::{
     Error, ErrorKind, Object, Result,
     format::stored::checkpoint::{self, Head, LARGEST_RECORD, LONGEST_LINE, Record, Summary},
-    policy::{
-        clock,
-        retention::{self, Save, Verdict},
-    },
+    policy::{clock, retention::Save},
     store::Uploader,
 };
 
-/// How often a look is repeated because the store changed under it.
+/// Files or records that one step has in flight.
+pub(super) const MAX_IN_FLIGHT: usize = 32;
+/// How often a scan is repeated because the store changed under it.
 pub(super) const MAX_RESCANS: usize = 16;
 
 /// One commit of a name.
@@ -49,7 +45,7 @@ impl Commit {
 #[derive(Debug)]
 pub(super) struct NameState {
     pub name: String,
-    /// Those that count, in the order of saving. The last one stands.
+    /// Those that count, in the order of saving. The last one is current.
     commits: Vec<Commit>,
     /// The keys of the other commit records, each with its attempt if it can be read.
     pub void_commits: Vec<(String, Option<String>)>,
@@ -80,23 +76,12 @@ impl NameState {
     /// The heads of the commits that count, and came after this generation.
     pub fn heads_after(&self, generation: u64) -> impl Iterator<Item = &Head> {
         let later =
-            self.commits.iter().filter(move |it| layout::generation_of(&it.key) > Some(generation));
+            self.commits.iter().filter(move |it| COMMIT.number_in(&it.key) > Some(generation));
         later.filter_map(Commit::head)
     }
 
     pub fn has(&self, mark: &str) -> bool {
         self.marks.iter().any(|key| key == mark)
-    }
-
-    pub fn judge(&self, head: &Head) -> Verdict {
-        // Whose a damaged commit is can only be guessed, so it holds the name and nothing more.
-        let is_damaged = self.current().is_some_and(|commit| commit.summary.is_err());
-        let current = self.current().filter(|_| !is_damaged).map(Commit::save);
-        let save = Save { order: head.order, said: head.order, attempt: &head.attempt };
-        match retention::judge(save, head.overwrite, current) {
-            Verdict::Open if is_damaged && !head.overwrite => Verdict::Taken,
-            verdict => verdict,
-        }
     }
 }
 
@@ -106,6 +91,10 @@ pub(super) struct StoreScan {
 }
 
 impl StoreScan {
+    pub fn current(&self, name: &str) -> Option<&Commit> {
+        self.names.get(name)?.current()
+    }
+
     /// Oldest first, and a copy before its original.
     pub fn committed(&self) -> Vec<(&str, &Commit)> {
         let mut all: Vec<_> = (self.names.values())
@@ -152,7 +141,7 @@ pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<NameState> {
     'again: for _ in 0..MAX_RESCANS {
         let found = store.children(&layout::records(name)).await?;
         let mut records: Vec<_> = (found.objects.iter())
-            .filter_map(|object| Some((layout::generation_of(&object.key)?, object.size)))
+            .filter_map(|object| Some((COMMIT.number_in(&object.key)?, object.size)))
             .collect();
         records.sort_unstable();
         let marks = found.objects.iter().filter(|object| layout::is_mark(&object.key));
@@ -245,28 +234,25 @@ async fn newest_attempt(
 ) -> Result<(u64, String)> {
     let mut newest = (0, String::new());
     for id in attempts {
-        let records = store.list(&Attempt { name, id }.records()).await?;
-        if let Some((order, _)) = any_summary(store, &records, layout::part_rank_of).await? {
+        if let Some((order, _)) = any_summary(store, Attempt { name, id }, &[PART]).await? {
             newest = newest.max((order, id.clone()));
         }
     }
     Ok(newest)
 }
 
-/// The order and first line of the first whole record among those whose key `rank_of` knows.
+/// The order and first line of the first whole record of the attempt's with one of `names`.
 pub(super) async fn any_summary(
     store: &Uploader,
-    records: &[Object],
-    rank_of: fn(&str) -> Option<u64>,
+    attempt: Attempt<'_>,
+    names: &[NumberedName],
 ) -> Result<Option<(u64, Summary)>> {
-    for record in records {
-        if rank_of(&record.key).is_none() {
-            continue;
-        }
-        match summary(store, &record.key, record.size).await {
-            Ok(Some((order, _, summary))) => return Ok(Some((order, summary))),
-            Err(error) if error.kind() != ErrorKind::Corrupt => return Err(error),
-            _ => {}
+    let is_wanted = |it: &&Object| names.iter().any(|name| name.number_in(&it.key).is_some());
+    for record in store.list(&attempt.records()).await?.iter().filter(is_wanted) {
+        if let Some((order, _, summary)) =
+            unless_damaged(summary(store, &record.key, record.size).await)?
+        {
+            return Ok(Some((order, summary)));
         }
     }
     Ok(None)
@@ -293,6 +279,14 @@ pub(super) async fn record(store: &Uploader, key: &str, size: u64) -> Result<Opt
     }
     let bytes = store.get(key, None).await?;
     bytes.map(|bytes| Record::parse(&bytes).map_err(|error| bad_record(key, &error))).transpose()
+}
+
+/// Takes what is damaged for absent.
+pub(super) fn unless_damaged<T: Default>(read: Result<T>) -> Result<T> {
+    match read {
+        Err(error) if error.kind() == ErrorKind::Corrupt => Ok(T::default()),
+        read => read,
+    }
 }
 
 pub(super) fn bad_record(key: &str, error: &Error) -> Error {

@@ -4,34 +4,35 @@ use std::sync::Arc;
 
 use super::{
     StoreContext,
+    area::Area,
     claim::Claim,
-    commit,
+    commit::{self, Delivery},
+    conflict::is_final,
     layout::Attempt,
     prune,
     queue::SendOutcome,
     scan,
-    staged::{self, StagedPart},
+    staged::{self, StagedPart, UploadTarget},
 };
 use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unblock};
 
 /// Parts that are sent at once: the oldest, and one more, so that a stuck one does not stop all.
 pub(super) const SENDERS: usize = 2;
 
-enum Found {
+enum ClaimedSlot {
     Claimed(Box<StagedPart>, Claim),
     Busy,
-    Sent,
-    Gone,
+    SentOrGone,
 }
 
 pub(super) async fn run(context: Arc<StoreContext>) {
     loop {
         let (id, saved) = context.queue.next().await;
-        let fresh = saved.is_some();
+        let is_own = saved.is_some();
         let outcome = match try_one(&context, &id, saved).await {
             Ok(outcome) => outcome,
             Err(error) if !is_final(&error) => SendOutcome::Failed(error),
-            Err(error) if fresh || context.flush.is_some() => SendOutcome::Refused(error),
+            Err(error) if is_own || context.options.flush.is_some() => SendOutcome::Refused(error),
             // An earlier job's leftover must not fail every job after it.
             Err(error) => {
                 tracing::warn!("{error}");
@@ -43,11 +44,11 @@ pub(super) async fn run(context: Arc<StoreContext>) {
 }
 
 /// Delivers a part whose claim the caller has, and leaves only a copy of it on the disk.
-pub(super) async fn send(context: &Arc<StoreContext>, part: StagedPart) -> Result<()> {
+pub(super) async fn send(context: &Arc<StoreContext>, part: Delivery) -> Result<()> {
     let is_over = commit::deliver(context, &part).await.map_err(|error| explain(&part, &error))?;
     let ours = context.clone();
     let finish = move || {
-        let marked = part.staged.map_or(Ok(()), |staged| staged.mark_sent());
+        let marked = part.local.map_or(Ok(()), |staged| staged.mark_sent());
         staged::drop_old_copies(&ours.area, &ours.prefix, 0);
         marked
     };
@@ -66,60 +67,47 @@ async fn prune(context: &Arc<StoreContext>) {
     }
 }
 
-/// Whether another try cannot help.
-pub(super) fn is_final(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::Corrupt | ErrorKind::Changed)
-}
-
 async fn try_one(
     context: &Arc<StoreContext>,
     id: &str,
     saved: Option<Head>,
 ) -> Result<SendOutcome> {
     let (area, id) = (context.area.clone(), id.to_owned());
-    let found = unblock(move || {
-        let Some(slot) = area.open(&id)? else { return Ok(Found::Gone) };
-        let claim = match Claim::take_for_long(&slot) {
-            Ok(Some(claim)) => claim,
-            Ok(None) => return Ok(Found::Busy),
-            Err(_) if !slot.path().exists() => return Ok(Found::Gone),
-            Err(error) => {
-                return Err(Error::io(
-                    format_args!("cannot lock {}", slot.path().display()),
-                    &error,
-                ));
-            }
-        };
-        Ok(match StagedPart::read(slot)? {
-            Some(part) if part.is_sent() => Found::Sent,
-            Some(part) => Found::Claimed(Box::new(part), claim),
-            None => Found::Gone,
-        })
-    });
-    match (found.await??, saved) {
-        (Found::Busy, _) => return Ok(SendOutcome::Busy),
-        (Found::Sent | Found::Gone, Some(head)) => check_it_arrived(context, &head).await?,
-        (Found::Sent | Found::Gone, None) => {}
-        (Found::Claimed(mut part, _claim), saved) => {
-            let flush = context.flush.unwrap_or_default();
-            if part.target.store != context.store.name() && !flush.any_endpoint {
+    match (unblock(move || claim_slot(&area, &id)).await??, saved) {
+        (ClaimedSlot::Busy, _) => return Ok(SendOutcome::Busy),
+        (ClaimedSlot::SentOrGone, Some(head)) => check_it_arrived(context, &head).await?,
+        (ClaimedSlot::SentOrGone, None) => {}
+        (ClaimedSlot::Claimed(mut part, _claim), saved) => {
+            let (flush, here) = (context.options.flush.unwrap_or_default(), context.store.name());
+            let (name, UploadTarget { url, store, .. }) = (&part.record.head.name, &part.target);
+            if store != here && !flush.any_endpoint {
                 return Err(Error::new(
                     ErrorKind::Changed,
                     format_args!(
-                        "checkpoint {} is staged for {}, which is not {}; set that endpoint, or send it here with \"tailcut checkpoint flush {}\"",
-                        part.record.head.name,
-                        part.target.store,
-                        context.store.name(),
-                        part.target.url
+                        "checkpoint {name} is staged for {store}, which is not {here}; set that endpoint, or send it here with \"tailcut checkpoint flush {url}\""
                     ),
                 ));
             }
-            part.fresh = saved.is_some();
             part.record.head.overwrite |= flush.overwrite;
-            send(context, *part).await?;
+            send(context, Delivery::of(*part, saved.is_some())).await?;
         }
     }
     Ok(SendOutcome::Done)
+}
+
+fn claim_slot(area: &Area, id: &str) -> Result<ClaimedSlot> {
+    let Some(slot) = area.open(id)? else { return Ok(ClaimedSlot::SentOrGone) };
+    Ok(match Claim::take_for_long(&slot) {
+        Ok(Some(claim)) => match StagedPart::read(slot)?.filter(|part| !part.sent) {
+            Some(part) => ClaimedSlot::Claimed(Box::new(part), claim),
+            None => ClaimedSlot::SentOrGone,
+        },
+        Ok(None) => ClaimedSlot::Busy,
+        Err(_) if !slot.path().exists() => ClaimedSlot::SentOrGone,
+        Err(error) => {
+            return Err(Error::io(format_args!("cannot lock {}", slot.path().display()), &error));
+        }
+    })
 }
 
 /// Another process has sent a save of this one's, or its slot is gone, as with a cache folder that
@@ -144,8 +132,8 @@ async fn check_it_arrived(context: &Arc<StoreContext>, head: &Head) -> Result<()
     Ok(())
 }
 
-fn explain(part: &StagedPart, error: &Error) -> Error {
-    let outlook = match &part.staged {
+fn explain(part: &Delivery, error: &Error) -> Error {
+    let outlook = match &part.local {
         None => String::new(),
         Some(staged) if is_final(error) => format!(
             ". It stays in {} until \"tailcut checkpoint discard\"",

@@ -7,14 +7,13 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    area::{Area, StagingSlot, retire, sync_folder},
+    area::{Area, StagingSlot, retire, sync_folder, unreadable, unwritable},
     claim::Claim,
     order::SaveStart,
 };
@@ -41,16 +40,10 @@ pub(super) struct UploadTarget {
 }
 
 pub(super) struct StagedPart {
+    pub slot: StagingSlot,
     pub target: UploadTarget,
     pub record: Record,
-    /// `None` if all of it went straight to the store.
-    pub staged: Option<Arc<Staged>>,
-    /// This process saved it.
-    pub fresh: bool,
-}
-
-pub(super) struct Staged {
-    pub slot: StagingSlot,
+    /// It is in the store, and this is only a copy.
     pub sent: bool,
     /// When the record was written, which was after every file.
     written: SystemTime,
@@ -72,13 +65,10 @@ impl StagedPart {
             file.metadata()?.modified()
         };
         match write() {
-            Ok(written) => {
-                let staged = Some(Arc::new(Staged { slot, sent: false, written }));
-                Ok(Self { target, record, staged, fresh: true })
-            }
+            Ok(written) => Ok(Self { slot, target, record, sent: false, written }),
             Err(error) => {
                 discard(slot);
-                Err(Error::io(format_args!("cannot write to {}", folder.display()), &error))
+                Err(unwritable(&folder, &error))
             }
         }
     }
@@ -88,7 +78,7 @@ impl StagedPart {
         // In this order, since the one is renamed to the other.
         for name in [STAGED, SENT] {
             let path = slot.path().join(name);
-            let failed = |error| Error::io(format_args!("cannot read {}", path.display()), &error);
+            let failed = |error| unreadable(&path, &error);
             let file = match File::open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 opened => opened.map_err(failed)?,
@@ -97,36 +87,21 @@ impl StagedPart {
             io::copy(&mut io::Read::take(file, LARGEST_RECORD), &mut bytes).map_err(failed)?;
             let (target, record) = checkpoint::split_line(&bytes);
             let parsed = checkpoint::unseal(target).and_then(|to| Ok((to, Record::parse(record)?)));
-            let (target, record) = match parsed {
-                Ok(parsed) => parsed,
-                // That was only a copy.
-                Err(_) if name == SENT => return Ok(None),
-                Err(error) => {
-                    return Err(Error::corrupt(format_args!(
-                        "the staged checkpoint in {} cannot be used: {error}; take what you need from that folder, and delete it",
-                        slot.path().display()
-                    )));
+            return match parsed {
+                Ok((target, record)) => {
+                    Ok(Some(Self { slot, target, record, sent: name == SENT, written }))
                 }
+                // That was only a copy.
+                Err(_) if name == SENT => Ok(None),
+                Err(error) => Err(Error::corrupt(format_args!(
+                    "the staged checkpoint in {} cannot be used: {error}; take what you need from that folder, and delete it",
+                    slot.path().display()
+                ))),
             };
-            let staged = Some(Arc::new(Staged { slot, sent: name == SENT, written }));
-            return Ok(Some(Self { target, record, staged, fresh: false }));
         }
         Ok(None)
     }
 
-    pub fn is_sent(&self) -> bool {
-        self.staged.as_ref().is_none_or(|staged| staged.sent)
-    }
-
-    /// Deletes the local copy, staged or not. The caller has its claim.
-    pub fn discard(self) {
-        if let Some(staged) = self.staged.and_then(Arc::into_inner) {
-            discard(staged.slot);
-        }
-    }
-}
-
-impl Staged {
     pub fn file(&self, path: &str) -> PathBuf {
         self.slot.path().join(FILES).join(path)
     }
@@ -150,9 +125,8 @@ impl Staged {
     /// From now on it is only a copy. If a power cut undoes this, the store is asked once more.
     pub fn mark_sent(&self) -> Result<()> {
         let folder = self.slot.path();
-        fs::rename(folder.join(STAGED), folder.join(SENT)).map_err(|error| {
-            Error::io(format_args!("cannot write to {}", folder.display()), &error)
-        })?;
+        fs::rename(folder.join(STAGED), folder.join(SENT))
+            .map_err(|error| unwritable(folder, &error))?;
         self.slot.release()
     }
 }
@@ -210,14 +184,14 @@ pub(super) fn sweep(area: &Area) -> bool {
 
 /// Deletes the copies of parts that are in their stores, for room.
 pub(super) fn drop_copies(area: &Area) {
-    copies(area).for_each(|(_, staged)| drop_copy(staged));
+    copies(area).for_each(drop_copy);
 }
 
 /// Deletes all but each rank's newest copy of this store's. In a staging folder, which nothing else
 /// evicts from, other stores' go too, but for those of the `others` that were saved to last.
 pub(super) fn drop_old_copies(area: &Area, prefix: &str, others: usize) {
     let (mut ranks, mut stores) = (BTreeSet::new(), BTreeSet::new());
-    for (rank, staged) in copies(area) {
+    for staged in copies(area) {
         let store: String = staged.slot.id().chars().take(prefix.len()).collect();
         if store != prefix && stores.len() < others {
             stores.insert(store.clone());
@@ -227,7 +201,7 @@ pub(super) fn drop_old_copies(area: &Area, prefix: &str, others: usize) {
             _ => {
                 (store == prefix || stores.contains(&store))
                     && staged.slot.is_of_this_node()
-                    && ranks.insert((store, rank))
+                    && ranks.insert((store, staged.record.head.rank))
             }
         };
         if !stays {
@@ -236,18 +210,17 @@ pub(super) fn drop_old_copies(area: &Area, prefix: &str, others: usize) {
     }
 }
 
-/// Each with its rank, newest first.
-fn copies(area: &Area) -> impl Iterator<Item = (u64, Staged)> {
+/// Newest first.
+fn copies(area: &Area) -> impl Iterator<Item = StagedPart> {
     let mut ids = area.ids(CHECKPOINT).unwrap_or_default();
     ids.sort_by(|a, b| b.rsplit('-').nth(1).cmp(&a.rsplit('-').nth(1)));
     ids.into_iter().filter_map(|id| {
         let slot = area.open(&id).ok()?.filter(|slot| slot.path().join(SENT).exists())?;
-        let StagedPart { record, staged, .. } = StagedPart::read(slot).ok()??;
-        Some((record.head.rank, Arc::into_inner(staged?)?))
+        StagedPart::read(slot).ok()?
     })
 }
 
-fn drop_copy(staged: Staged) {
+fn drop_copy(staged: StagedPart) {
     if staged.slot.is_of_this_node() || staged.slot.age(SENT) > ANOTHERS_COPY {
         staged.slot.remove();
     }

@@ -55,3 +55,12 @@ pub(super) async fn on_a_thread<T: Send + 'static>(
         .map_err(|error| Error::io("cannot start a thread for the save", &error))?;
     answered.await.map_err(|_| Error::new(ErrorKind::Io, "the thread of the save failed"))?
 }
+
+/// Asks up to `tries` times, with a pause after each `None`.
+pub(super) fn poll<T>(
+    tries: u32,
+    pause: Duration,
+    mut ask: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    (0..tries).find_map(|_| ask().ok_or_else(|| thread::sleep(pause)).ok())
+}

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, num::NonZeroUsize};
 
 use lru::LruCache;
 
-use super::scan::StoreScan;
+use super::scan::{Commit, StoreScan};
 use crate::{format::stored::checkpoint::Head, policy::retention::pattern};
 
 /// A save of a name that has been forgotten is refused later, by its upload.
@@ -64,18 +64,13 @@ impl SaveTracker {
             && self.saves_since(scan, name, attempt) < keep.saturating_add(OVERTAKEN)
     }
 
-    /// How many saves in its series this program made after this one, up to the last that stands.
+    /// How many saves in its series this program made after this one, up to the last that is current.
     fn saves_since(&self, scan: &StoreScan, name: &str, attempt: &str) -> u64 {
-        let stands = |name: &str, attempt: &str| {
-            scan.names
-                .get(name)
-                .and_then(|named| named.current())
-                .is_some_and(|it| it.attempt == attempt)
-        };
+        let is_current = |name, attempt| scan.current(name).is_some_and(|it| it.attempt == attempt);
         let (order, series) = (self.own(name, attempt), pattern(name));
         let later = self.own.iter().take_while(|(_, own)| Some(own.order) > order);
         let later = later.map(|(save, _)| save).filter(|(name, _)| pattern(name) == series);
-        later.skip_while(|(name, attempt)| !stands(name, attempt)).count() as u64
+        later.skip_while(|(name, attempt)| !is_current(name, attempt.as_str())).count() as u64
     }
 
     /// How many later saves of this program's stand in the series of one of its saves.
@@ -98,7 +93,7 @@ impl SaveTracker {
         keep: Option<u64>,
     ) -> bool {
         let Some(order) = self.own(name, attempt) else { return false };
-        let current = scan.names.get(name).and_then(|named| named.current()?.head());
+        let current = scan.current(name).and_then(Commit::head);
         current.is_some_and(|head| head.overwrite && self.own(name, &head.attempt) > Some(order))
             || keep.is_some_and(|keep| self.successors(scan, name, attempt) >= keep)
     }

@@ -13,11 +13,12 @@ use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    MAX_IN_FLIGHT, StoreContext, checksum,
+    area::unreadable,
+    checksum,
     delete::OpenUpload,
     layout::Attempt,
-    scan,
-    staged::{Staged, StagedPart, stamp},
+    scan::{self, MAX_IN_FLIGHT},
+    staged::{StagedPart, stamp},
 };
 use crate::{
     Error, Result,
@@ -80,20 +81,18 @@ impl Journal for UploadNotes {
 
 /// On the first try nothing of the part is in the store.
 pub(super) async fn send_files(
-    context: &StoreContext,
-    part: &StagedPart,
+    store: &Arc<Uploader>,
+    part: &Arc<StagedPart>,
     head: &Head,
+    is_own: bool,
     first_try: bool,
 ) -> Result<()> {
-    let store = &context.store;
-    // Without a disk every file went straight to the store.
-    let Some(staged) = &part.staged else { return Ok(()) };
     let stored = if first_try {
         BTreeMap::new()
     } else {
         scan::stored_files(store, Attempt::of(head)).await?
     };
-    let path = staged.slot.path().join(JOURNAL);
+    let path = part.slot.path().join(JOURNAL);
     let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
     let mut missing = Vec::new();
     for file in &part.record.files {
@@ -104,16 +103,16 @@ pub(super) async fn send_files(
     let send = |(file, resume): (FileSum, Option<Unfinished>)| {
         let (path, journal) = (file.path.clone(), journal.clone());
         let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal };
-        send_file(staged.clone(), file, part.fresh, resume, notes)
+        send_file(part.clone(), file, is_own, resume, notes)
     };
     stream::iter(missing).map(send).buffer_unordered(MAX_IN_FLIGHT).try_collect().await
 }
 
 /// A damaged copy must not be committed: pruning would then delete the last checkpoint that loads.
 async fn send_file(
-    staged: Arc<Staged>,
+    staged: Arc<StagedPart>,
     file: FileSum,
-    fresh: bool,
+    is_own: bool,
     resume: Option<Unfinished>,
     notes: UploadNotes,
 ) -> Result<()> {
@@ -124,7 +123,7 @@ async fn send_file(
     let opened = unblock(move || {
         let opened = File::open(staged.file(&file.path))?;
         let before = stamp(&opened)?;
-        let whole = (fresh && staged.is_untouched(&file))
+        let whole = (is_own && staged.is_untouched(&file))
             || (before.0 == file.size && checksum::sum(&opened, file.size)? == file.blake3.0);
         std::io::Result::Ok(whole.then(|| (Arc::new(opened), before)))
     });
@@ -132,9 +131,7 @@ async fn send_file(
         Ok(Some(found)) => found,
         Ok(None) => return Err(damaged(&"it is not what was saved")),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(damaged(&error)),
-        Err(error) => {
-            return Err(Error::io(format_args!("cannot read {}", path.display()), &error));
-        }
+        Err(error) => return Err(unreadable(&path, &error)),
     };
     let key = Attempt::of(&notes.head).file(&notes.path);
     notes.store.send(NewObject { key: &key, mode }, opened.clone(), size, resume, &notes).await?;

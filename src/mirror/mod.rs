@@ -59,16 +59,12 @@ pub struct Mirrored {
 /// The options of a refresh. See [`Dataset::mirror_to`].
 #[must_use]
 pub struct MirrorBuilder<D = Dataset> {
-    job: Job,
-    of: PhantomData<fn() -> D>,
-}
-
-struct Job {
     data: Dataset,
     mirror: Mirror,
     delete: bool,
     overwrite: bool,
     progress: Box<dyn Fn(&Mirrored) + Send + Sync>,
+    of: PhantomData<fn() -> D>,
 }
 
 impl Dataset {
@@ -82,32 +78,28 @@ impl Dataset {
 
 impl<D> MirrorBuilder<D> {
     pub(crate) fn new(data: Dataset, mirror: Mirror) -> Self {
-        let job = Job { data, mirror, delete: false, overwrite: false, progress: Box::new(|_| ()) };
-        Self { job, of: PhantomData }
+        let progress = Box::new(|_: &_| ());
+        Self { data, mirror, delete: false, overwrite: false, progress, of: PhantomData }
     }
 
     /// Also deletes what earlier refreshes copied and the primary no longer has. The dataset must
     /// be the listing of a whole folder, as files.
     pub fn delete(mut self, delete: bool) -> Self {
-        self.job.delete = delete;
+        self.delete = delete;
         self
     }
 
     /// Replaces objects under the dataset's keys that no refresh has put there. Otherwise they
     /// stay, and a first refresh is refused, since such a store may be the real primary.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
-        self.job.overwrite = overwrite;
+        self.overwrite = overwrite;
         self
     }
 
     /// Has `progress` told the counts so far.
     pub fn on_progress(mut self, progress: impl Fn(&Mirrored) + Send + Sync + 'static) -> Self {
-        self.job.progress = Box::new(progress);
+        self.progress = Box::new(progress);
         self
-    }
-
-    pub(crate) async fn refresh(self) -> Result<Mirrored> {
-        spawn(self.job.run()).await
     }
 }
 
@@ -115,12 +107,13 @@ impl MirrorBuilder {
     /// Copies. Objects that fail are counted, and are not an error. A store that is the primary,
     /// overlaps it or mirrors something else is one, and is left as it was.
     pub async fn run(self) -> Result<Mirrored> {
-        self.refresh().await
+        spawn(self.refresh()).await
     }
 }
 
-impl Job {
-    async fn run(self) -> Result<Mirrored> {
+impl<D> MirrorBuilder<D> {
+    /// Must run on tailcut's runtime.
+    pub(crate) async fn refresh(self) -> Result<Mirrored> {
         let (primary, manifest) = (&self.data.fetcher().store, &self.data.fetcher().manifest);
         if self.delete && !(manifest.about().complete && manifest.reading().is_none()) {
             return Err(Error::invalid(format_args!(
@@ -131,8 +124,8 @@ impl Job {
         let (settings, limits) = self.data.cache().store_settings();
         let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
         let location = unblock(move || prepare::resolve(mirror.location()?)).await??;
-        let uploader =
-            Arc::new(Uploader::open(&location, &settings, limits, None, Arc::new(|| false))?);
+        let open = |at: &Location| Uploader::open(at, &settings, limits, None, Arc::new(|| false));
+        let uploader = Arc::new(open(&location)?);
         let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
         let record = prepare::check_and_mark(
             primary,
@@ -161,8 +154,7 @@ impl Job {
         let folder = Location::parse(&manifest.about().root)
             .ok()
             .filter(|root| root.as_path().is_some() && root.as_str() == primary.name());
-        let open = |root| Uploader::open(&root, &settings, limits, None, Arc::new(|| false));
-        let folder = folder.map(open).transpose()?;
+        let folder = folder.as_ref().map(open).transpose()?;
         let mut writer =
             RecordWriter { rows, saved: record, uploader: uploader.clone(), store: store.clone() };
         let copier =
