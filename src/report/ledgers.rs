@@ -8,9 +8,10 @@ use std::{
 };
 
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     format::stored::ledger::{self, Line, MAX_LINE},
     message::spelling::option,
+    source::local_path,
 };
 
 /// Ledgers are read twice, so what comes through pipes is kept, up to this.
@@ -20,9 +21,9 @@ pub(super) struct Ledgers(Vec<(PathBuf, Option<Vec<u8>>)>);
 
 impl Ledgers {
     /// Each path is a ledger, a folder of them, or a name in which `{rank}` stands for any rank.
-    pub fn find(paths: impl Iterator<Item = PathBuf>) -> Result<Self> {
+    pub fn find(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<Self> {
         let (mut ledgers, mut seen, mut piped) = (Vec::new(), BTreeSet::new(), 0);
-        for path in paths {
+        for path in paths.into_iter().map(local_path).collect::<Result<Vec<_>>>()? {
             for path in expand(&path).map_err(|error| unreadable(&path, &error))? {
                 let failed = |error| unreadable(&path, &error);
                 let is_file = path.metadata().map_err(failed)?.is_file();
@@ -47,9 +48,7 @@ impl Ledgers {
                 Some(bytes) => Box::new(&bytes[..]),
                 None => Box::new(BufReader::new(File::open(path).map_err(failed)?)),
             };
-            if !ledger::may_begin(file.fill_buf().map_err(failed)?) {
-                return Err(no_ledger(path));
-            }
+            check_start(path, &mut file)?;
             while (&mut file).take(MAX_LINE).read_until(b'\n', &mut text).map_err(failed)? > 0 {
                 match Line::parse(&text) {
                     Ok(line) => {
@@ -111,9 +110,7 @@ fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
 fn keep(pipe: &Path, room: u64) -> Result<Vec<u8>> {
     let failed = |error| unreadable(pipe, &error);
     let mut file = BufReader::new(File::open(pipe).map_err(failed)?);
-    if !ledger::may_begin(file.fill_buf().map_err(failed)?) {
-        return Err(no_ledger(pipe));
-    }
+    check_start(pipe, &mut file)?;
     let mut bytes = Vec::new();
     if file.take(room + 1).read_to_end(&mut bytes).map_err(failed)? as u64 > room {
         return Err(Error::invalid(format_args!(
@@ -128,13 +125,11 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::io(format_args!("cannot read the ledger {}", path.display()), error)
 }
 
-fn no_ledger(path: &Path) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format_args!(
-            "{} is not a ledger; name the files that {} wrote",
-            path.display(),
-            option("ledger")
-        ),
-    )
+/// Refuses a file that does not begin as a ledger does.
+fn check_start(path: &Path, file: &mut impl BufRead) -> Result<()> {
+    if ledger::may_begin(file.fill_buf().map_err(|error| unreadable(path, &error))?) {
+        return Ok(());
+    }
+    let (path, option) = (path.display(), option("ledger"));
+    Err(Error::invalid(format_args!("{path} is not a ledger; name the files that {option} wrote")))
 }

@@ -10,11 +10,13 @@ use crate::message::words::{count, number, time};
 /// The most rows of a table.
 const ROWS: usize = 32;
 
-pub(super) fn page(report: &Report) -> String {
-    let notes: String = report.notes.iter().map(|note| tag("li", note)).collect();
-    let verdict = escape(&report.verdict());
-    format!(
-        r#"<!doctype html>
+impl Report {
+    /// One page that needs no other file, no script and no network.
+    pub fn to_html(&self) -> String {
+        let notes: String = self.notes.iter().map(|note| tag("li", note)).collect();
+        let verdict = escape(&self.verdict());
+        format!(
+            r#"<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -35,16 +37,17 @@ pub(super) fn page(report: &Report) -> String {
 </body>
 </html>
 "#,
-        style = include_str!("page.css"),
-        extent = escape(&report.extent()),
-        figures = figures(report),
-        stragglers = stragglers(report),
-        steps = steps(report),
-        reads = reads(report),
-        slowest = slowest(report),
-        replacements = replacements(report),
-        lost = lost(report),
-    )
+            style = include_str!("page.css"),
+            extent = escape(&self.extent()),
+            figures = figures(self),
+            stragglers = stragglers(self),
+            steps = steps(self),
+            reads = reads(self),
+            slowest = slowest(self),
+            replacements = replacements(self),
+            lost = lost(self),
+        )
+    }
 }
 
 fn escape(text: &str) -> String {
@@ -90,37 +93,22 @@ fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
 }
 
 fn figures(report: &Report) -> String {
-    let (timing, replacements) = (&report.timing, &report.replacements);
-    let p99 = report.reads.percentiles.iter().find(|at| at.percent == 99.0);
-    let figures = [
-        (
-            "Time lost",
-            (timing.steps > 0).then(|| {
-                (time(timing.time_lost.seconds), format!("{} of the run", report.lost_share()))
-            }),
-        ),
-        (
-            "Variation across ranks",
-            (timing.cv.zip(timing.peak_cv))
-                .map(|(cv, peak)| (format!("{cv:.2}"), format!("{peak:.2} at worst"))),
-        ),
-        (
-            "Read latency, p99",
-            p99.map(|at| (time(at.seconds), format!("of {}", count(report.reads.count, "read")))),
-        ),
-        (
-            "Replaced",
-            Some((
-                number(replacements.replaced),
-                (replacements.allowed)
-                    .map_or_else(String::new, |all| format!("of {} allowed", number(all))),
-            )),
-        ),
-    ];
-    let figures = figures.map(|(title, figure)| {
+    let Report { timing, reads, replacements, .. } = report;
+    let figure = |title, figure: Option<(String, String)>| {
         let (value, about) = figure.unwrap_or(("–".to_owned(), "not recorded".to_owned()));
         format!("<div>{}{}{}</div>", tag("span", title), tag("b", &value), tag("span", &about))
-    });
+    };
+    let lost = (time(timing.time_lost.seconds), format!("{} of the run", report.lost_share()));
+    let variation = |(cv, peak)| (format!("{cv:.2}"), format!("{peak:.2} at worst"));
+    let p99 = reads.percentiles.iter().find(|at| at.percent == 99.0);
+    let p99 = p99.map(|at| (time(at.seconds), format!("of {}", count(reads.count, "read"))));
+    let allowed = replacements.allowed.map(|all| format!("of {} allowed", number(all)));
+    let figures = [
+        figure("Time lost", (timing.steps > 0).then_some(lost)),
+        figure("Variation across ranks", timing.cv.zip(timing.peak_cv).map(variation)),
+        figure("Read latency, p99", p99),
+        figure("Replaced", Some((number(replacements.replaced), allowed.unwrap_or_default()))),
+    ];
     format!(r#"<div id="figures">{}</div>"#, figures.concat())
 }
 

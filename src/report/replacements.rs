@@ -11,7 +11,7 @@ pub(super) struct ReplacementCollector {
     ranks: BTreeMap<u64, RankReplacements>,
     /// Each class's number.
     classes: BTreeMap<String, usize>,
-    swapped: u64,
+    pub swapped: u64,
 }
 
 #[derive(Default)]
@@ -56,10 +56,6 @@ impl ReplacementCollector {
         if rank.is_current {
             rank.allowance = Some(allowed);
         }
-    }
-
-    pub fn swap(&mut self) {
-        self.swapped += 1;
     }
 
     pub fn replace(&mut self, late: &Event, stand_in: &str, labels: Option<[u64; 2]>) {
