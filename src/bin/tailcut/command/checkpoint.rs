@@ -7,14 +7,13 @@ use serde_json::{Value, json};
 use tailcut::{
     Checkpoint, CheckpointState, CheckpointsBuilder, ErrorKind, LoadOptions, SaveOptions, Saved,
     blocking::{Cache, Checkpoints},
-    internal::{one_line, parse_size, parse_time},
+    internal::{one_line, parse_time},
 };
 
 use super::{
     failure::{Failure, Outcome},
     options::{Given, Options},
     output,
-    usage::{local_path, whole_number},
     words::{count, number, size},
 };
 
@@ -24,11 +23,9 @@ pub struct Arguments {
     action: Action,
     /// Stage here and not in the cache folder, so that staged checkpoints outlive job scratch
     #[arg(long, global = true, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER")]
-    #[arg(value_parser = local_path())]
     staging_dir: Option<PathBuf>,
     /// The most that uploads may send in a second
     #[arg(long, global = true, env = "TAILCUT_UPLOAD_RATE", value_name = "SIZE")]
-    #[arg(value_parser = parse_size)]
     upload_rate: Option<u64>,
 }
 
@@ -62,22 +59,21 @@ struct Put {
     name: String,
     /// A file is stored under its own name, and a folder's files under their paths within it
     #[arg(required = true, value_name = "PATH")]
-    #[arg(value_parser = local_path())]
     paths: Vec<PathBuf>,
     /// Only stage it on the local disk; "tailcut checkpoint flush" uploads it
     #[arg(long)]
     no_wait: bool,
     /// Once it is committed, keep the newest N of those whose names differ only in their numbers
-    #[arg(long, env = "TAILCUT_KEEP", value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, env = "TAILCUT_KEEP", value_name = "N")]
     keep: Option<u64>,
     /// Replace a committed checkpoint of this name
     #[arg(long)]
     overwrite: bool,
     /// This writer's number, from 0
-    #[arg(long, value_name = "R", requires = "world_size", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "R", requires = "world_size")]
     rank: Option<u64>,
     /// The number of writers [default: 1]
-    #[arg(long, value_name = "W", requires = "rank", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "W", requires = "rank")]
     world_size: Option<u64>,
     /// The same on every rank, and new for each try at this name
     #[arg(long, value_name = "ID")]
@@ -94,10 +90,9 @@ struct Get {
     /// A checkpoint's name, or latest
     name: String,
     /// Where to write its files
-    #[arg(value_parser = local_path())]
     folder: PathBuf,
     /// Write only the files that this rank saved
-    #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "R")]
     rank: Option<u64>,
     /// With latest: all who give this ID get the same checkpoint, even if one commits meanwhile
     #[arg(long, value_name = "ID")]
@@ -115,7 +110,7 @@ struct Flush {
     #[arg(long)]
     overwrite: bool,
     /// Once they are committed, keep the newest N of each one's series, as put does
-    #[arg(long, env = "TAILCUT_KEEP", value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, env = "TAILCUT_KEEP", value_name = "N")]
     keep: Option<u64>,
     /// Give up after this time; what is left stays staged
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -201,67 +196,54 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
             )));
         }
     };
-    say(options, &json!({ "name": name, "attempt": attempt, "state": state }), &summary)
+    options.print(&json!({ "name": name, "attempt": attempt, "state": state }), &summary)
 }
 
 fn get(get: &Get, checkpoints: &Checkpoints, options: &Options) -> Outcome {
-    let name = match get.job.as_ref().filter(|_| get.name == "latest") {
-        None => get.name.clone(),
-        Some(job) => checkpoints.latest_for(job)?.ok_or_else(|| {
-            Failure::new(format_args!(
-                "{} had no committed checkpoint when {job} began",
-                checkpoints.store()
-            ))
-        })?,
+    let name = match &get.job {
+        Some(job) if get.name == "latest" => latest_for(job, checkpoints)?,
+        _ => get.name.clone(),
     };
-    if let Some(job) = get.job.as_ref().filter(|_| get.name == "latest")
-        && checkpoints.committed(&name)?.is_none()
-    {
-        return Err(Failure::new(format_args!(
-            "{name} was the latest when {job} began, and is gone now; give each start of a job a new --job"
-        )));
-    }
     let spinner = output::spinner(format!("loading {name}"));
-    let found = checkpoints.copy_to(
-        LoadOptions::new(name).overwrite(get.overwrite).given(get.rank, LoadOptions::rank),
-        &get.folder,
-    )?;
+    let load = LoadOptions::new(name).overwrite(get.overwrite).given(get.rank, LoadOptions::rank);
+    let found = checkpoints.copy_to(load, &get.folder)?;
     drop(spinner);
     let part = get.rank.map(|rank| format!("rank {rank}'s part of ")).unwrap_or_default();
-    say(
-        options,
-        &described(&found),
-        &format!("wrote {part}{} to {}", found.name, get.folder.display()),
-    )
+    let summary = format!("wrote {part}{} to {}", found.name, get.folder.display());
+    options.print(&described(&found), &summary)
+}
+
+fn latest_for(job: &str, checkpoints: &Checkpoints) -> Outcome<String> {
+    let store = checkpoints.store();
+    Err(Failure::new(match checkpoints.latest_for(job)? {
+        Some(name) if checkpoints.committed(&name)?.is_some() => return Ok(name),
+        Some(name) => format!(
+            "{name} was the latest when {job} began, and is gone now; give each start of a job a new --job"
+        ),
+        None => format!("{store} had no committed checkpoint when {job} began"),
+    }))
 }
 
 fn list(checkpoints: &Checkpoints, options: &Options) -> Outcome {
     let all = checkpoints.list()?;
     if options.json {
-        return output::json(
-            &json!({ "checkpoints": all.iter().map(described).collect::<Vec<_>>() }),
-        );
+        return output::json(&json!({ "checkpoints": Vec::from_iter(all.iter().map(described)) }));
     }
     if all.is_empty() {
         output::note(format_args!("{} has no checkpoints", checkpoints.store()));
         return Ok(());
     }
-    output::print(format_args!(
-        "{:<20}  {:<9}  {:>7}  {:>10}  name",
-        "saved", "state", "files", "size"
-    ))?;
-    all.iter().try_for_each(|checkpoint| {
-        let state = match checkpoint.state {
-            _ if checkpoint.damaged => "damaged",
+    let row = |[saved, state, files, size, name]: [&str; 5]| {
+        output::print(one_line(&format!("{saved:<20}  {state:<9}  {files:>7}  {size:>10}  {name}")))
+    };
+    row(["saved", "state", "files", "size", "name"])?;
+    all.iter().try_for_each(|it| {
+        let state = match it.state {
+            _ if it.damaged => "damaged",
             CheckpointState::Committed => "committed",
             _ => "staged",
         };
-        let (files, bytes, name) =
-            (number(checkpoint.files), size(checkpoint.bytes), &checkpoint.name);
-        output::print(one_line(&format!(
-            "{:<20}  {state:<9}  {files:>7}  {bytes:>10}  {name}",
-            saved(checkpoint)
-        )))
+        row([&saved(it), state, &number(it.files), &size(it.bytes), &it.name])
     })
 }
 
@@ -303,7 +285,7 @@ fn flush(flush: &Flush, arguments: &Arguments, cache: &Cache, options: &Options)
             true => format!("nothing is staged in {}", arguments.staging(cache).1.display()),
             false => format!("nothing is left to upload to {}", stores.join(", ")),
         };
-        return say(options, &json!({ "stores": stores }), &summary);
+        return options.print(&json!({ "stores": stores }), &summary);
     }
     // A damaged record is met twice if its store has other checkpoints staged.
     let mut messages: Vec<_> = errors.iter().map(ToString::to_string).chain(late).collect();
@@ -322,7 +304,7 @@ fn discard(checkpoints: &Checkpoints, name: &str, options: &Options) -> Outcome 
             checkpoints.store()
         ))),
         parts => {
-            say(options, &json!({ "name": name, "parts": parts }), &format!("discarded {name}"))
+            options.print(&json!({ "name": name, "parts": parts }), &format!("discarded {name}"))
         }
     }
 }
@@ -337,8 +319,4 @@ fn described(checkpoint: &Checkpoint) -> Value {
 
 fn saved(checkpoint: &Checkpoint) -> String {
     humantime::format_rfc3339_seconds(checkpoint.saved).to_string()
-}
-
-fn say(options: &Options, result: &Value, summary: &str) -> Outcome {
-    if options.json { output::json(result) } else { output::print(one_line(summary)) }
 }

@@ -5,10 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde_json::json;
 use tailcut::{
     LoaderBuilder, LoaderState, OnLate, Shuffle, Stats,
     blocking::{Dataset, Loader},
-    internal::{parse_share, parse_size, parse_time},
+    internal::parse_time,
 };
 
 use super::{
@@ -16,9 +17,8 @@ use super::{
     epoch_files::{SamplesFile, StateFile},
     failure::{Failure, Outcome},
     job::Job,
-    options::{Given, Options, Samples, one_of},
+    options::{Given, Options, OrAuto, Samples, one_of},
     output,
-    usage::{local_path, whole_number},
     words::{count, number, percent, size, time},
 };
 
@@ -29,13 +29,13 @@ pub struct Arguments {
     #[command(flatten)]
     job: Job,
     /// The number of the first epoch [default: 0]
-    #[arg(long, value_name = "FIRST", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "FIRST")]
     epoch: Option<u64>,
     /// How many epochs to serve [default: 1]
-    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "N")]
     epochs: Option<u64>,
     /// Samples in a batch
-    #[arg(long, value_name = "B", default_value_t = 32, value_parser = whole_number::<usize>)]
+    #[arg(long, value_name = "B", default_value_t = 32)]
     batch_size: usize,
     /// Sleep this long for each batch, as an accelerator would compute
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_time)]
@@ -44,7 +44,7 @@ pub struct Arguments {
     #[arg(long, value_name = "HOW", default_value = "full", value_parser = shuffle)]
     shuffle: Shuffle,
     /// The samples that the block shuffle mixes at a time [default: about 96 MiB of them]
-    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "N")]
     span: Option<u64>,
     /// Serve each sample exactly once over all ranks: never pad, swap or replace
     #[arg(long)]
@@ -53,44 +53,36 @@ pub struct Arguments {
     #[arg(long)]
     drop_last: bool,
     /// The most samples that are read ahead [default: 4096]
-    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "N")]
     window: Option<u64>,
     /// The most bytes that are read ahead [default: 256MiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE")]
     window_bytes: Option<u64>,
     /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
     #[arg(long, value_name = "WHAT", value_parser = on_late)]
     on_late: Option<OnLate>,
     /// The age at which a read is late: a time, or auto for five times the usual latency
     #[arg(long, value_name = "TIME", default_value = "auto", value_parser = deadline)]
-    deadline: Deadline,
+    deadline: OrAuto<Duration>,
     /// The share of this rank's samples that may be replaced [default: 0.01%]
-    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    #[arg(long, value_name = "SHARE")]
     max_replace: Option<f64>,
     /// Draw a stand-in from the late sample's top folder
     #[arg(long)]
     replace_within_class: bool,
     /// Write a JSON line for each sample served; {rank} stands for the rank, - for standard output
     #[arg(long, value_name = "FILE")]
-    #[arg(value_parser = local_path())]
     samples: Option<PathBuf>,
     /// Add every step's times, swap and replacement to this file; {rank} stands for the rank
     #[arg(long, value_name = "FILE")]
-    #[arg(value_parser = local_path())]
     ledger: Option<PathBuf>,
     /// Serve the order that this ledger recorded
     #[arg(long, value_name = "LEDGER")]
-    #[arg(value_parser = local_path())]
     replay: Option<PathBuf>,
     /// Save the loader's place in this file each second, and go on from there if it exists
     #[arg(long, value_name = "FILE")]
-    #[arg(value_parser = local_path())]
     state: Option<PathBuf>,
 }
-
-/// `None` leaves it to the library.
-#[derive(Clone, Copy)]
-struct Deadline(Option<Duration>);
 
 #[derive(serde::Serialize)]
 struct EpochReport {
@@ -138,7 +130,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     }
 
     let cache = options.cache()?;
-    let data = options.dataset(&cache, &arguments.data)?;
+    let data = options.dataset(&cache, &arguments.data, false)?;
     let mut began = Instant::now();
     let loader = arguments.loader(&data, resumed.clone())?;
     let epochs = arguments.epochs(&loader)?;
@@ -164,12 +156,8 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if reports.is_empty() {
         output::note("the saved state is past these epochs; raise --epochs, or name a new file");
     }
-    match options.json {
-        true => output::json(
-            &serde_json::json!({ "dataset": data.name(), "epochs": reports, "copies": data.copies() }),
-        ),
-        false => Ok(()),
-    }
+    let json = json!({ "dataset": data.name(), "epochs": reports, "copies": data.copies() });
+    if options.json { output::json(&json) } else { Ok(()) }
 }
 
 impl Arguments {
@@ -187,7 +175,7 @@ impl Arguments {
             .given(self.window, LoaderBuilder::window)
             .given(self.window_bytes, LoaderBuilder::window_bytes)
             .given(self.on_late, LoaderBuilder::on_late)
-            .given(self.deadline.0, LoaderBuilder::deadline)
+            .given(self.deadline, LoaderBuilder::deadline)
             .given(self.max_replace, LoaderBuilder::max_replace)
             .given(self.ledger.clone(), LoaderBuilder::ledger)
             .given(self.replay.clone(), LoaderBuilder::replay)
@@ -226,11 +214,8 @@ impl Run {
             accelerator.step(|| {
                 bar.inc(batch.len() as u64);
                 self.samples.as_mut().map_or(Ok(()), |file| file.add(epoch, &batch))?;
-                if self.state.as_ref().is_some_and(StateFile::is_due) {
-                    self.save()
-                } else {
-                    Ok(())
-                }
+                let is_due = self.state.as_ref().is_some_and(StateFile::is_due);
+                if is_due { self.save() } else { Ok(()) }
             })?;
             self.loader.mark_compute(got.elapsed());
         };
@@ -283,7 +268,7 @@ fn on_late(text: &str) -> Result<OnLate, String> {
     one_of(text, &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)])
 }
 
-fn deadline(text: &str) -> tailcut::Result<Deadline> {
+fn deadline(text: &str) -> tailcut::Result<OrAuto<Duration>> {
     let auto = text.trim().eq_ignore_ascii_case("auto");
-    (!auto).then(|| parse_time(text)).transpose().map(Deadline)
+    (!auto).then(|| parse_time(text)).transpose()
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use serde_json::json;
 use tailcut::internal::{one_line, printable};
 
 use super::{failure::Outcome, options::Options, output, words};
@@ -18,10 +19,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let Some(cache) = options.existing_cache_on_disk()? else {
-        return match options.json {
-            true => output::json(&serde_json::json!({ "freed": 0 })),
-            false => output::print("the cache is empty already"),
-        };
+        return options.print(&json!({ "freed": 0 }), "the cache is empty already");
     };
     let before = cache.status()?;
     let freed = match &arguments.dataset {
@@ -34,38 +32,34 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         options.cache_on_disk()?;
     }
     if options.json {
-        return output::json(&serde_json::json!({ "freed": freed }));
+        return output::json(&json!({ "freed": freed }));
     }
     let name = (arguments.dataset.as_ref()).map(|dataset| printable(&dataset.to_string_lossy()));
-    let after = cache.status()?;
+    let (after, size) = (cache.status()?, words::size(freed));
+    let is_kept = |name: &str| {
+        after.bundles.iter().any(|it| one_line(&it.name) == name.trim_end_matches('/'))
+    };
     output::print(match (name, freed) {
-        (None, _) if !arguments.all => format!(
-            "the limit is {}, which freed {}",
-            words::size(after.capacity),
-            words::size(freed)
-        ),
+        (None, _) if !arguments.all => {
+            format!("the limit is {}, which freed {size}", words::size(after.capacity))
+        }
         (None, 0) if !after.bundles.is_empty() => "nothing could be evicted".to_owned(),
         (None, _) if !after.bundles.is_empty() => {
-            format!("evicted all that could be, which freed {}", words::size(freed))
+            format!("evicted all that could be, which freed {size}")
         }
-        (Some(name), 0)
-            if after
-                .bundles
-                .iter()
-                .any(|kept| one_line(&kept.name) == name.trim_end_matches('/')) =>
-        {
-            format!("{name} could not be evicted")
-        }
+        (Some(name), 0) if is_kept(&name) => format!("{name} could not be evicted"),
         (None, 0) => "the cache is empty already".to_owned(),
         (Some(name), 0) => format!("{name} is not cached; \"tailcut status\" shows what is"),
         (name, _) => {
             // What went may be more than was named: a shard's folder, or a manifest's store.
-            let after = after.datasets;
-            let gone =
-                before.datasets.iter().find(|old| after.iter().all(|new| new.name != old.name));
+
+            let gone = before
+                .datasets
+                .iter()
+                .find(|old| after.datasets.iter().all(|new| new.name != old.name));
             let name = name.map(|name| gone.map_or(name, |gone| one_line(&gone.name)));
             let name = name.as_deref().unwrap_or("everything");
-            format!("evicted {name}, which freed {}", words::size(freed))
+            format!("evicted {name}, which freed {size}")
         }
     })
 }

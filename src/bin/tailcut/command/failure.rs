@@ -4,15 +4,13 @@ use std::{fmt::Display, io, path::Path};
 
 use tailcut::ErrorKind;
 
-use super::output;
-
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 #[derive(Debug)]
 pub struct Failure {
-    status: u8,
+    pub status: u8,
     /// `None` if all that there is to say has been said.
-    message: Option<String>,
+    pub message: Option<String>,
 }
 
 impl Failure {
@@ -43,12 +41,6 @@ impl Failure {
 
     pub fn is_usage(&self) -> bool {
         self.status == 2
-    }
-
-    /// Prints the message and returns the exit status.
-    pub fn report(self) -> u8 {
-        self.message.iter().for_each(output::error);
-        self.status
     }
 }
 

@@ -11,9 +11,7 @@ use tailcut::{
 use super::{
     failure::{Failure, Outcome},
     options::{Options, Samples},
-    output,
-    usage::whole_number,
-    words,
+    output, words,
 };
 
 #[derive(clap::Args)]
@@ -24,7 +22,7 @@ pub struct Arguments {
     #[arg(required_unless_present = "index", conflicts_with = "index")]
     key: Option<String>,
     /// The sample's number, from 0
-    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "N")]
     index: Option<u64>,
     /// The field to write; image.bytes reaches into a struct
     #[arg(long, value_name = "NAME", default_value = "data")]
@@ -77,18 +75,11 @@ fn open(
 ) -> Outcome<Dataset> {
     let on_the_web = location.is_some_and(|location| location.as_str().starts_with("http"));
     // A key names its shard, and so its split.
-    let opened = match key {
-        Some(_) => options.whole_dataset(cache, samples),
-        None => options.dataset(cache, samples),
-    };
-    match (opened, key) {
+    match (options.dataset(cache, samples, key.is_some()), key) {
         (Err(failure), Some(key)) if failure.is_usage() && on_the_web && samples.keys.is_none() => {
             let open = |object: &str| {
-                options.open(
-                    cache.dataset(&samples.dataset),
-                    Some(vec![object.to_owned()]),
-                    Refresh::Auto,
-                )
+                let keys = Some(vec![object.to_owned()]);
+                options.open(cache.dataset(&samples.dataset), keys, Refresh::Auto)
             };
             // A '#' may belong to a file's name, or follow a shard's.
             let shard = key.split_once('#').and_then(|(shard, _)| open(shard).ok());

@@ -3,14 +3,12 @@
 use std::path::PathBuf;
 
 use serde_json::json;
-use tailcut::{Refresh, internal::one_line};
+use tailcut::Refresh;
 
 use super::{
     failure::{Failure, Outcome},
     options::{Options, Samples},
-    output, recognised,
-    usage::local_path,
-    words,
+    output, recognised, words,
 };
 
 #[derive(clap::Args)]
@@ -19,7 +17,6 @@ pub struct Arguments {
     samples: Samples,
     /// The manifest file to write
     #[arg(short, long, value_name = "MANIFEST")]
-    #[arg(value_parser = local_path())]
     output: PathBuf,
 }
 
@@ -36,8 +33,7 @@ pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -
     recognised::choice(&data, options.format()).iter().for_each(output::note);
     data.save_manifest(path)?;
     let bytes = data.total_size();
-    if options.json {
-        return output::json(&json!({
+    let json = json!({
             "dataset": data.name(),
             "manifest": name,
             "samples": data.len(),
@@ -45,14 +41,13 @@ pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -
             "format": data.format(),
             "objects": data.objects(),
             "left_out": data.left_out(),
-            "fingerprint": data.fingerprint(),
-        }));
-    }
-    output::print(one_line(&format!(
+            "fingerprint": data.fingerprint()});
+    let summary = format!(
         "indexed {}{} of {} into {name}{}",
         words::count(data.len(), "sample"),
         bytes.map(|bytes| format!(" ({})", words::size(bytes))).unwrap_or_default(),
         data.name(),
-        recognised::litter(&data).map(|text| format!("; {text}")).unwrap_or_default(),
-    )))
+        recognised::litter(&data).map(|text| format!("; {text}")).unwrap_or_default()
+    );
+    options.print(&json, &summary)
 }

@@ -1,32 +1,31 @@
 //! The options that place a process in a job, which `epoch` and `warm` share.
 
-use tailcut::{LoaderBuilder, Partition, blocking::Loader, internal::parse_share};
+use tailcut::{LoaderBuilder, Partition, blocking::Loader};
 
 use super::{
     failure::{Failure, Outcome},
     options::{Given, one_of},
-    usage::whole_number,
 };
 
 #[derive(clap::Args)]
 pub struct Job {
     /// The seed of the shuffle, the same on every rank; a node's share does not depend on it
-    #[arg(long, value_name = "S", default_value_t = 0, value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
     /// This process's rank, from 0 [default: from torchrun, MPI or Slurm]
-    #[arg(long, value_name = "R", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "R")]
     rank: Option<u64>,
     /// The number of ranks [default: from torchrun, MPI or Slurm]
-    #[arg(long, value_name = "W", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "W")]
     world_size: Option<u64>,
     /// node: each node keeps the same share of the data across epochs; or none
     #[arg(long, value_name = "BY", value_parser = partition)]
     partition: Option<Partition>,
     /// The part of its share that a node swaps with the others each epoch [default: 10%]
-    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    #[arg(long, value_name = "SHARE")]
     exchange: Option<f64>,
     /// The ranks on each node [default: from torchrun, MPI or Slurm, or else 1]
-    #[arg(long, value_name = "N", value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "N")]
     ranks_per_node: Option<u64>,
 }
 

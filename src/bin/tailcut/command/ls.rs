@@ -10,19 +10,13 @@ use super::{
     output, recognised,
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(flatten)]
-    samples: Samples,
-}
-
-pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
+pub fn run(samples: &Samples, options: &Options) -> Outcome {
+    let cache = options.cache_for_listings()?;
+    let data =
+        options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Auto)?;
     // The folder is given up at once, since a pager may keep this process for hours.
-    let data = {
-        let (cache, samples) = (options.cache_for_listings()?, &arguments.samples);
-        options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Auto)?
-    };
-    recognised::in_full(&data, options.format()).iter().for_each(output::note);
+    drop(cache);
+    recognised::in_full(&data, options.format()).for_each(output::note);
     write(&data, options.json).map_err(Failure::stdout)
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tailcut::{Mirror, Mirrored, internal::one_line};
+use tailcut::{Mirror, Mirrored};
 
 use super::{
     failure::{Failure, Outcome},
@@ -50,37 +50,23 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         seconds: began.elapsed().as_secs_f64(),
         errors: mirrored.errors.iter().map(ToString::to_string).collect(),
     };
-    let printed = match options.json {
-        true => output::json(&report),
-        false => output::print(one_line(&report.summary())),
-    };
-    if mirrored.failed == 0 {
+    let Mirrored { objects, unchanged, copied, bytes, deleted, failed, .. } = mirrored;
+    let summary = format!(
+        "{}: copied {} of {} ({}) in {}{}",
+        mirrored.mirror,
+        number(copied),
+        count(objects, "object"),
+        size(bytes),
+        words::time(report.seconds),
+        words::any_of(&[(unchanged, "unchanged"), (deleted, "deleted"), (failed, "failed")])
+    );
+    let printed = options.print(&report, &summary);
+    if failed == 0 {
         return printed;
     }
     report.errors.iter().for_each(output::error);
     Err(Failure::new(format_args!(
         "the mirror lacks {}; put that right and run this again, which copies only what is missing",
-        count(mirrored.failed, "object")
+        count(failed, "object")
     )))
-}
-
-impl MirrorReport<'_> {
-    fn summary(&self) -> String {
-        let Mirrored { objects, unchanged, copied, bytes, deleted, failed, .. } = *self.mirrored;
-        let mut text = format!(
-            "{}: copied {} of {} ({}) in {}",
-            self.mirrored.mirror,
-            number(copied),
-            count(objects, "object"),
-            size(bytes),
-            words::time(self.seconds)
-        );
-        for (how_many, what) in [(unchanged, "unchanged"), (deleted, "deleted"), (failed, "failed")]
-        {
-            if how_many > 0 {
-                text += &format!("; {} {what}", number(how_many));
-            }
-        }
-        text
-    }
 }

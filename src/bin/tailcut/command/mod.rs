@@ -55,7 +55,7 @@ enum Command {
     /// List a dataset once and write a manifest, which opens without a listing
     Index(index::Arguments),
     /// Print a dataset's keys, one a line, in index order
-    Ls(ls::Arguments),
+    Ls(options::Samples),
     /// Read a dataset into the cache, going on where an earlier run stopped
     Warm(warm::Arguments),
     /// Write one sample's bytes to standard output
@@ -87,10 +87,9 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     Caller::Command.address();
     output::show_warnings();
     raise_open_files();
-    match usage::parse(args).and_then(dispatch) {
-        Ok(()) => 0,
-        Err(failure) => failure.report(),
-    }
+    let Err(failure) = usage::parse(args).and_then(dispatch) else { return 0 };
+    failure.message.iter().for_each(output::error);
+    failure.status
 }
 
 fn dispatch(CommandLine { command, options }: CommandLine) -> Outcome {
@@ -101,7 +100,7 @@ fn dispatch(CommandLine { command, options }: CommandLine) -> Outcome {
     match command {
         Command::Demo(arguments) => demo::run(&arguments, &options),
         Command::Index(arguments) => index::run(&arguments, &options),
-        Command::Ls(arguments) => ls::run(&arguments, &options),
+        Command::Ls(samples) => ls::run(&samples, &options),
         Command::Warm(arguments) => warm::run(&arguments, &options),
         Command::Get(arguments) => get::run(&arguments, &options),
         Command::Epoch(arguments) => epoch::run(&arguments, &options),

@@ -10,17 +10,16 @@ use std::{
 };
 
 use clap::Args;
-use indicatif::ProgressBar;
+
 use tailcut::{
     CacheBuilder, DatasetBuilder, Engine, Format, Mirror, Refresh,
     blocking::{Cache, Dataset},
-    internal::{self, parse_key_list, parse_share, parse_size, parse_time},
+    internal::{self, parse_key_list, parse_time},
 };
 
 use super::{
     failure::{Failure, Outcome},
     output, recognised,
-    usage::{local_path, whole_number},
 };
 
 #[derive(Args)]
@@ -28,11 +27,9 @@ use super::{
 pub struct Options {
     /// The cache folder, on a local disk [default: ~/.cache/tailcut]
     #[arg(long, global = true, env = "TAILCUT_CACHE_DIR", value_name = "FOLDER")]
-    #[arg(value_parser = local_path())]
     cache_dir: Option<PathBuf>,
     /// The most that the folder may take up, which it remembers; 0 uses no disk
     #[arg(long, global = true, env = "TAILCUT_CACHE_SIZE", value_name = "SIZE")]
-    #[arg(value_parser = parse_size)]
     pub cache_size: Option<u64>,
     /// The engine of a new folder's catalogue: sled or rocksdb [default: sled]
     #[arg(long, global = true, env = "TAILCUT_ENGINE")]
@@ -40,7 +37,7 @@ pub struct Options {
     /// How objects hold samples: auto, files, webdataset, tfrecord, ffrecord, arrow, parquet, mds,
     /// jsonl, csv, text, npy or tokens [default: auto]
     #[arg(long, global = true, env = "TAILCUT_FORMAT", value_parser = format)]
-    format: Option<FormatChoice>,
+    format: Option<OrAuto<Format>>,
     /// Read only these columns, or these members of a WebDataset's samples
     #[arg(long, global = true, env = "TAILCUT_COLUMNS", value_name = "A,B", value_delimiter = ',')]
     columns: Vec<String>,
@@ -49,7 +46,6 @@ pub struct Options {
     dtype: Option<String>,
     /// The tokens in one sample of a token file
     #[arg(long, global = true, env = "TAILCUT_SEQUENCE_LENGTH", value_name = "N")]
-    #[arg(value_parser = whole_number::<u64>)]
     sequence_length: Option<u64>,
     /// Keep only the keys that match this glob or another one given
     #[arg(long, global = true, env = "TAILCUT_INCLUDE", value_name = "GLOB")]
@@ -80,11 +76,9 @@ pub struct Options {
     trust_mirror: bool,
     /// Extra requests for slow reads, as a share of all; 0 turns hedging off [default: 5%]
     #[arg(long, global = true, env = "TAILCUT_HEDGE_BUDGET", value_name = "SHARE")]
-    #[arg(value_parser = parse_share)]
     hedge_budget: Option<f64>,
     /// The ceiling on reads in flight [default: 512]
     #[arg(long, global = true, env = "TAILCUT_CONCURRENCY", value_name = "N")]
-    #[arg(value_parser = whole_number::<usize>)]
     concurrency: Option<usize>,
     /// How long a read or a listing may make no progress [default: 60s]
     #[arg(long, global = true, env = "TAILCUT_TIMEOUT", value_name = "TIME")]
@@ -99,9 +93,8 @@ pub struct Options {
     pub json: bool,
 }
 
-/// `None` is auto.
-#[derive(Clone, Copy)]
-struct FormatChoice(Option<Format>);
+/// `None` leaves it to the library. As an alias, it is not taken for an option that may be absent.
+pub type OrAuto<T> = Option<T>;
 
 /// Which samples a command is about.
 #[derive(Args)]
@@ -111,7 +104,6 @@ pub struct Samples {
     pub dataset: OsString,
     /// Take the keys in this file, one a line, and list nothing; - is standard input
     #[arg(long, value_name = "FILE")]
-    #[arg(value_parser = local_path())]
     pub keys: Option<PathBuf>,
 }
 
@@ -119,6 +111,11 @@ pub struct Samples {
 pub struct OpenCache(pub Cache);
 
 impl Options {
+    /// Prints a result as JSON, or else as one line.
+    pub fn print(&self, json: &impl serde::Serialize, line: &str) -> Outcome {
+        if self.json { output::json(json) } else { output::print(internal::one_line(line)) }
+    }
+
     pub fn cache_builder(&self) -> CacheBuilder<Cache> {
         self.unsized_cache().given(self.cache_size, CacheBuilder::capacity)
     }
@@ -197,19 +194,12 @@ impl Options {
         self.existing_cache_if_wanted()?.map_or_else(|| self.cache(), Ok)
     }
 
-    /// Opens a dataset, and says what it left out.
-    pub fn dataset(&self, cache: &Cache, samples: &Samples) -> Outcome<Dataset> {
-        self.described(cache.dataset(&samples.dataset), samples)
-    }
-
-    /// The same, with every split unless one is named.
-    pub fn whole_dataset(&self, cache: &Cache, samples: &Samples) -> Outcome<Dataset> {
-        self.described(internal::for_warming(cache.dataset(&samples.dataset)), samples)
-    }
-
-    fn described(&self, builder: DatasetBuilder<Dataset>, samples: &Samples) -> Outcome<Dataset> {
+    /// Opens a dataset, and says what it left out. `all_splits` holds unless the user named one.
+    pub fn dataset(&self, cache: &Cache, samples: &Samples, all_splits: bool) -> Outcome<Dataset> {
+        let builder = cache.dataset(&samples.dataset);
+        let builder = if all_splits { internal::for_warming(builder) } else { builder };
         let data = self.open(builder, samples.read_keys()?, Refresh::Auto)?;
-        recognised::in_brief(&data, self.format()).iter().for_each(output::note);
+        recognised::in_brief(&data, self.format()).for_each(output::note);
         Ok(data)
     }
 
@@ -230,7 +220,7 @@ impl Options {
 
     /// `None` is auto.
     pub fn format(&self) -> Option<Format> {
-        self.format.and_then(|choice| choice.0)
+        self.format.flatten()
     }
 
     /// `refresh` holds unless the user chose another.
@@ -243,13 +233,8 @@ impl Options {
         let (objects, shards) = (output::counter("listing", "objects"), Arc::new(OnceLock::new()));
         let (listed, indexed) = (objects.downgrade(), Arc::downgrade(&shards));
         let on_indexed = move |count| {
-            let show = |bar: Arc<OnceLock<_>>| {
-                ProgressBar::set_position(
-                    bar.get_or_init(|| output::counter("indexing", "shards")),
-                    count,
-                )
-            };
-            indexed.upgrade().into_iter().for_each(show);
+            let Some(bar) = indexed.upgrade() else { return };
+            bar.get_or_init(|| output::counter("indexing", "shards")).set_position(count);
         };
         let builder = builder
             .refresh(self.refresh.unwrap_or(refresh))
@@ -328,9 +313,9 @@ pub fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     })
 }
 
-fn format(text: &str) -> Result<FormatChoice, String> {
+fn format(text: &str) -> Result<OrAuto<Format>, String> {
     let named = (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
-    named.map(FormatChoice).map_err(|error: tailcut::Error| {
+    named.map_err(|error: tailcut::Error| {
         error.to_string().replace("choose from ", "choose from auto, ")
     })
 }

@@ -43,16 +43,15 @@ pub fn choice(data: &Dataset, named: Option<Format>) -> Option<String> {
     }
 }
 
-pub fn in_brief(data: &Dataset, named: Option<Format>) -> Vec<String> {
-    choice(data, named).into_iter().chain(litter(data)).collect()
+pub fn in_brief(data: &Dataset, named: Option<Format>) -> impl Iterator<Item = String> {
+    choice(data, named).into_iter().chain(litter(data))
 }
 
 /// The same, and a line for each reason.
-pub fn in_full(data: &Dataset, named: Option<Format>) -> Vec<String> {
+pub fn in_full(data: &Dataset, named: Option<Format>) -> impl Iterator<Item = String> {
     let line = |LeftOut { why, count: files, example }| {
         let such_as = if files > 1 { " such as" } else { "," };
         format!("left out {}{such_as} {example}: {why}", count(files, "file"))
     };
-    let reasons = data.recognised().left_out.into_iter().map(line);
-    in_brief(data, named).into_iter().chain(reasons).collect()
+    in_brief(data, named).chain(data.recognised().left_out.into_iter().map(line))
 }

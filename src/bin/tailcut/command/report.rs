@@ -8,18 +8,15 @@ use super::{
     failure::{Failure, Outcome},
     options::Options,
     output,
-    usage::local_path,
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The ranks' ledgers: files, folders of them, or a name with {rank} in it
     #[arg(required = true, value_name = "LEDGER")]
-    #[arg(value_parser = local_path())]
     ledgers: Vec<PathBuf>,
     /// Also write the report to this file, as one self-contained page
     #[arg(long, value_name = "FILE")]
-    #[arg(value_parser = local_path())]
     html: Option<PathBuf>,
 }
 

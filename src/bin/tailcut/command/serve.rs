@@ -22,8 +22,5 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if !served {
         output::note("the cache folder has an owner already, so there is nothing to do");
     }
-    match options.json {
-        true => output::json(&serde_json::json!({ "served": served })),
-        false => Ok(()),
-    }
+    if options.json { output::json(&serde_json::json!({ "served": served })) } else { Ok(()) }
 }

@@ -1,12 +1,14 @@
 //! Reads the command line, and puts what is wrong with it in one line.
 
-use std::{error::Error as _, ffi::OsString, io::Write, path::PathBuf, str::FromStr};
+use std::{any::TypeId, error::Error as _, ffi::OsString, io::Write, path::PathBuf, str::FromStr};
 
 use clap::{
     Arg, Command, Parser,
     builder::{PathBufValueParser, TypedValueParser},
     error::{ContextKind, ErrorKind},
 };
+
+use tailcut::internal::{local_path, parse_share, parse_size};
 
 use super::{
     failure::{Failure, Outcome},
@@ -16,8 +18,7 @@ use super::{
 pub fn parse<CommandLine: Parser>(
     args: impl IntoIterator<Item = OsString>,
 ) -> Outcome<CommandLine> {
-    let mut command =
-        CommandLine::command().mut_args(adjust).mut_subcommands(|sub| sub.mut_args(adjust));
+    let mut command = adjust_all(CommandLine::command());
     let matches = command.try_get_matches_from_mut(args);
     if let Ok(matches) = &matches {
         unused_options::check(matches)?;
@@ -40,12 +41,27 @@ pub fn parse<CommandLine: Parser>(
     })
 }
 
-/// For an argument that must be on this machine, and so refuses a URL.
-pub fn local_path() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(tailcut::internal::local_path)
+fn adjust_all(command: Command) -> Command {
+    command.mut_args(with_parser).mut_args(adjust).mut_subcommands(adjust_all)
 }
 
-pub fn whole_number<T: FromStr>(text: &str) -> Result<T, String> {
+/// Sizes, shares, counts and paths are read the same way in every command.
+fn with_parser(arg: Arg) -> Arg {
+    let kind = arg.get_value_parser().type_id();
+    match arg.get_value_names().and_then(<[_]>::first).map(|name| name.as_str()) {
+        Some("SIZE") => arg.value_parser(parse_size),
+        Some("SHARE") => arg.value_parser(parse_share),
+        _ if kind == TypeId::of::<u64>() => arg.value_parser(whole_number::<u64>),
+        _ if kind == TypeId::of::<usize>() => arg.value_parser(whole_number::<usize>),
+        // A `PathBuf` must be on this machine, so a URL is refused.
+        _ if kind == TypeId::of::<PathBuf>() => {
+            arg.value_parser(PathBufValueParser::new().try_map(local_path))
+        }
+        _ => arg,
+    }
+}
+
+fn whole_number<T: FromStr>(text: &str) -> Result<T, String> {
     text.trim().parse().map_err(|_| {
         format!("\"{text}\" is not a whole number in range; write one like 0 or 256, in digits")
     })
@@ -55,9 +71,7 @@ fn adjust(arg: Arg) -> Arg {
     // Job scripts unset a variable by leaving it empty.
     let empty = arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
     let arg = if empty { arg.env(None) } else { arg };
-    if !arg.get_action().takes_values() && arg.get_env().is_none() {
-        return arg;
-    }
+
     // Or `--rank -1` would be reported as an unknown option.
     let takes_values = arg.get_action().takes_values();
     arg.allow_negative_numbers(takes_values).hide_env_values(true)

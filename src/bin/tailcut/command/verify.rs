@@ -8,7 +8,6 @@ use super::{
     failure::{Failure, Outcome},
     options::Options,
     output,
-    usage::local_path,
     words::{count, number},
 };
 
@@ -17,7 +16,7 @@ pub struct Arguments {
     /// Check this dataset, fetched URL or store of checkpoints alone
     dataset: Option<OsString>,
     /// Check the checkpoints in this staging folder too
-    #[arg(long, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER", value_parser = local_path())]
+    #[arg(long, env = "TAILCUT_STAGING_DIR", value_name = "FOLDER")]
     staging_dir: Option<PathBuf>,
 }
 
@@ -33,30 +32,19 @@ pub fn run(Arguments { dataset, staging_dir }: &Arguments, options: &Options) ->
     if let Some(folder) = staging_dir {
         verified = verified + verify_staging(folder, dataset.as_deref())?;
     }
-    let printed = match options.json {
-        true => output::json(&verified),
-        false => output::print(format_args!(
-            "checked {}: {} damaged",
-            count(verified.checked, "record"),
-            number(verified.damaged)
-        )),
-    };
+    let (checked, damaged) = (count(verified.checked, "record"), number(verified.damaged));
+    let printed = options.print(&verified, &format!("checked {checked}: {damaged} damaged"));
     if let Some(dataset) = dataset.as_ref().filter(|_| verified.checked == 0) {
         let name = dataset.display();
         output::note(format_args!("{name} is not cached; \"tailcut status\" shows what is"));
     }
-    if verified.damaged > 0 && verified.evicted == 0 {
-        return Err(Failure::new(format_args!(
-            "found {}, and evicted nothing",
-            count(verified.damaged, "damaged record")
-        )));
-    }
-    if verified.damaged > 0 {
-        return Err(Failure::new(format_args!(
-            "found {}, and evicted {}; \"tailcut warm\", or the next fetch, brings them again",
-            count(verified.damaged, "damaged record"),
-            count(verified.evicted, "record")
-        )));
-    }
-    printed
+    let evicted = match verified.evicted {
+        _ if verified.damaged == 0 => return printed,
+        0 => "nothing".to_owned(),
+        evicted => {
+            count(evicted, "record") + "; \"tailcut warm\", or the next fetch, brings them again"
+        }
+    };
+    let found = count(verified.damaged, "damaged record");
+    Err(Failure::new(format_args!("found {found}, and evicted {evicted}")))
 }

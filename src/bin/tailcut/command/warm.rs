@@ -2,10 +2,7 @@
 
 use std::time::Instant;
 
-use tailcut::{
-    Format, Partition, Warmed,
-    internal::{free_large_buffers_at_once, one_line},
-};
+use tailcut::{Format, Partition, Warmed, internal::free_large_buffers_at_once};
 
 use super::{
     failure::{Failure, Outcome},
@@ -50,10 +47,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         false => options.cache_on_disk()?,
     };
     // A node's share is a share of what the job reads.
-    let data = match arguments.job.names_a_share() {
-        true => options.dataset(&cache, &arguments.samples)?,
-        false => options.whole_dataset(&cache, &arguments.samples)?,
-    };
+    let data = options.dataset(&cache, &arguments.samples, !arguments.job.names_a_share())?;
     // Shards come in ranges of one size, whose buffers are worth using again.
     if data.format() == Format::Files {
         free_large_buffers_at_once();
@@ -65,8 +59,8 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     };
     let (what, warmed) = if arguments.job.names_a_share() {
         if arguments.job.shard()?.is_none() {
-            tracing::warn!(
-                "no launcher names a rank, so this node's share is everything; give --rank and --world-size"
+            output::warning(
+                "no launcher names a rank, so this node's share is everything; give --rank and --world-size",
             );
         }
         let builder = arguments.job.apply(data.loader())?;
@@ -88,10 +82,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         errors: warmed.errors.iter().map(ToString::to_string).collect(),
         copies: data.copies(),
     };
-    let printed = match options.json {
-        true => output::json(&report),
-        false => output::print(one_line(&report.summary(arguments.check))),
-    };
+    let printed = options.print(&report, &report.summary(arguments.check));
     // The verdict comes first, so that a closed pipe cannot pass for a warm cache.
     report.judge(arguments.check).and(printed)
 }
@@ -109,13 +100,7 @@ impl WarmReport<'_> {
         if !check {
             text += &format!("; fetched {} in {}", number(fetched), words::time(self.seconds));
         }
-        if self.warmed.group_hits > 0 {
-            text += &format!("; {} from the group", number(self.warmed.group_hits));
-        }
-        if failed > 0 {
-            text += &format!("; {} failed", number(failed));
-        }
-        text
+        text + &words::any_of(&[(self.warmed.group_hits, "from the group"), (failed, "failed")])
     }
 
     fn judge(&self, check: bool) -> Outcome {

@@ -15,3 +15,9 @@ pub fn setting(time: Duration) -> String {
         _ => format!("{} s", time.as_secs_f64()),
     }
 }
+
+/// `; 3 deleted; 1 failed`, without the counts that are 0.
+pub fn any_of(counts: &[(u64, &str)]) -> String {
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    counts.map(|(count, what)| format!("; {} {what}", number(*count))).collect()
+}

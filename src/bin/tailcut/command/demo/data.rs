@@ -1,12 +1,12 @@
 //! The demo's dataset: made on the spot, or the first part of the user's.
 
-use std::{ffi::OsStr, fs, io, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ffi::OsStr, fs, io, path::Path, sync::Arc, time::Duration};
 
-use futures::{StreamExt, future::BoxFuture};
+use futures::StreamExt;
 use tailcut::{
-    Content, Object, Refresh, Request, Source,
-    blocking::Cache,
-    internal::{Location, Settings},
+    Bytes, Content, Object, Refresh, Request, Sample, Source,
+    blocking::{Cache, Dataset},
+    internal::{Location, Settings, is_litter, is_named_like_a_shard},
 };
 use tokio::runtime::Runtime;
 
@@ -22,9 +22,18 @@ const MOST_BYTES: u64 = 128 << 20;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct DemoData {
-    pub source: Arc<dyn Source>,
+    pub name: String,
+    origin: SampleOrigin,
     /// Never empty, and sorted by key, so a sample's index is its place here.
     pub objects: Vec<Object>,
+}
+
+enum SampleOrigin {
+    Store(Arc<dyn Source>),
+    /// The store behind a manifest, with neither a cache nor hedges.
+    Manifest(tailcut::Dataset),
+    /// Samples of shards, by key.
+    Memory(BTreeMap<String, Bytes>),
 }
 
 pub fn make(folder: &Path, samples: u64) -> io::Result<()> {
@@ -51,16 +60,16 @@ impl DemoData {
         // there is nothing to read.
         let cache = Cache::builder("").capacity(0).hedge_budget(0.0).timeout(timeout).open()?;
         let keys = listed.iter().map(|object| object.key.clone());
-        let keys = keys.filter(|key| !tailcut::internal::is_litter(key));
-        let in_shards =
-            listed.iter().any(|object| tailcut::internal::is_named_like_a_shard(&object.key));
+        let keys = keys.filter(|key| !is_litter(key));
+        let in_shards = listed.iter().any(|object| is_named_like_a_shard(&object.key));
         let chosen = (!in_shards && !listed.is_empty())
             .then(|| cache.dataset(place).keys(keys).open().ok())
             .flatten();
-        let (source, mut objects): (_, Vec<_>) = match chosen {
+        let (name, origin, mut objects): (_, _, Vec<_>) = match chosen {
             Some(samples) => {
                 let is_sample = |object: &Object| samples.index_of(&object.key).is_some();
-                (source, listed.into_iter().filter(is_sample).collect())
+                let objects = listed.into_iter().filter(is_sample).collect();
+                (source.name().to_owned(), SampleOrigin::Store(source), objects)
             }
             None => {
                 let data = options.open(cache.dataset(place), None, Refresh::Always)?;
@@ -69,7 +78,7 @@ impl DemoData {
                 }
                 let object = |index| Some(Object::new(data.key(index)?, data.size(index)?, ""));
                 let objects = (0..data.len().min(most)).filter_map(object).collect();
-                (Arc::new(Indexed((*data).clone())) as Arc<dyn Source>, objects)
+                (data.name().to_owned(), SampleOrigin::Manifest((*data).clone()), objects)
             }
         };
 
@@ -78,34 +87,35 @@ impl DemoData {
         objects.retain(|object| room.checked_sub(object.size).map(|left| room = left).is_some());
         if objects.is_empty() {
             return Err(Failure::new(format_args!(
-                "{} has no samples that are known to be small; give the demo a folder of small files, or nothing",
-                source.name()
+                "{name} has no samples that are known to be small; give the demo a folder of small files, or nothing"
             )));
         }
-        Ok(Self { source, objects })
+        Ok(Self { name, origin, objects })
     }
 
     /// The first samples of a dataset in shards, as if each were a file.
-    fn from_shards(data: &tailcut::blocking::Dataset, most: u64) -> Outcome<Self> {
+    fn from_shards(data: &Dataset, most: u64) -> Outcome<Self> {
         let mut room = MOST_BYTES;
         let fits = |&index: &u64| {
             room.checked_sub(data.size(index).unwrap_or(0)).map(|left| room = left).is_some()
         };
         let samples =
             data.get_many(&(0..data.len().min(most)).take_while(fits).collect::<Vec<_>>())?;
-        let content = |sample: &tailcut::Sample| {
-            sample.fields().map(|(_, bytes)| bytes).collect::<Vec<_>>().concat().into()
+        let entry = |sample: &Sample| {
+            let fields: Vec<_> = sample.fields().map(|(_, bytes)| bytes).collect();
+            (format!("{:08}", sample.index()), Bytes::from(fields.concat()))
         };
-        let held = InMemory(
-            samples
-                .iter()
-                .map(|sample| (format!("{:08}", sample.index()), content(sample)))
-                .collect(),
-            data.name().to_owned(),
-        );
-        let objects =
-            held.0.iter().map(|(key, bytes)| Object::new(key, bytes.len() as u64, "")).collect();
-        Ok(Self { source: Arc::new(held), objects })
+        let held: BTreeMap<_, _> = samples.iter().map(entry).collect();
+        let objects = held.iter().map(|(key, it)| Object::new(key, it.len() as u64, "")).collect();
+        Ok(Self { name: data.name().to_owned(), origin: SampleOrigin::Memory(held), objects })
+    }
+
+    pub async fn read(&self, request: Request) -> tailcut::Result<Content> {
+        Ok(Content::new(match &self.origin {
+            SampleOrigin::Store(source) => return source.read(request).await,
+            SampleOrigin::Manifest(data) => data.get(&request.key).await?.data().clone(),
+            SampleOrigin::Memory(held) => held.get(&request.key).cloned().unwrap_or_default(),
+        }))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -119,32 +129,4 @@ async fn first_objects(source: &dyn Source, most: u64, timeout: Duration) -> Vec
         objects.push(object);
     }
     objects
-}
-
-/// The store behind a manifest, with neither a cache nor hedges.
-struct Indexed(tailcut::Dataset);
-
-impl Source for Indexed {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn read(&self, request: Request) -> BoxFuture<'_, tailcut::Result<Content>> {
-        Box::pin(async move { Ok(Content::new(self.0.get(&request.key).await?.data().clone())) })
-    }
-}
-
-/// Samples in memory, and their dataset's name.
-struct InMemory(std::collections::BTreeMap<String, tailcut::Bytes>, String);
-
-impl Source for InMemory {
-    fn name(&self) -> &str {
-        &self.1
-    }
-
-    fn read(&self, request: Request) -> BoxFuture<'_, tailcut::Result<Content>> {
-        Box::pin(
-            async move { Ok(Content::new(self.0.get(&request.key).cloned().unwrap_or_default())) },
-        )
-    }
 }

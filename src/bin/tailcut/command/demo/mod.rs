@@ -14,13 +14,12 @@ use tokio::runtime::Runtime;
 use self::{
     data::DemoData,
     rows::{BATCH_SIZE, BATCHES_AHEAD, Comparison, HEDGE_BUDGET, MAX_REPLACE, RUNGS, Row, WINDOW},
-    stalls::{StallingStore, Stalls},
+    stalls::{Requests, Stalls},
 };
 use super::{
     failure::{Failure, Outcome},
     options::Options,
     output,
-    usage::whole_number,
     words::{count, number, percent, setting, size, time},
 };
 
@@ -33,7 +32,7 @@ pub struct Arguments {
     /// A dataset to take the first few thousand samples of [default: a made-up one]
     dataset: Option<OsString>,
     /// The seed of the order and of the stalls
-    #[arg(long, value_name = "S", default_value_t = 0, value_parser = whole_number::<u64>)]
+    #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
     /// Divide every time by this
     #[arg(long, hide = true, default_value_t = 1)]
@@ -82,16 +81,17 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
         slow: millis(3000),
     });
     let step = millis(50);
-    let name = dataset.as_ref().map(|_| data.source.name());
+    let name = dataset.as_ref().map(|_| &*data.name);
     if !options.json {
         output::print(introduction(name, &data, &stalls, step))?;
     }
 
     let bar = output::bar("running", (samples * (RUNGS.len() + 2)) as u64, "samples");
-    let capacity = data.bytes() * 2 + (64 << 20);
+
+    let engine = options.engine;
     let comparison =
-        Comparison { orders, step, engine: options.engine, capacity, scratch, bar: &bar };
-    let rows = run_rows(&comparison, || StallingStore::new(data.clone(), stalls.clone()), runtime)?;
+        Comparison { data: &data, stalls: &stalls, orders, step, engine, scratch, bar: &bar };
+    let rows = comparison.run(runtime)?;
     bar.finish_and_clear();
     if !options.json {
         return output::print(table(&rows));
@@ -122,23 +122,6 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
     }))
 }
 
-/// The rows run side by side, since they do little but sleep. Each has a store of its own.
-fn run_rows(
-    comparison: &Comparison<'_>,
-    store: impl Fn() -> StallingStore + Sync,
-    runtime: &Runtime,
-) -> Outcome<Vec<Row>> {
-    std::thread::scope(|scope| {
-        let rungs =
-            RUNGS.each_ref().map(|rung| scope.spawn(|| comparison.with_tailcut(rung, &store())));
-        let mut rows = comparison.plain(&store(), runtime)?;
-        for rung in rungs {
-            rows.extend(rung.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(rows)
-    })
-}
-
 fn shuffled(samples: usize, seed: u64, epoch: u64) -> Vec<u64> {
     let mut random = Random::new("demo order", &[seed, epoch]);
     let mut order: Vec<u64> = (0..samples as u64).collect();
@@ -149,39 +132,24 @@ fn shuffled(samples: usize, seed: u64, epoch: u64) -> Vec<u64> {
 }
 
 fn introduction(name: Option<&str>, data: &DemoData, stalls: &Stalls, step: Duration) -> String {
-    let between = |range: &std::ops::Range<Duration>| {
-        format!("{} to {}", setting(range.start), setting(range.end))
-    };
     let samples = data.objects.len() as u64;
     let samples = match name {
         Some(name) => format!("{} of {}", count(samples, "sample"), one_line(name)),
         None => count(samples, "made-up sample"),
     };
-    [
-        format!(
-            "One epoch of {samples} ({}), in batches of {BATCH_SIZE}, for a simulated {} step.",
-            size(data.bytes()),
-            setting(step)
-        ),
-        format!(
-            "The stalls are injected, and the same for every row: a read takes {},",
-            between(&stalls.latency)
-        ),
-        format!(
-            "{}% of requests take {}, and every request for {} takes {}.",
-            stalls.stall_share * 100.0,
-            between(&stalls.stall),
-            count(stalls.slow_samples.len() as u64, "slow sample"),
-            setting(stalls.slow)
-        ),
-        format!("Plain reads: concurrent, {BATCHES_AHEAD} batches ahead, served in order."),
-        format!(
-            "tailcut: an empty cache, --window {WINDOW} --hedge-budget {}% --max-replace {}%.\n",
-            HEDGE_BUDGET * 100.0,
-            MAX_REPLACE * 100.0
-        ),
-    ]
-    .join("\n")
+    let [latency, stall] = [&stalls.latency, &stalls.stall]
+        .map(|range| format!("{} to {}", setting(range.start), setting(range.end)));
+    let [stalled, hedged, replaced] =
+        [stalls.stall_share, HEDGE_BUDGET, MAX_REPLACE].map(|share| share * 100.0);
+    let (bytes, step, slow) = (size(data.bytes()), setting(step), setting(stalls.slow));
+    let slow_samples = count(stalls.slow_samples.len() as u64, "slow sample");
+    format!(
+        "One epoch of {samples} ({bytes}), in batches of {BATCH_SIZE}, for a simulated {step} step.\n\
+         The stalls are injected, and the same for every row: a read takes {latency},\n\
+         {stalled}% of requests take {stall}, and every request for {slow_samples} takes {slow}.\n\
+         Plain reads: concurrent, {BATCHES_AHEAD} batches ahead, served in order.\n\
+         tailcut: an empty cache, --window {WINDOW} --hedge-budget {hedged}% --max-replace {replaced}%.\n"
+    )
 }
 
 fn table(rows: &[Row]) -> String {
@@ -190,12 +158,13 @@ fn table(rows: &[Row]) -> String {
     };
     let heading = ["", "utilisation", "slowest wait", "requests", "extra", "swapped", "replaced"];
     let lines = rows.iter().map(|row| {
+        let Requests { requests, extra_requests } = row.requests;
         line([
             row.name,
             &percent(row.timing.utilisation),
             &time(row.timing.longest_wait_seconds),
-            &number(row.requests),
-            &percent(row.extra_requests as f64 / row.samples.max(1) as f64),
+            &number(requests),
+            &percent(extra_requests as f64 / row.samples.max(1) as f64),
             &number(row.swapped),
             &number(row.replaced),
         ])

@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     path::Path,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -16,8 +17,9 @@ use super::{
         failure::{Failure, Outcome},
         options::{Given, OpenCache},
     },
+    data::DemoData,
     interrupt,
-    stalls::StallingStore,
+    stalls::{Requests, StallingStore, Stalls},
 };
 
 pub const BATCH_SIZE: usize = 32;
@@ -49,26 +51,42 @@ pub struct Row {
     #[serde(flatten)]
     pub timing: Timing,
     pub samples: u64,
-    pub requests: u64,
-    pub extra_requests: u64,
+    #[serde(flatten)]
+    pub requests: Requests,
     pub swapped: u64,
     pub replaced: u64,
 }
 
 /// What every row has in common.
 pub struct Comparison<'a> {
+    pub data: &'a Arc<DemoData>,
+    pub stalls: &'a Arc<Stalls>,
     /// Of the first epoch and of the second.
     pub orders: [Vec<u64>; 2],
     pub step: Duration,
     pub engine: Option<Engine>,
-    pub capacity: u64,
+
     pub scratch: &'a Path,
     pub bar: &'a ProgressBar,
 }
 
 impl Comparison<'_> {
+    /// The rows run side by side, since they do little but sleep. Each has a store of its own.
+    pub fn run(&self, runtime: &Runtime) -> Outcome<Vec<Row>> {
+        let store = || StallingStore::new(self.data.clone(), self.stalls.clone());
+        std::thread::scope(|scope| {
+            let rungs =
+                RUNGS.each_ref().map(|rung| scope.spawn(|| self.with_tailcut(rung, &store())));
+            let mut rows = vec![self.plain(&store(), runtime)?];
+            for rung in rungs {
+                rows.extend(rung.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            }
+            Ok(rows)
+        })
+    }
+
     /// A good conventional loader: every read of several batches at once, served in order.
-    pub fn plain(&self, store: &StallingStore, runtime: &Runtime) -> Outcome<Vec<Row>> {
+    fn plain(&self, store: &StallingStore, runtime: &Runtime) -> Outcome<Row> {
         let began = Instant::now();
         let start = |batch: &[u64]| {
             let read = |&index: &u64| {
@@ -81,18 +99,16 @@ impl Comparison<'_> {
         let mut ahead: VecDeque<_> = waiting.by_ref().take(BATCHES_AHEAD).collect();
         let batches = std::iter::from_fn(|| {
             ahead.extend(waiting.next());
-            Some(match runtime.block_on(ahead.pop_front()?) {
-                Ok(batch) => batch.map(|batch| batch.len()).map_err(Failure::from),
-                Err(cause) => Err(Failure::new(cause)),
-            })
+            let joined = runtime.block_on(ahead.pop_front()?).map_err(Failure::new);
+            Some(joined.and_then(|batch| Ok(batch?.len())))
         });
-        Ok(vec![self.train("plain reads", store, began, batches)?])
+        self.train("plain reads", store, began, batches)
     }
 
     /// The top rung goes on to a second epoch.
-    pub fn with_tailcut(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
+    fn with_tailcut(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
         let cache = Cache::builder(self.scratch.join(rung.name.replace("+ ", "cache-")))
-            .capacity(self.capacity)
+            .capacity(self.data.bytes() * 2 + (64 << 20))
             .hedge_budget(rung.hedge_budget)
             .given(self.engine, CacheBuilder::engine);
         let cache = OpenCache(cache.open()?);
@@ -131,15 +147,7 @@ impl Comparison<'_> {
             accelerator.step(|| self.bar.inc(length));
             interrupt::check()?;
         }
-        let requests = store.take_requests();
-        Ok(Row {
-            name,
-            timing: accelerator.timing(),
-            samples,
-            requests: requests.all,
-            extra_requests: requests.repeated,
-            swapped: 0,
-            replaced: 0,
-        })
+        let (timing, requests) = (accelerator.timing(), store.take_requests());
+        Ok(Row { name, timing, samples, requests, swapped: 0, replaced: 0 })
     }
 }

@@ -44,17 +44,17 @@ impl Stalls {
 }
 
 /// Requests as the store saw them.
-#[derive(Clone, Copy, Default)]
+#[derive(Default, serde::Serialize)]
 pub struct Requests {
-    pub all: u64,
+    pub requests: u64,
     /// Those for a sample that had been asked for before.
-    pub repeated: u64,
+    pub extra_requests: u64,
 }
 
 #[derive(Default)]
 struct Seen {
     attempts: HashMap<u64, u64>,
-    requests: Requests,
+    counts: Requests,
 }
 
 /// Clones share their counts.
@@ -72,7 +72,7 @@ impl StallingStore {
 
     /// The requests since this was last asked.
     pub fn take_requests(&self) -> Requests {
-        std::mem::take(&mut self.seen().requests)
+        std::mem::take(&mut self.seen().counts)
     }
 
     pub fn key(&self, index: u64) -> &str {
@@ -87,15 +87,15 @@ impl StallingStore {
         let index = self.data.objects.partition_point(|object| object.key.as_str() < key) as u64;
         let mut seen = self.seen();
         let attempt = *seen.attempts.entry(index).and_modify(|before| *before += 1).or_default();
-        seen.requests.all += 1;
-        seen.requests.repeated += u64::from(attempt > 0);
+        seen.counts.requests += 1;
+        seen.counts.extra_requests += u64::from(attempt > 0);
         self.stalls.delay(index, attempt)
     }
 }
 
 impl Source for StallingStore {
     fn name(&self) -> &str {
-        self.data.source.name()
+        &self.data.name
     }
 
     fn list(&self) -> BoxStream<'_, Result<Object>> {
@@ -106,7 +106,7 @@ impl Source for StallingStore {
         Box::pin(async move {
             // The real read counts towards the delay, so a fast store takes just what was injected.
             let delay = tokio::time::sleep(self.delay(&request.key));
-            let content = self.data.source.read(request).await?;
+            let content = self.data.read(request).await?;
             delay.await;
             Ok(content)
         })
