@@ -6,7 +6,7 @@ use tailcut::blocking::Cache;
 
 use crate::{
     checkpoints::{state, state_in},
-    stepping::{Disk, Loss, Tree, restore},
+    crash_points::{Disk, Loss, Tree, restore},
     user::{User, walk},
 };
 

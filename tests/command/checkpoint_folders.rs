@@ -129,7 +129,7 @@ fn a_kill_at_any_step_leaves_no_mix_and_a_new_folder_whole_or_absent() {
     let mut seen = std::collections::BTreeSet::new();
     for name in ["1", "2"] {
         let get = user.command(&format!("checkpoint get run {name} out --cache-size 0"));
-        crate::stepping::Disk::default().step_through(get, &user.path(""), |_| {
+        crate::crash_points::Disk::default().step_through(get, &user.path(""), |_| {
             let found = files();
             assert!(name == "2" || found == first || !user.path("out").exists());
             seen.insert(found);

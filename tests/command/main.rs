@@ -8,16 +8,19 @@ mod capacity;
 #[cfg(target_os = "linux")]
 mod checkpoint_crashes;
 mod checkpoint_folders;
-mod checkpoint_habits;
 mod checkpoint_model;
+mod checkpoint_retention;
 mod checkpoint_uploads;
 mod checkpoints;
 mod completions;
+#[cfg(target_os = "linux")]
+mod crash_points;
 mod crashes;
 mod demo;
 mod docs;
 mod epochs;
 mod fetch;
+mod freshness;
 #[cfg(feature = "group")]
 mod group;
 #[cfg(feature = "group")]
@@ -27,21 +30,18 @@ mod key_lists;
 mod launchers;
 mod ledger;
 mod listings;
+mod maintenance;
 #[cfg(feature = "prometheus")]
 mod manifests;
 mod metrics;
 mod mirrors;
 mod output;
-mod own_files;
 mod partition;
 mod report;
 mod spelling;
-#[cfg(target_os = "linux")]
-mod stepping;
 mod stored;
 mod stores;
-mod todays_data;
-mod upkeep;
 mod urls;
 mod user;
+mod user_files;
 mod warm_up;
