@@ -89,33 +89,3 @@ impl TimeUnit {
         }
     }
 }
-
-impl Value {
-    /// Binary data, text and an array's elements as they are, and anything else as
-    /// [`to_json`](Self::to_json) writes it.
-    pub fn to_bytes(&self) -> Bytes {
-        match self {
-            Self::Bytes(data) | Self::Array { data, .. } => data.clone(),
-            Self::Text(text) => text.clone().into(),
-            other => other.to_json().into(),
-        }
-    }
-
-    /// The length of [`to_bytes`](Self::to_bytes).
-    pub(crate) fn size(&self) -> usize {
-        match self {
-            Self::Bytes(data) | Self::Array { data, .. } => data.len(),
-            Self::Text(text) => text.len(),
-            other => super::value_json::len(other, &mut String::new()),
-        }
-    }
-
-    /// The value as JSON. Binary data becomes base64, an array of numbers nested lists, a map a
-    /// list of pairs, a decimal a string, and dates, times and durations ISO 8601 strings. Floats
-    /// that are not finite are spelt as Python's `json` does: `NaN`, `Infinity`, `-Infinity`.
-    pub fn to_json(&self) -> String {
-        let mut json = String::new();
-        super::value_json::write(&mut json, self);
-        json
-    }
-}

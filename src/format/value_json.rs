@@ -1,13 +1,44 @@
-//! Values as JSON text.
+//! Values as bytes, and as JSON text.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
 use chrono::{DateTime, NaiveDateTime};
 
 use super::value::{TimeUnit, Value};
 
 const SECOND: i128 = 1_000_000_000;
 
-pub(super) fn write(out: &mut String, value: &Value) {
+impl Value {
+    /// Binary data, text and an array's elements as they are, and anything else as
+    /// [`to_json`](Self::to_json) writes it.
+    pub fn to_bytes(&self) -> Bytes {
+        match self {
+            Self::Bytes(data) | Self::Array { data, .. } => data.clone(),
+            Self::Text(text) => text.clone().into(),
+            other => other.to_json().into(),
+        }
+    }
+
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Bytes(data) | Self::Array { data, .. } => data.len(),
+            Self::Text(text) => text.len(),
+            other => len(other, &mut String::new()),
+        }
+    }
+
+    /// The value as JSON. Binary data becomes base64, an array of numbers nested lists, a map a
+    /// list of pairs, a decimal a string, and dates, times and durations ISO 8601 strings. Floats
+    /// that are not finite are spelt as Python's `json` does: `NaN`, `Infinity`, `-Infinity`.
+    pub fn to_json(&self) -> String {
+        let mut json = String::new();
+        write(&mut json, self);
+        json
+    }
+}
+
+fn write(out: &mut String, value: &Value) {
     match value {
         Value::Null => out.push_str("null"),
         Value::Bool(value) => out.push_str(&value.to_string()),
@@ -45,7 +76,7 @@ pub(super) fn write(out: &mut String, value: &Value) {
 }
 
 /// The length of what [`write`] writes, without writing the images and the lists of tokens.
-pub(super) fn len(value: &Value, scratch: &mut String) -> usize {
+fn len(value: &Value, scratch: &mut String) -> usize {
     let digits = |number: u64| number.checked_ilog10().unwrap_or(0) as usize + 1;
     let punctuation = |items: usize| items.max(1) + 1;
     match value {

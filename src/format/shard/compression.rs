@@ -1,13 +1,21 @@
 //! Shards that are compressed whole.
 
-use std::io::{self, Read};
+use std::{
+    cell::Cell,
+    io::{self, Read},
+    rc::Rc,
+};
 
 use bytes::Bytes;
 use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use liblzma::{bufread::XzDecoder, stream};
 
-use super::{cut_short, damaged, input::Input, limits};
+use super::{
+    cut_short, damaged,
+    input::{Input, InputReader},
+    limits,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// Large enough that few samples straddle two chunks.
@@ -78,18 +86,19 @@ impl Compression {
     pub(super) fn open(self, mut stored: Input<'_>) -> Result<Input<'_>> {
         stored.read_through();
         let mut head = Some(stored.ahead(CHUNK as usize)?);
-        let mut stream = Stream::new(self, stored).map_err(|error| damaged(0, error))?;
+        let (end, position) = (stored.end(), Rc::new(Cell::new(stored.at())));
+        let mut decoder = self.decoder(stored, &position).map_err(|error| damaged(0, error))?;
         let (mut total, mut failure) = (0, None);
         Ok(Input::decompressed(Box::new(std::iter::from_fn(move || {
             let mut chunk = Vec::new();
             if failure.is_none() {
                 chunk.reserve_exact(CHUNK as usize);
-                let read = stream.reader().take(CHUNK).read_to_end(&mut chunk);
-                let at = stream.stored().at();
+                let read = (&mut decoder).take(CHUNK).read_to_end(&mut chunk);
+                let at = position.get();
                 total += chunk.len() as u64;
                 failure = match read {
                     Err(error) => Some(self.explain(error, at)),
-                    Ok(0) if stream.stored().end() != Some(at) => {
+                    Ok(0) if end != Some(at) => {
                         Some(damaged(at, format_args!("bytes follow its {} data", self.name())))
                     }
                     Ok(_) => limits::expansion(at).check(total, at).err(),
@@ -106,13 +115,37 @@ impl Compression {
         }))))
     }
 
+    /// `position` follows how far it has read in `input`.
+    fn decoder<'a>(
+        self,
+        input: Input<'a>,
+        position: &Rc<Cell<u64>>,
+    ) -> io::Result<Box<dyn Read + 'a>> {
+        let stored = InputReader { input, position: position.clone() };
+        Ok(match self {
+            Self::Gzip => Box::new(MultiGzDecoder::new(stored)),
+            Self::Zlib => Box::new(ZlibDecoder::new(stored)),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(stored)?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG)?;
+                Box::new(decoder)
+            }
+            Self::Xz => {
+                let decoder = stream::Stream::new_stream_decoder(XZ_MEMORY, stream::CONCATENATED)?;
+                Box::new(XzDecoder::new_stream(stored, decoder))
+            }
+            Self::Bzip2 => Box::new(MultiBzDecoder::new(stored)),
+        })
+    }
+
     /// Refuses a start that expands past the limit, without the time that its rows would take.
     fn measure(self, head: Bytes) -> Result<()> {
-        let Ok(mut stream) = Stream::new(self, Input::fetched(0, head)) else { return Ok(()) };
+        let at = Rc::default();
+        let Ok(mut decoder) = self.decoder(Input::fetched(0, head), &at) else { return Ok(()) };
         let (mut total, mut scratch) = (0, vec![0; CHUNK as usize]);
-        while let Ok(len @ 1..) = stream.reader().read(&mut scratch) {
+        while let Ok(len @ 1..) = decoder.read(&mut scratch) {
             total += len as u64;
-            limits::expansion(stream.stored().at()).check(total, stream.stored().at())?;
+            limits::expansion(at.get()).check(total, at.get())?;
         }
         Ok(())
     }
@@ -141,52 +174,5 @@ pub(crate) fn explained(error: Error, key: &str) -> Error {
         Some((_, "br")) => unread("brotli"),
         Some((_, name @ ("snappy" | "lz4"))) => unread(name),
         _ => error,
-    }
-}
-
-enum Stream<'a> {
-    Gzip(MultiGzDecoder<Input<'a>>),
-    Zlib(ZlibDecoder<Input<'a>>),
-    Zstd(zstd::Decoder<'static, Input<'a>>),
-    Xz(XzDecoder<Input<'a>>),
-    Bzip2(MultiBzDecoder<Input<'a>>),
-}
-
-impl<'a> Stream<'a> {
-    fn new(compression: Compression, stored: Input<'a>) -> io::Result<Self> {
-        Ok(match compression {
-            Compression::Gzip => Self::Gzip(MultiGzDecoder::new(stored)),
-            Compression::Zlib => Self::Zlib(ZlibDecoder::new(stored)),
-            Compression::Zstd => {
-                let mut decoder = zstd::Decoder::with_buffer(stored)?;
-                decoder.window_log_max(ZSTD_WINDOW_LOG)?;
-                Self::Zstd(decoder)
-            }
-            Compression::Xz => {
-                let decoder = stream::Stream::new_stream_decoder(XZ_MEMORY, stream::CONCATENATED)?;
-                Self::Xz(XzDecoder::new_stream(stored, decoder))
-            }
-            Compression::Bzip2 => Self::Bzip2(MultiBzDecoder::new(stored)),
-        })
-    }
-
-    fn reader(&mut self) -> &mut dyn Read {
-        match self {
-            Self::Gzip(decoder) => decoder,
-            Self::Zlib(decoder) => decoder,
-            Self::Zstd(decoder) => decoder,
-            Self::Xz(decoder) => decoder,
-            Self::Bzip2(decoder) => decoder,
-        }
-    }
-
-    fn stored(&self) -> &Input<'a> {
-        match self {
-            Self::Gzip(decoder) => decoder.get_ref(),
-            Self::Zlib(decoder) => decoder.get_ref(),
-            Self::Zstd(decoder) => decoder.get_ref(),
-            Self::Xz(decoder) => decoder.get_ref(),
-            Self::Bzip2(decoder) => decoder.get_ref(),
-        }
     }
 }

@@ -6,13 +6,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Column, Reading, ShardBytes, ShardIndex,
-    csv_records::{MISQUOTED, Record, Records, Syntax},
+    Column, Reading,
+    csv_records::{Record, Records, Syntax},
     cut_short, damaged,
     input::Input,
-    limits,
-    sequential::{self, Found, Visit, Walked},
-    stale_index,
+    limits, stale_index,
+    walk::{Found, Visit, Walked},
 };
 use crate::{
     Error, Result,
@@ -37,23 +36,6 @@ pub(super) enum Dialect {
 impl Dialect {
     pub(super) fn numbered(number: u64) -> Self {
         [Self::Open, Self::Tabs, Self::Unquoted].get(number as usize).copied().unwrap_or_default()
-    }
-}
-
-pub(super) fn index(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    dialect: Dialect,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
-    match sequential::index_as(reading, Input::stream(shard), dialect, keep) {
-        // No writer that quotes can have made it, and many writers of TSV never quote.
-        Err(error) if dialect == Dialect::Tabs && error.to_string().contains(MISQUOTED) => {
-            let input = Input::stream(shard);
-            let index = sequential::index_as(reading, input, Dialect::Unquoted, &mut |_, _| {})?;
-            Ok(ShardIndex { revised: true, ..index })
-        }
-        indexed => indexed,
     }
 }
 
@@ -123,6 +105,21 @@ pub(super) fn walk(
 ) -> Result<Walked> {
     let syntax = Syntax::of(input, dialect != Dialect::Open, dialect != Dialect::Unquoted)?;
     let mut records = Records::new(syntax);
+    match rows(reading, input, &mut records, visit) {
+        // No writer that quotes can have made it, and many writers of TSV never quote.
+        Err(_) if records.misquoted && dialect == Dialect::Tabs => {
+            Ok(Walked { misquoted: true, ..Walked::default() })
+        }
+        walked => walked,
+    }
+}
+
+fn rows(
+    reading: &Reading,
+    input: &mut Input,
+    records: &mut Records,
+    visit: Visit,
+) -> Result<Walked> {
     let Some(mut first) = records.next(input)? else { return Ok(Walked::default()) };
     limits::HEADER.check(first.range.end - first.range.start, first.start)?;
     if first.fields.iter().any(|name| name.contains('\0')) {
@@ -145,7 +142,7 @@ pub(super) fn walk(
     }
     let names = names(first.fields);
     let chosen = reading.choose(&names)?.into_iter().map(|at| (at, names[at].clone())).collect();
-    let header = Header { syntax, width: names.len(), chosen };
+    let header = Header { syntax: records.syntax, width: names.len(), chosen };
     // Rows of bare delimiters are samples, except at the end, where spreadsheets leave them.
     let mut empty: Vec<(Range<u64>, Bytes)> = Vec::new();
     while let Some(record) = next {

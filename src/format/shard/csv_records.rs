@@ -13,8 +13,6 @@ use super::{
 use crate::{Error, Result};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
-pub(super) const MISQUOTED: &str =
-    "a quotation mark opens a field and does not close it at its end";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Syntax {
@@ -64,7 +62,9 @@ pub(super) struct Record {
 
 pub(super) struct Records {
     reader: Reader,
-    syntax: Syntax,
+    pub(super) syntax: Syntax,
+    /// Whether it has failed on a field's quoting.
+    pub(super) misquoted: bool,
     /// The field that is being read, as it is stored.
     stored: Vec<u8>,
     buffer: Box<[u8; 4096]>,
@@ -74,7 +74,7 @@ impl Records {
     pub(super) fn new(syntax: Syntax) -> Self {
         let Syntax { delimiter, quoting, .. } = syntax;
         let reader = ReaderBuilder::new().delimiter(delimiter).quoting(quoting).build();
-        Self { reader, syntax, stored: Vec::new(), buffer: Box::new([0; 4096]) }
+        Self { reader, syntax, misquoted: false, stored: Vec::new(), buffer: Box::new([0; 4096]) }
     }
 
     pub(super) fn next(&mut self, input: &mut Input) -> Result<Option<Record>> {
@@ -98,7 +98,7 @@ impl Records {
                     continue;
                 }
                 return Err(match self.stored[..] {
-                    [.., b'\r' | b'\n', _] => damaged(start, MISQUOTED),
+                    [.., b'\r' | b'\n', _] => self.refuse_quoting(start),
                     _ => cut_short(format_args!("{}, within a quoted field", input.place())),
                 });
             };
@@ -121,13 +121,18 @@ impl Records {
         {
             let doubled = memchr::memchr_iter(b'"', &field).count();
             if !rest.ends_with(b"\"") || rest.len() != field.len() + doubled + 1 {
-                return Err(damaged(at, MISQUOTED));
+                return Err(self.refuse_quoting(at));
             }
         }
         self.stored.clear();
         String::from_utf8(field).map_err(|_| {
             Error::corrupt(format_args!("is not UTF-8 in the row at byte {at}; save it as UTF-8"))
         })
+    }
+
+    fn refuse_quoting(&mut self, at: InputPosition) -> Error {
+        self.misquoted = true;
+        damaged(at, "a quotation mark opens a field and does not close it at its end")
     }
 }
 

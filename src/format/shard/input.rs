@@ -1,9 +1,11 @@
 //! A cursor over a shard that copies only what straddles two chunks.
 
 use std::{
+    cell::Cell,
     fmt,
     io::{self, BufRead, Read},
     ops::Range,
+    rc::Rc,
 };
 
 use bytes::{Buf, Bytes};
@@ -186,6 +188,10 @@ impl<'a> Input<'a> {
         Ok(whole.into())
     }
 
+    pub(super) fn take_u32(&mut self) -> Result<u32> {
+        Ok(self.take(4)?.get_u32_le())
+    }
+
     pub(super) fn skip(&mut self, mut len: u64) -> Result<()> {
         self.expect(len)?;
         if matches!(self.feed, ByteInput::Hops(_)) && len > self.ready.len() as u64 {
@@ -201,18 +207,25 @@ impl<'a> Input<'a> {
 }
 
 /// For decompressors. The store's own error rides inside the `io::Error`.
-impl BufRead for Input<'_> {
+pub(super) struct InputReader<'a> {
+    pub(super) input: Input<'a>,
+    /// The input's, for whoever has given this away.
+    pub(super) position: Rc<Cell<u64>>,
+}
+
+impl BufRead for InputReader<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.peek(1).map_err(io::Error::other)
+        self.input.peek(1).map_err(io::Error::other)
     }
 
     fn consume(&mut self, len: usize) {
-        self.ready.advance(len);
-        self.at += len as u64;
+        self.input.ready.advance(len);
+        self.input.at += len as u64;
+        self.position.set(self.input.at);
     }
 }
 
-impl Read for Input<'_> {
+impl Read for InputReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.fill_buf()?.read(buffer)?;
         self.consume(len);

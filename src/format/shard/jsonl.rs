@@ -6,7 +6,7 @@ use super::{
     cut_short, damaged,
     input::Input,
     lines::{self, Ending},
-    sequential::{Visit, Walked},
+    walk::{Visit, Walked},
 };
 use crate::{Error, Result, message::spelling::option};
 

@@ -8,9 +8,9 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
     damaged,
-    input::{Input, InputPosition, PIECE},
+    input::{Input, InputPosition, InputReader, PIECE},
     limits,
-    sequential::{Found, Visit, Walked},
+    walk::{Found, Visit, Walked},
 };
 use crate::{Error, Result, format::text::BYTE_ORDER_MARK};
 
@@ -19,7 +19,8 @@ pub(super) fn is_wide(input: &mut Input) -> Result<bool> {
     Ok(Encoding::for_bom(input.peek(3)?).is_some_and(|(encoding, _)| encoding != UTF_8))
 }
 
-pub(super) fn as_utf8(wide: Input<'_>) -> Input<'_> {
+pub(super) fn as_utf8(input: Input<'_>) -> Input<'_> {
+    let wide = InputReader { input, position: Default::default() };
     let mut text = DecodeReaderBytesBuilder::new().strip_bom(true).build(wide);
     Input::decompressed(Box::new(std::iter::from_fn(move || {
         let mut chunk = Vec::new();

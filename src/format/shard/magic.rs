@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::de::IgnoredAny;
 
 use super::{
-    Format, array, compression::Compression, ffrecord, input::Input, lines, mds, tar, tfrecord,
+    Format, compression::Compression, ffrecord, input::Input, lines, mds, npy, tar, tfrecord,
 };
 use crate::format::u32_at;
 
@@ -44,7 +44,7 @@ fn plain_magic(head: &[u8]) -> Option<Format> {
         _ if tfrecord::length(head).is_some() => Format::TfRecord,
         _ if head.starts_with(b"PAR1") => Format::Parquet,
         _ if head.starts_with(b"ARROW1") || starts_arrow_stream(head) => Format::Arrow,
-        _ if head.starts_with(array::NPY_MAGIC) => Format::Npy,
+        _ if head.starts_with(npy::MAGIC) => Format::Npy,
         _ if ffrecord::starts(head) => Format::FfRecord,
         _ if starts_mds(head) => Format::Mds,
         _ if starts_json_lines(head) => Format::JsonLines,

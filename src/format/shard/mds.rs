@@ -3,25 +3,22 @@
 //! A sample is the sizes of its columns of varying size, then every column's bytes. Each shard
 //! describes itself, so the `index.json` beside them is needed only for its hashes.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Format, Layout, Reading, ShardBytes, ShardHash, ShardIndex, cut_short, damaged,
+    Keep, Layout, Reading, ShardIndex, check_end, damaged,
     input::Input,
     limits,
     mds_encoding::Encoding,
-    sequential::{self, Found, Visit},
     stale_index,
+    walk::{Found, Visit},
 };
 use crate::{
     Result,
-    format::{
-        stored::{codec, value_codec::Payload},
-        u32_at,
-    },
+    format::stored::{codec, value_codec::Payload},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -63,14 +60,16 @@ impl Columns {
             .then(|| sizes.iter().map(|&size| sample.split_to(size as usize)).collect())
     }
 
-    /// An error says what is wrong, in words that follow "row 7".
-    pub(super) fn payload(&self, sample: Bytes) -> Result<Bytes, String> {
-        let parts = self.split(sample).ok_or("is not as long as its columns together")?;
+    pub(super) fn payload(&self, row: u64, at: impl fmt::Display, sample: Bytes) -> Result<Bytes> {
+        let bad_row = |why: &str| damaged(&at, format_args!("row {row} {why}"));
+        let parts =
+            self.split(sample).ok_or_else(|| bad_row("is not as long as its columns together"))?;
         let room = self.chosen.iter().map(|(at, name, _)| parts[*at].len() + name.len() + 32);
         let mut payload = Payload::with_capacity(room.sum());
         for (at, name, encoding) in &self.chosen {
             let value = encoding.decode(parts[*at].clone());
-            payload.field(name, &value.ok_or_else(|| format!("has a malformed column {name:?}"))?);
+            let malformed = || bad_row(&format!("has a malformed column {name:?}"));
+            payload.field(name, &value.ok_or_else(malformed)?);
         }
         Ok(payload.finish())
     }
@@ -89,12 +88,12 @@ pub(super) fn could_start(head: &[u8], len: u64) -> bool {
 
 fn header(input: &mut Input) -> Result<(Config, Vec<Range<u64>>)> {
     let start = input.place();
-    let count = u64::from(u32_at(&input.take(4)?, 0).unwrap_or_default());
+    let count = u64::from(input.take_u32()?);
     limits::LISTED.check(count, start)?;
     let table_at = input.place();
     let disorder = || damaged(table_at, "its offsets are out of order");
     // The first offset tells a wrong count before a table of that size is fetched.
-    let first = u64::from(u32_at(&input.take(4)?, 0).unwrap_or_default());
+    let first = u64::from(input.take_u32()?);
     let config_len = first.checked_sub(8 + 4 * count).ok_or_else(disorder)?;
     limits::HEADER.check(config_len, table_at)?;
     let table = input.take(4 * count)?;
@@ -111,36 +110,18 @@ fn header(input: &mut Input) -> Result<(Config, Vec<Range<u64>>)> {
     Ok((config, ranges))
 }
 
-pub(super) fn index(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
-    let mut input = Input::hop(shard);
-    if sequential::compression(Format::Mds, &mut input)?.is_some() {
-        return sequential::index(reading, input, keep);
-    }
+/// Of a plain shard.
+pub(super) fn index(reading: &Reading, mut input: Input) -> Result<ShardIndex> {
     let (config, ranges) = header(&mut input)?;
     reading.choose(&config.column_names)?;
-    match ranges.last().map_or(input.at(), |last| last.end) {
-        end if end > shard.len() => Err(cut_short(shard.len())),
-        end if end < shard.len() => Err(damaged(end, "bytes follow its last sample")),
-        _ => Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config))),
-    }
+    let end = ranges.last().map_or(input.at(), |last| last.end);
+    check_end(end, input.end().unwrap_or_default(), "its last sample")?;
+    Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config)))
 }
 
-/// As [`index`], for a shard that has a hash, and so is read through.
-/// A plain one gets a checksum for each sample, by which that can later be fetched alone.
-pub(super) fn index_hashed(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    hash: &ShardHash,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
-    let mut input = hash.checking(Input::stream(shard));
-    if sequential::compression(Format::Mds, &mut input)?.is_some() {
-        return sequential::index(reading, input, keep);
-    }
+/// As [`index`], for a shard that has a hash, and so is read through. It gets a checksum for each
+/// sample, by which that can later be fetched alone.
+pub(super) fn index_hashed(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex> {
     let (config, ranges) = header(&mut input)?;
     let mut checks = Vec::new();
     rows(&Columns::new(&config, reading)?, &ranges, &mut input, &mut |stored, found| {
@@ -164,12 +145,10 @@ fn rows(
     input: &mut Input,
     visit: &mut dyn FnMut(&[u8], Found) -> Result<bool>,
 ) -> Result<()> {
-    for (row, range) in ranges.iter().cloned().enumerate() {
+    for (row, range) in (0..).zip(ranges.iter().cloned()) {
         let at = input.place();
         let stored = input.take(range.end - range.start)?;
-        let payload = columns
-            .payload(stored.clone())
-            .map_err(|why| damaged(at, format_args!("row {row} {why}")))?;
+        let payload = columns.payload(row, at, stored.clone())?;
         if !visit(&stored, Found { range, name: None, payload })? {
             return Ok(());
         }

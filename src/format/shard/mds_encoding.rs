@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::array::{Row, dtype_named};
+use super::dtype::{Row, dtype_named};
 use crate::format::{stored::value_codec::MAX_VALUES, value::Value};
 
 pub(super) enum Encoding {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{ShardBytes, array::element_size, cut_short, damaged, input, limits};
+use super::{ShardBytes, check_end, dtype::element_size, input, limits};
 use crate::{
     Error, Result,
     format::{u32_at, u64_at},
@@ -93,13 +93,7 @@ impl<'a> Table<'a> {
             end = start.saturating_add(size);
             ranges.push(start..end);
         }
-        match end {
-            end if end > len => Err(cut_short(len)),
-            end if end < len => {
-                Err(damaged(end, "bytes follow the last sequence of its .idx file"))
-            }
-            _ => Ok(Some(ranges)),
-        }
+        check_end(end, len, "the last sequence of its .idx file").map(|()| Some(ranges))
     }
 
     pub(super) fn sequences(&self, len: u64) -> Result<Option<Vec<Range<u64>>>> {

@@ -4,14 +4,16 @@
 //! message is written to follow the shard's name.
 //!
 //! A *payload* is what the cache stores for a sample: the `data` bytes of a format with one field,
-//! and otherwise the fields as [`value_codec`] writes them.
+//! and otherwise the fields as [`value_codec`](super::stored::value_codec) writes them.
 
-mod array;
+mod aside;
 #[cfg(feature = "arrow")]
 mod columnar;
 mod compression;
 mod csv;
 mod csv_records;
+mod dispatch;
+mod dtype;
 mod ffrecord;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
@@ -24,6 +26,7 @@ mod mds;
 mod mds_encoding;
 mod mds_hashes;
 mod megatron;
+mod npy;
 mod pieces;
 mod reading;
 mod sequential;
@@ -32,24 +35,24 @@ mod tar;
 mod tests;
 mod tfrecord;
 mod tokens;
+mod walk;
 mod webdataset;
 
-use std::{fmt, ops::Range, sync::OnceLock};
+use std::{fmt, ops::Range};
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
-pub(crate) use self::{compression::explained, mds_hashes::ShardHash, reading::Reading};
-use super::{
-    stored::{codec, value_codec},
-    stub,
-    value::Value,
+pub(crate) use self::{
+    aside::Aside,
+    compression::explained,
+    dispatch::{Decoder, columns_in, fields, index_shard},
+    mds_hashes::ShardHash,
+    reading::Reading,
 };
+use super::stored::codec;
 use crate::{Error, Result, message::spelling::option};
-
-/// Rises whenever a payload would come out differently, or an earlier index can no longer be used.
-pub(crate) const DECODER_VERSION: u32 = 1;
 
 /// One version of one shard. Each read is a request to a slow store. No range asked for is empty
 /// or reaches past the end.
@@ -85,6 +88,11 @@ impl ShardBytes for Bytes {
         Box::new(std::iter::once(self.read(range)))
     }
 }
+
+/// Takes a row that indexing had to read, with its number.
+type Keep<'a> = &'a mut dyn FnMut(u64, Bytes);
+/// Takes a block's next row, and answers whether to go on.
+type Emit<'a> = &'a mut dyn FnMut(Bytes) -> bool;
 
 /// Where a shard's samples lie.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -145,209 +153,11 @@ pub(crate) struct Column {
     pub(crate) kind: Option<String>,
 }
 
-/// What a shard's name or a file beside it says of it.
-#[derive(Clone, Copy)]
-pub(crate) enum Aside<'a> {
-    Nothing,
-    /// From MDS's `index.json`.
-    Hash(&'a ShardHash),
-    /// It is named as TSV is.
-    Tabs,
-    /// Tokens whose neighbours have no header, so that it need not be looked at.
-    Bare,
-    /// Its `.idx`.
-    Megatron(&'a dyn ShardBytes),
-    /// Its `.metadata`.
-    Datatrove(&'a dyn ShardBytes),
-}
-
-/// The columns of a shard whose detail tells them.
-pub(crate) fn columns_in(format: Format, detail: &[u8]) -> Option<Vec<Column>> {
-    if format == Format::Npy { array::columns(detail) } else { None }
-}
-
 impl ShardIndex {
     fn new(layout: Layout, detail: Vec<u8>) -> Self {
         let (names, checks, columns) = (None, None, None);
         Self { layout, names, checks, detail, columns, revised: false, unended: false }
     }
-}
-
-/// Finds a shard's samples. Rows that had to be read for that go to `keep`, in rising order; they
-/// are sound only if the whole call succeeds, since gzip's checksum comes last.
-pub(crate) fn index_shard(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    aside: Aside<'_>,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
-    reading.check()?;
-    let is_described = matches!(aside, Aside::Megatron(_) | Aside::Datatrove(_));
-    if shard.len() == 0 && reading.format != Format::Files && !is_described {
-        let names = (reading.format == Format::WebDataset).then(Vec::new);
-        return Ok(ShardIndex { names, ..ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()) });
-    }
-    let small;
-    let shard = match stub::SIZES.contains(&shard.len()) && !matches!(aside, Aside::Bare) {
-        true => {
-            small = shard.read(0..shard.len())?;
-            stub::check(&small)?;
-            &small
-        }
-        false => shard,
-    };
-    match reading.format {
-        Format::Files => {
-            let whole = Layout::Fixed { start: 0, stride: shard.len(), count: 1 };
-            Ok(ShardIndex::new(whole, Vec::new()))
-        }
-        Format::WebDataset | Format::TfRecord | Format::JsonLines | Format::Text => {
-            sequential::index(reading, input::Input::stream(shard), keep)
-        }
-        Format::Csv => match aside {
-            Aside::Tabs => csv::index(reading, shard, csv::Dialect::Tabs, keep),
-            _ => csv::index(reading, shard, csv::Dialect::Open, keep),
-        },
-        Format::Mds => match aside {
-            Aside::Hash(hash) => mds::index_hashed(reading, shard, hash, keep),
-            _ => mds::index(reading, shard, keep),
-        },
-        Format::FfRecord => ffrecord::index(shard),
-        Format::Npy => array::index_npy(shard),
-        Format::Tokens => tokens::index(reading, shard, aside),
-        #[cfg(feature = "arrow")]
-        Format::Arrow | Format::Parquet => columnar::index(reading, shard, keep),
-        #[cfg(not(feature = "arrow"))]
-        Format::Arrow | Format::Parquet => Err(reading.format.not_built()),
-    }
-}
-
-/// Makes payloads of one shard's bytes.
-pub(crate) struct Decoder {
-    reading: Reading,
-    known: Known,
-}
-
-/// What a decoder knows of its shard beyond the format.
-enum Known {
-    /// The detail with the checksums of its [`pieces`], if it is compressed whole.
-    Pieces(OnceLock<Vec<u8>>),
-    Mds(mds::Columns),
-    Csv(csv::Header),
-    /// Tokens that were taken to be bare.
-    Unseen,
-    #[cfg(feature = "arrow")]
-    Columnar(columnar::Table),
-}
-
-impl Decoder {
-    /// Reads nothing.
-    pub(crate) fn open(reading: &Reading, detail: &[u8]) -> Result<Self> {
-        reading.check()?;
-        let known = match reading.format {
-            _ if pieces::are_listed(detail) => Known::Pieces(detail.to_vec().into()),
-            Format::Mds if !detail.is_empty() => {
-                Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
-            }
-            Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
-            Format::Csv if !detail.is_empty() => Known::Csv(decode_detail(detail)?),
-            #[cfg(feature = "arrow")]
-            Format::Arrow | Format::Parquet if !detail.is_empty() => {
-                Known::Columnar(columnar::Table::open(reading.format, detail)?)
-            }
-            _ => Known::Pieces(OnceLock::new()),
-        };
-        Ok(Self { reading: reading.clone(), known })
-    }
-
-    /// The payload of a sample of a `Fixed` or `Ranges` layout, whose bytes `raw` lie at `offset`.
-    pub(crate) fn unpack(
-        &self,
-        row: u64,
-        offset: u64,
-        raw: Bytes,
-        check: Option<u32>,
-    ) -> Result<Bytes> {
-        match (self.reading.format, &self.known) {
-            (Format::Files | Format::JsonLines | Format::Text, _) => Ok(raw),
-            (_, Known::Unseen) if row == 0 => tokens::check_start(&raw).map(|()| raw),
-            (Format::Npy | Format::Tokens, _) => Ok(raw),
-            (_, Known::Csv(header)) => header.unpack(offset, raw),
-            (Format::WebDataset, _) => webdataset::unpack(&self.reading, offset, raw),
-            (Format::TfRecord, _) => tfrecord::unpack(offset, raw),
-            (Format::FfRecord, _) => {
-                ffrecord::verify(row, offset, &raw, check.ok_or_else(stale_index)?).map(|()| raw)
-            }
-            (_, Known::Mds(columns)) => {
-                check.map_or(Ok(()), |check| ffrecord::verify(row, offset, &raw, check))?;
-                columns.payload(raw).map_err(|why| damaged(offset, format_args!("row {row} {why}")))
-            }
-            _ => Err(stale_index()),
-        }
-    }
-
-    /// Hands `emit` each row of the block, numbered within it, until it answers false. An error
-    /// may follow, but every row that was handed over has passed the checksums that cover it.
-    pub(crate) fn decode_block(
-        &self,
-        block: &Block,
-        shard: &dyn ShardBytes,
-        emit: &mut dyn FnMut(u64, Bytes) -> bool,
-    ) -> Result<()> {
-        let (mut rows, mut stopped) = (0, false);
-        let mut next = |payload| {
-            rows += 1;
-            stopped = rows <= block.rows && !emit(rows - 1, payload);
-            rows <= block.rows && !stopped
-        };
-        match &self.known {
-            #[cfg(feature = "arrow")]
-            Known::Columnar(table) => table.decode(&self.reading, block, shard, &mut next)?,
-            Known::Pieces(known) => {
-                let detail = match known.get() {
-                    Some(detail) => detail,
-                    // With an index that lists none, the shard is first read to its checksum.
-                    None => {
-                        let input = input::Input::stream(shard);
-                        let index = sequential::index(&self.reading, input, &mut |_, _| {})?;
-                        if index.revised {
-                            return Err(stale_index());
-                        }
-                        known.get_or_init(|| index.detail)
-                    }
-                };
-                sequential::decode(&self.reading, detail, block, shard, &mut next)?
-            }
-            Known::Mds(_) | Known::Csv(_) | Known::Unseen => return Err(stale_index()),
-        }
-        if stopped || rows == block.rows {
-            return Ok(());
-        }
-        let (than, indexed) = (if rows < block.rows { "fewer" } else { "more" }, block.rows);
-        let why = format_args!("the block there has {than} rows than the {indexed} indexed");
-        Err(damaged(block.locator[0], why))
-    }
-}
-
-/// The named fields of a payload. Binary ones are slices of it.
-pub(crate) fn fields(
-    format: Format,
-    detail: &[u8],
-    payload: Bytes,
-) -> Result<Vec<(String, Value)>> {
-    let data = match format {
-        Format::Files | Format::TfRecord | Format::FfRecord | Format::JsonLines | Format::Text => {
-            Value::Bytes(payload)
-        }
-        Format::Npy => array::row(detail, payload)?,
-        Format::Tokens => tokens::row(detail, payload)?,
-        Format::WebDataset | Format::Arrow | Format::Parquet | Format::Mds | Format::Csv => {
-            return value_codec::decode(&payload).ok_or_else(|| {
-                Error::corrupt("has a cached sample that cannot be decoded; evict the dataset")
-            });
-        }
-    };
-    Ok(vec![("data".to_owned(), data)])
 }
 
 fn decode_detail<T: DeserializeOwned>(detail: &[u8]) -> Result<T> {
@@ -360,6 +170,15 @@ fn stale_index() -> Error {
 
 fn cut_short(at: impl fmt::Display) -> Error {
     Error::corrupt(format_args!("is cut short at byte {at}; copy or write it again"))
+}
+
+/// Refuses a shard of `len` bytes unless it ends where its `last` part does.
+fn check_end(end: u64, len: u64, last: impl fmt::Display) -> Result<()> {
+    match end {
+        end if end > len => Err(cut_short(len)),
+        end if end < len => Err(damaged(end, format_args!("bytes follow {last}"))),
+        _ => Ok(()),
+    }
 }
 
 fn damaged(at: impl fmt::Display, why: impl fmt::Display) -> Error {

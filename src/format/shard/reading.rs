@@ -4,7 +4,10 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::tokens;
+use super::{
+    dtype::{NUMBERS, Row, dtype_named, is_a_number},
+    limits,
+};
 use crate::{
     Error, Result,
     message::{spelling::option, words},
@@ -131,7 +134,8 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    pub(crate) const DECODER_VERSION: u32 = super::DECODER_VERSION;
+    /// Rises whenever a payload would come out differently, or an earlier index can no longer be used.
+    pub(crate) const DECODER_VERSION: u32 = 1;
 
     pub(crate) fn new(format: Format) -> Self {
         Self { format, columns: None, dtype: None, sequence_length: None, partitions: Vec::new() }
@@ -145,7 +149,7 @@ impl Reading {
             return Err(format.not_built());
         }
         if format == Format::Tokens {
-            tokens::check(self)?;
+            self.check_tokens()?;
         } else if self.dtype.is_some() || self.sequence_length.is_some() {
             return Err(Error::invalid(format_args!(
                 "{} and {} are for {}, not {format}",
@@ -176,6 +180,23 @@ impl Reading {
         )))
     }
 
+    fn check_tokens(&self) -> Result<()> {
+        let dtype = self.token_dtype().unwrap_or("|u1");
+        if !is_a_number(dtype) {
+            let names = NUMBERS.map(|(name, _)| name).join(", ");
+            return Err(Error::invalid(format_args!(
+                "{dtype:?} is not a type of token; choose from {names}, or give a NumPy type \
+                 string such as >u2"
+            )));
+        }
+        self.sequence_length.map_or(Ok(()), |length| sequence(dtype, length).map(drop))
+    }
+
+    /// The type string of the type that the user gave.
+    pub(super) fn token_dtype(&self) -> Option<&str> {
+        self.dtype.as_deref().map(|name| dtype_named(name).unwrap_or(name))
+    }
+
     /// The positions among `names` of the columns to read, in the order to give them.
     pub(super) fn choose(&self, names: &[impl AsRef<str>]) -> Result<Vec<usize>> {
         let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
@@ -191,5 +212,17 @@ impl Reading {
             Some(columns) => columns.iter().filter_map(find).collect(),
             None => Ok((0..names.len()).collect()),
         }
+    }
+}
+
+/// A sample of so many tokens, and its size.
+pub(super) fn sequence(dtype: &str, length: u64) -> Result<(Row, u64)> {
+    let row = Row { dtype: dtype.to_owned(), shape: vec![length] };
+    match row.bytes() {
+        Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok((row, bytes)),
+        _ => Err(Error::invalid(format_args!(
+            "{} must be from one token to 2 GiB of them",
+            option("sequence_length")
+        ))),
     }
 }

@@ -1,36 +1,17 @@
 //! Reading a shard from end to end, for formats with no table and for compressed shards.
 
-use std::ops::Range;
-
-use bytes::Bytes;
+use std::sync::OnceLock;
 
 use super::{
-    Block, Column, Format, Layout, Reading, ShardBytes, ShardIndex,
+    Block, Emit, Format, Keep, Layout, Reading, ShardBytes, ShardIndex,
     compression::Compression,
     csv::{self, Dialect},
     input::Input,
-    jsonl, limits, lines, mds, pieces, stale_index, tar, tfrecord, webdataset,
+    jsonl, limits, lines, mds, pieces, stale_index, tar, tfrecord,
+    walk::{Visit, Walked},
+    webdataset,
 };
 use crate::Result;
-
-/// A sample met on the way.
-pub(super) struct Found {
-    pub(super) range: Range<u64>,
-    pub(super) name: Option<String>,
-    pub(super) payload: Bytes,
-}
-
-/// What a walk learned of the whole shard. [`ShardIndex`] says what each means.
-#[derive(Default)]
-pub(super) struct Walked {
-    pub(super) detail: Vec<u8>,
-    pub(super) columns: Option<Vec<Column>>,
-    pub(super) revised: bool,
-    pub(super) unended: bool,
-}
-
-/// Takes a sample, and answers whether to go on.
-pub(super) type Visit<'a> = &'a mut dyn FnMut(Found) -> Result<bool>;
 
 /// How the shard is compressed. Its own format is tried first, since a record's length or a
 /// member's name can look like a compressor's magic number.
@@ -69,21 +50,15 @@ fn walk(reading: &Reading, mut input: Input, dialect: Dialect, visit: Visit) -> 
     }
 }
 
+/// `input` is at the start of `shard`.
 pub(super) fn index(
     reading: &Reading,
-    input: Input,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
-    index_as(reading, input, Dialect::default(), keep)
-}
-
-pub(super) fn index_as(
-    reading: &Reading,
+    shard: &dyn ShardBytes,
     mut input: Input,
     dialect: Dialect,
-    keep: &mut dyn FnMut(u64, Bytes),
+    keep: Keep,
 ) -> Result<ShardIndex> {
-    let stored_bytes = input.end().unwrap_or_default();
+    let stored_bytes = shard.len();
     let plain = compression(reading.format, &mut input)?.is_none()
         && !(reading.format.is_text() && lines::is_wide(&mut input)?);
     let (mut ranges, mut names, mut rows, mut decoded_bytes) = (Vec::new(), Vec::new(), 0, 0);
@@ -98,6 +73,10 @@ pub(super) fn index_as(
         rows += 1;
         Ok(true)
     })?;
+    if walked.misquoted {
+        let again = index(reading, shard, Input::stream(shard), Dialect::Unquoted, &mut |_, _| {})?;
+        return Ok(ShardIndex { revised: true, ..again });
+    }
     let locator = [0, dialect as u64];
     let layout = match plain || rows == 0 {
         true => Layout::Ranges(ranges),
@@ -109,15 +88,23 @@ pub(super) fn index_as(
     Ok(ShardIndex { layout, names, checks: None, detail, columns, revised, unended })
 }
 
-/// Decodes a compressed shard, whose `detail` [`index`] has made.
+/// Decodes a compressed shard. `sums` is the detail that [`index`] has made of it.
 pub(super) fn decode(
     reading: &Reading,
-    detail: &[u8],
+    sums: &OnceLock<Vec<u8>>,
     block: &Block,
     shard: &dyn ShardBytes,
-    next: &mut dyn FnMut(Bytes) -> bool,
+    emit: Emit,
 ) -> Result<()> {
-    let (input, dialect) =
-        (pieces::checking(Input::stream(shard), detail), Dialect::numbered(block.locator[1]));
-    walk(reading, input, dialect, &mut |found| Ok(next(found.payload))).map(drop)
+    let sums = match sums.get() {
+        Some(sums) => sums,
+        // With an index that lists none, the shard is first read to its checksum.
+        None => match index(reading, shard, Input::stream(shard), Dialect::Open, &mut |_, _| {})? {
+            ShardIndex { revised: true, .. } => return Err(stale_index()),
+            index => sums.get_or_init(|| index.detail),
+        },
+    };
+    let input = pieces::checking(Input::stream(shard), sums);
+    let dialect = Dialect::numbered(block.locator[1]);
+    walk(reading, input, dialect, &mut |found| Ok(emit(found.payload))).map(drop)
 }

@@ -5,9 +5,8 @@ use bytes::Bytes;
 use super::{
     damaged,
     input::Input,
-    limits,
-    sequential::{Found, Visit},
-    stale_index,
+    limits, stale_index,
+    walk::{Found, Visit},
 };
 use crate::{
     Result,
@@ -30,7 +29,7 @@ fn record(input: &mut Input) -> Result<Bytes> {
         .ok_or_else(|| damaged(at, "a record's length does not match its checksum"))?;
     limits::SAMPLE.check(len, at)?;
     let data = input.take(len)?;
-    if u32_at(&input.take(4)?, 0) != Some(masked_crc(&data)) {
+    if input.take_u32()? != masked_crc(&data) {
         return Err(damaged(at, "the record there does not match its checksum"));
     }
     Ok(data)

@@ -3,12 +3,14 @@
 use bytes::Bytes;
 
 use super::{
-    Aside, Layout, Reading, ShardBytes, ShardIndex,
-    array::{self, NUMBERS, Row, dtype_named, element_size},
+    Aside, Layout, Reading, ShardBytes, ShardIndex, check_end,
     compression::Compression,
-    cut_short, damaged, decode_detail,
+    cut_short, decode_detail,
+    dtype::{Row, element_size, is_a_number, name_of},
     input::{self, Input},
-    limits, megatron, stale_index,
+    megatron, npy,
+    reading::sequence,
+    stale_index,
 };
 use crate::{
     Error, Result,
@@ -31,43 +33,6 @@ struct Run {
     dtype: Option<String>,
 }
 
-/// The type string of the type that the user gave.
-fn given_dtype(reading: &Reading) -> Option<&str> {
-    reading.dtype.as_deref().map(|name| dtype_named(name).unwrap_or(name))
-}
-
-fn is_a_number(dtype: &str) -> bool {
-    element_size(dtype).is_some() && dtype[1..].starts_with(['i', 'u', 'f'])
-}
-
-pub(super) fn check(reading: &Reading) -> Result<()> {
-    if let Some(name) = given_dtype(reading).filter(|dtype| !is_a_number(dtype)) {
-        let names = NUMBERS.map(|(name, _)| name).join(", ");
-        return Err(Error::invalid(format_args!(
-            "{name:?} is not a type of token; choose from {names}, or give a NumPy type string \
-             such as >u2"
-        )));
-    }
-    let dtype = given_dtype(reading).unwrap_or("|u1");
-    reading.sequence_length.map_or(Ok(()), |length| sequence(dtype, length).map(drop))
-}
-
-/// A sample of so many tokens, and its size.
-fn sequence(dtype: &str, length: u64) -> Result<(Row, u64)> {
-    let row = Row { dtype: dtype.to_owned(), shape: vec![length] };
-    match row.bytes() {
-        Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok((row, bytes)),
-        _ => Err(Error::invalid(format_args!(
-            "{} must be from one token to 2 GiB of them",
-            option("sequence_length")
-        ))),
-    }
-}
-
-fn name_of(dtype: &str) -> &str {
-    NUMBERS.iter().find(|(_, known)| *known == dtype).map_or(dtype, |(name, _)| name)
-}
-
 /// The file's own type, which the user's must not contradict.
 fn settle<'a>(reading: &'a Reading, own: Option<&'a str>) -> Result<&'a str> {
     let (dtype, length) = (option("dtype"), option("sequence_length"));
@@ -75,7 +40,7 @@ fn settle<'a>(reading: &'a Reading, own: Option<&'a str>) -> Result<&'a str> {
         one[1..] == other[1..]
             && (one.starts_with('>') == other.starts_with('>') || element_size(one) == Some(1))
     };
-    match (own, given_dtype(reading)) {
+    match (own, reading.token_dtype()) {
         (Some(own), Some(given)) if !same(own, given) => Err(Error::invalid(format_args!(
             "was written with tokens of {}, not {}; leave out {dtype}",
             name_of(own),
@@ -90,11 +55,7 @@ fn settle<'a>(reading: &'a Reading, own: Option<&'a str>) -> Result<&'a str> {
     }
 }
 
-pub(super) fn index(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    aside: Aside<'_>,
-) -> Result<ShardIndex> {
+pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> Result<ShardIndex> {
     let len = shard.len();
     let table = match aside {
         Aside::Megatron(index) => megatron::Table::open(index)?,
@@ -138,7 +99,7 @@ pub(super) fn index(
 /// Refuses the first sample of such a file if it is a header after all.
 pub(super) fn check_start(start: &[u8]) -> Result<()> {
     let is_llm_c = matches!(u32_at(start, 0), Some(20240520 | 20240801));
-    if is_llm_c || start.starts_with(array::NPY_MAGIC) || start.starts_with(b"LITPKDS") {
+    if is_llm_c || start.starts_with(npy::MAGIC) || start.starts_with(b"LITPKDS") {
         return Err(Error::corrupt(format_args!(
             "has a header, unlike the token files around it; read it apart, and leave it out here \
              with {}",
@@ -165,8 +126,8 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
             option("exclude")
         )))
     };
-    if head.starts_with(array::NPY_MAGIC) {
-        let (_, row) = array::npy_header(&mut input)?;
+    if head.starts_with(npy::MAGIC) {
+        let (_, row) = npy::header(&mut input)?;
         let width: u64 = row.shape.iter().product();
         if !is_a_number(&row.dtype) {
             return other("an array of what are not numbers");
@@ -224,11 +185,9 @@ fn is_a_chunk(head: &[u8], len: u64) -> bool {
 /// A run that must be `count` tokens long and end the file.
 fn counted(start: u64, dtype: &str, count: u64, len: u64) -> Result<Run> {
     let size = element_size(dtype).ok_or_else(stale_index)?;
-    match count.saturating_mul(size).saturating_add(start) {
-        end if end > len => Err(cut_short(len)),
-        end if end < len => Err(damaged(end, format_args!("bytes follow its {count} tokens"))),
-        _ => Ok(Run { start, dtype: Some(dtype.to_owned()) }),
-    }
+    let end = count.saturating_mul(size).saturating_add(start);
+    check_end(end, len, format_args!("its {count} tokens"))?;
+    Ok(Run { start, dtype: Some(dtype.to_owned()) })
 }
 
 /// datatrove's `.ds.metadata` has `TOKENIZER|BYTES` on one line and the count on the next.

@@ -10,10 +10,9 @@ use bytes::Bytes;
 use super::{
     Reading, cut_short, damaged,
     input::Input,
-    limits,
-    sequential::{Found, Visit, Walked},
-    stale_index,
+    limits, stale_index,
     tar::{self, Kind, Member},
+    walk::{Found, Visit, Walked},
 };
 use crate::{
     Error, Result,

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use arrow_schema::DataType;
@@ -10,13 +10,17 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    GAP, guarded,
-    ipc_message::{self, Columns, Dictionaries, children},
-    rows, unsigned,
+    GAP, children, guarded,
+    ipc_message::{Dictionaries, Message, project},
+    projection::Projection,
+    read_metadata, rows,
 };
 use crate::{
     Result,
-    format::shard::{Block, Reading, ShardBytes, cut_short, input, limits, stale_index},
+    format::shard::{
+        Block, Emit, Reading, ShardBytes, cut_short, decode_detail, input, limits, stale_index,
+    },
+    sys::Lock,
 };
 
 /// Where the parts lie that every batch needs.
@@ -40,7 +44,7 @@ type Loaded = (Vec<Range<u64>>, Arc<Dictionaries>);
 
 pub(crate) struct Batches {
     detail: Detail,
-    columns: OnceLock<Columns>,
+    columns: OnceLock<Projection>,
     latest: Mutex<Loaded>,
 }
 
@@ -53,32 +57,26 @@ fn nests_dictionaries(data_type: &DataType, within_one: bool) -> bool {
 }
 
 impl Batches {
-    pub(super) fn new(detail: Detail) -> Self {
-        Self { detail, columns: OnceLock::new(), latest: Mutex::default() }
+    pub(crate) fn open(detail: &[u8]) -> Result<Self> {
+        let detail = decode_detail(detail)?;
+        Ok(Self { detail, columns: OnceLock::new(), latest: Mutex::default() })
     }
 
-    fn columns(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Columns> {
+    fn columns(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Projection> {
         if let Some(columns) = self.columns.get() {
             return Ok(columns);
         }
-        let Range { start, end } = self.detail.schema;
-        limits::FOOTER.check(end.saturating_sub(start), start)?;
-        let bytes = input::read(shard, start..end)?;
-        let columns = if self.detail.is_file {
-            Columns::new(
-                guarded(start, || arrow_ipc::root_as_footer(&bytes))?.schema(),
-                reading,
-                start,
-            )?
-        } else {
-            let (metadata, _) = ipc_message::split(bytes, start)?;
-            Columns::new(ipc_message::parse(&metadata, start)?.header_as_schema(), reading, start)?
+        let (at, bytes) = (self.detail.schema.start, read_metadata(shard, &self.detail.schema)?);
+        let schema = match self.detail.is_file {
+            true => guarded(at, || arrow_ipc::root_as_footer(&bytes))?.schema(),
+            false => Message::split(&bytes, at)?.0.header.header_as_schema(),
         };
+        let columns = project(schema, reading, at)?;
         Ok(self.columns.get_or_init(|| columns))
     }
 
     /// The dictionary messages in force for the batch at `at`, in order.
-    fn in_force(&self, columns: &Columns, at: u64) -> Vec<Range<u64>> {
+    fn in_force(&self, columns: &Projection, at: u64) -> Vec<Range<u64>> {
         let nested =
             columns.schema.fields().iter().any(|it| nests_dictionaries(it.data_type(), false));
         let (mut needed, mut complete) = (Vec::new(), Vec::new());
@@ -98,15 +96,15 @@ impl Batches {
 
     fn dictionaries(
         &self,
-        columns: &Columns,
+        columns: &Projection,
         at: u64,
         shard: &dyn ShardBytes,
     ) -> Result<Arc<Dictionaries>> {
-        let lock = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let needed = self.in_force(columns, at);
         // The lock is not held while reading, so that one slow read delays no other batch.
-        let (have, loaded) =
-            Some(lock().clone()).filter(|(have, _)| needed.starts_with(have)).unwrap_or_default();
+        let (have, loaded) = Some(self.latest.locked().clone())
+            .filter(|(have, _)| needed.starts_with(have))
+            .unwrap_or_default();
         let missing = &needed[have.len()..];
         if missing.is_empty() {
             return Ok(loaded);
@@ -115,41 +113,39 @@ impl Batches {
         limits::BLOCK.check(sizes.fold(0, u64::saturating_add), at)?;
         let mut loaded = Arc::unwrap_or_clone(loaded);
         for (place, bytes) in missing.iter().zip(input::gather(shard, missing, GAP)?) {
-            let (metadata, body) = ipc_message::split(bytes, place.start)?;
-            let message = ipc_message::parse(&metadata, place.start)?;
-            columns.read_dictionary(&message, body, &mut loaded, place.start)?;
+            let (message, body) = Message::split(&bytes, place.start)?;
+            message.read_dictionary(&columns.schema, body, &mut loaded)?;
         }
         let loaded = Arc::new(loaded);
-        *lock() = (needed, loaded.clone());
+        *self.latest.locked() = (needed, loaded.clone());
         Ok(loaded)
     }
 
-    pub(super) fn decode(
+    pub(crate) fn decode(
         &self,
         reading: &Reading,
         block: &Block,
         shard: &dyn ShardBytes,
-        next: &mut dyn FnMut(Bytes) -> bool,
+        emit: Emit,
     ) -> Result<()> {
         let [at, head_len] = block.locator;
         let columns = self.columns(reading, shard)?;
         let dictionaries = self.dictionaries(columns, at, shard)?;
-        let len = if columns.are_all() { block.stored_bytes } else { head_len };
+        let len = if columns.is_all() { block.stored_bytes } else { head_len };
         limits::BLOCK.check(len, at)?;
         let bytes = input::read(shard, at..at.saturating_add(len))?;
         let head = usize::try_from(head_len).ok().filter(|&len| len <= bytes.len());
-        let head = head.ok_or_else(stale_index)?;
-        let (metadata, _) = ipc_message::split(bytes.slice(..head), at)?;
-        let message = ipc_message::parse(&metadata, at)?;
-        let body = if columns.are_all() {
-            bytes.slice(head..)
+        let head = bytes.slice(..head.ok_or_else(stale_index)?);
+        let (message, _) = Message::split(&head, at)?;
+        let body = if columns.is_all() {
+            bytes.slice(head.len()..)
         } else {
             let start = at + head_len;
-            let end = start.saturating_add(unsigned(message.bodyLength(), at)?);
-            sparse_body(shard, start..end, &columns.buffers(&message, at)?)?
+            let end = start.saturating_add(message.body_len()?);
+            sparse_body(shard, start..end, &message.chosen_buffers(columns)?)?
         };
-        let batch = columns.read_batch(&message, body, &dictionaries, at)?;
-        rows::each(&batch, &columns.order, at, next).map(drop)
+        let batch = message.read_batch(columns, body, &dictionaries)?;
+        rows::each(&batch, &columns.order, at, emit).map(drop)
     }
 }
 

@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use arrow_ipc::{Message, MessageHeader};
-use bytes::Bytes;
+use arrow_ipc::MessageHeader;
 
 use super::{
     GAP, guarded,
     ipc::{Detail, Dictionary},
-    ipc_message::{self, Columns, Dictionaries},
+    ipc_message::{self, Dictionaries, Message, project},
+    projection::Projection,
     rows, unsigned,
 };
 use crate::{
     Error, Result,
     format::{
         shard::{
-            Block, Layout, Reading, ShardBytes, ShardIndex,
+            Block, Keep, Layout, Reading, ShardBytes, ShardIndex,
             compression::Compression,
             damaged,
             input::{self, Input},
@@ -34,24 +34,23 @@ const HEADERS_AT_ONCE: usize = 4096;
 /// A compressed batch does not say how large it is without its body.
 const USUAL_RATIO: u64 = 3;
 
-pub(super) fn index(
-    reading: &Reading,
-    shard: &dyn ShardBytes,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<ShardIndex> {
+pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes, keep: Keep) -> Result<ShardIndex> {
     let mut input = Input::hop(shard);
     let head = input.peek(8)?;
-    let (blocks, detail, columns) = if head.starts_with(MAGIC) {
-        file(reading, shard)?
+    if head.starts_with(MAGIC) {
+        file(reading, shard)
     } else if Compression::of(head)?.is_some()
         || head.starts_with(b"PAR1")
         || head.starts_with(b"FEA1")
     {
-        return Err(Compression::or_not_a("an Arrow IPC file", head));
+        Err(Compression::or_not_a("an Arrow IPC file", head))
     } else {
-        stream(reading, input, keep)?
-    };
-    let detail = codec::encode(&detail);
+        stream(reading, input, keep)
+    }
+}
+
+fn finish(blocks: Vec<Block>, detail: &Detail, columns: &Projection) -> Result<ShardIndex> {
+    let detail = codec::encode(detail);
     if detail.len() > codec::LIMIT / 8 {
         return Err(Error::invalid(
             "replaces its dictionaries too often; write it as an Arrow file",
@@ -61,9 +60,9 @@ pub(super) fn index(
 }
 
 /// The block for a record batch whose length and FlatBuffer lie at `head`, unless it has no rows.
-fn block(columns: &Columns, message: &Message, head: Range<u64>) -> Result<Option<Block>> {
+fn block(columns: &Projection, message: &Message, head: Range<u64>) -> Result<Option<Block>> {
     let (at, head_len) = (head.start, head.end - head.start);
-    let batch = ipc_message::batch_of(message, at)?;
+    let batch = message.batch()?;
     let rows = unsigned(batch.length(), at)?;
     limits::BLOCK_ROWS.check(rows, at)?;
     // The first column's own length is the only check on the batch's that a header offers.
@@ -74,24 +73,24 @@ fn block(columns: &Columns, message: &Message, head: Range<u64>) -> Result<Optio
     {
         return Err(damaged(at, "a batch and its first column differ in length"));
     }
-    let body = unsigned(message.bodyLength(), at)?;
+    let body = message.body_len()?;
     limits::BLOCK.check(body, at)?;
-    let buffers = columns.buffers(message, at)?;
+    let buffers = message.chosen_buffers(columns)?;
     let chosen = buffers.iter().map(|buffer| buffer.end - buffer.start).sum::<u64>().min(body);
     let ratio = if batch.compression().is_some() { USUAL_RATIO } else { 1 };
     Ok((rows > 0).then(|| Block {
         rows,
-        stored_bytes: head_len + if columns.are_all() { body } else { chosen },
-        decoded_bytes: chosen * ratio + rows * columns.row_overhead(),
+        stored_bytes: head_len + if columns.is_all() { body } else { chosen },
+        decoded_bytes: chosen * ratio + rows * columns.row_overhead,
         locator: [at, head_len],
     }))
 }
 
-fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail, Columns)> {
+fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
     let (place, bytes) = super::footer(shard, MAGIC)?;
     let at = place.start;
     let footer = guarded(at, || arrow_ipc::root_as_footer(&bytes))?;
-    let columns = Columns::new(footer.schema(), reading, at)?;
+    let columns = project(footer.schema(), reading, at)?;
     // A message's length and FlatBuffer, and where its body ends.
     let locate = |entry: &arrow_ipc::Block| {
         let (start, len) = (unsigned(entry.offset(), at)?, unsigned(entry.metaDataLength(), at)?);
@@ -126,27 +125,22 @@ fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<(Vec<Block>, Detail
     for some in batches.chunks(HEADERS_AT_ONCE) {
         let heads: Vec<_> = some.iter().map(|(head, _)| head.clone()).collect();
         for ((head, end), bytes) in some.iter().zip(input::gather(shard, &heads, GAP)?) {
-            let (metadata, _) = ipc_message::split(bytes, head.start)?;
-            let message = ipc_message::parse(&metadata, head.start)?;
-            if unsigned(message.bodyLength(), head.start)? != end - head.end {
+            let (message, _) = Message::split(&bytes, head.start)?;
+            if message.body_len()? != end - head.end {
                 return Err(damaged(head.start, "a batch is not the size that the footer says"));
             }
             blocks.extend(block(&columns, &message, head.clone())?);
         }
     }
-    Ok((blocks, Detail { is_file: true, schema: place, dictionaries }, columns))
+    finish(blocks, &Detail { is_file: true, schema: place, dictionaries }, &columns)
 }
 
-fn stream(
-    reading: &Reading,
-    mut input: Input,
-    keep: &mut dyn FnMut(u64, Bytes),
-) -> Result<(Vec<Block>, Detail, Columns)> {
+fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex> {
     let first = ipc_message::metadata(&mut input)?;
     let first = first.ok_or_else(|| damaged(0, "there is no Arrow schema"))?;
-    let schema = ipc_message::parse(&first, 0)?;
-    ipc_message::check_snug(&first, &schema, 0)?;
-    let columns = Columns::new(schema.header_as_schema(), reading, 0)?;
+    let schema = Message::parse(&first, 0)?;
+    schema.check_no_slack(&first)?;
+    let columns = project(schema.header.header_as_schema(), reading, 0)?;
     let mut detail = Detail { is_file: false, schema: 0..input.at(), dictionaries: Vec::new() };
     let (mut blocks, mut dictionaries) = (Vec::new(), Dictionaries::new());
     let (mut row, mut reading_through) = (0, false);
@@ -155,17 +149,17 @@ fn stream(
         // The end mark is optional in the specification, but every writer adds it, and without it
         // a stream that was cut between two batches would pass for whole.
         let Some(metadata) = ipc_message::metadata(&mut input)? else { break };
-        let message = ipc_message::parse(&metadata, at)?;
-        let body = unsigned(message.bodyLength(), at)?;
+        let message = Message::parse(&metadata, at)?;
+        let body = message.body_len()?;
         limits::BLOCK.check(body, at)?;
-        ipc_message::check_snug(&metadata, &message, at)?;
-        if let Some(dictionary) = message.header_as_dictionary_batch() {
-            columns.read_dictionary(&message, input.take(body)?, &mut dictionaries, at)?;
+        message.check_no_slack(&metadata)?;
+        if let Some(dictionary) = message.header.header_as_dictionary_batch() {
+            message.read_dictionary(&columns.schema, input.take(body)?, &mut dictionaries)?;
             let role = Some((dictionary.id(), !dictionary.isDelta()));
             detail.dictionaries.push(Dictionary { message: at..input.at(), role });
             continue;
         }
-        if message.header_type() != MessageHeader::RecordBatch {
+        if message.header.header_type() != MessageHeader::RecordBatch {
             return Err(damaged(at, "a message is neither a record batch nor a dictionary"));
         }
         let Some(block) = block(&columns, &message, at..input.at())? else {
@@ -178,7 +172,7 @@ fn stream(
         }
         if reading_through {
             limits::LISTED.check(row + block.rows, at)?;
-            let batch = columns.read_batch(&message, input.take(body)?, &dictionaries, at)?;
+            let batch = message.read_batch(&columns, input.take(body)?, &dictionaries)?;
             rows::each(&batch, &columns.order, at, &mut |payload| {
                 keep(row, payload);
                 row += 1;
@@ -193,5 +187,5 @@ fn stream(
     if !input.is_done()? {
         return Err(damaged(input.at(), "data follows the stream's end mark"));
     }
-    Ok((blocks, detail, columns))
+    finish(blocks, &detail, &columns)
 }

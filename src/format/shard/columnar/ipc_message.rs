@@ -1,19 +1,19 @@
 //! One message of Arrow's IPC format: a length, a FlatBuffer, and a body of buffers.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{collections::HashMap, ops::Range};
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::Buffer;
-use arrow_ipc::{Message, MetadataVersion, reader};
-use arrow_schema::{DataType, FieldRef, Schema, SchemaRef, UnionMode};
+use arrow_ipc::{MetadataVersion, reader};
+use arrow_schema::{DataType, Schema, UnionMode};
 use bytes::Bytes;
 
-use super::{guarded, unsigned};
+use super::{children, guarded, projection::Projection, unsigned};
 use crate::{
     Result,
     format::{
-        shard::{Reading, ShardIndex, damaged, input::Input, limits},
-        u32_at, u64_at,
+        shard::{Reading, damaged, input::Input, limits},
+        u64_at,
     },
 };
 
@@ -24,48 +24,132 @@ pub(super) type Dictionaries = HashMap<i64, ArrayRef>;
 
 /// Reads a message's length and FlatBuffer. `None` is the end mark.
 pub(super) fn metadata(input: &mut Input) -> Result<Option<Bytes>> {
-    let at = input.at();
-    let mut word = || Ok(u32_at(&input.take(4)?, 0).unwrap_or_default());
+    let (at, first) = (input.at(), input.take_u32()?);
     // Before Arrow 0.15 the length came without this marker.
-    let len = word().and_then(|first| if first == u32::MAX { word() } else { Ok(first) })?;
+    let len = if first == u32::MAX { input.take_u32()? } else { first };
     limits::FOOTER.check(len.into(), at)?;
     (len > 0).then(|| input.take(len.into())).transpose()
 }
 
-pub(super) fn parse(metadata: &[u8], at: u64) -> Result<Message<'_>> {
-    guarded(at, || arrow_ipc::root_as_message(metadata))
-}
-
-/// The FlatBuffer and the body of a message that was fetched from `at`.
-pub(super) fn split(bytes: Bytes, at: u64) -> Result<(Bytes, Bytes)> {
-    let mut input = Input::fetched(at, bytes.clone());
-    let metadata = metadata(&mut input)?.ok_or_else(|| damaged(at, "a message is empty"))?;
-    Ok((metadata, bytes.slice((input.at() - at) as usize..)))
-}
-
-pub(super) fn batch_of<'a>(message: &Message<'a>, at: u64) -> Result<arrow_ipc::RecordBatch<'a>> {
-    message.header_as_record_batch().ok_or_else(|| damaged(at, "there is no record batch"))
-}
-
-/// The fields directly within a type.
-pub(super) fn child_fields(data_type: &DataType) -> Vec<&FieldRef> {
-    use DataType::*;
-    match data_type {
-        List(item)
-        | LargeList(item)
-        | ListView(item)
-        | LargeListView(item)
-        | FixedSizeList(item, _)
-        | Map(item, _) => vec![item],
-        Struct(fields) => fields.iter().collect(),
-        Union(fields, _) => fields.iter().map(|(_, field)| field).collect(),
-        RunEndEncoded(ends, values) => vec![ends, values],
-        _ => Vec::new(),
+/// The columns to read of a schema that lies at `at`.
+pub(super) fn project(
+    schema: Option<arrow_ipc::Schema>,
+    reading: &Reading,
+    at: u64,
+) -> Result<Projection> {
+    let schema = schema.ok_or_else(|| damaged(at, "there is no Arrow schema"))?;
+    if !schema.endianness().equals_to_target_endianness() {
+        return Err(damaged(at, "it was written in another byte order"));
     }
+    Projection::new(guarded(at, || arrow_ipc::convert::try_fb_to_schema(schema))?.into(), reading)
 }
 
-pub(super) fn children(data_type: &DataType) -> impl Iterator<Item = &DataType> {
-    child_fields(data_type).into_iter().map(|field| field.data_type())
+pub(super) struct Message<'a> {
+    pub(super) header: arrow_ipc::Message<'a>,
+    /// Where it lies in the shard.
+    at: u64,
+}
+
+impl<'a> Message<'a> {
+    pub(super) fn parse(metadata: &'a [u8], at: u64) -> Result<Self> {
+        Ok(Self { header: guarded(at, || arrow_ipc::root_as_message(metadata))?, at })
+    }
+
+    /// A message that was fetched from `at`, and as much of its body as was.
+    pub(super) fn split(bytes: &'a Bytes, at: u64) -> Result<(Self, Bytes)> {
+        let mut input = Input::fetched(at, bytes.clone());
+        let len = metadata(&mut input)?.ok_or_else(|| damaged(at, "a message is empty"))?.len();
+        let end = (input.at() - at) as usize;
+        Ok((Self::parse(&bytes[end - len..end], at)?, bytes.slice(end..)))
+    }
+
+    pub(super) fn body_len(&self) -> Result<u64> {
+        unsigned(self.header.bodyLength(), self.at)
+    }
+
+    pub(super) fn batch(&self) -> Result<arrow_ipc::RecordBatch<'a>> {
+        let batch = self.header.header_as_record_batch();
+        batch.ok_or_else(|| damaged(self.at, "there is no record batch"))
+    }
+
+    /// Where each buffer lies in a body of this length.
+    fn buffers(&self, batch: &arrow_ipc::RecordBatch, body_len: u64) -> Result<Vec<Range<u64>>> {
+        let range = |buffer: &arrow_ipc::Buffer| {
+            let start = unsigned(buffer.offset(), self.at)?;
+            match start + unsigned(buffer.length(), self.at)? {
+                end if end <= body_len => Ok(start..end),
+                _ => Err(damaged(self.at, "a buffer lies outside its batch")),
+            }
+        };
+        batch.buffers().iter().flatten().map(range).collect()
+    }
+
+    /// Where the chosen columns' buffers lie in the body of a record batch.
+    pub(super) fn chosen_buffers(&self, columns: &Projection) -> Result<Vec<Range<u64>>> {
+        let batch = self.batch()?;
+        let all = self.buffers(&batch, self.body_len()?)?;
+        let mut variadic = batch.variadicBufferCounts().into_iter().flatten();
+        let (mut rest, mut chosen) = (&all[..], Vec::new());
+        for (column, field) in columns.schema.fields().iter().enumerate() {
+            let own = buffer_count(field.data_type(), self.header.version(), &mut variadic)
+                .and_then(|count| rest.split_off(..count))
+                .ok_or_else(|| {
+                    damaged(self.at, "a batch has fewer buffers than its schema needs")
+                })?;
+            if columns.stored.binary_search(&column).is_ok() {
+                chosen.extend_from_slice(own);
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Only two lengths lead from one message of a stream to the next. If damage makes one larger,
+    /// it can swallow a whole batch, which shows as more than padding that nothing refers to.
+    pub(super) fn check_no_slack(&self, metadata: &[u8]) -> Result<()> {
+        const PADDING: usize = 64;
+        let body = self.body_len()?;
+        let values = self.header.header_as_dictionary_batch().and_then(|it| it.data());
+        let used = match values.or(self.header.header_as_record_batch()) {
+            Some(batch) => self.buffers(&batch, body)?.iter().map(|buffer| buffer.end).max(),
+            None => None,
+        };
+        let written = metadata.iter().rposition(|&byte| byte != 0).unwrap_or_default();
+        let shorter = &metadata[..written.saturating_sub(PADDING)];
+        if body - used.unwrap_or_default() > PADDING as u64
+            || arrow_ipc::root_as_message(shorter).is_ok()
+        {
+            return Err(damaged(self.at, "a message is longer than what it holds"));
+        }
+        Ok(())
+    }
+
+    /// Only the chosen columns' buffers need be in `body`.
+    pub(super) fn read_batch(
+        &self,
+        columns: &Projection,
+        body: Bytes,
+        known: &Dictionaries,
+    ) -> Result<RecordBatch> {
+        let (batch, version) = (self.batch()?, self.header.version());
+        check_expansion(&batch, &self.chosen_buffers(columns)?, &body, self.at)?;
+        let (body, schema) = (Buffer::from(body), columns.schema.clone());
+        let some = (!columns.is_all()).then_some(&columns.stored[..]);
+        guarded(self.at, || reader::read_record_batch(&body, batch, schema, known, some, &version))
+    }
+
+    pub(super) fn read_dictionary(
+        &self,
+        schema: &Schema,
+        body: Bytes,
+        known: &mut Dictionaries,
+    ) -> Result<()> {
+        let missing = || damaged(self.at, "there is no dictionary");
+        let dictionary = self.header.header_as_dictionary_batch().ok_or_else(missing)?;
+        let values = dictionary.data().ok_or_else(missing)?;
+        check_expansion(&values, &self.buffers(&values, body.len() as u64)?, &body, self.at)?;
+        let (body, version) = (Buffer::from(body), self.header.version());
+        guarded(self.at, || reader::read_dictionary(&body, dictionary, schema, known, &version))
+    }
 }
 
 /// How many of a batch's buffers belong to a column. Each view type's count is in `variadic`.
@@ -89,40 +173,6 @@ fn buffer_count(
         .try_fold(own, |sum, child| sum.checked_add(buffer_count(child, version, variadic)?))
 }
 
-/// Where each buffer lies in a body of this length.
-fn buffers(batch: &arrow_ipc::RecordBatch, body_len: u64, at: u64) -> Result<Vec<Range<u64>>> {
-    let range = |buffer: &arrow_ipc::Buffer| {
-        let start = unsigned(buffer.offset(), at)?;
-        let end = start + unsigned(buffer.length(), at)?;
-        if end <= body_len {
-            Ok(start..end)
-        } else {
-            Err(damaged(at, "a buffer lies outside its batch"))
-        }
-    };
-    batch.buffers().iter().flatten().map(range).collect()
-}
-
-/// Only two lengths lead from one message of a stream to the next. If damage makes one larger,
-/// it can swallow a whole batch, which shows as more than padding that nothing refers to.
-pub(super) fn check_snug(metadata: &[u8], message: &Message, at: u64) -> Result<()> {
-    const PADDING: usize = 64;
-    let body = unsigned(message.bodyLength(), at)?;
-    let values = message.header_as_dictionary_batch().and_then(|dictionary| dictionary.data());
-    let used = match values.or(message.header_as_record_batch()) {
-        Some(batch) => buffers(&batch, body, at)?.iter().map(|buffer| buffer.end).max(),
-        None => None,
-    };
-    let written = metadata.iter().rposition(|&byte| byte != 0).unwrap_or_default();
-    let shorter = &metadata[..written.saturating_sub(PADDING)];
-    if body - used.unwrap_or_default() > PADDING as u64
-        || arrow_ipc::root_as_message(shorter).is_ok()
-    {
-        return Err(damaged(at, "a message is longer than what it holds"));
-    }
-    Ok(())
-}
-
 /// A compressed buffer starts with its full length, which `arrow` allocates on trust.
 fn check_expansion(
     batch: &arrow_ipc::RecordBatch,
@@ -143,106 +193,4 @@ fn check_expansion(
     }
     limits::expansion(body.len() as u64).check(total, at)?;
     limits::BLOCK.check(total, at)
-}
-
-/// A shard's schema, and which of its columns to read.
-#[derive(Clone)]
-pub(super) struct Columns {
-    pub(super) schema: SchemaRef,
-    /// Their positions in the schema, rising.
-    stored: Vec<usize>,
-    /// Their positions in a decoded batch, in the order to give them.
-    pub(super) order: Vec<usize>,
-}
-
-impl Columns {
-    pub(super) fn new(
-        schema: Option<arrow_ipc::Schema>,
-        reading: &Reading,
-        at: u64,
-    ) -> Result<Self> {
-        let schema = schema.ok_or_else(|| damaged(at, "there is no Arrow schema"))?;
-        if !schema.endianness().equals_to_target_endianness() {
-            return Err(damaged(at, "it was written in another byte order"));
-        }
-        let schema: Schema = guarded(at, || arrow_ipc::convert::try_fb_to_schema(schema))?;
-        let (stored, order) = super::project(&schema, reading)?;
-        Ok(Self { schema: Arc::new(schema), stored, order })
-    }
-
-    pub(super) fn are_all(&self) -> bool {
-        self.stored.len() == self.schema.fields().len()
-    }
-
-    pub(super) fn describe(&self, index: ShardIndex) -> ShardIndex {
-        super::described(index, &self.schema, &self.stored)
-    }
-
-    pub(super) fn row_overhead(&self) -> u64 {
-        super::row_overhead(&self.schema, &self.stored)
-    }
-
-    /// Where the chosen columns' buffers lie in the body of a record batch.
-    pub(super) fn buffers(&self, message: &Message, at: u64) -> Result<Vec<Range<u64>>> {
-        let batch = batch_of(message, at)?;
-        let all = buffers(&batch, unsigned(message.bodyLength(), at)?, at)?;
-        let mut variadic = batch.variadicBufferCounts().into_iter().flatten();
-        let (mut rest, mut chosen) = (&all[..], Vec::new());
-        for (column, field) in self.schema.fields().iter().enumerate() {
-            let own = buffer_count(field.data_type(), message.version(), &mut variadic)
-                .and_then(|count| rest.split_off(..count))
-                .ok_or_else(|| damaged(at, "a batch has fewer buffers than its schema needs"))?;
-            if self.stored.binary_search(&column).is_ok() {
-                chosen.extend_from_slice(own);
-            }
-        }
-        Ok(chosen)
-    }
-
-    /// Only the chosen columns' buffers need be in `body`.
-    pub(super) fn read_batch(
-        &self,
-        message: &Message,
-        body: Bytes,
-        dictionaries: &Dictionaries,
-        at: u64,
-    ) -> Result<RecordBatch> {
-        let batch = batch_of(message, at)?;
-        check_expansion(&batch, &self.buffers(message, at)?, &body, at)?;
-        let (body, schema) = (Buffer::from(body), self.schema.clone());
-        let columns = (!self.are_all()).then_some(&self.stored[..]);
-        guarded(at, || {
-            reader::read_record_batch(
-                &body,
-                batch,
-                schema,
-                dictionaries,
-                columns,
-                &message.version(),
-            )
-        })
-    }
-
-    pub(super) fn read_dictionary(
-        &self,
-        message: &Message,
-        body: Bytes,
-        dictionaries: &mut Dictionaries,
-        at: u64,
-    ) -> Result<()> {
-        let missing = || damaged(at, "there is no dictionary");
-        let dictionary = message.header_as_dictionary_batch().ok_or_else(missing)?;
-        let values = dictionary.data().ok_or_else(missing)?;
-        check_expansion(&values, &buffers(&values, body.len() as u64, at)?, &body, at)?;
-        let body = Buffer::from(body);
-        guarded(at, || {
-            reader::read_dictionary(
-                &body,
-                dictionary,
-                &self.schema,
-                dictionaries,
-                &message.version(),
-            )
-        })
-    }
 }

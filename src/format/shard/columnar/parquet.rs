@@ -19,13 +19,13 @@ use parquet::{
     },
 };
 
-use super::{GAP, guarded, rows, thrift, times, unsigned};
+use super::{GAP, guarded, projection::Projection, read_metadata, rows, thrift, times, unsigned};
 use crate::{
     Error, Result,
     format::{
         shard::{
-            Block, Layout, Reading, ShardBytes, ShardIndex, compression::Compression, damaged,
-            input, limits, stale_index,
+            Block, Emit, Layout, Reading, ShardBytes, ShardIndex, compression::Compression,
+            damaged, decode_detail, input, limits, stale_index,
         },
         stored::codec,
     },
@@ -44,11 +44,7 @@ struct Footer {
     at: u64,
     metadata: ArrowReaderMetadata,
     mask: ProjectionMask,
-    /// Positions in the schema.
-    stored: Vec<usize>,
-    /// Positions in a decoded batch, in the order to give them.
-    order: Vec<usize>,
-    row_overhead: u64,
+    columns: Projection,
 }
 
 impl Footer {
@@ -61,10 +57,9 @@ impl Footer {
             ArrowReaderMetadata::try_new(Arc::new(metadata), ArrowReaderOptions::new())
                 .map(|metadata| times::restored(&metadata).unwrap_or(metadata))
         })?;
-        let (stored, order) = super::project(metadata.schema(), reading)?;
-        let row_overhead = super::row_overhead(metadata.schema(), &stored);
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), stored.iter().copied());
-        Ok(Self { at, metadata, mask, stored, order, row_overhead })
+        let columns = Projection::new(metadata.schema().clone(), reading)?;
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.stored.clone());
+        Ok(Self { at, metadata, mask, columns })
     }
 
     /// The chosen columns of a row group, with where each lies.
@@ -111,12 +106,12 @@ impl Footer {
         let whole =
             whole.fold(0u64, |sum, it| sum.saturating_add(it.compressed_size().unsigned_abs()));
         limits::expansion(whole.saturating_mul(REPEATS)).check(decoded_bytes, at)?;
-        let decoded_bytes = decoded_bytes.saturating_add(rows * self.row_overhead);
+        let decoded_bytes = decoded_bytes.saturating_add(rows * self.columns.row_overhead);
         Ok(Block { rows, stored_bytes, decoded_bytes, locator: [at, group as u64] })
     }
 }
 
-pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
+pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
     let (place, bytes) = match super::footer(shard, MAGIC) {
         // The start is only worth a request when it can explain a missing footer.
         Err(error) if error.kind() == crate::ErrorKind::Corrupt => {
@@ -146,7 +141,7 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIn
     let revised = leaves
         .any(|(nth, leaf)| leaf.physical_type() == Type::INT96 && footer.mask.leaf_included(nth));
     let index = ShardIndex { revised, ..ShardIndex::new(layout, codec::encode(&place)) };
-    Ok(super::described(index, footer.metadata.schema(), &footer.stored))
+    Ok(footer.columns.describe(index))
 }
 
 pub(crate) struct RowGroups {
@@ -156,26 +151,24 @@ pub(crate) struct RowGroups {
 }
 
 impl RowGroups {
-    pub(super) fn new(place: Range<u64>) -> Self {
-        Self { place, footer: OnceLock::new() }
+    pub(crate) fn open(detail: &[u8]) -> Result<Self> {
+        Ok(Self { place: decode_detail(detail)?, footer: OnceLock::new() })
     }
 
     fn footer(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Footer> {
         if let Some(footer) = self.footer.get() {
             return Ok(footer);
         }
-        let Range { start, end } = self.place;
-        limits::FOOTER.check(end.saturating_sub(start), start)?;
-        let footer = Footer::parse(&input::read(shard, start..end)?, reading, start)?;
+        let footer = Footer::parse(&read_metadata(shard, &self.place)?, reading, self.place.start)?;
         Ok(self.footer.get_or_init(|| footer))
     }
 
-    pub(super) fn decode(
+    pub(crate) fn decode(
         &self,
         reading: &Reading,
         block: &Block,
         shard: &dyn ShardBytes,
-        next: &mut dyn FnMut(Bytes) -> bool,
+        emit: Emit,
     ) -> Result<()> {
         let footer = self.footer(reading, shard)?;
         let (at, group) = (block.locator[0], block.locator[1] as usize);
@@ -215,7 +208,7 @@ impl RowGroups {
                 .build()
         })?;
         while let Some(batch) = guarded(at, || batches.next().transpose())? {
-            if batch.num_rows() == 0 || !rows::each(&batch, &footer.order, at, next)? {
+            if batch.num_rows() == 0 || !rows::each(&batch, &footer.columns.order, at, emit)? {
                 break;
             }
         }

@@ -2,7 +2,7 @@
 
 use arrow_array::{
     Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array,
-    types::*,
+    downcast_temporal_array, types::*,
 };
 
 use arrow_buffer::ArrowNativeType;
@@ -16,21 +16,16 @@ use super::{
 use crate::{
     Result,
     format::{
-        shard::limits,
+        shard::{Emit, limits},
         stored::value_codec::{MAX_DEPTH, MAX_VALUES, Payload},
         value::{TimeUnit, Value},
     },
 };
 
-/// Hands `next` these columns of each row, and says whether it wants more.
-pub(super) fn each(
-    batch: &RecordBatch,
-    columns: &[usize],
-    at: u64,
-    next: &mut dyn FnMut(Bytes) -> bool,
-) -> Result<bool> {
+/// Hands `emit` these columns of each row, and says whether it wants more.
+pub(super) fn each(batch: &RecordBatch, columns: &[usize], at: u64, emit: Emit) -> Result<bool> {
     for row in 0..batch.num_rows() {
-        if !next(guarded(at, || payload(batch, columns, row))?) {
+        if !emit(guarded(at, || payload(batch, columns, row))?) {
             return Ok(false);
         }
     }
@@ -237,7 +232,9 @@ fn scalar(array: &dyn Array, row: usize) -> Option<Value> {
             array.as_primitive::<$type>().value(row)
         };
     }
-    let time = |count: i64, unit| Value::Time(count.saturating_mul(unit_of(unit).nanoseconds()));
+    let count = || -> Option<i64> {
+        downcast_temporal_array!(array => array.value(row).to_i64(), _ => None)
+    };
     Some(match array.data_type() {
         DataType::Null => Value::Null,
         DataType::Boolean => Value::Bool(array.as_boolean().value(row)),
@@ -256,21 +253,13 @@ fn scalar(array: &dyn Array, row: usize) -> Option<Value> {
         DataType::Decimal64(_, scale) => decimal(get!(Decimal64Type).to_string(), *scale),
         DataType::Decimal128(_, scale) => decimal(get!(Decimal128Type).to_string(), *scale),
         DataType::Decimal256(_, scale) => decimal(get!(Decimal256Type).to_string(), *scale),
-        DataType::Date32 => Value::Date(get!(Date32Type).into()),
-        DataType::Date64 => Value::Date(get!(Date64Type).div_euclid(86_400_000)),
-        DataType::Time32(unit @ Unit::Second) => time(get!(Time32SecondType).into(), unit),
-        DataType::Time32(unit @ Unit::Millisecond) => {
-            time(get!(Time32MillisecondType).into(), unit)
+        DataType::Date32 => Value::Date(count()?),
+        DataType::Date64 => Value::Date(count()?.div_euclid(86_400_000)),
+        DataType::Time32(unit) | DataType::Time64(unit) => {
+            Value::Time(count()?.saturating_mul(unit_of(unit).nanoseconds()))
         }
-        DataType::Time64(unit @ Unit::Microsecond) => time(get!(Time64MicrosecondType), unit),
-        DataType::Time64(unit @ Unit::Nanosecond) => time(get!(Time64NanosecondType), unit),
         DataType::Timestamp(unit, zone) => Value::Timestamp {
-            count: match unit {
-                Unit::Second => get!(TimestampSecondType),
-                Unit::Millisecond => get!(TimestampMillisecondType),
-                Unit::Microsecond => get!(TimestampMicrosecondType),
-                Unit::Nanosecond => get!(TimestampNanosecondType),
-            },
+            count: count()?,
             unit: unit_of(unit),
             zone: zone.as_deref().filter(|zone| !zone.is_empty()).map(str::to_owned),
         },

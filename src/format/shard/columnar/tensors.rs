@@ -4,8 +4,8 @@ use arrow_array::{Array, cast::AsArray};
 use arrow_schema::{DataType, Field};
 use serde::Deserialize;
 
-use super::ipc_message::child_fields;
-use crate::format::{stored::value_codec::MAX_DEPTH, value::Value};
+use super::child_fields;
+use crate::format::{shard::dtype::dtype_named, stored::value_codec::MAX_DEPTH, value::Value};
 
 pub(super) const BOOL8: &str = "arrow.bool8";
 pub(super) const JSON: &str = "arrow.json";
@@ -75,24 +75,13 @@ pub(super) fn are_in(field: &Field, nested: bool) -> bool {
 
 /// The type string and the bytes of `items`, if NumPy can hold them.
 pub(super) fn elements(items: &dyn Array) -> Option<(&'static str, Vec<u8>)> {
-    use DataType::*;
     let dtype = match items.data_type() {
         _ if items.null_count() > 0 => return None,
-        Boolean => {
+        DataType::Boolean => {
             return Some(("|b1", items.as_boolean().values().iter().map(u8::from).collect()));
         }
-        Int8 => "|i1",
-        Int16 => "<i2",
-        Int32 => "<i4",
-        Int64 => "<i8",
-        UInt8 => "|u1",
-        UInt16 => "<u2",
-        UInt32 => "<u4",
-        UInt64 => "<u8",
-        Float16 => "<f2",
-        Float32 => "<f4",
-        Float64 => "<f8",
-        _ => return None,
+        // Arrow names its numbers as NumPy does, but for the case.
+        other => dtype_named(&other.to_string().to_ascii_lowercase())?,
     };
     let (data, width) = (items.to_data(), items.data_type().primitive_width()?);
     let bytes = data.buffers().first()?.get(data.offset() * width..)?.get(..items.len() * width)?;

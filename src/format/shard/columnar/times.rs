@@ -19,7 +19,7 @@ use parquet::{
     basic::Type,
 };
 
-use super::ipc_message::child_fields;
+use super::child_fields;
 
 /// `metadata` with its timestamps as they were written, if that changes any.
 pub(super) fn restored(metadata: &ArrowReaderMetadata) -> Option<ArrowReaderMetadata> {

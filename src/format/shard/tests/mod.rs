@@ -13,7 +13,7 @@ mod webdataset;
 use std::{cell::Cell, io::Write};
 
 use super::*;
-use crate::ErrorKind;
+use crate::{ErrorKind, format::value::Value};
 
 type Fields = Vec<(String, Value)>;
 

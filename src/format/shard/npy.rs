@@ -1,11 +1,10 @@
-//! Rows of one size, and NumPy's `.npy`.
+//! NumPy's `.npy`: a header, and rows of one size.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Column, Layout, ShardBytes, ShardIndex, compression::Compression, cut_short, damaged,
-    decode_detail, input::Input, limits, stale_index,
+    Column, Layout, ShardBytes, ShardIndex, check_end, compression::Compression, damaged,
+    decode_detail, dtype::Row, input::Input, limits, stale_index,
 };
 use crate::{
     Error, Result,
@@ -16,70 +15,7 @@ use crate::{
     message::spelling::option,
 };
 
-pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
-
-/// NumPy's names for numbers, and their little-endian type strings.
-pub(super) const NUMBERS: [(&str, &str); 11] = [
-    ("uint8", "|u1"),
-    ("int8", "|i1"),
-    ("uint16", "<u2"),
-    ("int16", "<i2"),
-    ("uint32", "<u4"),
-    ("int32", "<i4"),
-    ("uint64", "<u8"),
-    ("int64", "<i8"),
-    ("float16", "<f2"),
-    ("float32", "<f4"),
-    ("float64", "<f8"),
-];
-
-pub(super) fn dtype_named(name: &str) -> Option<&'static str> {
-    NUMBERS.iter().find(|(known, _)| *known == name).map(|(_, dtype)| *dtype)
-}
-
-/// The bytes in one element of a type string such as `<f4`, `<U10` or `<M8[ns]`.
-pub(super) fn element_size(dtype: &str) -> Option<u64> {
-    let (kind, rest) = dtype.strip_prefix(['<', '>', '|', '='])?.split_at_checked(1)?;
-    let digits = match (kind, rest.split_once('[')) {
-        ("M" | "m", Some((digits, unit))) => unit
-            .strip_suffix(']')?
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric())
-            .then_some(digits)?,
-        _ => rest,
-    };
-    match (kind, digits.parse::<u64>().ok()?) {
-        ("U", characters) => characters.checked_mul(4),
-        ("S" | "V", size)
-        | ("b", size @ 1)
-        | ("i" | "u", size @ (1 | 2 | 4 | 8))
-        | ("f", size @ (2 | 4 | 8 | 12 | 16))
-        | ("c", size @ (8 | 16 | 24 | 32))
-        | ("M" | "m", size @ 8) => Some(size),
-        _ => None,
-    }
-}
-
-/// The type and shape of a sample.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Row {
-    pub(super) dtype: String,
-    pub(super) shape: Vec<u64>,
-}
-
-impl Row {
-    pub(super) fn bytes(&self) -> Option<u64> {
-        self.shape
-            .iter()
-            .try_fold(element_size(&self.dtype)?, |bytes, &axis| bytes.checked_mul(axis))
-    }
-
-    /// The array, if `data` has the size that it should.
-    pub(super) fn filled(self, data: Bytes) -> Option<Value> {
-        (self.shape.len() <= MAX_DEPTH && self.bytes()? == data.len() as u64)
-            .then_some(Value::Array { dtype: self.dtype, shape: self.shape, data })
-    }
-}
+pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
 pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
     decode_detail::<Row>(detail)?.filled(payload).ok_or_else(stale_index)
@@ -145,9 +81,9 @@ fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
 }
 
 /// Reads the header of an array that fills the rest of `input`, and gives its number of rows.
-pub(super) fn npy_header(input: &mut Input) -> Result<(u64, Row)> {
+pub(super) fn header(input: &mut Input) -> Result<(u64, Row)> {
     let head = input.take(8)?;
-    let width = match head.strip_prefix(NPY_MAGIC) {
+    let width = match head.strip_prefix(MAGIC) {
         Some([1, 0]) => 2,
         Some([2 | 3, 0]) => 4,
         Some(_) => return Err(damaged(6, "its version of .npy is not 1.0, 2.0 or 3.0")),
@@ -168,17 +104,13 @@ pub(super) fn npy_header(input: &mut Input) -> Result<(u64, Row)> {
     let (count, row) = parse_header(&String::from_utf8_lossy(&input.take(len)?), 8 + width)?;
     let (start, stride) = (input.at(), row.bytes().unwrap_or_default());
     limits::SAMPLE.check(stride, start)?;
-    let len = input.end().unwrap_or_default();
-    match count.saturating_mul(stride).saturating_add(start) {
-        end if end > len => Err(cut_short(len)),
-        end if end < len => Err(damaged(end, "bytes follow the array's last row")),
-        _ => Ok((count, row)),
-    }
+    let end = count.saturating_mul(stride).saturating_add(start);
+    check_end(end, input.end().unwrap_or_default(), "the array's last row").map(|()| (count, row))
 }
 
-pub(super) fn index_npy(shard: &dyn ShardBytes) -> Result<ShardIndex> {
+pub(super) fn index(shard: &dyn ShardBytes) -> Result<ShardIndex> {
     let mut input = Input::hop(shard);
-    let (count, row) = npy_header(&mut input)?;
+    let (count, row) = header(&mut input)?;
     let (start, stride) = (input.at(), row.bytes().unwrap_or_default());
     Ok(match count {
         0 => ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()),
