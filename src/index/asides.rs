@@ -61,10 +61,10 @@ impl<'a> Asides<'a> {
     /// Without a listing it is asked for only if `ask`.
     pub fn description(&self, key: &str, ask: bool) -> Result<Option<Object>> {
         let key = match names::stem_and_ending(key).1 {
-            "ds" => format!("{key}.metadata"),
-            "bin" => format!("{}idx", &key[..key.len() - "bin".len()]),
-            _ => return Ok(None),
+            "ds" => Some(format!("{key}.metadata")),
+            _ => names::megatron_index(key),
         };
+        let Some(key) = key else { return Ok(None) };
         if self.objects.listing.is_some() || !ask {
             let object = |it: crate::format::stored::manifest::Entry<'_>| {
                 Object::new(it.key, it.size.unwrap_or(0), it.version)

@@ -33,9 +33,7 @@ impl Split {
     /// Refuses a folder that lacks a file which is named in full, and follows the patterns' order.
     pub fn apply(&self, folder: &mut Sieve<'_>, is_alone: bool) -> Step<()> {
         let is_missing = |path: &&String| {
-            !path.contains(['*', '?', '[', '{'])
-                && folder.size_of(path).is_none()
-                && folder.wants(path)
+            !path.contains(['*', '?', '[', '{']) && !folder.exists(path) && folder.wants(path)
         };
         if let Some(path) = self.patterns.iter().find(is_missing) {
             return super::lacks("its dataset card", path);
@@ -212,8 +210,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Op
         }
     }
     let listed = || data.iter().filter(|file| present.iter().any(|(_, it)| has(it, file)));
-    let is_media = |file: &File<'_>| matches!(file.role, Role::Sample | Role::Unknown);
-    if present.is_empty() || looks_like_a_tree && listed().any(is_media) {
+    if present.is_empty() || looks_like_a_tree && listed().any(|file| file.role.is_media()) {
         return Ok(None);
     }
     let default = configs

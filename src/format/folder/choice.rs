@@ -38,6 +38,15 @@ impl Tally<'_> {
     fn mean(&self) -> u64 {
         self.bytes / self.count
     }
+
+    fn is_textual(&self) -> bool {
+        matches!(self.role, Role::Shard(Csv | Text) | Role::Json)
+    }
+
+    /// Small files in several folders.
+    fn is_scattered(&self) -> bool {
+        self.several_folders && self.mean() < SMALL
+    }
 }
 
 fn tallies<'a>(folder: &Sieve<'a>) -> Vec<Tally<'a>> {
@@ -82,42 +91,34 @@ fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
 /// Settles the format, and leaves in only what is read in it. Gives the splits that a dataset card
 /// declares too.
 pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
-    let named = folder.sight.request.format;
-    if named == Some(Files) {
-        return Ok((Files, None));
-    }
-    let (format, splits) = match named {
+    let (format, splits) = match folder.sight.request.format {
+        Some(Files) => (Files, None),
         Some(format) => {
             strays::keep(folder, format, None)?;
             (format, card::follow(folder, false)?)
         }
-        None => {
-            strays::leave_out_tables(folder);
-            // A card can settle a doubt, and say that what looks like a tree of files is tables.
-            let is_media = |role| matches!(role, Role::Sample | Role::Unknown);
-            let may_be_tables = folder.files_that(is_media).nth(MANY_STRAYS).is_none()
-                && folder
-                    .files_that(|role| matches!(role, Role::Shard(_) | Role::Json))
-                    .next()
-                    .is_some();
-            let (mut choice, reasons) = (choose(folder, false), folder.recognised.left_out.len());
-            let splits = match choice {
-                Ok(None) if !may_be_tables => return Ok((Files, None)),
-                Err(needs @ super::Halt::Needs(_)) => return Err(needs),
-                _ => card::follow(folder, matches!(choice, Ok(None)))?,
-            };
-            if splits.is_some() || folder.recognised.left_out.len() > reasons {
-                choice = choose(folder, splits.is_some());
-            }
-            let Some((format, role)) = choice? else {
-                return Ok((Files, None));
-            };
-            strays::keep(folder, format, Some(role))?;
-            (format, splits)
-        }
+        None => detect(folder)?,
     };
     folder.recognised.partitions = partitions::of(format, folder.files().map(|file| file.path));
     Ok((format, splits))
+}
+
+fn detect(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
+    strays::leave_out_tables(folder);
+    // A card can settle a doubt, and say that what looks like a tree of files is tables.
+    let may_be_tables = folder.files_that(Role::is_media).nth(MANY_STRAYS).is_none()
+        && folder.has_role(|role| matches!(role, Role::Shard(_) | Role::Json));
+    let (mut choice, reasons) = (choose(folder, false), folder.recognised.left_out.len());
+    let splits = match choice {
+        Ok(None) if !may_be_tables => return Ok((Files, None)),
+        Err(needs @ super::Halt::Needs(_)) => return Err(needs),
+        _ => card::follow(folder, matches!(choice, Ok(None)))?,
+    };
+    if splits.is_some() || folder.recognised.left_out.len() > reasons {
+        choice = choose(folder, splits.is_some());
+    }
+    let Some((format, role)) = choice? else { return Ok((Files, None)) };
+    strays::keep(folder, format, Some(role)).map(|()| (format, splits))
 }
 
 /// A format and the role of its shards, or `None` for a tree of files.
@@ -151,68 +152,84 @@ fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
         return Ok(Some((format, role)));
     }
 
-    let is_textual = |it: &&Tally| matches!(it.role, Role::Shard(Csv | Text) | Role::Json);
-    let is_binary = |it: &&Tally| matches!(it.role, Role::Shard(_)) && !is_textual(it);
-    let mut found: Vec<&Tally> = all.iter().filter(is_binary).collect();
+    let mut kinds: Vec<&Tally> =
+        all.iter().filter(|it| matches!(it.role, Role::Shard(_)) && !it.is_textual()).collect();
     if let Some(unknown) = of(Role::Unknown)
-        && unknown.count > sum(found.clone()).0
+        && unknown.count > sum(kinds.clone()).0
         && all.iter().all(|other| other.role == Role::Unknown || other.bytes < unknown.bytes)
     {
         return by_content(folder, unknown);
     }
-    let text = all.iter().filter(is_textual).max_by_key(|text| text.bytes).filter(|text| {
-        let rivals =
-            found.iter().filter(|it| (it.role, text.role) != (Role::Shard(JsonLines), Role::Json));
-        let (count, bytes) = sum(rivals.copied());
-        found.is_empty() || count > 0 && text.bytes > bytes && are_named_as_shards(folder, text)
-    });
-    found.extend(text);
-    let Some(&tally) = found.first() else { return Ok(None) };
+    kinds.extend(rival_text(folder, &all, &kinds));
+    let Some(&first) = kinds.first() else { return Ok(None) };
+    let is_named = declared || are_named_as_shards(folder, first);
+    if are_outnumbered(folder, &all, &kinds, is_named)? {
+        return Ok(None);
+    }
+    let is_a_feature =
+        |it: &&Tally| matches!(it.role, Role::Shard(Npy | Tokens)) && it.is_scattered();
+    match kinds[..] {
+        [only] => by_role(folder, only, is_named, declared),
+        _ if kinds.iter().all(is_a_feature) => Ok(None),
+        _ => {
+            let named = kinds.iter().map(|it| format!("{} ({})", name_of(it.role), it.largest.key));
+            ask(format_args!("shards of several formats: {}", Vec::from_iter(named).join(", ")))
+        }
+    }
+}
 
-    let (count, bytes) = sum(found.clone());
-    let is_named = declared || are_named_as_shards(folder, tally);
+/// The largest kind of text, if it may be the shards in spite of the `binary` kinds.
+fn rival_text<'a>(
+    folder: &Sieve<'_>,
+    all: &'a [Tally],
+    binary: &[&Tally],
+) -> Option<&'a Tally<'a>> {
+    let text = all.iter().filter(|it| it.is_textual()).max_by_key(|text| text.bytes)?;
+    let rivals =
+        binary.iter().filter(|it| (it.role, text.role) != (Role::Shard(JsonLines), Role::Json));
+    let (count, bytes) = sum(rivals.copied());
+    (binary.is_empty() || count > 0 && text.bytes > bytes && are_named_as_shards(folder, text))
+        .then_some(text)
+}
+
+/// Whether the files beside these `kinds` of shard, of which there is at least one, make the folder
+/// a tree of files. If that is in doubt, it asks.
+fn are_outnumbered(
+    folder: &Sieve<'_>,
+    all: &[Tally],
+    kinds: &[&Tally],
+    is_named: bool,
+) -> Step<bool> {
+    let (first, (count, bytes)) = (kinds[0], sum(kinds.iter().copied()));
     // `.json` beside JSON Lines may well be more of them.
     let is_kin = |it: &Tally| {
-        (tally.role, it.role) == (Role::Shard(JsonLines), Role::Json)
+        (first.role, it.role) == (Role::Shard(JsonLines), Role::Json)
             && (it.count <= count || are_named_as_shards(folder, it))
     };
     let (loose, loose_bytes) =
-        sum(all.iter().filter(|it| !is_kin(it) && found.iter().all(|f| f.role != it.role)));
-    let outweighed = loose_bytes >= bytes || is_textual(&tally) && bytes < LARGE_TABLE;
+        sum(all.iter().filter(|it| !is_kin(it) && kinds.iter().all(|kind| kind.role != it.role)));
+    let outweighed = loose_bytes >= bytes || first.is_textual() && bytes < LARGE_TABLE;
     // Captions and labels may outnumber what they describe.
-    let (media, _) = sum(of(Role::Sample));
-    if is_textual(&tally) && !is_named && 4 * media >= count && (outweighed || media > STRAYS) {
-        return Ok(None);
+    let (media, _) = sum(all.iter().find(|it| it.role == Role::Sample));
+    if first.is_textual() && !is_named && 4 * media >= count && (outweighed || media > STRAYS) {
+        return Ok(true);
+    }
+    let is_a_corpus = first.role == Role::Shard(Tokens) && is_named && loose <= STRAYS;
+    if loose < count || !outweighed && loose <= STRAYS + 4 * count || is_a_corpus {
+        return Ok(false);
     }
     // These are as often a sample's features or a folder's labels as they are shards.
     let doubtful =
-        |it: &&Tally| matches!(it.role, Role::Shard(Npy | Tokens | JsonLines)) || is_textual(it);
-    let is_a_corpus = tally.role == Role::Shard(Tokens) && is_named && loose <= STRAYS;
-    if loose >= count && (outweighed || loose > STRAYS + 4 * count) && !is_a_corpus {
-        let is_a_tree = match found.iter().all(doubtful) {
-            true => !(is_named && loose == count && count <= FEW),
-            false => loose > 2 * count && (outweighed || !is_named),
-        };
-        if is_a_tree {
-            return Ok(None);
-        }
-        let (format, example) = (name_of(tally.role), tally.largest.key);
-        return ask(format_args!("both ordinary files and {format} shards ({example})"));
-    }
-    let is_scattered = |it: &&Tally| {
-        matches!(it.role, Role::Shard(Npy | Tokens)) && it.several_folders && it.mean() < SMALL
+        |it: &&Tally| matches!(it.role, Role::Shard(Npy | Tokens | JsonLines)) || it.is_textual();
+    let is_a_tree = match kinds.iter().all(doubtful) {
+        true => !(is_named && loose == count && count <= FEW),
+        false => loose > 2 * count && (outweighed || !is_named),
     };
-    if found.len() > 1 && !found.iter().all(is_scattered) {
-        let kinds = found.iter().map(|it| format!("{} ({})", name_of(it.role), it.largest.key));
-        return ask(format_args!(
-            "shards of several formats: {}",
-            Vec::from_iter(kinds).join(", ")
-        ));
+    if is_a_tree {
+        return Ok(true);
     }
-    match found.len() {
-        1 => by_role(folder, tally, is_named, declared),
-        _ => Ok(None),
-    }
+    let (format, example) = (name_of(first.role), first.largest.key);
+    ask(format_args!("both ordinary files and {format} shards ({example})"))
 }
 
 fn name_of(role: Role) -> &'static str {
@@ -223,7 +240,7 @@ fn name_of(role: Role) -> &'static str {
 fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool) -> Step<Choice> {
     let (largest, lone) = (&tally.largest, tally.count == 1);
     let shards = |format| Ok(Some((format, tally.role)));
-    let is_a_tree = tally.several_folders && tally.mean() < SMALL;
+    let is_a_tree = tally.is_scattered();
     // One folder that is selected from a tree says nothing by being small.
     let is_all = largest.folder().is_empty() || folder.sight.objects.about().complete;
     let is_few = tally.count <= FEW && !tally.several_folders && is_all;
@@ -244,8 +261,8 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
         Role::Shard(Npy) => either(tally, "arrays", "row", Npy),
         Role::Shard(Csv) => either(tally, "tables", "row", Csv),
         Role::Shard(Tokens) => {
-            let (stem, ending) = names::stem_and_ending(largest.path);
-            let is_indexed = folder.size_of(&format!("{}{stem}.idx", largest.folder())).is_some();
+            let ending = names::stem_and_ending(largest.path).1;
+            let is_indexed = folder.is_indexed(largest);
             let is_in_a_corpus = ["train", "val", "test", "token", "shard", "document", "corpus"]
                 .iter()
                 .any(|word| largest.path.contains(word))
@@ -254,7 +271,7 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
             if !(is_named || is_indexed || is_in_a_corpus || ending == "ds") {
                 return Ok(None);
             }
-            let is_listed = folder.size_of(&format!("{}index.json", largest.folder())).is_some();
+            let is_listed = folder.exists(&format!("{}index.json", largest.folder()));
             if is_indexed || is_listed || ending == "ds" || folder.sight.listing.is_none() {
                 return shards(Tokens);
             }

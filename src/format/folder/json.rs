@@ -92,7 +92,7 @@ pub(super) fn shards<'a>(folder: &Sieve<'a>) -> Step<Vec<File<'a>>> {
     let Some(largest) = files.iter().copied().max_by_key(|file| file.size) else {
         return Ok(files);
     };
-    let alone = folder.files_that(|role| role == Role::Shard(Format::JsonLines)).next().is_none();
+    let alone = !folder.has_role(|role| role == Role::Shard(Format::JsonLines));
     if largest.size.is_none() || alone && files.len() == 1 {
         return Ok(files);
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Step,
+    LeftOut, Step,
     names::{self, Role},
     refuse,
     sieve::Sieve,
@@ -117,7 +117,9 @@ pub(crate) fn is_a_side_file(key: &str) -> bool {
 }
 
 /// Each layout in the folder by its row, with its top folder.
-fn find<'a>(folder: &Sieve<'a>) -> BTreeSet<(usize, &'a str)> {
+type Matches<'a> = BTreeSet<(usize, &'a str)>;
+
+fn find<'a>(folder: &Sieve<'a>) -> Matches<'a> {
     let (mut found, mut plain_folder) = (BTreeSet::new(), None);
     for key in folder.keys().filter(|_| folder.sight.listing.is_some()) {
         // Most keys of a large tree are in a folder that is known to be part of no mark.
@@ -144,15 +146,15 @@ fn refusal<T>(layout: &Layout, top: &str, why: &str) -> Step<T> {
 }
 
 /// Refuses a layout that makes up most of the folder, and narrows one to its data.
-pub(super) fn before_the_format(folder: &mut Sieve<'_>) -> Step<()> {
+pub(super) fn before_the_format<'a>(folder: &mut Sieve<'a>) -> Step<Matches<'a>> {
     let format = folder.sight.request.format;
     if format == Some(Format::Files) {
-        return Ok(());
+        return Ok(Matches::new());
     }
-    folder.layouts = find(folder);
+    let found = find(folder);
     let (all, mut governed) = (folder.files().count(), [0; LAYOUTS.len()]);
     let mut narrowed = Vec::new();
-    for (row, top) in folder.layouts.clone() {
+    for &(row, top) in &found {
         let layout = &LAYOUTS[row];
         let data = format!("{top}{}", layout.data);
         let is_a_shard = |role| matches!(role, Role::Shard(Format::Parquet | Format::JsonLines));
@@ -184,16 +186,15 @@ pub(super) fn before_the_format(folder: &mut Sieve<'_>) -> Step<()> {
     }
     narrowed.sort_unstable();
     if !narrowed.is_empty() {
-        folder.leave_out(|_, file| {
-            narrowed.binary_search(&file.number).ok().map(|_| super::strays::SIDE)
-        });
+        folder
+            .leave_out(|_, file| narrowed.binary_search(&file.number).ok().map(|_| LeftOut::SIDE));
     }
-    Ok(())
+    Ok(found)
 }
 
 /// Refuses shards that belong to a layout which says more about them than tailcut reads.
-pub(super) fn check_shards(folder: &Sieve<'_>) -> Step<()> {
-    for &(row, top) in &folder.layouts {
+pub(super) fn check_shards(folder: &Sieve<'_>, found: &Matches<'_>) -> Step<()> {
+    for &(row, top) in found {
         let layout = &LAYOUTS[row];
         if let Rule::Refuse(why) = layout.rule
             && folder.under(&format!("{top}{}", layout.data)).next().is_some()
@@ -215,8 +216,7 @@ fn check_spark(folder: &Sieve<'_>) -> Step<()> {
     for file in folder.files().filter(|file| file.name().starts_with("part-")) {
         // Databricks leaves the files of an overwritten or failed job until they are vacuumed.
         if let Some(id) = transaction(file.name()) {
-            let seen =
-                |mark: &str| folder.size_of(&format!("{}{mark}{id}", file.folder())).is_some();
+            let seen = |mark: &str| folder.exists(&format!("{}{mark}{id}", file.folder()));
             let other = last.replace((file.folder(), id.clone()));
             let is_another =
                 other.is_some_and(|(within, other)| within == file.folder() && other != id);
@@ -253,8 +253,7 @@ fn check_versions(folder: &Sieve<'_>) -> Step<()> {
         .files_that(|role| role == Role::Shard(Format::TfRecord))
         .map(|it| it.folder())
         .collect();
-    let is_prepared =
-        |within: &&str| folder.size_of(&format!("{within}dataset_info.json")).is_some();
+    let is_prepared = |within: &&str| folder.exists(&format!("{within}dataset_info.json"));
     let prepared: Vec<&str> = folders.iter().copied().filter(is_prepared).collect();
     if prepared.is_empty() || folders.len() == 1 || !folder.is_meant_whole() {
         return Ok(());

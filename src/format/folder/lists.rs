@@ -183,7 +183,7 @@ fn choose<'a>(folder: &Sieve<'a>, list: &str, copies: &[Stored]) -> Step<Option<
         ));
     }
     let keys: Vec<String> = copies.iter().map(|copy| path(top, copy)).collect();
-    match keys.last().filter(|_| keys.iter().all(|key| folder.size_of(key).is_none())) {
+    match keys.last().filter(|_| keys.iter().all(|key| !folder.exists(key))) {
         Some(key) if keys.iter().all(|key| folder.wants(key)) => super::lacks(list, key),
         _ => Ok(None),
     }

@@ -13,7 +13,9 @@ mod layouts;
 mod lists;
 pub(crate) mod names;
 pub(crate) mod partitions;
+mod recognised;
 mod request;
+mod rules;
 mod series;
 mod sieve;
 mod splits;
@@ -25,13 +27,13 @@ mod tests;
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
+pub use self::recognised::{LeftOut, Recognised};
 pub(crate) use self::{
     layouts::is_a_side_file,
     request::{FolderRequest, Purpose},
+    rules::recognise,
 };
-use self::{partitions::Partition, sieve::Sieve};
 use super::{shard::Format, stored::manifest::Manifest};
 use crate::{Error, message::spelling::option};
 
@@ -99,73 +101,6 @@ fn lacks<T>(list: &str, key: &str) -> Step<T> {
     ))
 }
 
-/// What a manifest remembers of the decision.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Recognised {
-    /// Whose layout it is, where a side file showed that.
-    pub layout: Option<String>,
-    /// The splits that the folder holds.
-    pub splits: Vec<String>,
-    /// The one that was asked for.
-    pub split: Option<String>,
-    /// The objects that are no part of the dataset.
-    pub left_out: Vec<LeftOut>,
-    pub(crate) partitions: Vec<Partition>,
-    /// To be shown at each opening.
-    pub(crate) warnings: Vec<String>,
-    /// It has what would have been refused or left out for another [`Purpose`].
-    pub(crate) lenient: bool,
-    /// It has several splits together.
-    pub(crate) mixed: bool,
-    /// A side file said which shards are in which split, so that their names may not.
-    pub(crate) declared: bool,
-    /// A digest of all that it was made from, once all its shards are indexed.
-    pub(crate) basis: Option<u64>,
-    pub(crate) rules: u32,
-}
-
-impl Recognised {
-    pub(crate) fn partition_names(&self) -> Vec<String> {
-        self.partitions.iter().map(|partition| partition.name.clone()).collect()
-    }
-}
-
-/// Objects that were left out for one reason.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LeftOut {
-    /// The reason.
-    pub why: String,
-    /// How many there are.
-    pub count: u64,
-    /// The key of one.
-    pub example: String,
-}
-
-impl LeftOut {
-    pub(crate) const EXCLUDED: &str = "excluded";
-    pub(crate) const NOT_SELECTED: &str = "not selected";
-
-    /// Whether the user's own patterns are the reason.
-    pub fn is_by_pattern(&self) -> bool {
-        [Self::EXCLUDED, Self::NOT_SELECTED].contains(&&*self.why)
-    }
-
-    /// Counts one more among `all`.
-    pub(crate) fn note(all: &mut Vec<Self>, why: &str, key: &str) {
-        match all.iter_mut().find(|left_out| left_out.why == why) {
-            Some(left_out) => {
-                left_out.count += 1;
-                // Listings come in any order, and equal folders must give equal manifests.
-                if key < &*left_out.example {
-                    key.clone_into(&mut left_out.example);
-                }
-            }
-            None => all.push(Self { why: why.to_owned(), count: 1, example: key.to_owned() }),
-        }
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub format: Format,
@@ -174,23 +109,4 @@ pub(crate) struct Plan {
     /// The folder has other splits or configurations, whose cached samples are still of use.
     pub is_a_part: bool,
     pub recognised: Recognised,
-}
-
-pub(crate) fn recognise(sight: Sight<'_>) -> Step<Plan> {
-    let mut folder = Sieve::new(sight);
-    strays::leave_out_hidden(&mut folder);
-    stubs::check_names(&mut folder)?;
-    layouts::before_the_format(&mut folder)?;
-    let (format, declared) = choice::settle(&mut folder)?;
-    if format == Format::Files {
-        stubs::check_contents(&folder)?;
-        splits::take(&mut folder, format, None)?;
-    } else {
-        layouts::check_shards(&folder)?;
-        splits::take(&mut folder, format, declared)?;
-        let listed = lists::follow(&mut folder, format)?;
-        series::check(&folder, &listed)?;
-        series::check_pairs(&folder, format)?;
-    }
-    folder.into_plan(format)
 }

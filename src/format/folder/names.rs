@@ -17,6 +17,12 @@ pub(crate) enum Role {
     Unknown,
 }
 
+impl Role {
+    pub(super) fn is_media(self) -> bool {
+        matches!(self, Self::Sample | Self::Unknown)
+    }
+}
+
 /// Compressors that cannot be read are here too, so that the error names them.
 const COMPRESSORS: [&str; 11] =
     ["gz", "gzip", "zst", "zstd", "zlib", "deflate", "bz2", "xz", "lz4", "br", "snappy"];
@@ -46,6 +52,11 @@ pub(crate) fn stem_and_ending(key: &str) -> (&str, &str) {
     (stem, ending.split('-').next().unwrap_or(ending))
 }
 
+/// The `.idx` that Megatron would keep beside this file.
+pub(crate) fn megatron_index(key: &str) -> Option<String> {
+    Some(format!("{}.idx", key.strip_suffix(".bin")?))
+}
+
 /// The runs of letters.
 pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty())
@@ -55,6 +66,19 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
 pub(super) fn split_word(word: &str) -> Option<(usize, &'static str)> {
     SPLITS.iter().enumerate().find_map(|(nth, names)| {
         Some((nth, *names.iter().find(|name| name.eq_ignore_ascii_case(word))?))
+    })
+}
+
+/// The one among `splits` that is meant: by its name, or else by a synonym or a word of it.
+pub(super) fn find_split<'a>(asked: &str, splits: &'a [String]) -> Option<&'a String> {
+    let group = |word: &str| split_word(word).map(|(group, _)| group);
+    let is_alike = |split: &&String| {
+        group(asked).is_some() && words(split).any(|word| group(word) == group(asked))
+    };
+    let exact = splits.iter().find(|split| *split == asked);
+    exact.or_else(|| splits.iter().find(|split| split.eq_ignore_ascii_case(asked))).or_else(|| {
+        let mut alike = splits.iter().filter(is_alike);
+        alike.next().filter(|_| alike.next().is_none())
     })
 }
 

@@ -1,6 +1,6 @@
 //! What the user said of a dataset's format.
 
-use super::Recognised;
+use super::{LeftOut, Recognised, names::find_split};
 use crate::{
     Error, Format, Result,
     format::{shard::Reading, stored::manifest::Manifest},
@@ -67,9 +67,7 @@ impl FolderRequest {
             manifest.about().recognised.clone().unwrap_or_default();
         let Some(asked) = &self.split else { return Ok(self) };
         let own = split.as_ref().or(splits.first().filter(|_| splits.len() == 1 && declared));
-        let is_it = |own: &String| {
-            super::splits::meant(asked, &splits) == super::splits::meant(own, &splits)
-        };
+        let is_it = |own: &String| find_split(asked, &splits) == find_split(own, &splits);
         let why = match (own, self.one_split()) {
             (Some(own), _) if is_it(own) || split.is_none() && self.one_split().is_none() => {
                 return Ok(Self { split: None, ..self });
@@ -118,7 +116,7 @@ impl FolderRequest {
         match self.purpose {
             Purpose::Reading => !saved.lenient && (!saved.mixed || self.split.is_some()),
             Purpose::Warming => true,
-            Purpose::Everything => saved.left_out.iter().all(|it| it.why != super::strays::HIDDEN),
+            Purpose::Everything => saved.left_out.iter().all(|it| it.why != LeftOut::HIDDEN),
         }
     }
 }

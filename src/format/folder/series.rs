@@ -81,17 +81,15 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
 
 /// Where token files come with an index, an index alone has lost its file.
 pub(super) fn check_pairs(folder: &Sieve<'_>, format: Format) -> Step<()> {
-    let index_of = |key: &str| Some(format!("{}idx", key.strip_suffix("bin")?));
-    let is_indexed = |key| index_of(key).is_some_and(|index| folder.size_of(&index).is_some());
     if format != Format::Tokens
         || folder.is_a_part
-        || !folder.files().any(|file| is_indexed(file.path))
+        || !folder.files().any(|file| folder.is_indexed(&file))
     {
         return Ok(());
     }
     let mut tokens =
         folder.keys().filter_map(|key| Some(format!("{}.bin", key.strip_suffix(".idx")?)));
-    let lost = tokens.find(|key| folder.size_of(key).is_none() && folder.wants(key));
+    let lost = tokens.find(|key| !folder.exists(key) && folder.wants(key));
     lost.map_or(Ok(()), |key| super::lacks("an .idx file", &key))
 }
 

@@ -1,17 +1,15 @@
 //! A folder's objects while they are being sorted out.
 
-use std::collections::BTreeSet;
-
 use bytes::Bytes;
 
 use super::{
-    Halt, LeftOut, Need, Plan, RULES, Recognised, Sight, Step,
+    Halt, LeftOut, Need, Plan, RULES, Recognised, Sight, Step, incomplete,
     names::{self, Role},
     refuse,
 };
 use crate::{
     Error, ErrorKind, Format,
-    format::{shard::magic, stored::manifest::Manifest},
+    format::{shard::magic, stored::manifest::Manifest, stub},
     message::spelling::option,
 };
 
@@ -45,8 +43,6 @@ pub(super) struct Sieve<'a> {
     roles: Vec<Option<Role>>,
     /// Objects that a writer's list has put in an order of its own.
     pub order: Vec<u64>,
-    /// The rows of the table of layouts that apply, each with its top folder.
-    pub layouts: BTreeSet<(usize, &'a str)>,
     /// See [`Plan::is_a_part`].
     pub is_a_part: bool,
     pub recognised: Recognised,
@@ -57,14 +53,7 @@ impl<'a> Sieve<'a> {
         let role = |key| Some(names::role(path_of(&sight, key)));
         let roles = sight.objects.entries().map(|entry| role(entry.key)).collect();
         let recognised = Recognised { rules: RULES, ..Recognised::default() };
-        Self {
-            sight,
-            roles,
-            order: Vec::new(),
-            layouts: BTreeSet::new(),
-            is_a_part: false,
-            recognised,
-        }
+        Self { sight, roles, order: Vec::new(), is_a_part: false, recognised }
     }
 
     fn file(&self, number: u64) -> Option<File<'a>> {
@@ -86,6 +75,10 @@ impl<'a> Sieve<'a> {
     ) -> impl Iterator<Item = File<'a>> + Clone {
         let numbers = (0..).zip(&self.roles).filter(move |(_, role)| role.is_some_and(&is));
         numbers.filter_map(|(number, _)| self.file(number))
+    }
+
+    pub fn has_role(&self, is: impl Fn(Role) -> bool) -> bool {
+        self.roles.iter().flatten().any(|&role| is(role))
     }
 
     /// Those of a listing that are still in, under a folder.
@@ -128,6 +121,15 @@ impl<'a> Sieve<'a> {
         self.manifests().find_map(|manifest| manifest.entry(manifest.find_object(key)?)?.size)
     }
 
+    pub fn exists(&self, key: &str) -> bool {
+        self.size_of(key).is_some()
+    }
+
+    /// Whether Megatron's `.idx` lies beside this file.
+    pub fn is_indexed(&self, file: &File<'_>) -> bool {
+        names::megatron_index(file.path).is_some_and(|index| self.exists(&index))
+    }
+
     /// Whether it was listed, and the user did not say that only a part is meant.
     pub fn is_meant_whole(&self) -> bool {
         self.sight.listing.is_some_and(|listing| !listing.is_a_part)
@@ -157,21 +159,18 @@ impl<'a> Sieve<'a> {
         let is_bzip2 = file.path.ends_with(".bz2");
         let most = if is_bzip2 { magic::BZIP2_MAGIC_BYTES } else { magic::MAGIC_BYTES };
         let head = self.starts(&[file.key], most)?.swap_remove(0);
-        super::stubs::check(file.key, &head).map(|()| head)
+        refuse_stub(file.key, &head).map(|()| head)
     }
 
     pub fn side_files(&self, keys: &[&str]) -> Step<Vec<Bytes>> {
-        match keys.iter().find(|key| self.size_of(key) > Some(MAX_SIDE_FILE)) {
-            Some(key) => refuse(format_args!(
+        if let Some(key) = keys.iter().find(|key| self.size_of(key) > Some(MAX_SIDE_FILE)) {
+            return refuse(format_args!(
                 "holds {key}, which is over 1 GiB; leave it out with {}",
                 option("exclude")
-            )),
-            None => {
-                let all = self.starts(keys, MAX_SIDE_FILE)?;
-                keys.iter().zip(&all).try_for_each(|(key, it)| super::stubs::check(key, it))?;
-                Ok(all)
-            }
+            ));
         }
+        let all = self.starts(keys, MAX_SIDE_FILE)?;
+        keys.iter().zip(&all).try_for_each(|(key, it)| refuse_stub(key, it)).map(|()| all)
     }
 
     pub fn into_plan(mut self, format: Format) -> Step<Plan> {
@@ -188,21 +187,17 @@ impl<'a> Sieve<'a> {
             )));
         }
         let is_whole = self.order.is_empty() && self.roles.iter().all(Option::is_some);
-        let mut objects = Vec::new();
-        if !is_whole {
-            let listed = self.order.iter().copied();
-            let all = listed.chain(0..self.roles.len() as u64);
-            objects.extend(all.filter(|&number| self.roles[number as usize].take().is_some()));
-        }
-        Ok(Plan {
-            format,
-            objects: (!is_whole).then_some(objects),
-            is_a_part: self.is_a_part,
-            recognised: self.recognised,
-        })
+        let all = self.order.iter().copied().chain(0..self.roles.len() as u64);
+        let kept = all.filter(|&number| self.roles[number as usize].take().is_some());
+        let objects = (!is_whole).then(|| kept.collect());
+        Ok(Plan { format, objects, is_a_part: self.is_a_part, recognised: self.recognised })
     }
 }
 
 fn path_of<'a>(sight: &Sight<'_>, key: &'a str) -> &'a str {
     key.split_once('?').filter(|_| sight.is_on_the_web).map_or(key, |(path, _)| path)
+}
+
+fn refuse_stub(key: &str, content: &[u8]) -> Step<()> {
+    stub::check(content).or_else(|error| incomplete(format_args!("holds {key}, which {error}")))
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     Purpose, Step, card, incomplete,
-    names::{self, split_word},
+    names::{self, find_split, split_word},
     partitions, refuse, series,
     sieve::{File, Sieve},
 };
@@ -56,7 +56,7 @@ impl Naming {
             splits: Vec<String>,
         }
         if format == Format::Arrow
-            && folder.size_of(DICTIONARY).is_some()
+            && folder.exists(DICTIONARY)
             && let Ok(Dictionary { splits }) =
                 serde_json::from_slice(&folder.side_files(&[DICTIONARY])?[0])
         {
@@ -129,19 +129,6 @@ impl Naming {
     }
 }
 
-/// The one among `splits` that is meant: by its name, or else by a synonym or a word of it.
-pub(super) fn meant<'a>(asked: &str, splits: &'a [String]) -> Option<&'a String> {
-    let group = |word: &str| split_word(word).map(|(group, _)| group);
-    let is_alike = |split: &&String| {
-        group(asked).is_some() && names::words(split).any(|word| group(word) == group(asked))
-    };
-    let exact = splits.iter().find(|split| *split == asked);
-    exact.or_else(|| splits.iter().find(|split| split.eq_ignore_ascii_case(asked))).or_else(|| {
-        let mut alike = splits.iter().filter(is_alike);
-        alike.next().filter(|_| alike.next().is_none())
-    })
-}
-
 /// Leaves in the split that was asked for, and refuses several where none was.
 pub(super) fn take(
     folder: &mut Sieve<'_>,
@@ -172,7 +159,7 @@ pub(super) fn take(
     let (names, declared) = (some_of(&splits, 12), naming.declared());
     // The training split alone is what a download for training brings.
     let is_enough = request.one_split().is_some()
-        || request.split.is_none() && meant("train", &splits).is_some();
+        || request.split.is_none() && find_split("train", &splits).is_some();
     if let Some(absent) = declared.iter().find(|it| !splits.iter().any(|own| own == *it))
         && folder.sight.objects.about().complete
         && folder.is_meant_whole()
@@ -185,7 +172,7 @@ pub(super) fn take(
     }
     let mut only = None;
     if let Some(asked) = request.one_split() {
-        let Some(meant) = meant(asked, &splits) else {
+        let Some(meant) = find_split(asked, &splits) else {
             return match splits.len() {
                 0 => refuse(format_args!("has no splits, so none is {asked:?}; leave out {split}")),
                 _ => refuse(format_args!("has no split {asked:?}; it has {names}")),
@@ -208,7 +195,7 @@ pub(super) fn take(
             ));
         }
         folder.recognised.mixed = true;
-    } else if declared.len() > splits.len() && meant("train", &splits).is_none() {
+    } else if declared.len() > splits.len() && find_split("train", &splits).is_none() {
         folder.recognised.lenient |= request.purpose == Purpose::Warming;
     }
     if let Naming::Declared(all) = &naming {

@@ -3,17 +3,13 @@
 use std::collections::HashSet;
 
 use super::{
-    Purpose, Step,
+    LeftOut, Purpose, Step,
     names::{self, Role},
     sieve::{File, Sieve},
 };
 use crate::Format::{
     self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, Text, TfRecord, Tokens, WebDataset,
 };
-
-pub(super) const HIDDEN: &str = "hidden, or bookkeeping";
-pub(super) const SIDE: &str = "about the data";
-const OTHER: &str = "not in the shards' format";
 
 pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
     if folder.sight.listing.is_none_or(|listing| listing.shows_hidden) {
@@ -23,7 +19,7 @@ pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
         let has_some = folder.files().any(|file| names::is_hidden(file.path));
         folder.recognised.lenient = has_some;
     } else {
-        folder.leave_out(|_, file| names::is_hidden(file.path).then_some(HIDDEN));
+        folder.leave_out(|_, file| names::is_hidden(file.path).then_some(LeftOut::HIDDEN));
     }
 }
 
@@ -34,7 +30,7 @@ fn stem<'a>(file: &File<'a>) -> &'a str {
 /// A table that has the name of a shard is about it, as those of img2dataset and Dolma are.
 pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
     let is_a_table = |role| matches!(role, Role::Shard(Parquet | Csv | JsonLines));
-    if folder.sight.request.named || folder.files_that(is_a_table).next().is_none() {
+    if folder.sight.request.named || !folder.has_role(is_a_table) {
         return;
     }
     // An array with a plain table may be a sample with its labels.
@@ -63,7 +59,7 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
         let shards = super::json::shards(folder)?;
         shards.iter().for_each(|file| folder.set_role(file, Role::Shard(JsonLines)));
     }
-    let has = |role: &Role| folder.files_that(|other| other == *role).next().is_some();
+    let has = |role: &Role| folder.has_role(|other| other == *role);
     let second = match format {
         Tokens => Role::Shard(Npy),
         // Record files have no settled ending, and `.bin` says little.
@@ -74,7 +70,7 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
     let role = role.map(|role| if role == Role::Json { Role::Shard(JsonLines) } else { role });
     let candidates = folder.files_that(|it| role.map_or(it != Role::Side, |role| it == role));
     let Some(largest) = candidates.max_by_key(|file| file.size) else {
-        folder.leave_out(|_, _| Some(SIDE));
+        folder.leave_out(|_, _| Some(LeftOut::SIDE));
         return Ok(());
     };
     let ending = |file: &File<'_>| names::stem_and_ending(file.path).1.to_ascii_lowercase();
@@ -98,9 +94,9 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
     folder.leave_out(|_, file| match file.role {
         // A key list means whatever could be in the format that it comes with.
         Role::Json | Role::Sample | Role::Unknown | Role::Shard(Csv | Text) if is_meant => None,
-        _ if is_like_it(file) => (has_others && is_reserved(file)).then_some(HIDDEN),
-        Role::Side | Role::Labels(_) => Some(SIDE),
-        _ => Some(OTHER),
+        _ if is_like_it(file) => (has_others && is_reserved(file)).then_some(LeftOut::HIDDEN),
+        Role::Side | Role::Labels(_) => Some(LeftOut::SIDE),
+        _ => Some("not in the shards' format"),
     });
     Ok(())
 }

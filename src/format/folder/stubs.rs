@@ -51,7 +51,7 @@ pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
     let mut any = false;
     for file in folder.files_that(|role| matches!(role, Role::Unknown | Role::Side)) {
         let Some((data, ending, advice)) = stands_for(file.path) else { continue };
-        let is_there = folder.size_of(data).is_some()
+        let is_there = folder.exists(data)
             || !folder.sight.objects.starting_with(&format!("{data}/")).is_empty();
         // aria2 writes in place, and removes its own file when it is done.
         if (!is_there || ending == ".aria2")
@@ -71,16 +71,10 @@ pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
     Ok(())
 }
 
-pub(super) fn check(key: &str, content: &[u8]) -> Step<()> {
-    stub::check(content).or_else(|error| incomplete(format_args!("holds {key}, which {error}")))
-}
-
 /// Finds a clone without its large files now, and not in the middle of an epoch.
 pub(super) fn check_contents(folder: &Sieve<'_>) -> Step<()> {
     let sight = &folder.sight;
-    if sight.request.format.is_some()
-        || !sight.is_local && folder.size_of(".gitattributes").is_none()
-    {
+    if sight.request.format.is_some() || !sight.is_local && !folder.exists(".gitattributes") {
         return Ok(());
     }
     let mut files = folder.files_that(|role| role != Role::Side);
