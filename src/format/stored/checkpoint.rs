@@ -109,7 +109,7 @@ impl Summary {
             && *order <= LAST_ORDER
             && rank < world_size
             && *world_size <= MAX_WORLD_SIZE;
-        if sound { Ok(summary) } else { Err(damaged("its first line makes no sense")) }
+        if sound { Ok(summary) } else { Err(Error::corrupt("its first line makes no sense")) }
     }
 }
 
@@ -134,16 +134,19 @@ impl Record {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let (summary, body) = (Summary::parse(bytes)?, split_line(bytes).1);
         if blake3::hash(body) != summary.blake3.0 {
-            return Err(damaged("its list of files fails its checksum"));
+            return Err(Error::corrupt("its list of files fails its checksum"));
         }
         let files = serde_json::Deserializer::from_slice(body).into_iter();
-        let files = files.collect::<Result<_, _>>().map_err(damaged)?;
+        let files = files.collect::<Result<_, _>>().map_err(Error::corrupt)?;
         let record = Self { head: summary.head, files };
         let mut paths = Paths::default();
         for file in &record.files {
-            check_path(&file.path).map_err(damaged)?;
+            check_path(&file.path).map_err(Error::corrupt)?;
             if paths.add(&file.path).is_err() || file.rank >= record.head.world_size {
-                return Err(damaged(format_args!("its line for {} makes no sense", file.path)));
+                return Err(Error::corrupt(format_args!(
+                    "its line for {} makes no sense",
+                    file.path
+                )));
             }
         }
         Ok(record)
@@ -152,13 +155,13 @@ impl Record {
     /// The commit of these parts, which are every rank's in order. It takes the earliest part's
     /// order, so that one outdated part is enough to know that the whole is outdated.
     pub fn join(parts: Vec<Self>) -> Result<Self> {
-        let Some(first) = parts.first() else { return Err(damaged("it has no parts")) };
+        let Some(first) = parts.first() else { return Err(Error::corrupt("it has no parts")) };
         let mut head = first.head.clone();
         let (mut files, mut paths, count) = (Vec::<FileSum>::new(), Paths::default(), parts.len());
         for (rank, part) in (0..).zip(parts) {
             let theirs = &part.head;
             if (&theirs.name, &theirs.attempt, theirs.rank) != (&head.name, &head.attempt, rank) {
-                return Err(damaged(format_args!("the part of rank {rank} is another's")));
+                return Err(Error::corrupt(format_args!("the part of rank {rank} is another's")));
             }
             if theirs.world_size != count as u64 {
                 return Err(Error::invalid(format_args!(
@@ -231,10 +234,10 @@ pub(crate) fn unseal<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     let line = line.trim_ascii_end();
     let (start, end) = line.split_at(line.len().saturating_sub(ending(b"").len()));
     if end != ending(start).as_bytes() {
-        return Err(damaged("it fails its checksum"));
+        return Err(Error::corrupt("it fails its checksum"));
     }
-    match serde_json::from_slice::<Versioned>(line).map_err(damaged)?.tailcut_checkpoint {
-        1..=VERSION => serde_json::from_slice(line).map_err(damaged),
+    match serde_json::from_slice::<Versioned>(line).map_err(Error::corrupt)?.tailcut_checkpoint {
+        1..=VERSION => serde_json::from_slice(line).map_err(Error::corrupt),
         version => Err(Error::invalid(format_args!(
             "it has version {version}, and this tailcut reads up to version {VERSION}; upgrade tailcut"
         ))),
@@ -253,10 +256,6 @@ pub(crate) fn ending(start: &[u8]) -> String {
 /// The first line, and the rest.
 pub(crate) fn split_line(bytes: &[u8]) -> (&[u8], &[u8]) {
     bytes.split_at(memchr::memchr(b'\n', bytes).map_or(bytes.len(), |at| at + 1))
-}
-
-fn damaged(cause: impl std::fmt::Display) -> Error {
-    Error::corrupt(cause)
 }
 
 pub(crate) fn check_name(name: &str) -> Result<()> {

@@ -1,15 +1,18 @@
 //! A dataset's objects, in the order of its samples, in a form that is read where it lies.
 
-use std::{borrow::Cow, fmt, ops::Range};
+use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::shard_map::{Extent, ShardMap};
+use super::{
+    is_intact,
+    shard_map::{Extent, ShardMap},
+};
 use crate::{
     Error, Result,
     format::{
-        array, crc32c, first_where,
+        array, first_where,
         folder::{Recognised, partitions::Partition},
         shard::{Format, Reading},
         u32_at, u64_at,
@@ -114,16 +117,6 @@ pub(crate) struct Entry<'a> {
     pub version: &'a str,
 }
 
-/// Names a dataset's samples and their order, wherever it is stored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Fingerprint(pub [u8; 32]);
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&blake3::Hash::from_bytes(self.0).to_hex())
-    }
-}
-
 #[derive(Clone)]
 pub(crate) struct Manifest {
     bytes: Bytes,
@@ -147,7 +140,7 @@ impl Manifest {
             )));
         }
         let parts = || {
-            if bytes.len() < HEADER || u32_at(&bytes, 12)? != crc32c(&[&bytes[16..]]) {
+            if bytes.len() < HEADER || !is_intact(&bytes) {
                 return None;
             }
             let start = HEADER.checked_add(usize::try_from(u64_at(&bytes, 56)?).ok()?)?;
@@ -173,8 +166,9 @@ impl Manifest {
         &self.about
     }
 
-    pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint(array(&self.bytes, 16).unwrap_or_default())
+    /// Names the samples and their order, wherever they are stored.
+    pub fn fingerprint(&self) -> blake3::Hash {
+        blake3::Hash::from_bytes(array(&self.bytes, 16).unwrap_or_default())
     }
 
     /// Unlike the fingerprint, this changes when an object is overwritten.

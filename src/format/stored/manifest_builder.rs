@@ -1,15 +1,16 @@
 //! Turns objects into a manifest. They are sorted, unless its `About` says that they are not to be.
 
+use blake3::{Hash, Hasher};
+
 use super::{
     codec,
-    manifest::{
-        About, Entry, Fingerprint, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION,
-    },
+    manifest::{About, Entry, HEADER, MAGIC, Manifest, ROW, Shards, UNKNOWN_SIZE, VERSION},
     shard_map::ShardMap,
+    write_preamble,
 };
 use crate::{
     Error, Result,
-    format::{crc32c, folder::Recognised, shard::Reading, short},
+    format::{folder::Recognised, shard::Reading, short},
 };
 
 /// Object stores stop at 1,024 bytes and Linux at 4,096.
@@ -122,7 +123,7 @@ impl ManifestBuilder {
         bytes.resize(HEADER, 0);
         bytes.extend(&about);
         let mut end = 0;
-        let mut fingerprint = blake3::Hasher::new();
+        let mut fingerprint = Hasher::new();
         for row in &rows {
             end += key_and_version(row).len() as u64;
             bytes.extend(row.size.to_le_bytes());
@@ -137,7 +138,7 @@ impl ManifestBuilder {
             fingerprint.update(ShardMap::parse(map).map_or(&[], |map| map.names));
         }
 
-        let mut contents = blake3::Hasher::new();
+        let mut contents = Hasher::new();
         contents.update(&bytes[HEADER + about.len()..]);
         if let Some(Shards { reading, decoder, samples, .. }) = shards {
             // Where each shard starts, but not where its map does, which depends on the columns.
@@ -146,8 +147,7 @@ impl ManifestBuilder {
             contents.update(&codec::encode(&(reading, decoder)));
         }
         bytes.extend(by_key.into_iter().flat_map(u64::to_le_bytes));
-        let fingerprint = Fingerprint(fingerprint.finalize().into());
-        seal(bytes, fingerprint, short(&contents.finalize()), about.len())
+        seal(bytes, fingerprint.finalize(), short(&contents.finalize()), about.len())
     }
 }
 
@@ -176,16 +176,12 @@ impl Manifest {
 /// Fills in the header that `bytes` has room for.
 fn seal(
     mut bytes: Vec<u8>,
-    fingerprint: Fingerprint,
+    fingerprint: Hash,
     contents: u64,
     about_len: usize,
 ) -> Result<Manifest> {
-    bytes[..8].copy_from_slice(MAGIC);
-    bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
-    bytes[16..48].copy_from_slice(&fingerprint.0);
-    bytes[48..56].copy_from_slice(&contents.to_le_bytes());
-    bytes[56..64].copy_from_slice(&(about_len as u64).to_le_bytes());
-    let checksum = crc32c(&[&bytes[16..]]);
-    bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+    let numbers = [contents, about_len as u64].map(u64::to_le_bytes);
+    bytes[16..HEADER].copy_from_slice(&[fingerprint.as_bytes(), numbers.as_flattened()].concat());
+    write_preamble(&mut bytes, MAGIC, VERSION);
     Manifest::parse(bytes.into())
 }

@@ -6,10 +6,14 @@
 
 use bytes::Bytes;
 
-use super::version::{as_written, changed_at, of_contents};
+use super::{
+    is_intact,
+    version::{as_written, changed_at, of_contents},
+    write_preamble,
+};
 use crate::{
     Error, Result,
-    format::{crc32c, first_where, short, u32_at, u64_at},
+    format::{first_where, short, u32_at, u64_at},
 };
 
 /// The record's key in a mirror. It is named like litter, so that no listing takes it for a sample.
@@ -67,13 +71,7 @@ impl Row {
 /// weaken an ETag on the way.
 fn digest(key: &str, version: &str) -> u64 {
     let version = version.trim_start_matches("W/");
-    short(
-        &blake3::Hasher::new()
-            .update(key.as_bytes())
-            .update(&[0])
-            .update(version.as_bytes())
-            .finalize(),
-    )
+    short(&blake3::hash([key, version].join("\0").as_bytes()))
 }
 
 #[derive(Debug, Clone)]
@@ -86,15 +84,14 @@ impl Record {
     /// `rows` are sorted by their keys' digests.
     pub fn new<'a>(primary: &str, rows: impl ExactSizeIterator<Item = &'a Row>) -> Self {
         let mut bytes = Vec::with_capacity(HEADER + primary.len() + rows.len() * ROW);
-        bytes.extend(MAGIC);
-        bytes.extend([VERSION, 0, primary.len() as u32].into_iter().flat_map(u32::to_le_bytes));
+        bytes.resize(16, 0);
+        bytes.extend((primary.len() as u32).to_le_bytes());
         bytes.extend(primary.bytes());
         for row in rows {
             [row.key, row.primary, row.own].iter().for_each(|n| bytes.extend(n.to_le_bytes()));
             bytes.extend(row.checksum.to_le_bytes());
         }
-        let checksum = crc32c(&[&bytes[16..]]);
-        bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+        write_preamble(&mut bytes, MAGIC, VERSION);
         Self { bytes: bytes.into(), primary: primary.to_owned() }
     }
 
@@ -109,7 +106,7 @@ impl Record {
         let primary = || {
             let (name, rows) =
                 bytes.get(HEADER..)?.split_at_checked(u32_at(&bytes, 16)? as usize)?;
-            let whole = rows.len() % ROW == 0 && u32_at(&bytes, 12)? == crc32c(&[&bytes[16..]]);
+            let whole = rows.len() % ROW == 0 && is_intact(&bytes);
             str::from_utf8(name).ok().filter(|_| whole).map(str::to_owned)
         };
         let primary = version.and_then(|_| primary()).ok_or_else(|| {
@@ -159,7 +156,7 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::keys::is_litter;
+    use crate::format::{crc32c, keys::is_litter};
 
     fn record(keys: impl Iterator<Item = String>) -> Record {
         let mut rows: Vec<Row> = keys.map(|key| Row::new(&key, "theirs", "ours", 7)).collect();

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use bytes::BufMut;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::codec;
@@ -52,49 +53,30 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
     let (kind, numbers, bytes) = match &index.layout {
         Layout::Fixed { start, stride, count } => (FIXED, [*start, *stride], stride * count),
         Layout::Ranges(ranges) => {
+            let checks = index.checks.as_deref().unwrap_or_default();
             for (row, range) in ranges.iter().enumerate() {
-                table.extend(range.start.to_le_bytes());
-                table.extend(((range.end - range.start).min(u32::MAX.into()) as u32).to_le_bytes());
-                table.extend(
-                    index
-                        .checks
-                        .as_ref()
-                        .and_then(|checks| checks.get(row))
-                        .unwrap_or(&0)
-                        .to_le_bytes(),
-                );
+                table.put_u64_le(range.start);
+                table.put_u32_le((range.end - range.start).try_into().unwrap_or(u32::MAX));
+                table.put_u32_le(checks.get(row).copied().unwrap_or(0));
             }
-            (
-                RANGES,
-                [if index.revised { xxh3_64(&table) } else { 0 }, columns],
-                ranges.iter().map(|range| range.end - range.start).sum(),
-            )
+            let revision = if index.revised { xxh3_64(&table) } else { 0 };
+            (RANGES, [revision, columns], ranges.iter().map(|range| range.end - range.start).sum())
         }
         Layout::Blocks(blocks) => {
-            let mut end = 0;
-            for block in blocks {
-                end += block.rows;
-                let row = [
-                    end,
-                    block.stored_bytes,
-                    block.decoded_bytes,
-                    block.locator[0],
-                    block.locator[1],
-                ];
-                table.extend(row.into_iter().flat_map(u64::to_le_bytes));
+            let (mut end, mut bytes) = (0, 0u64);
+            for &Block { rows, stored_bytes, decoded_bytes, locator } in blocks {
+                (end, bytes) = (end + rows, bytes.saturating_add(decoded_bytes));
+                let row = [end, stored_bytes, decoded_bytes].into_iter().chain(locator);
+                table.extend(row.flat_map(u64::to_le_bytes));
             }
-            (
-                BLOCKS,
-                [blocks.len() as u64, columns],
-                blocks.iter().fold(0u64, |sum, block| sum.saturating_add(block.decoded_bytes)),
-            )
+            (BLOCKS, [blocks.len() as u64, columns], bytes)
         }
     };
     let names = index.names.as_deref().unwrap_or_default();
     let mut end = 0;
     for name in names {
         end += name.len() as u64;
-        table.extend(end.to_le_bytes());
+        table.put_u64_le(end);
     }
     table.extend(names.iter().flat_map(|name| name.bytes()));
     let kind = kind

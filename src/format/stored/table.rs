@@ -1,6 +1,7 @@
 //! A table file: a header, then one slot for each sample that says where its record lies.
 
-use crate::format::{crc32c, u32_at, u64_at};
+use super::write_preamble;
+use crate::format::{u32_at, u64_at};
 
 const MAGIC: &[u8; 8] = b"TAILCUTT";
 const VERSION: u32 = 1;
@@ -26,14 +27,11 @@ impl Header {
             .find(|&len| self.name.is_char_boundary(len));
         let name = &self.name.as_bytes()[..fits.unwrap_or(0)];
         let mut bytes = [0; HEADER];
-        bytes[..8].copy_from_slice(MAGIC);
-        bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
         bytes[16..24].copy_from_slice(&self.id.to_le_bytes());
         bytes[24..32].copy_from_slice(&self.slots.to_le_bytes());
         bytes[32..NAME_AT].copy_from_slice(&(name.len() as u32).to_le_bytes());
         bytes[NAME_AT..][..name.len()].copy_from_slice(name);
-        let checksum = crc32c(&[&bytes[16..]]);
-        bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+        write_preamble(&mut bytes, MAGIC, VERSION);
         bytes
     }
 
