@@ -3,7 +3,6 @@
 
 use std::{
     fs, io,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -12,8 +11,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Engine,
-    engine::KeyValue,
-    folder::{Folder, measure},
+    engine::{self, KeyValue},
+    folder::{Folder, create_private_dir, measure},
 };
 use crate::format::stored::{codec, table::RecordLocation};
 
@@ -98,7 +97,7 @@ impl Catalogue {
         let mut catalogue = Self {
             kind,
             engine: Some(engine),
-            measured: measure(&path),
+            measured: measure(&path).footprint,
             path,
             unsettled: 0,
             written_at: Instant::now(),
@@ -124,7 +123,7 @@ impl Catalogue {
         if self.written_at.elapsed() > SETTLED {
             self.unsettled = 0;
         }
-        let before = std::mem::replace(&mut self.measured, measure(&self.path));
+        let before = std::mem::replace(&mut self.measured, measure(&self.path).footprint);
         self.unsettled = self.unsettled.saturating_sub(2 * self.measured.saturating_sub(before));
     }
 
@@ -230,8 +229,20 @@ impl Catalogue {
     }
 }
 
+impl Engine {
+    pub(super) fn open(self, path: &Path) -> io::Result<Box<dyn KeyValue>> {
+        match self {
+            Self::Sled => Ok(Box::new(engine::sled::open(path)?)),
+            #[cfg(feature = "rocksdb")]
+            Self::RocksDb => Ok(Box::new(engine::rocksdb::open(path)?)),
+            #[cfg(not(feature = "rocksdb"))]
+            Self::RocksDb => Err(io::Error::other("built without RocksDB")),
+        }
+    }
+}
+
 fn open_engine(kind: Engine, path: &Path) -> io::Result<Box<dyn KeyValue>> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    create_private_dir(path)?;
     let engine = kind.open(path)?;
     engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
 }

@@ -11,9 +11,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Engine, bundle, unusable};
+use super::Engine;
 use crate::{
-    Error, Result, format::stored::bundle::is_id, message::spelling::option,
+    Error, ErrorKind, Result, format::stored::bundle::is_id, message::spelling::option,
     policy::eviction::Disk, source::local_path, sys::mounts,
 };
 
@@ -21,6 +21,8 @@ use crate::{
 const MARKER: &str = "tailcut-cache.v1";
 const ANY_MARKER: &str = "tailcut-cache.v";
 const CLAIMS: &str = "claims.lock";
+/// The dataset of the local values. No store's name hashes to this.
+pub(super) const VALUES: u64 = 0;
 /// What file systems allocate in.
 pub(super) const BLOCK: u64 = 4096;
 
@@ -84,7 +86,7 @@ impl Folder {
         let shown = path.display();
         let failed = |error: io::Error| cannot_use(path, &error);
         let path = check_path(path, engine)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(failed)?;
+        create_private_dir(&path).map_err(failed)?;
         let path = path.canonicalize().map_err(failed)?;
         if let Some(kind) = mounts::network_kind(path.metadata().map_err(failed)?.dev()) {
             return Err(unusable(format_args!(
@@ -160,12 +162,13 @@ impl Folder {
         Ok(entries.filter_map(|entry| Name::parse(entry.file_name().to_str()?)).collect())
     }
 
-    /// Deletes all that tailcut made, and the folder if that leaves it empty. Bundles that are
-    /// staged or pinned stay, and the marker with them.
+    /// Deletes all that tailcut made, and the folder if that leaves it empty. Bundles are the
+    /// caller's to delete, and the marker stays with any that are left.
     pub fn remove(&self) {
         let files = self.list().unwrap_or_default().into_iter().map(|name| self.file(name));
         let _ = fs::remove_dir_all(self.catalogue(self.engine()));
-        let marker = bundle::remove_all(self).then(|| self.marker());
+        let has_no_bundles = fs::remove_dir(self.bundles()).is_ok() || !self.bundles().exists();
+        let marker = has_no_bundles.then(|| self.marker());
         for file in files.chain([self.lock(), self.path.join(CLAIMS)]).chain(marker) {
             let _ = fs::remove_file(file);
         }
@@ -253,6 +256,10 @@ fn is_marked(path: &Path) -> Result<bool> {
     }
 }
 
+pub(super) fn unusable(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, message)
+}
+
 fn cannot_use(path: &Path, cause: &io::Error) -> Error {
     unusable(format_args!("cannot use the cache folder {}: {cause}", path.display()))
 }
@@ -291,18 +298,38 @@ pub(super) fn private() -> OpenOptions {
     options
 }
 
+pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 /// What a file or folder takes up, by the larger of the two ways in which `du` counts.
 pub(super) fn footprint(found: &fs::Metadata) -> u64 {
     found.len().next_multiple_of(BLOCK).max(found.blocks() * 512)
 }
 
-/// The footprint of a folder with all that is in it.
-pub(super) fn measure(path: &Path) -> u64 {
-    let inside =
-        fs::read_dir(path).into_iter().flatten().flatten().map(|entry| match entry.metadata() {
-            Ok(found) if found.is_dir() => measure(&entry.path()),
-            Ok(found) => footprint(&found),
-            Err(_) => 0,
-        });
-    inside.sum::<u64>() + path.metadata().map_or(0, |found| footprint(&found))
+/// What a folder takes up, with all that is in it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Weight {
+    /// By the larger of the two ways in which `du` counts.
+    pub footprint: u64,
+    /// What the disk has given.
+    pub written: u64,
+    /// The files' lengths.
+    pub content: u64,
+}
+
+pub(super) fn measure(path: &Path) -> Weight {
+    let (mut weight, mut found) = (Weight::default(), Vec::new());
+    found.extend(path.metadata().map(|own| (path.to_owned(), own)));
+    while let Some((path, file)) = found.pop() {
+        weight.footprint += footprint(&file);
+        weight.written += file.blocks() * 512;
+        if file.is_dir() {
+            let inside = fs::read_dir(path).into_iter().flatten().flatten();
+            found.extend(inside.filter_map(|e| Some((e.path(), e.metadata().ok()?))));
+        } else {
+            weight.content += file.len();
+        }
+    }
+    weight
 }

@@ -63,10 +63,11 @@ impl Rows<'_> {
             return;
         }
         let writer = self.writer.get_or_insert_with(|| {
-            let new = || Writer::new(interest.dataset, 0, Purpose::Sample);
+            let new =
+                || Writer::new(&tier.owner, &tier.reader, interest.dataset, 0, Purpose::Sample);
             idle.locked().pop().unwrap_or_else(new)
         });
-        if let Err(Refusal::Broken(error)) = writer.append_hidden(tier, identity, payload) {
+        if let Err(Refusal::Broken(error)) = writer.append_hidden(identity, payload) {
             tier.warn_of_writes(&error);
         }
         if writer.waiting() > self.waiting {
@@ -76,14 +77,14 @@ impl Rows<'_> {
     }
 
     pub fn commit(mut self) {
-        self.writer.iter_mut().for_each(|writer| writer.reveal(self.intake.tier));
+        self.writer.iter_mut().for_each(Writer::reveal);
     }
 }
 
 impl Drop for Rows<'_> {
     fn drop(&mut self) {
         let Some(mut writer) = self.writer.take() else { return };
-        writer.discard_hidden(self.intake.tier);
+        writer.discard_hidden();
         self.intake.waiting.fetch_sub(self.waiting, Ordering::Relaxed);
         self.intake.idle.locked().push(writer);
     }
@@ -91,6 +92,6 @@ impl Drop for Rows<'_> {
 
 impl Drop for Intake<'_> {
     fn drop(&mut self) {
-        self.idle.locked().iter_mut().for_each(|writer| writer.seal(self.tier));
+        self.idle.locked().iter_mut().for_each(Writer::seal);
     }
 }

@@ -80,7 +80,7 @@ impl DiskTier {
             let Ok(Reply::Granted { name: draft, size }) = reply else {
                 return None;
             };
-            let file = open_granted(self, draft, size).ok()?;
+            let file = open_granted(&self.folder, draft, size).ok()?;
             file.write_all_at(manifest.bytes(), 0).ok()?;
             let Ok(Reply::Done) = self.owner.call(Request::Publish { draft, manifest: name })
             else {

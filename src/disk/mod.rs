@@ -52,7 +52,7 @@ pub use self::{
     protocol::{BundleStatus, DatasetStatus, Status},
 };
 use self::{
-    folder::{Folder, Kind, Name},
+    folder::{Folder, Kind, Name, VALUES, unusable},
     owner_client::OwnerClient,
     owner_server::OwnerServer,
     protocol::{CapacityRequest, Reply, Request},
@@ -60,7 +60,7 @@ use self::{
     writer::Writer,
 };
 pub(crate) use crate::policy::eviction::Room;
-use crate::{Error, ErrorKind, Result, format::short, source::local_path};
+use crate::{Result, format::short, policy::eviction::Purpose, source::local_path, sys::Lock};
 
 /// Below this the catalogue alone would not fit.
 pub(crate) const MIN_CAPACITY: u64 = 512 << 10;
@@ -111,7 +111,7 @@ impl std::ops::Add for Verified {
 pub(crate) struct DiskTier {
     folder: Arc<Folder>,
     owner: Arc<OwnerClient>,
-    reader: Reader,
+    reader: Arc<Reader>,
     values: Mutex<Writer>,
     values_interest: std::sync::OnceLock<Arc<owner_client::Interest>>,
     listing_claims: Option<Arc<std::fs::File>>,
@@ -131,13 +131,14 @@ impl DiskTier {
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
         let owner =
             OwnerClient::open(folder.clone(), options.capacity_request(), options.server.clone())?;
+        let reader = Arc::new(Reader::new(folder.clone(), options.mmap));
         Ok(Arc::new(Self {
-            reader: Reader::new(folder.clone(), options.mmap),
-            values: Mutex::new(Writer::for_values()),
+            values: Mutex::new(Writer::new(&owner, &reader, VALUES, 0, Purpose::Value)),
             values_interest: std::sync::OnceLock::new(),
             listing_claims: folder.open_claims().ok().map(Arc::new),
             folder,
             owner,
+            reader,
             told_of_reads: 0.into(),
             rooted: std::sync::Once::new(),
             warned_of_writes: AtomicBool::new(false),
@@ -155,6 +156,7 @@ impl DiskTier {
         server.wait_until_idle(idle);
         drop(server);
         if remove {
+            bundle::Site::evict_all(&folder);
             folder.remove();
         }
         Ok(true)
@@ -220,7 +222,7 @@ impl DiskTier {
 
     /// Lets another process take the folder over now, and not when the last handle is dropped.
     pub fn close(&self) {
-        self.seal_values();
+        self.values.locked().seal();
         self.owner.close();
     }
 
@@ -287,10 +289,6 @@ impl Drop for DiskTier {
 
 fn dataset_id(store: &str) -> u64 {
     short(&blake3::hash(store.as_bytes()))
-}
-
-fn unusable(message: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Io, message)
 }
 
 /// A write past `ulimit -f` kills the process by default. Ignored, it is an error like a full disk.

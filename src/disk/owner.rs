@@ -12,11 +12,10 @@ use std::{
 use super::{
     bundle,
     catalogue::Reindexed,
-    folder::{Folder, Kind, Name},
+    folder::{Folder, Kind, Name, VALUES},
     protocol::{DatasetStatus, Hold, Reply, Request, Status, Unseen},
     reader,
     space::{Content, Held, Space, Wanted, unix_millis},
-    values,
 };
 use crate::{
     format::stored::{
@@ -307,7 +306,7 @@ impl Owner {
         let mut datasets = BTreeMap::new();
         for (&name, held) in &self.space.files {
             let dataset = datasets.entry(name.dataset).or_insert_with(|| DatasetStatus {
-                name: if name.dataset == values::DATASET {
+                name: if name.dataset == VALUES {
                     "local values".into()
                 } else {
                     format!("{:016x}", name.dataset)

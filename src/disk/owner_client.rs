@@ -19,10 +19,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
     claim::Claim,
-    folder::{Folder, Name},
+    folder::{Folder, Name, unusable},
     owner_server::OwnerServer,
     protocol::{self, CapacityRequest, Hold, Reply, Request},
-    unusable,
 };
 use crate::{
     Error, Result,
@@ -70,7 +69,7 @@ struct Line {
 }
 
 pub(super) struct OwnerClient {
-    folder: Arc<Folder>,
+    pub folder: Arc<Folder>,
     /// Sent to the first owner only: by the time of a takeover, others may have wished otherwise.
     capacity_request: Mutex<CapacityRequest>,
     server: Option<Vec<OsString>>,

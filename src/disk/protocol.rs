@@ -2,12 +2,16 @@
 
 use std::{
     io::{self, Read, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Engine, catalogue::Reindexed, folder::Name, unusable};
+use super::{
+    Engine,
+    catalogue::Reindexed,
+    folder::{Name, unusable},
+};
 use crate::{
     Error,
     format::stored::{codec, segment::Note, table::RecordLocation},
@@ -131,7 +135,7 @@ impl Reply {
 #[non_exhaustive]
 pub struct Status {
     /// The folder.
-    #[serde(with = "lossy")]
+    #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     /// The engine of its catalogue.
     pub engine: Engine,
@@ -176,16 +180,8 @@ pub struct DatasetStatus {
 }
 
 /// serde refuses a path that is not UTF-8.
-mod lossy {
-    use std::path::{Path, PathBuf};
-
-    pub fn serialize<S: serde::Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&path.to_string_lossy())
-    }
-
-    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<PathBuf, D::Error> {
-        serde::Deserialize::deserialize(from)
-    }
+fn lossy<S: serde::Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&path.to_string_lossy())
 }
 
 /// Sends our version and returns the other side's.

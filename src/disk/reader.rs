@@ -207,20 +207,11 @@ impl Reader {
     }
 }
 
-/// Exactly `len` bytes, read into memory that is not cleared first.
 fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).ok()?;
-    while let (filled, left @ 1..) = (bytes.len(), len - bytes.len()) {
-        let room = bytes.spare_capacity_mut().get_mut(..left)?;
-        match rustix::io::pread(file, room, offset + filled as u64).map(|(read, _)| read.len()) {
-            // SAFETY: the read has written that many bytes of the spare capacity.
-            Ok(read @ 1..) => unsafe { bytes.set_len(filled + read) },
-            Err(rustix::io::Errno::INTR) => {}
-            _ => return None,
-        }
-    }
-    Some(bytes)
+    bytes.resize(len, 0);
+    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
 pub(super) fn header(file: &File) -> Option<Header> {

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
+    os::unix::fs::{FileExt, MetadataExt},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -12,7 +12,7 @@ use std::{
 use super::{
     bundle::{Account, DISK_MARGIN},
     catalogue::{Catalogue, Reindexed, Settings},
-    folder::{BLOCK, Folder, Kind, Name, footprint, private},
+    folder::{BLOCK, Folder, Kind, Name, create_private_dir, footprint, private},
     reader,
 };
 use crate::{
@@ -84,7 +84,7 @@ pub(super) struct Space {
 impl Space {
     /// Takes stock of the folder, and clears away what a killed process left.
     pub fn open(folder: Arc<Folder>) -> io::Result<Self> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder.data())?;
+        create_private_dir(&folder.data())?;
         let catalogue = Catalogue::open(&folder)?;
         let known = catalogue.settings();
         let settings = known.unwrap_or_default();

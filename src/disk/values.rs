@@ -6,33 +6,23 @@ use bytes::Bytes;
 
 use super::{
     DiskTier,
+    folder::{VALUES, unusable},
     owner_client::Interest,
     protocol::{Reply, Request},
     reader::Miss,
-    unusable,
-    writer::{Refusal, Writer},
+    writer::Refusal,
 };
 use crate::{
     Result,
     format::stored::{segment::Identity, table::RecordLocation},
     message::spelling::option,
-    policy::eviction::Purpose,
     sys::Lock,
 };
-
-/// No store's name hashes to this.
-pub(super) const DATASET: u64 = 0;
-
-impl Writer {
-    pub fn for_values() -> Self {
-        Self::new(DATASET, 0, Purpose::Value)
-    }
-}
 
 impl DiskTier {
     pub fn put_value(&self, key: &[u8], value: &[u8]) -> Result<()> {
         let identity = self.value_identity(key);
-        let written = self.values.locked().append(self, &identity, value);
+        let written = self.values.locked().append(&identity, value);
         // The old value goes even if the new one cannot be kept.
         self.set_value(&identity, written.clone().ok())?;
         written.map(drop).map_err(|refusal| match refusal {
@@ -52,7 +42,7 @@ impl DiskTier {
         else {
             return None;
         };
-        let value = self.reader.read(DATASET, &place.into(), &identity);
+        let value = self.reader.read(VALUES, &place.into(), &identity);
         if let Err(Miss::Damaged) = value {
             self.warn_of_damage();
         }
@@ -61,10 +51,6 @@ impl DiskTier {
 
     pub fn remove_value(&self, key: &[u8]) -> Result<()> {
         self.set_value(&self.value_identity(key), None)
-    }
-
-    pub(super) fn seal_values(&self) {
-        self.values.locked().seal(self);
     }
 
     fn set_value(&self, identity: &Identity, place: Option<RecordLocation>) -> Result<()> {
@@ -78,7 +64,7 @@ impl DiskTier {
     fn value_identity(&self, key: &[u8]) -> Identity {
         let interest = self
             .values_interest
-            .get_or_init(|| self.owner.hold(Interest { dataset: DATASET, ..Interest::default() }));
+            .get_or_init(|| self.owner.hold(Interest { dataset: VALUES, ..Interest::default() }));
         interest.touched.store(true, Ordering::Relaxed);
         Identity::new(&blake3::hash(b"local values"), key, "")
     }

@@ -112,7 +112,9 @@ impl View {
             (Err(error), _) | (_, Err(error)) => tier.warn_of_writes(error),
         }
         let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
-        let writers = PURPOSES.map(|purpose| Mutex::new(Writer::new(dataset, table.id(), purpose)));
+        let writers = PURPOSES.map(|purpose| {
+            Mutex::new(Writer::new(&tier.owner, &tier.reader, dataset, table.id(), purpose))
+        });
         let (pins, paging) = Default::default();
         let crowded = AtomicBool::new(table.is_shared());
         Ok(Self {
@@ -276,7 +278,7 @@ impl View {
             .filter_map(|wanted| PURPOSES.iter().zip(&self.writers).find(|(p, _)| *p == wanted))
         {
             let mut writer = writer.locked();
-            let written = writer.append(&self.tier, identity, bytes).and_then(|place| {
+            let written = writer.append(identity, bytes).and_then(|place| {
                 self.table
                     .set(index, place)
                     .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
@@ -375,7 +377,7 @@ impl View {
 
     /// Ends the open segments, which gives back the space that they did not use.
     pub fn seal(&self) {
-        self.writers.iter().for_each(|writer| writer.locked().seal(&self.tier));
+        self.writers.iter().for_each(|writer| writer.locked().seal());
     }
 
     fn touch(&self) {

@@ -3,15 +3,17 @@
 use std::{
     fs::File,
     io,
+    mem::take,
     os::unix::fs::{FileExt, MetadataExt},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    DiskTier,
-    folder::{Name, private},
+    folder::{Folder, Name, private},
+    owner_client::OwnerClient,
     protocol::{Reply, Request},
-    reader::MAX_RECORDS,
+    reader::{MAX_RECORDS, Reader},
 };
 use crate::{
     Error,
@@ -51,21 +53,14 @@ struct Hidden {
 }
 
 impl Segment {
-    /// Leaves out what is hidden. If the owner does not hear of it, it finds the lock gone.
-    fn seal(mut self, tier: &DiskTier) {
-        self.hidden.iter().for_each(|hidden| self.notes.truncate(hidden.nth));
-        let _ = tier.owner.call(Request::Seal(self.name, self.notes));
-        // A forked child may have the file open too, and would keep the lock.
-        let _ = self.file.unlock();
-        tier.reader.forget(self.name.id);
-    }
-
     fn reveal(&mut self) {
         self.hidden.take_if(|hidden| self.file.write_all_at(&hidden.header, hidden.offset).is_ok());
     }
 }
 
 pub(super) struct Writer {
+    owner: Arc<OwnerClient>,
+    reader: Arc<Reader>,
     dataset: u64,
     table: u64,
     purpose: Purpose,
@@ -78,8 +73,16 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn new(dataset: u64, table: u64, purpose: Purpose) -> Self {
+    pub fn new(
+        owner: &Arc<OwnerClient>,
+        reader: &Arc<Reader>,
+        dataset: u64,
+        table: u64,
+        purpose: Purpose,
+    ) -> Self {
         Self {
+            owner: owner.clone(),
+            reader: reader.clone(),
             dataset,
             table,
             purpose,
@@ -92,21 +95,15 @@ impl Writer {
 
     pub fn append(
         &mut self,
-        tier: &DiskTier,
         identity: &Identity,
         payload: &[u8],
     ) -> Result<RecordLocation, Refusal> {
-        self.write(tier, identity, payload, false)
+        self.write(identity, payload, false)
     }
 
     /// Appends a record that nobody finds, not even after a kill, until it is revealed.
-    pub fn append_hidden(
-        &mut self,
-        tier: &DiskTier,
-        identity: &Identity,
-        payload: &[u8],
-    ) -> Result<(), Refusal> {
-        self.write(tier, identity, payload, true).map(drop)
+    pub fn append_hidden(&mut self, identity: &Identity, payload: &[u8]) -> Result<(), Refusal> {
+        self.write(identity, payload, true).map(drop)
     }
 
     /// How many full segments are held open for their hidden records.
@@ -114,19 +111,18 @@ impl Writer {
         self.waiting.len() as u64
     }
 
-    pub fn reveal(&mut self, tier: &DiskTier) {
+    pub fn reveal(&mut self) {
         self.waiting.iter_mut().chain(&mut self.segment).for_each(Segment::reveal);
-        self.waiting.drain(..).for_each(|segment| segment.seal(tier));
+        take(&mut self.waiting).into_iter().for_each(|segment| self.finish(segment));
     }
 
-    pub fn discard_hidden(&mut self, tier: &DiskTier) {
+    pub fn discard_hidden(&mut self) {
         let current = self.segment.take_if(|segment| segment.hidden.is_some());
-        self.waiting.drain(..).chain(current).for_each(|segment| segment.seal(tier));
+        take(&mut self.waiting).into_iter().chain(current).for_each(|it| self.finish(it));
     }
 
     fn write(
         &mut self,
-        tier: &DiskTier,
         identity: &Identity,
         payload: &[u8],
         hide: bool,
@@ -142,7 +138,7 @@ impl Writer {
         };
         let segment = match self.segment.take_if(|segment| fits(segment)) {
             Some(segment) => segment,
-            None => self.next_segment(tier, span)?,
+            None => self.next_segment(span)?,
         };
         let segment = self.segment.insert(segment);
         let place = RecordLocation {
@@ -157,8 +153,8 @@ impl Writer {
                 Some(Hidden { nth: segment.notes.len(), offset: segment.used, header });
         }
         if let Err(error) = write_record(&segment.file, segment.used, &header, payload) {
-            self.seal(tier);
-            return Err(self.refuse(Refusal::Broken(tier.folder.error(&error)), 0));
+            self.seal();
+            return Err(self.refuse(Refusal::Broken(self.owner.folder.error(&error)), span));
         }
         segment.used += span;
         segment.notes.push(identity.note(place.len));
@@ -166,10 +162,19 @@ impl Writer {
     }
 
     /// Ends the current segment.
-    pub fn seal(&mut self, tier: &DiskTier) {
+    pub fn seal(&mut self) {
         if let Some(segment) = self.segment.take() {
-            segment.seal(tier);
+            self.finish(segment);
         }
+    }
+
+    /// Leaves out what is hidden. If the owner does not hear of it, it finds the lock gone.
+    fn finish(&self, Segment { file, name, mut notes, hidden, .. }: Segment) {
+        hidden.inspect(|hidden| notes.truncate(hidden.nth));
+        let _ = self.owner.call(Request::Seal(name, notes));
+        // A forked child may have the file open too, and would keep the lock.
+        let _ = file.unlock();
+        self.reader.forget(name.id);
     }
 
     /// Room has been made, so the owner is worth asking again.
@@ -177,7 +182,7 @@ impl Writer {
         self.refused = None;
     }
 
-    fn next_segment(&mut self, tier: &DiskTier, span: u64) -> Result<Segment, Refusal> {
+    fn next_segment(&mut self, span: u64) -> Result<Segment, Refusal> {
         match &self.refused {
             // The window's room comes back as soon as a reader has passed.
             Some((Refusal::Full, ..)) if self.purpose == Purpose::Window => {}
@@ -191,49 +196,41 @@ impl Writer {
             self.previous = full.used;
             self.waiting.push(full);
         }
-        self.seal(tier);
+        self.seal();
+        let (file, name, size) = self.request_segment(span).map_err(|it| self.refuse(it, span))?;
+        self.previous = size;
+        Ok(Segment { file, name, size, used: HEADER as u64, notes: Vec::new(), hidden: None })
+    }
+
+    fn request_segment(&self, needed: u64) -> Result<(File, Name, u64), Refusal> {
         let Self { dataset, table, purpose, previous, .. } = *self;
         let mut failure = io::Error::other("a new segment was taken back");
         // A new owner takes back a segment that it finds unlocked.
         for _ in 0..3 {
-            match tier.owner.call(Request::Grant {
-                dataset,
-                table,
-                purpose,
-                needed: span,
-                previous,
-            }) {
-                Ok(Reply::Granted { name, size }) => match open_granted(tier, name, size) {
-                    Ok(file) => {
-                        self.previous = size;
-                        return Ok(Segment {
-                            file,
-                            name,
-                            size,
-                            used: HEADER as u64,
-                            notes: Vec::new(),
-                            hidden: None,
-                        });
-                    }
+            let request = Request::Grant { dataset, table, purpose, needed, previous };
+            match self.owner.call(request).map_err(Refusal::Broken)? {
+                Reply::Granted { name, size } => match open_granted(&self.owner.folder, name, size)
+                {
+                    Ok(file) => return Ok((file, name, size)),
                     Err(error) => failure = error,
                 },
-                Ok(Reply::Full) => return Err(self.refuse(Refusal::Full, span)),
-                Ok(other) => return Err(self.refuse(Refusal::Broken(other.into_error()), 0)),
-                Err(error) => return Err(self.refuse(Refusal::Broken(error), 0)),
+                Reply::Full => return Err(Refusal::Full),
+                other => return Err(Refusal::Broken(other.into_error())),
             }
         }
-        Err(self.refuse(Refusal::Broken(tier.folder.error(&failure)), 0))
+        Err(Refusal::Broken(self.owner.folder.error(&failure)))
     }
 
-    fn refuse(&mut self, refusal: Refusal, from: u64) -> Refusal {
+    fn refuse(&mut self, refusal: Refusal, span: u64) -> Refusal {
+        let from = if matches!(refusal, Refusal::Full) { span } else { 0 };
         self.refused = Some((refusal.clone(), from, Instant::now()));
         refusal
     }
 }
 
 /// Opens and locks a file that the owner has made for this process.
-pub(super) fn open_granted(tier: &DiskTier, name: Name, size: u64) -> io::Result<File> {
-    let file = private().open(tier.folder.file(name))?;
+pub(super) fn open_granted(folder: &Folder, name: Name, size: u64) -> io::Result<File> {
+    let file = private().open(folder.file(name))?;
     file.try_lock()?;
     let found = file.metadata()?;
     if found.nlink() == 0 || found.len() != size {

@@ -7,15 +7,18 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::site::{PARTIAL, Site};
+use super::site::Site;
 use crate::{
     disk::{
         BundleStatus,
         folder::{Folder, footprint},
     },
+    format::stored::bundle::mark::PARTIAL,
     policy::eviction::{Demand, Holding},
 };
 
+/// Left free on the disk, for the file system's own records.
+pub(crate) const DISK_MARGIN: u64 = 1 << 20;
 /// How long a charge that was taken while the owner was silent may go unnoticed.
 const FRESH: Duration = Duration::from_secs(1);
 /// A bundle that is this near to its charge is not weighed again at every turn.
@@ -57,19 +60,14 @@ impl Account {
                 continue;
             }
             let (staged, charge) = (site.is_staged(), site.charge());
-            let entry = match charge {
-                Some(bytes) if !staged && !site.has(PARTIAL) => {
-                    Entry { bytes, staged, growing: false, stuck: false }
-                }
-                // A charge is not fsynced, so after a power cut it may be behind the files.
-                _ => {
-                    let weight = site.weigh();
-                    let bytes = charge.unwrap_or(0).max(weight.footprint);
-                    let growing = bytes > weight.written + NEARLY_FULL;
-                    Entry { bytes, staged, growing, stuck: false }
-                }
-            };
-            self.entries.insert(id, entry);
+            let (mut bytes, mut growing) = (charge.unwrap_or(0), false);
+            // A charge is not fsynced, so after a power cut it may be behind the files.
+            if charge.is_none() || staged || site.has(PARTIAL) {
+                let weight = site.weigh();
+                bytes = bytes.max(weight.footprint);
+                growing = bytes > weight.written + NEARLY_FULL;
+            }
+            self.entries.insert(id, Entry { bytes, staged, growing, stuck: false });
         }
         self.own_bytes = self.folder.bundles().metadata().map_or(0, |found| footprint(&found));
         self.looked = Instant::now();
@@ -144,7 +142,7 @@ impl Account {
         let describe = |(id, entry): (&String, &Entry)| {
             let site = self.site(id);
             BundleStatus {
-                name: site.name().unwrap_or_else(|| id.clone()),
+                name: site.name(),
                 bytes: entry.bytes,
                 staged: entry.staged,
                 in_use: site.is_pinned() || site.is_kept(),

@@ -6,9 +6,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::site::{PARTIAL, REMOVED, STAGED};
 use crate::{
-    format::stored::bundle::{self, CLAIM, FILES, RECORDS},
+    format::stored::bundle::{
+        self, CLAIM, FILES, RECORDS,
+        mark::{PARTIAL, REMOVED, STAGED},
+    },
     sys::removal,
 };
 

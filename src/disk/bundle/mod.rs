@@ -9,7 +9,7 @@ mod site;
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{self, Write},
+    io,
     os::unix::fs::DirBuilderExt,
     path::Path,
     sync::{
@@ -19,33 +19,33 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub(super) use self::account::Account;
 pub(crate) use self::clearing::clear;
-use self::site::{KEPT, NAME, NEW, PARTIAL, REMOVED, STAGED, Site};
+use self::site::NEW;
+pub(super) use self::{
+    account::{Account, DISK_MARGIN},
+    site::{LARGEST, Site},
+};
 use super::{
     DiskTier,
-    folder::{BLOCK, Folder},
+    folder::{BLOCK, unusable},
     protocol::{Reply, Request},
-    unusable,
 };
 use crate::{
     Error, Result,
-    format::stored::bundle::{FILES, is_id},
+    format::stored::bundle::{
+        FILES, is_id,
+        mark::{KEPT, PARTIAL, REMOVED, STAGED},
+    },
     policy::eviction::{self, Room},
     sys::{FolderLock, removal},
 };
 
 /// For the marks, and for the rounding of a file or two that are yet to be made.
 const OVERHEAD: u64 = 4 * BLOCK;
-/// No disk is larger, and sums of such charges do not overflow.
-pub(super) const LARGEST: u64 = 1 << 50;
-/// Left free on the disk, for the file system's own records.
-pub(super) const DISK_MARGIN: u64 = 1 << 20;
 
 /// Pins a bundle until it is dropped.
 pub(crate) struct Bundle {
     tier: Arc<DiskTier>,
-    id: String,
     site: Site,
     pin: FolderLock,
     /// Whether this handle counts for which bundle was used least recently.
@@ -87,7 +87,7 @@ impl DiskTier {
     pub fn peek_at_bundle(self: &Arc<Self>, id: &str) -> Result<Option<Bundle>> {
         let site = self.site(id)?;
         let pin = site.pin().map_err(|error| self.folder.error(&error))?;
-        let bundle = pin.map(|pin| self.handle(id, site, pin));
+        let bundle = pin.map(|pin| Bundle { tier: self.clone(), site, pin, is_a_use: false });
         Ok(bundle.filter(|bundle| !bundle.site.has(REMOVED)))
     }
 
@@ -102,7 +102,7 @@ impl DiskTier {
                 }
                 return Ok(bundle);
             }
-            let prepare = |site: &Site| site.mark(PARTIAL).and_then(|_| write_name(site, name));
+            let prepare = |site: &Site| site.mark(PARTIAL).and_then(|_| site.set_name(name));
             if let Some(bundle) = self.make_bundle(id, prepare)? {
                 return Ok(bundle);
             }
@@ -125,7 +125,7 @@ impl DiskTier {
         let mut freed = None;
         for id in self.bundles("")? {
             let site = Site::of(&self.folder, &id);
-            let own = site.name().unwrap_or(id);
+            let own = site.name();
             if name.is_some_and(|name| name != own) {
                 continue;
             }
@@ -166,7 +166,7 @@ impl DiskTier {
             fs::rename(&new.0, &site.0).map(|()| pin)
         };
         match make().inspect_err(|_| clear(&new.0)) {
-            Ok(pin) => Ok(Some(self.handle(id, site, pin).used())),
+            Ok(pin) => Ok(Some(Bundle { tier: self.clone(), site, pin, is_a_use: false }.used())),
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTEMPTY | libc::EEXIST)) => {
                 Ok(None)
             }
@@ -174,12 +174,11 @@ impl DiskTier {
         }
     }
 
-    fn handle(self: &Arc<Self>, id: &str, site: Site, pin: FolderLock) -> Bundle {
-        Bundle { tier: self.clone(), id: id.to_owned(), site, pin, is_a_use: false }
-    }
-
     fn site(&self, id: &str) -> Result<Site> {
-        check_id(id).map(|()| Site::of(&self.folder, id))
+        match is_id(id) {
+            true => Ok(Site::of(&self.folder, id)),
+            false => Err(Error::invalid(format_args!("\"{id}\" is not the id of a bundle"))),
+        }
     }
 }
 
@@ -190,7 +189,7 @@ impl Bundle {
     }
 
     pub fn name(&self) -> String {
-        self.site.name().unwrap_or_else(|| self.id.clone())
+        self.site.name()
     }
 
     /// Deletes one of the files that its record names, and says whether it did.
@@ -200,7 +199,7 @@ impl Bundle {
 
     /// What `status` shows and `evict` takes, in place of the id.
     pub fn set_name(&self, name: &str) -> Result<()> {
-        write_name(&self.site, name).map_err(|error| self.error(&error))
+        self.site.set_name(name).map_err(|error| self.error(&error))
     }
 
     /// Sets its charge to what files of `total_bytes` in all take, up or down, and evicts for that.
@@ -213,7 +212,7 @@ impl Bundle {
         if bytes > LARGEST || total_bytes > LARGEST {
             return Ok(Room::Never);
         }
-        let request = Request::Reserve { id: self.id.clone(), bytes, written: weight.written };
+        let request = Request::Reserve { id: self.site.id(), bytes, written: weight.written };
         match self.tier.owner.call(request) {
             Ok(Reply::Room(room)) => Ok(room),
             _ if self.is_staged() => {
@@ -228,7 +227,7 @@ impl Bundle {
         let short =
             (bytes.saturating_sub(written) + DISK_MARGIN).saturating_sub(folder.disk()?.available);
         if short > 0 && self.site.charge().is_none_or(|charge| charge < bytes) {
-            let staged = Account::open(folder.clone()).staged_besides(&self.id);
+            let staged = Account::open(folder.clone()).staged_besides(&self.site.id());
             room = eviction::make_way::<()>(&[], short, staged).0;
         }
         if room == Room::Granted {
@@ -302,32 +301,10 @@ impl Drop for Bundle {
     }
 }
 
-/// Deletes every bundle that may be, and says whether that was all.
-pub(super) fn remove_all(folder: &Folder) -> bool {
-    for id in Site::ids(folder).unwrap_or_default() {
-        Site::of(folder, &id).evict();
-    }
-    Site::sweep(folder);
-    fs::remove_dir(folder.bundles()).is_ok() || !folder.bundles().exists()
-}
-
-fn check_id(id: &str) -> Result<()> {
-    match is_id(id) {
-        true => Ok(()),
-        false => Err(Error::invalid(format_args!("\"{id}\" is not the id of a bundle"))),
-    }
-}
-
 /// Whoever looks whether a bundle is pinned locks it for a moment, which must not pass for a pin.
 fn evict_patiently(site: &Site) -> bool {
     [0, 1, 4].into_iter().any(|pause| {
         std::thread::sleep(Duration::from_millis(pause));
         site.evict()
     })
-}
-
-fn write_name(site: &Site, name: &str) -> io::Result<()> {
-    let mut file = site.mark(NAME)?;
-    file.write_all(name.as_bytes())?;
-    file.set_len(name.len() as u64)
 }

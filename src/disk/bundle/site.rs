@@ -10,25 +10,21 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{LARGEST, clear};
+use super::clear;
 use crate::{
-    disk::folder::{Folder, footprint, private},
-    format::{crc32c, stored::bundle::is_id},
+    disk::folder::{Folder, Weight, measure, private},
+    format::stored::{
+        bundle::{
+            is_id,
+            mark::{CHARGE, KEPT, NAME, PARTIAL, REMOVED, STAGED},
+        },
+        write_preamble,
+    },
     sys::FolderLock,
 };
 
-/// It is the only copy.
-pub(super) const STAGED: &str = "bundle.staged";
-/// It is being filled, and is worth nothing once nobody pins it.
-pub(super) const PARTIAL: &str = "bundle.partial";
-/// It was removed while others had it pinned.
-pub(super) const REMOVED: &str = "bundle.removed";
-/// It counts as pinned until this file's modification time.
-pub(super) const KEPT: &str = "bundle.kept";
-pub(super) const NAME: &str = "bundle.name";
-const CHARGE: &str = "bundle.charge";
-/// The magic and the version.
-const CHARGE_HEADER: &[u8; 12] = b"TAILCUTB\x01\0\0\0";
+/// No disk is larger, and sums of such charges do not overflow.
+pub(crate) const LARGEST: u64 = 1 << 50;
 const LONGEST_NAME: u64 = 8192;
 
 /// The endings of a folder that is not yet a bundle, and of one that no longer is.
@@ -39,22 +35,16 @@ const UNCLAIMED: Duration = Duration::from_secs(60);
 /// An exclusive lock is held for a few system calls, unless its process is stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Weight {
-    /// By the larger of the two ways in which `du` counts.
-    pub footprint: u64,
-    /// What the disk has given.
-    pub written: u64,
-    /// The files' lengths.
-    pub content: u64,
-}
-
 #[derive(Debug, Clone)]
-pub(super) struct Site(pub PathBuf);
+pub(in crate::disk) struct Site(pub PathBuf);
 
 impl Site {
     pub fn of(folder: &Folder, id: &str) -> Self {
         Self(folder.bundles().join(id))
+    }
+
+    pub fn id(&self) -> String {
+        self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// Every bundle's id, in order.
@@ -79,6 +69,14 @@ impl Site {
                 _ => {}
             }
         }
+    }
+
+    /// Deletes every bundle that is neither staged nor pinned.
+    pub fn evict_all(folder: &Folder) {
+        for id in Self::ids(folder).unwrap_or_default() {
+            Self::of(folder, &id).evict();
+        }
+        Self::sweep(folder);
     }
 
     /// What a user has put into it goes back to where it was.
@@ -131,10 +129,20 @@ impl Site {
         modified(&self.0)
     }
 
-    pub fn name(&self) -> Option<String> {
+    /// Its id, unless it was given one.
+    pub fn name(&self) -> String {
         let mut name = Vec::new();
-        File::open(self.0.join(NAME)).ok()?.take(LONGEST_NAME).read_to_end(&mut name).ok()?;
-        (!name.is_empty()).then(|| String::from_utf8_lossy(&name).into_owned())
+        let file = File::open(self.0.join(NAME));
+        match file.and_then(|file| file.take(LONGEST_NAME).read_to_end(&mut name)) {
+            Ok(1..) => String::from_utf8_lossy(&name).into_owned(),
+            _ => self.id(),
+        }
+    }
+
+    pub fn set_name(&self, name: &str) -> io::Result<()> {
+        let file = self.mark(NAME)?;
+        file.write_all_at(name.as_bytes(), 0)?;
+        file.set_len(name.len() as u64)
     }
 
     /// `None` if there is no such bundle.
@@ -177,25 +185,14 @@ impl Site {
     }
 
     pub fn weigh(&self) -> Weight {
-        let (mut weight, mut found) = (Weight::default(), Vec::new());
-        found.extend(self.0.metadata().map(|own| (self.0.clone(), own)));
-        while let Some((path, file)) = found.pop() {
-            weight.footprint += footprint(&file);
-            weight.written += file.blocks() * 512;
-            if file.is_dir() {
-                let inside = fs::read_dir(path).into_iter().flatten().flatten();
-                found.extend(inside.filter_map(|e| Some((e.path(), e.metadata().ok()?))));
-            } else {
-                weight.content += file.len();
-            }
-        }
-        weight
+        measure(&self.0)
     }
 }
 
 fn charge_record(bytes: u64) -> Vec<u8> {
-    let bytes = bytes.to_le_bytes();
-    [&CHARGE_HEADER[..], &crc32c(&[&bytes]).to_le_bytes(), &bytes].concat()
+    let mut record = [&[0; 16][..], &bytes.to_le_bytes()].concat();
+    write_preamble(&mut record, b"TAILCUTB", 1);
+    record
 }
 
 fn modified(path: &Path) -> SystemTime {

@@ -1,10 +1,10 @@
 //! The key-value engines that can hold the catalogue.
 
 #[cfg(feature = "rocksdb")]
-mod rocksdb;
-mod sled;
+pub(super) mod rocksdb;
+pub(super) mod sled;
 
-use std::{fmt, io, path::Path, str::FromStr};
+use std::{fmt, io, str::FromStr};
 
 use crate::{Error, Result};
 
@@ -40,16 +40,6 @@ impl Engine {
             ));
         }
         Ok(())
-    }
-
-    pub(super) fn open(self, path: &Path) -> io::Result<Box<dyn KeyValue>> {
-        match self {
-            Self::Sled => Ok(Box::new(sled::open(path)?)),
-            #[cfg(feature = "rocksdb")]
-            Self::RocksDb => Ok(Box::new(rocksdb::open(path)?)),
-            #[cfg(not(feature = "rocksdb"))]
-            Self::RocksDb => Err(io::Error::other("built without RocksDB")),
-        }
     }
 }
 

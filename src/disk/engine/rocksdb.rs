@@ -8,7 +8,7 @@ use super::{Entries, KeyValue};
 
 const BUFFER: usize = 4 << 20;
 
-pub(super) fn open(path: &Path) -> io::Result<DB> {
+pub(crate) fn open(path: &Path) -> io::Result<DB> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(&Cache::new_lru_cache(BUFFER));
     let mut options = Options::default();

@@ -9,7 +9,7 @@ use super::{Entries, KeyValue};
 const SEGMENT: usize = 16 << 10;
 const PAGE_CACHE: u64 = 4 << 20;
 
-pub(super) fn open(path: &Path) -> io::Result<sled::Db> {
+pub(crate) fn open(path: &Path) -> io::Result<sled::Db> {
     let open = || {
         let config =
             sled::Config::new().path(path).segment_size(SEGMENT).cache_capacity(PAGE_CACHE);

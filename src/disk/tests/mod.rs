@@ -85,7 +85,7 @@ impl TestFolder {
 
     /// The larger of what `du` and `du --apparent-size` say.
     fn du(&self) -> u64 {
-        folder::measure(self.folder.path())
+        folder::measure(self.folder.path()).footprint
     }
 
     fn segments(&self) -> Vec<PathBuf> {

@@ -25,6 +25,20 @@ pub(crate) const SILENCE: &str = "silence";
 pub(crate) const INCOMING: &str = "incoming";
 pub(crate) const TURN: &str = "turn-";
 
+/// The files by which a bundle in the cache folder says what it is.
+pub(crate) mod mark {
+    /// It is the only copy.
+    pub const STAGED: &str = "bundle.staged";
+    /// It is being filled, and is worth nothing once nobody pins it.
+    pub const PARTIAL: &str = "bundle.partial";
+    /// It was removed while others had it pinned.
+    pub const REMOVED: &str = "bundle.removed";
+    /// It counts as pinned until this file's modification time.
+    pub const KEPT: &str = "bundle.kept";
+    pub const NAME: &str = "bundle.name";
+    pub const CHARGE: &str = "bundle.charge";
+}
+
 /// Whether tailcut would give a folder this name.
 pub(crate) fn is_id(id: &str) -> bool {
     let has = |start: &str, lengths: &[usize]| {
@@ -38,9 +52,8 @@ pub(crate) fn is_id(id: &str) -> bool {
 
 /// Whether this is one of the files that tailcut keeps beside [`FILES`] and the records.
 pub(crate) fn is_bookkeeping(name: &str) -> bool {
-    let marks = ["name", "charge", "staged", "partial", "removed", "kept"];
-    [UNFINISHED, CLAIM, JOURNAL, SILENCE].contains(&name)
-        || name.strip_prefix("bundle.").is_some_and(|mark| marks.contains(&mark))
+    let marks = [mark::NAME, mark::CHARGE, mark::STAGED, mark::PARTIAL, mark::REMOVED, mark::KEPT];
+    [UNFINISHED, CLAIM, JOURNAL, SILENCE].contains(&name) || marks.contains(&name)
 }
 
 /// Whether this is a folder of unfinished work. In version 1, [`INCOMING`] became `adopted`.
