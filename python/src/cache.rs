@@ -1,74 +1,45 @@
-//! A cache folder.
+//! A cache folder, and the whole files that are fetched into it.
 
 use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::{prelude::*, types::PyBytes};
-use tailcut::Bytes;
+use tailcut::{Bytes, CacheBuilder as Builder, FetchOptions};
 
 use crate::{
-    errors::{OrRaise, duration},
-    process::Owned,
+    options::{self, Given, Options, REFRESH, choose},
+    process::PerProcess,
     waiting::wait,
     warnings,
 };
 
-/// The fields of `tailcut._options.CacheOptions`.
-#[derive(FromPyObject)]
-struct Options {
-    cache_dir: PathBuf,
-    cache_size: Option<u64>,
-    engine: Option<String>,
-    mmap: bool,
-    hedge_budget: Option<f64>,
-    concurrency: Option<usize>,
-    timeout: Option<f64>,
-    storage_options: Vec<(String, String)>,
-    group: Option<String>,
-    group_password: Option<String>,
-}
-
 #[pyclass(frozen, weakref, module = "tailcut._native")]
-pub struct Cache(pub Owned<tailcut::Cache>);
+pub struct Cache(pub PerProcess<tailcut::Cache>);
 
 #[pymethods]
 impl Cache {
     #[new]
     fn new(
         py: Python<'_>,
-        options: Options,
+        options: Options<'_>,
         server: Vec<OsString>,
         inherited: bool,
     ) -> PyResult<Self> {
         warnings::collect();
-        let mut builder = tailcut::Cache::builder(options.cache_dir)
-            .mmap(options.mmap)
+        let mut builder = tailcut::Cache::builder(options.get::<PathBuf>("cache_dir")?)
             .server(server)
-            .inherited(inherited);
-        if let Some(bytes) = options.cache_size {
-            builder = builder.capacity(bytes);
-        }
-        if let Some(engine) = options.engine {
-            builder = builder.engine(engine.parse().or_raise()?);
-        }
-        if let Some(share) = options.hedge_budget {
-            builder = builder.hedge_budget(share);
-        }
-        if let Some(reads) = options.concurrency {
-            builder = builder.concurrency(reads);
-        }
-        if let Some(seconds) = options.timeout {
-            builder = builder.timeout(duration(seconds)?);
-        }
-        if let Some(url) = options.group {
-            builder = builder.group(url);
-        }
-        if let Some(password) = options.group_password {
-            builder = builder.group_password(password);
-        }
-        for (variable, value) in options.storage_options {
+            .inherited(inherited)
+            .mmap(options.get("mmap")?)
+            .given(options.get("cache_size")?, Builder::capacity)
+            .given(options.parse("engine")?, Builder::engine)
+            .given(options.get("hedge_budget")?, Builder::hedge_budget)
+            .given(options.get("concurrency")?, Builder::concurrency)
+            .given(options.duration("timeout")?, Builder::timeout)
+            .given::<String>(options.get("group")?, Builder::group)
+            .given::<String>(options.get("group_password")?, Builder::group_password);
+        for (variable, value) in options.get::<Vec<(String, String)>>("storage_options")? {
             builder = builder.store_option(variable, value);
         }
-        Ok(Self(Owned::new(wait(py, builder.open())?)))
+        Ok(Self(PerProcess::new(wait(py, builder.open())?)))
     }
 
     fn has_disk(&self) -> bool {
@@ -112,5 +83,32 @@ impl Cache {
 
     fn evict_all(&self, py: Python<'_>) -> PyResult<u64> {
         wait(py, self.0.get()?.evict_all())
+    }
+
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        url: OsString,
+        preload: bool,
+        include: Vec<String>,
+        refresh: &str,
+        mirrors: (Vec<String>, bool),
+    ) -> PyResult<Fetched> {
+        let options = FetchOptions::default().preload(preload);
+        let options = options.refresh(choose("refresh", refresh, REFRESH)?);
+        let options = include.into_iter().fold(options, FetchOptions::include);
+        let options = options::mirrors(mirrors.0, mirrors.1).fold(options, FetchOptions::mirror);
+        Ok(Fetched(PerProcess::new(wait(py, self.0.get()?.fetch_with(url, options))?)))
+    }
+}
+
+/// Pins the files for as long as it lives.
+#[pyclass(frozen, module = "tailcut._native")]
+pub struct Fetched(pub PerProcess<tailcut::Fetched>);
+
+#[pymethods]
+impl Fetched {
+    fn path(&self) -> OsString {
+        self.0.inherited().path().into()
     }
 }

@@ -11,59 +11,45 @@ use std::{
 
 use pyo3::prelude::*;
 use tailcut::{
-    Checkpoint, CheckpointState, LoadOptions, SaveOptions, blocking, internal::SaveOutcome,
+    Checkpoint, CheckpointState, CheckpointsBuilder as Builder, LoadOptions, SaveOptions, blocking,
+    internal::SaveOutcome,
 };
 
 use crate::{
-    cache::Cache,
+    cache::{Cache, Fetched},
     checkpoint_draft::Draft,
-    errors::{OrRaise, duration},
-    fetched::Fetched,
-    process::Owned,
-    waiting::wait,
+    errors::OrRaise,
+    options::{Given, Options, duration, mirrors},
+    process::PerProcess,
+    waiting::{is_interrupted, run_blocking, wait},
 };
 
-/// The fields of `tailcut._options.CheckpointOptions`.
-#[derive(FromPyObject)]
-struct Options {
-    store: OsString,
-    keep: Option<u64>,
-    staging_dir: Option<PathBuf>,
-    upload_rate: Option<u64>,
-    mirror: Vec<String>,
-}
-
-/// The fields of `tailcut.Checkpoint`, with the time in seconds.
-type Row = (String, &'static str, String, f64, u64, u64, u64, bool);
+/// The fields of `tailcut.Checkpoint`.
+type Row = (String, &'static str, String, SystemTime, u64, u64, u64, bool);
 
 fn row(found: Checkpoint) -> Row {
     let Checkpoint { name, state, attempt, saved, world_size, files, bytes, damaged, .. } = found;
     let state = if state == CheckpointState::Committed { "committed" } else { "staged" };
-    let saved = saved.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-    (name, state, attempt, saved, world_size, files, bytes, damaged)
+    // pyo3 panics at an earlier time.
+    (name, state, attempt, saved.max(SystemTime::UNIX_EPOCH), world_size, files, bytes, damaged)
 }
 
 /// Dropping it never waits, and ends its uploads.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Checkpoints(Owned<tailcut::Checkpoints>);
+pub struct Checkpoints(PerProcess<tailcut::Checkpoints>);
 
 #[pymethods]
 impl Checkpoints {
     #[new]
-    fn new(py: Python<'_>, cache: &Cache, options: Options, uploads: bool) -> PyResult<Self> {
-        let mut builder = cache.0.get()?.checkpoints(options.store).uploads(uploads);
-        if let Some(count) = options.keep {
-            builder = builder.keep(count);
-        }
-        if let Some(folder) = options.staging_dir {
-            builder = builder.staging_dir(folder);
-        }
-        if let Some(bytes) = options.upload_rate {
-            builder = builder.upload_rate(bytes);
-        }
-        builder = crate::mirrors(&options.mirror, false).fold(builder, |it, copy| it.mirror(copy));
+    fn new(py: Python<'_>, cache: &Cache, options: Options<'_>, uploads: bool) -> PyResult<Self> {
+        let builder = (cache.0.get()?.checkpoints(options.get::<OsString>("store")?))
+            .uploads(uploads)
+            .given(options.get("keep")?, Builder::keep)
+            .given::<PathBuf>(options.get("staging_dir")?, Builder::staging_dir)
+            .given(options.get("upload_rate")?, Builder::upload_rate);
+        let builder = mirrors(options.get("mirror")?, false).fold(builder, Builder::mirror);
         let open = async { builder.open().await.inspect(tailcut::Checkpoints::detach) };
-        Ok(Self(Owned::new(wait(py, open)?)))
+        Ok(Self(PerProcess::new(wait(py, open)?)))
     }
 
     fn store(&self) -> &str {
@@ -83,15 +69,16 @@ impl Checkpoints {
         attempt: Option<String>,
         writer: (Option<String>, Option<u64>),
     ) -> PyResult<Draft> {
-        let mut options = SaveOptions::new(name).overwrite(overwrite);
-        if let Some((rank, world_size)) = shard {
-            options = options.rank(rank, world_size);
-        }
-        options = attempt.into_iter().fold(options, SaveOptions::attempt);
         let (job, process_rank) = writer;
-        options = job.into_iter().fold(options, SaveOptions::job);
-        options = process_rank.into_iter().fold(options, SaveOptions::process_rank);
-        Draft::begin(py, &blocking::Checkpoints::from(self.0.get()?.clone()), options)
+        let options = SaveOptions::new(name)
+            .overwrite(overwrite)
+            .interrupt(is_interrupted)
+            .given(shard, |options, (rank, world_size)| options.rank(rank, world_size))
+            .given(attempt, SaveOptions::attempt)
+            .given(job, SaveOptions::job)
+            .given(process_rank, SaveOptions::process_rank);
+        let checkpoints = blocking::Checkpoints::from(self.0.get()?.clone());
+        run_blocking(py, || checkpoints.save(options)).map(Draft::new)
     }
 
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
@@ -139,8 +126,8 @@ impl Checkpoints {
         }
     }
 
-    fn committed(&self, py: Python<'_>, name: &str) -> PyResult<Option<Row>> {
-        Ok(wait(py, self.0.get()?.committed(name))?.map(row))
+    fn committed_attempt(&self, py: Python<'_>, name: &str) -> PyResult<Option<String>> {
+        Ok(wait(py, self.0.get()?.committed(name))?.map(|found| found.attempt))
     }
 
     fn fetch(
@@ -152,16 +139,11 @@ impl Checkpoints {
         attempt: Option<String>,
         preload: bool,
     ) -> PyResult<Fetched> {
-        let mut options = LoadOptions::new(name).preload(preload);
-        if let Some(rank) = rank {
-            options = options.rank(rank);
-        }
-        if let Some(paths) = paths {
-            options = options.paths(paths);
-        }
-        if let Some(attempt) = attempt {
-            options = options.attempt(attempt);
-        }
-        Ok(Fetched(Owned::new(wait(py, self.0.get()?.fetch(options))?)))
+        let options = LoadOptions::new(name)
+            .preload(preload)
+            .given(rank, LoadOptions::rank)
+            .given(paths, LoadOptions::paths)
+            .given(attempt, LoadOptions::attempt);
+        Ok(Fetched(PerProcess::new(wait(py, self.0.get()?.fetch(options))?)))
     }
 }

@@ -4,17 +4,20 @@ use std::{
     ffi::{c_char, c_int},
     path::PathBuf,
     ptr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyMemoryView};
-use tailcut::{SaveOptions, blocking};
+use tailcut::blocking;
 
-use crate::{errors::OrRaise, process::Owned, warnings};
+use crate::{
+    process::{PerProcess, locked},
+    waiting::run_blocking,
+};
 
-/// Writes up to this size are gathered with the GIL held: taking it back from a busy thread costs
+/// Writes up to this size are buffered with the GIL held: taking it back from a busy thread costs
 /// 5 ms, and `json.dump` writes a token at a time.
-const GATHERED: usize = 64 << 10;
+const BUFFER_SIZE: usize = 64 << 10;
 /// Signals are handled between pieces of this size.
 const PIECE: usize = 64 << 20;
 
@@ -43,54 +46,17 @@ fn with_bytes<T>(data: &Bound<'_, PyAny>, read: impl FnOnce(&[u8]) -> PyResult<T
     read(unsafe { std::slice::from_raw_parts(start.cast(), len as usize) })
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// What a signal handler raised during a wait inside the crate.
-#[derive(Clone, Default)]
-struct Raised(Arc<Mutex<Option<PyErr>>>);
-
-impl Raised {
-    fn handle_signals(&self) -> bool {
-        let handled = Python::try_attach(|py| warnings::log(py).and_then(|()| py.check_signals()));
-        let Some(Err(error)) = handled else { return false };
-        *locked(&self.0) = Some(error);
-        true
-    }
-
-    fn run<T: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce() -> tailcut::Result<T> + Send,
-    ) -> PyResult<T> {
-        let result = py.detach(work);
-        let raised = locked(&self.0).take();
-        raised.map_or_else(|| warnings::log(py), Err)?;
-        result.or_raise()
-    }
-}
-
 #[pyclass(frozen, module = "tailcut._native")]
 pub struct Draft {
-    open: Owned<Mutex<Option<Arc<blocking::Draft>>>>,
-    raised: Raised,
+    open: PerProcess<Mutex<Option<Arc<blocking::Draft>>>>,
     #[pyo3(get)]
     attempt: String,
 }
 
 impl Draft {
-    pub fn begin(
-        py: Python<'_>,
-        checkpoints: &blocking::Checkpoints,
-        options: SaveOptions,
-    ) -> PyResult<Self> {
-        let raised = Raised::default();
-        let asked = raised.clone();
-        let options = options.interrupt(move || asked.handle_signals());
-        let draft = raised.run(py, || checkpoints.save(options))?;
+    pub fn new(draft: blocking::Draft) -> Self {
         let attempt = draft.attempt().to_owned();
-        Ok(Self { open: Owned::new(Mutex::new(Some(Arc::new(draft)))), raised, attempt })
+        Self { open: PerProcess::new(Mutex::new(Some(Arc::new(draft)))), attempt }
     }
 
     fn get(&self) -> PyResult<Arc<blocking::Draft>> {
@@ -106,28 +72,26 @@ fn ended() -> PyErr {
 impl Draft {
     fn create(&self, py: Python<'_>, path: &str) -> PyResult<DraftFile> {
         let draft = self.get()?;
-        let file = self.raised.run(py, move || draft.create(path))?;
-        let open = Owned::new(Mutex::new(Some(Open { file, gathered: Vec::new() })));
-        Ok(DraftFile { open, raised: self.raised.clone() })
+        let file = run_blocking(py, move || draft.create(path))?;
+        Ok(DraftFile(PerProcess::new(Mutex::new(Some(BufferedFile { file, buffer: Vec::new() })))))
     }
 
     fn copy(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<()> {
         let draft = self.get()?;
-        self.raised.run(py, move || draft.copy(sources))
+        run_blocking(py, move || draft.copy(sources))
     }
 
     fn folder(&self, py: Python<'_>) -> PyResult<PathBuf> {
         let draft = self.get()?;
-        self.raised.run(py, move || draft.folder())
+        run_blocking(py, move || draft.folder())
     }
 
     fn stage(&self, py: Python<'_>) -> PyResult<()> {
         let draft = locked(self.open.get()?).take().ok_or_else(ended)?;
-        let staged =
-            self.raised.run(py, || Arc::into_inner(draft).map(|it| it.stage()).transpose());
-        staged?.map(drop).ok_or_else(|| {
+        let draft = Arc::into_inner(draft).ok_or_else(|| {
             PyValueError::new_err("the checkpoint is not saved: a thread is still adding to it")
-        })
+        })?;
+        run_blocking(py, || draft.stage().map(drop))
     }
 
     /// Does nothing in a forked child.
@@ -145,40 +109,37 @@ impl Drop for Draft {
     }
 }
 
-struct Open {
+struct BufferedFile {
     file: tailcut::DraftFile,
-    gathered: Vec<u8>,
+    buffer: Vec<u8>,
 }
 
-impl Open {
+impl BufferedFile {
     fn append(&mut self, bytes: &[u8]) -> tailcut::Result<()> {
-        self.file.append(&self.gathered)?;
-        self.gathered.clear();
+        self.file.append(&self.buffer)?;
+        self.buffer.clear();
         self.file.append(bytes)
     }
 }
 
 /// Its lock is held for long, so it is waited for only without the GIL.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct DraftFile {
-    open: Owned<Mutex<Option<Open>>>,
-    raised: Raised,
-}
+pub struct DraftFile(PerProcess<Mutex<Option<BufferedFile>>>);
 
 #[pymethods]
 impl DraftFile {
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let open = self.open.get()?;
+        let open = self.0.get()?;
         with_bytes(data, |bytes| {
             if let Ok(Some(open)) = open.try_lock().as_deref_mut()
-                && open.gathered.len() + bytes.len() <= GATHERED
+                && open.buffer.len() + bytes.len() <= BUFFER_SIZE
             {
-                open.gathered.extend_from_slice(bytes);
+                open.buffer.extend_from_slice(bytes);
                 return Ok(bytes.len());
             }
             for piece in bytes.chunks(PIECE) {
                 let append = || locked(open).as_mut().map(|open| open.append(piece)).transpose();
-                self.raised.run(py, append)?.ok_or_else(ended)?;
+                run_blocking(py, append)?.ok_or_else(ended)?;
                 py.check_signals()?;
             }
             Ok(bytes.len())
@@ -186,8 +147,8 @@ impl DraftFile {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let open = self.open.get()?;
-        self.raised.run(py, || {
+        let open = self.0.get()?;
+        run_blocking(py, || {
             let Some(mut open) = locked(open).take() else { return Ok(()) };
             open.append(&[])?;
             open.file.close()
@@ -198,7 +159,7 @@ impl DraftFile {
 impl Drop for DraftFile {
     fn drop(&mut self) {
         // Dropping closes the file, which must not enter the draft without its last bytes.
-        if let Some(mut open) = self.open.get().ok().and_then(|open| locked(open).take()) {
+        if let Some(mut open) = self.0.get().ok().and_then(|open| locked(open).take()) {
             Python::try_attach(|py| py.detach(move || drop(open.append(&[]))));
         }
     }

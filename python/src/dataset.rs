@@ -6,40 +6,18 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict},
 };
-use tailcut::{Bytes, DatasetBuilder as Builder, Refresh, internal};
+use tailcut::{Bytes, DatasetBuilder as Builder, internal};
 
 use crate::{
     cache::Cache,
-    errors::{OrRaise, choose, duration},
+    errors::OrRaise,
     hits,
-    process::Owned,
+    options::{Given, Options, REFRESH, duration, mirrors},
+    process::PerProcess,
     values::to_dict,
     waiting::wait,
     warnings,
 };
-
-pub const REFRESH: &[(&str, Refresh)] =
-    &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
-
-/// The fields of `tailcut._options.DatasetOptions`.
-#[derive(FromPyObject)]
-struct Options {
-    location: OsString,
-    include: Vec<String>,
-    exclude: Vec<String>,
-    split: Option<String>,
-    every_file: bool,
-    mirrors: Vec<String>,
-    trust_mirror: bool,
-    format: Option<String>,
-    columns: Option<Vec<String>>,
-    dtype: Option<String>,
-    sequence_length: Option<u64>,
-    refresh: String,
-    max_replace: Option<f64>,
-    replace_within_class: bool,
-    seed: u64,
-}
 
 /// Where the samples come from, if not from a listing.
 #[derive(FromPyObject)]
@@ -51,45 +29,37 @@ enum Samples<'py> {
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Dataset(pub Owned<tailcut::Dataset>);
+pub struct Dataset(pub PerProcess<tailcut::Dataset>);
 
 #[pymethods]
 impl Dataset {
     #[new]
-    #[pyo3(signature = (cache, options, samples, run=None))]
     fn new(
         py: Python<'_>,
         cache: &Cache,
-        options: Options,
+        options: Options<'_>,
         samples: Option<Samples<'_>>,
         run: Option<&[u8]>,
     ) -> PyResult<Self> {
         let run = run.map(Bytes::copy_from_slice);
-        let mut builder = cache.0.get()?.dataset(options.location).refresh(choose(
-            "refresh",
-            &options.refresh,
-            REFRESH,
-        )?);
-        builder = builder.replace_within_class(options.replace_within_class).seed(options.seed);
-        builder = options.include.into_iter().fold(builder, Builder::include);
-        builder = options.exclude.into_iter().fold(builder, Builder::exclude);
-        builder = options.split.into_iter().fold(builder, Builder::split);
-        if options.every_file {
+        let mut builder = cache.0.get()?.dataset(options.get::<OsString>("location")?);
+        if options.get("every_file")? {
             builder = internal::with_every_file(builder);
         }
-        builder =
-            crate::mirrors(&options.mirrors, options.trust_mirror).fold(builder, Builder::mirror);
-        builder = options
-            .format
-            .map(|name| name.parse())
-            .transpose()
-            .or_raise()?
-            .into_iter()
-            .fold(builder, Builder::format);
-        builder = options.columns.into_iter().fold(builder, Builder::columns);
-        builder = options.dtype.into_iter().fold(builder, Builder::dtype);
-        builder = options.sequence_length.into_iter().fold(builder, Builder::sequence_length);
-        builder = options.max_replace.into_iter().fold(builder, Builder::max_replace);
+        builder = builder
+            .seed(options.get("seed")?)
+            .replace_within_class(options.get("replace_within_class")?)
+            .given(options.choose("refresh", REFRESH)?, Builder::refresh)
+            .given::<String>(options.get("split")?, Builder::split)
+            .given(options.parse("format")?, Builder::format)
+            .given::<Vec<String>>(options.get("columns")?, Builder::columns)
+            .given::<String>(options.get("dtype")?, Builder::dtype)
+            .given(options.get("sequence_length")?, Builder::sequence_length)
+            .given(options.get("max_replace")?, Builder::max_replace);
+        builder = options.get::<Vec<String>>("include")?.iter().fold(builder, Builder::include);
+        builder = options.get::<Vec<String>>("exclude")?.iter().fold(builder, Builder::exclude);
+        let mirrors = mirrors(options.get("mirrors")?, options.get("trust_mirror")?);
+        builder = mirrors.fold(builder, Builder::mirror);
         builder = match samples {
             None => builder,
             Some(Samples::Keys(keys)) => builder.keys(keys),
@@ -104,7 +74,7 @@ impl Dataset {
                 internal::from_manifest(builder, internal::load_file(&path)?, run).or_raise()?
             }
         };
-        Ok(Self(Owned::new(wait(py, builder.open())?)))
+        Ok(Self(PerProcess::new(wait(py, builder.open())?)))
     }
 
     fn __len__(&self) -> usize {
@@ -114,6 +84,10 @@ impl Dataset {
     /// The path or URL that the keys are under, without credentials.
     fn root(&self) -> String {
         internal::root(self.0.inherited())
+    }
+
+    fn marked_folders(&self) -> Vec<String> {
+        internal::marked_folders(self.0.inherited())
     }
 
     fn format(&self) -> String {
@@ -169,8 +143,17 @@ impl Dataset {
         wait(py, self.0.get()?.save_manifest(path))
     }
 
-    fn get<'py>(&self, py: Python<'py>, index: u64) -> PyResult<Bound<'py, PyDict>> {
-        to_dict(py, &wait(py, self.0.get()?.get_index(index))?)
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        index: u64,
+        seconds: Option<f64>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let sample = match seconds {
+            Some(seconds) => wait(py, self.0.get()?.get_index_within(index, duration(seconds)?)),
+            None => wait(py, self.0.get()?.get_index(index)),
+        };
+        to_dict(py, &sample?)
     }
 
     fn get_many<'py>(
@@ -188,15 +171,6 @@ impl Dataset {
         (hits.into_iter())
             .filter_map(|hit| hit.map(Ok).or_else(|| Some(to_dict(py, &rest.next()?))))
             .collect()
-    }
-
-    fn get_within<'py>(
-        &self,
-        py: Python<'py>,
-        index: u64,
-        seconds: f64,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        to_dict(py, &wait(py, self.0.get()?.get_index_within(index, duration(seconds)?))?)
     }
 
     fn get_or_substitute<'py>(

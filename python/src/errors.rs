@@ -1,7 +1,5 @@
 //! tailcut's errors as Python's own, where one fits.
 
-use std::time::Duration;
-
 use pyo3::{
     create_exception,
     exceptions::{
@@ -10,7 +8,7 @@ use pyo3::{
     },
     prelude::*,
 };
-use tailcut::{ErrorKind, internal::without_secrets};
+use tailcut::ErrorKind;
 
 create_exception!(
     tailcut,
@@ -40,18 +38,4 @@ impl<T> OrRaise<T> for tailcut::Result<T> {
             }
         })
     }
-}
-
-pub fn duration(seconds: f64) -> PyResult<Duration> {
-    Duration::try_from_secs_f64(seconds)
-        .map_err(|_| PyValueError::new_err(format!("{seconds} is not a number of seconds")))
-}
-
-/// The one of `choices` that is called `text`.
-pub fn choose<T: Copy>(option: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
-    choices.iter().find(|(name, _)| *name == text).map(|&(_, choice)| choice).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        let message = format!("{option} is {text:?}, but must be one of {}", names.join(", "));
-        PyValueError::new_err(without_secrets(&message))
-    })
 }

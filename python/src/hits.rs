@@ -18,17 +18,19 @@ pub fn read<'py>(
     indices: &[u64],
 ) -> PyResult<Vec<Option<Bound<'py, PyDict>>>> {
     let hits = py.detach(|| internal::plain_hits(data, indices));
-    let mut blanks: Vec<_> = hits.iter().map(|hit| Blank::new(py, hit.as_ref()?.size())).collect();
-    let buffers: Vec<_> = blanks.iter_mut().map(|blank| Some(blank.as_mut()?.buffer())).collect();
+    let mut targets: Vec<_> =
+        hits.iter().map(|hit| UninitBytes::new(py, hit.as_ref()?.size())).collect();
+    let buffers: Vec<_> =
+        targets.iter_mut().map(|target| Some(target.as_mut()?.buffer())).collect();
     let filled: Vec<bool> = py.detach(|| {
         (hits.iter().zip(buffers))
             .map(|(hit, buffer)| hit.as_ref().zip(buffer).is_some_and(|(h, to)| h.read_into(to)))
             .collect()
     });
-    (indices.iter().zip(&hits).zip(blanks).zip(filled))
-        .map(|(((&index, hit), blank), filled)| match (hit, blank) {
-            (Some(hit), Some(blank)) if filled => {
-                plain_dict(py, index, &hit.key(), blank.bytes).map(Some)
+    (indices.iter().zip(&hits).zip(targets).zip(filled))
+        .map(|(((&index, hit), target), filled)| match (hit, target) {
+            (Some(hit), Some(target)) if filled => {
+                plain_dict(py, index, &hit.key(), target.bytes).map(Some)
             }
             _ => Ok(None),
         })
@@ -36,12 +38,12 @@ pub fn read<'py>(
 }
 
 /// A `bytes` that is yet to be filled, and that no Python code has seen.
-struct Blank<'py> {
+struct UninitBytes<'py> {
     bytes: Bound<'py, PyBytes>,
     len: usize,
 }
 
-impl<'py> Blank<'py> {
+impl<'py> UninitBytes<'py> {
     /// `None` without memory for it, as when a damaged table claims gigabytes.
     fn new(py: Python<'py>, len: usize) -> Option<Self> {
         // SAFETY: the GIL is held. Given no string, the call returns a new reference to a `bytes`

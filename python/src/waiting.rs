@@ -1,6 +1,7 @@
 //! Waits without the GIL, and without going deaf to Ctrl-C.
 
 use std::{
+    cell::Cell,
     pin::pin,
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
@@ -25,6 +26,8 @@ impl Wake for Unpark {
 
 thread_local! {
     static WAKER: Waker = Arc::new(Unpark(thread::current())).into();
+    /// What a signal handler raised during a wait inside the crate.
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
 /// If a signal handler raises, the future is dropped, which cancels its reads.
@@ -52,4 +55,21 @@ pub fn wait<T: Send>(
             None => py.check_signals()?,
         }
     }
+}
+
+/// Runs a blocking call of the crate, whose waits ask [`is_interrupted`] at every tick.
+pub fn run_blocking<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> tailcut::Result<T> + Send,
+) -> PyResult<T> {
+    let result = py.detach(work);
+    RAISED.take().map_or_else(|| warnings::log(py), Err)?;
+    result.or_raise()
+}
+
+pub fn is_interrupted() -> bool {
+    let handled = Python::try_attach(|py| warnings::log(py).and_then(|()| py.check_signals()));
+    let Some(Err(error)) = handled else { return false };
+    RAISED.set(Some(error));
+    true
 }

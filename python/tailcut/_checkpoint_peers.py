@@ -2,8 +2,8 @@
 
 import time
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
-from typing import Any, Literal
+from datetime import datetime
+from typing import Literal
 
 from tailcut import _native
 from tailcut._checkpoint_ranks import ranks
@@ -30,11 +30,6 @@ class Checkpoint:
     bytes: int
     damaged: bool
     """Its commit record cannot be read, so the three numbers are 0."""
-
-
-def checkpoint_of(row: tuple[Any, ...]) -> Checkpoint:
-    name, state, attempt, saved, *rest = row
-    return Checkpoint(name, state, attempt, datetime.fromtimestamp(saved, timezone.utc), *rest)
 
 
 Saves = dict[str, tuple[str, str]]

@@ -14,7 +14,7 @@ from tailcut import _fetch, _native
 from tailcut import _options as options
 from tailcut._checkpoint_draft import Draft
 from tailcut._checkpoint_exit import Opened
-from tailcut._checkpoint_peers import Awaited, Checkpoint, checkpoint_of
+from tailcut._checkpoint_peers import Awaited, Checkpoint
 from tailcut._checkpoint_ranks import is_inherited, ranks
 from tailcut._handles import CacheHandle, this_process
 from tailcut._options import CacheOptions, CheckpointOptions, Mirrors, PathLike, Share, Size, Time
@@ -183,7 +183,7 @@ class Checkpoints:
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints and those staged on this node, oldest first."""
-        return [checkpoint_of(row) for row in self._open().native.list()]
+        return [Checkpoint(*row) for row in self._open().native.list()]
 
     def discard(self, name: str) -> int:
         """Deletes this node's staged parts of a name, and counts them. A committed one stays."""

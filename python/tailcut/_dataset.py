@@ -160,7 +160,7 @@ class Dataset:
         return self._len
 
     def __getitem__(self, which: Which) -> Any:
-        return self._finish(self._handle.get().get(self._locate(which)))
+        return self._finish(self._handle.get().get(self._locate(which), None))
 
     def __getitems__(self, many: Sequence[Which]) -> list[Any]:
         """A batch, with its misses read side by side. `DataLoader` calls this."""
@@ -182,7 +182,7 @@ class Dataset:
         if deadline is None:
             return self[which]
         index, seconds = self._locate(which), options.seconds(deadline)
-        return self._finish(self._handle.get().get_within(index, seconds))
+        return self._finish(self._handle.get().get(index, seconds))
 
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """This sample or, past the deadline, a cached one whose ``__instead_of__`` names it.

@@ -54,7 +54,7 @@ def fetch(
     when = options.given("refresh", refresh) or "auto"
     copies = (options.mirrors(mirror), options.is_on("trust_mirror", trust_mirror))
     url = options.absolute(url)
-    return pin(cache, _native.Fetched(cache.get(), url, preload, globs, when, copies))
+    return pin(cache, cache.get().fetch(url, preload, globs, when, copies))
 
 
 def pin(cache: CacheHandle, fetched: _native.Fetched) -> Path:

@@ -119,7 +119,7 @@ class DatasetHandle:
         self._reopen()
 
     def _reopen(self) -> None:
-        self.inherited = _native.Dataset(self._cache.get(), self._options, self.inherited)
+        self.inherited = _native.Dataset(self._cache.get(), self._options, self.inherited, None)
         self._process = _process
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DatasetHandle":

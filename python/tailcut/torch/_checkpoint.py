@@ -15,7 +15,6 @@ from torch.futures import Future
 
 from tailcut import _native
 from tailcut._checkpoint_draft import Draft
-from tailcut._checkpoint_peers import checkpoint_of
 from tailcut._checkpoint_ranks import ranks
 from tailcut._checkpoints import Checkpoints
 from tailcut._options import PathLike
@@ -158,13 +157,13 @@ class _StoredFiles(_Files):
     def __init__(self, checkpoints: Checkpoints, name: str) -> None:
         self._native = checkpoints._open().native
         name = checkpoints._resolve(checkpoints.latest() if name == "latest" else name)
-        found = self._native.committed(name)
-        if found is None:
+        attempt = self._native.committed_attempt(name)
+        if attempt is None:
             raise FileNotFoundError(
                 f"{checkpoints.store} has no committed checkpoint {name}; wait for its upload, or "
                 "see list() for those that it has"
             )
-        self.save = name, checkpoint_of(found).attempt
+        self.save = name, attempt
         self.all: _native.Fetched | None = None
 
     def fetch(self, paths: list[str]) -> _native.Fetched:

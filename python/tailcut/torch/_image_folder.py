@@ -14,7 +14,7 @@ import torch.utils.data
 
 from tailcut._dataset import Dataset, Which
 from tailcut._errors import name_sample
-from tailcut._native import is_url, marked_folders, printable
+from tailcut._native import is_url, printable
 from tailcut._options import PathLike, Time, absolute
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -78,7 +78,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         self._check_root(directory)
         keys = super().keys()
         folders = {key.partition("/")[0] for key in keys if "/" in key}
-        classes = sorted(folders.union(marked_folders(self._handle.inherited)))
+        classes = sorted(folders.union(self._handle.inherited.marked_folders()))
         if not classes:
             raise FileNotFoundError(f"{printable(self.root)} has no class folders")
         return classes, {name: target for target, name in enumerate(classes)}

@@ -17,7 +17,7 @@ mod index;
 mod job;
 mod ls;
 mod mirror;
-mod options;
+pub(crate) mod options;
 mod output;
 mod recognised;
 mod report;

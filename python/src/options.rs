@@ -1,0 +1,60 @@
+//! Python's arguments, as the crate's builders take them.
+
+use std::{str::FromStr, time::Duration};
+
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+};
+use tailcut::{Mirror, Refresh, internal::without_secrets};
+
+pub use crate::command::options::Given;
+use crate::errors::OrRaise;
+
+pub const REFRESH: &[(&str, Refresh)] =
+    &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
+
+/// One of the dataclasses of `tailcut._options`.
+#[derive(FromPyObject)]
+pub struct Options<'py>(Bound<'py, PyAny>);
+
+impl<'py> Options<'py> {
+    pub fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
+        self.0.getattr(name)?.extract().map_err(|cause: T::Error| {
+            let error = PyTypeError::new_err(format!("failed to extract field Options.{name}"));
+            error.set_cause(self.0.py(), Some(cause.into()));
+            error
+        })
+    }
+
+    pub fn parse<T: FromStr<Err = tailcut::Error>>(&self, name: &str) -> PyResult<Option<T>> {
+        self.get::<Option<String>>(name)?.map(|text| text.parse().or_raise()).transpose()
+    }
+
+    pub fn choose<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> PyResult<Option<T>> {
+        self.get::<Option<String>>(name)?.map(|text| choose(name, &text, choices)).transpose()
+    }
+
+    pub fn duration(&self, name: &str) -> PyResult<Option<Duration>> {
+        self.get::<Option<f64>>(name)?.map(duration).transpose()
+    }
+}
+
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| PyValueError::new_err(format!("{seconds} is not a number of seconds")))
+}
+
+/// The one of `choices` that is called `text`.
+pub fn choose<T: Copy>(option: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    choices.iter().find(|(name, _)| *name == text).map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        let message = format!("{option} is {text:?}, but must be one of {}", names.join(", "));
+        PyValueError::new_err(without_secrets(&message))
+    })
+}
+
+/// The mirrors that `mirror=` and `trust_mirror=` name.
+pub fn mirrors(texts: Vec<String>, trusted: bool) -> impl Iterator<Item = Mirror> {
+    texts.into_iter().flat_map(|text| Mirror::list(&text)).map(move |it| it.trusted(trusted))
+}
