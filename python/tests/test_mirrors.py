@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import tailcut
+
 from store import SECRET
 
 

@@ -1,11 +1,14 @@
 """The wheel, as it is installed."""
 
+import ast
 import importlib.metadata
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import tailcut
 from processes import COMMAND, command_json, python, run
+
 from store import key_of
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -25,6 +28,21 @@ def test_a_dataset_is_read_without_importing_torch(store):
     """
     done = python(script, store.objects(2).url)
     assert (done.stdout, done.stderr) == (f"{key_of(1)} set()\n", "")
+
+
+def test_the_modules_import_each_other_in_no_circle() -> None:
+    """Imports in functions, in stubs and for the type checker count too."""
+    imports: dict[str, set[str]] = {}
+    for path in [*PROJECT.glob("tailcut/**/*.py"), *PROJECT.glob("tailcut/**/*.pyi")]:
+        module = ".".join(path.relative_to(PROJECT).with_suffix("").parts)
+        used = imports[module] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                used |= {str(node.module), *(f"{node.module}.{it.name}" for it in node.names)}
+            elif isinstance(node, ast.Import):
+                used |= {it.name for it in node.names}
+    assert "tailcut.torch._resume" in imports["tailcut.torch._sampler"]
+    TopologicalSorter(imports).prepare()
 
 
 def test_the_stubs_agree_with_the_native_module(folder):

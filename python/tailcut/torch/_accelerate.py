@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from tailcut.torch import _callers as callers
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import sampler_of
-from tailcut.torch._resume import restore
 from tailcut.torch._sampler import Sampler
 from tailcut.torch._share import Shard
 from tailcut.torch._skipping import counted_batch_size
@@ -102,7 +101,7 @@ class _Checkpointer:
         prepared: Any = self._prepared()
         if self._path(folder) is not None:
             state = self._read(folder) or {}
-            restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
+            _restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
 
     def state_dict(self) -> State:
         prepared: Any = self._prepared()
@@ -117,7 +116,7 @@ class _Checkpointer:
         prepared: Any = self._prepared()
         state = dict(state)
         if (samplers := state.pop("tailcut", None)) is not None:
-            restore(sampler_of(prepared), samplers, is_stateful=True)
+            _restore(sampler_of(prepared), samplers, is_stateful=True)
         prepared.base_dataloader.load_state_dict(state)
         prepared.dl_state_dict = state
 
@@ -143,6 +142,19 @@ class _Checkpointer:
             if loader is self._prepared():
                 return Path(folder, f"tailcut_sampler_{number}_{rank}.json")
         return None
+
+
+def _restore(sampler: Sampler, state: State, is_stateful: bool) -> None:
+    """``load_state`` moves only a stateful loader within its epoch."""
+    sampler._epoch_was_set, sampler._counter, sampler._recorded = False, None, state
+    if not state:
+        return
+    epoch = states.following_epoch(state)
+    if is_stateful and states.has_a_place(state):
+        sampler.load_state_dict(state)
+        sampler._go_to(epoch)
+    else:
+        sampler._carry_over(state, epoch)
 
 
 def _json(path: Path | None) -> State | None:

@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Mapping, Sized
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from tailcut import _native
 from tailcut._dataset import Dataset
 from tailcut.torch import _callers as callers
+from tailcut.torch._state import State
 
 _PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
 _DRAWING = ("_next_index", "__init__", "_reset", "load_state_dict", "_restore_main_state")
@@ -106,6 +109,44 @@ class Consumer:
 
     def _keep_counts(self, _: object) -> None:
         self._fields = {k: v for k, v in self._fields.items() if isinstance(v, int)}
+
+
+@dataclass
+class Pass:
+    """One pass over a sampler. It is kept after it has ended or was left."""
+
+    epoch: int
+    indices: _native.Indices
+    consumer: Consumer | None
+    drawn: int = 0
+    exhausted: bool = False
+    origin: State | None = None
+    """Where it began, unless that was the epoch's top."""
+    recorded: State | None = None
+    """What Accelerate's load_state had found before it."""
+
+    def consumed(self, unused: int = 0) -> int | None:
+        """The samples trained on, or None for all that were drawn."""
+        if self.consumer is None:
+            return None
+        return self.consumer.consumed(self.drawn, self.exhausted, unused)
+
+    def was_a_peek(self) -> bool:
+        """Whether it was left after one batch at most."""
+        if self.consumer is None:
+            return not self.exhausted and self.drawn <= 1
+        ended = self.consumer.has_ended(self.exhausted)
+        return not ended and self.consumer.trained(self.exhausted) <= 1
+
+    def was_left(self) -> bool:
+        """Whether its loop stopped short of the end."""
+        if self.was_a_peek():
+            return True
+        try:
+            consumed = self.consumed()
+        except ValueError:
+            return True
+        return not (self.exhausted and consumed is None) and not self.indices.state(consumed)[1]
 
 
 class PassCounter:

@@ -10,16 +10,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tailcut.torch import _callers as callers
 from tailcut.torch._consumer import batch_size, sampler_of
-from tailcut.torch._resume import carry_over, goes_on_as_saved
-from tailcut.torch._share import Share
+from tailcut.torch._resume import ResumableSampler
 from tailcut.torch._state import State, inside, replaced
-
-if TYPE_CHECKING:
-    from tailcut.torch._sampler import Sampler
 
 _LOOPS = r"(lightning\.pytorch|pytorch_lightning)\.loops\."
 _FIT_LOOP = re.compile(_LOOPS + "fit_loop")
@@ -40,7 +36,7 @@ class Position:
     has_one_loader: bool
 
 
-def adopt(sampler: "Sampler") -> None:
+def adopt(sampler: ResumableSampler) -> None:
     """Called while the trainer sets its loaders up, before it loads their states."""
     loop = callers.variable("self", _FIT_LOOP, "setup_data")
     for loader in _loaders(loop, sampler):
@@ -63,7 +59,7 @@ def keep_state(loader: Any) -> None:
         loader.load_state_dict = callers.Method(_load, loader)
 
 
-def position(sampler: "Sampler") -> Position | None:
+def position(sampler: ResumableSampler) -> Position | None:
     """For the first pass after a training loader was set up. The trainer has later ones right."""
     loop = callers.variable("self", _FIT_LOOP)
     if not _loaders(loop, sampler) or loop._data_fetcher is None:
@@ -109,7 +105,7 @@ def _reopen_a_stopped_epoch(loop: Any, loader: Any) -> None:
         return
     served = progress.current.processed * (batch_size(loader._index_sampler, sampler) or 0)
     # With another job or other data there would be no way to go on but with the next epoch.
-    if goes_on_as_saved(sampler, saved, epochs.current.processed - 1, served):
+    if sampler._can_resume_at(saved, epochs.current.processed - 1, served):
         for count in (epochs.total, epochs.current):
             count.processed = count.completed = count.started - 1
         loop.restarting = True
@@ -129,10 +125,10 @@ def _load_between_epochs(loop: Any) -> None:
 
 
 def _is_ours(loader: Any) -> bool:
-    return isinstance(getattr(sampler_of(loader), "_share", None), Share)
+    return isinstance(sampler_of(loader), ResumableSampler)
 
 
-def _loaders(loop: Any, sampler: "Sampler") -> list[Any]:
+def _loaders(loop: Any, sampler: ResumableSampler) -> list[Any]:
     combined = getattr(loop, "_combined_loader", None)
     return [it for it in getattr(combined, "flattened", ()) if sampler_of(it) is sampler]
 
@@ -161,7 +157,7 @@ def _load(loader: Any, state: State) -> None:
         at, saved = _position(loop), inside(state)
         if at.is_over or at.batches == 0:
             if saved is not None:
-                carry_over(sampler, saved, at.epoch if at.batches == 0 else saved["epoch"] + 1)
+                sampler._carry_over(saved, at.epoch if at.batches == 0 else saved["epoch"] + 1)
             return
         sampler._epoch_was_set = False
     if hasattr(type(loader), "load_state_dict"):

@@ -1,37 +1,36 @@
-"""The ladder, as a sampler."""
+"""The sampler, and each pass over it."""
 
 import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import repeat
 from time import perf_counter
 from typing import Any, TypeVar
 
-from torch.utils.data import DistributedSampler
-
-from tailcut import _native
 from tailcut import _options as options
-from tailcut._handles import this_process
 from tailcut._options import LoaderOptions, PathLike, Size, Time
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch import _lightning as lightning
-from tailcut.torch import _resume as resume
 from tailcut.torch import _skipping as skipping
 from tailcut.torch import _state as states
-from tailcut.torch._consumer import Consumer, PassCounter, is_unordered, restores_an_ended_loop
-from tailcut.torch._order import draw, save_generator
-from tailcut.torch._running import Pass, Running
-from tailcut.torch._share import Share, process_group
-from tailcut.torch._state import State
+from tailcut.torch._consumer import (
+    Consumer,
+    Pass,
+    PassCounter,
+    is_unordered,
+    restores_an_ended_loop,
+)
+from tailcut.torch._order import draw
+from tailcut.torch._resume import ResumableSampler
+from tailcut.torch._share import Share
 from tailcut.torch._timing import Timed
 from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
 _Batch = TypeVar("_Batch")
 
 
-class Sampler(DistributedSampler[int]):
+class Sampler(ResumableSampler):
     """Stands where `DistributedSampler` stood, and reads ahead into the node's cache.
 
     It yields an index once its sample is cached. The samples behind a late one go first, and
@@ -92,15 +91,13 @@ class Sampler(DistributedSampler[int]):
         ledger: PathLike | None = None,
         replay: PathLike | None = None,
     ) -> None:
-        # DistributedSampler's own would insist on a process group, which Lightning starts later.
-        self._data, subset = unwrap(dataset)
-        self._data._handle.reach_other_processes()
+        data, subset = unwrap(dataset)
+        data._handle.reach_other_processes()
         self.dataset = dataset
-        self.epoch = 0
         self.seed = seed
         self.shuffle = shuffle not in (False, "none")
         self.drop_last = drop_last
-        self._order = list(order) if isinstance(order, Iterator) else order
+        order = list(order) if isinstance(order, Iterator) else order
         deadline = options.given("deadline", deadline)
         deadline = None if deadline == "auto" else deadline
         if partition == "node" and order is not None:
@@ -130,24 +127,10 @@ class Sampler(DistributedSampler[int]):
             ledger=options.maybe(options.local, ledger),
             replay=options.maybe(options.local, replay),
         )
-        self._share = Share(given, rank, num_replicas, len(dataset), self._order)
-        self._loaded: list[State] = []
-        """States that were loaded, until a pass has begun from them."""
-        self._recorded: State | None = None
-        """What Accelerate's load_state found, even if nothing, for a skip that may follow."""
-        self._randomness: str | None = None
-        self._epoch_was_set = False
-        """By the script, since the last pass began."""
-        self._pass_awaited = False
-        self._ended_epoch: int | None = None
-        """One whose next pass is to be empty."""
-        self._counter: PassCounter | None = None
-        self._epoch_was_counted = False
-        self._gatherer = states.Gatherer()
-        self._running: Running | None = None
+        super().__init__(data, Share(given, rank, num_replicas, len(dataset), order), order)
         if replay is None:
             checked = self._start(self._share.settings_to_check(), [])
-            self._share.describe(checked, self._data._digest)
+            self._share.describe(checked.loader, data._digest)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -215,7 +198,7 @@ class Sampler(DistributedSampler[int]):
         at, is_thrown_away = lightning.position(self), restores_an_ended_loop()
         if at is None:
             self._warn_of_repeating()
-            resume.take_up_again(self)
+            self._repeat_unfinished_resume()
         consumer = Consumer.of(self)
         self._check_loader(consumer)
         if (at and at.is_over) or (self._ended_epoch == self.epoch and not is_thrown_away):
@@ -238,7 +221,7 @@ class Sampler(DistributedSampler[int]):
     def _begin(self, skip: int, consumer: Consumer | None) -> tuple[Pass, agreement.Check | None]:
         running = self._run(renew=True)
         if self._loaded and not self._loaded[0]["fresh"]:
-            resume.refuse_going_back(self, self._loaded[0]["epoch"])
+            self._refuse_going_back(self._loaded[0]["epoch"])
         resumes, order = self._is_resuming(), None
         if self._order is not None:
             order, self._randomness = draw(self._order, self._randomness if resumes else None)
@@ -267,7 +250,7 @@ class Sampler(DistributedSampler[int]):
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from this rank's state or, on another world size, from a list of all ranks'."""
         with lightning.refusing():
-            resume.load(self, self._of_ranks(state))
+            super().load_state_dict(state)
 
     def stats(self) -> dict[str, int]:
         """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
@@ -302,18 +285,6 @@ class Sampler(DistributedSampler[int]):
         """Adds a time that was measured another way, as by CUDA events, to the step's compute."""
         self._run().loader.mark_compute(options.seconds(time))
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The copy keeps the count replaced, and begins its next pass from the top.
-        loaded = [{**self._state(None), "fresh": True}] if self._last_pass() else self._loaded
-        return {**vars(self), "_running": None, "_counter": None, "_loaded": loaded}
-
-    def _go_to(self, epoch: int) -> None:
-        last, self.epoch = self._last_pass(), epoch
-        if last is not None and last.consumer is not None and last.epoch != epoch:
-            last.consumer.begin_again()
-        if hasattr(self._order, "set_epoch"):
-            self._order.set_epoch(epoch)  # type: ignore[union-attr]
-
     def _count_pass(self, counter: PassCounter) -> None:
         """Fabric and Accelerate count passes from 0, whatever was set or loaded."""
         before, self._counter, last = self._counter, counter, self._last_pass()
@@ -327,72 +298,6 @@ class Sampler(DistributedSampler[int]):
             self._go_to(self.epoch + 1)
         if hasattr(loader := getattr(counter.loader(), "_dataloader", None), "state_dict"):
             lightning.keep_state(loader)
-
-    def _is_resuming(self) -> bool:
-        return any(s["epoch"] == self.epoch and not s["fresh"] for s in self._loaded)
-
-    def _last_pass(self) -> Pass | None:
-        running = self._running
-        return running.last if running and running.process is this_process() else None
-
-    def _current_pass(self) -> Pass | None:
-        """None once the next one has been asked for."""
-        last = self._last_pass()
-        return last if last and last.epoch == self.epoch and not self._pass_awaited else None
-
-    def _state(self, consumed: int | None) -> State:
-        running = self._run()
-        ours = {"rank": running.settings.rank, "generator": save_generator(self._order)}
-        if self._loaded:
-            first = self._loaded[0]
-            moved_on = {"fresh": True, "finished": False} if self.epoch != first["epoch"] else {}
-            ours.update(epoch=self.epoch, randomness=self._randomness)
-            return {**first, **ours, **moved_on, "loader": running.loader.state()}
-        this = self._current_pass()
-        if this is None and (origin := resume.unfinished(self)) is not None:
-            return dict(origin)
-        loader, finished = this.indices.state(consumed) if this else (running.loader.state(), False)
-        return {
-            "version": states.VERSION,
-            "epoch": self.epoch,
-            "fresh": this is None,
-            "finished": finished,
-            "randomness": self._randomness if this else None,
-            "loader": loader,
-            **ours,
-        }
-
-    def _state_of_training(self, unused: int) -> State:
-        """Leaves out what the loader has drawn ahead, and the last `unused` batches."""
-        this = self._current_pass()
-        if this is None or this.consumer is None or self._loaded:
-            return self._state(None)
-        state = self._state(this.consumed(unused))
-        if state["finished"] and self._epoch_was_counted and not this.consumer.is_looping():
-            # Nobody will set the next epoch.
-            state.update(epoch=self.epoch + 1, fresh=True, finished=False, randomness=None)
-        return state
-
-    def _state_for_a_trainer(self, unused: int = 0) -> State:
-        """For a save that must not fail over a state that the script never asked for."""
-        try:
-            return self._keyed(self._state_of_training(unused))
-        except ValueError:
-            return self._keyed(states.without_a_place(self._state(None)))
-
-    def _of_ranks(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[State]:
-        return states.of_ranks(state, states.rank_key(*self._process()))
-
-    def _keyed(self, state: State) -> State:
-        return states.keyed(state, *self._process())
-
-    def _gathered(self, state: State) -> State:
-        return self._gatherer.gathered(state, self._share.name)
-
-    def _process(self) -> tuple[int, int]:
-        """Ranks that hold parts of one model have one shard, but are several processes."""
-        settings = self._running.settings if self._running else self._share.settings()
-        return process_group() or (settings.rank, settings.world_size)
 
     def _check_loader(self, consumer: Consumer | None) -> None:
         share = self._share
@@ -426,27 +331,3 @@ class Sampler(DistributedSampler[int]):
                 "sampler.set_epoch(epoch) before each",
                 self.epoch,
             )
-
-    def _run(self, renew: bool = False) -> Running:
-        """A process group or a trainer may yet come up, and change the settings.
-
-        Once an epoch has begun, only a caller that is about to begin another may `renew` them.
-        """
-        running = (
-            self._running if self._running and self._running.process is this_process() else None
-        )
-        if running and running.last is not None and not renew:
-            return running
-        settings = self._share.settings()
-        if running and running.last is not None and not process_group():
-            # A group that has gone leaves the rank as it was.
-            settings = replace(running.settings, on_late=settings.on_late)
-        if running and running.settings == settings:
-            return running
-        if running:
-            running.stop()
-        self._running = Running(this_process(), settings, self._start(settings, self._loaded))
-        return self._running
-
-    def _start(self, settings: LoaderOptions, loaded: Sequence[State]) -> _native.Loader:
-        return _native.Loader(self._data._handle.get(), settings, [s["loader"] for s in loaded])

@@ -5,20 +5,16 @@ step, or a sampler that keeps to the planned order.
 """
 
 from collections.abc import Sized
-from typing import TYPE_CHECKING
 
-from tailcut.torch import _resume as resume
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import Consumer
 from tailcut.torch._lightning import Position
 from tailcut.torch._order import is_random
+from tailcut.torch._resume import ResumableSampler
 from tailcut.torch._state import State
 
-if TYPE_CHECKING:
-    from tailcut.torch._sampler import Sampler
 
-
-def for_lightning(sampler: "Sampler", at: Position, consumer: Consumer | None) -> int:
+def for_lightning(sampler: ResumableSampler, at: Position, consumer: Consumer | None) -> int:
     """Sets the epoch of the trainer's first pass, and returns the samples to skip."""
     saved = next((state for state in sampler._loaded if not state["fresh"]), None)
     sampler._go_to(saved["epoch"] if saved and at.batches else at.epoch)
@@ -43,10 +39,10 @@ def for_lightning(sampler: "Sampler", at: Position, consumer: Consumer | None) -
     return 0
 
 
-def is_of_an_ended_epoch(sampler: "Sampler", consumer: Consumer) -> bool:
+def is_of_an_ended_epoch(sampler: ResumableSampler, consumer: Consumer) -> bool:
     """Whether a skip is the script's count of the epoch that ``load_state`` has left behind."""
     recorded = sampler._recorded
-    if not recorded or not resume.is_between_epochs([recorded]):
+    if not recorded or not states.is_between_epochs(recorded):
         return False
     following, is_whole = states.following_epoch(recorded), _covers_an_epoch(sampler, consumer)
     if sampler._epoch_was_set:
@@ -60,19 +56,18 @@ def is_of_an_ended_epoch(sampler: "Sampler", consumer: Consumer) -> bool:
     return True
 
 
-def for_loader(sampler: "Sampler", consumer: Consumer) -> tuple[int, int]:
+def for_loader(sampler: ResumableSampler, consumer: Consumer) -> tuple[int, int]:
     """The samples to skip, and how many indices the loader will throw away unread."""
     count, recorded = consumer.skipped * (consumer.batch_size or 0), sampler._recorded
     # A count that differs from the state for no other reason is of batches that were held back.
     counts_alike = bool(recorded and _counts_alike(sampler, consumer, recorded))
-    if recorded and resume.is_between_epochs([recorded]):
+    if recorded and states.is_between_epochs(recorded):
         if states.following_epoch(recorded) == sampler.epoch and count > 0:
             return 0, count
     elif recorded and recorded["epoch"] == sampler.epoch and not sampler._is_resuming():
         is_own = states.rank_key(*sampler._process()) in recorded or not states.by_rank(recorded)
         serves_it = is_own or sampler._share.options.shard_order
-        is_there = states.place(recorded) == f"{sampler.epoch}-{count}"
-        if not counts_alike or (serves_it and is_there and states.has_a_place(recorded)):
+        if not counts_alike or (serves_it and states.is_at(recorded, sampler.epoch, count)):
             sampler.load_state_dict(recorded)
     # Earlier releases wrote no file, and their states counted the batch that Accelerate holds.
     is_sure = not counts_alike and recorded != {}
@@ -90,7 +85,7 @@ def for_loader(sampler: "Sampler", consumer: Consumer) -> tuple[int, int]:
     return count, count
 
 
-def counted_batch_size(sampler: "Sampler") -> int | None:
+def counted_batch_size(sampler: ResumableSampler) -> int | None:
     """The loader's, unless the samples served are no longer its batches times that."""
     last = sampler._last_pass()
     if last is None or last.consumer is None or last.consumer.batch_size is None:
@@ -100,18 +95,18 @@ def counted_batch_size(sampler: "Sampler") -> int | None:
     return size if before == last.consumer.skipped * size else None
 
 
-def _counts_alike(sampler: "Sampler", consumer: Consumer, recorded: State) -> bool:
+def _counts_alike(sampler: ResumableSampler, consumer: Consumer, recorded: State) -> bool:
     """Whether a count of batches means the samples that it meant in the saved run."""
     same_ranks = states.world_size(recorded) == sampler.num_replicas
     return bool(same_ranks and recorded.get("batch_size") == consumer.batch_size)
 
 
-def _covers_an_epoch(sampler: "Sampler", consumer: Consumer) -> bool:
+def _covers_an_epoch(sampler: ResumableSampler, consumer: Consumer) -> bool:
     count = consumer.skipped * (consumer.batch_size or 0)
     return isinstance(sampler._order, Sized | None) and count >= len(sampler)
 
 
-def _way_to_skip(sampler: "Sampler", consumer: Consumer) -> str:
+def _way_to_skip(sampler: ResumableSampler, consumer: Consumer) -> str:
     if not consumer.in_order:
         return "with in_order=False, resume from an epoch's end"
     if sampler._recorded == {}:
@@ -122,11 +117,11 @@ def _way_to_skip(sampler: "Sampler", consumer: Consumer) -> str:
     )
 
 
-def _served(sampler: "Sampler") -> int:
+def _served(sampler: ResumableSampler) -> int:
     return states.served(sampler._run(renew=True).loader.state())
 
 
-def _keeps_to_a_plan(sampler: "Sampler") -> bool:
+def _keeps_to_a_plan(sampler: ResumableSampler) -> bool:
     settings = sampler._run(renew=True).settings
     share = sampler._share
     # A checkpoint with no file of the sampler's is of a release that swapped by default.
@@ -136,6 +131,6 @@ def _keeps_to_a_plan(sampler: "Sampler") -> bool:
     return fixed and not is_random(sampler._order)
 
 
-def _or_wait(sampler: "Sampler") -> str:
+def _or_wait(sampler: ResumableSampler) -> str:
     way_out = ', or pass on_late="wait" to go on as if no sample had been late'
     return "" if is_random(sampler._order) else way_out

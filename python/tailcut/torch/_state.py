@@ -130,6 +130,10 @@ def world_size(state: Mapping[str, Any]) -> int:
     return int(json.loads(state["loader"])["world_size"])
 
 
+def is_between_epochs(*states: State) -> bool:
+    return bool(states[0]["fresh"]) or all(state["finished"] for state in states)
+
+
 def following_epoch(state: Mapping[str, Any]) -> int:
     """The one that has samples left."""
     return int(state["epoch"]) + bool(state["finished"])
@@ -139,6 +143,11 @@ def place(state: Mapping[str, Any]) -> str:
     """The same on all ranks at one step."""
     within = "top" if state["fresh"] else "end" if state["finished"] else served(state["loader"])
     return f"{state['epoch']}-{within}"
+
+
+def is_at(state: State, epoch: int, samples: int) -> bool:
+    """Whether it is known to be from that epoch, after so many samples."""
+    return has_a_place(state) and place(state) == f"{epoch}-{samples}"
 
 
 class Gatherer:
