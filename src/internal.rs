@@ -125,6 +125,11 @@ pub mod writing {
     }
 }
 
+/// Waits on this thread, and fails once `interrupt`, which is asked many times a second, says so.
+pub fn wait_for<T>(work: impl Future<Output = Result<T>>, interrupt: fn() -> bool) -> Result<T> {
+    crate::checkpoint::wait_for(work, Some(&(std::sync::Arc::new(interrupt) as _)))
+}
+
 /// Closes what a forked child has inherited of `cache`, which it must then leak.
 pub fn abandon(cache: &Cache) {
     cache.abandon();

@@ -1,32 +1,18 @@
-//! Waits without the GIL, and without going deaf to Ctrl-C.
+//! Waits without the GIL, and lets Python handle Ctrl-C meanwhile.
 
 use std::{
     cell::Cell,
     pin::pin,
-    sync::Arc,
-    task::{Context, Poll, Wake, Waker},
-    thread::{self, Thread},
-    time::{Duration, Instant},
+    task::{Context, Poll, Waker},
 };
 
 use pyo3::prelude::*;
+use tailcut::internal;
 
 use crate::{errors::OrRaise, warnings};
 
-/// How often a wait stops to let Python handle signals.
-const TICK: Duration = Duration::from_millis(50);
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 thread_local! {
-    static WAKER: Waker = Arc::new(Unpark(thread::current())).into();
-    /// What a signal handler raised during a wait inside the crate.
+    /// What a signal handler raised during the wait.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
@@ -36,28 +22,14 @@ pub fn wait<T: Send>(
     future: impl Future<Output = tailcut::Result<T>> + Send,
 ) -> PyResult<T> {
     let mut future = pin!(future);
-    loop {
-        let polled = py.detach(|| {
-            let mut until = None;
-            loop {
-                if let Poll::Ready(result) =
-                    WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker)))
-                {
-                    return Some(result);
-                }
-                let now = Instant::now();
-                thread::park_timeout(until.get_or_insert(now + TICK).checked_duration_since(now)?);
-            }
-        });
-        warnings::log(py)?;
-        match polled {
-            Some(result) => return result.or_raise(),
-            None => py.check_signals()?,
-        }
-    }
+    // A hit is ready at once, and should not pay for a waker.
+    run_blocking(py, || match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => internal::wait_for(future, is_interrupted),
+    })
 }
 
-/// Runs a blocking call of the crate, whose waits ask [`is_interrupted`] at every tick.
+/// Runs a blocking call of the crate, whose waits ask [`is_interrupted`].
 pub fn run_blocking<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> tailcut::Result<T> + Send,

@@ -42,7 +42,7 @@ use std::sync::{
 };
 
 use self::context::StoreContext;
-pub(crate) use self::{area::Area, verify::verify};
+pub(crate) use self::{area::Area, threads::wait_for, verify::verify};
 pub use self::{
     builder::CheckpointsBuilder,
     draft::Draft,

@@ -24,7 +24,7 @@ impl Wake for Unpark {
 }
 
 /// Waits on this thread, which may be inside any executor, as a destructor's may.
-pub(super) fn wait_for<T>(
+pub(crate) fn wait_for<T>(
     work: impl Future<Output = Result<T>>,
     interrupt: Option<&Interrupt>,
 ) -> Result<T> {
