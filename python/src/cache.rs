@@ -6,7 +6,7 @@ use pyo3::{prelude::*, types::PyBytes};
 use tailcut::{Bytes, CacheBuilder as Builder, FetchOptions};
 
 use crate::{
-    options::{self, Given, Options, REFRESH, choose},
+    options::{Given, Options, REFRESH, mirrors},
     process::PerProcess,
     waiting::wait,
     warnings,
@@ -85,19 +85,14 @@ impl Cache {
         wait(py, self.0.get()?.evict_all())
     }
 
-    fn fetch(
-        &self,
-        py: Python<'_>,
-        url: OsString,
-        preload: bool,
-        include: Vec<String>,
-        refresh: &str,
-        mirrors: (Vec<String>, bool),
-    ) -> PyResult<Fetched> {
-        let options = FetchOptions::default().preload(preload);
-        let options = options.refresh(choose("refresh", refresh, REFRESH)?);
+    fn fetch(&self, py: Python<'_>, options: Options<'_>, preload: bool) -> PyResult<Fetched> {
+        let (url, include): (OsString, Vec<String>) =
+            (options.get("location")?, options.get("include")?);
+        let mirrors = mirrors(options.get("mirrors")?, options.get("trust_mirror")?);
+        let options = (FetchOptions::default().preload(preload))
+            .given(options.choose("refresh", REFRESH)?, FetchOptions::refresh);
         let options = include.into_iter().fold(options, FetchOptions::include);
-        let options = options::mirrors(mirrors.0, mirrors.1).fold(options, FetchOptions::mirror);
+        let options = mirrors.fold(options, FetchOptions::mirror);
         Ok(Fetched(PerProcess::new(wait(py, self.0.get()?.fetch_with(url, options))?)))
     }
 }

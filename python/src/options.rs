@@ -31,8 +31,15 @@ impl<'py> Options<'py> {
         self.get::<Option<String>>(name)?.map(|text| text.parse().or_raise()).transpose()
     }
 
+    /// The one of `choices` that the option names.
     pub fn choose<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> PyResult<Option<T>> {
-        self.get::<Option<String>>(name)?.map(|text| choose(name, &text, choices)).transpose()
+        let Some(text) = self.get::<Option<String>>(name)? else { return Ok(None) };
+        if let Some(&(_, choice)) = choices.iter().find(|(word, _)| *word == text) {
+            return Ok(Some(choice));
+        }
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        let message = format!("{name} is {text:?}, but must be one of {}", words.join(", "));
+        Err(PyValueError::new_err(without_secrets(&message)))
     }
 
     pub fn duration(&self, name: &str) -> PyResult<Option<Duration>> {
@@ -43,15 +50,6 @@ impl<'py> Options<'py> {
 pub fn duration(seconds: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds)
         .map_err(|_| PyValueError::new_err(format!("{seconds} is not a number of seconds")))
-}
-
-/// The one of `choices` that is called `text`.
-pub fn choose<T: Copy>(option: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
-    choices.iter().find(|(name, _)| *name == text).map(|&(_, choice)| choice).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        let message = format!("{option} is {text:?}, but must be one of {}", names.join(", "));
-        PyValueError::new_err(without_secrets(&message))
-    })
 }
 
 /// The mirrors that `mirror=` and `trust_mirror=` name.

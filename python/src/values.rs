@@ -6,7 +6,7 @@ use pyo3::{
     intern,
     prelude::*,
     sync::PyOnceLock,
-    types::{PyByteArray, PyBytes, PyDict, PyList},
+    types::{PyByteArray, PyBytes, PyDict},
 };
 use tailcut::{Sample, Value};
 
@@ -83,11 +83,10 @@ fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
         Value::Float(value) => value.into_bound_py_any(py),
         Value::Text(text) => text.into_bound_py_any(py),
         Value::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
-        Value::List(values) => Ok(PyList::new(
-            py,
-            values.iter().map(|value| native(py, value)).collect::<PyResult<Vec<_>>>()?,
-        )?
-        .into_any()),
+        Value::List(values) => {
+            let values = values.iter().map(|value| native(py, value));
+            values.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
         Value::Struct(fields) => {
             let dict = PyDict::new(py);
             fields.iter().try_for_each(|(name, value)| dict.set_item(name, native(py, value)?))?;

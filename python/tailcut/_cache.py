@@ -28,7 +28,7 @@ class Cache:
         engine: str | None = None,
         mmap: bool | None = None,
     ) -> None:
-        self._handle = CacheHandle(CacheOptions.of(cache_dir, cache_size, engine, mmap))
+        self._handle = CacheHandle(CacheOptions.of(locals()))
 
     def put(self, key: Key, value: bytes | bytearray | memoryview) -> None:
         """Keeps a value. If it cannot be kept, raises `tailcut.Error`; the old value is gone."""

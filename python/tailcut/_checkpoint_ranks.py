@@ -5,19 +5,18 @@ call alone. PyTorch is never imported: whoever has a group has imported it.
 """
 
 import hashlib
-import logging
 import os
 import sys
 import time
 import uuid
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-logger = logging.getLogger("tailcut")
+from tailcut._messages import logger
 
 # How many calls of `latest` a rank may be behind another, and still get the same answer.
 _ANSWERS_KEPT = 1024
@@ -45,9 +44,9 @@ class Ranks:
         self.rank: int = distributed.get_rank()
         self.world_size: int = distributed.get_world_size()
         self._distributed = distributed
-        self._places: dict[str, _Place] = {}
+        self._places: defaultdict[str, _Place] = defaultdict(_Place)
         self._saves: Counter[tuple[str, str]] = Counter()
-        self._failed: dict[tuple[str, str], set[str]] = {}
+        self._failed: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self._answers: deque[str] = deque()
         self._gone = False
         # torchrun keeps the store when it restarts the ranks, so each start has a name. A rank that
@@ -68,7 +67,7 @@ class Ranks:
     def attempt(self, store: str, name: str) -> str:
         """The same on every rank for its first save of a name, its second, and so on."""
         self._follow_start()
-        place = self._place(store)
+        place = self._places[store]
         place.joint_saves, place.joint_waits = place.joint_saves + 1, 0
         self._saves[store, name] += 1
         return f"{self._start}-{self._saves[store, name]}"
@@ -80,37 +79,35 @@ class Ranks:
         """
         if self._saves[store, name] == 1:
             return True
-        failed = " ".join(sorted(self._failed.get((store, name), ())))
+        failed = " ".join(sorted(self._failed[store, name]))
         ours = hashlib.sha256(failed.encode()).hexdigest()[:16].encode()
         first = self._ask("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours)
         return first in (ours, None)
 
     def give_up(self, store: str, name: str, attempt: str) -> None:
         """Tells the other ranks not to wait for this attempt."""
-        self._failed.setdefault((store, name), set()).add(attempt)
+        self._failed[store, name].add(attempt)
         self._ask("compare_set", f"gave-up/{attempt}/{name}", "", str(self.rank))
 
     def who_gave_up(self, store: str, name: str, attempt: str) -> int | None:
         """The caller raises if there is one, so this rank has then seen the save fail."""
-        key = f"gave-up/{attempt}/{name}"
-        found = self._ask("check", [key]) and self._ask("get", key)
-        if found:
-            self._failed.setdefault((store, name), set()).add(attempt)
+        if found := self._get(f"gave-up/{attempt}/{name}"):
+            self._failed[store, name].add(attempt)
         return int(found) if found else None
 
     def saved_alone(self, store: str) -> None:
-        self._place(store).saved_alone = True
+        self._places[store].saved_alone = True
         self._ask("add", f"round/{store}", 1)
 
     def waited(self, store: str) -> None:
         """Begins a new round, but just one if every rank waits and none had saved alone."""
         self._follow_start()
-        place = self._place(store)
+        place = self._places[store]
         place.waits, place.joint_waits = place.waits + 1, place.joint_waits + 1
         if place.saved_alone:
             self._ask("add", f"round/{store}", 1)
         place.saved_alone = False
-        key = self._key("waits", store)
+        key = f"{self._start}/waits/{store}"
         self._ask("add", key, 0)
         self._ask("compare_set", key, str(place.waits - 1), str(place.waits))
 
@@ -121,16 +118,16 @@ class Ranks:
         another has saved, so the count is shared.
         """
         self._follow_start()
-        place = self._place(store)
+        place = self._places[store]
         if joint:
             current = f"joint-{place.joint_saves}-{place.joint_waits}"
         else:
             saves = self._ask("add", f"round/{store}", 0)
-            waits = self._ask("add", self._key("waits", store), 0)
+            waits = self._ask("add", f"{self._start}/waits/{store}", 0)
             current = f"{saves}-{waits}-{place.joint_saves}"
         asked = place.asked + 1 if current == place.round else 1
-        key = self._key(f"latest/{current}/{asked}", store)
-        answer = self._ask("check", [key]) and self._ask("get", key)
+        key = f"{self._start}/latest/{current}/{asked}/{store}"
+        answer = self._get(key)
         if not answer:
             # With a sign in front, since the store takes an empty value for an absent one.
             ours = f"={look() or ''}".encode()
@@ -149,8 +146,7 @@ class Ranks:
 
     def read(self, key: str) -> str | None:
         self._follow_start()
-        key = f"{self._start}/{key}"
-        found = self._ask("check", [key]) and self._ask("get", key)
+        found = self._get(f"{self._start}/{key}")
         return bytes(found).decode() if found else None
 
     def remove(self, key: str) -> None:
@@ -161,11 +157,9 @@ class Ranks:
         store = self._distributed.distributed_c10d._get_default_store()
         return self._distributed.PrefixStore(f"tailcut-1/{self.world_size}", store)
 
-    def _place(self, store: str) -> _Place:
-        return self._places.setdefault(store, _Place())
-
-    def _key(self, what: str, store: str) -> str:
-        return f"{self._start}/{what}/{store}"
+    def _get(self, key: str) -> Any:
+        """The store's own `get` would wait for a key that is absent."""
+        return self._ask("check", [key]) and self._ask("get", key)
 
     def _replace_start(self, old: str) -> str:
         new = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}"

@@ -14,7 +14,7 @@ from tailcut import _fetch, _native
 from tailcut import _options as options
 from tailcut._checkpoint_draft import Draft
 from tailcut._checkpoint_exit import Opened
-from tailcut._checkpoint_peers import Awaited, Checkpoint
+from tailcut._checkpoint_peers import Checkpoint, Saves, wait_for_peers
 from tailcut._checkpoint_ranks import is_inherited, ranks
 from tailcut._handles import CacheHandle, this_process
 from tailcut._options import CacheOptions, CheckpointOptions, Mirrors, PathLike, Share, Size, Time
@@ -26,7 +26,8 @@ _Self = TypeVar("_Self", bound="Checkpoints")
 class _Local:
     """What a copy in another process begins without."""
 
-    awaited: Awaited = field(default_factory=Awaited)
+    awaited: Saves = field(default_factory=dict)
+    """The saves with several writers that have not been seen committed."""
     process: object = field(default_factory=this_process)
     opened: Opened | None = None
     fetched: set[Path] = field(default_factory=set)
@@ -75,7 +76,7 @@ class Checkpoints:
         self.distributed = distributed
         self._options = CheckpointOptions(
             store=options.absolute(store),
-            keep=options.maybe_count("keep", options.setting("keep", int, keep)),
+            keep=options.count_setting("keep", keep),
             staging_dir=options.maybe(options.local, options.given("staging_dir", staging_dir)),
             upload_rate=options.parsed(
                 "upload_rate",
@@ -84,19 +85,7 @@ class Checkpoints:
             ),
             mirror=options.mirrors(mirror),
         )
-        self._cache = CacheHandle(
-            CacheOptions.of(
-                cache_dir,
-                cache_size,
-                engine,
-                mmap,
-                hedge_budget,
-                concurrency,
-                timeout,
-                storage_options,
-                group=group,
-            )
-        )
+        self._cache = CacheHandle(CacheOptions.of(locals()))
         self._local = _Local()
         self.store = self._open(uploads=True).native.store()
         """The store's path or URL, without credentials."""
@@ -152,11 +141,10 @@ class Checkpoints:
         seconds = options.maybe(options.seconds, timeout)
         until = None if seconds is None else time.monotonic() + seconds
         native = self._open(uploads=True).native
-        awaited = self._local.awaited
         # As they are now, since another thread may stage more meanwhile.
-        saves = awaited.saves.copy()
+        saves = self._local.awaited.copy()
         native.wait(seconds)
-        awaited.wait(native, saves, until)
+        wait_for_peers(native, saves, self._local.awaited, until)
         if group := ranks():
             group.waited(self.store)
 
@@ -189,7 +177,7 @@ class Checkpoints:
         """Deletes this node's staged parts of a name, and counts them. A committed one stays."""
         count = self._open().native.discard(name)
         if count:
-            self._local.awaited.saves.pop(name, None)
+            self._local.awaited.pop(name, None)
         return count
 
     def fetch(
@@ -255,10 +243,7 @@ class Checkpoints:
         return f"tailcut.Checkpoints({self.store!r})"
 
     def _reduce_for_child(self) -> tuple[Any, ...]:
-        return _for_child, (
-            type(self),
-            {**vars(self), "_cache": self._cache.options, "_local": None},
-        )
+        return object.__new__, (type(self),), {**vars(self), "_local": None}
 
     def _here(self) -> _Local:
         if self._local.process is not this_process():
@@ -330,7 +315,7 @@ class Checkpoints:
                     group.give_up(self.store, name, cast(str, attempt))
                 return
             if joint:
-                self._local.awaited.saves[name] = cast(str, attempt), draft.attempt
+                self._local.awaited[name] = cast(str, attempt), draft.attempt
             elif group is not None:
                 group.saved_alone(self.store)
             at_exit.staged(opened, self)
@@ -342,12 +327,6 @@ class Checkpoints:
         except BaseException:
             ended(staged=False)
             raise
-
-
-def _for_child(kind: type[Checkpoints], state: dict[str, Any]) -> Checkpoints:
-    copy = kind.__new__(kind)
-    copy.__setstate__({**state, "_cache": CacheHandle(state["_cache"], inherited=True)})
-    return copy
 
 
 # What multiprocessing pickles goes down a pipe to a child, and may hold credentials.

@@ -1,7 +1,6 @@
 """Exact reads of a dataset."""
 
 import json
-import logging
 import operator
 import os
 from array import array
@@ -12,21 +11,10 @@ from typing import Any, SupportsIndex
 
 from tailcut import _native
 from tailcut import _options as options
-from tailcut._errors import name_sample
 from tailcut._handles import DatasetHandle
+from tailcut._messages import logger, name_sample
 from tailcut._metrics import serve_metrics
-from tailcut._options import (
-    CacheOptions,
-    DatasetOptions,
-    LoaderOptions,
-    Mirrors,
-    PathLike,
-    Share,
-    Size,
-    Time,
-)
-
-logger = logging.getLogger("tailcut")
+from tailcut._options import CacheOptions, DatasetOptions, Mirrors, PathLike, Share, Size, Time
 
 Which = SupportsIndex | str
 """A sample's index or its key."""
@@ -115,37 +103,21 @@ class Dataset:
         elif isinstance(keys, set | frozenset):
             # A set has another order in each process.
             keys = sorted(keys)
-        include = options.given("include", include) or ()
         format = options.given("format", format) or "auto"
-        length = options.setting("sequence_length", int, sequence_length)
         if (address := options.given("metrics", metrics)) is not None:
             serve_metrics(address)
         self.transform = transform
         self._handle = DatasetHandle(
-            CacheOptions.of(
-                cache_dir,
-                cache_size,
-                engine,
-                mmap,
-                hedge_budget,
-                concurrency,
-                timeout,
-                storage_options,
-                group=group,
-            ),
+            CacheOptions.of(locals()),
             DatasetOptions(
-                location=options.absolute(location),
-                include=options.names(include),
+                **vars(options.SourceOptions.of(location, locals())),
                 exclude=options.names(options.given("exclude", exclude) or ()),
                 split=options.maybe(str, options.given("split", split)),
                 every_file=self._takes_every_file,
-                mirrors=options.mirrors(mirror),
-                trust_mirror=options.is_on("trust_mirror", trust_mirror),
                 format=None if format == "auto" else format,
                 columns=options.maybe(options.names, columns),
                 dtype=options.maybe(options.dtype_name, options.given("dtype", dtype)),
-                sequence_length=options.maybe_count("sequence_length", length),
-                refresh=options.given("refresh", refresh) or "auto",
+                sequence_length=options.count_setting("sequence_length", sequence_length),
                 max_replace=options.setting("max_replace", options.share, max_replace),
                 replace_within_class=replace_within_class,
                 seed=options.count("seed", seed),
@@ -160,7 +132,7 @@ class Dataset:
         return self._len
 
     def __getitem__(self, which: Which) -> Any:
-        return self._finish(self._handle.get().get(self._locate(which), None))
+        return self._finish(self._handle.get().get(self._locate(which), None), which)
 
     def __getitems__(self, many: Sequence[Which]) -> list[Any]:
         """A batch, with its misses read side by side. `DataLoader` calls this."""
@@ -169,7 +141,10 @@ class Dataset:
             with suppress(LookupError, TypeError):
                 self.prefetch(many)
             return [self[which] for which in many]
-        return self._finish_all(self._handle.get().get_many(self._locate_all(many)))
+        samples = self._handle.get().get_many(self._locate_all(many))
+        if self.transform is None and type(self)._finish is Dataset._finish:
+            return samples
+        return list(map(self._finish, samples, many))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -182,7 +157,7 @@ class Dataset:
         if deadline is None:
             return self[which]
         index, seconds = self._locate(which), options.seconds(deadline)
-        return self._finish(self._handle.get().get(index, seconds))
+        return self._finish(self._handle.get().get(index, seconds), which)
 
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """This sample or, past the deadline, a cached one whose ``__instead_of__`` names it.
@@ -191,7 +166,7 @@ class Dataset:
         wait.
         """
         index, seconds = self._locate(which), options.seconds(deadline)
-        return self._finish(self._handle.get().get_or_substitute(index, seconds))
+        return self._finish(self._handle.get().get_or_substitute(index, seconds), which)
 
     def prefetch(self, many: Iterable[Which]) -> None:
         """Starts to read these samples into the cache, and returns at once."""
@@ -216,7 +191,7 @@ class Dataset:
         if rank is None or world_size is None:
             raise ValueError("rank and world_size go together; give both")
         subset = self._subset()
-        share = LoaderOptions(
+        share = options.LoaderOptions(
             rank=options.count("rank", rank),
             world_size=options.count("world_size", world_size),
             partition="node",
@@ -254,11 +229,6 @@ class Dataset:
     def fingerprint(self) -> str:
         """Names the samples and their order, wherever they are stored."""
         return self._handle.inherited.fingerprint()
-
-    @property
-    def _digest(self) -> str:
-        """Tells apart datasets with one fingerprint, by `_native.Dataset.digests_differ`."""
-        return self._handle.inherited.digest()
 
     def key(self, index: SupportsIndex) -> str:
         """The key of a sample."""
@@ -301,15 +271,10 @@ class Dataset:
                     return indices
         return [self._locate(which) for which in many]
 
-    def _finish_all(self, samples: list[dict[str, Any]]) -> list[Any]:
-        if self.transform is None and type(self)._finish is Dataset._finish:
-            return samples
-        return [self._finish(sample) for sample in samples]
-
     def _key(self, located: int) -> str:
         return self._handle.inherited.keys(located, located + 1)[0]
 
-    def _finish(self, sample: dict[str, Any]) -> Any:
+    def _finish(self, sample: dict[str, Any], which: Which) -> Any:
         if self.transform is None:
             return sample
         key = sample["__key__"]

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tailcut import _native
-from tailcut import _options as options
 from tailcut._handles import CacheHandle
-from tailcut._options import CacheOptions, Mirrors, PathLike, Share, Size, Time
+from tailcut._options import CacheOptions, Mirrors, PathLike, Share, Size, SourceOptions, Time
 
 # The handle is kept so that a forked child lets go of the cache's socket.
 _pins: dict[Path, tuple[CacheHandle, _native.Fetched]] = {}
@@ -48,13 +47,8 @@ def fetch(
 
     The other arguments are those of `Dataset`.
     """
-    reading = (hedge_budget, concurrency, timeout, storage_options)
-    cache = CacheHandle(CacheOptions.of(cache_dir, cache_size, engine, None, *reading, group=group))
-    globs = options.names(options.given("include", include) or ())
-    when = options.given("refresh", refresh) or "auto"
-    copies = (options.mirrors(mirror), options.is_on("trust_mirror", trust_mirror))
-    url = options.absolute(url)
-    return pin(cache, cache.get().fetch(url, preload, globs, when, copies))
+    cache = CacheHandle(CacheOptions.of(locals()))
+    return pin(cache, cache.get().fetch(SourceOptions.of(url, locals()), preload))
 
 
 def pin(cache: CacheHandle, fetched: _native.Fetched) -> Path:

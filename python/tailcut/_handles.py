@@ -162,4 +162,5 @@ def _from_descriptor(
 
 
 # What multiprocessing pickles goes down a pipe to a child, and may hold credentials.
+reduction.register(CacheHandle, lambda handle: (CacheHandle, (handle.options, True)))
 reduction.register(DatasetHandle, DatasetHandle._reduce_for_child)

@@ -1,4 +1,8 @@
-"""Adds a sample's key to an error that a decoder or a transform has raised."""
+"""The package's logger, and the sample's key in an error of a decoder or a transform."""
+
+import logging
+
+logger = logging.getLogger("tailcut")
 
 
 def name_sample(error: Exception, key: str) -> None:

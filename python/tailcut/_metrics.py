@@ -1,10 +1,7 @@
 """The Prometheus endpoint."""
 
-import logging
-
 from tailcut import _native
-
-logger = logging.getLogger("tailcut")
+from tailcut._messages import logger
 
 
 def serve_metrics(address: int | str = 9464) -> str | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tailcut import _native
 
@@ -87,6 +87,10 @@ def setting(name: str, convert: Callable[[_T | str], _U], value: _T | None) -> _
     return parsed(name, convert, given(name, value))
 
 
+def count_setting(name: str, value: int | None) -> int | None:
+    return maybe_count(name, setting(name, int, value))
+
+
 def names(value: str | Iterable[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
@@ -155,31 +159,22 @@ class CacheOptions:
     group_password: str | None = field(default=None, repr=False)
 
     @staticmethod
-    def of(
-        cache_dir: PathLike | None,
-        cache_size: Size | None,
-        engine: str | None,
-        mmap: bool | None,
-        hedge_budget: Share | None = None,
-        concurrency: int | None = None,
-        timeout: Time | None = None,
-        storage_options: Mapping[str, str] | None = None,
-        *,
-        group: str | None = None,
-    ) -> "CacheOptions":
+    def of(arguments: Mapping[str, Any]) -> "CacheOptions":
+        """From a public call's arguments. A variable stands for any that it does not take."""
+        get = arguments.get
         # The variables as they are now: a forkserver's workers have those of when it started.
         stores = {name: text for name, text in os.environ.items() if _STORE_VARIABLE.match(name)}
-        stores.update({name.upper(): str(text) for name, text in (storage_options or {}).items()})
+        stores |= {name.upper(): str(text) for name, text in (get("storage_options") or {}).items()}
         return CacheOptions(
-            cache_dir=local(given("cache_dir", cache_dir) or _native.default_cache_dir()),
-            cache_size=setting("cache_size", size, cache_size),
-            engine=given("engine", engine),
-            mmap=is_on("mmap", mmap),
-            hedge_budget=setting("hedge_budget", share, hedge_budget),
-            concurrency=maybe_count("concurrency", setting("concurrency", int, concurrency)),
-            timeout=setting("timeout", seconds, timeout),
+            cache_dir=local(given("cache_dir", get("cache_dir")) or _native.default_cache_dir()),
+            cache_size=setting("cache_size", size, get("cache_size")),
+            engine=given("engine", get("engine")),
+            mmap=is_on("mmap", get("mmap")),
+            hedge_budget=setting("hedge_budget", share, get("hedge_budget")),
+            concurrency=count_setting("concurrency", get("concurrency")),
+            timeout=setting("timeout", seconds, get("timeout")),
             storage_options=tuple(sorted(stores.items())),
-            group=given("group", group) or None,
+            group=given("group", get("group")) or None,
             group_password=given("group_password", None),
         )
 
@@ -198,19 +193,35 @@ class CacheOptions:
 
 
 @dataclass(frozen=True)
-class DatasetOptions:
+class SourceOptions:
+    """Which objects to read, and from where: for `fetch`, and for a dataset."""
+
     location: str = field(repr=False)
     include: tuple[str, ...]
+    refresh: str
+    mirrors: tuple[str, ...] = field(repr=False)
+    trust_mirror: bool
+
+    @staticmethod
+    def of(location: PathLike, arguments: Mapping[str, Any]) -> "SourceOptions":
+        return SourceOptions(
+            location=absolute(location),
+            include=names(given("include", arguments["include"]) or ()),
+            refresh=given("refresh", arguments["refresh"]) or "auto",
+            mirrors=mirrors(arguments["mirror"]),
+            trust_mirror=is_on("trust_mirror", arguments["trust_mirror"]),
+        )
+
+
+@dataclass(frozen=True)
+class DatasetOptions(SourceOptions):
     exclude: tuple[str, ...]
     split: str | None
     every_file: bool
-    mirrors: tuple[str, ...] = field(repr=False)
-    trust_mirror: bool
     format: str | None
     columns: tuple[str, ...] | None
     dtype: str | None
     sequence_length: int | None
-    refresh: str
     max_replace: float | None
     replace_within_class: bool
     seed: int

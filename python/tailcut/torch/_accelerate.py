@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,8 @@ class _Checkpointer:
     """
 
     def __init__(self, accelerator: Any, prepared: Any) -> None:
-        self._accelerator, self._prepared = weakref.ref(accelerator), weakref.ref(prepared)
+        self._accelerator: Callable[[], Any] = weakref.ref(accelerator)
+        self._prepared: Callable[[], Any] = weakref.ref(prepared)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_accelerator": self._accelerator(), "_prepared": self._prepared()}
@@ -98,13 +100,13 @@ class _Checkpointer:
         path.write_text(json.dumps(state))
 
     def load(self, _models: Any, folder: str) -> None:
-        prepared: Any = self._prepared()
+        prepared = self._prepared()
         if self._path(folder) is not None:
             state = self._read(folder) or {}
             _restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
 
     def state_dict(self) -> State:
-        prepared: Any = self._prepared()
+        prepared = self._prepared()
         if callers.is_calling(callers.ACCELERATE_SAVER, "save_accelerator_state"):
             # All ranks write this to one file at once, so it must be the same on each.
             return dict(prepared.dl_state_dict)
@@ -113,7 +115,7 @@ class _Checkpointer:
         return {**prepared.dl_state_dict, "tailcut": state}
 
     def load_state_dict(self, state: State) -> None:
-        prepared: Any = self._prepared()
+        prepared = self._prepared()
         state = dict(state)
         if (samplers := state.pop("tailcut", None)) is not None:
             _restore(sampler_of(prepared), samplers, is_stateful=True)
@@ -126,7 +128,7 @@ class _Checkpointer:
         if first is None:
             return None
         size = next((int(key.rpartition("-")[2]) for key in states.by_rank(first)), 1)
-        accelerator: Any = self._accelerator()
+        accelerator = self._accelerator()
         wanted = [accelerator.process_index] if size == accelerator.num_processes else range(size)
         for rank in wanted:
             state, key = _json(self._path(folder, rank)), states.rank_key(rank, size)
@@ -136,7 +138,7 @@ class _Checkpointer:
         return first
 
     def _path(self, folder: str, rank: int | None = None) -> Path | None:
-        accelerator: Any = self._accelerator()
+        accelerator = self._accelerator()
         rank = accelerator.process_index if rank is None else rank
         for number, loader in enumerate(accelerator._dataloaders):
             if loader is self._prepared():

@@ -7,7 +7,6 @@ neighbours for a moment at most.
 
 import hashlib
 import json
-import logging
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -18,8 +17,7 @@ from typing import Any
 
 from tailcut import _native
 from tailcut._checkpoint_ranks import Ranks, ranks
-
-logger = logging.getLogger("tailcut")
+from tailcut._messages import logger
 
 # How long a sampler's first pass waits for its neighbours, and how often it looks after that.
 _PATIENCE, _INTERVAL = 5.0, 1.0
@@ -36,6 +34,7 @@ class Terms:
     samples: int
     fingerprint: str
     digest: str
+    """Tells apart datasets with one fingerprint."""
     seed: int
     options: str
 
@@ -64,16 +63,12 @@ class _Post:
         """For each role and number of shares, the one that the last such sampler serves."""
 
     def known(self) -> list[Terms]:
-        return list({*self.begun, *list(_made)[:_REMEMBERED]})
+        return list({*self.begun, *list(local_terms)[:_REMEMBERED]})
 
 
-_made: weakref.WeakSet[Terms] = weakref.WeakSet()
+local_terms: weakref.WeakSet[Terms] = weakref.WeakSet()
+"""The ranks may make their samplers in any order, so those that have not begun count too."""
 _posts: weakref.WeakKeyDictionary[Ranks, _Post] = weakref.WeakKeyDictionary()
-
-
-def made(terms: Terms) -> None:
-    """The ranks may make their samplers in any order, so those that have not begun count too."""
-    _made.add(terms)
 
 
 class Check(ABC):

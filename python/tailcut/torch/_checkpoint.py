@@ -62,7 +62,23 @@ class _NewFiles(_Files):
         pass
 
 
-class StorageWriter(FileSystemWriter):
+class _NamedCheckpoint:
+    """What the writer and the reader have in place of a path."""
+
+    checkpoints: Checkpoints
+    name: str
+
+    @property
+    def checkpoint_id(self) -> str:
+        return f"{self.checkpoints.store}/{self.name}"
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        """An id alone never selects this class."""
+        return False
+
+
+class StorageWriter(_NamedCheckpoint, FileSystemWriter):
     """Gives ``dcp.save`` or ``dcp.async_save`` a checkpoint to write.
 
     Each rank that takes part stages its own files, whether or not `checkpoints` is `distributed`.
@@ -128,15 +144,6 @@ class StorageWriter(FileSystemWriter):
         finally:
             self._abandon()
 
-    @property
-    def checkpoint_id(self) -> str:
-        return f"{self.checkpoints.store}/{self.name}"
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        """An id alone never selects this writer."""
-        return False
-
     def _stage(self) -> None:
         draft, self._files.draft = self._files.draft, None
         if draft is not None:
@@ -176,7 +183,7 @@ class _StoredFiles(_Files):
             yield file
 
 
-class StorageReader(FileSystemReader):
+class StorageReader(_NamedCheckpoint, FileSystemReader):
     """Gives ``dcp.load`` a committed checkpoint, saved on any number of ranks.
 
     Each rank fetches only the files that it reads, and releases them when it has.
@@ -224,15 +231,6 @@ class StorageReader(FileSystemReader):
             return super().read_data(plan, planner)
         finally:
             files.all = None
-
-    @property
-    def checkpoint_id(self) -> str:
-        return f"{self.checkpoints.store}/{self.name}"
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        """An id alone never selects this reader."""
-        return False
 
     def _stored(self) -> _StoredFiles:
         if self._files is None:

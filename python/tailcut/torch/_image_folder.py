@@ -13,7 +13,7 @@ from typing import IO, Any
 import torch.utils.data
 
 from tailcut._dataset import Dataset, Which
-from tailcut._errors import name_sample
+from tailcut._messages import name_sample
 from tailcut._native import is_url, printable
 from tailcut._options import PathLike, Time, absolute
 
@@ -125,14 +125,6 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
     def __len__(self) -> int:
         return len(self._indices if (listed := self._listed) is None else listed)
 
-    def __getitem__(self, which: Which) -> tuple[Any, Any]:
-        return self._pair(super().__getitem__(which), which)
-
-    def __getitems__(self, many: Sequence[Which]) -> list[Any]:
-        if type(self).__getitem__ is not ImageFolder.__getitem__:
-            return super().__getitems__(many)
-        return list(map(self._pair, self._handle.get().get_many(self._locate_all(many)), many))
-
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._place(key) is not None
 
@@ -145,9 +137,6 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
             raise KeyError(printable(f"{key!r} in {self.root} is not an image of a class"))
         return place
 
-    def get(self, which: Which, deadline: Time | None = None) -> Any:
-        return self[which] if deadline is None else self._pair(super().get(which, deadline), which)
-
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """As for any dataset, if every file under the root is one of the images."""
         if len(self) != self._len:
@@ -155,11 +144,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
                 f"{printable(self.root)} holds files that are not images, and one of them might "
                 "stand in; leave them out with include=, or use tailcut.torch.Sampler"
             )
-        sample = super().get_or_substitute(which, deadline)
-        if "__instead_of__" not in sample:
-            return self._pair(sample, which)
-        place = self._place(sample["__key__"])
-        return self.get(which) if place is None else self._pair(sample, place)
+        return super().get_or_substitute(which, deadline)
 
     def _images(
         self,
@@ -236,12 +221,12 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         listed = self._listed
         return self._indices[place] if listed is None else self._find(listed[place][0])
 
-    def _finish(self, sample: dict[str, Any]) -> dict[str, Any]:
-        """`_pair` does the rest, since one file may be listed under two targets."""
-        return sample
-
-    def _pair(self, sample: dict[str, Any], which: Which) -> tuple[Any, Any]:
-        place = self.index(which) if isinstance(which, str) else operator.index(which)
+    def _finish(self, sample: dict[str, Any], which: Which) -> Any:
+        # One file may be listed under two targets, so only a stand-in is looked up by its key.
+        asked = self.index(which) if isinstance(which, str) else operator.index(which)
+        place = self._place(sample["__key__"]) if "__instead_of__" in sample else asked
+        if place is None:
+            return self[which]
         listed = self._listed
         target = self._targets[place] if listed is None else listed[place][1]
         try:

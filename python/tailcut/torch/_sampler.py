@@ -119,7 +119,7 @@ class Sampler(ResumableSampler):
             deadline=options.parsed("deadline", options.seconds, deadline),
             max_replace=options.parsed("max_replace", options.share, max_replace),
             replace_within_class=replace_within_class,
-            window=options.maybe_count("window", options.setting("window", int, window)),
+            window=options.count_setting("window", window),
             window_bytes=options.setting("window_bytes", options.size, window_bytes),
             epochs=options.maybe_count("epochs", epochs),
             subset=options.maybe(pack, subset),
@@ -130,7 +130,7 @@ class Sampler(ResumableSampler):
         super().__init__(data, Share(given, rank, num_replicas, len(dataset), order), order)
         if replay is None:
             checked = self._start(self._share.settings_to_check(), [])
-            self._share.describe(checked.loader, data._digest)
+            self._share.describe(checked.loader, data._handle.inherited.digest())
 
     @property
     def rank(self) -> int:  # type: ignore[override]

@@ -1,7 +1,6 @@
 """Which share of the data is this process's, and whether it may reorder it."""
 
 import json
-import logging
 from collections.abc import Iterable, Sized
 from dataclasses import replace
 from typing import Any
@@ -10,13 +9,12 @@ import torch.distributed
 
 from tailcut import _native
 from tailcut import _options as options
+from tailcut._messages import logger
 from tailcut._options import LoaderOptions
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch._consumer import batch_size, sampler_of
 from tailcut.torch._order import is_random
-
-logger = logging.getLogger("tailcut")
 
 Shard = tuple[int, int]
 """A rank, and the number of ranks."""
@@ -118,7 +116,7 @@ class Share:
             seed=given.seed if given.shuffle != "none" and order is None else 0,
             options=", ".join(named),
         )
-        agreement.made(self._terms)
+        agreement.local_terms.add(self._terms)
 
     def name(self) -> str:
         """The same for this sampler on every rank."""

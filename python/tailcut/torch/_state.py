@@ -6,7 +6,6 @@ Fabric and Accelerate keep rank 0's state, so there the others' keys are added t
 """
 
 import json
-import logging
 import re
 import time
 from collections import OrderedDict
@@ -15,10 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from tailcut._checkpoint_ranks import ranks
+from tailcut._messages import logger
 from tailcut._options import count
 from tailcut.torch import _callers as callers
-
-logger = logging.getLogger("tailcut")
 
 State = dict[str, Any]
 
