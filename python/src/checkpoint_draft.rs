@@ -15,9 +15,6 @@ use crate::{
     waiting::run_blocking,
 };
 
-/// Writes up to this size are buffered with the GIL held: taking it back from a busy thread costs
-/// 5 ms, and `json.dump` writes a token at a time.
-const BUFFER_SIZE: usize = 64 << 10;
 /// Signals are handled between pieces of this size.
 const PIECE: usize = 64 << 20;
 
@@ -64,6 +61,13 @@ impl Draft {
     }
 }
 
+/// Dropping a file closes it, and a writer that waits for the GIL may hold a lock that a drop needs.
+fn drop_without_gil<T: Send>(open: &PerProcess<Mutex<Option<T>>>) {
+    if let Some(value) = open.get().ok().and_then(|open| locked(open).take()) {
+        Python::try_attach(|py| py.detach(|| drop(value)));
+    }
+}
+
 fn ended() -> PyErr {
     PyValueError::new_err("the save of this checkpoint has ended")
 }
@@ -73,7 +77,7 @@ impl Draft {
     fn create(&self, py: Python<'_>, path: &str) -> PyResult<DraftFile> {
         let draft = self.get()?;
         let file = run_blocking(py, move || draft.create(path))?;
-        Ok(DraftFile(PerProcess::new(Mutex::new(Some(BufferedFile { file, buffer: Vec::new() })))))
+        Ok(DraftFile(PerProcess::new(Mutex::new(Some(file)))))
     }
 
     fn copy(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<()> {
@@ -96,10 +100,7 @@ impl Draft {
 
     /// Does nothing in a forked child.
     fn abandon(&self) {
-        if let Some(draft) = self.open.get().ok().and_then(|open| locked(open).take()) {
-            // A writer that waits for the GIL may hold a lock that the drop needs.
-            Python::try_attach(|py| py.detach(|| drop(draft)));
-        }
+        drop_without_gil(&self.open);
     }
 }
 
@@ -109,36 +110,24 @@ impl Drop for Draft {
     }
 }
 
-struct BufferedFile {
-    file: tailcut::DraftFile,
-    buffer: Vec<u8>,
-}
-
-impl BufferedFile {
-    fn append(&mut self, bytes: &[u8]) -> tailcut::Result<()> {
-        self.file.append(&self.buffer)?;
-        self.buffer.clear();
-        self.file.append(bytes)
-    }
-}
-
 /// Its lock is held for long, so it is waited for only without the GIL.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct DraftFile(PerProcess<Mutex<Option<BufferedFile>>>);
+pub struct DraftFile(PerProcess<Mutex<Option<tailcut::DraftFile>>>);
 
 #[pymethods]
 impl DraftFile {
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
         let open = self.0.get()?;
         with_bytes(data, |bytes| {
-            if let Ok(Some(open)) = open.try_lock().as_deref_mut()
-                && open.buffer.len() + bytes.len() <= BUFFER_SIZE
+            // Small writes keep the GIL: taking it back from a busy thread costs 5 ms, and
+            // `json.dump` writes a token at a time.
+            if let Ok(Some(file)) = open.try_lock().as_deref_mut()
+                && file.try_buffer(bytes)
             {
-                open.buffer.extend_from_slice(bytes);
                 return Ok(bytes.len());
             }
             for piece in bytes.chunks(PIECE) {
-                let append = || locked(open).as_mut().map(|open| open.append(piece)).transpose();
+                let append = || locked(open).as_mut().map(|file| file.append(piece)).transpose();
                 run_blocking(py, append)?.ok_or_else(ended)?;
                 py.check_signals()?;
             }
@@ -148,19 +137,12 @@ impl DraftFile {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let open = self.0.get()?;
-        run_blocking(py, || {
-            let Some(mut open) = locked(open).take() else { return Ok(()) };
-            open.append(&[])?;
-            open.file.close()
-        })
+        run_blocking(py, || locked(open).take().map_or(Ok(()), tailcut::DraftFile::close))
     }
 }
 
 impl Drop for DraftFile {
     fn drop(&mut self) {
-        // Dropping closes the file, which must not enter the draft without its last bytes.
-        if let Some(mut open) = self.0.get().ok().and_then(|open| locked(open).take()) {
-            Python::try_attach(|py| py.detach(move || drop(open.append(&[]))));
-        }
+        drop_without_gil(&self.0);
     }
 }

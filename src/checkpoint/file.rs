@@ -89,10 +89,8 @@ impl DraftFile {
     /// Adds these bytes. They are copied by the time that this returns.
     #[doc(hidden)]
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        if self.gathered.len() + bytes.len() <= GATHERED && self.to.is_some() {
-            self.draft.check_open()?;
-            self.gathered.extend_from_slice(bytes);
-            return Ok(());
+        if self.try_buffer(bytes) {
+            return self.draft.check_open();
         }
         self.pass_on_gathered()?;
         if bytes.len() < GATHERED {
@@ -100,6 +98,16 @@ impl DraftFile {
             return Ok(());
         }
         bytes.chunks(PIECE).try_for_each(|piece| self.pass_on(piece))
+    }
+
+    /// Adds these bytes if they fit in the buffer, which never blocks.
+    #[doc(hidden)]
+    pub fn try_buffer(&mut self, bytes: &[u8]) -> bool {
+        let fits = self.gathered.len() + bytes.len() <= GATHERED && self.to.is_some();
+        if fits {
+            self.gathered.extend_from_slice(bytes);
+        }
+        fits
     }
 
     /// The bytes written so far.
