@@ -15,7 +15,7 @@ from tailcut._options import CacheOptions, CheckpointOptions
 
 
 @dataclass(eq=False)
-class Opened:
+class OpenStore:
     """A store of checkpoints, in one process."""
 
     native: _native.Checkpoints
@@ -35,7 +35,7 @@ class Opened:
         return shlex.join(words)
 
 
-_watched: "dict[Opened, weakref.ref[object]]" = {}
+_watched: "dict[OpenStore, weakref.ref[object]]" = {}
 """Each with whatever may still ask it for its errors."""
 _failures: list[str] = []
 """Of uploads whose owner was collected, so that only the exit can tell."""
@@ -43,7 +43,7 @@ _exiting = False
 _finalizer: util.Finalize | None = None
 
 
-def watch(opened: Opened, owner: object) -> None:
+def watch(opened: OpenStore, owner: object) -> None:
     """The process will not end before these uploads have."""
     global _finalizer
     for other, its_owner in list(_watched.items()):
@@ -55,7 +55,7 @@ def watch(opened: Opened, owner: object) -> None:
         _finalizer = util.Finalize(None, _end_child, exitpriority=-1000)
 
 
-def staged(opened: Opened, owner: object) -> None:
+def staged(opened: OpenStore, owner: object) -> None:
     opened.has_saved = True
     watch(opened, owner)
     # Saved by a later exit handler, or by a thread that outlives a child's.
@@ -63,14 +63,14 @@ def staged(opened: Opened, owner: object) -> None:
         _end()
 
 
-def forget(opened: Opened) -> None:
+def forget(opened: OpenStore) -> None:
     _watched.pop(opened, None)
 
 
-def _finish(opened: Opened) -> None:
+def _finish(opened: OpenStore) -> None:
     store = opened.native.store()
     if count := opened.native.pending():
-        _say(
+        _print_error(
             f"waiting for {count} staged checkpoint{'s' * (count > 1)} to reach {store}; "
             "Ctrl-C leaves the rest for later"
         )
@@ -79,11 +79,11 @@ def _finish(opened: Opened) -> None:
     except (OSError, ValueError) as error:
         message = f"AN UPLOAD TO {store} FAILED: {error}\n{_advice(opened)}"
         # What an earlier job left behind does not fail one that saved nothing.
-        (_failures.append if opened.has_saved else _say)(message)
+        (_failures.append if opened.has_saved else _print_error)(message)
     forget(opened)
 
 
-def _advice(opened: Opened) -> str:
+def _advice(opened: OpenStore) -> str:
     return (
         "tailcut: what is staged is only on this node's disk. To send it, run here: "
         + opened.flush_command()
@@ -105,7 +105,7 @@ def _finish_all() -> bool:
         _watched.clear()
     arrived = not _failures
     while _failures:
-        _say(_failures.pop(0))
+        _print_error(_failures.pop(0))
     return arrived
 
 
@@ -127,7 +127,7 @@ def _end_child() -> None:
     raise SystemExit(1)
 
 
-def _say(message: str) -> None:
+def _print_error(message: str) -> None:
     # Not through logging, which may be filtered or shut down by now.
     with suppress(AttributeError, OSError, ValueError):
         lines = map(_native.printable, f"tailcut: {message}".split("\n"))

@@ -9,10 +9,10 @@ from tailcut import _native
 from tailcut._checkpoint_ranks import ranks
 
 # Without a process group to take it from. It is gloo's default.
-_PATIENCE = 1800.0
+_TIMEOUT = 1800.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
-# What one look at the store is given, however little of the timeout is left.
-_SHORTEST_LOOK = 1.0
+# What one listing of the store is given, however little of the timeout is left.
+_SHORTEST_LISTING = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ def wait_for_peers(
             del awaited[name]
 
     group = ranks() if saves else None
-    patience = (group and group.timeout()) or _PATIENCE
-    end, pause = time.monotonic() + patience if until is None else until, _FIRST_PAUSE
+    timeout = (group and group.timeout()) or _TIMEOUT
+    end, pause = time.monotonic() + timeout if until is None else until, _FIRST_PAUSE
     while left := remaining():
         asked = [(name, saves[name][1]) for name in left]
-        found = native.outcomes(asked, max(end - time.monotonic(), _SHORTEST_LOOK))
+        found = native.outcomes(asked, max(end - time.monotonic(), _SHORTEST_LISTING))
         for name, outcome in zip(left, found or ["waiting"] * len(left), strict=True):
             if outcome == "over":
                 forget(name)

@@ -23,7 +23,7 @@ _ANSWERS_KEPT = 1024
 
 
 @dataclass
-class _Place:
+class _StoreCounts:
     """How far this rank has come with one store of checkpoints."""
 
     joint_saves: int = 0
@@ -44,7 +44,7 @@ class Ranks:
         self.rank: int = distributed.get_rank()
         self.world_size: int = distributed.get_world_size()
         self._distributed = distributed
-        self._places: defaultdict[str, _Place] = defaultdict(_Place)
+        self._counts: defaultdict[str, _StoreCounts] = defaultdict(_StoreCounts)
         self._saves: Counter[tuple[str, str]] = Counter()
         self._failed: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self._answers: deque[str] = deque()
@@ -67,8 +67,8 @@ class Ranks:
     def attempt(self, store: str, name: str) -> str:
         """The same on every rank for its first save of a name, its second, and so on."""
         self._follow_start()
-        place = self._places[store]
-        place.joint_saves, place.joint_waits = place.joint_saves + 1, 0
+        counts = self._counts[store]
+        counts.joint_saves, counts.joint_waits = counts.joint_saves + 1, 0
         self._saves[store, name] += 1
         return f"{self._start}-{self._saves[store, name]}"
 
@@ -81,13 +81,13 @@ class Ranks:
             return True
         failed = " ".join(sorted(self._failed[store, name]))
         ours = hashlib.sha256(failed.encode()).hexdigest()[:16].encode()
-        first = self._ask("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours)
+        first = self._call("compare_set", f"failed/{attempt}/{name}/{store}", b"", ours)
         return first in (ours, None)
 
     def give_up(self, store: str, name: str, attempt: str) -> None:
         """Tells the other ranks not to wait for this attempt."""
         self._failed[store, name].add(attempt)
-        self._ask("compare_set", f"gave-up/{attempt}/{name}", "", str(self.rank))
+        self._call("compare_set", f"gave-up/{attempt}/{name}", "", str(self.rank))
 
     def who_gave_up(self, store: str, name: str, attempt: str) -> int | None:
         """The caller raises if there is one, so this rank has then seen the save fail."""
@@ -96,53 +96,53 @@ class Ranks:
         return int(found) if found else None
 
     def saved_alone(self, store: str) -> None:
-        self._places[store].saved_alone = True
-        self._ask("add", f"round/{store}", 1)
+        self._counts[store].saved_alone = True
+        self._call("add", f"round/{store}", 1)
 
     def waited(self, store: str) -> None:
         """Begins a new round, but just one if every rank waits and none had saved alone."""
         self._follow_start()
-        place = self._places[store]
-        place.waits, place.joint_waits = place.waits + 1, place.joint_waits + 1
-        if place.saved_alone:
-            self._ask("add", f"round/{store}", 1)
-        place.saved_alone = False
+        counts = self._counts[store]
+        counts.waits, counts.joint_waits = counts.waits + 1, counts.joint_waits + 1
+        if counts.saved_alone:
+            self._call("add", f"round/{store}", 1)
+        counts.saved_alone = False
         key = f"{self._start}/waits/{store}"
-        self._ask("add", key, 0)
-        self._ask("compare_set", key, str(place.waits - 1), str(place.waits))
+        self._call("add", key, 0)
+        self._call("compare_set", key, str(counts.waits - 1), str(counts.waits))
 
-    def latest(self, store: str, joint: bool, look: Callable[[], str | None]) -> str | None:
+    def latest(self, store: str, joint: bool, find_latest: Callable[[], str | None]) -> str | None:
         """Each rank's nth call of a round gets what the first of them saw.
 
         Where all ranks save, each counts the rounds itself. Otherwise a rank cannot know what
         another has saved, so the count is shared.
         """
         self._follow_start()
-        place = self._places[store]
+        counts = self._counts[store]
         if joint:
-            current = f"joint-{place.joint_saves}-{place.joint_waits}"
+            current = f"joint-{counts.joint_saves}-{counts.joint_waits}"
         else:
-            saves = self._ask("add", f"round/{store}", 0)
-            waits = self._ask("add", f"{self._start}/waits/{store}", 0)
-            current = f"{saves}-{waits}-{place.joint_saves}"
-        asked = place.asked + 1 if current == place.round else 1
+            saves = self._call("add", f"round/{store}", 0)
+            waits = self._call("add", f"{self._start}/waits/{store}", 0)
+            current = f"{saves}-{waits}-{counts.joint_saves}"
+        asked = counts.asked + 1 if current == counts.round else 1
         key = f"{self._start}/latest/{current}/{asked}/{store}"
         answer = self._get(key)
         if not answer:
             # With a sign in front, since the store takes an empty value for an absent one.
-            ours = f"={look() or ''}".encode()
-            answer = self._ask("compare_set", key, b"", ours) or ours
+            ours = f"={find_latest() or ''}".encode()
+            answer = self._call("compare_set", key, b"", ours) or ours
             self._answers.append(key)
             if len(self._answers) > _ANSWERS_KEPT:
                 with suppress(RuntimeError):
                     self._shared().delete_key(self._answers.popleft())
-        place.round, place.asked = current, asked
+        counts.round, counts.asked = current, asked
         return bytes(answer)[1:].decode() or None
 
     def post(self, key: str, text: str) -> None:
         """For the ranks of this start to `read`."""
         self._follow_start()
-        self._ask("set", f"{self._start}/{key}", text)
+        self._call("set", f"{self._start}/{key}", text)
 
     def read(self, key: str) -> str | None:
         self._follow_start()
@@ -150,7 +150,7 @@ class Ranks:
         return bytes(found).decode() if found else None
 
     def remove(self, key: str) -> None:
-        self._ask("delete_key", f"{self._start}/{key}")
+        self._call("delete_key", f"{self._start}/{key}")
 
     def _shared(self) -> Any:
         """Not kept: it would outlive its group, and the next one would find the old keys in it."""
@@ -159,23 +159,23 @@ class Ranks:
 
     def _get(self, key: str) -> Any:
         """The store's own `get` would wait for a key that is absent."""
-        return self._ask("check", [key]) and self._ask("get", key)
+        return self._call("check", [key]) and self._call("get", key)
 
     def _replace_start(self, old: str) -> str:
         new = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}"
-        return bytes(self._ask("compare_set", "start", old, new) or new.encode()).decode()
+        return bytes(self._call("compare_set", "start", old, new) or new.encode()).decode()
 
     def _arrive(self) -> Any:
-        return self._ask("add", f"{self._start}/rank/{self.rank}", 1) or 1
+        return self._call("add", f"{self._start}/rank/{self.rank}", 1) or 1
 
     def _follow_start(self) -> None:
         """A rank that the last start never reached has taken it for this one."""
-        start = self._ask("get", "start")
+        start = self._call("get", "start")
         if start and start.decode() != self._start:
             self._start = start.decode()
             self._arrive()
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         """None once the store has gone, as it does with a rank 0 that finishes first."""
         if not self._gone:
             try:

@@ -13,7 +13,7 @@ from tailcut import _checkpoint_exit as at_exit
 from tailcut import _fetch, _native
 from tailcut import _options as options
 from tailcut._checkpoint_draft import Draft
-from tailcut._checkpoint_exit import Opened
+from tailcut._checkpoint_exit import OpenStore
 from tailcut._checkpoint_peers import Checkpoint, Saves, wait_for_peers
 from tailcut._checkpoint_ranks import is_inherited, ranks
 from tailcut._handles import CacheHandle, this_process
@@ -23,13 +23,13 @@ _Self = TypeVar("_Self", bound="Checkpoints")
 
 
 @dataclass
-class _Local:
+class _ProcessState:
     """What a copy in another process begins without."""
 
     awaited: Saves = field(default_factory=dict)
     """The saves with several writers that have not been seen committed."""
     process: object = field(default_factory=this_process)
-    opened: Opened | None = None
+    opened: OpenStore | None = None
     fetched: set[Path] = field(default_factory=set)
     closed: bool = False
 
@@ -86,7 +86,7 @@ class Checkpoints:
             mirror=options.mirrors(mirror),
         )
         self._cache = CacheHandle(CacheOptions.of(locals()))
-        self._local = _Local()
+        self._local = _ProcessState()
         self.store = self._open(uploads=True).native.store()
         """The store's path or URL, without credentials."""
         # Now, while rank 0 is sure to be there.
@@ -151,7 +151,7 @@ class Checkpoints:
     @property
     def pending(self) -> int:
         """How many staged checkpoints this process has yet to upload."""
-        opened = self._here().opened
+        opened = self._process_state().opened
         return 0 if opened is None else opened.native.pending()
 
     def latest(self, job: str | None = None) -> str | None:
@@ -200,7 +200,7 @@ class Checkpoints:
 
     def release(self, path: PathLike | None = None) -> None:
         """Lets a folder that `fetch` returned be evicted, or all of them."""
-        fetched = self._here().fetched
+        fetched = self._process_state().fetched
         for held in fetched.copy() if path is None else {Path(path)}:
             fetched.discard(held)
             _fetch.release(held)
@@ -211,7 +211,7 @@ class Checkpoints:
         It is closed even if that raises. What has not arrived then stays staged for the next
         process, and the exit does not wait for it.
         """
-        local, seconds = self._here(), options.maybe(options.seconds, timeout)
+        local, seconds = self._process_state(), options.maybe(options.seconds, timeout)
         opened, local.opened, local.closed = local.opened, None, True
         if opened is not None:
             try:
@@ -234,7 +234,7 @@ class Checkpoints:
         return {**vars(self), "_options": shown, "_local": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _local=_Local())
+        vars(self).update(state, _local=_ProcessState())
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         return self
@@ -245,20 +245,20 @@ class Checkpoints:
     def _reduce_for_child(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), {**vars(self), "_local": None}
 
-    def _here(self) -> _Local:
+    def _process_state(self) -> _ProcessState:
         if self._local.process is not this_process():
-            self._local = _Local()
+            self._local = _ProcessState()
         return self._local
 
-    def _open(self, uploads: bool = False) -> Opened:
+    def _open(self, uploads: bool = False) -> OpenStore:
         """A copy in another process takes no part in uploads until it saves or waits."""
-        local = self._here()
+        local = self._process_state()
         if local.closed:
             raise ValueError(f"{self!r} is closed")
         if local.opened is None or (uploads and not local.opened.uploads):
             cache = self._cache.get()
             native = _native.Checkpoints(cache, self._options, uploads)
-            local.opened = Opened(native, cache, self._cache.options, self._options, uploads)
+            local.opened = OpenStore(native, cache, self._cache.options, self._options, uploads)
             if uploads:
                 at_exit.watch(local.opened, self)
         return local.opened

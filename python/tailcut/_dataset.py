@@ -187,7 +187,7 @@ class Dataset:
         raise.
         """
         if (rank, world_size, ranks_per_node) == (None, None, None):
-            return self._warmed(self._handle.get().warm(check), check)
+            return self._warm_report(self._handle.get().warm(check), check)
         if rank is None or world_size is None:
             raise ValueError("rank and world_size go together; give both")
         subset = self._subset()
@@ -199,9 +199,9 @@ class Dataset:
             ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
             subset=None if subset is None else array("Q", subset).tobytes(),
         )
-        return self._warmed(_native.Loader(self._handle.get(), share, []).warm(check), check)
+        return self._warm_report(_native.Loader(self._handle.get(), share, []).warm(check), check)
 
-    def _warmed(self, text: str, check: bool) -> dict[str, Any]:
+    def _warm_report(self, text: str, check: bool) -> dict[str, Any]:
         report = dict(json.loads(text))
         if not check and report["resident"] < report["samples"]:
             cause = report["errors"][0] if report["errors"] else "the rest do not fit in cache_size"

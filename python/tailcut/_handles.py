@@ -103,7 +103,7 @@ class DatasetHandle:
             self._reopen()
         return self.inherited
 
-    def reach_other_processes(self) -> None:
+    def ensure_shared_cache(self) -> None:
         """Without a disk cache, moves to a small one in memory, through which workers are fed."""
         if self._cache.get().has_disk():
             return

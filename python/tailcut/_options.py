@@ -27,7 +27,7 @@ _U = TypeVar("_U")
 _STORE_VARIABLE = re.compile(r"(\w+_)?(AWS|AZURE|GOOGLE)_")
 # Only what is known to be harmless: a new kind of credential is then left out by default. A key may
 # have been pasted into any of them, so the value must look the part too.
-_NO_SECRET = {
+_HARMLESS = {
     r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL)": r"https?://[^\s@?;=]+",
     r".*(_REGION|_SKIP_SIGNATURE|_METADATA_DISABLED|_ACCOUNT_NAME)": r"[\w-]{1,32}",
     r".*_PROFILE": r"[^\n{=]{1,128}",
@@ -114,7 +114,7 @@ def local(path: PathLike) -> str:
     return os.path.abspath(text) if text else text
 
 
-def _is_no_secret(name: str, value: str) -> bool:
+def _is_harmless(name: str, value: str) -> bool:
     value = value.strip()
     if not value:
         return True
@@ -123,8 +123,7 @@ def _is_no_secret(name: str, value: str) -> bool:
         is_plain = re.fullmatch(r"[/~.][\w./ -]{0,255}", value) is not None
         return is_plain or os.path.exists(value)
     return any(
-        re.fullmatch(kind, name) and re.fullmatch(shape, value)
-        for kind, shape in _NO_SECRET.items()
+        re.fullmatch(kind, name) and re.fullmatch(shape, value) for kind, shape in _HARMLESS.items()
     )
 
 
@@ -179,7 +178,7 @@ class CacheOptions:
         )
 
     def without_secrets(self) -> "CacheOptions":
-        harmless = tuple(option for option in self.storage_options if _is_no_secret(*option))
+        harmless = tuple(option for option in self.storage_options if _is_harmless(*option))
         group = maybe(self._without_password, self.group)
         return replace(self, storage_options=harmless, group=group, group_password=None)
 

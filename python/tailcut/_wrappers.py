@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def close_wrappers(files: Collection[object]) -> None:
@@ -19,7 +19,7 @@ def close_wrappers(files: Collection[object]) -> None:
     *counts, unwrapped = [sys.getrefcount(it) for it in [*files, *alone]]
     layer = [file for file, count in zip(files, counts, strict=True) if count > unwrapped]
     wrappers: list[Any] = []
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if not layer:
             break
         known = {id(it) for it in [*files, *wrappers]}

@@ -96,7 +96,7 @@ class _Checkpointer:
         # What was loaded holds until a pass has begun.
         state = sampler._recorded
         if state is None or state.get("epoch", sampler.epoch) != sampler.epoch:
-            state = {**sampler._state_for_a_trainer(), "batch_size": counted_batch_size(sampler)}
+            state = {**sampler._state_for_trainer(), "batch_size": counted_batch_size(sampler)}
         path.write_text(json.dumps(state))
 
     def load(self, _models: Any, folder: str) -> None:
@@ -111,7 +111,7 @@ class _Checkpointer:
             # All ranks write this to one file at once, so it must be the same on each.
             return dict(prepared.dl_state_dict)
         sampler = sampler_of(prepared)
-        state = sampler._gathered(sampler._state_for_a_trainer())
+        state = sampler._gathered(sampler._state_for_trainer())
         return {**prepared.dl_state_dict, "tailcut": state}
 
     def load_state_dict(self, state: State) -> None:
@@ -133,7 +133,7 @@ class _Checkpointer:
         for rank in wanted:
             state, key = _json(self._path(folder, rank)), states.rank_key(rank, size)
             # A file may be left from an earlier save to the same folder.
-            if state and key in state and states.place(state) == states.place(first):
+            if state and key in state and states.position(state) == states.position(first):
                 first[key] = state[key]
         return first
 
@@ -152,7 +152,7 @@ def _restore(sampler: Sampler, state: State, is_stateful: bool) -> None:
     if not state:
         return
     epoch = states.following_epoch(state)
-    if is_stateful and states.has_a_place(state):
+    if is_stateful and states.has_position(state):
         sampler.load_state_dict(state)
         sampler._go_to(epoch)
     else:

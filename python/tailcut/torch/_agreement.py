@@ -20,7 +20,7 @@ from tailcut._checkpoint_ranks import Ranks, ranks
 from tailcut._messages import logger
 
 # How long a sampler's first pass waits for its neighbours, and how often it looks after that.
-_PATIENCE, _INTERVAL = 5.0, 1.0
+_TIMEOUT, _INTERVAL = 5.0, 1.0
 _REMEMBERED = 64
 
 
@@ -42,7 +42,7 @@ class Terms:
         alike = {**asdict(self), "digest": ""} == {**asdict(other), "digest": ""}
         return alike and not _native.Dataset.digests_differ(self.digest, other.digest)
 
-    def rivals(self, other: "Terms") -> bool:
+    def has_same_purpose(self, other: "Terms") -> bool:
         """Whether both seem meant for one purpose. Other data with no shuffle is for validation."""
         alike = self.reorders == other.reorders or self.fingerprint == other.fingerprint
         return alike and self.role == other.role
@@ -51,7 +51,7 @@ class Terms:
         return _digest(f"{self.role} {self.fingerprint} {self.seed} {self.options}".encode())
 
 
-class _Post:
+class _Published:
     """What this process tells the others of a group."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class _Post:
 
 local_terms: weakref.WeakSet[Terms] = weakref.WeakSet()
 """The ranks may make their samplers in any order, so those that have not begun count too."""
-_posts: weakref.WeakKeyDictionary[Ranks, _Post] = weakref.WeakKeyDictionary()
+_published: weakref.WeakKeyDictionary[Ranks, _Published] = weakref.WeakKeyDictionary()
 
 
 class Check(ABC):
@@ -79,12 +79,12 @@ class Check(ABC):
         self._kind = f"{role} {shard[1]}"
         self._order: tuple[str, str] | None = None
         self.pending: set[int] = set()
-        self._post = _Post()
+        self._post = _Published()
         if self._group is None:
             return
         rank, size = self._group.rank, self._group.world_size
         self.pending = {(rank - 1) % size, (rank + 1) % size} - {rank}
-        self._post = post = _posts.setdefault(self._group, self._post)
+        self._post = post = _published.setdefault(self._group, self._post)
         post.shares[self._kind] = shard[0]
         if order is not None:
             if len(post.passes) > _REMEMBERED:
@@ -95,9 +95,9 @@ class Check(ABC):
 
     def wait(self) -> None:
         """A difference must last, since a post may be left from before a restart."""
-        end, difference = time.monotonic() + _PATIENCE, None
+        end, difference = time.monotonic() + _TIMEOUT, None
         while self.pending and time.monotonic() < end:
-            difference = self._look(is_last=False) or difference
+            difference = self._exchange(is_last=False) or difference
             time.sleep(0.02 if self.pending else 0)
         if self.pending and difference:
             raise ValueError(difference)
@@ -106,10 +106,10 @@ class Check(ABC):
         """`now` is for the end of the pass."""
         if self.pending and (now or time.monotonic() >= self._next):
             self._next = time.monotonic() + _INTERVAL
-            if difference := self._look(is_last=now):
+            if difference := self._exchange(is_last=now):
                 raise ValueError(difference)
 
-    def _look(self, is_last: bool) -> str | None:
+    def _exchange(self, is_last: bool) -> str | None:
         group, post = self._group, self._post
         if group is None or group is not ranks():
             self.pending.clear()
@@ -153,7 +153,11 @@ class SameTerms(Check):
         terms = self._terms
         if not any(terms.match(Terms(**it)) for it in theirs["known"]):
             other = Terms(**theirs["begun"]) if theirs["begun"] else None
-            if other and other.rivals(terms) and not any(map(other.match, self._post.known())):
+            if (
+                other
+                and other.has_same_purpose(terms)
+                and not any(map(other.match, self._post.known()))
+            ):
                 return _difference(terms, other)
             return None
         if self._order is not None:
@@ -235,12 +239,12 @@ class OwnOrder(Check):
             )
         if self._warns and same_order and not same_share:
             self._warns = False
-            warn_of_one_order()
+            warn_of_same_order()
         self.pending.discard(peer)
         return None
 
 
-def warn_of_one_order() -> None:
+def warn_of_same_order() -> None:
     logger.warning(
         "each rank serves all of its order=, so ranks with one seed train on the same samples; "
         "pass shard_order=True to deal it out, unless they hold parts of one model"

@@ -138,7 +138,7 @@ class Pass:
         ended = self.consumer.has_ended(self.exhausted)
         return not ended and self.consumer.trained(self.exhausted) <= 1
 
-    def was_left(self) -> bool:
+    def was_abandoned(self) -> bool:
         """Whether its loop stopped short of the end."""
         if self.was_a_peek():
             return True
@@ -188,7 +188,7 @@ def restored_loop() -> Mapping[str, Any]:
     return callers.variable("next_iter_state", callers.LOADERS, "__init__") or {}
 
 
-def restores_an_ended_loop() -> bool:
+def restores_finished_loop() -> bool:
     """Whether a `StatefulDataLoader` is loading such a state. It then begins a second pass."""
     return bool(restored_loop().get("_iterator_finished"))
 

@@ -17,7 +17,7 @@ from tailcut._messages import name_sample
 from tailcut._native import is_url, printable
 from tailcut._options import PathLike, Time, absolute
 
-_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
 
 def _load_rgb(file: IO[bytes]) -> Any:
@@ -49,7 +49,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         super().__init__(root, transform=transform, format="files", **options)
         self.target_transform = target_transform
         self.loader = loader
-        self.extensions = None if is_valid_file else _ENDINGS
+        self.extensions = None if is_valid_file else _EXTENSIONS
         # `root` may be spelled otherwise, as through a link. A URL may hold a secret.
         self._given_root = self.root if is_url(os.fspath(root)) else absolute(root)
         self._keyed = options.get("keys") is not None
@@ -126,16 +126,16 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         return len(self._indices if (listed := self._listed) is None else listed)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._place(key) is not None
+        return isinstance(key, str) and self._position_of(key) is not None
 
     def keys(self) -> Iterator[str]:
         return map(self._key, self._subset())
 
     def index(self, key: str) -> int:
-        place = self._place(key)
-        if place is None:
+        position = self._position_of(key)
+        if position is None:
             raise KeyError(printable(f"{key!r} in {self.root} is not an image of a class"))
-        return place
+        return position
 
     def get_or_substitute(self, which: Which, deadline: Time) -> Any:
         """As for any dataset, if every file under the root is one of the images."""
@@ -156,7 +156,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         """Each image's index in the manifest, and its target."""
         if not class_to_idx:
             raise ValueError("class_to_idx is empty; give at least one class")
-        root, endings = self.root, extensions or _ENDINGS
+        root, endings = self.root, extensions or _EXTENSIONS
         found: dict[str, list[tuple[str, str, int]]] = {name: [] for name in class_to_idx}
         # A subclass may name folders further down.
         depths = {name.count("/") + 1 for name in found}
@@ -201,34 +201,34 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
             + "; open a root that holds it"
         )
 
-    def _place(self, key: str) -> int | None:
+    def _position_of(self, key: str) -> int | None:
         """The first sample with this key."""
         located = self._handle.inherited.index_of(key)
         if located is None:
             return None
         nth = bisect_left(self._by_index, located, key=self._indices.__getitem__)
         if nth < len(self._by_index):
-            place = self._by_index[nth]
-            if place < len(self) and self._locate(place) == located:
-                return place
+            position = self._by_index[nth]
+            if position < len(self) and self._locate(position) == located:
+                return position
         if self._listed is not None:
             with suppress(ValueError):
                 return self._subset().index(located)
         return None
 
     def _locate(self, which: Which) -> int:
-        place = self.index(which) if isinstance(which, str) else operator.index(which)
+        position = self.index(which) if isinstance(which, str) else operator.index(which)
         listed = self._listed
-        return self._indices[place] if listed is None else self._find(listed[place][0])
+        return self._indices[position] if listed is None else self._find(listed[position][0])
 
     def _finish(self, sample: dict[str, Any], which: Which) -> Any:
         # One file may be listed under two targets, so only a stand-in is looked up by its key.
         asked = self.index(which) if isinstance(which, str) else operator.index(which)
-        place = self._place(sample["__key__"]) if "__instead_of__" in sample else asked
-        if place is None:
+        position = self._position_of(sample["__key__"]) if "__instead_of__" in sample else asked
+        if position is None:
             return self[which]
         listed = self._listed
-        target = self._targets[place] if listed is None else listed[place][1]
+        target = self._targets[position] if listed is None else listed[position][1]
         try:
             image = self.loader(io.BytesIO(sample["data"]))
             if self.transform is not None:

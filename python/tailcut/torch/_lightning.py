@@ -15,7 +15,7 @@ from typing import Any
 from tailcut.torch import _callers as callers
 from tailcut.torch._consumer import batch_size, sampler_of
 from tailcut.torch._resume import ResumableSampler
-from tailcut.torch._state import State, inside, replaced
+from tailcut.torch._state import State, find_nested, map_nested
 
 _LOOPS = r"(lightning\.pytorch|pytorch_lightning)\.loops\."
 _FIT_LOOP = re.compile(_LOOPS + "fit_loop")
@@ -26,7 +26,7 @@ _begun: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Position:
+class Progress:
     """Where the trainer will take the next batch to be."""
 
     epoch: int
@@ -36,11 +36,11 @@ class Position:
     has_one_loader: bool
 
 
-def adopt(sampler: ResumableSampler) -> None:
+def attach(sampler: ResumableSampler) -> None:
     """Called while the trainer sets its loaders up, before it loads their states."""
     loop = callers.variable("self", _FIT_LOOP, "setup_data")
     for loader in _loaders(loop, sampler):
-        keep_state(loader)
+        add_state_methods(loader)
         if loop._combined_loader_states_to_load:
             _reopen_a_stopped_epoch(loop, loader)
             _load_between_epochs(loop)
@@ -52,14 +52,14 @@ def adopt(sampler: ResumableSampler) -> None:
             _forbid_syncing_steps(trainer, loader)
 
 
-def keep_state(loader: Any) -> None:
+def add_state_methods(loader: Any) -> None:
     """Gives a stock loader the sampler's state, and a stateful one those of the other ranks."""
     if "state_dict" not in vars(loader):
         loader.state_dict = callers.Method(_save, loader)
         loader.load_state_dict = callers.Method(_load, loader)
 
 
-def position(sampler: ResumableSampler) -> Position | None:
+def progress(sampler: ResumableSampler) -> Progress | None:
     """For the first pass after a training loader was set up. The trainer has later ones right."""
     loop = callers.variable("self", _FIT_LOOP)
     if not _loaders(loop, sampler) or loop._data_fetcher is None:
@@ -68,11 +68,11 @@ def position(sampler: ResumableSampler) -> Position | None:
     if id(sampler) in begun:
         return None
     begun.add(id(sampler))
-    return _position(loop)
+    return _progress(loop)
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
+def clear_fetcher_on_error() -> Iterator[None]:
     """The trainer fails to tear down a fetcher that never began, and that error would come last."""
     try:
         yield
@@ -82,28 +82,28 @@ def refusing() -> Iterator[None]:
         raise
 
 
-def _position(loop: Any) -> Position:
-    epoch, progress = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress
-    batches, single = progress.current, len(loop._combined_loader.flattened) == 1
-    is_over = progress.is_last_batch and batches.processed == batches.ready
+def _progress(loop: Any) -> Progress:
+    epoch, counts = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress
+    batches, single = counts.current, len(loop._combined_loader.flattened) == 1
+    is_over = counts.is_last_batch and batches.processed == batches.ready
     if callers.is_calling(_FIT_LOOP, "setup_data"):
         # It has yet to bring its counts up to date.
         if not loop.restarting:
-            return Position(epoch, 0, False, single)
+            return Progress(epoch, 0, False, single)
         if is_over and batches.completed < batches.processed:
             epochs = loop.epoch_progress.total
-            return Position(epoch + (epochs.processed < epochs.started), 0, False, single)
-    return Position(epoch, batches.processed, is_over and batches.processed > 0, single)
+            return Progress(epoch + (epochs.processed < epochs.started), 0, False, single)
+    return Progress(epoch, batches.processed, is_over and batches.processed > 0, single)
 
 
 def _reopen_a_stopped_epoch(loop: Any, loader: Any) -> None:
     """The trainer counts an epoch as done when `max_steps`, `max_time` or a callback stops it."""
-    epochs, progress = loop.epoch_progress, loop.epoch_loop.batch_progress
-    saved, sampler = inside(loop._combined_loader_states_to_load[0]), sampler_of(loader)
-    was_stopped = epochs.current.processed == epochs.current.ready and not progress.is_last_batch
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    saved, sampler = find_nested(loop._combined_loader_states_to_load[0]), sampler_of(loader)
+    was_stopped = epochs.current.processed == epochs.current.ready and not batches.is_last_batch
     if saved is None or not was_stopped or len(loop._combined_loader.flattened) > 1:
         return
-    served = progress.current.processed * (batch_size(loader._index_sampler, sampler) or 0)
+    served = batches.current.processed * (batch_size(loader._index_sampler, sampler) or 0)
     # With another job or other data there would be no way to go on but with the next epoch.
     if sampler._can_resume_at(saved, epochs.current.processed - 1, served):
         for count in (epochs.total, epochs.current):
@@ -137,14 +137,14 @@ def _save(loader: Any) -> State:
     sampler, own, unused = sampler_of(loader), {}, 0
     trainer = callers.variable("self", callers.TRAINER, "save_checkpoint")
     if hasattr(type(loader), "state_dict"):
-        own = dict(replaced(type(loader).state_dict(loader), sampler._gathered))
-        if trainer is None or inside(own) is not None:
+        own = dict(map_nested(type(loader).state_dict(loader), sampler._gathered))
+        if trainer is None or find_nested(own) is not None:
             return own
     if trainer is not None:
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         fetched_ahead = getattr(trainer.fit_loop._data_fetcher, "batches", ())
         unused = batches.ready - batches.processed + len(fetched_ahead)
-    state: State = sampler._gathered(sampler._state_for_a_trainer(unused))
+    state: State = sampler._gathered(sampler._state_for_trainer(unused))
     # A loader that resumes by drawing again has no use for it, but the next epoch has.
     return {**own, "tailcut": state} if own else state
 
@@ -154,7 +154,7 @@ def _load(loader: Any, state: State) -> None:
     if loop is not None:
         if not state:
             return
-        at, saved = _position(loop), inside(state)
+        at, saved = _progress(loop), find_nested(state)
         if at.is_over or at.batches == 0:
             if saved is not None:
                 sampler._carry_over(saved, at.epoch if at.batches == 0 else saved["epoch"] + 1)

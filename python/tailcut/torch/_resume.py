@@ -13,7 +13,7 @@ from tailcut._handles import this_process
 from tailcut._options import LoaderOptions
 from tailcut.torch import _callers as callers
 from tailcut.torch import _state as states
-from tailcut.torch._consumer import Pass, PassCounter, restored_loop, restores_an_ended_loop
+from tailcut.torch._consumer import Pass, PassCounter, restored_loop, restores_finished_loop
 from tailcut.torch._order import load_generator, save_generator
 from tailcut.torch._share import Share, process_group
 from tailcut.torch._state import State
@@ -57,7 +57,7 @@ class ResumableSampler(DistributedSampler[int]):
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         loaded = self._of_ranks(state)
-        _refuse_an_unknown_place(loaded)
+        _refuse_unknown_position(loaded)
         running, epoch = self._start(self._share.settings(), loaded), loaded[0]["epoch"]
         if callers.is_calling(callers.TORCHDATA):
             epoch = self._epoch_after_late_load(loaded)
@@ -115,7 +115,7 @@ class ResumableSampler(DistributedSampler[int]):
             **ours,
         }
 
-    def _state_of_training(self, unused: int) -> State:
+    def _trained_state(self, unused: int) -> State:
         """Leaves out what the loader has drawn ahead, and the last `unused` batches."""
         this = self._current_pass()
         if this is None or this.consumer is None or self._loaded:
@@ -126,12 +126,12 @@ class ResumableSampler(DistributedSampler[int]):
             state.update(epoch=self.epoch + 1, fresh=True, finished=False, randomness=None)
         return state
 
-    def _state_for_a_trainer(self, unused: int = 0) -> State:
+    def _state_for_trainer(self, unused: int = 0) -> State:
         """For a save that must not fail over a state that the script never asked for."""
         try:
-            return self._keyed(self._state_of_training(unused))
+            return self._keyed(self._trained_state(unused))
         except ValueError:
-            return self._keyed(states.without_a_place(self._state(None)))
+            return self._keyed(states.without_position(self._state(None)))
 
     def _of_ranks(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[State]:
         return states.of_ranks(state, states.rank_key(*self._process()))
@@ -177,7 +177,7 @@ class ResumableSampler(DistributedSampler[int]):
         last = self._last_pass()
         if last is None or last.origin is None or last.epoch != self.epoch:
             return None
-        return last.origin if last.was_left() else None
+        return last.origin if last.was_abandoned() else None
 
     def _repeat_unfinished_resume(self) -> None:
         """So that a look at a batch does not use a resume up."""
@@ -197,7 +197,7 @@ class ResumableSampler(DistributedSampler[int]):
     def _epoch_after_late_load(self, loaded: list[State]) -> int:
         """A `StatefulDataLoader` loads its state when the loop begins, so after `set_epoch`."""
         saved: int = loaded[0]["epoch"]
-        ended = restores_an_ended_loop() and not loaded[0]["fresh"]
+        ended = restores_finished_loop() and not loaded[0]["fresh"]
         if self._epoch_was_set:
             self._refuse_going_back(saved)
             self._ended_epoch = saved if ended else None
@@ -244,8 +244,8 @@ class ResumableSampler(DistributedSampler[int]):
         return Running(this_process(), settings, loader)
 
 
-def _refuse_an_unknown_place(loaded: list[State]) -> None:
-    if restores_an_ended_loop() or all(map(states.has_a_place, loaded)):
+def _refuse_unknown_position(loaded: list[State]) -> None:
+    if restores_finished_loop() or all(map(states.has_position, loaded)):
         return
     if not loaded[0]["fresh"] or restored_loop().get("_steps_since_snapshot"):
         raise ValueError(

@@ -19,7 +19,7 @@ from tailcut.torch._consumer import (
     Pass,
     PassCounter,
     is_unordered,
-    restores_an_ended_loop,
+    restores_finished_loop,
 )
 from tailcut.torch._order import draw
 from tailcut.torch._resume import ResumableSampler
@@ -92,7 +92,7 @@ class Sampler(ResumableSampler):
         replay: PathLike | None = None,
     ) -> None:
         data, subset = unwrap(dataset)
-        data._handle.reach_other_processes()
+        data._handle.ensure_shared_cache()
         self.dataset = dataset
         self.seed = seed
         self.shuffle = shuffle not in (False, "none")
@@ -153,7 +153,7 @@ class Sampler(ResumableSampler):
         return len(self) * self.num_replicas
 
     def __len__(self) -> int:
-        lightning.adopt(self)
+        lightning.attach(self)
         if self._order is None:
             return self._run(renew=True).loader.samples()
         if not isinstance(self._order, Sized):
@@ -173,7 +173,7 @@ class Sampler(ResumableSampler):
         return self._pass()
 
     def _pass(self) -> Iterator[int]:
-        with lightning.refusing():
+        with lightning.clear_fetcher_on_error():
             begun = self._prepare()
         if begun is None:
             return
@@ -195,7 +195,7 @@ class Sampler(ResumableSampler):
 
     def _prepare(self) -> tuple[Pass, agreement.Check | None, int] | None:
         """Unless the pass is to be empty, also how many indices the loader will throw away."""
-        at, is_thrown_away = lightning.position(self), restores_an_ended_loop()
+        at, is_thrown_away = lightning.progress(self), restores_finished_loop()
         if at is None:
             self._warn_of_repeating()
             self._repeat_unfinished_resume()
@@ -205,7 +205,7 @@ class Sampler(ResumableSampler):
             self._ended_epoch, self._pass_awaited = None, False
             return None
         if consumer is not None and consumer.skipped > 0:
-            if is_thrown_away or skipping.is_of_an_ended_epoch(self, consumer):
+            if is_thrown_away or skipping.skips_finished_epoch(self, consumer):
                 return None
             self._go_to(at.epoch if at else self.epoch)
             skip, discarded = skipping.for_loader(self, consumer)
@@ -244,12 +244,12 @@ class Sampler(ResumableSampler):
         if callers.is_calling(callers.TORCHDATA):
             # It asks as it draws each batch, and keeps the answer until it hands that one over.
             state = self._state(None)
-            return self._keyed(states.without_a_place(state) if is_unordered() else state)
-        return self._gathered(self._keyed(self._state_of_training(0)))
+            return self._keyed(states.without_position(state) if is_unordered() else state)
+        return self._gathered(self._keyed(self._trained_state(0)))
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from this rank's state or, on another world size, from a list of all ranks'."""
-        with lightning.refusing():
+        with lightning.clear_fetcher_on_error():
             super().load_state_dict(state)
 
     def stats(self) -> dict[str, int]:
@@ -258,7 +258,7 @@ class Sampler(ResumableSampler):
 
     def warm(self, *, check: bool = False) -> dict[str, Any]:
         """`Dataset.warm` for just the samples that this node keeps: its share, or the subset."""
-        return self._data._warmed(self._run().loader.warm(check), check)
+        return self._data._warm_report(self._run().loader.warm(check), check)
 
     def timed(self, loader: Iterable[_Batch]) -> Timed[_Batch]:
         """`loader`, with each step's wait and length entered in the ledger and the metrics.
@@ -297,7 +297,7 @@ class Sampler(ResumableSampler):
         elif before and not stays and (before.has_moved() or was_empty):
             self._go_to(self.epoch + 1)
         if hasattr(loader := getattr(counter.loader(), "_dataloader", None), "state_dict"):
-            lightning.keep_state(loader)
+            lightning.add_state_methods(loader)
 
     def _check_loader(self, consumer: Consumer | None) -> None:
         share = self._share

@@ -157,7 +157,7 @@ class Share:
         check = agreement.OwnOrder(shard, "own", order, warns, peers=False)
         if not check.pending and is_random(self._order):
             # Ranks that cannot talk cannot compare, and one seed for all is the usual mistake.
-            agreement.warn_of_one_order()
+            agreement.warn_of_same_order()
         return check
 
     def _warn_of_waiting(self, world_size: int) -> None:

@@ -8,26 +8,26 @@ from collections.abc import Sized
 
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import Consumer
-from tailcut.torch._lightning import Position
+from tailcut.torch._lightning import Progress
 from tailcut.torch._order import is_random
 from tailcut.torch._resume import ResumableSampler
 from tailcut.torch._state import State
 
 
-def for_lightning(sampler: ResumableSampler, at: Position, consumer: Consumer | None) -> int:
+def for_lightning(sampler: ResumableSampler, at: Progress, consumer: Consumer | None) -> int:
     """Sets the epoch of the trainer's first pass, and returns the samples to skip."""
     saved = next((state for state in sampler._loaded if not state["fresh"]), None)
     sampler._go_to(saved["epoch"] if saved and at.batches else at.epoch)
     if at.batches == 0:
         return 0
     size = consumer.batch_size if consumer and at.has_one_loader else None
-    if saved is None and size and _keeps_to_a_plan(sampler):
+    if saved is None and size and _has_fixed_order(sampler):
         return at.batches * size
     if saved is None:
         raise ValueError(
             f"the checkpoint is from batch {at.batches} of epoch {at.epoch}, and does not say "
             "which samples were trained on; resume from an epoch's end"
-            + (_or_wait(sampler) if size else "")
+            + (_wait_advice(sampler) if size else "")
         )
     served = _served(sampler)
     if size and consumer and not consumer.fast_forwards and served != at.batches * size:
@@ -39,7 +39,7 @@ def for_lightning(sampler: ResumableSampler, at: Position, consumer: Consumer | 
     return 0
 
 
-def is_of_an_ended_epoch(sampler: ResumableSampler, consumer: Consumer) -> bool:
+def skips_finished_epoch(sampler: ResumableSampler, consumer: Consumer) -> bool:
     """Whether a skip is the script's count of the epoch that ``load_state`` has left behind."""
     recorded = sampler._recorded
     if not recorded or not states.is_between_epochs(recorded):
@@ -76,10 +76,10 @@ def for_loader(sampler: ResumableSampler, consumer: Consumer) -> tuple[int, int]
     if _covers_an_epoch(sampler, consumer):
         sampler._loaded = []
         return len(sampler), len(sampler)
-    if not (consumer.in_order and _keeps_to_a_plan(sampler)):
+    if not (consumer.in_order and _has_fixed_order(sampler)):
         raise ValueError(
             f"the first {consumer.skipped} batches of epoch {sampler.epoch} cannot be skipped, "
-            "since no state says which samples they had; " + _way_to_skip(sampler, consumer)
+            "since no state says which samples they had; " + _skip_advice(sampler, consumer)
         )
     sampler._loaded = []
     return count, count
@@ -106,14 +106,14 @@ def _covers_an_epoch(sampler: ResumableSampler, consumer: Consumer) -> bool:
     return isinstance(sampler._order, Sized | None) and count >= len(sampler)
 
 
-def _way_to_skip(sampler: ResumableSampler, consumer: Consumer) -> str:
+def _skip_advice(sampler: ResumableSampler, consumer: Consumer) -> str:
     if not consumer.in_order:
         return "with in_order=False, resume from an epoch's end"
     if sampler._recorded == {}:
-        return f"resume from an epoch's end{_or_wait(sampler)}"
+        return f"resume from an epoch's end{_wait_advice(sampler)}"
     return (
         "save one at that step on every rank, as Accelerate's save_state does, and load it "
-        f"first{_or_wait(sampler)}"
+        f"first{_wait_advice(sampler)}"
     )
 
 
@@ -121,7 +121,7 @@ def _served(sampler: ResumableSampler) -> int:
     return states.served(sampler._run(renew=True).loader.state())
 
 
-def _keeps_to_a_plan(sampler: ResumableSampler) -> bool:
+def _has_fixed_order(sampler: ResumableSampler) -> bool:
     settings = sampler._run(renew=True).settings
     share = sampler._share
     # A checkpoint with no file of the sampler's is of a release that swapped by default.
@@ -131,6 +131,6 @@ def _keeps_to_a_plan(sampler: ResumableSampler) -> bool:
     return fixed and not is_random(sampler._order)
 
 
-def _or_wait(sampler: ResumableSampler) -> str:
+def _wait_advice(sampler: ResumableSampler) -> str:
     way_out = ', or pass on_late="wait" to go on as if no sample had been late'
     return "" if is_random(sampler._order) else way_out

@@ -23,7 +23,7 @@ State = dict[str, Any]
 VERSION = 1
 _RANK_KEY = re.compile(r"rank-\d+-of-(\d+)")
 # For ranks that are on their way to the same save, and for those that missed the last one.
-_PATIENCE, _PATIENCE_AFTER_A_MISS = 20.0, 1.0
+_TIMEOUT, _TIMEOUT_AFTER_A_MISS = 20.0, 1.0
 
 
 def rank_key(rank: int, size: int) -> str:
@@ -68,12 +68,12 @@ def keyed(state: State, rank: int, size: int) -> State:
     return handed
 
 
-def without_a_place(state: State) -> State:
+def without_position(state: State) -> State:
     """It still has the epoch and the counts. A new key would fail on older DCP checkpoints."""
     return {**state, "finished": None}
 
 
-def has_a_place(state: Mapping[str, Any]) -> bool:
+def has_position(state: Mapping[str, Any]) -> bool:
     """Whether it says which samples were trained on."""
     return state["finished"] is not None
 
@@ -103,20 +103,20 @@ def is_state(value: object) -> bool:
     return isinstance(value, Mapping) and "loader" in value and "version" in value
 
 
-def replaced(nest: Any, change: Callable[[State], State]) -> Any:
+def map_nested(nest: Any, change: Callable[[State], State]) -> Any:
     """A `StatefulDataLoader`'s state, with the sampler's in it changed."""
     if is_state(nest):
         return change(nest)
     if type(nest) is dict:
-        return {key: replaced(value, change) for key, value in nest.items()}
+        return {key: map_nested(value, change) for key, value in nest.items()}
     return nest
 
 
-def inside(nest: Any) -> State | None:
+def find_nested(nest: Any) -> State | None:
     """The sampler's state in a loader's."""
     if is_state(nest):
         return dict(nest)
-    return next(filter(None, map(inside, nest.values())), None) if type(nest) is dict else None
+    return next(filter(None, map(find_nested, nest.values())), None) if type(nest) is dict else None
 
 
 def served(loader_state: str) -> int:
@@ -137,7 +137,7 @@ def following_epoch(state: Mapping[str, Any]) -> int:
     return int(state["epoch"]) + bool(state["finished"])
 
 
-def place(state: Mapping[str, Any]) -> str:
+def position(state: Mapping[str, Any]) -> str:
     """The same on all ranks at one step."""
     within = "top" if state["fresh"] else "end" if state["finished"] else served(state["loader"])
     return f"{state['epoch']}-{within}"
@@ -145,14 +145,14 @@ def place(state: Mapping[str, Any]) -> str:
 
 def is_at(state: State, epoch: int, samples: int) -> bool:
     """Whether it is known to be from that epoch, after so many samples."""
-    return has_a_place(state) and place(state) == f"{epoch}-{samples}"
+    return has_position(state) and position(state) == f"{epoch}-{samples}"
 
 
 class Gatherer:
     """Brings the ranks' states to rank 0, through the process group's key-value store."""
 
     def __init__(self) -> None:
-        self._patience = _PATIENCE
+        self._patience = _TIMEOUT
         self._last: tuple[str, dict[str, str]] | None = None
 
     def forget(self) -> None:
@@ -165,7 +165,7 @@ class Gatherer:
         if group is None or group.world_size == 1 or not _only_rank_zeros_is_kept(state):
             return state
         keys = [rank_key(rank, group.world_size) for rank in range(group.world_size)]
-        save = f"states/{name()}/{place(state)}"
+        save = f"states/{name()}/{position(state)}"
         if self._last is None or self._last[0] != save:
             found = by_rank(state)
             if group.rank > 0:
@@ -184,13 +184,13 @@ class Gatherer:
                 found[key] = text
                 group.remove(f"{save}/{key}")
         missing = [rank for rank, key in enumerate(keys) if key not in found]
-        if missing and self._patience == _PATIENCE:
+        if missing and self._patience == _TIMEOUT:
             logger.warning(
                 "rank %d did not save its sampler within %.0f s of rank 0, so a resume from the "
                 'middle of an epoch will be refused; save on every rank, or pass on_late="wait"',
-                *(missing[0], _PATIENCE),
+                *(missing[0], _TIMEOUT),
             )
-        self._patience = _PATIENCE_AFTER_A_MISS if missing else _PATIENCE
+        self._patience = _TIMEOUT_AFTER_A_MISS if missing else _TIMEOUT
 
 
 def _only_rank_zeros_is_kept(state: State) -> bool:
