@@ -12,8 +12,8 @@ import lmdb
 import references
 import tailcut
 from bucket import Bucket
-from samples import SHARDS, key, payload
-from store import variables
+from samples import SHARDS
+from store import content, key_of, variables
 
 # `references` has loaded Mosaic's packages without their own __init__, which needs Transformers.
 mosaic = importlib.import_module("streaming.base.dataset")
@@ -61,13 +61,13 @@ class Corpus:
                     data.save_manifest(self.manifest(format))
 
     def _payloads(self) -> Iterator[tuple[int, "bytes"]]:
-        return ((index, payload(index, self.size)) for index in range(self.count))
+        return ((index, content(index, self.size)) for index in range(self.count))
 
     def _write_tar(self, folder: Path) -> None:
         rows = self.count // SHARDS
         for shard in range(SHARDS):
             indices = range(shard * rows, (shard + 1) * rows)
-            samples = ({"__key__": key(at), "bin": payload(at, self.size)} for at in indices)
+            samples = ({"__key__": key_of(at), "bin": content(at, self.size)} for at in indices)
             references.write_webdataset(folder / f"{shard:03}.tar", samples)
 
     def _write_mds(self, folder: Path) -> None:
@@ -88,8 +88,8 @@ class Corpus:
     def _write_lmdb(self, folder: Path) -> None:
         with lmdb.open(str(folder), map_size=4 * self.bytes) as db, db.begin(write=True) as writing:
             for index, data in self._payloads():
-                writing.put(key(index).encode(), data, append=True)
+                writing.put(key_of(index).encode(), data, append=True)
 
     def _write_plain(self, folder: Path) -> None:
         for index, data in self._payloads():
-            (folder / key(index)).write_bytes(data)
+            (folder / key_of(index)).write_bytes(data)

@@ -21,7 +21,8 @@ from corpus import Corpus, mosaic
 from litdata.raw.indexer import FileIndexer, FileMetadata
 from obstore.store import S3Store
 from s3torchconnector import S3ClientConfig, S3MapDataset
-from samples import SHARDS, index_of, key
+from samples import SHARDS, index_of
+from store import key_of
 from torch.utils.data import DataLoader, RandomSampler
 
 Settings = dict[str, Any]
@@ -71,7 +72,7 @@ def _tailcut(format: str, hedge_budget: str | None = None, **ladder: Any) -> Any
 
 
 def _connector(job: Job, settings: Settings) -> Epoch:
-    urls = [f"s3://bucket/files/{key(index)}" for index in range(job.corpus.count)]
+    urls = [f"s3://bucket/files/{key_of(index)}" for index in range(job.corpus.count)]
     config = S3ClientConfig(force_path_style=True)
     data = S3MapDataset.from_objects(
         urls, region="us-east-1", endpoint=job.endpoint, s3client_config=config
@@ -106,7 +107,7 @@ class _Concurrent(torch.utils.data.Dataset[Any]):
         return await asyncio.gather(*map(self._read, indices))
 
     async def _read(self, index: int) -> memoryview:
-        return memoryview(await (await obstore.get_async(self.store, key(index))).bytes_async())
+        return memoryview(await (await obstore.get_async(self.store, key_of(index))).bytes_async())
 
 
 def _obstore(job: Job, settings: Settings) -> Epoch:
@@ -117,7 +118,7 @@ def _litdata_files(job: Job, settings: Settings) -> Epoch:
     class Known(FileIndexer):
         def build_or_load_index(self, root: str, *_: Any) -> list[FileMetadata]:
             size, indices = job.corpus.size, range(job.corpus.count)
-            return [FileMetadata(f"s3://bucket/files/{key(index)}", size) for index in indices]
+            return [FileMetadata(f"s3://bucket/files/{key_of(index)}", size) for index in indices]
 
     data = litdata.StreamingRawDataset(
         "s3://bucket/files", str(job.cache), Known(), hedge_delay=0.1, max_concurrent_downloads=64

@@ -16,7 +16,7 @@ import webdataset
 from corpus import Corpus
 from epochs import batch_size, corpus_of
 from runs import Figures
-from samples import key
+from store import key_of
 
 SECONDS = 1.5
 # Takes an epoch's batches of indices, which a reader with a shuffle of its own only counts.
@@ -41,12 +41,12 @@ def _lmdb(corpus: Corpus, cold: bool) -> Read:
     # Reading ahead brings a large value in one piece, and wastes the disk's time on small ones.
     ahead = not cold or corpus.size > 1 << 16
     db = lmdb.open(str(corpus.folder / "lmdb"), readonly=True, lock=False, readahead=ahead)
-    get, keys = db.begin().get, [key(index).encode() for index in range(corpus.count)]
+    get, keys = db.begin().get, [key_of(index).encode() for index in range(corpus.count)]
     return lambda batches: ([get(keys[index]) for index in batch] for batch in batches)
 
 
 def _plain(corpus: Corpus) -> Read:
-    paths = [str(corpus.folder / "plain" / key(index)) for index in range(corpus.count)]
+    paths = [str(corpus.folder / "plain" / key_of(index)) for index in range(corpus.count)]
 
     def read(index: int) -> bytes:
         with open(paths[index], "rb", buffering=0) as file:

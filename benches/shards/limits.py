@@ -13,11 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[2] / "python" / "tests"
-sys.path += [str(TESTS), str(TESTS / "formats")]
-
-from file_store import FileStore  # noqa: E402
-from store import is_setting, variables  # noqa: E402
+sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
+from store import Store, is_setting, variables
 
 # Run apart, since a child's peak memory starts at its parent's.
 WRITE = """
@@ -30,7 +27,7 @@ pyarrow.parquet.write_table(pyarrow.table([text], ["a"]), "bomb.parquet", store_
 """
 
 
-def run(case: str, *arguments: str, status: int, store: FileStore | None = None) -> None:
+def run(case: str, *arguments: str, status: int, store: Store | None = None) -> None:
     if store:
         store.take_reads()
     with tempfile.TemporaryDirectory() as cache:
@@ -50,7 +47,7 @@ def fill(folder: Path, names: list[str], content: bytes) -> None:
         (folder / name).write_bytes(content)
 
 
-def main(root: Path, store: FileStore) -> None:
+def main(root: Path, store: Store) -> None:
     print("| case | time | peak memory | reads |\n|---|---|---|---|")
     run("braces for 16 billion names", "ls", "{0..3999999}{0..3999}.tar", status=2)
     subprocess.run([sys.executable, "-c", WRITE], check=True)
@@ -78,7 +75,7 @@ if __name__ == "__main__":
     TAILCUT = os.path.abspath(sys.argv[1])
     for name in list(filter(is_setting, os.environ)):
         del os.environ[name]
-    with tempfile.TemporaryDirectory() as scratch, FileStore(Path(scratch), (0.03, 0.05)) as served:
+    with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch), (0.03, 0.05)) as served:
         os.environ.update(variables(served.endpoint))
         os.chdir(scratch)
         main(Path(scratch), served)

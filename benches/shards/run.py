@@ -25,8 +25,7 @@ sys.path += [str(TESTS), str(TESTS / "formats")]
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import goals  # noqa: E402
-from file_store import FileStore  # noqa: E402
-from store import is_setting, variables  # noqa: E402
+from store import Store, is_setting, variables  # noqa: E402
 from workload import Bench  # noqa: E402
 
 GOALS = {
@@ -54,7 +53,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(prefix="shards-", dir=memory) as root,
         tempfile.TemporaryDirectory(prefix="shards-", dir=arguments.dir) as disk,
-        FileStore(Path(root), latency=(0.03, 0.05)) as store,
+        Store(Path(root), latency=(0.03, 0.05)) as store,
     ):
         os.environ.update(variables(store.endpoint))
         bench = Bench(store, Path(disk), arguments.scale, arguments.runs)

@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 import references
 import tailcut
-from file_store import FileStore
+from store import Store
 
 KIB, MIB = 1 << 10, 1 << 20
 LARGE = 110 * KIB
@@ -100,7 +100,7 @@ class Shards:
 
 @dataclass
 class Bench:
-    store: FileStore
+    store: Store
     disk: Path
     scale: float
     runs: int
@@ -134,7 +134,7 @@ class Bench:
         return Shards(self.store.url(folder), manifest, sorted(folder.iterdir()), SHARDS * rows)
 
 
-def download(store: FileStore, paths: list[Path], folder: Path) -> None:
+def download(store: Store, paths: list[Path], folder: Path) -> None:
     """Copies shards to files in parallel ranges, over connections that are kept open."""
     local = threading.local()
 

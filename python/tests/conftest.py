@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from gate import empty_minio, gate_to
 from processes import Child
-
 from store import Store, is_setting, variables
 
 # Before PyTorch is imported: a pool of OpenMP threads does not survive a fork.

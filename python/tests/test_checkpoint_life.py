@@ -13,9 +13,8 @@ import pytest
 import tailcut
 from processes import COMMAND, PATIENCE, eventually, python, run
 from saving import elsewhere, files, save, states, stored
-from torch.utils.data import DataLoader
-
 from store import SECRET
+from torch.utils.data import DataLoader
 
 # Nothing keeps the object, so it is collected long before the exit.
 SAVE = """

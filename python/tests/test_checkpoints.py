@@ -18,7 +18,6 @@ import torch
 from processes import eventually
 from safetensors.torch import load_file, save_file
 from saving import elsewhere, files, save, states, stored
-
 from store import SECRET
 
 MIB = 1 << 20

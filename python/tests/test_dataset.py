@@ -10,7 +10,6 @@ import pytest
 import tailcut
 from loading import SHORT, wait_until_resident, with_late
 from processes import eventually
-
 from store import SECRET, content, key_of
 
 

@@ -13,7 +13,6 @@ import tailcut
 import torch
 from minio_server import minio_with
 from processes import command_json, eventually, python
-
 from store import content, key_of, variables
 
 

@@ -9,9 +9,8 @@ import tailcut
 import torch
 from loading import indices, loader_of, with_late
 from processes import child_count, descriptors, eventually, private_bytes, threads
-from tailcut.torch import Sampler
-
 from store import key_of
+from tailcut.torch import Sampler
 
 # Threads that wait for the disk come and go with the load, up to this many.
 POOL = 16

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import tailcut
-
 from store import SECRET
 
 

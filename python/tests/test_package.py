@@ -8,7 +8,6 @@ from pathlib import Path
 
 import tailcut
 from processes import COMMAND, command_json, python, run
-
 from store import key_of
 
 PROJECT = Path(__file__).resolve().parents[1]

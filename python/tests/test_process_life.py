@@ -8,10 +8,9 @@ import pytest
 import tailcut
 from loading import indices, loader_of, releasing, wait_until_resident
 from processes import COMMAND, PATIENCE, eventually, python
+from store import Store, key_of
 from tailcut.torch import Sampler
 from torch.utils.data import ConcatDataset
-
-from store import Store, key_of
 
 
 def test_workers_fork_while_a_prefetch_is_in_flight(store, capfd):

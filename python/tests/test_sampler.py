@@ -9,10 +9,9 @@ import tailcut
 import torch
 from loading import SHORT, indices, loader_of, planned, releasing, wait_until_resident, with_late
 from processes import command_json, eventually
+from store import key_of
 from tailcut.torch import Sampler
 from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler, random_split
-
-from store import key_of
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from file_store import FileStore
+from store import Store
 
 pytest.register_assert_rewrite("comparing")
 
@@ -17,7 +17,7 @@ os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 @pytest.fixture(scope="session")
 def shared_file_store():
     root = tempfile.mkdtemp(prefix="pytest-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
-    with FileStore(Path(root)) as store:
+    with Store(Path(root)) as store:
         yield store
     shutil.rmtree(root)
 
