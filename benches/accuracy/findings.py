@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from svg import document, dot, line, text
 from training import Score
 
 # Student's t for a two-sided 95% interval, with one degree of freedom fewer than there are seeds.
@@ -68,21 +69,16 @@ def plot(runs: Runs) -> str:
     names = list(runs)[1:]
     bottom = TOP + ROW * len(names)
     width, height = LABELS + len(MEASURES) * (PANEL + GAP), bottom + 48
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        *(text(LABELS - 12, TOP + ROW * row + 16, name, "end") for row, name in enumerate(names)),
-    ]
+    parts = [text(LABELS - 12, TOP + ROW * row + 16, name, "end") for row, name in enumerate(names)]
     for place, (measure, title) in enumerate(MEASURES.items()):
         left = LABELS + place * (PANEL + GAP)
-        parts.append(text(left + PANEL / 2, TOP - 12, f"change in {title}, points"))
+        parts.append(text(left + PANEL / 2, TOP - 12, f"change in {title}, points", "middle"))
         parts += panel(runs, measure, left, bottom)
     for place, (schedule, colour) in enumerate(SCHEDULES.items()):
         left = LABELS + place * 120
-        parts.append(f'<circle cx="{left}" cy="{height - 14}" r="3" fill="{colour}"/>')
-        parts.append(text(left + 8, height - 10, f"{schedule} rate", "start"))
-    return "\n".join([*parts, "</svg>\n"])
+        parts.append(dot(left, height - 14, colour))
+        parts.append(text(left + 8, height - 10, f"{schedule} rate"))
+    return document(width, height, parts)
 
 
 def panel(runs: Runs, measure: str, left: int, bottom: int) -> Iterator[str]:
@@ -99,12 +95,8 @@ def panel(runs: Runs, measure: str, left: int, bottom: int) -> Iterator[str]:
         return round(left + PANEL * (value / step - low) / (high - low), 1)
 
     for tick in range(low, high + 1):
-        yield f'<path d="M{x(tick * step)} {TOP}V{bottom}" stroke="{"#ddd" if tick else "#444"}"/>'
-        yield text(x(tick * step), bottom + 16, f"{tick * step:g}")
+        yield line(x(tick * step), TOP, x(tick * step), bottom, "#ddd" if tick else "#444")
+        yield text(x(tick * step), bottom + 16, f"{tick * step:g}", "middle")
     for y, colour, mean, margin in marks:
-        yield f'<path d="M{x(mean - margin)} {y}H{x(mean + margin)}" stroke="{colour}"/>'
-        yield f'<circle cx="{x(mean)}" cy="{y}" r="3" fill="{colour}"/>'
-
-
-def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
+        yield line(x(mean - margin), y, x(mean + margin), y, colour)
+        yield dot(x(mean), y, colour)

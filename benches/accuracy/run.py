@@ -21,12 +21,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from findings import SEEDS, Run, plot, tables
-from orders import SAMPLES, Orders
-from training import Split, lay_out, load, train
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
-from store import is_setting
+BENCHES = Path(__file__).resolve().parents[1]
+sys.path += [str(BENCHES), str(BENCHES.parent / "python/tests")]
+
+from findings import SEEDS, Run, plot, tables  # noqa: E402
+from orders import SAMPLES, Orders  # noqa: E402
+from store import is_setting  # noqa: E402
+from training import Split, lay_out, load, train  # noqa: E402
 
 EPOCHS = 2
 SHIRTS = range(3000, 6000)

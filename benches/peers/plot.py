@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from loaders import FILES, LOADERS, SHARDED
 from runs import Results
+from svg import document, rectangle, text
 from tables import median
 
 PANELS = {
@@ -19,7 +20,7 @@ KINDS = {
     (False, True): ("#666666", "peer, full shuffle"),
     (False, False): ("#c4c4c4", "peer, shard shuffle"),
 }
-LABELS, FIGURE, PANEL, ROW, TOP = 240, 48, 168, 22, 56
+LABELS, FIGURE, PANEL, ROW, BAR, TOP = 240, 48, 168, 22, 15, 56
 
 
 def plot(results: Results, size: str) -> str:
@@ -28,36 +29,24 @@ def plot(results: Results, size: str) -> str:
     pitch = PANEL * len(PANELS) // max(1, len(measured))
     width, height = LABELS + PANEL * len(PANELS), TOP + ROW * len(loaders) + 36
     title = f"Accelerator utilisation in a cold epoch of 30 s, first batch included; {size} samples"
-    marks = [_words(12, 20, title)]
+    marks = [text(12, 20, title)]
     for column, (workload, heading) in enumerate(measured.items()):
         left = LABELS + pitch * column
-        marks.append(_words(left, TOP - 10, heading))
+        marks.append(text(left, TOP - 10, heading))
         for row, loader in enumerate(loaders):
             run = {"kind": "cold", "size": size, "workload": workload, "loader": loader}
             share = median(results, "utilisation", **run)
             marks += _bar(left, TOP + ROW * row, pitch - FIGURE, loader, share)
-    marks += (_words(12, TOP + ROW * row + 12, loader) for row, loader in enumerate(loaders))
+    marks += (text(12, TOP + ROW * row + 12, loader) for row, loader in enumerate(loaders))
     for column, (colour, meaning) in enumerate(KINDS.values()):
         left = LABELS + PANEL * column
-        marks += [_box(left, height - 26, 15, colour), _words(left + 20, height - 14, meaning)]
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        f'font-family="sans-serif" font-size="12" style="background: white">\n'
-        + "\n".join(marks)
-        + "\n</svg>\n"
-    )
+        marks.append(rectangle(left, height - 26, BAR, BAR, colour))
+        marks.append(text(left + 20, height - 14, meaning))
+    return document(width, height, marks)
 
 
 def _bar(left: int, top: int, full: int, loader: str, share: float | None) -> Iterator[str]:
     if share is not None:
         colour, _ = KINDS[loader.startswith("tailcut"), LOADERS[loader].shuffles_fully]
-        yield _box(left, top, round(full * share), colour)
-        yield _words(left + round(full * share) + 4, top + 12, f"{share:.1%}")
-
-
-def _box(left: int, top: int, width: int, colour: str) -> str:
-    return f'<rect x="{left}" y="{top}" width="{width}" height="15" fill="{colour}"/>'
-
-
-def _words(left: int, baseline: int, words: str) -> str:
-    return f'<text x="{left}" y="{baseline}">{words}</text>'
+        yield rectangle(left, top, round(full * share), BAR, colour)
+        yield text(left + round(full * share) + 4, top + 12, f"{share:.1%}")

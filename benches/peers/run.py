@@ -41,7 +41,7 @@ from pathlib import Path
 from typing import Any
 
 TESTS = Path(__file__).resolve().parents[2] / "python/tests"
-sys.path += [str(TESTS), str(TESTS / "formats")]
+sys.path += [str(TESTS), str(TESTS / "formats"), str(Path(__file__).resolve().parents[1])]
 os.environ |= {"OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 import epochs  # noqa: E402

@@ -1,9 +1,8 @@
 //! Runs the shipped policy for whole jobs in virtual time, so the figures are the same on any machine.
 //!
-//! `cargo bench --bench simulation` writes its tables into docs/benchmarks.md and its plot beside
-//! that. `-- --seeds N` checks the promises in N jobs of every shape instead, and `-- --seed S` in one.
+//! `cargo bench --bench simulation` writes its tables into docs/benchmarks.md.
+//! `-- --seeds N` checks the promises in N jobs of every shape instead, and `-- --seed S` in one.
 
-mod plot;
 // The policy needs nothing else of the crate, and the simulation is among its tests.
 #[allow(unused)]
 #[path = "../../src/policy/mod.rs"]
@@ -78,7 +77,6 @@ fn figures() -> ExitCode {
     let [begin, end] = MARKS.map(|mark| page.find(mark).expect("the page has lost a mark"));
     let page = [&page[..begin], MARKS[0], "\n", &tables, &page[end..]].concat();
     fs::write(docs.join("benchmarks.md"), page).unwrap();
-    fs::write(docs.join("simulation.svg"), plot::draw(&sweeps)).unwrap();
 
     if least < GOAL.1 { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
