@@ -37,8 +37,8 @@ from s3torchconnector._s3client import S3Client
 from tailcut._native import parse_size
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python/tests"))
-from gate import empty_minio, gate_to
 from processes import Child
+from proxy import empty_minio, proxy_to
 from store import is_setting, variables
 
 MIB = 1 << 20
@@ -119,13 +119,13 @@ def save_and_upload(bench: Bench, figures: Figures) -> None:
 
 
 def save_while_stalled(bench: Bench, figures: Figures) -> None:
-    with gate_to(bench.endpoint) as gate:
-        gate.hold()
-        stalled = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{gate.server_port}"}
+    with proxy_to(bench.endpoint) as proxy:
+        proxy.hold()
+        stalled = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}"}
         with bench.checkpoints(storage_options=stalled) as checkpoints:
             with measuring(figures, "stalled"):
                 save(bench, checkpoints)
-            gate.refusing = True
+            proxy.refusing = True
 
 
 def save_straight(bench: Bench, figures: Figures) -> None:

@@ -80,7 +80,7 @@ def stalls(store: Store, seeds: int) -> Iterator[Row]:
     for seed in range(seeds):
         ceilings.append(Child(in_memory, seed).result())
         sick = random.Random(seed).sample(range(SAMPLES), SICK)
-        faults = {"latency": LATENCY, "tail": TAIL, "sick": sick, "sick_seconds": SICK_SECONDS}
+        faults = {"latency": LATENCY, "tail": TAIL, "slow": sick, "slow_seconds": SICK_SECONDS}
         for name, settings in SETTINGS.items():
             objects = store.objects(SAMPLES, SIZE, seed=seed, **faults)
             with cold_cache() as cache:

@@ -31,8 +31,8 @@ class Bucket(Store):
             "seed": seed,
             "latency": LATENCY if workload else (0, 0),
             "tail": (TAIL_SHARE * (workload == "tail"), *TAIL),
-            "sick": self._sick(seed) if workload == "sick" else [],
-            "sick_seconds": SICK_SECONDS,
+            "slow": self._sick(seed) if workload == "sick" else [],
+            "slow_seconds": SICK_SECONDS,
         }
         before = [prefix.counts(reset=True) for prefix in (self._samples, self.files)]
         factor = BROWNOUT_FACTOR if workload == "brownout" else 1

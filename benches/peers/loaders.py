@@ -51,11 +51,11 @@ class Job:
         return lambda _: loader
 
 
-def _tailcut(format: str, hedge_budget: str | None = None, **ladder: Any) -> Any:
+def _tailcut(format: str, hedge_budget: str | None = None, **options: Any) -> Any:
     def open(job: Job, settings: Settings) -> Epoch:
         manifest, name = job.corpus.manifest(format), "data" if format == "files" else "bin"
         data = tailcut.Dataset(manifest, job.cache, job.room, hedge_budget=hedge_budget)
-        sampler = tailcut.torch.Sampler(data, seed=job.seed, **ladder)
+        sampler = tailcut.torch.Sampler(data, seed=job.seed, **options)
 
         def collate(samples: list[dict[str, Any]]) -> list[int]:
             return job.numbers(sample[name] for sample in samples)

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from gate import empty_minio, gate_to
 from processes import Child
+from proxy import empty_minio, proxy_to
 from store import Store, is_setting, variables
 
 # Before PyTorch is imported: a pool of OpenMP threads does not survive a fork.
@@ -77,8 +77,8 @@ def minio():
 
 
 @pytest.fixture
-def gate(minio, monkeypatch):
-    """A store that takes writes, with a prefix of the test's own in `gate.url`."""
-    with gate_to(minio) as gate:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{gate.server_port}")
-        yield gate
+def proxy(minio, monkeypatch):
+    """A store that takes writes, with a prefix of the test's own in `proxy.url`."""
+    with proxy_to(minio) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+        yield proxy

@@ -68,15 +68,15 @@ class Prefix:
     refused: dict[str, int] = field(default_factory=dict)
     # Bodies stop halfway until that is changed, or take this long.
     cut: bool = False
-    dribble: float = 0
+    drip: float = 0
     # The least and the most time of a read, and of a page of a listing.
     latency: Sequence[float] = (0, 0)
     listing_latency: Sequence[float] = (0, 0)
     # A share of the reads, and the bounds that they have instead.
     tail: Sequence[float] = (0, 0, 0)
-    # Objects that always take `sick_seconds`.
-    sick: Collection[Name] = ()
-    sick_seconds: float = 0
+    # Objects that always take `slow_seconds`.
+    slow: Collection[Name] = ()
+    slow_seconds: float = 0
     # A time on the monotonic clock, and by how much `latency` is multiplied from then on.
     brownout: Sequence[float] = (0, 1)
     seed: int = 0
@@ -87,7 +87,9 @@ class Prefix:
 
     def control(self, method: str, body: bytes) -> dict[str, Any]:
         if method == "POST":
-            vars(self).update(json.loads(body))
+            changes = json.loads(body)
+            assert changes.keys() <= vars(self).keys(), f"unknown fields among {list(changes)}"
+            vars(self).update(changes)
             self._changed.set()
             self._changed = asyncio.Event()
             return {}
@@ -102,8 +104,8 @@ class Prefix:
 
     def delay(self, name: Name, start: str) -> float:
         """Chance depends on the seed, the request and how often it came, so runs meet the same."""
-        if name in self.sick:
-            return self.sick_seconds
+        if name in self.slow:
+            return self.slow_seconds
         if not (self.latency[1] or self.tail[0]):
             return 0
         self._attempts[request := f"{name} {start or 0}"] += 1
@@ -269,7 +271,7 @@ class Connection:
         if self.reader.at_eof() or self.writer.is_closing():
             raise ConnectionError
         prefix.counts.bytes += stop - start
-        if prefix.cut or prefix.dribble:
+        if prefix.cut or prefix.drip:
             await self._send_slowly(prefix, opening, prefix.read(key, start, stop))
         elif isinstance(prefix, Folder) and stop - start >= SENDFILE_FROM:
             await self._send_file(opening, f"{prefix.root}/{key}", start, stop)
@@ -284,7 +286,7 @@ class Connection:
                 await prefix.wait_while(lambda: prefix.cut)
             self.writer.write(body[len(body) * piece // PIECES : len(body) * (piece + 1) // PIECES])
             await self.writer.drain()
-            await asyncio.sleep(prefix.dribble / PIECES)
+            await asyncio.sleep(prefix.drip / PIECES)
 
     async def _send_file(self, opening: bytes, path: str, start: int, stop: int) -> None:
         """The client has read the last answer, so the writer holds nothing that must go first."""

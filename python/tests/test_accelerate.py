@@ -155,7 +155,7 @@ def test_skipping_with_no_state_is_exact_by_default_and_reads_nothing_skipped(st
     skipping = accelerator.skip_first_batches(loader, 3)
     sampler.set_epoch(2)
     assert flat(skipping) == plan[12:]
-    objects.set(held=[], sick=late, sick_seconds=0.5)
+    objects.set(held=[], slow=late, slow_seconds=0.5)
     sampler.set_epoch(2)
     assert flat(loader) == plan
 
@@ -247,7 +247,7 @@ def test_a_save_of_swaps_on_the_main_process_alone_ends_and_is_refused_later(
 def test_tensor_parallel_peers_get_the_same_batches(store, job):
     objects = store.objects(40)
     data, late = late_on_every_rank(objects)
-    objects.set(held=[], sick=late, sick_seconds=1)
+    objects.set(held=[], slow=late, slow_seconds=1)
 
     def rank(join):
         join()
@@ -263,7 +263,7 @@ def test_gather_for_metrics_finds_the_padding_before_a_late_sample(store, job):
     objects = store.objects(25)
     late = planned(objects, num_replicas=2, rank=1)[-2:-1]
     with_late(objects, late)
-    objects.set(held=[], sick=late, sick_seconds=0.5)
+    objects.set(held=[], slow=late, slow_seconds=0.5)
     data = numbers(objects)
 
     def rank(join):

@@ -44,9 +44,9 @@ if __name__ == "__main__":
 
 
 @contextmanager
-def saving(gate, ending):
+def saving(proxy, ending):
     Path("script.py").write_text(textwrap.dedent(SAVE) + ending)
-    command = [sys.executable, "script.py", gate.url]
+    command = [sys.executable, "script.py", proxy.url]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as script:
         try:
             yield script
@@ -55,13 +55,13 @@ def saving(gate, ending):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_an_exit_waits_for_a_slow_store_and_says_so(gate, ending):
-    gate.hold()
-    with saving(gate, ENDINGS[ending]) as script:
-        assert f"waiting for 1 staged checkpoint to reach {gate.url}" in script.stderr.readline()
-        gate.release()
+def test_an_exit_waits_for_a_slow_store_and_says_so(proxy, ending):
+    proxy.hold()
+    with saving(proxy, ENDINGS[ending]) as script:
+        assert f"waiting for 1 staged checkpoint to reach {proxy.url}" in script.stderr.readline()
+        proxy.release()
         assert script.wait(PATIENCE) == 0
-    assert stored(gate.url) == {"model.bin": b"weights"}
+    assert stored(proxy.url) == {"model.bin": b"weights"}
 
 
 @pytest.mark.parametrize(
@@ -69,34 +69,34 @@ def test_an_exit_waits_for_a_slow_store_and_says_so(gate, ending):
     [(ENDINGS["script"], 1), (ENDINGS["fork"], 1), ("save(); sys.exit(7)", 7)],
     ids=["script", "fork", "failing"],
 )
-def test_an_upload_that_fails_at_the_exit_is_loud_and_recoverable(gate, ending, status):
-    gate.refusing = True
-    with saving(gate, ending) as script:
+def test_an_upload_that_fails_at_the_exit_is_loud_and_recoverable(proxy, ending, status):
+    proxy.refusing = True
+    with saving(proxy, ending) as script:
         said = script.communicate(timeout=PATIENCE)[1]
     assert script.returncode == status
     assert "FAILED: checkpoint step-1 is not committed" in said and "Traceback" not in said
 
-    gate.refusing = False
+    proxy.refusing = False
     flushed = run(COMMAND, *shlex.split(said.rpartition("run here: tailcut")[2]))
     assert flushed.returncode == 0, flushed.stderr
-    assert stored(gate.url) == {"model.bin": b"weights"}
+    assert stored(proxy.url) == {"model.bin": b"weights"}
 
 
-def test_ctrl_c_at_the_exit_leaves_the_checkpoint_for_the_next_process(gate):
-    gate.hold()
+def test_ctrl_c_at_the_exit_leaves_the_checkpoint_for_the_next_process(proxy):
+    proxy.hold()
     handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    with saving(gate, handler + "save()") as script:
+    with saving(proxy, handler + "save()") as script:
         assert "waiting for" in script.stderr.readline()
         script.send_signal(signal.SIGINT)
         assert script.wait(PATIENCE) == 1
         assert "CUT SHORT" in script.stderr.read()
-    gate.release()
-    tailcut.Checkpoints(gate.url).close()
-    assert stored(gate.url) == {"model.bin": b"weights"}
+    proxy.release()
+    tailcut.Checkpoints(proxy.url).close()
+    assert stored(proxy.url) == {"model.bin": b"weights"}
 
 
-def test_an_exit_does_not_wait_again_after_close_has_timed_out(gate):
-    gate.hold()
+def test_an_exit_does_not_wait_again_after_close_has_timed_out(proxy):
+    proxy.hold()
     script = """
         import contextlib, sys, tailcut
         checkpoints = tailcut.Checkpoints(sys.argv[1])
@@ -105,41 +105,41 @@ def test_an_exit_does_not_wait_again_after_close_has_timed_out(gate):
         with contextlib.suppress(TimeoutError):
             checkpoints.close(timeout=0.01)
     """
-    done = python(script, gate.url)
+    done = python(script, proxy.url)
     assert (done.returncode, done.stderr) == (0, "")
-    gate.release()
-    tailcut.Checkpoints(gate.url).close()
-    assert stored(gate.url) == {"model.bin": b"weights"}
+    proxy.release()
+    tailcut.Checkpoints(proxy.url).close()
+    assert stored(proxy.url) == {"model.bin": b"weights"}
 
 
-def test_a_kill_with_one_file_delayed_leaves_the_last_checkpoint_whole(gate, start):
+def test_a_kill_with_one_file_delayed_leaves_the_last_checkpoint_whole(proxy, start):
     def train():
-        checkpoints = tailcut.Checkpoints(gate.url, keep=1, hedge_budget=0)
+        checkpoints = tailcut.Checkpoints(proxy.url, keep=1, hedge_budget=0)
         for step in ("step-1", "step-2"):
             with checkpoints.save(step) as checkpoint:
                 checkpoint.write(f"{step}.bin", step)
                 checkpoint.write("latest", step)
             checkpoints.wait()
 
-    gate.hold("step-2.bin")
+    proxy.hold("step-2.bin")
     child = start(train)
-    eventually(lambda: gate.stopped and gate.answered("PUT", "/latest") == 2)
+    eventually(lambda: proxy.stopped and proxy.answered("PUT", "/latest") == 2)
     child.kill()
-    assert stored(gate.url) == {"step-1.bin": b"step-1", "latest": b"step-1"}
+    assert stored(proxy.url) == {"step-1.bin": b"step-1", "latest": b"step-1"}
 
-    gate.release()
-    tailcut.Checkpoints(gate.url).close()
-    assert stored(gate.url) == {"step-2.bin": b"step-2", "latest": b"step-2"}
-    assert gate.answered("PUT", "/latest") == 2
-    with elsewhere(gate.url) as other:
+    proxy.release()
+    tailcut.Checkpoints(proxy.url).close()
+    assert stored(proxy.url) == {"step-2.bin": b"step-2", "latest": b"step-2"}
+    assert proxy.answered("PUT", "/latest") == 2
+    with elsewhere(proxy.url) as other:
         assert states(other) == [("step-1", "committed"), ("step-2", "committed")]
 
 
-def test_forked_workers_neither_wait_nor_upload_nor_remove_a_draft(gate, start):
-    with tailcut.Checkpoints(gate.url) as checkpoints:
+def test_forked_workers_neither_wait_nor_upload_nor_remove_a_draft(proxy, start):
+    with tailcut.Checkpoints(proxy.url) as checkpoints:
         save(checkpoints, "step-1")
         checkpoints.wait()
-        gate.hold()
+        proxy.hold()
         save(checkpoints, "step-2")
         with checkpoints.save("step-3") as checkpoint, checkpoint.open("model.bin") as file:
             file.write(b"before ")
@@ -159,14 +159,14 @@ def test_forked_workers_neither_wait_nor_upload_nor_remove_a_draft(gate, start):
             assert seen == [("step-1", {"model.bin": b"weights"}, 0)] * 2
             start(leave_the_blocks).result()
             file.write(b"after")
-        gate.release()
-    assert stored(gate.url) == {"model.bin": b"before after"}
+        proxy.release()
+    assert stored(proxy.url) == {"model.bin": b"before after"}
 
 
-def test_a_spawned_child_gets_the_credentials_that_were_given(gate, monkeypatch):
+def test_a_spawned_child_gets_the_credentials_that_were_given(proxy, monkeypatch):
     secret = {"AWS_SECRET_ACCESS_KEY": SECRET}
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-but-wrong")
-    with tailcut.Checkpoints(gate.url, storage_options=secret) as checkpoints:
+    with tailcut.Checkpoints(proxy.url, storage_options=secret) as checkpoints:
         save(checkpoints, "step-1")
         checkpoints.wait()
         with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -36,9 +36,9 @@ def commit_from_outside(store, name):
     assert done.returncode == 0, done.stderr
 
 
-def test_wait_returns_once_every_rank_has_delivered_its_part(gate, start):
+def test_wait_returns_once_every_rank_has_delivered_its_part(proxy, start):
     def train(rank):
-        checkpoints = tailcut.Checkpoints(gate.url, distributed=True, keep=2)
+        checkpoints = tailcut.Checkpoints(proxy.url, distributed=True, keep=2)
         attempts = [save_part(checkpoints, "last", "first")]
         if rank == 0:
             eventually(lambda: checkpoints.pending == 0)
@@ -66,12 +66,12 @@ def test_wait_returns_once_every_rank_has_delivered_its_part(gate, start):
         assert states(checkpoints) == [(name, "committed") for name in ("2", "3", "last")]
         return attempts
 
-    gate.hold("/rank-1")
+    proxy.hold("/rank-1")
     ranks = start_ranks(start, 2, train)
     eventually(Path("timed-out").exists)
-    gate.release()
+    proxy.release()
     assert ranks[0].result() == ranks[1].result()
-    assert stored(gate.url) == {"rank-0": b"second", "rank-1": b"second"}
+    assert stored(proxy.url) == {"rank-0": b"second", "rank-1": b"second"}
 
 
 def test_a_rank_that_retries_alone_never_mixes_two_steps(folder, start):
@@ -165,21 +165,23 @@ def sharded(tensor):
     return distribute_tensor(tensor.clone(), mesh, [Shard(0)])
 
 
-def test_dcp_saves_on_two_ranks_and_each_fetches_only_what_it_reads(gate, start):
+def test_dcp_saves_on_two_ranks_and_each_fetches_only_what_it_reads(proxy, start):
     def train(_):
-        checkpoints = tailcut.Checkpoints(gate.url)
+        checkpoints = tailcut.Checkpoints(proxy.url)
         dcp.save({"weight": sharded(WEIGHT)}, storage_writer=StorageWriter(checkpoints, "step-1"))
         checkpoints.wait()
         assert checkpoints.latest() == "step-1"
 
     def resume(_):
         state = {"weight": sharded(torch.zeros_like(WEIGHT))}
-        dcp.load(state, storage_reader=StorageReader(tailcut.Checkpoints(gate.url, hedge_budget=0)))
+        dcp.load(
+            state, storage_reader=StorageReader(tailcut.Checkpoints(proxy.url, hedge_budget=0))
+        )
         return state["weight"].full_tensor().equal(WEIGHT)
 
     on_ranks(start, 2, train)
     assert on_ranks(start, 2, resume) == [True] * 2
-    assert [gate.answered("GET", f"/__{rank}_0.distcp") for rank in (0, 1)] == [1, 1]
+    assert [proxy.answered("GET", f"/__{rank}_0.distcp") for rank in (0, 1)] == [1, 1]
     assert on_ranks(start, 3, resume) == [True] * 3
 
 

@@ -29,12 +29,12 @@ def checkpoints(folder):
         yield checkpoints
 
 
-def test_the_usual_writers_work_and_another_node_loads_what_they_wrote(gate, folder):
+def test_the_usual_writers_work_and_another_node_loads_what_they_wrote(proxy, folder):
     weights, config = {"weight": torch.randn(600, 600)}, {"name": "grüße", "sizes": [1] * 30_000}
     array = np.arange(100_000, dtype=">u4").reshape(1000, 100)
     (folder / "extra/inner").mkdir(parents=True)
     (folder / "extra/inner/notes #1.txt").write_text("notes")
-    with tailcut.Checkpoints(gate.url) as checkpoints, checkpoints.save("step-1") as checkpoint:
+    with tailcut.Checkpoints(proxy.url) as checkpoints, checkpoints.save("step-1") as checkpoint:
         with checkpoint.open("model.pt") as file:
             torch.save(weights, file)
         # These are left open.
@@ -50,7 +50,7 @@ def test_the_usual_writers_work_and_another_node_loads_what_they_wrote(gate, fol
         checkpoint.write("empty", b"")
         checkpoint.copy(folder / "extra", __file__)
 
-    with tailcut.Checkpoints(gate.url, folder / "other") as other:
+    with tailcut.Checkpoints(proxy.url, folder / "other") as other:
         found = other.fetch(other.latest(), preload=True)
         assert torch.load(found / "model.pt", mmap=True)["weight"].equal(weights["weight"])
         assert torch.load(found / "old.pt")["weight"].equal(weights["weight"])
@@ -71,10 +71,10 @@ def test_the_usual_writers_work_and_another_node_loads_what_they_wrote(gate, fol
         assert listed.saved <= datetime.now(timezone.utc)
 
 
-def test_what_is_changed_after_it_was_written_does_not_reach_a_stalled_store(gate):
+def test_what_is_changed_after_it_was_written_does_not_reach_a_stalled_store(proxy):
     tensor, array, buffer = torch.ones(MIB // 4), np.ones(MIB, np.uint8), bytearray(b"small")
-    gate.hold()
-    with tailcut.Checkpoints(gate.url) as checkpoints:
+    proxy.hold()
+    with tailcut.Checkpoints(proxy.url) as checkpoints:
         with checkpoints.save("step-1") as checkpoint:
             torch.save(tensor, checkpoint.open("tensor"))
             checkpoint.open("array").write(array)
@@ -87,12 +87,12 @@ def test_what_is_changed_after_it_was_written_does_not_reach_a_stalled_store(gat
             checkpoints.wait("10ms")
         with pytest.raises(FileNotFoundError, match="only staged"):
             checkpoints.fetch("step-1")
-        gate.release()
+        proxy.release()
         checkpoints.wait()
         assert (checkpoints.latest(), checkpoints.pending) == ("step-1", 0)
         assert len(files(checkpoints.fetch())) == 3
-        assert not gate.answered("GET", "/tensor")
-    found = stored(gate.url)
+        assert not proxy.answered("GET", "/tensor")
+    found = stored(proxy.url)
     assert torch.load(io.BytesIO(found["tensor"])).equal(torch.ones(MIB // 4))
     assert (found["array"], found["buffer"]) == (b"\1" * MIB, b"small")
 
@@ -143,9 +143,9 @@ def test_a_name_is_replaced_only_on_request_and_old_ones_are_pruned(folder):
     assert stored(folder / "run") == {"model.bin": b"again"}
 
 
-def test_a_refused_upload_is_raised_and_can_be_discarded(gate):
-    gate.refusing = True
-    with tailcut.Checkpoints(gate.url) as checkpoints:
+def test_a_refused_upload_is_raised_and_can_be_discarded(proxy):
+    proxy.refusing = True
+    with tailcut.Checkpoints(proxy.url) as checkpoints:
         save(checkpoints, "step-1")
         with pytest.raises(PermissionError, match="checkpoint flush"):
             checkpoints.wait()
@@ -220,15 +220,15 @@ def test_wrong_calls_say_what_is_wrong_and_lose_nothing(checkpoints, folder):
     assert stored(folder / "run") == {"kept": b"\1\0\1\0"}
 
 
-def test_a_pickle_works_and_holds_no_credentials(gate):
-    with tailcut.Checkpoints(gate.url, keep=1) as checkpoints:
+def test_a_pickle_works_and_holds_no_credentials(proxy):
+    with tailcut.Checkpoints(proxy.url, keep=1) as checkpoints:
         pickled = pickle.dumps(checkpoints)
     assert SECRET.encode() not in pickled
     with pickle.loads(pickled) as copy:
         save(copy, "step-1")
         copy.wait()
         save(copy, "step-2")
-    with elsewhere(gate.url) as other:
+    with elsewhere(proxy.url) as other:
         assert states(other) == [("step-2", "committed")]
 
 
@@ -246,14 +246,14 @@ def test_torch_save_makes_no_copy_of_a_tensor(folder, start):
     assert start(growth).result() < 64 * MIB
 
 
-def test_ctrl_c_ends_a_wait_and_a_write_that_waits_for_the_store(gate, start):
+def test_ctrl_c_ends_a_wait_and_a_write_that_waits_for_the_store(proxy, start):
     def interrupted():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         # With no disk, a write goes straight to the store, which takes only so much ahead.
-        direct = tailcut.Checkpoints(gate.url, cache_size=0)
+        direct = tailcut.Checkpoints(proxy.url, cache_size=0)
         with pytest.raises(KeyboardInterrupt), direct.save("direct") as checkpoint:
             torch.save(torch.empty(512 * MIB, dtype=torch.uint8), checkpoint.open("first.pt"))
-        checkpoints = tailcut.Checkpoints(gate.url)
+        checkpoints = tailcut.Checkpoints(proxy.url)
         with pytest.raises(KeyboardInterrupt):
             with checkpoints.save("staged") as checkpoint:
                 checkpoint.write("second.pt", b"weights")
@@ -263,12 +263,12 @@ def test_ctrl_c_ends_a_wait_and_a_write_that_waits_for_the_store(gate, start):
         checkpoints.wait()
         return states(checkpoints)
 
-    gate.hold(".pt")
+    proxy.hold(".pt")
     child = start(interrupted)
-    eventually(lambda: gate.stopped)
+    eventually(lambda: proxy.stopped)
     os.kill(child.pid, signal.SIGINT)
     eventually(Path("staged").exists)
     os.kill(child.pid, signal.SIGINT)
     eventually(Path("interrupted").exists)
-    gate.release()
+    proxy.release()
     assert child.result() == [("staged", "committed")]

@@ -79,7 +79,7 @@ def test_a_stand_in_comes_under_its_own_key_and_names_the_late_one(store):
 def test_nothing_stands_in_beyond_the_allowance(store):
     objects = store.objects(10)
     data = with_late(objects, [4], max_replace="1%")
-    objects.set(held=[], sick=[4], sick_seconds=0.3)
+    objects.set(held=[], slow=[4], slow_seconds=0.3)
     assert data.get_or_substitute(4, SHORT)["__index__"] == 4
 
 

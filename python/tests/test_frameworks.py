@@ -36,7 +36,7 @@ def test_ranks_that_must_agree_wait_by_default(store, job, caplog):
     objects = store.objects(COUNT)
     plan = planned(objects)
     data = with_late(objects, plan[:1])
-    objects.set(held=[], sick=plan[:1], sick_seconds=1)
+    objects.set(held=[], slow=plan[:1], slow_seconds=1)
 
     def peer(join):
         join()

@@ -252,7 +252,7 @@ def test_uneven_evaluation_works_unless_each_step_is_synced(store, job):
 def test_ranks_that_hold_parts_of_one_model_get_the_same_batches(store, job):
     objects = store.objects(40)
     _, late = late_on_every_rank(objects)
-    objects.set(held=[], sick=late, sick_seconds=1)
+    objects.set(held=[], slow=late, slow_seconds=1)
     data, sizes = numbers(objects), {"data_parallel_size": 2, "tensor_parallel_size": 2}
 
     def under_the_trainer(join):

@@ -35,19 +35,19 @@ def test_a_script_that_only_asks_for_the_latest_deletes_nothing(folder):
     assert len(names(folder / "run")) == 7
 
 
-def test_wait_returns_only_for_what_is_committed(gate):
-    gate.hold("/model.bin")
-    slow = tailcut.Checkpoints(gate.url, keep=1, hedge_budget=0)
+def test_wait_returns_only_for_what_is_committed(proxy):
+    proxy.hold("/model.bin")
+    slow = tailcut.Checkpoints(proxy.url, keep=1, hedge_budget=0)
     save(slow, "step-1", b"slow")
     save(slow, "last", b"slow", overwrite=True)
-    with tailcut.Checkpoints(gate.url, "other", keep=1) as other:
+    with tailcut.Checkpoints(proxy.url, "other", keep=1) as other:
         for name in ("step-2", "last"):
             with other.save(name, overwrite=True) as checkpoint:
                 checkpoint.write("other.bin", b"")
-    gate.release()
+    proxy.release()
     with pytest.raises(FileExistsError, match="saved later"):
         slow.wait()
-    assert stored(gate.url, "step-1") == {"model.bin": b"slow"}
+    assert stored(proxy.url, "step-1") == {"model.bin": b"slow"}
     assert ("last", "staged") in states(slow)
 
 

@@ -162,7 +162,7 @@ def test_a_dealt_order_resumes_on_another_world_size(store):
 def test_ranks_with_one_order_keep_to_it_and_are_warned_once(store, job, caplog):
     objects, order = store.objects(30), list(weighted())
     data = with_late(objects, order[:1])
-    objects.set(held=[], sick=order[:1], sick_seconds=1)
+    objects.set(held=[], slow=order[:1], slow_seconds=1)
 
     def rank(join):
         rank = join()

@@ -220,7 +220,7 @@ def test_a_stateful_loader_that_resumes_by_drawing_again_keeps_to_the_plan(store
     objects = store.objects(COUNT)
     plan = planned(objects)
     data = with_late(objects, plan[9:10])
-    objects.set(held=[], sick=plan[9:10], sick_seconds=0.5)
+    objects.set(held=[], slow=plan[9:10], slow_seconds=0.5)
 
     def made():
         sampler = Sampler(data, deadline=SHORT)

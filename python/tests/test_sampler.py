@@ -1,4 +1,4 @@
-"""The ladder under a stock DataLoader."""
+"""The sampler under a stock DataLoader."""
 
 import json
 import pickle
@@ -106,7 +106,7 @@ def test_ranks_yield_the_same_count_when_only_one_has_late_samples(store, start)
 
 
 def test_evaluation_counts_each_sample_once(store):
-    objects = store.objects(10, sick=[1], sick_seconds=0.5)
+    objects = store.objects(10, slow=[1], slow_seconds=0.5)
     data = tailcut.Dataset(objects.url)
     for rank in (1, 0, 2, 3):
         sampler = Sampler(data, 4, rank, shuffle=False, eval=True, deadline=SHORT, max_replace=1)
@@ -149,7 +149,7 @@ def test_without_a_disk_cache_or_a_sampler_workers_read_for_themselves(store, ca
     assert not cache_dir.exists()
 
 
-def test_another_samplers_order_goes_through_the_ladder(store):
+def test_another_samplers_order_is_read_ahead_and_swapped(store):
     objects = store.objects(30)
 
     def weighted():

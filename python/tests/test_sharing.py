@@ -91,7 +91,7 @@ def test_processes_that_start_together_list_once_and_fetch_once(store, start):
 
 
 def test_latecomers_to_a_slow_download_each_get_all_of_it(store, start):
-    objects, children = store.objects(1, size=1 << 20, dribble=1), []
+    objects, children = store.objects(1, size=1 << 20, drip=1), []
     for _ in range(8):
         children.append(start(read_all, objects))
         time.sleep(0.05)

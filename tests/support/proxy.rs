@@ -129,7 +129,7 @@ struct Shared {
     faults: watch::Sender<Arc<Faults>>,
     counts: Mutex<Counts>,
     idle: Mutex<Vec<Connection>>,
-    places: Semaphore,
+    connections: Semaphore,
 }
 
 impl Proxy {
@@ -141,7 +141,7 @@ impl Proxy {
             faults: watch::Sender::new(faults.into()),
             counts: Mutex::default(),
             idle: Mutex::default(),
-            places: Semaphore::new(UPSTREAM_CONNECTIONS),
+            connections: Semaphore::new(UPSTREAM_CONNECTIONS),
         });
         let served = shared.clone();
         Self { server: Server::start(move |client| served.clone().serve(client)), shared }
@@ -206,7 +206,7 @@ impl Proxy {
     }
 }
 
-enum Fate {
+enum Delivery {
     Whole,
     Refused(u16, &'static str),
     Cut,
@@ -221,13 +221,13 @@ impl Shared {
             let request = client.head().await?;
             let arrived = Instant::now();
             let upload = client.body(&request).await?;
-            let (delay, mut fate) = self.decide(&request, arrived);
+            let (delay, mut delivery) = self.decide(&request, arrived);
             let rule = self.rule(Seen::new(&request, upload.len()));
             let action = rule.as_ref().map(|rule| rule.action);
             match action {
                 Some(Action::Hold) => client.wait(self.lifted(&rule)).await?,
                 Some(Action::Delay) => self.lifted(&rule).await,
-                Some(Action::Refuse(status, code)) => fate = Fate::Refused(status, code),
+                Some(Action::Refuse(status, code)) => delivery = Delivery::Refused(status, code),
                 _ => {}
             }
             let (_, key) = request.bucket_and_key();
@@ -236,8 +236,8 @@ impl Shared {
                 client.wait(async { faults.wait_for(free).await.is_ok() }).await?;
             }
             // The store's own time counts towards the delay, so the delay is what a client sees.
-            let answer = match fate {
-                Fate::Refused(status, code) => Err(Reply::error(status, code, "injected")),
+            let answer = match delivery {
+                Delivery::Refused(status, code) => Err(Reply::error(status, code, "injected")),
                 _ => Ok(self.forward(&request, &upload).await?),
             };
             if let (Ok((_, body)), false) = (&answer, request.is_listing()) {
@@ -252,7 +252,7 @@ impl Shared {
                 client.wait(sleep_until((arrived + delay).into())).await?;
             }
             match answer {
-                Ok((head, body)) => deliver(&mut client, &head.raw, &body, fate).await?,
+                Ok((head, body)) => deliver(&mut client, &head.raw, &body, delivery).await?,
                 Err(reply) => reply.send(&request, &mut client).await?,
             }
         }
@@ -271,7 +271,7 @@ impl Shared {
         let _ = self.faults.subscribe().wait_for(|faults| !faults.rules.iter().any(stands)).await;
     }
 
-    fn decide(&self, request: &Head, arrived: Instant) -> (Duration, Fate) {
+    fn decide(&self, request: &Head, arrived: Instant) -> (Duration, Delivery) {
         let faults = self.faults.borrow().clone();
         let mut counts = self.counts.lock().unwrap();
         if request.is_listing() {
@@ -281,12 +281,12 @@ impl Shared {
                 faults.fail_every_nth_listing.is_some_and(|n| counts.listings.is_multiple_of(n));
             return (
                 faults.page_latency,
-                if fails { Fate::Refused(503, "SlowDown") } else { Fate::Whole },
+                if fails { Delivery::Refused(503, "SlowDown") } else { Delivery::Whole },
             );
         }
         let (_, key) = request.bucket_and_key();
         if request.method() != "GET" || key.is_empty() {
-            return (Duration::ZERO, Fate::Whole);
+            return (Duration::ZERO, Delivery::Whole);
         }
         counts.gets += 1;
         counts.arrivals.push((arrived, key.clone()));
@@ -304,18 +304,18 @@ impl Shared {
         } else {
             within(if stalls < faults.stall_share { &faults.stall } else { &faults.latency })
         };
-        let fate = match (faults.silent_after_half, attempt) {
-            _ if faults.refuse_bodies => Fate::Refused(500, "InternalError"),
-            _ if throttled < faults.throttle_share => Fate::Refused(503, "SlowDown"),
-            _ if cut < faults.cut_share => Fate::Cut,
-            (Attempts::All, _) | (Attempts::First, 1) => Fate::HalfThenSilence,
-            _ => faults.drip.map_or(Fate::Whole, Fate::Drip),
+        let delivery = match (faults.silent_after_half, attempt) {
+            _ if faults.refuse_bodies => Delivery::Refused(500, "InternalError"),
+            _ if throttled < faults.throttle_share => Delivery::Refused(503, "SlowDown"),
+            _ if cut < faults.cut_share => Delivery::Cut,
+            (Attempts::All, _) | (Attempts::First, 1) => Delivery::HalfThenSilence,
+            _ => faults.drip.map_or(Delivery::Whole, Delivery::Drip),
         };
-        (delay.mul_f64(faults.slowdown), fate)
+        (delay.mul_f64(faults.slowdown), delivery)
     }
 
     async fn forward(&self, request: &Head, upload: &[u8]) -> io::Result<(Head, Bytes)> {
-        let _place = self.places.acquire().await;
+        let _permit = self.connections.acquire().await;
         loop {
             let kept = self.idle.lock().unwrap().pop();
             let fresh = kept.is_none();
@@ -348,18 +348,23 @@ async fn exchange(
 }
 
 /// An error closes the connection.
-async fn deliver(client: &mut Connection, head: &[u8], body: &[u8], fate: Fate) -> io::Result<()> {
+async fn deliver(
+    client: &mut Connection,
+    head: &[u8],
+    body: &[u8],
+    delivery: Delivery,
+) -> io::Result<()> {
     let half = &body[..body.len() / 2];
-    match fate {
-        Fate::Cut => {
+    match delivery {
+        Delivery::Cut => {
             client.send(head, half).await?;
             Err(io::ErrorKind::ConnectionAborted.into())
         }
-        Fate::HalfThenSilence => {
+        Delivery::HalfThenSilence => {
             client.send(head, half).await?;
             client.wait(pending::<()>()).await
         }
-        Fate::Drip(time) => {
+        Delivery::Drip(time) => {
             client.send(head, &[]).await?;
             let steps = (time.as_millis() as usize / 20).max(1);
             let pieces = body.chunks(body.len().div_ceil(steps).max(1));
@@ -370,6 +375,6 @@ async fn deliver(client: &mut Connection, head: &[u8], body: &[u8], fate: Fate) 
             }
             Ok(())
         }
-        Fate::Whole | Fate::Refused(..) => client.send(head, body).await,
+        Delivery::Whole | Delivery::Refused(..) => client.send(head, body).await,
     }
 }

@@ -14,7 +14,7 @@ from minio_server import minio_with
 REFUSAL = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 
-class Gate(ThreadingHTTPServer):
+class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, behind):
@@ -55,22 +55,22 @@ class Relay(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        gate, length = self.server, int(self.headers.get("content-length", 0))
+        proxy, length = self.server, int(self.headers.get("content-length", 0))
         body, path = self.rfile.read(length), urlsplit(self.path).path
         if len(body) < length:
             raise ConnectionError
         if self.command in ("PUT", "POST"):
-            gate.wait_for_turn(path)
-            if gate.refusing:
+            proxy.wait_for_turn(path)
+            if proxy.refusing:
                 return self.answer(403, [("Content-Length", len(REFUSAL))], REFUSAL)
-        with closing(http.client.HTTPConnection("127.0.0.1", gate.behind)) as server:
+        with closing(http.client.HTTPConnection("127.0.0.1", proxy.behind)) as server:
             server.request(self.command, self.path, body, dict(self.headers))
             reply = server.getresponse()
             body, headers = reply.read(), reply.getheaders()
         if reply.chunked:
             headers = [it for it in headers if it[0].lower() != "transfer-encoding"]
             headers.append(("Content-Length", len(body)))
-        gate.requests.append((self.command, path))
+        proxy.requests.append((self.command, path))
         self.answer(reply.status, headers, body)
 
     def answer(self, status, headers, body):
@@ -93,11 +93,11 @@ def empty_minio(parent=None):
 
 
 @contextmanager
-def gate_to(endpoint):
-    with Gate(endpoint) as gate:
-        threading.Thread(target=gate.serve_forever, args=[0.02], daemon=True).start()
+def proxy_to(endpoint):
+    with Proxy(endpoint) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield gate
+            yield proxy
         finally:
-            gate.release()
-            gate.shutdown()
+            proxy.release()
+            proxy.shutdown()
