@@ -66,8 +66,11 @@ class Crate:
                 module = module[:-1]
             elif (*module, name) in self.code:
                 module = (*module, name)
-            elif self.names[module].get(name, (name,))[0] != name:
-                return self.home(module, self.names[module][name] + path[nth + 1 :])
+            elif (used := self.names[module].get(name, (name,)))[0] != name:
+                # A module that `#[path]` takes from another crate is checked there.
+                if used == ("crate", *module, name):
+                    break
+                return self.home(module, used + path[nth + 1 :])
             elif name != "self":
                 break
         return module

@@ -74,7 +74,7 @@ impl Indexer {
         let listing =
             listing.as_ref().map(|it| (&it.selection, it.beside.contents(), &it.left_out));
         let wanted = (&self.wanted, self.wanted.named, self.wanted.keyed);
-        let about = (root, complete, left_out, marked_folders, selected.fingerprint().0);
+        let about = (root, complete, left_out, marked_folders, *selected.fingerprint().as_bytes());
         super::recipe(&(RULES, selected.contents(), about, listing, wanted))
     }
 
