@@ -4,10 +4,10 @@ use std::{ffi::OsStr, path::Path};
 
 use crate::{
     Cache, Result, Verified,
-    api::locate,
     checkpoint::{self, Area},
     download::Contents,
     source::local_path,
+    source::locate,
     sys::unblock,
 };
 

@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Cache, Inner, units::check_share};
+use super::{Cache, cache::Inner, units::check_share};
 use crate::{
     Engine, Error, ErrorKind, Result,
     disk::{self, DiskTier, MIN_CAPACITY},
     group::Group,
+    index::Context,
     message::spelling::option,
     source::Settings,
     store::Limits,
@@ -29,6 +30,13 @@ pub struct CacheBuilder<C = Cache> {
     group: Option<String>,
     group_password: Option<String>,
     opens: PhantomData<fn() -> C>,
+}
+
+impl Cache {
+    /// Starts to open the cache folder at `path`, which is made if need be.
+    pub fn builder(path: impl Into<PathBuf>) -> CacheBuilder {
+        CacheBuilder::new(path.into())
+    }
 }
 
 impl<C> CacheBuilder<C> {
@@ -72,7 +80,7 @@ impl<C> CacheBuilder<C> {
         self
     }
 
-    /// The ceiling on a dataset's reads in flight, under which their number adapts to the store.
+    /// The ceiling on reads in flight to one endpoint, under which their number adapts to the store.
     /// The default is 512, or a third of the limit on open files if that is less.
     pub fn concurrency(mut self, reads: usize) -> Self {
         self.limits.concurrency = reads;
@@ -190,11 +198,9 @@ impl<C> CacheBuilder<C> {
         // Hedges need threads too, when the reads that they hedge are stuck in theirs.
         let settings = Settings { threads: limits.concurrency * 2, options: self.store_options };
         Ok(Cache(Arc::new(Inner {
-            tier,
+            context: Arc::new(Context { tier, settings, limits }),
             wants_no_disk,
             group,
-            limits,
-            settings,
             datasets: Default::default(),
             writing: Arc::default(),
         })))

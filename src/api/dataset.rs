@@ -14,7 +14,7 @@ use super::{
     background::Background,
     run::RunContext,
     sample::Fields,
-    substitute::{Substituted, Substitution},
+    stand_ins::{Substituted, Substitution},
 };
 use crate::{
     CopyStatus, Error, ErrorKind, Format, Result, Value,

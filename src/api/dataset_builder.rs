@@ -10,10 +10,8 @@ use bytes::Bytes;
 
 use super::{
     Cache, Dataset,
-    resolve::{Resolver, folder_of},
     run::RunContext,
-    stand_ins::Classes,
-    substitute::Substitution,
+    stand_ins::{Classes, Substitution},
     units::check_share,
 };
 use crate::{
@@ -22,19 +20,23 @@ use crate::{
         folder::{FolderRequest, Purpose},
         stored::manifest::{About, Manifest},
     },
-    index::Patterns,
-    read::{Checks, Fetcher, LocalView},
+    index::{
+        Patterns,
+        resolve::{Resolver, folder_of},
+    },
+    read::{Fetcher, LocalView},
     source::{Links, Location},
     store::{Mirrors, Primary, StoreClient},
     sys::{Lock, spawn, unblock},
 };
 
-pub(super) enum DatasetSource {
+enum DatasetSource {
     Location(OsString),
     Source(Arc<dyn Source>),
 }
 
 struct Options {
+    cache: Cache,
     resolver: Resolver,
     origin: DatasetSource,
     keys: Option<Vec<String>>,
@@ -51,11 +53,25 @@ pub struct DatasetBuilder<D = Dataset> {
     opens: PhantomData<fn() -> D>,
 }
 
+impl Cache {
+    /// Starts to open the dataset at a path or a `file://`, `s3://`, `gs://`, `az://` or
+    /// `http(s)://` URL: a folder or prefix of files or shards, a manifest, one shard, or shards
+    /// picked by a brace range or a glob, as in `train-{000..127}.tar`.
+    pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder {
+        DatasetBuilder::new(self.clone(), DatasetSource::Location(location.as_ref().to_owned()))
+    }
+
+    /// Starts to open a dataset in a store of your own.
+    pub fn dataset_from(&self, source: impl Source) -> DatasetBuilder {
+        DatasetBuilder::new(self.clone(), DatasetSource::Source(Arc::new(source)))
+    }
+}
+
 impl<D> DatasetBuilder<D> {
-    pub(super) fn new(cache: Cache, origin: DatasetSource) -> Self {
+    fn new(cache: Cache, origin: DatasetSource) -> Self {
         let (wanted, refresh) = (FolderRequest::default(), Refresh::default());
         let resolver = Resolver {
-            cache,
+            context: cache.0.context.clone(),
             patterns: Patterns::default(),
             wanted,
             refresh,
@@ -64,6 +80,7 @@ impl<D> DatasetBuilder<D> {
             mirrors: Mirrors::default(),
         };
         let options = Options {
+            cache,
             resolver,
             origin,
             keys: None,
@@ -203,9 +220,9 @@ impl DatasetBuilder {
 }
 
 async fn open(options: Options) -> Result<Dataset> {
-    let Options { mut resolver, origin, keys, manifest, run, substitution, mirrors } = options;
+    let Options { cache, mut resolver, origin, keys, manifest, run, substitution, mirrors } =
+        options;
     check_share("max_replace", substitution.max_replace)?;
-    let cache = resolver.cache.clone();
     let mirrors = cache.mirrors(mirrors).await?;
     resolver.mirrors = mirrors.clone();
     let refresh = resolver.refresh;
@@ -232,17 +249,17 @@ async fn open(options: Options) -> Result<Dataset> {
         Some(run) => run,
         None => RunContext::begin(links.signed.as_ref()).await,
     };
-    let (mut checks, mut since) = (None, None);
+    let (mut watched, mut since) = (None, None);
     if manifest.is_unversioned() && refresh != Refresh::Never {
         let primary = Primary::new(source, &manifest, refresh == Refresh::Auto);
-        (source, checks, since) = (primary.clone(), Some(Checks::new(primary)), Some(run.began()));
+        (source, watched, since) = (primary.clone(), Some(primary), Some(run.began()));
     }
     let inner = cache.0.clone();
     let fetcher = unblock(move || {
-        let disk = LocalView::open(inner.tier.clone(), source.name(), &manifest, since);
-        let mut store = StoreClient::new(source, inner.limits).with_mirrors(&mirrors);
+        let disk = LocalView::open(inner.context.tier.clone(), source.name(), &manifest, since);
+        let mut store = StoreClient::new(source, inner.context.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
-        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, checks, inner.writing.clone()));
+        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, watched, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();
         datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
         datasets.push(Arc::downgrade(&fetcher));

@@ -1,13 +1,16 @@
 //! Finds a resident sample to stand in for a late one.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
 
 use crate::{
     policy::{
         random::Random,
-        schedule::stand_in::{self, Candidate},
+        schedule::{
+            allowance::Allowance,
+            stand_in::{self, Candidate},
+        },
     },
     read::{Fetcher, MemoryCache},
 };
@@ -36,6 +39,25 @@ impl Items {
     pub fn len(&self, fetcher: &Fetcher) -> u64 {
         self.subset.as_ref().map_or(fetcher.manifest.len(), |subset| subset.len() as u64)
     }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Substitution {
+    pub max_replace: f64,
+    pub classes: Option<Classes>,
+    pub seed: u64,
+}
+
+impl Default for Substitution {
+    fn default() -> Self {
+        Self { max_replace: 0.0001, classes: None, seed: 0 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Substituted {
+    pub allowance: Allowance,
+    pub used: HashSet<u64>,
 }
 
 pub(crate) struct Pool<'a> {

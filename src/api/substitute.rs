@@ -1,40 +1,21 @@
-//! `get_or_substitute`: the replace rung for loaders that keep their own order.
+//! `get_or_substitute`: stand-ins for loaders that keep their own order.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use futures::future::Either;
 
 use super::{
     Dataset, Sample,
-    stand_ins::{Classes, Items, Pool},
+    stand_ins::{Items, Pool, Substituted, Substitution},
 };
 use crate::{
     Result,
-    policy::{random::Random, schedule::allowance::Allowance},
+    policy::random::Random,
     sys::{Lock, unblock},
 };
 
 /// With no epochs to go by, the memory of who has stood in starts afresh at this size.
 const MAX_USED: usize = 1 << 16;
-
-#[derive(Debug, Clone)]
-pub(crate) struct Substitution {
-    pub max_replace: f64,
-    pub classes: Option<Classes>,
-    pub seed: u64,
-}
-
-impl Default for Substitution {
-    fn default() -> Self {
-        Self { max_replace: 0.0001, classes: None, seed: 0 }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Substituted {
-    allowance: Allowance,
-    used: HashSet<u64>,
-}
 
 impl Dataset {
     /// This sample or, if it misses the deadline, a resident one, whose

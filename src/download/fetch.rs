@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, ffi::OsStr, time::Duration};
 use super::{Contents, MAX_FILES, WantedFile, folders_of, too_many_files};
 use crate::{
     Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
-    api::locate,
     index::{Listing, Patterns, Selection},
+    source::locate,
     source::{Location, is_on_the_web},
     sys::{spawn, unblock},
 };

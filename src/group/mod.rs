@@ -8,6 +8,7 @@ mod command;
 mod search;
 #[cfg_attr(not(feature = "group"), path = "absent.rs")]
 mod server;
+mod write_queue;
 mod writes;
 
 use std::{
@@ -25,6 +26,7 @@ use self::{
     address::Address,
     command::{Command, Failure, Reply},
     server::{Connection, Server},
+    write_queue::Writes,
 };
 use crate::{
     Result,
@@ -60,7 +62,7 @@ pub(crate) struct Group {
     connected: Notify,
     /// Bytes that are being sent or are expected. Any new request queues behind them.
     backlog: AtomicU64,
-    writes: writes::Writes,
+    writes: Writes,
     warned: Warned,
 }
 
@@ -89,7 +91,7 @@ impl Group {
             }),
             connected: Notify::new(),
             backlog: AtomicU64::new(0),
-            writes: writes::Writes::new(),
+            writes: Writes::new(),
             warned: Warned::default(),
         }))
     }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use super::{
     Group,
     command::{Command, Reply, Verb},
-    writes::{Lease, QUEUE_BYTES},
+    write_queue::QUEUE_BYTES,
+    writes::Lease,
 };
 use crate::{
     format::stored::segment::{Identity, RECORD_HEADER, check_record},

@@ -1,67 +1,27 @@
 //! What is sent to the group in the background: values, and the upkeep of leases.
 
-use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering};
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::{
     Group,
     command::{Command, Reply, Verb},
+    write_queue::{First, QUEUE_BYTES, SENDING_BYTES},
 };
 use crate::{
-    policy::request::group::{PART, RENEWAL, pause_for_writes, queue_before},
-    sys::{self, Lock, Quota},
+    policy::request::group::{RENEWAL, pause_for_writes, queue_before},
+    sys::{self, Lock},
 };
 
-/// Bytes that may wait to be written. What does not fit is not shared.
-pub(super) const QUEUE_BYTES: u64 = 256 << 20;
 /// What a write counts as at least, which bounds their number.
 const LEAST_BYTES: u64 = 16 << 10;
-/// Bytes of writes on the connection, where they are copied and where reads queue behind them.
-const SENDING_BYTES: u64 = 8 * PART;
 /// After this many writes, the first of all is looked for: an evicting server gives no other sign.
 const CHECK_EVERY: u64 = 128;
-
-pub(super) struct Writes {
-    queue: Arc<Quota>,
-    sending: Semaphore,
-    /// Round trips that wrote something. A large write makes many before it leaves the queue.
-    answered: AtomicU64,
-    first: Mutex<Option<First>>,
-}
-
-/// The key of the first value written on this connection.
-struct First {
-    key: String,
-    expires: Duration,
-    writes_since: u64,
-}
 
 /// Tells other nodes that these values are being read, until it is dropped or its process dies.
 pub(super) struct Lease {
     _release: oneshot::Sender<()>,
-}
-
-impl Writes {
-    pub fn new() -> Self {
-        Self {
-            queue: Quota::new(QUEUE_BYTES),
-            sending: Semaphore::new(SENDING_BYTES as usize),
-            answered: AtomicU64::new(0),
-            first: Mutex::default(),
-        }
-    }
-
-    /// A new connection may be to a server that has been restarted.
-    pub fn forget(&self) {
-        *self.first.locked() = None;
-    }
 }
 
 impl Group {

@@ -2,12 +2,15 @@
 
 mod asides;
 mod columns;
+mod context;
+mod copied_manifest;
 mod earlier;
 mod file;
 mod listing;
 mod mapping;
 mod process;
 mod recognition;
+pub(crate) mod resolve;
 mod saved;
 mod selection;
 mod shards;
@@ -19,6 +22,7 @@ use std::{
 };
 
 pub(crate) use self::{
+    context::Context,
     earlier::{Validity, standing},
     file::{read_local, read_remote, write},
     listing::Listing,

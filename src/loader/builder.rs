@@ -29,7 +29,7 @@ use crate::{
     policy::{
         order::{
             blocks::Mixing,
-            plan::{Share, Tail},
+            share::{Share, Tail},
         },
         schedule::{allowance::Allowance, ladder::Window, spacing::Displaced},
     },

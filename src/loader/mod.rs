@@ -39,7 +39,8 @@ use crate::{
     policy::{
         order::{
             blocks::{BlockOrder, Shards},
-            plan::{Order, RankOrder, Remainder, Share, Tail},
+            rank::{Order, RankOrder},
+            share::{Remainder, Share, Tail},
             shuffle::Permutation,
         },
         schedule::{

@@ -10,7 +10,7 @@ use crate::{
     message::spelling::option,
     policy::order::{
         partition::{Layout, NodeAssignment, Sharing},
-        plan::Share,
+        share::Share,
     },
     read::{Fetcher, NodeShare},
     sys::launcher,
@@ -107,7 +107,7 @@ pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
     }
     let homes = NodeAssignment::new(items.len(fetcher), nodes, sharing.run);
     let node_share = NodeShare::new(homes, node, items.subset.as_deref());
-    fetcher.use_share(&node_share);
+    fetcher.shares.add(&node_share);
     Some(node_share)
 }
 

@@ -9,7 +9,7 @@ use crate::{
         state::{Run, Standing, check_version},
     },
     policy::{
-        order::{plan::Tail, progress::EpochProgress},
+        order::{progress::EpochProgress, share::Tail},
         schedule::allowance::Allowance,
     },
 };

@@ -12,7 +12,7 @@ use crate::{
         state::Standing,
         timings::{Allowed, Pass, Steps, micros},
     },
-    policy::{order::plan::Tail, schedule::allowance::Allowance},
+    policy::{order::share::Tail, schedule::allowance::Allowance},
     store::StoreClient,
     sys::{Lock, meters},
 };

@@ -97,7 +97,7 @@ impl ReadTask {
         };
         // The node's own rows may lie behind another's.
         let useful = matches!(stored, Stored::Kept)
-            || self.fetcher.is_guest(index)
+            || self.fetcher.shares.is_foreign(index)
             || self.is_taken(index, &payload, claim)
             || self.fetcher.set_aside(index, &payload);
         self.pass(index, payload, stored, sys::now());

@@ -21,6 +21,11 @@ pub struct Hit<'a> {
 }
 
 impl Fetcher {
+    /// A sample's payload, if no store need be asked for it.
+    pub fn local(&self, index: u64) -> Option<Bytes> {
+        self.on_disk(index).or_else(|| self.in_memory(index))
+    }
+
     pub fn on_disk(&self, index: u64) -> Option<Bytes> {
         let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
         Hit { fetcher: self, view, index, spot, listed: view.find(index)? }.read()

@@ -1,14 +1,13 @@
-//! A node's share of a dataset. While one is in force, other nodes' samples are guests: they are
+//! A node's share of a dataset. While one is in force, other nodes' samples are foreign: they are
 //! served, but take none of the room that the share needs.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::Fetcher;
 use crate::{disk::View, policy::order::partition::NodeAssignment, sys::Lock};
 
 pub(crate) struct NodeShare {
     members: Members,
-    /// Whether guests from before were evicted, once the share has run out of room.
+    /// Whether foreign samples from before were evicted, once the share has run out of room.
     cleared: OnceLock<bool>,
 }
 
@@ -17,7 +16,7 @@ enum Members {
         shares: NodeAssignment,
         node: u64,
     },
-    /// Each index of a subset, in rising order, and whether it is a guest.
+    /// Each index of a subset, in rising order, and whether it is foreign.
     Subset(Vec<(u64, bool)>),
 }
 
@@ -38,7 +37,7 @@ impl NodeShare {
     }
 
     pub fn has(&self, index: u64) -> bool {
-        self.is_guest(index) == Some(false)
+        self.is_foreign(index) == Some(false)
     }
 
     pub fn has_evicted(&self) -> bool {
@@ -46,7 +45,7 @@ impl NodeShare {
     }
 
     /// `None` for a sample outside the subset, which another loader may want kept.
-    fn is_guest(&self, index: u64) -> Option<bool> {
+    fn is_foreign(&self, index: u64) -> Option<bool> {
         match &self.members {
             Members::All { shares, node } => Some(shares.of(index) != *node),
             Members::Subset(members) => {
@@ -57,33 +56,37 @@ impl NodeShare {
     }
 }
 
-impl Fetcher {
+/// The shares that are in force for a dataset.
+#[derive(Default)]
+pub(crate) struct ActiveShares(Mutex<Vec<Weak<NodeShare>>>);
+
+impl ActiveShares {
     /// Puts a share in force until it is dropped.
-    pub fn use_share(&self, share: &Arc<NodeShare>) {
-        let mut shares = self.shares.locked();
+    pub fn add(&self, share: &Arc<NodeShare>) {
+        let mut shares = self.0.locked();
         shares.retain(|share| share.strong_count() > 0);
         shares.push(Arc::downgrade(share));
     }
 
-    pub(super) fn is_guest(&self, index: u64) -> bool {
-        is_guest_of_all(&self.active_shares(), index)
+    pub(super) fn is_foreign(&self, index: u64) -> bool {
+        is_foreign_to_all(&self.all(), index)
     }
 
-    /// Evicts the guests that indexing or another job left, the first time that a share runs out of
-    /// room: a dataset in use would keep them for good. Says whether to ask for room again.
-    pub(super) fn evict_guests(&self, view: &View, index: u64) -> bool {
-        let shares = self.active_shares();
+    /// Evicts the foreign samples that indexing or another job left, the first time that a share runs
+    /// out of room: a dataset in use would keep them for good. Says whether to ask for room again.
+    pub(super) fn evict_foreign(&self, view: &View, index: u64) -> bool {
+        let shares = self.all();
         let Some(share) = shares.iter().find(|share| share.has(index)) else { return false };
         let was_cleared = share.cleared.get().is_some();
-        share.cleared.get_or_init(|| view.evict_where(|index| is_guest_of_all(&shares, index)));
+        share.cleared.get_or_init(|| view.evict_where(|index| is_foreign_to_all(&shares, index)));
         !was_cleared
     }
 
-    fn active_shares(&self) -> Vec<Arc<NodeShare>> {
-        self.shares.locked().iter().filter_map(Weak::upgrade).collect()
+    fn all(&self) -> Vec<Arc<NodeShare>> {
+        self.0.locked().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
-fn is_guest_of_all(shares: &[Arc<NodeShare>], index: u64) -> bool {
-    shares.iter().filter_map(|share| share.is_guest(index)).min() == Some(true)
+fn is_foreign_to_all(shares: &[Arc<NodeShare>], index: u64) -> bool {
+    shares.iter().filter_map(|share| share.is_foreign(index)).min() == Some(true)
 }

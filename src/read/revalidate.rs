@@ -1,10 +1,7 @@
 //! Reads a key list's file as the store has it in this run. Nothing was listed, so a copy on the
 //! disk, in the group or in a mirror serves only once the store has named the file's version.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use bytes::Bytes;
 
@@ -19,19 +16,6 @@ use crate::{
     store::{limiter::Permit, primary::Primary},
     sys::{meters, unblock},
 };
-
-pub(crate) struct Checks {
-    primary: Arc<Primary>,
-    /// The store's last answer had no version, so the next is not asked for one first.
-    versionless: AtomicBool,
-    warned: AtomicBool,
-}
-
-impl Checks {
-    pub fn new(primary: Arc<Primary>) -> Self {
-        Self { primary, versionless: AtomicBool::new(false), warned: AtomicBool::new(false) }
-    }
-}
 
 pub(super) enum File {
     /// The copy on the disk serves.
@@ -52,9 +36,9 @@ impl Fetcher {
         let entry = self.spot(index)?.entry;
         let mut request = Request::of(&entry);
         request.allowance = allowance;
-        if let Some(checks) = &self.checks
+        if let Some(primary) = &self.primary
             && let Some(file) =
-                Box::pin(self.check(checks, permit, index, &request, grouping)).await?
+                Box::pin(self.check(primary, permit, index, &request, grouping)).await?
         {
             return Ok(file);
         }
@@ -64,7 +48,7 @@ impl Fetcher {
     /// `None` if the store is down, and the disk has no copy.
     async fn check(
         self: &Arc<Self>,
-        checks: &Checks,
+        primary: &Arc<Primary>,
         permit: &Permit,
         index: u64,
         request: &Request,
@@ -82,7 +66,7 @@ impl Fetcher {
             Ok(Some(File::Read(received, Some(asked_at))))
         };
         let from_store = |content: Content| {
-            checks.versionless.store(content.version.is_empty(), Ordering::Relaxed);
+            primary.versionless.store(content.version.is_empty(), Ordering::Relaxed);
             let version = content.firm_version().to_owned();
             Received { content: content.with_version(version), from_group: false }
         };
@@ -90,9 +74,9 @@ impl Fetcher {
             return replaced(from_store(store.read(permit, request, None).await?));
         }
 
-        if !checks.versionless.load(Ordering::Relaxed) {
-            match checks.primary.ask(store, permit, &Request::first_byte(&request.key)).await {
-                Ok(None) => return self.while_down(checks, index, &copy).await,
+        if !primary.versionless.load(Ordering::Relaxed) {
+            match primary.ask(store, permit, &Request::first_byte(&request.key)).await {
+                Ok(None) => return self.while_down(primary, index, &copy).await,
                 Ok(Some(found)) if !found.firm_version().is_empty() => {
                     let (version, size) = (found.version, found.object_size);
                     let bytes = self.read_copy(index, &copy, &version).await?;
@@ -114,8 +98,8 @@ impl Fetcher {
             }
         }
         // Without a version, only the bytes can tell.
-        let Some(content) = checks.primary.ask(store, permit, request).await? else {
-            return self.while_down(checks, index, &copy).await;
+        let Some(content) = primary.ask(store, permit, request).await? else {
+            return self.while_down(primary, index, &copy).await;
         };
         let received = from_store(content);
         match self.read_copy(index, &copy, &received.content.version).await? {
@@ -126,16 +110,11 @@ impl Fetcher {
 
     async fn while_down(
         self: &Arc<Self>,
-        checks: &Checks,
+        primary: &Arc<Primary>,
         index: u64,
         copy: &Option<Listed>,
     ) -> Result<Option<File>> {
-        if !checks.warned.swap(true, Ordering::Relaxed) {
-            let store = self.store.name();
-            tracing::warn!(
-                "{store} is down, so copies of its files serve unchecked until it is back"
-            );
-        }
+        primary.warn_of_outage();
         Ok(self.read_copy(index, copy, "").await?.map(File::Cached))
     }
 

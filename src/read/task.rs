@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::{
     Fetcher, LocalView, PendingRead, ReadEvent,
-    coalesce::Waiters,
+    in_flight::Waiters,
     pending::Marks,
     revalidate::File,
     through_group::{GroupRead, Received, Via},
@@ -341,7 +341,7 @@ impl ReadTask {
         if pending.is_none() && fetcher.resident(index).is_some() {
             return Stored::Kept;
         }
-        if pending.is_none() && fetcher.is_guest(index) {
+        if pending.is_none() && fetcher.shares.is_foreign(index) {
             return Stored::NoRoom;
         }
         let Marks { late, awaited, .. } =

@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     format::stored::ledger::Line,
     message::words::{count, number},
-    policy::{order::plan::Tail, stragglers::Cause, timeline::Timeline},
+    policy::{order::share::Tail, stragglers::Cause, timeline::Timeline},
 };
 
 const MAX_RANKS: usize = 1 << 16;

@@ -293,3 +293,13 @@ impl fmt::Debug for Location {
 fn is_absolute(line: &str) -> bool {
     line.starts_with('/') || is_url(line)
 }
+
+/// Parses what the user named. This may wait for a file system.
+pub(crate) fn locate(text: &std::ffi::OsStr) -> Result<Location> {
+    Location::parse(text.to_str().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the path {} is not UTF-8; rename it or link to it",
+            text.display()
+        ))
+    })?)
+}

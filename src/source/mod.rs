@@ -33,6 +33,7 @@ use futures::{Stream, StreamExt};
 pub(crate) use self::{
     allowance::Allowance,
     links::Links,
+    location::locate,
     posix::{as_unreadable, is_temporary, widest_mode},
     rules::flaw,
     sink::{Body, Existing, Sink, Time, UploadPart, Whole, new_mark},

@@ -1,7 +1,7 @@
 //! A dataset's own store, watched so that checks of a key list's files know when it is down.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Once, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -35,14 +35,34 @@ pub(crate) struct Primary {
     witnesses: Vec<String>,
     outage: Mutex<Outage>,
     trial: Mutex<Option<Trial>>,
+    /// Its last answer had no version, so the next is not asked for one first.
+    pub versionless: AtomicBool,
+    warning: Once,
 }
 
 impl Primary {
     pub fn new(source: Arc<dyn Source>, manifest: &Manifest, may_be_down: bool) -> Arc<Self> {
         let ends = [0, manifest.objects().saturating_sub(1)].map(|object| manifest.entry(object));
         let witnesses = ends.iter().flatten().map(|entry| entry.key.to_owned()).collect();
-        let (outage, trial) = Default::default();
-        Arc::new(Self { source, may_be_down, witnesses, outage, trial })
+        let (outage, trial, versionless) = Default::default();
+        Arc::new(Self {
+            source,
+            may_be_down,
+            witnesses,
+            outage,
+            trial,
+            versionless,
+            warning: Once::new(),
+        })
+    }
+
+    pub fn warn_of_outage(&self) {
+        let store = self.name();
+        self.warning.call_once(|| {
+            tracing::warn!(
+                "{store} is down, so copies of its files serve unchecked until it is back"
+            );
+        });
     }
 
     /// Reads through `store`, whose source this is, and never from a mirror. `None` if it is down.

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Error, Result,
     policy::{
-        order::{plan::Tail, progress::Turn},
+        order::{progress::Turn, share::Tail},
         schedule::replay::Recording,
     },
 };

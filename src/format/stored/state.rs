@@ -10,8 +10,8 @@ use crate::{
         order::{
             blocks::Mixing,
             partition::Sharing,
-            plan::{Remainder, Share, Tail},
             progress::{EpochProgress, Turn},
+            share::{Remainder, Share, Tail},
         },
         schedule::{allowance::Allowance, spacing::Displaced},
     },

@@ -28,8 +28,8 @@ use crate::{
     format::stored::state::Standing,
     policy::{
         order::{
-            plan::RankOrder,
             progress::{EpochProgress, Turn},
+            rank::RankOrder,
         },
         schedule::{
             ahead::ReadAhead,

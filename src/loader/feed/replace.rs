@@ -6,7 +6,7 @@ use super::{Feed, OpenBatch, Taken};
 use crate::{
     api::stand_ins::Pool,
     policy::{
-        order::{plan::Order, progress::Turn},
+        order::{progress::Turn, rank::Order},
         random::Random,
     },
     read::ReadEvent,

@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{plan::Share, shuffle::Permutation};
+use super::{share::Share, shuffle::Permutation};
 use crate::policy::random::{Random, mix};
 
 const MILLION: u64 = 1_000_000;

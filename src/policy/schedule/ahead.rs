@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::ladder::Window;
-use crate::policy::order::plan::RankOrder;
+use crate::policy::order::rank::RankOrder;
 
 /// Each costs a plan to draw and go through in every epoch, which would tell in tiny epochs.
 const MAX_EPOCHS: u64 = 8;

@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{assert_uniform, check};
 use crate::policy::order::{
     blocks::{BlockOrder, Mixing, Shards},
-    plan::{Order, RankOrder, Remainder, Share, Tail},
+    rank::{Order, RankOrder},
+    share::{Remainder, Share, Tail},
 };
 
 use proptest::prelude::*;

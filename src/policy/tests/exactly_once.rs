@@ -11,8 +11,9 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Order, RankOrder, Remainder, Share, Tail},
         progress::EpochProgress,
+        rank::{Order, RankOrder},
+        share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
     schedule::ladder::{OnLate, Window},

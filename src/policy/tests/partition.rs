@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{assert_uniform, check};
 use crate::policy::order::{
     partition::{Layout, NodeAssignment, Sharing},
-    plan::{RankOrder, Remainder, Share, Tail},
     progress::EpochProgress,
+    rank::RankOrder,
+    share::{Remainder, Share, Tail},
 };
 
 use proptest::prelude::*;

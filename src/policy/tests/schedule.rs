@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::ms;
 use crate::policy::{
     order::{
-        plan::{Order, RankOrder, Remainder, Share, Tail},
         progress::EpochProgress,
+        rank::{Order, RankOrder},
+        share::{Remainder, Share, Tail},
     },
     schedule::{
         ahead::{self, ReadAhead},

@@ -8,7 +8,8 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Order, RankOrder, Remainder, Share, Tail},
+        rank::{Order, RankOrder},
+        share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
     schedule::ladder::OnLate,

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{Remainder, Share, Tail},
         progress::{EpochProgress, Turn},
+        share::{Remainder, Share, Tail},
     },
     schedule::{
         ladder::{Next, OnLate, Schedule, Window},

@@ -5,7 +5,10 @@
 
 use std::{collections::BTreeMap, ops::Bound};
 
-use super::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, Run, Start, key_space::KeySpace};
+use super::{
+    key_space::KeySpace,
+    page::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, Run, Start},
+};
 
 /// A stretch of fewer pages is left to its run.
 const WORTH_SPLITTING: f64 = 4.0;

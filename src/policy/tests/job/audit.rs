@@ -4,8 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use crate::policy::{
     order::{
-        plan::Tail,
         progress::{EpochProgress, Turn},
+        share::Tail,
     },
     request::stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
     schedule::replay::{Recording, Script},

@@ -7,7 +7,7 @@ use crate::policy::{
     order::{
         blocks::{Mixing, Shards},
         partition::{Layout, Sharing},
-        plan::Tail,
+        share::Tail,
     },
     random::Random,
     schedule::ladder::{OnLate, Window},

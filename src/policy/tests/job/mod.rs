@@ -21,8 +21,9 @@ use crate::policy::{
     order::{
         blocks::{BlockOrder, Mixing, Shards},
         partition::Sharing,
-        plan::{Order, RankOrder, Remainder, Share, Tail},
         progress::EpochProgress,
+        rank::{Order, RankOrder},
+        share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
     schedule::{

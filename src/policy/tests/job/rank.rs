@@ -9,8 +9,9 @@ use super::{
 };
 use crate::policy::{
     order::{
-        plan::{RankOrder, Remainder, Share, Tail},
         progress::{EpochProgress, Turn},
+        rank::RankOrder,
+        share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
     random::Random,

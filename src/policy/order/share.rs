@@ -1,26 +1,10 @@
-//! Which item a rank serves at each position of an epoch while nothing is late.
+//! How an order is dealt to the ranks.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    blocks::BlockOrder,
-    partition::{NodeAssignment, NodeOrder, Sharing},
-    progress::EpochProgress,
-    shuffle::Permutation,
-};
-
-/// The order of a whole epoch, before it is dealt to ranks.
-#[derive(Debug, Clone)]
-pub(crate) enum Order {
-    Sequential,
-    Shuffled(Permutation),
-    Given(Arc<[u64]>),
-    /// Ranks take stretches of this one, where they take turns at the others.
-    Blocks(BlockOrder),
-    Nodes(Box<NodeOrder>),
-}
+use super::progress::EpochProgress;
 
 /// What happens to the items that do not divide evenly among the ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,11 +56,11 @@ impl Remainder {
         EpochProgress { cursor: owed, late: (0..owed).collect(), ..EpochProgress::default() }
     }
 
-    fn len(&self, items: u64) -> u64 {
+    pub(super) fn len(&self, items: u64) -> u64 {
         self.head.len() as u64 + items - self.from
     }
 
-    fn place(&self, nth: u64) -> u64 {
+    pub(super) fn place(&self, nth: u64) -> u64 {
         match nth.checked_sub(self.head.len() as u64) {
             None => self.head[nth as usize],
             Some(beyond) => self.from + beyond,
@@ -125,54 +109,6 @@ impl Share {
             Tail::Pad => total.div_ceil(self.world_size),
             Tail::Drop(batch) => total / self.world_size / batch * batch,
             Tail::Keep => total.saturating_sub(self.rank).div_ceil(self.world_size),
-        }
-    }
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct RankOrder {
-    pub order: Order,
-    /// The length of the order.
-    pub items: u64,
-    pub share: Share,
-    pub rest: Remainder,
-}
-
-impl RankOrder {
-    /// A rank's plan under a partition by node, for a seed and an epoch.
-    pub fn of_node(
-        sharing: Sharing,
-        items: u64,
-        [seed, epoch]: [u64; 2],
-        share: Share,
-        rest: Remainder,
-    ) -> Self {
-        let (node, nodes) = sharing.node(share);
-        let homes = NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
-        let order = NodeOrder::new(homes, sharing.exchange_ppm, seed, epoch, node);
-        Self { order: Order::Nodes(Box::new(order)), items, share: sharing.turn(share), rest }
-    }
-
-    pub fn len(&self) -> u64 {
-        self.share.len(self.items, &self.rest)
-    }
-
-    /// The item at `position`, which must be below the length.
-    pub fn item(&self, position: u64) -> u64 {
-        let Share { rank, world_size, tail } = self.share;
-        let nth = position * world_size + rank;
-        let place = || self.rest.place(nth % self.rest.len(self.items));
-        match &self.order {
-            Order::Sequential => place(),
-            Order::Shuffled(permutation) => permutation.at(place()),
-            Order::Given(items) => items[place() as usize],
-            Order::Nodes(nodes) => nodes.at(if self.rest.is_whole() { nth } else { place() }),
-            Order::Blocks(blocks) => {
-                let (each, over) = (self.items / world_size, self.items % world_size);
-                let start =
-                    rank * each + if tail == Tail::Pad && over > 0 { rank } else { rank.min(over) };
-                blocks.item(start, self.len(), self.items, position)
-            }
         }
     }
 }

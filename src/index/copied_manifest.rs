@@ -4,13 +4,11 @@ use std::{collections::HashSet, os::unix::fs::MetadataExt, path::Path};
 
 use futures::future::try_join_all;
 
-use super::{Cache, resolve::locate};
+use super::{Context, Listing, Selection};
 use crate::{
     Error, ErrorKind, Result,
     format::{keys::is_litter, stored::manifest::Manifest},
-    index::{Listing, Selection},
-    source::Location,
-    store::StoreClient,
+    source::{Location, locate},
     sys::unblock,
 };
 
@@ -28,7 +26,7 @@ struct Above {
 }
 
 /// `file` is where the manifest lies. Call this on tailcut's runtime.
-pub(super) async fn check(cache: &Cache, file: &Location, manifest: &Manifest) -> Result<()> {
+pub(super) async fn check(context: &Context, file: &Location, manifest: &Manifest) -> Result<()> {
     let (root, file) = (Location::parse(&manifest.about().root)?, &behind_links(file).await?);
     let (above_file, above_root): (Vec<_>, Vec<_>) =
         (above(file).skip(1).take(DEPTH).collect(), above(&root).collect());
@@ -42,7 +40,7 @@ pub(super) async fn check(cache: &Cache, file: &Location, manifest: &Manifest) -
         above_root.iter().take(levels).map(move |old| (new, old))
     });
     let pairs = pairs.filter(|(new, old)| !new.folder.is_folder_of(&old.folder));
-    let copies = try_join_all(pairs.map(|(new, old)| copy_in(cache, new, old, manifest))).await?;
+    let copies = try_join_all(pairs.map(|(new, old)| copy_in(context, new, old, manifest))).await?;
     let Some(copy) = copies.into_iter().flatten().next() else { return Ok(()) };
     Err(Error::invalid(format_args!(
         "{file} describes {root}, but lies with another copy of its files, in {copy}; to read that \
@@ -72,7 +70,7 @@ fn joined(first: &str, second: &str) -> String {
 /// Where the manifest's files are, if `new` is a copy of `old`. The way from `new` leads to the
 /// manifest, and that from `old` to its root.
 async fn copy_in(
-    cache: &Cache,
+    context: &Context,
     new: &Above,
     old: &Above,
     manifest: &Manifest,
@@ -81,7 +79,7 @@ async fn copy_in(
         let last = manifest.objects().saturating_sub(1);
         let entries = [0, last / 2, last].into_iter().filter_map(|object| manifest.entry(object));
         let keys = entries.map(|entry| joined(&old.way, entry.key));
-        let held = try_join_all(keys.map(|key| has(cache, &new.folder, key))).await?;
+        let held = try_join_all(keys.map(|key| has(context, &new.folder, key))).await?;
         // Mending may have removed one.
         Ok::<_, Error>(held.into_iter().filter(|&held| held).count() >= 2)
     };
@@ -91,7 +89,7 @@ async fn copy_in(
         return Ok(None);
     }
     let was_moved = old.folder.as_path().is_some() && old_inode.is_none();
-    let has_twin = has(cache, &old.folder, new.way.clone());
+    let has_twin = has(context, &old.folder, new.way.clone());
     let holds_the_root = above(&old.folder).any(|it| new.folder.is_folder_of(&it.folder));
     let is_copy = if old.way.is_empty() && !holds_the_root {
         // A local manifest opens without a request to its store, which may be down.
@@ -99,7 +97,7 @@ async fn copy_in(
         holds_files.await?
             || (is_alike
                 && has_twin.await?
-                && holds_like_files(cache, &new.folder, manifest).await?)
+                && holds_like_files(context, &new.folder, manifest).await?)
     } else {
         // Further off, the same names could be chance, so the original must have its manifest too.
         holds_files.await? && (was_moved || has_twin.await?)
@@ -109,11 +107,15 @@ async fn copy_in(
 
 /// Whether most of a folder's first files are named as some of the manifest's, in whichever folder
 /// and with whichever ending, as after relabelling or converting them.
-async fn holds_like_files(cache: &Cache, folder: &Location, manifest: &Manifest) -> Result<bool> {
+async fn holds_like_files(
+    context: &Context,
+    folder: &Location,
+    manifest: &Manifest,
+) -> Result<bool> {
     let stem = |key: &str| Path::new(key).file_stem().map(ToOwned::to_owned);
-    let (source, all) = (cache.open_source(folder)?, Selection::default());
+    let (source, all) = (folder.open(&context.settings)?, Selection::default());
     let (mut listing, mut others) =
-        (Listing::of(&*source, &all, cache.limits().timeout), HashSet::new());
+        (Listing::of(&*source, &all, context.limits.timeout), HashSet::new());
     // A folder that cannot be listed shows nothing.
     while listing.count() < LOOKED_AT
         && let Ok(Some(objects)) = listing.next().await
@@ -134,11 +136,11 @@ async fn inode(folder: &Location) -> Result<Option<(u64, u64)>> {
     unblock(move || path.metadata().ok().map(|found| (found.dev(), found.ino()))).await
 }
 
-async fn has(cache: &Cache, folder: &Location, key: String) -> Result<bool> {
+async fn has(context: &Context, folder: &Location, key: String) -> Result<bool> {
     if let Some(path) = folder.as_path().map(|folder| folder.join(&key)) {
         return unblock(move || path.is_file()).await;
     }
-    match StoreClient::new(cache.open_source(folder)?, cache.limits()).describe(key).await {
+    match context.client(folder)?.describe(key).await {
         Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
         answer => Ok(answer.is_ok()),
     }

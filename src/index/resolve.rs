@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, sync::Arc};
 
-use super::{Cache, copied_manifest};
+use super::{Context, copied_manifest};
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
     format::{
@@ -12,17 +12,17 @@ use crate::{
     },
     index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Validity},
     message::spelling::option,
-    source::{Links, Location, is_on_the_web},
+    source::{Links, Location, is_on_the_web, locate},
     store::{Mirrors, StoreClient},
-    sys::unblock,
+    sys::{may_block, unblock},
 };
 
-pub(super) type Found = (Arc<dyn Source>, Manifest, Links);
+pub(crate) type Found = (Arc<dyn Source>, Manifest, Links);
 
 /// Call its methods on tailcut's runtime.
 #[derive(Clone)]
-pub(super) struct Resolver {
-    pub cache: Cache,
+pub(crate) struct Resolver {
+    pub context: Arc<Context>,
     pub patterns: Patterns,
     pub wanted: FolderRequest,
     pub refresh: Refresh,
@@ -40,7 +40,7 @@ impl Resolver {
             let text = text.to_owned();
             return self.at(unblock(move || locate(&text)).await??, keys).await;
         };
-        let location = Location::parse(&folder)?;
+        let location = unblock(move || Location::parse(&folder)).await??;
         if !pattern.contains(['*', '?', '[']) {
             self.wanted.named = true;
             let mut keys = braces::expand_braces(pattern)?;
@@ -51,7 +51,7 @@ impl Resolver {
             }
             return self.at(location, Some(keys)).await;
         }
-        let source = self.cache.open_source(&location)?;
+        let source = location.open(&self.context.settings)?;
         let selection = Selection::new(&self.patterns, None)?.within(pattern)?;
         let manifest = self.by_listing(&source, location.as_str(), &selection).await?;
         Ok((source, manifest, Links::default()))
@@ -90,7 +90,7 @@ impl Resolver {
                 (location, Some(keys))
             }
         };
-        let source = self.cache.open_source(&location)?;
+        let source = location.open(&self.context.settings)?;
         let error = match self.in_source(&source, Some(&location), keys).await {
             Ok(manifest) => return Ok((source, manifest, location.links())),
             Err(error) => error,
@@ -119,7 +119,7 @@ impl Resolver {
         let named = shard.as_ref().and_then(|(_, name)| names::format_of(name));
         // Locally a look costs nothing, and a manifest may be called anything.
         if (named.is_none() || location.as_path().is_some())
-            && let Some(manifest) = read_manifest(&self.cache, location, self.refresh).await?
+            && let Some(manifest) = read_manifest(&self.context, location, self.refresh).await?
         {
             return self.by_manifest(manifest).await;
         }
@@ -130,7 +130,7 @@ impl Resolver {
             ))
         };
         let (parent, name) = shard.ok_or_else(neither)?;
-        let source = self.cache.open_source(&parent)?;
+        let source = parent.open(&self.context.settings)?;
         let mut resolver = self.clone();
         if named.is_none() && self.wanted.format.is_none() {
             let indexer = self.indexer(&source);
@@ -149,7 +149,7 @@ impl Resolver {
     async fn by_manifest(&self, manifest: Manifest) -> Result<Found> {
         let links = Links { spelled: manifest.spellings(), signed: None };
         let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
-        let source = self.cache.open_source(&root)?;
+        let source = root.open(&self.context.settings)?;
         let selection = Selection::new(&self.patterns, None)?;
         let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
         let wanted = self.wanted.clone().within(&manifest)?;
@@ -169,7 +169,16 @@ impl Resolver {
         keys: Option<Vec<String>>,
     ) -> Result<Manifest> {
         let root = location.map_or(source.name(), Location::as_str).to_owned();
-        let inside = || self.cache.path()?.strip_prefix(location?.as_path()?).ok()?.to_str();
+        let inside = || {
+            self.context
+                .tier
+                .as_ref()
+                .ok()?
+                .path()
+                .strip_prefix(location?.as_path()?)
+                .ok()?
+                .to_str()
+        };
         let selection =
             Selection::new(&self.patterns, inside().map(|prefix| format!("{prefix}/")))?;
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
@@ -196,7 +205,7 @@ impl Resolver {
                 root,
                 selection,
                 self.wanted.format.is_none(),
-                self.cache.0.limits.timeout,
+                self.context.limits.timeout,
                 self.listed.as_ref(),
             )
             .await?;
@@ -208,7 +217,7 @@ impl Resolver {
         };
         let recipe = index::recipe(&(source.name(), selection, &self.wanted));
         let standing = self.standing(Some(selection.clone()));
-        saving(&self.cache, source.name(), recipe, self.refresh, standing, make).await
+        saving(&self.context, source.name(), recipe, self.refresh, standing, make).await
     }
 
     /// Refuses one partition of a Delta table, whose log lies above what was listed.
@@ -221,7 +230,8 @@ impl Resolver {
             return Ok(());
         };
         // What cannot be looked at is taken not to be there.
-        let Ok(source) = Location::parse(table).and_then(|it| self.cache.open_source(&it)) else {
+        let Ok(source) = Location::parse(table).and_then(|it| it.open(&self.context.settings))
+        else {
             return Ok(());
         };
         let store = self.indexer(&source).store;
@@ -249,7 +259,7 @@ impl Resolver {
             };
             Ok(async { self.indexed(source, Objects::of(objects?)?).await }.await)
         };
-        saving(&self.cache, source.name(), recipe, self.refresh, self.standing(None), make).await
+        saving(&self.context, source.name(), recipe, self.refresh, self.standing(None), make).await
     }
 
     fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Validity + use<> {
@@ -266,10 +276,10 @@ impl Resolver {
     }
 
     fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
-        let store = StoreClient::new(source.clone(), self.cache.0.limits);
+        let store = StoreClient::new(source.clone(), self.context.limits);
         Indexer {
             store: Arc::new(store.with_mirrors(&self.mirrors)),
-            tier: self.cache.0.tier.clone().ok(),
+            tier: self.context.tier.clone().ok(),
             wanted: self.wanted.clone(),
             vouched: self.refresh == Refresh::Never,
             progress: self.indexed.clone(),
@@ -285,7 +295,7 @@ fn split_pattern(text: &str) -> Option<(String, &str)> {
     let braces = path.find('{').filter(|_| braces::has_braces(path));
     let wildcards: &[char] = if is_url { &['*'] } else { &['*', '?', '['] };
     let first = braces.into_iter().chain(path.find(wildcards)).min()?;
-    if !is_url && std::path::Path::new(text).exists() {
+    if !is_url && may_block(|| std::path::Path::new(text).exists()) {
         return None;
     }
     let (folder, pattern) = path.split_at(path[..first].rfind('/').map_or(0, |slash| slash + 1));
@@ -293,14 +303,14 @@ fn split_pattern(text: &str) -> Option<(String, &str)> {
 }
 
 async fn saving(
-    cache: &Cache,
+    context: &Context,
     store: &str,
     recipe: u64,
     refresh: Refresh,
     standing: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
     make: impl Future<Output = Made>,
 ) -> Result<Manifest> {
-    match cache.0.tier.clone() {
+    match context.tier.clone() {
         Ok(tier) => {
             let (store, standing) = (store.to_owned(), Box::new(standing));
             Saving { tier, store, recipe, refresh, standing }.manifest(make).await
@@ -310,24 +320,15 @@ async fn saving(
 }
 
 /// What `text` names, or the folder in which it is a pattern.
-pub(super) fn folder_of(text: &OsStr) -> Result<Location> {
+pub(crate) fn folder_of(text: &OsStr) -> Result<Location> {
     text.to_str()
         .and_then(split_pattern)
         .map_or_else(|| locate(text), |(folder, _)| Location::parse(&folder))
 }
 
-pub(crate) fn locate(text: &OsStr) -> Result<Location> {
-    Location::parse(text.to_str().ok_or_else(|| {
-        Error::invalid(format_args!(
-            "the path {} is not UTF-8; rename it or link to it",
-            text.display()
-        ))
-    })?)
-}
-
-pub(super) fn may_be_a_file(location: &Location) -> bool {
+pub(crate) fn may_be_a_file(location: &Location) -> bool {
     match location.as_path() {
-        Some(path) => path.is_file(),
+        Some(path) => may_block(|| path.is_file()),
         None => location.split_last().is_some_and(|(_, name)| {
             name.contains("manifest")
                 || name
@@ -338,27 +339,26 @@ pub(super) fn may_be_a_file(location: &Location) -> bool {
 }
 
 /// `None` if the file is something else. Call this on tailcut's runtime.
-pub(super) async fn read_manifest(
-    cache: &Cache,
+pub(crate) async fn read_manifest(
+    context: &Context,
     location: &Location,
     refresh: Refresh,
 ) -> Result<Option<Manifest>> {
     if let Some(path) = location.as_path().map(ToOwned::to_owned) {
         let manifest = unblock(move || index::read_local(&path)).await??;
         if let Some(manifest) = &manifest {
-            copied_manifest::check(cache, location, manifest).await?;
+            copied_manifest::check(context, location, manifest).await?;
         }
         return Ok(manifest);
     }
     let (parent, name) = location.split_last().ok_or_else(|| {
         Error::new(ErrorKind::NotFound, format_args!("{location} is no manifest"))
     })?;
-    let source = cache.open_source(&parent)?;
-    let whole_name = format!("the manifest {name} in {}", source.name());
+    let store = context.client(&parent)?;
+    let whole_name = format!("the manifest {name} in {}", store.name());
     let other = std::sync::OnceLock::new();
     let is_other = &other;
     let read = async move {
-        let store = StoreClient::new(source, cache.0.limits);
         let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
             return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
         };
@@ -369,12 +369,19 @@ pub(super) async fn read_manifest(
                 "{location} describes the local folder {root}; download it and open the copy"
             )));
         }
-        copied_manifest::check(cache, location, &manifest).await?;
-        let described = cache.open_source(&root)?.name().to_owned();
+        copied_manifest::check(context, location, &manifest).await?;
+        let described = context.client(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
-    match saving(cache, &whole_name, index::recipe(&whole_name), refresh, |_| Validity::Sound, read)
-        .await
+    match saving(
+        context,
+        &whole_name,
+        index::recipe(&whole_name),
+        refresh,
+        |_| Validity::Sound,
+        read,
+    )
+    .await
     {
         Err(_) if other.get().is_some() => Ok(None),
         result => result.map(Some),

@@ -1,0 +1,69 @@
+//! Which item a rank serves at each position of an epoch while nothing is late.
+
+use std::sync::Arc;
+
+use super::{
+    blocks::BlockOrder,
+    partition::{NodeAssignment, NodeOrder, Sharing},
+    share::{Remainder, Share, Tail},
+    shuffle::Permutation,
+};
+
+/// The order of a whole epoch, before it is dealt to ranks.
+#[derive(Debug, Clone)]
+pub(crate) enum Order {
+    Sequential,
+    Shuffled(Permutation),
+    Given(Arc<[u64]>),
+    /// Ranks take stretches of this one, where they take turns at the others.
+    Blocks(BlockOrder),
+    Nodes(Box<NodeOrder>),
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct RankOrder {
+    pub order: Order,
+    /// The length of the order.
+    pub items: u64,
+    pub share: Share,
+    pub rest: Remainder,
+}
+
+impl RankOrder {
+    /// A rank's plan under a partition by node, for a seed and an epoch.
+    pub fn of_node(
+        sharing: Sharing,
+        items: u64,
+        [seed, epoch]: [u64; 2],
+        share: Share,
+        rest: Remainder,
+    ) -> Self {
+        let (node, nodes) = sharing.node(share);
+        let homes = NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
+        let order = NodeOrder::new(homes, sharing.exchange_ppm, seed, epoch, node);
+        Self { order: Order::Nodes(Box::new(order)), items, share: sharing.turn(share), rest }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.share.len(self.items, &self.rest)
+    }
+
+    /// The item at `position`, which must be below the length.
+    pub fn item(&self, position: u64) -> u64 {
+        let Share { rank, world_size, tail } = self.share;
+        let nth = position * world_size + rank;
+        let place = || self.rest.place(nth % self.rest.len(self.items));
+        match &self.order {
+            Order::Sequential => place(),
+            Order::Shuffled(permutation) => permutation.at(place()),
+            Order::Given(items) => items[place() as usize],
+            Order::Nodes(nodes) => nodes.at(if self.rest.is_whole() { nth } else { place() }),
+            Order::Blocks(blocks) => {
+                let (each, over) = (self.items / world_size, self.items % world_size);
+                let start =
+                    rank * each + if tail == Tail::Pad && over > 0 { rank } else { rank.min(over) };
+                blocks.item(start, self.len(), self.items, position)
+            }
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! What all reads of a dataset share.
+
+use std::{
+    num::NonZeroUsize,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use lru::LruCache;
+
+use super::{
+    in_flight::InFlight, local::LocalView, memory_cache::MemoryCache, missing::MissingShards,
+    node_share::ActiveShares, pending::PendingRead,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    disk::{Stored, View},
+    format::{
+        shard::Decoder,
+        stored::{
+            manifest::{Manifest, Spot},
+            segment::Identity,
+            shard_map::Extent,
+        },
+    },
+    policy::eviction::Purpose,
+    store::{Primary, SharedLimiter, StoreClient},
+    sys::{Lock, Quota},
+};
+
+/// Memory for samples that were read ahead or came late when the disk cannot take them.
+const MEMORY_BYTES: u64 = 64 << 20;
+/// The same where blocks are decoded, whose other rows will be wanted soon.
+const BLOCK_MEMORY_BYTES: u64 = 256 << 20;
+/// Blocks are decoded as many at a time as fit in this as stored, from 2 to 32.
+const DECODING_BYTES: u64 = 512 << 20;
+/// Each may hold a shard's footer.
+const OPEN_DECODERS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// What a sample is taken to weigh until one has been seen, where the manifest has no sizes.
+const FIRST_GUESS: u64 = 8 << 20;
+/// What such samples may take on their way to the cache, however wrong the guess.
+pub(crate) const UNSIZED_BYTES: u64 = 192 << 20;
+
+/// Gets a dataset's samples from wherever they are.
+pub(crate) struct Fetcher {
+    pub store: Arc<StoreClient>,
+    pub manifest: Manifest,
+    pub disk: LocalView,
+    /// Samples that have come from the store.
+    pub fetched: AtomicU64,
+    /// Samples that have come from the group.
+    pub group_hits: AtomicU64,
+    /// Set when the dataset is dropped, for the threads that decode.
+    pub abandoned: AtomicBool,
+    pub missing: MissingShards,
+    /// For reads ahead of unknown size that belong to no loader.
+    pub(super) unsized_reads: Arc<Quota>,
+    /// Each loader holds a clone during an epoch.
+    pub loaders: Arc<()>,
+    /// For a key list of files, unless the user vouches for them.
+    pub(super) primary: Option<Arc<Primary>>,
+    realm: blake3::Hash,
+    pub(super) in_flight: Mutex<InFlight>,
+    pub shares: ActiveShares,
+    pub(super) memory: Mutex<MemoryCache>,
+    pub(super) decoders: Arc<SharedLimiter>,
+    open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
+    /// A running mean of the sizes seen, or 0.
+    usual_size: AtomicU64,
+    /// Each write to the tier holds this for reading.
+    pub(super) writing: Arc<tokio::sync::RwLock<()>>,
+}
+
+impl Fetcher {
+    pub fn new(
+        store: StoreClient,
+        manifest: Manifest,
+        disk: LocalView,
+        primary: Option<Arc<Primary>>,
+        writing: Arc<tokio::sync::RwLock<()>>,
+    ) -> Self {
+        let block_bytes = match manifest.spot(0).and_then(|spot| spot.map?.extent(0)) {
+            Some(Extent::Block { block, .. }) => block.stored_bytes,
+            _ => 0,
+        };
+        let blocks = manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks);
+        Self {
+            realm: Identity::realm(store.name(), manifest.reading()),
+            store: Arc::new(store),
+            manifest,
+            disk,
+            primary,
+            fetched: AtomicU64::new(0),
+            group_hits: AtomicU64::new(0),
+            abandoned: AtomicBool::new(false),
+            missing: MissingShards::new(),
+            unsized_reads: Quota::new(UNSIZED_BYTES),
+            loaders: Arc::default(),
+            in_flight: Mutex::default(),
+            shares: ActiveShares::default(),
+            memory: Mutex::new(MemoryCache::new(if blocks {
+                BLOCK_MEMORY_BYTES
+            } else {
+                MEMORY_BYTES
+            })),
+            decoders: SharedLimiter::new(
+                (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
+            ),
+            open_decoders: Mutex::new(LruCache::new(OPEN_DECODERS)),
+            usual_size: AtomicU64::new(0),
+            writing,
+        }
+    }
+
+    /// This may wait for the folder's owner.
+    pub fn view_or_reopen(&self) -> Result<&View, &Error> {
+        self.disk.view_or_reopen(self.store.name(), &self.manifest)
+    }
+
+    pub fn spot(&self, index: u64) -> Result<Spot<'_>> {
+        self.manifest.spot(index).ok_or_else(|| self.no_sample(index))
+    }
+
+    pub(super) fn no_sample(&self, index: u64) -> Error {
+        match (self.store.name(), self.manifest.len()) {
+            (name, len) if index < len => {
+                Error::corrupt(format_args!("the manifest of {name} is damaged; index it again"))
+            }
+            (name, len) => Error::new(
+                ErrorKind::NotFound,
+                format_args!("{name} has no sample {index}; its {len} samples are numbered from 0"),
+            ),
+        }
+    }
+
+    /// A sample's size, or a guess at it.
+    pub fn size(&self, index: u64) -> u64 {
+        self.manifest.spot(index).and_then(|spot| spot.size()).unwrap_or_else(|| {
+            match self.usual_size.load(Ordering::Relaxed) {
+                0 => FIRST_GUESS,
+                usual => usual,
+            }
+        })
+    }
+
+    /// Takes a sample that was fetched and is waiting in memory.
+    pub fn in_memory(&self, index: u64) -> Option<Bytes> {
+        self.memory.locked().take(index)
+    }
+
+    /// A sample's size, if it is on the local disk.
+    pub fn resident(&self, index: u64) -> Option<u64> {
+        self.disk.view().ok()?.resident(index).inspect(|&size| self.saw(index, size))
+    }
+
+    /// Whether a loader is in an epoch.
+    pub(super) fn feeds_a_loader(&self) -> bool {
+        Arc::strong_count(&self.loaders) > 1
+    }
+
+    /// Whether another process will find a pending read's sample, without its being handed over.
+    pub fn is_within_reach(&self, pending: &PendingRead) -> bool {
+        pending.is_on_disk() && self.disk.view().is_ok_and(View::has_had_room)
+    }
+
+    /// Puts a sample where another process will find it, and keeps it there until one has.
+    pub fn hand_over(&self, index: u64, bytes: &[u8]) {
+        let Ok(view) = self.view_or_reopen() else { return };
+        if view.unchecked(index).is_none() {
+            view.unpin(false);
+            let stored = self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
+            if let (Stored::Kept, Some(began)) = (stored, view.checked_since()) {
+                self.confirm(index, began);
+            }
+        }
+        view.pin(index);
+    }
+
+    /// Notes that the sample on the disk is what the store had at this time.
+    pub(super) fn confirm(&self, index: u64, checked_at: u64) {
+        if let Ok(view) = self.disk.view() {
+            view.unchecked(index).inspect(|copy| view.confirm(copy, checked_at));
+        }
+    }
+
+    /// Returns when the writes to the tier that have begun are done.
+    pub async fn finish_writes(&self) {
+        drop(self.writing.write().await);
+    }
+
+    pub(super) fn keep(
+        &self,
+        index: u64,
+        version: &str,
+        bytes: &[u8],
+        purposes: &[Purpose],
+    ) -> Stored {
+        match (self.view_or_reopen(), self.manifest.spot(index)) {
+            (Ok(view), Some(spot)) => {
+                let identity = self.identity(&spot, version);
+                let put = |purposes: &[Purpose]| view.put(index, &identity, bytes, purposes);
+                if self.shares.is_foreign(index) {
+                    let transient = purposes.iter().copied().filter(|&p| p != Purpose::Sample);
+                    return put(&transient.collect::<Vec<_>>());
+                }
+                match put(purposes) {
+                    Stored::NoRoom if self.shares.evict_foreign(view, index) => put(purposes),
+                    stored => stored,
+                }
+            }
+            (Err(error), _) => Stored::Failed(error.clone()),
+            (_, None) => Stored::NoRoom,
+        }
+    }
+
+    /// Holds on to a block's row that nobody wants yet and the cache has no room for. Says whether
+    /// that pushed nothing else out of memory.
+    pub(super) fn set_aside(&self, index: u64, bytes: &[u8]) -> bool {
+        let room = self.memory.locked().has_room(bytes.len() as u64);
+        if !room && matches!(self.keep(index, "", bytes, &[Purpose::Window]), Stored::Kept) {
+            return true;
+        }
+        self.memory.locked().put(index, Bytes::copy_from_slice(bytes));
+        room
+    }
+
+    pub(super) fn decoder(&self, spot: &Spot<'_>) -> Result<Arc<Decoder>> {
+        let (reading, map) =
+            self.manifest.reading().zip(spot.map).ok_or_else(|| self.no_sample(0))?;
+        let open = || {
+            Decoder::open(reading, map.detail)
+                .map(Arc::new)
+                .map_err(|error| self.store.about(spot.entry.key, &error))
+        };
+        self.open_decoders.locked().try_get_or_insert(spot.object, open).cloned()
+    }
+
+    /// `version` is the one that the store named, which counts where the manifest has none.
+    pub(super) fn identity(&self, spot: &Spot<'_>, version: &str) -> Identity {
+        let version = if spot.entry.version.is_empty() { version } else { spot.entry.version };
+        Identity {
+            position: spot.row,
+            ..Identity::new(&self.realm, spot.entry.key.as_bytes(), version).revised(spot.map)
+        }
+    }
+
+    pub(super) fn saw(&self, index: u64, size: u64) {
+        if self.manifest.reading().is_none()
+            && self.manifest.entry(index).is_some_and(|entry| entry.size.is_none())
+        {
+            let usual = self.usual_size.load(Ordering::Relaxed);
+            self.usual_size.store(
+                if usual == 0 { size } else { (usual * 15 + size) / 16 }.max(1),
+                Ordering::Relaxed,
+            );
+        }
+    }
+}
