@@ -25,7 +25,7 @@ pub enum ErrorKind {
     Deadline,
     /// A read made no progress for the whole timeout.
     Timeout,
-    /// The store failed in a way that may pass. Such reads are retried.
+    /// The store failed with a transient error. Such reads are retried.
     Unavailable,
     /// The store asked for fewer requests. Such reads are retried at a lower rate.
     Throttled,
@@ -55,7 +55,7 @@ impl Error {
         self.kind
     }
 
-    /// Whether it may pass by itself, so that another try may work. There is no other such list.
+    /// Whether a retry may succeed. There is no other such list.
     pub(crate) fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Unavailable | ErrorKind::Throttled | ErrorKind::Timeout)
     }

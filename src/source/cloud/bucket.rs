@@ -37,7 +37,7 @@ pub(in crate::source) struct Bucket {
     pub(super) account: Account,
     pub(super) transport: Transport,
     is_anonymous: bool,
-    /// Once credentials have been found, failing to renew them may pass.
+    /// Once credentials have been found, a failure to renew them is transient.
     has_signed: AtomicBool,
 }
 

@@ -53,9 +53,7 @@ impl<'a> Target<'a> {
     /// The answer to a HEAD, if the object is there and may be seen.
     pub(super) async fn look(&self) -> Result<Option<Response>> {
         match self.ask(Call::new(Method::HEAD)).await?.map_err(|refusal| self.refused(&refusal)) {
-            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Throttled) => {
-                Err(error)
-            }
+            Err(error) if error.is_transient() => Err(error),
             answer => Ok(answer.ok()),
         }
     }

@@ -3,7 +3,7 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, Metadata, ReadDir},
+    fs::{Metadata, ReadDir},
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -16,10 +16,7 @@ use futures::{
     stream::{self, BoxStream, FuturesUnordered},
 };
 
-use super::{
-    errors::{failure, may_pass},
-    metadata::version,
-};
+use super::{errors::failure, metadata::version};
 use crate::{
     Error, Result,
     format::keys::is_litter,
@@ -74,7 +71,8 @@ pub(super) fn walk(
 }
 
 fn open_root(path: PathBuf, progress: Progress) -> Result<Found> {
-    let root = patiently(|| fs::metadata(&path)).map_err(|cause| failure("list", &path, &cause))?;
+    let root =
+        with_retries(&path, Path::metadata).map_err(|cause| failure("list", &path, &cause))?;
     if !root.is_dir() {
         return Err(Error::invalid(format_args!(
             "{} is not a folder; give the folder that holds the samples",
@@ -85,7 +83,7 @@ fn open_root(path: PathBuf, progress: Progress) -> Result<Found> {
 }
 
 fn open(folder: Folder) -> Result<Found> {
-    match patiently(|| fs::read_dir(&folder.path)) {
+    match with_retries(&folder.path, Path::read_dir) {
         Ok(entries) => next_names(folder.into(), entries, true),
         // It was removed since it was named.
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Found::default()),
@@ -149,7 +147,7 @@ fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
 
 /// What `path` leads to. `None` for a link to nothing, or a file removed since it was named.
 fn target(path: &Path) -> Result<Option<Metadata>> {
-    match patiently(|| fs::metadata(path)) {
+    match with_retries(path, Path::metadata) {
         Ok(target) => Ok(Some(target)),
         Err(cause) => match cause.raw_os_error() {
             Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => Ok(None),
@@ -159,14 +157,15 @@ fn target(path: &Path) -> Result<Option<Metadata>> {
 }
 
 /// One stale handle should not restart a listing that has run for minutes.
-fn patiently<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
+fn with_retries<T>(path: &Path, call: fn(&Path) -> io::Result<T>) -> io::Result<T> {
+    let is_transient = |cause: &io::Error| failure("list", path, cause).is_transient();
     for pause in [50, 500] {
-        match call() {
-            Err(cause) if may_pass(&cause) => std::thread::sleep(Duration::from_millis(pause)),
+        match call(path) {
+            Err(cause) if is_transient(&cause) => std::thread::sleep(Duration::from_millis(pause)),
             result => return result,
         }
     }
-    call()
+    call(path)
 }
 
 fn identity(folder: &Metadata) -> (u64, u64) {
