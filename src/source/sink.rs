@@ -5,62 +5,61 @@ use std::{
     time::SystemTime,
 };
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures::{future::BoxFuture, stream::BoxStream};
+use futures::stream::BoxStream;
 
 use super::{Object, Progress, Source};
 use crate::Result;
-
-pub(super) type Answer<'a, T> = BoxFuture<'a, Result<T>>;
 
 /// A store that takes writes. As a [`Source`] does, it makes one attempt at each call.
 ///
 /// An object appears whole or not at all, and is durable when the call returns. An upload that the
 /// store does not know is an error of kind [`NotFound`](crate::ErrorKind::NotFound).
+#[async_trait]
 pub(crate) trait Sink: Source {
     /// Whether a [`Body`] should come with its checksum.
     fn wants_checksums(&self) -> bool;
 
     /// Stores a whole object, and says whether it did.
-    fn put<'a>(&'a self, object: NewObject<'a>, body: Body, existing: Existing)
-    -> Answer<'a, bool>;
+    async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool>;
 
     /// An absent object is no error. A link, and what lies behind one, stays.
-    fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()>;
+    async fn delete(&self, key: &str) -> Result<()>;
 
     /// The objects at any depth below `folder`, under their whole keys, leftovers included.
-    fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>>;
+    async fn tree(&self, folder: &str, progress: Progress) -> Result<Vec<Object>>;
 
-    fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children>;
+    async fn children(&self, folder: &str, progress: Progress) -> Result<Children>;
 
     /// Starts an upload in parts, and names it. The name is no secret.
-    fn begin<'a>(&'a self, object: NewObject<'a>) -> Answer<'a, String>;
+    async fn begin(&self, object: NewObject<'_>) -> Result<String>;
 
     /// Stores a part, and gives its tag. A part may be sent again, but only with the same bytes.
-    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String>;
+    async fn part(&self, part: UploadPart<'_>, body: Body) -> Result<String>;
 
     /// Makes the object of all the parts. It succeeds again if this upload has made it already.
-    fn finish<'a>(&'a self, whole: Whole<'a>, progress: Progress) -> Answer<'a, ()>;
+    async fn finish(&self, whole: Whole<'_>, progress: Progress) -> Result<()>;
 
     /// Discards an upload's parts. An unknown upload is no error.
-    fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()>;
+    async fn abort(&self, key: &str, upload: &str) -> Result<()>;
 
     /// What the store's own clock says, if it tells. `key` need not exist, and is not made.
-    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>>;
+    async fn time(&self, key: &str) -> Result<Option<Time>>;
 
     /// Whether `key`, or a folder on the way to it, is a link. A bucket has none.
-    fn is_linked<'a>(&'a self, _key: &'a str) -> Answer<'a, bool> {
-        Box::pin(async { Ok(false) })
+    async fn is_linked(&self, _key: &str) -> Result<bool> {
+        Ok(false)
     }
 
     /// The keys and folders that the links at the store's top lead to, if they lie in it.
-    fn link_targets(&self) -> Answer<'_, Vec<String>> {
-        Box::pin(async { Ok(Vec::new()) })
+    async fn link_targets(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// The permissions that a copy of this object may have at most. A bucket has none.
-    fn mode<'a>(&'a self, _key: &'a str) -> Answer<'a, Option<u32>> {
-        Box::pin(async { Ok(None) })
+    async fn mode(&self, _key: &str) -> Result<Option<u32>> {
+        Ok(None)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Writes to a bucket: whole objects, deletions and the listings that go with them.
 
+use async_trait::async_trait;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{Method, StatusCode, header};
 use object_store::path::Path;
@@ -16,7 +17,7 @@ use crate::{
     policy::request::split::{PageRequest, Start},
     source::{
         Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
-        address::Cloud, rules, sink::Answer,
+        address::Cloud, rules,
     },
 };
 
@@ -166,73 +167,55 @@ impl Bucket {
     }
 }
 
+#[async_trait]
 impl Sink for Bucket {
     fn wants_checksums(&self) -> bool {
         self.account.checksums
     }
 
-    fn put<'a>(
-        &'a self,
-        NewObject { key, .. }: NewObject<'a>,
-        body: Body,
-        existing: Existing,
-    ) -> Answer<'a, bool> {
-        Box::pin(async move {
-            let target = Target::new(self, key, "write")?;
-            self.with_renewal(|| target.put(&body, existing)).await
-        })
+    async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
+        let target = Target::new(self, object.key, "write")?;
+        self.with_renewal(|| target.put(&body, existing)).await
     }
 
-    fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = Target::new(self, key, "delete")?;
-            self.with_renewal(|| target.remove(Call::new(Method::DELETE))).await
-        })
+    async fn delete(&self, key: &str) -> Result<()> {
+        let target = Target::new(self, key, "delete")?;
+        self.with_renewal(|| target.remove(Call::new(Method::DELETE))).await
     }
 
-    fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
-        Box::pin(async move { Ok(self.gather(folder, false, progress).await?.objects) })
+    async fn tree(&self, folder: &str, progress: Progress) -> Result<Vec<Object>> {
+        Ok(self.gather(folder, false, progress).await?.objects)
     }
 
-    fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children> {
-        Box::pin(self.gather(folder, true, progress))
+    async fn children(&self, folder: &str, progress: Progress) -> Result<Children> {
+        self.gather(folder, true, progress).await
     }
 
-    fn begin<'a>(&'a self, NewObject { key, .. }: NewObject<'a>) -> Answer<'a, String> {
-        Box::pin(async move {
-            let target = Target::new(self, key, "write")?;
-            self.with_renewal(|| target.begin()).await
-        })
+    async fn begin(&self, object: NewObject<'_>) -> Result<String> {
+        let target = Target::new(self, object.key, "write")?;
+        self.with_renewal(|| target.begin()).await
     }
 
-    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String> {
-        Box::pin(async move {
-            let target = Target::new(self, part.key, "write")?;
-            self.with_renewal(|| target.part(part, &body)).await
-        })
+    async fn part(&self, part: UploadPart<'_>, body: Body) -> Result<String> {
+        let target = Target::new(self, part.key, "write")?;
+        self.with_renewal(|| target.part(part, &body)).await
     }
 
-    fn finish<'a>(&'a self, whole: Whole<'a>, progress: Progress) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = Target::new(self, whole.key, "write")?;
-            self.with_renewal(|| target.finish(whole, &progress)).await
-        })
+    async fn finish(&self, whole: Whole<'_>, progress: Progress) -> Result<()> {
+        let target = Target::new(self, whole.key, "write")?;
+        self.with_renewal(|| target.finish(whole, &progress)).await
     }
 
-    fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = Target::new(self, key, "discard the upload of")?;
-            self.with_renewal(|| target.abort(upload)).await
-        })
+    async fn abort(&self, key: &str, upload: &str) -> Result<()> {
+        let target = Target::new(self, key, "discard the upload of")?;
+        self.with_renewal(|| target.abort(upload)).await
     }
 
     /// A refusal has a date too.
-    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
-        Box::pin(async move {
-            let target = Target::new(self, key, "read")?;
-            let answer = self.call(&target.path, Call::new(Method::HEAD)).await;
-            let seconds = date(&answer.map_err(|cause| target.cannot(&cause))?, header::DATE);
-            Ok(seconds.map(|seconds| Time { micros: seconds * 1_000_000, tick: 1_000_000 }))
-        })
+    async fn time(&self, key: &str) -> Result<Option<Time>> {
+        let target = Target::new(self, key, "read")?;
+        let answer = self.call(&target.path, Call::new(Method::HEAD)).await;
+        let seconds = date(&answer.map_err(|cause| target.cannot(&cause))?, header::DATE);
+        Ok(seconds.map(|seconds| Time { micros: seconds * 1_000_000, tick: 1_000_000 }))
     }
 }

@@ -9,7 +9,8 @@ use std::{
     sync::{Arc, PoisonError, RwLock},
 };
 
-use futures::{TryFutureExt, TryStreamExt};
+use async_trait::async_trait;
+use futures::TryStreamExt;
 
 use super::{
     FENCES, Posix,
@@ -23,7 +24,7 @@ use crate::{
         Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
         pool::Abandoned,
         rules,
-        sink::{Answer, new_mark, split_upload},
+        sink::{new_mark, split_upload},
     },
     sys::removal,
 };
@@ -142,163 +143,146 @@ impl Posix {
     }
 }
 
+#[async_trait]
 impl Sink for Posix {
     fn wants_checksums(&self) -> bool {
         false
     }
 
-    fn put<'a>(
-        &'a self,
-        NewObject { key, mode }: NewObject<'a>,
-        body: Body,
-        existing: Existing,
-    ) -> Answer<'a, bool> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            let path = temporary::beside(&target.path, &new_mark());
-            let leftover = path.clone();
-            let opened = target.run("write", move |this, _| {
-                let file = Some(Arc::new(temporary::create(this.root(), &leftover, mode)?));
-                Ok(Open { file, store: this.store.clone(), leftover: Some(leftover) })
-            });
-            let mut open = opened.await.map_err(overtaken)?;
-            target.fill(&open, 0, body).await?;
-            let named = target.run("write", move |this, abandoned| {
-                let named = this.alone(abandoned, || match existing {
-                    Existing::Replace => {
-                        temporary::replace(this.root(), &path, &this.path).map(|()| true)
-                    }
-                    Existing::Keep => temporary::name_if_free(&path, &this.path),
-                })?;
-                if existing == Existing::Keep {
-                    let _ = removal::remove(this.root(), temporary::below(this.root(), &path));
+    async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
+        let (target, mode) = (self.target(object.key)?, object.mode);
+        let path = temporary::beside(&target.path, &new_mark());
+        let leftover = path.clone();
+        let opened = target.run("write", move |this, _| {
+            let file = Some(Arc::new(temporary::create(this.root(), &leftover, mode)?));
+            Ok(Open { file, store: this.store.clone(), leftover: Some(leftover) })
+        });
+        let mut open = opened.await.map_err(overtaken)?;
+        target.fill(&open, 0, body).await?;
+        let named = target.run("write", move |this, abandoned| {
+            let named = this.alone(abandoned, || match existing {
+                Existing::Replace => {
+                    temporary::replace(this.root(), &path, &this.path).map(|()| true)
                 }
-                temporary::sync_way(this.root(), &this.path).map(|()| named)
-            });
-            named.await.map_err(overtaken).inspect(|_| open.leftover = None)
-        })
+                Existing::Keep => temporary::name_if_free(&path, &this.path),
+            })?;
+            if existing == Existing::Keep {
+                let _ = removal::remove(this.root(), temporary::below(this.root(), &path));
+            }
+            temporary::sync_way(this.root(), &this.path).map(|()| named)
+        });
+        named.await.map_err(overtaken).inspect(|_| open.leftover = None)
     }
 
-    fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()> {
-        Box::pin(self.run("delete", key, |this, abandoned| {
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.run("delete", key, |this, abandoned| {
             this.alone(abandoned, || temporary::remove(this.root(), &this.path))
-        }))
-    }
-
-    fn tree<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Vec<Object>> {
-        Box::pin(async move {
-            let (path, mut objects) = (self.folder(folder)?, Vec::new());
-            let (top, below_root) = (path.clone(), !folder.is_empty());
-            let absent = move |found: io::Result<fs::Metadata>| {
-                found.map_or_else(|cause| is_absent(&cause), |top| below_root && !top.is_dir())
-            };
-            if self.pool.run(move |_| Ok(absent(fs::metadata(top)))).await? {
-                return Ok(objects);
-            }
-            let mut found = walk::walk(&self.pool, path, progress);
-            while let Some(mut object) = found.try_next().await.map_err(overtaken)? {
-                if below_root {
-                    object.key = format!("{folder}/{}", object.key);
-                }
-                objects.extend(Some(object).filter(|object| !object.key.ends_with('/')));
-            }
-            Ok(objects)
         })
+        .await
     }
 
-    fn children<'a>(&'a self, folder: &'a str, progress: Progress) -> Answer<'a, Children> {
-        Box::pin(async move {
-            let path = self.folder(folder)?;
-            let listed = self.pool.run(move |_| match children(&path, &progress) {
-                Err(cause) if is_absent(&cause) => Ok(Children::default()),
-                listed => listed.map_err(|cause| failure("list", &path, &cause)),
-            });
-            listed.await
-        })
+    async fn tree(&self, folder: &str, progress: Progress) -> Result<Vec<Object>> {
+        let (path, mut objects) = (self.folder(folder)?, Vec::new());
+        let (top, below_root) = (path.clone(), !folder.is_empty());
+        let absent = move |found: io::Result<fs::Metadata>| {
+            found.map_or_else(|cause| is_absent(&cause), |top| below_root && !top.is_dir())
+        };
+        if self.pool.run(move |_| Ok(absent(fs::metadata(top)))).await? {
+            return Ok(objects);
+        }
+        let mut found = walk::walk(&self.pool, path, progress);
+        while let Some(mut object) = found.try_next().await.map_err(overtaken)? {
+            if below_root {
+                object.key = format!("{folder}/{}", object.key);
+            }
+            objects.extend(Some(object).filter(|object| !object.key.ends_with('/')));
+        }
+        Ok(objects)
     }
 
-    fn begin<'a>(&'a self, NewObject { key, mode }: NewObject<'a>) -> Answer<'a, String> {
+    async fn children(&self, folder: &str, progress: Progress) -> Result<Children> {
+        let path = self.folder(folder)?;
+        let listed = self.pool.run(move |_| match children(&path, &progress) {
+            Err(cause) if is_absent(&cause) => Ok(Children::default()),
+            listed => listed.map_err(|cause| failure("list", &path, &cause)),
+        });
+        listed.await
+    }
+
+    async fn begin(&self, object: NewObject<'_>) -> Result<String> {
         // Each part opens it again.
-        let mode = mode.map(|mode| mode | 0o200);
-        let begun = self.run("write", key, move |this, _| {
+        let mode = object.mode.map(|mode| mode | 0o200);
+        let begun = self.run("write", object.key, move |this, _| {
             let mark = new_mark();
             let path = temporary::beside(&this.path, &mark);
             let inode = temporary::create(this.root(), &path, mode)?.metadata()?.ino();
             temporary::sync_way(this.root(), &path).map(|()| format!("{mark}-{inode}"))
         });
-        Box::pin(begun.map_err(overtaken))
+        begun.await.map_err(overtaken)
     }
 
-    fn part<'a>(&'a self, part: UploadPart<'a>, body: Body) -> Answer<'a, String> {
-        Box::pin(async move {
-            let target = self.target(part.key)?;
-            let (path, _) = target.upload(part.upload)?;
-            let opened = target.run("write", move |this, _| {
-                let file = Some(Arc::new(File::options().write(true).open(path)?));
-                Ok(Open { file, store: this.store.clone(), leftover: None })
-            });
-            let (open, tag) = (opened.await?, body.len.to_string());
-            target.fill(&open, part.offset, body).await.map(|()| tag)
-        })
+    async fn part(&self, part: UploadPart<'_>, body: Body) -> Result<String> {
+        let target = self.target(part.key)?;
+        let (path, _) = target.upload(part.upload)?;
+        let opened = target.run("write", move |this, _| {
+            let file = Some(Arc::new(File::options().write(true).open(path)?));
+            Ok(Open { file, store: this.store.clone(), leftover: None })
+        });
+        let (open, tag) = (opened.await?, body.len.to_string());
+        target.fill(&open, part.offset, body).await.map(|()| tag)
     }
 
-    fn finish<'a>(&'a self, whole: Whole<'a>, _: Progress) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = self.target(whole.key)?;
-            let ((path, inode), Whole { size, mode, .. }) = (target.upload(whole.upload)?, whole);
-            let finished = target.run("write", move |this, abandoned| {
-                let done = this.alone(abandoned, || match fs::metadata(&path) {
-                    Ok(file) if file.len() == size => {
-                        if mode.is_some_and(|mode| mode & 0o200 == 0) {
-                            // Some mounts have no permissions to set.
-                            let _ = fs::set_permissions(
-                                &path,
-                                Permissions::from_mode(file.mode() & 0o466),
-                            );
-                        }
-                        temporary::replace(this.root(), &path, &this.path).map(|()| true)
+    async fn finish(&self, whole: Whole<'_>, _: Progress) -> Result<()> {
+        let target = self.target(whole.key)?;
+        let ((path, inode), Whole { size, mode, .. }) = (target.upload(whole.upload)?, whole);
+        let finished = target.run("write", move |this, abandoned| {
+            let done = this.alone(abandoned, || match fs::metadata(&path) {
+                Ok(file) if file.len() == size => {
+                    if mode.is_some_and(|mode| mode & 0o200 == 0) {
+                        // Some mounts have no permissions to set.
+                        let _ =
+                            fs::set_permissions(&path, Permissions::from_mode(file.mode() & 0o466));
                     }
-                    Err(cause) if !is_absent(&cause) => Err(cause),
-                    _ => Ok(fs::metadata(&this.path)
-                        .is_ok_and(|file| (file.ino(), file.len()) == (inode, size))),
-                })?;
-                temporary::sync_way(this.root(), &this.path).map(|()| done)
-            });
-            if finished.await? { Ok(()) } else { Err(rules::lost_upload(target.path.display())) }
-        })
+                    temporary::replace(this.root(), &path, &this.path).map(|()| true)
+                }
+                Err(cause) if !is_absent(&cause) => Err(cause),
+                _ => Ok(fs::metadata(&this.path)
+                    .is_ok_and(|file| (file.ino(), file.len()) == (inode, size))),
+            })?;
+            temporary::sync_way(this.root(), &this.path).map(|()| done)
+        });
+        if finished.await? { Ok(()) } else { Err(rules::lost_upload(target.path.display())) }
     }
 
-    fn abort<'a>(&'a self, key: &'a str, upload: &'a str) -> Answer<'a, ()> {
-        Box::pin(async move {
-            let target = self.target(key)?;
-            let Ok((path, _)) = target.upload(upload) else { return Ok(()) };
-            let verb = "discard the upload of";
-            target.run(verb, move |this, _| temporary::remove(this.root(), &path)).await
-        })
+    async fn abort(&self, key: &str, upload: &str) -> Result<()> {
+        let target = self.target(key)?;
+        let Ok((path, _)) = target.upload(upload) else { return Ok(()) };
+        let verb = "discard the upload of";
+        target.run(verb, move |this, _| temporary::remove(this.root(), &path)).await
     }
 
-    fn time<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Time>> {
+    async fn time(&self, key: &str) -> Result<Option<Time>> {
         let time = self.run("write", key, |this, _| metadata::time(this.root(), &this.path));
-        Box::pin(time.map_ok(Some).map_err(overtaken))
+        time.await.map(Some).map_err(overtaken)
     }
 
-    fn is_linked<'a>(&'a self, key: &'a str) -> Answer<'a, bool> {
+    async fn is_linked(&self, key: &str) -> Result<bool> {
         let (root, key) = (self.root().to_owned(), key.to_owned());
-        Box::pin(self.pool.run(move |_| Ok(removal::first_link(&root, key).is_some())))
+        self.pool.run(move |_| Ok(removal::first_link(&root, key).is_some())).await
     }
 
-    fn link_targets(&self) -> Answer<'_, Vec<String>> {
+    async fn link_targets(&self) -> Result<Vec<String>> {
         let root = self.root().to_owned();
-        Box::pin(self.pool.run(move |_| {
-            metadata::link_targets(&root).map_err(|cause| failure("list", &root, &cause))
-        }))
+        let targets = self.pool.run(move |_| Ok(metadata::link_targets(&root))).await?;
+        targets.map_err(|cause| failure("list", self.root(), &cause))
     }
 
-    fn mode<'a>(&'a self, key: &'a str) -> Answer<'a, Option<u32>> {
-        Box::pin(self.run("read", key, |this, _| match widest_mode(this.root(), &this.path) {
+    async fn mode(&self, key: &str) -> Result<Option<u32>> {
+        self.run("read", key, |this, _| match widest_mode(this.root(), &this.path) {
             Err(cause) if is_absent(&cause) => Ok(None),
             mode => mode.map(Some),
-        }))
+        })
+        .await
     }
 }
 
