@@ -1,8 +1,10 @@
 //! AWS keys that `object_store` does not find by itself, read again when they run out.
 //!
-//! `reqsign`'s chain does not serve. It logs a program's standard error and goes on to another
-//! identity, takes an unreadable file or an unknown profile for none, gives `credential_process` no
-//! shell, and leaves the time limit, the overrides and the renewal to its caller.
+//! The providers of `reqsign-aws-v4` 4.0 do not serve. Those for variables and profiles take half a
+//! pair of keys, an unreadable file or an unknown profile for no credentials, so that a job would go
+//! on as another identity. The one for `credential_process` gives it no shell, logs its command line
+//! and quotes its standard error. All leave running a program, its time limit and the renewal after
+//! a refusal to their caller, and that is most of this file.
 
 use std::{
     fmt,

@@ -27,24 +27,22 @@ pub(super) fn account(
         parts.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     };
     // Names that the `az` program takes and `object_store` does not.
-    let mut settings: Vec<_> = [
+    let aliases = [
         (Key::AccountName, part("AccountName").or(variables.get("AZURE_STORAGE_ACCOUNT"))),
         (Key::AccessKey, part("AccountKey").or(variables.get("AZURE_STORAGE_KEY"))),
         (Key::SasKey, part("SharedAccessSignature")),
         (Key::Endpoint, part("BlobEndpoint")),
         (Key::MsiEndpoint, variables.get("IDENTITY_ENDPOINT")),
-    ]
-    .into_iter()
-    .filter_map(|(key, value)| Some((key, value?)))
-    .collect();
-    settings.extend(variables.known::<Key>("AZURE_")?);
-    if let Some(sas) = address.sas.as_deref() {
-        settings.extend([(Key::SasKey, sas), (Key::CredentialType, "sas_token")]);
+    ];
+    let aliases = aliases.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let mut builder = MicrosoftAzureBuilder::new();
+    for (key, value) in aliases.chain(variables.known("AZURE_")?) {
+        builder = builder.with_config(key, value);
     }
-    let mut builder = (settings.into_iter())
-        .fold(MicrosoftAzureBuilder::new(), |builder, (key, value)| {
-            builder.with_config(key, value)
-        });
+    if let Some(sas) = &address.sas {
+        builder =
+            builder.with_config(Key::SasKey, sas).with_config(Key::CredentialType, "sas_token");
+    }
 
     // A container's name is unique only within its account, so the name always has one of these.
     let name = builder.get_config_value(&Key::AccountName);

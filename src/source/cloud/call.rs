@@ -4,6 +4,7 @@
 //! So it only drafts a request for the object, which settles the address, the credentials and the
 //! encryption. The draft is then made into the request that is wanted, and signed again.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 use object_store::{
     GetOptions, PutOptions, PutPayload,
@@ -11,7 +12,6 @@ use object_store::{
     path::Path,
 };
 use reqwest::Response;
-use url::Url;
 
 use super::{account::Signature, bucket::Bucket};
 use crate::{
@@ -24,7 +24,7 @@ pub(super) struct Call {
     method: Method,
     query: Vec<(&'static str, String)>,
     headers: Vec<(&'static str, String)>,
-    body: Option<reqwest::Body>,
+    body: reqwest::Body,
     /// Whether the request settles how the object is encrypted.
     founds: bool,
 }
@@ -32,6 +32,16 @@ pub(super) struct Call {
 impl Call {
     pub(super) fn new(method: Method) -> Self {
         Self { method, ..Self::default() }
+    }
+
+    /// A PUT of these bytes.
+    pub(super) fn put(body: &Body) -> Self {
+        let mut call = Self::new(Method::PUT).header("content-length", body.len);
+        if body.len > 0 {
+            call.body = reqwest::Body::wrap_stream((body.pieces)());
+        }
+        call.headers.extend(checksum(body).map(|sum| ("x-amz-checksum-crc32c", sum)));
+        call
     }
 
     pub(super) fn query(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -47,12 +57,7 @@ impl Call {
     pub(super) fn xml(self, text: String) -> Self {
         let call =
             self.header("content-type", "application/xml").header("content-length", text.len());
-        Self { body: Some(text.into()), ..call }
-    }
-
-    pub(super) fn body(self, body: &Body) -> Self {
-        let stream = (body.len > 0).then(|| reqwest::Body::wrap_stream((body.pieces)()));
-        Self { body: stream, ..self }.header("content-length", body.len)
+        Self { body: text.into(), ..call }
     }
 
     pub(super) fn founding(self) -> Self {
@@ -88,9 +93,8 @@ impl Bucket {
                 Error::new(ErrorKind::Unavailable, message)
             })?;
         }
-        let (head, _) = request.into_parts();
-        let url = Url::parse(&head.uri.to_string()).map_err(|_| unusable())?;
-        self.transport.send(head.method, url, head.headers, call.body).await
+        let request = request.map(|_| call.body).try_into().map_err(|_| unusable())?;
+        self.transport.send(request).await
     }
 
     fn headers(&self, drafted: &HeaderMap, call: &Call) -> Result<HeaderMap> {
@@ -113,6 +117,10 @@ impl Bucket {
         }
         Ok(headers)
     }
+}
+
+pub(super) fn checksum(body: &Body) -> Option<String> {
+    body.crc32c.map(|crc| STANDARD.encode(crc.to_be_bytes()))
 }
 
 fn unusable() -> Error {

@@ -9,10 +9,10 @@ use quick_xml::escape::partial_escape;
 use reqwest::Response;
 
 use super::{
-    call::Call,
+    call::{Call, checksum},
     refusal::{Refusal, invalid_response},
     transport::read_body,
-    write::{Target, carrying, checksum},
+    write::Target,
     xml::each_element,
 };
 use crate::{
@@ -61,10 +61,10 @@ impl Target<'_> {
         let (mark, id) = self.split(part.upload)?;
         if self.cloud() == Cloud::Azure {
             let block = block_id(mark, part.number as usize);
-            self.demand(carrying(body).query("comp", "block").query("blockid", block)).await?;
+            self.demand(Call::put(body).query("comp", "block").query("blockid", block)).await?;
             return Ok(body.len.to_string());
         }
-        let call = carrying(body).query("partNumber", part.number + 1).query("uploadId", id);
+        let call = Call::put(body).query("partNumber", part.number + 1).query("uploadId", id);
         let answer = self.demand(call).await?;
         let etag = answer.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok());
         let etag = etag.filter(|etag| is_plain(etag)).ok_or_else(|| self.nonsense("no ETag"))?;

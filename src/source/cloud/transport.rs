@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderMap, Method};
+use http::HeaderMap;
 use object_store::{
     ClientOptions, RetryConfig,
     client::{
@@ -36,12 +36,23 @@ pub(super) fn no_retries() -> RetryConfig {
 /// As an extension of a request, this has its URL and headers kept here and nothing sent.
 pub(super) type Capture = Arc<Mutex<Option<(Url, HeaderMap)>>>;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Route {
     /// Through `HTTPS_PROXY` or the like, if set.
     Remote,
     Loopback,
     Metadata,
+}
+
+impl Route {
+    fn to(url: &Url) -> Self {
+        match url.host() {
+            Some(Host::Ipv4(address)) if address.is_loopback() => Self::Loopback,
+            Some(Host::Ipv6(address)) if address.is_loopback() => Self::Loopback,
+            Some(Host::Domain("localhost")) => Self::Loopback,
+            _ => Self::Remote,
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -78,23 +89,13 @@ impl Transport {
     /// One GET, with no time limit: the caller watches its progress. The error is only a cause,
     /// for the caller to put a name to.
     pub(super) async fn get(&self, url: Url, headers: HeaderMap) -> Result<Response> {
-        self.send(Method::GET, url, headers, None).await
+        let request = self.client(Route::to(&url), &url)?.get(url).headers(headers);
+        request.send().await.map_err(broken)
     }
 
     /// The same for any request.
-    pub(super) async fn send(
-        &self,
-        method: Method,
-        url: Url,
-        headers: HeaderMap,
-        body: Option<reqwest::Body>,
-    ) -> Result<Response> {
-        let route = if is_loopback(&url) { Route::Loopback } else { Route::Remote };
-        let mut request = self.client(route, &url)?.request(method, url).headers(headers);
-        if let Some(body) = body {
-            request = request.body(body);
-        }
-        request.send().await.map_err(broken)
+    pub(super) async fn send(&self, request: reqwest::Request) -> Result<Response> {
+        self.client(Route::to(request.url()), request.url())?.execute(request).await.map_err(broken)
     }
 
     /// Why the last request for credentials failed, if it did.
@@ -120,16 +121,14 @@ impl Transport {
                 .no_brotli()
                 .no_deflate()
                 .no_zstd()
-                .connect_timeout(if route == Route::Metadata {
-                    CONNECT_TO_METADATA
-                } else {
-                    CONNECT
-                })
+                .connect_timeout(CONNECT)
                 .pool_idle_timeout(IDLE)
                 .pool_max_idle_per_host(self.0.idle_connections);
-            if route != Route::Remote {
-                builder = builder.no_proxy();
-            }
+            builder = match route {
+                Route::Remote => builder,
+                Route::Loopback => builder.no_proxy(),
+                Route::Metadata => builder.no_proxy().connect_timeout(CONNECT_TO_METADATA),
+            };
             builder = match tls {
                 true => builder.tls_certs_merge(self.0.authorities.clone()),
                 false => builder.tls_certs_only([]),
@@ -153,11 +152,7 @@ impl Transport {
         {
             return Err(last.cause.clone());
         }
-        let route = match url.scheme() {
-            "http" => Route::Metadata,
-            _ if is_loopback(&url) => Route::Loopback,
-            _ => Route::Remote,
-        };
+        let route = if url.scheme() == "http" { Route::Metadata } else { Route::to(&url) };
         let client = self.client(route, &url).map_err(|cause| cause.to_string())?;
         let outcome = match tokio::time::timeout(CREDENTIALS, client.call(request)).await {
             Ok(outcome) => outcome.map_err(|cause| root_cause(&cause)),
@@ -200,14 +195,6 @@ fn authorities(path: &str) -> Result<Vec<Certificate>> {
     let pem = std::fs::read(path).map_err(|cause| wrong(&cause))?;
     let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
     found.ok_or_else(|| wrong(&"it holds no certificate"))
-}
-
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
 }
 
 /// Appends the body of `answer` to `body`, and stops once that is longer than `limit`.

@@ -1,7 +1,6 @@
 //! Writes to a bucket: whole objects, deletions and the listings that go with them.
 
 use async_trait::async_trait;
-use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{Method, StatusCode, header};
 use object_store::path::Path;
 use reqwest::Response;
@@ -89,13 +88,9 @@ impl<'a> Target<'a> {
     }
 
     async fn put(&self, body: &Body, existing: Existing) -> Result<bool> {
-        let call = || {
-            let call = carrying(body).founding();
-            if self.cloud() == Cloud::Azure {
-                call.header("x-ms-blob-type", "BlockBlob")
-            } else {
-                call
-            }
+        let call = || match self.cloud() {
+            Cloud::Azure => Call::put(body).founding().header("x-ms-blob-type", "BlockBlob"),
+            Cloud::S3 | Cloud::Google => Call::put(body).founding(),
         };
         if existing == Existing::Keep {
             // Some stores ignore the condition.
@@ -123,19 +118,6 @@ impl<'a> Target<'a> {
             _ => Ok(()),
         }
     }
-}
-
-/// A PUT of these bytes.
-pub(super) fn carrying(body: &Body) -> Call {
-    let call = Call::new(Method::PUT).body(body);
-    match checksum(body) {
-        Some(checksum) => call.header("x-amz-checksum-crc32c", checksum),
-        None => call,
-    }
-}
-
-pub(super) fn checksum(body: &Body) -> Option<String> {
-    body.crc32c.map(|crc| STANDARD.encode(crc.to_be_bytes()))
 }
 
 impl Bucket {

@@ -37,8 +37,8 @@ const CHUNK: usize = 4 << 20;
 
 pub(super) fn read(path: &Path, request: &Request, abandoned: Abandoned<'_>) -> Result<Content> {
     let fail = |cause: io::Error| failure("read", path, &cause);
-    let mut reader = Reader::open(path).map_err(fail)?;
-    let before = reader.file.metadata().map_err(fail)?;
+    let (file, direct) = open(path).map_err(fail)?;
+    let before = file.metadata().map_err(fail)?;
     if !before.is_file() {
         return Err(Error::new(
             ErrorKind::NotFound,
@@ -58,12 +58,12 @@ pub(super) fn read(path: &Path, request: &Request, abandoned: Abandoned<'_>) -> 
     if range.end > before.len() {
         return Err(rules::too_short(path.display(), &range));
     }
-    rules::check_length(range.end - range.start, path.display())?;
     let length = range.end - range.start;
+    rules::check_length(length, path.display())?;
     request.admit(length + length.min(CHUNK as u64))?;
 
-    let bytes = reader.read(&range, request, abandoned).map_err(fail)?;
-    let after = reader.file.metadata().map_err(fail)?;
+    let bytes = read_range(&file, direct, &range, request, abandoned).map_err(fail)?;
+    let after = file.metadata().map_err(fail)?;
     match bytes {
         Some(bytes) if as_written(&version(&after)) == as_written(&found) => {
             let modified = Some(nanos(after.mtime(), after.mtime_nsec()));
@@ -78,60 +78,55 @@ pub(super) fn read(path: &Path, request: &Request, abandoned: Abandoned<'_>) -> 
     }
 }
 
-struct Reader {
-    file: File,
-    direct: bool,
+/// With whether its reads are direct.
+fn open(path: &Path) -> io::Result<(File, bool)> {
+    // Without O_NONBLOCK, opening a FIFO waits for a writer. Regular files ignore it.
+    let open = |flags| {
+        let flags = flags | libc::O_NONBLOCK | libc::O_NOCTTY;
+        OpenOptions::new().read(true).custom_flags(flags).open(path)
+    };
+    match open(DIRECT) {
+        Err(cause) if refuses_direct(&cause) => Ok((open(0)?, false)),
+        file => Ok((file?, DIRECT != 0)),
+    }
 }
 
-impl Reader {
-    fn open(path: &Path) -> io::Result<Self> {
-        // Without O_NONBLOCK, opening a FIFO waits for a writer. Regular files ignore it.
-        let open = |flags| {
-            let flags = flags | libc::O_NONBLOCK | libc::O_NOCTTY;
-            OpenOptions::new().read(true).custom_flags(flags).open(path)
-        };
-        match open(DIRECT) {
-            Err(cause) if refuses_direct(&cause) => Ok(Self { file: open(0)?, direct: false }),
-            file => Ok(Self { file: file?, direct: DIRECT != 0 }),
+/// `None` if the file ends too soon.
+fn read_range(
+    file: &File,
+    mut direct: bool,
+    range: &Range<u64>,
+    request: &Request,
+    abandoned: Abandoned<'_>,
+) -> io::Result<Option<Bytes>> {
+    let wanted = (range.end - range.start) as usize;
+    let mut bytes = Vec::with_capacity(wanted);
+    let mut buffer = buffer_for(range)?;
+    while bytes.len() < wanted {
+        if abandoned() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        let at = range.start + bytes.len() as u64;
+        let align = if direct { ALIGN } else { 1 };
+        let lead = (at % align as u64) as usize;
+        let needed = lead + (range.end - at) as usize;
+        let len = needed.next_multiple_of(align).min(buffer.len());
+        match file.read_at(&mut buffer[..len], at - lead as u64) {
+            Ok(count) if count <= lead => return Ok(None),
+            Ok(count) => {
+                bytes.extend_from_slice(&buffer[lead..count.min(needed)]);
+                request.advance(count as u64);
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            // Some file systems accept the flag and then refuse the read.
+            Err(cause) if direct && refuses_direct(&cause) => {
+                rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::empty())?;
+                direct = false;
+            }
+            Err(cause) => return Err(cause),
         }
     }
-
-    /// `None` if the file ends too soon.
-    fn read(
-        &mut self,
-        range: &Range<u64>,
-        request: &Request,
-        abandoned: Abandoned<'_>,
-    ) -> io::Result<Option<Bytes>> {
-        let wanted = (range.end - range.start) as usize;
-        let mut bytes = Vec::with_capacity(wanted);
-        let mut buffer = buffer_for(range)?;
-        while bytes.len() < wanted {
-            if abandoned() {
-                return Err(io::ErrorKind::Interrupted.into());
-            }
-            let at = range.start + bytes.len() as u64;
-            let align = if self.direct { ALIGN } else { 1 };
-            let lead = (at % align as u64) as usize;
-            let needed = lead + (range.end - at) as usize;
-            let len = needed.next_multiple_of(align).min(buffer.len());
-            match self.file.read_at(&mut buffer[..len], at - lead as u64) {
-                Ok(count) if count <= lead => return Ok(None),
-                Ok(count) => {
-                    bytes.extend_from_slice(&buffer[lead..count.min(needed)]);
-                    request.advance(count as u64);
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                // Some file systems accept the flag and then refuse the read.
-                Err(cause) if self.direct && refuses_direct(&cause) => {
-                    rustix::fs::fcntl_setfl(&self.file, rustix::fs::OFlags::empty())?;
-                    self.direct = false;
-                }
-                Err(cause) => return Err(cause),
-            }
-        }
-        Ok(Some(bytes.into()))
-    }
+    Ok(Some(bytes.into()))
 }
 
 /// Aligned memory for one chunk of `range`, which a forked child does not inherit. By `open(2)`, a
