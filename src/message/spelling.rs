@@ -34,13 +34,13 @@ impl Caller {
 
 /// The option that Python calls `keyword`, to be shown in a message.
 pub(crate) fn option(keyword: &'static str) -> OptionName {
-    OptionName { keyword, value: Value::Any }
+    OptionName { keyword, caller: Caller::current() }
 }
 
 /// What makes every rank a writer of a checkpoint.
 pub(crate) fn distributed() -> String {
     match Caller::current() {
-        Caller::Python => option("distributed").on().to_string(),
+        Caller::Python => option("distributed").on(),
         _ => format!("{} and {}", option("rank"), option("attempt")),
     }
 }
@@ -48,66 +48,50 @@ pub(crate) fn distributed() -> String {
 #[derive(Clone, Copy)]
 pub(crate) struct OptionName {
     keyword: &'static str,
-    value: Value,
-}
-
-#[derive(Clone, Copy)]
-enum Value {
-    Any,
-    On,
-    Choice(&'static str),
-    Number(u64),
+    caller: Caller,
 }
 
 impl OptionName {
     /// A switch, turned on.
-    pub fn on(self) -> Self {
-        Self { value: Value::On, ..self }
+    pub fn on(self) -> String {
+        match self.caller {
+            Caller::Rust => self.with("true"),
+            Caller::Command => self.with(""),
+            Caller::Python => self.with("True"),
+        }
     }
 
     /// With one of its choices, which in Rust is a variant of the enum that is named as it is.
-    pub fn choice(self, choice: &'static str) -> Self {
-        Self { value: Value::Choice(choice), ..self }
+    pub fn choice(self, choice: &str) -> String {
+        match (self.caller, self.keyword, choice) {
+            (Caller::Command, ..) => self.with(choice),
+            (Caller::Python, ..) | (_, "split", _) => self.with(&format!("{choice:?}")),
+            (.., "jsonl") => self.with("Format::JsonLines"),
+            _ => self.with(&format!("{}::{}", camel_case(self.keyword), camel_case(choice))),
+        }
     }
 
-    pub fn number(self, number: u64) -> Self {
-        Self { value: Value::Number(number), ..self }
+    pub fn number(self, number: u64) -> String {
+        self.with(&number.to_string())
     }
 
-    fn spelled(self, caller: Caller) -> String {
-        let Self { keyword, value } = self;
-        let flag = keyword.replace('_', "-");
-        let method = match keyword {
-            "cache_dir" => "Cache::builder".to_owned(),
-            "cache_size" => ".capacity".to_owned(),
-            "trust_mirror" => ".trusted".to_owned(),
-            _ => format!(".{keyword}"),
-        };
-        match (caller, value) {
-            (Caller::Command, Value::Any | Value::On) => format!("--{flag}"),
-            (Caller::Command, Value::Choice(choice)) => format!("--{flag} {choice}"),
-            (Caller::Command, Value::Number(number)) => format!("--{flag} {number}"),
-            (Caller::Python, Value::Any) => format!("{keyword}="),
-            (Caller::Python, Value::On) => format!("{keyword}=True"),
-            (Caller::Python, Value::Choice(choice)) => format!("{keyword}=\"{choice}\""),
-            (Caller::Python, Value::Number(number)) => format!("{keyword}={number}"),
-            (Caller::Rust, Value::Any) => format!("{method}()"),
-            (Caller::Rust, Value::On) => format!("{method}(true)"),
-            (Caller::Rust, Value::Choice(choice)) if keyword == "split" => {
-                format!("{method}({choice:?})")
+    fn with(self, value: &str) -> String {
+        match (self.caller, self.keyword) {
+            (Caller::Command, name) => {
+                format!("--{} {value}", name.replace('_', "-")).trim_end().to_owned()
             }
-            (Caller::Rust, Value::Choice("jsonl")) => format!("{method}(Format::JsonLines)"),
-            (Caller::Rust, Value::Choice(choice)) => {
-                format!("{method}({}::{})", camel_case(keyword), camel_case(choice))
-            }
-            (Caller::Rust, Value::Number(number)) => format!("{method}({number})"),
+            (Caller::Python, name) => format!("{name}={value}"),
+            (Caller::Rust, "cache_dir") => format!("Cache::builder({value})"),
+            (Caller::Rust, "cache_size") => format!(".capacity({value})"),
+            (Caller::Rust, "trust_mirror") => format!(".trusted({value})"),
+            (Caller::Rust, name) => format!(".{name}({value})"),
         }
     }
 }
 
 impl fmt::Display for OptionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.spelled(Caller::current()))
+        f.write_str(&self.with(""))
     }
 }
 
@@ -122,18 +106,22 @@ mod tests {
 
     #[test]
     fn each_caller_reads_an_option_as_it_would_write_it() {
-        let cases = [
-            (option("cache_size"), [".capacity()", "--cache-size", "cache_size="]),
-            (option("drop_last").on(), [".drop_last(true)", "--drop-last", "drop_last=True"]),
-            (option("span").number(9), [".span(9)", "--span 9", "span=9"]),
-            (
-                option("on_late").choice("wait"),
-                [".on_late(OnLate::Wait)", "--on-late wait", "on_late=\"wait\""],
-            ),
-        ];
-        for (option, spelled) in cases {
+        let spelled = |keyword, spell: fn(OptionName) -> String| {
             let callers = [Caller::Rust, Caller::Command, Caller::Python];
-            assert_eq!(callers.map(|caller| option.spelled(caller)), spelled);
-        }
+            callers.map(|caller| spell(OptionName { keyword, caller }))
+        };
+        assert_eq!(
+            spelled("cache_size", |it| it.to_string()),
+            [".capacity()", "--cache-size", "cache_size="]
+        );
+        assert_eq!(
+            spelled("drop_last", OptionName::on),
+            [".drop_last(true)", "--drop-last", "drop_last=True"]
+        );
+        assert_eq!(spelled("span", |it| it.number(9)), [".span(9)", "--span 9", "span=9"]);
+        assert_eq!(
+            spelled("on_late", |it| it.choice("wait")),
+            [".on_late(OnLate::Wait)", "--on-late wait", "on_late=\"wait\""]
+        );
     }
 }
