@@ -29,18 +29,19 @@ pub(crate) use self::{
     recognition::takes_as_files,
     saved::{Made, Saving},
     selection::{Patterns, Selection},
-    shards::Indexer,
 };
 use crate::{
     Error, ErrorKind, Result, Source,
+    disk::DiskTier,
     format::{
-        folder::{LeftOut, Plan, is_a_side_file},
+        folder::{FolderRequest, LeftOut, Plan, is_a_side_file},
         keys::is_litter,
         stored::{
             manifest::{About, Entry, Manifest},
             manifest_builder::ManifestBuilder,
         },
     },
+    store::StoreClient,
 };
 
 const LISTING_TRIES: u32 = 3;
@@ -52,6 +53,18 @@ pub(crate) type Listed = Arc<dyn Fn(u64) + Send + Sync>;
 /// Names the manifest that is made of these ingredients.
 pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
     crate::format::short(&blake3::hash(&crate::format::stored::codec::encode(ingredients)))
+}
+
+/// Makes datasets of the objects of one store.
+#[derive(Clone)]
+pub(crate) struct Indexer {
+    pub store: Arc<StoreClient>,
+    pub tier: Option<Arc<DiskTier>>,
+    pub wanted: FolderRequest,
+    /// The user vouches for what is saved and cached.
+    pub vouched: bool,
+    /// Is told how many shards are done.
+    pub progress: Option<Listed>,
 }
 
 /// The objects that a dataset is to be made of.

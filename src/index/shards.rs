@@ -7,35 +7,23 @@ use std::sync::{
 
 use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
-use super::{Listed, Objects, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
+use super::{Indexer, Objects, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
 use crate::{
     Error, ErrorKind, Format, Request, Result,
-    disk::DiskTier,
     format::{
-        folder::{FolderRequest, RULES},
+        folder::RULES,
         shard::magic,
         stored::{
             manifest::{About, Entry, Manifest},
             manifest_builder::ManifestBuilder,
         },
     },
-    store::{StoreClient, URGENT},
+    store::URGENT,
     sys::unblock,
 };
 
 /// This much from the middle of the first shard tells a dataset from another of the same shape.
 const EXCERPT: u64 = 64 << 10;
-
-#[derive(Clone)]
-pub(crate) struct Indexer {
-    pub store: Arc<StoreClient>,
-    pub tier: Option<Arc<DiskTier>>,
-    pub wanted: FolderRequest,
-    /// The user vouches for what is saved and cached.
-    pub vouched: bool,
-    /// Is told how many shards are done.
-    pub progress: Option<Listed>,
-}
 
 /// Stops the threads of an indexing that nobody waits for any more.
 struct Abandon(Arc<AtomicBool>);
