@@ -41,10 +41,8 @@ pub(crate) async fn read_remote(
     key: &str,
     url: &str,
 ) -> Result<Option<Manifest>> {
-    // A glance first, so that a shard of many GiB is not downloaded to be refused.
-    let mut glance = Request::new(key);
-    glance.range = Some(0..MAGIC.len() as u64);
-    match store.read_in_turn(glance, URGENT).await {
+    // Its start first, so that a shard of many GiB is not downloaded to be refused.
+    match store.read_in_turn(Request::new(key).part(0..MAGIC.len() as u64), URGENT).await {
         Ok(start) if start.bytes != MAGIC[..] => return Ok(None),
         Err(error) if error.kind() == ErrorKind::NotFound || error.is_transient() => {
             return Err(error);

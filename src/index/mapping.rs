@@ -44,14 +44,19 @@ pub(super) struct Mapper<'a> {
     reading: &'a Reading,
     asides: Asides<'a>,
     abandoned: &'a AtomicBool,
-    realm: blake3::Hash,
+    mapped: Mutex<Mapped>,
+}
+
+/// What the threads have found so far.
+#[derive(Default)]
+struct Mapped {
     /// By their objects' numbers.
-    maps: Mutex<BTreeMap<u64, Vec<u8>>>,
+    maps: BTreeMap<u64, Vec<u8>>,
     /// The columns that were met, by their digest.
-    schemas: Mutex<HashMap<u64, Vec<Column>>>,
+    schemas: HashMap<u64, Vec<Column>>,
     /// A token file had a header or a description.
-    is_described: AtomicBool,
-    failure: Mutex<Option<Error>>,
+    is_described: bool,
+    failure: Option<Error>,
 }
 
 impl<'a> Mapper<'a> {
@@ -62,20 +67,7 @@ impl<'a> Mapper<'a> {
         asides: Asides<'a>,
         abandoned: &'a AtomicBool,
     ) -> Self {
-        let realm = Identity::realm(indexer.store.name(), Some(reading));
-        let (maps, schemas, is_described, failure) = Default::default();
-        Self {
-            indexer,
-            shards,
-            reading,
-            asides,
-            abandoned,
-            realm,
-            maps,
-            schemas,
-            is_described,
-            failure,
-        }
+        Self { indexer, shards, reading, asides, abandoned, mapped: Mutex::default() }
     }
 
     /// This blocks.
@@ -97,18 +89,18 @@ impl<'a> Mapper<'a> {
         let probes = if self.reading.format == Format::Tokens { self.probes() } else { Vec::new() };
         self.map_all(&probes, false, intake.as_ref());
         new.retain(|object| !probes.contains(object));
-        let are_bare = !probes.is_empty() && !self.is_described.load(Ordering::Relaxed);
+        let are_bare = !probes.is_empty() && !self.mapped.locked().is_described;
         self.map_all(&new, are_bare, intake.as_ref());
         drop(intake);
 
-        let maps = std::mem::take(&mut *self.maps.locked());
+        let maps = std::mem::take(&mut self.mapped.locked().maps);
         let shards: Vec<_> = maps
             .into_iter()
             .filter_map(|(object, map)| Some((self.shards.entry(object)?, map)))
             .collect();
         let recognised = about.recognised.get_or_insert_default();
         recognised.warnings.extend(unended(&shards));
-        let mut verdict = match self.failure.locked().take() {
+        let mut verdict = match self.mapped.locked().failure.take() {
             _ if shards.len() as u64 == self.shards.objects() => Ok(()),
             failure => {
                 Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
@@ -129,7 +121,7 @@ impl<'a> Mapper<'a> {
         let manifest = ManifestBuilder::of_shards(shards, about, self.reading, passed_over)?;
         // The next try begins where this one ended.
         if let Some(tier) = tier.as_ref().filter(|_| verdict.is_err() && manifest.objects() > 0) {
-            tier.save_manifest(store.name(), crate::format::short(&self.realm), &manifest, false);
+            tier.save_manifest(store.name(), crate::format::short(&self.realm()), &manifest, false);
         }
         verdict.map(|()| manifest)
     }
@@ -147,8 +139,12 @@ impl<'a> Mapper<'a> {
         all.map(|(object, _)| object).filter(|&object| seen.insert(object)).take(PROBES).collect()
     }
 
+    fn realm(&self) -> blake3::Hash {
+        Identity::realm(self.indexer.store.name(), Some(self.reading))
+    }
+
     fn add(&self, object: u64, map: Vec<u8>) {
-        let mut maps = self.maps.locked();
+        let maps = &mut self.mapped.locked().maps;
         maps.insert(object, map);
         self.indexer.progress.iter().for_each(|progress| progress(maps.len() as u64));
     }
@@ -163,7 +159,7 @@ impl<'a> Mapper<'a> {
                 match self.index(entry, are_bare, intake) {
                     Ok(index) => self.add(object, shard_map::encode(&index)),
                     Err(error) => {
-                        self.failure.locked().get_or_insert(error);
+                        self.mapped.locked().failure.get_or_insert(error);
                         self.abandoned.store(true, Ordering::Relaxed);
                     }
                 }
@@ -212,7 +208,7 @@ impl<'a> Mapper<'a> {
                 _ => Aside::Nothing,
             };
         let (shard, identity) =
-            (remote(&entry), Identity::new(&self.realm, entry.key.as_bytes(), entry.version));
+            (remote(&entry), Identity::new(&self.realm(), entry.key.as_bytes(), entry.version));
         let index = shard.parse(|| {
             let mut rows = intake.map(Intake::begin);
             let mut keep = |position, payload: Bytes| {
@@ -224,8 +220,8 @@ impl<'a> Mapper<'a> {
             rows.into_iter().filter(|_| !index.revised).for_each(|rows| rows.commit());
             Ok(index)
         })?;
-        self.is_described.fetch_or(index.revised || description.is_some(), Ordering::Relaxed);
-        let mut schemas = self.schemas.locked();
+        let Mapped { is_described, schemas, .. } = &mut *self.mapped.locked();
+        *is_described |= index.revised || description.is_some();
         if let Some(columns) = index.columns.as_ref().filter(|_| schemas.len() < MAX_SCHEMAS) {
             schemas.entry(shard_map::digest(columns)).or_insert_with(|| columns.clone());
         }
@@ -242,7 +238,8 @@ impl<'a> Mapper<'a> {
                 && digests.len() < MAX_SCHEMAS
                 && digests.insert(digest)
             {
-                kinds.push((*entry, own.or_else(|| self.schemas.locked().get(&digest).cloned())));
+                let met = || self.mapped.locked().schemas.get(&digest).cloned();
+                kinds.push((*entry, own.or_else(met)));
             }
         }
         if kinds.len() < 2 {

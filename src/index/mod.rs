@@ -245,37 +245,24 @@ pub(crate) async fn list(
     timeout: Duration,
     listed: Option<&Listed>,
 ) -> Result<Objects> {
-    let mut tries = 0;
-    loop {
-        tries += 1;
-        match list_once(source, root, selection, detected, timeout, listed).await {
+    let list_once = || async {
+        let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
+        let mut listing = Listing::of(source, selection, timeout);
+        while let Some(objects) = listing.next().await? {
+            objects.iter().try_for_each(|object| draft.add(object.into()))?;
+            listed.inspect(|listed| listed(listing.count()));
+        }
+        // Sorting ten million keys takes seconds.
+        tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
+    };
+    for tries in 1..LISTING_TRIES {
+        match list_once().await {
             // A timeout has waited long enough already.
-            Err(error)
-                if tries < LISTING_TRIES
-                    && error.is_transient()
-                    && error.kind() != ErrorKind::Timeout =>
-            {
+            Err(error) if error.is_transient() && error.kind() != ErrorKind::Timeout => {
                 tokio::time::sleep(Duration::from_millis(100) * tries).await;
             }
             result => return result,
         }
     }
-}
-
-async fn list_once(
-    source: &dyn Source,
-    root: &str,
-    selection: &Selection,
-    detected: bool,
-    timeout: Duration,
-    listed: Option<&Listed>,
-) -> Result<Objects> {
-    let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
-    let mut listing = Listing::of(source, selection, timeout);
-    while let Some(objects) = listing.next().await? {
-        objects.iter().try_for_each(|object| draft.add(object.into()))?;
-        listed.inspect(|listed| listed(listing.count()));
-    }
-    // Sorting ten million keys takes seconds.
-    tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
+    list_once().await
 }

@@ -1,15 +1,16 @@
 //! What tells whether two processes belong to one start of a job.
 
 use std::{
+    collections::HashSet,
     env, fs,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::Mutex,
     time::{Duration, SystemTime},
 };
 
 use super::recipe;
 use crate::{
     policy::listing::{Member, Opening, Refresh},
-    sys::process_id,
+    sys::{Lock, PerProcess},
 };
 
 /// What torchrun, Lightning, Slurm and MPI give all ranks of a job alike, and no job beside it.
@@ -26,6 +27,7 @@ const JOB: [&str; 8] = [
 const RANK: [&str; 5] = ["RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 /// Of the times in `/proc`, on every architecture that Rust builds for.
 const TICK: Duration = Duration::from_millis(10);
+const MAX_ASKED: u64 = 4096;
 
 /// The time on a clock that the processes of a node share.
 pub(super) fn now() -> Duration {
@@ -62,14 +64,8 @@ fn age() -> Option<Duration> {
     uptime.checked_sub(Duration::try_from_secs_f64(ticks as f64 * TICK.as_secs_f64()).ok()?)
 }
 
-/// Whether this process has not asked about `recipe` before. It errs only towards no, and takes no
-/// lock that a fork could leave held.
+/// Whether this process has not asked about `recipe` before. It errs only towards no.
 fn is_first(recipe: u64) -> bool {
-    static ASKED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
-    static BY: AtomicU32 = AtomicU32::new(0);
-    if BY.swap(process_id(), Relaxed) != process_id() {
-        ASKED.iter().for_each(|word| word.store(0, Relaxed));
-    }
-    let bit = 1 << (recipe % 64);
-    ASKED[(recipe / 64 % 64) as usize].fetch_or(bit, Relaxed) & bit == 0
+    static ASKED: PerProcess<Mutex<HashSet<u64>>> = PerProcess::new();
+    ASKED.get().locked().insert(recipe % MAX_ASKED)
 }

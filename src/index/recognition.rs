@@ -93,9 +93,9 @@ pub(super) async fn plan(
             Err(Halt::Needs(needs)) => needs,
         };
         let request = |Need { key, bytes }| {
-            let mut request =
+            let whole =
                 objects.find(&key).map_or_else(|| Request::new(&key), |it| Request::of(&it));
-            request.range = Some(0..bytes);
+            let request = whole.part(0..bytes);
             async move { Ok::<_, Error>((key, store.read_in_turn(request, URGENT).await?.bytes)) }
         };
         let reads: Vec<_> = needs.into_iter().map(request).collect();

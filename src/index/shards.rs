@@ -126,8 +126,7 @@ impl Indexer {
 
     /// The format that an object's first bytes show, or files.
     pub async fn magic(&self, entry: &Entry<'_>) -> Result<Format> {
-        let mut request = Request::of(entry);
-        request.range = Some(0..entry.size.unwrap_or(0).min(magic::MAGIC_BYTES));
+        let request = Request::of(entry).part(0..entry.size.unwrap_or(0).min(magic::MAGIC_BYTES));
         Ok(magic::by_magic(&self.store.read_in_turn(request, URGENT).await?.bytes)
             .unwrap_or(Format::Files))
     }
@@ -146,9 +145,9 @@ impl Indexer {
             Some(sum) => sum,
             None if self.vouched && earlier.iter().any(|old| is_alike(&old)) => return Ok(None),
             None => {
-                let (size, mut request) = (first.size.unwrap_or(0), Request::of(&first));
+                let size = first.size.unwrap_or(0);
                 let start = size.saturating_sub(EXCERPT) / 2;
-                request.range = Some(start..size.min(start + EXCERPT));
+                let request = Request::of(&first).part(start..size.min(start + EXCERPT));
                 let bytes = self.store.read_in_turn(request, URGENT).await?.bytes;
                 crate::format::short(&blake3::hash(&bytes))
             }
