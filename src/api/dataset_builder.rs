@@ -20,10 +20,7 @@ use crate::{
         folder::{FolderRequest, Purpose},
         stored::manifest::{About, Manifest},
     },
-    index::{
-        Patterns,
-        resolve::{Resolver, folder_of},
-    },
+    index::{Patterns, Resolver, resolve::folder_of},
     read::{Fetcher, LocalView},
     source::{Links, Location},
     store::{Mirrors, Primary, StoreClient},

@@ -19,8 +19,8 @@ type Hashes = Result<HashMap<String, ShardHash>>;
 
 /// Its methods block. Without a listing, they ask the store.
 pub(super) struct Asides<'a> {
-    store: &'a Arc<StoreClient>,
-    objects: &'a Objects,
+    pub store: &'a Arc<StoreClient>,
+    pub objects: &'a Objects,
     read: &'a Read,
     /// Those of each folder's `index.json`, from when a shard first needs them.
     hashes: Mutex<HashMap<String, Arc<OnceLock<Hashes>>>>,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream::ReadyChunks};
 
-use super::Selection;
+use super::{ObjectList, Objects, Resolver, Selection};
 use crate::{
     BoxStream, Error, ErrorKind, Object, Result, Source,
     message::{spelling::option, words},
@@ -12,6 +12,7 @@ use crate::{
     source::{Progress, as_unreadable},
 };
 
+const LISTING_TRIES: u32 = 3;
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 
 pub(crate) struct Listing<'a> {
@@ -98,6 +99,38 @@ impl<'a> Listing<'a> {
                 option("timeout")
             ),
         )
+    }
+}
+
+impl Resolver {
+    /// Lists a source, and fails if it is silent for the timeout.
+    pub(super) async fn list(
+        &self,
+        source: &dyn Source,
+        root: &str,
+        selection: &Selection,
+    ) -> Result<Objects> {
+        let detected = self.wanted.format.is_none();
+        let list_once = || async {
+            let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
+            let mut listing = Listing::of(source, selection, self.context.limits.timeout);
+            while let Some(objects) = listing.next().await? {
+                objects.iter().try_for_each(|object| draft.add(object.into()))?;
+                self.listed.as_ref().inspect(|listed| listed(listing.count()));
+            }
+            // Sorting ten million keys takes seconds.
+            tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
+        };
+        for tries in 1..LISTING_TRIES {
+            match list_once().await {
+                // A timeout has waited long enough already.
+                Err(error) if error.is_transient() && error.kind() != ErrorKind::Timeout => {
+                    tokio::time::sleep(Duration::from_millis(100) * tries).await;
+                }
+                result => return result,
+            }
+        }
+        list_once().await
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Indexer, Objects, asides::Asides, columns, earlier};
+use super::{Resolver, asides::Asides, columns, earlier};
 use crate::{
     Error, ErrorKind, Format, Result,
     disk::Intake,
@@ -39,7 +39,7 @@ const PROBES: usize = 6;
 const MAX_SCHEMAS: usize = 64;
 
 pub(super) struct Mapper<'a> {
-    indexer: &'a Indexer,
+    resolver: &'a Resolver,
     shards: &'a Manifest,
     reading: &'a Reading,
     asides: Asides<'a>,
@@ -61,23 +61,19 @@ struct Mapped {
 
 impl<'a> Mapper<'a> {
     pub fn new(
-        indexer: &'a Indexer,
+        resolver: &'a Resolver,
         shards: &'a Manifest,
         reading: &'a Reading,
         asides: Asides<'a>,
         abandoned: &'a AtomicBool,
     ) -> Self {
-        Self { indexer, shards, reading, asides, abandoned, mapped: Mutex::default() }
+        Self { resolver, shards, reading, asides, abandoned, mapped: Mutex::default() }
     }
 
     /// This blocks.
-    pub fn manifest(
-        self,
-        objects: &Objects,
-        mut about: About,
-        earlier: &[Manifest],
-    ) -> Result<Manifest> {
-        let Indexer { store, tier, .. } = self.indexer;
+    pub fn manifest(self, mut about: About, earlier: &[Manifest]) -> Result<Manifest> {
+        let Asides { store, objects, .. } = self.asides;
+        let tier = self.resolver.context.tier.as_ref().ok();
         let (known, mut new) = (earlier::maps(earlier, self.reading), Vec::new());
         for (object, entry) in (0..).zip(self.shards.entries()) {
             match known.get(&earlier::as_cached(entry)) {
@@ -85,7 +81,7 @@ impl<'a> Mapper<'a> {
                 None => new.push(object),
             }
         }
-        let intake = tier.as_ref().map(|tier| tier.intake(store.name()));
+        let intake = tier.map(|tier| tier.intake(store.name()));
         let probes = if self.reading.format == Format::Tokens { self.probes() } else { Vec::new() };
         self.map_all(&probes, false, intake.as_ref());
         new.retain(|object| !probes.contains(object));
@@ -109,7 +105,7 @@ impl<'a> Mapper<'a> {
         // Shards that were named are meant as they are.
         if verdict.is_ok() && objects.listing.is_some() {
             match self.difference(&shards)? {
-                Some(_) if self.indexer.wanted.purpose == Purpose::Warming => {
+                Some(_) if self.resolver.wanted.purpose == Purpose::Warming => {
                     recognised.lenient = true
                 }
                 Some(what) => verdict = Err(Error::invalid(format_args!("{} {what}", about.root))),
@@ -120,7 +116,7 @@ impl<'a> Mapper<'a> {
         let passed_over = objects.selected.objects() - self.shards.objects();
         let manifest = ManifestBuilder::of_shards(shards, about, self.reading, passed_over)?;
         // The next try begins where this one ended.
-        if let Some(tier) = tier.as_ref().filter(|_| verdict.is_err() && manifest.objects() > 0) {
+        if let Some(tier) = tier.filter(|_| verdict.is_err() && manifest.objects() > 0) {
             tier.save_manifest(store.name(), crate::format::short(&self.realm()), &manifest, false);
         }
         verdict.map(|()| manifest)
@@ -140,13 +136,13 @@ impl<'a> Mapper<'a> {
     }
 
     fn realm(&self) -> blake3::Hash {
-        Identity::realm(self.indexer.store.name(), Some(self.reading))
+        Identity::realm(self.asides.store.name(), Some(self.reading))
     }
 
     fn add(&self, object: u64, map: Vec<u8>) {
         let maps = &mut self.mapped.locked().maps;
         maps.insert(object, map);
-        self.indexer.progress.iter().for_each(|progress| progress(maps.len() as u64));
+        self.resolver.indexed.iter().for_each(|indexed| indexed(maps.len() as u64));
     }
 
     fn map_all(&self, objects: &[u64], are_bare: bool, intake: Option<&Intake<'_>>) {
@@ -183,7 +179,7 @@ impl<'a> Mapper<'a> {
         is_bare: bool,
         intake: Option<&Intake<'_>>,
     ) -> Result<ShardIndex> {
-        let (store, format) = (&self.indexer.store, self.reading.format);
+        let (store, format) = (self.asides.store, self.reading.format);
         // Only a format that is a plain run of records can have none in no bytes.
         if entry.size == Some(0) && !format.is_sequential() && format != Format::Tokens {
             let error =

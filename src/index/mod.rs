@@ -15,24 +15,18 @@ mod saved;
 mod selection;
 mod shards;
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub(crate) use self::{
     context::Context,
-    earlier::{Validity, standing},
-    file::{read_local, read_remote, write},
+    earlier::Validity,
+    file::write,
     listing::Listing,
-    recognition::takes_as_files,
     saved::{Made, Saving},
     selection::{Patterns, Selection},
 };
 use crate::{
-    Error, ErrorKind, Result, Source,
-    disk::DiskTier,
+    Error, ErrorKind, Refresh, Result,
     format::{
         folder::{FolderRequest, LeftOut, Plan, is_a_side_file},
         keys::is_litter,
@@ -41,10 +35,9 @@ use crate::{
             manifest_builder::ManifestBuilder,
         },
     },
-    store::StoreClient,
+    store::Mirrors,
 };
 
-const LISTING_TRIES: u32 = 3;
 const MAX_MARKED_FOLDERS: usize = 1 << 16;
 
 /// Is told how many objects have been listed so far.
@@ -55,16 +48,17 @@ pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
     crate::format::short(&blake3::hash(&crate::format::stored::codec::encode(ingredients)))
 }
 
-/// Makes datasets of the objects of one store.
+/// What one opening of a dataset asks for. Call its methods on tailcut's runtime.
 #[derive(Clone)]
-pub(crate) struct Indexer {
-    pub store: Arc<StoreClient>,
-    pub tier: Option<Arc<DiskTier>>,
+pub(crate) struct Resolver {
+    pub context: Arc<Context>,
+    pub patterns: Patterns,
     pub wanted: FolderRequest,
-    /// The user vouches for what is saved and cached.
-    pub vouched: bool,
+    pub refresh: Refresh,
+    pub listed: Option<Listed>,
     /// Is told how many shards are done.
-    pub progress: Option<Listed>,
+    pub indexed: Option<Listed>,
+    pub mirrors: Mirrors,
 }
 
 /// The objects that a dataset is to be made of.
@@ -233,36 +227,4 @@ pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manife
         &shards.reading,
         shards.passed_over,
     )
-}
-
-/// Lists a source, and fails if it is silent for `timeout`. `detected` says that the format is to
-/// be told from what is found. Call this on tailcut's runtime.
-pub(crate) async fn list(
-    source: &dyn Source,
-    root: &str,
-    selection: &Selection,
-    detected: bool,
-    timeout: Duration,
-    listed: Option<&Listed>,
-) -> Result<Objects> {
-    let list_once = || async {
-        let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
-        let mut listing = Listing::of(source, selection, timeout);
-        while let Some(objects) = listing.next().await? {
-            objects.iter().try_for_each(|object| draft.add(object.into()))?;
-            listed.inspect(|listed| listed(listing.count()));
-        }
-        // Sorting ten million keys takes seconds.
-        tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
-    };
-    for tries in 1..LISTING_TRIES {
-        match list_once().await {
-            // A timeout has waited long enough already.
-            Err(error) if error.is_transient() && error.kind() != ErrorKind::Timeout => {
-                tokio::time::sleep(Duration::from_millis(100) * tries).await;
-            }
-            result => return result,
-        }
-    }
-    list_once().await
 }

@@ -2,34 +2,26 @@
 
 use std::{ffi::OsStr, sync::Arc};
 
-use super::{Context, copied_manifest};
+use super::{
+    Context, Made, Objects, Resolver, Saving, Selection, Validity, copied_manifest, earlier, file,
+    from_keys, narrow, recipe,
+    recognition::takes_as_files,
+    shards::{by_magic, describe},
+};
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
     format::{
         braces,
-        folder::{FolderRequest, names, partitions},
+        folder::{names, partitions},
         stored::manifest::Manifest,
     },
-    index::{self, Indexer, Listed, Made, Objects, Patterns, Saving, Selection, Validity},
     message::spelling::option,
     source::{Links, Location, is_on_the_web, locate},
-    store::{Mirrors, StoreClient},
+    store::StoreClient,
     sys::{may_block, unblock},
 };
 
 pub(crate) type Found = (Arc<dyn Source>, Manifest, Links);
-
-/// Call its methods on tailcut's runtime.
-#[derive(Clone)]
-pub(crate) struct Resolver {
-    pub context: Arc<Context>,
-    pub patterns: Patterns,
-    pub wanted: FolderRequest,
-    pub refresh: Refresh,
-    pub listed: Option<Listed>,
-    pub indexed: Option<Listed>,
-    pub mirrors: Mirrors,
-}
 
 impl Resolver {
     /// `text` may have braces or a glob after its folder.
@@ -132,16 +124,13 @@ impl Resolver {
         let (parent, name) = shard.ok_or_else(neither)?;
         let source = parent.open(&self.context.settings)?;
         let mut resolver = self.clone();
-        if named.is_none() && self.wanted.format.is_none() {
-            let indexer = self.indexer(&source);
-            let object = indexer.store.describe(name.clone()).await?;
-            resolver.wanted.format = Some(indexer.magic(&(&object).into()).await?)
-                .filter(|&format| format != Format::Files);
-            resolver.wanted.format.ok_or_else(neither)?;
-        } else if self.wanted.format.is_none() {
-            let is_cut = named == Some(Format::Npy) && self.wanted.is_of_tokens();
-            resolver.wanted.format = if is_cut { Some(Format::Tokens) } else { named };
-        }
+        resolver.wanted.format = match (self.wanted.format, named) {
+            (None, None) => {
+                Some(by_magic(&self.client(&source), &name).await?.ok_or_else(neither)?)
+            }
+            (None, Some(Format::Npy)) if self.wanted.is_of_tokens() => Some(Format::Tokens),
+            (wanted, named) => wanted.or(named),
+        };
         let manifest = resolver.in_source(&source, Some(&parent), Some(vec![name])).await?;
         Ok((source, manifest, parent.links()))
     }
@@ -151,7 +140,7 @@ impl Resolver {
         let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
         let source = root.open(&self.context.settings)?;
         let selection = Selection::new(&self.patterns, None)?;
-        let manifest = unblock(move || index::narrow(manifest, &selection)).await??;
+        let manifest = unblock(move || narrow(manifest, &selection)).await??;
         let wanted = self.wanted.clone().within(&manifest)?;
         if wanted.is_met_by(&manifest) {
             return Ok((source, manifest, links));
@@ -169,23 +158,15 @@ impl Resolver {
         keys: Option<Vec<String>>,
     ) -> Result<Manifest> {
         let root = location.map_or(source.name(), Location::as_str).to_owned();
-        let inside = || {
-            self.context
-                .tier
-                .as_ref()
-                .ok()?
-                .path()
-                .strip_prefix(location?.as_path()?)
-                .ok()?
-                .to_str()
-        };
+        let cache = self.context.tier.as_ref().ok().map(|tier| tier.path());
+        let inside = || cache?.strip_prefix(location?.as_path()?).ok()?.to_str();
         let selection =
             Selection::new(&self.patterns, inside().map(|prefix| format!("{prefix}/")))?;
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
         let wanted = self.wanted.clone();
         let listed = unblock(move || {
-            index::from_keys(&root, &keys, &selection, wanted.format.is_none())
-                .and_then(|keys| Ok((index::takes_as_files(&wanted, &keys)?, keys)))
+            from_keys(&root, &keys, &selection, wanted.format.is_none())
+                .and_then(|keys| Ok((takes_as_files(&wanted, &keys)?, keys)))
         });
         match listed.await?? {
             (Some(files), _) => Ok(files),
@@ -200,22 +181,14 @@ impl Resolver {
         selection: &Selection,
     ) -> Result<Manifest> {
         let make = async move {
-            let objects = index::list(
-                &**source,
-                root,
-                selection,
-                self.wanted.format.is_none(),
-                self.context.limits.timeout,
-                self.listed.as_ref(),
-            )
-            .await?;
+            let objects = self.list(&**source, root, selection).await?;
             Ok(async {
                 self.check_above(root, &objects).await?;
                 self.indexed(source, objects).await
             }
             .await)
         };
-        let recipe = index::recipe(&(source.name(), selection, &self.wanted));
+        let recipe = recipe(&(source.name(), selection, &self.wanted));
         let standing = self.standing(Some(selection.clone()));
         saving(&self.context, source.name(), recipe, self.refresh, standing, make).await
     }
@@ -234,7 +207,7 @@ impl Resolver {
         else {
             return Ok(());
         };
-        let store = self.indexer(&source).store;
+        let store = self.client(&source);
         for key in ["_delta_log/00000000000000000000.json", "_delta_log/_last_checkpoint"] {
             if store.describe(key.to_owned()).await.is_ok() {
                 return Err(Error::invalid(format_args!(
@@ -248,14 +221,13 @@ impl Resolver {
 
     /// Indexes objects that were named, and not listed.
     async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
-        let recipe =
-            index::recipe(&(source.name(), objects.contents(), &self.wanted, self.wanted.named));
+        let recipe = recipe(&(source.name(), objects.contents(), &self.wanted, self.wanted.named));
         let make = async move {
             let described = objects.entries().all(|entry| entry.size.is_some());
             let objects = if described {
                 Ok(objects)
             } else {
-                self.indexer(source).describe(&objects).await?
+                describe(&self.client(source), &objects).await?
             };
             Ok(async { self.indexed(source, Objects::of(objects?)?).await }.await)
         };
@@ -264,7 +236,7 @@ impl Resolver {
 
     fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Validity + use<> {
         let wanted = self.wanted.clone();
-        move |saved| index::standing(saved, &wanted, selection.as_ref())
+        move |saved| earlier::standing(saved, &wanted, selection.as_ref())
     }
 
     async fn indexed(
@@ -272,18 +244,11 @@ impl Resolver {
         source: &Arc<dyn Source>,
         objects: Objects,
     ) -> Result<(Manifest, String)> {
-        Ok((self.indexer(source).dataset(objects).await?, source.name().to_owned()))
+        Ok((self.dataset(self.client(source), objects).await?, source.name().to_owned()))
     }
 
-    fn indexer(&self, source: &Arc<dyn Source>) -> Indexer {
-        let store = StoreClient::new(source.clone(), self.context.limits);
-        Indexer {
-            store: Arc::new(store.with_mirrors(&self.mirrors)),
-            tier: self.context.tier.clone().ok(),
-            wanted: self.wanted.clone(),
-            vouched: self.refresh == Refresh::Never,
-            progress: self.indexed.clone(),
-        }
+    fn client(&self, source: &Arc<dyn Source>) -> Arc<StoreClient> {
+        Arc::new(StoreClient::new(source.clone(), self.context.limits).with_mirrors(&self.mirrors))
     }
 }
 
@@ -345,7 +310,7 @@ pub(crate) async fn read_manifest(
     refresh: Refresh,
 ) -> Result<Option<Manifest>> {
     if let Some(path) = location.as_path().map(ToOwned::to_owned) {
-        let manifest = unblock(move || index::read_local(&path)).await??;
+        let manifest = unblock(move || file::read_local(&path)).await??;
         if let Some(manifest) = &manifest {
             copied_manifest::check(context, location, manifest).await?;
         }
@@ -359,7 +324,7 @@ pub(crate) async fn read_manifest(
     let other = std::sync::OnceLock::new();
     let is_other = &other;
     let read = async move {
-        let Some(manifest) = index::read_remote(&store, &name, location.as_str()).await? else {
+        let Some(manifest) = file::read_remote(&store, &name, location.as_str()).await? else {
             return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
         };
         let root = Location::parse(&manifest.about().root)?;
@@ -373,15 +338,8 @@ pub(crate) async fn read_manifest(
         let described = context.client(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
-    match saving(
-        context,
-        &whole_name,
-        index::recipe(&whole_name),
-        refresh,
-        |_| Validity::Sound,
-        read,
-    )
-    .await
+    match saving(context, &whole_name, recipe(&whole_name), refresh, |_| Validity::Sound, read)
+        .await
     {
         Err(_) if other.get().is_some() => Ok(None),
         result => result.map(Some),

@@ -7,18 +7,18 @@ use std::sync::{
 
 use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
-use super::{Indexer, Objects, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
+use super::{Objects, Resolver, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
 use crate::{
-    Error, ErrorKind, Format, Request, Result,
+    Error, ErrorKind, Format, Refresh, Request, Result,
     format::{
         folder::RULES,
         shard::magic,
         stored::{
-            manifest::{About, Entry, Manifest},
+            manifest::{About, Manifest},
             manifest_builder::ManifestBuilder,
         },
     },
-    store::URGENT,
+    store::{StoreClient, URGENT},
     sys::unblock,
 };
 
@@ -34,28 +34,35 @@ impl Drop for Abandon {
     }
 }
 
-impl Indexer {
-    /// Adds sizes and versions to a key list. The error is the inner one if the store has answered
-    /// for any key. Call this on tailcut's runtime.
-    pub async fn describe(&self, keys: &Manifest) -> Result<Result<Manifest>> {
-        let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
-        let mut answers = futures::stream::iter(keys_alone.into_iter().enumerate())
-            .map(|(nth, key)| self.store.describe_to_keep(key).map_ok(move |object| (nth, object)))
-            .buffer_unordered(256);
-        let mut objects = Vec::new();
-        while let Some(answer) = answers.next().await {
-            match answer {
-                Ok(object) => objects.push(object),
-                Err(error) if objects.is_empty() => return Err(error),
-                Err(error) => return Ok(Err(error)),
-            }
+/// Adds sizes and versions to a key list. The error is the inner one if the store has answered
+/// for any key. Call this on tailcut's runtime.
+pub(super) async fn describe(store: &StoreClient, keys: &Manifest) -> Result<Result<Manifest>> {
+    let keys_alone: Vec<String> = keys.entries().map(|entry| entry.key.to_owned()).collect();
+    let mut answers = futures::stream::iter(keys_alone.into_iter().enumerate())
+        .map(|(nth, key)| store.describe_to_keep(key).map_ok(move |object| (nth, object)))
+        .buffer_unordered(256);
+    let mut objects = Vec::new();
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(object) => objects.push(object),
+            Err(error) if objects.is_empty() => return Err(error),
+            Err(error) => return Ok(Err(error)),
         }
-        objects.sort_unstable_by_key(|&(nth, _)| nth);
-        let mut builder = ManifestBuilder::default();
-        objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
-        Ok(builder.finish(keys.about().clone()))
     }
+    objects.sort_unstable_by_key(|&(nth, _)| nth);
+    let mut builder = ManifestBuilder::default();
+    objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
+    Ok(builder.finish(keys.about().clone()))
+}
 
+/// The format of shards that an object's first bytes show, if any.
+pub(super) async fn by_magic(store: &StoreClient, key: &str) -> Result<Option<Format>> {
+    let object = store.describe(key.to_owned()).await?;
+    let request = Request::of(&(&object).into()).part(0..object.size.min(magic::MAGIC_BYTES));
+    Ok(magic::by_magic(&store.read_in_turn(request, URGENT).await?.bytes))
+}
+
+impl Resolver {
     /// A digest of all that the dataset of these objects depends on.
     fn basis(&self, Objects { selected, listing }: &Objects) -> u64 {
         let About { root, complete, left_out, marked_folders, .. } = selected.about();
@@ -66,9 +73,13 @@ impl Indexer {
         super::recipe(&(RULES, selected.contents(), about, listing, wanted))
     }
 
-    /// The dataset of these objects. Call this on tailcut's runtime.
-    pub async fn dataset(&self, objects: Objects) -> Result<Manifest> {
-        let (tier, name) = (self.tier.clone(), self.store.name().to_owned());
+    /// The dataset of these objects.
+    pub(super) async fn dataset(
+        &self,
+        store: Arc<StoreClient>,
+        objects: Objects,
+    ) -> Result<Manifest> {
+        let (tier, name) = (self.context.tier.clone(), store.name().to_owned());
         let mut earlier =
             unblock(move || tier.map(|tier| tier.saved_manifests(&name)).unwrap_or_default())
                 .await?;
@@ -86,7 +97,7 @@ impl Indexer {
         }
         earlier.push(objects.selected.clone());
 
-        let (mut plan, read) = recognition::plan(&self.store, &objects, &self.wanted).await?;
+        let (mut plan, read) = recognition::plan(&store, &objects, &self.wanted).await?;
         let format = plan.format;
         let reading = self.wanted.reading(format, plan.recognised.partition_names())?;
         plan.recognised.basis = basis;
@@ -96,16 +107,16 @@ impl Indexer {
         }
         let about = About {
             complete: shards.about().complete && reading.columns.is_none(),
-            excerpt: self.excerpt(&shards, &earlier).await?,
+            excerpt: self.excerpt(&store, &shards, &earlier).await?,
             ..shards.about().clone()
         };
 
         let (done, abandon) = (oneshot::channel(), Abandon(Arc::default()));
-        let (indexer, abandoned) = (self.clone(), abandon.0.clone());
+        let (resolver, abandoned) = (self.clone(), abandon.0.clone());
         let work = move || {
-            let asides = Asides::new(&indexer.store, &objects, &read);
-            let mapper = Mapper::new(&indexer, &shards, &reading, asides, &abandoned);
-            drop(done.0.send(mapper.manifest(&objects, about, &earlier)))
+            let asides = Asides::new(&store, &objects, &read);
+            let mapper = Mapper::new(&resolver, &shards, &reading, asides, &abandoned);
+            drop(done.0.send(mapper.manifest(about, &earlier)))
         };
         std::thread::Builder::new()
             .name("tailcut-index".into())
@@ -124,16 +135,10 @@ impl Indexer {
         Ok(manifest)
     }
 
-    /// The format that an object's first bytes show, or files.
-    pub async fn magic(&self, entry: &Entry<'_>) -> Result<Format> {
-        let request = Request::of(entry).part(0..entry.size.unwrap_or(0).min(magic::MAGIC_BYTES));
-        Ok(magic::by_magic(&self.store.read_in_turn(request, URGENT).await?.bytes)
-            .unwrap_or(Format::Files))
-    }
-
     /// The first shard's key and a sum of some of its bytes, which are read once for each version.
     async fn excerpt(
         &self,
+        store: &StoreClient,
         shards: &Manifest,
         earlier: &[Manifest],
     ) -> Result<Option<(String, u64)>> {
@@ -141,14 +146,15 @@ impl Indexer {
         let is_alike = |old: &&Manifest| {
             old.reading().is_some() && old.entry(0).map(as_cached) == Some(as_cached(first))
         };
+        let is_vouched_for = self.refresh == Refresh::Never;
         let sum = match earlier.iter().filter(is_alike).find_map(Manifest::excerpt) {
             Some(sum) => sum,
-            None if self.vouched && earlier.iter().any(|old| is_alike(&old)) => return Ok(None),
+            None if is_vouched_for && earlier.iter().any(|old| is_alike(&old)) => return Ok(None),
             None => {
                 let size = first.size.unwrap_or(0);
                 let start = size.saturating_sub(EXCERPT) / 2;
                 let request = Request::of(&first).part(start..size.min(start + EXCERPT));
-                let bytes = self.store.read_in_turn(request, URGENT).await?.bytes;
+                let bytes = store.read_in_turn(request, URGENT).await?.bytes;
                 crate::format::short(&blake3::hash(&bytes))
             }
         };
