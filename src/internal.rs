@@ -26,7 +26,8 @@ pub use crate::{
     policy::random::Random,
     read::Hit,
     report::is_ledger,
-    source::{Location, Settings, is_url, local_path},
+    source::{Children, Location, Settings, is_url, local_path},
+    store::{Journal, Limits, Unfinished, Uploader},
     sys::{free_large_buffers_at_once, process_id},
     verify::verify_staging,
 };
@@ -98,31 +99,6 @@ pub fn from_manifest(
     run: Option<Bytes>,
 ) -> Result<DatasetBuilder> {
     Ok(builder.manifest(Manifest::parse(manifest)?, run))
-}
-
-/// Writing to a store.
-pub mod writing {
-    use std::{sync::Arc, time::Duration};
-
-    use super::{Location, Result, Settings};
-    use crate::store::Limits;
-    pub use crate::{
-        source::Children,
-        store::{Journal, Stream, Unfinished, Uploader},
-    };
-
-    /// Opens a store for writing. While `yield_to` is true, few parts are sent.
-    pub fn open(
-        location: &Location,
-        settings: &Settings,
-        hedge_budget: f64,
-        timeout: Duration,
-        bytes_a_second: Option<u64>,
-        yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
-    ) -> Result<Arc<Uploader>> {
-        let limits = Limits { hedge_budget, concurrency: settings.threads, timeout };
-        Uploader::open(location, settings, limits, bytes_a_second, yield_to).map(Arc::new)
-    }
 }
 
 /// Waits on this thread, and fails once `interrupt`, which is asked many times a second, says so.

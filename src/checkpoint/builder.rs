@@ -21,7 +21,6 @@ use super::{
 };
 use crate::{
     Cache, Error, Mirror, Result,
-    message::spelling::option,
     source::Location,
     store::Uploader,
     sys::{Task, runtime, spawn, unblock},
@@ -126,18 +125,12 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
     if options.keep == Some(0) {
         return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
     }
-    if options.upload_rate == Some(0) {
-        return Err(Error::invalid(format_args!(
-            "at an upload rate of 0 nothing would arrive; raise {}",
-            option("upload_rate")
-        )));
-    }
     let location = Location::parse(store.to_str().ok_or_else(|| {
         Error::invalid(format_args!("{} is not UTF-8; rename it", store.display()))
     })?)?;
     let (reading, rate) = (cache.clone(), options.upload_rate);
-    let yield_to = Arc::new(move || reading.reads_are_waiting());
-    let store = Uploader::open(&location, cache.settings(), cache.limits(), rate, yield_to)?;
+    let reads_are_due = Arc::new(move || reading.reads_are_waiting());
+    let store = Uploader::open(&location, cache.settings(), cache.limits(), rate, reads_are_due)?;
     let area = Area::of(&cache, options.staging_dir.as_deref())?;
     let prefix = area::prefix(location.as_str());
     let (queue, mut tracker) = (Queue::default(), SaveTracker::new());
@@ -156,6 +149,6 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
             queue.add(id, head.as_ref(), false);
         }
     }
-    let (store, tracker) = (Arc::new(store), Mutex::new(tracker));
+    let tracker = Mutex::new(tracker);
     Ok(StoreContext { cache, location, store, area, prefix, options, queue, tracker })
 }

@@ -1,5 +1,5 @@
-//! Buffers for large hits. The allocator hands a batch's memory back to the kernel when it is freed,
-//! and touching fresh pages costs as much as the read itself.
+//! Buffers for large hits and for uploads. The allocator hands a batch's memory back to the kernel
+//! when it is freed, and touching fresh pages costs as much as the read itself.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ const SMALLEST: usize = 32 << 10;
 const MAX_IDLE: usize = 64 << 20;
 
 #[derive(Default)]
-pub(super) struct Buffers(Arc<Mutex<Idle>>);
+pub(crate) struct Buffers(Arc<Mutex<Idle>>);
 
 /// The lock is only ever tried, since a fork may leave it held for good.
 struct Idle {

@@ -42,6 +42,7 @@ use std::{
 };
 
 pub(crate) use self::{
+    buffers::Buffers,
     bundle::{Bundle, clear},
     claim::Claim,
     intake::Intake,

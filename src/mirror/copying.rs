@@ -44,7 +44,7 @@ pub(super) enum Held {
 pub(super) struct Copier {
     primary: Arc<StoreClient>,
     /// The primary again, if it is on a file system, for its permissions.
-    folder: Option<Uploader>,
+    folder: Option<Arc<Uploader>>,
     manifest: Manifest,
     mirror: Arc<StoreClient>,
     uploader: Arc<Uploader>,
@@ -69,7 +69,7 @@ impl Sums {
 impl Copier {
     pub fn new(
         primary: Arc<StoreClient>,
-        folder: Option<Uploader>,
+        folder: Option<Arc<Uploader>>,
         manifest: Manifest,
         mirror: Arc<StoreClient>,
         uploader: Arc<Uploader>,

@@ -125,7 +125,7 @@ impl<D> MirrorBuilder<D> {
         let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
         let location = unblock(move || prepare::resolve(mirror.location()?)).await??;
         let open = |at: &Location| Uploader::open(at, &settings, limits, None, Arc::new(|| false));
-        let uploader = Arc::new(open(&location)?);
+        let uploader = open(&location)?;
         let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
         let record = prepare::check_and_mark(
             primary,

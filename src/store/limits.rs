@@ -4,8 +4,9 @@ use std::{sync::Mutex, time::Duration};
 
 use crate::policy::request::stats::StoreStats;
 
+#[doc(hidden)]
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Limits {
+pub struct Limits {
     pub hedge_budget: f64,
     pub concurrency: usize,
     pub timeout: Duration,

@@ -10,12 +10,12 @@ mod upload;
 
 pub use self::{
     client::CopyStatus,
+    limits::Limits,
     upload::{Journal, Stream, Unfinished, Uploader},
 };
 pub(crate) use self::{
     client::{StoreClient, read_record},
     limiter::{Permit, SharedLimiter, split_name},
-    limits::Limits,
     mirrors::Mirrors,
     primary::Primary,
 };

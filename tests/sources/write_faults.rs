@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{FutureExt, future::try_join_all};
-use tailcut::internal::writing::Uploader;
+use tailcut::internal::Uploader;
 
 use crate::{
     assert_fails,
@@ -237,7 +237,7 @@ async fn all_files_share_one_bound_which_is_low_while_samples_wait() {
     let (waiting, asked) = (Arc::new(AtomicBool::new(true)), Arc::new(AtomicU64::new(0)));
     let (flag, count) = (waiting.clone(), asked.clone());
     let rig = Rig::new("s3", |setup| {
-        setup.yield_to = Arc::new(move || {
+        setup.reads_are_due = Arc::new(move || {
             count.fetch_add(1, Ordering::SeqCst);
             flag.load(Ordering::SeqCst)
         });

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{FutureExt, future::try_join_all};
-use tailcut::internal::writing::Uploader;
+use tailcut::internal::Uploader;
 use tempfile::TempDir;
 
 use crate::{

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, try_join_all};
 use tailcut::{
     Error, ErrorKind, Result,
-    internal::writing::{Children, Journal, Unfinished, Uploader},
+    internal::{Children, Journal, Unfinished, Uploader},
 };
 
 use crate::{

@@ -12,10 +12,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tailcut::{
     Result,
-    internal::{
-        Location, Settings,
-        writing::{self, Journal, Unfinished, Uploader},
-    },
+    internal::{Journal, Limits, Location, Settings, Unfinished, Uploader},
 };
 
 use crate::support::bytes_of;
@@ -30,19 +27,21 @@ pub struct Setup {
     pub hedge_budget: f64,
     pub timeout: Duration,
     pub rate: Option<u64>,
-    pub yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
+    pub reads_are_due: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 impl Setup {
     pub fn new(options: BTreeMap<String, String>) -> Self {
         let timeout = Duration::from_secs(600);
-        Self { options, hedge_budget: 0.0, timeout, rate: None, yield_to: Arc::new(|| false) }
+        Self { options, hedge_budget: 0.0, timeout, rate: None, reads_are_due: Arc::new(|| false) }
     }
 
     pub fn try_open(self, url: &str) -> Result<Arc<Uploader>> {
         let (at, settings) =
             (Location::parse(url)?, Settings { options: self.options, ..Settings::default() });
-        writing::open(&at, &settings, self.hedge_budget, self.timeout, self.rate, self.yield_to)
+        let Self { hedge_budget, timeout, .. } = self;
+        let limits = Limits { hedge_budget, concurrency: settings.threads, timeout };
+        Uploader::open(&at, &settings, limits, self.rate, self.reads_are_due)
     }
 
     pub fn open(self, url: &str) -> Arc<Uploader> {

@@ -1,4 +1,4 @@
-//! The bytes of a request, handed over piece by piece at the rate that is allowed.
+//! The bytes of a request: the memory that holds them, and the rate at which they are handed over.
 //!
 //! A file is read as the connection takes it, so a request holds two chunks whatever its size.
 
@@ -6,110 +6,83 @@ use std::{
     fs::File,
     io,
     ops::Range,
-    os::unix::fs::FileExt,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{StreamExt, TryStreamExt, stream};
+use rustix::{buffer::spare_capacity, io::pread};
 use tokio::sync::Semaphore;
 
-use super::requests::{MAX_SPARE, Requests};
 use crate::{
-    Error, ErrorKind, Result,
-    policy::request::limiter::MAX_UPLOADS,
+    BoxStream, Error, ErrorKind, Result,
+    disk::Buffers,
+    policy::request::upload::{RateLimit, STREAM_MEMORY},
     source::{Body, Progress},
-    sys::{Lock, unblock},
+    sys::{self, Lock, Quota, Reservation, unblock},
 };
 
 /// Large enough to hide the hand-over between threads, small enough to stay in a core's cache.
-pub(super) const CHUNK: usize = 512 << 10;
-/// Idle buffers that are kept.
-const KEPT: usize = (MAX_UPLOADS + MAX_SPARE) / 4;
+const CHUNK: usize = 512 << 10;
+/// What a connection is handed at once, and so the steps in which its progress is seen.
+const NETWORK_PIECE: usize = 128 << 10;
 /// Threads that read local files. The local tier needs the runtime's others.
 const READERS: usize = 4;
+/// After this long with all the room taken by streams that nobody writes to, one more is let in.
+const STANDSTILL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) enum Payload {
-    Memory(Arc<[Bytes]>),
+    Memory(Vec<Bytes>),
     File(Arc<File>, Range<u64>),
 }
 
 /// What all of an uploader's payloads share.
 pub(super) struct Bodies {
-    requests: Arc<Requests>,
+    pub rate: Option<Mutex<RateLimit>>,
+    /// The most bytes that are handed over at once.
     piece: usize,
-    checksums: bool,
-    idle: Mutex<Vec<Vec<u8>>>,
+    buffers: Buffers,
     readers: Semaphore,
 }
 
-/// A chunk of memory that is used again.
-pub(super) struct Buffer {
-    pub bytes: Vec<u8>,
-    home: Arc<Bodies>,
-}
-
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        let mut idle = self.home.idle.locked();
-        if idle.len() < KEPT {
-            idle.push(std::mem::take(&mut self.bytes));
-        }
-    }
-}
-
 /// A payload that is ready to be sent, any number of times.
-#[derive(Clone)]
 pub(super) struct PreparedBody {
     pub len: u64,
     crc32c: Option<u32>,
     payload: Payload,
-    key: Arc<str>,
+    key: String,
     bodies: Arc<Bodies>,
     /// Why the local file could not be read. A connection reports that as its own failure.
-    unreadable: Arc<OnceLock<Error>>,
+    pub unreadable: OnceLock<Error>,
 }
 
 impl Bodies {
-    pub fn new(requests: Arc<Requests>, piece: usize, checksums: bool) -> Self {
-        let piece = requests.portion().map_or(piece, |most| most.min(piece as u64) as usize);
-        Self {
-            requests,
-            piece,
-            checksums,
-            idle: Mutex::default(),
-            readers: Semaphore::new(READERS),
-        }
+    pub fn new(rate: Option<RateLimit>, is_remote: bool) -> Self {
+        let most = if is_remote { NETWORK_PIECE } else { CHUNK };
+        let piece = rate.as_ref().map_or(most, |rate| rate.portion().min(most as u64) as usize);
+        let (buffers, readers) = (Buffers::default(), Semaphore::new(READERS));
+        Self { rate: rate.map(Mutex::new), piece, buffers, readers }
     }
 
-    /// It has room for a chunk, and holds whatever it last held.
-    pub fn buffer(self: &Arc<Self>) -> Buffer {
-        let bytes = self.idle.locked().pop().unwrap_or_else(|| Vec::with_capacity(CHUNK));
-        Buffer { bytes, home: self.clone() }
-    }
-
-    pub async fn load(self: &Arc<Self>, key: &str, payload: Payload) -> Result<PreparedBody> {
+    pub async fn prepare(
+        self: Arc<Self>,
+        key: &str,
+        payload: Payload,
+        with_checksum: bool,
+    ) -> Result<Arc<PreparedBody>> {
         let len = match &payload {
             Payload::Memory(chunks) => chunks.iter().map(|chunk| chunk.len() as u64).sum(),
             Payload::File(_, range) => range.end - range.start,
         };
-        let crc32c = if self.checksums { Some(self.checksum(key, &payload).await?) } else { None };
-        Ok(PreparedBody {
-            len,
-            crc32c,
-            payload,
-            key: key.into(),
-            bodies: self.clone(),
-            unreadable: Arc::default(),
-        })
+        let crc32c = if with_checksum { Some(self.checksum(key, &payload).await?) } else { None };
+        let (key, unreadable) = (key.to_owned(), OnceLock::new());
+        Ok(Arc::new(PreparedBody { len, crc32c, payload, key, bodies: self, unreadable }))
     }
 
     /// The checksum goes before the body, so a file is read twice. The second time it is cached.
@@ -121,7 +94,7 @@ impl Bodies {
                 Payload::Memory(chunks) => chunks.iter().for_each(|chunk| digest.update(chunk)),
                 Payload::File(file, range) => {
                     for start in range.clone().step_by(CHUNK) {
-                        digest.update(&this.read(&file, start..range.end)?.bytes);
+                        digest.update(&this.read(&file, start..range.end)?);
                     }
                 }
             }
@@ -131,10 +104,17 @@ impl Bodies {
     }
 
     /// The first chunk of `range`.
-    fn read(self: &Arc<Self>, file: &File, range: Range<u64>) -> io::Result<Buffer> {
-        let mut buffer = self.buffer();
-        buffer.bytes.resize((range.end - range.start).min(CHUNK as u64) as usize, 0);
-        file.read_exact_at(&mut buffer.bytes, range.start).map(|()| buffer)
+    fn read(&self, file: &File, range: Range<u64>) -> io::Result<Bytes> {
+        let len = (range.end - range.start).min(CHUNK as u64) as usize;
+        let mut buffer = self.buffers.take(len).ok_or(io::ErrorKind::OutOfMemory)?;
+        while buffer.len() < len {
+            let at = range.start + buffer.len() as u64;
+            if rustix::io::retry_on_intr(|| pread(file, spare_capacity(&mut buffer), at))? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        buffer.truncate(len);
+        Ok(self.buffers.lend(buffer))
     }
 
     async fn off_thread<T: Send + 'static>(
@@ -153,68 +133,88 @@ impl Bodies {
             Error::new(ErrorKind::Io, format_args!("cannot read the local file for {key}: {cause}"))
         })
     }
+
+    /// Waits until the rate limit lets these bytes go.
+    async fn pay(&self, bytes: usize) {
+        let now = sys::now();
+        let due = self.rate.as_ref().map_or(now, |rate| rate.locked().pay(bytes as u64, now));
+        if due > now {
+            sys::sleep_until(due).await;
+        }
+    }
 }
 
 impl PreparedBody {
-    pub fn body(&self, progress: Progress) -> Body {
-        let load = self.clone();
-        let pieces = move || {
-            let start = Cursor {
-                load: load.clone(),
-                progress: progress.clone(),
-                next: 0,
-                rest: Bytes::new(),
-            };
-            futures::stream::try_unfold(start, Cursor::advance).boxed()
+    /// For one attempt.
+    pub fn body(self: &Arc<Self>, progress: Progress) -> Body {
+        let this = self.clone();
+        let pieces = Box::new(move || this.pieces(progress.clone()));
+        Body { len: self.len, crc32c: self.crc32c, pieces }
+    }
+
+    fn pieces(self: &Arc<Self>, progress: Progress) -> BoxStream<'static, Result<Bytes>> {
+        let (this, bodies, most) = (self.clone(), self.bodies.clone(), self.bodies.piece);
+        let chunks = match self.payload.clone() {
+            Payload::Memory(chunks) => stream::iter(chunks).map(Ok).boxed(),
+            Payload::File(file, range) => stream::iter(range.clone().step_by(CHUNK))
+                .then(move |start| this.clone().read(file.clone(), start..range.end))
+                .boxed(),
         };
-        Body { len: self.len, crc32c: self.crc32c, pieces: Box::new(pieces) }
-    }
-
-    /// Has `request` fail with the local file's error, if that is what broke it.
-    pub fn blame<'a, T: 'a>(&self, request: BoxFuture<'a, Result<T>>) -> BoxFuture<'a, Result<T>> {
-        let unreadable = self.unreadable.clone();
-        request
-            .map(move |outcome| outcome.map_err(|error| unreadable.get().cloned().unwrap_or(error)))
-            .boxed()
-    }
-}
-
-struct Cursor {
-    load: PreparedBody,
-    progress: Progress,
-    /// The number of the next chunk.
-    next: usize,
-    rest: Bytes,
-}
-
-impl Cursor {
-    async fn advance(mut self) -> Result<Option<(Bytes, Self)>> {
-        while self.rest.is_empty() {
-            let Some(chunk) = self.chunk().await? else { return Ok(None) };
-            (self.rest, self.next) = (chunk, self.next + 1);
-        }
-        let bodies = &self.load.bodies;
-        let piece = self.rest.split_to(self.rest.len().min(bodies.piece).min(CHUNK));
-        bodies.requests.pay(piece.len()).await;
-        self.progress.advance(piece.len());
-        Ok(Some((piece, self)))
-    }
-
-    async fn chunk(&self) -> Result<Option<Bytes>> {
-        let PreparedBody { payload, bodies, key, unreadable, .. } = &self.load;
-        let (file, left) = match payload {
-            Payload::Memory(chunks) => return Ok(chunks.get(self.next).cloned()),
-            Payload::File(file, range) => {
-                (file.clone(), range.start + self.next as u64 * CHUNK as u64..range.end)
+        let cut = move |chunk: Bytes| {
+            let starts = stream::iter((0..chunk.len()).step_by(most));
+            starts.map(move |start| Ok(chunk.slice(start..chunk.len().min(start + most))))
+        };
+        let hand_over = move |piece: Bytes| {
+            let (bodies, progress) = (bodies.clone(), progress.clone());
+            async move {
+                bodies.pay(piece.len()).await;
+                progress.advance(piece.len());
+                Ok(piece)
             }
         };
-        if left.is_empty() {
-            return Ok(None);
-        }
-        let reader = bodies.clone();
-        match bodies.off_thread(key, move || reader.read(&file, left)).await {
-            Ok(buffer) => Ok(Some(Bytes::from_owner(buffer))),
-            Err(error) => Err(unreadable.get_or_init(|| error).clone()),
+        chunks.map_ok(cut).try_flatten().and_then(hand_over).boxed()
+    }
+
+    /// The first chunk of `range`.
+    async fn read(self: Arc<Self>, file: Arc<File>, range: Range<u64>) -> Result<Bytes> {
+        let bodies = self.bodies.clone();
+        let chunk = self.bodies.off_thread(&self.key, move || bodies.read(&file, range)).await;
+        chunk.map_err(|error| self.unreadable.get_or_init(|| error).clone())
+    }
+}
+
+/// The memory that an uploader's streams share. A part's share is taken before its first byte.
+pub(super) struct StreamMemory {
+    bytes: Arc<Quota>,
+    /// Grows whenever a stream is written to.
+    pub writes: AtomicU64,
+    /// Each part on its way holds a clone.
+    pub leaving: Arc<()>,
+}
+
+impl Default for StreamMemory {
+    fn default() -> Self {
+        let bytes = Quota::new(STREAM_MEMORY);
+        Self { bytes, writes: AtomicU64::new(0), leaving: Arc::default() }
+    }
+}
+
+impl StreamMemory {
+    /// `None` if waiting would never end: one writer has many streams open, and a part that is not
+    /// full cannot be sent.
+    pub async fn take(&self, size: u64) -> Option<Reservation> {
+        let mut taken = std::pin::pin!(self.bytes.take(size));
+        loop {
+            let seen = self.writes.load(Ordering::Relaxed);
+            if let Ok(taken) = tokio::time::timeout(STANDSTILL, &mut taken).await {
+                return Some(taken);
+            }
+            let first = || {
+                self.writes.compare_exchange(seen, seen + 1, Ordering::Relaxed, Ordering::Relaxed)
+            };
+            if Arc::strong_count(&self.leaving) == 1 && first().is_ok() {
+                return None;
+            }
         }
     }
 }

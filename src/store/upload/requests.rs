@@ -1,4 +1,4 @@
-//! An uploader's requests: their turns at the endpoint, their rate, and their attempts.
+//! An uploader, and how its requests wait for the endpoint's limiter and are retried.
 
 use std::{
     sync::{Arc, Mutex},
@@ -6,8 +6,9 @@ use std::{
 };
 
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 
+use super::payload::{Bodies, Payload, StreamMemory};
 use crate::{
     Error, ErrorKind, Result,
     message::spelling::option,
@@ -18,7 +19,7 @@ use crate::{
         upload::RateLimit,
     },
     source::{
-        Progress,
+        Body, Existing, Location, Progress, Settings, Sink,
         retry::{GaveUp, NewAttempt, retry},
     },
     store::{Limits, Permit, SharedLimiter},
@@ -26,113 +27,130 @@ use crate::{
 };
 
 /// Attempts that run beside an older one, in all.
-pub(super) const MAX_SPARE: usize = 8;
+const MAX_SPARE: usize = 8;
 /// How often the first in the queue asks whether reads are still due.
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
-pub(super) struct Requests {
-    store: String,
+/// A store that is written to. Keys are relative to its location.
+///
+/// Every call must be made on a Tokio runtime. It retries transient errors until it has made no
+/// progress for the timeout, and stops when its future is dropped. All calls share one bound on
+/// requests and one on memory.
+pub struct Uploader {
+    pub(super) sink: Arc<dyn Sink>,
+    pub(super) stream_memory: StreamMemory,
+    bodies: Arc<Bodies>,
     limiter: Arc<SharedLimiter>,
     stats: Mutex<StoreStats>,
-    rate: Option<Mutex<RateLimit>>,
     /// The uploads that the rate can keep moving.
     within_rate: Semaphore,
-    /// It may look at the disk.
-    yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// The limiter sees neither the reads of other endpoints nor those of other processes. Asking
+    /// this may wait for the disk.
+    reads_are_due: Arc<dyn Fn() -> bool + Send + Sync>,
     /// Its holder is the next upload to go.
     queue: tokio::sync::Mutex<()>,
     spares: Semaphore,
 }
 
-/// A request's place in flight, until it is dropped.
-pub(super) struct UploadPermit<'a> {
-    permit: Permit,
-    _within_rate: Option<SemaphorePermit<'a>>,
-}
-
-impl Requests {
-    pub fn new(
-        store: &str,
+impl Uploader {
+    /// Touches neither the network nor credentials. While `reads_are_due`, few parts are sent.
+    pub fn open(
+        location: &Location,
+        settings: &Settings,
         limits: Limits,
         bytes_a_second: Option<u64>,
-        yield_to: Arc<dyn Fn() -> bool + Send + Sync>,
-    ) -> Self {
-        let rate = bytes_a_second.map(RateLimit::new);
-        Self {
-            store: store.to_owned(),
-            limiter: SharedLimiter::of(store, limits.concurrency),
+        reads_are_due: Arc<dyn Fn() -> bool + Send + Sync>,
+    ) -> Result<Arc<Self>> {
+        if bytes_a_second == Some(0) {
+            return Err(Error::invalid(format_args!(
+                "at an upload rate of 0 nothing would arrive; raise {}",
+                option("upload_rate")
+            )));
+        }
+        let (sink, rate) =
+            (location.open_for_writing(settings)?, bytes_a_second.map(RateLimit::new));
+        let most_in_flight = rate.as_ref().map_or(MAX_UPLOADS, RateLimit::most_in_flight);
+        Ok(Arc::new(Self {
+            limiter: SharedLimiter::of(sink.name(), limits.concurrency),
+            sink,
+            stream_memory: StreamMemory::default(),
+            bodies: Arc::new(Bodies::new(rate, location.as_path().is_none())),
             stats: limits.new_stats(),
-            within_rate: Semaphore::new(
-                rate.as_ref().map_or(MAX_UPLOADS, RateLimit::most_in_flight),
-            ),
-            rate: rate.map(Mutex::new),
-            yield_to,
+            within_rate: Semaphore::new(most_in_flight),
+            reads_are_due,
             queue: tokio::sync::Mutex::default(),
             spares: Semaphore::new(MAX_SPARE),
-        }
+        }))
     }
 
-    /// Waits until a part or a file may go.
-    pub async fn upload_permit(&self) -> UploadPermit<'_> {
-        let _first = self.queue.lock().await;
-        let _within_rate = self.within_rate.acquire().await.ok();
-        self.give_way_to_reads().await;
-        let permit = self.limiter.permit(Lane::Upload, sys::now(), 0);
-        while tokio::time::timeout(LOOK_AGAIN, permit.granted()).await.is_err() {
-            self.give_way_to_reads().await;
-        }
-        UploadPermit { permit, _within_rate }
+    /// Names the store, without credentials.
+    pub fn name(&self) -> &str {
+        self.sink.name()
     }
 
-    /// Waits until a request that carries little may go.
-    pub async fn control_permit(&self) -> UploadPermit<'_> {
-        let permit = self.limiter.permit(Lane::Control, sys::now(), 0);
-        permit.granted().await;
-        UploadPermit { permit, _within_rate: None }
-    }
-
-    async fn give_way_to_reads(&self) {
-        let yield_to = self.yield_to.clone();
-        let are_due = unblock(move || yield_to()).await.unwrap_or(false);
-        self.limiter.update(|limiter| are_due.then(|| limiter.give_way(sys::now())));
-    }
-
-    /// The most bytes to send at once, under a rate limit.
-    pub fn portion(&self) -> Option<u64> {
-        self.rate.as_ref().map(|rate| rate.locked().portion())
-    }
-
-    /// Waits until the rate limit lets these bytes go.
-    pub async fn pay(&self, bytes: usize) {
-        let now = sys::now();
-        let due = self.rate.as_ref().map_or(now, |rate| rate.locked().pay(bytes as u64, now));
-        if due > now {
-            sys::sleep_until(due).await;
-        }
-    }
-
-    /// The attempts at a body of this size.
-    pub fn body(&self, size: u64) -> Attempts {
-        let kind = if self.rate.is_some() { RequestKind::Untimed } else { RequestKind::Upload };
-        Attempts::new(Some(size), sys::now()).of_kind(kind)
-    }
-
-    /// Makes a request that carries little and that is not hedged, in its turn.
-    pub async fn control<'a, T: Send + 'a>(
+    /// Makes a request that carries little and that is not hedged.
+    pub(super) async fn control<'a, T: Send + 'a>(
         &self,
         verb: &str,
         key: &str,
         request: impl Fn(Progress) -> BoxFuture<'a, Result<T>> + Send + Sync,
     ) -> Result<T> {
-        let permit = self.control_permit().await;
+        let permit = self.permit(Lane::Control).await;
         let attempts = Attempts::new(None, sys::now()).of_kind(RequestKind::Exclusive);
-        self.send(&permit, verb, key, attempts, request).await
+        self.retry(&permit, verb, key, attempts, request).await
+    }
+
+    /// Makes a request whose body is `payload`. One that must keep an existing object is not hedged.
+    pub(super) async fn write<'a, T: Send + 'a>(
+        &self,
+        lane: Lane,
+        key: &str,
+        payload: Payload,
+        existing: Existing,
+        request: impl Fn(Body) -> BoxFuture<'a, Result<T>> + Send + Sync,
+    ) -> Result<T> {
+        let _within_rate =
+            if lane == Lane::Upload { self.within_rate.acquire().await.ok() } else { None };
+        let permit = self.permit(lane).await;
+        let prepared =
+            self.bodies.clone().prepare(key, payload, self.sink.wants_checksums()).await?;
+        let (size, kind) = match existing {
+            Existing::Keep => (None, RequestKind::Exclusive),
+            _ if self.bodies.rate.is_some() => (Some(prepared.len), RequestKind::Untimed),
+            _ => (Some(prepared.len), RequestKind::Upload),
+        };
+        let cause = |error| prepared.unreadable.get().cloned().unwrap_or(error);
+        let attempt = |progress| request(prepared.body(progress)).map_err(cause).boxed();
+        let attempts = Attempts::new(size, sys::now()).of_kind(kind);
+        self.retry(&permit, "write", key, attempts, attempt).await
+    }
+
+    /// Waits until a request may go.
+    pub(super) async fn permit(&self, lane: Lane) -> Permit {
+        if lane != Lane::Upload {
+            let permit = self.limiter.permit(lane, sys::now(), 0);
+            permit.granted().await;
+            return permit;
+        }
+        let _first = self.queue.lock().await;
+        self.give_way_to_reads().await;
+        let permit = self.limiter.permit(lane, sys::now(), 0);
+        while tokio::time::timeout(LOOK_AGAIN, permit.granted()).await.is_err() {
+            self.give_way_to_reads().await;
+        }
+        permit
+    }
+
+    async fn give_way_to_reads(&self) {
+        let reads_are_due = self.reads_are_due.clone();
+        let are_due = unblock(move || reads_are_due()).await.unwrap_or(false);
+        self.limiter.update(|limiter| are_due.then(|| limiter.give_way(sys::now())));
     }
 
     /// Tries `request` until it succeeds, cannot, or has made no progress for the timeout.
-    pub async fn send<'a, T: Send + 'a>(
+    pub(super) async fn retry<'a, T: Send + 'a>(
         &self,
-        UploadPermit { permit, .. }: &UploadPermit<'_>,
+        permit: &Permit,
         verb: &str,
         key: &str,
         attempts: Attempts,
@@ -148,8 +166,8 @@ impl Requests {
 
     fn timed_out(&self, verb: &str, key: &str, last_error: Option<Error>) -> Error {
         let (store, timeout) =
-            (&self.store, humantime::format_duration(self.stats.locked().timeout));
-        let what = if key.is_empty() { store.clone() } else { format!("{key} in {store}") };
+            (self.name(), humantime::format_duration(self.stats.locked().timeout));
+        let what = if key.is_empty() { store.to_owned() } else { format!("{key} in {store}") };
         let why = last_error.map_or_else(
             || format!("check the store, or raise {}", option("timeout")),
             |error| format!("the last error was: {error}"),

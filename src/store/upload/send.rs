@@ -8,7 +8,7 @@ use super::{Uploader, payload::Payload};
 use crate::{
     Error, ErrorKind, Result,
     policy::request::{
-        limiter::MAX_UPLOADS,
+        limiter::{Lane, MAX_UPLOADS},
         upload::{LARGEST_FILE, Parts},
     },
     source::{Existing, NewObject, UploadPart, Whole},
@@ -40,7 +40,7 @@ impl Uploader {
     /// Stores the first `size` bytes of `file`, which must not change meanwhile. After a failure
     /// the parts stay in the store, for `resume` or [`abort`](Self::abort).
     pub async fn send<'a>(
-        self: &Arc<Self>,
+        &self,
         object: impl Into<NewObject<'a>>,
         file: Arc<File>,
         size: u64,
@@ -56,9 +56,7 @@ impl Uploader {
             ))
         })?;
         if cut.parts() == 1 {
-            let permit = self.requests.upload_permit().await;
-            let whole = Payload::File(file, 0..size);
-            return self.put_in_turn(&permit, object, whole, Existing::Replace).await.map(drop);
+            return self.send_whole(object, Payload::File(file, 0..size)).await;
         }
         // A store that loses two fresh uploads in a row would lose a third.
         let mut fresh = 0;
@@ -107,13 +105,18 @@ impl Uploader {
             .await
     }
 
+    pub(super) async fn send_whole(&self, object: NewObject<'_>, payload: Payload) -> Result<()> {
+        let put = |body| self.sink.put(object, body, Existing::Replace);
+        self.write(Lane::Upload, object.key, payload, Existing::Replace, put).await.map(drop)
+    }
+
     pub(super) async fn begin(
         &self,
         object: NewObject<'_>,
         journal: &dyn Journal,
     ) -> Result<String> {
         let key = object.key;
-        let upload = self.requests.control("write", key, |_| self.sink.begin(object)).await?;
+        let upload = self.control("write", key, |_| self.sink.begin(object)).await?;
         if let Err(error) = journal.begun(&upload).await {
             self.discard(key, &upload).await;
             return Err(error);
@@ -127,21 +130,13 @@ impl Uploader {
         payload: Payload,
         journal: &dyn Journal,
     ) -> Result<String> {
-        let permit = self.requests.upload_permit().await;
-        let load = self.bodies.load(part.key, payload).await?;
-        let sent = self.requests.send(
-            &permit,
-            "write",
-            part.key,
-            self.requests.body(load.len),
-            |progress| load.blame(self.sink.part(part, load.body(progress))),
-        );
+        let send = |body| self.sink.part(part, body);
+        let sent = self.write(Lane::Upload, part.key, payload, Existing::Replace, send);
         sent.await.inspect(|tag| journal.sent(part.number, tag))
     }
 
     pub(super) async fn finish(&self, whole: Whole<'_>) -> Result<()> {
-        let finish = |progress| self.sink.finish(whole, progress);
-        self.requests.control("write", whole.key, finish).await
+        self.control("write", whole.key, |progress| self.sink.finish(whole, progress)).await
     }
 
     pub(super) async fn discard(&self, key: &str, upload: &str) {

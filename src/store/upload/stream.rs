@@ -1,78 +1,24 @@
 //! Sends an object of unknown size as it is written, with no local file.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use bytes::Bytes;
 use tokio::task::{JoinError, JoinSet};
 
-use super::{
-    Journal, Uploader,
-    payload::{Buffer, CHUNK, Payload},
-};
+use super::{Journal, Uploader, payload::Payload};
 use crate::{
     Error, ErrorKind, Result,
-    policy::request::upload::{STREAM_MEMORY, streamed_part},
-    source::{Existing, NewObject, UploadPart, Whole},
-    sys::{Quota, Reservation},
+    policy::request::upload::streamed_part,
+    source::{NewObject, UploadPart, Whole},
+    sys::Reservation,
 };
-
-/// After this long with all the room taken by streams that nobody writes to, one more is let in.
-const STANDSTILL: Duration = Duration::from_secs(1);
-
-/// The memory that an uploader's streams share. A part's share is taken before its first byte.
-pub(super) struct StreamMemory {
-    bytes: Arc<Quota>,
-    /// Grows whenever a stream is written to.
-    writes: AtomicU64,
-    /// Each part on its way holds a clone.
-    leaving: Arc<()>,
-}
-
-impl Default for StreamMemory {
-    fn default() -> Self {
-        let bytes = Quota::new(STREAM_MEMORY);
-        Self { bytes, writes: AtomicU64::new(0), leaving: Arc::default() }
-    }
-}
-
-impl StreamMemory {
-    /// `None` if waiting would never end: one writer has many streams open, and a part that is not
-    /// full cannot be sent.
-    async fn take(&self, size: u64) -> Option<Reservation> {
-        let mut taken = std::pin::pin!(self.bytes.take(size));
-        loop {
-            let seen = self.writes.load(Ordering::Relaxed);
-            if let Ok(taken) = tokio::time::timeout(STANDSTILL, &mut taken).await {
-                return Some(taken);
-            }
-            let first = || {
-                self.writes.compare_exchange(seen, seen + 1, Ordering::Relaxed, Ordering::Relaxed)
-            };
-            if Arc::strong_count(&self.leaving) == 1 && first().is_ok() {
-                return None;
-            }
-        }
-    }
-}
 
 /// The part that is being written.
 struct OpenPart {
     size: u64,
     len: u64,
-    chunks: Vec<Buffer>,
-    _room: Option<Reservation>,
-}
-
-impl OpenPart {
-    fn payload(&mut self) -> Payload {
-        Payload::Memory(self.chunks.drain(..).map(Bytes::from_owner).collect())
-    }
+    chunks: Vec<Bytes>,
+    memory: Option<Reservation>,
 }
 
 /// An object on its way to a store, of about 570 GiB at most. Nothing appears there before
@@ -88,7 +34,7 @@ pub struct Stream {
     sent: u64,
     /// One for each part that has left; empty until it has arrived.
     tags: Vec<String>,
-    under_way: JoinSet<Result<(u32, String)>>,
+    in_flight: JoinSet<Result<(u32, String)>>,
     /// After a write that failed or was dropped, the object would have a gap.
     broken: Option<Error>,
 }
@@ -110,21 +56,19 @@ impl Uploader {
             open: None,
             sent: 0,
             tags: Vec::new(),
-            under_way: JoinSet::new(),
+            in_flight: JoinSet::new(),
             broken: None,
         }
     }
 }
 
 impl Stream {
-    /// Appends bytes. It waits while the uploader's memory is full.
+    /// Appends bytes, which it keeps until the store has them. It waits while the uploader's memory is full.
     pub async fn write(&mut self, bytes: Bytes) -> Result<()> {
-        if let Some(error) = &self.broken {
-            return Err(error.clone());
-        }
+        self.check_is_whole()?;
         self.broken = Some(self.error(ErrorKind::Io, "a write was interrupted; write it again"));
-        self.broken = self.append(&bytes).await.err();
-        self.broken.clone().map_or(Ok(()), Err)
+        self.broken = self.append(bytes).await.err();
+        self.check_is_whole()
     }
 
     /// Makes the object appear. After a failure its parts are discarded.
@@ -139,30 +83,22 @@ impl Stream {
     /// Discards what was written, as far as the store can be reached.
     pub async fn abort(mut self) {
         self.open = None;
-        self.under_way.shutdown().await;
+        self.in_flight.shutdown().await;
         if let Some(upload) = &self.upload {
             self.uploader.discard(&self.key, upload).await;
         }
     }
 
-    async fn append(&mut self, mut bytes: &[u8]) -> Result<()> {
+    async fn append(&mut self, mut bytes: Bytes) -> Result<()> {
         while !bytes.is_empty() {
             let mut open = match self.open.take() {
                 Some(open) => open,
                 None => self.next_part().await?,
             };
-            // A part is a whole number of chunks.
-            if open.len.is_multiple_of(CHUNK as u64) {
-                let mut buffer = self.uploader.bodies.buffer();
-                buffer.bytes.clear();
-                open.chunks.push(buffer);
-            }
-            if let Some(Buffer { bytes: chunk, .. }) = open.chunks.last_mut() {
-                let (now, later) = bytes.split_at(bytes.len().min(CHUNK - chunk.len()));
-                chunk.extend_from_slice(now);
-                (open.len, bytes) = (open.len + now.len() as u64, later);
-            }
-            self.uploader.room.writes.fetch_add(1, Ordering::Relaxed);
+            let chunk = bytes.split_to(bytes.len().min((open.size - open.len) as usize));
+            open.len += chunk.len() as u64;
+            open.chunks.push(chunk);
+            self.uploader.stream_memory.writes.fetch_add(1, Ordering::Relaxed);
             if open.len == open.size {
                 self.dispatch(open).await?;
             } else {
@@ -179,15 +115,15 @@ impl Stream {
                 format!("a file that is not on the local disk may have {limit} at most; split it");
             self.error(ErrorKind::InvalidInput, &cause)
         })?;
-        let _room = self.uploader.room.take(size).await;
-        while let Some(ended) = self.under_way.try_join_next() {
+        let memory = self.uploader.stream_memory.take(size).await;
+        while let Some(ended) = self.in_flight.try_join_next() {
             self.arrived(ended)?;
         }
-        Ok(OpenPart { size, len: 0, chunks: Vec::new(), _room })
+        Ok(OpenPart { size, len: 0, chunks: Vec::new(), memory })
     }
 
-    async fn dispatch(&mut self, mut open: OpenPart) -> Result<()> {
-        let leaving = self.uploader.room.leaving.clone();
+    async fn dispatch(&mut self, open: OpenPart) -> Result<()> {
+        let leaving = self.uploader.stream_memory.leaving.clone();
         let upload = match self.upload.clone() {
             Some(upload) => upload,
             None => self.uploader.begin(self.object(), &*self.journal).await?.into(),
@@ -198,44 +134,36 @@ impl Stream {
         let (number, offset) = (self.tags.len() as u32, self.sent);
         self.tags.push(String::new());
         self.sent += open.len;
-        self.under_way.spawn(async move {
+        self.in_flight.spawn(async move {
             let part = UploadPart { key: &key, upload: &upload, number, offset };
-            let sent = uploader.send_part(part, open.payload(), &*journal).await;
-            drop((open, leaving));
+            let sent = uploader.send_part(part, Payload::Memory(open.chunks), &*journal).await;
+            drop((open.memory, leaving));
             Ok((number, sent?))
         });
         Ok(())
     }
 
     async fn conclude(&mut self) -> Result<()> {
-        if let Some(error) = &self.broken {
-            return Err(error.clone());
-        }
+        self.check_is_whole()?;
         let mut last = self.open.take();
         let Some(upload) = self.upload.clone() else {
-            let _leaving = self.uploader.room.leaving.clone();
-            let whole = last.as_mut().map_or(Payload::Memory(Arc::new([])), OpenPart::payload);
-            let permit = self.uploader.requests.upload_permit().await;
-            return self
-                .uploader
-                .put_in_turn(&permit, self.object(), whole, Existing::Replace)
-                .await
-                .map(drop);
+            let _leaving = self.uploader.stream_memory.leaving.clone();
+            let chunks = last.as_mut().map(|last| std::mem::take(&mut last.chunks));
+            let whole = Payload::Memory(chunks.unwrap_or_default());
+            return self.uploader.send_whole(self.object(), whole).await;
         };
         if let Some(last) = last {
             self.dispatch(last).await?;
         }
-        while let Some(ended) = self.under_way.join_next().await {
+        while let Some(ended) = self.in_flight.join_next().await {
             self.arrived(ended)?;
         }
-        let whole = Whole {
-            key: &self.key,
-            upload: &upload,
-            tags: &self.tags,
-            size: self.sent,
-            mode: self.mode,
-        };
-        self.uploader.finish(whole).await
+        let (NewObject { key, mode }, size) = (self.object(), self.sent);
+        self.uploader.finish(Whole { key, upload: &upload, tags: &self.tags, size, mode }).await
+    }
+
+    fn check_is_whole(&self) -> Result<()> {
+        self.broken.clone().map_or(Ok(()), Err)
     }
 
     fn object(&self) -> NewObject<'_> {
