@@ -20,12 +20,12 @@
 
 use std::{
     ffi::OsStr,
-    ops::Deref,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use bytes::Bytes;
+use derive_more::Deref;
 
 use crate::{
     CacheBuilder, Checkpoint, CheckpointsBuilder, DatasetBuilder, FetchOptions, Fetched,
@@ -35,15 +35,15 @@ use crate::{
 };
 
 /// A blocking [`crate::Cache`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deref)]
 pub struct Cache(crate::Cache);
 
 /// A blocking [`crate::Dataset`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deref)]
 pub struct Dataset(crate::Dataset);
 
 /// A blocking [`crate::Loader`].
-#[derive(Debug)]
+#[derive(Debug, Deref)]
 pub struct Loader(crate::Loader);
 
 /// [`crate::Batches`] as an iterator.
@@ -51,11 +51,11 @@ pub struct Loader(crate::Loader);
 pub struct Batches(crate::Batches);
 
 /// A blocking [`crate::Checkpoints`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deref)]
 pub struct Checkpoints(crate::Checkpoints);
 
 /// A blocking [`crate::Draft`].
-#[derive(Debug)]
+#[derive(Debug, Deref)]
 #[must_use = "nothing is saved until the draft is staged"]
 pub struct Draft(crate::Draft);
 
@@ -339,49 +339,9 @@ impl Iterator for Batches {
     }
 }
 
-impl Deref for Cache {
-    type Target = crate::Cache;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl Deref for Dataset {
-    type Target = crate::Dataset;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl Deref for Loader {
-    type Target = crate::Loader;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
 #[doc(hidden)]
 impl From<crate::Checkpoints> for Checkpoints {
     fn from(checkpoints: crate::Checkpoints) -> Self {
         Self(checkpoints)
-    }
-}
-
-impl Deref for Checkpoints {
-    type Target = crate::Checkpoints;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl Deref for Draft {
-    type Target = crate::Draft;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
     }
 }

@@ -38,6 +38,8 @@ const NAME_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A checkpoint, or one rank's part of it, that is being written.
 ///
 /// Several files may be written at once. Dropping it without [`stage`](Self::stage) leaves nothing.
+#[derive(derive_more::Debug)]
+#[debug("Draft {{ name: {:?}, .. }}", _0.head.name)]
 #[must_use = "nothing is saved until the draft is staged"]
 pub struct Draft(pub(crate) Arc<DraftState>);
 
@@ -137,12 +139,6 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         self.0.abort();
-    }
-}
-
-impl std::fmt::Debug for Draft {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Draft").field("name", &self.0.head.name).finish_non_exhaustive()
     }
 }
 

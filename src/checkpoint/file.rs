@@ -29,6 +29,8 @@ pub(super) const PIECE: usize = 4 << 20;
 /// A file of a [`Draft`](super::Draft). Its calls block, as a [`File`]'s do.
 ///
 /// Dropping it closes it. After any error the draft can no longer be staged.
+#[derive(derive_more::Debug)]
+#[debug("DraftFile {{ path: {path:?}, .. }}")]
 pub struct DraftFile {
     draft: Arc<DraftState>,
     path: String,
@@ -212,11 +214,5 @@ impl Drop for DraftFile {
         if self.to.is_some() && !std::thread::panicking() {
             let _ = self.finish();
         }
-    }
-}
-
-impl std::fmt::Debug for DraftFile {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("DraftFile").field("path", &self.path).finish_non_exhaustive()
     }
 }

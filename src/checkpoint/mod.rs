@@ -77,7 +77,8 @@ use crate::sys::Task;
 ///
 /// Clones share it. Dropping the last one blocks until the uploads have ended, with a warning that
 /// says so, unless it was [detached](Self::detach).
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Checkpoints {{ store: {:?}, .. }}", self.store())]
 pub struct Checkpoints(Arc<Uploads>);
 
 /// Held by callers alone, so that it is never dropped on the runtime that it waits for.
@@ -126,11 +127,5 @@ fn are(count: usize) -> String {
     match count {
         1 => "1 staged checkpoint is".to_owned(),
         _ => format!("{count} staged checkpoints are"),
-    }
-}
-
-impl std::fmt::Debug for Checkpoints {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Checkpoints").field("store", &self.store()).finish_non_exhaustive()
     }
 }

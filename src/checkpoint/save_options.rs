@@ -18,7 +18,8 @@ use crate::{
 const BEFORE_JOB: usize = 119;
 
 /// What to save as. A name alone converts into this.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("SaveOptions {{ name: {name:?}, .. }}")]
 #[must_use]
 pub struct SaveOptions {
     name: String,
@@ -151,11 +152,5 @@ impl SaveOptions {
 impl<Name: AsRef<str>> From<Name> for SaveOptions {
     fn from(name: Name) -> Self {
         Self::new(name.as_ref())
-    }
-}
-
-impl std::fmt::Debug for SaveOptions {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("SaveOptions").field("name", &self.name).finish_non_exhaustive()
     }
 }

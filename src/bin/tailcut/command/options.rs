@@ -3,7 +3,6 @@
 use std::{
     ffi::OsString,
     io::Read,
-    ops::Deref,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::Duration,
@@ -108,6 +107,7 @@ pub struct Samples {
 }
 
 /// A cache that finishes its writes and gives up its folder however the command ends.
+#[derive(derive_more::Deref)]
 pub struct OpenCache(pub Cache);
 
 impl Options {
@@ -277,14 +277,6 @@ fn on_disk(cache: OpenCache) -> Outcome<OpenCache> {
         cache.status()?;
     }
     Ok(cache)
-}
-
-impl Deref for OpenCache {
-    type Target = Cache;
-
-    fn deref(&self) -> &Cache {
-        &self.0
-    }
 }
 
 impl Drop for OpenCache {
