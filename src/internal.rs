@@ -9,7 +9,7 @@ use crate::{
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
-    checkpoint::SaveOutcome,
+    checkpoint::{INTERRUPT, SaveOutcome, wait_for},
     format::{
         folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},
@@ -99,11 +99,6 @@ pub fn from_manifest(
     run: Option<Bytes>,
 ) -> Result<DatasetBuilder> {
     Ok(builder.manifest(Manifest::parse(manifest)?, run))
-}
-
-/// Waits on this thread, and fails once `interrupt`, which is asked many times a second, says so.
-pub fn wait_for<T>(work: impl Future<Output = Result<T>>, interrupt: fn() -> bool) -> Result<T> {
-    crate::checkpoint::wait_for(work, Some(&(std::sync::Arc::new(interrupt) as _)))
 }
 
 /// Closes what a forked child has inherited of `cache`, which it must then leak.

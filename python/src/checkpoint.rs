@@ -21,7 +21,7 @@ use crate::{
     errors::OrRaise,
     options::{Given, Options, duration, mirrors},
     process::PerProcess,
-    waiting::{is_interrupted, run_blocking, wait},
+    waiting::{run_blocking, wait},
 };
 
 /// The fields of `tailcut.Checkpoint`.
@@ -72,7 +72,6 @@ impl Checkpoints {
         let (job, process_rank) = writer;
         let options = SaveOptions::new(name)
             .overwrite(overwrite)
-            .interrupt(is_interrupted)
             .given(shard, |options, (rank, world_size)| options.rank(rank, world_size))
             .given(attempt, SaveOptions::attempt)
             .given(job, SaveOptions::job)

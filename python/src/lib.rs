@@ -33,7 +33,7 @@ mod _native {
         errors::Error,
         loader::{Indices, Loader},
     };
-    use crate::{command, errors::OrRaise, options};
+    use crate::{command, errors::OrRaise, options, waiting};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -41,6 +41,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         Caller::Python.address();
+        internal::INTERRUPT.get_or_init(|| waiting::is_interrupted);
         // Nothing imports `*` from here, and the stub would have to repeat the list.
         module.delattr("__all__")
     }

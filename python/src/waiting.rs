@@ -25,7 +25,7 @@ pub fn wait<T: Send>(
     // A hit is ready at once, and should not pay for a waker.
     run_blocking(py, || match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(result) => result,
-        Poll::Pending => internal::wait_for(future, is_interrupted),
+        Poll::Pending => internal::wait_for(future),
     })
 }
 

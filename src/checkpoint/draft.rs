@@ -18,7 +18,7 @@ use super::{
     import,
     order::{SaveStart, micros},
     scan, staged,
-    threads::{Interrupt, on_a_thread, wait_for},
+    threads::{on_a_thread, wait_for},
 };
 use crate::{
     Error, Result,
@@ -64,11 +64,11 @@ impl Draft {
     fn begin(context: &Arc<StoreContext>, options: SaveOptions) -> Result<Self> {
         options.check()?;
         context.queue.take_error()?;
-        let (mut head, interrupt) = (options.head(context.digest()), options.interrupt);
+        let mut head = options.head(context.digest());
         if !context.options.uploads {
             staged::sweep(&context.area);
         }
-        let (newest, newest_here) = check_against_the_disk(context, &head, interrupt.as_ref())?;
+        let (newest, newest_here) = check_against_the_disk(context, &head)?;
         let mut tracker = context.tracker.locked();
         let now = micros(SystemTime::now()) as u64;
         head.order =
@@ -79,9 +79,9 @@ impl Draft {
         drop(tracker);
         let began = SaveStart::now(after);
         if was_committed && !head.overwrite {
-            wait_for(check_against_the_store(context, &head), interrupt.as_ref())?;
+            wait_for(check_against_the_store(context, &head))?;
         }
-        Ok(Self(Arc::new(DraftState::begin(context.clone(), head, began, interrupt)?)))
+        Ok(Self(Arc::new(DraftState::begin(context.clone(), head, began)?)))
     }
 
     /// The folder of its files in the store is named after this.
@@ -144,11 +144,7 @@ impl Drop for Draft {
 
 /// Refuses a save that clashes with a staged one. Gives the newest order that any on this disk had
 /// to come after, and the newest by this node's clock.
-fn check_against_the_disk(
-    context: &StoreContext,
-    head: &Head,
-    interrupt: Option<&Interrupt>,
-) -> Result<(u64, u64)> {
+fn check_against_the_disk(context: &StoreContext, head: &Head) -> Result<(u64, u64)> {
     let (mut after, mut newest) = (0, 0);
     for part in context.local_parts()? {
         let theirs = &part.record.head;
@@ -164,7 +160,7 @@ fn check_against_the_disk(
                     timeout(NAME_CHECK_TIMEOUT, commit::refuse_reuse(&context.store, head, theirs));
                 Err(refused.await.unwrap_or_else(|_| conflict::attempt_is_used(head)))
             };
-            return wait_for(refuse, interrupt);
+            return wait_for(refuse);
         } else if theirs.world_size == 1 && !head.overwrite {
             // One part of several may never commit, so it does not hold the name.
             conflict::check_ranks(head, theirs)?;

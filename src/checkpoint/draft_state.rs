@@ -21,7 +21,7 @@ use super::{
     order::{self, SaveStart},
     scan, sender,
     staged::{self, StagedPart, UploadTarget},
-    threads::{Interrupt, TICK, poll, wait_for},
+    threads::{TICK, poll, wait_for},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -62,7 +62,6 @@ pub(crate) struct DraftState {
     began: SaveStart,
     /// The slot's folder, unless there is no disk.
     pub folder: Option<PathBuf>,
-    interrupt: Option<Interrupt>,
     space: Mutex<Reservation>,
     state: Mutex<DraftFiles>,
     /// Whether new bytes go straight to the store, which has been told of the attempt.
@@ -88,12 +87,7 @@ struct DraftFiles {
 }
 
 impl DraftState {
-    pub(super) fn begin(
-        context: Arc<StoreContext>,
-        head: Head,
-        began: SaveStart,
-        interrupt: Option<Interrupt>,
-    ) -> Result<Self> {
+    pub(super) fn begin(context: Arc<StoreContext>, head: Head, began: SaveStart) -> Result<Self> {
         let slot = context.area.create(&context.prefix, &head, &context.label(&head.name))?;
         let folder = slot.as_ref().map(|slot| slot.path().to_owned());
         let slot = slot.map(claim_new_slot).transpose()?;
@@ -103,16 +97,11 @@ impl DraftState {
             head,
             began,
             folder,
-            interrupt,
             state: Mutex::default(),
             direct: AtomicBool::new(false),
             ended: AtomicBool::new(false),
             process: std::process::id(),
         })
-    }
-
-    pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        wait_for(work, self.interrupt.as_ref())
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -214,7 +203,7 @@ impl DraftState {
                     self.head.name
                 );
             }
-            self.wait(async {
+            wait_for(async {
                 tokio::time::sleep(TICK * 2).await;
                 self.check_open()
             })?;
@@ -230,7 +219,7 @@ impl DraftState {
                 store.name()
             );
         }
-        let there = self.wait(async {
+        let there = wait_for(async {
             conflict::check_links(store, Attempt::of(head)).await?;
             let head = order::in_store(store, &self.context.tracker, head, &self.began).await?;
             if conflict::judge(store, &head, &scan::look_up(store, &head.name).await?)? {
@@ -288,7 +277,7 @@ impl DraftState {
     }
 
     fn send(&self, part: Delivery) -> Result<Saved> {
-        self.wait(sender::send(&self.context, part)).map(|()| Saved::Uploaded)
+        wait_for(sender::send(&self.context, part)).map(|()| Saved::Uploaded)
     }
 
     fn record(&self) -> Result<Record> {
@@ -327,7 +316,7 @@ impl DraftState {
                 delete::abort_uploads(store, attempt, Some(self.head.rank), &records).await?;
                 Ok(())
             };
-            let _ = self.wait(async {
+            let _ = wait_for(async {
                 tokio::time::timeout(CLEANUP_TIMEOUT, clear).await.unwrap_or(Ok(()))
             });
         }

@@ -15,6 +15,7 @@ use super::{
     checksum::BackgroundHasher,
     draft_state::{DraftState, FILE_COST},
     layout::Attempt,
+    threads::wait_for,
     upload::UploadNotes,
 };
 use crate::{
@@ -81,10 +82,8 @@ impl DraftFile {
         let (key, path) = (Attempt::of(head).file(&self.path), self.path.clone());
         let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal: None };
         self.draft.check_is_free(&self.path)?;
-        let stream = self.draft.wait(async {
-            notes.announce("").await?;
-            Ok(store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes)))
-        })?;
+        wait_for(notes.announce(""))?;
+        let stream = store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes));
         Ok(FileSink::Store(Box::new((stream, blake3::Hasher::new()))))
     }
 
@@ -129,7 +128,7 @@ impl DraftFile {
             FileSink::Disk { path, file, hasher } => (file.sync_all())
                 .and_then(|()| hasher.finish(&file, self.len))
                 .map_err(|error| unwritable(&path, &error)),
-            FileSink::Store(to) => self.draft.wait(to.0.finish()).map(|()| to.1.finalize()),
+            FileSink::Store(to) => wait_for(to.0.finish()).map(|()| to.1.finalize()),
         };
         let sum = sum.map_err(|error| self.draft.fail(&error))?;
         self.draft.closed(&self.path, self.len, sum, self.mode);
@@ -182,7 +181,7 @@ impl DraftFile {
                 // The sum is of the copy, in case Python changes its buffer meanwhile.
                 let copy = Bytes::copy_from_slice(bytes);
                 to.1.update(&copy);
-                self.draft.wait(to.0.write(copy))?;
+                wait_for(to.0.write(copy))?;
             }
         }
         Ok(to)

@@ -42,7 +42,7 @@ use std::sync::{
 };
 
 use self::context::StoreContext;
-pub(crate) use self::{area::Area, threads::wait_for, verify::verify};
+pub(crate) use self::{area::Area, verify::verify};
 pub use self::{
     builder::CheckpointsBuilder,
     draft::Draft,
@@ -51,6 +51,7 @@ pub use self::{
     listing::{Checkpoint, CheckpointState, SaveOutcome},
     load::LoadOptions,
     save_options::SaveOptions,
+    threads::{INTERRUPT, wait_for},
 };
 use crate::sys::Task;
 
@@ -116,7 +117,7 @@ impl Drop for Uploads {
             if queue.count() > 0 {
                 tracing::warn!("waiting until {} in {}", are(queue.count()), store.name());
             }
-            if let Err(error) = threads::wait_for(queue.drain(), None) {
+            if let Err(error) = wait_for(queue.drain()) {
                 tracing::error!("{error}");
             }
         }

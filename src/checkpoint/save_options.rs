@@ -2,11 +2,9 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    sync::Arc,
     time::SystemTime,
 };
 
-use super::threads::Interrupt;
 use crate::{
     Error, Result,
     format::stored::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
@@ -29,22 +27,13 @@ pub struct SaveOptions {
     attempt: Option<String>,
     job: Option<String>,
     process_rank: Option<u64>,
-    pub(super) interrupt: Option<Interrupt>,
 }
 
 impl SaveOptions {
     /// A checkpoint with one writer. Its name has at most 128 bytes and no `/`.
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self {
-            name,
-            overwrite: false,
-            part: None,
-            attempt: None,
-            job: None,
-            process_rank: None,
-            interrupt: None,
-        }
+        Self { name, overwrite: false, part: None, attempt: None, job: None, process_rank: None }
     }
 
     /// Replaces a committed checkpoint of this name, which stays whole until this one commits.
@@ -71,7 +60,8 @@ impl SaveOptions {
 
     /// Names this start of the job, for all its ranks alike. Parts of two starts never combine, even
     /// under one attempt, as each start's attempt is given an ending of its own. Without this, a
-    /// start is what Slurm or torchrun says, and an attempt that another start has used is an error.
+    /// start is what Slurm, Open MPI or torchrun says, and an attempt that another start has used is
+    /// an error.
     pub fn job(mut self, job: impl Into<String>) -> Self {
         self.job = Some(job.into());
         self
@@ -81,13 +71,6 @@ impl SaveOptions {
     #[doc(hidden)]
     pub fn process_rank(mut self, rank: u64) -> Self {
         self.process_rank = Some(rank);
-        self
-    }
-
-    /// Asked on the waiting thread, twenty times a second, whether a wait should fail instead.
-    #[doc(hidden)]
-    pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.interrupt = Some(Arc::new(interrupt));
         self
     }
 

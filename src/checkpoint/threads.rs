@@ -2,9 +2,9 @@
 
 use std::{
     pin::pin,
-    sync::Arc,
-    task::{Context, Poll, Wake, Waker},
-    thread::{self, Thread},
+    sync::OnceLock,
+    task::{Context, Poll, Waker},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -12,33 +12,23 @@ use crate::{Error, ErrorKind, Result, sys::runtime};
 
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
-/// Asked every tick of a wait whether to give up. Python looks for Ctrl-C in it.
-pub(super) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
+/// Asked on a waiting thread, every tick, whether to give up. Python looks for Ctrl-C in it.
+pub static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
 
 /// Waits on this thread, which may be inside any executor, as a destructor's may.
-pub(crate) fn wait_for<T>(
-    work: impl Future<Output = Result<T>>,
-    interrupt: Option<&Interrupt>,
-) -> Result<T> {
+pub fn wait_for<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let _inside = runtime()?.enter();
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let parker = parking::Parker::new();
+    let waker = Waker::from(parker.unparker());
     let (mut work, mut asked) = (pin!(tokio::task::unconstrained(work)), Instant::now());
     loop {
         if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
             return result;
         }
-        thread::park_timeout(TICK);
+        parker.park_timeout(TICK);
         if asked.elapsed() >= TICK {
             asked = Instant::now();
-            if interrupt.is_some_and(|interrupt| interrupt()) {
+            if INTERRUPT.get().is_some_and(|interrupt| interrupt()) {
                 return Err(Error::new(ErrorKind::Io, "the save was interrupted"));
             }
         }
