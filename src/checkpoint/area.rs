@@ -11,6 +11,7 @@ use std::{
 
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
+use super::threads::poll;
 use crate::{
     Cache, Error, Result,
     disk::{Bundle, DiskTier, Room, clear},
@@ -188,12 +189,10 @@ impl StagingSlot {
             Self::Folder(path, pin) => {
                 drop(pin);
                 // Whoever looks through the slots pins each for a moment.
-                for pause in [0, 1, 4, 16] {
-                    std::thread::sleep(Duration::from_millis(pause));
-                    if let Ok(Some(_)) | Err(_) = &FolderLock::exclusive(&path) {
-                        retire(&path, SENT);
-                        return clear(&path);
-                    }
+                let lock = || FolderLock::exclusive(&path).transpose();
+                if let Some(_lock) = poll(20, Duration::from_millis(1), lock) {
+                    retire(&path, SENT);
+                    clear(&path);
                 }
             }
         }

@@ -23,6 +23,7 @@ use crate::{
     format::stored::checkpoint::{FileSum, Head, LARGEST_RECORD, Record, Summary},
     policy::retention,
     store::Uploader,
+    sys::{may_block, meters},
 };
 
 /// How often a part is sent, if another job's pruning keeps taking it for abandoned.
@@ -65,7 +66,7 @@ pub(super) async fn deliver(context: &StoreContext, part: &Delivery) -> Result<b
     for _ in 0..TRIES {
         let refusal = match try_once(context, part, &record).await {
             Ok(CommitOutcome::Committed(named)) => {
-                crate::sys::meters::COMMITTED.add(1);
+                meters::COMMITTED.add(1);
                 clear(context, &record.head, part.is_own, &named).await;
                 return Ok(true);
             }
@@ -114,7 +115,7 @@ async fn try_once(
         return check_is_in(store, record, named).await;
     }
     if !part.is_own {
-        // Its process was killed just after the commit, and its turn to be pruned has come since.
+        // Its process was killed just after the commit, and it has been pruned since.
         if History::read_unless_damaged(store).await?.has_committed(head) {
             return Ok(CommitOutcome::Committed(named));
         }
@@ -124,7 +125,7 @@ async fn try_once(
     let is_void =
         |id: Option<&str>| id == Some(attempt.id) && named.commit_of(attempt.id).is_none();
     store.delete(&named.commit_keys(is_void)).await?;
-    let is_new = part.local.as_ref().is_some_and(|staged| !staged.was_tried());
+    let is_new = part.local.as_ref().is_some_and(|staged| !may_block(|| staged.was_tried()));
     let first_try = announce(store, record, is_new).await?;
     if let Some(local) = &part.local {
         upload::send_files(&context.store, local, head, part.is_own, first_try).await?;

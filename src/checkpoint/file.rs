@@ -111,12 +111,6 @@ impl DraftFile {
         fits
     }
 
-    /// The bytes written so far.
-    #[doc(hidden)]
-    pub fn position(&self) -> u64 {
-        self.len + self.gathered.len() as u64
-    }
-
     /// Syncs the file and enters it in the draft.
     pub fn close(mut self) -> Result<()> {
         self.finish()

@@ -1,11 +1,10 @@
-//! What pruning and overwriting have deleted from a store. It tells a checkpoint that was put back from one whose
-//! turn has come, and tells a late rank that the other parts are gone.
+//! What pruning and overwriting have deleted from a store. It tells a checkpoint that was put back
+//! from one that is due for pruning, and tells a late rank that the other parts are gone.
 //!
 //! A pruner writes a new object with all that it has read and its own entries, and then deletes
 //! those that it has read. So pruners that run at once lose nothing of each other's.
 
-use std::collections::BTreeSet;
-
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -31,8 +30,7 @@ struct HistoryLine {
 #[derive(Default)]
 pub(super) struct History {
     /// Oldest first.
-    entries: Vec<String>,
-    known: BTreeSet<String>,
+    entries: IndexSet<String>,
     /// The objects that they came from.
     keys: Vec<String>,
     horizon: u64,
@@ -79,7 +77,7 @@ impl History {
                     let cause = format_args!("{error}; delete it, though checkpoints that were put back are then pruned again");
                     scan::bad_record(&key, &Error::new(error.kind(), cause))
                 })?;
-                history.add(line.pruned);
+                history.entries.extend(line.pruned);
                 history.floor = history.floor.max(floor);
                 history.keys.push(key);
             }
@@ -93,12 +91,8 @@ impl History {
         scan::unless_damaged(Self::read(store).await)
     }
 
-    fn add(&mut self, entries: Vec<String>) {
-        self.entries.extend(entries.into_iter().filter(|entry| self.known.insert(entry.clone())));
-    }
-
     pub fn has_committed(&self, head: &Head) -> bool {
-        self.known.contains(&committed(head))
+        self.entries.contains(&committed(head))
     }
 
     pub fn has_pruned(&self, record: &Summary) -> bool {
@@ -107,7 +101,7 @@ impl History {
     }
 
     pub fn has_abandoned(&self, name: &str, attempt: &str) -> bool {
-        self.known.contains(&abandoned(name, attempt))
+        self.entries.contains(&abandoned(name, attempt))
     }
 
     /// Adds these entries in the store. `generation` is the highest of their commits'.
@@ -118,11 +112,11 @@ impl History {
         generation: u64,
     ) -> Result<()> {
         let before = self.entries.len();
-        self.add(entries);
+        self.entries.extend(entries);
         if self.entries.len() == before {
             return Ok(());
         }
-        let pruned = self.entries.split_off(self.entries.len().saturating_sub(MAX_ENTRIES));
+        let pruned = self.entries.drain(self.entries.len().saturating_sub(MAX_ENTRIES)..).collect();
         let key = layout::history(self.floor.max(generation.saturating_add(1)), &new_mark());
         store.put(&key, checkpoint::seal(&HistoryLine { pruned }).into()).await?;
         store.delete(&self.keys).await

@@ -136,19 +136,15 @@ fn move_in(draft: &DraftState, found: &SourceFile, path: &Path) -> Result<()> {
 
 fn copy(draft: &Arc<DraftState>, found: &SourceFile) -> Result<()> {
     let failed = |error| unreadable(&found.source, &error);
-    let mut source = File::open(&found.source).map_err(failed)?;
+    let source = File::open(&found.source).map_err(failed)?;
     let before = stamp(&source).map_err(failed)?;
     let mut file = DraftFile::create(draft, &found.path, Some(found.mode))?;
-    let mut buffer = vec![0; before.0.clamp(1, PIECE as u64 / 4) as usize];
-    while file.position() < before.0 {
-        match source.read(&mut buffer) {
-            Ok(0) => break,
-            Ok(read) => file.append(&buffer[..read])?,
-            Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(failed(error)),
-        }
+    let (mut rest, mut piece) = ((&source).take(before.0), Vec::new());
+    while (&mut rest).take(PIECE as u64 / 4).read_to_end(&mut piece).map_err(failed)? > 0 {
+        file.append(&piece)?;
+        piece.clear();
     }
-    if file.position() != before.0 || stamp(&source).map_err(failed)? != before {
+    if rest.limit() > 0 || stamp(&source).map_err(failed)? != before {
         return Err(Error::new(
             ErrorKind::Changed,
             format_args!(

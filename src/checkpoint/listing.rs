@@ -16,7 +16,7 @@ use super::{
     staged::{self, StagedPart},
 };
 use crate::{
-    ErrorKind, Result,
+    Result,
     format::stored::checkpoint::{self, LAST_ORDER},
     policy::retention::pattern,
     sys::{Lock, spawn, unblock},
@@ -98,7 +98,6 @@ impl Checkpoints {
         spawn(async move {
             // The disk first, or one that commits meanwhile could be missed in both places.
             let mut all = staged(&context).await?;
-            let is_down = |kind| matches!(kind, ErrorKind::Unavailable | ErrorKind::Timeout);
             match context.scan().await {
                 Ok(scan) => {
                     for (name, commit) in scan.committed() {
@@ -106,7 +105,7 @@ impl Checkpoints {
                         all.push(Checkpoint::committed(name, commit));
                     }
                 }
-                Err(error) if all.is_empty() || !is_down(error.kind()) => return Err(error),
+                Err(error) if all.is_empty() || !error.is_transient() => return Err(error),
                 Err(error) => tracing::warn!("only staged checkpoints are listed: {error}"),
             }
             // Ties among the committed ones stay as they are.

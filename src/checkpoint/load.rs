@@ -165,7 +165,7 @@ async fn load(
             Ok(fetched) => return Ok((Checkpoint::committed(&name, &commit), fetched)),
             Err(error) => error,
         };
-        if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Changed) {
+        if error.kind() != ErrorKind::Corrupt && !error.is_absent() {
             return Err(error);
         }
         let named = scan::look_up(&context.store, &name).await?;

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
+use super::threads::poll;
+
 /// A process that another thread is starting holds every descriptor for a moment.
 const GRACE: (u32, Duration) = (100, Duration::from_millis(10));
 
@@ -47,13 +49,8 @@ impl OpenFiles {
 
 /// Whether any process has the file open or mapped for writing, if the file system tells.
 pub(super) fn has_a_writer(path: &Path) -> Option<bool> {
-    for _ in 0..GRACE.0 {
-        if !is_refused_a_lease(path)? {
-            return Some(false);
-        }
-        std::thread::sleep(GRACE.1);
-    }
-    Some(true)
+    let ask = || Some(is_refused_a_lease(path)).filter(|&refused| refused != Some(true));
+    poll(GRACE.0, GRACE.1, ask).unwrap_or(Some(true))
 }
 
 /// Linux grants a read lease only on a file that nobody may write to.

@@ -28,7 +28,7 @@ use crate::{
     },
     source::NewObject,
     store::{Journal, Unfinished, Uploader},
-    sys::unblock,
+    sys::{may_block, unblock},
 };
 
 /// A line of the local journal of multipart uploads: an upload's start, or one of its parts. The
@@ -61,7 +61,8 @@ impl UploadNotes {
         let step = JournalLine { path: self.path.clone(), upload: upload.map(str::to_owned), part };
         if let Some(mut journal) = self.journal.as_deref() {
             // After a line that was torn, the next one must still start a line.
-            let _ = journal.write_all(format!("\n{}", checkpoint::seal(&step)).as_bytes());
+            let line = format!("\n{}", checkpoint::seal(&step));
+            let _ = may_block(|| journal.write_all(line.as_bytes()));
         }
     }
 }
@@ -135,7 +136,7 @@ async fn send_file(
     };
     let key = Attempt::of(&notes.head).file(&notes.path);
     notes.store.send(NewObject { key: &key, mode }, opened.clone(), size, resume, &notes).await?;
-    if stamp(&opened).ok() != Some(before) {
+    if unblock(move || stamp(&opened)).await?.ok() != Some(before) {
         notes.store.delete(&[key]).await?;
         return Err(damaged(&"it was written to during the upload"));
     }

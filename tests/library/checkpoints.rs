@@ -56,12 +56,12 @@ fn save(checkpoints: &Checkpoints, name: &str, size: usize) -> tailcut::Result<S
     let draft = checkpoints.save(name)?;
     draft.write("step", name)?;
     let (mut file, bytes) = (draft.create("model")?, bytes_of(name, size));
+    let mut rest = &bytes[..];
     for length in [1, 70_000, 300_000, 5, 5 << 20].into_iter().cycle() {
-        let rest = &bytes[file.position() as usize..];
         if rest.is_empty() {
             break;
         }
-        file.append(&rest[..length.min(rest.len())])?;
+        file.append(rest.split_off(..length.min(rest.len())).unwrap())?;
     }
     file.close()?;
     draft.stage()
