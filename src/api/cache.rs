@@ -163,10 +163,6 @@ impl Cache {
         unblock(move || work(&tier)).await?
     }
 
-    pub(crate) fn store_settings(&self) -> (&Settings, Limits) {
-        (&self.0.context.settings, self.0.context.limits)
-    }
-
     /// Checks mirrors, and readies them for a store's reads.
     pub(crate) async fn mirrors(&self, mirrors: Vec<Mirror>) -> Result<Mirrors> {
         Mirrors::new(mirrors, &self.0.context.settings, self.0.context.limits).await

@@ -8,11 +8,12 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+use blake3::{Hash, Hasher};
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
-use super::uploads::Note;
+use super::uploads::UploadNote;
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result,
     format::stored::{manifest::Manifest, mirror_record::Row},
@@ -27,7 +28,7 @@ use crate::{
 const PART: u64 = 8 << 20;
 const READ_AHEAD: usize = 3;
 /// For all bytes between the primary and the uploader, which has a bound of its own.
-const MEMORY: u64 = 128 << 20;
+pub(super) const MEMORY: u64 = 128 << 20;
 /// Another refresh may discard an upload, or replace an object while it is read back.
 const TRIES: u32 = 3;
 
@@ -42,47 +43,18 @@ pub(super) enum Held {
 }
 
 pub(super) struct Copier {
-    primary: Arc<StoreClient>,
+    pub primary: Arc<StoreClient>,
     /// The primary again, if it is on a file system, for its permissions.
-    folder: Option<Arc<Uploader>>,
-    manifest: Manifest,
-    mirror: Arc<StoreClient>,
-    uploader: Arc<Uploader>,
-    memory: Arc<Quota>,
-    bytes: AtomicU64,
-}
-
-/// The checksum is for readers. Whether two copies are the same is left to the stronger sum.
-struct Sums(blake3::Hasher, Digest);
-
-impl Sums {
-    fn new() -> Self {
-        Self(blake3::Hasher::new(), Digest::new(CrcAlgorithm::Crc32Iscsi))
-    }
-
-    fn add(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-        self.1.update(bytes);
-    }
+    pub folder: Option<Arc<Uploader>>,
+    pub manifest: Manifest,
+    pub mirror: Arc<StoreClient>,
+    pub uploader: Arc<Uploader>,
+    pub memory: Arc<Quota>,
+    /// Sent to the mirror so far.
+    pub bytes: AtomicU64,
 }
 
 impl Copier {
-    pub fn new(
-        primary: Arc<StoreClient>,
-        folder: Option<Arc<Uploader>>,
-        manifest: Manifest,
-        mirror: Arc<StoreClient>,
-        uploader: Arc<Uploader>,
-    ) -> Self {
-        let (memory, bytes) = (Quota::new(MEMORY), AtomicU64::new(0));
-        Self { primary, folder, manifest, mirror, uploader, memory, bytes }
-    }
-
-    /// Sent to the mirror so far.
-    pub fn bytes(&self) -> u64 {
-        self.bytes.load(Ordering::Relaxed)
-    }
-
     /// The object's new row, or `None` if the one that it has is right.
     pub async fn copy(&self, number: u64, held: Held) -> Result<Option<Row>> {
         let entry = self.manifest.entry(number).ok_or_else(|| {
@@ -102,16 +74,11 @@ impl Copier {
             return self.adopt(&object, size).await.map(Some);
         }
         for _ in 0..TRIES {
-            let mut sums = Sums::new();
-            if !self.send(&object, &mut sums).await? {
-                continue;
-            }
-            match self.read_back(&object).await {
-                Ok((version, sum)) if sum == sums.0.finalize() => {
-                    return self.row(&object, &version, sums.1.finalize() as u32).map(Some);
-                }
-                Err(error) if !error.is_absent() => return Err(error),
-                _ => {}
+            let Some(sum) = self.send(&object).await? else { continue };
+            match self.read_back(&object, sum).await {
+                Ok(None) => {}
+                Err(error) if error.is_absent() => {}
+                row => return row,
             }
         }
         let cause = "is not what was written to it; check the store, and what else writes there";
@@ -121,13 +88,12 @@ impl Copier {
     /// The row of what the mirror holds already, if that has the primary's bytes.
     async fn adopt(&self, object: &Object, size: u64) -> Result<Row> {
         if size == object.size {
-            let (mut parts, mut sums) = (parts(&self.primary, object), Sums::new());
+            let (mut parts, mut sum) = (parts(&self.primary, object), Hasher::new());
             while let Some(content) = parts.try_next().await? {
-                sums.add(&content.bytes);
+                sum.update(&content.bytes);
             }
-            let (version, sum) = self.read_back(object).await?;
-            if sum == sums.0.finalize() {
-                return self.row(object, &version, sums.1.finalize() as u32);
+            if let Some(row) = self.read_back(object, sum.finalize()).await? {
+                return Ok(row);
             }
         }
         let cause = format_args!(
@@ -137,72 +103,70 @@ impl Copier {
         Err(self.mirror.about(&object.key, &Error::new(ErrorKind::AlreadyExists, cause)))
     }
 
-    fn row(&self, object: &Object, own_version: &str, checksum: u32) -> Result<Row> {
-        if own_version.is_empty() {
-            let cause =
-                "has no ETag, so it cannot be recorded; copy it another way and vouch for it";
-            return Err(self.mirror.about(&object.key, &Error::corrupt(cause)));
-        }
-        Ok(Row::new(&object.key, &object.version, own_version, checksum))
-    }
-
-    /// False if the mirror has lost the upload.
-    async fn send(&self, object: &Object, sums: &mut Sums) -> Result<bool> {
+    /// The sum of what was sent, or `None` if the mirror has lost the upload.
+    async fn send(&self, object: &Object) -> Result<Option<Hash>> {
         let mode = match &self.folder {
             Some(folder) => folder.mode(&object.key).await?,
             None => None,
         };
         let copy = NewObject { key: &object.key, mode };
-        let mut parts = parts(&self.primary, object);
+        let (mut parts, mut sum) = (parts(&self.primary, object), Hasher::new());
         if object.size <= PART {
             let bytes = parts.try_next().await?.map_or_else(Bytes::new, |content| content.bytes);
-            sums.add(&bytes);
+            sum.update(&bytes);
             self.uploader.put(copy, bytes).await?;
             self.bytes.fetch_add(object.size, Ordering::Relaxed);
-            return Ok(true);
+            return Ok(Some(sum.finalize()));
         }
-        let note = Arc::new(Note::new(self.uploader.clone(), &object.key));
+        let note = Arc::new(UploadNote::new(self.uploader.clone(), &object.key));
         let mut upload = self.uploader.stream(copy, note.clone());
-        let lost = |error: Error| match error.kind() {
-            ErrorKind::NotFound => Ok(false),
-            _ => Err(error),
-        };
-        let stopped = loop {
-            let bytes = match parts.try_next().await {
-                Ok(Some(content)) => content.bytes,
-                Ok(None) => break None,
-                Err(error) => break Some(Err(error)),
+        while let Some(part) = parts.next().await {
+            let bytes = match part {
+                Ok(content) => content.bytes,
+                Err(error) => {
+                    upload.abort().await;
+                    return Err(error);
+                }
             };
-            sums.add(&bytes);
+            sum.update(&bytes);
             self.bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            if let Err(error) = upload.write(bytes).await {
-                break Some(lost(error));
+            // Finishing returns this error again, and discards the parts.
+            if upload.write(bytes).await.is_err() {
+                break;
             }
-        };
-        if let Some(outcome) = stopped {
-            // The note stays, in case the store could not be told.
-            upload.abort().await;
-            return outcome;
         }
-        if let Err(error) = upload.finish().await {
-            return lost(error);
+        drop(parts);
+        // After a failure the note stays, in case the store could not be told.
+        match upload.finish().await {
+            Ok(()) => note.remove().await.map(|()| Some(sum.finalize())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
         }
-        note.remove().await.map(|()| true)
     }
 
-    /// The version of what the mirror holds under the object's key, and the sum of its bytes.
-    async fn read_back(&self, object: &Object) -> Result<(String, blake3::Hash)> {
+    /// The row of what the mirror holds under the object's key, if its bytes have this sum.
+    async fn read_back(&self, object: &Object, expected: Hash) -> Result<Option<Row>> {
         let own = match object.size <= PART {
             true => Object::new(&object.key, object.size, ""),
             false => self.mirror.describe(object.key.clone()).await?,
         };
-        let (mut version, mut sum) = (own.version.clone(), blake3::Hasher::new());
-        let mut parts = parts(&self.mirror, &own);
+        // The checksum is for readers. Whether two copies are the same is left to the stronger sum.
+        let (mut sum, mut checksum) = (Hasher::new(), Digest::new(CrcAlgorithm::Crc32Iscsi));
+        let (mut parts, mut version) = (parts(&self.mirror, &own), own.version);
         while let Some(content) = parts.try_next().await? {
             sum.update(&content.bytes);
+            checksum.update(&content.bytes);
             version = content.version;
         }
-        Ok((version, sum.finalize()))
+        if sum.finalize() != expected {
+            return Ok(None);
+        }
+        if version.is_empty() {
+            let cause =
+                "has no ETag, so it cannot be recorded; copy it another way and vouch for it";
+            return Err(self.mirror.about(&object.key, &Error::corrupt(cause)));
+        }
+        Ok(Some(Row::new(&object.key, &object.version, &version, checksum.finalize() as u32)))
     }
 }
 

@@ -7,13 +7,17 @@ mod uploads;
 use std::{
     collections::BTreeMap,
     marker::PhantomData,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use futures::StreamExt;
+use tokio::time::Instant;
 
-use self::copying::{Copier, Held};
+use self::copying::{Copier, Held, MEMORY};
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
     format::stored::{
@@ -22,7 +26,7 @@ use crate::{
     },
     source::Location,
     store::{StoreClient, Uploader, read_record},
-    sys::{Task, spawn, unblock},
+    sys::{Quota, Task, spawn, unblock},
 };
 
 const OBJECTS_AT_ONCE: usize = 128;
@@ -121,19 +125,14 @@ impl<D> MirrorBuilder<D> {
                 primary.name()
             )));
         }
-        let (settings, limits) = self.data.cache().store_settings();
+        let (settings, limits) = (self.data.cache().settings(), self.data.cache().limits());
         let (settings, mirror) = (self.mirror.settings(settings), self.mirror.clone());
         let location = unblock(move || prepare::resolve(mirror.location()?)).await??;
         let open = |at: &Location| Uploader::open(at, &settings, limits, None, Arc::new(|| false));
         let uploader = open(&location)?;
         let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
-        let record = prepare::check_and_mark(
-            primary,
-            &store,
-            &uploader,
-            (!self.overwrite).then_some(manifest),
-        )
-        .await?;
+        let protected = (!self.overwrite).then_some(manifest);
+        let mut record = prepare::check_and_mark(primary, &store, &uploader, protected).await?;
         let held = uploader.list("").await?;
         uploads::clear_leftovers(&uploader, &held).await;
 
@@ -155,17 +154,22 @@ impl<D> MirrorBuilder<D> {
             .ok()
             .filter(|root| root.as_path().is_some() && root.as_str() == primary.name());
         let folder = folder.as_ref().map(open).transpose()?;
-        let mut writer =
-            RecordWriter { rows, saved: record, uploader: uploader.clone(), store: store.clone() };
-        let copier =
-            Arc::new(Copier::new(primary.clone(), folder, manifest.clone(), store, uploader));
+        let copier = Arc::new(Copier {
+            primary: primary.clone(),
+            folder,
+            manifest: manifest.clone(),
+            mirror: store.clone(),
+            uploader: uploader.clone(),
+            memory: Quota::new(MEMORY),
+            bytes: AtomicU64::new(0),
+        });
         let start = |(object, held): (u64, Held)| {
             let copier = copier.clone();
             Task(tokio::spawn(async move { copier.copy(object, held).await })).join()
         };
         let mut copies =
             futures::stream::iter(wanted).map(start).buffer_unordered(OBJECTS_AT_ONCE).boxed();
-        let mut save_at = tokio::time::Instant::now() + SAVE_EVERY;
+        let mut save_at = Instant::now() + SAVE_EVERY;
         let (mut unsaved, mut in_a_row) = (false, 0);
         while in_a_row < MAX_FAILURES_IN_A_ROW {
             tokio::select! {
@@ -173,7 +177,7 @@ impl<D> MirrorBuilder<D> {
                     None => break,
                     Some(Ok(None)) => report.unchanged += 1,
                     Some(Ok(Some(row))) => {
-                        writer.rows.insert(row.key, row);
+                        rows.insert(row.key, row);
                         (report.copied, unsaved, in_a_row) = (report.copied + 1, true, 0);
                     }
                     Some(Err(error)) => {
@@ -189,17 +193,17 @@ impl<D> MirrorBuilder<D> {
                 () = tokio::time::sleep_until(save_at) => {
                     let began = Instant::now();
                     if std::mem::take(&mut unsaved) {
-                        writer.save().await?;
+                        record = save_record(&copier, &mut rows, &record).await?;
                     }
-                    save_at = (Instant::now() + SAVE_EVERY.max(began.elapsed() * SAVE_SHARE)).into();
+                    save_at = Instant::now() + SAVE_EVERY.max(began.elapsed() * SAVE_SHARE);
                 }
             }
-            report.bytes = copier.bytes();
+            report.bytes = copier.bytes.load(Ordering::Relaxed);
             (self.progress)(&report);
         }
         drop(copies);
         report.failed = report.objects - report.unchanged - report.copied;
-        writer.save().await?;
+        save_record(&copier, &mut rows, &record).await?;
         Ok(report)
     }
 }
@@ -291,34 +295,27 @@ impl RefreshPlan {
     }
 }
 
-/// The record as it grows.
-struct RecordWriter {
-    rows: BTreeMap<u64, Row>,
-    /// As this refresh last read or wrote it.
-    saved: Record,
-    uploader: Arc<Uploader>,
-    store: Arc<StoreClient>,
-}
-
-impl RecordWriter {
-    /// Replaces the record in one step. It takes over what another refresh has added meanwhile.
-    async fn save(&mut self) -> Result<()> {
-        let stored = read_record(&self.store).await?;
-        let record = tokio::task::block_in_place(|| {
-            if let Some(stored) = stored.as_ref().filter(|it| it.bytes() != self.saved.bytes()) {
-                for row in stored.rows() {
-                    let (before, ours) = (self.saved.find_digest(row.key), self.rows.get(&row.key));
-                    if before != Some(row) && ours.is_none_or(|ours| before == Some(*ours)) {
-                        self.rows.insert(row.key, row);
-                    }
+/// Replaces the record in one step. It takes over the rows that another refresh has added since
+/// this one read or wrote `saved`.
+async fn save_record(
+    Copier { mirror, uploader, .. }: &Copier,
+    rows: &mut BTreeMap<u64, Row>,
+    saved: &Record,
+) -> Result<Record> {
+    let stored = read_record(mirror).await?;
+    let record = tokio::task::block_in_place(|| {
+        if let Some(stored) = stored.as_ref().filter(|it| it.bytes() != saved.bytes()) {
+            for row in stored.rows() {
+                let (before, ours) = (saved.find_digest(row.key), rows.get(&row.key));
+                if before != Some(row) && ours.is_none_or(|ours| before == Some(*ours)) {
+                    rows.insert(row.key, row);
                 }
             }
-            Record::new(self.saved.primary(), self.rows.values())
-        });
-        if stored.is_none_or(|stored| stored.bytes() != record.bytes()) {
-            self.uploader.put(KEY, record.bytes().clone()).await?;
         }
-        self.saved = record;
-        Ok(())
+        Record::new(saved.primary(), rows.values())
+    });
+    if stored.is_none_or(|stored| stored.bytes() != record.bytes()) {
+        uploader.put(KEY, record.bytes().clone()).await?;
     }
+    Ok(record)
 }

@@ -24,13 +24,13 @@ struct NoteJson {
     upload: String,
 }
 
-pub(super) struct Note {
+pub(super) struct UploadNote {
     uploader: Arc<Uploader>,
     key: String,
     name: OnceLock<String>,
 }
 
-impl Note {
+impl UploadNote {
     pub fn new(uploader: Arc<Uploader>, key: &str) -> Self {
         Self { uploader, key: key.to_owned(), name: OnceLock::new() }
     }
@@ -40,7 +40,7 @@ impl Note {
     }
 }
 
-impl Journal for Note {
+impl Journal for UploadNote {
     fn begun<'a>(&'a self, upload: &'a str) -> BoxFuture<'a, Result<()>> {
         let digest = blake3::hash(upload.as_bytes()).to_hex();
         let name = self.name.get_or_init(|| format!("{PREFIX}{}", &digest[..32]));
