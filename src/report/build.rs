@@ -58,7 +58,7 @@ impl Report {
             missing_ranks: missing.take(MAX_MISSING).collect(),
             timing: StepStats::of(&Timeline::new(filler.grid), filler.layout),
             reads: totals.reads.reads(),
-            slowest_objects: totals.reads.slowest(),
+            slowest_objects: totals.reads.slowest,
             replacements: totals.replacements.replacements(world_size),
             damaged_lines,
             notes: Vec::new(),

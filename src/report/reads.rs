@@ -1,14 +1,12 @@
 //! Read latencies and the slowest objects, over all ranks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 
 use crate::format::stored::timings::{self, Latencies, seconds};
 
 const SLOWEST: usize = 10;
-/// Keys that are in the running for that, before all but the slowest are dropped.
-const CANDIDATES: usize = 1024;
 /// Bars for each factor of ten.
 pub(super) const BARS: f64 = 8.0;
 
@@ -18,7 +16,8 @@ pub(super) struct ReadCollector {
     bars: BTreeMap<i32, (u64, u64)>,
     hedges: u64,
     failed: u64,
-    slowest: HashMap<String, SlowObject>,
+    /// The slowest first, and each key once.
+    pub slowest: Vec<SlowObject>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -76,24 +75,15 @@ impl ReadCollector {
                 *(if rescued { &mut bar.1 } else { &mut bar.0 }) += self.all.count() - before;
             }
         }
-        for read in reads.slowest {
-            let (seconds, at_least) = (seconds(read.us), !read.answered);
-            if self.slowest.get(&read.key).is_none_or(|known| known.seconds < seconds) {
-                let slow =
-                    SlowObject { key: read.key.clone(), seconds, at_least, rank: reads.rank };
-                self.slowest.insert(read.key, slow);
-            }
-        }
-        if self.slowest.len() > CANDIDATES {
-            self.slowest =
-                self.slowest().into_iter().map(|slow| (slow.key.clone(), slow)).collect();
-        }
-    }
-
-    pub fn slowest(&self) -> Vec<SlowObject> {
-        let mut slowest: Vec<_> = self.slowest.values().collect();
-        slowest.sort_by(|a, b| b.seconds.total_cmp(&a.seconds).then(a.key.cmp(&b.key)));
-        slowest.into_iter().take(SLOWEST).cloned().collect()
+        self.slowest.extend(reads.slowest.into_iter().map(|read| SlowObject {
+            key: read.key,
+            seconds: seconds(read.us),
+            at_least: !read.answered,
+            rank: reads.rank,
+        }));
+        self.slowest.sort_by(|a, b| b.seconds.total_cmp(&a.seconds).then(a.key.cmp(&b.key)));
+        let mut keys = HashSet::new();
+        self.slowest.retain(|slow| keys.len() < SLOWEST && keys.insert(slow.key.clone()));
     }
 
     pub fn reads(&self) -> ReadStats {
