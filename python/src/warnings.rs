@@ -3,22 +3,15 @@
 //! They wait here for a Python thread to come by. A thread of tailcut's that took the GIL could
 //! hang the interpreter's exit.
 
-use std::{
-    fmt,
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering},
 };
 
 use pyo3::prelude::*;
 use tailcut::internal::printable;
-use tracing::{Event, Level, Subscriber, field::Field};
-use tracing_subscriber::{
-    Layer,
-    filter::Targets,
-    layer::{Context, SubscriberExt},
-};
+
+use crate::command::output::on_warning;
 
 const MAX_WAITING: usize = 64;
 
@@ -27,19 +20,13 @@ const MAX_WAITING: usize = 64;
 static WAITING: Mutex<Vec<(u32, String)>> = Mutex::new(Vec::new());
 static ANY: AtomicBool = AtomicBool::new(false);
 
-struct Collect;
-
-impl<S: Subscriber> Layer<S> for Collect {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut message = String::new();
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
-        let message = printable(&message);
-        let waiting = (0..1000)
-            .find_map(|_| WAITING.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
-        if let Some(mut waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
-            waiting.push((std::process::id(), message));
-            ANY.store(true, Ordering::Release);
-        }
+fn keep(message: String) {
+    let message = printable(&message);
+    let waiting =
+        (0..1000).find_map(|_| WAITING.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
+    if let Some(mut waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
+        waiting.push((std::process::id(), message));
+        ANY.store(true, Ordering::Release);
     }
 }
 
@@ -47,10 +34,7 @@ impl<S: Subscriber> Layer<S> for Collect {
 pub fn collect() {
     static BEGUN: AtomicBool = AtomicBool::new(false);
     if !BEGUN.swap(true, Ordering::Relaxed) {
-        let ours = Targets::new().with_target("tailcut", Level::WARN);
-        let _ = tracing::subscriber::set_global_default(
-            tracing_subscriber::registry().with(ours).with(Collect),
-        );
+        on_warning(keep);
     }
 }
 

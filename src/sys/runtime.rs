@@ -25,7 +25,7 @@ thread_local! {
 ///
 /// There is one for each process, so a forked child, which has none of its parent's threads, makes
 /// its own. It is never shut down, so a read that is stuck cannot hold up the exit.
-pub(crate) fn runtime() -> Result<&'static Runtime> {
+pub fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: PerProcess<OnceLock<Runtime>> = PerProcess::new();
     loop {
         if let Some(runtime) = RUNTIME.get().get() {

@@ -18,7 +18,7 @@ mod job;
 mod ls;
 mod mirror;
 pub(crate) mod options;
-mod output;
+pub(crate) mod output;
 mod recognised;
 mod report;
 mod serve;
@@ -32,7 +32,6 @@ mod words;
 use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tailcut::internal::Caller;
 
 use self::{failure::Outcome, options::Options};
@@ -85,8 +84,9 @@ enum Command {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     Caller::Command.address();
-    output::show_warnings();
-    raise_open_files();
+    output::on_warning(output::show_or_hold);
+    // The usual soft limit of 1,024 would lower the ceiling on reads in flight.
+    let _ = rlimit::increase_nofile_limit(65_536);
     let Err(failure) = usage::parse(args).and_then(dispatch) else { return 0 };
     failure.message.iter().for_each(output::error);
     failure.status
@@ -113,18 +113,5 @@ fn dispatch(CommandLine { command, options }: CommandLine) -> Outcome {
         Command::Serve(arguments) => serve::run(&arguments, &options),
         Command::Checkpoint(arguments) => checkpoint::run(&arguments, &options),
         Command::Completions(arguments) => completions::run(&arguments, &CommandLine::command()),
-    }
-}
-
-/// The usual soft limit of 1,024 would lower the ceiling on reads in flight.
-fn raise_open_files() {
-    let Rlimit { current: Some(current), maximum } = getrlimit(Resource::Nofile) else { return };
-    // macOS reports no hard limit, yet refuses more than the second number.
-    for wanted in [65_536, 10_240] {
-        let wanted = maximum.map_or(wanted, |maximum| maximum.min(wanted));
-        let limit = Rlimit { current: Some(wanted), maximum };
-        if wanted <= current || setrlimit(Resource::Nofile, limit).is_ok() {
-            return;
-        }
     }
 }

@@ -11,8 +11,8 @@ use std::{
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tailcut::internal::printable;
-use tracing::{Event, Level, Metadata, Subscriber, field::Field};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing::{Event, Level, Subscriber, field::Field};
+use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
 use super::failure::{Failure, Outcome};
 
@@ -99,9 +99,19 @@ fn show(bar: ProgressBar, doing: String, template: &str) -> ProgressBar {
     bar
 }
 
-/// Prints the library's warnings from now on, unless the program has a subscriber of its own.
-pub fn show_warnings() {
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Warnings));
+/// Hands over the library's warnings from now on, unless the program has a subscriber of its own.
+pub fn on_warning(handle: fn(String)) {
+    // Other crates' events may quote a request, signature and all.
+    let ours = Targets::new().with_target("tailcut", Level::WARN);
+    let subscriber = tracing_subscriber::registry().with(ours).with(Warnings(handle));
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}
+
+pub fn show_or_hold(message: String) {
+    match &mut *held() {
+        Some(held) => held.push(message),
+        None => warning(message),
+    }
 }
 
 /// Prints the warnings of `work` only if it succeeds, as its error would repeat them.
@@ -116,24 +126,12 @@ fn held() -> MutexGuard<'static, Option<Vec<String>>> {
     HELD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-struct Warnings;
+struct Warnings(fn(String));
 
 impl<S: Subscriber> Layer<S> for Warnings {
-    /// Other crates' events may quote a request, signature and all.
-    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        *metadata.level() <= Level::WARN && metadata.target().split("::").next() == Some("tailcut")
-    }
-
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut message = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            if field.name() == "message" {
-                message = format!("{value:?}");
-            }
-        });
-        match &mut *held() {
-            Some(held) => held.push(message),
-            None => warning(message),
-        }
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
+        (self.0)(message);
     }
 }

@@ -6,9 +6,8 @@ use futures::StreamExt;
 use tailcut::{
     Bytes, Content, Object, Refresh, Request, Sample, Source,
     blocking::{Cache, Dataset},
-    internal::{Location, Settings, is_litter, is_named_like_a_shard},
+    internal::{Location, Settings, is_litter, is_named_like_a_shard, runtime},
 };
-use tokio::runtime::Runtime;
 
 use super::super::{
     failure::{Failure, Outcome},
@@ -48,11 +47,11 @@ pub fn make(folder: &Path, samples: u64) -> io::Result<()> {
 
 impl DemoData {
     /// Takes `most` samples or fewer, and lists no more than those.
-    pub fn open(place: &OsStr, most: u64, options: &Options, runtime: &Runtime) -> Outcome<Self> {
+    pub fn open(place: &OsStr, most: u64, options: &Options) -> Outcome<Self> {
         let source = Location::parse(&place.to_string_lossy())?.open(&Settings::default())?;
         let timeout = options.timeout.unwrap_or(LISTING_TIMEOUT);
         let listed = match options.include.is_empty() {
-            true => runtime.block_on(first_objects(&*source, most, timeout)),
+            true => runtime()?.block_on(first_objects(&*source, most, timeout)),
             false => Vec::new(),
         };
 

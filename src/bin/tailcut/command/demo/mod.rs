@@ -9,7 +9,6 @@ use std::{ffi::OsString, path::Path, sync::Arc, time::Duration};
 
 use serde_json::json;
 use tailcut::internal::{Random, one_line};
-use tokio::runtime::Runtime;
 
 use self::{
     data::DemoData,
@@ -44,27 +43,14 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let _watch = interrupt::InterruptGuard::start();
     let scratch = tempfile::Builder::new().prefix("tailcut-demo-").tempdir();
     let scratch = scratch.map_err(|cause| no_scratch(&std::env::temp_dir(), cause))?;
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    let runtime =
-        runtime.map_err(|cause| Failure::new(format!("cannot start threads: {cause}")))?;
-    let outcome = compare(arguments, options, scratch.path(), &runtime);
-    runtime.shutdown_background();
-    outcome
-}
-
-fn no_scratch(path: &Path, cause: std::io::Error) -> Failure {
-    Failure::file("write to", path, format_args!("{cause}; set TMPDIR to another folder"))
-}
-
-fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &Runtime) -> Outcome {
+    let scratch = scratch.path();
     let Arguments { dataset, seed, speed } = arguments;
     let made = scratch.join("data");
     if dataset.is_none() {
         data::make(&made, SAMPLES).map_err(|cause| no_scratch(&made, cause))?;
     }
     let place = dataset.as_deref().unwrap_or(made.as_os_str());
-    let data = Arc::new(DemoData::open(place, SAMPLES, options, runtime)?);
+    let data = Arc::new(DemoData::open(place, SAMPLES, options)?);
     let samples = data.objects.len();
 
     let orders = [0, 1].map(|epoch| shuffled(samples, *seed, epoch));
@@ -91,7 +77,7 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
     let engine = options.engine;
     let comparison =
         Comparison { data: &data, stalls: &stalls, orders, step, engine, scratch, bar: &bar };
-    let rows = comparison.run(runtime)?;
+    let rows = comparison.run()?;
     bar.finish_and_clear();
     if !options.json {
         return output::print(table(&rows));
@@ -120,6 +106,10 @@ fn compare(arguments: &Arguments, options: &Options, scratch: &Path, runtime: &R
         },
         "rows": rows,
     }))
+}
+
+fn no_scratch(path: &Path, cause: std::io::Error) -> Failure {
+    Failure::file("write to", path, format_args!("{cause}; set TMPDIR to another folder"))
 }
 
 fn shuffled(samples: usize, seed: u64, epoch: u64) -> Vec<u64> {

@@ -8,8 +8,9 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use tailcut::{CacheBuilder, Engine, OnLate, Request, Source, Stats, blocking::Cache};
-use tokio::runtime::Runtime;
+use tailcut::{
+    CacheBuilder, Engine, OnLate, Request, Source, Stats, blocking::Cache, internal::runtime,
+};
 
 use super::{
     super::{
@@ -72,12 +73,12 @@ pub struct Comparison<'a> {
 
 impl Comparison<'_> {
     /// The rows run side by side, since they do little but sleep. Each has a store of its own.
-    pub fn run(&self, runtime: &Runtime) -> Outcome<Vec<Row>> {
+    pub fn run(&self) -> Outcome<Vec<Row>> {
         let store = || StallingStore::new(self.data.clone(), self.stalls.clone());
         std::thread::scope(|scope| {
             let rungs =
                 RUNGS.each_ref().map(|rung| scope.spawn(|| self.with_tailcut(rung, &store())));
-            let mut rows = vec![self.plain(&store(), runtime)?];
+            let mut rows = vec![self.plain(&store())?];
             for rung in rungs {
                 rows.extend(rung.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
             }
@@ -86,8 +87,8 @@ impl Comparison<'_> {
     }
 
     /// A good conventional loader: every read of several batches at once, served in order.
-    fn plain(&self, store: &StallingStore, runtime: &Runtime) -> Outcome<Row> {
-        let began = Instant::now();
+    fn plain(&self, store: &StallingStore) -> Outcome<Row> {
+        let (began, runtime) = (Instant::now(), runtime()?);
         let start = |batch: &[u64]| {
             let read = |&index: &u64| {
                 let store = store.clone();
