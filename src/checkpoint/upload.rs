@@ -134,10 +134,12 @@ async fn send_file(
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(damaged(&error)),
         Err(error) => return Err(unreadable(&path, &error)),
     };
-    let key = Attempt::of(&notes.head).file(&notes.path);
-    notes.store.send(NewObject { key: &key, mode }, opened.clone(), size, resume, &notes).await?;
+    let (store, key) = (notes.store.clone(), Attempt::of(&notes.head).file(&notes.path));
+    store
+        .send(NewObject { key: &key, mode }, opened.clone(), size, resume, Arc::new(notes))
+        .await?;
     if unblock(move || stamp(&opened)).await?.ok() != Some(before) {
-        notes.store.delete(&[key]).await?;
+        store.delete(&[key]).await?;
         return Err(damaged(&"it was written to during the upload"));
     }
     Ok(())

@@ -177,11 +177,16 @@ impl Subject {
             }
         }
         let (uploader, size) = (&self.uploader, LARGE.len() as u64);
-        assert_fails!(uploader.send("no/a", file_of(&[]), size, None, &Full).await, Io, "journal");
-        let sent = uploader.send("no/b", file_of(&[]), u64::MAX, None, &Full).await;
+        assert_fails!(
+            uploader.send("no/a", file_of(&[]), size, None, Arc::new(Full)).await,
+            Io,
+            "journal"
+        );
+        let sent = uploader.send("no/b", file_of(&[]), u64::MAX, None, Arc::new(Full)).await;
         assert_fails!(sent, InvalidInput, "no/b", "at most");
         assert_eq!(uploader.list("no").await.unwrap(), []);
-        let sent = uploader.send("no/c", file_of(&LARGE[..700_000]), 700_001, None, &Full).await;
+        let sent =
+            uploader.send("no/c", file_of(&LARGE[..700_000]), 700_001, None, Arc::new(Full)).await;
         assert_fails!(sent, Io, "no/c", "shorter");
         assert_eq!(uploader.get("no/c", None).await.unwrap(), None);
 

@@ -49,9 +49,9 @@ impl Setup {
     }
 }
 
-/// A journal in memory.
-#[derive(Default)]
-pub struct Notes(Mutex<Vec<Unfinished>>);
+/// A journal in memory, which clones share.
+#[derive(Clone, Default)]
+pub struct Notes(Arc<Mutex<Vec<Unfinished>>>);
 
 impl Notes {
     pub fn uploads(&self) -> usize {
@@ -72,7 +72,7 @@ impl Notes {
 
     /// For an upload that goes on.
     pub fn resuming(unfinished: &Unfinished) -> Self {
-        Self(Mutex::new(vec![Unfinished { parts: Vec::new(), ..unfinished.clone() }]))
+        Self(Arc::new(Mutex::new(vec![Unfinished { parts: Vec::new(), ..unfinished.clone() }])))
     }
 }
 
@@ -100,13 +100,16 @@ pub fn file_of(bytes: &[u8]) -> Arc<File> {
 }
 
 pub async fn send(uploader: &Arc<Uploader>, key: &str, bytes: &[u8], notes: &Notes) -> Result<()> {
-    uploader.send(key, file_of(bytes), bytes.len() as u64, None, notes).await
+    uploader.send(key, file_of(bytes), bytes.len() as u64, None, Arc::new(notes.clone())).await
 }
 
 /// Sends the rest of [`LARGE`], and gives what was noted meanwhile.
 pub async fn resume(uploader: &Arc<Uploader>, key: &str, unfinished: Unfinished) -> Notes {
     let (notes, size) = (Notes::resuming(&unfinished), LARGE.len() as u64);
-    uploader.send(key, file_of(&LARGE), size, Some(unfinished), &notes).await.unwrap();
+    uploader
+        .send(key, file_of(&LARGE), size, Some(unfinished), Arc::new(notes.clone()))
+        .await
+        .unwrap();
     notes
 }
 

@@ -23,7 +23,7 @@ use crate::{
     BoxStream, Error, ErrorKind, Result,
     disk::Buffers,
     policy::request::upload::{RateLimit, STREAM_MEMORY},
-    source::{Body, Progress},
+    source::Progress,
     sys::{self, Lock, Quota, Reservation, unblock},
 };
 
@@ -51,13 +51,11 @@ pub(super) struct Bodies {
     readers: Semaphore,
 }
 
-/// A payload that is ready to be sent, any number of times.
-pub(super) struct PreparedBody {
-    pub len: u64,
-    crc32c: Option<u32>,
-    payload: Payload,
-    key: String,
-    bodies: Arc<Bodies>,
+/// The bytes of one request, which can be sent any number of times.
+pub(super) struct RequestBody {
+    pub payload: Payload,
+    pub key: String,
+    pub bodies: Arc<Bodies>,
     /// Why the local file could not be read. A connection reports that as its own failure.
     pub unreadable: OnceLock<Error>,
 }
@@ -68,39 +66,6 @@ impl Bodies {
         let piece = rate.as_ref().map_or(most, |rate| rate.portion().min(most as u64) as usize);
         let (buffers, readers) = (Buffers::default(), Semaphore::new(READERS));
         Self { rate: rate.map(Mutex::new), piece, buffers, readers }
-    }
-
-    pub async fn prepare(
-        self: Arc<Self>,
-        key: &str,
-        payload: Payload,
-        with_checksum: bool,
-    ) -> Result<Arc<PreparedBody>> {
-        let len = match &payload {
-            Payload::Memory(chunks) => chunks.iter().map(|chunk| chunk.len() as u64).sum(),
-            Payload::File(_, range) => range.end - range.start,
-        };
-        let crc32c = if with_checksum { Some(self.checksum(key, &payload).await?) } else { None };
-        let (key, unreadable) = (key.to_owned(), OnceLock::new());
-        Ok(Arc::new(PreparedBody { len, crc32c, payload, key, bodies: self, unreadable }))
-    }
-
-    /// The checksum goes before the body, so a file is read twice. The second time it is cached.
-    async fn checksum(self: &Arc<Self>, key: &str, payload: &Payload) -> Result<u32> {
-        let (payload, this) = (payload.clone(), self.clone());
-        let sum = move || {
-            let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
-            match payload {
-                Payload::Memory(chunks) => chunks.iter().for_each(|chunk| digest.update(chunk)),
-                Payload::File(file, range) => {
-                    for start in range.clone().step_by(CHUNK) {
-                        digest.update(&this.read(&file, start..range.end)?);
-                    }
-                }
-            }
-            Ok(digest.finalize() as u32)
-        };
-        self.off_thread(key, sum).await
     }
 
     /// The first chunk of `range`.
@@ -117,23 +82,6 @@ impl Bodies {
         Ok(self.buffers.lend(buffer))
     }
 
-    async fn off_thread<T: Send + 'static>(
-        &self,
-        key: &str,
-        work: impl FnOnce() -> io::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let _reader = self.readers.acquire().await;
-        unblock(work).await?.map_err(|cause| {
-            let cause = match cause.kind() {
-                io::ErrorKind::UnexpectedEof => {
-                    "it is shorter than it was; save it again".to_owned()
-                }
-                _ => format!("{cause}; check the local disk"),
-            };
-            Error::new(ErrorKind::Io, format_args!("cannot read the local file for {key}: {cause}"))
-        })
-    }
-
     /// Waits until the rate limit lets these bytes go.
     async fn pay(&self, bytes: usize) {
         let now = sys::now();
@@ -144,21 +92,42 @@ impl Bodies {
     }
 }
 
-impl PreparedBody {
-    /// For one attempt.
-    pub fn body(self: &Arc<Self>, progress: Progress) -> Body {
-        let this = self.clone();
-        let pieces = Box::new(move || this.pieces(progress.clone()));
-        Body { len: self.len, crc32c: self.crc32c, pieces }
+impl RequestBody {
+    pub fn len(&self) -> u64 {
+        match &self.payload {
+            Payload::Memory(chunks) => chunks.iter().map(|chunk| chunk.len() as u64).sum(),
+            Payload::File(_, range) => range.end - range.start,
+        }
     }
 
-    fn pieces(self: &Arc<Self>, progress: Progress) -> BoxStream<'static, Result<Bytes>> {
+    /// The checksum goes before the body, so a file is read twice. The second time it is cached.
+    pub fn crc32c(self: Arc<Self>) -> impl Future<Output = Result<u32>> {
+        self.off_thread(|this| {
+            let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+            match &this.payload {
+                Payload::Memory(chunks) => chunks.iter().for_each(|chunk| digest.update(chunk)),
+                Payload::File(file, range) => {
+                    for start in range.clone().step_by(CHUNK) {
+                        digest.update(&this.bodies.read(file, start..range.end)?);
+                    }
+                }
+            }
+            Ok(digest.finalize() as u32)
+        })
+    }
+
+    /// From the start, as fast as the rate limit allows.
+    pub fn pieces(self: &Arc<Self>, progress: Progress) -> BoxStream<'static, Result<Bytes>> {
         let (this, bodies, most) = (self.clone(), self.bodies.clone(), self.bodies.piece);
         let chunks = match self.payload.clone() {
             Payload::Memory(chunks) => stream::iter(chunks).map(Ok).boxed(),
-            Payload::File(file, range) => stream::iter(range.clone().step_by(CHUNK))
-                .then(move |start| this.clone().read(file.clone(), start..range.end))
-                .boxed(),
+            Payload::File(file, Range { start, end }) => {
+                let read = move |start| {
+                    let file = file.clone();
+                    this.clone().off_thread(move |this| this.bodies.read(&file, start..end))
+                };
+                stream::iter((start..end).step_by(CHUNK)).then(read).boxed()
+            }
         };
         let cut = move |chunk: Bytes| {
             let starts = stream::iter((0..chunk.len()).step_by(most));
@@ -175,11 +144,21 @@ impl PreparedBody {
         chunks.map_ok(cut).try_flatten().and_then(hand_over).boxed()
     }
 
-    /// The first chunk of `range`.
-    async fn read(self: Arc<Self>, file: Arc<File>, range: Range<u64>) -> Result<Bytes> {
-        let bodies = self.bodies.clone();
-        let chunk = self.bodies.off_thread(&self.key, move || bodies.read(&file, range)).await;
-        chunk.map_err(|error| self.unreadable.get_or_init(|| error).clone())
+    async fn off_thread<T: Send + 'static>(
+        self: Arc<Self>,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (this, _reader) = (self.clone(), self.bodies.readers.acquire().await);
+        unblock(move || work(&this)).await?.map_err(|cause| {
+            let cause = match cause.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    "it is shorter than it was; save it again".to_owned()
+                }
+                _ => format!("{cause}; check the local disk"),
+            };
+            let message = format!("cannot read the local file for {}: {cause}", self.key);
+            self.unreadable.get_or_init(|| Error::new(ErrorKind::Io, message)).clone()
+        })
     }
 }
 

@@ -1,14 +1,14 @@
 //! An uploader, and how its requests wait for the endpoint's limiter and are retried.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use tokio::sync::Semaphore;
 
-use super::payload::{Bodies, Payload, StreamMemory};
+use super::payload::{Bodies, Payload, RequestBody, StreamMemory};
 use crate::{
     Error, ErrorKind, Result,
     message::spelling::option,
@@ -112,15 +112,21 @@ impl Uploader {
         let _within_rate =
             if lane == Lane::Upload { self.within_rate.acquire().await.ok() } else { None };
         let permit = self.permit(lane).await;
-        let prepared =
-            self.bodies.clone().prepare(key, payload, self.sink.wants_checksums()).await?;
+        let (bodies, unreadable) = (self.bodies.clone(), OnceLock::new());
+        let body = Arc::new(RequestBody { payload, key: key.to_owned(), bodies, unreadable });
+        let crc32c =
+            if self.sink.wants_checksums() { Some(body.clone().crc32c().await?) } else { None };
         let (size, kind) = match existing {
             Existing::Keep => (None, RequestKind::Exclusive),
-            _ if self.bodies.rate.is_some() => (Some(prepared.len), RequestKind::Untimed),
-            _ => (Some(prepared.len), RequestKind::Upload),
+            _ if self.bodies.rate.is_some() => (Some(body.len()), RequestKind::Untimed),
+            _ => (Some(body.len()), RequestKind::Upload),
         };
-        let cause = |error| prepared.unreadable.get().cloned().unwrap_or(error);
-        let attempt = |progress| request(prepared.body(progress)).map_err(cause).boxed();
+        let cause = |error| body.unreadable.get().cloned().unwrap_or(error);
+        let attempt = |progress: Progress| {
+            let (len, body) = (body.len(), body.clone());
+            let pieces = Box::new(move || body.pieces(progress.clone()));
+            request(Body { len, crc32c, pieces }).map_err(cause).boxed()
+        };
         let attempts = Attempts::new(size, sys::now()).of_kind(kind);
         self.retry(&permit, "write", key, attempts, attempt).await
     }

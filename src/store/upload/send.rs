@@ -1,8 +1,9 @@
-//! Sends a local file, in parts if it is large.
+//! Sends one object, in parts if it is large.
 
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fs::File, sync::Arc, time::Duration};
 
-use futures::{StreamExt, TryStreamExt, future::BoxFuture};
+use futures::future::BoxFuture;
+use tokio::task::JoinSet;
 
 use super::{Uploader, payload::Payload};
 use crate::{
@@ -36,16 +37,29 @@ pub trait Journal: Send + Sync {
     fn sent(&self, part: u32, tag: &str);
 }
 
+/// One object on its way. Dropping it stops its parts.
+pub(super) struct ObjectUpload {
+    pub uploader: Arc<Uploader>,
+    key: Arc<str>,
+    mode: Option<u32>,
+    journal: Arc<dyn Journal>,
+    /// The store's name for it, from its first part on.
+    id: Option<Arc<str>>,
+    /// Of the parts that have arrived.
+    tags: BTreeMap<u32, String>,
+    in_flight: JoinSet<Result<(u32, String)>>,
+}
+
 impl Uploader {
     /// Stores the first `size` bytes of `file`, which must not change meanwhile. After a failure
     /// the parts stay in the store, for `resume` or [`abort`](Self::abort).
     pub async fn send<'a>(
-        &self,
+        self: &Arc<Self>,
         object: impl Into<NewObject<'a>>,
         file: Arc<File>,
         size: u64,
-        mut resume: Option<Unfinished>,
-        journal: &dyn Journal,
+        resume: Option<Unfinished>,
+        journal: Arc<dyn Journal>,
     ) -> Result<()> {
         let object @ NewObject { key, .. } = object.into();
         let cut = Parts::of(size).ok_or_else(|| {
@@ -55,91 +69,120 @@ impl Uploader {
                 bytesize::ByteSize(LARGEST_FILE)
             ))
         })?;
+        let mut upload = ObjectUpload::new(self.clone(), object, journal);
         if cut.parts() == 1 {
-            return self.send_whole(object, Payload::File(file, 0..size)).await;
+            return upload.send_whole(Payload::File(file, 0..size)).await;
         }
         // A store that loses two fresh uploads in a row would lose a third.
-        let mut fresh = 0;
+        let mut restarts = 0..if resume.is_some() { 2 } else { 1 };
+        if let Some(Unfinished { upload: id, mut parts }) = resume {
+            parts.retain(|(number, tag)| *number < cut.parts() && !tag.is_empty());
+            (upload.id, upload.tags) = (Some(id.into()), parts.into_iter().collect());
+        }
         loop {
-            let unfinished = match resume.take() {
-                Some(unfinished) => unfinished,
-                None => {
-                    fresh += 1;
-                    Unfinished { upload: self.begin(object, journal).await?, parts: Vec::new() }
-                }
-            };
-            match self.send_rest(object, &file, cut, &unfinished, journal).await {
-                Err(error) if error.kind() == ErrorKind::NotFound && fresh < 2 => {
-                    self.discard(key, &unfinished.upload).await;
-                }
-                outcome => return outcome,
+            let sent = upload.send_rest(&file, cut).await;
+            let is_lost = sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+            if !is_lost || upload.id.is_none() || restarts.next().is_none() {
+                return sent;
+            }
+            upload.abort().await;
+        }
+    }
+}
+
+impl ObjectUpload {
+    pub fn new(uploader: Arc<Uploader>, object: NewObject<'_>, journal: Arc<dyn Journal>) -> Self {
+        let (key, mode, in_flight) = (object.key.into(), object.mode, JoinSet::new());
+        Self { uploader, key, mode, journal, id: None, tags: BTreeMap::new(), in_flight }
+    }
+
+    /// In one request.
+    pub async fn send_whole(&self, payload: Payload) -> Result<()> {
+        let (uploader, object) = (&self.uploader, NewObject { key: &self.key, mode: self.mode });
+        let put = |body| uploader.sink.put(object, body, Existing::Replace);
+        uploader.write(Lane::Upload, object.key, payload, Existing::Replace, put).await.map(drop)
+    }
+
+    /// Sends the parts of a file that have not arrived, and finishes.
+    async fn send_rest(&mut self, file: &Arc<File>, cut: Parts) -> Result<()> {
+        for (number, range) in (0..cut.parts()).map(|number| (number, cut.range(number))) {
+            if !self.tags.contains_key(&number) {
+                self.wait_for_parts(MAX_UPLOADS - 1).await?;
+                self.start_part(number, range.start, Payload::File(file.clone(), range), ())
+                    .await?;
             }
         }
+        self.finish(cut.range(cut.parts() - 1).end).await
     }
 
-    async fn send_rest(
-        &self,
-        NewObject { key, mode }: NewObject<'_>,
-        file: &Arc<File>,
-        cut: Parts,
-        Unfinished { upload, parts }: &Unfinished,
-        journal: &dyn Journal,
+    /// Sends a part in the background, and drops `held` when that has ended.
+    pub async fn start_part(
+        &mut self,
+        number: u32,
+        offset: u64,
+        payload: Payload,
+        held: impl Send + 'static,
     ) -> Result<()> {
-        let mut tags = vec![String::new(); cut.parts() as usize];
-        for (number, tag) in parts.iter().filter(|(number, _)| *number < cut.parts()) {
-            tags[*number as usize].clone_from(tag);
-        }
-        let missing: Vec<_> = (0..cut.parts()).filter(|&n| tags[n as usize].is_empty()).collect();
-        let send = |number: u32| async move {
-            let range = cut.range(number);
-            let part = UploadPart { key, upload, number, offset: range.start };
-            let tag = self.send_part(part, Payload::File(file.clone(), range), journal).await?;
-            Ok::<_, Error>((number, tag))
-        };
-        let mut sent =
-            futures::stream::iter(missing).map(send).buffer_unordered(MAX_UPLOADS).boxed();
-        while let Some((number, tag)) = sent.try_next().await? {
-            tags[number as usize] = tag;
-        }
-        self.finish(Whole { key, upload, tags: &tags, size: cut.range(cut.parts() - 1).end, mode })
-            .await
+        let (id, key) = (self.begin().await?, self.key.clone());
+        let (uploader, journal) = (self.uploader.clone(), self.journal.clone());
+        self.in_flight.spawn(async move {
+            let (_held, part) = (held, UploadPart { key: &key, upload: &id, number, offset });
+            let send = |body| uploader.sink.part(part, body);
+            let tag = uploader.write(Lane::Upload, &key, payload, Existing::Replace, send).await?;
+            journal.sent(number, &tag);
+            Ok((number, tag))
+        });
+        Ok(())
     }
 
-    pub(super) async fn send_whole(&self, object: NewObject<'_>, payload: Payload) -> Result<()> {
-        let put = |body| self.sink.put(object, body, Existing::Replace);
-        self.write(Lane::Upload, object.key, payload, Existing::Replace, put).await.map(drop)
-    }
-
-    pub(super) async fn begin(
-        &self,
-        object: NewObject<'_>,
-        journal: &dyn Journal,
-    ) -> Result<String> {
-        let key = object.key;
-        let upload = self.control("write", key, |_| self.sink.begin(object)).await?;
-        if let Err(error) = journal.begun(&upload).await {
-            self.discard(key, &upload).await;
+    /// Its id. If it has none yet, the store and the journal are told of it.
+    async fn begin(&mut self) -> Result<Arc<str>> {
+        if let Some(id) = &self.id {
+            return Ok(id.clone());
+        }
+        let (uploader, object) = (&self.uploader, NewObject { key: &self.key, mode: self.mode });
+        let id = uploader.control("write", object.key, |_| uploader.sink.begin(object)).await?;
+        let id = self.id.insert(id.into()).clone();
+        if let Err(error) = self.journal.begun(&id).await {
+            self.abort().await;
             return Err(error);
         }
-        Ok(upload)
+        Ok(id)
     }
 
-    pub(super) async fn send_part(
-        &self,
-        part: UploadPart<'_>,
-        payload: Payload,
-        journal: &dyn Journal,
-    ) -> Result<String> {
-        let send = |body| self.sink.part(part, body);
-        let sent = self.write(Lane::Upload, part.key, payload, Existing::Replace, send);
-        sent.await.inspect(|tag| journal.sent(part.number, tag))
+    /// Takes the tags of the parts that have arrived, and waits until `most` or fewer are in flight.
+    pub async fn wait_for_parts(&mut self, most: usize) -> Result<()> {
+        loop {
+            let ended = match self.in_flight.len() > most {
+                true => self.in_flight.join_next().await,
+                false => self.in_flight.try_join_next(),
+            };
+            let Some(ended) = ended else { return Ok(()) };
+            let (number, tag) = ended.map_err(|cause| self.error(ErrorKind::Io, cause))??;
+            self.tags.insert(number, tag);
+        }
     }
 
-    pub(super) async fn finish(&self, whole: Whole<'_>) -> Result<()> {
-        self.control("write", whole.key, |progress| self.sink.finish(whole, progress)).await
+    /// Makes the object of all its parts, which have `size` bytes.
+    pub async fn finish(&mut self, size: u64) -> Result<()> {
+        self.wait_for_parts(0).await?;
+        let (id, tags) = (self.begin().await?, Vec::from_iter(self.tags.values().cloned()));
+        let whole = Whole { key: &self.key, upload: &id, tags: &tags, size, mode: self.mode };
+        let finish = |progress| self.uploader.sink.finish(whole, progress);
+        self.uploader.control("write", whole.key, finish).await
     }
 
-    pub(super) async fn discard(&self, key: &str, upload: &str) {
-        let _ = tokio::time::timeout(DISCARD_LIMIT, self.abort(key, upload)).await;
+    /// Discards its parts, as far as the store can be reached. The next part starts it over.
+    pub async fn abort(&mut self) {
+        self.in_flight.shutdown().await;
+        self.tags.clear();
+        if let Some(id) = self.id.take() {
+            let _ = tokio::time::timeout(DISCARD_LIMIT, self.uploader.abort(&self.key, &id)).await;
+        }
+    }
+
+    pub fn error(&self, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
+        let (key, store) = (&self.key, self.uploader.name());
+        Error::new(kind, format_args!("cannot write {key} in {store}: {cause}"))
     }
 }

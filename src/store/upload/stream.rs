@@ -3,13 +3,10 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use bytes::Bytes;
-use tokio::task::{JoinError, JoinSet};
 
-use super::{Journal, Uploader, payload::Payload};
+use super::{Journal, Uploader, payload::Payload, send::ObjectUpload};
 use crate::{
-    Error, ErrorKind, Result,
-    policy::request::upload::streamed_part,
-    source::{NewObject, UploadPart, Whole},
+    Error, ErrorKind, Result, policy::request::upload::streamed_part, source::NewObject,
     sys::Reservation,
 };
 
@@ -24,17 +21,11 @@ struct OpenPart {
 /// An object on its way to a store, of about 570 GiB at most. Nothing appears there before
 /// [`finish`](Self::finish). Dropping it stops the parts, and leaves the upload to its journal.
 pub struct Stream {
-    uploader: Arc<Uploader>,
-    key: Arc<str>,
-    mode: Option<u32>,
-    journal: Arc<dyn Journal>,
-    upload: Option<Arc<str>>,
+    upload: ObjectUpload,
     open: Option<OpenPart>,
-    /// Bytes in the parts that have left.
+    /// The parts that have left, and their bytes.
+    parts: u32,
     sent: u64,
-    /// One for each part that has left; empty until it has arrived.
-    tags: Vec<String>,
-    in_flight: JoinSet<Result<(u32, String)>>,
     /// After a write that failed or was dropped, the object would have a gap.
     broken: Option<Error>,
 }
@@ -46,19 +37,8 @@ impl Uploader {
         object: impl Into<NewObject<'a>>,
         journal: Arc<dyn Journal>,
     ) -> Stream {
-        let NewObject { key, mode } = object.into();
-        Stream {
-            uploader: self.clone(),
-            key: key.into(),
-            mode,
-            journal,
-            upload: None,
-            open: None,
-            sent: 0,
-            tags: Vec::new(),
-            in_flight: JoinSet::new(),
-            broken: None,
-        }
+        let upload = ObjectUpload::new(self.clone(), object.into(), journal);
+        Stream { upload, open: None, parts: 0, sent: 0, broken: None }
     }
 }
 
@@ -66,7 +46,8 @@ impl Stream {
     /// Appends bytes, which it keeps until the store has them. It waits while the uploader's memory is full.
     pub async fn write(&mut self, bytes: Bytes) -> Result<()> {
         self.check_is_whole()?;
-        self.broken = Some(self.error(ErrorKind::Io, "a write was interrupted; write it again"));
+        self.broken =
+            Some(self.upload.error(ErrorKind::Io, "a write was interrupted; write it again"));
         self.broken = self.append(bytes).await.err();
         self.check_is_whole()
     }
@@ -83,10 +64,7 @@ impl Stream {
     /// Discards what was written, as far as the store can be reached.
     pub async fn abort(mut self) {
         self.open = None;
-        self.in_flight.shutdown().await;
-        if let Some(upload) = &self.upload {
-            self.uploader.discard(&self.key, upload).await;
-        }
+        self.upload.abort().await;
     }
 
     async fn append(&mut self, mut bytes: Bytes) -> Result<()> {
@@ -98,7 +76,7 @@ impl Stream {
             let chunk = bytes.split_to(bytes.len().min((open.size - open.len) as usize));
             open.len += chunk.len() as u64;
             open.chunks.push(chunk);
-            self.uploader.stream_memory.writes.fetch_add(1, Ordering::Relaxed);
+            self.upload.uploader.stream_memory.writes.fetch_add(1, Ordering::Relaxed);
             if open.len == open.size {
                 self.dispatch(open).await?;
             } else {
@@ -109,78 +87,39 @@ impl Stream {
     }
 
     async fn next_part(&mut self) -> Result<OpenPart> {
-        let size = streamed_part(self.tags.len() as u32).ok_or_else(|| {
+        let size = streamed_part(self.parts).ok_or_else(|| {
             let limit = bytesize::ByteSize(self.sent);
             let cause =
                 format!("a file that is not on the local disk may have {limit} at most; split it");
-            self.error(ErrorKind::InvalidInput, &cause)
+            self.upload.error(ErrorKind::InvalidInput, cause)
         })?;
-        let memory = self.uploader.stream_memory.take(size).await;
-        while let Some(ended) = self.in_flight.try_join_next() {
-            self.arrived(ended)?;
-        }
+        let memory = self.upload.uploader.stream_memory.take(size).await;
+        // A part that has failed ends the stream now.
+        self.upload.wait_for_parts(usize::MAX).await?;
         Ok(OpenPart { size, len: 0, chunks: Vec::new(), memory })
     }
 
-    async fn dispatch(&mut self, open: OpenPart) -> Result<()> {
-        let leaving = self.uploader.stream_memory.leaving.clone();
-        let upload = match self.upload.clone() {
-            Some(upload) => upload,
-            None => self.uploader.begin(self.object(), &*self.journal).await?.into(),
-        };
-        self.upload = Some(upload.clone());
-        let (uploader, key, journal) =
-            (self.uploader.clone(), self.key.clone(), self.journal.clone());
-        let (number, offset) = (self.tags.len() as u32, self.sent);
-        self.tags.push(String::new());
-        self.sent += open.len;
-        self.in_flight.spawn(async move {
-            let part = UploadPart { key: &key, upload: &upload, number, offset };
-            let sent = uploader.send_part(part, Payload::Memory(open.chunks), &*journal).await;
-            drop((open.memory, leaving));
-            Ok((number, sent?))
-        });
+    async fn dispatch(&mut self, OpenPart { len, chunks, memory, .. }: OpenPart) -> Result<()> {
+        let held = (memory, self.upload.uploader.stream_memory.leaving.clone());
+        self.upload.start_part(self.parts, self.sent, Payload::Memory(chunks), held).await?;
+        (self.parts, self.sent) = (self.parts + 1, self.sent + len);
         Ok(())
     }
 
     async fn conclude(&mut self) -> Result<()> {
         self.check_is_whole()?;
-        let mut last = self.open.take();
-        let Some(upload) = self.upload.clone() else {
-            let _leaving = self.uploader.stream_memory.leaving.clone();
-            let chunks = last.as_mut().map(|last| std::mem::take(&mut last.chunks));
-            let whole = Payload::Memory(chunks.unwrap_or_default());
-            return self.uploader.send_whole(self.object(), whole).await;
-        };
-        if let Some(last) = last {
+        if self.parts == 0 {
+            let _leaving = self.upload.uploader.stream_memory.leaving.clone();
+            let chunks = self.open.iter().flat_map(|open| open.chunks.clone());
+            return self.upload.send_whole(Payload::Memory(chunks.collect())).await;
+        }
+        if let Some(last) = self.open.take() {
             self.dispatch(last).await?;
         }
-        while let Some(ended) = self.in_flight.join_next().await {
-            self.arrived(ended)?;
-        }
-        let (NewObject { key, mode }, size) = (self.object(), self.sent);
-        self.uploader.finish(Whole { key, upload: &upload, tags: &self.tags, size, mode }).await
+        self.upload.finish(self.sent).await
     }
 
     fn check_is_whole(&self) -> Result<()> {
         self.broken.clone().map_or(Ok(()), Err)
-    }
-
-    fn object(&self) -> NewObject<'_> {
-        NewObject { key: &self.key, mode: self.mode }
-    }
-
-    fn arrived(&mut self, ended: Result<Result<(u32, String)>, JoinError>) -> Result<()> {
-        let (number, tag) =
-            ended.map_err(|cause| self.error(ErrorKind::Io, &cause.to_string()))??;
-        self.tags[number as usize] = tag;
-        Ok(())
-    }
-
-    fn error(&self, kind: ErrorKind, cause: &str) -> Error {
-        Error::new(
-            kind,
-            format_args!("cannot write {} in {}: {cause}", self.key, self.uploader.name()),
-        )
     }
 }
