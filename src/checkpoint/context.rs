@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     area::Area,
-    queue::Queue,
+    queue::UploadQueue,
     scan::{self, StoreScan},
     staged::{self, StagedPart},
     tracker::SaveTracker,
@@ -47,7 +47,7 @@ pub(super) struct StoreContext {
     /// How the ids of this store's slots start.
     pub prefix: String,
     pub options: StoreOptions,
-    pub queue: Queue,
+    pub queue: UploadQueue,
     pub tracker: Mutex<SaveTracker>,
 }
 

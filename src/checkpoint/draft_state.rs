@@ -62,7 +62,7 @@ pub(crate) struct DraftState {
     began: SaveStart,
     /// The slot's folder, unless there is no disk.
     pub folder: Option<PathBuf>,
-    space: Mutex<Reservation>,
+    space: Mutex<StagingSpace>,
     state: Mutex<DraftFiles>,
     /// Whether new bytes go straight to the store, which has been told of the attempt.
     direct: AtomicBool,
@@ -70,7 +70,7 @@ pub(crate) struct DraftState {
     process: u32,
 }
 
-struct Reservation {
+struct StagingSpace {
     slot: Option<(StagingSlot, Claim)>,
     used: u64,
     reserved: u64,
@@ -92,7 +92,7 @@ impl DraftState {
         let folder = slot.as_ref().map(|slot| slot.path().to_owned());
         let slot = slot.map(claim_new_slot).transpose()?;
         Ok(Self {
-            space: Mutex::new(Reservation { slot, used: SLOT_COST, reserved: 0 }),
+            space: Mutex::new(StagingSpace { slot, used: SLOT_COST, reserved: 0 }),
             context,
             head,
             began,

@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_secs(10);
 
 /// It holds only names, one for each slot on the disk, so staging space bounds it.
 #[derive(Default)]
-pub(super) struct Queue(watch::Sender<QueueState>);
+pub(super) struct UploadQueue(watch::Sender<QueueState>);
 
 #[derive(Default)]
 struct QueueState {
@@ -73,7 +73,7 @@ impl QueueState {
     }
 }
 
-impl Queue {
+impl UploadQueue {
     pub fn add(&self, id: String, head: Option<&Head>, is_own: bool) {
         let (line, saved) =
             (head.map(|it| (it.name.clone(), it.rank)), head.filter(|_| is_own).cloned());
@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     fn an_outage_fails_one_save_however_long_it_lasts() {
-        let queue = Queue::default();
+        let queue = UploadQueue::default();
         let fail =
             |id| queue.end(id, SendOutcome::Failed(Error::new(ErrorKind::Unavailable, "down")));
         ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, false));

@@ -42,7 +42,7 @@ const ATTRIBUTE: &str = "user.tailcut";
 const MAX_LOOKED_AT: usize = 250_000;
 /// How many of the store's newest checkpoints a file without a record is compared with.
 const MAX_COMPARED: usize = 32;
-/// How long another rank's turn at the folder is waited for.
+/// How long another rank's lock on the folder is waited for.
 const LOCK_WAIT: (u32, Duration) = (6000, Duration::from_millis(10));
 
 /// The record of a file that was written here. Each field is a digest.
@@ -146,7 +146,7 @@ impl RestoreTarget {
             return Ok(());
         }
         fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
-        let _turn = poll(LOCK_WAIT.0, LOCK_WAIT.1, || FolderLock::exclusive(&folder).transpose());
+        let _lock = poll(LOCK_WAIT.0, LOCK_WAIT.1, || FolderLock::exclusive(&folder).transpose());
         let present = self.present();
         let mut old = self.plan(&present)?;
         old.sort_by_key(|path| present[path].found.len());

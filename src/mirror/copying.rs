@@ -34,7 +34,7 @@ const TRIES: u32 = 3;
 
 /// What a mirror has under an object's key.
 #[derive(Clone, Copy)]
-pub(super) enum Held {
+pub(super) enum InMirror {
     /// Or nothing that need be kept.
     Nothing,
     Copy(Row),
@@ -56,7 +56,7 @@ pub(super) struct Copier {
 
 impl Copier {
     /// The object's new row, or `None` if the one that it has is right.
-    pub async fn copy(&self, number: u64, held: Held) -> Result<Option<Row>> {
+    pub async fn copy(&self, number: u64, held: InMirror) -> Result<Option<Row>> {
         let entry = self.manifest.entry(number).ok_or_else(|| {
             let name = self.primary.name();
             Error::corrupt(format_args!("the manifest of {name} is damaged; index it again"))
@@ -65,12 +65,12 @@ impl Copier {
             Some(size) => Object::new(entry.key, size, entry.version),
             None => self.primary.describe_to_keep(entry.key.to_owned()).await?,
         };
-        if matches!(held, Held::Copy(row) if row.copies(&object.key, &object.version)) {
+        if matches!(held, InMirror::Copy(row) if row.copies(&object.key, &object.version)) {
             return Ok(None);
         }
         let in_memory = object.size.min(PART * (READ_AHEAD as u64 + 1));
         let _memory = self.memory.take(in_memory).await;
-        if let Held::Unrecorded(size) = held {
+        if let InMirror::Unrecorded(size) = held {
             return self.adopt(&object, size).await.map(Some);
         }
         for _ in 0..TRIES {

@@ -17,7 +17,7 @@ use std::{
 use futures::StreamExt;
 use tokio::time::Instant;
 
-use self::copying::{Copier, Held, MEMORY};
+use self::copying::{Copier, InMirror, MEMORY};
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
     format::stored::{
@@ -163,7 +163,7 @@ impl<D> MirrorBuilder<D> {
             memory: Quota::new(MEMORY),
             bytes: AtomicU64::new(0),
         });
-        let start = |(object, held): (u64, Held)| {
+        let start = |(object, held): (u64, InMirror)| {
             let copier = copier.clone();
             Task(tokio::spawn(async move { copier.copy(object, held).await })).join()
         };
@@ -247,7 +247,7 @@ struct RefreshPlan {
     /// that has changed since, and its row says that it may be replaced.
     rows: BTreeMap<u64, Row>,
     /// The numbers of the objects to copy, each with what the mirror has under its key.
-    wanted: Vec<(u64, Held)>,
+    wanted: Vec<(u64, InMirror)>,
     /// What is to be deleted, as the dataset does not list it.
     unlisted: Vec<(String, Row)>,
 }
@@ -263,11 +263,12 @@ impl RefreshPlan {
         let (mut rows, mut unlisted, mut doubtful) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
         for Object { key, version, size } in held {
             let Some(row) = record.find(&key) else {
-                doubtful.extend((!overwrite).then(|| (Row::key_of(&key), Held::Unrecorded(size))));
+                doubtful
+                    .extend((!overwrite).then(|| (Row::key_of(&key), InMirror::Unrecorded(size))));
                 continue;
             };
             if !row.is(&key, &version) {
-                doubtful.insert(row.key, Held::Nothing);
+                doubtful.insert(row.key, InMirror::Nothing);
             } else if delete && manifest.find_object(&key).is_none() {
                 unlisted.push((key, row));
                 continue;
@@ -275,19 +276,21 @@ impl RefreshPlan {
             rows.insert(row.key, row);
         }
         let to_do = |object| {
-            let Some(entry) = manifest.entry(object) else { return Some((object, Held::Nothing)) };
+            let Some(entry) = manifest.entry(object) else {
+                return Some((object, InMirror::Nothing));
+            };
             if manifest.about().unsorted && manifest.find_object(entry.key) != Some(object) {
                 return None;
             }
             let key = Row::key_of(entry.key);
-            match doubtful.get(&key).copied().or(rows.get(&key).copied().map(Held::Copy)) {
+            match doubtful.get(&key).copied().or(rows.get(&key).copied().map(InMirror::Copy)) {
                 // An object that was named and not listed has yet to be asked for its version.
-                Some(Held::Copy(row))
+                Some(InMirror::Copy(row))
                     if entry.size.is_some() && row.copies(entry.key, entry.version) =>
                 {
                     None
                 }
-                held => Some((object, held.unwrap_or(Held::Nothing))),
+                held => Some((object, held.unwrap_or(InMirror::Nothing))),
             }
         };
         let wanted = (0..manifest.objects()).filter_map(to_do).collect();

@@ -14,7 +14,7 @@ const TOP: f64 = 10.0;
 pub(super) const SHADES: [f64; 5] = [1.15, 1.4, 2.0, 3.0, 5.0];
 const MAX_OUTLINES: usize = 64;
 
-type Series = fn(&Interval) -> Option<f64>;
+type Plotted = fn(&Interval) -> Option<f64>;
 
 fn svg(title: &str, width: f64, height: f64, body: &str) -> String {
     format!(r#"<svg viewBox="0 0 {width} {height}" role="img" aria-label="{title}">{body}</svg>"#)
@@ -78,7 +78,7 @@ impl StepStats {
         &self,
         title: &str,
         height: f64,
-        lines: &[(&str, Series)],
+        lines: &[(&str, Plotted)],
         least: f64,
         label: fn(f64) -> String,
     ) -> String {

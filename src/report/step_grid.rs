@@ -15,7 +15,7 @@ const MAX_CELLS: usize = 1 << 22;
 const MAX_COLUMNS: usize = 1 << 18;
 /// More than any pass has, and few enough to add up.
 const MAX_STEPS: u64 = 1 << 36;
-/// The loaders of one rank that can take turns at a ledger.
+/// The loaders of one rank that can share a ledger.
 const OPEN_PASSES: usize = 4;
 
 /// What the same pass has in common on every rank.

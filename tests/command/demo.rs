@@ -8,7 +8,7 @@ const ROWS: [&str; 6] =
     ["plain reads", "+ prefetch", "+ hedge", "+ swap", "+ replace", "second epoch"];
 
 #[test]
-fn each_row_uses_only_its_rungs_and_the_users_cache_is_not_touched() {
+fn each_row_uses_only_its_remedies_and_the_users_cache_is_not_touched() {
     let user = User::new().with("TAILCUT_CACHE_DIR", "cache");
     let report = user.json("demo --speed 20");
     let rows = report["rows"].as_array().unwrap();

@@ -1,4 +1,4 @@
-//! `tailcut demo`: one epoch under the same injected stalls, with plain reads and with each rung.
+//! `tailcut demo`: one epoch under the same injected stalls, with plain reads and with each variant.
 
 mod data;
 mod interrupt;
@@ -12,7 +12,9 @@ use tailcut::internal::{Random, one_line};
 
 use self::{
     data::DemoData,
-    rows::{BATCH_SIZE, BATCHES_AHEAD, Comparison, HEDGE_BUDGET, MAX_REPLACE, RUNGS, Row, WINDOW},
+    rows::{
+        BATCH_SIZE, BATCHES_AHEAD, Comparison, HEDGE_BUDGET, MAX_REPLACE, Row, VARIANTS, WINDOW,
+    },
     stalls::{Requests, Stalls},
 };
 use super::{
@@ -72,7 +74,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         output::print(introduction(name, &data, &stalls, step))?;
     }
 
-    let bar = output::bar("running", (samples * (RUNGS.len() + 2)) as u64, "samples");
+    let bar = output::bar("running", (samples * (VARIANTS.len() + 2)) as u64, "samples");
 
     let engine = options.engine;
     let comparison =

@@ -33,17 +33,17 @@ pub const HEDGE_BUDGET: f64 = 0.05;
 pub const MAX_REPLACE: f64 = 0.005;
 
 /// A row of the table that uses tailcut.
-pub struct Rung {
+pub struct Variant {
     name: &'static str,
     hedge_budget: f64,
     on_late: OnLate,
 }
 
-pub const RUNGS: [Rung; 4] = [
-    Rung { name: "+ prefetch", hedge_budget: 0.0, on_late: OnLate::Wait },
-    Rung { name: "+ hedge", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Wait },
-    Rung { name: "+ swap", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Swap },
-    Rung { name: "+ replace", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Replace },
+pub const VARIANTS: [Variant; 4] = [
+    Variant { name: "+ prefetch", hedge_budget: 0.0, on_late: OnLate::Wait },
+    Variant { name: "+ hedge", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Wait },
+    Variant { name: "+ swap", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Swap },
+    Variant { name: "+ replace", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Replace },
 ];
 
 #[derive(serde::Serialize)]
@@ -76,11 +76,14 @@ impl Comparison<'_> {
     pub fn run(&self) -> Outcome<Vec<Row>> {
         let store = || StallingStore::new(self.data.clone(), self.stalls.clone());
         std::thread::scope(|scope| {
-            let rungs =
-                RUNGS.each_ref().map(|rung| scope.spawn(|| self.with_tailcut(rung, &store())));
+            let variants = VARIANTS
+                .each_ref()
+                .map(|variant| scope.spawn(|| self.with_tailcut(variant, &store())));
             let mut rows = vec![self.plain(&store())?];
-            for rung in rungs {
-                rows.extend(rung.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            for variant in variants {
+                rows.extend(
+                    variant.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+                );
             }
             Ok(rows)
         })
@@ -106,21 +109,22 @@ impl Comparison<'_> {
         self.train("plain reads", store, began, batches)
     }
 
-    /// The top rung goes on to a second epoch.
-    fn with_tailcut(&self, rung: &Rung, store: &StallingStore) -> Outcome<Vec<Row>> {
-        let cache = Cache::builder(self.scratch.join(rung.name.replace("+ ", "cache-")))
+    /// The last variant goes on to a second epoch.
+    fn with_tailcut(&self, variant: &Variant, store: &StallingStore) -> Outcome<Vec<Row>> {
+        let cache = Cache::builder(self.scratch.join(variant.name.replace("+ ", "cache-")))
             .capacity(self.data.bytes() * 2 + (64 << 20))
-            .hedge_budget(rung.hedge_budget)
+            .hedge_budget(variant.hedge_budget)
             .given(self.engine, CacheBuilder::engine);
         let cache = OpenCache(cache.open()?);
         let data = cache.dataset_from(store.clone()).format(tailcut::Format::Files).open()?;
         let mut loader = (data.loader())
             .batch_size(BATCH_SIZE)
             .window(WINDOW)
-            .on_late(rung.on_late)
+            .on_late(variant.on_late)
             .max_replace(MAX_REPLACE)
             .build()?;
-        let names = [Some(rung.name), (rung.on_late == OnLate::Replace).then_some("second epoch")];
+        let names =
+            [Some(variant.name), (variant.on_late == OnLate::Replace).then_some("second epoch")];
         let epochs = (0..).zip(names.into_iter().flatten()).zip(&self.orders);
         epochs
             .map(|((epoch, name), order)| {
