@@ -14,7 +14,7 @@ use crate::{
     message::spelling::option,
     policy::request::{
         attempts::{Attempts, RequestKind},
-        limiter::{Lane, MAX_UPLOADS},
+        limiter::Lane,
         stats::StoreStats,
         upload::RateLimit,
     },
@@ -69,7 +69,8 @@ impl Uploader {
         }
         let (sink, rate) =
             (location.open_for_writing(settings)?, bytes_a_second.map(RateLimit::new));
-        let most_in_flight = rate.as_ref().map_or(MAX_UPLOADS, RateLimit::most_in_flight);
+        let most_in_flight =
+            rate.as_ref().map_or(Semaphore::MAX_PERMITS, RateLimit::most_in_flight);
         Ok(Arc::new(Self {
             limiter: SharedLimiter::of(sink.name(), limits.concurrency),
             sink,
