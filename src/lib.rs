@@ -101,7 +101,7 @@ pub use format::{
 pub use loader::{Batches, Loader, LoaderBuilder, Partition, Stats};
 pub use message::error::{Error, ErrorKind, Result};
 pub use mirror::{MirrorBuilder, Mirrored};
-pub use policy::{listing::Refresh, schedule::ladder::OnLate};
+pub use policy::{listing::Refresh, schedule::OnLate};
 pub use prometheus::serve_metrics;
 pub use report::Report;
 pub use source::{BoxFuture, BoxStream, Content, Mirror, Object, Request, Source};

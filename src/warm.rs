@@ -1,17 +1,15 @@
 //! Filling the cache before a job.
 
 use std::{
-    collections::VecDeque,
+    ops::Range,
     sync::{Arc, atomic::Ordering},
 };
-
-use futures::{StreamExt, stream::FuturesUnordered};
 
 use crate::{
     Dataset, Error, ErrorKind, Result,
     disk::Stored,
-    policy::schedule::ladder::Window,
-    read::{Fetcher, NodeShare, UNSIZED_BYTES},
+    policy::schedule::Window,
+    read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES},
     sys::{spawn, unblock},
 };
 
@@ -24,6 +22,8 @@ const GIVE_UP: u64 = 32 * STRIKE;
 /// A forbidden sample counts as one, since its neighbours may be allowed.
 const STRIKE: u64 = 32;
 const MAX_ERRORS: usize = 20;
+/// How many samples are looked through at a time for those that are missing.
+const ROUND: u64 = 1 << 21;
 
 /// How much of a dataset is in the cache.
 #[derive(Debug, Clone, Default, serde::Serialize)]
@@ -54,6 +54,25 @@ impl Warmed {
     /// Whether every sample is resident.
     pub fn is_complete(&self) -> bool {
         self.resident == self.samples
+    }
+
+    /// Notes a sample that failed, and returns how far that counts towards giving up.
+    fn fail(&mut self, error: Error) -> u64 {
+        let strikes = match error.kind() {
+            ErrorKind::NotFound
+            | ErrorKind::Changed
+            | ErrorKind::Corrupt
+            | ErrorKind::InvalidInput => 0,
+            ErrorKind::PermissionDenied => 1,
+            _ => STRIKE,
+        };
+        self.failed += 1;
+        if self.errors.len() < MAX_ERRORS
+            && self.errors.iter().all(|known| known.to_string() != error.to_string())
+        {
+            self.errors.push(error);
+        }
+        strikes
     }
 }
 
@@ -144,89 +163,38 @@ async fn fill(
         (_, true) => Window { bytes: UNSIZED_BYTES / 3 * 2, ..WINDOW },
         _ => WINDOW,
     };
-    fetcher.missing.forget();
-    let mut kept = 0;
-    let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
-    let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
-    let (mut looked, mut done, mut bytes_in_flight, mut in_vain) = (0, 0, 0, 0);
-    let mut missing = VecDeque::new();
-    let mut reads = FuturesUnordered::new();
-    while in_vain < GIVE_UP {
-        progress(done);
-        // What is in flight when the cache proves full is read in vain. Beyond the free room, each
-        // sample kept is evidence that there are other datasets to evict.
+    // What is in flight when the cache proves full is read in vain. Beyond the free room, each
+    // sample kept is evidence that there are other datasets to evict.
+    let window = |kept: u64| {
         let (free, evictable) =
             (capacity.saturating_sub(used + kept), kept.min(capacity.saturating_sub(kept)));
-        let window =
-            Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most };
-        if (missing.len() as u64) < window.samples && looked < len {
-            let (chunk, looking) = (looked..len.min(looked + window.samples), fetcher.clone());
-            (looked, done) = (chunk.end, done + chunk.end - chunk.start);
-            let node_share = node_share.clone();
-            let is_missing = move |&index: &u64| {
-                node_share.as_ref().is_none_or(|node_share| node_share.has(index))
-                    && looking.resident(index).is_none()
-            };
-            let found: Vec<u64> = unblock(move || chunk.filter(is_missing).collect()).await?;
-            done -= found.len() as u64;
-            missing.extend(found);
-            continue;
-        }
-        // In shards, only in large steps, so that neighbours share a read.
-        let mut step = Vec::new();
-        if !in_shards || window.holds(reads.len() as u64 * 4 / 3, bytes_in_flight / 3 * 4) {
-            while let Some(&index) = missing.front() {
-                let size = fetcher.size(index);
-                if fetcher.spot(index)?.size().is_some_and(|size| size > capacity) {
-                    (warmed.full, done) = (true, done + 1);
-                } else if window.holds(
-                    (reads.len() + step.len() + 1) as u64,
-                    size.saturating_add(bytes_in_flight),
-                ) {
-                    bytes_in_flight += size;
-                    step.push(((index, crate::sys::now()), size));
-                } else {
-                    break;
-                }
-                missing.pop_front();
+        Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most }
+    };
+    fetcher.missing.forget();
+    let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
+    let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
+    let (mut done, mut kept, mut in_vain, mut any_too_large) = (0, 0, 0, false);
+    while done < len && in_vain < GIVE_UP {
+        let end = len.min(done + ROUND);
+        let (looking, node_share) = (fetcher.clone(), node_share.clone());
+        let find = move || missing(&looking, node_share.as_deref(), done..end, capacity);
+        let (missing, too_large) = unblock(find).await??;
+        (done, any_too_large) = (end - missing.len() as u64, any_too_large || too_large);
+        progress(done);
+        let mut reads = Prefetcher::into_cache(&fetcher, missing, window(kept), false)?;
+        while in_vain < GIVE_UP
+            && let Some((size, stored)) = reads.next_stored().await
+        {
+            match stored {
+                Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
+                Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),
+                Ok(Stored::Failed(error)) | Err(error) => in_vain += warmed.fail(error),
             }
-        }
-        let (wanted, sizes): (Vec<_>, Vec<_>) = step.into_iter().unzip();
-        if !wanted.is_empty() {
-            let started = fetcher.start_reads(&wanted, None)?.into_iter().zip(sizes);
-            reads.extend(
-                started.map(|((pending, _), size)| async move { (size, pending.stored().await) }),
-            );
-        }
-        let Some((size, outcome)) = reads.next().await else {
-            if looked < len {
-                continue;
-            }
-            break;
-        };
-        (bytes_in_flight, done) = (bytes_in_flight - size, done + 1);
-        match outcome {
-            Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
-            Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),
-            Ok(Stored::Failed(error)) | Err(error) => {
-                in_vain += match error.kind() {
-                    ErrorKind::NotFound
-                    | ErrorKind::Changed
-                    | ErrorKind::Corrupt
-                    | ErrorKind::InvalidInput => 0,
-                    ErrorKind::PermissionDenied => 1,
-                    _ => STRIKE,
-                };
-                warmed.failed += 1;
-                if warmed.errors.len() < MAX_ERRORS
-                    && warmed.errors.iter().all(|known| known.to_string() != error.to_string())
-                {
-                    warmed.errors.push(error);
-                }
-            }
+            done += 1;
+            progress(done);
+            reads.resize(&fetcher, window(kept));
         }
     }
-    drop(reads);
     if done < len && !warmed.full {
         warmed.errors.truncate(MAX_ERRORS - 1);
         let left = format!(
@@ -237,8 +205,27 @@ async fn fill(
         );
         warmed.errors.push(Error::new(ErrorKind::Unavailable, left));
     }
+    warmed.full |= any_too_large;
     // Writes that had begun would change the count after it was taken.
     fetcher.finish_writes().await;
     warmed.group_hits = fetcher.group_hits.load(Ordering::Relaxed) - group_hits_before;
     Ok(Warmed { fetched: fetcher.fetched.load(Ordering::Relaxed) - fetched_before, ..warmed })
+}
+
+/// The samples in `range` that are to be read, and whether any other is larger than the cache.
+fn missing(
+    fetcher: &Fetcher,
+    node_share: Option<&NodeShare>,
+    range: Range<u64>,
+    capacity: u64,
+) -> Result<(Vec<u64>, bool)> {
+    let (mut missing, mut too_large) = (Vec::new(), false);
+    let wanted = range.filter(|&index| node_share.is_none_or(|share| share.has(index)));
+    for index in wanted.filter(|&index| fetcher.resident(index).is_none()) {
+        match fetcher.spot(index)?.size() {
+            Some(size) if size > capacity => too_large = true,
+            _ => missing.push(index),
+        }
+    }
+    Ok((missing, too_large))
 }

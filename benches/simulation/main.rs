@@ -11,12 +11,12 @@ mod policy;
 use std::{fmt::Write, fs, path::Path, process::ExitCode};
 
 use policy::{
-    schedule::ladder::{OnLate, Window},
+    schedule::{OnLate, Window},
     tests::job::{Faults, Job, Outcome},
 };
 
 const RANKS: [u64; 5] = [1, 8, 64, 512, 2048];
-const RUNGS: [&str; 5] = ["window of 256", "prefetch", "+ hedge", "+ swap", "+ replace"];
+const COLUMNS: [&str; 5] = ["window of 256", "prefetch", "+ hedge", "+ swap", "+ replace"];
 /// A run is one epoch, or as many as give a rank this many samples. The second earns an allowance.
 const LEAST_SAMPLES: [u64; 2] = [2500, 10_000];
 /// 0.01%, in millionths.
@@ -24,11 +24,11 @@ const RARE: u64 = 100;
 const GOAL: (u64, f64) = (64, 0.97);
 const MARKS: [&str; 2] = ["<!-- simulation: begin -->\n", "<!-- simulation: end -->\n"];
 
-/// One kind of fault, with a row for each of `RANKS` and a column for each of `RUNGS`.
+/// One kind of fault, with a row for each of `RANKS` and a column for each of `COLUMNS`.
 struct Sweep {
     title: &'static str,
     faults: Faults,
-    rows: Vec<[Outcome; RUNGS.len()]>,
+    rows: Vec<[Outcome; COLUMNS.len()]>,
 }
 
 fn main() -> ExitCode {
@@ -69,7 +69,10 @@ fn figures() -> ExitCode {
         Sweep::run("0.01% of samples always take 5 s", &sick),
     ];
     let (goal, least) = goal(&sick);
-    let tables = goal + &sweeps.iter().map(Sweep::table).collect::<String>() + &remedies(&sick);
+    let tables = goal
+        + &sweeps.iter().map(Sweep::table).collect::<String>()
+        + &remedies(&sick)
+        + &paths(&sick);
     print!("{tables}");
 
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
@@ -119,17 +122,17 @@ impl Sweep {
     }
 
     fn table(&self) -> String {
-        let (rungs, rule) = (RUNGS.join(" | "), "---|".repeat(RUNGS.len() + 4));
+        let (columns, rule) = (COLUMNS.join(" | "), "---|".repeat(COLUMNS.len() + 4));
         let mut text = format!(
-            "Utilisation when {}:\n\n| ranks | epochs | {rungs} | replaced | hedges |\n|{rule}\n",
+            "Utilisation when {}:\n\n| ranks | epochs | {columns} | replaced | hedges |\n|{rule}\n",
             self.title
         );
         for (ranks, row) in RANKS.into_iter().zip(&self.rows) {
-            let (epochs, top) = (job(ranks, &self.faults).epochs, &row[RUNGS.len() - 1]);
-            let rungs = row.map(|outcome| format!("{:.3}", outcome.utilisation)).join(" | ");
+            let (epochs, top) = (job(ranks, &self.faults).epochs, &row[COLUMNS.len() - 1]);
+            let columns = row.map(|outcome| format!("{:.3}", outcome.utilisation)).join(" | ");
             let (replaced, hedges) =
                 (percent_replaced(top), top.hedges as f64 * 100.0 / top.reads as f64);
-            writeln!(text, "| {ranks} | {epochs} | {rungs} | {replaced:.4}% | {hedges:.2}% |")
+            writeln!(text, "| {ranks} | {epochs} | {columns} | {replaced:.4}% | {hedges:.2}% |")
                 .unwrap();
         }
         text + "\n"
@@ -148,7 +151,23 @@ fn remedies(sick: &Faults) -> String {
             Job { window, on_late: OnLate::Swap, ..default.clone() },
         ),
     ];
-    let mut text = "| the same samples, at 2,048 ranks | epochs | utilisation | replaced |\n|---|---|---|---|\n".to_owned();
+    cases_table("the same samples, at 2,048 ranks", cases)
+}
+
+/// The other ways to read, at 64 ranks.
+fn paths(sick: &Faults) -> String {
+    let default = job(64, sick);
+    let needed = 8 * default.batch * default.sample_bytes * 1000 / default.step.as_millis() as u64;
+    let cases = [
+        ("a sampler, 8 batches ahead", Job { sampler_depth: Some(8), ..default.clone() }),
+        ("ranges of shards", Job { shard_samples: Some(1000), ..default.clone() }),
+        ("8 ranks on a link of twice their need", Job { link: Some((8, 2 * needed)), ..default }),
+    ];
+    cases_table("at 64 ranks", cases)
+}
+
+fn cases_table(title: &str, cases: [(&str, Job); 3]) -> String {
+    let mut text = format!("| {title} | epochs | utilisation | replaced |\n|---|---|---|---|\n");
     for (name, job) in cases {
         eprintln!("({name})");
         let (outcome, epochs) = (job.run(), job.epochs);

@@ -1,32 +1,33 @@
 //! Reads that go on although nobody waits for them. They end with their dataset.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::{sync::Semaphore, task::JoinSet};
+use tokio::task::JoinSet;
 
 use crate::{
-    read::{Fetcher, PendingRead},
-    sys::{Lock, runtime, unblock},
+    Result,
+    policy::schedule::Window,
+    read::{Fetcher, PendingRead, Prefetcher},
+    sys::{Lock, Quota, runtime, unblock},
 };
 
 /// Late reads and calls of `prefetch` that are kept going. Any more are dropped.
 const MAX_TASKS: usize = 4096;
-/// Reads ahead in flight are bounded in these units: to 256 MiB, and to 4,096 reads.
-const UNIT: u64 = 64 << 10;
-const UNITS: u32 = 4096;
+/// What all calls of `prefetch` have in flight. A sample counts as `LEAST_BYTES` at least.
+const PREFETCH_BYTES: u64 = 256 << 20;
+const LEAST_BYTES: u64 = 64 << 10;
+/// One call's part of that. The rest lets the next call begin while its last reads are late.
+const WINDOW_BYTES: u64 = PREFETCH_BYTES / 8 * 7;
+const WINDOW: Window = Window { samples: WINDOW_BYTES / LEAST_BYTES, bytes: WINDOW_BYTES };
 
 pub(super) struct Background {
     tasks: Mutex<JoinSet<()>>,
-    room: Arc<Semaphore>,
+    room: Arc<Quota>,
 }
 
 impl Background {
     pub fn new() -> Self {
-        Self { tasks: Mutex::default(), room: Arc::new(Semaphore::new(UNITS as usize)) }
+        Self { tasks: Mutex::default(), room: Quota::new(PREFETCH_BYTES) }
     }
 
     pub fn finish_in_background(&self, pending: PendingRead) {
@@ -34,43 +35,8 @@ impl Background {
     }
 
     pub fn prefetch(&self, fetcher: Arc<Fetcher>, indices: Vec<u64>) {
-        let (room, first) = (self.room.clone(), crate::sys::now());
-        self.spawn(async move {
-            let looking = fetcher.clone();
-            let missing = unblock(move || {
-                indices
-                    .into_iter()
-                    .zip(std::iter::repeat(first))
-                    .filter(|&(index, _)| looking.resident(index).is_none())
-                    .collect()
-            });
-            let missing: Vec<(u64, Duration)> = missing.await.unwrap_or_default();
-            let mut reads = FuturesUnordered::new();
-            let mut rest = &missing[..];
-            while !rest.is_empty() {
-                // A part at a time, so that neighbours in a shard share a read.
-                let (mut count, mut units) = (0, 0);
-                while count < rest.len() && units < UNITS / 8 {
-                    units += fetcher.size(rest[count].0).div_ceil(UNIT).clamp(1, (UNITS / 2).into())
-                        as u32;
-                    count += 1;
-                }
-                let mut wait = std::pin::pin!(room.acquire_many(units));
-                let share = loop {
-                    tokio::select! {
-                        share = &mut wait => break Arc::new(share),
-                        Some(()) = reads.next() => {}
-                    }
-                };
-                for (pending, _) in fetcher.start_reads(&rest[..count], None).unwrap_or_default() {
-                    pending.mark_awaited();
-                    let share = share.clone();
-                    reads.push(async move { drop((pending.stored().await, share)) });
-                }
-                rest = &rest[count..];
-            }
-            reads.collect::<()>().await;
-        });
+        let room = self.room.clone();
+        self.spawn(async move { drop(prefetch(fetcher, indices, room).await) });
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -80,4 +46,22 @@ impl Background {
             tasks.spawn_on(task, runtime.handle());
         }
     }
+}
+
+async fn prefetch(fetcher: Arc<Fetcher>, mut indices: Vec<u64>, room: Arc<Quota>) -> Result<()> {
+    let looking = fetcher.clone();
+    let find_missing = move || {
+        indices.retain(|&index| looking.resident(index).is_none());
+        let sizes = indices.iter().map(|&index| looking.size(index).max(LEAST_BYTES));
+        (sizes.fold(0, u64::saturating_add), indices)
+    };
+    let (bytes, missing) = unblock(find_missing).await?;
+    let mut reserved = room.take(bytes.min(WINDOW_BYTES)).await;
+    let mut reads = Prefetcher::into_cache(&fetcher, missing, WINDOW, true)?;
+    while reads.next_stored().await.is_some() {
+        if let Some(spare) = reads.driver.spare() {
+            reserved.shrink_to(WINDOW_BYTES - spare.bytes.min(spare.samples * LEAST_BYTES));
+        }
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     policy::{
+        order::plan::Items,
         random::Random,
         schedule::{
             allowance::Allowance,
@@ -23,22 +24,6 @@ pub(crate) enum Classes {
     TopFolder,
     /// One for each item.
     Labels(Arc<[u64]>),
-}
-
-/// What a loader may serve, as numbered items. Without a subset, items are the dataset's samples.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Items {
-    pub subset: Option<Arc<[u64]>>,
-}
-
-impl Items {
-    pub fn index(&self, item: u64) -> u64 {
-        self.subset.as_ref().map_or(item, |subset| subset[item as usize])
-    }
-
-    pub fn len(&self, fetcher: &Fetcher) -> u64 {
-        self.subset.as_ref().map_or(fetcher.manifest.len(), |subset| subset.len() as u64)
-    }
 }
 
 #[derive(Debug, Clone)]
@@ -71,8 +56,7 @@ pub(crate) struct Pool<'a> {
 }
 
 impl Pool<'_> {
-    /// An item to stand in for the item `late`, and its bytes. `barred` is asked of samples by
-    /// their index, and `used` of items.
+    /// An item to stand in for the item `late`, and its bytes.
     pub fn draw(
         &self,
         late: u64,
@@ -95,13 +79,13 @@ impl Pool<'_> {
             (None, Some(Classes::TopFolder), Some(folder)) if items.subset.is_none() => {
                 folder.clone()
             }
-            _ => 0..items.len(fetcher),
+            _ => 0..items.len(manifest.len()),
         };
         let item_at = |nth: u64| only.map_or(span.start + nth, |only| only[nth as usize]);
         let in_memory = |index| memory.and_then(|memory| memory.peek(index));
         let judge = |nth| {
             let (item, index) = (item_at(nth), items.index(item_at(nth)));
-            let fit = index != late_index && same_class(item) && !barred(index);
+            let fit = index != late_index && same_class(item) && !barred(item);
             match fit && (in_memory(index).is_some() || fetcher.resident(index).is_some()) {
                 false => Candidate::Unfit,
                 true if used(item) => Candidate::Used,

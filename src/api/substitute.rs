@@ -6,11 +6,11 @@ use futures::future::Either;
 
 use super::{
     Dataset, Sample,
-    stand_ins::{Items, Pool, Substituted, Substitution},
+    stand_ins::{Pool, Substituted, Substitution},
 };
 use crate::{
     Result,
-    policy::random::Random,
+    policy::{order::plan::Items, random::Random},
     sys::{Lock, unblock},
 };
 

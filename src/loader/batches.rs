@@ -9,7 +9,7 @@ use std::{
 use futures::{Stream, stream::FusedStream};
 
 use super::{
-    Epoch,
+    epoch::Epoch,
     feed::{OpenBatch, Taken},
 };
 use crate::{Error, Result, Sample};

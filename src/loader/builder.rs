@@ -8,18 +8,17 @@ use std::{
 };
 
 use super::{
-    Ahead, Loader, LoaderRecord, Setup, Stats,
+    Loader,
     ledger::{self, LedgerFile},
     nodes,
+    record::{LoaderRecord, Stats},
     resume::resume,
+    setup::{Setup, check_indices, digest},
     shards,
 };
 use crate::{
     Dataset, Error, LoaderState, OnLate, Partition, Result, Shuffle,
-    api::{
-        stand_ins::{Classes, Items},
-        units::check_share,
-    },
+    api::{stand_ins::Classes, units::check_share},
     format::stored::{
         digest::differ,
         ledger::RecordedRank,
@@ -29,9 +28,11 @@ use crate::{
     policy::{
         order::{
             blocks::Mixing,
+            plan::Items,
+            rank::Shuffling,
             share::{Share, Tail},
         },
-        schedule::{allowance::Allowance, ladder::Window, spacing::Displaced},
+        schedule::{Window, ahead::Carried, allowance::Allowance, pace::Pace, spacing::Displaced},
     },
     rank_from_env,
     source::local_path,
@@ -269,7 +270,7 @@ impl<L> LoaderBuilder<L> {
             *path = local_path(&*path)?;
         }
         let items = Items { subset: options.subset.clone() };
-        let count = items.len(options.data.fetcher());
+        let count = items.len(options.data.len());
         let (mut run, digest) = (options.run()?, options.data.fetcher().manifest.digest());
         let replay = options.recorded(&run, &digest)?.map(|recorded| {
             run = recorded.run;
@@ -300,7 +301,8 @@ impl<L> LoaderBuilder<L> {
             hedges_before: 0,
             later_group_hits: Arc::default(),
             marked: None,
-            ahead: Ahead::new(0),
+            carried: Arc::new(Mutex::new(Carried::new(0))),
+            pace: Pace::default(),
         };
         let Options {
             data,
@@ -317,8 +319,15 @@ impl<L> LoaderBuilder<L> {
         } = options;
         let classes = within_class.then(|| labels.map_or(Classes::TopFolder, Classes::Labels));
         let verdict = Arc::default();
-        let (window, step) = shards::pacing(data.fetcher(), window, run.mixing);
-        let shards = run.mixing.map(|_| Arc::new(shards::of(data.fetcher(), &items)));
+        let step = window.step(data.fetcher().manifest.mean_in_shards(), run.mixing);
+        let shuffling = match (run.partition, run.mixing, run.shuffle) {
+            (Some(sharing), ..) => Shuffling::Nodes(sharing),
+            (_, Some(mixing), _) => {
+                Shuffling::Blocks(Arc::new(shards::of(data.fetcher(), &items)), mixing)
+            }
+            (.., Shuffle::None) => Shuffling::None,
+            _ => Shuffling::Full,
+        };
         let node_share = nodes::use_share(&data, &run, &items);
         if run.shuffle == Shuffle::Full || order.is_some() {
             let nodes = run.partition.map_or(1, |sharing| sharing.node(run.share).1);
@@ -332,9 +341,9 @@ impl<L> LoaderBuilder<L> {
             order,
             shard_order,
             batch_size,
-            window,
+            window: window.holding(step),
             step,
-            shards,
+            shuffling,
             node_share,
             on_late,
             deadline,
@@ -485,22 +494,4 @@ impl Options {
         }
         Ok(Some(recorded))
     }
-}
-
-pub(super) fn check_indices(name: &str, indices: &[u64], count: u64) -> Result<()> {
-    match indices.iter().find(|&&index| index >= count) {
-        Some(index) => Err(Error::invalid(format_args!(
-            "{name} names sample {index}, but there are only {count}, numbered from 0"
-        ))),
-        None => Ok(()),
-    }
-}
-
-pub(super) fn digest(prefix: &str, indices: &[u64]) -> String {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(prefix.as_bytes());
-    for chunk in indices.chunks(4096) {
-        hasher.update(&chunk.iter().flat_map(|index| index.to_le_bytes()).collect::<Vec<_>>());
-    }
-    hasher.finalize().to_hex().to_string()
 }

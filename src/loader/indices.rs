@@ -5,15 +5,22 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::{Epoch, Loader, feed::OpenBatch, superseded};
-use crate::{Error, LoaderState, Result, policy::order::progress::Turn, sys::Lock};
+use super::{
+    epoch::{Epoch, superseded},
+    feed::OpenBatch,
+};
+use crate::{
+    Error, LoaderState, Result,
+    policy::order::{plan::Plan, progress::Turn},
+    sys::Lock,
+};
 
 /// How far behind the sampler a consumer's state can be asked for.
 const MAX_BEHIND: usize = 1 << 18;
 /// Without a batch size, a stand-in repeats none of this many of the latest samples.
 const ASSUMED_BATCH: u64 = 4096;
 
-/// Where the wait rung is reached, the index is yielded all the same and its reader waits: a data
+/// Where a loader would wait, the index is yielded all the same and its reader waits: a data
 /// loader asks for indices before it hands over a finished batch, so waiting here would stall that.
 pub struct Indices {
     epoch: Option<Epoch>,
@@ -26,38 +33,19 @@ pub struct Indices {
     yielded: u64,
 }
 
-impl Loader {
-    /// Begins an epoch whose samples are left in the cache for other processes to read. Unless it
-    /// is to `resume`, it begins after its first `skip` samples, whatever state was loaded.
-    #[doc(hidden)]
-    pub fn indices(
-        &mut self,
-        epoch: u64,
-        order: Option<Vec<u64>>,
-        resume: bool,
-        skip: u64,
-    ) -> Result<Indices> {
-        self.record.locked().resuming &= resume;
-        self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
-        let epoch = self.begin(
-            epoch,
-            order.map(Into::into).or_else(|| self.setup.order.clone()),
-            skip,
-            true,
-        )?;
-        let state = self.record.locked().state.clone();
-        Ok(Indices {
-            len: epoch.feed.plan().len(),
+impl Indices {
+    pub(super) fn new(epoch: Epoch) -> Self {
+        let state = epoch.record.locked().state.clone();
+        Self {
+            len: epoch.feed.order().len(),
             epoch: Some(epoch),
             before: state.clone(),
             latest: state,
             turns: VecDeque::new(),
             yielded: 0,
-        })
+        }
     }
-}
 
-impl Indices {
     /// The next item, or `None` at the end of the epoch.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<u64>>> {
         let epoch = self.epoch.as_mut().ok_or_else(superseded)?;

@@ -6,13 +6,32 @@ use std::{
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use super::{ledger_writer::Writer, timing::Unwritten};
+use super::ledger_writer::Writer;
 use crate::{
     Error, Result,
-    format::stored::ledger::{Ledger, MAX_LINE, START, trim},
+    format::stored::{
+        ledger::{Ledger, Line, MAX_LINE, START, trim},
+        timings::Steps,
+    },
+    store::StoreClient,
 };
+
+/// Steps are written when there are this many, or they are this old. A kill loses no more.
+const MAX_STEPS: usize = 512;
+const STEPS_EVERY: Duration = Duration::from_secs(5);
+/// A line of reads is as long as a hundred steps.
+const READS_EVERY: Duration = Duration::from_secs(30);
+
+/// What a ledger has yet to be told of the latest pass.
+pub(super) struct Unwritten {
+    pub store: Arc<StoreClient>,
+    pub steps: Steps,
+    pub steps_written: Instant,
+    pub reads_written: Instant,
+}
 
 pub(super) struct LedgerFile {
     pub writer: Writer,
@@ -53,6 +72,26 @@ impl LedgerFile {
         }
         let writer = Writer::start(file, path.clone(), torn).map_err(failed)?;
         Ok(Self { writer, labels, unwritten: None })
+    }
+
+    /// Writes what is due, or `all`.
+    pub fn write_timings(&mut self, all: bool) {
+        let Some(Unwritten { store, steps, steps_written, reads_written }) = &mut self.unwritten
+        else {
+            return;
+        };
+        let (now, count, mut lines) = (Instant::now(), steps.wait_us.len(), Vec::new());
+        if count > 0 && (all || count >= MAX_STEPS || now - *steps_written >= STEPS_EVERY) {
+            let (pass, first) = (steps.pass, steps.first + count as u64);
+            let next = Steps { pass, first, ..Steps::default() };
+            lines.push(Line::Steps(std::mem::replace(steps, next)));
+            *steps_written = now;
+        }
+        if all || now - *reads_written >= READS_EVERY {
+            lines.extend(store.timings.take(steps.pass.rank).map(Line::Reads));
+            *reads_written = now;
+        }
+        self.writer.append(lines);
     }
 
     pub fn labels(&self, items: [u64; 2]) -> Option<[u64; 2]> {

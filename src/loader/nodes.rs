@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use super::Loader;
 use crate::{
-    Dataset, Error, Result, Shuffle, Warmed,
-    api::{stand_ins::Items, units::check_share},
+    Dataset, Error, Result, Shuffle,
+    api::units::check_share,
     format::stored::state::Run,
     message::spelling::option,
     policy::order::{
         partition::{Layout, NodeAssignment, Sharing},
+        plan::Items,
         share::Share,
     },
     read::{Fetcher, NodeShare},
     sys::launcher,
-    warm,
 };
 
 const EXCHANGE: f64 = 0.1;
@@ -105,7 +104,7 @@ pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
             option("exchange").number(0)
         );
     }
-    let homes = NodeAssignment::new(items.len(fetcher), nodes, sharing.run);
+    let homes = NodeAssignment::new(items.len(data.len()), nodes, sharing.run);
     let node_share = NodeShare::new(homes, node, items.subset.as_deref());
     fetcher.shares.add(&node_share);
     Some(node_share)
@@ -113,33 +112,4 @@ pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
 
 fn has_blocks(fetcher: &Fetcher) -> bool {
     fetcher.manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks)
-}
-
-impl Loader {
-    /// [`Dataset::warm`] for just what this loader's node keeps: its share under
-    /// [`Partition::Node`], which is all that it reads in epoch 0, and else the whole subset.
-    pub fn warm(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
-        self.warm_with(|_| {})
-    }
-
-    /// The same, telling `progress` how many of the dataset's samples have been dealt with or
-    /// passed over.
-    pub fn warm_with<P: Fn(u64) + Send + 'static>(
-        &self,
-        progress: P,
-    ) -> impl Future<Output = Result<Warmed>> + Send + use<P> {
-        warm::warm(self.setup.data.clone(), self.kept(), progress)
-    }
-
-    /// Counts what is resident of those samples, and reads nothing from the store.
-    pub fn residency(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
-        warm::residency(self.setup.data.clone(), self.kept())
-    }
-
-    fn kept(&self) -> Option<Arc<NodeShare>> {
-        let setup = &self.setup;
-        let whole =
-            |subset| NodeShare::new(NodeAssignment::new(setup.count, 1, 1), 0, Some(subset));
-        setup.node_share.clone().or_else(|| setup.items.subset.as_deref().map(whole))
-    }
 }

@@ -4,33 +4,10 @@ use bytesize::ByteSize;
 
 use crate::{
     Dataset,
-    api::stand_ins::Items,
     message::spelling::option,
-    policy::{
-        order::blocks::{Mixing, Shards},
-        schedule::ladder::Window,
-    },
+    policy::order::{blocks::Shards, plan::Items},
     read::Fetcher,
 };
-
-/// The window, and the step in which it is filled, in samples and in bytes. Only samples that are
-/// asked for together can share a read.
-pub(super) fn pacing(
-    fetcher: &Fetcher,
-    window: Window,
-    mixing: Option<Mixing>,
-) -> (Window, (u64, u64)) {
-    let Some(mean) = fetcher.manifest.mean_in_shards() else { return (window, (1, 0)) };
-    let step = mixing
-        .map_or_else(|| (window.samples.min(window.bytes / mean) / 4).max(1), |mixing| mixing.span);
-    let step_bytes = step.saturating_mul(mean);
-    // With a margin, since a span that is cut short by the bound would be read in scraps.
-    let window = Window {
-        samples: window.samples.max(2 * step),
-        bytes: window.bytes.max(step_bytes.saturating_mul(5) / 2),
-    };
-    (window, (step, step_bytes))
-}
 
 pub(super) fn of(fetcher: &Fetcher, items: &Items) -> Shards {
     let manifest = &fetcher.manifest;

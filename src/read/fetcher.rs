@@ -6,6 +6,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -63,6 +64,7 @@ pub(crate) struct Fetcher {
     /// For a key list of files, unless the user vouches for them.
     pub(super) primary: Option<Arc<Primary>>,
     realm: blake3::Hash,
+    knows_sizes: bool,
     pub(super) in_flight: Mutex<InFlight>,
     pub shares: ActiveShares,
     pub(super) memory: Mutex<MemoryCache>,
@@ -89,6 +91,7 @@ impl Fetcher {
         let blocks = manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks);
         Self {
             realm: Identity::realm(store.name(), manifest.reading()),
+            knows_sizes: manifest.spot(0).is_some_and(|spot| spot.size().is_some()),
             store: Arc::new(store),
             manifest,
             disk,
@@ -144,6 +147,11 @@ impl Fetcher {
                 usual => usual,
             }
         })
+    }
+
+    /// The age at which a read of a sample of this size is late.
+    pub(super) fn deadline(&self, size: u64) -> Duration {
+        self.store.stats(|stats| stats.deadline(self.knows_sizes.then_some(size)))
     }
 
     /// Takes a sample that was fetched and is waiting in memory.

@@ -6,10 +6,12 @@ mod fetcher;
 mod hits;
 mod in_flight;
 mod local;
+mod lookup;
 mod memory_cache;
 mod missing;
 mod node_share;
 mod pending;
+mod prefetcher;
 pub(crate) mod ranges;
 mod revalidate;
 mod shard_reader;
@@ -20,8 +22,10 @@ pub use self::hits::Hit;
 pub(crate) use self::{
     fetcher::{Fetcher, UNSIZED_BYTES},
     local::LocalView,
+    lookup::{CarriedReads, Found, Lookups},
     memory_cache::MemoryCache,
     node_share::NodeShare,
     pending::{PendingRead, ReadEvent},
+    prefetcher::Prefetcher,
     shard_reader::ShardReader,
 };

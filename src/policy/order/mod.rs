@@ -2,6 +2,7 @@
 
 pub(crate) mod blocks;
 pub(crate) mod partition;
+pub(crate) mod plan;
 pub(crate) mod progress;
 pub(crate) mod rank;
 pub(crate) mod share;

@@ -3,11 +3,21 @@
 use std::sync::Arc;
 
 use super::{
-    blocks::BlockOrder,
+    blocks::{BlockOrder, Mixing, Shards},
     partition::{NodeAssignment, NodeOrder, Sharing},
+    plan::Plan,
     share::{Remainder, Share, Tail},
     shuffle::Permutation,
 };
+
+/// How each epoch's order is drawn.
+#[derive(Debug, Clone)]
+pub(crate) enum Shuffling {
+    None,
+    Full,
+    Blocks(Arc<Shards>, Mixing),
+    Nodes(Sharing),
+}
 
 /// The order of a whole epoch, before it is dealt to ranks.
 #[derive(Debug, Clone)]
@@ -30,26 +40,43 @@ pub(crate) struct RankOrder {
 }
 
 impl RankOrder {
-    /// A rank's plan under a partition by node, for a seed and an epoch.
-    pub fn of_node(
-        sharing: Sharing,
+    pub fn of_epoch(
+        shuffling: &Shuffling,
         items: u64,
         [seed, epoch]: [u64; 2],
-        share: Share,
+        mut share: Share,
         rest: Remainder,
     ) -> Self {
-        let (node, nodes) = sharing.node(share);
-        let homes = NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
-        let order = NodeOrder::new(homes, sharing.exchange_ppm, seed, epoch, node);
-        Self { order: Order::Nodes(Box::new(order)), items, share: sharing.turn(share), rest }
+        let order = match shuffling {
+            Shuffling::None => Order::Sequential,
+            Shuffling::Full => Order::Shuffled(Permutation::of_epoch(items, seed, epoch)),
+            Shuffling::Blocks(shards, mixing) => {
+                Order::Blocks(BlockOrder::new(shards.clone(), *mixing, seed, epoch))
+            }
+            Shuffling::Nodes(sharing) => {
+                let (node, nodes) = sharing.node(share);
+                let homes =
+                    NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
+                share = sharing.turn(share);
+                Order::Nodes(Box::new(NodeOrder::new(
+                    homes,
+                    sharing.exchange_ppm,
+                    seed,
+                    epoch,
+                    node,
+                )))
+            }
+        };
+        Self { order, items, share, rest }
     }
+}
 
-    pub fn len(&self) -> u64 {
+impl Plan for RankOrder {
+    fn len(&self) -> u64 {
         self.share.len(self.items, &self.rest)
     }
 
-    /// The item at `position`, which must be below the length.
-    pub fn item(&self, position: u64) -> u64 {
+    fn item(&self, position: u64) -> u64 {
         let Share { rank, world_size, tail } = self.share;
         let nth = position * world_size + rank;
         let place = || self.rest.place(nth % self.rest.len(self.items));

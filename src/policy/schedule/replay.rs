@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::spacing;
-use crate::policy::order::progress::{EpochProgress, Turn};
+use crate::policy::order::{
+    plan::{Plan, SampleId},
+    progress::{EpochProgress, Turn},
+};
 
 /// What a ledger says of one epoch on one rank. `at` counts the samples served before an event.
 #[derive(Debug, Clone, Default)]
@@ -102,5 +105,30 @@ impl Script {
             None => self.start.cursor + nth + self.gaps.partition_point(|&gap| gap <= nth) as u64,
         };
         Turn { position, stand_in: None }
+    }
+}
+
+/// A plan in the order that a script recorded, if there is one. Its positions then count the items
+/// served.
+pub(crate) struct Replayed<P>(pub P, pub Option<Script>);
+
+impl<P> Replayed<P> {
+    pub fn turn(&self, position: u64) -> Turn {
+        self.1.as_ref().map_or(Turn { position, stand_in: None }, |script| script.turn(position))
+    }
+}
+
+impl<P: Plan> Plan for Replayed<P> {
+    fn len(&self) -> u64 {
+        self.0.len()
+    }
+
+    fn item(&self, position: u64) -> u64 {
+        let turn = self.turn(position);
+        turn.stand_in.unwrap_or_else(|| self.0.item(turn.position))
+    }
+
+    fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
+        self.0.samples(item)
     }
 }

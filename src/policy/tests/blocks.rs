@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{assert_uniform, check};
 use crate::policy::order::{
     blocks::{BlockOrder, Mixing, Shards},
+    plan::Plan,
     rank::{Order, RankOrder},
     share::{Remainder, Share, Tail},
 };

@@ -11,12 +11,13 @@ use super::{
 };
 use crate::policy::{
     order::{
+        plan::Plan,
         progress::EpochProgress,
         rank::{Order, RankOrder},
         share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
-    schedule::ladder::{OnLate, Window},
+    schedule::{OnLate, Window},
 };
 
 use proptest::{collection::vec, prelude::*};
@@ -177,7 +178,7 @@ fn a_late_sample_is_served_at_the_first_turn_after_it_arrives() {
     let mut fates = vec![Fate::Hit; 50];
     fates[2] = Fate::Read { queued: 0, takes: 155 };
     let on_late = OnLate::Swap;
-    let weather = Weather { fates, on_late, batch: 1, step: 10, top_up: 1, hands_on: false };
+    let weather = Weather { fates, on_late, batch: 1, step: 10, hands_on: false };
     let window = Window { samples: 4, bytes: u64::MAX };
     // It is overtaken at 100 ms, and six steps have begun by 155 ms. Its turn comes 32 from
     // the end, unless the epoch is shorter than that.

@@ -1,11 +1,12 @@
 //! The promises, as properties of the shipped policy in virtual time.
 //!
-//! `rank` stands where an epoch's feed does and `store` where the gate and a source do. They decide
-//! nothing: they carry out what the policy says and write down what happened. `job` puts the two
-//! together, for up to 2,048 ranks.
+//! `rank` runs the driver against scripted reads, and `store` the limiter and the attempts against a
+//! scripted store. They decide nothing: they carry out what the policy says and write down what
+//! happened. `job` puts the two together, for up to 2,048 ranks.
 
 mod blocks;
 mod copies;
+mod driver;
 mod exactly_once;
 mod group;
 pub(crate) mod job;

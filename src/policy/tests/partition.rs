@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{assert_uniform, check};
 use crate::policy::order::{
     partition::{Layout, NodeAssignment, Sharing},
+    plan::Plan,
     progress::EpochProgress,
-    rank::RankOrder,
+    rank::{RankOrder, Shuffling},
     share::{Remainder, Share, Tail},
 };
 
@@ -52,7 +53,13 @@ impl Job {
 
     fn plan(&self, epoch: u64, rank: u64, rest: &Remainder) -> RankOrder {
         let share = Share { rank, world_size: self.world_size(), tail: self.tail };
-        RankOrder::of_node(self.sharing, self.items, [self.seed, epoch], share, rest.clone())
+        RankOrder::of_epoch(
+            &Shuffling::Nodes(self.sharing),
+            self.items,
+            [self.seed, epoch],
+            share,
+            rest.clone(),
+        )
     }
 
     fn rank(&self, epoch: u64, rank: u64) -> Vec<u64> {

@@ -7,10 +7,16 @@ use std::{
 
 use super::ms;
 use crate::policy::{
-    order::progress::{EpochProgress, Turn},
+    order::{
+        plan::SampleId,
+        progress::{EpochProgress, Turn},
+    },
     schedule::{
-        ladder::{Next, OnLate, Schedule, Window},
-        spacing::{Displaced, Spacing},
+        OnLate, Window,
+        ahead::ReadAhead,
+        driver::{Action, Consumer, Driver, Options},
+        reads::{PartId, Reads, Report, Wanted},
+        spacing::Displaced,
     },
 };
 
@@ -67,8 +73,6 @@ pub struct Weather {
     pub on_late: OnLate,
     pub batch: usize,
     pub step: u64,
-    /// The window is topped up after this many samples, and before any wait.
-    pub top_up: usize,
     /// As a sampler does: a read that blocks is handed on for another process to wait for.
     pub hands_on: bool,
 }
@@ -79,15 +83,9 @@ pub fn weather(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Weath
         2 => Just(OnLate::Swap),
         3 => Just(OnLate::Replace)
     ];
-    (vec(fate, 1..50), on_late, 1..9_usize, 0..80_u64, 1..5_usize, prop::bool::weighted(0.2))
-        .prop_map(|(fates, on_late, batch, step, top_up, hands_on)| Weather {
-            fates,
-            on_late,
-            batch,
-            step,
-            top_up,
-            hands_on,
-        })
+    (vec(fate, 1..50), on_late, 1..9_usize, 0..80_u64, prop::bool::weighted(0.2)).prop_map(
+        |(fates, on_late, batch, step, hands_on)| Weather { fates, on_late, batch, step, hands_on },
+    )
 }
 
 /// A turn, and how things stood just before it.
@@ -101,23 +99,55 @@ pub struct Served {
     pub late: BTreeSet<u64>,
 }
 
-#[derive(Debug, Clone, Copy)]
-enum News {
-    Started,
-    Arrived,
-}
-
 #[derive(Debug, Default)]
 struct Read {
     started: Option<Duration>,
     ended: Option<Duration>,
 }
 
+/// Notes what a driver asks for, and leaves the reports to the test.
+#[derive(Default)]
+pub struct Asked {
+    pub wanted: Vec<Wanted<PartId>>,
+    pub retried: Vec<SampleId>,
+}
+
+impl Reads for Asked {
+    type Pending = ();
+    type Content = ();
+    type Error = &'static str;
+
+    fn size(&self, sample: SampleId) -> u64 {
+        size_of(sample.index)
+    }
+
+    fn deadline(&self, _: u64) -> Duration {
+        DEADLINE
+    }
+
+    fn start(&mut self, wanted: Vec<Wanted<PartId>>, _: bool, _: Duration) {
+        self.wanted.extend(wanted);
+    }
+
+    fn start_ahead(&mut self, _: Vec<Wanted<u64>>, _: Duration) {
+        unreachable!("no epoch is to come");
+    }
+
+    fn retry(&mut self, _: PartId, sample: SampleId) {
+        self.retried.push(sample);
+    }
+
+    fn hurry(&mut self, _: &()) {}
+
+    fn mark_late(&mut self, _: SampleId, _: &()) {}
+}
+
 struct Rank<'a> {
     weather: &'a Weather,
-    schedule: Schedule,
+    driver: Driver<Vec<u64>, Asked>,
     now: Duration,
-    news: BTreeMap<(Duration, u64, u8), News>,
+    /// By time, position and their order for one read.
+    reports: BTreeMap<(Duration, u64, u8), Report<Asked>>,
     held: BTreeMap<u64, Read>,
     served: Vec<Served>,
 }
@@ -144,47 +174,46 @@ impl Epoch {
         weather: &Weather,
         most: usize,
     ) -> Vec<Served> {
-        let spacing = Spacing::new(self.len, from, None, before);
-        let mut rank = Rank {
-            weather,
-            schedule: Schedule::new(self.len, from, self.window, weather.on_late, spacing),
-            now: Duration::ZERO,
-            news: BTreeMap::new(),
-            held: BTreeMap::new(),
-            served: Vec::new(),
+        let consumer = if weather.hands_on { Consumer::Sampler } else { Consumer::Batches };
+        let options = Options {
+            on_late: weather.on_late,
+            allowance: self.allowance,
+            from: from.clone(),
+            displaced: before.clone(),
+            ..Options::new(consumer, self.window)
         };
-        let (mut allowance, mut idle) = (self.allowance, 0);
-        rank.top_up();
+        let (plan, now) = ((0..self.len).collect(), Duration::ZERO);
+        let driver = Driver::new(plan, ReadAhead::new([]), options, Asked::default(), now);
+        let (reports, held, served) = Default::default();
+        let (mut rank, mut idle) = (Rank { weather, driver, now, reports, held, served }, 0);
+        rank.start_reads();
         while rank.served.len() < most {
-            rank.hear();
-            match rank.schedule.next(rank.now, allowance, |_| DEADLINE) {
-                Next::Done => break,
-                Next::Serve(position) => {
-                    rank.schedule.settle(position);
-                    rank.take(position, None);
-                }
-                Next::Replace(late) => {
+            rank.report();
+            match rank.driver.next(rank.now) {
+                Some(Action::Done | Action::Fail(_)) => break,
+                Some(Action::Serve(item)) => rank.take(item.position, None),
+                Some(Action::Replace(late)) => {
                     let room = weather.batch - rank.served.len() % weather.batch;
-                    for position in late.into_iter().take(room.min(most - rank.served.len())) {
-                        allowance = allowance.saturating_sub(1);
-                        rank.schedule.settle(position);
-                        rank.take(position, Some(position * 7 % self.len));
-                    }
+                    let batch = (room.min(most - rank.served.len()), Vec::new());
+                    let drawn = rank.driver.replace(&late, batch, rank.now, |draw| {
+                        Some((draw.late * 7 % self.len, ()))
+                    });
+                    drawn
+                        .into_iter()
+                        .for_each(|(late, item, ())| rank.take(late.position, Some(item)));
                 }
-                Next::Blocked(position) if weather.hands_on => {
-                    rank.schedule.force(position);
-                    rank.take(position, None);
-                }
-                waiting => {
-                    rank.top_up();
-                    let timer = if let Next::Soon(at) = waiting { at } else { None };
-                    let news = rank.news.keys().next().map(|&(at, ..)| at);
-                    let Some(wake) = timer.into_iter().chain(news).min() else { break };
+                None => {
+                    rank.start_reads();
+                    let report = rank.reports.keys().next().map(|&(at, ..)| at);
+                    let Some(wake) = rank.driver.wake_at.into_iter().chain(report).min() else {
+                        break;
+                    };
                     rank.now = rank.now.max(wake);
                     idle += 1;
-                    assert!(idle <= 8 * self.len + 8, "the schedule spins on {waiting:?}");
+                    assert!(idle <= 8 * self.len + 8, "the driver spins");
                 }
             }
+            rank.start_reads();
         }
         rank.served
     }
@@ -195,8 +224,8 @@ impl Epoch {
 }
 
 impl Rank<'_> {
-    fn top_up(&mut self) {
-        while let Some(position) = self.schedule.admit(size_of) {
+    fn start_reads(&mut self) {
+        for Wanted { id: PartId { position, .. }, size, .. } in self.driver.reads.wanted.drain(..) {
             assert!(self.held.insert(position, Read::default()).is_none(), "asked for twice");
             let fates = &self.weather.fates;
             let (started, arrived) = match fates[position as usize % fates.len()] {
@@ -204,27 +233,27 @@ impl Rank<'_> {
                 Fate::Read { queued, takes } => (Some(queued), Some(queued + takes)),
                 Fate::Hang => (Some(0), None),
             };
-            for (after, news) in [(started, News::Started), (arrived, News::Arrived)] {
-                let key = after.map(|after| (self.now + ms(after), position, news as u8));
-                self.news.extend(key.map(|key| (key, news)));
+            if let Some(at) = started.map(|after| self.now + ms(after)) {
+                self.reports.insert((Duration::ZERO, position, 0), Report::Missed(()));
+                self.reports.insert((at, position, 1), Report::Started(at, None));
+            }
+            if let Some(at) = arrived.map(|after| self.now + ms(after)) {
+                self.reports.insert((at, position, 2), Report::Arrived(at, size, Ok(())));
             }
         }
     }
 
-    fn hear(&mut self) {
-        while let Some(first) = self.news.first_entry().filter(|first| first.key().0 <= self.now) {
-            let ((at, position, _), news) = first.remove_entry();
+    fn report(&mut self) {
+        while let Some(first) = self.reports.first_entry().filter(|first| first.key().0 <= self.now)
+        {
+            let ((at, position, _), report) = first.remove_entry();
             let Some(read) = self.held.get_mut(&position) else { continue };
-            match news {
-                News::Started => {
-                    read.started = Some(at);
-                    self.schedule.started(position, at);
-                }
-                News::Arrived => {
-                    read.ended = Some(at);
-                    self.schedule.arrived(position, size_of(position), at, |_| DEADLINE);
-                }
+            match report {
+                Report::Started(..) => read.started = Some(at),
+                Report::Arrived(..) => read.ended = Some(at),
+                _ => {}
             }
+            self.driver.report(PartId { position, nth: 0 }, report);
         }
     }
 
@@ -237,9 +266,6 @@ impl Rank<'_> {
         let read = self.held.remove(&position).expect("it was never asked for, or served twice");
         let turn = Turn { position, stand_in };
         self.served.push(Served { turn, arrived: read.ended.is_some(), held, late });
-        if self.served.len().is_multiple_of(self.weather.top_up) {
-            self.top_up();
-        }
         if self.served.len().is_multiple_of(self.weather.batch) {
             self.now += ms(self.weather.step);
         }

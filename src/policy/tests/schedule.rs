@@ -1,4 +1,4 @@
-//! What a schedule tells the feed besides the next sample, and what saved states it takes.
+//! What a schedule tells its driver besides the next sample, and what saved states it takes.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::policy::{
         share::{Remainder, Share, Tail},
     },
     schedule::{
+        Next, OnLate, Schedule, Window,
         ahead::{self, ReadAhead},
-        ladder::{Next, OnLate, Schedule, Window},
         spacing::{Displaced, Spacing},
     },
 };
@@ -200,9 +200,11 @@ fn coming_epochs_are_read_in_order_and_together_within_the_room() {
         share,
         rest: Remainder::default(),
     };
-    let mut ahead = ReadAhead::new(4, 4, plan);
+    let mut ahead = ReadAhead::new((5..9).map(|epoch| (epoch, plan(epoch))));
     let mut within = |samples, bytes| {
-        std::iter::from_fn(|| ahead.admit(Window { samples, bytes }, |_| 100)).collect::<Vec<_>>()
+        let room = Window { samples, bytes };
+        let admit = || ahead.admit(room, |_| 100).map(|(epoch, _, item)| (epoch, item));
+        std::iter::from_fn(admit).collect::<Vec<_>>()
     };
     assert_eq!(within(1, 999), [(5, 0)]);
     assert_eq!(within(9, 300), [(5, 1), (7, 0)]);

@@ -8,11 +8,12 @@ use super::{
 };
 use crate::policy::{
     order::{
+        plan::Plan,
         rank::{Order, RankOrder},
         share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
-    schedule::ladder::OnLate,
+    schedule::OnLate,
 };
 
 use proptest::prelude::*;

@@ -14,7 +14,7 @@ use crate::policy::{
         share::{Remainder, Share, Tail},
     },
     schedule::{
-        ladder::{Next, OnLate, Schedule, Window},
+        Next, OnLate, Schedule, Window,
         replay::{Recording, Script},
         spacing::{Displaced, Spacing},
     },
@@ -28,7 +28,7 @@ const ROOMY: Window = Window { samples: 4096, bytes: u64::MAX };
 fn one_class(fate: Fate, on_late: OnLate, hands_on: bool) -> Weather {
     let mut fates = vec![Fate::Read { queued: 0, takes: 0 }; 10];
     fates[3] = fate;
-    Weather { fates, on_late, batch: 32, step: 50, top_up: 1, hands_on }
+    Weather { fates, on_late, batch: 32, step: 50, hands_on }
 }
 
 fn owing(owed: u64) -> EpochProgress {

@@ -8,10 +8,7 @@ use super::{
 };
 use crate::policy::{
     order::progress::EpochProgress,
-    schedule::{
-        allowance::Allowance,
-        ladder::{OnLate, Window},
-    },
+    schedule::{OnLate, Window, allowance::Allowance},
 };
 
 /// Shares are drawn in these parts, so that the bound can be worked out exactly.

@@ -74,16 +74,14 @@ impl Ledger {
         Self { recording: Recording { start, ..Recording::default() }, turns: Vec::new() }
     }
 
-    /// Takes a turn, and returns the positions that it overtook.
-    pub fn record(&mut self, progress: &mut EpochProgress, turn: Turn) -> std::ops::Range<u64> {
+    pub fn record(&mut self, progress: &mut EpochProgress, turn: Turn) {
         let (at, was_overtaken) = (progress.served(), turn.position < progress.cursor);
         let overtaken = progress.advance(turn);
-        self.recording.overtaken.extend(overtaken.clone().map(|position| (at, position)));
+        self.recording.overtaken.extend(overtaken.map(|position| (at, position)));
         if was_overtaken || turn.stand_in.is_some() {
             self.recording.turns.push((at, turn));
         }
         self.turns.push(turn);
-        overtaken
     }
 
     pub fn check(&self, len: u64) {

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Faults, Job, Outcome, Shuffle};
+use super::{Faults, Job, Outcome};
 use crate::policy::{
     order::{
         blocks::{Mixing, Shards},
         partition::{Layout, Sharing},
+        rank::Shuffling,
         share::Tail,
     },
     random::Random,
-    schedule::ladder::{OnLate, Window},
+    schedule::{OnLate, Window},
     tests::ms,
 };
 
@@ -50,22 +51,25 @@ impl Job {
             (1 + random.below((items / ranks / 3).clamp(1, 32)), 1 + random.below(4));
         let tail =
             one_of(random, &[Tail::Pad, Tail::Pad, Tail::Pad, Tail::Drop(batch), Tail::Keep]);
-        let shuffle = match random.below(4) {
+        let shuffling = match random.below(4) {
             0 => {
                 let sizes = (0..items).step_by(97).map(|at| (97.min(items - at), at % 2 == 0));
                 let shards = Shards { sizes: sizes.collect(), items: None };
-                Shuffle::Blocks(Arc::new(shards), Mixing::new(Some(1 + random.below(64)), 1 << 20))
+                Shuffling::Blocks(
+                    Arc::new(shards),
+                    Mixing::new(Some(1 + random.below(64)), 1 << 20),
+                )
             }
-            1 => Shuffle::Nodes(Sharing::new(
+            1 => Shuffling::Nodes(Sharing::new(
                 per_node,
                 one_of(random, &[0.0, 0.1, 1.0]),
                 Layout::Files,
             )),
-            _ => Shuffle::Full,
+            _ => Shuffling::Full,
         };
         let restart = |_| {
             // Under the block shuffle the world size can change only between epochs.
-            let same = matches!(shuffle, Shuffle::Blocks(..));
+            let same = matches!(shuffling, Shuffling::Blocks(..));
             let count = if same { ranks } else { any_ranks(random) };
             (1 + random.below(epochs * (items / ranks / batch + 1)), count)
         };
@@ -79,15 +83,19 @@ impl Job {
         let on_late =
             one_of(random, &[OnLate::Wait, OnLate::Swap, OnLate::Replace, OnLate::Replace]);
         let sick_folder = if seed % 5 < 2 { items / 2..items / 2 + items / 6 } else { 0..0 };
+        let in_shards = matches!(shuffling, Shuffling::Blocks(..)) || seed % 7 == 3;
         Self {
             seed,
+            shard_samples: in_shards.then_some(97),
+            link: (seed % 5 == 1).then_some((per_node, 3_000_000)),
+            sampler_depth: (seed % 7 < 2).then_some(1 + seed % 4),
             items,
             sample_bytes: 1000,
             epochs,
             declared: one_of(random, &[true, false]),
             batch,
             step: ms(1 + random.below(100)),
-            shuffle,
+            shuffling,
             tail,
             window: Window {
                 samples: one_of(random, &[1, 7, 64, 4096]),
@@ -118,7 +126,7 @@ fn jobs_of_1_to_2048_ranks_keep_every_promise_at_every_step() {
 }
 
 #[test]
-fn each_rung_keeps_a_job_busier_than_the_one_below() {
+fn hedging_swapping_and_replacing_each_keep_a_job_busier() {
     let faults = Faults { stalls: 10_000, sick: 1000, ..Faults::default() };
     let window = Window { samples: 256, bytes: u64::MAX };
     let job = Job { items: 16_000, window, max_replace: 2500, ..Job::imagenet(8, faults) };
@@ -126,21 +134,22 @@ fn each_rung_keeps_a_job_busier_than_the_one_below() {
         [(0.0, OnLate::Wait), (0.05, OnLate::Wait), (0.05, OnLate::Swap), (0.05, OnLate::Replace)]
             .map(|(hedge_budget, on_late)| Job { hedge_budget, on_late, ..job.clone() }.run())
             .map(|outcome| outcome.utilisation);
-    let ladder = [prefetch, hedge, swap, replace];
-    assert!(ladder.is_sorted_by(|a, b| a < b) && replace > 0.9, "{ladder:?}");
+    let all = [prefetch, hedge, swap, replace];
+    assert!(all.is_sorted_by(|a, b| a < b) && replace > 0.9, "{all:?}");
 }
 
 #[test]
 fn a_folder_that_hangs_makes_no_lump_under_any_shuffle_or_resume() {
     let faults = Faults { sick_folder: 1000..1800, ..Faults::default() };
     let shards = Arc::new(Shards { sizes: vec![(800, true); 10], items: None });
-    let blocks = Shuffle::Blocks(shards, Mixing::new(Some(2000), 1000));
-    for (shuffle, resumed_on) in [(Shuffle::Full, 1), (Shuffle::Full, 5), (blocks, 2)] {
+    let blocks = Shuffling::Blocks(shards, Mixing::new(Some(2000), 1000));
+    for (shuffling, resumed_on) in [(Shuffling::Full, 1), (Shuffling::Full, 5), (blocks, 2)] {
         for max_replace in [0, 1_000_000] {
-            let (shuffle, restarts) = (shuffle.clone(), vec![(40, resumed_on), (70, resumed_on)]);
+            let (shuffling, restarts) =
+                (shuffling.clone(), vec![(40, resumed_on), (70, resumed_on)]);
             let job = Job { items: 8000, epochs: 2, ..Job::imagenet(2, faults.clone()) };
             let window = Window { samples: 256, bytes: u64::MAX };
-            let outcome = Job { shuffle, restarts, max_replace, window, ..job }.run();
+            let outcome = Job { shuffling, restarts, max_replace, window, ..job }.run();
             assert!(
                 outcome.swapped + outcome.replaced > 100 && outcome.most_displaced >= 8,
                 "{outcome:?}"
@@ -168,4 +177,40 @@ fn a_job_replaces_nothing_and_hedges_little_when_the_store_is_slow_for_everyone(
     let outcome = Job { deadline: Some(ms(200)), ..job }.run();
     assert!(outcome.swapped > 0 && outcome.replaced == 0, "{outcome:?}");
     assert!(outcome.hedges * 50 < outcome.reads, "{outcome:?}");
+}
+
+#[test]
+fn a_sampler_hides_late_samples_as_a_loader_does_and_its_workers_wait_where_it_cannot() {
+    let faults = Faults { sick: 1000, ..Faults::default() };
+    let window = Window { samples: 256, bytes: u64::MAX };
+    let job = Job { items: 16_000, window, max_replace: 2500, ..Job::imagenet(4, faults) };
+    let [wait, replace] = [OnLate::Wait, OnLate::Replace]
+        .map(|on_late| Job { on_late, sampler_depth: Some(4), ..job.clone() }.run());
+    assert!(wait.utilisation < 0.5 && wait.swapped == 0, "{wait:?}");
+    assert!(
+        replace.utilisation > job.run().utilisation - 0.03 && replace.swapped > 0,
+        "{replace:?}"
+    );
+}
+
+#[test]
+fn neighbours_in_a_shard_share_a_request_under_the_block_shuffle_and_hardly_otherwise() {
+    let shards = Arc::new(Shards { sizes: vec![(1000, true); 40], items: None });
+    let job =
+        Job { items: 40_000, shard_samples: Some(1000), ..Job::imagenet(2, Faults::default()) };
+    let blocks = Shuffling::Blocks(shards, Mixing::new(None, job.sample_bytes));
+    let [full, blocks] =
+        [Shuffling::Full, blocks].map(|shuffling| Job { shuffling, ..job.clone() }.run());
+    assert!(full.reads * 10 > full.samples * 9, "{full:?}");
+    assert!(blocks.reads * 20 < blocks.samples && blocks.utilisation > 0.99, "{blocks:?}");
+}
+
+#[test]
+fn ranks_behind_one_link_go_as_fast_as_it_carries_their_samples() {
+    let job = Job { items: 32_000, on_late: OnLate::Wait, ..Job::imagenet(4, Faults::default()) };
+    let needed = 4 * job.batch * job.sample_bytes * 20;
+    let [half, double] =
+        [needed / 2, needed * 2].map(|rate| Job { link: Some((4, rate)), ..job.clone() }.run());
+    assert!((0.45..0.52).contains(&half.utilisation), "{half:?}");
+    assert!(double.utilisation > 0.95, "{double:?}");
 }

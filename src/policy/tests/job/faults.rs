@@ -26,13 +26,21 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub(super) fn reply(&self, seed: u64, item: u64, at: Duration, random: &mut Random) -> Reply {
+    pub(super) fn reply(
+        &self,
+        seed: u64,
+        mut items: Range<u64>,
+        at: Duration,
+        random: &mut Random,
+    ) -> Reply {
         let usual = Duration::from_micros(30_000 + random.below(20_000));
         let slowdown =
             self.brownout.as_ref().filter(|(when, _)| when.contains(&(at.as_millis() as u64)));
+        let is_sick = |item| {
+            mix(mix(seed) ^ item) % 1_000_000 < self.sick || self.sick_folder.contains(&item)
+        };
         match random.below(1_000_000) {
-            _ if mix(mix(seed) ^ item) % 1_000_000 < self.sick => Reply::Whole(ms(5000)),
-            _ if self.sick_folder.contains(&item) => Reply::Whole(ms(5000)),
+            _ if items.any(is_sick) => Reply::Whole(ms(5000)),
             lot if lot < self.stalls => Reply::Whole(ms(1000 + random.below(4000))),
             lot if lot < self.stalls + self.hangs => Reply::Silence,
             lot if lot < self.stalls + self.hangs + self.errors => {

@@ -6,53 +6,49 @@
 pub(super) mod audit;
 mod drawn;
 mod faults;
+mod network;
 mod rank;
-mod row;
+mod reads;
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 pub use self::faults::Faults;
 use self::{
     audit::Tally,
+    network::Link,
     rank::{Rank, Saved},
 };
 use super::ms;
 use crate::policy::{
     order::{
-        blocks::{BlockOrder, Mixing, Shards},
-        partition::Sharing,
+        blocks::Mixing,
         progress::EpochProgress,
-        rank::{Order, RankOrder},
+        rank::{RankOrder, Shuffling},
         share::{Remainder, Share, Tail},
-        shuffle::Permutation,
     },
-    schedule::{
-        allowance::Allowance,
-        ladder::{OnLate, Window},
-    },
+    schedule::{OnLate, Window, allowance::Allowance},
 };
-
-#[derive(Debug, Clone)]
-pub enum Shuffle {
-    Full,
-    Blocks(Arc<Shards>, Mixing),
-    Nodes(Sharing),
-}
 
 /// Everything that decides a run.
 #[derive(Debug, Clone)]
 pub struct Job {
     pub seed: u64,
     pub items: u64,
-    /// Samples weigh from half of this to half as much again.
+    /// Samples in shards weigh this, and files from half of it to half as much again.
     pub sample_bytes: u64,
+    /// If samples lie in shards and are read by range, how many each shard has.
+    pub shard_samples: Option<u64>,
+    /// How many ranks share a link, and the bytes that it carries in a second.
+    pub link: Option<(u64, u64)>,
+    /// Under a sampler, how many batches its `DataLoader` draws ahead of the training.
+    pub sampler_depth: Option<u64>,
     pub ranks: u64,
     pub epochs: u64,
     /// Whether the loaders are told how many epochs there are.
     pub declared: bool,
     pub batch: u64,
     pub step: Duration,
-    pub shuffle: Shuffle,
+    pub shuffling: Shuffling,
     pub tail: Tail,
     pub window: Window,
     pub on_late: OnLate,
@@ -85,9 +81,9 @@ pub struct Outcome {
 }
 
 /// What the ranks share.
-struct World {
+pub struct World {
     /// For each item, the rank that read it last.
-    holders: Vec<Option<u32>>,
+    holders: Rc<[Cell<Option<u32>>]>,
     tally: Tally,
     outcome: Outcome,
 }
@@ -99,12 +95,15 @@ impl Job {
             seed: 0,
             items: 1_281_167,
             sample_bytes: 110 << 10,
+            shard_samples: None,
+            link: None,
+            sampler_depth: None,
             ranks,
             epochs: 1,
             declared: true,
             batch: 32,
             step: ms(50),
-            shuffle: Shuffle::Full,
+            shuffling: Shuffling::Full,
             tail: Tail::Pad,
             window: Window { samples: 4096, bytes: 256 << 20 },
             on_late: OnLate::Replace,
@@ -121,20 +120,23 @@ impl Job {
     /// Panics if a promise is broken.
     pub fn run(&self) -> Outcome {
         let mut world = World {
-            holders: vec![None; self.items as usize],
+            holders: vec![Cell::new(None); self.items as usize].into(),
             tally: Tally::default(),
             outcome: Outcome::default(),
         };
-        let start = |rank| Rank::new(self, self.share(rank, self.ranks), Saved::default());
-        let mut ranks: Vec<Rank> = (0..self.ranks).map(start).collect();
+        let mut ranks = self.start((0..self.ranks).map(|_| Saved::default()).collect());
         let (mut now, mut first_batch, mut steps) = (Duration::ZERO, None, 0);
         for epoch in 0..self.epochs {
             let mut rest = Remainder::default();
             world.tally = Tally::new(self.items, self.tail, ranks.len() as u64);
-            ranks.iter_mut().for_each(|rank| rank.begin(epoch, &rest, None, now, &mut world));
+            for node in ranks.chunks_mut(self.ranks_per_link()) {
+                while wake_next(node, now, &mut world).is_some() {}
+                node.iter_mut().for_each(|rank| rank.begin(epoch, &rest, false, now, &world));
+            }
             loop {
-                let batches: Vec<(u64, Duration)> =
-                    ranks.iter_mut().map(|rank| rank.batch(now, &mut world)).collect();
+                let nodes = ranks.chunks_mut(self.ranks_per_link());
+                let batches: Vec<_> =
+                    nodes.flat_map(|node| batches(node, now, &mut world)).collect();
                 audit::all_reduce(self.tail, batches.iter().map(|batch| batch.0));
                 let served = batches.iter().filter(|batch| batch.0 > 0);
                 let Some(ready) = served.map(|batch| batch.1).max() else { break };
@@ -144,7 +146,7 @@ impl Job {
                     ranks = self.restart(ranks, count, (epoch, &mut rest), now, &mut world);
                 }
             }
-            ranks.iter().for_each(Rank::check_the_ledger);
+            ranks.iter_mut().for_each(Rank::check_the_ledger);
             world.tally.finish();
         }
         let lasted = now - first_batch.unwrap_or(now);
@@ -157,20 +159,20 @@ impl Job {
     /// As a loader resumes: from its own state, or on another world size from all of them.
     fn restart(
         &self,
-        old: Vec<Rank>,
+        mut old: Vec<Rank>,
         count: u64,
         (epoch, rest): (u64, &mut Remainder),
         now: Duration,
         world: &mut World,
-    ) -> Vec<Rank<'_>> {
-        old.iter().for_each(Rank::check_the_ledger);
+    ) -> Vec<Rank> {
+        old.iter_mut().for_each(Rank::check_the_ledger);
         let mut saved: Vec<Saved> = old.into_iter().map(Rank::stop).collect();
         let before = saved.len() as u64;
         if count != before {
             saved.sort_by_key(|saved| saved.turn);
             let progress: Vec<&EpochProgress> = saved.iter().map(|saved| &saved.progress).collect();
             *rest = rest.after(self.items, &progress);
-            if let Shuffle::Nodes(sharing) = self.shuffle {
+            if let Shuffling::Nodes(sharing) = self.shuffling {
                 rest.nodes = rest.nodes.or((before / sharing.ranks_per_node).try_into().ok());
             }
             world.tally.deal_again(count);
@@ -191,13 +193,25 @@ impl Job {
         world.outcome.restarts += 1;
         let replaced: u64 = saved.iter().map(|saved| saved.allowance.replaced).sum();
         assert_eq!(replaced, world.outcome.replaced, "promise 4: the count survives a resume");
-        let resume = |(rank, saved): (u64, Saved)| {
-            let progress = saved.progress.clone();
-            let mut resumed = Rank::new(self, self.share(rank, count), saved);
-            resumed.begin(epoch, rest, Some(progress), now, world);
-            resumed
+        let mut ranks = self.start(saved);
+        ranks.iter_mut().for_each(|rank| rank.begin(epoch, rest, true, now, world));
+        ranks
+    }
+
+    fn start(&self, saved: Vec<Saved>) -> Vec<Rank> {
+        let (job, count, mut link) =
+            (Rc::new(self.clone()), saved.len() as u64, Rc::<Link>::default());
+        let start = |(rank, saved): (usize, Saved)| {
+            if rank.is_multiple_of(self.ranks_per_link()) {
+                link = Rc::default();
+            }
+            Rank::new(&job, self.share(rank as u64, count), link.clone(), saved)
         };
-        (0..).zip(saved).map(resume).collect()
+        saved.into_iter().enumerate().map(start).collect()
+    }
+
+    fn ranks_per_link(&self) -> usize {
+        self.link.map_or(1, |(ranks, _)| ranks as usize)
     }
 
     fn share(&self, rank: u64, world_size: u64) -> Share {
@@ -205,20 +219,58 @@ impl Job {
     }
 
     fn plan(&self, epoch: u64, share: Share, rest: Remainder) -> RankOrder {
-        let Self { seed, items, .. } = *self;
-        let order = match &self.shuffle {
-            Shuffle::Full => Order::Shuffled(Permutation::of_epoch(items, seed, epoch)),
-            Shuffle::Blocks(shards, mixing) => {
-                Order::Blocks(BlockOrder::new(shards.clone(), *mixing, seed, epoch))
-            }
-            Shuffle::Nodes(sharing) => {
-                return RankOrder::of_node(*sharing, items, [seed, epoch], share, rest);
-            }
+        RankOrder::of_epoch(&self.shuffling, self.items, [self.seed, epoch], share, rest)
+    }
+
+    fn epoch_len(&self, share: Share) -> u64 {
+        let share = if let Shuffling::Nodes(sharing) = self.shuffling {
+            sharing.turn(share)
+        } else {
+            share
         };
-        RankOrder { order, items, share, rest }
+        share.len(self.items, &Remainder::default())
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        if let Shuffling::Blocks(_, mixing) = self.shuffling { Some(mixing) } else { None }
+    }
+
+    /// In which the window is filled.
+    fn step(&self) -> Window {
+        self.window.step(self.shard_samples.map(|_| self.sample_bytes), self.mixing())
     }
 
     fn size_of(&self, item: u64) -> u64 {
-        self.sample_bytes / 2 + item.wrapping_mul(0x9e37_79b9) % self.sample_bytes
+        match self.shard_samples {
+            Some(_) => self.sample_bytes,
+            None => self.sample_bytes / 2 + item.wrapping_mul(0x9e37_79b9) % self.sample_bytes,
+        }
     }
+}
+
+/// The ranks on one link ask for a batch at the time `now`. Returns each one's size, and when it
+/// is there.
+fn batches(node: &mut [Rank], mut now: Duration, world: &mut World) -> Vec<(u64, Duration)> {
+    let mut batches = vec![Err(None); node.len()];
+    loop {
+        while wake_next(node, now, world).is_some() {}
+        for (rank, batch) in node.iter_mut().zip(&mut batches).filter(|(_, batch)| batch.is_err()) {
+            *batch = rank.poll_batch(now, world).map(|size| (size, now));
+        }
+        if let Ok(batches) = batches.iter().copied().collect() {
+            return batches;
+        }
+        let timers = batches.iter().filter_map(|batch| batch.err()?);
+        let events = node.iter().filter_map(|rank| rank.network.borrow().client.next_wake());
+        now = timers.chain(events).min().expect("a rank waits for nothing").max(now);
+    }
+}
+
+/// Lets the earliest event on a link happen, unless it comes after the time `now`.
+fn wake_next(node: &[Rank], now: Duration, world: &mut World) -> Option<()> {
+    let events =
+        node.iter().filter_map(|rank| Some((rank.network.borrow().client.next_wake()?, rank)));
+    let (_, rank) = events.min_by_key(|&(at, _)| at).filter(|&(at, _)| at <= now)?;
+    rank.network.borrow_mut().wake_next(world);
+    Some(())
 }

@@ -1,37 +1,32 @@
-//! One rank of a job. It stands where a loader and its feed do, and decides nothing itself.
+//! One rank of a job: the shipped driver, under a loader or under a sampler and its `DataLoader`.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{cell::RefCell, collections::VecDeque, rc::Rc, time::Duration};
 
 use super::{
-    Job, Shuffle, World,
-    audit::{Debts, Ledger, Lumps},
-    row::Row,
+    Job, World,
+    audit::{Ledger, Lumps},
+    network::{Link, Network, Read},
+    reads::JobReads,
 };
 use crate::policy::{
     order::{
+        plan::Plan,
         progress::{EpochProgress, Turn},
-        rank::RankOrder,
+        rank::{RankOrder, Shuffling},
         share::{Remainder, Share, Tail},
         shuffle::Permutation,
     },
     random::Random,
     schedule::{
-        ahead::{self, ReadAhead},
+        OnLate,
+        ahead::{self, Carried, ReadAhead},
         allowance::Allowance,
-        ladder::{Next, OnLate, Schedule},
-        spacing::{Displaced, Spacing},
+        driver::{Action, Consumer, Draw, Driver, Options, Settled},
+        spacing::Displaced,
         stand_in::{self, Candidate},
     },
-    tests::{
-        ms,
-        store::{Client, Kind, Load, Reply, Request, SIZE},
-    },
+    tests::ms,
 };
-
-type Store<'a> = Box<dyn FnMut(Request) -> Reply + 'a>;
-
-/// At the gate, a read's number is its serial number and then its item, for the store to see.
-const ITEM_BITS: u32 = 32;
 
 /// What a checkpoint keeps of a rank.
 #[derive(Default)]
@@ -43,334 +38,269 @@ pub struct Saved {
     pub lumps: Lumps,
 }
 
-/// A sample that was asked for and not settled.
-#[derive(Clone, Copy)]
-struct Read {
-    item: u64,
-    /// `None` while it is for a coming epoch.
-    position: Option<u64>,
-    started: Option<Duration>,
-    ended: Option<Duration>,
+/// A sample that the driver has settled, and the training has yet to get.
+struct Drawn {
+    turn: Turn,
+    planned: u64,
+    /// What a worker waits for.
+    read: Option<Rc<Read>>,
 }
 
-pub struct Rank<'a> {
-    job: &'a Job,
+pub struct Rank {
+    job: Rc<Job>,
     share: Share,
-    client: Client<Store<'a>>,
-    /// By their serial numbers, and this epoch's serial numbers by position.
-    reads: Row<Read>,
-    serials: Row<u64>,
-    bytes: u64,
-    /// The reads for coming epochs, and how many of them the read-ahead has yet to come to again.
-    carried: VecDeque<(u64, u64)>,
-    asked_before: usize,
-    ahead: ReadAhead,
-
-    epoch: u64,
-    plan: RankOrder,
+    pub network: Rc<RefCell<Network>>,
+    /// `None` before the first epoch.
+    driver: Option<Driver<RankOrder, JobReads>>,
     /// The order of all ranks, where they take turns at it.
     whole: Option<Permutation>,
-    schedule: Schedule,
-    progress: EpochProgress,
-    allowance: Allowance,
-    /// Of the allowance.
-    left: u64,
-    displaced: Displaced,
-    lumps: Lumps,
+    /// Oldest first. The last may be unfinished.
+    drawn: VecDeque<Drawn>,
+    /// As far as the driver has got, which under a sampler is ahead of the training.
+    drawn_progress: EpochProgress,
+    saved: Saved,
     /// A smaller job was left more late samples than its epoch can take at the pace.
     overloaded: bool,
     ledger: Ledger,
-    debts: Debts,
 }
 
-impl<'a> Rank<'a> {
-    pub fn new(job: &'a Job, share: Share, saved: Saved) -> Self {
-        let Saved { allowance, displaced, lumps, .. } = saved;
-        let mut random = Random::new("a job's store", &[job.seed, share.rank, allowance.planned]);
-        let store: Store = Box::new(move |request| {
-            job.faults.reply(job.seed, request.read % (1 << ITEM_BITS), request.at, &mut random)
-        });
-        let (plan, progress) = (job.plan(0, share, Remainder::default()), EpochProgress::default());
+impl Rank {
+    pub fn new(job: &Rc<Job>, share: Share, link: Rc<Link>, saved: Saved) -> Self {
+        let random = Random::new("a job's store", &[job.seed, share.rank, saved.allowance.planned]);
+        let network = Rc::new(RefCell::new(Network::new(job, share.rank, link, random)));
+        let (driver, whole, drawn, drawn_progress, overloaded, ledger) = Default::default();
         Self {
-            job,
+            job: job.clone(),
             share,
-            client: Load { hedge_budget: job.hedge_budget, ..Load::steady(1, 0) }.client(store),
-            reads: Row::new(),
-            serials: Row::new(),
-            bytes: 0,
-            carried: VecDeque::new(),
-            asked_before: 0,
-            ahead: ReadAhead::default(),
-            epoch: 0,
-            plan,
-            whole: None,
-            schedule: Schedule::new(
-                0,
-                &progress,
-                job.window,
-                job.on_late,
-                Spacing::new(0, &progress, None, &displaced),
-            ),
-            displaced,
-            lumps,
-            overloaded: false,
-            progress,
-            allowance,
-            left: 0,
-            ledger: Ledger::default(),
-            debts: Debts::default(),
+            network,
+            driver,
+            whole,
+            drawn,
+            drawn_progress,
+            saved,
+            overloaded,
+            ledger,
         }
     }
 
+    /// Begins an epoch, or goes on with the saved one if it `resumes`.
     pub fn begin(
         &mut self,
         epoch: u64,
         rest: &Remainder,
-        resumed: Option<EpochProgress>,
+        resumes: bool,
         now: Duration,
-        world: &mut World,
+        world: &World,
     ) {
-        let (job, share) = (self.job, self.share);
-        self.hear(now, world);
-        (self.epoch, self.plan) = (epoch, job.plan(epoch, share, rest.clone()));
-        self.whole = (matches!(job.shuffle, Shuffle::Full) && rest.is_whole())
+        let (job, share, declared) = (&self.job, self.share, self.declared());
+        let (plan, Saved { turn, progress, allowance, displaced, .. }) =
+            (job.plan(epoch, share, rest.clone()), &mut self.saved);
+        if !resumes {
+            (allowance.planned, *progress) =
+                (allowance.planned + plan.len(), EpochProgress::default());
+        }
+        self.whole = (matches!(job.shuffling, Shuffling::Full) && rest.is_whole())
             .then(|| Permutation::of_epoch(job.items, job.seed, epoch));
-        self.allowance.planned += if resumed.is_some() { 0 } else { self.plan.len() };
-        self.left = self.allowance.left(job.max_replace as f64 / 1e6, self.declared().unwrap_or(0));
-        self.progress = resumed.unwrap_or_default();
-        let span =
-            if let Shuffle::Blocks(_, mixing) = job.shuffle { Some(mixing.span) } else { None };
-        let (len, owed) = (self.plan.len(), self.progress.late.len() as u64);
-        let spacing = Spacing::new(len, &self.progress, span, &self.displaced);
-        self.schedule = Schedule::new(len, &self.progress, job.window, job.on_late, spacing);
-        self.overloaded = !rest.is_whole() && owed > (len - self.progress.served()) / 32 + 8;
-        (self.ledger, self.serials) = (Ledger::new(self.progress.clone()), Row::new());
-        let count = ahead::epochs(self.epoch_len(), self.allowance.planned, self.declared());
-        let plan = |epoch| job.plan(epoch, share, Remainder::default());
-        self.ahead = ReadAhead::new(epoch, count.min(job.epochs_ahead), plan);
-        self.asked_before = self.carried.iter().filter(|(later, _)| *later > epoch).count();
-        self.top_up(world);
+        let owed = progress.late.len() as u64;
+        self.overloaded = !rest.is_whole() && owed > (plan.len() - progress.served()) / 32 + 8;
+        (self.ledger, self.drawn_progress) = (Ledger::new(progress.clone()), progress.clone());
+        *turn = plan.share.rank;
+
+        let (mut carried, held, pace) = match self.driver.take() {
+            Some(Driver { reads, options, .. }) => (reads.later, reads.held, options.pace),
+            None => (Carried::new(epoch), (0, 0), Default::default()),
+        };
+        let reads = JobReads {
+            job: job.clone(),
+            rank: share.rank as u32,
+            holders: world.holders.clone(),
+            network: self.network.clone(),
+            inbox: Rc::default(),
+            later: carried.begin(epoch),
+            carried,
+            asked: Default::default(),
+            held,
+        };
+        let options = Options {
+            consumer: job.sampler_depth.map_or(Consumer::Batches, |_| Consumer::Sampler),
+            window: job.window.holding(job.step()),
+            step: job.step(),
+            on_late: job.on_late,
+            allowance: allowance.left(job.max_replace as f64 / 1e6, declared.unwrap_or(0)),
+            from: progress.clone(),
+            displaced: displaced.clone(),
+            span: job.mixing().map(|mixing| mixing.span),
+            seed: [job.seed, epoch, share.rank],
+            pace,
+        };
+        let count = ahead::epochs(job.epoch_len(share), allowance.planned, declared);
+        let coming = (epoch + 1..).take(count.min(job.epochs_ahead) as usize);
+        let coming = coming.map(|epoch| (epoch, job.plan(epoch, share, Remainder::default())));
+        self.network.borrow_mut().client.now = now;
+        self.driver = Some(Driver::new(plan, ReadAhead::new(coming), options, reads, now));
     }
 
     pub fn stop(self) -> Saved {
-        let Self { progress, allowance, displaced, lumps, .. } = self;
-        Saved { turn: self.plan.share.rank, progress, allowance, displaced, lumps }
+        self.saved
     }
 
-    pub fn check_the_ledger(&self) {
-        self.ledger.check(self.plan.len());
+    pub fn check_the_ledger(&mut self) {
+        let len = self.driver().plan.len();
+        self.ledger.check(len);
     }
 
-    /// Asks for a batch at the time `now`. Returns its size, and when it is there.
-    pub fn batch(&mut self, mut now: Duration, world: &mut World) -> (u64, Duration) {
-        let (job, mut batch) = (self.job, Vec::new());
-        while (batch.len() as u64) < job.batch {
-            self.hear(now, world);
-            let deadline = self.deadline();
-            let timer = match self.schedule.next(now, self.left, |_| deadline) {
-                Next::Done => break,
-                Next::Serve(position) => {
-                    batch.push(self.take(Turn { position, stand_in: None }, world));
-                    continue;
-                }
-                Next::Replace(late) if self.replace(&late, &mut batch, world) => continue,
-                Next::Soon(at) => at,
-                Next::Replace(_) | Next::Blocked(_) => None,
-            };
-            // Setting late samples aside has made room, and a hit needs no time.
-            if !self.top_up(world) {
-                let wake = timer.into_iter().chain(self.client.next_wake()).min();
-                now = wake.expect("a rank waits for nothing").max(now);
+    /// The size of the next batch if it is there at the time `now`, and else when to ask again.
+    ///
+    /// A `DataLoader` draws the indices of a later batch before it hands one over.
+    pub fn poll_batch(
+        &mut self,
+        now: Duration,
+        world: &mut World,
+    ) -> Result<u64, Option<Duration>> {
+        let (batch, depth) =
+            (self.job.batch as usize, self.job.sampler_depth.unwrap_or(0) as usize);
+        self.network.borrow_mut().client.now = now;
+        while self.drawn.len() < batch * (depth + 1) {
+            let driver = self.driver();
+            let reports = driver.reads.inbox.take();
+            reports.into_iter().for_each(|(id, report)| driver.report(id, report));
+            match driver.next(now) {
+                Some(Action::Done) => break,
+                Some(Action::Serve(item)) => self.draw(item, None, now),
+                Some(Action::Replace(late)) => self.replace(&late, now),
+                // Setting late samples aside has made room, and a hit needs no time.
+                None if !driver.reads.inbox.borrow().is_empty() => {}
+                None => return Err(driver.wake_at),
             }
+            self.check_the_memory();
         }
-        self.top_up(world);
-        (batch.len() as u64, now)
+        let size = self.drawn.len().min(batch);
+        let reads = self.drawn.iter().take(size).filter_map(|drawn| drawn.read.as_ref());
+        if let Some(read) = reads.into_iter().find(|read| read.ended.get().is_none()) {
+            self.network.borrow_mut().hurry(read);
+            return Err(None);
+        }
+        (0..size).for_each(|_| self.train_on_one(world));
+        Ok(size as u64)
     }
 
-    fn epoch_len(&self) -> u64 {
-        self.plan.share.len(self.job.items, &Remainder::default())
+    fn driver(&mut self) -> &mut Driver<RankOrder, JobReads> {
+        self.driver.as_mut().unwrap()
     }
 
     fn declared(&self) -> Option<u64> {
-        self.job.declared.then(|| self.job.epochs * self.epoch_len())
+        self.job.declared.then(|| self.job.epochs * self.job.epoch_len(self.share))
     }
 
-    fn deadline(&self) -> Duration {
-        self.job.deadline.unwrap_or_else(|| self.client.stats.deadline(Some(SIZE)))
+    /// A window, and a list of late samples with the same bounds. One sample always fits each.
+    fn check_the_memory(&mut self) {
+        let largest = self.job.sample_bytes * 3 / 2;
+        let Driver { options: Options { window, .. }, reads: JobReads { held, .. }, .. } =
+            self.driver();
+        let bounded =
+            held.0 <= 2 * window.samples && held.1 <= window.bytes.max(largest).saturating_mul(2);
+        assert!(bounded, "promise 9: {} samples of {} bytes are held", held.0, held.1);
     }
 
-    /// Fills the window, and says whether this epoch had more to ask for.
-    fn top_up(&mut self, world: &World) -> bool {
-        let (job, mut any, mut item) = (self.job, false, 0);
-        while let Some(position) = self.schedule.admit(|position| {
-            item = self.plan.item(position);
-            job.size_of(item)
-        }) {
-            let carried = self.carried.front().is_some_and(|(epoch, _)| *epoch == self.epoch);
-            let carried = if carried { self.carried.pop_front() } else { None };
-            let serial = carried.map_or_else(|| self.ask(item, world), |(_, serial)| serial);
-            let read = self.reads.get(serial).unwrap();
-            assert_eq!(read.item, item, "promise 1: another sample was read ahead");
-            read.position = Some(position);
-            let read = *read;
-            self.serials.put(position, serial);
-            self.tell(read);
-            any = true;
-        }
-        while let Some((epoch, item)) =
-            self.schedule.spare().and_then(|room| self.ahead.admit(room, |item| job.size_of(item)))
-        {
-            if self.asked_before > 0 {
-                self.asked_before -= 1;
-            } else {
-                let serial = self.ask(item, world);
-                self.carried.push_back((epoch, serial));
-            }
-        }
-        // A window, and a list of late samples with the same bounds. One sample always fits each.
-        let most_bytes = job.window.bytes.max(job.sample_bytes * 3 / 2).saturating_mul(2);
-        let bounded = self.reads.count <= 2 * job.window.samples && self.bytes <= most_bytes;
-        assert!(
-            bounded,
-            "promise 9: {} samples of {} bytes are held",
-            self.reads.count, self.bytes
-        );
-        any
-    }
-
-    fn ask(&mut self, item: u64, world: &World) -> u64 {
-        let (serial, hit) = (self.reads.end(), self.job.cached && self.holds(item, world));
-        if !hit {
-            self.client.want((serial << ITEM_BITS) + item, SIZE, self.client.now);
-        }
-        let ended = hit.then_some(Duration::ZERO);
-        self.reads.put(serial, Read { item, position: None, started: None, ended });
-        self.bytes += self.job.size_of(item);
-        serial
-    }
-
-    fn holds(&self, item: u64, world: &World) -> bool {
-        world.holders[item as usize] == Some(self.share.rank as u32)
-    }
-
-    /// Tells the schedule how far a read has got.
-    fn tell(&mut self, Read { item, position, started, ended }: Read) {
-        let (Some(position), deadline) = (position, self.deadline()) else { return };
-        if let Some(at) = started {
-            self.schedule.started(position, at);
-        }
-        if let Some(at) = ended {
-            self.schedule.arrived(position, self.job.size_of(item), at, |_| deadline);
-        }
-    }
-
-    /// Lets the reads go on until the time `now`.
-    fn hear(&mut self, now: Duration, world: &mut World) {
-        while self.client.next_wake().is_some_and(|at| at <= now) {
-            self.client.wake_next();
-            for nth in 0..self.client.log.requests.len() {
-                let Request { at, read, kind, .. } = self.client.log.requests[nth];
-                self.debts.request(kind, at, self.job.hedge_budget);
-                world.outcome.reads += u64::from(kind == Kind::First);
-                world.outcome.hedges += u64::from(kind == Kind::Hedge);
-                world.outcome.retries += u64::from(kind == Kind::Retry);
-                self.note(read, |read| {
-                    read.started.is_none() && read.started.replace(at).is_none()
-                });
-            }
-            self.client.log.requests.clear();
-            let at = self.client.now;
-            match self.client.log.endings.pop() {
-                // A read that timed out is only late, and starts again.
-                Some(ending) if ending.gave_up.is_some() => self.client.want(ending.read, SIZE, at),
-                Some(ending) => {
-                    let item = ending.read % (1 << ITEM_BITS);
-                    world.holders[item as usize] = Some(self.share.rank as u32);
-                    self.note(ending.read, |read| read.ended.replace(at).is_none());
-                }
-                None => {}
-            }
-        }
-        self.client.now = now;
-    }
-
-    /// A read that was replaced goes on, but nobody waits for its news.
-    fn note(&mut self, number: u64, is_news: impl FnOnce(&mut Read) -> bool) {
-        let read =
-            self.reads.get(number >> ITEM_BITS).and_then(|read| is_news(read).then_some(*read));
-        read.into_iter().for_each(|read| self.tell(read));
-    }
-
-    /// Draws stand-ins for as many of `late` as the batch has room for, or for none.
-    fn replace(&mut self, late: &[u64], batch: &mut Vec<u64>, world: &mut World) -> bool {
-        let (job, mut drawn) = (self.job, Vec::new());
-        let late_items: Vec<u64> = late.iter().map(|&position| self.plan.item(position)).collect();
-        for &position in late.iter().take(job.batch as usize - batch.len()) {
+    fn replace(&mut self, late: &[u64], now: Duration) {
+        let (job, driver) = (self.job.clone(), self.driver.as_mut().unwrap());
+        let open = self.drawn.len() % job.batch as usize;
+        let in_batch = self.drawn.iter().rev().take(open);
+        let in_batch: Vec<u64> =
+            in_batch.map(|it| it.turn.stand_in.unwrap_or(it.planned)).collect();
+        let mut unfit: Vec<u64> = late.iter().map(|&position| driver.plan.item(position)).collect();
+        unfit.extend(&in_batch);
+        let (holders, rank) = (driver.reads.holders.clone(), Some(driver.reads.rank));
+        let stood_in = &self.drawn_progress.stand_ins;
+        let draw = |Draw { mut random, barred, used, .. }: Draw<'_>| {
             let judge = |item| match item {
-                _ if !self.holds(item, world) => Candidate::Unfit,
-                _ if [&*batch, &drawn, &late_items].iter().any(|of| of.contains(&item)) => {
-                    Candidate::Unfit
-                }
-                _ if self.progress.stand_ins.contains(&item) => Candidate::Used,
+                _ if holders[item as usize].get() != rank || barred(item) => Candidate::Unfit,
+                _ if used.contains(&item) => Candidate::Used,
                 _ => Candidate::Fresh,
             };
-            let seed = [job.seed, self.epoch, self.share.rank, position];
-            let mut random = Random::new("a job's stand-in", &seed);
-            let Some(item) = stand_in::draw(job.items, &mut random, judge) else { return false };
-            let is_fair = judge(item) == Candidate::Fresh
-                || judge(item) == Candidate::Used
-                    && (0..job.items).all(|other| judge(other) != Candidate::Fresh);
+            let item = stand_in::draw(job.items, &mut random, judge)?;
+            let is_fit = |item| holders[item as usize].get() == rank && !unfit.contains(&item);
+            let is_fresh = |item| is_fit(item) && !stood_in.contains(&item);
+            let is_fair = is_fresh(item) || is_fit(item) && !(0..job.items).any(is_fresh);
             assert!(is_fair, "promise 5: sample {item} may not stand in");
-            drawn.push(item);
+            unfit.push(item);
+            Some((item, ()))
+        };
+        for (late, item, ()) in
+            driver.replace(late, (job.batch as usize - open, in_batch), now, draw)
+        {
+            self.draw(late, Some(item), now);
         }
-        for (&position, item) in late.iter().zip(drawn) {
-            batch.push(self.take(Turn { position, stand_in: Some(item) }, world));
-        }
-        true
     }
 
-    /// Serves a turn, and returns the item.
-    fn take(&mut self, turn: Turn, world: &mut World) -> u64 {
-        let (job, Turn { position, stand_in }) = (self.job, turn);
-        self.schedule.settle(position);
-        let serial = self.serials.take(position).expect("promise 3: it is settled twice");
-        let read = self.reads.take(serial).unwrap();
-        self.bytes -= job.size_of(read.item);
+    /// Checks what depends on the moment at which an item is settled.
+    fn draw(&mut self, settled: Settled<JobReads>, stand_in: Option<u64>, now: Duration) {
+        let (job, Settled { position, item, parts }) = (&self.job, settled);
+        let JobReads { asked, held, .. } = &mut self.driver.as_mut().unwrap().reads;
+        let read = asked.remove(&position).expect("promise 3: it is settled twice");
+        *held = (held.0 - 1, held.1 - job.size_of(item));
+        assert!(read.iter().all(|read| read.item == item), "promise 1: another sample was read");
         // The automatic deadline moves, but is never under this.
-        let (now, deadline) = (self.client.now, job.deadline.unwrap_or(ms(100)));
-        let was_late =
-            |read: &Read| read.started.is_some_and(|at| read.ended.unwrap_or(now) - at >= deadline);
-
+        let deadline = job.deadline.unwrap_or(ms(100));
+        let was_late = |read: &Option<Rc<Read>>| {
+            let took =
+                |read: &Rc<Read>| Some(read.ended.get().unwrap_or(now) - read.started.get()?);
+            read.as_ref().and_then(took) >= Some(deadline)
+        };
         if let Some(whole) = &self.whole {
             let place = (position * self.share.world_size + self.share.rank) % job.items;
-            assert_eq!(read.item, whole.at(place), "promise 2: not the shuffle's sample");
+            assert_eq!(item, whole.at(place), "promise 2: not the shuffle's sample");
         }
-        let early = position.saturating_sub(self.progress.served());
-        assert!(early <= job.window.samples, "promise 3: served {early} places early");
-        world.outcome.swapped += u64::from(position < self.progress.cursor && stand_in.is_none());
-        let is_displaced = position < self.progress.cursor;
-        self.displaced.advance(is_displaced);
-        let lump = self.lumps.serve(is_displaced && !self.overloaded);
-        assert!(lump <= 16, "promise 12: {lump} of 256 samples were out of their place");
-        world.outcome.most_displaced = world.outcome.most_displaced.max(lump);
-        for overtaken in self.ledger.record(&mut self.progress, turn) {
+        let early = position.saturating_sub(self.drawn_progress.served());
+        assert!(
+            early <= job.window.holding(job.step()).samples,
+            "promise 3: served {early} places early"
+        );
+        let turn = Turn { position, stand_in };
+        for overtaken in self.drawn_progress.advance(turn) {
             let may_swap = job.on_late != OnLate::Wait && job.tail != Tail::Keep;
-            let was_late = was_late(self.reads.get(*self.serials.get(overtaken).unwrap()).unwrap());
-            assert!(may_swap && was_late, "promise 2: position {overtaken} was overtaken");
+            assert!(
+                may_swap && was_late(&asked[&overtaken]),
+                "promise 2: position {overtaken} was overtaken"
+            );
         }
-        assert_eq!(read.ended.is_some(), stand_in.is_none(), "promise 1: it has not arrived");
+        let has_arrived = parts[0].result.is_some();
+        let left_to_a_worker = job.sampler_depth.is_some() && stand_in.is_none();
+        assert!(
+            has_arrived == stand_in.is_none() || left_to_a_worker,
+            "promise 1: it has not arrived"
+        );
         if stand_in.is_some() {
             let may_replace = job.on_late == OnLate::Replace && job.tail != Tail::Keep;
             assert!(may_replace && was_late(&read), "promise 6: it was not late");
-            (self.allowance.replaced, self.left) =
-                (self.allowance.replaced + 1, self.left.saturating_sub(1));
-            world.outcome.replaced += 1;
-            let planned = self.allowance.planned.max(self.declared().unwrap_or(0));
-            let within = self.allowance.replaced * 1_000_000 <= planned * job.max_replace;
-            assert!(within, "promise 4: {:?} is beyond the allowance", self.allowance);
         }
-        world.tally.settle(read.item);
+        self.drawn.push_back(Drawn {
+            turn,
+            planned: item,
+            read: read.filter(|_| stand_in.is_none()),
+        });
+    }
+
+    /// Checks what the training sees.
+    fn train_on_one(&mut self, world: &mut World) {
+        let (Drawn { turn, planned, .. }, declared) =
+            (self.drawn.pop_front().unwrap(), self.declared());
+        let Saved { progress, allowance, displaced, lumps, .. } = &mut self.saved;
+        let is_displaced = turn.position < progress.cursor;
+        world.outcome.swapped += u64::from(is_displaced && turn.stand_in.is_none());
+        displaced.advance(is_displaced);
+        let lump = lumps.serve(is_displaced && !self.overloaded);
+        assert!(lump <= 16, "promise 12: {lump} of 256 samples were out of their place");
+        world.outcome.most_displaced = world.outcome.most_displaced.max(lump);
+        self.ledger.record(progress, turn);
+        if turn.stand_in.is_some() {
+            allowance.replaced += 1;
+            world.outcome.replaced += 1;
+            let planned = allowance.planned.max(declared.unwrap_or(0));
+            let within = allowance.replaced * 1_000_000 <= planned * self.job.max_replace;
+            assert!(within, "promise 4: {allowance:?} is beyond the allowance");
+        }
+        world.tally.settle(planned);
         world.outcome.samples += 1;
-        stand_in.unwrap_or(read.item)
     }
 }

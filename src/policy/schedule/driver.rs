@@ -1,0 +1,364 @@
+//! Runs a schedule over a plan: keeps the window full, and says what its consumer gets next.
+//!
+//! Decisions are made only when the consumer asks for an item. So nothing is swapped or replaced
+//! that would have arrived in time, and a loader's state never runs ahead of the training.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use smallvec::SmallVec;
+
+use super::{
+    Next, OnLate, Schedule, Window,
+    ahead::ReadAhead,
+    pace::Pace,
+    reads::{PartId, Reads, Report, Wanted},
+    spacing::{Displaced, Spacing},
+};
+use crate::policy::{
+    order::{
+        plan::{Plan, SampleId},
+        progress::EpochProgress,
+    },
+    random::Random,
+};
+
+/// How soon to look again for a stand-in after there was none.
+const REDRAW: Duration = Duration::from_millis(500);
+/// The window is topped up when an eighth of it has been taken, or this many items.
+const TOP_UP: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Consumer {
+    /// Takes the bytes, and waits for them if it must.
+    Batches,
+    /// Takes indices for other processes to read. They wait in its place, and meet the errors.
+    Sampler,
+    /// Only fills the cache, so the order does not matter and no read is late.
+    Cache,
+}
+
+pub(crate) struct Options {
+    pub consumer: Consumer,
+    pub window: Window,
+    /// How much is admitted at a time.
+    pub step: Window,
+    pub on_late: OnLate,
+    /// How many items may be replaced.
+    pub allowance: u64,
+    pub from: EpochProgress,
+    pub displaced: Displaced,
+    /// The block shuffle's.
+    pub span: Option<u64>,
+    /// For stand-ins: the seed, the epoch and the rank.
+    pub seed: [u64; 3],
+    pub pace: Pace,
+}
+
+impl Options {
+    /// For a whole plan, with nothing swapped or replaced.
+    pub fn new(consumer: Consumer, window: Window) -> Self {
+        let (allowance, from, displaced, span, seed, pace) = Default::default();
+        let (step, on_late) = (window.step(None, None), OnLate::Wait);
+        Self { consumer, window, step, on_late, allowance, from, displaced, span, seed, pace }
+    }
+}
+
+/// One sample of an item in the window.
+pub(crate) struct Part<R: Reads> {
+    pub sample: SampleId,
+    pub size: u64,
+    /// `None` for a hit.
+    pub pending: Option<R::Pending>,
+    /// `None` until it arrives.
+    pub result: Option<Result<R::Content, R::Error>>,
+    started: Option<Duration>,
+}
+
+impl<R: Reads> Part<R> {
+    fn is_looked_up(&self) -> bool {
+        self.pending.is_some() || self.result.is_some()
+    }
+}
+
+/// An item that has left the window.
+pub(crate) struct Settled<R: Reads> {
+    pub position: u64,
+    pub item: u64,
+    pub parts: SmallVec<[Part<R>; 1]>,
+}
+
+pub(crate) enum Action<R: Reads> {
+    /// It has arrived, unless the consumer is a sampler.
+    Serve(Settled<R>),
+    /// Call [`Driver::replace`] with these positions.
+    Replace(Vec<u64>),
+    /// A read timed out while the consumer was waiting for it.
+    Fail(R::Error),
+    Done,
+}
+
+/// What a stand-in is wanted for.
+pub(crate) struct Draw<'a> {
+    pub late: u64,
+    pub random: Random,
+    /// Whether an item has a sample that is late, or in the batch already.
+    pub barred: &'a dyn Fn(u64) -> bool,
+    /// The items that have stood in during this epoch.
+    pub used: &'a BTreeSet<u64>,
+}
+
+pub(crate) struct Driver<P, R: Reads> {
+    pub plan: P,
+    pub reads: R,
+    pub options: Options,
+    /// When `next` had nothing: the time to ask again if no report comes.
+    pub wake_at: Option<Duration>,
+    schedule: Schedule,
+    coming: ReadAhead<P>,
+    /// By position. Its order is never looked at.
+    #[allow(clippy::disallowed_types)]
+    window: std::collections::HashMap<u64, Settled<R>>,
+    /// Samples that are being looked up, and items taken since the window was last topped up.
+    looking: usize,
+    taken: usize,
+    timed_out: Vec<(PartId, Duration, R::Error)>,
+    /// When the consumer began to wait for the item that it has yet to get.
+    waiting_since: Option<Duration>,
+    redraw_at: Duration,
+}
+
+impl<P: Plan, R: Reads> Driver<P, R> {
+    /// Starts to read: from `plan`, and when that is all asked for, from the `coming` ones.
+    pub fn new(plan: P, coming: ReadAhead<P>, options: Options, reads: R, now: Duration) -> Self {
+        let Options { window, on_late, from, displaced, span, .. } = &options;
+        let spacing = Spacing::new(plan.len(), from, *span, displaced);
+        let mut schedule = Schedule::new(plan.len(), from, *window, *on_late, spacing);
+        schedule.in_any_order = options.consumer == Consumer::Cache;
+        let mut driver = Self {
+            plan,
+            reads,
+            options,
+            wake_at: None,
+            schedule,
+            coming,
+            window: Default::default(),
+            looking: 0,
+            taken: 0,
+            timed_out: Vec::new(),
+            waiting_since: None,
+            redraw_at: Duration::ZERO,
+        };
+        driver.top_up(now, Duration::ZERO);
+        driver
+    }
+
+    pub fn resize(&mut self, window: Window, step: Window) {
+        (self.schedule.limit, self.options.step) = (window, step);
+    }
+
+    /// The part of the window that the plan no longer needs.
+    pub fn spare(&self) -> Option<Window> {
+        self.schedule.spare()
+    }
+
+    pub fn report(&mut self, id: PartId, report: Report<R>) {
+        let PartId { position, nth } = id;
+        let Some(Settled { parts, .. }) = self.window.get_mut(&position) else { return };
+        let part = &mut parts[nth];
+        self.looking -= usize::from(!part.is_looked_up());
+        let at = match report {
+            Report::Missed(pending) => return part.pending = Some(pending),
+            Report::Started(at, shared) => {
+                shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
+                *part.started.insert(at)
+            }
+            Report::TimedOut(at, error) if self.options.consumer == Consumer::Cache => {
+                return self.report(id, Report::Arrived(at, 0, Err(error)));
+            }
+            Report::TimedOut(at, error) => return self.timed_out.push((id, at, error)),
+            Report::Arrived(at, size, result) => {
+                (part.size, part.result) = (size, Some(result));
+                at
+            }
+        };
+        if parts.iter().all(|part| part.result.is_some()) {
+            let size = parts.iter().map(|part| part.size).sum();
+            self.schedule.arrived(position, size, at, |size| self.reads.deadline(size));
+        } else if parts.iter().all(|part| part.result.is_some() || part.started.is_some()) {
+            let last = parts.iter().filter_map(|part| part.started).max();
+            self.schedule.started(position, last.unwrap_or(at));
+        }
+    }
+
+    /// What the consumer gets at the time `now`, once all reports up to then are in.
+    pub fn next(&mut self, now: Duration) -> Option<Action<R>> {
+        let deadline = |size| self.reads.deadline(size);
+        let (blocked_by, wake_at) = match self.schedule.next(now, self.options.allowance, deadline)
+        {
+            Next::Done => return Some(Action::Done),
+            Next::Serve(position) => {
+                self.retry_timed_out(false);
+                self.schedule.settle(position);
+                return self.take(position, now).map(Action::Serve);
+            }
+            Next::Replace(late) if now >= self.redraw_at => return Some(Action::Replace(late)),
+            Next::Replace(late) => (Some(late[0]), Some(self.redraw_at)),
+            Next::Blocked(position) => (Some(position), None),
+            Next::Soon(at) => (None, at),
+        };
+        let is_sampler = self.options.consumer == Consumer::Sampler;
+        if let Some(error) = self.retry_timed_out(blocked_by.is_some() && !is_sampler) {
+            return Some(Action::Fail(error));
+        }
+        if let Some(Settled { position, parts, .. }) =
+            blocked_by.and_then(|it| self.window.get(&it))
+            && is_sampler
+            && parts.iter().all(Part::is_looked_up)
+        {
+            self.schedule.force(*position);
+            return self.take(*position, now).map(Action::Serve);
+        }
+        self.wake_at = wake_at;
+        self.waiting_since.get_or_insert(now);
+        if self.options.consumer != Consumer::Cache {
+            let overdue = self.schedule.overdue().filter_map(|position| self.window.get(&position));
+            for part in overdue.flat_map(|item| &item.parts) {
+                part.pending.iter().for_each(|pending| self.reads.hurry(pending));
+            }
+            self.mark_late();
+        }
+        self.top_up(now, Duration::ZERO);
+        None
+    }
+
+    /// Has stand-ins drawn for all of `late` that the batch has `room` for, or else for none. They
+    /// repeat none of the items `in_batch`. Returns each with the item that it replaces.
+    pub fn replace<T>(
+        &mut self,
+        late: &[u64],
+        (room, in_batch): (usize, Vec<u64>),
+        now: Duration,
+        mut draw: impl FnMut(Draw<'_>) -> Option<(u64, T)>,
+    ) -> Vec<(Settled<R>, u64, T)> {
+        let (plan, [seed, epoch, rank]) = (&self.plan, self.options.seed);
+        let items = in_batch.into_iter().chain(late.iter().map(|&position| plan.item(position)));
+        let mut barred: BTreeSet<SampleId> = items.flat_map(|item| plan.samples(item)).collect();
+        let draw_for = |&position: &u64| {
+            let (item, content) = draw(Draw {
+                late: plan.item(position),
+                random: Random::new("tailcut stand-in", &[seed, epoch, rank, position]),
+                barred: &|item| plan.samples(item).any(|sample| barred.contains(&sample)),
+                used: &self.options.from.stand_ins,
+            })?;
+            barred.extend(plan.samples(item));
+            Some((position, item, content))
+        };
+        let Some(drawn) = late.iter().take(room).map(draw_for).collect::<Option<Vec<_>>>() else {
+            self.redraw_at = now + REDRAW;
+            return Vec::new();
+        };
+        let settle = |(position, item, content)| {
+            self.options.allowance -= 1;
+            self.options.from.stand_ins.insert(item);
+            self.mark_one_late(position);
+            self.schedule.settle(position);
+            Some((self.take(position, now)?, item, content))
+        };
+        drawn.into_iter().filter_map(settle).collect()
+    }
+
+    /// A read that timed out is only late, unless the consumer `is_blocked` and was waiting for it.
+    fn retry_timed_out(&mut self, is_blocked: bool) -> Option<R::Error> {
+        for (id, at, error) in std::mem::take(&mut self.timed_out) {
+            let Some(item) = self.window.get(&id.position) else { continue };
+            // One that timed out while the training was busy elsewhere may work by now.
+            let was_waiting = is_blocked && self.waiting_since.is_some_and(|since| since <= at);
+            if was_waiting && self.schedule.is_awaited(id.position) {
+                return Some(error);
+            }
+            self.reads.retry(id, item.parts[id.nth].sample);
+        }
+        None
+    }
+
+    fn mark_late(&mut self) {
+        for position in self.schedule.newly_late().collect::<Vec<_>>() {
+            self.mark_one_late(position);
+        }
+    }
+
+    fn mark_one_late(&mut self, position: u64) {
+        for part in self.window.get(&position).into_iter().flat_map(|item| &item.parts) {
+            part.pending.iter().for_each(|pending| self.reads.mark_late(part.sample, pending));
+        }
+    }
+
+    /// Takes out a position that the schedule has settled.
+    fn take(&mut self, position: u64, now: Duration) -> Option<Settled<R>> {
+        if self.options.consumer != Consumer::Cache {
+            self.mark_late();
+        }
+        self.options.pace.took_an_item(now);
+        (self.waiting_since, self.taken) = (None, self.taken + 1);
+        let item = self.window.remove(&position);
+        if self.taken >= (self.window.len() / 8).min(TOP_UP) {
+            let is_sampler = self.options.consumer == Consumer::Sampler;
+            let pause = is_sampler.then(|| pause_before_top_up(self.window.len() as u64));
+            self.top_up(now, pause.unwrap_or_default());
+        }
+        item
+    }
+
+    fn top_up(&mut self, now: Duration, pause: Duration) {
+        let Self { plan, reads, schedule, window, options: Options { step, pace, .. }, .. } = self;
+        let mut wanted = Vec::new();
+        while schedule.has_room_for_a_step(step.samples, step.bytes) {
+            let (mut item, mut parts) = (0, SmallVec::<[Part<R>; 1]>::new());
+            let size_of = |position| {
+                item = plan.item(position);
+                let part = |sample| {
+                    let size = reads.size(sample);
+                    Part { sample, size, pending: None, result: None, started: None }
+                };
+                parts = plan.samples(item).map(part).collect();
+                parts.iter().map(|part| part.size).fold(0, u64::saturating_add)
+            };
+            let Some(position) = schedule.admit(size_of) else { break };
+            let needed_at = pace.needed_at(now, window.len() as u64);
+            wanted.extend(parts.iter().enumerate().map(|(nth, &Part { sample, size, .. })| {
+                Wanted { id: PartId { position, nth }, sample, size, needed_at }
+            }));
+            window.insert(position, Settled { position, item, parts });
+        }
+        (self.taken, self.looking) = (0, self.looking + wanted.len());
+        reads.start(wanted, step.samples > 1, pause);
+        // Not before this epoch's own reads have started, or they would count as the next one's.
+        if let (Some(room), 0) = (self.schedule.spare(), self.looking) {
+            self.read_into_coming_epochs(room, now, pause);
+        }
+    }
+
+    fn read_into_coming_epochs(&mut self, mut room: Window, now: Duration, pause: Duration) {
+        let Options { step, pace, .. } = &mut self.options;
+        if step.samples > 1 {
+            let steps = (room.samples / step.samples).min(room.bytes / step.bytes.max(1));
+            room.samples = steps * step.samples;
+        }
+        let (mut wanted, before) = (Vec::new(), self.window.len() as u64 + self.coming.items());
+        while let Some((id, plan, item)) = self.coming.admit(room, |it| self.reads.size(it)) {
+            let needed_at = pace.needed_at(now, before);
+            let want = |sample| Wanted { id, sample, size: self.reads.size(sample), needed_at };
+            wanted.extend(plan.samples(item).map(want));
+        }
+        if !wanted.is_empty() {
+            self.reads.start_ahead(wanted, pause);
+        }
+    }
+}
+
+/// How long new reads wait after a sampler has made room for them. They start in a burst, which
+/// would take the core from the training's thread just as it hands over a batch. The pause is short
+/// beside the time that the `in_window` samples last, even at 100,000 a second.
+fn pause_before_top_up(in_window: u64) -> Duration {
+    Duration::from_millis((in_window / 256).min(3))
+}

@@ -1,0 +1,94 @@
+//! The one way to read ahead: a driver, with real reads and the real clock.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use tokio::{runtime::Runtime, time::Sleep};
+
+use super::{Fetcher, lookup::Lookups};
+use crate::{
+    Result,
+    disk::Stored,
+    policy::{
+        order::plan::Plan,
+        schedule::{
+            Window,
+            ahead::ReadAhead,
+            driver::{Action, Consumer, Driver, Options},
+        },
+    },
+    sys::{self, runtime},
+};
+
+/// Dropping this cancels its reads.
+pub(crate) struct Prefetcher<P> {
+    pub driver: Driver<P, Lookups>,
+    runtime: &'static Runtime,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl<P: Plan> Prefetcher<P> {
+    pub fn new(plan: P, coming: ReadAhead<P>, options: Options, lookups: Lookups) -> Result<Self> {
+        let driver = Driver::new(plan, coming, options, lookups, sys::now());
+        Ok(Self { driver, runtime: runtime()?, timer: None })
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Action<Lookups>> {
+        loop {
+            // The time first: whatever had arrived by then has been reported.
+            let now = sys::now();
+            for (id, report) in self.driver.reads.reports(cx.waker()) {
+                self.driver.report(id, report);
+            }
+            if let Some(action) = self.driver.next(now) {
+                return Poll::Ready(action);
+            }
+            let _timers = self.runtime.enter();
+            self.timer = self.driver.wake_at.map(|at| Box::pin(sys::sleep_until(at)));
+            if self.timer.as_mut().is_none_or(|timer| timer.as_mut().poll(cx).is_pending()) {
+                return Poll::Pending;
+            }
+        }
+    }
+}
+
+impl Prefetcher<Vec<u64>> {
+    /// Reads these samples into the cache. If `awaited`, they are kept for a while even if it is full.
+    pub fn into_cache(
+        fetcher: &Arc<Fetcher>,
+        indices: Vec<u64>,
+        window: Window,
+        awaited: bool,
+    ) -> Result<Self> {
+        let mut lookups = Lookups::new(vec![fetcher.clone()], Consumer::Cache)?;
+        lookups.awaited = awaited;
+        let options =
+            Options { step: step(fetcher, window), ..Options::new(Consumer::Cache, window) };
+        Self::new(indices, ReadAhead::new([]), options, lookups)
+    }
+
+    pub fn resize(&mut self, fetcher: &Fetcher, window: Window) {
+        self.driver.resize(window, step(fetcher, window));
+    }
+
+    /// The size of the next sample to arrive, and what the cache made of it.
+    pub async fn next_stored(&mut self) -> Option<(u64, Result<Stored>)> {
+        let Action::Serve(mut item) = poll_fn(|cx| self.poll_next(cx)).await else { return None };
+        let part = item.parts.remove(0);
+        let stored = match part.pending {
+            Some(pending) => pending.stored().await,
+            None => part.result?.map(|_| Stored::Kept),
+        };
+        Some((part.size, stored))
+    }
+}
+
+/// A power of two, so that steps stay aligned when the window changes.
+fn step(fetcher: &Fetcher, window: Window) -> Window {
+    let step = window.step(fetcher.manifest.mean_in_shards(), None);
+    Window { samples: 1 << step.samples.ilog2(), ..step }
+}
