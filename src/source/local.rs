@@ -56,11 +56,9 @@ fn check_is_no_url(path: &Path) -> Result<()> {
         way.push(part);
         let Component::Normal(name) = part else { continue };
         let name = name.to_string_lossy();
-        match name.strip_suffix(':').and_then(|name| name.rsplit(':').next()) {
-            Some(scheme) if is_scheme(scheme) && (nth == 0 || !way.exists()) => {
-                return refuse(scheme);
-            }
-            _ => {}
+        let last = name.strip_suffix(':').and_then(|name| name.rsplit(':').next());
+        if let Some(scheme) = last.filter(|it| is_scheme(it) && (nth == 0 || !way.exists())) {
+            return refuse(scheme);
         }
     }
     match text.split_once(':') {

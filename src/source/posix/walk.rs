@@ -147,12 +147,9 @@ fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
 
 /// What `path` leads to. `None` for a link to nothing, or a file removed since it was named.
 fn target(path: &Path) -> Result<Option<Metadata>> {
-    match with_retries(path, Path::metadata) {
-        Ok(target) => Ok(Some(target)),
-        Err(cause) => match cause.raw_os_error() {
-            Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => Ok(None),
-            _ => Err(failure("list", path, &cause)),
-        },
+    match with_retries(path, Path::metadata).map_err(|cause| failure("list", path, &cause)) {
+        Err(error) if error.is_absent() => Ok(None),
+        target => target.map(Some),
     }
 }
 
