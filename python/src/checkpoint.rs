@@ -1,13 +1,6 @@
 //! A store of checkpoints.
 
-use std::{
-    ffi::OsString,
-    future::poll_fn,
-    path::PathBuf,
-    pin::pin,
-    task::Poll,
-    time::{Instant, SystemTime},
-};
+use std::{ffi::OsString, path::PathBuf, time::SystemTime};
 
 use pyo3::prelude::*;
 use tailcut::{
@@ -18,7 +11,6 @@ use tailcut::{
 use crate::{
     cache::{Cache, Fetched},
     checkpoint_draft::Draft,
-    errors::OrRaise,
     options::{Given, Options, duration, mirrors},
     process::PerProcess,
     waiting::{run_blocking, wait},
@@ -102,14 +94,7 @@ impl Checkpoints {
         saves: Vec<(String, String)>,
         seconds: f64,
     ) -> PyResult<Option<Vec<&'static str>>> {
-        let (checkpoints, limit, began) = (self.0.get()?, duration(seconds)?, Instant::now());
-        let mut listing = pin!(checkpoints.outcomes(saves));
-        // A wait polls at every tick, so this needs no timer.
-        let within = poll_fn(|context| match listing.as_mut().poll(context) {
-            Poll::Pending if began.elapsed() > limit => Poll::Ready(None),
-            polled => polled.map(Some),
-        });
-        let found = wait(py, async { Ok(within.await) })?.transpose().or_raise()?;
+        let found = wait(py, self.0.get()?.outcomes(saves, duration(seconds)?))?;
         let word = |outcome| match outcome {
             SaveOutcome::Over => "over",
             SaveOutcome::Waiting => "waiting",

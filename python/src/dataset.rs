@@ -10,7 +10,7 @@ use tailcut::{Bytes, DatasetBuilder as Builder, internal};
 
 use crate::{
     cache::Cache,
-    errors::OrRaise,
+    errors::exception,
     hits,
     options::{Given, Options, REFRESH, duration, mirrors},
     process::PerProcess,
@@ -67,11 +67,12 @@ impl Dataset {
                 internal::same_samples(builder, other.get().0.inherited())
             }
             Some(Samples::Manifest(bytes)) => {
-                internal::from_manifest(builder, Bytes::copy_from_slice(bytes.as_bytes()), run)
-                    .or_raise()?
+                let bytes = Bytes::copy_from_slice(bytes.as_bytes());
+                internal::from_manifest(builder, bytes, run).map_err(exception)?
             }
             Some(Samples::ManifestFile(path)) => {
-                internal::from_manifest(builder, internal::load_file(&path)?, run).or_raise()?
+                internal::from_manifest(builder, internal::load_file(&path)?, run)
+                    .map_err(exception)?
             }
         };
         Ok(Self(PerProcess::new(wait(py, builder.open())?)))

@@ -17,25 +17,15 @@ create_exception!(
     "Data is damaged or has changed, or the cache cannot be used."
 );
 
-pub trait OrRaise<T> {
-    fn or_raise(self) -> PyResult<T>;
-}
-
-impl<T> OrRaise<T> for tailcut::Result<T> {
-    fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| {
-            let message = error.to_string();
-            match error.kind() {
-                ErrorKind::InvalidInput => PyValueError::new_err(message),
-                ErrorKind::NotFound => PyFileNotFoundError::new_err(message),
-                ErrorKind::AlreadyExists => PyFileExistsError::new_err(message),
-                ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
-                ErrorKind::Deadline | ErrorKind::Timeout => PyTimeoutError::new_err(message),
-                ErrorKind::Unavailable | ErrorKind::Throttled => {
-                    PyConnectionError::new_err(message)
-                }
-                _ => Error::new_err(message),
-            }
-        })
+pub fn exception(error: tailcut::Error) -> PyErr {
+    let message = error.to_string();
+    match error.kind() {
+        ErrorKind::InvalidInput => PyValueError::new_err(message),
+        ErrorKind::NotFound => PyFileNotFoundError::new_err(message),
+        ErrorKind::AlreadyExists => PyFileExistsError::new_err(message),
+        ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
+        ErrorKind::Deadline | ErrorKind::Timeout => PyTimeoutError::new_err(message),
+        ErrorKind::Unavailable | ErrorKind::Throttled => PyConnectionError::new_err(message),
+        _ => Error::new_err(message),
     }
 }

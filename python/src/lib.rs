@@ -33,7 +33,7 @@ mod _native {
         errors::Error,
         loader::{Indices, Loader},
     };
-    use crate::{command, errors::OrRaise, options, waiting};
+    use crate::{command, errors::exception, options, waiting};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -56,22 +56,22 @@ mod _native {
 
     #[pyfunction]
     fn parse_size(text: &str) -> PyResult<u64> {
-        internal::parse_size(text).or_raise()
+        internal::parse_size(text).map_err(exception)
     }
 
     #[pyfunction]
     fn parse_time(text: &str) -> PyResult<f64> {
-        Ok(internal::parse_time(text).or_raise()?.as_secs_f64())
+        Ok(internal::parse_time(text).map_err(exception)?.as_secs_f64())
     }
 
     #[pyfunction]
     fn parse_share(text: &str) -> PyResult<f64> {
-        internal::parse_share(text).or_raise()
+        internal::parse_share(text).map_err(exception)
     }
 
     #[pyfunction]
     fn parse_key_list(bytes: &[u8]) -> PyResult<Vec<String>> {
-        internal::parse_key_list(bytes).or_raise()
+        internal::parse_key_list(bytes).map_err(exception)
     }
 
     #[pyfunction]
@@ -86,7 +86,7 @@ mod _native {
 
     #[pyfunction]
     fn local_path(path: OsString) -> PyResult<OsString> {
-        internal::local_path(path).map(Into::into).or_raise()
+        internal::local_path(path).map(Into::into).map_err(exception)
     }
 
     /// Text that is fit to be shown: on one line, and without credentials.
@@ -103,12 +103,12 @@ mod _native {
 
     #[pyfunction]
     fn rank_from_env() -> PyResult<Option<(u64, u64)>> {
-        tailcut::rank_from_env().or_raise()
+        tailcut::rank_from_env().map_err(exception)
     }
 
     #[pyfunction]
     fn serve_metrics(py: Python<'_>, address: &str) -> PyResult<String> {
-        Ok(py.detach(|| tailcut::serve_metrics(address)).or_raise()?.to_string())
+        Ok(py.detach(|| tailcut::serve_metrics(address)).map_err(exception)?.to_string())
     }
 
     #[pyfunction]

@@ -9,7 +9,7 @@ use tailcut::{LoaderBuilder as Builder, LoaderState, OnLate, Partition, Shuffle,
 
 use crate::{
     dataset::{Dataset, warm_report},
-    errors::OrRaise,
+    errors::exception,
     options::{Given, Options, duration},
     process::{PerProcess, locked},
     waiting::wait,
@@ -38,7 +38,7 @@ impl Loader {
         options: Options<'_>,
         states: Vec<String>,
     ) -> PyResult<Self> {
-        let states = states.iter().map(|text| LoaderState::from_json(text).or_raise());
+        let states = states.iter().map(|text| LoaderState::from_json(text).map_err(exception));
         let states = states.collect::<PyResult<Vec<_>>>()?;
         let builder = (data.0.get()?.loader())
             .seed(options.get("seed")?)
@@ -114,7 +114,7 @@ impl Loader {
     ) -> PyResult<Indices> {
         let (loader, order) = (self.0.get()?, order.map(unpack));
         let indices = py.detach(|| locked(loader).indices(epoch, order, resume, skip));
-        Ok(Indices(PerProcess::new(Mutex::new(indices.or_raise()?))))
+        Ok(Indices(PerProcess::new(Mutex::new(indices.map_err(exception)?))))
     }
 }
 
@@ -134,7 +134,7 @@ impl Indices {
 
     /// The state after `consumed` of the items yielded, or after all, and whether that ends the epoch.
     fn state(&self, consumed: Option<u64>) -> PyResult<(String, bool)> {
-        let (state, finished) = locked(self.0.get()?).state_at(consumed).or_raise()?;
+        let (state, finished) = locked(self.0.get()?).state_at(consumed).map_err(exception)?;
         Ok((state.to_json(), finished))
     }
 

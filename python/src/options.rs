@@ -9,7 +9,7 @@ use pyo3::{
 use tailcut::{Mirror, Refresh, internal::without_secrets};
 
 pub use crate::command::options::Given;
-use crate::errors::OrRaise;
+use crate::errors::exception;
 
 pub const REFRESH: &[(&str, Refresh)] =
     &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
@@ -28,7 +28,7 @@ impl<'py> Options<'py> {
     }
 
     pub fn parse<T: FromStr<Err = tailcut::Error>>(&self, name: &str) -> PyResult<Option<T>> {
-        self.get::<Option<String>>(name)?.map(|text| text.parse().or_raise()).transpose()
+        self.get::<Option<String>>(name)?.map(|text| text.parse().map_err(exception)).transpose()
     }
 
     /// The one of `choices` that the option names.

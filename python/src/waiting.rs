@@ -9,7 +9,7 @@ use std::{
 use pyo3::prelude::*;
 use tailcut::internal;
 
-use crate::{errors::OrRaise, warnings};
+use crate::{errors::exception, warnings};
 
 thread_local! {
     /// What a signal handler raised during the wait.
@@ -36,7 +36,7 @@ pub fn run_blocking<T: Send>(
 ) -> PyResult<T> {
     let result = py.detach(work);
     RAISED.take().map_or_else(|| warnings::log(py), Err)?;
-    result.or_raise()
+    result.map_err(exception)
 }
 
 pub fn is_interrupted() -> bool {

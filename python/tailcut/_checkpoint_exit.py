@@ -26,13 +26,16 @@ class OpenStore:
     uploads: bool
     has_saved: bool = False
 
-    def flush_command(self) -> str:
+    def advice(self) -> str:
         words = ["tailcut", "checkpoint", "flush", "--cache-dir", self.cache_options.cache_dir]
         if self.options.staging_dir is not None:
             words += ["--staging-dir", self.options.staging_dir]
         if self.options.keep is not None:
             words += ["--keep", str(self.options.keep)]
-        return shlex.join(words)
+        return (
+            "tailcut: what is staged is only on this node's disk. To send it, run here: "
+            + shlex.join(words)
+        )
 
 
 _watched: "dict[OpenStore, weakref.ref[object]]" = {}
@@ -77,17 +80,10 @@ def _finish(opened: OpenStore) -> None:
     try:
         opened.native.wait(None)
     except (OSError, ValueError) as error:
-        message = f"AN UPLOAD TO {store} FAILED: {error}\n{_advice(opened)}"
+        message = f"AN UPLOAD TO {store} FAILED: {error}\n{opened.advice()}"
         # What an earlier job left behind does not fail one that saved nothing.
         (_failures.append if opened.has_saved else _print_error)(message)
     forget(opened)
-
-
-def _advice(opened: OpenStore) -> str:
-    return (
-        "tailcut: what is staged is only on this node's disk. To send it, run here: "
-        + opened.flush_command()
-    )
 
 
 def _finish_all() -> bool:
@@ -100,7 +96,7 @@ def _finish_all() -> bool:
     except (KeyboardInterrupt, SystemExit):
         left = [opened for opened in _watched if opened.native.pending()]
         _failures.extend(
-            f"THE UPLOAD TO {it.native.store()} WAS CUT SHORT\n{_advice(it)}" for it in left
+            f"THE UPLOAD TO {it.native.store()} WAS CUT SHORT\n{it.advice()}" for it in left
         )
         _watched.clear()
     arrived = not _failures

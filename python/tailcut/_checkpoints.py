@@ -192,7 +192,7 @@ class Checkpoints:
             rank: Only the files that this rank saved.
             preload: Read the files into the page cache too.
         """
-        rank = None if rank is None else options.count("rank", rank)
+        rank = options.maybe_count("rank", rank)
         fetched = self._open().native.fetch(self._resolve(name), rank, None, None, preload)
         path = _fetch.pin(self._cache, fetched)
         self._local.fetched.add(path)

@@ -154,10 +154,15 @@ impl Checkpoints {
     }
 
     /// What has come of these saves, by name and attempt, whose parts this program has delivered.
+    /// `None` if finding that out takes longer than `limit`.
     #[doc(hidden)]
-    pub async fn outcomes(&self, saves: Vec<(String, String)>) -> Result<Vec<SaveOutcome>> {
+    pub async fn outcomes(
+        &self,
+        saves: Vec<(String, String)>,
+        limit: Duration,
+    ) -> Result<Option<Vec<SaveOutcome>>> {
         let context = self.0.context.clone();
-        spawn(async move {
+        let find = async move {
             let patterns: BTreeSet<_> = saves.iter().map(|(name, _)| pattern(name)).collect();
             let scan = scan::scan(&context.store, |name| patterns.contains(&pattern(name))).await?;
             let history = History::read_unless_damaged(&context.store).await?;
@@ -182,8 +187,8 @@ impl Checkpoints {
                 }
             };
             Ok(saves.iter().map(outcome).collect())
-        })
-        .await
+        };
+        spawn(async move { tokio::time::timeout(limit, find).await.ok().transpose() }).await
     }
 }
 
