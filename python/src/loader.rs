@@ -5,21 +5,15 @@
 use std::{future::poll_fn, path::PathBuf, sync::Mutex};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
-use tailcut::{LoaderBuilder as Builder, LoaderState, OnLate, Partition, Shuffle, internal};
+use tailcut::{LoaderBuilder as Builder, LoaderState, internal};
 
 use crate::{
     dataset::{Dataset, warm_report},
     errors::exception,
-    options::{Given, Options, duration},
+    options::{Given, ON_LATE, Options, PARTITION, SHUFFLE, duration},
     process::{PerProcess, locked},
     waiting::wait,
 };
-
-const ON_LATE: &[(&str, OnLate)] =
-    &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)];
-const SHUFFLE: &[(&str, Shuffle)] =
-    &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)];
-const PARTITION: &[(&str, Partition)] = &[("node", Partition::Node), ("none", Partition::None)];
 
 /// Lists of numbers come packed, as `array("Q")` has them.
 fn unpack(bytes: PyBackedBytes) -> Vec<u64> {

@@ -6,13 +6,10 @@ use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
 };
-use tailcut::{Mirror, Refresh, internal::without_secrets};
+use tailcut::{Mirror, internal::without_secrets};
 
-pub use crate::command::options::Given;
+pub use crate::command::options::{Given, ON_LATE, PARTITION, REFRESH, SHUFFLE};
 use crate::errors::exception;
-
-pub const REFRESH: &[(&str, Refresh)] =
-    &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
 
 /// One of the dataclasses of `tailcut._options`.
 #[derive(FromPyObject)]

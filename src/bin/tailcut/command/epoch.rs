@@ -17,7 +17,7 @@ use super::{
     epoch_files::{SamplesFile, StateFile},
     failure::{Failure, Outcome},
     job::Job,
-    options::{Given, Options, OrAuto, Samples, one_of},
+    options::{Given, ON_LATE, Options, OrAuto, SHUFFLE, Samples, one_of},
     output,
     words::{count, number, percent, size, time},
 };
@@ -41,7 +41,8 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_time)]
     step: Duration,
     /// The order: full, blocks (shards in shuffled order, mixed within a span) or none
-    #[arg(long, value_name = "HOW", default_value = "full", value_parser = shuffle)]
+    #[arg(long, value_name = "HOW", default_value = "full")]
+    #[arg(value_parser = |text: &str| one_of(text, SHUFFLE))]
     shuffle: Shuffle,
     /// The samples that the block shuffle mixes at a time [default: about 96 MiB of them]
     #[arg(long, value_name = "N")]
@@ -59,7 +60,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE")]
     window_bytes: Option<u64>,
     /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
-    #[arg(long, value_name = "WHAT", value_parser = on_late)]
+    #[arg(long, value_name = "WHAT", value_parser = |text: &str| one_of(text, ON_LATE))]
     on_late: Option<OnLate>,
     /// The age at which a read is late: a time, or auto for five times the usual latency
     #[arg(long, value_name = "TIME", default_value = "auto", value_parser = deadline)]
@@ -258,14 +259,6 @@ impl EpochReport {
             number(stats.replaced),
         )
     }
-}
-
-fn shuffle(text: &str) -> Result<Shuffle, String> {
-    one_of(text, &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)])
-}
-
-fn on_late(text: &str) -> Result<OnLate, String> {
-    one_of(text, &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)])
 }
 
 fn deadline(text: &str) -> tailcut::Result<OrAuto<Duration>> {

@@ -4,7 +4,7 @@ use tailcut::{LoaderBuilder, Partition, blocking::Loader};
 
 use super::{
     failure::{Failure, Outcome},
-    options::{Given, one_of},
+    options::{Given, PARTITION, one_of},
 };
 
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct Job {
     #[arg(long, value_name = "W")]
     world_size: Option<u64>,
     /// node: each node keeps the same share of the data across epochs; or none
-    #[arg(long, value_name = "BY", value_parser = partition)]
+    #[arg(long, value_name = "BY", value_parser = |text: &str| one_of(text, PARTITION))]
     partition: Option<Partition>,
     /// The part of its share that a node swaps with the others each epoch [default: 10%]
     #[arg(long, value_name = "SHARE")]
@@ -58,8 +58,4 @@ impl Job {
             .given(self.exchange, LoaderBuilder::exchange)
             .given(self.ranks_per_node, LoaderBuilder::ranks_per_node))
     }
-}
-
-fn partition(text: &str) -> Result<Partition, String> {
-    one_of(text, &[("node", Partition::Node), ("none", Partition::None)])
 }

@@ -11,7 +11,7 @@ use std::{
 use clap::Args;
 
 use tailcut::{
-    CacheBuilder, DatasetBuilder, Engine, Format, Mirror, Refresh,
+    CacheBuilder, DatasetBuilder, Engine, Format, Mirror, OnLate, Partition, Refresh, Shuffle,
     blocking::{Cache, Dataset},
     internal::{self, parse_key_list, parse_time},
 };
@@ -20,6 +20,15 @@ use super::{
     failure::{Failure, Outcome},
     output, recognised,
 };
+
+// The words for each choice, which the Python package takes too.
+pub const REFRESH: &[(&str, Refresh)] =
+    &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
+pub const ON_LATE: &[(&str, OnLate)] =
+    &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)];
+pub const SHUFFLE: &[(&str, Shuffle)] =
+    &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)];
+pub const PARTITION: &[(&str, Partition)] = &[("node", Partition::Node), ("none", Partition::None)];
 
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
@@ -57,7 +66,7 @@ pub struct Options {
     split: Option<String>,
     /// Whether to list a dataset again: auto, always or never [default: auto]
     #[arg(long, global = true, env = "TAILCUT_REFRESH", value_name = "WHEN")]
-    #[arg(value_parser = refresh)]
+    #[arg(value_parser = |text: &str| one_of(text, REFRESH))]
     pub refresh: Option<Refresh>,
     /// Map the cache into memory: faster hits, but a disk error ends the process
     #[arg(long, global = true, env = "TAILCUT_MMAP", value_parser = switch)]
@@ -310,10 +319,6 @@ fn format(text: &str) -> Result<OrAuto<Format>, String> {
     named.map_err(|error: tailcut::Error| {
         error.to_string().replace("choose from ", "choose from auto, ")
     })
-}
-
-fn refresh(text: &str) -> Result<Refresh, String> {
-    one_of(text, &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)])
 }
 
 fn switch(text: &str) -> Result<bool, String> {
