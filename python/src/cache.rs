@@ -7,13 +7,13 @@ use tailcut::{Bytes, CacheBuilder as Builder, FetchOptions};
 
 use crate::{
     options::{Given, Options, REFRESH, mirrors},
-    process::PerProcess,
+    process::ProcessBound,
     waiting::wait,
     warnings,
 };
 
 #[pyclass(frozen, weakref, module = "tailcut._native")]
-pub struct Cache(pub PerProcess<tailcut::Cache>);
+pub struct Cache(pub ProcessBound<tailcut::Cache>);
 
 #[pymethods]
 impl Cache {
@@ -39,7 +39,7 @@ impl Cache {
         for (variable, value) in options.get::<Vec<(String, String)>>("storage_options")? {
             builder = builder.store_option(variable, value);
         }
-        Ok(Self(PerProcess::new(wait(py, builder.open())?)))
+        Ok(Self(ProcessBound::new(wait(py, builder.open())?)))
     }
 
     fn has_disk(&self) -> bool {
@@ -93,13 +93,13 @@ impl Cache {
             .given(options.choose("refresh", REFRESH)?, FetchOptions::refresh);
         let options = include.into_iter().fold(options, FetchOptions::include);
         let options = mirrors.fold(options, FetchOptions::mirror);
-        Ok(Fetched(PerProcess::new(wait(py, self.0.get()?.fetch_with(url, options))?)))
+        Ok(Fetched(ProcessBound::new(wait(py, self.0.get()?.fetch_with(url, options))?)))
     }
 }
 
 /// Pins the files for as long as it lives.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Fetched(pub PerProcess<tailcut::Fetched>);
+pub struct Fetched(pub ProcessBound<tailcut::Fetched>);
 
 #[pymethods]
 impl Fetched {

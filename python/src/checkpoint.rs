@@ -12,7 +12,7 @@ use crate::{
     cache::{Cache, Fetched},
     checkpoint_draft::Draft,
     options::{Given, Options, duration, mirrors},
-    process::PerProcess,
+    process::ProcessBound,
     waiting::{run_blocking, wait},
 };
 
@@ -28,7 +28,7 @@ fn row(found: Checkpoint) -> Row {
 
 /// Dropping it never waits, and ends its uploads.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Checkpoints(PerProcess<tailcut::Checkpoints>);
+pub struct Checkpoints(ProcessBound<tailcut::Checkpoints>);
 
 #[pymethods]
 impl Checkpoints {
@@ -41,7 +41,7 @@ impl Checkpoints {
             .given(options.get("upload_rate")?, Builder::upload_rate);
         let builder = mirrors(options.get("mirror")?, false).fold(builder, Builder::mirror);
         let open = async { builder.open().await.inspect(tailcut::Checkpoints::detach) };
-        Ok(Self(PerProcess::new(wait(py, open)?)))
+        Ok(Self(ProcessBound::new(wait(py, open)?)))
     }
 
     fn store(&self) -> &str {
@@ -128,6 +128,6 @@ impl Checkpoints {
             .given(rank, LoadOptions::rank)
             .given(paths, LoadOptions::paths)
             .given(attempt, LoadOptions::attempt);
-        Ok(Fetched(PerProcess::new(wait(py, self.0.get()?.fetch(options))?)))
+        Ok(Fetched(ProcessBound::new(wait(py, self.0.get()?.fetch(options))?)))
     }
 }

@@ -8,12 +8,9 @@ use std::{
 };
 
 use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyMemoryView};
-use tailcut::blocking;
+use tailcut::{blocking, internal::Lock};
 
-use crate::{
-    process::{PerProcess, locked},
-    waiting::run_blocking,
-};
+use crate::{process::ProcessBound, waiting::run_blocking};
 
 /// Signals are handled between pieces of this size.
 const PIECE: usize = 64 << 20;
@@ -45,7 +42,7 @@ fn with_bytes<T>(data: &Bound<'_, PyAny>, read: impl FnOnce(&[u8]) -> PyResult<T
 
 #[pyclass(frozen, module = "tailcut._native")]
 pub struct Draft {
-    open: PerProcess<Mutex<Option<Arc<blocking::Draft>>>>,
+    open: ProcessBound<Mutex<Option<Arc<blocking::Draft>>>>,
     #[pyo3(get)]
     attempt: String,
 }
@@ -53,17 +50,17 @@ pub struct Draft {
 impl Draft {
     pub fn new(draft: blocking::Draft) -> Self {
         let attempt = draft.attempt().to_owned();
-        Self { open: PerProcess::new(Mutex::new(Some(Arc::new(draft)))), attempt }
+        Self { open: ProcessBound::new(Mutex::new(Some(Arc::new(draft)))), attempt }
     }
 
     fn get(&self) -> PyResult<Arc<blocking::Draft>> {
-        locked(self.open.get()?).clone().ok_or_else(ended)
+        self.open.get()?.locked().clone().ok_or_else(ended)
     }
 }
 
 /// Dropping a file closes it, and a writer that waits for the GIL may hold a lock that a drop needs.
-fn drop_without_gil<T: Send>(open: &PerProcess<Mutex<Option<T>>>) {
-    if let Some(value) = open.get().ok().and_then(|open| locked(open).take()) {
+fn drop_without_gil<T: Send>(open: &ProcessBound<Mutex<Option<T>>>) {
+    if let Some(value) = open.get().ok().and_then(|open| open.locked().take()) {
         Python::try_attach(|py| py.detach(|| drop(value)));
     }
 }
@@ -77,7 +74,7 @@ impl Draft {
     fn create(&self, py: Python<'_>, path: &str) -> PyResult<DraftFile> {
         let draft = self.get()?;
         let file = run_blocking(py, move || draft.create(path))?;
-        Ok(DraftFile(PerProcess::new(Mutex::new(Some(file)))))
+        Ok(DraftFile(ProcessBound::new(Mutex::new(Some(file)))))
     }
 
     fn copy(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<()> {
@@ -91,7 +88,7 @@ impl Draft {
     }
 
     fn stage(&self, py: Python<'_>) -> PyResult<()> {
-        let draft = locked(self.open.get()?).take().ok_or_else(ended)?;
+        let draft = self.open.get()?.locked().take().ok_or_else(ended)?;
         let draft = Arc::into_inner(draft).ok_or_else(|| {
             PyValueError::new_err("the checkpoint is not saved: a thread is still adding to it")
         })?;
@@ -112,7 +109,7 @@ impl Drop for Draft {
 
 /// Its lock is held for long, so it is waited for only without the GIL.
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct DraftFile(PerProcess<Mutex<Option<tailcut::DraftFile>>>);
+pub struct DraftFile(ProcessBound<Mutex<Option<tailcut::DraftFile>>>);
 
 #[pymethods]
 impl DraftFile {
@@ -127,7 +124,7 @@ impl DraftFile {
                 return Ok(bytes.len());
             }
             for piece in bytes.chunks(PIECE) {
-                let append = || locked(open).as_mut().map(|file| file.append(piece)).transpose();
+                let append = || open.locked().as_mut().map(|file| file.append(piece)).transpose();
                 run_blocking(py, append)?.ok_or_else(ended)?;
                 py.check_signals()?;
             }
@@ -137,7 +134,7 @@ impl DraftFile {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let open = self.0.get()?;
-        run_blocking(py, || locked(open).take().map_or(Ok(()), tailcut::DraftFile::close))
+        run_blocking(py, || open.locked().take().map_or(Ok(()), tailcut::DraftFile::close))
     }
 }
 

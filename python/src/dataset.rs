@@ -13,7 +13,7 @@ use crate::{
     errors::exception,
     hits,
     options::{Given, Options, REFRESH, duration, mirrors},
-    process::PerProcess,
+    process::ProcessBound,
     values::to_dict,
     waiting::wait,
     warnings,
@@ -29,7 +29,7 @@ enum Samples<'py> {
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Dataset(pub PerProcess<tailcut::Dataset>);
+pub struct Dataset(pub ProcessBound<tailcut::Dataset>);
 
 #[pymethods]
 impl Dataset {
@@ -75,7 +75,7 @@ impl Dataset {
                     .map_err(exception)?
             }
         };
-        Ok(Self(PerProcess::new(wait(py, builder.open())?)))
+        Ok(Self(ProcessBound::new(wait(py, builder.open())?)))
     }
 
     fn __len__(&self) -> usize {

@@ -5,13 +5,16 @@
 use std::{future::poll_fn, path::PathBuf, sync::Mutex};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
-use tailcut::{LoaderBuilder as Builder, LoaderState, internal};
+use tailcut::{
+    LoaderBuilder as Builder, LoaderState,
+    internal::{self, Lock},
+};
 
 use crate::{
     dataset::{Dataset, warm_report},
     errors::exception,
     options::{Given, ON_LATE, Options, PARTITION, SHUFFLE, duration},
-    process::{PerProcess, locked},
+    process::ProcessBound,
     waiting::wait,
 };
 
@@ -21,7 +24,7 @@ fn unpack(bytes: PyBackedBytes) -> Vec<u64> {
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Loader(PerProcess<Mutex<tailcut::Loader>>);
+pub struct Loader(ProcessBound<Mutex<tailcut::Loader>>);
 
 #[pymethods]
 impl Loader {
@@ -58,44 +61,44 @@ impl Loader {
             .given::<PathBuf>(options.get("ledger")?, Builder::ledger)
             .given::<PathBuf>(options.get("replay")?, Builder::replay)
             .given(Some(states).filter(|states| !states.is_empty()), Builder::resume_all);
-        Ok(Self(PerProcess::new(Mutex::new(wait(py, async { builder.build() })?))))
+        Ok(Self(ProcessBound::new(Mutex::new(wait(py, async { builder.build() })?))))
     }
 
     fn samples(&self) -> PyResult<u64> {
-        Ok(locked(self.0.get()?).samples())
+        Ok(self.0.get()?.locked().samples())
     }
 
     fn state(&self) -> PyResult<String> {
-        Ok(locked(self.0.get()?).state().to_json())
+        Ok(self.0.get()?.locked().state().to_json())
     }
 
     /// As JSON.
     fn stats(&self) -> PyResult<String> {
-        Ok(serde_json::json!(locked(self.0.get()?).stats()).to_string())
+        Ok(serde_json::json!(self.0.get()?.locked().stats()).to_string())
     }
 
     /// As JSON, with the errors' messages.
     fn warm(&self, py: Python<'_>, check: bool) -> PyResult<String> {
-        let loader = locked(self.0.get()?);
+        let loader = self.0.get()?.locked();
         let (counting, warming) = (loader.residency(), loader.warm());
         drop(loader);
         if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
     }
 
     fn mark_compute(&self, seconds: f64) -> PyResult<()> {
-        locked(self.0.get()?).mark_compute(duration(seconds)?);
+        self.0.get()?.locked().mark_compute(duration(seconds)?);
         Ok(())
     }
 
     /// A forked child that drops its copy of a timed loop has nothing to enter.
     fn stepped(&self, py: Python<'_>, wait: f64, busy: f64) -> PyResult<()> {
         let (wait, busy) = (duration(wait)?, duration(busy)?);
-        py.detach(|| self.0.get().into_iter().for_each(|it| locked(it).stepped(wait, busy)));
+        py.detach(|| self.0.get().into_iter().for_each(|it| it.locked().stepped(wait, busy)));
         Ok(())
     }
 
     fn write_timings(&self, py: Python<'_>) {
-        py.detach(|| self.0.get().into_iter().for_each(|it| locked(it).write_timings()));
+        py.detach(|| self.0.get().into_iter().for_each(|it| it.locked().write_timings()));
     }
 
     fn epoch(
@@ -107,13 +110,13 @@ impl Loader {
         skip: u64,
     ) -> PyResult<Indices> {
         let (loader, order) = (self.0.get()?, order.map(unpack));
-        let indices = py.detach(|| locked(loader).indices(epoch, order, resume, skip));
-        Ok(Indices(PerProcess::new(Mutex::new(indices.map_err(exception)?))))
+        let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip));
+        Ok(Indices(ProcessBound::new(Mutex::new(indices.map_err(exception)?))))
     }
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Indices(PerProcess<Mutex<internal::Indices>>);
+pub struct Indices(ProcessBound<Mutex<internal::Indices>>);
 
 #[pymethods]
 impl Indices {
@@ -123,19 +126,19 @@ impl Indices {
 
     fn __next__(&self, py: Python<'_>) -> PyResult<Option<u64>> {
         let indices = self.0.get()?;
-        wait(py, poll_fn(|context| locked(indices).poll_next(context)))
+        wait(py, poll_fn(|context| indices.locked().poll_next(context)))
     }
 
     /// The state after `consumed` of the items yielded, or after all, and whether that ends the epoch.
     fn state(&self, consumed: Option<u64>) -> PyResult<(String, bool)> {
-        let (state, finished) = locked(self.0.get()?).state_at(consumed).map_err(exception)?;
+        let (state, finished) = self.0.get()?.locked().state_at(consumed).map_err(exception)?;
         Ok((state.to_json(), finished))
     }
 
     /// Cancels the reads ahead. States can still be asked for.
     fn stop(&self) {
         if let Ok(indices) = self.0.get() {
-            locked(indices).stop();
+            indices.locked().stop();
         }
     }
 }

@@ -1,21 +1,18 @@
 //! Keeps what belongs to one process from being used, or dropped, in a forked child.
 
-use std::{
-    mem::ManuallyDrop,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::mem::ManuallyDrop;
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use tailcut::internal::process_id;
 
 /// A child has none of its parent's threads, and any lock may have been held at the fork. Dropping
 /// its copy would also seal the parent's segments.
-pub struct PerProcess<T> {
+pub struct ProcessBound<T> {
     value: ManuallyDrop<T>,
     process: u32,
 }
 
-impl<T> PerProcess<T> {
+impl<T> ProcessBound<T> {
     pub fn new(value: T) -> Self {
         Self { value: ManuallyDrop::new(value), process: process_id() }
     }
@@ -35,15 +32,11 @@ impl<T> PerProcess<T> {
     }
 }
 
-impl<T> Drop for PerProcess<T> {
+impl<T> Drop for ProcessBound<T> {
     fn drop(&mut self) {
         if self.process == process_id() {
             // SAFETY: the value is dropped here alone, and not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }
     }
-}
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

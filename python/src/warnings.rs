@@ -9,24 +9,19 @@ use std::sync::{
 };
 
 use pyo3::prelude::*;
-use tailcut::internal::printable;
+use tailcut::internal::{Lock, PerProcess, printable};
 
 use crate::command::output::on_warning;
 
 const MAX_WAITING: usize = 64;
 
-/// Each with its process, so that a forked child does not repeat its parent's. The lock is only
-/// ever tried, since a fork may leave it held for good.
-static WAITING: Mutex<Vec<(u32, String)>> = Mutex::new(Vec::new());
-static ANY: AtomicBool = AtomicBool::new(false);
+/// A forked child does not repeat its parent's.
+static WAITING: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
 
 fn keep(message: String) {
-    let message = printable(&message);
-    let waiting =
-        (0..1000).find_map(|_| WAITING.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
-    if let Some(mut waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
-        waiting.push((std::process::id(), message));
-        ANY.store(true, Ordering::Release);
+    let (message, mut waiting) = (printable(&message), WAITING.get().locked());
+    if waiting.len() < MAX_WAITING {
+        waiting.push(message);
     }
 }
 
@@ -39,16 +34,8 @@ pub fn collect() {
 }
 
 pub fn log(py: Python<'_>) -> PyResult<()> {
-    if !ANY.load(Ordering::Acquire) {
-        return Ok(());
-    }
-    let taken = WAITING.try_lock().map(|mut waiting| {
-        ANY.store(false, Ordering::Release);
-        std::mem::take(&mut *waiting)
-    });
-    for (_, message) in
-        taken.unwrap_or_default().into_iter().filter(|(process, _)| *process == std::process::id())
-    {
+    let waiting = std::mem::take(&mut *WAITING.get().locked());
+    for message in waiting {
         py.import("logging")?
             .call_method1("getLogger", ("tailcut",))?
             .call_method1("warning", ("%s", message))?;

@@ -16,11 +16,11 @@ pub(crate) mod snapshot;
 pub(crate) use self::{
     folder_lock::FolderLock,
     memory::{Quota, Reservation, reserve_window},
-    mutex::Lock,
-    process::{PerProcess, descriptor_limit, give_memory_back},
+    process::{descriptor_limit, give_memory_back},
     runtime::{Task, block_on, may_block, now, sleep_until, spawn, unblock},
 };
 pub use self::{
-    process::{free_large_buffers_at_once, process_id},
+    mutex::Lock,
+    process::{PerProcess, free_large_buffers_at_once, process_id},
     runtime::runtime,
 };

@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) trait Lock<T> {
+/// `Mutex::lock`, whether or not it is poisoned.
+pub trait Lock<T> {
     /// A panic in another thread, say in a user's source, does not spread through the lock.
     fn locked(&self) -> MutexGuard<'_, T>;
 }

@@ -47,13 +47,16 @@ pub fn free_large_buffers_at_once() {
 
 /// A static of which each process has its own. A forked child has none of its parent's threads, so
 /// it must not touch their locks or counts.
-pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
+pub struct PerProcess<T>(AtomicPtr<(u32, T)>);
 
 impl<T: Default + Sync> PerProcess<T> {
+    /// With no value yet.
+    #[allow(clippy::new_without_default, reason = "it is only of use as a static")]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    /// This process's value, which is made when it is first asked for.
     pub fn get(&'static self) -> &'static T {
         loop {
             let current = self.0.load(Ordering::Acquire);
