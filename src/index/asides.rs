@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Objects, recognition::Read};
+use super::{Objects, recognition::SideFiles};
 use crate::{
     ErrorKind, Object, Request, Result,
     format::{folder::names, shard::ShardHash},
@@ -21,13 +21,13 @@ type Hashes = Result<HashMap<String, ShardHash>>;
 pub(super) struct Asides<'a> {
     pub store: &'a Arc<StoreClient>,
     pub objects: &'a Objects,
-    read: &'a Read,
+    read: &'a SideFiles,
     /// Those of each folder's `index.json`, from when a shard first needs them.
     hashes: Mutex<HashMap<String, Arc<OnceLock<Hashes>>>>,
 }
 
 impl<'a> Asides<'a> {
-    pub fn new(store: &'a Arc<StoreClient>, objects: &'a Objects, read: &'a Read) -> Self {
+    pub fn new(store: &'a Arc<StoreClient>, objects: &'a Objects, read: &'a SideFiles) -> Self {
         Self { store, objects, read, hashes: Mutex::default() }
     }
 

@@ -32,7 +32,7 @@ use crate::{
 
 /// Shards at a time: few where each is read through and holds 32 MiB, many where only its ends are.
 const STREAMS: usize = 8;
-const GLANCES: usize = 32;
+const RANGE_READS: usize = 32;
 /// If so many token files of a folder have no header, the others are taken to have none.
 const PROBES: usize = 6;
 /// Shards that differ in their columns in more ways are not compared any further.
@@ -163,7 +163,7 @@ impl<'a> Mapper<'a> {
         };
         let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
         std::thread::scope(|scope| {
-            for _ in 1..objects.len().min(if streams { STREAMS } else { GLANCES }) {
+            for _ in 1..objects.len().min(if streams { STREAMS } else { RANGE_READS }) {
                 // With fewer threads it only takes longer.
                 let _ = std::thread::Builder::new()
                     .name("tailcut-index".into())

@@ -41,7 +41,7 @@ use crate::{
 const MAX_MARKED_FOLDERS: usize = 1 << 16;
 
 /// Is told how many objects have been listed so far.
-pub(crate) type Listed = Arc<dyn Fn(u64) + Send + Sync>;
+pub(crate) type OnCount = Arc<dyn Fn(u64) + Send + Sync>;
 
 /// Names the manifest that is made of these ingredients.
 pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
@@ -55,9 +55,9 @@ pub(crate) struct Resolver {
     pub patterns: Patterns,
     pub wanted: FolderRequest,
     pub refresh: Refresh,
-    pub listed: Option<Listed>,
+    pub listed: Option<OnCount>,
     /// Is told how many shards are done.
-    pub indexed: Option<Listed>,
+    pub indexed: Option<OnCount>,
     pub mirrors: Mirrors,
 }
 

@@ -19,7 +19,7 @@ use crate::{
 const AT_ONCE: usize = 32;
 
 /// The starts of side files, by their keys.
-pub(super) type Read = HashMap<String, Bytes>;
+pub(super) type SideFiles = HashMap<String, Bytes>;
 
 impl Objects {
     /// One round. An error names the folder.
@@ -27,7 +27,7 @@ impl Objects {
         &self,
         wanted: &FolderRequest,
         is_local: bool,
-        read: &Read,
+        read: &SideFiles,
     ) -> Result<Plan, Halt> {
         let selects = |key: &str| self.listing.as_ref().is_some_and(|it| it.selection.takes(key));
         let listing = self.listing.as_ref().map(|listing| Listed {
@@ -64,7 +64,7 @@ impl Objects {
 /// Whether a key list is plainly one of files, which needs nothing more.
 pub(crate) fn takes_as_files(wanted: &FolderRequest, keys: &Manifest) -> Result<Option<Manifest>> {
     let objects = Objects { selected: keys.clone(), listing: None };
-    match objects.recognise(wanted, false, &Read::new()) {
+    match objects.recognise(wanted, false, &SideFiles::new()) {
         Ok(plan @ Plan { format: Format::Files, .. }) => {
             wanted.reading(Format::Files, Vec::new())?;
             if plan.objects.is_none() {
@@ -83,8 +83,8 @@ pub(super) async fn plan(
     store: &Arc<StoreClient>,
     objects: &Objects,
     wanted: &FolderRequest,
-) -> Result<(Plan, Read)> {
-    let (mut read, is_local) = (Read::new(), store.name().starts_with('/'));
+) -> Result<(Plan, SideFiles)> {
+    let (mut read, is_local) = (SideFiles::new(), store.name().starts_with('/'));
     loop {
         let needs = match tokio::task::block_in_place(|| objects.recognise(wanted, is_local, &read))
         {
@@ -99,7 +99,7 @@ pub(super) async fn plan(
             async move { Ok::<_, Error>((key, store.read_in_turn(request, URGENT).await?.bytes)) }
         };
         let reads: Vec<_> = needs.into_iter().map(request).collect();
-        let answers: Read =
+        let answers: SideFiles =
             futures::stream::iter(reads).buffer_unordered(AT_ONCE).try_collect().await?;
         read.extend(answers);
     }

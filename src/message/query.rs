@@ -37,7 +37,7 @@ const DOUBTFUL: &str = "sign signed verify auth_code";
 const LONG_VALUE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum Meaning {
     Name,
     /// Of a store's or CDN's own scheme, which never selects an object.
     Signature,
@@ -77,19 +77,19 @@ fn is_of_a_signature(name: &str, names: &[String]) -> bool {
     })
 }
 
-fn roles(query: &str) -> impl Iterator<Item = (&str, Role)> {
+fn roles(query: &str) -> impl Iterator<Item = (&str, Meaning)> {
     let names: Vec<_> = parameters(query).map(name_of).collect();
     let has_a_token = names.iter().any(|name| is_token(name));
     parameters(query).map(move |parameter| {
         let (name, value) = (name_of(parameter), parameter.split_once('=').unwrap_or_default().1);
         let is_a_time = value.len() >= 10 && value.bytes().all(|byte| byte.is_ascii_digit());
         let role = match name.as_str() {
-            name if is_of_a_signature(name, &names) => Role::Signature,
-            "exp" | "expires" | "expiry" if has_a_token && is_a_time => Role::Signature,
-            name if is_token(name) => Role::Token,
-            "key" => Role::Either,
-            name if is_among(name, DOUBTFUL) && value.len() >= LONG_VALUE => Role::Either,
-            _ => Role::Name,
+            name if is_of_a_signature(name, &names) => Meaning::Signature,
+            "exp" | "expires" | "expiry" if has_a_token && is_a_time => Meaning::Signature,
+            name if is_token(name) => Meaning::Token,
+            "key" => Meaning::Either,
+            name if is_among(name, DOUBTFUL) && value.len() >= LONG_VALUE => Meaning::Either,
+            _ => Meaning::Name,
         };
         (parameter, role)
     })
@@ -116,10 +116,10 @@ fn joined<'a>(path: &str, parameters: impl Iterator<Item = Cow<'a, str>>) -> Str
 pub(crate) fn public(path: &str, query: &str, root: &str, tokens: bool) -> String {
     let own = roles(query).filter(|(own, _)| parameters(root).all(|shared| shared != *own));
     let kept = own.filter_map(|(parameter, role)| match role {
-        Role::Name => Some(parameter.into()),
-        Role::Either => Some(withheld(parameter)),
-        Role::Token => tokens.then(|| withheld(parameter)),
-        Role::Signature => None,
+        Meaning::Name => Some(parameter.into()),
+        Meaning::Either => Some(withheld(parameter)),
+        Meaning::Token => tokens.then(|| withheld(parameter)),
+        Meaning::Signature => None,
     });
     joined(path, kept)
 }
@@ -131,13 +131,13 @@ pub fn without_signature(text: &str) -> String {
 
 /// Whether a store or a CDN has signed it.
 pub(crate) fn is_presigned(query: &str) -> bool {
-    roles(query).any(|(_, role)| role == Role::Signature)
+    roles(query).any(|(_, role)| role == Meaning::Signature)
 }
 
 /// Whether a digest stands in it for a value that the server needs.
 #[cfg(feature = "cloud")]
 pub(crate) fn has_withheld(query: &str) -> bool {
-    roles(query).any(|(parameter, role)| role != Role::Name && withheld(parameter) == parameter)
+    roles(query).any(|(parameter, role)| role != Meaning::Name && withheld(parameter) == parameter)
         && query.contains(WITHHELD)
 }
 
@@ -145,7 +145,7 @@ pub(crate) fn has_withheld(query: &str) -> bool {
 /// the whole query, so nothing is added to one.
 #[cfg(feature = "cloud")]
 pub(crate) fn merged(own: &str, root: &str) -> String {
-    if roles(own).any(|(_, role)| matches!(role, Role::Signature | Role::Token)) {
+    if roles(own).any(|(_, role)| matches!(role, Meaning::Signature | Meaning::Token)) {
         return own.to_owned();
     }
     let is_new = |other: &&str| parameters(own).all(|own| name_of(own) != name_of(other));

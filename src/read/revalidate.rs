@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Content, ErrorKind, Request, Result,
     disk::{Listed, View},
-    source::Allowance,
+    source::ReadReservation,
     store::{limiter::Permit, primary::Primary},
     sys::{meters, unblock},
 };
@@ -31,7 +31,7 @@ impl Fetcher {
         permit: &Permit,
         index: u64,
         grouping: &GroupRead,
-        allowance: Option<Arc<Allowance>>,
+        allowance: Option<Arc<ReadReservation>>,
     ) -> Result<File> {
         let entry = self.spot(index)?.entry;
         let mut request = Request::of(&entry);

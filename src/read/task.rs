@@ -29,7 +29,7 @@ use crate::{
             merging::{Span, SpanKind},
         },
     },
-    source::Allowance,
+    source::ReadReservation,
     store::{URGENT, limiter::Permit},
     sys::{self, Lock, Quota},
 };
@@ -53,7 +53,7 @@ struct Arrival {
     /// It is the copy on the disk, which was only checked.
     cached: bool,
     /// Held until its bytes are counted as arrived.
-    allowance: Option<Arc<Allowance>>,
+    allowance: Option<Arc<ReadReservation>>,
 }
 
 /// Dropping this takes it and its pending reads off the lists.
@@ -196,7 +196,7 @@ impl ReadTask {
         let (fetcher, index) = (&self.fetcher, self.span.samples.start);
         // A caller who waits holds the bytes anyway, and a loader has a window of its own.
         let is_bounded = entry.size.is_none() && self.needed_at != URGENT && self.window.is_none();
-        let allowance = is_bounded.then(|| Allowance::of(self.quota()));
+        let allowance = is_bounded.then(|| ReadReservation::of(self.quota()));
         let (Received { content, from_group }, checked_at) =
             match fetcher.read_file(permit, index, grouping, allowance.clone()).await? {
                 File::Cached(bytes) => {

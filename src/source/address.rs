@@ -24,7 +24,7 @@ impl Cloud {
 }
 
 #[derive(Clone)]
-pub(super) struct Address {
+pub(super) struct BucketUrl {
     pub cloud: Cloud,
     pub url: String,
     pub bucket: String,
@@ -34,7 +34,7 @@ pub(super) struct Address {
     pub sas: Option<String>,
 }
 
-impl Address {
+impl BucketUrl {
     /// As in the stores' own tools, the path is taken as it is written, without percent-decoding.
     pub(super) fn parse(cloud: Cloud, text: &str, rest: &str) -> Result<Self> {
         let (rest, query) = split_query(rest);

@@ -9,13 +9,13 @@ use crate::{
 
 /// One read's share of a quota, for all its attempts. It is given back when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Allowance {
+pub(crate) struct ReadReservation {
     quota: Arc<Quota>,
     /// Or the bytes for which it was turned away.
     granted: Mutex<Option<Result<Reservation, u64>>>,
 }
 
-impl Allowance {
+impl ReadReservation {
     pub fn of(quota: &Arc<Quota>) -> Arc<Self> {
         Arc::new(Self { quota: quota.clone(), granted: Mutex::default() })
     }
@@ -54,12 +54,12 @@ mod tests {
     #[test]
     fn a_read_that_is_turned_away_is_admitted_once_there_is_room() {
         let quota = Quota::new(10);
-        let (first, second) = (Allowance::of(&quota), Allowance::of(&quota));
+        let (first, second) = (ReadReservation::of(&quota), ReadReservation::of(&quota));
         assert!(first.admit(6).is_ok() && first.admit(6).is_ok());
         assert!(second.admit(u64::MAX).is_err() && second.was_turned_away());
         assert!(second.wait().now_or_never().is_none());
         drop(first);
         assert!(second.wait().now_or_never().is_some() && second.admit(u64::MAX).is_ok());
-        assert!(Allowance::of(&quota).admit(1).is_err());
+        assert!(ReadReservation::of(&quota).admit(1).is_err());
     }
 }

@@ -12,7 +12,7 @@ use url::Url;
 use super::cloud::{Bucket, Web};
 use super::{
     Settings, Sink, Source,
-    address::{Address, Cloud},
+    address::{BucketUrl, Cloud},
     links::{Link, Links, LinksBuilder},
     local::{file_url, is_url, local_path, shown, split_query, split_scheme, wrong},
     posix::Posix,
@@ -34,7 +34,7 @@ enum Place {
     /// `written` is the path before links were resolved, as a key list may spell it.
     Path { written: PathBuf },
     /// A prefix or an object in an object store.
-    Bucket(Address),
+    Bucket(BucketUrl),
     /// With its user, password and query.
     Web(Url, Box<Links>),
 }
@@ -49,9 +49,9 @@ impl Location {
             return Self::path(&local_path(text)?);
         };
         let location = match scheme.as_str() {
-            "s3" => Self::bucket(Address::parse(Cloud::S3, text, rest)?),
-            "gs" => Self::bucket(Address::parse(Cloud::Google, text, rest)?),
-            "az" => Self::bucket(Address::parse(Cloud::Azure, text, rest)?),
+            "s3" => Self::bucket(BucketUrl::parse(Cloud::S3, text, rest)?),
+            "gs" => Self::bucket(BucketUrl::parse(Cloud::Google, text, rest)?),
+            "az" => Self::bucket(BucketUrl::parse(Cloud::Azure, text, rest)?),
             // The URL standard would take the first folder of `http:///a/b` for the host.
             "http" | "https" if rest.starts_with('/') => {
                 return Err(wrong(text, format_args!("it has no host; {FORMS}")));
@@ -83,7 +83,7 @@ impl Location {
         Ok(Self { text: text.to_owned(), place: Place::Path { written } })
     }
 
-    fn bucket(address: Address) -> Self {
+    fn bucket(address: BucketUrl) -> Self {
         Self { text: address.url.clone(), place: Place::Bucket(address) }
     }
 

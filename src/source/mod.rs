@@ -31,7 +31,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
 pub(crate) use self::{
-    allowance::Allowance,
+    allowance::ReadReservation,
     links::Links,
     location::locate,
     posix::{as_unreadable, is_temporary, widest_mode},
@@ -149,7 +149,7 @@ pub struct Request {
     pub range: Option<Range<u64>>,
     /// The whole object's size, as it was listed.
     pub(crate) object_size: Option<u64>,
-    pub(crate) allowance: Option<Arc<Allowance>>,
+    pub(crate) allowance: Option<Arc<ReadReservation>>,
     received: Arc<AtomicU64>,
 }
 

@@ -23,34 +23,34 @@ pub(super) type Abandoned<'a> = &'a dyn Fn() -> bool;
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A bounded pool whose threads start on demand and end when idle.
-pub(super) struct Pool {
-    shared: Arc<Shared>,
+pub(super) struct ThreadPool {
+    shared: Arc<Workers>,
     /// One a thread, held from the queue to the job's end, so the queue is bounded too.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     ceiling: usize,
     process: u32,
 }
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct Workers {
+    state: Mutex<WorkQueue>,
     wake: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct WorkQueue {
     queue: VecDeque<Job>,
     threads: usize,
     idle: usize,
     closed: bool,
 }
 
-impl Pool {
+impl ThreadPool {
     pub(super) fn new(ceiling: usize) -> Self {
         let ceiling = ceiling.clamp(1, Semaphore::MAX_PERMITS);
         Self {
             shared: Arc::default(),
-            places: Arc::new(Semaphore::new(ceiling)),
+            permits: Arc::new(Semaphore::new(ceiling)),
             ceiling,
             process: std::process::id(),
         }
@@ -62,10 +62,10 @@ impl Pool {
         job: impl FnOnce(Abandoned<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let lost = || Error::new(ErrorKind::Io, "a reader thread ended without an answer");
-        let place = self.places.clone().acquire_owned().await.map_err(|_| lost())?;
+        let permit = self.permits.clone().acquire_owned().await.map_err(|_| lost())?;
         let (answer, answered) = oneshot::channel();
         self.submit(Box::new(move || {
-            let _place = place;
+            let _permit = permit;
             if !answer.is_closed() {
                 let result = job(&|| answer.is_closed());
                 let _ = answer.send(result);
@@ -77,10 +77,10 @@ impl Pool {
     /// Runs `job` with nobody waiting for it. It is dropped if every thread is stuck.
     pub(super) fn detach(&self, job: impl FnOnce() + Send + 'static) {
         if self.process == std::process::id()
-            && let Ok(place) = self.places.clone().try_acquire_owned()
+            && let Ok(permit) = self.permits.clone().try_acquire_owned()
         {
             let _ = self.submit(Box::new(move || {
-                let _place = place;
+                let _permit = permit;
                 job();
             }));
         }
@@ -110,7 +110,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         // A forked child has none of the threads, and one of them may have held the lock.
         if self.process == std::process::id() {
@@ -120,7 +120,7 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
+impl Workers {
     fn work(&self) {
         while let Some(job) = self.next() {
             // The caller hears of a panic through its dropped channel; the count must stay true.
@@ -161,7 +161,7 @@ mod tests {
 
     #[tokio::test]
     async fn no_more_threads_run_than_the_ceiling() {
-        let pool = Pool::new(3);
+        let pool = ThreadPool::new(3);
         let jobs = (0..200).map(|_| pool.run(|_| Ok(thread::current().id())));
         let threads: HashSet<_> = try_join_all(jobs).await.unwrap().into_iter().collect();
         assert!(threads.len() <= 3);
@@ -169,7 +169,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_job_dropped_before_it_began_is_skipped() {
-        let pool = Pool::new(1);
+        let pool = ThreadPool::new(1);
         let (release, stuck) = mpsc::channel::<()>();
         pool.submit(Box::new(move || stuck.recv().unwrap())).unwrap();
         let ran = Arc::new(AtomicBool::new(false));
@@ -183,7 +183,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_stuck_job_holds_up_neither_others_nor_the_drop() {
-        let pool = Pool::new(2);
+        let pool = ThreadPool::new(2);
         let (release, stuck) = mpsc::channel::<()>();
         pool.submit(Box::new(move || stuck.recv().unwrap())).unwrap();
         assert_eq!(pool.run(|_| Ok(7)).await.unwrap(), 7);

@@ -16,7 +16,7 @@ pub(super) trait Signer: ObjectStore + PaginatedListStore {}
 
 impl<T: ObjectStore + PaginatedListStore> Signer for T {}
 
-pub(super) struct Account {
+pub(super) struct CloudAccount {
     pub(super) signer: Box<dyn Signer>,
     /// The endpoint or account, where the URL alone does not say which store is meant.
     pub(super) at: Option<String>,
@@ -29,7 +29,7 @@ pub(super) struct Account {
     pub(super) checksums: bool,
 }
 
-impl Account {
+impl CloudAccount {
     pub(super) fn new(
         signer: impl Signer,
         signature: Signature,

@@ -10,7 +10,7 @@ use http::{StatusCode, header};
 use reqwest::Response;
 
 use super::{
-    refusal::{Refusal, cannot, invalid_response},
+    refusal::{HttpRefusal, cannot, invalid_response},
     transport::broken,
 };
 use crate::{
@@ -55,7 +55,7 @@ pub(super) async fn content(
     credentials: &str,
 ) -> Result<Content> {
     if !matches!(answer.status(), StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
-        let refusal = Refusal::read(answer).await;
+        let refusal = HttpRefusal::read(answer).await;
         return Err(match (refusal.status, &request.range) {
             (StatusCode::RANGE_NOT_SATISFIABLE, Some(range)) => rules::too_short(object, range),
             _ => refusal.error("read", object, credentials),
@@ -78,7 +78,7 @@ pub(super) async fn content(
         Some(wanted) => wanted.to_owned(),
     };
 
-    let Extent { mut skip, length, more_follows } = extent(&answer, request, object)?;
+    let WantedBytes { mut skip, length, more_follows } = wanted_bytes(&answer, request, object)?;
     let object_size = match text(&answer, header::CONTENT_RANGE) {
         Some(range) => content_range(range).and_then(|(_, total)| total),
         None => answer.content_length(),
@@ -123,13 +123,13 @@ pub(super) fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
 }
 
 /// Where in a body the wanted bytes lie.
-struct Extent {
+struct WantedBytes {
     skip: u64,
     length: Option<u64>,
     more_follows: bool,
 }
 
-fn extent(answer: &Response, request: &Request, object: &str) -> Result<Extent> {
+fn wanted_bytes(answer: &Response, request: &Request, object: &str) -> Result<WantedBytes> {
     let size = answer.content_length();
     if answer.status() == StatusCode::OK && !answer.headers().contains_key(header::CONTENT_RANGE) {
         // The whole object, even if a range was asked for.
@@ -137,7 +137,7 @@ fn extent(answer: &Response, request: &Request, object: &str) -> Result<Extent> 
             Some(range) if size.is_some_and(|size| size < range.end) => {
                 Err(rules::too_short(object, range))
             }
-            Some(range) => Ok(Extent {
+            Some(range) => Ok(WantedBytes {
                 skip: range.start,
                 length: Some(range.end - range.start),
                 more_follows: size != Some(range.end),
@@ -146,7 +146,7 @@ fn extent(answer: &Response, request: &Request, object: &str) -> Result<Extent> 
             None if size.is_none() && !answer.headers().contains_key(header::TRANSFER_ENCODING) => {
                 Err(invalid_response("read", object, "no Content-Length"))
             }
-            None => Ok(Extent { skip: 0, length: size, more_follows: false }),
+            None => Ok(WantedBytes { skip: 0, length: size, more_follows: false }),
         };
     }
     let (sent, total) = (text(answer, header::CONTENT_RANGE).and_then(content_range))
@@ -159,7 +159,7 @@ fn extent(answer: &Response, request: &Request, object: &str) -> Result<Extent> 
     if sent.start > wanted.start || sent.end < wanted.end {
         return Err(invalid_response("read", object, "other bytes than were asked for"));
     }
-    Ok(Extent {
+    Ok(WantedBytes {
         skip: wanted.start - sent.start,
         length: Some(wanted.end - wanted.start),
         more_follows: sent.end > wanted.end,

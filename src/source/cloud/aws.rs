@@ -5,19 +5,19 @@ use std::sync::Arc;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 
 use super::{
-    account::{Account, Signature},
+    account::{CloudAccount, Signature},
     aws_keys::{KeySource, Keys, SOURCES},
     aws_profile::Profile,
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
 };
-use crate::{Error, Result, source::address::Address};
+use crate::{Error, Result, source::address::BucketUrl};
 
 pub(super) fn account(
-    address: &Address,
+    address: &BucketUrl,
     variables: &Variables,
     transport: &Transport,
-) -> Result<Account> {
+) -> Result<CloudAccount> {
     let anonymous = variables.is_on("AWS_SKIP_SIGNATURE");
     let has_keys = anonymous || variables.get("AWS_ACCESS_KEY_ID").is_some();
     let named_endpoint =
@@ -71,7 +71,7 @@ pub(super) fn account(
     let checksums = (variables.get("AWS_REQUEST_CHECKSUM_CALCULATION"))
         .or(profile.get("request_checksum_calculation"))
         .is_none_or(|when| !when.eq_ignore_ascii_case("when_required"));
-    Ok(Account { keys, checksums, ..Account::new(signer, signature, at, SOURCES) })
+    Ok(CloudAccount { keys, checksums, ..CloudAccount::new(signer, signature, at, SOURCES) })
 }
 
 /// Whether `object_store` has a service to ask for credentials, and may.

@@ -22,7 +22,7 @@ use object_store::{CredentialProvider, aws::AwsCredential};
 use serde::Deserialize;
 
 use super::{aws_profile::Profile, variables::Variables};
-use crate::{Error, ErrorKind, Result, source::pool::Pool, sys::Lock};
+use crate::{Error, ErrorKind, Result, source::pool::ThreadPool, sys::Lock};
 
 pub(super) const SOURCES: &str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, put keys or a \
     credential_process in ~/.aws (AWS_PROFILE), use a web identity, container or instance role, or \
@@ -65,25 +65,29 @@ impl KeySource {
 }
 
 #[derive(Clone)]
-struct Found {
+struct FoundKeys {
     credential: Arc<AwsCredential>,
     expires: Option<SystemTime>,
     from_program: bool,
 }
 
 /// Shared, so that hundreds of refused reads make one search, and a cancelled one loses nothing.
-type Search = Shared<BoxFuture<'static, Result<Found>>>;
+type KeySearch = Shared<BoxFuture<'static, Result<FoundKeys>>>;
 
 pub(super) struct Keys {
     variables: Arc<Variables>,
     /// A home folder on NFS, or a program, may hang.
-    pool: Arc<Pool>,
-    latest: Mutex<Option<(Instant, Search)>>,
+    pool: Arc<ThreadPool>,
+    latest: Mutex<Option<(Instant, KeySearch)>>,
 }
 
 impl Keys {
     pub(super) fn new(variables: Variables) -> Self {
-        Self { variables: variables.into(), pool: Pool::new(1).into(), latest: Mutex::default() }
+        Self {
+            variables: variables.into(),
+            pool: ThreadPool::new(1).into(),
+            latest: Mutex::default(),
+        }
     }
 
     pub(super) async fn current(&self) -> Result<Arc<AwsCredential>> {
@@ -99,15 +103,15 @@ impl Keys {
     /// Whether there are other keys than those refused to a request made at `sent`.
     pub(super) async fn renewed(&self, refused: &AwsCredential, sent: Instant) -> bool {
         let search = self.search(|began, outcome| {
-            let resting = |found: &Found| found.from_program && began.elapsed() < PAUSE;
-            let stale = |found: &Found| *found.credential == *refused && !resting(found);
+            let ran_just_now = |found: &FoundKeys| found.from_program && began.elapsed() < PAUSE;
+            let stale = |found: &FoundKeys| *found.credential == *refused && !ran_just_now(found);
             began <= sent && outcome.as_ref().is_ok_and(stale)
         });
         search.await.is_ok_and(|found| *found.credential != *refused)
     }
 
     /// The latest search, or a new one if that has ended and is `outdated`.
-    fn search(&self, outdated: impl Fn(Instant, &Result<Found>) -> bool) -> Search {
+    fn search(&self, outdated: impl Fn(Instant, &Result<FoundKeys>) -> bool) -> KeySearch {
         let mut latest = self.latest.locked();
         if let Some((began, search)) = &*latest
             && !search.peek().is_some_and(|outcome| outdated(*began, outcome))
@@ -137,7 +141,7 @@ impl fmt::Debug for Keys {
     }
 }
 
-fn find(variables: &Variables) -> Result<Found> {
+fn find(variables: &Variables) -> Result<FoundKeys> {
     let profile = match KeySource::find(variables, &Profile::default()) {
         Some(_) => Profile::default(),
         None => Profile::read(variables)?,
@@ -175,7 +179,7 @@ fn find(variables: &Variables) -> Result<Found> {
     }
 }
 
-fn checked([id, secret, token]: [Option<&str>; 3], place: &str) -> Result<Found> {
+fn checked([id, secret, token]: [Option<&str>; 3], place: &str) -> Result<FoundKeys> {
     let (Some(id), Some(secret)) = (id, secret) else {
         return Err(denied(format_args!(
             "{place} has only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; set both"
@@ -189,10 +193,10 @@ fn checked([id, secret, token]: [Option<&str>; 3], place: &str) -> Result<Found>
     }
     let token = token.filter(|token| !token.is_empty()).map(str::to_owned);
     let credential = AwsCredential { key_id: id.into(), secret_key: secret.into(), token }.into();
-    Ok(Found { credential, expires: None, from_program: false })
+    Ok(FoundKeys { credential, expires: None, from_program: false })
 }
 
-fn printed(output: &[u8], program: &str) -> Result<Found> {
+fn printed(output: &[u8], program: &str) -> Result<FoundKeys> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Printed {
@@ -210,7 +214,7 @@ fn printed(output: &[u8], program: &str) -> Result<Found> {
     });
     let parts =
         [Some(&*keys.access_key_id), Some(&*keys.secret_access_key), keys.session_token.as_deref()];
-    Ok(Found { expires, from_program: true, ..checked(parts, program)? })
+    Ok(FoundKeys { expires, from_program: true, ..checked(parts, program)? })
 }
 
 /// The program's standard output. Its standard error is dropped, as it may hold secrets.

@@ -3,11 +3,11 @@
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
 
 use super::{
-    account::{Account, Signature},
+    account::{CloudAccount, Signature},
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
 };
-use crate::{Error, Result, source::address::Address};
+use crate::{Error, Result, source::address::BucketUrl};
 
 /// The account that Azurite has.
 const EMULATOR: &str = "devstoreaccount1";
@@ -17,10 +17,10 @@ const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
     use a managed identity, or set AZURE_SKIP_SIGNATURE=true for a public container";
 
 pub(super) fn account(
-    address: &Address,
+    address: &BucketUrl,
     variables: &Variables,
     transport: &Transport,
-) -> Result<Account> {
+) -> Result<CloudAccount> {
     let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
     let part = |name: &str| {
         let mut parts = connection.split(';').filter_map(|part| part.trim().split_once('='));
@@ -80,5 +80,5 @@ pub(super) fn account(
         credentials: signer.credentials().clone(),
         account: name.unwrap_or(EMULATOR).into(),
     };
-    Ok(Account::new(signer, signature, Some(at), SOURCES))
+    Ok(CloudAccount::new(signer, signature, Some(at), SOURCES))
 }

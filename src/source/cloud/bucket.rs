@@ -15,7 +15,7 @@ use object_store::{GetOptions, path::Path};
 use url::Url;
 
 use super::{
-    account::Account,
+    account::CloudAccount,
     answer, aws, azure, google,
     refusal::cannot,
     transport::{Capture, Transport},
@@ -25,7 +25,7 @@ use crate::{
     Error, ErrorKind, Result,
     source::{
         Content, Object, Progress, Request, Settings, Source,
-        address::{Address, Cloud},
+        address::{BucketUrl, Cloud},
         rules,
     },
     sys::Lock,
@@ -33,8 +33,8 @@ use crate::{
 
 pub(in crate::source) struct Bucket {
     name: String,
-    pub(super) address: Address,
-    pub(super) account: Account,
+    pub(super) address: BucketUrl,
+    pub(super) account: CloudAccount,
     pub(super) transport: Transport,
     is_anonymous: bool,
     /// Once credentials have been found, a failure to renew them is transient.
@@ -42,7 +42,7 @@ pub(in crate::source) struct Bucket {
 }
 
 impl Bucket {
-    pub(in crate::source) fn open(address: Address, settings: &Settings) -> Result<Self> {
+    pub(in crate::source) fn open(address: BucketUrl, settings: &Settings) -> Result<Self> {
         let variables = Variables::new(settings);
         let (prefix, account): (_, fn(&_, &_, &_) -> _) = match address.cloud {
             Cloud::S3 => ("AWS_", aws::account),

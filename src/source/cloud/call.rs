@@ -26,7 +26,7 @@ pub(super) struct Call {
     headers: Vec<(&'static str, String)>,
     body: reqwest::Body,
     /// Whether the request settles how the object is encrypted.
-    founds: bool,
+    creates_object: bool,
 }
 
 impl Call {
@@ -60,8 +60,8 @@ impl Call {
         Self { body: text.into(), ..call }
     }
 
-    pub(super) fn founding(self) -> Self {
-        Self { founds: true, ..self }
+    pub(super) fn creating_object(self) -> Self {
+        Self { creates_object: true, ..self }
     }
 }
 
@@ -70,7 +70,7 @@ impl Bucket {
     pub(super) async fn call(&self, path: &Path, call: Call) -> Result<Response> {
         let signer = &self.account.signer;
         // Only S3 has settings that a PUT carries and a GET does not.
-        let (mut url, drafted) = if call.founds && self.address.cloud == Cloud::S3 {
+        let (mut url, drafted) = if call.creates_object && self.address.cloud == Cloud::S3 {
             let options = |extensions| PutOptions { extensions, ..PutOptions::default() };
             self.sign(|capture| signer.put_opts(path, PutPayload::new(), options(capture))).await?
         } else {

@@ -3,21 +3,21 @@
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey as Key};
 
 use super::{
-    account::{Account, Signature},
+    account::{CloudAccount, Signature},
     transport::{Transport, no_retries},
     variables::{Variables, endpoint},
 };
-use crate::{Result, source::address::Address};
+use crate::{Result, source::address::BucketUrl};
 
 const SOURCES: &str = "set GOOGLE_APPLICATION_CREDENTIALS, run \"gcloud auth application-default \
     login\", use the instance's service account, or set GOOGLE_SKIP_SIGNATURE=true for a public \
     bucket";
 
 pub(super) fn account(
-    address: &Address,
+    address: &BucketUrl,
     variables: &Variables,
     transport: &Transport,
-) -> Result<Account> {
+) -> Result<CloudAccount> {
     let mut builder = GoogleCloudStorageBuilder::new();
     for (key, value) in variables.known::<Key>("GOOGLE_")? {
         builder = builder.with_config(key, value);
@@ -41,7 +41,7 @@ pub(super) fn account(
         .with_http_connector(transport.clone())
         .build()
         .map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(Account::new(signer, Signature::Bearer, at, SOURCES))
+    Ok(CloudAccount::new(signer, Signature::Bearer, at, SOURCES))
 }
 
 /// `object_store` lets a service account's key name an endpoint, which the store's name must show.

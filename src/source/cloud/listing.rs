@@ -11,7 +11,7 @@ use object_store::list::PaginatedListOptions;
 use super::{
     bucket::Bucket,
     page::{self, Page},
-    refusal::{Refusal, cannot},
+    refusal::{HttpRefusal, cannot},
     transport::read_body,
 };
 use crate::{
@@ -115,7 +115,7 @@ impl Bucket {
         if !answer.status().is_success() {
             let remedy =
                 format!("{}, or give a key list with {}", self.remedy("list it"), option("keys"));
-            return Err(Refusal::read(answer).await.error("list", self.name(), &remedy));
+            return Err(HttpRefusal::read(answer).await.error("list", self.name(), &remedy));
         }
         let mut body = Vec::new();
         let arrived = |len| progress.iter().for_each(|progress| progress.advance(len));

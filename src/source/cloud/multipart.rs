@@ -10,9 +10,9 @@ use reqwest::Response;
 
 use super::{
     call::{Call, checksum},
-    refusal::{Refusal, invalid_response},
+    refusal::{HttpRefusal, invalid_response},
     transport::read_body,
-    write::Target,
+    write::ObjectWriter,
     xml::each_element,
 };
 use crate::{
@@ -32,13 +32,13 @@ const CORRECTIONS: usize = 3;
 /// Stands between a part's ETag and its checksum in a tag.
 const AND: char = ' ';
 
-impl Target<'_> {
+impl ObjectWriter<'_> {
     pub(super) async fn begin(&self) -> Result<String> {
         let mark = new_mark();
         if self.cloud() == Cloud::Azure {
             return Ok(mark + "-");
         }
-        let mut call = Call::new(Method::POST).query("uploads", "").founding();
+        let mut call = Call::new(Method::POST).query("uploads", "").creating_object();
         call = call.header(self.mark_header(), &mark);
         if self.bucket.account.checksums {
             call = call.header("x-amz-checksum-algorithm", "CRC32C");
@@ -120,7 +120,7 @@ impl Target<'_> {
         id: &str,
         tags: &[String],
         progress: &Progress,
-    ) -> Result<Result<(), Refusal>> {
+    ) -> Result<Result<(), HttpRefusal>> {
         let mut list = String::from("<CompleteMultipartUpload>");
         for (number, tag) in (1..).zip(tags) {
             let tag = partial_escape(tag.as_str());
@@ -139,7 +139,8 @@ impl Target<'_> {
         };
         // S3 says 200 at once, sends spaces while it works, and only then says how it went.
         let body = self.text(answer, progress).await?;
-        let failed = || Refusal::of(StatusCode::INTERNAL_SERVER_ERROR, &Default::default(), &body);
+        let failed =
+            || HttpRefusal::of(StatusCode::INTERNAL_SERVER_ERROR, &Default::default(), &body);
         Ok(each_element(&body, "CompleteMultipartUploadResult", |_, _| Some(())).ok_or_else(failed))
     }
 

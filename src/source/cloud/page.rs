@@ -18,7 +18,7 @@ pub(super) struct Page {
 
 /// What has been read of an object so far.
 #[derive(Default)]
-struct Entry {
+struct PartialObject {
     key: Option<String>,
     size: Option<u64>,
     version: String,
@@ -26,7 +26,7 @@ struct Entry {
     is_folder: bool,
 }
 
-impl Entry {
+impl PartialObject {
     fn take_object(&mut self) -> Option<Object> {
         let (mut key, size) = (self.key.take()?, self.size.take()?);
         if std::mem::take(&mut self.is_folder) {
@@ -44,7 +44,7 @@ impl Entry {
 /// `None` unless `body` is a whole listing. A login page must not pass for an empty bucket, nor a
 /// page without its token for the last.
 pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
-    let (mut page, mut entry) = (Page::default(), Entry::default());
+    let (mut page, mut entry) = (Page::default(), PartialObject::default());
     let (mut is_truncated, mut has_list) = (false, cloud != Cloud::Azure);
     let (root, token) = match cloud {
         Cloud::S3 | Cloud::Google => ("ListBucketResult", "/NextContinuationToken"),

@@ -12,13 +12,13 @@ const EXPLANATION: usize = 4096;
 const WAIT_FOR_EXPLANATION: Duration = Duration::from_secs(2);
 
 /// What is kept of a refusal. The rest of its body may quote keys, tokens and signatures.
-pub(super) struct Refusal {
+pub(super) struct HttpRefusal {
     pub(super) status: http::StatusCode,
     pub(super) code: String,
     region: Option<String>,
 }
 
-impl Refusal {
+impl HttpRefusal {
     pub(super) async fn read(mut answer: Response) -> Self {
         let mut body = Vec::new();
         let reading = read_body(&mut answer, &mut body, EXPLANATION, drop);

@@ -10,20 +10,20 @@ const PAGE_ENDINGS: [&str; 8] = ["html", "htm", "xhtml", "shtml", "php", "asp", 
 const SIGN_IN_WORDS: [&str; 7] = ["login", "logon", "signin", "sso", "auth", "authorize", "oauth2"];
 
 /// Where a redirect has led.
-pub(super) struct Landing {
+pub(super) struct Redirect {
     url: Url,
     media_type: String,
     has_etag: bool,
 }
 
-pub(super) enum Verdict {
+pub(super) enum RedirectKind {
     Object,
     SignIn,
     /// It is a sign-in page if a name that no server has leads to a place with the same trait.
-    Doubtful(fn(&Landing) -> String),
+    Doubtful(fn(&Redirect) -> String),
 }
 
-impl Landing {
+impl Redirect {
     pub(super) fn of(answer: &Response) -> Self {
         let given = answer.headers().get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
         let media_type = given.and_then(|given| given.split(';').next()).unwrap_or_default();
@@ -34,7 +34,7 @@ impl Landing {
         }
     }
 
-    pub(super) fn judge(&self, asked: &Url) -> Verdict {
+    pub(super) fn judge(&self, asked: &Url) -> RedirectKind {
         let (name, renamed) = (last_name(asked), last_name(asked) != last_name(&self.url));
         let is_told = speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked);
         if self.is_a_page() {
@@ -44,16 +44,16 @@ impl Landing {
             });
             // A stored page may be called `example.com`.
             if is_told || (is_no_page && (renamed || !self.has_etag)) {
-                return Verdict::SignIn;
+                return RedirectKind::SignIn;
             }
         }
         let (family, _) = self.media_type.split_once('/').unwrap_or_default();
         let may_be_text = family == "text" || self.media_type.ends_with("json");
         match family {
-            "image" | "audio" | "video" => Verdict::Object,
-            _ if self.is_a_page() || is_told => Verdict::Doubtful(Self::kind),
-            _ if renamed && (may_be_text || !self.has_etag) => Verdict::Doubtful(Self::place),
-            _ => Verdict::Object,
+            "image" | "audio" | "video" => RedirectKind::Object,
+            _ if self.is_a_page() || is_told => RedirectKind::Doubtful(Self::kind),
+            _ if renamed && (may_be_text || !self.has_etag) => RedirectKind::Doubtful(Self::place),
+            _ => RedirectKind::Object,
         }
     }
 

@@ -15,7 +15,7 @@ use url::Url;
 use super::{
     answer,
     refusal::cannot,
-    sign_in::{Landing, Verdict, place},
+    sign_in::{Redirect, RedirectKind, place},
     transport::Transport,
     variables::Variables,
 };
@@ -83,7 +83,7 @@ impl Web {
 
     /// The answer, and where it came from if that was not `url`. Redirects are followed here, since
     /// one may lead from the plain client to the one with TLS.
-    async fn get(&self, mut url: Url, request: &Request) -> Result<(Response, Option<Landing>)> {
+    async fn get(&self, mut url: Url, request: &Request) -> Result<(Response, Option<Redirect>)> {
         let (headers, mut redirects) = (headers(request), 0);
         loop {
             let answer = match self.transport.get(url.clone(), headers.clone()).await {
@@ -97,8 +97,8 @@ impl Web {
                 .filter(|_| answer.status().is_redirection())
                 .and_then(|target| url.join(target.to_str().ok()?).ok());
             let Some(mut target) = target else {
-                let landing = (redirects > 0).then(|| Landing::of(&answer));
-                return Ok((answer, landing));
+                let redirect = (redirects > 0).then(|| Redirect::of(&answer));
+                return Ok((answer, redirect));
             };
             if redirects == MOST_REDIRECTS {
                 return Err(Error::invalid(format_args!(
@@ -122,13 +122,13 @@ impl Web {
     }
 
     /// Fails unless what a redirect from `asked` has led to is the object.
-    async fn vet(&self, asked: &Url, landing: &Landing) -> Result<()> {
-        let trait_of = match landing.judge(asked) {
-            Verdict::Object => return Ok(()),
-            Verdict::SignIn => return Err(landing.refusal()),
-            Verdict::Doubtful(trait_of) => trait_of,
+    async fn check_redirect(&self, asked: &Url, redirect: &Redirect) -> Result<()> {
+        let trait_of = match redirect.judge(asked) {
+            RedirectKind::Object => return Ok(()),
+            RedirectKind::SignIn => return Err(redirect.refusal()),
+            RedirectKind::Doubtful(trait_of) => trait_of,
         };
-        if self.cleared.locked().get(&landing.kind()).is_some() {
+        if self.cleared.locked().get(&redirect.kind()).is_some() {
             return Ok(());
         }
         let (mut decoy, request) = (asked.clone(), Request::first_byte(DECOY));
@@ -138,13 +138,13 @@ impl Web {
         let answer = tokio::time::timeout(DECOY_TIMEOUT, self.get(decoy, &request)).await;
         match answer.unwrap_or_else(silent) {
             Ok((answer, Some(other)))
-                if answer.status().is_success() && trait_of(&other) == trait_of(landing) =>
+                if answer.status().is_success() && trait_of(&other) == trait_of(redirect) =>
             {
-                Err(landing.refusal())
+                Err(redirect.refusal())
             }
-            Err(error) if landing.is_a_page() => Err(error),
+            Err(error) if redirect.is_a_page() => Err(error),
             _ => {
-                self.cleared.locked().put(landing.kind(), ());
+                self.cleared.locked().put(redirect.kind(), ());
                 Ok(())
             }
         }
@@ -201,13 +201,13 @@ impl Source for Web {
                 ));
             }
             let asked = self.get(url.clone(), &request).await;
-            let (found, landing) = asked.map_err(|cause| cannot("read", &object, &cause))?;
-            if let Some(landing) = landing {
+            let (found, redirect) = asked.map_err(|cause| cannot("read", &object, &cause))?;
+            if let Some(redirect) = redirect {
                 if found.status().is_success() {
-                    let vetted = Box::pin(self.vet(&url, &landing)).await;
-                    vetted.map_err(|cause| cannot("read", &object, &cause))?;
+                    let checked = Box::pin(self.check_redirect(&url, &redirect)).await;
+                    checked.map_err(|cause| cannot("read", &object, &cause))?;
                 }
-                object = format!("{object} (redirected to {})", landing.place());
+                object = format!("{object} (redirected to {})", redirect.place());
             }
             let remedy = "check the user and password, or the token or signature, in the URL, \
                           which no manifest or pickle keeps";

@@ -9,7 +9,7 @@ use super::{
     answer::date,
     bucket::Bucket,
     call::Call,
-    refusal::{Refusal, cannot},
+    refusal::{HttpRefusal, cannot},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -21,14 +21,14 @@ use crate::{
 };
 
 /// An object that is being written.
-pub(super) struct Target<'a> {
+pub(super) struct ObjectWriter<'a> {
     pub(super) bucket: &'a Bucket,
     pub(super) object: String,
     path: Path,
     pub(super) verb: &'static str,
 }
 
-impl<'a> Target<'a> {
+impl<'a> ObjectWriter<'a> {
     fn new(bucket: &'a Bucket, key: &str, verb: &'static str) -> Result<Self> {
         let object = bucket.shown(key);
         let path = bucket.path(key).map_err(|flaw| rules::bad_key(&object, flaw))?;
@@ -40,10 +40,14 @@ impl<'a> Target<'a> {
     }
 
     /// The answer if it is a success, and else what the store said.
-    pub(super) async fn ask(&self, call: Call) -> Result<Result<Response, Refusal>> {
+    pub(super) async fn ask(&self, call: Call) -> Result<Result<Response, HttpRefusal>> {
         let answer =
             self.bucket.call(&self.path, call).await.map_err(|cause| self.cannot(&cause))?;
-        Ok(if answer.status().is_success() { Ok(answer) } else { Err(Refusal::read(answer).await) })
+        Ok(if answer.status().is_success() {
+            Ok(answer)
+        } else {
+            Err(HttpRefusal::read(answer).await)
+        })
     }
 
     pub(super) async fn demand(&self, call: Call) -> Result<Response> {
@@ -62,7 +66,7 @@ impl<'a> Target<'a> {
         cannot(self.verb, &self.object, cause)
     }
 
-    pub(super) fn refused(&self, refusal: &Refusal) -> Error {
+    pub(super) fn refused(&self, refusal: &HttpRefusal) -> Error {
         let (kind, cause) = match refusal.reason() {
             (_, "NoSuchUpload" | "InvalidPart" | "InvalidBlockList") => {
                 return rules::lost_upload(&self.object);
@@ -89,8 +93,8 @@ impl<'a> Target<'a> {
 
     async fn put(&self, body: &Body, existing: Existing) -> Result<bool> {
         let call = || match self.cloud() {
-            Cloud::Azure => Call::put(body).founding().header("x-ms-blob-type", "BlockBlob"),
-            Cloud::S3 | Cloud::Google => Call::put(body).founding(),
+            Cloud::Azure => Call::put(body).creating_object().header("x-ms-blob-type", "BlockBlob"),
+            Cloud::S3 | Cloud::Google => Call::put(body).creating_object(),
         };
         if existing == Existing::Keep {
             // Some stores ignore the condition.
@@ -126,7 +130,7 @@ impl Bucket {
     async fn gather(&self, folder: &str, one_level: bool, progress: Progress) -> Result<Children> {
         let prefix = match folder {
             "" => self.address.prefix.clone(),
-            _ => format!("{}/", Target::new(self, folder, "list")?.path),
+            _ => format!("{}/", ObjectWriter::new(self, folder, "list")?.path),
         };
         let root = if one_level { &prefix } else { &self.address.prefix };
         let below = |key: &str| {
@@ -156,12 +160,12 @@ impl Sink for Bucket {
     }
 
     async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
-        let target = Target::new(self, object.key, "write")?;
+        let target = ObjectWriter::new(self, object.key, "write")?;
         self.with_renewal(|| target.put(&body, existing)).await
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let target = Target::new(self, key, "delete")?;
+        let target = ObjectWriter::new(self, key, "delete")?;
         self.with_renewal(|| target.remove(Call::new(Method::DELETE))).await
     }
 
@@ -174,28 +178,28 @@ impl Sink for Bucket {
     }
 
     async fn begin(&self, object: NewObject<'_>) -> Result<String> {
-        let target = Target::new(self, object.key, "write")?;
+        let target = ObjectWriter::new(self, object.key, "write")?;
         self.with_renewal(|| target.begin()).await
     }
 
     async fn part(&self, part: UploadPart<'_>, body: Body) -> Result<String> {
-        let target = Target::new(self, part.key, "write")?;
+        let target = ObjectWriter::new(self, part.key, "write")?;
         self.with_renewal(|| target.part(part, &body)).await
     }
 
     async fn finish(&self, whole: Whole<'_>, progress: Progress) -> Result<()> {
-        let target = Target::new(self, whole.key, "write")?;
+        let target = ObjectWriter::new(self, whole.key, "write")?;
         self.with_renewal(|| target.finish(whole, &progress)).await
     }
 
     async fn abort(&self, key: &str, upload: &str) -> Result<()> {
-        let target = Target::new(self, key, "discard the upload of")?;
+        let target = ObjectWriter::new(self, key, "discard the upload of")?;
         self.with_renewal(|| target.abort(upload)).await
     }
 
     /// A refusal has a date too.
     async fn time(&self, key: &str) -> Result<Option<Time>> {
-        let target = Target::new(self, key, "read")?;
+        let target = ObjectWriter::new(self, key, "read")?;
         let answer = self.call(&target.path, Call::new(Method::HEAD)).await;
         let seconds = date(&answer.map_err(|cause| target.cannot(&cause))?, header::DATE);
         Ok(seconds.map(|seconds| Time { micros: seconds * 1_000_000, tick: 1_000_000 }))

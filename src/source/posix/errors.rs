@@ -45,7 +45,7 @@ pub(super) fn write_failure(verb: &str, path: &Path, cause: &io::Error) -> Error
 }
 
 /// Another process removed a folder, or took a temporary file for a leftover, in mid-call.
-pub(super) fn overtaken(error: Error) -> Error {
+pub(super) fn retry_if_removed(error: Error) -> Error {
     match error.kind() {
         ErrorKind::NotFound => Error::new(ErrorKind::Unavailable, error),
         _ => error,

@@ -19,7 +19,7 @@ use futures::{
 };
 
 pub(crate) use self::{metadata::widest_mode, temporary::is_temporary, walk::as_unreadable};
-use super::{Content, Object, Progress, Request, Source, pool::Pool, rules};
+use super::{Content, Object, Progress, Request, Source, pool::ThreadPool, rules};
 use crate::Result;
 
 const FENCES: usize = 256;
@@ -28,7 +28,7 @@ const FENCES: usize = 256;
 #[derive(Clone)]
 pub(super) struct Posix {
     root: Arc<str>,
-    pool: Arc<Pool>,
+    pool: Arc<ThreadPool>,
     /// An abandoned thread cannot be stopped, so it is fenced: it changes a file only under that
     /// key's lock, and only if it is still wanted once it has the lock. Whatever follows it comes
     /// later.
@@ -38,7 +38,7 @@ pub(super) struct Posix {
 impl Posix {
     pub(super) fn new(root: &str, threads: usize) -> Self {
         let fences = Arc::new([const { RwLock::new(()) }; FENCES]);
-        Self { root: root.into(), pool: Pool::new(threads).into(), fences }
+        Self { root: root.into(), pool: ThreadPool::new(threads).into(), fences }
     }
 
     fn root(&self) -> &Path {

@@ -20,7 +20,7 @@ use super::{errors::failure, metadata::version};
 use crate::{
     Error, Result,
     format::keys::is_litter,
-    source::{Object, Progress, pool::Pool},
+    source::{Object, Progress, pool::ThreadPool},
 };
 
 /// Enough to hide a metadata server's latency without taking it from its other users.
@@ -28,7 +28,7 @@ const IN_FLIGHT: usize = 16;
 /// Names a step, so that one large folder is spread over the threads too.
 const BATCH: usize = 128;
 
-struct Folder {
+struct WalkedFolder {
     path: PathBuf,
     /// Empty for the root; otherwise it ends in `/`.
     key: String,
@@ -38,21 +38,21 @@ struct Folder {
 }
 
 /// One job for the pool.
-type Step = Box<dyn FnOnce() -> Result<Found> + Send>;
+type WalkStep = Box<dyn FnOnce() -> Result<StepOutput> + Send>;
 
 #[derive(Default)]
-struct Found {
+struct StepOutput {
     objects: Vec<Object>,
-    steps: Vec<Step>,
+    steps: Vec<WalkStep>,
 }
 
 /// `progress` moves with each answer of the file system's.
 pub(super) fn walk(
-    pool: &Pool,
+    pool: &ThreadPool,
     root: PathBuf,
     progress: Progress,
 ) -> BoxStream<'_, Result<Object>> {
-    let first: Step = Box::new(|| open_root(root, progress));
+    let first: WalkStep = Box::new(|| open_root(root, progress));
     let start = (vec![first], FuturesUnordered::new());
     stream::try_unfold(start, move |(mut stack, mut running)| async move {
         // Newest first, so that waiting steps and open folders grow with the tree's depth and not
@@ -70,7 +70,7 @@ pub(super) fn walk(
     .boxed()
 }
 
-fn open_root(path: PathBuf, progress: Progress) -> Result<Found> {
+fn open_root(path: PathBuf, progress: Progress) -> Result<StepOutput> {
     let root =
         with_retries(&path, Path::metadata).map_err(|cause| failure("list", &path, &cause))?;
     if !root.is_dir() {
@@ -79,41 +79,48 @@ fn open_root(path: PathBuf, progress: Progress) -> Result<Found> {
             path.display()
         )));
     }
-    open(Folder { path, key: String::new(), lineage: vec![identity(&root)], progress })
+    open(WalkedFolder { path, key: String::new(), lineage: vec![identity(&root)], progress })
 }
 
-fn open(folder: Folder) -> Result<Found> {
+fn open(folder: WalkedFolder) -> Result<StepOutput> {
     match with_retries(&folder.path, Path::read_dir) {
         Ok(entries) => next_names(folder.into(), entries, true),
         // It was removed since it was named.
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Found::default()),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(StepOutput::default()),
         // Every ext4 volume has one at its top that only root may read.
         Err(_) if folder.key == "lost+found/" => {
-            Ok(Found { objects: vec![left_out("lost+found")], steps: Vec::new() })
+            Ok(StepOutput { objects: vec![left_out("lost+found")], steps: Vec::new() })
         }
         Err(cause) => Err(failure("list", &folder.path, &cause)),
     }
 }
 
-fn next_names(folder: Arc<Folder>, mut entries: ReadDir, are_first: bool) -> Result<Found> {
+fn next_names(
+    folder: Arc<WalkedFolder>,
+    mut entries: ReadDir,
+    are_first: bool,
+) -> Result<StepOutput> {
     let names = (entries.by_ref().take(BATCH).map(|entry| Ok(entry?.file_name())))
         .collect::<io::Result<Vec<_>>>()
         .map_err(|cause| failure("list", &folder.path, &cause))?;
     folder.progress.advance(1);
     // As in a bucket, an empty folder shows as its marker.
     if let Some(key) = folder.key.strip_suffix('/').filter(|_| are_first && names.is_empty()) {
-        return Ok(Found { objects: vec![left_out(key)], steps: Vec::new() });
+        return Ok(StepOutput { objects: vec![left_out(key)], steps: Vec::new() });
     }
     if names.len() < BATCH {
         return examine(&folder, names);
     }
     let same = folder.clone();
-    let rest: Step = Box::new(|| next_names(same, entries, false));
-    Ok(Found { objects: Vec::new(), steps: vec![rest, Box::new(move || examine(&folder, names))] })
+    let rest: WalkStep = Box::new(|| next_names(same, entries, false));
+    Ok(StepOutput {
+        objects: Vec::new(),
+        steps: vec![rest, Box::new(move || examine(&folder, names))],
+    })
 }
 
-fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
-    let mut found = Found::default();
+fn examine(folder: &WalkedFolder, names: Vec<OsString>) -> Result<StepOutput> {
+    let mut found = StepOutput::default();
     for name in names {
         folder.progress.advance(1);
         let path = folder.path.join(&name);
@@ -129,7 +136,7 @@ fn examine(folder: &Folder, names: Vec<OsString>) -> Result<Found> {
             Some(child) if child.is_dir() && !folder.lineage.contains(&identity(&child)) => {
                 let lineage = [&folder.lineage[..], &[identity(&child)]].concat();
                 let (key, progress) = (key + "/", folder.progress.clone());
-                found.steps.push(Box::new(|| open(Folder { path, key, lineage, progress })));
+                found.steps.push(Box::new(|| open(WalkedFolder { path, key, lineage, progress })));
             }
             // Editors and locks leave such links too, but hidden or without an extension.
             None if path.extension().is_some()

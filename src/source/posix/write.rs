@@ -14,7 +14,7 @@ use futures::TryStreamExt;
 
 use super::{
     FENCES, Posix,
-    errors::{failure, is_absent, overtaken, write_failure},
+    errors::{failure, is_absent, retry_if_removed, write_failure},
     metadata::{self, version, widest_mode},
     temporary, walk,
 };
@@ -33,12 +33,12 @@ const RELISTINGS: usize = 16;
 
 /// Where one key lies.
 #[derive(Clone)]
-struct Target {
+struct FileWriter {
     store: Posix,
     path: Arc<Path>,
 }
 
-impl Target {
+impl FileWriter {
     async fn run<T: Send + 'static>(
         &self,
         verb: &'static str,
@@ -68,7 +68,7 @@ impl Target {
         if abandoned() { Err(io::ErrorKind::Interrupted.into()) } else { act() }
     }
 
-    async fn fill(&self, open: &Open, mut offset: u64, body: Body) -> Result<()> {
+    async fn fill(&self, open: &OpenFile, mut offset: u64, body: Body) -> Result<()> {
         let mut pieces = (body.pieces)();
         while let Some(piece) = pieces.try_next().await? {
             let (file, at) = (open.file(), offset);
@@ -94,20 +94,20 @@ impl Target {
 }
 
 /// An open file. Closing it may stall too, so that is left to the pool.
-struct Open {
+struct OpenFile {
     file: Option<Arc<File>>,
     store: Posix,
     /// Removed when this is dropped.
     leftover: Option<PathBuf>,
 }
 
-impl Open {
+impl OpenFile {
     fn file(&self) -> Arc<File> {
         self.file.clone().expect("only `drop` takes the file")
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenFile {
     fn drop(&mut self) {
         let (file, leftover) = (self.file.take(), self.leftover.take());
         let root = self.store.root.clone();
@@ -121,11 +121,11 @@ impl Drop for Open {
 }
 
 impl Posix {
-    fn target(&self, key: &str) -> Result<Target> {
+    fn target(&self, key: &str) -> Result<FileWriter> {
         if let Some(flaw) = rules::flaw(key) {
             return Err(rules::bad_key(format_args!("{}/{key}", self.root), flaw));
         }
-        Ok(Target { store: self.clone(), path: self.root().join(key).into() })
+        Ok(FileWriter { store: self.clone(), path: self.root().join(key).into() })
     }
 
     fn folder(&self, key: &str) -> Result<PathBuf> {
@@ -137,7 +137,7 @@ impl Posix {
         &self,
         verb: &'static str,
         key: &str,
-        job: impl FnOnce(&Target, Abandoned<'_>) -> io::Result<T> + Send + 'static,
+        job: impl FnOnce(&FileWriter, Abandoned<'_>) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         self.target(key)?.run(verb, job).await
     }
@@ -155,9 +155,9 @@ impl Sink for Posix {
         let leftover = path.clone();
         let opened = target.run("write", move |this, _| {
             let file = Some(Arc::new(temporary::create(this.root(), &leftover, mode)?));
-            Ok(Open { file, store: this.store.clone(), leftover: Some(leftover) })
+            Ok(OpenFile { file, store: this.store.clone(), leftover: Some(leftover) })
         });
-        let mut open = opened.await.map_err(overtaken)?;
+        let mut open = opened.await.map_err(retry_if_removed)?;
         target.fill(&open, 0, body).await?;
         let named = target.run("write", move |this, abandoned| {
             let named = this.alone(abandoned, || match existing {
@@ -171,7 +171,7 @@ impl Sink for Posix {
             }
             temporary::sync_way(this.root(), &this.path).map(|()| named)
         });
-        named.await.map_err(overtaken).inspect(|_| open.leftover = None)
+        named.await.map_err(retry_if_removed).inspect(|_| open.leftover = None)
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
@@ -191,7 +191,7 @@ impl Sink for Posix {
             return Ok(objects);
         }
         let mut found = walk::walk(&self.pool, path, progress);
-        while let Some(mut object) = found.try_next().await.map_err(overtaken)? {
+        while let Some(mut object) = found.try_next().await.map_err(retry_if_removed)? {
             if below_root {
                 object.key = format!("{folder}/{}", object.key);
             }
@@ -218,7 +218,7 @@ impl Sink for Posix {
             let inode = temporary::create(this.root(), &path, mode)?.metadata()?.ino();
             temporary::sync_way(this.root(), &path).map(|()| format!("{mark}-{inode}"))
         });
-        begun.await.map_err(overtaken)
+        begun.await.map_err(retry_if_removed)
     }
 
     async fn part(&self, part: UploadPart<'_>, body: Body) -> Result<String> {
@@ -226,7 +226,7 @@ impl Sink for Posix {
         let (path, _) = target.upload(part.upload)?;
         let opened = target.run("write", move |this, _| {
             let file = Some(Arc::new(File::options().write(true).open(path)?));
-            Ok(Open { file, store: this.store.clone(), leftover: None })
+            Ok(OpenFile { file, store: this.store.clone(), leftover: None })
         });
         let (open, tag) = (opened.await?, body.len.to_string());
         target.fill(&open, part.offset, body).await.map(|()| tag)
@@ -263,7 +263,7 @@ impl Sink for Posix {
 
     async fn time(&self, key: &str) -> Result<Option<Time>> {
         let time = self.run("write", key, |this, _| metadata::time(this.root(), &this.path));
-        time.await.map(Some).map_err(overtaken)
+        time.await.map(Some).map_err(retry_if_removed)
     }
 
     async fn is_linked(&self, key: &str) -> Result<bool> {
