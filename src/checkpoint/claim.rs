@@ -1,7 +1,6 @@
 //! Settles who writes, uploads or deletes a slot.
 //!
-//! A claim is a POSIX lock, which ends with its process and is not inherited by forked workers.
-//! Such a lock does not hold within a process, and closing any descriptor of the file drops it, so
+//! A [`sys::Claim`] does not hold within a process, and closing any descriptor of the file drops it, so
 //! this process keeps a list of its own claims and never opens a file on that list.
 //!
 //! Nor need it hold between nodes that share a staging folder. There, whoever keeps a claim writes
@@ -13,15 +12,15 @@ use std::{
     io,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::PathBuf,
-    sync::{Arc, Mutex, mpsc},
-    thread::{self, JoinHandle},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use rustix::{fs::FlockOperation, io::Errno};
-
 use super::area::{self, StagingSlot};
-use crate::{format::stored::bundle::CLAIM, sys::Lock};
+use crate::{
+    format::stored::bundle::CLAIM,
+    sys::{self, Heartbeat, Lock},
+};
 
 /// A writer that made its slot this long ago, and has not claimed it, never will.
 const UNCLAIMED: Duration = Duration::from_secs(60);
@@ -36,62 +35,53 @@ const DEAD: Duration = Duration::from_secs(600);
 /// With the process, since a forked child gets a copy.
 static HELD: Mutex<BTreeSet<(u32, PathBuf)>> = Mutex::new(BTreeSet::new());
 
-pub(super) struct Claim {
-    /// Dropping the sender ends the thread.
-    heartbeat: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+pub(super) struct SlotClaim {
+    heartbeat: Option<Heartbeat>,
     file: Arc<File>,
-    locks_work: bool,
+    lock: sys::Claim,
     /// After `file`, so that the file is closed by the time that it leaves the list.
-    listed: Listed,
+    registered: Registered,
 }
 
-struct Listed((u32, PathBuf));
+struct Registered((u32, PathBuf));
 
-impl Claim {
+impl SlotClaim {
     /// For a moment. `None` while another has it.
     pub fn take(slot: &StagingSlot) -> io::Result<Option<Self>> {
         let entry = (std::process::id(), slot.path().canonicalize()?);
         if !HELD.locked().insert(entry.clone()) {
             return Ok(None);
         }
-        let (listed, mut options) = (Listed(entry), File::options());
+        let (registered, mut options) = (Registered(entry), File::options());
         let file = options
             .read(true)
             .write(true)
             .create(true)
             .mode(0o600)
             .open(slot.path().join(CLAIM))?;
-        let locks_work =
-            match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
-                locked => locked.is_ok(),
-            };
+        let file = Arc::new(file);
+        let Some(lock) = sys::Claim::take(&file, 0..0) else { return Ok(None) };
         let mut holder = [0; 8];
         let is_anothers = file.read_exact_at(&mut holder, 0).is_ok()
             && node_of(slot).is_some_and(|node| node.as_bytes() != holder)
             && slot.age(CLAIM) < LAPSED;
-        Ok((!is_anothers).then(|| Self {
-            heartbeat: None,
-            file: Arc::new(file),
-            locks_work,
-            listed,
-        }))
+        Ok((!is_anothers).then(|| Self { heartbeat: None, file, lock, registered }))
     }
 
     /// The same, for as long as a draft or an upload takes.
     pub fn take_for_long(slot: &StagingSlot) -> io::Result<Option<Self>> {
         let Some(mut claim) = Self::take(slot)? else { return Ok(None) };
         if let Some(node) = node_of(slot) {
-            let (file, (alive, ended)) = (claim.file.clone(), mpsc::channel());
+            let (file, mut node) = (claim.file.clone(), Some(node));
             let beat = move || {
-                let _ = file.write_all_at(node.as_bytes(), 0).and_then(|()| file.sync_data());
-                while ended.recv_timeout(BEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    let _ = area::touch(&file);
-                }
-                let _ = file.set_len(0);
+                let _ = match node.take() {
+                    Some(node) => {
+                        file.write_all_at(node.as_bytes(), 0).and_then(|()| file.sync_data())
+                    }
+                    None => area::touch(&file),
+                };
             };
-            let thread = thread::Builder::new().name("tailcut-claim".into()).spawn(beat)?;
-            claim.heartbeat = Some((alive, thread));
+            claim.heartbeat = Some(Heartbeat::start(BEAT, beat)?);
         }
         Ok(Some(claim))
     }
@@ -99,7 +89,7 @@ impl Claim {
     /// Whether holding this shows that the slot's writer is gone, and not merely slow to start.
     /// `has_begun` is whether the writer has had the claim.
     pub fn outlives_the_writer(&self, slot: &StagingSlot, has_begun: bool) -> bool {
-        match (self.locks_work, slot.is_of_this_node()) {
+        match (self.lock.is_exclusive, slot.is_of_this_node()) {
             (false, _) => slot.age(CLAIM) > UNLOCKABLE,
             (true, false) => slot.age(CLAIM) > DEAD,
             (true, true) => has_begun || slot.age(CLAIM) > UNCLAIMED,
@@ -113,20 +103,15 @@ fn node_of(slot: &StagingSlot) -> Option<String> {
     path.parent().map(area::node)
 }
 
-impl Drop for Claim {
+impl Drop for SlotClaim {
     fn drop(&mut self) {
-        match self.heartbeat.take() {
-            Some((alive, thread)) if self.listed.0.0 == std::process::id() => {
-                drop(alive);
-                let _ = thread.join();
-            }
-            // A forked child does not have the thread.
-            inherited => std::mem::forget(inherited),
+        if self.heartbeat.take().map(drop).is_some() && self.registered.0.0 == std::process::id() {
+            let _ = self.file.set_len(0);
         }
     }
 }
 
-impl Drop for Listed {
+impl Drop for Registered {
     fn drop(&mut self) {
         HELD.locked().remove(&self.0);
     }

@@ -14,7 +14,7 @@ use std::{
 use super::{
     StoreContext,
     area::{StagingSlot, make_folder, sync_folder, unwritable},
-    claim::Claim,
+    claim::SlotClaim,
     commit::{self, Delivery},
     conflict, delete,
     layout::Attempt,
@@ -71,7 +71,7 @@ pub(crate) struct DraftState {
 }
 
 struct StagingSpace {
-    slot: Option<(StagingSlot, Claim)>,
+    slot: Option<(StagingSlot, SlotClaim)>,
     used: u64,
     reserved: u64,
 }
@@ -324,10 +324,11 @@ impl DraftState {
 }
 
 /// Claims a new slot, and only then makes its folder of files. It is deleted if that fails.
-fn claim_new_slot(slot: StagingSlot) -> Result<(StagingSlot, Claim)> {
+fn claim_new_slot(slot: StagingSlot) -> Result<(StagingSlot, SlotClaim)> {
     // Whoever sweeps the area holds each claim for a moment.
-    let claim = poll(6000, Duration::from_millis(2), || Claim::take_for_long(&slot).transpose())
-        .unwrap_or_else(|| Err(io::Error::other("another process has locked it")));
+    let claim =
+        poll(6000, Duration::from_millis(2), || SlotClaim::take_for_long(&slot).transpose())
+            .unwrap_or_else(|| Err(io::Error::other("another process has locked it")));
     match claim.and_then(|claim| make_folder(&slot.path().join(FILES)).map(|()| claim)) {
         Ok(claim) => Ok((slot, claim)),
         Err(error) => {

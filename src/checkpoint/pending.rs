@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
-use super::{Checkpoints, are, area::Area, claim::Claim, listing, queue::SendOutcome, staged};
+use super::{Checkpoints, are, area::Area, claim::SlotClaim, listing, queue::SendOutcome, staged};
 use crate::{
     Cache, Error, ErrorKind, Result,
     format::stored::bundle::CHECKPOINT,
@@ -58,7 +58,7 @@ impl Checkpoints {
             let mut count = 0;
             for part in context.local_parts()?.filter(|it| !it.sent && it.record.head.name == name)
             {
-                let Ok(Some(_claim)) = Claim::take(&part.slot) else {
+                let Ok(Some(_claim)) = SlotClaim::take(&part.slot) else {
                     return Err(Error::new(
                         ErrorKind::Io,
                         format_args!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     StoreContext,
     area::Area,
-    claim::Claim,
+    claim::SlotClaim,
     commit::{self, Delivery},
     conflict::is_final,
     layout::Attempt,
@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unb
 pub(super) const SENDERS: usize = 2;
 
 enum ClaimedSlot {
-    Claimed(Box<StagedPart>, Claim),
+    Claimed(Box<StagedPart>, SlotClaim),
     Busy,
     SentOrGone,
 }
@@ -97,7 +97,7 @@ async fn try_one(
 
 fn claim_slot(area: &Area, id: &str) -> Result<ClaimedSlot> {
     let Some(slot) = area.open(id)? else { return Ok(ClaimedSlot::SentOrGone) };
-    Ok(match Claim::take_for_long(&slot) {
+    Ok(match SlotClaim::take_for_long(&slot) {
         Ok(Some(claim)) => match StagedPart::read(slot)?.filter(|part| !part.sent) {
             Some(part) => ClaimedSlot::Claimed(Box::new(part), claim),
             None => ClaimedSlot::SentOrGone,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     area::{Area, StagingSlot, retire, sync_folder, unreadable, unwritable},
-    claim::Claim,
+    claim::SlotClaim,
     order::SaveStart,
 };
 use crate::{
@@ -169,7 +169,7 @@ pub(super) fn sweep(area: &Area) -> bool {
             continue;
         }
         // The claim comes first, so that the files do not change while they are looked at.
-        match Claim::take(&slot) {
+        match SlotClaim::take(&slot) {
             Ok(None) => uploading |= has(STAGED),
             Ok(Some(_)) if has(STAGED) => {}
             Ok(Some(_)) if has(SENT) => drop(slot.release()),

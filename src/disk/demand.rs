@@ -9,20 +9,23 @@ use std::{
 };
 
 use super::{DiskTier, space::unix_millis};
+use crate::sys::may_block;
 
 /// In milliseconds: how often a reader leaves the time, and how long that counts.
 const EVERY: u64 = 100;
 const LASTS: u64 = 500;
 
 impl DiskTier {
-    /// A read of samples is about to go to a store.
+    /// A read of samples that are needed soon is about to go to a store.
     pub(super) fn tell_of_reads(&self) {
         let now = unix_millis();
         if now.abs_diff(self.told_of_reads.load(Ordering::Relaxed)) >= EVERY
             && let Some(file) = &self.listing_claims
         {
             self.told_of_reads.store(now, Ordering::Relaxed);
-            let _ = file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_millis(now));
+            let _ = may_block(|| {
+                file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_millis(now))
+            });
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
 
 use super::{
-    Claim, DiskTier, dataset_id,
+    DiskTier, dataset_id,
     folder::{Kind, Name},
     owner_client::Interest,
     protocol::{Reply, Request},
@@ -16,7 +16,7 @@ use crate::{
         stored::{codec, manifest::Manifest},
     },
     policy::listing::Attempt,
-    sys::snapshot::load_file,
+    sys::{Claim, snapshot::load_file},
 };
 
 /// Listings whose recipes agree modulo this wait for each other.
@@ -117,7 +117,7 @@ impl DiskTier {
     /// holder's pulse, which changes for as long as it works.
     pub fn claim_listing(&self, recipe: u64) -> Result<Option<Claim>, u64> {
         let Some(file) = &self.listing_claims else { return Ok(None) };
-        Claim::take(file, recipe % CLAIMS).map(Some).ok_or_else(|| {
+        Claim::take(file, recipe % CLAIMS..recipe % CLAIMS + 1).map(Some).ok_or_else(|| {
             let mut pulse = [0; 8];
             let _ = file.read_exact_at(&mut pulse, recipe % CLAIMS * 8);
             u64::from_le_bytes(pulse)

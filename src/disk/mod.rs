@@ -8,7 +8,6 @@
 mod buffers;
 mod bundle;
 mod catalogue;
-mod claim;
 mod demand;
 mod engine;
 mod folder;
@@ -44,7 +43,6 @@ use std::{
 pub(crate) use self::{
     buffers::Buffers,
     bundle::{Bundle, clear},
-    claim::Claim,
     intake::Intake,
     view::{Listed, Stored, View},
 };

@@ -18,14 +18,13 @@ use std::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    claim::Claim,
     folder::{Folder, Name, unusable},
     owner_server::OwnerServer,
     protocol::{self, CapacityRequest, Hold, Reply, Request},
 };
 use crate::{
     Error, Result,
-    sys::{Lock, may_block},
+    sys::{Claim, Lock, may_block},
 };
 
 /// An owner that takes longer to answer is bypassed until it answers again.
@@ -263,7 +262,10 @@ impl OwnerClient {
             _ => *started = None,
         }
         if starter.is_none() {
-            *starter = Claim::take(&Arc::new(self.folder.open_claims().map_err(failed)?), STARTER);
+            *starter = Claim::take(
+                &Arc::new(self.folder.open_claims().map_err(failed)?),
+                STARTER..STARTER + 1,
+            );
         }
         let owned =
             File::open(self.folder.lock()).is_ok_and(|lock| lock.try_lock_shared().is_err());

@@ -12,12 +12,12 @@ use std::{
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{
-    claim::Claim,
-    folder::{Folder, Name, private},
-};
-use crate::format::stored::table::{
-    HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
+use super::folder::{Folder, Name, private};
+use crate::{
+    format::stored::table::{
+        HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
+    },
+    sys::{Claim, page_cache},
 };
 
 pub(super) struct Table {
@@ -65,6 +65,11 @@ impl Table {
 
     pub fn get(&self, index: u64) -> Option<TableSlot> {
         self.occupant(index).filter(|slot| slot.lap == self.lap(index))
+    }
+
+    /// Whether a sample's slot is empty, if that can be told without the disk.
+    pub fn is_known_empty(&self, index: u64) -> bool {
+        page_cache::is_in_memory(&self.file, self.offset(index)) && self.get(index).is_none()
     }
 
     /// Whether it has fewer slots than samples.
@@ -123,7 +128,7 @@ impl Table {
     }
 
     pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
-        Claim::take_all(&self.file, indices)
+        Claim::take(&self.file, indices)
     }
 
     /// Every slot that is taken, with its sample's index.

@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Claim, DiskTier, dataset_id,
+    DiskTier, dataset_id,
     folder::{Kind, Name},
     owner_client::Interest,
     protocol::{Reply, Request},
@@ -29,11 +29,13 @@ use crate::{
         eviction::{Purpose, is_wasted},
         paging::Paging,
     },
-    sys::Lock,
+    sys::{Claim, Lock},
 };
 
 /// More than any data loader draws ahead. Beyond it the oldest pins lapse.
 const MAX_PINS: usize = 1 << 16;
+/// Looking at more slots than this costs as much as leaving the async workers.
+const LOOKED_AT: u64 = 8;
 /// As many records as the processor's caches keep until they are read.
 const PRELOADED: usize = 64;
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
@@ -329,8 +331,17 @@ impl View {
 
     /// The right to fetch these samples. `None` while another process has it for any of them.
     pub fn claim(&self, indices: std::ops::Range<u64>) -> Option<Claim> {
-        self.tier.tell_of_reads();
         self.table.claim(indices)
+    }
+
+    /// False only if none of these is resident. This never waits for the disk.
+    pub fn may_hold(&self, mut indices: std::ops::Range<u64>) -> bool {
+        indices.end - indices.start > LOOKED_AT
+            || !indices.all(|index| self.table.is_known_empty(index))
+    }
+
+    pub fn tell_of_reads(&self) {
+        self.tier.tell_of_reads();
     }
 
     /// Keeps a resident sample from eviction until some process has read it.

@@ -120,7 +120,7 @@ impl Group {
         match state.line {
             Line::Up(_) => true,
             Line::Connecting { trusted } => trusted,
-            Line::Down { .. } if !state.health.rest.is_over(sys::now()) => false,
+            Line::Down { .. } if state.health.all_use.is_paused(sys::now()) => false,
             Line::Down { trusted } => {
                 state.line = Line::Connecting { trusted };
                 tokio::spawn(self.clone().connect());
@@ -201,7 +201,7 @@ impl Group {
         }
         let (now, mut state) = (sys::now(), self.state.locked());
         if let Some(Failure { why, .. }) = refusal(true) {
-            state.health.write_rest.begin(now);
+            state.health.writes.trip(now, now);
             self.warn(&self.warned.full, || {
                 format!("takes nothing more: {why}; going on with what it has, and trying again")
             });
@@ -214,7 +214,7 @@ impl Group {
     }
 
     fn may_write(&self) -> bool {
-        self.state.locked().health.write_rest.is_over(sys::now())
+        !self.state.locked().health.writes.is_paused(sys::now())
     }
 
     fn failed(&self, connection: &Arc<Connection>, failure: &Failure) {
@@ -234,7 +234,8 @@ impl Group {
 
     fn rest(&self, state: &mut State, why: &str) {
         crate::sys::meters::GROUP_RESTS.add(1);
-        state.health.rest.begin(sys::now());
+        let now = sys::now();
+        state.health.all_use.trip(now, now);
         state.line = match state.line {
             Line::Connecting { .. } => Line::Connecting { trusted: false },
             _ => Line::Down { trusted: false },

@@ -4,21 +4,24 @@ use std::{
     fmt::Display,
     future::Future,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use super::{Validity, process};
 use crate::{
     Result,
-    disk::{Claim, DiskTier},
+    disk::DiskTier,
     format::stored::manifest::{About, Manifest},
-    policy::listing::{Attempt, Opening, Refresh, Reminders},
-    sys::{Task, unblock},
+    policy::{
+        claim::ClaimWait,
+        listing::{Attempt, Opening, Refresh, Reminders},
+    },
+    sys::{self, Heartbeat, unblock},
 };
 
-const PULSE: Duration = Duration::from_secs(1);
-/// A lister whose pulse has not changed for this long is stopped.
-const LEASE: Duration = Duration::from_secs(5);
+const BEAT: Duration = Duration::from_secs(1);
+/// A lister whose heartbeat has not changed for this long is stopped.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A manifest with the name of the store that it describes. The outer error is of a store that may
 /// be down. The inner one came after it had answered, so no earlier listing makes up for that.
@@ -39,36 +42,31 @@ impl Saving {
     pub async fn manifest(self, make: impl Future<Output = Made>) -> Result<Manifest> {
         let (opening, saving) = (process::opening(self.recipe, self.refresh), Arc::new(self));
         let mut reminders = Reminders::default();
-        let (asked, mut pulse) = (Instant::now(), (0, Instant::now()));
-        // The right to list is waited for as long as its holder shows signs of life.
-        let _claim: Option<Claim> = loop {
-            let claim = saving.tier.claim_listing(saving.recipe);
+        let mut wait = ClaimWait::new(PATIENCE, sys::now());
+        let _claim = loop {
             let looking = saving.clone();
-            if let Some(manifest) = unblock(move || looking.reusable(&opening)).await? {
-                return Ok(manifest);
+            let look =
+                move || (looking.tier.claim_listing(looking.recipe), looking.reusable(&opening));
+            match unblock(look).await? {
+                (_, Some(manifest)) => return Ok(manifest),
+                (Ok(claim), _) => break claim,
+                (Err(beat), _) => wait.hear(beat, sys::now()),
             }
-            match claim {
-                Ok(claim) => break claim,
-                Err(beat) if beat != pulse.0 => pulse = (beat, Instant::now()),
-                Err(_) if pulse.1.elapsed() > LEASE => break None,
-                Err(_) => {}
+            let now = sys::now();
+            if wait.is_over(now) {
+                break None;
             }
-            if reminders.is_due(asked.elapsed()) {
-                let (store, seconds) = (&saving.store, asked.elapsed().as_secs());
+            if reminders.is_due(wait.waited(now)) {
+                let (store, seconds) = (&saving.store, wait.waited(now).as_secs());
                 tracing::warn!(
                     "still waiting for another process to list {store}, for {seconds} s"
                 );
             }
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            tokio::time::sleep(wait.pause(now)).await;
         };
 
-        let pulsing = saving.clone();
-        let _pulse = Task(tokio::spawn(async move {
-            loop {
-                pulsing.tier.pulse_listing(pulsing.recipe);
-                tokio::time::sleep(PULSE).await;
-            }
-        }));
+        let (tier, recipe) = (saving.tier.clone(), saving.recipe);
+        let _heartbeat = Heartbeat::start(BEAT, move || tier.pulse_listing(recipe));
         let began = process::now();
         let made = make.await;
         unblock(move || saving.settle(made, &opening, began)).await?

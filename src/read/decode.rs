@@ -10,11 +10,11 @@ use bytes::Bytes;
 use super::{shard_reader::ShardReader, task::ReadTask};
 use crate::{
     Error, ErrorKind, Result,
-    disk::{Claim, Stored},
+    disk::Stored,
     format::stored::shard_map::Extent,
     policy::request::merging::SpanKind,
     store::limiter::Permit,
-    sys::{self, Lock},
+    sys::{self, Claim, Lock},
 };
 
 /// How long a decoder waits for a loader to catch up with it, and how often it looks.
@@ -40,6 +40,7 @@ impl ReadTask {
 
     fn decode(&self, mut claim: Option<Claim>) -> Result<()> {
         let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.span.samples.start)?);
+        let _memory = fetcher.decoding.force(self.span.kind.stored_bytes().unwrap_or(0));
         let decoder = fetcher.decoder(&spot)?;
         let all_columns =
             fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());

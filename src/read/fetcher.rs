@@ -69,6 +69,7 @@ pub(crate) struct Fetcher {
     pub shares: ActiveShares,
     pub(super) memory: Mutex<MemoryCache>,
     pub(super) decoders: Arc<SharedLimiter>,
+    pub(super) decoding: Arc<Quota>,
     open_decoders: Mutex<LruCache<u64, Arc<Decoder>>>,
     /// A running mean of the sizes seen, or 0.
     usual_size: AtomicU64,
@@ -112,6 +113,7 @@ impl Fetcher {
             decoders: SharedLimiter::new(
                 (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
             ),
+            decoding: Quota::new(DECODING_BYTES),
             open_decoders: Mutex::new(LruCache::new(OPEN_DECODERS)),
             usual_size: AtomicU64::new(0),
             writing,

@@ -14,7 +14,7 @@ use crate::{
     disk::{Listed, View},
     source::ReadReservation,
     store::{limiter::Permit, primary::Primary},
-    sys::{meters, unblock},
+    sys::{may_block, meters, unblock},
 };
 
 pub(super) enum File {
@@ -56,13 +56,15 @@ impl Fetcher {
     ) -> Result<Option<File>> {
         let (store, asked_at) = (&self.store, View::now());
         let view = self.disk.view().ok();
-        let copy = view.and_then(|view| view.unchecked(index));
+        let copy = (view.filter(|view| view.may_hold(index..index + 1)))
+            .and_then(|view| may_block(|| view.unchecked(index)));
         let confirmed = |bytes| {
-            view.zip(copy.as_ref()).inspect(|(view, copy)| view.confirm(copy, asked_at));
+            view.zip(copy.as_ref())
+                .inspect(|(view, copy)| may_block(|| view.confirm(copy, asked_at)));
             Ok(Some(File::Cached(bytes)))
         };
         let replaced = |received| {
-            view.zip(copy.as_ref()).inspect(|(view, copy)| view.forget(copy));
+            view.zip(copy.as_ref()).inspect(|(view, copy)| may_block(|| view.forget(copy)));
             Ok(Some(File::Read(received, Some(asked_at))))
         };
         let from_store = |content: Content| {

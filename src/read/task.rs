@@ -16,31 +16,31 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    disk::{Claim, Stored},
+    disk::Stored,
     format::{
         stored::{manifest::Entry, shard_map::Extent},
         stub,
     },
     policy::{
+        claim::ClaimWait,
         eviction::Purpose,
         request::{
             group::Cut,
-            limiter::Lane,
+            limiter::{DUE, Lane},
             merging::{Span, SpanKind},
         },
     },
     source::ReadReservation,
     store::{URGENT, limiter::Permit},
-    sys::{self, Lock, Quota},
+    sys::{self, Claim, Lock, Quota, may_block},
 };
 
 /// A sample is normally on disk by the time that it is handed out, but not if that takes longer.
 const WRITE_GRACE: Duration = Duration::from_millis(50);
 /// How long another process's claim is honoured, besides the time that the bytes take at `SLOW_RATE`.
-const LEASE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(3);
 /// Bytes a second that any working read, or decoder, exceeds.
 const SLOW_RATE: f64 = 10e6;
-const MAX_POLL: Duration = Duration::from_millis(20);
 
 /// What a read brought: samples by their index, and the version that the store named.
 #[derive(Default)]
@@ -126,35 +126,43 @@ impl ReadTask {
 
     /// `None` if another process, or an earlier task, has brought all that was wanted.
     async fn claim_and_read(&self, permit: &Permit) -> Result<Option<(Arrival, Option<Claim>)>> {
-        let lease = LEASE
+        let patience = PATIENCE
             + at_slow_rate(match &self.span.kind {
                 SpanKind::File(size) => size.unwrap_or(0),
                 SpanKind::Bytes(range) => range.end - range.start,
                 SpanKind::Blocks { stored, decoded } => stored.saturating_add(*decoded),
             });
-        let (began, mut read) = (sys::now(), std::pin::pin!(self.read(permit)));
+        let (wait, mut read) =
+            (ClaimWait::<()>::new(patience, sys::now()), std::pin::pin!(self.read(permit)));
         loop {
-            let claim =
-                self.fetcher.disk.view().ok().map(|view| view.claim(self.span.samples.clone()));
-            if self.deliver_local() {
+            let (view, samples) = (self.fetcher.disk.view().ok(), &self.span.samples);
+            if permit.is_urgent() || self.needed_at <= sys::now() + DUE {
+                view.iter().for_each(|view| view.tell_of_reads());
+            }
+            let claim = view.map(|view| view.claim(samples.clone()));
+            let is_done = match view.is_some_and(|view| view.may_hold(samples.clone())) {
+                true => may_block(|| self.deliver_local(|index| self.fetcher.local(index))),
+                false => self.deliver_local(|index| self.fetcher.in_memory(index)),
+            };
+            if is_done {
                 return Ok(None);
             }
             if !matches!(claim, Some(None)) {
                 return Ok(Some((read.await?, claim.flatten())));
             }
-            // Past the lease the holder may be stopped, so our own read races it.
-            let waited = sys::now() - began;
+            // By then the holder may be stopped, so our own read races it.
+            let now = sys::now();
             tokio::select! {
-                arrival = &mut read, if waited >= lease => return Ok(Some((arrival?, None))),
-                () = tokio::time::sleep((waited / 8).min(MAX_POLL)) => {}
+                arrival = &mut read, if wait.is_over(now) => return Ok(Some((arrival?, None))),
+                () = tokio::time::sleep(wait.pause(now)) => {}
             }
         }
     }
 
     /// Says whether that leaves nobody waiting. Nobody can join after that.
-    fn deliver_local(&self) -> bool {
+    fn deliver_local(&self, find: impl Fn(u64) -> Option<Bytes>) -> bool {
         for (index, _) in self.waiting_reads() {
-            if let Some(bytes) = self.fetcher.local(index) {
+            if let Some(bytes) = find(index) {
                 let stored = if self.fetcher.resident(index).is_some() {
                     Stored::Kept
                 } else {
@@ -381,7 +389,7 @@ impl ReadTask {
         let result = result.map_err(|error| self.naming(index, error));
         let marks = pending.notify(ReadEvent::Ended(at, result.clone()), Some(stored));
         if let (true, Ok(bytes)) = (marks.for_other_process, result) {
-            self.fetcher.hand_over(index, &bytes);
+            may_block(|| self.fetcher.hand_over(index, &bytes));
         }
     }
 

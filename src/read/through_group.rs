@@ -17,7 +17,7 @@ use crate::{
     Content, Request, Result,
     format::stored::segment::Identity,
     group::{Group, Search},
-    policy::request::group::{Cut, HedgeDelays, poll},
+    policy::request::group::{Cut, HedgeDelays, wait_for_a_holder},
     store::{StoreClient, limiter::Permit},
     sys::{self, meters},
 };
@@ -115,9 +115,10 @@ impl StoreClient {
                 }
                 return Ok(Received { content, from_group });
             }
-            match poll(sys::now() - began, search.missing(), deadline) {
-                Some(pause) => tokio::time::sleep(pause).await,
-                None => search.take_over(),
+            let (wait, now) = (wait_for_a_holder(search.missing(), deadline, began), sys::now());
+            match wait.is_over(now) {
+                true => search.take_over(),
+                false => tokio::time::sleep(wait.pause(now)).await,
             }
         }
     }

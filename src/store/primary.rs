@@ -15,7 +15,10 @@ use super::{StoreClient, limiter::Permit};
 use crate::{
     Content, Error, ErrorKind, Request, Result, Source,
     format::stored::manifest::Manifest,
-    policy::request::{copies::CopySet, outage::Outage},
+    policy::request::{
+        breaker::{Breaker, OUTAGE},
+        copies::CopySet,
+    },
     sys::{self, Lock},
 };
 
@@ -33,7 +36,7 @@ pub(crate) struct Primary {
     may_be_down: bool,
     /// The first and the last key.
     witnesses: Vec<String>,
-    outage: Mutex<Outage>,
+    outage: Mutex<Breaker>,
     trial: Mutex<Option<Trial>>,
     /// Its last answer had no version, so the next is not asked for one first.
     pub versionless: AtomicBool,
@@ -87,7 +90,7 @@ impl Primary {
             answer = Box::pin(store.read_from(CopySet::PRIMARY, permit, request, None)) => answer,
         };
         if answer.as_ref().is_err_and(Error::is_transient) {
-            self.outage.locked().gave_up(began);
+            self.outage.locked().gave_up(began, sys::now());
             if self.proves_down(&request.key).await {
                 return Ok(None);
             }
@@ -97,7 +100,7 @@ impl Primary {
 
     /// Whether it seems down, and a trial does not soon show otherwise.
     async fn proves_down(self: &Arc<Self>, key: &str) -> bool {
-        let seems_down = || self.may_be_down && self.outage.locked().is_down();
+        let seems_down = || self.may_be_down && self.outage.locked().is_open();
         if seems_down() {
             let (until, trial) = self.trial(key);
             let _ = timeout_at(until, trial).await;
@@ -135,7 +138,7 @@ impl Source for Primary {
             match &answer {
                 // It is up, but only an answer ends an outage that its timeout has shown.
                 Err(error) if error.kind() == ErrorKind::Throttled => {}
-                Err(error) if error.is_transient() => outage.failed(now),
+                Err(error) if error.is_transient() => _ = outage.failed(OUTAGE, now),
                 _ => outage.answered(now),
             }
             answer

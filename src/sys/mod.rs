@@ -1,5 +1,6 @@
 //! What the operating system gives: threads, locks, forks, mounts and the environment.
 
+mod claim;
 mod folder_lock;
 pub(crate) mod launcher;
 mod memory;
@@ -14,6 +15,7 @@ mod runtime;
 pub(crate) mod snapshot;
 
 pub(crate) use self::{
+    claim::{Claim, Heartbeat},
     folder_lock::FolderLock,
     memory::{Quota, Reservation, reserve_window},
     process::{descriptor_limit, give_memory_back},

@@ -1,12 +1,15 @@
 //! Which copy of a dataset a request goes to: the primary, or one of its mirrors.
 //!
 //! Reads go to the copy that has been answering fastest. The others get a read now and then, so
-//! that it is noticed when they become faster. A copy that fails or falls silent is rested: it
-//! gets one read after each pause, and the pauses grow until it answers.
+//! that it is noticed when they become faster. A copy that fails or falls silent is *resting*,
+//! with its breaker open: it gets one read after each pause.
 
 use std::{cmp::Reverse, time::Duration};
 
-use super::latency::{CLASSES, class_of};
+use super::{
+    breaker::{Breaker, FIRST_PAUSE, Threshold},
+    latency::{CLASSES, class_of},
+};
 
 pub(crate) const PRIMARY: usize = 0;
 pub(crate) const MAX_MIRRORS: usize = 7;
@@ -17,12 +20,8 @@ const TRIAL_GAP: u64 = 64;
 /// The same while its speed is unknown, or was last seen `STALE` ago.
 const SHORT_TRIAL_GAP: u64 = 8;
 const STALE: Duration = Duration::from_secs(5);
-/// Failures in a row that earn a rest. Healthy stores have single ones.
-const STRIKES: u32 = 3;
-pub(crate) const FIRST_REST: Duration = Duration::from_secs(1);
-pub(crate) const LONGEST_REST: Duration = Duration::from_secs(30);
-/// Answers in a row after which a copy's next rest is a short one again.
-const FORGIVEN: u32 = 32;
+/// Healthy stores have single ones.
+const FAILURES: Threshold = Threshold::Count(3);
 /// Pauses after which a rest is worth a warning.
 const LONG_REST: u32 = 3;
 /// Between requests that find out whether another copy would do better than a silent one.
@@ -55,13 +54,6 @@ impl CopySet {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-struct Rest {
-    /// An answer to a request that was sent before this does not end the rest.
-    since: Duration,
-    until: Duration,
-}
-
 #[derive(Debug, Default)]
 struct CopyHealth {
     /// A running mean for each size of read. Unlike a median, it counts stalls against the copy.
@@ -70,31 +62,20 @@ struct CopyHealth {
     last: [Duration; CLASSES],
     /// When it last sent anything but an error.
     heard_at: Option<Duration>,
-    /// When the latest request that it answered was sent.
-    answered: Option<Duration>,
     /// The number and the time of the last read that began with it.
     tried: (u64, Duration),
     /// It lost its last trial without a sound, so its latency is only a lower bound.
     unproven: bool,
-    strikes: u32,
-    streak: u32,
-    pauses: u32,
-    rest: Option<Rest>,
+    breaker: Breaker,
 }
 
 impl CopyHealth {
-    fn pause(&mut self, since: Duration, now: Duration) {
-        let pause = (FIRST_REST * (1 << self.pauses.min(8))).min(LONGEST_REST);
-        (self.pauses, self.streak) = (self.pauses.saturating_add(1), 0);
-        self.rest = Some(Rest { since, until: now + pause });
-    }
-
     fn is_due(&self, read: u64, class: usize, now: Duration) -> bool {
-        if let Some(rest) = self.rest {
-            return now >= rest.until;
+        if self.breaker.is_open() {
+            return !self.breaker.is_paused(now);
         }
         let (gap, age) = (read - self.tried.0, now.saturating_sub(self.tried.1));
-        let waiting = self.tried.0 > 0 && self.heard_at < Some(self.tried.1) && age < FIRST_REST;
+        let waiting = self.tried.0 > 0 && self.heard_at < Some(self.tried.1) && age < FIRST_PAUSE;
         let unknown = self.latency[class].is_none() || age >= STALE;
         !waiting && gap >= if unknown { SHORT_TRIAL_GAP } else { TRIAL_GAP }
     }
@@ -114,12 +95,12 @@ impl Copies {
     }
 
     pub fn is_resting(&self, copy: usize) -> bool {
-        self.all[copy].rest.is_some()
+        self.all[copy].breaker.is_open()
     }
 
     /// Whether it has been tried again in vain.
     pub fn is_down(&self, copy: usize) -> bool {
-        self.is_resting(copy) && self.all[copy].pauses >= LONG_REST
+        self.is_resting(copy) && self.all[copy].breaker.pauses() >= LONG_REST
     }
 
     /// Where a read begins.
@@ -133,8 +114,8 @@ impl Copies {
         let trial = among.without(best).iter().find(is_due);
         let chosen = &mut self.all[trial.unwrap_or(best)];
         chosen.tried = (self.reads, now);
-        if let (Some(_), Some(rest)) = (trial, chosen.rest) {
-            chosen.pause(rest.since, now);
+        if trial.is_some() && chosen.breaker.is_open() {
+            chosen.breaker.trip(now, now);
         }
         trial.unwrap_or(best)
     }
@@ -152,23 +133,22 @@ impl Copies {
     }
 
     fn rank(&self, copy: usize, size: Option<u64>) -> impl Ord + use<> {
-        let standing = &self.all[copy];
+        let health = &self.all[copy];
         (
-            (standing.rest.is_some() || standing.unproven).then_some(Reverse(standing.heard_at)),
-            standing.latency[class_of(size)].unwrap_or(Duration::MAX),
+            (health.breaker.is_open() || health.unproven).then_some(Reverse(health.heard_at)),
+            health.latency[class_of(size)].unwrap_or(Duration::MAX),
         )
     }
 
     /// How long this copy may take before anything is held against it, `deadline` at least.
     pub(crate) fn patience(&self, copy: usize, size: Option<u64>, deadline: Duration) -> Duration {
-        let (standing, class) = (&self.all[copy], class_of(size));
-        deadline
-            .max(standing.latency[class].unwrap_or_default().min(standing.last[class]) * PATIENCE)
+        let (health, class) = (&self.all[copy], class_of(size));
+        deadline.max(health.latency[class].unwrap_or_default().min(health.last[class]) * PATIENCE)
     }
 
     /// Whether it has answered a request that was sent at this time or later.
     pub(crate) fn has_overtaken(&self, copy: usize, sent: Duration) -> bool {
-        !self.is_resting(copy) && self.all[copy].answered >= Some(sent)
+        !self.is_resting(copy) && self.all[copy].breaker.has_answered(sent)
     }
 
     pub(crate) fn may_scout(&mut self, now: Duration) -> bool {
@@ -200,7 +180,7 @@ impl Copies {
         let class = class_of(size);
         let own = self.all[copy].latency[class];
         let is_faster = |other: &CopyHealth| {
-            other.rest.is_none() && other.latency[class].is_some() && other.latency[class] < own
+            !other.breaker.is_open() && other.latency[class].is_some() && other.latency[class] < own
         };
         // A copy that is seldom asked has to be believed sooner.
         let weight = if self.all.iter().any(is_faster) { 2 } else { 8 };
@@ -216,35 +196,24 @@ impl Copies {
         now: Duration,
     ) {
         self.heard(copy, now);
-        let standing = &mut self.all[copy];
-        standing.last[class_of(size)] = now.saturating_sub(sent);
-        standing.unproven = false;
-        standing.rest = standing.rest.filter(|rest| sent < rest.since);
-        if standing.rest.is_none() {
-            standing.answered = standing.answered.max(Some(sent));
-            (standing.strikes, standing.streak) = (0, standing.streak.saturating_add(1));
-            if standing.streak >= FORGIVEN {
-                standing.pauses = 0;
-            }
-        }
+        let health = &mut self.all[copy];
+        health.last[class_of(size)] = now.saturating_sub(sent);
+        health.unproven = false;
+        health.breaker.answered(sent);
     }
 
     /// A copy that asks for fewer requests is rested at once.
     pub(crate) fn failed(&mut self, copy: usize, throttled: bool, now: Duration) {
-        let standing = &mut self.all[copy];
-        (standing.strikes, standing.streak) = (standing.strikes.saturating_add(1), 0);
-        if standing.rest.is_none() && (throttled || standing.strikes >= STRIKES) {
-            standing.pause(now, now);
-        }
+        self.all[copy].breaker.failed(if throttled { Threshold::Count(1) } else { FAILURES }, now);
     }
 
     /// A request is overdue, and has brought nothing `since`. That is one slow object unless the
     /// whole copy has been silent for the later half of that time.
     pub(crate) fn overdue(&mut self, copy: usize, since: Duration, now: Duration) {
-        let standing = &mut self.all[copy];
-        if standing.rest.is_none() && standing.heard_at <= Some((since + now) / 2) {
+        let health = &mut self.all[copy];
+        if !health.breaker.is_open() && health.heard_at <= Some((since + now) / 2) {
             // Any answer at all shows that it was only slow.
-            standing.pause(Duration::ZERO, now);
+            health.breaker.trip(Duration::ZERO, now);
         }
     }
 }

@@ -3,7 +3,13 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{budget::Budget, latency::Latencies, stats::HEDGE_BURST};
+use super::{
+    breaker::{Breaker, LONGEST_PAUSE, Threshold},
+    budget::Budget,
+    latency::Latencies,
+    stats::HEDGE_BURST,
+};
+use crate::policy::claim::ClaimWait;
 
 /// Both are a little under a power of two, so that with its header a value fills one of the
 /// server's allocations. A part is small enough not to hold up the server's one thread.
@@ -20,7 +26,6 @@ pub(crate) const RENEWAL: Duration = Duration::from_millis(LEASE.as_millis() as 
 /// How long a living holder is waited for, besides the time that its bytes take at `SLOW_RATE`.
 const PATIENCE: Duration = Duration::from_secs(4);
 const MIN_POLL: Duration = Duration::from_millis(2);
-const MAX_POLL: Duration = Duration::from_millis(50);
 
 /// Until the group's latency is known. It covers connecting, with TLS and to a cluster.
 const FIRST_HEDGE_DELAY: Duration = Duration::from_millis(500);
@@ -46,11 +51,7 @@ const WRITE_SILENCE: Duration = Duration::from_secs(3);
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A group that has answered nothing in time for this long is rested.
-const TROUBLE: Duration = Duration::from_secs(1);
-const FIRST_REST: Duration = Duration::from_secs(1);
-const MAX_REST: Duration = Duration::from_secs(30);
-/// Failures further apart than this have nothing to do with each other.
-const FORGIVEN: Duration = Duration::from_secs(60);
+const TROUBLE: Threshold = Threshold::Lasting(Duration::from_secs(1));
 
 /// How a read is cut into values. Nodes read different ranges, so the cuts depend on the object alone.
 #[derive(Debug, Clone)]
@@ -115,11 +116,9 @@ pub(crate) fn runs(pieces: impl Iterator<Item = (Range<u64>, bool)>) -> Vec<Rang
     runs
 }
 
-/// How long to pause before looking again for `bytes` that another node is reading, or `None` when
-/// it is time to read them oneself. `deadline` is the store's for such a read.
-pub(crate) fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<Duration> {
-    let patience = PATIENCE.max(deadline) + at_rate(bytes, SLOW_RATE);
-    (waited < patience).then(|| (waited / 4).clamp(MIN_POLL, MAX_POLL))
+/// For `bytes` that another node is reading. `deadline` is the store's for such a read.
+pub(crate) fn wait_for_a_holder(bytes: u64, deadline: Duration, now: Duration) -> ClaimWait<()> {
+    ClaimWait::remote(PATIENCE.max(deadline) + at_rate(bytes, SLOW_RATE), now)
 }
 
 /// The bytes that may be waiting to be written when a read of `bytes` asks the group.
@@ -137,29 +136,6 @@ pub(crate) fn timeout(backlog: u64) -> Duration {
     TIMEOUT + at_rate(backlog, SLOW_RATE)
 }
 
-/// A pause that doubles while failures keep coming.
-#[derive(Debug, Default)]
-pub(crate) struct Rest {
-    until: Duration,
-    length: Duration,
-}
-
-impl Rest {
-    /// Requests that fail together count once.
-    pub fn begin(&mut self, now: Duration) {
-        if self.is_over(now) {
-            let again = now - self.until < FORGIVEN;
-            self.length =
-                if again { (self.length * 2).clamp(FIRST_REST, MAX_REST) } else { FIRST_REST };
-            self.until = now + self.length;
-        }
-    }
-
-    pub fn is_over(&self, now: Duration) -> bool {
-        now >= self.until
-    }
-}
-
 /// When the store is asked beside the group, counted from the request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct HedgeDelays {
@@ -169,34 +145,26 @@ pub(crate) struct HedgeDelays {
     pub late: Duration,
 }
 
-/// Stumbles with no answer in good time between them.
-#[derive(Debug, Clone, Copy)]
-struct Trouble {
-    since: Duration,
-    latest: Duration,
-    /// The time in which the store last came first. A slower answer is not in good time.
-    beaten_in: Duration,
-}
-
 /// What a process has learned of its group.
 #[derive(Debug)]
 pub(crate) struct Health {
-    /// From all use.
-    pub rest: Rest,
-    /// From writes alone: a full group still serves what it has.
-    pub write_rest: Rest,
+    /// Only their pauses count, since the trial is the next connection or write.
+    pub all_use: Breaker,
+    /// A full group still serves what it has.
+    pub writes: Breaker,
     latencies: Latencies,
     hedge_budget: f64,
     hedges: Budget,
-    trouble: Option<Trouble>,
+    /// The time in which the store last came first. A slower answer is not in good time.
+    beaten_in: Duration,
     dropped_at: Option<Duration>,
 }
 
 impl Health {
     pub fn new(hedge_budget: f64) -> Self {
-        let (rest, write_rest, latencies, trouble, dropped_at) = Default::default();
+        let (all_use, writes, latencies, beaten_in, dropped_at) = Default::default();
         let hedges = Budget::full(HEDGE_BURST);
-        Self { rest, write_rest, latencies, hedge_budget, hedges, trouble, dropped_at }
+        Self { all_use, writes, latencies, hedge_budget, hedges, beaten_in, dropped_at }
     }
 
     pub fn read_began(&mut self) {
@@ -228,23 +196,22 @@ impl Health {
     pub fn answered(&mut self, latency: Duration, backlog: u64) {
         let latency = latency.saturating_sub(at_rate(backlog, HEALTHY_RATE));
         self.latencies.record(None, latency);
-        self.trouble.take_if(|trouble| latency <= trouble.beaten_in);
+        if latency <= self.beaten_in {
+            self.all_use.forget_failures();
+        }
     }
 
     /// The store answered first, this long after the group was asked, or one node of a cluster
     /// failed. Says whether to rest the group.
     pub fn stumbled(&mut self, now: Duration, beaten_in: Duration) -> bool {
-        let recent = self.trouble.filter(|last| now.saturating_sub(last.latest) < FORGIVEN);
-        let since = recent.map_or(now, |last| last.since);
-        let lasting = now.saturating_sub(since) >= TROUBLE;
-        self.trouble = (!lasting).then_some(Trouble { since, latest: now, beaten_in });
-        lasting
+        self.beaten_in = beaten_in;
+        self.all_use.failed(TROUBLE, now)
     }
 
     /// The server closed the connection. Says whether to rest the group: once in a while it is only
     /// a server that closes idle connections.
     pub fn dropped(&mut self, now: Duration) -> bool {
-        self.dropped_at.replace(now).is_some_and(|last| now.saturating_sub(last) < MAX_REST)
+        self.dropped_at.replace(now).is_some_and(|last| now.saturating_sub(last) < LONGEST_PAUSE)
     }
 }
 

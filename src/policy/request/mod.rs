@@ -1,6 +1,7 @@
 //! When a request goes to a store, to which copy, and when it is sent again.
 
 pub(crate) mod attempts;
+pub(crate) mod breaker;
 pub(crate) mod budget;
 pub(crate) mod concurrency;
 pub(crate) mod copies;
@@ -8,7 +9,6 @@ pub(crate) mod group;
 pub(crate) mod latency;
 pub(crate) mod limiter;
 pub(crate) mod merging;
-pub(crate) mod outage;
 #[cfg(feature = "cloud")]
 pub(crate) mod split;
 pub(crate) mod stats;

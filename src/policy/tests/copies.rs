@@ -12,7 +12,8 @@ use crate::policy::{
     random::Random,
     request::{
         attempts::{Failure, Step},
-        copies::{LONGEST_REST, PRIMARY},
+        breaker::LONGEST_PAUSE,
+        copies::PRIMARY,
         stats::{HEDGE_BURST, MOVE_SHARE, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
     },
 };
@@ -76,7 +77,7 @@ fn a_copy_in_trouble_is_rested_and_used_again_when_it_is_well() {
     let cases = cases.flat_map(|trouble| [(trouble, PRIMARY), (trouble, MIRROR)]);
     for (seed, (trouble, sick)) in (0..).zip(cases) {
         for (hedge_budget, from) in [(0.05, 5), (0.0, 5), (0.05, 0), (0.0, 0)] {
-            let well = 22 + LONGEST_REST.as_secs();
+            let well = 22 + LONGEST_PAUSE.as_secs();
             let load = Load { hedge_budget, ..Load::steady(100, well + 5) };
             let ill = |r: Request| r.copy == sick && (from..20).contains(&r.at.as_secs());
             let latency = |r: Request| if r.copy == sick { 20 } else { 40 };

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::policy::request::group::{Cut, Health, LEASE, PART, Rest, poll, runs, timeout};
+use crate::policy::request::{
+    breaker::Breaker,
+    group::{Cut, Health, LEASE, PART, runs, timeout, wait_for_a_holder},
+};
 
 use proptest::prelude::*;
 
@@ -49,6 +52,11 @@ fn large_rows_are_split_and_rows_out_of_place_are_not_shared() {
     assert!(Cut::Pages(100).pieces(&(50..101)).is_empty());
 }
 
+fn poll(waited: Duration, bytes: u64, deadline: Duration) -> Option<Duration> {
+    let wait = wait_for_a_holder(bytes, deadline, Duration::ZERO);
+    (!wait.is_over(waited)).then(|| wait.pause(waited))
+}
+
 #[test]
 fn a_holder_is_waited_for_longer_than_its_lease_but_not_for_ever() {
     assert!(poll(LEASE + SECOND, 1000, 100 * MILLI).is_some_and(|pause| pause <= 50 * MILLI));
@@ -59,13 +67,13 @@ fn a_holder_is_waited_for_longer_than_its_lease_but_not_for_ever() {
 
 #[test]
 fn rests_double_up_to_half_a_minute_and_are_forgotten() {
-    let (mut rest, mut now) = (Rest::default(), SECOND);
+    let (mut rest, mut now) = (Breaker::default(), SECOND);
     for (calm, length) in [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (0, 30), (0, 30), (90, 1)] {
         now += calm * SECOND;
-        rest.begin(now);
-        rest.begin(now + MILLI);
+        rest.trip(Duration::ZERO, now);
+        rest.trip(Duration::ZERO, now + MILLI);
         now += length * SECOND;
-        assert!(!rest.is_over(now - MILLI) && rest.is_over(now), "{length}");
+        assert!(rest.is_paused(now - MILLI) && !rest.is_paused(now), "{length}");
     }
 }
 
@@ -136,12 +144,12 @@ fn waits_grow_with_the_time_waited_and_the_bytes_under_way() {
 #[test]
 fn trouble_is_forgotten_after_a_minute_and_a_dropped_connection_after_half_of_one() {
     for (gap, again) in [(60 * SECOND - MILLI, true), (60 * SECOND, false)] {
-        let (mut health, mut rest) = (Health::new(0.05), Rest::default());
+        let (mut health, mut rest) = (Health::new(0.05), Breaker::default());
         assert_eq!([Duration::ZERO, gap].map(|now| health.stumbled(now, MILLI)), [false, again]);
         assert_eq!([Duration::ZERO, gap / 2].map(|now| health.dropped(now)), [false, again]);
-        rest.begin(SECOND);
-        rest.begin(2 * SECOND + gap);
-        assert_eq!(rest.is_over(3 * SECOND + gap), !again);
+        rest.trip(Duration::ZERO, SECOND);
+        rest.trip(Duration::ZERO, 2 * SECOND + gap);
+        assert_eq!(rest.is_paused(3 * SECOND + gap), again);
     }
 }
 

@@ -160,8 +160,8 @@ fn a_folder_that_hangs_makes_no_lump_under_any_shuffle_or_resume() {
 
 #[test]
 fn a_job_with_short_epochs_reads_as_far_ahead_as_its_window_allows() {
-    let faults = Faults { sick: 20_000, ..Faults::default() };
-    let job = Job { items: 4 * 64, epochs: 40, step: ms(400), ..Job::imagenet(4, faults) };
+    let faults = Faults { sick: 2500, ..Faults::default() };
+    let job = Job { items: 64 * 32, epochs: 40, step: ms(800), ..Job::imagenet(64, faults) };
     let [next_only, far] =
         [1, u64::MAX].map(|epochs_ahead| Job { epochs_ahead, ..job.clone() }.run());
     assert!(far.utilisation > 1.5 * next_only.utilisation, "{far:?} {next_only:?}");
