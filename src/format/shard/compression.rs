@@ -37,27 +37,23 @@ pub(super) enum Compression {
 impl Compression {
     /// What these first bytes announce. One that cannot be read is an error that names it.
     pub(super) fn of(head: &[u8]) -> Result<Option<Self>> {
-        let other = match head {
-            [0x1f, 0x8b, 8, ..] => return Ok(Some(Self::Gzip)),
+        Ok(Some(match head {
+            [0x1f, 0x8b, 8, ..] => Self::Gzip,
             // The second is a skippable frame, which `pzstd` puts first.
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                return Ok(Some(Self::Zstd));
-            }
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             // Cut within the magic number, which the decompressor will report.
-            [0x1f] | [0x1f, 0x8b] => return Ok(Some(Self::Gzip)),
-            [0x28] | [0x28, 0xb5] | [0x28, 0xb5, 0x2f] => return Ok(Some(Self::Zstd)),
-            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
+            [0x1f] | [0x1f, 0x8b] => Self::Gzip,
+            [0x28] | [0x28, 0xb5] | [0x28, 0xb5, 0x2f] => Self::Zstd,
+            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => Self::Zlib,
             // A block, or the end of a stream that has none.
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] | [b'B', b'Z', b'h', _, 0x17, 0x72, ..] => {
-                return Ok(Some(Self::Bzip2));
-            }
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Ok(Some(Self::Xz)),
-            [0xff, 6, 0, 0, b's', b'N', b'a', b'P', ..] => "snappy",
-            [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
-            [b'P', b'K', 3, 4, ..] => "zip",
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Bzip2,
+            [b'B', b'Z', b'h', _, 0x17, 0x72, ..] => Self::Bzip2,
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
+            [0xff, 6, 0, 0, b's', b'N', b'a', b'P', ..] => return Err(unread("snappy")),
+            [0x04, 0x22, 0x4d, 0x18, ..] => return Err(unread("lz4")),
+            [b'P', b'K', 3, 4, ..] => return Err(unread("zip")),
             _ => return Ok(None),
-        };
-        Err(unread(other))
+        }))
     }
 
     /// For a format that is only read plain, once its first bytes have proved to be wrong.
@@ -72,14 +68,8 @@ impl Compression {
         }
     }
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Gzip => "gzip",
-            Self::Zlib => "zlib",
-            Self::Zstd => "zstd",
-            Self::Xz => "xz",
-            Self::Bzip2 => "bzip2",
-        }
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 
     /// The content of all the members or frames in `stored`.

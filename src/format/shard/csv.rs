@@ -6,12 +6,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Column, Reading,
+    Column, Format, Reading, ShardIndex, Visit,
     csv_records::{Record, Records, Syntax},
     cut_short, damaged,
     input::Input,
     limits, stale_index,
-    walk::{Found, Visit, Walked},
 };
 use crate::{
     Error, Result,
@@ -97,18 +96,20 @@ impl Header {
     }
 }
 
+/// With [`Dialect::Tabs`], a `revised` result means that the quotation marks are not quoting, and
+/// that the walk has stopped at the first.
 pub(super) fn walk(
     reading: &Reading,
     input: &mut Input,
     dialect: Dialect,
     visit: Visit,
-) -> Result<Walked> {
+) -> Result<ShardIndex> {
     let syntax = Syntax::of(input, dialect != Dialect::Open, dialect != Dialect::Unquoted)?;
     let mut records = Records::new(syntax);
     match rows(reading, input, &mut records, visit) {
         // No writer that quotes can have made it, and many writers of TSV never quote.
         Err(_) if records.misquoted && dialect == Dialect::Tabs => {
-            Ok(Walked { misquoted: true, ..Walked::default() })
+            Ok(ShardIndex { revised: true, ..ShardIndex::empty(Format::Csv) })
         }
         walked => walked,
     }
@@ -119,8 +120,8 @@ fn rows(
     input: &mut Input,
     records: &mut Records,
     visit: Visit,
-) -> Result<Walked> {
-    let Some(mut first) = records.next(input)? else { return Ok(Walked::default()) };
+) -> Result<ShardIndex> {
+    let Some(mut first) = records.next(input)? else { return Ok(ShardIndex::empty(Format::Csv)) };
     limits::HEADER.check(first.range.end - first.range.start, first.start)?;
     if first.fields.iter().any(|name| name.contains('\0')) {
         return Err(damaged(first.start, "its header has a NUL byte, so it is not text in UTF-8"));
@@ -159,14 +160,12 @@ fn rows(
         {
             let own = (range, header.payload(record)?);
             for (range, payload) in empty.drain(..).chain([own]) {
-                if !visit(Found { range, name: None, payload })? {
-                    return Ok(Walked::default());
-                }
+                visit(range, payload)?;
             }
         }
         next = records.next(input)?;
     }
     let columns = header.chosen.iter().map(|(_, name)| Column { name: name.clone(), kind: None });
     let (detail, columns) = (codec::encode(&header), Some(columns.collect()));
-    Ok(Walked { detail, columns, ..Walked::default() })
+    Ok(ShardIndex { detail, columns, ..ShardIndex::empty(Format::Csv) })
 }

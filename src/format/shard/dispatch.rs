@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use bytes::Bytes;
 
 #[cfg(feature = "arrow")]
-use super::columnar::{ipc, ipc_index, parquet};
+use super::columnar::{ipc, parquet};
 use super::{
     Aside, Block, Column, Format, Keep, Layout, Reading, ShardBytes, ShardIndex,
     csv::{self, Dialect},
@@ -29,8 +29,7 @@ pub(crate) fn index_shard(
     reading.check()?;
     let is_described = matches!(aside, Aside::Megatron(_) | Aside::Datatrove(_));
     if shard.len() == 0 && reading.format != Format::Files && !is_described {
-        let names = (reading.format == Format::WebDataset).then(Vec::new);
-        return Ok(ShardIndex { names, ..ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()) });
+        return Ok(ShardIndex::empty(reading.format));
     }
     let small;
     let shard = match stub::SIZES.contains(&shard.len()) && !matches!(aside, Aside::Bare) {
@@ -41,33 +40,30 @@ pub(crate) fn index_shard(
         }
         false => shard,
     };
+    let is_tsv = reading.format == Format::Csv && matches!(aside, Aside::Tabs);
+    let dialect = if is_tsv { Dialect::Tabs } else { Dialect::Open };
     match reading.format {
         Format::Files => {
             let whole = Layout::Fixed { start: 0, stride: shard.len(), count: 1 };
             Ok(ShardIndex::new(whole, Vec::new()))
         }
-        Format::Csv if matches!(aside, Aside::Tabs) => {
-            sequential::index(reading, shard, Input::stream(shard), Dialect::Tabs, keep)
-        }
         Format::WebDataset | Format::TfRecord | Format::JsonLines | Format::Text | Format::Csv => {
-            sequential::index(reading, shard, Input::stream(shard), Dialect::Open, keep)
+            sequential::index(reading, shard, Input::stream(shard), dialect, keep)
         }
         Format::Mds => {
-            let mut input = match aside {
-                Aside::Hash(hash) => hash.checking(Input::stream(shard)),
-                _ => Input::hop(shard),
-            };
-            match (sequential::compression(Format::Mds, &mut input)?, aside) {
-                (Some(_), _) => sequential::index(reading, shard, input, Dialect::Open, keep),
-                (None, Aside::Hash(_)) => mds::index_hashed(reading, input, keep),
-                (None, _) => mds::index(reading, input),
+            let mut input = Input::hop(shard);
+            if let Aside::Hash(hash) = aside {
+                input = hash.checking(input);
+            } else if sequential::compression(Format::Mds, &mut input)?.is_none() {
+                return mds::index(reading, input);
             }
+            sequential::index(reading, shard, input, dialect, keep)
         }
         Format::FfRecord => ffrecord::index(shard),
         Format::Npy => npy::index(shard),
         Format::Tokens => tokens::index(reading, shard, aside),
         #[cfg(feature = "arrow")]
-        Format::Arrow => ipc_index::index(reading, shard, keep),
+        Format::Arrow => ipc::index(reading, shard, keep),
         #[cfg(feature = "arrow")]
         Format::Parquet => parquet::index(reading, shard),
         #[cfg(not(feature = "arrow"))]
@@ -101,17 +97,14 @@ impl Decoder {
         reading.check()?;
         let known = match reading.format {
             _ if pieces::are_listed(detail) => Known::Pieces(detail.to_vec().into()),
-            Format::Mds if !detail.is_empty() => {
-                Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?)
-            }
+            _ if detail.is_empty() => Known::Pieces(OnceLock::new()),
+            Format::Mds => Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?),
             Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
-            Format::Csv if !detail.is_empty() => Known::Csv(decode_detail(detail)?),
+            Format::Csv => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
-            Format::Arrow if !detail.is_empty() => Known::Arrow(ipc::Batches::open(detail)?),
+            Format::Arrow => Known::Arrow(ipc::Batches::open(detail)?),
             #[cfg(feature = "arrow")]
-            Format::Parquet if !detail.is_empty() => {
-                Known::Parquet(parquet::RowGroups::open(detail)?)
-            }
+            Format::Parquet => Known::Parquet(parquet::RowGroups::open(detail)?),
             _ => Known::Pieces(OnceLock::new()),
         };
         Ok(Self { reading: reading.clone(), known })
@@ -151,28 +144,30 @@ impl Decoder {
         shard: &dyn ShardBytes,
         emit: &mut dyn FnMut(u64, Bytes) -> bool,
     ) -> Result<()> {
+        let miscounted = |than: &str| {
+            let why = format!("the block there has {than} rows than the {} indexed", block.rows);
+            Err(damaged(block.locator[0], why))
+        };
         let (mut rows, mut stopped) = (0, false);
         let mut next = |payload| {
+            stopped = rows < block.rows && !emit(rows, payload);
             rows += 1;
-            stopped = rows <= block.rows && !emit(rows - 1, payload);
-            rows <= block.rows && !stopped
+            // A stop ends the decoding as an error does, and is told apart below.
+            if stopped || rows > block.rows { miscounted("more") } else { Ok(()) }
         };
-        match &self.known {
+        let decoded = match &self.known {
             #[cfg(feature = "arrow")]
-            Known::Arrow(batches) => batches.decode(&self.reading, block, shard, &mut next)?,
+            Known::Arrow(batches) => batches.decode(&self.reading, block, shard, &mut next),
             #[cfg(feature = "arrow")]
-            Known::Parquet(groups) => groups.decode(&self.reading, block, shard, &mut next)?,
-            Known::Pieces(sums) => {
-                sequential::decode(&self.reading, sums, block, shard, &mut next)?
-            }
-            Known::Mds(_) | Known::Csv(_) | Known::Unseen => return Err(stale_index()),
+            Known::Parquet(groups) => groups.decode(&self.reading, block, shard, &mut next),
+            Known::Pieces(sums) => sequential::decode(&self.reading, sums, block, shard, &mut next),
+            Known::Mds(_) | Known::Csv(_) | Known::Unseen => Err(stale_index()),
+        };
+        match decoded {
+            _ if stopped => Ok(()),
+            Ok(()) if rows < block.rows => miscounted("fewer"),
+            decoded => decoded,
         }
-        if stopped || rows == block.rows {
-            return Ok(());
-        }
-        let (than, indexed) = (if rows < block.rows { "fewer" } else { "more" }, block.rows);
-        let why = format_args!("the block there has {than} rows than the {indexed} indexed");
-        Err(damaged(block.locator[0], why))
     }
 }
 

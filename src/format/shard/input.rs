@@ -88,17 +88,14 @@ impl<'a> Input<'a> {
         mut inspect: impl FnMut(u64, &[u8]) -> Result<()> + 'a,
     ) -> Self {
         self.read_through();
-        let (at, end) = (self.at, self.end);
+        let (at, end, mut sound) = (self.at, self.end, true);
         let pieces = std::iter::from_fn(move || {
-            let (at, left) = (self.at, end?.checked_sub(self.at).filter(|&left| left > 0)?);
-            Some(
-                Self::take(&mut self, left.min(PIECE))
-                    .and_then(|piece| inspect(at, &piece).map(|()| piece)),
-            )
+            // No later piece may take the place of one that was refused.
+            let (at, left) = (self.at, end?.checked_sub(self.at).filter(|&it| it > 0 && sound)?);
+            let piece = self.take(left.min(PIECE)).and_then(|it| inspect(at, &it).map(|()| it));
+            sound = piece.is_ok();
+            Some(piece)
         });
-        // No later piece may take the place of one that was refused.
-        let pieces =
-            pieces.scan(true, |sound, piece| sound.then(|| piece.inspect_err(|_| *sound = false)));
         Self { feed: ByteInput::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
     }
 

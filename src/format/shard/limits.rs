@@ -1,8 +1,10 @@
 //! What a shard may ask for. Each limit is far above real use; `docs/formats.md` lists them.
 
+#![cfg_attr(not(feature = "arrow"), allow(dead_code))]
+
 use std::fmt;
 
-use crate::{Error, Result, message::spelling::option};
+use crate::{Error, Result, format::stored::value_codec::MAX_VALUES, message::spelling::option};
 
 pub(super) struct Limit {
     pub(super) most: u64,
@@ -23,19 +25,12 @@ pub(super) const EMPTY_ROWS: Limit = Limit { most: 1 << 21, what: "empty rows in
 pub(super) const MEMBERS: Limit = Limit { most: 1 << 16, what: "members in one sample" };
 /// Writers pad to a record of 10 KiB or so. Far more means a copy that was never filled in.
 pub(super) const PADDING: Limit = Limit { most: 16 << 20, what: "zero bytes at its end" };
-#[cfg(feature = "arrow")]
 pub(super) const FOOTER: Limit = Limit { most: 256 << 20, what: "bytes of metadata" };
-#[cfg(feature = "arrow")]
 pub(super) const BLOCK: Limit =
     Limit { most: 16 << 30, what: "bytes in one record batch or row group" };
-#[cfg(feature = "arrow")]
 pub(super) const BLOCK_ROWS: Limit =
     Limit { most: 1 << 31, what: "rows in one record batch or row group" };
-#[cfg(feature = "arrow")]
-pub(super) const VALUES: Limit = Limit {
-    most: crate::format::stored::value_codec::MAX_VALUES as u64,
-    what: "values in one row",
-};
+pub(super) const VALUES: Limit = Limit { most: MAX_VALUES as u64, what: "values in one row" };
 
 /// Twice the best that gzip can do. Real data stays under a hundred.
 pub(super) const RATIO: u64 = 2048;

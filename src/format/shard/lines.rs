@@ -1,18 +1,18 @@
-//! Text, line by line. A line ends at `\n`, `\r\n` or `\r`, and nowhere else.
+//! Text and JSON Lines, line by line. A line ends at `\n`, `\r\n` or `\r`, and nowhere else.
 
 use std::{io::Read, ops::Range};
 
 use bytes::Bytes;
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::IgnoredAny;
 
 use super::{
-    damaged,
+    Format, ShardIndex, Visit, cut_short, damaged,
     input::{Input, InputPosition, InputReader, PIECE},
     limits,
-    walk::{Found, Visit, Walked},
 };
-use crate::{Error, Result, format::text::BYTE_ORDER_MARK};
+use crate::{Error, Result, format::text::BYTE_ORDER_MARK, message::spelling::option};
 
 /// Whether a byte order mark announces UTF-16, whose samples are then not its stored bytes.
 pub(super) fn is_wide(input: &mut Input) -> Result<bool> {
@@ -41,25 +41,21 @@ pub(super) fn skip_marks(input: &mut Input) -> Result<()> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ending {
+enum Ending {
     Newline,
     LoneReturn,
     EndOfFile,
 }
 
 pub(super) struct Line {
-    pub(super) start: InputPosition,
+    start: InputPosition,
     pub(super) text: Bytes,
-    pub(super) ending: Ending,
+    ending: Ending,
 }
 
 impl Line {
     fn range(&self) -> Range<u64> {
         self.start.offset..self.start.offset + self.text.len() as u64
-    }
-
-    pub(super) fn into_sample(self) -> Found {
-        Found { range: self.range(), name: None, payload: self.text }
     }
 }
 
@@ -98,10 +94,45 @@ pub(super) fn next(input: &mut Input, no_nul: bool) -> Result<Option<Line>> {
 }
 
 /// Corpora have a stray NUL now and then, but one in the first line means another kind of file.
-pub(super) fn walk(input: &mut Input, visit: Visit) -> Result<Walked> {
+pub(super) fn walk(input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let mut first = true;
-    while let Some(line) = next(input, std::mem::take(&mut first))?
-        && visit(line.into_sample())?
-    {}
-    Ok(Walked::default())
+    while let Some(line) = next(input, std::mem::take(&mut first))? {
+        visit(line.range(), line.text)?;
+    }
+    Ok(ShardIndex::empty(Format::Text))
+}
+
+/// Whether the line is the start of a JSON value but not all of it.
+fn is_unfinished(line: &[u8]) -> bool {
+    serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof())
+}
+
+/// The lines are found, not parsed.
+pub(super) fn walk_json(input: &mut Input, visit: Visit) -> Result<ShardIndex> {
+    let (mut revised, mut rows, mut is_a_table) = (false, 0u64, false);
+    while let Some(line) = next(input, true)? {
+        revised |= line.ending == Ending::LoneReturn;
+        let text = line.text.trim_ascii();
+        if text.is_empty() {
+            continue;
+        }
+        if line.ending == Ending::EndOfFile && is_unfinished(text) {
+            return Err(cut_short(input.place()));
+        }
+        if rows == 0 && is_unfinished(text) {
+            let why = "its first JSON value does not end on the line it starts on";
+            return Err(damaged(line.start, why));
+        }
+        rows += 1;
+        is_a_table = rows == 1 && text[0] == b'[' && text[1..].trim_ascii_start().starts_with(b"{");
+        visit(line.range(), line.text)?;
+    }
+    if is_a_table {
+        return Err(Error::invalid(format_args!(
+            "is one JSON array, not a record on each line; write it as lines, as with \
+             \"jq -c '.[]'\", or take it whole with {}",
+            option("format").choice("files")
+        )));
+    }
+    Ok(ShardIndex { revised, ..ShardIndex::empty(Format::JsonLines) })
 }

@@ -9,12 +9,8 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Keep, Layout, Reading, ShardIndex, check_end, damaged,
-    input::Input,
-    limits,
-    mds_encoding::Encoding,
-    stale_index,
-    walk::{Found, Visit},
+    Layout, Reading, ShardIndex, Visit, check_end, damaged, input::Input, limits,
+    mds_encoding::Encoding, stale_index,
 };
 use crate::{
     Result,
@@ -119,43 +115,18 @@ pub(super) fn index(reading: &Reading, mut input: Input) -> Result<ShardIndex> {
     Ok(ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config)))
 }
 
-/// As [`index`], for a shard that has a hash, and so is read through. It gets a checksum for each
-/// sample, by which that can later be fetched alone.
-pub(super) fn index_hashed(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex> {
-    let (config, ranges) = header(&mut input)?;
-    let mut checks = Vec::new();
-    rows(&Columns::new(&config, reading)?, &ranges, &mut input, &mut |stored, found| {
-        keep(checks.len() as u64, found.payload);
-        checks.push(crc_fast::crc32_iso_hdlc(stored));
-        Ok(true)
-    })?;
-    let index = ShardIndex::new(Layout::Ranges(ranges), codec::encode(&config));
-    Ok(ShardIndex { checks: Some(checks), ..index })
-}
-
-pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<()> {
+/// For a shard that is compressed, or has a hash. A plain one gets a checksum for each sample, by
+/// which that can later be fetched alone.
+pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let (config, ranges) = header(input)?;
-    rows(&Columns::new(&config, reading)?, &ranges, input, &mut |_, found| visit(found))
-}
-
-/// Shows `visit` each sample after the header, as it is stored and as it is decoded.
-fn rows(
-    columns: &Columns,
-    ranges: &[Range<u64>],
-    input: &mut Input,
-    visit: &mut dyn FnMut(&[u8], Found) -> Result<bool>,
-) -> Result<()> {
-    for (row, range) in (0..).zip(ranges.iter().cloned()) {
-        let at = input.place();
-        let stored = input.take(range.end - range.start)?;
-        let payload = columns.payload(row, at, stored.clone())?;
-        if !visit(&stored, Found { range, name: None, payload })? {
-            return Ok(());
-        }
+    let (columns, mut checks) = (Columns::new(&config, reading)?, input.end().map(|_| Vec::new()));
+    for (row, range) in (0..).zip(ranges) {
+        let (at, stored) = (input.place(), input.take(range.end - range.start)?);
+        checks.iter_mut().for_each(|checks| checks.push(crc_fast::crc32_iso_hdlc(&stored)));
+        visit(range, columns.payload(row, at, stored)?)?;
     }
-    if input.is_done()? {
-        Ok(())
-    } else {
-        Err(damaged(input.place(), "bytes follow its last sample"))
+    if !input.is_done()? {
+        return Err(damaged(input.place(), "bytes follow its last sample"));
     }
+    Ok(ShardIndex { checks, detail: codec::encode(&config), ..ShardIndex::empty(reading.format) })
 }

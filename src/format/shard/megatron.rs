@@ -76,7 +76,7 @@ impl<'a> Table<'a> {
     }
 
     /// Where the last `wanted` sequences lie in a `.bin` of `len` bytes, which they must end.
-    fn last(&self, wanted: u64, len: u64) -> Result<Option<Vec<Range<u64>>>> {
+    pub(super) fn last(&self, wanted: u64, len: u64) -> Result<Option<Vec<Range<u64>>>> {
         let Some((count, lengths)) = self.listed else { return Ok(None) };
         let (wanted, offsets) = (wanted.min(count), lengths + 4 * count);
         limits::LISTED.check(wanted, 0)?;
@@ -94,13 +94,5 @@ impl<'a> Table<'a> {
             ranges.push(start..end);
         }
         check_end(end, len, "the last sequence of its .idx file").map(|()| Some(ranges))
-    }
-
-    pub(super) fn sequences(&self, len: u64) -> Result<Option<Vec<Range<u64>>>> {
-        self.last(u64::MAX, len)
-    }
-
-    pub(super) fn check_end(&self, len: u64) -> Result<()> {
-        self.last(1, len).map(drop)
     }
 }

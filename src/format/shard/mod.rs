@@ -18,7 +18,6 @@ mod ffrecord;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod input;
-mod jsonl;
 mod limits;
 mod lines;
 pub(crate) mod magic;
@@ -35,10 +34,9 @@ mod tar;
 mod tests;
 mod tfrecord;
 mod tokens;
-mod walk;
 mod webdataset;
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -91,8 +89,10 @@ impl ShardBytes for Bytes {
 
 /// Takes a row that indexing had to read, with its number.
 type Keep<'a> = &'a mut dyn FnMut(u64, Bytes);
-/// Takes a block's next row, and answers whether to go on.
-type Emit<'a> = &'a mut dyn FnMut(Bytes) -> bool;
+/// Takes a block's next row. An error ends the decoding.
+type Emit<'a> = &'a mut dyn FnMut(Bytes) -> Result<()>;
+/// The same for a shard that is read from end to end, with where the row lies.
+type Visit<'a> = &'a mut dyn FnMut(Range<u64>, Bytes) -> Result<()>;
 
 /// Where a shard's samples lie.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -158,6 +158,17 @@ impl ShardIndex {
         let (names, checks, columns) = (None, None, None);
         Self { layout, names, checks, detail, columns, revised: false, unended: false }
     }
+
+    /// Of a shard with no samples.
+    fn empty(format: Format) -> Self {
+        let names = (format == Format::WebDataset).then(Vec::new);
+        Self { names, ..Self::new(Layout::Ranges(Vec::new()), Vec::new()) }
+    }
+}
+
+/// No lock is held while `load` reads, so that one slow read delays no other.
+fn get_or_load<T>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| load().map(|loaded| cell.get_or_init(|| loaded)), Ok)
 }
 
 fn decode_detail<T: DeserializeOwned>(detail: &[u8]) -> Result<T> {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    Column, Layout, ShardBytes, ShardIndex, check_end, compression::Compression, damaged,
+    Column, Format, Layout, ShardBytes, ShardIndex, check_end, compression::Compression, damaged,
     decode_detail, dtype::Row, input::Input, limits, stale_index,
 };
 use crate::{
@@ -113,7 +113,7 @@ pub(super) fn index(shard: &dyn ShardBytes) -> Result<ShardIndex> {
     let (count, row) = header(&mut input)?;
     let (start, stride) = (input.at(), row.bytes().unwrap_or_default());
     Ok(match count {
-        0 => ShardIndex::new(Layout::Ranges(Vec::new()), Vec::new()),
+        0 => ShardIndex::empty(Format::Npy),
         _ => ShardIndex::new(Layout::Fixed { start, stride, count }, codec::encode(&row)),
     })
 }

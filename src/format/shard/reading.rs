@@ -46,36 +46,24 @@ pub enum Format {
 }
 
 impl Format {
-    pub(crate) const ALL: [Self; 12] = [
-        Self::Files,
-        Self::WebDataset,
-        Self::TfRecord,
-        Self::FfRecord,
-        Self::Arrow,
-        Self::Parquet,
-        Self::Mds,
-        Self::JsonLines,
-        Self::Npy,
-        Self::Tokens,
-        Self::Csv,
-        Self::Text,
+    /// With their names, in the order of their declaration.
+    pub(crate) const ALL: [(Self, &str); 12] = [
+        (Self::Files, "files"),
+        (Self::WebDataset, "webdataset"),
+        (Self::TfRecord, "tfrecord"),
+        (Self::FfRecord, "ffrecord"),
+        (Self::Arrow, "arrow"),
+        (Self::Parquet, "parquet"),
+        (Self::Mds, "mds"),
+        (Self::JsonLines, "jsonl"),
+        (Self::Npy, "npy"),
+        (Self::Tokens, "tokens"),
+        (Self::Csv, "csv"),
+        (Self::Text, "text"),
     ];
 
     pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Files => "files",
-            Self::WebDataset => "webdataset",
-            Self::TfRecord => "tfrecord",
-            Self::FfRecord => "ffrecord",
-            Self::Arrow => "arrow",
-            Self::Parquet => "parquet",
-            Self::Mds => "mds",
-            Self::JsonLines => "jsonl",
-            Self::Npy => "npy",
-            Self::Tokens => "tokens",
-            Self::Csv => "csv",
-            Self::Text => "text",
-        }
+        Self::ALL[self as usize].1
     }
 
     /// Whether a sample's payload is its one field, as it is.
@@ -109,12 +97,11 @@ impl FromStr for Format {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(name)).ok_or_else(
-            || {
-                let names = Self::ALL.map(Self::name).join(", ");
-                Error::invalid(format_args!("{name:?} is not a format; choose from {names}"))
-            },
-        )
+        let found = Self::ALL.into_iter().find(|(_, known)| known.eq_ignore_ascii_case(name));
+        found.map(|(format, _)| format).ok_or_else(|| {
+            let names = Self::ALL.map(|(_, name)| name).join(", ");
+            Error::invalid(format_args!("{name:?} is not a format; choose from {names}"))
+        })
     }
 }
 

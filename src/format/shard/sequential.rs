@@ -3,13 +3,12 @@
 use std::sync::OnceLock;
 
 use super::{
-    Block, Emit, Format, Keep, Layout, Reading, ShardBytes, ShardIndex,
+    Block, Emit, Format, Keep, Layout, Reading, ShardBytes, ShardIndex, Visit,
     compression::Compression,
     csv::{self, Dialect},
+    get_or_load,
     input::Input,
-    jsonl, limits, lines, mds, pieces, stale_index, tar, tfrecord,
-    walk::{Visit, Walked},
-    webdataset,
+    limits, lines, mds, pieces, stale_index, tar, tfrecord, webdataset,
 };
 use crate::Result;
 
@@ -29,7 +28,8 @@ pub(super) fn compression(format: Format, input: &mut Input) -> Result<Option<Co
     if plain { Ok(None) } else { Compression::of(head) }
 }
 
-fn walk(reading: &Reading, mut input: Input, dialect: Dialect, visit: Visit) -> Result<Walked> {
+/// Gives what it has learned of the whole shard, but for the layout.
+fn walk(reading: &Reading, mut input: Input, dialect: Dialect, visit: Visit) -> Result<ShardIndex> {
     if let Some(compression) = compression(reading.format, &mut input)? {
         input = compression.open(input)?;
     }
@@ -37,15 +37,15 @@ fn walk(reading: &Reading, mut input: Input, dialect: Dialect, visit: Visit) -> 
         input = lines::as_utf8(input);
     }
     if input.is_done()? {
-        return Ok(Walked::default());
+        return Ok(ShardIndex::empty(reading.format));
     }
     match reading.format {
         Format::WebDataset => webdataset::walk(reading, &mut input, visit),
-        Format::TfRecord => tfrecord::walk(&mut input, visit).map(|()| Walked::default()),
-        Format::JsonLines => jsonl::walk(&mut input, visit),
+        Format::TfRecord => tfrecord::walk(&mut input, visit),
+        Format::JsonLines => lines::walk_json(&mut input, visit),
         Format::Text => lines::walk(&mut input, visit),
         Format::Csv => csv::walk(reading, &mut input, dialect, visit),
-        Format::Mds => mds::walk(reading, &mut input, visit).map(|()| Walked::default()),
+        Format::Mds => mds::walk(reading, &mut input, visit),
         _ => Err(stale_index()),
     }
 }
@@ -61,19 +61,17 @@ pub(super) fn index(
     let stored_bytes = shard.len();
     let plain = compression(reading.format, &mut input)?.is_none()
         && !(reading.format.is_text() && lines::is_wide(&mut input)?);
-    let (mut ranges, mut names, mut rows, mut decoded_bytes) = (Vec::new(), Vec::new(), 0, 0);
-    let mut detail = Vec::new();
+    let (mut ranges, mut detail, mut rows, mut decoded_bytes) = (Vec::new(), Vec::new(), 0, 0);
     let input = if plain { input } else { pieces::listing(input, &mut detail) };
-    let walked = walk(reading, input, dialect, &mut |found| {
-        limits::LISTED.check(rows + 1, found.range.start)?;
-        decoded_bytes += found.payload.len() as u64;
-        ranges.extend(plain.then_some(found.range));
-        names.extend(found.name);
-        keep(rows, found.payload);
+    let walked = walk(reading, input, dialect, &mut |range, payload| {
+        limits::LISTED.check(rows + 1, range.start)?;
+        decoded_bytes += payload.len() as u64;
+        ranges.extend(plain.then_some(range));
+        keep(rows, payload);
         rows += 1;
-        Ok(true)
+        Ok(())
     })?;
-    if walked.misquoted {
+    if walked.revised && dialect == Dialect::Tabs {
         let again = index(reading, shard, Input::stream(shard), Dialect::Unquoted, &mut |_, _| {})?;
         return Ok(ShardIndex { revised: true, ..again });
     }
@@ -82,10 +80,8 @@ pub(super) fn index(
         true => Layout::Ranges(ranges),
         false => Layout::Blocks(vec![Block { rows, stored_bytes, decoded_bytes, locator }]),
     };
-    let names = (reading.format == Format::WebDataset).then_some(names);
-    let Walked { columns, revised, unended, .. } = walked;
     let detail = if plain { walked.detail } else { detail };
-    Ok(ShardIndex { layout, names, checks: None, detail, columns, revised, unended })
+    Ok(ShardIndex { layout, detail, ..walked })
 }
 
 /// Decodes a compressed shard. `sums` is the detail that [`index`] has made of it.
@@ -96,15 +92,12 @@ pub(super) fn decode(
     shard: &dyn ShardBytes,
     emit: Emit,
 ) -> Result<()> {
-    let sums = match sums.get() {
-        Some(sums) => sums,
-        // With an index that lists none, the shard is first read to its checksum.
-        None => match index(reading, shard, Input::stream(shard), Dialect::Open, &mut |_, _| {})? {
-            ShardIndex { revised: true, .. } => return Err(stale_index()),
-            index => sums.get_or_init(|| index.detail),
-        },
-    };
+    // With an index that lists none, the shard is first read to its checksum.
+    let sums = get_or_load(sums, || {
+        let index = index(reading, shard, Input::stream(shard), Dialect::Open, &mut |_, _| {})?;
+        if index.revised { Err(stale_index()) } else { Ok(index.detail) }
+    })?;
     let input = pieces::checking(Input::stream(shard), sums);
     let dialect = Dialect::numbered(block.locator[1]);
-    walk(reading, input, dialect, &mut |found| Ok(emit(found.payload))).map(drop)
+    walk(reading, input, dialect, &mut |_, payload| emit(payload)).map(drop)
 }

@@ -2,12 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{
-    damaged,
-    input::Input,
-    limits, stale_index,
-    walk::{Found, Visit},
-};
+use super::{Format, ShardIndex, Visit, damaged, input::Input, limits, stale_index};
 use crate::{
     Result,
     format::{crc32c, u32_at, u64_at},
@@ -35,15 +30,12 @@ fn record(input: &mut Input) -> Result<Bytes> {
     Ok(data)
 }
 
-pub(super) fn walk(input: &mut Input, visit: Visit) -> Result<()> {
+pub(super) fn walk(input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     while !input.is_done()? {
-        let start = input.at();
-        let payload = record(input)?;
-        if !visit(Found { range: start..input.at(), name: None, payload })? {
-            break;
-        }
+        let (start, payload) = (input.at(), record(input)?);
+        visit(start..input.at(), payload)?;
     }
-    Ok(())
+    Ok(ShardIndex::empty(Format::TfRecord))
 }
 
 pub(super) fn unpack(offset: u64, raw: Bytes) -> Result<Bytes> {

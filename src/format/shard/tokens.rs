@@ -69,7 +69,8 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> 
     };
     let dtype = settle(reading, run.dtype.as_deref())?;
     let Some(length) = reading.sequence_length else {
-        let Some(ranges) = table.map(|table| table.sequences(len)).transpose()?.flatten() else {
+        let Some(ranges) = table.map(|table| table.last(u64::MAX, len)).transpose()?.flatten()
+        else {
             return Err(Error::invalid(format_args!(
                 "is one long run of {} tokens; say how many make a sample with {}",
                 name_of(dtype),
@@ -80,7 +81,7 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> 
         let index = ShardIndex::new(Layout::Ranges(ranges), codec::encode(&any_length));
         return Ok(ShardIndex { revised: true, ..index });
     };
-    table.map(|table| table.check_end(len)).transpose()?;
+    table.map(|table| table.last(1, len)).transpose()?;
     let ((row, stride), body) = (sequence(dtype, length)?, len - run.start);
     let token = stride / length;
     if !body.is_multiple_of(token) {

@@ -8,11 +8,10 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Reading, cut_short, damaged,
+    Format, Reading, ShardIndex, Visit, cut_short, damaged,
     input::Input,
     limits, stale_index,
     tar::{self, Kind, Member},
-    walk::{Found, Visit, Walked},
 };
 use crate::{
     Error, Result,
@@ -54,6 +53,7 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
 }
 
 /// The members of a sample so far.
+#[derive(Default)]
 struct Sample {
     name: String,
     /// From the first chosen member to the last. While there is none it is the first member, so
@@ -66,18 +66,15 @@ struct Sample {
 }
 
 impl Sample {
-    fn new(name: String) -> Self {
-        Self { name, range: 0..0, seen: BTreeSet::new(), fields: Vec::new(), bytes: 0 }
-    }
-
     /// Reads the member's content, or passes over it if it was not chosen.
     fn add(
         &mut self,
         reading: &Reading,
         member: &Member,
-        field: String,
+        (name, field): (String, String),
         input: &mut Input,
     ) -> Result<()> {
+        self.name = name;
         if !self.seen.insert(field.clone()) {
             let why = format_args!("sample {} has a second member {field:?}", self.name);
             return Err(damaged(member.start, why));
@@ -105,13 +102,13 @@ impl Sample {
         Ok(())
     }
 
-    fn finish(mut self) -> Found {
+    fn payload(&mut self) -> Bytes {
         self.fields.sort_by_key(|(place, ..)| *place);
         let mut payload = Payload::with_capacity(self.bytes as usize);
-        for (_, name, content) in self.fields {
+        for (_, name, content) in self.fields.drain(..) {
             payload.field(&name, &Value::Bytes(content));
         }
-        Found { range: self.range, name: Some(self.name), payload: payload.finish() }
+        payload.finish()
     }
 }
 
@@ -154,27 +151,26 @@ impl History {
     }
 }
 
-pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<Walked> {
+pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let columns: Option<Vec<_>> =
         reading.columns.as_ref().map(|all| all.iter().map(|name| name.to_lowercase()).collect());
     let mut current: Option<Sample> = None;
-    let (mut met, mut history) = (BTreeSet::new(), History::default());
+    let (mut names, mut met, mut history) = (Vec::new(), BTreeSet::new(), History::default());
     let unended = loop {
         if input.is_done()? {
             break true;
         }
         let Some(member) = tar::next(input)? else { break false };
         if let Some((name, field)) = split(&member)? {
-            if let Some(whole) = current.take_if(|sample| sample.name != name) {
+            if let Some(mut whole) = current.take_if(|sample| sample.name != name) {
                 history.add(&whole)?;
-                if !visit(whole.finish())? {
-                    return Ok(Walked::default());
-                }
+                visit(whole.range.clone(), whole.payload())?;
+                names.push(whole.name);
             }
             if columns.as_ref().is_some_and(|all| met.len() < REMEMBERED || all.contains(&field)) {
                 met.insert(field.clone());
             }
-            current.get_or_insert_with(|| Sample::new(name)).add(reading, &member, field, input)?;
+            current.get_or_insert_default().add(reading, &member, (name, field), input)?;
         } else {
             input.skip(member.size)?;
         }
@@ -184,12 +180,13 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
     if unended && current.as_ref().is_none_or(|last| history.is_half(last)) {
         return Err(cut_short(input.place()));
     }
-    if let Some(last) = current {
+    if let Some(mut last) = current {
         history.add(&last)?;
         Reading { columns, ..reading.clone() }.choose(&Vec::from_iter(met))?;
-        visit(last.finish())?;
+        visit(last.range.clone(), last.payload())?;
+        names.push(last.name);
     }
-    Ok(Walked { unended, ..Walked::default() })
+    Ok(ShardIndex { names: Some(names), unended, ..ShardIndex::empty(Format::WebDataset) })
 }
 
 pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes> {
@@ -202,13 +199,11 @@ pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes
             Some((name, _)) if current.as_ref().is_some_and(|sample| sample.name != name) => {
                 return Err(stale_index());
             }
-            Some((name, field)) => current
-                .get_or_insert_with(|| Sample::new(name))
-                .add(reading, &member, field, &mut input)?,
+            Some(own) => current.get_or_insert_default().add(reading, &member, own, &mut input)?,
             None => input.skip(member.size)?,
         }
         if input.is_done()? {
-            return current.map(|sample| sample.finish().payload).ok_or_else(stale_index);
+            return current.as_mut().map(Sample::payload).ok_or_else(stale_index);
         }
         input.skip(tar::padding(member.size))?;
     }

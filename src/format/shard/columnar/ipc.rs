@@ -1,42 +1,207 @@
-//! Decoding one record batch of an Arrow file or stream.
+//! Arrow files and streams: finding their record batches, and decoding one.
 
 use std::{
     ops::Range,
     sync::{Arc, Mutex, OnceLock},
 };
 
+use arrow_ipc::MessageHeader;
 use arrow_schema::DataType;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
     GAP, children, guarded,
-    ipc_message::{Dictionaries, Message, project},
+    ipc_message::{self, Dictionaries, Message, project},
     projection::Projection,
-    read_metadata, rows,
+    read_metadata, rows, unsigned,
 };
 use crate::{
-    Result,
-    format::shard::{
-        Block, Emit, Reading, ShardBytes, cut_short, decode_detail, input, limits, stale_index,
+    Error, Result,
+    format::{
+        shard::{
+            Block, Emit, Keep, Layout, Reading, ShardBytes, ShardIndex,
+            compression::Compression,
+            cut_short, damaged, decode_detail, get_or_load,
+            input::{self, Input},
+            limits, stale_index,
+        },
+        stored::codec,
     },
     sys::Lock,
 };
 
+const MAGIC: &[u8] = b"ARROW1";
+/// A stream's headers can only be found one after another. In the time of one request about this
+/// much streams in, so smaller batches are read through, which also fills the cache.
+const WORTH_A_HOP: u64 = 4 << 20;
+/// How many of a file's headers to fetch at once, which bounds the memory for them.
+const HEADERS_AT_ONCE: usize = 4096;
+/// A compressed batch does not say how large it is without its body.
+const USUAL_RATIO: u64 = 3;
+
 /// Where the parts lie that every batch needs.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Detail {
-    pub(super) is_file: bool,
+struct Detail {
+    is_file: bool,
     /// A file's footer, or a stream's first message.
-    pub(super) schema: Range<u64>,
-    pub(super) dictionaries: Vec<Dictionary>,
+    schema: Range<u64>,
+    dictionaries: Vec<Dictionary>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Dictionary {
-    pub(super) message: Range<u64>,
+struct Dictionary {
+    message: Range<u64>,
     /// In a stream, its id and whether it starts that dictionary anew rather than adds to it.
-    pub(super) role: Option<(i64, bool)>,
+    role: Option<(i64, bool)>,
+}
+
+pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes, keep: Keep) -> Result<ShardIndex> {
+    let mut input = Input::hop(shard);
+    let head = input.peek(8)?;
+    if head.starts_with(MAGIC) {
+        file(reading, shard)
+    } else if Compression::of(head)?.is_some() || matches!(head.get(..4), Some(b"PAR1" | b"FEA1")) {
+        Err(Compression::or_not_a("an Arrow IPC file", head))
+    } else {
+        stream(reading, input, keep)
+    }
+}
+
+fn finish(blocks: Vec<Block>, detail: &Detail, columns: &Projection) -> Result<ShardIndex> {
+    let detail = codec::encode(detail);
+    if detail.len() > codec::LIMIT / 8 {
+        return Err(Error::invalid(
+            "replaces its dictionaries too often; write it as an Arrow file",
+        ));
+    }
+    Ok(columns.describe(ShardIndex::new(Layout::Blocks(blocks), detail)))
+}
+
+/// The block for a record batch whose length and FlatBuffer lie at `head`, unless it has no rows.
+fn block(columns: &Projection, message: &Message, head: Range<u64>) -> Result<Option<Block>> {
+    let (at, head_len) = (head.start, head.end - head.start);
+    let batch = message.batch()?;
+    let rows = unsigned(batch.length(), at)?;
+    limits::BLOCK_ROWS.check(rows, at)?;
+    // The first column's own length is the only check on the batch's that a header offers.
+    if batch.nodes().iter().flatten().take(1).any(|node| node.length() != batch.length()) {
+        return Err(damaged(at, "a batch and its first column differ in length"));
+    }
+    let body = message.body_len()?;
+    limits::BLOCK.check(body, at)?;
+    let buffers = message.chosen_buffers(columns)?;
+    let chosen = buffers.iter().map(|buffer| buffer.end - buffer.start).sum::<u64>().min(body);
+    let ratio = if batch.compression().is_some() { USUAL_RATIO } else { 1 };
+    Ok((rows > 0).then(|| Block {
+        rows,
+        stored_bytes: head_len + if columns.is_all() { body } else { chosen },
+        decoded_bytes: chosen * ratio + rows * columns.row_overhead,
+        locator: [at, head_len],
+    }))
+}
+
+fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
+    let (place, bytes) = super::footer(shard, MAGIC)?;
+    let at = place.start;
+    let footer = guarded(at, || arrow_ipc::root_as_footer(&bytes))?;
+    let columns = project(footer.schema(), reading, at)?;
+    // A message's length and FlatBuffer, and where its body ends.
+    let locate = |entry: &arrow_ipc::Block| {
+        let (start, len) = (unsigned(entry.offset(), at)?, unsigned(entry.metaDataLength(), at)?);
+        limits::FOOTER.check(len, at)?;
+        match (start + len).checked_add(unsigned(entry.bodyLength(), at)?) {
+            Some(end) if end <= at => Ok((start..start + len, end)),
+            _ => Err(damaged(at, "its footer points outside its data")),
+        }
+    };
+    let dictionaries = footer.dictionaries().into_iter().flatten().map(|entry| {
+        locate(entry).map(|(head, end)| Dictionary { message: head.start..end, role: None })
+    });
+    let dictionaries: Vec<_> = dictionaries.collect::<Result<_>>()?;
+    let batches =
+        footer.recordBatches().ok_or_else(|| damaged(at, "its footer lists no batches"))?;
+    let batches: Vec<_> = batches.iter().map(locate).collect::<Result<_>>()?;
+
+    // A file is a stream with a footer, so at most the end mark follows the last message listed.
+    let ends =
+        batches.iter().map(|(_, end)| *end).chain(dictionaries.iter().map(|it| it.message.end));
+    let mut blocks = Vec::new();
+    match ends.max() {
+        Some(end) if at - end > 64 => {
+            return Err(damaged(end, "its footer leaves out what is there"));
+        }
+        None if at > 2 * bytes.len() as u64 + 128 => {
+            return Err(damaged(at, "its footer lists no batches"));
+        }
+        _ => {}
+    }
+    for some in batches.chunks(HEADERS_AT_ONCE) {
+        let heads: Vec<_> = some.iter().map(|(head, _)| head.clone()).collect();
+        for ((head, end), bytes) in some.iter().zip(input::gather(shard, &heads, GAP)?) {
+            let (message, _) = Message::split(&bytes, head.start)?;
+            if message.body_len()? != end - head.end {
+                return Err(damaged(head.start, "a batch is not the size that the footer says"));
+            }
+            blocks.extend(block(&columns, &message, head.clone())?);
+        }
+    }
+    finish(blocks, &Detail { is_file: true, schema: place, dictionaries }, &columns)
+}
+
+fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex> {
+    let first = ipc_message::metadata(&mut input)?;
+    let first = first.ok_or_else(|| damaged(0, "there is no Arrow schema"))?;
+    let schema = Message::parse(&first, 0)?;
+    schema.check_no_slack(&first)?;
+    let columns = project(schema.header.header_as_schema(), reading, 0)?;
+    let mut detail = Detail { is_file: false, schema: 0..input.at(), dictionaries: Vec::new() };
+    let (mut blocks, mut dictionaries) = (Vec::new(), Dictionaries::new());
+    let (mut row, mut reading_through) = (0, false);
+    loop {
+        let at = input.at();
+        // The end mark is optional in the specification, but every writer adds it, and without it
+        // a stream that was cut between two batches would pass for whole.
+        let Some(metadata) = ipc_message::metadata(&mut input)? else { break };
+        let message = Message::parse(&metadata, at)?;
+        let body = message.body_len()?;
+        limits::BLOCK.check(body, at)?;
+        message.check_no_slack(&metadata)?;
+        if let Some(dictionary) = message.header.header_as_dictionary_batch() {
+            message.read_dictionary(&columns.schema, input.take(body)?, &mut dictionaries)?;
+            let role = Some((dictionary.id(), !dictionary.isDelta()));
+            detail.dictionaries.push(Dictionary { message: at..input.at(), role });
+            continue;
+        }
+        if message.header.header_type() != MessageHeader::RecordBatch {
+            return Err(damaged(at, "a message is neither a record batch nor a dictionary"));
+        }
+        let Some(block) = block(&columns, &message, at..input.at())? else {
+            input.skip(body)?;
+            continue;
+        };
+        if body < WORTH_A_HOP {
+            input.read_through();
+            reading_through = true;
+        }
+        if reading_through {
+            limits::LISTED.check(row + block.rows, at)?;
+            let batch = message.read_batch(&columns, input.take(body)?, &dictionaries)?;
+            rows::each(&batch, &columns.order, at, &mut |payload| {
+                keep(row, payload);
+                row += 1;
+                Ok(())
+            })?;
+        } else {
+            input.skip(body)?;
+            row += block.rows;
+        }
+        blocks.push(block);
+    }
+    if !input.is_done()? {
+        return Err(damaged(input.at(), "data follows the stream's end mark"));
+    }
+    finish(blocks, &detail, &columns)
 }
 
 /// Dictionaries, with the messages that they were made of.
@@ -62,17 +227,13 @@ impl Batches {
         Ok(Self { detail, columns: OnceLock::new(), latest: Mutex::default() })
     }
 
-    fn columns(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Projection> {
-        if let Some(columns) = self.columns.get() {
-            return Ok(columns);
-        }
+    fn read_columns(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<Projection> {
         let (at, bytes) = (self.detail.schema.start, read_metadata(shard, &self.detail.schema)?);
         let schema = match self.detail.is_file {
             true => guarded(at, || arrow_ipc::root_as_footer(&bytes))?.schema(),
             false => Message::split(&bytes, at)?.0.header.header_as_schema(),
         };
-        let columns = project(schema, reading, at)?;
-        Ok(self.columns.get_or_init(|| columns))
+        project(schema, reading, at)
     }
 
     /// The dictionary messages in force for the batch at `at`, in order.
@@ -129,7 +290,7 @@ impl Batches {
         emit: Emit,
     ) -> Result<()> {
         let [at, head_len] = block.locator;
-        let columns = self.columns(reading, shard)?;
+        let columns = get_or_load(&self.columns, || self.read_columns(reading, shard))?;
         let dictionaries = self.dictionaries(columns, at, shard)?;
         let len = if columns.is_all() { block.stored_bytes } else { head_len };
         limits::BLOCK.check(len, at)?;
@@ -145,7 +306,7 @@ impl Batches {
             sparse_body(shard, start..end, &message.chosen_buffers(columns)?)?
         };
         let batch = message.read_batch(columns, body, &dictionaries)?;
-        rows::each(&batch, &columns.order, at, emit).map(drop)
+        rows::each(&batch, &columns.order, at, emit)
     }
 }
 

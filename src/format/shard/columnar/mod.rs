@@ -1,7 +1,6 @@
 //! Arrow and Parquet, whose rows are stored by column and decoded a block at a time.
 
 pub(super) mod ipc;
-pub(super) mod ipc_index;
 mod ipc_message;
 pub(super) mod parquet;
 mod projection;

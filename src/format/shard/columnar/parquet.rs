@@ -25,7 +25,7 @@ use crate::{
     format::{
         shard::{
             Block, Emit, Layout, Reading, ShardBytes, ShardIndex, compression::Compression,
-            damaged, decode_detail, input, limits, stale_index,
+            damaged, decode_detail, get_or_load, input, limits, stale_index,
         },
         stored::codec,
     },
@@ -63,12 +63,11 @@ impl Footer {
     }
 
     /// The chosen columns of a row group, with where each lies.
-    fn chunks(&self, group: usize) -> Result<Vec<(Range<u64>, &ColumnChunkMetaData)>> {
+    fn chunks<'a>(&'a self, group: usize) -> Result<Vec<(Range<u64>, &'a ColumnChunkMetaData)>> {
         let group = self.metadata.metadata().row_groups().get(group).ok_or_else(stale_index)?;
         let chosen =
             group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
-        let locate = |(_, chunk): (_, _)| {
-            let chunk: &ColumnChunkMetaData = chunk;
+        let locate = |(_, chunk): (_, &'a ColumnChunkMetaData)| {
             if let Some(path) = chunk.file_path().filter(|path| !path.is_empty()) {
                 return Err(Error::invalid(format_args!(
                     "keeps its rows in {path}; read that instead"
@@ -155,14 +154,6 @@ impl RowGroups {
         Ok(Self { place: decode_detail(detail)?, footer: OnceLock::new() })
     }
 
-    fn footer(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<&Footer> {
-        if let Some(footer) = self.footer.get() {
-            return Ok(footer);
-        }
-        let footer = Footer::parse(&read_metadata(shard, &self.place)?, reading, self.place.start)?;
-        Ok(self.footer.get_or_init(|| footer))
-    }
-
     pub(crate) fn decode(
         &self,
         reading: &Reading,
@@ -170,7 +161,9 @@ impl RowGroups {
         shard: &dyn ShardBytes,
         emit: Emit,
     ) -> Result<()> {
-        let footer = self.footer(reading, shard)?;
+        let Self { place, footer } = self;
+        let parse = || Footer::parse(&read_metadata(shard, place)?, reading, place.start);
+        let footer = get_or_load(footer, parse)?;
         let (at, group) = (block.locator[0], block.locator[1] as usize);
         let block = footer.block(group, block.rows)?;
         let chunks = footer.chunks(group)?;
@@ -207,10 +200,10 @@ impl RowGroups {
                 .with_batch_size(batch_rows.clamp(1, 1024) as usize)
                 .build()
         })?;
-        while let Some(batch) = guarded(at, || batches.next().transpose())? {
-            if batch.num_rows() == 0 || !rows::each(&batch, &footer.columns.order, at, emit)? {
-                break;
-            }
+        while let Some(batch) = guarded(at, || batches.next().transpose())?
+            && batch.num_rows() > 0
+        {
+            rows::each(&batch, &footer.columns.order, at, emit)?;
         }
         Ok(())
     }

@@ -1,10 +1,9 @@
 //! A record batch's rows as payloads.
 
 use arrow_array::{
-    Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_run_array,
-    downcast_temporal_array, types::*,
+    Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array,
+    downcast_primitive_array, downcast_run_array, types::*,
 };
-
 use arrow_buffer::ArrowNativeType;
 use arrow_schema::{DataType, Field, IntervalUnit, TimeUnit as Unit};
 use bytes::Bytes;
@@ -22,14 +21,9 @@ use crate::{
     },
 };
 
-/// Hands `emit` these columns of each row, and says whether it wants more.
-pub(super) fn each(batch: &RecordBatch, columns: &[usize], at: u64, emit: Emit) -> Result<bool> {
-    for row in 0..batch.num_rows() {
-        if !emit(guarded(at, || payload(batch, columns, row))?) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+/// Hands `emit` these columns of each row.
+pub(super) fn each(batch: &RecordBatch, columns: &[usize], at: u64, emit: Emit) -> Result<()> {
+    (0..batch.num_rows()).try_for_each(|row| emit(guarded(at, || payload(batch, columns, row))?))
 }
 
 fn payload(batch: &RecordBatch, columns: &[usize], row: usize) -> Result<Bytes, String> {
@@ -232,9 +226,7 @@ fn scalar(array: &dyn Array, row: usize) -> Option<Value> {
             array.as_primitive::<$type>().value(row)
         };
     }
-    let count = || -> Option<i64> {
-        downcast_temporal_array!(array => array.value(row).to_i64(), _ => None)
-    };
+    let count = || downcast_primitive_array!(array => array.value(row).to_i64(), _ => None);
     Some(match array.data_type() {
         DataType::Null => Value::Null,
         DataType::Boolean => Value::Bool(array.as_boolean().value(row)),
@@ -263,15 +255,7 @@ fn scalar(array: &dyn Array, row: usize) -> Option<Value> {
             unit: unit_of(unit),
             zone: zone.as_deref().filter(|zone| !zone.is_empty()).map(str::to_owned),
         },
-        DataType::Duration(unit) => Value::Duration {
-            count: match unit {
-                Unit::Second => get!(DurationSecondType),
-                Unit::Millisecond => get!(DurationMillisecondType),
-                Unit::Microsecond => get!(DurationMicrosecondType),
-                Unit::Nanosecond => get!(DurationNanosecondType),
-            },
-            unit: unit_of(unit),
-        },
+        DataType::Duration(unit) => Value::Duration { count: count()?, unit: unit_of(unit) },
         DataType::Interval(IntervalUnit::YearMonth) => interval(get!(IntervalYearMonthType), 0, 0),
         DataType::Interval(IntervalUnit::DayTime) => {
             let value = get!(IntervalDayTimeType);

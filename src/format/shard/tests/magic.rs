@@ -21,7 +21,7 @@ fn first_bytes_show_the_format_through_compression() {
     ] {
         for shard in [gzip(&shard), zstd(&shard), xz(&shard), shard] {
             assert_eq!(by_magic(&shard[..shard.len().min(MAGIC_BYTES as usize)]), format);
-            Format::ALL.into_iter().for_each(|format| _ = fuzz::shard(format, &shard));
+            Format::ALL.into_iter().for_each(|(format, _)| _ = fuzz::shard(format, &shard));
         }
     }
 }

@@ -173,10 +173,10 @@ fn noise(len: usize) -> Vec<u8> {
 
 #[test]
 fn a_format_is_spelt_the_same_everywhere() {
-    for format in Format::ALL {
+    for (format, _) in Format::ALL {
         assert_eq!(format.to_string().parse::<Format>().unwrap(), format);
         assert_eq!(serde_json::to_value(format).unwrap(), format.to_string());
-        assert_eq!(Format::ALL[format as usize], format);
+        assert_eq!(Format::ALL[format as usize].0, format);
     }
     assert_refused("zip".parse::<Format>(), "webdataset, tfrecord");
 }
@@ -195,7 +195,8 @@ fn settings_that_do_not_suit_the_format_are_refused() {
 
 #[test]
 fn an_empty_object_has_no_samples_and_costs_no_request() {
-    for format in Format::ALL.into_iter().skip(1).filter(|&it| Reading::new(it).check().is_ok()) {
+    let formats = Format::ALL.map(|(format, _)| format);
+    for format in formats.into_iter().skip(1).filter(|&it| Reading::new(it).check().is_ok()) {
         assert_eq!(read(format, b"").unwrap().len(), 0);
         assert_eq!(cost_of_indexing(&Reading::new(format), b""), (0, 0, 0));
     }
