@@ -1,5 +1,7 @@
 //! What the engine holds: the settings, when each dataset was used, what each table has seen, and
 //! local values. Only the values matter enough that a failed write is an error.
+//!
+//! Sample bytes are in segments and not here, because an engine rewrites what it stores.
 
 use std::{
     fs, io,
@@ -12,9 +14,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     Engine,
     engine::{self, KeyValue},
-    folder::{Folder, create_private_dir, measure},
+    files::{create_private_dir, measure},
+    folder::Folder,
 };
-use crate::format::stored::{codec, table::RecordLocation};
+use crate::format::stored::codec;
 
 /// Engines write behind our back; by this time they have.
 const SETTLED: Duration = Duration::from_secs(1);
@@ -22,21 +25,35 @@ const SETTLED: Duration = Duration::from_secs(1);
 /// Below these sizes a rewrite gains little, and above them it would keep callers waiting.
 const REWRITE: std::ops::Range<u64> = 128 << 10..16 << 20;
 
-/// The order of the variants is part of the stored format.
-#[derive(Serialize)]
-enum Key {
+/// Running out of something is no sign of damage, and a new catalogue would lose the local values.
+const SHORTAGES: [&str; 6] = [
+    "Too many open files",
+    "No space left",
+    "File too large",
+    "Permission denied",
+    "Read-only",
+    "could not acquire lock",
+];
+
+/// Each says what is kept under it. The order of the variants is part of the stored format.
+#[derive(Clone, Copy, Serialize)]
+pub(super) enum Key {
+    /// [`StoredSettings`].
     Settings,
+    /// When this dataset was last used, in milliseconds since 1970.
     LastUsed(u64),
+    /// This table's [`Reindexed`].
     Table(u64),
     /// Starts the keys under which the first release copied each segment's record headers.
     Notes,
+    /// Where this local value's record lies.
     Value([u8; 16]),
     /// The catalogue's size after it was last rewritten.
     Rewritten,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Settings {
+pub(super) struct StoredSettings {
     /// The last that a user gave.
     pub capacity: Option<u64>,
     /// No segment or table has had a number this high.
@@ -58,7 +75,8 @@ pub(super) struct Catalogue {
     kind: Engine,
     engine: Option<Box<dyn KeyValue>>,
     path: PathBuf,
-    measured: u64,
+    /// Its bytes on disk.
+    pub measured: u64,
     /// What recent writes may yet add.
     unsettled: u64,
     written_at: Instant,
@@ -70,41 +88,21 @@ impl Catalogue {
         let kind = folder.engine();
         let path = folder.catalogue(kind);
         finish_rewrite(&path);
-        let open = || open_engine(kind, &path);
-        let engine = open().or_else(|error| {
-            // Running out of something is no sign of damage, and local values would be lost.
-            let text = error.to_string();
-            if [
-                "Too many open files",
-                "No space left",
-                "File too large",
-                "Permission denied",
-                "Read-only",
-                "could not acquire lock",
-            ]
-            .iter()
-            .any(|t| text.contains(t))
-            {
+        let engine = kind.open(&path).or_else(|error| {
+            if SHORTAGES.iter().any(|shortage| error.to_string().contains(shortage)) {
                 return Err(error);
             }
-            tracing::warn!(
-                "the catalogue in {} is damaged ({error}); rebuilding it",
-                folder.path().display()
-            );
+            let folder = folder.path().display();
+            tracing::warn!("the catalogue in {folder} is damaged ({error}); rebuilding it");
             fs::remove_dir_all(&path)?;
-            open()
+            kind.open(&path)
         })?;
-        let mut catalogue = Self {
-            kind,
-            engine: Some(engine),
-            measured: measure(&path).footprint,
-            path,
-            unsettled: 0,
-            written_at: Instant::now(),
-        };
         let notes = codec::encode(&Key::Notes);
-        if matches!(catalogue.engine()?.scan(&notes).next(), Some(Ok((key, _))) if key.starts_with(&notes))
-        {
+        let has_notes = engine.scan(&notes).take(1).flatten().any(|it| it.0.starts_with(&notes));
+        let (engine, measured) = (Some(engine), measure(&path).footprint);
+        let mut catalogue =
+            Self { kind, engine, path, measured, unsettled: 0, written_at: Instant::now() };
+        if has_notes {
             catalogue.compact();
         }
         Ok(catalogue)
@@ -113,10 +111,6 @@ impl Catalogue {
     /// The space to set aside: an engine that compacts holds two copies for a while.
     pub fn footprint(&self) -> u64 {
         self.measured * 2 + self.unsettled
-    }
-
-    pub fn on_disk(&self) -> u64 {
-        self.measured
     }
 
     pub fn measure(&mut self) {
@@ -133,7 +127,7 @@ impl Catalogue {
             self.unsettled = 0;
             self.measure();
         }
-        let rewritten: u64 = self.get(&Key::Rewritten).unwrap_or(0);
+        let rewritten: u64 = self.get(Key::Rewritten).unwrap_or(0);
         if REWRITE.contains(&self.measured) && self.measured / 3 >= rewritten / 2 {
             self.compact();
         }
@@ -143,14 +137,14 @@ impl Catalogue {
         let _ = self.rewrite();
         let _ = fs::remove_dir_all(self.path.with_extension("new"));
         self.measure();
-        let _ = self.put(&Key::Rewritten, &self.measured.clone());
+        let _ = self.put(Key::Rewritten, self.measured);
     }
 
     /// Copies what is live to a new catalogue. In a small cache, what sled never gives back of
     /// removed keys, and RocksDB's log, would otherwise come to crowd out the data.
     fn rewrite(&mut self) -> io::Result<()> {
         let (new, old) = (self.path.with_extension("new"), self.path.with_extension("old"));
-        let copy = open_engine(self.kind, &new)?;
+        let copy = self.kind.open(&new)?;
         let [notes, values] = [Key::Notes, Key::Value([0; 16])].map(|key| codec::encode(&key));
         let before_notes = (self.engine()?.scan(&[]))
             .take_while(|entry| !entry.as_ref().is_ok_and(|(key, _)| *key >= notes));
@@ -160,91 +154,53 @@ impl Catalogue {
         drop((copy, self.engine.take()));
         let swapped = fs::rename(&self.path, &old).and_then(|()| fs::rename(&new, &self.path));
         finish_rewrite(&self.path);
-        self.engine = Some(open_engine(self.kind, &self.path)?);
+        self.engine = Some(self.kind.open(&self.path)?);
         swapped
     }
 
     fn engine(&self) -> io::Result<&dyn KeyValue> {
-        self.engine
-            .as_deref()
-            .ok_or_else(|| io::Error::other("the catalogue could not be opened again"))
+        let closed = || io::Error::other("the catalogue could not be opened again");
+        self.engine.as_deref().ok_or_else(closed)
     }
 
-    pub fn settings(&self) -> Option<Settings> {
-        self.get(&Key::Settings)
+    pub fn get<T: DeserializeOwned>(&self, key: Key) -> Option<T> {
+        codec::decode(&self.engine().ok()?.get(&codec::encode(&key)).ok()??)
     }
 
-    pub fn set_settings(&mut self, settings: &Settings) {
-        let _ = self.put(&Key::Settings, settings);
+    pub fn put(&mut self, key: Key, value: impl Serialize) -> io::Result<()> {
+        let (key, value) = (codec::encode(&key), codec::encode(&value));
+        self.writable(key.len() + value.len())?.put(&key, &value)
     }
 
-    pub fn last_used(&self, dataset: u64) -> u64 {
-        self.get(&Key::LastUsed(dataset)).unwrap_or(0)
-    }
-
-    pub fn set_last_used(&mut self, dataset: u64, time: Option<u64>) {
-        let _ = self.set(&Key::LastUsed(dataset), time.as_ref());
-    }
-
-    pub fn reindexed(&self, table: u64) -> Reindexed {
-        self.get(&Key::Table(table)).unwrap_or_default()
-    }
-
-    pub fn set_reindexed(&mut self, table: u64, reindexed: Option<&Reindexed>) {
-        let _ = self.set(&Key::Table(table), reindexed);
-    }
-
-    pub fn value(&self, object: [u8; 16]) -> Option<RecordLocation> {
-        self.get(&Key::Value(object))
-    }
-
-    pub fn set_value(
-        &mut self,
-        object: [u8; 16],
-        place: Option<&RecordLocation>,
-    ) -> io::Result<()> {
-        self.set(&Key::Value(object), place)
+    pub fn remove(&mut self, key: Key) -> io::Result<()> {
+        let key = codec::encode(&key);
+        self.writable(key.len())?.remove(&key)
     }
 
     pub fn flush(&self) -> io::Result<()> {
         self.engine()?.flush()
     }
 
-    fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
-        codec::decode(&self.engine().ok()?.get(&codec::encode(key)).ok()??)
-    }
-
-    fn put(&mut self, key: &Key, value: &impl Serialize) -> io::Result<()> {
-        self.set(key, Some(value))
-    }
-
-    fn set<T: Serialize>(&mut self, key: &Key, value: Option<&T>) -> io::Result<()> {
-        let (key, value) = (codec::encode(key), value.map(codec::encode));
-        self.unsettled += 4 * (key.len() + value.as_ref().map_or(0, Vec::len) + 16) as u64;
+    /// The engine, with room set aside for a write of this many bytes.
+    fn writable(&mut self, bytes: usize) -> io::Result<&dyn KeyValue> {
+        self.unsettled += 4 * (bytes + 16) as u64;
         self.written_at = Instant::now();
-        match value {
-            Some(value) => self.engine()?.put(&key, &value),
-            None => self.engine()?.remove(&key),
-        }
+        self.engine()
     }
 }
 
 impl Engine {
     pub(super) fn open(self, path: &Path) -> io::Result<Box<dyn KeyValue>> {
-        match self {
-            Self::Sled => Ok(Box::new(engine::sled::open(path)?)),
+        create_private_dir(path)?;
+        let engine: Box<dyn KeyValue> = match self {
+            Self::Sled => Box::new(engine::sled::open(path)?),
             #[cfg(feature = "rocksdb")]
-            Self::RocksDb => Ok(Box::new(engine::rocksdb::open(path)?)),
+            Self::RocksDb => Box::new(engine::rocksdb::open(path)?),
             #[cfg(not(feature = "rocksdb"))]
-            Self::RocksDb => Err(io::Error::other("built without RocksDB")),
-        }
+            Self::RocksDb => return Err(io::Error::other("built without RocksDB")),
+        };
+        engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
     }
-}
-
-fn open_engine(kind: Engine, path: &Path) -> io::Result<Box<dyn KeyValue>> {
-    create_private_dir(path)?;
-    let engine = kind.open(path)?;
-    engine.get(&codec::encode(&Key::Settings)).map(|_| engine)
 }
 
 /// Leaves one whole catalogue at `path`, wherever a rewrite was killed.

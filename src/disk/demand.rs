@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{DiskTier, space::unix_millis};
+use super::{DiskTier, files::unix_millis};
 use crate::sys::may_block;
 
 /// In milliseconds: how often a reader leaves the time, and how long that counts.

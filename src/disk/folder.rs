@@ -3,15 +3,18 @@
 use std::{
     ffi::OsStr,
     fmt,
-    fs::{self, DirBuilder, File, OpenOptions},
+    fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
+use super::{
+    Engine,
+    files::{self, create_private_dir, private},
+};
 use crate::{
     Error, ErrorKind, Result, format::stored::bundle::is_id, message::spelling::option,
     policy::eviction::Disk, source::local_path, sys::mounts,
@@ -23,8 +26,6 @@ const ANY_MARKER: &str = "tailcut-cache.v";
 const CLAIMS: &str = "claims.lock";
 /// The dataset of the local values. No store's name hashes to this.
 pub(super) const VALUES: u64 = 0;
-/// What file systems allocate in.
-pub(super) const BLOCK: u64 = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Kind {
@@ -35,12 +36,8 @@ pub(super) enum Kind {
     Draft,
 }
 
-const KINDS: [(Kind, &str); 4] = [
-    (Kind::Segment, "segment"),
-    (Kind::Table, "table"),
-    (Kind::Manifest, "manifest"),
-    (Kind::Draft, "draft"),
-];
+const KINDS: [Kind; 4] = [Kind::Segment, Kind::Table, Kind::Manifest, Kind::Draft];
+const ENDINGS: [&str; 4] = ["segment", "table", "manifest", "draft"];
 
 /// A file under `data/`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -60,7 +57,7 @@ impl Name {
         let (dataset, id) = numbers.split_once('-')?;
         let name = Self {
             dataset: u64::from_str_radix(dataset, 16).ok()?,
-            kind: KINDS.iter().find(|(_, known)| *known == ending)?.0,
+            kind: KINDS[ENDINGS.iter().position(|known| *known == ending)?],
             id: u64::from_str_radix(id, 16).ok()?,
         };
         (name.to_string() == text).then_some(name)
@@ -69,12 +66,12 @@ impl Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}-{:016x}.{}", self.dataset, self.id, KINDS[self.kind as usize].1)
+        write!(f, "{:016x}-{:016x}.{}", self.dataset, self.id, ENDINGS[self.kind as usize])
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Folder {
+pub(crate) struct Folder {
     path: PathBuf,
     /// The one asked for, which a new folder gets.
     engine: Option<Engine>,
@@ -125,12 +122,8 @@ impl Folder {
     }
 
     fn engine_in_use(&self) -> Option<Engine> {
-        [Engine::Sled, Engine::RocksDb]
-            .into_iter()
-            .map(|engine| (engine, self.catalogue(engine)))
-            .find_map(|(engine, path)| {
-                (path.is_dir() || path.with_extension("old").is_dir()).then_some(engine)
-            })
+        let exists = |path: PathBuf| path.is_dir() || path.with_extension("old").is_dir();
+        [Engine::Sled, Engine::RocksDb].into_iter().find(|&engine| exists(self.catalogue(engine)))
     }
 
     pub fn catalogue(&self, engine: Engine) -> PathBuf {
@@ -187,27 +180,16 @@ impl Folder {
             return using(&path);
         }
         let folder = File::open(&self.path)?;
-        using(Path::new(&format!(
-            "/proc/self/fd/{}/{SOCKET}",
-            std::os::fd::AsRawFd::as_raw_fd(&folder)
-        )))
+        using(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
     }
 
     pub fn disk(&self) -> io::Result<Disk> {
-        disk(&self.path)
+        files::disk(&self.path)
     }
 
     pub fn error(&self, cause: &dyn fmt::Display) -> Error {
         unusable(format_args!("cannot write to the cache folder {}: {cause}", self.path.display()))
     }
-}
-
-pub(super) fn disk(path: &Path) -> io::Result<Disk> {
-    let disk = rustix::fs::statvfs(path)?;
-    Ok(Disk {
-        available: disk.f_bavail.saturating_mul(disk.f_frsize),
-        total: disk.f_blocks.saturating_mul(disk.f_frsize),
-    })
 }
 
 fn check_path(path: &Path, engine: Option<Engine>) -> Result<PathBuf> {
@@ -225,23 +207,17 @@ fn check_path(path: &Path, engine: Option<Engine>) -> Result<PathBuf> {
 /// Whether the folder has its marker. One that has none must hold nothing of anyone else's.
 fn is_marked(path: &Path) -> Result<bool> {
     let shown = path.display();
-    let mut names: Vec<_> = match fs::read_dir(path) {
-        Ok(entries) => entries
-            .flatten()
-            .map(|e| e.file_name())
-            .filter(|n| n != "lost+found")
-            .take(64)
-            .collect(),
-        Err(error) => {
-            path.metadata().map_or(Ok(()), |found| check_user(path, found.uid()))?;
-            return Err(cannot_use(path, &error));
-        }
-    };
+    let entries = fs::read_dir(path).or_else(|error| {
+        path.metadata().map_or(Ok(()), |found| check_user(path, found.uid()))?;
+        Err(cannot_use(path, &error))
+    });
+    let names = entries?.flatten().map(|entry| entry.file_name());
+    let names: Vec<_> =
+        names.filter(|name| name != "lost+found" && name != MARKER).take(64).collect();
     // The marker is made first, so it is there by now unless the folder is being deleted.
     if path.join(MARKER).exists() {
         return Ok(true);
     }
-    names.retain(|name| name != MARKER);
     if names.iter().any(|name| name.to_string_lossy().starts_with(ANY_MARKER)) {
         return Err(Error::invalid(format_args!(
             "the cache folder {shown} was made by a newer tailcut; upgrade, or choose another folder"
@@ -289,47 +265,4 @@ fn check_user(path: &Path, user: u32) -> Result<()> {
         "the cache folder {} belongs to another user (uid {user}); give each user a cache folder of their own",
         path.display()
     )))
-}
-
-/// Options for a file that only this user may read and write. Samples may be private.
-pub(super) fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600);
-    options
-}
-
-pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// What a file or folder takes up, by the larger of the two ways in which `du` counts.
-pub(super) fn footprint(found: &fs::Metadata) -> u64 {
-    found.len().next_multiple_of(BLOCK).max(found.blocks() * 512)
-}
-
-/// What a folder takes up, with all that is in it.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Weight {
-    /// By the larger of the two ways in which `du` counts.
-    pub footprint: u64,
-    /// What the disk has given.
-    pub written: u64,
-    /// The files' lengths.
-    pub content: u64,
-}
-
-pub(super) fn measure(path: &Path) -> Weight {
-    let (mut weight, mut found) = (Weight::default(), Vec::new());
-    found.extend(path.metadata().map(|own| (path.to_owned(), own)));
-    while let Some((path, file)) = found.pop() {
-        weight.footprint += footprint(&file);
-        weight.written += file.blocks() * 512;
-        if file.is_dir() {
-            let inside = fs::read_dir(path).into_iter().flatten().flatten();
-            found.extend(inside.filter_map(|e| Some((e.path(), e.metadata().ok()?))));
-        } else {
-            weight.content += file.len();
-        }
-    }
-    weight
 }

@@ -38,13 +38,12 @@ pub(crate) struct Rows<'a> {
 
 impl DiskTier {
     pub fn intake(&self, store: &str) -> Intake<'_> {
-        let dataset = dataset_id(store);
         Intake {
             tier: self,
             idle: Mutex::default(),
             waiting: AtomicU64::new(0),
             most_waiting: (descriptor_limit() / 4).min(4096),
-            interest: self.owner.hold(Interest { dataset, ..Interest::default() }),
+            interest: self.owner.hold(dataset_id(store), None),
         }
     }
 }
@@ -58,7 +57,7 @@ impl Intake<'_> {
 impl Rows<'_> {
     pub fn put(&mut self, identity: &Identity, payload: &[u8]) {
         let Intake { tier, idle, waiting, most_waiting, interest } = self.intake;
-        interest.touched.store(true, Ordering::Relaxed);
+        interest.touch();
         if waiting.load(Ordering::Relaxed) > *most_waiting {
             return;
         }
@@ -67,10 +66,10 @@ impl Rows<'_> {
                 || Writer::new(&tier.owner, &tier.reader, interest.dataset, 0, Purpose::Sample);
             idle.locked().pop().unwrap_or_else(new)
         });
-        if let Err(Refusal::Broken(error)) = writer.append_hidden(identity, payload) {
+        if let Err(Refusal::Broken(error)) = writer.append(identity, payload, true) {
             tier.warn_of_writes(&error);
         }
-        if writer.waiting() > self.waiting {
+        if writer.waiting.len() as u64 > self.waiting {
             self.waiting += 1;
             waiting.fetch_add(1, Ordering::Relaxed);
         }
@@ -87,11 +86,5 @@ impl Drop for Rows<'_> {
         writer.discard_hidden();
         self.intake.waiting.fetch_sub(self.waiting, Ordering::Relaxed);
         self.intake.idle.locked().push(writer);
-    }
-}
-
-impl Drop for Intake<'_> {
-    fn drop(&mut self) {
-        self.idle.locked().iter_mut().for_each(Writer::seal);
     }
 }

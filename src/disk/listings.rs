@@ -4,10 +4,9 @@ use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
 
 use super::{
     DiskTier, dataset_id,
+    files::unix_millis,
     folder::{Kind, Name},
-    owner_client::Interest,
     protocol::{Reply, Request},
-    space::unix_millis,
     writer::open_granted,
 };
 use crate::{
@@ -29,28 +28,23 @@ const NOTE_VERSION: u32 = 1;
 impl DiskTier {
     /// The manifest last made by `recipe`, and when.
     pub fn saved_manifest(&self, recipe: u64) -> Option<(Manifest, SystemTime)> {
-        let name = self
-            .folder
-            .list()
-            .ok()?
-            .into_iter()
-            .find(|name| name.kind == Kind::Manifest && name.id == recipe)?;
-        let path = self.folder.file(name);
-        let made = path.metadata().ok()?.modified().ok()?;
-        let manifest = Manifest::parse(load_file(&path).ok()?).ok()?;
-        manifest.is_current().then_some((manifest, made))
+        let is_it = |name: &Name| name.kind == Kind::Manifest && name.id == recipe;
+        let name = self.folder.list().ok()?.into_iter().find(is_it)?;
+        let made = self.folder.file(name).metadata().ok()?.modified().ok()?;
+        Some((self.load_manifest(name).filter(Manifest::is_current)?, made))
     }
 
     /// Every manifest that is saved for a store.
     pub fn saved_manifests(&self, store: &str) -> Vec<Manifest> {
-        let names = self
-            .files_of(Some(store))
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|name| name.kind == Kind::Manifest);
+        let names = self.files_of(Some(store)).into_iter().flatten();
         names
-            .filter_map(|name| Manifest::parse(load_file(&self.folder.file(name)).ok()?).ok())
+            .filter(|it| it.kind == Kind::Manifest)
+            .filter_map(|it| self.load_manifest(it))
             .collect()
+    }
+
+    fn load_manifest(&self, name: Name) -> Option<Manifest> {
+        Manifest::parse(load_file(&self.folder.file(name)).ok()?).ok()
     }
 
     /// Saves a manifest, or renews the date of one that `is_saved` already, and returns what the
@@ -63,34 +57,26 @@ impl DiskTier {
         is_saved: bool,
     ) -> Option<Manifest> {
         let name = Name { dataset: dataset_id(store), kind: Kind::Manifest, id: recipe };
-        let path = self.folder.file(name);
         if !is_saved {
-            let _in_use =
-                self.owner.hold(Interest { dataset: name.dataset, ..Interest::default() });
-            let request =
-                Request::Draft { dataset: name.dataset, bytes: manifest.bytes().len() as u64 };
-            let reply = self.owner.call(request);
+            let (dataset, bytes) = (name.dataset, manifest.bytes().len() as u64);
+            let _in_use = self.owner.hold(dataset, None);
+            let reply = self.owner.call(Request::Draft { dataset, bytes }).ok()?;
             // Listing files again is what a small cache is expected to cost; indexing shards is not.
-            if matches!(reply, Ok(Reply::Full)) && manifest.reading().is_some() {
-                let size = bytesize::ByteSize(manifest.bytes().len() as u64);
+            if matches!(reply, Reply::Full) && manifest.reading().is_some() {
+                let size = bytesize::ByteSize(bytes);
                 tracing::warn!(
                     "the cache has no room to save the index of {store} ({size}), so each opening makes it again; run \"tailcut index\" once and open that, or use a larger cache"
                 );
             }
-            let Ok(Reply::Granted { name: draft, size }) = reply else {
-                return None;
-            };
+            let Reply::Granted { name: draft, size } = reply else { return None };
             let file = open_granted(&self.folder, draft, size).ok()?;
             file.write_all_at(manifest.bytes(), 0).ok()?;
-            let Ok(Reply::Done) = self.owner.call(Request::Publish { draft, manifest: name })
-            else {
-                return None;
-            };
+            let published = self.owner.call(Request::Publish { draft, manifest: name });
+            let Ok(Reply::Done) = published else { return None };
         }
-        let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-        Manifest::parse(load_file(&path).ok()?)
-            .ok()
-            .filter(|saved| saved.contents() == manifest.contents())
+        let _ =
+            File::open(self.folder.file(name)).and_then(|it| it.set_modified(SystemTime::now()));
+        self.load_manifest(name).filter(|saved| saved.contents() == manifest.contents())
     }
 
     /// The last attempt to make the manifest of `recipe`, and the contents of the one that served.

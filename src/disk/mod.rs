@@ -1,15 +1,16 @@
 //! Where copies are kept.
 //!
 //! A cache folder holds segments of records, a table for each open dataset that says where its
-//! samples lie, bundles of whole files, and a catalogue. One process is the folder's [`owner`]: it keeps the catalogue and
-//! hands out space. Every process reads and writes segments and tables itself, so a hit touches
-//! neither the owner nor the engine.
+//! samples lie, bundles of whole files, and a catalogue. One process is the folder's [`owner`]: it
+//! keeps the catalogue and hands out space. Every process reads and writes segments and tables
+//! itself, so a hit touches neither the owner nor the engine.
 
 mod buffers;
 mod bundle;
 mod catalogue;
 mod demand;
 mod engine;
+pub(crate) mod files;
 mod folder;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
@@ -17,11 +18,11 @@ mod intake;
 mod listings;
 mod owner;
 mod owner_client;
+mod owner_requests;
 mod owner_server;
 mod protocol;
 mod reader;
 mod reindex;
-mod space;
 mod table;
 mod values;
 mod view;
@@ -170,7 +171,7 @@ impl DiskTier {
     /// The status of a folder that is yet to be made, whose `owner` is 0.
     pub fn status_of_none(options: &Options) -> Result<Status> {
         let path = std::path::absolute(local_path(&options.path)?).map_err(unusable)?;
-        let disk = path.ancestors().find_map(|above| folder::disk(above).ok()).unwrap_or_default();
+        let disk = path.ancestors().find_map(|above| files::disk(above).ok()).unwrap_or_default();
         Ok(Status {
             path,
             engine: options.engine.unwrap_or_default(),

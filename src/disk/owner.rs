@@ -1,341 +1,457 @@
-//! The process that owns a cache folder answers its own requests and those of all that join it.
+//! The process that owns a cache folder keeps an account of its files, and them within the capacity.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileExt, MetadataExt},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
+#[cfg(target_os = "linux")]
+use rustix::fs::{FallocateFlags as Flags, fallocate};
+
 use super::{
-    bundle,
-    catalogue::Reindexed,
-    folder::{Folder, Kind, Name, VALUES},
-    protocol::{DatasetStatus, Hold, Reply, Request, Status, Unseen},
+    bundle::{Account, DISK_MARGIN},
+    catalogue::{Catalogue, Key, Reindexed, StoredSettings},
+    files::{BLOCK, create_private_dir, footprint, is_deleted, private, unix_millis},
+    folder::{Folder, Kind, Name},
+    protocol::Hold,
     reader,
-    space::{Content, Held, Space, Wanted, unix_millis},
 };
 use crate::{
     format::stored::{
-        bundle::is_id,
-        segment,
+        segment::{self, Note},
         table::{self, RecordLocation},
     },
-    policy::eviction::{self, Purpose},
+    policy::eviction::{self, Demand, Disk, Holding, Purpose, Room},
 };
 
 /// A hold that has not been renewed for this long is a stopped process's.
 const LEASE: Duration = Duration::from_secs(60);
-/// Tables that a dataset keeps for manifests that nobody has open.
-const SPARE_TABLES: usize = 4;
-/// Values set between two looks at the catalogue's size.
-const VALUES_A_CHECK: u64 = 32;
+/// A file that its writer has not locked within this time never will be.
+const UNCLAIMED: Duration = Duration::from_secs(5);
+/// A window that nobody pins is left behind after this time.
+const WINDOW_LIFE: Duration = Duration::from_secs(60);
+/// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
+const YIELDING: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-struct Session {
-    hold: Option<(Hold, Instant)>,
-    /// Files that it was granted and has not finished.
-    writing: BTreeSet<Name>,
+pub(super) enum Details {
+    Segment(segment::Header),
+    Table(table::Header, Reindexed),
+    Manifest,
+    Draft,
+}
+
+/// A file under `data/`.
+pub(super) struct DataFile {
+    pub bytes: u64,
+    pub written: SystemTime,
+    pub details: Details,
+    /// The session that it was granted to.
+    pub session: Option<u64>,
+}
+
+impl DataFile {
+    pub fn segment(&self) -> Option<segment::Header> {
+        if let Details::Segment(header) = self.details { Some(header) } else { None }
+    }
+
+    fn is_being_written(&self) -> bool {
+        matches!(self.details, Details::Draft) || self.segment().is_some_and(|it| it.records == 0)
+    }
+
+    fn age(&self) -> Duration {
+        self.written.elapsed().unwrap_or_default()
+    }
+}
+
+/// What can be evicted.
+#[derive(Debug, Clone)]
+enum Victim {
+    File(Name),
+    Bundle(String),
 }
 
 pub(super) struct Owner {
-    space: Space,
-    sessions: BTreeMap<u64, Session>,
-    values_set: u64,
+    pub folder: Arc<Folder>,
+    pub catalogue: Catalogue,
+    pub files: BTreeMap<Name, DataFile>,
+    pub bundles: Account,
+    /// Each session's, with when it was last renewed.
+    pub holds: BTreeMap<u64, (Hold, Instant)>,
+    pub values_set: u64,
+    pub settings: StoredSettings,
+    next_number: u64,
     /// Last, so that the engine has closed by the time that another process can take over.
     lock: File,
 }
 
 impl Owner {
-    pub fn new(folder: Arc<Folder>, lock: File) -> io::Result<Self> {
-        Ok(Self { space: Space::open(folder)?, sessions: BTreeMap::new(), values_set: 0, lock })
+    /// Scans the folder, and clears away what a killed process left. `None` if it has an owner.
+    pub fn open(folder: Arc<Folder>) -> io::Result<Option<Self>> {
+        let lock = private().create(true).open(folder.lock())?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        create_private_dir(&folder.data())?;
+        let catalogue = Catalogue::open(&folder)?;
+        let known: Option<StoredSettings> = catalogue.get(Key::Settings);
+        let (settings, bundles) = (known.unwrap_or_default(), Account::open(folder.clone()));
+        // The clock keeps numbers from coming back even when the catalogue is lost.
+        let mut next_number = settings.numbers_below.max(unix_millis() / 16);
+        // Without the catalogue there is no telling a current value from a removed one.
+        let is_lost = |it: segment::Header| it.purpose == Purpose::Value && known.is_none();
+        let (mut files, holds, values_set) = (BTreeMap::new(), BTreeMap::new(), 0);
+        for name in folder.list()? {
+            match examine(&folder, &catalogue, name) {
+                Ok(Some(file)) if !file.segment().is_some_and(is_lost) => {
+                    let number = match &file.details {
+                        Details::Segment(header) => header.table.max(name.id),
+                        Details::Table(header, _) => header.id,
+                        Details::Manifest | Details::Draft => 0,
+                    };
+                    next_number = next_number.max(number.min(1 << 39) + 1);
+                    files.insert(name, file);
+                }
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => _ = fs::remove_file(folder.file(name)),
+            }
+        }
+        let mut owner = Self {
+            folder,
+            catalogue,
+            files,
+            bundles,
+            holds,
+            values_set,
+            settings,
+            next_number,
+            lock,
+        };
+        owner.reclaim(|_| true);
+        Ok(Some(owner))
     }
 
     /// Whether the folder was deleted. One made anew under its name has another owner.
-    pub fn is_deposed(&self) -> bool {
-        !self.lock.metadata().is_ok_and(|lock| lock.nlink() > 0)
+    pub fn is_deleted(&self) -> bool {
+        is_deleted(&self.lock)
     }
 
-    pub fn answer(&mut self, session: u64, request: Request) -> Reply {
-        let reply = if self.is_deposed() {
-            Err(io::Error::other("it was deleted"))
-        } else {
-            self.carry_out(session, request)
-        };
-        reply.unwrap_or_else(|error| Reply::Failed(self.space.folder.error(&error).to_string()))
+    /// Those of live processes.
+    pub fn holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.values().filter(|(_, renewed)| renewed.elapsed() < LEASE).map(|(hold, _)| hold)
     }
 
-    /// A process has ended, or closed the cache.
-    pub fn leave(&mut self, session: u64) {
-        if !self.is_deposed() {
-            self.hold(session, Hold::default());
-            let writing =
-                self.sessions.get_mut(&session).map(|session| std::mem::take(&mut session.writing));
-            writing.into_iter().flatten().for_each(|name| self.space.reclaim_one(name));
+    pub fn held_files(&self) -> BTreeSet<Name> {
+        self.holds().flat_map(|hold| &hold.files).copied().collect()
+    }
+
+    pub fn datasets_in_use(&self) -> BTreeSet<u64> {
+        self.holds().flat_map(|hold| &hold.datasets).copied().collect()
+    }
+
+    pub fn files_of(&self, dataset: u64) -> impl Iterator<Item = (Name, &DataFile)> {
+        let files = self.files.range(Name::segment(dataset, 0)..).map(|(&name, file)| (name, file));
+        files.take_while(move |(name, _)| name.dataset == dataset)
+    }
+
+    /// Unless a user gave one, it follows what else is on the disk.
+    pub fn capacity(&self) -> u64 {
+        let default = || self.default_capacity(self.folder.disk().unwrap_or_default());
+        self.settings.capacity.unwrap_or_else(default)
+    }
+
+    fn default_capacity(&self, disk: Disk) -> u64 {
+        disk.default_capacity(self.on_disk().saturating_sub(self.unwritten("")))
+    }
+
+    /// Without a capacity, gives back what other programs have come to need of the disk.
+    pub fn yield_to_others(&mut self, disk: Disk) {
+        if self.settings.capacity.is_some() || !disk.is_crowded() {
+            return;
         }
-        self.sessions.remove(&session);
-    }
-
-    fn carry_out(&mut self, session: u64, request: Request) -> io::Result<Reply> {
-        match request {
-            Request::SetCapacity(capacity_request) => {
-                if let Some(capacity) = capacity_request
-                    .capacity
-                    .filter(|_| !capacity_request.inherited || !self.space.has_capacity())
-                {
-                    self.space.set_capacity(capacity, &self.wanted());
-                }
-            }
-            Request::Hold(hold) => {
-                // Whoever uses a dataset renews its hold every few seconds.
-                let is_reading = !hold.datasets.is_empty();
-                self.hold(session, hold);
-                if let (true, Ok(disk)) = (is_reading, self.space.folder.disk()) {
-                    self.space.yield_to_others(disk, &self.wanted());
-                }
-            }
-            Request::Attach { table, store, samples, sample_bytes } => {
-                return self.attach(table, store, samples, sample_bytes);
-            }
-            Request::Notes(_) => return Ok(Reply::Notes(None)),
-            Request::Describe(..) => {}
-            Request::Reindexed { table, news } => self.reindexed(table, news),
-            Request::Grant { dataset, table, purpose, needed, previous } => {
-                let needed = needed.saturating_add(segment::HEADER as u64).min(u32::MAX.into());
-                let preferred =
-                    eviction::segment_size(previous, self.space.capacity(), purpose).max(needed);
-                let Some(size) = self.space.make_room(needed, preferred, purpose, &self.wanted())
-                else {
-                    return Ok(Reply::Full);
-                };
-                let content = Content::Segment(segment::Header { purpose, table, records: 0 });
-                return self.grant(session, dataset, Kind::Segment, size, content);
-            }
-            Request::Seal(name, notes) => {
-                self.sessions.entry(session).or_default().writing.remove(&name);
-                self.space.seal(name, &notes)?;
-            }
-            Request::Draft { dataset, bytes } => {
-                // A manifest is worth more than the samples that it displaces, up to a point.
-                if bytes > self.space.capacity() / 4
-                    || self.space.make_room(bytes, bytes, Purpose::Window, &self.wanted()).is_none()
-                {
-                    return Ok(Reply::Full);
-                }
-                return self.grant(session, dataset, Kind::Draft, bytes, Content::Draft);
-            }
-            Request::Publish { draft, manifest } => {
-                self.sessions.entry(session).or_default().writing.remove(&draft);
-                fs::rename(self.space.folder.file(draft), self.space.folder.file(manifest))?;
-                let bytes = self.space.files.remove(&draft).map_or(0, |held| held.bytes);
-                self.space.files.insert(
-                    manifest,
-                    Held { bytes, written: SystemTime::now(), content: Content::Manifest },
-                );
-            }
-            Request::Shared(dataset) => {
-                let own = self
-                    .sessions
-                    .get(&session)
-                    .and_then(|session| Some(session.hold.as_ref()?.0.process));
-                let shared = self
-                    .holds()
-                    .any(|hold| Some(hold.process) != own && hold.datasets.contains(&dataset));
-                return Ok(Reply::Yes(shared));
-            }
-            Request::GetValue(object) => {
-                return Ok(Reply::Value(self.space.catalogue.value(object)));
-            }
-            Request::SetValue(object, place) => return self.set_value(object, place),
-            Request::Remove(mut names) => {
-                let wanted = self.wanted();
-                names.retain(|name| name.kind != Kind::Table || !wanted.files.contains(name));
-                return Ok(Reply::Removed(
-                    names.into_iter().map(|name| self.space.remove(name)).sum(),
-                ));
-            }
-            Request::Status => return Ok(Reply::Status(self.status())),
-            Request::Reserve { id, bytes, written } => {
-                if !is_id(&id) || bytes > bundle::LARGEST {
-                    return Err(io::ErrorKind::InvalidInput.into());
-                }
-                return self.space.reserve(&id, bytes, written, &self.wanted()).map(Reply::Room);
-            }
-        }
-        Ok(Reply::Done)
-    }
-
-    fn holds(&self) -> impl Iterator<Item = &Hold> {
-        let holds = self.sessions.values().filter_map(|session| session.hold.as_ref());
-        holds.filter(|(_, renewed)| renewed.elapsed() < LEASE).map(|(hold, _)| hold)
-    }
-
-    fn wanted(&self) -> Wanted {
-        Wanted {
-            files: self.holds().flat_map(|hold| hold.files.iter().copied()).collect(),
-            datasets: self.holds().flat_map(|hold| hold.datasets.iter().copied()).collect(),
-        }
-    }
-
-    fn hold(&mut self, session: u64, hold: Hold) {
-        let before = self.wanted().datasets;
-        self.sessions.entry(session).or_default().hold = Some((hold, Instant::now()));
-        // The start is noted too, in case that the end is a kill.
-        for &dataset in before.symmetric_difference(&self.wanted().datasets) {
-            let held = self.space.files.keys().any(|name| name.dataset == dataset);
-            if held || !before.contains(&dataset) {
-                self.space.catalogue.set_last_used(dataset, Some(unix_millis()));
+        self.bundles.keep_fresh();
+        let excess = self.on_disk().saturating_sub(self.default_capacity(disk));
+        let mut holdings = self.holdings();
+        holdings.retain(|holding| holding.demand != Demand::Pinned);
+        let began = Instant::now();
+        for victim in eviction::shrink(&holdings, excess) {
+            if began.elapsed() < YIELDING {
+                self.evict(vec![victim]);
             }
         }
     }
 
-    fn grant(
-        &mut self,
-        session: u64,
-        dataset: u64,
-        kind: Kind,
-        size: u64,
-        content: Content,
-    ) -> io::Result<Reply> {
-        let name = Name { dataset, kind, id: self.space.number() };
-        self.space.create(name, size, content)?;
-        self.sessions.entry(session).or_default().writing.insert(name);
-        Ok(Reply::Granted { name, size })
-    }
-
-    fn attach(
-        &mut self,
-        name: Name,
-        store: String,
-        samples: u64,
-        sample_bytes: u64,
-    ) -> io::Result<Reply> {
-        let slots =
-            eviction::table_slots(samples, sample_bytes, table::SLOT as u64, self.space.capacity());
-        let wanted = self.wanted();
-        let on_disk = File::open(self.space.folder.file(name))
-            .ok()
-            .and_then(|file| super::table::header(&file));
-        let holders = self.holds().filter(|hold| hold.files.contains(&name)).count();
-        // A table that was cut to a smaller cache is made anew, unless others have it open.
-        let usable = matches!(self.space.files.get(&name), Some(Held { content: Content::Table(header, _), .. })
-            if on_disk.as_ref() == Some(header) && (header.slots * 2 > slots || holders > 1));
-        if !usable {
-            self.space.remove(name);
-            let mut spare: Vec<_> = self
-                .files_of(name.dataset)
-                .filter(|(n, _)| n.kind == Kind::Table && !wanted.files.contains(n))
-                .map(|(&n, held)| (held.written, n))
-                .collect();
-            spare.sort_unstable();
-            for (_, old) in spare.into_iter().rev().skip(SPARE_TABLES - 1) {
-                self.space.remove(old);
-            }
-            let len = table::HEADER as u64 + slots * table::SLOT as u64;
-            if self.space.make_room(len, len, Purpose::Window, &wanted).is_none() {
-                return Ok(Reply::Full);
-            }
-            let header = table::Header { id: self.space.number(), slots, name: store };
-            let header = table::Header::decode(&header.encode()).unwrap_or(header);
-            self.space.create(name, len, Content::Table(header, Reindexed::default()))?;
-        }
-        let Some(Held { content: Content::Table(table, reindexed), .. }) =
-            self.space.files.get(&name)
-        else {
-            return Ok(Reply::Full);
-        };
-        let unseen = self.files_of(name.dataset).filter_map(|(&segment, held)| {
-            let Content::Segment(header) = &held.content else { return None };
-            let foreign = header.table != table.id && segment.id > reindexed.through;
-            foreign.then_some(Unseen { segment, sealed: header.records > 0, foreign })
-        });
-        Ok(Reply::Attached(unseen.collect()))
-    }
-
-    fn reindexed(&mut self, name: Name, news: Reindexed) {
-        let present: BTreeSet<u64> = self.files_of(name.dataset).map(|(name, _)| name.id).collect();
-        if let Some(Held { content: Content::Table(header, reindexed), .. }) =
-            self.space.files.get_mut(&name)
-        {
-            let unused: BTreeSet<u64> =
-                reindexed.unused.iter().chain(&news.unused).copied().collect();
-            let unused = unused.intersection(&present).copied().collect();
-            *reindexed = Reindexed { through: reindexed.through.max(news.through), unused, ..news };
-            self.space.catalogue.set_reindexed(header.id, Some(reindexed));
-        }
-    }
-
-    fn set_value(
-        &mut self,
-        object: [u8; 16],
-        mut place: Option<RecordLocation>,
-    ) -> io::Result<Reply> {
-        let mut reply = Reply::Done;
-        if place.is_some() {
-            let check = self.values_set.is_multiple_of(VALUES_A_CHECK);
-            if check && self.space.make_room(0, 0, Purpose::Value, &self.wanted()).is_none() {
-                (place, reply) = (None, Reply::Full);
-            } else {
-                self.values_set += 1;
-            }
-        }
-        let replaces = self.space.catalogue.value(object).is_some();
-        if replaces || place.is_some() {
-            self.space.catalogue.set_value(object, place.as_ref())?;
-        }
-        // A new value that a crash loses is a miss, but an old one that came back would be wrong.
-        if replaces {
-            self.space.catalogue.flush()?;
-        }
-        Ok(reply)
-    }
-
-    fn files_of(&self, dataset: u64) -> impl Iterator<Item = (&Name, &Held)> {
-        self.space
+    /// What has been charged for, but still counts as free on the disk, but for one bundle's part.
+    fn unwritten(&self, besides: &str) -> u64 {
+        let sparse = self
             .files
-            .range(Name::segment(dataset, 0)..)
-            .take_while(move |(name, _)| name.dataset == dataset)
+            .iter()
+            .filter(|(name, it)| it.is_being_written() || name.kind == Kind::Table);
+        let written = |name| self.folder.file(name).metadata().map_or(0, |it| it.blocks() * 512);
+        sparse.map(|(&name, file)| file.bytes.saturating_sub(written(name))).sum::<u64>()
+            + self.bundles.unwritten_besides(besides)
     }
 
-    fn status(&mut self) -> Status {
-        self.space.catalogue.measure();
-        self.space.bundles.take_stock();
-        let wanted = self.wanted();
-        let mut datasets = BTreeMap::new();
-        for (&name, held) in &self.space.files {
-            let dataset = datasets.entry(name.dataset).or_insert_with(|| DatasetStatus {
-                name: if name.dataset == VALUES {
-                    "local values".into()
-                } else {
-                    format!("{:016x}", name.dataset)
-                },
-                samples: 0,
-                bytes: 0,
-                in_use: wanted.datasets.contains(&name.dataset),
-            });
-            dataset.bytes += held.bytes;
-            match &held.content {
-                Content::Table(header, _) => dataset.name.clone_from(&header.name),
-                Content::Segment(segment::Header { records: 0, .. }) => {
-                    dataset.samples += File::open(self.space.folder.file(name))
-                        .map_or(0, |file| reader::records(&file).count() as u64);
-                }
-                Content::Segment(header) => dataset.samples += u64::from(header.records),
-                Content::Manifest | Content::Draft => {}
-            }
+    pub fn set_capacity(&mut self, capacity: u64) {
+        if self.settings.capacity.replace(capacity) != Some(capacity) {
+            let _ = self.catalogue.put(Key::Settings, self.settings);
+            let _ = self.catalogue.flush();
         }
-        let mut datasets: Vec<_> = datasets.into_values().collect();
-        datasets.sort_by(|a, b| a.name.cmp(&b.name));
-        Status {
-            path: self.space.folder.path().to_owned(),
-            engine: self.space.folder.engine(),
-            owner: std::process::id(),
-            bytes: self.space.on_disk(),
-            capacity: self.space.capacity(),
-            datasets,
-            bundles: self.space.bundles.status(),
+        self.bundles.take_stock();
+        let excess = self.committed(capacity).saturating_sub(capacity);
+        if self.on_disk() > capacity {
+            self.evict(eviction::shrink(&self.holdings(), excess));
         }
     }
+
+    pub fn on_disk(&self) -> u64 {
+        let folders =
+            self.folder.data().metadata().map_or(0, |found| footprint(&found)) + 2 * BLOCK;
+        let files = self.files.values().map(|file| file.bytes).sum::<u64>();
+        files + self.bundles.bytes() + self.catalogue.measured + folders
+    }
+
+    /// Bytes on disk, and what the engine and the folder's own entries may come to without asking.
+    fn committed(&self, capacity: u64) -> u64 {
+        let slack = (48 << 10) + (capacity / 512).min(32 << 20);
+        self.on_disk() - self.catalogue.measured + self.catalogue.footprint() + slack
+    }
+
+    /// Evicts until a file of `preferred` bytes fits, or else one of `needed`, and says how large a
+    /// file may be made.
+    pub fn make_room(&mut self, needed: u64, preferred: u64, purpose: Purpose) -> Option<u64> {
+        self.catalogue.measure();
+        self.bundles.keep_fresh();
+        let capacity = self.capacity();
+        let short = |owner: &Self, bytes: u64| {
+            (owner.committed(capacity) + charge(bytes)).saturating_sub(capacity)
+        };
+        if short(self, preferred) > 0 {
+            self.tidy(capacity);
+        }
+        for bytes in [preferred, needed] {
+            let victims = match short(self, bytes) {
+                0 => Some(Vec::new()),
+                short => eviction::choose(&self.holdings(), short, purpose, capacity),
+            };
+            if victims.is_some_and(|victims| self.evict(victims)) {
+                let capacity = self.capacity();
+                let free = capacity.saturating_sub(self.committed(capacity) + BLOCK);
+                return Some((free / BLOCK * BLOCK).clamp(bytes, preferred));
+            }
+        }
+        None
+    }
+
+    /// Sets a bundle's charge, if the capacity and the disk allow it after evictions.
+    pub fn reserve(&mut self, id: &str, bytes: u64, written: u64) -> io::Result<Room> {
+        self.catalogue.measure();
+        self.bundles.keep_fresh();
+        let short = |owner: &Self| {
+            let held = owner.bundles.bytes_of(id);
+            if bytes <= held {
+                return io::Result::Ok(0);
+            }
+            let capacity = owner.capacity();
+            let to_write = bytes.saturating_sub(written) + owner.unwritten(id) + DISK_MARGIN;
+            let on_disk = to_write.saturating_sub(owner.folder.disk()?.available);
+            Ok((owner.committed(capacity) + (bytes - held)).saturating_sub(capacity).max(on_disk))
+        };
+        if short(self)? > 0 {
+            self.tidy(self.capacity());
+            // A bundle that was chosen may be pinned before it is evicted.
+            loop {
+                let staged = self.bundles.staged_besides(id);
+                let (room, victims) = eviction::make_way(&self.holdings(), short(self)?, staged);
+                if room != Room::Granted {
+                    return Ok(room);
+                } else if self.evict(victims) {
+                    break;
+                }
+            }
+        }
+        self.bundles.set_charge(id, bytes).map(|()| Room::Granted)
+    }
+
+    /// Gains what room is to be had without evicting.
+    fn tidy(&mut self, capacity: u64) {
+        self.bundles.take_stock();
+        self.reclaim(|file| file.age() >= UNCLAIMED);
+        if self.catalogue.footprint() > capacity / 128 {
+            self.catalogue.settle();
+        }
+    }
+
+    /// False if a bundle among them would not go.
+    fn evict(&mut self, victims: Vec<Victim>) -> bool {
+        let mut all = true;
+        for victim in victims {
+            match victim {
+                Victim::File(name) => _ = self.remove(name),
+                Victim::Bundle(id) => all &= self.bundles.evict(&id),
+            }
+        }
+        all
+    }
+
+    fn holdings(&self) -> Vec<Holding<Victim>> {
+        let (held, in_use) = (self.held_files(), self.datasets_in_use());
+        let mut open_tables: BTreeMap<u64, Vec<&Reindexed>> = BTreeMap::new();
+        let mut outdated = BTreeSet::<u64>::new();
+        for (name, file) in &self.files {
+            let Details::Table(_, reindexed) = &file.details else { continue };
+            if held.contains(name) {
+                open_tables.entry(name.dataset).or_default().push(reindexed);
+            }
+            if reindexed.complete {
+                outdated.extend(&reindexed.unused);
+            }
+        }
+        let mut last_used = BTreeMap::new();
+        let holding = |(&name, file): (&Name, &DataFile)| {
+            let purpose = file.segment().map(|header| header.purpose);
+            let tables = open_tables.get(&name.dataset).map_or(&[][..], Vec::as_slice);
+            let unused = purpose.is_some()
+                && tables.iter().all(|table| table.unused.binary_search(&name.id).is_ok());
+            let demand = if held.contains(&name) || file.is_being_written() {
+                Demand::Pinned
+            } else if (unused && outdated.contains(&name.id))
+                || (purpose == Some(Purpose::Window) && file.age() > WINDOW_LIFE)
+            {
+                Demand::Gone
+            } else if !in_use.contains(&name.dataset) {
+                let look_up = || self.catalogue.get(Key::LastUsed(name.dataset)).unwrap_or(0);
+                Demand::Idle(*last_used.entry(name.dataset).or_insert_with(look_up))
+            } else if !tables.is_empty() && (unused || name.kind == Kind::Table) {
+                Demand::Unlisted
+            } else {
+                Demand::InUse
+            };
+            Holding { id: Victim::File(name), bytes: file.bytes, purpose, demand, born: name.id }
+        };
+        self.files.iter().map(holding).chain(self.bundles.holdings(Victim::Bundle)).collect()
+    }
+
+    /// A number that no segment or table has had.
+    pub fn number(&mut self) -> u64 {
+        if self.next_number >= self.settings.numbers_below {
+            self.settings.numbers_below = self.next_number + 4096;
+            let _ = self.catalogue.put(Key::Settings, self.settings);
+        }
+        self.next_number += 1;
+        self.next_number - 1
+    }
+
+    /// Makes a file at its full length, so that whoever owns the folder next charges it in full.
+    pub fn create(&mut self, name: Name, len: u64, details: Details) -> io::Result<&mut DataFile> {
+        let path = self.folder.file(name);
+        let file = private().create_new(true).open(&path)?;
+        let made = file.set_len(len).and_then(|()| match &details {
+            Details::Segment(header) => file.write_all_at(&header.encode(), 0),
+            Details::Table(header, _) => file.write_all_at(&header.encode(), 0),
+            Details::Manifest | Details::Draft => Ok(()),
+        });
+        made.inspect_err(|_| _ = fs::remove_file(path))?;
+        let file =
+            DataFile { bytes: charge(len), written: SystemTime::now(), details, session: None };
+        Ok(self.files.entry(name).or_insert(file))
+    }
+
+    /// Gives back the part of a segment that was not used.
+    pub fn seal(&mut self, name: Name, notes: &[Note]) -> io::Result<()> {
+        let Some(DataFile { details: Details::Segment(header), bytes, written, .. }) =
+            self.files.get_mut(&name)
+        else {
+            return Ok(());
+        };
+        if notes.is_empty() {
+            self.remove(name);
+            return Ok(());
+        }
+        let file = private().open(self.folder.file(name))?;
+        let len = segment::HEADER as u64 + notes.iter().map(Note::span).sum::<u64>();
+        let sealed = segment::Header { records: notes.len() as u32, ..*header };
+        file.set_len(len.min(file.metadata()?.len()))?;
+        file.write_all_at(&sealed.encode(), 0)?;
+        (*header, *bytes, *written) = (sealed, charge(len), SystemTime::now());
+        Ok(())
+    }
+
+    /// Seals those segments, and deletes those drafts, whose writers are gone. A writer holds a lock.
+    pub fn reclaim(&mut self, among: impl Fn(&DataFile) -> bool) {
+        let open = self.files.iter().filter(|(_, file)| file.is_being_written() && among(file));
+        for name in open.map(|(&name, _)| name).collect::<Vec<_>>() {
+            let kept = match File::open(self.folder.file(name)) {
+                Ok(file) if file.try_lock().is_err() => true,
+                Ok(_) if name.kind == Kind::Draft => false,
+                Ok(file) => self.seal(name, &reader::notes(&file)).is_ok(),
+                Err(error) => error.kind() != io::ErrorKind::NotFound,
+            };
+            if !kept {
+                self.remove(name);
+            }
+        }
+    }
+
+    /// Deletes a file, and returns the bytes freed.
+    pub fn remove(&mut self, name: Name) -> u64 {
+        let Some(removed) = self.files.remove(&name) else { return 0 };
+        let path = self.folder.file(name);
+        let file = private().open(&path);
+        if fs::remove_file(&path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+            self.files.insert(name, removed);
+            return 0;
+        }
+        match (&removed.details, file) {
+            (Details::Segment(header), Ok(file)) => {
+                if header.purpose == Purpose::Value {
+                    self.forget_values(name, &file);
+                }
+                // Frees the disk space although readers have it open. They then read zeroes, which
+                // is a miss; cutting the file short would crash those that have mapped it.
+                #[cfg(target_os = "linux")]
+                let _ = fallocate(file, Flags::PUNCH_HOLE | Flags::KEEP_SIZE, 0, removed.bytes);
+            }
+            (Details::Table(header, _), _) => _ = self.catalogue.remove(Key::Table(header.id)),
+            _ => {}
+        }
+        if self.files_of(name.dataset).next().is_none() {
+            let _ = self.catalogue.remove(Key::LastUsed(name.dataset));
+        }
+        removed.bytes
+    }
+
+    fn forget_values(&mut self, name: Name, file: &File) {
+        for key in reader::records(file).map(|(_, identity, _)| Key::Value(identity.object)) {
+            if self.catalogue.get(key).is_some_and(|it: RecordLocation| it.segment == name.id) {
+                let _ = self.catalogue.remove(key);
+            }
+        }
+    }
+}
+
+/// `None` if its header is damaged.
+fn examine(folder: &Folder, catalogue: &Catalogue, name: Name) -> io::Result<Option<DataFile>> {
+    let file = File::open(folder.file(name))?;
+    let found = file.metadata()?;
+    let details = match name.kind {
+        Kind::Segment => reader::header(&file).map(Details::Segment),
+        Kind::Table => super::table::header(&file).map(|header| {
+            let reindexed = catalogue.get(Key::Table(header.id)).unwrap_or_default();
+            Details::Table(header, reindexed)
+        }),
+        Kind::Manifest => Some(Details::Manifest),
+        Kind::Draft => Some(Details::Draft),
+    };
+    let (bytes, written) = (charge(found.len()), found.modified()?);
+    Ok(details.map(|details| DataFile { bytes, written, details, session: None }))
+}
+
+/// What a file of `len` bytes takes up. A large one needs a block to list its extents.
+fn charge(len: u64) -> u64 {
+    len.next_multiple_of(BLOCK) + if len > 1 << 20 { BLOCK } else { 0 }
 }

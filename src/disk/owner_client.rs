@@ -1,4 +1,4 @@
-//! A process's line to the folder's owner, whoever that is: own, join, take over, or go without.
+//! A process's connection to the folder's owner, whoever that is: own, join, take over, or go without.
 
 use std::{
     collections::BTreeMap,
@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{
     folder::{Folder, Name, unusable},
     owner_server::OwnerServer,
-    protocol::{self, CapacityRequest, Hold, Reply, Request},
+    protocol::{self, CapacityRequest, Hold, Reply, Request, VERSION},
 };
 use crate::{
     Error, Result,
@@ -54,11 +54,20 @@ enum Peer {
 #[derive(Default)]
 pub(super) struct Interest {
     pub dataset: u64,
-    pub table: Option<Name>,
+    table: Option<Name>,
     /// Set by every read, and cleared by the keeper.
-    pub touched: AtomicBool,
+    touched: AtomicBool,
     /// Pinned segments, with a count of pins.
     pub pins: Mutex<BTreeMap<u64, usize>>,
+}
+
+impl Interest {
+    pub fn touch(&self) {
+        // Loaded first, so that readers on many cores do not fight over the cache line.
+        if !self.touched.load(Ordering::Relaxed) {
+            self.touched.store(true, Ordering::Relaxed);
+        }
+    }
 }
 
 struct Line {
@@ -69,7 +78,7 @@ struct Line {
 
 pub(super) struct OwnerClient {
     pub folder: Arc<Folder>,
-    /// Sent to the first owner only: by the time of a takeover, others may have wished otherwise.
+    /// Sent to the first owner only: by the time of a takeover, others may have set another.
     capacity_request: Mutex<CapacityRequest>,
     server: Option<Vec<OsString>>,
     /// Kept to be waited for.
@@ -95,7 +104,7 @@ impl OwnerClient {
             interests: Mutex::default(),
             keeper: Mutex::default(),
         });
-        owner.line.locked().peer = owner.find_owner().unwrap_or_else(Peer::Bypassed);
+        owner.line.locked().peer = owner.find_owner();
         let weak = Arc::downgrade(&owner);
         let keeper = thread::Builder::new().name("tailcut-link".into()).spawn(move || keep(&weak));
         *owner.keeper.locked() =
@@ -104,8 +113,8 @@ impl OwnerClient {
     }
 
     /// The owner learns of it with the next call, and forgets it when the result is dropped.
-    pub fn hold(&self, interest: Interest) -> Arc<Interest> {
-        let interest = Arc::new(interest);
+    pub fn hold(&self, dataset: u64, table: Option<Name>) -> Arc<Interest> {
+        let interest = Arc::new(Interest { dataset, table, ..Interest::default() });
         self.interests.locked().push((Arc::downgrade(&interest), Instant::now()));
         interest
     }
@@ -155,10 +164,7 @@ impl OwnerClient {
             match &line.peer {
                 Peer::Closed => return Err(unusable("the cache is closed")),
                 Peer::Bypassed(error) => return Err(error.clone()),
-                Peer::Lost => {
-                    *line =
-                        Line { peer: self.find_owner().unwrap_or_else(Peer::Bypassed), told: None }
-                }
+                Peer::Lost => *line = Line { peer: self.find_owner(), told: None },
                 _ => match self.deliver(&mut line, request.as_ref()) {
                     Ok(reply) => return Ok(reply),
                     Err(error) if is_silence(&error) || takeovers == 8 => {
@@ -189,56 +195,50 @@ impl OwnerClient {
             hold.files.extend(interest.table);
             if read_at.elapsed() < IDLE {
                 hold.datasets.push(interest.dataset);
-                hold.files.extend(
-                    interest.pins.locked().keys().map(|&id| Name::segment(interest.dataset, id)),
-                );
+                let pins = interest.pins.locked();
+                hold.files.extend(pins.keys().map(|&id| Name::segment(interest.dataset, id)));
             }
             true
         });
         hold
     }
 
-    fn find_owner(&self) -> Result<Peer> {
-        let capacity_request = *self.capacity_request.locked();
-        let began = Instant::now();
-        let mut starter = None;
-        let peer = loop {
-            match self
-                .folder
-                .with_socket(|path| UnixStream::connect(path))
-                .and_then(|stream| self.join(stream, capacity_request))
-            {
-                Ok(joined) => break joined?,
-                Err(error) if is_silence(&error) => return Err(self.silent()),
-                Err(_) => {}
+    /// Joins the owner, becomes it or starts it, or else bypasses it.
+    fn find_owner(&self) -> Peer {
+        let (began, mut starter) = (Instant::now(), None);
+        loop {
+            match self.try_owner(&mut starter) {
+                Ok(Some(peer)) => {
+                    *self.capacity_request.locked() = CapacityRequest::default();
+                    return peer;
+                }
+                Ok(None) if began.elapsed() > START => return Peer::Bypassed(self.silent()),
+                Ok(None) => thread::sleep(Duration::from_millis(5) + began.elapsed() / 20),
+                Err(error) => return Peer::Bypassed(error),
             }
-            if let Some(server) = &self.server {
-                self.start_server(server, &mut starter)?;
-            } else if let Some(server) = OwnerServer::start(&self.folder, capacity_request)? {
-                break Peer::Own(server);
-            }
-            if began.elapsed() > START {
-                return Err(self.silent());
-            }
-            thread::sleep(Duration::from_millis(5) + began.elapsed() / 20);
-        };
-        *self.capacity_request.locked() = CapacityRequest::default();
-        Ok(peer)
+        }
     }
 
-    fn join(
-        &self,
-        mut stream: UnixStream,
-        capacity_request: CapacityRequest,
-    ) -> io::Result<Result<Peer>> {
+    /// `None` while an owner is starting or ending.
+    fn try_owner(&self, starter: &mut Option<Claim>) -> Result<Option<Peer>> {
+        let capacity_request = *self.capacity_request.locked();
+        match (self.join(capacity_request), &self.server) {
+            (Ok(joined), _) => joined.map(Some),
+            (Err(error), _) if is_silence(&error) => Err(self.silent()),
+            (_, Some(server)) => self.start_server(server, starter).map(|()| None),
+            (_, None) => Ok(OwnerServer::start(&self.folder, capacity_request)?.map(Peer::Own)),
+        }
+    }
+
+    fn join(&self, capacity_request: CapacityRequest) -> io::Result<Result<Peer>> {
+        let mut stream = self.folder.with_socket(|path| UnixStream::connect(path))?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         let version = protocol::greet(&mut stream)?;
-        if version != protocol::VERSION {
+        if version != VERSION {
             return Ok(Err(unusable(format_args!(
-                "the cache folder {} is owned by a tailcut that speaks protocol version {version}, and this one speaks {}; end that job, or choose another folder",
-                self.folder.path().display(),
-                protocol::VERSION
+                "the cache folder {} is owned by a tailcut that speaks protocol version {version}, and this one speaks {VERSION}; end that job, or choose another folder",
+                self.folder.path().display()
             ))));
         }
         let peer = Peer::Joined(stream);
@@ -249,46 +249,33 @@ impl OwnerClient {
     fn start_server(&self, server: &[OsString], starter: &mut Option<Claim>) -> Result<()> {
         let failed = |error: io::Error| self.folder.error(&error);
         let mut started = self.started.locked();
-        match started.as_mut().map(Child::try_wait) {
+        let ended = match started.as_mut().map(Child::try_wait) {
             Some(Ok(None)) => return Ok(()),
-            Some(Ok(Some(status)))
-                if starter.is_some() && status.code().is_some_and(|code| code != 0) =>
-            {
-                *started = None;
-                return Err(self
-                    .folder
-                    .error(&"\"tailcut serve\" failed on it; run that command to see why"));
-            }
-            _ => *started = None,
-        }
+            ended => ended.and_then(|status| status.ok()??.code()),
+        };
+        *started = None;
         if starter.is_none() {
-            *starter = Claim::take(
-                &Arc::new(self.folder.open_claims().map_err(failed)?),
-                STARTER..STARTER + 1,
-            );
+            let claims = Arc::new(self.folder.open_claims().map_err(failed)?);
+            *starter = Claim::take(&claims, STARTER..STARTER + 1);
+        } else if ended.is_some_and(|code| code != 0) {
+            let why = "\"tailcut serve\" failed on it; run that command to see why";
+            return Err(self.folder.error(&why));
         }
-        let owned =
-            File::open(self.folder.lock()).is_ok_and(|lock| lock.try_lock_shared().is_err());
-        if let Some((program, arguments)) =
-            server.split_first().filter(|_| starter.is_some() && !owned)
-        {
+        let owned = File::open(self.folder.lock()).is_ok_and(|it| it.try_lock_shared().is_err());
+        let Some((program, arguments)) = server.split_first() else { return Ok(()) };
+        if starter.is_some() && !owned {
             let mut command = Command::new(program);
             command.args(arguments).arg("--cache-dir").arg(self.folder.path());
             command.arg("--engine").arg(self.folder.engine().to_string());
             // It needs no credentials and no settings, and may outlive this job.
-            let needed = |name: &OsString| {
-                ["LD_", "DYLD_", "PYTHONHOME"]
-                    .iter()
-                    .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+            let needed = |(name, _): &(OsString, OsString)| {
+                let name = name.to_string_lossy();
+                ["LD_", "DYLD_", "PYTHONHOME"].iter().any(|start| name.starts_with(start))
             };
-            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| needed(name)));
+            command.env_clear().envs(std::env::vars_os().filter(needed));
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
             // In a group of its own, so that Ctrl-C on this job does not end it for the others.
-            command
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .process_group(0);
-            *started = Some(command.spawn().map_err(failed)?);
+            *started = Some(command.process_group(0).spawn().map_err(failed)?);
         }
         Ok(())
     }
@@ -313,7 +300,7 @@ impl Peer {
         }
     }
 
-    /// An owner only ever answers, so anything to read between calls is the end of the line.
+    /// An owner only ever answers, so anything to read between calls means that it has hung up.
     fn has_hung_up(&self) -> bool {
         let Self::Joined(stream) = self else { return false };
         poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&Timespec::default()))
@@ -360,18 +347,15 @@ fn keep(owner: &Weak<OwnerClient>) {
             Peer::Bypassed(_) => {
                 // Callers must not wait for this.
                 drop(line);
-                let found = owner.find_owner();
-                // Each try leaves a connection in a stopped owner's backlog, which must not fill.
-                pause = if found.is_ok() {
-                    Duration::from_secs(1)
-                } else {
-                    (pause * 2).min(Duration::from_secs(60))
-                };
-                retry_at = Instant::now() + pause;
+                let peer = owner.find_owner();
                 line = owner.line.locked();
-                if let (Ok(peer), Peer::Bypassed(_)) = (found, &line.peer) {
-                    *line = Line { peer, told: None };
+                if let Peer::Bypassed(_) = peer {
+                    // Each try leaves a connection in a stopped owner's backlog, which must not fill.
+                    pause = (pause * 2).min(Duration::from_secs(60));
+                } else if let Peer::Bypassed(_) = line.peer {
+                    (*line, pause) = (Line { peer, told: None }, Duration::from_secs(1));
                 }
+                retry_at = Instant::now() + pause;
             }
             peer if peer.has_hung_up() => line.peer = Peer::Lost,
             _ => {}

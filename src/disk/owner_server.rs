@@ -2,13 +2,14 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, Permissions, TryLockError},
+    fs::{self, Permissions},
     io,
     net::Shutdown,
     os::unix::{
         fs::PermissionsExt,
         net::{UnixListener, UnixStream},
     },
+    path::Path,
     sync::{Arc, Mutex},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -17,7 +18,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
-    folder::{Folder, private},
+    folder::Folder,
     owner::Owner,
     protocol::{self, CapacityRequest, Reply, Request},
 };
@@ -36,7 +37,6 @@ struct Shared {
 
 pub(super) struct OwnerServer {
     shared: Arc<Shared>,
-    folder: Arc<Folder>,
     /// Shutting this down ends the thread.
     accepting: Option<(UnixStream, JoinHandle<()>)>,
 }
@@ -44,50 +44,17 @@ pub(super) struct OwnerServer {
 impl OwnerServer {
     /// `None` if the folder has an owner.
     pub fn start(folder: &Arc<Folder>, capacity_request: CapacityRequest) -> Result<Option<Self>> {
-        Self::try_start(folder, capacity_request).map_err(|error| folder.error(&error))
-    }
-
-    fn try_start(
-        folder: &Arc<Folder>,
-        capacity_request: CapacityRequest,
-    ) -> io::Result<Option<Self>> {
-        let lock = private().create(true).open(folder.lock())?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(None),
-            locked => locked?,
-        }
-        let mut owner = Owner::new(folder.clone(), lock)?;
+        let owner = Owner::open(folder.clone()).map_err(|error| folder.error(&error))?;
+        let Some(mut owner) = owner else { return Ok(None) };
         owner.answer(OWN_SESSION, Request::SetCapacity(capacity_request));
-        let listener = folder.with_socket(|path| {
-            let _ = fs::remove_file(path);
-            let listener = UnixListener::bind(path)?;
-            fs::set_permissions(path, Permissions::from_mode(0o600))?;
-            listener.set_nonblocking(true).map(|()| listener)
-        });
-        let shared = Arc::new(Shared {
-            owner: Mutex::new(Some(owner)),
-            joined: Mutex::default(),
-            last_left: Mutex::new(Instant::now()),
-        });
-        let accepting = listener.and_then(|listener| {
-            let (stop, stopped) = UnixStream::pair()?;
-            let shared = shared.clone();
-            Ok((
-                stop,
-                thread::Builder::new()
-                    .name("tailcut-owner".into())
-                    .spawn(move || accept(&shared, &listener, &stopped))?,
-            ))
-        });
-        let accepting = accepting
-            .inspect_err(|error| {
-                tracing::warn!(
-                    "other processes cannot share the cache folder {}: {error}",
-                    folder.path().display()
-                )
-            })
-            .ok();
-        Ok(Some(Self { shared, folder: folder.clone(), accepting }))
+        let (owner, last_left) = (Mutex::new(Some(owner)), Mutex::new(Instant::now()));
+        let shared = Arc::new(Shared { owner, joined: Mutex::default(), last_left });
+        let accepting = folder.with_socket(|path| listen(path, shared.clone()));
+        if let Err(error) = &accepting {
+            let folder = folder.path().display();
+            tracing::warn!("other processes cannot share the cache folder {folder}: {error}");
+        }
+        Ok(Some(Self { shared, accepting: accepting.ok() }))
     }
 
     pub fn answer(&self, request: Request) -> Option<Reply> {
@@ -100,7 +67,7 @@ impl OwnerServer {
             thread::sleep(Duration::from_millis(100));
             let alone = self.shared.joined.locked().is_empty()
                 && self.shared.last_left.locked().elapsed() >= idle;
-            if alone || self.shared.owner.locked().as_ref().is_none_or(Owner::is_deposed) {
+            if alone || self.shared.owner.locked().as_ref().is_none_or(Owner::is_deleted) {
                 return;
             }
         }
@@ -114,9 +81,9 @@ impl Drop for OwnerServer {
             let _ = thread.join();
         }
         let owner = self.shared.owner.locked().take();
-        if let Some(mut owner) = owner.filter(|owner| !owner.is_deposed()) {
+        if let Some(mut owner) = owner.filter(|owner| !owner.is_deleted()) {
             owner.leave(OWN_SESSION);
-            let _ = self.folder.with_socket(|path| fs::remove_file(path));
+            let _ = owner.folder.with_socket(|path| fs::remove_file(path));
         }
         for stream in self.shared.joined.locked().values() {
             let _ = stream.shutdown(Shutdown::Both);
@@ -136,6 +103,15 @@ impl Shared {
         *self.last_left.locked() = Instant::now();
         self.joined.locked().remove(&session);
     }
+}
+
+fn listen(path: &Path, shared: Arc<Shared>) -> io::Result<(UnixStream, JoinHandle<()>)> {
+    let _ = fs::remove_file(path);
+    let (listener, (stop, stopped)) = (UnixListener::bind(path)?, UnixStream::pair()?);
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    let thread = thread::Builder::new().name("tailcut-owner".into());
+    Ok((stop, thread.spawn(move || accept(&shared, &listener, &stopped))?))
 }
 
 fn accept(shared: &Arc<Shared>, listener: &UnixListener, stopped: &UnixStream) {

@@ -77,7 +77,7 @@ pub(super) enum Request {
         draft: Name,
         manifest: Name,
     },
-    /// Whether another process has this dataset open.
+    /// Only the first release sends this. Unless it is told yes, it lists the dataset itself.
     Shared(u64),
     GetValue([u8; 16]),
     SetValue([u8; 16], Option<RecordLocation>),

@@ -4,10 +4,7 @@ use std::{
     fs::File,
     mem::MaybeUninit,
     num::NonZeroUsize,
-    os::{
-        fd::AsRawFd,
-        unix::fs::{FileExt, MetadataExt},
-    },
+    os::{fd::AsRawFd, unix::fs::FileExt},
     sync::{Arc, Mutex},
 };
 
@@ -17,6 +14,7 @@ use memmap2::Mmap;
 
 use super::{
     buffers::Buffers,
+    files::is_deleted,
     folder::{Folder, Name},
 };
 use crate::{
@@ -40,6 +38,7 @@ pub(super) enum Miss {
 }
 
 /// Where a record is said to be, with its segment if that was open already.
+#[derive(Clone)]
 pub(super) struct Address {
     pub place: RecordLocation,
     open: Option<Arc<Open>>,
@@ -68,10 +67,6 @@ struct Open {
 }
 
 impl Open {
-    fn is_evicted(&self) -> bool {
-        !self.file.metadata().is_ok_and(|found| found.nlink() > 0)
-    }
-
     /// What the record at `offset` says that it is, if it is intact and has filled `payload`.
     fn read(&self, offset: usize, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
         if let Some(map) = &self.map {
@@ -116,42 +111,32 @@ impl Reader {
     /// The payload at an address, if it is intact and what `wanted` asks for.
     pub fn read(&self, dataset: u64, at: &Address, wanted: &Identity) -> Result<Bytes, Miss> {
         let (len, mut payload) = (at.place.len as usize, Vec::new());
-        self.read_with(dataset, at, wanted, |open| {
-            payload = self.buffers.take(len)?;
-            let found =
-                open.read(at.place.offset as usize, &mut payload.spare_capacity_mut()[..len])?;
-            // SAFETY: an intact record has filled that much.
-            unsafe { payload.set_len(len) };
-            Some(found)
+        let buffer = &mut payload;
+        self.read_into(dataset, at, wanted, move || {
+            *buffer = self.buffers.take(len)?;
+            Vec::spare_capacity_mut(buffer).get_mut(..len)
         })?;
+        // SAFETY: an intact record has filled that much.
+        unsafe { payload.set_len(len) };
         Ok(self.buffers.lend(payload))
     }
 
-    /// The same, into a buffer of the payload's length.
-    pub fn read_into(
-        &self,
-        dataset: u64,
-        at: &Address,
-        wanted: &Identity,
-        payload: &mut [MaybeUninit<u8>],
-    ) -> Result<(), Miss> {
-        self.read_with(dataset, at, wanted, |open| open.read(at.place.offset as usize, payload))
-    }
-
-    /// `read` returns what an intact record said that it is.
-    fn read_with(
+    /// The same, into a buffer of the payload's length. It is asked for only if the record can be
+    /// that long.
+    pub fn read_into<'a>(
         &self,
         dataset: u64,
         Address { place, open }: &Address,
         wanted: &Identity,
-        read: impl FnOnce(&Open) -> Option<Identity>,
+        buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {
         let opened = if open.is_none() { self.open(dataset, place.segment) } else { None };
         let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
-        match (place.end() <= open.len).then(|| read(open)).flatten() {
+        let buffer = (place.end() <= open.len).then(buffer).flatten();
+        match buffer.and_then(|buffer| open.read(place.offset as usize, buffer)) {
             Some(identity) if wanted.accepts(&identity) => Ok(()),
             Some(_) => Err(Miss::Gone),
-            None if open.is_evicted() => {
+            None if is_deleted(&open.file) => {
                 self.forget(place.segment);
                 Err(Miss::Gone)
             }
@@ -168,13 +153,9 @@ impl Reader {
 
     /// Has the kernel start to read the record.
     pub fn announce(&self, dataset: u64, place: RecordLocation) {
-        if let Some(open) = self.open(dataset, place.segment).filter(|open| place.end() <= open.len)
-        {
-            page_cache::announce(
-                &open.file,
-                place.offset.into(),
-                place.end() - u64::from(place.offset),
-            );
+        let (start, open) = (u64::from(place.offset), self.open(dataset, place.segment));
+        if let Some(open) = open.filter(|open| place.end() <= open.len) {
+            page_cache::announce(&open.file, start, place.end() - start);
         }
     }
 
@@ -185,7 +166,9 @@ impl Reader {
 
     /// A segment's length, or 0 if it is gone.
     pub fn length(&self, dataset: u64, segment: u64) -> u64 {
-        self.open(dataset, segment).filter(|open| !open.is_evicted()).map_or(0, |open| open.len)
+        self.open(dataset, segment)
+            .filter(|open| !is_deleted(&open.file))
+            .map_or(0, |open| open.len)
     }
 
     pub fn forget(&self, segment: u64) {
@@ -233,7 +216,7 @@ pub(super) fn records(file: &File) -> impl Iterator<Item = (u64, Identity, u32)>
 }
 
 /// The same, without a last record that its writer has not finished, or was killed in.
-fn finished_records(file: &File) -> Vec<(u64, Identity, u32)> {
+pub(super) fn finished_records(file: &File) -> Vec<(u64, Identity, u32)> {
     let is_open = header(file).is_some_and(|header| header.records == 0);
     let mut records: Vec<_> = records(file).collect();
     let is_torn = |&mut (offset, _, len): &mut (u64, Identity, u32)| {
@@ -263,7 +246,7 @@ pub(super) fn verify(folder: &Folder, name: Name) -> (u64, u64) {
         }
         found += 1;
     }
-    if file.metadata().is_ok_and(|found| found.nlink() == 0) {
+    if is_deleted(&file) {
         return (0, 0);
     }
     (good, promised.map_or(found + 1, |promised| promised.max(found)) - good)

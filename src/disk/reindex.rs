@@ -13,7 +13,7 @@ use super::{
 };
 use crate::format::stored::{
     manifest::Manifest,
-    segment::{HEADER, Identity, Note},
+    segment::{Identity, Note},
     table::RecordLocation,
 };
 
@@ -33,59 +33,42 @@ pub(super) fn reindex(
     table: &Table,
     store: &str,
     manifest: &Manifest,
-    unseen: &[Unseen],
+    mut unseen: Vec<Unseen>,
 ) {
-    let unseen: Vec<_> = unseen.iter().filter(|segment| segment.foreign).collect();
+    unseen.retain(|segment| segment.foreign);
     let realm = Identity::realm(store, manifest.reading());
     // For each segment, how many records it has and how many of them the manifest uses.
-    let mut counts = vec![(0usize, 0usize); unseen.len()];
-    let mut records = Vec::new();
-    for (nth, segment) in unseen.iter().enumerate() {
-        if let Ok(file) = File::open(tier.folder.file(segment.segment)) {
-            let notes = reader::notes(&file);
-            counts[nth].0 = notes.len();
-            records.extend(notes.into_iter().scan(HEADER as u64, |next, note| {
-                let offset = u32::try_from(std::mem::replace(next, *next + note.span())).ok()?;
-                Some(Record { note, offset, segment: nth as u32 })
-            }));
+    let (mut counts, mut records) = (Vec::new(), Vec::new());
+    for (nth, Unseen { segment, .. }) in (0..).zip(&unseen) {
+        let file = File::open(tier.folder.file(*segment));
+        let found = file.map(|file| reader::finished_records(&file)).unwrap_or_default();
+        counts.push((found.len(), 0));
+        records.extend(found.into_iter().filter_map(|(offset, identity, len)| {
+            Some(Record { note: identity.note(len), offset: offset.try_into().ok()?, segment: nth })
+        }));
+        if records.is_empty() || records.len() < RECORDS_A_PASS && counts.len() < unseen.len() {
+            continue;
         }
-        if records.len() >= RECORDS_A_PASS || (nth + 1 == unseen.len() && !records.is_empty()) {
-            records
-                .sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
-            for (index, record) in matches(&realm, manifest, &records) {
-                let nth = record.segment as usize;
-                let place = RecordLocation {
-                    segment: unseen[nth].segment.id,
-                    offset: record.offset,
-                    len: record.note.len,
-                };
-                let newer = |held: RecordLocation| {
-                    held.segment > place.segment && tier.reader.holds(name.dataset, held)
-                };
-                counts[nth].1 += 1;
-                if !table.get(index).is_some_and(|slot| newer(slot.place))
-                    && table.set(index, place).is_err()
-                {
-                    return;
-                }
+        records.sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
+        for (index, &Record { note, offset, segment: nth }) in matches(&realm, manifest, &records) {
+            let segment = unseen[nth as usize].segment.id;
+            let held = table.get(index).map(|slot| slot.place).filter(|it| it.segment > segment);
+            counts[nth as usize].1 += 1;
+            if held.is_none_or(|newer| !tier.reader.holds(name.dataset, newer))
+                && table.set(index, RecordLocation { segment, offset, len: note.len }).is_err()
+            {
+                return;
             }
-            records.clear();
         }
+        records.clear();
     }
     if !unseen.is_empty() {
-        let news = Reindexed {
-            // A segment that is still open is looked at again next time.
-            through: unseen
-                .iter()
-                .take_while(|segment| segment.sealed)
-                .last()
-                .map_or(0, |segment| segment.segment.id),
-            unused: (unseen.iter().zip(&counts))
-                .filter(|(s, (all, used))| s.sealed && used * 2 < *all)
-                .map(|(s, _)| s.segment.id)
-                .collect(),
-            complete: manifest.about().complete,
-        };
+        // A segment that is still open is looked at again next time.
+        let through = unseen.iter().take_while(|it| it.sealed).last().map_or(0, |it| it.segment.id);
+        let unused =
+            unseen.iter().zip(counts).filter(|(it, (all, used))| it.sealed && used * 2 < *all);
+        let unused = unused.map(|(it, _)| it.segment.id).collect();
+        let news = Reindexed { through, unused, complete: manifest.about().complete };
         let _ = tier.owner.call(Request::Reindexed { table: name, news });
     }
 }
@@ -96,27 +79,15 @@ fn matches<'a>(
     manifest: &'a Manifest,
     records: &'a [Record],
 ) -> impl Iterator<Item = (u64, &'a Record)> {
-    (0..manifest.objects()).filter_map(|object| Some((object, manifest.entry(object)?))).flat_map(
-        move |(object, entry)| {
-            let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
-            let map = manifest.shard(object).map(|(_, map)| map);
-            let wanted =
-                Identity::new(realm, entry.key.as_bytes(), entry.version).revised(map).note(0);
-            let first = records.partition_point(|record| record.note.object < wanted.object);
-            let same_object = records[first..]
-                .iter()
-                .take_while(move |record| record.note.object == wanted.object);
-            same_object
-                .filter(move |record| wanted.version == 0 || wanted.version == record.note.version)
-                .filter_map(move |record| {
-                    Some((
-                        samples
-                            .start
-                            .checked_add(record.note.position)
-                            .filter(|index| samples.contains(index))?,
-                        record,
-                    ))
-                })
-        },
-    )
+    (0..).zip(manifest.entries()).flat_map(move |(object, entry)| {
+        let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
+        let map = manifest.shard(object).map(|(_, map)| map);
+        let wanted = Identity::new(realm, entry.key.as_bytes(), entry.version).revised(map).note(0);
+        let first = records.partition_point(|record| record.note.object < wanted.object);
+        (records[first..].iter())
+            .take_while(move |record| record.note.object == wanted.object)
+            .filter(move |record| wanted.version == 0 || wanted.version == record.note.version)
+            .map(move |record| (samples.start.saturating_add(record.note.position), record))
+            .filter(move |(index, _)| *index < samples.end)
+    })
 }

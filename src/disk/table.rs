@@ -12,7 +12,10 @@ use std::{
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::folder::{Folder, Name, private};
+use super::{
+    files::private,
+    folder::{Folder, Name},
+};
 use crate::{
     format::stored::table::{
         HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
@@ -22,7 +25,7 @@ use crate::{
 
 pub(super) struct Table {
     file: Arc<File>,
-    header: Header,
+    pub id: u64,
     samples: u64,
     /// The slots that a sample takes: two where its checks are noted.
     width: u64,
@@ -48,19 +51,8 @@ impl Table {
             let len = HEADER + usize::try_from(header.slots).ok()? * SLOT;
             MmapOptions::new().len(len).map_raw_read_only(&file).ok()
         };
-        let room = header.slots / width;
-        Some(Self {
-            map: mmap.then(map).flatten(),
-            header,
-            samples,
-            width,
-            room,
-            file: Arc::new(file),
-        })
-    }
-
-    pub fn id(&self) -> u64 {
-        self.header.id
+        let (map, room) = (mmap.then(map).flatten(), header.slots / width);
+        Some(Self { file: Arc::new(file), id: header.id, samples, width, room, map })
     }
 
     pub fn get(&self, index: u64) -> Option<TableSlot> {
@@ -113,10 +105,8 @@ impl Table {
     }
 
     pub fn set(&self, index: u64, place: RecordLocation) -> io::Result<()> {
-        self.file.write_all_at(
-            &TableSlot { place, lap: self.lap(index), marked: false }.encode(),
-            self.offset(index),
-        )
+        let slot = TableSlot { place, lap: self.lap(index), marked: false };
+        self.file.write_all_at(&slot.encode(), self.offset(index))
     }
 
     pub fn clear(&self, index: u64) {

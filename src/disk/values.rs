@@ -1,13 +1,10 @@
 //! Local values. Their bytes lie in segments like any sample's, and the catalogue says where.
 
-use std::sync::atomic::Ordering;
-
 use bytes::Bytes;
 
 use super::{
     DiskTier,
     folder::{VALUES, unusable},
-    owner_client::Interest,
     protocol::{Reply, Request},
     reader::Miss,
     writer::Refusal,
@@ -22,7 +19,7 @@ use crate::{
 impl DiskTier {
     pub fn put_value(&self, key: &[u8], value: &[u8]) -> Result<()> {
         let identity = self.value_identity(key);
-        let written = self.values.locked().append(&identity, value);
+        let written = self.values.locked().append(&identity, value, false);
         // The old value goes even if the new one cannot be kept.
         self.set_value(&identity, written.clone().ok())?;
         written.map(drop).map_err(|refusal| match refusal {
@@ -38,10 +35,8 @@ impl DiskTier {
 
     pub fn get_value(&self, key: &[u8]) -> Option<Bytes> {
         let identity = self.value_identity(key);
-        let Ok(Reply::Value(Some(place))) = self.owner.call(Request::GetValue(identity.object))
-        else {
-            return None;
-        };
+        let reply = self.owner.call(Request::GetValue(identity.object));
+        let Ok(Reply::Value(Some(place))) = reply else { return None };
         let value = self.reader.read(VALUES, &place.into(), &identity);
         if let Err(Miss::Damaged) = value {
             self.warn_of_damage();
@@ -62,10 +57,7 @@ impl DiskTier {
 
     /// Also marks the values as in use.
     fn value_identity(&self, key: &[u8]) -> Identity {
-        let interest = self
-            .values_interest
-            .get_or_init(|| self.owner.hold(Interest { dataset: VALUES, ..Interest::default() }));
-        interest.touched.store(true, Ordering::Relaxed);
+        self.values_interest.get_or_init(|| self.owner.hold(VALUES, None)).touch();
         Identity::new(&blake3::hash(b"local values"), key, "")
     }
 }

@@ -13,12 +13,12 @@ use bytes::Bytes;
 
 use super::{
     DiskTier, dataset_id,
+    files::unix_millis,
     folder::{Kind, Name},
     owner_client::Interest,
     protocol::{Reply, Request},
     reader::{Address, Miss},
     reindex,
-    space::unix_millis,
     table::Table,
     writer::{Refusal, Writer},
 };
@@ -38,6 +38,7 @@ const MAX_PINS: usize = 1 << 16;
 const LOOKED_AT: u64 = 8;
 /// As many records as the processor's caches keep until they are read.
 const PRELOADED: usize = 64;
+/// In the order of their declaration.
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
 
 /// What became of a sample that was offered to the tier.
@@ -49,16 +50,11 @@ pub(crate) enum Stored {
 }
 
 /// A sample that the table lists.
+#[derive(Clone)]
 pub(crate) struct Listed {
     index: u64,
     address: Address,
     marked: bool,
-}
-
-impl Clone for Listed {
-    fn clone(&self) -> Self {
-        Self { address: self.address.place.into(), ..*self }
-    }
 }
 
 impl Listed {
@@ -68,10 +64,11 @@ impl Listed {
 }
 
 pub(crate) struct View {
+    /// For each of [`PURPOSES`]. First, so that they seal their segments before the tier can close.
+    writers: [Mutex<Writer>; 3],
     tier: Arc<DiskTier>,
     table: Table,
     interest: Arc<Interest>,
-    writers: [Mutex<Writer>; 3],
     /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
     pins: Mutex<VecDeque<(u64, u64)>>,
     /// The bits of a [`Paging`]. Threads that race for it only probe more or less often.
@@ -92,43 +89,34 @@ impl View {
             false => (manifest.contents(), 1),
         };
         let name = Name { dataset, kind: Kind::Table, id };
-        let interest =
-            tier.owner.hold(Interest { dataset, table: Some(name), ..Interest::default() });
-        let unseen = match tier.owner.call(Request::Attach {
+        let interest = tier.owner.hold(dataset, Some(name));
+        let attached = tier.owner.call(Request::Attach {
             table: name,
             store: store.to_owned(),
             samples: manifest.len() * width,
             sample_bytes: manifest.mean_in_shards().unwrap_or(0),
-        }) {
-            Ok(Reply::Attached(unseen)) => Ok(unseen),
-            Ok(Reply::Full) => {
-                Err(tier.folder.error(&format_args!("it has no room for the index of {store}")))
-            }
-            other => Err(other.map_or_else(|error| error, Reply::into_error)),
-        };
-        // Without an owner, what is cached already can still be read.
-        let table = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
-            .ok_or_else(|| tier.folder.error(&"a table cannot be opened"));
-        match (&unseen, &table) {
-            (Ok(unseen), Ok(table)) => reindex::reindex(tier, name, table, store, manifest, unseen),
-            (Err(error), _) | (_, Err(error)) => tier.warn_of_writes(error),
-        }
-        let table = table.map_err(|error| unseen.err().unwrap_or(error))?;
-        let writers = PURPOSES.map(|purpose| {
-            Mutex::new(Writer::new(&tier.owner, &tier.reader, dataset, table.id(), purpose))
         });
-        let (pins, paging) = Default::default();
-        let crowded = AtomicBool::new(table.is_shared());
-        Ok(Self {
-            tier: tier.clone(),
-            table,
-            interest,
-            writers,
-            pins,
-            paging,
-            crowded,
-            since: None,
-        })
+        let unseen = attached.and_then(|reply| match reply {
+            Reply::Attached(unseen) => Ok(unseen),
+            Reply::Full => {
+                Err(tier.folder.error(&format!("it has no room for the index of {store}")))
+            }
+            other => Err(other.into_error()),
+        });
+        // Without an owner, what is cached already can still be read.
+        let Some(table) = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
+        else {
+            let error = unseen.err().unwrap_or(tier.folder.error(&"a table cannot be opened"));
+            return Err(error).inspect_err(|error| tier.warn_of_writes(error));
+        };
+        match unseen {
+            Ok(unseen) => reindex::reindex(tier, name, &table, store, manifest, unseen),
+            Err(error) => tier.warn_of_writes(&error),
+        }
+        let writer = |purpose| Writer::new(&tier.owner, &tier.reader, dataset, table.id, purpose);
+        let (writers, tier) = (PURPOSES.map(writer).map(Mutex::new), tier.clone());
+        let ((pins, paging, since), crowded) = (Default::default(), table.is_shared().into());
+        Ok(Self { writers, tier, table, interest, pins, paging, crowded, since })
     }
 
     /// The clock by which checks are noted, which all processes of a node share.
@@ -169,24 +157,21 @@ impl View {
     }
 
     fn listed(&self, index: u64) -> Option<Listed> {
-        self.touch();
+        self.interest.touch();
         let slot = self.table.get(index)?;
         Some(Listed { index, address: slot.place.into(), marked: slot.marked })
     }
 
     /// A check in the future was made before the clock was set back, and proves nothing.
     fn is_checked(&self, index: u64, place: RecordLocation) -> bool {
-        self.since.is_none_or(|since| {
-            self.table
-                .checked_at(index, place)
-                .is_some_and(|at| (since..=Self::now()).contains(&at))
-        })
+        let Some(since) = self.since else { return true };
+        self.table.checked_at(index, place).is_some_and(|at| (since..=Self::now()).contains(&at))
     }
 
     /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
     /// seems to be in memory.
     pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
-        self.touch();
+        self.interest.touch();
         let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
         let checked =
             |&index: &u64| self.table.get(index).filter(|slot| self.is_checked(index, slot.place));
@@ -224,14 +209,9 @@ impl View {
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
-        let read =
-            self.tier.reader.read_into(self.interest.dataset, &listed.address, wanted, payload);
+        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
+        let read = reader.read_into(dataset, &listed.address, wanted, move || Some(payload));
         self.was_read(listed, read)
-    }
-
-    #[cfg(test)]
-    pub fn get(&self, index: u64, wanted: &Identity) -> Option<Bytes> {
-        self.read(&self.find(index)?, wanted)
     }
 
     fn was_read<T>(&self, listed: &Listed, result: Result<T, Miss>) -> Option<T> {
@@ -250,7 +230,7 @@ impl View {
     /// Whether the cache has had room for every sample of this process's. Until it has not, a sample
     /// is so seldom evicted before it is read that fetching it again costs less than pins do.
     pub fn has_had_room(&self) -> bool {
-        self.touch();
+        self.interest.touch();
         !self.crowded.load(Ordering::Relaxed)
     }
 
@@ -275,17 +255,11 @@ impl View {
         {
             return Stored::NoRoom;
         }
-        for (_, writer) in purposes
-            .iter()
-            .filter_map(|wanted| PURPOSES.iter().zip(&self.writers).find(|(p, _)| *p == wanted))
-        {
+        let broken = |error| Refusal::Broken(self.tier.folder.error(&error));
+        for writer in purposes.iter().filter_map(|&purpose| self.writers.get(purpose as usize)) {
             let mut writer = writer.locked();
-            let written = writer.append(identity, bytes).and_then(|place| {
-                self.table
-                    .set(index, place)
-                    .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
-            });
-            match written {
+            let written = writer.append(identity, bytes, false);
+            match written.and_then(|place| self.table.set(index, place).map_err(broken)) {
                 Ok(()) => return Stored::Kept,
                 Err(Refusal::Full) => self.crowded.store(true, Ordering::Relaxed),
                 Err(Refusal::Broken(error)) => {
@@ -323,7 +297,7 @@ impl View {
             (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
         }
         let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
-        let name = |(id, _)| Name { dataset: self.interest.dataset, kind: Kind::Segment, id };
+        let name = |(id, _)| Name::segment(self.interest.dataset, id);
         let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
         self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
         freed > 0
@@ -350,15 +324,12 @@ impl View {
         self.table.mark(index, true);
         let mut pins = self.pins.locked();
         pins.push_back((index, slot.place.segment));
-        let first = {
-            let mut segments = self.interest.pins.locked();
-            let count = segments.entry(slot.place.segment).or_default();
-            *count += 1;
-            *count == 1
-        };
+        let count = *(self.interest.pins.locked().entry(slot.place.segment))
+            .and_modify(|count| *count += 1)
+            .or_insert(1);
         self.release(&mut pins, false);
         drop(pins);
-        if first {
+        if count == 1 {
             self.tier.owner.sync();
         }
     }
@@ -369,13 +340,10 @@ impl View {
     }
 
     fn release(&self, pins: &mut VecDeque<(u64, u64)>, all: bool) {
-        while let Some(&(index, segment)) = pins.front() {
-            if !all
-                && pins.len() <= MAX_PINS
-                && self.table.get(index).is_some_and(|slot| slot.marked)
-            {
-                return;
-            }
+        let is_unread = |index| self.table.get(index).is_some_and(|slot| slot.marked);
+        while let Some(&(index, segment)) = pins.front()
+            && (all || pins.len() > MAX_PINS || !is_unread(index))
+        {
             pins.pop_front();
             if let Entry::Occupied(mut count) = self.interest.pins.locked().entry(segment) {
                 *count.get_mut() -= 1;
@@ -389,18 +357,5 @@ impl View {
     /// Ends the open segments, which gives back the space that they did not use.
     pub fn seal(&self) {
         self.writers.iter().for_each(|writer| writer.locked().seal());
-    }
-
-    fn touch(&self) {
-        // Loaded first, so that readers on many cores do not fight over the cache line.
-        if !self.interest.touched.load(Ordering::Relaxed) {
-            self.interest.touched.store(true, Ordering::Relaxed);
-        }
-    }
-}
-
-impl Drop for View {
-    fn drop(&mut self) {
-        self.seal();
     }
 }

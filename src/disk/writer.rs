@@ -4,13 +4,14 @@ use std::{
     fs::File,
     io,
     mem::take,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::unix::fs::FileExt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    folder::{Folder, Name, private},
+    files::{is_deleted, private},
+    folder::{Folder, Name},
     owner_client::OwnerClient,
     protocol::{Reply, Request},
     reader::{MAX_RECORDS, Reader},
@@ -35,7 +36,7 @@ pub(super) enum Refusal {
     Broken(Error),
 }
 
-struct Segment {
+pub(super) struct Segment {
     /// Locked, which tells the owner that the writer is alive.
     file: File,
     name: Name,
@@ -65,8 +66,8 @@ pub(super) struct Writer {
     table: u64,
     purpose: Purpose,
     segment: Option<Segment>,
-    /// Full segments with hidden records.
-    waiting: Vec<Segment>,
+    /// Full segments that are held open for their hidden records.
+    pub waiting: Vec<Segment>,
     previous: u64,
     /// The last refusal, the length of record that it holds for, and its time.
     refused: Option<(Refusal, u64, Instant)>,
@@ -93,24 +94,6 @@ impl Writer {
         }
     }
 
-    pub fn append(
-        &mut self,
-        identity: &Identity,
-        payload: &[u8],
-    ) -> Result<RecordLocation, Refusal> {
-        self.write(identity, payload, false)
-    }
-
-    /// Appends a record that nobody finds, not even after a kill, until it is revealed.
-    pub fn append_hidden(&mut self, identity: &Identity, payload: &[u8]) -> Result<(), Refusal> {
-        self.write(identity, payload, true).map(drop)
-    }
-
-    /// How many full segments are held open for their hidden records.
-    pub fn waiting(&self) -> u64 {
-        self.waiting.len() as u64
-    }
-
     pub fn reveal(&mut self) {
         self.waiting.iter_mut().chain(&mut self.segment).for_each(Segment::reveal);
         take(&mut self.waiting).into_iter().for_each(|segment| self.finish(segment));
@@ -121,7 +104,8 @@ impl Writer {
         take(&mut self.waiting).into_iter().chain(current).for_each(|it| self.finish(it));
     }
 
-    fn write(
+    /// With `hide`, nobody finds the record, not even after a kill, until it is revealed.
+    pub fn append(
         &mut self,
         identity: &Identity,
         payload: &[u8],
@@ -131,21 +115,15 @@ impl Writer {
         if payload.len() as u64 > crate::source::MAX_READ {
             return Err(Refusal::Full);
         }
-        let fits = |s: &Segment| {
-            s.used + span <= s.size
-                && s.notes.len() < MAX_RECORDS
-                && s.file.metadata().is_ok_and(|found| found.nlink() > 0)
+        let fits = |it: &Segment| {
+            it.used + span <= it.size && it.notes.len() < MAX_RECORDS && !is_deleted(&it.file)
         };
-        let segment = match self.segment.take_if(|segment| fits(segment)) {
-            Some(segment) => segment,
-            None => self.next_segment(span)?,
+        let segment = match &mut self.segment {
+            Some(segment) if fits(segment) => segment,
+            _ => self.next_segment(span)?,
         };
-        let segment = self.segment.insert(segment);
-        let place = RecordLocation {
-            segment: segment.name.id,
-            offset: segment.used as u32,
-            len: payload.len() as u32,
-        };
+        let (offset, len) = (segment.used as u32, payload.len() as u32);
+        let place = RecordLocation { segment: segment.name.id, offset, len };
         let mut header = segment::record_header(identity, payload);
         if hide && segment.hidden.is_none() {
             let header = std::mem::replace(&mut header, [0; RECORD_HEADER]);
@@ -182,7 +160,7 @@ impl Writer {
         self.refused = None;
     }
 
-    fn next_segment(&mut self, span: u64) -> Result<Segment, Refusal> {
+    fn next_segment(&mut self, span: u64) -> Result<&mut Segment, Refusal> {
         match &self.refused {
             // The window's room comes back as soon as a reader has passed.
             Some((Refusal::Full, ..)) if self.purpose == Purpose::Window => {}
@@ -197,25 +175,26 @@ impl Writer {
             self.waiting.push(full);
         }
         self.seal();
-        let (file, name, size) = self.request_segment(span).map_err(|it| self.refuse(it, span))?;
-        self.previous = size;
-        Ok(Segment { file, name, size, used: HEADER as u64, notes: Vec::new(), hidden: None })
+        let segment = self.request_segment(span).map_err(|it| self.refuse(it, span))?;
+        self.previous = segment.size;
+        Ok(self.segment.insert(segment))
     }
 
-    fn request_segment(&self, needed: u64) -> Result<(File, Name, u64), Refusal> {
+    fn request_segment(&self, needed: u64) -> Result<Segment, Refusal> {
         let Self { dataset, table, purpose, previous, .. } = *self;
         let mut failure = io::Error::other("a new segment was taken back");
         // A new owner takes back a segment that it finds unlocked.
         for _ in 0..3 {
             let request = Request::Grant { dataset, table, purpose, needed, previous };
-            match self.owner.call(request).map_err(Refusal::Broken)? {
-                Reply::Granted { name, size } => match open_granted(&self.owner.folder, name, size)
-                {
-                    Ok(file) => return Ok((file, name, size)),
-                    Err(error) => failure = error,
-                },
+            let (name, size) = match self.owner.call(request).map_err(Refusal::Broken)? {
+                Reply::Granted { name, size } => (name, size),
                 Reply::Full => return Err(Refusal::Full),
                 other => return Err(Refusal::Broken(other.into_error())),
+            };
+            let (used, notes) = (HEADER as u64, Vec::new());
+            match open_granted(&self.owner.folder, name, size) {
+                Ok(file) => return Ok(Segment { file, name, size, used, notes, hidden: None }),
+                Err(error) => failure = error,
             }
         }
         Err(Refusal::Broken(self.owner.folder.error(&failure)))
@@ -228,12 +207,17 @@ impl Writer {
     }
 }
 
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.seal();
+    }
+}
+
 /// Opens and locks a file that the owner has made for this process.
 pub(super) fn open_granted(folder: &Folder, name: Name, size: u64) -> io::Result<File> {
     let file = private().open(folder.file(name))?;
     file.try_lock()?;
-    let found = file.metadata()?;
-    if found.nlink() == 0 || found.len() != size {
+    if is_deleted(&file) || file.metadata()?.len() != size {
         return Err(io::Error::other("a new file was taken back"));
     }
     Ok(file)

@@ -9,10 +9,7 @@ use std::{
 
 use super::site::Site;
 use crate::{
-    disk::{
-        BundleStatus,
-        folder::{Folder, footprint},
-    },
+    disk::{BundleStatus, files::footprint, folder::Folder},
     format::stored::bundle::mark::PARTIAL,
     policy::eviction::{Demand, Holding},
 };
@@ -33,7 +30,7 @@ struct Entry {
     stuck: bool,
 }
 
-pub(in crate::disk) struct Account {
+pub(crate) struct Account {
     folder: Arc<Folder>,
     entries: BTreeMap<String, Entry>,
     /// Of the folder that holds them.

@@ -1,12 +1,12 @@
 //! Deletes a folder of whole files, but for what a user has put there.
 
 use std::{
-    fs::{self, File},
-    io::Read,
+    fs,
     path::{Path, PathBuf},
 };
 
 use crate::{
+    disk::files::{read_start, walk},
     format::stored::bundle::{
         self, CLAIM, FILES, RECORDS,
         mark::{PARTIAL, REMOVED, STAGED},
@@ -26,11 +26,7 @@ pub(crate) fn clear(folder: &Path) {
     if folder.is_symlink() {
         return;
     }
-    let read = |record: &str| {
-        let mut bytes = Vec::new();
-        File::open(folder.join(record)).ok()?.take(LARGEST).read_to_end(&mut bytes).ok()?;
-        bundle::files_named(record, &bytes)
-    };
+    let read = |record| bundle::files_named(record, &read_start(&folder.join(record), LARGEST)?);
     let named = RECORDS.into_iter().find_map(read);
     // After the record, so that one which another process has just deleted is not taken for lost.
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -63,15 +59,7 @@ pub(crate) fn clear(folder: &Path) {
 
 /// What is tailcut's where the record is damaged or lost: it makes its files read-only.
 fn read_only_files(folder: &Path) -> Vec<PathBuf> {
-    let (mut files, mut paths) = (Vec::new(), vec![PathBuf::from(FILES)]);
-    while let Some(path) = paths.pop() {
-        let Ok(found) = folder.join(&path).symlink_metadata() else { continue };
-        if found.is_dir() {
-            let inside = fs::read_dir(folder.join(&path)).into_iter().flatten().flatten();
-            paths.extend(inside.map(|entry| path.join(entry.file_name())));
-        } else if found.permissions().readonly() {
-            files.push(path);
-        }
-    }
-    files
+    let files =
+        walk(&folder.join(FILES)).filter(|(_, it)| it.is_file() && it.permissions().readonly());
+    files.filter_map(|(path, _)| Some(path.strip_prefix(folder).ok()?.to_owned())).collect()
 }

@@ -27,7 +27,8 @@ pub(super) use self::{
 };
 use super::{
     DiskTier,
-    folder::{BLOCK, unusable},
+    files::BLOCK,
+    folder::unusable,
     protocol::{Reply, Request},
 };
 use crate::{
@@ -37,7 +38,7 @@ use crate::{
         mark::{KEPT, PARTIAL, REMOVED, STAGED},
     },
     policy::eviction::{self, Room},
-    sys::{FolderLock, removal},
+    sys::{FolderLock, may_block, removal},
 };
 
 /// For the marks, and for the rounding of a file or two that are yet to be made.
@@ -55,26 +56,19 @@ pub(crate) struct Bundle {
 impl DiskTier {
     /// Makes an empty, staged bundle that outlasts a power cut.
     pub fn stage(self: &Arc<Self>, id: &str) -> Result<Bundle> {
-        let failed = |error: io::Error| self.folder.error(&error);
-        let made = self.make_bundle(id, |site| {
-            site.mark(STAGED)?.sync_all()?;
-            File::open(&site.0)?.sync_all()
-        })?;
+        let sync = |path: &Path| File::open(path)?.sync_all();
+        let made = self.make_bundle(id, |site| site.mark(STAGED)?.sync_all().and(sync(&site.0)))?;
         let bundle = made.ok_or_else(|| {
             unusable(format_args!("{} holds {id} already", self.folder.bundles().display()))
         })?;
         for path in [&self.folder.bundles(), &self.folder.marker(), self.path()] {
-            if let Err(error) = File::open(path).and_then(|file| file.sync_all()) {
+            if let Err(error) = sync(path) {
                 let _ = bundle.remove();
-                return Err(failed(error));
+                return Err(self.folder.error(&error));
             }
         }
         // The cache folder may be new too. Those above it need not be ours to open.
-        self.rooted.call_once(|| {
-            for above in self.path().ancestors().skip(1) {
-                let _ = File::open(above).and_then(|above| above.sync_all());
-            }
-        });
+        self.rooted.call_once(|| self.path().ancestors().skip(1).for_each(|above| _ = sync(above)));
         Ok(bundle)
     }
 
@@ -199,7 +193,7 @@ impl Bundle {
 
     /// What `status` shows and `evict` takes, in place of the id.
     pub fn set_name(&self, name: &str) -> Result<()> {
-        self.site.set_name(name).map_err(|error| self.error(&error))
+        self.site.set_name(name).map_err(self.error())
     }
 
     /// Sets its charge to what files of `total_bytes` in all take, up or down, and evicts for that.
@@ -216,9 +210,9 @@ impl Bundle {
         match self.tier.owner.call(request) {
             Ok(Reply::Room(room)) => Ok(room),
             _ if self.is_staged() => {
-                self.reserve_alone(bytes, weight.written).map_err(|error| self.error(&error))
+                self.reserve_alone(bytes, weight.written).map_err(self.error())
             }
-            other => Err(other.map_or_else(|error| error, Reply::into_error)),
+            other => Err(other?.into_error()),
         }
     }
 
@@ -251,7 +245,7 @@ impl Bundle {
         let own_record = if self.site.charge().is_some() { 0 } else { BLOCK };
         let _ = self.site.set_charge(self.site.weigh().footprint + own_record);
         let unmarked = self.site.unmark(STAGED).and_then(|()| self.site.unmark(PARTIAL));
-        unmarked.map_err(|error| self.error(&error))
+        unmarked.map_err(self.error())
     }
 
     /// Keeps it from being evicted for room during this time, with or without a handle.
@@ -259,7 +253,7 @@ impl Bundle {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
         let until = SystemTime::now() + time.min(CENTURY);
         let keep = |mark: File| mark.set_modified(until.max(mark.metadata()?.modified()?));
-        self.site.mark(KEPT).and_then(keep).map_err(|error| self.error(&error))
+        self.site.mark(KEPT).and_then(keep).map_err(self.error())
     }
 
     /// Deletes it: now, or when its last handle is dropped. Nobody finds it after this.
@@ -270,7 +264,7 @@ impl Bundle {
         self.pin.unlock();
         match marked {
             _ if evict_patiently(&self.site) || !self.path().exists() => Ok(()),
-            marked => marked.map_err(|error| self.error(&error)),
+            marked => marked.map_err(self.error()),
         }
     }
 
@@ -286,18 +280,20 @@ impl Bundle {
         self
     }
 
-    fn error(&self, cause: &io::Error) -> Error {
-        self.tier.folder.error(cause)
+    fn error(&self) -> impl Fn(io::Error) -> Error {
+        |cause| self.tier.folder.error(&cause)
     }
 }
 
 impl Drop for Bundle {
     fn drop(&mut self) {
-        if self.is_a_use {
-            self.pin.touch();
-        }
-        self.pin.unlock();
-        let _ = !self.pin.is_inherited() && self.site.is_worthless() && self.site.evict();
+        may_block(|| {
+            if self.is_a_use {
+                self.pin.touch();
+            }
+            self.pin.unlock();
+            let _ = !self.pin.is_inherited() && self.site.is_worthless() && self.site.evict();
+        });
     }
 }
 

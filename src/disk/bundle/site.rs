@@ -3,7 +3,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
+    io,
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     thread,
@@ -12,7 +12,10 @@ use std::{
 
 use super::clear;
 use crate::{
-    disk::folder::{Folder, Weight, measure, private},
+    disk::{
+        files::{Weight, measure, private, read_start},
+        folder::Folder,
+    },
     format::stored::{
         bundle::{
             is_id,
@@ -36,7 +39,7 @@ const UNCLAIMED: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone)]
-pub(in crate::disk) struct Site(pub PathBuf);
+pub(crate) struct Site(pub PathBuf);
 
 impl Site {
     pub fn of(folder: &Folder, id: &str) -> Self {
@@ -131,12 +134,8 @@ impl Site {
 
     /// Its id, unless it was given one.
     pub fn name(&self) -> String {
-        let mut name = Vec::new();
-        let file = File::open(self.0.join(NAME));
-        match file.and_then(|file| file.take(LONGEST_NAME).read_to_end(&mut name)) {
-            Ok(1..) => String::from_utf8_lossy(&name).into_owned(),
-            _ => self.id(),
-        }
+        let name = read_start(&self.0.join(NAME), LONGEST_NAME).filter(|name| !name.is_empty());
+        name.map_or_else(|| self.id(), |name| String::from_utf8_lossy(&name).into_owned())
     }
 
     pub fn set_name(&self, name: &str) -> io::Result<()> {
@@ -174,10 +173,9 @@ impl Site {
 
     /// The bytes that it was last granted, unless the record of that is damaged.
     pub fn charge(&self) -> Option<u64> {
-        let mut record = [0; 24];
-        File::open(self.0.join(CHARGE)).ok()?.read_exact_at(&mut record, 0).ok()?;
-        let bytes = u64::from_le_bytes(record[16..].try_into().ok()?);
-        (bytes <= LARGEST && record[..] == charge_record(bytes)).then_some(bytes)
+        let record = read_start(&self.0.join(CHARGE), 24)?;
+        let bytes = u64::from_le_bytes(*record.last_chunk()?);
+        (bytes <= LARGEST && record == charge_record(bytes)).then_some(bytes)
     }
 
     pub fn set_charge(&self, bytes: u64) -> io::Result<()> {

@@ -85,7 +85,7 @@ impl TestFolder {
 
     /// The larger of what `du` and `du --apparent-size` say.
     fn du(&self) -> u64 {
-        folder::measure(self.folder.path()).footprint
+        files::measure(self.folder.path()).footprint
     }
 
     fn segments(&self) -> Vec<PathBuf> {
@@ -149,8 +149,8 @@ impl Data {
     }
 
     fn has(&self, index: u64) -> bool {
-        self.view
-            .get(index, &self.identity(index))
+        (self.view.find(index))
+            .and_then(|listed| self.view.read(&listed, &self.identity(index)))
             .inspect(|bytes| assert_eq!(*bytes, self.content(index)))
             .is_some()
     }
@@ -413,18 +413,24 @@ fn a_cache_with_no_size_shrinks_when_others_fill_the_disk(engine: Engine) {
     assert_eq!(data.fill().len(), 1000);
     drop(data);
     let folder = Arc::new(Folder::open(place.folder.path(), None).unwrap());
-    let (mut space, nothing) = (space::Space::open(folder).unwrap(), space::Wanted::default());
-    let full = space.on_disk();
+    // A child that another test has forked holds the lock until it starts its program.
+    let pause = || {
+        std::thread::sleep(Duration::from_millis(10));
+        None
+    };
+    let open = || owner::Owner::open(folder.clone()).unwrap();
+    let mut owner = (0..1000).find_map(|_| open().or_else(pause)).unwrap();
+    let full = owner.on_disk();
     let disk = |percent| Disk { available: percent * MIB, total: 100 * MIB };
-    space.yield_to_others(disk(18), &nothing);
-    assert_eq!(space.on_disk(), full);
-    space.yield_to_others(disk(16), &nothing);
-    assert!((1..full).contains(&space.on_disk()), "{} of {full}", space.on_disk());
+    owner.yield_to_others(disk(18));
+    assert_eq!(owner.on_disk(), full);
+    owner.yield_to_others(disk(16));
+    assert!((1..full).contains(&owner.on_disk()), "{} of {full}", owner.on_disk());
 
-    space.set_capacity(100 * MIB, &nothing);
-    let kept = space.on_disk();
-    space.yield_to_others(disk(1), &nothing);
-    assert_eq!(space.on_disk(), kept);
+    owner.set_capacity(100 * MIB);
+    let kept = owner.on_disk();
+    owner.yield_to_others(disk(1));
+    assert_eq!(owner.on_disk(), kept);
 }
 
 fn a_flipped_bit_is_a_miss_and_verify_finds_it(engine: Engine) {

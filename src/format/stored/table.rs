@@ -21,11 +21,13 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    pub fn new(id: u64, slots: u64, name: &str) -> Self {
+        let fits = (0..=HEADER - NAME_AT).rev().find_map(|len| name.get(..len));
+        Self { id, slots, name: fits.unwrap_or_default().to_owned() }
+    }
+
     pub fn encode(&self) -> [u8; HEADER] {
-        let fits = (0..=self.name.len().min(HEADER - NAME_AT))
-            .rev()
-            .find(|&len| self.name.is_char_boundary(len));
-        let name = &self.name.as_bytes()[..fits.unwrap_or(0)];
+        let name = self.name.as_bytes();
         let mut bytes = [0; HEADER];
         bytes[16..24].copy_from_slice(&self.id.to_le_bytes());
         bytes[24..32].copy_from_slice(&self.slots.to_le_bytes());
@@ -38,8 +40,7 @@ impl Header {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let name =
             str::from_utf8(bytes.get(NAME_AT..)?.get(..u32_at(bytes, 32)? as usize)?).ok()?;
-        let header =
-            Self { id: u64_at(bytes, 16)?, slots: u64_at(bytes, 24)?, name: name.to_owned() };
+        let header = Self::new(u64_at(bytes, 16)?, u64_at(bytes, 24)?, name);
         (header.slots > 0 && bytes.starts_with(&header.encode())).then_some(header)
     }
 }
@@ -95,10 +96,7 @@ impl TableSlot {
             offset: u32_at(bytes, 0)?,
             len: u32_at(bytes, 4)?,
         };
-        (place.segment != 0).then_some(Self {
-            place,
-            lap: (rest >> 40) as u16,
-            marked: rest >> 56 != 0,
-        })
+        let (lap, marked) = ((rest >> 40) as u16, rest >> 56 != 0);
+        (place.segment != 0).then_some(Self { place, lap, marked })
     }
 }
