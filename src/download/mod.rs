@@ -9,6 +9,8 @@ mod fetched;
 mod into_cache;
 mod scratch;
 mod sum;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::BTreeSet,

@@ -1,8 +1,5 @@
 //! Brings whole files to this node: through the cache folder, or around it if it cannot hold them.
 
-#[cfg(test)]
-mod tests;
-
 use std::{sync::Arc, time::Duration};
 
 use super::{
