@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, FetchOptions, Fetched, Result,
-    download::{Scratch, WantedFile},
+    download::{Download, Scratch, WantedFile},
     format::stored::{
         bundle::FILES,
         checkpoint::{self, FileSum, Head, LATEST},
@@ -249,13 +249,14 @@ async fn download(
     let label = context.label(attempt.name);
     let how = FetchOptions { mirrors: context.options.mirrors.clone(), ..FetchOptions::default() };
     let how = how.preload(options.preload);
+    let download = Download::new(&context.cache, location, &label, wanted, None, how).await?;
     match destination {
         Some(destination) => {
             let scratch = Scratch::within(&destination.scratch_in).await?;
-            context.cache.download_into(location, &label, wanted, &scratch, how).await?;
+            download.copy_to(&scratch).await?;
             unblock(move || destination.install(&scratch)).await?.map(|()| None)
         }
-        None => context.cache.download_files(location, &label, wanted, None, how).await.map(Some),
+        None => download.fetch().await.map(Some),
     }
 }
 

@@ -84,7 +84,7 @@ impl Options {
 }
 
 /// What [`Cache::verify`](crate::Cache::verify) found.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, derive_more::Add)]
 #[non_exhaustive]
 pub struct Verified {
     /// Records of samples, and whole files, that were read.
@@ -93,18 +93,6 @@ pub struct Verified {
     pub damaged: u64,
     /// Those that were evicted. A segment with any damage goes whole, and a staged checkpoint stays.
     pub evicted: u64,
-}
-
-impl std::ops::Add for Verified {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            checked: self.checked + other.checked,
-            damaged: self.damaged + other.damaged,
-            evicted: self.evicted + other.evicted,
-        }
-    }
 }
 
 /// One process's handle on a cache folder. Every call may block.

@@ -2,20 +2,16 @@
 //! one holds up no other.
 
 use std::{
-    collections::VecDeque,
     fs::{self, File},
     io,
     ops::Range,
     os::unix::fs::FileExt,
     path::Path,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, OnceLock, atomic::Ordering},
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -30,14 +26,13 @@ use crate::{
         ranges::{Copies, RangeReader},
         through_group::{GroupRead, Received, Via},
     },
-    store::StoreClient,
-    sys::{self, Lock, Quota, spawn, unblock},
+    sys::{self, Lock, Quota, may_block, unblock},
 };
 
 /// Bytes between the store and the disk at one time. Hedges come on top, within their budget.
 const IN_FLIGHT: u64 = 20 * BLOCK;
-/// What a small block counts for, which bounds the connections and open files.
-const LEAST_WEIGHT: u64 = IN_FLIGHT / 64;
+/// Bounds the connections and open files, where blocks are small.
+const MAX_BLOCKS: usize = 64;
 /// Blocks that are being summed or written. The other blocking threads are left to the samples.
 const WRITERS: usize = 4;
 
@@ -47,15 +42,6 @@ const _: () = assert!(BLOCK >= BULK);
 /// A folder for parts. It is held until the last write has ended, even after a cancellation.
 pub(super) type PartFolder = Arc<dyn AsRef<Path> + Send + Sync>;
 
-/// What has become of a download's files.
-#[derive(Default)]
-pub(super) struct Moved {
-    /// Each file's number and sum.
-    pub sums: Vec<(usize, String)>,
-    /// Bytes that came from the store.
-    pub downloaded: u64,
-}
-
 /// One file on its way.
 struct Transfer {
     download: Arc<Download>,
@@ -63,17 +49,8 @@ struct Transfer {
     folder: PartFolder,
     /// File systems let one write into a file at a time, and have the others spin.
     written: Mutex<Written>,
-    /// Set once it has failed its blake3 with the help of the group or a mirror.
-    store_alone: AtomicBool,
-}
-
-/// What follows from a block.
-enum Then {
-    More,
-    /// It was the last, and the file has this number and sum.
-    Done(usize, String),
-    /// It was the last, and the file is wrong: its blocks must be read again, from the store alone.
-    Again(Arc<Transfer>),
+    /// Set once the part is whole and verified.
+    sum: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -82,83 +59,53 @@ struct Written {
     pieces: Vec<(u64, Piece)>,
 }
 
+/// Closing a file that has been deleted frees its blocks.
+impl Drop for Written {
+    fn drop(&mut self) {
+        self.file.take().into_iter().for_each(|file| may_block(|| drop(file)));
+    }
+}
+
 impl Download {
-    /// Makes a verified part of each file that is `missing`. `done` counts the bytes that are here.
+    /// Makes a verified part of each file that is `missing`, and returns their sums in that order.
     pub(super) async fn move_files(
         self: &Arc<Self>,
         missing: Vec<usize>,
         folder: PartFolder,
-        done: &AtomicU64,
-    ) -> Result<Moved, DownloadError> {
-        let (mut moved, mut remote) = (Moved::default(), VecDeque::new());
-        let total = self.bytes();
-        let advance = |bytes: u64| {
-            let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-            self.progress.iter().for_each(|progress| progress(done.min(total), total));
-        };
-        advance(total - missing.iter().map(|&nth| self.files[nth].size).sum::<u64>());
+    ) -> Result<Vec<String>, DownloadError> {
+        let advance = |bytes: u64| self.report(self.counts.done.load(Ordering::Relaxed) + bytes);
+        self.report(self.bytes - missing.iter().map(|&nth| self.files[nth].size).sum::<u64>());
+        let mut transfers = Vec::new();
         for nth in missing {
-            let (download, folder) = (self.clone(), folder.clone());
-            let transfer = Arc::new(Transfer {
-                download,
-                nth,
-                folder,
-                written: Mutex::default(),
-                store_alone: AtomicBool::new(false),
-            });
-            let copying = transfer.clone();
-            let copied = match self.files[nth].local {
-                Some(_) => unblock(move || copying.copy_local()).await?,
-                None => None,
-            };
-            match copied {
-                Some(sum) => {
-                    moved.sums.push((nth, sum));
-                    advance(self.files[nth].size);
-                }
-                None => remote.push_back(transfer),
+            let (download, folder, file) = (self.clone(), folder.clone(), &self.files[nth]);
+            let (written, sum) = Default::default();
+            let transfer = Arc::new(Transfer { download, nth, folder, written, sum });
+            transfers.push(transfer.clone());
+            if file.local.is_some() && unblock(move || transfer.copy_local()).await?.is_some() {
+                advance(file.size);
             }
         }
 
-        let writers = Arc::new(Semaphore::new(WRITERS));
-        let (memory, mut under_way) = (Quota::new(IN_FLIGHT), FuturesUnordered::new());
-        let (mut current, mut repeated) = (None, 0);
-        loop {
-            while memory.has_room(BLOCK) {
-                let Some((transfer, blocks)) = &mut current else {
-                    let Some(transfer) = remote.pop_front() else { break };
-                    current = Some((transfer.clone(), transfer.wanted().blocks()));
-                    continue;
-                };
-                let Some(range) = Iterator::next(blocks) else {
-                    current = None;
-                    continue;
-                };
-                let bytes = range.end - range.start;
-                let held = memory.force(bytes.max(LEAST_WEIGHT));
-                let block = Transfer::block(Arc::clone(transfer), range, writers.clone());
-                under_way.push(spawn(async move { Ok((bytes, block.await, held)) }));
-            }
-            let Some(ended) = under_way.next().await else { return Ok(moved) };
-            let (bytes, finished, _held) = ended?;
-            let (then, from_group) = finished?;
-            match from_group {
-                true => _ = self.from_group.fetch_add(bytes, Ordering::Relaxed),
-                false => moved.downloaded += bytes,
-            }
-            match then {
-                Then::More => {}
-                Then::Done(nth, sum) => moved.sums.push((nth, sum)),
-                Then::Again(transfer) => {
-                    repeated += transfer.wanted().size;
-                    remote.push_back(transfer);
+        let (memory, writers) = (&Quota::new(IN_FLIGHT), &Semaphore::new(WRITERS));
+        let mut from_store = 0;
+        // What fails its blake3 with the help of the group or a mirror is read again without.
+        for via in [Via::Group, Via::StoreAlone] {
+            let unfinished = transfers.iter().filter(|it| it.sum.get().is_none()).cloned();
+            let blocks = Vec::from_iter(unfinished).into_iter().flat_map(|transfer| {
+                let ranges = transfer.wanted().blocks();
+                ranges.map(move |range| transfer.clone().block(range, via, memory, writers))
+            });
+            let mut moved = stream::iter(blocks).buffer_unordered(MAX_BLOCKS).boxed();
+            while let Some((bytes, from_group)) = moved.try_next().await? {
+                match from_group {
+                    true => _ = self.counts.from_group.fetch_add(bytes, Ordering::Relaxed),
+                    false => from_store += bytes,
                 }
+                advance(bytes);
             }
-            // Progress stands still for as many bytes as are read twice.
-            let owed = bytes.min(repeated);
-            repeated -= owed;
-            advance(bytes - owed);
         }
+        self.counts.from_store.store(from_store, Ordering::Relaxed);
+        Ok(transfers.iter().filter_map(|transfer| transfer.sum.get().cloned()).collect())
     }
 }
 
@@ -171,7 +118,7 @@ impl Transfer {
         part((*self.folder).as_ref(), self.nth)
     }
 
-    fn copy_local(&self) -> Option<String> {
+    fn copy_local(&self) -> Option<()> {
         let (file, path) = (self.wanted(), self.path());
         let local = file.local.as_ref()?;
         local.metadata().ok().filter(|found| found.is_file() && found.len() == file.size)?;
@@ -179,51 +126,70 @@ impl Transfer {
         if sum.is_none() {
             let _ = fs::remove_file(path);
         }
-        sum
+        self.sum.set(sum?).ok()
     }
 
-    /// Also says whether the block came from the group.
+    /// Returns the block's size, and whether it came from the group.
     async fn block(
         self: Arc<Self>,
         range: Range<u64>,
-        writers: Arc<Semaphore>,
-    ) -> Result<(Then, bool), DownloadError> {
-        let via =
-            if self.store_alone.load(Ordering::Relaxed) { Via::StoreAlone } else { Via::Group };
-        let read = read_block(&self.download.store, self.wanted(), range.clone(), via).await;
-        let (bytes, from_group) =
-            read.map_err(|error| DownloadError::Store(self.explain(error)))?;
+        via: Via,
+        memory: &Arc<Quota>,
+        writers: &Semaphore,
+    ) -> Result<(u64, bool), DownloadError> {
+        let (offset, len) = (range.start, range.end - range.start);
+        let _memory = memory.take(len).await;
+        let read = self.read(range, via).await.map_err(|error| self.explain(error));
+        let (bytes, from_group) = read.map_err(DownloadError::Store)?;
         let _writer = writers.acquire().await;
-        Ok((unblock(move || self.write(range.start, bytes)).await??, from_group))
+        unblock(move || self.write(offset, bytes, via)).await?.map(|()| (len, from_group))
     }
 
-    fn write(self: &Arc<Self>, offset: u64, bytes: Bytes) -> Result<Then, DownloadError> {
-        let wanted = self.wanted();
-        let piece = sum::piece(wanted, offset, &bytes);
-        let failed = |error: io::Error| unwritable(&self.path(), &error);
-        let mut written = self.written.locked();
-        let file = match written.file.take() {
-            Some(file) => file,
-            None => File::create_new(self.path()).map_err(failed)?,
+    /// An object of another size or version is an error of kind `Changed`.
+    async fn read(&self, range: Range<u64>, via: Via) -> Result<(Bytes, bool)> {
+        let (store, file) = (self.download.store.clone(), self.wanted());
+        let (bytes, size, from_group) = if range.is_empty() {
+            // An empty range is answered without asking, whether the object is there or not.
+            (Bytes::new(), Some(store.describe(file.key.clone()).await?.size), false)
+        } else {
+            let mut request = Request::new(&file.key);
+            request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
+            request.object_size = Some(file.size);
+            let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
+            let copies = match request.version.is_some() || version.is_some() {
+                true => Copies::WithGroup(GroupRead { version, ..GroupRead::new(Cut::Whole, via) }),
+                // Nothing would tell another node's copy from a later file of this name.
+                false => Copies::WithMirrors,
+            };
+            let reader = RangeReader { store, request, needed_at: sys::now(), copies };
+            let Received { content, from_group } = Arc::new(reader).read(Some(range)).await?;
+            (content.bytes, content.object_size, from_group)
         };
-        written.file.insert(file).write_all_at(&bytes, offset).map_err(failed)?;
+        match size {
+            Some(size) if size != file.size => Err(Error::new(ErrorKind::Changed, "another size")),
+            _ => Ok((bytes, from_group)),
+        }
+    }
+
+    fn write(&self, offset: u64, bytes: Bytes, via: Via) -> Result<(), DownloadError> {
+        let (wanted, failed) = (self.wanted(), |error: io::Error| unwritable(&self.path(), &error));
+        let piece = sum::piece(wanted, offset, &bytes[..]).map_err(failed)?;
+        let mut written = self.written.locked();
+        let file = written.file.take().map_or_else(|| File::create_new(self.path()), Ok);
+        written.file.insert(file.map_err(failed)?).write_all_at(&bytes, offset).map_err(failed)?;
         written.pieces.push((offset, piece));
         if (written.pieces.len() as u64) < wanted.size.div_ceil(BLOCK) {
-            return Ok(Then::More);
+            return Ok(());
         }
         written.pieces.sort_unstable();
         let pieces: Vec<_> = written.pieces.drain(..).map(|(_, piece)| piece).collect();
-        match sum::total(wanted, &pieces) {
-            Some(sum) => Ok(Then::Done(self.nth, sum)),
-            None if self.download.store.doubt(&wanted.key)
-                && !self.store_alone.swap(true, Ordering::Relaxed) =>
-            {
-                Ok(Then::Again(self.clone()))
-            }
-            None => Err(DownloadError::Store(
-                self.damaged(format_args!("its blake3 is not the one recorded")),
-            )),
+        if let Some(sum) = sum::total(wanted, &pieces) {
+            *written = Written::default();
+            self.sum.get_or_init(|| sum);
+        } else if !self.download.store.doubt(&wanted.key) || via == Via::StoreAlone {
+            return Err(DownloadError::Store(self.damaged("its blake3 is not the one recorded")));
         }
+        Ok(())
     }
 
     /// A store speaks of samples and their index, which a download has none of.
@@ -240,39 +206,8 @@ impl Transfer {
         }
     }
 
-    fn damaged(&self, why: std::fmt::Arguments<'_>) -> Error {
+    fn damaged(&self, why: impl std::fmt::Display) -> Error {
         let error = Error::corrupt(format_args!("is damaged: {why}"));
         self.download.store.about(&self.wanted().key, &error)
-    }
-}
-
-/// One block of a file, and whether the group had it. An object of another size or version is an
-/// error of kind `Changed`.
-async fn read_block(
-    store: &Arc<StoreClient>,
-    file: &WantedFile,
-    range: Range<u64>,
-    via: Via,
-) -> Result<(Bytes, bool)> {
-    let (bytes, size, from_group) = if range.is_empty() {
-        // An empty range is answered without asking, whether the object is there or not.
-        (Bytes::new(), Some(store.describe(file.key.clone()).await?.size), false)
-    } else {
-        let mut request = Request::new(&file.key);
-        request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
-        request.object_size = Some(file.size);
-        let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
-        let copies = match request.version.is_some() || version.is_some() {
-            true => Copies::WithGroup(GroupRead { version, ..GroupRead::new(Cut::Whole, via) }),
-            // Nothing would tell another node's copy from a later file of this name.
-            false => Copies::WithMirrors,
-        };
-        let reader = RangeReader { store: store.clone(), request, needed_at: sys::now(), copies };
-        let Received { content, from_group } = Arc::new(reader).read(Some(range)).await?;
-        (content.bytes, content.object_size, from_group)
-    };
-    match size {
-        Some(size) if size != file.size => Err(Error::new(ErrorKind::Changed, "another size")),
-        _ => Ok((bytes, from_group)),
     }
 }

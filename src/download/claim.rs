@@ -15,7 +15,7 @@ use std::{
 use crate::{
     disk::Bundle,
     format::stored::bundle::{SILENCE, TURN},
-    sys::FolderLock,
+    sys::{FolderLock, may_block},
 };
 
 const PULSE: &str = "pulse";
@@ -95,7 +95,7 @@ impl AsRef<Path> for DownloadClaim {
 
 impl Drop for DownloadClaim {
     fn drop(&mut self) {
-        self.clear();
+        may_block(|| self.clear());
     }
 }
 

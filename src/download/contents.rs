@@ -11,48 +11,20 @@ use std::{
     time::SystemTime,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{WantedFile, sum};
 use crate::{
     Result, Verified,
-    disk::{Bundle, DiskTier},
+    disk::{Bundle, DiskTier, files::read_start},
     format::{
         short,
-        stored::{
-            bundle::{CONTENTS as RECORD, FETCHED, FILES},
-            version::of_contents,
-        },
+        stored::bundle::{CONTENTS as RECORD, Contents, FETCHED, FILES},
     },
 };
 
 /// Version 1 has more fields, which are not needed.
-const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 2;
 /// The most files with the longest keys and paths stay under this.
 const LARGEST: u64 = 1 << 30;
-
-/// Where a copy came from.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct CopyOrigin {
-    /// The source's name, which has its endpoint.
-    pub store: String,
-    /// For all that a URL held: the patterns that picked the files. A later such copy replaces it.
-    pub include: Option<Vec<String>>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Entry {
-    pub file: WantedFile,
-    pub sum: String,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Contents {
-    version: u32,
-    pub origin: CopyOrigin,
-    /// In the order of their paths.
-    pub(super) entries: Vec<Entry>,
-}
 
 impl Contents {
     /// What the ids of all copies of `name` start with.
@@ -80,26 +52,15 @@ impl Contents {
         copies
     }
 
-    pub fn into_files(self) -> Vec<WantedFile> {
-        self.entries.into_iter().map(|entry| entry.file).collect()
-    }
-
     pub(super) fn read(bundle: &Bundle) -> Option<Self> {
-        let path = bundle.path().join(RECORD);
-        path.metadata().ok().filter(|found| found.len() <= LARGEST)?;
-        let contents: Self = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        let record = read_start(&bundle.path().join(RECORD), LARGEST)?;
+        let contents: Self = serde_json::from_slice(&record).ok()?;
         (1..=VERSION).contains(&contents.version).then_some(contents)
     }
 
     /// `draft` is a free name on the same disk.
-    pub(super) fn write(
-        bundle: &Bundle,
-        draft: &Path,
-        origin: CopyOrigin,
-        entries: Vec<Entry>,
-    ) -> io::Result<()> {
-        let contents = Self { version: VERSION, origin, entries };
-        fs::write(draft, serde_json::to_vec(&contents)?)?;
+    pub(super) fn write(&self, bundle: &Bundle, draft: &Path) -> io::Result<()> {
+        fs::write(draft, serde_json::to_vec(self)?)?;
         fs::rename(draft, bundle.path().join(RECORD))
     }
 
@@ -118,7 +79,7 @@ impl Contents {
     pub(super) fn sound_sum(&self, folder: &Path, file: &WantedFile) -> Option<String> {
         let at = self.entries.binary_search_by(|entry| entry.file.path.cmp(&file.path)).ok()?;
         let (entry, path) = (&self.entries[at], folder.join(&file.path));
-        let may_be = is_same(&entry.file, file) && !path.is_symlink();
+        let may_be = entry.file.identity() == file.identity() && !path.is_symlink();
         may_be.then(|| sum::of_copy(file, &path)).flatten().filter(|sum| *sum == entry.sum)
     }
 
@@ -132,9 +93,8 @@ impl Contents {
                 continue;
             };
             let folder = Self::folder(&bundle);
-            for Entry { file, .. } in
-                contents.entries.iter().filter(|it| folder.join(&it.file.path).exists())
-            {
+            let files = contents.entries.iter().map(|entry| &entry.file);
+            for file in files.filter(|file| folder.join(&file.path).exists()) {
                 found.checked += 1;
                 if contents.sound_sum(&folder, file).is_none() {
                     found.damaged += 1;
@@ -144,9 +104,4 @@ impl Contents {
         }
         Ok(found)
     }
-}
-
-fn is_same(a: &WantedFile, b: &WantedFile) -> bool {
-    (&a.key, &a.path, a.size, of_contents(&a.version), a.blake3)
-        == (&b.key, &b.path, b.size, of_contents(&b.version), b.blake3)
 }

@@ -1,132 +1,115 @@
-//! Brings whole files to this node: through the cache folder, or around it if it cannot hold them.
+//! Where a download ends: in the cache folder, in a temporary one if that cannot hold it, or in the
+//! caller's own.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    fs,
+    sync::{Arc, atomic::Ordering},
+};
+
+use bytesize::ByteSize;
 
 use super::{
-    Contents, CopyOrigin, Download, DownloadError, FetchOptions, Fetched, Scratch, WantedFile,
+    Contents, Download, DownloadError, Fetched, Scratch, copy, make_read_only, part, put_in_place,
+    unwritable,
 };
 use crate::{
     Error, ErrorKind, Result,
-    api::Cache,
-    disk::Bundle,
+    disk::files::disk,
     message::spelling::option,
-    source::Location,
-    store::{Limits, StoreClient},
-    sys::{spawn, unblock},
+    sys::{may_block, unblock},
 };
 
-impl Cache {
-    /// A folder with these files from the store at `location`. `name` is for `status` and `evict`.
-    /// `include` is as in [`CopyOrigin`].
-    pub(crate) async fn download_files(
-        &self,
-        location: &Location,
-        name: &str,
-        files: Vec<WantedFile>,
-        include: Option<Vec<String>>,
-        options: FetchOptions,
-    ) -> Result<Fetched> {
-        let (cache, location, name) = (self.clone(), location.clone(), name.to_owned());
-        spawn(async move {
-            let download = cache.download(&location, &name, files, include, &options).await?;
-            let (path, downloaded, pin): (_, _, Box<dyn Send + Sync>) = match cache
-                .fill(&download, options.keep_for)
-                .await
-            {
-                Ok((bundle, downloaded)) => {
-                    (Contents::folder(&bundle), downloaded, Box::new(bundle))
-                }
-                Err(DownloadError::Store(error)) => return Err(error),
-                Err(DownloadError::Disk(why)) if options.keep_for.is_some() => {
-                    let (size, folder) = (option("cache_size"), option("cache_dir"));
-                    let remedy =
-                        format!("raise {size}, evict something, or choose another {folder}");
-                    return Err(Error::new(ErrorKind::Io, format_args!("{why}; {remedy}")));
-                }
-                Err(DownloadError::Disk(why)) => {
-                    let parent = std::env::temp_dir();
-                    tracing::warn!(
-                        "{why}; {name} goes to a temporary folder in {}, for this process alone",
-                        parent.display()
-                    );
-                    let scratch = Scratch::within(&parent).await?;
-                    let downloaded = download.write_to(&scratch, true).await?;
-                    (scratch.files(), downloaded, Box::new(scratch))
-                }
-            };
-            let mut fetched =
-                Fetched::at(path, download.files().len() as u64, download.bytes(), pin);
-            fetched.downloaded = downloaded;
-            fetched.group_bytes = download.from_group.load(std::sync::atomic::Ordering::Relaxed);
-            if options.preload {
-                fetched.preload().await?;
+impl Download {
+    /// A folder with the files.
+    pub async fn fetch(self: Arc<Self>) -> Result<Fetched> {
+        let filled = self.fill().await.and_then(|bundle| {
+            self.options.keep_for.map_or(Ok(()), |time| may_block(|| bundle.keep_for(time)))?;
+            Ok(bundle)
+        });
+        let (path, pin): (_, Box<dyn Send + Sync>) = match filled {
+            Ok(bundle) => (Contents::folder(&bundle), Box::new(bundle)),
+            Err(DownloadError::Store(error)) => return Err(error),
+            Err(DownloadError::Disk(why)) if self.options.keep_for.is_some() => {
+                let (size, folder) = (option("cache_size"), option("cache_dir"));
+                let remedy = format!("raise {size}, evict something, or choose another {folder}");
+                return Err(Error::new(ErrorKind::Io, format_args!("{why}; {remedy}")));
             }
-            Ok(fetched)
-        })
-        .await
-    }
-
-    /// Writes these files into `scratch`, as copies that are the caller's own.
-    pub(crate) async fn download_into(
-        &self,
-        location: &Location,
-        name: &str,
-        files: Vec<WantedFile>,
-        scratch: &Arc<Scratch>,
-        options: FetchOptions,
-    ) -> Result<()> {
-        let (cache, location) = (self.clone(), location.clone());
-        let (name, scratch) = (name.to_owned(), scratch.clone());
-        spawn(async move {
-            let download = cache.download(&location, &name, files, None, &options).await?;
-            match cache.fill(&download, None).await {
-                Ok((bundle, _)) => download.copy_to(&bundle, &scratch).await,
-                Err(DownloadError::Store(error)) => Err(error),
-                Err(DownloadError::Disk(_)) => download.write_to(&scratch, false).await.map(drop),
+            Err(DownloadError::Disk(why)) => {
+                let (name, parent) = (&self.name, std::env::temp_dir());
+                tracing::warn!(
+                    "{why}; {name} goes to a temporary folder in {}, for this process alone",
+                    parent.display()
+                );
+                let scratch = Scratch::within(&parent).await?;
+                self.write_to(&scratch).await?;
+                self.hand_over(&scratch, true).await?;
+                (scratch.files(), Box::new(scratch))
             }
-        })
-        .await
-    }
-
-    /// The store from which whole files are read.
-    pub(crate) fn store_of_files(
-        &self,
-        location: &Location,
-        timeout: Duration,
-    ) -> Result<StoreClient> {
-        let mut store =
-            StoreClient::new(self.open_source(location)?, Limits { timeout, ..self.limits() });
-        store.group = self.group();
-        Ok(store)
-    }
-
-    async fn download(
-        &self,
-        location: &Location,
-        name: &str,
-        files: Vec<WantedFile>,
-        include: Option<Vec<String>>,
-        options: &FetchOptions,
-    ) -> Result<Arc<Download>> {
-        let timeout = self.limits().timeout;
-        let mirrors = self.mirrors(options.mirrors.clone()).await?;
-        let summed = files.iter().all(|file| file.blake3.is_some());
-        let mirrors = if summed { mirrors.unchecked() } else { mirrors };
-        let store = self.store_of_files(location, timeout)?.with_mirrors(&mirrors);
-        let origin = CopyOrigin { store: store.name().to_owned(), include };
-        Download::new(store, name, origin, files, timeout, options.progress.clone())
-    }
-
-    async fn fill(
-        &self,
-        download: &Arc<Download>,
-        keep_for: Option<Duration>,
-    ) -> Result<(Arc<Bundle>, u64), DownloadError> {
-        let (bundle, downloaded) = download.fill(&self.tier()?).await?;
-        if let Some(time) = keep_for {
-            let bundle = bundle.clone();
-            unblock(move || bundle.keep_for(time)).await??;
+        };
+        let mut fetched = Fetched::at(path, self.files.len() as u64, self.bytes, pin);
+        fetched.downloaded = self.counts.from_store.load(Ordering::Relaxed);
+        fetched.group_bytes = self.counts.from_group.load(Ordering::Relaxed);
+        if self.options.preload {
+            fetched.preload().await?;
         }
-        Ok((bundle, downloaded))
+        Ok(fetched)
+    }
+
+    /// Writes the files into `scratch`'s [files](Scratch::files), as copies that are the caller's own.
+    pub async fn copy_to(self: Arc<Self>, scratch: &Arc<Scratch>) -> Result<()> {
+        match self.fill().await {
+            Ok(bundle) => {
+                self.check_space(scratch)?;
+                for (nth, file) in self.files.iter().enumerate() {
+                    let (from, to) = (Contents::folder(&bundle).join(&file.path), scratch.clone());
+                    let copied = unblock(move || copy(&from, &part(&to.path, nth))).await?;
+                    copied
+                        .map_err(|error| unwritable(&scratch.files().join(&file.path), &error))?;
+                }
+            }
+            Err(DownloadError::Store(error)) => return Err(error),
+            Err(DownloadError::Disk(_)) => self.write_to(scratch).await?,
+        }
+        self.hand_over(scratch, false).await
+    }
+
+    /// Downloads a part of each file into `scratch`.
+    async fn write_to(self: &Arc<Self>, scratch: &Arc<Scratch>) -> Result<()> {
+        self.check_space(scratch)?;
+        let moved = self.move_files((0..self.files.len()).collect(), scratch.clone()).await;
+        moved.map(drop).map_err(|(DownloadError::Store(error) | DownloadError::Disk(error))| error)
+    }
+
+    fn check_space(&self, Scratch { path, .. }: &Scratch) -> Result<()> {
+        match may_block(|| disk(path)) {
+            // Some FUSE file systems report no blocks at all.
+            Ok(disk) if disk.total > 0 && disk.available < self.bytes => Err(Error::new(
+                ErrorKind::Io,
+                format_args!(
+                    "{} ({}) does not fit in {}, whose disk has {} free; make room, or choose another disk",
+                    self.name,
+                    ByteSize(self.bytes),
+                    path.parent().unwrap_or(path).display(),
+                    ByteSize(disk.available)
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the parts their names.
+    async fn hand_over(self: &Arc<Self>, scratch: &Arc<Scratch>, read_only: bool) -> Result<()> {
+        let (download, scratch, folder) = (self.clone(), scratch.clone(), scratch.files());
+        let rename = move || {
+            fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
+            download.files.iter().enumerate().try_for_each(|(nth, file)| {
+                let part = part(&scratch.path, nth);
+                if read_only {
+                    make_read_only(&part).map_err(|error| unwritable(&part, &error))?;
+                }
+                put_in_place(&part, &folder, &file.path)
+            })
+        };
+        unblock(rename).await?
     }
 }

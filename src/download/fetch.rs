@@ -1,14 +1,13 @@
 //! Fetches a file or a folder whole, as a model's weights are.
 
-use std::{collections::BTreeSet, ffi::OsStr, time::Duration};
+use std::{collections::BTreeSet, ffi::OsStr};
 
-use super::{Contents, MAX_FILES, WantedFile, folders_of, too_many_files};
+use super::{Contents, Download, MAX_FILES, WantedFile, folders_of, open_store, too_many_files};
 use crate::{
     Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
     index::{Listing, Patterns, Selection},
-    source::locate,
-    source::{Location, is_on_the_web},
-    sys::{spawn, unblock},
+    source::{Location, is_on_the_web, locate},
+    sys::{may_block, spawn, unblock},
 };
 
 /// An object that keeps changing is given up after this many downloads.
@@ -61,22 +60,21 @@ struct Fetch {
 
 impl Fetch {
     async fn once(&self) -> Result<Fetched> {
-        let timeout = self.cache.limits().timeout;
         let earlier = match self.options.refresh {
             Refresh::Always => None,
             _ => self.earlier().await?,
         };
-        let Some(earlier) = earlier else { return self.download(self.look(timeout).await?).await };
+        let Some(earlier) = earlier else { return self.download(self.look().await?).await };
         if self.options.refresh == Refresh::Never {
             return self.download(earlier).await;
         }
-        match self.look(timeout).await {
+        match self.look().await {
             Err(error) if error.is_transient() => {
                 let fetched = self.download(earlier).await.map_err(|_| error.clone())?;
                 tracing::warn!("{error}; using the earlier copy of {}", self.location);
                 Ok(fetched)
             }
-            holdings => self.download(holdings?).await,
+            listed => self.download(listed?).await,
         }
     }
 
@@ -87,7 +85,8 @@ impl Fetch {
         if let Some(file) = &file {
             options.mirrors.iter_mut().for_each(|mirror| mirror.around(file));
         }
-        let mut fetched = self.cache.download_files(&root, name, files, include, options).await?;
+        let download = Download::new(&self.cache, &root, name, files, include, options).await?;
+        let mut fetched = download.fetch().await?;
         fetched.path.extend(file);
         Ok(fetched)
     }
@@ -99,16 +98,12 @@ impl Fetch {
         let records = move || Contents::of_all(&tier, &name).into_iter().map(|(_, c)| c).collect();
         let records: Vec<Contents> = unblock(records).await?;
         let parent = self.location.split_last().map(|(parent, _)| parent);
-        for contents in records {
-            if contents.origin.include.as_ref() != Some(&self.options.include) {
-                continue;
-            }
+        let include = Some(&self.options.include);
+        for contents in records.into_iter().filter(|it| it.origin.include.as_ref() == include) {
             for root in parent.iter().chain([&self.location]) {
-                if self.cache.open_source(root)?.name() == contents.origin.store {
-                    return Ok(Some(ListedFiles {
-                        root: root.clone(),
-                        files: contents.into_files(),
-                    }));
+                if may_block(|| self.cache.open_source(root))?.name() == contents.origin.store {
+                    let files = contents.entries.into_iter().map(|entry| entry.file).collect();
+                    return Ok(Some(ListedFiles { root: root.clone(), files }));
                 }
             }
         }
@@ -116,19 +111,19 @@ impl Fetch {
     }
 
     /// Only asking tells a file from a folder. Some stores mark a folder with an empty object.
-    async fn look(&self, timeout: Duration) -> Result<ListedFiles> {
+    async fn look(&self) -> Result<ListedFiles> {
         let Some((parent, key)) = self.location.split_last() else {
-            return self.as_folder(timeout).await;
+            return self.as_folder().await;
         };
-        let as_file = self.cache.store_of_files(&parent, timeout)?.describe_to_keep(key).await;
+        let as_file = open_store(&self.cache, &parent)?.describe_to_keep(key).await;
         let as_file =
             as_file.map(|object| ListedFiles { root: parent, files: vec![wanted(object)] });
         match &as_file {
-            Ok(holdings) if holdings.files[0].size > 0 => return as_file,
+            Ok(listed) if listed.files[0].size > 0 => return as_file,
             Err(error) if error.is_transient() => return as_file,
             _ => {}
         }
-        match (self.as_folder(timeout).await, as_file) {
+        match (self.as_folder().await, as_file) {
             (Ok(folder), _) => Ok(folder),
             (Err(error), _) if error.is_transient() => Err(error),
             (Err(_), Ok(empty_file)) => Ok(empty_file),
@@ -140,14 +135,14 @@ impl Fetch {
         }
     }
 
-    async fn as_folder(&self, timeout: Duration) -> Result<ListedFiles> {
+    async fn as_folder(&self) -> Result<ListedFiles> {
         let Self { cache, location, options } = self;
         let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
         let patterns = Patterns { include: options.include.clone(), exclude: Vec::new() };
         let selection = Selection::new(&patterns, inside().map(|own| format!("{own}/")))?;
-        let source = cache.open_source(location)?;
+        let source = may_block(|| cache.open_source(location))?;
         let (mut listing, mut files, mut others) =
-            (Listing::of(&*source, &selection, timeout), Vec::new(), 0);
+            (Listing::of(&*source, &selection, cache.limits().timeout), Vec::new(), 0);
         let nothing = |why: &str| Error::new(ErrorKind::NotFound, format_args!("{location} {why}"));
         let explain = |error: Error| match error.kind() {
             ErrorKind::NotFound if location.as_path().is_some() => {
@@ -169,14 +164,12 @@ impl Fetch {
         let folders: BTreeSet<String> =
             files.iter().flat_map(|file| folders_of(&file.path)).map(str::to_owned).collect();
         files.retain(|file| file.size > 0 || !folders.contains(&file.path));
-        match files.is_empty() {
-            false => Ok(ListedFiles { root: location.clone(), files }),
-            true if others == 0 || options.include.is_empty() => {
-                Err(nothing("holds no files; check the path"))
-            }
-            true => {
-                Err(nothing(&format!("has no file that matches {}", options.include.join(" or "))))
-            }
+        if !files.is_empty() {
+            Ok(ListedFiles { root: location.clone(), files })
+        } else if others == 0 || options.include.is_empty() {
+            Err(nothing("holds no files; check the path"))
+        } else {
+            Err(nothing(&format!("has no file that matches {}", options.include.join(" or "))))
         }
     }
 }

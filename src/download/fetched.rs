@@ -1,10 +1,8 @@
 //! Whole files on the local disk, and how they are asked for.
 
 use std::{
-    fmt,
-    fs::{self, File},
-    io,
-    os::unix::fs::FileExt,
+    fs::File,
+    io::{self, BufReader, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -12,8 +10,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::OnProgress;
-use crate::{Error, Mirror, Refresh, Result, sys::unblock};
+use crate::{Error, Mirror, Refresh, Result, disk::files::walk, sys::unblock};
 
 /// Preloading reads this much in one go, and this many such stretches at once.
 const STRETCH: u64 = 64 << 20;
@@ -22,12 +19,17 @@ const STRETCHES: usize = 4;
 /// A local copy of a file or a folder, which is not evicted until this is dropped.
 ///
 /// Its files are ordinary and read-only, and can be mapped into memory.
+#[derive(derive_more::AsRef, derive_more::Debug)]
 pub struct Fetched {
+    #[as_ref(Path)]
     pub(crate) path: PathBuf,
     files: u64,
     bytes: u64,
+    #[debug(skip)]
     pub(super) downloaded: u64,
+    #[debug(skip)]
     pub(super) group_bytes: u64,
+    #[debug(skip)]
     _pin: Box<dyn Send + Sync>,
 }
 
@@ -65,73 +67,44 @@ impl Fetched {
     /// Reads the files into the page cache, so that mapping them does not wait for the disk.
     pub async fn preload(&self) -> Result<()> {
         let root = self.path.clone();
-        let stretches =
-            unblock(move || stretches(&root).map_err(|cause| unreadable(&root, &cause)));
-        let reads = stream::iter(stretches.await??).map(|(path, start)| async move {
+        let stretches = unblock(move || stretches(&root)).await??;
+        let reads = stream::iter(stretches).map(|(path, start)| async move {
             unblock(move || read(&path, start).map_err(|cause| unreadable(&path, &cause))).await?
         });
         reads.buffer_unordered(STRETCHES).try_collect().await
     }
 }
 
-fn stretches(root: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
-    let (mut stretches, mut paths) = (Vec::new(), vec![root.to_owned()]);
-    while let Some(path) = paths.pop() {
-        let found = path.symlink_metadata()?;
-        if found.is_dir() {
-            for entry in fs::read_dir(path)? {
-                paths.push(entry?.path());
-            }
-        } else if found.is_file() {
-            stretches
-                .extend((0..found.len()).step_by(STRETCH as usize).map(|at| (path.clone(), at)));
-        }
-    }
-    Ok(stretches)
+fn stretches(root: &Path) -> Result<Vec<(PathBuf, u64)>> {
+    root.metadata().map_err(|cause| unreadable(root, &cause))?;
+    let stretches = walk(root).filter(|(_, found)| found.is_file()).flat_map(|(path, found)| {
+        (0..found.len()).step_by(STRETCH as usize).map(move |start| (path.clone(), start))
+    });
+    Ok(stretches.collect())
 }
 
 fn read(path: &Path, start: u64) -> io::Result<()> {
-    let (file, mut buffer, mut at) = (File::open(path)?, vec![0; 256 << 10], start);
-    while at < start + STRETCH {
-        match file.read_at(&mut buffer, at) {
-            Ok(0) => break,
-            Ok(count) => at += count as u64,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(start))?;
+    io::copy(&mut BufReader::with_capacity(256 << 10, file.take(STRETCH)), &mut io::sink())
+        .map(drop)
 }
 
 fn unreadable(path: &Path, cause: &io::Error) -> Error {
     Error::io(format_args!("cannot preload {}", path.display()), cause)
 }
 
-impl AsRef<Path> for Fetched {
-    fn as_ref(&self) -> &Path {
-        &self.path
-    }
-}
-
-impl fmt::Debug for Fetched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fetched")
-            .field("path", &self.path)
-            .field("files", &self.files)
-            .field("bytes", &self.bytes)
-            .finish_non_exhaustive()
-    }
-}
-
 /// How whole files are fetched.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
 #[must_use]
 pub struct FetchOptions {
     pub(crate) preload: bool,
     pub(crate) keep_for: Option<Duration>,
-    pub(crate) progress: Option<OnProgress>,
+    #[debug(skip)]
+    pub(crate) progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
     pub(crate) include: Vec<String>,
     pub(crate) refresh: Refresh,
+    #[debug(skip)]
     pub(crate) mirrors: Vec<Mirror>,
 }
 
@@ -173,16 +146,5 @@ impl FetchOptions {
     pub fn refresh(mut self, refresh: Refresh) -> Self {
         self.refresh = refresh;
         self
-    }
-}
-
-impl fmt::Debug for FetchOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FetchOptions")
-            .field("preload", &self.preload)
-            .field("keep_for", &self.keep_for)
-            .field("include", &self.include)
-            .field("refresh", &self.refresh)
-            .finish_non_exhaustive()
     }
 }

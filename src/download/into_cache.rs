@@ -3,10 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs, io,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -15,14 +12,14 @@ use bytesize::ByteSize;
 use super::{
     Contents, Download, DownloadError, WantedFile,
     claim::{DownloadClaim, Heartbeat},
-    contents::Entry,
+    contents::VERSION,
     folders_of, make_read_only, part, put_in_place, sum, unwritable,
 };
 use crate::{
-    Error, ErrorKind,
-    disk::{Bundle, DiskTier, Room},
-    format::stored::{codec, version::of_contents},
-    sys::unblock,
+    Error, ErrorKind, Status,
+    disk::{Bundle, Room},
+    format::stored::{bundle::SummedFile, codec},
+    sys::{may_block, unblock},
 };
 
 const BEAT: Duration = Duration::from_millis(200);
@@ -44,43 +41,40 @@ enum Look {
 type Gathered = Vec<Option<(String, bool)>>;
 
 impl Download {
-    /// A bundle that holds the files, and the bytes that this call had from the store.
-    pub async fn fill(
-        self: &Arc<Self>,
-        tier: &Arc<DiskTier>,
-    ) -> Result<(Arc<Bundle>, u64), DownloadError> {
-        let (download, opening) = (self.clone(), tier.clone());
-        let open = move || opening.bundle_to_fill(&download.id(), &download.name);
+    /// A bundle that holds the files.
+    pub(super) async fn fill(self: &Arc<Self>) -> Result<Arc<Bundle>, DownloadError> {
+        let (download, tier) = (self.clone(), self.cache.tier()?);
+        let open = move || tier.bundle_to_fill(&download.id(), &download.name);
         let bundle = Arc::new(unblock(open).await??);
         let mut heard: Option<(Heartbeat, Instant)> = None;
         loop {
-            let patience = STOPPED.min(self.timeout.max(BEAT * 5));
+            let patience = STOPPED.min(self.cache.limits().timeout.max(BEAT * 5));
             let stopped =
                 heard.filter(|(_, at)| at.elapsed() > patience).map(|(heartbeat, _)| heartbeat);
             let (download, looking) = (self.clone(), bundle.clone());
             let look = unblock(move || download.look(&looking, stopped)).await?;
             match look.map_err(|error| unwritable(bundle.path(), &error))? {
                 Look::Whole => {
-                    self.report(self.bytes());
-                    return Ok((bundle, 0));
+                    self.report(self.bytes);
+                    return Ok(bundle);
                 }
                 Look::Theirs(heartbeat) => {
                     if heard.is_none_or(|(last, _)| last != heartbeat) {
                         heard = Some((heartbeat, Instant::now()));
-                        self.report(heartbeat.done.min(self.bytes()));
+                        self.report(heartbeat.done);
                     }
                     tokio::time::sleep(POLL).await;
                 }
                 Look::Ours(claim) => {
                     let claim = Arc::new(claim);
-                    let result = self.use_claim(tier, &claim, heard.take().is_some()).await;
-                    // A write that was under way still holds the turn, and with it a pin.
+                    let result = self.use_claim(&claim, heard.take().is_some()).await;
+                    // A write that was under way still holds the claim, and with it a pin.
                     while Arc::strong_count(&claim) > 1 {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
                     match result {
-                        Ok(downloaded) => return Ok((bundle, downloaded)),
-                        Err(_) if claim.is_lost() => {}
+                        Ok(()) => return Ok(bundle),
+                        Err(_) if may_block(|| claim.is_lost()) => {}
                         Err(error) => return Err(error),
                     }
                 }
@@ -90,11 +84,8 @@ impl Download {
 
     /// The same files from the same store have the same id in every process.
     fn id(&self) -> String {
-        let files =
-            self.files.iter().map(|WantedFile { key, path, size, version, blake3, .. }| {
-                (key, path, size, of_contents(version), blake3)
-            });
-        let hash = blake3::hash(&codec::encode(&(&self.origin, files.collect::<Vec<_>>())));
+        let files: Vec<_> = self.files.iter().map(WantedFile::identity).collect();
+        let hash = blake3::hash(&codec::encode(&(&self.origin, files)));
         Contents::prefix(&self.name) + &hash.to_hex()[..32]
     }
 
@@ -120,21 +111,19 @@ impl Download {
 
     async fn use_claim(
         self: &Arc<Self>,
-        tier: &Arc<DiskTier>,
         claim: &Arc<DownloadClaim>,
         has_waited: bool,
-    ) -> Result<u64, DownloadError> {
-        match claim.recorded_timeout() {
+    ) -> Result<(), DownloadError> {
+        match may_block(|| claim.recorded_timeout()) {
             Some(silence) if has_waited => {
                 return Err(DownloadError::Store(Error::new(ErrorKind::Timeout, silence)));
             }
-            Some(_) => claim.record_timeout(None),
+            Some(_) => may_block(|| claim.record_timeout(None)),
             None => {}
         }
-        let done = AtomicU64::new(0);
         let beating = async {
             for beat in 1.. {
-                let (claim, done) = (claim.clone(), done.load(Ordering::Relaxed));
+                let (claim, done) = (claim.clone(), self.counts.done.load(Ordering::Relaxed));
                 let beat = move || {
                     claim.beat(beat, done);
                     claim.is_lost()
@@ -146,39 +135,34 @@ impl Download {
             }
         };
         let result = tokio::select! {
-            result = self.work(tier, claim, &done) => result,
+            result = self.work(claim) => result,
             () = beating => Err(lost()),
         };
         if let Err(DownloadError::Store(error)) = &result
             && error.kind() == ErrorKind::Timeout
-            && !claim.is_lost()
+            && !may_block(|| claim.is_lost())
         {
-            claim.record_timeout(Some(&error.to_string()));
+            may_block(|| claim.record_timeout(Some(&error.to_string())));
         }
         result
     }
 
-    async fn work(
-        self: &Arc<Self>,
-        tier: &Arc<DiskTier>,
-        claim: &Arc<DownloadClaim>,
-        done: &AtomicU64,
-    ) -> Result<u64, DownloadError> {
-        let held = || (self.clone(), tier.clone(), claim.clone());
-        let (download, on, during) = held();
-        let mut gathered = unblock(move || download.gather(&on, &during)).await?;
-        self.make_room(tier, &claim.bundle).await?;
+    async fn work(self: &Arc<Self>, claim: &Arc<DownloadClaim>) -> Result<(), DownloadError> {
+        let (download, held) = (self.clone(), claim.clone());
+        let mut gathered = unblock(move || download.gather(&held)).await?;
+        self.make_room(&claim.bundle).await?;
         let missing = (0..self.files.len()).filter(|&nth| gathered[nth].is_none()).collect();
-        let moved = self.move_files(missing, claim.clone(), done).await?;
-        moved.sums.into_iter().for_each(|(nth, sum)| gathered[nth] = Some((sum, false)));
-        let (download, on, during) = held();
-        unblock(move || download.finish(&on, &during, gathered)).await??;
-        Ok(moved.downloaded)
+        let mut sums = self.move_files(missing, claim.clone()).await?.into_iter();
+        let gaps = gathered.iter_mut().filter(|found| found.is_none());
+        gaps.for_each(|gap| *gap = sums.next().map(|sum| (sum, false)));
+        let (download, held) = (self.clone(), claim.clone());
+        unblock(move || download.finish(&held, gathered)).await?
     }
 
     /// Finds what the cache folder has already: in this bundle, in other copies of the same name,
     /// or where the caller says. Links take no room, so this comes before anything is evicted.
-    fn gather(&self, tier: &Arc<DiskTier>, claim: &DownloadClaim) -> Gathered {
+    fn gather(&self, claim: &DownloadClaim) -> Gathered {
+        let tier = &claim.bundle.tier;
         let (own, folder) = (Contents::read(&claim.bundle), Contents::folder(&claim.bundle));
         let mut others = Contents::of_all(tier, &self.name);
         others.retain(|(other, contents)| {
@@ -208,47 +192,32 @@ impl Download {
         self.files.iter().enumerate().map(find).collect()
     }
 
-    async fn make_room(&self, tier: &Arc<DiskTier>, bundle: &Arc<Bundle>) -> Result<(), Error> {
+    async fn make_room(&self, bundle: &Arc<Bundle>) -> Result<(), Error> {
         let folders: BTreeSet<_> = self.files.iter().flat_map(|f| folders_of(&f.path)).collect();
         let texts = self.files.iter().map(|f| f.key.len() + f.path.len() + f.version.len());
-        let bytes = self.bytes()
+        let bytes = self.bytes
             + ROUNDING * (self.files.len() + folders.len() + 2) as u64
             + 2 * texts.sum::<usize>() as u64;
-        let mut tries = 0;
-        loop {
+        let tier = bundle.tier.clone();
+        for tries in 0.. {
             let asking = bundle.clone();
             match unblock(move || asking.reserve(bytes)).await? {
                 Ok(Room::Granted) => return Ok(()),
                 Ok(Room::Later | Room::Never) => break,
                 Err(error) if tries == OWNER_TRIES || tier.is_closed() => return Err(error),
-                Err(_) => tries += 1,
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             }
-            tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let tier = tier.clone();
-        let status = unblock(move || tier.status()).await??;
-        Err(Error::new(
-            ErrorKind::Io,
-            format_args!(
-                "{} ({}) does not fit in the cache {} ({}){}",
-                self.name,
-                ByteSize(self.bytes()),
-                status.path.display(),
-                ByteSize(status.capacity),
-                match bytes < status.capacity {
-                    true => " or on its disk, beside what is in use or staged there",
-                    false => "",
-                }
-            ),
-        ))
+        let Status { path, capacity, .. } = unblock(move || tier.status()).await??;
+        let beside = " or on its disk, beside what is in use or staged there";
+        let beside = if bytes < capacity { beside } else { "" };
+        let (name, path) = (&self.name, path.display());
+        let (size, capacity) = (ByteSize(self.bytes), ByteSize(capacity));
+        let why = format!("{name} ({size}) does not fit in the cache {path} ({capacity}){beside}");
+        Err(Error::new(ErrorKind::Io, why))
     }
 
-    fn finish(
-        &self,
-        tier: &Arc<DiskTier>,
-        claim: &DownloadClaim,
-        gathered: Gathered,
-    ) -> Result<(), DownloadError> {
+    fn finish(&self, claim: &DownloadClaim, gathered: Gathered) -> Result<(), DownloadError> {
         if claim.is_lost() {
             return Err(lost());
         }
@@ -263,15 +232,15 @@ impl Download {
                 make_read_only(&part).map_err(failed)?;
                 put_in_place(&part, &folder, &file.path)?;
             }
-            entries.push(Entry { file: file.clone(), sum });
+            entries.push(SummedFile { file: file.clone(), sum });
         }
-        let draft = part(claim.as_ref(), self.files.len());
-        Contents::write(bundle, &draft, self.origin.clone(), entries).map_err(failed)?;
+        let contents = Contents { version: VERSION, origin: self.origin.clone(), entries };
+        contents.write(bundle, &part(claim.as_ref(), self.files.len())).map_err(failed)?;
         Contents::note_use(bundle);
         claim.clear();
         bundle.release()?;
         if self.origin.include.is_some() {
-            let copies = Contents::of_all(tier, &self.name).into_iter();
+            let copies = Contents::of_all(&bundle.tier, &self.name).into_iter();
             let older =
                 copies.filter(|(b, c)| b.path() != bundle.path() && c.origin == self.origin);
             older.for_each(|(older, _)| older.evict_if_unused());

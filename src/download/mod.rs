@@ -17,17 +17,23 @@ use std::{
     fs, io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 pub use self::fetched::{FetchOptions, Fetched};
-pub(crate) use self::{
-    contents::{Contents, CopyOrigin},
-    scratch::Scratch,
-    sum::has_blake3,
+pub(crate) use self::{scratch::Scratch, sum::has_blake3};
+pub(crate) use crate::format::stored::bundle::{Contents, WantedFile};
+use crate::{
+    Cache, Error, Result,
+    format::stored::{bundle::CopyOrigin, version::of_contents},
+    read::ranges::split,
+    source::{Location, flaw},
+    store::StoreClient,
+    sys::{may_block, removal},
 };
-use crate::{Error, Result, read::ranges::split, source::flaw, store::StoreClient, sys::removal};
 
 /// Files are read in blocks of this size, at multiples of it. As a power of two, each is a subtree
 /// of its file's blake3.
@@ -37,28 +43,15 @@ pub(crate) const MAX_FILES: usize = 100_000;
 /// What file systems allow of one name.
 const LONGEST_NAME: usize = 255;
 
-/// Is told how many bytes are here, of how many.
-pub(crate) type OnProgress = Arc<dyn Fn(u64, u64) + Send + Sync>;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct WantedFile {
-    /// In the store.
-    pub key: String,
-    /// Relative, with `/` between folders.
-    pub path: String,
-    pub size: u64,
-    /// May be empty. It counts only where there is no `blake3`.
-    pub version: String,
-    pub blake3: Option<[u8; 32]>,
-    /// A copy on this node, which is linked or copied if it is sound.
-    #[serde(skip)]
-    pub local: Option<PathBuf>,
-}
-
 impl WantedFile {
     /// An empty file has one, which is empty.
     fn blocks(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         split(0..self.size, BLOCK).chain((self.size == 0).then_some(0..0))
+    }
+
+    /// What is the same only for the same file in the same place. Bundles' ids are made of it.
+    fn identity(&self) -> (&str, &str, u64, &str, Option<[u8; 32]>) {
+        (&self.key, &self.path, self.size, of_contents(&self.version), self.blake3)
     }
 }
 
@@ -70,13 +63,6 @@ pub(crate) enum DownloadError {
     Disk(Error),
 }
 
-impl DownloadError {
-    fn into_error(self) -> Error {
-        let (Self::Store(error) | Self::Disk(error)) = self;
-        error
-    }
-}
-
 /// Errors that are not expressly the store's are the local side's.
 impl From<Error> for DownloadError {
     fn from(error: Error) -> Self {
@@ -86,57 +72,67 @@ impl From<Error> for DownloadError {
 
 /// Some files of one store. Call its async methods on tailcut's runtime.
 pub(crate) struct Download {
+    cache: Cache,
     store: Arc<StoreClient>,
     /// For `status`, `evict` and messages.
     name: String,
     origin: CopyOrigin,
     /// In the order of their paths.
     files: Vec<WantedFile>,
-    timeout: Duration,
-    progress: Option<OnProgress>,
-    /// Bytes that came from the group.
-    pub from_group: AtomicU64,
+    bytes: u64,
+    options: FetchOptions,
+    counts: ByteCounts,
+}
+
+#[derive(Default)]
+struct ByteCounts {
+    /// On the local disk so far.
+    done: AtomicU64,
+    from_store: AtomicU64,
+    from_group: AtomicU64,
 }
 
 impl Download {
-    /// Refuses paths that would lead out of the folder, or into each other.
-    pub fn new(
-        store: StoreClient,
+    /// Refuses paths that would lead out of the folder, or into each other. `include` is as in
+    /// [`CopyOrigin`].
+    pub async fn new(
+        cache: &Cache,
+        location: &Location,
         name: &str,
-        origin: CopyOrigin,
         mut files: Vec<WantedFile>,
-        timeout: Duration,
-        progress: Option<OnProgress>,
+        include: Option<Vec<String>>,
+        options: FetchOptions,
     ) -> Result<Arc<Self>> {
-        check(name, &files)?;
+        let mirrors = cache.mirrors(options.mirrors.clone()).await?;
+        let summed = files.iter().all(|file| file.blake3.is_some());
+        let mirrors = if summed { mirrors.unchecked() } else { mirrors };
+        let store = Arc::new(open_store(cache, location)?.with_mirrors(&mirrors));
+        let origin = CopyOrigin { store: store.name().to_owned(), include };
+        let bytes = check(name, &files)?;
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         files.iter_mut().filter(|file| file.blake3.is_some()).for_each(|file| file.version.clear());
-        let (store, name) = (Arc::new(store), name.to_owned());
-        Ok(Arc::new(Self {
-            store,
-            name,
-            origin,
-            files,
-            timeout,
-            progress,
-            from_group: AtomicU64::new(0),
-        }))
+        let (cache, name, counts) = (cache.clone(), name.to_owned(), ByteCounts::default());
+        Ok(Arc::new(Self { cache, store, name, origin, files, bytes, options, counts }))
     }
 
-    pub fn files(&self) -> &[WantedFile] {
-        &self.files
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.files.iter().map(|file| file.size).sum()
-    }
-
+    /// Notes that this many bytes are here.
     fn report(&self, done: u64) {
-        self.progress.iter().for_each(|progress| progress(done, self.bytes()));
+        let done = done.min(self.bytes);
+        self.counts.done.store(done, Ordering::Relaxed);
+        self.options.progress.iter().for_each(|progress| progress(done, self.bytes));
     }
 }
 
-fn check(name: &str, files: &[WantedFile]) -> Result<()> {
+/// The store from which whole files are read.
+fn open_store(cache: &Cache, location: &Location) -> Result<StoreClient> {
+    // Opening it may read files of settings and certificates.
+    let mut store = StoreClient::new(may_block(|| cache.open_source(location))?, cache.limits());
+    store.group = cache.group();
+    Ok(store)
+}
+
+/// Returns the size of all.
+fn check(name: &str, files: &[WantedFile]) -> Result<u64> {
     if files.len() > MAX_FILES {
         return Err(too_many_files(name));
     }
@@ -160,7 +156,7 @@ fn check(name: &str, files: &[WantedFile]) -> Result<()> {
     }
     match paths.iter().flat_map(|path| folders_of(path)).find(|folder| paths.contains(folder)) {
         Some(both) => refuse(both, "it is a folder too"),
-        None => Ok(()),
+        None => Ok(bytes),
     }
 }
 

@@ -1,28 +1,25 @@
-//! Downloads that end outside the cache folder.
+//! The folder in which a download that ends outside the cache folder is put together.
 
 use std::{
     fs::{self, DirBuilder},
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicU64},
+    sync::Arc,
     time::SystemTime,
 };
 
-use bytesize::ByteSize;
-
-use super::{
-    Contents, Download, DownloadError, boot, copy, make_read_only, part, put_in_place, unwritable,
-};
+use super::{boot, unwritable};
 use crate::{
-    Error, ErrorKind, Result,
-    disk::Bundle,
-    sys::{FolderLock, removal::remove_scratch, unblock},
+    Result,
+    sys::{FolderLock, may_block, removal::remove_scratch, unblock},
 };
 
 /// A private folder that goes when this is dropped, or else when the next is made beside it.
+#[derive(derive_more::AsRef)]
 pub(crate) struct Scratch {
-    path: PathBuf,
+    #[as_ref(Path)]
+    pub(super) path: PathBuf,
     process: u32,
     /// `None` on a file system without locks.
     _lock: Option<FolderLock>,
@@ -73,80 +70,10 @@ impl Scratch {
     }
 }
 
-impl AsRef<Path> for Scratch {
-    fn as_ref(&self) -> &Path {
-        &self.path
-    }
-}
-
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.process == std::process::id() {
-            let _ = remove_scratch(&self.path);
+            let _ = may_block(|| remove_scratch(&self.path));
         }
-    }
-}
-
-impl Download {
-    /// Downloads into `scratch`'s [files](Scratch::files), and returns the bytes that came from the
-    /// store.
-    pub async fn write_to(
-        self: &Arc<Self>,
-        scratch: &Arc<Scratch>,
-        read_only: bool,
-    ) -> Result<u64> {
-        self.check_space(scratch).await?;
-        let all = (0..self.files.len()).collect();
-        let moved = self
-            .move_files(all, scratch.clone(), &AtomicU64::new(0))
-            .await
-            .map_err(DownloadError::into_error)?;
-        self.hand_over(scratch, read_only).await.map(|()| moved.downloaded)
-    }
-
-    /// The same from a bundle that [`fill`](Self::fill) gave.
-    pub async fn copy_to(self: &Arc<Self>, bundle: &Bundle, scratch: &Arc<Scratch>) -> Result<()> {
-        self.check_space(scratch).await?;
-        for (nth, file) in self.files.iter().enumerate() {
-            let (from, to) = (Contents::folder(bundle).join(&file.path), scratch.clone());
-            let copied = unblock(move || copy(&from, &part(&to.path, nth))).await?;
-            copied.map_err(|error| unwritable(&scratch.files().join(&file.path), &error))?;
-        }
-        self.hand_over(scratch, false).await
-    }
-
-    async fn check_space(&self, scratch: &Arc<Scratch>) -> Result<()> {
-        let path = scratch.path.clone();
-        // Some FUSE file systems report no blocks at all.
-        let disk =
-            unblock(move || rustix::fs::statvfs(&path)).await?.ok().filter(|d| d.f_blocks > 0);
-        match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
-            Some(free) if free < self.bytes() => Err(Error::new(
-                ErrorKind::Io,
-                format_args!(
-                    "{} ({}) does not fit in {}, whose disk has {} free; make room, or choose another disk",
-                    self.name,
-                    ByteSize(self.bytes()),
-                    scratch.path.parent().unwrap_or(&scratch.path).display(),
-                    ByteSize(free)
-                ),
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    async fn hand_over(self: &Arc<Self>, scratch: &Arc<Scratch>, read_only: bool) -> Result<()> {
-        let (download, scratch, folder) = (self.clone(), scratch.clone(), scratch.files());
-        let rename = move || {
-            fs::create_dir_all(&folder).map_err(|error| unwritable(&folder, &error))?;
-            download.files.iter().enumerate().try_for_each(|(nth, file)| {
-                let part = part(&scratch.path, nth);
-                if read_only {
-                    make_read_only(&part).map_err(|error| unwritable(&part, &error))?;
-                }
-                put_in_place(&part, &folder, &file.path)
-            })
-        };
-        unblock(rename).await?
     }
 }

@@ -1,6 +1,12 @@
 //! A file's checksum, from those of its blocks, so that blocks can be summed in any order.
 
-use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::Path, thread};
+use std::{
+    fs::File,
+    io::{self, BufReader, Read, Seek, SeekFrom},
+    ops::Range,
+    path::Path,
+    thread,
+};
 
 use blake3::{
     Hasher,
@@ -14,52 +20,25 @@ use crate::format::crc32c;
 /// Threads that sum one local file.
 const READERS: usize = 8;
 /// Stays in a core's own cache between the read and the sum.
-const BUFFER: u64 = 256 << 10;
+const BUFFER: usize = 256 << 10;
 
 /// One block's part of a sum.
 pub(super) type Piece = [u8; 32];
 
 /// The sum of one block of `file`: a subtree of its blake3 where that is known, and otherwise a
 /// CRC-32C, which costs a tenth as much and only has to notice damage to the copy.
-pub(super) fn piece(file: &WantedFile, offset: u64, bytes: &[u8]) -> Piece {
-    let mut sum = PieceSum::new(file, offset);
-    sum.add(bytes);
-    sum.finish()
-}
-
-/// A [`piece`] that is summed a part at a time.
-enum PieceSum {
-    Whole(Hasher),
-    Subtree(Hasher),
-    Checksum(Digest),
-}
-
-impl PieceSum {
-    fn new(file: &WantedFile, offset: u64) -> Self {
-        match file.blake3 {
-            Some(_) if file.size <= BLOCK => Self::Whole(Hasher::new()),
-            Some(_) => Self::Subtree(Hasher::new().set_input_offset(offset).clone()),
-            None => Self::Checksum(Digest::new(CrcAlgorithm::Crc32Iscsi)),
-        }
+pub(super) fn piece(file: &WantedFile, offset: u64, mut block: impl Read) -> io::Result<Piece> {
+    if file.blake3.is_none() {
+        let (mut digest, mut piece) = (Digest::new(CrcAlgorithm::Crc32Iscsi), [0; 32]);
+        io::copy(&mut block, &mut digest)?;
+        piece[..4].copy_from_slice(&(digest.finalize() as u32).to_le_bytes());
+        return Ok(piece);
     }
-
-    fn add(&mut self, bytes: &[u8]) {
-        match self {
-            Self::Whole(hasher) | Self::Subtree(hasher) => _ = hasher.update(bytes),
-            Self::Checksum(digest) => digest.update(bytes),
-        }
-    }
-
-    fn finish(self) -> Piece {
-        match self {
-            Self::Whole(hasher) => hasher.finalize().into(),
-            Self::Subtree(hasher) => hasher.finalize_non_root(),
-            Self::Checksum(digest) => {
-                let mut piece = [0; 32];
-                piece[..4].copy_from_slice(&(digest.finalize() as u32).to_le_bytes());
-                piece
-            }
-        }
+    let mut hasher = Hasher::new();
+    match io::copy(&mut block, hasher.set_input_offset(offset))? {
+        _ if file.size <= BLOCK => Ok(hasher.finalize().into()),
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Ok(hasher.finalize_non_root()),
     }
 }
 
@@ -95,19 +74,15 @@ fn halves(pieces: &[Piece]) -> (Piece, Piece) {
 /// The [`total`] of a local copy of `file`, which must have its size too.
 pub(super) fn of_copy(file: &WantedFile, path: &Path) -> Option<String> {
     path.metadata().ok().filter(|found| found.is_file() && found.len() == file.size)?;
-    let (copy, blocks) = (File::open(path).ok()?, file.blocks().collect::<Vec<_>>());
+    let blocks: Vec<_> = file.blocks().collect();
     let read = |blocks: &[Range<u64>]| {
-        let mut buffer = vec![0; file.size.min(BUFFER) as usize];
-        let pieces = blocks.iter().map(|range| {
-            let mut sum = PieceSum::new(file, range.start);
-            for start in range.clone().step_by(BUFFER as usize) {
-                let part = &mut buffer[..(range.end - start).min(BUFFER) as usize];
-                copy.read_exact_at(part, start).ok()?;
-                sum.add(part);
-            }
-            Some(sum.finish())
-        });
-        pieces.collect::<Option<Vec<_>>>()
+        let mut copy = File::open(path).ok()?;
+        copy.seek(SeekFrom::Start(blocks[0].start)).ok()?;
+        let sum = |block: &Range<u64>| {
+            let bytes = BufReader::with_capacity(BUFFER, (&copy).take(block.end - block.start));
+            piece(file, block.start, bytes).ok()
+        };
+        blocks.iter().map(sum).collect::<Option<Vec<_>>>()
     };
     if blocks.len() == 1 {
         return total(file, &read(&blocks)?);
@@ -150,7 +125,9 @@ mod tests {
                 ..WantedFile::default()
             };
             let mut pieces: Vec<_> = (file.blocks())
-                .map(|at| piece(&file, at.start, &bytes[at.start as usize..at.end as usize]))
+                .map(|at| {
+                    piece(&file, at.start, &bytes[at.start as usize..at.end as usize]).unwrap()
+                })
                 .collect();
             assert_eq!(total(&file, &pieces), Some(expected.to_hex().to_string()), "{size}");
             pieces[0][0] ^= 1;

@@ -1,4 +1,4 @@
-//! Bringing files whose sums are known, from a folder.
+//! Downloading files whose sums are known, from a folder.
 
 use std::{
     fs,
@@ -11,9 +11,9 @@ use tempfile::TempDir;
 
 use crate::{
     Cache, ErrorKind, FetchOptions, Fetched, Result,
-    download::{BLOCK, Scratch, WantedFile},
+    download::{BLOCK, Download, Scratch, WantedFile},
     source::Location,
-    sys::block_on,
+    sys::{block_on, spawn},
 };
 
 const MIB: u64 = 1 << 20;
@@ -59,21 +59,29 @@ impl Node {
     }
 
     fn download(&self, files: &[WantedFile]) -> Result<Fetched> {
-        let options = FetchOptions::default().preload(true);
-        block_on(self.cache.download_files(&self.store, "model", files.to_vec(), None, options))
+        self.fetch(&self.cache, files, FetchOptions::default().preload(true))
+    }
+
+    fn fetch(&self, cache: &Cache, files: &[WantedFile], how: FetchOptions) -> Result<Fetched> {
+        block_on(spawn(self.prepare(cache, files, how)?.fetch()))
     }
 
     fn download_into(&self, files: &[WantedFile]) -> Result<Arc<Scratch>> {
-        let (scratch, options) =
-            (block_on(Scratch::within(&self.path("out")))?, FetchOptions::default());
-        block_on(self.cache.download_into(
-            &self.store,
-            "model",
-            files.to_vec(),
-            &scratch,
-            options,
-        ))?;
-        Ok(scratch)
+        let scratch = block_on(Scratch::within(&self.path("out")))?;
+        let download = self.prepare(&self.cache, files, FetchOptions::default())?;
+        block_on(spawn(async move { download.copy_to(&scratch).await.map(|()| scratch) }))
+    }
+
+    fn prepare(
+        &self,
+        cache: &Cache,
+        files: &[WantedFile],
+        how: FetchOptions,
+    ) -> Result<Arc<Download>> {
+        let (cache, store, files) = (cache.clone(), self.store.clone(), files.to_vec());
+        block_on(spawn(
+            async move { Download::new(&cache, &store, "model", files, None, how).await },
+        ))
     }
 }
 
@@ -123,7 +131,7 @@ fn progress_rises_to_the_whole() {
     let noting = seen.clone();
     let options =
         FetchOptions::default().on_progress(move |a, b| noting.lock().unwrap().push((a, b)));
-    block_on(node.cache.download_files(&node.store, "model", node.three(), None, options)).unwrap();
+    node.fetch(&node.cache, &node.three(), options).unwrap();
     let seen = seen.lock().unwrap();
     assert!(seen.len() > 3 && seen.is_sorted());
     assert_eq!(seen.last(), Some(&(2 * BLOCK + 105, 2 * BLOCK + 105)));
@@ -260,16 +268,10 @@ fn a_file_that_the_group_has_wrong_comes_again_from_the_store_alone() {
     let download = |folder: &str| {
         let cache = Cache::builder(node.path(folder)).group(valkey.url()).hedge_budget(0.0);
         let cache = block_on(cache.capacity(32 * MIB).open()).unwrap();
-        let brought = block_on(cache.download_files(
-            &node.store,
-            "model",
-            files.to_vec(),
-            None,
-            FetchOptions::default(),
-        ));
-        brought.iter().for_each(|copy| assert_holds(copy, &files));
+        let fetched = node.fetch(&cache, &files, FetchOptions::default());
+        fetched.iter().for_each(|copy| assert_holds(copy, &files));
         block_on(cache.close());
-        brought.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
+        fetched.map(|copy| (copy.group_bytes(), copy.downloaded())).map_err(|error| error.kind())
     };
     scribble(&node.path("store/a"));
     assert_eq!(download("first"), Err(ErrorKind::Corrupt));
@@ -286,7 +288,6 @@ fn copies_in_a_mirror_need_no_record_and_those_that_fail_their_sum_come_from_the
     fs::write(mirror.join("a"), vec![1; files[0].size as usize]).unwrap();
     fs::rename(node.path("store/b"), mirror.join("b")).unwrap();
     let options = FetchOptions::default().mirror(mirror);
-    let fetched =
-        block_on(node.cache.download_files(&node.store, "model", files.clone(), None, options));
+    let fetched = node.fetch(&node.cache, &files, options);
     assert_holds(fetched.unwrap(), &files);
 }

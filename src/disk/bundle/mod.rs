@@ -46,7 +46,7 @@ const OVERHEAD: u64 = 4 * BLOCK;
 
 /// Pins a bundle until it is dropped.
 pub(crate) struct Bundle {
-    tier: Arc<DiskTier>,
+    pub tier: Arc<DiskTier>,
     site: Site,
     pin: FolderLock,
     /// Whether this handle counts for which bundle was used least recently.

@@ -1,6 +1,8 @@
-//! The names in a folder of whole files: a fetched copy, or a checkpoint's part on the local disk.
+//! What is in a folder of whole files: a fetched copy, or a checkpoint's part on the local disk.
 
-use serde::Deserialize;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Record, split_line};
 
@@ -39,6 +41,46 @@ pub(crate) mod mark {
     pub const CHARGE: &str = "bundle.charge";
 }
 
+/// A file to download.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WantedFile {
+    /// In the store.
+    pub key: String,
+    /// Relative, with `/` between folders.
+    pub path: String,
+    pub size: u64,
+    /// May be empty. It counts only where there is no `blake3`.
+    pub version: String,
+    pub blake3: Option<[u8; 32]>,
+    /// A copy on this node, which is linked or copied if it is sound.
+    #[serde(skip)]
+    pub local: Option<PathBuf>,
+}
+
+/// Where a copy came from.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct CopyOrigin {
+    /// The source's name, which has its endpoint.
+    pub store: String,
+    /// For all that a URL held: the patterns that picked the files. A later such copy replaces it.
+    pub include: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct SummedFile {
+    pub file: WantedFile,
+    pub sum: String,
+}
+
+/// What [`CONTENTS`] holds.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Contents {
+    pub version: u32,
+    pub origin: CopyOrigin,
+    /// In the order of their paths.
+    pub entries: Vec<SummedFile>,
+}
+
 /// Whether tailcut would give a folder this name.
 pub(crate) fn is_id(id: &str) -> bool {
     let has = |start: &str, lengths: &[usize]| {
@@ -64,18 +106,6 @@ pub(crate) fn is_scratch(name: &str) -> bool {
 
 /// The paths below [`FILES`] that one of the [`RECORDS`] names, unless it is damaged.
 pub(crate) fn files_named(record: &str, bytes: &[u8]) -> Option<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Contents {
-        entries: Vec<Entry>,
-    }
-    #[derive(Deserialize)]
-    struct Entry {
-        file: File,
-    }
-    #[derive(Deserialize)]
-    struct File {
-        path: String,
-    }
     Some(if record == CONTENTS {
         let contents: Contents = serde_json::from_slice(bytes).ok()?;
         contents.entries.into_iter().map(|entry| entry.file.path).collect()
