@@ -21,7 +21,6 @@ use crate::{
     format::stored::{
         segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
         table::RecordLocation,
-        torn,
     },
     sys::{Lock, descriptor_limit, page_cache},
 };
@@ -221,7 +220,7 @@ pub(super) fn finished_records(file: &File) -> Vec<(u64, Identity, u32)> {
     let mut records: Vec<_> = records(file).collect();
     let is_torn = |&mut (offset, _, len): &mut (u64, Identity, u32)| {
         read_at(file, offset, RECORD_HEADER + len as usize)
-            .is_some_and(|record| torn::is_torn(&record, offset))
+            .is_some_and(|record| segment::is_torn(&record, offset))
     };
     records.pop_if(|last| is_open && is_torn(last));
     records

@@ -11,16 +11,15 @@ const MAX_BRACES: usize = 64;
 /// Every name that `pattern` stands for, in order: `{000..127}`, `{0..100..10}`, `{a,b}`, nested or
 /// side by side. Braces around anything else are part of the name.
 pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
-    let fits = |names: usize| names <= MAX_NAMES && names * pattern.len() <= MAX_BYTES;
-    (pattern.matches('{').count() <= MAX_BRACES && fits(count(pattern)))
-        .then(|| expand(pattern))
-        .ok_or_else(|| {
-            Error::invalid(format_args!(
-                "{pattern} has more than {MAX_BRACES} braces or stands for more than {MAX_NAMES} \
+    let most = MAX_NAMES.min(MAX_BYTES / pattern.len().max(1));
+    let names = (pattern.matches('{').count() <= MAX_BRACES).then(|| expand(pattern, most));
+    names.flatten().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "{pattern} has more than {MAX_BRACES} braces or stands for more than {MAX_NAMES} \
              names; name the folder and select with {}",
-                option("include")
-            ))
-        })
+            option("include")
+        ))
+    })
 }
 
 /// What stands between one pair of braces.
@@ -46,28 +45,21 @@ pub(crate) fn has_braces(pattern: &str) -> bool {
     pattern.matches('{').count() > MAX_BRACES || first_choice(pattern).is_some()
 }
 
-fn count(pattern: &str) -> usize {
-    let Some((_, choice, after)) = first_choice(pattern) else { return 1 };
-    let middles = match choice {
-        Choice::Parts(parts) => parts.into_iter().map(count).fold(0, usize::saturating_add),
-        Choice::Numbers(numbers) => {
-            usize::try_from(numbers.steps()).unwrap_or(usize::MAX).saturating_add(1)
-        }
-    };
-    middles.saturating_mul(count(after))
-}
-
-fn expand(pattern: &str) -> Vec<String> {
+/// `None` if there are more than `most`.
+fn expand(pattern: &str, most: usize) -> Option<Vec<String>> {
     let Some((before, choice, after)) = first_choice(pattern) else {
-        return vec![pattern.to_owned()];
+        return (most > 0).then(|| vec![pattern.to_owned()]);
     };
     let middles = match choice {
-        Choice::Parts(parts) => parts.into_iter().flat_map(expand).collect(),
-        Choice::Numbers(numbers) => numbers.spell(),
+        Choice::Parts(parts) => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
+            all.extend(expand(part, most - all.len())?);
+            Some(all)
+        })?,
+        Choice::Numbers(numbers) => numbers.spell(most)?,
     };
-    let ends = expand(after);
+    let ends = expand(after, most / middles.len())?;
     let names = |middle| ends.iter().map(move |end| format!("{before}{middle}{end}"));
-    middles.iter().flat_map(names).collect()
+    Some(middles.iter().flat_map(names).collect())
 }
 
 /// The parts between commas up to the closing brace, and what follows it.
@@ -110,15 +102,12 @@ impl Numbers {
         })
     }
 
-    fn steps(&self) -> u64 {
-        self.first.abs_diff(self.last) / self.step
-    }
-
-    fn spell(self) -> Vec<String> {
+    fn spell(self, most: usize) -> Option<Vec<String>> {
         let Self { first, last, step, width } = self;
+        let steps = Some(first.abs_diff(last) / step).filter(|&steps| steps < most as u64)?;
         let nth = |n| if first <= last { first + n * step } else { first - n * step };
         let padded = |digits: String| "0".repeat(width.saturating_sub(digits.len())) + &digits;
-        (0..=self.steps()).map(|n| padded(nth(n).to_string())).collect()
+        Some((0..=steps).map(|n| padded(nth(n).to_string())).collect())
     }
 }
 

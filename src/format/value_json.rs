@@ -170,22 +170,11 @@ impl Number {
             (b'b', _) => Value::Bool(bits != 0),
             (b'u', _) => Value::UInt(bits),
             (b'i', _) => Value::Int((bits << unused) as i64 >> unused),
-            (_, 2) => Value::Float(half_precision(bits as u16)),
+            (_, 2) => Value::Float(half::f16::from_bits(bits as u16).into()),
             (_, 4) => Value::Float(f32::from_bits(bits as u32).into()),
             _ => Value::Float(f64::from_bits(bits)),
         }
     }
-}
-
-fn half_precision(bits: u16) -> f64 {
-    let fraction = f64::from(bits & 0x3ff);
-    let size = match bits >> 10 & 0x1f {
-        0 => fraction * 2f64.powi(-24),
-        31 if fraction == 0.0 => f64::INFINITY,
-        31 => f64::NAN,
-        exponent => (1024.0 + fraction) * 2f64.powi(i32::from(exponent) - 25),
-    };
-    if bits >> 15 == 0 { size } else { -size }
 }
 
 fn array(out: &mut String, number: &Number, shape: &[u64], data: &[u8]) {

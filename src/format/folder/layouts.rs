@@ -66,21 +66,18 @@ const LAYOUTS: [Layout; 16] = [
 ];
 
 /// Shards that tailcut does not read, by their endings.
-const FOREIGN: [(&str, &str); 9] = [
-    ("array_record", "ArrayRecord"),
-    ("arrayrecord", "ArrayRecord"),
-    ("avro", "Avro"),
-    ("beton", "FFCV"),
-    ("lance", "Lance"),
-    ("mdb", "LMDB"),
-    ("orc", "ORC"),
-    ("rec", "RecordIO"),
-    ("vortex", "Vortex"),
-];
-
 pub(super) fn foreign(key: &str) -> Option<&'static str> {
-    let ending = names::stem_and_ending(key).1;
-    FOREIGN.iter().find(|(known, _)| *known == ending).map(|(_, name)| *name)
+    Some(match names::stem_and_ending(key).1 {
+        "array_record" | "arrayrecord" => "ArrayRecord",
+        "avro" => "Avro",
+        "beton" => "FFCV",
+        "lance" => "Lance",
+        "mdb" => "LMDB",
+        "orc" => "ORC",
+        "rec" => "RecordIO",
+        "vortex" => "Vortex",
+        _ => return None,
+    })
 }
 
 pub(super) fn refuse_foreign<T>(format: &str, example: &str) -> Step<T> {

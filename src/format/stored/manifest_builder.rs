@@ -84,23 +84,15 @@ impl ManifestBuilder {
             all.blocks |= map.has_blocks();
         }
         all.text = builder.text.len() as u64;
-        builder.assemble(
-            About { shards: Some(all), ..about },
-            &directory,
-            shards.iter().map(|(_, map)| &map[..]),
-        )
+        let maps: Vec<&[u8]> = shards.iter().map(|(_, map)| &map[..]).collect();
+        builder.assemble(About { shards: Some(all), ..about }, &directory, &maps)
     }
 
     pub fn finish(self, about: About) -> Result<Manifest> {
-        self.assemble(About { shards: None, ..about }, &[], std::iter::empty())
+        self.assemble(About { shards: None, ..about }, &[], &[])
     }
 
-    fn assemble<'a>(
-        self,
-        mut about: About,
-        directory: &[u8],
-        maps: impl Iterator<Item = &'a [u8]>,
-    ) -> Result<Manifest> {
+    fn assemble(self, mut about: About, directory: &[u8], maps: &[&[u8]]) -> Result<Manifest> {
         let Self { mut rows, text } = self;
         let key = |row: &Row| &text[row.start..][..row.key_len.into()];
         let key_and_version =
@@ -133,7 +125,7 @@ impl ManifestBuilder {
         rows.iter().for_each(|row| bytes.extend_from_slice(key_and_version(row)));
 
         bytes.extend(directory);
-        for map in maps {
+        for &map in maps {
             bytes.extend(map);
             fingerprint.update(ShardMap::parse(map).map_or(&[], |map| map.names));
         }

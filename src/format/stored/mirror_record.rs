@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    format::{first_where, short, u32_at, u64_at},
+    format::{short, u32_at, u64_at},
 };
 
 /// The record's key in a mirror. It is named like litter, so that no listing takes it for a sample.
@@ -125,7 +125,7 @@ impl Record {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        (0..self.len()).filter_map(|index| self.row(index))
+        self.table().iter().filter_map(decode)
     }
 
     pub fn find(&self, key: &str) -> Option<Row> {
@@ -133,24 +133,18 @@ impl Record {
     }
 
     pub fn find_digest(&self, key: u64) -> Option<Row> {
-        let index =
-            first_where(self.len(), |index| self.row(index).is_none_or(|row| row.key >= key));
-        self.row(index).filter(|row| row.key == key)
+        let at = self.table().partition_point(|row| u64_at(row, 0) < Some(key));
+        decode(self.table().get(at)?).filter(|row| row.key == key)
     }
 
-    fn len(&self) -> u64 {
-        ((self.bytes.len() - HEADER - self.primary.len()) / ROW) as u64
+    fn table(&self) -> &[[u8; ROW]] {
+        self.bytes[HEADER + self.primary.len()..].as_chunks().0
     }
+}
 
-    fn row(&self, index: u64) -> Option<Row> {
-        let row = self.bytes.get(HEADER + self.primary.len() + index as usize * ROW..)?;
-        Some(Row {
-            key: u64_at(row, 0)?,
-            primary: u64_at(row, 8)?,
-            own: u64_at(row, 16)?,
-            checksum: u32_at(row, 24)?,
-        })
-    }
+fn decode(row: &[u8; ROW]) -> Option<Row> {
+    let [key, primary, own] = [0, 8, 16].map(|at| u64_at(row, at));
+    Some(Row { key: key?, primary: primary?, own: own?, checksum: u32_at(row, 24)? })
 }
 
 #[cfg(test)]

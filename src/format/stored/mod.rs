@@ -13,7 +13,6 @@ pub(crate) mod shard_map;
 pub(crate) mod state;
 pub(crate) mod table;
 pub(crate) mod timings;
-pub(crate) mod torn;
 pub(crate) mod value_codec;
 pub(crate) mod version;
 

@@ -14,6 +14,9 @@ const MAGIC: &[u8; 8] = b"TAILCUTS";
 const VERSION: u16 = 1;
 pub(crate) const HEADER: usize = 32;
 pub(crate) const RECORD_HEADER: usize = 40;
+/// Every page size is a multiple of this.
+const PAGE: u64 = 4096;
+/// In the order of their declaration, which is their number in a header.
 const PURPOSES: [Purpose; 4] = [Purpose::Sample, Purpose::Late, Purpose::Window, Purpose::Value];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,7 +33,7 @@ impl Header {
         let mut bytes = [0; HEADER];
         bytes[..8].copy_from_slice(MAGIC);
         bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
-        bytes[10] = PURPOSES.iter().position(|&purpose| purpose == self.purpose).unwrap_or(0) as u8;
+        bytes[10] = self.purpose as u8;
         bytes[12..16].copy_from_slice(&self.records.to_le_bytes());
         bytes[16..24].copy_from_slice(&self.table.to_le_bytes());
         let checksum = crc32c(&[&bytes[..28]]);
@@ -59,12 +62,8 @@ pub(crate) struct Identity {
 impl Identity {
     /// What all identities of a dataset share: its store and, for shards, how they are decoded.
     pub fn realm(store: &str, reading: Option<&Reading>) -> blake3::Hash {
-        match reading {
-            None => blake3::hash(store.as_bytes()),
-            Some(reading) => {
-                blake3::hash(&codec::encode(&(store, reading, Reading::DECODER_VERSION)))
-            }
-        }
+        let Some(reading) = reading else { return blake3::hash(store.as_bytes()) };
+        blake3::hash(&codec::encode(&(store, reading, Reading::DECODER_VERSION)))
     }
 
     pub fn new(realm: &blake3::Hash, key: &[u8], version: &str) -> Self {
@@ -164,6 +163,20 @@ pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Opti
     check_parts(&header, copy)
 }
 
+/// Whether a record at `offset` fails its check as one does whose writing stopped part of the way:
+/// it has the zeros of an unwritten file at its end or, since that may go last, at its header's.
+pub(crate) fn is_torn(bytes: &[u8], offset: u64) -> bool {
+    // A kill takes effect between two pages. Only a write that fails can stop elsewhere.
+    let stops_short = |part: &[u8], enough: u64| {
+        let zeros = part.iter().rev().take_while(|&&byte| byte == 0).count() as u64;
+        zeros >= enough || zeros > (offset + part.len() as u64 - 1) % PAGE
+    };
+    check_record(bytes).is_none()
+        && bytes
+            .get(..RECORD_HEADER)
+            .is_some_and(|header| stops_short(bytes, 4) || stops_short(header, PAGE))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,6 +219,23 @@ mod tests {
         }
         let longer = [&record_header(&identity, &[1, 2])[..], &[1, 2]].concat();
         assert_eq!(copy_record(&longer, &mut [MaybeUninit::new(0)]), None);
+    }
+
+    #[test]
+    fn a_write_that_stopped_at_any_page_is_torn_and_a_flipped_bit_is_not() {
+        let whole = Identity { object: [1; 16], version: 1, position: u64::MAX };
+        let record = [&record_header(&whole, &[7; 60])[..], &[7; 60]].concat();
+        for written in 1..record.len() {
+            let offset = PAGE - written as u64;
+            for end in [record.len(), RECORD_HEADER].into_iter().filter(|&end| end > written) {
+                let mut torn = record.clone();
+                torn[written..end].fill(0);
+                assert!(is_torn(&torn, offset), "{written}..{end}");
+            }
+            let mut flipped = record.clone();
+            flipped[written] ^= 16;
+            assert!(!is_torn(&flipped, offset) && !is_torn(&record, offset), "{written}");
+        }
     }
 
     #[test]

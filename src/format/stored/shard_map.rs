@@ -141,22 +141,15 @@ impl<'a> ShardMap<'a> {
 
     pub fn extent(&self, row: u64) -> Option<Extent> {
         let at = (row < self.rows).then_some(row as usize)?;
-        let bytes = |start: u64, len: u64, check| {
-            Some(Extent::Bytes { range: start..start.checked_add(len)?, check })
-        };
-        match self.kind & 0xff {
-            FIXED => bytes(
-                self.numbers[0].checked_add(row.checked_mul(self.numbers[1])?)?,
-                self.numbers[1],
-                None,
-            ),
+        let (start, len, check) = match self.kind & 0xff {
+            FIXED => {
+                let [start, stride] = self.numbers;
+                (start.checked_add(row.checked_mul(stride)?)?, stride, None)
+            }
             RANGES => {
                 let entry = &self.table[at * RANGE_ROW..];
-                bytes(
-                    u64_at(entry, 0)?,
-                    u32_at(entry, 8)?.into(),
-                    u32_at(entry, 12).filter(|_| self.kind & CHECKED != 0),
-                )
+                let check = u32_at(entry, 12).filter(|_| self.kind & CHECKED != 0);
+                (u64_at(entry, 0)?, u32_at(entry, 8)?.into(), check)
             }
             _ => {
                 let word =
@@ -170,9 +163,10 @@ impl<'a> ShardMap<'a> {
                     decoded_bytes: word(nth, 2)?,
                     locator: [word(nth, 3)?, word(nth, 4)?],
                 };
-                Some(Extent::Block { first, block })
+                return Some(Extent::Block { first, block });
             }
-        }
+        };
+        Some(Extent::Bytes { range: start..start.checked_add(len)?, check })
     }
 
     /// What follows the `#` in a row's key, where that is not its number.
