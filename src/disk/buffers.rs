@@ -32,7 +32,9 @@ impl Default for Idle {
     }
 }
 
+#[derive(derive_more::AsRef)]
 struct Lent {
+    #[as_ref([u8])]
     buffer: Vec<u8>,
     filler: ThreadId,
     home: Weak<Mutex<Idle>>,
@@ -86,12 +88,6 @@ impl Idle {
         }
         let memory = self.quota.force(capacity as u64);
         self.by_capacity.entry(capacity).or_default().push((filler, buffer, memory));
-    }
-}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        &self.buffer
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -27,7 +28,8 @@ const CLAIMS: &str = "claims.lock";
 /// The dataset of the local values. No store's name hashes to this.
 pub(super) const VALUES: u64 = 0;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 pub(super) enum Kind {
     Segment,
     Table,
@@ -37,10 +39,10 @@ pub(super) enum Kind {
 }
 
 const KINDS: [Kind; 4] = [Kind::Segment, Kind::Table, Kind::Manifest, Kind::Draft];
-const ENDINGS: [&str; 4] = ["segment", "table", "manifest", "draft"];
 
 /// A file under `data/`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, Deserialize)]
+#[display("{dataset:016x}-{id:016x}.{kind}")]
 pub(super) struct Name {
     pub dataset: u64,
     pub kind: Kind,
@@ -57,16 +59,10 @@ impl Name {
         let (dataset, id) = numbers.split_once('-')?;
         let name = Self {
             dataset: u64::from_str_radix(dataset, 16).ok()?,
-            kind: KINDS[ENDINGS.iter().position(|known| *known == ending)?],
+            kind: KINDS.into_iter().find(|kind| kind.to_string() == ending)?,
             id: u64::from_str_radix(id, 16).ok()?,
         };
         (name.to_string() == text).then_some(name)
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}-{:016x}.{}", self.dataset, self.id, ENDINGS[self.kind as usize])
     }
 }
 

@@ -56,18 +56,13 @@ impl WantedFile {
 }
 
 /// Why a download failed.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::From)]
 pub(crate) enum DownloadError {
     /// Another folder would not help.
     Store(Error),
+    /// Errors that are not expressly the store's are the local side's.
+    #[from]
     Disk(Error),
-}
-
-/// Errors that are not expressly the store's are the local side's.
-impl From<Error> for DownloadError {
-    fn from(error: Error) -> Self {
-        Self::Disk(error)
-    }
 }
 
 /// Some files of one store. Call its async methods on tailcut's runtime.

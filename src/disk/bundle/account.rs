@@ -18,10 +18,11 @@ use crate::{
 pub(crate) const DISK_MARGIN: u64 = 1 << 20;
 /// How long a charge that was taken while the owner was silent may go unnoticed.
 const FRESH: Duration = Duration::from_secs(1);
-/// A bundle that is this near to its charge is not weighed again at every turn.
+/// A bundle that is this near to its charge is not weighed again each time.
 const NEARLY_FULL: u64 = 1 << 20;
 
 struct Entry {
+    site: Site,
     bytes: u64,
     staged: bool,
     /// Much of its charge was still to be written.
@@ -52,7 +53,7 @@ impl Account {
         let Ok(ids) = Site::ids(&self.folder) else { return };
         self.entries.clear();
         for id in ids {
-            let site = self.site(&id);
+            let site = Site::of(&self.folder, &id);
             if site.is_worthless() && site.evict() {
                 continue;
             }
@@ -64,7 +65,7 @@ impl Account {
                 bytes = bytes.max(weight.footprint);
                 growing = bytes > weight.written + NEARLY_FULL;
             }
-            self.entries.insert(id, Entry { bytes, staged, growing, stuck: false });
+            self.entries.insert(id, Entry { site, bytes, staged, growing, stuck: false });
         }
         self.own_bytes = self.folder.bundles().metadata().map_or(0, |found| footprint(&found));
         self.looked = Instant::now();
@@ -93,64 +94,42 @@ impl Account {
     /// What has been charged for but still counts as free on the disk, but for one bundle's part.
     pub fn unwritten_besides(&self, id: &str) -> u64 {
         let growing = self.entries.iter().filter(|(other, entry)| entry.growing && *other != id);
-        growing.map(|(id, entry)| entry.bytes.saturating_sub(self.site(id).weigh().written)).sum()
+        growing.map(|(_, entry)| entry.bytes.saturating_sub(entry.site.weigh().written)).sum()
     }
 
     pub fn set_charge(&mut self, id: &str, bytes: u64) -> std::io::Result<()> {
-        let site = self.site(id);
+        let site = Site::of(&self.folder, id);
         site.set_charge(bytes)?;
-        let entry = Entry { bytes, staged: site.is_staged(), growing: true, stuck: false };
+        let entry = Entry { bytes, staged: site.is_staged(), site, growing: true, stuck: false };
         self.entries.insert(id.to_owned(), entry);
         Ok(())
     }
 
     /// Those that may be evicted at all: neither staged nor pinned.
     pub fn holdings<Id>(&self, id: impl Fn(String) -> Id) -> impl Iterator<Item = Holding<Id>> {
-        self.entries.iter().filter_map(move |(name, entry)| {
-            let site = self.site(name);
-            if entry.staged || entry.stuck || site.is_pinned() {
-                return None;
-            }
+        let evictable = self.entries.values().filter(|it| !it.staged && !it.stuck);
+        evictable.filter(|it| !it.site.is_pinned()).map(move |Entry { site, bytes, .. }| {
             let used = site.last_used().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let demand =
                 if site.is_kept() { Demand::Pinned } else { Demand::Idle(used.as_millis() as u64) };
-            Some(Holding {
-                id: id(name.clone()),
-                bytes: entry.bytes,
-                purpose: None,
-                demand,
-                born: 0,
-            })
+            Holding { id: id(site.id()), bytes: *bytes, purpose: None, demand, born: 0 }
         })
     }
 
     /// False if it has been pinned meanwhile.
     pub fn evict(&mut self, id: &str) -> bool {
-        let site = self.site(id);
-        let gone = site.evict() || !site.0.exists();
-        match self.entries.get_mut(id) {
-            Some(entry) if !gone => entry.stuck = true,
-            _ => drop(self.entries.remove(id)),
-        }
-        gone
+        let Some(entry) = self.entries.get_mut(id) else { return true };
+        entry.stuck = !entry.site.evict() && entry.site.0.exists();
+        !entry.stuck && self.entries.remove(id).is_some()
     }
 
     pub fn status(&self) -> Vec<BundleStatus> {
-        let describe = |(id, entry): (&String, &Entry)| {
-            let site = self.site(id);
-            BundleStatus {
-                name: site.name(),
-                bytes: entry.bytes,
-                staged: entry.staged,
-                in_use: site.is_pinned() || site.is_kept(),
-            }
+        let describe = |&Entry { ref site, bytes, staged, .. }| {
+            let in_use = site.is_pinned() || site.is_kept();
+            BundleStatus { name: site.name(), bytes, staged, in_use }
         };
-        let mut bundles: Vec<_> = self.entries.iter().map(describe).collect();
+        let mut bundles: Vec<_> = self.entries.values().map(describe).collect();
         bundles.sort_by(|a, b| a.name.cmp(&b.name));
         bundles
-    }
-
-    fn site(&self, id: &str) -> Site {
-        Site::of(&self.folder, id)
     }
 }

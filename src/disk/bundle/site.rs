@@ -200,8 +200,6 @@ fn modified(path: &Path) -> SystemTime {
 fn entries(folder: &Folder) -> io::Result<Vec<String>> {
     match fs::read_dir(folder.bundles()) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => {
-            entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-        }
+        entries => entries?.map(|entry| Ok(entry?.file_name().display().to_string())).collect(),
     }
 }

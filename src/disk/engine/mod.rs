@@ -4,12 +4,16 @@
 pub(super) mod rocksdb;
 pub(super) mod sled;
 
-use std::{fmt, io, str::FromStr};
+use std::{io, str::FromStr};
+
+use derive_more::Display;
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
 /// The engine that holds a cache folder's catalogue. Sample bytes are in plain files either way.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Engine {
@@ -40,15 +44,6 @@ impl Engine {
             ));
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Sled => "sled",
-            Self::RocksDb => "rocksdb",
-        })
     }
 }
 

@@ -24,7 +24,8 @@ const CHUNK: u64 = 1 << 20;
 const ZSTD_WINDOW_LOG: u32 = if usize::BITS > 32 { 31 } else { 30 };
 const XZ_MEMORY: u64 = 1 << ZSTD_WINDOW_LOG;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub(super) enum Compression {
     Gzip,
     /// TensorFlow's `ZLIB` option.
@@ -61,15 +62,10 @@ impl Compression {
         match Self::of(head) {
             Ok(None) => damaged(0, format_args!("it does not start as {what} does")),
             Ok(Some(compression)) => Error::invalid(format_args!(
-                "is compressed with {}, and {what} is only read plain; decompress it",
-                compression.name()
+                "is compressed with {compression}, and {what} is only read plain; decompress it"
             )),
             Err(error) => error,
         }
-    }
-
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
     }
 
     /// The content of all the members or frames in `stored`.
@@ -89,7 +85,7 @@ impl Compression {
                 failure = match read {
                     Err(error) => Some(self.explain(error, at)),
                     Ok(0) if end != Some(at) => {
-                        Some(damaged(at, format_args!("bytes follow its {} data", self.name())))
+                        Some(damaged(at, format_args!("bytes follow its {self} data")))
                     }
                     Ok(_) => limits::expansion(at).check(total, at).err(),
                 };
@@ -144,9 +140,9 @@ impl Compression {
         match error.downcast::<Error>() {
             Ok(from_the_store) => from_the_store,
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                cut_short(format_args!("{at}, within its {} data", self.name()))
+                cut_short(format_args!("{at}, within its {self} data"))
             }
-            Err(error) => damaged(at, format_args!("{} says \"{error}\"", self.name())),
+            Err(error) => damaged(at, format_args!("{self} says \"{error}\"")),
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    fmt,
     io::{self, BufRead, Read},
     ops::Range,
     rc::Rc,
@@ -37,17 +36,11 @@ pub(super) struct Input<'a> {
 }
 
 /// An offset, as an error names it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Display)]
+#[display("{offset}{}", if *decompressed { " of its decompressed content" } else { "" })]
 pub(super) struct InputPosition {
     pub(super) offset: u64,
     decompressed: bool,
-}
-
-impl fmt::Display for InputPosition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let of = if self.decompressed { " of its decompressed content" } else { "" };
-        write!(f, "{}{of}", self.offset)
-    }
 }
 
 impl<'a> Input<'a> {
