@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
-    format::{self, folder::Purpose, stored::manifest::Manifest},
+    format::{self, folder::Intent, stored::manifest::Manifest},
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
@@ -74,12 +74,12 @@ pub fn is_named_like_a_shard(key: &str) -> bool {
 
 /// Has `builder` take every split, and shards whose columns differ.
 pub fn for_warming<D>(builder: DatasetBuilder<D>) -> DatasetBuilder<D> {
-    builder.purpose(Purpose::Warming)
+    builder.purpose(Intent::Warming)
 }
 
 /// Has `builder` take every file that is listed, hidden or unfinished as it may be.
 pub fn with_every_file<D>(builder: DatasetBuilder<D>) -> DatasetBuilder<D> {
-    builder.format(crate::Format::Files).purpose(Purpose::Everything)
+    builder.format(crate::Format::Files).purpose(Intent::Everything)
 }
 
 /// The bytes of a file without a name, which a parent process has written and handed over.

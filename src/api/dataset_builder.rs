@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Format, Mirror, Refresh, Result, Source,
     format::{
-        folder::{FolderRequest, Purpose},
+        folder::{FolderRequest, Intent},
         stored::manifest::{About, Manifest},
     },
     index::{Patterns, Resolver, resolve::folder_of},
@@ -121,7 +121,7 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
-    pub(crate) fn purpose(mut self, purpose: Purpose) -> Self {
+    pub(crate) fn purpose(mut self, purpose: Intent) -> Self {
         self.options.resolver.wanted.purpose = purpose;
         self
     }

@@ -220,9 +220,9 @@ fn is_marked(path: &Path) -> Result<bool> {
         )));
     }
     match names.iter().find(|name| !is_left_over(path, name)) {
-        Some(stranger) => Err(Error::invalid(format_args!(
+        Some(other) => Err(Error::invalid(format_args!(
             "{shown} holds files that tailcut did not make, such as {}; choose a new or empty cache folder",
-            stranger.display()
+            other.display()
         ))),
         None => Ok(false),
     }

@@ -10,8 +10,8 @@ use std::sync::{
 
 use super::{
     DiskTier, dataset_id,
-    owner_client::Interest,
-    writer::{Refusal, Writer},
+    owner_client::Usage,
+    writer::{Refusal, SegmentWriter},
 };
 use crate::{
     format::stored::segment::Identity,
@@ -22,17 +22,17 @@ use crate::{
 pub(crate) struct Intake<'a> {
     tier: &'a DiskTier,
     /// One for each shard that was read at the same time, so that small shards share segments.
-    idle: Mutex<Vec<Writer>>,
+    idle: Mutex<Vec<SegmentWriter>>,
     /// Full segments that wait for a commit. Each is an open file.
     waiting: AtomicU64,
     most_waiting: u64,
-    interest: Arc<Interest>,
+    usage: Arc<Usage>,
 }
 
 /// The rows of one shard. Dropping this discards them.
 pub(crate) struct Rows<'a> {
     intake: &'a Intake<'a>,
-    writer: Option<Writer>,
+    writer: Option<SegmentWriter>,
     waiting: u64,
 }
 
@@ -43,7 +43,7 @@ impl DiskTier {
             idle: Mutex::default(),
             waiting: AtomicU64::new(0),
             most_waiting: (descriptor_limit() / 4).min(4096),
-            interest: self.owner.hold(dataset_id(store), None),
+            usage: self.owner.hold(dataset_id(store), None),
         }
     }
 }
@@ -56,14 +56,14 @@ impl Intake<'_> {
 
 impl Rows<'_> {
     pub fn put(&mut self, identity: &Identity, payload: &[u8]) {
-        let Intake { tier, idle, waiting, most_waiting, interest } = self.intake;
-        interest.touch();
+        let Intake { tier, idle, waiting, most_waiting, usage } = self.intake;
+        usage.touch();
         if waiting.load(Ordering::Relaxed) > *most_waiting {
             return;
         }
         let writer = self.writer.get_or_insert_with(|| {
             let new =
-                || Writer::new(&tier.owner, &tier.reader, interest.dataset, 0, Purpose::Sample);
+                || SegmentWriter::new(&tier.owner, &tier.reader, usage.dataset, 0, Purpose::Sample);
             idle.locked().pop().unwrap_or_else(new)
         });
         if let Err(Refusal::Broken(error)) = writer.append(identity, payload, true) {
@@ -76,7 +76,7 @@ impl Rows<'_> {
     }
 
     pub fn commit(mut self) {
-        self.writer.iter_mut().for_each(Writer::reveal);
+        self.writer.iter_mut().for_each(SegmentWriter::reveal);
     }
 }
 

@@ -56,8 +56,8 @@ use self::{
     owner_client::OwnerClient,
     owner_server::OwnerServer,
     protocol::{CapacityRequest, Reply, Request},
-    reader::Reader,
-    writer::Writer,
+    reader::SegmentReader,
+    writer::SegmentWriter,
 };
 pub(crate) use crate::policy::eviction::Room;
 use crate::{Result, format::short, policy::eviction::Purpose, source::local_path, sys::Lock};
@@ -99,9 +99,9 @@ pub struct Verified {
 pub(crate) struct DiskTier {
     folder: Arc<Folder>,
     owner: Arc<OwnerClient>,
-    reader: Arc<Reader>,
-    values: Mutex<Writer>,
-    values_interest: std::sync::OnceLock<Arc<owner_client::Interest>>,
+    reader: Arc<SegmentReader>,
+    values: Mutex<SegmentWriter>,
+    values_usage: std::sync::OnceLock<Arc<owner_client::Usage>>,
     listing_claims: Option<Arc<std::fs::File>>,
     /// When this handle last told other processes that it reads samples from a store.
     told_of_reads: std::sync::atomic::AtomicU64,
@@ -119,10 +119,10 @@ impl DiskTier {
         let folder = Arc::new(Folder::open(&options.path, options.engine)?);
         let owner =
             OwnerClient::open(folder.clone(), options.capacity_request(), options.server.clone())?;
-        let reader = Arc::new(Reader::new(folder.clone(), options.mmap));
+        let reader = Arc::new(SegmentReader::new(folder.clone(), options.mmap));
         Ok(Arc::new(Self {
-            values: Mutex::new(Writer::new(&owner, &reader, VALUES, 0, Purpose::Value)),
-            values_interest: std::sync::OnceLock::new(),
+            values: Mutex::new(SegmentWriter::new(&owner, &reader, VALUES, 0, Purpose::Value)),
+            values_usage: std::sync::OnceLock::new(),
             listing_claims: folder.open_claims().ok().map(Arc::new),
             folder,
             owner,
@@ -144,7 +144,7 @@ impl DiskTier {
         server.wait_until_idle(idle);
         drop(server);
         if remove {
-            bundle::Site::evict_all(&folder);
+            bundle::BundleDir::evict_all(&folder);
             folder.remove();
         }
         Ok(true)

@@ -201,7 +201,7 @@ impl Owner {
             let _ = self.catalogue.put(Key::Settings, self.settings);
             let _ = self.catalogue.flush();
         }
-        self.bundles.take_stock();
+        self.bundles.rescan();
         let excess = self.committed(capacity).saturating_sub(capacity);
         if self.on_disk() > capacity {
             self.evict(eviction::shrink(&self.holdings(), excess));
@@ -279,7 +279,7 @@ impl Owner {
 
     /// Gains what room is to be had without evicting.
     fn tidy(&mut self, capacity: u64) {
-        self.bundles.take_stock();
+        self.bundles.rescan();
         self.reclaim(|file| file.age() >= UNCLAIMED);
         if self.catalogue.footprint() > capacity / 128 {
             self.catalogue.settle();

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// An owner that takes longer to answer is bypassed until it answers again.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a new owner may take to start.
 const START: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(250);
@@ -45,23 +45,23 @@ enum Peer {
     Joined(UnixStream),
     /// The next call finds an owner, or becomes one.
     Lost,
-    /// Calls fail at once, and the keeper tries again.
+    /// Calls fail at once, and the renewer tries again.
     Bypassed(Error),
     Closed,
 }
 
 /// What one open dataset holds.
 #[derive(Default)]
-pub(super) struct Interest {
+pub(super) struct Usage {
     pub dataset: u64,
     table: Option<Name>,
-    /// Set by every read, and cleared by the keeper.
+    /// Set by every read, and cleared by the renewer.
     touched: AtomicBool,
     /// Pinned segments, with a count of pins.
     pub pins: Mutex<BTreeMap<u64, usize>>,
 }
 
-impl Interest {
+impl Usage {
     pub fn touch(&self) {
         // Loaded first, so that readers on many cores do not fight over the cache line.
         if !self.touched.load(Ordering::Relaxed) {
@@ -70,7 +70,7 @@ impl Interest {
     }
 }
 
-struct Line {
+struct Connection {
     peer: Peer,
     /// What this peer was last told, and when.
     told: Option<(Hold, Instant)>,
@@ -83,9 +83,9 @@ pub(super) struct OwnerClient {
     server: Option<Vec<OsString>>,
     /// Kept to be waited for.
     started: Mutex<Option<Child>>,
-    line: Mutex<Line>,
-    interests: Mutex<Vec<(Weak<Interest>, Instant)>>,
-    keeper: Mutex<Option<thread::Thread>>,
+    connection: Mutex<Connection>,
+    usages: Mutex<Vec<(Weak<Usage>, Instant)>>,
+    renewer: Mutex<Option<thread::Thread>>,
 }
 
 impl OwnerClient {
@@ -100,23 +100,24 @@ impl OwnerClient {
             capacity_request: Mutex::new(capacity_request),
             server,
             started: Mutex::default(),
-            line: Mutex::new(Line { peer: Peer::Lost, told: None }),
-            interests: Mutex::default(),
-            keeper: Mutex::default(),
+            connection: Mutex::new(Connection { peer: Peer::Lost, told: None }),
+            usages: Mutex::default(),
+            renewer: Mutex::default(),
         });
-        owner.line.locked().peer = owner.find_owner();
+        owner.connection.locked().peer = owner.find_owner();
         let weak = Arc::downgrade(&owner);
-        let keeper = thread::Builder::new().name("tailcut-link".into()).spawn(move || keep(&weak));
-        *owner.keeper.locked() =
-            Some(keeper.map_err(|error| owner.folder.error(&error))?.thread().clone());
+        let renewer =
+            thread::Builder::new().name("tailcut-link".into()).spawn(move || renew(&weak));
+        *owner.renewer.locked() =
+            Some(renewer.map_err(|error| owner.folder.error(&error))?.thread().clone());
         Ok(owner)
     }
 
     /// The owner learns of it with the next call, and forgets it when the result is dropped.
-    pub fn hold(&self, dataset: u64, table: Option<Name>) -> Arc<Interest> {
-        let interest = Arc::new(Interest { dataset, table, ..Interest::default() });
-        self.interests.locked().push((Arc::downgrade(&interest), Instant::now()));
-        interest
+    pub fn hold(&self, dataset: u64, table: Option<Name>) -> Arc<Usage> {
+        let usage = Arc::new(Usage { dataset, table, ..Usage::default() });
+        self.usages.locked().push((Arc::downgrade(&usage), Instant::now()));
+        usage
     }
 
     pub fn call(&self, request: Request) -> Result<Reply> {
@@ -131,8 +132,8 @@ impl OwnerClient {
 
     pub fn close(&self) {
         // First, so that a call that fails because of this finds it closed.
-        let keeper = self.keeper.locked().take();
-        self.line.locked().peer = Peer::Closed;
+        let renewer = self.renewer.locked().take();
+        self.connection.locked().peer = Peer::Closed;
         // Servers outlive their starter's handle, and are waited for when a later one closes. The
         // lock is only tried, since a fork may leave it held for good.
         static UNWAITED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
@@ -140,63 +141,64 @@ impl OwnerClient {
             unwaited.extend(self.started.try_lock().ok().and_then(|mut started| started.take()));
             unwaited.retain_mut(|server| matches!(server.try_wait(), Ok(None)));
         }
-        if let Some(keeper) = keeper {
-            keeper.unpark();
+        if let Some(renewer) = renewer {
+            renewer.unpark();
         }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.keeper.locked().is_none()
+        self.renewer.locked().is_none()
     }
 
     /// The socket, for a forked child to close.
     pub fn descriptor(&self) -> Option<std::os::fd::RawFd> {
-        match &self.line.try_lock().ok()?.peer {
+        match &self.connection.try_lock().ok()?.peer {
             Peer::Joined(stream) => Some(std::os::fd::AsRawFd::as_raw_fd(stream)),
             _ => None,
         }
     }
 
     fn exchange(&self, request: Option<Request>) -> Result<Reply> {
-        let mut line = self.line.locked();
+        let mut connection = self.connection.locked();
         let mut takeovers = 0;
         loop {
-            match &line.peer {
+            match &connection.peer {
                 Peer::Closed => return Err(unusable("the cache is closed")),
                 Peer::Bypassed(error) => return Err(error.clone()),
-                Peer::Lost => *line = Line { peer: self.find_owner(), told: None },
-                _ => match self.deliver(&mut line, request.as_ref()) {
+                Peer::Lost => *connection = Connection { peer: self.find_owner(), told: None },
+                _ => match self.deliver(&mut connection, request.as_ref()) {
                     Ok(reply) => return Ok(reply),
                     Err(error) if is_silence(&error) || takeovers == 8 => {
-                        line.peer = Peer::Bypassed(self.silent())
+                        connection.peer = Peer::Bypassed(self.silent())
                     }
-                    Err(_) => (line.peer, takeovers) = (Peer::Lost, takeovers + 1),
+                    Err(_) => (connection.peer, takeovers) = (Peer::Lost, takeovers + 1),
                 },
             }
         }
     }
 
-    fn deliver(&self, line: &mut Line, request: Option<&Request>) -> io::Result<Reply> {
+    fn deliver(&self, connection: &mut Connection, request: Option<&Request>) -> io::Result<Reply> {
         let hold = self.current_hold();
-        if line.told.as_ref().is_none_or(|(told, at)| *told != hold || at.elapsed() >= RENEW) {
-            line.peer.ask(&Request::Hold(hold.clone()))?;
-            line.told = Some((hold, Instant::now()));
+        if connection.told.as_ref().is_none_or(|(told, at)| *told != hold || at.elapsed() >= RENEW)
+        {
+            connection.peer.ask(&Request::Hold(hold.clone()))?;
+            connection.told = Some((hold, Instant::now()));
         }
-        request.map_or(Ok(Reply::Done), |request| line.peer.ask(request))
+        request.map_or(Ok(Reply::Done), |request| connection.peer.ask(request))
     }
 
     fn current_hold(&self) -> Hold {
         let mut hold = Hold { process: std::process::id(), ..Hold::default() };
-        self.interests.locked().retain_mut(|(interest, read_at)| {
-            let Some(interest) = interest.upgrade() else { return false };
-            if interest.touched.swap(false, Ordering::Relaxed) {
+        self.usages.locked().retain_mut(|(usage, read_at)| {
+            let Some(usage) = usage.upgrade() else { return false };
+            if usage.touched.swap(false, Ordering::Relaxed) {
                 *read_at = Instant::now();
             }
-            hold.files.extend(interest.table);
+            hold.files.extend(usage.table);
             if read_at.elapsed() < IDLE {
-                hold.datasets.push(interest.dataset);
-                let pins = interest.pins.locked();
-                hold.files.extend(pins.keys().map(|&id| Name::segment(interest.dataset, id)));
+                hold.datasets.push(usage.dataset);
+                let pins = usage.pins.locked();
+                hold.files.extend(pins.keys().map(|&id| Name::segment(usage.dataset, id)));
             }
             true
         });
@@ -232,8 +234,8 @@ impl OwnerClient {
 
     fn join(&self, capacity_request: CapacityRequest) -> io::Result<Result<Peer>> {
         let mut stream = self.folder.with_socket(|path| UnixStream::connect(path))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         let version = protocol::greet(&mut stream)?;
         if version != VERSION {
             return Ok(Err(unusable(format_args!(
@@ -330,7 +332,7 @@ fn is_silence(error: &io::Error) -> bool {
 }
 
 /// Renews the hold, takes over from an owner that has ended, and returns to one that was silent.
-fn keep(owner: &Weak<OwnerClient>) {
+fn renew(owner: &Weak<OwnerClient>) {
     let (mut retry_at, mut pause) = (Instant::now(), Duration::from_secs(1));
     let mut trimmed = Instant::now();
     loop {
@@ -340,27 +342,28 @@ fn keep(owner: &Weak<OwnerClient>) {
             trimmed = Instant::now();
         }
         let Some(owner) = owner.upgrade() else { return };
-        let mut line = owner.line.locked();
-        match &line.peer {
+        let mut connection = owner.connection.locked();
+        match &connection.peer {
             Peer::Closed => return,
             Peer::Bypassed(_) if Instant::now() < retry_at => continue,
             Peer::Bypassed(_) => {
                 // Callers must not wait for this.
-                drop(line);
+                drop(connection);
                 let peer = owner.find_owner();
-                line = owner.line.locked();
+                connection = owner.connection.locked();
                 if let Peer::Bypassed(_) = peer {
                     // Each try leaves a connection in a stopped owner's backlog, which must not fill.
                     pause = (pause * 2).min(Duration::from_secs(60));
-                } else if let Peer::Bypassed(_) = line.peer {
-                    (*line, pause) = (Line { peer, told: None }, Duration::from_secs(1));
+                } else if let Peer::Bypassed(_) = connection.peer {
+                    (*connection, pause) =
+                        (Connection { peer, told: None }, Duration::from_secs(1));
                 }
                 retry_at = Instant::now() + pause;
             }
-            peer if peer.has_hung_up() => line.peer = Peer::Lost,
+            peer if peer.has_hung_up() => connection.peer = Peer::Lost,
             _ => {}
         }
-        drop(line);
+        drop(connection);
         owner.sync();
     }
 }

@@ -194,7 +194,7 @@ impl Owner {
 
     fn status(&mut self) -> Status {
         self.catalogue.measure();
-        self.bundles.take_stock();
+        self.bundles.rescan();
         let (in_use, mut datasets) = (self.datasets_in_use(), BTreeMap::new());
         for (&name, file) in &self.files {
             let id = name.dataset;

@@ -28,7 +28,7 @@ use crate::{Result, sys::Lock};
 const MAX_JOINED: usize = 1024;
 const OWN_SESSION: u64 = 0;
 
-struct Shared {
+struct ServerState {
     /// `None` once the folder has been given up.
     owner: Mutex<Option<Owner>>,
     joined: Mutex<BTreeMap<u64, Arc<UnixStream>>>,
@@ -36,7 +36,7 @@ struct Shared {
 }
 
 pub(super) struct OwnerServer {
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     /// Shutting this down ends the thread.
     accepting: Option<(UnixStream, JoinHandle<()>)>,
 }
@@ -48,26 +48,26 @@ impl OwnerServer {
         let Some(mut owner) = owner else { return Ok(None) };
         owner.answer(OWN_SESSION, Request::SetCapacity(capacity_request));
         let (owner, last_left) = (Mutex::new(Some(owner)), Mutex::new(Instant::now()));
-        let shared = Arc::new(Shared { owner, joined: Mutex::default(), last_left });
-        let accepting = folder.with_socket(|path| listen(path, shared.clone()));
+        let state = Arc::new(ServerState { owner, joined: Mutex::default(), last_left });
+        let accepting = folder.with_socket(|path| listen(path, state.clone()));
         if let Err(error) = &accepting {
             let folder = folder.path().display();
             tracing::warn!("other processes cannot share the cache folder {folder}: {error}");
         }
-        Ok(Some(Self { shared, accepting: accepting.ok() }))
+        Ok(Some(Self { state, accepting: accepting.ok() }))
     }
 
     pub fn answer(&self, request: Request) -> Option<Reply> {
-        self.shared.answer(OWN_SESSION, request)
+        self.state.answer(OWN_SESSION, request)
     }
 
     /// Returns once nobody has been joined for `idle`, or the folder is gone.
     pub fn wait_until_idle(&self, idle: Duration) {
         loop {
             thread::sleep(Duration::from_millis(100));
-            let alone = self.shared.joined.locked().is_empty()
-                && self.shared.last_left.locked().elapsed() >= idle;
-            if alone || self.shared.owner.locked().as_ref().is_none_or(Owner::is_deleted) {
+            let alone = self.state.joined.locked().is_empty()
+                && self.state.last_left.locked().elapsed() >= idle;
+            if alone || self.state.owner.locked().as_ref().is_none_or(Owner::is_deleted) {
                 return;
             }
         }
@@ -80,18 +80,18 @@ impl Drop for OwnerServer {
             let _ = stop.shutdown(Shutdown::Both);
             let _ = thread.join();
         }
-        let owner = self.shared.owner.locked().take();
+        let owner = self.state.owner.locked().take();
         if let Some(mut owner) = owner.filter(|owner| !owner.is_deleted()) {
             owner.leave(OWN_SESSION);
             let _ = owner.folder.with_socket(|path| fs::remove_file(path));
         }
-        for stream in self.shared.joined.locked().values() {
+        for stream in self.state.joined.locked().values() {
             let _ = stream.shutdown(Shutdown::Both);
         }
     }
 }
 
-impl Shared {
+impl ServerState {
     fn answer(&self, session: u64, request: Request) -> Option<Reply> {
         Some(self.owner.locked().as_mut()?.answer(session, request))
     }
@@ -105,16 +105,16 @@ impl Shared {
     }
 }
 
-fn listen(path: &Path, shared: Arc<Shared>) -> io::Result<(UnixStream, JoinHandle<()>)> {
+fn listen(path: &Path, state: Arc<ServerState>) -> io::Result<(UnixStream, JoinHandle<()>)> {
     let _ = fs::remove_file(path);
     let (listener, (stop, stopped)) = (UnixListener::bind(path)?, UnixStream::pair()?);
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
     listener.set_nonblocking(true)?;
     let thread = thread::Builder::new().name("tailcut-owner".into());
-    Ok((stop, thread.spawn(move || accept(&shared, &listener, &stopped))?))
+    Ok((stop, thread.spawn(move || accept(&state, &listener, &stopped))?))
 }
 
-fn accept(shared: &Arc<Shared>, listener: &UnixListener, stopped: &UnixStream) {
+fn accept(state: &Arc<ServerState>, listener: &UnixListener, stopped: &UnixStream) {
     for session in OWN_SESSION + 1.. {
         let mut watched =
             [PollFd::new(listener, PollFlags::IN), PollFd::new(stopped, PollFlags::IN)];
@@ -126,12 +126,12 @@ fn accept(shared: &Arc<Shared>, listener: &UnixListener, stopped: &UnixStream) {
             thread::sleep(Duration::from_millis(10));
             continue;
         };
-        let (stream, mut joined) = (Arc::new(stream), shared.joined.locked());
+        let (stream, mut joined) = (Arc::new(stream), state.joined.locked());
         if joined.len() < MAX_JOINED {
-            let (shared, served) = (shared.clone(), stream.clone());
+            let (state, served) = (state.clone(), stream.clone());
             let serve = move || {
-                let _ = converse(&shared, session, &served);
-                shared.leave(session);
+                let _ = serve_client(&state, session, &served);
+                state.leave(session);
             };
             if thread::Builder::new().name("tailcut-joined".into()).spawn(serve).is_ok() {
                 joined.insert(session, stream);
@@ -140,10 +140,10 @@ fn accept(shared: &Arc<Shared>, listener: &UnixListener, stopped: &UnixStream) {
     }
 }
 
-fn converse(shared: &Shared, session: u64, mut stream: &UnixStream) -> io::Result<()> {
+fn serve_client(state: &ServerState, session: u64, mut stream: &UnixStream) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     if protocol::greet(&mut stream)? == protocol::VERSION {
-        while let Some(reply) = shared.answer(session, protocol::receive(&mut stream)?) {
+        while let Some(reply) = state.answer(session, protocol::receive(&mut stream)?) {
             protocol::send(&mut stream, &reply)?;
         }
     }

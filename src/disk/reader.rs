@@ -38,18 +38,18 @@ pub(super) enum Miss {
 
 /// Where a record is said to be, with its segment if that was open already.
 #[derive(Clone)]
-pub(super) struct Address {
+pub(super) struct RecordRef {
     pub place: RecordLocation,
     open: Option<Arc<Open>>,
 }
 
-impl From<RecordLocation> for Address {
+impl From<RecordLocation> for RecordRef {
     fn from(place: RecordLocation) -> Self {
         Self { place, open: None }
     }
 }
 
-impl Address {
+impl RecordRef {
     /// Has the processor start to load the record, if it is mapped.
     pub fn preload(&self) {
         let span = self.place.offset as usize..self.place.end() as usize;
@@ -87,14 +87,14 @@ impl Open {
     }
 }
 
-pub(super) struct Reader {
+pub(super) struct SegmentReader {
     folder: Arc<Folder>,
     pub mmap: bool,
     open: Mutex<LruCache<u64, Arc<Open>>>,
     buffers: Buffers,
 }
 
-impl Reader {
+impl SegmentReader {
     pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
         let most = NonZeroUsize::new((descriptor_limit() / 4).min(MAX_OPEN) as usize)
             .unwrap_or(NonZeroUsize::MIN);
@@ -102,13 +102,13 @@ impl Reader {
     }
 
     /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
-    pub fn addresses(&self, places: impl Iterator<Item = RecordLocation>) -> Vec<Address> {
+    pub fn records(&self, places: impl Iterator<Item = RecordLocation>) -> Vec<RecordRef> {
         let mut open = self.open.locked();
-        places.map(|place| Address { place, open: open.get(&place.segment).cloned() }).collect()
+        places.map(|place| RecordRef { place, open: open.get(&place.segment).cloned() }).collect()
     }
 
-    /// The payload at an address, if it is intact and what `wanted` asks for.
-    pub fn read(&self, dataset: u64, at: &Address, wanted: &Identity) -> Result<Bytes, Miss> {
+    /// The payload of a record, if it is intact and what `wanted` asks for.
+    pub fn read(&self, dataset: u64, at: &RecordRef, wanted: &Identity) -> Result<Bytes, Miss> {
         let (len, mut payload) = (at.place.len as usize, Vec::new());
         let buffer = &mut payload;
         self.read_into(dataset, at, wanted, move || {
@@ -125,7 +125,7 @@ impl Reader {
     pub fn read_into<'a>(
         &self,
         dataset: u64,
-        Address { place, open }: &Address,
+        RecordRef { place, open }: &RecordRef,
         wanted: &Identity,
         buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {

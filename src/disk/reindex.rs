@@ -20,7 +20,7 @@ use crate::format::stored::{
 /// Records matched against the manifest in one pass over it, at 40 bytes each.
 const RECORDS_A_PASS: usize = 1 << 20;
 
-struct Record {
+struct Candidate {
     note: Note,
     offset: u32,
     /// Its place in the list of unseen segments.
@@ -44,13 +44,19 @@ pub(super) fn reindex(
         let found = file.map(|file| reader::finished_records(&file)).unwrap_or_default();
         counts.push((found.len(), 0));
         records.extend(found.into_iter().filter_map(|(offset, identity, len)| {
-            Some(Record { note: identity.note(len), offset: offset.try_into().ok()?, segment: nth })
+            Some(Candidate {
+                note: identity.note(len),
+                offset: offset.try_into().ok()?,
+                segment: nth,
+            })
         }));
         if records.is_empty() || records.len() < RECORDS_A_PASS && counts.len() < unseen.len() {
             continue;
         }
         records.sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
-        for (index, &Record { note, offset, segment: nth }) in matches(&realm, manifest, &records) {
+        for (index, &Candidate { note, offset, segment: nth }) in
+            matches(&realm, manifest, &records)
+        {
             let segment = unseen[nth as usize].segment.id;
             let held = table.get(index).map(|slot| slot.place).filter(|it| it.segment > segment);
             counts[nth as usize].1 += 1;
@@ -77,8 +83,8 @@ pub(super) fn reindex(
 fn matches<'a>(
     realm: &'a blake3::Hash,
     manifest: &'a Manifest,
-    records: &'a [Record],
-) -> impl Iterator<Item = (u64, &'a Record)> {
+    records: &'a [Candidate],
+) -> impl Iterator<Item = (u64, &'a Candidate)> {
     (0..).zip(manifest.entries()).flat_map(move |(object, entry)| {
         let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
         let map = manifest.shard(object).map(|(_, map)| map);

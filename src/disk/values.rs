@@ -57,7 +57,7 @@ impl DiskTier {
 
     /// Also marks the values as in use.
     fn value_identity(&self, key: &[u8]) -> Identity {
-        self.values_interest.get_or_init(|| self.owner.hold(VALUES, None)).touch();
+        self.values_usage.get_or_init(|| self.owner.hold(VALUES, None)).touch();
         Identity::new(&blake3::hash(b"local values"), key, "")
     }
 }

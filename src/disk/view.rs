@@ -15,12 +15,12 @@ use super::{
     DiskTier, dataset_id,
     files::unix_millis,
     folder::{Kind, Name},
-    owner_client::Interest,
+    owner_client::Usage,
     protocol::{Reply, Request},
-    reader::{Address, Miss},
+    reader::{Miss, RecordRef},
     reindex,
     table::Table,
-    writer::{Refusal, Writer},
+    writer::{Refusal, SegmentWriter},
 };
 use crate::{
     Error,
@@ -53,22 +53,22 @@ pub(crate) enum Stored {
 #[derive(Clone)]
 pub(crate) struct Listed {
     index: u64,
-    address: Address,
+    record: RecordRef,
     marked: bool,
 }
 
 impl Listed {
     pub fn size(&self) -> usize {
-        self.address.place.len as usize
+        self.record.place.len as usize
     }
 }
 
 pub(crate) struct View {
     /// For each of [`PURPOSES`]. First, so that they seal their segments before the tier can close.
-    writers: [Mutex<Writer>; 3],
+    writers: [Mutex<SegmentWriter>; 3],
     tier: Arc<DiskTier>,
     table: Table,
-    interest: Arc<Interest>,
+    usage: Arc<Usage>,
     /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
     pins: Mutex<VecDeque<(u64, u64)>>,
     /// The bits of a [`Paging`]. Threads that race for it only probe more or less often.
@@ -89,7 +89,7 @@ impl View {
             false => (manifest.contents(), 1),
         };
         let name = Name { dataset, kind: Kind::Table, id };
-        let interest = tier.owner.hold(dataset, Some(name));
+        let usage = tier.owner.hold(dataset, Some(name));
         let attached = tier.owner.call(Request::Attach {
             table: name,
             store: store.to_owned(),
@@ -113,10 +113,11 @@ impl View {
             Ok(unseen) => reindex::reindex(tier, name, &table, store, manifest, unseen),
             Err(error) => tier.warn_of_writes(&error),
         }
-        let writer = |purpose| Writer::new(&tier.owner, &tier.reader, dataset, table.id, purpose);
+        let writer =
+            |purpose| SegmentWriter::new(&tier.owner, &tier.reader, dataset, table.id, purpose);
         let (writers, tier) = (PURPOSES.map(writer).map(Mutex::new), tier.clone());
         let ((pins, paging, since), crowded) = (Default::default(), table.is_shared().into());
-        Ok(Self { writers, tier, table, interest, pins, paging, crowded, since })
+        Ok(Self { writers, tier, table, usage, pins, paging, crowded, since })
     }
 
     /// The clock by which checks are noted, which all processes of a node share.
@@ -135,31 +136,31 @@ impl View {
     }
 
     pub fn find(&self, index: u64) -> Option<Listed> {
-        self.listed(index).filter(|listed| self.is_checked(index, listed.address.place))
+        self.listed(index).filter(|listed| self.is_checked(index, listed.record.place))
     }
 
     /// A resident sample, whether it has been checked or not.
     pub fn unchecked(&self, index: u64) -> Option<Listed> {
-        let holds = |it: &Listed| self.tier.reader.holds(self.interest.dataset, it.address.place);
+        let holds = |it: &Listed| self.tier.reader.holds(self.usage.dataset, it.record.place);
         self.listed(index).filter(holds)
     }
 
     /// Notes that a key list's file is what the store had at this time.
     pub fn confirm(&self, listed: &Listed, checked_at: u64) {
-        self.table.set_checked_at(listed.index, listed.address.place, checked_at);
+        self.table.set_checked_at(listed.index, listed.record.place, checked_at);
     }
 
     /// Drops a sample that the store no longer has so, unless it has been replaced already.
     pub fn forget(&self, listed: &Listed) {
-        if self.table.get(listed.index).is_some_and(|slot| slot.place == listed.address.place) {
+        if self.table.get(listed.index).is_some_and(|slot| slot.place == listed.record.place) {
             self.table.clear(listed.index);
         }
     }
 
     fn listed(&self, index: u64) -> Option<Listed> {
-        self.interest.touch();
+        self.usage.touch();
         let slot = self.table.get(index)?;
-        Some(Listed { index, address: slot.place.into(), marked: slot.marked })
+        Some(Listed { index, record: slot.place.into(), marked: slot.marked })
     }
 
     /// A check in the future was made before the clock was set back, and proves nothing.
@@ -171,14 +172,14 @@ impl View {
     /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
     /// seems to be in memory.
     pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
-        self.interest.touch();
-        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
+        self.usage.touch();
+        let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
         let checked =
             |&index: &u64| self.table.get(index).filter(|slot| self.is_checked(index, slot.place));
         let slots: Vec<_> = indices.iter().map(checked).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
-        let addresses = reader.addresses(places.clone());
-        if addresses.len() > 1 {
+        let records = reader.records(places.clone());
+        if records.len() > 1 {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
             let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
                 .next(|| ends.all(|place| reader.is_in_memory(dataset, place)));
@@ -186,20 +187,20 @@ impl View {
             if paging.is_to_announce() {
                 places.for_each(|place| reader.announce(dataset, place));
             } else {
-                addresses.iter().take(PRELOADED).for_each(Address::preload);
+                records.iter().take(PRELOADED).for_each(RecordRef::preload);
             }
         }
-        let mut addresses = addresses.into_iter();
+        let mut records = records.into_iter();
         (indices.iter().zip(slots))
             .map(|(&index, slot)| {
-                Some(Listed { index, marked: slot?.marked, address: addresses.next()? })
+                Some(Listed { index, marked: slot?.marked, record: records.next()? })
             })
             .collect()
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
     pub fn read(&self, listed: &Listed, wanted: &Identity) -> Option<Bytes> {
-        self.was_read(listed, self.tier.reader.read(self.interest.dataset, &listed.address, wanted))
+        self.was_read(listed, self.tier.reader.read(self.usage.dataset, &listed.record, wanted))
     }
 
     /// The same, into a buffer of their length.
@@ -209,8 +210,8 @@ impl View {
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
-        let (reader, dataset) = (&self.tier.reader, self.interest.dataset);
-        let read = reader.read_into(dataset, &listed.address, wanted, move || Some(payload));
+        let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
+        let read = reader.read_into(dataset, &listed.record, wanted, move || Some(payload));
         self.was_read(listed, read)
     }
 
@@ -230,13 +231,13 @@ impl View {
     /// Whether the cache has had room for every sample of this process's. Until it has not, a sample
     /// is so seldom evicted before it is read that fetching it again costs less than pins do.
     pub fn has_had_room(&self) -> bool {
-        self.interest.touch();
+        self.usage.touch();
         !self.crowded.load(Ordering::Relaxed)
     }
 
     /// The sample's size, if it is resident. Its bytes are not read.
     pub fn resident(&self, index: u64) -> Option<u64> {
-        let place = self.unchecked(index)?.address.place;
+        let place = self.unchecked(index)?.record.place;
         self.is_checked(index, place).then_some(place.len.into())
     }
 
@@ -251,7 +252,7 @@ impl View {
         // In a table with fewer slots than samples, what came first stays, as in the segments.
         if purposes == [Purpose::Sample]
             && let Some(other) = self.table.rival(index)
-            && self.tier.reader.holds(self.interest.dataset, other.place)
+            && self.tier.reader.holds(self.usage.dataset, other.place)
         {
             return Stored::NoRoom;
         }
@@ -283,7 +284,7 @@ impl View {
         let resident = places.map(|(_, slot)| slot.place).filter(|place| {
             let length = lengths
                 .entry(place.segment)
-                .or_insert_with(|| self.tier.reader.length(self.interest.dataset, place.segment));
+                .or_insert_with(|| self.tier.reader.length(self.usage.dataset, place.segment));
             place.end() <= *length
         });
         resident.fold((0, 0), |(count, bytes), place| (count + 1, bytes + u64::from(place.len)))
@@ -297,7 +298,7 @@ impl View {
             (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
         }
         let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
-        let name = |(id, _)| Name::segment(self.interest.dataset, id);
+        let name = |(id, _)| Name::segment(self.usage.dataset, id);
         let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
         self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
         freed > 0
@@ -324,7 +325,7 @@ impl View {
         self.table.mark(index, true);
         let mut pins = self.pins.locked();
         pins.push_back((index, slot.place.segment));
-        let count = *(self.interest.pins.locked().entry(slot.place.segment))
+        let count = *(self.usage.pins.locked().entry(slot.place.segment))
             .and_modify(|count| *count += 1)
             .or_insert(1);
         self.release(&mut pins, false);
@@ -345,7 +346,7 @@ impl View {
             && (all || pins.len() > MAX_PINS || !is_unread(index))
         {
             pins.pop_front();
-            if let Entry::Occupied(mut count) = self.interest.pins.locked().entry(segment) {
+            if let Entry::Occupied(mut count) = self.usage.pins.locked().entry(segment) {
                 *count.get_mut() -= 1;
                 if *count.get() == 0 {
                     count.remove();

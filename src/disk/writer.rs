@@ -14,7 +14,7 @@ use super::{
     folder::{Folder, Name},
     owner_client::OwnerClient,
     protocol::{Reply, Request},
-    reader::{MAX_RECORDS, Reader},
+    reader::{MAX_RECORDS, SegmentReader},
 };
 use crate::{
     Error,
@@ -59,9 +59,9 @@ impl Segment {
     }
 }
 
-pub(super) struct Writer {
+pub(super) struct SegmentWriter {
     owner: Arc<OwnerClient>,
-    reader: Arc<Reader>,
+    reader: Arc<SegmentReader>,
     dataset: u64,
     table: u64,
     purpose: Purpose,
@@ -73,10 +73,10 @@ pub(super) struct Writer {
     refused: Option<(Refusal, u64, Instant)>,
 }
 
-impl Writer {
+impl SegmentWriter {
     pub fn new(
         owner: &Arc<OwnerClient>,
-        reader: &Arc<Reader>,
+        reader: &Arc<SegmentReader>,
         dataset: u64,
         table: u64,
         purpose: Purpose,
@@ -207,7 +207,7 @@ impl Writer {
     }
 }
 
-impl Drop for Writer {
+impl Drop for SegmentWriter {
     fn drop(&mut self) {
         self.seal();
     }

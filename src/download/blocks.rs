@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     BLOCK, Download, DownloadError, WantedFile, copy, part,
-    sum::{self, Piece},
+    sum::{self, BlockSum},
     unwritable,
 };
 use crate::{
@@ -56,7 +56,7 @@ struct Transfer {
 #[derive(Default)]
 struct Written {
     file: Option<File>,
-    pieces: Vec<(u64, Piece)>,
+    pieces: Vec<(u64, BlockSum)>,
 }
 
 /// Closing a file that has been deleted frees its blocks.

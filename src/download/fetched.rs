@@ -12,9 +12,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{Error, Mirror, Refresh, Result, disk::files::walk, sys::unblock};
 
-/// Preloading reads this much in one go, and this many such stretches at once.
-const STRETCH: u64 = 64 << 20;
-const STRETCHES: usize = 4;
+/// Preloading reads this much in one go, and this many such chunks at once.
+const CHUNK: u64 = 64 << 20;
+const CHUNKS: usize = 4;
 
 /// A local copy of a file or a folder, which is not evicted until this is dropped.
 ///
@@ -67,27 +67,26 @@ impl Fetched {
     /// Reads the files into the page cache, so that mapping them does not wait for the disk.
     pub async fn preload(&self) -> Result<()> {
         let root = self.path.clone();
-        let stretches = unblock(move || stretches(&root)).await??;
-        let reads = stream::iter(stretches).map(|(path, start)| async move {
+        let chunks = unblock(move || chunks(&root)).await??;
+        let reads = stream::iter(chunks).map(|(path, start)| async move {
             unblock(move || read(&path, start).map_err(|cause| unreadable(&path, &cause))).await?
         });
-        reads.buffer_unordered(STRETCHES).try_collect().await
+        reads.buffer_unordered(CHUNKS).try_collect().await
     }
 }
 
-fn stretches(root: &Path) -> Result<Vec<(PathBuf, u64)>> {
+fn chunks(root: &Path) -> Result<Vec<(PathBuf, u64)>> {
     root.metadata().map_err(|cause| unreadable(root, &cause))?;
-    let stretches = walk(root).filter(|(_, found)| found.is_file()).flat_map(|(path, found)| {
-        (0..found.len()).step_by(STRETCH as usize).map(move |start| (path.clone(), start))
+    let chunks = walk(root).filter(|(_, found)| found.is_file()).flat_map(|(path, found)| {
+        (0..found.len()).step_by(CHUNK as usize).map(move |start| (path.clone(), start))
     });
-    Ok(stretches.collect())
+    Ok(chunks.collect())
 }
 
 fn read(path: &Path, start: u64) -> io::Result<()> {
     let mut file = File::open(path)?;
     file.seek(SeekFrom::Start(start))?;
-    io::copy(&mut BufReader::with_capacity(256 << 10, file.take(STRETCH)), &mut io::sink())
-        .map(drop)
+    io::copy(&mut BufReader::with_capacity(256 << 10, file.take(CHUNK)), &mut io::sink()).map(drop)
 }
 
 fn unreadable(path: &Path, cause: &io::Error) -> Error {

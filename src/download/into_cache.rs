@@ -31,7 +31,7 @@ const OWNER_TRIES: u32 = 8;
 /// What a file or a folder may take beyond its bytes.
 const ROUNDING: u64 = 8192;
 
-enum Look {
+enum Finding {
     Whole,
     Ours(DownloadClaim),
     Theirs(Heartbeat),
@@ -54,18 +54,18 @@ impl Download {
             let (download, looking) = (self.clone(), bundle.clone());
             let look = unblock(move || download.look(&looking, stopped)).await?;
             match look.map_err(|error| unwritable(bundle.path(), &error))? {
-                Look::Whole => {
+                Finding::Whole => {
                     self.report(self.bytes);
                     return Ok(bundle);
                 }
-                Look::Theirs(heartbeat) => {
+                Finding::Theirs(heartbeat) => {
                     if heard.is_none_or(|(last, _)| last != heartbeat) {
                         heard = Some((heartbeat, Instant::now()));
                         self.report(heartbeat.done);
                     }
                     tokio::time::sleep(POLL).await;
                 }
-                Look::Ours(claim) => {
+                Finding::Ours(claim) => {
                     let claim = Arc::new(claim);
                     let result = self.use_claim(&claim, heard.take().is_some()).await;
                     // A write that was under way still holds the claim, and with it a pin.
@@ -89,7 +89,7 @@ impl Download {
         Contents::prefix(&self.name) + &hash.to_hex()[..32]
     }
 
-    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Heartbeat>) -> io::Result<Look> {
+    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Heartbeat>) -> io::Result<Finding> {
         let is_whole = || {
             let folder = Contents::folder(bundle);
             let whole = Contents::read(bundle).is_some_and(|c| c.is_whole(&folder, &self.files));
@@ -97,15 +97,15 @@ impl Download {
         };
         // The record is written before the bundle is released, and a kill may come in between.
         if !bundle.is_partial() && is_whole() {
-            return Ok(Look::Whole);
+            return Ok(Finding::Whole);
         }
         Ok(match DownloadClaim::take(bundle)? {
-            Ok(_) if !bundle.is_partial() && is_whole() => Look::Whole,
-            Ok(claim) => Look::Ours(claim),
+            Ok(_) if !bundle.is_partial() && is_whole() => Finding::Whole,
+            Ok(claim) => Finding::Ours(claim),
             Err(heartbeat) if stopped == Some(heartbeat) => {
-                DownloadClaim::pass_over(bundle, heartbeat).map(|()| Look::Theirs(heartbeat))?
+                DownloadClaim::pass_over(bundle, heartbeat).map(|()| Finding::Theirs(heartbeat))?
             }
-            Err(heartbeat) => Look::Theirs(heartbeat),
+            Err(heartbeat) => Finding::Theirs(heartbeat),
         })
     }
 

@@ -23,11 +23,11 @@ const READERS: usize = 8;
 const BUFFER: usize = 256 << 10;
 
 /// One block's part of a sum.
-pub(super) type Piece = [u8; 32];
+pub(super) type BlockSum = [u8; 32];
 
 /// The sum of one block of `file`: a subtree of its blake3 where that is known, and otherwise a
 /// CRC-32C, which costs a tenth as much and only has to notice damage to the copy.
-pub(super) fn piece(file: &WantedFile, offset: u64, mut block: impl Read) -> io::Result<Piece> {
+pub(super) fn piece(file: &WantedFile, offset: u64, mut block: impl Read) -> io::Result<BlockSum> {
     if file.blake3.is_none() {
         let (mut digest, mut piece) = (Digest::new(CrcAlgorithm::Crc32Iscsi), [0; 32]);
         io::copy(&mut block, &mut digest)?;
@@ -43,7 +43,7 @@ pub(super) fn piece(file: &WantedFile, offset: u64, mut block: impl Read) -> io:
 }
 
 /// The sum in hexadecimal, or `None` if it is not the blake3 that `file` must have.
-pub(super) fn total(file: &WantedFile, pieces: &[Piece]) -> Option<String> {
+pub(super) fn total(file: &WantedFile, pieces: &[BlockSum]) -> Option<String> {
     let Some(expected) = file.blake3 else {
         let sums: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..4]).collect();
         return Some(format!("{:08x}", crc32c(&sums)));
@@ -59,8 +59,8 @@ pub(super) fn total(file: &WantedFile, pieces: &[Piece]) -> Option<String> {
     (found == expected).then(|| found.to_hex().to_string())
 }
 
-fn halves(pieces: &[Piece]) -> (Piece, Piece) {
-    let subtree = |pieces: &[Piece]| match pieces {
+fn halves(pieces: &[BlockSum]) -> (BlockSum, BlockSum) {
+    let subtree = |pieces: &[BlockSum]| match pieces {
         [only] => *only,
         _ => {
             let (left, right) = halves(pieces);

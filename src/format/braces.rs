@@ -23,18 +23,18 @@ pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
 }
 
 /// What stands between one pair of braces.
-enum Choice<'a> {
+enum Group<'a> {
     Parts(Vec<&'a str>),
     Numbers(Numbers),
 }
 
 /// The first braces that expand, with what comes before and after them.
-fn first_choice(pattern: &str) -> Option<(&str, Choice<'_>, &str)> {
+fn first_choice(pattern: &str) -> Option<(&str, Group<'_>, &str)> {
     pattern.match_indices('{').find_map(|(open, _)| {
         let (parts, after) = group(&pattern[open + 1..])?;
         let choice = match parts[..] {
-            [only] => Choice::Numbers(Numbers::parse(only)?),
-            _ => Choice::Parts(parts),
+            [only] => Group::Numbers(Numbers::parse(only)?),
+            _ => Group::Parts(parts),
         };
         Some((&pattern[..open], choice, after))
     })
@@ -51,11 +51,11 @@ fn expand(pattern: &str, most: usize) -> Option<Vec<String>> {
         return (most > 0).then(|| vec![pattern.to_owned()]);
     };
     let middles = match choice {
-        Choice::Parts(parts) => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
+        Group::Parts(parts) => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
             all.extend(expand(part, most - all.len())?);
             Some(all)
         })?,
-        Choice::Numbers(numbers) => numbers.spell(most)?,
+        Group::Numbers(numbers) => numbers.spell(most)?,
     };
     let ends = expand(after, most / middles.len())?;
     let names = |middle| ends.iter().map(move |end| format!("{before}{middle}{end}"));

@@ -109,7 +109,7 @@ pub(super) fn maps<'a>(earlier: &'a [Manifest], reading: &Reading) -> HashMap<En
 mod tests {
     use super::*;
     use crate::format::{
-        shard::{Aside, index_shard},
+        shard::{Hint, index_shard},
         stored::manifest::About,
         stored::manifest_builder::ManifestBuilder,
         stored::shard_map,
@@ -125,7 +125,7 @@ mod tests {
             builder.finish(about)
         } else {
             let (lines, bytes) = (Reading::new(Format::JsonLines), bytes::Bytes::from(content));
-            let index = index_shard(&lines, &bytes, Aside::Nothing, &mut |_, _| ()).unwrap();
+            let index = index_shard(&lines, &bytes, Hint::Nothing, &mut |_, _| ()).unwrap();
             let shards = entries.map(|entry| (entry, shard_map::encode(&index))).collect();
             ManifestBuilder::of_shards(shards, about, &Reading::new(format), passed_over)
         };

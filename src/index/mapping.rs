@@ -15,8 +15,8 @@ use crate::{
     Error, ErrorKind, Format, Result,
     disk::Intake,
     format::{
-        folder::{Purpose, names},
-        shard::{self, Aside, Column, Reading, ShardIndex},
+        folder::{Intent, names},
+        shard::{self, Column, Hint, Reading, ShardIndex},
         stored::{
             manifest::{About, Entry, Manifest},
             manifest_builder::ManifestBuilder,
@@ -105,7 +105,7 @@ impl<'a> Mapper<'a> {
         // Shards that were named are meant as they are.
         if verdict.is_ok() && objects.listing.is_some() {
             match self.difference(&shards)? {
-                Some(_) if self.resolver.wanted.purpose == Purpose::Warming => {
+                Some(_) if self.resolver.wanted.purpose == Intent::Warming => {
                     recognised.lenient = true
                 }
                 Some(what) => verdict = Err(Error::invalid(format_args!("{} {what}", about.root))),
@@ -194,14 +194,14 @@ impl<'a> Mapper<'a> {
         };
         let description = description.as_ref().map(|object| remote(&object.into()));
         let path = entry.key.split('?').next().unwrap_or(entry.key);
-        let aside =
+        let hint =
             match (&hash, &description, &*names::stem_and_ending(path).1.to_ascii_lowercase()) {
-                (Some(hash), ..) => Aside::Hash(hash),
-                (_, Some(metadata), "ds") => Aside::Datatrove(metadata),
-                (_, Some(index), _) => Aside::Megatron(index),
-                (.., "tsv" | "tab") => Aside::Tabs,
-                _ if is_bare => Aside::Bare,
-                _ => Aside::Nothing,
+                (Some(hash), ..) => Hint::Hash(hash),
+                (_, Some(metadata), "ds") => Hint::Datatrove(metadata),
+                (_, Some(index), _) => Hint::Megatron(index),
+                (.., "tsv" | "tab") => Hint::Tabs,
+                _ if is_bare => Hint::Bare,
+                _ => Hint::Nothing,
             };
         let (shard, identity) =
             (remote(&entry), Identity::new(&self.realm(), entry.key.as_bytes(), entry.version));
@@ -211,7 +211,7 @@ impl<'a> Mapper<'a> {
                 let identity = Identity { position, ..identity };
                 rows.iter_mut().for_each(|rows| rows.put(&identity, &payload));
             };
-            let index = shard::index_shard(self.reading, &shard, aside, &mut keep)
+            let index = shard::index_shard(self.reading, &shard, hint, &mut keep)
                 .map_err(|error| shard::explained(error, path))?;
             rows.into_iter().filter(|_| !index.revised).for_each(|rows| rows.commit());
             Ok(index)

@@ -28,7 +28,7 @@ pub(crate) use self::{
 use crate::{
     Error, ErrorKind, Refresh, Result,
     format::{
-        folder::{FolderRequest, LeftOut, Plan, is_a_side_file},
+        folder::{FolderPlan, FolderRequest, LeftOut, is_a_side_file},
         keys::is_litter,
         stored::{
             manifest::{About, Entry, Manifest},
@@ -92,7 +92,7 @@ impl Objects {
     }
 
     /// The objects that the plan reads, with no shard indexed.
-    fn planned(&self, plan: &Plan) -> Result<Manifest> {
+    fn planned(&self, plan: &FolderPlan) -> Result<Manifest> {
         let mut recognised = plan.recognised.clone();
         recognised
             .left_out

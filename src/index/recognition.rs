@@ -9,7 +9,7 @@ use super::Objects;
 use crate::{
     Error, Format, Request, Result,
     format::{
-        folder::{self, FolderRequest, Halt, Listed, Need, Plan, Sight},
+        folder::{self, FolderPlan, FolderRequest, Halt, Inputs, Need, Unselected},
         stored::manifest::{Entry, Manifest},
     },
     source::is_on_the_web,
@@ -28,16 +28,16 @@ impl Objects {
         wanted: &FolderRequest,
         is_local: bool,
         read: &SideFiles,
-    ) -> Result<Plan, Halt> {
+    ) -> Result<FolderPlan, Halt> {
         let selects = |key: &str| self.listing.as_ref().is_some_and(|it| it.selection.takes(key));
-        let listing = self.listing.as_ref().map(|listing| Listed {
+        let listing = self.listing.as_ref().map(|listing| Unselected {
             beside: &listing.beside,
             selects: &selects,
             is_a_part: listing.selection.is_a_part(),
             shows_hidden: listing.selection.shows_hidden(),
         });
         let (objects, root) = (&self.selected, &self.selected.about().root);
-        let sight = Sight {
+        let inputs = Inputs {
             objects,
             listing,
             read,
@@ -45,7 +45,7 @@ impl Objects {
             is_local,
             is_on_the_web: is_on_the_web(root),
         };
-        folder::recognise(sight).map_err(|halt| match halt {
+        folder::recognise(inputs).map_err(|halt| match halt {
             Halt::Refused(error) => {
                 Halt::Refused(Error::new(error.kind(), format_args!("{root} {error}")))
             }
@@ -65,7 +65,7 @@ impl Objects {
 pub(crate) fn takes_as_files(wanted: &FolderRequest, keys: &Manifest) -> Result<Option<Manifest>> {
     let objects = Objects { selected: keys.clone(), listing: None };
     match objects.recognise(wanted, false, &SideFiles::new()) {
-        Ok(plan @ Plan { format: Format::Files, .. }) => {
+        Ok(plan @ FolderPlan { format: Format::Files, .. }) => {
             wanted.reading(Format::Files, Vec::new())?;
             if plan.objects.is_none() {
                 Ok(Some(objects.selected))
@@ -83,7 +83,7 @@ pub(super) async fn plan(
     store: &Arc<StoreClient>,
     objects: &Objects,
     wanted: &FolderRequest,
-) -> Result<(Plan, SideFiles)> {
+) -> Result<(FolderPlan, SideFiles)> {
     let (mut read, is_local) = (SideFiles::new(), store.name().starts_with('/'));
     loop {
         let needs = match tokio::task::block_in_place(|| objects.recognise(wanted, is_local, &read))

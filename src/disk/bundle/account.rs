@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::site::Site;
+use super::dir::BundleDir;
 use crate::{
     disk::{BundleStatus, files::footprint, folder::Folder},
     format::stored::bundle::mark::PARTIAL,
@@ -21,8 +21,8 @@ const FRESH: Duration = Duration::from_secs(1);
 /// A bundle that is this near to its charge is not weighed again each time.
 const NEARLY_FULL: u64 = 1 << 20;
 
-struct Entry {
-    site: Site,
+struct Charged {
+    dir: BundleDir,
     bytes: u64,
     staged: bool,
     /// Much of its charge was still to be written.
@@ -33,7 +33,7 @@ struct Entry {
 
 pub(crate) struct Account {
     folder: Arc<Folder>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, Charged>,
     /// Of the folder that holds them.
     own_bytes: u64,
     looked: Instant,
@@ -43,29 +43,29 @@ impl Account {
     pub fn open(folder: Arc<Folder>) -> Self {
         let mut account =
             Self { folder, entries: BTreeMap::new(), own_bytes: 0, looked: Instant::now() };
-        account.take_stock();
+        account.rescan();
         account
     }
 
     /// Looks at the disk again, and clears away what killed processes left.
-    pub fn take_stock(&mut self) {
-        Site::sweep(&self.folder);
-        let Ok(ids) = Site::ids(&self.folder) else { return };
+    pub fn rescan(&mut self) {
+        BundleDir::sweep(&self.folder);
+        let Ok(ids) = BundleDir::ids(&self.folder) else { return };
         self.entries.clear();
         for id in ids {
-            let site = Site::of(&self.folder, &id);
-            if site.is_worthless() && site.evict() {
+            let dir = BundleDir::of(&self.folder, &id);
+            if dir.is_worthless() && dir.evict() {
                 continue;
             }
-            let (staged, charge) = (site.is_staged(), site.charge());
+            let (staged, charge) = (dir.is_staged(), dir.charge());
             let (mut bytes, mut growing) = (charge.unwrap_or(0), false);
             // A charge is not fsynced, so after a power cut it may be behind the files.
-            if charge.is_none() || staged || site.has(PARTIAL) {
-                let weight = site.weigh();
+            if charge.is_none() || staged || dir.has(PARTIAL) {
+                let weight = dir.weigh();
                 bytes = bytes.max(weight.footprint);
                 growing = bytes > weight.written + NEARLY_FULL;
             }
-            self.entries.insert(id, Entry { site, bytes, staged, growing, stuck: false });
+            self.entries.insert(id, Charged { dir, bytes, staged, growing, stuck: false });
         }
         self.own_bytes = self.folder.bundles().metadata().map_or(0, |found| footprint(&found));
         self.looked = Instant::now();
@@ -73,7 +73,7 @@ impl Account {
 
     pub fn keep_fresh(&mut self) {
         if self.looked.elapsed() > FRESH {
-            self.take_stock();
+            self.rescan();
         }
     }
 
@@ -94,13 +94,13 @@ impl Account {
     /// What has been charged for but still counts as free on the disk, but for one bundle's part.
     pub fn unwritten_besides(&self, id: &str) -> u64 {
         let growing = self.entries.iter().filter(|(other, entry)| entry.growing && *other != id);
-        growing.map(|(_, entry)| entry.bytes.saturating_sub(entry.site.weigh().written)).sum()
+        growing.map(|(_, entry)| entry.bytes.saturating_sub(entry.dir.weigh().written)).sum()
     }
 
     pub fn set_charge(&mut self, id: &str, bytes: u64) -> std::io::Result<()> {
-        let site = Site::of(&self.folder, id);
-        site.set_charge(bytes)?;
-        let entry = Entry { bytes, staged: site.is_staged(), site, growing: true, stuck: false };
+        let dir = BundleDir::of(&self.folder, id);
+        dir.set_charge(bytes)?;
+        let entry = Charged { bytes, staged: dir.is_staged(), dir, growing: true, stuck: false };
         self.entries.insert(id.to_owned(), entry);
         Ok(())
     }
@@ -108,25 +108,25 @@ impl Account {
     /// Those that may be evicted at all: neither staged nor pinned.
     pub fn holdings<Id>(&self, id: impl Fn(String) -> Id) -> impl Iterator<Item = Holding<Id>> {
         let evictable = self.entries.values().filter(|it| !it.staged && !it.stuck);
-        evictable.filter(|it| !it.site.is_pinned()).map(move |Entry { site, bytes, .. }| {
-            let used = site.last_used().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        evictable.filter(|it| !it.dir.is_pinned()).map(move |Charged { dir, bytes, .. }| {
+            let used = dir.last_used().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let demand =
-                if site.is_kept() { Demand::Pinned } else { Demand::Idle(used.as_millis() as u64) };
-            Holding { id: id(site.id()), bytes: *bytes, purpose: None, demand, born: 0 }
+                if dir.is_kept() { Demand::Pinned } else { Demand::Idle(used.as_millis() as u64) };
+            Holding { id: id(dir.id()), bytes: *bytes, purpose: None, demand, born: 0 }
         })
     }
 
     /// False if it has been pinned meanwhile.
     pub fn evict(&mut self, id: &str) -> bool {
         let Some(entry) = self.entries.get_mut(id) else { return true };
-        entry.stuck = !entry.site.evict() && entry.site.0.exists();
+        entry.stuck = !entry.dir.evict() && entry.dir.0.exists();
         !entry.stuck && self.entries.remove(id).is_some()
     }
 
     pub fn status(&self) -> Vec<BundleStatus> {
-        let describe = |&Entry { ref site, bytes, staged, .. }| {
-            let in_use = site.is_pinned() || site.is_kept();
-            BundleStatus { name: site.name(), bytes, staged, in_use }
+        let describe = |&Charged { ref dir, bytes, staged, .. }| {
+            let in_use = dir.is_pinned() || dir.is_kept();
+            BundleStatus { name: dir.name(), bytes, staged, in_use }
         };
         let mut bundles: Vec<_> = self.entries.values().map(describe).collect();
         bundles.sort_by(|a, b| a.name.cmp(&b.name));

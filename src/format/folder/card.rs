@@ -5,10 +5,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Purpose, Step,
+    Intent, Outcome,
     names::Role,
     refuse,
-    sieve::{File, Sieve},
+    triage::{File, Triage},
 };
 use crate::message::{spelling::option, words::some_of};
 
@@ -17,21 +17,21 @@ pub(super) const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
 /// The longest cards, with thousands of configurations, have a few MiB before their text.
 const MAX_HEAD: u64 = 16 << 20;
 
-pub(super) struct Split {
+pub(super) struct CardSplit {
     pub name: String,
     patterns: Vec<String>,
     globs: GlobSet,
 }
 
-pub(super) type Splits = Vec<Split>;
+pub(super) type Splits = Vec<CardSplit>;
 
-impl Split {
+impl CardSplit {
     pub fn has(&self, key: &str) -> bool {
         self.globs.is_match(key)
     }
 
     /// Refuses a folder that lacks a file which is named in full, and follows the patterns' order.
-    pub fn apply(&self, folder: &mut Sieve<'_>, is_alone: bool) -> Step<()> {
+    pub fn apply(&self, folder: &mut Triage<'_>, is_alone: bool) -> Outcome<()> {
         let is_missing = |path: &&String| {
             !path.contains(['*', '?', '[', '{']) && !folder.exists(path) && folder.wants(path)
         };
@@ -51,11 +51,11 @@ impl Split {
 
 #[derive(Deserialize)]
 struct Card {
-    configs: Vec<Config>,
+    configs: Vec<CardConfig>,
 }
 
 #[derive(Deserialize)]
-struct Config {
+struct CardConfig {
     config_name: Option<String>,
     #[serde(default)]
     default: bool,
@@ -76,7 +76,7 @@ enum Several<T> {
 #[serde(untagged)]
 enum DataFiles {
     Pattern(String),
-    Split { split: Value, path: Several<String> },
+    CardSplit { split: Value, path: Several<String> },
 }
 
 /// Whether a setting of the readers of tables and text changes what a sample is.
@@ -108,7 +108,7 @@ impl<T> Several<T> {
     }
 }
 
-impl Config {
+impl CardConfig {
     fn name(&self) -> &str {
         self.config_name.as_deref().unwrap_or("default")
     }
@@ -119,7 +119,7 @@ impl Config {
         for files in self.data_files.as_ref().map_or(&[][..], Several::all) {
             let (split, paths) = match files {
                 DataFiles::Pattern(path) => ("train".to_owned(), std::slice::from_ref(path)),
-                DataFiles::Split { split, path } => {
+                DataFiles::CardSplit { split, path } => {
                     (split.as_str().map_or_else(|| split.to_string(), str::to_owned), path.all())
                 }
             };
@@ -145,13 +145,13 @@ impl Config {
             for pattern in &patterns {
                 globs.add(GlobBuilder::new(pattern).literal_separator(true).build().ok()?);
             }
-            Some(Split { name, patterns, globs: globs.build().ok()? })
+            Some(CardSplit { name, patterns, globs: globs.build().ok()? })
         };
         patterns.into_iter().map(compile).collect()
     }
 }
 
-fn parse(key: &str, card: &[u8]) -> Result<Vec<Config>, String> {
+fn parse(key: &str, card: &[u8]) -> Result<Vec<CardConfig>, String> {
     let (text, ..) = encoding_rs::UTF_8.decode(card);
     let mut lines = text.trim_start().lines().peekable();
     if lines.next_if(|line| line.trim_end() == "---").is_none() && key == CARDS[0] {
@@ -171,7 +171,7 @@ fn parse(key: &str, card: &[u8]) -> Result<Vec<Config>, String> {
     }
 }
 
-fn unusable<T>(card: &str, why: impl std::fmt::Display) -> Step<T> {
+fn unusable<T>(card: &str, why: impl std::fmt::Display) -> Outcome<T> {
     refuse(format_args!(
         "has a dataset card {why}. To read the files without it, leave out {card} with {}",
         option("exclude")
@@ -179,7 +179,7 @@ fn unusable<T>(card: &str, why: impl std::fmt::Display) -> Step<T> {
 }
 
 /// The card that has configurations, and those.
-fn read(folder: &Sieve<'_>) -> Step<Option<(&'static str, Vec<Config>)>> {
+fn read(folder: &Triage<'_>) -> Outcome<Option<(&'static str, Vec<CardConfig>)>> {
     for card in CARDS.into_iter().rev() {
         if folder.size_of(card) > Some("configs:\n- ".len() as u64) {
             let configs = parse(card, &folder.starts(&[card], MAX_HEAD)?[0]).or_else(|why| {
@@ -195,8 +195,8 @@ fn read(folder: &Sieve<'_>) -> Step<Option<(&'static str, Vec<Config>)>> {
 
 /// Leaves in only the files of the configuration that is meant, and gives its splits. A folder that
 /// `looks_like_a_tree` stays whole if the card names ordinary files.
-pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Option<Splits>> {
-    let Some(listing) = folder.sight.listing else { return Ok(None) };
+pub(super) fn follow(folder: &mut Triage<'_>, looks_like_a_tree: bool) -> Outcome<Option<Splits>> {
+    let Some(listing) = folder.inputs.listing else { return Ok(None) };
     let Some((card, configs)) = read(folder)? else { return Ok(None) };
     let data: Vec<_> = folder.files_that(|role| role != Role::Side).collect();
     let has = |splits: &Splits, file: &File<'_>| splits.iter().any(|split| split.has(file.path));
@@ -217,7 +217,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Op
         .iter()
         .find(|it| it.default)
         .or_else(|| configs.iter().find(|it| it.name() == "default"));
-    let is_selected = listing.is_a_part || !folder.sight.objects.about().complete;
+    let is_selected = listing.is_a_part || !folder.inputs.objects.about().complete;
     let by_default = present
         .iter()
         .position(|(it, _)| default.is_some_and(|default| default.name() == it.name()));
@@ -230,7 +230,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, looks_like_a_tree: bool) -> Step<Op
         by_default => by_default,
     };
     let Some(meant) = meant else {
-        if folder.sight.request.purpose == Purpose::Warming {
+        if folder.inputs.request.purpose == Intent::Warming {
             folder.recognised.lenient = true;
             return Ok(None);
         }

@@ -1,11 +1,10 @@
 //! The format of a folder, where the user named none. If two readings are plausible, it asks.
 
 use super::{
-    Step, card, json, layouts,
+    Outcome, card, json, layouts,
     names::{self, Role},
-    partitions, refuse,
-    sieve::{File, Sieve},
-    strays,
+    partitions, refuse, strays,
+    triage::{File, Triage},
 };
 use crate::{
     Format::{self, Csv, Files, JsonLines, Npy, Text, Tokens},
@@ -49,7 +48,7 @@ impl Tally<'_> {
     }
 }
 
-fn tallies<'a>(folder: &Sieve<'a>) -> Vec<Tally<'a>> {
+fn tallies<'a>(folder: &Triage<'a>) -> Vec<Tally<'a>> {
     let mut all: Vec<Tally<'a>> = Vec::new();
     for file in folder.files_that(|role| role != Role::Side) {
         let (role, bytes) = (file.role, file.size.unwrap_or(1));
@@ -74,7 +73,7 @@ fn sum<'a>(tallies: impl IntoIterator<Item = &'a Tally<'a>>) -> (u64, u64) {
 }
 
 /// Whether most are named as parts of a whole are, and not as samples.
-fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
+fn are_named_as_shards(folder: &Triage<'_>, tally: &Tally<'_>) -> bool {
     let is_one = |file: &File<'_>| {
         let (name, stem) = (file.name(), names::stem_and_ending(file.path).0);
         let names_a_whole = names::has_word(name, &["corpus", "tokens"])
@@ -90,8 +89,8 @@ fn are_named_as_shards(folder: &Sieve<'_>, tally: &Tally<'_>) -> bool {
 
 /// Settles the format, and leaves in only what is read in it. Gives the splits that a dataset card
 /// declares too.
-pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
-    let (format, splits) = match folder.sight.request.format {
+pub(super) fn settle(folder: &mut Triage<'_>) -> Outcome<(Format, Option<card::Splits>)> {
+    let (format, splits) = match folder.inputs.request.format {
         Some(Files) => (Files, None),
         Some(format) => {
             strays::keep(folder, format, None)?;
@@ -103,7 +102,7 @@ pub(super) fn settle(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Split
     Ok((format, splits))
 }
 
-fn detect(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
+fn detect(folder: &mut Triage<'_>) -> Outcome<(Format, Option<card::Splits>)> {
     strays::leave_out_tables(folder);
     // A card can settle a doubt, and say that what looks like a tree of files is tables.
     let may_be_tables = folder.files_that(Role::is_media).nth(MANY_STRAYS).is_none()
@@ -124,11 +123,11 @@ fn detect(folder: &mut Sieve<'_>) -> Step<(Format, Option<card::Splits>)> {
 /// A format and the role of its shards, or `None` for a tree of files.
 type Choice = Option<(Format, Role)>;
 
-fn ask<T>(what: impl std::fmt::Display) -> Step<T> {
+fn ask<T>(what: impl std::fmt::Display) -> Outcome<T> {
     refuse(format_args!("holds {what}; say which to read with {}", option("format")))
 }
 
-fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Step<T> {
+fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Outcome<T> {
     refuse(format_args!(
         "holds {what} such as {}; give {} if each {part} is a sample, or {} if each file is one",
         tally.largest.key,
@@ -138,8 +137,8 @@ fn either<T>(tally: &Tally<'_>, what: &str, part: &str, format: Format) -> Step<
 }
 
 /// `declared` says that a card calls these files data.
-fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
-    let (request, mut all) = (folder.sight.request, tallies(folder));
+fn choose(folder: &Triage<'_>, declared: bool) -> Outcome<Choice> {
+    let (request, mut all) = (folder.inputs.request, tallies(folder));
     let labels = all.extract_if(.., |it| matches!(it.role, Role::Labels(_))).last();
     let of = |role: Role| all.iter().find(|tally| tally.role == role);
     if let Some(tally) = of(Role::Shard(Tokens)).or(of(Role::Shard(Npy)))
@@ -180,7 +179,7 @@ fn choose(folder: &Sieve<'_>, declared: bool) -> Step<Choice> {
 
 /// The largest kind of text, if it may be the shards in spite of the `binary` kinds.
 fn rival_text<'a>(
-    folder: &Sieve<'_>,
+    folder: &Triage<'_>,
     all: &'a [Tally],
     binary: &[&Tally],
 ) -> Option<&'a Tally<'a>> {
@@ -195,11 +194,11 @@ fn rival_text<'a>(
 /// Whether the files beside these `kinds` of shard, of which there is at least one, make the folder
 /// a tree of files. If that is in doubt, it asks.
 fn are_outnumbered(
-    folder: &Sieve<'_>,
+    folder: &Triage<'_>,
     all: &[Tally],
     kinds: &[&Tally],
     is_named: bool,
-) -> Step<bool> {
+) -> Outcome<bool> {
     let (first, (count, bytes)) = (kinds[0], sum(kinds.iter().copied()));
     // `.json` beside JSON Lines may well be more of them.
     let is_kin = |it: &Tally| {
@@ -237,18 +236,23 @@ fn name_of(role: Role) -> &'static str {
 }
 
 /// For the one kind of file that could hold many samples.
-fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool) -> Step<Choice> {
+fn by_role(
+    folder: &Triage<'_>,
+    tally: &Tally<'_>,
+    is_named: bool,
+    declared: bool,
+) -> Outcome<Choice> {
     let (largest, lone) = (&tally.largest, tally.count == 1);
     let shards = |format| Ok(Some((format, tally.role)));
     let is_a_tree = tally.is_scattered();
     // One folder that is selected from a tree says nothing by being small.
-    let is_all = largest.folder().is_empty() || folder.sight.objects.about().complete;
+    let is_all = largest.folder().is_empty() || folder.inputs.objects.about().complete;
     let is_few = tally.count <= FEW && !tally.several_folders && is_all;
     // A key list is not looked into, unless its names say that it is of shards.
     let may_look = largest.size.is_some() || is_named;
     match tally.role {
         Role::Shard(format @ (Npy | Csv))
-            if is_named || folder.sight.request.named && !is_a_tree =>
+            if is_named || folder.inputs.request.named && !is_a_tree =>
         {
             shards(format)
         }
@@ -272,7 +276,7 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
                 return Ok(None);
             }
             let is_listed = folder.exists(&format!("{}index.json", largest.folder()));
-            if is_indexed || is_listed || ending == "ds" || folder.sight.listing.is_none() {
+            if is_indexed || is_listed || ending == "ds" || folder.inputs.listing.is_none() {
                 return shards(Tokens);
             }
             refuse(format_args!(
@@ -288,7 +292,7 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
         Role::Shard(Text)
             if is_named
                 || tally.mean() >= SMALL
-                || lone && may_look && magic::has_lines(&folder.glance(largest)?) =>
+                || lone && may_look && magic::has_lines(&folder.head_of(largest)?) =>
         {
             either(tally, "text", "line", Text)
         }
@@ -302,14 +306,15 @@ fn by_role(folder: &Sieve<'_>, tally: &Tally<'_>, is_named: bool, declared: bool
 
 /// For names that say nothing. Small files are not looked into in a store, or one sample that
 /// stalls could hold up every opening.
-fn by_content(folder: &Sieve<'_>, unknown: &Tally<'_>) -> Step<Choice> {
-    let (sight, largest) = (&folder.sight, &unknown.largest);
+fn by_content(folder: &Triage<'_>, unknown: &Tally<'_>) -> Outcome<Choice> {
+    let (inputs, largest) = (&folder.inputs, &unknown.largest);
     let is_named = are_named_as_shards(folder, unknown);
     let is_numbered = super::series::member(largest.name()).is_some();
     let is_large = largest.size >= Some(SMALL);
     let is_listed = largest.size.is_some();
-    if is_large || is_numbered || sight.request.named || is_listed && (is_named || sight.is_local) {
-        let head = folder.glance(largest)?;
+    if is_large || is_numbered || inputs.request.named || is_listed && (is_named || inputs.is_local)
+    {
+        let head = folder.head_of(largest)?;
         if let Some(format) = magic::by_magic(&head) {
             return Ok(Some((format, Role::Unknown)));
         }
@@ -317,7 +322,7 @@ fn by_content(folder: &Sieve<'_>, unknown: &Tally<'_>) -> Step<Choice> {
             return either(unknown, "text", "line", Text);
         }
     }
-    match layouts::foreign(largest.path).filter(|_| sight.listing.is_some()) {
+    match layouts::foreign(largest.path).filter(|_| inputs.listing.is_some()) {
         Some(name) => layouts::refuse_foreign(name, largest.key),
         None => Ok(None),
     }

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use bytes::Bytes;
 
 use super::{
-    FolderRequest, Halt, Listed, Need, Plan, Sight, is_a_side_file, partitions, recognise,
+    FolderPlan, FolderRequest, Halt, Inputs, Need, Unselected, is_a_side_file, partitions,
+    recognise,
 };
 use crate::{
     Format, Result,
@@ -19,7 +20,7 @@ use crate::{
 pub(super) type Files = HashMap<String, (u64, Vec<u8>)>;
 
 pub(super) struct Decided {
-    pub plan: Plan,
+    pub plan: FolderPlan,
     /// Those that the plan reads, in order.
     pub keys: Vec<String>,
     pub requests: usize,
@@ -43,12 +44,12 @@ pub(super) fn decide(
     let objects = manifest(files, selects)?;
     let beside = manifest(files, |key| !selects(key) && is_a_side_file(key))?;
     let is_a_part = include.is_some();
-    let listing = Listed { beside: &beside, selects: &selects, is_a_part, shows_hidden: false };
+    let listing = Unselected { beside: &beside, selects: &selects, is_a_part, shows_hidden: false };
     let listing = Some(listing).filter(|_| !request.named && !request.keyed);
     let (mut read, mut requests) = (HashMap::new(), 0);
     loop {
         let (is_local, is_on_the_web) = (false, false);
-        match recognise(Sight {
+        match recognise(Inputs {
             objects: &objects,
             listing,
             read: &read,
@@ -97,7 +98,7 @@ pub fn folder(bytes: &[u8]) -> usize {
         parts.map(|(key, content)| (key, (content.len() as u64, content.to_vec()))).collect();
     let _ = decide(&files, &request, Some("d"));
     let Ok(Decided { plan, keys, requests }) = decide(&files, &request, None) else { return 0 };
-    assert!(requests <= 2 * files.len(), "a file is glanced at and read whole, and no more");
+    assert!(requests <= 2 * files.len(), "a file is probed and read whole, and no more");
     let left_out: u64 = plan.recognised.left_out.iter().map(|it| it.count).sum();
     assert_eq!(
         keys.len() as u64 + left_out,

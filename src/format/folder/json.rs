@@ -3,17 +3,17 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Step,
+    Outcome,
     names::{self, Role},
     refuse,
-    sieve::{File, Sieve},
+    triage::{File, Triage},
 };
 use crate::{Format, format::shard::magic, message::spelling::option};
 
 /// How many files beside the largest are looked into.
-const GLANCES: usize = 3;
+const PROBES: usize = 3;
 
-enum Look {
+enum JsonShape {
     /// With the first record's names.
     Lines(Vec<String>),
     /// All of it is one object on one line.
@@ -25,43 +25,43 @@ enum Look {
     Document,
 }
 
-fn look(folder: &Sieve<'_>, file: &File<'_>) -> Step<Look> {
-    let head = folder.glance(file)?;
+fn look(folder: &Triage<'_>, file: &File<'_>) -> Outcome<JsonShape> {
+    let head = folder.head_of(file)?;
     let text = encoding_rs::UTF_8.decode(&head).0;
     let text = text.trim();
     let first = text.split(['\n', '\r']).next().unwrap_or_default();
     let names = serde_json::from_str::<Map<String, Value>>(first)
         .map(|it| it.into_iter().map(|(name, _)| name));
     Ok(match names {
-        Ok(names) if first.len() == text.len() => Look::Record(names.collect()),
+        Ok(names) if first.len() == text.len() => JsonShape::Record(names.collect()),
         names if magic::by_magic(&head) == Some(Format::JsonLines) => {
-            Look::Lines(names.into_iter().flatten().collect())
+            JsonShape::Lines(names.into_iter().flatten().collect())
         }
         _ if text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{')) => {
-            Look::Table
+            JsonShape::Table
         }
         _ if text.starts_with('{')
             && first.len() == text.len()
             && file.size > Some(head.len() as u64) =>
         {
-            Look::LongLine
+            JsonShape::LongLine
         }
-        _ => Look::Document,
+        _ => JsonShape::Document,
     })
 }
 
 /// Whether the files are shards, where they are all that could be. `is_few` says that they are too
 /// few to be a dataset's samples.
 pub(super) fn are_shards(
-    folder: &Sieve<'_>,
+    folder: &Triage<'_>,
     largest: &File<'_>,
     is_named: bool,
     is_few: bool,
-) -> Step<bool> {
+) -> Outcome<bool> {
     let (files, lines) = (option("format").choice("files"), option("format").choice("jsonl"));
     let key = largest.key;
     match look(folder, largest)? {
-        Look::Lines(_) => {
+        JsonShape::Lines(_) => {
             let count = folder.files_that(|role| role == Role::Json).count();
             if is_named || is_few || 2 * shards(folder)?.len() > count {
                 return Ok(true);
@@ -72,14 +72,14 @@ pub(super) fn are_shards(
             ))
         }
         // Spark writes nothing else under such names.
-        Look::Record(_) if largest.name().starts_with("part-") => Ok(true),
-        Look::Record(_) | Look::Document if !is_named => Ok(false),
-        Look::Table | Look::LongLine if !is_named && !is_few => Ok(false),
-        Look::Record(_) | Look::LongLine => refuse(format_args!(
+        JsonShape::Record(_) if largest.name().starts_with("part-") => Ok(true),
+        JsonShape::Record(_) | JsonShape::Document if !is_named => Ok(false),
+        JsonShape::Table | JsonShape::LongLine if !is_named && !is_few => Ok(false),
+        JsonShape::Record(_) | JsonShape::LongLine => refuse(format_args!(
             "holds JSON such as {key}, which may be one document; give {lines} if each line is a \
              sample, or {files} if each file is one"
         )),
-        Look::Table | Look::Document => refuse(format_args!(
+        JsonShape::Table | JsonShape::Document => refuse(format_args!(
             "holds JSON such as {key}, which is one document; write a record on each line, as with \
              \"jq -c '.[]'\", or give {files} if each file is a sample"
         )),
@@ -87,7 +87,7 @@ pub(super) fn are_shards(
 }
 
 /// Those that hold rows, and not settings. An array of rows is among them, to be refused by name.
-pub(super) fn shards<'a>(folder: &Sieve<'a>) -> Step<Vec<File<'a>>> {
+pub(super) fn shards<'a>(folder: &Triage<'a>) -> Outcome<Vec<File<'a>>> {
     let files: Vec<File<'a>> = folder.files_that(|role| role == Role::Json).collect();
     let Some(largest) = files.iter().copied().max_by_key(|file| file.size) else {
         return Ok(files);
@@ -97,13 +97,15 @@ pub(super) fn shards<'a>(folder: &Sieve<'a>) -> Step<Vec<File<'a>>> {
         return Ok(files);
     }
     let first = look(folder, &largest)?;
-    if alone && !matches!(first, Look::Lines(_)) {
+    if alone && !matches!(first, JsonShape::Lines(_)) {
         return Ok(files);
     }
-    let has_rows = |file: &File<'_>, look: &Look| match (look, &first) {
-        (Look::Record(own), Look::Lines(theirs)) if own == theirs => true,
-        (Look::Record(_), _) => names::split_word(names::stem_and_ending(file.path).0).is_some(),
-        (Look::Document, _) => false,
+    let has_rows = |file: &File<'_>, look: &JsonShape| match (look, &first) {
+        (JsonShape::Record(own), JsonShape::Lines(theirs)) if own == theirs => true,
+        (JsonShape::Record(_), _) => {
+            names::split_word(names::stem_and_ending(file.path).0).is_some()
+        }
+        (JsonShape::Document, _) => false,
         _ => true,
     };
     // A series is of one kind, and those that are not looked into have rows if any other has.
@@ -111,7 +113,7 @@ pub(super) fn shards<'a>(folder: &Sieve<'a>) -> Step<Vec<File<'a>>> {
     let mut shards = Vec::new();
     for file in files {
         let shape = names::shape(file.path);
-        if series.len() <= GLANCES && series.iter().all(|(known, _)| *known != shape) {
+        if series.len() <= PROBES && series.iter().all(|(known, _)| *known != shape) {
             series.push((shape.clone(), has_rows(&file, &look(folder, &file)?)));
         }
         let known = series.iter().find(|(known, _)| *known == shape);

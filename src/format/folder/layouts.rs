@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::{
-    LeftOut, Step,
+    LeftOut, Outcome,
     names::{self, Role},
     refuse,
-    sieve::Sieve,
+    triage::Triage,
 };
 use crate::{Format, message::spelling::option};
 
-struct Layout {
+struct KnownLayout {
     /// Reads after "is" or "holds".
     name: &'static str,
     /// Its top folder holds a file whose path from there starts and ends so. An empty end means
@@ -39,12 +39,12 @@ const fn row(
     mark: (&'static str, &'static str),
     data: &'static str,
     rule: Rule,
-) -> Layout {
-    Layout { name, mark, data, rule }
+) -> KnownLayout {
+    KnownLayout { name, mark, data, rule }
 }
 
 #[rustfmt::skip]
-const LAYOUTS: [Layout; 16] = [
+const LAYOUTS: [KnownLayout; 16] = [
     row("a Delta table", ("_delta_log/", ""), "", LOG),
     row("an Iceberg table", ("metadata/", ".metadata.json"), "", LOG),
     row("an Iceberg table", ("metadata/", ".metadata.json.gz"), "", LOG),
@@ -80,7 +80,7 @@ pub(super) fn foreign(key: &str) -> Option<&'static str> {
     })
 }
 
-pub(super) fn refuse_foreign<T>(format: &str, example: &str) -> Step<T> {
+pub(super) fn refuse_foreign<T>(format: &str, example: &str) -> Outcome<T> {
     refuse(format_args!(
         "holds {format} files such as {example}, which tailcut does not read; write them as \
          Parquet or WebDataset, or give {} if each file is a sample",
@@ -88,7 +88,7 @@ pub(super) fn refuse_foreign<T>(format: &str, example: &str) -> Step<T> {
     ))
 }
 
-impl Layout {
+impl KnownLayout {
     /// The top folder, if `key` is the mark.
     fn top<'a>(&self, key: &'a str) -> Option<&'a str> {
         let (start, end) = self.mark;
@@ -116,15 +116,15 @@ pub(crate) fn is_a_side_file(key: &str) -> bool {
 /// Each layout in the folder by its row, with its top folder.
 type Matches<'a> = BTreeSet<(usize, &'a str)>;
 
-fn find<'a>(folder: &Sieve<'a>) -> Matches<'a> {
+fn find<'a>(folder: &Triage<'a>) -> Matches<'a> {
     let (mut found, mut plain_folder) = (BTreeSet::new(), None);
-    for key in folder.keys().filter(|_| folder.sight.listing.is_some()) {
+    for key in folder.keys().filter(|_| folder.inputs.listing.is_some()) {
         // Most keys of a large tree are in a folder that is known to be part of no mark.
         let (within, name) = names::split(key);
         if plain_folder == Some(within) && !LAYOUTS.iter().any(|it| it.mark.0.ends_with(name)) {
             continue;
         }
-        let is_marked = |it: &Layout| it.mark.0.ends_with('/') && within.contains(it.mark.0);
+        let is_marked = |it: &KnownLayout| it.mark.0.ends_with('/') && within.contains(it.mark.0);
         plain_folder = Some(within).filter(|_| !LAYOUTS.iter().any(is_marked));
         let tops = LAYOUTS.iter().enumerate().filter_map(|(row, it)| Some((row, it.top(key)?)));
         found.extend(tops.filter(|(_, top)| !names::is_hidden(top)));
@@ -132,7 +132,7 @@ fn find<'a>(folder: &Sieve<'a>) -> Matches<'a> {
     found
 }
 
-fn refusal<T>(layout: &Layout, top: &str, why: &str) -> Step<T> {
+fn refusal<T>(layout: &KnownLayout, top: &str, why: &str) -> Outcome<T> {
     let (name, (start, _)) = (layout.name, layout.mark);
     let what = if top.is_empty() { format!("is {name}") } else { format!("holds {name} in {top}") };
     let glob = if start.ends_with('/') { "*" } else { "" };
@@ -143,8 +143,8 @@ fn refusal<T>(layout: &Layout, top: &str, why: &str) -> Step<T> {
 }
 
 /// Refuses a layout that makes up most of the folder, and narrows one to its data.
-pub(super) fn before_the_format<'a>(folder: &mut Sieve<'a>) -> Step<Matches<'a>> {
-    let format = folder.sight.request.format;
+pub(super) fn before_the_format<'a>(folder: &mut Triage<'a>) -> Outcome<Matches<'a>> {
+    let format = folder.inputs.request.format;
     if format == Some(Format::Files) {
         return Ok(Matches::new());
     }
@@ -190,7 +190,7 @@ pub(super) fn before_the_format<'a>(folder: &mut Sieve<'a>) -> Step<Matches<'a>>
 }
 
 /// Refuses shards that belong to a layout which says more about them than tailcut reads.
-pub(super) fn check_shards(folder: &Sieve<'_>, found: &Matches<'_>) -> Step<()> {
+pub(super) fn check_shards(folder: &Triage<'_>, found: &Matches<'_>) -> Outcome<()> {
     for &(row, top) in found {
         let layout = &LAYOUTS[row];
         if let Rule::Refuse(why) = layout.rule
@@ -199,14 +199,14 @@ pub(super) fn check_shards(folder: &Sieve<'_>, found: &Matches<'_>) -> Step<()> 
             return refusal(layout, top, why);
         }
     }
-    if folder.sight.listing.is_some() {
+    if folder.inputs.listing.is_some() {
         check_spark(folder)?;
         check_versions(folder)?;
     }
     Ok(())
 }
 
-fn check_spark(folder: &Sieve<'_>) -> Step<()> {
+fn check_spark(folder: &Triage<'_>) -> Outcome<()> {
     let transaction =
         |name: &'_ str| Some(name.split_once("-tid-")?.1.split('-').next()?.to_owned());
     let mut last = None;
@@ -229,7 +229,7 @@ fn check_spark(folder: &Sieve<'_>) -> Step<()> {
             }
         }
         if file.role == Role::Shard(Format::Csv)
-            && folder.sight.request.format.is_none()
+            && folder.inputs.request.format.is_none()
             && (file.name().contains("-c000.") || file.name().contains(".c000."))
         {
             return refuse(format_args!(
@@ -245,7 +245,7 @@ fn check_spark(folder: &Sieve<'_>) -> Step<()> {
 }
 
 /// TensorFlow Datasets keeps each configuration and version in a folder such as `name/1.0.0`.
-fn check_versions(folder: &Sieve<'_>) -> Step<()> {
+fn check_versions(folder: &Triage<'_>) -> Outcome<()> {
     let folders: BTreeSet<&str> = folder
         .files_that(|role| role == Role::Shard(Format::TfRecord))
         .map(|it| it.folder())

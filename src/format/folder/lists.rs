@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashSet};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    Step, incomplete, names, refuse, series,
-    sieve::{File, Sieve},
+    Outcome, incomplete, names, refuse, series,
+    triage::{File, Triage},
 };
 use crate::{Format, message::spelling::option};
 
@@ -17,31 +17,31 @@ const FEW_LISTS: usize = 4;
 #[derive(Deserialize)]
 struct List {
     #[serde(rename = "_data_files")]
-    data_files: Option<Vec<Stored>>,
+    data_files: Option<Vec<ListedFile>>,
     #[serde(rename = "_indices_data_files")]
     indices: Option<Vec<IgnoredAny>>,
-    shards: Option<Vec<Shard>>,
-    chunks: Option<Vec<Stored>>,
+    shards: Option<Vec<ListedShard>>,
+    chunks: Option<Vec<ListedFile>>,
 }
 
 #[derive(Deserialize)]
-struct Shard {
+struct ListedShard {
     format: Option<String>,
-    raw_data: Option<Stored>,
-    zip_data: Option<Stored>,
+    raw_data: Option<ListedFile>,
+    zip_data: Option<ListedFile>,
 }
 
 #[derive(Deserialize)]
-struct Stored {
+struct ListedFile {
     #[serde(alias = "basename")]
     filename: String,
     bytes: Option<u64>,
 }
 
 /// The files that hold one shard, the better first.
-type Copies = Vec<Stored>;
+type ShardFiles = Vec<ListedFile>;
 
-fn unread<T>(writer: &str, key: &str) -> Step<T> {
+fn unread<T>(writer: &str, key: &str) -> Outcome<T> {
     refuse(format_args!(
         "was written {writer}, as {key} shows, and tailcut does not read that; write it as MDS, \
          Parquet or WebDataset, or give {} if each file is a sample",
@@ -50,7 +50,11 @@ fn unread<T>(writer: &str, key: &str) -> Step<T> {
 }
 
 /// The writer and its shards. `None` for another program's file of that name.
-fn parse(key: &str, bytes: &[u8], format: Format) -> Step<Option<(&'static str, Vec<Copies>)>> {
+fn parse(
+    key: &str,
+    bytes: &[u8],
+    format: Format,
+) -> Outcome<Option<(&'static str, Vec<ShardFiles>)>> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let list = match serde_json::from_str::<List>(&text) {
         Ok(list) => list,
@@ -62,7 +66,7 @@ fn parse(key: &str, bytes: &[u8], format: Format) -> Step<Option<(&'static str, 
         }
         Err(_) => return Ok(None),
     };
-    let alone = |files: Vec<Stored>| files.into_iter().map(|file| vec![file]).collect();
+    let alone = |files: Vec<ListedFile>| files.into_iter().map(|file| vec![file]).collect();
     Ok(match list {
         List { indices: Some(indices), .. } if !indices.is_empty() => {
             return unread("by an early release of datasets, with a selection of rows", key);
@@ -78,7 +82,7 @@ fn parse(key: &str, bytes: &[u8], format: Format) -> Step<Option<(&'static str, 
             if shards.iter().any(|it| matches!(it.format.as_deref(), Some("csv" | "tsv" | "xsv"))) {
                 return unread("by Mosaic's writer of CSV", key);
             }
-            let files = |it: Shard| it.raw_data.into_iter().chain(it.zip_data).collect();
+            let files = |it: ListedShard| it.raw_data.into_iter().chain(it.zip_data).collect();
             Some(("Mosaic Streaming", shards.into_iter().map(files).collect()))
         }
         _ => None,
@@ -86,9 +90,9 @@ fn parse(key: &str, bytes: &[u8], format: Format) -> Step<Option<(&'static str, 
 }
 
 /// Leaves out what the lists do not name, and gives what they do.
-pub(super) fn follow(folder: &mut Sieve<'_>, format: Format) -> Step<HashSet<u64>> {
+pub(super) fn follow(folder: &mut Triage<'_>, format: Format) -> Outcome<HashSet<u64>> {
     let name = match format {
-        _ if folder.sight.listing.is_none() => return Ok(HashSet::new()),
+        _ if folder.inputs.listing.is_none() => return Ok(HashSet::new()),
         Format::Arrow => "state.json",
         Format::Mds | Format::JsonLines | Format::Csv | Format::Parquet | Format::Tokens => {
             "index.json"
@@ -110,7 +114,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, format: Format) -> Step<HashSet<u64
         };
         lists.retain(|key| !is_plain(key));
     }
-    // The outer list of shards that were written in parts decides, so inner ones wait their turn.
+    // The outer list of shards that were written in parts decides, so inner ones come later.
     let depth = |key: &&str| key.matches('/').count();
     let (mut decided, mut listed) = (BTreeSet::new(), HashSet::new());
     let is_decided = |decided: &BTreeSet<&str>, key: &str| {
@@ -125,7 +129,7 @@ pub(super) fn follow(folder: &mut Sieve<'_>, format: Format) -> Step<HashSet<u64
         for (key, bytes) in keys.iter().zip(folder.side_files(&keys)?) {
             let (top, _) = names::split(key);
             let Some((writer, shards)) = parse(key, &bytes, format)? else { continue };
-            let find = |file: &Stored| folder.find(&path(top, file));
+            let find = |file: &ListedFile| folder.find(&path(top, file));
             // A list of another split's shards has no say over a folder within its own.
             if !shards.iter().flatten().any(|file| find(file).is_some())
                 && folder.under(top).all(|file| file.folder() != top)
@@ -160,12 +164,12 @@ pub(super) fn follow(folder: &mut Sieve<'_>, format: Format) -> Step<HashSet<u64
     Ok(listed)
 }
 
-fn path(top: &str, file: &Stored) -> String {
+fn path(top: &str, file: &ListedFile) -> String {
     format!("{top}{}", file.filename.trim_start_matches("./"))
 }
 
 /// The copy of a shard to read, unless the user has left it out.
-fn choose<'a>(folder: &Sieve<'a>, list: &str, copies: &[Stored]) -> Step<Option<File<'a>>> {
+fn choose<'a>(folder: &Triage<'a>, list: &str, copies: &[ListedFile]) -> Outcome<Option<File<'a>>> {
     let top = names::split(list).0;
     let there = copies.iter().filter_map(|copy| Some((folder.find(&path(top, copy))?, copy.bytes)));
     if let Some((file, _)) =

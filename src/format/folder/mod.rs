@@ -17,12 +17,12 @@ mod recognised;
 mod request;
 mod rules;
 mod series;
-mod sieve;
 mod splits;
 mod strays;
 mod stubs;
 #[cfg(test)]
 mod tests;
+mod triage;
 
 use std::collections::HashMap;
 
@@ -31,7 +31,7 @@ use bytes::Bytes;
 pub use self::recognised::{LeftOut, Recognised};
 pub(crate) use self::{
     layouts::is_a_side_file,
-    request::{FolderRequest, Purpose},
+    request::{FolderRequest, Intent},
     rules::recognise,
 };
 use super::{shard::Format, stored::manifest::Manifest};
@@ -42,10 +42,10 @@ pub(crate) const RULES: u32 = 1;
 
 /// All that a decision rests on.
 #[derive(Clone, Copy)]
-pub(crate) struct Sight<'a> {
+pub(crate) struct Inputs<'a> {
     pub objects: &'a Manifest,
     /// `None` if the objects were named, and are meant as they are.
-    pub listing: Option<Listed<'a>>,
+    pub listing: Option<Unselected<'a>>,
     /// The starts of the files that were asked for so far.
     pub read: &'a HashMap<String, Bytes>,
     pub request: &'a FolderRequest,
@@ -57,7 +57,7 @@ pub(crate) struct Sight<'a> {
 
 /// What a listing showed besides the objects that the user selected.
 #[derive(Clone, Copy)]
-pub(crate) struct Listed<'a> {
+pub(crate) struct Unselected<'a> {
     /// The other objects of which [`is_a_side_file`] holds.
     pub beside: &'a Manifest,
     /// Whether an object with this key would have been selected.
@@ -82,18 +82,18 @@ pub(crate) enum Halt {
     Refused(Error),
 }
 
-type Step<T> = Result<T, Halt>;
+type Outcome<T> = Result<T, Halt>;
 
-fn refuse<T>(what: impl std::fmt::Display) -> Step<T> {
+fn refuse<T>(what: impl std::fmt::Display) -> Outcome<T> {
     Err(Halt::Refused(Error::invalid(what)))
 }
 
 /// For a folder that its writer, or a download, left unfinished.
-fn incomplete<T>(what: impl std::fmt::Display) -> Step<T> {
+fn incomplete<T>(what: impl std::fmt::Display) -> Outcome<T> {
     Err(Halt::Refused(Error::corrupt(what)))
 }
 
-fn lacks<T>(list: &str, key: &str) -> Step<T> {
+fn lacks<T>(list: &str, key: &str) -> Outcome<T> {
     incomplete(format_args!(
         "lacks a shard that {list} lists: {key} is missing; copy or write it again, or say with {} \
          that a part is meant",
@@ -102,7 +102,7 @@ fn lacks<T>(list: &str, key: &str) -> Step<T> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct FolderPlan {
     pub format: Format,
     /// The numbers of the objects to read, in order. `None` is all, as they are.
     pub objects: Option<Vec<u64>>,

@@ -11,7 +11,7 @@ const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 const MOST: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Partition {
+pub(crate) struct HiveColumn {
     pub name: String,
     /// All its values are whole numbers. Otherwise all are text.
     integers: bool,
@@ -36,8 +36,8 @@ fn decoded(text: &str) -> std::borrow::Cow<'_, str> {
     percent_decode_str(text).decode_utf8_lossy()
 }
 
-pub(super) fn of<'a>(format: Format, keys: impl Iterator<Item = &'a str>) -> Vec<Partition> {
-    let mut all: Vec<Partition> = Vec::new();
+pub(super) fn of<'a>(format: Format, keys: impl Iterator<Item = &'a str>) -> Vec<HiveColumn> {
+    let mut all: Vec<HiveColumn> = Vec::new();
     if !format.is_text() && !matches!(format, Format::Parquet | Format::Arrow) {
         return all;
     }
@@ -45,7 +45,7 @@ pub(super) fn of<'a>(format: Format, keys: impl Iterator<Item = &'a str>) -> Vec
         let (name, integers) = (decoded(name), value == NULL || value.parse::<i64>().is_ok());
         match all.iter().position(|known| known.name == name) {
             Some(known) => all[known].integers &= integers,
-            None if all.len() < MOST => all.push(Partition { name: name.into_owned(), integers }),
+            None if all.len() < MOST => all.push(HiveColumn { name: name.into_owned(), integers }),
             None => {}
         }
     }
@@ -54,12 +54,12 @@ pub(super) fn of<'a>(format: Format, keys: impl Iterator<Item = &'a str>) -> Vec
 
 /// Adds to a sample's fields those that its shard's key gives. The shard's own come first.
 pub(crate) fn add(
-    partitions: &[Partition],
+    partitions: &[HiveColumn],
     columns: Option<&[String]>,
     key: &str,
     fields: &mut Vec<(String, Value)>,
 ) {
-    for Partition { name, integers } in partitions {
+    for HiveColumn { name, integers } in partitions {
         if fields.iter().all(|(own, _)| own != name) {
             let value = match in_key(key).filter(|(own, _)| decoded(own) == *name).last() {
                 None | Some((_, NULL)) => Value::Null,

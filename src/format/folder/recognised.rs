@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::partitions::Partition;
+use super::partitions::HiveColumn;
 
 /// What a manifest remembers of the decision.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub struct Recognised {
     pub split: Option<String>,
     /// The objects that are no part of the dataset.
     pub left_out: Vec<LeftOut>,
-    pub(crate) partitions: Vec<Partition>,
+    pub(crate) partitions: Vec<HiveColumn>,
     /// To be shown at each opening.
     pub(crate) warnings: Vec<String>,
     /// It has what would have been refused or left out for another purpose.

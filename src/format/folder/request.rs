@@ -24,12 +24,12 @@ pub(crate) struct FolderRequest {
     pub keyed: bool,
     /// It names no listing, so that a job finds the one that warming saved.
     #[serde(skip)]
-    pub purpose: Purpose,
+    pub purpose: Intent,
 }
 
 /// What a dataset is opened for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum Intent {
     #[default]
     Reading,
     /// Takes every split, and shards whose columns differ.
@@ -114,9 +114,9 @@ impl FolderRequest {
     /// Whether a listing that was saved for some purpose will do for this one.
     pub fn suits(&self, saved: &Recognised) -> bool {
         match self.purpose {
-            Purpose::Reading => !saved.lenient && (!saved.mixed || self.split.is_some()),
-            Purpose::Warming => true,
-            Purpose::Everything => saved.left_out.iter().all(|it| it.why != LeftOut::HIDDEN),
+            Intent::Reading => !saved.lenient && (!saved.mixed || self.split.is_some()),
+            Intent::Warming => true,
+            Intent::Everything => saved.left_out.iter().all(|it| it.why != LeftOut::HIDDEN),
         }
     }
 }

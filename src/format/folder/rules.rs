@@ -1,12 +1,13 @@
 //! The rules, in the order in which they are applied.
 
 use super::{
-    Plan, Sight, Step, choice, layouts, lists, series, sieve::Sieve, splits, strays, stubs,
+    FolderPlan, Inputs, Outcome, choice, layouts, lists, series, splits, strays, stubs,
+    triage::Triage,
 };
 use crate::Format;
 
-pub(crate) fn recognise(sight: Sight<'_>) -> Step<Plan> {
-    let mut folder = Sieve::new(sight);
+pub(crate) fn recognise(inputs: Inputs<'_>) -> Outcome<FolderPlan> {
+    let mut folder = Triage::new(inputs);
     strays::leave_out_hidden(&mut folder);
     stubs::check_names(&mut folder)?;
     let found = layouts::before_the_format(&mut folder)?;

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{Step, incomplete, names, refuse, sieve::Sieve};
+use super::{Outcome, incomplete, names, refuse, triage::Triage};
 use crate::{Format, message::spelling::option};
 
 /// A name such as `train-00003-of-00128.parquet`.
 #[derive(Clone, Copy)]
-pub(super) struct Member<'a> {
+pub(super) struct SeriesName<'a> {
     pub before: &'a str,
     number: &'a str,
     total: u64,
@@ -15,17 +15,17 @@ pub(super) struct Member<'a> {
     after: &'a str,
 }
 
-pub(super) fn member(name: &str) -> Option<Member<'_>> {
+pub(super) fn member(name: &str) -> Option<SeriesName<'_>> {
     let at = name.rfind("-of-").or_else(|| name.rfind("_of_"))?;
     let is_digit = |letter: char| letter.is_ascii_digit();
     let (before, after) = (name[..at].trim_end_matches(is_digit), &name[at..]);
     let total = after[4..].split(|letter| !is_digit(letter)).next()?.parse().ok()?;
     let number = &name[before.len()..at];
-    number.parse::<u64>().is_ok().then_some(Member { before, number, total, after })
+    number.parse::<u64>().is_ok().then_some(SeriesName { before, number, total, after })
 }
 
 /// `listed` are the objects that a writer's list vouches for.
-pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
+pub(super) fn check(folder: &Triage<'_>, listed: &HashSet<u64>) -> Outcome<()> {
     if !folder.is_meant_whole() {
         return Ok(());
     }
@@ -55,7 +55,7 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
     }
     let mut tries = 0..MAX_TRIED;
     for ((within, before), (first, _, numbers)) in series {
-        let Member { number, total, after, .. } = first;
+        let SeriesName { number, total, after, .. } = first;
         // Some writers count from 1, and some name the last number where others have the count.
         let range = match (numbers.contains(&0), numbers.contains(&total)) {
             (true, true) => 0..total.saturating_add(1),
@@ -80,7 +80,7 @@ pub(super) fn check(folder: &Sieve<'_>, listed: &HashSet<u64>) -> Step<()> {
 }
 
 /// Where token files come with an index, an index alone has lost its file.
-pub(super) fn check_pairs(folder: &Sieve<'_>, format: Format) -> Step<()> {
+pub(super) fn check_pairs(folder: &Triage<'_>, format: Format) -> Outcome<()> {
     if format != Format::Tokens
         || folder.is_a_part
         || !folder.files().any(|file| folder.is_indexed(&file))

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 
 use super::{
-    Purpose, Step, card, incomplete,
+    Intent, Outcome, card, incomplete,
     names::{self, find_split, split_word},
     partitions, refuse, series,
-    sieve::{File, Sieve},
+    triage::{File, Triage},
 };
 use crate::{
     Format,
@@ -50,14 +50,14 @@ fn hub_stem<'a>(file: &File<'a>) -> Option<&'a str> {
 }
 
 impl Naming {
-    fn of(folder: &Sieve<'_>, format: Format) -> Step<Self> {
+    fn of(folder: &Triage<'_>, format: Format) -> Outcome<Self> {
         #[derive(Deserialize)]
-        struct Dictionary {
+        struct DatasetDict {
             splits: Vec<String>,
         }
         if format == Format::Arrow
             && folder.exists(DICTIONARY)
-            && let Ok(Dictionary { splits }) =
+            && let Ok(DatasetDict { splits }) =
                 serde_json::from_slice(&folder.side_files(&[DICTIONARY])?[0])
         {
             return Ok(Self::Folders(splits));
@@ -89,7 +89,7 @@ impl Naming {
     }
 
     /// The splits that a file is in.
-    fn splits<'a>(&'a self, folder: &Sieve<'_>, file: &File<'a>) -> Vec<&'a str> {
+    fn splits<'a>(&'a self, folder: &Triage<'_>, file: &File<'a>) -> Vec<&'a str> {
         let (shared, stems, folders_only) = match self {
             Self::Declared(splits) => {
                 let own = splits.iter().filter(|split| split.has(file.path));
@@ -131,19 +131,20 @@ impl Naming {
 
 /// Leaves in the split that was asked for, and refuses several where none was.
 pub(super) fn take(
-    folder: &mut Sieve<'_>,
+    folder: &mut Triage<'_>,
     format: Format,
     declared: Option<card::Splits>,
-) -> Step<()> {
-    let request = folder.sight.request;
-    let is_whole = format == Format::Files || folder.sight.listing.is_none();
+) -> Outcome<()> {
+    let request = folder.inputs.request;
+    let is_whole = format == Format::Files || folder.inputs.listing.is_none();
     if is_whole && request.one_split().is_none() {
         return Ok(());
     }
     let naming =
         declared.map_or_else(|| Naming::of(folder, format), |it| Ok(Naming::Declared(it)))?;
     if let Naming::Folders(_) = naming {
-        let is_stale = |folder: &Sieve<'_>, file: &File<'_>| naming.splits(folder, file).is_empty();
+        let is_stale =
+            |folder: &Triage<'_>, file: &File<'_>| naming.splits(folder, file).is_empty();
         folder.leave_out(|folder, file| {
             is_stale(folder, file).then_some("not listed in dataset_dict.json")
         });
@@ -161,9 +162,9 @@ pub(super) fn take(
     let is_enough = request.one_split().is_some()
         || request.split.is_none() && find_split("train", &splits).is_some();
     if let Some(absent) = declared.iter().find(|it| !splits.iter().any(|own| own == *it))
-        && folder.sight.objects.about().complete
+        && folder.inputs.objects.about().complete
         && folder.is_meant_whole()
-        && request.purpose == Purpose::Reading
+        && request.purpose == Intent::Reading
         && !is_enough
     {
         return incomplete(format_args!(
@@ -186,7 +187,7 @@ pub(super) fn take(
         (folder.recognised.split, folder.is_a_part) = (Some(asked.to_owned()), true);
         only = Some(meant);
     } else if splits.len() + usize::from(unassigned.is_some()) > 1 {
-        if request.purpose == Purpose::Reading && request.split.is_none() {
+        if request.purpose == Intent::Reading && request.split.is_none() {
             let others = unassigned.map(|key| format!(", and files of none such as {key}"));
             return refuse(format_args!(
                 "holds the split{} {names}{}; choose one with {split}, or take everything with {all}",
@@ -196,7 +197,7 @@ pub(super) fn take(
         }
         folder.recognised.mixed = true;
     } else if declared.len() > splits.len() && find_split("train", &splits).is_none() {
-        folder.recognised.lenient |= request.purpose == Purpose::Warming;
+        folder.recognised.lenient |= request.purpose == Intent::Warming;
     }
     if let Naming::Declared(all) = &naming {
         let taken = all.iter().filter(|it| splits.contains(&it.name));

@@ -3,19 +3,19 @@
 use std::collections::HashSet;
 
 use super::{
-    LeftOut, Purpose, Step,
+    Intent, LeftOut, Outcome,
     names::{self, Role},
-    sieve::{File, Sieve},
+    triage::{File, Triage},
 };
 use crate::Format::{
     self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, Text, TfRecord, Tokens, WebDataset,
 };
 
-pub(super) fn leave_out_hidden(folder: &mut Sieve<'_>) {
-    if folder.sight.listing.is_none_or(|listing| listing.shows_hidden) {
+pub(super) fn leave_out_hidden(folder: &mut Triage<'_>) {
+    if folder.inputs.listing.is_none_or(|listing| listing.shows_hidden) {
         return;
     }
-    if folder.sight.request.purpose == Purpose::Everything {
+    if folder.inputs.request.purpose == Intent::Everything {
         let has_some = folder.files().any(|file| names::is_hidden(file.path));
         folder.recognised.lenient = has_some;
     } else {
@@ -28,9 +28,9 @@ fn stem<'a>(file: &File<'a>) -> &'a str {
 }
 
 /// A table that has the name of a shard is about it, as those of img2dataset and Dolma are.
-pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
+pub(super) fn leave_out_tables(folder: &mut Triage<'_>) {
     let is_a_table = |role| matches!(role, Role::Shard(Parquet | Csv | JsonLines));
-    if folder.sight.request.named || !folder.has_role(is_a_table) {
+    if folder.inputs.request.named || !folder.has_role(is_a_table) {
         return;
     }
     // An array with a plain table may be a sample with its labels.
@@ -48,11 +48,11 @@ pub(super) fn leave_out_tables(folder: &mut Sieve<'_>) {
 }
 
 /// Leaves in only the shards of `format`. `role` is theirs, unless the user named the format.
-pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -> Step<()> {
-    let sight = folder.sight;
-    let is_of_a_manifest = sight.objects.reading().is_some_and(|made| made.format == format);
+pub(super) fn keep(folder: &mut Triage<'_>, format: Format, role: Option<Role>) -> Outcome<()> {
+    let inputs = folder.inputs;
+    let is_of_a_manifest = inputs.objects.reading().is_some_and(|made| made.format == format);
     // Shards that are named one by one are meant, whatever they are called.
-    if sight.request.named || sight.objects.objects() == 1 || is_of_a_manifest {
+    if inputs.request.named || inputs.objects.objects() == 1 || is_of_a_manifest {
         return Ok(());
     }
     if format == JsonLines && role != Some(Role::Unknown) {
@@ -89,7 +89,7 @@ pub(super) fn keep(folder: &mut Sieve<'_>, format: Format, role: Option<Role>) -
     let is_reserved = |file: &File<'_>| {
         reserves && file.path.split('/').any(|part| part.starts_with('_') && !part.contains('='))
     };
-    let is_meant = sight.request.keyed && sight.request.format.is_some();
+    let is_meant = inputs.request.keyed && inputs.request.format.is_some();
     let has_others = folder.files().any(|file| is_like_it(&file) && !is_reserved(&file));
     folder.leave_out(|_, file| match file.role {
         // A key list means whatever could be in the format that it comes with.

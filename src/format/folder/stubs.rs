@@ -1,9 +1,9 @@
 //! Files that only stand for data which has not arrived.
 
 use super::{
-    Purpose, Step, incomplete,
+    Intent, Outcome, incomplete,
     names::{self, Role},
-    sieve::Sieve,
+    triage::Triage,
 };
 use crate::{format::stub, message::spelling::option};
 
@@ -44,18 +44,18 @@ fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
         .then_some((data, ending, advice))
 }
 
-pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
-    if folder.sight.listing.is_none() || folder.sight.request.purpose == Purpose::Everything {
+pub(super) fn check_names(folder: &mut Triage<'_>) -> Outcome<()> {
+    if folder.inputs.listing.is_none() || folder.inputs.request.purpose == Intent::Everything {
         return Ok(());
     }
     let mut any = false;
     for file in folder.files_that(|role| matches!(role, Role::Unknown | Role::Side)) {
         let Some((data, ending, advice)) = stands_for(file.path) else { continue };
         let is_there = folder.exists(data)
-            || !folder.sight.objects.starting_with(&format!("{data}/")).is_empty();
+            || !folder.inputs.objects.starting_with(&format!("{data}/")).is_empty();
         // aria2 writes in place, and removes its own file when it is done.
         if (!is_there || ending == ".aria2")
-            && folder.sight.listing.is_some_and(|it| (it.selects)(data))
+            && folder.inputs.listing.is_some_and(|it| (it.selects)(data))
         {
             return incomplete(format_args!(
                 "holds {}, which only stands for {data}; {advice}, or leave out \"{data}*\" with {}",
@@ -72,12 +72,12 @@ pub(super) fn check_names(folder: &mut Sieve<'_>) -> Step<()> {
 }
 
 /// Finds a clone without its large files now, and not in the middle of an epoch.
-pub(super) fn check_contents(folder: &Sieve<'_>) -> Step<()> {
-    let sight = &folder.sight;
-    if sight.request.format.is_some() || !sight.is_local && !folder.exists(".gitattributes") {
+pub(super) fn check_contents(folder: &Triage<'_>) -> Outcome<()> {
+    let inputs = &folder.inputs;
+    if inputs.request.format.is_some() || !inputs.is_local && !folder.exists(".gitattributes") {
         return Ok(());
     }
     let mut files = folder.files_that(|role| role != Role::Side);
     let suspect = files.find(|file| file.size.is_some_and(|size| stub::LFS_SIZES.contains(&size)));
-    suspect.map_or(Ok(()), |file| folder.glance(&file).map(drop))
+    suspect.map_or(Ok(()), |file| folder.head_of(&file).map(drop))
 }

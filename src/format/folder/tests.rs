@@ -1,7 +1,7 @@
 //! One row for each folder: what it holds, what the user asks, and what comes of it.
 
 use super::{
-    FolderRequest, Purpose,
+    FolderRequest, Intent,
     fuzz::{self, Decided, Files},
     names::{Role, role},
     partitions,
@@ -77,8 +77,8 @@ fn decide(listing: &str, asked: &str) -> Result<Decided> {
             ("split", name) => request.split = Some(name.into()),
             ("include", start) => include = Some(start),
             ("cut", _) => request.sequence_length = Some(8),
-            ("warm", _) => request.purpose = Purpose::Warming,
-            ("everything", _) => request.purpose = Purpose::Everything,
+            ("warm", _) => request.purpose = Intent::Warming,
+            ("everything", _) => request.purpose = Intent::Everything,
             ("braces", _) => request.named = true,
             ("keys", _) => request.keyed = true,
             (format, _) => request.format = Some(format.parse().unwrap()),

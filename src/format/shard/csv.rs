@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Column, Format, Reading, ShardIndex, Visit,
-    csv_records::{Record, Records, Syntax},
+    csv_records::{CsvRow, CsvRows, Syntax},
     cut_short, damaged,
     input::Input,
     limits, stale_index,
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Result,
     format::{
-        stored::{codec, value_codec::Payload},
+        stored::{codec, value_codec::PayloadWriter},
         value::Value,
     },
     message::spelling::option,
@@ -39,7 +39,7 @@ impl Dialect {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Header {
+pub(super) struct CsvHeader {
     syntax: Syntax,
     width: usize,
     /// The columns to read, by position and name.
@@ -66,8 +66,8 @@ fn names(cells: Vec<String>) -> Vec<String> {
     names
 }
 
-impl Header {
-    fn payload(&self, mut record: Record) -> Result<Bytes> {
+impl CsvHeader {
+    fn payload(&self, mut record: CsvRow) -> Result<Bytes> {
         let (fields, width) = (record.fields.len(), self.width);
         if fields < width && !record.ended {
             return Err(cut_short(record.range.end));
@@ -82,7 +82,7 @@ impl Header {
             )));
         }
         let names = self.chosen.iter().map(|(_, name)| name.len() + 8).sum::<usize>();
-        let mut payload = Payload::with_capacity(names + record.range.clone().count());
+        let mut payload = PayloadWriter::with_capacity(names + record.range.clone().count());
         for (at, name) in &self.chosen {
             let field = record.fields.get_mut(*at).ok_or_else(stale_index)?;
             payload.field(name, &Value::Text(std::mem::take(field)));
@@ -91,7 +91,7 @@ impl Header {
     }
 
     pub(super) fn unpack(&self, offset: u64, raw: Bytes) -> Result<Bytes> {
-        let mut records = Records::new(self.syntax);
+        let mut records = CsvRows::new(self.syntax);
         self.payload(records.next(&mut Input::fetched(offset, raw))?.ok_or_else(stale_index)?)
     }
 }
@@ -105,7 +105,7 @@ pub(super) fn walk(
     visit: Visit,
 ) -> Result<ShardIndex> {
     let syntax = Syntax::of(input, dialect != Dialect::Open, dialect != Dialect::Unquoted)?;
-    let mut records = Records::new(syntax);
+    let mut records = CsvRows::new(syntax);
     match rows(reading, input, &mut records, visit) {
         // No writer that quotes can have made it, and many writers of TSV never quote.
         Err(_) if records.misquoted && dialect == Dialect::Tabs => {
@@ -118,7 +118,7 @@ pub(super) fn walk(
 fn rows(
     reading: &Reading,
     input: &mut Input,
-    records: &mut Records,
+    records: &mut CsvRows,
     visit: Visit,
 ) -> Result<ShardIndex> {
     let Some(mut first) = records.next(input)? else { return Ok(ShardIndex::empty(Format::Csv)) };
@@ -143,7 +143,7 @@ fn rows(
     }
     let names = names(first.fields);
     let chosen = reading.choose(&names)?.into_iter().map(|at| (at, names[at].clone())).collect();
-    let header = Header { syntax: records.syntax, width: names.len(), chosen };
+    let header = CsvHeader { syntax: records.syntax, width: names.len(), chosen };
     // Rows of bare delimiters are samples, except at the end, where spreadsheets leave them.
     let mut empty: Vec<(Range<u64>, Bytes)> = Vec::new();
     while let Some(record) = next {

@@ -52,7 +52,7 @@ impl Syntax {
     }
 }
 
-pub(super) struct Record {
+pub(super) struct CsvRow {
     pub(super) start: InputPosition,
     pub(super) range: Range<u64>,
     pub(super) fields: Vec<String>,
@@ -60,7 +60,7 @@ pub(super) struct Record {
     pub(super) ended: bool,
 }
 
-pub(super) struct Records {
+pub(super) struct CsvRows {
     reader: Reader,
     pub(super) syntax: Syntax,
     /// Whether it has failed on a field's quoting.
@@ -70,14 +70,14 @@ pub(super) struct Records {
     buffer: Box<[u8; 4096]>,
 }
 
-impl Records {
+impl CsvRows {
     pub(super) fn new(syntax: Syntax) -> Self {
         let Syntax { delimiter, quoting, .. } = syntax;
         let reader = ReaderBuilder::new().delimiter(delimiter).quoting(quoting).build();
         Self { reader, syntax, misquoted: false, stored: Vec::new(), buffer: Box::new([0; 4096]) }
     }
 
-    pub(super) fn next(&mut self, input: &mut Input) -> Result<Option<Record>> {
+    pub(super) fn next(&mut self, input: &mut Input) -> Result<Option<CsvRow>> {
         skip_blank_lines(input)?;
         if input.is_done()? {
             return Ok(None);
@@ -106,7 +106,7 @@ impl Records {
             limits::COLUMNS.check(fields.len() as u64, start)?;
             if record_end {
                 let range = start.offset..input.at() - u64::from(ended);
-                return Ok(Some(Record { start, range, fields, ended }));
+                return Ok(Some(CsvRow { start, range, fields, ended }));
             }
             if self.syntax.spaced && input.peek(1)?.starts_with(b" ") {
                 input.skip(1)?;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 #[cfg(feature = "arrow")]
 use super::columnar::{ipc, parquet};
 use super::{
-    Aside, Block, Column, Format, Keep, Layout, Reading, ShardBytes, ShardIndex,
+    Block, Column, Format, Hint, Keep, Layout, Reading, ShardBytes, ShardIndex,
     csv::{self, Dialect},
     damaged, decode_detail, ffrecord,
     input::Input,
@@ -23,16 +23,16 @@ use crate::{
 pub(crate) fn index_shard(
     reading: &Reading,
     shard: &dyn ShardBytes,
-    aside: Aside,
+    hint: Hint,
     keep: Keep,
 ) -> Result<ShardIndex> {
     reading.check()?;
-    let is_described = matches!(aside, Aside::Megatron(_) | Aside::Datatrove(_));
+    let is_described = matches!(hint, Hint::Megatron(_) | Hint::Datatrove(_));
     if shard.len() == 0 && reading.format != Format::Files && !is_described {
         return Ok(ShardIndex::empty(reading.format));
     }
     let small;
-    let shard = match stub::SIZES.contains(&shard.len()) && !matches!(aside, Aside::Bare) {
+    let shard = match stub::SIZES.contains(&shard.len()) && !matches!(hint, Hint::Bare) {
         true => {
             small = shard.read(0..shard.len())?;
             stub::check(&small)?;
@@ -40,7 +40,7 @@ pub(crate) fn index_shard(
         }
         false => shard,
     };
-    let is_tsv = reading.format == Format::Csv && matches!(aside, Aside::Tabs);
+    let is_tsv = reading.format == Format::Csv && matches!(hint, Hint::Tabs);
     let dialect = if is_tsv { Dialect::Tabs } else { Dialect::Open };
     match reading.format {
         Format::Files => {
@@ -52,7 +52,7 @@ pub(crate) fn index_shard(
         }
         Format::Mds => {
             let mut input = Input::hop(shard);
-            if let Aside::Hash(hash) = aside {
+            if let Hint::Hash(hash) = hint {
                 input = hash.checking(input);
             } else if sequential::compression(Format::Mds, &mut input)?.is_none() {
                 return mds::index(reading, input);
@@ -61,7 +61,7 @@ pub(crate) fn index_shard(
         }
         Format::FfRecord => ffrecord::index(shard),
         Format::Npy => npy::index(shard),
-        Format::Tokens => tokens::index(reading, shard, aside),
+        Format::Tokens => tokens::index(reading, shard, hint),
         #[cfg(feature = "arrow")]
         Format::Arrow => ipc::index(reading, shard, keep),
         #[cfg(feature = "arrow")]
@@ -82,11 +82,11 @@ enum Known {
     /// The detail with the checksums of its [`pieces`], if it is compressed whole.
     Pieces(OnceLock<Vec<u8>>),
     Mds(mds::Columns),
-    Csv(csv::Header),
+    Csv(csv::CsvHeader),
     /// Tokens that were taken to be bare.
     Unseen,
     #[cfg(feature = "arrow")]
-    Arrow(ipc::Batches),
+    Arrow(ipc::IpcBatches),
     #[cfg(feature = "arrow")]
     Parquet(parquet::RowGroups),
 }
@@ -102,7 +102,7 @@ impl Decoder {
             Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
             Format::Csv => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
-            Format::Arrow => Known::Arrow(ipc::Batches::open(detail)?),
+            Format::Arrow => Known::Arrow(ipc::IpcBatches::open(detail)?),
             #[cfg(feature = "arrow")]
             Format::Parquet => Known::Parquet(parquet::RowGroups::open(detail)?),
             _ => Known::Pieces(OnceLock::new()),

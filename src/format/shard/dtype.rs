@@ -57,12 +57,12 @@ pub(super) fn element_size(dtype: &str) -> Option<u64> {
 
 /// The type and shape of a sample.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Row {
+pub(super) struct ArrayType {
     pub(super) dtype: String,
     pub(super) shape: Vec<u64>,
 }
 
-impl Row {
+impl ArrayType {
     pub(super) fn bytes(&self) -> Option<u64> {
         self.shape
             .iter()

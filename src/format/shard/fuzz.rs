@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    Aside, Decoder, Format, Layout, Reading, ShardBytes, ShardIndex, fields, index_shard, input,
+    Decoder, Format, Hint, Layout, Reading, ShardBytes, ShardIndex, fields, index_shard, input,
     magic, tfrecord,
 };
 use crate::{Result, format::u64_at};
@@ -16,10 +16,10 @@ const MOST_ROWS: usize = 100_000;
 pub(super) fn read_all(
     reading: &Reading,
     shard: &dyn ShardBytes,
-    aside: Aside<'_>,
+    hint: Hint<'_>,
 ) -> Result<(ShardIndex, Vec<Bytes>)> {
     let mut kept = Vec::new();
-    let index = index_shard(reading, shard, aside, &mut |row, payload| {
+    let index = index_shard(reading, shard, hint, &mut |row, payload| {
         kept.extend((row < MOST_ROWS as u64).then_some((row, payload)));
     })?;
     let rows = index.layout.rows();
@@ -87,19 +87,19 @@ pub fn shard(format: Format, mut bytes: &[u8]) -> usize {
     let mut mended = bytes.to_vec();
     mend_checksums(format, &mut mended);
     if mended != bytes {
-        read_columns(reading.clone(), &mended.into(), Aside::Nothing);
+        read_columns(reading.clone(), &mended.into(), Hint::Nothing);
     }
-    let asides = match format {
-        Format::Csv => vec![Aside::Nothing, Aside::Tabs],
-        _ if beside.is_empty() => vec![Aside::Nothing],
-        _ => vec![Aside::Megatron(&beside), Aside::Datatrove(&beside)],
+    let hints = match format {
+        Format::Csv => vec![Hint::Nothing, Hint::Tabs],
+        _ if beside.is_empty() => vec![Hint::Nothing],
+        _ => vec![Hint::Megatron(&beside), Hint::Datatrove(&beside)],
     };
-    asides.into_iter().map(|aside| read_columns(reading.clone(), &bytes, aside)).max().unwrap_or(0)
+    hints.into_iter().map(|hint| read_columns(reading.clone(), &bytes, hint)).max().unwrap_or(0)
 }
 
 /// Reads every column, and then the last alone.
-fn read_columns(mut reading: Reading, bytes: &Bytes, aside: Aside<'_>) -> usize {
-    let Ok((index, payloads)) = read_all(&reading, bytes, aside) else { return 0 };
+fn read_columns(mut reading: Reading, bytes: &Bytes, hint: Hint<'_>) -> usize {
+    let Ok((index, payloads)) = read_all(&reading, bytes, hint) else { return 0 };
     let (samples, mut last) = (payloads.len(), None);
     for payload in payloads {
         let mut fields = fields(reading.format, &index.detail, payload).expect("a payload decodes");
@@ -107,7 +107,7 @@ fn read_columns(mut reading: Reading, bytes: &Bytes, aside: Aside<'_>) -> usize 
         last = fields.pop();
     }
     reading.columns = last.map(|(name, _)| vec![name]);
-    let _ = read_all(&reading, bytes, aside);
+    let _ = read_all(&reading, bytes, hint);
     samples
 }
 

@@ -47,20 +47,20 @@ enum Ending {
     EndOfFile,
 }
 
-pub(super) struct Line {
+pub(super) struct TextLine {
     start: InputPosition,
     pub(super) text: Bytes,
     ending: Ending,
 }
 
-impl Line {
+impl TextLine {
     fn range(&self) -> Range<u64> {
         self.start.offset..self.start.offset + self.text.len() as u64
     }
 }
 
 /// The next line. With `no_nul`, a NUL byte in it is an error.
-pub(super) fn next(input: &mut Input, no_nul: bool) -> Result<Option<Line>> {
+pub(super) fn next(input: &mut Input, no_nul: bool) -> Result<Option<TextLine>> {
     skip_marks(input)?;
     if input.is_done()? {
         return Ok(None);
@@ -90,7 +90,7 @@ pub(super) fn next(input: &mut Input, no_nul: bool) -> Result<Option<Line>> {
         _ => (1, Ending::Newline),
     };
     input.skip(len)?;
-    Ok(Some(Line { start, text, ending }))
+    Ok(Some(TextLine { start, text, ending }))
 }
 
 /// Corpora have a stray NUL now and then, but one in the first line means another kind of file.

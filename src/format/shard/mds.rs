@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Result,
-    format::stored::{codec, value_codec::Payload},
+    format::stored::{codec, value_codec::PayloadWriter},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -61,7 +61,7 @@ impl Columns {
         let parts =
             self.split(sample).ok_or_else(|| bad_row("is not as long as its columns together"))?;
         let room = self.chosen.iter().map(|(at, name, _)| parts[*at].len() + name.len() + 32);
-        let mut payload = Payload::with_capacity(room.sum());
+        let mut payload = PayloadWriter::with_capacity(room.sum());
         for (at, name, encoding) in &self.chosen {
             let value = encoding.decode(parts[*at].clone());
             let malformed = || bad_row(&format!("has a malformed column {name:?}"));

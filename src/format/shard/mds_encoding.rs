@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::dtype::{Row, dtype_named};
+use super::dtype::{ArrayType, dtype_named};
 use crate::format::{stored::value_codec::MAX_VALUES, value::Value};
 
 pub(super) enum Encoding {
@@ -77,7 +77,7 @@ impl Encoding {
             Self::Array { dtype, shape } => {
                 let dtype = dtype.map(str::to_owned).or_else(|| stored_dtype(&mut data))?;
                 let shape = shape.clone().or_else(|| stored_shape(&mut data))?;
-                Row { dtype, shape }.filled(data)
+                ArrayType { dtype, shape }.filled(data)
             }
             Self::Pixels => pixels(data),
             Self::List { unused, item } => {
@@ -134,5 +134,5 @@ fn pixels(mut data: Bytes) -> Option<Value> {
         _ => ("|u1", (data.len() as u64).checked_div(width * height).unwrap_or(1)),
     };
     let shape = if bands == 1 { vec![height, width] } else { vec![height, width, bands] };
-    Row { dtype: dtype.to_owned(), shape }.filled(data)
+    ArrayType { dtype: dtype.to_owned(), shape }.filled(data)
 }

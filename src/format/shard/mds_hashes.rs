@@ -46,21 +46,21 @@ impl ShardHash {
     pub(crate) fn all_in(index: &[u8]) -> HashMap<String, Self> {
         #[derive(Deserialize)]
         struct Index {
-            shards: Vec<Shard>,
+            shards: Vec<HashedShard>,
         }
         #[derive(Deserialize)]
-        struct Shard {
-            raw_data: Option<File>,
-            zip_data: Option<File>,
+        struct HashedShard {
+            raw_data: Option<HashedFile>,
+            zip_data: Option<HashedFile>,
         }
         #[derive(Deserialize)]
-        struct File {
+        struct HashedFile {
             basename: String,
             hashes: BTreeMap<String, String>,
         }
         let shards = serde_json::from_slice(index).map(|index: Index| index.shards);
         let files = shards.into_iter().flatten().flat_map(|it| [it.raw_data, it.zip_data]);
-        let quickest = |File { basename, mut hashes }| {
+        let quickest = |HashedFile { basename, mut hashes }| {
             let hash =
                 |algorithm: (_, _)| Some(Self { algorithm, hex: hashes.remove(algorithm.0)? });
             Some((basename, ALGORITHMS.into_iter().find_map(hash)?))

@@ -42,14 +42,14 @@ fn bad_index(why: &str) -> Error {
     Error::corrupt(format_args!("has an .idx file that {why}; copy or write both again"))
 }
 
-pub(super) struct Table<'a> {
+pub(super) struct IdxFile<'a> {
     index: &'a dyn ShardBytes,
     pub(super) dtype: &'static str,
     /// The number of sequences, and where their lengths start.
     listed: Option<(u64, u64)>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> IdxFile<'a> {
     /// `None` for another program's `.idx`.
     pub(super) fn open(index: &'a dyn ShardBytes) -> Result<Option<Self>> {
         let len = index.len();

@@ -6,7 +6,6 @@
 //! A *payload* is what the cache stores for a sample: the `data` bytes of a format with one field,
 //! and otherwise the fields as [`value_codec`](super::stored::value_codec) writes them.
 
-mod aside;
 #[cfg(feature = "arrow")]
 mod columnar;
 mod compression;
@@ -17,6 +16,7 @@ mod dtype;
 mod ffrecord;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
+mod hint;
 mod input;
 mod limits;
 mod lines;
@@ -43,9 +43,9 @@ use serde::de::DeserializeOwned;
 
 pub use self::reading::Format;
 pub(crate) use self::{
-    aside::Aside,
     compression::explained,
     dispatch::{Decoder, columns_in, fields, index_shard},
+    hint::Hint,
     mds_hashes::ShardHash,
     reading::Reading,
 };

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{
     Column, Format, Layout, ShardBytes, ShardIndex, check_end, compression::Compression, damaged,
-    decode_detail, dtype::Row, input::Input, limits, stale_index,
+    decode_detail, dtype::ArrayType, input::Input, limits, stale_index,
 };
 use crate::{
     Error, Result,
@@ -18,12 +18,12 @@ use crate::{
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
 pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
-    decode_detail::<Row>(detail)?.filled(payload).ok_or_else(stale_index)
+    decode_detail::<ArrayType>(detail)?.filled(payload).ok_or_else(stale_index)
 }
 
 /// What must agree among the arrays of a dataset: the kind of number, and a row's shape.
 pub(super) fn columns(detail: &[u8]) -> Option<Vec<Column>> {
-    let Row { dtype, shape } = codec::decode(detail)?;
+    let ArrayType { dtype, shape } = codec::decode(detail)?;
     let kind = match dtype.as_bytes().get(1) {
         Some(b'i' | b'u' | b'b') => "integers",
         Some(b'f') => "floats",
@@ -47,7 +47,7 @@ fn shape(header: &str) -> Option<Vec<u64>> {
 }
 
 /// How many rows there are, and of what.
-fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
+fn parse_header(header: &str, at: u64) -> Result<(u64, ArrayType)> {
     let malformed = || damaged(at, "its header does not describe an array");
     let as_files = option("format").choice("files");
     let refuse = |what, way_out: &str| Err(Error::invalid(format_args!("holds {what}; {way_out}")));
@@ -73,7 +73,7 @@ fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
     let Some((&count, shape)) = shape.split_first() else {
         return refuse("a single value, not rows", &format!("use {as_files}"));
     };
-    let row = Row { dtype: dtype.to_owned(), shape: shape.to_vec() };
+    let row = ArrayType { dtype: dtype.to_owned(), shape: shape.to_vec() };
     match row.bytes().ok_or_else(malformed)? {
         0 if count > 0 => refuse("rows of no bytes", "leave it out"),
         _ => Ok((count, row)),
@@ -81,7 +81,7 @@ fn parse_header(header: &str, at: u64) -> Result<(u64, Row)> {
 }
 
 /// Reads the header of an array that fills the rest of `input`, and gives its number of rows.
-pub(super) fn header(input: &mut Input) -> Result<(u64, Row)> {
+pub(super) fn header(input: &mut Input) -> Result<(u64, ArrayType)> {
     let head = input.take(8)?;
     let width = match head.strip_prefix(MAGIC) {
         Some([1, 0]) => 2,

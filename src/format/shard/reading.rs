@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    dtype::{NUMBERS, Row, dtype_named, is_a_number},
+    dtype::{ArrayType, NUMBERS, dtype_named, is_a_number},
     limits,
 };
 use crate::{
@@ -203,8 +203,8 @@ impl Reading {
 }
 
 /// A sample of so many tokens, and its size.
-pub(super) fn sequence(dtype: &str, length: u64) -> Result<(Row, u64)> {
-    let row = Row { dtype: dtype.to_owned(), shape: vec![length] };
+pub(super) fn sequence(dtype: &str, length: u64) -> Result<(ArrayType, u64)> {
+    let row = ArrayType { dtype: dtype.to_owned(), shape: vec![length] };
     match row.bytes() {
         Some(bytes) if (1..=limits::SAMPLE.most).contains(&bytes) => Ok((row, bytes)),
         _ => Err(Error::invalid(format_args!(

@@ -13,7 +13,7 @@ use crate::Result;
 pub(super) const BLOCK: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum MemberKind {
     File,
     /// Stands for content that does not follow its header.
     Link,
@@ -26,7 +26,7 @@ pub(super) struct Member {
     /// Where its first header lies, which may be that of its long name.
     pub(super) start: InputPosition,
     pub(super) path: Vec<u8>,
-    pub(super) kind: Kind,
+    pub(super) kind: MemberKind,
     /// How many bytes follow, before the padding.
     pub(super) size: u64,
 }
@@ -92,11 +92,11 @@ pub(super) fn next(input: &mut Input) -> Result<Option<Member>> {
         let size = header.entry_size().map_err(|_| damaged(at, "a member's size is no number"))?;
         let flag = header.entry_type();
         let kind = match flag.as_byte() {
-            b'0' | b'7' if extended.sparse => Kind::Sparse,
-            b'0' | b'7' => Kind::File,
-            b'1' | b'2' => Kind::Link,
+            b'0' | b'7' if extended.sparse => MemberKind::Sparse,
+            b'0' | b'7' => MemberKind::File,
+            b'1' | b'2' => MemberKind::Link,
             // Its map may go on in blocks that its size leaves out, so it cannot even be skipped.
-            b'S' => Kind::Sparse,
+            b'S' => MemberKind::Sparse,
             kind @ (b'x' | b'X' | b'g' | b'L' | b'K') => {
                 limits::HEADER.check(size, at)?;
                 let text = input.take(size)?;
@@ -111,12 +111,12 @@ pub(super) fn next(input: &mut Input) -> Result<Option<Member>> {
                 }
                 continue;
             }
-            _ => Kind::Other,
+            _ => MemberKind::Other,
         };
         let path = extended.path.unwrap_or_else(|| header.path_bytes().into_owned());
         limits::NAME.check(path.len() as u64, at)?;
         // Some writers give links and folders a size, though nothing follows them.
-        let empty = kind == Kind::Link || flag == EntryType::Directory;
+        let empty = kind == MemberKind::Link || flag == EntryType::Directory;
         let size = if empty { 0 } else { extended.size.unwrap_or(size) };
         return Ok(Some(Member { start, path, kind, size }));
     }

@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::{
-    Aside, Layout, Reading, ShardBytes, ShardIndex, check_end,
+    Hint, Layout, Reading, ShardBytes, ShardIndex, check_end,
     compression::Compression,
     cut_short, decode_detail,
-    dtype::{Row, element_size, is_a_number, name_of},
+    dtype::{ArrayType, element_size, is_a_number, name_of},
     input::{self, Input},
     megatron, npy,
     reading::sequence,
@@ -28,7 +28,7 @@ pub(super) const UNSEEN: &[u8] = &[0xff, 2];
 
 /// Where a file's tokens start, and their type if the file says it.
 #[derive(Default)]
-struct Run {
+struct TokenRun {
     start: u64,
     dtype: Option<String>,
 }
@@ -55,16 +55,16 @@ fn settle<'a>(reading: &'a Reading, own: Option<&'a str>) -> Result<&'a str> {
     }
 }
 
-pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> Result<ShardIndex> {
+pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, hint: Hint) -> Result<ShardIndex> {
     let len = shard.len();
-    let table = match aside {
-        Aside::Megatron(index) => megatron::Table::open(index)?,
+    let table = match hint {
+        Hint::Megatron(index) => megatron::IdxFile::open(index)?,
         _ => None,
     };
-    let run = match (aside, &table) {
-        (_, Some(table)) => Run { start: 0, dtype: Some(table.dtype.to_owned()) },
-        (Aside::Bare, _) => Run::default(),
-        (Aside::Datatrove(metadata), _) => datatrove(metadata, len)?,
+    let run = match (hint, &table) {
+        (_, Some(table)) => TokenRun { start: 0, dtype: Some(table.dtype.to_owned()) },
+        (Hint::Bare, _) => TokenRun::default(),
+        (Hint::Datatrove(metadata), _) => datatrove(metadata, len)?,
         _ => header(reading, shard)?,
     };
     let dtype = settle(reading, run.dtype.as_deref())?;
@@ -77,7 +77,7 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> 
                 option("sequence_length")
             )));
         };
-        let any_length = Row { dtype: dtype.to_owned(), shape: Vec::new() };
+        let any_length = ArrayType { dtype: dtype.to_owned(), shape: Vec::new() };
         let index = ShardIndex::new(Layout::Ranges(ranges), codec::encode(&any_length));
         return Ok(ShardIndex { revised: true, ..index });
     };
@@ -93,7 +93,7 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, aside: Aside) -> 
     }
     let layout = Layout::Fixed { start: run.start, stride, count: body / stride };
     let revised = run.start > 0 || reading.dtype.is_none();
-    let mark = if matches!(aside, Aside::Bare) { UNSEEN } else { &[] };
+    let mark = if matches!(hint, Hint::Bare) { UNSEEN } else { &[] };
     Ok(ShardIndex { revised, ..ShardIndex::new(layout, [mark, &codec::encode(&row)].concat()) })
 }
 
@@ -111,14 +111,14 @@ pub(super) fn check_start(start: &[u8]) -> Result<()> {
 }
 
 pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
-    let Row { dtype, .. } = decode_detail(detail.strip_prefix(UNSEEN).unwrap_or(detail))?;
+    let ArrayType { dtype, .. } = decode_detail(detail.strip_prefix(UNSEEN).unwrap_or(detail))?;
     let tokens = element_size(&dtype).and_then(|size| (payload.len() as u64).checked_div(size));
     tokens
-        .and_then(|tokens| Row { dtype, shape: vec![tokens] }.filled(payload))
+        .and_then(|tokens| ArrayType { dtype, shape: vec![tokens] }.filled(payload))
         .ok_or_else(stale_index)
 }
 
-fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
+fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<TokenRun> {
     let (len, mut input) = (shard.len(), Input::hop(shard));
     let head = input.peek(PACKED_HEADER as usize)?;
     let other = |what: &str| {
@@ -139,7 +139,7 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
                 option("format").choice("npy")
             )));
         }
-        return Ok(Run { start: input.at(), dtype: Some(row.dtype) });
+        return Ok(TokenRun { start: input.at(), dtype: Some(row.dtype) });
     }
     if head.starts_with(b"LITPKDS") {
         let (code, count) = head.get(15).zip(u64_at(head, 16)).ok_or_else(|| cut_short(len))?;
@@ -168,7 +168,7 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<Run> {
         _ if len > 3 && !matches!(Compression::of(head)?, None | Some(Compression::Zlib)) => {
             Err(Compression::or_not_a("a token file", head))
         }
-        _ => Ok(Run::default()),
+        _ => Ok(TokenRun::default()),
     }
 }
 
@@ -184,25 +184,25 @@ fn is_a_chunk(head: &[u8], len: u64) -> bool {
 }
 
 /// A run that must be `count` tokens long and end the file.
-fn counted(start: u64, dtype: &str, count: u64, len: u64) -> Result<Run> {
+fn counted(start: u64, dtype: &str, count: u64, len: u64) -> Result<TokenRun> {
     let size = element_size(dtype).ok_or_else(stale_index)?;
     let end = count.saturating_mul(size).saturating_add(start);
     check_end(end, len, format_args!("its {count} tokens"))?;
-    Ok(Run { start, dtype: Some(dtype.to_owned()) })
+    Ok(TokenRun { start, dtype: Some(dtype.to_owned()) })
 }
 
 /// datatrove's `.ds.metadata` has `TOKENIZER|BYTES` on one line and the count on the next.
-fn datatrove(metadata: &dyn ShardBytes, len: u64) -> Result<Run> {
+fn datatrove(metadata: &dyn ShardBytes, len: u64) -> Result<TokenRun> {
     let text = input::read(metadata, 0..metadata.len().min(input::WINDOW))?;
     let text = String::from_utf8_lossy(&text);
     let mut lines = text.lines();
     let dtype = match lines.next().and_then(|line| line.rsplit_once('|')) {
         Some((_, "2")) => "<u2",
         Some((_, "4")) => "<u4",
-        _ => return Ok(Run::default()),
+        _ => return Ok(TokenRun::default()),
     };
     match lines.next().and_then(|count| count.parse().ok()) {
         Some(count) => counted(0, dtype, count, len),
-        None => Ok(Run { start: 0, dtype: Some(dtype.to_owned()) }),
+        None => Ok(TokenRun { start: 0, dtype: Some(dtype.to_owned()) }),
     }
 }

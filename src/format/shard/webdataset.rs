@@ -11,11 +11,11 @@ use super::{
     Format, Reading, ShardIndex, Visit, cut_short, damaged,
     input::Input,
     limits, stale_index,
-    tar::{self, Kind, Member},
+    tar::{self, Member, MemberKind},
 };
 use crate::{
     Error, Result,
-    format::{keys::is_litter, stored::value_codec::Payload, value::Value},
+    format::{keys::is_litter, stored::value_codec::PayloadWriter, value::Value},
 };
 
 /// How many field names to remember, for the message about an unknown column.
@@ -31,19 +31,19 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
             member.start
         )))
     };
-    if member.kind == Kind::Sparse {
+    if member.kind == MemberKind::Sparse {
         return refuse("a sparse member", "with no sparse files");
     }
     let top = path.split('/').next().unwrap_or_default();
     let reserved = top.len() >= 4 && top.starts_with("__") && top.ends_with("__");
     let file = path.rfind('/').map_or(0, |slash| slash + 1);
     let dot = match path[file..].find('.') {
-        Some(dot @ 1..) if member.kind != Kind::Other && !reserved && !is_litter(&path) => {
+        Some(dot @ 1..) if member.kind != MemberKind::Other && !reserved && !is_litter(&path) => {
             file + dot
         }
         _ => return Ok(None),
     };
-    if member.kind == Kind::Link {
+    if member.kind == MemberKind::Link {
         return refuse("a link", "with \"tar --dereference --hard-dereference\"");
     }
     if str::from_utf8(&member.path).is_err() {
@@ -54,7 +54,7 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
 
 /// The members of a sample so far.
 #[derive(Default)]
-struct Sample {
+struct Members {
     name: String,
     /// From the first chosen member to the last. While there is none it is the first member, so
     /// that a sample never has an empty range.
@@ -65,7 +65,7 @@ struct Sample {
     bytes: u64,
 }
 
-impl Sample {
+impl Members {
     /// Reads the member's content, or passes over it if it was not chosen.
     fn add(
         &mut self,
@@ -104,7 +104,7 @@ impl Sample {
 
     fn payload(&mut self) -> Bytes {
         self.fields.sort_by_key(|(place, ..)| *place);
-        let mut payload = Payload::with_capacity(self.bytes as usize);
+        let mut payload = PayloadWriter::with_capacity(self.bytes as usize);
         for (_, name, content) in self.fields.drain(..) {
             payload.field(&name, &Value::Bytes(content));
         }
@@ -114,14 +114,14 @@ impl Sample {
 
 /// Which fields each sample so far has had, as a bit for each of the first names.
 #[derive(Default)]
-struct History {
+struct SeenFields {
     bits: HashMap<String, u32>,
     samples: HashMap<u64, u64>,
     latest: u64,
 }
 
-impl History {
-    fn mask(&mut self, sample: &Sample) -> u64 {
+impl SeenFields {
+    fn mask(&mut self, sample: &Members) -> u64 {
         let mut bit = |field: &String| match (self.bits.get(field), self.bits.len() as u32) {
             (Some(&bit), _) => bit,
             (None, next @ ..63) => *self.bits.entry(field.clone()).or_insert(next),
@@ -131,7 +131,7 @@ impl History {
     }
 
     /// Refuses the second half of a sample. A name that comes again with its fields is a repeat.
-    fn add(&mut self, sample: &Sample) -> Result<()> {
+    fn add(&mut self, sample: &Members) -> Result<()> {
         self.latest = self.mask(sample);
         let name = xxhash_rust::xxh3::xxh3_64(sample.name.as_bytes());
         match self.samples.insert(name, self.latest) {
@@ -145,7 +145,7 @@ impl History {
     }
 
     /// Whether it has some of the fields of the sample before it, and no others.
-    fn is_half(&mut self, sample: &Sample) -> bool {
+    fn is_half(&mut self, sample: &Members) -> bool {
         let mask = self.mask(sample);
         mask != self.latest && mask & !self.latest == 0
     }
@@ -154,8 +154,8 @@ impl History {
 pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let columns: Option<Vec<_>> =
         reading.columns.as_ref().map(|all| all.iter().map(|name| name.to_lowercase()).collect());
-    let mut current: Option<Sample> = None;
-    let (mut names, mut met, mut history) = (Vec::new(), BTreeSet::new(), History::default());
+    let mut current: Option<Members> = None;
+    let (mut names, mut met, mut seen) = (Vec::new(), BTreeSet::new(), SeenFields::default());
     let unended = loop {
         if input.is_done()? {
             break true;
@@ -163,7 +163,7 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
         let Some(member) = tar::next(input)? else { break false };
         if let Some((name, field)) = split(&member)? {
             if let Some(mut whole) = current.take_if(|sample| sample.name != name) {
-                history.add(&whole)?;
+                seen.add(&whole)?;
                 visit(whole.range.clone(), whole.payload())?;
                 names.push(whole.name);
             }
@@ -177,11 +177,11 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
         input.skip(tar::padding(member.size))?;
     };
     tar::finish(input)?;
-    if unended && current.as_ref().is_none_or(|last| history.is_half(last)) {
+    if unended && current.as_ref().is_none_or(|last| seen.is_half(last)) {
         return Err(cut_short(input.place()));
     }
     if let Some(mut last) = current {
-        history.add(&last)?;
+        seen.add(&last)?;
         Reading { columns, ..reading.clone() }.choose(&Vec::from_iter(met))?;
         visit(last.range.clone(), last.payload())?;
         names.push(last.name);
@@ -191,7 +191,7 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
 
 pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes> {
     let mut input = Input::fetched(offset, raw);
-    let mut current: Option<Sample> = None;
+    let mut current: Option<Members> = None;
     loop {
         let at = input.place();
         let member = tar::next(&mut input)?.ok_or_else(|| damaged(at, "a header is all zeros"))?;
@@ -203,7 +203,7 @@ pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes
             None => input.skip(member.size)?,
         }
         if input.is_done()? {
-            return current.as_mut().map(Sample::payload).ok_or_else(stale_index);
+            return current.as_mut().map(Members::payload).ok_or_else(stale_index);
         }
         input.skip(tar::padding(member.size))?;
     }

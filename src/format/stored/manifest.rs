@@ -13,7 +13,7 @@ use crate::{
     Error, Result,
     format::{
         array, first_where,
-        folder::{Recognised, partitions::Partition},
+        folder::{Recognised, partitions::HiveColumn},
         shard::{Format, Reading},
         u32_at, u64_at,
     },
@@ -212,7 +212,7 @@ impl Manifest {
     }
 
     /// Those that the names of the shards' folders give.
-    pub fn partitions(&self) -> &[Partition] {
+    pub fn partitions(&self) -> &[HiveColumn] {
         self.about.recognised.as_ref().map_or(&[], |recognised| &recognised.partitions)
     }
 

@@ -18,7 +18,7 @@ const MAX_KEY: usize = 8192;
 
 const MAX_SAMPLES: u64 = 1 << 48;
 
-struct Row {
+struct ObjectRow {
     size: u64,
     start: usize,
     key_len: u16,
@@ -28,7 +28,7 @@ struct Row {
 /// All text shares one buffer: a string for each of ten million objects would triple the memory.
 #[derive(Default)]
 pub(crate) struct ManifestBuilder {
-    rows: Vec<Row>,
+    rows: Vec<ObjectRow>,
     text: Vec<u8>,
 }
 
@@ -40,7 +40,7 @@ impl ManifestBuilder {
                 "the key or version of \"{start}…\" is over {MAX_KEY} bytes long"
             )));
         }
-        self.rows.push(Row {
+        self.rows.push(ObjectRow {
             size: size.unwrap_or(UNKNOWN_SIZE),
             start: self.text.len(),
             key_len: key.len() as u16,
@@ -94,9 +94,9 @@ impl ManifestBuilder {
 
     fn assemble(self, mut about: About, directory: &[u8], maps: &[&[u8]]) -> Result<Manifest> {
         let Self { mut rows, text } = self;
-        let key = |row: &Row| &text[row.start..][..row.key_len.into()];
+        let key = |row: &ObjectRow| &text[row.start..][..row.key_len.into()];
         let key_and_version =
-            |row: &Row| &text[row.start..][..usize::from(row.key_len + row.version_len)];
+            |row: &ObjectRow| &text[row.start..][..usize::from(row.key_len + row.version_len)];
         about.unsorted &= !rows.is_sorted_by(|a, b| key(a) < key(b));
         let mut by_key = Vec::new();
         if about.unsorted {

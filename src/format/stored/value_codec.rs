@@ -40,9 +40,9 @@ const UNITS: [TimeUnit; 4] =
     [TimeUnit::Second, TimeUnit::Millisecond, TimeUnit::Microsecond, TimeUnit::Nanosecond];
 
 /// A payload being written.
-pub(crate) struct Payload(Vec<u8>);
+pub(crate) struct PayloadWriter(Vec<u8>);
 
-impl Payload {
+impl PayloadWriter {
     pub(crate) fn with_capacity(bytes: usize) -> Self {
         Self(Vec::with_capacity(bytes))
     }
@@ -131,7 +131,7 @@ impl Payload {
 
 /// The fields of a payload, or `None` if it is not one.
 pub(crate) fn decode(payload: &Bytes) -> Option<Vec<(String, Value)>> {
-    let mut reader = Reader { payload, rest: payload, values_left: MAX_VALUES };
+    let mut reader = PayloadReader { payload, rest: payload, values_left: MAX_VALUES };
     let mut fields = Vec::new();
     while !reader.rest.is_empty() {
         reader.values_left = reader.values_left.checked_sub(1)?;
@@ -140,13 +140,13 @@ pub(crate) fn decode(payload: &Bytes) -> Option<Vec<(String, Value)>> {
     Some(fields)
 }
 
-struct Reader<'a> {
+struct PayloadReader<'a> {
     payload: &'a Bytes,
     rest: &'a [u8],
     values_left: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> PayloadReader<'a> {
     fn byte(&mut self) -> Option<u8> {
         self.rest.try_get_u8().ok()
     }
@@ -247,7 +247,7 @@ mod tests {
     use super::*;
 
     fn encode(value: &Value) -> Bytes {
-        let mut payload = Payload::with_capacity(0);
+        let mut payload = PayloadWriter::with_capacity(0);
         payload.field("a", value);
         payload.finish()
     }

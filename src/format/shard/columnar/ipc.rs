@@ -207,7 +207,7 @@ fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex>
 /// Dictionaries, with the messages that they were made of.
 type Loaded = (Vec<Range<u64>>, Arc<Dictionaries>);
 
-pub(crate) struct Batches {
+pub(crate) struct IpcBatches {
     detail: Detail,
     columns: OnceLock<Projection>,
     latest: Mutex<Loaded>,
@@ -221,7 +221,7 @@ fn nests_dictionaries(data_type: &DataType, within_one: bool) -> bool {
     }
 }
 
-impl Batches {
+impl IpcBatches {
     pub(crate) fn open(detail: &[u8]) -> Result<Self> {
         let detail = decode_detail(detail)?;
         Ok(Self { detail, columns: OnceLock::new(), latest: Mutex::default() })

@@ -192,7 +192,7 @@ impl RowGroups {
 
         let batch_rows = BATCH_BYTES / (block.decoded_bytes / block.rows.max(1)).max(1);
         let batch_rows = batch_rows.min(MOST_BATCH_BYTES / largest_row.max(1));
-        let fetched = Fetched { pieces, len: shard.len() };
+        let fetched = ColumnChunks { pieces, len: shard.len() };
         let mut batches = guarded(at, || {
             ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, footer.metadata.clone())
                 .with_row_groups(vec![group])
@@ -210,12 +210,12 @@ impl RowGroups {
 }
 
 /// The column chunks in hand, by rising offset, standing in for the file.
-struct Fetched {
+struct ColumnChunks {
     pieces: Vec<(u64, Bytes)>,
     len: u64,
 }
 
-impl Fetched {
+impl ColumnChunks {
     /// From `start` to the end of its chunk, if that is at least `len` bytes.
     fn rest(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
         let earlier = &self.pieces[..self.pieces.partition_point(|(from, _)| *from <= start)];
@@ -227,13 +227,13 @@ impl Fetched {
     }
 }
 
-impl Length for Fetched {
+impl Length for ColumnChunks {
     fn len(&self) -> u64 {
         self.len
     }
 }
 
-impl ChunkReader for Fetched {
+impl ChunkReader for ColumnChunks {
     type T = bytes::buf::Reader<Bytes>;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {

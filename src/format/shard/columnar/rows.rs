@@ -16,7 +16,7 @@ use crate::{
     Result,
     format::{
         shard::{Emit, limits},
-        stored::value_codec::{MAX_DEPTH, MAX_VALUES, Payload},
+        stored::value_codec::{MAX_DEPTH, MAX_VALUES, PayloadWriter},
         value::{TimeUnit, Value},
     },
 };
@@ -34,7 +34,7 @@ fn payload(batch: &RecordBatch, columns: &[usize], row: usize) -> Result<Bytes, 
         Ok((size.text(field.name())?, size.field(field, batch.column(column), row, 0)?))
     });
     let fields: Vec<_> = fields.collect::<Result<_, String>>()?;
-    let mut payload = Payload::with_capacity(size.bytes + 6 * size.values);
+    let mut payload = PayloadWriter::with_capacity(size.bytes + 6 * size.values);
     fields.iter().for_each(|(name, value)| payload.field(name, value));
     Ok(payload.finish())
 }

@@ -11,7 +11,7 @@ const MAX_NESTING: usize = 32;
 const STRUCT: u8 = 12;
 
 /// Takes an integer, with the ids of the fields that lead to it.
-type Visit<'a> = &'a mut dyn FnMut(&[i64], i64);
+type OnInteger<'a> = &'a mut dyn FnMut(&[i64], i64);
 
 /// Moves past one value in the compact protocol. Every element of a list takes at least a byte,
 /// so a count that passes is no larger than the input.
@@ -20,7 +20,7 @@ fn walk(
     kind: u8,
     path: &mut Vec<i64>,
     depth: usize,
-    visit: Visit,
+    visit: OnInteger,
 ) -> Option<()> {
     let depth = depth.checked_sub(1)?;
     match kind {

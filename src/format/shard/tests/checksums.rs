@@ -31,7 +31,7 @@ fn a_decoder_hands_out_no_row_of_a_damaged_piece() {
     let reading = Reading::new(Format::JsonLines);
     for shard in [stored_gzip(&whole), members, zlib(&whole), zstd_with_checksum(&whole)] {
         let index =
-            index_shard(&reading, &Bytes::from(shard.clone()), Aside::Nothing, &mut |_, _| ())
+            index_shard(&reading, &Bytes::from(shard.clone()), Hint::Nothing, &mut |_, _| ())
                 .unwrap();
         let Layout::Blocks(blocks) = &index.layout else { panic!("{:?}", index.layout) };
         // Indexes of earlier releases have no detail.

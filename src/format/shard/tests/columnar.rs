@@ -142,7 +142,7 @@ fn only_metadata_and_the_chosen_columns_are_fetched() {
         assert!(cost.0 == requests && cost.1 < 300_000 && cost.2 == 0, "{format}: {cost:?}");
 
         let store = Store::new(&shard);
-        let (index, payloads) = fuzz::read_all(&reading, &store, Aside::Nothing).unwrap();
+        let (index, payloads) = fuzz::read_all(&reading, &store, Hint::Nothing).unwrap();
         assert_eq!(payloads.len(), 3);
         assert!(store.fetched.get() - cost.1 < 10_000, "{format}: {:?}", store.fetched);
         assert!(matches!(index.layout, Layout::Blocks(blocks) if blocks[0].stored_bytes < 1000));
@@ -153,7 +153,7 @@ fn only_metadata_and_the_chosen_columns_are_fetched() {
 fn a_block_of_all_columns_is_one_request_after_the_first() {
     for (format, shard) in plain(&vec![heavy(100_000); 3]) {
         let (reading, store) = (Reading::new(format), Store::new(&shard));
-        fuzz::read_all(&reading, &store, Aside::Nothing).unwrap();
+        fuzz::read_all(&reading, &store, Hint::Nothing).unwrap();
         assert_eq!(store.requests.get() - cost_of_indexing(&reading, &shard).0, 1 + 3);
     }
 }
@@ -168,7 +168,7 @@ fn a_stream_of_small_batches_is_read_once_and_kept() {
 fn each_batch_of_a_stream_sees_its_own_dictionary_in_any_order() {
     let batches = ["a", "b", "c"].map(|word| batch([("word", words(&[word]))]));
     let (reading, store) = (Reading::new(Format::Arrow), Store::new(&arrow_stream(&batches, None)));
-    let index = index_shard(&reading, &store, Aside::Nothing, &mut |_, _| ()).unwrap();
+    let index = index_shard(&reading, &store, Hint::Nothing, &mut |_, _| ()).unwrap();
     let Layout::Blocks(blocks) = index.layout else { panic!("{index:?}") };
     let (decoder, mut seen) = (Decoder::open(&reading, &index.detail).unwrap(), Vec::new());
     for at in [2, 0, 1, 1] {

@@ -67,7 +67,7 @@ fn with_columns(format: Format, columns: &[&str]) -> Reading {
 }
 
 fn read_as(reading: &Reading, shard: &[u8]) -> Result<Vec<Fields>> {
-    let (index, payloads) = fuzz::read_all(reading, &Store::new(shard), Aside::Nothing)?;
+    let (index, payloads) = fuzz::read_all(reading, &Store::new(shard), Hint::Nothing)?;
     Ok(payloads.into_iter().map(|it| fields(reading.format, &index.detail, it).unwrap()).collect())
 }
 
@@ -76,7 +76,7 @@ fn read(format: Format, shard: &[u8]) -> Result<Vec<Fields>> {
 }
 
 fn index_of(reading: &Reading, shard: &[u8]) -> ShardIndex {
-    index_shard(reading, &Store::new(shard), Aside::Nothing, &mut |_, _| ()).unwrap()
+    index_shard(reading, &Store::new(shard), Hint::Nothing, &mut |_, _| ()).unwrap()
 }
 
 fn json(rows: Vec<Fields>) -> Vec<String> {
@@ -91,7 +91,7 @@ fn data(format: Format, shard: &[u8]) -> Vec<Bytes> {
 /// The requests and bytes that indexing takes, and the rows that it keeps.
 fn cost_of_indexing(reading: &Reading, shard: &[u8]) -> (u64, u64, u64) {
     let (store, mut kept) = (Store::new(shard), 0);
-    index_shard(reading, &store, Aside::Nothing, &mut |_, _| kept += 1).unwrap();
+    index_shard(reading, &store, Hint::Nothing, &mut |_, _| kept += 1).unwrap();
     (store.requests.get(), store.fetched.get(), kept)
 }
 
@@ -208,7 +208,7 @@ fn the_stores_own_error_comes_back_through_a_decompressor() {
     for shard in [lines.clone().into_bytes(), gzip(lines.as_bytes()), zstd(lines.as_bytes())] {
         let store = Store { fails_after: shard.len() as u64 - 1, ..Store::new(&shard) };
         let error =
-            index_shard(&Reading::new(Format::JsonLines), &store, Aside::Nothing, &mut |_, _| ())
+            index_shard(&Reading::new(Format::JsonLines), &store, Hint::Nothing, &mut |_, _| ())
                 .unwrap_err();
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Throttled, "slow down"));
     }

@@ -12,8 +12,8 @@ fn utf16(bytes: &[u8]) -> Vec<u8> {
 const SAVERS: [Saver; 7] =
     [<[u8]>::to_vec, gzip, zstd, xz, bzip2, utf16, |bytes| gzip(&utf16(bytes))];
 
-fn table(aside: Aside<'_>, text: &[u8]) -> Result<String> {
-    let (index, payloads) = fuzz::read_all(&Reading::new(Format::Csv), &Store::new(text), aside)?;
+fn table(hint: Hint<'_>, text: &[u8]) -> Result<String> {
+    let (index, payloads) = fuzz::read_all(&Reading::new(Format::Csv), &Store::new(text), hint)?;
     let rows = payloads.into_iter().map(|it| fields(Format::Csv, &index.detail, it).unwrap());
     Ok(json(rows.collect()).concat())
 }
@@ -59,7 +59,7 @@ fn a_line_that_never_ends_is_refused_at_the_limit() {
 fn what_expands_past_the_limit_is_refused_before_its_rows_are_made() {
     let (bomb, mut kept) = (Bytes::from(zstd(&vec![b'\n'; 1 << 22]).repeat(2000)), 0);
     let indexed =
-        index_shard(&Reading::new(Format::Text), &bomb, Aside::Nothing, &mut |_, _| kept += 1);
+        index_shard(&Reading::new(Format::Text), &bomb, Hint::Nothing, &mut |_, _| kept += 1);
     assert_refused(indexed, "bytes once decompressed");
     assert!(kept <= 2 << 20, "{kept}");
 }
@@ -88,7 +88,7 @@ fn a_table_is_the_same_however_it_was_saved() {
         for save in SAVERS {
             for text in [text.clone(), text.clone() + end] {
                 assert_eq!(
-                    table(Aside::Nothing, &save(text.as_bytes())).unwrap(),
+                    table(Hint::Nothing, &save(text.as_bytes())).unwrap(),
                     expected,
                     "{text:?}"
                 );
@@ -105,18 +105,18 @@ fn what_spreadsheets_and_typists_add_is_no_data() {
         "a, b\n1, \"x, y\"\n,\n2,  z\n",
         "a;b\n1;x, y\n;\n2; z\n;\n",
     ] {
-        for aside in [Aside::Nothing, Aside::Tabs] {
-            assert_eq!(table(aside, text.as_bytes()).unwrap(), expected, "{text:?}");
+        for hint in [Hint::Nothing, Hint::Tabs] {
+            assert_eq!(table(hint, text.as_bytes()).unwrap(), expected, "{text:?}");
         }
     }
-    assert_refused(table(Aside::Nothing, b"Report,,\n,,\na,b,c\n1,2,3\n"), "in its header");
-    assert_refused(table(Aside::Nothing, b"Report,,\na,b,c\n1,2,3\n"), "a title");
+    assert_refused(table(Hint::Nothing, b"Report,,\n,,\na,b,c\n1,2,3\n"), "in its header");
+    assert_refused(table(Hint::Nothing, b"Report,,\na,b,c\n1,2,3\n"), "a title");
 }
 
 #[test]
 fn every_column_of_a_table_has_a_name_of_its_own() {
     assert_eq!(
-        table(Aside::Nothing, b",a,a,a.1,a\n1,2,3,4,5,\n").unwrap(),
+        table(Hint::Nothing, b",a,a,a.1,a\n1,2,3,4,5,\n").unwrap(),
         r#"{"Unnamed: 0":"1","a":"2","a.2":"3","a.1":"4","a.3":"5"}"#
     );
     let rows = read_as(&with_columns(Format::Csv, &["c", "a"]), b"a,b,c\n1,2,3\n");
@@ -128,9 +128,9 @@ fn tsv_may_be_written_without_quoting() {
     for save in SAVERS {
         let raw = save(b"a, b\tc\n\"1\"\t2\n\"Go,\" I said\t\"\n");
         let expected = r#"{"a, b":"\"1\"","c":"2"}{"a, b":"\"Go,\" I said","c":"\""}"#;
-        assert_eq!(table(Aside::Tabs, &raw).unwrap(), expected);
+        assert_eq!(table(Hint::Tabs, &raw).unwrap(), expected);
     }
-    assert_eq!(table(Aside::Tabs, b"a\n\"1\t2\"\nx,y\n").unwrap(), r#"{"a":"1\t2"}{"a":"x,y"}"#);
+    assert_eq!(table(Hint::Tabs, b"a\n\"1\t2\"\nx,y\n").unwrap(), r#"{"a":"1\t2"}{"a":"x,y"}"#);
 }
 
 #[test]
@@ -146,6 +146,6 @@ fn a_table_whose_rows_are_in_doubt_is_refused() {
         (b"a,b\n1,\xe9\n", "not UTF-8 in the row at byte 4"),
         (b"a\0,\0b\0\n\0", "NUL"),
     ] {
-        assert_refused(table(Aside::Nothing, text), words);
+        assert_refused(table(Hint::Nothing, text), words);
     }
 }

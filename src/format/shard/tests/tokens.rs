@@ -36,21 +36,21 @@ fn tokens(
     dtype: Option<&str>,
     length: Option<u64>,
     shard: &[u8],
-    aside: Aside<'_>,
+    hint: Hint<'_>,
 ) -> Result<String> {
     let reading = Reading {
         dtype: dtype.map(Into::into),
         sequence_length: length,
         ..Reading::new(Format::Tokens)
     };
-    let (index, payloads) = fuzz::read_all(&reading, &Store::new(shard), aside)?;
+    let (index, payloads) = fuzz::read_all(&reading, &Store::new(shard), hint)?;
     let rows = payloads.into_iter().map(|it| fields(Format::Tokens, &index.detail, it).unwrap());
     Ok(json(rows.collect()).concat())
 }
 
 #[test]
 fn bare_tokens_are_cut_into_whole_sequences() {
-    let bare = |dtype, length, shard| tokens(dtype, length, shard, Aside::Nothing);
+    let bare = |dtype, length, shard| tokens(dtype, length, shard, Hint::Nothing);
     assert_eq!(bare(Some("uint16"), Some(2), NARROW).unwrap(), PAIRS);
     assert_refused(bare(Some("uint16"), Some(2), &NARROW[..9]), "cut short at byte 9");
     assert_refused(bare(None, Some(2), NARROW), ".dtype()");
@@ -68,7 +68,7 @@ fn a_header_is_no_token_and_says_their_type() {
         (npy("'<i4'", "False", "(5,)", WIDE), "int32"),
         (packed(), "uint16"),
     ] {
-        let read = |dtype, shard| tokens(dtype, Some(2), shard, Aside::Nothing);
+        let read = |dtype, shard| tokens(dtype, Some(2), shard, Hint::Nothing);
         assert_eq!(read(None, &shard).unwrap(), PAIRS);
         assert_eq!(read(Some(dtype), &shard).unwrap(), PAIRS);
         assert_refused(read(Some("uint8"), &shard), &format!("tokens of {dtype}, not uint8"));
@@ -78,7 +78,7 @@ fn a_header_is_no_token_and_says_their_type() {
 
 #[test]
 fn a_header_in_a_file_that_was_not_looked_into_is_not_served() {
-    let unseen = |shard: &[u8]| tokens(Some("uint16"), Some(4), shard, Aside::Bare);
+    let unseen = |shard: &[u8]| tokens(Some("uint16"), Some(4), shard, Hint::Bare);
     assert_eq!(unseen(NARROW).unwrap(), r#"{"data":[1,2,3,256]}"#);
     assert_refused(unseen(&llm_c(20240520, 1, NARROW)), "has a header");
 }
@@ -95,14 +95,14 @@ fn what_is_plainly_something_else_is_not_tokens() {
         (megatron(), "index"),
         ([1u32, 12, 16, 7].map(u32::to_le_bytes).concat(), "LitData"),
     ] {
-        assert_refused(tokens(Some("uint16"), Some(2), &shard, Aside::Nothing), words);
+        assert_refused(tokens(Some("uint16"), Some(2), &shard, Hint::Nothing), words);
     }
 }
 
 #[test]
 fn megatrons_index_gives_the_type_and_the_sequences() {
     let index = Bytes::from(megatron());
-    let read = |dtype, length, shard| tokens(dtype, length, shard, Aside::Megatron(&index));
+    let read = |dtype, length, shard| tokens(dtype, length, shard, Hint::Megatron(&index));
     assert_eq!(read(None, Some(2), WIDE).unwrap(), PAIRS);
     assert_eq!(read(None, None, WIDE).unwrap(), r#"{"data":[1,2]}{"data":[]}{"data":[3,256,5]}"#);
     assert_refused(read(Some("uint16"), Some(2), WIDE), "int32");
@@ -110,14 +110,14 @@ fn megatrons_index_gives_the_type_and_the_sequences() {
         assert_refused(read(None, Some(2), &WIDE[..len]), "cut short");
     }
     for len in (1..70).filter(|&len| len != 62) {
-        assert_refused(tokens(None, None, WIDE, Aside::Megatron(&index.slice(..len))), ".idx");
+        assert_refused(tokens(None, None, WIDE, Hint::Megatron(&index.slice(..len))), ".idx");
     }
 }
 
 #[test]
 fn datatroves_metadata_gives_the_type_and_the_count() {
     let read =
-        |text: &'static str| tokens(None, Some(2), WIDE, Aside::Datatrove(&Bytes::from(text)));
+        |text: &'static str| tokens(None, Some(2), WIDE, Hint::Datatrove(&Bytes::from(text)));
     assert_eq!(read("gpt2|4\n5\n5.00 T").unwrap(), PAIRS);
     assert_refused(read("gpt2|4\n6\n"), "cut short");
 }

@@ -36,12 +36,12 @@ const GONE: &str = "gone";
 /// A new folder that its maker has not locked within this time never will be.
 const UNCLAIMED: Duration = Duration::from_secs(60);
 /// An exclusive lock is held for a few system calls, unless its process is stopped.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone)]
-pub(crate) struct Site(pub PathBuf);
+pub(crate) struct BundleDir(pub PathBuf);
 
-impl Site {
+impl BundleDir {
     pub fn of(folder: &Folder, id: &str) -> Self {
         Self(folder.bundles().join(id))
     }
@@ -61,14 +61,14 @@ impl Site {
     /// Deletes what a process left that was killed as it made or evicted a bundle.
     pub fn sweep(folder: &Folder) {
         for name in entries(folder).unwrap_or_default() {
-            let site = Self::of(folder, &name);
-            let old = || site.last_used().elapsed().is_ok_and(|age| age > UNCLAIMED);
+            let dir = Self::of(folder, &name);
+            let old = || dir.last_used().elapsed().is_ok_and(|age| age > UNCLAIMED);
             let Some((id, ending)) = name.split_once('.').filter(|(id, _)| is_id(id)) else {
                 continue;
             };
             match ending.rsplit_once('-') {
-                Some((_, NEW)) if old() && !site.is_pinned() => clear(&site.0),
-                Some((_, GONE)) => site.finish_eviction(&Self::of(folder, id)),
+                Some((_, NEW)) if old() && !dir.is_pinned() => clear(&dir.0),
+                Some((_, GONE)) => dir.finish_eviction(&Self::of(folder, id)),
                 _ => {}
             }
         }
@@ -147,7 +147,7 @@ impl Site {
     /// `None` if there is no such bundle.
     pub fn pin(&self) -> io::Result<Option<FolderLock>> {
         let began = Instant::now();
-        while began.elapsed() < PATIENCE {
+        while began.elapsed() < LOCK_TIMEOUT {
             match FolderLock::shared(&self.0) {
                 Ok(None) => thread::sleep(Duration::from_millis(1) + began.elapsed() / 20),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

@@ -4,7 +4,7 @@ use super::{ShardBytes, mds_hashes::ShardHash};
 
 /// What a shard's name or a file beside it says of it.
 #[derive(Clone, Copy)]
-pub(crate) enum Aside<'a> {
+pub(crate) enum Hint<'a> {
     Nothing,
     /// From MDS's `index.json`.
     Hash(&'a ShardHash),

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    Halt, LeftOut, Need, Plan, RULES, Recognised, Sight, Step, incomplete,
+    FolderPlan, Halt, Inputs, LeftOut, Need, Outcome, RULES, Recognised, incomplete,
     names::{self, Role},
     refuse,
 };
@@ -37,29 +37,29 @@ impl<'a> File<'a> {
     }
 }
 
-pub(super) struct Sieve<'a> {
-    pub sight: Sight<'a>,
+pub(super) struct Triage<'a> {
+    pub inputs: Inputs<'a>,
     /// For each object, unless it has been left out.
     roles: Vec<Option<Role>>,
     /// Objects that a writer's list has put in an order of its own.
     pub order: Vec<u64>,
-    /// See [`Plan::is_a_part`].
+    /// See [`FolderPlan::is_a_part`].
     pub is_a_part: bool,
     pub recognised: Recognised,
 }
 
-impl<'a> Sieve<'a> {
-    pub fn new(sight: Sight<'a>) -> Self {
-        let role = |key| Some(names::role(path_of(&sight, key)));
-        let roles = sight.objects.entries().map(|entry| role(entry.key)).collect();
+impl<'a> Triage<'a> {
+    pub fn new(inputs: Inputs<'a>) -> Self {
+        let role = |key| Some(names::role(path_of(&inputs, key)));
+        let roles = inputs.objects.entries().map(|entry| role(entry.key)).collect();
         let recognised = Recognised { rules: RULES, ..Recognised::default() };
-        Self { sight, roles, order: Vec::new(), is_a_part: false, recognised }
+        Self { inputs, roles, order: Vec::new(), is_a_part: false, recognised }
     }
 
     fn file(&self, number: u64) -> Option<File<'a>> {
         let role = (*self.roles.get(number as usize)?)?;
-        let entry = self.sight.objects.entry(number)?;
-        let path = path_of(&self.sight, entry.key);
+        let entry = self.inputs.objects.entry(number)?;
+        let path = path_of(&self.inputs, entry.key);
         Some(File { number, key: entry.key, path, size: entry.size, role })
     }
 
@@ -83,11 +83,11 @@ impl<'a> Sieve<'a> {
 
     /// Those of a listing that are still in, under a folder.
     pub fn under(&self, folder: &str) -> impl Iterator<Item = File<'a>> + Clone {
-        self.sight.objects.starting_with(folder).filter_map(|number| self.file(number))
+        self.inputs.objects.starting_with(folder).filter_map(|number| self.file(number))
     }
 
     pub fn find(&self, key: &str) -> Option<File<'a>> {
-        self.file(self.sight.objects.find_object(key)?)
+        self.file(self.inputs.objects.find_object(key)?)
     }
 
     pub fn set_role(&mut self, file: &File<'_>, role: Role) {
@@ -108,7 +108,7 @@ impl<'a> Sieve<'a> {
 
     /// The selected objects, and the side files of a listing.
     fn manifests(&self) -> impl Iterator<Item = &'a Manifest> + use<'a> {
-        [self.sight.objects].into_iter().chain(self.sight.listing.map(|listing| listing.beside))
+        [self.inputs.objects].into_iter().chain(self.inputs.listing.map(|listing| listing.beside))
     }
 
     /// Every key that was seen, be it in or out.
@@ -132,20 +132,20 @@ impl<'a> Sieve<'a> {
 
     /// Whether it was listed, and the user did not say that only a part is meant.
     pub fn is_meant_whole(&self) -> bool {
-        self.sight.listing.is_some_and(|listing| !listing.is_a_part)
+        self.inputs.listing.is_some_and(|listing| !listing.is_a_part)
     }
 
     /// Whether the user would miss an object that is not there.
     pub fn wants(&self, key: &str) -> bool {
-        self.sight.listing.is_some_and(|listing| !listing.is_a_part && (listing.selects)(key))
+        self.inputs.listing.is_some_and(|listing| !listing.is_a_part && (listing.selects)(key))
     }
 
     /// Up to `most` bytes of each, all asked for at once.
-    pub fn starts(&self, keys: &[&str], most: u64) -> Step<Vec<Bytes>> {
+    pub fn starts(&self, keys: &[&str], most: u64) -> Outcome<Vec<Bytes>> {
         let (mut needs, mut starts) = (Vec::new(), Vec::new());
         for &key in keys {
             let bytes = self.size_of(key).map_or(most, |size| size.min(most));
-            match self.sight.read.get(key) {
+            match self.inputs.read.get(key) {
                 Some(start) if start.len() as u64 >= bytes => starts.push(start.clone()),
                 _ if bytes == 0 => starts.push(Bytes::new()),
                 _ => needs.push(Need { key: key.to_owned(), bytes }),
@@ -155,14 +155,14 @@ impl<'a> Sieve<'a> {
     }
 
     /// Enough of a file to tell its format.
-    pub fn glance(&self, file: &File<'_>) -> Step<Bytes> {
+    pub fn head_of(&self, file: &File<'_>) -> Outcome<Bytes> {
         let is_bzip2 = file.path.ends_with(".bz2");
         let most = if is_bzip2 { magic::BZIP2_MAGIC_BYTES } else { magic::MAGIC_BYTES };
         let head = self.starts(&[file.key], most)?.swap_remove(0);
         refuse_stub(file.key, &head).map(|()| head)
     }
 
-    pub fn side_files(&self, keys: &[&str]) -> Step<Vec<Bytes>> {
+    pub fn side_files(&self, keys: &[&str]) -> Outcome<Vec<Bytes>> {
         if let Some(key) = keys.iter().find(|key| self.size_of(key) > Some(MAX_SIDE_FILE)) {
             return refuse(format_args!(
                 "holds {key}, which is over 1 GiB; leave it out with {}",
@@ -173,7 +173,7 @@ impl<'a> Sieve<'a> {
         keys.iter().zip(&all).try_for_each(|(key, it)| refuse_stub(key, it)).map(|()| all)
     }
 
-    pub fn into_plan(mut self, format: Format) -> Step<Plan> {
+    pub fn into_plan(mut self, format: Format) -> Outcome<FolderPlan> {
         if self.roles.iter().all(Option::is_none) {
             let reasons = self.recognised.left_out.iter();
             let reasons = reasons.map(|it| format!("{} ({})", it.example, it.why));
@@ -190,14 +190,14 @@ impl<'a> Sieve<'a> {
         let all = self.order.iter().copied().chain(0..self.roles.len() as u64);
         let kept = all.filter(|&number| self.roles[number as usize].take().is_some());
         let objects = (!is_whole).then(|| kept.collect());
-        Ok(Plan { format, objects, is_a_part: self.is_a_part, recognised: self.recognised })
+        Ok(FolderPlan { format, objects, is_a_part: self.is_a_part, recognised: self.recognised })
     }
 }
 
-fn path_of<'a>(sight: &Sight<'_>, key: &'a str) -> &'a str {
-    key.split_once('?').filter(|_| sight.is_on_the_web).map_or(key, |(path, _)| path)
+fn path_of<'a>(inputs: &Inputs<'_>, key: &'a str) -> &'a str {
+    key.split_once('?').filter(|_| inputs.is_on_the_web).map_or(key, |(path, _)| path)
 }
 
-fn refuse_stub(key: &str, content: &[u8]) -> Step<()> {
+fn refuse_stub(key: &str, content: &[u8]) -> Outcome<()> {
     stub::check(content).or_else(|error| incomplete(format_args!("holds {key}, which {error}")))
 }
