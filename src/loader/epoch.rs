@@ -7,8 +7,9 @@ use std::{
 
 use super::{
     feed::{Feed, Taken},
+    options::{check_indices, digest},
     record::{LoaderRecord, Stats},
-    setup::{Setup, check_indices, digest},
+    setup::Setup,
 };
 use crate::{
     Error, OnLate, Result,

@@ -8,6 +8,7 @@ mod indices;
 mod ledger;
 mod ledger_writer;
 mod nodes;
+mod options;
 mod record;
 mod resume;
 mod setup;
@@ -116,7 +117,7 @@ impl Loader {
 
     /// The epochs in the ledger that is being replayed.
     pub fn recorded_epochs(&self) -> Vec<u64> {
-        self.setup.replay.iter().flat_map(BTreeMap::keys).copied().collect()
+        self.setup.recording.iter().flat_map(BTreeMap::keys).copied().collect()
     }
 
     /// Adds to this rank's own compute in the step whose batch was handed over last.

@@ -1,24 +1,25 @@
 //! What a loader has served: its state, its counts, and its steps' times for the ledger.
 
 use std::{
-    sync::{Arc, atomic::AtomicU64},
+    sync::{Arc, Mutex, atomic::AtomicU64},
     time::{Duration, Instant, SystemTime},
 };
 
 use super::{
     ledger::{LedgerFile, Unwritten},
+    resume::resume,
     setup::Setup,
 };
 use crate::{
-    LoaderState,
+    LoaderState, Result,
     format::stored::{
         ledger::{Line, VERSION},
-        state::Standing,
+        state::{self, Standing},
         timings::{Allowed, Pass, Steps, micros},
     },
     policy::{
         order::share::Tail,
-        schedule::{allowance::Allowance, pace::Pace},
+        schedule::{ahead::Carried, allowance::Allowance, pace::Pace, spacing::Displaced},
     },
     read::CarriedReads,
     sys::meters,
@@ -77,6 +78,34 @@ pub(super) struct LoaderRecord {
 }
 
 impl LoaderRecord {
+    pub fn new(setup: &Setup) -> Result<Self> {
+        let fresh = LoaderState {
+            version: state::VERSION,
+            run: setup.run.clone(),
+            digest: setup.data.fetcher().manifest.digest(),
+            exact: true,
+            standing: None,
+            allowance: Allowance::default(),
+            displaced: Displaced::default(),
+        };
+        let open = |path| LedgerFile::open(path, setup.run.share.rank, setup.labels.clone());
+        Ok(Self {
+            state: match &setup.states {
+                Some(states) => resume(states, fresh, setup.count)?,
+                None => fresh,
+            },
+            resuming: setup.states.is_some(),
+            generation: 0,
+            ledger: setup.ledger.as_deref().map(open).transpose()?,
+            stats: Stats::default(),
+            hedges_before: 0,
+            later_group_hits: Arc::default(),
+            marked: None,
+            carried: Arc::new(Mutex::new(Carried::new(0))),
+            pace: Pace::default(),
+        })
+    }
+
     /// `left` more samples may be replaced.
     pub fn begin_pass(&mut self, setup: &Setup, at: &Standing, left: u64) {
         self.marked = None;

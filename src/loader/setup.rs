@@ -3,11 +3,13 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
+use derive_more::Deref;
+
+use super::{nodes, options::Options, shards};
 use crate::{
-    Dataset, Error, OnLate, Result,
+    Error, OnLate, Result, Shuffle,
     api::stand_ins::Classes,
     format::stored::{ledger::RecordedEpoch, state::Run},
     policy::{
@@ -22,22 +24,20 @@ use crate::{
         },
     },
     read::NodeShare,
+    source::local_path,
 };
 
 pub(super) type EpochPlan = Replayed<Subset<RankOrder>>;
 
 /// What does not change over a loader's life.
+#[derive(Deref)]
 pub(super) struct Setup {
-    pub data: Dataset,
+    #[deref]
+    options: Options,
     pub items: Items,
     /// The number of items.
     pub count: u64,
     pub run: Run,
-    pub order: Option<Arc<[u64]>>,
-    /// A given order is the whole job's.
-    pub shard_order: bool,
-    pub batch_size: usize,
-    pub window: Window,
     /// How much of the window is filled at a time.
     pub step: Window,
     pub shuffling: Shuffling,
@@ -45,16 +45,55 @@ pub(super) struct Setup {
     pub node_share: Option<Arc<NodeShare>>,
     /// For an epoch in the shuffle's order, and for one in a given order.
     pub on_late: (OnLate, OnLate),
-    pub deadline: Option<Duration>,
-    pub max_replace: f64,
     pub classes: Option<Classes>,
-    pub epochs: Option<u64>,
-    pub replay: Option<BTreeMap<u64, RecordedEpoch>>,
+    /// What the ledger that is replayed says of each epoch.
+    pub recording: Option<BTreeMap<u64, RecordedEpoch>>,
     /// What became of a replaced sample's read, if it proved to be more than late.
     pub verdict: Arc<Mutex<Option<Error>>>,
 }
 
 impl Setup {
+    pub fn new(mut options: Options) -> Result<Self> {
+        options.check()?;
+        for path in [&mut options.ledger, &mut options.replay].into_iter().flatten() {
+            *path = local_path(&*path)?;
+        }
+        let (data, items) = (options.data.clone(), Items { subset: options.subset.clone() });
+        let (mut run, fetcher) = (options.run()?, data.fetcher());
+        let recording = options.recorded(&run, &fetcher.manifest.digest())?.map(|recorded| {
+            run = recorded.run;
+            recorded.epochs
+        });
+        let step = options.window.step(fetcher.manifest.mean_in_shards(), run.mixing);
+        options.window = options.window.holding(step);
+        let shuffling = match (run.partition, run.mixing, run.shuffle) {
+            (Some(sharing), ..) => Shuffling::Nodes(sharing),
+            (_, Some(mixing), _) => {
+                Shuffling::Blocks(Arc::new(shards::of(fetcher, &items)), mixing)
+            }
+            (.., Shuffle::None) => Shuffling::None,
+            _ => Shuffling::Full,
+        };
+        if run.shuffle == Shuffle::Full || options.order.is_some() {
+            let nodes = run.partition.map_or(1, |sharing| sharing.node(run.share).1);
+            shards::warn_of_refetching(&data, nodes);
+        }
+        let classes = options.labels.clone().map_or(Classes::TopFolder, Classes::Labels);
+        Ok(Self {
+            count: items.len(data.len()),
+            node_share: nodes::use_share(&data, &run, &items),
+            on_late: (options.on_late(false), options.on_late(true)),
+            classes: options.within_class.then_some(classes),
+            verdict: Arc::default(),
+            options,
+            items,
+            run,
+            step,
+            shuffling,
+            recording,
+        })
+    }
+
     /// In the `given` order, or else the shuffle's.
     pub fn order(&self, epoch: u64, given: Option<Arc<[u64]>>, rest: Remainder) -> RankOrder {
         let Run { seed, share, .. } = self.run;
@@ -72,7 +111,7 @@ impl Setup {
     }
 
     pub fn recorded(&self, epoch: u64) -> Result<Option<&RecordedEpoch>> {
-        let Some(epochs) = &self.replay else { return Ok(None) };
+        let Some(epochs) = &self.recording else { return Ok(None) };
         let known = || epochs.keys().map(u64::to_string).collect::<Vec<_>>().join(", ");
         match epochs.get(&epoch) {
             None => Err(Error::invalid(format_args!(
@@ -89,22 +128,4 @@ impl Setup {
     pub fn key(&self, item: u64) -> String {
         self.data.key(self.items.index(item)).unwrap_or_default()
     }
-}
-
-pub(super) fn check_indices(name: &str, indices: &[u64], count: u64) -> Result<()> {
-    match indices.iter().find(|&&index| index >= count) {
-        Some(index) => Err(Error::invalid(format_args!(
-            "{name} names sample {index}, but there are only {count}, numbered from 0"
-        ))),
-        None => Ok(()),
-    }
-}
-
-pub(super) fn digest(prefix: &str, indices: &[u64]) -> String {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(prefix.as_bytes());
-    for chunk in indices.chunks(4096) {
-        hasher.update(&chunk.iter().flat_map(|index| index.to_le_bytes()).collect::<Vec<_>>());
-    }
-    hasher.finalize().to_hex().to_string()
 }

@@ -13,58 +13,47 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) enum LocalView {
-    Open(View),
-    /// The folder had no owner, or no room, when the dataset was opened.
-    Awaited {
-        tier: Arc<DiskTier>,
-        why: Error,
-        since: Option<u64>,
-        tried: Mutex<Instant>,
-        view: OnceLock<View>,
-    },
-    None(Error),
+pub(crate) struct LocalView {
+    tier: Result<Arc<DiskTier>>,
+    /// Only samples that were checked since this time will be found.
+    since: Option<u64>,
+    /// The first is an error if the folder had no owner, or no room, when the dataset was opened.
+    first: Result<View>,
+    later: OnceLock<View>,
+    tried: Mutex<Instant>,
 }
 
 impl LocalView {
-    /// Only samples that were checked `since` will be found. This may wait for the folder's owner.
+    /// This may wait for the folder's owner.
     pub fn open(
         tier: Result<Arc<DiskTier>>,
         store: &str,
         manifest: &Manifest,
         since: Option<u64>,
     ) -> Self {
-        match tier.map(|tier| (View::open(&tier, store, manifest), tier)) {
-            Ok((Ok(view), _)) => Self::Open(view.checking(since)),
-            Ok((Err(why), tier)) => Self::Awaited {
-                tier,
-                why,
-                since,
-                tried: Mutex::new(Instant::now()),
-                view: OnceLock::new(),
-            },
-            Err(why) => Self::None(why),
-        }
+        let first = tier.clone().and_then(|tier| View::open(&tier, store, manifest));
+        let (first, tried) = (first.map(|view| view.checking(since)), Mutex::new(Instant::now()));
+        Self { tier, since, first, later: OnceLock::new(), tried }
+    }
+
+    /// Whether there will never be one.
+    pub fn is_absent(&self) -> bool {
+        self.tier.is_err()
     }
 
     /// The view, or why there is none.
     pub fn view(&self) -> Result<&View, &Error> {
-        match self {
-            Self::Open(view) => Ok(view),
-            Self::Awaited { view, why, .. } => view.get().ok_or(why),
-            Self::None(why) => Err(why),
-        }
+        self.first.as_ref().or_else(|why| self.later.get().ok_or(why))
     }
 
     /// The same, after another try if one is due. This may wait for the folder's owner.
     pub fn view_or_reopen(&self, store: &str, manifest: &Manifest) -> Result<&View, &Error> {
-        if let Self::Awaited { tier, since, tried, view, .. } = self
-            && view.get().is_none()
-            && let Ok(mut tried) = tried.try_lock()
+        if let (Ok(tier), Err(_)) = (&self.tier, self.view())
+            && let Ok(mut tried) = self.tried.try_lock()
             && tried.elapsed() >= RETRY
         {
             if let Ok(opened) = View::open(tier, store, manifest) {
-                view.get_or_init(|| opened.checking(*since));
+                self.later.get_or_init(|| opened.checking(self.since));
             }
             *tried = Instant::now();
         }

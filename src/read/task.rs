@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Fetcher, LocalView, PendingRead, ReadEvent,
+    Fetcher, PendingRead, ReadEvent,
     in_flight::Waiters,
     pending::Marks,
     revalidate::File,
@@ -105,12 +105,8 @@ impl ReadTask {
     }
 
     async fn read_and_deliver(self, permit: Permit) {
-        let (grace, shared) = match &self.span.kind {
-            SpanKind::File(_) => (Duration::ZERO, None),
-            SpanKind::Bytes(range) => (Duration::ZERO, Some(range.end - range.start)),
-            // The store's latencies say nothing of decoding, so that time is not held against it.
-            SpanKind::Blocks { stored, decoded } => (at_slow_rate(*decoded), Some(*stored)),
-        };
+        let (kind, grace) = (&self.span.kind, decoding(&self.span.kind));
+        let shared = kind.stored_bytes().filter(|_| !matches!(kind, SpanKind::File(_)));
         self.waiters.list.locked().started = Some((grace, shared));
         for (_, pending) in self.waiting_reads() {
             pending.notify(ReadEvent::Started(sys::now() + grace, shared), None);
@@ -126,12 +122,8 @@ impl ReadTask {
 
     /// `None` if another process, or an earlier task, has brought all that was wanted.
     async fn claim_and_read(&self, permit: &Permit) -> Result<Option<(Arrival, Option<Claim>)>> {
-        let patience = PATIENCE
-            + at_slow_rate(match &self.span.kind {
-                SpanKind::File(size) => size.unwrap_or(0),
-                SpanKind::Bytes(range) => range.end - range.start,
-                SpanKind::Blocks { stored, decoded } => stored.saturating_add(*decoded),
-            });
+        let kind = &self.span.kind;
+        let patience = PATIENCE + at_slow_rate(kind.stored_bytes().unwrap_or(0)) + decoding(kind);
         let (wait, mut read) =
             (ClaimWait::<()>::new(patience, sys::now()), std::pin::pin!(self.read(permit)));
         loop {
@@ -163,11 +155,7 @@ impl ReadTask {
     fn deliver_local(&self, find: impl Fn(u64) -> Option<Bytes>) -> bool {
         for (index, _) in self.waiting_reads() {
             if let Some(bytes) = find(index) {
-                let stored = if self.fetcher.resident(index).is_some() {
-                    Stored::Kept
-                } else {
-                    Stored::NoRoom
-                };
+                let stored = self.fetcher.resident(index).map_or(Stored::NoRoom, |_| Stored::Kept);
                 self.deliver(index, Ok(bytes), stored, sys::now());
             }
         }
@@ -295,8 +283,7 @@ impl ReadTask {
         // Until the cache has a sample, whoever asks for it must find its pending read.
         let held = (held, self.waiting_reads());
         let writing = self.fetcher.writing.clone().read_owned().await;
-        let (from_group, diskless) =
-            (arrival.from_group, matches!(self.fetcher.disk, LocalView::None(_)));
+        let (from_group, diskless) = (arrival.from_group, self.fetcher.disk.is_absent());
         // The group answers faster than a disk takes a write, which a caller need not wait for.
         let at_once = from_group && self.needed_at == URGENT;
         let hand_out = || {
@@ -474,6 +461,11 @@ impl Drop for ReadTask {
 
 fn waiter(waiters: &Waiters, index: u64) -> Option<PendingRead> {
     waiters.list.locked().waiting.get(&index)?.upgrade().map(PendingRead)
+}
+
+/// The store's latencies say nothing of decoding, so that time is not held against it.
+fn decoding(kind: &SpanKind) -> Duration {
+    at_slow_rate(if let SpanKind::Blocks { decoded, .. } = kind { *decoded } else { 0 })
 }
 
 fn at_slow_rate(bytes: u64) -> Duration {
