@@ -211,11 +211,11 @@ SHARDED = {
     "Mosaic Streaming": Loader(_mosaic, [_workers(2, 64), _workers(4, 32)], False),
     "LitData chunks": Loader(_litdata_chunks, [_workers(2, 64), _workers(4, 32)], False),
 }
-RUNGS = {
+REMEDIES = {
     "tailcut, prefetch alone": Loader(_tailcut("files", "0%", on_late="wait")),
     "tailcut, with hedges": Loader(_tailcut("files", on_late="wait")),
     "tailcut, with hedges and swaps": Loader(_tailcut("files", on_late="swap")),
 }
 WITH_A_CACHE = ("tailcut", "tailcut, tar, block shuffle", "Mosaic Streaming", "LitData chunks")
-LOADERS = {CEILING: Loader(_memory), **FILES, **SHARDED, **RUNGS}
+LOADERS = {CEILING: Loader(_memory), **FILES, **SHARDED, **REMEDIES}
 PEERS = [name for name in [*FILES, *SHARDED] if not name.startswith("tailcut")]

@@ -4,7 +4,7 @@
 The figures in docs/benchmarks.md come from these commands, in about 85 minutes:
 
     scripts/peers FOLDER --parts warm flat-out --leaders
-    scripts/peers FOLDER --parts stalls rungs half --sizes 3KiB --leaders
+    scripts/peers FOLDER --parts stalls remedies half --sizes 3KiB --leaders
     scripts/peers FOLDER --parts stalls --workloads tail --sizes 110KiB 3MiB --seeds 1
     scripts/peers FOLDER --parts stalls --workloads sick --sizes 3KiB --only "out of order" \\
         --plot docs/peers.svg
@@ -15,7 +15,7 @@ spare cores. The parts:
 - stalls: a cold epoch of 600 steps of 50 ms, in batches of 32 (2 at 3 MiB), from a file for each
   sample or from 48 shards. The clock starts before the dataset is opened. A brownout starts after
   15 s. "Shards in a batch" is how many of the 48 a batch draws on, on average.
-- rungs: the same, with prefetching alone, then with hedges, then with swaps.
+- remedies: the same, with prefetching alone, then with hedges, then with swaps.
 - half: the second epoch under `tail`, with room for half the data. tailcut's reads include what
   it prefetches for the third epoch.
 - flat-out: a cold epoch with no step from a healthy store, of 19,200, 4,800 or 192 samples by
@@ -47,14 +47,14 @@ os.environ |= {"OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 import epochs  # noqa: E402
 import local  # noqa: E402
 from bucket import WORKLOADS  # noqa: E402
-from loaders import CEILING, FILES, LOADERS, RUNGS, SHARDED, WITH_A_CACHE  # noqa: E402
+from loaders import CEILING, FILES, LOADERS, REMEDIES, SHARDED, WITH_A_CACHE  # noqa: E402
 from plot import plot  # noqa: E402
 from runs import Figures, Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
 from store import is_setting  # noqa: E402
 from tables import BLOCKS, NOTHING_REPLACED, best_setting, leaders, tables  # noqa: E402
 
-PARTS = ("stalls", "rungs", "half", "flat-out", "warm")
+PARTS = ("stalls", "remedies", "half", "flat-out", "warm")
 
 
 def _cases(kind: str, size: str, workloads: Iterable[str], loaders: list[str]) -> list[Run]:
@@ -146,7 +146,7 @@ def main() -> None:
     stepped = [
         *chosen("stalls", "cold", ["tail"], [CEILING]),
         *chosen("stalls", "cold", WORKLOADS, both),
-        *chosen("rungs", "cold", ["tail", "sick"], list(RUNGS)),
+        *chosen("remedies", "cold", ["tail", "sick"], list(REMEDIES)),
         *chosen("half", "half", ["tail"], list(WITH_A_CACHE)),
     ]
     _from_the_store(results, stepped, asked.seeds, asked.lanes, asked.leaders)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from bucket import WORKLOADS
-from loaders import CEILING, FILES, LOADERS, PEERS, RUNGS, SHARDED, WITH_A_CACHE
+from loaders import CEILING, FILES, LOADERS, PEERS, REMEDIES, SHARDED, WITH_A_CACHE
 from local import READERS
 from runs import Results
 from samples import SIZES
@@ -78,8 +78,8 @@ def tables(results: Results) -> Iterator[str]:
             columns[f"{workload}: idle, s"] = column("idle", ".2f", True, **run)
             columns[f"{workload}: requests a sample"] = column("requests", ".3f", **run)
             columns[f"{workload}: replaced"] = column("missed", ".0f", **run)
-        if any(results.of(**cold, loader=rung) for rung in RUNGS):
-            yield from _table(f"Each rung, {size}:", [*RUNGS, "tailcut"], columns)
+        if any(results.of(**cold, loader=remedy) for remedy in REMEDIES):
+            yield from _table(f"Each remedy, {size}:", [*REMEDIES, "tailcut"], columns)
         half = {"kind": "half", "size": size, "workload": "tail"}
         columns = {
             "utilisation": column("utilisation", ".3f", True, **half),

@@ -10,7 +10,7 @@ from tailcut.torch import Sampler
 from torch.utils.data import Subset
 
 
-def test_a_node_keeps_its_share_while_guests_pass_to_its_workers(store):
+def test_a_node_keeps_its_share_while_foreign_samples_pass_to_its_workers(store):
     objects = store.objects(3200, size=16 << 10)
     data = tailcut.Dataset(objects.url, cache_size=960 * (16 << 10), hedge_budget=0)
     warmed = data.warm(rank=1, world_size=4)

@@ -173,10 +173,10 @@ fn take<Id: Clone>(
     (freed >= needed).then_some(victims)
 }
 
-/// Whether a segment is worth evicting from a node whose share needs the room, when `guests` of
+/// Whether a segment is worth evicting from a node whose share needs the room, when `foreign` of
 /// its `records` are other nodes'. The rest must then be fetched again, but only once.
-pub(crate) fn is_wasted(guests: u64, records: u64) -> bool {
-    guests * 8 > records
+pub(crate) fn is_wasted(foreign: u64, records: u64) -> bool {
+    foreign * 8 > records
 }
 
 /// The size of a writer's next segment. A writer starts small, since each segment is charged in

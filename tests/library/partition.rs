@@ -25,7 +25,7 @@ fn one_of_four_nodes() -> (Stage, Dataset) {
 }
 
 #[test]
-fn a_node_with_room_for_its_share_misses_only_the_guests_in_every_later_epoch() {
+fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epoch() {
     let (stage, data) = one_of_four_nodes();
     let mut ranks = [2, 3].map(|rank| loader(&data, rank, 8, 2).epochs(5).build().unwrap());
     for rank in &mut ranks {

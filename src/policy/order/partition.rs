@@ -1,9 +1,9 @@
 //! The partitioned shuffle: every item has a home node, and each node shuffles what it serves.
 //!
 //! In every epoch but the first, each node lends a fresh part of its items to the others and serves
-//! as many of theirs, as guests. Homes never move. A cache that keeps what came first and evicts
-//! whole segments could not follow a share that drifts, but it can let guests pass through. The
-//! first epoch has no guests, so that it fills the cache with the whole share.
+//! as many of theirs. Homes never move. A cache that keeps what came first and evicts whole
+//! segments could not follow a share that drifts, but it can let foreign samples pass through. The
+//! first epoch has none, so that it fills the cache with the whole share.
 
 use serde::{Deserialize, Serialize};
 
@@ -142,26 +142,26 @@ impl NodeOrder {
         let Some(nth) = (place / homes.nodes).checked_rem(homes.len(node)) else {
             return self.at(place % homes.items);
         };
-        let seat =
+        let slot =
             if node == *own { own_serving.at(nth) } else { serving(homes, *seed, node).at(nth) };
-        // For each of the first seats, every node borrows from the one a random distance on.
-        let home = match seat < *lent {
-            true => (node + 1 + mix(key ^ seat) % (homes.nodes - 1)) % homes.nodes,
+        // For each of the first slots, every node borrows from the one a random distance on.
+        let home = match slot < *lent {
+            true => (node + 1 + mix(key ^ slot) % (homes.nodes - 1)) % homes.nodes,
             false => node,
         };
         let nth =
-            if home == *own { own_lending.at(seat) } else { lending(homes, *seed, home).at(seat) };
+            if home == *own { own_lending.at(slot) } else { lending(homes, *seed, home).at(slot) };
         homes.item(home, nth)
     }
 }
 
-/// The order in which a node serves its seats.
+/// The order in which a node serves its slots.
 fn serving(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
     let len = homes.len(node);
     Permutation::new(len, &mut Random::new("tailcut serving", &[len, seed, epoch, node]))
 }
 
-/// Which of a node's items has which seat.
+/// Which of a node's items has which slot.
 fn lending(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
     let len = homes.len(node);
     Permutation::computed(len, &mut Random::new("tailcut lending", &[len, seed, epoch, node]))

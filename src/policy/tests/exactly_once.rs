@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{
     check,
     rank::{
-        Epoch, Fate, LARGEST, Served, Weather, advance, any_fate, any_window, arriving, positions,
-        size_of, timely, weather,
+        Conditions, Epoch, Fate, LARGEST, Served, advance, any_fate, any_window, arriving,
+        conditions, positions, size_of, timely,
     },
 };
 use crate::policy::{
@@ -23,10 +23,10 @@ use crate::policy::{
 use proptest::{collection::vec, prelude::*};
 
 /// Stretches that end at any point or at a hang, and a last one in which everything arrives.
-type Stretches = (Vec<(Weather, usize)>, Weather);
+type Stretches = (Vec<(Conditions, usize)>, Conditions);
 
 fn stretches() -> impl Strategy<Value = Stretches> {
-    (vec((weather(any_fate()), 0..60_usize), 0..4), weather(arriving()))
+    (vec((conditions(any_fate()), 0..60_usize), 0..4), conditions(arriving()))
 }
 
 /// Calls `look` at each turn with the progress before it, and returns all turns.
@@ -36,9 +36,9 @@ fn resumed(
     mut look: impl FnMut(&EpochProgress, &Served),
 ) -> Vec<Served> {
     let (mut progress, mut all) = (EpochProgress::default(), Vec::new());
-    let early = early.iter().map(|(weather, most)| (weather, *most));
-    for (weather, most) in early.chain([(last, usize::MAX)]) {
-        for served in epoch.serve(&progress.clone(), weather, most) {
+    let early = early.iter().map(|(conditions, most)| (conditions, *most));
+    for (conditions, most) in early.chain([(last, usize::MAX)]) {
+        for served in epoch.serve(&progress.clone(), conditions, most) {
             look(&progress, &served);
             progress.advance(served.turn);
             all.push(served);
@@ -68,13 +68,13 @@ fn tally(items: impl IntoIterator<Item = u64>) -> BTreeMap<u64, u64> {
 
 #[test]
 fn the_ranks_together_serve_each_sample_once_plus_the_padding() {
-    let ranks = vec(weather(arriving()), 1..10);
+    let ranks = vec(conditions(arriving()), 1..10);
     check(250, (1..150_u64, any_tail(), any_window(), ranks), |(items, tail, window, ranks)| {
         let world_size = ranks.len() as u64;
         let by_rank: Vec<Vec<u64>> = (plans(items, world_size, tail, &Remainder::default()).iter())
             .zip(&ranks)
-            .map(|(plan, weather)| {
-                let served = Epoch { len: plan.len(), window, allowance: 0 }.serve_all(weather);
+            .map(|(plan, conditions)| {
+                let served = Epoch { len: plan.len(), window, allowance: 0 }.serve_all(conditions);
                 positions(&served).into_iter().map(|position| plan.item(position)).collect()
             })
             .collect();
@@ -162,13 +162,13 @@ fn the_window_and_the_late_list_are_bounded_in_samples_and_in_bytes() {
 
 #[test]
 fn a_hung_read_holds_back_no_other_sample() {
-    let inputs = (1..120_u64, any::<prop::sample::Index>(), any_window(), weather(timely()));
-    check(200, inputs, |(len, hung, window, mut weather)| {
+    let inputs = (1..120_u64, any::<prop::sample::Index>(), any_window(), conditions(timely()));
+    check(200, inputs, |(len, hung, window, mut conditions)| {
         let hung = hung.index(len as usize);
-        weather.fates = weather.fates.into_iter().cycle().take(len as usize).collect();
-        (weather.fates[hung], weather.on_late, weather.hands_on) =
+        conditions.fates = conditions.fates.into_iter().cycle().take(len as usize).collect();
+        (conditions.fates[hung], conditions.on_late, conditions.is_sampler) =
             (Fate::Hang, OnLate::Swap, false);
-        let served = Epoch { len, window, allowance: 0 }.serve_all(&weather);
+        let served = Epoch { len, window, allowance: 0 }.serve_all(&conditions);
         assert!(positions(&served).into_iter().eq((0..len).filter(|&p| p != hung as u64)));
     });
 }
@@ -178,31 +178,31 @@ fn a_late_sample_is_served_at_the_first_turn_after_it_arrives() {
     let mut fates = vec![Fate::Hit; 50];
     fates[2] = Fate::Read { queued: 0, takes: 155 };
     let on_late = OnLate::Swap;
-    let weather = Weather { fates, on_late, batch: 1, step: 10, hands_on: false };
+    let conditions = Conditions { fates, on_late, batch: 1, step: 10, is_sampler: false };
     let window = Window { samples: 4, bytes: u64::MAX };
     // It is overtaken at 100 ms, and six steps have begun by 155 ms. Its turn comes 32 from
     // the end, unless the epoch is shorter than that.
     for (len, at) in [(12, 8), (40, 8), (41, 9), (39, 38)] {
-        let served = positions(&Epoch { len, window, allowance: 0 }.serve_all(&weather));
+        let served = positions(&Epoch { len, window, allowance: 0 }.serve_all(&conditions));
         assert_eq!(served.iter().position(|&position| position == 2), Some(at));
     }
 }
 
 #[test]
 fn changing_the_world_size_again_and_again_loses_and_repeats_nothing() {
-    let job = vec((weather(any_fate()), 0..14_usize), 1..6);
+    let job = vec((conditions(any_fate()), 0..14_usize), 1..6);
     let inputs = (1..200_u64, any_tail(), any_window(), vec(job, 1..5), 1..8_u64);
     check(250, inputs, |(items, tail, window, jobs, last_world_size)| {
         let (mut rest, mut served_items, mut padding) = (Remainder::default(), Vec::new(), 0);
         for ranks in jobs {
             let plans = plans(items, ranks.len() as u64, tail, &rest);
             let progress: Vec<EpochProgress> = (plans.iter().zip(&ranks))
-                .map(|(plan, (weather, most))| {
+                .map(|(plan, (conditions, most))| {
                     let (epoch, mut progress) = (
                         Epoch { len: plan.len(), window, allowance: 0 },
                         rest.start(items, plan.share),
                     );
-                    let served = epoch.serve(&progress, weather, *most);
+                    let served = epoch.serve(&progress, conditions, *most);
                     served_items.extend(positions(&served).into_iter().map(|p| plan.item(p)));
                     advance(&mut progress, &served);
                     progress

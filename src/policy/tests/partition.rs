@@ -96,13 +96,13 @@ fn partitioned_ranks_serve_equal_counts_and_each_sample_once_plus_the_padding() 
 fn a_node_serves_its_share_first_and_then_exactly_the_chosen_part_from_others() {
     check(100, (any_job(), 1..1000_u64), |(job, epoch)| {
         let homes = job.homes();
-        let guests = |job: Job, epoch, node| {
+        let foreign = |job: Job, epoch, node| {
             job.node(epoch, node).into_iter().filter(|&item| homes.of(item) != node).count() as u64
         };
         let lent = (job.items / job.nodes * job.sharing.exchange_ppm).div_ceil(1_000_000);
         for node in 0..job.nodes.min(job.items) {
-            assert_eq!(guests(job, 0, node), 0, "padding is the node's own too");
-            let exchanged = guests(Job { tail: Tail::Keep, ..job }, epoch, node);
+            assert_eq!(foreign(job, 0, node), 0, "padding is the node's own too");
+            let exchanged = foreign(Job { tail: Tail::Keep, ..job }, epoch, node);
             assert_eq!(exchanged, if job.nodes > 1 { lent } else { 0 });
         }
     });

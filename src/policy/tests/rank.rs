@@ -67,24 +67,30 @@ pub fn size_of(position: u64) -> u64 {
 
 /// Everything that happens to a rank between a start, or a resume, and a stop.
 #[derive(Debug, Clone)]
-pub struct Weather {
+pub struct Conditions {
     /// By position, over and over.
     pub fates: Vec<Fate>,
     pub on_late: OnLate,
     pub batch: usize,
     pub step: u64,
     /// As a sampler does: a read that blocks is handed on for another process to wait for.
-    pub hands_on: bool,
+    pub is_sampler: bool,
 }
 
-pub fn weather(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Weather> {
+pub fn conditions(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Conditions> {
     let on_late = prop_oneof![
         1 => Just(OnLate::Wait),
         2 => Just(OnLate::Swap),
         3 => Just(OnLate::Replace)
     ];
     (vec(fate, 1..50), on_late, 1..9_usize, 0..80_u64, prop::bool::weighted(0.2)).prop_map(
-        |(fates, on_late, batch, step, hands_on)| Weather { fates, on_late, batch, step, hands_on },
+        |(fates, on_late, batch, step, is_sampler)| Conditions {
+            fates,
+            on_late,
+            batch,
+            step,
+            is_sampler,
+        },
     )
 }
 
@@ -143,7 +149,7 @@ impl Reads for Asked {
 }
 
 struct Rank<'a> {
-    weather: &'a Weather,
+    conditions: &'a Conditions,
     driver: Driver<Vec<u64>, Asked>,
     now: Duration,
     /// By time, position and their order for one read.
@@ -162,8 +168,8 @@ pub struct Epoch {
 
 impl Epoch {
     /// Serves from `from` on, until the epoch ends, `most` are served, or only a hung read could help.
-    pub fn serve(self, from: &EpochProgress, weather: &Weather, most: usize) -> Vec<Served> {
-        self.serve_after(&Displaced::default(), from, weather, most)
+    pub fn serve(self, from: &EpochProgress, conditions: &Conditions, most: usize) -> Vec<Served> {
+        self.serve_after(&Displaced::default(), from, conditions, most)
     }
 
     /// The same, where the samples `before` were out of their place.
@@ -171,12 +177,12 @@ impl Epoch {
         self,
         before: &Displaced,
         from: &EpochProgress,
-        weather: &Weather,
+        conditions: &Conditions,
         most: usize,
     ) -> Vec<Served> {
-        let consumer = if weather.hands_on { Consumer::Sampler } else { Consumer::Batches };
+        let consumer = if conditions.is_sampler { Consumer::Sampler } else { Consumer::Batches };
         let options = Options {
-            on_late: weather.on_late,
+            on_late: conditions.on_late,
             allowance: self.allowance,
             from: from.clone(),
             displaced: before.clone(),
@@ -185,7 +191,7 @@ impl Epoch {
         let (plan, now) = ((0..self.len).collect(), Duration::ZERO);
         let driver = Driver::new(plan, ReadAhead::new([]), options, Asked::default(), now);
         let (reports, held, served) = Default::default();
-        let (mut rank, mut idle) = (Rank { weather, driver, now, reports, held, served }, 0);
+        let (mut rank, mut idle) = (Rank { conditions, driver, now, reports, held, served }, 0);
         rank.start_reads();
         while rank.served.len() < most {
             rank.report();
@@ -193,7 +199,7 @@ impl Epoch {
                 Some(Action::Done | Action::Fail(_)) => break,
                 Some(Action::Serve(item)) => rank.take(item.position, None),
                 Some(Action::Replace(late)) => {
-                    let room = weather.batch - rank.served.len() % weather.batch;
+                    let room = conditions.batch - rank.served.len() % conditions.batch;
                     let batch = (room.min(most - rank.served.len()), Vec::new());
                     let drawn = rank.driver.replace(&late, batch, rank.now, |draw| {
                         Some((draw.late * 7 % self.len, ()))
@@ -218,8 +224,8 @@ impl Epoch {
         rank.served
     }
 
-    pub fn serve_all(self, weather: &Weather) -> Vec<Served> {
-        self.serve(&EpochProgress::default(), weather, usize::MAX)
+    pub fn serve_all(self, conditions: &Conditions) -> Vec<Served> {
+        self.serve(&EpochProgress::default(), conditions, usize::MAX)
     }
 }
 
@@ -227,7 +233,7 @@ impl Rank<'_> {
     fn start_reads(&mut self) {
         for Wanted { id: PartId { position, .. }, size, .. } in self.driver.reads.wanted.drain(..) {
             assert!(self.held.insert(position, Read::default()).is_none(), "asked for twice");
-            let fates = &self.weather.fates;
+            let fates = &self.conditions.fates;
             let (started, arrived) = match fates[position as usize % fates.len()] {
                 Fate::Hit => (None, Some(0)),
                 Fate::Read { queued, takes } => (Some(queued), Some(queued + takes)),
@@ -266,8 +272,8 @@ impl Rank<'_> {
         let read = self.held.remove(&position).expect("it was never asked for, or served twice");
         let turn = Turn { position, stand_in };
         self.served.push(Served { turn, arrived: read.ended.is_some(), held, late });
-        if self.served.len().is_multiple_of(self.weather.batch) {
-            self.now += ms(self.weather.step);
+        if self.served.len().is_multiple_of(self.conditions.batch) {
+            self.now += ms(self.conditions.step);
         }
     }
 }

@@ -4,7 +4,7 @@ use proptest::{collection::vec, prelude::*, sample::Index};
 
 use super::{
     check,
-    rank::{Epoch, any_fate, any_window, weather},
+    rank::{Epoch, any_fate, any_window, conditions},
 };
 use crate::policy::{
     order::progress::{EpochProgress, Turn},
@@ -33,10 +33,10 @@ fn play(script: &Script, len: u64) -> Vec<Turn> {
 #[test]
 fn a_whole_or_cut_recording_replays_what_was_served_and_then_the_rest() {
     let most = prop_oneof![Just(usize::MAX), 0..100_usize];
-    let inputs = (0..100_u64, any_window(), 0..20_u64, weather(any_fate()), most);
-    check(400, inputs, |(len, window, allowance, weather, most)| {
+    let inputs = (0..100_u64, any_window(), 0..20_u64, conditions(any_fate()), most);
+    check(400, inputs, |(len, window, allowance, conditions, most)| {
         let (mut recording, mut progress) = (Recording::default(), EpochProgress::default());
-        let served = Epoch { len, window, allowance }.serve(&progress, &weather, most);
+        let served = Epoch { len, window, allowance }.serve(&progress, &conditions, most);
         let turns: Vec<Turn> = served.iter().map(|served| served.turn).collect();
         turns.iter().for_each(|&turn| record(&mut recording, &mut progress, turn));
         assert_eq!(play(&Script::new(&recording, len).unwrap(), len)[..turns.len()], turns);
@@ -46,11 +46,11 @@ fn a_whole_or_cut_recording_replays_what_was_served_and_then_the_rest() {
 #[test]
 fn a_run_resumed_from_earlier_states_replays_as_the_training_saw_it() {
     // Each stretch goes back to any state saved so far, in the same ledger or in a new one.
-    let stretch = (weather(any_fate()), 0..100_usize, any::<Index>(), prop::bool::weighted(0.3));
+    let stretch = (conditions(any_fate()), 0..100_usize, any::<Index>(), prop::bool::weighted(0.3));
     let inputs = (0..100_u64, any_window(), 0..20_u64, vec(stretch, 2..6));
     check(400, inputs, |(len, window, allowance, stretches)| {
         let (mut recording, mut turns) = (Recording::default(), Vec::new());
-        for (weather, most, kept, new_ledger) in stretches {
+        for (conditions, most, kept, new_ledger) in stretches {
             turns.truncate(kept.index(turns.len() * 2 + 1));
             let mut progress = EpochProgress::default();
             for &turn in &turns {
@@ -62,7 +62,7 @@ fn a_run_resumed_from_earlier_states_replays_as_the_training_saw_it() {
                 recording.resume(progress.clone());
             }
             for served in
-                (Epoch { len, window, allowance }).serve(&progress.clone(), &weather, most)
+                (Epoch { len, window, allowance }).serve(&progress.clone(), &conditions, most)
             {
                 record(&mut recording, &mut progress, served.turn);
                 turns.push(served.turn);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     assert_uniform, check,
-    rank::{Epoch, Fate, Weather, any_fate, any_window, positions, timely, weather},
+    rank::{Conditions, Epoch, Fate, any_fate, any_window, conditions, positions, timely},
 };
 use crate::policy::{
     order::{
@@ -108,8 +108,8 @@ fn ranks_take_turns_at_one_order_whatever_their_number() {
 
 #[test]
 fn the_exact_order_is_served_while_nothing_is_late_whatever_is_cached() {
-    check(300, (0..120_u64, any_window(), weather(timely())), |(len, window, weather)| {
-        let served = Epoch { len, window, allowance: len }.serve_all(&weather);
+    check(300, (0..120_u64, any_window(), conditions(timely())), |(len, window, conditions)| {
+        let served = Epoch { len, window, allowance: len }.serve_all(&conditions);
         assert!(positions(&served).into_iter().eq(0..len));
         assert!(served.iter().all(|served| served.turn.stand_in.is_none()));
     });
@@ -117,11 +117,12 @@ fn the_exact_order_is_served_while_nothing_is_late_whatever_is_cached() {
 
 #[test]
 fn waiting_keeps_the_exact_order_however_late_reads_are() {
-    check(300, (0..120_u64, any_window(), weather(any_fate())), |(len, window, weather)| {
-        let weather = Weather { on_late: OnLate::Wait, ..weather };
-        let served = Epoch { len, window, allowance: len }.serve_all(&weather);
-        let hangs = weather.fates.iter().position(|fate| matches!(fate, Fate::Hang));
-        let end = hangs.filter(|_| !weather.hands_on).map_or(len, |first| len.min(first as u64));
+    check(300, (0..120_u64, any_window(), conditions(any_fate())), |(len, window, conditions)| {
+        let conditions = Conditions { on_late: OnLate::Wait, ..conditions };
+        let served = Epoch { len, window, allowance: len }.serve_all(&conditions);
+        let hangs = conditions.fates.iter().position(|fate| matches!(fate, Fate::Hang));
+        let end =
+            hangs.filter(|_| !conditions.is_sampler).map_or(len, |first| len.min(first as u64));
         assert!(positions(&served).into_iter().eq(0..end));
         assert!(served.iter().all(|served| served.turn.stand_in.is_none()));
     });

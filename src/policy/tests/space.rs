@@ -92,7 +92,7 @@ fn a_bundle_evicts_all_but_what_is_pinned_and_nothing_unless_that_is_enough() {
 
 #[test]
 fn a_segment_is_wasted_once_over_an_eighth_of_it_is_other_nodes() {
-    assert_eq!([0, 10, 11, 80].map(|guests| is_wasted(guests, 80)), [false, false, true, true]);
+    assert_eq!([0, 10, 11, 80].map(|foreign| is_wasted(foreign, 80)), [false, false, true, true]);
 }
 
 #[test]

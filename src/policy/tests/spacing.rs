@@ -6,7 +6,9 @@ use super::{
     check,
     job::audit::Lumps,
     ms,
-    rank::{Epoch, Fate, Served, Weather, advance, arriving, late, positions, timely, weather},
+    rank::{
+        Conditions, Epoch, Fate, Served, advance, arriving, conditions, late, positions, timely,
+    },
 };
 use crate::policy::{
     order::{
@@ -25,10 +27,10 @@ use proptest::{collection::vec, prelude::*};
 const ROOMY: Window = Window { samples: 4096, bytes: u64::MAX };
 
 /// Every tenth sample has this fate, and the others come at once.
-fn one_class(fate: Fate, on_late: OnLate, hands_on: bool) -> Weather {
+fn one_class(fate: Fate, on_late: OnLate, is_sampler: bool) -> Conditions {
     let mut fates = vec![Fate::Read { queued: 0, takes: 0 }; 10];
     fates[3] = fate;
-    Weather { fates, on_late, batch: 32, step: 50, hands_on }
+    Conditions { fates, on_late, batch: 32, step: 50, is_sampler }
 }
 
 fn owing(owed: u64) -> EpochProgress {
@@ -49,7 +51,7 @@ fn displaced(mut progress: EpochProgress, served: &[Served]) -> (Vec<usize>, usi
 #[test]
 fn of_any_256_samples_at_most_16_are_out_of_place_across_resumes_and_epochs() {
     let fate = || prop_oneof![3 => timely(), 1 => late(), 1 => Just(Fate::Hang)];
-    let epoch = (vec((weather(fate()), 0..400_usize), 0..4), weather(arriving()));
+    let epoch = (vec((conditions(fate()), 0..400_usize), 0..4), conditions(arriving()));
     let len = prop_oneof![1..80_u64, 80..300_u64, 300..900_u64];
     let window = prop_oneof![1..40_u64, 40..400_u64];
     let reached = Cell::new(0);
@@ -58,8 +60,8 @@ fn of_any_256_samples_at_most_16_are_out_of_place_across_resumes_and_epochs() {
         let (mut before, mut lumps, mut most) = (Displaced::default(), Lumps::default(), 0);
         for (stretches, last) in epochs {
             let mut progress = EpochProgress::default();
-            for (weather, count) in stretches.into_iter().chain([(last, usize::MAX)]) {
-                for served in epoch.serve_after(&before, &progress, &weather, count) {
+            for (conditions, count) in stretches.into_iter().chain([(last, usize::MAX)]) {
+                for served in epoch.serve_after(&before, &progress, &conditions, count) {
                     let is_displaced = served.turn.position < progress.cursor;
                     before.advance(is_displaced);
                     most = lumps.serve(is_displaced).max(most);
@@ -79,9 +81,9 @@ fn of_any_256_samples_at_most_16_are_out_of_place_across_resumes_and_epochs() {
 #[test]
 fn a_class_that_hangs_comes_back_one_in_32_with_at_most_256_owed() {
     let slow = Fate::Read { queued: 0, takes: 30_000 };
-    for (fate, hands_on) in [(slow, false), (Fate::Hang, true)] {
+    for (fate, is_sampler) in [(slow, false), (Fate::Hang, true)] {
         let epoch = Epoch { len: 20_000, window: ROOMY, allowance: 0 };
-        let served = epoch.serve_all(&one_class(fate, OnLate::Swap, hands_on));
+        let served = epoch.serve_all(&one_class(fate, OnLate::Swap, is_sampler));
         let (places, most_owed) = displaced(EpochProgress::default(), &served);
         let paced: Vec<_> = places.into_iter().filter(|&at| at < 20_000 - 8).collect();
         assert_eq!((served.len(), most_owed), (20_000, 256));
@@ -111,8 +113,8 @@ fn at_the_limit_the_allowance_is_spent_in_place_and_then_the_head_is_waited_for(
 #[test]
 fn a_sample_that_nothing_has_overtaken_is_served_as_soon_as_it_comes() {
     let slow = Fate::Read { queued: 0, takes: 900 };
-    let weather = Weather { fates: vec![slow], ..one_class(slow, OnLate::Swap, false) };
-    let served = Epoch { len: 1000, window: ROOMY, allowance: 0 }.serve_all(&weather);
+    let conditions = Conditions { fates: vec![slow], ..one_class(slow, OnLate::Swap, false) };
+    let served = Epoch { len: 1000, window: ROOMY, allowance: 0 }.serve_all(&conditions);
     assert!(positions(&served).into_iter().eq(0..1000));
 }
 

@@ -4,7 +4,7 @@ use proptest::{collection::vec, prelude::*};
 
 use super::{
     check,
-    rank::{Epoch, Fate, Served, Weather, any_fate, any_window, late, timely, weather},
+    rank::{Conditions, Epoch, Fate, Served, any_fate, any_window, conditions, late, timely},
 };
 use crate::policy::{
     order::progress::EpochProgress,
@@ -18,8 +18,8 @@ fn share(parts: u64) -> f64 {
     parts as f64 / PARTS as f64
 }
 
-fn replacing(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Weather> {
-    weather(fate).prop_map(|weather| Weather { on_late: OnLate::Replace, ..weather })
+fn replacing(fate: impl Strategy<Value = Fate>) -> impl Strategy<Value = Conditions> {
+    conditions(fate).prop_map(|conditions| Conditions { on_late: OnLate::Replace, ..conditions })
 }
 
 fn replaced(served: &[Served]) -> Vec<u64> {
@@ -28,9 +28,9 @@ fn replaced(served: &[Served]) -> Vec<u64> {
 }
 
 /// A `narrow` window shows too few reads at a time, and `most` may be late before the rest are.
-fn assert_replaces_only_before_it_can_tell(weather: &Weather, narrow: Window, most: usize) {
-    let len = weather.fates.len() as u64;
-    let within = |window| replaced(&Epoch { len, window, allowance: len }.serve_all(weather));
+fn assert_replaces_only_before_it_can_tell(conditions: &Conditions, narrow: Window, most: usize) {
+    let len = conditions.fates.len() as u64;
+    let within = |window| replaced(&Epoch { len, window, allowance: len }.serve_all(conditions));
     assert_eq!(within(Window { samples: len, bytes: u64::MAX }), [0; 0]);
     assert!(within(narrow).len() <= most);
 }
@@ -57,10 +57,10 @@ fn replacements_stay_within_the_share_at_every_moment_across_epochs_and_resumes(
             let bound = (begun * len).max(declared) * parts / PARTS;
             let mut progress = EpochProgress::default();
             allowance.planned += len;
-            for (weather, most) in stretches {
+            for (conditions, most) in stretches {
                 let epoch =
                     Epoch { len, window, allowance: allowance.left(share(parts), declared) };
-                for served in epoch.serve(&progress.clone(), &weather, most) {
+                for served in epoch.serve(&progress.clone(), &conditions, most) {
                     progress.advance(served.turn);
                     allowance.replaced += u64::from(served.turn.stand_in.is_some());
                     assert!(allowance.replaced <= bound);
@@ -88,16 +88,16 @@ fn another_world_size_keeps_the_count_and_gains_no_allowance() {
 
 #[test]
 fn only_late_samples_are_replaced_and_only_when_that_ends_the_wait() {
-    let inputs = (1..100_u64, any_window(), 0..20_u64, weather(any_fate()));
+    let inputs = (1..100_u64, any_window(), 0..20_u64, conditions(any_fate()));
     let seen = std::cell::Cell::new(0);
-    check(500, inputs, |(len, window, allowance, weather)| {
-        let served = Epoch { len, window, allowance }.serve_all(&weather);
+    check(500, inputs, |(len, window, allowance, conditions)| {
+        let served = Epoch { len, window, allowance }.serve_all(&conditions);
         seen.set(seen.get() + u32::from(!replaced(&served).is_empty()));
         assert!(replaced(&served).len() as u64 <= allowance);
         let (mut progress, mut displaced) = (EpochProgress::default(), 0);
         for Served { turn, arrived, late, .. } in served {
             if turn.stand_in.is_some() {
-                assert_eq!(weather.on_late, OnLate::Replace);
+                assert_eq!(conditions.on_late, OnLate::Replace);
                 assert!(!arrived && late.contains(&turn.position));
                 // With few late samples and room for them, it waits for the epoch's end.
                 let roomy = window.bytes == u64::MAX && window.samples > 8 && late.len() < 8;
@@ -114,12 +114,13 @@ fn only_late_samples_are_replaced_and_only_when_that_ends_the_wait() {
 #[test]
 fn a_few_samples_that_never_come_are_replaced_and_no_others() {
     let hung = prop::collection::btree_set(0..100_u64, 1..8);
-    check(200, (hung, 8..40_u64, replacing(timely())), |(hung, samples, mut weather)| {
-        weather.fates = weather.fates.into_iter().cycle().take(100).collect();
-        hung.iter().for_each(|&position| weather.fates[position as usize] = Fate::Hang);
-        weather.hands_on = false;
+    check(200, (hung, 8..40_u64, replacing(timely())), |(hung, samples, mut conditions)| {
+        conditions.fates = conditions.fates.into_iter().cycle().take(100).collect();
+        hung.iter().for_each(|&position| conditions.fates[position as usize] = Fate::Hang);
+        conditions.is_sampler = false;
         let (window, needed) = (Window { samples, bytes: u64::MAX }, hung.len() as u64);
-        let with = |allowance| replaced(&Epoch { len: 100, window, allowance }.serve_all(&weather));
+        let with =
+            |allowance| replaced(&Epoch { len: 100, window, allowance }.serve_all(&conditions));
         assert!(with(needed).iter().eq(&hung));
         assert_eq!(with(needed - 1), [0; 0]);
     });
@@ -129,10 +130,10 @@ fn a_few_samples_that_never_come_are_replaced_and_no_others() {
 fn nothing_is_replaced_when_the_store_is_slow_for_everyone() {
     // Hits say nothing about the store, so they may lie anywhere among the slow reads.
     let slow = vec((prop_oneof![9 => late(), 1 => Just(Fate::Hang)], 0..3_usize), 16..80);
-    check(300, (slow, any_window(), replacing(late())), |(slow, window, mut weather)| {
+    check(300, (slow, any_window(), replacing(late())), |(slow, window, mut conditions)| {
         let with_hits = |(fate, hits)| std::iter::repeat_n(Fate::Hit, hits).chain([fate]);
-        weather.fates = slow.into_iter().flat_map(with_hits).collect();
-        assert_replaces_only_before_it_can_tell(&weather, window, 15);
+        conditions.fates = slow.into_iter().flat_map(with_hits).collect();
+        assert_replaces_only_before_it_can_tell(&conditions, window, 15);
     });
 }
 
@@ -140,9 +141,9 @@ fn nothing_is_replaced_when_the_store_is_slow_for_everyone() {
 fn nothing_is_replaced_when_the_store_turns_slow_for_everyone_late_in_an_epoch() {
     let inputs =
         (vec(timely(), 0..150), 40..80_usize, 101..5000_u64, any_window(), replacing(late()));
-    check(200, inputs, |(healthy, slow, takes, window, mut weather)| {
+    check(200, inputs, |(healthy, slow, takes, window, mut conditions)| {
         // They start after the healthy reads, as the gate lets reads through in order.
-        weather.fates = [healthy, vec![Fate::Read { queued: 300, takes }; slow]].concat();
-        assert_replaces_only_before_it_can_tell(&weather, window, 32);
+        conditions.fates = [healthy, vec![Fate::Read { queued: 300, takes }; slow]].concat();
+        assert_replaces_only_before_it_can_tell(&conditions, window, 32);
     });
 }

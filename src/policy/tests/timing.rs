@@ -1,4 +1,4 @@
-//! The times and limits that docs/ladder.md states, one read or one round at a time.
+//! The times and limits that docs/slow-reads.md states, one read or one round at a time.
 
 use std::time::Duration;
 
