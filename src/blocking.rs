@@ -34,6 +34,18 @@ use crate::{
     sys::{block_on, spawn},
 };
 
+/// Gives a type these methods, each of which waits for its async namesake.
+macro_rules! blocking_methods {
+    ($type:ident: $(fn $name:ident($($argument:ident: $of:ty),*) $(-> $result:ty)?;)*) => {
+        impl $type {$(
+            #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+            pub fn $name(&self, $($argument: $of),*) $(-> $result)? {
+                block_on(self.0.$name($($argument),*))
+            }
+        )*}
+    };
+}
+
 /// A blocking [`crate::Cache`].
 #[derive(Debug, Clone, Deref)]
 pub struct Cache(crate::Cache);
@@ -114,60 +126,20 @@ impl Cache {
     pub fn checkpoints(&self, store: impl AsRef<OsStr>) -> CheckpointsBuilder<Checkpoints> {
         CheckpointsBuilder::new(self, store.as_ref())
     }
+}
 
-    /// See [`crate::Cache::put`].
-    pub fn put(&self, key: impl AsRef<[u8]>, value: impl Into<Bytes>) -> Result<()> {
-        block_on(self.0.put(key, value))
-    }
-
-    /// See [`crate::Cache::get`].
-    pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
-        block_on(self.0.get(key))
-    }
-
-    /// See [`crate::Cache::remove`].
-    pub fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
-        block_on(self.0.remove(key))
-    }
-
-    /// See [`crate::Cache::fetch`].
-    pub fn fetch(&self, url: impl AsRef<OsStr>) -> Result<Fetched> {
-        block_on(self.0.fetch(url))
-    }
-
-    /// See [`crate::Cache::fetch_with`].
-    pub fn fetch_with(&self, url: impl AsRef<OsStr>, options: FetchOptions) -> Result<Fetched> {
-        block_on(self.0.fetch_with(url, options))
-    }
-
-    /// See [`crate::Cache::status`].
-    pub fn status(&self) -> Result<Status> {
-        block_on(self.0.status())
-    }
-
-    /// See [`crate::Cache::evict`].
-    pub fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
-        block_on(self.0.evict(dataset))
-    }
-
-    /// See [`crate::Cache::evict_all`].
-    pub fn evict_all(&self) -> Result<u64> {
-        block_on(self.0.evict_all())
-    }
-
-    /// See [`crate::Cache::verify`].
-    pub fn verify(
-        &self,
-        dataset: Option<&OsStr>,
-        progress: impl Fn(u64, u64) + Send + 'static,
-    ) -> Result<Verified> {
-        block_on(self.0.verify(dataset, progress))
-    }
-
-    /// See [`crate::Cache::close`].
-    pub fn close(&self) {
-        block_on(self.0.close());
-    }
+blocking_methods! {
+    Cache:
+    fn put(key: impl AsRef<[u8]>, value: impl Into<Bytes>) -> Result<()>;
+    fn get(key: impl AsRef<[u8]>) -> Result<Option<Bytes>>;
+    fn remove(key: impl AsRef<[u8]>) -> Result<()>;
+    fn fetch(url: impl AsRef<OsStr>) -> Result<Fetched>;
+    fn fetch_with(url: impl AsRef<OsStr>, options: FetchOptions) -> Result<Fetched>;
+    fn status() -> Result<Status>;
+    fn evict(dataset: impl AsRef<OsStr>) -> Result<u64>;
+    fn evict_all() -> Result<u64>;
+    fn verify(dataset: Option<&OsStr>, progress: impl Fn(u64, u64) + Send + 'static) -> Result<Verified>;
+    fn close();
 }
 
 impl Dataset {
@@ -180,51 +152,19 @@ impl Dataset {
     pub fn mirror_to(&self, mirror: impl Into<Mirror>) -> MirrorBuilder<Self> {
         MirrorBuilder::new(self.0.clone(), mirror.into())
     }
+}
 
-    /// See [`crate::Dataset::save_manifest`].
-    pub fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
-        block_on(self.0.save_manifest(path))
-    }
-
-    /// See [`crate::Dataset::get`].
-    pub fn get(&self, key: &str) -> Result<Sample> {
-        block_on(self.0.get(key))
-    }
-
-    /// See [`crate::Dataset::get_index`].
-    pub fn get_index(&self, index: u64) -> Result<Sample> {
-        block_on(self.0.get_index(index))
-    }
-
-    /// See [`crate::Dataset::get_many`].
-    pub fn get_many(&self, indices: &[u64]) -> Result<Vec<Sample>> {
-        block_on(self.0.get_many(indices))
-    }
-
-    /// See [`crate::Dataset::get_within`].
-    pub fn get_within(&self, key: &str, deadline: Duration) -> Result<Sample> {
-        block_on(self.0.get_within(key, deadline))
-    }
-
-    /// See [`crate::Dataset::get_or_substitute`].
-    pub fn get_or_substitute(&self, key: &str, deadline: Duration) -> Result<Sample> {
-        block_on(self.0.get_or_substitute(key, deadline))
-    }
-
-    /// See [`crate::Dataset::warm`].
-    pub fn warm(&self) -> Result<Warmed> {
-        block_on(self.0.warm())
-    }
-
-    /// See [`crate::Dataset::warm_with`].
-    pub fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
-        block_on(self.0.warm_with(progress))
-    }
-
-    /// See [`crate::Dataset::residency`].
-    pub fn residency(&self) -> Result<Warmed> {
-        block_on(self.0.residency())
-    }
+blocking_methods! {
+    Dataset:
+    fn save_manifest(path: impl AsRef<Path>) -> Result<()>;
+    fn get(key: &str) -> Result<Sample>;
+    fn get_index(index: u64) -> Result<Sample>;
+    fn get_many(indices: &[u64]) -> Result<Vec<Sample>>;
+    fn get_within(key: &str, deadline: Duration) -> Result<Sample>;
+    fn get_or_substitute(key: &str, deadline: Duration) -> Result<Sample>;
+    fn warm() -> Result<Warmed>;
+    fn warm_with(progress: impl Fn(u64) + Send + 'static) -> Result<Warmed>;
+    fn residency() -> Result<Warmed>;
 }
 
 impl Loader {
@@ -241,21 +181,13 @@ impl Loader {
     ) -> Batches {
         Batches(self.0.epoch_in_order(epoch, indices))
     }
+}
 
-    /// See [`crate::Loader::warm`].
-    pub fn warm(&self) -> Result<Warmed> {
-        block_on(self.0.warm())
-    }
-
-    /// See [`crate::Loader::warm_with`].
-    pub fn warm_with(&self, progress: impl Fn(u64) + Send + 'static) -> Result<Warmed> {
-        block_on(self.0.warm_with(progress))
-    }
-
-    /// See [`crate::Loader::residency`].
-    pub fn residency(&self) -> Result<Warmed> {
-        block_on(self.0.residency())
-    }
+blocking_methods! {
+    Loader:
+    fn warm() -> Result<Warmed>;
+    fn warm_with(progress: impl Fn(u64) + Send + 'static) -> Result<Warmed>;
+    fn residency() -> Result<Warmed>;
 }
 
 impl Checkpoints {
@@ -263,55 +195,19 @@ impl Checkpoints {
     pub fn save(&self, options: impl Into<SaveOptions>) -> Result<Draft> {
         self.0.save_blocking(options.into()).map(Draft)
     }
+}
 
-    /// See [`crate::Checkpoints::wait`].
-    pub fn wait(&self) -> Result<()> {
-        block_on(self.0.wait())
-    }
-
-    /// See [`crate::Checkpoints::wait_within`].
-    pub fn wait_within(&self, timeout: Duration) -> Result<()> {
-        block_on(self.0.wait_within(timeout))
-    }
-
-    /// See [`crate::Checkpoints::discard`].
-    pub fn discard(&self, name: &str) -> Result<u64> {
-        block_on(self.0.discard(name))
-    }
-
-    /// See [`crate::Checkpoints::list`].
-    pub fn list(&self) -> Result<Vec<Checkpoint>> {
-        block_on(self.0.list())
-    }
-
-    /// See [`crate::Checkpoints::latest`].
-    pub fn latest(&self) -> Result<Option<String>> {
-        block_on(self.0.latest())
-    }
-
-    /// See [`crate::Checkpoints::latest_for`].
-    pub fn latest_for(&self, job: &str) -> Result<Option<String>> {
-        block_on(self.0.latest_for(job))
-    }
-
-    /// See [`crate::Checkpoints::committed`].
-    pub fn committed(&self, name: &str) -> Result<Option<Checkpoint>> {
-        block_on(self.0.committed(name))
-    }
-
-    /// See [`crate::Checkpoints::fetch`].
-    pub fn fetch(&self, options: impl Into<LoadOptions>) -> Result<Fetched> {
-        block_on(self.0.fetch(options))
-    }
-
-    /// See [`crate::Checkpoints::copy_to`].
-    pub fn copy_to(
-        &self,
-        options: impl Into<LoadOptions>,
-        folder: impl AsRef<Path>,
-    ) -> Result<Checkpoint> {
-        block_on(self.0.copy_to(options, folder))
-    }
+blocking_methods! {
+    Checkpoints:
+    fn wait() -> Result<()>;
+    fn wait_within(timeout: Duration) -> Result<()>;
+    fn discard(name: &str) -> Result<u64>;
+    fn list() -> Result<Vec<Checkpoint>>;
+    fn latest() -> Result<Option<String>>;
+    fn latest_for(job: &str) -> Result<Option<String>>;
+    fn committed(name: &str) -> Result<Option<Checkpoint>>;
+    fn fetch(options: impl Into<LoadOptions>) -> Result<Fetched>;
+    fn copy_to(options: impl Into<LoadOptions>, folder: impl AsRef<Path>) -> Result<Checkpoint>;
 }
 
 impl Draft {
