@@ -27,7 +27,8 @@ const CLOSING: Duration = Duration::from_secs(5);
 /// Clones share it. Any number of processes of one user may open the same folder. Reads run on
 /// tailcut's own threads, so the futures here work under any executor. Warnings, such as that the
 /// disk is full, are [`tracing`](https://docs.rs/tracing) events.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Cache {{ path: {:?}, .. }}", self.path())]
 pub struct Cache(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
@@ -170,11 +171,5 @@ impl Cache {
 
     pub(crate) fn open_source(&self, location: &Location) -> Result<Arc<dyn Source>> {
         location.open(&self.0.context.settings)
-    }
-}
-
-impl std::fmt::Debug for Cache {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Cache").field("path", &self.path()).finish_non_exhaustive()
     }
 }

@@ -38,7 +38,8 @@ const AT_ONCE: usize = 256;
 
 /// A dataset's samples, numbered from 0 in the order of their key list, or else of their sorted
 /// keys. Clones share it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Dataset {{ name: {:?}, len: {}, .. }}", self.name(), self.len())]
 pub struct Dataset(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
@@ -310,14 +311,5 @@ impl Dataset {
             return Ok(Either::Left(bytes));
         }
         Ok(Either::Right(self.fetcher().start_read(index, URGENT)?.0))
-    }
-}
-
-impl std::fmt::Debug for Dataset {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Dataset")
-            .field("name", &self.name())
-            .field("len", &self.len())
-            .finish_non_exhaustive()
     }
 }

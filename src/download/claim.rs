@@ -1,6 +1,6 @@
 //! Settles who fills a bundle, among threads and processes.
 //!
-//! The turn is a lock on the bundle's highest-numbered `claim-N` folder, in which its holder keeps
+//! The claim is a lock on the bundle's highest-numbered `turn-N` folder, in which its holder keeps
 //! its parts. A dead holder's lock is free. A stopped holder's is not, so those who wait make the
 //! next folder; should it wake, it sees that folder and gives up.
 
@@ -22,7 +22,7 @@ const PULSE: &str = "pulse";
 
 /// A holder's sign of life.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Heartbeat {
+pub(super) struct Beat {
     pub claim: u64,
     pub beat: u64,
     /// Bytes that it has.
@@ -39,8 +39,8 @@ pub(super) struct DownloadClaim {
 }
 
 impl DownloadClaim {
-    /// The turn, or else its holder's heartbeat.
-    pub fn take(bundle: &Arc<Bundle>) -> io::Result<Result<Self, Heartbeat>> {
+    /// The claim, or else its holder's heartbeat.
+    pub fn take(bundle: &Arc<Bundle>) -> io::Result<Result<Self, Beat>> {
         let number = (1..).take_while(|&next| folder(bundle, next).exists()).last().unwrap_or(0);
         let path = folder(bundle, number);
         make(&path)?;
@@ -49,15 +49,15 @@ impl DownloadClaim {
             let _ = File::open(path.join(PULSE))
                 .and_then(|file| file.read_exact_at(heartbeat.as_flattened_mut(), 0));
             let [beat, done] = heartbeat.map(u64::from_le_bytes);
-            return Ok(Err(Heartbeat { claim: number, beat, done }));
+            return Ok(Err(Beat { claim: number, beat, done }));
         };
         (0..=number).for_each(|earlier| empty(&folder(bundle, earlier)));
         let heartbeat = File::create(path.join(PULSE))?;
         Ok(Ok(Self { number, path, heartbeat, _lock: lock, bundle: bundle.clone() }))
     }
 
-    /// Ends the turn of a holder whose heartbeat has stopped.
-    pub fn pass_over(bundle: &Bundle, stopped: Heartbeat) -> io::Result<()> {
+    /// Ends the claim of a holder whose heartbeat has stopped.
+    pub fn pass_over(bundle: &Bundle, stopped: Beat) -> io::Result<()> {
         make(&folder(bundle, stopped.claim + 1))
     }
 

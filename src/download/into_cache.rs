@@ -4,14 +4,15 @@ use std::{
     collections::BTreeSet,
     fs, io,
     sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytesize::ByteSize;
+use tokio::sync::Notify;
 
 use super::{
     Contents, Download, DownloadError, WantedFile,
-    claim::{DownloadClaim, Heartbeat},
+    claim::{Beat, DownloadClaim},
     contents::VERSION,
     folders_of, make_read_only, part, put_in_place, sum, unwritable,
 };
@@ -19,13 +20,13 @@ use crate::{
     Error, ErrorKind, Status,
     disk::{Bundle, Room},
     format::stored::{bundle::SummedFile, codec},
-    sys::{may_block, unblock},
+    policy::claim::ClaimWait,
+    sys::{self, Heartbeat, may_block, unblock},
 };
 
 const BEAT: Duration = Duration::from_millis(200);
 /// A holder whose heartbeat stands still for this long, or for the timeout if less, is stopped.
 const STOPPED: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(20);
 /// Seconds for which a silent owner is asked again. It may be deleting a large bundle.
 const OWNER_TRIES: u32 = 8;
 /// What a file or a folder may take beyond its bytes.
@@ -34,7 +35,7 @@ const ROUNDING: u64 = 8192;
 enum Finding {
     Whole,
     Ours(DownloadClaim),
-    Theirs(Heartbeat),
+    Theirs(Beat),
 }
 
 /// For each file, its sum once the bundle has it, and whether it has its name there too.
@@ -46,11 +47,10 @@ impl Download {
         let (download, tier) = (self.clone(), self.cache.tier()?);
         let open = move || tier.bundle_to_fill(&download.id(), &download.name);
         let bundle = Arc::new(unblock(open).await??);
-        let mut heard: Option<(Heartbeat, Instant)> = None;
+        let patience = STOPPED.min(self.cache.limits().timeout.max(BEAT * 5));
+        let (mut wait, mut heard) = (ClaimWait::new(patience, sys::now()), None);
         loop {
-            let patience = STOPPED.min(self.cache.limits().timeout.max(BEAT * 5));
-            let stopped =
-                heard.filter(|(_, at)| at.elapsed() > patience).map(|(heartbeat, _)| heartbeat);
+            let stopped = heard.filter(|_| wait.is_over(sys::now()));
             let (download, looking) = (self.clone(), bundle.clone());
             let look = unblock(move || download.look(&looking, stopped)).await?;
             match look.map_err(|error| unwritable(bundle.path(), &error))? {
@@ -59,11 +59,11 @@ impl Download {
                     return Ok(bundle);
                 }
                 Finding::Theirs(heartbeat) => {
-                    if heard.is_none_or(|(last, _)| last != heartbeat) {
-                        heard = Some((heartbeat, Instant::now()));
+                    if heard.replace(heartbeat) != Some(heartbeat) {
                         self.report(heartbeat.done);
                     }
-                    tokio::time::sleep(POLL).await;
+                    wait.hear(heartbeat, sys::now());
+                    tokio::time::sleep(wait.pause(sys::now())).await;
                 }
                 Finding::Ours(claim) => {
                     let claim = Arc::new(claim);
@@ -89,7 +89,7 @@ impl Download {
         Contents::prefix(&self.name) + &hash.to_hex()[..32]
     }
 
-    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Heartbeat>) -> io::Result<Finding> {
+    fn look(&self, bundle: &Arc<Bundle>, stopped: Option<Beat>) -> io::Result<Finding> {
         let is_whole = || {
             let folder = Contents::folder(bundle);
             let whole = Contents::read(bundle).is_some_and(|c| c.is_whole(&folder, &self.files));
@@ -121,22 +121,19 @@ impl Download {
             Some(_) => may_block(|| claim.record_timeout(None)),
             None => {}
         }
-        let beating = async {
-            for beat in 1.. {
-                let (claim, done) = (claim.clone(), self.counts.done.load(Ordering::Relaxed));
-                let beat = move || {
-                    claim.beat(beat, done);
-                    claim.is_lost()
-                };
-                if unblock(beat).await.unwrap_or(true) {
-                    break;
-                }
-                tokio::time::sleep(BEAT).await;
+        let is_lost = Arc::new(Notify::new());
+        let (download, held, on_loss, mut beats) =
+            (self.clone(), claim.clone(), is_lost.clone(), 0);
+        let _heartbeat = Heartbeat::start(BEAT, move || {
+            beats += 1;
+            held.beat(beats, download.counts.done.load(Ordering::Relaxed));
+            if held.is_lost() {
+                on_loss.notify_one();
             }
-        };
+        });
         let result = tokio::select! {
             result = self.work(claim) => result,
-            () = beating => Err(lost()),
+            () = is_lost.notified() => Err(lost()),
         };
         if let Err(DownloadError::Store(error)) = &result
             && error.kind() == ErrorKind::Timeout

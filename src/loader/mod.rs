@@ -58,6 +58,8 @@ use crate::{
 /// # Ok(())
 /// # }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Loader {{ dataset: {:?}, state: {:?}, .. }}", setup.data, self.state())]
 pub struct Loader {
     setup: Arc<Setup>,
     record: Arc<Mutex<LoaderRecord>>,
@@ -170,14 +172,5 @@ impl Loader {
 
     fn batches(&self, epoch: u64, order: Option<Arc<[u64]>>) -> Batches {
         Batches::new(Epoch::begin(&self.setup, &self.record, epoch, order, 0, Consumer::Batches))
-    }
-}
-
-impl std::fmt::Debug for Loader {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Loader")
-            .field("dataset", &self.setup.data)
-            .field("state", &self.state())
-            .finish_non_exhaustive()
     }
 }
