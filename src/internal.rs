@@ -28,7 +28,11 @@ pub use crate::{
     report::is_ledger,
     source::{Children, Location, Settings, is_url, local_path},
     store::{Journal, Limits, Unfinished, Uploader},
-    sys::{Lock, PerProcess, free_large_buffers_at_once, process_id, runtime},
+    sys::{
+        Lock, PerProcess,
+        files::{read_start, write_atomically},
+        free_large_buffers_at_once, process_id, runtime,
+    },
     verify::verify_staging,
 };
 

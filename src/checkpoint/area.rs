@@ -1,9 +1,9 @@
 //! Where parts are staged: in the cache folder, within its capacity, or in a folder of the user's.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -14,7 +14,7 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use super::threads::poll;
 use crate::{
     Cache, Error, Result,
-    disk::{Bundle, DiskTier, Room, clear},
+    disk::{Bundle, DiskTier, Room, clear, files::disk},
     download::boot,
     format::stored::{
         bundle::{CHECKPOINT, DISCARDED, SENT, is_id},
@@ -22,7 +22,10 @@ use crate::{
     },
     message::spelling::option,
     source::local_path,
-    sys::FolderLock,
+    sys::{
+        FolderLock,
+        files::{create_private_dir, sync},
+    },
 };
 
 /// What a staging folder leaves free on its disk for everything else.
@@ -80,12 +83,12 @@ impl Area {
             Self::Broken(error) => return Err(error.clone()),
             Self::Folder(root) => root,
         };
-        let made = make_folder(root);
+        let made = create_private_dir(root);
         let path = root.join(format!("{start}{}{}", &head.writer[..8], node(root)));
-        made.and_then(|()| make_folder(&path))
-            .and_then(|()| sync_folder(root))
+        made.and_then(|()| create_private_dir(&path))
+            .and_then(|()| sync(root))
             // Those above it may be new too, but need not be ours to open.
-            .map(|()| root.ancestors().skip(1).for_each(|above| drop(sync_folder(above))))
+            .map(|()| root.ancestors().skip(1).for_each(|above| drop(sync(above))))
             .and_then(|()| pin(path.clone()))
             .map(Some)
             .map_err(|error| Error::io(format_args!("cannot make {}", path.display()), &error))
@@ -149,12 +152,10 @@ impl StagingSlot {
             Self::Cache(bundle) => return bundle.reserve(total),
             Self::Folder(path, _) => path,
         };
-        let disk =
-            rustix::fs::statvfs(path).map_err(|error| unreadable_area(path, &error.into()))?;
-        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
-        let fits = total.saturating_sub(written).saturating_add(SPARE.min(all / 20)) <= free;
+        let disk = disk(path).map_err(|error| unreadable_area(path, &error))?;
+        let needed = total.saturating_sub(written).saturating_add(SPARE.min(disk.total / 20));
         // Some file systems do not count their blocks.
-        Ok(if fits || all == 0 { Room::Granted } else { Room::Later })
+        Ok(if needed <= disk.available || disk.total == 0 { Room::Granted } else { Room::Later })
     }
 
     /// Its part is in the store, so it may be evicted.
@@ -220,15 +221,6 @@ pub(super) fn touch(file: &File) -> io::Result<()> {
 /// How the ids of one store's slots start.
 pub(super) fn prefix(url: &str) -> String {
     format!("{CHECKPOINT}{}-", &blake3::hash(url.as_bytes()).to_hex()[..16])
-}
-
-/// Only this user may look inside, as with samples.
-pub(super) fn make_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
 }
 
 fn pin(path: PathBuf) -> io::Result<StagingSlot> {

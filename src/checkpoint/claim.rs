@@ -10,7 +10,7 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::FileExt,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
@@ -19,7 +19,7 @@ use std::{
 use super::area::{self, StagingSlot};
 use crate::{
     format::stored::bundle::CLAIM,
-    sys::{self, Heartbeat, Lock},
+    sys::{self, Heartbeat, Lock, files::private},
 };
 
 /// A writer that made its slot this long ago, and has not claimed it, never will.
@@ -52,14 +52,8 @@ impl SlotClaim {
         if !HELD.locked().insert(entry.clone()) {
             return Ok(None);
         }
-        let (registered, mut options) = (Registered(entry), File::options());
-        let file = options
-            .read(true)
-            .write(true)
-            .create(true)
-            .mode(0o600)
-            .open(slot.path().join(CLAIM))?;
-        let file = Arc::new(file);
+        let registered = Registered(entry);
+        let file = Arc::new(private().create(true).open(slot.path().join(CLAIM))?);
         let Some(lock) = sys::Claim::take(&file, 0..0) else { return Ok(None) };
         let mut holder = [0; 8];
         let is_anothers = file.read_exact_at(&mut holder, 0).is_ok()

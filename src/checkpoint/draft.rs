@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::{
     Checkpoints, SaveOptions, StoreContext,
-    area::{make_folder, unwritable},
+    area::unwritable,
     commit, conflict,
     draft_state::{DraftState, Saved},
     file::DraftFile,
@@ -28,7 +28,7 @@ use crate::{
     },
     message::spelling::option,
     policy::retention,
-    sys::Lock,
+    sys::{Lock, files::create_private_dir},
 };
 
 /// How long a save of a name that was committed asks the store whether it still is. Past that it
@@ -120,7 +120,7 @@ impl Draft {
                 option("staging_dir")
             ))
         })?;
-        make_folder(&folder).map_err(|error| unwritable(&folder, &error))?;
+        create_private_dir(&folder).map_err(|error| unwritable(&folder, &error))?;
         Ok(folder)
     }
 

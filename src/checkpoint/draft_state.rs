@@ -13,7 +13,7 @@ use std::{
 
 use super::{
     StoreContext,
-    area::{StagingSlot, make_folder, sync_folder, unwritable},
+    area::{StagingSlot, unwritable},
     claim::SlotClaim,
     commit::{self, Delivery},
     conflict, delete,
@@ -30,7 +30,10 @@ use crate::{
         bundle::FILES,
         checkpoint::{self, FileSum, Head, Paths, Record},
     },
-    sys::Lock,
+    sys::{
+        Lock,
+        files::{create_private_dir, sync},
+    },
 };
 
 /// Each may have a thread and a buffer.
@@ -249,7 +252,7 @@ impl DraftState {
         let above = record.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
         for folder in above.collect::<BTreeSet<_>>().into_iter().map(|above| files.join(above)) {
             // A file that went straight to the store may have made no folder.
-            match sync_folder(&folder) {
+            match sync(&folder) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 synced => synced.map_err(|error| self.fail(&unwritable(&folder, &error)))?,
             }
@@ -329,7 +332,7 @@ fn claim_new_slot(slot: StagingSlot) -> Result<(StagingSlot, SlotClaim)> {
     let claim =
         poll(6000, Duration::from_millis(2), || SlotClaim::take_for_long(&slot).transpose())
             .unwrap_or_else(|| Err(io::Error::other("another process has locked it")));
-    match claim.and_then(|claim| make_folder(&slot.path().join(FILES)).map(|()| claim)) {
+    match claim.and_then(|claim| create_private_dir(&slot.path().join(FILES)).map(|()| claim)) {
         Ok(claim) => Ok((slot, claim)),
         Err(error) => {
             let error = unwritable(slot.path(), &error);

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    area::{make_folder, unwritable},
+    area::unwritable,
     checksum::BackgroundHasher,
     draft_state::{DraftState, FILE_COST},
     layout::Attempt,
@@ -19,7 +19,11 @@ use super::{
     upload::UploadNotes,
 };
 use crate::{
-    Error, ErrorKind, Result, format::stored::bundle::FILES, source::NewObject, store::Stream,
+    Error, ErrorKind, Result,
+    format::stored::bundle::FILES,
+    source::NewObject,
+    store::Stream,
+    sys::files::{create_private_dir, private},
 };
 
 /// Smaller writes are gathered.
@@ -70,9 +74,8 @@ impl DraftFile {
             return self.stream();
         };
         let path = folder.join(FILES).join(&self.path);
-        let mut options = File::options();
-        options.read(true).write(true).create_new(true).mode(0o400);
-        let file = path.parent().map_or(Ok(()), make_folder).and_then(|()| options.open(&path));
+        let made = path.parent().map_or(Ok(()), create_private_dir);
+        let file = made.and_then(|()| private().create_new(true).mode(0o400).open(&path));
         let file = Arc::new(file.map_err(|error| unwritable(&path, &error))?);
         Ok(FileSink::Disk { path, file, hasher: BackgroundHasher::default() })
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    area::{make_folder, unreadable, unwritable},
+    area::{unreadable, unwritable},
     checksum::BackgroundHasher,
     draft_state::{DraftState, FILE_COST, MAX_FILES},
     file::{DraftFile, PIECE},
@@ -24,7 +24,7 @@ use crate::{
         checkpoint,
     },
     source::{local_path, widest_mode},
-    sys::removal::remove_scratch,
+    sys::{files::create_private_dir, removal::remove_scratch},
 };
 
 struct SourceFile {
@@ -120,7 +120,7 @@ fn still_open(file: &SourceFile) -> Error {
 fn move_in(draft: &DraftState, found: &SourceFile, path: &Path) -> Result<()> {
     draft.opened(&found.path)?;
     let moved = || {
-        path.parent().map_or(Ok(()), make_folder)?;
+        path.parent().map_or(Ok(()), create_private_dir)?;
         let (file, mut hasher) =
             (Arc::new(File::open(&found.source)?), BackgroundHasher::default());
         file.set_permissions(Permissions::from_mode(0o400))?;

@@ -5,7 +5,6 @@ use std::{
     collections::BTreeSet,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
@@ -13,7 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    area::{Area, StagingSlot, retire, sync_folder, unreadable, unwritable},
+    area::{Area, StagingSlot, retire, unreadable, unwritable},
     claim::SlotClaim,
     order::SaveStart,
 };
@@ -24,6 +23,7 @@ use crate::{
         bundle::{CHECKPOINT, CLAIM, DISCARDED, FILES, JOURNAL, SENT, STAGED, UNFINISHED},
         checkpoint::{self, FileSum, LARGEST_RECORD, Record},
     },
+    sys::files::{private, sync},
 };
 
 /// A copy that another node made in a shared staging folder may be in use there until this age.
@@ -55,13 +55,13 @@ impl StagedPart {
         let folder = slot.path().to_owned();
         let write = || {
             let path = folder.join(UNFINISHED);
-            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+            let mut file = private().create_new(true).open(&path)?;
             file.write_all(&[checkpoint::seal(&target).as_bytes(), &record.encode()].concat())?;
             file.sync_all()?;
             // The folder of the files must be on the disk before the record that names them.
-            sync_folder(&folder)?;
+            sync(&folder)?;
             fs::rename(path, folder.join(STAGED))?;
-            sync_folder(&folder)?;
+            sync(&folder)?;
             file.metadata()?.modified()
         };
         match write() {

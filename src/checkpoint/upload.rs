@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::Write,
-    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
 };
@@ -28,7 +27,7 @@ use crate::{
     },
     source::NewObject,
     store::{Journal, Unfinished, Uploader},
-    sys::{may_block, unblock},
+    sys::{files::private, may_block, unblock},
 };
 
 /// A line of the local journal of multipart uploads: an upload's start, or one of its parts. The
@@ -155,6 +154,5 @@ fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, Unfinished>
             known.parts.extend(step.part);
         }
     }
-    let journal = File::options().append(true).create(true).mode(0o600).open(path);
-    (journal.ok().map(Arc::new), uploads)
+    (private().append(true).create(true).open(path).ok().map(Arc::new), uploads)
 }

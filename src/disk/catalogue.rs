@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     Engine,
     engine::{self, KeyValue},
-    files::{create_private_dir, measure},
+    files::measure,
     folder::Folder,
 };
-use crate::format::stored::codec;
+use crate::{format::stored::codec, sys::files::create_private_dir};
 
 /// Engines write behind our back; by this time they have.
 const SETTLED: Duration = Duration::from_secs(1);

@@ -1,9 +1,9 @@
-//! Private files and folders, and what they take of their disk.
+//! What files and folders take of their disk.
 
 use std::{
-    fs::{self, DirBuilder, File, Metadata, OpenOptions},
-    io::{self, Read},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    fs::{self, File, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -12,17 +12,6 @@ use crate::policy::eviction::Disk;
 
 /// What file systems allocate in.
 pub(super) const BLOCK: u64 = 4096;
-
-/// Options for a file that only this user may read and write. Samples may be private.
-pub(super) fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600);
-    options
-}
-
-pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
 
 /// What a file or folder takes up, by the larger of the two ways in which `du` counts.
 pub(super) fn footprint(found: &Metadata) -> u64 {
@@ -64,12 +53,6 @@ pub(crate) fn walk(root: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> + u
 /// In doubt, it is.
 pub(super) fn is_deleted(file: &File) -> bool {
     !file.metadata().is_ok_and(|found| found.nlink() > 0)
-}
-
-/// The first `most` bytes of a file.
-pub(crate) fn read_start(path: &Path, most: u64) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path).ok()?.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
 pub(crate) fn disk(path: &Path) -> io::Result<Disk> {

@@ -12,13 +12,17 @@ use std::{
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Engine,
-    files::{self, create_private_dir, private},
-};
+use super::{Engine, files};
 use crate::{
-    Error, ErrorKind, Result, format::stored::bundle::is_id, message::spelling::option,
-    policy::eviction::Disk, source::local_path, sys::mounts,
+    Error, ErrorKind, Result,
+    format::stored::bundle::is_id,
+    message::spelling::option,
+    policy::eviction::Disk,
+    source::local_path,
+    sys::{
+        files::{create_private_dir, private},
+        mounts,
+    },
 };
 
 /// An empty file: it appears in one step, and has no content to damage. Its name holds the version.

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags as Flags, fallocate};
 use super::{
     bundle::{Account, DISK_MARGIN},
     catalogue::{Catalogue, Key, Reindexed, StoredSettings},
-    files::{BLOCK, create_private_dir, footprint, is_deleted, private, unix_millis},
+    files::{BLOCK, footprint, is_deleted, unix_millis},
     folder::{Folder, Kind, Name},
     protocol::Hold,
     reader,
@@ -26,6 +26,7 @@ use crate::{
         table::{self, RecordLocation},
     },
     policy::eviction::{self, Demand, Disk, Holding, Purpose, Room},
+    sys::files::{create_private_dir, private},
 };
 
 /// A hold that has not been renewed for this long is a stopped process's.

@@ -12,15 +12,12 @@ use std::{
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{
-    files::private,
-    folder::{Folder, Name},
-};
+use super::folder::{Folder, Name};
 use crate::{
     format::stored::table::{
         HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
     },
-    sys::{Claim, page_cache},
+    sys::{Claim, files::private, page_cache},
 };
 
 pub(super) struct Table {

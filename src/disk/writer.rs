@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    files::{is_deleted, private},
+    files::is_deleted,
     folder::{Folder, Name},
     owner_client::OwnerClient,
     protocol::{Reply, Request},
@@ -23,6 +23,7 @@ use crate::{
         table::RecordLocation,
     },
     policy::eviction::Purpose,
+    sys::files::private,
 };
 
 /// After a refusal, the owner is not asked for as much again for this long.

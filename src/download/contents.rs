@@ -14,11 +14,12 @@ use std::{
 use super::{WantedFile, sum};
 use crate::{
     Result, Verified,
-    disk::{Bundle, DiskTier, files::read_start},
+    disk::{Bundle, DiskTier},
     format::{
         short,
         stored::bundle::{CONTENTS as RECORD, Contents, FETCHED, FILES},
     },
+    sys::files::read_start,
 };
 
 /// Version 1 has more fields, which are not needed.

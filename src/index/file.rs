@@ -1,10 +1,6 @@
 //! Manifest files that users keep.
 
-use std::{
-    fs::{self, File},
-    io::{Read, Write},
-    path::Path,
-};
+use std::{fs::File, io::Read, path::Path};
 
 use bytes::Bytes;
 
@@ -12,7 +8,7 @@ use crate::{
     Error, ErrorKind, Request, Result,
     format::stored::manifest::{MAGIC, Manifest},
     store::{StoreClient, URGENT},
-    sys::snapshot::load_file,
+    sys::{files::write_atomically, snapshot::load_file},
 };
 
 fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {
@@ -69,10 +65,5 @@ pub(crate) fn write(manifest: &Manifest, path: &Path) -> Result<()> {
     // Named like litter, so that a listing of this folder never takes it for a sample.
     let draft =
         path.with_file_name(format!("._tailcut-{}-{:x}", std::process::id(), manifest.contents()));
-    let written = File::create(&draft).and_then(|mut file| {
-        file.write_all(manifest.bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    });
-    written.inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed)
+    write_atomically(path, &draft, manifest.bytes()).map_err(failed)
 }

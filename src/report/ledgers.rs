@@ -12,6 +12,7 @@ use crate::{
     format::stored::ledger::{self, Line, MAX_LINE},
     message::spelling::option,
     source::local_path,
+    sys::files::read_start,
 };
 
 /// Ledgers are read twice, so what comes through pipes is kept, up to this.
@@ -68,11 +69,8 @@ impl Ledgers {
 
 /// Whether a file begins as a ledger does.
 pub fn is_ledger(path: &Path) -> bool {
-    let mut start = Vec::new();
     path.is_file()
-        && File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok()
-        && !start.is_empty()
-        && ledger::may_begin(&start)
+        && read_start(path, 256).is_some_and(|start| !start.is_empty() && ledger::may_begin(&start))
 }
 
 fn expand(path: &Path) -> io::Result<Vec<PathBuf>> {

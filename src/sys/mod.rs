@@ -1,6 +1,7 @@
 //! What the operating system gives: threads, locks, forks, mounts and the environment.
 
 mod claim;
+pub(crate) mod files;
 mod folder_lock;
 pub(crate) mod launcher;
 mod memory;

@@ -6,12 +6,12 @@ use std::{
 };
 
 use crate::{
-    disk::files::{read_start, walk},
+    disk::files::walk,
     format::stored::bundle::{
         self, CLAIM, FILES, RECORDS,
         mark::{PARTIAL, REMOVED, STAGED},
     },
-    sys::removal,
+    sys::{files::read_start, removal},
 };
 
 /// No record is larger.

@@ -13,7 +13,7 @@ use std::{
 use super::clear;
 use crate::{
     disk::{
-        files::{Weight, measure, private, read_start},
+        files::{Weight, measure},
         folder::Folder,
     },
     format::stored::{
@@ -23,7 +23,10 @@ use crate::{
         },
         write_preamble,
     },
-    sys::FolderLock,
+    sys::{
+        FolderLock,
+        files::{private, read_start},
+    },
 };
 
 /// No disk is larger, and sums of such charges do not overflow.

@@ -38,7 +38,7 @@ use crate::{
         mark::{KEPT, PARTIAL, REMOVED, STAGED},
     },
     policy::eviction::{self, Room},
-    sys::{FolderLock, may_block, removal},
+    sys::{FolderLock, files::sync, may_block, removal},
 };
 
 /// For the marks, and for the rounding of a file or two that are yet to be made.
@@ -56,7 +56,6 @@ pub(crate) struct Bundle {
 impl DiskTier {
     /// Makes an empty, staged bundle that outlasts a power cut.
     pub fn stage(self: &Arc<Self>, id: &str) -> Result<Bundle> {
-        let sync = |path: &Path| File::open(path)?.sync_all();
         let made = self.make_bundle(id, |dir| dir.mark(STAGED)?.sync_all().and(sync(&dir.0)))?;
         let bundle = made.ok_or_else(|| {
             unusable(format_args!("{} holds {id} already", self.folder.bundles().display()))

@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{source::sink::is_mark, sys::removal};
+use crate::{
+    source::sink::is_mark,
+    sys::{files, removal},
+};
 
 const PREFIX: &str = ".tailcut-";
 const SUFFIX: &str = ".part";
@@ -79,7 +82,7 @@ pub(super) fn sync_way(root: &Path, path: &Path) -> io::Result<()> {
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder).and_then(|folder| folder.sync_all()) {
+    match files::sync(folder) {
         // It has been removed, may only be passed through, or is on a mount that cannot do this.
         Err(cause)
             if matches!(cause.kind(), NotFound | PermissionDenied | InvalidInput | Unsupported) =>

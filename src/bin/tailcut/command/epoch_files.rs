@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailcut::{LoaderState, Sample, internal::for_rank};
+use tailcut::{
+    LoaderState, Sample,
+    internal::{for_rank, write_atomically},
+};
 
 use super::failure::{Failure, Outcome};
 
@@ -119,15 +122,8 @@ impl StateFile {
         let mut name = std::ffi::OsString::from("._");
         name.push(self.path.file_name().unwrap_or_default());
         let draft = self.path.with_file_name(name);
-        let saved = fs::File::create(&draft).and_then(|mut file| {
-            file.write_all((state.to_json() + "\n").as_bytes())?;
-            file.sync_data()?;
-            fs::rename(&draft, &self.path)
-        });
+        let saved = write_atomically(&self.path, &draft, (state.to_json() + "\n").as_bytes());
         self.saved = Instant::now();
-        saved.map_err(|cause| {
-            let _ = fs::remove_file(&draft);
-            Failure::file("save the loader's state to", &self.path, cause)
-        })
+        saved.map_err(|cause| Failure::file("save the loader's state to", &self.path, cause))
     }
 }

@@ -2,15 +2,14 @@
 
 use std::{
     fmt::{self, Display},
-    fs::File,
-    io::{self, Read, Write},
+    io::{self, Write},
     path::Path,
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tailcut::internal::printable;
+use tailcut::internal::{printable, read_start};
 use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
@@ -36,14 +35,9 @@ pub fn bytes(bytes: &[u8]) -> Outcome {
 
 /// Refuses to write over a file of the user's: one that is not empty, and does not start as ours do.
 pub fn check_is_ours(path: &Path, start: &str, option: &str) -> Outcome {
-    let mut found = Vec::new();
-    if path.is_file()
-        && !["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|it| path.starts_with(it))
-    {
-        let _ =
-            File::open(path).and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
-    }
-    match start.as_bytes().starts_with(&found) {
+    let is_stream = ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|it| path.starts_with(it));
+    let found = (path.is_file() && !is_stream).then(|| read_start(path, start.len() as u64));
+    match start.as_bytes().starts_with(&found.flatten().unwrap_or_default()) {
         true => Ok(()),
         false => Err(Failure::usage(format_args!(
             "{} holds something else, which would be lost; remove it, or give {option} another name",
