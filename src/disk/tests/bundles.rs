@@ -191,7 +191,10 @@ fn one_process_hears_of_anothers_reads_until_they_end() {
             false
         }));
     };
-    until(&|| data.view.claim(0..1).is_some() && uploader.others_are_reading());
+    until(&|| {
+        data.view.tell_of_reads();
+        data.view.claim(0..1).is_some() && uploader.others_are_reading()
+    });
     assert!(!reader.others_are_reading());
     until(&|| !uploader.others_are_reading());
 }
