@@ -157,7 +157,8 @@ impl Reads for Lookups {
 
     fn start_ahead(&mut self, mut wanted: Vec<Wanted<u64>>, pause: Duration) {
         let Some((_, later)) = &self.carried else { return };
-        let (later, sources) = (Arc::downgrade(later), self.sources.clone());
+        let (later, sources, window) =
+            (Arc::downgrade(later), self.sources.clone(), self.window.clone());
         wanted
             .retain(|it| !self.on_its_way.as_ref().is_some_and(|share| share.has(it.sample.index)));
         self.in_background(pause, move || {
@@ -167,7 +168,8 @@ impl Reads for Lookups {
             wanted.retain(|it| later.wants(it.sample));
             wanted.sort_by_key(|it| it.sample.source);
             for wanted in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {
-                let reads = sources[wanted[0].sample.source].start_reads(&indices(wanted), None);
+                let fetcher = &sources[wanted[0].sample.source];
+                let reads = fetcher.start_reads(&indices(wanted), window.as_ref());
                 for (wanted, read) in wanted.iter().zip(reads.unwrap_or_default()) {
                     later.add(wanted.sample, wanted.id, read);
                 }

@@ -53,7 +53,7 @@ pub(super) struct State {
     pub hurry: Arc<Notify>,
     /// The task, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
-    /// What it took of a quota on arrival, where its size was not known beforehand.
+    /// What it took of a loader's window on arrival, where its size was not known beforehand.
     pub memory: OnceLock<Reservation>,
 }
 

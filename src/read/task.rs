@@ -274,14 +274,19 @@ impl ReadTask {
     /// the claim is what other processes wait on.
     async fn store_and_deliver(self, arrival: Arrival, held: (Permit, Option<Claim>)) {
         let (at, waiters, rows) = (sys::now(), self.waiters.clone(), arrival.rows.clone());
+        let mut memory = None;
         if let (SpanKind::File(None), [(index, Ok(bytes))]) = (&self.span.kind, &rows[..]) {
             self.fetcher.saw(*index, bytes.len() as u64);
-            let memory = self.quota().force(bytes.len() as u64);
-            waiter(&waiters, *index).map(|pending| pending.0.memory.set(memory));
+            memory = Some(self.quota().force(bytes.len() as u64));
+            // Only a window counts beyond the write. Reads wait for the other quota with their
+            // permits in hand, so it must not depend on when a consumer takes its samples.
+            if let (Some(_), Some(pending)) = (&self.window, waiter(&waiters, *index)) {
+                _ = memory.take().map(|memory| pending.0.memory.set(memory));
+            }
         }
         drop(arrival.allowance);
         // Until the cache has a sample, whoever asks for it must find its pending read.
-        let held = (held, self.waiting_reads());
+        let held = (held, memory, self.waiting_reads());
         let writing = self.fetcher.writing.clone().read_owned().await;
         let (from_group, diskless) = (arrival.from_group, self.fetcher.disk.is_absent());
         // The group answers faster than a disk takes a write, which a caller need not wait for.

@@ -109,3 +109,21 @@ fn a_state_resumes_over_the_same_data_elsewhere_and_over_no_other() {
         &cache.dataset(home.path().join("images")).keys(keys).open().unwrap()
     ));
 }
+
+#[test]
+fn large_files_that_are_read_for_the_next_epoch_do_not_hold_up_other_reads() {
+    let (files, folder) = (scratch(), scratch());
+    let keys: Vec<String> = (0..512).map(|nth| format!("{nth}.jpg")).collect();
+    for key in &keys {
+        std::fs::File::create(files.path().join(key)).unwrap().set_len(8 << 20).unwrap();
+    }
+    let cache = tailcut::blocking::Cache::builder(folder.path()).capacity(0).concurrency(2);
+    let cache = cache.open().unwrap();
+    let open = || cache.dataset(files.path()).keys(&keys).open().unwrap();
+    let mut loader = open().loader().shard(0, 16).on_late(OnLate::Wait).build().unwrap();
+    assert_eq!(loader.epoch(0).map(Result::unwrap).count(), 32);
+    let validation = open();
+    for key in &keys[..32] {
+        validation.get_within(key, Duration::from_secs(30)).unwrap();
+    }
+}
