@@ -124,7 +124,8 @@ pub(crate) struct Driver<P, R: Reads> {
     timed_out: Vec<(PartId, Duration, R::Error)>,
     /// When the consumer began to wait for the item that it has yet to get.
     waiting_since: Option<Duration>,
-    redraw_at: Duration,
+    /// `None` just after a draw found nothing. A draw may outlast `REDRAW`, which counts from its end.
+    redraw_at: Option<Duration>,
 }
 
 impl<P: Plan, R: Reads> Driver<P, R> {
@@ -146,7 +147,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             taken: 0,
             timed_out: Vec::new(),
             waiting_since: None,
-            redraw_at: Duration::ZERO,
+            redraw_at: Some(Duration::ZERO),
         };
         driver.top_up(now, Duration::ZERO);
         driver
@@ -192,6 +193,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
 
     /// What the consumer gets at the time `now`, once all reports up to then are in.
     pub fn next(&mut self, now: Duration) -> Option<Action<R>> {
+        let redraw_at = *self.redraw_at.get_or_insert(now + REDRAW);
         let deadline = |size| self.reads.deadline(size);
         let (blocked_by, wake_at) = match self.schedule.next(now, self.options.allowance, deadline)
         {
@@ -201,8 +203,8 @@ impl<P: Plan, R: Reads> Driver<P, R> {
                 self.schedule.settle(position);
                 return self.take(position, now).map(Action::Serve);
             }
-            Next::Replace(late) if now >= self.redraw_at => return Some(Action::Replace(late)),
-            Next::Replace(late) => (Some(late[0]), Some(self.redraw_at)),
+            Next::Replace(late) if now >= redraw_at => return Some(Action::Replace(late)),
+            Next::Replace(late) => (Some(late[0]), Some(redraw_at)),
             Next::Blocked(position) => (Some(position), None),
             Next::Soon(at) => (None, at),
         };
@@ -254,7 +256,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             Some((position, item, content))
         };
         let Some(drawn) = late.iter().take(room).map(draw_for).collect::<Option<Vec<_>>>() else {
-            self.redraw_at = now + REDRAW;
+            self.redraw_at = None;
             return Vec::new();
         };
         let settle = |(position, item, content)| {

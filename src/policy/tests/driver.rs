@@ -100,6 +100,20 @@ fn a_stand_in_shares_no_sample_with_the_batch_and_none_is_sought_again_at_once()
 }
 
 #[test]
+fn a_sampler_goes_on_after_a_slow_draw_that_found_no_stand_in() {
+    let options = Options {
+        on_late: OnLate::Replace,
+        allowance: 1,
+        ..Options::new(Consumer::Sampler, WINDOW)
+    };
+    let mut driver = driver(vec![7], options);
+    start(&mut driver, 0, 0, ms(0));
+    let Some(Action::Replace(late)) = driver.next(DEADLINE) else { panic!("it is late") };
+    assert!(driver.replace(&late, (1, vec![]), DEADLINE, |_| None::<(u64, ())>).is_empty());
+    assert_eq!(served(&mut driver, DEADLINE + ms(900)), Some(0));
+}
+
+#[test]
 fn a_timeout_is_an_error_only_for_a_loader_that_was_waiting() {
     let id = PartId { position: 0, nth: 0 };
     let mut driver = driver(vec![7], Options::new(Consumer::Batches, WINDOW));
