@@ -83,7 +83,7 @@ impl ReadTask {
         // A key list has no sizes, so its windows are filled by guesswork. Reads ahead pause while
         // more has really arrived than there is room for.
         while self.span.kind == SpanKind::File(None)
-            && !permit.is_urgent()
+            && !permit.is_urgent
             && !self.quota().has_room(0)
         {
             drop(permit);
@@ -128,7 +128,7 @@ impl ReadTask {
             (ClaimWait::<()>::new(patience, sys::now()), std::pin::pin!(self.read(permit)));
         loop {
             let (view, samples) = (self.fetcher.disk.view().ok(), &self.span.samples);
-            if permit.is_urgent() || self.needed_at <= sys::now() + DUE {
+            if permit.is_urgent || self.needed_at <= sys::now() + DUE {
                 view.iter().for_each(|view| view.tell_of_reads());
             }
             let claim = view.map(|view| view.claim(samples.clone()));

@@ -77,7 +77,7 @@ impl StoreClient {
         loop {
             if search.missing() > 0 {
                 let mut delays = group.hedge_delays(search.missing(), deadline);
-                if let (Some(delays), true) = (&mut delays, permit.is_urgent()) {
+                if let (Some(delays), true) = (&mut delays, permit.is_urgent) {
                     delays.late = delays.early;
                 }
                 // Boxed, so that a read with no group is not twice the size for it.

@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::Notify;
 
 use crate::{
-    policy::request::limiter::{Feedback, Lane, Limiter, RequestId},
+    policy::request::limiter::{Feedback, Lane, Limiter, RequestId, URGENT},
     sys::{self, Lock, PerProcess, mounts::mount_point},
 };
 
@@ -41,7 +41,7 @@ impl SharedLimiter {
     pub fn permit(self: &Arc<Self>, lane: Lane, needed_at: Duration, bytes: u64) -> Permit {
         let granted = Arc::new(Notify::new());
         let id = self.update(|limiter| limiter.enqueue(lane, needed_at, bytes, granted.clone()));
-        Permit { limiter: self.clone(), id, granted }
+        Permit { limiter: self.clone(), id, granted, is_urgent: needed_at == URGENT }
     }
 
     /// Looks at the limiter or changes it, and starts the requests that may go after that.
@@ -60,6 +60,8 @@ pub(crate) struct Permit {
     limiter: Arc<SharedLimiter>,
     id: RequestId,
     granted: Arc<Notify>,
+    /// Whether a caller is waiting for its read.
+    pub is_urgent: bool,
 }
 
 impl Permit {
@@ -73,15 +75,10 @@ impl Permit {
         tokio::select! {
             biased;
             () = self.granted() => return,
-            () = hurry.notified() => {}
+            () = hurry.notified() => self.is_urgent = true,
         }
         self.limiter.update(|limiter| limiter.hurry(&mut self.id));
         self.granted().await;
-    }
-
-    /// Whether a caller is waiting for its read.
-    pub fn is_urgent(&self) -> bool {
-        self.id.is_urgent()
     }
 
     pub fn report(&self, feedback: Feedback) {

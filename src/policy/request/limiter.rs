@@ -47,12 +47,6 @@ pub(crate) struct RequestId {
     key: (Duration, u64),
 }
 
-impl RequestId {
-    pub fn is_urgent(self) -> bool {
-        self.key.0 == URGENT
-    }
-}
-
 struct Queue<T> {
     /// Each with its bytes. Bounded by those who ask: a prefetcher by its window, `get` by its callers.
     waiting: BTreeMap<(Duration, u64), (u64, T)>,
