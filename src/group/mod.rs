@@ -38,26 +38,21 @@ use crate::{
 const SILENT: &str = "it does not answer in time; check its load and the network";
 
 enum Line {
-    /// Reads wait for the next connection unless the last one failed.
-    Down {
-        trusted: bool,
-    },
-    Connecting {
-        trusted: bool,
-    },
+    Down,
+    Connecting,
     Up(Arc<Connection>),
 }
 
 struct State {
     line: Line,
+    /// Reads wait for the next connection unless the last one failed.
+    trusted: bool,
     health: Health,
 }
 
 pub(crate) struct Group {
     server: Server,
-    name: String,
-    namespace: Option<String>,
-    ttl: Option<Duration>,
+    address: Address,
     state: Mutex<State>,
     connected: Notify,
     /// Bytes that are being sent or are expected. Any new request queues behind them.
@@ -79,16 +74,11 @@ struct Load<'a>(&'a AtomicU64, u64);
 impl Group {
     /// Connects only when first asked for something, so that workers with nothing but hits never do.
     pub fn open(url: &str, password: Option<String>, hedge_budget: f64) -> Result<Arc<Self>> {
-        let address = Address::parse(url, password)?;
+        let (address, health) = (Address::parse(url, password)?, Health::new(hedge_budget));
         Ok(Arc::new(Self {
             server: Server::new(&address)?,
-            name: address.name,
-            namespace: address.namespace,
-            ttl: address.ttl,
-            state: Mutex::new(State {
-                line: Line::Down { trusted: true },
-                health: Health::new(hedge_budget),
-            }),
+            address,
+            state: Mutex::new(State { line: Line::Down, trusted: true, health }),
             connected: Notify::new(),
             backlog: AtomicU64::new(0),
             writes: Writes::new(),
@@ -100,7 +90,7 @@ impl Group {
     /// data on different nodes, and then only a version would tell.
     pub fn shares_unversioned(&self, store: &str) -> bool {
         let ambiguous = store.starts_with('/') || store.starts_with("file:");
-        if ambiguous && self.namespace.is_none() {
+        if ambiguous && self.address.namespace.is_none() {
             self.warn(&self.warned.paths, || {
                 format!(
                     "is not used for the key list in {store}, since that path may hold other files \
@@ -119,12 +109,12 @@ impl Group {
         state.health.read_began();
         match state.line {
             Line::Up(_) => true,
-            Line::Connecting { trusted } => trusted,
-            Line::Down { .. } if state.health.all_use.is_paused(sys::now()) => false,
-            Line::Down { trusted } => {
-                state.line = Line::Connecting { trusted };
+            Line::Connecting => state.trusted,
+            Line::Down if state.health.all_use.is_paused(sys::now()) => false,
+            Line::Down => {
+                state.line = Line::Connecting;
                 tokio::spawn(self.clone().connect());
-                trusted
+                state.trusted
             }
         }
     }
@@ -154,10 +144,11 @@ impl Group {
         match connected.unwrap_or_else(|_| Err(Failure::new(SILENT))) {
             Ok(connection) => {
                 state.line = Line::Up(Arc::new(connection));
-                self.writes.forget();
+                // It may be to a server that has been restarted.
+                *self.writes.first.locked() = None;
             }
             Err(failure) => {
-                state.line = Line::Down { trusted: false };
+                state.line = Line::Down;
                 self.rest(&mut state, &failure.why);
             }
         }
@@ -167,9 +158,9 @@ impl Group {
     async fn connection(&self) -> Option<Arc<Connection>> {
         loop {
             let connected = self.connected.notified();
-            match &self.state.locked().line {
-                Line::Up(connection) => return Some(connection.clone()),
-                Line::Connecting { trusted: true } => {}
+            match &*self.state.locked() {
+                State { line: Line::Up(connection), .. } => return Some(connection.clone()),
+                State { line: Line::Connecting, trusted: true, .. } => {}
                 _ => return None,
             }
             connected.await;
@@ -226,7 +217,7 @@ impl Group {
             // Its other nodes may be well, and its client reconnects by itself.
             self.warn_unusable(&failure.why);
         } else if !connection.is_cluster() && failure.dropped && !state.health.dropped(now) {
-            state.line = Line::Down { trusted: true };
+            (state.line, state.trusted) = (Line::Down, true);
         } else {
             self.rest(&mut state, &failure.why);
         }
@@ -236,10 +227,10 @@ impl Group {
         crate::sys::meters::GROUP_RESTS.add(1);
         let now = sys::now();
         state.health.all_use.trip(now, now);
-        state.line = match state.line {
-            Line::Connecting { .. } => Line::Connecting { trusted: false },
-            _ => Line::Down { trusted: false },
-        };
+        state.trusted = false;
+        if let Line::Up(_) = state.line {
+            state.line = Line::Down;
+        }
         self.connected.notify_waiters();
         self.warn_unusable(why);
     }
@@ -252,7 +243,7 @@ impl Group {
 
     fn warn(&self, once: &AtomicBool, what: impl FnOnce() -> String) {
         if !once.swap(true, Ordering::Relaxed) {
-            tracing::warn!("the group {} {}", self.name, one_line(&what()));
+            tracing::warn!("the group {} {}", self.address.name, one_line(&what()));
         }
     }
 }

@@ -38,7 +38,8 @@ enum Piece {
 pub(crate) struct Search {
     group: Arc<Group>,
     object: Identity,
-    span: Range<u64>,
+    /// What one read of the store would have to bring.
+    pub span: Range<u64>,
     sized: bool,
     pieces: Vec<(Range<u64>, Piece)>,
     leases: Vec<Arc<Lease>>,
@@ -60,14 +61,8 @@ impl Search {
         let cut = if sized { cut } else { &Cut::Whole };
         let pieces: Vec<_> =
             cut.pieces(&span).into_iter().map(|range| (range, Piece::Missing)).collect();
-        (!pieces.is_empty()).then(|| Self {
-            group: group.clone(),
-            object,
-            span,
-            sized,
-            pieces,
-            leases: Vec::new(),
-        })
+        let (group, leases) = (group.clone(), Vec::new());
+        (!pieces.is_empty()).then_some(Self { group, object, span, sized, pieces, leases })
     }
 
     /// Bytes that were neither found nor left for this node to read.
@@ -136,15 +131,10 @@ impl Search {
         runs(self.pieces.iter().map(|(range, piece)| (range.clone(), matches!(piece, Piece::Ours))))
     }
 
-    /// What one read of the store would have to bring.
-    pub fn span(&self) -> Range<u64> {
-        self.span.clone()
-    }
-
     /// Takes in what the store gave for `run`, and shares it in the background.
     pub fn fill(&mut self, run: &Range<u64>, bytes: &Bytes) {
         let usual = if self.object.version == 0 { UNVERSIONED_TTL } else { TTL };
-        let (ttl, mut sets) = (self.group.ttl.unwrap_or(usual), Vec::new());
+        let (ttl, mut sets) = (self.group.address.ttl.unwrap_or(usual), Vec::new());
         for at in 0..self.pieces.len() {
             let (range, piece) = &self.pieces[at];
             let inside = run.start <= range.start && range.end <= run.end;
@@ -200,7 +190,7 @@ impl Search {
     }
 
     fn key(&self, range: &Range<u64>) -> String {
-        let namespace = self.group.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
+        let namespace = self.group.address.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
         let (object, version) = (u128::from_be_bytes(self.object.object), self.object.version);
         let (stripe, start) = (range.start / STRIPE, range.start);
         let length = if self.sized { range.end - start } else { 0 };

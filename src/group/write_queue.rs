@@ -7,10 +7,7 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use crate::{
-    policy::request::group::PART,
-    sys::{Lock, Quota},
-};
+use crate::{policy::request::group::PART, sys::Quota};
 
 /// Bytes that may wait to be written. What does not fit is not shared.
 pub(super) const QUEUE_BYTES: u64 = 256 << 20;
@@ -40,10 +37,5 @@ impl Writes {
             answered: AtomicU64::new(0),
             first: Mutex::default(),
         }
-    }
-
-    /// A new connection may be to a server that has been restarted.
-    pub fn forget(&self) {
-        *self.first.locked() = None;
     }
 }

@@ -84,7 +84,7 @@ impl StoreClient {
                 let whole = Box::pin(self.read(permit, request, size));
                 let hedge = hedge_is_due(group, delays, grouping.hurry.as_deref());
                 if let Some(content) = ask(group, &mut search, lease, hedge, whole).await? {
-                    search.fill(&search.span(), &content.bytes);
+                    search.fill(&search.span.clone(), &content.bytes);
                     meters::GROUP_MISSES.add(1);
                     return Ok(from_store(content));
                 }
@@ -94,14 +94,14 @@ impl StoreClient {
                 continue;
             }
             for run in search.ours() {
-                let (part, size) = match run == search.span() {
+                let (part, size) = match run == search.span {
                     true => (request.clone(), size),
                     false => (request.part(run.clone()), Some(run.end - run.start)),
                 };
                 let content = Box::pin(self.read(permit, &part, size)).await?;
                 search.fill(&run, &content.bytes);
                 meters::GROUP_MISSES.add(from_group.into());
-                if run == search.span() {
+                if run == search.span {
                     return Ok(from_store(content));
                 }
                 from_group = false;
