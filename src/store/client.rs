@@ -184,17 +184,14 @@ impl StoreClient {
     ) -> Result<Content> {
         if let Some(size) = size.filter(|&size| size > MAX_READ) {
             let limit = bytesize::ByteSize(MAX_READ);
-            return Err(self.error(
-                ErrorKind::InvalidInput,
-                request,
-                format_args!("has {size} bytes, and a sample may have {limit} at most"),
-            ));
+            let why = format!("has {size} bytes, and a sample may have {limit} at most");
+            return Err(self.about(&request.key, &Error::invalid(why)));
         }
         loop {
             let (timer, refused) = (self.timings.timer(&request.key), Notify::new());
             let send = |attempt: NewAttempt| {
                 timer.sent(attempt.number, attempt.hedge);
-                let (timer, refused, number) = (&timer, &refused, attempt.number);
+                let (timer, refused, hedge) = (&timer, &refused, attempt.hedge);
                 async move {
                     let answer = self.attempt(among, attempt, request, size).await;
                     // That is no fault of the store's, and must not count as a failure.
@@ -202,7 +199,7 @@ impl StoreClient {
                         refused.notify_one();
                         std::future::pending::<()>().await;
                     }
-                    answer.inspect(|(content, _)| timer.answered(number, content.bytes.len()))
+                    answer.inspect(|(content, _)| timer.answered(hedge, content.bytes.len()))
                 }
             };
             let attempts = Attempts::new(size, sys::now()).among(among);
@@ -282,24 +279,18 @@ impl StoreClient {
             let (contents, left_at) = (mirror.contents().await?, sys::now());
             Ok::<_, Error>((mirror.read(&contents, &request).await?, left_at))
         };
-        let (content, left_at) = AssertUnwindSafe(read).catch_unwind().await.map_err(|_| {
-            self.error(ErrorKind::Io, &request, format_args!("made the source panic"))
-        })??;
+        let refuse = |kind, why: &str| self.about(&request.key, &Error::new(kind, why));
+        let caught = AssertUnwindSafe(read).catch_unwind().await;
+        let (content, left_at) =
+            caught.map_err(|_| refuse(ErrorKind::Io, "made the source panic"))??;
         let got = content.bytes.len() as u64;
         let other_version = !content.version.is_empty()
             && request.version.as_ref().is_some_and(|listed| *listed != content.version);
         if other_version || size.is_some_and(|size| size != got) {
-            return Err(self.error(
-                ErrorKind::Changed,
-                &request,
-                format_args!("changed after it was indexed; run \"tailcut index\" again"),
-            ));
+            let why = "changed after it was indexed; run \"tailcut index\" again";
+            return Err(refuse(ErrorKind::Changed, why));
         }
         Ok((content, left_at))
-    }
-
-    fn error(&self, kind: ErrorKind, request: &Request, what: std::fmt::Arguments<'_>) -> Error {
-        self.about(&request.key, &Error::new(kind, what))
     }
 }
 

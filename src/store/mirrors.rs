@@ -250,8 +250,7 @@ impl OpenMirror {
             let lost = |error| Err(Error::new(ErrorKind::Io, error));
             task.map(move |ended| ended.unwrap_or_else(lost)).boxed().shared()
         };
-        let look = state.looking.clone().unwrap_or_else(start);
-        state.looking.insert(look).clone()
+        state.looking.get_or_insert_with(start).clone()
     }
 }
 

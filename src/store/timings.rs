@@ -23,10 +23,8 @@ pub(crate) struct ReadTimings(Mutex<Counts>);
 struct Counts {
     plain: Latencies,
     rescued: Latencies,
-    hedges: u64,
-    failed: u64,
-    /// The slowest first.
-    slowest: Vec<SlowRead>,
+    /// All but the latencies, with the slowest read first.
+    reads: Reads,
     /// Keys by the number of their read, so the oldest first.
     under_way: BTreeMap<u64, (String, Instant)>,
     begun: u64,
@@ -36,8 +34,6 @@ struct Counts {
 pub(super) struct Timer<'a> {
     timings: &'a ReadTimings,
     number: u64,
-    /// The attempts that were hedges.
-    hedges: Mutex<Vec<u32>>,
 }
 
 impl ReadTimings {
@@ -46,7 +42,7 @@ impl ReadTimings {
         counts.begun += 1;
         let number = counts.begun;
         counts.under_way.insert(number, read);
-        Timer { timings: self, number, hedges: Mutex::default() }
+        Timer { timings: self, number }
     }
 
     /// What has happened since this was last called, if anything has.
@@ -58,11 +54,9 @@ impl ReadTimings {
         }
         let reads = Reads {
             rank,
-            hedges: std::mem::take(&mut counts.hedges),
-            failed: std::mem::take(&mut counts.failed),
             plain_us: std::mem::take(&mut counts.plain).pairs(),
             rescued_us: std::mem::take(&mut counts.rescued).pairs(),
-            slowest: std::mem::take(&mut counts.slowest),
+            ..std::mem::take(&mut counts.reads)
         };
         (reads != Reads { rank, ..Reads::default() }).then_some(reads)
     }
@@ -71,10 +65,10 @@ impl ReadTimings {
 impl Counts {
     fn rank(&mut self, key: String, took: Duration, answered: bool) {
         let us = micros(took);
-        let place = self.slowest.partition_point(|read| read.us >= us);
+        let place = self.reads.slowest.partition_point(|read| read.us >= us);
         if place < SLOWEST && (answered || took >= NOTABLE) {
-            self.slowest.insert(place, SlowRead { key, us, answered });
-            self.slowest.truncate(SLOWEST);
+            self.reads.slowest.insert(place, SlowRead { key, us, answered });
+            self.reads.slowest.truncate(SLOWEST);
         }
     }
 }
@@ -82,16 +76,15 @@ impl Counts {
 impl Timer<'_> {
     pub fn sent(&self, attempt: u32, hedge: bool) {
         if hedge {
-            self.hedges.locked().push(attempt);
-            self.timings.0.locked().hedges += 1;
+            self.timings.0.locked().reads.hedges += 1;
             meters::HEDGES.add(1);
         } else if attempt > 0 {
             meters::RETRIES.add(1);
         }
     }
 
-    pub fn answered(&self, attempt: u32, bytes: usize) {
-        let rescued = self.hedges.locked().contains(&attempt);
+    /// `rescued` says that the answer was a hedge's.
+    pub fn answered(&self, rescued: bool, bytes: usize) {
         let mut counts = self.timings.0.locked();
         let Some((key, began)) = counts.under_way.remove(&self.number) else { return };
         let took = began.elapsed();
@@ -107,7 +100,7 @@ impl Timer<'_> {
 
     /// Passes the error on.
     pub fn failed<E>(&self, error: E) -> E {
-        self.timings.0.locked().failed += 1;
+        self.timings.0.locked().reads.failed += 1;
         meters::STORE_FAILURES.add(1);
         error
     }

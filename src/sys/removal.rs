@@ -22,38 +22,32 @@ const ACCESS: OFlags = OFlags::PATH;
 #[cfg(not(target_os = "linux"))]
 const ACCESS: OFlags = OFlags::RDONLY;
 
-/// The open folders from the root down, each with the name in it of the next part of a path.
-struct Way<'a>(Vec<(OwnedFd, &'a OsStr)>);
-
-impl<'a> Way<'a> {
-    /// With whether it is whole. It ends early at a name that is absent or no folder, as a link is not.
-    fn open(root: &Path, below: &'a Path) -> io::Result<(Self, bool)> {
-        let flags = ACCESS | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut way = Vec::<(OwnedFd, &OsStr)>::new();
-        for part in below.components() {
-            let Component::Normal(name) = part else {
-                return Err(io::ErrorKind::InvalidInput.into());
-            };
-            let opened = match way.last() {
-                None => openat(CWD, root, flags, Mode::empty()),
-                Some((above, name)) => {
-                    openat(above, *name, flags | OFlags::NOFOLLOW, Mode::empty())
-                }
-            };
-            match opened {
-                Ok(folder) => way.push((folder, name)),
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok((Self(way), false)),
-                Err(cause) => return Err(cause.into()),
-            }
+/// The open folders from the root down, each with the name in it of the next part of a path, and
+/// whether that is the whole way. It ends early at a name that is absent or no folder, as a link is not.
+fn open_way<'a>(root: &Path, below: &'a Path) -> io::Result<(Vec<(OwnedFd, &'a OsStr)>, bool)> {
+    let flags = ACCESS | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let mut way = Vec::<(OwnedFd, &OsStr)>::new();
+    for part in below.components() {
+        let Component::Normal(name) = part else {
+            return Err(io::ErrorKind::InvalidInput.into());
+        };
+        let opened = match way.last() {
+            None => openat(CWD, root, flags, Mode::empty()),
+            Some((above, name)) => openat(above, *name, flags | OFlags::NOFOLLOW, Mode::empty()),
+        };
+        match opened {
+            Ok(folder) => way.push((folder, name)),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok((way, false)),
+            Err(cause) => return Err(cause.into()),
         }
-        Ok((Self(way), true))
     }
+    Ok((way, true))
 }
 
 /// Deletes a regular file, and the folders below `root` that this leaves empty. A link, or a folder,
 /// under that name is someone else's and stays. Says whether there was such a file.
 pub(crate) fn remove(root: &Path, below: impl AsRef<Path>) -> io::Result<bool> {
-    let (Way(mut way), is_whole) = Way::open(root, below.as_ref())?;
+    let (mut way, is_whole) = open_way(root, below.as_ref())?;
     let Some((folder, name)) = way.pop() else { return Ok(false) };
     let unlink =
         || match FileType::from_raw_mode(statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
@@ -75,7 +69,7 @@ pub(crate) fn remove(root: &Path, below: impl AsRef<Path>) -> io::Result<bool> {
 
 /// Gives the file `from` this name, in place of whatever file has it. Its folder must exist.
 pub(crate) fn replace(root: &Path, below: impl AsRef<Path>, from: &Path) -> io::Result<()> {
-    let (Way(way), is_whole) = Way::open(root, below.as_ref())?;
+    let (way, is_whole) = open_way(root, below.as_ref())?;
     match way.last().filter(|_| is_whole) {
         Some((folder, name)) => Ok(renameat(CWD, from, folder, *name)?),
         None => refuse_links(root, &below).and(Err(io::ErrorKind::NotFound.into())),

@@ -27,9 +27,10 @@ const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 /// What a request is for, which decides when it is sent again although it has not failed. Any kind
 /// is after a third of the timeout in silence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum RequestKind {
     /// When it is slower than most reads of its size.
+    #[default]
     Read,
     /// When it is far slower than other uploads of its size.
     Upload,
@@ -90,7 +91,7 @@ struct Attempt {
     overdue: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Attempts {
     kind: RequestKind,
     /// Whether there is room for a further attempt beside one that is under way.
@@ -117,24 +118,8 @@ pub(crate) struct Attempts {
 
 impl Attempts {
     pub fn new(size: Option<u64>, now: Duration) -> Self {
-        Self {
-            kind: RequestKind::Read,
-            may_overlap: true,
-            size,
-            began: now,
-            mirrored: false,
-            among: CopySet::PRIMARY,
-            asked: Default::default(),
-            under_way: Vec::new(),
-            sent: 0,
-            sent_at: now,
-            hedges: 0,
-            failures: 0,
-            primary_failures: 0,
-            hopeless: false,
-            retry_at: now,
-            furthest: (0, now),
-        }
+        let among = CopySet::PRIMARY;
+        Self { may_overlap: true, size, began: now, among, furthest: (0, now), ..Self::default() }
     }
 
     /// For something other than a read.
@@ -219,17 +204,14 @@ impl Attempts {
         if self.hopeless || self.under_way.len() >= most {
             return Step::Wait(wake);
         }
+        let next_copy = |stats: &StoreStats| stats.copies.next(self.among, self.size, &self.asked);
         if moved_at.is_none() || silence >= stats.timeout / 3 || stranded && self.failures > 0 {
             if now < self.retry_at {
                 return Step::Wait(wake.min(self.retry_at));
             }
             // Only reads come in numbers that could add up to a storm.
             if !is_read || stats.may_retry(now) {
-                return self.send(
-                    stats.copies.next(self.among, self.size, &self.asked),
-                    now,
-                    false,
-                );
+                return self.send(next_copy(stats), now, false);
             }
         } else if !is_read {
             if self.is_slow_write(stats, silence, now) && stats.may_hedge(now) {
@@ -240,19 +222,17 @@ impl Attempts {
             let due = self.sent_at + delay * (self.hedges + 1);
             if now >= due && !self.is_streaming(stats, delay, now) && stats.may_hedge(now) {
                 self.hedges += 1;
-                return self.send(stats.copies.next(self.among, self.size, &self.asked), now, true);
+                return self.send(next_copy(stats), now, true);
             }
             // Look again soon even before it is due: the first estimate may be about to come in,
             // and a read that was denied budget stays eligible.
             let soon = now + (delay / 8).max(MIN_TICK);
-            let estimated = stats.latencies.usual(self.size).is_some();
-            wake = wake.min(if now >= due {
-                soon
-            } else if estimated {
-                due
-            } else {
-                due.min(soon)
-            });
+            if now < due {
+                wake = wake.min(due);
+            }
+            if now >= due || stats.latencies.usual(self.size).is_none() {
+                wake = wake.min(soon);
+            }
         }
         Step::Wait(wake)
     }

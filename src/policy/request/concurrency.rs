@@ -26,7 +26,7 @@ struct Point {
     latency: Duration,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Concurrency {
     limit: usize,
     ceiling: usize,
@@ -47,20 +47,7 @@ pub(crate) struct Concurrency {
 
 impl Concurrency {
     pub fn new(ceiling: usize) -> Self {
-        Self {
-            limit: START.min(ceiling),
-            ceiling,
-            changed_at: Duration::ZERO,
-            began: None,
-            answers: 0,
-            latencies: Vec::new(),
-            throttled: 0,
-            queued: false,
-            healthy: None,
-            busiest: 0.0,
-            before_trial: None,
-            rest_until: Duration::ZERO,
-        }
+        Self { limit: START.min(ceiling), ceiling, ..Self::default() }
     }
 
     pub fn limit(&self) -> usize {

@@ -30,7 +30,7 @@ const SCOUT_GAP: Duration = Duration::from_millis(250);
 const PATIENCE: u32 = 5;
 
 /// Some of the copies, by their numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct CopySet(u8);
 
 impl CopySet {
@@ -104,7 +104,7 @@ impl Copies {
     }
 
     /// Where a read begins.
-    pub(crate) fn first(&mut self, among: CopySet, size: Option<u64>, now: Duration) -> usize {
+    pub fn first(&mut self, among: CopySet, size: Option<u64>, now: Duration) -> usize {
         let best = self.best(among, size).unwrap_or(PRIMARY);
         if among == CopySet::PRIMARY {
             return best;
@@ -122,13 +122,13 @@ impl Copies {
 
     /// Where a hedge or a retry goes: to the copy that this read has `asked` least. One that is
     /// resting comes after the second request to one that is not.
-    pub(crate) fn next(&self, among: CopySet, size: Option<u64>, asked: &[u32]) -> usize {
+    pub fn next(&self, among: CopySet, size: Option<u64>, asked: &[u32]) -> usize {
         let cost = |copy: usize| asked[copy] * 2 + if self.is_resting(copy) { 3 } else { 0 };
         among.iter().min_by_key(|&copy| (cost(copy), self.rank(copy, size))).unwrap_or(PRIMARY)
     }
 
     /// The fastest, or if none is known to work the one that was heard last.
-    pub(crate) fn best(&self, among: CopySet, size: Option<u64>) -> Option<usize> {
+    pub fn best(&self, among: CopySet, size: Option<u64>) -> Option<usize> {
         among.iter().min_by_key(|&copy| self.rank(copy, size))
     }
 
@@ -141,17 +141,17 @@ impl Copies {
     }
 
     /// How long this copy may take before anything is held against it, `deadline` at least.
-    pub(crate) fn patience(&self, copy: usize, size: Option<u64>, deadline: Duration) -> Duration {
+    pub fn patience(&self, copy: usize, size: Option<u64>, deadline: Duration) -> Duration {
         let (health, class) = (&self.all[copy], class_of(size));
         deadline.max(health.latency[class].unwrap_or_default().min(health.last[class]) * PATIENCE)
     }
 
     /// Whether it has answered a request that was sent at this time or later.
-    pub(crate) fn has_overtaken(&self, copy: usize, sent: Duration) -> bool {
+    pub fn has_overtaken(&self, copy: usize, sent: Duration) -> bool {
         !self.is_resting(copy) && self.all[copy].breaker.has_answered(sent)
     }
 
-    pub(crate) fn may_scout(&mut self, now: Duration) -> bool {
+    pub fn may_scout(&mut self, now: Duration) -> bool {
         let may = now >= self.scout_at;
         if may {
             self.scout_at = now + SCOUT_GAP;
@@ -160,20 +160,20 @@ impl Copies {
     }
 
     /// It sent some bytes, or said that it lacks an object.
-    pub(crate) fn heard(&mut self, copy: usize, at: Duration) {
+    pub fn heard(&mut self, copy: usize, at: Duration) {
         let heard_at = &mut self.all[copy].heard_at;
         *heard_at = (*heard_at).max(Some(at));
     }
 
     /// A request that was sent to it at this time was beaten by a later one.
-    pub(crate) fn lost(&mut self, copy: usize, among: CopySet, size: Option<u64>, sent: Duration) {
+    pub fn lost(&mut self, copy: usize, among: CopySet, size: Option<u64>, sent: Duration) {
         if self.best(among, size) != Some(copy) && self.all[copy].heard_at < Some(sent) {
             self.all[copy].unproven = true;
         }
     }
 
     /// A request took this long, or had when it was given up.
-    pub(crate) fn took(&mut self, copy: usize, size: Option<u64>, latency: Duration) {
+    pub fn took(&mut self, copy: usize, size: Option<u64>, latency: Duration) {
         if self.is_resting(copy) {
             return;
         }
@@ -188,13 +188,7 @@ impl Copies {
             Some(own.map_or(latency, |own| (own * (weight - 1) + latency) / weight));
     }
 
-    pub(crate) fn answered(
-        &mut self,
-        copy: usize,
-        size: Option<u64>,
-        sent: Duration,
-        now: Duration,
-    ) {
+    pub fn answered(&mut self, copy: usize, size: Option<u64>, sent: Duration, now: Duration) {
         self.heard(copy, now);
         let health = &mut self.all[copy];
         health.last[class_of(size)] = now.saturating_sub(sent);
@@ -203,13 +197,13 @@ impl Copies {
     }
 
     /// A copy that asks for fewer requests is rested at once.
-    pub(crate) fn failed(&mut self, copy: usize, throttled: bool, now: Duration) {
+    pub fn failed(&mut self, copy: usize, throttled: bool, now: Duration) {
         self.all[copy].breaker.failed(if throttled { Threshold::Count(1) } else { FAILURES }, now);
     }
 
     /// A request is overdue, and has brought nothing `since`. That is one slow object unless the
     /// whole copy has been silent for the later half of that time.
-    pub(crate) fn overdue(&mut self, copy: usize, since: Duration, now: Duration) {
+    pub fn overdue(&mut self, copy: usize, since: Duration, now: Duration) {
         let health = &mut self.all[copy];
         if !health.breaker.is_open() && health.heard_at <= Some((since + now) / 2) {
             // Any answer at all shows that it was only slow.

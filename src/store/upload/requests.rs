@@ -165,13 +165,11 @@ impl Uploader {
     ) -> Result<T> {
         let send = |it: NewAttempt| request(it.progress).map_ok(|value| (value, Duration::ZERO));
         let sent = retry(attempts, &self.stats, Some(&self.spares), |it| permit.report(it), send);
-        sent.boxed().await.map_err(|why| match why {
-            GaveUp::Failed(error) => error,
-            GaveUp::TimedOut(last_error) => self.timed_out(verb, key, last_error),
-        })
-    }
-
-    fn timed_out(&self, verb: &str, key: &str, last_error: Option<Error>) -> Error {
+        let last_error = match sent.boxed().await {
+            Ok(value) => return Ok(value),
+            Err(GaveUp::Failed(error)) => return Err(error),
+            Err(GaveUp::TimedOut(last_error)) => last_error,
+        };
         let (store, timeout) =
             (self.name(), humantime::format_duration(self.stats.locked().timeout));
         let what = if key.is_empty() { store.to_owned() } else { format!("{key} in {store}") };
@@ -179,9 +177,7 @@ impl Uploader {
             || format!("check the store, or raise {}", option("timeout")),
             |error| format!("the last error was: {error}"),
         );
-        Error::new(
-            ErrorKind::Timeout,
-            format_args!("cannot {verb} {what}: no progress for {timeout}; {why}"),
-        )
+        let message = format!("cannot {verb} {what}: no progress for {timeout}; {why}");
+        Err(Error::new(ErrorKind::Timeout, message))
     }
 }

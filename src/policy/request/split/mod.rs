@@ -15,8 +15,8 @@ use self::{folders::Folders, page::Run, ranges::Ranges};
 /// Smaller pages count as parts of one, since so few keys say nothing of where the others lie.
 const SMALLEST_PAGE: usize = 4;
 
+#[derive(Default)]
 pub(crate) struct Split {
-    root: String,
     ranges: Ranges,
     folders: Option<Folders>,
     /// The digest of each key so far. Its order is never looked at.
@@ -30,15 +30,7 @@ pub(crate) struct Split {
 impl Split {
     /// Lists the keys that start with `root`.
     pub fn new(root: &str) -> Self {
-        let (ranges, seen) = (Ranges::new(root), Default::default());
-        Self {
-            root: root.to_owned(),
-            ranges,
-            folders: None,
-            seen,
-            page_size: SMALLEST_PAGE,
-            in_flight: 0,
-        }
+        Self { ranges: Ranges::new(root), ..Self::default() }
     }
 
     /// Whether every key has been given. Requests that are still on their way can be dropped.
@@ -51,7 +43,7 @@ impl Split {
         if self.in_flight == MAX_IN_FLIGHT || self.is_done() {
             return None;
         }
-        let pages = (self.seen.len() / self.page_size) as u64;
+        let pages = (self.seen.len() / self.page_size.max(SMALLEST_PAGE)) as u64;
         let request = self.ranges.next(pages).or_else(|| self.folders.as_mut()?.next(pages))?;
         self.in_flight += 1;
         Some(request)
@@ -74,8 +66,9 @@ impl Split {
             (Run::Folder(pages), Some(folders)) => folders.answered(request, pages, answer),
             (Run::Folder(_), None) => {}
             (Run::Range(run), folders) => {
-                if self.ranges.cannot_split() && folders::are_large(&self.root, &answer.keys) {
-                    folders.get_or_insert_with(|| Folders::new(&self.root));
+                let root = &self.ranges.root;
+                if self.ranges.cannot_split() && folders::are_large(root, &answer.keys) {
+                    folders.get_or_insert_with(|| Folders::new(root));
                 }
                 self.ranges.answered(run, answer, &new);
             }

@@ -17,6 +17,7 @@ const GUESSES_A_PAGE: u64 = 2;
 const REFUSALS: u64 = 2;
 
 /// A run of pages, or a guess that is on its way.
+#[derive(Default)]
 struct Range {
     /// The last key that it brought, or where it was guessed.
     at: String,
@@ -29,15 +30,9 @@ struct Range {
     next: Option<Start>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Support {
-    Unknown { refusals: u64 },
-    Yes,
-    No,
-}
-
+#[derive(Default)]
 pub(super) struct Ranges {
-    root: String,
+    pub root: String,
     /// By number. The first, which starts at the first key, is 0.
     runs: BTreeMap<u64, Range>,
     guesses: u64,
@@ -45,27 +40,15 @@ pub(super) struct Ranges {
     marks: BTreeMap<String, Option<bool>>,
     space: KeySpace,
     first_key: Option<String>,
-    support: Support,
+    /// Whether the store starts a page where it is told to, once that is known.
+    can_split: Option<bool>,
+    refusals: u64,
 }
 
 impl Ranges {
     pub fn new(root: &str) -> Self {
-        let first = Range {
-            at: String::new(),
-            page: Default::default(),
-            pages: 0,
-            guesses: 0,
-            next: Some(Start::First),
-        };
-        Self {
-            root: root.to_owned(),
-            runs: [(0, first)].into(),
-            guesses: 0,
-            marks: BTreeMap::new(),
-            space: KeySpace::default(),
-            first_key: None,
-            support: Support::Unknown { refusals: 0 },
-        }
+        let first = Range { next: Some(Start::First), ..Range::default() };
+        Self { root: root.to_owned(), runs: [(0, first)].into(), ..Self::default() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -75,7 +58,7 @@ impl Ranges {
     /// Whether the store refuses or ignores where a page is to start. The first run is then the only
     /// one, and goes on to the end.
     pub fn cannot_split(&self) -> bool {
-        self.support == Support::No
+        self.can_split == Some(false)
     }
 
     pub fn awaits(&self, number: u64) -> bool {
@@ -99,10 +82,10 @@ impl Ranges {
         if is_guess(number, &run) {
             let is_ignored =
                 ends.is_some_and(|(first, _)| self.first_key.as_deref() == Some(first));
-            if is_ignored && self.support != Support::Yes {
+            if is_ignored && self.can_split != Some(true) {
                 return self.give_up();
             }
-            self.support = Support::Yes;
+            self.can_split = Some(true);
             if let Some(vain) = self.marks.get_mut(&run.at) {
                 *vain = Some(!new.contains(&true) && Some(&run.at) != self.space.beyond().as_ref());
             }
@@ -111,7 +94,7 @@ impl Ranges {
         }
         if let Some((&first, &last)) = ends {
             self.first_key.get_or_insert_with(|| first.to_owned());
-            if self.support != Support::No {
+            if !self.cannot_split() {
                 self.space.learn(&keys);
                 // A run that this page has overtaken would only fetch the same keys again.
                 let passed = &keys[..keys.len() - 1];
@@ -119,7 +102,7 @@ impl Ranges {
                     is_guess(other, run) || passed.binary_search(&run.at.as_str()).is_err()
                 });
                 let is_anothers = new.last() == Some(&false) && (run.pages == 0 || run.at != last);
-                if is_anothers && self.support == Support::Yes {
+                if is_anothers && self.can_split == Some(true) {
                     return;
                 }
             }
@@ -140,17 +123,15 @@ impl Ranges {
     /// Says whether the listing can do without this run.
     pub fn failed(&mut self, number: u64) -> bool {
         let Some(run) = self.runs.remove(&number) else { return true };
-        if let Support::Unknown { refusals } = &mut self.support {
-            *refusals += 1;
-            if *refusals == REFUSALS {
-                self.give_up();
-            }
+        self.refusals += 1;
+        if self.can_split.is_none() && self.refusals == REFUSALS {
+            self.give_up();
         }
         is_guess(number, &run)
     }
 
     fn give_up(&mut self) {
-        self.support = Support::No;
+        self.can_split = Some(false);
         self.runs.retain(|&number, _| number == 0);
     }
 
