@@ -106,17 +106,17 @@ pub(crate) async fn warm(
         .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
     let (fetcher, wanted) = (data.fetcher().clone(), node_share.clone());
     let done = spawn(async move {
+        let counts =
+            || [&fetcher.fetched, &fetcher.group_hits].map(|it| it.load(Ordering::Relaxed));
         let has_evicted = || wanted.as_ref().is_some_and(|node_share| node_share.has_evicted());
-        let had_evicted = has_evicted();
-        let first = fill(fetcher.clone(), wanted.clone(), room, &mut progress).await?;
-        if has_evicted() == had_evicted {
-            return Ok(first);
+        let (before, had_evicted) = (counts(), has_evicted());
+        let mut warmed = fill(&fetcher, &wanted, room, &mut progress).await?;
+        if has_evicted() != had_evicted {
+            // Samples that had been found resident went with the other nodes' around them.
+            warmed = fill(&fetcher, &wanted, room, &mut progress).await?;
         }
-        // Samples that had been found resident went with the other nodes' around them.
-        let second = fill(fetcher, wanted.clone(), room, &mut progress).await?;
-        let (fetched, group_hits) =
-            (first.fetched + second.fetched, first.group_hits + second.group_hits);
-        Ok(Warmed { fetched, group_hits, ..second })
+        let [fetched, group_hits] = counts();
+        Ok(Warmed { fetched: fetched - before[0], group_hits: group_hits - before[1], ..warmed })
     });
     let (done, fetcher) = (done.await?, data.fetcher().clone());
     unblock(move || {
@@ -150,8 +150,8 @@ fn count(fetcher: &Fetcher, node_share: Option<&NodeShare>, warmed: Warmed) -> W
 
 /// `progress` is borrowed mutably because it need not be `Sync`.
 async fn fill(
-    fetcher: Arc<Fetcher>,
-    node_share: Option<Arc<NodeShare>>,
+    fetcher: &Arc<Fetcher>,
+    node_share: &Option<Arc<NodeShare>>,
     (capacity, used): (u64, u64),
     progress: &mut impl FnMut(u64),
 ) -> Result<Warmed> {
@@ -171,8 +171,6 @@ async fn fill(
         Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most }
     };
     fetcher.missing.forget();
-    let group_hits_before = fetcher.group_hits.load(Ordering::Relaxed);
-    let fetched_before = fetcher.fetched.load(Ordering::Relaxed);
     let (mut done, mut kept, mut in_vain, mut any_too_large) = (0, 0, 0, false);
     while done < len && in_vain < GIVE_UP {
         let end = len.min(done + ROUND);
@@ -181,7 +179,7 @@ async fn fill(
         let (missing, too_large) = unblock(find).await??;
         (done, any_too_large) = (end - missing.len() as u64, any_too_large || too_large);
         progress(done);
-        let mut reads = Prefetcher::into_cache(&fetcher, missing, window(kept), false)?;
+        let mut reads = Prefetcher::into_cache(fetcher, missing, window(kept), false)?;
         while in_vain < GIVE_UP
             && let Some((size, stored)) = reads.next_stored().await
         {
@@ -192,7 +190,7 @@ async fn fill(
             }
             done += 1;
             progress(done);
-            reads.resize(&fetcher, window(kept));
+            reads.resize(fetcher, window(kept));
         }
     }
     if done < len && !warmed.full {
@@ -208,8 +206,7 @@ async fn fill(
     warmed.full |= any_too_large;
     // Writes that had begun would change the count after it was taken.
     fetcher.finish_writes().await;
-    warmed.group_hits = fetcher.group_hits.load(Ordering::Relaxed) - group_hits_before;
-    Ok(Warmed { fetched: fetcher.fetched.load(Ordering::Relaxed) - fetched_before, ..warmed })
+    Ok(warmed)
 }
 
 /// The samples in `range` that are to be read, and whether any other is larger than the cache.

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use crate::{
     Result,
     policy::schedule::Window,
-    read::{Fetcher, PendingRead, Prefetcher},
+    read::{Fetcher, Prefetcher},
     sys::{Lock, Quota, runtime, unblock},
 };
 
@@ -30,16 +30,12 @@ impl Background {
         Self { tasks: Mutex::default(), room: Quota::new(PREFETCH_BYTES) }
     }
 
-    pub fn finish_in_background(&self, pending: PendingRead) {
-        self.spawn(async move { drop(pending.stored().await) });
-    }
-
     pub fn prefetch(&self, fetcher: Arc<Fetcher>, indices: Vec<u64>) {
         let room = self.room.clone();
         self.spawn(async move { drop(prefetch(fetcher, indices, room).await) });
     }
 
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = self.tasks.locked();
         while tasks.try_join_next().is_some() {}
         if let Some(runtime) = runtime().ok().filter(|_| tasks.len() < MAX_TASKS) {

@@ -118,11 +118,7 @@ impl Cache {
 
     /// The limit on the folder, or 0 without one. This may wait for the folder's owner.
     pub(crate) fn capacity(&self) -> u64 {
-        self.0
-            .context
-            .tier
-            .as_ref()
-            .map_or(0, |tier| tier.status().map_or(u64::MAX, |status| status.capacity))
+        self.tier().map_or(0, |tier| tier.status().map_or(u64::MAX, |status| status.capacity))
     }
 
     /// The folder, or why there is none.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future::Either;
+use futures::future::{Either, try_join_all};
 
 use super::{
     Cache, Sample,
@@ -43,10 +43,10 @@ const AT_ONCE: usize = 256;
 pub struct Dataset(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
-    cache: Cache,
-    fetcher: Arc<Fetcher>,
-    run: RunContext,
-    background: Background,
+    pub cache: Cache,
+    pub fetcher: Arc<Fetcher>,
+    pub run: RunContext,
+    pub background: Background,
     pub substitution: Substitution,
     pub substituted: Mutex<Substituted>,
 }
@@ -58,22 +58,6 @@ impl Drop for Inner {
 }
 
 impl Dataset {
-    pub(super) fn new(
-        cache: Cache,
-        fetcher: Arc<Fetcher>,
-        substitution: Substitution,
-        run: RunContext,
-    ) -> Self {
-        Self(Arc::new(Inner {
-            cache,
-            fetcher,
-            run,
-            background: Background::new(),
-            substitution,
-            substituted: Mutex::default(),
-        }))
-    }
-
     /// The store's name, as [`Cache::status`] shows it.
     pub fn name(&self) -> &str {
         self.fetcher().store.name()
@@ -157,9 +141,9 @@ impl Dataset {
 
     /// Exactly this sample, by its number.
     pub async fn get_index(&self, index: u64) -> Result<Sample> {
-        match self.start(index)? {
-            Either::Left(bytes) => self.sample(index, bytes),
-            Either::Right(pending) => self.sample(index, pending.bytes().await?),
+        match self.fetcher().local(index) {
+            Some(bytes) => self.sample(index, bytes),
+            None => self.sample(index, self.fetcher().start_read(index)?.bytes().await?),
         }
     }
 
@@ -169,7 +153,7 @@ impl Dataset {
         let mut samples = Vec::with_capacity(indices.len());
         for batch in indices.chunks(AT_ONCE) {
             for (&index, hit) in batch.iter().zip(fetcher.hits(batch)) {
-                let sample = match hit.as_ref().and_then(|hit| Some((hit.spot(), hit.read()?))) {
+                let sample = match hit.as_ref().and_then(|hit| Some((&hit.spot, hit.read()?))) {
                     Some((spot, payload)) => Some(self.sample_at(index, spot, payload)),
                     None => fetcher.in_memory(index).map(|payload| self.sample(index, payload)),
                 };
@@ -179,13 +163,9 @@ impl Dataset {
         }
         misses.sort_unstable_by_key(|&place| indices[place]);
         for places in misses.chunks(MANY) {
-            let reads = fetcher.start_reads(
-                &places.iter().map(|&place| (indices[place], URGENT)).collect::<Vec<_>>(),
-                None,
-            )?;
-            let arrived =
-                futures::future::try_join_all(reads.iter().map(|(pending, _)| pending.bytes()))
-                    .await?;
+            let wanted: Vec<_> = places.iter().map(|&place| (indices[place], URGENT)).collect();
+            let reads = fetcher.start_reads(&wanted, None)?;
+            let arrived = try_join_all(reads.iter().map(|(pending, _)| pending.bytes())).await?;
             for (&place, payload) in places.iter().zip(arrived) {
                 samples[place] = Some(self.sample(indices[place], payload)?);
             }
@@ -221,10 +201,8 @@ impl Dataset {
     /// Starts to read these samples into the cache, in this order, and returns at once. It is a
     /// hint: errors are left for the read that wants the sample.
     pub fn prefetch(&self, indices: impl IntoIterator<Item = u64>) {
-        self.0.background.prefetch(
-            self.fetcher().clone(),
-            indices.into_iter().filter(|&index| index < self.len()).collect(),
-        );
+        let indices = indices.into_iter().filter(|&index| index < self.len()).collect();
+        self.0.background.prefetch(self.fetcher().clone(), indices);
     }
 
     pub(crate) fn fetcher(&self) -> &Arc<Fetcher> {
@@ -237,7 +215,7 @@ impl Dataset {
     }
 
     pub(crate) fn finish_in_background(&self, pending: PendingRead) {
-        self.0.background.finish_in_background(pending);
+        self.0.background.spawn(async move { drop(pending.stored().await) });
     }
 
     /// Lets a read that was given up on finish, and keeps its sample ahead of others.
@@ -292,10 +270,10 @@ impl Dataset {
         index: u64,
         deadline: Duration,
     ) -> Result<Either<Bytes, PendingRead>> {
-        let pending = match self.start(index)? {
-            Either::Right(pending) => pending,
-            hit => return Ok(hit),
-        };
+        if let Some(bytes) = self.fetcher().local(index) {
+            return Ok(Either::Left(bytes));
+        }
+        let pending = self.fetcher().start_read(index)?;
         let timed = {
             let _timers = runtime()?.enter();
             tokio::time::timeout(deadline, pending.bytes())
@@ -304,12 +282,5 @@ impl Dataset {
             Ok(bytes) => bytes.map(Either::Left),
             Err(_) => Ok(Either::Right(pending)),
         }
-    }
-
-    fn start(&self, index: u64) -> Result<Either<Bytes, PendingRead>> {
-        if let Some(bytes) = self.fetcher().local(index) {
-            return Ok(Either::Left(bytes));
-        }
-        Ok(Either::Right(self.fetcher().start_read(index, URGENT)?.0))
     }
 }

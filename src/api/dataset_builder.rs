@@ -3,13 +3,15 @@
 use std::{
     ffi::{OsStr, OsString},
     marker::PhantomData,
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use bytes::Bytes;
 
 use super::{
     Cache, Dataset,
+    background::Background,
+    dataset::Inner,
     run::RunContext,
     stand_ins::{Classes, Substitution},
     units::check_share,
@@ -262,7 +264,8 @@ async fn open(options: Options) -> Result<Dataset> {
         datasets.push(Arc::downgrade(&fetcher));
         fetcher
     });
-    Ok(Dataset::new(cache, fetcher.await?, substitution, run))
+    let (fetcher, background, substituted) = (fetcher.await?, Background::new(), Mutex::default());
+    Ok(Dataset(Arc::new(Inner { cache, fetcher, run, background, substitution, substituted })))
 }
 
 /// A manifest's root as the user spelled it, if they did: the manifest leaves out a URL's token.

@@ -29,7 +29,7 @@ pub(crate) use crate::format::stored::bundle::{Contents, WantedFile};
 use crate::{
     Cache, Error, Result,
     format::stored::{bundle::CopyOrigin, version::of_contents},
-    read::ranges::split,
+    policy::request::merging::split,
     source::{Location, flaw},
     store::StoreClient,
     sys::{may_block, removal},

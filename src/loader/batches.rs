@@ -8,11 +8,8 @@ use std::{
 
 use futures::{Stream, stream::FusedStream};
 
-use super::{
-    epoch::Epoch,
-    feed::{OpenBatch, Taken},
-};
-use crate::{Error, Result, Sample};
+use super::{epoch::Epoch, feed::Taken};
+use crate::{Error, Result, Sample, policy::order::plan::Plan};
 
 /// One epoch's batches. After an error there are no more, and the loader's state stands at the
 /// last batch handed over. Dropping this cancels the reads ahead.
@@ -52,22 +49,18 @@ impl Batches {
         };
         while let room @ 1.. = epoch.setup.batch_size - self.filling.len() {
             let items = || self.filling.iter().map(|taken| taken.item).collect();
-            let Some(taken) = ready!(epoch.feed.poll_take(cx, &OpenBatch { room, items: &items }))?
-            else {
+            let Some(taken) = ready!(epoch.feed.poll_take(cx, room, items))? else {
                 break;
             };
             self.filling.push(taken);
         }
-        let setup = &epoch.setup;
-        let batch = self.filling.iter_mut().map(|taken| {
-            let sample = setup
-                .data
-                .sample(setup.items.index(taken.item), taken.bytes.take().unwrap_or_default())?;
-            taken.size = sample.size();
-            Ok(Sample {
-                instead_of: taken.turn.stand_in.map(|_| setup.key(taken.planned)),
-                ..sample
-            })
+        let (setup, order) = (&epoch.setup, epoch.feed.order());
+        let batch = self.filling.iter_mut().map(|Taken { turn, item, size, bytes, .. }| {
+            let sample =
+                setup.data.sample(setup.items.index(*item), bytes.take().unwrap_or_default())?;
+            *size = sample.size();
+            let instead_of = turn.stand_in.map(|_| setup.key(order.item(turn.position)));
+            Ok(Sample { instead_of, ..sample })
         });
         let batch = batch.collect::<Result<_>>()?;
         epoch.commit(&self.filling)?;

@@ -13,6 +13,7 @@ use crate::{Dataset, LoaderState, OnLate, Partition, Result, Shuffle};
 /// The options of a [`Loader`], or of a [`blocking::Loader`](crate::blocking::Loader).
 #[must_use]
 pub struct LoaderBuilder<L = Loader> {
+    data: Dataset,
     options: Options,
     builds: PhantomData<fn() -> L>,
 }
@@ -26,13 +27,13 @@ impl Dataset {
 
 impl<L> Clone for LoaderBuilder<L> {
     fn clone(&self) -> Self {
-        Self { options: self.options.clone(), builds: PhantomData }
+        Self { data: self.data.clone(), options: self.options.clone(), builds: PhantomData }
     }
 }
 
 impl<L> LoaderBuilder<L> {
     pub(crate) fn new(data: Dataset) -> Self {
-        Self { options: Options::new(data), builds: PhantomData }
+        Self { options: Options::new(&data), data, builds: PhantomData }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -183,7 +184,7 @@ impl<L> LoaderBuilder<L> {
     }
 
     pub(crate) fn build_loader(self) -> Result<Loader> {
-        let setup = Setup::new(self.options)?;
+        let setup = Setup::new(self.data, self.options)?;
         let record = Mutex::new(LoaderRecord::new(&setup)?);
         Ok(Loader { setup: Arc::new(setup), record: Arc::new(record) })
     }

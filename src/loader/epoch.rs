@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error, OnLate, Result,
     format::stored::{
-        ledger::{Event, Line},
+        ledger::{Event, Line, RecordedEpoch},
         state::Standing,
     },
     policy::{
@@ -76,14 +76,11 @@ impl Epoch {
         if !standing.rest.fits(plan.items) || !standing.progress.fits(plan.len()) {
             return Err(unfit("it had more samples than this loader's"));
         }
-        let script = recorded.map(|recorded| {
-            let known = recorded
-                .recording
-                .turns
-                .iter()
-                .all(|(_, turn)| turn.stand_in.is_none_or(|item| item < setup.count));
-            Script::new(&recorded.recording, plan.len())
-                .filter(|script| known && script.start().served() <= standing.progress.served())
+        let script = recorded.map(|RecordedEpoch { recording, .. }| {
+            let is_known = |item| item < setup.count;
+            let known = recording.turns.iter().all(|(_, turn)| turn.stand_in.is_none_or(is_known));
+            Script::new(recording, plan.len())
+                .filter(|script| known && script.start.served() <= standing.progress.served())
                 .ok_or_else(|| unfit("the ledger's events do not fit together"))
         });
         let script = script.transpose()?;
@@ -174,24 +171,25 @@ impl Epoch {
             return Err(superseded());
         }
         let (mut counted, mut lines, epoch) = (*stats, Vec::new(), state.epoch());
-        for (at, &Taken { turn, planned, .. }) in (state.served()..).zip(taken) {
+        for (at, &Taken { turn, .. }) in (state.served()..).zip(taken) {
             let was_overtaken = state.is_overtaken(turn.position);
             let overtaken = state.advance(turn);
             counted.replaced += u64::from(turn.stand_in.is_some());
             counted.swapped += u64::from(turn.stand_in.is_none() && was_overtaken);
-            let Some(ledger) = ledger else { continue };
+            if ledger.is_none() {
+                continue;
+            }
             let event = |position| {
                 let (rank, index) = (self.setup.run.share.rank, self.feed.order().item(position));
                 Event { rank, epoch, at, position, index, key: self.setup.key(index) }
             };
             lines.extend(overtaken.map(|position| Line::Late(event(position))));
             if let Some(stand_in) = turn.stand_in {
-                lines.push(Line::Replace {
-                    late: event(turn.position),
-                    stand_in,
-                    stand_in_key: self.setup.key(stand_in),
-                    labels: ledger.labels([planned, stand_in]),
-                });
+                let (late, stand_in_key) = (event(turn.position), self.setup.key(stand_in));
+                let labels = self.setup.labels.as_ref();
+                let labels =
+                    labels.map(|all| [late.index, stand_in].map(|item| all[item as usize]));
+                lines.push(Line::Replace { late, stand_in, stand_in_key, labels });
             } else if was_overtaken {
                 lines.push(Line::Swap(event(turn.position)));
             }

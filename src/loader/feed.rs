@@ -15,7 +15,6 @@ use crate::{
     message::error::one_line,
     policy::{
         order::{
-            plan::Plan,
             progress::Turn,
             rank::{Order, RankOrder},
         },
@@ -26,7 +25,7 @@ use crate::{
             pace::Pace,
         },
     },
-    read::{CarriedReads, Found, Lookups, MemoryCache, PendingRead, Prefetcher, ReadEvent},
+    read::{CarriedReads, Found, Lookups, MemoryCache, Prefetcher, ReadEvent},
     sys::{self, Lock, Quota, Reservation, reserve_window},
 };
 
@@ -36,22 +35,13 @@ const RECENT_BYTES: u64 = 32 << 20;
 /// A sample on its way to the consumer.
 pub(super) struct Taken {
     pub turn: Turn,
-    /// The item served, and the one that was planned.
+    /// The item served.
     pub item: u64,
-    pub planned: u64,
     pub size: u64,
     pub hit: bool,
     pub group_hit: bool,
     /// `None` only where another process is to read them.
     pub bytes: Option<Bytes>,
-}
-
-/// The batch that a sample is taken for.
-pub(super) struct OpenBatch<'a> {
-    /// Samples still to be taken for it.
-    pub room: usize,
-    /// The items that a stand-in may not repeat.
-    pub items: &'a dyn Fn() -> Vec<u64>,
 }
 
 pub(super) struct Feed {
@@ -80,7 +70,7 @@ impl Feed {
     ) -> Result<Self> {
         // For the window, and the list of late samples.
         let room = setup.window.bytes.max(1).saturating_mul(2);
-        let mut lookups = Lookups::new(vec![setup.data.fetcher().clone()], options.consumer)?;
+        let mut lookups = Lookups::new(vec![setup.data.fetcher().clone()], options.consumer);
         (lookups.deadline, lookups.carried) = (setup.deadline, Some(carried));
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_share.clone().filter(|_| epoch == 0);
@@ -106,11 +96,13 @@ impl Feed {
         self.prefetcher.driver.options.pace
     }
 
-    /// The next sample, or `None` at the end of the epoch.
+    /// The next sample, or `None` at the end of the epoch. Its batch has `room` for so many more,
+    /// and a stand-in may not repeat the items `in_batch`.
     pub fn poll_take(
         &mut self,
         cx: &mut Context<'_>,
-        batch: &OpenBatch<'_>,
+        room: usize,
+        in_batch: impl Fn() -> Vec<u64>,
     ) -> Poll<Result<Option<Taken>>> {
         while self.drawn.is_empty() {
             if let Some(error) = self.setup.verdict.locked().take() {
@@ -120,7 +112,7 @@ impl Feed {
             self.look_for_a_late_folder();
             match ready!(action) {
                 Action::Serve(item) => return Poll::Ready(self.take(item).map(Some)),
-                Action::Replace(late) => self.replace(&late, batch),
+                Action::Replace(late) => self.replace(&late, (room, in_batch())),
                 Action::Fail(error) => return Poll::Ready(Err(error)),
                 Action::Done => break,
             }
@@ -130,13 +122,12 @@ impl Feed {
 
     fn take(&mut self, Settled { position, item, mut parts }: Settled<Lookups>) -> Result<Taken> {
         let turn = self.prefetcher.driver.plan.turn(position);
-        let planned = turn.stand_in.map_or(item, |_| self.order().item(turn.position));
         let (data, driver) = (&self.setup.data, &mut self.prefetcher.driver);
         let is_sampler = driver.options.consumer == Consumer::Sampler;
         let part = parts.remove(0);
         let (index, pending) = (part.sample.index, part.pending);
         let hit = matches!(part.result, Some(Ok(Found { hit: true, .. })))
-            || pending.as_ref().is_some_and(PendingRead::was_cached);
+            || pending.as_ref().is_some_and(|pending| pending.marks().cached);
         let group_hit =
             pending.as_ref().is_some_and(|pending| pending.came_from_group(&self.later_group_hits));
         let (size, bytes) = match (part.result, &pending) {
@@ -160,18 +151,10 @@ impl Feed {
             self.recent.put(index, bytes.clone());
         }
         driver.reads.spent.extend(pending.filter(|_| is_sampler));
-        Ok(Taken {
-            turn,
-            item,
-            planned,
-            size,
-            hit: hit && turn.stand_in.is_none(),
-            group_hit,
-            bytes,
-        })
+        Ok(Taken { turn, item, size, hit: hit && turn.stand_in.is_none(), group_hit, bytes })
     }
 
-    fn replace(&mut self, late: &[u64], batch: &OpenBatch<'_>) {
+    fn replace(&mut self, late: &[u64], batch: (usize, Vec<u64>)) {
         if let (Order::Given(order), None) = (&self.order().order, &self.candidates) {
             self.candidates =
                 Some(order.iter().copied().collect::<BTreeSet<_>>().into_iter().collect());
@@ -187,13 +170,11 @@ impl Feed {
         let draw = |Draw { late, mut random, barred, used }: Draw<'_>| {
             pool.draw(late, &mut random, barred, |item| used.contains(&item))
         };
-        let batch = (batch.room, (batch.items)());
         for (replaced, item, bytes) in self.prefetcher.driver.replace(late, batch, sys::now(), draw)
         {
             self.drawn.push_back(Taken {
                 turn: Turn { position: replaced.position, stand_in: Some(item) },
                 item,
-                planned: replaced.item,
                 size: bytes.len() as u64,
                 hit: false,
                 group_hit: false,

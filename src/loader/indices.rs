@@ -5,10 +5,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::{
-    epoch::{Epoch, superseded},
-    feed::OpenBatch,
-};
+use super::epoch::{Epoch, superseded};
 use crate::{
     Error, LoaderState, Result,
     policy::order::{plan::Plan, progress::Turn},
@@ -56,9 +53,7 @@ impl Indices {
         };
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
-        let Some(taken) =
-            ready!(epoch.feed.poll_take(cx, &OpenBatch { room: room as usize, items: &items }))?
-        else {
+        let Some(taken) = ready!(epoch.feed.poll_take(cx, room as usize, items))? else {
             return Poll::Ready(Ok(None));
         };
         if let Some(bytes) = &taken.bytes {

@@ -35,8 +35,6 @@ pub(super) struct Unwritten {
 
 pub(super) struct LedgerFile {
     pub writer: Writer,
-    /// Each item's class.
-    labels: Option<Arc<[u64]>>,
     pub unwritten: Option<Unwritten>,
 }
 
@@ -48,7 +46,7 @@ pub fn for_rank(path: &Path, rank: u64) -> PathBuf {
 
 impl LedgerFile {
     /// Opens a ledger to add to it. Any other file is left alone.
-    pub fn open(path: &Path, rank: u64, labels: Option<Arc<[u64]>>) -> Result<Self> {
+    pub fn open(path: &Path, rank: u64) -> Result<Self> {
         let path = for_rank(path, rank);
         let failed =
             |error| Error::io(format_args!("cannot write the ledger {}", path.display()), &error);
@@ -71,7 +69,7 @@ impl LedgerFile {
             torn = end != *b"\n";
         }
         let writer = Writer::start(file, path.clone(), torn).map_err(failed)?;
-        Ok(Self { writer, labels, unwritten: None })
+        Ok(Self { writer, unwritten: None })
     }
 
     /// Writes what is due, or `all`.
@@ -92,10 +90,6 @@ impl LedgerFile {
             *reads_written = now;
         }
         self.writer.append(lines);
-    }
-
-    pub fn labels(&self, items: [u64; 2]) -> Option<[u64; 2]> {
-        self.labels.as_ref().map(|labels| items.map(|item| labels[item as usize]))
     }
 }
 

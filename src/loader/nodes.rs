@@ -78,7 +78,7 @@ impl Options {
         };
         let layout = match fetcher.manifest.mean_in_shards() {
             None => Layout::Files,
-            Some(_) if has_blocks(fetcher) => Layout::Blocks,
+            Some(_) if fetcher.manifest.has_blocks() => Layout::Blocks,
             Some(mean) => Layout::Ranges(mean),
         };
         let sharing = Sharing::new(each, exchange, layout);
@@ -97,7 +97,7 @@ impl Options {
 pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<NodeShare>> {
     let (sharing, fetcher) = (run.partition?, data.fetcher());
     let (node, nodes) = sharing.node(run.share);
-    if nodes > 1 && sharing.exchange_ppm > 0 && has_blocks(fetcher) {
+    if nodes > 1 && sharing.exchange_ppm > 0 && fetcher.manifest.has_blocks() {
         tracing::warn!(
             "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; give {}",
             data.name(),
@@ -108,8 +108,4 @@ pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
     let node_share = NodeShare::new(homes, node, items.subset.as_deref());
     fetcher.shares.add(&node_share);
     Some(node_share)
-}
-
-fn has_blocks(fetcher: &Fetcher) -> bool {
-    fetcher.manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks)
 }

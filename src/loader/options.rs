@@ -25,9 +25,8 @@ use crate::{
 const MAX_WINDOW: u64 = 1 << 20;
 const MAX_BATCH: usize = 1 << 24;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Options {
-    pub data: Dataset,
     pub seed: u64,
     pub shard: Option<(u64, u64)>,
     pub batch_size: usize,
@@ -52,34 +51,17 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub fn new(data: Dataset) -> Self {
+    pub fn new(data: &Dataset) -> Self {
         Self {
-            seed: 0,
-            shard: None,
             batch_size: 1,
-            shuffle: Shuffle::Full,
-            span: None,
-            nodes: nodes::Options::default(),
-            eval: false,
-            drop_last: false,
             window: Window { samples: 4096, bytes: 256 << 20 },
-            on_late: None,
-            deadline: None,
             max_replace: data.substitution().max_replace,
             within_class: data.substitution().classes.is_some(),
-            labels: None,
-            epochs: None,
-            subset: None,
-            order: None,
-            shard_order: false,
-            ledger: None,
-            replay: None,
-            states: None,
-            data,
+            ..Self::default()
         }
     }
 
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, data: &Dataset) -> Result<()> {
         let within = |name: &str, value: u64, most: u64| match value {
             1.. if value <= most => Ok(()),
             _ => {
@@ -113,8 +95,8 @@ impl Options {
                 option("drop_last").on()
             )));
         }
-        let count = self.subset.as_ref().map_or(self.data.len(), |subset| subset.len() as u64);
-        check_indices("the subset", self.subset.as_deref().unwrap_or_default(), self.data.len())?;
+        let count = self.subset.as_ref().map_or(data.len(), |subset| subset.len() as u64);
+        check_indices("the subset", self.subset.as_deref().unwrap_or_default(), data.len())?;
         check_indices("the order", self.order.as_deref().unwrap_or_default(), count)?;
         match &self.labels {
             Some(labels) if labels.len() as u64 != count => Err(Error::invalid(format_args!(
@@ -138,7 +120,7 @@ impl Options {
         }
     }
 
-    pub fn run(&self) -> Result<Run> {
+    pub fn run(&self, data: &Dataset) -> Result<Run> {
         let (rank, world_size) = self.shard.unwrap_or((0, 1));
         let tail = match (self.eval, self.drop_last) {
             (true, _) => Tail::Keep,
@@ -146,19 +128,15 @@ impl Options {
             _ => Tail::Pad,
         };
         // Files have no neighbours to keep together, so for them this is a full shuffle.
-        let mean = self
-            .data
-            .fetcher()
-            .manifest
-            .mean_in_shards()
-            .filter(|_| self.shuffle == Shuffle::Blocks);
+        let mean =
+            data.fetcher().manifest.mean_in_shards().filter(|_| self.shuffle == Shuffle::Blocks);
         let mixing = mean.map(|mean| Mixing::new(self.span, mean));
-        let whole = self.data.fingerprint();
+        let whole = data.fingerprint();
         let fingerprint =
             self.subset.as_deref().map(|subset| digest(&whole, subset)).unwrap_or(whole);
         let share = Share { rank, world_size, tail };
         let shuffle = self.order.is_none().then_some(self.shuffle);
-        let partition = self.nodes.sharing(self.data.fetcher(), shuffle, share)?;
+        let partition = self.nodes.sharing(data.fetcher(), shuffle, share)?;
         Ok(Run { fingerprint, seed: self.seed, shuffle: self.shuffle, mixing, partition, share })
     }
 
@@ -198,12 +176,9 @@ impl Options {
         if !is_ours(&recorded) {
             return Err(refuse("is of another dataset, or samples were added or removed since"));
         }
-        if !recorded.run.is_sound()
-            || recorded
-                .run
-                .mixing
-                .is_some_and(|mixing| mixing.piece == 0 || !(1..=MAX_WINDOW).contains(&mixing.span))
-        {
+        let is_unfit =
+            |mixing: Mixing| mixing.piece == 0 || !(1..=MAX_WINDOW).contains(&mixing.span);
+        if !recorded.run.is_sound() || recorded.run.mixing.is_some_and(is_unfit) {
             return Err(refuse("is damaged"));
         }
         Ok(Some(recorded))

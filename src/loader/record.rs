@@ -88,7 +88,7 @@ impl LoaderRecord {
             allowance: Allowance::default(),
             displaced: Displaced::default(),
         };
-        let open = |path| LedgerFile::open(path, setup.run.share.rank, setup.labels.clone());
+        let open = |path| LedgerFile::open(path, setup.run.share.rank);
         Ok(Self {
             state: match &setup.states {
                 Some(states) => resume(states, fresh, setup.count)?,

@@ -24,34 +24,32 @@ pub(super) fn resume(
     items: u64,
 ) -> Result<LoaderState> {
     let run = &fresh.run;
-    let refuse = |why: std::fmt::Arguments<'_>| {
-        Error::invalid(format_args!("the loader cannot resume: {why}"))
-    };
-    let first = states.first().ok_or_else(|| refuse(format_args!("no state was given")))?;
+    let refuse = |why: &str| Error::invalid(format_args!("the loader cannot resume: {why}"));
+    let first = states.first().ok_or_else(|| refuse("no state was given"))?;
     let (world_size, share) = (first.run.share.world_size, run.share);
     let per_node = |run: &Run| run.partition.map(|sharing| sharing.ranks_per_node);
     for state in states {
         check_version(state.version)?;
         let saved = &state.run;
         if saved.fingerprint != run.fingerprint {
-            return Err(refuse(format_args!(
-                "its state is of another dataset, or samples were added or removed since"
-            )));
+            return Err(refuse(
+                "its state is of another dataset, or samples were added or removed since",
+            ));
         }
         if differ(&state.digest, &fresh.digest) {
-            return Err(refuse(format_args!(
-                "its state is of another dataset, with the same names and other contents; open the one that it was saved with, or begin an epoch without the state"
-            )));
+            return Err(refuse(
+                "its state is of another dataset, with the same names and other contents; open the one that it was saved with, or begin an epoch without the state",
+            ));
         }
         if (saved.seed, saved.shuffle) != (run.seed, run.shuffle) {
-            return Err(refuse(format_args!(
+            return Err(refuse(&format!(
                 "its state has seed {} and shuffle {:?}, but it has seed {} and shuffle {:?}",
                 saved.seed, saved.shuffle, run.seed, run.shuffle
             )));
         }
         if saved.mixing != run.mixing {
             let span = |run: &Run| run.mixing.map_or(0, |mixing| mixing.span);
-            return Err(refuse(format_args!(
+            return Err(refuse(&format!(
                 "its state has a span of {}, but it has {} or reads other columns",
                 span(saved),
                 span(run)
@@ -63,7 +61,7 @@ pub(super) fn resume(
                 Some((ppm, _)) => format!("a partition that exchanges {}%", ppm as f64 / 1e4),
                 None => "no partition".to_owned(),
             };
-            return Err(refuse(format_args!(
+            return Err(refuse(&format!(
                 "its state has {}, but it has {} or reads other columns",
                 words(saved),
                 words(run)
@@ -79,9 +77,7 @@ pub(super) fn resume(
                 })
             });
         if !sound {
-            return Err(refuse(format_args!(
-                "a state is damaged, or the states are not of one job"
-            )));
+            return Err(refuse("a state is damaged, or the states are not of one job"));
         }
     }
 
@@ -103,7 +99,7 @@ pub(super) fn resume(
                 return Ok(state);
             }
         }
-        return Err(refuse(format_args!(
+        return Err(refuse(&format!(
             "it is rank {}, but the state is rank {}'s and from the middle of an epoch; save each rank's state, or resume from an epoch's end",
             share.rank, first.run.share.rank
         )));
@@ -114,7 +110,7 @@ pub(super) fn resume(
     if !ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size) {
         let on_nodes =
             |run| per_node(run).map_or(String::new(), |each| format!(" ({each} a node)"));
-        return Err(refuse(format_args!(
+        return Err(refuse(&format!(
             "going from {world_size} ranks{} to {}{} takes the state of each of the {world_size}, once, and {} were given",
             on_nodes(&first.run),
             share.world_size,
@@ -137,9 +133,7 @@ pub(super) fn resume(
         .map(|state| Some(&state.standing.as_ref().filter(same_epoch)?.progress))
         .collect();
     let (progress, items) = progress.zip(at.shared_len(items)).ok_or_else(|| {
-        refuse(format_args!(
-            "another world size takes states from one epoch, and none with an order of its own"
-        ))
+        refuse("another world size takes states from one epoch, and none with an order of its own")
     })?;
     let mut rest = at.rest.after(items, &progress);
     if let Some(sharing) = first.run.partition.filter(|_| !rest.is_whole()) {
@@ -153,9 +147,9 @@ pub(super) fn resume(
     {
         (rest.head, rest.late, rest.from) = (Vec::new(), 0, items);
     } else if run.mixing.is_some() && at.order.is_none() && !rest.is_whole() {
-        return Err(refuse(format_args!(
-            "under the block shuffle the world size can change only between epochs"
-        )));
+        return Err(refuse(
+            "under the block shuffle the world size can change only between epochs",
+        ));
     }
     let (exact, progress) = (rest.late == 0, rest.start(items, run.turn()));
     let standing = Some(Standing { rest, progress, ..at.clone() });

@@ -9,7 +9,7 @@ use derive_more::Deref;
 
 use super::{nodes, options::Options, shards};
 use crate::{
-    Error, OnLate, Result, Shuffle,
+    Dataset, Error, OnLate, Result, Shuffle,
     api::stand_ins::Classes,
     format::stored::{ledger::RecordedEpoch, state::Run},
     policy::{
@@ -34,6 +34,7 @@ pub(super) type EpochPlan = Replayed<Subset<RankOrder>>;
 pub(super) struct Setup {
     #[deref]
     options: Options,
+    pub data: Dataset,
     pub items: Items,
     /// The number of items.
     pub count: u64,
@@ -53,13 +54,13 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub fn new(mut options: Options) -> Result<Self> {
-        options.check()?;
+    pub fn new(data: Dataset, mut options: Options) -> Result<Self> {
+        options.check(&data)?;
         for path in [&mut options.ledger, &mut options.replay].into_iter().flatten() {
             *path = local_path(&*path)?;
         }
-        let (data, items) = (options.data.clone(), Items { subset: options.subset.clone() });
-        let (mut run, fetcher) = (options.run()?, data.fetcher());
+        let items = Items { subset: options.subset.clone() };
+        let (mut run, fetcher) = (options.run(&data)?, data.fetcher());
         let recording = options.recorded(&run, &fetcher.manifest.digest())?.map(|recorded| {
             run = recorded.run;
             recorded.epochs
@@ -86,6 +87,7 @@ impl Setup {
             classes: options.within_class.then_some(classes),
             verdict: Arc::default(),
             options,
+            data,
             items,
             run,
             step,

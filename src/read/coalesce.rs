@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Fetcher, PendingRead, in_flight::Waiters, task::ReadTask};
+use super::{Fetcher, PendingRead, task::ReadTask};
 use crate::{
     Result,
     format::stored::shard_map::Extent,
@@ -14,27 +14,15 @@ use crate::{
     sys::{self, Lock, Quota, Task, runtime},
 };
 
-/// A task that is being made up.
-struct NewTask {
-    span: Span,
-    needed_at: Duration,
-    waiting_reads: Vec<(u64, PendingRead)>,
-    blocks: Vec<u64>,
-    waiters: Arc<Waiters>,
-}
-
 impl Fetcher {
-    /// Joins the pending read of a sample, or starts it, and says whether it is new.
-    pub fn start_read(
-        self: &Arc<Self>,
-        index: u64,
-        needed_at: Duration,
-    ) -> Result<(PendingRead, bool)> {
-        self.start_reads(&[(index, needed_at)], None)?.pop().ok_or_else(|| self.no_sample(index))
+    /// Joins the pending read of a sample that is needed now, or starts it.
+    pub fn start_read(self: &Arc<Self>, index: u64) -> Result<PendingRead> {
+        Ok(self.start_reads(&[(index, URGENT)], None)?.remove(0).0)
     }
 
     /// The same for each index and the time when it is needed, with neighbours in a shard sharing a
-    /// read. `window` counts what arrives for a loader whose samples' sizes are unknown.
+    /// read. Each comes with whether it is new. `window` counts what arrives for a loader whose
+    /// samples' sizes are unknown.
     pub fn start_reads(
         self: &Arc<Self>,
         wanted: &[(u64, Duration)],
@@ -47,7 +35,7 @@ impl Fetcher {
             order.iter().map(|&place| self.span(wanted[place].0)).collect::<Result<_>>()?;
 
         let mut reads = vec![None; wanted.len()];
-        let mut new: Vec<NewTask> = Vec::new();
+        let mut new: Vec<ReadTask> = Vec::new();
         let mut in_flight = self.in_flight.locked();
         for (place, span) in order.into_iter().zip(spans) {
             let (index, needed_at) = wanted[place];
@@ -60,62 +48,35 @@ impl Fetcher {
                     .iter()
                     .find_map(|waiters| waiters.join(index, sys::now()))
             });
-            let pending = match joined {
-                Some(pending) if needed_at == URGENT => {
-                    pending.hurry();
-                    pending
+            joined.iter().filter(|_| needed_at == URGENT).for_each(PendingRead::hurry);
+            let pending = joined.unwrap_or_else(|| {
+                if !new.last_mut().is_some_and(|last| last.span.absorb(&span)) {
+                    new.push(ReadTask {
+                        fetcher: self.clone(),
+                        waiters: Arc::default(),
+                        span: span.clone(),
+                        blocks: Vec::new(),
+                        needed_at,
+                        window: window.cloned(),
+                    });
                 }
-                Some(pending) => pending,
-                None => {
-                    if !new.last_mut().is_some_and(|last| last.span.absorb(&span)) {
-                        let (waiting_reads, blocks, waiters) = Default::default();
-                        new.push(NewTask {
-                            span: span.clone(),
-                            needed_at,
-                            waiting_reads,
-                            blocks,
-                            waiters,
-                        });
-                    }
-                    let last = new.len() - 1;
-                    let NewTask {
-                        needed_at: first_needed_at, waiting_reads, blocks, waiters, ..
-                    } = &mut new[last];
-                    if matches!(span.kind, SpanKind::Blocks { .. })
-                        && blocks.last() != Some(&span.samples.start)
-                    {
-                        blocks.push(span.samples.start);
-                    }
-                    *first_needed_at = needed_at.min(*first_needed_at);
-                    let pending = PendingRead::new(waiters.hurry.clone());
-                    waiting_reads.push((index, pending.clone()));
-                    pending
-                }
-            };
+                let last = new.len() - 1;
+                new[last].add(index, &span, needed_at)
+            });
             in_flight.reads.insert(index, Arc::downgrade(&pending.0));
             reads[place] = Some((pending, is_new));
         }
         new.sort_unstable_by_key(|new| new.needed_at);
-        for NewTask { span, needed_at, waiting_reads, blocks, waiters } in new {
-            blocks.iter().for_each(|&first| {
-                in_flight.decoding.entry(first).or_default().push(waiters.clone())
-            });
-            let mut list = waiters.list.locked();
-            list.waiting.extend(
-                waiting_reads.iter().map(|(index, pending)| (*index, Arc::downgrade(&pending.0))),
-            );
-            let read_task = ReadTask {
-                fetcher: self.clone(),
-                waiters: waiters.clone(),
-                span,
-                blocks,
-                needed_at,
-                window: window.cloned(),
-            };
-            let permit = read_task.enqueue(needed_at);
+        for read_task in new {
+            let (waiters, waiting) = (read_task.waiters.clone(), read_task.waiting_reads());
+            for &first in &read_task.blocks {
+                in_flight.decoding.entry(first).or_default().push(waiters.clone());
+            }
+            let (mut list, permit) =
+                (waiters.list.locked(), read_task.enqueue(read_task.needed_at));
             let task = Arc::new(Task(runtime.spawn(read_task.run(permit))));
             list.task = Arc::downgrade(&task);
-            waiting_reads.iter().for_each(|(_, pending)| drop(pending.0.task.set(task.clone())));
+            waiting.iter().for_each(|(_, pending)| drop(pending.0.task.set(task.clone())));
         }
         Ok(reads.into_iter().flatten().collect())
     }

@@ -12,7 +12,6 @@ use crate::{
     Error, ErrorKind, Result,
     disk::Stored,
     format::stored::shard_map::Extent,
-    policy::request::merging::SpanKind,
     store::limiter::Permit,
     sys::{self, Claim, Lock},
 };
@@ -40,17 +39,16 @@ impl ReadTask {
 
     fn decode(&self, mut claim: Option<Claim>) -> Result<()> {
         let (fetcher, spot) = (&self.fetcher, self.fetcher.spot(self.span.samples.start)?);
-        let _memory = fetcher.decoding.force(self.span.kind.stored_bytes().unwrap_or(0));
+        let stored = self.span.kind.stored_bytes().unwrap_or(0);
+        let _memory = fetcher.decoding.force(stored);
         let decoder = fetcher.decoder(&spot)?;
         let all_columns =
             fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
-        let together = match self.span.kind {
-            SpanKind::Blocks { stored, .. } if all_columns && self.blocks.len() > 1 => stored,
-            _ => 0,
-        };
-        let remote =
-            ShardReader::new(&fetcher.store, &spot.entry, self.needed_at, &fetcher.abandoned)
-                .reading_ahead(together);
+        let mut remote =
+            ShardReader::new(&fetcher.store, &spot.entry, self.needed_at, &fetcher.abandoned);
+        if all_columns && self.blocks.len() > 1 {
+            remote.to_come = stored;
+        }
         let mut going = true;
         for &first in &self.blocks {
             let row = spot.row + (first - self.span.samples.start);

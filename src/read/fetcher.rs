@@ -89,7 +89,7 @@ impl Fetcher {
             Some(Extent::Block { block, .. }) => block.stored_bytes,
             _ => 0,
         };
-        let blocks = manifest.about().shards.as_ref().is_some_and(|shards| shards.blocks);
+        let memory = if manifest.has_blocks() { BLOCK_MEMORY_BYTES } else { MEMORY_BYTES };
         Self {
             realm: Identity::realm(store.name(), manifest.reading()),
             knows_sizes: manifest.spot(0).is_some_and(|spot| spot.size().is_some()),
@@ -105,11 +105,7 @@ impl Fetcher {
             loaders: Arc::default(),
             in_flight: Mutex::default(),
             shares: ActiveShares::default(),
-            memory: Mutex::new(MemoryCache::new(if blocks {
-                BLOCK_MEMORY_BYTES
-            } else {
-                MEMORY_BYTES
-            })),
+            memory: Mutex::new(MemoryCache::new(memory)),
             decoders: SharedLimiter::new(
                 (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
             ),

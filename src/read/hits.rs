@@ -16,19 +16,18 @@ pub struct Hit<'a> {
     fetcher: &'a Fetcher,
     view: &'a View,
     index: u64,
-    spot: Spot<'a>,
+    pub(crate) spot: Spot<'a>,
     listed: Listed,
 }
 
 impl Fetcher {
     /// A sample's payload, if no store need be asked for it.
     pub fn local(&self, index: u64) -> Option<Bytes> {
-        self.on_disk(index).or_else(|| self.in_memory(index))
-    }
-
-    pub fn on_disk(&self, index: u64) -> Option<Bytes> {
-        let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
-        Hit { fetcher: self, view, index, spot, listed: view.find(index)? }.read()
+        let on_disk = || {
+            let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
+            Hit { fetcher: self, view, index, spot, listed: view.find(index)? }.read()
+        };
+        on_disk().or_else(|| self.in_memory(index))
     }
 
     /// Finds a batch that is about to be read. Those of its samples that are not in the page cache
@@ -37,13 +36,8 @@ impl Fetcher {
         let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
         self.manifest.preload(indices);
         let hit = |(&index, listed): (&u64, Option<Listed>)| {
-            Some(Hit {
-                fetcher: self,
-                view,
-                index,
-                listed: listed?,
-                spot: self.manifest.spot(index)?,
-            })
+            let (listed, spot) = (listed?, self.manifest.spot(index)?);
+            Some(Hit { fetcher: self, view, index, listed, spot })
         };
         indices.iter().zip(view.find_all(indices)).map(hit).collect()
     }
@@ -71,10 +65,6 @@ impl<'a> Hit<'a> {
     pub fn read_into(&self, payload: &mut [MaybeUninit<u8>]) -> bool {
         let wanted = self.fetcher.identity(&self.spot, "");
         self.view.read_into(&self.listed, &wanted, payload).map(|()| self.count()).is_some()
-    }
-
-    pub(crate) fn spot(&self) -> &Spot<'a> {
-        &self.spot
     }
 
     fn count(&self) {

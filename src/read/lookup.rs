@@ -8,7 +8,6 @@ use std::{
 
 use bytes::Bytes;
 use futures::task::AtomicWaker;
-use tokio::runtime::Runtime;
 
 use super::{Fetcher, Hit, NodeShare, PendingRead, ReadEvent};
 use crate::{
@@ -21,7 +20,6 @@ use crate::{
             reads::{PartId, Reads, Report, Wanted},
         },
     },
-    store::URGENT,
     sys::{Lock, Quota, runtime},
 };
 
@@ -38,10 +36,10 @@ pub(crate) struct Found {
     pub hit: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Lookups {
     sources: Vec<Arc<Fetcher>>,
     consumer: Consumer,
-    runtime: &'static Runtime,
     inbox: Arc<Inbox>,
     /// The user's, if they gave one.
     pub deadline: Option<Duration>,
@@ -61,23 +59,8 @@ pub(crate) struct Lookups {
 }
 
 impl Lookups {
-    pub fn new(sources: Vec<Arc<Fetcher>>, consumer: Consumer) -> Result<Self> {
-        let (inbox, deadline, window, carried, on_its_way, awaited, late, spent) =
-            Default::default();
-        let runtime = runtime()?;
-        Ok(Self {
-            sources,
-            consumer,
-            runtime,
-            inbox,
-            deadline,
-            window,
-            carried,
-            on_its_way,
-            awaited,
-            late,
-            spent,
-        })
+    pub fn new(sources: Vec<Arc<Fetcher>>, consumer: Consumer) -> Self {
+        Self { sources, consumer, ..Self::default() }
     }
 
     /// What has happened since the last call. `waker` is woken when there is more.
@@ -93,18 +76,9 @@ impl Lookups {
             found: Mutex::default(),
             window: self.window.clone(),
             awaited: self.awaited,
+            carried: self.carried.as_ref().map(|(own, _)| own.clone()),
+            consumer: self.consumer,
         })
-    }
-
-    fn in_background(&self, pause: Duration, work: impl FnOnce() + Send + 'static) {
-        if pause.is_zero() {
-            self.runtime.spawn_blocking(work);
-        } else {
-            self.runtime.spawn(async move {
-                tokio::time::sleep(pause).await;
-                tokio::task::spawn_blocking(work);
-            });
-        }
     }
 }
 
@@ -134,23 +108,20 @@ impl Reads for Lookups {
                     count == LOOKUP_SAMPLES || bytes >= LOOKUP_BYTES
                 };
                 let count = (1..).zip(rest).position(is_full).map_or(rest.len(), |last| last + 1);
-                lookups.push(Lookup {
-                    misses: shared.clone().unwrap_or_else(|| self.misses(first.sample.source)),
-                    carried: self.carried.as_ref().map(|(own, _)| own.clone()),
-                    consumer: self.consumer,
-                    wanted: rest[..count].to_vec(),
-                });
+                let misses = shared.clone().unwrap_or_else(|| self.misses(first.sample.source));
+                let run = rest[..count].to_vec();
+                lookups.push(move || misses.look_up(&run));
                 rest = &rest[count..];
             }
         }
         if self.consumer == Consumer::Batches {
-            lookups.into_iter().for_each(|lookup| self.in_background(pause, || lookup.run()));
+            lookups.into_iter().for_each(|lookup| in_background(pause, lookup));
         } else if !lookups.is_empty() || !self.spent.is_empty() {
             // These read no samples, and on many threads would only keep the first reads from the cores.
             let spent = std::mem::take(&mut self.spent);
-            self.in_background(pause, move || {
+            in_background(pause, move || {
                 drop(spent);
-                lookups.into_iter().for_each(Lookup::run);
+                lookups.into_iter().for_each(|lookup| lookup());
             });
         }
     }
@@ -161,7 +132,7 @@ impl Reads for Lookups {
             (Arc::downgrade(later), self.sources.clone(), self.window.clone());
         wanted
             .retain(|it| !self.on_its_way.as_ref().is_some_and(|share| share.has(it.sample.index)));
-        self.in_background(pause, move || {
+        in_background(pause, move || {
             wanted.retain(|it| sources[it.sample.source].resident(it.sample.index).is_none());
             let Some(later) = later.upgrade() else { return };
             let mut later = later.locked();
@@ -178,9 +149,8 @@ impl Reads for Lookups {
     }
 
     fn retry(&mut self, id: PartId, sample: SampleId) {
-        let read = self.sources[sample.source].start_read(sample.index, URGENT);
-        let pending = read.map(|(pending, _)| pending).inspect(PendingRead::mark_late);
-        Inbox::follow(&Arc::downgrade(&self.inbox), id, pending);
+        let read = self.sources[sample.source].start_read(sample.index);
+        Inbox::follow(&Arc::downgrade(&self.inbox), id, read.inspect(PendingRead::mark_late));
     }
 
     fn hurry(&mut self, pending: &PendingRead) {
@@ -237,6 +207,8 @@ struct Misses {
     found: Mutex<Vec<Wanted<PartId>>>,
     window: Option<Arc<Quota>>,
     awaited: bool,
+    carried: Option<CarriedReads>,
+    consumer: Consumer,
 }
 
 impl Drop for Misses {
@@ -254,22 +226,15 @@ impl Drop for Misses {
     }
 }
 
-/// A run of the window's samples, for one thread to look up.
-struct Lookup {
-    misses: Arc<Misses>,
-    carried: Option<CarriedReads>,
-    consumer: Consumer,
-    wanted: Vec<Wanted<PartId>>,
-}
-
-impl Lookup {
-    fn run(self) {
-        let Misses { fetcher, inbox, found, .. } = &*self.misses;
-        let mut local = Vec::with_capacity(self.wanted.len());
-        let to_read = self.wanted.iter().filter(|_| self.consumer == Consumer::Batches);
+impl Misses {
+    /// Looks a run of the window's samples up on this thread, and adds those that are missing.
+    fn look_up(&self, run: &[Wanted<PartId>]) {
+        let Self { fetcher, inbox, found, .. } = self;
+        let mut local = Vec::with_capacity(run.len());
+        let to_read = run.iter().filter(|_| self.consumer == Consumer::Batches);
         let mut hits =
             fetcher.hits(&to_read.map(|it| it.sample.index).collect::<Vec<_>>()).into_iter();
-        for wanted in &self.wanted {
+        for wanted in run {
             let hit = hits.next().flatten();
             if inbox.strong_count() == 0 {
                 return;
@@ -277,7 +242,7 @@ impl Lookup {
             let carried = self.carried.as_ref().and_then(|it| it.locked().take(wanted.sample));
             // What was fetched for this epoch is no hit, however early that was. It may be
             // fetched while it is looked up.
-            let is_ours = || matches!(&carried, Some((pending, true)) if pending.was_fetched());
+            let is_ours = || matches!(&carried, Some((pending, true)) if pending.marks().fetched);
             let report = if is_ours() { None } else { self.local(wanted.sample.index, hit) };
             match (report.filter(|_| !is_ours()), carried) {
                 (Some(report), _) => local.push((wanted.id, report)),
@@ -289,7 +254,7 @@ impl Lookup {
     }
 
     fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Report<Lookups>> {
-        let (fetcher, at) = (&self.misses.fetcher, Duration::ZERO);
+        let (fetcher, at) = (&self.fetcher, Duration::ZERO);
         let left_on_disk = |size| Report::Arrived(at, size, Ok(Found { bytes: None, hit: true }));
         let in_memory = || fetcher.in_memory(index).map(|bytes| arrived(at, bytes, false));
         match self.consumer {
@@ -300,6 +265,19 @@ impl Lookup {
             Consumer::Sampler => fetcher.resident(index).map(left_on_disk).or_else(in_memory),
             Consumer::Cache => fetcher.resident(index).map(left_on_disk),
         }
+    }
+}
+
+fn in_background(pause: Duration, work: impl FnOnce() + Send + 'static) {
+    // The prefetcher has made sure of it.
+    let Ok(runtime) = runtime() else { return };
+    if pause.is_zero() {
+        runtime.spawn_blocking(work);
+    } else {
+        runtime.spawn(async move {
+            tokio::time::sleep(pause).await;
+            tokio::task::spawn_blocking(work);
+        });
     }
 }
 

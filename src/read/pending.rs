@@ -26,12 +26,16 @@ pub(crate) enum ReadEvent {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Marks {
+pub(crate) struct Marks {
     pub late: bool,
     /// Nobody holds the bytes, but somebody will come for them.
     pub awaited: bool,
     pub for_other_process: bool,
     pub from_group: bool,
+    /// Its sample came from a store, and was not found in the cache after all. This is true before
+    /// the cache has the sample.
+    pub fetched: bool,
+    /// Its sample was on the disk, and the store was only asked for its version.
     pub cached: bool,
 }
 
@@ -43,7 +47,6 @@ struct Stage {
     watchers: Vec<Box<dyn Fn(ReadEvent) + Send>>,
     marks: Marks,
     group_hits: Vec<Arc<AtomicU64>>,
-    fetched: bool,
 }
 
 pub(super) struct State {
@@ -91,25 +94,6 @@ impl PendingRead {
         matches!(self.0.stage.locked().stored, Some(Stored::Kept))
     }
 
-    /// Whether its sample came from a store, and was not found in the cache after all. This is
-    /// true before the cache has the sample.
-    pub fn was_fetched(&self) -> bool {
-        self.0.stage.locked().fetched
-    }
-
-    /// Whether its sample was on the disk, and the store was only asked for its version.
-    pub fn was_cached(&self) -> bool {
-        self.marks().cached
-    }
-
-    pub(super) fn mark_cached(&self) {
-        self.0.stage.locked().marks.cached = true;
-    }
-
-    pub(super) fn mark_fetched(&self) {
-        self.0.stage.locked().fetched = true;
-    }
-
     /// Whether the group had all of it, so that the store was not asked. If that turns out later,
     /// `later` is counted up instead.
     pub fn came_from_group(&self, later: &Arc<AtomicU64>) -> bool {
@@ -140,12 +124,12 @@ impl PendingRead {
 
     /// Has the sample kept ahead of others, so that it is not late epoch after epoch.
     pub fn mark_late(&self) {
-        self.0.stage.locked().marks.late = true;
+        self.mark(|marks| marks.late = true);
     }
 
     /// Has the sample kept for a while even if the cache is full.
     pub fn mark_awaited(&self) {
-        self.0.stage.locked().marks.awaited = true;
+        self.mark(|marks| marks.awaited = true);
     }
 
     /// Has the sample handed over to another process. If it is too late for that, returns the
@@ -156,7 +140,11 @@ impl PendingRead {
         stage.stored.as_ref().and(stage.ended.as_ref()?.1.clone().ok())
     }
 
-    pub(super) fn marks(&self) -> Marks {
+    pub(super) fn mark(&self, change: impl FnOnce(&mut Marks)) {
+        change(&mut self.0.stage.locked().marks);
+    }
+
+    pub fn marks(&self) -> Marks {
         self.0.stage.locked().marks
     }
 

@@ -33,8 +33,9 @@ pub(crate) struct Prefetcher<P> {
 
 impl<P: Plan> Prefetcher<P> {
     pub fn new(plan: P, coming: ReadAhead<P>, options: Options, lookups: Lookups) -> Result<Self> {
+        let runtime = runtime()?;
         let driver = Driver::new(plan, coming, options, lookups, sys::now());
-        Ok(Self { driver, runtime: runtime()?, timer: None })
+        Ok(Self { driver, runtime, timer: None })
     }
 
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Action<Lookups>> {
@@ -64,7 +65,7 @@ impl Prefetcher<Vec<u64>> {
         window: Window,
         awaited: bool,
     ) -> Result<Self> {
-        let mut lookups = Lookups::new(vec![fetcher.clone()], Consumer::Cache)?;
+        let mut lookups = Lookups::new(vec![fetcher.clone()], Consumer::Cache);
         lookups.awaited = awaited;
         let options =
             Options { step: step(fetcher, window), ..Options::new(Consumer::Cache, window) };

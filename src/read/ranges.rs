@@ -61,8 +61,3 @@ impl RangeReader {
         stream::iter(ranges).map(move |range| reader.clone().read(range)).buffered(ahead)
     }
 }
-
-/// `range` in parts of at most `size` bytes.
-pub(crate) fn split(range: Range<u64>, size: u64) -> impl Iterator<Item = Range<u64>> + Send {
-    range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
-}

@@ -12,7 +12,6 @@ use super::{
 use crate::{
     Content, ErrorKind, Request, Result,
     disk::{Listed, View},
-    source::ReadReservation,
     store::{limiter::Permit, primary::Primary},
     sys::{may_block, meters, unblock},
 };
@@ -20,33 +19,13 @@ use crate::{
 pub(super) enum File {
     /// The copy on the disk serves.
     Cached(Bytes),
-    /// With the time at which the store was asked for it, if it was.
-    Read(Received, Option<u64>),
+    /// With the time at which the store was asked for it.
+    Read(Received, u64),
 }
 
 impl Fetcher {
-    /// Reads a sample that is a whole object.
-    pub(super) async fn read_file(
-        self: &Arc<Self>,
-        permit: &Permit,
-        index: u64,
-        grouping: &GroupRead,
-        allowance: Option<Arc<ReadReservation>>,
-    ) -> Result<File> {
-        let entry = self.spot(index)?.entry;
-        let mut request = Request::of(&entry);
-        request.allowance = allowance;
-        if let Some(primary) = &self.primary
-            && let Some(file) =
-                Box::pin(self.check(primary, permit, index, &request, grouping)).await?
-        {
-            return Ok(file);
-        }
-        Ok(File::Read(self.store.read_grouped(permit, &request, entry.size, grouping).await?, None))
-    }
-
     /// `None` if the store is down, and the disk has no copy.
-    async fn check(
+    pub(super) async fn check(
         self: &Arc<Self>,
         primary: &Arc<Primary>,
         permit: &Permit,
@@ -65,7 +44,7 @@ impl Fetcher {
         };
         let replaced = |received| {
             view.zip(copy.as_ref()).inspect(|(view, copy)| may_block(|| view.forget(copy)));
-            Ok(Some(File::Read(received, Some(asked_at))))
+            Ok(Some(File::Read(received, asked_at)))
         };
         let from_store = |content: Content| {
             primary.versionless.store(content.version.is_empty(), Ordering::Relaxed);

@@ -14,13 +14,16 @@ use bytes::Bytes;
 use futures::StreamExt;
 
 use super::{
-    ranges::{Copies, RangeReader, split},
+    ranges::{Copies, RangeReader},
     through_group::{GroupRead, Received, Via},
 };
 use crate::{
     Error, ErrorKind, Request, Result,
     format::{shard::ShardBytes, stored::manifest::Entry},
-    policy::request::{group::Cut, merging::REQUEST_BYTES},
+    policy::request::{
+        group::Cut,
+        merging::{REQUEST_BYTES, split},
+    },
     store::StoreClient,
     sys::block_on,
 };
@@ -39,7 +42,7 @@ pub(crate) struct ShardReader<'a> {
     needed_at: Duration,
     abandoned: &'a AtomicBool,
     /// Bytes that will be asked for, block by block, and are better read at once.
-    to_come: Cell<u64>,
+    pub(super) to_come: u64,
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
     failure: RefCell<Option<Error>>,
@@ -61,17 +64,12 @@ impl<'a> ShardReader<'a> {
             len,
             needed_at,
             abandoned,
-            to_come: Cell::new(0),
+            to_come: 0,
             buffer: RefCell::default(),
             failure: RefCell::default(),
             via: Cell::new(Via::Group),
             from_group: Cell::new(store.group.is_some()),
         }
-    }
-
-    pub fn reading_ahead(self, bytes: u64) -> Self {
-        self.to_come.set(bytes);
-        self
     }
 
     /// Whether nothing that was read so far came from the store.
@@ -147,10 +145,10 @@ impl ShardBytes for ShardReader<'_> {
                 _ => merged.push(range),
             }
         }
-        let reads_ahead = merged.len() == 1 && self.to_come.get() > 0;
+        let reads_ahead = merged.len() == 1 && self.to_come > 0;
         if reads_ahead {
             merged[0].end =
-                merged[0].end.max((merged[0].start + self.to_come.get() + SLACK).min(self.len));
+                merged[0].end.max((merged[0].start + self.to_come + SLACK).min(self.len));
         }
         let mut parts = self.parts(merged.clone());
         let mut read = Vec::new();

@@ -26,6 +26,7 @@ use crate::{
         eviction::Purpose,
         request::{
             group::Cut,
+            latency::at_rate,
             limiter::{DUE, Lane},
             merging::{Span, SpanKind},
         },
@@ -69,6 +70,18 @@ pub(super) struct ReadTask {
 }
 
 impl ReadTask {
+    /// Before it runs: takes on a sample whose own `span` it has absorbed.
+    pub fn add(&mut self, index: u64, span: &Span, needed_at: Duration) -> PendingRead {
+        let first = span.samples.start;
+        if matches!(span.kind, SpanKind::Blocks { .. }) && self.blocks.last() != Some(&first) {
+            self.blocks.push(first);
+        }
+        self.needed_at = self.needed_at.min(needed_at);
+        let pending = PendingRead::new(self.waiters.hurry.clone());
+        self.waiters.list.locked().waiting.insert(index, Arc::downgrade(&pending.0));
+        pending
+    }
+
     pub fn enqueue(&self, needed_at: Duration) -> Permit {
         let (limiter, bytes) = match &self.span.kind {
             SpanKind::Blocks { .. } => (&self.fetcher.decoders, 0),
@@ -94,7 +107,7 @@ impl ReadTask {
             permit.granted_or_hurried(hurry).await;
         }
         if let Some(error) = self.fetcher.missing.lately(self.span.object, asked, self.needed_at) {
-            return self.fail(&error);
+            return self.fail_below(u64::MAX, &error);
         }
         // A whole window waits its turn, and must not take a read's memory for each sample.
         Box::pin(self.read_and_deliver(permit)).await;
@@ -123,7 +136,8 @@ impl ReadTask {
     /// `None` if another process, or an earlier task, has brought all that was wanted.
     async fn claim_and_read(&self, permit: &Permit) -> Result<Option<(Arrival, Option<Claim>)>> {
         let kind = &self.span.kind;
-        let patience = PATIENCE + at_slow_rate(kind.stored_bytes().unwrap_or(0)) + decoding(kind);
+        let patience =
+            PATIENCE + at_rate(kind.stored_bytes().unwrap_or(0), SLOW_RATE) + decoding(kind);
         let (wait, mut read) =
             (ClaimWait::<()>::new(patience, sys::now()), std::pin::pin!(self.read(permit)));
         loop {
@@ -165,7 +179,7 @@ impl ReadTask {
     fn deliver_cached(&self, arrival: Arrival) {
         for (index, payload) in arrival.rows {
             payload.iter().for_each(|bytes| self.fetcher.saw(index, bytes.len() as u64));
-            waiter(&self.waiters, index).iter().for_each(PendingRead::mark_cached);
+            waiter(&self.waiters, index).inspect(|it| it.mark(|marks| marks.cached = true));
             self.deliver(index, payload, Stored::Kept, sys::now());
         }
     }
@@ -193,17 +207,24 @@ impl ReadTask {
         // A caller who waits holds the bytes anyway, and a loader has a window of its own.
         let is_bounded = entry.size.is_none() && self.needed_at != URGENT && self.window.is_none();
         let allowance = is_bounded.then(|| ReadReservation::of(self.quota()));
-        let (Received { content, from_group }, checked_at) =
-            match fetcher.read_file(permit, index, grouping, allowance.clone()).await? {
-                File::Cached(bytes) => {
-                    return Ok(Arrival {
-                        rows: vec![(index, Ok(bytes))],
-                        cached: true,
-                        ..Arrival::default()
-                    });
-                }
-                File::Read(received, checked_at) => (received, checked_at),
-            };
+        let mut request = Request::of(entry);
+        request.allowance = allowance.clone();
+        let checked = match &fetcher.primary {
+            Some(primary) => {
+                Box::pin(fetcher.check(primary, permit, index, &request, grouping)).await?
+            }
+            None => None,
+        };
+        let (Received { content, from_group }, checked_at) = match checked {
+            Some(File::Cached(bytes)) => {
+                let rows = vec![(index, Ok(bytes))];
+                return Ok(Arrival { rows, cached: true, ..Arrival::default() });
+            }
+            Some(File::Read(received, checked_at)) => (received, Some(checked_at)),
+            None => {
+                (fetcher.store.read_grouped(permit, &request, entry.size, grouping).await?, None)
+            }
+        };
         // With the format named, files are served as they are.
         if fetcher.manifest.about().detected {
             stub::check(&content.bytes).map_err(|error| fetcher.store.about(entry.key, &error))?;
@@ -352,7 +373,7 @@ impl ReadTask {
             (true, false) => &[Purpose::Late, Purpose::Sample],
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
-        pending.iter().for_each(PendingRead::mark_fetched);
+        pending.iter().for_each(|pending| pending.mark(|marks| marks.fetched = true));
         if from_group {
             pending.iter().for_each(PendingRead::mark_from_group);
             fetcher.group_hits.fetch_add(1, Ordering::Relaxed);
@@ -412,10 +433,6 @@ impl ReadTask {
         if error.is_absent() && !matches!(self.span.kind, SpanKind::File(_)) {
             self.fetcher.missing.note(self.span.object, sys::now(), error);
         }
-        self.fail(error);
-    }
-
-    fn fail(&self, error: &Error) {
         self.fail_below(u64::MAX, error);
     }
 
@@ -428,7 +445,7 @@ impl ReadTask {
         empty
     }
 
-    fn waiting_reads(&self) -> Vec<(u64, PendingRead)> {
+    pub fn waiting_reads(&self) -> Vec<(u64, PendingRead)> {
         let list = self.waiters.list.locked();
         list.waiting
             .iter()
@@ -448,10 +465,8 @@ impl Drop for ReadTask {
     fn drop(&mut self) {
         // Whoever still waits, after a panic or the dataset's end, must not wait for ever.
         if !self.close_if_empty() || !self.waiters.list.locked().waiting.is_empty() {
-            self.fail(&Error::new(
-                ErrorKind::Io,
-                format_args!("a read of {} was given up", self.fetcher.store.name()),
-            ));
+            let why = format!("a read of {} was given up", self.fetcher.store.name());
+            self.fail_below(u64::MAX, &Error::new(ErrorKind::Io, why));
         }
         let decoding = &mut self.fetcher.in_flight.locked().decoding;
         for first in &self.blocks {
@@ -470,9 +485,5 @@ fn waiter(waiters: &Waiters, index: u64) -> Option<PendingRead> {
 
 /// The store's latencies say nothing of decoding, so that time is not held against it.
 fn decoding(kind: &SpanKind) -> Duration {
-    at_slow_rate(if let SpanKind::Blocks { decoded, .. } = kind { *decoded } else { 0 })
-}
-
-fn at_slow_rate(bytes: u64) -> Duration {
-    Duration::from_secs_f64(bytes as f64 / SLOW_RATE)
+    at_rate(if let SpanKind::Blocks { decoded, .. } = kind { *decoded } else { 0 }, SLOW_RATE)
 }

@@ -235,6 +235,11 @@ impl Manifest {
         }
     }
 
+    /// Whether its samples lie in blocks that are decoded whole.
+    pub fn has_blocks(&self) -> bool {
+        self.about.shards.as_ref().is_some_and(|shards| shards.blocks)
+    }
+
     /// A sample's mean size, where the samples lie in shards.
     pub fn mean_in_shards(&self) -> Option<u64> {
         self.about.shards.as_ref().map(|shards| (shards.bytes / shards.samples.max(1)).max(1))

@@ -21,11 +21,12 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const MAX_WORLD_SIZE: u64 = 1 << 24;
 
 /// How an epoch's order is drawn.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Shuffle {
     /// One permutation of the whole dataset, from its length, the seed and the epoch.
+    #[default]
     Full,
     /// Shards in shuffled order, mixed within a span, so that each rank reads mostly its own
     /// shards in large ranges. For data far larger than the cache.

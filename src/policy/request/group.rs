@@ -6,7 +6,8 @@ use std::{ops::Range, time::Duration};
 use super::{
     breaker::{Breaker, LONGEST_PAUSE, Threshold},
     budget::Budget,
-    latency::Latencies,
+    latency::{Latencies, at_rate},
+    merging::split,
     stats::HEDGE_BURST,
 };
 use crate::policy::claim::ClaimWait;
@@ -75,10 +76,6 @@ impl Cut {
 
     /// The ranges of the values that make up `span`, in order and apart. None if they do not fit it.
     pub fn pieces(&self, span: &Range<u64>) -> Vec<Range<u64>> {
-        let split = |range: Range<u64>, size: u64| {
-            (range.clone().step_by(size as usize))
-                .map(move |start| start..range.end.min(start.saturating_add(size)))
-        };
         match self {
             Self::Whole => split(span.clone(), PART).collect(),
             Self::Rows(rows)
@@ -213,8 +210,4 @@ impl Health {
     pub fn dropped(&mut self, now: Duration) -> bool {
         self.dropped_at.replace(now).is_some_and(|last| now.saturating_sub(last) < LONGEST_PAUSE)
     }
-}
-
-fn at_rate(bytes: u64, rate: f64) -> Duration {
-    Duration::from_secs_f64(bytes as f64 / rate)
 }

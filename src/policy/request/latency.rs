@@ -53,3 +53,8 @@ pub(crate) fn class_of(size: Option<u64>) -> usize {
     let bits = u64::BITS - (size.saturating_sub(1) >> 16).leading_zeros();
     (1 + bits.div_ceil(2) as usize).min(CLASSES - 1)
 }
+
+/// What these bytes take at this many a second.
+pub(crate) fn at_rate(bytes: u64, rate: f64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / rate)
+}

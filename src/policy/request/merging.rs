@@ -71,3 +71,9 @@ impl Span {
         true
     }
 }
+
+/// `range` in parts of at most `size` bytes.
+pub(crate) fn split(range: Range<u64>, size: u64) -> impl Iterator<Item = Range<u64>> + Send {
+    let starts = range.clone().step_by(size as usize);
+    starts.map(move |start| start..range.end.min(start.saturating_add(size)))
+}

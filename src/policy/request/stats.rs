@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::{budget::Budget, copies::Copies, latency::Latencies};
+use super::{
+    budget::Budget,
+    copies::Copies,
+    latency::{Latencies, at_rate},
+};
 
 /// Hedges that can be saved up.
 pub(crate) const HEDGE_BURST: f64 = 10.0;
@@ -63,10 +67,7 @@ impl StoreStats {
 
     /// The age at which a read of this size is late, unless the user says otherwise.
     pub fn deadline(&self, size: Option<u64>) -> Duration {
-        let first = FIRST_DEADLINE
-            + Duration::from_secs_f64(
-                size.unwrap_or(0).saturating_sub(1 << 20) as f64 / FIRST_RATE,
-            );
+        let first = FIRST_DEADLINE + at_rate(size.unwrap_or(0).saturating_sub(1 << 20), FIRST_RATE);
         self.latencies
             .usual(size)
             .map_or(first, |usual| (usual.median * DEADLINE_IN_MEDIANS).max(MIN_DEADLINE))

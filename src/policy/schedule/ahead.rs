@@ -33,11 +33,7 @@ pub(crate) struct ReadAhead<P> {
 
 impl<P: Plan> ReadAhead<P> {
     pub fn new(plans: impl IntoIterator<Item = (u64, P)>) -> Self {
-        Self {
-            plans: plans.into_iter().collect(),
-            position: 0,
-            asked: Window { samples: 0, bytes: 0 },
-        }
+        Self { plans: plans.into_iter().collect(), position: 0, asked: Window::default() }
     }
 
     /// How many have been asked for.

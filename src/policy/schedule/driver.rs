@@ -27,9 +27,10 @@ const REDRAW: Duration = Duration::from_millis(500);
 /// The window is topped up when an eighth of it has been taken, or this many items.
 const TOP_UP: usize = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Consumer {
     /// Takes the bytes, and waits for them if it must.
+    #[default]
     Batches,
     /// Takes indices for other processes to read. They wait in its place, and meet the errors.
     Sampler,

@@ -44,7 +44,7 @@ impl Recording {
 
 #[derive(Debug, Clone)]
 pub(crate) struct Script {
-    start: EpochProgress,
+    pub start: EpochProgress,
     turns: Vec<(u64, Turn)>,
     /// For each position that left the plan's order, how many that kept to it come first.
     gaps: Vec<u64>,
@@ -87,10 +87,6 @@ impl Script {
             gaps,
             owed: owed.into_iter().collect(),
         })
-    }
-
-    pub fn start(&self) -> &EpochProgress {
-        &self.start
     }
 
     /// The turn taken after `at` samples, from the start's count up to the plan's length.

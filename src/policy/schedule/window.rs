@@ -3,7 +3,7 @@
 use crate::policy::order::blocks::Mixing;
 
 /// The bound on samples read ahead. The list of late samples has the same bound again.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Window {
     pub samples: u64,
     pub bytes: u64,

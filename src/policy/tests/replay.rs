@@ -22,7 +22,7 @@ fn record(recording: &mut Recording, progress: &mut EpochProgress, turn: Turn) {
 
 /// Every turn of the script, once it is seen to settle each position that is owed exactly once.
 fn play(script: &Script, len: u64) -> Vec<Turn> {
-    let start = script.start();
+    let start = &script.start;
     let turns: Vec<Turn> = (start.served()..len).map(|at| script.turn(at)).collect();
     let mut settled: Vec<u64> = turns.iter().map(|turn| turn.position).collect();
     settled.sort_unstable();
@@ -68,7 +68,7 @@ fn a_run_resumed_from_earlier_states_replays_as_the_training_saw_it() {
                 turns.push(served.turn);
             }
             let script = Script::new(&recording, len).unwrap();
-            let recorded = &turns[script.start().served() as usize..];
+            let recorded = &turns[script.start.served() as usize..];
             assert_eq!(play(&script, len)[..recorded.len()], *recorded);
         }
     });

@@ -86,7 +86,7 @@ impl Ledger {
 
     pub fn check(&self, len: u64) {
         let script = Script::new(&self.recording, len).expect("promise 7: the ledger is refused");
-        let mut served = (script.start().served()..).zip(&self.turns);
+        let mut served = (script.start.served()..).zip(&self.turns);
         assert!(served.all(|(at, turn)| script.turn(at) == *turn), "promise 7: the replay differs");
     }
 }
