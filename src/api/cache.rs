@@ -29,9 +29,9 @@ const CLOSING: Duration = Duration::from_secs(5);
 /// disk is full, are [`tracing`](https://docs.rs/tracing) events.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Cache {{ path: {:?}, .. }}", self.path())]
-pub struct Cache(pub(super) Arc<Inner>);
+pub struct Cache(pub(super) Arc<CacheInner>);
 
-pub(super) struct Inner {
+pub(super) struct CacheInner {
     pub context: Arc<Context>,
     /// The user gave a capacity in which nothing can be kept.
     pub wants_no_disk: bool,

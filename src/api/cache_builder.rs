@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Cache, cache::Inner, units::check_share};
+use super::{Cache, cache::CacheInner, units::check_share};
 use crate::{
     Engine, Error, ErrorKind, Result,
     disk::{self, DiskTier, MIN_CAPACITY},
@@ -197,7 +197,7 @@ impl<C> CacheBuilder<C> {
         }
         // Hedges need threads too, when the reads that they hedge are stuck in theirs.
         let settings = Settings { threads: limits.concurrency * 2, options: self.store_options };
-        Ok(Cache(Arc::new(Inner {
+        Ok(Cache(Arc::new(CacheInner {
             context: Arc::new(Context { tier, settings, limits }),
             wants_no_disk,
             group,

@@ -23,7 +23,7 @@ use crate::{
     Error, ErrorKind, Request, Result,
     policy::request::group::{BULK, Cut},
     read::{
-        ranges::{Copies, RangeReader},
+        ranges::{RangeReader, ReadFrom},
         through_group::{GroupRead, Received, Via},
     },
     sys::{self, Lock, Quota, may_block, unblock},
@@ -157,9 +157,11 @@ impl Transfer {
             request.object_size = Some(file.size);
             let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
             let copies = match request.version.is_some() || version.is_some() {
-                true => Copies::WithGroup(GroupRead { version, ..GroupRead::new(Cut::Whole, via) }),
+                true => {
+                    ReadFrom::WithGroup(GroupRead { version, ..GroupRead::new(Cut::Whole, via) })
+                }
                 // Nothing would tell another node's copy from a later file of this name.
-                false => Copies::WithMirrors,
+                false => ReadFrom::WithMirrors,
             };
             let reader = RangeReader { store, request, needed_at: sys::now(), copies };
             let Received { content, from_group } = Arc::new(reader).read(Some(range)).await?;

@@ -37,14 +37,14 @@ use crate::{
 
 const SILENT: &str = "it does not answer in time; check its load and the network";
 
-enum Line {
+enum Phase {
     Down,
     Connecting,
     Up(Arc<Connection>),
 }
 
-struct State {
-    line: Line,
+struct GroupState {
+    phase: Phase,
     /// Reads wait for the next connection unless the last one failed.
     trusted: bool,
     health: Health,
@@ -53,7 +53,7 @@ struct State {
 pub(crate) struct Group {
     server: Server,
     address: Address,
-    state: Mutex<State>,
+    state: Mutex<GroupState>,
     connected: Notify,
     /// Bytes that are being sent or are expected. Any new request queues behind them.
     backlog: AtomicU64,
@@ -78,7 +78,7 @@ impl Group {
         Ok(Arc::new(Self {
             server: Server::new(&address)?,
             address,
-            state: Mutex::new(State { line: Line::Down, trusted: true, health }),
+            state: Mutex::new(GroupState { phase: Phase::Down, trusted: true, health }),
             connected: Notify::new(),
             backlog: AtomicU64::new(0),
             writes: Writes::new(),
@@ -102,17 +102,17 @@ impl Group {
         true
     }
 
-    /// Counts a read, and says whether it is worth asking the group now. After a rest it is tried
+    /// Counts a read, and says whether it is worth asking the group now. After a pause it is tried
     /// again in the background, and no read waits for that. Call this on tailcut's runtime.
     pub fn begin_read(self: &Arc<Self>) -> bool {
         let mut state = self.state.locked();
         state.health.read_began();
-        match state.line {
-            Line::Up(_) => true,
-            Line::Connecting => state.trusted,
-            Line::Down if state.health.all_use.is_paused(sys::now()) => false,
-            Line::Down => {
-                state.line = Line::Connecting;
+        match state.phase {
+            Phase::Up(_) => true,
+            Phase::Connecting => state.trusted,
+            Phase::Down if state.health.all_use.is_paused(sys::now()) => false,
+            Phase::Down => {
+                state.phase = Phase::Connecting;
                 tokio::spawn(self.clone().connect());
                 state.trusted
             }
@@ -134,7 +134,7 @@ impl Group {
     pub fn lost(&self, after: Duration) {
         let mut state = self.state.locked();
         if state.health.stumbled(sys::now(), after) {
-            self.rest(&mut state, SILENT);
+            self.pause(&mut state, SILENT);
         }
     }
 
@@ -143,13 +143,13 @@ impl Group {
         let mut state = self.state.locked();
         match connected.unwrap_or_else(|_| Err(Failure::new(SILENT))) {
             Ok(connection) => {
-                state.line = Line::Up(Arc::new(connection));
+                state.phase = Phase::Up(Arc::new(connection));
                 // It may be to a server that has been restarted.
                 *self.writes.first.locked() = None;
             }
             Err(failure) => {
-                state.line = Line::Down;
-                self.rest(&mut state, &failure.why);
+                state.phase = Phase::Down;
+                self.pause(&mut state, &failure.why);
             }
         }
         self.connected.notify_waiters();
@@ -159,8 +159,8 @@ impl Group {
         loop {
             let connected = self.connected.notified();
             match &*self.state.locked() {
-                State { line: Line::Up(connection), .. } => return Some(connection.clone()),
-                State { line: Line::Connecting, trusted: true, .. } => {}
+                GroupState { phase: Phase::Up(connection), .. } => return Some(connection.clone()),
+                GroupState { phase: Phase::Connecting, trusted: true, .. } => {}
                 _ => return None,
             }
             connected.await;
@@ -210,26 +210,26 @@ impl Group {
 
     fn failed(&self, connection: &Arc<Connection>, failure: &Failure) {
         let (now, mut state) = (sys::now(), self.state.locked());
-        if !matches!(&state.line, Line::Up(current) if Arc::ptr_eq(current, connection)) {
+        if !matches!(&state.phase, Phase::Up(current) if Arc::ptr_eq(current, connection)) {
             return;
         }
         if connection.is_cluster() && !state.health.stumbled(now, Duration::MAX) {
             // Its other nodes may be well, and its client reconnects by itself.
             self.warn_unusable(&failure.why);
         } else if !connection.is_cluster() && failure.dropped && !state.health.dropped(now) {
-            (state.line, state.trusted) = (Line::Down, true);
+            (state.phase, state.trusted) = (Phase::Down, true);
         } else {
-            self.rest(&mut state, &failure.why);
+            self.pause(&mut state, &failure.why);
         }
     }
 
-    fn rest(&self, state: &mut State, why: &str) {
+    fn pause(&self, state: &mut GroupState, why: &str) {
         crate::sys::meters::GROUP_RESTS.add(1);
         let now = sys::now();
         state.health.all_use.trip(now, now);
         state.trusted = false;
-        if let Line::Up(_) = state.line {
-            state.line = Line::Down;
+        if let Phase::Up(_) = state.phase {
+            state.phase = Phase::Down;
         }
         self.connected.notify_waiters();
         self.warn_unusable(why);

@@ -23,7 +23,7 @@ const MAX_WAITING: usize = 1 << 16;
 const CLOSE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-struct Queue {
+struct LineQueue {
     lines: Vec<Line>,
     /// Lines that belong after these were dropped. None is taken until these are gone.
     overflowed: bool,
@@ -33,7 +33,7 @@ struct Queue {
     closed: bool,
 }
 
-impl Queue {
+impl LineQueue {
     fn oldest(&self) -> Option<Instant> {
         self.writing_since.or(self.waiting_since)
     }
@@ -41,7 +41,7 @@ impl Queue {
 
 struct Shared {
     path: PathBuf,
-    queue: Mutex<Queue>,
+    queue: Mutex<LineQueue>,
     changed: Condvar,
 }
 
@@ -52,8 +52,9 @@ impl Writer {
     pub fn start(file: File, path: PathBuf, torn: bool) -> io::Result<Self> {
         survive_file_size_limit();
         let shared = Arc::new(Shared { path, queue: Mutex::default(), changed: Condvar::new() });
-        let sink = Sink { shared: shared.clone(), file, torn, mark_at: None, is_cut: false };
-        std::thread::Builder::new().name("tailcut-ledger".into()).spawn(|| sink.run())?;
+        let writer =
+            WriterThread { shared: shared.clone(), file, torn, mark_at: None, is_cut: false };
+        std::thread::Builder::new().name("tailcut-ledger".into()).spawn(|| writer.run())?;
         Ok(Self(shared))
     }
 
@@ -82,7 +83,7 @@ impl Writer {
         self.is_written_within(queue, patience);
     }
 
-    fn is_written_within(&self, queue: MutexGuard<'_, Queue>, patience: Duration) -> bool {
+    fn is_written_within(&self, queue: MutexGuard<'_, LineQueue>, patience: Duration) -> bool {
         let waited = self.0.changed.wait_timeout_while(queue, patience, |q| q.oldest().is_some());
         waited.is_ok_and(|(queue, _)| queue.oldest().is_none())
     }
@@ -107,7 +108,7 @@ fn report(path: &Path, cause: impl Display) {
 }
 
 /// The thread's side.
-struct Sink {
+struct WriterThread {
     shared: Arc<Shared>,
     file: File,
     /// The file may end in half a line.
@@ -118,11 +119,11 @@ struct Sink {
     is_cut: bool,
 }
 
-impl Sink {
+impl WriterThread {
     fn run(mut self) {
         let shared = self.shared.clone();
         loop {
-            let is_idle = |queue: &mut Queue| queue.lines.is_empty() && !queue.closed;
+            let is_idle = |queue: &mut LineQueue| queue.lines.is_empty() && !queue.closed;
             let woken = shared.changed.wait_while(shared.queue.locked(), is_idle);
             let mut queue = woken.unwrap_or_else(PoisonError::into_inner);
             let (lines, overflowed) =

@@ -31,13 +31,13 @@ pub enum Partition {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Options {
+pub(super) struct NodeOptions {
     pub partition: Partition,
     pub exchange: Option<f64>,
     pub ranks_per_node: Option<u64>,
 }
 
-impl Options {
+impl NodeOptions {
     /// `shuffle` is `None` where the user gives the order.
     pub fn sharing(
         self,

@@ -32,7 +32,7 @@ pub(super) struct Options {
     pub batch_size: usize,
     pub shuffle: Shuffle,
     pub span: Option<u64>,
-    pub nodes: nodes::Options,
+    pub nodes: nodes::NodeOptions,
     pub eval: bool,
     pub drop_last: bool,
     pub window: Window,

@@ -19,7 +19,7 @@ use crate::{
     format::stored::{manifest::Manifest, mirror_record::Row},
     message::spelling::option,
     policy::request::merging::split,
-    read::ranges::{Copies, RangeReader},
+    read::ranges::{RangeReader, ReadFrom},
     source::NewObject,
     store::{StoreClient, Uploader},
     sys::{self, Quota},
@@ -178,7 +178,7 @@ fn parts(store: &Arc<StoreClient>, object: &Object) -> BoxStream<'static, Result
         store: store.clone(),
         request,
         needed_at: sys::now(),
-        copies: Copies::Primary,
+        copies: ReadFrom::Primary,
     };
     let ranges = split(0..size.max(1), PART).map(move |range| (size > PART).then_some(range));
     reader.read_all(ranges, READ_AHEAD).map_ok(|received| received.content).boxed()

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use crate::{disk::View, policy::order::partition::NodeAssignment, sys::Lock};
 
 pub(crate) struct NodeShare {
-    members: Members,
+    members: ShareMembers,
     /// Whether foreign samples from before were evicted, once the share has run out of room.
     cleared: OnceLock<bool>,
 }
 
-enum Members {
+enum ShareMembers {
     All {
         shares: NodeAssignment,
         node: u64,
@@ -24,13 +24,13 @@ impl NodeShare {
     /// `shares` are of the places in `subset`, if there is one.
     pub fn new(shares: NodeAssignment, node: u64, subset: Option<&[u64]>) -> Arc<Self> {
         let members = match subset {
-            None => Members::All { shares, node },
+            None => ShareMembers::All { shares, node },
             Some(subset) => {
                 let mut members: Vec<_> =
                     (0..).zip(subset).map(|(item, &at)| (at, shares.of(item) != node)).collect();
                 members.sort_unstable();
                 members.dedup_by_key(|(index, _)| *index);
-                Members::Subset(members)
+                ShareMembers::Subset(members)
             }
         };
         Arc::new(Self { members, cleared: OnceLock::new() })
@@ -47,8 +47,8 @@ impl NodeShare {
     /// `None` for a sample outside the subset, which another loader may want kept.
     fn is_foreign(&self, index: u64) -> Option<bool> {
         match &self.members {
-            Members::All { shares, node } => Some(shares.of(index) != *node),
-            Members::Subset(members) => {
+            ShareMembers::All { shares, node } => Some(shares.of(index) != *node),
+            ShareMembers::Subset(members) => {
                 let found = members.binary_search_by_key(&index, |&(index, _)| index);
                 found.ok().map(|at| members[at].1)
             }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Where the ranges may come from.
-pub(crate) enum Copies {
+pub(crate) enum ReadFrom {
     Primary,
     WithMirrors,
     WithGroup(GroupRead),
@@ -23,7 +23,7 @@ pub(crate) struct RangeReader {
     /// For the whole object.
     pub request: Request,
     pub needed_at: Duration,
-    pub copies: Copies,
+    pub copies: ReadFrom,
 }
 
 impl RangeReader {
@@ -36,9 +36,9 @@ impl RangeReader {
             let (Self { store, needed_at, .. }, mut request) = (&*self, self.request.clone());
             request.range = range;
             let content = match &self.copies {
-                Copies::Primary => store.read_primary(request, *needed_at).await?,
-                Copies::WithMirrors => store.read_in_turn(request, *needed_at).await?,
-                Copies::WithGroup(grouping) => {
+                ReadFrom::Primary => store.read_primary(request, *needed_at).await?,
+                ReadFrom::WithMirrors => store.read_in_turn(request, *needed_at).await?,
+                ReadFrom::WithGroup(grouping) => {
                     let permit = store.permit(&request, *needed_at).await;
                     return store
                         .read_grouped(&permit, &request, request.range_len(), grouping)

@@ -16,7 +16,7 @@ use crate::{
     sys::{may_block, meters, unblock},
 };
 
-pub(super) enum File {
+pub(super) enum Checked {
     /// The copy on the disk serves.
     Cached(Bytes),
     /// With the time at which the store was asked for it.
@@ -32,7 +32,7 @@ impl Fetcher {
         index: u64,
         request: &Request,
         grouping: &GroupRead,
-    ) -> Result<Option<File>> {
+    ) -> Result<Option<Checked>> {
         let (store, asked_at) = (&self.store, View::now());
         let view = self.disk.view().ok();
         let copy = (view.filter(|view| view.may_hold(index..index + 1)))
@@ -40,11 +40,11 @@ impl Fetcher {
         let confirmed = |bytes| {
             view.zip(copy.as_ref())
                 .inspect(|(view, copy)| may_block(|| view.confirm(copy, asked_at)));
-            Ok(Some(File::Cached(bytes)))
+            Ok(Some(Checked::Cached(bytes)))
         };
         let replaced = |received| {
             view.zip(copy.as_ref()).inspect(|(view, copy)| may_block(|| view.forget(copy)));
-            Ok(Some(File::Read(received, asked_at)))
+            Ok(Some(Checked::Read(received, asked_at)))
         };
         let from_store = |content: Content| {
             primary.versionless.store(content.version.is_empty(), Ordering::Relaxed);
@@ -94,9 +94,9 @@ impl Fetcher {
         primary: &Arc<Primary>,
         index: u64,
         copy: &Option<Listed>,
-    ) -> Result<Option<File>> {
+    ) -> Result<Option<Checked>> {
         primary.warn_of_outage();
-        Ok(self.read_copy(index, copy, "").await?.map(File::Cached))
+        Ok(self.read_copy(index, copy, "").await?.map(Checked::Cached))
     }
 
     /// The bytes of a copy, if they are of this version. Any will do for an empty one.

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use futures::StreamExt;
 
 use super::{
-    ranges::{Copies, RangeReader},
+    ranges::{RangeReader, ReadFrom},
     through_group::{GroupRead, Received, Via},
 };
 use crate::{
@@ -98,7 +98,7 @@ impl<'a> ShardReader<'a> {
             store: self.store.clone(),
             request: self.request.clone(),
             needed_at: self.needed_at,
-            copies: Copies::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
+            copies: ReadFrom::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
         };
         let parts = ranges.into_iter().flat_map(|range| split(range, REQUEST_BYTES)).map(Some);
         let mut parts = Box::pin(reader.read_all(parts, READ_AHEAD));

@@ -11,7 +11,7 @@ use super::{
     Fetcher, PendingRead, ReadEvent,
     in_flight::Waiters,
     pending::Marks,
-    revalidate::File,
+    revalidate::Checked,
     through_group::{GroupRead, Received, Via},
 };
 use crate::{
@@ -216,11 +216,11 @@ impl ReadTask {
             None => None,
         };
         let (Received { content, from_group }, checked_at) = match checked {
-            Some(File::Cached(bytes)) => {
+            Some(Checked::Cached(bytes)) => {
                 let rows = vec![(index, Ok(bytes))];
                 return Ok(Arrival { rows, cached: true, ..Arrival::default() });
             }
-            Some(File::Read(received, checked_at)) => (received, Some(checked_at)),
+            Some(Checked::Read(received, checked_at)) => (received, Some(checked_at)),
             None => {
                 (fetcher.store.read_grouped(permit, &request, entry.size, grouping).await?, None)
             }

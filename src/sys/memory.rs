@@ -15,10 +15,10 @@ use super::process::PerProcess;
 /// What all parts together may hold.
 const TOTAL: u64 = 2 << 30;
 
-static BUDGET: PerProcess<Budget> = PerProcess::new();
+static BUDGET: PerProcess<MemoryBudget> = PerProcess::new();
 
 #[derive(Debug)]
-struct Budget {
+struct MemoryBudget {
     used: AtomicU64,
     /// The user sizes windows, so they are never refused. What they take beyond half of the total
     /// comes on top of it.
@@ -28,7 +28,7 @@ struct Budget {
     released: Notify,
 }
 
-impl Default for Budget {
+impl Default for MemoryBudget {
     fn default() -> Self {
         let (used, waiting, released) = Default::default();
         Self { used, windows: Quota::new(TOTAL / 2), waiting, released }
@@ -50,7 +50,7 @@ pub(crate) struct Quota {
 #[derive(Debug)]
 pub(crate) struct Reservation {
     quota: Arc<Quota>,
-    budget: &'static Budget,
+    budget: &'static MemoryBudget,
     bytes: u64,
 }
 
@@ -110,7 +110,7 @@ impl Quota {
     }
 }
 
-struct Waiting(&'static Budget);
+struct Waiting(&'static MemoryBudget);
 
 impl Drop for Waiting {
     fn drop(&mut self) {

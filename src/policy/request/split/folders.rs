@@ -3,7 +3,7 @@
 //! It races the one run that goes through all keys, since a great many small folders would take
 //! longer, and the listing ends with whichever is done first.
 
-use super::page::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, Run, Start};
+use super::page::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, PageRun, Start};
 
 /// A page that reaches into more folders shows them to be too small for a request each.
 const FOLDERS_A_PAGE: u64 = 8;
@@ -40,7 +40,7 @@ impl Folders {
             }
             PageRequest {
                 start: Start::Token(token),
-                run: Run::Folder(pages + 1),
+                run: PageRun::Folder(pages + 1),
                 ..request.clone()
             }
         }));

@@ -10,7 +10,7 @@ mod page;
 mod ranges;
 
 pub(crate) use self::page::{Answer, MAX_IN_FLIGHT, PageRequest, Start};
-use self::{folders::Folders, page::Run, ranges::Ranges};
+use self::{folders::Folders, page::PageRun, ranges::Ranges};
 
 /// Smaller pages count as parts of one, since so few keys say nothing of where the others lie.
 const SMALLEST_PAGE: usize = 4;
@@ -52,7 +52,7 @@ impl Split {
     /// Says of each key whether it is new.
     pub fn answered(&mut self, request: &PageRequest, answer: Answer<'_>) -> Vec<bool> {
         self.in_flight -= 1;
-        if matches!(request.run, Run::Range(run) if !self.ranges.awaits(run)) {
+        if matches!(request.run, PageRun::Range(run) if !self.ranges.awaits(run)) {
             return vec![false; answer.keys.len()];
         }
         self.page_size = self.page_size.max(answer.keys.len());
@@ -63,9 +63,9 @@ impl Split {
         };
         let new: Vec<bool> = answer.keys.iter().map(|key| self.seen.insert(digest(key))).collect();
         match (request.run, &mut self.folders) {
-            (Run::Folder(pages), Some(folders)) => folders.answered(request, pages, answer),
-            (Run::Folder(_), None) => {}
-            (Run::Range(run), folders) => {
+            (PageRun::Folder(pages), Some(folders)) => folders.answered(request, pages, answer),
+            (PageRun::Folder(_), None) => {}
+            (PageRun::Range(run), folders) => {
                 let root = &self.ranges.root;
                 if self.ranges.cannot_split() && folders::are_large(root, &answer.keys) {
                     folders.get_or_insert_with(|| Folders::new(root));
@@ -79,6 +79,6 @@ impl Split {
     /// A request has failed for good. Says whether the listing can do without it.
     pub fn failed(&mut self, request: &PageRequest) -> bool {
         self.in_flight -= 1;
-        matches!(request.run, Run::Range(run) if self.ranges.failed(run))
+        matches!(request.run, PageRun::Range(run) if self.ranges.failed(run))
     }
 }

@@ -12,12 +12,12 @@ pub(crate) struct PageRequest {
     /// Whether the folders under the prefix are named, and not gone into.
     pub one_level: bool,
     pub start: Start,
-    pub(super) run: Run,
+    pub(super) run: PageRun,
 }
 
 impl PageRequest {
     pub fn first(prefix: String, one_level: bool) -> Self {
-        Self { prefix, one_level, start: Start::First, run: Run::Folder(0) }
+        Self { prefix, one_level, start: Start::First, run: PageRun::Folder(0) }
     }
 }
 
@@ -32,7 +32,7 @@ pub(crate) enum Start {
 
 /// The run of pages that a request belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Run {
+pub(super) enum PageRun {
     Range(u64),
     /// After this many pages.
     Folder(u64),

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, ops::Bound};
 
 use super::{
     key_space::KeySpace,
-    page::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, Run, Start},
+    page::{Answer, MAX_IN_FLIGHT, PLAIN_PAGES, PageRequest, PageRun, Start},
 };
 
 /// A stretch of fewer pages is left to its run.
@@ -71,7 +71,7 @@ impl Ranges {
             self.runs.iter_mut().find_map(|(&number, run)| Some((number, run.next.take()?)));
         let (number, start) = waiting.or_else(|| self.guess(pages))?;
         let prefix = self.root.clone();
-        Some(PageRequest { prefix, one_level: false, start, run: Run::Range(number) })
+        Some(PageRequest { prefix, one_level: false, start, run: PageRun::Range(number) })
     }
 
     /// `new` says of each key whether it came for the first time.
