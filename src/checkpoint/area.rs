@@ -169,8 +169,13 @@ impl StagingSlot {
     /// Whether it was made where this process's locks are seen. Nodes that share a staging folder
     /// may not see each other's, and the cache folder is never shared.
     pub fn is_of_this_node(&self) -> bool {
-        let Self::Folder(path, _) = self else { return true };
-        path.parent().zip(path.to_str()).is_some_and(|(root, id)| id.ends_with(&node(root)))
+        self.node().is_none_or(|node| self.path().to_str().is_some_and(|id| id.ends_with(&node)))
+    }
+
+    /// This node, if the slot is in a folder that others may share.
+    pub fn node(&self) -> Option<String> {
+        let Self::Folder(path, _) = self else { return None };
+        path.parent().map(node)
     }
 
     /// How long ago a file in it, or else the slot itself, was written, by the file system's clock.
@@ -206,7 +211,7 @@ pub(super) fn retire(slot: &Path, record: &str) {
 }
 
 /// Eight hexadecimal digits that are the same for all who see each other's locks in this folder.
-pub(super) fn node(folder: &Path) -> String {
+fn node(folder: &Path) -> String {
     let device = folder.metadata().map_or(0, |found| found.dev()).to_string();
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     digest(&[&host, &boot().unwrap_or_default(), &device])[..8].to_owned()

@@ -57,7 +57,7 @@ impl SlotClaim {
         let Some(lock) = sys::Claim::take(&file, 0..0) else { return Ok(None) };
         let mut holder = [0; 8];
         let is_anothers = file.read_exact_at(&mut holder, 0).is_ok()
-            && node_of(slot).is_some_and(|node| node.as_bytes() != holder)
+            && slot.node().is_some_and(|node| node.as_bytes() != holder)
             && slot.age(CLAIM) < LAPSED;
         Ok((!is_anothers).then(|| Self { heartbeat: None, file, lock, registered }))
     }
@@ -65,7 +65,7 @@ impl SlotClaim {
     /// The same, for as long as a draft or an upload takes.
     pub fn take_for_long(slot: &StagingSlot) -> io::Result<Option<Self>> {
         let Some(mut claim) = Self::take(slot)? else { return Ok(None) };
-        if let Some(node) = node_of(slot) {
+        if let Some(node) = slot.node() {
             let (file, mut node) = (claim.file.clone(), Some(node));
             let beat = move || {
                 let _ = match node.take() {
@@ -89,12 +89,6 @@ impl SlotClaim {
             (true, true) => has_begun || slot.age(CLAIM) > UNCLAIMED,
         }
     }
-}
-
-/// This node, if the slot is in a folder that others may share.
-fn node_of(slot: &StagingSlot) -> Option<String> {
-    let StagingSlot::Folder(path, _) = slot else { return None };
-    path.parent().map(area::node)
 }
 
 impl Drop for SlotClaim {

@@ -12,7 +12,7 @@ use super::{
     StoreContext, conflict, delete,
     history::{self, History},
     layout::{self, Attempt, PART},
-    order::{self, SaveStart},
+    order::SaveStart,
     prune,
     scan::{self, MAX_IN_FLIGHT, MAX_RESCANS, NameState},
     staged::StagedPart,
@@ -61,7 +61,7 @@ enum CommitOutcome {
 pub(super) async fn deliver(context: &StoreContext, part: &Delivery) -> Result<bool> {
     let store = &*context.store;
     conflict::check_links(store, Attempt::of(&part.record.head)).await?;
-    let head = order::in_store(store, &context.tracker, &part.record.head, &part.began).await?;
+    let head = context.head_in_store(&part.record.head, &part.began).await?;
     let record = Record { head, files: part.record.files.clone() };
     for _ in 0..TRIES {
         let refusal = match try_once(context, part, &record).await {

@@ -12,7 +12,7 @@ use crate::{
     store::Uploader,
 };
 
-fn taken(message: impl std::fmt::Display) -> Error {
+pub(super) fn taken(message: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::AlreadyExists, message)
 }
 

@@ -3,10 +3,13 @@
 use std::{
     path::PathBuf,
     sync::{Arc, Mutex},
+    time::SystemTime,
 };
 
 use super::{
     area::Area,
+    layout::Attempt,
+    order::{self, SaveStart},
     queue::UploadQueue,
     scan::{self, StoreScan},
     staged::{self, StagedPart},
@@ -14,8 +17,8 @@ use super::{
 };
 use crate::{
     Cache, Mirror, Result,
-    format::stored::checkpoint::{Head, digest},
-    policy::retention::pattern,
+    format::stored::checkpoint::{Head, LAST_ORDER, digest},
+    policy::{clock, retention::pattern},
     source::Location,
     store::Uploader,
     sys::Lock,
@@ -75,6 +78,21 @@ impl StoreContext {
             tracker.remember(name);
         }
         Ok(scan)
+    }
+
+    /// `head`, whose order is by the node's clock, as it goes to the store.
+    pub async fn head_in_store(&self, head: &Head, began: &SaveStart) -> Result<Head> {
+        let last = self.tracker.locked().offset;
+        let measured = order::offset(&self.store, Attempt::of(head), last).await?;
+        let mut tracker = self.tracker.locked();
+        // Of two uploads that measure at once the first counts, so that their saves keep their order.
+        if tracker.offset == last {
+            tracker.offset = measured;
+        }
+        let (now, age) = (order::micros(SystemTime::now()), began.age());
+        let order = clock::order(head.order as i64, now, age, tracker.offset, began.after);
+        tracker.newest = tracker.newest.max(order);
+        Ok(Head { order: order.min(LAST_ORDER), ..head.clone() })
     }
 
     /// Whether this program has asked for one of its own saves to go since.

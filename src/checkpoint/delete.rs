@@ -74,22 +74,17 @@ pub(super) async fn abort_uploads(
     records: &[Object],
 ) -> Result<Vec<(String, String)>> {
     let start = attempt.uploads(rank);
-    let notes =
-        records.iter().filter(|note| note.key.starts_with(&start) && note.size <= LONGEST_LINE);
+    let is_note = |it: &&Object| it.key.starts_with(&start) && it.size <= LONGEST_LINE;
+    let keys: Vec<_> = records.iter().filter(is_note).map(|note| note.key.clone()).collect();
     let abort = |key: String| async move {
         let line = store.get(&key, None).await?.unwrap_or_default();
-        let open = checkpoint::unseal::<OpenUpload>(&line).ok();
-        let Some(OpenUpload { path, upload }) =
-            open.filter(|it| checkpoint::check_path(&it.path).is_ok())
-        else {
-            return Ok(None);
-        };
-        if !upload.is_empty() {
-            store.abort(&attempt.file(&path), &upload).await?;
+        let open = checkpoint::unseal(&line).ok();
+        let open = open.filter(|it: &OpenUpload| checkpoint::check_path(&it.path).is_ok());
+        if let Some(open) = open.as_ref().filter(|it| !it.upload.is_empty()) {
+            store.abort(&attempt.file(&open.path), &open.upload).await?;
         }
-        Ok(Some((key, path)))
+        Ok(open.map(|it| (key, it.path)))
     };
-    let keys: Vec<_> = notes.map(|note| note.key.clone()).collect();
     let aborted: Result<Vec<_>> =
         stream::iter(keys).map(abort).buffered(MAX_IN_FLIGHT).try_collect().boxed().await;
     Ok(aborted?.into_iter().flatten().collect())

@@ -18,7 +18,7 @@ use super::{
     commit::{self, Delivery},
     conflict, delete,
     layout::Attempt,
-    order::{self, SaveStart},
+    order::SaveStart,
     scan, sender,
     staged::{self, StagedPart, UploadTarget},
     threads::{TICK, poll, wait_for},
@@ -224,7 +224,7 @@ impl DraftState {
         }
         let there = wait_for(async {
             conflict::check_links(store, Attempt::of(head)).await?;
-            let head = order::in_store(store, &self.context.tracker, head, &self.began).await?;
+            let head = self.context.head_in_store(head, &self.began).await?;
             if conflict::judge(store, &head, &scan::look_up(store, &head.name).await?)? {
                 return Err(conflict::attempt_is_used(&head));
             }

@@ -145,13 +145,10 @@ fn copy(draft: &Arc<DraftState>, found: &SourceFile) -> Result<()> {
         piece.clear();
     }
     if rest.limit() > 0 || stamp(&source).map_err(failed)? != before {
-        return Err(Error::new(
-            ErrorKind::Changed,
-            format_args!(
-                "{} changed while it was read; wait until it is written",
-                found.source.display()
-            ),
-        ));
+        return Err(Error::changed(format_args!(
+            "{} changed while it was read; wait until it is written",
+            found.source.display()
+        )));
     }
     file.close()
 }

@@ -145,13 +145,12 @@ async fn load(
     for _ in 0..TRIES {
         let (name, commit) = find(context, options).await?;
         let record = match scan::record(&context.store, &commit.key, commit.size).await {
-            Ok(Some(record)) => record,
-            Ok(None) => continue,
             Err(error) if error.kind() == ErrorKind::Corrupt => {
                 return Err(damaged(context, &name, &commit, &error).await);
             }
-            Err(error) => return Err(error),
+            read => read?,
         };
+        let Some(record) = record else { continue };
         let attempt = Attempt { name: &name, id: &commit.attempt };
         let files = options.pick(&name, &record)?;
         let destination = match folder {
@@ -198,12 +197,9 @@ async fn find(context: &Arc<StoreContext>, options: &LoadOptions) -> Result<(Str
     };
     match options.attempt.as_ref().filter(|&attempt| *attempt != found.1.attempt) {
         None => Ok(found),
-        Some(attempt) => Err(Error::new(
-            ErrorKind::Changed,
-            format_args!(
-                "checkpoint {name} in {store} is no longer the attempt {attempt}; load it again"
-            ),
-        )),
+        Some(attempt) => Err(Error::changed(format_args!(
+            "checkpoint {name} in {store} is no longer the attempt {attempt}; load it again"
+        ))),
     }
 }
 

@@ -1,21 +1,11 @@
-//! Gives a save its place in the order of saving, by the store's clock.
+//! Reads the clocks that give a save its place in the order of saving.
 
-use std::{
-    sync::Mutex,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{layout::Attempt, tracker::SaveTracker};
-use crate::{
-    Result,
-    download::boot,
-    format::stored::checkpoint::{Head, LAST_ORDER},
-    policy::clock::{self, Offset},
-    store::Uploader,
-    sys::Lock,
-};
+use super::layout::Attempt;
+use crate::{Result, download::boot, policy::clock::Offset, store::Uploader};
 
 /// A store that tells whole seconds is asked this often, until one begins.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -36,34 +26,14 @@ impl SaveStart {
         Self { after, uptime: boot().zip(uptime()) }
     }
 
-    fn age(&self) -> Option<i64> {
+    pub fn age(&self) -> Option<i64> {
         let (_, then) = self.uptime.as_ref().filter(|(id, _)| boot().as_ref() == Some(id))?;
         uptime()?.checked_sub(*then).filter(|age| *age >= 0)
     }
 }
 
-/// `head`, whose order is by the node's clock, as it goes to the store.
-pub(super) async fn in_store(
-    store: &Uploader,
-    tracker: &Mutex<SaveTracker>,
-    head: &Head,
-    began: &SaveStart,
-) -> Result<Head> {
-    let last = tracker.locked().offset;
-    let measured = offset(store, Attempt::of(head), last).await?;
-    let mut tracker = tracker.locked();
-    // Of two uploads that measure at once the first counts, so that their saves keep their order.
-    if tracker.offset == last {
-        tracker.offset = measured;
-    }
-    let (now, age) = (micros(SystemTime::now()), began.age());
-    let order = clock::order(head.order as i64, now, age, tracker.offset, began.after);
-    tracker.newest = tracker.newest.max(order);
-    Ok(Head { order: order.min(LAST_ORDER), ..head.clone() })
-}
-
 /// How far the store's clock is ahead. It is 0 for a store that does not tell the time.
-async fn offset(store: &Uploader, attempt: Attempt<'_>, last: i64) -> Result<i64> {
+pub(super) async fn offset(store: &Uploader, attempt: Attempt<'_>, last: i64) -> Result<i64> {
     let key = format!("{}/clock", attempt.records());
     let mut range: Option<Offset> = None;
     for _ in 0..MAX_READINGS {

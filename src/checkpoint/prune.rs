@@ -98,11 +98,7 @@ pub(super) async fn clear(store: &Uploader, named: &NameState) -> Result<()> {
         }
     }
     let entries = |committed: bool| -> Vec<_> {
-        older
-            .iter()
-            .filter(|it| it.is_committed == committed)
-            .filter_map(StoredAttempt::entry)
-            .collect()
+        older.iter().filter_map(|it| it.entry().filter(|_| it.is_committed == committed)).collect()
     };
     // A late rank must learn of it before its peers' parts go. A checkpoint that is in the history
     // and still there passes for one that was put back.

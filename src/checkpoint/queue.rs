@@ -111,13 +111,10 @@ impl UploadQueue {
             let Some(mut entry) = state.waiting.remove(id) else { return };
             let (pause, error) = match outcome {
                 SendOutcome::Done => return state.outage_is_known = false,
-                SendOutcome::Refused(error) => {
-                    match state.refusal {
-                        None => state.refusal = Some(error),
-                        Some(_) => tracing::warn!("{error}"),
-                    }
-                    return;
+                SendOutcome::Refused(error) if state.refusal.is_some() => {
+                    return tracing::warn!("{error}");
                 }
+                SendOutcome::Refused(error) => return state.refusal = Some(error),
                 SendOutcome::Busy => (POLL, None),
                 SendOutcome::Failed(error) => (PAUSE, Some(error)),
             };

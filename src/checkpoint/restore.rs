@@ -23,13 +23,13 @@ use serde::{Deserialize, Serialize};
 use super::{
     StoreContext,
     area::unwritable,
-    checksum,
+    checksum, conflict,
     layout::Attempt,
     scan::{self, MAX_IN_FLIGHT},
     threads::poll,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     download::{Scratch, folders_of, has_blake3, put_in_place},
     format::stored::checkpoint::{self, FileSum, RECORDS, Record, digest},
     message::spelling::option,
@@ -288,10 +288,7 @@ impl RestoreTarget {
 
     fn refusal(&self, path: &str, why: &str) -> Error {
         let (name, folder) = (&self.name, self.folder.display());
-        Error::new(
-            ErrorKind::AlreadyExists,
-            format_args!("cannot write checkpoint {name} to {folder}: {path} {why}"),
-        )
+        conflict::taken(format_args!("cannot write checkpoint {name} to {folder}: {path} {why}"))
     }
 
     /// Gives a downloaded file its mark and its permissions.

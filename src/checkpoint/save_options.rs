@@ -1,14 +1,12 @@
 //! What a checkpoint is saved as.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    time::SystemTime,
-};
+use std::time::SystemTime;
 
 use crate::{
     Error, Result,
     format::stored::checkpoint::{self, Head, MAX_WORLD_SIZE, digest},
     message::spelling::option,
+    source::new_mark,
     sys::launcher::{job_start, rank_from_env, start_of_launch},
 };
 
@@ -76,8 +74,7 @@ impl SaveOptions {
 
     /// With an order of 0.
     pub(super) fn head(&self, store: String) -> Head {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let writer = format!("{:016x}", RandomState::new().hash_one((now, std::process::id())));
+        let writer = new_mark()[..16].to_owned();
         let (rank, world_size) = self.part.unwrap_or((0, 1));
         let launch = start_of_launch(world_size).unwrap_or_default();
         let attempt = match (&self.attempt, &self.job) {
@@ -89,9 +86,8 @@ impl SaveOptions {
             }
             (Some(attempt), _) => attempt.clone(),
             (None, _) => {
-                let time =
-                    chrono::DateTime::from_timestamp(now.as_secs() as i64, 0).unwrap_or_default();
-                format!("{}-{}", time.format("%Y%m%dT%H%M%SZ"), &writer[..8])
+                let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+                format!("{}-{}", time.replace(['-', ':'], ""), &writer[..8])
             }
         };
         let job = self.job.as_ref().map(|job| digest(&[job, &launch]));

@@ -168,7 +168,7 @@ pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<NameState> {
                     continue;
                 }
                 Err(damage) => {
-                    let (order, attempt) = newest_attempt(store, name, &named.attempts).await?;
+                    let (order, attempt) = newest_attempt(store, &named).await?;
                     (order, None, attempt, Err(damage))
                 }
             };
@@ -227,16 +227,11 @@ pub(super) async fn stored_files(
 }
 
 /// The save that a damaged commit is likely of.
-async fn newest_attempt(
-    store: &Uploader,
-    name: &str,
-    attempts: &[String],
-) -> Result<(u64, String)> {
+async fn newest_attempt(store: &Uploader, named: &NameState) -> Result<(u64, String)> {
     let mut newest = (0, String::new());
-    for id in attempts {
-        if let Some((order, _)) = any_summary(store, Attempt { name, id }, &[PART]).await? {
-            newest = newest.max((order, id.clone()));
-        }
+    for id in &named.attempts {
+        let found = any_summary(store, Attempt { name: &named.name, id }, &[PART]).await?;
+        newest = newest.max(found.map(|(order, _)| (order, id.clone())).unwrap_or_default());
     }
     Ok(newest)
 }

@@ -14,7 +14,7 @@ use super::{
     scan,
     staged::{self, StagedPart, UploadTarget},
 };
-use crate::{Error, ErrorKind, Result, format::stored::checkpoint::Head, sys::unblock};
+use crate::{Error, Result, format::stored::checkpoint::Head, sys::unblock};
 
 /// Parts that are sent at once: the oldest, and one more, so that a stuck one does not stop all.
 pub(super) const SENDERS: usize = 2;
@@ -81,12 +81,9 @@ async fn try_one(
             let (flush, here) = (context.options.flush.unwrap_or_default(), context.store.name());
             let (name, UploadTarget { url, store, .. }) = (&part.record.head.name, &part.target);
             if store != here && !flush.any_endpoint {
-                return Err(Error::new(
-                    ErrorKind::Changed,
-                    format_args!(
-                        "checkpoint {name} is staged for {store}, which is not {here}; set that endpoint, or send it here with \"tailcut checkpoint flush {url}\""
-                    ),
-                ));
+                return Err(Error::changed(format_args!(
+                    "checkpoint {name} is staged for {store}, which is not {here}; set that endpoint, or send it here with \"tailcut checkpoint flush {url}\""
+                )));
             }
             part.record.head.overwrite |= flush.overwrite;
             send(context, Delivery::of(*part, saved.is_some())).await?;

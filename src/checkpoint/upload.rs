@@ -87,20 +87,15 @@ pub(super) async fn send_files(
     is_own: bool,
     first_try: bool,
 ) -> Result<()> {
-    let stored = if first_try {
-        BTreeMap::new()
-    } else {
-        scan::stored_files(store, Attempt::of(head)).await?
-    };
+    let mut missing = part.record.files.clone();
+    if !first_try {
+        let stored = scan::stored_files(store, Attempt::of(head)).await?;
+        missing.retain(|file| stored.get(&file.path) != Some(&file.size));
+    }
     let path = part.slot.path().join(JOURNAL);
     let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
-    let mut missing = Vec::new();
-    for file in &part.record.files {
-        if stored.get(&file.path) != Some(&file.size) {
-            missing.push((file.clone(), unfinished.remove(&file.path).filter(|_| !first_try)));
-        }
-    }
-    let send = |(file, resume): (FileSum, Option<Unfinished>)| {
+    let send = |file: FileSum| {
+        let resume = unfinished.remove(&file.path).filter(|_| !first_try);
         let (path, journal) = (file.path.clone(), journal.clone());
         let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal };
         send_file(part.clone(), file, is_own, resume, notes)

@@ -168,7 +168,7 @@ impl Transfer {
             (content.bytes, content.object_size, from_group)
         };
         match size {
-            Some(size) if size != file.size => Err(Error::new(ErrorKind::Changed, "another size")),
+            Some(size) if size != file.size => Err(Error::changed("another size")),
             _ => Ok((bytes, from_group)),
         }
     }

@@ -73,6 +73,10 @@ impl Error {
         Self::new(ErrorKind::Corrupt, message)
     }
 
+    pub(crate) fn changed(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Changed, message)
+    }
+
     /// A failure on a local file; `doing` reads like "cannot read /some/path".
     pub(crate) fn io(doing: impl fmt::Display, cause: &io::Error) -> Self {
         let kind = match cause.kind() {

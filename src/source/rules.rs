@@ -68,16 +68,15 @@ pub(super) fn check_length(length: u64, object: impl Display) -> Result<()> {
 }
 
 pub(super) fn changed(object: impl Display) -> Error {
-    Error::new(
-        ErrorKind::Changed,
-        format_args!("{object} changed after it was indexed; run \"tailcut index\" again"),
-    )
+    Error::changed(format_args!(
+        "{object} changed after it was indexed; run \"tailcut index\" again"
+    ))
 }
 
 /// Ranges come from an index, so one that does not fit means that the index is out of date.
 pub(super) fn too_short(object: impl Display, range: &Range<u64>) -> Error {
-    Error::new(
-        ErrorKind::Changed,
-        format_args!("{object} ends before byte {}; run \"tailcut index\" again", range.end),
-    )
+    Error::changed(format_args!(
+        "{object} ends before byte {}; run \"tailcut index\" again",
+        range.end
+    ))
 }
