@@ -9,7 +9,7 @@ use crate::{
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
-    checkpoint::{INTERRUPT, SaveOutcome, wait_for},
+    checkpoint::{INTERRUPT, wait_for},
     format::{
         folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},

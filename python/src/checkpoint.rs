@@ -5,7 +5,6 @@ use std::{ffi::OsString, path::PathBuf, time::SystemTime};
 use pyo3::prelude::*;
 use tailcut::{
     Checkpoint, CheckpointState, CheckpointsBuilder as Builder, LoadOptions, SaveOptions, blocking,
-    internal::SaveOutcome,
 };
 
 use crate::{
@@ -93,14 +92,9 @@ impl Checkpoints {
         py: Python<'_>,
         saves: Vec<(String, String)>,
         seconds: f64,
-    ) -> PyResult<Option<Vec<&'static str>>> {
+    ) -> PyResult<Option<Vec<String>>> {
         let found = wait(py, self.0.get()?.outcomes(saves, duration(seconds)?))?;
-        let word = |outcome| match outcome {
-            SaveOutcome::Over => "over",
-            SaveOutcome::Waiting => "waiting",
-            SaveOutcome::Lost => "lost",
-        };
-        Ok(found.map(|found| found.into_iter().map(word).collect()))
+        Ok(found.map(|found| found.iter().map(ToString::to_string).collect()))
     }
 
     fn latest(&self, py: Python<'_>, job: Option<&str>) -> PyResult<Option<String>> {

@@ -56,7 +56,8 @@ pub struct Checkpoint {
 }
 
 /// What has come of a save with several writers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum SaveOutcome {
     /// It is committed, or this program's later saves have taken its place.
     Over,

@@ -48,7 +48,7 @@ pub use self::{
     draft::Draft,
     draft_state::Saved,
     file::DraftFile,
-    listing::{Checkpoint, CheckpointState, SaveOutcome},
+    listing::{Checkpoint, CheckpointState},
     load::LoadOptions,
     save_options::SaveOptions,
     threads::{INTERRUPT, wait_for},
