@@ -283,15 +283,11 @@ impl RefreshPlan {
                 return None;
             }
             let key = Row::key_of(entry.key);
-            match doubtful.get(&key).copied().or(rows.get(&key).copied().map(InMirror::Copy)) {
-                // An object that was named and not listed has yet to be asked for its version.
-                Some(InMirror::Copy(row))
-                    if entry.size.is_some() && row.copies(entry.key, entry.version) =>
-                {
-                    None
-                }
-                held => Some((object, held.unwrap_or(InMirror::Nothing))),
-            }
+            let held = doubtful.get(&key).copied().or(rows.get(&key).copied().map(InMirror::Copy));
+            // An object that was named and not listed has yet to be asked for its version.
+            let is_unchanged = entry.size.is_some()
+                && matches!(held, Some(InMirror::Copy(row)) if row.copies(entry.key, entry.version));
+            (!is_unchanged).then(|| (object, held.unwrap_or(InMirror::Nothing)))
         };
         let wanted = (0..manifest.objects()).filter_map(to_do).collect();
         Self { rows, wanted, unlisted }

@@ -7,7 +7,7 @@ use futures::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Object, Result,
+    Object, Result,
     source::is_temporary,
     store::{Journal, Uploader},
 };
@@ -45,10 +45,8 @@ impl Journal for UploadNote {
         let digest = blake3::hash(upload.as_bytes()).to_hex();
         let name = self.name.get_or_init(|| format!("{PREFIX}{}", &digest[..32]));
         let text = NoteJson { version: VERSION, key: self.key.clone(), upload: upload.to_owned() };
-        async move {
-            self.uploader.put(name, serde_json::to_vec(&text).map_err(Error::invalid)?.into()).await
-        }
-        .boxed()
+        let bytes = serde_json::to_vec(&text).unwrap_or_default();
+        self.uploader.put(name, bytes.into()).boxed()
     }
 
     /// An object that was cut off starts again, so its parts need no note.

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, ops::Range};
 
 use serde::Serialize;
 
-use super::timeline::{Column, Own, Timeline, median, spread};
+use super::timeline::{Column, Step, Timeline, median, spread};
 
 /// Stragglers run 50% slower or more, and healthy accelerators differ by a tenth.
 const SLOWER: f64 = 0.3;
@@ -51,24 +51,18 @@ pub(crate) enum Cause {
     Unknown,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct Straggler {
+    #[serde(skip)]
     pub row: usize,
     pub kind: Kind,
     pub cause: Cause,
     /// While it was slow: 0.5 is 50% slower than its peers.
     pub slower: f64,
-    /// Seconds.
-    pub lost: f64,
+    pub lost_seconds: f64,
     /// From the first in which it was slow to the last. Empty if it was slow only to start.
+    #[serde(skip)]
     pub columns: Range<usize>,
-}
-
-/// A rank's steps in a column where it has peers.
-struct Step<'a> {
-    at: usize,
-    column: &'a Column,
-    own: Own,
 }
 
 /// How much longer a rank's mean step took than the typical rank's, and what to set that against.
@@ -101,10 +95,8 @@ struct Summary {
 
 /// The stragglers, the one that lost most time first.
 pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
-    let steps_of = |row| {
-        let shared = timeline.row(row).filter(|(_, column, _)| column.ranks > 1);
-        shared.map(|(at, column, own)| Step { at, column, own }).collect::<Vec<_>>()
-    };
+    // Only columns in which it has peers.
+    let steps_of = |row| Vec::from_iter(timeline.row(row).filter(|step| step.column.ranks > 1));
     let ranks: Vec<(usize, Summary)> =
         (0..timeline.grid.rows).filter_map(|row| Some((row, summary(&steps_of(row))?))).collect();
     let typical = |of: fn(&Summary) -> f64| median(ranks.iter().map(|(_, rank)| of(rank)));
@@ -150,7 +142,7 @@ pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
     }
     let accused: BTreeSet<usize> = found.iter().map(|straggler| straggler.row).collect();
     found.extend(slow_starters(timeline).filter(|starter| !accused.contains(&starter.row)));
-    found.sort_by(|a, b| b.lost.total_cmp(&a.lost));
+    found.sort_by(|a, b| b.lost_seconds.total_cmp(&a.lost_seconds));
     found
 }
 
@@ -287,7 +279,7 @@ fn slow_starters(timeline: &Timeline) -> impl Iterator<Item = Straggler> {
     starts.filter_map(move |(row, start)| {
         let (kind, cause, lost) = (Kind::Transient, Cause::Storage, start - usual);
         let slower = lost / run.max(1e-6);
-        let straggler = Straggler { row, kind, cause, slower, lost, columns: 0..0 };
+        let straggler = Straggler { row, kind, cause, slower, lost_seconds: lost, columns: 0..0 };
         (lost >= STALL_LEAD * usual + 1.0 && slower >= SLOWER).then_some(straggler)
     })
 }
@@ -307,5 +299,5 @@ fn accuse(row: usize, kind: Kind, slow: &[&Step<'_>], usual_wait: f64) -> Stragg
     let lost = (sum(|step| step.own.time - step.column.own) - excused).max(compute).max(0.0);
     let columns = slow.first().zip(slow.last()).map_or(0..0, |(a, b)| a.at..b.at + 1);
     let slower = lost / sum(|step| step.column.own.max(1e-6));
-    Straggler { row, kind, cause, slower, lost, columns }
+    Straggler { row, kind, cause, slower, lost_seconds: lost, columns }
 }

@@ -44,6 +44,13 @@ pub(crate) struct Own {
     pub unexplained: f64,
 }
 
+/// A rank's steps in the column with the number `at`.
+pub(crate) struct Step<'a> {
+    pub at: usize,
+    pub column: &'a Column,
+    pub own: Own,
+}
+
 /// What the typical rank did in one column, as means over its steps.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Column {
@@ -152,11 +159,11 @@ impl Timeline {
         Self { columns: (0..grid.columns).map(column).collect(), grid }
     }
 
-    /// A rank's steps, each with its column's number and the column.
-    pub fn row(&self, row: usize) -> impl Iterator<Item = (usize, &Column, Own)> {
+    /// A rank's steps.
+    pub fn row(&self, row: usize) -> impl Iterator<Item = Step<'_>> {
         let columns = self.columns.iter().enumerate();
         columns.filter_map(move |(at, column)| {
-            Some((at, column, column.own_of(self.grid.cell(row, at)?)))
+            Some(Step { at, column, own: column.own_of(self.grid.cell(row, at)?) })
         })
     }
 }

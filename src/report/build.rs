@@ -100,7 +100,7 @@ impl Report {
                     .to_owned(),
             );
         }
-        if timing.stragglers.iter().any(|straggler| straggler.cause == Cause::Unknown) {
+        if timing.stragglers.iter().any(|it| it.found.cause == Cause::Unknown) {
             notes.push(
                 "Where the cause cannot be told, the time went neither to waiting for data nor to \
                  anything that was marked."

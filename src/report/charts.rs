@@ -150,9 +150,9 @@ impl StepStats {
                 labels += &text(LEFT - 8.0, y(band) + height / 2.0 + 3.0, "end", &label);
             }
         }
-        let outlines = self.stragglers.iter().take(MAX_OUTLINES).map(|found| {
-            let (from, to) = (self.x(found.steps.start), self.x(found.steps.end));
-            rectangle(from, y(found.row / self.band), (to - from).max(2.0), height - gap)
+        let outlines = self.stragglers.iter().take(MAX_OUTLINES).map(|it| {
+            let (from, to) = (self.x(it.steps.start), self.x(it.steps.end));
+            rectangle(from, y(it.found.row / self.band), (to - from).max(2.0), height - gap)
         });
         let shades = shades.iter().enumerate().map(|(nth, cells)| path(&format!("s{nth}"), cells));
         let body = shades.collect::<String>() + &path("outline", &outlines.collect::<String>());

@@ -3,7 +3,7 @@
 use super::{
     Report,
     charts::{self, SHADES},
-    summary::{CANCELLED, name},
+    summary::{CANCELLED, at_least, name},
 };
 use crate::message::words::{count, number, time};
 
@@ -192,7 +192,9 @@ fn reads(report: &Report) -> String {
 
 fn slowest(report: &Report) -> String {
     let slowest = &report.slowest_objects;
-    let rows = slowest.iter().map(|slow| [name(&slow.key), slow.rank.to_string(), slow.took()]);
+    let rows = slowest.iter().map(|slow| {
+        [name(&slow.key), slow.rank.to_string(), at_least(slow.at_least, slow.seconds)]
+    });
     let about = match slowest.len() {
         0 => "No read of the store was recorded.",
         _ => "Each object's slowest read. ≥ marks one that had not ended.",

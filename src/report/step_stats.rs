@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::step_grid::{StepLayout, StepPosition};
 use crate::policy::{
-    stragglers::{self, Cause, Kind},
-    timeline::{Column, Timeline, median, spread, variation},
+    stragglers::{self, Straggler},
+    timeline::{Column, Step, Timeline, median, spread, variation},
 };
 
 /// The most parts that a run is drawn in, and the most bands that its ranks are.
@@ -38,14 +38,10 @@ pub(super) struct StepStats {
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct StragglerRow {
     pub rank: u64,
-    pub kind: Kind,
-    pub cause: Cause,
-    pub slower: f64,
-    pub lost_seconds: f64,
+    #[serde(flatten)]
+    pub found: Straggler,
     pub from: StepPosition,
     pub to: StepPosition,
-    #[serde(skip)]
-    pub row: usize,
     #[serde(skip)]
     pub steps: std::ops::Range<u64>,
 }
@@ -74,7 +70,7 @@ pub(super) struct RankMeans {
 }
 
 /// Means over a stretch of the run.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub(super) struct Interval {
     pub steps: std::ops::Range<u64>,
     pub iteration: f64,
@@ -89,24 +85,15 @@ pub(super) struct Interval {
 impl StepStats {
     pub fn of(timeline: &Timeline, layout: StepLayout) -> Self {
         let (grid, columns) = (&timeline.grid, &timeline.columns);
-        let straggler = |found: stragglers::Straggler| {
+        let straggler = |found: Straggler| {
             let [start, end] = [found.columns.start, found.columns.end]
                 .map(|column| layout.steps.min(column as u64 * grid.width));
             let place = |step| match layout.place(step) {
                 place if start == end => StepPosition { step: 0, ..place },
                 place => place,
             };
-            StragglerRow {
-                rank: layout.ranks[found.row],
-                kind: found.kind,
-                cause: found.cause,
-                slower: found.slower,
-                lost_seconds: found.lost,
-                from: place(start),
-                to: place(end.saturating_sub(1)),
-                row: found.row,
-                steps: start..end,
-            }
+            let (from, to) = (place(start), place(end.saturating_sub(1)));
+            StragglerRow { rank: layout.ranks[found.row], found, from, to, steps: start..end }
         };
         let total = |of: fn(&Column) -> f64| -> f64 {
             columns.iter().fold(0.0, |sum, column| sum + of(column) * column.steps)
@@ -149,7 +136,7 @@ impl StepStats {
 impl RankMeans {
     fn of(timeline: &Timeline, row: usize, rank: u64) -> Option<Self> {
         let [mut steps, mut own_time, mut wait, mut busy, mut compute] = [0.0; 5];
-        for (at, _, own) in timeline.row(row) {
+        for Step { at, own, .. } in timeline.row(row) {
             let cell = timeline.grid.cell(row, at)?;
             steps += own.steps;
             own_time += own.time * own.steps;
@@ -173,11 +160,11 @@ fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Interval> {
     let each = grid.columns.div_ceil(PARTS).max(1);
     // Each rank's seconds and steps in each part.
     let mut sums = vec![vec![(0.0, 0.0); grid.rows]; grid.columns.div_ceil(each)];
-    for (row, (at, _, own)) in
-        (0..grid.rows).flat_map(|row| timeline.row(row).map(move |step| (row, step)))
-    {
-        let (seconds, steps) = &mut sums[at / each][row];
-        (*seconds, *steps) = (*seconds + own.time * own.steps, *steps + own.steps);
+    for row in 0..grid.rows {
+        for Step { at, own, .. } in timeline.row(row) {
+            let (seconds, steps) = &mut sums[at / each][row];
+            (*seconds, *steps) = (*seconds + own.time * own.steps, *steps + own.steps);
+        }
     }
     let part = |(nth, columns): (usize, &[Column])| {
         let sums = &sums[nth];

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     message::{
         error::one_line,
-        words::{count, number, percent, time},
+        words::{count, number, percent, some_of, time},
     },
     policy::stragglers::{Cause, Kind},
 };
@@ -78,8 +78,8 @@ impl Report {
 impl StragglerRow {
     /// Its kind, its cause, how slow it was, what that lost, and when.
     pub(super) fn words(&self) -> [String; 5] {
-        let (from, to) = (self.from, self.to);
-        let when = match self.kind {
+        let Self { found, from, to, .. } = self;
+        let when = match found.kind {
             Kind::Persistent => "throughout".to_owned(),
             _ if self.steps.is_empty() => "in the first batches of epochs".to_owned(),
             _ if from.epoch != to.epoch => format!(
@@ -89,14 +89,14 @@ impl StragglerRow {
             _ if from.step == to.step => format!("epoch {}, step {}", from.epoch, from.step),
             _ => format!("epoch {}, steps {} to {}", from.epoch, from.step, to.step),
         };
-        let kind = if self.kind == Kind::Persistent { "persistent" } else { "transient" };
-        let cause = match self.cause {
+        let kind = if found.kind == Kind::Persistent { "persistent" } else { "transient" };
+        let cause = match found.cause {
             Cause::Storage => "storage",
             Cause::Compute => "compute",
             Cause::Unknown => "cause cannot be told",
         };
-        let slower = format!("{}% slower", number((self.slower * 100.0).round() as u64));
-        [kind.to_owned(), cause.to_owned(), slower, time(self.lost_seconds), when]
+        let slower = format!("{}% slower", number((found.slower * 100.0).round() as u64));
+        [kind.to_owned(), cause.to_owned(), slower, time(found.lost_seconds), when]
     }
 }
 
@@ -108,13 +108,7 @@ impl Percentile {
     }
 }
 
-impl SlowObject {
-    pub(super) fn took(&self) -> String {
-        at_least(self.at_least, self.seconds)
-    }
-}
-
-fn at_least(bound: bool, seconds: f64) -> String {
+pub(super) fn at_least(bound: bool, seconds: f64) -> String {
     format!("{}{}", if bound { "≥ " } else { "" }, time(seconds))
 }
 
@@ -126,10 +120,8 @@ pub(super) fn ranks(ranks: &[u64]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    let runs: Vec<String> = sorted.chunk_by(|a, b| b - a == 1).map(run).collect();
-    let more = if runs.len() > 8 { " and more" } else { "" };
     let plural = if ranks.len() == 1 { "" } else { "s" };
-    format!("rank{plural} {}{more}", runs[..runs.len().min(8)].join(", "))
+    format!("rank{plural} {}", some_of(sorted.chunk_by(|a, b| b - a == 1).map(run), 8))
 }
 
 /// A key or a class, on one line of a bounded length.
@@ -178,7 +170,8 @@ impl fmt::Display for Report {
         if !self.slowest_objects.is_empty() {
             write!(f, "\n\nSlowest objects")?;
             let line = |slow: &SlowObject| {
-                format!("{:>9}  {} (rank {})", slow.took(), name(&slow.key), slow.rank)
+                let took = at_least(slow.at_least, slow.seconds);
+                format!("{took:>9}  {} (rank {})", name(&slow.key), slow.rank)
             };
             list(f, self.slowest_objects.iter().take(5).map(line))?;
         }

@@ -188,7 +188,10 @@ fn a_spell_is_found_and_placed_where_a_column_holds_many_steps() {
     let found = find(&Job { slow, width: 50, noise: 0.2, ..job(8, 5000, 5) }.timeline());
     let [one] = &found[..] else { panic!("{found:?}") };
     assert_eq!((one.row, one.kind, one.columns.clone()), (3, Kind::Transient, 40..48));
-    assert!((0.4..0.6).contains(&one.slower) && (32.0..48.0).contains(&one.lost), "{one:?}");
+    assert!(
+        (0.4..0.6).contains(&one.slower) && (32.0..48.0).contains(&one.lost_seconds),
+        "{one:?}"
+    );
 }
 
 #[test]
@@ -196,7 +199,7 @@ fn the_coefficient_of_variation_is_seen_through_an_all_reduce() {
     for (ranks, by, expected) in [(24, 0.5, 0.1), (8, 4.0, 0.88), (16, 26.0, 2.4)] {
         let slow = vec![slow(0, 0..40, by, Cause::Storage)];
         let timeline = Job { slow, noise: 0.0, marked: false, ..job(ranks, 40, 6) }.timeline();
-        let own = |row| timeline.row(row).last().map_or(0.0, |(_, _, own)| own.time);
+        let own = |row| timeline.row(row).last().map_or(0.0, |step| step.own.time);
         let seen = variation(&(0..ranks).map(own).collect::<Vec<_>>()).unwrap();
         assert!((seen / expected - 1.0).abs() < 0.15, "{seen} for {expected}");
     }
