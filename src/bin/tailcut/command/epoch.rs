@@ -204,12 +204,8 @@ impl Run {
         bar.set_position(served);
         let mut accelerator = Accelerator::new(self.step, began);
         let mut batches = self.loader.epoch(epoch);
-        let ended = loop {
-            let batch = match batches.next() {
-                Some(Ok(batch)) => batch,
-                Some(Err(error)) => break Err(error),
-                None => break Ok(()),
-            };
+        for batch in &mut batches {
+            let batch = batch.inspect_err(|_| drop(self.save()))?;
             let got = Instant::now();
             // A batch that could not be written down must not be saved as served.
             accelerator.step(|| {
@@ -219,14 +215,9 @@ impl Run {
                 if is_due { self.save() } else { Ok(()) }
             })?;
             self.loader.mark_compute(got.elapsed());
-        };
-        let saved = self.save();
-        ended?;
-        saved.map(|()| EpochReport {
-            epoch,
-            stats: self.loader.stats(),
-            timing: accelerator.timing(),
-        })
+        }
+        self.save()?;
+        Ok(EpochReport { epoch, stats: self.loader.stats(), timing: accelerator.timing() })
     }
 
     fn save(&mut self) -> Outcome {

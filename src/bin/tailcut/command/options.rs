@@ -11,7 +11,8 @@ use std::{
 use clap::Args;
 
 use tailcut::{
-    CacheBuilder, DatasetBuilder, Engine, Format, Mirror, OnLate, Partition, Refresh, Shuffle,
+    CacheBuilder, DatasetBuilder, Engine, ErrorKind, Format, Mirror, OnLate, Partition, Refresh,
+    Shuffle,
     blocking::{Cache, Dataset},
     internal::{self, parse_key_list, parse_time},
 };
@@ -147,13 +148,11 @@ impl Options {
 
     /// Works without the endpoint if no port is to be had.
     pub fn serve_metrics(&self) -> Outcome {
-        match self.metrics.as_deref().map(tailcut::serve_metrics) {
-            None => {}
-            Some(Ok(address)) => output::note(format_args!("metrics at http://{address}/metrics")),
-            Some(Err(error)) if error.kind() == tailcut::ErrorKind::InvalidInput => {
-                return Err(error.into());
-            }
-            Some(Err(error)) => output::warning(error),
+        let Some(address) = &self.metrics else { return Ok(()) };
+        match tailcut::serve_metrics(address) {
+            Ok(address) => output::note(format_args!("metrics at http://{address}/metrics")),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error.into()),
+            Err(error) => output::warning(error),
         }
         Ok(())
     }
@@ -173,7 +172,7 @@ impl Options {
         // A folder that cannot be looked at is opened, which says why.
         match self.unsized_cache().exists() {
             Ok(false) => Ok(None),
-            Err(error) if error.kind() == tailcut::ErrorKind::InvalidInput => Err(error.into()),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Err(error.into()),
             _ => Ok(Some(OpenCache(self.unsized_cache().open()?))),
         }
     }

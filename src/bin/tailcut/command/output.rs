@@ -4,12 +4,12 @@ use std::{
     fmt::{self, Display},
     io::{self, Write},
     path::Path,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::{LazyLock, Mutex},
     time::Duration,
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tailcut::internal::{printable, read_start};
+use tailcut::internal::{Lock, printable, read_start};
 use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
@@ -102,7 +102,7 @@ pub fn on_warning(handle: fn(String)) {
 }
 
 pub fn show_or_hold(message: String) {
-    match &mut *held() {
+    match &mut *HELD.locked() {
         Some(held) => held.push(message),
         None => warning(message),
     }
@@ -110,14 +110,10 @@ pub fn show_or_hold(message: String) {
 
 /// Prints the warnings of `work` only if it succeeds, as its error would repeat them.
 pub fn warn_unless_failed<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    *held() = Some(Vec::new());
+    *HELD.locked() = Some(Vec::new());
     let outcome = work();
-    let warnings = held().take();
+    let warnings = HELD.locked().take();
     outcome.inspect(|_| warnings.iter().flatten().for_each(warning))
-}
-
-fn held() -> MutexGuard<'static, Option<Vec<String>>> {
-    HELD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Warnings(fn(String));

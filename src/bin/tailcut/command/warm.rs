@@ -140,9 +140,8 @@ impl WarmReport<'_> {
     fn shortfall(&self) -> String {
         let Warmed { samples, resident, resident_bytes, bytes, .. } = *self.warmed;
         // A key list has no sizes, so the resident samples speak for the rest.
-        let guess =
-            || resident_bytes.checked_div(resident).map(|mean| mean.saturating_mul(samples));
-        let data = match (bytes, guess()) {
+        let guess = resident_bytes.checked_div(resident).map(|mean| mean.saturating_mul(samples));
+        let data = match (bytes, guess) {
             (Some(bytes), _) => size(bytes),
             (None, Some(guess)) => format!("about {}", size(guess)),
             (None, None) => count(samples, "sample"),

@@ -94,8 +94,8 @@ impl Comparison<'_> {
         let (began, runtime) = (Instant::now(), runtime()?);
         let start = |batch: &[u64]| {
             let read = |&index: &u64| {
-                let store = store.clone();
-                async move { store.read(Request::new(store.key(index))).await }
+                let (store, key) = (store.clone(), self.data.objects[index as usize].key.clone());
+                async move { store.read(Request::new(key)).await }
             };
             runtime.spawn(futures::future::try_join_all(batch.iter().map(read)))
         };

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -12,7 +12,10 @@ use futures::{
     future::BoxFuture,
     stream::{self, BoxStream},
 };
-use tailcut::{Content, Object, Request, Result, Source, internal::Random};
+use tailcut::{
+    Content, Object, Request, Result, Source,
+    internal::{Lock, Random},
+};
 
 use super::data::DemoData;
 
@@ -72,20 +75,12 @@ impl StallingStore {
 
     /// The requests since this was last asked.
     pub fn take_requests(&self) -> Requests {
-        std::mem::take(&mut self.seen().counts)
-    }
-
-    pub fn key(&self, index: u64) -> &str {
-        &self.data.objects[index as usize].key
-    }
-
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+        std::mem::take(&mut self.seen.locked().counts)
     }
 
     fn delay(&self, key: &str) -> Duration {
         let index = self.data.objects.partition_point(|object| object.key.as_str() < key) as u64;
-        let mut seen = self.seen();
+        let mut seen = self.seen.locked();
         let attempt = *seen.attempts.entry(index).and_modify(|before| *before += 1).or_default();
         seen.counts.requests += 1;
         seen.counts.extra_requests += u64::from(attempt > 0);
