@@ -20,10 +20,7 @@ use tokio::time::Instant;
 use self::copying::{Copier, InMirror, MEMORY};
 use crate::{
     Dataset, Error, ErrorKind, Mirror, Object, Result,
-    format::stored::{
-        manifest::Manifest,
-        mirror_record::{KEY, Record, Row},
-    },
+    format::stored::mirror_record::{KEY, Record, Row},
     source::Location,
     store::{StoreClient, Uploader, read_record},
     sys::{Quota, Task, spawn, unblock},
@@ -132,7 +129,7 @@ impl<D> MirrorBuilder<D> {
         let uploader = open(&location)?;
         let store = Arc::new(StoreClient::new(location.open(&settings)?, limits));
         let protected = (!self.overwrite).then_some(manifest);
-        let mut record = prepare::check_and_mark(primary, &store, &uploader, protected).await?;
+        let record = prepare::check_and_mark(primary, &store, &uploader, protected).await?;
         let held = uploader.list("").await?;
         uploads::clear_leftovers(&uploader, &held).await;
 
@@ -141,14 +138,10 @@ impl<D> MirrorBuilder<D> {
             objects: manifest.objects(),
             ..Mirrored::default()
         };
-        let RefreshPlan { mut rows, wanted, unlisted } = tokio::task::block_in_place(|| {
-            RefreshPlan::of(manifest, &record, held, self.delete, self.overwrite)
-        });
+        let mut plan = tokio::task::block_in_place(|| RefreshPlan::of(&self, record, held));
+        let wanted = std::mem::take(&mut plan.wanted);
         report.unchanged = report.objects - wanted.len() as u64;
         (self.progress)(&report);
-        let gone = gone_from(primary, &uploader, unlisted, &mut rows).await;
-        uploader.delete(&gone).await?;
-        report.deleted = gone.len() as u64;
 
         let folder = Location::parse(&manifest.about().root)
             .ok()
@@ -163,6 +156,10 @@ impl<D> MirrorBuilder<D> {
             memory: Quota::new(MEMORY),
             bytes: AtomicU64::new(0),
         });
+        let gone = plan.find_gone(&copier).await;
+        uploader.delete(&gone).await?;
+        report.deleted = gone.len() as u64;
+
         let start = |(object, held): (u64, InMirror)| {
             let copier = copier.clone();
             Task(tokio::spawn(async move { copier.copy(object, held).await })).join()
@@ -177,7 +174,7 @@ impl<D> MirrorBuilder<D> {
                     None => break,
                     Some(Ok(None)) => report.unchanged += 1,
                     Some(Ok(Some(row))) => {
-                        rows.insert(row.key, row);
+                        plan.rows.insert(row.key, row);
                         (report.copied, unsaved, in_a_row) = (report.copied + 1, true, 0);
                     }
                     Some(Err(error)) => {
@@ -193,7 +190,7 @@ impl<D> MirrorBuilder<D> {
                 () = tokio::time::sleep_until(save_at) => {
                     let began = Instant::now();
                     if std::mem::take(&mut unsaved) {
-                        record = save_record(&copier, &mut rows, &record).await?;
+                        plan.save(&copier).await?;
                     }
                     save_at = Instant::now() + SAVE_EVERY.max(began.elapsed() * SAVE_SHARE);
                 }
@@ -203,46 +200,15 @@ impl<D> MirrorBuilder<D> {
         }
         drop(copies);
         report.failed = report.objects - report.unchanged - report.copied;
-        save_record(&copier, &mut rows, &record).await?;
+        plan.save(&copier).await?;
         Ok(report)
     }
 }
 
-/// The keys that the primary says it lacks, since a manifest may be older than the mirror. The rows
-/// of the others, and of what lies behind a link, go back to `rows`.
-async fn gone_from(
-    primary: &StoreClient,
-    mirror: &Uploader,
-    unlisted: Vec<(String, Row)>,
-    rows: &mut BTreeMap<u64, Row>,
-) -> Vec<String> {
-    let ask = |(key, row): (String, Row)| async move {
-        let answer = match mirror.is_linked(&key).await {
-            Ok(false) => primary.describe(key.clone()).await.map(drop),
-            linked => linked.map(drop),
-        };
-        (key, row, answer)
-    };
-    let mut answers =
-        futures::stream::iter(unlisted).map(ask).buffer_unordered(OBJECTS_AT_ONCE).boxed();
-    let (mut gone, mut first_error) = (Vec::new(), None);
-    while let Some((key, row, answer)) = answers.next().await {
-        match answer {
-            Err(error) if error.is_absent() => gone.push(key),
-            other => {
-                first_error = first_error.or(other.err());
-                rows.insert(row.key, row);
-            }
-        }
-    }
-    if let Some(error) = first_error {
-        tracing::warn!("objects that the primary may no longer have stay in the mirror: {error}");
-    }
-    gone
-}
-
 /// What a refresh has to do.
 struct RefreshPlan {
+    /// The record as this refresh last read or wrote it.
+    saved: Record,
     /// The rows of what the mirror still holds, by their keys' digests. Readers pass over an object
     /// that has changed since, and its row says that it may be replaced.
     rows: BTreeMap<u64, Row>,
@@ -253,16 +219,12 @@ struct RefreshPlan {
 }
 
 impl RefreshPlan {
-    fn of(
-        manifest: &Manifest,
-        record: &Record,
-        held: Vec<Object>,
-        delete: bool,
-        overwrite: bool,
-    ) -> Self {
+    fn of<D>(options: &MirrorBuilder<D>, saved: Record, held: Vec<Object>) -> Self {
+        let MirrorBuilder { delete, overwrite, ref data, .. } = *options;
+        let manifest = &data.fetcher().manifest;
         let (mut rows, mut unlisted, mut doubtful) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
         for Object { key, version, size } in held {
-            let Some(row) = record.find(&key) else {
+            let Some(row) = saved.find(&key) else {
                 doubtful
                     .extend((!overwrite).then(|| (Row::key_of(&key), InMirror::Unrecorded(size))));
                 continue;
@@ -290,31 +252,59 @@ impl RefreshPlan {
             (!is_unchanged).then(|| (object, held.unwrap_or(InMirror::Nothing)))
         };
         let wanted = (0..manifest.objects()).filter_map(to_do).collect();
-        Self { rows, wanted, unlisted }
+        Self { saved, rows, wanted, unlisted }
     }
-}
 
-/// Replaces the record in one step. It takes over the rows that another refresh has added since
-/// this one read or wrote `saved`.
-async fn save_record(
-    Copier { mirror, uploader, .. }: &Copier,
-    rows: &mut BTreeMap<u64, Row>,
-    saved: &Record,
-) -> Result<Record> {
-    let stored = read_record(mirror).await?;
-    let record = tokio::task::block_in_place(|| {
-        if let Some(stored) = stored.as_ref().filter(|it| it.bytes() != saved.bytes()) {
-            for row in stored.rows() {
-                let (before, ours) = (saved.find_digest(row.key), rows.get(&row.key));
-                if before != Some(row) && ours.is_none_or(|ours| before == Some(*ours)) {
-                    rows.insert(row.key, row);
+    /// The keys that the primary says it lacks, since a manifest may be older than the mirror. The rows
+    /// of the others, and of what lies behind a link, go back to `rows`.
+    async fn find_gone(&mut self, Copier { primary, uploader, .. }: &Copier) -> Vec<String> {
+        let ask = |(key, row): (String, Row)| async move {
+            let answer = match uploader.is_linked(&key).await {
+                Ok(false) => primary.describe(key.clone()).await.map(drop),
+                linked => linked.map(drop),
+            };
+            (key, row, answer)
+        };
+        let unlisted = std::mem::take(&mut self.unlisted);
+        let mut answers =
+            futures::stream::iter(unlisted).map(ask).buffer_unordered(OBJECTS_AT_ONCE).boxed();
+        let (mut gone, mut first_error) = (Vec::new(), None);
+        while let Some((key, row, answer)) = answers.next().await {
+            match answer {
+                Err(error) if error.is_absent() => gone.push(key),
+                other => {
+                    first_error = first_error.or(other.err());
+                    self.rows.insert(row.key, row);
                 }
             }
         }
-        Record::new(saved.primary(), rows.values())
-    });
-    if stored.is_none_or(|stored| stored.bytes() != record.bytes()) {
-        uploader.put(KEY, record.bytes().clone()).await?;
+        if let Some(error) = first_error {
+            tracing::warn!(
+                "objects that the primary may no longer have stay in the mirror: {error}"
+            );
+        }
+        gone
     }
-    Ok(record)
+
+    /// Replaces the record in one step. It takes over the rows that another refresh has added since
+    /// this one read or wrote `saved`.
+    async fn save(&mut self, Copier { mirror, uploader, .. }: &Copier) -> Result<()> {
+        let Self { rows, saved, .. } = self;
+        let stored = read_record(mirror).await?;
+        *saved = tokio::task::block_in_place(|| {
+            if let Some(stored) = stored.as_ref().filter(|it| it.bytes() != saved.bytes()) {
+                for row in stored.rows() {
+                    let (before, ours) = (saved.find_digest(row.key), rows.get(&row.key));
+                    if before != Some(row) && ours.is_none_or(|ours| before == Some(*ours)) {
+                        rows.insert(row.key, row);
+                    }
+                }
+            }
+            Record::new(saved.primary(), rows.values())
+        });
+        if stored.is_none_or(|stored| stored.bytes() != saved.bytes()) {
+            uploader.put(KEY, saved.bytes().clone()).await?;
+        }
+        Ok(())
+    }
 }
