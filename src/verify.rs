@@ -6,8 +6,7 @@ use crate::{
     Cache, Result, Verified,
     checkpoint::{self, Area},
     download::Contents,
-    source::local_path,
-    source::locate,
+    source::{local_path, locate},
     sys::unblock,
 };
 

@@ -133,7 +133,7 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
     let store = Uploader::open(&location, cache.settings(), cache.limits(), rate, reads_are_due)?;
     let area = Area::of(&cache, options.staging_dir.as_deref())?;
     let prefix = area::prefix(location.as_str());
-    let (queue, mut tracker) = (UploadQueue::default(), SaveTracker::new());
+    let (queue, mut tracker) = (UploadQueue::default(), SaveTracker::new(options.keep));
     if options.uploads {
         staged::sweep(&area);
         // A job may open one store to start from, and then the one that it resumes.

@@ -102,6 +102,6 @@ impl StoreContext {
         }
         let series = pattern(name);
         let scan = scan::scan(&self.store, |name| pattern(name) == series).await?;
-        Ok(self.tracker.locked().has_replaced(&scan, name, attempt, self.options.keep))
+        Ok(self.tracker.locked().has_replaced(&scan, name, attempt))
     }
 }

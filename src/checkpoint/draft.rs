@@ -155,12 +155,9 @@ fn check_against_the_disk(context: &StoreContext, head: &Head) -> Result<(u64, u
         if part.sent {
             context.tracker.locked().remember(&head.name);
         } else if (&theirs.attempt, theirs.rank) == (&head.attempt, head.rank) {
-            let refuse = async {
-                let refused =
-                    timeout(NAME_CHECK_TIMEOUT, commit::refuse_reuse(&context.store, head, theirs));
-                Err(refused.await.unwrap_or_else(|_| conflict::attempt_is_used(head)))
-            };
-            return wait_for(refuse);
+            let refuse = commit::refuse_reuse(&context.store, head, theirs);
+            let refused = wait_for(async { Ok(timeout(NAME_CHECK_TIMEOUT, refuse).await) })?;
+            return Err(refused.unwrap_or_else(|_| conflict::attempt_is_used(head)));
         } else if theirs.world_size == 1 && !head.overwrite {
             // One part of several may never commit, so it does not hold the name.
             conflict::check_ranks(head, theirs)?;

@@ -319,9 +319,7 @@ impl DraftState {
                 delete::abort_uploads(store, attempt, Some(self.head.rank), &records).await?;
                 Ok(())
             };
-            let _ = wait_for(async {
-                tokio::time::timeout(CLEANUP_TIMEOUT, clear).await.unwrap_or(Ok(()))
-            });
+            let _ = wait_for(async { Ok(tokio::time::timeout(CLEANUP_TIMEOUT, clear).await) });
         }
     }
 }

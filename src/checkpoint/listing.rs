@@ -135,9 +135,8 @@ impl Checkpoints {
                 store.create(&key, checkpoint::seal(&answer).into()).await?;
                 line = store.get(&key, None).await?;
             }
-            let answer = checkpoint::unseal::<AgreedLatest>(
-                &line.ok_or_else(|| scan::changes_too_fast(store))?,
-            );
+            let line = line.ok_or_else(|| scan::changes_too_fast(store))?;
+            let answer = checkpoint::unseal::<AgreedLatest>(&line);
             Ok(answer.map_err(|error| scan::bad_record(&key, &error))?.latest)
         })
         .await
@@ -171,7 +170,7 @@ impl Checkpoints {
             let outcome = |(name, attempt): &(String, String)| {
                 let named = scan.names.get(name);
                 if named.is_some_and(|named| named.commit_of(attempt).is_some())
-                    || tracker.has_replaced(&scan, name, attempt, context.options.keep)
+                    || tracker.has_replaced(&scan, name, attempt)
                 {
                     SaveOutcome::Over
                 } else if history.has_abandoned(name, attempt)

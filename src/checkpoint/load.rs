@@ -277,15 +277,13 @@ fn copies(context: &StoreContext, name: &str, attempt: &str, wanted: &[FileSum])
 }
 
 async fn damaged(context: &StoreContext, name: &str, commit: &Commit, cause: &Error) -> Error {
+    let is_older = |it: &Commit| it.save() < commit.save() && it.summary.is_ok();
     let advice = match context.scan().await {
         Err(_) => "\"tailcut checkpoint list\" shows the ones before it".to_owned(),
-        Ok(scan) => {
-            let mut older = scan.committed();
-            older.retain(|(_, other)| other.save() < commit.save() && other.summary.is_ok());
-            older.pop().map_or("there is none before it".to_owned(), |(name, _)| {
-                format!("the one before it is {name}")
-            })
-        }
+        Ok(scan) => match scan.committed().into_iter().rfind(|(_, other)| is_older(other)) {
+            Some((name, _)) => format!("the one before it is {name}"),
+            None => "there is none before it".to_owned(),
+        },
     };
     Error::corrupt(format_args!(
         "checkpoint {name} in {} is damaged, and {advice}: {cause}",

@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io::{self, Write},
+    io::{self, Read, Write},
     path::PathBuf,
     time::{Duration, SystemTime},
 };
@@ -84,7 +84,7 @@ impl StagedPart {
                 opened => opened.map_err(failed)?,
             };
             let (written, mut bytes) = (stamp(&file).map_err(failed)?.1, Vec::new());
-            io::copy(&mut io::Read::take(file, LARGEST_RECORD), &mut bytes).map_err(failed)?;
+            file.take(LARGEST_RECORD).read_to_end(&mut bytes).map_err(failed)?;
             let (target, record) = checkpoint::split_line(&bytes);
             let parsed = checkpoint::unseal(target).and_then(|to| Ok((to, Record::parse(record)?)));
             return match parsed {
@@ -196,14 +196,11 @@ pub(super) fn drop_old_copies(area: &Area, prefix: &str, others: usize) {
         if store != prefix && stores.len() < others {
             stores.insert(store.clone());
         }
-        let stays = match area {
-            Area::Cache(_) if store != prefix => true,
-            _ => {
-                (store == prefix || stores.contains(&store))
-                    && staged.slot.is_of_this_node()
-                    && ranks.insert((store, staged.record.head.rank))
-            }
-        };
+        let is_left_to_eviction = matches!(area, Area::Cache(_)) && store != prefix;
+        let stays = is_left_to_eviction
+            || ((store == prefix || stores.contains(&store))
+                && staged.slot.is_of_this_node()
+                && ranks.insert((store, staged.record.head.rank)));
         if !stays {
             drop_copy(staged);
         }

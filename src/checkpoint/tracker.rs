@@ -14,6 +14,7 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 const OVERTAKEN: u64 = 4;
 
 pub(super) struct SaveTracker {
+    keep: Option<u64>,
     /// The newest order in the store, and the newest by this node's clock.
     pub newest: u64,
     pub newest_here: u64,
@@ -32,9 +33,9 @@ struct OwnSave {
 }
 
 impl SaveTracker {
-    pub fn new() -> Self {
+    pub fn new(keep: Option<u64>) -> Self {
         let (names, own) = (LruCache::sparse(REMEMBERED), LruCache::sparse(REMEMBERED));
-        Self { newest: 0, newest_here: 0, offset: 0, names, own }
+        Self { keep, newest: 0, newest_here: 0, offset: 0, names, own }
     }
 
     /// Says whether it was known before.
@@ -85,16 +86,10 @@ impl SaveTracker {
 
     /// Whether this program has itself asked for one of its saves to go: by a later overwrite that
     /// is committed, or by `keep`.
-    pub fn has_replaced(
-        &self,
-        scan: &StoreScan,
-        name: &str,
-        attempt: &str,
-        keep: Option<u64>,
-    ) -> bool {
+    pub fn has_replaced(&self, scan: &StoreScan, name: &str, attempt: &str) -> bool {
         let Some(order) = self.own(name, attempt) else { return false };
         let current = scan.current(name).and_then(Commit::head);
         current.is_some_and(|head| head.overwrite && self.own(name, &head.attempt) > Some(order))
-            || keep.is_some_and(|keep| self.successors(scan, name, attempt) >= keep)
+            || self.keep.is_some_and(|keep| self.successors(scan, name, attempt) >= keep)
     }
 }
