@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Result,
     format::stored::checkpoint::{Head, Summary},
-    policy::retention::{self, Hold, Save, Series, Stored},
+    policy::retention::{self, Save, Series, StoredSave, Veto},
     store::Uploader,
     sys::Lock,
 };
@@ -57,18 +57,18 @@ pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> 
                 || (it.is_current() && links.iter().any(|to| to == name))
                 || staged.contains(&(name.to_owned(), id.to_owned()));
             let is_users = is_a_copy || is_put_back || scan::is_linked(store, it.attempt).await?;
-            stored.push(Stored {
+            stored.push(StoredSave {
                 save: it.save(),
                 series: Series::of(name, it.summary.head.lone_rank),
-                stands: it.is_current(),
+                is_current: it.is_current(),
                 is_own: context.tracker.locked().own(name, id).is_some(),
-                hold: if is_users { Some(Hold::Users) } else { is_needed.then_some(Hold::Needed) },
+                veto: if is_users { Some(Veto::Users) } else { is_needed.then_some(Veto::Needed) },
             });
             found.push(it);
         }
     }
     let mut to_prune = retention::prunable(&stored, keep);
-    // Oldest first, so that a save which was overwritten never stands again.
+    // Oldest first, so that a save which was overwritten is never current again.
     to_prune.sort_by_key(|&at| found[at].save());
     let to_prune: Vec<_> = to_prune.into_iter().map(|at| &found[at]).collect();
     for it in &to_prune {

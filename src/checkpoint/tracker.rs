@@ -74,7 +74,7 @@ impl SaveTracker {
         later.skip_while(|(name, attempt)| !is_current(name, attempt.as_str())).count() as u64
     }
 
-    /// How many later saves of this program's stand in the series of one of its saves.
+    /// How many later saves of this program's are current in the series of one of its saves.
     pub fn successors(&self, scan: &StoreScan, name: &str, attempt: &str) -> u64 {
         let Some(order) = self.own(name, attempt) else { return 0 };
         let later = scan.names.values().filter(|named| {

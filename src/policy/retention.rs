@@ -62,19 +62,19 @@ pub(crate) fn pattern(name: &str) -> String {
 
 /// One attempt in a store, committed or not.
 #[derive(Debug, Clone)]
-pub(crate) struct Stored<'a> {
+pub(crate) struct StoredSave<'a> {
     pub save: Save<'a>,
     pub series: Series,
     /// It is the checkpoint that readers find under its name.
-    pub stands: bool,
+    pub is_current: bool,
     /// The running program saved it.
     pub is_own: bool,
-    pub hold: Option<Hold>,
+    pub veto: Option<Veto>,
 }
 
 /// Why an attempt is not to be deleted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Hold {
+pub(crate) enum Veto {
     /// The user has copied it, linked it in or put it back. It is not counted either.
     Users,
     /// A link leads to it, or it is still being uploaded.
@@ -86,11 +86,11 @@ pub(crate) fn next_order(now: u64, newest_known: u64) -> u64 {
     now.max(newest_known.saturating_add(1))
 }
 
-/// `standing` is the newest commit of the same name.
-pub(crate) fn judge(save: Save<'_>, overwrite: bool, standing: Option<Save<'_>>) -> Verdict {
-    match standing {
-        Some(standing) if standing.attempt == save.attempt => Verdict::Committed,
-        Some(standing) if standing > save => Verdict::Overtaken,
+/// `current` is the newest commit of the same name.
+pub(crate) fn judge(save: Save<'_>, overwrite: bool, current: Option<Save<'_>>) -> Verdict {
+    match current {
+        Some(current) if current.attempt == save.attempt => Verdict::Committed,
+        Some(current) if current > save => Verdict::Overtaken,
         Some(_) if !overwrite => Verdict::Taken,
         _ => Verdict::Open,
     }
@@ -100,12 +100,12 @@ pub(crate) fn judge(save: Save<'_>, overwrite: bool, standing: Option<Save<'_>>)
 ///
 /// Each series in which that program has a checkpoint keeps `keep` of them, counted back from the
 /// program's newest. So what others have saved since never costs it its own.
-pub(crate) fn prunable(all: &[Stored<'_>], keep: u64) -> Vec<usize> {
-    let mut counted = BTreeMap::<&Series, Vec<&Stored<'_>>>::new();
-    for stored in all.iter().filter(|it| it.stands && it.hold != Some(Hold::Users)) {
+pub(crate) fn prunable(all: &[StoredSave<'_>], keep: u64) -> Vec<usize> {
+    let mut counted = BTreeMap::<&Series, Vec<&StoredSave<'_>>>::new();
+    for stored in all.iter().filter(|it| it.is_current && it.veto != Some(Veto::Users)) {
         counted.entry(&stored.series).or_default().push(stored);
     }
-    let oldest_kept = |mut series: Vec<&Stored<'_>>| {
+    let oldest_kept = |mut series: Vec<&StoredSave<'_>>| {
         series.sort_unstable_by_key(|stored| std::cmp::Reverse(stored.save));
         let nth = usize::try_from(keep.checked_sub(1)?).ok()?;
         let oldest = series.into_iter().skip_while(|stored| !stored.is_own).nth(nth)?;
@@ -114,8 +114,8 @@ pub(crate) fn prunable(all: &[Stored<'_>], keep: u64) -> Vec<usize> {
     let cuts: BTreeMap<_, _> = (counted.into_iter())
         .filter_map(|(series, stored)| Some((series, oldest_kept(stored)?)))
         .collect();
-    let goes = |it: &Stored<'_>| {
-        it.hold.is_none()
+    let goes = |it: &StoredSave<'_>| {
+        it.veto.is_none()
             && cuts.get(&it.series).is_some_and(|&cut| (it.save.order, it.save.said) < cut)
     };
     (0..all.len()).filter(|&at| goes(&all[at])).collect()
@@ -139,12 +139,12 @@ mod tests {
 
     #[test]
     fn a_save_is_judged_by_its_order_and_not_by_when_it_arrives() {
-        let standing = Some(save(10, "a"));
+        let current = Some(save(10, "a"));
         assert_eq!(judge(save(5, "b"), false, None), Verdict::Open);
-        assert_eq!(judge(save(11, "a"), false, standing), Verdict::Committed);
-        assert_eq!(judge(save(9, "b"), true, standing), Verdict::Overtaken);
-        assert_eq!(judge(save(11, "b"), false, standing), Verdict::Taken);
-        assert_eq!(judge(save(11, "b"), true, standing), Verdict::Open);
+        assert_eq!(judge(save(11, "a"), false, current), Verdict::Committed);
+        assert_eq!(judge(save(9, "b"), true, current), Verdict::Overtaken);
+        assert_eq!(judge(save(11, "b"), false, current), Verdict::Taken);
+        assert_eq!(judge(save(11, "b"), true, current), Verdict::Open);
     }
 
     #[test]
@@ -170,17 +170,17 @@ mod tests {
         assert_ne!(Series::of("shard-0-step-1", Some(0)), Series::of("shard-1-step-1", Some(1)));
     }
 
-    fn stores() -> impl Strategy<Value = Vec<Stored<'static>>> {
+    fn stores() -> impl Strategy<Value = Vec<StoredSave<'static>>> {
         let name = prop::sample::select(vec!["step-1", "step-20", "step-3", "epoch-1", "best"]);
-        let hold =
-            prop::sample::select(vec![None, None, None, Some(Hold::Users), Some(Hold::Needed)]);
-        let stored = (0..30u64, name, prop::bool::weighted(0.8), any::<bool>(), hold);
-        let stored = stored.prop_map(|(order, name, stands, is_own, hold)| Stored {
+        let veto =
+            prop::sample::select(vec![None, None, None, Some(Veto::Users), Some(Veto::Needed)]);
+        let stored = (0..30u64, name, prop::bool::weighted(0.8), any::<bool>(), veto);
+        let stored = stored.prop_map(|(order, name, is_current, is_own, veto)| StoredSave {
             save: save(order, "a"),
             series: Series::of(name, None),
-            stands,
+            is_current,
             is_own,
-            hold,
+            veto,
         });
         prop::collection::vec(stored, 0..24)
     }
@@ -200,13 +200,13 @@ mod tests {
             let pruned = prunable(&all, keep);
             for (at, stored) in all.iter().enumerate() {
                 let peers = || all.iter().filter(|it| {
-                    it.series == stored.series && it.stands && it.hold != Some(Hold::Users)
+                    it.series == stored.series && it.is_current && it.veto != Some(Veto::Users)
                 });
                 let newest_own = peers().filter(|it| it.is_own).map(|it| it.save.order).max();
                 let later = || peers().filter(|it| it.save.order > stored.save.order);
                 let up_to = later().filter(|it| Some(it.save.order) <= newest_own).count() as u64;
                 let before = later().filter(|it| Some(it.save.order) < newest_own).count() as u64;
-                let may_go = stored.hold.is_none() && keep > 0 && up_to >= keep;
+                let may_go = stored.veto.is_none() && keep > 0 && up_to >= keep;
                 prop_assert!(may_go || !pruned.contains(&at));
                 prop_assert!(!(may_go && before + 1 >= keep) || pruned.contains(&at));
             }

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, ops::Range};
 
 use serde::Serialize;
 
-use super::timeline::{Column, Step, Timeline, median, spread};
+use super::timeline::{RankStep, Timeline, Typical, median, spread};
 
 /// Stragglers run 50% slower or more, and healthy accelerators differ by a tenth.
 const SLOWER: f64 = 0.3;
@@ -37,7 +37,7 @@ const STALL_LEAD: f64 = 3.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum Persistence {
     Persistent,
     Transient,
 }
@@ -55,7 +55,7 @@ pub(crate) enum Cause {
 pub(crate) struct Straggler {
     #[serde(skip)]
     pub row: usize,
-    pub kind: Kind,
+    pub kind: Persistence,
     pub cause: Cause,
     /// While it was slow: 0.5 is 50% slower than its peers.
     pub slower: f64,
@@ -66,20 +66,20 @@ pub(crate) struct Straggler {
 }
 
 /// How much longer a rank's mean step took than the typical rank's, and what to set that against.
-type Measure = fn(&Step<'_>) -> (f64, f64);
+type Measure = fn(&RankStep<'_>) -> (f64, f64);
 
 /// Own time, and compute alone: a rank that computes slowly has longer to read ahead, and on a
 /// restless store the waits that it is spared would hide it.
 const MEASURES: [Measure; 2] = [
     |step| (step.own.time - step.column.own, step.column.scale()),
     |step| {
-        let Column { compute, .. } = *step.column;
+        let Typical { compute, .. } = *step.column;
         (step.own.compute - compute, compute.max(step.column.scale() / 2.0))
     },
 ];
 
 /// What the tests need to know of every rank before they can judge one.
-struct Summary {
+struct RankSummary {
     /// By each of the `MEASURES`: its excess, and the standard error of that.
     excess: [(f64, f64); 2],
     /// How much longer than the typical rank it waited in a step.
@@ -97,9 +97,9 @@ struct Summary {
 pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
     // Only columns in which it has peers.
     let steps_of = |row| Vec::from_iter(timeline.row(row).filter(|step| step.column.ranks > 1));
-    let ranks: Vec<(usize, Summary)> =
+    let ranks: Vec<(usize, RankSummary)> =
         (0..timeline.grid.rows).filter_map(|row| Some((row, summary(&steps_of(row))?))).collect();
-    let typical = |of: fn(&Summary) -> f64| median(ranks.iter().map(|(_, rank)| of(rank)));
+    let typical = |of: fn(&RankSummary) -> f64| median(ranks.iter().map(|(_, rank)| of(rank)));
     let usual = [0, 1].map(|nth| {
         let of_ranks = || ranks.iter().map(move |(_, rank)| rank.excess[nth]);
         (median(of_ranks().map(|(excess, _)| excess)), median(of_ranks().map(|(_, error)| error)))
@@ -119,7 +119,7 @@ pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
     for (row, rank) in &ranks {
         let steps = steps_of(*row);
         if (0..2).any(|nth| is_persistent(&steps, MEASURES[nth], rank.excess[nth].0, usual[nth])) {
-            found.push(accuse(*row, Kind::Persistent, &steps.iter().collect::<Vec<_>>(), waited));
+            found.push(accuse(*row, Persistence::Persistent, &Vec::from_iter(&steps), waited));
             continue;
         }
         let slow = if rank.best_spell >= by_chance {
@@ -130,15 +130,15 @@ pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
         if slow.iter().map(|step| step.lost()).sum::<f64>() < MIN_SPELL {
             others.push((*row, rank));
         } else if slow.len() as f64 >= MOSTLY * steps.len() as f64 {
-            found.push(accuse(*row, Kind::Persistent, &slow, waited));
+            found.push(accuse(*row, Persistence::Persistent, &slow, waited));
         } else {
-            found.push(accuse(*row, Kind::Transient, &slow, waited));
+            found.push(accuse(*row, Persistence::Transient, &slow, waited));
         }
     }
     for row in stalled(others, MIN_STALLS.max(STALLS_SURE * typical(|rank| rank.jitter))) {
         let steps = steps_of(row);
         let stalls: Vec<_> = steps.iter().filter(|step| step.is_stall()).collect();
-        found.push(accuse(row, Kind::Transient, &stalls, waited));
+        found.push(accuse(row, Persistence::Transient, &stalls, waited));
     }
     let accused: BTreeSet<usize> = found.iter().map(|straggler| straggler.row).collect();
     found.extend(slow_starters(timeline).filter(|starter| !accused.contains(&starter.row)));
@@ -146,7 +146,7 @@ pub(crate) fn find(timeline: &Timeline) -> Vec<Straggler> {
     found
 }
 
-impl Step<'_> {
+impl RankStep<'_> {
     /// Seconds more than the typical rank took.
     fn lost(&self) -> f64 {
         (self.own.time - self.column.own) * self.own.steps
@@ -163,7 +163,7 @@ impl Step<'_> {
 }
 
 /// How much longer than the typical rank it took over these steps, as a share.
-fn excess(steps: &[Step<'_>], measure: Measure) -> f64 {
+fn excess(steps: &[RankStep<'_>], measure: Measure) -> f64 {
     let (more, scale) = steps.iter().fold((0.0, 0.0), |(all_more, all_scale), step| {
         let (more, scale) = measure(step);
         (all_more + more * step.own.steps, all_scale + scale * step.own.steps)
@@ -173,7 +173,7 @@ fn excess(steps: &[Step<'_>], measure: Measure) -> f64 {
 
 /// The rank's excess is `whole`, and the typical rank's is `usual`, give or take `error`.
 fn is_persistent(
-    steps: &[Step<'_>],
+    steps: &[RankStep<'_>],
     measure: Measure,
     whole: f64,
     (usual, error): (f64, f64),
@@ -188,7 +188,7 @@ fn is_persistent(
 }
 
 /// The steps in spells that neither the job's noise explains, nor the rank's own outside them.
-fn in_spells<'a>(steps: &'a [Step<'a>], by_chance: f64, tries: usize) -> Vec<&'a Step<'a>> {
+fn in_spells<'a>(steps: &'a [RankStep<'a>], by_chance: f64, tries: usize) -> Vec<&'a RankStep<'a>> {
     let mut spells = spells(steps);
     spells.retain(|(score, _)| *score >= by_chance);
     let mut is_calm = vec![true; steps.len()];
@@ -203,26 +203,26 @@ fn in_spells<'a>(steps: &'a [Step<'a>], by_chance: f64, tries: usize) -> Vec<&'a
     spells.into_iter().flat_map(|(_, range)| &steps[range]).collect()
 }
 
-fn summary(steps: &[Step<'_>]) -> Option<Summary> {
-    let worst = steps.iter().map(Step::lost).reduce(f64::max)?;
+fn summary(steps: &[RankStep<'_>]) -> Option<RankSummary> {
+    let worst = steps.iter().map(RankStep::lost).reduce(f64::max)?;
     let scale = spread(steps.iter().map(|step| step.column.scale())).0;
     let error = |measure: Measure| {
         let deviation = spread(steps.iter().map(|step| measure(step).0)).1;
         deviation / spread(steps.iter().map(|step| measure(step).1)).0 / (steps.len() as f64).sqrt()
     };
-    Some(Summary {
+    Some(RankSummary {
         excess: MEASURES.map(|measure| (excess(steps, measure), error(measure))),
         waited: spread(steps.iter().map(|step| step.own.wait - step.column.wait)).0,
         best_spell: spells(steps).iter().map(|(score, _)| *score).fold(0.0, f64::max),
-        stalled: steps.iter().filter(|step| step.is_stall()).map(Step::lost).sum(),
+        stalled: steps.iter().filter(|step| step.is_stall()).map(RankStep::lost).sum(),
         worst,
-        jitter: spread(steps.iter().map(Step::lost)).1,
+        jitter: spread(steps.iter().map(RankStep::lost)).1,
         scale,
     })
 }
 
 /// Each stretch over which the running score rises from zero to a peak, with that peak.
-fn spells(steps: &[Step<'_>]) -> Vec<(f64, Range<usize>)> {
+fn spells(steps: &[RankStep<'_>]) -> Vec<(f64, Range<usize>)> {
     let (mut spells, mut sum) = (Vec::<(f64, Range<usize>)>::new(), 0.0);
     for (at, step) in steps.iter().enumerate() {
         let before = sum;
@@ -257,7 +257,7 @@ fn chance_score(noise: impl Iterator<Item = f64>, tries: usize) -> f64 {
 }
 
 /// The few rows whose stalls dwarf all others'. Stalls that strike many ranks are the store's.
-fn stalled(mut ranks: Vec<(usize, &Summary)>, least: f64) -> Vec<usize> {
+fn stalled(mut ranks: Vec<(usize, &RankSummary)>, least: f64) -> Vec<usize> {
     ranks.sort_by(|a, b| b.1.stalled.total_cmp(&a.1.stalled));
     let leads = |&count: &usize| {
         let last = ranks[count - 1].1;
@@ -277,15 +277,15 @@ fn slow_starters(timeline: &Timeline) -> impl Iterator<Item = Straggler> {
     let run = usual + timeline.columns.iter().map(|at| at.own * at.steps).sum::<f64>();
     let starts = timeline.grid.starts.iter().enumerate();
     starts.filter_map(move |(row, start)| {
-        let (kind, cause, lost) = (Kind::Transient, Cause::Storage, start - usual);
+        let (kind, cause, lost) = (Persistence::Transient, Cause::Storage, start - usual);
         let slower = lost / run.max(1e-6);
         let straggler = Straggler { row, kind, cause, slower, lost_seconds: lost, columns: 0..0 };
         (lost >= STALL_LEAD * usual + 1.0 && slower >= SLOWER).then_some(straggler)
     })
 }
 
-fn accuse(row: usize, kind: Kind, slow: &[&Step<'_>], usual_wait: f64) -> Straggler {
-    let sum = |of: fn(&Step<'_>) -> f64| -> f64 {
+fn accuse(row: usize, kind: Persistence, slow: &[&RankStep<'_>], usual_wait: f64) -> Straggler {
+    let sum = |of: fn(&RankStep<'_>) -> f64| -> f64 {
         slow.iter().map(|step| of(step) * step.own.steps).sum()
     };
     let excused = usual_wait * sum(|_| 1.0);

@@ -45,15 +45,15 @@ pub(crate) struct Own {
 }
 
 /// A rank's steps in the column with the number `at`.
-pub(crate) struct Step<'a> {
+pub(crate) struct RankStep<'a> {
     pub at: usize,
-    pub column: &'a Column,
+    pub column: &'a Typical,
     pub own: Own,
 }
 
 /// What the typical rank did in one column, as means over its steps.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Column {
+pub(crate) struct Typical {
     /// The ranks that have steps in it, and the most steps that any has.
     pub ranks: usize,
     pub steps: f64,
@@ -71,7 +71,7 @@ pub(crate) struct Column {
 #[derive(Debug)]
 pub(crate) struct Timeline {
     pub grid: Grid,
-    pub columns: Vec<Column>,
+    pub columns: Vec<Typical>,
 }
 
 impl Grid {
@@ -102,7 +102,7 @@ impl Cell {
     }
 }
 
-impl Column {
+impl Typical {
     fn of(cells: &[&Cell]) -> Self {
         let each = |value: fn(&Cell) -> f32| cells.iter().map(move |cell| cell.mean(value(cell)));
         let mut column = Self {
@@ -154,16 +154,16 @@ impl Column {
 impl Timeline {
     pub fn new(grid: Grid) -> Self {
         let column = |at| {
-            Column::of(&(0..grid.rows).filter_map(|row| grid.cell(row, at)).collect::<Vec<_>>())
+            Typical::of(&(0..grid.rows).filter_map(|row| grid.cell(row, at)).collect::<Vec<_>>())
         };
         Self { columns: (0..grid.columns).map(column).collect(), grid }
     }
 
     /// A rank's steps.
-    pub fn row(&self, row: usize) -> impl Iterator<Item = Step<'_>> {
+    pub fn row(&self, row: usize) -> impl Iterator<Item = RankStep<'_>> {
         let columns = self.columns.iter().enumerate();
         columns.filter_map(move |(at, column)| {
-            Some(Step { at, column, own: column.own_of(self.grid.cell(row, at)?) })
+            Some(RankStep { at, column, own: column.own_of(self.grid.cell(row, at)?) })
         })
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::step_grid::{StepLayout, StepPosition};
 use crate::policy::{
     stragglers::{self, Straggler},
-    timeline::{Column, Step, Timeline, median, spread, variation},
+    timeline::{RankStep, Timeline, Typical, median, spread, variation},
 };
 
 /// The most parts that a run is drawn in, and the most bands that its ranks are.
@@ -95,7 +95,7 @@ impl StepStats {
             let (from, to) = (place(start), place(end.saturating_sub(1)));
             StragglerRow { rank: layout.ranks[found.row], found, from, to, steps: start..end }
         };
-        let total = |of: fn(&Column) -> f64| -> f64 {
+        let total = |of: fn(&Typical) -> f64| -> f64 {
             columns.iter().fold(0.0, |sum, column| sum + of(column) * column.steps)
         };
         let starting_seconds = median(grid.starts.iter().copied());
@@ -136,7 +136,7 @@ impl StepStats {
 impl RankMeans {
     fn of(timeline: &Timeline, row: usize, rank: u64) -> Option<Self> {
         let [mut steps, mut own_time, mut wait, mut busy, mut compute] = [0.0; 5];
-        for Step { at, own, .. } in timeline.row(row) {
+        for RankStep { at, own, .. } in timeline.row(row) {
             let cell = timeline.grid.cell(row, at)?;
             steps += own.steps;
             own_time += own.time * own.steps;
@@ -161,18 +161,18 @@ fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Interval> {
     // Each rank's seconds and steps in each part.
     let mut sums = vec![vec![(0.0, 0.0); grid.rows]; grid.columns.div_ceil(each)];
     for row in 0..grid.rows {
-        for Step { at, own, .. } in timeline.row(row) {
+        for RankStep { at, own, .. } in timeline.row(row) {
             let (seconds, steps) = &mut sums[at / each][row];
             (*seconds, *steps) = (*seconds + own.time * own.steps, *steps + own.steps);
         }
     }
-    let part = |(nth, columns): (usize, &[Column])| {
+    let part = |(nth, columns): (usize, &[Typical])| {
         let sums = &sums[nth];
         let mean = |&(seconds, steps): &(f64, f64)| (steps > 0.0).then(|| seconds / steps);
         let own: Vec<f64> = sums.iter().filter_map(mean).collect();
         let typical = median(own.iter().copied());
         let columns = || columns.iter().filter(|column| column.ranks > 0);
-        let scale = spread(columns().map(Column::scale)).0.max(typical);
+        let scale = spread(columns().map(Typical::scale)).0.max(typical);
         let slowest = |band: &[(f64, f64)]| band.iter().filter_map(mean).reduce(f64::max);
         let [start, end] = [nth, nth + 1].map(|nth| steps.min((nth * each) as u64 * grid.width));
         Interval {

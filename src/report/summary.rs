@@ -12,7 +12,7 @@ use crate::{
         error::one_line,
         words::{count, number, percent, some_of, time},
     },
-    policy::stragglers::{Cause, Kind},
+    policy::stragglers::{Cause, Persistence},
 };
 
 /// The most lines of a list in the terminal.
@@ -80,7 +80,7 @@ impl StragglerRow {
     pub(super) fn words(&self) -> [String; 5] {
         let Self { found, from, to, .. } = self;
         let when = match found.kind {
-            Kind::Persistent => "throughout".to_owned(),
+            Persistence::Persistent => "throughout".to_owned(),
             _ if self.steps.is_empty() => "in the first batches of epochs".to_owned(),
             _ if from.epoch != to.epoch => format!(
                 "epoch {}, step {} to epoch {}, step {}",
@@ -89,7 +89,7 @@ impl StragglerRow {
             _ if from.step == to.step => format!("epoch {}, step {}", from.epoch, from.step),
             _ => format!("epoch {}, steps {} to {}", from.epoch, from.step, to.step),
         };
-        let kind = if found.kind == Kind::Persistent { "persistent" } else { "transient" };
+        let kind = if found.kind == Persistence::Persistent { "persistent" } else { "transient" };
         let cause = match found.cause {
             Cause::Storage => "storage",
             Cause::Compute => "compute",

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::policy::{
     random::Random,
-    stragglers::{Cause, Kind, find},
+    stragglers::{Cause, Persistence, find},
     timeline::{Grid, Timeline, variation},
 };
 
@@ -86,7 +86,7 @@ impl Job {
     }
 
     #[track_caller]
-    fn accuses(&self, expected: &[(usize, Kind, Cause)]) {
+    fn accuses(&self, expected: &[(usize, Persistence, Cause)]) {
         let found = find(&self.timeline());
         let mut accused: Vec<_> = found.iter().map(|one| (one.row, one.kind, one.cause)).collect();
         accused.sort_by_key(|one| one.0);
@@ -99,7 +99,9 @@ fn a_rank_that_is_50_to_400_percent_slower_is_found_with_its_kind_and_cause() {
     let mut seed = 0;
     for ranks in [2, 3, 8, 64] {
         for by in [0.5, 1.0, 2.0, 4.0] {
-            for (kind, steps) in [(Kind::Persistent, 0..160), (Kind::Transient, 60..90)] {
+            for (kind, steps) in
+                [(Persistence::Persistent, 0..160), (Persistence::Transient, 60..90)]
+            {
                 for (cause, marked) in
                     [(Cause::Storage, true), (Cause::Storage, false), (Cause::Compute, true)]
                 {
@@ -118,7 +120,9 @@ fn several_are_told_apart_among_2048_ranks() {
     let (mut planted, mut expected) = (Vec::new(), Vec::new());
     for by in [0.5, 4.0] {
         for cause in [Cause::Storage, Cause::Compute] {
-            for (kind, steps) in [(Kind::Persistent, 0..120), (Kind::Transient, 50..80)] {
+            for (kind, steps) in
+                [(Persistence::Persistent, 0..120), (Persistence::Transient, 50..80)]
+            {
                 let rank = 7 + 290 * planted.len();
                 planted.push(slow(rank, steps, by, cause));
                 expected.push((rank, kind, cause));
@@ -146,7 +150,7 @@ fn nobody_is_accused_in_an_even_job_however_noisy() {
 
 #[test]
 fn a_whole_node_is_found_though_it_is_half_the_job() {
-    for (kind, steps) in [(Kind::Persistent, 0..200), (Kind::Transient, 100..150)] {
+    for (kind, steps) in [(Persistence::Persistent, 0..200), (Persistence::Transient, 100..150)] {
         let slow = vec![Slow { ranks: 8..16, ..slow(0, steps, 0.6, Cause::Storage) }];
         let expected: Vec<_> = (8..16).map(|rank| (rank, kind, Cause::Storage)).collect();
         Job { slow, ..job(16, 200, 2) }.accuses(&expected);
@@ -159,11 +163,15 @@ fn waits_that_come_in_bursts_or_as_one_stall_are_found() {
         let bursts = |steps| vec![Slow { every: 8, ..slow(1, steps, 1.0, Cause::Storage) }];
         Job { slow: bursts(0..200), ..job(ranks, 200, 3) }.accuses(&[(
             1,
-            Kind::Persistent,
+            Persistence::Persistent,
             Cause::Storage,
         )]);
         for slow in [bursts(50..100), vec![slow(1, 70..71, 15.0, Cause::Storage)]] {
-            Job { slow, ..job(ranks, 200, 3) }.accuses(&[(1, Kind::Transient, Cause::Storage)]);
+            Job { slow, ..job(ranks, 200, 3) }.accuses(&[(
+                1,
+                Persistence::Transient,
+                Cause::Storage,
+            )]);
         }
     }
 }
@@ -171,7 +179,11 @@ fn waits_that_come_in_bursts_or_as_one_stall_are_found() {
 #[test]
 fn slow_compute_is_found_though_every_rank_waits_for_a_restless_store() {
     let slow = vec![slow(2, 0..200, 0.5, Cause::Compute)];
-    Job { slow, stalls: 0.1, ..job(8, 200, 9) }.accuses(&[(2, Kind::Persistent, Cause::Compute)]);
+    Job { slow, stalls: 0.1, ..job(8, 200, 9) }.accuses(&[(
+        2,
+        Persistence::Persistent,
+        Cause::Compute,
+    )]);
 }
 
 #[test]
@@ -179,7 +191,7 @@ fn without_marks_slow_compute_is_of_unknown_cause_or_hidden_by_the_all_reduce() 
     let slow = vec![slow(2, 0..100, 1.0, Cause::Compute)];
     let unmarked = Job { slow, marked: false, ..job(8, 100, 4) };
     unmarked.accuses(&[]);
-    Job { all_reduce: false, ..unmarked }.accuses(&[(2, Kind::Persistent, Cause::Unknown)]);
+    Job { all_reduce: false, ..unmarked }.accuses(&[(2, Persistence::Persistent, Cause::Unknown)]);
 }
 
 #[test]
@@ -187,7 +199,7 @@ fn a_spell_is_found_and_placed_where_a_column_holds_many_steps() {
     let slow = vec![slow(3, 2000..2400, 0.5, Cause::Compute)];
     let found = find(&Job { slow, width: 50, noise: 0.2, ..job(8, 5000, 5) }.timeline());
     let [one] = &found[..] else { panic!("{found:?}") };
-    assert_eq!((one.row, one.kind, one.columns.clone()), (3, Kind::Transient, 40..48));
+    assert_eq!((one.row, one.kind, one.columns.clone()), (3, Persistence::Transient, 40..48));
     assert!(
         (0.4..0.6).contains(&one.slower) && (32.0..48.0).contains(&one.lost_seconds),
         "{one:?}"
