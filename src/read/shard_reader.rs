@@ -30,8 +30,6 @@ use crate::{
 
 /// Requests that one shard has in flight.
 const READ_AHEAD: usize = 8;
-/// Columns that lie this close share a request.
-const GAP: u64 = 16 << 10;
 /// Covers the headers between blocks, which their sizes leave out.
 const SLACK: u64 = 64 << 10;
 
@@ -134,40 +132,24 @@ impl ShardBytes for ShardReader<'_> {
         if let Some(all) = ranges.iter().map(|range| self.buffered(range)).collect() {
             return Ok(all);
         }
-        let mut sorted = ranges.to_vec();
-        sorted.sort_unstable_by_key(|range| range.start);
-        let mut merged: Vec<Range<u64>> = Vec::new();
-        for range in sorted {
-            match merged.last_mut() {
-                Some(last) if range.start <= last.end.saturating_add(GAP) => {
-                    last.end = last.end.max(range.end)
-                }
-                _ => merged.push(range),
-            }
-        }
-        let reads_ahead = merged.len() == 1 && self.to_come > 0;
+        let mut requests = ranges.to_vec();
+        let reads_ahead = ranges.len() == 1 && self.to_come > 0;
         if reads_ahead {
-            merged[0].end =
-                merged[0].end.max((merged[0].start + self.to_come + SLACK).min(self.len));
+            let Range { start, end } = ranges[0];
+            requests[0].end = end.max((start + self.to_come + SLACK).min(self.len));
         }
-        let mut parts = self.parts(merged.clone());
+        let mut parts = self.parts(requests.clone());
         let mut read = Vec::new();
-        for range in &merged {
+        for range in requests {
             let count = (range.end - range.start).div_ceil(REQUEST_BYTES) as usize;
             let mut pieces = parts.by_ref().take(count).collect::<Result<Vec<_>>>()?;
             read.push(if count == 1 { pieces.remove(0) } else { pieces.concat().into() });
         }
         if reads_ahead {
-            *self.buffer.borrow_mut() = (merged[0].start, read[0].clone());
+            *self.buffer.borrow_mut() = (ranges[0].start, read[0].clone());
+            read[0].truncate((ranges[0].end - ranges[0].start) as usize);
         }
-        let slice = |range: &Range<u64>| {
-            let nth = merged.partition_point(|merged| merged.start <= range.start) - 1;
-            read[nth].slice(
-                (range.start - merged[nth].start) as usize
-                    ..(range.end - merged[nth].start) as usize,
-            )
-        };
-        Ok(ranges.iter().map(slice).collect())
+        Ok(read)
     }
 
     fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_> {

@@ -10,7 +10,7 @@ use super::{
     Block, Column, Format, Hint, Keep, Layout, Reading, ShardBytes, ShardIndex,
     csv::{self, Dialect},
     damaged, decode_detail, ffrecord,
-    input::Input,
+    input::{self, Input},
     mds, npy, pieces, sequential, stale_index, tfrecord, tokens, webdataset,
 };
 use crate::{
@@ -34,7 +34,7 @@ pub(crate) fn index_shard(
     let small;
     let shard = match stub::SIZES.contains(&shard.len()) && !matches!(hint, Hint::Bare) {
         true => {
-            small = shard.read(0..shard.len())?;
+            small = input::read(shard, 0..shard.len())?;
             stub::check(&small)?;
             &small
         }

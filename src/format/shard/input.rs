@@ -108,9 +108,10 @@ impl<'a> Input<'a> {
     fn fetch(&mut self, wanted: u64) -> Result<Bytes> {
         let from = self.at + self.ready.len() as u64;
         let chunk = match &mut self.feed {
-            ByteInput::Hops(shard) if from >= shard.len() => Bytes::new(),
-            ByteInput::Hops(shard) => shard
-                .read(from..shard.len().min(from.saturating_add(wanted).saturating_add(WINDOW)))?,
+            ByteInput::Hops(shard) => {
+                let to = from.saturating_add(wanted).saturating_add(WINDOW);
+                read(*shard, from..to.min(shard.len()))?
+            }
             ByteInput::Chunks(chunks) => chunks
                 .find(|chunk| !chunk.as_ref().is_ok_and(Bytes::is_empty))
                 .transpose()?

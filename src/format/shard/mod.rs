@@ -57,12 +57,8 @@ use crate::{Error, Result, message::spelling::option};
 pub(crate) trait ShardBytes {
     fn len(&self) -> u64;
 
-    /// Fetches these ranges in parallel.
+    /// Fetches these ranges in parallel. Parsers call [`input::gather`], which merges near ones.
     fn read_all(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>>;
-
-    fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        Ok(self.read_all(&[range])?.pop().unwrap_or_default())
-    }
 
     /// The range in large chunks, in order, read ahead.
     fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_>;
@@ -74,16 +70,11 @@ impl ShardBytes for Bytes {
     }
 
     fn read_all(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let len = ShardBytes::len(self);
-        let slice = |range: &Range<u64>| match range.start <= range.end && range.end <= len {
-            true => Ok(self.slice(range.start as usize..range.end as usize)),
-            false => Err(cut_short(len)),
-        };
-        ranges.iter().map(slice).collect()
+        Ok(ranges.iter().map(|it| self.slice(it.start as usize..it.end as usize)).collect())
     }
 
     fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_> {
-        Box::new(std::iter::once(self.read(range)))
+        Box::new(std::iter::once(Ok(self.slice(range.start as usize..range.end as usize))))
     }
 }
 

@@ -38,7 +38,7 @@ impl Store {
             return Err(Error::new(ErrorKind::Throttled, "slow down"));
         }
         self.fetched.set(self.fetched.get() + range.end - range.start);
-        self.bytes.read(range)
+        input::read(&self.bytes, range)
     }
 }
 
