@@ -5,18 +5,15 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use bytes::{Buf, Bytes};
 use parquet::{
+    DecodeResult,
     arrow::{
         ProjectionMask,
-        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
+        push_decoder::ParquetPushDecoderBuilder,
     },
     basic::Type,
-    errors::ParquetError,
-    file::{
-        metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
-        reader::{ChunkReader, Length},
-    },
+    file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
 };
 
 use super::{GAP, guarded, projection::Projection, read_metadata, rows, thrift, times, unsigned};
@@ -168,10 +165,10 @@ impl RowGroups {
         let block = footer.block(group, block.rows)?;
         let chunks = footer.chunks(group)?;
         let ranges: Vec<_> = chunks.iter().map(|(range, _)| range.clone()).collect();
-        let mut pieces = Vec::new();
+        let fetched = input::gather(shard, &ranges, GAP)?;
         let (mut total, mut largest_row) = (0u64, 0u64);
-        for ((range, chunk), bytes) in chunks.iter().zip(input::gather(shard, &ranges, GAP)?) {
-            let claimed = thrift::claimed_bytes(&bytes);
+        for ((range, chunk), bytes) in chunks.iter().zip(&fetched) {
+            let claimed = thrift::claimed_bytes(bytes);
             let (claimed, dictionary) =
                 claimed.ok_or_else(|| damaged(range.start, "a page's header is malformed"))?;
             // Some writers leave the dictionary out of a chunk's size, so this cannot be exact.
@@ -184,63 +181,25 @@ impl RowGroups {
             if chunk.column_type() == Type::BYTE_ARRAY {
                 largest_row = largest_row.max(dictionary);
             }
-            pieces.push((range.start, bytes));
         }
         limits::expansion(block.stored_bytes).check(total, at)?;
         limits::BLOCK.check(total, at)?;
-        pieces.sort_by_key(|(start, bytes)| (*start, bytes.len()));
 
         let batch_rows = BATCH_BYTES / (block.decoded_bytes / block.rows.max(1)).max(1);
         let batch_rows = batch_rows.min(MOST_BATCH_BYTES / largest_row.max(1));
-        let fetched = ColumnChunks { pieces, len: shard.len() };
-        let mut batches = guarded(at, || {
-            ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, footer.metadata.clone())
+        let mut decoder = guarded(at, || {
+            ParquetPushDecoderBuilder::new_with_metadata(footer.metadata.clone())
                 .with_row_groups(vec![group])
                 .with_projection(footer.mask.clone())
                 .with_batch_size(batch_rows.clamp(1, 1024) as usize)
                 .build()
         })?;
-        while let Some(batch) = guarded(at, || batches.next().transpose())?
+        guarded(at, || decoder.push_ranges(ranges, fetched))?;
+        while let DecodeResult::Data(batch) = guarded(at, || decoder.try_decode())?
             && batch.num_rows() > 0
         {
             rows::each(&batch, &footer.columns.order, at, emit)?;
         }
         Ok(())
-    }
-}
-
-/// The column chunks in hand, by rising offset, standing in for the file.
-struct ColumnChunks {
-    pieces: Vec<(u64, Bytes)>,
-    len: u64,
-}
-
-impl ColumnChunks {
-    /// From `start` to the end of its chunk, if that is at least `len` bytes.
-    fn rest(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
-        let earlier = &self.pieces[..self.pieces.partition_point(|(from, _)| *from <= start)];
-        let rest = earlier.last().and_then(|(from, bytes)| {
-            bytes.get((start - from) as usize..).map(|rest| bytes.slice_ref(rest))
-        });
-        rest.filter(|rest| rest.len() >= len)
-            .ok_or_else(|| ParquetError::EOF(format!("a page at byte {start} overruns its column")))
-    }
-}
-
-impl Length for ColumnChunks {
-    fn len(&self) -> u64 {
-        self.len
-    }
-}
-
-impl ChunkReader for ColumnChunks {
-    type T = bytes::buf::Reader<Bytes>;
-
-    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
-        self.rest(start, 0).map(Buf::reader)
-    }
-
-    fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
-        Ok(self.rest(start, len)?.slice(..len))
     }
 }
