@@ -102,9 +102,9 @@ impl Decoder {
             Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
             Format::Csv => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
-            Format::Arrow => Known::Arrow(ipc::IpcBatches::open(detail)?),
+            Format::Arrow => Known::Arrow(decode_detail(detail)?),
             #[cfg(feature = "arrow")]
-            Format::Parquet => Known::Parquet(parquet::RowGroups::open(detail)?),
+            Format::Parquet => Known::Parquet(decode_detail(detail)?),
             _ => Known::Pieces(OnceLock::new()),
         };
         Ok(Self { reading: reading.clone(), known })

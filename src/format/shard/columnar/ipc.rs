@@ -22,7 +22,7 @@ use crate::{
         shard::{
             Block, Emit, Keep, Layout, Reading, ShardBytes, ShardIndex,
             compression::Compression,
-            cut_short, damaged, decode_detail, get_or_load,
+            cut_short, damaged, get_or_load,
             input::{self, Input},
             limits, stale_index,
         },
@@ -40,13 +40,18 @@ const HEADERS_AT_ONCE: usize = 4096;
 /// A compressed batch does not say how large it is without its body.
 const USUAL_RATIO: u64 = 3;
 
-/// Where the parts lie that every batch needs.
-#[derive(Serialize, Deserialize)]
-struct Detail {
+/// Where the parts lie that every batch needs, which is a shard's detail, and those parts once read.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct IpcBatches {
     is_file: bool,
     /// A file's footer, or a stream's first message.
     schema: Range<u64>,
     dictionaries: Vec<Dictionary>,
+    #[serde(skip)]
+    columns: OnceLock<Projection>,
+    /// The dictionaries that were loaded last, with the messages that they were made of.
+    #[serde(skip)]
+    latest: Mutex<(Vec<Range<u64>>, Arc<Dictionaries>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,7 +73,7 @@ pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes, keep: Keep) -> Re
     }
 }
 
-fn finish(blocks: Vec<Block>, detail: &Detail, columns: &Projection) -> Result<ShardIndex> {
+fn finish(blocks: Vec<Block>, detail: &IpcBatches, columns: &Projection) -> Result<ShardIndex> {
     let detail = codec::encode(detail);
     if detail.len() > codec::LIMIT / 8 {
         return Err(Error::invalid(
@@ -119,8 +124,8 @@ fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
         locate(entry).map(|(head, end)| Dictionary { message: head.start..end, role: None })
     });
     let dictionaries: Vec<_> = dictionaries.collect::<Result<_>>()?;
-    let batches =
-        footer.recordBatches().ok_or_else(|| damaged(at, "its footer lists no batches"))?;
+    let unlisted = || damaged(at, "its footer lists no batches");
+    let batches = footer.recordBatches().ok_or_else(unlisted)?;
     let batches: Vec<_> = batches.iter().map(locate).collect::<Result<_>>()?;
 
     // A file is a stream with a footer, so at most the end mark follows the last message listed.
@@ -131,9 +136,7 @@ fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
         Some(end) if at - end > 64 => {
             return Err(damaged(end, "its footer leaves out what is there"));
         }
-        None if at > 2 * bytes.len() as u64 + 128 => {
-            return Err(damaged(at, "its footer lists no batches"));
-        }
+        None if at > 2 * bytes.len() as u64 + 128 => return Err(unlisted()),
         _ => {}
     }
     for some in batches.chunks(HEADERS_AT_ONCE) {
@@ -146,7 +149,8 @@ fn file(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
             blocks.extend(block(&columns, &message, head.clone())?);
         }
     }
-    finish(blocks, &Detail { is_file: true, schema: place, dictionaries }, &columns)
+    let detail = IpcBatches { is_file: true, schema: place, dictionaries, ..Default::default() };
+    finish(blocks, &detail, &columns)
 }
 
 fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex> {
@@ -155,7 +159,7 @@ fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex>
     let schema = Message::parse(&first, 0)?;
     schema.check_no_slack(&first)?;
     let columns = project(schema.header.header_as_schema(), reading, 0)?;
-    let mut detail = Detail { is_file: false, schema: 0..input.at(), dictionaries: Vec::new() };
+    let mut detail = IpcBatches { schema: 0..input.at(), ..Default::default() };
     let (mut blocks, mut dictionaries) = (Vec::new(), Dictionaries::new());
     let (mut row, mut reading_through) = (0, false);
     loop {
@@ -204,15 +208,6 @@ fn stream(reading: &Reading, mut input: Input, keep: Keep) -> Result<ShardIndex>
     finish(blocks, &detail, &columns)
 }
 
-/// Dictionaries, with the messages that they were made of.
-type Loaded = (Vec<Range<u64>>, Arc<Dictionaries>);
-
-pub(crate) struct IpcBatches {
-    detail: Detail,
-    columns: OnceLock<Projection>,
-    latest: Mutex<Loaded>,
-}
-
 /// Whether a dictionary's values refer to another dictionary.
 fn nests_dictionaries(data_type: &DataType, within_one: bool) -> bool {
     match data_type {
@@ -222,14 +217,9 @@ fn nests_dictionaries(data_type: &DataType, within_one: bool) -> bool {
 }
 
 impl IpcBatches {
-    pub(crate) fn open(detail: &[u8]) -> Result<Self> {
-        let detail = decode_detail(detail)?;
-        Ok(Self { detail, columns: OnceLock::new(), latest: Mutex::default() })
-    }
-
     fn read_columns(&self, reading: &Reading, shard: &dyn ShardBytes) -> Result<Projection> {
-        let (at, bytes) = (self.detail.schema.start, read_metadata(shard, &self.detail.schema)?);
-        let schema = match self.detail.is_file {
+        let (at, bytes) = (self.schema.start, read_metadata(shard, &self.schema)?);
+        let schema = match self.is_file {
             true => guarded(at, || arrow_ipc::root_as_footer(&bytes))?.schema(),
             false => Message::split(&bytes, at)?.0.header.header_as_schema(),
         };
@@ -241,7 +231,7 @@ impl IpcBatches {
         let nested =
             columns.schema.fields().iter().any(|it| nests_dictionaries(it.data_type(), false));
         let (mut needed, mut complete) = (Vec::new(), Vec::new());
-        for Dictionary { message, role } in self.detail.dictionaries.iter().rev() {
+        for Dictionary { message, role } in self.dictionaries.iter().rev() {
             if let Some((id, anew)) = *role {
                 if message.start > at || complete.contains(&id) {
                     continue;

@@ -22,7 +22,7 @@ use crate::{
     format::{
         shard::{
             Block, Emit, Layout, Reading, ShardBytes, ShardIndex, compression::Compression,
-            damaged, decode_detail, get_or_load, input, limits, stale_index,
+            damaged, get_or_load, input, limits, stale_index,
         },
         stored::codec,
     },
@@ -140,17 +140,15 @@ pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIn
     Ok(footer.columns.describe(index))
 }
 
+#[derive(serde::Deserialize)]
 pub(crate) struct RowGroups {
     /// Where the footer lies.
     place: Range<u64>,
+    #[serde(skip)]
     footer: OnceLock<Footer>,
 }
 
 impl RowGroups {
-    pub(crate) fn open(detail: &[u8]) -> Result<Self> {
-        Ok(Self { place: decode_detail(detail)?, footer: OnceLock::new() })
-    }
-
     pub(crate) fn decode(
         &self,
         reading: &Reading,
