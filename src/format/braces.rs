@@ -22,21 +22,12 @@ pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
     })
 }
 
-/// What stands between one pair of braces.
-enum Group<'a> {
-    Parts(Vec<&'a str>),
-    Numbers(Numbers),
-}
-
-/// The first braces that expand, with what comes before and after them.
-fn first_choice(pattern: &str) -> Option<(&str, Group<'_>, &str)> {
+/// The parts of the first braces that expand, with what comes before and after them.
+fn first_choice(pattern: &str) -> Option<(&str, Vec<&str>, &str)> {
     pattern.match_indices('{').find_map(|(open, _)| {
         let (parts, after) = group(&pattern[open + 1..])?;
-        let choice = match parts[..] {
-            [only] => Group::Numbers(Numbers::parse(only)?),
-            _ => Group::Parts(parts),
-        };
-        Some((&pattern[..open], choice, after))
+        let expands = parts.len() > 1 || Numbers::parse(parts[0]).is_some();
+        expands.then_some((&pattern[..open], parts, after))
     })
 }
 
@@ -47,15 +38,15 @@ pub(crate) fn has_braces(pattern: &str) -> bool {
 
 /// `None` if there are more than `most`.
 fn expand(pattern: &str, most: usize) -> Option<Vec<String>> {
-    let Some((before, choice, after)) = first_choice(pattern) else {
+    let Some((before, parts, after)) = first_choice(pattern) else {
         return (most > 0).then(|| vec![pattern.to_owned()]);
     };
-    let middles = match choice {
-        Group::Parts(parts) => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
+    let middles = match parts[..] {
+        [numbers] => Numbers::parse(numbers)?.spell(most)?,
+        _ => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
             all.extend(expand(part, most - all.len())?);
             Some(all)
         })?,
-        Group::Numbers(numbers) => numbers.spell(most)?,
     };
     let ends = expand(after, most / middles.len())?;
     let names = |middle| ends.iter().map(move |end| format!("{before}{middle}{end}"));

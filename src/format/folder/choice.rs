@@ -250,18 +250,11 @@ fn by_role(
     let is_few = tally.count <= FEW && !tally.several_folders && is_all;
     // A key list is not looked into, unless its names say that it is of shards.
     let may_look = largest.size.is_some() || is_named;
+    let is_large = !tally.several_folders && tally.mean() >= LARGE;
+    let has_rows = is_named || is_few || is_large || folder.inputs.request.named && !is_a_tree;
     match tally.role {
-        Role::Shard(format @ (Npy | Csv))
-            if is_named || folder.inputs.request.named && !is_a_tree =>
-        {
-            shards(format)
-        }
+        Role::Shard(format @ (Npy | Csv)) if has_rows => shards(format),
         Role::Shard(Npy | Csv) if is_a_tree => Ok(None),
-        Role::Shard(format @ (Npy | Csv))
-            if is_few || !tally.several_folders && tally.mean() >= LARGE =>
-        {
-            shards(format)
-        }
         Role::Shard(Npy) => either(tally, "arrays", "row", Npy),
         Role::Shard(Csv) => either(tally, "tables", "row", Csv),
         Role::Shard(Tokens) => {
@@ -323,7 +316,12 @@ fn by_content(folder: &Triage<'_>, unknown: &Tally<'_>) -> Outcome<Choice> {
         }
     }
     match layouts::foreign(largest.path).filter(|_| inputs.listing.is_some()) {
-        Some(name) => layouts::refuse_foreign(name, largest.key),
+        Some(format) => refuse(format_args!(
+            "holds {format} files such as {}, which tailcut does not read; write them as Parquet \
+             or WebDataset, or give {} if each file is a sample",
+            largest.key,
+            option("format").choice("files")
+        )),
         None => Ok(None),
     }
 }

@@ -80,14 +80,6 @@ pub(super) fn foreign(key: &str) -> Option<&'static str> {
     })
 }
 
-pub(super) fn refuse_foreign<T>(format: &str, example: &str) -> Outcome<T> {
-    refuse(format_args!(
-        "holds {format} files such as {example}, which tailcut does not read; write them as \
-         Parquet or WebDataset, or give {} if each file is a sample",
-        option("format").choice("files")
-    ))
-}
-
 impl KnownLayout {
     /// The top folder, if `key` is the mark.
     fn top<'a>(&self, key: &'a str) -> Option<&'a str> {

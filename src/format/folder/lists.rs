@@ -91,11 +91,11 @@ fn parse(
 
 /// Leaves out what the lists do not name, and gives what they do.
 pub(super) fn follow(folder: &mut Triage<'_>, format: Format) -> Outcome<HashSet<u64>> {
-    let name = match format {
+    let (name, why) = match format {
         _ if folder.inputs.listing.is_none() => return Ok(HashSet::new()),
-        Format::Arrow => "state.json",
+        Format::Arrow => ("state.json", "not listed in state.json"),
         Format::Mds | Format::JsonLines | Format::Csv | Format::Parquet | Format::Tokens => {
-            "index.json"
+            ("index.json", "not listed in index.json, or a second copy")
         }
         _ => return Ok(HashSet::new()),
     };
@@ -146,11 +146,6 @@ pub(super) fn follow(folder: &mut Triage<'_>, format: Format) -> Outcome<HashSet
             runs.push(run);
         }
     }
-    let why = if format == Format::Arrow {
-        "not listed in state.json"
-    } else {
-        "not listed in index.json, or a second copy"
-    };
     folder.leave_out(|_, file| {
         (is_decided(&decided, file.path) && !listed.contains(&file.number)).then_some(why)
     });

@@ -95,11 +95,8 @@ impl FolderRequest {
 
     /// This, with what it leaves open taken from `manifest`.
     pub fn over(&self, manifest: &Manifest) -> Self {
-        let Some(made) = manifest
-            .reading()
-            .filter(|made| self.format.is_none_or(|format| format == made.format))
-            .cloned()
-        else {
+        let is_asked_for = |made: &&Reading| self.format.is_none_or(|it| it == made.format);
+        let Some(made) = manifest.reading().filter(is_asked_for).cloned() else {
             return Self { format: self.format.or(Some(Format::Files)), ..self.clone() };
         };
         Self {

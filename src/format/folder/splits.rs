@@ -143,10 +143,8 @@ pub(super) fn take(
     let naming =
         declared.map_or_else(|| Naming::of(folder, format), |it| Ok(Naming::Declared(it)))?;
     if let Naming::Folders(_) = naming {
-        let is_stale =
-            |folder: &Triage<'_>, file: &File<'_>| naming.splits(folder, file).is_empty();
         folder.leave_out(|folder, file| {
-            is_stale(folder, file).then_some("not listed in dataset_dict.json")
+            naming.splits(folder, file).is_empty().then_some("not listed in dataset_dict.json")
         });
     }
     let (mut splits, mut unassigned) = (BTreeSet::new(), None);

@@ -7,7 +7,7 @@ use bytes::Bytes;
 #[cfg(feature = "arrow")]
 use super::columnar::{ipc, parquet};
 use super::{
-    Block, Column, Format, Hint, Keep, Layout, Reading, ShardBytes, ShardIndex,
+    Block, Format, Hint, Keep, Layout, Reading, ShardBytes, ShardIndex,
     csv::{self, Dialect},
     damaged, decode_detail, ffrecord,
     input::{self, Input},
@@ -188,9 +188,4 @@ pub(crate) fn fields(
         }
     };
     Ok(vec![("data".to_owned(), data)])
-}
-
-/// The columns of a shard whose detail tells them.
-pub(crate) fn columns_in(format: Format, detail: &[u8]) -> Option<Vec<Column>> {
-    if format == Format::Npy { npy::columns(detail) } else { None }
 }

@@ -20,22 +20,20 @@ pub(super) fn is_an_index(head: &[u8]) -> bool {
 
 /// 6 and 7 are floats, whose widths differ between writers. 9 and 10 are fairseq's.
 pub(super) fn dtype_of(code: u64) -> Result<&'static str> {
-    Ok(match code {
-        1 => "|u1",
-        2 => "|i1",
-        3 => "<i2",
-        4 => "<i4",
-        5 => "<i8",
-        8 => "<u2",
-        9 => "<u4",
-        10 => "<u8",
-        _ => {
-            return Err(Error::invalid(format_args!(
-                "was written with the type code {code}, which is not one of integers; write it \
-                 again with integer tokens"
-            )));
-        }
-    })
+    match code {
+        1 => Ok("|u1"),
+        2 => Ok("|i1"),
+        3 => Ok("<i2"),
+        4 => Ok("<i4"),
+        5 => Ok("<i8"),
+        8 => Ok("<u2"),
+        9 => Ok("<u4"),
+        10 => Ok("<u8"),
+        _ => Err(Error::invalid(format_args!(
+            "was written with the type code {code}, which is not one of integers; write it again \
+             with integer tokens"
+        ))),
+    }
 }
 
 fn bad_index(why: &str) -> Error {

@@ -44,9 +44,10 @@ use serde::de::DeserializeOwned;
 pub use self::reading::Format;
 pub(crate) use self::{
     compression::explained,
-    dispatch::{Decoder, columns_in, fields, index_shard},
+    dispatch::{Decoder, fields, index_shard},
     hint::Hint,
     mds_hashes::ShardHash,
+    npy::columns_in,
     reading::Reading,
 };
 use super::stored::codec;

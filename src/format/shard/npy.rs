@@ -22,8 +22,8 @@ pub(super) fn row(detail: &[u8], payload: Bytes) -> Result<Value> {
 }
 
 /// What must agree among the arrays of a dataset: the kind of number, and a row's shape.
-pub(super) fn columns(detail: &[u8]) -> Option<Vec<Column>> {
-    let ArrayType { dtype, shape } = codec::decode(detail)?;
+pub(crate) fn columns_in(format: Format, detail: &[u8]) -> Option<Vec<Column>> {
+    let ArrayType { dtype, shape } = (format == Format::Npy).then(|| codec::decode(detail))??;
     let kind = match dtype.as_bytes().get(1) {
         Some(b'i' | b'u' | b'b') => "integers",
         Some(b'f') => "floats",
