@@ -98,7 +98,7 @@ impl Decoder {
         let known = match reading.format {
             _ if pieces::are_listed(detail) => Known::Pieces(detail.to_vec().into()),
             _ if detail.is_empty() => Known::Pieces(OnceLock::new()),
-            Format::Mds => Known::Mds(mds::Columns::new(&decode_detail(detail)?, reading)?),
+            Format::Mds => Known::Mds(mds::Columns::new(decode_detail(detail)?, reading)?),
             Format::Tokens if detail.starts_with(tokens::UNSEEN) => Known::Unseen,
             Format::Csv => Known::Csv(decode_detail(detail)?),
             #[cfg(feature = "arrow")]

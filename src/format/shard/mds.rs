@@ -9,8 +9,8 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Layout, Reading, ShardIndex, Visit, check_end, damaged, input::Input, limits,
-    mds_encoding::Encoding, stale_index,
+    Layout, Reading, ShardIndex, Visit, check_end, damaged, input::Input, limits, mds_encoding,
+    stale_index,
 };
 use crate::{
     Result,
@@ -32,25 +32,22 @@ impl Config {
 
 /// How to take a sample apart.
 pub(super) struct Columns {
-    sizes: Vec<Option<u32>>,
-    chosen: Vec<(usize, String, Encoding)>,
+    config: Config,
+    /// The positions of the columns to read.
+    chosen: Vec<usize>,
 }
 
 impl Columns {
-    pub(super) fn new(config: &Config, reading: &Reading) -> Result<Self> {
+    pub(super) fn new(config: Config, reading: &Reading) -> Result<Self> {
         if !config.is_whole() {
             return Err(stale_index());
         }
-        let column = |at: usize| {
-            (at, config.column_names[at].clone(), Encoding::named(&config.column_encodings[at]))
-        };
-        let chosen = reading.choose(&config.column_names)?.into_iter().map(column).collect();
-        Ok(Self { sizes: config.column_sizes.clone(), chosen })
+        Ok(Self { chosen: reading.choose(&config.column_names)?, config })
     }
 
     fn split(&self, mut sample: Bytes) -> Option<Vec<Bytes>> {
-        let sizes = self.sizes.iter().map(|size| size.or_else(|| sample.try_get_u32_le().ok()));
-        let sizes: Vec<_> = sizes.collect::<Option<_>>()?;
+        let size = |fixed: &Option<u32>| fixed.or_else(|| sample.try_get_u32_le().ok());
+        let sizes: Vec<_> = self.config.column_sizes.iter().map(size).collect::<Option<_>>()?;
         let total: u64 = sizes.iter().copied().map(u64::from).sum();
         (total == sample.len() as u64)
             .then(|| sizes.iter().map(|&size| sample.split_to(size as usize)).collect())
@@ -60,10 +57,12 @@ impl Columns {
         let bad_row = |why: &str| damaged(&at, format_args!("row {row} {why}"));
         let parts =
             self.split(sample).ok_or_else(|| bad_row("is not as long as its columns together"))?;
-        let room = self.chosen.iter().map(|(at, name, _)| parts[*at].len() + name.len() + 32);
+        let Config { column_names: names, column_encodings: encodings, .. } = &self.config;
+        let room = self.chosen.iter().map(|&at| parts[at].len() + names[at].len() + 32);
         let mut payload = PayloadWriter::with_capacity(room.sum());
-        for (at, name, encoding) in &self.chosen {
-            let value = encoding.decode(parts[*at].clone());
+        for &at in &self.chosen {
+            let (name, value) =
+                (&names[at], mds_encoding::decode(&encodings[at], parts[at].clone()));
             let malformed = || bad_row(&format!("has a malformed column {name:?}"));
             payload.field(name, &value.ok_or_else(malformed)?);
         }
@@ -119,7 +118,7 @@ pub(super) fn index(reading: &Reading, mut input: Input) -> Result<ShardIndex> {
 /// which that can later be fetched alone.
 pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let (config, ranges) = header(input)?;
-    let (columns, mut checks) = (Columns::new(&config, reading)?, input.end().map(|_| Vec::new()));
+    let (columns, mut checks) = (Columns::new(config, reading)?, input.end().map(|_| Vec::new()));
     for (row, range) in (0..).zip(ranges) {
         let (at, stored) = (input.place(), input.take(range.end - range.start)?);
         checks.iter_mut().for_each(|checks| checks.push(crc_fast::crc32_iso_hdlc(&stored)));
@@ -128,5 +127,6 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
     if !input.is_done()? {
         return Err(damaged(input.place(), "bytes follow its last sample"));
     }
-    Ok(ShardIndex { checks, detail: codec::encode(&config), ..ShardIndex::empty(reading.format) })
+    let detail = codec::encode(&columns.config);
+    Ok(ShardIndex { checks, detail, ..ShardIndex::empty(reading.format) })
 }
