@@ -26,7 +26,7 @@ pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
 fn first_choice(pattern: &str) -> Option<(&str, Vec<&str>, &str)> {
     pattern.match_indices('{').find_map(|(open, _)| {
         let (parts, after) = group(&pattern[open + 1..])?;
-        let expands = parts.len() > 1 || Numbers::parse(parts[0]).is_some();
+        let expands = parts.len() > 1 || numbers(parts[0]).is_some();
         expands.then_some((&pattern[..open], parts, after))
     })
 }
@@ -42,7 +42,7 @@ fn expand(pattern: &str, most: usize) -> Option<Vec<String>> {
         return (most > 0).then(|| vec![pattern.to_owned()]);
     };
     let middles = match parts[..] {
-        [numbers] => Numbers::parse(numbers)?.spell(most)?,
+        [range] => numbers(range).filter(|all| all.size_hint().0 <= most)?.collect(),
         _ => parts.into_iter().try_fold(Vec::new(), |mut all, part| {
             all.extend(expand(part, most - all.len())?);
             Some(all)
@@ -73,33 +73,17 @@ fn group(text: &str) -> Option<(Vec<&str>, &str)> {
     None
 }
 
-struct Numbers {
-    first: u64,
-    last: u64,
-    step: u64,
-    width: usize,
-}
-
-impl Numbers {
-    fn parse(text: &str) -> Option<Self> {
-        let (first, rest) = text.split_once("..")?;
-        let (last, step) = rest.split_once("..").unwrap_or((rest, "1"));
-        let padded = [first, last].iter().any(|end| end.len() > 1 && end.starts_with('0'));
-        Some(Self {
-            first: first.parse().ok()?,
-            last: last.parse().ok()?,
-            step: step.parse::<u64>().ok()?.max(1),
-            width: if padded { first.len().max(last.len()) } else { 0 },
-        })
-    }
-
-    fn spell(self, most: usize) -> Option<Vec<String>> {
-        let Self { first, last, step, width } = self;
-        let steps = Some(first.abs_diff(last) / step).filter(|&steps| steps < most as u64)?;
-        let nth = |n| if first <= last { first + n * step } else { first - n * step };
-        let padded = |digits: String| "0".repeat(width.saturating_sub(digits.len())) + &digits;
-        Some((0..=steps).map(|n| padded(nth(n).to_string())).collect())
-    }
+/// What `first..last` or `first..last..step` stands for.
+fn numbers(text: &str) -> Option<impl Iterator<Item = String>> {
+    let (first, rest) = text.split_once("..")?;
+    let (last, step) = rest.split_once("..").unwrap_or((rest, "1"));
+    let is_padded = [first, last].iter().any(|end| end.len() > 1 && end.starts_with('0'));
+    let width = if is_padded { first.len().max(last.len()) } else { 0 };
+    let [first, last, step] = [first, last, step].map(|it| it.parse::<u64>().ok());
+    let (first, last, step) = (first?, last?, step?.max(1));
+    let nth = move |n: u64| if first <= last { first + n * step } else { first - n * step };
+    let padded = move |digits: String| "0".repeat(width.saturating_sub(digits.len())) + &digits;
+    Some((0..=first.abs_diff(last) / step).map(move |n| padded(nth(n).to_string())))
 }
 
 #[cfg(test)]

@@ -18,11 +18,10 @@ const POINTERS: [(&str, &str, &str); 4] = [
 ];
 
 /// Refuses a whole file that is a pointer. The error is written to follow its name.
-pub(crate) fn check(content: &[u8]) -> Result<()> {
+pub(crate) fn check(mut content: &[u8]) -> Result<()> {
     if !SIZES.contains(&(content.len() as u64)) {
         return Ok(());
     }
-    let mut content = content;
     // A link into the annex becomes a file where links cannot be made.
     while let Some(rest) = content.strip_prefix(b"../") {
         content = rest;

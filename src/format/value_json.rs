@@ -50,7 +50,6 @@ fn write(out: &mut String, value: &Value) {
         }),
         Value::BigInt(json) | Value::Json(json) => out.push_str(json),
         Value::Decimal(text) | Value::Text(text) => string(out, text),
-        Value::Bytes(data) => string(out, &STANDARD.encode(data)),
         Value::List(items) => joined(out, ['[', ']'], items, write),
         Value::Struct(fields) => joined(out, ['{', '}'], fields, |out, (name, value)| {
             string(out, name);
@@ -68,10 +67,10 @@ fn write(out: &mut String, value: &Value) {
             calendar(out, *count, unit.nanoseconds().into(), spell);
         }
         Value::Duration { count, unit } => string(out, &duration(*count, *unit)),
-        Value::Array { dtype, shape, data } => match Number::of(dtype, shape, data) {
-            Some(number) => array(out, &number, shape, data),
-            None => string(out, &STANDARD.encode(data)),
-        },
+        Value::Array { dtype, shape, data } if are_numbers(dtype, shape, data) => {
+            array(out, dtype, shape, data);
+        }
+        Value::Bytes(data) | Value::Array { data, .. } => string(out, &STANDARD.encode(data)),
     }
 }
 
@@ -141,49 +140,41 @@ fn duration(count: i64, unit: TimeUnit) -> String {
     format!("{sign}PT{}S", seconds.trim_end_matches('0').trim_end_matches('.'))
 }
 
-/// An element type that JSON has a spelling for.
-struct Number {
-    big_endian: bool,
-    kind: u8,
+/// Whether JSON has a spelling for this type of element, and `data` fills the shape with them.
+fn are_numbers(dtype: &str, shape: &[u64], data: &[u8]) -> bool {
+    let size = match dtype.as_bytes() {
+        [_, b'b', size @ b'1']
+        | [_, b'i' | b'u', size @ (b'1' | b'2' | b'4' | b'8')]
+        | [_, b'f', size @ (b'2' | b'4' | b'8')] => u64::from(size - b'0'),
+        _ => return false,
+    };
+    shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis)) == Some(data.len() as u64)
 }
 
-impl Number {
-    fn of(dtype: &str, shape: &[u64], data: &[u8]) -> Option<Self> {
-        let &[order, kind, size] = dtype.as_bytes() else { return None };
-        let known = matches!(
-            (kind, size),
-            (b'b', b'1') | (b'i' | b'u', b'1' | b'2' | b'4' | b'8') | (b'f', b'2' | b'4' | b'8')
-        );
-        let size = known.then(|| u64::from(size - b'0'))?;
-        let bytes = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis))?;
-        (bytes == data.len() as u64).then_some(Self { big_endian: order == b'>', kind })
-    }
-
-    fn read(&self, element: &[u8]) -> Value {
-        let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
-        let bits = match self.big_endian {
-            true => element.iter().fold(0, push),
-            false => element.iter().rev().fold(0, push),
-        };
-        let unused = 64 - 8 * element.len();
-        match (self.kind, element.len()) {
-            (b'b', _) => Value::Bool(bits != 0),
-            (b'u', _) => Value::UInt(bits),
-            (b'i', _) => Value::Int((bits << unused) as i64 >> unused),
-            (_, 2) => Value::Float(half::f16::from_bits(bits as u16).into()),
-            (_, 4) => Value::Float(f32::from_bits(bits as u32).into()),
-            _ => Value::Float(f64::from_bits(bits)),
-        }
+fn number(dtype: &str, element: &[u8]) -> Value {
+    let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
+    let bits = match dtype.starts_with('>') {
+        true => element.iter().fold(0, push),
+        false => element.iter().rev().fold(0, push),
+    };
+    let unused = 64 - 8 * element.len();
+    match (dtype.as_bytes()[1], element.len()) {
+        (b'b', _) => Value::Bool(bits != 0),
+        (b'u', _) => Value::UInt(bits),
+        (b'i', _) => Value::Int((bits << unused) as i64 >> unused),
+        (_, 2) => Value::Float(half::f16::from_bits(bits as u16).into()),
+        (_, 4) => Value::Float(f32::from_bits(bits as u32).into()),
+        _ => Value::Float(f64::from_bits(bits)),
     }
 }
 
-fn array(out: &mut String, number: &Number, shape: &[u64], data: &[u8]) {
+fn array(out: &mut String, dtype: &str, shape: &[u64], data: &[u8]) {
     match shape {
-        [] => write(out, &number.read(data)),
+        [] => write(out, &number(dtype, data)),
         _ if data.is_empty() => out.push_str("[]"),
         [axis, inner @ ..] => {
             let rows = data.chunks(data.len() / *axis as usize);
-            joined(out, ['[', ']'], rows, |out, row| array(out, number, inner, row));
+            joined(out, ['[', ']'], rows, |out, row| array(out, dtype, inner, row));
         }
     }
 }

@@ -7,30 +7,27 @@ use super::{
 };
 use crate::{format::stub, message::spelling::option};
 
-/// What a name gets while its file is on its way, and what to do about that.
-const ENDINGS: [(&str, &str); 12] = [
-    (".dvc", "run \"dvc pull\""),
-    (".aria2", FINISH),
-    (".crdownload", FINISH),
-    (".download", FINISH),
-    (".filepart", FINISH),
-    ("_.gstmp", FINISH),
-    (".incomplete", FINISH),
-    (".part", FINISH),
-    (".partial", FINISH),
-    (".tmp", FINISH),
-    ("._COPYING_", FINISH),
-    (".inprogress", FINISH),
+/// What a name gets while its file is on its way.
+const ENDINGS: [&str; 12] = [
+    ".dvc",
+    ".aria2",
+    ".crdownload",
+    ".download",
+    ".filepart",
+    "_.gstmp",
+    ".incomplete",
+    ".part",
+    ".partial",
+    ".tmp",
+    "._COPYING_",
+    ".inprogress",
 ];
-const FINISH: &str = "finish writing or downloading it";
 
-/// The key of the data that a file stands for, with its row of the table.
-fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
-    let known = ENDINGS
-        .iter()
-        .find_map(|&(ending, advice)| Some((key.strip_suffix(ending)?, ending, advice)));
+/// The key of the data that a file stands for, and the ending that shows it.
+fn stands_for(key: &str) -> Option<(&str, &'static str)> {
+    let known = ENDINGS.iter().find_map(|&ending| Some((key.strip_suffix(ending)?, ending)));
     // rclone and AWS's command add eight random digits.
-    let (data, ending, advice) = known.unwrap_or((key, "", FINISH));
+    let (data, ending) = known.unwrap_or((key, ""));
     let is_random = |digits: &str| {
         digits.len() == 8
             && digits.bytes().all(|it| it.is_ascii_hexdigit())
@@ -41,7 +38,7 @@ fn stands_for(key: &str) -> Option<(&str, &'static str, &'static str)> {
         None => known?.0,
     };
     (ending == ".dvc" || !matches!(names::role(data), Role::Unknown | Role::Side))
-        .then_some((data, ending, advice))
+        .then_some((data, ending))
 }
 
 pub(super) fn check_names(folder: &mut Triage<'_>) -> Outcome<()> {
@@ -50,13 +47,18 @@ pub(super) fn check_names(folder: &mut Triage<'_>) -> Outcome<()> {
     }
     let mut any = false;
     for file in folder.files_that(|role| matches!(role, Role::Unknown | Role::Side)) {
-        let Some((data, ending, advice)) = stands_for(file.path) else { continue };
+        let Some((data, ending)) = stands_for(file.path) else { continue };
         let is_there = folder.exists(data)
             || !folder.inputs.objects.starting_with(&format!("{data}/")).is_empty();
         // aria2 writes in place, and removes its own file when it is done.
         if (!is_there || ending == ".aria2")
             && folder.inputs.listing.is_some_and(|it| (it.selects)(data))
         {
+            let advice = if ending == ".dvc" {
+                "run \"dvc pull\""
+            } else {
+                "finish writing or downloading it"
+            };
             return incomplete(format_args!(
                 "holds {}, which only stands for {data}; {advice}, or leave out \"{data}*\" with {}",
                 file.key,

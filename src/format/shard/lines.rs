@@ -40,17 +40,11 @@ pub(super) fn skip_marks(input: &mut Input) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Ending {
-    Newline,
-    LoneReturn,
-    EndOfFile,
-}
-
 pub(super) struct TextLine {
     start: InputPosition,
     pub(super) text: Bytes,
-    ending: Ending,
+    /// Empty at the end of the file.
+    ending: &'static str,
 }
 
 impl TextLine {
@@ -80,16 +74,16 @@ pub(super) fn next(input: &mut Input, no_nul: bool) -> Result<Option<TextLine>> 
             break earlier.into();
         }
     };
-    let (len, ending) = match input.peek(2)? {
-        [] => (0, Ending::EndOfFile),
+    let ending = match input.peek(2)? {
+        [] => "",
         [0, ..] => {
             return Err(damaged(input.place(), "it has a NUL byte, so it is not text in UTF-8"));
         }
-        [b'\r', b'\n', ..] => (2, Ending::Newline),
-        [b'\r', ..] => (1, Ending::LoneReturn),
-        _ => (1, Ending::Newline),
+        [b'\r', b'\n', ..] => "\r\n",
+        [b'\r', ..] => "\r",
+        _ => "\n",
     };
-    input.skip(len)?;
+    input.skip(ending.len() as u64)?;
     Ok(Some(TextLine { start, text, ending }))
 }
 
@@ -111,12 +105,12 @@ fn is_unfinished(line: &[u8]) -> bool {
 pub(super) fn walk_json(input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let (mut revised, mut rows, mut is_a_table) = (false, 0u64, false);
     while let Some(line) = next(input, true)? {
-        revised |= line.ending == Ending::LoneReturn;
+        revised |= line.ending == "\r";
         let text = line.text.trim_ascii();
         if text.is_empty() {
             continue;
         }
-        if line.ending == Ending::EndOfFile && is_unfinished(text) {
+        if line.ending.is_empty() && is_unfinished(text) {
             return Err(cut_short(input.place()));
         }
         if rows == 0 && is_unfinished(text) {

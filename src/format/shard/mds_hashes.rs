@@ -14,11 +14,11 @@ type Algorithm = (&'static str, fn() -> Hasher);
 
 /// Mosaic's names, the quickest first.
 const ALGORITHMS: [Algorithm; 17] = [
-    ("xxh3_64", || hasher(Xxh3::new(), Xxh3::update, |it| hex(&it.digest().to_be_bytes()))),
+    ("xxh3_64", || hasher(Xxh3::new(), Xxh3::update, |it| format!("{:016x}", it.digest()))),
     ("xxh3_128", xxh128),
     ("xxh128", xxh128),
-    ("xxh64", || hasher(Xxh64::new(0), Xxh64::update, |it| hex(&it.digest().to_be_bytes()))),
-    ("xxh32", || hasher(Xxh32::new(0), Xxh32::update, |it| hex(&it.digest().to_be_bytes()))),
+    ("xxh64", || hasher(Xxh64::new(0), Xxh64::update, |it| format!("{:016x}", it.digest()))),
+    ("xxh32", || hasher(Xxh32::new(0), Xxh32::update, |it| format!("{:08x}", it.digest()))),
     ("sha1", digest::<sha1::Sha1>),
     ("sha256", digest::<sha2::Sha256>),
     ("sha224", digest::<sha2::Sha224>),
@@ -92,13 +92,10 @@ fn hasher<S: 'static>(mut state: S, update: fn(&mut S, &[u8]), so_far: fn(&S) ->
 }
 
 fn xxh128() -> Hasher {
-    hasher(Xxh3::new(), Xxh3::update, |it| hex(&it.digest128().to_be_bytes()))
+    hasher(Xxh3::new(), Xxh3::update, |it| format!("{:032x}", it.digest128()))
 }
 
 fn digest<D: sha2::Digest + Clone + 'static>() -> Hasher {
-    hasher(D::new(), |it, bytes| it.update(bytes), |it| hex(&it.clone().finalize()))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    let hex = |it: &D| it.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    hasher(D::new(), |it, bytes| it.update(bytes), hex)
 }

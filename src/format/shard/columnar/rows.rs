@@ -143,7 +143,7 @@ impl Size {
         if array.is_null(row) {
             return Ok(Value::Null);
         }
-        let unknown = || Err(format!("a column has the unknown type {}", array.data_type()));
+        let unknown = || format!("a column has the unknown type {}", array.data_type());
         Ok(match array.data_type() {
             DataType::Utf8 => Value::Text(self.text(array.as_string::<i32>().value(row))?),
             DataType::LargeUtf8 => Value::Text(self.text(array.as_string::<i64>().value(row))?),
@@ -156,10 +156,9 @@ impl Size {
             | DataType::LargeList(item)
             | DataType::ListView(item)
             | DataType::LargeListView(item)
-            | DataType::FixedSizeList(item, _) => match list_at(array, row) {
-                Some(items) => self.list(item, &items, depth)?,
-                None => return unknown(),
-            },
+            | DataType::FixedSizeList(item, _) => {
+                self.list(item, &list_at(array, row).ok_or_else(unknown)?, depth)?
+            }
             DataType::Struct(fields) => {
                 self.add(fields.len(), 0)?;
                 let fields =
@@ -182,17 +181,17 @@ impl Size {
             DataType::Union(..) => self.value(&array.as_union().value(row), 0, depth + 1)?,
             DataType::Dictionary(..) => downcast_dictionary_array! {
                 array => self.value(array.values(), array.keys().value(row).as_usize(), depth + 1)?,
-                _ => return unknown(),
+                _ => return Err(unknown()),
             },
             DataType::RunEndEncoded(..) => downcast_run_array! {
                 array => self.value(array.values(), array.get_physical_index(row), depth + 1)?,
-                _ => return unknown(),
+                _ => return Err(unknown()),
             },
             other => {
                 if let DataType::Timestamp(_, Some(zone)) = other {
                     self.add(0, zone.len())?;
                 }
-                return scalar(array, row).map_or_else(unknown, Ok);
+                scalar(array, row).ok_or_else(unknown)?
             }
         })
     }
