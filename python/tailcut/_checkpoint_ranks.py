@@ -58,7 +58,11 @@ class Ranks:
 
     def start(self) -> str:
         """Names this start of the job, on every rank alike."""
-        self._follow_start()
+        # A rank that the last start never reached has taken it for this one.
+        start = self._call("get", "start")
+        if start and start.decode() != self._start:
+            self._start = start.decode()
+            self._arrive()
         return self._start
 
     def timeout(self) -> float:
@@ -66,11 +70,10 @@ class Ranks:
 
     def attempt(self, store: str, name: str) -> str:
         """The same on every rank for its first save of a name, its second, and so on."""
-        self._follow_start()
         counts = self._counts[store]
         counts.joint_saves, counts.joint_waits = counts.joint_saves + 1, 0
         self._saves[store, name] += 1
-        return f"{self._start}-{self._saves[store, name]}"
+        return f"{self.start()}-{self._saves[store, name]}"
 
     def is_in_step(self, store: str, name: str, attempt: str) -> bool:
         """Whether the ranks have seen the same saves of this name fail.
@@ -101,13 +104,12 @@ class Ranks:
 
     def waited(self, store: str) -> None:
         """Begins a new round, but just one if every rank waits and none had saved alone."""
-        self._follow_start()
         counts = self._counts[store]
         counts.waits, counts.joint_waits = counts.waits + 1, counts.joint_waits + 1
         if counts.saved_alone:
             self._call("add", f"round/{store}", 1)
         counts.saved_alone = False
-        key = f"{self._start}/waits/{store}"
+        key = f"{self.start()}/waits/{store}"
         self._call("add", key, 0)
         self._call("compare_set", key, str(counts.waits - 1), str(counts.waits))
 
@@ -117,16 +119,15 @@ class Ranks:
         Where all ranks save, each counts the rounds itself. Otherwise a rank cannot know what
         another has saved, so the count is shared.
         """
-        self._follow_start()
-        counts = self._counts[store]
+        start, counts = self.start(), self._counts[store]
         if joint:
             current = f"joint-{counts.joint_saves}-{counts.joint_waits}"
         else:
             saves = self._call("add", f"round/{store}", 0)
-            waits = self._call("add", f"{self._start}/waits/{store}", 0)
+            waits = self._call("add", f"{start}/waits/{store}", 0)
             current = f"{saves}-{waits}-{counts.joint_saves}"
         asked = counts.asked + 1 if current == counts.round else 1
-        key = f"{self._start}/latest/{current}/{asked}/{store}"
+        key = f"{start}/latest/{current}/{asked}/{store}"
         answer = self._get(key)
         if not answer:
             # With a sign in front, since the store takes an empty value for an absent one.
@@ -141,12 +142,10 @@ class Ranks:
 
     def post(self, key: str, text: str) -> None:
         """For the ranks of this start to `read`."""
-        self._follow_start()
-        self._call("set", f"{self._start}/{key}", text)
+        self._call("set", f"{self.start()}/{key}", text)
 
     def read(self, key: str) -> str | None:
-        self._follow_start()
-        found = self._get(f"{self._start}/{key}")
+        found = self._get(f"{self.start()}/{key}")
         return bytes(found).decode() if found else None
 
     def remove(self, key: str) -> None:
@@ -167,13 +166,6 @@ class Ranks:
 
     def _arrive(self) -> Any:
         return self._call("add", f"{self._start}/rank/{self.rank}", 1) or 1
-
-    def _follow_start(self) -> None:
-        """A rank that the last start never reached has taken it for this one."""
-        start = self._call("get", "start")
-        if start and start.decode() != self._start:
-            self._start = start.decode()
-            self._arrive()
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """None once the store has gone, as it does with a rank 0 that finishes first."""

@@ -54,10 +54,8 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     accelerator.register_save_state_pre_hook(checkpointer.save)
     accelerator.register_load_state_pre_hook(checkpointer.load)
     if prepared.use_stateful_dataloader:
-        prepared.state_dict, prepared.load_state_dict = (
-            checkpointer.state_dict,
-            checkpointer.load_state_dict,
-        )
+        prepared.state_dict = checkpointer.state_dict
+        prepared.load_state_dict = checkpointer.load_state_dict
     return accelerator.prepare_data_loader(prepared)
 
 

@@ -153,13 +153,9 @@ class SameTerms(Check):
         terms = self._terms
         if not any(terms.match(Terms(**it)) for it in theirs["known"]):
             other = Terms(**theirs["begun"]) if theirs["begun"] else None
-            if (
-                other
-                and other.has_same_purpose(terms)
-                and not any(map(other.match, self._post.known()))
-            ):
-                return _difference(terms, other)
-            return None
+            if other is None or any(map(other.match, self._post.known())):
+                return None
+            return _difference(terms, other) if other.has_same_purpose(terms) else None
         if self._order is not None:
             name, digest = self._order
             if name not in theirs["orders"]:

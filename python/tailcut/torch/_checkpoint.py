@@ -47,8 +47,7 @@ class _Files(FileSystem):
 
 
 class _NewFiles(_Files):
-    def __init__(self) -> None:
-        self.draft: Draft | None = None
+    draft: Draft | None = None
 
     @contextmanager
     def create_stream(self, path: PathLike, mode: str) -> Iterator[Any]:
