@@ -10,7 +10,10 @@ use bytes::Bytes;
 use super::{Objects, recognition::SideFiles};
 use crate::{
     ErrorKind, Object, Request, Result,
-    format::{folder::names, shard::ShardHash},
+    format::{
+        folder::{hashes_in, names},
+        shard::ShardHash,
+    },
     store::{StoreClient, URGENT},
     sys::{Lock, Task, block_on, runtime},
 };
@@ -37,9 +40,7 @@ impl<'a> Asides<'a> {
             let (folder, name) = key.split_at(start);
             let listed = self.hashes.locked().entry(folder.to_owned()).or_default().clone();
             let listed = listed.get_or_init(|| {
-                Ok(ShardHash::all_in(
-                    &self.list(format!("{folder}index.json"))?.unwrap_or_default(),
-                ))
+                Ok(hashes_in(&self.list(format!("{folder}index.json"))?.unwrap_or_default()))
             });
             if let Some(hash) = listed.as_ref().map_err(Clone::clone)?.get(name) {
                 return Ok(Some(hash.clone()));

@@ -1,7 +1,7 @@
 //! The lists that writers keep of their shards, which decide what is read and in what order:
 //! `state.json` of Hugging Face's `datasets`, and `index.json` of Mosaic and of LitData.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -9,7 +9,7 @@ use super::{
     Outcome, incomplete, names, refuse, series,
     triage::{File, Triage},
 };
-use crate::{Format, message::spelling::option};
+use crate::{Format, format::shard::ShardHash, message::spelling::option};
 
 /// Beyond so many, a `state.json` is not read if its shards' names leave no doubt.
 const FEW_LISTS: usize = 4;
@@ -36,6 +36,15 @@ struct ListedFile {
     #[serde(alias = "basename")]
     filename: String,
     bytes: Option<u64>,
+    hashes: Option<BTreeMap<String, String>>,
+}
+
+/// The hash of each MDS shard, by its path from the folder of this `index.json`. Another program's
+/// file of that name has none.
+pub(crate) fn hashes_in(index: &[u8]) -> HashMap<String, ShardHash> {
+    let shards = serde_json::from_slice(index).ok().and_then(|list: List| list.shards);
+    let files = shards.into_iter().flatten().flat_map(|it| [it.raw_data, it.zip_data]).flatten();
+    files.filter_map(|file| Some((file.filename, ShardHash::quickest(file.hashes?)?))).collect()
 }
 
 /// The files that hold one shard, the better first.

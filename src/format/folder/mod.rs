@@ -31,6 +31,7 @@ use bytes::Bytes;
 pub use self::recognised::{LeftOut, Recognised};
 pub(crate) use self::{
     layouts::is_a_side_file,
+    lists::hashes_in,
     request::{FolderRequest, Intent},
     rules::recognise,
 };

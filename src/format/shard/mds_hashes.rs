@@ -1,8 +1,7 @@
 //! The hashes of whole shards that MDS's `index.json` has, if its writer was asked for any.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use serde::Deserialize;
 use xxhash_rust::{xxh3::Xxh3, xxh32::Xxh32, xxh64::Xxh64};
 
 use super::input::Input;
@@ -41,31 +40,11 @@ pub(crate) struct ShardHash {
 }
 
 impl ShardHash {
-    /// Each shard's, by its path from the folder of this `index.json`. Another program's file of
-    /// that name has none.
-    pub(crate) fn all_in(index: &[u8]) -> HashMap<String, Self> {
-        #[derive(Deserialize)]
-        struct Index {
-            shards: Vec<HashedShard>,
-        }
-        #[derive(Deserialize)]
-        struct HashedShard {
-            raw_data: Option<HashedFile>,
-            zip_data: Option<HashedFile>,
-        }
-        #[derive(Deserialize)]
-        struct HashedFile {
-            basename: String,
-            hashes: BTreeMap<String, String>,
-        }
-        let shards = serde_json::from_slice(index).map(|index: Index| index.shards);
-        let files = shards.into_iter().flatten().flat_map(|it| [it.raw_data, it.zip_data]);
-        let quickest = |HashedFile { basename, mut hashes }| {
-            let hash =
-                |algorithm: (_, _)| Some(Self { algorithm, hex: hashes.remove(algorithm.0)? });
-            Some((basename, ALGORITHMS.into_iter().find_map(hash)?))
-        };
-        files.flatten().filter_map(quickest).collect()
+    /// The one that is quickest to check, of those that a file has by their algorithms' names.
+    pub(crate) fn quickest(mut hashes: BTreeMap<String, String>) -> Option<Self> {
+        let hash =
+            |algorithm: Algorithm| Some(Self { algorithm, hex: hashes.remove(algorithm.0)? });
+        ALGORITHMS.into_iter().find_map(hash)
     }
 
     /// Reads as `stored` does, but fails before the end if the hash differs.
