@@ -27,7 +27,7 @@ enum ByteInput<'a> {
 }
 
 pub(super) struct Input<'a> {
-    feed: ByteInput<'a>,
+    source: ByteInput<'a>,
     /// The bytes from `at` on that have arrived.
     ready: Bytes,
     at: u64,
@@ -45,7 +45,7 @@ pub(super) struct InputPosition {
 
 impl<'a> Input<'a> {
     pub(super) fn hop(shard: &'a dyn ShardBytes) -> Self {
-        Self { feed: ByteInput::Hops(shard), ready: Bytes::new(), at: 0, end: Some(shard.len()) }
+        Self { source: ByteInput::Hops(shard), ready: Bytes::new(), at: 0, end: Some(shard.len()) }
     }
 
     pub(super) fn stream(shard: &'a dyn ShardBytes) -> Self {
@@ -57,18 +57,18 @@ impl<'a> Input<'a> {
     /// Bytes that were fetched from `offset`.
     pub(super) fn fetched(offset: u64, ready: Bytes) -> Self {
         let end = Some(offset.saturating_add(ready.len() as u64));
-        Self { feed: ByteInput::Chunks(Box::new(std::iter::empty())), ready, at: offset, end }
+        Self { source: ByteInput::Chunks(Box::new(std::iter::empty())), ready, at: offset, end }
     }
 
     pub(super) fn decompressed(chunks: Chunks<'a>) -> Self {
-        Self { feed: ByteInput::Chunks(chunks), ready: Bytes::new(), at: 0, end: None }
+        Self { source: ByteInput::Chunks(chunks), ready: Bytes::new(), at: 0, end: None }
     }
 
     /// Stops hopping, and streams all that has not arrived yet.
     pub(super) fn read_through(&mut self) {
-        if let ByteInput::Hops(shard) = self.feed {
+        if let ByteInput::Hops(shard) = self.source {
             let rest = self.at + self.ready.len() as u64..shard.len();
-            self.feed = ByteInput::Chunks(match rest.is_empty() {
+            self.source = ByteInput::Chunks(match rest.is_empty() {
                 true => Box::new(std::iter::empty()),
                 false => shard.stream(rest),
             });
@@ -89,7 +89,7 @@ impl<'a> Input<'a> {
             sound = piece.is_ok();
             Some(piece)
         });
-        Self { feed: ByteInput::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
+        Self { source: ByteInput::Chunks(Box::new(pieces)), ready: Bytes::new(), at, end }
     }
 
     pub(super) fn at(&self) -> u64 {
@@ -107,7 +107,7 @@ impl<'a> Input<'a> {
     /// The chunk that follows `ready`, empty at the end. A hop fetches at least `wanted` bytes.
     fn fetch(&mut self, wanted: u64) -> Result<Bytes> {
         let from = self.at + self.ready.len() as u64;
-        let chunk = match &mut self.feed {
+        let chunk = match &mut self.source {
             ByteInput::Hops(shard) => {
                 let to = from.saturating_add(wanted).saturating_add(WINDOW);
                 read(*shard, from..to.min(shard.len()))?
@@ -185,7 +185,7 @@ impl<'a> Input<'a> {
 
     pub(super) fn skip(&mut self, mut len: u64) -> Result<()> {
         self.expect(len)?;
-        if matches!(self.feed, ByteInput::Hops(_)) && len > self.ready.len() as u64 {
+        if matches!(self.source, ByteInput::Hops(_)) && len > self.ready.len() as u64 {
             self.ready.clear();
             self.at += len;
             return Ok(());

@@ -22,7 +22,7 @@ pub(super) enum MemberKind {
     Other,
 }
 
-pub(super) struct Member {
+pub(super) struct TarMember {
     /// Where its first header lies, which may be that of its long name.
     pub(super) start: InputPosition,
     pub(super) path: Vec<u8>,
@@ -76,7 +76,7 @@ pub(super) fn padding(size: u64) -> u64 {
 }
 
 /// Reads up to the next member's content. `None` is the archive's end mark.
-pub(super) fn next(input: &mut Input) -> Result<Option<Member>> {
+pub(super) fn next(input: &mut Input) -> Result<Option<TarMember>> {
     let mut start = input.place();
     let mut extended = Extended::default();
     loop {
@@ -118,7 +118,7 @@ pub(super) fn next(input: &mut Input) -> Result<Option<Member>> {
         // Some writers give links and folders a size, though nothing follows them.
         let empty = kind == MemberKind::Link || flag == EntryType::Directory;
         let size = if empty { 0 } else { extended.size.unwrap_or(size) };
-        return Ok(Some(Member { start, path, kind, size }));
+        return Ok(Some(TarMember { start, path, kind, size }));
     }
 }
 

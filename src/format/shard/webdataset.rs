@@ -11,7 +11,7 @@ use super::{
     Format, Reading, ShardIndex, Visit, cut_short, damaged,
     input::Input,
     limits, stale_index,
-    tar::{self, Member, MemberKind},
+    tar::{self, MemberKind, TarMember},
 };
 use crate::{
     Error, Result,
@@ -23,7 +23,7 @@ const REMEMBERED: usize = 200;
 
 /// The sample and the field that a member belongs to, if any. Field names are in lower case, as
 /// WebDataset's own reader gives them.
-fn split(member: &Member) -> Result<Option<(String, String)>> {
+fn split(member: &TarMember) -> Result<Option<(String, String)>> {
     let path = String::from_utf8_lossy(&member.path);
     let refuse = |what: &str, way_out: &str| {
         Err(Error::invalid(format_args!(
@@ -54,7 +54,7 @@ fn split(member: &Member) -> Result<Option<(String, String)>> {
 
 /// The members of a sample so far.
 #[derive(Default)]
-struct Members {
+struct SampleMembers {
     name: String,
     /// From the first chosen member to the last. While there is none it is the first member, so
     /// that a sample never has an empty range.
@@ -65,12 +65,12 @@ struct Members {
     bytes: u64,
 }
 
-impl Members {
+impl SampleMembers {
     /// Reads the member's content, or passes over it if it was not chosen.
     fn add(
         &mut self,
         reading: &Reading,
-        member: &Member,
+        member: &TarMember,
         (name, field): (String, String),
         input: &mut Input,
     ) -> Result<()> {
@@ -121,7 +121,7 @@ struct SeenFields {
 }
 
 impl SeenFields {
-    fn mask(&mut self, sample: &Members) -> u64 {
+    fn mask(&mut self, sample: &SampleMembers) -> u64 {
         let mut bit = |field: &String| match (self.bits.get(field), self.bits.len() as u32) {
             (Some(&bit), _) => bit,
             (None, next @ ..63) => *self.bits.entry(field.clone()).or_insert(next),
@@ -131,7 +131,7 @@ impl SeenFields {
     }
 
     /// Refuses the second half of a sample. A name that comes again with its fields is a repeat.
-    fn add(&mut self, sample: &Members) -> Result<()> {
+    fn add(&mut self, sample: &SampleMembers) -> Result<()> {
         self.latest = self.mask(sample);
         let name = xxhash_rust::xxh3::xxh3_64(sample.name.as_bytes());
         match self.samples.insert(name, self.latest) {
@@ -145,7 +145,7 @@ impl SeenFields {
     }
 
     /// Whether it has some of the fields of the sample before it, and no others.
-    fn is_half(&mut self, sample: &Members) -> bool {
+    fn is_half(&mut self, sample: &SampleMembers) -> bool {
         let mask = self.mask(sample);
         mask != self.latest && mask & !self.latest == 0
     }
@@ -154,7 +154,7 @@ impl SeenFields {
 pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result<ShardIndex> {
     let columns: Option<Vec<_>> =
         reading.columns.as_ref().map(|all| all.iter().map(|name| name.to_lowercase()).collect());
-    let mut current: Option<Members> = None;
+    let mut current: Option<SampleMembers> = None;
     let (mut names, mut met, mut seen) = (Vec::new(), BTreeSet::new(), SeenFields::default());
     let unended = loop {
         if input.is_done()? {
@@ -191,7 +191,7 @@ pub(super) fn walk(reading: &Reading, input: &mut Input, visit: Visit) -> Result
 
 pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes> {
     let mut input = Input::fetched(offset, raw);
-    let mut current: Option<Members> = None;
+    let mut current: Option<SampleMembers> = None;
     loop {
         let at = input.place();
         let member = tar::next(&mut input)?.ok_or_else(|| damaged(at, "a header is all zeros"))?;
@@ -203,7 +203,7 @@ pub(super) fn unpack(reading: &Reading, offset: u64, raw: Bytes) -> Result<Bytes
             None => input.skip(member.size)?,
         }
         if input.is_done()? {
-            return current.as_mut().map(Members::payload).ok_or_else(stale_index);
+            return current.as_mut().map(SampleMembers::payload).ok_or_else(stale_index);
         }
         input.skip(tar::padding(member.size))?;
     }
