@@ -36,7 +36,8 @@ pub enum ErrorKind {
 }
 
 /// An error whose message is one line that names the thing, the cause and the way out.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
+#[display("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
@@ -85,12 +86,6 @@ impl Error {
             _ => ErrorKind::Io,
         };
         Self::new(kind, format_args!("{doing}: {cause}"))
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
     }
 }
 

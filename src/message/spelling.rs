@@ -3,10 +3,7 @@
 //! A name is spelled when its message is made, so the text around it, such as a key, is never
 //! rewritten. The choice holds for the process, because warnings come from any of its threads.
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicU8, Ordering},
-};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 /// Who reads this process's messages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,7 +42,8 @@ pub(crate) fn distributed() -> String {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Display)]
+#[display("{}", self.with(""))]
 pub(crate) struct OptionName {
     keyword: &'static str,
     caller: Caller,
@@ -86,12 +84,6 @@ impl OptionName {
             (Caller::Rust, "trust_mirror") => format!(".trusted({value})"),
             (Caller::Rust, name) => format!(".{name}({value})"),
         }
-    }
-}
-
-impl fmt::Display for OptionName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.with(""))
     }
 }
 

@@ -6,21 +6,15 @@ use super::{
 };
 use crate::Result;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// It is shown as the scheme of its URLs.
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Display)]
 pub(super) enum Cloud {
+    #[display("s3")]
     S3,
+    #[display("gs")]
     Google,
+    #[display("az")]
     Azure,
-}
-
-impl Cloud {
-    pub(super) fn scheme(self) -> &'static str {
-        match self {
-            Self::S3 => "s3",
-            Self::Google => "gs",
-            Self::Azure => "az",
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -49,8 +43,7 @@ impl BucketUrl {
             || bucket.starts_with('.')
             || !bucket.chars().all(plain)
         {
-            let scheme = cloud.scheme();
-            let cause = format_args!("it names no valid bucket; write {scheme}://BUCKET/PREFIX");
+            let cause = format_args!("it names no valid bucket; write {cloud}://BUCKET/PREFIX");
             return Err(wrong(text, cause));
         }
         let prefix = prefix.trim_end_matches('/');
@@ -62,7 +55,7 @@ impl BucketUrl {
 
     /// `prefix` has no `/` at either end.
     fn new(cloud: Cloud, bucket: &str, prefix: &str, sas: Option<&str>) -> Self {
-        let url = format!("{}://{bucket}/{prefix}", cloud.scheme()).trim_end_matches('/').into();
+        let url = format!("{cloud}://{bucket}/{prefix}").trim_end_matches('/').into();
         let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
         Self { cloud, url, bucket: bucket.into(), prefix, sas: sas.map(str::to_owned) }
     }

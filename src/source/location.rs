@@ -1,7 +1,6 @@
 //! Where a dataset or a store is: a path or a URL.
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -23,7 +22,9 @@ use crate::{Error, Result, message::query};
 const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
 
 /// A folder, prefix or object. It may hold credentials, which it never shows.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug, derive_more::Display)]
+#[debug("Location({text:?})")]
+#[display("{text}")]
 pub struct Location {
     text: String,
     place: Place,
@@ -225,9 +226,9 @@ impl Location {
             (Place::Path { written }, Some((scheme, _))) if scheme == "file" => {
                 self.below_path(written, &file_url(line).ok()?)
             }
-            (Place::Bucket(at), Some((scheme, rest))) if scheme == at.cloud.scheme() => {
+            (Place::Bucket(at), Some((scheme, rest))) => {
                 let rest = if at.cloud == Cloud::Azure { split_query(rest).0 } else { rest };
-                let root = self.text.split_once("://")?.1;
+                let root = self.text.strip_prefix(&scheme)?.strip_prefix("://")?;
                 Some(rest.strip_prefix(root)?.strip_prefix('/')?.to_owned())
             }
             _ => None,
@@ -275,18 +276,6 @@ impl Location {
         Error::invalid(format_args!(
             "{self} needs tailcut's \"cloud\" feature; build tailcut with that cargo feature"
         ))
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
-    }
-}
-
-impl fmt::Debug for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Location").field(&self.text).finish()
     }
 }
 

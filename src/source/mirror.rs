@@ -45,7 +45,8 @@ const NO_CREDENTIALS: [&str; 5] = [
 /// let mirror = tailcut::Mirror::new("s3://site/train,profile=site,endpoint=https://s3.site.example");
 /// assert!(mirror.to_string().starts_with("s3://site/train"));
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Mirror({:?})", self.to_string())]
 #[must_use]
 pub struct Mirror {
     /// `None` for a path that is not UTF-8.
@@ -210,12 +211,6 @@ impl fmt::Display for Mirror {
             write!(f, ",{name}={value}")?;
         }
         if self.trusted { write!(f, ",{TRUSTED}") } else { Ok(()) }
-    }
-}
-
-impl fmt::Debug for Mirror {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Mirror").field(&self.to_string()).finish()
     }
 }
 

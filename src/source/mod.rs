@@ -137,7 +137,7 @@ impl<'a> From<&'a Object> for Entry<'a> {
 }
 
 /// One attempt to read an object or a part of it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Request {
     /// The object's key.
@@ -156,14 +156,7 @@ pub struct Request {
 impl Request {
     /// Asks for the whole of `key`, in any version.
     pub fn new(key: impl Into<String>) -> Self {
-        Self {
-            key: key.into(),
-            version: None,
-            range: None,
-            object_size: None,
-            allowance: None,
-            received: Arc::default(),
-        }
+        Self { key: key.into(), ..Self::default() }
     }
 
     /// Asks for as little of `key` as shows its size and version.
@@ -222,7 +215,7 @@ impl Progress {
 }
 
 /// The answer to a [`Request`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Content {
     /// Exactly the bytes asked for.
@@ -241,13 +234,7 @@ pub struct Content {
 impl Content {
     /// Bytes of an unknown version.
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        Self {
-            bytes: bytes.into(),
-            version: String::new(),
-            object_size: None,
-            is_recent: false,
-            modified: None,
-        }
+        Self { bytes: bytes.into(), ..Self::default() }
     }
 
     /// The version, unless other bytes may yet have it.

@@ -74,8 +74,10 @@ struct FoundKeys {
 /// Shared, so that hundreds of refused reads make one search, and a cancelled one loses nothing.
 type KeySearch = Shared<BoxFuture<'static, Result<FoundKeys>>>;
 
+#[derive(derive_more::Debug)]
+#[debug("Keys")]
 pub(super) struct Keys {
-    variables: Arc<Variables>,
+    variables: Variables,
     /// A home folder on NFS, or a program, may hang.
     pool: Arc<ThreadPool>,
     latest: Mutex<Option<(Instant, KeySearch)>>,
@@ -83,11 +85,7 @@ pub(super) struct Keys {
 
 impl Keys {
     pub(super) fn new(variables: Variables) -> Self {
-        Self {
-            variables: variables.into(),
-            pool: ThreadPool::new(1).into(),
-            latest: Mutex::default(),
-        }
+        Self { variables, pool: ThreadPool::new(1).into(), latest: Mutex::default() }
     }
 
     pub(super) async fn current(&self) -> Result<Arc<AwsCredential>> {
@@ -132,12 +130,6 @@ impl CredentialProvider for Keys {
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let wrap = |error| object_store::Error::Generic { store: "S3", source: Box::new(error) };
         self.current().await.map_err(wrap)
-    }
-}
-
-impl fmt::Debug for Keys {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Keys")
     }
 }
 
