@@ -22,22 +22,9 @@ pub(super) struct CloudAccount {
     pub(super) at: Option<String>,
     /// Credentials that can be read again.
     pub(super) keys: Option<Arc<Keys>>,
-    /// How to give credentials.
-    pub(super) sources: &'static str,
     pub(super) signature: Signature,
     /// Whether bodies are sent with their CRC-32C.
     pub(super) checksums: bool,
-}
-
-impl CloudAccount {
-    pub(super) fn new(
-        signer: impl Signer,
-        signature: Signature,
-        at: Option<String>,
-        sources: &'static str,
-    ) -> Self {
-        Self { signer: Box::new(signer), at, keys: None, sources, signature, checksums: false }
-    }
 }
 
 /// How a changed draft is signed.

@@ -57,7 +57,7 @@ pub(super) async fn content(
     if !matches!(answer.status(), StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
         let refusal = HttpRefusal::read(answer).await;
         return Err(match (refusal.status, &request.range) {
-            (StatusCode::RANGE_NOT_SATISFIABLE, Some(range)) => rules::too_short(object, range),
+            (416, Some(range)) => rules::too_short(object, range),
             _ => refusal.error("read", object, credentials),
         });
     }
@@ -78,11 +78,17 @@ pub(super) async fn content(
         Some(wanted) => wanted.to_owned(),
     };
 
-    let WantedBytes { mut skip, length, more_follows } = wanted_bytes(&answer, request, object)?;
-    let object_size = match text(&answer, header::CONTENT_RANGE) {
-        Some(range) => content_range(range).and_then(|(_, total)| total),
-        None => answer.content_length(),
-    };
+    let (sent, object_size) = extent(&answer, request, object)?;
+    let wanted = request.range.clone().unwrap_or(0..object_size.unwrap_or(u64::MAX));
+    if object_size.is_some_and(|size| size < wanted.end) {
+        return Err(rules::too_short(object, &wanted));
+    }
+    if sent.start > wanted.start || sent.end < wanted.end {
+        return Err(invalid_response("read", object, "other bytes than were asked for"));
+    }
+    let (mut skip, more_follows) = (wanted.start - sent.start, sent.end > wanted.end);
+    let is_part = request.range.is_some() || answer.headers().contains_key(header::CONTENT_RANGE);
+    let length = if is_part { Some(wanted.end - wanted.start) } else { object_size };
     static WARNED: AtomicBool = AtomicBool::new(false);
     if skip >= WASTEFUL && !WARNED.swap(true, Ordering::Relaxed) {
         tracing::warn!(
@@ -122,48 +128,22 @@ pub(super) fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
     Some(chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok()?.timestamp())
 }
 
-/// Where in a body the wanted bytes lie.
-struct WantedBytes {
-    skip: u64,
-    length: Option<u64>,
-    more_follows: bool,
-}
-
-fn wanted_bytes(answer: &Response, request: &Request, object: &str) -> Result<WantedBytes> {
-    let size = answer.content_length();
-    if answer.status() == StatusCode::OK && !answer.headers().contains_key(header::CONTENT_RANGE) {
-        // The whole object, even if a range was asked for.
-        return match &request.range {
-            Some(range) if size.is_some_and(|size| size < range.end) => {
-                Err(rules::too_short(object, range))
-            }
-            Some(range) => Ok(WantedBytes {
-                skip: range.start,
-                length: Some(range.end - range.start),
-                more_follows: size != Some(range.end),
-            }),
-            // Such a body ends when the connection does, so a cut one would look whole.
-            None if size.is_none() && !answer.headers().contains_key(header::TRANSFER_ENCODING) => {
-                Err(invalid_response("read", object, "no Content-Length"))
-            }
-            None => Ok(WantedBytes { skip: 0, length: size, more_follows: false }),
-        };
+/// Which of the object's bytes the body has, and how many the object has.
+fn extent(answer: &Response, request: &Request, object: &str) -> Result<(Range<u64>, Option<u64>)> {
+    let (size, has) = (answer.content_length(), |name| answer.headers().contains_key(name));
+    if answer.status() != StatusCode::OK || has(header::CONTENT_RANGE) {
+        return (text(answer, header::CONTENT_RANGE).and_then(content_range))
+            .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
+            .ok_or_else(|| {
+                invalid_response("read", object, "a part without a valid Content-Range")
+            });
     }
-    let (sent, total) = (text(answer, header::CONTENT_RANGE).and_then(content_range))
-        .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
-        .ok_or_else(|| invalid_response("read", object, "a part without a valid Content-Range"))?;
-    let wanted = request.range.clone().unwrap_or(0..total.unwrap_or(u64::MAX));
-    if total.is_some_and(|total| total < wanted.end) {
-        return Err(rules::too_short(object, &wanted));
+    // Such a body ends when the connection does, so a cut one would look whole.
+    if request.range.is_none() && size.is_none() && !has(header::TRANSFER_ENCODING) {
+        return Err(invalid_response("read", object, "no Content-Length"));
     }
-    if sent.start > wanted.start || sent.end < wanted.end {
-        return Err(invalid_response("read", object, "other bytes than were asked for"));
-    }
-    Ok(WantedBytes {
-        skip: wanted.start - sent.start,
-        length: Some(wanted.end - wanted.start),
-        more_follows: sent.end > wanted.end,
-    })
+    // The whole object, even if a range was asked for.
+    Ok((0..size.unwrap_or(u64::MAX), size))
 }
 
 /// Reads `bytes 100-149/1000`, where the total may be `*`.

@@ -6,7 +6,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 
 use super::{
     account::{CloudAccount, Signature},
-    aws_keys::{KeySource, Keys, SOURCES},
+    aws_keys::{KeySource, Keys},
     aws_profile::Profile,
     transport::{Transport, no_retries},
     variables::{Variables, endpoint, label},
@@ -71,7 +71,7 @@ pub(super) fn account(
     let checksums = (variables.get("AWS_REQUEST_CHECKSUM_CALCULATION"))
         .or(profile.get("request_checksum_calculation"))
         .is_none_or(|when| !when.eq_ignore_ascii_case("when_required"));
-    Ok(CloudAccount { keys, checksums, ..CloudAccount::new(signer, signature, at, SOURCES) })
+    Ok(CloudAccount { signer: Box::new(signer), at, keys, signature, checksums })
 }
 
 /// Whether `object_store` has a service to ask for credentials, and may.

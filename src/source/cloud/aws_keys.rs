@@ -211,7 +211,7 @@ fn printed(output: &[u8], program: &str) -> Result<FoundKeys> {
 
 /// The program's standard output. Its standard error is dropped, as it may hold secrets.
 fn run(command: &mut Command, variables: &Variables) -> io::Result<Vec<u8>> {
-    command.env_clear().envs(variables.all());
+    command.env_clear().envs(&variables.0);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let began = Instant::now();

@@ -12,7 +12,7 @@ use crate::{Error, Result, source::address::BucketUrl};
 /// The account that Azurite has.
 const EMULATOR: &str = "devstoreaccount1";
 
-const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
+pub(super) const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
     AZURE_STORAGE_CONNECTION_STRING, a service principal's variables or AZURE_USE_AZURE_CLI=true, \
     use a managed identity, or set AZURE_SKIP_SIGNATURE=true for a public container";
 
@@ -80,5 +80,6 @@ pub(super) fn account(
         credentials: signer.credentials().clone(),
         account: name.unwrap_or(EMULATOR).into(),
     };
-    Ok(CloudAccount::new(signer, signature, Some(at), SOURCES))
+    let (signer, at) = (Box::new(signer), Some(at));
+    Ok(CloudAccount { signer, at, keys: None, signature, checksums: false })
 }

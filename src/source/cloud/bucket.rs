@@ -16,7 +16,7 @@ use url::Url;
 
 use super::{
     account::CloudAccount,
-    answer, aws, azure, google,
+    answer, aws, aws_keys, azure, google,
     refusal::cannot,
     transport::{Capture, Transport},
     variables::Variables,
@@ -37,6 +37,8 @@ pub(in crate::source) struct Bucket {
     pub(super) account: CloudAccount,
     pub(super) transport: Transport,
     is_anonymous: bool,
+    /// How to give credentials.
+    sources: &'static str,
     /// Once credentials have been found, a failure to renew them is transient.
     has_signed: AtomicBool,
 }
@@ -44,10 +46,10 @@ pub(in crate::source) struct Bucket {
 impl Bucket {
     pub(in crate::source) fn open(address: BucketUrl, settings: &Settings) -> Result<Self> {
         let variables = Variables::new(settings);
-        let (prefix, account): (_, fn(&_, &_, &_) -> _) = match address.cloud {
-            Cloud::S3 => ("AWS_", aws::account),
-            Cloud::Google => ("GOOGLE_", google::account),
-            Cloud::Azure => ("AZURE_", azure::account),
+        let (prefix, sources, account): (_, _, fn(&_, &_, &_) -> _) = match address.cloud {
+            Cloud::S3 => ("AWS_", aws_keys::SOURCES, aws::account),
+            Cloud::Google => ("GOOGLE_", google::SOURCES, google::account),
+            Cloud::Azure => ("AZURE_", azure::SOURCES, azure::account),
         };
         variables.check_file_names(prefix)?;
         let is_anonymous = variables.is_on(&format!("{prefix}SKIP_SIGNATURE"));
@@ -57,7 +59,8 @@ impl Bucket {
             Some(at) => format!("{} at {at}", address.url),
             None => address.url.clone(),
         };
-        Ok(Self { name, address, account, transport, is_anonymous, has_signed: false.into() })
+        let has_signed = AtomicBool::new(false);
+        Ok(Self { name, address, account, transport, is_anonymous, sources, has_signed })
     }
 
     /// An object's URL for a message, with the endpoint if there is one.
@@ -122,7 +125,7 @@ impl Bucket {
                 format!("the credentials could not be renewed{cause}; check their source");
             Error::new(ErrorKind::Unavailable, message)
         } else {
-            let message = format!("no credentials were found{cause}; {}", self.account.sources);
+            let message = format!("no credentials were found{cause}; {}", self.sources);
             Error::new(ErrorKind::PermissionDenied, message)
         })
     }

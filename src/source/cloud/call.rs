@@ -5,13 +5,14 @@
 //! encryption. The draft is then made into the request that is wanted, and signed again.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use http::{HeaderMap, Method, header};
 use object_store::{
     GetOptions, PutOptions, PutPayload,
     client::{HttpRequest, HttpRequestBody},
     path::Path,
 };
 use reqwest::Response;
+use url::Url;
 
 use super::{account::Signature, bucket::Bucket};
 use crate::{
@@ -82,10 +83,7 @@ impl Bucket {
         if !call.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&call.query);
         }
-        let mut request = HttpRequest::new(HttpRequestBody::empty());
-        *request.uri_mut() = url.as_str().parse().map_err(|_| unusable())?;
-        *request.headers_mut() = self.headers(&drafted, &call)?;
-        *request.method_mut() = call.method;
+        let mut request = self.request(&url, &drafted, &call).map_err(|_| unusable())?;
         if signed {
             let express = drafted.contains_key("x-amz-s3session-token");
             self.account.signature.sign(&mut request, express).await.map_err(|_| {
@@ -97,25 +95,25 @@ impl Bucket {
         self.transport.send(request).await
     }
 
-    fn headers(&self, drafted: &HeaderMap, call: &Call) -> Result<HeaderMap> {
+    fn request(&self, url: &Url, drafted: &HeaderMap, call: &Call) -> http::Result<HttpRequest> {
         let bearer = matches!(self.account.signature, Signature::Bearer);
         let carried = |name: &str| match name {
             "authorization" => bearer,
             "x-ms-version" | "x-amz-request-payer" => true,
             _ => name.contains("-encryption") && call.method != Method::DELETE,
         };
-        let mut headers: HeaderMap = (drafted.iter())
-            .filter(|(name, _)| carried(name.as_str()))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect();
+        let mut request = http::Request::builder().method(&call.method).uri(url.as_str());
+        for (name, value) in drafted.iter().filter(|(name, _)| carried(name.as_str())) {
+            request = request.header(name, value);
+        }
         for (name, value) in &call.headers {
-            let value = HeaderValue::from_str(value).map_err(|_| unusable())?;
-            headers.insert(HeaderName::from_static(name), value);
+            request = request.header(*name, value);
         }
+        let mut request = request.body(HttpRequestBody::empty())?;
         if call.method == Method::POST || (bearer && call.method == Method::DELETE) {
-            headers.entry(header::CONTENT_LENGTH).or_insert(0.into());
+            request.headers_mut().entry(header::CONTENT_LENGTH).or_insert(0.into());
         }
-        Ok(headers)
+        Ok(request)
     }
 }
 

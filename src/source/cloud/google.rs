@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{Result, source::address::BucketUrl};
 
-const SOURCES: &str = "set GOOGLE_APPLICATION_CREDENTIALS, run \"gcloud auth application-default \
+pub(super) const SOURCES: &str = "set GOOGLE_APPLICATION_CREDENTIALS, run \"gcloud auth application-default \
     login\", use the instance's service account, or set GOOGLE_SKIP_SIGNATURE=true for a public \
     bucket";
 
@@ -41,7 +41,8 @@ pub(super) fn account(
         .with_http_connector(transport.clone())
         .build()
         .map_err(|cause| variables.rejected(&address.url, cause))?;
-    Ok(CloudAccount::new(signer, Signature::Bearer, at, SOURCES))
+    let signature = Signature::Bearer;
+    Ok(CloudAccount { signer: Box::new(signer), at, keys: None, signature, checksums: false })
 }
 
 /// `object_store` lets a service account's key name an endpoint, which the store's name must show.

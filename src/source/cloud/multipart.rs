@@ -4,7 +4,7 @@
 //! object, which is how an upload that the store has forgotten is known to have finished.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{Method, StatusCode, header};
+use http::{Method, header};
 use quick_xml::escape::partial_escape;
 use reqwest::Response;
 
@@ -81,10 +81,8 @@ impl ObjectWriter<'_> {
             let list = format!(
                 "<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>{blocks}</BlockList>"
             );
-            return self
-                .demand(Call::new(Method::PUT).query("comp", "blocklist").xml(list))
-                .await
-                .map(drop);
+            let call = Call::new(Method::PUT).query("comp", "blocklist").xml(list);
+            return self.demand(call).await.map(drop);
         }
         let mut outcome = self.complete(id, whole.tags, progress).await?;
         for _ in 0..CORRECTIONS {
@@ -132,15 +130,14 @@ impl ObjectWriter<'_> {
             list += "</Part>";
         }
         list += "</CompleteMultipartUpload>";
-        let answer = match self.ask(Call::new(Method::POST).query("uploadId", id).xml(list)).await?
-        {
+        let call = Call::new(Method::POST).query("uploadId", id).xml(list);
+        let answer = match self.ask(call).await? {
             Ok(answer) => answer,
             Err(refusal) => return Ok(Err(refusal)),
         };
         // S3 says 200 at once, sends spaces while it works, and only then says how it went.
         let body = self.text(answer, progress).await?;
-        let failed =
-            || HttpRefusal::of(StatusCode::INTERNAL_SERVER_ERROR, &Default::default(), &body);
+        let failed = || HttpRefusal::of(500, &Default::default(), &body);
         Ok(each_element(&body, "CompleteMultipartUploadResult", |_, _| Some(())).ok_or_else(failed))
     }
 

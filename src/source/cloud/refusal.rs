@@ -13,7 +13,8 @@ const WAIT_FOR_EXPLANATION: Duration = Duration::from_secs(2);
 
 /// What is kept of a refusal. The rest of its body may quote keys, tokens and signatures.
 pub(super) struct HttpRefusal {
-    pub(super) status: http::StatusCode,
+    pub(super) status: u16,
+    /// The store's error code, which is empty if it gave none.
     pub(super) code: String,
     region: Option<String>,
 }
@@ -23,10 +24,10 @@ impl HttpRefusal {
         let mut body = Vec::new();
         let reading = read_body(&mut answer, &mut body, EXPLANATION, drop);
         let _ = tokio::time::timeout(WAIT_FOR_EXPLANATION, reading).await;
-        Self::of(answer.status(), answer.headers(), &body)
+        Self::of(answer.status().as_u16(), answer.headers(), &body)
     }
 
-    pub(super) fn of(status: http::StatusCode, headers: &http::HeaderMap, body: &[u8]) -> Self {
+    pub(super) fn of(status: u16, headers: &http::HeaderMap, body: &[u8]) -> Self {
         let body = String::from_utf8_lossy(body);
         let word = |header: &str, element: &str| {
             let from_header = headers.get(header).and_then(|value| value.to_str().ok());
@@ -41,15 +42,10 @@ impl HttpRefusal {
         }
     }
 
-    /// The HTTP status and the store's error code, which is empty if it gave none.
-    pub(super) fn reason(&self) -> (u16, &str) {
-        (self.status.as_u16(), &self.code)
-    }
-
     /// `verb` is "read", "list" or the like; `credentials` is the remedy for a lack of permission.
     pub(super) fn error(&self, verb: &str, object: impl Display, credentials: &str) -> Error {
         use ErrorKind::*;
-        let (status, code) = self.reason();
+        let (status, code) = (self.status, self.code.as_str());
         let is_about_the_region = match code {
             "PermanentRedirect" | "IllegalLocationConstraintException" => true,
             "AuthorizationHeaderMalformed" | "TemporaryRedirect" | "" => self.region.is_some(),

@@ -4,7 +4,7 @@ use http::header;
 use reqwest::Response;
 use url::Url;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 const PAGE_ENDINGS: [&str; 8] = ["html", "htm", "xhtml", "shtml", "php", "asp", "aspx", "jsp"];
 const SIGN_IN_WORDS: [&str; 7] = ["login", "logon", "signin", "sso", "auth", "authorize", "oauth2"];
@@ -16,12 +16,8 @@ pub(super) struct Redirect {
     has_etag: bool,
 }
 
-pub(super) enum RedirectKind {
-    Object,
-    SignIn,
-    /// It is a sign-in page if a name that no server has leads to a place with the same trait.
-    Doubtful(fn(&Redirect) -> String),
-}
+/// Something that all of a server's sign-in pages have in common.
+type Feature = fn(&Redirect) -> String;
 
 impl Redirect {
     pub(super) fn of(answer: &Response) -> Self {
@@ -34,7 +30,9 @@ impl Redirect {
         }
     }
 
-    pub(super) fn judge(&self, asked: &Url) -> RedirectKind {
+    /// Fails for a sign-in page, and gives `None` for the object. Otherwise it is a sign-in page if
+    /// a name that no server has leads to a place with the same feature.
+    pub(super) fn judge(&self, asked: &Url) -> Result<Option<Feature>> {
         let (name, renamed) = (last_name(asked), last_name(asked) != last_name(&self.url));
         let is_told = speaks_of_signing_in(&self.url) && !speaks_of_signing_in(asked);
         if self.is_a_page() {
@@ -44,17 +42,17 @@ impl Redirect {
             });
             // A stored page may be called `example.com`.
             if is_told || (is_no_page && (renamed || !self.has_etag)) {
-                return RedirectKind::SignIn;
+                return Err(self.refusal());
             }
         }
         let (family, _) = self.media_type.split_once('/').unwrap_or_default();
         let may_be_text = family == "text" || self.media_type.ends_with("json");
-        match family {
-            "image" | "audio" | "video" => RedirectKind::Object,
-            _ if self.is_a_page() || is_told => RedirectKind::Doubtful(Self::kind),
-            _ if renamed && (may_be_text || !self.has_etag) => RedirectKind::Doubtful(Self::place),
-            _ => RedirectKind::Object,
-        }
+        Ok(match family {
+            "image" | "audio" | "video" => None,
+            _ if self.is_a_page() || is_told => Some(Self::kind),
+            _ if renamed && (may_be_text || !self.has_etag) => Some(Self::place),
+            _ => None,
+        })
     }
 
     pub(super) fn is_a_page(&self) -> bool {

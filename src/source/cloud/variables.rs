@@ -26,7 +26,7 @@ const GROUPS: [&[&str]; 6] = [
 ];
 
 #[derive(Clone)]
-pub(super) struct Variables(BTreeMap<String, String>);
+pub(super) struct Variables(pub(super) BTreeMap<String, String>);
 
 impl Variables {
     pub(super) fn new(settings: &Settings) -> Self {
@@ -59,10 +59,6 @@ impl Variables {
     pub(super) fn is_on(&self, name: &str) -> bool {
         let on = ["1", "true", "on", "yes", "y"];
         self.get(name).is_some_and(|value| on.iter().any(|on| value.eq_ignore_ascii_case(on)))
-    }
-
-    pub(super) fn all(&self) -> &BTreeMap<String, String> {
-        &self.0
     }
 
     /// Those that start with `prefix` and that `object_store` knows as a `Key`.

@@ -15,7 +15,7 @@ use url::Url;
 use super::{
     answer,
     refusal::cannot,
-    sign_in::{Redirect, RedirectKind, place},
+    sign_in::{Redirect, place},
     transport::Transport,
     variables::Variables,
 };
@@ -123,11 +123,7 @@ impl Web {
 
     /// Fails unless what a redirect from `asked` has led to is the object.
     async fn check_redirect(&self, asked: &Url, redirect: &Redirect) -> Result<()> {
-        let trait_of = match redirect.judge(asked) {
-            RedirectKind::Object => return Ok(()),
-            RedirectKind::SignIn => return Err(redirect.refusal()),
-            RedirectKind::Doubtful(trait_of) => trait_of,
-        };
+        let Some(feature) = redirect.judge(asked)? else { return Ok(()) };
         if self.cleared.locked().get(&redirect.kind()).is_some() {
             return Ok(());
         }
@@ -138,7 +134,7 @@ impl Web {
         let answer = tokio::time::timeout(DECOY_TIMEOUT, self.get(decoy, &request)).await;
         match answer.unwrap_or_else(silent) {
             Ok((answer, Some(other)))
-                if answer.status().is_success() && trait_of(&other) == trait_of(redirect) =>
+                if answer.status().is_success() && feature(&other) == feature(redirect) =>
             {
                 Err(redirect.refusal())
             }

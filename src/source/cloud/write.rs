@@ -1,7 +1,7 @@
 //! Writes to a bucket: whole objects, deletions and the listings that go with them.
 
 use async_trait::async_trait;
-use http::{Method, StatusCode, header};
+use http::{Method, header};
 use object_store::path::Path;
 use reqwest::Response;
 
@@ -67,7 +67,7 @@ impl<'a> ObjectWriter<'a> {
     }
 
     pub(super) fn refused(&self, refusal: &HttpRefusal) -> Error {
-        let (kind, cause) = match refusal.reason() {
+        let (kind, cause) = match (refusal.status, refusal.code.as_str()) {
             (_, "NoSuchUpload" | "InvalidPart" | "InvalidBlockList") => {
                 return rules::lost_upload(&self.object);
             }
@@ -106,7 +106,7 @@ impl<'a> ObjectWriter<'a> {
                 Cloud::S3 | Cloud::Azure => call().header("if-none-match", "*"),
             };
             let Err(refusal) = self.ask(conditional).await? else { return Ok(true) };
-            match refusal.reason() {
+            match (refusal.status, refusal.code.as_str()) {
                 (304 | 412, _) | (409, "BlobAlreadyExists") => return Ok(false),
                 (501, _) | (_, "NotImplemented") => {}
                 _ => return Err(self.refused(&refusal)),
@@ -118,7 +118,7 @@ impl<'a> ObjectWriter<'a> {
     /// Sends a DELETE, for which an absent thing is no error.
     pub(super) async fn remove(&self, call: Call) -> Result<()> {
         match self.ask(call).await? {
-            Err(refusal) if refusal.status != StatusCode::NOT_FOUND => Err(self.refused(&refusal)),
+            Err(refusal) if refusal.status != 404 => Err(self.refused(&refusal)),
             _ => Ok(()),
         }
     }
