@@ -105,12 +105,6 @@ fn withheld(parameter: &str) -> Cow<'_, str> {
     }
 }
 
-/// `path`, with the parameters after a `?` if there are any.
-fn joined<'a>(path: &str, parameters: impl Iterator<Item = Cow<'a, str>>) -> String {
-    let marks = std::iter::once("?").chain(std::iter::repeat("&"));
-    marks.zip(parameters).fold(path.to_owned(), |text, (mark, next)| text + mark + &next)
-}
-
 /// `path` with all of `query` that may be stored and shown, less the parameters that are in `root`.
 /// With `tokens`, a digest stands for each token, so that it tells objects apart.
 pub(crate) fn public(path: &str, query: &str, root: &str, tokens: bool) -> String {
@@ -121,7 +115,8 @@ pub(crate) fn public(path: &str, query: &str, root: &str, tokens: bool) -> Strin
         Meaning::Token => tokens.then(|| withheld(parameter)),
         Meaning::Signature => None,
     });
-    joined(path, kept)
+    let marks = std::iter::once("?").chain(std::iter::repeat("&"));
+    marks.zip(kept).fold(path.to_owned(), |text, (mark, next)| text + mark + &next)
 }
 
 /// A key or a URL, fit for a message.

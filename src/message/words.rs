@@ -3,14 +3,8 @@
 /// `60,000`.
 pub fn number(value: u64) -> String {
     let digits = value.to_string();
-    let mut text = String::new();
-    for (at, digit) in digits.char_indices() {
-        if at > 0 && (digits.len() - at).is_multiple_of(3) {
-            text.push(',');
-        }
-        text.push(digit);
-    }
-    text
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    Vec::from_iter(groups).join(",")
 }
 
 /// `1 sample`, `60,000 samples`.

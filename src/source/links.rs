@@ -45,10 +45,6 @@ pub(super) fn plain_path(root: &Url, name: &str) -> String {
     format!("{}/{}", root.path().trim_end_matches('/'), utf8_percent_encode(name, ESCAPED))
 }
 
-fn decoded(text: &str) -> Option<String> {
-    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned())
-}
-
 /// An object's address.
 pub(super) struct Link {
     /// Its path below the root, decoded unless that would make it no key.
@@ -76,7 +72,8 @@ impl Link {
         // With no query, a URL that ends in `/` is a folder's, and stays refused.
         let escaped = (url.query().is_some() || !url.path().ends_with('/'))
             .then(|| if below.is_empty() { "%2F".to_owned() } else { below.replace('/', "%2F") });
-        let mut names = [decoded(below), Some(below.to_owned()), escaped].into_iter().flatten();
+        let decoded = percent_decode_str(below).decode_utf8().ok().map(String::from);
+        let mut names = [decoded, Some(below.to_owned()), escaped].into_iter().flatten();
         Some(Self {
             name: names
                 .find(|name| rules::flaw(name).is_none())

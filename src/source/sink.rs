@@ -19,7 +19,9 @@ use crate::Result;
 #[async_trait]
 pub(crate) trait Sink: Source {
     /// Whether a [`Body`] should come with its checksum.
-    fn wants_checksums(&self) -> bool;
+    fn wants_checksums(&self) -> bool {
+        false
+    }
 
     /// Stores a whole object, and says whether it did.
     async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool>;

@@ -102,11 +102,6 @@ pub(super) fn remove(root: &Path, path: &Path) -> io::Result<()> {
     path.ancestors().skip(1).find(|up| up.exists()).map_or(Ok(()), sync_folder)
 }
 
-/// Gives `from` the name `to`, in place of any file that has it.
-pub(super) fn replace(root: &Path, from: &Path, to: &Path) -> io::Result<()> {
-    removal::replace(root, below(root, to), from)
-}
-
 pub(super) fn below<'a>(root: &Path, path: &'a Path) -> &'a Path {
     path.strip_prefix(root).unwrap_or(path)
 }

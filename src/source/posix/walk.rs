@@ -129,19 +129,22 @@ fn examine(folder: &WalkedFolder, names: Vec<OsString>) -> Result<StepOutput> {
             found.objects.push(unreadable(&key, "has a name that is not UTF-8; rename it"));
             continue;
         }
-        match target(&path)? {
-            Some(file) if file.is_file() => {
+        match with_retries(&path, Path::metadata).map_err(|cause| failure("list", &path, &cause)) {
+            Ok(file) if file.is_file() => {
                 found.objects.push(Object::new(key, file.len(), version(&file)));
             }
-            Some(child) if child.is_dir() && !folder.lineage.contains(&identity(&child)) => {
+            Ok(child) if child.is_dir() && !folder.lineage.contains(&identity(&child)) => {
                 let lineage = [&folder.lineage[..], &[identity(&child)]].concat();
                 let (key, progress) = (key + "/", folder.progress.clone());
                 found.steps.push(Box::new(|| open(WalkedFolder { path, key, lineage, progress })));
             }
+            // What is absent is a link to nothing, or a file removed since it was named.
+            Err(error) if !error.is_absent() => return Err(error),
             // Editors and locks leave such links too, but hidden or without an extension.
-            None if path.extension().is_some()
-                && !name.as_encoded_bytes().starts_with(b".")
-                && path.is_symlink() =>
+            Err(_)
+                if path.extension().is_some()
+                    && !name.as_encoded_bytes().starts_with(b".")
+                    && path.is_symlink() =>
             {
                 let why = "is a link to nothing; restore what it leads to, remove it";
                 found.objects.push(unreadable(&key, why));
@@ -150,14 +153,6 @@ fn examine(folder: &WalkedFolder, names: Vec<OsString>) -> Result<StepOutput> {
         }
     }
     Ok(found)
-}
-
-/// What `path` leads to. `None` for a link to nothing, or a file removed since it was named.
-fn target(path: &Path) -> Result<Option<Metadata>> {
-    match with_retries(path, Path::metadata).map_err(|cause| failure("list", path, &cause)) {
-        Err(error) if error.is_absent() => Ok(None),
-        target => target.map(Some),
-    }
 }
 
 /// One stale handle should not restart a listing that has run for minutes.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::ready};
 
 use super::{
     FENCES, Posix,
@@ -66,6 +66,11 @@ impl FileWriter {
     ) -> io::Result<T> {
         let _fence = self.fence().write().unwrap_or_else(PoisonError::into_inner);
         if abandoned() { Err(io::ErrorKind::Interrupted.into()) } else { act() }
+    }
+
+    /// Gives the file `from` this key, in place of any file that has it.
+    fn replace_with(&self, from: &Path) -> io::Result<()> {
+        removal::replace(self.root(), temporary::below(self.root(), &self.path), from)
     }
 
     async fn fill(&self, open: &OpenFile, mut offset: u64, body: Body) -> Result<()> {
@@ -131,24 +136,10 @@ impl Posix {
     fn folder(&self, key: &str) -> Result<PathBuf> {
         Ok(if key.is_empty() { self.root().into() } else { self.target(key)?.path.to_path_buf() })
     }
-
-    /// Runs the one job that a call about `key` takes.
-    async fn run<T: Send + 'static>(
-        &self,
-        verb: &'static str,
-        key: &str,
-        job: impl FnOnce(&FileWriter, Abandoned<'_>) -> io::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.target(key)?.run(verb, job).await
-    }
 }
 
 #[async_trait]
 impl Sink for Posix {
-    fn wants_checksums(&self) -> bool {
-        false
-    }
-
     async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
         let (target, mode) = (self.target(object.key)?, object.mode);
         let path = temporary::beside(&target.path, &new_mark());
@@ -161,9 +152,7 @@ impl Sink for Posix {
         target.fill(&open, 0, body).await?;
         let named = target.run("write", move |this, abandoned| {
             let named = this.alone(abandoned, || match existing {
-                Existing::Replace => {
-                    temporary::replace(this.root(), &path, &this.path).map(|()| true)
-                }
+                Existing::Replace => this.replace_with(&path).map(|()| true),
                 Existing::Keep => temporary::name_if_free(&path, &this.path),
             })?;
             if existing == Existing::Keep {
@@ -175,34 +164,32 @@ impl Sink for Posix {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.run("delete", key, |this, abandoned| {
+        let target = self.target(key)?;
+        let removed = target.run("delete", |this, abandoned| {
             this.alone(abandoned, || temporary::remove(this.root(), &this.path))
-        })
-        .await
+        });
+        removed.await
     }
 
     async fn tree(&self, folder: &str, progress: Progress) -> Result<Vec<Object>> {
-        let (path, mut objects) = (self.folder(folder)?, Vec::new());
+        let path = self.folder(folder)?;
         let (top, below_root) = (path.clone(), !folder.is_empty());
         let absent = move |found: io::Result<fs::Metadata>| {
             found.map_or_else(|cause| is_absent(&cause), |top| below_root && !top.is_dir())
         };
         if self.pool.run(move |_| Ok(absent(fs::metadata(top)))).await? {
-            return Ok(objects);
+            return Ok(Vec::new());
         }
-        let mut found = walk::walk(&self.pool, path, progress);
-        while let Some(mut object) = found.try_next().await.map_err(retry_if_removed)? {
-            if below_root {
-                object.key = format!("{folder}/{}", object.key);
-            }
-            objects.extend(Some(object).filter(|object| !object.key.ends_with('/')));
-        }
-        Ok(objects)
+        let start = if below_root { format!("{folder}/") } else { String::new() };
+        let files = walk::walk(&self.pool, path, progress)
+            .try_filter(|object| ready(!object.key.ends_with('/')))
+            .map_ok(|object| Object { key: start.clone() + &object.key, ..object });
+        files.try_collect().await.map_err(retry_if_removed)
     }
 
     async fn children(&self, folder: &str, progress: Progress) -> Result<Children> {
         let path = self.folder(folder)?;
-        let listed = self.pool.run(move |_| match children(&path, &progress) {
+        let listed = self.pool.run(move |_| match children(&path, &progress, RELISTINGS) {
             Err(cause) if is_absent(&cause) => Ok(Children::default()),
             listed => listed.map_err(|cause| failure("list", &path, &cause)),
         });
@@ -212,7 +199,8 @@ impl Sink for Posix {
     async fn begin(&self, object: NewObject<'_>) -> Result<String> {
         // Each part opens it again.
         let mode = object.mode.map(|mode| mode | 0o200);
-        let begun = self.run("write", object.key, move |this, _| {
+        let target = self.target(object.key)?;
+        let begun = target.run("write", move |this, _| {
             let mark = new_mark();
             let path = temporary::beside(&this.path, &mark);
             let inode = temporary::create(this.root(), &path, mode)?.metadata()?.ino();
@@ -243,7 +231,7 @@ impl Sink for Posix {
                         let _ =
                             fs::set_permissions(&path, Permissions::from_mode(file.mode() & 0o466));
                     }
-                    temporary::replace(this.root(), &path, &this.path).map(|()| true)
+                    this.replace_with(&path).map(|()| true)
                 }
                 Err(cause) if !is_absent(&cause) => Err(cause),
                 _ => Ok(fs::metadata(&this.path)
@@ -262,7 +250,8 @@ impl Sink for Posix {
     }
 
     async fn time(&self, key: &str) -> Result<Option<Time>> {
-        let time = self.run("write", key, |this, _| metadata::time(this.root(), &this.path));
+        let target = self.target(key)?;
+        let time = target.run("write", |this, _| metadata::time(this.root(), &this.path));
         time.await.map(Some).map_err(retry_if_removed)
     }
 
@@ -278,35 +267,26 @@ impl Sink for Posix {
     }
 
     async fn mode(&self, key: &str) -> Result<Option<u32>> {
-        self.run("read", key, |this, _| match widest_mode(this.root(), &this.path) {
+        let target = self.target(key)?;
+        let mode = target.run("read", |this, _| match widest_mode(this.root(), &this.path) {
             Err(cause) if is_absent(&cause) => Ok(None),
             mode => mode.map(Some),
-        })
-        .await
+        });
+        mode.await
     }
 }
 
 /// A file that vanishes during a listing may have been replaced by one that came too late for it.
-fn children(folder: &Path, progress: &Progress) -> io::Result<Children> {
-    for _ in 0..RELISTINGS {
-        if let (children, true) = list_once(folder, progress)? {
-            return Ok(children);
-        }
-    }
-    list_once(folder, progress).map(|(children, _)| children)
-}
-
-/// With whether all that it named was still there.
-fn list_once(folder: &Path, progress: &Progress) -> io::Result<(Children, bool)> {
-    let (mut children, mut is_steady) = (Children::default(), true);
+fn children(folder: &Path, progress: &Progress, relistings: usize) -> io::Result<Children> {
+    let (mut found, mut is_steady) = (Children::default(), true);
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         progress.advance(1);
         let Ok(name) = entry.file_name().into_string() else { continue };
         match fs::metadata(entry.path()) {
-            Ok(child) if child.is_dir() => children.folders.push(name),
+            Ok(child) if child.is_dir() => found.folders.push(name),
             Ok(child) if child.is_file() => {
-                children.objects.push(Object::new(name, child.len(), version(&child)));
+                found.objects.push(Object::new(name, child.len(), version(&child)));
             }
             Err(cause) if !is_absent(&cause) && cause.raw_os_error() != Some(libc::ELOOP) => {
                 return Err(cause);
@@ -315,5 +295,9 @@ fn list_once(folder: &Path, progress: &Progress) -> io::Result<(Children, bool)>
             Ok(_) => {}
         }
     }
-    Ok((children, is_steady))
+    if is_steady || relistings == 0 {
+        return Ok(found);
+    }
+    drop(found);
+    children(folder, progress, relistings - 1)
 }
