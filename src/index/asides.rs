@@ -15,25 +15,21 @@ use crate::{
         shard::ShardHash,
     },
     store::{StoreClient, URGENT},
-    sys::{Lock, Task, block_on, runtime},
+    sys::{Lock, block_on, spawn},
 };
 
 type Hashes = Result<HashMap<String, ShardHash>>;
 
 /// Its methods block. Without a listing, they ask the store.
-pub(super) struct Asides<'a> {
-    pub store: &'a Arc<StoreClient>,
-    pub objects: &'a Objects,
-    read: &'a SideFiles,
+pub(super) struct Asides {
+    pub store: Arc<StoreClient>,
+    pub objects: Objects,
+    pub read: SideFiles,
     /// Those of each folder's `index.json`, from when a shard first needs them.
-    hashes: Mutex<HashMap<String, Arc<OnceLock<Hashes>>>>,
+    pub hashes: Mutex<HashMap<String, Arc<OnceLock<Hashes>>>>,
 }
 
-impl<'a> Asides<'a> {
-    pub fn new(store: &'a Arc<StoreClient>, objects: &'a Objects, read: &'a SideFiles) -> Self {
-        Self { store, objects, read, hashes: Mutex::default() }
-    }
-
+impl Asides {
     /// An MDS shard's, from its own folder or, as after a merge, one above it.
     pub fn hash(&self, key: &str) -> Result<Option<ShardHash>> {
         for start in key.rmatch_indices('/').map(|(slash, _)| slash + 1).chain([0]) {
@@ -67,10 +63,8 @@ impl<'a> Asides<'a> {
         };
         let Some(key) = key else { return Ok(None) };
         if self.objects.listing.is_some() || !ask {
-            let object = |it: crate::format::stored::manifest::Entry<'_>| {
-                Object::new(it.key, it.size.unwrap_or(0), it.version)
-            };
-            return Ok(self.objects.find(&key).map(object));
+            let found = self.objects.find(&key);
+            return Ok(found.map(|it| Object::new(it.key, it.size.unwrap_or(0), it.version)));
         }
         let store = self.store.clone();
         if_present(async move { store.describe(key).await })
@@ -80,7 +74,7 @@ impl<'a> Asides<'a> {
 fn if_present<T: Send + 'static>(
     read: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<Option<T>> {
-    match block_on(Task(runtime()?.spawn(read)).join())? {
+    match block_on(spawn(read)) {
         Ok(found) => Ok(Some(found)),
         // A bucket that may not be listed does not say that a key is absent.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {

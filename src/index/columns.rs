@@ -7,11 +7,9 @@ use crate::{
     message::{spelling::option, words::some_of},
 };
 
-/// A shard's key, and its columns.
-pub(super) type Described<'a> = (&'a str, Vec<Column>);
-
-/// What differs, in words that follow the folder's name. `partitions` may be in any shard or none.
-pub(super) fn difference(shards: &[Described<'_>], partitions: &[String]) -> Option<String> {
+/// What differs between shards, which come with their keys, in words that follow the folder's name.
+/// `partitions` may be in any shard or none.
+pub(super) fn difference(shards: &[(&str, Vec<Column>)], partitions: &[String]) -> Option<String> {
     let by_name = |columns: &'_ [Column]| -> BTreeMap<String, Option<String>> {
         let own = columns.iter().filter(|column| !partitions.contains(&column.name));
         own.map(|column| (column.name.clone(), column.kind.clone())).collect()

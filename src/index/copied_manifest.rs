@@ -117,7 +117,7 @@ async fn holds_like_files(
     let (mut listing, mut others) =
         (Listing::of(&*source, &all, context.limits.timeout), HashSet::new());
     // A folder that cannot be listed shows nothing.
-    while listing.count() < LOOKED_AT
+    while listing.count < LOOKED_AT
         && let Ok(Some(objects)) = listing.next().await
     {
         others

@@ -23,7 +23,8 @@ pub(crate) struct Listing<'a> {
     timeout: Duration,
     began: Instant,
     reminders: Reminders,
-    count: u64,
+    /// How many objects have come.
+    pub count: u64,
 }
 
 impl<'a> Listing<'a> {
@@ -42,17 +43,16 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// How many objects have come.
-    pub fn count(&self) -> u64 {
-        self.count
-    }
-
     /// Some more objects, or `None` at the end. Call this on tailcut's runtime.
     pub async fn next(&mut self) -> Result<Option<Vec<Object>>> {
         let tick = (self.timeout / 10).min(LONGEST_TICK);
         let mut heard = (self.progress.moved(), Instant::now());
         loop {
-            self.remind();
+            let waited = self.began.elapsed();
+            if self.reminders.is_due(waited) {
+                let (store, objects) = (self.store, words::count(self.count, "object"));
+                tracing::warn!("still listing {store}: {objects} in {} s", waited.as_secs());
+            }
             match tokio::time::timeout(tick, self.objects.next()).await {
                 Ok(objects) => {
                     self.count += objects.as_ref().map_or(0, Vec::len) as u64;
@@ -82,14 +82,6 @@ impl<'a> Listing<'a> {
         }
     }
 
-    fn remind(&mut self) {
-        let waited = self.began.elapsed();
-        if self.reminders.is_due(waited) {
-            let (store, objects) = (self.store, words::count(self.count, "object"));
-            tracing::warn!("still listing {store}: {objects} in {} s", waited.as_secs());
-        }
-    }
-
     fn silence(&self) -> Error {
         let (store, timeout) = (self.store, humantime::format_duration(self.timeout));
         Error::new(
@@ -112,14 +104,16 @@ impl Resolver {
     ) -> Result<Objects> {
         let detected = self.wanted.format.is_none();
         let list_once = || async {
-            let (began, mut draft) = (Instant::now(), ObjectList::new(selection));
+            let mut list = ObjectList { selection: selection.clone(), ..ObjectList::default() };
             let mut listing = Listing::of(source, selection, self.context.limits.timeout);
             while let Some(objects) = listing.next().await? {
-                objects.iter().try_for_each(|object| draft.add(object.into()))?;
-                self.listed.as_ref().inspect(|listed| listed(listing.count()));
+                objects.iter().try_for_each(|object| list.add(object.into()))?;
+                self.listed.as_ref().inspect(|listed| listed(listing.count));
             }
             // Sorting ten million keys takes seconds.
-            tokio::task::block_in_place(|| draft.finish(root, Some(began.elapsed()), detected))
+            tokio::task::block_in_place(|| {
+                list.finish(root, Some(listing.began.elapsed()), detected)
+            })
         };
         for tries in 1..LISTING_TRIES {
             match list_once().await {

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
@@ -38,18 +38,18 @@ const PROBES: usize = 6;
 /// Shards that differ in their columns in more ways are not compared any further.
 const MAX_SCHEMAS: usize = 64;
 
-pub(super) struct Mapper<'a> {
-    resolver: &'a Resolver,
-    shards: &'a Manifest,
-    reading: &'a Reading,
-    asides: Asides<'a>,
-    abandoned: &'a AtomicBool,
-    mapped: Mutex<Mapped>,
+pub(super) struct Mapper {
+    pub resolver: Resolver,
+    pub shards: Manifest,
+    pub reading: Reading,
+    pub asides: Asides,
+    pub abandoned: Arc<AtomicBool>,
+    pub mapped: Mutex<Mapped>,
 }
 
 /// What the threads have found so far.
 #[derive(Default)]
-struct Mapped {
+pub(super) struct Mapped {
     /// By their objects' numbers.
     maps: BTreeMap<u64, Vec<u8>>,
     /// The columns that were met, by their digest.
@@ -59,22 +59,12 @@ struct Mapped {
     failure: Option<Error>,
 }
 
-impl<'a> Mapper<'a> {
-    pub fn new(
-        resolver: &'a Resolver,
-        shards: &'a Manifest,
-        reading: &'a Reading,
-        asides: Asides<'a>,
-        abandoned: &'a AtomicBool,
-    ) -> Self {
-        Self { resolver, shards, reading, asides, abandoned, mapped: Mutex::default() }
-    }
-
+impl Mapper {
     /// This blocks.
     pub fn manifest(self, mut about: About, earlier: &[Manifest]) -> Result<Manifest> {
-        let Asides { store, objects, .. } = self.asides;
+        let Asides { store, objects, .. } = &self.asides;
         let tier = self.resolver.context.tier.as_ref().ok();
-        let (known, mut new) = (earlier::maps(earlier, self.reading), Vec::new());
+        let (known, mut new) = (earlier::maps(earlier, &self.reading), Vec::new());
         for (object, entry) in (0..).zip(self.shards.entries()) {
             match known.get(&earlier::as_cached(entry)) {
                 Some(map) => self.add(object, map.to_vec()),
@@ -114,7 +104,7 @@ impl<'a> Mapper<'a> {
         }
         recognised.basis = recognised.basis.filter(|_| verdict.is_ok());
         let passed_over = objects.selected.objects() - self.shards.objects();
-        let manifest = ManifestBuilder::of_shards(shards, about, self.reading, passed_over)?;
+        let manifest = ManifestBuilder::of_shards(shards, about, &self.reading, passed_over)?;
         // The next try begins where this one ended.
         if let Some(tier) = tier.filter(|_| verdict.is_err() && manifest.objects() > 0) {
             tier.save_manifest(store.name(), crate::format::short(&self.realm()), &manifest, false);
@@ -136,7 +126,7 @@ impl<'a> Mapper<'a> {
     }
 
     fn realm(&self) -> blake3::Hash {
-        Identity::realm(self.asides.store.name(), Some(self.reading))
+        Identity::realm(self.asides.store.name(), Some(&self.reading))
     }
 
     fn add(&self, object: u64, map: Vec<u8>) {
@@ -179,14 +169,14 @@ impl<'a> Mapper<'a> {
         is_bare: bool,
         intake: Option<&Intake<'_>>,
     ) -> Result<ShardIndex> {
-        let (store, format) = (self.asides.store, self.reading.format);
+        let (store, format) = (&self.asides.store, self.reading.format);
         // Only a format that is a plain run of records can have none in no bytes.
         if entry.size == Some(0) && !format.is_sequential() && format != Format::Tokens {
             let error =
                 Error::corrupt("is cut short at byte 0; copy or write it again, or remove it");
             return Err(store.about(entry.key, &error));
         }
-        let remote = |entry: &Entry<'_>| ShardReader::new(store, entry, URGENT, self.abandoned);
+        let remote = |entry: &Entry<'_>| ShardReader::new(store, entry, URGENT, &self.abandoned);
         let (hash, description) = match format {
             Format::Mds => (self.asides.hash(entry.key)?, None),
             Format::Tokens => (None, self.asides.description(entry.key, !is_bare)?),
@@ -211,7 +201,7 @@ impl<'a> Mapper<'a> {
                 let identity = Identity { position, ..identity };
                 rows.iter_mut().for_each(|rows| rows.put(&identity, &payload));
             };
-            let index = shard::index_shard(self.reading, &shard, hint, &mut keep)
+            let index = shard::index_shard(&self.reading, &shard, hint, &mut keep)
                 .map_err(|error| shard::explained(error, path))?;
             rows.into_iter().filter(|_| !index.revised).for_each(|rows| rows.commit());
             Ok(index)
@@ -244,11 +234,8 @@ impl<'a> Mapper<'a> {
         let mut described = Vec::new();
         for (entry, columns) in kinds {
             // A map that an earlier opening made has only the digest.
-            let columns = columns.map_or_else(
-                || self.index(entry, false, None).map(|it| it.columns),
-                |it| Ok(Some(it)),
-            )?;
-            described.push((entry.key, columns.unwrap_or_default()));
+            let read_again = || Ok(self.index(entry, false, None)?.columns.unwrap_or_default());
+            described.push((entry.key, columns.map_or_else(read_again, Ok::<_, Error>)?));
         }
         Ok(columns::difference(&described, &self.reading.partitions))
     }

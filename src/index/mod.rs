@@ -2,7 +2,6 @@
 
 mod asides;
 mod columns;
-mod context;
 mod copied_manifest;
 mod earlier;
 mod file;
@@ -18,15 +17,13 @@ mod shards;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    context::Context,
-    earlier::Validity,
     file::write,
     listing::Listing,
-    saved::{Made, Saving},
     selection::{Patterns, Selection},
 };
 use crate::{
     Error, ErrorKind, Refresh, Result,
+    disk::DiskTier,
     format::{
         folder::{FolderPlan, FolderRequest, LeftOut, is_a_side_file},
         keys::is_litter,
@@ -35,7 +32,8 @@ use crate::{
             manifest_builder::ManifestBuilder,
         },
     },
-    store::Mirrors,
+    source::{Location, Settings},
+    store::{Limits, Mirrors, StoreClient},
 };
 
 const MAX_MARKED_FOLDERS: usize = 1 << 16;
@@ -46,6 +44,20 @@ pub(crate) type OnCount = Arc<dyn Fn(u64) + Send + Sync>;
 /// Names the manifest that is made of these ingredients.
 pub(crate) fn recipe(ingredients: &impl serde::Serialize) -> u64 {
     crate::format::short(&blake3::hash(&crate::format::stored::codec::encode(ingredients)))
+}
+
+/// What finding a dataset needs of a cache.
+pub(crate) struct Context {
+    /// Or why there is no disk.
+    pub tier: Result<Arc<DiskTier>>,
+    pub settings: Settings,
+    pub limits: Limits,
+}
+
+impl Context {
+    pub fn client(&self, location: &Location) -> Result<StoreClient> {
+        Ok(StoreClient::new(location.open(&self.settings)?, self.limits))
+    }
 }
 
 /// What one opening of a dataset asks for. Call its methods on tailcut's runtime.
@@ -116,8 +128,9 @@ impl Objects {
     }
 }
 
-struct ObjectList<'a> {
-    selection: &'a Selection,
+#[derive(Default)]
+struct ObjectList {
+    selection: Selection,
     /// The objects were asked for one by one, so they stay in their order and none is litter.
     named: bool,
     builder: ManifestBuilder,
@@ -127,18 +140,9 @@ struct ObjectList<'a> {
     unselected: Vec<LeftOut>,
 }
 
-impl<'a> ObjectList<'a> {
-    fn new(selection: &'a Selection) -> Self {
-        let (builder, beside, marked_folders, unselected) = Default::default();
-        Self { selection, named: false, builder, beside, marked_folders, litter: 0, unselected }
-    }
-
-    fn of_named(selection: &'a Selection) -> Self {
-        Self { named: true, ..Self::new(selection) }
-    }
-
+impl ObjectList {
     fn add(&mut self, entry: Entry<'_>) -> Result<()> {
-        let selection = self.selection;
+        let selection = &self.selection;
         match entry.key {
             key if !self.named && selection.is_the_caches(key) => {}
             key if !self.named && is_litter(key) => {
@@ -179,8 +183,7 @@ impl<'a> ObjectList<'a> {
         })?;
         if manifest.len() > 0 {
             self.unselected.sort_by(|one, other| one.why.cmp(&other.why));
-            let (selection, beside) =
-                (self.selection.clone(), self.beside.finish(About::default())?);
+            let (selection, beside) = (self.selection, self.beside.finish(About::default())?);
             let listing =
                 took.map(|_| Surroundings { selection, beside, left_out: self.unselected });
             return Ok(Objects { selected: manifest, listing });
@@ -197,28 +200,23 @@ impl<'a> ObjectList<'a> {
     }
 }
 
-pub(crate) fn from_keys(
-    root: &str,
-    keys: &[String],
-    selection: &Selection,
-    detected: bool,
-) -> Result<Manifest> {
-    let mut draft = ObjectList::of_named(selection);
+fn from_keys(root: &str, keys: &[String], selection: Selection, detected: bool) -> Result<Objects> {
+    let mut list = ObjectList { selection, named: true, ..ObjectList::default() };
     for key in keys {
-        draft.add(Entry { key: key.trim_start_matches("./"), size: None, version: "" })?;
+        list.add(Entry { key: key.trim_start_matches("./"), size: None, version: "" })?;
     }
-    Ok(draft.finish(root, None, detected)?.selected)
+    list.finish(root, None, detected)
 }
 
 /// A part of a manifest.
-pub(crate) fn narrow(manifest: Manifest, selection: &Selection) -> Result<Manifest> {
+fn narrow(manifest: Manifest, selection: Selection) -> Result<Manifest> {
     if selection.is_everything() {
         return Ok(manifest);
     }
-    let mut draft = ObjectList::of_named(selection);
-    manifest.entries().try_for_each(|entry| draft.add(entry))?;
+    let mut list = ObjectList { selection, named: true, ..ObjectList::default() };
+    manifest.entries().try_for_each(|entry| list.add(entry))?;
     let About { root, detected, excerpt, recognised, .. } = manifest.about().clone();
-    let objects = draft.finish(&root, None, detected)?.selected;
+    let objects = list.finish(&root, None, detected)?.selected;
     let Some(shards) = &manifest.about().shards else { return Ok(objects) };
     let map_of = |key: &str| Some(manifest.shard(manifest.find_object(key)?)?.1.encoded.to_vec());
     ManifestBuilder::of_shards(

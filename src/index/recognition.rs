@@ -59,22 +59,18 @@ impl Objects {
             [&self.selected].into_iter().chain(self.listing.as_ref().map(|it| &it.beside));
         manifests.find_map(|manifest| manifest.entry(manifest.find_object(key)?))
     }
-}
 
-/// Whether a key list is plainly one of files, which needs nothing more.
-pub(crate) fn takes_as_files(wanted: &FolderRequest, keys: &Manifest) -> Result<Option<Manifest>> {
-    let objects = Objects { selected: keys.clone(), listing: None };
-    match objects.recognise(wanted, false, &SideFiles::new()) {
-        Ok(plan @ FolderPlan { format: Format::Files, .. }) => {
-            wanted.reading(Format::Files, Vec::new())?;
-            if plan.objects.is_none() {
-                Ok(Some(objects.selected))
-            } else {
-                objects.planned(&plan).map(Some)
+    /// The dataset of a key list that is plainly one of files, which needs nothing more.
+    pub(super) fn as_files(&self, wanted: &FolderRequest) -> Result<Option<Manifest>> {
+        match self.recognise(wanted, false, &SideFiles::new()) {
+            Ok(plan @ FolderPlan { format: Format::Files, .. }) => {
+                wanted.reading(Format::Files, Vec::new())?;
+                let is_all = plan.objects.is_none();
+                Ok(Some(if is_all { self.selected.clone() } else { self.planned(&plan)? }))
             }
+            Err(Halt::Refused(error)) => Err(error),
+            _ => Ok(None),
         }
-        Err(Halt::Refused(error)) => Err(error),
-        _ => Ok(None),
     }
 }
 

@@ -3,9 +3,10 @@
 use std::{ffi::OsStr, sync::Arc};
 
 use super::{
-    Context, Made, Objects, Resolver, Saving, Selection, Validity, copied_manifest, earlier, file,
-    from_keys, narrow, recipe,
-    recognition::takes_as_files,
+    Context, Objects, Resolver, Selection, copied_manifest,
+    earlier::{self, Validity},
+    file, from_keys, narrow, recipe,
+    saved::saved_or,
     shards::{by_magic, describe},
 };
 use crate::{
@@ -20,6 +21,10 @@ use crate::{
     store::StoreClient,
     sys::{may_block, unblock},
 };
+
+/// How a store may refuse to read a prefix as an object.
+const MAY_BE_A_PREFIX: [ErrorKind; 3] =
+    [ErrorKind::NotFound, ErrorKind::PermissionDenied, ErrorKind::Unavailable];
 
 pub(crate) type Found = (Arc<dyn Source>, Manifest, Links);
 
@@ -61,15 +66,7 @@ impl Resolver {
                 )));
             }
             match self.by_file(&location).await {
-                Err(error)
-                    if !path
-                        && matches!(
-                            error.kind(),
-                            ErrorKind::NotFound
-                                | ErrorKind::PermissionDenied
-                                | ErrorKind::Unavailable
-                        ) =>
-                {
+                Err(error) if !path && MAY_BE_A_PREFIX.contains(&error.kind()) => {
                     as_file = Some(error)
                 }
                 result => return result,
@@ -140,13 +137,12 @@ impl Resolver {
         let root = Location::parse(&manifest.about().root)?.with_links(links.clone());
         let source = root.open(&self.context.settings)?;
         let selection = Selection::new(&self.patterns, None)?;
-        let manifest = unblock(move || narrow(manifest, &selection)).await??;
+        let mut manifest = unblock(move || narrow(manifest, selection)).await??;
         let wanted = self.wanted.clone().within(&manifest)?;
-        if wanted.is_met_by(&manifest) {
-            return Ok((source, manifest, links));
+        if !wanted.is_met_by(&manifest) {
+            let resolver = Self { wanted: wanted.over(&manifest), ..self.clone() };
+            manifest = resolver.by_objects(&source, manifest).await?;
         }
-        let resolver = Self { wanted: wanted.over(&manifest), ..self.clone() };
-        let manifest = resolver.by_objects(&source, manifest).await?;
         Ok((source, manifest, links))
     }
 
@@ -165,8 +161,8 @@ impl Resolver {
         let Some(keys) = keys else { return self.by_listing(source, &root, &selection).await };
         let wanted = self.wanted.clone();
         let listed = unblock(move || {
-            from_keys(&root, &keys, &selection, wanted.format.is_none())
-                .and_then(|keys| Ok((takes_as_files(&wanted, &keys)?, keys)))
+            from_keys(&root, &keys, selection, wanted.format.is_none())
+                .and_then(|keys| Ok((keys.as_files(&wanted)?, keys.selected)))
         });
         match listed.await?? {
             (Some(files), _) => Ok(files),
@@ -180,17 +176,12 @@ impl Resolver {
         root: &str,
         selection: &Selection,
     ) -> Result<Manifest> {
-        let make = async move {
+        let objects = async move {
             let objects = self.list(&**source, root, selection).await?;
-            Ok(async {
-                self.check_above(root, &objects).await?;
-                self.indexed(source, objects).await
-            }
-            .await)
+            Ok(self.check_above(root, &objects).await.map(|()| objects))
         };
         let recipe = recipe(&(source.name(), selection, &self.wanted));
-        let standing = self.standing(Some(selection.clone()));
-        saving(&self.context, source.name(), recipe, self.refresh, standing, make).await
+        self.indexed(source, recipe, Some(selection.clone()), objects).await
     }
 
     /// Refuses one partition of a Delta table, whose log lies above what was listed.
@@ -222,29 +213,32 @@ impl Resolver {
     /// Indexes objects that were named, and not listed.
     async fn by_objects(&self, source: &Arc<dyn Source>, objects: Manifest) -> Result<Manifest> {
         let recipe = recipe(&(source.name(), objects.contents(), &self.wanted, self.wanted.named));
-        let make = async move {
-            let described = objects.entries().all(|entry| entry.size.is_some());
-            let objects = if described {
-                Ok(objects)
-            } else {
-                describe(&self.client(source), &objects).await?
-            };
-            Ok(async { self.indexed(source, Objects::of(objects?)?).await }.await)
+        let objects = async move {
+            if objects.entries().all(|entry| entry.size.is_some()) {
+                return Ok(Objects::of(objects));
+            }
+            Ok(describe(&self.client(source), &objects).await?.and_then(Objects::of))
         };
-        saving(&self.context, source.name(), recipe, self.refresh, self.standing(None), make).await
+        self.indexed(source, recipe, None, objects).await
     }
 
-    fn standing(&self, selection: Option<Selection>) -> impl Fn(&Manifest) -> Validity + use<> {
-        let wanted = self.wanted.clone();
-        move |saved| earlier::standing(saved, &wanted, selection.as_ref())
-    }
-
+    /// The saved manifest if it will do, and else that of `objects`, whose errors are as in `Made`.
     async fn indexed(
         &self,
         source: &Arc<dyn Source>,
-        objects: Objects,
-    ) -> Result<(Manifest, String)> {
-        Ok((self.dataset(self.client(source), objects).await?, source.name().to_owned()))
+        recipe: u64,
+        selection: Option<Selection>,
+        objects: impl Future<Output = Result<Result<Objects>>>,
+    ) -> Result<Manifest> {
+        let make = async move {
+            let objects = objects.await?;
+            let manifest = async { self.dataset(self.client(source), objects?).await }.await;
+            Ok(manifest.map(|manifest| (manifest, source.name().to_owned())))
+        };
+        let wanted = self.wanted.clone();
+        let standing =
+            move |saved: &Manifest| earlier::standing(saved, &wanted, selection.as_ref());
+        saved_or(&self.context, source.name(), recipe, self.refresh, standing, make).await
     }
 
     fn client(&self, source: &Arc<dyn Source>) -> Arc<StoreClient> {
@@ -265,23 +259,6 @@ fn split_pattern(text: &str) -> Option<(String, &str)> {
     }
     let (folder, pattern) = path.split_at(path[..first].rfind('/').map_or(0, |slash| slash + 1));
     Some((format!("{}{query}", if folder.is_empty() { "." } else { folder }), pattern))
-}
-
-async fn saving(
-    context: &Context,
-    store: &str,
-    recipe: u64,
-    refresh: Refresh,
-    standing: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
-    make: impl Future<Output = Made>,
-) -> Result<Manifest> {
-    match context.tier.clone() {
-        Ok(tier) => {
-            let (store, standing) = (store.to_owned(), Box::new(standing));
-            Saving { tier, store, recipe, refresh, standing }.manifest(make).await
-        }
-        Err(_) => Ok(make.await??.0),
-    }
 }
 
 /// What `text` names, or the folder in which it is a pattern.
@@ -338,7 +315,7 @@ pub(crate) async fn read_manifest(
         let described = context.client(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
-    match saving(context, &whole_name, recipe(&whole_name), refresh, |_| Validity::Sound, read)
+    match saved_or(context, &whole_name, recipe(&whole_name), refresh, |_| Validity::Sound, read)
         .await
     {
         Err(_) if other.get().is_some() => Ok(None),

@@ -2,12 +2,11 @@
 
 use std::{
     fmt::Display,
-    future::Future,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use super::{Validity, process};
+use super::{Context, earlier::Validity, process};
 use crate::{
     Result,
     disk::DiskTier,
@@ -25,53 +24,59 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A manifest with the name of the store that it describes. The outer error is of a store that may
 /// be down. The inner one came after it had answered, so no earlier listing makes up for that.
-pub(crate) type Made = Result<Result<(Manifest, String)>>;
+type Made = Result<Result<(Manifest, String)>>;
 
-pub(crate) struct Saving {
-    pub tier: Arc<DiskTier>,
+struct Saving {
+    tier: Arc<DiskTier>,
     /// The name of what is listed, for messages.
-    pub store: String,
-    pub recipe: u64,
-    pub refresh: Refresh,
+    store: String,
+    recipe: u64,
+    refresh: Refresh,
     /// Whether a saved manifest is one that this opening would make.
-    pub standing: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
+    standing: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
+}
+
+/// The saved manifest if it will do, and else what `make` makes. Call this on tailcut's runtime.
+pub(super) async fn saved_or(
+    context: &Context,
+    store: &str,
+    recipe: u64,
+    refresh: Refresh,
+    standing: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
+    make: impl Future<Output = Made>,
+) -> Result<Manifest> {
+    let Ok(tier) = context.tier.clone() else { return Ok(make.await??.0) };
+    let (opening, standing) = (process::opening(recipe, refresh), Box::new(standing));
+    let saving = Arc::new(Saving { tier, store: store.to_owned(), recipe, refresh, standing });
+    let mut reminders = Reminders::default();
+    let mut wait = ClaimWait::new(PATIENCE, sys::now());
+    let _claim = loop {
+        let looking = saving.clone();
+        let look = move || (looking.tier.claim_listing(recipe), looking.reusable(&opening));
+        match unblock(look).await? {
+            (_, Some(manifest)) => return Ok(manifest),
+            (Ok(claim), _) => break claim,
+            (Err(beat), _) => wait.hear(beat, sys::now()),
+        }
+        let now = sys::now();
+        if wait.is_over(now) {
+            break None;
+        }
+        if reminders.is_due(wait.waited(now)) {
+            let seconds = wait.waited(now).as_secs();
+            tracing::warn!("still waiting for another process to list {store}, for {seconds} s");
+        }
+        tokio::time::sleep(wait.pause(now)).await;
+    };
+
+    let tier = saving.tier.clone();
+    let _heartbeat = Heartbeat::start(BEAT, move || tier.pulse_listing(recipe));
+    let began = process::now();
+    let made = make.await;
+    unblock(move || saving.settle(made, &opening, began)).await?
 }
 
 impl Saving {
-    /// The saved manifest if it will do, and else what `make` makes. Call this on tailcut's runtime.
-    pub async fn manifest(self, make: impl Future<Output = Made>) -> Result<Manifest> {
-        let (opening, saving) = (process::opening(self.recipe, self.refresh), Arc::new(self));
-        let mut reminders = Reminders::default();
-        let mut wait = ClaimWait::new(PATIENCE, sys::now());
-        let _claim = loop {
-            let looking = saving.clone();
-            let look =
-                move || (looking.tier.claim_listing(looking.recipe), looking.reusable(&opening));
-            match unblock(look).await? {
-                (_, Some(manifest)) => return Ok(manifest),
-                (Ok(claim), _) => break claim,
-                (Err(beat), _) => wait.hear(beat, sys::now()),
-            }
-            let now = sys::now();
-            if wait.is_over(now) {
-                break None;
-            }
-            if reminders.is_due(wait.waited(now)) {
-                let (store, seconds) = (&saving.store, wait.waited(now).as_secs());
-                tracing::warn!(
-                    "still waiting for another process to list {store}, for {seconds} s"
-                );
-            }
-            tokio::time::sleep(wait.pause(now)).await;
-        };
-
-        let (tier, recipe) = (saving.tier.clone(), saving.recipe);
-        let _heartbeat = Heartbeat::start(BEAT, move || tier.pulse_listing(recipe));
-        let began = process::now();
-        let made = make.await;
-        unblock(move || saving.settle(made, &opening, began)).await?
-    }
-
     /// The saved manifest, if the user vouches for it or it stands for a listing of this call's own.
     fn reusable(&self, opening: &Opening) -> Option<Manifest> {
         if self.refresh == Refresh::Never {

@@ -1,7 +1,7 @@
 //! From a list of objects to a dataset: has the folder recognised, and its shards indexed.
 
 use std::sync::{
-    Arc,
+    Arc, Mutex,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -112,15 +112,12 @@ impl Resolver {
         };
 
         let (done, abandon) = (oneshot::channel(), Abandon(Arc::default()));
-        let (resolver, abandoned) = (self.clone(), abandon.0.clone());
-        let work = move || {
-            let asides = Asides::new(&store, &objects, &read);
-            let mapper = Mapper::new(&resolver, &shards, &reading, asides, &abandoned);
-            drop(done.0.send(mapper.manifest(about, &earlier)))
-        };
+        let (resolver, abandoned, mapped) = (self.clone(), abandon.0.clone(), Mutex::default());
+        let asides = Asides { store, objects, read, hashes: Mutex::default() };
+        let mapper = Mapper { resolver, shards, reading, asides, abandoned, mapped };
         std::thread::Builder::new()
             .name("tailcut-index".into())
-            .spawn(work)
+            .spawn(move || drop(done.0.send(mapper.manifest(about, &earlier))))
             .map_err(|error| Error::io("cannot start indexing", &error))?;
         let manifest = done.1.await.map_err(|_| Error::new(ErrorKind::Io, "indexing failed"))??;
         if manifest.len() == 0 {
