@@ -16,27 +16,24 @@ pub fn is_url(text: &str) -> bool {
     split_scheme(text).is_some()
 }
 
-/// `path`, for an argument that must be on this machine. A `file://` URL gives its path.
+/// `path`, for an argument that must be on this machine. A `file://` URL gives its path. As in
+/// Python, `~` is the home folder even where no shell has replaced it, unless there is a folder of
+/// that name.
 pub fn local_path(path: impl AsRef<Path>) -> Result<PathBuf> {
     let (path, text) = (path.as_ref(), path.as_ref().to_string_lossy());
     match split_scheme(&text) {
-        None => plain_path(path),
+        None => {
+            check_is_no_url(path)?;
+            let below_home = path.strip_prefix("~").ok().filter(|_| !Path::new("~").exists());
+            let in_home = below_home.and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+            Ok(in_home.unwrap_or_else(|| path.to_owned()))
+        }
         Some((scheme, _)) if scheme == "file" => file_url(&text),
         Some(_) => Err(Error::invalid(format_args!(
             "{} is a URL, where only a local path will do; name a file or folder on this machine, and download or upload it yourself",
             shown(&text)
         ))),
     }
-}
-
-/// A path that is not written as a URL. As in Python, `~` is the home folder even where no shell has
-/// replaced it, unless there is a folder of that name.
-fn plain_path(path: &Path) -> Result<PathBuf> {
-    check_is_no_url(path)?;
-    let below_home = path.strip_prefix("~").ok().filter(|_| !Path::new("~").exists());
-    Ok(below_home
-        .and_then(|rest| Some(std::env::home_dir()?.join(rest)))
-        .unwrap_or_else(|| path.to_owned()))
 }
 
 /// Path types fold `s3://bucket` to `s3:/bucket`, and may then put the working folder before it.

@@ -122,25 +122,22 @@ impl Drop for ThreadPool {
 
 impl Workers {
     fn work(&self) {
-        while let Some(job) = self.next() {
+        loop {
+            let mut state = self.state.locked();
+            state.idle += 1;
+            let (mut state, _) = self
+                .wake
+                .wait_timeout_while(state, IDLE, |state| state.queue.is_empty() && !state.closed)
+                .unwrap_or_else(PoisonError::into_inner);
+            state.idle -= 1;
+            let Some(job) = state.queue.pop_front() else {
+                state.threads -= 1;
+                return;
+            };
+            drop(state);
             // The caller hears of a panic through its dropped channel; the count must stay true.
             let _ = catch_unwind(AssertUnwindSafe(job));
         }
-    }
-
-    fn next(&self) -> Option<Job> {
-        let mut state = self.state.locked();
-        state.idle += 1;
-        let (mut state, _) = self
-            .wake
-            .wait_timeout_while(state, IDLE, |state| state.queue.is_empty() && !state.closed)
-            .unwrap_or_else(PoisonError::into_inner);
-        state.idle -= 1;
-        let job = state.queue.pop_front();
-        if job.is_none() {
-            state.threads -= 1;
-        }
-        job
     }
 }
 

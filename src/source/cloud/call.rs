@@ -26,8 +26,6 @@ pub(super) struct Call {
     query: Vec<(&'static str, String)>,
     headers: Vec<(&'static str, String)>,
     body: reqwest::Body,
-    /// Whether the request settles how the object is encrypted.
-    creates_object: bool,
 }
 
 impl Call {
@@ -60,18 +58,17 @@ impl Call {
             self.header("content-type", "application/xml").header("content-length", text.len());
         Self { body: text.into(), ..call }
     }
-
-    pub(super) fn creating_object(self) -> Self {
-        Self { creates_object: true, ..self }
-    }
 }
 
 impl Bucket {
     /// The store's answer, whatever its status. The error is only a cause.
     pub(super) async fn call(&self, path: &Path, call: Call) -> Result<Response> {
         let signer = &self.account.signer;
+        // Any write but a step of an upload under way settles how the object is encrypted.
+        let creates_object = matches!(call.method, Method::PUT | Method::POST)
+            && call.query.iter().all(|(name, _)| *name != "uploadId");
         // Only S3 has settings that a PUT carries and a GET does not.
-        let (mut url, drafted) = if call.creates_object && self.address.cloud == Cloud::S3 {
+        let (mut url, drafted) = if creates_object && self.address.cloud == Cloud::S3 {
             let options = |extensions| PutOptions { extensions, ..PutOptions::default() };
             self.sign(|capture| signer.put_opts(path, PutPayload::new(), options(capture))).await?
         } else {

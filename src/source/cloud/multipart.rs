@@ -38,8 +38,8 @@ impl ObjectWriter<'_> {
         if self.cloud() == Cloud::Azure {
             return Ok(mark + "-");
         }
-        let mut call = Call::new(Method::POST).query("uploads", "").creating_object();
-        call = call.header(self.mark_header(), &mark);
+        let mut call =
+            Call::new(Method::POST).query("uploads", "").header(self.mark_header(), &mark);
         if self.bucket.account.checksums {
             call = call.header("x-amz-checksum-algorithm", "CRC32C");
         }

@@ -93,8 +93,8 @@ impl<'a> ObjectWriter<'a> {
 
     async fn put(&self, body: &Body, existing: Existing) -> Result<bool> {
         let call = || match self.cloud() {
-            Cloud::Azure => Call::put(body).creating_object().header("x-ms-blob-type", "BlockBlob"),
-            Cloud::S3 | Cloud::Google => Call::put(body).creating_object(),
+            Cloud::Azure => Call::put(body).header("x-ms-blob-type", "BlockBlob"),
+            Cloud::S3 | Cloud::Google => Call::put(body),
         };
         if existing == Existing::Keep {
             // Some stores ignore the condition.
