@@ -32,7 +32,7 @@ fn is_by_these_rules(manifest: &Manifest) -> bool {
 }
 
 /// `selection` is `None` where the objects were named.
-pub(crate) fn standing(
+pub(crate) fn validity(
     saved: &Manifest,
     wanted: &FolderRequest,
     selection: Option<&Selection>,
@@ -129,7 +129,7 @@ mod tests {
             let shards = entries.map(|entry| (entry, shard_map::encode(&index))).collect();
             ManifestBuilder::of_shards(shards, about, &Reading::new(format), passed_over)
         };
-        standing(&manifest.unwrap(), &FolderRequest::default(), Some(&Selection::default()))
+        validity(&manifest.unwrap(), &FolderRequest::default(), Some(&Selection::default()))
     }
 
     #[test]

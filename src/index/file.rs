@@ -63,7 +63,7 @@ pub(crate) fn write(manifest: &Manifest, path: &Path) -> Result<()> {
         )));
     }
     // Named like litter, so that a listing of this folder never takes it for a sample.
-    let draft =
+    let temporary =
         path.with_file_name(format!("._tailcut-{}-{:x}", std::process::id(), manifest.contents()));
-    write_atomically(path, &draft, manifest.bytes()).map_err(failed)
+    write_atomically(path, &temporary, manifest.bytes()).map_err(failed)
 }

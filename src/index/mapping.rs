@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Resolver, asides::Asides, columns, earlier};
+use super::{Resolver, columns, earlier, side_files::SideFileFinder};
 use crate::{
     Error, ErrorKind, Format, Result,
     disk::Intake,
@@ -42,7 +42,7 @@ pub(super) struct Mapper {
     pub resolver: Resolver,
     pub shards: Manifest,
     pub reading: Reading,
-    pub asides: Asides,
+    pub finder: SideFileFinder,
     pub abandoned: Arc<AtomicBool>,
     pub mapped: Mutex<Mapped>,
 }
@@ -62,7 +62,7 @@ pub(super) struct Mapped {
 impl Mapper {
     /// This blocks.
     pub fn manifest(self, mut about: About, earlier: &[Manifest]) -> Result<Manifest> {
-        let Asides { store, objects, .. } = &self.asides;
+        let SideFileFinder { store, objects, .. } = &self.finder;
         let tier = self.resolver.context.tier.as_ref().ok();
         let (known, mut new) = (earlier::maps(earlier, &self.reading), Vec::new());
         for (object, entry) in (0..).zip(self.shards.entries()) {
@@ -126,7 +126,7 @@ impl Mapper {
     }
 
     fn realm(&self) -> blake3::Hash {
-        Identity::realm(self.asides.store.name(), Some(&self.reading))
+        Identity::realm(self.finder.store.name(), Some(&self.reading))
     }
 
     fn add(&self, object: u64, map: Vec<u8>) {
@@ -169,7 +169,7 @@ impl Mapper {
         is_bare: bool,
         intake: Option<&Intake<'_>>,
     ) -> Result<ShardIndex> {
-        let (store, format) = (&self.asides.store, self.reading.format);
+        let (store, format) = (&self.finder.store, self.reading.format);
         // Only a format that is a plain run of records can have none in no bytes.
         if entry.size == Some(0) && !format.is_sequential() && format != Format::Tokens {
             let error =
@@ -178,8 +178,8 @@ impl Mapper {
         }
         let remote = |entry: &Entry<'_>| ShardReader::new(store, entry, URGENT, &self.abandoned);
         let (hash, description) = match format {
-            Format::Mds => (self.asides.hash(entry.key)?, None),
-            Format::Tokens => (None, self.asides.description(entry.key, !is_bare)?),
+            Format::Mds => (self.finder.hash(entry.key)?, None),
+            Format::Tokens => (None, self.finder.description(entry.key, !is_bare)?),
             _ => (None, None),
         };
         let description = description.as_ref().map(|object| remote(&object.into()));

@@ -1,6 +1,5 @@
 //! Makes a dataset's manifest: from a listing, a key list or a manifest file.
 
-mod asides;
 mod columns;
 mod copied_manifest;
 mod earlier;
@@ -13,6 +12,7 @@ pub(crate) mod resolve;
 mod saved;
 mod selection;
 mod shards;
+mod side_files;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

@@ -236,9 +236,9 @@ impl Resolver {
             Ok(manifest.map(|manifest| (manifest, source.name().to_owned())))
         };
         let wanted = self.wanted.clone();
-        let standing =
-            move |saved: &Manifest| earlier::standing(saved, &wanted, selection.as_ref());
-        saved_or(&self.context, source.name(), recipe, self.refresh, standing, make).await
+        let validity =
+            move |saved: &Manifest| earlier::validity(saved, &wanted, selection.as_ref());
+        saved_or(&self.context, source.name(), recipe, self.refresh, validity, make).await
     }
 
     fn client(&self, source: &Arc<dyn Source>) -> Arc<StoreClient> {

@@ -33,7 +33,7 @@ struct Saving {
     recipe: u64,
     refresh: Refresh,
     /// Whether a saved manifest is one that this opening would make.
-    standing: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
+    validity: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
 }
 
 /// The saved manifest if it will do, and else what `make` makes. Call this on tailcut's runtime.
@@ -42,12 +42,12 @@ pub(super) async fn saved_or(
     store: &str,
     recipe: u64,
     refresh: Refresh,
-    standing: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
+    validity: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
     make: impl Future<Output = Made>,
 ) -> Result<Manifest> {
     let Ok(tier) = context.tier.clone() else { return Ok(make.await??.0) };
-    let (opening, standing) = (process::opening(recipe, refresh), Box::new(standing));
-    let saving = Arc::new(Saving { tier, store: store.to_owned(), recipe, refresh, standing });
+    let (opening, validity) = (process::opening(recipe, refresh), Box::new(validity));
+    let saving = Arc::new(Saving { tier, store: store.to_owned(), recipe, refresh, validity });
     let mut reminders = Reminders::default();
     let mut wait = ClaimWait::new(PATIENCE, sys::now());
     let _claim = loop {
@@ -92,9 +92,9 @@ impl Saving {
         Some(manifest)
     }
 
-    /// The saved manifest and its date, if it has at least this standing.
+    /// The saved manifest and its date, if it has at least this validity.
     fn saved(&self, least: Validity) -> Option<(Manifest, SystemTime)> {
-        self.tier.saved_manifest(self.recipe).filter(|(saved, _)| (self.standing)(saved) >= least)
+        self.tier.saved_manifest(self.recipe).filter(|(saved, _)| (self.validity)(saved) >= least)
     }
 
     /// Saves what was made, or falls back on what was saved, and tells those who wait.

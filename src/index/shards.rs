@@ -7,7 +7,9 @@ use std::sync::{
 
 use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
-use super::{Objects, Resolver, asides::Asides, earlier::as_cached, mapping::Mapper, recognition};
+use super::{
+    Objects, Resolver, earlier::as_cached, mapping::Mapper, recognition, side_files::SideFileFinder,
+};
 use crate::{
     Error, ErrorKind, Format, Refresh, Request, Result,
     format::{
@@ -113,8 +115,8 @@ impl Resolver {
 
         let (done, abandon) = (oneshot::channel(), Abandon(Arc::default()));
         let (resolver, abandoned, mapped) = (self.clone(), abandon.0.clone(), Mutex::default());
-        let asides = Asides { store, objects, read, hashes: Mutex::default() };
-        let mapper = Mapper { resolver, shards, reading, asides, abandoned, mapped };
+        let finder = SideFileFinder { store, objects, read, hashes: Mutex::default() };
+        let mapper = Mapper { resolver, shards, reading, finder, abandoned, mapped };
         std::thread::Builder::new()
             .name("tailcut-index".into())
             .spawn(move || drop(done.0.send(mapper.manifest(about, &earlier))))

@@ -36,7 +36,7 @@ pub(super) fn install(endpoint: Endpoint) -> Result<bool> {
     static IS_GLOBAL: OnceLock<bool> = OnceLock::new();
     let is_global = IS_GLOBAL.get_or_init(|| {
         // SAFETY: the handler only swaps a pointer and closes a descriptor, as a child may.
-        unsafe { libc::pthread_atfork(None, None, Some(let_go)) };
+        unsafe { libc::pthread_atfork(None, None, Some(release_in_child)) };
         metrics::set_global_recorder(ThisProcess).is_ok()
     });
     if !is_global {
@@ -48,7 +48,7 @@ pub(super) fn install(endpoint: Endpoint) -> Result<bool> {
     Ok(CURRENT.compare_exchange(none, endpoint, Ordering::AcqRel, Ordering::Acquire).is_ok())
 }
 
-extern "C" fn let_go() {
+extern "C" fn release_in_child() {
     if let Some(endpoint) = current() {
         CURRENT.store(std::ptr::null_mut(), Ordering::Release);
         // SAFETY: the socket's owner is a task of the parent's runtime, which a child neither runs

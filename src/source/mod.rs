@@ -4,7 +4,6 @@
 #![cfg_attr(not(feature = "cloud"), allow(dead_code))]
 
 mod address;
-mod allowance;
 #[cfg(feature = "cloud")]
 mod cloud;
 mod links;
@@ -13,6 +12,7 @@ mod location;
 mod mirror;
 mod pool;
 mod posix;
+mod reservation;
 pub(crate) mod retry;
 mod rules;
 mod settings;
@@ -31,10 +31,10 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
 pub(crate) use self::{
-    allowance::ReadReservation,
     links::Links,
     location::locate,
     posix::{as_unreadable, is_temporary, widest_mode},
+    reservation::ReadReservation,
     rules::flaw,
     sink::{Body, Existing, Sink, Time, UploadPart, Whole, new_mark},
 };

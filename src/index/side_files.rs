@@ -21,7 +21,7 @@ use crate::{
 type Hashes = Result<HashMap<String, ShardHash>>;
 
 /// Its methods block. Without a listing, they ask the store.
-pub(super) struct Asides {
+pub(super) struct SideFileFinder {
     pub store: Arc<StoreClient>,
     pub objects: Objects,
     pub read: SideFiles,
@@ -29,7 +29,7 @@ pub(super) struct Asides {
     pub hashes: Mutex<HashMap<String, Arc<OnceLock<Hashes>>>>,
 }
 
-impl Asides {
+impl SideFileFinder {
     /// An MDS shard's, from its own folder or, as after a merge, one above it.
     pub fn hash(&self, key: &str) -> Result<Option<ShardHash>> {
         for start in key.rmatch_indices('/').map(|(slash, _)| slash + 1).chain([0]) {
