@@ -227,7 +227,7 @@ def test_a_save_of_swaps_on_the_main_process_alone_ends_and_is_refused_later(
     store, job, folder, monkeypatch, caplog
 ):
     data = numbers(store.objects(40))
-    monkeypatch.setattr(_state, "_PATIENCE", 0.2)
+    monkeypatch.setattr(_state, "_TIMEOUT", 0.2)
 
     def rank(join):
         rank, (accelerator, sampler, loader) = join(), prepared(data, on_late="swap")

@@ -268,7 +268,7 @@ def test_ranks_that_hold_parts_of_one_model_get_the_same_batches(store, job):
         served = flat(fabric.setup_dataloaders(loader_of(data)))
         rank = torch.distributed.get_rank()
         in_step(fabric.setup_dataloaders(loader_of(data, order=range(rank // 2, 20))))
-        _agreement._PATIENCE = 0
+        _agreement._TIMEOUT = 0
         with pytest.raises(ValueError, match="parts of one model"):
             in_step(fabric.setup_dataloaders(loader_of(data, order=range(rank, 20))))
         return served

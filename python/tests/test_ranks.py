@@ -48,7 +48,7 @@ def test_ranks_that_disagree_find_out(store, job, monkeypatch):
 
     def rank(join):
         rank, messages = join(), []
-        monkeypatch.setattr(_agreement, "_PATIENCE", 0.2)
+        monkeypatch.setattr(_agreement, "_TIMEOUT", 0.2)
         for make in [
             lambda: Sampler([more, fewer][rank]),
             lambda: Sampler(data, seed=7 + rank),
@@ -82,7 +82,7 @@ def test_ranks_with_shares_of_the_scripts_choosing_are_compared(store, job, monk
 
     def rank(join):
         rank = join()
-        monkeypatch.setattr(_agreement, "_PATIENCE", 0)
+        monkeypatch.setattr(_agreement, "_TIMEOUT", 0)
         all_first = Sampler(numbers(objects), 4, 0)
         # Each pair of ranks divides data of its own.
         in_step(Sampler(datasets[rank // 2], 2, rank % 2))
@@ -102,7 +102,7 @@ def test_ranks_that_rightly_differ_raise_no_alarm(store, job, monkeypatch):
 
     def rank(join):
         rank = join()
-        monkeypatch.setattr(_agreement, "_PATIENCE", 0.2)
+        monkeypatch.setattr(_agreement, "_TIMEOUT", 0.2)
         samplers = [Sampler(data) for data in [train, test][:: 1 if rank else -1]]
         served = [index for sampler in samplers for index in sampler]
         own = [train, other][rank]
