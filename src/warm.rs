@@ -23,7 +23,7 @@ const GIVE_UP: u64 = 32 * STRIKE;
 const STRIKE: u64 = 32;
 const MAX_ERRORS: usize = 20;
 /// How many samples are looked through at a time for those that are missing.
-const ROUND: u64 = 1 << 21;
+const ROUND: u64 = 1 << 20;
 
 /// How much of a dataset is in the cache.
 #[derive(Debug, Clone, Default, serde::Serialize)]
