@@ -169,7 +169,7 @@ impl StagingSlot {
     /// Whether it was made where this process's locks are seen. Nodes that share a staging folder
     /// may not see each other's, and the cache folder is never shared.
     pub fn is_of_this_node(&self) -> bool {
-        self.node().is_none_or(|node| self.path().to_str().is_some_and(|id| id.ends_with(&node)))
+        self.node().is_none_or(|node| self.id().ends_with(&node))
     }
 
     /// This node, if the slot is in a folder that others may share.
