@@ -14,7 +14,7 @@ use crate::{
         crc32c,
         stored::{codec, manifest::Manifest},
     },
-    policy::listing::Attempt,
+    policy::listing::LastListing,
     sys::{Claim, snapshot::load_file},
 };
 
@@ -80,7 +80,7 @@ impl DiskTier {
     }
 
     /// The last attempt to make the manifest of `recipe`, and the contents of the one that served.
-    pub fn last_listing(&self, recipe: u64) -> Option<(Attempt, u64)> {
+    pub fn last_listing(&self, recipe: u64) -> Option<(LastListing, u64)> {
         let mut note = [0; NOTE];
         self.listing_claims.as_ref()?.read_exact_at(&mut note, place_of_note(recipe)).ok()?;
         let body = note.get(5..5 + usize::from(note[4]))?;
@@ -90,7 +90,7 @@ impl DiskTier {
     }
 
     /// The next process lists again if this fails.
-    pub fn note_listing(&self, recipe: u64, attempt: Attempt, contents: u64) {
+    pub fn note_listing(&self, recipe: u64, attempt: LastListing, contents: u64) {
         let body = codec::encode(&(NOTE_VERSION, recipe, attempt, contents));
         let mut note = [&crc32c(&[&body]).to_le_bytes()[..], &[body.len() as u8], &body].concat();
         note.resize(NOTE, 0);

@@ -45,7 +45,7 @@ pub(crate) use self::{
     buffers::Buffers,
     bundle::{Bundle, clear},
     intake::Intake,
-    view::{Listed, Stored, View},
+    view::{Stored, TableEntry, View},
 };
 pub use self::{
     engine::Engine,

@@ -51,13 +51,13 @@ pub(crate) enum Stored {
 
 /// A sample that the table lists.
 #[derive(Clone)]
-pub(crate) struct Listed {
+pub(crate) struct TableEntry {
     index: u64,
     record: RecordRef,
     marked: bool,
 }
 
-impl Listed {
+impl TableEntry {
     pub fn size(&self) -> usize {
         self.record.place.len as usize
     }
@@ -135,32 +135,32 @@ impl View {
         self.since
     }
 
-    pub fn find(&self, index: u64) -> Option<Listed> {
+    pub fn find(&self, index: u64) -> Option<TableEntry> {
         self.listed(index).filter(|listed| self.is_checked(index, listed.record.place))
     }
 
     /// A resident sample, whether it has been checked or not.
-    pub fn unchecked(&self, index: u64) -> Option<Listed> {
-        let holds = |it: &Listed| self.tier.reader.holds(self.usage.dataset, it.record.place);
+    pub fn unchecked(&self, index: u64) -> Option<TableEntry> {
+        let holds = |it: &TableEntry| self.tier.reader.holds(self.usage.dataset, it.record.place);
         self.listed(index).filter(holds)
     }
 
     /// Notes that a key list's file is what the store had at this time.
-    pub fn confirm(&self, listed: &Listed, checked_at: u64) {
+    pub fn confirm(&self, listed: &TableEntry, checked_at: u64) {
         self.table.set_checked_at(listed.index, listed.record.place, checked_at);
     }
 
     /// Drops a sample that the store no longer has so, unless it has been replaced already.
-    pub fn forget(&self, listed: &Listed) {
+    pub fn forget(&self, listed: &TableEntry) {
         if self.table.get(listed.index).is_some_and(|slot| slot.place == listed.record.place) {
             self.table.clear(listed.index);
         }
     }
 
-    fn listed(&self, index: u64) -> Option<Listed> {
+    fn listed(&self, index: u64) -> Option<TableEntry> {
         self.usage.touch();
         let slot = self.table.get(index)?;
-        Some(Listed { index, record: slot.place.into(), marked: slot.marked })
+        Some(TableEntry { index, record: slot.place.into(), marked: slot.marked })
     }
 
     /// A check in the future was made before the clock was set back, and proves nothing.
@@ -171,7 +171,7 @@ impl View {
 
     /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
     /// seems to be in memory.
-    pub fn find_all(&self, indices: &[u64]) -> Vec<Option<Listed>> {
+    pub fn find_all(&self, indices: &[u64]) -> Vec<Option<TableEntry>> {
         self.usage.touch();
         let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
         let checked =
@@ -193,20 +193,20 @@ impl View {
         let mut records = records.into_iter();
         (indices.iter().zip(slots))
             .map(|(&index, slot)| {
-                Some(Listed { index, marked: slot?.marked, record: records.next()? })
+                Some(TableEntry { index, marked: slot?.marked, record: records.next()? })
             })
             .collect()
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
-    pub fn read(&self, listed: &Listed, wanted: &Identity) -> Option<Bytes> {
+    pub fn read(&self, listed: &TableEntry, wanted: &Identity) -> Option<Bytes> {
         self.was_read(listed, self.tier.reader.read(self.usage.dataset, &listed.record, wanted))
     }
 
     /// The same, into a buffer of their length.
     pub fn read_into(
         &self,
-        listed: &Listed,
+        listed: &TableEntry,
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
@@ -215,7 +215,7 @@ impl View {
         self.was_read(listed, read)
     }
 
-    fn was_read<T>(&self, listed: &Listed, result: Result<T, Miss>) -> Option<T> {
+    fn was_read<T>(&self, listed: &TableEntry, result: Result<T, Miss>) -> Option<T> {
         match result {
             Err(Miss::Damaged) => {
                 crate::sys::meters::DAMAGED.add(1);

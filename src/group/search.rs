@@ -55,7 +55,7 @@ impl Search {
         cut: &Cut,
     ) -> Option<Self> {
         let (sized, span) = (span.is_some(), span.unwrap_or(0..UNSIZED_GUESS));
-        if span.end.checked_sub(span.start)? > QUEUE_BYTES.into() {
+        if span.end.checked_sub(span.start)? > QUEUE_BYTES {
             return None;
         }
         let cut = if sized { cut } else { &Cut::Whole };

@@ -13,7 +13,7 @@ use crate::{
     format::stored::manifest::{About, Manifest},
     policy::{
         claim::ClaimWait,
-        listing::{Attempt, Opening, Refresh, Reminders},
+        listing::{LastListing, Opening, Refresh, Reminders},
     },
     sys::{self, Heartbeat, unblock},
 };
@@ -124,7 +124,7 @@ impl Saving {
             }
             Err(error) => return Err(error),
         };
-        let attempt = Attempt { by: opening.by, began, ended: process::now(), failed };
+        let attempt = LastListing { by: opening.by, began, ended: process::now(), failed };
         tier.note_listing(*recipe, attempt, manifest.contents());
         Ok(manifest)
     }

@@ -8,7 +8,7 @@ use crate::{
     format::stored::state::Run,
     message::spelling::option,
     policy::order::{
-        partition::{Layout, NodeAssignment, Sharing},
+        partition::{NodeAssignment, Sharing, Storage},
         plan::Items,
         share::Share,
     },
@@ -77,9 +77,9 @@ impl NodeOptions {
             None => launcher::ranks_per_node(share.rank, share.world_size)?.unwrap_or(1),
         };
         let layout = match fetcher.manifest.mean_in_shards() {
-            None => Layout::Files,
-            Some(_) if fetcher.manifest.has_blocks() => Layout::Blocks,
-            Some(mean) => Layout::Ranges(mean),
+            None => Storage::Files,
+            Some(_) if fetcher.manifest.has_blocks() => Storage::Blocks,
+            Some(mean) => Storage::Ranges(mean),
         };
         let sharing = Sharing::new(each, exchange, layout);
         match sharing.fits(share.world_size) {

@@ -5,11 +5,11 @@ use bytesize::ByteSize;
 use crate::{
     Dataset,
     message::spelling::option,
-    policy::order::{blocks::Shards, plan::Items},
+    policy::order::{blocks::ShardSizes, plan::Items},
     read::Fetcher,
 };
 
-pub(super) fn of(fetcher: &Fetcher, items: &Items) -> Shards {
+pub(super) fn of(fetcher: &Fetcher, items: &Items) -> ShardSizes {
     let manifest = &fetcher.manifest;
     let in_place = items.subset.as_ref().map(|subset| {
         let mut items: Vec<u64> = (0..subset.len() as u64).collect();
@@ -28,7 +28,7 @@ pub(super) fn of(fetcher: &Fetcher, items: &Items) -> Shards {
             manifest.shard(object).is_some_and(|(_, map)| !map.has_blocks()),
         )
     };
-    Shards {
+    ShardSizes {
         sizes: (0..manifest.objects()).map(size).filter(|&(len, _)| len > 0).collect(),
         items: in_place,
     }

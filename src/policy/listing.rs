@@ -32,7 +32,7 @@ pub(crate) struct Member {
 
 /// A node's last attempt to list a dataset. Its times and an [`Opening`]'s are of one clock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Attempt {
+pub(crate) struct LastListing {
     pub by: Member,
     pub began: Duration,
     pub ended: Duration,
@@ -53,7 +53,7 @@ pub(crate) struct Opening {
 impl Opening {
     /// Whether the outcome of `attempt` stands for a listing of its own. No listing does that
     /// began before this process was started.
-    pub fn shares(&self, attempt: &Attempt, now: Duration) -> bool {
+    pub fn shares(&self, attempt: &LastListing, now: Duration) -> bool {
         // The clock was set back, so its times prove nothing.
         if attempt.began > attempt.ended || attempt.ended > now {
             return false;
@@ -101,7 +101,8 @@ mod tests {
     }
 
     const RANK_0: Member = Member { job: 1, rank: Some(0) };
-    const LISTED: Attempt = Attempt { by: RANK_0, began: at(100), ended: at(130), failed: false };
+    const LISTED: LastListing =
+        LastListing { by: RANK_0, began: at(100), ended: at(130), failed: false };
     const RANK_1: Opening = Opening {
         by: Member { job: 1, rank: Some(1) },
         refresh: Refresh::Auto,
@@ -128,15 +129,16 @@ mod tests {
     #[test]
     fn children_of_one_parent_share_only_a_listing_that_is_under_way() {
         let by = Member { job: 1, rank: None };
-        let shares =
-            |called| Opening { by, called, ..RANK_1 }.shares(&Attempt { by, ..LISTED }, at(200));
+        let shares = |called| {
+            Opening { by, called, ..RANK_1 }.shares(&LastListing { by, ..LISTED }, at(200))
+        };
         assert_eq!([at(110), at(131)].map(shares), [true, false]);
     }
 
     #[test]
     fn an_outage_is_waited_out_once_by_all_who_wait_together() {
         let shares =
-            |opening: Opening| opening.shares(&Attempt { failed: true, ..LISTED }, at(200));
+            |opening: Opening| opening.shares(&LastListing { failed: true, ..LISTED }, at(200));
         assert!(shares(Opening { called: at(110), ..RANK_1 }));
         assert!(!shares(Opening { called: at(99), refresh: Refresh::Always, ..RANK_1 }));
         assert!(!shares(RANK_1));

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Fetcher;
 use crate::{
-    disk::{Listed, View},
+    disk::{TableEntry, View},
     format::stored::manifest::Spot,
     sys::meters,
 };
@@ -17,7 +17,7 @@ pub struct Hit<'a> {
     view: &'a View,
     index: u64,
     pub(crate) spot: Spot<'a>,
-    listed: Listed,
+    listed: TableEntry,
 }
 
 impl Fetcher {
@@ -35,7 +35,7 @@ impl Fetcher {
     pub fn hits(&self, indices: &[u64]) -> Vec<Option<Hit<'_>>> {
         let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
         self.manifest.preload(indices);
-        let hit = |(&index, listed): (&u64, Option<Listed>)| {
+        let hit = |(&index, listed): (&u64, Option<TableEntry>)| {
             let (listed, spot) = (listed?, self.manifest.spot(index)?);
             Some(Hit { fetcher: self, view, index, listed, spot })
         };

@@ -17,7 +17,7 @@ use crate::{
         schedule::{
             ahead::Carried,
             driver::Consumer,
-            reads::{PartId, Reads, Report, Wanted},
+            reads::{PartId, Reads, Update, Wanted},
         },
     },
     sys::{Lock, Quota, runtime},
@@ -64,7 +64,7 @@ impl Lookups {
     }
 
     /// What has happened since the last call. `waker` is woken when there is more.
-    pub(super) fn reports(&self, waker: &Waker) -> Vec<(PartId, Report<Self>)> {
+    pub(super) fn reports(&self, waker: &Waker) -> Vec<(PartId, Update<Self>)> {
         self.inbox.waker.register(waker);
         std::mem::take(&mut self.inbox.reports.locked())
     }
@@ -166,12 +166,12 @@ impl Reads for Lookups {
 /// Holds three reports at most for each sample in the window.
 #[derive(Default)]
 struct Inbox {
-    reports: Mutex<Vec<(PartId, Report<Lookups>)>>,
+    reports: Mutex<Vec<(PartId, Update<Lookups>)>>,
     waker: AtomicWaker,
 }
 
 impl Inbox {
-    fn send(inbox: &Weak<Self>, reports: impl IntoIterator<Item = (PartId, Report<Lookups>)>) {
+    fn send(inbox: &Weak<Self>, reports: impl IntoIterator<Item = (PartId, Update<Lookups>)>) {
         if let Some(inbox) = inbox.upgrade() {
             inbox.reports.locked().extend(reports);
             inbox.waker.wake();
@@ -184,17 +184,17 @@ impl Inbox {
         let send = move |report| Self::send(&inbox, [(id, report)]);
         let pending = match read {
             Ok(pending) => pending,
-            Err(error) => return send(Report::Arrived(Duration::ZERO, 0, Err(error))),
+            Err(error) => return send(Update::Arrived(Duration::ZERO, 0, Err(error))),
         };
-        send(Report::Missed(pending.clone()));
+        send(Update::Missed(pending.clone()));
         pending.watch(move |event| {
             send(match event {
-                ReadEvent::Started(at, shared) => Report::Started(at, shared),
+                ReadEvent::Started(at, shared) => Update::Started(at, shared),
                 ReadEvent::Ended(at, Ok(bytes)) => arrived(at, bytes, false),
                 ReadEvent::Ended(at, Err(error)) if error.kind() == ErrorKind::Timeout => {
-                    Report::TimedOut(at, error)
+                    Update::TimedOut(at, error)
                 }
-                ReadEvent::Ended(at, Err(error)) => Report::Arrived(at, 0, Err(error)),
+                ReadEvent::Ended(at, Err(error)) => Update::Arrived(at, 0, Err(error)),
             })
         });
     }
@@ -253,9 +253,9 @@ impl Misses {
         Inbox::send(inbox, local);
     }
 
-    fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Report<Lookups>> {
+    fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Update<Lookups>> {
         let (fetcher, at) = (&self.fetcher, Duration::ZERO);
-        let left_on_disk = |size| Report::Arrived(at, size, Ok(Found { bytes: None, hit: true }));
+        let left_on_disk = |size| Update::Arrived(at, size, Ok(Found { bytes: None, hit: true }));
         let in_memory = || fetcher.in_memory(index).map(|bytes| arrived(at, bytes, false));
         match self.consumer {
             Consumer::Batches => hit
@@ -281,8 +281,8 @@ fn in_background(pause: Duration, work: impl FnOnce() + Send + 'static) {
     }
 }
 
-fn arrived(at: Duration, bytes: Bytes, hit: bool) -> Report<Lookups> {
-    Report::Arrived(at, bytes.len() as u64, Ok(Found { bytes: Some(bytes), hit }))
+fn arrived(at: Duration, bytes: Bytes, hit: bool) -> Update<Lookups> {
+    Update::Arrived(at, bytes.len() as u64, Ok(Found { bytes: Some(bytes), hit }))
 }
 
 fn indices<For>(wanted: &[Wanted<For>]) -> Vec<(u64, Duration)> {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Content, ErrorKind, Request, Result,
-    disk::{Listed, View},
+    disk::{TableEntry, View},
     store::{limiter::Permit, primary::Primary},
     sys::{may_block, meters, unblock},
 };
@@ -93,7 +93,7 @@ impl Fetcher {
         self: &Arc<Self>,
         primary: &Arc<Primary>,
         index: u64,
-        copy: &Option<Listed>,
+        copy: &Option<TableEntry>,
     ) -> Result<Option<Checked>> {
         primary.warn_of_outage();
         Ok(self.read_copy(index, copy, "").await?.map(Checked::Cached))
@@ -103,7 +103,7 @@ impl Fetcher {
     async fn read_copy(
         self: &Arc<Self>,
         index: u64,
-        copy: &Option<Listed>,
+        copy: &Option<TableEntry>,
         version: &str,
     ) -> Result<Option<Bytes>> {
         let Some(copy) = copy.clone() else { return Ok(None) };

@@ -160,11 +160,10 @@ fn parts(timeline: &Timeline, band: usize, steps: u64) -> Vec<Interval> {
     let each = grid.columns.div_ceil(PARTS).max(1);
     // Each rank's seconds and steps in each part.
     let mut sums = vec![vec![(0.0, 0.0); grid.rows]; grid.columns.div_ceil(each)];
-    for row in 0..grid.rows {
-        for RankStep { at, own, .. } in timeline.row(row) {
-            let (seconds, steps) = &mut sums[at / each][row];
-            (*seconds, *steps) = (*seconds + own.time * own.steps, *steps + own.steps);
-        }
+    let all = (0..grid.rows).flat_map(|row| timeline.row(row).map(move |step| (row, step)));
+    for (row, RankStep { at, own, .. }) in all {
+        let (seconds, steps) = &mut sums[at / each][row];
+        (*seconds, *steps) = (*seconds + own.time * own.steps, *steps + own.steps);
     }
     let part = |(nth, columns): (usize, &[Typical])| {
         let sums = &sums[nth];

@@ -315,7 +315,7 @@ fn a_batch_finds_what_single_reads_do_even_in_a_table_cut_short(engine: Engine) 
     let all: Vec<u64> = (0..40_000).rev().step_by(13).collect();
     assert!(all.iter().step_by(10).all(|&index| data.put(index, Purpose::Sample)));
     let hits = || {
-        let read = |(&index, listed): (&u64, Option<Listed>)| {
+        let read = |(&index, listed): (&u64, Option<TableEntry>)| {
             let bytes = listed.and_then(|listed| data.view.read(&listed, &data.identity(index)));
             assert_eq!(bytes, data.has(index).then(|| data.content(index).into()), "{index}");
             bytes

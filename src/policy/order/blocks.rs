@@ -37,7 +37,7 @@ impl Mixing {
 
 /// Items, grouped by the shard that they lie in.
 #[derive(Debug, Default)]
-pub(crate) struct Shards {
+pub(crate) struct ShardSizes {
     /// Each shard's count of items, and whether it can be read anywhere.
     pub sizes: Vec<(u64, bool)>,
     /// The items in the order in which they lie, where that is not their own.
@@ -54,14 +54,14 @@ struct Placed {
 
 #[derive(Debug, Clone)]
 pub(crate) struct BlockOrder {
-    shards: Arc<Shards>,
+    shards: Arc<ShardSizes>,
     placed: Arc<[Placed]>,
     mixing: Mixing,
     seed: [u64; 2],
 }
 
 impl BlockOrder {
-    pub fn new(shards: Arc<Shards>, mixing: Mixing, seed: u64, epoch: u64) -> Self {
+    pub fn new(shards: Arc<ShardSizes>, mixing: Mixing, seed: u64, epoch: u64) -> Self {
         let firsts: Vec<u64> = shards
             .sizes
             .iter()

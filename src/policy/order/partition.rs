@@ -28,7 +28,7 @@ pub(crate) struct Sharing {
 
 /// How the samples lie in the store.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Layout {
+pub(crate) enum Storage {
     Files,
     /// In shards that can be read anywhere, with this mean size.
     Ranges(u64),
@@ -37,11 +37,11 @@ pub(crate) enum Layout {
 }
 
 impl Sharing {
-    pub fn new(ranks_per_node: u64, exchange: f64, layout: Layout) -> Self {
+    pub fn new(ranks_per_node: u64, exchange: f64, layout: Storage) -> Self {
         let run = match layout {
-            Layout::Files => 1,
-            Layout::Ranges(mean) => (RUN_BYTES / mean.max(1)).max(1),
-            Layout::Blocks => u32::MAX.into(),
+            Storage::Files => 1,
+            Storage::Ranges(mean) => (RUN_BYTES / mean.max(1)).max(1),
+            Storage::Blocks => u32::MAX.into(),
         };
         Self { ranks_per_node, exchange_ppm: (exchange * MILLION as f64).round() as u64, run }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    blocks::{BlockOrder, Mixing, Shards},
+    blocks::{BlockOrder, Mixing, ShardSizes},
     partition::{NodeAssignment, NodeOrder, Sharing},
     plan::Plan,
     share::{Remainder, Share, Tail},
@@ -15,7 +15,7 @@ use super::{
 pub(crate) enum Shuffling {
     None,
     Full,
-    Blocks(Arc<Shards>, Mixing),
+    Blocks(Arc<ShardSizes>, Mixing),
     Nodes(Sharing),
 }
 

@@ -11,7 +11,7 @@ use super::{
     Next, OnLate, Schedule, Window,
     ahead::ReadAhead,
     pace::Pace,
-    reads::{PartId, Reads, Report, Wanted},
+    reads::{PartId, Reads, Update, Wanted},
     spacing::{Displaced, Spacing},
 };
 use crate::policy::{
@@ -163,22 +163,22 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         self.schedule.spare()
     }
 
-    pub fn report(&mut self, id: PartId, report: Report<R>) {
+    pub fn report(&mut self, id: PartId, report: Update<R>) {
         let PartId { position, nth } = id;
         let Some(Settled { parts, .. }) = self.window.get_mut(&position) else { return };
         let part = &mut parts[nth];
         self.looking -= usize::from(!part.is_looked_up());
         let at = match report {
-            Report::Missed(pending) => return part.pending = Some(pending),
-            Report::Started(at, shared) => {
+            Update::Missed(pending) => return part.pending = Some(pending),
+            Update::Started(at, shared) => {
                 shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
                 *part.started.insert(at)
             }
-            Report::TimedOut(at, error) if self.options.consumer == Consumer::Cache => {
-                return self.report(id, Report::Arrived(at, 0, Err(error)));
+            Update::TimedOut(at, error) if self.options.consumer == Consumer::Cache => {
+                return self.report(id, Update::Arrived(at, 0, Err(error)));
             }
-            Report::TimedOut(at, error) => return self.timed_out.push((id, at, error)),
-            Report::Arrived(at, size, result) => {
+            Update::TimedOut(at, error) => return self.timed_out.push((id, at, error)),
+            Update::Arrived(at, size, result) => {
                 (part.size, part.result) = (size, Some(result));
                 at
             }

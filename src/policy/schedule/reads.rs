@@ -20,7 +20,7 @@ pub(crate) struct Wanted<For> {
     pub needed_at: Duration,
 }
 
-pub(crate) enum Report<R: Reads> {
+pub(crate) enum Update<R: Reads> {
     /// It is not in the cache, and this read brings it.
     Missed(R::Pending),
     /// The store was asked at this time. With the size of the read, where that is not the sample's.

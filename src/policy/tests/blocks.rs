@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{assert_uniform, check};
 use crate::policy::order::{
-    blocks::{BlockOrder, Mixing, Shards},
+    blocks::{BlockOrder, Mixing, ShardSizes},
     plan::Plan,
     rank::{Order, RankOrder},
     share::{Remainder, Share, Tail},
@@ -13,7 +13,7 @@ use crate::policy::order::{
 use proptest::prelude::*;
 
 fn order(sizes: &[(u64, bool)], mixing: Mixing, seed: u64, share: Share) -> Vec<u64> {
-    let shards = Arc::new(Shards { sizes: sizes.to_vec(), items: None });
+    let shards = Arc::new(ShardSizes { sizes: sizes.to_vec(), items: None });
     let order = Order::Blocks(BlockOrder::new(shards, mixing, seed, 0));
     let plan = RankOrder {
         order,
@@ -101,7 +101,7 @@ fn the_block_shuffle_is_the_same_in_every_release() {
 #[test]
 fn a_subset_is_served_in_the_order_of_the_places_that_its_items_have_in_the_shards() {
     let (sizes, mixing) = ([(5, false), (6, true)], Mixing { span: 4, piece: 2 });
-    let shards = Shards { sizes: sizes.to_vec(), items: Some((0..11).rev().collect()) };
+    let shards = ShardSizes { sizes: sizes.to_vec(), items: Some((0..11).rev().collect()) };
     let subset = BlockOrder::new(Arc::new(shards), mixing, 7, 0);
     let whole = order(&sizes, mixing, 7, ALONE).into_iter();
     assert!(whole.eq((0..11).map(|position| 10 - subset.item(0, 11, 11, position))));

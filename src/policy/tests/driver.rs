@@ -13,7 +13,7 @@ use crate::policy::{
         ahead::ReadAhead,
         driver::{Action, Consumer, Driver, Options},
         pace::Pace,
-        reads::{PartId, Report},
+        reads::{PartId, Update},
     },
 };
 
@@ -41,12 +41,12 @@ fn driver<P: Plan>(plan: P, options: Options) -> Driver<P, Asked> {
 }
 
 fn start(driver: &mut Driver<impl Plan, Asked>, position: u64, nth: usize, at: Duration) {
-    driver.report(PartId { position, nth }, Report::Missed(()));
-    driver.report(PartId { position, nth }, Report::Started(at, None));
+    driver.report(PartId { position, nth }, Update::Missed(()));
+    driver.report(PartId { position, nth }, Update::Started(at, None));
 }
 
 fn arrive(driver: &mut Driver<impl Plan, Asked>, position: u64, nth: usize) {
-    driver.report(PartId { position, nth }, Report::Arrived(ms(0), 1, Ok(())));
+    driver.report(PartId { position, nth }, Update::Arrived(ms(0), 1, Ok(())));
 }
 
 fn served(driver: &mut Driver<impl Plan, Asked>, now: Duration) -> Option<u64> {
@@ -118,9 +118,9 @@ fn a_timeout_is_an_error_only_for_a_loader_that_was_waiting() {
     let id = PartId { position: 0, nth: 0 };
     let mut driver = driver(vec![7], Options::new(Consumer::Batches, WINDOW));
     start(&mut driver, 0, 0, ms(0));
-    driver.report(id, Report::TimedOut(ms(10), "timed out"));
+    driver.report(id, Update::TimedOut(ms(10), "timed out"));
     assert_eq!((served(&mut driver, ms(20)), driver.reads.retried.len()), (None, 1));
-    driver.report(id, Report::TimedOut(ms(30), "timed out"));
+    driver.report(id, Update::TimedOut(ms(30), "timed out"));
     assert!(matches!(driver.next(ms(30)), Some(Action::Fail("timed out"))));
 }
 
@@ -134,7 +134,7 @@ fn filling_the_cache_goes_past_a_slow_read_and_keeps_to_the_window() {
         assert_eq!(served(&mut driver, ms(0)), Some(position));
     }
     assert_eq!(served(&mut driver, ms(9000)), None);
-    driver.report(PartId { position: 0, nth: 0 }, Report::TimedOut(ms(9000), "timed out"));
+    driver.report(PartId { position: 0, nth: 0 }, Update::TimedOut(ms(9000), "timed out"));
     assert_eq!(served(&mut driver, ms(9000)), Some(0));
     assert!(matches!(driver.next(ms(9000)), Some(Action::Done)));
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{assert_uniform, check};
 use crate::policy::order::{
-    partition::{Layout, NodeAssignment, Sharing},
+    partition::{NodeAssignment, Sharing, Storage},
     plan::Plan,
     progress::EpochProgress,
     rank::{RankOrder, Shuffling},
@@ -37,7 +37,7 @@ impl Job {
         Self {
             items,
             nodes,
-            sharing: Sharing::new(1, exchange, Layout::Files),
+            sharing: Sharing::new(1, exchange, Storage::Files),
             seed,
             tail: Tail::Keep,
         }
@@ -188,7 +188,7 @@ fn nodes_must_have_equal_numbers_of_ranks() {
 fn the_partitioned_shuffle_is_the_same_in_every_release() {
     let small = Job::plain(12, 3, 0.25, 7);
     let large = Job {
-        sharing: Sharing::new(8, 0.1, Layout::Ranges(110 << 10)),
+        sharing: Sharing::new(8, 0.1, Storage::Ranges(110 << 10)),
         ..Job::plain(1_281_167, 256, 0.0, 7)
     };
     assert_eq!(
@@ -198,8 +198,9 @@ fn the_partitioned_shuffle_is_the_same_in_every_release() {
     assert_eq!(Job::plain(60, 6, 1.0, 7).rank(1, 0), [30, 20, 27, 17, 49, 6, 42, 55, 40, 25]);
     let padded = Job { tail: Tail::Pad, ..Job::plain(3, 7, 0.0, 7) };
     assert_eq!([0, 1, 2, 3, 4, 5, 6].map(|rank| padded.rank(0, rank)[0]), [1, 2, 0, 1, 2, 0, 1]);
-    let runs = [Layout::Files, Layout::Ranges(110 << 10), Layout::Ranges(1 << 30), Layout::Blocks]
-        .map(|layout| Sharing::new(1, 0.29, layout));
+    let runs =
+        [Storage::Files, Storage::Ranges(110 << 10), Storage::Ranges(1 << 30), Storage::Blocks]
+            .map(|layout| Sharing::new(1, 0.29, layout));
     assert_eq!(runs.map(|sharing| sharing.run), [1, 37, 1, u32::MAX.into()]);
     assert_eq!(runs[0].exchange_ppm, 290_000);
 }

@@ -15,7 +15,7 @@ use crate::policy::{
         OnLate, Window,
         ahead::ReadAhead,
         driver::{Action, Consumer, Driver, Options},
-        reads::{PartId, Reads, Report, Wanted},
+        reads::{PartId, Reads, Update, Wanted},
         spacing::Displaced,
     },
 };
@@ -153,7 +153,7 @@ struct Rank<'a> {
     driver: Driver<Vec<u64>, Asked>,
     now: Duration,
     /// By time, position and their order for one read.
-    reports: BTreeMap<(Duration, u64, u8), Report<Asked>>,
+    reports: BTreeMap<(Duration, u64, u8), Update<Asked>>,
     held: BTreeMap<u64, Read>,
     served: Vec<Served>,
 }
@@ -240,11 +240,11 @@ impl Rank<'_> {
                 Fate::Hang => (Some(0), None),
             };
             if let Some(at) = started.map(|after| self.now + ms(after)) {
-                self.reports.insert((Duration::ZERO, position, 0), Report::Missed(()));
-                self.reports.insert((at, position, 1), Report::Started(at, None));
+                self.reports.insert((Duration::ZERO, position, 0), Update::Missed(()));
+                self.reports.insert((at, position, 1), Update::Started(at, None));
             }
             if let Some(at) = arrived.map(|after| self.now + ms(after)) {
-                self.reports.insert((at, position, 2), Report::Arrived(at, size, Ok(())));
+                self.reports.insert((at, position, 2), Update::Arrived(at, size, Ok(())));
             }
         }
     }
@@ -255,8 +255,8 @@ impl Rank<'_> {
             let ((at, position, _), report) = first.remove_entry();
             let Some(read) = self.held.get_mut(&position) else { continue };
             match report {
-                Report::Started(..) => read.started = Some(at),
-                Report::Arrived(..) => read.ended = Some(at),
+                Update::Started(..) => read.started = Some(at),
+                Update::Arrived(..) => read.ended = Some(at),
                 _ => {}
             }
             self.driver.report(PartId { position, nth: 0 }, report);

@@ -131,7 +131,7 @@ impl Store {
 }
 
 /// The key of the object with this number, of so many.
-type Layout = fn(u64, u64) -> String;
+type Storage = fn(u64, u64) -> String;
 
 fn hash(n: u64) -> u64 {
     Random::new("key", &[n]).bits()
@@ -144,7 +144,7 @@ fn word(n: u64, letters: std::ops::RangeInclusive<char>) -> String {
     (0..length).filter_map(|_| char::from_u32(first + random.below(count) as u32)).collect()
 }
 
-const IN_FOLDERS: [(&str, Layout); 7] = [
+const IN_FOLDERS: [(&str, Storage); 7] = [
     ("numbered folders", |n, _| format!("class_{:03}/img_{:04}.jpg", n % 100, n / 100)),
     ("numbered throughout", |n, all| format!("{:02}/{n:06}.jpg", n * 100 / all)),
     ("numbered across", |n, _| format!("class{}/{n}.bin", n % 100)),
@@ -157,7 +157,7 @@ const IN_FOLDERS: [(&str, Layout); 7] = [
     }),
 ];
 
-const FLAT: [(&str, Layout); 8] = [
+const FLAT: [(&str, Storage); 8] = [
     ("times", |n, _| {
         let (day, second) = (n * 37 / 86_400 + 315, n * 37 % 86_400);
         let date = format!("{}-{:02}-{:02}", 2023 + day / 360, day % 360 / 30 + 1, day % 30 + 1);
@@ -172,7 +172,7 @@ const FLAT: [(&str, Layout); 8] = [
     ("two kinds", |n, _| format!("{}.{}.jpg", ["cat", "dog"][n as usize % 2], n / 2)),
 ];
 
-fn keys(layout: Layout, count: u64) -> impl Iterator<Item = String> {
+fn keys(layout: Storage, count: u64) -> impl Iterator<Item = String> {
     (0..count).map(move |n| layout(n, count))
 }
 
@@ -240,7 +240,7 @@ fn a_hundred_pages_take_under_a_fifth_of_the_time_and_about_twice_the_requests()
 fn a_store_that_cannot_start_after_a_key_is_listed_by_its_folders() {
     for start_after in [StartAfter::Ignored, StartAfter::Refused] {
         let kind = Kind { start_after, page_size: 100, ..S3 };
-        let cost = |layout: Layout| Store::new(kind, 0, keys(layout, 10_000)).list(|_| {});
+        let cost = |layout: Storage| Store::new(kind, 0, keys(layout, 10_000)).list(|_| {});
         // The last has too few folders for that.
         for &(name, layout) in IN_FOLDERS.split_last().unwrap().1 {
             let Outcome { requests, rounds, .. } = cost(layout);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Faults, Job, Outcome};
 use crate::policy::{
     order::{
-        blocks::{Mixing, Shards},
-        partition::{Layout, Sharing},
+        blocks::{Mixing, ShardSizes},
+        partition::{Sharing, Storage},
         rank::Shuffling,
         share::Tail,
     },
@@ -54,7 +54,7 @@ impl Job {
         let shuffling = match random.below(4) {
             0 => {
                 let sizes = (0..items).step_by(97).map(|at| (97.min(items - at), at % 2 == 0));
-                let shards = Shards { sizes: sizes.collect(), items: None };
+                let shards = ShardSizes { sizes: sizes.collect(), items: None };
                 Shuffling::Blocks(
                     Arc::new(shards),
                     Mixing::new(Some(1 + random.below(64)), 1 << 20),
@@ -63,7 +63,7 @@ impl Job {
             1 => Shuffling::Nodes(Sharing::new(
                 per_node,
                 one_of(random, &[0.0, 0.1, 1.0]),
-                Layout::Files,
+                Storage::Files,
             )),
             _ => Shuffling::Full,
         };
@@ -141,7 +141,7 @@ fn hedging_swapping_and_replacing_each_keep_a_job_busier() {
 #[test]
 fn a_folder_that_hangs_makes_no_lump_under_any_shuffle_or_resume() {
     let faults = Faults { sick_folder: 1000..1800, ..Faults::default() };
-    let shards = Arc::new(Shards { sizes: vec![(800, true); 10], items: None });
+    let shards = Arc::new(ShardSizes { sizes: vec![(800, true); 10], items: None });
     let blocks = Shuffling::Blocks(shards, Mixing::new(Some(2000), 1000));
     for (shuffling, resumed_on) in [(Shuffling::Full, 1), (Shuffling::Full, 5), (blocks, 2)] {
         for max_replace in [0, 1_000_000] {
@@ -195,7 +195,7 @@ fn a_sampler_hides_late_samples_as_a_loader_does_and_its_workers_wait_where_it_c
 
 #[test]
 fn neighbours_in_a_shard_share_a_request_under_the_block_shuffle_and_hardly_otherwise() {
-    let shards = Arc::new(Shards { sizes: vec![(1000, true); 40], items: None });
+    let shards = Arc::new(ShardSizes { sizes: vec![(1000, true); 40], items: None });
     let job =
         Job { items: 40_000, shard_samples: Some(1000), ..Job::imagenet(2, Faults::default()) };
     let blocks = Shuffling::Blocks(shards, Mixing::new(None, job.sample_bytes));

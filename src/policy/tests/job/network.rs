@@ -11,14 +11,14 @@ use super::{Job, World, audit::Debts, reads::JobReads};
 use crate::policy::{
     random::Random,
     request::merging::{Span, SpanKind},
-    schedule::reads::{PartId, Report},
+    schedule::reads::{PartId, Update},
     tests::store::{Client, Kind, Load, Reply, Request},
 };
 
 /// A read's number is its serial number and then its first item, for the store to see.
 const ITEM_BITS: u32 = 32;
 
-pub type Inbox = RefCell<Vec<(PartId, Report<JobReads>)>>;
+pub type Inbox = RefCell<Vec<(PartId, Update<JobReads>)>>;
 
 /// The link that a node's ranks share. It carries answers in the order of their requests.
 #[derive(Default)]
@@ -52,12 +52,12 @@ impl Read {
     /// Reports it, and all that becomes of it.
     pub fn follow(self: &Rc<Self>, id: PartId, inbox: &Rc<Inbox>) {
         self.watcher.replace(Some((id, Rc::downgrade(inbox))));
-        self.tell(Report::Missed(self.clone()));
-        self.started.get().inspect(|&at| self.tell(Report::Started(at, self.shared)));
-        self.ended.get().inspect(|&at| self.tell(Report::Arrived(at, self.size, Ok(()))));
+        self.tell(Update::Missed(self.clone()));
+        self.started.get().inspect(|&at| self.tell(Update::Started(at, self.shared)));
+        self.ended.get().inspect(|&at| self.tell(Update::Arrived(at, self.size, Ok(()))));
     }
 
-    fn tell(&self, report: Report<JobReads>) {
+    fn tell(&self, report: Update<JobReads>) {
         if let Some((id, inbox)) = &*self.watcher.borrow() {
             inbox.upgrade().inspect(|inbox| inbox.borrow_mut().push((*id, report)));
         }
@@ -141,7 +141,7 @@ impl Network {
             world.outcome.retries += u64::from(kind == Kind::Retry);
             for read in self.in_flight[&read].1.iter().filter(|it| it.started.get().is_none()) {
                 read.started.set(Some(at));
-                read.tell(Report::Started(at, read.shared));
+                read.tell(Update::Started(at, read.shared));
             }
         }
         let (Some(ending), at) = (self.client.log.endings.pop(), self.client.now) else { return };
@@ -152,7 +152,7 @@ impl Network {
         for read in self.in_flight.remove(&ending.read).unwrap().1 {
             world.holders[read.item as usize].set(Some(self.rank));
             read.ended.set(Some(at));
-            read.tell(Report::Arrived(at, read.size, Ok(())));
+            read.tell(Update::Arrived(at, read.size, Ok(())));
         }
     }
 

@@ -16,7 +16,7 @@ use crate::policy::{
     order::plan::SampleId,
     schedule::{
         ahead::Carried,
-        reads::{PartId, Reads, Report, Wanted},
+        reads::{PartId, Reads, Update, Wanted},
     },
 };
 
@@ -84,7 +84,7 @@ impl Reads for JobReads {
             } else if self.is_hit(wanted.sample) {
                 self.hold(wanted.size);
                 self.follow(wanted.id, None);
-                let hit = Report::Arrived(Duration::ZERO, wanted.size, Ok(()));
+                let hit = Update::Arrived(Duration::ZERO, wanted.size, Ok(()));
                 self.inbox.borrow_mut().push((wanted.id, hit));
             } else {
                 missing.push(wanted);
