@@ -8,7 +8,7 @@ use std::{
 
 use futures::{Stream, stream::FusedStream};
 
-use super::{epoch::Epoch, feed::Taken};
+use super::{epoch::Epoch, reader::Taken};
 use crate::{Error, Result, Sample, policy::order::plan::Plan};
 
 /// One epoch's batches. After an error there are no more, and the loader's state stands at the
@@ -49,12 +49,12 @@ impl Batches {
         };
         while let room @ 1.. = epoch.setup.batch_size - self.filling.len() {
             let items = || self.filling.iter().map(|taken| taken.item).collect();
-            let Some(taken) = ready!(epoch.feed.poll_take(cx, room, items))? else {
+            let Some(taken) = ready!(epoch.reader.poll_take(cx, room, items))? else {
                 break;
             };
             self.filling.push(taken);
         }
-        let (setup, order) = (&epoch.setup, epoch.feed.order());
+        let (setup, order) = (&epoch.setup, epoch.reader.order());
         let batch = self.filling.iter_mut().map(|Taken { turn, item, size, bytes, .. }| {
             let sample =
                 setup.data.sample(setup.items.index(*item), bytes.take().unwrap_or_default())?;

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    feed::{Feed, Taken},
     options::{check_indices, digest},
+    reader::{EpochReader, Taken},
     record::{LoaderRecord, Stats},
     setup::Setup,
 };
@@ -29,7 +29,7 @@ use crate::{
 };
 
 pub(super) struct Epoch {
-    pub feed: Feed,
+    pub reader: EpochReader,
     pub setup: Arc<Setup>,
     pub record: Arc<Mutex<LoaderRecord>>,
     pub generation: u64,
@@ -141,15 +141,20 @@ impl Epoch {
         };
         let later = Arc::new(Mutex::new(record.carried.locked().begin(epoch)));
         let carried = (std::mem::replace(&mut record.carried, later.clone()), later);
-        let feed =
-            Feed::new(setup.clone(), epoch, (setup.plan(plan, script), coming), options, carried)?;
+        let reader = EpochReader::new(
+            setup.clone(),
+            epoch,
+            (setup.plan(plan, script), coming),
+            options,
+            carried,
+        )?;
         record.state.standing = Some(standing);
-        record.later_group_hits = feed.later_group_hits.clone();
+        record.later_group_hits = reader.later_group_hits.clone();
         (record.resuming, record.generation) = (false, record.generation + 1);
         (record.stats, record.hedges_before) =
             (Stats::default(), setup.data.fetcher().store.hedges());
         Ok(Self {
-            feed,
+            reader,
             setup: setup.clone(),
             record: shared.clone(),
             generation: record.generation,
@@ -180,7 +185,7 @@ impl Epoch {
                 continue;
             }
             let event = |position| {
-                let (rank, index) = (self.setup.run.share.rank, self.feed.order().item(position));
+                let (rank, index) = (self.setup.run.share.rank, self.reader.order().item(position));
                 Event { rank, epoch, at, position, index, key: self.setup.key(index) }
             };
             lines.extend(overtaken.map(|position| Line::Late(event(position))));
@@ -200,7 +205,7 @@ impl Epoch {
         counted.group_hits += taken.iter().filter(|taken| taken.group_hit).count() as u64;
         counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
         counted.meter(stats);
-        (*stats, *pace) = (counted, self.feed.pace());
+        (*stats, *pace) = (counted, self.reader.pace());
         if let Some(ledger) = ledger {
             ledger.writer.append(lines);
             ledger.write_timings(false);

@@ -34,7 +34,7 @@ impl Indices {
     pub(super) fn new(epoch: Epoch) -> Self {
         let state = epoch.record.locked().state.clone();
         Self {
-            len: epoch.feed.order().len(),
+            len: epoch.reader.order().len(),
             epoch: Some(epoch),
             before: state.clone(),
             latest: state,
@@ -53,7 +53,7 @@ impl Indices {
         };
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
-        let Some(taken) = ready!(epoch.feed.poll_take(cx, room as usize, items))? else {
+        let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
             return Poll::Ready(Ok(None));
         };
         if let Some(bytes) = &taken.bytes {

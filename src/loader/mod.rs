@@ -3,12 +3,12 @@
 mod batches;
 mod builder;
 mod epoch;
-mod feed;
 mod indices;
 mod ledger;
 mod ledger_writer;
 mod nodes;
 mod options;
+mod reader;
 mod record;
 mod resume;
 mod setup;

@@ -104,8 +104,8 @@ pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<
             option("exchange").number(0)
         );
     }
-    let homes = NodeAssignment::new(items.len(data.len()), nodes, sharing.run);
-    let node_share = NodeShare::new(homes, node, items.subset.as_deref());
+    let assignment = NodeAssignment::new(items.len(data.len()), nodes, sharing.run);
+    let node_share = NodeShare::new(assignment, node, items.subset.as_deref());
     fetcher.shares.add(&node_share);
     Some(node_share)
 }

@@ -50,7 +50,7 @@ impl Fetcher {
             });
             joined.iter().filter(|_| needed_at == URGENT).for_each(PendingRead::hurry);
             let pending = joined.unwrap_or_else(|| {
-                if !new.last_mut().is_some_and(|last| last.span.absorb(&span)) {
+                if !new.last_mut().is_some_and(|last| last.span.merge(&span)) {
                     new.push(ReadTask {
                         fetcher: self.clone(),
                         waiters: Arc::default(),

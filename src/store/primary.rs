@@ -35,7 +35,7 @@ pub(crate) struct Primary {
     /// Otherwise it is waited for even then.
     may_be_down: bool,
     /// The first and the last key.
-    witnesses: Vec<String>,
+    probe_keys: Vec<String>,
     outage: Mutex<Breaker>,
     trial: Mutex<Option<Trial>>,
     /// Its last answer had no version, so the next is not asked for one first.
@@ -46,12 +46,12 @@ pub(crate) struct Primary {
 impl Primary {
     pub fn new(source: Arc<dyn Source>, manifest: &Manifest, may_be_down: bool) -> Arc<Self> {
         let ends = [0, manifest.objects().saturating_sub(1)].map(|object| manifest.entry(object));
-        let witnesses = ends.iter().flatten().map(|entry| entry.key.to_owned()).collect();
+        let probe_keys = ends.iter().flatten().map(|entry| entry.key.to_owned()).collect();
         let (outage, trial, versionless) = Default::default();
         Arc::new(Self {
             source,
             may_be_down,
-            witnesses,
+            probe_keys,
             outage,
             trial,
             versionless,
@@ -112,7 +112,7 @@ impl Primary {
     /// fails only `key` is not down.
     fn trial(self: &Arc<Self>, key: &str) -> Trial {
         let start = || {
-            let keys = self.witnesses.iter().map(String::as_str).chain([key]);
+            let keys = self.probe_keys.iter().map(String::as_str).chain([key]);
             let (primary, requests): (_, Vec<_>) =
                 (self.clone(), keys.map(Request::first_byte).collect());
             let task = tokio::spawn(async move {

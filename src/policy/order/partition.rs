@@ -111,7 +111,7 @@ impl NodeAssignment {
 /// One epoch's order. Place `p` of it is node `p % nodes`'s.
 #[derive(Debug, Clone)]
 pub(crate) struct NodeOrder {
-    homes: NodeAssignment,
+    assignment: NodeAssignment,
     /// How many items each node lends.
     lent: u64,
     /// Decides who borrows from whom.
@@ -122,47 +122,59 @@ pub(crate) struct NodeOrder {
 }
 
 impl NodeOrder {
-    pub fn new(homes: NodeAssignment, exchange_ppm: u64, seed: u64, epoch: u64, own: u64) -> Self {
-        let exchange = if epoch == 0 || homes.nodes == 1 { 0 } else { exchange_ppm };
-        let millionths = u128::from(homes.items / homes.nodes) * u128::from(exchange);
+    pub fn new(
+        assignment: NodeAssignment,
+        exchange_ppm: u64,
+        seed: u64,
+        epoch: u64,
+        own: u64,
+    ) -> Self {
+        let exchange = if epoch == 0 || assignment.nodes == 1 { 0 } else { exchange_ppm };
+        let millionths = u128::from(assignment.items / assignment.nodes) * u128::from(exchange);
         let seed = [seed, epoch];
         Self {
             lent: millionths.div_ceil(MILLION.into()) as u64,
             key: Random::new("tailcut exchange", &seed).bits(),
-            own: (own, [serving(&homes, seed, own), lending(&homes, seed, own)]),
-            homes,
+            own: (own, [serving(&assignment, seed, own), lending(&assignment, seed, own)]),
+            assignment,
             seed,
         }
     }
 
     /// The item at `place`. Beyond the end each node starts again, so that padding is no miss.
     pub fn at(&self, place: u64) -> u64 {
-        let Self { homes, lent, key, seed, own: (own, [own_serving, own_lending]) } = self;
-        let node = place % homes.nodes;
-        let Some(nth) = (place / homes.nodes).checked_rem(homes.len(node)) else {
-            return self.at(place % homes.items);
+        let Self { assignment, lent, key, seed, own: (own, [own_serving, own_lending]) } = self;
+        let node = place % assignment.nodes;
+        let Some(nth) = (place / assignment.nodes).checked_rem(assignment.len(node)) else {
+            return self.at(place % assignment.items);
         };
-        let slot =
-            if node == *own { own_serving.at(nth) } else { serving(homes, *seed, node).at(nth) };
+        let slot = if node == *own {
+            own_serving.at(nth)
+        } else {
+            serving(assignment, *seed, node).at(nth)
+        };
         // For each of the first slots, every node borrows from the one a random distance on.
         let home = match slot < *lent {
-            true => (node + 1 + mix(key ^ slot) % (homes.nodes - 1)) % homes.nodes,
+            true => (node + 1 + mix(key ^ slot) % (assignment.nodes - 1)) % assignment.nodes,
             false => node,
         };
-        let nth =
-            if home == *own { own_lending.at(slot) } else { lending(homes, *seed, home).at(slot) };
-        homes.item(home, nth)
+        let nth = if home == *own {
+            own_lending.at(slot)
+        } else {
+            lending(assignment, *seed, home).at(slot)
+        };
+        assignment.item(home, nth)
     }
 }
 
 /// The order in which a node serves its slots.
-fn serving(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
-    let len = homes.len(node);
+fn serving(assignment: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
+    let len = assignment.len(node);
     Permutation::new(len, &mut Random::new("tailcut serving", &[len, seed, epoch, node]))
 }
 
 /// Which of a node's items has which slot.
-fn lending(homes: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
-    let len = homes.len(node);
+fn lending(assignment: &NodeAssignment, [seed, epoch]: [u64; 2], node: u64) -> Permutation {
+    let len = assignment.len(node);
     Permutation::computed(len, &mut Random::new("tailcut lending", &[len, seed, epoch, node]))
 }

@@ -55,11 +55,11 @@ impl RankOrder {
             }
             Shuffling::Nodes(sharing) => {
                 let (node, nodes) = sharing.node(share);
-                let homes =
+                let assignment =
                     NodeAssignment::new(items, rest.nodes.map_or(nodes, u64::from), sharing.run);
                 share = sharing.turn(share);
                 Order::Nodes(Box::new(NodeOrder::new(
-                    homes,
+                    assignment,
                     sharing.exchange_ppm,
                     seed,
                     epoch,

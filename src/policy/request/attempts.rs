@@ -301,7 +301,7 @@ impl Attempts {
         self.under_way.iter().find(|a| a.number == attempt).map(|a| Feedback::Answered(a.sent))
     }
 
-    /// Tells the copies' standings how the attempts are doing. Says when to look again.
+    /// Tells the copies' records how the attempts are doing. Says when to look again.
     fn watch_copies(&mut self, stats: &mut StoreStats, now: Duration) -> Duration {
         let mut look_at = Duration::MAX;
         for attempt in self.under_way.iter_mut().filter(|_| self.mirrored) {
@@ -342,7 +342,7 @@ impl Attempts {
             && !self.under_way.is_empty()
             && match stats.copies.has_overtaken(best, self.sent_at) {
                 true => stats.may_move(now),
-                false => stats.copies.may_scout(now) && stats.may_retry(now),
+                false => stats.copies.may_probe(now) && stats.may_retry(now),
             };
         go.then_some(best)
     }

@@ -25,7 +25,7 @@ const FAILURES: Threshold = Threshold::Count(3);
 /// Pauses after which a rest is worth a warning.
 const LONG_REST: u32 = 3;
 /// Between requests that find out whether another copy would do better than a silent one.
-const SCOUT_GAP: Duration = Duration::from_millis(250);
+const PROBE_GAP: Duration = Duration::from_millis(250);
 /// A request is overdue at this many times its copy's latency, if that is past the deadline.
 const PATIENCE: u32 = 5;
 
@@ -85,13 +85,13 @@ impl CopyHealth {
 pub(crate) struct Copies {
     all: Vec<CopyHealth>,
     reads: u64,
-    scout_at: Duration,
+    probe_at: Duration,
 }
 
 impl Copies {
     pub fn new(mirrors: usize) -> Self {
         let all = (0..=mirrors.min(MAX_MIRRORS)).map(|_| CopyHealth::default()).collect();
-        Self { all, reads: 0, scout_at: Duration::ZERO }
+        Self { all, reads: 0, probe_at: Duration::ZERO }
     }
 
     pub fn is_resting(&self, copy: usize) -> bool {
@@ -151,10 +151,10 @@ impl Copies {
         !self.is_resting(copy) && self.all[copy].breaker.has_answered(sent)
     }
 
-    pub fn may_scout(&mut self, now: Duration) -> bool {
-        let may = now >= self.scout_at;
+    pub fn may_probe(&mut self, now: Duration) -> bool {
+        let may = now >= self.probe_at;
         if may {
-            self.scout_at = now + SCOUT_GAP;
+            self.probe_at = now + PROBE_GAP;
         }
         may
     }

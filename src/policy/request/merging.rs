@@ -41,7 +41,7 @@ impl SpanKind {
 
 impl Span {
     /// Takes in `next`, which lies no earlier, if one read should bring both.
-    pub fn absorb(&mut self, next: &Self) -> bool {
+    pub fn merge(&mut self, next: &Self) -> bool {
         if self.object != next.object || next.samples.start < self.samples.start {
             return false;
         }

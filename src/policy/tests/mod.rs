@@ -6,6 +6,7 @@
 
 mod blocks;
 mod copies;
+mod copy_health;
 mod driver;
 mod exactly_once;
 mod group;
@@ -23,7 +24,6 @@ mod spacing;
 #[cfg(feature = "cloud")]
 mod split;
 mod stand_ins;
-mod standings;
 mod store;
 mod stragglers;
 mod substitution;

@@ -47,7 +47,7 @@ impl Job {
         self.nodes * self.sharing.ranks_per_node
     }
 
-    fn homes(&self) -> NodeAssignment {
+    fn assignment(&self) -> NodeAssignment {
         NodeAssignment::new(self.items, self.nodes, self.sharing.run)
     }
 
@@ -95,9 +95,10 @@ fn partitioned_ranks_serve_equal_counts_and_each_sample_once_plus_the_padding() 
 #[test]
 fn a_node_serves_its_share_first_and_then_exactly_the_chosen_part_from_others() {
     check(100, (any_job(), 1..1000_u64), |(job, epoch)| {
-        let homes = job.homes();
+        let assignment = job.assignment();
         let foreign = |job: Job, epoch, node| {
-            job.node(epoch, node).into_iter().filter(|&item| homes.of(item) != node).count() as u64
+            job.node(epoch, node).into_iter().filter(|&item| assignment.of(item) != node).count()
+                as u64
         };
         let lent = (job.items / job.nodes * job.sharing.exchange_ppm).div_ceil(1_000_000);
         for node in 0..job.nodes.min(job.items) {
@@ -121,11 +122,11 @@ fn a_share_is_the_same_whatever_the_seed_and_the_ranks_on_its_node() {
 #[test]
 fn every_sample_is_equally_likely_to_be_lent_to_each_other_node_and_to_come_first() {
     let job = Job::plain(24, 4, 0.3, 7);
-    let (homes, mut lent, mut first) = (job.homes(), BTreeMap::new(), BTreeMap::new());
+    let (assignment, mut lent, mut first) = (job.assignment(), BTreeMap::new(), BTreeMap::new());
     for (epoch, node) in (1..=600).flat_map(|epoch| (0..4).map(move |node| (epoch, node))) {
         let served = job.node(epoch, node);
         *first.entry(served[0]).or_insert(0) += 1;
-        for &item in served.iter().filter(|&&item| homes.of(item) != node) {
+        for &item in served.iter().filter(|&&item| assignment.of(item) != node) {
             *lent.entry((item, node)).or_insert(0) += 1;
         }
     }
@@ -136,14 +137,14 @@ fn every_sample_is_equally_likely_to_be_lent_to_each_other_node_and_to_come_firs
 
 #[test]
 fn a_share_of_files_is_a_fair_sample_and_one_of_shards_is_runs_from_many_places() {
-    let homes = NodeAssignment::new(8000, 8, 1);
+    let assignment = NodeAssignment::new(8000, 8, 1);
     let mut counts = [0; 80];
-    (0..8000).for_each(|item| counts[(item / 800 * 8 + homes.of(item)) as usize] += 1);
+    (0..8000).for_each(|item| counts[(item / 800 * 8 + assignment.of(item)) as usize] += 1);
     assert_uniform(&counts);
 
     for (run, length) in [(10, 10), (1000, 31)] {
-        let homes = NodeAssignment::new(8000, 8, run);
-        let cuts = (1..8000).filter(|&item| homes.of(item) != homes.of(item - 1));
+        let assignment = NodeAssignment::new(8000, 8, run);
+        let cuts = (1..8000).filter(|&item| assignment.of(item) != assignment.of(item - 1));
         let (between, within): (Vec<_>, Vec<_>) = cuts.partition(|item| item % length == 0);
         assert!(between.len() as u64 > 6000 / length && within.len() < 8);
     }

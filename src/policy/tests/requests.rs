@@ -14,18 +14,18 @@ fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Span {
     Span { object: 3, samples, kind: SpanKind::Blocks { stored, decoded } }
 }
 
-/// A leg that takes nothing in must stay as it was.
+/// A span that takes nothing in must stay as it was.
 fn joined(first: &Span, next: Span) -> Option<Span> {
-    let mut leg = first.clone();
-    let reindexed = leg.absorb(&next);
-    assert!(reindexed || leg == *first);
-    reindexed.then_some(leg)
+    let mut span = first.clone();
+    let merged = span.merge(&next);
+    assert!(merged || span == *first);
+    merged.then_some(span)
 }
 
 #[test]
 fn neighbours_share_a_read_across_a_small_gap_and_up_to_a_bound() {
     let (first, most) = (bytes(10..12, 1000..2000), 1000 + 4 * MIB);
-    for (next, leg) in [
+    for (next, span) in [
         (bytes(12..13, 2000..2500), Some(bytes(10..13, 1000..2500))),
         (bytes(10..11, 1000..1500), Some(first.clone())),
         (bytes(11..12, 1500..2000), Some(first.clone())),
@@ -38,7 +38,7 @@ fn neighbours_share_a_read_across_a_small_gap_and_up_to_a_bound() {
         (bytes(9..10, 500..1000), None),
         (Span { object: 4, ..bytes(12..13, 2000..2500) }, None),
     ] {
-        assert_eq!(joined(&first, next.clone()), leg, "{next:?}");
+        assert_eq!(joined(&first, next.clone()), span, "{next:?}");
     }
 }
 

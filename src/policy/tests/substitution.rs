@@ -142,7 +142,7 @@ fn nothing_is_replaced_when_the_store_turns_slow_for_everyone_late_in_an_epoch()
     let inputs =
         (vec(timely(), 0..150), 40..80_usize, 101..5000_u64, any_window(), replacing(late()));
     check(200, inputs, |(healthy, slow, takes, window, mut conditions)| {
-        // They start after the healthy reads, as the gate lets reads through in order.
+        // They start after the healthy reads, as the limiter lets reads through in order.
         conditions.fates = [healthy, vec![Fate::Read { queued: 300, takes }; slow]].concat();
         assert_replaces_only_before_it_can_tell(&conditions, window, 32);
     });

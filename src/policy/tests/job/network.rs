@@ -102,7 +102,7 @@ impl Network {
         let mut requests: Vec<(Duration, Span, Vec<usize>)> = Vec::new();
         for place in order {
             let (span, needed_at) = (self.span(wanted[place].0), wanted[place].1);
-            if !requests.last_mut().is_some_and(|last| last.1.absorb(&span)) {
+            if !requests.last_mut().is_some_and(|last| last.1.merge(&span)) {
                 requests.push((needed_at, span, Vec::new()));
             }
             let (soonest, _, places) = requests.last_mut().unwrap();

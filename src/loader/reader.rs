@@ -44,7 +44,7 @@ pub(super) struct Taken {
     pub bytes: Option<Bytes>,
 }
 
-pub(super) struct Feed {
+pub(super) struct EpochReader {
     setup: Arc<Setup>,
     prefetcher: Prefetcher<EpochPlan>,
     _memory: Reservation,
@@ -60,7 +60,7 @@ pub(super) struct Feed {
     late_keys: Option<Vec<String>>,
 }
 
-impl Feed {
+impl EpochReader {
     pub fn new(
         setup: Arc<Setup>,
         epoch: u64,

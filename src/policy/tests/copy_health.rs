@@ -129,7 +129,7 @@ fn an_overdue_request_rests_a_copy_that_was_silent_for_the_later_half_of_its_tim
         assert!(!copies.has_overtaken(MIRROR, ms(1)));
     }
     let mut copies = Copies::new(1);
-    assert_eq!([5, 254, 255].map(|now| copies.may_scout(ms(now))), [true, false, true]);
+    assert_eq!([5, 254, 255].map(|now| copies.may_probe(ms(now))), [true, false, true]);
 }
 
 /// A read that began at the mirror, the faster copy, at one second.
