@@ -89,6 +89,8 @@ def test_ranks_with_shares_of_the_scripts_choosing_are_compared(store, job, monk
         torch.distributed.barrier()
         with pytest.raises(ValueError, match="samples, so their shares would overlap"):
             in_step(Sampler(datasets[2 + rank // 2], 2, rank // 2))
+        # Or a rank's next pass could replace its post before a slower one has read it.
+        torch.distributed.barrier()
         if rank == 0:
             return in_step(all_first)
         with pytest.raises(ValueError, match="rank=1 of num_replicas=4"):

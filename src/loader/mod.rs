@@ -36,7 +36,7 @@ use crate::{
     warm,
 };
 
-/// One rank's way through a dataset, epoch by epoch. [`Dataset::loader`] builds it.
+/// One rank's way through a dataset, epoch by epoch. [`crate::Dataset::loader`] builds it.
 ///
 /// A run that stops after a batch goes on from its saved [`state`](Self::state):
 ///
@@ -143,7 +143,7 @@ impl Loader {
         self.record.locked().end_pass();
     }
 
-    /// [`Dataset::warm`] for just what this loader's node keeps: its share under
+    /// [`crate::Dataset::warm`] for just what this loader's node keeps: its share under
     /// [`Partition::Node`], which is all that it reads in epoch 0, and else the whole subset.
     pub fn warm(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
         self.warm_with(|_| {})
