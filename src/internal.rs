@@ -15,7 +15,7 @@ pub use crate::{
         keys::{is_litter, parse_key_list},
         stored::digest::differ as digests_differ,
     },
-    loader::{Indices, for_rank},
+    loader::{Drawing, Indices, for_rank},
     message::{
         error::{one_line, printable},
         query::without_signature,
@@ -52,11 +52,11 @@ pub fn digest(data: &Dataset) -> String {
     data.fetcher().manifest.digest()
 }
 
-/// For each index, its sample if that is cached and is just its bytes, for a caller that has
+/// For each index, its sample if that is cached, in memory and just its bytes, for a caller that has
 /// buffers of its own to read them into.
 pub fn plain_hits<'a>(data: &'a Dataset, indices: &[u64]) -> Vec<Option<Hit<'a>>> {
     match data.is_plain() {
-        true => data.fetcher().hits(indices),
+        true => data.fetcher().hits(indices, crate::sys::page_cache::Reach::Memory),
         false => indices.iter().map(|_| None).collect(),
     }
 }

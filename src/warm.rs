@@ -3,13 +3,14 @@
 use std::{
     ops::Range,
     sync::{Arc, atomic::Ordering},
+    time::Duration,
 };
 
 use crate::{
     Dataset, Error, ErrorKind, Result,
     disk::Stored,
     policy::schedule::Window,
-    read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES},
+    read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES, Waiting},
     sys::{spawn, unblock},
 };
 
@@ -170,6 +171,8 @@ async fn fill(
             (capacity.saturating_sub(used + kept), kept.min(capacity.saturating_sub(kept)));
         Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most }
     };
+    // A read's own timeout comes first, which fails that sample alone.
+    let patience = fetcher.store.limits.patience.saturating_add(Duration::from_millis(500));
     fetcher.missing.forget();
     let (mut done, mut kept, mut in_vain, mut any_too_large) = (0, 0, 0, false);
     while done < len && in_vain < GIVE_UP {
@@ -180,9 +183,15 @@ async fn fill(
         (done, any_too_large) = (end - missing.len() as u64, any_too_large || too_large);
         progress(done);
         let mut reads = Prefetcher::into_cache(fetcher, missing, window(kept), false)?;
-        while in_vain < GIVE_UP
-            && let Some((size, stored)) = reads.next_stored().await
-        {
+        while in_vain < GIVE_UP {
+            let (size, stored) = match reads.next_stored(Some(Waiting::new(patience))).await {
+                Ok(Some(next)) => next,
+                Ok(None) => break,
+                Err(error) => {
+                    in_vain = GIVE_UP + warmed.fail(error);
+                    break;
+                }
+            };
             match stored {
                 Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
                 Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),
@@ -205,7 +214,7 @@ async fn fill(
     }
     warmed.full |= any_too_large;
     // Writes that had begun would change the count after it was taken.
-    fetcher.finish_writes().await;
+    let _ = tokio::time::timeout(patience, fetcher.finish_writes()).await;
     Ok(warmed)
 }
 

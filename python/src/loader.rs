@@ -55,6 +55,7 @@ impl Loader {
             .given(options.get("ranks_per_node")?, Builder::ranks_per_node)
             .given(options.get("window")?, Builder::window)
             .given(options.get("window_bytes")?, Builder::window_bytes)
+            .given(options.duration("lookahead")?, Builder::lookahead)
             .given(options.get("epochs")?, Builder::epochs)
             .given(options.get("subset")?, |builder, packed| builder.subset(unpack(packed)))
             .given(options.get("labels")?, |builder, packed| builder.labels(unpack(packed)))
@@ -108,9 +109,11 @@ impl Loader {
         order: Option<PyBackedBytes>,
         resume: bool,
         skip: u64,
+        drawing: Option<(u64, u64)>,
     ) -> PyResult<Indices> {
         let (loader, order) = (self.0.get()?, order.map(unpack));
-        let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip));
+        let drawing = drawing.map(|(batch, ahead)| internal::Drawing { batch, ahead });
+        let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip, drawing));
         Ok(Indices(ProcessBound::new(Mutex::new(indices.map_err(exception)?))))
     }
 }

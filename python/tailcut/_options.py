@@ -255,6 +255,7 @@ class LoaderOptions:
     replace_within_class: bool | None = None
     window: int | None = None
     window_bytes: int | None = None
+    lookahead: float | None = None
     epochs: int | None = None
     subset: bytes | None = None
     labels: bytes | None = None

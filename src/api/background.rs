@@ -54,7 +54,7 @@ async fn prefetch(fetcher: Arc<Fetcher>, mut indices: Vec<u64>, room: Arc<Quota>
     let (bytes, missing) = unblock(find_missing).await?;
     let mut reserved = room.take(bytes.min(WINDOW_BYTES)).await;
     let mut reads = Prefetcher::into_cache(&fetcher, missing, WINDOW, true)?;
-    while reads.next_stored().await.is_some() {
+    while reads.next_stored(None).await?.is_some() {
         if let Some(spare) = reads.driver.spare() {
             reserved.shrink_to(WINDOW_BYTES - spare.bytes.min(spare.samples * LEAST_BYTES));
         }

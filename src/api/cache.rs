@@ -89,14 +89,16 @@ impl Cache {
         let inner = self.0.clone();
         let _ = spawn(async move {
             let _ = tokio::time::timeout(CLOSING, inner.writing.write()).await;
-            unblock(move || {
+            let hangs = inner.context.tier.as_ref().is_ok_and(|tier| tier.watchdog.drops_writes());
+            let closed = unblock(move || {
                 let datasets = std::mem::take(&mut *inner.datasets.locked());
                 for fetcher in datasets.iter().filter_map(Weak::upgrade) {
                     fetcher.disk.view().iter().for_each(|view| view.seal());
                 }
                 inner.context.tier.iter().for_each(|tier| tier.close());
-            })
-            .await
+            });
+            let _ = tokio::time::timeout(if hangs { CLOSING } else { Duration::MAX }, closed).await;
+            Ok(())
         })
         .await;
     }

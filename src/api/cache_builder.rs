@@ -14,12 +14,15 @@ use crate::{
     message::spelling::option,
     source::Settings,
     store::Limits,
-    sys::{descriptor_limit, unblock},
+    sys::{check_descriptors, descriptor_limit, unblock},
 };
 
 /// What a store that has turned 20 times slower needs to keep up.
 const DEFAULT_CONCURRENCY: u64 = 512;
 const MAX_CONCURRENCY: usize = 4096;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Half of a collective's usual limit, so that the error is ours and names the cause.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
 
 /// The options of a [`Cache`], or of a [`blocking::Cache`](crate::blocking::Cache).
 #[must_use]
@@ -45,7 +48,12 @@ impl<C> CacheBuilder<C> {
         let concurrency = (descriptor_limit() / 3).clamp(1, DEFAULT_CONCURRENCY) as usize;
         Self {
             tier: disk::Options { path, ..disk::Options::default() },
-            limits: Limits { hedge_budget: 0.05, concurrency, timeout: Duration::from_secs(60) },
+            limits: Limits {
+                hedge_budget: 0.05,
+                concurrency,
+                timeout: DEFAULT_TIMEOUT,
+                patience: DEFAULT_PATIENCE,
+            },
             store_options: BTreeMap::new(),
             group: None,
             group_password: None,
@@ -87,9 +95,10 @@ impl<C> CacheBuilder<C> {
         self
     }
 
-    /// How long a read or a listing may make no progress. The default is a minute.
+    /// How long a wait may go without progress. The default is five minutes for samples, and one
+    /// for listings, downloads and uploads.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.limits.timeout = timeout;
+        (self.limits.timeout, self.limits.patience) = (timeout, timeout);
         self
     }
 
@@ -166,6 +175,7 @@ impl<C> CacheBuilder<C> {
 
     pub(crate) async fn open_cache(self) -> Result<Cache> {
         let limits = self.limits;
+        check_descriptors()?;
         check_share("hedge_budget", limits.hedge_budget)?;
         if !(1..=MAX_CONCURRENCY).contains(&limits.concurrency) {
             return Err(Error::invalid(format_args!(

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future::{Either, try_join_all};
+use futures::future::Either;
 
 use super::{
     Cache, Sample,
@@ -27,8 +27,7 @@ use crate::{
     message::query::without_signature,
     read::{Fetcher, PendingRead},
     source::local_path,
-    store::URGENT,
-    sys::{runtime, unblock},
+    sys::{page_cache::Reach, runtime, unblock},
 };
 
 /// Misses of one `get_many` that are asked for at a time.
@@ -134,16 +133,16 @@ impl Dataset {
         unblock(move || index::write(&manifest, &local_path(path)?)).await?
     }
 
-    /// Exactly this sample. A hit is read on the calling thread; a miss is hedged and retried.
+    /// Exactly this sample. A hit in memory is read on the calling thread; a miss is hedged and retried.
     pub async fn get(&self, key: &str) -> Result<Sample> {
         self.get_index(self.find(key)?).await
     }
 
     /// Exactly this sample, by its number.
     pub async fn get_index(&self, index: u64) -> Result<Sample> {
-        match self.fetcher().local(index) {
+        match self.local(index).await {
             Some(bytes) => self.sample(index, bytes),
-            None => self.sample(index, self.fetcher().start_read(index)?.bytes().await?),
+            None => self.sample(index, self.fetcher().read_now(&[index]).await?.remove(0)),
         }
     }
 
@@ -152,7 +151,7 @@ impl Dataset {
         let (fetcher, mut misses) = (self.fetcher(), Vec::new());
         let mut samples = Vec::with_capacity(indices.len());
         for batch in indices.chunks(AT_ONCE) {
-            for (&index, hit) in batch.iter().zip(fetcher.hits(batch)) {
+            for (&index, hit) in batch.iter().zip(fetcher.hits(batch, Reach::Memory)) {
                 let sample = match hit.as_ref().and_then(|hit| Some((&hit.spot, hit.read()?))) {
                     Some((spot, payload)) => Some(self.sample_at(index, spot, payload)),
                     None => fetcher.in_memory(index).map(|payload| self.sample(index, payload)),
@@ -161,12 +160,18 @@ impl Dataset {
                 samples.push(sample.transpose()?);
             }
         }
+        for places in std::mem::take(&mut misses).chunks(AT_ONCE) {
+            let found =
+                fetcher.read_from_disk(places.iter().map(|&place| indices[place]).collect());
+            for (&place, payload) in places.iter().zip(found.await) {
+                misses.extend(payload.is_none().then_some(place));
+                samples[place] = payload.map(|it| self.sample(indices[place], it)).transpose()?;
+            }
+        }
         misses.sort_unstable_by_key(|&place| indices[place]);
         for places in misses.chunks(MANY) {
-            let wanted: Vec<_> = places.iter().map(|&place| (indices[place], URGENT)).collect();
-            let reads = fetcher.start_reads(&wanted, None)?;
-            let arrived = try_join_all(reads.iter().map(|(pending, _)| pending.bytes())).await?;
-            for (&place, payload) in places.iter().zip(arrived) {
+            let wanted: Vec<_> = places.iter().map(|&place| indices[place]).collect();
+            for (&place, payload) in places.iter().zip(fetcher.read_now(&wanted).await?) {
                 samples[place] = Some(self.sample(indices[place], payload)?);
             }
         }
@@ -264,13 +269,28 @@ impl Dataset {
         })
     }
 
+    /// The caller's thread reads only what is in memory, since a disk may hang.
+    async fn local(&self, index: u64) -> Option<Bytes> {
+        let fetcher = self.fetcher();
+        match fetcher.local(index, Reach::Memory) {
+            None if fetcher
+                .disk
+                .view()
+                .is_ok_and(|view| view.may_hold(index..index.saturating_add(1))) =>
+            {
+                Box::pin(fetcher.read_from_disk(vec![index])).await.pop()?
+            }
+            found => found,
+        }
+    }
+
     /// A sample's bytes, or its pending read if that has not ended by the deadline.
     pub(super) async fn within(
         &self,
         index: u64,
         deadline: Duration,
     ) -> Result<Either<Bytes, PendingRead>> {
-        if let Some(bytes) = self.fetcher().local(index) {
+        if let Some(bytes) = self.local(index).await {
             return Ok(Either::Left(bytes));
         }
         let pending = self.fetcher().start_read(index)?;

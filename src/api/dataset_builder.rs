@@ -244,6 +244,7 @@ async fn open(options: Options) -> Result<Dataset> {
         let About { root, recognised, .. } = manifest.about();
         recognised.iter().flat_map(|it| &it.warnings).for_each(|it| tracing::warn!("{root} {it}"));
     }
+    let is_worker = run.is_some();
     let run = match run {
         Some(run) => run,
         None => RunContext::begin(links.signed.as_ref()).await,
@@ -258,6 +259,9 @@ async fn open(options: Options) -> Result<Dataset> {
         let disk = LocalView::open(inner.context.tier.clone(), source.name(), &manifest, since);
         let mut store = StoreClient::new(source, inner.context.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
+        if is_worker {
+            store.be_patient();
+        }
         let fetcher = Arc::new(Fetcher::new(store, manifest, disk, watched, inner.writing.clone()));
         let mut datasets = inner.datasets.locked();
         datasets.retain(|dataset| Weak::strong_count(dataset) > 0);

@@ -14,6 +14,7 @@ use crate::{
         },
     },
     read::{Fetcher, MemoryCache},
+    sys::page_cache::Reach,
 };
 
 /// Draws are repeated when the sample drawn is evicted or damaged before it is read.
@@ -95,7 +96,9 @@ impl Pool<'_> {
         for _ in 0..DRAWS {
             let item = item_at(stand_in::draw(span.end.saturating_sub(span.start), random, judge)?);
             let index = items.index(item);
-            if let Some(bytes) = in_memory(index).cloned().or_else(|| fetcher.local(index)) {
+            if let Some(bytes) =
+                in_memory(index).cloned().or_else(|| fetcher.local(index, Reach::Disk))
+            {
                 return Some((item, bytes));
             }
         }

@@ -46,7 +46,7 @@ impl Dataset {
             self.finish_late_read(pending);
             return Ok(Sample { instead_of: self.key(index), ..self.sample(stand_in, bytes)? });
         }
-        self.sample(index, pending.bytes().await?)
+        self.sample(index, self.fetcher().wait_for(&[index], vec![pending]).await?.remove(0))
     }
 
     pub(crate) fn substitution(&self) -> &Substitution {

@@ -131,6 +131,9 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
     let (reading, rate) = (cache.clone(), options.upload_rate);
     let reads_are_due = Arc::new(move || reading.reads_are_waiting());
     let store = Uploader::open(&location, cache.settings(), cache.limits(), rate, reads_are_due)?;
+    if let Ok(tier) = cache.tier() {
+        store.on_sending.get_or_init(|| Box::new(move || tier.tell_of_uploads()));
+    }
     let area = Area::of(&cache, options.staging_dir.as_deref())?;
     let prefix = area::prefix(location.as_str());
     let (queue, mut tracker) = (UploadQueue::default(), SaveTracker::new(options.keep));

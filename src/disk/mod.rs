@@ -15,37 +15,45 @@ mod folder;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod intake;
+mod lead_area;
 mod listings;
+mod open_segments;
 mod owner;
 mod owner_client;
 mod owner_requests;
 mod owner_server;
+mod pins;
 mod protocol;
 mod reader;
 mod reindex;
 mod table;
 mod values;
 mod view;
+mod watchdog;
 mod writer;
 
 #[cfg(test)]
 mod tests;
 
 use std::{
+    collections::BTreeSet,
     fmt,
     path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub(crate) use self::{
     buffers::Buffers,
     bundle::{Bundle, clear},
     intake::Intake,
+    lead_area::{LeadArea, Residence},
+    pins::Unpin,
     view::{Stored, TableEntry, View},
+    watchdog::Watchdog,
 };
 pub use self::{
     engine::Engine,
@@ -60,7 +68,13 @@ use self::{
     writer::SegmentWriter,
 };
 pub(crate) use crate::policy::eviction::Room;
-use crate::{Result, format::short, policy::eviction::Purpose, source::local_path, sys::Lock};
+use crate::{
+    Result,
+    format::short,
+    policy::eviction::{Disk, Purpose},
+    source::local_path,
+    sys::Lock,
+};
 
 /// Below this the catalogue alone would not fit.
 pub(crate) const MIN_CAPACITY: u64 = 512 << 10;
@@ -103,8 +117,15 @@ pub(crate) struct DiskTier {
     values: Mutex<SegmentWriter>,
     values_usage: std::sync::OnceLock<Arc<owner_client::Usage>>,
     listing_claims: Option<Arc<std::fs::File>>,
-    /// When this handle last told other processes that it reads samples from a store.
-    told_of_reads: std::sync::atomic::AtomicU64,
+    pub watchdog: Arc<Watchdog>,
+    /// The bytes of the claims file that this handle's leads hold.
+    lead_slots: Mutex<BTreeSet<u64>>,
+    /// When this handle last told other processes that it reads samples from a store, or uploads.
+    told_of_reads: AtomicU64,
+    told_of_uploads: AtomicU64,
+    /// The disk when the folder was opened, and when it is next looked at.
+    disk_before: Disk,
+    disk_due: Mutex<Instant>,
     /// Whether the folders above this one have been fsynced.
     rooted: std::sync::Once,
     warned_of_writes: AtomicBool,
@@ -124,10 +145,15 @@ impl DiskTier {
             values: Mutex::new(SegmentWriter::new(&owner, &reader, VALUES, 0, Purpose::Value)),
             values_usage: std::sync::OnceLock::new(),
             listing_claims: folder.open_claims().ok().map(Arc::new),
+            watchdog: Watchdog::new(folder.path()),
+            disk_before: folder.disk().unwrap_or_default(),
+            disk_due: Mutex::new(Instant::now()),
             folder,
             owner,
             reader,
+            lead_slots: Mutex::default(),
             told_of_reads: 0.into(),
+            told_of_uploads: 0.into(),
             rooted: std::sync::Once::new(),
             warned_of_writes: AtomicBool::new(false),
             warned_of_damage: AtomicBool::new(false),
@@ -256,6 +282,32 @@ impl DiskTier {
         // Reads ahead may still land after a close, and nobody wants them then.
         if !self.is_closed() && !self.warned_of_writes.swap(true, Ordering::Relaxed) {
             tracing::warn!("{cause}; samples that are not cached are read from the store");
+        }
+    }
+
+    /// A sample has found no room. That is worth a warning if other programs took it.
+    fn warn_if_filled(&self) {
+        let (mut due, now) = (self.disk_due.locked(), Instant::now());
+        if now < *due || self.warned_of_writes.load(Ordering::Relaxed) {
+            return;
+        }
+        *due = now + Duration::from_secs(1);
+        let Some(disk) = self.folder.disk().ok().filter(|it| it.was_filled(self.disk_before, 0))
+        else {
+            return;
+        };
+        // The owner may take a while over a status.
+        *due = now + Duration::from_secs(60);
+        drop(due);
+        let Ok(Status { bytes, capacity, .. }) = self.status() else { return };
+        if disk.was_filled(self.disk_before, bytes)
+            && capacity >= disk.default_capacity(bytes) / 10 * 9
+        {
+            self.warn_of_writes(&format_args!(
+                "other files fill the disk of the cache folder {}, which has shrunk to {}",
+                self.path().display(),
+                bytesize::ByteSize(bytes)
+            ));
         }
     }
 

@@ -35,6 +35,8 @@ const LEASE: Duration = Duration::from_secs(60);
 const UNCLAIMED: Duration = Duration::from_secs(5);
 /// A window that nobody pins is left behind after this time.
 const WINDOW_LIFE: Duration = Duration::from_secs(60);
+/// The processes that the last owner left behind say within this time what they hold.
+const TAKEOVER: Duration = Duration::from_secs(1);
 /// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
 const YIELDING: Duration = Duration::from_millis(500);
 
@@ -85,6 +87,8 @@ pub(super) struct Owner {
     pub values_set: u64,
     pub settings: StoredSettings,
     next_number: u64,
+    /// Until then, what seems idle or unpinned may not be, and is not evicted for samples.
+    unheard_until: Instant,
     /// Last, so that the engine has closed by the time that another process can take over.
     lock: File,
 }
@@ -121,7 +125,10 @@ impl Owner {
                 _ => _ = fs::remove_file(folder.file(name)),
             }
         }
+        let is_used = |marker: File| matches!(marker.try_lock(), Err(TryLockError::WouldBlock));
+        let has_users = File::open(folder.marker()).is_ok_and(is_used);
         let mut owner = Self {
+            unheard_until: Instant::now() + TAKEOVER * u32::from(has_users),
             folder,
             catalogue,
             files,
@@ -139,6 +146,16 @@ impl Owner {
     /// Whether the folder was deleted. One made anew under its name has another owner.
     pub fn is_deleted(&self) -> bool {
         is_deleted(&self.lock)
+    }
+
+    pub fn is_taking_over(&self) -> bool {
+        Instant::now() < self.unheard_until
+    }
+
+    /// Whether a file of this size fits with nothing evicted.
+    pub fn has_free(&self, bytes: u64) -> bool {
+        let capacity = self.capacity();
+        self.committed(capacity) + charge(bytes) <= capacity
     }
 
     /// Those of live processes.
@@ -171,7 +188,7 @@ impl Owner {
 
     /// Without a capacity, gives back what other programs have come to need of the disk.
     pub fn yield_to_others(&mut self, disk: Disk) {
-        if self.settings.capacity.is_some() || !disk.is_crowded() {
+        if self.settings.capacity.is_some() || !disk.is_crowded() || self.is_taking_over() {
             return;
         }
         self.bundles.keep_fresh();
@@ -234,10 +251,16 @@ impl Owner {
         if short(self, preferred) > 0 {
             self.tidy(capacity);
         }
-        for bytes in [preferred, needed] {
+        // A window makes do with a smaller segment that it gets by recycling. Evicting samples for
+        // the difference, segment after segment, would in time evict them all.
+        let recycled = (purpose == Purpose::Window)
+            .then_some([(preferred, 0), (needed.max(preferred / 2), 0)]);
+        for (bytes, claimed) in
+            recycled.into_iter().flatten().chain([(preferred, capacity), (needed, capacity)])
+        {
             let victims = match short(self, bytes) {
                 0 => Some(Vec::new()),
-                short => eviction::choose(&self.holdings(), short, purpose, capacity),
+                short => eviction::choose(&self.holdings(), short, purpose, claimed),
             };
             if victims.is_some_and(|victims| self.evict(victims)) {
                 let capacity = self.capacity();

@@ -1,7 +1,7 @@
 //! A process's connection to the folder's owner, whoever that is: own, join, take over, or go without.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     ffi::OsString,
     fs::File,
     io::{self, ErrorKind as Io},
@@ -58,10 +58,24 @@ pub(super) struct Usage {
     /// Set by every read, and cleared by the renewer.
     touched: AtomicBool,
     /// Pinned segments, with a count of pins.
-    pub pins: Mutex<BTreeMap<u64, usize>>,
+    pins: Mutex<BTreeMap<u64, usize>>,
 }
 
 impl Usage {
+    /// Says whether the segment had no pin.
+    pub fn pin(&self, segment: u64) -> bool {
+        *self.pins.locked().entry(segment).and_modify(|count| *count += 1).or_insert(1) == 1
+    }
+
+    pub fn unpin(&self, segment: u64) {
+        if let Entry::Occupied(mut count) = self.pins.locked().entry(segment) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+
     pub fn touch(&self) {
         // Loaded first, so that readers on many cores do not fight over the cache line.
         if !self.touched.load(Ordering::Relaxed) {
@@ -86,6 +100,8 @@ pub(super) struct OwnerClient {
     connection: Mutex<Connection>,
     usages: Mutex<Vec<(Weak<Usage>, Instant)>>,
     renewer: Mutex<Option<thread::Thread>>,
+    /// Tells a new owner that somebody is about to say what it holds.
+    presence: Mutex<Option<File>>,
 }
 
 impl OwnerClient {
@@ -103,8 +119,11 @@ impl OwnerClient {
             connection: Mutex::new(Connection { peer: Peer::Lost, told: None }),
             usages: Mutex::default(),
             renewer: Mutex::default(),
+            presence: Mutex::default(),
         });
         owner.connection.locked().peer = owner.find_owner();
+        let marker = File::open(owner.folder.marker()).ok();
+        *owner.presence.locked() = marker.filter(|marker| marker.try_lock_shared().is_ok());
         let weak = Arc::downgrade(&owner);
         let renewer =
             thread::Builder::new().name("tailcut-link".into()).spawn(move || renew(&weak));
@@ -133,6 +152,8 @@ impl OwnerClient {
     pub fn close(&self) {
         // First, so that a call that fails because of this finds it closed.
         let renewer = self.renewer.locked().take();
+        // A forked child may have the file open too, and would keep the lock.
+        self.presence.locked().take().inspect(|marker| drop(marker.unlock()));
         self.connection.locked().peer = Peer::Closed;
         // Servers outlive their starter's handle, and are waited for when a later one closes. The
         // lock is only tried, since a fork may leave it held for good.

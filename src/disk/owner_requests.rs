@@ -72,6 +72,9 @@ impl Owner {
             Request::Grant { dataset, table, purpose, needed, previous } => {
                 let needed = needed.saturating_add(segment::HEADER as u64).min(u32::MAX.into());
                 let size = eviction::segment_size(previous, self.capacity(), purpose).max(needed);
+                if purpose != Purpose::Value && self.is_taking_over() && !self.has_free(size) {
+                    return FULL;
+                }
                 let Some(size) = self.make_room(needed, size, purpose) else { return FULL };
                 let details = Details::Segment(segment::Header { purpose, table, records: 0 });
                 return self.grant(session, dataset, size, details);

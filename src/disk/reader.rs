@@ -3,30 +3,31 @@
 use std::{
     fs::File,
     mem::MaybeUninit,
-    num::NonZeroUsize,
-    os::{fd::AsRawFd, unix::fs::FileExt},
-    sync::{Arc, Mutex},
+    os::unix::fs::FileExt,
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use bytes::Bytes;
-use lru::LruCache;
 use memmap2::Mmap;
 
 use super::{
     buffers::Buffers,
     files::is_deleted,
     folder::{Folder, Name},
+    open_segments::OpenSegments,
 };
 use crate::{
     format::stored::{
         segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
         table::RecordLocation,
     },
-    sys::{Lock, descriptor_limit, page_cache},
+    policy::eviction::Purpose,
+    sys::{
+        Lock,
+        page_cache::{self, Peek, Reach},
+    },
 };
 
-/// A full cache has 256 to 1,000 segments of the largest size.
-const MAX_OPEN: u64 = 1024;
 /// A segment holds no more, which bounds its notes.
 pub(super) const MAX_RECORDS: usize = 1 << 16;
 
@@ -40,12 +41,13 @@ pub(super) enum Miss {
 #[derive(Clone)]
 pub(super) struct RecordRef {
     pub place: RecordLocation,
+    pub reach: Reach,
     open: Option<Arc<Open>>,
 }
 
 impl From<RecordLocation> for RecordRef {
     fn from(place: RecordLocation) -> Self {
-        Self { place, open: None }
+        Self { place, reach: Reach::Disk, open: None }
     }
 }
 
@@ -63,48 +65,58 @@ struct Open {
     /// When it was opened. A segment never grows.
     len: u64,
     map: Option<Mmap>,
+    peek: Peek,
 }
 
 impl Open {
     /// What the record at `offset` says that it is, if it is intact and has filled `payload`.
-    fn read(&self, offset: usize, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+    fn read(
+        &self,
+        offset: usize,
+        reach: Reach,
+        payload: &mut [MaybeUninit<u8>],
+    ) -> Option<Identity> {
         if let Some(map) = &self.map {
             return segment::copy_record(map.get(offset..)?, payload);
         }
-        let (len, start) = (payload.len(), payload.as_mut_ptr().cast::<u8>());
-        let mut header = [0; RECORD_HEADER];
-        let parts = [(header.as_mut_ptr(), RECORD_HEADER), (start, len)]
-            .map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len });
-        // SAFETY: each part is a buffer that is borrowed mutably, with its own length.
-        let read = unsafe { libc::preadv(self.file.as_raw_fd(), parts.as_ptr(), 2, offset as _) };
+        let (len, mut header) = (payload.len(), [0; RECORD_HEADER]);
         // A signal, or a record near 2 GiB, cuts a read short.
-        if usize::try_from(read) != Ok(RECORD_HEADER + len) {
+        if !self.peek.read(reach, &self.file, offset as u64, &mut header, payload) {
+            (reach == Reach::Disk).then_some(())?;
             let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
             return segment::copy_record(&record, payload);
         }
         // SAFETY: the read has written all `len` bytes.
-        segment::check_parts(&header, unsafe { std::slice::from_raw_parts(start, len) })
+        segment::check_parts(&header, unsafe {
+            std::slice::from_raw_parts(payload.as_ptr().cast(), len)
+        })
     }
 }
 
 pub(super) struct SegmentReader {
     folder: Arc<Folder>,
     pub mmap: bool,
-    open: Mutex<LruCache<u64, Arc<Open>>>,
+    segments: Mutex<OpenSegments<Open>>,
+    peek: OnceLock<Peek>,
     buffers: Buffers,
 }
 
 impl SegmentReader {
     pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
-        let most = NonZeroUsize::new((descriptor_limit() / 4).min(MAX_OPEN) as usize)
-            .unwrap_or(NonZeroUsize::MIN);
-        Self { folder, mmap, open: Mutex::new(LruCache::new(most)), buffers: Buffers::default() }
+        let (segments, peek) = (Mutex::new(OpenSegments::new()), OnceLock::new());
+        Self { folder, mmap, segments, peek, buffers: Buffers::default() }
     }
 
     /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
-    pub fn records(&self, places: impl Iterator<Item = RecordLocation>) -> Vec<RecordRef> {
-        let mut open = self.open.locked();
-        places.map(|place| RecordRef { place, open: open.get(&place.segment).cloned() }).collect()
+    pub fn records<C: FromIterator<RecordRef>>(
+        &self,
+        places: impl Iterator<Item = RecordLocation>,
+        reach: Reach,
+    ) -> C {
+        let open = &mut self.segments.locked().open;
+        places
+            .map(|place| RecordRef { place, reach, open: open.get(&place.segment).cloned() })
+            .collect()
     }
 
     /// The payload of a record, if it is intact and what `wanted` asks for.
@@ -125,16 +137,18 @@ impl SegmentReader {
     pub fn read_into<'a>(
         &self,
         dataset: u64,
-        RecordRef { place, open }: &RecordRef,
+        &RecordRef { place, reach, ref open }: &RecordRef,
         wanted: &Identity,
         buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {
-        let opened = if open.is_none() { self.open(dataset, place.segment) } else { None };
+        let may_open = open.is_none() && reach == Reach::Disk;
+        let opened = if may_open { self.open(dataset, place.segment) } else { None };
         let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
         let buffer = (place.end() <= open.len).then(buffer).flatten();
-        match buffer.and_then(|buffer| open.read(place.offset as usize, buffer)) {
+        match buffer.and_then(|buffer| open.read(place.offset as usize, reach, buffer)) {
             Some(identity) if wanted.accepts(&identity) => Ok(()),
             Some(_) => Err(Miss::Gone),
+            None if reach == Reach::Memory => Err(Miss::Gone),
             None if is_deleted(&open.file) => {
                 self.forget(place.segment);
                 Err(Miss::Gone)
@@ -163,6 +177,12 @@ impl SegmentReader {
         place.end() <= self.length(dataset, place.segment)
     }
 
+    /// Why the record's segment is kept, if it is still there.
+    pub fn purpose(&self, dataset: u64, place: RecordLocation) -> Option<Purpose> {
+        let open = self.open(dataset, place.segment).filter(|_| self.holds(dataset, place))?;
+        Some(header(&open.file)?.purpose)
+    }
+
     /// A segment's length, or 0 if it is gone.
     pub fn length(&self, dataset: u64, segment: u64) -> u64 {
         self.open(dataset, segment)
@@ -171,11 +191,11 @@ impl SegmentReader {
     }
 
     pub fn forget(&self, segment: u64) {
-        self.open.locked().pop(&segment);
+        self.segments.locked().open.pop(&segment);
     }
 
     fn open(&self, dataset: u64, segment: u64) -> Option<Arc<Open>> {
-        if let Some(open) = self.open.locked().get(&segment) {
+        if let Some(open) = self.segments.locked().open.get(&segment) {
             return Some(open.clone());
         }
         let file = File::open(self.folder.file(Name::segment(dataset, segment))).ok()?;
@@ -183,8 +203,9 @@ impl SegmentReader {
         // SAFETY: tailcut never changes the length of a sealed segment, and bytes are copied out
         // before they are looked at. A failing disk raises SIGBUS, which is why this is opt-in.
         let map = sealed.then(|| unsafe { Mmap::map(&file) }.ok()).flatten();
-        let open = Arc::new(Open { len: file.metadata().ok()?.len(), file, map });
-        self.open.locked().put(segment, open.clone());
+        let peek = *self.peek.get_or_init(|| Peek::of(&file));
+        let open = Arc::new(Open { len: file.metadata().ok()?.len(), file, map, peek });
+        self.segments.locked().add(segment, open.clone());
         Some(open)
     }
 }

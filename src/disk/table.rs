@@ -17,7 +17,11 @@ use crate::{
     format::stored::table::{
         HEADER, Header, MARK, RecordLocation, SLOT, TableSlot, decode_check, encode_check,
     },
-    sys::{Claim, files::private, page_cache},
+    sys::{
+        Claim,
+        files::private,
+        page_cache::{Peek, Reach},
+    },
 };
 
 pub(super) struct Table {
@@ -29,6 +33,7 @@ pub(super) struct Table {
     /// How many samples it has room for.
     room: u64,
     map: Option<MmapRaw>,
+    peek: Peek,
 }
 
 pub(super) fn header(file: &File) -> Option<Header> {
@@ -49,16 +54,30 @@ impl Table {
             MmapOptions::new().len(len).map_raw_read_only(&file).ok()
         };
         let (map, room) = (mmap.then(map).flatten(), header.slots / width);
-        Some(Self { file: Arc::new(file), id: header.id, samples, width, room, map })
+        Some(Self {
+            peek: Peek::of(&file),
+            file: Arc::new(file),
+            id: header.id,
+            samples,
+            width,
+            room,
+            map,
+        })
     }
 
     pub fn get(&self, index: u64) -> Option<TableSlot> {
-        self.occupant(index).filter(|slot| slot.lap == self.lap(index))
+        self.get_within(index, Reach::Disk)
+    }
+
+    pub fn get_within(&self, index: u64, reach: Reach) -> Option<TableSlot> {
+        self.occupant(index, reach).filter(|slot| slot.lap == self.lap(index))
     }
 
     /// Whether a sample's slot is empty, if that can be told without the disk.
     pub fn is_known_empty(&self, index: u64) -> bool {
-        page_cache::is_in_memory(&self.file, self.offset(index)) && self.get(index).is_none()
+        let mut bytes = [0; SLOT];
+        self.peek.read(Reach::Memory, &self.file, self.offset(index), &mut bytes, &mut [])
+            && TableSlot::decode(&bytes).is_none_or(|slot| slot.lap != self.lap(index))
     }
 
     /// Whether it has fewer slots than samples.
@@ -68,23 +87,25 @@ impl Table {
 
     /// Another sample that has the slot of `index`.
     pub fn rival(&self, index: u64) -> Option<TableSlot> {
-        self.is_shared().then(|| self.occupant(index))?.filter(|slot| slot.lap != self.lap(index))
+        self.is_shared()
+            .then(|| self.occupant(index, Reach::Disk))?
+            .filter(|slot| slot.lap != self.lap(index))
     }
 
     /// When the sample's record at `place` was last checked. The table must note checks.
-    pub fn checked_at(&self, index: u64, place: RecordLocation) -> Option<u64> {
-        decode_check(&self.read(self.offset(index) + SLOT as u64)?, place)
+    pub fn checked_at(&self, index: u64, place: RecordLocation, reach: Reach) -> Option<u64> {
+        decode_check(&self.read(self.offset(index) + SLOT as u64, reach)?, place)
     }
 
     pub fn set_checked_at(&self, index: u64, place: RecordLocation, at: u64) {
         let _ = self.file.write_all_at(&encode_check(place, at), self.offset(index) + SLOT as u64);
     }
 
-    fn occupant(&self, index: u64) -> Option<TableSlot> {
-        TableSlot::decode(&self.read(self.offset(index))?)
+    fn occupant(&self, index: u64, reach: Reach) -> Option<TableSlot> {
+        TableSlot::decode(&self.read(self.offset(index), reach)?)
     }
 
-    fn read(&self, offset: u64) -> Option<[u8; SLOT]> {
+    fn read(&self, offset: u64, reach: Reach) -> Option<[u8; SLOT]> {
         let mut bytes = [0; SLOT];
         match &self.map {
             Some(map) => {
@@ -96,7 +117,8 @@ impl Table {
                     half.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
                 }
             }
-            None => self.file.read_exact_at(&mut bytes, offset).ok()?,
+            None if reach == Reach::Disk => self.file.read_exact_at(&mut bytes, offset).ok()?,
+            None => self.peek.read(reach, &self.file, offset, &mut bytes, &mut []).then_some(())?,
         }
         Some(bytes)
     }

@@ -1,7 +1,7 @@
 //! One dataset's samples in the tier, by sample number.
 
 use std::{
-    collections::{BTreeMap, VecDeque, btree_map::Entry},
+    collections::BTreeMap,
     mem::MaybeUninit,
     sync::{
         Arc, Mutex,
@@ -10,12 +10,14 @@ use std::{
 };
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::{
     DiskTier, dataset_id,
     files::unix_millis,
     folder::{Kind, Name},
     owner_client::Usage,
+    pins::{Pins, Unpin},
     protocol::{Reply, Request},
     reader::{Miss, RecordRef},
     reindex,
@@ -24,16 +26,21 @@ use super::{
 };
 use crate::{
     Error,
-    format::stored::{manifest::Manifest, segment::Identity, table::RecordLocation},
+    format::stored::{
+        manifest::Manifest,
+        segment::Identity,
+        table::{RecordLocation, TableSlot},
+    },
     policy::{
+        disk_health::Access,
         eviction::{Purpose, is_wasted},
         paging::Paging,
     },
-    sys::{Claim, Lock},
+    sys::{Claim, Lock, page_cache::Reach},
 };
 
-/// More than any data loader draws ahead. Beyond it the oldest pins lapse.
-const MAX_PINS: usize = 1 << 16;
+/// Samples of a lead that may wait for their slots. Beyond that the oldest are given up.
+const MAX_UNLISTED: usize = 1 << 16;
 /// Looking at more slots than this costs as much as leaving the async workers.
 const LOOKED_AT: u64 = 8;
 /// As many records as the processor's caches keep until they are read.
@@ -66,11 +73,12 @@ impl TableEntry {
 pub(crate) struct View {
     /// For each of [`PURPOSES`]. First, so that they seal their segments before the tier can close.
     writers: [Mutex<SegmentWriter>; 3],
-    tier: Arc<DiskTier>,
+    pub(super) tier: Arc<DiskTier>,
     table: Table,
-    usage: Arc<Usage>,
-    /// `(index, segment)` of samples that a reader is yet to come for, oldest first.
-    pins: Mutex<VecDeque<(u64, u64)>>,
+    pub(super) usage: Arc<Usage>,
+    pins: Mutex<Pins>,
+    /// In a table with fewer slots than samples: those of a lead whose slots others have.
+    unlisted: Mutex<BTreeMap<u64, RecordLocation>>,
     /// The bits of a [`Paging`]. Threads that race for it only probe more or less often.
     paging: AtomicU32,
     /// Whether a sample has been refused, or may be for lack of a slot.
@@ -116,8 +124,9 @@ impl View {
         let writer =
             |purpose| SegmentWriter::new(&tier.owner, &tier.reader, dataset, table.id, purpose);
         let (writers, tier) = (PURPOSES.map(writer).map(Mutex::new), tier.clone());
-        let ((pins, paging, since), crowded) = (Default::default(), table.is_shared().into());
-        Ok(Self { writers, tier, table, usage, pins, paging, crowded, since })
+        let ((pins, unlisted, paging, since), crowded) =
+            (Default::default(), table.is_shared().into());
+        Ok(Self { writers, tier, table, usage, pins, unlisted, paging, crowded, since })
     }
 
     /// The clock by which checks are noted, which all processes of a node share.
@@ -135,8 +144,19 @@ impl View {
         self.since
     }
 
-    pub fn find(&self, index: u64) -> Option<TableEntry> {
-        self.listed(index).filter(|listed| self.is_checked(index, listed.record.place))
+    pub fn find(&self, index: u64, reach: Reach) -> Option<TableEntry> {
+        self.usage.touch();
+        let slot = self.slot(index, reach)?;
+        let mut records: SmallVec<[_; 1]> =
+            self.tier.reader.records([slot.place].into_iter(), reach);
+        Some(TableEntry { index, record: records.pop()?, marked: slot.marked })
+    }
+
+    /// Reading a pinned sample ends its pin, which takes a write.
+    fn slot(&self, index: u64, reach: Reach) -> Option<TableSlot> {
+        let slot = self.table.get_within(index, reach)?;
+        (self.is_checked(index, slot.place, reach) && (reach == Reach::Disk || !slot.marked))
+            .then_some(slot)
     }
 
     /// A resident sample, whether it has been checked or not.
@@ -164,22 +184,23 @@ impl View {
     }
 
     /// A check in the future was made before the clock was set back, and proves nothing.
-    fn is_checked(&self, index: u64, place: RecordLocation) -> bool {
+    fn is_checked(&self, index: u64, place: RecordLocation, reach: Reach) -> bool {
         let Some(since) = self.since else { return true };
-        self.table.checked_at(index, place).is_some_and(|at| (since..=Self::now()).contains(&at))
+        self.table
+            .checked_at(index, place, reach)
+            .is_some_and(|at| (since..=Self::now()).contains(&at))
     }
 
     /// Finds a batch that is about to be read, and has the disk start on it, or the processor if it
     /// seems to be in memory.
-    pub fn find_all(&self, indices: &[u64]) -> Vec<Option<TableEntry>> {
+    pub fn find_all(&self, indices: &[u64], reach: Reach) -> Vec<Option<TableEntry>> {
         self.usage.touch();
         let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
-        let checked =
-            |&index: &u64| self.table.get(index).filter(|slot| self.is_checked(index, slot.place));
-        let slots: Vec<_> = indices.iter().map(checked).collect();
+        let slots: Vec<_> = indices.iter().map(|&index| self.slot(index, reach)).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
-        let records = reader.records(places.clone());
-        if records.len() > 1 {
+        let records: Vec<_> = reader.records(places.clone(), reach);
+        // What is mapped is read from the disk whatever the reach.
+        if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
             let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
                 .next(|| ends.all(|place| reader.is_in_memory(dataset, place)));
@@ -238,7 +259,7 @@ impl View {
     /// The sample's size, if it is resident. Its bytes are not read.
     pub fn resident(&self, index: u64) -> Option<u64> {
         let place = self.unchecked(index)?.record.place;
-        self.is_checked(index, place).then_some(place.len.into())
+        self.is_checked(index, place, Reach::Disk).then_some(place.len.into())
     }
 
     /// Keeps a sample for the first of `purposes` that there is room for.
@@ -256,20 +277,91 @@ impl View {
         {
             return Stored::NoRoom;
         }
-        let broken = |error| Refusal::Broken(self.tier.folder.error(&error));
         for writer in purposes.iter().filter_map(|&purpose| self.writers.get(purpose as usize)) {
-            let mut writer = writer.locked();
-            let written = writer.append(identity, bytes, false);
-            match written.and_then(|place| self.table.set(index, place).map_err(broken)) {
-                Ok(()) => return Stored::Kept,
-                Err(Refusal::Full) => self.crowded.store(true, Ordering::Relaxed),
-                Err(Refusal::Broken(error)) => {
-                    self.tier.warn_of_writes(&error);
-                    return Stored::Failed(error);
-                }
+            let written = self.append(writer, bytes.len() as u64, |writer| {
+                self.list(index, writer.append(identity, bytes, false)?)
+            });
+            match written {
+                Err(Stored::NoRoom) => {}
+                written => return written.map_or_else(|failed| failed, |()| Stored::Kept),
             }
         }
         Stored::NoRoom
+    }
+
+    pub(super) fn writer(&self, purpose: Purpose) -> SegmentWriter {
+        let Self { tier, usage, table, .. } = self;
+        SegmentWriter::new(&tier.owner, &tier.reader, usage.dataset, table.id, purpose)
+    }
+
+    /// Has `write` add a sample of so many bytes, under the watchdog's eye.
+    pub(super) fn append(
+        &self,
+        writer: &Mutex<SegmentWriter>,
+        bytes: u64,
+        write: impl Fn(&mut SegmentWriter) -> Result<(), Refusal>,
+    ) -> Result<(), Stored> {
+        let (watchdog, mut writer) = (&self.tier.watchdog, writer.locked());
+        let _watched = watchdog.watch(Access::Write, bytes);
+        let mut written = watchdog.timed(bytes, || write(&mut writer));
+        let is_window = writer.purpose() == Purpose::Window;
+        if matches!(written, Err(Refusal::Full)) && is_window && self.unpin(Unpin::Overtaken) {
+            written = write(&mut writer);
+        }
+        written.map_err(|refusal| match refusal {
+            Refusal::Full => {
+                self.crowded.store(true, Ordering::Relaxed);
+                self.tier.warn_if_filled();
+                Stored::NoRoom
+            }
+            Refusal::Broken(error) => {
+                self.tier.warn_of_writes(&error);
+                Stored::Failed(error)
+            }
+        })
+    }
+
+    fn list(&self, index: u64, place: RecordLocation) -> Result<(), Refusal> {
+        self.table
+            .set(index, place)
+            .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
+    }
+
+    /// Lists a sample of a lead. If another has its slot, that may be needed first, so this one
+    /// waits for [`restore`](Self::restore).
+    pub(super) fn list_beside(&self, index: u64, place: RecordLocation) -> Result<(), Refusal> {
+        let holds = |place| self.tier.reader.holds(self.usage.dataset, place);
+        if self.table.rival(index).is_some_and(|other| holds(other.place)) {
+            let mut unlisted = self.unlisted.locked();
+            if unlisted.len() == MAX_UNLISTED {
+                let oldest = unlisted.values().map(|place| place.segment).min();
+                unlisted.retain(|_, place| Some(place.segment) != oldest);
+            }
+            unlisted.insert(index, place);
+            return Ok(());
+        }
+        self.list(index, place)
+    }
+
+    /// Gives those of these samples their slots that have been waiting for them.
+    pub fn restore(&self, indices: impl Iterator<Item = u64>) {
+        for index in indices.filter(|_| self.table.is_shared()) {
+            let waiting = self.unlisted.locked().remove(&index);
+            waiting
+                .filter(|_| self.resident(index).is_none())
+                .inspect(|&it| drop(self.list(index, it)));
+        }
+    }
+
+    /// Where a sample is said to lie, whether it is listed or waits for its slot.
+    pub(super) fn location(&self, index: u64) -> Option<RecordLocation> {
+        let waiting = self.table.is_shared().then(|| self.unlisted.locked().get(&index).copied());
+        waiting.flatten().or_else(|| Some(self.slot(index, Reach::Disk)?.place))
+    }
+
+    /// Whether every sample is resident, for a table that is quickly gone through.
+    pub fn is_complete(&self, samples: u64) -> bool {
+        !self.table.is_shared() && self.since.is_none() && self.residency().0 == samples
     }
 
     /// How many samples are resident, and their bytes.
@@ -323,36 +415,16 @@ impl View {
     pub fn pin(&self, index: u64) {
         let Some(slot) = self.table.get(index) else { return };
         self.table.mark(index, true);
-        let mut pins = self.pins.locked();
-        pins.push_back((index, slot.place.segment));
-        let count = *(self.usage.pins.locked().entry(slot.place.segment))
-            .and_modify(|count| *count += 1)
-            .or_insert(1);
-        self.release(&mut pins, false);
-        drop(pins);
-        if count == 1 {
+        let is_first = self.pins.locked().add(&self.usage, index, slot.place.segment);
+        self.unpin(Unpin::Read);
+        if is_first {
             self.tier.owner.sync();
         }
     }
 
-    /// Ends the pins of samples that have been read or, with `all`, every pin.
-    pub fn unpin(&self, all: bool) {
-        self.release(&mut self.pins.locked(), all);
-    }
-
-    fn release(&self, pins: &mut VecDeque<(u64, u64)>, all: bool) {
-        let is_unread = |index| self.table.get(index).is_some_and(|slot| slot.marked);
-        while let Some(&(index, segment)) = pins.front()
-            && (all || pins.len() > MAX_PINS || !is_unread(index))
-        {
-            pins.pop_front();
-            if let Entry::Occupied(mut count) = self.usage.pins.locked().entry(segment) {
-                *count.get_mut() -= 1;
-                if *count.get() == 0 {
-                    count.remove();
-                }
-            }
-        }
+    /// Says whether any pin ended.
+    pub fn unpin(&self, which: Unpin) -> bool {
+        self.pins.locked().end(which, &self.usage, &self.table)
     }
 
     /// Ends the open segments, which gives back the space that they did not use.

@@ -55,6 +55,10 @@ struct Hidden {
 }
 
 impl Segment {
+    fn has_room(&self, span: u64) -> bool {
+        self.used + span <= self.size && self.notes.len() < MAX_RECORDS
+    }
+
     fn reveal(&mut self) {
         self.hidden.take_if(|hidden| self.file.write_all_at(&hidden.header, hidden.offset).is_ok());
     }
@@ -116,11 +120,8 @@ impl SegmentWriter {
         if payload.len() as u64 > crate::source::MAX_READ {
             return Err(Refusal::Full);
         }
-        let fits = |it: &Segment| {
-            it.used + span <= it.size && it.notes.len() < MAX_RECORDS && !is_deleted(&it.file)
-        };
         let segment = match &mut self.segment {
-            Some(segment) if fits(segment) => segment,
+            Some(segment) if segment.has_room(span) && !is_deleted(&segment.file) => segment,
             _ => self.next_segment(span)?,
         };
         let (offset, len) = (segment.used as u32, payload.len() as u32);
@@ -138,6 +139,20 @@ impl SegmentWriter {
         segment.used += span;
         segment.notes.push(identity.note(place.len));
         Ok(place)
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
+    }
+
+    /// Whether a record of this length goes into the current segment.
+    pub fn has_room(&self, span: u64) -> bool {
+        self.segment.as_ref().is_some_and(|segment| segment.has_room(span))
+    }
+
+    /// Has the next segment be about this large.
+    pub fn aim_at(&mut self, size: u64) {
+        self.previous = size / 2;
     }
 
     /// Ends the current segment.

@@ -163,7 +163,7 @@ impl Transfer {
                 // Nothing would tell another node's copy from a later file of this name.
                 false => ReadFrom::WithMirrors,
             };
-            let reader = RangeReader { store, request, needed_at: sys::now(), copies };
+            let reader = RangeReader { store, request, needed_at: sys::now(), watch: None, copies };
             let Received { content, from_group } = Arc::new(reader).read(Some(range)).await?;
             (content.bytes, content.object_size, from_group)
         };

@@ -8,7 +8,7 @@ use super::{ObjectList, Objects, Resolver, Selection};
 use crate::{
     BoxStream, Error, ErrorKind, Object, Result, Source,
     message::{spelling::option, words},
-    policy::listing::Reminders,
+    policy::patience::Reminders,
     source::{Progress, as_unreadable},
 };
 

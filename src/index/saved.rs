@@ -13,7 +13,8 @@ use crate::{
     format::stored::manifest::{About, Manifest},
     policy::{
         claim::ClaimWait,
-        listing::{LastListing, Opening, Refresh, Reminders},
+        listing::{LastListing, Opening, Refresh},
+        patience::Reminders,
     },
     sys::{self, Heartbeat, unblock},
 };

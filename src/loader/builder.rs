@@ -97,7 +97,7 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.drop_last = drop_last)
     }
 
-    /// The most samples that are read ahead, and the most that late ones may add to that. The
+    /// The most samples that are read ahead into memory, and the most that late ones may add to that. The
     /// default is 4,096.
     pub fn window(self, samples: u64) -> Self {
         self.with(|options| options.window.samples = samples)
@@ -108,6 +108,15 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.window.bytes = bytes)
     }
 
+    /// How far beyond the window samples are read onto the disk, in the training's time, so that a
+    /// stall of the store is not felt. The default is two minutes, and zero turns it off.
+    ///
+    /// In a cache that cannot hold all the data, this takes from a twentieth to a quarter of the
+    /// room, or up to half once it is given.
+    pub fn lookahead(self, time: Duration) -> Self {
+        self.with(|options| options.lookahead = Some(time))
+    }
+
     /// The default is [`OnLate::Replace`]. It is [`OnLate::Wait`] without a shuffle, and wherever
     /// another rank may need the same order: if the launcher started more ranks than the world size,
     /// or if there are several and the [`order`](Self::order) is given and not sharded.
@@ -116,7 +125,7 @@ impl<L> LoaderBuilder<L> {
     }
 
     /// The age at which a read is late. The default is five times the median latency of reads of
-    /// that size, and at least 100 ms.
+    /// that size, at least 100 ms, and longer while the link is full.
     pub fn deadline(self, deadline: Duration) -> Self {
         self.with(|options| options.deadline = Some(deadline))
     }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{
+    lead::Drawing,
     options::{check_indices, digest},
     reader::{EpochReader, Taken},
     record::{LoaderRecord, Stats},
@@ -43,9 +44,11 @@ impl Epoch {
         order: Option<Arc<[u64]>>,
         skip: u64,
         consumer: Consumer,
+        drawing: Option<Drawing>,
     ) -> Result<Self> {
         let mut record = shared.locked();
         order.as_deref().map_or(Ok(()), |order| check_indices("the order", order, setup.count))?;
+        let is_default_order = order == setup.order;
         let digest = order.as_deref().map(|order| digest("", order));
         let dealt = order.as_ref().filter(|_| setup.shard_order).map(|order| order.len() as u64);
         let on_late = if order.is_some() { setup.on_late.1 } else { setup.on_late.0 };
@@ -104,8 +107,15 @@ impl Epoch {
         allowance.planned = allowance.planned.saturating_add(if counted { 0 } else { plan.len() });
         let len = plan.share.len(plan.items, &Remainder::default());
         let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
+        let is_unforeseeable = standing.order.is_some() && setup.order.is_none();
+        // An evaluation's next pass comes after a long while of training.
+        let to_come = if is_unforeseeable || setup.eval {
+            0
+        } else {
+            ahead::to_come(len, allowance.planned, declared)
+        };
         let coming = match ahead::epochs(len, allowance.planned, declared) {
-            _ if standing.order.is_some() && setup.order.is_none() => 0,
+            _ if is_unforeseeable => 0,
             // Spans are read whole, which a count that runs on over epochs would not keep to.
             coming if setup.run.mixing.is_some() => coming.min(1),
             coming => coming,
@@ -122,10 +132,29 @@ impl Epoch {
             && script.is_none()
             && (resumed.is_none() || record.state.exact);
 
+        let batch = setup.batch_size as u64;
+        let drawing = drawing.unwrap_or(Drawing {
+            batch,
+            ahead: if consumer == Consumer::Sampler { batch } else { 0 },
+        });
+        let store = &setup.data.fetcher().store;
+        if record.generation == 0 {
+            store.be_patient();
+            store.limiter.update(|limiter| limiter.start_with(setup.first_batch(drawing.batch)));
+        }
+        let is_own = is_default_order && standing.rest.is_whole() && standing.progress.cursor == 0;
+        let lead = record.lead.begin(
+            setup,
+            epoch,
+            (plan.clone(), script.clone()),
+            (is_own, to_come),
+            drawing,
+        );
         let options = Options {
             consumer,
             window: setup.window,
             step: setup.step,
+            batch: drawing.batch,
             on_late,
             allowance: left,
             from: match script {
@@ -147,6 +176,7 @@ impl Epoch {
             (setup.plan(plan, script), coming),
             options,
             carried,
+            lead,
         )?;
         record.state.standing = Some(standing);
         record.later_group_hits = reader.later_group_hits.clone();
@@ -169,12 +199,14 @@ impl Epoch {
     }
 
     /// Enters samples in the state, the counts and the ledger, as they are handed over.
-    pub fn commit(&self, taken: &[Taken]) -> Result<()> {
-        let LoaderRecord { state, generation, ledger, stats, hedges_before, pace, .. } =
-            &mut *self.record.locked();
-        if *generation != self.generation {
+    pub fn commit(&mut self, taken: &[Taken]) -> Result<()> {
+        let mut record = self.record.locked();
+        if record.generation != self.generation {
             return Err(superseded());
         }
+        self.reader.handed_over(taken.len() as u64).inspect(|&lead| record.note_lead(lead));
+        record.lead.served = self.reader.lead.served;
+        let LoaderRecord { state, ledger, stats, hedges_before, pace, .. } = &mut *record;
         let (mut counted, mut lines, epoch) = (*stats, Vec::new(), state.epoch());
         for (at, &Taken { turn, .. }) in (state.served()..).zip(taken) {
             let was_overtaken = state.is_overtaken(turn.position);
@@ -216,7 +248,11 @@ impl Epoch {
 
 impl Drop for Epoch {
     fn drop(&mut self) {
-        self.record.locked().end_pass();
+        let mut record = self.record.locked();
+        if record.generation == self.generation {
+            self.reader.lead.end();
+        }
+        record.end_pass();
     }
 }
 

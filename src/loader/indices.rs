@@ -5,9 +5,12 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::epoch::{Epoch, superseded};
+use super::{
+    epoch::{Epoch, superseded},
+    reader::Taken,
+};
 use crate::{
-    Error, LoaderState, Result,
+    BoxFuture, Error, LoaderState, Result,
     policy::order::{plan::Plan, progress::Turn},
     sys::Lock,
 };
@@ -28,6 +31,8 @@ pub struct Indices {
     /// The last state that was asked for, from which the next is usually a batch away.
     latest: LoaderState,
     yielded: u64,
+    /// A sample that is being put where a worker will find it.
+    handing_over: Option<(Taken, BoxFuture<'static, ()>)>,
 }
 
 impl Indices {
@@ -40,6 +45,7 @@ impl Indices {
             latest: state,
             turns: VecDeque::new(),
             yielded: 0,
+            handing_over: None,
         }
     }
 
@@ -53,11 +59,23 @@ impl Indices {
         };
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
-        let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
-            return Poll::Ready(Ok(None));
+        let (taken, mut write) = match self.handing_over.take() {
+            Some((taken, write)) => (taken, Some(write)),
+            None => {
+                let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
+                    return Poll::Ready(Ok(None));
+                };
+                let write = taken.bytes.clone().map(|bytes| {
+                    let (fetcher, index) =
+                        (setup.data.fetcher().clone(), setup.items.index(taken.item));
+                    Box::pin(fetcher.hand_over_apart(index, bytes)) as BoxFuture<'_, _>
+                });
+                (taken, write)
+            }
         };
-        if let Some(bytes) = &taken.bytes {
-            setup.data.fetcher().hand_over(setup.items.index(taken.item), bytes);
+        if let Some(write) = write.take_if(|write| write.as_mut().poll(cx).is_pending()) {
+            self.handing_over = Some((taken, write));
+            return Poll::Pending;
         }
         epoch.commit(std::slice::from_ref(&taken))?;
         if self.turns.len() == MAX_BEHIND
@@ -72,7 +90,7 @@ impl Indices {
 
     /// Cancels the reads ahead, and yields nothing more.
     pub fn stop(&mut self) {
-        self.epoch = None;
+        (self.epoch, self.handing_over) = (None, None);
     }
 
     /// The state when the first `consumed` of the items that this has yielded had been trained on,

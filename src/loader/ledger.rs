@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     format::stored::{
         ledger::{Ledger, Line, MAX_LINE, START, trim},
-        timings::Steps,
+        timings::{Lead, Steps, micros},
     },
     store::StoreClient,
 };
@@ -31,6 +31,8 @@ pub(super) struct Unwritten {
     pub steps: Steps,
     pub steps_written: Instant,
     pub reads_written: Instant,
+    pub lead: Option<Duration>,
+    pub lead_written: Instant,
 }
 
 pub(super) struct LedgerFile {
@@ -74,7 +76,8 @@ impl LedgerFile {
 
     /// Writes what is due, or `all`.
     pub fn write_timings(&mut self, all: bool) {
-        let Some(Unwritten { store, steps, steps_written, reads_written }) = &mut self.unwritten
+        let Some(Unwritten { store, steps, steps_written, reads_written, lead, lead_written }) =
+            &mut self.unwritten
         else {
             return;
         };
@@ -88,6 +91,10 @@ impl LedgerFile {
         if all || now - *reads_written >= READS_EVERY {
             lines.extend(store.timings.take(steps.pass.rank).map(Line::Reads));
             *reads_written = now;
+        }
+        if let Some(lead) = lead.take_if(|_| all || now - *lead_written >= STEPS_EVERY) {
+            lines.push(Line::Lead(Lead { rank: steps.pass.rank, us: micros(lead) }));
+            *lead_written = now;
         }
         self.writer.append(lines);
     }

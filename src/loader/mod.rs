@@ -4,6 +4,7 @@ mod batches;
 mod builder;
 mod epoch;
 mod indices;
+mod lead;
 mod ledger;
 mod ledger_writer;
 mod nodes;
@@ -21,8 +22,8 @@ use std::{
 };
 
 pub use self::{
-    batches::Batches, builder::LoaderBuilder, indices::Indices, ledger::for_rank, nodes::Partition,
-    record::Stats,
+    batches::Batches, builder::LoaderBuilder, indices::Indices, lead::Drawing, ledger::for_rank,
+    nodes::Partition, record::Stats,
 };
 use self::{epoch::Epoch, record::LoaderRecord, setup::Setup};
 use crate::{
@@ -90,11 +91,12 @@ impl Loader {
         order: Option<Vec<u64>>,
         resume: bool,
         skip: u64,
+        drawing: Option<Drawing>,
     ) -> Result<Indices> {
         self.record.locked().resuming &= resume;
-        self.setup.data.fetcher().disk.view().iter().for_each(|view| view.unpin(true));
+        self.setup.data.fetcher().unpin_all();
         let order = order.map(Into::into).or_else(|| self.setup.order.clone());
-        Epoch::begin(&self.setup, &self.record, epoch, order, skip, Consumer::Sampler)
+        Epoch::begin(&self.setup, &self.record, epoch, order, skip, Consumer::Sampler, drawing)
             .map(Indices::new)
     }
 
@@ -171,6 +173,14 @@ impl Loader {
     }
 
     fn batches(&self, epoch: u64, order: Option<Arc<[u64]>>) -> Batches {
-        Batches::new(Epoch::begin(&self.setup, &self.record, epoch, order, 0, Consumer::Batches))
+        Batches::new(Epoch::begin(
+            &self.setup,
+            &self.record,
+            epoch,
+            order,
+            0,
+            Consumer::Batches,
+            None,
+        ))
     }
 }

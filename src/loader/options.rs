@@ -36,6 +36,7 @@ pub(super) struct Options {
     pub eval: bool,
     pub drop_last: bool,
     pub window: Window,
+    pub lookahead: Option<Duration>,
     pub on_late: Option<OnLate>,
     pub deadline: Option<Duration>,
     pub max_replace: f64,

@@ -3,14 +3,18 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     sync::{Arc, atomic::AtomicU64},
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::Bytes;
 
-use super::setup::{EpochPlan, Setup};
+use super::{
+    lead::EpochLead,
+    setup::{EpochPlan, Setup},
+};
 use crate::{
-    Result,
+    Error, Result,
     api::stand_ins::Pool,
     message::error::one_line,
     policy::{
@@ -25,12 +29,14 @@ use crate::{
             pace::Pace,
         },
     },
-    read::{CarriedReads, Found, Lookups, MemoryCache, Prefetcher, ReadEvent},
+    read::{CarriedReads, Found, Lookups, MemoryCache, Origin, Prefetcher, ReadEvent, Waiting},
     sys::{self, Lock, Quota, Reservation, reserve_window},
 };
 
 /// Memory for served samples that the disk did not take, so that they can stand in.
 const RECENT_BYTES: u64 = 32 << 20;
+/// Working the lead's time out takes a look at the whole window.
+const MEASURE_EVERY: Duration = Duration::from_millis(100);
 
 /// A sample on its way to the consumer.
 pub(super) struct Taken {
@@ -47,6 +53,10 @@ pub(super) struct Taken {
 pub(super) struct EpochReader {
     setup: Arc<Setup>,
     prefetcher: Prefetcher<EpochPlan>,
+    pub lead: EpochLead,
+    measure_at: Duration,
+    /// From when the consumer first had to wait for what it has yet to be handed.
+    waiting: Option<Waiting>,
     _memory: Reservation,
     _loader: Arc<()>,
     /// Samples that came from the group after they were left to another process.
@@ -67,6 +77,7 @@ impl EpochReader {
         (plan, coming): (EpochPlan, ReadAhead<EpochPlan>),
         options: Options,
         carried: (CarriedReads, CarriedReads),
+        lead: EpochLead,
     ) -> Result<Self> {
         // For the window, and the list of late samples.
         let room = setup.window.bytes.max(1).saturating_mul(2);
@@ -79,6 +90,9 @@ impl EpochReader {
             _loader: setup.data.fetcher().loaders.clone(),
             prefetcher: Prefetcher::new(plan, coming, options, lookups)?,
             setup,
+            lead,
+            measure_at: Duration::ZERO,
+            waiting: None,
             later_group_hits: Arc::default(),
             drawn: VecDeque::new(),
             recent: MemoryCache::new(RECENT_BYTES),
@@ -110,14 +124,33 @@ impl EpochReader {
             }
             let action = self.prefetcher.poll_next(cx);
             self.look_for_a_late_folder();
-            match ready!(action) {
+            let Poll::Ready(action) = action else { return self.poll_patience(cx).map(Err) };
+            self.waiting.iter_mut().for_each(Waiting::moved);
+            match action {
                 Action::Serve(item) => return Poll::Ready(self.take(item).map(Some)),
                 Action::Replace(late) => self.replace(&late, (room, in_batch())),
-                Action::Fail(error) => return Poll::Ready(Err(error)),
                 Action::Done => break,
             }
         }
         Poll::Ready(Ok(self.drawn.pop_front()))
+    }
+
+    /// The consumer has been handed so many more samples. Now and then, returns the lead's time.
+    pub fn handed_over(&mut self, samples: u64) -> Option<Duration> {
+        let (driver, now) = (&mut self.prefetcher.driver, sys::now());
+        (self.waiting, self.lead.served) = (None, self.lead.served + samples);
+        self.lead.follow(driver);
+        self.lead.is_finished = driver.is_done() && self.drawn.is_empty();
+        (now >= self.measure_at || self.lead.is_finished).then(|| {
+            self.measure_at = now + MEASURE_EVERY;
+            self.lead.time(driver)
+        })
+    }
+
+    fn poll_patience(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let patience = self.setup.data.fetcher().store.limits.patience;
+        self.prefetcher
+            .poll_patience(cx, self.waiting.get_or_insert_with(|| Waiting::new(patience)))
     }
 
     fn take(&mut self, Settled { position, item, mut parts }: Settled<Lookups>) -> Result<Taken> {
@@ -126,10 +159,14 @@ impl EpochReader {
         let is_sampler = driver.options.consumer == Consumer::Sampler;
         let part = parts.remove(0);
         let (index, pending) = (part.sample.index, part.pending);
-        let hit = matches!(part.result, Some(Ok(Found { hit: true, .. })))
+        let is_on_disk = matches!(part.result, Some(Ok(Found { hit: true, .. })));
+        let origin = is_on_disk.then(|| self.lead.origin(position)).flatten();
+        let hit = is_on_disk && origin.is_none()
             || pending.as_ref().is_some_and(|pending| pending.marks().cached);
-        let group_hit =
-            pending.as_ref().is_some_and(|pending| pending.came_from_group(&self.later_group_hits));
+        let group_hit = origin == Some(Origin::Group)
+            || pending
+                .as_ref()
+                .is_some_and(|pending| pending.came_from_group(&self.later_group_hits));
         let (size, bytes) = match (part.result, &pending) {
             (Some(Ok(_)), Some(pending))
                 if is_sampler && data.fetcher().is_within_reach(pending) =>

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{
+    lead::LoaderLead,
     ledger::{LedgerFile, Unwritten},
     resume::resume,
     setup::Setup,
@@ -47,6 +48,14 @@ pub struct Stats {
     pub swapped: u64,
     /// Late samples that another stood in for.
     pub replaced: u64,
+    /// How long the training could go on without the store, at its pace. If it needs nothing more
+    /// from there, this is at least the `lookahead`. It serializes as `lead_seconds`.
+    #[serde(rename = "lead_seconds", serialize_with = "seconds")]
+    pub lead: Duration,
+}
+
+fn seconds<S: serde::Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_f64(time.as_secs_f64())
 }
 
 impl Stats {
@@ -75,6 +84,7 @@ pub(super) struct LoaderRecord {
     pub marked: Option<Duration>,
     pub carried: CarriedReads,
     pub pace: Pace,
+    pub lead: LoaderLead,
 }
 
 impl LoaderRecord {
@@ -103,6 +113,7 @@ impl LoaderRecord {
             marked: None,
             carried: Arc::new(Mutex::new(Carried::new(0))),
             pace: Pace::default(),
+            lead: LoaderLead::default(),
         })
     }
 
@@ -135,10 +146,20 @@ impl LoaderRecord {
             steps: Steps { pass, ..Steps::default() },
             steps_written: Instant::now(),
             reads_written: Instant::now(),
+            lead: None,
+            lead_written: Instant::now(),
         });
         let Allowance { replaced, .. } = self.state.allowance;
         let allowed = left.saturating_add(replaced);
         ledger.writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
+    }
+
+    pub fn note_lead(&mut self, lead: Duration) {
+        self.stats.lead = lead;
+        meters::LEAD.set(lead);
+        if let Some(unwritten) = self.ledger.as_mut().and_then(|ledger| ledger.unwritten.as_mut()) {
+            unwritten.lead = Some(lead).filter(|_| !unwritten.steps.pass.eval);
+        }
     }
 
     /// So that a kill after a state was saved loses no line that led to it.

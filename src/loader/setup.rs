@@ -18,6 +18,7 @@ use crate::{
             rank::{Order, RankOrder, Shuffling},
             share::{Remainder, Share, Tail},
         },
+        request::concurrency::FirstBatch,
         schedule::{
             Window,
             replay::{Replayed, Script},
@@ -26,6 +27,8 @@ use crate::{
     read::NodeShare,
     source::local_path,
 };
+
+const UNSIZED_START: u64 = 32;
 
 pub(super) type EpochPlan = Replayed<Subset<RankOrder>>;
 
@@ -124,6 +127,20 @@ impl Setup {
                 "the ledger is cut short in epoch {epoch}, as its disk was full or slow; only its other epochs can be replayed"
             ))),
             recorded => Ok(recorded),
+        }
+    }
+
+    /// What a consumer of such batches needs before its first.
+    pub fn first_batch(&self, batch: u64) -> FirstBatch {
+        let (size, ranks) = (self.data.fetcher().mean_size(), self.run.share.world_size);
+        let is_in_order = self.step.samples > 1 && self.run.shuffle != Shuffle::Full;
+        // The sizes of a key list are guessed high.
+        let least = if self.data.total_size().is_none() { UNSIZED_START } else { 1 };
+        let samples = self.run.mixing.map_or(batch.max(least), |mixing| mixing.span);
+        FirstBatch {
+            bytes: samples.saturating_mul(size),
+            request_bytes: (!is_in_order).then_some(size),
+            ranks,
         }
     }
 

@@ -178,6 +178,7 @@ fn parts(store: &Arc<StoreClient>, object: &Object) -> BoxStream<'static, Result
         store: store.clone(),
         request,
         needed_at: sys::now(),
+        watch: None,
         copies: ReadFrom::Primary,
     };
     let ranges = split(0..size.max(1), PART).map(move |range| (size > PART).then_some(range));

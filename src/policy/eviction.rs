@@ -13,7 +13,7 @@ pub(crate) enum Purpose {
     Sample,
     /// Samples that were late, and are likely to be late again.
     Late,
-    /// Samples on their way to another process. This area is recycled.
+    /// Samples that were read ahead, or are on their way to another process. This area is recycled.
     Window,
     /// Local values.
     Value,
@@ -91,14 +91,17 @@ pub(crate) enum Room {
 }
 
 /// What to delete to free `needed` bytes for a bundle, which comes before any sample that is not
-/// pinned. `staged` bytes are other bundles' that cannot go yet. Nothing goes unless it is granted.
+/// pinned, and at last before what was read ahead. `staged` bytes are other bundles' that cannot go yet. Nothing goes unless it is granted.
 pub(crate) fn make_way<Id: Clone>(
     holdings: &[Holding<Id>],
     needed: u64,
     staged: u64,
 ) -> (Room, Vec<Id>) {
-    let rank =
-        |holding: &Holding<Id>| by_demand(holding).filter(|_| holding.demand != Demand::Pinned);
+    let rank = |holding: &Holding<Id>| match (holding.demand, holding.purpose) {
+        (Demand::Pinned, Some(Purpose::Window)) => Some((4, 0)),
+        (Demand::Pinned, _) => None,
+        _ => by_demand(holding),
+    };
     match take(holdings, needed, rank) {
         Some(victims) => (Room::Granted, victims),
         None if take(holdings, needed.saturating_sub(staged), rank).is_some() => {
@@ -136,6 +139,12 @@ impl Disk {
     /// The gap to a fifth keeps it from losing samples to every temporary file.
     pub fn is_crowded(self) -> bool {
         self.available < self.total / 100 * 17
+    }
+
+    /// Whether other programs are why a cache of `held` bytes has no more room. `before` is the
+    /// disk when it was opened.
+    pub fn was_filled(self, before: Self, held: u64) -> bool {
+        self.is_crowded() || before.available > self.available + held + self.total / 20
     }
 }
 
@@ -189,7 +198,7 @@ pub(crate) fn segment_size(previous: u64, capacity: u64, purpose: Purpose) -> u6
 }
 
 /// The slots of a table: one for each sample, unless that would take over an eighth of the cache,
-/// or be over eight times as many as it can hold. `sample_bytes` is 0 if unknown.
+/// or be over 64 times as many as it can hold. `sample_bytes` is 0 if unknown.
 pub(crate) fn table_slots(samples: u64, sample_bytes: u64, slot_bytes: u64, capacity: u64) -> u64 {
-    samples.min(capacity / (sample_bytes / 8).max(8 * slot_bytes)).max(1)
+    samples.min(capacity / (sample_bytes / 64).max(8 * slot_bytes)).max(1)
 }

@@ -1,4 +1,4 @@
-//! When another process's listing will do, and when a wait for one is reported.
+//! When another process's listing will do.
 
 use std::time::Duration;
 
@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 /// Ranks of one job reach the dataset within about this time of each other.
 const TOGETHER: Duration = Duration::from_secs(10);
-const FIRST_REMINDER: Duration = Duration::from_secs(10);
 
 /// Whether opening a dataset lists it again.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -76,22 +75,6 @@ impl Opening {
     }
 }
 
-/// A wait is reported after ten seconds, and again each time that it has doubled.
-#[derive(Debug, Default)]
-pub(crate) struct Reminders {
-    last: Duration,
-}
-
-impl Reminders {
-    pub fn is_due(&mut self, waited: Duration) -> bool {
-        let is_due = waited >= FIRST_REMINDER.max(self.last * 2);
-        if is_due {
-            self.last = waited;
-        }
-        is_due
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,12 +125,5 @@ mod tests {
         assert!(shares(Opening { called: at(110), ..RANK_1 }));
         assert!(!shares(Opening { called: at(99), refresh: Refresh::Always, ..RANK_1 }));
         assert!(!shares(RANK_1));
-    }
-
-    #[test]
-    fn reminders_come_at_growing_intervals() {
-        let mut reminders = Reminders::default();
-        let due: Vec<_> = (0..100).filter(|&waited| reminders.is_due(at(waited))).collect();
-        assert_eq!(due, [10, 20, 40, 80]);
     }
 }

@@ -5,10 +5,12 @@
 
 pub(crate) mod claim;
 pub(crate) mod clock;
+pub(crate) mod disk_health;
 pub(crate) mod eviction;
 pub(crate) mod listing;
 pub(crate) mod order;
 pub(crate) mod paging;
+pub(crate) mod patience;
 pub(crate) mod random;
 pub(crate) mod request;
 pub(crate) mod restore;

@@ -8,25 +8,36 @@ use std::{
 use super::{Fetcher, PendingRead, task::ReadTask};
 use crate::{
     Result,
+    disk::LeadArea,
     format::stored::shard_map::Extent,
     policy::request::merging::{Span, SpanKind},
     store::URGENT,
     sys::{self, Lock, Quota, Task, runtime},
 };
 
+/// Whom reads are started for.
+#[derive(Clone, Default)]
+pub(crate) struct Asker {
+    /// Counts what arrives for a loader whose samples' sizes are unknown.
+    pub window: Option<Arc<Quota>>,
+    /// Takes what the cache has no room to keep.
+    pub lead: Option<Weak<LeadArea>>,
+    /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
+    pub fills_cache: bool,
+}
+
 impl Fetcher {
     /// Joins the pending read of a sample that is needed now, or starts it.
     pub fn start_read(self: &Arc<Self>, index: u64) -> Result<PendingRead> {
-        Ok(self.start_reads(&[(index, URGENT)], None)?.remove(0).0)
+        Ok(self.start_reads(&[(index, URGENT)], &Asker::default())?.remove(0).0)
     }
 
     /// The same for each index and the time when it is needed, with neighbours in a shard sharing a
-    /// read. Each comes with whether it is new. `window` counts what arrives for a loader whose
-    /// samples' sizes are unknown.
+    /// read. Each comes with whether it is new.
     pub fn start_reads(
         self: &Arc<Self>,
         wanted: &[(u64, Duration)],
-        window: Option<&Arc<Quota>>,
+        asker: &Asker,
     ) -> Result<Vec<(PendingRead, bool)>> {
         let runtime = runtime()?;
         let mut order: Vec<usize> = (0..wanted.len()).collect();
@@ -57,12 +68,14 @@ impl Fetcher {
                         span: span.clone(),
                         blocks: Vec::new(),
                         needed_at,
-                        window: window.cloned(),
+                        asker: asker.clone(),
+                        is_writing: false.into(),
                     });
                 }
                 let last = new.len() - 1;
                 new[last].add(index, &span, needed_at)
             });
+            asker.lead.clone().into_iter().for_each(|area| drop(pending.0.lead.set(area)));
             in_flight.reads.insert(index, Arc::downgrade(&pending.0));
             reads[place] = Some((pending, is_new));
         }

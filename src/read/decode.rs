@@ -1,7 +1,7 @@
 //! The part of a task that decodes blocks.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, Mutex, Weak, atomic::Ordering},
     time::Duration,
 };
 
@@ -19,13 +19,17 @@ use crate::{
 /// How long a decoder waits for a loader to catch up with it, and how often it looks.
 const MAX_PAUSE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(5);
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 impl ReadTask {
     /// Decoders block on their reads, so each has a thread. The permit bounds their number.
     pub(super) fn decode_apart(self, permit: Permit, claim: Option<Claim>) {
         self.waiters.list.locked().detached = true;
         let read_task = Arc::new(self);
-        let decoding = read_task.clone();
+        let (decoding, permit) = (read_task.clone(), Arc::new(Mutex::new(Some(permit))));
+        if !read_task.asker.fills_cache {
+            tokio::spawn(leave_if_stuck(Arc::downgrade(&read_task), Arc::downgrade(&permit)));
+        }
         let spawned = std::thread::Builder::new().name("tailcut-decode".into()).spawn(move || {
             if let Err(error) = decoding.decode(claim) {
                 decoding.fail_anew(&error);
@@ -46,6 +50,7 @@ impl ReadTask {
             fetcher.manifest.reading().is_some_and(|reading| reading.columns.is_none());
         let mut remote =
             ShardReader::new(&fetcher.store, &spot.entry, self.needed_at, &fetcher.abandoned);
+        remote.watch = Some(self.waiters.watch.clone());
         if all_columns && self.blocks.len() > 1 {
             remote.to_come = stored;
         }
@@ -64,6 +69,7 @@ impl ReadTask {
                 placed = row + 1;
                 let useful =
                     self.place(first + row, payload, remote.all_came_from_group(), &mut claim);
+                self.waiters.watch.moved();
                 going = !fetcher.abandoned.load(Ordering::Relaxed)
                     && (useful || !self.close_if_empty());
                 going
@@ -92,15 +98,22 @@ impl ReadTask {
     ) -> bool {
         let stored = {
             let _writing = self.fetcher.writing.blocking_read();
-            self.keep(index, "", &payload, from_group)
+            self.writing(|| self.keep(index, "", &payload, from_group))
         };
         // The node's own rows may lie behind another's.
         let useful = matches!(stored, Stored::Kept)
             || self.fetcher.shares.is_foreign(index)
             || self.is_taken(index, &payload, claim)
-            || self.fetcher.set_aside(index, &payload);
-        self.pass(index, payload, stored, sys::now());
+            || self.writing(|| self.fetcher.set_aside(index, &payload));
+        self.writing(|| self.pass(index, payload, stored, sys::now()));
         useful
+    }
+
+    fn writing<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.is_writing.store(true, Ordering::Relaxed);
+        let written = write();
+        self.is_writing.store(false, Ordering::Relaxed);
+        written
     }
 
     /// Whether a pending read takes this row. A decoder that has run out of room ahead of a loader waits
@@ -125,5 +138,22 @@ impl ReadTask {
             *claim = None;
             std::thread::sleep(POLL);
         }
+    }
+}
+
+/// A decoder that hangs in a write is left behind. Its samples time out, and so are asked of another.
+async fn leave_if_stuck(task: Weak<ReadTask>, permit: Weak<Mutex<Option<Permit>>>) {
+    let mut stuck_at = None;
+    loop {
+        tokio::time::sleep(LOOK_AGAIN).await;
+        let Some(task) = task.upgrade() else { return };
+        let refusal =
+            task.fetcher.disk.write_refusal().filter(|_| task.is_writing.load(Ordering::Relaxed));
+        let at = refusal.as_ref().map(|_| task.waiters.list.locked().next);
+        if let Some(why) = refusal.filter(|_| stuck_at == at) {
+            permit.upgrade().inspect(|permit| *permit.locked() = None);
+            return task.fail_below(u64::MAX, &Error::new(ErrorKind::Timeout, why));
+        }
+        stuck_at = at;
     }
 }

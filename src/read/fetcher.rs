@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    disk::{Stored, View},
+    disk::{LeadArea, Stored, Unpin, View},
     format::{
         shard::Decoder,
         stored::{
@@ -29,7 +29,7 @@ use crate::{
     },
     policy::eviction::Purpose,
     store::{Primary, SharedLimiter, StoreClient},
-    sys::{Lock, Quota},
+    sys::{self, Lock, Quota},
 };
 
 /// Memory for samples that were read ahead or came late when the disk cannot take them.
@@ -40,6 +40,8 @@ const BLOCK_MEMORY_BYTES: u64 = 256 << 20;
 const DECODING_BYTES: u64 = 512 << 20;
 /// Each may hold a shard's footer.
 const OPEN_DECODERS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// Samples that wait for a slow disk and no longer hold up the reads behind them.
+const UNWRITTEN_BYTES: u64 = 64 << 20;
 /// What a sample is taken to weigh until one has been seen, where the manifest has no sizes.
 const FIRST_GUESS: u64 = 8 << 20;
 /// What such samples may take on their way to the cache, however wrong the guess.
@@ -59,6 +61,7 @@ pub(crate) struct Fetcher {
     pub missing: MissingShards,
     /// For reads ahead of unknown size that belong to no loader.
     pub(super) unsized_reads: Arc<Quota>,
+    pub(super) unwritten: Arc<Quota>,
     /// Each loader holds a clone during an epoch.
     pub loaders: Arc<()>,
     /// For a key list of files, unless the user vouches for them.
@@ -102,6 +105,7 @@ impl Fetcher {
             abandoned: AtomicBool::new(false),
             missing: MissingShards::new(),
             unsized_reads: Quota::new(UNSIZED_BYTES),
+            unwritten: Quota::new(UNWRITTEN_BYTES),
             loaders: Arc::default(),
             in_flight: Mutex::default(),
             shares: ActiveShares::default(),
@@ -147,9 +151,16 @@ impl Fetcher {
         })
     }
 
+    /// The same for all its samples.
+    pub fn mean_size(&self) -> u64 {
+        self.manifest
+            .total_bytes()
+            .map_or_else(|| self.size(0), |all| all / self.manifest.len().max(1))
+    }
+
     /// The age at which a read of a sample of this size is late.
     pub(super) fn deadline(&self, size: u64) -> Duration {
-        self.store.stats(|stats| stats.deadline(self.knows_sizes.then_some(size)))
+        self.store.stats(|stats| stats.deadline(self.knows_sizes.then_some(size), sys::now()))
     }
 
     /// Takes a sample that was fetched and is waiting in memory.
@@ -174,15 +185,49 @@ impl Fetcher {
 
     /// Puts a sample where another process will find it, and keeps it there until one has.
     pub fn hand_over(&self, index: u64, bytes: &[u8]) {
+        if self.disk.write_refusal().is_some() {
+            return;
+        }
         let Ok(view) = self.view_or_reopen() else { return };
         if view.unchecked(index).is_none() {
-            view.unpin(false);
-            let stored = self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]);
-            if let (Stored::Kept, Some(began)) = (stored, view.checked_since()) {
-                self.confirm(index, began);
-            }
+            view.unpin(Unpin::Read);
+            self.vouch(index, self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]));
         }
         view.pin(index);
+    }
+
+    /// The same on another thread, which is not waited for if the disk hangs.
+    pub async fn hand_over_apart(self: Arc<Self>, index: u64, bytes: Bytes) {
+        let fetcher = self.clone();
+        self.disk.write(false, move || fetcher.hand_over(index, &bytes)).await;
+    }
+
+    /// Ends all pins, since nobody will come for the samples of an earlier pass.
+    pub fn unpin_all(&self) {
+        if let (None, Ok(view)) = (self.disk.write_refusal(), self.disk.view()) {
+            view.unpin(Unpin::All);
+        }
+    }
+
+    /// Puts a sample that the cache has no room to keep where it stays until a lead has passed it.
+    pub(super) fn keep_for_lead(&self, area: &LeadArea, index: u64, bytes: &[u8]) -> Stored {
+        match (self.disk.write_refusal(), self.disk.view(), self.manifest.spot(index)) {
+            (Some(why), ..) => Stored::Failed(why),
+            (_, Ok(view), Some(spot)) => {
+                self.vouch(index, area.put(view, index, &self.identity(&spot, ""), bytes))
+            }
+            _ => Stored::NoRoom,
+        }
+    }
+
+    /// A copy of what this run has read is as current as that.
+    pub(super) fn vouch(&self, index: u64, stored: Stored) -> Stored {
+        if let (Stored::Kept, Ok(Some(began))) =
+            (&stored, self.disk.view().map(View::checked_since))
+        {
+            self.confirm(index, began);
+        }
+        stored
     }
 
     /// Notes that the sample on the disk is what the store had at this time.
@@ -226,7 +271,10 @@ impl Fetcher {
     /// that pushed nothing else out of memory.
     pub(super) fn set_aside(&self, index: u64, bytes: &[u8]) -> bool {
         let room = self.memory.locked().has_room(bytes.len() as u64);
-        if !room && matches!(self.keep(index, "", bytes, &[Purpose::Window]), Stored::Kept) {
+        if !room
+            && self.disk.write_refusal().is_none()
+            && matches!(self.keep(index, "", bytes, &[Purpose::Window]), Stored::Kept)
+        {
             return true;
         }
         self.memory.locked().put(index, Bytes::copy_from_slice(bytes));

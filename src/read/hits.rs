@@ -1,6 +1,6 @@
 //! Samples that are on the local disk.
 
-use std::{borrow::Cow, mem::MaybeUninit};
+use std::{borrow::Cow, mem::MaybeUninit, sync::Arc};
 
 use bytes::Bytes;
 
@@ -8,7 +8,7 @@ use super::Fetcher;
 use crate::{
     disk::{TableEntry, View},
     format::stored::manifest::Spot,
-    sys::meters,
+    sys::{meters, page_cache::Reach},
 };
 
 /// A sample that the table lists. Reading it may yet find it evicted or damaged.
@@ -22,24 +22,34 @@ pub struct Hit<'a> {
 
 impl Fetcher {
     /// A sample's payload, if no store need be asked for it.
-    pub fn local(&self, index: u64) -> Option<Bytes> {
+    pub fn local(&self, index: u64, reach: Reach) -> Option<Bytes> {
         let on_disk = || {
             let (view, spot) = (self.disk.view().ok()?, self.manifest.spot(index)?);
-            Hit { fetcher: self, view, index, spot, listed: view.find(index)? }.read()
+            Hit { fetcher: self, view, index, spot, listed: view.find(index, reach)? }.read()
         };
         on_disk().or_else(|| self.in_memory(index))
     }
 
     /// Finds a batch that is about to be read. Those of its samples that are not in the page cache
     /// start to come from the disk side by side.
-    pub fn hits(&self, indices: &[u64]) -> Vec<Option<Hit<'_>>> {
+    pub fn hits(&self, indices: &[u64], reach: Reach) -> Vec<Option<Hit<'_>>> {
         let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
         self.manifest.preload(indices);
         let hit = |(&index, listed): (&u64, Option<TableEntry>)| {
             let (listed, spot) = (listed?, self.manifest.spot(index)?);
             Some(Hit { fetcher: self, view, index, listed, spot })
         };
-        indices.iter().zip(view.find_all(indices)).map(hit).collect()
+        indices.iter().zip(view.find_all(indices, reach)).map(hit).collect()
+    }
+
+    /// The payloads of those that are on the disk, read on another thread. If the disk stalls, none are.
+    pub async fn read_from_disk(self: &Arc<Self>, indices: Vec<u64>) -> Vec<Option<Bytes>> {
+        let (fetcher, count) = (self.clone(), indices.len());
+        let bytes = indices.iter().map(|&index| self.size(index)).fold(0, u64::saturating_add);
+        let read = move || {
+            fetcher.hits(&indices, Reach::Disk).into_iter().map(|hit| hit?.read()).collect()
+        };
+        self.disk.read(bytes, read).await.unwrap_or_else(|| vec![None; count])
     }
 }
 

@@ -9,7 +9,10 @@ use std::{
 use tokio::sync::Notify;
 
 use super::pending::{PendingRead, ReadEvent, State};
-use crate::sys::{Lock, Task};
+use crate::{
+    store::Watch,
+    sys::{Lock, Task},
+};
 
 #[derive(Default)]
 pub(super) struct InFlight {
@@ -23,6 +26,7 @@ pub(super) struct InFlight {
 pub(super) struct Waiters {
     pub list: Mutex<WaitList>,
     pub hurry: Arc<Notify>,
+    pub watch: Arc<Watch>,
 }
 
 #[derive(Default)]
@@ -45,7 +49,7 @@ impl Waiters {
         if index < list.next || (task.is_none() && !list.detached) {
             return None;
         }
-        let pending = PendingRead::new(self.hurry.clone());
+        let pending = PendingRead::new(self.hurry.clone(), self.watch.clone());
         task.into_iter().for_each(|task| drop(pending.0.task.set(task)));
         if let Some((grace, shared)) = list.started {
             pending.notify(ReadEvent::Started(now + grace, shared), None);

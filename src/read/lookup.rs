@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use futures::task::AtomicWaker;
 
-use super::{Fetcher, Hit, NodeShare, PendingRead, ReadEvent};
+use super::{Asker, Fetcher, Hit, NodeShare, PendingRead, ReadEvent};
 use crate::{
     Error, ErrorKind, Result,
     policy::{
@@ -20,7 +20,7 @@ use crate::{
             reads::{PartId, Reads, Update, Wanted},
         },
     },
-    sys::{Lock, Quota, runtime},
+    sys::{Lock, Quota, page_cache::Reach, runtime},
 };
 
 /// One thread looks up this many samples, or bytes, at a time.
@@ -69,16 +69,28 @@ impl Lookups {
         std::mem::take(&mut self.inbox.reports.locked())
     }
 
+    pub(super) fn source(&self, sample: SampleId) -> &Arc<Fetcher> {
+        &self.sources[sample.source]
+    }
+
     fn misses(&self, source: usize) -> Arc<Misses> {
-        Arc::new(Misses {
+        let lookup = Lookup {
             fetcher: self.sources[source].clone(),
             inbox: Arc::downgrade(&self.inbox),
-            found: Mutex::default(),
-            window: self.window.clone(),
-            awaited: self.awaited,
             carried: self.carried.as_ref().map(|(own, _)| own.clone()),
             consumer: self.consumer,
+        };
+        Arc::new(Misses {
+            lookup,
+            found: Mutex::default(),
+            asker: self.asker(),
+            awaited: self.awaited,
         })
+    }
+
+    fn asker(&self) -> Asker {
+        let fills_cache = self.consumer == Consumer::Cache && !self.awaited;
+        Asker { window: self.window.clone(), lead: None, fills_cache }
     }
 }
 
@@ -109,8 +121,7 @@ impl Reads for Lookups {
                 };
                 let count = (1..).zip(rest).position(is_full).map_or(rest.len(), |last| last + 1);
                 let misses = shared.clone().unwrap_or_else(|| self.misses(first.sample.source));
-                let run = rest[..count].to_vec();
-                lookups.push(move || misses.look_up(&run));
+                lookups.push(misses.look_up(rest[..count].to_vec()));
                 rest = &rest[count..];
             }
         }
@@ -119,28 +130,37 @@ impl Reads for Lookups {
         } else if !lookups.is_empty() || !self.spent.is_empty() {
             // These read no samples, and on many threads would only keep the first reads from the cores.
             let spent = std::mem::take(&mut self.spent);
-            in_background(pause, move || {
+            in_background(pause, async move {
                 drop(spent);
-                lookups.into_iter().for_each(|lookup| lookup());
+                for lookup in lookups {
+                    lookup.await;
+                }
             });
         }
     }
 
     fn start_ahead(&mut self, mut wanted: Vec<Wanted<u64>>, pause: Duration) {
         let Some((_, later)) = &self.carried else { return };
-        let (later, sources, window) =
-            (Arc::downgrade(later), self.sources.clone(), self.window.clone());
+        let (later, sources, asker) = (Arc::downgrade(later), self.sources.clone(), self.asker());
         wanted
             .retain(|it| !self.on_its_way.as_ref().is_some_and(|share| share.has(it.sample.index)));
-        in_background(pause, move || {
-            wanted.retain(|it| sources[it.sample.source].resident(it.sample.index).is_none());
-            let Some(later) = later.upgrade() else { return };
-            let mut later = later.locked();
-            wanted.retain(|it| later.wants(it.sample));
-            wanted.sort_by_key(|it| it.sample.source);
+        wanted.sort_by_key(|it| it.sample.source);
+        in_background(pause, async move {
             for wanted in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {
                 let fetcher = &sources[wanted[0].sample.source];
-                let reads = fetcher.start_reads(&indices(wanted), window.as_ref());
+                let mut missing = Vec::new();
+                for run in wanted.chunks(LOOKUP_SAMPLES * 16) {
+                    let (looking, mut run) = (fetcher.clone(), run.to_vec());
+                    let find_missing = move || {
+                        run.retain(|it| looking.resident(it.sample.index).is_none());
+                        run
+                    };
+                    missing.extend(fetcher.disk.read(0, find_missing).await.unwrap_or_default());
+                }
+                let Some(later) = later.upgrade() else { return };
+                let (mut later, mut wanted) = (later.locked(), missing);
+                wanted.retain(|it| later.wants(it.sample));
+                let reads = fetcher.start_reads(&indices(&wanted), &asker);
                 for (wanted, read) in wanted.iter().zip(reads.unwrap_or_default()) {
                     later.add(wanted.sample, wanted.id, read);
                 }
@@ -202,42 +222,65 @@ impl Inbox {
 
 /// Misses that are started together, when the last lookup that shares this is done.
 struct Misses {
+    lookup: Lookup,
+    found: Mutex<Vec<Wanted<PartId>>>,
+    asker: Asker,
+    awaited: bool,
+}
+
+/// What a thread needs to look samples up. One that hangs must not keep the misses from starting.
+#[derive(Clone)]
+struct Lookup {
     fetcher: Arc<Fetcher>,
     inbox: Weak<Inbox>,
-    found: Mutex<Vec<Wanted<PartId>>>,
-    window: Option<Arc<Quota>>,
-    awaited: bool,
     carried: Option<CarriedReads>,
     consumer: Consumer,
 }
 
 impl Drop for Misses {
     fn drop(&mut self) {
-        let wanted = self.found.locked();
-        if wanted.is_empty() || self.inbox.strong_count() == 0 {
+        let (wanted, Lookup { fetcher, inbox, .. }) = (self.found.locked(), &self.lookup);
+        if wanted.is_empty() || inbox.strong_count() == 0 {
             return;
         }
-        let reads = self.fetcher.start_reads(&indices(&wanted), self.window.as_ref());
+        let reads = fetcher.start_reads(&indices(&wanted), &self.asker);
         for (nth, wanted) in wanted.iter().enumerate() {
             let read = reads.as_ref().map(|reads| reads[nth].0.clone()).map_err(Error::clone);
             read.iter().filter(|_| self.awaited).for_each(PendingRead::mark_awaited);
-            Inbox::follow(&self.inbox, wanted.id, read);
+            Inbox::follow(inbox, wanted.id, read);
         }
     }
 }
 
 impl Misses {
-    /// Looks a run of the window's samples up on this thread, and adds those that are missing.
-    fn look_up(&self, run: &[Wanted<PartId>]) {
-        let Self { fetcher, inbox, found, .. } = self;
-        let mut local = Vec::with_capacity(run.len());
+    /// Looks a run of the window's samples up, and adds those that are missing. If the disk stalls,
+    /// all are.
+    async fn look_up(self: Arc<Self>, run: Vec<Wanted<PartId>>) {
+        let (lookup, all) = (self.lookup.clone(), run.clone());
+        let bytes = run.iter().map(|it| it.size).fold(0, u64::saturating_add);
+        let missing = self.lookup.fetcher.disk.read(bytes, move || lookup.missing_of(&run)).await;
+        self.found.locked().extend(missing.unwrap_or(all));
+    }
+}
+
+impl Lookup {
+    /// Reports on the others.
+    fn missing_of(&self, run: &[Wanted<PartId>]) -> Vec<Wanted<PartId>> {
+        let Self { fetcher, inbox, .. } = self;
+        let (mut local, mut missing) = (Vec::with_capacity(run.len()), Vec::new());
+        fetcher
+            .disk
+            .view()
+            .iter()
+            .for_each(|view| view.restore(run.iter().map(|it| it.sample.index)));
         let to_read = run.iter().filter(|_| self.consumer == Consumer::Batches);
-        let mut hits =
-            fetcher.hits(&to_read.map(|it| it.sample.index).collect::<Vec<_>>()).into_iter();
+        let mut hits = fetcher
+            .hits(&to_read.map(|it| it.sample.index).collect::<Vec<_>>(), Reach::Disk)
+            .into_iter();
         for wanted in run {
             let hit = hits.next().flatten();
             if inbox.strong_count() == 0 {
-                return;
+                break;
             }
             let carried = self.carried.as_ref().and_then(|it| it.locked().take(wanted.sample));
             // What was fetched for this epoch is no hit, however early that was. It may be
@@ -247,10 +290,11 @@ impl Misses {
             match (report.filter(|_| !is_ours()), carried) {
                 (Some(report), _) => local.push((wanted.id, report)),
                 (None, Some((pending, _))) => Inbox::follow(inbox, wanted.id, Ok(pending)),
-                (None, None) => found.locked().push(*wanted),
+                (None, None) => missing.push(*wanted),
             }
         }
         Inbox::send(inbox, local);
+        missing
     }
 
     fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Update<Lookups>> {
@@ -268,23 +312,21 @@ impl Misses {
     }
 }
 
-fn in_background(pause: Duration, work: impl FnOnce() + Send + 'static) {
+fn in_background(pause: Duration, work: impl Future<Output = ()> + Send + 'static) {
     // The prefetcher has made sure of it.
     let Ok(runtime) = runtime() else { return };
-    if pause.is_zero() {
-        runtime.spawn_blocking(work);
-    } else {
-        runtime.spawn(async move {
+    runtime.spawn(async move {
+        if !pause.is_zero() {
             tokio::time::sleep(pause).await;
-            tokio::task::spawn_blocking(work);
-        });
-    }
+        }
+        work.await;
+    });
 }
 
 fn arrived(at: Duration, bytes: Bytes, hit: bool) -> Update<Lookups> {
     Update::Arrived(at, bytes.len() as u64, Ok(Found { bytes: Some(bytes), hit }))
 }
 
-fn indices<For>(wanted: &[Wanted<For>]) -> Vec<(u64, Duration)> {
+pub(super) fn indices<For>(wanted: &[Wanted<For>]) -> Vec<(u64, Duration)> {
     wanted.iter().map(|it| (it.sample.index, it.needed_at)).collect()
 }

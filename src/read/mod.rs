@@ -5,6 +5,8 @@ mod decode;
 mod fetcher;
 mod hits;
 mod in_flight;
+mod lead;
+mod lead_reads;
 mod local;
 mod lookup;
 mod memory_cache;
@@ -17,10 +19,14 @@ mod revalidate;
 mod shard_reader;
 mod task;
 pub(crate) mod through_group;
+mod waiting;
 
 pub use self::hits::Hit;
 pub(crate) use self::{
+    coalesce::Asker,
     fetcher::{Fetcher, UNSIZED_BYTES},
+    lead::{LeadStatus, LeadThread},
+    lead_reads::{Origin, Sizing},
     local::LocalView,
     lookup::{CarriedReads, Found, Lookups},
     memory_cache::MemoryCache,
@@ -28,4 +34,5 @@ pub(crate) use self::{
     pending::{PendingRead, ReadEvent},
     prefetcher::Prefetcher,
     shard_reader::ShardReader,
+    waiting::Waiting,
 };

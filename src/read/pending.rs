@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -13,7 +13,8 @@ use tokio::sync::Notify;
 
 use crate::{
     Result,
-    disk::Stored,
+    disk::{LeadArea, Stored},
+    store::{Sighting, Watch},
     sys::{Lock, Reservation, Task},
 };
 
@@ -54,6 +55,9 @@ pub(super) struct State {
     changed: Notify,
     /// Sends the task to the front of the queue.
     pub hurry: Arc<Notify>,
+    watch: Arc<Watch>,
+    /// Where it goes if the cache has no room to keep it.
+    pub lead: OnceLock<Weak<LeadArea>>,
     /// The task, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
     /// What it took of a loader's window on arrival, where its size was not known beforehand.
@@ -65,11 +69,13 @@ pub(super) struct State {
 pub(crate) struct PendingRead(pub(super) Arc<State>);
 
 impl PendingRead {
-    pub(super) fn new(hurry: Arc<Notify>) -> Self {
+    pub(super) fn new(hurry: Arc<Notify>, watch: Arc<Watch>) -> Self {
         Self(Arc::new(State {
             stage: Mutex::default(),
             changed: Notify::new(),
             hurry,
+            watch,
+            lead: OnceLock::new(),
             task: OnceLock::new(),
             memory: OnceLock::new(),
         }))
@@ -83,6 +89,22 @@ impl PendingRead {
     pub async fn stored(&self) -> Result<Stored> {
         self.bytes().await?;
         Ok(self.until(|stage| stage.stored.clone()).await)
+    }
+
+    /// What became of it, once the tier is done with it.
+    pub fn outcome(&self) -> Option<Result<Stored>> {
+        let stage = self.0.stage.locked();
+        stage.ended.as_ref()?.1.clone().map(|_| stage.stored.clone()).transpose()
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        self.0.stage.locked().ended.is_some()
+    }
+
+    /// How it is getting on, or `None` while it waits for its turn.
+    pub fn sighting(&self) -> Option<Sighting> {
+        let has_started = self.0.stage.locked().started.is_some();
+        has_started.then(|| self.0.watch.look())
     }
 
     /// Sends it to the front of the queue: somebody is waiting for it.

@@ -2,16 +2,16 @@
 
 use std::{
     future::poll_fn,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
 };
 
 use tokio::{runtime::Runtime, time::Sleep};
 
-use super::{Fetcher, lookup::Lookups};
+use super::{Fetcher, Waiting, lookup::Lookups};
 use crate::{
-    Result,
+    Error, Result,
     disk::Stored,
     policy::{
         order::plan::Plan,
@@ -55,6 +55,17 @@ impl<P: Plan> Prefetcher<P> {
             }
         }
     }
+
+    /// After `poll_next` had nothing: ready when it is time to give up.
+    pub fn poll_patience(&self, cx: &mut Context<'_>, waiting: &mut Waiting) -> Poll<Error> {
+        let Some(part) = self.driver.awaited() else { return Poll::Pending };
+        waiting.poll(
+            cx,
+            self.driver.reads.source(part.sample),
+            part.sample.index,
+            part.pending.as_ref(),
+        )
+    }
 }
 
 impl Prefetcher<Vec<u64>> {
@@ -76,15 +87,29 @@ impl Prefetcher<Vec<u64>> {
         self.driver.resize(window, step(fetcher, window));
     }
 
-    /// The size of the next sample to arrive, and what the cache made of it.
-    pub async fn next_stored(&mut self) -> Option<(u64, Result<Stored>)> {
-        let Action::Serve(mut item) = poll_fn(|cx| self.poll_next(cx)).await else { return None };
+    /// The size of the next sample to arrive, and what the cache made of it. For a caller who is
+    /// `waiting`, the outer error says that nothing comes any more.
+    pub async fn next_stored(
+        &mut self,
+        mut waiting: Option<Waiting>,
+    ) -> Result<Option<(u64, Result<Stored>)>> {
+        let next = poll_fn(|cx| match (self.poll_next(cx), &mut waiting) {
+            (Poll::Pending, Some(waiting)) => self.poll_patience(cx, waiting).map(Err),
+            (action, _) => action.map(Ok),
+        });
+        let Action::Serve(mut item) = next.await? else { return Ok(None) };
         let part = item.parts.remove(0);
-        let stored = match part.pending {
-            Some(pending) => pending.stored().await,
-            None => part.result?.map(|_| Stored::Kept),
+        let Some(pending) = &part.pending else {
+            return Ok(part.result.map(|result| (part.size, result.map(|_| Stored::Kept))));
         };
-        Some((part.size, stored))
+        let (mut stored, fetcher) = (pin!(pending.stored()), self.driver.reads.source(part.sample));
+        poll_fn(|cx| match (stored.as_mut().poll(cx), &mut waiting) {
+            (Poll::Pending, Some(waiting)) => {
+                waiting.poll(cx, fetcher, part.sample.index, Some(pending)).map(Err)
+            }
+            (stored, _) => stored.map(|stored| Ok(Some((part.size, stored)))),
+        })
+        .await
     }
 }
 

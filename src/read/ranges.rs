@@ -7,7 +7,7 @@ use futures::{Stream, StreamExt, stream};
 use super::through_group::{GroupRead, Received};
 use crate::{
     Request, Result,
-    store::StoreClient,
+    store::{StoreClient, Watch},
     sys::{Task, runtime},
 };
 
@@ -23,6 +23,8 @@ pub(crate) struct RangeReader {
     /// For the whole object.
     pub request: Request,
     pub needed_at: Duration,
+    /// Of the samples that the ranges are for, if any.
+    pub watch: Option<Arc<Watch>>,
     pub copies: ReadFrom,
 }
 
@@ -39,7 +41,8 @@ impl RangeReader {
                 ReadFrom::Primary => store.read_primary(request, *needed_at).await?,
                 ReadFrom::WithMirrors => store.read_in_turn(request, *needed_at).await?,
                 ReadFrom::WithGroup(grouping) => {
-                    let permit = store.permit(&request, *needed_at).await;
+                    let mut permit = store.permit(&request, *needed_at).await;
+                    permit.watch = self.watch.clone();
                     return store
                         .read_grouped(&permit, &request, request.range_len(), grouping)
                         .await;

@@ -13,7 +13,7 @@ use crate::{
     Content, ErrorKind, Request, Result,
     disk::{TableEntry, View},
     store::{limiter::Permit, primary::Primary},
-    sys::{may_block, meters, unblock},
+    sys::meters,
 };
 
 pub(super) enum Checked {
@@ -34,25 +34,31 @@ impl Fetcher {
         grouping: &GroupRead,
     ) -> Result<Option<Checked>> {
         let (store, asked_at) = (&self.store, View::now());
-        let view = self.disk.view().ok();
-        let copy = (view.filter(|view| view.may_hold(index..index + 1)))
-            .and_then(|view| may_block(|| view.unchecked(index)));
-        let confirmed = |bytes| {
-            view.zip(copy.as_ref())
-                .inspect(|(view, copy)| may_block(|| view.confirm(copy, asked_at)));
-            Ok(Some(Checked::Cached(bytes)))
+        let copy = match self.disk.view().is_ok_and(|view| view.may_hold(index..index + 1)) {
+            true => self.in_view(0, move |view| view.unchecked(index)).await.flatten(),
+            false => None,
         };
-        let replaced = |received| {
-            view.zip(copy.as_ref()).inspect(|(view, copy)| may_block(|| view.forget(copy)));
-            Ok(Some(Checked::Read(received, asked_at)))
+        permit.watch.iter().filter(|_| copy.is_some()).for_each(|watch| watch.found_a_copy());
+        let conclude = async |checked: Checked| {
+            if let Some(copy) = copy.clone() {
+                match checked {
+                    Checked::Cached(_) => {
+                        self.in_view(0, move |view| view.confirm(&copy, asked_at)).await
+                    }
+                    Checked::Read(..) => self.in_view(0, move |view| view.forget(&copy)).await,
+                };
+            }
+            Ok(Some(checked))
         };
+        let confirmed = |bytes| conclude(Checked::Cached(bytes));
+        let replaced = |received| conclude(Checked::Read(received, asked_at));
         let from_store = |content: Content| {
             primary.versionless.store(content.version.is_empty(), Ordering::Relaxed);
             let version = content.firm_version().to_owned();
             Received { content: content.with_version(version), from_group: false }
         };
         if copy.is_none() && !store.has_other_copies() {
-            return replaced(from_store(store.read(permit, request, None).await?));
+            return replaced(from_store(store.read(permit, request, None).await?)).await;
         }
 
         if !primary.versionless.load(Ordering::Relaxed) {
@@ -64,13 +70,13 @@ impl Fetcher {
                     if let Some(bytes) =
                         bytes.filter(|it| size.is_none_or(|n| n == it.len() as u64))
                     {
-                        return confirmed(bytes);
+                        return confirmed(bytes).await;
                     }
                     let mut exact = request.clone();
                     (exact.version, exact.object_size) = (Some(version), size);
                     match store.read_grouped(permit, &exact, size, grouping).await {
                         Err(error) if error.kind() == ErrorKind::Changed => {}
-                        received => return replaced(received?),
+                        received => return replaced(received?).await,
                     }
                 }
                 // That is how an empty object answers.
@@ -84,9 +90,19 @@ impl Fetcher {
         };
         let received = from_store(content);
         match self.read_copy(index, &copy, &received.content.version).await? {
-            Some(bytes) if bytes == received.content.bytes => confirmed(bytes),
-            _ => replaced(received),
+            Some(bytes) if bytes == received.content.bytes => confirmed(bytes).await,
+            _ => replaced(received).await,
         }
+    }
+
+    /// `None` without a disk, or if that stalls.
+    async fn in_view<T: Send + 'static>(
+        self: &Arc<Self>,
+        bytes: u64,
+        job: impl FnOnce(&View) -> T + Send + 'static,
+    ) -> Option<T> {
+        let fetcher = self.clone();
+        self.disk.read(bytes, move || fetcher.disk.view().ok().map(job)).await?
     }
 
     async fn while_down(
@@ -107,8 +123,9 @@ impl Fetcher {
         version: &str,
     ) -> Result<Option<Bytes>> {
         let Some(copy) = copy.clone() else { return Ok(None) };
-        let (fetcher, wanted) = (self.clone(), self.identity(&self.spot(index)?, version));
-        let bytes = unblock(move || fetcher.disk.view().ok()?.read(&copy, &wanted)).await?;
+        let wanted = self.identity(&self.spot(index)?, version);
+        let bytes =
+            self.in_view(copy.size() as u64, move |view| view.read(&copy, &wanted)).await.flatten();
         Ok(bytes.inspect(|bytes| {
             meters::DISK_READS.add(1);
             meters::DISK_BYTES.add(bytes.len() as u64);

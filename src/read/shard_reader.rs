@@ -24,7 +24,7 @@ use crate::{
         group::Cut,
         merging::{REQUEST_BYTES, split},
     },
-    store::StoreClient,
+    store::{StoreClient, Watch},
     sys::block_on,
 };
 
@@ -41,6 +41,7 @@ pub(crate) struct ShardReader<'a> {
     abandoned: &'a AtomicBool,
     /// Bytes that will be asked for, block by block, and are better read at once.
     pub(super) to_come: u64,
+    pub(super) watch: Option<Arc<Watch>>,
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
     failure: RefCell<Option<Error>>,
@@ -63,6 +64,7 @@ impl<'a> ShardReader<'a> {
             needed_at,
             abandoned,
             to_come: 0,
+            watch: None,
             buffer: RefCell::default(),
             failure: RefCell::default(),
             via: Cell::new(Via::Group),
@@ -96,6 +98,7 @@ impl<'a> ShardReader<'a> {
             store: self.store.clone(),
             request: self.request.clone(),
             needed_at: self.needed_at,
+            watch: self.watch.clone(),
             copies: ReadFrom::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
         };
         let parts = ranges.into_iter().flat_map(|range| split(range, REQUEST_BYTES)).map(Some);

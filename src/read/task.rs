@@ -1,14 +1,17 @@
 //! One read of a store for one or more samples, from its turn in the queue to the cache.
 
 use std::{
-    sync::{Arc, Weak, atomic::Ordering},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use bytes::Bytes;
 
 use super::{
-    Fetcher, PendingRead, ReadEvent,
+    Asker, Fetcher, PendingRead, ReadEvent,
     in_flight::Waiters,
     pending::Marks,
     revalidate::Checked,
@@ -65,8 +68,9 @@ pub(super) struct ReadTask {
     /// The first sample of each block that it decodes.
     pub blocks: Vec<u64>,
     pub needed_at: Duration,
-    /// Of the loader that asked for it, if one did.
-    pub window: Option<Arc<Quota>>,
+    pub asker: Asker,
+    /// Its decoder is in a write to the disk.
+    pub is_writing: AtomicBool,
 }
 
 impl ReadTask {
@@ -77,7 +81,7 @@ impl ReadTask {
             self.blocks.push(first);
         }
         self.needed_at = self.needed_at.min(needed_at);
-        let pending = PendingRead::new(self.waiters.hurry.clone());
+        let pending = PendingRead::new(self.waiters.hurry.clone(), self.waiters.watch.clone());
         self.waiters.list.locked().waiting.insert(index, Arc::downgrade(&pending.0));
         pending
     }
@@ -87,7 +91,9 @@ impl ReadTask {
             SpanKind::Blocks { .. } => (&self.fetcher.decoders, 0),
             kind => (&self.fetcher.store.limiter, kind.stored_bytes().unwrap_or(0)),
         };
-        limiter.permit(Lane::Read, needed_at, bytes)
+        let mut permit = limiter.permit(Lane::Read, needed_at, bytes);
+        permit.watch = Some(self.waiters.watch.clone());
+        permit
     }
 
     pub async fn run(self, mut permit: Permit) {
@@ -96,7 +102,7 @@ impl ReadTask {
         // A key list has no sizes, so its windows are filled by guesswork. Reads ahead pause while
         // more has really arrived than there is room for.
         while self.span.kind == SpanKind::File(None)
-            && !permit.is_urgent
+            && !permit.is_urgent()
             && !self.quota().has_room(0)
         {
             drop(permit);
@@ -114,7 +120,7 @@ impl ReadTask {
     }
 
     fn quota(&self) -> &Arc<Quota> {
-        self.window.as_ref().unwrap_or(&self.fetcher.unsized_reads)
+        self.asker.window.as_ref().unwrap_or(&self.fetcher.unsized_reads)
     }
 
     async fn read_and_deliver(self, permit: Permit) {
@@ -129,32 +135,38 @@ impl ReadTask {
             Ok(None) => {}
             Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(permit, claim),
             Ok(Some((arrival, _claim))) if arrival.cached => self.deliver_cached(arrival),
-            Ok(Some((arrival, claim))) => self.store_and_deliver(arrival, (permit, claim)).await,
+            Ok(Some((arrival, claim))) => self.store_and_deliver(arrival, permit, claim).await,
         }
     }
 
     /// `None` if another process, or an earlier task, has brought all that was wanted.
     async fn claim_and_read(&self, permit: &Permit) -> Result<Option<(Arrival, Option<Claim>)>> {
         let kind = &self.span.kind;
-        let patience =
-            PATIENCE + at_rate(kind.stored_bytes().unwrap_or(0), SLOW_RATE) + decoding(kind);
+        let patience = PATIENCE.min(self.fetcher.store.limits.patience / 4)
+            + at_rate(kind.stored_bytes().unwrap_or(0), SLOW_RATE)
+            + decoding(kind);
         let (wait, mut read) =
             (ClaimWait::<()>::new(patience, sys::now()), std::pin::pin!(self.read(permit)));
         loop {
             let (view, samples) = (self.fetcher.disk.view().ok(), &self.span.samples);
-            if permit.is_urgent || self.needed_at <= sys::now() + DUE {
+            if permit.is_urgent() || self.needed_at <= sys::now() + DUE {
                 view.iter().for_each(|view| view.tell_of_reads());
             }
             let claim = view.map(|view| view.claim(samples.clone()));
             let is_done = match view.is_some_and(|view| view.may_hold(samples.clone())) {
-                true => may_block(|| self.deliver_local(|index| self.fetcher.local(index))),
-                false => self.deliver_local(|index| self.fetcher.in_memory(index)),
+                true => self.deliver_from_disk().await,
+                false => self.deliver_from_memory(),
             };
             if is_done {
                 return Ok(None);
             }
             if !matches!(claim, Some(None)) {
-                return Ok(Some((read.await?, claim.flatten())));
+                // A disk that was stalled may have what a store that is down cannot give.
+                let disk = &self.fetcher.disk;
+                tokio::select! {
+                    arrival = &mut read => return Ok(Some((arrival?, claim.flatten()))),
+                    () = disk.recovered(), if disk.is_stalled() => continue,
+                }
             }
             // By then the holder may be stopped, so our own read races it.
             let now = sys::now();
@@ -166,14 +178,26 @@ impl ReadTask {
     }
 
     /// Says whether that leaves nobody waiting. Nobody can join after that.
-    fn deliver_local(&self, find: impl Fn(u64) -> Option<Bytes>) -> bool {
+    fn deliver_from_memory(&self) -> bool {
         for (index, _) in self.waiting_reads() {
-            if let Some(bytes) = find(index) {
-                let stored = self.fetcher.resident(index).map_or(Stored::NoRoom, |_| Stored::Kept);
-                self.deliver(index, Ok(bytes), stored, sys::now());
+            if let Some(bytes) = self.fetcher.in_memory(index) {
+                self.deliver(index, Ok(bytes), Stored::NoRoom, sys::now());
             }
         }
         self.close_if_empty()
+    }
+
+    /// The same, and first what is on the disk.
+    async fn deliver_from_disk(&self) -> bool {
+        let indices: Vec<u64> = self.waiting_reads().into_iter().map(|(index, _)| index).collect();
+        for (&index, bytes) in
+            indices.iter().zip(self.fetcher.read_from_disk(indices.clone()).await)
+        {
+            bytes
+                .into_iter()
+                .for_each(|bytes| self.deliver(index, Ok(bytes), Stored::Kept, sys::now()));
+        }
+        self.deliver_from_memory()
     }
 
     fn deliver_cached(&self, arrival: Arrival) {
@@ -205,7 +229,8 @@ impl ReadTask {
     ) -> Result<Arrival> {
         let (fetcher, index) = (&self.fetcher, self.span.samples.start);
         // A caller who waits holds the bytes anyway, and a loader has a window of its own.
-        let is_bounded = entry.size.is_none() && self.needed_at != URGENT && self.window.is_none();
+        let is_bounded =
+            entry.size.is_none() && self.needed_at != URGENT && self.asker.window.is_none();
         let allowance = is_bounded.then(|| ReadReservation::of(self.quota()));
         let mut request = Request::of(entry);
         request.allowance = allowance.clone();
@@ -291,9 +316,9 @@ impl ReadTask {
         })
     }
 
-    /// `held` is let go of after the write: the permit bounds the bytes that wait for the disk, and
-    /// the claim is what other processes wait on.
-    async fn store_and_deliver(self, arrival: Arrival, held: (Permit, Option<Claim>)) {
+    /// The permit bounds the bytes that wait for the disk, and the claim is what other processes
+    /// wait on.
+    async fn store_and_deliver(self, arrival: Arrival, permit: Permit, claim: Option<Claim>) {
         let (at, waiters, rows) = (sys::now(), self.waiters.clone(), arrival.rows.clone());
         let mut memory = None;
         if let (SpanKind::File(None), [(index, Ok(bytes))]) = (&self.span.kind, &rows[..]) {
@@ -301,15 +326,16 @@ impl ReadTask {
             memory = Some(self.quota().force(bytes.len() as u64));
             // Only a window counts beyond the write. Reads wait for the other quota with their
             // permits in hand, so it must not depend on when a consumer takes its samples.
-            if let (Some(_), Some(pending)) = (&self.window, waiter(&waiters, *index)) {
+            if let (Some(_), Some(pending)) = (&self.asker.window, waiter(&waiters, *index)) {
                 _ = memory.take().map(|memory| pending.0.memory.set(memory));
             }
         }
         drop(arrival.allowance);
         // Until the cache has a sample, whoever asks for it must find its pending read.
-        let held = (held, memory, self.waiting_reads());
+        let held = (claim, memory, self.waiting_reads());
         let writing = self.fetcher.writing.clone().read_owned().await;
-        let (from_group, diskless) = (arrival.from_group, self.fetcher.disk.is_absent());
+        let (from_group, fetcher, must_wait) =
+            (arrival.from_group, self.fetcher.clone(), self.asker.fills_cache);
         // The group answers faster than a disk takes a write, which a caller need not wait for.
         let at_once = from_group && self.needed_at == URGENT;
         let hand_out = || {
@@ -337,16 +363,17 @@ impl ReadTask {
             }
             drop((held, self, writing));
         };
-        if diskless {
-            write();
-        } else if at_once {
+        let mut written = std::pin::pin!(fetcher.disk.write(must_wait, write));
+        let grace = if at_once { Duration::ZERO } else { WRITE_GRACE };
+        if at_once {
             hand_out();
-            tokio::task::spawn_blocking(write);
-        } else if tokio::time::timeout(WRITE_GRACE, tokio::task::spawn_blocking(write))
-            .await
-            .is_err()
-        {
+        }
+        if tokio::time::timeout(grace, &mut written).await.is_err() {
             hand_out();
+            // A slow disk does not hold the next reads up, as long as little is waiting for it.
+            let size = rows.iter().flat_map(|(_, payload)| payload).map(|it| it.len() as u64).sum();
+            let _waiting = fetcher.unwritten.try_take(size).ok_or(permit);
+            written.await;
         }
     }
 
@@ -359,7 +386,8 @@ impl ReadTask {
         from_group: bool,
     ) -> Stored {
         let (fetcher, pending) = (&self.fetcher, waiter(&self.waiters, index));
-        if pending.is_none() && fetcher.resident(index).is_some() {
+        let refusal = fetcher.disk.write_refusal().filter(|_| !self.asker.fills_cache);
+        if pending.is_none() && refusal.is_none() && fetcher.resident(index).is_some() {
             return Stored::Kept;
         }
         if pending.is_none() && fetcher.shares.is_foreign(index) {
@@ -380,7 +408,8 @@ impl ReadTask {
         } else {
             fetcher.fetched.fetch_add(1, Ordering::Relaxed);
         }
-        let stored = fetcher.keep(index, version, bytes, purposes);
+        let stored =
+            refusal.map_or_else(|| fetcher.keep(index, version, bytes, purposes), Stored::Failed);
         if awaited && !matches!(stored, Stored::Kept) {
             fetcher.memory.locked().put(index, bytes.clone());
         }
@@ -394,7 +423,13 @@ impl ReadTask {
         self.deliver(index, Ok(bytes), stored, at);
     }
 
-    fn deliver(&self, index: u64, result: Result<Bytes>, stored: Stored, at: Duration) {
+    fn deliver(&self, index: u64, result: Result<Bytes>, mut stored: Stored, at: Duration) {
+        let lead = || waiter(&self.waiters, index)?.0.lead.get()?.upgrade();
+        if let (Stored::NoRoom, Ok(bytes)) = (&stored, &result)
+            && let Some(area) = lead()
+        {
+            stored = may_block(|| self.fetcher.keep_for_lead(&area, index, bytes));
+        }
         let Some(state) = self.waiters.list.locked().waiting.remove(&index) else { return };
         // First, so that whoever hears of an error and asks again gets a new pending read.
         self.unlist(index, &state);

@@ -69,7 +69,7 @@ impl StoreClient {
             return self.read(permit, request, size).await.map(from_store);
         };
         group.keep_pace(search.missing()).await;
-        let (began, deadline) = (sys::now(), self.stats(|stats| stats.deadline(size)));
+        let (began, deadline) = (sys::now(), self.stats(|stats| stats.deadline(size, sys::now())));
         let (mut from_group, mut lease) = (true, false);
         if grouping.via == Via::StoreAlone {
             search.take_over();
@@ -77,7 +77,7 @@ impl StoreClient {
         loop {
             if search.missing() > 0 {
                 let mut delays = group.hedge_delays(search.missing(), deadline);
-                if let (Some(delays), true) = (&mut delays, permit.is_urgent) {
+                if let (Some(delays), true) = (&mut delays, permit.is_urgent()) {
                     delays.late = delays.early;
                 }
                 // Boxed, so that a read with no group is not twice the size for it.

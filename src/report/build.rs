@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
-    Report, ledgers::Ledgers, reads::ReadCollector, replacements::ReplacementCollector,
-    step_grid::StepCounter, step_stats::StepStats, summary,
+    Report, lead::LeadCollector, ledgers::Ledgers, reads::ReadCollector,
+    replacements::ReplacementCollector, step_grid::StepCounter, step_stats::StepStats, summary,
 };
 use crate::{
     Error, Result,
@@ -30,6 +30,7 @@ struct Totals {
     cut_short: BTreeSet<u64>,
     steps: StepCounter,
     reads: ReadCollector,
+    lead: LeadCollector,
     replacements: ReplacementCollector,
 }
 
@@ -58,6 +59,7 @@ impl Report {
             missing_ranks: missing.take(MAX_MISSING).collect(),
             timing: StepStats::of(&Timeline::new(filler.grid), filler.layout),
             reads: totals.reads.reads(),
+            lead: totals.lead.lead(),
             slowest_objects: totals.reads.slowest,
             replacements: totals.replacements.replacements(world_size),
             damaged_lines,
@@ -163,6 +165,10 @@ impl Totals {
                 let rank = reads.rank;
                 self.reads.add(reads);
                 rank
+            }
+            Line::Lead(lead) => {
+                self.lead.add(lead);
+                lead.rank
             }
             Line::Swap(event) => {
                 self.replacements.swapped += 1;

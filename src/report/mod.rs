@@ -2,6 +2,7 @@
 
 mod build;
 mod charts;
+mod lead;
 mod ledgers;
 mod page;
 mod reads;
@@ -34,6 +35,7 @@ pub struct Report {
     #[serde(flatten)]
     timing: step_stats::StepStats,
     reads: reads::ReadStats,
+    lead: Option<lead::LeadStats>,
     slowest_objects: Vec<reads::SlowObject>,
     replacements: replacements::Replacements,
     damaged_lines: u64,

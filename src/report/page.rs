@@ -107,6 +107,15 @@ fn figures(report: &Report) -> String {
         figure("Time lost", (timing.steps > 0).then_some(lost)),
         figure("Variation across ranks", timing.cv.zip(timing.peak_cv).map(variation)),
         figure("Read latency, p99", p99),
+        figure(
+            "Lead over the store",
+            report.lead.map(|lead| {
+                (
+                    time(lead.latest_seconds),
+                    format!("at last; usually {}", time(lead.median_seconds)),
+                )
+            }),
+        ),
         figure("Replaced", Some((number(replacements.replaced), allowed.unwrap_or_default()))),
     ];
     format!(r#"<div id="figures">{}</div>"#, figures.concat())

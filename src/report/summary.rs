@@ -155,6 +155,14 @@ impl fmt::Display for Report {
             write!(f, "\n\nTime lost: {} ({})", time(timing.time_lost.seconds), self.lost_share())?;
             list(f, self.losses().iter().map(|(lost, how)| format!("{:>9}  {how}", time(*lost))))?;
         }
+        if let Some(lead) = self.lead {
+            let (latest, median) = (time(lead.latest_seconds), time(lead.median_seconds));
+            write!(
+                f,
+                "\n\nLead over the store: {latest} at last (rank {}), and {median} usually",
+                lead.latest_rank
+            )?;
+        }
         write!(f, "\n\n{}", self.hedging())?;
         if self.reads.count > 0 {
             let line = |(nth, title): (usize, &&str)| {

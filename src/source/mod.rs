@@ -10,7 +10,6 @@ mod links;
 mod local;
 mod location;
 mod mirror;
-mod pool;
 mod posix;
 mod reservation;
 pub(crate) mod retry;

@@ -55,12 +55,12 @@ impl GaveUp {
 /// Makes attempts until one succeeds, none can, or none has made progress for the timeout.
 ///
 /// An attempt answers with its value, and the time at which its request left if it had to wait for
-/// that. One that runs beside another takes one of the `spares`, if those are limited.
+/// that. `report` returns the earliest time for a retry. One that runs beside another takes one of the `spares`, if those are limited.
 pub(crate) async fn retry<T, F: Future<Output = Result<(T, Duration)>>>(
     mut attempts: Attempts,
     stats: &Mutex<StoreStats>,
     spares: Option<&Semaphore>,
-    mut report: impl FnMut(Feedback),
+    mut report: impl FnMut(Feedback) -> Duration,
     mut send: impl FnMut(NewAttempt) -> F,
 ) -> Result<T, GaveUp> {
     let mut watched: Vec<(u32, Progress)> = Vec::new();
@@ -69,11 +69,11 @@ pub(crate) async fn retry<T, F: Future<Output = Result<(T, Duration)>>>(
     loop {
         let now = sys::now();
         for (number, progress) in &watched {
-            attempts.progress(*number, progress.moved(), now);
+            let moved = attempts.progress(&mut stats.locked(), *number, progress.moved(), now);
+            moved.map(&mut report);
         }
-        if attempts.is_late(&stats.locked(), now) {
-            report(Feedback::Late);
-        }
+        let late = attempts.is_late(&stats.locked(), now).then_some(Feedback::Late);
+        late.into_iter().chain(attempts.stalled(now)).for_each(|it| _ = report(it));
         let spare = spares.filter(|_| !watched.is_empty()).map(Semaphore::try_acquire);
         attempts.may_overlap = spare.as_ref().is_none_or(Result::is_ok);
         let step = attempts.step(&mut stats.locked(), now);
@@ -99,7 +99,7 @@ pub(crate) async fn retry<T, F: Future<Output = Result<(T, Duration)>>>(
             Ok((value, left_at)) => {
                 attempts.left_at(number, left_at);
                 let feedback = attempts.succeeded(&mut stats.locked(), number, sys::now());
-                feedback.into_iter().for_each(report);
+                feedback.map(report);
                 return Ok(value);
             }
             Err(error) => error,
@@ -108,7 +108,7 @@ pub(crate) async fn retry<T, F: Future<Output = Result<(T, Duration)>>>(
         held_spares.pop();
         let is_primary = attempts.copy_of(number) == PRIMARY;
         let feedback = attempts.failed(&mut stats.locked(), number, failure(&error), sys::now());
-        feedback.into_iter().for_each(&mut report);
+        attempts.hold_until(feedback.map_or(now, &mut report));
         // The verdict of one attempt is not drowned by another's broken connection.
         if is_primary && last_error.as_ref().is_none_or(Error::is_transient) {
             last_error = Some(error);

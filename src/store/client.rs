@@ -17,16 +17,20 @@ use super::{
     limiter::Permit,
     mirrors::{Mirrors, OpenMirror, parse_record},
     timings::ReadTimings,
+    watch::Watch,
 };
 use crate::{
     Content, Error, ErrorKind, Object, Request, Result, Source,
     format::stored::mirror_record::{self, Record},
     group::Group,
-    policy::request::{
-        attempts::Attempts,
-        copies::{Copies, CopySet, MAX_MIRRORS, PRIMARY},
-        limiter::Lane,
-        stats::StoreStats,
+    policy::{
+        patience::Reminders,
+        request::{
+            attempts::Attempts,
+            copies::{Copies, CopySet, MAX_MIRRORS, PRIMARY},
+            limiter::{DUE, Feedback, Lane},
+            stats::StoreStats,
+        },
     },
     source::{
         MAX_READ, is_on_the_web,
@@ -48,6 +52,10 @@ pub(crate) struct StoreClient {
     /// What `read_grouped` asks first.
     pub group: Option<Arc<Group>>,
     pub timings: ReadTimings,
+    /// Of all its reads together.
+    pub watch: Watch,
+    pub limits: Limits,
+    reminders: Mutex<Reminders>,
 }
 
 impl StoreClient {
@@ -61,6 +69,9 @@ impl StoreClient {
             hedges: AtomicU64::new(0),
             group: None,
             timings: ReadTimings::default(),
+            watch: Watch::default(),
+            limits,
+            reminders: Mutex::default(),
         }
     }
 
@@ -104,6 +115,11 @@ impl StoreClient {
 
     pub fn stats<T>(&self, ask: impl FnOnce(&StoreStats) -> T) -> T {
         ask(&self.stats.locked())
+    }
+
+    /// For an epoch: a store that has never answered is taken to be down, and not misspelled.
+    pub fn be_patient(&self) {
+        self.stats.locked().reached = true;
     }
 
     /// Waits for a request's turn at the endpoint.
@@ -199,16 +215,20 @@ impl StoreClient {
                         refused.notify_one();
                         std::future::pending::<()>().await;
                     }
+                    if let Err(error) = &answer {
+                        self.watches(permit).for_each(|watch| watch.failed(error));
+                    }
                     answer.inspect(|(content, _)| timer.answered(hedge, content.bytes.len()))
                 }
             };
-            let attempts = Attempts::new(size, sys::now()).among(among);
-            let read = retry(attempts, &self.stats, None, |it| permit.report(it), send);
+            let mut attempts = Attempts::new(size, sys::now()).among(among);
+            attempts.has_time = permit.needed_at > sys::now() + DUE;
+            let read =
+                retry(attempts, &self.stats, None, |it| self.report(permit, request, it), send);
             tokio::select! {
                 biased;
                 read = read => return read.map_err(|why| {
-                    let timeout = self.stats(|stats| stats.timeout);
-                    timer.failed(why.of_read(&request.key, self.name(), timeout))
+                    timer.failed(why.of_read(&request.key, self.name(), self.limits.timeout))
                 }),
                 () = refused.notified() => {}
             }
@@ -217,6 +237,26 @@ impl StoreClient {
                 allowance.wait().await;
             }
         }
+    }
+
+    fn watches<'a>(&'a self, permit: &'a Permit) -> impl Iterator<Item = &'a Watch> {
+        permit.watch.as_deref().into_iter().chain([&self.watch])
+    }
+
+    fn report(&self, permit: &Permit, request: &Request, feedback: Feedback) -> Duration {
+        match feedback {
+            Feedback::Moved | Feedback::Answered(..) => self.watches(permit).for_each(Watch::moved),
+            Feedback::Stalled(time)
+                if permit.watch.is_none()
+                    && self.reminders.locked().is_due_among(time, sys::now()) =>
+            {
+                let (key, seconds) = (&request.key, time.as_secs());
+                let why = self.watch.look().cause();
+                tracing::warn!("waiting for {key} in {} for {seconds} s: {why}", self.name());
+            }
+            _ => {}
+        }
+        permit.report(feedback)
     }
 
     /// The copies that are not known to lack what is asked for.

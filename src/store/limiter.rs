@@ -2,12 +2,16 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use tokio::sync::Notify;
 
+use super::watch::Watch;
 use crate::{
     policy::request::limiter::{Feedback, Lane, Limiter, RequestId, URGENT},
     sys::{self, Lock, PerProcess, mounts::mount_point},
@@ -18,12 +22,19 @@ type Limiters = Mutex<HashMap<(String, usize), Weak<SharedLimiter>>>;
 
 static LIMITERS: PerProcess<Limiters> = PerProcess::new();
 
-pub(crate) struct SharedLimiter(Mutex<Limiter<Arc<Notify>>>);
+pub(crate) struct SharedLimiter {
+    limiter: Mutex<Limiter<Arc<Notify>>>,
+    /// Whether a task will look again when the next paced read may go.
+    has_timer: AtomicBool,
+}
 
 impl SharedLimiter {
     /// One that belongs to no endpoint.
     pub fn new(ceiling: usize) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Limiter::new(ceiling.max(1)))))
+        Arc::new(Self {
+            limiter: Mutex::new(Limiter::new(ceiling.max(1))),
+            has_timer: false.into(),
+        })
     }
 
     /// For the store of this name. A source of the user's own is an endpoint by itself.
@@ -41,17 +52,33 @@ impl SharedLimiter {
     pub fn permit(self: &Arc<Self>, lane: Lane, needed_at: Duration, bytes: u64) -> Permit {
         let granted = Arc::new(Notify::new());
         let id = self.update(|limiter| limiter.enqueue(lane, needed_at, bytes, granted.clone()));
-        Permit { limiter: self.clone(), id, granted, is_urgent: needed_at == URGENT }
+        Permit { limiter: self.clone(), id, granted, needed_at, watch: None }
     }
 
     /// Looks at the limiter or changes it, and starts the requests that may go after that.
-    pub fn update<T>(&self, change: impl FnOnce(&mut Limiter<Arc<Notify>>) -> T) -> T {
-        let (mut limiter, now) = (self.0.locked(), sys::now());
+    pub fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Limiter<Arc<Notify>>) -> T) -> T {
+        let (mut limiter, now) = (self.limiter.locked(), sys::now());
         let result = change(&mut limiter);
+        self.grant(&mut limiter, now);
+        result
+    }
+
+    fn grant(self: &Arc<Self>, limiter: &mut Limiter<Arc<Notify>>, now: Duration) {
         while let Some(granted) = limiter.grant(now) {
             granted.notify_one();
         }
-        result
+        if let Some(at) = limiter.wake_at(now)
+            && let Ok(runtime) = sys::runtime()
+            && !self.has_timer.swap(true, Ordering::Relaxed)
+        {
+            let shared = self.clone();
+            // The store may be back sooner than the pace foresaw.
+            let at = at.min(now + Duration::from_millis(100));
+            runtime.spawn(async move {
+                sys::sleep_until(at).await;
+                shared.update(|_| shared.has_timer.store(false, Ordering::Relaxed));
+            });
+        }
     }
 }
 
@@ -60,11 +87,17 @@ pub(crate) struct Permit {
     limiter: Arc<SharedLimiter>,
     id: RequestId,
     granted: Arc<Notify>,
-    /// Whether a caller is waiting for its read.
-    pub is_urgent: bool,
+    pub needed_at: Duration,
+    /// For a read of samples, whose consumer says itself why it waits.
+    pub watch: Option<Arc<Watch>>,
 }
 
 impl Permit {
+    /// Whether a caller is waiting for its read.
+    pub fn is_urgent(&self) -> bool {
+        self.needed_at == URGENT
+    }
+
     /// Waits for its turn. Call this until it has returned once.
     pub async fn granted(&self) {
         self.granted.notified().await;
@@ -75,14 +108,15 @@ impl Permit {
         tokio::select! {
             biased;
             () = self.granted() => return,
-            () = hurry.notified() => self.is_urgent = true,
+            () = hurry.notified() => self.needed_at = URGENT,
         }
         self.limiter.update(|limiter| limiter.hurry(&mut self.id));
         self.granted().await;
     }
 
-    pub fn report(&self, feedback: Feedback) {
-        self.limiter.update(|limiter| limiter.report(self.id, feedback, sys::now()));
+    /// Returns the earliest time for its next attempt.
+    pub fn report(&self, feedback: Feedback) -> Duration {
+        self.limiter.update(|limiter| limiter.report(self.id, feedback, sys::now()))
     }
 }
 

@@ -9,7 +9,10 @@ use crate::policy::request::stats::StoreStats;
 pub struct Limits {
     pub hedge_budget: f64,
     pub concurrency: usize,
+    /// How long one request may make no progress.
     pub timeout: Duration,
+    /// How long a consumer waits for a sample that makes none, however often that is asked for.
+    pub patience: Duration,
 }
 
 impl Limits {

@@ -267,7 +267,7 @@ impl MirrorConfig {
             read.map_ok(|content| (content, Duration::ZERO))
         };
         let (attempts, stats) = (Attempts::new(None, sys::now()), self.limits.new_stats());
-        let read = retry(attempts, &stats, None, drop, send).boxed().await;
+        let read = retry(attempts, &stats, None, |_| Duration::ZERO, send).boxed().await;
         read.map_err(|why| why.of_read(mirror_record::KEY, source.name(), self.limits.timeout))
     }
 

@@ -7,6 +7,7 @@ mod mirrors;
 pub(crate) mod primary;
 mod timings;
 mod upload;
+mod watch;
 
 pub use self::{
     client::CopyStatus,
@@ -18,5 +19,6 @@ pub(crate) use self::{
     limiter::{Permit, SharedLimiter, split_name},
     mirrors::Mirrors,
     primary::Primary,
+    watch::{Sighting, Watch},
 };
 pub(crate) use crate::policy::request::limiter::URGENT;

@@ -29,6 +29,14 @@ impl Claim {
             locked => Some(Self { file: file.clone(), bytes, is_exclusive: locked.is_ok() }),
         }
     }
+
+    /// Whether another process has this byte.
+    pub fn is_taken(file: &File, byte: u64) -> bool {
+        let mut range = range_of(&(byte..byte + 1), libc::F_WRLCK as _);
+        // SAFETY: the descriptor is open, and F_GETLK writes only to the `flock`.
+        let asked = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLK, &mut range) };
+        asked == 0 && range.l_type != libc::F_UNLCK as libc::c_short
+    }
 }
 
 impl Drop for Claim {
@@ -37,11 +45,16 @@ impl Drop for Claim {
     }
 }
 
-fn lock(file: &File, bytes: &Range<u64>, kind: libc::c_short) -> io::Result<()> {
+fn range_of(bytes: &Range<u64>, kind: libc::c_short) -> libc::flock {
     // SAFETY: all zeroes is a valid `flock`.
     let mut range: libc::flock = unsafe { std::mem::zeroed() };
     (range.l_type, range.l_whence, range.l_start, range.l_len) =
         (kind, libc::SEEK_SET as _, bytes.start as _, (bytes.end - bytes.start) as _);
+    range
+}
+
+fn lock(file: &File, bytes: &Range<u64>, kind: libc::c_short) -> io::Result<()> {
+    let range = range_of(bytes, kind);
     // SAFETY: the descriptor is open, and F_SETLK only reads the `flock`, which outlives the call.
     match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &range) } {
         0 => Ok(()),

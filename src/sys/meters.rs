@@ -1,4 +1,4 @@
-//! Counters and histograms, for whichever recorder of the `metrics` crate is installed. Without
+//! Counters, histograms and gauges, for whichever recorder of the `metrics` crate is installed. Without
 //! one, each costs a load and a call that does nothing. `docs/metrics.md` lists them.
 
 use std::time::Duration;
@@ -12,6 +12,15 @@ pub(crate) struct Counter(Key);
 
 /// A histogram of times, in seconds.
 pub(crate) struct Times(Key);
+
+/// A time that rises and falls, in seconds.
+pub(crate) struct Gauge(Key);
+
+impl Gauge {
+    pub fn set(&self, time: Duration) {
+        with_recorder(|recorder| recorder.register_gauge(&self.0, &METADATA)).set(time);
+    }
+}
 
 impl Counter {
     pub fn add(&self, count: u64) {
@@ -32,9 +41,11 @@ macro_rules! meters {
     (
         counters { $($counter:ident $counter_name:literal $counter_help:literal)* }
         times { $($times:ident $times_name:literal $times_help:literal)* }
+        gauges { $($gauge:ident $gauge_name:literal $gauge_help:literal)* }
     ) => {
         $(pub(crate) static $counter: Counter = Counter(Key::from_static_name($counter_name));)*
         $(pub(crate) static $times: Times = Times(Key::from_static_name($times_name));)*
+        $(pub(crate) static $gauge: Gauge = Gauge(Key::from_static_name($gauge_name));)*
 
         /// Tells the installed recorder what each metric means. Counters start at zero, or the
         /// first event of each would be missing from its rate.
@@ -45,10 +56,11 @@ macro_rules! meters {
                     .increment(0);
             )*
             $(metrics::describe_histogram!($times_name, metrics::Unit::Seconds, $times_help);)*
+            $(metrics::describe_gauge!($gauge_name, metrics::Unit::Seconds, $gauge_help);)*
         }
 
         #[cfg(test)]
-        const NAMES: &[&str] = &[$($counter_name,)* $($times_name,)*];
+        const NAMES: &[&str] = &[$($counter_name,)* $($times_name,)* $($gauge_name,)*];
     };
 }
 
@@ -83,6 +95,9 @@ meters! {
         WAIT "tailcut_step_wait_seconds" "A step's wait for its batch"
         STEP "tailcut_step_seconds" "A whole step, from asking for its batch to asking for the next"
         COMPUTE "tailcut_step_compute_seconds" "The compute that was marked in a step"
+    }
+    gauges {
+        LEAD "tailcut_lead_seconds" "How long training could go on without its store"
     }
 }
 

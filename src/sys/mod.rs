@@ -10,6 +10,7 @@ pub(crate) mod mounts;
 pub(crate) mod mutex;
 pub(crate) mod page_cache;
 pub(crate) mod panics;
+pub(crate) mod pool;
 mod process;
 pub(crate) mod removal;
 mod runtime;
@@ -19,8 +20,8 @@ pub(crate) use self::{
     claim::{Claim, Heartbeat},
     folder_lock::FolderLock,
     memory::{Quota, Reservation, reserve_window},
-    process::{descriptor_limit, give_memory_back},
-    runtime::{Task, block_on, may_block, now, sleep_until, spawn, unblock},
+    process::{check_descriptors, descriptor_limit, give_memory_back, raise_descriptor_limit},
+    runtime::{Task, block_on, may_block, now, sleep, sleep_until, spawn, unblock},
 };
 pub use self::{
     mutex::Lock,

@@ -2,6 +2,13 @@
 
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{Error, Result};
+
+/// What a cache needs for its folder, its engine, and a few reads at a time.
+const LEAST_DESCRIPTORS: u64 = 64;
+
 /// This process's id, without a system call each time.
 pub fn process_id() -> u32 {
     static KNOWN: AtomicU32 = AtomicU32::new(0);
@@ -21,7 +28,24 @@ pub fn process_id() -> u32 {
 
 /// How many files and sockets this process may have open.
 pub(crate) fn descriptor_limit() -> u64 {
-    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Raises that limit to `wanted` as far as the hard limit allows, and returns what it is then.
+pub(crate) fn raise_descriptor_limit(wanted: u64) -> u64 {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let current = Some(wanted.min(maximum.unwrap_or(u64::MAX)).max(descriptor_limit()));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    descriptor_limit()
+}
+
+pub(crate) fn check_descriptors() -> Result<()> {
+    match descriptor_limit() {
+        limit @ ..LEAST_DESCRIPTORS => Err(Error::invalid(format_args!(
+            "this process may open {limit} files, and a cache needs {LEAST_DESCRIPTORS} or more; raise \"ulimit -n\""
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// glibc keeps freed memory in an arena for each thread, and as threads come and go the arenas

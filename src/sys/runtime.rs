@@ -3,7 +3,8 @@
 use std::{
     cell::Cell,
     future::Future,
-    sync::{LazyLock, OnceLock},
+    sync::{LazyLock, OnceLock, RwLock},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -15,6 +16,8 @@ use crate::{Error, ErrorKind, Result};
 const MAX_WORKERS: usize = 4;
 /// For the local disk and for name lookups.
 const MAX_BLOCKING: usize = 16;
+/// What an epoch cannot do without, beside the workers: for the disk, the engine and the folder's owner.
+const OTHER_THREADS: usize = 14;
 
 thread_local! {
     /// Whether this thread belongs to the runtime.
@@ -31,10 +34,10 @@ pub fn runtime() -> Result<&'static Runtime> {
         if let Some(runtime) = RUNTIME.get().get() {
             return Ok(runtime);
         }
+        let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+        check_threads(workers + OTHER_THREADS)?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(
-                std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS),
-            )
+            .worker_threads(workers)
             .max_blocking_threads(MAX_BLOCKING)
             .thread_name("tailcut")
             .on_thread_start(|| IS_OURS.set(true))
@@ -45,6 +48,23 @@ pub fn runtime() -> Result<&'static Runtime> {
             surplus.shutdown_background();
         }
     }
+}
+
+/// Tokio and sled panic, or wait for good, when they cannot start a thread.
+fn check_threads(count: usize) -> Result<()> {
+    let gate = RwLock::new(());
+    let started = thread::scope(|scope| {
+        let _closed = gate.write();
+        let start = |_| {
+            thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, || drop(gate.read()))
+        };
+        (0..count).map(start).try_for_each(|thread| thread.map(drop))
+    });
+    started.map_err(|cause| {
+        Error::invalid(format_args!(
+            "tailcut needs {count} threads, and cannot start them: {cause}; raise \"ulimit -u\", or the container's limit on processes"
+        ))
+    })
 }
 
 /// A task that ends when its handle is dropped.
@@ -95,6 +115,12 @@ pub(crate) fn now() -> Duration {
 pub(crate) fn sleep_until(time: Duration) -> tokio::time::Sleep {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
     tokio::time::sleep_until((*ORIGIN + time.min(CENTURY)).into())
+}
+
+/// The same under any executor.
+pub(crate) fn sleep(time: Duration) -> Result<tokio::time::Sleep> {
+    let _timers = runtime()?.enter();
+    Ok(sleep_until(now().saturating_add(time)))
 }
 
 /// Waits for one of tailcut's own futures on this thread.

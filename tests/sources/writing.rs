@@ -40,7 +40,8 @@ impl Setup {
         let (at, settings) =
             (Location::parse(url)?, Settings { options: self.options, ..Settings::default() });
         let Self { hedge_budget, timeout, .. } = self;
-        let limits = Limits { hedge_budget, concurrency: settings.threads, timeout };
+        let limits =
+            Limits { hedge_budget, concurrency: settings.threads, timeout, patience: timeout };
         Uploader::open(&at, &settings, limits, self.rate, self.reads_are_due)
     }
 

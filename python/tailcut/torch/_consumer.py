@@ -26,7 +26,7 @@ class Consumer:
         self._is_eager = not callers.is_calling(callers.LOADERS, "_next_index")
         """The batch sampler draws in its ``__iter__``, while the loader is still setting up."""
         self._before: int = 0 if self._is_eager else iterator._num_yielded
-        self._loader = _weak(callers.variable("loader", callers.LOADERS))
+        self._loader = _weak(loader := callers.variable("loader", callers.LOADERS))
         self._wrapper = _weak(callers.instance("DataLoaderShard", callers.ACCELERATE_LOADERS))
         self._wrapped = self._wrapper() is not None
         batcher, batches = iterator._index_sampler, getattr(iterator, "_sampler_iter", None)
@@ -39,6 +39,8 @@ class Consumer:
         self.in_order: bool = getattr(iterator, "_in_order", True)
         self.batch_size = batch_size(batcher, sampler) if self.in_order else None
         """None unless the batches that come out are equal runs of the sampler's order."""
+        self.drawing = _drawing(loader, batcher)
+        """Samples in a batch, and how many it draws before the training gets them."""
         saves_the_sampler = batcher is sampler or hasattr(batches, "state_dict")
         saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
         self.fast_forwards = hasattr(iterator, "state_dict") and not (
@@ -172,6 +174,13 @@ def batch_size(batcher: Any, sampler: object) -> int | None:
         return 1
     plain = getattr(type(batcher).__iter__, "__module__", None) in _PLAIN_BATCHERS
     return batcher.batch_size if plain and getattr(batcher, "sampler", None) is sampler else None
+
+
+def _drawing(loader: Any, batcher: Any) -> tuple[int, int]:
+    size = getattr(batcher, "batch_size", None)
+    size = size if isinstance(size, int) and size > 0 else 1
+    workers, each = getattr(loader, "num_workers", 0), getattr(loader, "prefetch_factor", None)
+    return size, size * (1 + workers * (each or 0))
 
 
 def sampler_of(loader: Any) -> Any:

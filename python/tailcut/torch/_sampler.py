@@ -57,7 +57,9 @@ class Sampler(ResumableSampler):
         labels: Each sample's class.
         epochs: How many the run has. The allowance is then the whole run's from the start.
         batch_size: The loader's, so that a stand-in is kept out of exactly its own batch.
-        window, window_bytes: The bounds on reading ahead, by default 4,096 and 256 MiB.
+        window, window_bytes: The bounds on reading into memory, by default 4,096 and 256 MiB.
+        lookahead: How far beyond that to read onto the disk, in the training's time. The default
+            is two minutes, and 0 turns it off.
         ledger: A file to append every swap and replacement to, and the steps that are `timed`.
             ``{rank}`` stands for the rank.
         replay: A ledger whose order is to be served again.
@@ -88,6 +90,7 @@ class Sampler(ResumableSampler):
         batch_size: int = 1,
         window: int | None = None,
         window_bytes: Size | None = None,
+        lookahead: Time | None = None,
         ledger: PathLike | None = None,
         replay: PathLike | None = None,
     ) -> None:
@@ -121,6 +124,7 @@ class Sampler(ResumableSampler):
             replace_within_class=replace_within_class,
             window=options.count_setting("window", window),
             window_bytes=options.setting("window_bytes", options.size, window_bytes),
+            lookahead=options.setting("lookahead", options.seconds, lookahead),
             epochs=options.maybe_count("epochs", epochs),
             subset=options.maybe(pack, subset),
             labels=options.maybe(pack_labels, labels),
@@ -227,7 +231,8 @@ class Sampler(ResumableSampler):
             order, self._randomness = draw(self._order, self._randomness if resumes else None)
         check = self._share.compare(self.epoch, order)
         running.stop()
-        indices = running.loader.epoch(self.epoch, order, resumes, skip)
+        drawing = consumer.drawing if consumer else None
+        indices = running.loader.epoch(self.epoch, order, resumes, skip, drawing)
         running.last = Pass(self.epoch, indices, consumer)
         self._loaded, self._pass_awaited = [], False
         self._gatherer.forget()
@@ -252,8 +257,11 @@ class Sampler(ResumableSampler):
         with lightning.clear_fetcher_on_error():
             super().load_state_dict(state)
 
-    def stats(self) -> dict[str, int]:
-        """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements."""
+    def stats(self) -> dict[str, Any]:
+        """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements.
+
+        ``lead_seconds`` is how long the training could go on without the store.
+        """
         return dict(json.loads(self._run().loader.stats()))
 
     def warm(self, *, check: bool = False) -> dict[str, Any]:

@@ -13,6 +13,7 @@ use crate::{
         segment::Identity,
     },
     policy::eviction::{Disk, Purpose},
+    sys::page_cache::Reach,
 };
 
 use proptest::{
@@ -149,7 +150,7 @@ impl Data {
     }
 
     fn has(&self, index: u64) -> bool {
-        (self.view.find(index))
+        (self.view.find(index, Reach::Disk))
             .and_then(|listed| self.view.read(&listed, &self.identity(index)))
             .inspect(|bytes| assert_eq!(*bytes, self.content(index)))
             .is_some()
@@ -320,7 +321,7 @@ fn a_batch_finds_what_single_reads_do_even_in_a_table_cut_short(engine: Engine) 
             assert_eq!(bytes, data.has(index).then(|| data.content(index).into()), "{index}");
             bytes
         };
-        all.iter().zip(data.view.find_all(&all)).filter_map(read).count()
+        all.iter().zip(data.view.find_all(&all, Reach::Disk)).filter_map(read).count()
     };
     assert_eq!(hits(), 308);
     let files = fs::read_dir(place.folder.path().join("data")).unwrap().map(|f| f.unwrap().path());

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     digest::differ,
     state::{Run, Standing},
-    timings::{Allowed, Reads, Steps},
+    timings::{Allowed, Lead, Reads, Steps},
 };
 use crate::{
     Error, Result,
@@ -64,6 +64,7 @@ pub(crate) enum Line {
     Allowance(Allowed),
     Steps(Steps),
     Reads(Reads),
+    Lead(Lead),
     /// Something that a later release records, and that does not bear on the order.
     #[serde(other)]
     Other,
@@ -169,7 +170,9 @@ impl Ledger {
             }
             Line::Swap(event) => self.turn(&event, None),
             Line::Replace { late, stand_in, .. } => self.turn(&late, Some(stand_in)),
-            Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Other => Ok(()),
+            Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Lead(_) | Line::Other => {
+                Ok(())
+            }
         }
     }
 

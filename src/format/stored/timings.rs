@@ -60,6 +60,13 @@ pub(crate) struct SlowRead {
     pub answered: bool,
 }
 
+/// How long a rank could have gone on without its store.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Lead {
+    pub rank: u64,
+    pub us: u64,
+}
+
 /// Where a rank stands with its allowance as a pass begins.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Allowed {

@@ -4,17 +4,21 @@
 use std::time::Duration;
 
 use super::{
+    congestion::Transfer,
     copies::{CopySet, MAX_MIRRORS, PRIMARY},
     limiter::Feedback,
+    outage,
     stats::StoreStats,
 };
-use crate::policy::random::Random;
+use crate::policy::{patience::FIRST_REMINDER, random::Random};
 
 const MAX_HEDGES: u32 = 2;
 /// The first attempt, its hedges, and one more to try a silent store again.
 const MAX_UNDER_WAY: usize = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// A body that takes longer from its first byte on has trickled in.
+const TRICKLE: Duration = Duration::from_millis(100);
 /// Parts share a link, so their times spread more widely than those of reads.
 const BODY_MARGIN: u32 = 2;
 const MIN_BODY_DELAY: Duration = Duration::from_millis(200);
@@ -86,7 +90,9 @@ struct Attempt {
     copy: usize,
     sent: Duration,
     received: u64,
+    first_byte_at: Option<Duration>,
     moved_at: Duration,
+    is_retry: bool,
     /// Its slowness has been held against its copy.
     overdue: bool,
 }
@@ -96,6 +102,9 @@ pub(crate) struct Attempts {
     kind: RequestKind,
     /// Whether there is room for a further attempt beside one that is under way.
     pub may_overlap: bool,
+    /// Its bytes are not needed soon, so it is hedged only once it is late.
+    pub has_time: bool,
+    request: u64,
     size: Option<u64>,
     began: Duration,
     /// Whether any mirror was thought to hold the object.
@@ -111,6 +120,7 @@ pub(crate) struct Attempts {
     primary_failures: u32,
     /// The primary is not asked again.
     hopeless: bool,
+    failed_at: Duration,
     retry_at: Duration,
     /// The most bytes that any attempt has received, and when that last grew.
     furthest: (u64, Duration),
@@ -145,15 +155,37 @@ impl Attempts {
     }
 
     /// An attempt has received this many bytes in all.
-    pub fn progress(&mut self, attempt: u32, received: u64, now: Duration) {
-        if let Some(attempt) =
-            self.under_way.iter_mut().find(|a| a.number == attempt && received > a.received)
-        {
-            (attempt.received, attempt.moved_at) = (received, now);
-            if received > self.furthest.0 {
-                self.furthest = (received, now);
-            }
-        }
+    pub fn progress(
+        &mut self,
+        stats: &mut StoreStats,
+        attempt: u32,
+        received: u64,
+        now: Duration,
+    ) -> Option<Feedback> {
+        let attempt =
+            self.under_way.iter_mut().find(|a| a.number == attempt && received > a.received)?;
+        (attempt.received, attempt.moved_at) = (received, now);
+        attempt.first_byte_at.get_or_insert(now);
+        stats.congestion.moved(Transfer {
+            request: self.request,
+            sent: attempt.sent,
+            moved_at: now,
+        });
+        (received > self.furthest.0).then(|| {
+            self.furthest = (received, now);
+            Feedback::Moved
+        })
+    }
+
+    /// No retry goes before this time.
+    pub fn hold_until(&mut self, time: Duration) {
+        self.retry_at = self.retry_at.max(time);
+    }
+
+    /// Once it has been without progress for long enough to tell the user.
+    pub fn stalled(&self, now: Duration) -> Option<Feedback> {
+        let time = now.saturating_sub(self.furthest.1);
+        (time >= FIRST_REMINDER).then_some(Feedback::Stalled(time))
     }
 
     /// Whether the read is so old that it should stop counting against the limit on reads in flight.
@@ -162,13 +194,21 @@ impl Attempts {
         self.kind == RequestKind::Read
             && self.failures == 0
             && stats.is_calm(now)
-            && now.saturating_sub(self.began) >= stats.deadline(self.size)
+            && now.saturating_sub(self.began) >= stats.deadline(self.size, now)
     }
 
     pub fn step(&mut self, stats: &mut StoreStats, now: Duration) -> Step {
+        let step = self.decide(stats, now);
+        if let Step::Send { .. } = step {
+            stats.outage.sent(now);
+        }
+        step
+    }
+
+    fn decide(&mut self, stats: &mut StoreStats, now: Duration) -> Step {
         if self.sent == 0 {
             if self.kind != RequestKind::Exclusive {
-                stats.request_began();
+                self.request = stats.request_began();
             }
             return self.send(stats.copies.first(self.among, self.size, now), now, false);
         }
@@ -201,12 +241,24 @@ impl Attempts {
         }
         let mut wake = time_out_at.min(now + tick).min(look_at);
         let most = if !self.may_overlap { 1 } else { MAX_UNDER_WAY - usize::from(!is_read) };
-        if self.hopeless || self.under_way.len() >= most {
+        let is_stuck = is_read && moved_at.is_some() && silence >= outage::SHORTEST;
+        let is_back = is_stuck && stats.outage.has_ended_since(now - silence);
+        if self.hopeless || self.under_way.len() >= most + usize::from(is_back) {
             return Step::Wait(wake);
         }
         let next_copy = |stats: &StoreStats| stats.copies.next(self.among, self.size, &self.asked);
-        if moved_at.is_none() || silence >= stats.timeout / 3 || stranded && self.failures > 0 {
-            if now < self.retry_at {
+        let is_probe = is_stuck && stats.outage.is_probe_due(now);
+        if is_probe && self.under_way.len() + 1 < most && stats.may_retry(now) {
+            stats.outage.probed(now);
+            return self.send(next_copy(stats), now, false);
+        }
+        let is_silent = moved_at.is_none() || silence >= stats.timeout / 3;
+        if is_silent || is_back || stranded && self.failures > 0 {
+            let has_ended = self.failures > 0 && stats.outage.has_ended_since(self.failed_at);
+            if is_back || has_ended {
+                // The budget grows with every answer now.
+                wake = wake.min(now + MIN_TICK);
+            } else if now < self.retry_at {
                 return Step::Wait(wake.min(self.retry_at));
             }
             // Only reads come in numbers that could add up to a storm.
@@ -218,7 +270,8 @@ impl Attempts {
                 return self.send(PRIMARY, now, true);
             }
         } else if self.hedges < MAX_HEDGES {
-            let delay = stats.hedge_delay(self.size);
+            let late = if self.has_time { stats.deadline(self.size, now) } else { Duration::ZERO };
+            let delay = stats.hedge_delay(self.size, now).max(late);
             let due = self.sent_at + delay * (self.hedges + 1);
             if now >= due && !self.is_streaming(stats, delay, now) && stats.may_hedge(now) {
                 self.hedges += 1;
@@ -265,7 +318,7 @@ impl Attempts {
             self.among = self.among.without(attempt.copy);
             return None;
         }
-        self.failures += 1;
+        (self.failures, self.failed_at) = (self.failures + 1, now);
         let backoff = (FIRST_BACKOFF * (1 << (self.failures - 1).min(8))).min(MAX_BACKOFF);
         // Jitter keeps reads that failed together from coming back together.
         let jitter = Random::new("tailcut backoff", &[now.as_nanos() as u64]).below(1000) as u32;
@@ -298,7 +351,14 @@ impl Attempts {
                 stats.copies.took(other.copy, self.size, latency);
             }
         }
-        self.under_way.iter().find(|a| a.number == attempt).map(|a| Feedback::Answered(a.sent))
+        let &Attempt { sent, first_byte_at, is_retry, .. } =
+            self.under_way.iter().find(|a| a.number == attempt)?;
+        stats.congestion.answered(now.saturating_sub(sent), now);
+        stats.outage.answered(sent, now);
+        if is_retry {
+            stats.retry_answered();
+        }
+        Some(Feedback::Answered(sent, first_byte_at.is_some_and(|at| now >= at + TRICKLE)))
     }
 
     /// Tells the copies' records how the attempts are doing. Says when to look again.
@@ -309,7 +369,7 @@ impl Attempts {
                 stats.copies.heard(attempt.copy, attempt.moved_at);
             }
             let patience =
-                stats.copies.patience(attempt.copy, self.size, stats.deadline(self.size));
+                stats.copies.patience(attempt.copy, self.size, stats.deadline(self.size, now));
             if now < attempt.moved_at + patience {
                 look_at = look_at.min(attempt.moved_at + patience);
                 continue;
@@ -384,7 +444,9 @@ impl Attempts {
             copy,
             sent: now,
             received: 0,
+            first_byte_at: None,
             moved_at: now,
+            is_retry: attempt > 0 && !hedge,
             overdue: false,
         });
         (self.sent, self.sent_at) = (attempt + 1, now);

@@ -1,24 +1,55 @@
 //! How many reads to keep in flight.
 //!
 //! While reads queue, the limit is raised on trial, and the raise is kept unless latency rises with
-//! it, which means that the store or the network was full already. When the store slows down for
-//! everyone, the limit may grow only as far as keeps up the rate of requests that it had in health.
+//! it, which means that no more bytes a second came of it. When the store slows down for everyone,
+//! the limit may grow only as far as keeps up the rate of requests that it had in health.
+//!
+//! Behind a link that ranks share, a raise does bring more bytes, but only the other ranks' bytes.
+//! So while bodies trickle in, latency is held near the lowest that was seen, and the limits settle.
 
 use std::time::Duration;
 
-/// Enough for a first window at an object store's latency; fewer than 32 starve a 50 ms step.
+use super::merging::REQUEST_BYTES;
+
+/// Where no loader has said what it needs first, and the most that one starts with.
 const START: usize = 64;
-/// Throttling stops here: these few are held through their backoff, which lowers the rate further.
-const FLOOR: usize = 8;
-const MIN_ROUND: usize = 16;
-/// A trial fails if latency grows by this factor.
+/// A loader starts with this much in flight even if its batches are smaller.
+const LEAST_START_BYTES: u64 = 1 << 20;
+const LEAST_START: u64 = 4;
+/// What all ranks of a job start with together. A bucket takes a few thousand requests a second.
+const START_IN_ALL: u64 = 2048;
+const LEAST_ROUND: usize = 4;
+/// The median of fewer answers is too uncertain to judge later rounds by.
+const SOUND_ROUND: usize = 16;
+/// A trial fails if latency grows by this factor, and by more than `HARMLESS`.
 const SATURATED: f64 = 1.5;
+const HARMLESS: Duration = Duration::from_millis(50);
+/// The same over the lowest latency, while bodies trickle in.
+const SHARED: f64 = 1.2;
 /// The store is slow for everyone at this many times its healthy latency.
 const SLOW: f64 = 2.0;
-/// The pause in trials after one failed, or after throttling.
+/// The pause after a trial that failed. While bodies trickle in, it is so many latencies.
 const REST: Duration = Duration::from_secs(2);
+const REST_ON_A_FULL_LINK: u32 = 16;
 /// Times that are divided by are taken to be at least this.
 const TICK: Duration = Duration::from_micros(1);
+
+/// What a loader needs first.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct FirstBatch {
+    pub bytes: u64,
+    /// A sample's, or `None` if neighbours share a request.
+    pub request_bytes: Option<u64>,
+    pub ranks: u64,
+}
+
+impl FirstBatch {
+    fn requests(self) -> usize {
+        let each = self.request_bytes.unwrap_or(REQUEST_BYTES).max(1);
+        let needed = self.bytes.max(LEAST_START_BYTES).div_ceil(each).max(LEAST_START);
+        needed.min(START as u64).min(START_IN_ALL / self.ranks.max(1)).max(1) as usize
+    }
+}
 
 #[derive(Debug, Clone, Copy)]
 struct Point {
@@ -27,17 +58,27 @@ struct Point {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Concurrency {
-    limit: usize,
-    ceiling: usize,
-    /// Requests sent before the limit last changed say nothing about it.
-    changed_at: Duration,
-    /// When this round began, and the answers since, those to older requests included.
+struct Round {
     began: Option<Duration>,
+    /// Those to requests from before the limit changed are counted here alone.
     answers: usize,
     latencies: Vec<Duration>,
-    throttled: usize,
+    trickled: usize,
     queued: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Concurrency {
+    limit: usize,
+    floor: usize,
+    ceiling: usize,
+    has_peers: bool,
+    /// Even at the floor the link was full. Each rank would else take the others' latency for the
+    /// link's own, and all would climb in turn.
+    is_crowded: bool,
+    /// Requests sent before the limit last changed say nothing about it.
+    changed_at: Duration,
+    round: Round,
     healthy: Option<Point>,
     /// The most answers a second in any healthy round.
     busiest: f64,
@@ -46,8 +87,16 @@ pub(crate) struct Concurrency {
 }
 
 impl Concurrency {
-    pub fn new(ceiling: usize) -> Self {
-        Self { limit: START.min(ceiling), ceiling, ..Self::default() }
+    pub fn new(ceiling: usize, first: Option<FirstBatch>) -> Self {
+        let limit = first.map_or(START, FirstBatch::requests).min(ceiling);
+        let has_peers = first.is_some_and(|first| first.ranks > 1);
+        Self {
+            limit,
+            floor: limit.min(2 * LEAST_START as usize),
+            ceiling,
+            has_peers,
+            ..Self::default()
+        }
     }
 
     pub fn limit(&self) -> usize {
@@ -56,61 +105,71 @@ impl Concurrency {
 
     /// A read had to wait for the limit.
     pub fn queued(&mut self) {
-        self.queued = true;
+        self.round.queued = true;
     }
 
-    /// A request that was sent at `sent` has been answered, or throttled.
-    pub fn answered(&mut self, sent: Duration, now: Duration, throttled: bool) {
-        let began = *self.began.get_or_insert(sent);
-        self.answers += 1;
+    /// A request that was sent at `sent` has been answered, with a body that `trickled` in or not.
+    pub fn answered(&mut self, sent: Duration, now: Duration, trickled: bool) {
+        let round = &mut self.round;
+        let began = *round.began.get_or_insert(sent);
+        round.answers += 1;
         if sent < self.changed_at {
             return;
         }
-        if throttled {
-            self.throttled += 1;
-        } else {
-            self.latencies.push(now.saturating_sub(sent));
-        }
-        let round = self.latencies.len() + self.throttled;
-        if round >= self.limit.max(MIN_ROUND) || self.throttled >= MIN_ROUND {
-            let rate = self.answers as f64 / now.saturating_sub(began).max(TICK).as_secs_f64();
-            let limit =
-                self.after_round(round, rate, now).clamp(FLOOR.min(self.ceiling), self.ceiling);
+        round.latencies.push(now.saturating_sub(sent));
+        round.trickled += usize::from(trickled);
+        if round.latencies.len() >= self.limit.max(LEAST_ROUND) {
+            let rate = round.answers as f64 / now.saturating_sub(began).max(TICK).as_secs_f64();
+            let round = std::mem::replace(round, Round { began: Some(now), ..Round::default() });
+            let limit = self.after_round(round, rate, now).clamp(self.floor, self.ceiling);
             if limit != self.limit {
                 (self.limit, self.changed_at) = (limit, now);
             }
-            self.latencies.clear();
-            (self.began, self.answers, self.throttled, self.queued) = (Some(now), 0, 0, false);
         }
     }
 
-    fn after_round(&mut self, round: usize, rate: f64, now: Duration) -> usize {
-        let trial = self.before_trial.take();
-        if self.throttled > 0 {
-            self.rest_until = now + REST;
-            let refused = self.throttled as f64 / round as f64;
-            return (self.limit as f64 * (1.0 - 2.0 * refused).max(0.5)) as usize;
-        }
-        let middle = self.latencies.len() / 2;
-        let latency = (*self.latencies.select_nth_unstable(middle).1).max(TICK);
-        let here = Point { limit: self.limit, latency };
-        if let Some(before) = trial.filter(|before| latency > before.latency.mul_f64(SATURATED)) {
-            self.rest_until = now + REST;
+    fn after_round(&mut self, mut round: Round, rate: f64, now: Duration) -> usize {
+        let answers = round.latencies.len();
+        let latency = (*round.latencies.select_nth_unstable(answers / 2).1).max(TICK);
+        let (here, trickles) = (Point { limit: self.limit, latency }, round.trickled * 2 > answers);
+        let healthy = self.healthy.get_or_insert(here);
+        let exceeds = |other: Point, factor| {
+            latency > other.latency.mul_f64(factor) && latency > other.latency + HARMLESS
+        };
+        let is_shared = trickles && exceeds(*healthy, SHARED);
+        let rest = REST.max(latency * REST_ON_A_FULL_LINK * u32::from(trickles));
+        if let Some(before) =
+            self.before_trial.take().filter(|&it| is_shared || exceeds(it, SATURATED))
+        {
+            self.rest_until = now + rest;
             return before.limit;
         }
-        let healthy = self.healthy.get_or_insert(here);
-        let slowdown = latency.div_duration_f64(healthy.latency);
-        let most = if slowdown >= SLOW {
+        let is_first = healthy.limit < SOUND_ROUND && !trickles;
+        let most = if is_shared && self.limit > self.floor {
+            if exceeds(*healthy, SATURATED) { self.limit * 3 / 4 } else { self.limit }
+        } else if is_shared || is_first {
+            // At the floor, this is what the link has to give.
+            (*healthy, self.busiest) = (here, rate);
+            if is_shared {
+                (self.rest_until, self.is_crowded) = (now + rest, self.has_peers);
+            }
+            self.limit * 2
+        } else if exceeds(*healthy, SLOW) {
             // The healthy limit may have had room to spare, and reads that fell behind would fill it.
             let same_rate = (self.busiest * latency.as_secs_f64()) as usize;
-            same_rate.clamp(healthy.limit, (healthy.limit as f64 * slowdown) as usize)
+            let in_step = healthy.limit as f64 * latency.div_duration_f64(healthy.latency);
+            same_rate.clamp(healthy.limit, in_step as usize)
         } else {
             self.busiest = self.busiest.max(rate);
             // Rising slowly, so that a round that is half brownout does not pass for health.
-            *healthy = Point { latency: latency.min(healthy.latency.mul_f64(1.05)), ..here };
+            let drift = if trickles { 1.0 } else { 1.05 };
+            *healthy = Point { latency: latency.min(healthy.latency.mul_f64(drift)), ..here };
             self.limit * 2
         };
-        if most > self.limit && self.limit < self.ceiling && self.queued && now >= self.rest_until {
+        self.is_crowded &= trickles;
+        let most = if self.is_crowded { most.min(2 * self.floor) } else { most };
+        if most > self.limit && self.limit < self.ceiling && round.queued && now >= self.rest_until
+        {
             self.before_trial = Some(here);
             return most;
         }

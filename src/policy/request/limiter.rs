@@ -3,7 +3,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{concurrency::Concurrency, stats::CALM};
+use super::{
+    concurrency::{Concurrency, FirstBatch},
+    pacer::Pacer,
+    stats::CALM,
+};
 
 /// When a read is needed that a caller is waiting for.
 pub(crate) const URGENT: Duration = Duration::ZERO;
@@ -34,8 +38,12 @@ pub(crate) enum Lane {
 pub(crate) enum Feedback {
     /// It should no longer hold up the reads behind it.
     Late,
-    /// With the time at which the attempt was sent.
-    Answered(Duration),
+    /// It has got further than before.
+    Moved,
+    /// It has not for this long.
+    Stalled(Duration),
+    /// When the attempt was sent, and whether its body trickled in.
+    Answered(Duration, bool),
     Throttled(Duration),
 }
 
@@ -60,6 +68,7 @@ struct Queue<T> {
 /// `T` is what the caller needs to start a request that is granted.
 pub(crate) struct Limiter<T> {
     concurrency: Concurrency,
+    pacer: Pacer,
     ceiling: usize,
     lanes: [Queue<T>; 3],
     serial: u64,
@@ -74,8 +83,16 @@ impl<T> Limiter<T> {
             bytes: 0,
             late: 0,
         });
-        let concurrency = Concurrency::new(ceiling);
-        Self { concurrency, ceiling, lanes, serial: 0, few_uploads_until: Duration::ZERO }
+        let (concurrency, pacer) = (Concurrency::new(ceiling, None), Pacer::default());
+        Self { concurrency, pacer, ceiling, lanes, serial: 0, few_uploads_until: Duration::ZERO }
+    }
+
+    /// A loader is about to read. Unless others are reading, the limit starts from what it needs.
+    pub fn start_with(&mut self, first: FirstBatch) {
+        self.pacer.ranks = first.ranks;
+        if self.lanes[Lane::Read as usize].in_flight.is_empty() {
+            self.concurrency = Concurrency::new(self.ceiling, Some(first));
+        }
     }
 
     /// How many requests that are not late may be in flight.
@@ -108,6 +125,9 @@ impl<T> Limiter<T> {
         [Lane::Read, Lane::Upload, Lane::Control].into_iter().find_map(|lane| {
             let (limit, queue) = (self.limit(lane, now), &mut self.lanes[lane as usize]);
             let (count, next) = (queue.in_flight.len(), queue.waiting.first_entry()?);
+            if lane == Lane::Read && now < self.pacer.next_at() {
+                return None;
+            }
             if count - queue.late >= limit || count >= self.ceiling {
                 if lane == Lane::Read {
                     self.concurrency.queued();
@@ -118,28 +138,41 @@ impl<T> Limiter<T> {
             let (key, (bytes, start)) = fits.then(|| next.remove_entry())?;
             queue.in_flight.insert(key, (bytes, false));
             queue.bytes += bytes;
+            if lane == Lane::Read {
+                self.pacer.take_turn(now);
+            }
             Some(start)
         })
     }
 
-    pub fn report(&mut self, id: RequestId, feedback: Feedback, now: Duration) {
-        let queue = &mut self.lanes[id.lane as usize];
-        let (sent, throttled) = match feedback {
-            Feedback::Answered(sent) => (sent, false),
-            Feedback::Throttled(sent) => (sent, true),
+    /// When to ask for a grant again, if only the time holds a read back.
+    pub fn wake_at(&self, now: Duration) -> Option<Duration> {
+        Some(self.pacer.next_at()).filter(|&at| at > now && self.has_queued_reads())
+    }
+
+    /// Returns the earliest time for the request's next attempt.
+    pub fn report(&mut self, id: RequestId, feedback: Feedback, now: Duration) -> Duration {
+        let (queue, is_read) = (&mut self.lanes[id.lane as usize], id.lane == Lane::Read);
+        match feedback {
             Feedback::Late => {
                 if let Some((_, late @ false)) = queue.in_flight.get_mut(&id.key) {
                     (*late, queue.late) = (true, queue.late + 1);
                 }
-                return;
             }
-        };
-        if throttled {
-            self.few_uploads_until = self.few_uploads_until.max(now + CALM);
+            Feedback::Answered(sent, trickled) if is_read => {
+                self.concurrency.answered(sent, now, trickled);
+                self.pacer.answered(now);
+            }
+            Feedback::Throttled(sent) => {
+                self.few_uploads_until = self.few_uploads_until.max(now + CALM);
+                if is_read {
+                    self.pacer.refused(sent, now);
+                    return self.pacer.take_turn(now);
+                }
+            }
+            Feedback::Answered(..) | Feedback::Moved | Feedback::Stalled(_) => {}
         }
-        if id.lane == Lane::Read {
-            self.concurrency.answered(sent, now, throttled);
-        }
+        now
     }
 
     /// Ends a request, whether it was granted or not.

@@ -4,11 +4,14 @@ pub(crate) mod attempts;
 pub(crate) mod breaker;
 pub(crate) mod budget;
 pub(crate) mod concurrency;
+mod congestion;
 pub(crate) mod copies;
 pub(crate) mod group;
 pub(crate) mod latency;
 pub(crate) mod limiter;
 pub(crate) mod merging;
+mod outage;
+mod pacer;
 #[cfg(feature = "cloud")]
 pub(crate) mod split;
 pub(crate) mod stats;

@@ -4,14 +4,20 @@ use std::time::Duration;
 
 use super::{
     budget::Budget,
+    congestion::Congestion,
     copies::Copies,
     latency::{Latencies, at_rate},
+    outage::Outage,
 };
 
 /// Hedges that can be saved up.
 pub(crate) const HEDGE_BURST: f64 = 10.0;
-/// Until enough reads have ended to give a percentile.
-const FIRST_HEDGE_DELAY: Duration = Duration::from_millis(250);
+/// Until enough reads have ended to give a percentile: this, and what the bytes take at a share of
+/// a crowded link, up to the last.
+const FIRST_HEDGE_DELAY: (Duration, f64, Duration) =
+    (Duration::from_millis(250), 1e6, Duration::from_secs(2));
+/// On a full link, a read is hedged and then late at these multiples of what reads are taking.
+const CONGESTED: (f64, u32) = (1.5, 3);
 /// Below this, scheduling noise would spend the budget.
 const MIN_HEDGE_DELAY: Duration = Duration::from_millis(5);
 /// At the 95th percentile itself, ordinary reads would use up a 5% budget and leave none for stalls.
@@ -23,6 +29,8 @@ pub(crate) const RETRY_BURST: f64 = 20.0;
 pub(crate) const RETRY_SHARE: f64 = 0.2;
 /// Retries also earn by the clock: when every read in flight has failed, no new one would pay.
 pub(crate) const RETRIES_A_SECOND: f64 = 10.0;
+/// What a retry earns by being answered, so that retries double while a store that is back takes them.
+pub(crate) const RETRY_REWARD: f64 = 2.0;
 
 /// What a read earns towards moving the reads in flight off a copy that has stalled.
 pub(crate) const MOVE_SHARE: f64 = 0.02;
@@ -37,6 +45,9 @@ const FIRST_RATE: f64 = 10e6;
 pub(crate) struct StoreStats {
     pub(crate) latencies: Latencies,
     pub copies: Copies,
+    pub(super) congestion: Congestion,
+    pub(super) outage: Outage,
+    requests: u64,
     pub(crate) timeout: Duration,
     /// Whether the store has ever answered. One that has not is more likely misspelled than down.
     pub(crate) reached: bool,
@@ -54,6 +65,9 @@ impl StoreStats {
         Self {
             latencies: Latencies::default(),
             copies: Copies::new(0),
+            congestion: Congestion::default(),
+            outage: Outage::default(),
+            requests: 0,
             timeout,
             reached: false,
             hedge_budget,
@@ -66,11 +80,12 @@ impl StoreStats {
     }
 
     /// The age at which a read of this size is late, unless the user says otherwise.
-    pub fn deadline(&self, size: Option<u64>) -> Duration {
+    pub fn deadline(&self, size: Option<u64>, now: Duration) -> Duration {
         let first = FIRST_DEADLINE + at_rate(size.unwrap_or(0).saturating_sub(1 << 20), FIRST_RATE);
         self.latencies
             .usual(size)
             .map_or(first, |usual| (usual.median * DEADLINE_IN_MEDIANS).max(MIN_DEADLINE))
+            .max(self.congestion.latency(now) * CONGESTED.1)
     }
 
     /// Whether most reads of this size have been missing `deadline`.
@@ -78,16 +93,28 @@ impl StoreStats {
         self.latencies.usual(size).is_some_and(|usual| usual.median >= deadline)
     }
 
-    pub(crate) fn hedge_delay(&self, size: Option<u64>) -> Duration {
+    pub(crate) fn hedge_delay(&self, size: Option<u64>, now: Duration) -> Duration {
+        let (least, rate, most) = FIRST_HEDGE_DELAY;
+        let first = (least + at_rate(size.unwrap_or(0), rate)).min(most);
         let usual = self.latencies.usual(size);
-        usual
-            .map_or(FIRST_HEDGE_DELAY, |usual| usual.p95.mul_f64(HEDGE_MARGIN).max(MIN_HEDGE_DELAY))
+        let delay =
+            usual.map_or(first, |usual| usual.p95.mul_f64(HEDGE_MARGIN).max(MIN_HEDGE_DELAY));
+        let current = self.congestion.latency(now);
+        let is_full = usual.is_none_or(|usual| current > usual.p95);
+        if is_full { delay.max(current.mul_f64(CONGESTED.0)) } else { delay }
     }
 
-    pub(crate) fn request_began(&mut self) {
+    /// Returns a number for it.
+    pub(crate) fn request_began(&mut self) -> u64 {
         self.hedges.earn(self.hedge_budget);
         self.retries.earn(RETRY_SHARE);
         self.moves.earn(MOVE_SHARE);
+        self.requests += 1;
+        self.requests
+    }
+
+    pub(super) fn retry_answered(&mut self) {
+        self.retries.earn(RETRY_REWARD);
     }
 
     pub(crate) fn throttled(&mut self, now: Duration) {

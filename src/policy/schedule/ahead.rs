@@ -17,10 +17,17 @@ const MAX_EPOCHS: u64 = 8;
 /// It is no more than have been begun: early on, what is missing is mostly about to be brought by
 /// the node's other ranks, and a short run would read much in vain.
 pub(crate) fn epochs(len: u64, planned: u64, declared: Option<u64>) -> u64 {
-    // After a change of world size the counts are off by the padding, hence the rounding.
-    let whole = |samples: u64| samples.saturating_add(len / 2) / len.max(1);
-    let to_come = declared.map_or(MAX_EPOCHS, |declared| whole(declared.saturating_sub(planned)));
-    whole(planned).clamp(1, MAX_EPOCHS).min(to_come)
+    whole(planned, len).clamp(1, MAX_EPOCHS).min(to_come(len, planned, declared))
+}
+
+/// How many more epochs such a run may have.
+pub(crate) fn to_come(len: u64, planned: u64, declared: Option<u64>) -> u64 {
+    declared.map_or(u64::MAX, |declared| whole(declared.saturating_sub(planned), len))
+}
+
+/// After a change of world size the counts are off by the padding, hence the rounding.
+fn whole(samples: u64, len: u64) -> u64 {
+    samples.saturating_add(len / 2) / len.max(1)
 }
 
 /// The coming epochs' plans, and how much of them has been asked for.
@@ -86,6 +93,11 @@ impl<R> Carried<R> {
 
     pub fn wants(&self, sample: SampleId) -> bool {
         !self.closed && !self.reads.contains_key(&sample)
+    }
+
+    #[cfg(test)]
+    pub fn has(&self, sample: SampleId, epoch: u64) -> bool {
+        self.reads.get(&sample).is_some_and(|(first, _)| *first == epoch)
     }
 
     pub fn add(&mut self, sample: SampleId, epoch: u64, read: R) {

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::{
     Next, OnLate, Schedule, Window,
     ahead::ReadAhead,
+    lead::Consumption,
     pace::Pace,
     reads::{PartId, Reads, Update, Wanted},
     spacing::{Displaced, Spacing},
@@ -43,6 +44,8 @@ pub(crate) struct Options {
     pub window: Window,
     /// How much is admitted at a time.
     pub step: Window,
+    /// How many items the consumer takes together.
+    pub batch: u64,
     pub on_late: OnLate,
     /// How many items may be replaced.
     pub allowance: u64,
@@ -60,7 +63,19 @@ impl Options {
     pub fn new(consumer: Consumer, window: Window) -> Self {
         let (allowance, from, displaced, span, seed, pace) = Default::default();
         let (step, on_late) = (window.step(None, None), OnLate::Wait);
-        Self { consumer, window, step, on_late, allowance, from, displaced, span, seed, pace }
+        Self {
+            consumer,
+            window,
+            step,
+            batch: 1,
+            on_late,
+            allowance,
+            from,
+            displaced,
+            span,
+            seed,
+            pace,
+        }
     }
 }
 
@@ -93,8 +108,6 @@ pub(crate) enum Action<R: Reads> {
     Serve(Settled<R>),
     /// Call [`Driver::replace`] with these positions.
     Replace(Vec<u64>),
-    /// A read timed out while the consumer was waiting for it.
-    Fail(R::Error),
     Done,
 }
 
@@ -122,9 +135,11 @@ pub(crate) struct Driver<P, R: Reads> {
     /// Samples that are being looked up, and items taken since the window was last topped up.
     looking: usize,
     taken: usize,
-    timed_out: Vec<(PartId, Duration, R::Error)>,
-    /// When the consumer began to wait for the item that it has yet to get.
-    waiting_since: Option<Duration>,
+    /// The positions before this one have been looked up.
+    loaded: u64,
+    /// What `next` last had to wait for, and up to where reads have been hurried.
+    blocked_by: Option<u64>,
+    hurried: u64,
     /// `None` just after a draw found nothing. A draw may outlast `REDRAW`, which counts from its end.
     redraw_at: Option<Duration>,
 }
@@ -146,8 +161,9 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             window: Default::default(),
             looking: 0,
             taken: 0,
-            timed_out: Vec::new(),
-            waiting_since: None,
+            loaded: 0,
+            blocked_by: None,
+            hurried: 0,
             redraw_at: Some(Duration::ZERO),
         };
         driver.top_up(now, Duration::ZERO);
@@ -155,7 +171,41 @@ impl<P: Plan, R: Reads> Driver<P, R> {
     }
 
     pub fn resize(&mut self, window: Window, step: Window) {
-        (self.schedule.limit, self.options.step) = (window, step);
+        (self.schedule.limit, self.schedule.fill, self.options.step) = (window, window, step);
+    }
+
+    /// Fills only this much of the window from now on.
+    pub fn fill_to(&mut self, part: Window) {
+        self.schedule.fill = part;
+    }
+
+    /// Where the consumer stands, after it was `served` so many items in all.
+    pub fn consumption(&self, served: u64) -> Consumption {
+        let (cursor, interval) = (self.schedule.span().start, self.options.pace.interval());
+        Consumption {
+            cursor,
+            loaded: self.loaded.max(cursor),
+            admitted: self.schedule.span().end,
+            served,
+            interval,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.schedule.left() == 0
+    }
+
+    /// The first position ahead for which the store has yet to answer, if there is one in the window.
+    pub fn first_missing(&self) -> Option<u64> {
+        let is_read =
+            |position: &u64| self.window[position].parts.iter().any(|it| it.pending.is_some());
+        self.schedule.missing().find(is_read)
+    }
+
+    /// When `next` had nothing: a sample that it is waiting for.
+    pub fn awaited(&self) -> Option<&Part<R>> {
+        let item = self.window.get(&self.blocked_by.or_else(|| self.schedule.awaited())?)?;
+        item.parts.iter().find(|part| part.result.is_none())
     }
 
     /// The part of the window that the plan no longer needs.
@@ -167,7 +217,14 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         let PartId { position, nth } = id;
         let Some(Settled { parts, .. }) = self.window.get_mut(&position) else { return };
         let part = &mut parts[nth];
+        // A hit that was late and the read that was to stand in for it may both report.
+        if part.result.is_some() {
+            return;
+        }
         self.looking -= usize::from(!part.is_looked_up());
+        if self.looking == 0 {
+            self.loaded = self.schedule.span().end;
+        }
         let at = match report {
             Update::Missed(pending) => return part.pending = Some(pending),
             Update::Started(at, shared) => {
@@ -177,7 +234,8 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             Update::TimedOut(at, error) if self.options.consumer == Consumer::Cache => {
                 return self.report(id, Update::Arrived(at, 0, Err(error)));
             }
-            Update::TimedOut(at, error) => return self.timed_out.push((id, at, error)),
+            // That is only late. Whoever waits for it decides when to give up.
+            Update::TimedOut(..) => return self.reads.retry(id, part.sample),
             Update::Arrived(at, size, result) => {
                 (part.size, part.result) = (size, Some(result));
                 at
@@ -200,7 +258,6 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         {
             Next::Done => return Some(Action::Done),
             Next::Serve(position) => {
-                self.retry_timed_out(false);
                 self.schedule.settle(position);
                 return self.take(position, now).map(Action::Serve);
             }
@@ -210,24 +267,19 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             Next::Soon(at) => (None, at),
         };
         let is_sampler = self.options.consumer == Consumer::Sampler;
-        if let Some(error) = self.retry_timed_out(blocked_by.is_some() && !is_sampler) {
-            return Some(Action::Fail(error));
-        }
         if let Some(Settled { position, parts, .. }) =
             blocked_by.and_then(|it| self.window.get(&it))
             && is_sampler
             && parts.iter().all(Part::is_looked_up)
         {
-            self.schedule.force(*position);
-            return self.take(*position, now).map(Action::Serve);
+            let position = *position;
+            self.hurry();
+            self.schedule.force(position);
+            return self.take(position, now).map(Action::Serve);
         }
-        self.wake_at = wake_at;
-        self.waiting_since.get_or_insert(now);
+        (self.wake_at, self.blocked_by) = (wake_at, blocked_by);
         if self.options.consumer != Consumer::Cache {
-            let overdue = self.schedule.overdue().filter_map(|position| self.window.get(&position));
-            for part in overdue.flat_map(|item| &item.parts) {
-                part.pending.iter().for_each(|pending| self.reads.hurry(pending));
-            }
+            self.hurry();
             self.mark_late();
         }
         self.top_up(now, Duration::ZERO);
@@ -270,18 +322,16 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         drawn.into_iter().filter_map(settle).collect()
     }
 
-    /// A read that timed out is only late, unless the consumer `is_blocked` and was waiting for it.
-    fn retry_timed_out(&mut self, is_blocked: bool) -> Option<R::Error> {
-        for (id, at, error) in std::mem::take(&mut self.timed_out) {
-            let Some(item) = self.window.get(&id.position) else { continue };
-            // One that timed out while the training was busy elsewhere may work by now.
-            let was_waiting = is_blocked && self.waiting_since.is_some_and(|since| since <= at);
-            if was_waiting && self.schedule.is_awaited(id.position) {
-                return Some(error);
-            }
-            self.reads.retry(id, item.parts[id.nth].sample);
+    /// The consumer waits, so its next batches go before all that is only expected to be needed.
+    /// Another loader's estimates may be long overdue, and would keep it waiting for good.
+    fn hurry(&mut self) {
+        let (cursor, next) = (self.schedule.span().start, 2 * self.options.batch);
+        let is_new = self.looking == 0 && self.hurried != cursor + next;
+        for position in self.schedule.overdue(if is_new { next as usize } else { 1 }) {
+            let parts = self.window.get(&position).into_iter().flat_map(|item| &item.parts);
+            parts.flat_map(|part| &part.pending).for_each(|pending| self.reads.hurry(pending));
         }
-        None
+        self.hurried = if is_new { cursor + next } else { self.hurried };
     }
 
     fn mark_late(&mut self) {
@@ -302,7 +352,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             self.mark_late();
         }
         self.options.pace.took_an_item(now);
-        (self.waiting_since, self.taken) = (None, self.taken + 1);
+        self.taken += 1;
         let item = self.window.remove(&position);
         if self.taken >= (self.window.len() / 8).min(TOP_UP) {
             let is_sampler = self.options.consumer == Consumer::Sampler;

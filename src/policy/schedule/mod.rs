@@ -5,6 +5,8 @@ pub(crate) mod ahead;
 pub(crate) mod allowance;
 pub(crate) mod driver;
 pub(crate) mod late_folder;
+pub(crate) mod lead;
+pub(crate) mod lead_segments;
 pub(crate) mod pace;
 pub(crate) mod reads;
 pub(crate) mod replay;
@@ -83,6 +85,8 @@ impl ScheduledRead {
 pub(crate) struct Schedule {
     len: u64,
     pub limit: Window,
+    /// How far the window is filled, which is less while something else reads ahead of it.
+    pub fill: Window,
     /// Every position is set aside when it is admitted, and served when it arrives.
     pub in_any_order: bool,
     on_late: OnLate,
@@ -116,6 +120,7 @@ impl Schedule {
         Self {
             len,
             limit,
+            fill: limit,
             in_any_order: false,
             on_late,
             spacing,
@@ -142,11 +147,11 @@ impl Schedule {
             }
         }
         let (Window { samples, bytes }, position) = (self.held(), self.admitted());
-        if position == self.len || !self.limit.holds(samples + 1, bytes) {
+        if position == self.len || !self.fill.holds(samples + 1, bytes) {
             return None;
         }
         let size = size_of(position);
-        self.limit.holds(samples + 1, bytes.saturating_add(size)).then(|| {
+        self.fill.holds(samples + 1, bytes.saturating_add(size)).then(|| {
             self.ahead.push_back(ScheduledRead { size, shared: None, read: Read::Queued });
             self.ahead_bytes += size;
             if self.in_any_order {
@@ -159,8 +164,8 @@ impl Schedule {
     /// The part of the window that this epoch no longer needs, and the next may use.
     pub fn spare(&self) -> Option<Window> {
         (self.admitted() == self.len).then(|| Window {
-            samples: self.limit.samples.saturating_sub(self.held().samples),
-            bytes: self.limit.bytes.saturating_sub(self.held().bytes),
+            samples: self.fill.samples.saturating_sub(self.held().samples),
+            bytes: self.fill.bytes.saturating_sub(self.held().bytes),
         })
     }
 
@@ -188,7 +193,7 @@ impl Schedule {
     /// neighbours can share a read. `step_bytes` is what a step is expected to weigh.
     pub fn has_room_for_a_step(&self, step: u64, step_bytes: u64) -> bool {
         let Window { samples, bytes } = self.held();
-        let fits = self.limit.holds(samples + step, bytes.saturating_add(step_bytes));
+        let fits = self.fill.holds(samples + step, bytes.saturating_add(step_bytes));
         let owed_fits = !self.unasked.is_empty() && self.late_list_holds(0);
         fits || samples == 0 || !self.admitted().is_multiple_of(step) || owed_fits
     }
@@ -312,14 +317,31 @@ impl Schedule {
         }
     }
 
-    /// The positions that the consumer is waiting for, and that the store has not been asked for.
-    pub fn overdue(&self) -> impl Iterator<Item = u64> {
-        let head = self.ahead.front().map(|slot| (&self.cursor, slot));
-        self.late
-            .iter()
-            .chain(head)
+    /// The positions that are set aside or among the `next` few, and that the store has not been
+    /// asked for.
+    pub fn overdue(&self, next: usize) -> impl Iterator<Item = u64> {
+        let late = self.late.iter().map(|(&position, slot)| (position, slot));
+        late.chain((self.cursor..).zip(&self.ahead).take(next))
             .filter(|(_, slot)| slot.read == Read::Queued)
-            .map(|(&position, _)| position)
+            .map(|(position, _)| position)
+    }
+
+    /// The position that a consumer who has to wait is most likely waiting for.
+    pub fn awaited(&self) -> Option<u64> {
+        let mut missing = self.late.iter().filter(|(_, slot)| slot.read != Read::Arrived);
+        let head =
+            self.ahead.front().filter(|slot| slot.read != Read::Arrived).map(|_| self.cursor);
+        head.or_else(|| Some(*missing.next()?.0))
+    }
+
+    /// From the cursor to the first position that has not been admitted.
+    pub fn span(&self) -> std::ops::Range<u64> {
+        self.cursor..self.admitted()
+    }
+
+    /// The positions ahead that have not arrived.
+    pub fn missing(&self) -> impl Iterator<Item = u64> {
+        (self.cursor..).zip(&self.ahead).filter(|(_, it)| it.read != Read::Arrived).map(|it| it.0)
     }
 
     /// The positions that have been set aside as late since this was last asked.
@@ -353,12 +375,6 @@ impl Schedule {
         if self.cursor == self.len && self.on_late == OnLate::Replace {
             self.on_late = OnLate::Swap;
         }
-    }
-
-    /// Whether the arrival of `position` would end a wait.
-    pub fn is_awaited(&self, position: u64) -> bool {
-        (self.in_place..=self.cursor).contains(&position)
-            || position < self.in_place && self.owed_may_go()
     }
 
     /// The first position that has not been admitted.

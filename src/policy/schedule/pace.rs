@@ -10,7 +10,7 @@ pub(crate) struct Pace {
     /// When this period began, and the items taken in it.
     period: Option<(Duration, u32)>,
     /// The time for one item in the last two periods. The shorter counts, so a pause changes nothing.
-    intervals: [Duration; 2],
+    intervals: [Option<Duration>; 2],
     latest: Duration,
 }
 
@@ -19,14 +19,19 @@ impl Pace {
         let (since, items) = self.period.get_or_insert((now, 0));
         *items = items.saturating_add(1);
         if now.saturating_sub(*since) >= PERIOD {
-            self.intervals = [self.intervals[1], (now - *since) / *items];
+            self.intervals = [self.intervals[1], Some((now - *since) / *items)];
             self.period = Some((now, 0));
         }
     }
 
+    /// The time that one item lasts, or zero while that is not known.
+    pub fn interval(&self) -> Duration {
+        self.intervals.into_iter().flatten().min().unwrap_or_default()
+    }
+
     /// For an item that has `before` others ahead of it. No item is needed before an earlier one.
     pub fn needed_at(&mut self, now: Duration, before: u64) -> Duration {
-        let wait = self.intervals[0].min(self.intervals[1]).saturating_mul(before as u32);
+        let wait = self.interval().saturating_mul(before as u32);
         self.latest = (now + wait).max(self.latest + Duration::from_nanos(1));
         self.latest
     }

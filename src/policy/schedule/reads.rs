@@ -13,7 +13,7 @@ pub(crate) struct PartId {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Wanted<For> {
-    /// A [`PartId`], or a coming epoch.
+    /// A [`PartId`], a coming epoch, or a place in the lead.
     pub id: For,
     pub sample: SampleId,
     pub size: u64,

@@ -159,7 +159,8 @@ fn the_budgets_hold_across_all_copies() {
         assert!(greatest_burst(&log, Kind::Hedge, load.hedge_budget, 0.0) <= HEDGE_BURST);
         // A read's first request to each copy is no retry.
         let mut asked = std::collections::BTreeSet::new();
-        log.requests.retain(|r| !asked.insert((r.read, r.copy)) || r.kind == Kind::First);
+        let firsts = log.requests.iter_mut().filter(|r| asked.insert((r.read, r.copy)));
+        firsts.filter(|r| r.kind == Kind::Retry).for_each(|r| r.kind = Kind::Hedge);
         assert!(greatest_burst(&log, Kind::Retry, RETRY_SHARE, RETRIES_A_SECOND) <= RETRY_BURST);
     });
 }

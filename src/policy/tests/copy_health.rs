@@ -175,7 +175,7 @@ fn a_read_leaves_a_silent_mirror_at_the_deadline_and_a_lively_one_at_a_third_of_
 
     // Bytes show that the mirror is there, though this read is overdue.
     let mut read = Read::new(0.0);
-    read.0.progress(0, 1, ms(1500));
+    read.0.progress(&mut read.1, 0, 1, ms(1500));
     read.step(1500);
     read.1.copies.overdue(MIRROR, ms(1000), ms(1900));
     assert!(!read.1.copies.is_resting(MIRROR));

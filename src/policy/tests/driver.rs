@@ -114,14 +114,13 @@ fn a_sampler_goes_on_after_a_slow_draw_that_found_no_stand_in() {
 }
 
 #[test]
-fn a_timeout_is_an_error_only_for_a_loader_that_was_waiting() {
+fn a_read_that_times_out_is_started_again_and_stays_the_one_that_is_awaited() {
     let id = PartId { position: 0, nth: 0 };
-    let mut driver = driver(vec![7], Options::new(Consumer::Batches, WINDOW));
+    let mut driver = driver(vec![7, 8], Options::new(Consumer::Batches, WINDOW));
     start(&mut driver, 0, 0, ms(0));
     driver.report(id, Update::TimedOut(ms(10), "timed out"));
     assert_eq!((served(&mut driver, ms(20)), driver.reads.retried.len()), (None, 1));
-    driver.report(id, Update::TimedOut(ms(30), "timed out"));
-    assert!(matches!(driver.next(ms(30)), Some(Action::Fail("timed out"))));
+    assert_eq!(driver.awaited().map(|part| part.sample.index), Some(7));
 }
 
 #[test]

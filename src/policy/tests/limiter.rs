@@ -25,7 +25,7 @@ fn a_late_read_frees_its_place_but_not_its_bytes() {
     let ids: Vec<_> =
         (0..200).map(|nth| limiter.enqueue(Lane::Read, ms(1), 10 << 20, nth)).collect();
     assert_eq!(granted(&mut limiter).len(), 64);
-    ids[..64].iter().for_each(|&id| limiter.report(id, Feedback::Late, ms(0)));
+    ids[..64].iter().for_each(|&id| _ = limiter.report(id, Feedback::Late, ms(0)));
     assert_eq!(64 + granted(&mut limiter).len(), 1024 / 10);
     limiter.enqueue(Lane::Read, URGENT, 10 << 20, 999);
     assert_eq!(granted(&mut limiter), [999]);

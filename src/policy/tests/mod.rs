@@ -5,6 +5,7 @@
 //! happened. `job` puts the two together, for up to 2,048 ranks.
 
 mod blocks;
+pub(crate) mod cap;
 mod copies;
 mod copy_health;
 mod driver;

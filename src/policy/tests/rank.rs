@@ -196,7 +196,7 @@ impl Epoch {
         while rank.served.len() < most {
             rank.report();
             match rank.driver.next(rank.now) {
-                Some(Action::Done | Action::Fail(_)) => break,
+                Some(Action::Done) => break,
                 Some(Action::Serve(item)) => rank.take(item.position, None),
                 Some(Action::Replace(late)) => {
                     let room = conditions.batch - rank.served.len() % conditions.batch;

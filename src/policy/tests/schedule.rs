@@ -81,12 +81,12 @@ fn an_epoch_that_resumes_to_wait_serves_what_it_owes_in_order_and_at_fixed_turns
 fn reads_that_are_waited_for_are_hurried_and_late_ones_are_reported_once() {
     let mut schedule =
         filled(100, &EpochProgress { cursor: 5, late: [2].into(), ..EpochProgress::default() });
-    assert!(schedule.overdue().eq([2, 5]) && schedule.newly_late().eq([2]));
-    assert_eq!([2, 5, 6].map(|position| schedule.is_awaited(position)), [true, true, false]);
+    assert!(schedule.overdue(1).eq([2, 5]) && schedule.newly_late().eq([2]));
+    assert!(schedule.overdue(3).eq([2, 5, 6, 7]) && schedule.awaited() == Some(5));
     [2, 5].into_iter().for_each(|position| schedule.started(position, ms(0)));
     assert_eq!(schedule.next(ms(99), 0, deadline), Next::Soon(Some(ms(100))));
     assert_eq!(schedule.next(ms(100), 0, deadline), Next::Soon(None));
-    assert!(schedule.overdue().eq([6]) && schedule.newly_late().eq([5]));
+    assert!(schedule.overdue(1).eq([6]) && schedule.newly_late().eq([5]));
     assert_eq!(schedule.newly_late().count(), 0);
 }
 

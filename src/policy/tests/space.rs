@@ -84,7 +84,9 @@ fn late_samples_values_and_the_window_take_only_their_part_from_samples() {
 
 #[test]
 fn a_bundle_evicts_all_but_what_is_pinned_and_nothing_unless_that_is_enough() {
-    let all = holdings(&[(InUse, Some(Sample)), (Gone, Some(Sample)), (Pinned, Some(Window))]);
+    let all = holdings(&[(InUse, Some(Sample)), (Gone, Some(Sample)), (Pinned, Some(Sample))]);
+    let ahead = holdings(&[(Pinned, Some(Window)), (InUse, Some(Sample))]);
+    assert_eq!(make_way(&ahead, 20, 0), (Room::Granted, vec![1, 0]));
     assert_eq!(make_way(&all, 20, 0), (Room::Granted, vec![1, 0]));
     assert_eq!(make_way(&all, 25, 5), (Room::Later, vec![]));
     assert_eq!(make_way(&all, 26, 5), (Room::Never, vec![]));
@@ -115,7 +117,7 @@ fn segments_double_up_to_a_small_part_of_the_cache() {
 fn a_table_has_a_slot_for_each_sample_unless_the_cache_is_far_too_small() {
     assert_eq!(table_slots(1000, 0, 16, MIB), 1000);
     assert_eq!(table_slots(u64::MAX, 0, 16, MIB) * 16, MIB / 8);
-    assert_eq!(table_slots(u64::MAX, 16 * KIB, 16, MIB), 8 * 64);
+    assert_eq!(table_slots(u64::MAX, 16 * KIB, 16, MIB), 64 * 64);
     assert_eq!(table_slots(1000, 0, 16, 0), 1);
 }
 

@@ -8,6 +8,7 @@ use std::{
 
 use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
+    concurrency::FirstBatch,
     copies::{Copies, CopySet},
     limiter::{Feedback, Lane, Limiter, RequestId},
     stats::StoreStats,
@@ -50,6 +51,8 @@ pub struct Ending {
     /// `None` if the bytes came.
     pub gave_up: Option<Step>,
     pub requests: u32,
+    /// When a retry brought the bytes, how many requests had been sent in all.
+    pub retry_answered: Option<usize>,
     /// Requests that were cancelled.
     pub under_way: usize,
 }
@@ -124,6 +127,7 @@ impl Load {
             queued: BTreeMap::new(),
             reads: BTreeMap::new(),
             wakes: BTreeSet::new(),
+            grant_at: None,
         }
     }
 
@@ -148,7 +152,8 @@ impl Load {
 struct Read {
     attempts: Attempts,
     began: Duration,
-    requests: u32,
+    /// Those that were sent, by their number.
+    requests: Vec<Kind>,
     id: RequestId,
     size: u64,
     /// Each attempt's number, when it was sent, and what will become of it.
@@ -179,6 +184,7 @@ pub struct Client<S> {
     reads: BTreeMap<u64, Box<Read>>,
     /// One for each read in flight.
     wakes: BTreeSet<(Duration, u64)>,
+    grant_at: Option<Duration>,
     pub log: Log,
 }
 
@@ -194,15 +200,26 @@ impl<S: FnMut(Request) -> Reply> Client<S> {
         self.start_granted();
     }
 
+    pub fn start_with(&mut self, first: FirstBatch) {
+        self.limiter.start_with(first);
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queued.len()
+    }
+
     pub fn next_wake(&self) -> Option<Duration> {
-        self.wakes.first().map(|&(at, _)| at)
+        self.wakes.first().map(|&(at, _)| at).into_iter().chain(self.grant_at).min()
     }
 
     /// Goes on to the time of `next_wake`, where one read does what it has to.
     pub fn wake_next(&mut self) {
-        let Some((at, read)) = self.wakes.pop_first() else { return };
+        let Some(at) = self.next_wake() else { return };
         self.now = at;
-        self.wake(read);
+        if self.grant_at != Some(at) {
+            let (_, read) = self.wakes.pop_first().unwrap();
+            self.wake(read);
+        }
         self.start_granted();
     }
 
@@ -214,33 +231,36 @@ impl<S: FnMut(Request) -> Reply> Client<S> {
         while let Some(number) = self.limiter.grant(now) {
             let (id, size) = self.queued.remove(&number).unwrap();
             let attempts = Attempts::new(Some(size), now).among(self.among);
-            let read = Read { attempts, began: now, requests: 0, id, size, under_way: vec![] };
+            let read = Read { attempts, began: now, requests: vec![], id, size, under_way: vec![] };
             self.reads.insert(number, Box::new(read));
             self.wakes.insert((now, number));
         }
+        self.grant_at = self.limiter.wake_at(now);
     }
 
     fn wake(&mut self, number: u64) {
         let (now, stats, read) = (self.now, &mut self.stats, self.reads.get_mut(&number).unwrap());
         let id = read.id;
         let mut report = |feedback: Option<Feedback>| {
-            feedback.into_iter().for_each(|feedback| self.limiter.report(id, feedback, now))
+            feedback.map_or(now, |feedback| self.limiter.report(id, feedback, now))
         };
         if let Some((_, place)) = read.next_end().filter(|&(at, _)| at <= now) {
             match read.under_way.remove(place) {
                 (attempt, _, Reply::Error(_, how)) => {
-                    report(read.attempts.failed(stats, attempt, how, now))
+                    let turn = report(read.attempts.failed(stats, attempt, how, now));
+                    read.attempts.hold_until(turn);
                 }
                 (attempt, ..) => {
                     report(read.attempts.succeeded(stats, attempt, now));
-                    return self.end(number, None);
+                    let was_retry = read.requests[attempt as usize] == Kind::Retry;
+                    return self.end(number, None, was_retry);
                 }
             }
         }
         for &(attempt, sent, reply) in &read.under_way {
             if let Reply::Drip(time) = reply {
                 let received = read.size as f64 * (now - sent).div_duration_f64(time);
-                read.attempts.progress(attempt, received as u64, now);
+                read.attempts.progress(stats, attempt, received as u64, now);
             }
         }
         report(read.attempts.is_late(stats, now).then_some(Feedback::Late));
@@ -248,11 +268,11 @@ impl<S: FnMut(Request) -> Reply> Client<S> {
             match read.attempts.step(stats, now) {
                 Step::Send { attempt, hedge } => {
                     let again = if hedge { Kind::Hedge } else { Kind::Retry };
-                    let kind = if read.requests == 0 { Kind::First } else { again };
+                    let kind = if read.requests.is_empty() { Kind::First } else { again };
                     let copy = read.attempts.copy_of(attempt);
                     let request = Request { at: now, read: number, kind, copy, size: read.size };
                     read.under_way.push((attempt, now, (self.store)(request)));
-                    read.requests += 1;
+                    read.requests.push(kind);
                     self.log.requests.push(request);
                 }
                 Step::Wait(until) => {
@@ -261,15 +281,24 @@ impl<S: FnMut(Request) -> Reply> Client<S> {
                     self.wakes.insert((at, number));
                     return;
                 }
-                gave_up => return self.end(number, Some(gave_up)),
+                gave_up => return self.end(number, Some(gave_up), false),
             }
         }
     }
 
-    fn end(&mut self, number: u64, gave_up: Option<Step>) {
+    fn end(&mut self, number: u64, gave_up: Option<Step>, was_retry: bool) {
         let Read { began, requests, id, under_way, .. } = *self.reads.remove(&number).unwrap();
         self.limiter.release(id);
         let (took, under_way) = (self.now - began, under_way.len());
-        self.log.endings.push(Ending { read: number, took, gave_up, requests, under_way });
+        let (requests, retry_answered) =
+            (requests.len() as u32, was_retry.then_some(self.log.requests.len()));
+        self.log.endings.push(Ending {
+            read: number,
+            took,
+            gave_up,
+            requests,
+            retry_answered,
+            under_way,
+        });
     }
 }

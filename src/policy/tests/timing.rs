@@ -9,7 +9,7 @@ use super::{
 use crate::policy::request::{
     attempts::{Attempts, Failure, Step},
     budget::Budget,
-    concurrency::Concurrency,
+    concurrency::{Concurrency, FirstBatch},
     latency::Latencies,
     stats::StoreStats,
 };
@@ -66,8 +66,8 @@ fn sizes_within_a_factor_of_four_share_figures_and_rare_ones_borrow_from_larger(
 fn the_deadline_is_five_medians_and_before_that_a_second_and_the_time_of_the_bytes() {
     let fresh = StoreStats::new(0.05, 512, ms(60_000));
     let sizes = [None, Some(1 << 20), Some((1 << 20) + 20_000_000)];
-    assert_eq!(sizes.map(|size| fresh.deadline(size)), [1000, 1000, 3000].map(ms));
-    assert_eq!([1, 40].map(|usual| pace_after(usual).deadline(None)), [100, 200].map(ms));
+    assert_eq!(sizes.map(|size| fresh.deadline(size, ms(0))), [1000, 1000, 3000].map(ms));
+    assert_eq!([1, 40].map(|usual| pace_after(usual).deadline(None, ms(0))), [100, 200].map(ms));
     assert!(!fresh.is_slow_for_everyone(None, Duration::ZERO));
     let is_slow = |deadline| pace_after(40).is_slow_for_everyone(None, ms(deadline));
     assert!(is_slow(40) && !is_slow(41));
@@ -88,10 +88,11 @@ fn a_silent_read_is_hedged_twice_and_retried_once_before_it_times_out() {
     use Kind::{First, Hedge, Retry};
     let load = Load::steady(10, 100);
     let silent = |quick, load| one_read(quick, load, |_| Reply::Silence);
-    assert_eq!(sent(&silent(0, load)), [(0, First), (250, Hedge), (750, Hedge), (20_750, Retry)]);
+    assert_eq!(sent(&silent(0, load)), [(0, First), (1298, Hedge), (3895, Hedge), (23_895, Retry)]);
     assert_eq!(sent(&silent(16, load))[..3], [(0, First), (44, Hedge), (132, Hedge)]);
     let unhedged = silent(0, Load { hedge_budget: 0.0, ..load });
-    assert_eq!(sent(&unhedged), [(0, First), (20_000, Retry), (40_000, Retry)]);
+    let seconds: Vec<_> = sent(&unhedged).into_iter().map(|(at, kind)| (at / 1000, kind)).collect();
+    assert_eq!(seconds, [(0, First), (20, Retry), (40, Retry)]);
     let ending = unhedged.endings[0];
     assert_eq!((ending.gave_up, ending.took), (Some(Step::TimeOut), ms(60_000)));
 }
@@ -116,10 +117,10 @@ fn a_read_is_looked_at_again_when_something_may_have_changed() {
 }
 
 #[test]
-fn retries_back_off_from_50_ms_to_2_s_with_jitter() {
+fn retries_back_off_from_50_ms_to_1_s_with_jitter() {
     let log = one_read(1, Load::steady(10, 100), |_| Reply::Error(ms(1), Failure::Transient));
     let pauses: Vec<_> = log.requests.windows(2).map(|two| two[1].at - two[0].at - ms(1)).collect();
-    let backoffs = [50, 100, 200, 400, 800, 1600].into_iter().chain([2000; 40]).map(ms);
+    let backoffs = [50, 100, 200, 400, 800].into_iter().chain([1000; 40]).map(ms);
     let shares: Vec<f64> =
         pauses.iter().zip(backoffs).map(|(p, b)| p.div_duration_f64(b)).collect();
     assert!(
@@ -155,11 +156,11 @@ fn a_body_that_has_stopped_or_is_no_quicker_than_a_fresh_one_is_hedged() {
     let hedges = |mut stats: StoreStats, received, at, now| {
         let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
         attempts.step(&mut stats, Duration::ZERO);
-        attempts.progress(0, received, ms(at));
+        attempts.progress(&mut stats, 0, received, ms(at));
         attempts.step(&mut stats, ms(now)) == Step::Send { attempt: 1, hedge: true }
     };
     let fresh = || StoreStats::new(0.05, 512, ms(60_000));
-    assert!(!hedges(fresh(), 999, 100, 349) && hedges(fresh(), 999, 100, 350));
+    assert!(!hedges(fresh(), 999, 100, 350) && hedges(fresh(), 999, 100, 351));
     assert!(!hedges(pace_after(40), 501, 44, 44) && hedges(pace_after(40), 500, 44, 44));
 }
 
@@ -169,13 +170,13 @@ fn only_bytes_that_are_new_put_off_the_timeout_but_a_retry_may_catch_up() {
     stats.reached = true;
     let mut attempts = Attempts::new(Some(1000), Duration::ZERO);
     attempts.step(&mut stats, Duration::ZERO);
-    attempts.progress(0, 500, ms(1000));
+    attempts.progress(&mut stats, 0, 500, ms(1000));
     attempts.failed(&mut stats, 0, Failure::Transient, ms(1000));
     assert_eq!(attempts.step(&mut stats, ms(60_900)), Step::Send { attempt: 1, hedge: false });
     assert_eq!(attempts.step(&mut stats, ms(61_000)), Step::TimeOut, "it has received nothing");
-    attempts.progress(1, 500, ms(61_000));
-    attempts.progress(1, 500, ms(61_200));
-    attempts.progress(0, 900, ms(61_200));
+    attempts.progress(&mut stats, 1, 500, ms(61_000));
+    attempts.progress(&mut stats, 1, 500, ms(61_200));
+    attempts.progress(&mut stats, 0, 900, ms(61_200));
     assert_eq!(attempts.step(&mut stats, ms(61_499)), Step::Wait(ms(61_749)));
     assert_eq!(attempts.step(&mut stats, ms(61_500)), Step::TimeOut);
 }
@@ -196,18 +197,17 @@ struct Rounds(Concurrency, Duration);
 
 impl Rounds {
     fn new(ceiling: usize) -> Self {
-        Self(Concurrency::new(ceiling), Duration::ZERO)
+        Self(Concurrency::new(ceiling, None), Duration::ZERO)
     }
 
-    /// As many requests as the limit go out together, and the first `refused` are throttled.
-    /// Returns the limit afterwards.
-    fn round(&mut self, latency: u64, queued: bool, refused: usize) -> usize {
-        let (sent, requests) = (self.1, self.0.limit().max(16));
+    /// As many requests as the limit go out together. Returns the limit afterwards.
+    fn round(&mut self, latency: u64, queued: bool, trickled: bool) -> usize {
+        let (sent, requests) = (self.1, self.0.limit().max(4));
         self.1 += ms(latency);
         if queued {
             self.0.queued();
         }
-        (0..requests).for_each(|nth| self.0.answered(sent, self.1, nth < refused));
+        (0..requests).for_each(|_| self.0.answered(sent, self.1, trickled));
         self.0.limit()
     }
 }
@@ -215,23 +215,62 @@ impl Rounds {
 #[test]
 fn the_limit_doubles_while_reads_queue_unless_latency_rises_by_half() {
     let mut rounds = Rounds::new(400);
-    let limits = [(40, false), (40, true), (60, false), (40, true), (61, true), (40, true)]
-        .map(|(latency, queued)| rounds.round(latency, queued, 0));
+    let limits = [(100, false), (100, true), (150, false), (100, true), (151, true), (100, true)]
+        .map(|(latency, queued)| rounds.round(latency, queued, false));
     assert_eq!(limits, [64, 128, 128, 256, 128, 128]);
-    rounds.1 += ms(2000 - 80);
+    rounds.1 += ms(16 * 151 - 200);
     assert_eq!(
-        [40, 40, 40, 70].map(|latency| rounds.round(latency, true, 0)),
+        [100, 100, 100, 170].map(|latency| rounds.round(latency, true, false)),
         [256, 400, 400, 400]
     );
 }
 
 #[test]
-fn throttling_lowers_the_limit_by_twice_the_share_refused_and_half_at_most() {
-    let mut rounds = Rounds::new(512);
-    let limits = [8, 48, 24, 16, 0].map(|refused| rounds.round(40, true, refused));
-    assert_eq!(limits, [48, 24, 12, 8, 8]);
-    rounds.1 += ms(2000);
-    assert_eq!(rounds.round(40, true, 0), 16);
+fn the_limit_starts_with_what_the_first_batch_needs_and_less_in_a_large_job() {
+    let start = |bytes, request_bytes, ranks| {
+        Concurrency::new(512, Some(FirstBatch { bytes, request_bytes, ranks })).limit()
+    };
+    assert_eq!(start(8_000_000, Some(1_000_000), 4), 8);
+    assert_eq!(start(3000, Some(3000), 1), 64);
+    assert_eq!(start(96 << 20, None, 8), 24);
+    assert_eq!(start(32 << 20, Some(1 << 20), 2048), 1);
+}
+
+#[test]
+fn limits_settle_when_many_ranks_share_a_link() {
+    for ranks in [1, 4, 8, 16] {
+        let first = FirstBatch { bytes: 8_000_000, request_bytes: Some(1_000_000), ranks };
+        let mut all: Vec<_> =
+            (0..ranks).map(|_| Rounds(Concurrency::new(512, Some(first)), ms(0))).collect();
+        for turn in 0..400 * ranks as usize {
+            // The link carries 20 of them a second, and divides that among the requests.
+            let in_flight: usize = all.iter().map(|rank| rank.0.limit()).sum();
+            all[turn % ranks as usize].round(50 * in_flight as u64, true, true);
+            assert!(
+                in_flight <= 32 * ranks as usize,
+                "{in_flight} of {ranks} ranks at turn {turn}"
+            );
+        }
+    }
+}
+
+#[test]
+fn reads_that_trickle_in_side_by_side_are_neither_late_nor_hedged_but_one_alone_is_late() {
+    for (reads, is_late) in [(1, true), (2, false)] {
+        let mut stats = pace_after(40);
+        let mut all: Vec<_> = (0..reads).map(|_| Attempts::new(Some(1000), ms(1000))).collect();
+        for at in (1000..5000).step_by(20) {
+            for attempts in &mut all {
+                attempts.progress(&mut stats, 0, (at - 1000) / 20, ms(at));
+            }
+            for attempts in &mut all {
+                let step = attempts.step(&mut stats, ms(at));
+                assert!(is_late || !matches!(step, Step::Send { hedge: true, .. }), "at {at}");
+            }
+        }
+        assert_eq!(all[0].is_late(&stats, ms(5000)), is_late);
+        assert!(all[0].is_late(&stats, ms(6000)), "it has stopped");
+    }
 }
 
 #[test]
@@ -242,8 +281,8 @@ fn in_a_brownout_the_limit_grows_only_as_far_as_keeps_up_the_rate() {
         rounds.0.answered(ms(0), ms(125), false);
         (1..64).for_each(|_| rounds.0.answered(ms(idle), ms(idle + 125), false));
         rounds.1 = ms(idle + 125);
-        assert_eq!(rounds.round(625, true, 0), limit);
-        assert_eq!(rounds.round(125, false, 0), limit);
+        assert_eq!(rounds.round(625, true, false), limit);
+        assert_eq!(rounds.round(125, false, false), limit);
     }
 }
 
@@ -251,7 +290,7 @@ fn in_a_brownout_the_limit_grows_only_as_far_as_keeps_up_the_rate() {
 fn a_store_that_slows_down_bit_by_bit_does_not_pass_for_healthy() {
     let mut rounds = Rounds::new(512);
     let limits = [(40, false), (70, false), (126, true)];
-    assert_eq!(limits.map(|(latency, queued)| rounds.round(latency, queued, 0)), [64, 64, 192]);
+    assert_eq!(limits.map(|(latency, queued)| rounds.round(latency, queued, false)), [64, 64, 192]);
 }
 
 #[test]
@@ -259,5 +298,5 @@ fn a_limit_that_was_not_raised_is_not_on_trial() {
     let mut rounds = Rounds::new(512);
     (0..64).for_each(|nth| rounds.0.answered(ms(nth * 100), ms(nth * 100 + 40), false));
     rounds.1 = ms(6400);
-    assert_eq!([100, 200, 40].map(|latency| rounds.round(latency, true, 0)), [64, 64, 128]);
+    assert_eq!([100, 200, 40].map(|latency| rounds.round(latency, true, false)), [64, 64, 128]);
 }

@@ -95,7 +95,7 @@ fn a_body_that_keeps_moving_never_times_out_and_one_that_stops_does() {
     let mut attempts = part(ms(0));
     assert_eq!(sends(attempts.step(&mut stats, ms(0))), Some(0));
     for second in 1..=300 {
-        attempts.progress(0, second, ms(second * 1000));
+        attempts.progress(&mut stats, 0, second, ms(second * 1000));
         assert!(matches!(attempts.step(&mut stats, ms(second * 1000 + 900)), Step::Wait(_)));
     }
     attempts.may_overlap = false;
@@ -113,14 +113,14 @@ fn a_failing_store_is_retried_ever_more_slowly_until_the_timeout() {
         match attempts.step(&mut stats, now) {
             Step::Send { attempt: number, .. } => {
                 sent += 1;
-                attempts.progress(number, 100, now);
+                attempts.progress(&mut stats, number, 100, now);
                 attempts.failed(&mut stats, number, Failure::Transient, now);
             }
             Step::Wait(until) => now = until,
             end => break assert_eq!((end, now.as_secs()), (Step::TimeOut, 60)),
         }
     }
-    assert!((20..70).contains(&sent), "{sent}");
+    assert!((40..90).contains(&sent), "{sent}");
 }
 
 #[test]

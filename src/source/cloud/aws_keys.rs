@@ -22,7 +22,10 @@ use object_store::{CredentialProvider, aws::AwsCredential};
 use serde::Deserialize;
 
 use super::{aws_profile::Profile, variables::Variables};
-use crate::{Error, ErrorKind, Result, source::pool::ThreadPool, sys::Lock};
+use crate::{
+    Error, ErrorKind, Result,
+    sys::{Lock, pool::ThreadPool},
+};
 
 pub(super) const SOURCES: &str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, put keys or a \
     credential_process in ~/.aws (AWS_PROFILE), use a web identity, container or instance role, or \

@@ -84,7 +84,7 @@ impl Bucket {
         };
         loop {
             let attempts = Attempts::new(None, sys::now()).of_kind(RequestKind::Page);
-            match retry(attempts, &stats, None, drop, send).await {
+            match retry(attempts, &stats, None, |_| Duration::ZERO, send).await {
                 Ok(result) => return result,
                 Err(GaveUp::Failed(error) | GaveUp::TimedOut(Some(error))) => return Err(error),
                 Err(GaveUp::TimedOut(None)) => {}

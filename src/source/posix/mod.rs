@@ -19,8 +19,9 @@ use futures::{
 };
 
 pub(crate) use self::{metadata::widest_mode, temporary::is_temporary, walk::as_unreadable};
-use super::{Content, Object, Progress, Request, Source, pool::ThreadPool, rules};
+use super::{Content, Object, Progress, Request, Source, rules};
 use crate::Result;
+use crate::sys::pool::ThreadPool;
 
 const FENCES: usize = 256;
 

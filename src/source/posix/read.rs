@@ -21,7 +21,8 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     format::stored::version::{as_written, serves},
-    source::{Content, Request, pool::Abandoned, rules},
+    source::{Content, Request, rules},
+    sys::pool::Abandoned,
 };
 
 #[cfg(target_os = "linux")]

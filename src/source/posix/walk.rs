@@ -20,7 +20,8 @@ use super::{errors::failure, metadata::version};
 use crate::{
     Error, Result,
     format::keys::is_litter,
-    source::{Object, Progress, pool::ThreadPool},
+    source::{Object, Progress},
+    sys::pool::ThreadPool,
 };
 
 /// Enough to hide a metadata server's latency without taking it from its other users.

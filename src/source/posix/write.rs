@@ -22,10 +22,10 @@ use crate::{
     Result,
     source::{
         Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
-        pool::Abandoned,
         rules,
         sink::{new_mark, split_upload},
     },
+    sys::pool::Abandoned,
     sys::removal,
 };
 

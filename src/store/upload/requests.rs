@@ -1,7 +1,10 @@
 //! An uploader, and how its requests wait for the endpoint's limiter and are retried.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -12,9 +15,10 @@ use super::payload::{Bodies, Payload, RequestBody, StreamMemory};
 use crate::{
     Error, ErrorKind, Result,
     message::spelling::option,
+    policy::patience::Reminders,
     policy::request::{
         attempts::{Attempts, RequestKind},
-        limiter::Lane,
+        limiter::{Feedback, Lane},
         stats::StoreStats,
         upload::RateLimit,
     },
@@ -30,6 +34,9 @@ use crate::{
 const MAX_SPARE: usize = 8;
 /// How often the first in the queue asks whether reads are still due.
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
+/// How often a part says that it is on its way, and how long a socket's buffer may take to drain.
+const TELL_AGAIN: Duration = Duration::from_millis(100);
+const DRAINING: Duration = Duration::from_secs(10);
 
 /// A store that is written to. Keys are relative to its location.
 ///
@@ -47,6 +54,9 @@ pub struct Uploader {
     /// The limiter sees neither the reads of other endpoints nor those of other processes. Asking
     /// this may wait for the disk.
     reads_are_due: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// Called several times a second while parts go as fast as they can, so that leads give way.
+    pub(crate) on_sending: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    reminders: Mutex<Reminders>,
     /// Its holder is the next upload to go.
     queue: tokio::sync::Mutex<()>,
     spares: Semaphore,
@@ -77,6 +87,8 @@ impl Uploader {
             stream_memory: StreamMemory::default(),
             bodies: Arc::new(Bodies::new(rate, location.as_path().is_none())),
             stats: limits.new_stats(),
+            on_sending: OnceLock::new(),
+            reminders: Mutex::default(),
             within_rate: Semaphore::new(most_in_flight),
             reads_are_due,
             queue: tokio::sync::Mutex::default(),
@@ -123,13 +135,33 @@ impl Uploader {
             _ => (Some(body.len()), RequestKind::Upload),
         };
         let cause = |error| body.unreadable.get().cloned().unwrap_or(error);
+        // Leads must not wait for good behind a store that fails every write.
+        let tells = AtomicBool::new(lane == Lane::Upload && self.bodies.rate.is_none());
         let attempt = |progress: Progress| {
-            let (len, body) = (body.len(), body.clone());
+            let (len, body, watched) = (body.len(), body.clone(), progress.clone());
             let pieces = Box::new(move || body.pieces(progress.clone()));
-            request(Body { len, crc32c, pieces }).map_err(cause).boxed()
+            let (sent, tells) =
+                (request(Body { len, crc32c, pieces }), tells.swap(false, Ordering::Relaxed));
+            Box::pin(async move {
+                tokio::select! {
+                    sent = sent => sent.map_err(cause),
+                    never = self.tell_of_sending(watched), if tells => never,
+                }
+            }) as BoxFuture<'_, _>
         };
         let attempts = Attempts::new(size, sys::now()).of_kind(kind);
         self.retry(&permit, "write", key, attempts, attempt).await
+    }
+
+    async fn tell_of_sending<T>(&self, progress: Progress) -> T {
+        let mut seen = (0, sys::now());
+        loop {
+            if progress.moved() != seen.0 {
+                seen = (progress.moved(), sys::now());
+            }
+            self.on_sending.get().filter(|_| sys::now() < seen.1 + DRAINING).inspect(|tell| tell());
+            tokio::time::sleep(TELL_AGAIN).await;
+        }
     }
 
     /// Waits until a request may go.
@@ -164,15 +196,32 @@ impl Uploader {
         request: impl Fn(Progress) -> BoxFuture<'a, Result<T>> + Send + Sync,
     ) -> Result<T> {
         let send = |it: NewAttempt| request(it.progress).map_ok(|value| (value, Duration::ZERO));
-        let sent = retry(attempts, &self.stats, Some(&self.spares), |it| permit.report(it), send);
+        let what = || {
+            if key.is_empty() {
+                self.name().to_owned()
+            } else {
+                format!("{key} in {}", self.name())
+            }
+        };
+        let report = |feedback| {
+            if let Feedback::Stalled(time) = feedback
+                && self.reminders.locked().is_due_among(time, sys::now())
+            {
+                tracing::warn!(
+                    "waiting to {verb} {}: the store has taken nothing for {} s",
+                    what(),
+                    time.as_secs()
+                );
+            }
+            permit.report(feedback)
+        };
+        let sent = retry(attempts, &self.stats, Some(&self.spares), report, send);
         let last_error = match sent.boxed().await {
             Ok(value) => return Ok(value),
             Err(GaveUp::Failed(error)) => return Err(error),
             Err(GaveUp::TimedOut(last_error)) => last_error,
         };
-        let (store, timeout) =
-            (self.name(), humantime::format_duration(self.stats.locked().timeout));
-        let what = if key.is_empty() { store.to_owned() } else { format!("{key} in {store}") };
+        let (what, timeout) = (what(), humantime::format_duration(self.stats.locked().timeout));
         let why = last_error.map_or_else(
             || format!("check the store, or raise {}", option("timeout")),
             |error| format!("the last error was: {error}"),

@@ -53,12 +53,15 @@ pub struct Arguments {
     /// Cut every rank to the same number of whole batches, in place of padding
     #[arg(long)]
     drop_last: bool,
-    /// The most samples that are read ahead [default: 4096]
+    /// The most samples that are read ahead into memory [default: 4096]
     #[arg(long, value_name = "N")]
     window: Option<u64>,
-    /// The most bytes that are read ahead [default: 256MiB]
+    /// The most bytes that are read ahead into memory [default: 256MiB]
     #[arg(long, value_name = "SIZE")]
     window_bytes: Option<u64>,
+    /// How far beyond the window to read onto the disk, in the training's time; 0 for not at all [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    lookahead: Option<Duration>,
     /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
     #[arg(long, value_name = "WHAT", value_parser = |text: &str| one_of(text, ON_LATE))]
     on_late: Option<OnLate>,
@@ -175,6 +178,7 @@ impl Arguments {
             .given(self.span, LoaderBuilder::span)
             .given(self.window, LoaderBuilder::window)
             .given(self.window_bytes, LoaderBuilder::window_bytes)
+            .given(self.lookahead, LoaderBuilder::lookahead)
             .given(self.on_late, LoaderBuilder::on_late)
             .given(self.deadline, LoaderBuilder::deadline)
             .given(self.max_replace, LoaderBuilder::max_replace)

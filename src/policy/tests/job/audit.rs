@@ -7,7 +7,7 @@ use crate::policy::{
         progress::{EpochProgress, Turn},
         share::Tail,
     },
-    request::stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_SHARE},
+    request::stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_REWARD, RETRY_SHARE},
     schedule::replay::{Recording, Script},
     tests::store::Kind,
 };
@@ -119,6 +119,10 @@ pub struct Debts {
 }
 
 impl Debts {
+    pub fn retry_answered(&mut self) {
+        self.retries = (self.retries - RETRY_REWARD).max(0.0);
+    }
+
     pub fn request(&mut self, kind: Kind, at: Duration, hedge_budget: f64) {
         let waited = at.saturating_sub(std::mem::replace(&mut self.at, at)).as_secs_f64();
         let count = |of: Kind| f64::from(kind == of);

@@ -83,6 +83,7 @@ impl Job {
         let on_late =
             one_of(random, &[OnLate::Wait, OnLate::Swap, OnLate::Replace, OnLate::Replace]);
         let sick_folder = if seed % 5 < 2 { items / 2..items / 2 + items / 6 } else { 0..0 };
+        let outage = (seed % 11 < 2).then_some((start / 4..start / 4 + 3000, seed % 11 == 0));
         let in_shards = matches!(shuffling, Shuffling::Blocks(..)) || seed % 7 == 3;
         Self {
             seed,
@@ -108,7 +109,11 @@ impl Job {
             hedge_budget: one_of(random, &[0.0, 0.05, 0.05, 0.3]),
             cached: one_of(random, &[true, false]),
             restarts,
-            ..Self::imagenet(ranks, Faults { stalls, sick, sick_folder, hangs, errors, brownout })
+            lookahead: ms([0, 300, 120_000, 120_000][(seed / 3 % 4) as usize]),
+            ..Self::imagenet(
+                ranks,
+                Faults { stalls, sick, sick_folder, hangs, errors, brownout, outage },
+            )
         }
     }
 }
@@ -129,7 +134,13 @@ fn jobs_of_1_to_2048_ranks_keep_every_promise_at_every_step() {
 fn hedging_swapping_and_replacing_each_keep_a_job_busier() {
     let faults = Faults { stalls: 10_000, sick: 1000, ..Faults::default() };
     let window = Window { samples: 256, bytes: u64::MAX };
-    let job = Job { items: 16_000, window, max_replace: 2500, ..Job::imagenet(8, faults) };
+    let job = Job {
+        items: 16_000,
+        window,
+        max_replace: 2500,
+        lookahead: ms(0),
+        ..Job::imagenet(8, faults)
+    };
     let [prefetch, hedge, swap, replace] =
         [(0.0, OnLate::Wait), (0.05, OnLate::Wait), (0.05, OnLate::Swap), (0.05, OnLate::Replace)]
             .map(|(hedge_budget, on_late)| Job { hedge_budget, on_late, ..job.clone() }.run())
@@ -161,7 +172,13 @@ fn a_folder_that_hangs_makes_no_lump_under_any_shuffle_or_resume() {
 #[test]
 fn a_job_with_short_epochs_reads_as_far_ahead_as_its_window_allows() {
     let faults = Faults { sick: 2500, ..Faults::default() };
-    let job = Job { items: 64 * 32, epochs: 40, step: ms(800), ..Job::imagenet(64, faults) };
+    let job = Job {
+        items: 64 * 32,
+        epochs: 40,
+        step: ms(800),
+        lookahead: ms(0),
+        ..Job::imagenet(64, faults)
+    };
     let [next_only, far] =
         [1, u64::MAX].map(|epochs_ahead| Job { epochs_ahead, ..job.clone() }.run());
     assert!(far.utilisation > 1.5 * next_only.utilisation, "{far:?} {next_only:?}");
@@ -174,7 +191,7 @@ fn a_job_replaces_nothing_and_hedges_little_when_the_store_is_slow_for_everyone(
     let window = Window { samples: 256, bytes: u64::MAX };
     let job =
         Job { items: 8000, epochs: 2, window, max_replace: 1_000_000, ..Job::imagenet(8, faults) };
-    let outcome = Job { deadline: Some(ms(200)), ..job }.run();
+    let outcome = Job { deadline: Some(ms(200)), lookahead: ms(0), ..job }.run();
     assert!(outcome.swapped > 0 && outcome.replaced == 0, "{outcome:?}");
     assert!(outcome.hedges * 50 < outcome.reads, "{outcome:?}");
 }
@@ -183,7 +200,13 @@ fn a_job_replaces_nothing_and_hedges_little_when_the_store_is_slow_for_everyone(
 fn a_sampler_hides_late_samples_as_a_loader_does_and_its_workers_wait_where_it_cannot() {
     let faults = Faults { sick: 1000, ..Faults::default() };
     let window = Window { samples: 256, bytes: u64::MAX };
-    let job = Job { items: 16_000, window, max_replace: 2500, ..Job::imagenet(4, faults) };
+    let job = Job {
+        items: 16_000,
+        window,
+        max_replace: 2500,
+        lookahead: ms(0),
+        ..Job::imagenet(4, faults)
+    };
     let [wait, replace] = [OnLate::Wait, OnLate::Replace]
         .map(|on_late| Job { on_late, sampler_depth: Some(4), ..job.clone() }.run());
     assert!(wait.utilisation < 0.5 && wait.swapped == 0, "{wait:?}");

@@ -23,6 +23,8 @@ pub struct Faults {
     pub errors: u64,
     /// In these milliseconds, every request takes so many times as long.
     pub brownout: Option<(Range<u64>, u32)>,
+    /// In these milliseconds, every request fails or, if it is silent, is never answered.
+    pub outage: Option<(Range<u64>, bool)>,
 }
 
 impl Faults {
@@ -39,7 +41,11 @@ impl Faults {
         let is_sick = |item| {
             mix(mix(seed) ^ item) % 1_000_000 < self.sick || self.sick_folder.contains(&item)
         };
+        let outage =
+            self.outage.as_ref().filter(|(when, _)| when.contains(&(at.as_millis() as u64)));
         match random.below(1_000_000) {
+            _ if outage.is_some_and(|&(_, is_silent)| is_silent) => Reply::Silence,
+            _ if outage.is_some() => Reply::Error(usual, Failure::Transient),
             _ if items.any(is_sick) => Reply::Whole(ms(5000)),
             lot if lot < self.stalls => Reply::Whole(ms(1000 + random.below(4000))),
             lot if lot < self.stalls + self.hangs => Reply::Silence,

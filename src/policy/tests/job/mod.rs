@@ -6,9 +6,11 @@
 pub(super) mod audit;
 mod drawn;
 mod faults;
+mod lead;
 mod network;
 mod rank;
 mod reads;
+mod stalls;
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
@@ -26,8 +28,11 @@ use crate::policy::{
         rank::{RankOrder, Shuffling},
         share::{Remainder, Share, Tail},
     },
-    schedule::{OnLate, Window, allowance::Allowance},
+    schedule::{OnLate, Window, allowance::Allowance, lead::LOOKAHEAD},
 };
+
+/// By this time, what was slow at the start of a run has arrived.
+const SETTLED: Duration = Duration::from_secs(7);
 
 /// Everything that decides a run.
 #[derive(Debug, Clone)]
@@ -51,6 +56,7 @@ pub struct Job {
     pub shuffling: Shuffling,
     pub tail: Tail,
     pub window: Window,
+    pub lookahead: Duration,
     pub on_late: OnLate,
     pub deadline: Option<Duration>,
     /// In millionths, so that the bound can be worked out exactly.
@@ -69,6 +75,11 @@ pub struct Job {
 pub struct Outcome {
     /// Time spent in steps, over the time from the first batch on.
     pub utilisation: f64,
+    /// The same from `SETTLED` after the first batch on.
+    pub later_utilisation: f64,
+    pub first_batch: Duration,
+    /// After the first batch.
+    pub longest_wait: Duration,
     pub samples: u64,
     pub swapped: u64,
     pub replaced: u64,
@@ -106,6 +117,7 @@ impl Job {
             shuffling: Shuffling::Full,
             tail: Tail::Pad,
             window: Window { samples: 4096, bytes: 256 << 20 },
+            lookahead: LOOKAHEAD,
             on_late: OnLate::Replace,
             deadline: None,
             max_replace: 100,
@@ -126,6 +138,7 @@ impl Job {
         };
         let mut ranks = self.start((0..self.ranks).map(|_| Saved::default()).collect());
         let (mut now, mut first_batch, mut steps) = (Duration::ZERO, None, 0);
+        let mut settled = None;
         for epoch in 0..self.epochs {
             let mut rest = Remainder::default();
             world.tally = Tally::new(self.items, self.tail, ranks.len() as u64);
@@ -140,7 +153,12 @@ impl Job {
                 audit::all_reduce(self.tail, batches.iter().map(|batch| batch.0));
                 let served = batches.iter().filter(|batch| batch.0 > 0);
                 let Some(ready) = served.map(|batch| batch.1).max() else { break };
-                first_batch.get_or_insert(ready);
+                if ready > *first_batch.get_or_insert(ready) {
+                    world.outcome.longest_wait = world.outcome.longest_wait.max(ready - now);
+                }
+                if first_batch.is_some_and(|first| ready >= first + SETTLED) {
+                    settled.get_or_insert((ready, steps));
+                }
                 (now, steps) = (ready + self.step, steps + 1);
                 if let Some(&(_, count)) = self.restarts.iter().find(|(at, _)| *at == steps) {
                     ranks = self.restart(ranks, count, (epoch, &mut rest), now, &mut world);
@@ -150,7 +168,10 @@ impl Job {
             world.tally.finish();
         }
         let lasted = now - first_batch.unwrap_or(now);
+        let (since, before) = settled.unwrap_or((now - lasted, 0));
         Outcome {
+            first_batch: first_batch.unwrap_or(now),
+            later_utilisation: (self.step * (steps - before) as u32).div_duration_f64(now - since),
             utilisation: (self.step * steps as u32).div_duration_f64(lasted),
             ..world.outcome
         }

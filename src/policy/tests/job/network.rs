@@ -145,6 +145,7 @@ impl Network {
             }
         }
         let (Some(ending), at) = (self.client.log.endings.pop(), self.client.now) else { return };
+        ending.retry_answered.inspect(|_| self.debts.retry_answered());
         // A read that timed out is only late, and starts again.
         if ending.gave_up.is_some() {
             return self.client.want(ending.read, self.in_flight[&ending.read].0, at);

@@ -5,6 +5,7 @@ use std::{cell::RefCell, collections::VecDeque, rc::Rc, time::Duration};
 use super::{
     Job, World,
     audit::{Ledger, Lumps},
+    lead::JobLead,
     network::{Link, Network, Read},
     reads::JobReads,
 };
@@ -17,11 +18,13 @@ use crate::policy::{
         shuffle::Permutation,
     },
     random::Random,
+    request::concurrency::FirstBatch,
     schedule::{
-        OnLate,
+        OnLate, Window,
         ahead::{self, Carried, ReadAhead},
         allowance::Allowance,
         driver::{Action, Consumer, Draw, Driver, Options, Settled},
+        lead::{self, Bounds, Course, Fate, Lead, Place},
         spacing::Displaced,
         stand_in::{self, Candidate},
     },
@@ -52,6 +55,10 @@ pub struct Rank {
     pub network: Rc<RefCell<Network>>,
     /// `None` before the first epoch.
     driver: Option<Driver<RankOrder, JobReads>>,
+    lead: Lead<JobLead>,
+    led: Option<JobLead>,
+    /// Samples that the training has been given since the rank started.
+    trained: u64,
     /// The order of all ranks, where they take turns at it.
     whole: Option<Permutation>,
     /// Oldest first. The last may be unfinished.
@@ -69,9 +76,17 @@ impl Rank {
         let random = Random::new("a job's store", &[job.seed, share.rank, saved.allowance.planned]);
         let network = Rc::new(RefCell::new(Network::new(job, share.rank, link, random)));
         let (driver, whole, drawn, drawn_progress, overloaded, ledger) = Default::default();
+        let request_bytes = job.mixing().is_none().then_some(job.sample_bytes);
+        let bytes = job.mixing().map_or(job.batch, |mixing| mixing.span) * job.sample_bytes;
+        let first = FirstBatch { bytes, request_bytes, ranks: share.world_size };
+        network.borrow_mut().client.start_with(first);
+        let (window, step) = (job.window.holding(job.step()), job.step());
         Self {
             job: job.clone(),
             share,
+            lead: Lead::new(Bounds { lookahead: job.lookahead, window, step }, Course::default()),
+            led: None,
+            trained: 0,
             network,
             driver,
             whole,
@@ -107,16 +122,34 @@ impl Rank {
         *turn = plan.share.rank;
 
         let (mut carried, held, pace) = match self.driver.take() {
-            Some(Driver { reads, options, .. }) => (reads.later, reads.held, options.pace),
+            Some(Driver { reads, options, .. }) => {
+                (reads.later.replace(Carried::new(0)), reads.held, options.pace)
+            }
             None => (Carried::new(epoch), (0, 0), Default::default()),
         };
+        let (later, len) = (Rc::new(RefCell::new(carried.begin(epoch))), job.epoch_len(share));
+        let coming = if job.declared { job.epochs - epoch - 1 } else { u64::MAX };
+        let course = Course { end: Place { epoch, position: plan.len() }, coming, coming_len: len };
+        self.lead.course = course;
+        let area = self.led.take().map(|led| led.area).unwrap_or_default();
+        self.led = Some(JobLead {
+            job: job.clone(),
+            share,
+            network: self.network.clone(),
+            area: area.clone(),
+            current: (epoch, rest.clone()),
+            holders: world.holders.clone(),
+            later: later.clone(),
+        });
         let reads = JobReads {
             job: job.clone(),
             rank: share.rank as u32,
             holders: world.holders.clone(),
             network: self.network.clone(),
             inbox: Rc::default(),
-            later: carried.begin(epoch),
+            later,
+            epoch,
+            area,
             carried,
             asked: Default::default(),
             held,
@@ -125,6 +158,7 @@ impl Rank {
             consumer: job.sampler_depth.map_or(Consumer::Batches, |_| Consumer::Sampler),
             window: job.window.holding(job.step()),
             step: job.step(),
+            batch: job.batch,
             on_late: job.on_late,
             allowance: allowance.left(job.max_replace as f64 / 1e6, declared.unwrap_or(0)),
             from: progress.clone(),
@@ -181,7 +215,32 @@ impl Rank {
             return Err(None);
         }
         (0..size).for_each(|_| self.train_on_one(world));
+        self.trained += size as u64;
+        self.extend_the_lead(now);
         Ok(size as u64)
+    }
+
+    fn extend_the_lead(&mut self, now: Duration) {
+        let (job, driver, led) =
+            (&self.job, self.driver.as_mut().unwrap(), self.led.as_mut().unwrap());
+        if job.lookahead.is_zero() {
+            return;
+        }
+        self.network.borrow_mut().client.now = now;
+        let reports = driver.reads.inbox.take();
+        reports.into_iter().for_each(|(id, report)| driver.report(id, report));
+        let at = driver.consumption(self.trained);
+        self.lead.collect(at, |_, read| read.ended.get().map_or(Fate::UnderWay, |_| Fate::Settled));
+        while self.lead.advance(at, led, now) {}
+        let edge = Place { epoch: led.current.0, position: at.admitted };
+        let batch = Window { samples: job.batch, bytes: job.batch * job.sample_bytes };
+        let window = driver.options.window;
+        let is_ahead = self.lead.frontier() > edge;
+        driver.fill_to(if is_ahead {
+            lead::window_behind(window, batch, job.step())
+        } else {
+            window
+        });
     }
 
     fn driver(&mut self) -> &mut Driver<RankOrder, JobReads> {

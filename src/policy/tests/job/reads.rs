@@ -10,6 +10,7 @@ use std::{
 
 use super::{
     Job,
+    lead::LeadArea,
     network::{Inbox, Network, Read},
 };
 use crate::policy::{
@@ -28,7 +29,9 @@ pub struct JobReads {
     pub inbox: Rc<Inbox>,
     /// Reads that earlier epochs started for this one, and those that it starts for later ones.
     pub carried: Carried<Rc<Read>>,
-    pub later: Carried<Rc<Read>>,
+    pub later: Rc<RefCell<Carried<Rc<Read>>>>,
+    pub epoch: u64,
+    pub area: Rc<RefCell<LeadArea>>,
     /// The positions that were asked for and not settled, with their reads unless they were hits.
     pub asked: BTreeMap<u64, Option<Rc<Read>>>,
     /// The samples and bytes of those and of the carried reads.
@@ -73,15 +76,20 @@ impl Reads for JobReads {
     }
 
     fn deadline(&self, size: u64) -> Duration {
-        self.job.deadline.unwrap_or_else(|| self.network.borrow().client.stats.deadline(Some(size)))
+        let client = &self.network.borrow().client;
+        self.job.deadline.unwrap_or_else(|| client.stats.deadline(Some(size), client.now))
     }
 
     fn start(&mut self, wanted: Vec<Wanted<PartId>>, _: bool, _: Duration) {
         let mut missing = Vec::new();
         for wanted in wanted {
+            let led = self.area.borrow_mut().remove(&(self.epoch, wanted.sample.index));
             if let Some(read) = self.carried.take(wanted.sample) {
                 self.follow(wanted.id, Some(read));
-            } else if self.is_hit(wanted.sample) {
+            } else if let Some(read) = led.clone().filter(|read| read.ended.get().is_none()) {
+                self.hold(wanted.size);
+                self.follow(wanted.id, Some(read));
+            } else if led.is_some() || self.is_hit(wanted.sample) {
                 self.hold(wanted.size);
                 self.follow(wanted.id, None);
                 let hit = Update::Arrived(Duration::ZERO, wanted.size, Ok(()));
@@ -99,10 +107,13 @@ impl Reads for JobReads {
         // As in a fetcher, a sample that is wanted twice is read once.
         let mut seen = std::collections::BTreeSet::new();
         wanted.retain(|it| {
-            !self.is_hit(it.sample) && self.later.wants(it.sample) && seen.insert(it.sample)
+            let is_led = self.area.borrow().contains_key(&(it.id, it.sample.index));
+            let is_wanted =
+                !is_led && !self.is_hit(it.sample) && self.later.borrow().wants(it.sample);
+            is_wanted && seen.insert(it.sample)
         });
         for (wanted, read) in wanted.iter().zip(self.read(&wanted)) {
-            self.later.add(wanted.sample, wanted.id, read);
+            self.later.borrow_mut().add(wanted.sample, wanted.id, read);
         }
     }
 

@@ -18,12 +18,12 @@ use crate::{Error, ErrorKind, Result, sys::Lock};
 const IDLE: Duration = Duration::from_secs(5);
 
 /// Tells a job whether its caller has stopped waiting for it.
-pub(super) type Abandoned<'a> = &'a dyn Fn() -> bool;
+pub(crate) type Abandoned<'a> = &'a dyn Fn() -> bool;
 
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A bounded pool whose threads start on demand and end when idle.
-pub(super) struct ThreadPool {
+pub(crate) struct ThreadPool {
     shared: Arc<Workers>,
     /// One a thread, held from the queue to the job's end, so the queue is bounded too.
     permits: Arc<Semaphore>,
@@ -46,7 +46,7 @@ struct WorkQueue {
 }
 
 impl ThreadPool {
-    pub(super) fn new(ceiling: usize) -> Self {
+    pub(crate) fn new(ceiling: usize) -> Self {
         let ceiling = ceiling.clamp(1, Semaphore::MAX_PERMITS);
         Self {
             shared: Arc::default(),
@@ -57,7 +57,7 @@ impl ThreadPool {
     }
 
     /// Runs `job` unless this future is dropped first.
-    pub(super) async fn run<T: Send + 'static>(
+    pub(crate) async fn run<T: Send + 'static>(
         &self,
         job: impl FnOnce(Abandoned<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -75,7 +75,7 @@ impl ThreadPool {
     }
 
     /// Runs `job` with nobody waiting for it. It is dropped if every thread is stuck.
-    pub(super) fn detach(&self, job: impl FnOnce() + Send + 'static) {
+    pub(crate) fn detach(&self, job: impl FnOnce() + Send + 'static) {
         if self.process == std::process::id()
             && let Ok(permit) = self.permits.clone().try_acquire_owned()
         {

@@ -1,0 +1,136 @@
+//! A loader's lead: which epochs it reads into, and how long the training could live on it.
+
+use std::{sync::Arc, time::Duration};
+
+use super::setup::{EpochPlan, Setup};
+use crate::{
+    policy::{
+        order::{plan::Plan, rank::RankOrder, share::Remainder},
+        schedule::{
+            Window,
+            driver::{Consumer, Driver},
+            lead::{self, Bounds, Course, Place},
+            replay::Script,
+        },
+    },
+    read::{LeadStatus, LeadThread, Lookups, Origin, Sizing},
+};
+
+/// How a consumer takes its samples.
+#[derive(Debug, Clone, Copy)]
+pub struct Drawing {
+    /// Samples in a batch.
+    pub batch: u64,
+    /// How many it has taken that the training has yet to get, as a data loader's workers have.
+    pub ahead: u64,
+}
+
+/// The lead of one epoch, which goes on into the next if that is the one foreseen.
+pub(super) struct EpochLead {
+    thread: Option<Arc<LeadThread<EpochPlan>>>,
+    course: Course,
+    drawing: Drawing,
+    lookahead: Duration,
+    /// The window while the lead is ahead of it.
+    behind: Window,
+    /// Items that the loader has handed over in all its epochs.
+    pub served: u64,
+    status: LeadStatus,
+    pub is_finished: bool,
+}
+
+/// What a loader keeps of its lead between epochs.
+#[derive(Default)]
+pub(super) struct LoaderLead {
+    thread: Option<Arc<LeadThread<EpochPlan>>>,
+    /// The epoch that it is reading into, in the loader's own order.
+    foreseen: Option<u64>,
+    pub served: u64,
+}
+
+impl LoaderLead {
+    /// For an epoch that has the loader's `own` order from its top, or another. So many may follow.
+    pub fn begin(
+        &mut self,
+        setup: &Arc<Setup>,
+        epoch: u64,
+        (order, script): (RankOrder, Option<Script>),
+        (is_own, coming): (bool, u64),
+        drawing: Drawing,
+    ) -> EpochLead {
+        let lookahead = setup.lookahead.unwrap_or(lead::LOOKAHEAD);
+        let nodes = setup.run.partition.map_or(1, |sharing| sharing.node(setup.run.share).1);
+        let sizing =
+            Sizing { samples: setup.count / nodes, lookahead_is_given: setup.lookahead.is_some() };
+        let bounds = Bounds { lookahead, window: setup.window, step: setup.step };
+        self.thread = self
+            .thread
+            .take()
+            .or_else(|| LeadThread::start(setup.data.fetcher(), bounds, sizing).map(Arc::new));
+
+        let coming_len = order.share.len(order.items, &Remainder::default());
+        let course = Course { end: Place { epoch, position: order.len() }, coming, coming_len };
+        let follows = is_own && script.is_none() && self.foreseen == Some(epoch);
+        self.foreseen = epoch.checked_add(1).filter(|_| coming > 0);
+        let planning = setup.clone();
+        let plans = move |of| match of == epoch {
+            true => planning.plan(order.clone(), script.clone()),
+            false => planning
+                .plan(planning.order(of, planning.order.clone(), Remainder::default()), None),
+        };
+        self.thread.as_ref().inspect(|thread| thread.begin(course, Box::new(plans), follows));
+        let batch = Window {
+            samples: drawing.batch,
+            bytes: drawing.batch.saturating_mul(setup.data.fetcher().mean_size()),
+        };
+        EpochLead {
+            thread: self.thread.clone(),
+            course,
+            drawing,
+            lookahead,
+            behind: lead::window_behind(setup.window, batch, setup.step),
+            served: self.served,
+            status: LeadStatus::default(),
+            is_finished: false,
+        }
+    }
+}
+
+impl EpochLead {
+    /// Tells the lead where the consumer stands.
+    pub fn follow(&mut self, driver: &mut Driver<EpochPlan, Lookups>) {
+        let Some(thread) = &self.thread else { return };
+        let mut at = driver.consumption(self.served.saturating_sub(self.drawing.ahead));
+        at.cursor = at.cursor.saturating_sub(self.drawing.ahead);
+        let passed =
+            if driver.options.consumer == Consumer::Batches { at.loaded } else { at.cursor };
+        self.status = thread.follow(at, passed);
+        let is_ahead = self.status.frontier > self.place(at.admitted);
+        driver.fill_to(if is_ahead { self.behind } else { driver.options.window });
+    }
+
+    /// How long the training could go on with what has arrived, in the exact order.
+    pub fn time(&self, driver: &Driver<EpochPlan, Lookups>) -> Duration {
+        let (at, missing) = (driver.consumption(0), driver.first_missing());
+        let ready =
+            missing.map_or(self.status.ready.max(self.place(at.admitted)), |at| self.place(at));
+        let time = lead::lasts(self.course.offset(ready).saturating_sub(at.cursor), at.interval);
+        let needs_no_store =
+            missing.is_none() && (self.status.is_complete || self.course.is_at_the_end(ready));
+        if needs_no_store { time.max(self.lookahead) } else { time }
+    }
+
+    pub fn origin(&self, position: u64) -> Option<Origin> {
+        self.thread.as_ref()?.origin(self.place(position))
+    }
+
+    /// The epoch is over. The lead goes on only if it was served to its end, and another may follow.
+    pub fn end(&self) {
+        let goes_on = self.is_finished && self.course.coming > 0;
+        self.thread.iter().filter(|_| !goes_on).for_each(|thread| thread.stop());
+    }
+
+    fn place(&self, position: u64) -> Place {
+        Place { position, ..self.course.end }
+    }
+}
