@@ -25,7 +25,7 @@ use crate::{
     index::{Patterns, Resolver, resolve::folder_of},
     read::{Fetcher, LocalView},
     source::{Links, Location},
-    store::{Mirrors, Primary, StoreClient},
+    store::{Mirrors, Primary, StoreClient, limiter::SharedLimiter},
     sys::{Lock, spawn, unblock},
 };
 
@@ -225,6 +225,7 @@ async fn open(options: Options) -> Result<Dataset> {
     let mirrors = cache.mirrors(mirrors).await?;
     resolver.mirrors = mirrors.clone();
     let refresh = resolver.refresh;
+    let is_the_users = matches!(origin, DatasetSource::Source(_));
     let (mut source, manifest, links) = match (origin, manifest) {
         (DatasetSource::Source(source), _) => {
             (source.clone(), resolver.in_source(&source, None, keys).await?, Links::default())
@@ -259,6 +260,10 @@ async fn open(options: Options) -> Result<Dataset> {
         let disk = LocalView::open(inner.context.tier.clone(), source.name(), &manifest, since);
         let mut store = StoreClient::new(source, inner.context.limits).with_mirrors(&mirrors);
         store.group = inner.group.clone();
+        // Whatever its name. It may read another dataset, whose turn must not wait for its own.
+        if is_the_users {
+            store.limiter = SharedLimiter::new(store.limits.concurrency);
+        }
         if is_worker {
             store.be_patient();
         }

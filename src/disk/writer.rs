@@ -152,7 +152,7 @@ impl SegmentWriter {
 
     /// Has the next segment be about this large.
     pub fn aim_at(&mut self, size: u64) {
-        self.previous = size / 2;
+        self.previous = size.div_ceil(2);
     }
 
     /// Ends the current segment.

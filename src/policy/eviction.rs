@@ -194,7 +194,9 @@ pub(crate) fn segment_size(previous: u64, capacity: u64, purpose: Purpose) -> u6
     // Smaller ones would lose too much to the rounding up of each to whole blocks.
     // A window's are made and deleted all the time, which costs more than their space.
     let least = (capacity / 32).min(if purpose == Purpose::Window { 16 << 20 } else { 512 << 10 });
-    previous.saturating_mul(2).max(1 << 20).min((capacity / 256).clamp(least, 1 << 30))
+    // A lead asks for small ones, to keep close to its part of a small cache.
+    let first = if purpose == Purpose::Window && previous > 0 { 64 << 10 } else { 1 << 20 };
+    previous.saturating_mul(2).max(first).min((capacity / 256).clamp(least, 1 << 30))
 }
 
 /// The slots of a table: one for each sample, unless that would take over an eighth of the cache,

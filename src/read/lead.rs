@@ -24,7 +24,7 @@ use crate::{
 /// Between looks, while reads are in flight and while none are.
 const BUSY: Duration = Duration::from_millis(10);
 const IDLE: Duration = Duration::from_millis(50);
-/// Steps of the lead between two looks at the consumer.
+/// Steps of the lead between two looks at its reads.
 const STEPS: usize = 64;
 /// How often it is checked that nothing was evicted.
 const CHECK: Duration = Duration::from_secs(1);
@@ -60,6 +60,13 @@ struct Board<P> {
     /// No position before this one will be read from the disk any more.
     passed: u64,
     status: LeadStatus,
+}
+
+impl<P> Board<P> {
+    /// `at` and `passed`, unless they are of an epoch that the thread has yet to take up.
+    fn standing(&self) -> Option<(Consumption, u64)> {
+        (self.is_wanted && self.begun.is_none()).then_some((self.at, self.passed))
+    }
 }
 
 /// The thread ends soon after this is dropped.
@@ -143,8 +150,7 @@ fn keep<P: Plan>(
         if board.is_closed {
             return;
         }
-        let (begun, is_wanted, at, passed) =
-            (board.begun.take(), board.is_wanted, board.at, board.passed);
+        let (begun, is_wanted) = (board.begun.take(), board.is_wanted);
         drop(board);
         if !is_wanted || begun.as_ref().is_some_and(|epoch| !epoch.follows) {
             (keeper, waiting) = (None, None);
@@ -163,7 +169,8 @@ fn keep<P: Plan>(
             },
             (_, None) => {}
         }
-        let pause = keeper.as_mut().map_or(IDLE, |keeper| keeper.work(at, passed));
+        let pause =
+            keeper.as_mut().map_or(IDLE, |keeper| keeper.work(|| shared.locked().standing()));
         let mut board = shared.locked();
         if let (Some(keeper), None) = (&keeper, &board.begun) {
             board.status = keeper.status();
@@ -199,6 +206,7 @@ impl<P: Plan> Keeper<P> {
             plans,
             area,
             sizing,
+            epoch: course.end.epoch,
             origins,
             room,
             hits_in_a_row: 0,
@@ -209,7 +217,7 @@ impl<P: Plan> Keeper<P> {
     }
 
     fn go_on(&mut self, Epoch { course, plans, .. }: Epoch<P>) {
-        (self.lead.course, self.reads.plans) = (course, plans);
+        (self.lead.course, self.reads.plans, self.reads.epoch) = (course, plans, course.end.epoch);
     }
 
     fn status(&self) -> LeadStatus {
@@ -221,7 +229,8 @@ impl<P: Plan> Keeper<P> {
     }
 
     /// Returns how long to pause.
-    fn work(&mut self, at: Consumption, passed: u64) -> Duration {
+    fn work(&mut self, standing: impl Fn() -> Option<(Consumption, u64)>) -> Duration {
+        let Some((at, passed)) = standing() else { return Duration::ZERO };
         let (now, end) = (sys::now(), self.lead.course.end);
         let place = |position| Place { position, ..end };
         let Self { lead, reads, refusals, .. } = self;
@@ -248,6 +257,8 @@ impl<P: Plan> Keeper<P> {
             return IDLE;
         }
         for _ in 0..STEPS {
+            // Afresh, or it would read again what the window has read meanwhile.
+            let Some((at, _)) = standing() else { break };
             if !lead.advance(at, reads, now) {
                 return if lead.is_reading() { BUSY } else { IDLE };
             }

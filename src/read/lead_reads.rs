@@ -8,7 +8,7 @@ use std::{
 
 use super::{Asker, Fetcher, PendingRead, lookup::indices, pending::Marks};
 use crate::{
-    disk::{LeadArea, Residence, Stored, View},
+    disk::{LeadArea, Residence, Stored},
     policy::{
         eviction::Purpose,
         order::plan::{Plan, SampleId},
@@ -71,14 +71,25 @@ impl Origins {
     }
 }
 
+/// A sample's index, and its read.
+pub(super) struct LeadRead(u64, PendingRead);
+
+impl Drop for LeadRead {
+    fn drop(&mut self) {
+        self.1.mark(|marks| marks.is_passed = true);
+    }
+}
+
 pub(super) struct DiskReads<P> {
     pub fetcher: Arc<Fetcher>,
     pub plans: Plans<P>,
     pub area: Arc<LeadArea>,
     pub sizing: Sizing,
+    /// The one under way.
+    pub epoch: u64,
     pub origins: Arc<Mutex<Origins>>,
-    /// For all of the node's leads. It is worked out when the cache has proved full.
-    pub room: OnceCell<u64>,
+    /// For all of the node's leads, and whether the data is sure to fill the cache.
+    pub room: OnceCell<(u64, bool)>,
     /// Samples that were on the disk already, since the last that was not.
     pub hits_in_a_row: u64,
     /// A sample found no place on the disk.
@@ -86,7 +97,7 @@ pub(super) struct DiskReads<P> {
 }
 
 impl<P> DiskReads<P> {
-    pub fn fate(&mut self, place: Place, (index, read): &(u64, PendingRead)) -> Fate {
+    pub fn fate(&mut self, place: Place, LeadRead(index, read): &LeadRead) -> Fate {
         let Some(outcome) = read.outcome() else { return Fate::UnderWay };
         let Marks { from_group, fetched, .. } = read.marks();
         match from_group {
@@ -106,9 +117,9 @@ impl<P> DiskReads<P> {
         }
     }
 
-    /// Takes this lead's part of the room, if the cache has proved full.
+    /// Takes this lead's part of the room.
     pub fn share_room(&self) {
-        self.room.get().inspect(|&&room| self.area.share(room));
+        self.room.get().inspect(|&&(room, _)| self.area.share(room));
     }
 
     /// Whether the sample is on the disk, and stays there until the consumer is at `place`.
@@ -127,15 +138,11 @@ impl<P> DiskReads<P> {
         }
         self.area.residence(view, index, place) == Residence::Held
     }
-
-    fn needs_area(&self, view: &View) -> bool {
-        !view.has_had_room() || self.area.is_in_use()
-    }
 }
 
 impl<P: Plan> LeadReads for DiskReads<P> {
     type Plan = P;
-    type Pending = (u64, PendingRead);
+    type Pending = LeadRead;
 
     fn plan(&self, epoch: u64) -> P {
         (self.plans)(epoch)
@@ -145,7 +152,7 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         self.fetcher.size(sample.index)
     }
 
-    fn has_room(&self, bytes: u64) -> bool {
+    fn has_room(&self, bytes: u64, gap: bool) -> bool {
         let Fetcher { disk, store, decoders, .. } = &*self.fetcher;
         let (Ok(view), Some(tier)) = (disk.view(), disk.tier()) else { return false };
         let is_busy =
@@ -153,16 +160,20 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         if is_busy || disk.write_refusal().is_some() || tier.uploads_are_running() {
             return false;
         }
-        if self.needs_area(view) && self.room.get().is_none() {
+        if self.room.get().is_none() {
             let Ok(status) = tier.status() else { return false };
             let mean = self.fetcher.mean_size();
             let Sizing { samples, lookahead_is_given } = self.sizing;
-            self.room.get_or_init(|| {
-                lead::room(status.capacity, samples.saturating_mul(mean), lookahead_is_given)
-            });
+            let (capacity, data) = (status.capacity, samples.saturating_mul(mean));
+            self.room
+                .get_or_init(|| (lead::room(capacity, data, lookahead_is_given), data > capacity));
             self.share_room();
         }
-        !self.needs_area(view) || self.area.has_room(bytes)
+        // What is in flight when the cache fills needs the area too.
+        let needs_area = !view.has_had_room()
+            || self.area.is_in_use()
+            || self.room.get().is_some_and(|&(_, fills)| fills);
+        !needs_area || self.area.has_room(bytes, gap)
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)> {
@@ -175,10 +186,13 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         let mut origins = self.origins.locked();
         let reads = self.fetcher.start_reads(&indices(&wanted), &asker).unwrap_or_default();
         let note = |(wanted, (read, is_new)): (Wanted<Place>, _)| {
-            if is_new {
+            // A node's share is filled ahead of time in any case, and is a hit from then on.
+            let fills_share =
+                wanted.id.epoch > self.epoch && self.fetcher.shares.is_own(wanted.sample.index);
+            if is_new && !fills_share {
                 origins.set(wanted.id, Origin::Store);
             }
-            (wanted, (wanted.sample.index, read))
+            (wanted, LeadRead(wanted.sample.index, read))
         };
         wanted.into_iter().zip(reads).map(note).collect()
     }

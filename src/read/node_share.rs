@@ -68,6 +68,10 @@ impl ActiveShares {
         shares.push(Arc::downgrade(share));
     }
 
+    pub(super) fn is_own(&self, index: u64) -> bool {
+        self.all().iter().any(|share| share.has(index))
+    }
+
     pub(super) fn is_foreign(&self, index: u64) -> bool {
         is_foreign_to_all(&self.all(), index)
     }

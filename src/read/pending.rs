@@ -36,6 +36,8 @@ pub(crate) struct Marks {
     /// Its sample came from a store, and was not found in the cache after all. This is true before
     /// the cache has the sample.
     pub fetched: bool,
+    /// The consumer has overtaken the lead that asked for it, which so needs no copy.
+    pub is_passed: bool,
     /// Its sample was on the disk, and the store was only asked for its version.
     pub cached: bool,
 }

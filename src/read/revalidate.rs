@@ -38,7 +38,8 @@ impl Fetcher {
             true => self.in_view(0, move |view| view.unchecked(index)).await.flatten(),
             false => None,
         };
-        permit.watch.iter().filter(|_| copy.is_some()).for_each(|watch| watch.found_a_copy());
+        let may_fall_back = copy.is_some() || store.has_other_copies();
+        permit.watch.iter().filter(|_| may_fall_back).for_each(|watch| watch.found_a_copy());
         let conclude = async |checked: Checked| {
             if let Some(copy) = copy.clone() {
                 match checked {
@@ -57,7 +58,7 @@ impl Fetcher {
             let version = content.firm_version().to_owned();
             Received { content: content.with_version(version), from_group: false }
         };
-        if copy.is_none() && !store.has_other_copies() {
+        if !may_fall_back {
             return replaced(from_store(store.read(permit, request, None).await?)).await;
         }
 

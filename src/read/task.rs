@@ -424,7 +424,8 @@ impl ReadTask {
     }
 
     fn deliver(&self, index: u64, result: Result<Bytes>, mut stored: Stored, at: Duration) {
-        let lead = || waiter(&self.waiters, index)?.0.lead.get()?.upgrade();
+        let wanted = || waiter(&self.waiters, index).filter(|it| !it.marks().is_passed);
+        let lead = || wanted()?.0.lead.get()?.upgrade();
         if let (Stored::NoRoom, Ok(bytes)) = (&stored, &result)
             && let Some(area) = lead()
         {

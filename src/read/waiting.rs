@@ -73,6 +73,9 @@ impl Waiting {
                     Ok(timer) => self.timer = Some(Box::pin(timer)),
                     Err(error) => return Poll::Ready(error),
                 },
+                Verdict::Remind(waited) if !fetcher.store.is_reminder_due(waited) => {
+                    self.timer = None
+                }
                 Verdict::Remind(waited) => {
                     let why = match now < seen.moved_at + MOVING {
                         true if is_queued => {

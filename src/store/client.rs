@@ -246,10 +246,7 @@ impl StoreClient {
     fn report(&self, permit: &Permit, request: &Request, feedback: Feedback) -> Duration {
         match feedback {
             Feedback::Moved | Feedback::Answered(..) => self.watches(permit).for_each(Watch::moved),
-            Feedback::Stalled(time)
-                if permit.watch.is_none()
-                    && self.reminders.locked().is_due_among(time, sys::now()) =>
-            {
+            Feedback::Stalled(time) if permit.watch.is_none() && self.is_reminder_due(time) => {
                 let (key, seconds) = (&request.key, time.as_secs());
                 let why = self.watch.look().cause();
                 tracing::warn!("waiting for {key} in {} for {seconds} s: {why}", self.name());
@@ -257,6 +254,11 @@ impl StoreClient {
             _ => {}
         }
         permit.report(feedback)
+    }
+
+    /// Whether to tell of a wait that has lasted so long. Of those side by side, one is told of.
+    pub fn is_reminder_due(&self, waited: Duration) -> bool {
+        self.reminders.locked().is_due_among(waited, sys::now())
     }
 
     /// The copies that are not known to lack what is asked for.

@@ -37,7 +37,7 @@ impl SharedLimiter {
         })
     }
 
-    /// For the store of this name. A source of the user's own is an endpoint by itself.
+    /// For the store of this name.
     pub fn of(store: &str, ceiling: usize) -> Arc<Self> {
         let Some(endpoint) = endpoint(store) else { return Self::new(ceiling) };
         let mut limiters = LIMITERS.get().locked();

@@ -13,7 +13,7 @@ pub(crate) struct Sighting {
     pub moved_at: Duration,
     /// What the store has answered since.
     pub last_error: Option<Error>,
-    /// A copy on the disk will serve if the store proves to be down.
+    /// Another copy may serve if the store proves to be down.
     pub has_a_copy: bool,
 }
 

@@ -4,8 +4,16 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::user::{TRAIN, User, assert_fields, eventually, number, walk};
 
-const ROWS: [&str; 6] =
-    ["plain reads", "+ prefetch", "+ hedge", "+ swap", "+ replace", "second epoch"];
+const ROWS: [&str; 8] = [
+    "plain reads",
+    "+ prefetch",
+    "+ hedge",
+    "+ swap",
+    "+ replace",
+    "second epoch",
+    "outage",
+    "outage + lead",
+];
 
 #[test]
 fn each_row_uses_only_its_remedies_and_the_users_cache_is_not_touched() {

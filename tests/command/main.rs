@@ -38,7 +38,10 @@ mod mirrors;
 mod output;
 mod partition;
 mod report;
+#[cfg(target_os = "linux")]
+mod sick_machines;
 mod spelling;
+mod stalls;
 mod stored;
 mod stores;
 mod urls;

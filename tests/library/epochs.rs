@@ -251,3 +251,30 @@ fn ranks_that_may_share_a_given_order_keep_it_by_default() {
     assert_eq!(first(false).unwrap().unwrap_err().kind(), ErrorKind::Timeout);
     assert_eq!(first(true).unwrap().unwrap()[0].index(), 2);
 }
+
+#[test]
+fn a_source_may_read_a_dataset_whose_name_is_like_its_own() {
+    struct Wrapper(tailcut::Dataset);
+
+    impl tailcut::Source for Wrapper {
+        fn name(&self) -> &str {
+            "s3://bucket/decrypted"
+        }
+
+        fn read(
+            &self,
+            request: tailcut::Request,
+        ) -> tailcut::BoxFuture<'_, tailcut::Result<tailcut::Content>> {
+            Box::pin(async move {
+                Ok(tailcut::Content::new(self.0.get(&request.key).await?.data().clone()))
+            })
+        }
+    }
+
+    let stage = Stage::new(500, 50).named("s3://bucket/encrypted");
+    let cache = || stage.cache().capacity(0).concurrency(4).timeout(Duration::from_secs(20));
+    let inner = Wrapper((*stage.open_in(cache())).clone());
+    let keys = (0..500).map(|index| stage.key(index));
+    let data = cache().open().unwrap().dataset_from(inner).keys(keys).open().unwrap();
+    assert_eq!(stage.serve(data.loader().batch_size(32).build().unwrap().epoch(0)).len(), 500);
+}

@@ -6,6 +6,7 @@ mod epochs;
 mod exact;
 mod key_lists;
 mod late;
+mod lead;
 mod ledger;
 mod lumps;
 mod mirrors;

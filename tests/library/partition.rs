@@ -28,20 +28,20 @@ fn one_of_four_nodes() -> (Stage, Dataset) {
 fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epoch() {
     let (stage, data) = one_of_four_nodes();
     let mut ranks = [2, 3].map(|rank| loader(&data, rank, 8, 2).epochs(5).build().unwrap());
-    for rank in &mut ranks {
-        assert_eq!(stage.serve(rank.epoch(0)).len(), 400);
-    }
+    let in_step = |ranks: &mut [Loader; 2], epoch| {
+        let [first, second] = ranks.each_mut().map(|rank| rank.epoch(epoch));
+        assert_eq!(stage.serve(first.zip(second).flat_map(<[_; 2]>::from)).len(), 800);
+        ranks.iter().map(|rank| rank.stats().hits).sum::<u64>()
+    };
+    in_step(&mut ranks, 0);
     eventually("the share is resident", || ranks[0].residency().unwrap().is_complete());
     for epoch in 1..5 {
-        let mut hits = 0;
-        for rank in &mut ranks {
-            assert_eq!(stage.serve(rank.epoch(epoch)).len(), 400);
-            hits += rank.stats().hits;
-        }
-        assert_eq!(hits, 720, "in epoch {epoch}");
+        let hits = in_step(&mut ranks, epoch);
+        // One rank's lead may hold a foreign sample that the other wants.
+        assert!((720..740).contains(&hits), "{hits} in epoch {epoch}");
     }
     assert!(ranks[0].residency().unwrap().is_complete());
-    assert_eq!(data.residency().unwrap().resident, 800);
+    assert!(data.residency().unwrap().resident < 920, "foreign samples only pass through");
 }
 
 #[test]

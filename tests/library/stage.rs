@@ -30,6 +30,7 @@ pub struct Script {
     /// This many reads of a key fail in this way.
     pub failures: HashMap<String, (ErrorKind, u32)>,
     pub reads: HashMap<String, u32>,
+    pub answers: HashMap<String, u32>,
     pub listings: u32,
     pub down: bool,
 }
@@ -172,6 +173,7 @@ impl Source for Stage {
                 .objects
                 .get(&key)
                 .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("no {key}")))?;
+            *script.answers.entry(key.clone()).or_default() += 1;
             Ok(Content::new(content(&key, version, script.size)).with_version(version.to_string()))
         }
         .boxed()

@@ -4,6 +4,7 @@
 //! without its first name, the bucket. Chance is a function of the seed, the key and how often the
 //! key has been asked for, so a run does not depend on the order in which requests arrive.
 
+mod capacity;
 mod rules;
 
 use std::{
@@ -23,6 +24,7 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
+use self::capacity::{Cap, Link};
 #[allow(unused_imports)]
 pub use self::rules::{Action, Rule, Seen};
 use super::wire::{Connection, Head, Reply, Server};
@@ -36,6 +38,12 @@ const UPSTREAM_CONNECTIONS: usize = 64;
 pub struct Faults {
     /// The usual time from a request to its answer, drawn uniformly.
     pub latency: Range<Duration>,
+    /// In its place, S3's usual latencies: lognormal, with a median of 27 ms and a σ of 0.62.
+    pub usual_latency: bool,
+    /// Bytes a second, which all answers and uploads share in turns.
+    pub link: Option<u64>,
+    /// Requests a second, of which one second's can be saved up. The others get 503 `SlowDown`.
+    pub cap: Option<u64>,
     /// The share of requests that take `stall` instead.
     pub stall_share: f64,
     pub stall: Range<Duration>,
@@ -78,6 +86,9 @@ impl Default for Faults {
     fn default() -> Self {
         Self {
             latency: Duration::ZERO..Duration::ZERO,
+            usual_latency: false,
+            link: None,
+            cap: None,
             stall_share: 0.0,
             stall: millis(1000..2000),
             slow_keys: HashSet::new(),
@@ -108,6 +119,8 @@ pub struct Counts {
     pub listings: u64,
     /// GETs of objects.
     pub gets: u64,
+    /// Those that were beyond the cap.
+    pub over_cap: u64,
     /// What the store answered them with.
     pub body_bytes: u64,
     pub by_key: HashMap<String, u64>,
@@ -130,6 +143,8 @@ struct Shared {
     counts: Mutex<Counts>,
     idle: Mutex<Vec<Connection>>,
     connections: Semaphore,
+    link: Link,
+    cap: Cap,
 }
 
 impl Proxy {
@@ -142,6 +157,8 @@ impl Proxy {
             counts: Mutex::default(),
             idle: Mutex::default(),
             connections: Semaphore::new(UPSTREAM_CONNECTIONS),
+            link: Link::default(),
+            cap: Cap::default(),
         });
         let served = shared.clone();
         Self { server: Server::start(move |client| served.clone().serve(client)), shared }
@@ -221,6 +238,12 @@ impl Shared {
             let request = client.head().await?;
             let arrived = Instant::now();
             let upload = client.body(&request).await?;
+            let link = faults.borrow().link;
+            if let Some(rate) = link {
+                for piece in upload.chunks(Link::TURN) {
+                    self.link.carry(piece.len(), rate).await;
+                }
+            }
             let (delay, mut delivery) = self.decide(&request, arrived);
             let rule = self.rule(Seen::new(&request, upload.len()));
             let action = rule.as_ref().map(|rule| rule.action);
@@ -251,9 +274,16 @@ impl Shared {
             if !delay.is_zero() {
                 client.wait(sleep_until((arrived + delay).into())).await?;
             }
-            match answer {
-                Ok((head, body)) => deliver(&mut client, &head.raw, &body, delivery).await?,
-                Err(reply) => reply.send(&request, &mut client).await?,
+            match (answer, link, &delivery) {
+                (Ok((head, body)), Some(rate), Delivery::Whole) => {
+                    client.send(&head.raw, &[]).await?;
+                    for piece in body.chunks(Link::TURN) {
+                        self.link.carry(piece.len(), rate).await;
+                        client.send(&[], piece).await?;
+                    }
+                }
+                (Ok((head, body)), ..) => deliver(&mut client, &head.raw, &body, delivery).await?,
+                (Err(reply), ..) => reply.send(&request, &mut client).await?,
             }
         }
     }
@@ -294,19 +324,28 @@ impl Shared {
 
         let hash = blake3::hash(format!("{} {attempt} {key}", self.seed).as_bytes());
         let (words, _) = hash.as_bytes().as_chunks();
-        let [stalls, time, throttled, cut] =
-            [0, 1, 2, 3].map(|n| f64::from(u32::from_le_bytes(words[n])) / 2f64.powi(32));
+        let [stalls, time, throttled, cut, angle] =
+            [0, 1, 2, 3, 4].map(|n| f64::from(u32::from_le_bytes(words[n])) / 2f64.powi(32));
         let within = |range: &Range<Duration>| {
             range.start + range.end.saturating_sub(range.start).mul_f64(time)
         };
         let delay = if faults.slow_keys.contains(&key) {
             faults.slow
+        } else if stalls < faults.stall_share {
+            within(&faults.stall)
+        } else if faults.usual_latency {
+            let normal = (-2.0 * (1.0 - time).ln()).sqrt() * (std::f64::consts::TAU * angle).cos();
+            Duration::from_millis(27).mul_f64((0.62 * normal).exp())
         } else {
-            within(if stalls < faults.stall_share { &faults.stall } else { &faults.latency })
+            within(&faults.latency)
         };
+        let is_over_cap = faults.cap.is_some_and(|cap| !self.cap.admits(cap));
+        counts.over_cap += u64::from(is_over_cap);
         let delivery = match (faults.silent_after_half, attempt) {
             _ if faults.refuse_bodies => Delivery::Refused(500, "InternalError"),
-            _ if throttled < faults.throttle_share => Delivery::Refused(503, "SlowDown"),
+            _ if is_over_cap || throttled < faults.throttle_share => {
+                Delivery::Refused(503, "SlowDown")
+            }
             _ if cut < faults.cut_share => Delivery::Cut,
             (Attempts::All, _) | (Attempts::First, 1) => Delivery::HalfThenSilence,
             _ => faults.drip.map_or(Delivery::Whole, Delivery::Drip),

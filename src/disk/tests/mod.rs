@@ -41,6 +41,7 @@ on_each_engine!(
     old_versions_go_before_anything_else,
     late_samples_displace_ordinary_ones,
     the_window_is_recycled_but_not_before_it_is_read,
+    a_pin_that_nobody_reads_does_not_keep_those_behind_it,
     pins_are_needed_from_the_first_refusal_on,
     a_batch_finds_what_single_reads_do_even_in_a_table_cut_short,
     a_lower_capacity_takes_effect_at_once,
@@ -49,7 +50,9 @@ on_each_engine!(
     rows_of_a_shard_are_found_only_once_they_are_committed,
     a_cache_with_no_size_shrinks_when_others_fill_the_disk,
     a_flipped_bit_is_a_miss_and_verify_finds_it,
+    a_disk_that_others_have_filled_is_a_warning_and_a_full_cache_is_none,
     a_second_handle_joins_and_takes_over,
+    what_is_in_use_keeps_its_standing_under_a_new_owner,
     a_read_that_lands_after_a_close_is_no_warning,
     values_that_churn_stay_within_the_capacity,
     the_tier_agrees_with_a_plain_map,
@@ -299,6 +302,18 @@ fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
     assert!(place.du() <= 4 * MIB);
 }
 
+fn a_pin_that_nobody_reads_does_not_keep_those_behind_it(engine: Engine) {
+    let place = TestFolder::new(engine);
+    let data = Data::open(&place.open(4 * MIB), "a", 3000, |_| 1);
+    data.fill();
+    for index in 1000..3000 {
+        assert!(data.put(index, Purpose::Window), "{index}");
+        data.view.pin(index);
+        assert!(index <= 1020 || data.has(index - 20), "{index}");
+    }
+    assert!(data.has(1000) && (0..1000).filter(|&index| data.has(index)).count() > 300);
+}
+
 fn pins_are_needed_from_the_first_refusal_on(engine: Engine) {
     let place = TestFolder::new(engine);
     let data = Data::open(&place.open(4 * MIB), "a", 1000, |_| 1);
@@ -466,6 +481,27 @@ fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
     let stored = data.view.put(0, &data.identity(0), &data.content(0), &[Purpose::Sample]);
     assert!(matches!(stored, Stored::Failed(_)));
     assert!(!tier.warned_of_writes.load(Ordering::Relaxed));
+}
+
+fn a_disk_that_others_have_filled_is_a_warning_and_a_full_cache_is_none(engine: Engine) {
+    for (capacity, is_filled) in [(MIB, false), (MIB, true), (u64::MAX >> 8, true)] {
+        let place = TestFolder::new(engine);
+        let mut tier = place.open(capacity);
+        let before = &mut Arc::get_mut(&mut tier).unwrap().disk_before;
+        before.available += before.total * u64::from(is_filled);
+        tier.warn_if_filled();
+        assert_eq!(tier.warned_of_writes.load(Ordering::Relaxed), capacity > MIB);
+    }
+}
+
+fn what_is_in_use_keeps_its_standing_under_a_new_owner(engine: Engine) {
+    let place = TestFolder::new(engine);
+    let [owner, reader, writer] = [(); 3].map(|()| place.open(4 * MIB));
+    let read = Data::open(&reader, "read", 300, |_| 1);
+    assert_eq!(read.fill().len(), 300);
+    drop(owner);
+    assert!(Data::open(&writer, "written", 1000, |_| 1).fill().len() < 300);
+    assert_eq!(read.hits().len(), 300);
 }
 
 fn a_second_handle_joins_and_takes_over(engine: Engine) {

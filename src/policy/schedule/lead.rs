@@ -96,8 +96,9 @@ pub(crate) trait LeadReads {
     /// A sample's size, or a guess at it.
     fn size(&self, sample: SampleId) -> u64;
 
-    /// Whether the store has capacity to spare, and the disk room for this many more bytes.
-    fn has_room(&self, bytes: u64) -> bool;
+    /// Whether the store has capacity to spare, and the disk room for this many more bytes. For a
+    /// `gap` there is a little more room, since what lies beyond it is of no use in an outage.
+    fn has_room(&self, bytes: u64, gap: bool) -> bool;
 
     /// Starts to read those that are not on the disk, and returns them.
     fn start(&mut self, wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)>;
@@ -121,6 +122,8 @@ pub(crate) struct Lead<R: LeadReads> {
     plan: Option<(u64, R::Plan)>,
     /// All before this has been asked for.
     next: Place,
+    /// The furthest that it has been.
+    furthest: Place,
     /// Each with its size.
     pending: BTreeMap<(Place, SampleId), (u64, R::Pending)>,
     pending_bytes: u64,
@@ -128,8 +131,8 @@ pub(crate) struct Lead<R: LeadReads> {
 
 impl<R: LeadReads> Lead<R> {
     pub fn new(bounds: Bounds, course: Course) -> Self {
-        let (plan, next, pending, pending_bytes) = Default::default();
-        Self { bounds, course, plan, next, pending, pending_bytes }
+        let (plan, next, furthest, pending, pending_bytes) = Default::default();
+        Self { bounds, course, plan, next, furthest, pending, pending_bytes }
     }
 
     pub fn is_reading(&self) -> bool {
@@ -198,7 +201,13 @@ impl<R: LeadReads> Lead<R> {
         if ahead + count > earned || lasts(ahead, at.interval) >= lookahead {
             return false;
         }
-        if !reads.has_room(self.pending_bytes.saturating_add(size.saturating_mul(count))) {
+        let bytes = self.pending_bytes.saturating_add(size.saturating_mul(count));
+        let is_gap = self.next < self.furthest;
+        let count = match self.furthest.epoch == epoch && is_gap {
+            true => count.min(self.furthest.position - position),
+            false => count,
+        };
+        if !reads.has_room(bytes, is_gap) {
             return false;
         }
         let mut wanted = Vec::new();
@@ -215,6 +224,7 @@ impl<R: LeadReads> Lead<R> {
             }));
         }
         self.next.position += count;
+        self.furthest = self.furthest.max(self.next);
         for (Wanted { id, sample, size, .. }, pending) in reads.start(wanted) {
             self.pending_bytes += size;
             self.pending.insert((id, sample), (size, pending));

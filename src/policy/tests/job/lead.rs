@@ -52,7 +52,7 @@ impl LeadReads for JobLead {
         self.job.size_of(sample.index)
     }
 
-    fn has_room(&self, _: u64) -> bool {
+    fn has_room(&self, _: u64, _: bool) -> bool {
         self.network.borrow().client.queued() == 0
     }
 

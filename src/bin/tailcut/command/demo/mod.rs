@@ -67,6 +67,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         stall: millis(1000)..millis(2000),
         slow_samples: slow_samples.collect(),
         slow: millis(3000),
+        outage: millis(2000)..millis(4500),
     });
     let step = millis(50);
     let name = dataset.as_ref().map(|_| &*data.name);
@@ -97,6 +98,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             "stall_seconds": seconds(&stalls.stall),
             "slow_samples": slow,
             "slow_seconds": stalls.slow.as_secs_f64(),
+            "outage_seconds": seconds(&stalls.outage),
         },
         "settings": {
             "batch_size": BATCH_SIZE,
@@ -129,7 +131,7 @@ fn introduction(name: Option<&str>, data: &DemoData, stalls: &Stalls, step: Dura
         Some(name) => format!("{} of {}", count(samples, "sample"), one_line(name)),
         None => count(samples, "made-up sample"),
     };
-    let [latency, stall] = [&stalls.latency, &stalls.stall]
+    let [latency, stall, outage] = [&stalls.latency, &stalls.stall, &stalls.outage]
         .map(|range| format!("{} to {}", setting(range.start), setting(range.end)));
     let [stalled, hedged, replaced] =
         [stalls.stall_share, HEDGE_BUDGET, MAX_REPLACE].map(|share| share * 100.0);
@@ -139,14 +141,16 @@ fn introduction(name: Option<&str>, data: &DemoData, stalls: &Stalls, step: Dura
         "One epoch of {samples} ({bytes}), in batches of {BATCH_SIZE}, for a simulated {step} step.\n\
          The stalls are injected, and the same for every row: a read takes {latency},\n\
          {stalled}% of requests take {stall}, and every request for {slow_samples} takes {slow}.\n\
+         In the last two rows the store also answers nothing from {outage} into the epoch.\n\
          Plain reads: concurrent, {BATCHES_AHEAD} batches ahead, served in order.\n\
-         tailcut: an empty cache, --window {WINDOW} --hedge-budget {hedged}% --max-replace {replaced}%.\n"
+         tailcut: an empty cache, --window {WINDOW} --hedge-budget {hedged}% --max-replace {replaced}%,\n\
+         and --lookahead 0 in all rows but the last.\n"
     )
 }
 
 fn table(rows: &[Row]) -> String {
     let line = |[name, busy, wait, requests, extra, swapped, replaced]: [&str; 7]| {
-        format!("{name:<12}{busy:>13}{wait:>14}{requests:>10}{extra:>7}{swapped:>9}{replaced:>10}")
+        format!("{name:<13}{busy:>12}{wait:>14}{requests:>10}{extra:>7}{swapped:>9}{replaced:>10}")
     };
     let heading = ["", "utilisation", "slowest wait", "requests", "extra", "swapped", "replaced"];
     let lines = rows.iter().map(|row| {

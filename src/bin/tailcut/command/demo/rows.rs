@@ -9,7 +9,8 @@ use std::{
 
 use indicatif::ProgressBar;
 use tailcut::{
-    CacheBuilder, Engine, OnLate, Request, Source, Stats, blocking::Cache, internal::runtime,
+    CacheBuilder, Engine, LoaderBuilder, OnLate, Request, Source, Stats, blocking::Cache,
+    internal::runtime,
 };
 
 use super::{
@@ -37,14 +38,24 @@ pub struct Variant {
     name: &'static str,
     hedge_budget: f64,
     on_late: OnLate,
+    has_outage: bool,
+    has_lead: bool,
 }
 
-pub const VARIANTS: [Variant; 4] = [
-    Variant { name: "+ prefetch", hedge_budget: 0.0, on_late: OnLate::Wait },
-    Variant { name: "+ hedge", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Wait },
-    Variant { name: "+ swap", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Swap },
-    Variant { name: "+ replace", hedge_budget: HEDGE_BUDGET, on_late: OnLate::Replace },
-];
+const PREFETCH: Variant = Variant {
+    name: "+ prefetch",
+    hedge_budget: 0.0,
+    on_late: OnLate::Wait,
+    has_outage: false,
+    has_lead: false,
+};
+const HEDGE: Variant = Variant { name: "+ hedge", hedge_budget: HEDGE_BUDGET, ..PREFETCH };
+const SWAP: Variant = Variant { name: "+ swap", on_late: OnLate::Swap, ..HEDGE };
+const REPLACE: Variant = Variant { name: "+ replace", on_late: OnLate::Replace, ..SWAP };
+const OUTAGE: Variant = Variant { name: "outage", has_outage: true, ..REPLACE };
+const LEAD: Variant = Variant { name: "outage + lead", has_lead: true, ..OUTAGE };
+
+pub const VARIANTS: [Variant; 6] = [PREFETCH, HEDGE, SWAP, REPLACE, OUTAGE, LEAD];
 
 #[derive(serde::Serialize)]
 pub struct Row {
@@ -74,12 +85,13 @@ pub struct Comparison<'a> {
 impl Comparison<'_> {
     /// The rows run side by side, since they do little but sleep. Each has a store of its own.
     pub fn run(&self) -> Outcome<Vec<Row>> {
-        let store = || StallingStore::new(self.data.clone(), self.stalls.clone());
+        let store =
+            |has_outage| StallingStore::new(self.data.clone(), self.stalls.clone(), has_outage);
         std::thread::scope(|scope| {
-            let variants = VARIANTS
-                .each_ref()
-                .map(|variant| scope.spawn(|| self.with_tailcut(variant, &store())));
-            let mut rows = vec![self.plain(&store())?];
+            let variants = VARIANTS.each_ref().map(|variant| {
+                scope.spawn(|| self.with_tailcut(variant, &store(variant.has_outage)))
+            });
+            let mut rows = vec![self.plain(&store(false))?];
             for variant in variants {
                 rows.extend(
                     variant.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
@@ -109,9 +121,9 @@ impl Comparison<'_> {
         self.train("plain reads", store, began, batches)
     }
 
-    /// The last variant goes on to a second epoch.
+    /// [`REPLACE`] goes on to a second epoch.
     fn with_tailcut(&self, variant: &Variant, store: &StallingStore) -> Outcome<Vec<Row>> {
-        let cache = Cache::builder(self.scratch.join(variant.name.replace("+ ", "cache-")))
+        let cache = Cache::builder(self.scratch.join(format!("cache {}", variant.name)))
             .capacity(self.data.bytes() * 2 + (64 << 20))
             .hedge_budget(variant.hedge_budget)
             .given(self.engine, CacheBuilder::engine);
@@ -122,9 +134,9 @@ impl Comparison<'_> {
             .window(WINDOW)
             .on_late(variant.on_late)
             .max_replace(MAX_REPLACE)
+            .given((!variant.has_lead).then_some(Duration::ZERO), LoaderBuilder::lookahead)
             .build()?;
-        let names =
-            [Some(variant.name), (variant.on_late == OnLate::Replace).then_some("second epoch")];
+        let names = [Some(variant.name), (variant.name == REPLACE.name).then_some("second epoch")];
         let epochs = (0..).zip(names.into_iter().flatten()).zip(&self.orders);
         epochs
             .map(|((epoch, name), order)| {

@@ -1,10 +1,10 @@
-//! A store with injected latency, chance stalls and samples that are always slow.
+//! A store with injected latency, chance stalls, samples that are always slow and an outage.
 
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::{
@@ -31,6 +31,8 @@ pub struct Stalls {
     /// The samples whose every request takes `slow`.
     pub slow_samples: HashSet<u64>,
     pub slow: Duration,
+    /// From the first request on. Nothing is answered meanwhile.
+    pub outage: Range<Duration>,
 }
 
 impl Stalls {
@@ -58,6 +60,7 @@ pub struct Requests {
 struct Seen {
     attempts: HashMap<u64, u64>,
     counts: Requests,
+    began: Option<Instant>,
 }
 
 /// Clones share their counts.
@@ -65,12 +68,13 @@ struct Seen {
 pub struct StallingStore {
     data: Arc<DemoData>,
     stalls: Arc<Stalls>,
+    has_outage: bool,
     seen: Arc<Mutex<Seen>>,
 }
 
 impl StallingStore {
-    pub fn new(data: Arc<DemoData>, stalls: Arc<Stalls>) -> Self {
-        Self { data, stalls, seen: Arc::default() }
+    pub fn new(data: Arc<DemoData>, stalls: Arc<Stalls>, has_outage: bool) -> Self {
+        Self { data, stalls, has_outage, seen: Arc::default() }
     }
 
     /// The requests since this was last asked.
@@ -84,7 +88,9 @@ impl StallingStore {
         let attempt = *seen.attempts.entry(index).and_modify(|before| *before += 1).or_default();
         seen.counts.requests += 1;
         seen.counts.extra_requests += u64::from(attempt > 0);
-        self.stalls.delay(index, attempt)
+        let (delay, outage) = (self.stalls.delay(index, attempt), &self.stalls.outage);
+        let now = seen.began.get_or_insert_with(Instant::now).elapsed();
+        if self.has_outage && outage.contains(&(now + delay)) { outage.end - now } else { delay }
     }
 }
 
