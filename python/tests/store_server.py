@@ -72,6 +72,12 @@ class Prefix:
     # The least and the most time of a read, and of a page of a listing.
     latency: Sequence[float] = (0, 0)
     listing_latency: Sequence[float] = (0, 0)
+    # In place of `latency`, S3's usual: lognormal, with a median of 27 ms and a sigma of 0.62.
+    usual_latency: bool = False
+    # Bytes a second, which the answers take one after another.
+    link: float = 0
+    # Between these times on the monotonic clock, every read gets status 500.
+    outage: Sequence[float] = (0, 0)
     # A share of the reads, and the bounds that they have instead.
     tail: Sequence[float] = (0, 0, 0)
     # Objects that always take `slow_seconds`.
@@ -84,6 +90,7 @@ class Prefix:
     def __post_init__(self) -> None:
         self.counts, self._changed = Counts(), asyncio.Event()
         self._attempts: Counter[str] = Counter()
+        self._link_free_at = 0.0
 
     def control(self, method: str, body: bytes) -> dict[str, Any]:
         if method == "POST":
@@ -106,14 +113,21 @@ class Prefix:
         """Chance depends on the seed, the request and how often it came, so runs meet the same."""
         if name in self.slow:
             return self.slow_seconds
-        if not (self.latency[1] or self.tail[0]):
+        if not (self.latency[1] or self.tail[0] or self.usual_latency):
             return 0
         self._attempts[request := f"{name} {start or 0}"] += 1
         draw = random.Random(f"{self.seed} {request} {self._attempts[request]}")
         if draw.random() < self.tail[0]:
             return draw.uniform(*self.tail[1:])
+        if self.usual_latency:
+            return 0.027 * draw.lognormvariate(0, 0.62)
         began, factor = self.brownout
         return draw.uniform(*self.latency) * (factor if time.monotonic() > began else 1)
+
+    async def carry(self, size: int) -> None:
+        now = time.monotonic()
+        self._link_free_at = max(self._link_free_at, now) + size / self.link
+        await asyncio.sleep(self._link_free_at - now)
 
 
 @dataclass
@@ -251,6 +265,8 @@ class Connection:
         await prefix.wait_while(lambda: name in prefix.held)
         if status := prefix.refused.get(str(name)):
             return status
+        if prefix.outage[0] <= time.monotonic() < prefix.outage[1]:
+            return 500
         if (found := prefix.find(key)) is None:
             prefix.counts.reads.append(Read(key, 0, 0))
             return 404
@@ -271,6 +287,8 @@ class Connection:
         if self.reader.at_eof() or self.writer.is_closing():
             raise ConnectionError
         prefix.counts.bytes += stop - start
+        if prefix.link:
+            await prefix.carry(stop - start)
         if prefix.cut or prefix.drip:
             await self._send_slowly(prefix, opening, prefix.read(key, start, stop))
         elif isinstance(prefix, Folder) and stop - start >= SENDFILE_FROM:

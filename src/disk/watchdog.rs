@@ -19,6 +19,7 @@ use crate::{
 const READERS: usize = 16;
 /// A dataset's writes go one at a time.
 const WRITERS: usize = 4;
+const QUEUED: usize = 4096;
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub(crate) struct Watchdog {
@@ -41,8 +42,8 @@ impl Watchdog {
             folder: folder.to_owned(),
             health: Mutex::default(),
             read_late_at: AtomicU64::new(u64::MAX),
-            readers: ThreadPool::new(READERS),
-            writers: ThreadPool::new(WRITERS),
+            readers: ThreadPool::new(READERS).with_queue(QUEUED),
+            writers: ThreadPool::new(WRITERS).with_queue(QUEUED),
             signals: ThreadPool::new(1),
             warning: Once::new(),
         })

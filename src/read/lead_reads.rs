@@ -88,7 +88,7 @@ pub(super) struct DiskReads<P> {
     /// The one under way.
     pub epoch: u64,
     pub origins: Arc<Mutex<Origins>>,
-    /// For all of the node's leads, and whether the data is sure to fill the cache.
+    /// For all of the node's leads, and whether some samples are sure to need it.
     pub room: OnceCell<(u64, bool)>,
     /// Samples that were on the disk already, since the last that was not.
     pub hits_in_a_row: u64,
@@ -165,14 +165,15 @@ impl<P: Plan> LeadReads for DiskReads<P> {
             let mean = self.fetcher.mean_size();
             let Sizing { samples, lookahead_is_given } = self.sizing;
             let (capacity, data) = (status.capacity, samples.saturating_mul(mean));
-            self.room
-                .get_or_init(|| (lead::room(capacity, data, lookahead_is_given), data > capacity));
+            // Other nodes' samples are never kept.
+            let is_needed = data > capacity || samples < self.fetcher.manifest.len();
+            self.room.get_or_init(|| (lead::room(capacity, data, lookahead_is_given), is_needed));
             self.share_room();
         }
         // What is in flight when the cache fills needs the area too.
         let needs_area = !view.has_had_room()
             || self.area.is_in_use()
-            || self.room.get().is_some_and(|&(_, fills)| fills);
+            || self.room.get().is_some_and(|&(_, is_needed)| is_needed);
         !needs_area || self.area.has_room(bytes, gap)
     }
 

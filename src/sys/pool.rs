@@ -25,7 +25,7 @@ type Job = Box<dyn FnOnce() + Send>;
 /// A bounded pool whose threads start on demand and end when idle.
 pub(crate) struct ThreadPool {
     shared: Arc<Workers>,
-    /// One a thread, held from the queue to the job's end, so the queue is bounded too.
+    /// Held from the queue to the job's end, so the queue is bounded too.
     permits: Arc<Semaphore>,
     ceiling: usize,
     process: u32,
@@ -54,6 +54,12 @@ impl ThreadPool {
             ceiling,
             process: std::process::id(),
         }
+    }
+
+    /// Lets so many jobs wait for a thread, which then goes from one to the next by itself.
+    pub(crate) fn with_queue(self, jobs: usize) -> Self {
+        self.permits.add_permits(jobs);
+        self
     }
 
     /// Runs `job` unless this future is dropped first.

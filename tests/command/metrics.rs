@@ -45,6 +45,7 @@ fn a_rank_whose_port_is_taken_serves_its_counts_on_loopback_at_another() {
         "step_wait_seconds_bucket{rank=\"0\",le=\"+Inf\"} 4",
         "step_compute_seconds_count{rank=\"0\"} 4",
         "replaced_total{rank=\"0\"} 0",
+        "lead_seconds{rank=\"0\"} 0",
     ];
     eventually("the counts are served", || {
         let page = scrape(address);

@@ -1,13 +1,13 @@
 //! A cache disk that hangs or crawls, and tight limits on files and threads.
 
-use std::{fs, os::unix::process::CommandExt, process::Command};
+use std::{fs, process::Command};
 
 use rustix::{
     fs::{CWD, FileType, Mode, mknodat},
-    process::{Resource, Rlimit, geteuid, setrlimit},
+    process::geteuid,
 };
 
-use crate::user::{Ran, TRAIN, User, sorted};
+use crate::user::{Ran, TRAIN, User, eventually, sorted};
 
 /// Makes each write to a segment take `DELAY` microseconds.
 const SLOW_WRITES: &str = r#"
@@ -55,9 +55,7 @@ fn the_store_serves_while_reads_of_the_cache_hang() {
     let keys = user.upload(400, 100);
     user.run(&format!("warm {TRAIN}")).succeeds();
     let owner = user.start("serve");
-    crate::user::eventually("the folder has an owner", || {
-        user.json("status")["owner"] == owner.child.id()
-    });
+    eventually("the folder has an owner", || user.json("status")["owner"] == owner.child.id());
     // Opening a pipe waits for its other end.
     for segment in user.segments() {
         fs::remove_file(&segment).unwrap();
@@ -69,33 +67,19 @@ fn the_store_serves_while_reads_of_the_cache_hang() {
 
 #[test]
 fn under_any_limit_on_files_or_threads_an_epoch_works_or_names_the_limit() {
-    let files = [12, 24, 48, 64, 100].map(|limit| (Resource::Nofile, limit, "ulimit -n"));
-    let threads = [1, 3, 6, 9, 12, 16, 24].map(|limit| (Resource::Nproc, limit, "ulimit -u"));
+    let files = [12, 24, 48, 64, 100].map(|limit| ("nofile", limit, "ulimit -n"));
+    let threads = [1, 3, 6, 9, 12, 16, 24].map(|limit| ("nproc", limit, "ulimit -u"));
+    // Root has no limit on threads. This user has no other processes, and may still open any file.
+    let id = 3_000_000 + std::process::id();
+    let other = format!("--reuid={id} --inh-caps=+dac_override --ambient-caps=+dac_override");
+    let other = if geteuid().is_root() { &other } else { "" };
     for (resource, limit, name) in files.into_iter().chain(threads) {
         let user = User::new();
         let keys = user.upload(600, 100);
         user.proxy.change(|faults| faults.usual_latency = true);
-        let line = format!("epoch {TRAIN} --samples served");
-        let mut epoch = user.command(&line);
-        // Root has no limit on threads. This user has no others, and needs to reach the program.
-        if geteuid().is_root() {
-            let id = 3_000_000 + std::process::id();
-            fs::copy(epoch.get_program(), user.path("tailcut")).unwrap();
-            let libraries = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-            for found in
-                std::env::split_paths(&libraries).flat_map(fs::read_dir).flatten().flatten()
-            {
-                if found.file_name().to_string_lossy().starts_with("librocksdb.so") {
-                    fs::copy(found.path(), user.path("").join(found.file_name())).unwrap();
-                }
-            }
-            std::os::unix::fs::chown(user.path(""), Some(id), Some(id)).unwrap();
-            epoch = user.command_of(&user.path("tailcut"), &line);
-            epoch.uid(id).gid(id).env("LD_LIBRARY_PATH", user.path(""));
-        }
-        let both = Rlimit { current: Some(limit), maximum: Some(limit) };
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { epoch.pre_exec(move || Ok(setrlimit(resource, both)?)) };
+        let limited = format!("{other} /usr/bin/prlimit --{resource}={limit}");
+        let mut epoch = user.command_of("/usr/bin/setpriv".as_ref(), &limited);
+        epoch.arg(env!("CARGO_BIN_EXE_tailcut")).args(["epoch", TRAIN, "--samples", "served"]);
         let ran = Ran::of(epoch, b"");
         eprintln!("{name} {limit}: {:?} {}", ran.status, ran.stderr);
         assert!(!ran.stderr.contains("panicked"));
