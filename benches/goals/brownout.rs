@@ -26,7 +26,9 @@ pub fn run(seeds: u64) -> Vec<Row> {
     });
     let plain = each_seed(seeds, 5, |seed| {
         let rig = Rig::unhedged(&store, seed, workload::healthy());
-        brown_out(&rig, || rig.train(rig.loader().on_late(OnLate::Wait).window(256)))
+        brown_out(&rig, || {
+            rig.train(rig.loader().on_late(OnLate::Wait).window(256).lookahead(Duration::ZERO))
+        })
     });
     let row = |measure, unit, goal, figure: fn(&Brownout) -> f64| {
         Row::new(measure, unit, goal, &default, figure).beside(PLAIN, &plain, figure)

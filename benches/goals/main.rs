@@ -3,7 +3,7 @@
 //! `cargo bench --bench goals [-- CASE... --seeds N]`
 //!
 //! Reads go over S3 to a store in this process, through a proxy that injects the faults. Scratch
-//! folders are made under `TMPDIR`, which needs 3 GiB.
+//! folders are made under `TMPDIR`, which needs 12 GiB.
 
 mod brownout;
 mod disk;
@@ -14,9 +14,11 @@ mod group;
 mod half;
 mod hits;
 mod listing;
+mod load;
 mod manifest;
 mod mirror;
 mod mlperf;
+mod outage;
 mod partition;
 mod pipeline;
 mod probe;
@@ -37,11 +39,13 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 20] = [
+const CASES: [(&str, Case); 22] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
     ("brownout", brownout::run),
+    ("outage", outage::run),
+    ("load", load::run),
     ("mirror", mirror::run),
     ("half", half::run),
     ("partition", partition::run),
@@ -71,6 +75,7 @@ fn main() -> ExitCode {
             "reopen" => engine::reopen(rest),
             "epochs" => scale::epochs(rest),
             "hits" => hits::in_a_child(rest),
+            "outage" => outage::train(rest),
             "soak" => soak::soak(rest),
             _ => panic!("{job} is no child's job"),
         };

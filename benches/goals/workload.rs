@@ -54,6 +54,12 @@ pub fn healthy() -> Faults {
     Faults { latency: millis(30..50), ..Faults::default() }
 }
 
+/// S3's usual latencies, and twice the bandwidth that a job with this step needs.
+pub fn usual(step: Duration) -> Faults {
+    let link = 2.0 * (BATCH * SIZE) as f64 / step.as_secs_f64();
+    Faults { usual_latency: true, link: Some(link as u64), ..Faults::default() }
+}
+
 pub fn tail() -> Faults {
     Faults { stall_share: 0.01, stall: millis(1000..2000), ..healthy() }
 }
@@ -118,7 +124,7 @@ impl Rig {
     /// One epoch as a usual loader reads it: ahead and in order, and no more than that.
     pub fn plain(store: &Store, seed: u64, faults: Faults) -> Epoch {
         let rig = Self::unhedged(store, seed, faults);
-        rig.train(rig.loader().on_late(OnLate::Wait).window(256))
+        rig.train(rig.loader().on_late(OnLate::Wait).window(256).lookahead(Duration::ZERO))
     }
 
     pub fn folder(&self) -> PathBuf {

@@ -8,27 +8,28 @@
 #[path = "../../src/policy/mod.rs"]
 mod policy;
 
-use std::{fmt::Write, fs, path::Path, process::ExitCode};
+use std::{fmt::Write, fs, path::Path, process::ExitCode, time::Duration};
 
 use policy::{
-    schedule::{OnLate, Window},
-    tests::job::{Faults, Job, Outcome},
+    schedule::OnLate,
+    tests::{
+        cap::{CappedJob, Counting},
+        job::{Faults, Job},
+    },
 };
 
-const RANKS: [u64; 5] = [1, 8, 64, 512, 2048];
-const COLUMNS: [&str; 5] = ["window of 256", "prefetch", "+ hedge", "+ swap", "+ replace"];
-/// A run is one epoch, or as many as give a rank this many samples. The second earns an allowance.
-const LEAST_SAMPLES: [u64; 2] = [2500, 10_000];
 /// 0.01%, in millionths.
 const RARE: u64 = 100;
-const GOAL: (u64, f64) = (64, 0.97);
+const UTILISATION: f64 = 0.97;
+/// In the first 30 s: the least share of the cap that is used, and the most that is refused.
+const UNDER_A_CAP: (f64, f64) = (0.9, 0.05);
 const MARKS: [&str; 2] = ["<!-- simulation: begin -->\n", "<!-- simulation: end -->\n"];
 
-/// One kind of fault, with a row for each of `RANKS` and a column for each of `COLUMNS`.
-struct Sweep {
-    title: &'static str,
-    faults: Faults,
-    rows: Vec<[Outcome; COLUMNS.len()]>,
+/// Markdown, and whether any goal in it is missed.
+#[derive(Default)]
+struct Tables {
+    text: String,
+    has_missed: bool,
 }
 
 fn main() -> ExitCode {
@@ -62,117 +63,98 @@ fn usage() -> ExitCode {
 }
 
 fn figures() -> ExitCode {
-    let stalls = Faults { stalls: RARE, ..Faults::default() };
-    let sick = Faults { sick: RARE, ..Faults::default() };
-    let sweeps = [
-        Sweep::run("0.01% of requests take 1 to 5 s", &stalls),
-        Sweep::run("0.01% of samples always take 5 s", &sick),
-    ];
-    let (goal, least) = goal(&sick);
-    let tables = goal
-        + &sweeps.iter().map(Sweep::table).collect::<String>()
-        + &remedies(&sick)
-        + &paths(&sick);
-    print!("{tables}");
+    let mut tables = Tables::default();
+    tables.utilisation();
+    tables.under_a_cap();
+    print!("{}", tables.text);
 
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
     let page = fs::read_to_string(docs.join("benchmarks.md")).unwrap();
     let [begin, end] = MARKS.map(|mark| page.find(mark).expect("the page has lost a mark"));
-    let page = [&page[..begin], MARKS[0], "\n", &tables, &page[end..]].concat();
+    let page = [&page[..begin], MARKS[0], "\n", &tables.text, &page[end..]].concat();
     fs::write(docs.join("benchmarks.md"), page).unwrap();
 
-    if least < GOAL.1 { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    if tables.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
-/// A sentence, and the lowest utilisation of five seeds.
-fn goal(sick: &Faults) -> (String, f64) {
-    let (ranks, goal) = GOAL;
-    let outcomes = [0, 1, 2, 3, 4].map(|seed| Job { seed, ..job(ranks, sick) }.run());
-    let least = outcomes.iter().map(|outcome| outcome.utilisation).fold(1.0, f64::min);
-    let most = outcomes.iter().map(percent_replaced).fold(0.0, f64::max);
-    let verdict = if least < goal { "**missed**" } else { "met" };
-    let text = format!(
-        "The goal, {goal} at {ranks} ranks with 0.01% of samples 5 s late, is {verdict}: over five seeds,\nutilisation is {least:.3} at least, with {most:.4}% replaced at most.\n\n"
-    );
-    (text, least)
-}
-
-fn job(ranks: u64, faults: &Faults) -> Job {
-    let job = Job::imagenet(ranks, faults.clone());
-    Job { epochs: (LEAST_SAMPLES[usize::from(faults.sick > 0)] * ranks).div_ceil(job.items), ..job }
-}
-
-fn percent_replaced(outcome: &Outcome) -> f64 {
-    outcome.replaced as f64 * 100.0 / outcome.samples as f64
-}
-
-impl Sweep {
-    fn run(title: &'static str, faults: &Faults) -> Self {
-        let row = |ranks| {
-            eprintln!("({title}: {ranks} ranks)");
-            let replace = job(ranks, faults);
-            let swap = Job { on_late: OnLate::Swap, ..replace.clone() };
-            let hedge = Job { on_late: OnLate::Wait, ..swap.clone() };
-            let prefetch = Job { hedge_budget: 0.0, ..hedge.clone() };
-            let window = Window { samples: 256, ..prefetch.window };
-            [Job { window, ..prefetch.clone() }, prefetch, hedge, swap, replace]
-                .map(|job| job.run())
-        };
-        Self { title, faults: faults.clone(), rows: RANKS.into_iter().map(row).collect() }
-    }
-
-    fn table(&self) -> String {
-        let (columns, rule) = (COLUMNS.join(" | "), "---|".repeat(COLUMNS.len() + 4));
-        let mut text = format!(
-            "Utilisation when {}:\n\n| ranks | epochs | {columns} | replaced | hedges |\n|{rule}\n",
-            self.title
-        );
-        for (ranks, row) in RANKS.into_iter().zip(&self.rows) {
-            let (epochs, top) = (job(ranks, &self.faults).epochs, &row[COLUMNS.len() - 1]);
-            let columns = row.map(|outcome| format!("{:.3}", outcome.utilisation)).join(" | ");
-            let (replaced, hedges) =
-                (percent_replaced(top), top.hedges as f64 * 100.0 / top.reads as f64);
-            writeln!(text, "| {ranks} | {epochs} | {columns} | {replaced:.4}% | {hedges:.2}% |")
-                .unwrap();
+impl Tables {
+    fn utilisation(&mut self) {
+        let job =
+            |ranks, epochs, faults: &Faults| Job { epochs, ..Job::imagenet(ranks, faults.clone()) };
+        let stalls = Faults { stalls: RARE, ..Faults::default() };
+        let sick = Faults { sick: RARE, ..Faults::default() };
+        let some = job(64, 1, &sick);
+        let needed = 8 * some.batch * some.sample_bytes * 1000 / some.step.as_millis() as u64;
+        let cases = [
+            ("0.01% of requests take 1 to 5 s", job(64, 1, &stalls)),
+            ("the same", job(2048, 4, &stalls)),
+            ("0.01% of samples always take 5 s", some.clone()),
+            ("the same, under a sampler", Job { sampler_depth: Some(8), ..some.clone() }),
+            ("the same, in shards", Job { shard_samples: Some(1000), ..some.clone() }),
+            (
+                "the same, 8 ranks to a link of twice their need",
+                Job { link: Some((8, 2 * needed)), ..some },
+            ),
+            ("the same samples", job(512, 4, &sick)),
+            ("the same", job(512, 16, &sick)),
+            ("the same", job(2048, 16, &sick)),
+            ("the same", job(2048, 64, &sick)),
+        ];
+        self.text += "| case | ranks | seconds of steps | window alone | defaults (goal 0.97) | from 7 s on | replaced |\n";
+        self.text += "|---|---|---|---|---|---|---|\n";
+        for (name, job) in cases {
+            let (ranks, outcome) = (job.ranks, job.run());
+            let seconds =
+                (job.step * (job.epochs * job.items / ranks / job.batch) as u32).as_secs();
+            let plain =
+                Job { lookahead: Duration::ZERO, hedge_budget: 0.0, on_late: OnLate::Wait, ..job };
+            // The longest run would take as long as all others together.
+            let plain = match plain.epochs {
+                ..=16 => format!("{:.3}", plain.run().utilisation),
+                _ => String::new(),
+            };
+            let (all, later) = (outcome.utilisation, outcome.later_utilisation);
+            let later = if seconds > 7 { format!("{later:.3}") } else { String::new() };
+            let (verdict, replaced) = (
+                self.verdict(all >= UTILISATION),
+                outcome.replaced as f64 * 100.0 / outcome.samples as f64,
+            );
+            self.row(format!(
+                "| {name} | {ranks} | {seconds} | {plain} | {all:.3}{verdict} | {later} | {replaced:.4}% |"
+            ));
         }
-        text + "\n"
+        self.text += "\n";
     }
-}
 
-/// What matters where the defaults fall short: at 2,048 ranks, with samples that are always slow.
-fn remedies(sick: &Faults) -> String {
-    let default = job(2048, sick);
-    let window = Window { bytes: 512 << 20, ..default.window };
-    let cases = [
-        ("reading only one epoch ahead", Job { epochs_ahead: 1, ..default.clone() }),
-        ("`--max-replace 0.1%`", Job { max_replace: 1000, ..default.clone() }),
-        (
-            "`--window-bytes 512MiB --on-late swap`",
-            Job { window, on_late: OnLate::Swap, ..default.clone() },
-        ),
-    ];
-    cases_table("the same samples, at 2,048 ranks", cases)
-}
-
-/// The other ways to read, at 64 ranks.
-fn paths(sick: &Faults) -> String {
-    let default = job(64, sick);
-    let needed = 8 * default.batch * default.sample_bytes * 1000 / default.step.as_millis() as u64;
-    let cases = [
-        ("a sampler, 8 batches ahead", Job { sampler_depth: Some(8), ..default.clone() }),
-        ("ranges of shards", Job { shard_samples: Some(1000), ..default.clone() }),
-        ("8 ranks on a link of twice their need", Job { link: Some((8, 2 * needed)), ..default }),
-    ];
-    cases_table("at 64 ranks", cases)
-}
-
-fn cases_table(title: &str, cases: [(&str, Job); 3]) -> String {
-    let mut text = format!("| {title} | epochs | utilisation | replaced |\n|---|---|---|---|\n");
-    for (name, job) in cases {
-        eprintln!("({name})");
-        let (outcome, epochs) = (job.run(), job.epochs);
-        let (utilisation, replaced) = (outcome.utilisation, percent_replaced(&outcome));
-        writeln!(text, "| {name} | {epochs} | {utilisation:.3} | {replaced:.4}% |").unwrap();
+    fn under_a_cap(&mut self) {
+        self.text += "| 2,048 ranks start on a cap of 5,500 a second, and the store | used in 30 s (goal 90%) | refused (goal 5%) | the next minute | slowest rank over the mean |\n";
+        self.text += "|---|---|---|---|---|\n";
+        for (name, counting) in [
+            ("saves up a second's requests", Counting::Bucket(Duration::from_secs(1))),
+            ("saves up 100 ms", Counting::Bucket(Duration::from_millis(100))),
+            ("counts afresh each second", Counting::BySecond),
+        ] {
+            let served = CappedJob { ranks: 2048, cap: 5500, counting, seconds: 90 }.run();
+            let ((used, refused), later) = (served.shares(0..30), served.shares(30..90));
+            let [enough, few] =
+                [used >= UNDER_A_CAP.0, refused < UNDER_A_CAP.1].map(|is_met| self.verdict(is_met));
+            let [used, refused, used_later, refused_later] =
+                [used, refused, later.0, later.1].map(|share| format!("{:.1}%", share * 100.0));
+            self.row(format!(
+                "| {name} | {used}{enough} | {refused}{few} | {used_later}, {refused_later} | {:.2} |",
+                served.fairness()
+            ));
+        }
+        self.text += "\n";
     }
-    text + "\n"
+
+    fn verdict(&mut self, is_met: bool) -> &'static str {
+        self.has_missed |= !is_met;
+        if is_met { "" } else { ", **missed**" }
+    }
+
+    fn row(&mut self, row: String) {
+        eprintln!("{row}");
+        writeln!(self.text, "{row}").unwrap();
+    }
 }
