@@ -14,7 +14,6 @@ use crate::{
         },
     },
     read::{Fetcher, MemoryCache},
-    sys::page_cache::Reach,
 };
 
 /// Draws are repeated when the sample drawn is evicted or damaged before it is read.
@@ -47,7 +46,7 @@ pub(super) struct Substituted {
 }
 
 pub(crate) struct Pool<'a> {
-    pub fetcher: &'a Fetcher,
+    pub fetcher: &'a Arc<Fetcher>,
     pub items: &'a Items,
     /// The only items that may stand in, each once, if not all may.
     pub only: Option<&'a [u64]>,
@@ -97,7 +96,7 @@ impl Pool<'_> {
             let item = item_at(stand_in::draw(span.end.saturating_sub(span.start), random, judge)?);
             let index = items.index(item);
             if let Some(bytes) =
-                in_memory(index).cloned().or_else(|| fetcher.local(index, Reach::Disk))
+                in_memory(index).cloned().or_else(|| fetcher.local_unless_stalled(index))
             {
                 return Some((item, bytes));
             }

@@ -69,10 +69,9 @@ impl LeadArea {
         self.segments.locked().ids().next().is_some()
     }
 
-    pub fn has_room(&self, bytes: u64, for_a_gap: bool) -> bool {
-        let room = self.room.load(Ordering::Relaxed);
-        let most = if for_a_gap { room + room / 4 } else { room };
-        self.segments.locked().live_bytes().saturating_add(bytes) <= most
+    /// This lead's room, and how much of it is taken.
+    pub fn room(&self) -> (u64, u64) {
+        (self.room.load(Ordering::Relaxed), self.segments.locked().live_bytes())
     }
 
     pub fn put(&self, view: &View, index: u64, identity: &Identity, bytes: &[u8]) -> Stored {

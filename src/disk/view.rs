@@ -253,7 +253,12 @@ impl View {
     /// is so seldom evicted before it is read that fetching it again costs less than pins do.
     pub fn has_had_room(&self) -> bool {
         self.usage.touch();
-        !self.crowded.load(Ordering::Relaxed)
+        !self.is_crowded()
+    }
+
+    /// The opposite, without counting as a use of the dataset.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.load(Ordering::Relaxed)
     }
 
     /// The sample's size, if it is resident. Its bytes are not read.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    lead::Drawing,
+    lead::{Drawing, Sequel},
     options::{check_indices, digest},
     reader::{EpochReader, Taken},
     record::{LoaderRecord, Stats},
@@ -108,11 +108,11 @@ impl Epoch {
         let len = plan.share.len(plan.items, &Remainder::default());
         let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
         let is_unforeseeable = standing.order.is_some() && setup.order.is_none();
-        // An evaluation's next pass comes after a long while of training.
-        let to_come = if is_unforeseeable || setup.eval {
-            0
-        } else {
-            ahead::to_come(len, allowance.planned, declared)
+        let sequel = match ahead::to_come(len, allowance.planned, declared) {
+            // An evaluation's next pass comes after a long while of training.
+            _ if setup.eval => Sequel::Foreseen(0),
+            1.. if is_unforeseeable => Sequel::Unknown,
+            to_come => Sequel::Foreseen(to_come),
         };
         let coming = match ahead::epochs(len, allowance.planned, declared) {
             _ if is_unforeseeable => 0,
@@ -147,7 +147,7 @@ impl Epoch {
             setup,
             epoch,
             (plan.clone(), script.clone()),
-            (is_own, to_come),
+            (is_own, sequel),
             drawing,
         );
         let options = Options {
@@ -204,8 +204,10 @@ impl Epoch {
         if record.generation != self.generation {
             return Err(superseded());
         }
-        self.reader.handed_over(taken.len() as u64).inspect(|&lead| record.note_lead(lead));
-        record.lead.served = self.reader.lead.served;
+        if let Some(lead) = self.reader.handed_over(taken.len() as u64) {
+            record.note_lead(lead, self.setup.eval);
+        }
+        record.lead.follow(&self.reader.lead);
         let LoaderRecord { state, ledger, stats, hedges_before, pace, .. } = &mut *record;
         let (mut counted, mut lines, epoch) = (*stats, Vec::new(), state.epoch());
         for (at, &Taken { turn, .. }) in (state.served()..).zip(taken) {

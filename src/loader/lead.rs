@@ -29,11 +29,12 @@ pub struct Drawing {
 pub(super) struct EpochLead {
     thread: Option<Arc<LeadThread<EpochPlan>>>,
     course: Course,
+    sequel: Sequel,
     drawing: Drawing,
     lookahead: Duration,
     /// The window while the lead is ahead of it.
     behind: Window,
-    /// Items that the loader has handed over in all its epochs.
+    /// Items that the loader has handed over since it last left an epoch early.
     pub served: u64,
     status: LeadStatus,
     pub is_finished: bool,
@@ -45,24 +46,45 @@ pub(super) struct LoaderLead {
     thread: Option<Arc<LeadThread<EpochPlan>>>,
     /// The epoch that it is reading into, in the loader's own order.
     foreseen: Option<u64>,
-    pub served: u64,
+    served: u64,
+    has_finished: bool,
+}
+
+/// What follows an epoch.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Sequel {
+    /// So many epochs at most, in the loader's own order.
+    Foreseen(u64),
+    /// An order that will be given only then.
+    Unknown,
 }
 
 impl LoaderLead {
-    /// For an epoch that has the loader's `own` order from its top, or another. So many may follow.
+    /// For an epoch that has the loader's `own` order from its top, or another.
     pub fn begin(
         &mut self,
         setup: &Arc<Setup>,
         epoch: u64,
         (order, script): (RankOrder, Option<Script>),
-        (is_own, coming): (bool, u64),
+        (is_own, sequel): (bool, Sequel),
         drawing: Drawing,
     ) -> EpochLead {
+        // What a pass has earned is spent on its lead, which goes with it if it ends early.
+        self.served *= u64::from(self.has_finished);
+        let coming = if let Sequel::Foreseen(coming) = sequel { coming } else { 0 };
         let lookahead = setup.lookahead.unwrap_or(lead::LOOKAHEAD);
         let nodes = setup.run.partition.map_or(1, |sharing| sharing.node(setup.run.share).1);
-        let sizing =
-            Sizing { samples: setup.count / nodes, lookahead_is_given: setup.lookahead.is_some() };
-        let bounds = Bounds { lookahead, window: setup.window, step: setup.step };
+        let sizing = Sizing {
+            samples: setup.count / nodes,
+            has_foreign: nodes > 1,
+            lookahead_is_given: setup.lookahead.is_some(),
+        };
+        let bounds = Bounds {
+            lookahead,
+            window: setup.window,
+            step: setup.step,
+            is_span: setup.run.mixing.is_some(),
+        };
         self.thread = self
             .thread
             .take()
@@ -86,6 +108,7 @@ impl LoaderLead {
         EpochLead {
             thread: self.thread.clone(),
             course,
+            sequel,
             drawing,
             lookahead,
             behind: lead::window_behind(setup.window, batch, setup.step),
@@ -93,6 +116,10 @@ impl LoaderLead {
             status: LeadStatus::default(),
             is_finished: false,
         }
+    }
+
+    pub fn follow(&mut self, epoch: &EpochLead) {
+        (self.served, self.has_finished) = (epoch.served, epoch.is_finished);
     }
 }
 
@@ -115,8 +142,8 @@ impl EpochLead {
         let ready =
             missing.map_or(self.status.ready.max(self.place(at.admitted)), |at| self.place(at));
         let time = lead::lasts(self.course.offset(ready).saturating_sub(at.cursor), at.interval);
-        let needs_no_store =
-            missing.is_none() && (self.status.is_complete || self.course.is_at_the_end(ready));
+        let is_all = matches!(self.sequel, Sequel::Foreseen(_)) && self.course.is_at_the_end(ready);
+        let needs_no_store = missing.is_none() && (self.status.is_complete || is_all);
         if needs_no_store { time.max(self.lookahead) } else { time }
     }
 

@@ -154,11 +154,13 @@ impl LoaderRecord {
         ledger.writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
     }
 
-    pub fn note_lead(&mut self, lead: Duration) {
+    /// An evaluation's says nothing of the job's.
+    pub fn note_lead(&mut self, lead: Duration, is_eval: bool) {
         self.stats.lead = lead;
-        meters::LEAD.set(lead);
-        if let Some(unwritten) = self.ledger.as_mut().and_then(|ledger| ledger.unwritten.as_mut()) {
-            unwritten.lead = Some(lead).filter(|_| !unwritten.steps.pass.eval);
+        if !is_eval {
+            meters::LEAD.set(lead);
+            let unwritten = self.ledger.iter_mut().flat_map(|ledger| &mut ledger.unwritten);
+            unwritten.for_each(|unwritten| unwritten.lead = Some(lead));
         }
     }
 

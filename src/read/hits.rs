@@ -1,6 +1,10 @@
 //! Samples that are on the local disk.
 
-use std::{borrow::Cow, mem::MaybeUninit, sync::Arc};
+use std::{
+    borrow::Cow,
+    mem::MaybeUninit,
+    sync::{Arc, mpsc},
+};
 
 use bytes::Bytes;
 
@@ -8,7 +12,8 @@ use super::Fetcher;
 use crate::{
     disk::{TableEntry, View},
     format::stored::manifest::Spot,
-    sys::{meters, page_cache::Reach},
+    policy::disk_health::LATE_READ,
+    sys::{meters, page_cache::Reach, runtime},
 };
 
 /// A sample that the table lists. Reading it may yet find it evicted or damaged.
@@ -50,6 +55,16 @@ impl Fetcher {
             fetcher.hits(&indices, Reach::Disk).into_iter().map(|hit| hit?.read()).collect()
         };
         self.disk.read(bytes, read).await.unwrap_or_else(|| vec![None; count])
+    }
+
+    /// For a caller who cannot await, and may block for as long as a sound disk takes.
+    pub(crate) fn local_unless_stalled(self: &Arc<Self>, index: u64) -> Option<Bytes> {
+        self.local(index, Reach::Memory).or_else(|| {
+            let (fetcher, (answer, answered)) = (self.clone(), mpsc::sync_channel(1));
+            let read = async move { answer.send(fetcher.read_from_disk(vec![index]).await) };
+            runtime().ok()?.spawn(read);
+            answered.recv_timeout(2 * LATE_READ).ok()?.pop()?
+        })
     }
 }
 

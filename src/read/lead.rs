@@ -32,6 +32,8 @@ const CHECK: Duration = Duration::from_secs(1);
 const LIKELY_COMPLETE: u64 = 32;
 /// That is repeated after this long, or so many times as long as it took.
 const COMPLETE_FOR: (Duration, u32) = (Duration::from_secs(5), 200);
+/// By then other datasets may evict this one, and it must not take its room back.
+const ABANDONED: Duration = Duration::from_secs(600);
 /// A late sample may be served this far behind the cursor and still be known to be no hit.
 const ORIGINS_KEPT: u64 = 1 << 16;
 
@@ -187,6 +189,8 @@ struct Keeper<P: Plan> {
     /// Rests the lead while the disk has no place for what it reads.
     refusals: Breaker,
     check_at: Duration,
+    /// What had been served, and since when.
+    served: (u64, Duration),
     /// Whether the cache held everything, and until when that is believed.
     complete: (bool, Duration),
 }
@@ -200,7 +204,7 @@ impl<P: Plan> Keeper<P> {
         sizing: Sizing,
         origins: &Arc<Mutex<Origins>>,
     ) -> Self {
-        let (area, origins, room) = (Arc::new(area), origins.clone(), Default::default());
+        let (area, origins, capacity) = (Arc::new(area), origins.clone(), Default::default());
         let reads = DiskReads {
             fetcher,
             plans,
@@ -208,12 +212,12 @@ impl<P: Plan> Keeper<P> {
             sizing,
             epoch: course.end.epoch,
             origins,
-            room,
+            capacity,
             hits_in_a_row: 0,
             was_refused: false,
         };
-        let (refusals, check_at, complete) = Default::default();
-        Self { lead: Lead::new(bounds, course), reads, refusals, check_at, complete }
+        let (refusals, check_at, served, complete) = Default::default();
+        Self { lead: Lead::new(bounds, course), reads, refusals, check_at, served, complete }
     }
 
     fn go_on(&mut self, Epoch { course, plans, .. }: Epoch<P>) {
@@ -234,10 +238,15 @@ impl<P: Plan> Keeper<P> {
         let (now, end) = (sys::now(), self.lead.course.end);
         let place = |position| Place { position, ..end };
         let Self { lead, reads, refusals, .. } = self;
-        reads.area.segments.locked().pass(place(passed));
+        reads.area.segments.locked().pass(place(passed), lead.last_pending());
         lead.collect(at, |place, read| reads.fate(place, read));
         if std::mem::take(&mut reads.was_refused) {
             refusals.trip(now, now);
+        }
+        if at.served != self.served.0 {
+            self.served = (at.served, now);
+        } else if now >= self.served.1 + ABANDONED {
+            return IDLE;
         }
         if now >= self.check_at {
             self.check_at = now + CHECK;

@@ -13,7 +13,7 @@ use crate::{
         eviction::Purpose,
         order::plan::{Plan, SampleId},
         schedule::{
-            lead::{self, Fate, LeadReads, Place},
+            lead::{self, Fate, LeadReads, Place, Space},
             reads::Wanted,
         },
     },
@@ -28,6 +28,8 @@ pub(crate) type Plans<P> = Box<dyn Fn(u64) -> P + Send>;
 pub(crate) struct Sizing {
     /// How many of the dataset's samples this node reads.
     pub samples: u64,
+    /// It also reads some of other nodes', which are never kept.
+    pub has_foreign: bool,
     pub lookahead_is_given: bool,
 }
 
@@ -88,8 +90,8 @@ pub(super) struct DiskReads<P> {
     /// The one under way.
     pub epoch: u64,
     pub origins: Arc<Mutex<Origins>>,
-    /// For all of the node's leads, and whether some samples are sure to need it.
-    pub room: OnceCell<(u64, bool)>,
+    /// The cache's, once it has been asked.
+    pub capacity: OnceCell<u64>,
     /// Samples that were on the disk already, since the last that was not.
     pub hits_in_a_row: u64,
     /// A sample found no place on the disk.
@@ -119,7 +121,15 @@ impl<P> DiskReads<P> {
 
     /// Takes this lead's part of the room.
     pub fn share_room(&self) {
-        self.room.get().inspect(|&&(room, _)| self.area.share(room));
+        self.capacity.get().inspect(|&&capacity| self.area.share(self.room_for_all(capacity)));
+    }
+
+    fn room_for_all(&self, capacity: u64) -> u64 {
+        lead::room(capacity, self.data(), self.sizing.lookahead_is_given)
+    }
+
+    fn data(&self) -> u64 {
+        self.sizing.samples.saturating_mul(self.fetcher.mean_size())
     }
 
     /// Whether the sample is on the disk, and stays there until the consumer is at `place`.
@@ -152,29 +162,35 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         self.fetcher.size(sample.index)
     }
 
-    fn has_room(&self, bytes: u64, gap: bool) -> bool {
+    fn space(&self) -> Option<Space> {
         let Fetcher { disk, store, decoders, .. } = &*self.fetcher;
-        let (Ok(view), Some(tier)) = (disk.view(), disk.tier()) else { return false };
+        let (view, tier) = (disk.view().ok()?, disk.tier()?);
         let is_busy =
             [&store.limiter, decoders].iter().any(|it| it.update(|it| it.has_queued_reads()));
-        if is_busy || disk.write_refusal().is_some() || tier.uploads_are_running() {
-            return false;
+        if is_busy
+            || disk.write_refusal().is_some()
+            || tier.uploads_are_running()
+            || tier.is_closed()
+        {
+            return None;
         }
-        if self.room.get().is_none() {
-            let Ok(status) = tier.status() else { return false };
-            let mean = self.fetcher.mean_size();
-            let Sizing { samples, lookahead_is_given } = self.sizing;
-            let (capacity, data) = (status.capacity, samples.saturating_mul(mean));
-            // Other nodes' samples are never kept.
-            let is_needed = data > capacity || samples < self.fetcher.manifest.len();
-            self.room.get_or_init(|| (lead::room(capacity, data, lookahead_is_given), is_needed));
+        if self.capacity.get().is_none() {
+            self.capacity.set(tier.status().ok()?.capacity).ok()?;
             self.share_room();
         }
-        // What is in flight when the cache fills needs the area too.
-        let needs_area = !view.has_had_room()
-            || self.area.is_in_use()
-            || self.room.get().is_some_and(|&(_, is_needed)| is_needed);
-        !needs_area || self.area.has_room(bytes, gap)
+        let (capacity, (room, taken)) = (*self.capacity.get()?, self.area.room());
+        let space = Space { room, taken, ..Space::AMPLE };
+        Some(if view.is_crowded() {
+            space
+        } else if self.data() > capacity {
+            // When the cache fills, the oldest samples make way, which must be behind the consumer.
+            let (all, half) = (self.room_for_all(capacity).max(1), u128::from(capacity / 2));
+            Space { reach: (half * u128::from(room) / u128::from(all)) as u64, ..space }
+        } else if self.sizing.has_foreign || self.area.is_in_use() {
+            space
+        } else {
+            Space::AMPLE
+        })
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)> {

@@ -107,3 +107,23 @@ fn the_stats_tell_the_lead_which_is_the_whole_lookahead_once_no_store_is_needed(
         loader.stats().lead >= lookahead
     });
 }
+
+#[test]
+fn passes_that_end_early_earn_each_other_no_longer_lead() {
+    let stage = Stage::new(50_000, 100);
+    let mut loader = loader(&stage.open()).build().unwrap();
+    for epoch in 0..8 {
+        let (mut batches, before) = (loader.epoch(epoch), stage.reads());
+        assert_eq!(stage.serve(batches.by_ref().take(10)).len(), 100);
+        sleep(Duration::from_millis(200));
+        assert!((stage.reads() - before) as usize <= 2 * WINDOW + 4 * 100, "in epoch {epoch}");
+    }
+}
+
+#[test]
+fn an_order_that_is_given_for_each_epoch_ends_the_lead_with_it() {
+    let stage = Stage::new(5000, 100);
+    let mut loader = loader(&stage.open()).build().unwrap();
+    assert_eq!(stage.serve(loader.epoch_in_order(0, 0..500)).len(), 500);
+    assert_eq!(loader.stats().lead, Duration::ZERO);
+}

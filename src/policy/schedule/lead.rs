@@ -83,6 +83,22 @@ pub(crate) struct Bounds {
     pub window: Window,
     /// The window's, if samples lie in shards.
     pub step: Window,
+    /// A step is a span of the block shuffle, whose parts would each need all its bytes.
+    pub is_span: bool,
+}
+
+/// The lead's part of the disk, in bytes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Space {
+    /// For samples that the cache has no room to keep, and how much of that they take now.
+    pub room: u64,
+    pub taken: u64,
+    /// How far the lead may run, counting all samples.
+    pub reach: u64,
+}
+
+impl Space {
+    pub const AMPLE: Self = Self { room: u64::MAX, taken: 0, reach: u64::MAX };
 }
 
 /// What the lead asks of whoever carries its reads out.
@@ -96,9 +112,8 @@ pub(crate) trait LeadReads {
     /// A sample's size, or a guess at it.
     fn size(&self, sample: SampleId) -> u64;
 
-    /// Whether the store has capacity to spare, and the disk room for this many more bytes. For a
-    /// `gap` there is a little more room, since what lies beyond it is of no use in an outage.
-    fn has_room(&self, bytes: u64, gap: bool) -> bool;
+    /// `None` while the store or the disk has nothing to spare.
+    fn space(&self) -> Option<Space>;
 
     /// Starts to read those that are not on the disk, and returns them.
     fn start(&mut self, wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)>;
@@ -144,6 +159,11 @@ impl<R: LeadReads> Lead<R> {
         self.next
     }
 
+    /// The furthest that is on its way.
+    pub fn last_pending(&self) -> Option<Place> {
+        self.pending.keys().next_back().map(|&(place, _)| place)
+    }
+
     /// All before this is on the disk.
     pub fn ready(&self) -> Place {
         self.pending.keys().next().map_or(self.next, |&(place, _)| place.min(self.next))
@@ -170,7 +190,7 @@ impl<R: LeadReads> Lead<R> {
 
     /// Asks for the next few samples if it is time to, and says whether it did.
     pub fn advance(&mut self, at: Consumption, reads: &mut R, now: Duration) -> bool {
-        let (course, Bounds { lookahead, window, step }) = (self.course, self.bounds);
+        let (course, Bounds { lookahead, window, step, is_span }) = (self.course, self.bounds);
         // This epoch's reads must have started, or they would count as the next one's.
         if course.offset(self.next).max(at.loaded) < at.admitted
             && at.admitted == course.end.position
@@ -192,22 +212,26 @@ impl<R: LeadReads> Lead<R> {
             ..=1 => (FILES_AT_A_TIME.bytes / size).clamp(1, FILES_AT_A_TIME.samples),
             step => step - position % step,
         };
-        let count = count.min(plan.len() - position);
-
         let ahead = from.saturating_sub(at.cursor);
+        if lasts(ahead, at.interval) >= lookahead {
+            return false;
+        }
+        let Some(Space { room, taken, reach }) = reads.space() else { return false };
+        let is_gap = self.next < self.furthest;
+        let mut count = count.min(plan.len() - position);
+        if !is_span {
+            count = count.min((room / 4 / size).max(1));
+        }
+        if is_gap && self.furthest.epoch == epoch {
+            count = count.min(self.furthest.position - position);
+        }
         // The last eighth is left for hedges.
         let in_window = window.samples.min(window.bytes / size) / 8 * 7;
         let earned = in_window.saturating_add(at.served.saturating_mul(PER_ITEM_SERVED));
-        if ahead + count > earned || lasts(ahead, at.interval) >= lookahead {
-            return false;
-        }
-        let bytes = self.pending_bytes.saturating_add(size.saturating_mul(count));
-        let is_gap = self.next < self.furthest;
-        let count = match self.furthest.epoch == epoch && is_gap {
-            true => count.min(self.furthest.position - position),
-            false => count,
-        };
-        if !reads.has_room(bytes, is_gap) {
+        // A gap gets a little more room, since what lies beyond it is of no use in an outage.
+        let room = room.saturating_add(if is_gap { room / 4 } else { 0 });
+        let needed = (taken + self.pending_bytes).saturating_add(size.saturating_mul(count));
+        if ahead + count > earned.min(reach / size) || needed > room {
             return false;
         }
         let mut wanted = Vec::new();

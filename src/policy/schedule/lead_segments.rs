@@ -20,7 +20,7 @@ struct Segment {
 pub(crate) struct LeadSegments {
     /// Oldest first.
     segments: VecDeque<Segment>,
-    /// The furthest that has been asked for, and what the consumer no longer needs from the disk.
+    /// The furthest that is on its way, and what the consumer no longer needs from the disk.
     furthest: Place,
     passed: Place,
 }
@@ -30,9 +30,10 @@ impl LeadSegments {
         self.furthest = self.furthest.max(place);
     }
 
-    pub fn pass(&mut self, place: Place) {
-        self.passed = place;
-        self.segments.iter_mut().take_while(|it| it.until < place).for_each(|it| it.live = 0);
+    /// Nothing beyond `pending` is on its way any more.
+    pub fn pass(&mut self, place: Place, pending: Option<Place>) {
+        (self.passed, self.furthest) = (place, pending.unwrap_or(place));
+        self.segments.iter_mut().filter(|it| it.until < place).for_each(|it| it.live = 0);
     }
 
     /// Says whether the segment is a new one.
@@ -43,7 +44,7 @@ impl LeadSegments {
         }
         if let Some(last) = self.segments.back_mut() {
             (last.size, last.live, last.until) =
-                (last.size + bytes, last.live + bytes, self.furthest);
+                (last.size + bytes, last.live + bytes, last.until.max(self.furthest));
         }
         is_new
     }
@@ -51,14 +52,14 @@ impl LeadSegments {
     /// Those to let go before another is made: one, and more if together they exceed the `room`.
     pub fn recycle(&mut self, room: u64) -> Vec<u64> {
         let (mut ids, mut held) = (Vec::new(), self.segments.iter().map(|it| it.size).sum::<u64>());
-        while let Some(oldest) = self.segments.front()
-            && oldest.until < self.passed
-            && (ids.is_empty() || held > room)
-        {
-            held -= oldest.size;
-            ids.push(oldest.id);
-            self.segments.pop_front();
-        }
+        self.segments.retain(|segment| {
+            let goes = segment.until < self.passed && (ids.is_empty() || held > room);
+            if goes {
+                held -= segment.size;
+                ids.push(segment.id);
+            }
+            !goes
+        });
         ids
     }
 
@@ -87,10 +88,10 @@ mod tests {
             segments.ask_up_to(at(id * 100));
             assert!(segments.wrote(id, 6) && !segments.wrote(id, 4));
         }
-        segments.pass(at(100));
+        segments.pass(at(100), None);
         assert_eq!((segments.recycle(0), segments.live_bytes()), (vec![], 40));
         assert!(segments.holds(2, at(200)) && !segments.holds(2, at(201)));
-        segments.pass(Place { epoch: 4, position: 0 });
+        segments.pass(Place { epoch: 4, position: 0 }, None);
         assert_eq!((segments.recycle(40), segments.live_bytes()), (vec![1], 0));
         assert_eq!(segments.recycle(10), [2, 3]);
     }

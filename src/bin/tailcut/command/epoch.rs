@@ -60,7 +60,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE")]
     window_bytes: Option<u64>,
     /// How far beyond the window to read onto the disk, in the training's time; 0 for not at all [default: 2m]
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, env = "TAILCUT_LOOKAHEAD", value_name = "TIME", value_parser = parse_time)]
     lookahead: Option<Duration>,
     /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
     #[arg(long, value_name = "WHAT", value_parser = |text: &str| one_of(text, ON_LATE))]

@@ -89,7 +89,7 @@ pub struct Options {
     /// The ceiling on reads in flight [default: 512]
     #[arg(long, global = true, env = "TAILCUT_CONCURRENCY", value_name = "N")]
     concurrency: Option<usize>,
-    /// How long a read or a listing may make no progress [default: 60s]
+    /// How long a wait may go without progress [default: 5m for samples, else 60s]
     #[arg(long, global = true, env = "TAILCUT_TIMEOUT", value_name = "TIME")]
     #[arg(value_parser = parse_time)]
     pub timeout: Option<Duration>,

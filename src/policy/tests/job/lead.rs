@@ -18,7 +18,7 @@ use crate::policy::{
     },
     schedule::{
         ahead::Carried,
-        lead::{LeadReads, Place},
+        lead::{LeadReads, Place, Space},
         reads::Wanted,
     },
 };
@@ -52,8 +52,8 @@ impl LeadReads for JobLead {
         self.job.size_of(sample.index)
     }
 
-    fn has_room(&self, _: u64, _: bool) -> bool {
-        self.network.borrow().client.queued() == 0
+    fn space(&self) -> Option<Space> {
+        (self.network.borrow().client.queued() == 0).then_some(Space::AMPLE)
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Rc<Read>)> {

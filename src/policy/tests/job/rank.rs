@@ -84,7 +84,15 @@ impl Rank {
         Self {
             job: job.clone(),
             share,
-            lead: Lead::new(Bounds { lookahead: job.lookahead, window, step }, Course::default()),
+            lead: Lead::new(
+                Bounds {
+                    lookahead: job.lookahead,
+                    window,
+                    step,
+                    is_span: matches!(job.shuffling, Shuffling::Blocks(..)),
+                },
+                Course::default(),
+            ),
             led: None,
             trained: 0,
             network,
