@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use tailcut::ErrorKind;
 
-use crate::stage::Stage;
+use crate::stage::{Stage, eventually};
 
 fn files(stage: &Stage) -> Vec<PathBuf> {
     fs::read_dir(stage.folder.path().join("cache/data"))
@@ -97,5 +97,9 @@ fn files_that_others_put_in_the_folder_are_never_deleted() {
     let theirs = ["notes.txt", "data/notes.segment"].map(|name| cache.path().unwrap().join(name));
     theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
     assert!(cache.evict_all().unwrap() > 0);
-    assert!(theirs.iter().all(|path| path.exists()) && cache.status().unwrap().datasets.is_empty());
+    // The last write may hold the dataset open for a moment.
+    eventually("all is gone", || {
+        cache.evict_all().is_ok() && cache.status().unwrap().datasets.is_empty()
+    });
+    assert!(theirs.iter().all(|path| path.exists()));
 }

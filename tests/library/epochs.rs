@@ -96,7 +96,7 @@ fn what_was_read_ahead_for_an_epoch_is_no_hit_in_it() {
     let first = stage.serve(loader.epoch(0));
     let second = stage.plan(1, |data| data.loader().shard(0, 2));
     let again = second.iter().filter(|index| first.contains(index)).count() as u64;
-    wait_until_resident(&data, 100 - again);
+    eventually("it has been read", || data.residency().unwrap().resident >= 100 - again);
     assert_eq!((stage.serve(loader.epoch(1)), loader.stats().hits), (second, again));
 }
 

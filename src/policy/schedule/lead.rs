@@ -268,7 +268,8 @@ pub(crate) fn lasts(items: u64, interval: Duration) -> Duration {
 /// a cache with room for half the data, and more of one that has few hits to lose.
 pub(crate) fn room(capacity: u64, data: u64, lookahead_is_given: bool) -> u64 {
     match lookahead_is_given {
-        true => capacity / 2,
+        // With the room for gaps, that is half.
+        true => capacity / 5 * 2,
         false => (data / 40).clamp(capacity / 20, capacity / 4),
     }
 }
