@@ -41,7 +41,7 @@ pub fn run(seeds: u64) -> Vec<Row> {
         })
     });
     let measures = [
-        ("longest wait after the first minute", Unit::Millis, Goal::NeverOver(0.02)),
+        ("longest wait after the first minute", Unit::Millis, Goal::NeverOver(STEP.as_secs_f64())),
         ("utilisation", Unit::Ratio, Goal::None),
         ("lead before the outage", Unit::Seconds, Goal::None),
         ("peak private memory", Unit::MiB, Goal::None),

@@ -26,6 +26,8 @@ use crate::{
 /// One thread looks up this many samples, or bytes, at a time.
 const LOOKUP_SAMPLES: usize = 64;
 const LOOKUP_BYTES: u64 = 4 << 20;
+/// So many lookups start their reads strictly in turn, and the rest after them.
+const IN_ORDER: usize = 32;
 
 /// Each read with whether it was started for its epoch alone.
 pub(crate) type CarriedReads = Arc<Mutex<Carried<(PendingRead, bool)>>>;
@@ -83,6 +85,7 @@ impl Lookups {
         Arc::new(Misses {
             lookup,
             found: Mutex::default(),
+            later: Mutex::default(),
             asker: self.asker(),
             awaited: self.awaited,
         })
@@ -109,7 +112,7 @@ impl Reads for Lookups {
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<PartId>>, together: bool, pause: Duration) {
-        let mut lookups = Vec::new();
+        let (mut lookups, mut earlier) = (Vec::new(), None::<Arc<Misses>>);
         wanted.sort_by_key(|wanted| wanted.sample.source);
         for mut rest in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {
             let shared = together.then(|| self.misses(rest[0].sample.source));
@@ -121,6 +124,10 @@ impl Reads for Lookups {
                 };
                 let count = (1..).zip(rest).position(is_full).map_or(rest.len(), |last| last + 1);
                 let misses = shared.clone().unwrap_or_else(|| self.misses(first.sample.source));
+                if !together {
+                    earlier.iter().for_each(|earlier| earlier.later.locked().push(misses.clone()));
+                    earlier = if lookups.len() < IN_ORDER { Some(misses.clone()) } else { earlier };
+                }
                 lookups.push(misses.look_up(rest[..count].to_vec()));
                 rest = &rest[count..];
             }
@@ -224,6 +231,8 @@ impl Inbox {
 struct Misses {
     lookup: Lookup,
     found: Mutex<Vec<Wanted<PartId>>>,
+    /// These are held until this has started its reads, or they could take the free places first.
+    later: Mutex<Vec<Arc<Misses>>>,
     asker: Asker,
     awaited: bool,
 }

@@ -278,3 +278,19 @@ fn a_source_may_read_a_dataset_whose_name_is_like_its_own() {
     let data = cache().open().unwrap().dataset_from(inner).keys(keys).open().unwrap();
     assert_eq!(stage.serve(data.loader().batch_size(32).build().unwrap().epoch(0)).len(), 500);
 }
+
+#[test]
+fn the_first_batch_is_asked_for_first() {
+    let stage = Stage::new(400, 1_000_000);
+    stage.hold(&Vec::from_iter(0..400));
+    for _ in 0..10 {
+        stage.script().reads.clear();
+        let data = stage.open_in(stage.cache().timeout(NEVER));
+        let mut loader = data.loader().shuffle(Shuffle::None).batch_size(8).build().unwrap();
+        let _batches = loader.epoch(0);
+        eventually("it reads", || stage.reads() >= 8);
+        assert!(
+            (0..8).map(|index| stage.key(index)).all(|key| stage.script().reads.contains_key(&key))
+        );
+    }
+}

@@ -34,9 +34,9 @@ use crate::{
 const MAX_SPARE: usize = 8;
 /// How often the first in the queue asks whether reads are still due.
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
-/// How often a part says that it is on its way, and how long a socket's buffer may take to drain.
+/// How often a part says that it is on its way, and how long the buffers on the way may take to drain.
 const TELL_AGAIN: Duration = Duration::from_millis(100);
-const DRAINING: Duration = Duration::from_secs(10);
+const DRAINING: Duration = Duration::from_secs(40);
 
 /// A store that is written to. Keys are relative to its location.
 ///
