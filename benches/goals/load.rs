@@ -2,6 +2,7 @@
 
 use std::{
     process::{Command, Stdio},
+    sync::Barrier,
     thread::{self, sleep},
     time::{Duration, Instant},
 };
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 use crate::{
     support::{
         BUCKET, bytes_of,
-        proxy::{Faults, Proxy},
+        proxy::{Faults, Proxy, millis},
     },
     table::{Goal, Row, Unit},
     workload::{self, BATCH, Rig, SIZE, STEP, each_seed},
@@ -38,6 +39,49 @@ fn result(child: std::process::Child) -> Value {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success());
     serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// 0.1% of requests take 15 to 20 s, and four ranks wait for each other for 300 steps of 100 ms.
+pub fn long_stalls(seeds: u64) -> Vec<Row> {
+    let (store, step) = (workload::store(8 * SAMPLES, SIZE), 2 * STEP);
+    let in_step = |ranks: [Box<dyn FnMut() + Send>; 4]| {
+        let barrier = Barrier::new(ranks.len());
+        let train = |mut next_batch: Box<dyn FnMut() + Send>| {
+            let mut first = None;
+            for _ in 0..300 {
+                next_batch();
+                barrier.wait();
+                first.get_or_insert_with(Instant::now);
+                sleep(step);
+            }
+            (300 * step).div_duration_f64(first.unwrap().elapsed())
+        };
+        thread::scope(|scope| {
+            ranks.map(|it| scope.spawn(|| train(it))).map(|it| it.join().unwrap())
+        })[0]
+    };
+    let runs = each_seed(seeds, 1, |seed| {
+        let (stall_share, stall) = (0.001, millis(15_000..20_000));
+        let faults = Faults { stall_share, stall, ..workload::usual(step / 4) };
+        let (proxy, scratch) =
+            (Proxy::start(store.address(), seed, faults), TempDir::new().unwrap());
+        let ranks = [0, 1, 2, 3].map(|rank| {
+            // With different ceilings each has a limiter of its own, as a process would.
+            let cache =
+                workload::cache_at(scratch.path(), &proxy.endpoint()).concurrency(512 - rank);
+            cache.open().unwrap().dataset(workload::root()).open().unwrap()
+        });
+        in_step(std::array::from_fn(|rank| {
+            let loader = ranks[rank].loader().seed(seed).shard(rank as u64, 4).batch_size(BATCH);
+            let mut loader = loader.on_late(OnLate::Wait).build().unwrap();
+            let mut batches = loader.epoch(0);
+            Box::new(move || drop((batches.next().unwrap().unwrap(), &loader))) as _
+        }))
+    });
+    let memory = [in_step([(); 4].map(|()| Box::new(|| ()) as _))];
+    let goal = Goal::AtLeast(memory[0] - 0.01);
+    let row = Row::new("long stalls, utilisation", Unit::Ratio, goal, &runs, |&it| it);
+    vec![row.beside("data in memory", &memory, |&it| it)]
 }
 
 /// Four ranks, with batches of 8 samples of 1 MB, share 20 MB/s.

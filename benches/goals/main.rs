@@ -39,12 +39,13 @@ use table::Row;
 /// Takes the number of seeds.
 type Case = fn(u64) -> Vec<Row>;
 
-const CASES: [(&str, Case); 22] = [
+const CASES: [(&str, Case); 23] = [
     ("tail", tail::run),
     ("gets", gets::run),
     ("sick", sick::run),
     ("brownout", brownout::run),
     ("outage", outage::run),
+    ("stalls", load::long_stalls),
     ("load", load::run),
     ("mirror", mirror::run),
     ("half", half::run),
