@@ -82,7 +82,7 @@ fn ride(store: &Store, seed: u64, (capacity, lookahead): (u64, &str)) -> [f64; 4
             sleep(Duration::from_millis(10));
         }
         sleep(OUTAGE[0]);
-        proxy.change(|it| (it.refuse_bodies, it.silent) = (seed % 2 == 0, seed % 2 == 1));
+        proxy.change(|it| (it.refuse_bodies, it.silent) = (seed.is_multiple_of(2), seed % 2 == 1));
         sleep(OUTAGE[1] - OUTAGE[0]);
         proxy.set(workload::usual(STEP));
         child.join().unwrap()

@@ -5,26 +5,17 @@ use std::{
     time::Duration,
 };
 
-use super::{Fetcher, PendingRead, task::ReadTask};
+use super::{
+    Fetcher, PendingRead,
+    task::{Asker, ReadTask},
+};
 use crate::{
     Result,
-    disk::LeadArea,
     format::stored::shard_map::Extent,
     policy::request::merging::{Span, SpanKind},
     store::URGENT,
-    sys::{self, Lock, Quota, Task, runtime},
+    sys::{self, Lock, Task, runtime},
 };
-
-/// Whom reads are started for.
-#[derive(Clone, Default)]
-pub(crate) struct Asker {
-    /// Counts what arrives for a loader whose samples' sizes are unknown.
-    pub window: Option<Arc<Quota>>,
-    /// Takes what the cache has no room to keep.
-    pub lead: Option<Weak<LeadArea>>,
-    /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
-    pub fills_cache: bool,
-}
 
 impl Fetcher {
     /// Joins the pending read of a sample that is needed now, or starts it.

@@ -23,7 +23,6 @@ mod waiting;
 
 pub use self::hits::Hit;
 pub(crate) use self::{
-    coalesce::Asker,
     fetcher::{Fetcher, UNSIZED_BYTES},
     lead::{LeadStatus, LeadThread},
     lead_reads::{Origin, Sizing},
@@ -34,5 +33,6 @@ pub(crate) use self::{
     pending::{PendingRead, ReadEvent},
     prefetcher::Prefetcher,
     shard_reader::ShardReader,
+    task::Asker,
     waiting::Waiting,
 };

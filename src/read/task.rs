@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Asker, Fetcher, PendingRead, ReadEvent,
+    Fetcher, PendingRead, ReadEvent,
     in_flight::Waiters,
     pending::Marks,
     revalidate::Checked,
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    disk::Stored,
+    disk::{LeadArea, Stored},
     format::{
         stored::{manifest::Entry, shard_map::Extent},
         stub,
@@ -58,6 +58,17 @@ struct Arrival {
     cached: bool,
     /// Held until its bytes are counted as arrived.
     allowance: Option<Arc<ReadReservation>>,
+}
+
+/// Whom reads are started for.
+#[derive(Clone, Default)]
+pub(crate) struct Asker {
+    /// Counts what arrives for a loader whose samples' sizes are unknown.
+    pub window: Option<Arc<Quota>>,
+    /// Takes what the cache has no room to keep.
+    pub lead: Option<Weak<LeadArea>>,
+    /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
+    pub fills_cache: bool,
 }
 
 /// Dropping this takes it and its pending reads off the lists.

@@ -83,7 +83,8 @@ impl Job {
         let on_late =
             one_of(random, &[OnLate::Wait, OnLate::Swap, OnLate::Replace, OnLate::Replace]);
         let sick_folder = if seed % 5 < 2 { items / 2..items / 2 + items / 6 } else { 0..0 };
-        let outage = (seed % 11 < 2).then_some((start / 4..start / 4 + 3000, seed % 11 == 0));
+        let outage =
+            (seed % 11 < 2).then_some((start / 4..start / 4 + 3000, seed.is_multiple_of(11)));
         let in_shards = matches!(shuffling, Shuffling::Blocks(..)) || seed % 7 == 3;
         Self {
             seed,
