@@ -27,6 +27,8 @@ const GAIN: f64 = 0.1;
 const CROWD: u64 = 64;
 const YOUNG: Duration = Duration::from_secs(3);
 const A_BUCKET_TAKES: f64 = 4500.0;
+/// The same for a smaller job, in which a rank whose first requests were all refused would starve.
+const ANY_STORE_TAKES: f64 = 300.0;
 /// At this rate there is no more pacing.
 const UNPACED: f64 = 50_000.0;
 /// A store that refuses so many in a row for so long is down, which says nothing of its cap.
@@ -110,6 +112,9 @@ impl Pacer {
             // Requests that were on their way at the last cut say nothing of the new rate.
             Some(paced) if sent <= paced.cut_at => return,
             _ if is_young && self.ranks >= CROWD => (A_BUCKET_TAKES / ranks, 0.0, 1),
+            None if is_young && self.ranks > 1 => {
+                (answered.max(ANY_STORE_TAKES / ranks), answered, 1)
+            }
             None => (answered, answered, 1),
             Some(Paced { rate, earlier_rate, cuts, answers_since_cut, .. }) => {
                 // The rate may have been raised while fewer reads were wanted.

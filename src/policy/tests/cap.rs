@@ -127,7 +127,7 @@ fn ranks_settle_under_a_cap_on_requests_however_many_they_are() {
             let served = CappedJob { ranks, cap, counting, seconds: 30 }.run();
             let (used, refused) = served.shares(20..30);
             assert!(used >= 0.9 && refused < 0.05, "{ranks} ranks, {counting:?}: {used} {refused}");
-            assert!(served.fairness() > 0.1, "{ranks} ranks, {counting:?}: one is starved");
+            assert!(served.fairness() > 0.25, "{ranks} ranks, {counting:?}: one is starved");
         }
     }
 }
