@@ -41,20 +41,20 @@ fn result(child: std::process::Child) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-/// 0.1% of requests take 15 to 20 s, and four ranks wait for each other for 300 steps of 100 ms.
+/// 0.1% of requests take 15 to 20 s, and four ranks wait for each other for two minutes of steps.
 pub fn long_stalls(seeds: u64) -> Vec<Row> {
-    let (store, step) = (workload::store(8 * SAMPLES, SIZE), 2 * STEP);
+    let (store, step) = (workload::store(12 * SAMPLES, SIZE), 2 * STEP);
     let in_step = |ranks: [Box<dyn FnMut() + Send>; 4]| {
         let barrier = Barrier::new(ranks.len());
         let train = |mut next_batch: Box<dyn FnMut() + Send>| {
             let mut first = None;
-            for _ in 0..300 {
+            for _ in 0..1200 {
                 next_batch();
                 barrier.wait();
                 first.get_or_insert_with(Instant::now);
                 sleep(step);
             }
-            (300 * step).div_duration_f64(first.unwrap().elapsed())
+            (1200 * step).div_duration_f64(first.unwrap().elapsed())
         };
         thread::scope(|scope| {
             ranks.map(|it| scope.spawn(|| train(it))).map(|it| it.join().unwrap())
