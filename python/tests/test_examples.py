@@ -44,8 +44,9 @@ def test_two_ranks_learn_fashion_mnist_from_s3(folder, monkeypatch):
     # An odd count, so that padding would show. Guessing gets 50 right.
     assert first[1] == last[1] == 501
     assert last[0] > 250
-    # What the first epoch read ahead for the second does not count as a hit there.
-    assert last[2] == 2000
+    # A few may have been read ahead for the last epoch before the other rank came to them, and are
+    # no hits there. With a cache for each rank, a quarter would be missing.
+    assert last[2] > 1800
 
 
 def test_training_goes_on_after_a_kill_and_a_sigterm_as_if_there_were_none(folder, start):
