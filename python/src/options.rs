@@ -40,7 +40,9 @@ impl<'py> Options<'py> {
     }
 
     pub fn duration(&self, name: &str) -> PyResult<Option<Duration>> {
-        self.get::<Option<f64>>(name)?.map(duration).transpose()
+        let named =
+            |error: PyErr| PyValueError::new_err(format!("{name}: {}", error.value(self.0.py())));
+        self.get::<Option<f64>>(name)?.map(duration).transpose().map_err(named)
     }
 }
 

@@ -76,5 +76,6 @@ def test_stats_have_the_lead_and_lookahead_takes_a_time(store):
     data.warm()
     assert len(indices(loader_of(data, sampler))) == 40
     assert sampler.stats()["lead_seconds"] >= 600
-    with pytest.raises(ValueError, match="lookahead"):
-        Sampler(data, lookahead="soon")
+    for wrong in ("soon", -1, float("inf"), float("nan")):
+        with pytest.raises(ValueError, match="lookahead"):
+            list(Sampler(data, lookahead=wrong))

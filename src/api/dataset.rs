@@ -140,7 +140,7 @@ impl Dataset {
 
     /// Exactly this sample, by its number.
     pub async fn get_index(&self, index: u64) -> Result<Sample> {
-        match self.local(index).await {
+        match self.fetcher().local_apart(index).await {
             Some(bytes) => self.sample(index, bytes),
             None => self.sample(index, self.fetcher().read_now(&[index]).await?.remove(0)),
         }
@@ -160,7 +160,9 @@ impl Dataset {
                 samples.push(sample.transpose()?);
             }
         }
-        for places in std::mem::take(&mut misses).chunks(AT_ONCE) {
+        let (cold, mut misses): (Vec<_>, Vec<_>) =
+            misses.into_iter().partition(|&place| fetcher.may_hold(indices[place]));
+        for places in cold.chunks(AT_ONCE) {
             let found =
                 fetcher.read_from_disk(places.iter().map(|&place| indices[place]).collect());
             for (&place, payload) in places.iter().zip(found.await) {
@@ -269,28 +271,13 @@ impl Dataset {
         })
     }
 
-    /// The caller's thread reads only what is in memory, since a disk may hang.
-    async fn local(&self, index: u64) -> Option<Bytes> {
-        let fetcher = self.fetcher();
-        match fetcher.local(index, Reach::Memory) {
-            None if fetcher
-                .disk
-                .view()
-                .is_ok_and(|view| view.may_hold(index..index.saturating_add(1))) =>
-            {
-                Box::pin(fetcher.read_from_disk(vec![index])).await.pop()?
-            }
-            found => found,
-        }
-    }
-
     /// A sample's bytes, or its pending read if that has not ended by the deadline.
     pub(super) async fn within(
         &self,
         index: u64,
         deadline: Duration,
     ) -> Result<Either<Bytes, PendingRead>> {
-        if let Some(bytes) = self.local(index).await {
+        if let Some(bytes) = self.fetcher().local_apart(index).await {
             return Ok(Either::Left(bytes));
         }
         let pending = self.fetcher().start_read(index)?;

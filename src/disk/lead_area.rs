@@ -77,7 +77,7 @@ impl LeadArea {
     pub fn put(&self, view: &View, index: u64, identity: &Identity, bytes: &[u8]) -> Stored {
         let (room, span) =
             (self.room.load(Ordering::Relaxed), (RECORD_HEADER + bytes.len()) as u64);
-        let written = view.append(&self.writer, bytes.len() as u64, |writer| {
+        view.append(&self.writer, bytes.len() as u64, |writer| {
             if !writer.has_room(span) {
                 let passed = self.segments.locked().recycle(room);
                 passed.into_iter().for_each(|id| self.usage.unpin(id));
@@ -88,8 +88,7 @@ impl LeadArea {
                 self.usage.pin(place.segment);
             }
             view.list_beside(index, place)
-        });
-        written.map_or_else(|refused| refused, |()| Stored::Kept)
+        })
     }
 
     /// Of a sample that is wanted at `place`.

@@ -51,6 +51,7 @@ pub(crate) use self::{
     bundle::{Bundle, clear},
     intake::Intake,
     lead_area::{LeadArea, Residence},
+    owner_client::UNUSED_AFTER,
     pins::Unpin,
     view::{Stored, TableEntry, View},
     watchdog::Watchdog,

@@ -36,7 +36,7 @@ const TICK: Duration = Duration::from_millis(250);
 const TRIM: Duration = Duration::from_secs(60);
 const RENEW: Duration = Duration::from_secs(10);
 /// A dataset that has not been read for this long is no longer in use, and loses its pins.
-const IDLE: Duration = Duration::from_secs(600);
+pub(crate) const UNUSED_AFTER: Duration = Duration::from_secs(600);
 /// The byte of the claims file that whoever starts a server holds.
 const STARTER: u64 = 1 << 32;
 
@@ -216,7 +216,7 @@ impl OwnerClient {
                 *read_at = Instant::now();
             }
             hold.files.extend(usage.table);
-            if read_at.elapsed() < IDLE {
+            if read_at.elapsed() < UNUSED_AFTER {
                 hold.datasets.push(usage.dataset);
                 let pins = usage.pins.locked();
                 hold.files.extend(pins.keys().map(|&id| Name::segment(usage.dataset, id)));

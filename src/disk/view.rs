@@ -286,9 +286,8 @@ impl View {
             let written = self.append(writer, bytes.len() as u64, |writer| {
                 self.list(index, writer.append(identity, bytes, false)?)
             });
-            match written {
-                Err(Stored::NoRoom) => {}
-                written => return written.map_or_else(|failed| failed, |()| Stored::Kept),
+            if !matches!(written, Stored::NoRoom) {
+                return written;
             }
         }
         Stored::NoRoom
@@ -305,7 +304,7 @@ impl View {
         writer: &Mutex<SegmentWriter>,
         bytes: u64,
         write: impl Fn(&mut SegmentWriter) -> Result<(), Refusal>,
-    ) -> Result<(), Stored> {
+    ) -> Stored {
         let (watchdog, mut writer) = (&self.tier.watchdog, writer.locked());
         let _watched = watchdog.watch(Access::Write, bytes);
         let mut written = watchdog.timed(bytes, || write(&mut writer));
@@ -313,17 +312,18 @@ impl View {
         if matches!(written, Err(Refusal::Full)) && is_window && self.unpin(Unpin::Overtaken) {
             written = write(&mut writer);
         }
-        written.map_err(|refusal| match refusal {
-            Refusal::Full => {
+        match written {
+            Ok(()) => Stored::Kept,
+            Err(Refusal::Full) => {
                 self.crowded.store(true, Ordering::Relaxed);
                 self.tier.warn_if_filled();
                 Stored::NoRoom
             }
-            Refusal::Broken(error) => {
+            Err(Refusal::Broken(error)) => {
                 self.tier.warn_of_writes(&error);
                 Stored::Failed(error)
             }
-        })
+        }
     }
 
     fn list(&self, index: u64, place: RecordLocation) -> Result<(), Refusal> {

@@ -55,6 +55,8 @@ impl Batches {
             self.filling.push(taken);
         }
         let (setup, order) = (&epoch.setup, epoch.reader.order());
+        let indices: Vec<_> = self.filling.iter().map(|it| setup.items.index(it.item)).collect();
+        setup.data.fetcher().manifest.preload(&indices);
         let batch = self.filling.iter_mut().map(|Taken { turn, item, size, bytes, .. }| {
             let sample =
                 setup.data.sample(setup.items.index(*item), bytes.take().unwrap_or_default())?;

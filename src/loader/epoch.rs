@@ -122,7 +122,7 @@ impl Epoch {
         };
         let coming = ReadAhead::new((1..=coming).map(|further| {
             let epoch = epoch.wrapping_add(further);
-            (epoch, setup.plan(setup.order(epoch, setup.order.clone(), Remainder::default()), None))
+            (epoch, setup.own_plan(epoch))
         }));
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 

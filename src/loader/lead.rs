@@ -97,8 +97,7 @@ impl LoaderLead {
         let planning = setup.clone();
         let plans = move |of| match of == epoch {
             true => planning.plan(order.clone(), script.clone()),
-            false => planning
-                .plan(planning.order(of, planning.order.clone(), Remainder::default()), None),
+            false => planning.own_plan(of),
         };
         self.thread.as_ref().inspect(|thread| thread.begin(course, Box::new(plans), follows));
         let batch = Window {

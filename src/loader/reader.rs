@@ -187,7 +187,7 @@ impl EpochReader {
         {
             self.recent.put(index, bytes.clone());
         }
-        driver.reads.spent.extend(pending.filter(|_| is_sampler));
+        driver.reads.spent.extend(pending);
         Ok(Taken { turn, item, size, hit: hit && turn.stand_in.is_none(), group_hit, bytes })
     }
 

@@ -115,6 +115,11 @@ impl Setup {
         Replayed(Subset(order, self.items.clone()), script)
     }
 
+    /// Of a whole epoch in the loader's own order.
+    pub fn own_plan(&self, epoch: u64) -> EpochPlan {
+        self.plan(self.order(epoch, self.order.clone(), Remainder::default()), None)
+    }
+
     pub fn recorded(&self, epoch: u64) -> Result<Option<&RecordedEpoch>> {
         let Some(epochs) = &self.recording else { return Ok(None) };
         let known = || epochs.keys().map(u64::to_string).collect::<Vec<_>>().join(", ");

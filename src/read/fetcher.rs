@@ -95,7 +95,7 @@ impl Fetcher {
         let memory = if manifest.has_blocks() { BLOCK_MEMORY_BYTES } else { MEMORY_BYTES };
         Self {
             realm: Identity::realm(store.name(), manifest.reading()),
-            knows_sizes: manifest.spot(0).is_some_and(|spot| spot.size().is_some()),
+            knows_sizes: manifest.sample_size(0).is_some(),
             store: Arc::new(store),
             manifest,
             disk,
@@ -143,7 +143,7 @@ impl Fetcher {
 
     /// A sample's size, or a guess at it.
     pub fn size(&self, index: u64) -> u64 {
-        self.manifest.spot(index).and_then(|spot| spot.size()).unwrap_or_else(|| {
+        self.manifest.sample_size(index).unwrap_or_else(|| {
             match self.usual_size.load(Ordering::Relaxed) {
                 0 => FIRST_GUESS,
                 usual => usual,

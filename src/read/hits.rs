@@ -57,13 +57,28 @@ impl Fetcher {
         self.disk.read(bytes, read).await.unwrap_or_else(|| vec![None; count])
     }
 
-    /// For a caller who cannot await, and may block for as long as a sound disk takes.
+    /// False only if the sample is not on the disk. This never waits for the disk.
+    pub(crate) fn may_hold(&self, index: u64) -> bool {
+        self.disk.view().is_ok_and(|view| view.may_hold(index..index.saturating_add(1)))
+    }
+
+    /// [`local`](Self::local), of which the caller's thread reads only what is in memory, since a
+    /// disk may hang.
+    pub(crate) async fn local_apart(self: &Arc<Self>, index: u64) -> Option<Bytes> {
+        match self.local(index, Reach::Memory) {
+            None if self.may_hold(index) => {
+                Box::pin(self.read_from_disk(vec![index])).await.pop()?
+            }
+            found => found,
+        }
+    }
+
+    /// The same for a caller who cannot await, and may block for as long as a sound disk takes.
     pub(crate) fn local_unless_stalled(self: &Arc<Self>, index: u64) -> Option<Bytes> {
         self.local(index, Reach::Memory).or_else(|| {
             let (fetcher, (answer, answered)) = (self.clone(), mpsc::sync_channel(1));
-            let read = async move { answer.send(fetcher.read_from_disk(vec![index]).await) };
-            runtime().ok()?.spawn(read);
-            answered.recv_timeout(2 * LATE_READ).ok()?.pop()?
+            runtime().ok()?.spawn(async move { answer.send(fetcher.local_apart(index).await) });
+            answered.recv_timeout(2 * LATE_READ).ok()?
         })
     }
 }

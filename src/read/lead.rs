@@ -12,7 +12,7 @@ use super::{
     lead_reads::{DiskReads, Origin, Origins, Plans, Sizing},
 };
 use crate::{
-    disk::LeadArea,
+    disk::{LeadArea, UNUSED_AFTER},
     policy::{
         order::plan::Plan,
         request::breaker::Breaker,
@@ -32,8 +32,6 @@ const CHECK: Duration = Duration::from_secs(1);
 const LIKELY_COMPLETE: u64 = 32;
 /// That is repeated after this long, or so many times as long as it took.
 const COMPLETE_FOR: (Duration, u32) = (Duration::from_secs(5), 200);
-/// By then other datasets may evict this one, and it must not take its room back.
-const ABANDONED: Duration = Duration::from_secs(600);
 /// A late sample may be served this far behind the cursor and still be known to be no hit.
 const ORIGINS_KEPT: u64 = 1 << 16;
 
@@ -245,7 +243,8 @@ impl<P: Plan> Keeper<P> {
         }
         if at.served != self.served.0 {
             self.served = (at.served, now);
-        } else if now >= self.served.1 + ABANDONED {
+        } else if now >= self.served.1 + UNUSED_AFTER {
+            // By now other datasets may evict this one, and it must not take its room back.
             return IDLE;
         }
         if now >= self.check_at {

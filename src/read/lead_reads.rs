@@ -13,7 +13,7 @@ use crate::{
         eviction::Purpose,
         order::plan::{Plan, SampleId},
         schedule::{
-            lead::{self, Fate, LeadReads, Place, Space},
+            lead::{CacheUse, Fate, LeadReads, Place, Space},
             reads::Wanted,
         },
     },
@@ -121,15 +121,18 @@ impl<P> DiskReads<P> {
 
     /// Takes this lead's part of the room.
     pub fn share_room(&self) {
-        self.capacity.get().inspect(|&&capacity| self.area.share(self.room_for_all(capacity)));
+        self.cache_use().inspect(|cache| self.area.share(cache.room_for_leads()));
     }
 
-    fn room_for_all(&self, capacity: u64) -> u64 {
-        lead::room(capacity, self.data(), self.sizing.lookahead_is_given)
-    }
-
-    fn data(&self) -> u64 {
-        self.sizing.samples.saturating_mul(self.fetcher.mean_size())
+    /// `None` until the cache has told its capacity.
+    fn cache_use(&self) -> Option<CacheUse> {
+        Some(CacheUse {
+            capacity: *self.capacity.get()?,
+            data: self.sizing.samples.saturating_mul(self.fetcher.mean_size()),
+            is_crowded: self.fetcher.disk.view().ok()?.is_crowded(),
+            passes_samples: self.sizing.has_foreign || self.area.is_in_use(),
+            lookahead_is_given: self.sizing.lookahead_is_given,
+        })
     }
 
     /// Whether the sample is on the disk, and stays there until the consumer is at `place`.
@@ -164,7 +167,7 @@ impl<P: Plan> LeadReads for DiskReads<P> {
 
     fn space(&self) -> Option<Space> {
         let Fetcher { disk, store, decoders, .. } = &*self.fetcher;
-        let (view, tier) = (disk.view().ok()?, disk.tier()?);
+        let tier = disk.view().ok().and(disk.tier())?;
         let is_busy =
             [&store.limiter, decoders].iter().any(|it| it.update(|it| it.has_queued_reads()));
         if is_busy
@@ -178,19 +181,8 @@ impl<P: Plan> LeadReads for DiskReads<P> {
             self.capacity.set(tier.status().ok()?.capacity).ok()?;
             self.share_room();
         }
-        let (capacity, (room, taken)) = (*self.capacity.get()?, self.area.room());
-        let space = Space { room, taken, ..Space::AMPLE };
-        Some(if view.is_crowded() {
-            space
-        } else if self.data() > capacity {
-            // When the cache fills, the oldest samples make way, which must be behind the consumer.
-            let (all, half) = (self.room_for_all(capacity).max(1), u128::from(capacity / 2));
-            Space { reach: (half * u128::from(room) / u128::from(all)) as u64, ..space }
-        } else if self.sizing.has_foreign || self.area.is_in_use() {
-            space
-        } else {
-            Space::AMPLE
-        })
+        let (room, taken) = self.area.room();
+        Some(Space::new(self.cache_use()?, room, taken))
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)> {
@@ -199,15 +191,22 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         wanted.retain(|it| !self.hold(it.sample.index, it.id));
         self.hits_in_a_row = if wanted.is_empty() { self.hits_in_a_row + looked_at } else { 0 };
         let asker = Asker { lead: Some(Arc::downgrade(&self.area)), ..Asker::default() };
-        // A read may end at once, and the window find its sample, before it is noted here.
+        // A node's share is filled ahead of time in any case, and is a hit from then on.
+        let is_fetched_for_its_place = |it: &&Wanted<Place>| {
+            it.id.epoch == self.epoch || !self.fetcher.shares.is_own(it.sample.index)
+        };
+        // Beforehand, since a read may end at once and the window find its sample. The lock is not
+        // kept while reads start, or the training would wait for it.
         let mut origins = self.origins.locked();
+        wanted
+            .iter()
+            .filter(is_fetched_for_its_place)
+            .for_each(|it| origins.set(it.id, Origin::Store));
+        drop(origins);
         let reads = self.fetcher.start_reads(&indices(&wanted), &asker).unwrap_or_default();
-        let note = |(wanted, (read, is_new)): (Wanted<Place>, _)| {
-            // A node's share is filled ahead of time in any case, and is a hit from then on.
-            let fills_share =
-                wanted.id.epoch > self.epoch && self.fetcher.shares.is_own(wanted.sample.index);
-            if is_new && !fills_share {
-                origins.set(wanted.id, Origin::Store);
+        let note = |(wanted, (read, is_new)): (Wanted<Place>, (_, bool))| {
+            if !is_new {
+                self.origins.locked().clear(wanted.id);
             }
             (wanted, LeadRead(wanted.sample.index, read))
         };

@@ -133,9 +133,10 @@ impl Reads for Lookups {
             }
         }
         if self.consumer == Consumer::Batches {
-            lookups.into_iter().for_each(|lookup| in_background(pause, lookup));
-        } else if !lookups.is_empty() || !self.spent.is_empty() {
-            // These read no samples, and on many threads would only keep the first reads from the cores.
+            lookups.drain(..).for_each(|lookup| in_background(pause, lookup));
+        }
+        // Others read no samples, and on many threads would only keep the first reads from the cores.
+        if !lookups.is_empty() || !self.spent.is_empty() {
             let spent = std::mem::take(&mut self.spent);
             in_background(pause, async move {
                 drop(spent);

@@ -375,11 +375,7 @@ impl ReadTask {
             drop((held, self, writing));
         };
         let mut written = std::pin::pin!(fetcher.disk.write(must_wait, write));
-        let grace = if at_once { Duration::ZERO } else { WRITE_GRACE };
-        if at_once {
-            hand_out();
-        }
-        if tokio::time::timeout(grace, &mut written).await.is_err() {
+        if at_once || tokio::time::timeout(WRITE_GRACE, &mut written).await.is_err() {
             hand_out();
             // A slow disk does not hold the next reads up, as long as little is waiting for it.
             let size = rows.iter().flat_map(|(_, payload)| payload).map(|it| it.len() as u64).sum();

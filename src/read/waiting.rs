@@ -65,9 +65,15 @@ impl Waiting {
                 fetcher.spot(index).map_or_else(|_| index.to_string(), |it| it.entry.key.to_owned())
             };
             let (store, is_queued) = (fetcher.store.name(), own.is_none());
-            let on_disk = fetcher.disk.tier().filter(|_| read.is_none_or(PendingRead::has_arrived));
-            let disk_error = on_disk.map(|tier| tier.watchdog.error());
-            let last_error = disk_error.or(seen.last_error.clone()).or(all.last_error.clone());
+            let last_error = || {
+                let waits_for_the_disk = read.is_none_or(PendingRead::has_arrived);
+                let disk_error = fetcher
+                    .disk
+                    .tier()
+                    .filter(|_| waits_for_the_disk)
+                    .map(|it| it.watchdog.error());
+                disk_error.or(seen.last_error.clone()).or(all.last_error.clone())
+            };
             match self.wait.verdict(now, grace) {
                 Verdict::Wait(until) => match sys::sleep(until - now) {
                     Ok(timer) => self.timer = Some(Box::pin(timer)),
@@ -82,7 +88,9 @@ impl Waiting {
                             "other reads are ahead of it, and the store is slow".to_owned()
                         }
                         true => "its bytes are arriving slowly".to_owned(),
-                        false => Sighting { last_error, ..Sighting::default() }.cause(),
+                        false => {
+                            Sighting { last_error: last_error(), ..Sighting::default() }.cause()
+                        }
                     };
                     let (seconds, patience) = (
                         waited.as_secs(),
@@ -97,7 +105,7 @@ impl Waiting {
                 }
                 Verdict::GiveUp => {
                     let patience = fetcher.store.limits.patience;
-                    return Poll::Ready(GaveUp::TimedOut(last_error).of_read(
+                    return Poll::Ready(GaveUp::TimedOut(last_error()).of_read(
                         &key(),
                         store,
                         patience,

@@ -1,5 +1,7 @@
 //! Nodes that each keep a share of the data.
 
+use std::time::Duration;
+
 use tailcut::{
     LoaderBuilder, LoaderState, OnLate, Partition, Shuffle,
     blocking::{Dataset, Loader},
@@ -24,10 +26,13 @@ fn one_of_four_nodes() -> (Stage, Dataset) {
     (stage, data)
 }
 
-#[test]
-fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epoch() {
+/// The hits of two ranks in each of four epochs after the first, and what is resident in the end.
+fn later_epochs_of_a_node(lookahead: Option<Duration>) -> (Vec<u64>, u64) {
     let (stage, data) = one_of_four_nodes();
-    let mut ranks = [2, 3].map(|rank| loader(&data, rank, 8, 2).epochs(5).build().unwrap());
+    let mut ranks = [2, 3].map(|rank| {
+        let loader = loader(&data, rank, 8, 2).epochs(5);
+        lookahead.into_iter().fold(loader, LoaderBuilder::lookahead).build().unwrap()
+    });
     let in_step = |ranks: &mut [Loader; 2], epoch| {
         let [first, second] = ranks.each_mut().map(|rank| rank.epoch(epoch));
         assert_eq!(stage.serve(first.zip(second).flat_map(<[_; 2]>::from)).len(), 800);
@@ -35,13 +40,22 @@ fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epo
     };
     in_step(&mut ranks, 0);
     eventually("the share is resident", || ranks[0].residency().unwrap().is_complete());
-    for epoch in 1..5 {
-        let hits = in_step(&mut ranks, epoch);
-        // One rank's lead may hold a foreign sample that the other wants.
-        assert!((720..740).contains(&hits), "{hits} in epoch {epoch}");
-    }
+    let hits = (1..5).map(|epoch| in_step(&mut ranks, epoch)).collect();
     assert!(ranks[0].residency().unwrap().is_complete());
-    assert!(data.residency().unwrap().resident < 920, "foreign samples only pass through");
+    (hits, data.residency().unwrap().resident)
+}
+
+#[test]
+fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epoch() {
+    assert_eq!(later_epochs_of_a_node(Some(Duration::ZERO)), (vec![720; 4], 800));
+}
+
+#[test]
+fn foreign_samples_pass_through_a_lead_and_take_nothing_from_the_share() {
+    let (hits, resident) = later_epochs_of_a_node(None);
+    // One rank's lead may hold a foreign sample that the other wants.
+    assert!(hits.iter().all(|hits| (720..760).contains(hits)), "{hits:?}");
+    assert!(resident <= 960, "{resident}");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A dataset's objects, in the order of its samples, in a form that is read where it lies.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -124,6 +124,12 @@ pub(crate) struct Manifest {
     /// Empty unless the objects are unsorted.
     by_key: Range<usize>,
     about: About,
+    /// Adding the files' sizes up takes a look at every row.
+    total_bytes: OnceLock<Option<u64>>,
+}
+
+fn size_in(row: &[u8]) -> Option<u64> {
+    u64_at(row, 0).filter(|&size| size != UNKNOWN_SIZE)
 }
 
 impl Manifest {
@@ -155,7 +161,7 @@ impl Manifest {
         if let Some((shards, recognised)) = about.shards.as_mut().zip(about.recognised.as_ref()) {
             shards.reading.partitions = recognised.partition_names();
         }
-        Ok(Self { bytes, rows, by_key, about })
+        Ok(Self { bytes, rows, by_key, about, total_bytes: OnceLock::new() })
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -227,12 +233,11 @@ impl Manifest {
 
     /// The bytes of all samples, unless this is a key list.
     pub fn total_bytes(&self) -> Option<u64> {
-        match &self.about.shards {
+        let add = |sum: u64, row| Some(sum.saturating_add(size_in(row)?));
+        *self.total_bytes.get_or_init(|| match &self.about.shards {
             Some(shards) => Some(shards.bytes),
-            None => {
-                self.entries().try_fold(0u64, |sum, entry| Some(sum.saturating_add(entry.size?)))
-            }
-        }
+            None => self.bytes[self.rows.clone()].chunks(ROW).try_fold(0, add),
+        })
     }
 
     /// Whether its samples lie in blocks that are decoded whole.
@@ -288,19 +293,29 @@ impl Manifest {
         Some(Spot { object, entry: self.entry(object)?, map: Some(map), row })
     }
 
+    /// [`Spot::size`], for which a file's key need not be read.
+    pub fn sample_size(&self, index: u64) -> Option<u64> {
+        match self.about.shards {
+            Some(_) => self.spot(index)?.size(),
+            None => size_in(&self.bytes[self.row_at(index)?..]),
+        }
+    }
+
+    fn row_at(&self, object: u64) -> Option<usize> {
+        Some(
+            usize::try_from(object).ok().filter(|_| object < self.objects())? * ROW
+                + self.rows.start,
+        )
+    }
+
     /// An object. `None` past the end, or where a row points outside the file.
     pub fn entry(&self, index: u64) -> Option<Entry<'_>> {
-        let row =
-            usize::try_from(index).ok().filter(|_| index < self.objects())? * ROW + self.rows.start;
+        let row = self.row_at(index)?;
         let place = u64_at(&self.bytes, row + 8)?;
         let start = if index == 0 { 0 } else { u64_at(&self.bytes, row - 8)? >> 16 };
         let text = self.bytes[self.rows.end..].get(start as usize..(place >> 16) as usize)?;
         let (key, version) = str::from_utf8(text).ok()?.split_at_checked(place as u16 as usize)?;
-        Some(Entry {
-            key,
-            version,
-            size: u64_at(&self.bytes, row).filter(|&size| size != UNKNOWN_SIZE),
-        })
+        Some(Entry { key, version, size: size_in(&self.bytes[row..]) })
     }
 
     /// Has the processor load these files' entries side by side, where reading them would have it

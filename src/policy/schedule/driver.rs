@@ -3,7 +3,10 @@
 //! Decisions are made only when the consumer asks for an item. So nothing is swapped or replaced
 //! that would have arrived in time, and a loader's state never runs ahead of the training.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use smallvec::SmallVec;
 
@@ -27,6 +30,8 @@ use crate::policy::{
 const REDRAW: Duration = Duration::from_millis(500);
 /// The window is topped up when an eighth of it has been taken, or this many items.
 const TOP_UP: usize = 64;
+/// A consumer of batches whose items last this long can afford a pause before each top-up.
+const LEISURELY: Duration = Duration::from_micros(100);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Consumer {
@@ -129,9 +134,8 @@ pub(crate) struct Driver<P, R: Reads> {
     pub wake_at: Option<Duration>,
     schedule: Schedule,
     coming: ReadAhead<P>,
-    /// By position. Its order is never looked at.
-    #[allow(clippy::disallowed_types)]
-    window: std::collections::HashMap<u64, Settled<R>>,
+    /// By position.
+    window: BTreeMap<u64, Settled<R>>,
     /// Samples that are being looked up, and items taken since the window was last topped up.
     looking: usize,
     taken: usize,
@@ -355,8 +359,9 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         self.taken += 1;
         let item = self.window.remove(&position);
         if self.taken >= (self.window.len() / 8).min(TOP_UP) {
-            let is_sampler = self.options.consumer == Consumer::Sampler;
-            let pause = is_sampler.then(|| pause_before_top_up(self.window.len() as u64));
+            let has_time = self.options.consumer == Consumer::Sampler
+                || self.options.pace.interval() >= LEISURELY;
+            let pause = has_time.then(|| pause_before_top_up(self.window.len() as u64));
             self.top_up(now, pause.unwrap_or_default());
         }
         item
@@ -409,8 +414,8 @@ impl<P: Plan, R: Reads> Driver<P, R> {
     }
 }
 
-/// How long new reads wait after a sampler has made room for them. They start in a burst, which
-/// would take the core from the training's thread just as it hands over a batch. The pause is short
+/// How long new reads wait after the consumer has made room for them. They start in a burst,
+/// which would take the core from the training's thread just as it hands over a batch. The pause is short
 /// beside the time that the `in_window` samples last, even at 100,000 a second.
 fn pause_before_top_up(in_window: u64) -> Duration {
     Duration::from_millis((in_window / 256).min(3))

@@ -99,6 +99,48 @@ pub(crate) struct Space {
 
 impl Space {
     pub const AMPLE: Self = Self { room: u64::MAX, taken: 0, reach: u64::MAX };
+
+    /// For a lead that has `taken` so much of its `room`.
+    pub fn new(cache: CacheUse, room: u64, taken: u64) -> Self {
+        let space = Self { room, taken, ..Self::AMPLE };
+        if cache.is_crowded {
+            space
+        } else if cache.data > cache.capacity {
+            // When the cache fills, the oldest samples make way, which must be behind the consumer.
+            let (all, half) = (cache.room_for_leads().max(1), u128::from(cache.capacity / 2));
+            Self { reach: (half * u128::from(room) / u128::from(all)) as u64, ..space }
+        } else if cache.passes_samples {
+            space
+        } else {
+            Self::AMPLE
+        }
+    }
+}
+
+/// How a node's part of the data fits its cache.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct CacheUse {
+    pub capacity: u64,
+    pub data: u64,
+    /// It has refused a sample.
+    pub is_crowded: bool,
+    /// Some of what the lead reads is not kept, though the data would fit.
+    pub passes_samples: bool,
+    pub lookahead_is_given: bool,
+}
+
+impl CacheUse {
+    /// The bytes that a node's leads may take together of a cache that cannot hold all the data.
+    ///
+    /// What they take is lost to hits. By default that costs 2.5 points of the hit rate: a twentieth
+    /// of a cache with room for half the data, and more of one that has few hits to lose.
+    pub fn room_for_leads(self) -> u64 {
+        match self.lookahead_is_given {
+            // With the room for gaps, that is half.
+            true => self.capacity / 5 * 2,
+            false => (self.data / 40).clamp(self.capacity / 20, self.capacity / 4),
+        }
+    }
 }
 
 /// What the lead asks of whoever carries its reads out.
@@ -213,7 +255,10 @@ impl<R: LeadReads> Lead<R> {
             step => step - position % step,
         };
         let ahead = from.saturating_sub(at.cursor);
-        if lasts(ahead, at.interval) >= lookahead {
+        // The last eighth is left for hedges.
+        let in_window = window.samples.min(window.bytes / size) / 8 * 7;
+        let earned = in_window.saturating_add(at.served.saturating_mul(PER_ITEM_SERVED));
+        if lasts(ahead, at.interval) >= lookahead || ahead >= earned {
             return false;
         }
         let Some(Space { room, taken, reach }) = reads.space() else { return false };
@@ -225,9 +270,6 @@ impl<R: LeadReads> Lead<R> {
         if is_gap && self.furthest.epoch == epoch {
             count = count.min(self.furthest.position - position);
         }
-        // The last eighth is left for hedges.
-        let in_window = window.samples.min(window.bytes / size) / 8 * 7;
-        let earned = in_window.saturating_add(at.served.saturating_mul(PER_ITEM_SERVED));
         // A gap gets a little more room, since what lies beyond it is of no use in an outage.
         let room = room.saturating_add(if is_gap { room / 4 } else { 0 });
         let needed = (taken + self.pending_bytes).saturating_add(size.saturating_mul(count));
@@ -260,18 +302,6 @@ impl<R: LeadReads> Lead<R> {
 /// How long a consumer takes over these items.
 pub(crate) fn lasts(items: u64, interval: Duration) -> Duration {
     interval.saturating_mul(items.try_into().unwrap_or(u32::MAX))
-}
-
-/// The bytes that a node's leads may take together of a cache that cannot hold all `data`.
-///
-/// What they take is lost to hits. By default that costs 2.5 points of the hit rate: a twentieth of
-/// a cache with room for half the data, and more of one that has few hits to lose.
-pub(crate) fn room(capacity: u64, data: u64, lookahead_is_given: bool) -> u64 {
-    match lookahead_is_given {
-        // With the room for gaps, that is half.
-        true => capacity / 5 * 2,
-        false => (data / 40).clamp(capacity / 20, capacity / 4),
-    }
 }
 
 /// How much of the `window` is filled while the lead is ahead of it. The rest is the memory of the
