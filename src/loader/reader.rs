@@ -55,6 +55,8 @@ pub(super) struct EpochReader {
     prefetcher: Prefetcher<EpochPlan>,
     pub lead: EpochLead,
     measure_at: Duration,
+    /// Samples that were handed over since the limiter was last told.
+    untold: u64,
     /// From when the consumer first had to wait for what it has yet to be handed.
     waiting: Option<Waiting>,
     _memory: Reservation,
@@ -92,6 +94,7 @@ impl EpochReader {
             setup,
             lead,
             measure_at: Duration::ZERO,
+            untold: 0,
             waiting: None,
             later_group_hits: Arc::default(),
             drawn: VecDeque::new(),
@@ -139,10 +142,13 @@ impl EpochReader {
     pub fn handed_over(&mut self, samples: u64) -> Option<Duration> {
         let (driver, now) = (&mut self.prefetcher.driver, sys::now());
         (self.waiting, self.lead.served) = (None, self.lead.served + samples);
+        self.untold += samples;
         self.lead.follow(driver);
         self.lead.is_finished = driver.is_done() && self.drawn.is_empty();
         (now >= self.measure_at || self.lead.is_finished).then(|| {
-            self.measure_at = now + MEASURE_EVERY;
+            let (taken, limiter) = (self.untold, &self.setup.data.fetcher().store.limiter);
+            limiter.update(|limiter| limiter.took(taken, now));
+            (self.measure_at, self.untold) = (now + MEASURE_EVERY, 0);
             self.lead.time(driver)
         })
     }

@@ -6,10 +6,12 @@
 //!
 //! Behind a link that ranks share, a raise does bring more bytes, but only the other ranks' bytes.
 //! So while bodies trickle in, latency is held near the lowest that was seen, and the limits settle.
+//! Small bodies show no such sign. So whenever latency is up, a rank reads only a little faster than
+//! its training takes samples, or those that started first would starve the others.
 
 use std::time::Duration;
 
-use super::merging::REQUEST_BYTES;
+use super::{demand::Demand, merging::REQUEST_BYTES};
 
 /// Where no loader has said what it needs first, and the most that one starts with.
 const START: usize = 64;
@@ -28,6 +30,13 @@ const HARMLESS: Duration = Duration::from_millis(50);
 const SHARED: f64 = 1.2;
 /// The store is slow for everyone at this many times its healthy latency.
 const SLOW: f64 = 2.0;
+/// While latency is up, reads may outrun the training by this factor.
+const MODEST: f64 = 1.25;
+/// The same at a latency that may be a queue's, which a rank that started late has never seen empty.
+const WARY: f64 = 2.0;
+const QUEUED: Duration = Duration::from_millis(100);
+/// How long the lowest latency is remembered.
+const QUICKEST_FOR: Duration = Duration::from_secs(30);
 /// The pause after a trial that failed. While bodies trickle in, it is so many latencies.
 const REST: Duration = Duration::from_secs(2);
 const REST_ON_A_FULL_LINK: u32 = 16;
@@ -57,6 +66,12 @@ struct Point {
     latency: Duration,
 }
 
+impl Point {
+    fn exceeds(self, other: Self, factor: f64) -> bool {
+        self.latency > other.latency.mul_f64(factor) && self.latency > other.latency + HARMLESS
+    }
+}
+
 #[derive(Debug, Default)]
 struct Round {
     began: Option<Duration>,
@@ -65,6 +80,7 @@ struct Round {
     latencies: Vec<Duration>,
     trickled: usize,
     queued: bool,
+    is_waited_for: bool,
 }
 
 #[derive(Debug, Default)]
@@ -84,6 +100,9 @@ pub(crate) struct Concurrency {
     busiest: f64,
     before_trial: Option<Point>,
     rest_until: Duration,
+    /// The round with the lowest latency, and when it ended.
+    quickest: Option<(Point, Duration)>,
+    pub(super) demand: Demand,
 }
 
 impl Concurrency {
@@ -106,6 +125,11 @@ impl Concurrency {
     /// A read had to wait for the limit.
     pub fn queued(&mut self) {
         self.round.queued = true;
+    }
+
+    /// A caller is waiting for a read.
+    pub fn waited_for(&mut self) {
+        self.round.is_waited_for = true;
     }
 
     /// A request that was sent at `sent` has been answered, with a body that `trickled` in or not.
@@ -133,9 +157,7 @@ impl Concurrency {
         let latency = (*round.latencies.select_nth_unstable(answers / 2).1).max(TICK);
         let (here, trickles) = (Point { limit: self.limit, latency }, round.trickled * 2 > answers);
         let healthy = self.healthy.get_or_insert(here);
-        let exceeds = |other: Point, factor| {
-            latency > other.latency.mul_f64(factor) && latency > other.latency + HARMLESS
-        };
+        let exceeds = |other: Point, factor| here.exceeds(other, factor);
         let is_shared = trickles && exceeds(*healthy, SHARED);
         let rest = REST.max(latency * REST_ON_A_FULL_LINK * u32::from(trickles));
         if let Some(before) =
@@ -168,11 +190,29 @@ impl Concurrency {
         };
         self.is_crowded &= trickles;
         let most = if self.is_crowded { most.min(2 * self.floor) } else { most };
+        let most = most.min(self.fair_share(here, rate, round.is_waited_for, now));
         if most > self.limit && self.limit < self.ceiling && round.queued && now >= self.rest_until
         {
             self.before_trial = Some(here);
             return most;
         }
         most.min(self.limit)
+    }
+
+    /// The most that leaves room for others, after a round with this `rate` of answers.
+    fn fair_share(&mut self, here: Point, rate: f64, is_waited_for: bool, now: Duration) -> usize {
+        self.quickest.take_if(|(it, at)| here.latency < it.latency || now > *at + QUICKEST_FOR);
+        let (quickest, _) = *self.quickest.get_or_insert((here, now));
+        let Some(demand) = self.demand.rate(now).filter(|_| !is_waited_for) else {
+            return usize::MAX;
+        };
+        let surplus = if here.exceeds(quickest, SHARED) {
+            MODEST
+        } else if self.has_peers && here.latency > QUEUED {
+            WARY
+        } else {
+            return usize::MAX;
+        };
+        ((self.limit as f64 * surplus * demand / rate) as usize).max(self.limit / 2)
     }
 }

@@ -95,6 +95,11 @@ impl<T> Limiter<T> {
         }
     }
 
+    /// A loader's consumer has taken so many more samples.
+    pub fn took(&mut self, samples: u64, now: Duration) {
+        self.concurrency.demand.took(samples, now);
+    }
+
     /// How many requests that are not late may be in flight.
     pub fn limit(&self, lane: Lane, now: Duration) -> usize {
         match lane {
@@ -140,6 +145,9 @@ impl<T> Limiter<T> {
             queue.bytes += bytes;
             if lane == Lane::Read {
                 self.pacer.take_turn(now);
+                if key.0 == URGENT {
+                    self.concurrency.waited_for();
+                }
             }
             Some(start)
         })

@@ -6,6 +6,7 @@ pub(crate) mod budget;
 pub(crate) mod concurrency;
 mod congestion;
 pub(crate) mod copies;
+mod demand;
 pub(crate) mod group;
 pub(crate) mod latency;
 pub(crate) mod limiter;

@@ -415,8 +415,8 @@ impl<P: Plan, R: Reads> Driver<P, R> {
 }
 
 /// How long new reads wait after the consumer has made room for them. They start in a burst,
-/// which would take the core from the training's thread just as it hands over a batch. The pause is short
-/// beside the time that the `in_window` samples last, even at 100,000 a second.
+/// which would take the core from the training's thread just as it hands over a batch. The pause is
+/// short beside the time that the `in_window` samples last, even at 100,000 a second.
 fn pause_before_top_up(in_window: u64) -> Duration {
     Duration::from_millis((in_window / 256).min(3))
 }

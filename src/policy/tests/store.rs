@@ -204,6 +204,10 @@ impl<S: FnMut(Request) -> Reply> Client<S> {
         self.limiter.start_with(first);
     }
 
+    pub fn took(&mut self, samples: u64, now: Duration) {
+        self.limiter.took(samples, now);
+    }
+
     pub fn queued(&self) -> usize {
         self.queued.len()
     }

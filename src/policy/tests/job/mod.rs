@@ -48,6 +48,8 @@ pub struct Job {
     /// Under a sampler, how many batches its `DataLoader` draws ahead of the training.
     pub sampler_depth: Option<u64>,
     pub ranks: u64,
+    /// Each rank on a link starts this long after the one before it.
+    pub stagger: Duration,
     pub epochs: u64,
     /// Whether the loaders are told how many epochs there are.
     pub declared: bool,
@@ -110,6 +112,7 @@ impl Job {
             link: None,
             sampler_depth: None,
             ranks,
+            stagger: Duration::ZERO,
             epochs: 1,
             declared: true,
             batch: 32,
@@ -142,9 +145,14 @@ impl Job {
         for epoch in 0..self.epochs {
             let mut rest = Remainder::default();
             world.tally = Tally::new(self.items, self.tail, ranks.len() as u64);
-            for node in ranks.chunks_mut(self.ranks_per_link()) {
-                while wake_next(node, now, &mut world).is_some() {}
-                node.iter_mut().for_each(|rank| rank.begin(epoch, &rest, false, now, &world));
+            for nth in 0..self.ranks_per_link() {
+                now += self.stagger * u32::from(epoch == 0 && nth > 0);
+                for node in ranks.chunks_mut(self.ranks_per_link()) {
+                    while wake_next(node, now, &mut world).is_some() {}
+                    if let Some(rank) = node.get_mut(nth) {
+                        rank.begin(epoch, &rest, false, now, &world);
+                    }
+                }
             }
             loop {
                 let nodes = ranks.chunks_mut(self.ranks_per_link());
@@ -277,6 +285,7 @@ fn batches(node: &mut [Rank], mut now: Duration, world: &mut World) -> Vec<(u64,
         while wake_next(node, now, world).is_some() {}
         for (rank, batch) in node.iter_mut().zip(&mut batches).filter(|(_, batch)| batch.is_err()) {
             *batch = rank.poll_batch(now, world).map(|size| (size, now));
+            batch.iter().for_each(|&(size, _)| rank.network.borrow_mut().client.took(size, now));
         }
         if let Ok(batches) = batches.iter().copied().collect() {
             return batches;

@@ -68,6 +68,23 @@ fn four_ranks_on_a_thin_link_swap_little_and_read_each_sample_once() {
 }
 
 #[test]
+fn ranks_that_start_first_leave_the_link_to_those_that_start_later() {
+    for (stagger, percent_of_the_need) in [(100, 200), (30, 130), (100, 130)] {
+        let job = Job {
+            items: 4 * 3200,
+            sample_bytes: 16 << 10,
+            step: ms(100),
+            stagger: ms(stagger),
+            link: Some((4, 4 * 320 * (16 << 10) * percent_of_the_need / 100)),
+            on_late: OnLate::Wait,
+            ..Job::imagenet(4, Faults::default())
+        };
+        let outcome = job.run();
+        assert!(outcome.utilisation > 0.98, "{stagger} {percent_of_the_need}: {outcome:?}");
+    }
+}
+
+#[test]
 fn the_lead_hides_samples_that_are_always_slow_once_it_is_longer_than_they_are() {
     let faults = Faults { sick: 2000, ..Faults::default() };
     let job =
