@@ -78,8 +78,9 @@ def parsed(name: str, convert: Callable[[_T], _U], value: _T | None) -> _U | Non
     """`maybe`, with the keyword in its error."""
     try:
         return maybe(convert, value)
-    except (ValueError, OverflowError) as error:
-        raise ValueError(_native.printable(f"{name}={value!r}: {error}")) from None
+    except (ValueError, OverflowError, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(_native.printable(f"{name}={value!r}: {error}")) from None
 
 
 def setting(name: str, convert: Callable[[_T | str], _U], value: _T | None) -> _U | None:

@@ -79,3 +79,5 @@ def test_stats_have_the_lead_and_lookahead_takes_a_time(store):
     for wrong in ("soon", -1, float("inf"), float("nan")):
         with pytest.raises(ValueError, match="lookahead"):
             list(Sampler(data, lookahead=wrong))
+    with pytest.raises(TypeError, match="lookahead"):
+        Sampler(data, lookahead=[1])

@@ -193,7 +193,7 @@ impl EpochReader {
         {
             self.recent.put(index, bytes.clone());
         }
-        driver.reads.spent.extend(pending);
+        driver.reads.spent.extend(pending.filter(|pending| !pending.holds_room()));
         Ok(Taken { turn, item, size, hit: hit && turn.stand_in.is_none(), group_hit, bytes })
     }
 

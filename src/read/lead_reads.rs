@@ -190,7 +190,8 @@ impl<P: Plan> LeadReads for DiskReads<P> {
         let looked_at = wanted.len() as u64;
         wanted.retain(|it| !self.hold(it.sample.index, it.id));
         self.hits_in_a_row = if wanted.is_empty() { self.hits_in_a_row + looked_at } else { 0 };
-        let asker = Asker { lead: Some(Arc::downgrade(&self.area)), ..Asker::default() };
+        let asker =
+            Asker { lead: Some(Arc::downgrade(&self.area)), is_a_loader: true, ..Asker::default() };
         // A node's share is filled ahead of time in any case, and is a hit from then on.
         let is_fetched_for_its_place = |it: &&Wanted<Place>| {
             it.id.epoch == self.epoch || !self.fetcher.shares.is_own(it.sample.index)

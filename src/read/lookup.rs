@@ -93,7 +93,8 @@ impl Lookups {
 
     fn asker(&self) -> Asker {
         let fills_cache = self.consumer == Consumer::Cache && !self.awaited;
-        Asker { window: self.window.clone(), lead: None, fills_cache }
+        let is_a_loader = self.consumer != Consumer::Cache;
+        Asker { window: self.window.clone(), lead: None, fills_cache, is_a_loader }
     }
 }
 

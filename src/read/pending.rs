@@ -114,6 +114,11 @@ impl PendingRead {
         self.0.hurry.notify_one();
     }
 
+    /// Whether it counts against a loader's window for as long as it is held.
+    pub fn holds_room(&self) -> bool {
+        self.0.memory.get().is_some()
+    }
+
     pub fn is_on_disk(&self) -> bool {
         matches!(self.0.stage.locked().stored, Some(Stored::Kept))
     }

@@ -69,6 +69,7 @@ pub(crate) struct Asker {
     pub lead: Option<Weak<LeadArea>>,
     /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
     pub fills_cache: bool,
+    pub is_a_loader: bool,
 }
 
 /// Dropping this takes it and its pending reads off the lists.
@@ -104,6 +105,7 @@ impl ReadTask {
         };
         let mut permit = limiter.permit(Lane::Read, needed_at, bytes);
         permit.watch = Some(self.waiters.watch.clone());
+        permit.id.is_for_a_loader = self.asker.is_a_loader;
         permit
     }
 

@@ -85,7 +85,7 @@ impl SharedLimiter {
 /// A request's place in the queue, and then its place in flight, until it is dropped.
 pub(crate) struct Permit {
     limiter: Arc<SharedLimiter>,
-    id: RequestId,
+    pub id: RequestId,
     granted: Arc<Notify>,
     pub needed_at: Duration,
     /// For a read of samples, whose consumer says itself why it waits.

@@ -187,11 +187,13 @@ fn the_window_holds_when_a_key_lists_samples_prove_larger_than_the_first() {
     data.get_index(0).unwrap();
     stage.script().size = 10_000;
     let mut loader = data.loader().window_bytes(100_000).epochs(1).build().unwrap();
-    let batches = loader.epoch(0);
+    let mut batches = loader.epoch(0);
     eventually("the window is full", || stage.reads() > 20);
     std::thread::sleep(Duration::from_millis(300));
     assert!(stage.reads() <= 1 + 21 + 8, "{}", stage.reads());
-    assert_eq!(stage.serve(batches).len(), 2000);
+    assert_eq!(stage.serve(batches.by_ref().take(15)).len(), 15);
+    eventually("the room of what was served is used again", || stage.reads() > 35);
+    assert_eq!(stage.serve(batches).len(), 1985);
 }
 
 #[test]

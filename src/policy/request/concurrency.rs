@@ -80,7 +80,7 @@ struct Round {
     latencies: Vec<Duration>,
     trickled: usize,
     queued: bool,
-    is_waited_for: bool,
+    is_pressed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -100,7 +100,7 @@ pub(crate) struct Concurrency {
     busiest: f64,
     before_trial: Option<Point>,
     rest_until: Duration,
-    /// The round with the lowest latency, and when it ended.
+    /// The quickest answer, and when its round ended.
     quickest: Option<(Point, Duration)>,
     pub(super) demand: Demand,
 }
@@ -127,9 +127,9 @@ impl Concurrency {
         self.round.queued = true;
     }
 
-    /// A caller is waiting for a read.
-    pub fn waited_for(&mut self) {
-        self.round.is_waited_for = true;
+    /// A read has ended that a caller waited for, or that no loader asked for.
+    pub fn pressed(&mut self) {
+        self.round.is_pressed = true;
     }
 
     /// A request that was sent at `sent` has been answered, with a body that `trickled` in or not.
@@ -190,7 +190,7 @@ impl Concurrency {
         };
         self.is_crowded &= trickles;
         let most = if self.is_crowded { most.min(2 * self.floor) } else { most };
-        let most = most.min(self.fair_share(here, rate, round.is_waited_for, now));
+        let most = most.min(self.fair_share(&round, rate, now));
         if most > self.limit && self.limit < self.ceiling && round.queued && now >= self.rest_until
         {
             self.before_trial = Some(here);
@@ -199,20 +199,21 @@ impl Concurrency {
         most.min(self.limit)
     }
 
-    /// The most that leaves room for others, after a round with this `rate` of answers.
-    fn fair_share(&mut self, here: Point, rate: f64, is_waited_for: bool, now: Duration) -> usize {
-        self.quickest.take_if(|(it, at)| here.latency < it.latency || now > *at + QUICKEST_FOR);
+    /// The most that leaves room for other ranks, after a round with this `rate` of answers.
+    fn fair_share(&mut self, round: &Round, rate: f64, now: Duration) -> usize {
+        // A queue holds up every answer, where chance slows only some.
+        let latency = round.latencies.iter().copied().min().unwrap_or_default();
+        let here = Point { limit: self.limit, latency };
+        self.quickest.take_if(|(it, at)| latency < it.latency || now > *at + QUICKEST_FOR);
         let (quickest, _) = *self.quickest.get_or_insert((here, now));
-        let Some(demand) = self.demand.rate(now).filter(|_| !is_waited_for) else {
-            return usize::MAX;
-        };
-        let surplus = if here.exceeds(quickest, SHARED) {
-            MODEST
-        } else if self.has_peers && here.latency > QUEUED {
-            WARY
-        } else {
-            return usize::MAX;
-        };
-        ((self.limit as f64 * surplus * demand / rate) as usize).max(self.limit / 2)
+        let is_up = here.exceeds(quickest, SHARED);
+        let (surplus, may_be_queued) =
+            (if is_up { MODEST } else { WARY }, is_up || latency > QUEUED);
+        match self.demand.rate(now) {
+            Some(demand) if self.has_peers && may_be_queued && !round.is_pressed => {
+                ((self.limit as f64 * surplus * demand / rate) as usize).max(self.limit / 2)
+            }
+            _ => usize::MAX,
+        }
     }
 }

@@ -53,6 +53,8 @@ pub(crate) struct RequestId {
     lane: Lane,
     /// When it is needed, and a serial number to tell equals apart.
     key: (Duration, u64),
+    /// It is a read ahead of a consumer of whose pace the limiter is told.
+    pub is_for_a_loader: bool,
 }
 
 struct Queue<T> {
@@ -111,7 +113,7 @@ impl<T> Limiter<T> {
 
     pub fn enqueue(&mut self, lane: Lane, needed_at: Duration, bytes: u64, start: T) -> RequestId {
         self.serial += 1;
-        let id = RequestId { lane, key: (needed_at, self.serial) };
+        let id = RequestId { lane, key: (needed_at, self.serial), is_for_a_loader: false };
         self.lanes[lane as usize].waiting.insert(id.key, (bytes.min(MAX_BYTES), start));
         id
     }
@@ -145,9 +147,6 @@ impl<T> Limiter<T> {
             queue.bytes += bytes;
             if lane == Lane::Read {
                 self.pacer.take_turn(now);
-                if key.0 == URGENT {
-                    self.concurrency.waited_for();
-                }
             }
             Some(start)
         })
@@ -168,6 +167,9 @@ impl<T> Limiter<T> {
                 }
             }
             Feedback::Answered(sent, trickled) if is_read => {
+                if !id.is_for_a_loader || id.key.0 == URGENT {
+                    self.concurrency.pressed();
+                }
                 self.concurrency.answered(sent, now, trickled);
                 self.pacer.answered(now);
             }

@@ -10,6 +10,7 @@ use crate::policy::{
     random::Random,
     request::{
         attempts::{Failure, Step},
+        concurrency::FirstBatch,
         stats::{HEDGE_BURST, RETRIES_A_SECOND, RETRY_BURST, RETRY_REWARD, RETRY_SHARE},
     },
 };
@@ -201,5 +202,42 @@ fn concurrency_grows_to_what_a_distant_store_needs() {
         let log = Load::steady(900, 8).run(|_| Reply::Whole(usual(&mut random) * distance));
         assert!(log.rate(5..8) >= 900.0 * 0.99, "{:?}", log.limits);
         assert!(log.limit_at(ms(8000)) >= 36 * distance as usize);
+    });
+}
+
+/// The reads a second, from 10 to 20 s, of one of two ranks that has far more queued than the 100 a
+/// second that it trains on.
+fn reads_of_a_rank(is_a_loaders: bool, mut latency: impl FnMut(Duration) -> Duration) -> f64 {
+    let mut client = Load::steady(1, 0).client(|it: Request| Reply::Whole(latency(it.at)));
+    client.start_with(FirstBatch { bytes: 1 << 20, request_bytes: Some(16 << 10), ranks: 2 });
+    client.is_a_loaders = is_a_loaders;
+    let mut wanted = 0;
+    for now in (0..200).map(|step| ms(step * 100)) {
+        while client.next_wake().is_some_and(|at| at <= now) {
+            client.wake_next();
+        }
+        client.now = now;
+        client.took(10, now);
+        while client.queued() < 64 {
+            wanted += 1;
+            client.want(wanted, 16 << 10, now + ms(5000));
+        }
+    }
+    client.log.rate(10..20)
+}
+
+#[test]
+fn a_rank_holds_back_behind_a_queue_unless_its_reads_are_not_for_the_training() {
+    let queued = |at: Duration| ms(if at.as_secs() < 2 { 30 } else { 250 });
+    assert!((100.0..140.0).contains(&reads_of_a_rank(true, queued)));
+    assert!(reads_of_a_rank(false, queued) > 500.0);
+}
+
+#[test]
+fn latencies_that_vary_by_chance_are_not_taken_for_a_queue() {
+    check(6, any::<u64>(), |seed| {
+        let mut random = random(seed);
+        let rate = reads_of_a_rank(true, |_| ms(50 + random.below(400)));
+        assert!(rate > 400.0, "{rate}");
     });
 }

@@ -124,6 +124,7 @@ impl Load {
             stats: StoreStats::new(self.hedge_budget, self.ceiling, self.timeout),
             limiter,
             now: Duration::ZERO,
+            is_a_loaders: true,
             queued: BTreeMap::new(),
             reads: BTreeMap::new(),
             wakes: BTreeSet::new(),
@@ -178,6 +179,8 @@ pub struct Client<S> {
     among: CopySet,
     pub stats: StoreStats,
     pub now: Duration,
+    /// Whether the reads that are wanted from now on are a loader's.
+    pub is_a_loaders: bool,
     limiter: Limiter<u64>,
     /// Reads that wait for their turn, by number, with their sizes.
     queued: BTreeMap<u64, (RequestId, u64)>,
@@ -191,7 +194,9 @@ pub struct Client<S> {
 impl<S: FnMut(Request) -> Reply> Client<S> {
     /// Begins the read of this number, or queues it.
     pub fn want(&mut self, read: u64, size: u64, needed_at: Duration) {
-        self.queued.insert(read, (self.limiter.enqueue(Lane::Read, needed_at, size, read), size));
+        let mut id = self.limiter.enqueue(Lane::Read, needed_at, size, read);
+        id.is_for_a_loader = self.is_a_loaders;
+        self.queued.insert(read, (id, size));
         self.start_granted();
     }
 
