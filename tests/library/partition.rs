@@ -54,8 +54,8 @@ fn a_node_with_room_for_its_share_misses_only_foreign_samples_in_every_later_epo
 fn foreign_samples_pass_through_a_lead_and_take_nothing_from_the_share() {
     let (hits, resident) = later_epochs_of_a_node(None);
     // One rank's lead may hold a foreign sample that the other wants.
-    assert!(hits.iter().all(|hits| (720..760).contains(hits)), "{hits:?}");
-    assert!(resident <= 960, "{resident}");
+    assert!(hits.iter().all(|hits| (720..740).contains(hits)), "{hits:?}");
+    assert!(resident < 920, "{resident}");
 }
 
 #[test]
