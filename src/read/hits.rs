@@ -77,8 +77,9 @@ impl Fetcher {
     pub(crate) fn local_unless_stalled(self: &Arc<Self>, index: u64) -> Option<Bytes> {
         self.local(index, Reach::Memory).or_else(|| {
             let (fetcher, (answer, answered)) = (self.clone(), mpsc::sync_channel(1));
-            runtime().ok()?.spawn(async move { answer.send(fetcher.local_apart(index).await) });
-            answered.recv_timeout(2 * LATE_READ).ok()?
+            let read = async move { answer.send(fetcher.read_from_disk(vec![index]).await) };
+            runtime().ok()?.spawn(read);
+            answered.recv_timeout(2 * LATE_READ).ok()?.pop()?
         })
     }
 }
