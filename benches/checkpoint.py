@@ -1,14 +1,14 @@
 """Measures checkpoints against their goals, and prints a Markdown table.
 
-    python benches/checkpoint.py [--size 1GiB] [--runs 3] [--folder DIR]
+    python benches/checkpoint.py [--size 1GiB] [--runs 3] [--folder DIR] [--cap 90MB]
 
-It needs PyTorch, s3torchconnector and an installed release wheel, and starts MinIO on loopback:
+It needs PyTorch, s3torchconnector, obstore and an installed release wheel, and starts MinIO on loopback:
 `minio`, or the program that TAILCUT_TEST_MINIO names.
 
 The state is made of tensors of 16 MiB. Each case runs in its own process after a `sync`, and the
-order is reversed from one run to the next. s3torchconnector gets the best of three settings, for
-upload and download separately. "Blocked" is the `with` block of a save, an upload runs from staged
-to committed, a download is a verified `fetch` into an empty cache, and extra memory is the rise of
+order is reversed from one run to the next. Each peer gets the best of its settings, for each
+case separately. "Blocked" is the `with` block of a save, an upload runs from staged to committed
+with nothing sent before, a download is a verified `fetch` into an empty cache, and extra memory is the rise of
 the peak resident set.
 """
 
@@ -24,14 +24,18 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import obstore
 import tailcut
 import torch
+from capped import capped
+from obstore.store import S3Store
 from s3torchconnector import S3ClientConfig, S3ReaderConstructor
 from s3torchconnector._s3client import S3Client
 from tailcut._native import parse_size
@@ -45,6 +49,8 @@ MIB = 1 << 20
 TENSOR = 16 * MIB
 # s3torchconnector's part size, its target in Gbit/s, and its reader. The first is its default.
 SETTINGS = [(8 * MIB, 10, "sequential"), (8 * MIB, 100, "range"), (32 * MIB, 100, "range")]
+# obstore's part size, and how many it has in flight.
+OBSTORE = [(8 * MIB, 12), (8 * MIB, 32), (32 * MIB, 12)]
 MEMORY_GOAL = 256 * MIB
 
 Figures = dict[str, float]
@@ -79,6 +85,10 @@ class Bench:
         config = S3ClientConfig(setting[1], setting[0], force_path_style=True)
         return S3Client("us-east-1", endpoint=self.endpoint, s3client_config=config)
 
+    def obstore(self) -> S3Store:
+        options: Any = {"allow_http": True, "timeout": "10min"}
+        return S3Store("bucket", client_options=options, unsigned_payload=True)
+
 
 def resident(field: str) -> int:
     [kib] = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
@@ -95,8 +105,9 @@ def measuring(figures: Figures, name: str) -> Iterator[None]:
     figures[f"{name} memory"] = resident("VmHWM") - before
 
 
-def save(bench: Bench, checkpoints: tailcut.Checkpoints) -> None:
-    with checkpoints.save(uuid.uuid4().hex) as checkpoint, checkpoint.open("model.pt") as file:
+def save(bench: Bench, checkpoints: tailcut.Checkpoints, attempt: str | None = None) -> None:
+    draft = checkpoints.save(uuid.uuid4().hex, attempt=attempt)
+    with draft as checkpoint, checkpoint.open("model.pt") as file:
         torch.save(bench.state, file)
 
 
@@ -109,13 +120,28 @@ def local_save(bench: Bench, figures: Figures) -> None:
     path.replace(bench.file)
 
 
-def save_and_upload(bench: Bench, figures: Figures) -> None:
-    with bench.checkpoints() as checkpoints, measuring(figures, "commit"):
-        began = time.perf_counter()
-        save(bench, checkpoints)
-        staged = time.perf_counter()
-        checkpoints.wait()
-        figures |= {"blocked": staged - began, "upload": time.perf_counter() - staged}
+def save_and_commit(bench: Bench, figures: Figures) -> None:
+    with bench.checkpoints() as checkpoints:
+        with measuring(figures, "commit"):
+            began = time.perf_counter()
+            save(bench, checkpoints)
+            figures["blocked"] = time.perf_counter() - began
+            checkpoints.wait()
+        tidy(checkpoints)
+
+
+def upload(bench: Bench, figures: Figures) -> None:
+    with bench.checkpoints() as checkpoints:
+        # Under an attempt that is given, nothing is sent before it is staged.
+        save(bench, checkpoints, attempt="given")
+        with measuring(figures, "upload"):
+            checkpoints.wait()
+        tidy(checkpoints)
+
+
+def tidy(checkpoints: tailcut.Checkpoints) -> None:
+    for older in checkpoints.list()[:-1]:
+        checkpoints.delete(older.name)
 
 
 def save_while_stalled(bench: Bench, figures: Figures) -> None:
@@ -191,6 +217,37 @@ def peer_load(setting: Any, bench: Bench, figures: Figures) -> None:
         torch.load(client.get_object("bucket", "peer.pt"))
 
 
+def obstore_upload(setting: Any, bench: Bench, figures: Figures) -> None:
+    store = bench.obstore()
+    with measuring(figures, "obstore upload"):
+        store.put("peer.pt", bench.file, chunk_size=setting[0], max_concurrency=setting[1])
+
+
+def obstore_save(setting: Any, bench: Bench, figures: Figures) -> None:
+    store, (size, at_once) = bench.obstore(), setting
+    with (
+        measuring(figures, "obstore commit"),
+        obstore.open_writer(store, "saved.pt", buffer_size=size, max_concurrency=at_once) as writer,
+    ):
+        torch.save(bench.state, writer)
+
+
+def obstore_download(setting: Any, bench: Bench, figures: Figures) -> None:
+    store, path, size = bench.obstore(), bench.folder / "peer.pt", bench.file.stat().st_size
+
+    def copy(start: int) -> None:
+        part = store.get_range("peer.pt", start=start, end=min(size, start + setting[0]))
+        os.pwrite(file.fileno(), part, start)
+
+    with (
+        measuring(figures, "obstore download"),
+        path.open("wb") as file,
+        ThreadPoolExecutor(setting[1]) as pool,
+    ):
+        list(pool.map(copy, range(0, size, setting[0])))
+    path.unlink()
+
+
 def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:
     """In a process of its own, with nothing left to write back from the case before."""
 
@@ -203,8 +260,13 @@ def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:
     return Child(measure).result()
 
 
-def best_setting(case: Callable[..., None], figure: str, bench: Bench) -> Any:
-    return min(SETTINGS, key=lambda setting: run(partial(case, setting), bench)[figure])
+def at_its_best(case: Callable[..., None], settings: list[Any], bench: Bench) -> Any:
+    def seconds(setting: Any) -> float:
+        return next(iter(run(partial(case, setting), bench).values()))
+
+    best = min(settings, key=seconds)
+    print(f"{case.__name__}: {best}", file=sys.stderr)
+    return partial(case, best)
 
 
 def medians(cases: list[Any], bench: Bench, runs: int) -> Figures:
@@ -218,25 +280,24 @@ def medians(cases: list[Any], bench: Bench, runs: int) -> Figures:
 
 def rows(bench: Bench, runs: int) -> Iterator[tuple[str, str, str, str, bool | None]]:
     small = Bench(bench.folder, bench.endpoint, dict(list(bench.state.items())[::4]))
-    few = medians([local_save, save_and_upload, save_straight, download_and_load], small, 1)
+    few = medians([local_save, save_and_commit, save_straight, download_and_load], small, 1)
     run(local_save, bench)
-    up = best_setting(peer_upload, "peer upload", bench)
-    down = best_setting(peer_download, "peer download", bench)
-    cases = [local_save, save_while_stalled, save_and_upload, partial(peer_upload, up)]
-    cases += [partial(peer_save, up), download_and_load]
-    cases += [partial(peer_download, down), partial(peer_load, down)]
+    cases = [local_save, save_while_stalled, save_and_commit, upload, download_and_load]
+    cases += [at_its_best(it, SETTINGS, bench) for it in (peer_upload, peer_save, peer_download)]
+    cases.append(partial(peer_load, *cases[-1].args))
+    others = obstore_upload, obstore_save, obstore_download
+    cases += [at_its_best(it, OBSTORE, bench) for it in others]
     got = medians(cases, bench, runs) | run(save_straight, bench)
-
-    def peer(setting: Any) -> str:
-        return f"s3torchconnector ({setting[0] // MIB} MiB parts, {setting[1]} Gbit/s)"
-
     for what, ours, theirs, goal in [
-        ("blocked, against `torch.save` and fsync", "blocked", "local save", 1.15),
-        ("the same while the store takes no writes", "stalled", "local save", 1.15),
-        (f"upload, against {peer(up)}", "upload", "peer upload", 1),
-        ("from `torch.save` to the commit, against the same", "commit", "peer commit", None),
-        (f"cold download to a file, against {peer(down)}", "download", "peer download", 1),
-        ("cold `torch.load`, against the same", "cold load", "peer load", None),
+        ("blocked, against `torch.save` and fsync", "blocked", "local save", 1.04),
+        ("the same while the store takes no writes", "stalled", "local save", 1.04),
+        ("from `torch.save` to the commit, against s3torchconnector", "commit", "peer commit", 1),
+        ("the same, against obstore", "commit", "obstore commit", 1),
+        ("upload, against s3torchconnector", "upload", "peer upload", 0.86),
+        ("the same, against obstore", "upload", "obstore upload", 1),
+        ("cold download to a file, against s3torchconnector", "download", "peer download", 0.73),
+        ("the same, against obstore", "download", "obstore download", 1),
+        ("cold `torch.load`, against s3torchconnector", "cold load", "peer load", None),
         ("warm `torch.load`, against a local file", "warm load", "local load", 1.1),
     ]:
         ratio = got[ours] / got[theirs]
@@ -265,6 +326,7 @@ def main() -> None:
     parser.add_argument("--size", type=parse_size, default="1GiB", help="of the checkpoint")
     parser.add_argument("--runs", type=int, default=3, help="behind each median")
     parser.add_argument("--folder", help="on the disk to measure, with ten times the size free")
+    parser.add_argument("--cap", type=parse_size, help="what each connection carries in a second")
     arguments = parser.parse_args()
     for name in list(filter(is_setting, os.environ)):
         del os.environ[name]
@@ -275,7 +337,10 @@ def main() -> None:
     gc.freeze()
     folder = Path(tempfile.mkdtemp(prefix="tailcut-bench-", dir=arguments.folder))
     try:
-        with empty_minio(folder) as endpoint:
+        with (
+            empty_minio(folder) as direct,
+            capped(direct, arguments.cap) if arguments.cap else nullcontext(direct) as endpoint,
+        ):
             os.environ.update(variables(endpoint))
             print("| what | measured | ratio | goal | |\n|---|---|---|---|---|", flush=True)
             for *cells, met in rows(Bench(folder, endpoint, state), arguments.runs):

@@ -202,6 +202,7 @@ blocking_methods! {
     fn wait() -> Result<()>;
     fn wait_within(timeout: Duration) -> Result<()>;
     fn discard(name: &str) -> Result<u64>;
+    fn delete(name: &str) -> Result<()>;
     fn list() -> Result<Vec<Checkpoint>>;
     fn latest() -> Result<Option<String>>;
     fn latest_for(job: &str) -> Result<Option<String>>;

@@ -105,6 +105,11 @@ pub fn from_manifest(
     Ok(builder.manifest(Manifest::parse(manifest)?, run))
 }
 
+/// Refuses a URL that no manifest can be written to, without asking its store.
+pub fn check_manifest_target(cache: &Cache, target: &std::path::Path) -> Result<()> {
+    crate::index::remote_target(cache.context(), target).map(drop)
+}
+
 /// Closes what a forked child has inherited of `cache`, which it must then leak.
 pub fn abandon(cache: &Cache) {
     cache.abandon();

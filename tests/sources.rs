@@ -8,10 +8,16 @@ mod conformance;
 #[path = "sources/credentials.rs"]
 mod credentials;
 #[cfg(feature = "cloud")]
+#[path = "sources/endpoints.rs"]
+mod endpoints;
+#[cfg(feature = "cloud")]
 #[path = "sources/faults.rs"]
 mod faults;
 #[path = "sources/folders.rs"]
 mod folders;
+#[cfg(feature = "cloud")]
+#[path = "sources/identities.rs"]
+mod identities;
 #[cfg(feature = "cloud")]
 #[path = "sources/listings.rs"]
 mod listings;

@@ -14,7 +14,8 @@ jobs:
     # scripts/setup installs Debian's packages.
     container:
       image: rust:1.95-bookworm
-      options: --shm-size=4g
+      # One test mounts a FUSE file system.
+      options: --shm-size=4g --device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

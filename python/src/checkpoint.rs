@@ -82,6 +82,10 @@ impl Checkpoints {
         wait(py, self.0.get()?.discard(name))
     }
 
+    fn delete(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        wait(py, self.0.get()?.delete(name))
+    }
+
     fn list(&self, py: Python<'_>) -> PyResult<Vec<Row>> {
         Ok(wait(py, self.0.get()?.list())?.into_iter().map(row).collect())
     }

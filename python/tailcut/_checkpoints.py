@@ -173,6 +173,16 @@ class Checkpoints:
         """The committed checkpoints and those staged on this node, oldest first."""
         return [Checkpoint(*row) for row in self._open().native.list()]
 
+    def delete(self, name: str) -> None:
+        """Deletes a committed checkpoint from the store, or raises `FileNotFoundError`.
+
+        Call it on one rank. Your own files in its folder stay, and so does a staged save.
+        """
+        self._open().native.delete(name)
+        self._local.awaited.pop(name, None)
+        if group := ranks():
+            group.saved_alone(self.store)
+
     def discard(self, name: str) -> int:
         """Deletes this node's staged parts of a name, and counts them. A committed one stays."""
         count = self._open().native.discard(name)

@@ -247,7 +247,7 @@ class Dataset:
         return index
 
     def save_manifest(self, path: PathLike) -> None:
-        """Writes a manifest, which opens as this dataset without a listing."""
+        """Writes a manifest to a path or a URL. It opens as this dataset without a listing."""
         self._handle.get().save_manifest(os.fspath(path))
 
     def __repr__(self) -> str:

@@ -132,6 +132,10 @@ impl Cache {
         self.0.group.clone()
     }
 
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
     pub(crate) fn settings(&self) -> &Settings {
         &self.0.context.settings
     }

@@ -26,8 +26,7 @@ use crate::{
     index,
     message::query::without_signature,
     read::{Fetcher, PendingRead},
-    source::local_path,
-    sys::{page_cache::Reach, runtime, unblock},
+    sys::{page_cache::Reach, runtime, spawn},
 };
 
 /// Misses of one `get_many` that are asked for at a time.
@@ -126,11 +125,11 @@ impl Dataset {
         self.fetcher().store.copies()
     }
 
-    /// Writes the manifest to a file, which opens as this dataset without a listing. An older
+    /// Writes the manifest to a path or a URL. It opens as this dataset without a listing. An older
     /// manifest there is replaced in one step, and any other file is left alone.
     pub async fn save_manifest(&self, path: impl AsRef<Path>) -> Result<()> {
         let (manifest, path) = (self.fetcher().manifest.clone(), path.as_ref().to_owned());
-        unblock(move || index::write(&manifest, &local_path(path)?)).await?
+        spawn(index::write(self.0.cache.context().clone(), manifest, path)).await
     }
 
     /// Exactly this sample. A hit in memory is read on the calling thread; a miss is hedged and retried.

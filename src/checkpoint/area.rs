@@ -25,6 +25,7 @@ use crate::{
     sys::{
         FolderLock,
         files::{create_private_dir, sync},
+        mounts::network_kind,
     },
 };
 
@@ -51,12 +52,7 @@ pub(crate) enum StagingSlot {
 impl Area {
     pub fn of(cache: &Cache, staging_dir: Option<&Path>) -> Result<Self> {
         Ok(match (staging_dir, cache.tier()) {
-            (Some(folder), _) => {
-                Self::Folder(std::path::absolute(local_path(folder)?).map_err(|error| {
-                    let folder = folder.display();
-                    Error::invalid(format_args!("\"{folder}\" cannot be a staging folder: {error}"))
-                })?)
-            }
+            (Some(folder), _) => Self::Folder(check_folder(folder)?),
             (None, Ok(tier)) => Self::Cache(tier),
             (None, Err(_)) if cache.wants_no_disk() => Self::Nowhere,
             (None, Err(error)) => Self::Broken(Error::new(
@@ -202,6 +198,29 @@ impl StagingSlot {
                 }
             }
         }
+    }
+}
+
+/// Its absolute path, unless its mount cannot stage.
+fn check_folder(given: &Path) -> Result<PathBuf> {
+    let wrong = |cause: &dyn std::fmt::Display| {
+        Error::invalid(format_args!("\"{}\" cannot be a staging folder: {cause}", given.display()))
+    };
+    let folder = std::path::absolute(local_path(given)?).map_err(|error| wrong(&error))?;
+    let device =
+        folder.ancestors().find_map(|above| above.metadata().ok()).map(|found| found.dev());
+    match device.and_then(network_kind) {
+        Some(mount) if mount.is_a_bucket() => Err(wrong(&format_args!(
+            "it is on a mount of a bucket ({mount}), which is no safe place for the only copy; choose a folder on a disk"
+        ))),
+        Some(mount) => {
+            tracing::warn!(
+                "the staging folder {} is on a network file system ({mount}), so each save waits for that",
+                folder.display()
+            );
+            Ok(folder)
+        }
+        None => Ok(folder),
     }
 }
 

@@ -14,13 +14,14 @@ use super::{
     Checkpoints, Uploads,
     area::{self, Area},
     context::{FlushOptions, StoreContext, StoreOptions},
-    queue::UploadQueue,
-    sender::{self, SENDERS},
-    staged,
+    delete, early,
+    queue::{SENDERS, UploadQueue, Whose},
+    sender, staged,
     tracker::SaveTracker,
 };
 use crate::{
     Cache, Error, Mirror, Result,
+    format::stored::checkpoint::Head,
     source::Location,
     store::Uploader,
     sys::{Task, runtime, spawn, unblock},
@@ -96,14 +97,21 @@ impl<C> CheckpointsBuilder<C> {
 
     pub(crate) async fn open_checkpoints(self) -> Result<Checkpoints> {
         let Self { cache, store, options, .. } = self;
-        let context = Arc::new(unblock(move || open_context(cache, &store, options)).await??);
+        let (context, abandoned) = unblock(move || open_context(cache, &store, options)).await??;
+        let context = Arc::new(context);
         let (runtime, mut tasks) = (runtime()?, Vec::new());
         if context.options.uploads {
             tasks.extend((0..SENDERS).map(|_| Task(runtime.spawn(sender::run(context.clone())))));
             // A flush saves nothing, and may have little time.
             if context.options.flush.is_none() {
                 let (context, (done, scanned)) = (context.clone(), oneshot::channel());
-                tasks.push(Task(runtime.spawn(async move { _ = done.send(context.scan().await) })));
+                tasks.push(Task(runtime.spawn(async move {
+                    let _ = context.survey().await;
+                    for head in abandoned {
+                        let _ = delete::abandon(&context.store, &head).await;
+                    }
+                    let _ = done.send(());
+                })));
                 spawn(async { Ok(timeout(FIRST_SCAN_TIMEOUT, scanned).await.is_ok()) }).await?;
             }
         }
@@ -120,8 +128,13 @@ impl CheckpointsBuilder {
     }
 }
 
-/// With what earlier processes staged in its queue. This blocks.
-fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<StoreContext> {
+/// With what earlier processes staged in its queue, and the drafts that they were uploading when
+/// they were killed. This blocks.
+fn open_context(
+    cache: Cache,
+    store: &OsStr,
+    options: StoreOptions,
+) -> Result<(StoreContext, Vec<Head>)> {
     if options.keep == Some(0) {
         return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
     }
@@ -137,7 +150,9 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
     let area = Area::of(&cache, options.staging_dir.as_deref())?;
     let prefix = area::prefix(location.as_str());
     let (queue, mut tracker) = (UploadQueue::default(), SaveTracker::new(options.keep));
+    let mut abandoned = Vec::new();
     if options.uploads {
+        abandoned = early::of_killed_drafts(&area, &prefix);
         staged::sweep(&area);
         // A job may open one store to start from, and then the one that it resumes.
         staged::drop_old_copies(&area, &prefix, 1);
@@ -149,9 +164,25 @@ fn open_context(cache: Cache, store: &OsStr, options: StoreOptions) -> Result<St
             if let (Some(head), Some(_)) = (&head, options.flush) {
                 tracker.add_own(head);
             }
-            queue.add(id, head.as_ref(), false);
+            queue.add(
+                id,
+                head.as_ref(),
+                if options.flush.is_some() { Whose::Flushed } else { Whose::Leftover },
+            );
         }
     }
-    let tracker = Mutex::new(tracker);
-    Ok(StoreContext { cache, location, store, area, prefix, options, queue, tracker })
+    let (tracker, (unindexed, handovers)) = (Mutex::new(tracker), Default::default());
+    let context = StoreContext {
+        cache,
+        location,
+        store,
+        area,
+        prefix,
+        options,
+        queue,
+        tracker,
+        unindexed,
+        handovers,
+    };
+    Ok((context, abandoned))
 }

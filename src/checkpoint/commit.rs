@@ -1,9 +1,9 @@
 //! Takes one rank's part to the store, and commits if it was the last.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::ControlFlow::{self, Break, Continue},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -11,7 +11,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{
     StoreContext, conflict, delete,
     history::{self, History},
-    layout::{self, Attempt, PART},
+    index,
+    layout::{self, Attempt, BEGUN, PART},
     order::SaveStart,
     prune,
     scan::{self, MAX_IN_FLIGHT, MAX_RESCANS, NameState},
@@ -23,7 +24,7 @@ use crate::{
     format::stored::checkpoint::{FileSum, Head, LARGEST_RECORD, Record, Summary},
     policy::retention,
     store::Uploader,
-    sys::{may_block, meters},
+    sys::{Lock, Task, may_block, meters},
 };
 
 /// How often a part is sent, if another job's pruning keeps taking it for abandoned.
@@ -37,12 +38,14 @@ pub(super) struct Delivery {
     pub local: Option<Arc<StagedPart>>,
     /// This process saved it.
     pub is_own: bool,
+    /// The uploads that its draft began.
+    pub early: Mutex<Vec<Task<Result<()>>>>,
 }
 
 impl Delivery {
-    pub fn of(part: StagedPart, is_own: bool) -> Self {
+    pub fn of(part: StagedPart, is_own: bool, early: Vec<Task<Result<()>>>) -> Self {
         let (record, began) = (part.record.clone(), part.target.began.clone());
-        Self { record, began, local: Some(Arc::new(part)), is_own }
+        Self { record, began, local: Some(Arc::new(part)), is_own, early: early.into() }
     }
 }
 
@@ -60,14 +63,17 @@ enum CommitOutcome {
 /// the commit is left to another rank.
 pub(super) async fn deliver(context: &StoreContext, part: &Delivery) -> Result<bool> {
     let store = &*context.store;
-    conflict::check_links(store, Attempt::of(&part.record.head)).await?;
-    let head = context.head_in_store(&part.record.head, &part.began).await?;
-    let record = Record { head, files: part.record.files.clone() };
+    let attempt = Attempt::of(&part.record.head);
+    conflict::check_links(store, attempt).await?;
+    if context.has_replaced(attempt).await? {
+        return Ok(true);
+    }
     for _ in 0..TRIES {
-        let refusal = match try_once(context, part, &record).await {
+        let refusal = match try_once(context, part).await {
             Ok(CommitOutcome::Committed(named)) => {
                 meters::COMMITTED.add(1);
-                clear(context, &record.head, part.is_own, &named).await;
+                context.tracker.locked().learn_of(&named);
+                clear(context, &part.record.head, part.is_own, &named).await;
                 return Ok(true);
             }
             Ok(CommitOutcome::Waiting) => return Ok(false),
@@ -75,7 +81,7 @@ pub(super) async fn deliver(context: &StoreContext, part: &Delivery) -> Result<b
             Err(error) if conflict::is_final(&error) => Some(error),
             Err(error) => return Err(error),
         };
-        if context.has_replaced(&record.head).await? {
+        if context.has_replaced(attempt).await? {
             return Ok(true);
         }
         refusal.map_or(Ok(()), Err)?;
@@ -104,13 +110,13 @@ pub(super) async fn clear(context: &StoreContext, head: &Head, is_own: bool, nam
     }
 }
 
-async fn try_once(
-    context: &StoreContext,
-    part: &Delivery,
-    record: &Record,
-) -> Result<CommitOutcome> {
-    let (store, head) = (&*context.store, &record.head);
-    let (attempt, named) = (Attempt::of(head), scan::look_up(store, &head.name).await?);
+async fn try_once(context: &StoreContext, part: &Delivery) -> Result<CommitOutcome> {
+    let (store, attempt) = (&*context.store, Attempt::of(&part.record.head));
+    let (named, has_files) = scan::look_up_new(store, attempt).await?;
+    // After a listing, whose answer tells the store's time too.
+    let head = context.head_in_store(&part.record.head, &part.began).await?;
+    let record = &Record { head, files: part.record.files.clone() };
+    let head = &record.head;
     if conflict::judge(store, head, &named)? {
         return check_is_in(store, record, named).await;
     }
@@ -126,13 +132,25 @@ async fn try_once(
         |id: Option<&str>| id == Some(attempt.id) && named.commit_of(attempt.id).is_none();
     store.delete(&named.commit_keys(is_void)).await?;
     let is_new = part.local.as_ref().is_some_and(|staged| !may_block(|| staged.was_tried()));
-    let first_try = announce(store, record, is_new).await?;
-    if let Some(local) = &part.local {
-        upload::send_files(&context.store, local, head, part.is_own, first_try).await?;
+    let first_try = announce(store, record, &named, is_new && has_files).await?;
+    let early = std::mem::take(&mut *part.early.locked());
+    for upload in early.into_iter().filter(|upload| !upload.0.is_finished()) {
+        // What has failed otherwise is tried again now.
+        if let Some(error) = upload.join().await?.err().filter(|it| it.kind() == ErrorKind::Timeout)
+        {
+            return Err(error);
+        }
     }
-    store.put(&attempt.part(head.rank), record.encode().into()).await?;
+    let mut has_sent_all = false;
+    if let Some(local) = &part.local {
+        has_sent_all =
+            upload::send_files(&context.store, local, head, part.is_own, first_try).await?;
+    }
+    if head.world_size > 1 {
+        store.put(&attempt.part(head.rank), record.encode().into()).await?;
+    }
     // Each rank lists after it has written, so the last one sees all.
-    let records = store.list(&attempt.records()).await?;
+    let (mut named, records) = scan::look_up_with_records(store, attempt).await?;
     let abort = async {
         let notes = delete::abort_uploads(store, attempt, Some(head.rank), &records).await?;
         store.delete(&notes.into_iter().map(|(key, _)| key).collect::<Vec<_>>()).await
@@ -140,8 +158,19 @@ async fn try_once(
     if let Err(error) = abort.await {
         tracing::warn!("{error}; it is tried again when the checkpoint is pruned");
     }
-    let whole = gather(store, head, &records).await;
-    let named = scan::look_up(store, &head.name).await?;
+    // A pruner marks an attempt before it deletes a file, and takes the mark away after its records.
+    let is_untouched =
+        !named.has(&attempt.void()) && records.iter().any(|it| it.key == attempt.begun(0));
+    let whole = match head.world_size {
+        1 if has_sent_all && is_untouched => Ok(Continue(record.clone())),
+        _ => {
+            let whole = gather(store, record, &records).await;
+            if !matches!(whole, Ok(Break(CommitOutcome::Waiting))) {
+                named = scan::look_up(store, &head.name).await?;
+            }
+            whole
+        }
+    };
     if conflict::judge(store, head, &named)? {
         return check_is_in(store, record, named).await;
     }
@@ -153,13 +182,25 @@ async fn try_once(
 }
 
 /// Says in the store that this rank has begun, and with which files. False if it had said so
-/// before. If it `is_new`, the store may hold none of them yet.
-pub(super) async fn announce(store: &Uploader, begun: &Record, is_new: bool) -> Result<bool> {
+/// before. With `may_clash`, the attempt's folder has files, which must be none of these.
+async fn announce(
+    store: &Uploader,
+    begun: &Record,
+    named: &NameState,
+    may_clash: bool,
+) -> Result<bool> {
     let (head, attempt) = (&begun.head, Attempt::of(&begun.head));
     let key = attempt.begun(head.rank);
-    let stored = if is_new { scan::stored_files(store, attempt).await? } else { BTreeMap::new() };
+    let stored =
+        if may_clash { scan::stored_files(store, attempt).await? } else { BTreeMap::new() };
     let clash = begun.files.iter().find(|file| stored.contains_key(&file.path));
-    if clash.is_none() && store.create(&key, begun.encode().into()).await? {
+    let create = async {
+        match named.attempts.contains(&head.attempt) {
+            true => store.create(&key, begun.encode().into()).await,
+            false => store.create_unlisted(&key, begun.encode().into()).await,
+        }
+    };
+    if clash.is_none() && create.await? {
         return Ok(true);
     }
     let Some(found) = store.get(&key, None).await? else {
@@ -176,6 +217,26 @@ pub(super) async fn announce(store: &Uploader, begun: &Record, is_new: bool) -> 
         store.put(&key, begun.encode().into()).await?;
     }
     Ok(false)
+}
+
+/// The same for a draft, whose files are yet to be named. Gives its head in the store, and the paths
+/// that its attempt has there.
+pub(super) async fn announce_draft(
+    context: &StoreContext,
+    head: &Head,
+    began: &SaveStart,
+) -> Result<(Head, BTreeSet<String>)> {
+    let (store, attempt) = (&*context.store, Attempt::of(head));
+    conflict::check_links(store, attempt).await?;
+    let (named, has_files) = scan::look_up_new(store, attempt).await?;
+    let head = context.head_in_store(head, began).await?;
+    if conflict::judge(store, &head, &named)? {
+        return Err(conflict::attempt_is_used(&head));
+    }
+    let there = if has_files { scan::stored_files(store, attempt).await? } else { BTreeMap::new() };
+    let begun = Record { head, files: Vec::new() };
+    announce(store, &begun, &named, false).await?;
+    Ok((begun.head, there.into_keys().collect()))
 }
 
 /// The error for a rank that saves twice under one attempt. Unless the `first` save is known to be
@@ -214,11 +275,13 @@ async fn check_is_in(store: &Uploader, record: &Record, named: NameState) -> Res
 /// The whole checkpoint, if every part's record is among `records` and every file is in the store.
 async fn gather(
     store: &Uploader,
-    head: &Head,
+    own: &Record,
     records: &[Object],
 ) -> Result<ControlFlow<CommitOutcome, Record>> {
+    // An only writer has said all when it began.
+    let (head, kind) = (&own.head, if own.head.world_size == 1 { BEGUN } else { PART });
     let parts: BTreeMap<u64, Object> = (records.iter())
-        .filter_map(|record| Some((PART.number_in(&record.key)?, record.clone())))
+        .filter_map(|record| Some((kind.number_in(&record.key)?, record.clone())))
         .collect();
     let cannot = |error: &dyn std::fmt::Display| {
         Error::corrupt(format_args!("its parts do not make a whole: {error}"))
@@ -236,8 +299,12 @@ async fn gather(
     if parts.values().fold(0, |sum: u64, part| sum.saturating_add(part.size)) > LARGEST_RECORD {
         return Err(cannot(&"they name over a million files; save fewer"));
     }
-    let read = stream::iter(parts.into_values())
-        .map(|part| async move { scan::record(store, &part.key, part.size).await });
+    let read = stream::iter(parts.into_values()).map(|part| async move {
+        match head.world_size {
+            1 => Ok(Some(own.clone())),
+            _ => scan::record(store, &part.key, part.size).await,
+        }
+    });
     let parts: Vec<_> = read.buffered(MAX_IN_FLIGHT).try_collect().await?;
     let Some(parts) = parts.into_iter().collect() else {
         return Ok(Break(CommitOutcome::Undone));
@@ -259,12 +326,20 @@ async fn gather(
 /// Creates the commit record, unless a rival's gets in first.
 async fn commit(store: &Uploader, whole: &Record, mut named: NameState) -> Result<CommitOutcome> {
     let (head, bytes) = (&whole.head, crate::Bytes::from(whole.encode()));
+    index::add(store, &head.name, head.order).await?;
     for _ in 0..MAX_RESCANS {
         let last = named.generations.last().copied().unwrap_or(0);
         let generation = retention::next_generation(last, history::floor(store).await?);
         let key = layout::commit(&head.name, generation);
-        let created = store.create(&key, bytes.clone()).await?;
-        named = scan::look_up(store, &head.name).await?;
+        // The listing is a few requests old, so only a name without rivals is trusted to be free.
+        let created = match named.attempts.len() {
+            1 if head.world_size == 1 => store.create_unlisted(&key, bytes.clone()).await?,
+            _ => store.create(&key, bytes.clone()).await?,
+        };
+        named = match created {
+            true => scan::look_up_after(store, &head.name, (&key, &bytes)).await?,
+            false => scan::look_up(store, &head.name).await?,
+        };
         // A rival picks another number if a pruner has raised the floor in between. Whoever sees
         // the other steps back, and is judged again.
         let is_in_the_way = |theirs: &Head| {

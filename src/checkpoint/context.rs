@@ -1,27 +1,32 @@
 //! What the saves, uploads and loads of one store of checkpoints share.
 
 use std::{
+    collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::SystemTime,
 };
 
+use tokio::sync::OnceCell;
+
 use super::{
     area::Area,
+    claim::SlotClaim,
+    index::Index,
     layout::Attempt,
     order::{self, SaveStart},
     queue::UploadQueue,
-    scan::{self, StoreScan},
+    scan::{self, NameState, StoreScan},
     staged::{self, StagedPart},
     tracker::SaveTracker,
 };
 use crate::{
     Cache, Mirror, Result,
     format::stored::checkpoint::{Head, LAST_ORDER, digest},
-    policy::{clock, retention::pattern},
+    policy::clock,
     source::Location,
     store::Uploader,
-    sys::Lock,
+    sys::{Lock, Task},
 };
 
 #[derive(Default)]
@@ -52,6 +57,16 @@ pub(super) struct StoreContext {
     pub options: StoreOptions,
     pub queue: UploadQueue,
     pub tracker: Mutex<SaveTracker>,
+    /// The names that the survey has found without an entry in the index, until a commit enters them.
+    pub unindexed: OnceCell<Mutex<Vec<NameState>>>,
+    /// By slot, until a sender takes each over.
+    pub handovers: Mutex<HashMap<String, Handover>>,
+}
+
+/// The uploads that a draft began, and its claim, which keeps other processes from repeating them.
+pub(super) struct Handover {
+    pub uploads: Vec<Task<Result<()>>>,
+    pub claim: SlotClaim,
 }
 
 impl StoreContext {
@@ -72,12 +87,21 @@ impl StoreContext {
 
     pub async fn scan(&self) -> Result<StoreScan> {
         let scan = scan::scan(&self.store, |_| true).await?;
-        let mut tracker = self.tracker.locked();
-        for (name, commit) in scan.committed() {
-            tracker.newest = tracker.newest.max(commit.order);
-            tracker.remember(name);
-        }
+        self.tracker.locked().learn_from(&scan);
         Ok(scan)
+    }
+
+    /// Learns, once, which names are taken and how far the order has come.
+    pub async fn survey(&self) -> Result<&Mutex<Vec<NameState>>> {
+        let survey = || async {
+            let index = Index::read(&self.store).await?;
+            self.tracker.locked().learn(&index);
+            let missing = index.names.iter().filter(|name| index.bound(name).is_none()).cloned();
+            let scan = scan::of(&self.store, missing.collect()).await?;
+            self.tracker.locked().learn_from(&scan);
+            Ok(Mutex::new(scan.names.into_values().collect()))
+        };
+        self.unindexed.get_or_try_init(survey).await
     }
 
     /// `head`, whose order is by the node's clock, as it goes to the store.
@@ -96,12 +120,16 @@ impl StoreContext {
     }
 
     /// Whether this program has asked for one of its own saves to go since.
-    pub async fn has_replaced(&self, Head { name, attempt, .. }: &Head) -> Result<bool> {
-        if self.tracker.locked().own(name, attempt).is_none() {
-            return Ok(false);
-        }
-        let series = pattern(name);
-        let scan = scan::scan(&self.store, |name| pattern(name) == series).await?;
-        Ok(self.tracker.locked().has_replaced(&scan, name, attempt))
+    pub async fn has_replaced(&self, attempt: Attempt<'_>) -> Result<bool> {
+        let later = self.later_saves(attempt, self.options.keep.unwrap_or(u64::MAX)).await?;
+        Ok(self.tracker.locked().has_replaced(&later, attempt.name, attempt.id))
+    }
+
+    /// Enough of this program's saves after one of its own to tell whether `count` are committed.
+    pub async fn later_saves(&self, attempt: Attempt<'_>, count: u64) -> Result<StoreScan> {
+        let names = self.tracker.locked().later_names(attempt.name, attempt.id, count);
+        let scan = scan::of(&self.store, names.into_iter().collect()).await?;
+        self.tracker.locked().learn_from(&scan);
+        Ok(scan)
     }
 }

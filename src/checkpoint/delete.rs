@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Object, Result,
-    format::stored::checkpoint::{self, LONGEST_LINE},
+    format::stored::checkpoint::{self, Head, LONGEST_LINE},
     source::is_temporary,
     store::Uploader,
 };
@@ -55,6 +55,17 @@ pub(super) async fn remove(store: &Uploader, attempt: Attempt<'_>) -> Result<()>
     let rest = notes.into_iter().map(|(key, _)| key).chain(temporary);
     store.delete(&rest.chain(parts.into_iter().map(|it| it.key)).collect::<Vec<_>>()).await?;
     store.delete(&begun.into_iter().map(|it| it.key).collect::<Vec<_>>()).await
+}
+
+/// Deletes what a draft that was never staged has sent. Where there are other ranks, its finished
+/// files stay until the attempt is pruned.
+pub(super) async fn abandon(store: &Uploader, head: &Head) -> Result<()> {
+    let attempt = Attempt::of(head);
+    if head.world_size == 1 {
+        return remove(store, attempt).await;
+    }
+    let records = store.list(&attempt.records()).await?;
+    abort_uploads(store, attempt, Some(head.rank), &records).await.map(drop)
 }
 
 /// Deletes the marks that have outlived their attempts, as after a kill.

@@ -81,7 +81,12 @@ impl Draft {
         if was_committed && !head.overwrite {
             wait_for(check_against_the_store(context, &head))?;
         }
-        Ok(Self(Arc::new(DraftState::begin(context.clone(), head, began)?)))
+        Ok(Self(Arc::new(DraftState::begin(
+            context.clone(),
+            head,
+            began,
+            options.has_its_own_attempt(),
+        )?)))
     }
 
     /// The folder of its files in the store is named after this.
@@ -114,11 +119,13 @@ impl Draft {
         self.0.check_open()?;
         let folder = self.0.folder.as_ref().map(|slot| slot.join(INCOMING));
         let folder = folder.ok_or_else(|| {
-            Error::invalid(format_args!(
-                "a checkpoint has no folder without a disk; give a {} or a {}",
-                option("cache_size"),
-                option("staging_dir")
-            ))
+            self.0.no_room.clone().unwrap_or_else(|| {
+                Error::invalid(format_args!(
+                    "a checkpoint has no folder without a disk; give a {} or a {}",
+                    option("cache_size"),
+                    option("staging_dir")
+                ))
+            })
         })?;
         create_private_dir(&folder).map_err(|error| unwritable(&folder, &error))?;
         Ok(folder)

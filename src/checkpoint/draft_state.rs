@@ -16,10 +16,13 @@ use super::{
     area::{StagingSlot, unwritable},
     claim::SlotClaim,
     commit::{self, Delivery},
-    conflict, delete,
-    layout::Attempt,
+    conflict,
+    context::Handover,
+    delete,
+    early::EarlyUploads,
     order::SaveStart,
-    scan, sender,
+    queue::Whose,
+    sender,
     staged::{self, StagedPart, UploadTarget},
     threads::{TICK, poll, wait_for},
 };
@@ -65,6 +68,9 @@ pub(crate) struct DraftState {
     began: SaveStart,
     /// The slot's folder, unless there is no disk.
     pub folder: Option<PathBuf>,
+    /// Why there is none, if that is a full disk.
+    pub(super) no_room: Option<Error>,
+    pub(super) early: Option<EarlyUploads>,
     space: Mutex<StagingSpace>,
     state: Mutex<DraftFiles>,
     /// Whether new bytes go straight to the store, which has been told of the attempt.
@@ -90,16 +96,30 @@ struct DraftFiles {
 }
 
 impl DraftState {
-    pub(super) fn begin(context: Arc<StoreContext>, head: Head, began: SaveStart) -> Result<Self> {
-        let slot = context.area.create(&context.prefix, &head, &context.label(&head.name))?;
-        let folder = slot.as_ref().map(|slot| slot.path().to_owned());
-        let slot = slot.map(claim_new_slot).transpose()?;
+    /// Its files may go to the store `early` only if no other try has its attempt.
+    pub(super) fn begin(
+        context: Arc<StoreContext>,
+        head: Head,
+        began: SaveStart,
+        early: bool,
+    ) -> Result<Self> {
+        let slot = context.area.create(&context.prefix, &head, &context.label(&head.name));
+        let (slot, no_room) = match slot.and_then(|slot| slot.map(claim_new_slot).transpose()) {
+            Err(error) if error.is_disk_full() => (None, Some(error)),
+            slot => (slot?, None),
+        };
+        let folder = slot.as_ref().map(|(slot, _)| slot.path().to_owned());
+        let early = (folder.clone())
+            .filter(|_| early && context.options.uploads && context.store.takes_growing_files())
+            .map(|slot| EarlyUploads::new(context.clone(), head.clone(), began.clone(), slot));
         Ok(Self {
             space: Mutex::new(StagingSpace { slot, used: SLOT_COST, reserved: 0 }),
             context,
             head,
             began,
             folder,
+            no_room,
+            early,
             state: Mutex::default(),
             direct: AtomicBool::new(false),
             ended: AtomicBool::new(false),
@@ -171,7 +191,10 @@ impl DraftState {
         let needed = space.used.saturating_add(bytes).saturating_add(ahead);
         if needed > space.reserved {
             let granted = match &space.slot {
-                Some((slot, _)) => self.reserve(slot, needed, space.used)?,
+                Some((slot, _)) => match self.reserve(slot, needed, space.used) {
+                    Err(error) if error.is_disk_full() => None,
+                    granted => granted?,
+                },
                 None => None,
             };
             let Some(granted) = granted else { return self.go_direct().map(|()| false) };
@@ -213,26 +236,27 @@ impl DraftState {
         }
     }
 
+    /// Has new bytes go straight to the store if `error` is a full disk's, and else returns it.
+    pub fn get_around(&self, error: Error) -> Result<()> {
+        let _space = self.space.locked();
+        match error.is_disk_full() {
+            false => Err(error),
+            true if self.direct.load(Ordering::Acquire) => Ok(()),
+            true => self.go_direct(),
+        }
+    }
+
     fn go_direct(&self) -> Result<()> {
         let (store, head) = (&*self.context.store, &self.head);
-        if self.folder.is_some() {
+        if self.folder.is_some() || self.no_room.is_some() {
             tracing::warn!(
                 "checkpoint {} does not fit in the staging space, and goes straight to {}",
                 head.name,
                 store.name()
             );
         }
-        let there = wait_for(async {
-            conflict::check_links(store, Attempt::of(head)).await?;
-            let head = self.context.head_in_store(head, &self.began).await?;
-            if conflict::judge(store, &head, &scan::look_up(store, &head.name).await?)? {
-                return Err(conflict::attempt_is_used(&head));
-            }
-            let there = scan::stored_files(store, Attempt::of(&head)).await?;
-            commit::announce(store, &Record { head, files: Vec::new() }, false).await?;
-            Ok(there)
-        })?;
-        self.state.locked().in_store = there.into_keys().collect();
+        let (_, there) = wait_for(commit::announce_draft(&self.context, head, &self.began))?;
+        self.state.locked().in_store = there;
         self.direct.store(true, Ordering::Release);
         Ok(())
     }
@@ -246,7 +270,13 @@ impl DraftState {
         context.tracker.locked().add_own(&self.head);
         let Some(folder) = &self.folder else {
             self.ended.store(true, Ordering::Release);
-            return self.send(Delivery { record, began, local: None, is_own: true });
+            return self.send(Delivery {
+                record,
+                began,
+                local: None,
+                is_own: true,
+                early: Mutex::default(),
+            });
         };
         let files = folder.join(FILES);
         let above = record.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
@@ -266,15 +296,23 @@ impl DraftState {
         let target = UploadTarget { url, store: context.store.name().to_owned(), began };
         let part = StagedPart::stage(slot, target, record).map_err(|error| self.fail(&error))?;
         crate::sys::meters::STAGED.add(1);
-        let saved = match self.direct.load(Ordering::Acquire) {
-            true => self.send(Delivery::of(part, true)),
-            false => Ok(Saved::Staged),
+        let uploads = self.early.as_ref().map(EarlyUploads::hand_over).unwrap_or_default();
+        let is_durable = part.is_durable;
+        let saved = if self.direct.load(Ordering::Acquire) || !is_durable {
+            let saved = self.send(Delivery::of(part, true, uploads));
+            drop(claim);
+            saved
+        } else {
+            let handover = (!uploads.is_empty()).then_some(Handover { uploads, claim });
+            context.handovers.locked().extend(handover.map(|it| (id.clone(), it)));
+            Ok(Saved::Staged)
         };
-        drop(claim);
         let is_left =
             saved.as_ref().map_or_else(|e| !conflict::is_final(e), |it| *it == Saved::Staged);
-        if context.options.uploads && is_left {
-            context.queue.add(id, Some(&self.head), true);
+        if !is_durable {
+            context.area.open(&id).into_iter().flatten().for_each(staged::discard);
+        } else if context.options.uploads && is_left {
+            context.queue.add(id, Some(&self.head), Whose::Own);
         }
         saved
     }
@@ -309,16 +347,19 @@ impl DraftState {
         if let Some((slot, _claim)) = self.space.locked().slot.take() {
             staged::discard(slot);
         }
-        if self.direct.load(Ordering::Acquire) {
-            let (store, attempt) = (&*self.context.store, Attempt::of(&self.head));
-            let clear = async {
-                if self.head.world_size == 1 {
-                    return delete::remove(store, attempt).await;
-                }
-                let records = store.list(&attempt.records()).await?;
-                delete::abort_uploads(store, attempt, Some(self.head.rank), &records).await?;
-                Ok(())
+        let clear = async {
+            let is_announced = match &self.early {
+                Some(early) => early.give_up().await,
+                None => false,
             };
+            match is_announced || self.direct.load(Ordering::Acquire) {
+                true => delete::abandon(&self.context.store, &self.head).await,
+                false => Ok(()),
+            }
+        };
+        if self.direct.load(Ordering::Acquire)
+            || self.early.as_ref().is_some_and(EarlyUploads::have_begun)
+        {
             let _ = wait_for(async { Ok(tokio::time::timeout(CLEANUP_TIMEOUT, clear).await) });
         }
     }

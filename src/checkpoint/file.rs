@@ -14,6 +14,7 @@ use super::{
     area::unwritable,
     checksum::BackgroundHasher,
     draft_state::{DraftState, FILE_COST},
+    early::GrowingFile,
     layout::Attempt,
     threads::wait_for,
     upload::UploadNotes,
@@ -21,8 +22,9 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     format::stored::bundle::FILES,
+    policy::request::upload::Parts,
     source::NewObject,
-    store::Stream,
+    store::{Growth, Stream},
     sys::files::{create_private_dir, private},
 };
 
@@ -49,7 +51,7 @@ pub struct DraftFile {
 }
 
 enum FileSink {
-    Disk { path: PathBuf, file: Arc<File>, hasher: BackgroundHasher },
+    Disk { path: PathBuf, file: Arc<File>, hasher: BackgroundHasher, early: Option<GrowingFile> },
     Store(Box<(Stream, blake3::Hasher)>),
 }
 
@@ -76,14 +78,26 @@ impl DraftFile {
         let path = folder.join(FILES).join(&self.path);
         let made = path.parent().map_or(Ok(()), create_private_dir);
         let file = made.and_then(|()| private().create_new(true).mode(0o400).open(&path));
-        let file = Arc::new(file.map_err(|error| unwritable(&path, &error))?);
-        Ok(FileSink::Disk { path, file, hasher: BackgroundHasher::default() })
+        match file.map(Arc::new) {
+            Ok(file) => {
+                Ok(FileSink::Disk { path, file, hasher: BackgroundHasher::default(), early: None })
+            }
+            Err(error) => {
+                self.draft.get_around(unwritable(&path, &error)).and_then(|()| self.stream())
+            }
+        }
     }
 
     fn stream(&self) -> Result<FileSink> {
         let (store, head) = (&self.draft.context.store, &self.draft.head);
         let (key, path) = (Attempt::of(head).file(&self.path), self.path.clone());
-        let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal: None };
+        let notes = UploadNotes {
+            store: store.clone(),
+            head: head.clone(),
+            path,
+            journal: None,
+            is_early: false,
+        };
         self.draft.check_is_free(&self.path)?;
         wait_for(notes.announce(""))?;
         let stream = store.stream(NewObject { key: &key, mode: self.mode }, Arc::new(notes));
@@ -122,9 +136,11 @@ impl DraftFile {
     fn finish(&mut self) -> Result<()> {
         self.pass_on_gathered()?;
         let sum = match self.take()? {
-            FileSink::Disk { path, file, hasher } => (file.sync_all())
-                .and_then(|()| hasher.finish(&file, self.len))
-                .map_err(|error| unwritable(&path, &error)),
+            FileSink::Disk { path, file, hasher, early } => {
+                early.inspect(|early| early.tell(Growth::Whole(self.len)));
+                let sum = file.sync_all().and_then(|()| hasher.finish(&file, self.len));
+                sum.map_err(|error| unwritable(&path, &error))
+            }
             FileSink::Store(to) => wait_for(to.0.finish()).map(|()| to.1.finalize()),
         };
         let sum = sum.map_err(|error| self.draft.fail(&error))?;
@@ -159,11 +175,25 @@ impl DraftFile {
         let added = bytes.len() as u64;
         match &mut to {
             _ if bytes.is_empty() => {}
-            FileSink::Disk { path, file, hasher } if self.draft.make_room(added, 0)? => {
-                (&**file).write_all(bytes).map_err(|error| unwritable(path, &error))?;
-                hasher.wrote(file, self.len + added, added);
+            FileSink::Disk { path, file, hasher, early } if self.draft.make_room(added, 0)? => {
+                if let Err(error) = (&**file).write_all(bytes) {
+                    self.draft.get_around(unwritable(path, &error))?;
+                    return self.write_to(to, bytes);
+                }
+                let len = self.len + added;
+                hasher.wrote(file, len, added);
+                if Parts::whole_within(len) > Parts::whole_within(self.len) {
+                    match (&early, &self.draft.early) {
+                        (Some(early), _) => early.tell(Growth::Growing(len)),
+                        (None, Some(all)) => {
+                            *early = all.begin(&self.path, self.mode, file.clone(), len)
+                        }
+                        (None, None) => {}
+                    }
+                }
             }
-            FileSink::Disk { path, file, .. } => {
+            FileSink::Disk { path, file, early, .. } => {
+                *early = None;
                 let (mut store, mut piece) = (self.stream()?, Vec::new());
                 for start in (0..self.len).step_by(PIECE) {
                     piece.resize((self.len - start).min(PIECE as u64) as usize, 0);

@@ -1,6 +1,6 @@
 //! The keys of a checkpoint store. `docs/storage.md` draws them.
 
-use crate::format::stored::checkpoint::{Head, RECORDS, digest};
+use crate::format::stored::checkpoint::{Head, LAST_ORDER, RECORDS, digest};
 
 pub(super) const COMMIT: NumberedName = NumberedName("commit-", ".jsonl");
 pub(super) const BEGUN: NumberedName = NumberedName("begun-", ".jsonl");
@@ -115,7 +115,27 @@ pub(super) fn is_mark(name: &str) -> bool {
     })
 }
 
-/// Where the ranks of one job agree on the latest checkpoint.
-pub(super) fn answer(attempt: &str) -> String {
-    format!("{RECORDS}/latest/{attempt}.json")
+/// Where the ranks of each job agree on the latest checkpoint.
+pub(super) fn answers() -> String {
+    format!("{RECORDS}/latest")
+}
+
+pub(super) fn answer(job: &str) -> String {
+    format!("{}/{job}.json", answers())
+}
+
+pub(super) fn index() -> String {
+    format!("{RECORDS}/index-v1")
+}
+
+/// Says that a commit of this name may have an order as high as this.
+pub(super) fn index_entry(name: &str, order: u64) -> String {
+    format!("{}/{order}-{name}", index())
+}
+
+/// The name and the order of an object in the index.
+pub(super) fn in_index_entry(object: &str) -> Option<(&str, u64)> {
+    let (digits, name) = object.split_once('-')?;
+    let order = digits.parse().ok().filter(|order: &u64| order.to_string() == digits)?;
+    (order <= LAST_ORDER).then_some((name, order))
 }

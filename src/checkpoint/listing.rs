@@ -1,24 +1,24 @@
 //! Which checkpoints there are, and which is the latest.
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use serde::{Deserialize, Serialize};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::sync::OnceCell;
 
 use super::{
     Checkpoints, StoreContext,
     history::History,
-    layout::{self, Attempt},
-    scan::{self, Commit},
+    layout::Attempt,
+    scan::{self, Commit, MAX_IN_FLIGHT},
     staged::{self, StagedPart},
 };
 use crate::{
     Result,
     format::stored::checkpoint::{self, LAST_ORDER},
-    policy::retention::pattern,
     sys::{Lock, spawn, unblock},
 };
 
@@ -67,12 +67,6 @@ pub enum SaveOutcome {
     Lost,
 }
 
-/// What the first rank to ask found.
-#[derive(Serialize, Deserialize)]
-struct AgreedLatest {
-    latest: Option<String>,
-}
-
 impl Checkpoint {
     pub(super) fn committed(name: &str, commit: &Commit) -> Self {
         let summary = commit.summary.as_ref();
@@ -116,32 +110,6 @@ impl Checkpoints {
         .await
     }
 
-    /// The name of the newest committed checkpoint by the order of saving.
-    pub async fn latest(&self) -> Result<Option<String>> {
-        let context = self.0.context.clone();
-        spawn(async move { latest(&context).await }).await
-    }
-
-    /// The same for the ranks of one job, which all get the answer of the first to ask, even if a
-    /// checkpoint commits meanwhile. `job` names this start of the job, and is never used again.
-    pub async fn latest_for(&self, job: &str) -> Result<Option<String>> {
-        checkpoint::check_job(job)?;
-        let (context, key) = (self.0.context.clone(), layout::answer(job));
-        spawn(async move {
-            let store = &context.store;
-            let mut line = store.get(&key, None).await?;
-            if line.is_none() {
-                let answer = AgreedLatest { latest: latest(&context).await? };
-                store.create(&key, checkpoint::seal(&answer).into()).await?;
-                line = store.get(&key, None).await?;
-            }
-            let line = line.ok_or_else(|| scan::changes_too_fast(store))?;
-            let answer = checkpoint::unseal::<AgreedLatest>(&line);
-            Ok(answer.map_err(|error| scan::bad_record(&key, &error))?.latest)
-        })
-        .await
-    }
-
     /// The committed checkpoint of this name, if there is one.
     pub async fn committed(&self, name: &str) -> Result<Option<Checkpoint>> {
         checkpoint::check_name(name)?;
@@ -151,6 +119,13 @@ impl Checkpoints {
             Ok(named.current().map(|commit| Checkpoint::committed(&name, commit)))
         })
         .await
+    }
+
+    /// A save of this program's, if its upload has found it to be its name's checkpoint.
+    #[doc(hidden)]
+    pub fn delivered(&self, name: &str, attempt: &str) -> Option<Checkpoint> {
+        let commit = self.0.context.tracker.locked().seen_committed(name, attempt)?;
+        Some(Checkpoint::committed(name, &commit))
     }
 
     /// What has come of these saves, by name and attempt, whose parts this program has delivered.
@@ -163,37 +138,43 @@ impl Checkpoints {
     ) -> Result<Option<Vec<SaveOutcome>>> {
         let context = self.0.context.clone();
         let find = async move {
-            let patterns: BTreeSet<_> = saves.iter().map(|(name, _)| pattern(name)).collect();
-            let scan = scan::scan(&context.store, |name| patterns.contains(&pattern(name))).await?;
-            let history = History::read_unless_damaged(&context.store).await?;
-            let tracker = context.tracker.locked();
-            let outcome = |(name, attempt): &(String, String)| {
-                let named = scan.names.get(name);
-                if named.is_some_and(|named| named.commit_of(attempt).is_some())
-                    || tracker.has_replaced(&scan, name, attempt)
-                {
-                    SaveOutcome::Over
-                } else if history.has_abandoned(name, attempt)
-                    || named.is_some_and(|named| named.has(&Attempt { name, id: attempt }.void()))
-                {
-                    SaveOutcome::Lost
-                } else if named.is_some_and(|named| named.attempts.contains(attempt)) {
-                    SaveOutcome::Waiting
-                } else if tracker.successors(&scan, name, attempt) > 0 {
-                    // It may have been committed long ago, and deleted by hand.
-                    SaveOutcome::Over
-                } else {
-                    SaveOutcome::Lost
-                }
+            let (history, context) = (&OnceCell::new(), &*context);
+            let ask = |(name, id): (String, String)| async move {
+                outcome(context, Attempt { name: &name, id: &id }, history).await
             };
-            Ok(saves.iter().map(outcome).collect())
+            stream::iter(saves).map(ask).buffered(MAX_IN_FLIGHT).boxed().try_collect().await
         };
         spawn(async move { tokio::time::timeout(limit, find).await.ok().transpose() }).await
     }
 }
 
-async fn latest(context: &StoreContext) -> Result<Option<String>> {
-    Ok(context.scan().await?.committed().pop().map(|(name, _)| name.to_owned()))
+/// `history` is read only if it is needed.
+async fn outcome(
+    context: &StoreContext,
+    attempt: Attempt<'_>,
+    history: &OnceCell<History>,
+) -> Result<SaveOutcome> {
+    let (store, Attempt { name, id }) = (&*context.store, attempt);
+    if context.tracker.locked().seen_committed(name, id).is_some() {
+        return Ok(SaveOutcome::Over);
+    }
+    let named = scan::look_up(store, name).await?;
+    if named.commit_of(id).is_some() || context.has_replaced(attempt).await? {
+        return Ok(SaveOutcome::Over);
+    }
+    let history = history.get_or_try_init(|| History::read_unless_damaged(store)).await?;
+    Ok(if history.has_abandoned(name, id) || named.has(&attempt.void()) {
+        SaveOutcome::Lost
+    } else if named.attempts.iter().any(|it| it == id) {
+        SaveOutcome::Waiting
+    } else {
+        let later = context.later_saves(attempt, 1).await?;
+        // It may have been committed long ago, and deleted by hand.
+        match context.tracker.locked().successors(&later, name, id) {
+            0 => SaveOutcome::Lost,
+            _ => SaveOutcome::Over,
+        }
+    })
 }
 
 /// With the parts of one attempt added up.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Checkpoint, Checkpoints, StoreContext,
+    Checkpoint, Checkpoints, StoreContext, latest,
     layout::Attempt,
     restore::RestoreTarget,
     scan::{self, Commit},
@@ -178,8 +178,7 @@ async fn load(
 async fn find(context: &Arc<StoreContext>, options: &LoadOptions) -> Result<(String, Commit)> {
     let (store, name) = (context.store.name(), &options.name);
     let found = if name == LATEST {
-        let scan = context.scan().await?;
-        let newest = scan.committed().pop().map(|(name, commit)| (name.to_owned(), commit.clone()));
+        let newest = latest::find(context).await?;
         newest.ok_or_else(|| absent(format_args!("{store} has no committed checkpoint")))?
     } else {
         checkpoint::check_name(name)?;

@@ -2,10 +2,10 @@
 //!
 //! A save is a [`draft`] in a slot of the staging [`area`], until its record makes it [`staged`].
 //! The [`sender`] then takes it through [`upload`], [`commit`] and [`prune`], each of which can be
-//! run again after a kill. Readers go by a [`scan`] of the store's commit records alone.
+//! run again after a kill. Large files start on their way [`early`]. Readers go by a [`scan`] of
+//! the store's commit records alone, and the [`index`] says where to look first.
 
 mod area;
-
 mod builder;
 mod checksum;
 mod claim;
@@ -15,9 +15,12 @@ mod context;
 mod delete;
 mod draft;
 mod draft_state;
+mod early;
 mod file;
 mod history;
 mod import;
+mod index;
+mod latest;
 mod layout;
 mod listing;
 mod load;
@@ -53,7 +56,7 @@ pub use self::{
     save_options::SaveOptions,
     threads::{INTERRUPT, wait_for},
 };
-use crate::sys::Task;
+use crate::sys::{Lock, Task};
 
 /// The checkpoints in one store. Each is saved to the local disk, uploaded in the background, and
 /// seen by readers only once all of it is there.
@@ -112,8 +115,9 @@ impl Drop for Uploads {
         let StoreContext { queue, store, .. } = &*self.context;
         if self.process != std::process::id() {
             // A forked child has none of the threads that these belong to.
-            std::mem::forget((std::mem::take(&mut self.tasks), self.context.clone()));
-        } else if !self.detached.load(Ordering::Relaxed) {
+            return std::mem::forget((std::mem::take(&mut self.tasks), self.context.clone()));
+        }
+        if !self.detached.load(Ordering::Relaxed) {
             if queue.count() > 0 {
                 tracing::warn!("waiting until {} in {}", are(queue.count()), store.name());
             }
@@ -121,6 +125,7 @@ impl Drop for Uploads {
                 tracing::error!("{error}");
             }
         }
+        self.context.handovers.locked().clear();
     }
 }
 

@@ -37,8 +37,9 @@ pub(super) async fn offset(store: &Uploader, attempt: Attempt<'_>, last: i64) ->
     let key = format!("{}/clock", attempt.records());
     let mut range: Option<Offset> = None;
     for _ in 0..MAX_READINGS {
-        let Some((before, time, after)) = store.time(&key).await? else { break };
-        let read = Offset::read(micros(before), time.micros, time.tick, micros(after));
+        let Some(time) = store.time(&key).await? else { break };
+        let [before, after] = time.between.map(micros);
+        let read = Offset::read(before, time.micros, time.tick, after);
         let known = *range.insert(range.map_or(read, |known| known.and(read)));
         if let Some(offset) = known.settled(last) {
             return Ok(offset);

@@ -58,6 +58,7 @@ impl Checkpoints {
             let mut count = 0;
             for part in context.local_parts()?.filter(|it| !it.sent && it.record.head.name == name)
             {
+                context.handovers.locked().remove(&part.slot.id());
                 let Ok(Some(_claim)) = SlotClaim::take(&part.slot) else {
                     return Err(Error::new(
                         ErrorKind::Io,

@@ -1,22 +1,27 @@
-//! Finds what a program's `keep`, or its overwrite, deletes from the store.
+//! Finds what a program's `keep`, its overwrite or its `delete` deletes from the store.
 //!
 //! It may be killed at any point, and run by many at once.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
-    StoreContext, delete,
+    Checkpoints, StoreContext, delete,
     history::{self, History},
-    layout::{Attempt, BEGUN, PART},
+    index,
+    layout::{self, Attempt, BEGUN, PART},
     listing,
     scan::{self, NameState},
+    staged,
 };
 use crate::{
-    Result,
-    format::stored::checkpoint::{Head, Summary},
+    Error, ErrorKind, Result,
+    format::stored::checkpoint::{Head, Summary, check_name},
     policy::retention::{self, Save, Series, StoredSave, Veto},
     store::Uploader,
-    sys::Lock,
+    sys::{Lock, spawn, unblock},
 };
 
 /// One attempt, by its commit or else by one of its parts.
@@ -29,13 +34,22 @@ struct StoredAttempt<'a> {
 }
 
 /// Applies `keep` to each series of names that this program has saved in.
-pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> {
+pub(super) async fn prune(context: &Arc<StoreContext>) -> Result<()> {
     let (store, patterns) = (&*context.store, context.tracker.locked().own_patterns());
     let Some(keep) = context.options.keep.filter(|_| !patterns.is_empty()) else { return Ok(()) };
     // The disk first: what leaves it meanwhile is committed, and its sender prunes.
     let staged = listing::staged(context).await?.into_iter().map(|it| (it.name, it.attempt));
     let staged: BTreeSet<_> = staged.collect();
-    let scan = scan::scan(store, |name| patterns.contains(&retention::pattern(name))).await?;
+    let mut counts = BTreeMap::<String, u64>::new();
+    for name in scan::names(store).await? {
+        *counts.entry(retention::pattern(&name)).or_default() += 1;
+    }
+    // A shorter series has nothing to lose.
+    counts.retain(|pattern, count| *count >= keep && patterns.contains(pattern));
+    if counts.is_empty() {
+        return Ok(());
+    }
+    let scan = scan::scan(store, |name| counts.contains_key(&retention::pattern(name))).await?;
     let (history, links) = (History::read(store).await?, store.link_targets().await?);
     let (mut found, mut stored, here) = (Vec::new(), Vec::new(), context.digest());
     for named in scan.names.values() {
@@ -49,8 +63,7 @@ pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> 
             let is_under_way = !it.is_committed
                 && !it.was_committed()
                 && context.tracker.locked().is_under_way(&scan, name, id, keep);
-            let Head { name: saved_as, store: saved_in, .. } = &it.summary.head;
-            let is_a_copy = saved_as != name || saved_in.as_ref().is_some_and(|it| *it != here);
+            let is_a_copy = it.summary.head.is_a_copy(name, &here);
             let is_put_back = history.has_pruned(&it.summary) && !it.was_committed();
             let is_needed = is_under_way
                 || it.is_link_target(&links)
@@ -70,17 +83,74 @@ pub(super) async fn prune(context: &std::sync::Arc<StoreContext>) -> Result<()> 
     let mut to_prune = retention::prunable(&stored, keep);
     // Oldest first, so that a save which was overwritten is never current again.
     to_prune.sort_by_key(|&at| found[at].save());
-    let to_prune: Vec<_> = to_prune.into_iter().map(|at| &found[at]).collect();
-    for it in &to_prune {
+    remove(store, history, to_prune.into_iter().map(|at| &found[at]).collect()).await
+}
+
+/// Deletes these attempts in their order.
+async fn remove(store: &Uploader, history: History, all: Vec<&StoredAttempt<'_>>) -> Result<()> {
+    if all.is_empty() {
+        return Ok(());
+    }
+    for it in &all {
         store.put(&it.mark(), "".into()).await?;
     }
-    let generations = to_prune.iter().filter_map(|it| it.named.generations.last());
+    let generations = all.iter().filter_map(|it| it.named.generations.last());
     let generation = generations.copied().max().unwrap_or(0);
-    history.write(store, to_prune.iter().filter_map(|it| it.entry()).collect(), generation).await?;
-    for it in to_prune {
+    history.write(store, all.iter().filter_map(|it| it.entry()).collect(), generation).await?;
+    for it in all {
         it.delete(store, Some(it.mark())).await?;
     }
-    Ok(())
+    index::tidy(store).await
+}
+
+impl Checkpoints {
+    /// Deletes a committed checkpoint from the store, with the earlier tries at its name. The user's
+    /// own files in its folder stay, and so does a save of that name that is staged.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        let (context, name) = (self.0.context.clone(), name.to_owned());
+        spawn(async move { delete_named(&context, &name).await }).await
+    }
+}
+
+async fn delete_named(context: &Arc<StoreContext>, name: &str) -> Result<()> {
+    let store = &*context.store;
+    let named = scan::look_up(store, name).await?;
+    let mut found = attempts(store, &named).await?;
+    // A deletion that was killed has left its mark.
+    let newest = found
+        .iter()
+        .filter(|it| it.is_committed || it.was_committed())
+        .map(StoredAttempt::save)
+        .max();
+    found.retain(|it| Some(it.save()) <= newest);
+    found.sort_by_key(|it| (it.is_current(), it.save()));
+    if found.is_empty() && named.current().is_none() {
+        let is_staged = listing::staged(context).await?.iter().any(|it| it.name == name);
+        let hint = match is_staged {
+            true => "it is only staged, and \"tailcut checkpoint discard\" deletes that",
+            false => "\"tailcut checkpoint list\" shows those that it has",
+        };
+        let why = format_args!("{} has no committed checkpoint {name}; {hint}", store.name());
+        return Err(Error::new(ErrorKind::NotFound, why));
+    }
+    let links = store.link_targets().await?;
+    let mut is_linked =
+        links.iter().any(|to| to == name) || store.is_linked(&layout::records(name)).await?;
+    for it in &found {
+        is_linked |= it.is_link_target(&links) || scan::is_linked(store, it.attempt).await?;
+    }
+    if is_linked {
+        return Err(Error::invalid(format_args!(
+            "{}/{name} is a link, holds one or is what one in the store leads to; remove the link first",
+            store.name()
+        )));
+    }
+    remove(store, History::read(store).await?, found.iter().collect()).await?;
+    // Records that cannot be read, and those whose attempts were gone.
+    store.delete(&named.commit_keys(|id| found.iter().all(|it| Some(it.attempt.id) != id))).await?;
+    let (context, name) = (context.clone(), name.to_owned());
+    unblock(move || staged::drop_copies_of(&context.area, &context.prefix, &name)).await
 }
 
 /// Deletes the saves of a name that came before the one that has overwritten them.
@@ -108,7 +178,8 @@ pub(super) async fn clear(store: &Uploader, named: &NameState) -> Result<()> {
     }
     history::add(store, entries(true)).await?;
     let is_bare = |id: &str| id != current.attempt && !named.attempts.iter().any(|it| it == id);
-    store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await
+    store.delete(&named.commit_keys(|id| id.is_none_or(is_bare))).await?;
+    if older.is_empty() { Ok(()) } else { index::tidy(store).await }
 }
 
 async fn attempts<'a>(store: &Uploader, named: &'a NameState) -> Result<Vec<StoredAttempt<'a>>> {
@@ -151,7 +222,8 @@ impl<'a> StoredAttempt<'a> {
 
     /// What the history is to say of it.
     fn entry(&self) -> Option<String> {
-        let head = &self.summary.head;
+        // A copy must not pass for its original.
+        let head = &Head { name: self.attempt.name.to_owned(), ..self.summary.head.clone() };
         if self.is_committed || self.was_committed() {
             return Some(history::committed(head));
         }

@@ -1,14 +1,17 @@
 //! The staged parts that one `Checkpoints` has yet to deliver, and how each try ended.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
-use crate::{Error, Result, format::stored::checkpoint::Head};
+use crate::{
+    Error, Result,
+    format::stored::checkpoint::Head,
+    policy::backlog::{self, PartState, WaitingPart},
+};
 
+/// Parts that are sent at once, so that a stuck one does not stop those saved after it.
+pub(super) const SENDERS: usize = 2;
 /// How often a part that another process is sending is looked at.
 const POLL: Duration = Duration::from_millis(100);
 /// Between tries. Each try has retried for a whole timeout itself, or was refused outright.
@@ -28,20 +31,32 @@ struct QueueState {
 }
 
 struct QueuedPart {
-    /// Its name and rank, unless its record is damaged. Saves that share them go in their order.
-    line: Option<(String, u64)>,
-    /// Its head, if this process saved it.
-    saved: Option<Head>,
+    /// `None` if its record is damaged.
+    head: Option<Head>,
+    whose: Whose,
+    /// It was there when a caller began to wait.
+    is_awaited: bool,
     /// `None` while it is being tried.
     next_try: Option<Instant>,
     /// Of the last try, until a caller has had it.
     error: Option<Error>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Whose {
+    /// This process saved it.
+    Own,
+    /// Another did, and this one was asked to send it.
+    Flushed,
+    Leftover,
+}
+
 pub(super) enum SendOutcome {
     Done,
     /// Another process has its claim.
     Busy,
+    /// It has made way for another.
+    Stopped,
     /// It is tried again.
     Failed(Error),
     /// It stays staged until the user decides.
@@ -49,52 +64,79 @@ pub(super) enum SendOutcome {
 }
 
 impl QueueState {
-    /// Oldest first, without those that wait for an earlier save of their name. Had a later one
-    /// committed first, the earlier would be refused.
-    fn first_in_line(&self) -> impl Iterator<Item = (&String, &QueuedPart)> {
-        let mut lines = BTreeSet::new();
-        self.waiting
-            .iter()
-            .filter(move |(_, it)| it.line.as_ref().is_none_or(|at| lines.insert(at)))
+    /// In the order of their ids.
+    fn parts(&self) -> Vec<WaitingPart<'_>> {
+        let now = Instant::now();
+        let parts = self.waiting.iter().map(|(id, entry)| {
+            let head = entry.head.as_ref();
+            WaitingPart {
+                name: head.map_or(id, |it| &it.name),
+                attempt: head.map_or(id, |it| &it.attempt),
+                rank: head.map_or(0, |it| it.rank),
+                order: head.map_or(0, |it| it.order),
+                is_in_step: head.is_some_and(|it| it.world_size > 1) && !entry.is_awaited,
+                overwrites: head.is_some_and(|it| it.overwrite),
+                is_own: entry.whose != Whose::Leftover,
+                is_awaited: entry.is_awaited,
+                has_failed: entry.error.is_some(),
+                state: match entry.next_try {
+                    None => PartState::Sending,
+                    Some(at) if at <= now => PartState::Ready,
+                    Some(_) => PartState::Resting,
+                },
+            }
+        });
+        parts.collect()
     }
 
     /// A part that waits for one that has failed cannot get through either.
     fn can_progress(&self) -> bool {
-        self.first_in_line().any(|(_, entry)| entry.error.is_none())
+        let parts = self.parts();
+        parts.iter().any(|part| !part.has_failed && !part.is_behind_another(&parts))
     }
 
-    /// Starts a try at the oldest part whose time has come.
+    /// Starts a try at the part whose turn has come. Its head is given if this process saved it.
     fn take_due(&mut self) -> Option<(String, Option<Head>)> {
-        let is_due = |entry: &QueuedPart| entry.next_try.is_some_and(|at| at <= Instant::now());
-        let id = self.first_in_line().find(|(_, entry)| is_due(entry))?.0.clone();
-        let entry = self.waiting.get_mut(&id)?;
+        let at = backlog::next(&self.parts())?;
+        let (id, entry) = self.waiting.iter_mut().nth(at)?;
         entry.next_try = None;
-        Some((id, entry.saved.clone()))
+        Some((id.clone(), entry.head.clone().filter(|_| entry.whose == Whose::Own)))
     }
 }
 
 impl UploadQueue {
-    pub fn add(&self, id: String, head: Option<&Head>, is_own: bool) {
-        let (line, saved) =
-            (head.map(|it| (it.name.clone(), it.rank)), head.filter(|_| is_own).cloned());
-        let entry = QueuedPart { line, saved, next_try: Some(Instant::now()), error: None };
+    pub fn add(&self, id: String, head: Option<&Head>, whose: Whose) {
+        let (head, is_awaited, next_try) =
+            (head.cloned(), whose != Whose::Own, Some(Instant::now()));
+        let entry = QueuedPart { head, whose, is_awaited, next_try, error: None };
         self.0.send_modify(|state| drop(state.waiting.insert(id, entry)));
+    }
+
+    /// Waits until a part that is being sent should make way for another.
+    pub async fn should_stop(&self, id: &str) {
+        let holds = |state: &QueueState| {
+            let at = state.waiting.keys().position(|other| other == id);
+            at.is_some_and(|at| backlog::should_stop(&state.parts(), at, SENDERS))
+        };
+        drop(self.0.subscribe().wait_for(holds).await);
     }
 
     pub fn count(&self) -> usize {
         self.0.borrow().waiting.len()
     }
 
-    /// The oldest part whose time has come.
+    /// The part whose turn has come.
     pub async fn next(&self) -> (String, Option<Head>) {
         let mut changes = self.0.subscribe();
         loop {
             changes.mark_unchanged();
             let (mut taken, mut soonest) = (None, None);
             self.0.send_if_modified(|state| {
+                let now = Instant::now();
                 taken = state.take_due();
-                soonest = state.first_in_line().flat_map(|(_, entry)| entry.next_try).min();
-                false
+                soonest =
+                    state.waiting.values().flat_map(|it| it.next_try).filter(|at| *at > now).min();
+                taken.is_some()
             });
             if let Some(taken) = taken {
                 return taken;
@@ -116,6 +158,7 @@ impl UploadQueue {
                 }
                 SendOutcome::Refused(error) => return state.refusal = Some(error),
                 SendOutcome::Busy => (POLL, None),
+                SendOutcome::Stopped => (Duration::ZERO, None),
                 SendOutcome::Failed(error) => (PAUSE, Some(error)),
             };
             (entry.next_try, entry.error) = (Some(Instant::now() + pause), error);
@@ -150,6 +193,7 @@ impl UploadQueue {
         self.0.send_modify(|state| {
             for entry in state.waiting.values_mut() {
                 (entry.error, entry.next_try) = (None, entry.next_try.map(|_| Instant::now()));
+                entry.is_awaited = true;
             }
         });
         let (mut changes, mut failure) = (self.0.subscribe(), None);
@@ -172,7 +216,7 @@ mod tests {
         let queue = UploadQueue::default();
         let fail =
             |id| queue.end(id, SendOutcome::Failed(Error::new(ErrorKind::Unavailable, "down")));
-        ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, false));
+        ["1", "2"].into_iter().for_each(|id| queue.add(id.into(), None, Whose::Leftover));
         fail("1");
         assert!(queue.take_error().is_err());
         ["1", "2"].into_iter().for_each(fail);

@@ -107,6 +107,12 @@ impl SaveOptions {
         }
     }
 
+    /// Whether no later try can have its attempt, and so meet what a draft has left in the store.
+    pub(super) fn has_its_own_attempt(&self) -> bool {
+        self.attempt.is_none()
+            || (self.job.is_some() && self.part.is_some_and(|(_, ranks)| ranks > 1))
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let (rank, world_size) = &self.part.unwrap_or((0, 1));
         checkpoint::check_name(&self.name)?;

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::layout::{self, Attempt, COMMIT, NumberedName, PART};
+use super::layout::{self, Attempt, BEGUN, COMMIT, NumberedName, PART};
 use crate::{
     Error, ErrorKind, Object, Result,
-    format::stored::checkpoint::{self, Head, LARGEST_RECORD, LONGEST_LINE, Record, Summary},
+    format::stored::checkpoint::{
+        self, Head, LARGEST_RECORD, LONGEST_LINE, RECORDS, Record, Summary,
+    },
     policy::{clock, retention::Save},
+    source::Children,
     store::Uploader,
 };
 
@@ -112,22 +115,16 @@ impl StoreScan {
 pub(super) async fn scan(store: &Uploader, wanted: impl Fn(&str) -> bool) -> Result<StoreScan> {
     let mut names = BTreeMap::<String, NameState>::new();
     for _ in 0..MAX_RESCANS {
-        let mut folders = store.children("").await?.folders;
+        let mut folders = self::names(store).await?;
         folders.retain(|name| {
-            checkpoint::check_name(name).is_ok()
-                && wanted(name)
-                && names.get(name).is_none_or(|named| named.current().is_none())
+            wanted(name) && names.get(name).is_none_or(|named| named.current().is_none())
         });
-        let found: Vec<NameState> = stream::iter(folders)
-            .map(|name| async move { look_up(store, &name).await })
-            .buffer_unordered(MAX_IN_FLIGHT)
-            .try_collect()
-            .await?;
-        let is_settled = found.iter().all(|now| {
+        let found = of(store, folders).await?.names;
+        let is_settled = found.values().all(|now| {
             now.current().is_some()
                 || names.get(&now.name).is_some_and(|was| was.attempts == now.attempts)
         });
-        names.extend(found.into_iter().map(|named| (named.name.clone(), named)));
+        names.extend(found);
         if is_settled {
             return Ok(StoreScan { names });
         }
@@ -136,10 +133,78 @@ pub(super) async fn scan(store: &Uploader, wanted: impl Fn(&str) -> bool) -> Res
     if scan.committed().is_empty() { Err(changes_too_fast(store)) } else { Ok(scan) }
 }
 
+/// The store's folders that may be checkpoints.
+pub(super) async fn names(store: &Uploader) -> Result<Vec<String>> {
+    let mut folders = store.children("").await?.folders;
+    folders.retain(|name| checkpoint::check_name(name).is_ok());
+    Ok(folders)
+}
+
+/// These names, each as it is at one moment.
+pub(super) async fn of(store: &Uploader, names: Vec<String>) -> Result<StoreScan> {
+    let look = |name: String| async move { look_up(store, &name).await.map(|named| (name, named)) };
+    let found = stream::iter(names).map(look).buffer_unordered(MAX_IN_FLIGHT).boxed();
+    Ok(StoreScan { names: found.try_collect().await? })
+}
+
 /// One name. Its records may have been written under another, and copied.
 pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<NameState> {
+    judge_listing(store, name, None, None).await
+}
+
+/// The same after this process has `created` a commit record with this key and these bytes.
+pub(super) async fn look_up_after(
+    store: &Uploader,
+    name: &str,
+    created: (&str, &[u8]),
+) -> Result<NameState> {
+    judge_listing(store, name, None, Some(created)).await
+}
+
+/// The same, and whether the attempt has a folder of files. A new name takes one request.
+pub(super) async fn look_up_new(
+    store: &Uploader,
+    attempt: Attempt<'_>,
+) -> Result<(NameState, bool)> {
+    let folders = store.children(attempt.name).await?.folders;
+    let has = |folder: &str| folders.iter().any(|it| it == folder);
+    let none = (!has(RECORDS)).then(Children::default);
+    Ok((judge_listing(store, attempt.name, none, None).await?, has(attempt.id)))
+}
+
+/// The same, and the attempt's records, from one listing.
+pub(super) async fn look_up_with_records(
+    store: &Uploader,
+    attempt: Attempt<'_>,
+) -> Result<(NameState, Vec<Object>)> {
+    let (folder, mut found) = (format!("{}/", layout::records(attempt.name)), Children::default());
+    let mut records = store.list(&folder).await?;
+    for object in &records {
+        let below = object.key.strip_prefix(&folder).unwrap_or_default();
+        match below.split_once('/') {
+            Some((id, _)) => found.folders.push(id.to_owned()),
+            None => found.objects.push(Object::new(below, object.size, "")),
+        }
+    }
+    found.folders.dedup();
+    found.folders.sort_unstable();
+    let own = format!("{}/", attempt.records());
+    records.retain(|object| object.key.starts_with(&own));
+    Ok((judge_listing(store, attempt.name, Some(found), None).await?, records))
+}
+
+/// `listed` is what the name's folder of records was just seen to hold, if it was.
+async fn judge_listing(
+    store: &Uploader,
+    name: &str,
+    mut listed: Option<Children>,
+    created: Option<(&str, &[u8])>,
+) -> Result<NameState> {
     'again: for _ in 0..MAX_RESCANS {
-        let found = store.children(&layout::records(name)).await?;
+        let found = match listed.take() {
+            Some(found) => found,
+            None => store.children(&layout::records(name)).await?,
+        };
         let mut records: Vec<_> = (found.objects.iter())
             .filter_map(|object| Some((COMMIT.number_in(&object.key)?, object.size)))
             .collect();
@@ -156,7 +221,18 @@ pub(super) async fn look_up(store: &Uploader, name: &str) -> Result<NameState> {
         named.attempts.retain(|attempt| checkpoint::check_attempt(attempt).is_ok());
         for (generation, size) in records {
             let key = layout::commit(name, generation);
-            let (order, written, attempt, summary) = match summary(store, &key, size).await {
+            // Where a store ignores conditions, a rival may have replaced it.
+            let is_known = |(own, bytes): &(&str, &[u8])| {
+                *own == key
+                    && bytes.len() as u64 == size
+                    && named.attempts.len() == 1
+                    && named.generations.len() == 1
+            };
+            let read = match created.filter(is_known) {
+                Some((_, bytes)) => Summary::parse(bytes).map(|it| Some((it.head.order, None, it))),
+                None => summary(store, &key, size).await,
+            };
+            let (order, written, attempt, summary) = match read {
                 Ok(Some((order, written, summary))) => {
                     (order, written, summary.head.attempt.clone(), Ok(summary))
                 }
@@ -230,7 +306,14 @@ pub(super) async fn stored_files(
 async fn newest_attempt(store: &Uploader, named: &NameState) -> Result<(u64, String)> {
     let mut newest = (0, String::new());
     for id in &named.attempts {
-        let found = any_summary(store, Attempt { name: &named.name, id }, &[PART]).await?;
+        let attempt = Attempt { name: &named.name, id };
+        let found = match any_summary(store, attempt, &[PART]).await? {
+            // An only writer has no part.
+            None => any_summary(store, attempt, &[BEGUN])
+                .await?
+                .filter(|(_, it)| it.head.world_size == 1 && it.files > 0),
+            part => part,
+        };
         newest = newest.max(found.map(|(order, _)| (order, id.clone())).unwrap_or_default());
     }
     Ok(newest)

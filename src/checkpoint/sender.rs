@@ -8,16 +8,18 @@ use super::{
     claim::SlotClaim,
     commit::{self, Delivery},
     conflict::is_final,
+    index,
     layout::Attempt,
     prune,
     queue::SendOutcome,
     scan,
     staged::{self, StagedPart, UploadTarget},
 };
-use crate::{Error, Result, format::stored::checkpoint::Head, sys::unblock};
-
-/// Parts that are sent at once: the oldest, and one more, so that a stuck one does not stop all.
-pub(super) const SENDERS: usize = 2;
+use crate::{
+    Error, Result,
+    format::stored::checkpoint::Head,
+    sys::{Lock, unblock},
+};
 
 enum ClaimedSlot {
     Claimed(Box<StagedPart>, SlotClaim),
@@ -29,7 +31,11 @@ pub(super) async fn run(context: Arc<StoreContext>) {
     loop {
         let (id, saved) = context.queue.next().await;
         let is_own = saved.is_some();
-        let outcome = match try_one(&context, &id, saved).await {
+        let tried = tokio::select! {
+            tried = try_one(&context, &id, saved) => tried,
+            () = context.queue.should_stop(&id) => Ok(SendOutcome::Stopped),
+        };
+        let outcome = match tried {
             Ok(outcome) => outcome,
             Err(error) if !is_final(&error) => SendOutcome::Failed(error),
             Err(error) if is_own || context.options.flush.is_some() => SendOutcome::Refused(error),
@@ -46,7 +52,7 @@ pub(super) async fn run(context: Arc<StoreContext>) {
 /// Delivers a part whose claim the caller has, and leaves only a copy of it on the disk.
 pub(super) async fn send(context: &Arc<StoreContext>, part: Delivery) -> Result<()> {
     let is_over = commit::deliver(context, &part).await.map_err(|error| explain(&part, &error))?;
-    let ours = context.clone();
+    let (ours, head) = (context.clone(), part.record.head.clone());
     let finish = move || {
         let marked = part.local.map_or(Ok(()), |staged| staged.mark_sent());
         staged::drop_old_copies(&ours.area, &ours.prefix, 0);
@@ -56,9 +62,27 @@ pub(super) async fn send(context: &Arc<StoreContext>, part: Delivery) -> Result<
         tracing::warn!("{error}; the checkpoint is safe in the store");
     }
     if is_over {
+        // Without them `latest` is only slower.
+        let _ = enter_missing_names(context, &head).await;
         prune(context).await;
     }
+    // So that a later wait has few left to ask about.
+    let earlier = context.tracker.locked().unconfirmed_before(&head);
+    if let Ok(scan) = scan::of(&context.store, earlier).await {
+        context.tracker.locked().learn_from(&scan);
+    }
     Ok(())
+}
+
+/// Completes the index of a store that has checkpoints from before there was one.
+async fn enter_missing_names(context: &StoreContext, committed: &Head) -> Result<()> {
+    // A flush may have little time.
+    if !context.options.uploads || context.options.flush.is_some() {
+        return Ok(());
+    }
+    let mut missing = std::mem::take(&mut *context.survey().await?.locked());
+    missing.retain(|named| named.name != committed.name);
+    index::add_missing(&context.store, &context.digest(), missing).await
 }
 
 async fn prune(context: &Arc<StoreContext>) {
@@ -72,8 +96,10 @@ async fn try_one(
     id: &str,
     saved: Option<Head>,
 ) -> Result<SendOutcome> {
+    let handover = context.handovers.locked().remove(id);
+    let (early, claim) = handover.map_or((Vec::new(), None), |it| (it.uploads, Some(it.claim)));
     let (area, id) = (context.area.clone(), id.to_owned());
-    match (unblock(move || claim_slot(&area, &id)).await??, saved) {
+    match (unblock(move || claim_slot(&area, &id, claim)).await??, saved) {
         (ClaimedSlot::Busy, _) => return Ok(SendOutcome::Busy),
         (ClaimedSlot::SentOrGone, Some(head)) => check_it_arrived(context, &head).await?,
         (ClaimedSlot::SentOrGone, None) => {}
@@ -86,15 +112,15 @@ async fn try_one(
                 )));
             }
             part.record.head.overwrite |= flush.overwrite;
-            send(context, Delivery::of(*part, saved.is_some())).await?;
+            send(context, Delivery::of(*part, saved.is_some(), early)).await?;
         }
     }
     Ok(SendOutcome::Done)
 }
 
-fn claim_slot(area: &Area, id: &str) -> Result<ClaimedSlot> {
+fn claim_slot(area: &Area, id: &str, held: Option<SlotClaim>) -> Result<ClaimedSlot> {
     let Some(slot) = area.open(id)? else { return Ok(ClaimedSlot::SentOrGone) };
-    Ok(match SlotClaim::take_for_long(&slot) {
+    Ok(match held.map_or_else(|| SlotClaim::take_for_long(&slot), |claim| Ok(Some(claim))) {
         Ok(Some(claim)) => match StagedPart::read(slot)?.filter(|part| !part.sent) {
             Some(part) => ClaimedSlot::Claimed(Box::new(part), claim),
             None => ClaimedSlot::SentOrGone,
@@ -115,7 +141,7 @@ async fn check_it_arrived(context: &Arc<StoreContext>, head: &Head) -> Result<()
         head.world_size > 1 && store.get(&attempt.part(head.rank), None).await?.is_some();
     let named = scan::look_up(store, &head.name).await?;
     if named.commit_of(&head.attempt).is_some()
-        || (!is_waiting && context.has_replaced(head).await?)
+        || (!is_waiting && context.has_replaced(attempt).await?)
     {
         commit::clear(context, head, true, &named).await;
         prune(context).await;
@@ -132,6 +158,7 @@ async fn check_it_arrived(context: &Arc<StoreContext>, head: &Head) -> Result<()
 fn explain(part: &Delivery, error: &Error) -> Error {
     let outlook = match &part.local {
         None => String::new(),
+        Some(staged) if !staged.is_durable => String::new(),
         Some(staged) if is_final(error) => format!(
             ". It stays in {} until \"tailcut checkpoint discard\"",
             staged.file("").display()

@@ -45,6 +45,8 @@ pub(super) struct StagedPart {
     pub record: Record,
     /// It is in the store, and this is only a copy.
     pub sent: bool,
+    /// False if its disk had no room for its record, so that it lasts only as long as this process.
+    pub is_durable: bool,
     /// When the record was written, which was after every file.
     written: SystemTime,
 }
@@ -64,13 +66,15 @@ impl StagedPart {
             sync(&folder)?;
             file.metadata()?.modified()
         };
-        match write() {
-            Ok(written) => Ok(Self { slot, target, record, sent: false, written }),
+        let (is_durable, written) = match write().map_err(|error| unwritable(&folder, &error)) {
+            Ok(written) => (true, written),
+            Err(error) if error.is_disk_full() => (false, SystemTime::now()),
             Err(error) => {
                 discard(slot);
-                Err(unwritable(&folder, &error))
+                return Err(error);
             }
-        }
+        };
+        Ok(Self { slot, target, record, sent: false, is_durable, written })
     }
 
     /// `None` if the slot holds only a draft.
@@ -88,9 +92,14 @@ impl StagedPart {
             let (target, record) = checkpoint::split_line(&bytes);
             let parsed = checkpoint::unseal(target).and_then(|to| Ok((to, Record::parse(record)?)));
             return match parsed {
-                Ok((target, record)) => {
-                    Ok(Some(Self { slot, target, record, sent: name == SENT, written }))
-                }
+                Ok((target, record)) => Ok(Some(Self {
+                    slot,
+                    target,
+                    record,
+                    sent: name == SENT,
+                    is_durable: true,
+                    written,
+                })),
                 // That was only a copy.
                 Err(_) if name == SENT => Ok(None),
                 Err(error) => Err(Error::corrupt(format_args!(
@@ -124,6 +133,9 @@ impl StagedPart {
 
     /// From now on it is only a copy. If a power cut undoes this, the store is asked once more.
     pub fn mark_sent(&self) -> Result<()> {
+        if !self.is_durable {
+            return Ok(());
+        }
         let folder = self.slot.path();
         fs::rename(folder.join(STAGED), folder.join(SENT))
             .map_err(|error| unwritable(folder, &error))?;
@@ -185,6 +197,12 @@ pub(super) fn sweep(area: &Area) -> bool {
 /// Deletes the copies of parts that are in their stores, for room.
 pub(super) fn drop_copies(area: &Area) {
     copies(area).for_each(drop_copy);
+}
+
+/// The same for one checkpoint of one store.
+pub(super) fn drop_copies_of(area: &Area, prefix: &str, name: &str) {
+    let is_one = |it: &StagedPart| it.slot.id().starts_with(prefix) && it.record.head.name == name;
+    copies(area).filter(is_one).for_each(drop_copy);
 }
 
 /// Deletes all but each rank's newest copy of this store's. In a staging folder, which nothing else

@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, num::NonZeroUsize};
 
 use lru::LruCache;
 
-use super::scan::{Commit, StoreScan};
+use super::{
+    index::Index,
+    scan::{Commit, NameState, StoreScan},
+};
 use crate::{format::stored::checkpoint::Head, policy::retention::pattern};
 
 /// A save of a name that has been forgotten is refused later, by its upload.
@@ -26,10 +29,11 @@ pub(super) struct SaveTracker {
     own: LruCache<(String, String), OwnSave>,
 }
 
-#[derive(Clone, Copy)]
 struct OwnSave {
     order: u64,
     world_size: u64,
+    /// Once it has been seen as the checkpoint of its name.
+    commit: Option<Box<Commit>>,
 }
 
 impl SaveTracker {
@@ -43,8 +47,61 @@ impl SaveTracker {
         self.names.put(name.to_owned(), ()).is_some()
     }
 
+    pub fn learn(&mut self, index: &Index) {
+        for (name, bound) in index.names.iter().filter_map(|name| Some((name, index.bound(name)?)))
+        {
+            self.newest = self.newest.max(bound);
+            self.remember(name);
+        }
+    }
+
+    pub fn learn_from(&mut self, scan: &StoreScan) {
+        for named in scan.names.values() {
+            self.learn_of(named);
+        }
+    }
+
+    pub fn learn_of(&mut self, named: &NameState) {
+        let Some(commit) = named.current() else { return };
+        self.newest = self.newest.max(commit.order);
+        self.remember(&named.name);
+        let own = self.own.peek_mut(&(named.name.clone(), commit.attempt.clone()));
+        if let Some(own) = own.filter(|_| commit.summary.is_ok()) {
+            own.commit = Some(commit.clone().into());
+        }
+    }
+
+    pub fn seen_committed(&self, name: &str, attempt: &str) -> Option<Commit> {
+        self.own.peek(&(name.to_owned(), attempt.to_owned()))?.commit.as_deref().cloned()
+    }
+
+    /// The names of the last few saves with several writers before this one that were not seen committed.
+    pub fn unconfirmed_before(&self, head: &Head) -> Vec<String> {
+        let order = self.own(&head.name, &head.attempt);
+        let earlier =
+            self.own.iter().filter(|(_, own)| Some(own.order) < order).take(OVERTAKEN as usize);
+        let unconfirmed = earlier.filter(|(_, own)| own.world_size > 1 && own.commit.is_none());
+        unconfirmed.map(|((name, _), _)| name.clone()).collect()
+    }
+
+    /// The names that this program has saved in the series of one of its saves since. They are none
+    /// if it takes `count` of them to matter and there are fewer, and else those likeliest to be committed.
+    pub fn later_names(&self, name: &str, attempt: &str, count: u64) -> BTreeSet<String> {
+        let (Some(order), series) = (self.own(name, attempt), pattern(name)) else {
+            return BTreeSet::new();
+        };
+        let later =
+            self.own.iter().filter(|((name, _), own)| own.order > order && pattern(name) == series);
+        let later: Vec<_> = later.map(|((name, _), own)| (name, own.commit.is_some())).collect();
+        let count = if later.len() as u64 >= count { count as usize } else { 0 };
+        let committed = later.iter().filter(|(_, is_committed)| *is_committed).take(count);
+        let newest = later.iter().take(if count > 0 { count + OVERTAKEN as usize } else { 0 });
+        let overwrites = later.iter().filter(|(other, _)| *other == name).take(1);
+        committed.chain(newest).chain(overwrites).map(|(name, _)| (*name).clone()).collect()
+    }
+
     pub fn add_own(&mut self, head: &Head) {
-        let own = OwnSave { order: head.order, world_size: head.world_size };
+        let own = OwnSave { order: head.order, world_size: head.world_size, commit: None };
         self.own.put((head.name.clone(), head.attempt.clone()), own);
     }
 

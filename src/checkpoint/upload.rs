@@ -25,6 +25,7 @@ use crate::{
         bundle::JOURNAL,
         checkpoint::{self, FileSum, Head},
     },
+    policy::request::upload::Parts,
     source::NewObject,
     store::{Journal, Unfinished, Uploader},
     sys::{files::private, may_block, unblock},
@@ -37,6 +38,9 @@ struct JournalLine {
     path: String,
     upload: Option<String>,
     part: Option<(u32, String)>,
+    /// The upload began before the file's size was known.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    early: bool,
 }
 
 /// Notes one file's upload: its start in the store for pruners, and every step on the local disk.
@@ -45,6 +49,7 @@ pub(super) struct UploadNotes {
     pub head: Head,
     pub path: String,
     pub journal: Option<Arc<File>>,
+    pub is_early: bool,
 }
 
 impl UploadNotes {
@@ -57,7 +62,8 @@ impl UploadNotes {
     }
 
     fn note(&self, upload: Option<&str>, part: Option<(u32, String)>) {
-        let step = JournalLine { path: self.path.clone(), upload: upload.map(str::to_owned), part };
+        let (path, early) = (self.path.clone(), self.is_early);
+        let step = JournalLine { path, upload: upload.map(str::to_owned), part, early };
         if let Some(mut journal) = self.journal.as_deref() {
             // After a line that was torn, the next one must still start a line.
             let line = format!("\n{}", checkpoint::seal(&step));
@@ -79,14 +85,14 @@ impl Journal for UploadNotes {
     }
 }
 
-/// On the first try nothing of the part is in the store.
+/// On the first try nothing of the part is in the store. Says whether it has sent every file.
 pub(super) async fn send_files(
     store: &Arc<Uploader>,
     part: &Arc<StagedPart>,
     head: &Head,
     is_own: bool,
     first_try: bool,
-) -> Result<()> {
+) -> Result<bool> {
     let mut missing = part.record.files.clone();
     if !first_try {
         let stored = scan::stored_files(store, Attempt::of(head)).await?;
@@ -95,12 +101,22 @@ pub(super) async fn send_files(
     let path = part.slot.path().join(JOURNAL);
     let (journal, mut unfinished) = unblock(move || open_journal(&path)).await?;
     let send = |file: FileSum| {
-        let resume = unfinished.remove(&file.path).filter(|_| !first_try);
+        let fits =
+            |(_, is_early): &(_, bool)| !first_try && (!is_early || Parts::are_usual(file.size));
+        let resume = unfinished.remove(&file.path).filter(fits).map(|(upload, _)| upload);
         let (path, journal) = (file.path.clone(), journal.clone());
-        let notes = UploadNotes { store: store.clone(), head: head.clone(), path, journal };
+        let notes = UploadNotes {
+            store: store.clone(),
+            head: head.clone(),
+            path,
+            journal,
+            is_early: false,
+        };
         send_file(part.clone(), file, is_own, resume, notes)
     };
-    stream::iter(missing).map(send).buffer_unordered(MAX_IN_FLIGHT).try_collect().await
+    let are_all = missing.len() == part.record.files.len();
+    stream::iter(missing).map(send).buffer_unordered(MAX_IN_FLIGHT).try_collect::<()>().await?;
+    Ok(are_all)
 }
 
 /// A damaged copy must not be committed: pruning would then delete the last checkpoint that loads.
@@ -139,13 +155,14 @@ async fn send_file(
     Ok(())
 }
 
-fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, Unfinished>) {
-    let mut uploads = BTreeMap::<String, Unfinished>::new();
+/// With each file's last upload, and whether that was early.
+fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, (Unfinished, bool)>) {
+    let mut uploads = BTreeMap::<String, (Unfinished, bool)>::new();
     let lines = fs::read(path).unwrap_or_default();
     for step in lines.split(|&byte| byte == b'\n').flat_map(checkpoint::unseal::<JournalLine>) {
         if let Some(upload) = step.upload {
-            uploads.insert(step.path, Unfinished { upload, parts: Vec::new() });
-        } else if let Some(known) = uploads.get_mut(&step.path) {
+            uploads.insert(step.path, (Unfinished { upload, parts: Vec::new() }, step.early));
+        } else if let Some((known, _)) = uploads.get_mut(&step.path) {
             known.parts.extend(step.part);
         }
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -21,7 +21,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Request, Result,
-    policy::request::group::{BULK, Cut},
+    policy::request::{
+        concurrency::Concurrency,
+        group::{BULK, Cut},
+    },
     read::{
         ranges::{RangeReader, ReadFrom},
         through_group::{GroupRead, Received, Via},
@@ -29,10 +32,12 @@ use crate::{
     sys::{self, Lock, Quota, may_block, unblock},
 };
 
-/// Bytes between the store and the disk at one time. Hedges come on top, within their budget.
-const IN_FLIGHT: u64 = 20 * BLOCK;
-/// Bounds the connections and open files, where blocks are small.
-const MAX_BLOCKS: usize = 64;
+/// Whole blocks between the store and the disk at one time. They become more for as long as that
+/// makes none of them slower. Hedges come on top, within their budget.
+const FIRST_BLOCKS: usize = 20;
+const MAX_BLOCKS: usize = 256;
+/// So many small files take the place of one block, which bounds the connections and open files.
+const SMALL_FILES: u64 = 3;
 /// Blocks that are being summed or written. The other blocking threads are left to the samples.
 const WRITERS: usize = 4;
 
@@ -86,17 +91,31 @@ impl Download {
             }
         }
 
-        let (memory, writers) = (&Quota::new(IN_FLIGHT), &Semaphore::new(WRITERS));
-        let mut from_store = 0;
+        let (memory, writers) = (&Quota::new(MAX_BLOCKS as u64 * BLOCK), &Semaphore::new(WRITERS));
+        let (mut from_store, mut window) = (0, Concurrency::at_least(FIRST_BLOCKS, MAX_BLOCKS));
         // What fails its blake3 with the help of the group or a mirror is read again without.
         for via in [Via::Group, Via::StoreAlone] {
             let unfinished = transfers.iter().filter(|it| it.sum.get().is_none()).cloned();
-            let blocks = Vec::from_iter(unfinished).into_iter().flat_map(|transfer| {
-                let ranges = transfer.wanted().blocks();
-                ranges.map(move |range| transfer.clone().block(range, via, memory, writers))
-            });
-            let mut moved = stream::iter(blocks).buffer_unordered(MAX_BLOCKS).boxed();
-            while let Some((bytes, from_group)) = moved.try_next().await? {
+            let mut blocks = Vec::from_iter(unfinished).into_iter().flat_map(Transfer::blocks);
+            let (mut moving, mut held) = (FuturesUnordered::new(), 0);
+            let room = |bytes: u64| bytes.max(BLOCK / SMALL_FILES);
+            loop {
+                while held < window.limit() as u64 * BLOCK
+                    && moving.len() < MAX_BLOCKS
+                    && let Some((transfer, range)) = blocks.next()
+                {
+                    held += room(range.end - range.start);
+                    let sent = sys::now();
+                    moving.push(
+                        transfer.block(range, via, memory, writers).map_ok(move |it| (it, sent)),
+                    );
+                }
+                if held >= window.limit() as u64 * BLOCK {
+                    window.queued();
+                }
+                let Some(((bytes, from_group), sent)) = moving.try_next().await? else { break };
+                held -= room(bytes);
+                window.answered(sent, sys::now(), false);
                 match from_group {
                     true => _ = self.counts.from_group.fetch_add(bytes, Ordering::Relaxed),
                     false => from_store += bytes,
@@ -112,6 +131,10 @@ impl Download {
 impl Transfer {
     fn wanted(&self) -> &WantedFile {
         &self.download.files[self.nth]
+    }
+
+    fn blocks(self: Arc<Self>) -> impl Iterator<Item = (Arc<Self>, Range<u64>)> {
+        self.wanted().blocks().map(move |range| (self.clone(), range))
     }
 
     fn path(&self) -> std::path::PathBuf {

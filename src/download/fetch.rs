@@ -2,18 +2,24 @@
 
 use std::{collections::BTreeSet, ffi::OsStr};
 
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+
 use super::{Contents, Download, MAX_FILES, WantedFile, folders_of, open_store, too_many_files};
 use crate::{
     Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
     index::{Listing, Patterns, Selection},
+    message::error::Hint,
     source::{Location, is_on_the_web, locate},
     sys::{may_block, spawn, unblock},
 };
 
 /// An object that keeps changing is given up after this many downloads.
 const TRIES: u32 = 3;
+/// Each may be read whole.
+const DESCRIBED_AT_ONCE: usize = 8;
 
 /// What a URL holds.
+#[derive(Clone)]
 struct ListedFiles {
     /// Their keys are under this: the URL itself, or its parent if it names a file.
     root: Location,
@@ -78,7 +84,25 @@ impl Fetch {
         }
     }
 
-    async fn download(&self, ListedFiles { root, files }: ListedFiles) -> Result<Fetched> {
+    async fn download(&self, mut listed: ListedFiles) -> Result<Fetched> {
+        match self.download_as_listed(listed.clone()).await {
+            Err(error) if error.hint() == Some(&Hint::Transcoded) => {}
+            result => return result,
+        }
+        // Only reading such a file tells its size, and no listing tells which they are.
+        let store = open_store(&self.cache, &listed.root)?;
+        let keys: Vec<_> = listed.files.iter().map(|file| file.key.clone()).collect();
+        let described =
+            stream::iter(keys).map(|key| store.describe(key)).buffered(DESCRIBED_AT_ONCE);
+        let objects: Vec<_> = described.try_collect().boxed().await?;
+        listed.files.iter_mut().zip(objects).for_each(|(file, object)| file.size = object.size);
+        self.download_as_listed(listed).await
+    }
+
+    async fn download_as_listed(
+        &self,
+        ListedFiles { root, files }: ListedFiles,
+    ) -> Result<Fetched> {
         let name = self.location.as_str();
         let file = files.first().filter(|_| root.as_str() != name).map(|file| file.path.clone());
         let (include, mut options) = (Some(self.options.include.clone()), self.options.clone());
@@ -142,7 +166,7 @@ impl Fetch {
         let selection = Selection::new(&patterns, inside().map(|own| format!("{own}/")))?;
         let source = may_block(|| cache.open_source(location))?;
         let (mut listing, mut files, mut others) =
-            (Listing::of(&*source, &selection, cache.limits().timeout), Vec::new(), 0);
+            (Listing::of(&*source, &selection, cache.limits()), Vec::new(), 0);
         let nothing = |why: &str| Error::new(ErrorKind::NotFound, format_args!("{location} {why}"));
         let explain = |error: Error| match error.kind() {
             ErrorKind::NotFound if location.as_path().is_some() => {

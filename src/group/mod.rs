@@ -4,6 +4,8 @@
 //! here fails a read: whatever goes wrong is a miss. This file keeps the process's one connection.
 
 mod address;
+#[cfg(feature = "group")]
+mod announced;
 mod command;
 mod search;
 #[cfg_attr(not(feature = "group"), path = "absent.rs")]

@@ -6,13 +6,14 @@ use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, IntoConnectionInfo,
     Pipeline, RedisConnectionInfo, RedisError, RedisResult, TlsCertificates, Value,
     aio::{ConnectionLike, MultiplexedConnection},
-    cluster::ClusterClient,
+    cluster::{ClusterClient, ClusterClientBuilder},
     cluster_async::ClusterConnection,
     io::tcp::TcpSettings,
 };
 
 use super::{
     address::Address,
+    announced::AnnouncedNodes,
     command::{Command, Failure, Reply, Verb},
 };
 use crate::{Error, Result, format::stored::segment::record_header, policy::request::group::LEASE};
@@ -29,7 +30,9 @@ const LOGIN: &str = "it refused the login; check the user, and the password in t
 
 pub(super) struct Server {
     single: Client,
-    cluster: ClusterClient,
+    /// Makes the client for a cluster.
+    cluster: Box<dyn Fn() -> ClusterClientBuilder + Send + Sync>,
+    tls: Option<TlsCertificates>,
     password: Option<String>,
 }
 
@@ -62,14 +65,17 @@ impl Server {
         let info = (place.into_connection_info().map_err(unusable)?)
             .set_redis_settings(login)
             .set_tcp_settings(tcp.clone());
-        let cluster = ClusterClient::builder([info.clone()])
-            .tcp_settings(tcp)
-            .retries(CLUSTER_RETRIES)
-            .min_retry_wait(1)
-            .max_retry_wait(CLUSTER_RETRY_MILLIS)
-            .connection_timeout(CLUSTER_CONNECTING)
-            .response_timeout(CLUSTER_TIMEOUT);
-        let (single, cluster) = if address.tls {
+        let first = info.clone();
+        let cluster = Box::new(move || {
+            ClusterClient::builder([first.clone()])
+                .tcp_settings(tcp.clone())
+                .retries(CLUSTER_RETRIES)
+                .min_retry_wait(1)
+                .max_retry_wait(CLUSTER_RETRY_MILLIS)
+                .connection_timeout(CLUSTER_CONNECTING)
+                .response_timeout(CLUSTER_TIMEOUT)
+        });
+        let (single, tls) = if address.tls {
             // The same provider as the stores use, unless the program has chosen one.
             #[allow(deprecated)]
             let _ = rustls::crypto::ring::default_provider().install_default();
@@ -79,13 +85,14 @@ impl Server {
                     .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key }),
                 root_cert: pem(&address.ca)?,
             };
-            (Client::build_with_tls(info, certificates.clone()), cluster.certs(certificates))
+            (Client::build_with_tls(info, certificates.clone()), Some(certificates))
         } else {
-            (Client::open(info), cluster)
+            (Client::open(info), None)
         };
         Ok(Self {
             single: single.map_err(unusable)?,
-            cluster: cluster.build().map_err(unusable)?,
+            cluster,
+            tls,
             password: address.password.clone(),
         })
     }
@@ -100,12 +107,26 @@ impl Server {
                 self.single.get_multiplexed_async_connection_with_config(&config).await?;
             match single.req_packed_command(redis::cmd("CLUSTER").arg("SLOTS")).await? {
                 Value::Array(slots) if !slots.is_empty() => {
-                    self.cluster.get_async_connection().await.map(Connection::Cluster)
+                    let cluster = self.cluster_of(&slots).await.build()?;
+                    cluster.get_async_connection().await.map(Connection::Cluster)
                 }
                 _ => Ok(Connection::Single(single)),
             }
         };
         connect.await.map_err(|error: RedisError| self.explain(&error))
+    }
+
+    /// `slots` is the answer to `CLUSTER SLOTS`.
+    async fn cluster_of(&self, slots: &[Value]) -> ClusterClientBuilder {
+        let (builder, first) = ((self.cluster)(), self.single.get_connection_info());
+        let Some(certificates) = &self.tls else { return builder };
+        let builder = builder.certs(certificates.clone());
+        match AnnouncedNodes::of(slots, first.addr()) {
+            Some(nodes) if nodes.lack_their_addresses(first, certificates).await => {
+                nodes.apply(builder)
+            }
+            _ => builder,
+        }
     }
 
     /// One reply for each command, after one round trip. Commands with one hash tag run in order.

@@ -114,8 +114,7 @@ async fn holds_like_files(
 ) -> Result<bool> {
     let stem = |key: &str| Path::new(key).file_stem().map(ToOwned::to_owned);
     let (source, all) = (folder.open(&context.settings)?, Selection::default());
-    let (mut listing, mut others) =
-        (Listing::of(&*source, &all, context.limits.timeout), HashSet::new());
+    let (mut listing, mut others) = (Listing::of(&*source, &all, context.limits), HashSet::new());
     // A folder that cannot be listed shows nothing.
     while listing.count < LOOKED_AT
         && let Ok(Some(objects)) = listing.next().await

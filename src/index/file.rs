@@ -1,14 +1,21 @@
 //! Manifest files that users keep.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
+use super::Context;
 use crate::{
     Error, ErrorKind, Request, Result,
     format::stored::manifest::{MAGIC, Manifest},
-    store::{StoreClient, URGENT},
-    sys::{files::write_atomically, snapshot::load_file},
+    source::{Location, is_url, local_path},
+    store::{StoreClient, URGENT, Uploader},
+    sys::{files::write_atomically, may_block, snapshot::load_file, unblock},
 };
 
 fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {
@@ -49,18 +56,65 @@ pub(crate) async fn read_remote(
     bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
 }
 
-/// Writes a manifest in one step, so that no job reads half of it.
-pub(crate) fn write(manifest: &Manifest, path: &Path) -> Result<()> {
+/// The store and the key of a manifest that is to be written to `target`, unless that is a local path.
+pub(crate) fn remote_target(
+    context: &Context,
+    target: &Path,
+) -> Result<Option<(Arc<Uploader>, String)>> {
+    let Some(url) = target.to_str().filter(|text| is_url(text)) else { return Ok(None) };
+    let location = Location::parse(url)?;
+    if location.as_path().is_some() {
+        return Ok(None);
+    }
+    let named = location.split_last().filter(|_| !url.ends_with('/'));
+    let (folder, key) = named.ok_or_else(|| {
+        Error::invalid(format_args!("{location} names no file; add one, such as /train.manifest"))
+    })?;
+    let store =
+        Uploader::open(&folder, &context.settings, context.limits, None, Arc::new(|| false))?;
+    Ok(Some((store, key)))
+}
+
+/// Writes a manifest in one step, so that no job reads half of it. Call this on tailcut's runtime.
+pub(crate) async fn write(
+    context: Arc<Context>,
+    manifest: Manifest,
+    target: PathBuf,
+) -> Result<()> {
+    let Some((store, key)) = may_block(|| remote_target(&context, &target))? else {
+        return unblock(move || write_local(&manifest, &local_path(target)?)).await?;
+    };
+    let root = &manifest.about().root;
+    if !is_url(root) {
+        return Err(Error::invalid(format_args!(
+            "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
+        )));
+    }
+    let start = match store.get(&key, Some(0..MAGIC.len() as u64)).await {
+        // It is shorter than that.
+        Err(error) if error.kind() == ErrorKind::Changed => store.get(&key, None).await?,
+        start => start?,
+    };
+    if start.is_some_and(|start| !start.is_empty() && start != MAGIC[..]) {
+        return Err(is_no_manifest(format_args!("{key} in {}", store.name())));
+    }
+    store.put(&key, manifest.bytes().clone()).await
+}
+
+fn is_no_manifest(file: impl std::fmt::Display) -> Error {
+    Error::invalid(format_args!(
+        "{file} exists and is not a manifest; remove it, or choose another name"
+    ))
+}
+
+fn write_local(manifest: &Manifest, path: &Path) -> Result<()> {
     let failed = |error| Error::io(format_args!("cannot write {}", path.display()), &error);
     let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
     if let Ok(found) = path.metadata()
         && (!found.is_file()
             || (found.len() > 0 && !starts_like_a_manifest(path).map_err(failed)?))
     {
-        return Err(Error::invalid(format_args!(
-            "{} exists and is not a manifest; remove it, or choose another name",
-            path.display()
-        )));
+        return Err(is_no_manifest(path.display()));
     }
     // Named like litter, so that a listing of this folder never takes it for a sample.
     let temporary =

@@ -8,8 +8,10 @@ use super::{ObjectList, Objects, Resolver, Selection};
 use crate::{
     BoxStream, Error, ErrorKind, Object, Result, Source,
     message::{spelling::option, words},
-    policy::patience::Reminders,
+    policy::patience::{Reminders, time_out_at},
     source::{Progress, as_unreadable},
+    store::Limits,
+    sys,
 };
 
 const LISTING_TRIES: u32 = 3;
@@ -20,7 +22,7 @@ pub(crate) struct Listing<'a> {
     selection: &'a Selection,
     objects: ReadyChunks<BoxStream<'a, Result<Object>>>,
     progress: Progress,
-    timeout: Duration,
+    limits: Limits,
     began: Instant,
     reminders: Reminders,
     /// How many objects have come.
@@ -28,15 +30,15 @@ pub(crate) struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// It fails if the store is silent for `timeout`, or names data of `selection` that cannot be read.
-    pub fn of(source: &'a dyn Source, selection: &'a Selection, timeout: Duration) -> Self {
+    /// It fails if the store is silent for the timeout, or names data of `selection` that cannot be read.
+    pub fn of(source: &'a dyn Source, selection: &'a Selection, limits: Limits) -> Self {
         let progress = Progress::default();
         Self {
             store: source.name(),
             selection,
             objects: source.list_with_progress(progress.clone()).ready_chunks(1024),
             progress,
-            timeout,
+            limits,
             began: Instant::now(),
             reminders: Reminders::default(),
             count: 0,
@@ -45,13 +47,15 @@ impl<'a> Listing<'a> {
 
     /// Some more objects, or `None` at the end. Call this on tailcut's runtime.
     pub async fn next(&mut self) -> Result<Option<Vec<Object>>> {
-        let tick = (self.timeout / 10).min(LONGEST_TICK);
-        let mut heard = (self.progress.moved(), Instant::now());
+        let Limits { timeout, patience, .. } = self.limits;
+        let tick = (timeout / 10).min(LONGEST_TICK);
+        let mut heard = (self.progress.moved(), sys::now());
         loop {
-            let waited = self.began.elapsed();
+            let (waited, told_until) = (self.began.elapsed(), self.progress.told_to_wait_until());
             if self.reminders.is_due(waited) {
                 let (store, objects) = (self.store, words::count(self.count, "object"));
-                tracing::warn!("still listing {store}: {objects} in {} s", waited.as_secs());
+                let why = self.told_wait();
+                tracing::warn!("still listing {store}: {objects} in {} s{why}", waited.as_secs());
             }
             match tokio::time::timeout(tick, self.objects.next()).await {
                 Ok(objects) => {
@@ -61,9 +65,11 @@ impl<'a> Listing<'a> {
                     return objects.map(checked).transpose();
                 }
                 Err(_) if self.progress.moved() != heard.0 => {
-                    heard = (self.progress.moved(), Instant::now());
+                    heard = (self.progress.moved(), sys::now());
                 }
-                Err(_) if heard.1.elapsed() >= self.timeout => return Err(self.silence()),
+                Err(_) if sys::now() >= time_out_at(heard.1, told_until, timeout, patience) => {
+                    return Err(self.silence());
+                }
                 Err(_) => {}
             }
         }
@@ -82,12 +88,20 @@ impl<'a> Listing<'a> {
         }
     }
 
+    fn told_wait(&self) -> String {
+        match self.progress.told_to_wait_until().checked_sub(sys::now()) {
+            Some(wait) => format!(", as its rate limit asks for {} s more", wait.as_secs() + 1),
+            None => String::new(),
+        }
+    }
+
     fn silence(&self) -> Error {
-        let (store, timeout) = (self.store, humantime::format_duration(self.timeout));
+        let (store, timeout) = (self.store, humantime::format_duration(self.limits.timeout));
         Error::new(
             ErrorKind::Timeout,
             format_args!(
-                "listing {store} made no progress for {timeout}; check the store, or raise {}",
+                "listing {store} made no progress for {timeout}{}; check the store, or raise {}",
+                self.told_wait(),
                 option("timeout")
             ),
         )
@@ -105,7 +119,7 @@ impl Resolver {
         let detected = self.wanted.format.is_none();
         let list_once = || async {
             let mut list = ObjectList { selection: selection.clone(), ..ObjectList::default() };
-            let mut listing = Listing::of(source, selection, self.context.limits.timeout);
+            let mut listing = Listing::of(source, selection, self.context.limits);
             while let Some(objects) = listing.next().await? {
                 objects.iter().try_for_each(|object| list.add(object.into()))?;
                 self.listed.as_ref().inspect(|listed| listed(listing.count));
@@ -134,6 +148,8 @@ mod tests {
     use crate::{BoxFuture, Content, Request};
 
     const TIMEOUT: Duration = Duration::from_millis(50);
+    const LIMITS: Limits =
+        Limits { hedge_budget: 0.0, concurrency: 1, timeout: TIMEOUT, patience: TIMEOUT };
 
     /// Gives pages without an object for many timeouts, as a bucket does where much was deleted.
     struct Sparse {
@@ -163,10 +179,9 @@ mod tests {
     #[tokio::test]
     async fn only_a_store_that_does_not_answer_times_out() {
         let all = Selection::default();
-        let objects = Listing::of(&Sparse { answers: true }, &all, TIMEOUT).next().await;
+        let objects = Listing::of(&Sparse { answers: true }, &all, LIMITS).next().await;
         assert_eq!(objects.unwrap(), Some(vec![Object::new("a", 1, "")]));
-        let error =
-            Listing::of(&Sparse { answers: false }, &all, TIMEOUT).next().await.unwrap_err();
+        let error = Listing::of(&Sparse { answers: false }, &all, LIMITS).next().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
     }
 }

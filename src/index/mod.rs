@@ -17,7 +17,7 @@ mod side_files;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    file::write,
+    file::{remote_target, write},
     listing::Listing,
     selection::{Patterns, Selection},
 };

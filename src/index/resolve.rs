@@ -7,7 +7,7 @@ use super::{
     earlier::{self, Validity},
     file, from_keys, narrow, recipe,
     saved::saved_or,
-    shards::{by_magic, describe},
+    shards::{by_magic, describe, look_up},
 };
 use crate::{
     Error, ErrorKind, Format, Refresh, Result, Source,
@@ -17,7 +17,7 @@ use crate::{
         stored::manifest::Manifest,
     },
     message::spelling::option,
-    source::{Links, Location, is_on_the_web, locate},
+    source::{Links, Location, is_on_the_hub, is_on_the_web, locate},
     store::StoreClient,
     sys::{may_block, unblock},
 };
@@ -25,6 +25,9 @@ use crate::{
 /// How a store may refuse to read a prefix as an object.
 const MAY_BE_A_PREFIX: [ErrorKind; 3] =
     [ErrorKind::NotFound, ErrorKind::PermissionDenied, ErrorKind::Unavailable];
+
+/// The Hub limits requests, so for more files than this its listing is read.
+const MOST_ASKED_OF_THE_HUB: u64 = 16;
 
 pub(crate) type Found = (Arc<dyn Source>, Manifest, Links);
 
@@ -165,8 +168,9 @@ impl Resolver {
                 .and_then(|keys| Ok((keys.as_files(&wanted)?, keys.selected)))
         });
         match listed.await?? {
-            (Some(files), _) => Ok(files),
-            (None, shards) => self.by_objects(source, shards).await,
+            // There only a file's version pins its commit.
+            (Some(files), _) if !is_on_the_hub(source.name()) => Ok(files),
+            (_, objects) => self.by_objects(source, objects).await,
         }
     }
 
@@ -217,7 +221,12 @@ impl Resolver {
             if objects.entries().all(|entry| entry.size.is_some()) {
                 return Ok(Objects::of(objects));
             }
-            Ok(describe(&self.client(source), &objects).await?.and_then(Objects::of))
+            let described =
+                match is_on_the_hub(source.name()) && objects.objects() > MOST_ASKED_OF_THE_HUB {
+                    true => look_up(&**source, &objects, self.context.limits).await?,
+                    false => describe(&self.client(source), &objects).await?,
+                };
+            Ok(described.and_then(Objects::of))
         };
         self.indexed(source, recipe, None, objects).await
     }

@@ -1,17 +1,21 @@
 //! From a list of objects to a dataset: has the folder recognised, and its shards indexed.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
 use super::{
-    Objects, Resolver, earlier::as_cached, mapping::Mapper, recognition, side_files::SideFileFinder,
+    Listing, Objects, Resolver, Selection, earlier::as_cached, mapping::Mapper, recognition,
+    side_files::SideFileFinder,
 };
 use crate::{
-    Error, ErrorKind, Format, Refresh, Request, Result,
+    Error, ErrorKind, Format, Object, Refresh, Request, Result, Source,
     format::{
         folder::RULES,
         shard::magic,
@@ -20,7 +24,7 @@ use crate::{
             manifest_builder::ManifestBuilder,
         },
     },
-    store::{StoreClient, URGENT},
+    store::{Limits, StoreClient, URGENT},
     sys::unblock,
 };
 
@@ -54,6 +58,34 @@ pub(super) async fn describe(store: &StoreClient, keys: &Manifest) -> Result<Res
     objects.sort_unstable_by_key(|&(nth, _)| nth);
     let mut builder = ManifestBuilder::default();
     objects.iter().try_for_each(|(_, object)| builder.push(object.into()))?;
+    Ok(builder.finish(keys.about().clone()))
+}
+
+/// The same from a listing. The error is the inner one if the store has answered.
+pub(super) async fn look_up(
+    source: &dyn Source,
+    keys: &Manifest,
+    limits: Limits,
+) -> Result<Result<Manifest>> {
+    let mut found: HashMap<&str, Option<Object>> =
+        keys.entries().map(|it| (it.key, None)).collect();
+    let all = Selection::default();
+    let mut listing = Listing::of(source, &all, limits);
+    while let Some(objects) = listing.next().await? {
+        for object in objects {
+            if let Some(place) = found.get_mut(object.key.as_str()) {
+                *place = Some(object);
+            }
+        }
+    }
+    let mut builder = ManifestBuilder::default();
+    for key in keys.entries().map(|entry| entry.key) {
+        let Some(object) = &found[key] else {
+            let why = format_args!("{} has no file {key}; check the key list", source.name());
+            return Ok(Err(Error::new(ErrorKind::NotFound, why)));
+        };
+        builder.push(object.into())?;
+    }
     Ok(builder.finish(keys.about().clone()))
 }
 

@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::{fmt, io, sync::Arc};
+use std::{fmt, io, sync::Arc, time::Duration};
 
 use super::redaction::without_secrets;
 
@@ -41,6 +41,19 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    hint: Option<Arc<Hint>>,
+}
+
+/// What the code that gets an error can do about it.
+#[derive(Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+pub(crate) enum Hint {
+    /// The store has said how long to wait.
+    RetryAfter(Duration),
+    /// The bucket is in this region.
+    Region(String),
+    /// The store decompresses the object, so the size that it lists is not that of its bytes.
+    Transcoded,
 }
 
 impl Error {
@@ -48,7 +61,20 @@ impl Error {
     /// escaped, so that a key cannot break the line or drive a terminal, and URLs lose their
     /// credentials.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: printable(&message.to_string()).into() }
+        Self { kind, message: printable(&message.to_string()).into(), hint: None }
+    }
+
+    pub(crate) fn with(self, hint: Hint) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub(crate) fn hint(&self) -> Option<&Hint> {
+        self.hint.as_deref()
+    }
+
+    /// The same error in other words.
+    pub(crate) fn reworded(&self, message: impl fmt::Display) -> Self {
+        Self { hint: self.hint.clone(), ..Self::new(self.kind, message) }
     }
 
     /// What the caller can do about it.
@@ -64,6 +90,13 @@ impl Error {
     /// Whether the store works, but does not have the object in the version that was asked for.
     pub(crate) fn is_absent(&self) -> bool {
         matches!(self.kind, ErrorKind::NotFound | ErrorKind::Changed)
+    }
+
+    /// Whether a local disk had no room. Only the text tells, once an error has passed through an
+    /// engine or come from the folder's owner.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        let said = |code| self.message.contains(&io::Error::from_raw_os_error(code).to_string());
+        [libc::ENOSPC, libc::EDQUOT, libc::EFBIG].into_iter().any(said)
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {

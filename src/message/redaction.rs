@@ -31,6 +31,9 @@ fn clean(word: &str) -> String {
 
 /// `rest` follows a URL's slashes.
 fn without_login(rest: &str) -> &str {
+    if names_a_container(rest) {
+        return rest;
+    }
     let authority = rest.split(['/', '?']).next().unwrap_or(rest);
     // A secret key may hold `/`, and then shows as a port that is no number.
     let is_no_port = |port: &str| {
@@ -41,6 +44,16 @@ fn without_login(rest: &str) -> &str {
     let may_hold_slashes = host.rsplit_once(':').is_some_and(|(_, port)| is_no_port(port));
     let login = if may_hold_slashes { rest } else { authority };
     login.rfind('@').map_or(rest, |at| &rest[at + 1..])
+}
+
+/// Whether what follows a URL's slashes starts as `CONTAINER@ACCOUNT.dfs.…` does, which is no login.
+pub(crate) fn names_a_container(rest: &str) -> bool {
+    let authority = rest.split('/').next().unwrap_or(rest);
+    authority.split_once('@').is_some_and(|(container, host)| {
+        container.chars().all(|c| c.is_ascii_alphanumeric() || "-$".contains(c))
+            && [".dfs.core.", ".blob.core.", ".dfs.fabric."].iter().any(|it| host.contains(it))
+            && !host.contains('@')
+    })
 }
 
 #[cfg(test)]

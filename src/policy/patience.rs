@@ -78,6 +78,18 @@ impl Wait {
     }
 }
 
+/// When something that last moved at `moved_at` is given up. A wait that the store has asked for
+/// does not count, if it is within `patience`. That is no longer than a `timeout` which was given.
+pub(crate) fn time_out_at(
+    moved_at: Duration,
+    told_until: Duration,
+    timeout: Duration,
+    patience: Duration,
+) -> Duration {
+    let excused = told_until.min(moved_at.saturating_add(patience));
+    (if patience > timeout { moved_at.max(excused) } else { moved_at }).saturating_add(timeout)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

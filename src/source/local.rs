@@ -7,9 +7,15 @@ use std::{
 
 use url::Url;
 
-use crate::{Error, Result, message::query};
+use crate::{
+    Error, Result,
+    message::{query, redaction::names_a_container},
+};
 
-pub(super) const SCHEMES: [&str; 6] = ["s3", "gs", "az", "http", "https", "file"];
+pub(super) const SCHEMES: [&str; 14] = [
+    "s3", "s3a", "s3n", "gs", "gcs", "az", "abfs", "abfss", "wasb", "wasbs", "hf", "http", "https",
+    "file",
+];
 
 /// Whether `text` is written as a URL, of any scheme.
 pub fn is_url(text: &str) -> bool {
@@ -105,7 +111,8 @@ pub(super) fn shown(text: &str) -> String {
         return query::without_signature(text);
     };
     let slashes = &rest[..rest.len() - rest.trim_start_matches('/').len()];
-    let start = rest.rfind('@').map_or(slashes.len(), |at| at + 1);
+    let is_a_login = scheme != "hf" && !names_a_container(&rest[slashes.len()..]);
+    let start = rest.rfind('@').filter(|_| is_a_login).map_or(slashes.len(), |at| at + 1);
     let end = rest.find('?').unwrap_or(rest.len());
     format!("{scheme}:{slashes}{}", rest.get(start..end).unwrap_or("..."))
 }

@@ -8,10 +8,11 @@ use std::{
 use url::Url;
 
 #[cfg(feature = "cloud")]
-use super::cloud::{Bucket, Web};
+use super::cloud::{Bucket, Hub, Web};
 use super::{
     Settings, Sink, Source,
     address::{BucketUrl, Cloud},
+    hub_url::HubUrl,
     links::{Link, Links, LinksBuilder},
     local::{file_url, is_url, local_path, shown, split_query, split_scheme, wrong},
     posix::Posix,
@@ -19,7 +20,8 @@ use super::{
 };
 use crate::{Error, Result, message::query};
 
-const FORMS: &str = "give a path or a file://, s3://, gs://, az://, http:// or https:// URL";
+const FORMS: &str =
+    "give a path or a file://, s3://, gs://, az://, abfss://, hf://, http:// or https:// URL";
 
 /// A folder, prefix or object. It may hold credentials, which it never shows.
 #[derive(Clone, derive_more::Debug, derive_more::Display)]
@@ -33,15 +35,18 @@ pub struct Location {
 #[derive(Clone)]
 enum Place {
     /// `written` is the path before links were resolved, as a key list may spell it.
-    Path { written: PathBuf },
+    Path {
+        written: PathBuf,
+    },
     /// A prefix or an object in an object store.
     Bucket(BucketUrl),
+    Hub(HubUrl),
     /// With its user, password and query.
     Web(Url, Box<Links>),
 }
 
 impl Location {
-    /// Reads a path or a `file://`, `s3://`, `gs://`, `az://` or `http(s)://` URL.
+    /// Reads a path or a `file://`, `s3://`, `gs://`, `az://`, `hf://` or `http(s)://` URL.
     pub fn parse(text: &str) -> Result<Self> {
         if text.is_empty() {
             return Err(Error::invalid(format_args!("the location is empty; {FORMS}")));
@@ -50,9 +55,7 @@ impl Location {
             return Self::path(&local_path(text)?);
         };
         let location = match scheme.as_str() {
-            "s3" => Self::bucket(BucketUrl::parse(Cloud::S3, text, rest)?),
-            "gs" => Self::bucket(BucketUrl::parse(Cloud::Google, text, rest)?),
-            "az" => Self::bucket(BucketUrl::parse(Cloud::Azure, text, rest)?),
+            "hf" => Self::hub(HubUrl::parse(rest)?),
             // The URL standard would take the first folder of `http:///a/b` for the host.
             "http" | "https" if rest.starts_with('/') => {
                 return Err(wrong(text, format_args!("it has no host; {FORMS}")));
@@ -60,7 +63,10 @@ impl Location {
             "http" | "https" => Self::web(
                 Url::parse(text).map_err(|cause| wrong(text, format_args!("{cause}; {FORMS}")))?,
             ),
-            _ => return Err(wrong(text, format_args!("{scheme}:// is unknown; {FORMS}"))),
+            _ => match Cloud::of(&scheme) {
+                Some(cloud) => Self::bucket(BucketUrl::parse(cloud, text, rest)?),
+                None => return Err(wrong(text, format_args!("{scheme}:// is unknown; {FORMS}"))),
+            },
         };
         if cfg!(feature = "cloud") { Ok(location) } else { Err(location.needs_cloud()) }
     }
@@ -85,7 +91,11 @@ impl Location {
     }
 
     fn bucket(address: BucketUrl) -> Self {
-        Self { text: address.url.clone(), place: Place::Bucket(address) }
+        Self { text: address.text(), place: Place::Bucket(address) }
+    }
+
+    fn hub(address: HubUrl) -> Self {
+        Self { text: address.text(), place: Place::Hub(address) }
     }
 
     fn web(mut url: Url) -> Self {
@@ -144,6 +154,9 @@ impl Location {
             }
             Place::Bucket(address) => {
                 address.split_last().map(|(parent, name)| (Self::bucket(parent), name.to_owned()))
+            }
+            Place::Hub(address) => {
+                address.split_last().map(|(parent, name)| (Self::hub(parent), name.to_owned()))
             }
             Place::Web(url, _) => {
                 let (path, _) = url.path().rsplit_once('/').filter(|(_, n)| !n.is_empty())?;
@@ -226,10 +239,9 @@ impl Location {
             (Place::Path { written }, Some((scheme, _))) if scheme == "file" => {
                 self.below_path(written, &file_url(line).ok()?)
             }
-            (Place::Bucket(at), Some((scheme, rest))) => {
-                let rest = if at.cloud == Cloud::Azure { split_query(rest).0 } else { rest };
-                let root = self.text.strip_prefix(&scheme)?.strip_prefix("://")?;
-                Some(rest.strip_prefix(root)?.strip_prefix('/')?.to_owned())
+            (Place::Bucket(at), Some((scheme, rest))) => Some(at.key_in(&scheme, rest)?.to_owned()),
+            (Place::Hub(at), Some((scheme, rest))) if scheme == "hf" => {
+                at.key_in(HubUrl::parse(rest).ok()?)
             }
             _ => None,
         }
@@ -252,6 +264,8 @@ impl Location {
         match &self.place {
             #[cfg(feature = "cloud")]
             Place::Web(url, links) => Ok(Arc::new(Web::open(&self.text, url, links, settings)?)),
+            #[cfg(feature = "cloud")]
+            Place::Hub(address) => Ok(Arc::new(Hub::open(address.clone(), settings)?)),
             _ => Ok(self.open_for_writing(settings)?),
         }
     }
@@ -263,9 +277,9 @@ impl Location {
             #[cfg(feature = "cloud")]
             Place::Bucket(address) => Ok(Arc::new(Bucket::open(address.clone(), settings)?)),
             #[cfg(feature = "cloud")]
-            Place::Web(..) => Err(Error::invalid(format_args!(
-                "{self} is on a web server, which can only be read; give a path or an s3://, gs:// \
-                 or az:// URL"
+            Place::Web(..) | Place::Hub(_) => Err(Error::invalid(format_args!(
+                "{self} is on {}, which can only be read; give a path or an s3://, gs:// or az:// URL",
+                if super::is_on_the_hub(&self.text) { "the Hub" } else { "a web server" }
             ))),
             #[cfg(not(feature = "cloud"))]
             _ => Err(self.needs_cloud()),

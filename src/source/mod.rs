@@ -6,6 +6,7 @@
 mod address;
 #[cfg(feature = "cloud")]
 mod cloud;
+mod hub_url;
 mod links;
 mod local;
 mod location;
@@ -24,6 +25,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -32,9 +34,9 @@ use futures::{Stream, StreamExt};
 pub(crate) use self::{
     links::Links,
     location::locate,
-    posix::{as_unreadable, is_temporary, widest_mode},
+    posix::{is_temporary, widest_mode},
     reservation::ReadReservation,
-    rules::flaw,
+    rules::{as_unreadable, flaw},
     sink::{Body, Existing, Sink, Time, UploadPart, Whole, new_mark},
 };
 pub use self::{
@@ -52,6 +54,11 @@ pub(crate) const MAX_READ: u64 = 2 << 30;
 /// Whether a location, or the name of a source, is that of a web server.
 pub(crate) fn is_on_the_web(name: &str) -> bool {
     ["http://", "https://"].iter().any(|scheme| name.starts_with(scheme))
+}
+
+/// The same for the Hugging Face Hub.
+pub(crate) fn is_on_the_hub(name: &str) -> bool {
+    name.starts_with("hf://")
 }
 
 /// What [`Source::read`] returns: `Box::pin(async move { … })`.
@@ -149,7 +156,7 @@ pub struct Request {
     /// The whole object's size, as it was listed.
     pub(crate) object_size: Option<u64>,
     pub(crate) allowance: Option<Arc<ReadReservation>>,
-    received: Arc<AtomicU64>,
+    received: Progress,
 }
 
 impl Request {
@@ -171,7 +178,7 @@ impl Request {
 
     /// Reports that `bytes` more have arrived. A long read that reports progress does not time out.
     pub fn advance(&self, bytes: u64) {
-        self.received.fetch_add(bytes, Ordering::Relaxed);
+        self.received.0.moved.fetch_add(bytes, Ordering::Relaxed);
     }
 
     /// Fails if there is no memory for an answer of this length yet.
@@ -191,25 +198,41 @@ impl Request {
 
 /// How far one attempt has got, in bytes or entries. One that moves does not time out.
 #[derive(Debug, Clone, Default)]
-pub struct Progress(Arc<AtomicU64>);
+pub struct Progress(Arc<ProgressCounts>);
+
+#[derive(Debug, Default)]
+struct ProgressCounts {
+    moved: AtomicU64,
+    /// In milliseconds of tailcut's clock.
+    told_to_wait_until: AtomicU64,
+}
 
 impl Progress {
     pub fn advance(&self, amount: usize) {
-        self.0.fetch_add(amount as u64, Ordering::Relaxed);
+        self.0.moved.fetch_add(amount as u64, Ordering::Relaxed);
     }
 
     pub fn moved(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+        self.0.moved.load(Ordering::Relaxed)
+    }
+
+    /// The store has asked for no request before this time.
+    pub(crate) fn told_to_wait(&self, until: Duration) {
+        self.0.told_to_wait_until.fetch_max(until.as_millis() as u64, Ordering::Relaxed);
+    }
+
+    pub(crate) fn told_to_wait_until(&self) -> Duration {
+        Duration::from_millis(self.0.told_to_wait_until.load(Ordering::Relaxed))
     }
 
     /// An attempt at `request` that reports here.
     pub(crate) fn of(self, request: &Request) -> Request {
-        Request { received: self.0, ..request.clone() }
+        Request { received: self, ..request.clone() }
     }
 
     /// A read that reports here.
     pub fn read(self, key: &str, range: Option<Range<u64>>) -> Request {
-        Request { range, received: self.0, ..Request::new(key) }
+        Request { range, received: self, ..Request::new(key) }
     }
 }
 

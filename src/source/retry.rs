@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::Progress;
 use crate::{
     Error, ErrorKind, Result,
-    message::spelling::option,
+    message::{error::Hint, spelling::option},
     policy::request::{
         attempts::{Attempts, Failure, Step},
         copies::PRIMARY,
@@ -109,6 +109,9 @@ pub(crate) async fn retry<T, F: Future<Output = Result<(T, Duration)>>>(
         let is_primary = attempts.copy_of(number) == PRIMARY;
         let feedback = attempts.failed(&mut stats.locked(), number, failure(&error), sys::now());
         attempts.hold_until(feedback.map_or(now, &mut report));
+        if let Some(&Hint::RetryAfter(wait)) = error.hint().filter(|_| is_primary) {
+            attempts.told_to_wait(sys::now() + wait);
+        }
         // The verdict of one attempt is not drowned by another's broken connection.
         if is_primary && last_error.as_ref().is_none_or(Error::is_transient) {
             last_error = Some(error);

@@ -2,8 +2,8 @@
 
 use std::{fmt::Display, ops::Range};
 
-use super::{MAX_READ, Request};
-use crate::{Error, ErrorKind, Result};
+use super::{MAX_READ, Object, Request};
+use crate::{Error, ErrorKind, Result, format::keys::is_litter};
 
 /// `PATH_MAX` on Linux, and four times what an object store allows.
 const LONGEST_KEY: usize = 4096;
@@ -79,4 +79,18 @@ pub(super) fn too_short(object: impl Display, range: &Range<u64>) -> Error {
         "{object} ends before byte {}; run \"tailcut index\" again",
         range.end
     ))
+}
+
+/// Starts the version of a marker that stands for data which cannot be read. Its flaw follows.
+const FLAW: &str = "\0";
+
+/// What a listing has in place of data that cannot be read.
+pub(super) fn unreadable(key: &str, flaw: &str) -> Object {
+    let version = if is_litter(key) { String::new() } else { [FLAW, flaw].concat() };
+    Object::new(format!("{key}/"), 0, version)
+}
+
+/// The key and the flaw of data that a listing had to leave out. That is an error if it is wanted.
+pub(crate) fn as_unreadable(object: &Object) -> Option<(&str, &str)> {
+    object.key.strip_suffix('/').zip(object.version.strip_prefix(FLAW))
 }

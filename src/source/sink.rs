@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 
 use super::{Object, Progress, Source};
-use crate::Result;
+use crate::{Result, policy::request::upload::PartRule};
 
 /// A store that takes writes. As a [`Source`] does, it makes one attempt at each call.
 ///
@@ -21,6 +21,10 @@ pub(crate) trait Sink: Source {
     /// Whether a [`Body`] should come with its checksum.
     fn wants_checksums(&self) -> bool {
         false
+    }
+
+    fn parts(&self) -> PartRule {
+        PartRule::Any
     }
 
     /// Stores a whole object, and says whether it did.
@@ -86,6 +90,8 @@ pub(crate) struct Time {
     pub micros: i64,
     /// How much later it may have been, as the clock moves in steps.
     pub tick: i64,
+    /// This node's clock before and after the reading.
+    pub between: [SystemTime; 2],
 }
 
 /// What becomes of an object that has the key already.
@@ -93,12 +99,16 @@ pub(crate) struct Time {
 pub(crate) enum Existing {
     Replace,
     Keep,
+    /// The same, where a listing has just shown that there is none.
+    KeepUnlikely,
 }
 
 /// The bytes of one request.
 pub(crate) struct Body {
     pub len: u64,
     pub crc32c: Option<u32>,
+    /// Of the attempt. The pieces report to it.
+    pub progress: Progress,
     /// Gives them from the start, each time that it is called.
     pub pieces: Box<dyn Fn() -> BoxStream<'static, Result<Bytes>> + Send + Sync>,
 }

@@ -18,6 +18,8 @@ pub struct Limits {
 impl Limits {
     /// For a client that has made no request yet.
     pub(super) fn new_stats(self) -> Mutex<StoreStats> {
-        Mutex::new(StoreStats::new(self.hedge_budget, self.concurrency, self.timeout))
+        let mut stats = StoreStats::new(self.hedge_budget, self.concurrency, self.timeout);
+        stats.patience = self.patience;
+        Mutex::new(stats)
     }
 }

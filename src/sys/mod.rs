@@ -15,6 +15,8 @@ mod process;
 pub(crate) mod removal;
 mod runtime;
 pub(crate) mod snapshot;
+#[cfg(feature = "cloud")]
+pub(crate) mod sockets;
 
 pub(crate) use self::{
     claim::{Claim, Heartbeat},

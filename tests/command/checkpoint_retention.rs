@@ -169,7 +169,8 @@ fn a_copy_and_a_checkpoint_that_is_put_back_stay_and_load() {
     }
     assert_eq!(names(&user, "run"), "best step-100 step-1 step-4");
     assert!(["best", "step-100", "step-1"].iter().all(|name| load(&user, "run", name) == first));
-    assert_eq!(fs::read_dir(user.path("run/_tailcut")).unwrap().count(), 1);
+    let records = state_in(&user.path("run/_tailcut")).into_keys();
+    assert_eq!(records.filter(|key| key.starts_with("pruned-")).count(), 1);
 
     fs::create_dir(user.path("next")).unwrap();
     copy(&user.path("run/step-4"), &user.path("next"));

@@ -44,7 +44,7 @@ fn a_kill_at_any_request_loses_nothing_and_shows_no_half() {
         let mut keys = user.store.keys();
         keys.retain(|key| !key.starts_with("run/step-3/"));
         assert!(
-            matches!(&keys[..], [history] if history.starts_with("run/_tailcut/")),
+            matches!(&keys[..], [entry, history] if entry.ends_with("-step-3") && history.starts_with("run/_tailcut/pruned-")),
             "after {passed}: {keys:?}"
         );
         if !killed {
@@ -142,10 +142,10 @@ fn credentials_that_may_not_delete_still_commit() {
 
 #[test]
 fn a_save_that_another_job_prunes_on_its_way_is_sent_again() {
-    for held in ["1/a/model.pt", "1/_tailcut/a/part", "1/_tailcut/commit"] {
+    for held in ["1/a/model.pt", "index-v1/", "1/_tailcut/commit"] {
         let user = unhedged();
         let saved = state(&user, "one", 100);
-        let rule = user.proxy.add(Rule::new("PUT", held, Action::Hold));
+        let rule = user.proxy.add(Rule::new("PUT", held, Action::Hold).times(1));
         let put = user
             .start(&format!("checkpoint put {RUN} 1 one --attempt a --keep 1 --cache-dir slow"));
         eventually("the others have arrived", || {

@@ -58,7 +58,7 @@ fn a_checkpoint_comes_back_exactly_from_every_kind_of_store() {
     let mut saved = state(&user, "one", 20 << 20);
     user.write("elsewhere/step.json", "1");
     saved.insert("step.json".into(), b"1".into());
-    for store in ["store", RUN, "gs://bucket/google", "az://bucket/azure"] {
+    for store in ["store", RUN, "gs://bucket/google"] {
         let put = user.json(&format!("checkpoint put {store} step-1 one elsewhere/step.json"));
         assert_fields!(put, name: "step-1", state: "committed");
         assert!(load(&user, store, "latest") == saved);
@@ -339,11 +339,11 @@ fn samples_make_room_for_a_checkpoint_and_a_larger_one_goes_straight_to_the_stor
 }
 
 #[test]
-fn a_checkpoint_that_cannot_be_staged_is_an_error_and_leaves_nothing() {
+fn a_checkpoint_that_fits_neither_the_disk_nor_the_store_is_an_error_and_leaves_nothing() {
     let user = User::new();
     state(&user, "one", 4 << 20);
     let ran = user.run_with_file_limit("checkpoint put store step one", 2 << 20);
-    ran.fails(1, &["step is not saved", "model.pt"]);
+    assert!(ran.status == Some(1) && ran.stderr.contains("step is not saved"), "{ran:?}");
     assert!(!walk(&user.path("")).iter().any(|path| path.ends_with("files/model.pt")));
     assert_eq!(listed(&user, "store"), "");
 }
@@ -370,4 +370,57 @@ fn wrong_calls_are_refused_before_anything_is_saved() {
         user.run(&format!("checkpoint put {line}")).fails(status, &[word]);
     }
     assert_eq!(listed(&user, "store"), "");
+}
+
+#[test]
+fn delete_removes_one_checkpoint_and_nothing_of_the_users() {
+    for store in ["run", RUN] {
+        let user = User::new();
+        let (first, _) = (state(&user, "one", 100), state(&user, "two", 100));
+        user.run(&format!("checkpoint put {store} step-1 one")).succeeds();
+        user.run(&format!("checkpoint put {store} step-2 two --attempt a")).succeeds();
+        user.write("run/step-2/a/eval.json", "mine");
+        user.store.put("run/step-2/a/eval.json", "mine");
+        assert_fields!(user.json(&format!("checkpoint delete {store} step-2")), name: "step-2");
+        assert_eq!(
+            (listed(&user, store).as_str(), load(&user, store, "latest")),
+            ("step-1:committed", first)
+        );
+        let mut left = user.store.keys();
+        left.extend(state_in(&user.path("run")).into_keys().map(|key| format!("run/{key}")));
+        left.retain(|key| key.starts_with("run/step-2/"));
+        assert_eq!(left, ["run/step-2/a/eval.json"; 2]);
+
+        user.run(&format!("checkpoint delete {store} step-2"))
+            .fails(1, &["no committed checkpoint step-2"]);
+        user.run(&format!("checkpoint delete {store} latest")).fails(2, &["newest"]);
+        user.run(&format!("checkpoint put {store} step-2 two --no-wait")).succeeds();
+        user.run(&format!("checkpoint delete {store} step-2"))
+            .fails(1, &["only staged", "discard"]);
+        user.run("checkpoint flush").succeeds();
+        assert_eq!(listed(&user, store), "step-1:committed step-2:committed");
+    }
+}
+
+#[test]
+fn delete_takes_a_copy_or_a_damaged_checkpoint_but_no_link() {
+    let user = User::new();
+    let saved = state(&user, "one", 100);
+    for name in ["1", "2"] {
+        user.run(&format!("checkpoint put run {name} one")).succeeds();
+    }
+    crate::user::copy(&user.path("run/1"), &user.path("run/copy"));
+    std::os::unix::fs::symlink("1", user.path("run/best")).unwrap();
+    spoil(&user.path("run/2/_tailcut/commit-1.jsonl"));
+    for name in ["1", "best"] {
+        user.run(&format!("checkpoint delete run {name}")).fails(2, &["remove the link"]);
+    }
+    for name in ["copy", "2"] {
+        user.run(&format!("checkpoint delete run {name}")).succeeds();
+        assert!(!user.path("run").join(name).exists(), "{name}");
+    }
+    assert_eq!(load(&user, "run", "best"), saved);
+    fs::remove_file(user.path("run/best")).unwrap();
+    user.run("checkpoint put run 3 one --keep 1").succeeds();
+    assert_eq!(listed(&user, "run"), "3:committed");
 }

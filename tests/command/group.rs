@@ -8,8 +8,9 @@ use tailcut::blocking::{Cache, Dataset};
 use crate::{
     support::{
         bytes_of,
+        certificates::Certificates,
         proxy::millis,
-        valkey::{Certificates, PASSWORD, PASSWORD_IN_URL, Valkey},
+        valkey::{PASSWORD, PASSWORD_IN_URL, Valkey},
     },
     user::{Ran, TRAIN, User, assert_fields, eventually, number, walk},
 };
@@ -319,4 +320,14 @@ fn what_came_on_one_users_word_reaches_no_node_that_did_not_give_it() {
     assert_eq!(valkey.values().len(), 1);
     user.hold(&[]);
     assert!(get("").bytes == bytes_of(&key, SIZE));
+}
+
+#[test]
+#[ignore = "needs Valkey; run scripts/test"]
+fn a_cluster_that_announces_addresses_is_checked_against_the_name_in_the_url() {
+    let certificates = Certificates::of_localhost();
+    let nodes = Valkey::cluster("--tls-auth-clients no", Some(&certificates));
+    let (port, authority) = (nodes[0].address().port(), certificates.path("ca.pem"));
+    assert_shares(&member(&format!("rediss://localhost:{port}?ca={authority}")), "");
+    assert!(nodes.iter().all(|node| !node.values().is_empty()));
 }

@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod capacity;
+mod checkpoint_costs;
 #[cfg(target_os = "linux")]
 mod checkpoint_crashes;
 mod checkpoint_folders;
@@ -12,6 +13,7 @@ mod checkpoint_model;
 mod checkpoint_retention;
 mod checkpoint_uploads;
 mod checkpoints;
+mod clouds;
 mod completions;
 #[cfg(target_os = "linux")]
 mod crash_points;
@@ -25,14 +27,15 @@ mod freshness;
 mod group;
 #[cfg(feature = "group")]
 mod group_faults;
+mod hub;
 mod key_checks;
 mod key_lists;
 mod launchers;
 mod ledger;
 mod listings;
 mod maintenance;
-#[cfg(feature = "prometheus")]
 mod manifests;
+#[cfg(feature = "prometheus")]
 mod metrics;
 mod mirrors;
 mod output;

@@ -46,6 +46,18 @@ fn a_committed_checkpoint_loads_and_its_store_can_be_pruned() {
 }
 
 #[test]
+fn a_committed_checkpoint_is_entered_in_the_index_and_can_be_deleted() {
+    let user = with_fixture("checkpoints");
+    user.write("model.pt", "new");
+    user.run("checkpoint put checkpoints step-3 model.pt").succeeds();
+    assert_eq!(std::fs::read_dir(user.path("checkpoints/_tailcut/index-v1")).unwrap().count(), 2);
+    user.run("checkpoint delete checkpoints step-3").succeeds();
+    assert_eq!(load(&user, "checkpoints", "latest").len(), 2);
+    user.run("checkpoint delete checkpoints step-2").succeeds();
+    assert!(!user.path("checkpoints/step-2").exists());
+}
+
+#[test]
 fn a_version_1_checkpoint_from_a_clock_that_was_fast_is_older_than_what_follows() {
     let user = with_fixture("checkpoints");
     let written = SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000);

@@ -88,9 +88,9 @@ impl Subject {
             "k=v;*",
         ];
         keys.sort();
+        let all = keys.map(|key| self.put(&format!("odd one+é/{key}"), 20));
         let source = self.open("odd one+é");
-        for key in keys {
-            let bytes = self.put(&format!("odd one+é/{key}"), 20);
+        for (key, bytes) in keys.into_iter().zip(all) {
             assert_eq!(source.read(Request::new(key)).await.unwrap().bytes, bytes, "{key}");
         }
         if self.lists {
@@ -167,7 +167,9 @@ async fn a_folder_in_memory_conforms() {
 mod cloud {
     use super::Subject;
     use crate::support::{
+        hub::Hub,
         minio::Minio,
+        programs::{Azurite, google_emulator},
         proxy::{Faults, Proxy},
         store::{Store, Switches},
     };
@@ -198,8 +200,50 @@ mod cloud {
     }
 
     #[tokio::test]
-    async fn azure_conforms() {
-        mock("az", Switches::default()).conforms().await;
+    #[ignore = "needs Azurite; run scripts/test"]
+    async fn azurite_conforms() {
+        let azurite = Azurite::start();
+        let options = azurite.variables();
+        let put = Box::new(move |key: &str, bytes: Vec<u8>| match key.strip_suffix('/') {
+            Some(folder) => azurite.put(folder, "x-ms-meta-hdi_isfolder: true\r\n", b""),
+            None => azurite.put(key, "", &bytes),
+        });
+        Subject { url: "az://bucket".into(), options, put, lists: true }.conforms().await;
+    }
+
+    /// It has no listing of the XML API, and gives no versions.
+    #[tokio::test]
+    #[ignore = "needs gcp-storage-emulator; run scripts/test"]
+    async fn the_google_emulator_conforms_as_far_as_it_goes() {
+        let emulator = google_emulator();
+        let mut options = crate::support::variables("");
+        options.insert("STORAGE_EMULATOR_HOST".into(), emulator.address.to_string());
+        let uploader = crate::writing::Setup::new(options.clone()).open("gs://bucket");
+        let put = Box::new(move |key: &str, bytes: Vec<u8>| {
+            tailcut::internal::wait_for(uploader.put(key, bytes.into())).unwrap()
+        });
+        let subject = Subject { url: "gs://bucket".into(), options, put, lists: false };
+        subject.objects_of_any_size_come_back_whole().await;
+        subject.odd_names_are_listed_and_read().await;
+        subject.a_missing_or_wrong_key_is_named().await;
+        let bytes = subject.put("ranges/a", 600_000);
+        let range = subject.open("ranges").read(crate::part("a", 4095..8193)).await.unwrap();
+        assert!(range.bytes == bytes[4095..8193] && range.object_size == Some(600_000));
+    }
+
+    /// A source there stays at one commit, so it sees no later change.
+    #[tokio::test]
+    async fn the_hub_conforms() {
+        let hub = Hub::start("datasets/");
+        hub.repository().page_size = 100;
+        let options = hub.variables();
+        let put =
+            Box::new(move |key: &str, bytes| drop(hub.push("main", [(key.to_owned(), bytes)])));
+        let subject = Subject { url: "hf://datasets/owner/name".into(), options, put, lists: true };
+        subject.a_range_gives_exactly_its_bytes_or_an_error().await;
+        subject.a_missing_or_wrong_key_is_named().await;
+        subject.a_long_listing_has_each_object_once_in_the_version_that_is_read().await;
+        subject.odd_names_are_listed_and_read().await;
     }
 
     #[tokio::test]

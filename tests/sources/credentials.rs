@@ -1,6 +1,6 @@
 //! Where credentials come from, and that they go nowhere else. All of them are made up.
 
-use std::{collections::BTreeMap, fs, process::Command, sync::Arc};
+use std::{collections::BTreeMap, fs, process::Command, sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use tailcut::{Request, Result, Source};
@@ -10,7 +10,8 @@ use crate::{
     assert_fails, list, open, samples,
     support::{
         AZURE_KEY, GOOGLE_TOKEN, SECRET_KEY,
-        proxy::{Faults, Proxy},
+        proxy::{Action, Faults, Proxy, Rule},
+        service::{Reply, Service},
         store::{Canned, Store},
     },
     try_open,
@@ -92,15 +93,72 @@ async fn with_no_credentials_the_error_lists_their_sources() {
 }
 
 #[tokio::test]
-async fn a_container_role_is_used() {
+async fn a_container_role_is_used_with_a_token_from_a_file_or_a_variable_or_none() {
     let keys = r#"{"AccessKeyId":"right","SecretAccessKey":"s","Token":"t","Expiration":"2099-01-01T00:00:00Z"}"#;
-    let service = Canned::start(format!("HTTP/1.1 200 -\r\nConnection: close\r\n\r\n{keys}"));
-    let mut user = User::new();
-    user.write("token", "made-up");
-    let token = user.home.path().join("token");
+    let (service, mut user) = (Service::start(move |_| Reply::new(200, keys)), User::new());
+    user.write("token", "from-a-file\n");
+    let file = user.home.path().join("token");
     user.set("AWS_CONTAINER_CREDENTIALS_FULL_URI", &service.endpoint());
-    user.set("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", token.to_str().unwrap());
-    assert_eq!(user.read().await.unwrap(), "bytes");
+    for (variable, value, sent) in [
+        ("AWS_CONTAINER_AUTHORIZATION_TOKEN", "", "GET /"),
+        ("AWS_CONTAINER_AUTHORIZATION_TOKEN", "given", "authorization: given\r\n"),
+        (
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+            file.to_str().unwrap(),
+            "authorization: from-a-file\r\n",
+        ),
+    ] {
+        user.set(variable, value);
+        assert_eq!(user.read().await.unwrap(), "bytes");
+        assert_eq!(service.asked(sent), 1, "{sent}");
+    }
+    // Opening sends no request.
+    user.set("AWS_CONTAINER_CREDENTIALS_FULL_URI", "http://elsewhere.invalid/keys");
+    assert_fails!(try_open("s3://bucket", user.options), InvalidInput, "FULL_URI", "loopback");
+}
+
+#[tokio::test]
+async fn keys_that_are_still_valid_serve_while_their_renewal_fails() {
+    let user = User::new();
+    let soon =
+        humantime::format_rfc3339_seconds(std::time::SystemTime::now() + Duration::from_secs(110));
+    let keys = PRINT_KEYS.replace("}", &format!(",\"Expiration\":\"{soon}\"}}"));
+    user.write(
+        "keys",
+        &format!(
+            "[ -e \"$HOME/ran\" ] && : > \"$HOME/failed\" && exit 1\n: > \"$HOME/ran\"\n{keys}"
+        ),
+    );
+    user.write(".aws/config", "[default]\ncredential_process = /bin/sh \"$HOME/keys\"");
+    let (source, mut after_the_failure) = (user.open(), 0);
+    while after_the_failure < 5 {
+        source.read(Request::new("a")).await.unwrap();
+        after_the_failure += u32::from(user.home.path().join("failed").exists());
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    // Once they are refused, the program's failure is one to wait out.
+    user.store.change(|switches| switches.access_key = Some("other".into()));
+    assert_fails!(
+        source.read(Request::new("a")).await,
+        Unavailable,
+        "could not be renewed",
+        "credential_process"
+    );
+}
+
+#[tokio::test]
+async fn a_refusal_that_the_next_try_passes_is_no_error_in_any_cloud() {
+    let store = Store::start();
+    let proxy = Proxy::start(store.address(), 0, Faults::default());
+    store.put("a", "bytes");
+    for url in ["s3://bucket", "gs://bucket", "az://bucket"] {
+        let source = open(url, proxy.variables());
+        for (times, status, code) in [(1, 403, "AccessDenied"), (2, 400, "ExpiredToken")] {
+            let rule = proxy.add(Rule::new("GET", "", Action::Refuse(status, code)).times(times));
+            assert_eq!(source.read(Request::new("a")).await.unwrap().bytes, "bytes");
+            assert_eq!(rule.caught(), times);
+        }
+    }
 }
 
 #[tokio::test]
@@ -115,7 +173,7 @@ async fn an_expired_token_is_replaced_from_the_file_or_reported() {
     user.store.change(|switches| switches.session_token = Some("second-token".into()));
     let message = assert_fails!(source.read(Request::new("a")).await, PermissionDenied, "expired");
     assert!(!message.contains("first-token"));
-    assert_eq!(proxy.reset().gets, 2, "the same token should not be tried twice");
+    assert_eq!(proxy.reset().gets, 4, "a refusal in mid-run is tried twice more");
 
     user.write_token("second-token");
     try_join_all((0..50).map(|_| source.read(Request::new("a")))).await.unwrap();

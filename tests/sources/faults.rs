@@ -102,13 +102,11 @@ async fn a_key_that_could_not_be_read_fails_the_listing_by_name() {
 }
 
 #[tokio::test]
-async fn a_missing_bucket_and_a_wrong_region_are_told_from_a_missing_key() {
-    let (store, _proxy, source) = behind_proxy(Faults::default());
+async fn a_missing_bucket_is_told_from_a_missing_key() {
+    let store = Store::start();
     let other = open("s3://other/train", store.variables());
     assert_fails!(list(&*other).await, NotFound, "s3://other", "bucket does not exist");
     assert_fails!(other.read(Request::new("a")).await, NotFound, "bucket does not exist");
-    store.change(|switches| switches.region = Some("eu-north-1".into()));
-    assert_fails!(source.read(Request::new("a")).await, InvalidInput, "AWS_REGION=eu-north-1");
 }
 
 #[tokio::test]

@@ -136,3 +136,51 @@ fn a_store_is_named_with_its_endpoint_or_account_and_opened_without_a_request() 
     options.insert("aws_endpoint_url".into(), store.address().to_string());
     assert_fails!(crate::try_open("s3://bucket", options), InvalidInput, "AWS_ENDPOINT_URL");
 }
+
+#[cfg(feature = "cloud")]
+#[test]
+fn other_tools_spellings_and_the_hubs_urls_have_one_form_each() {
+    let abfss = "abfss://box@lab.dfs.core.windows.net/a";
+    for (typed, form, below) in [
+        ("s3a://bucket/a/", "s3://bucket/a", "S3A://bucket/a/b"),
+        ("gcs://bucket/a", "gs://bucket/a", "gs://bucket/a/b"),
+        ("abfs://box/a", "az://box/a", "abfss://box/a/b"),
+        ("abfs://box@Lab.dfs.core.windows.net/a?sig=hunter2", abfss, "az://box/a/b"),
+        ("wasbs://box@lab.blob.core.windows.net/a", abfss, &format!("{abfss}/b")),
+        ("hf://models/o/n.5@main/a/", "hf://o/n.5/a", "hf://o/n.5/a/b"),
+        (
+            "hf://datasets/o/n@refs/pr/3/a",
+            "hf://datasets/o/n@refs%2Fpr%2F3/a",
+            "hf://datasets/o/n@refs%2Fpr%2F3/a/b",
+        ),
+        (
+            "hf://datasets/o/n@~parquet",
+            "hf://datasets/o/n@refs%2Fconvert%2Fparquet",
+            "hf://datasets/o/n@refs/convert/parquet/b",
+        ),
+    ] {
+        let location = Location::parse(typed).unwrap();
+        assert_eq!((location.as_str(), Location::parse(form).unwrap().as_str()), (form, form));
+        assert_eq!(location.key_of(below).unwrap(), "b");
+        assert_fails!(location.key_of("hf://datasets/o/n@other/a/b"), InvalidInput, form);
+    }
+    assert_fails!(
+        Location::parse(abfss).unwrap().key_of("abfss://box@other.dfs.core.windows.net/a/b"),
+        InvalidInput
+    );
+    for wrong in [
+        "hf://gpt2",
+        "hf://datasets/o",
+        "hf://o/n@",
+        "hf://o/n@../x",
+        "hf://o/n/../x",
+        "hf://me:hunter2@o/n",
+        "hf://o/n?token=hunter2",
+        "abfss://hunter2@elsewhere.example/a",
+    ] {
+        assert!(
+            !assert_fails!(Location::parse(wrong), InvalidInput, "not a valid location")
+                .contains("hunter2")
+        );
+    }
+}

@@ -158,7 +158,7 @@ async fn a_refusal_is_final_and_shows_no_secret() {
     for secret in ["made-up-token", SECRET_KEY, "Signature"] {
         assert!(!put.contains(secret) && !sent.contains(secret));
     }
-    assert_eq!(rig.proxy.writes("", ""), 2);
+    assert_eq!(rig.proxy.writes("", ""), 4, "each is tried once more, in case the refusal passes");
 }
 
 #[tokio::test]
@@ -274,4 +274,45 @@ async fn a_stream_waits_when_its_memory_is_full_and_an_interrupted_write_spoils_
     assert!(stream.write("a".into()).now_or_never().is_none());
     assert_fails!(stream.finish().await, Io, "interrupted");
     assert_eq!((rig.store.keys(), rig.store.uploads()), (vec![], vec![]));
+}
+
+#[tokio::test]
+async fn the_retries_of_uploads_that_all_fail_stay_within_a_budget() {
+    let (timeout, began) = (Duration::from_secs(3), std::time::Instant::now());
+    let rig = Rig::new("s3", |setup| setup.timeout = timeout);
+    rig.proxy.add(Rule::new("", "", Action::Refuse(500, "InternalError")));
+    let keys: Vec<_> = (0..32).map(|nth| nth.to_string()).collect();
+    let puts = keys.iter().map(|key| rig.uploader.put(key, "a".into()));
+    assert!(futures::future::join_all(puts).await.iter().all(Result::is_err));
+    // A burst of twenty, a fifth of the requests, and ten a second.
+    let allowed = 32 + 20 + 7 + (began.elapsed().as_secs_f64() * 10.0) as u64;
+    assert!((33..=allowed).contains(&rig.proxy.writes("", "")), "{}", rig.proxy.writes("", ""));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_upload_that_drains_slowly_from_the_sockets_buffers_does_not_time_out() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    const SIZE: usize = 1536 << 10;
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket
+        .set_recv_buffer_size(16 << 10)
+        .and_then(|()| socket.bind(([127, 0, 0, 1], 0).into()))
+        .unwrap();
+    let (endpoint, listener) =
+        (format!("http://{}", socket.local_addr().unwrap()), socket.listen(1).unwrap());
+    tokio::spawn(async move {
+        let (mut client, mut piece, mut count) =
+            (listener.accept().await.unwrap().0, vec![0; 8 << 10], 0);
+        while count < SIZE {
+            let len = client.read(&mut piece).await.unwrap();
+            count += piece[..len].iter().filter(|&&byte| byte == 0).count();
+            tokio::time::sleep(Duration::from_millis(40)).await;
+        }
+        client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await.unwrap();
+    });
+    let mut setup = Setup::new(crate::support::variables(&endpoint));
+    setup.timeout = Duration::from_secs(3);
+    setup.open("s3://bucket").put("a", vec![0; SIZE].into()).await.unwrap();
 }

@@ -212,7 +212,7 @@ mod cloud {
     use super::Subject;
     use crate::{
         assert_fails,
-        support::{minio::Minio, store::Store},
+        support::{minio::Minio, programs::Azurite, store::Store},
         writing::Setup,
     };
 
@@ -234,8 +234,10 @@ mod cloud {
     }
 
     #[tokio::test]
-    async fn azure_conforms() {
-        mock("az").await;
+    #[ignore = "needs Azurite; run scripts/test"]
+    async fn azurite_conforms() {
+        let azurite = Azurite::start();
+        Subject::new("az://bucket", azurite.variables()).conforms().await;
     }
 
     #[tokio::test]

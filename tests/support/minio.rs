@@ -32,7 +32,12 @@ pub struct Minio {
 impl Minio {
     /// Starts a server that has the empty bucket [`BUCKET`]. Panics if MinIO is not installed.
     pub fn start() -> Self {
-        let (began, mut restarts, mut minio) = (Instant::now(), 0, Self::spawn());
+        Self::in_region("")
+    }
+
+    /// The same, which refuses requests that are signed for any other region.
+    pub fn in_region(region: &str) -> Self {
+        let (began, mut restarts, mut minio) = (Instant::now(), 0, Self::spawn(region));
         while let Err(cause) = minio.send("PUT", [(format!("/{BUCKET}"), Bytes::new())]) {
             if restarts == 3 || began.elapsed() > START_LIMIT {
                 let log = fs::read_to_string(minio.folder.path().join("log")).unwrap_or_default();
@@ -40,14 +45,14 @@ impl Minio {
             }
             // MinIO cannot be handed a socket, and another test may take the port before it does.
             if minio.process.try_wait().unwrap().is_some() {
-                (minio, restarts) = (Self::spawn(), restarts + 1);
+                (minio, restarts) = (Self::spawn(region), restarts + 1);
             }
             std::thread::sleep(Duration::from_millis(50));
         }
         minio
     }
 
-    fn spawn() -> Self {
+    fn spawn(region: &str) -> Self {
         // Deleting many small files from a disk can take minutes.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
@@ -61,6 +66,7 @@ impl Minio {
             .envs([("MINIO_ROOT_USER", ACCESS_KEY), ("MINIO_ROOT_PASSWORD", SECRET_KEY)])
             .envs(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"].map(|n| (n, "off")))
             .env("HOME", folder.path())
+            .env("MINIO_SITE_REGION", region)
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)

@@ -3,10 +3,15 @@
 // Each test and benchmark uses its own part of this.
 #![allow(dead_code)]
 
+pub mod certificates;
 pub mod fashion_mnist;
+pub mod hub;
 #[cfg(feature = "cloud")]
 pub mod minio;
+#[cfg(feature = "cloud")]
+pub mod programs;
 pub mod proxy;
+pub mod service;
 pub mod store;
 #[cfg(feature = "group")]
 pub mod valkey;
@@ -43,6 +48,7 @@ pub fn variables(endpoint: &str) -> BTreeMap<String, String> {
         ("AWS_CONTAINER_CREDENTIALS_FULL_URI", ""),
         ("AWS_SKIP_SIGNATURE", ""),
         ("AWS_CA_BUNDLE", ""),
+        ("AWS_USE_FIPS_ENDPOINT", ""),
         ("GOOGLE_BASE_URL", endpoint),
         ("GOOGLE_BEARER_TOKEN", GOOGLE_TOKEN),
         ("AZURE_STORAGE_ENDPOINT", endpoint),

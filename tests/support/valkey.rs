@@ -5,13 +5,14 @@ use std::{
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicU32, Ordering},
     time::{Duration, Instant},
 };
 
 use redis::FromRedisValue;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+use super::certificates::{Certificates, own_host};
 
 /// With characters that a URL must escape.
 pub const PASSWORD: &str = "dummy/hush@word";
@@ -23,12 +24,6 @@ pub struct Valkey {
     address: SocketAddr,
     arguments: Vec<String>,
     folder: TempDir,
-}
-
-/// An authority's certificate `ca.pem`, and `cert.pem` with `key.pem` for servers and clients.
-pub struct Certificates {
-    folder: TempDir,
-    host: Ipv4Addr,
 }
 
 impl Valkey {
@@ -165,32 +160,6 @@ impl Drop for Valkey {
     }
 }
 
-impl Certificates {
-    pub fn make() -> Self {
-        let (folder, host) = (TempDir::new().unwrap(), own_host());
-        let beside = program().with_file_name("openssl");
-        let openssl = if beside.is_file() { beside } else { "openssl".into() };
-        fs::write(folder.path().join("settings"), "[req]\ndistinguished_name=name\n[name]\n")
-            .unwrap();
-        let new =
-            "req -x509 -config settings -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
-        for rest in [
-            "-subj /CN=authority -keyout ca-key.pem -out ca.pem -addext basicConstraints=critical,CA:TRUE".to_owned(),
-            format!("-subj /CN=group -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca-key.pem -addext subjectAltName=IP:{host}"),
-        ] {
-            let mut command = Command::new(&openssl);
-            command.args(new.split(' ')).args(rest.split(' ')).current_dir(folder.path());
-            let made = command.output().expect("cannot run openssl; run scripts/test");
-            assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-        }
-        Self { folder, host }
-    }
-
-    pub fn path(&self, name: &str) -> String {
-        self.folder.path().join(name).to_str().unwrap().to_owned()
-    }
-}
-
 fn program() -> PathBuf {
     std::env::var_os("TAILCUT_TEST_VALKEY").unwrap_or_else(|| "valkey-server".into()).into()
 }
@@ -201,20 +170,6 @@ fn spawn(folder: &Path, arguments: &[String]) -> Child {
     command.args(["--save", ""]).args(arguments).current_dir(folder);
     let spawned = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
     spawned.expect("cannot run valkey-server; run scripts/test or set TAILCUT_TEST_VALKEY")
-}
-
-/// A loopback address that no other test uses, where the system has several. So none can take a
-/// port before the server does, or after it was killed.
-fn own_host() -> Ipv4Addr {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    let [.., high, low] = std::process::id().to_be_bytes();
-    let host = Ipv4Addr::new(
-        127,
-        high | 0x80,
-        low,
-        (NEXT.fetch_add(1, Ordering::Relaxed) % 250) as u8 + 2,
-    );
-    if TcpListener::bind((host, 0)).is_ok() { host } else { Ipv4Addr::LOCALHOST }
 }
 
 fn free_addresses(host: Ipv4Addr, count: usize) -> Vec<SocketAddr> {

@@ -5,7 +5,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::wire::{Head, Reply, Server};
+use super::{
+    service::ranged,
+    wire::{Head, Reply, Server},
+};
 
 #[derive(Default)]
 pub struct Site {
@@ -93,13 +96,7 @@ impl Site {
             return redirect(to);
         }
         let Some(bytes) = self.files.get(target) else { return Reply::new(404, "") };
-        let range = head.header("range").and_then(|range| range[6..].split_once('-'));
-        let mut reply = match range.map(|(a, b)| [a, b].map(|n| n.parse::<usize>().unwrap())) {
-            None => Reply::new(200, bytes.clone()),
-            Some([_, last]) if last >= bytes.len() => Reply::new(416, ""),
-            Some([first, last]) => Reply::new(206, bytes[first..=last].to_vec())
-                .with("Content-Range", format!("bytes {first}-{last}/{}", bytes.len())),
-        };
+        let mut reply = ranged(head, bytes);
         if let Some([modified, now]) = self.dates {
             reply = reply.with("Last-Modified", modified).with("Date", now);
         }

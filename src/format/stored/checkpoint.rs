@@ -49,6 +49,13 @@ pub(crate) struct Head {
     pub lone_rank: Option<u64>,
 }
 
+impl Head {
+    /// Whether it was saved elsewhere than under this name, in the store that has this digest.
+    pub fn is_a_copy(&self, name: &str, store: &str) -> bool {
+        self.name != name || self.store.as_ref().is_some_and(|saved_in| saved_in != store)
+    }
+}
+
 /// A record's first line.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Summary {

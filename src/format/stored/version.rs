@@ -1,4 +1,4 @@
-//! The version of a file on a file system.
+//! The version of a file on a file system, or in a repository.
 //!
 //! Size and modification time do not tell a file from one that was unpacked or copied over it, so
 //! two more times follow them. Device and inode numbers may differ between the nodes of a mount.
@@ -9,12 +9,16 @@
 //! - A digest of the time of birth, which tells another file under the same name. It is no part of
 //!   what bytes are cached under, since not every client of a mount is told it.
 //!
+//! A file in a repository has the id of its contents, and then the commit to read it from. That too
+//! is no part of what bytes are cached under.
+//!
 //! Their marks cannot be in an ETag, so the functions here leave other stores' versions as they are.
 
 use std::fmt::Write;
 
 const CHANGED: char = '\x1e';
 const BORN: char = '\x1f';
+const COMMIT: char = '\x1d';
 const BORN_DIGITS: usize = 8;
 
 /// The times are in nanoseconds.
@@ -36,14 +40,24 @@ pub(crate) fn of_file(
     version
 }
 
+#[cfg(feature = "cloud")]
+pub(crate) fn in_commit(contents: &str, commit: &str) -> String {
+    format!("{contents}{COMMIT}{commit}")
+}
+
+#[cfg(feature = "cloud")]
+pub(crate) fn commit(version: &str) -> Option<&str> {
+    Some(version.split_once(COMMIT)?.1)
+}
+
 /// The part that is the same only for the same bytes.
 pub(crate) fn of_contents(version: &str) -> &str {
-    split_birth(version).0
+    version.split_once(COMMIT).map_or(split_birth(version).0, |(contents, _)| contents)
 }
 
 /// The part that no change of owner, mode or links moves.
 pub(crate) fn as_written(version: &str) -> &str {
-    version.split([CHANGED, BORN]).next().unwrap_or(version)
+    version.split([CHANGED, BORN, COMMIT]).next().unwrap_or(version)
 }
 
 /// When the file last changed in any way, if that was not when it was written.

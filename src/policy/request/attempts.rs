@@ -10,7 +10,10 @@ use super::{
     outage,
     stats::StoreStats,
 };
-use crate::policy::{patience::FIRST_REMINDER, random::Random};
+use crate::policy::{
+    patience::{FIRST_REMINDER, time_out_at},
+    random::Random,
+};
 
 const MAX_HEDGES: u32 = 2;
 /// The first attempt, its hedges, and one more to try a silent store again.
@@ -122,6 +125,8 @@ pub(crate) struct Attempts {
     hopeless: bool,
     failed_at: Duration,
     retry_at: Duration,
+    /// The store has asked for no request before this time.
+    told_until: Duration,
     /// The most bytes that any attempt has received, and when that last grew.
     furthest: (u64, Duration),
 }
@@ -182,6 +187,11 @@ impl Attempts {
         self.retry_at = self.retry_at.max(time);
     }
 
+    /// The primary has said when it will take the request.
+    pub fn told_to_wait(&mut self, until: Duration) {
+        self.told_until = self.told_until.max(until);
+    }
+
     /// Once it has been without progress for long enough to tell the user.
     pub fn stalled(&self, now: Duration) -> Option<Feedback> {
         let time = now.saturating_sub(self.furthest.1);
@@ -225,7 +235,8 @@ impl Attempts {
         }
         let is_read = self.kind == RequestKind::Read;
         let tick = (stats.timeout / 20).clamp(MIN_TICK, MAX_TICK);
-        let time_out_at = self.furthest.1.saturating_add(stats.timeout);
+        let time_out_at =
+            time_out_at(self.furthest.1, self.told_until, stats.timeout, stats.patience);
         if now >= time_out_at {
             // A retry of a long body is let run while it catches up with the attempt that broke.
             let lull = if is_read { tick * 2 } else { stats.timeout / 3 };
@@ -240,6 +251,9 @@ impl Attempts {
             };
         }
         let mut wake = time_out_at.min(now + tick).min(look_at);
+        if now < self.told_until {
+            return Step::Wait(wake.min(self.told_until));
+        }
         let most = if !self.may_overlap { 1 } else { MAX_UNDER_WAY - usize::from(!is_read) };
         let is_stuck = is_read && moved_at.is_some() && silence >= outage::SHORTEST;
         let is_back = is_stuck && stats.outage.has_ended_since(now - silence);
@@ -261,8 +275,7 @@ impl Attempts {
             } else if now < self.retry_at {
                 return Step::Wait(wake.min(self.retry_at));
             }
-            // Only reads come in numbers that could add up to a storm.
-            if !is_read || stats.may_retry(now) {
+            if stats.may_retry(now) {
                 return self.send(next_copy(stats), now, false);
             }
         } else if !is_read {

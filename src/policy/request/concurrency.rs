@@ -118,6 +118,11 @@ impl Concurrency {
         }
     }
 
+    /// One that never falls below where it starts.
+    pub fn at_least(limit: usize, ceiling: usize) -> Self {
+        Self { limit, floor: limit, ceiling, ..Self::default() }
+    }
+
     pub fn limit(&self) -> usize {
         self.limit
     }

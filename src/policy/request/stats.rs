@@ -49,6 +49,8 @@ pub(crate) struct StoreStats {
     pub(super) outage: Outage,
     requests: u64,
     pub(crate) timeout: Duration,
+    /// How long a request may last in all if the store says that it must wait.
+    pub(crate) patience: Duration,
     /// Whether the store has ever answered. One that has not is more likely misspelled than down.
     pub(crate) reached: bool,
     hedge_budget: f64,
@@ -69,6 +71,7 @@ impl StoreStats {
             outage: Outage::default(),
             requests: 0,
             timeout,
+            patience: timeout,
             reached: false,
             hedge_budget,
             hedges: Budget::full(if hedge_budget > 0.0 { HEDGE_BURST } else { 0.0 }),

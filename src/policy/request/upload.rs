@@ -15,6 +15,10 @@ pub(crate) const LARGEST_FILE: u64 = LARGEST_PART * MAX_PARTS as u64;
 /// The memory in which parts of unknown files wait until the store has them.
 pub(crate) const STREAM_MEMORY: u64 = 80 * MIB;
 
+/// Parts of a file that are sent at once while it is written. Training waits for the writer, which
+/// must not be short of processors.
+pub(crate) const EARLY_PARTS: usize = 8;
+
 /// Time that a rate limit lets a sender make up, since timers fire late.
 const CATCH_UP: Duration = Duration::from_millis(50);
 
@@ -32,6 +36,16 @@ impl Parts {
         (part <= LARGEST_PART).then_some(Self { size, part })
     }
 
+    /// Whether a file of this size is cut as every smaller one is.
+    pub fn are_usual(size: u64) -> bool {
+        size <= USUAL_PART * u64::from(MAX_PARTS)
+    }
+
+    /// How many parts of a file that has grown to `len` are whole, and not its last.
+    pub fn whole_within(len: u64) -> u32 {
+        (len.saturating_sub(1) / USUAL_PART).min(MAX_PARTS.into()) as u32
+    }
+
     pub fn parts(self) -> u32 {
         self.size.div_ceil(self.part).max(1) as u32
     }
@@ -42,10 +56,22 @@ impl Parts {
     }
 }
 
-/// The size of a part of a file whose length is not known. Later parts are larger, which trades
-/// parallelism for reach. `None` when the parts have run out.
-pub(crate) fn streamed_part(part: u32) -> Option<u64> {
+/// What a store asks of an upload's parts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PartRule {
+    Any,
+    /// All but the last have one size, as on R2.
+    #[cfg_attr(not(feature = "cloud"), allow(dead_code))]
+    Equal,
+    /// A file had better go in one piece, from its start, as to a mount of a bucket.
+    Avoided,
+}
+
+/// The size of a part of a file whose length is not known. Later parts are larger where they may
+/// be, which trades parallelism for reach. `None` when the parts have run out.
+pub(crate) fn streamed_part(part: u32, rule: PartRule) -> Option<u64> {
     match part {
+        0..MAX_PARTS if rule == PartRule::Equal => Some(STREAM_MEMORY / 3 / MIB * MIB),
         0..1000 => Some(USUAL_PART),
         1000..2000 => Some(2 * USUAL_PART),
         2000..4000 => Some(STREAM_MEMORY / 2),

@@ -7,7 +7,7 @@ use crate::policy::request::{
     attempts::{Attempts, Failure, RequestKind, Step},
     limiter::{Lane, Limiter},
     stats::StoreStats,
-    upload::{LARGEST_FILE, Parts, RateLimit, STREAM_MEMORY, streamed_part},
+    upload::{LARGEST_FILE, PartRule, Parts, RateLimit, STREAM_MEMORY, streamed_part},
 };
 
 fn stats(hedge_budget: f64) -> StoreStats {
@@ -68,7 +68,7 @@ proptest! {
 
 #[test]
 fn a_stream_carries_570_gib_in_parts_that_fit_its_memory() {
-    let parts: Vec<_> = (0..).map_while(streamed_part).collect();
+    let parts: Vec<_> = (0..).map_while(|part| streamed_part(part, PartRule::Any)).collect();
     assert!(parts.len() <= 10_000 && parts.iter().sum::<u64>() >= 570 << 30);
     assert!(
         parts
@@ -154,4 +154,11 @@ fn the_rate_holds_and_a_pause_saves_up_next_to_nothing() {
         now = now.max(rate.pay(10_000, now));
     }
     assert!((ms(109_900)..=ms(110_000)).contains(&now), "{now:?}");
+}
+
+#[test]
+fn a_store_that_wants_equal_parts_gets_them() {
+    let parts: Vec<_> = (0..).map_while(|part| streamed_part(part, PartRule::Equal)).collect();
+    assert!(parts.iter().all(|part| *part == parts[0] && 2 * part < STREAM_MEMORY));
+    assert_eq!(parts.iter().sum::<u64>() >> 30, 253);
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::HeaderValue;
 use object_store::{
     ObjectStore,
     aws::{AwsAuthorizer, AwsCredentialProvider},
@@ -10,7 +11,7 @@ use object_store::{
     list::PaginatedListStore,
 };
 
-use super::aws_keys::Keys;
+use super::{credentials::Renewable, transport::Transport};
 
 pub(super) trait Signer: ObjectStore + PaginatedListStore {}
 
@@ -20,11 +21,14 @@ pub(super) struct CloudAccount {
     pub(super) signer: Box<dyn Signer>,
     /// The endpoint or account, where the URL alone does not say which store is meant.
     pub(super) at: Option<String>,
-    /// Credentials that can be read again.
-    pub(super) keys: Option<Arc<Keys>>,
+    pub(super) transport: Transport,
+    /// `None` if requests go without credentials.
+    pub(super) credentials: Option<Arc<dyn Renewable>>,
     pub(super) signature: Signature,
     /// Whether bodies are sent with their CRC-32C.
     pub(super) checksums: bool,
+    /// Whether the user has named the bucket's region.
+    pub(super) has_a_region: bool,
 }
 
 /// How a changed draft is signed.
@@ -37,8 +41,10 @@ pub(super) enum Signature {
         credentials: AzureCredentialProvider,
         account: String,
     },
-    /// The draft's token serves for any request.
-    Bearer,
+    /// The draft's token serves for any request. The project is the one that pays for it.
+    Bearer {
+        project: Option<HeaderValue>,
+    },
 }
 
 impl Signature {
@@ -59,7 +65,7 @@ impl Signature {
                 let credential = credentials.get_credential().await?;
                 AzureAuthorizer::new(&credential, account).try_authorize(request)
             }
-            Self::Bearer => Ok(()),
+            Self::Bearer { .. } => Ok(()),
         }
     }
 }

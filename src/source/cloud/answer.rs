@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     ops::Range,
     sync::atomic::{AtomicBool, Ordering},
+    time::SystemTime,
 };
 
 use http::{StatusCode, header};
@@ -15,7 +16,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    source::{Content, MAX_READ, Request, rules},
+    message::{error::Hint, spelling::option},
+    source::{Content, MAX_READ, Request, Time, rules},
 };
 
 /// Bytes to read past, before the wanted ones, that are worth a warning.
@@ -46,19 +48,19 @@ pub(super) fn without_asking(request: &Request, object: &str) -> Result<Option<C
 }
 
 /// Reads the body. `dated` says whether `Last-Modified` stands in for a missing ETag, and
-/// `credentials` is the remedy for a lack of permission.
+/// `refused` makes the error for an answer that is no success.
 pub(super) async fn content(
     mut answer: Response,
     request: &Request,
     object: &str,
     dated: bool,
-    credentials: &str,
+    refused: impl FnOnce(&HttpRefusal) -> Error,
 ) -> Result<Content> {
     if !matches!(answer.status(), StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
         let refusal = HttpRefusal::read(answer).await;
         return Err(match (refusal.status, &request.range) {
             (416, Some(range)) => rules::too_short(object, range),
-            _ => refusal.error("read", object, credentials),
+            _ => refused(&refusal),
         });
     }
     let version = match (text(&answer, header::ETAG), text(&answer, header::LAST_MODIFIED)) {
@@ -79,6 +81,12 @@ pub(super) async fn content(
     };
 
     let (sent, object_size) = extent(&answer, request, object)?;
+    let stored_size = text(&answer, "x-goog-stored-content-length").and_then(|it| it.parse().ok());
+    let is_transcoded = text(&answer, "x-goog-stored-content-encoding") == Some("gzip")
+        && text(&answer, header::CONTENT_ENCODING) != Some("gzip");
+    if is_transcoded && request.object_size.is_some() && request.object_size == stored_size {
+        return Err(transcoded(object));
+    }
     let wanted = request.range.clone().unwrap_or(0..object_size.unwrap_or(u64::MAX));
     if object_size.is_some_and(|size| size < wanted.end) {
         return Err(rules::too_short(object, &wanted));
@@ -86,7 +94,10 @@ pub(super) async fn content(
     if sent.start > wanted.start || sent.end < wanted.end {
         return Err(invalid_response("read", object, "other bytes than were asked for"));
     }
-    let (mut skip, more_follows) = (wanted.start - sent.start, sent.end > wanted.end);
+    // What is to be the end of the object must be the end of an answer that gives no length.
+    let is_the_end = object_size.is_none() && request.object_size == Some(wanted.end);
+    let (mut skip, more_follows) =
+        (wanted.start - sent.start, sent.end > wanted.end && !is_the_end);
     let is_part = request.range.is_some() || answer.headers().contains_key(header::CONTENT_RANGE);
     let length = if is_part { Some(wanted.end - wanted.start) } else { object_size };
     static WARNED: AtomicBool = AtomicBool::new(false);
@@ -110,7 +121,9 @@ pub(super) async fn content(
         skip -= skipped;
         let chunk = &chunk[skipped as usize..];
         let room = (length.unwrap_or(MAX_READ) - bytes.len() as u64) as usize;
-        if chunk.len() > room && !more_follows {
+        if chunk.len() > room && is_the_end {
+            return Err(transcoded(object));
+        } else if chunk.len() > room && !more_follows {
             rules::check_length((bytes.len() + chunk.len()) as u64, object)?;
             return Err(invalid_response("read", object, "more bytes than it announced"));
         }
@@ -123,8 +136,22 @@ pub(super) async fn content(
     Ok(Content { version, object_size, is_recent, modified, ..Content::new(bytes) })
 }
 
+fn transcoded(object: &str) -> Error {
+    let error = Error::corrupt(format_args!(
+        "{object} is stored with Content-Encoding: gzip, so its listed size is not that of its bytes; upload it uncompressed, or name it in a key list with {}",
+        option("keys")
+    ));
+    error.with(Hint::Transcoded)
+}
+
+/// The store's clock, by an answer that has just come to a request made at `asked`.
+pub(super) fn time(answer: &Response, asked: SystemTime) -> Option<Time> {
+    let micros = date(answer, header::DATE)? * 1_000_000;
+    Some(Time { micros, tick: 1_000_000, between: [asked, SystemTime::now()] })
+}
+
 /// In seconds since 1970.
-pub(super) fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
+fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
     Some(chrono::DateTime::parse_from_rfc2822(text(answer, name)?).ok()?.timestamp())
 }
 
@@ -160,6 +187,6 @@ fn differ(wanted: &str, found: &str) -> bool {
     comparable && wanted.trim_start_matches("W/") != found.trim_start_matches("W/")
 }
 
-fn text(answer: &Response, name: header::HeaderName) -> Option<&str> {
+pub(super) fn text(answer: &Response, name: impl header::AsHeaderName) -> Option<&str> {
     answer.headers().get(name)?.to_str().ok()
 }

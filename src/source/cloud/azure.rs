@@ -1,16 +1,22 @@
 //! Azure Blob Storage's settings.
 
+use std::sync::Arc;
+
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
+use url::{Host, Url};
 
 use super::{
     account::{CloudAccount, Signature},
+    credentials::{Renewable, Renewing, azure_ml},
     transport::{Transport, no_retries},
-    variables::{Variables, endpoint, label},
+    variables::{AZURE_ENDPOINTS, AZURE_SECRETS, Variables, endpoint, label},
 };
 use crate::{Error, Result, source::address::BucketUrl};
 
 /// The account that Azurite has.
 const EMULATOR: &str = "devstoreaccount1";
+const USUAL_DOMAIN: &str = "core.windows.net";
+const NAMES: [&str; 2] = ["AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"];
 
 pub(super) const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
     AZURE_STORAGE_CONNECTION_STRING, a service principal's variables or AZURE_USE_AZURE_CLI=true, \
@@ -19,19 +25,17 @@ pub(super) const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_S
 pub(super) fn account(
     address: &BucketUrl,
     variables: &Variables,
-    transport: &Transport,
+    idle_connections: usize,
 ) -> Result<CloudAccount> {
-    let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
-    let part = |name: &str| {
-        let mut parts = connection.split(';').filter_map(|part| part.trim().split_once('='));
-        parts.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
-    };
+    let variables = &for_the_account_of(address, variables);
+    let transport = Transport::new(idle_connections, variables)?;
+    let part = |name| part(variables, name);
     // Names that the `az` program takes and `object_store` does not.
     let aliases = [
-        (Key::AccountName, part("AccountName").or(variables.get("AZURE_STORAGE_ACCOUNT"))),
         (Key::AccessKey, part("AccountKey").or(variables.get("AZURE_STORAGE_KEY"))),
         (Key::SasKey, part("SharedAccessSignature")),
         (Key::Endpoint, part("BlobEndpoint")),
+        (Key::UseEmulator, part("UseDevelopmentStorage")),
         (Key::MsiEndpoint, variables.get("IDENTITY_ENDPOINT")),
     ];
     let aliases = aliases.into_iter().filter_map(|(key, value)| Some((key, value?)));
@@ -45,9 +49,11 @@ pub(super) fn account(
     }
 
     // A container's name is unique only within its account, so the name always has one of these.
-    let name = builder.get_config_value(&Key::AccountName);
-    let name = name.as_deref().map(|name| label(name, "AZURE_STORAGE_ACCOUNT_NAME")).transpose()?;
-    let at = if variables.is_on("AZURE_STORAGE_USE_EMULATOR") {
+    let name = address.account.as_ref().map(|it| it.name.clone()).or_else(|| named(variables));
+    let name = name.as_deref().map(|name| label(name, NAMES[0])).transpose()?;
+    let is_emulator = variables.is_on("AZURE_STORAGE_USE_EMULATOR")
+        || part("UseDevelopmentStorage").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    let at = if is_emulator {
         // `object_store` reads this one from the process alone.
         let url = std::env::var("AZURITE_BLOB_STORAGE_URL");
         let url = endpoint(url.as_deref().unwrap_or("http://127.0.0.1:10000"), "Azurite's URL")?;
@@ -59,8 +65,9 @@ pub(super) fn account(
                 address.url
             ))
         })?;
-        let suffix = part("EndpointSuffix").filter(|suffix| *suffix != "core.windows.net");
-        let national = suffix.map(|suffix| format!("https://{name}.blob.{suffix}"));
+        let domain = address.account.as_ref().map(|it| it.domain).or(part("EndpointSuffix"));
+        let national = (domain.filter(|domain| *domain != USUAL_DOMAIN))
+            .map(|domain| format!("https://{name}.blob.{domain}"));
         match builder.get_config_value(&Key::Endpoint).or(national) {
             Some(text) => {
                 let url = endpoint(&text, "AZURE_STORAGE_ENDPOINT")?;
@@ -70,16 +77,76 @@ pub(super) fn account(
             None => name.to_owned(),
         }
     };
-    let signer = builder
+    let account = name.unwrap_or(EMULATOR);
+    let builder = builder
+        .with_account(account)
         .with_container_name(&address.bucket)
         .with_retry(no_retries())
-        .with_http_connector(transport.clone())
-        .build()
-        .map_err(|cause| variables.rejected(&address.url, cause))?;
-    let signature = Signature::Azure {
-        credentials: signer.credentials().clone(),
-        account: name.unwrap_or(EMULATOR).into(),
+        .with_http_connector(transport.clone());
+    let build = |builder: MicrosoftAzureBuilder| {
+        builder.build().map_err(|cause| variables.rejected(&address.url, cause))
     };
-    let (signer, at) = (Box::new(signer), Some(at));
-    Ok(CloudAccount { signer, at, keys: None, signature, checksums: false })
+    let others = [
+        Key::AccessKey,
+        Key::SasKey,
+        Key::Token,
+        Key::ClientSecret,
+        Key::FederatedTokenFile,
+        Key::MsiEndpoint,
+    ];
+    let has_others = is_emulator
+        || variables.is_on("AZURE_USE_AZURE_CLI")
+        || others.iter().any(|key| builder.get_config_value(key).is_some());
+    let credentials = match azure_ml::identity(variables, &transport).filter(|_| !has_others) {
+        Some(identity) => identity,
+        None => {
+            Renewing::around(build(builder.clone())?.credentials().clone(), &transport, SOURCES)
+        }
+    };
+    Ok(CloudAccount {
+        signer: Box::new(build(builder.with_credentials(credentials.clone()))?),
+        at: Some(at),
+        transport,
+        signature: Signature::Azure { credentials: credentials.clone(), account: account.into() },
+        credentials: (!variables.is_on("AZURE_SKIP_SIGNATURE"))
+            .then_some(credentials as Arc<dyn Renewable>),
+        checksums: false,
+        has_a_region: true,
+    })
+}
+
+/// Of the connection string.
+fn part<'a>(variables: &'a Variables, name: &str) -> Option<&'a str> {
+    let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING")?;
+    let mut parts = connection.split(';').filter_map(|part| part.trim().split_once('='));
+    parts.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}
+
+/// The account that the variables are for. The portal's connection string for a SAS has it only in
+/// the endpoint.
+fn named(variables: &Variables) -> Option<String> {
+    let name =
+        (variables.get(NAMES[0])).or(part(variables, "AccountName")).or(variables.get(NAMES[1]));
+    name.map(str::to_owned).or_else(|| {
+        let url = variables.first(&AZURE_ENDPOINTS[..2]).or(part(variables, "BlobEndpoint"))?;
+        let url = Url::parse(url).ok()?;
+        let in_path = url.path_segments()?.next().filter(|first| !first.is_empty());
+        match url.host()? {
+            Host::Domain(host) => in_path.or(host.split('.').next()).map(str::to_owned),
+            _ => Some(in_path.unwrap_or(EMULATOR).to_owned()),
+        }
+    })
+}
+
+/// Without the secrets and the endpoint of another account than the URL's.
+fn for_the_account_of(address: &BucketUrl, variables: &Variables) -> Variables {
+    let mut variables = variables.clone();
+    let accounts = address.account.as_ref().zip(named(&variables));
+    if accounts.is_some_and(|(ours, theirs)| !ours.name.eq_ignore_ascii_case(&theirs)) {
+        let theirs = [&AZURE_SECRETS[..], &AZURE_ENDPOINTS].concat();
+        variables
+            .0
+            .retain(|name, _| name == "AZURE_STORAGE_TOKEN" || !theirs.contains(&name.as_str()));
+    }
+    variables
 }

@@ -1,8 +1,11 @@
 //! A prefix in an object store.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    time::Instant,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use futures::{
@@ -15,52 +18,72 @@ use object_store::{GetOptions, path::Path};
 use url::Url;
 
 use super::{
-    account::CloudAccount,
-    answer, aws, aws_keys, azure, google,
-    refusal::cannot,
-    transport::{Capture, Transport},
+    account::{CloudAccount, Signature},
+    answer, aws, azure, google,
+    refusal::{HttpRefusal, cannot},
+    transport::Capture,
     variables::Variables,
 };
 use crate::{
     Error, ErrorKind, Result,
+    message::error::Hint,
     source::{
-        Content, Object, Progress, Request, Settings, Source,
+        Content, Object, Progress, Request, Settings, Source, Time,
         address::{BucketUrl, Cloud},
         rules,
     },
-    sys::Lock,
+    sys::{Lock, may_block},
 };
+
+/// A refusal of credentials may pass, as while new keys spread, so the request is made again after
+/// the first of these. If the store has taken them before, it is after the second too.
+const PAUSES_AFTER_REFUSAL: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
 pub(in crate::source) struct Bucket {
     name: String,
     pub(super) address: BucketUrl,
-    pub(super) account: CloudAccount,
-    pub(super) transport: Transport,
-    is_anonymous: bool,
-    /// How to give credentials.
-    sources: &'static str,
+    variables: Variables,
+    idle_connections: usize,
+    first_account: CloudAccount,
+    /// For the region that the store has redirected to.
+    moved_account: OnceLock<CloudAccount>,
     /// Once credentials have been found, a failure to renew them is transient.
     has_signed: AtomicBool,
+    has_been_served: AtomicBool,
+    /// What the store's clock said in its last listing, unless that has been used.
+    pub(super) last_time: Mutex<Option<Time>>,
 }
 
 impl Bucket {
     pub(in crate::source) fn open(address: BucketUrl, settings: &Settings) -> Result<Self> {
-        let variables = Variables::new(settings);
-        let (prefix, sources, account): (_, _, fn(&_, &_, &_) -> _) = match address.cloud {
-            Cloud::S3 => ("AWS_", aws_keys::SOURCES, aws::account),
-            Cloud::Google => ("GOOGLE_", google::SOURCES, google::account),
-            Cloud::Azure => ("AZURE_", azure::SOURCES, azure::account),
+        let (variables, idle_connections) = (Variables::new(settings), settings.threads);
+        let (prefix, account): (_, fn(&_, &_, _) -> _) = match address.cloud {
+            Cloud::S3 => ("AWS_", aws::account),
+            Cloud::Google => ("GOOGLE_", google::account),
+            Cloud::Azure => ("AZURE_", azure::account),
         };
         variables.check_file_names(prefix)?;
-        let is_anonymous = variables.is_on(&format!("{prefix}SKIP_SIGNATURE"));
-        let transport = Transport::new(settings.threads, &variables)?;
-        let account = account(&address, &variables, &transport)?;
-        let name = match &account.at {
+        let first_account: CloudAccount = account(&address, &variables, idle_connections)?;
+        let name = match &first_account.at {
             Some(at) => format!("{} at {at}", address.url),
             None => address.url.clone(),
         };
-        let has_signed = AtomicBool::new(false);
-        Ok(Self { name, address, account, transport, is_anonymous, sources, has_signed })
+        let (moved_account, has_signed, has_been_served, last_time) = Default::default();
+        Ok(Self {
+            name,
+            address,
+            variables,
+            idle_connections,
+            first_account,
+            moved_account,
+            has_signed,
+            has_been_served,
+            last_time,
+        })
+    }
+
+    pub(super) fn account(&self) -> &CloudAccount {
+        self.moved_account.get().unwrap_or(&self.first_account)
     }
 
     /// An object's URL for a message, with the endpoint if there is one.
@@ -71,7 +94,7 @@ impl Bucket {
 
     /// What to do when the store refuses to let the caller do `what`.
     pub(super) fn remedy(&self, what: &str) -> String {
-        match self.is_anonymous {
+        match self.account().credentials.is_none() {
             true => format!(
                 "no credentials were sent, so give some that may {what}: for a mirror, with profile= or env="
             ),
@@ -79,23 +102,66 @@ impl Bucket {
         }
     }
 
-    /// Makes `attempt`, and once more if it was refused and there are other credentials by now.
+    /// Makes `attempt`, and again if the bucket is in another region or the credentials were refused.
     pub(super) async fn with_renewal<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
-        let Some(keys) = &self.account.keys else { return attempt().await };
-        // If there are none, the attempt says so and names its object.
-        let used = keys.current().await;
-        let sent = Instant::now();
-        match (attempt().await, used) {
-            (Err(error), Ok(used))
-                if error.kind() == ErrorKind::PermissionDenied
-                    && keys.renewed(&used, sent).await =>
-            {
-                attempt().await
+        let (mut refusals, mut renewed) = (0, Ok(()));
+        loop {
+            let (sent, had_moved) = (Instant::now(), self.moved_account.get().is_some());
+            let error = match attempt().await {
+                Ok(value) => {
+                    self.has_been_served.store(true, Ordering::Relaxed);
+                    return Ok(value);
+                }
+                Err(error) => error,
+            };
+            if let Some(Hint::Region(region)) = error.hint().filter(|_| !had_moved) {
+                self.move_to(region)?;
+                continue;
             }
-            (result, _) => result,
+            let is_refused = error.kind() == ErrorKind::PermissionDenied
+                && self.has_signed.load(Ordering::Relaxed);
+            let Some(credentials) = self.account().credentials.as_ref().filter(|_| is_refused)
+            else {
+                return Err(error);
+            };
+            if refusals > usize::from(self.has_been_served.load(Ordering::Relaxed)) {
+                let both = |cause: Error| cause.reworded(format_args!("{error}; {cause}"));
+                return renewed.map_err(both).and(Err(error.clone()));
+            }
+            tokio::time::sleep(PAUSES_AFTER_REFUSAL[refusals]).await;
+            (refusals, renewed) = (refusals + 1, credentials.renew(sent).await);
+        }
+    }
+
+    fn move_to(&self, region: &str) -> Result<()> {
+        if self.moved_account.get().is_none() {
+            let mut variables = self.variables.clone();
+            variables.0.insert("AWS_REGION".into(), region.into());
+            let moved =
+                may_block(|| aws::account(&self.address, &variables, self.idle_connections))?;
+            let _ = self.moved_account.set(moved);
+        }
+        Ok(())
+    }
+
+    /// The error for what the store has refused. A redirect to another region is followed, and so
+    /// is any other word of one unless the user has named it.
+    pub(super) fn refused(
+        &self,
+        refusal: &HttpRefusal,
+        verb: &str,
+        object: &str,
+        remedy: &str,
+    ) -> Error {
+        let error = refusal.error(verb, object, remedy);
+        let is_followed = self.address.cloud == Cloud::S3
+            && (refusal.status < 400 || !self.first_account.has_a_region);
+        match refusal.other_region().filter(|_| is_followed) {
+            Some(region) => error.with(Hint::Region(region.to_owned())),
+            None => error,
         }
     }
 
@@ -109,25 +175,26 @@ impl Bucket {
         let (capture, mut extensions) = (Capture::default(), Extensions::new());
         extensions.insert(capture.clone());
         let error = make(extensions).await.err();
-        if let Some(request) = capture.locked().take() {
+        if let Some((url, mut headers)) = capture.locked().take() {
             self.has_signed.store(true, Ordering::Relaxed);
-            return Ok(request);
+            if let Signature::Bearer { project: Some(project) } = &self.account().signature {
+                headers.insert("x-goog-user-project", project.clone());
+            }
+            return Ok((url, headers));
         }
         if let Some(object_store::Error::Generic { source, .. }) = &error
             && let Some(error) = source.downcast_ref::<Error>()
         {
             return Err(error.clone());
         }
-        let cause = self.transport.credential_failure().map(|cause| format!(" ({cause})"));
-        let cause = cause.unwrap_or_default();
-        Err(if self.has_signed.load(Ordering::Relaxed) {
-            let message =
-                format!("the credentials could not be renewed{cause}; check their source");
-            Error::new(ErrorKind::Unavailable, message)
-        } else {
-            let message = format!("no credentials were found{cause}; {}", self.sources);
-            Error::new(ErrorKind::PermissionDenied, message)
-        })
+        // Only S3 Express asks for more than the credentials.
+        let cause = self.account().transport.credential_failure();
+        let kind = match self.has_signed.load(Ordering::Relaxed) {
+            true => ErrorKind::Unavailable,
+            false => ErrorKind::PermissionDenied,
+        };
+        let remedy = "check the region, and that the credentials may call s3express:CreateSession";
+        Err(Error::new(kind, format_args!("no session could be made{cause}; {remedy}")))
     }
 
     /// The path of a key, or why no request can name it: URLs drop or fold such parts.
@@ -153,13 +220,12 @@ impl Bucket {
         let signed = self.sign(|extensions| {
             let (if_match, range) = (answer::condition(request), request.range.clone());
             let options = GetOptions { if_match, extensions, ..GetOptions::default() };
-            self.account.signer.get_opts(path, options.with_range(range))
+            self.account().signer.get_opts(path, options.with_range(range))
         });
         let (url, headers) = signed.await.map_err(fail)?;
-        let found = self.transport.get(url, headers).await.map_err(fail)?;
-        let remedy =
-            if found.status().is_success() { String::new() } else { self.remedy("read it") };
-        answer::content(found, request, object, false, &remedy).await
+        let found = self.account().transport.get(url, headers).await.map_err(fail)?;
+        let refused = |refusal: &_| self.refused(refusal, "read", object, &self.remedy("read it"));
+        answer::content(found, request, object, false, refused).await
     }
 
     /// Puts a listed object under its key below the prefix. One that could never be read fails the

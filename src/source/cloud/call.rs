@@ -5,7 +5,7 @@
 //! encryption. The draft is then made into the request that is wanted, and signed again.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderMap, Method, header};
+use http::{HeaderMap, HeaderValue, Method, header};
 use object_store::{
     GetOptions, PutOptions, PutPayload,
     client::{HttpRequest, HttpRequestBody},
@@ -17,8 +17,11 @@ use url::Url;
 use super::{account::Signature, bucket::Bucket};
 use crate::{
     Error, ErrorKind, Result,
-    source::{address::Cloud, sink::Body},
+    source::{Progress, address::Cloud, sink::Body},
 };
+
+/// Only a request to a bucket of S3 Express has this header.
+const EXPRESS: &str = "x-amz-s3session-token";
 
 #[derive(Default)]
 pub(super) struct Call {
@@ -26,6 +29,7 @@ pub(super) struct Call {
     query: Vec<(&'static str, String)>,
     headers: Vec<(&'static str, String)>,
     body: reqwest::Body,
+    progress: Progress,
 }
 
 impl Call {
@@ -36,6 +40,7 @@ impl Call {
     /// A PUT of these bytes.
     pub(super) fn put(body: &Body) -> Self {
         let mut call = Self::new(Method::PUT).header("content-length", body.len);
+        call.progress = body.progress.clone();
         if body.len > 0 {
             call.body = reqwest::Body::wrap_stream((body.pieces)());
         }
@@ -63,7 +68,7 @@ impl Call {
 impl Bucket {
     /// The store's answer, whatever its status. The error is only a cause.
     pub(super) async fn call(&self, path: &Path, call: Call) -> Result<Response> {
-        let signer = &self.account.signer;
+        let signer = &self.account().signer;
         // Any write but a step of an upload under way settles how the object is encrypted.
         let creates_object = matches!(call.method, Method::PUT | Method::POST)
             && call.query.iter().all(|(name, _)| *name != "uploadId");
@@ -82,21 +87,50 @@ impl Bucket {
         }
         let mut request = self.request(&url, &drafted, &call).map_err(|_| unusable())?;
         if signed {
-            let express = drafted.contains_key("x-amz-s3session-token");
-            self.account.signature.sign(&mut request, express).await.map_err(|_| {
-                let message = "the credentials could not be renewed; check their source";
-                Error::new(ErrorKind::Unavailable, message)
-            })?;
+            self.sign_again(&mut request, &drafted).await?;
         }
         let request = request.map(|_| call.body).try_into().map_err(|_| unusable())?;
-        self.transport.send(request).await
+        self.account().transport.send(request, &call.progress).await
+    }
+
+    /// A drafted listing that also asks which objects are restored from an archive, or stand for folders.
+    pub(super) async fn with_attributes(
+        &self,
+        mut url: Url,
+        mut drafted: HeaderMap,
+    ) -> Result<(Url, HeaderMap)> {
+        match self.address.cloud {
+            Cloud::S3 if !drafted.contains_key(EXPRESS) => {
+                drafted.insert(
+                    "x-amz-optional-object-attributes",
+                    HeaderValue::from_static("RestoreStatus"),
+                );
+            }
+            Cloud::Azure => drop(url.query_pairs_mut().append_pair("include", "metadata")),
+            _ => return Ok((url, drafted)),
+        }
+        if drafted.remove(header::AUTHORIZATION).is_none() {
+            return Ok((url, drafted));
+        }
+        let request = http::Request::get(url.as_str()).body(HttpRequestBody::empty());
+        let mut request = request.map_err(|_| unusable())?;
+        request.headers_mut().clone_from(&drafted);
+        self.sign_again(&mut request, &drafted).await?;
+        Ok((url, request.into_parts().0.headers))
+    }
+
+    async fn sign_again(&self, request: &mut HttpRequest, drafted: &HeaderMap) -> Result<()> {
+        self.account().signature.sign(request, drafted.contains_key(EXPRESS)).await.map_err(|_| {
+            let message = "the credentials could not be renewed; check their source";
+            Error::new(ErrorKind::Unavailable, message)
+        })
     }
 
     fn request(&self, url: &Url, drafted: &HeaderMap, call: &Call) -> http::Result<HttpRequest> {
-        let bearer = matches!(self.account.signature, Signature::Bearer);
+        let bearer = matches!(self.account().signature, Signature::Bearer { .. });
         let carried = |name: &str| match name {
             "authorization" => bearer,
-            "x-ms-version" | "x-amz-request-payer" => true,
+            "x-ms-version" | "x-amz-request-payer" | "x-goog-user-project" => true,
             _ => name.contains("-encryption") && call.method != Method::DELETE,
         };
         let mut request = http::Request::builder().method(&call.method).uri(url.as_str());

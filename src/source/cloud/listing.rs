@@ -1,37 +1,29 @@
 //! Lists a bucket, with the requests that `policy` calls for.
 
-use std::{sync::Mutex, time::Duration};
+use std::time::SystemTime;
 
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream, FuturesUnordered},
 };
-use object_store::list::PaginatedListOptions;
+use object_store::{GetOptions, list::PaginatedListOptions, path::Path};
 
 use super::{
+    answer,
     bucket::Bucket,
     page::{self, Page},
+    page_retry::with_retries,
     refusal::{HttpRefusal, cannot},
     transport::read_body,
 };
 use crate::{
     Error, Result,
     message::spelling::option,
-    policy::request::{
-        attempts::{Attempts, RequestKind},
-        split::{Answer, PageRequest, Split, Start},
-        stats::StoreStats,
-    },
-    source::{
-        Object, Progress, Source,
-        retry::{GaveUp, NewAttempt, retry},
-    },
-    sys::{self, mutex::Lock, unblock},
+    policy::request::split::{Answer, PageRequest, Split, Start},
+    source::{Object, Progress, Source, rules},
+    sys::{Lock, unblock},
 };
 
-/// A page that has only failed for this long is given up. A silent one is asked for again after a
-/// third of it, and the first request stays, as it may only be slow.
-const PATIENCE: Duration = Duration::from_secs(60);
 /// Several times Azure's 5,000 entries with the longest names.
 const LARGEST_PAGE: usize = 64 << 20;
 
@@ -49,14 +41,19 @@ impl Bucket {
             }
             while let Some(request) = split.next() {
                 let progress = progress.clone();
-                in_flight.push(async move { (self.page(&request, &progress).await, request) });
+                in_flight.push(async move {
+                    (self.page_of_samples(&request, &progress).await, request)
+                });
             }
             let objects = match in_flight.next().await {
-                Some((Ok(Page { mut objects, folders, token }), request)) => {
+                Some((Ok(Page { mut objects, folders, token, archived }), request)) => {
                     let keys = objects.iter().map(|object| object.key.as_str()).collect();
                     let mut new =
                         split.answered(&request, Answer { keys, folders, token }).into_iter();
                     objects.retain(|_| new.next() == Some(true));
+                    for object in objects.iter_mut().filter(|it| archived.contains(&it.key)) {
+                        *object = rules::unreadable(&object.key, "is archived; restore it");
+                    }
                     objects
                 }
                 Some((Err(_), request)) if split.failed(&request) => Vec::new(),
@@ -71,25 +68,37 @@ impl Bucket {
 
     /// One page, with retries. Silence has no time limit.
     pub(super) async fn page(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
-        let stats = Mutex::new(StoreStats::new(0.0, 1, PATIENCE));
-        // A store that has answered and is busy for a while is not down.
-        let note_answers = || stats.locked().reached |= progress.moved() > 0;
         let is_a_guess = matches!(request.start, Start::After(_));
-        let send = |attempt: NewAttempt| async move {
-            let progress = [progress, &attempt.progress];
-            match self.with_renewal(|| self.page_once(request, progress)).await {
-                Err(error) if !is_a_guess => Err(error).inspect_err(|_| note_answers()),
-                result => Ok((result, Duration::ZERO)),
+        let ask = |attempt: Progress| async move {
+            match self.with_renewal(|| self.page_once(request, [progress, &attempt])).await {
+                Err(error) if !is_a_guess => Err(error),
+                result => Ok(result),
             }
         };
-        loop {
-            let attempts = Attempts::new(None, sys::now()).of_kind(RequestKind::Page);
-            match retry(attempts, &stats, None, |_| Duration::ZERO, send).await {
-                Ok(result) => return result,
-                Err(GaveUp::Failed(error) | GaveUp::TimedOut(Some(error))) => return Err(error),
-                Err(GaveUp::TimedOut(None)) => {}
-            }
+        with_retries(progress, ask).await?
+    }
+
+    /// The same for a dataset. Some stores serve a class that they call an archive, so one object
+    /// of it is tried.
+    async fn page_of_samples(&self, request: &PageRequest, progress: &Progress) -> Result<Page> {
+        let mut page = self.page(request, progress).await?;
+        if let Some(Ok(path)) = page.archived.first().map(Path::parse)
+            && !with_retries(progress, |_| self.is_archived(&path)).await?
+        {
+            page.archived.clear();
         }
+        Ok(page)
+    }
+
+    async fn is_archived(&self, path: &Path) -> Result<bool> {
+        let signed = self.sign(|extensions| {
+            let options = GetOptions { extensions, ..GetOptions::default() };
+            self.account().signer.get_opts(path, options.with_range(Some(0..1u64)))
+        });
+        let fail = |cause: Error| cannot("list", self.name(), &cause);
+        let (url, headers) = signed.await.map_err(fail)?;
+        let answer = self.account().transport.get(url, headers).await.map_err(fail)?;
+        Ok(!answer.status().is_success() && HttpRefusal::read(answer).await.is_archived())
     }
 
     async fn page_once(&self, request: &PageRequest, progress: [&Progress; 2]) -> Result<Page> {
@@ -108,14 +117,22 @@ impl Bucket {
                 extensions,
                 ..Default::default()
             };
-            self.account.signer.list_paginated(prefix, options)
+            self.account().signer.list_paginated(prefix, options)
         });
         let (url, headers) = signed.await.map_err(fail)?;
-        let mut answer = self.transport.get(url, headers).await.map_err(fail)?;
+        let (url, headers) = self.with_attributes(url, headers).await.map_err(fail)?;
+        let asked = SystemTime::now();
+        let mut answer = self.account().transport.get(url, headers).await.map_err(fail)?;
+        *self.last_time.locked() = answer::time(&answer, asked);
         if !answer.status().is_success() {
             let remedy =
                 format!("{}, or give a key list with {}", self.remedy("list it"), option("keys"));
-            return Err(HttpRefusal::read(answer).await.error("list", self.name(), &remedy));
+            return Err(self.refused(
+                &HttpRefusal::read(answer).await,
+                "list",
+                self.name(),
+                &remedy,
+            ));
         }
         let mut body = Vec::new();
         let arrived = |len| progress.iter().for_each(|progress| progress.advance(len));

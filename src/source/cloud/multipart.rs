@@ -40,7 +40,7 @@ impl ObjectWriter<'_> {
         }
         let mut call =
             Call::new(Method::POST).query("uploads", "").header(self.mark_header(), &mark);
-        if self.bucket.account.checksums {
+        if self.bucket.account().checksums {
             call = call.header("x-amz-checksum-algorithm", "CRC32C");
         }
         let body = self.text(self.demand(call).await?, &Progress::default()).await?;

@@ -1,5 +1,7 @@
 //! One page of a bucket's listing.
 
+use std::collections::BTreeSet;
+
 use super::{
     answer::{DATED, version_of},
     xml::each_element,
@@ -12,6 +14,8 @@ pub(super) struct Page {
     pub(super) objects: Vec<Object>,
     /// With their final `/`, where one level was asked for.
     pub(super) folders: Vec<String>,
+    /// The keys that the store says are in an archive, and not restored.
+    pub(super) archived: BTreeSet<String>,
     /// Asks for the next page.
     pub(super) token: Option<String>,
 }
@@ -24,12 +28,14 @@ struct PartialObject {
     version: String,
     modified: String,
     is_folder: bool,
+    is_archived: bool,
+    is_restored: bool,
 }
 
 impl PartialObject {
     fn take_object(&mut self) -> Option<Object> {
         let (mut key, size) = (self.key.take()?, self.size.take()?);
-        if std::mem::take(&mut self.is_folder) {
+        if self.is_folder && !key.ends_with('/') {
             key.push('/');
         }
         let mut version = std::mem::take(&mut self.version);
@@ -37,6 +43,7 @@ impl PartialObject {
             version = format!("{DATED}{}", self.modified);
         }
         self.modified.clear();
+        (self.is_folder, self.is_archived, self.is_restored) = (false, false, false);
         Some(Object::new(key, size, version))
     }
 }
@@ -61,8 +68,23 @@ pub(super) fn parse(cloud: Cloud, body: &[u8]) -> Option<Page> {
                 text.clone_into(&mut entry.modified)
             }
             // Set where an account has real folders.
-            "/Blobs/Blob/Properties/ResourceType" => entry.is_folder = text == "directory",
-            "/Contents" | "/Blobs/Blob" => page.objects.push(entry.take_object()?),
+            "/Blobs/Blob/Properties/ResourceType" => entry.is_folder |= text == "directory",
+            // Hadoop, AzCopy and blobfuse stand an empty blob in for a folder.
+            _ if path.eq_ignore_ascii_case("/Blobs/Blob/Metadata/hdi_isfolder") => {
+                entry.is_folder |= text.eq_ignore_ascii_case("true")
+            }
+            "/Contents/StorageClass" | "/Blobs/Blob/Properties/AccessTier" => {
+                entry.is_archived = matches!(text, "GLACIER" | "DEEP_ARCHIVE" | "Archive")
+            }
+            "/Contents/RestoreStatus/RestoreExpiryDate" => entry.is_restored = true,
+            "/Contents" | "/Blobs/Blob" => {
+                let is_archived = entry.is_archived && !entry.is_restored;
+                let object = entry.take_object()?;
+                if is_archived && !object.key.ends_with('/') {
+                    page.archived.insert(object.key.clone());
+                }
+                page.objects.push(object)
+            }
             "/CommonPrefixes/Prefix" | "/Blobs/BlobPrefix/Name" => {
                 page.folders.push(text.to_owned())
             }

@@ -4,8 +4,8 @@ use std::{fmt::Display, time::Duration};
 
 use reqwest::Response;
 
-use super::transport::read_body;
-use crate::{Error, ErrorKind, source::rules};
+use super::{rate_limits::told_wait, transport::read_body};
+use crate::{Error, ErrorKind, message::error::Hint, source::rules};
 
 /// An error's code comes in its first few hundred bytes.
 const EXPLANATION: usize = 4096;
@@ -17,6 +17,7 @@ pub(super) struct HttpRefusal {
     /// The store's error code, which is empty if it gave none.
     pub(super) code: String,
     region: Option<String>,
+    wait: Option<Duration>,
 }
 
 impl HttpRefusal {
@@ -37,20 +38,37 @@ impl HttpRefusal {
         };
         Self {
             status,
-            code: word("x-ms-error-code", "<Code>").unwrap_or_default(),
+            code: (word("x-ms-error-code", "<Code>").or(word("x-error-code", "<Code>")))
+                .unwrap_or_default(),
+            wait: told_wait(status, headers),
             region: word("x-amz-bucket-region", "<Region>"),
         }
+    }
+
+    fn is_about_the_region(&self) -> bool {
+        matches!(self.status, 301 | 307 | 400)
+            && match self.code.as_str() {
+                "PermanentRedirect" | "IllegalLocationConstraintException" => true,
+                "AuthorizationHeaderMalformed" | "TemporaryRedirect" | "" => self.region.is_some(),
+                _ => false,
+            }
+    }
+
+    /// The bucket's region, if the request was for another.
+    pub(super) fn other_region(&self) -> Option<&str> {
+        self.region.as_deref().filter(|_| self.is_about_the_region())
+    }
+
+    pub(super) fn is_archived(&self) -> bool {
+        matches!(self.code.as_str(), "InvalidObjectState" | "BlobArchived" | "BlobBeingRehydrated")
     }
 
     /// `verb` is "read", "list" or the like; `credentials` is the remedy for a lack of permission.
     pub(super) fn error(&self, verb: &str, object: impl Display, credentials: &str) -> Error {
         use ErrorKind::*;
         let (status, code) = (self.status, self.code.as_str());
-        let is_about_the_region = match code {
-            "PermanentRedirect" | "IllegalLocationConstraintException" => true,
-            "AuthorizationHeaderMalformed" | "TemporaryRedirect" | "" => self.region.is_some(),
-            _ => false,
-        };
+        let limit =
+            self.wait.map(|wait| format!("its rate limit asks for a wait of {} s", wait.as_secs()));
         let set_region = match &self.region {
             Some(region) => &format!("set AWS_REGION={region}"),
             None => "set AWS_REGION to the bucket's",
@@ -63,9 +81,15 @@ impl HttpRefusal {
             (_, "RequestTimeTooSkewed") => {
                 (PermissionDenied, "this machine's clock is wrong", "set it")
             }
-            (301 | 307 | 400, _) if is_about_the_region => {
+            _ if self.is_about_the_region() => {
                 (InvalidInput, "the bucket is in another region", set_region)
             }
+            _ if self.is_archived() => (PermissionDenied, "it is archived", "restore it first"),
+            (_, "UserProjectMissing") => (
+                PermissionDenied,
+                "its readers pay for this bucket",
+                "name the project to bill in GOOGLE_CLOUD_QUOTA_PROJECT",
+            ),
             (401 | 403, _) | (_, "InvalidToken" | "InvalidTokenId" | "InvalidAccessKeyId") => {
                 (PermissionDenied, "access was denied", credentials)
             }
@@ -79,7 +103,8 @@ impl HttpRefusal {
                 (NotFound, "it does not exist", "check the key, or index again if it was removed")
             }
             (429 | 503, _) | (_, "SlowDown") => {
-                (Throttled, "the store asks for fewer requests", "lower the concurrency")
+                let cause = limit.as_deref().unwrap_or("the store asks for fewer requests");
+                (Throttled, cause, "lower the concurrency")
             }
             (408 | 500.., _) | (_, "RequestTimeout") => {
                 (Unavailable, "the store failed", "try again later")
@@ -88,13 +113,18 @@ impl HttpRefusal {
         };
         let said = format!("HTTP {status} {code}");
         let said = said.trim_end();
-        Error::new(kind, format_args!("cannot {verb} {object}: {cause} ({said}); {remedy}"))
+        let error =
+            Error::new(kind, format_args!("cannot {verb} {object}: {cause} ({said}); {remedy}"));
+        match self.wait {
+            Some(wait) => error.with(Hint::RetryAfter(wait)),
+            None => error,
+        }
     }
 }
 
 /// Puts a name to a cause that has none.
 pub(super) fn cannot(verb: &str, object: impl Display, cause: &Error) -> Error {
-    Error::new(cause.kind(), format_args!("cannot {verb} {object}: {cause}"))
+    cause.reworded(format_args!("cannot {verb} {object}: {cause}"))
 }
 
 /// A success that breaks the protocol. `what` is what the server sent.

@@ -6,18 +6,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::HeaderMap;
+use bytes::Bytes;
+use http::{HeaderMap, Method};
 use object_store::{
     ClientOptions, RetryConfig,
     client::{
-        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody,
+        HttpResponse, HttpService,
     },
 };
-use reqwest::{Certificate, Client, Response};
+use reqwest::{Client, Response};
 use url::{Host, Url};
 
-use super::variables::Variables;
-use crate::{Error, ErrorKind, Result, sys::Lock};
+use super::{
+    rate_limits::RateLimits,
+    tls::{self, Certificates},
+    variables::Variables,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    source::Progress,
+    sys::{
+        self, Lock,
+        sockets::{LOOK_EVERY, SendQueues},
+        unblock,
+    },
+};
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// A metadata service is on the same link, or absent. Off the cloud, this is the wait to find out.
@@ -27,6 +41,9 @@ const CREDENTIALS: Duration = Duration::from_secs(5);
 const REMEMBER_FAILURE: Duration = Duration::from_secs(2);
 /// S3 closes an idle connection after about twenty seconds.
 const IDLE: Duration = Duration::from_secs(15);
+
+const PROXIES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 /// Retries and hedges are decided above the source, within their budgets.
 pub(super) fn no_retries() -> RetryConfig {
@@ -49,7 +66,9 @@ impl Route {
         match url.host() {
             Some(Host::Ipv4(address)) if address.is_loopback() => Self::Loopback,
             Some(Host::Ipv6(address)) if address.is_loopback() => Self::Loopback,
-            Some(Host::Domain("localhost")) => Self::Loopback,
+            Some(Host::Domain(name)) if name.rsplit('.').next() == Some("localhost") => {
+                Self::Loopback
+            }
             _ => Self::Remote,
         }
     }
@@ -63,9 +82,12 @@ struct Clients {
     /// By route, then by TLS. Each is built when first used, since loading the system's
     /// certificates takes longer than many reads.
     built: [[OnceLock<Result<Client>>; 2]; 3],
-    authorities: Vec<Certificate>,
+    authorities: Certificates,
     idle_connections: usize,
     failure: Mutex<Option<CredentialFailure>>,
+    rate_limits: RateLimits,
+    proxy_ports: Vec<u16>,
+    send_queues: Mutex<SendQueues>,
 }
 
 #[derive(Debug)]
@@ -77,35 +99,102 @@ struct CredentialFailure {
 
 impl Transport {
     pub(super) fn new(idle_connections: usize, variables: &Variables) -> Result<Self> {
-        let bundle = variables.get("AWS_CA_BUNDLE");
+        let bundle = variables.get("AWS_CA_BUNDLE").map(|path| ("AWS_CA_BUNDLE", path));
+        Self::with_bundle(idle_connections, variables, bundle)
+    }
+
+    /// `bundle` is a setting, and the file of further authorities that it names.
+    pub(super) fn with_bundle(
+        idle_connections: usize,
+        variables: &Variables,
+        bundle: Option<(&str, &str)>,
+    ) -> Result<Self> {
+        let read = |(setting, path)| {
+            tls::read_bundle(setting, &variables.in_home(path).unwrap_or(path.into()))
+        };
+        let port = |name| Url::parse(variables.get(name)?).ok()?.port_or_known_default();
         Ok(Self(Arc::new(Clients {
             built: Default::default(),
-            authorities: bundle.map(authorities).transpose()?.unwrap_or_default(),
+            authorities: bundle.map(read).transpose()?.unwrap_or_default(),
             idle_connections,
             failure: Mutex::default(),
+            rate_limits: RateLimits::new(),
+            proxy_ports: PROXIES.into_iter().filter_map(port).collect(),
+            send_queues: Mutex::default(),
         })))
     }
 
     /// One GET, with no time limit: the caller watches its progress. The error is only a cause,
     /// for the caller to put a name to.
     pub(super) async fn get(&self, url: Url, headers: HeaderMap) -> Result<Response> {
-        let request = self.client(Route::to(&url), &url)?.get(url).headers(headers);
-        request.send().await.map_err(broken)
+        self.ask(Method::GET, url, headers).await
     }
 
-    /// The same for any request.
-    pub(super) async fn send(&self, request: reqwest::Request) -> Result<Response> {
-        self.client(Route::to(request.url()), request.url())?.execute(request).await.map_err(broken)
+    /// The same for any request without a body.
+    pub(super) async fn ask(
+        &self,
+        method: Method,
+        url: Url,
+        headers: HeaderMap,
+    ) -> Result<Response> {
+        let request = self.client(Route::to(&url), &url)?.request(method, url).headers(headers);
+        self.execute(request.build().map_err(broken)?).await
     }
 
-    /// Why the last request for credentials failed, if it did.
-    pub(super) fn credential_failure(&self) -> Option<String> {
+    /// The same for one whose body reports to `progress` as the connection takes it. What leaves
+    /// the kernel's buffers after that is reported here.
+    pub(super) async fn send(
+        &self,
+        request: reqwest::Request,
+        progress: &Progress,
+    ) -> Result<Response> {
+        let port = request.url().port_or_known_default();
+        let draining = async {
+            loop {
+                let before = progress.moved();
+                tokio::time::sleep(LOOK_EVERY).await;
+                if before == 0 || progress.moved() > before {
+                    continue;
+                }
+                let clients = self.0.clone();
+                let look = move || {
+                    let ports: Vec<_> = clients.proxy_ports.iter().copied().chain(port).collect();
+                    clients.send_queues.locked().are_moving(&ports, sys::now())
+                };
+                progress.advance(unblock(look).await.unwrap_or(false).into());
+            }
+        };
+        tokio::select! {
+            answer = self.execute(request) => answer,
+            never = draining => never,
+        }
+    }
+
+    async fn execute(&self, request: reqwest::Request) -> Result<Response> {
+        self.0.rate_limits.check(request.url())?;
+        let client = self.client(Route::to(request.url()), request.url())?;
+        let answer = client.execute(request).await.map_err(broken)?;
+        self.0.rate_limits.note(answer.url(), answer.status().as_u16(), answer.headers());
+        Ok(answer)
+    }
+
+    /// Why the last search for credentials failed, in parentheses after a space, if that is known.
+    pub(super) fn credential_failure(&self) -> String {
         let failure = self.0.failure.locked();
-        failure.as_ref().map(|failure| format!("{}: {}", failure.origin, failure.cause))
+        failure.as_ref().map(|it| format!(" ({}: {})", it.origin, it.cause)).unwrap_or_default()
+    }
+
+    pub(super) fn note_credential_failure(&self, origin: &str, cause: &dyn fmt::Display) {
+        let (origin, cause) = (origin.to_owned(), cause.to_string());
+        *self.0.failure.locked() =
+            Some(CredentialFailure { retry_at: Instant::now(), origin, cause });
     }
 
     fn client(&self, route: Route, url: &Url) -> Result<&Client> {
         let tls = url.scheme() == "https";
+        let unusable = |cause: &dyn std::error::Error| {
+            Error::invalid(root_cause(cause) + "; install ca-certificates or set SSL_CERT_FILE")
+        };
         let client = self.0.built[route as usize][usize::from(tls)].get_or_init(|| {
             // It fails if the program has chosen a provider already, which serves as well.
             // ring is deprecated for lack of post-quantum key exchange; signing uses it anyway.
@@ -130,21 +219,22 @@ impl Transport {
                 Route::Metadata => builder.no_proxy().connect_timeout(CONNECT_TO_METADATA),
             };
             builder = match tls {
-                true => builder.tls_certs_merge(self.0.authorities.clone()),
+                true => builder.tls_backend_preconfigured(
+                    tls::config(&self.0.authorities).map_err(|cause| unusable(&cause))?,
+                ),
                 false => builder.tls_certs_only([]),
             };
-            let remedy = "install ca-certificates or set SSL_CERT_FILE";
-            builder.build().map_err(|cause| Error::invalid(root_cause(&cause) + "; " + remedy))
+            builder.build().map_err(|cause| unusable(&cause))
         });
         client.as_ref().map_err(Clone::clone)
     }
 
-    /// A request that `object_store` makes for itself, to a token or metadata service.
-    async fn for_credentials(
+    /// A request to a token or metadata service.
+    pub(super) async fn ask_for_credentials(
         &self,
-        url: Url,
-        request: HttpRequest,
-    ) -> Result<HttpResponse, String> {
+        request: http::Request<impl Into<HttpRequestBody>>,
+    ) -> Result<http::Response<Bytes>, String> {
+        let url = Url::parse(&request.uri().to_string()).map_err(|cause| cause.to_string())?;
         let origin = url.origin().ascii_serialization();
         if let Some(last) = &*self.0.failure.locked()
             && last.origin == origin
@@ -154,7 +244,11 @@ impl Transport {
         }
         let route = if url.scheme() == "http" { Route::Metadata } else { Route::to(&url) };
         let client = self.client(route, &url).map_err(|cause| cause.to_string())?;
-        let outcome = match tokio::time::timeout(CREDENTIALS, client.call(request)).await {
+        let ask = async {
+            let (head, body) = client.call(request.map(Into::into)).await?.into_parts();
+            Ok::<_, HttpError>(http::Response::from_parts(head, body.bytes().await?))
+        };
+        let outcome = match tokio::time::timeout(CREDENTIALS, ask).await {
             Ok(outcome) => outcome.map_err(|cause| root_cause(&cause)),
             Err(_) => Err("no answer".to_owned()),
         };
@@ -175,7 +269,7 @@ impl HttpService for Transport {
         let end = |cause: String| HttpError::new(HttpErrorKind::Unknown, io::Error::other(cause));
         let url = Url::parse(&request.uri().to_string()).map_err(|cause| end(cause.to_string()))?;
         let Some(capture) = request.extensions_mut().remove::<Capture>() else {
-            return self.for_credentials(url, request).await.map_err(end);
+            return Ok(self.ask_for_credentials(request).await.map_err(end)?.map(Into::into));
         };
         *capture.locked() = Some((url, request.into_parts().0.headers));
         Err(end("the request was kept".into()))
@@ -186,15 +280,6 @@ impl HttpConnector for Transport {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.clone()))
     }
-}
-
-fn authorities(path: &str) -> Result<Vec<Certificate>> {
-    let wrong = |cause: &dyn fmt::Display| {
-        Error::invalid(format_args!("cannot use AWS_CA_BUNDLE, {path}: {cause}; name a PEM file"))
-    };
-    let pem = std::fs::read(path).map_err(|cause| wrong(&cause))?;
-    let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
-    found.ok_or_else(|| wrong(&"it holds no certificate"))
 }
 
 /// Appends the body of `answer` to `body`, and stops once that is longer than `limit`.

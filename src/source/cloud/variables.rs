@@ -1,6 +1,6 @@
 //! The process's variables with the caller's overrides on top.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf};
 
 use url::Url;
 
@@ -8,21 +8,26 @@ use crate::{Error, Result, source::Settings};
 
 /// Variables that only make sense together. Overriding one hides the process's others, or a key
 /// would be sent with another key's token, or to an endpoint that the caller meant to replace.
-const GROUPS: [&[&str]; 6] = [
+const GROUPS: [&[&str]; 7] = [
+    &["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"],
     &["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE"],
     &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"],
     &["AWS_REGION", "AWS_DEFAULT_REGION"],
     &["GOOGLE_BASE_URL", "STORAGE_EMULATOR_HOST"],
-    &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_USE_EMULATOR"],
-    &[
-        "AZURE_STORAGE_ACCOUNT_KEY",
-        "AZURE_STORAGE_ACCESS_KEY",
-        "AZURE_STORAGE_KEY",
-        "AZURE_STORAGE_SAS_TOKEN",
-        "AZURE_STORAGE_SAS_KEY",
-        "AZURE_STORAGE_TOKEN",
-        "AZURE_STORAGE_CONNECTION_STRING",
-    ],
+    &AZURE_ENDPOINTS,
+    &AZURE_SECRETS,
+];
+pub(super) const AZURE_ENDPOINTS: [&str; 3] =
+    ["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_USE_EMULATOR"];
+pub(super) const AZURE_SECRETS: [&str; 8] = [
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_ACCESS_KEY",
+    "AZURE_STORAGE_MASTER_KEY",
+    "AZURE_STORAGE_KEY",
+    "AZURE_STORAGE_SAS_TOKEN",
+    "AZURE_STORAGE_SAS_KEY",
+    "AZURE_STORAGE_TOKEN",
+    "AZURE_STORAGE_CONNECTION_STRING",
 ];
 
 #[derive(Clone)]
@@ -54,6 +59,14 @@ impl Variables {
 
     pub(super) fn first(&self, names: &[&str]) -> Option<&str> {
         names.iter().find_map(|name| self.get(name))
+    }
+
+    /// `path` with the home folder for its `~`, unless there is none.
+    pub(super) fn in_home(&self, path: &str) -> Option<PathBuf> {
+        match path.strip_prefix("~/") {
+            Some(rest) => Some(PathBuf::from(self.get("HOME")?).join(rest)),
+            None => Some(path.into()),
+        }
     }
 
     pub(super) fn is_on(&self, name: &str) -> bool {

@@ -14,8 +14,9 @@ use url::Url;
 
 use super::{
     answer,
-    refusal::cannot,
-    sign_in::{Redirect, place},
+    redirects::{Targets, follow, may_have_expired},
+    refusal::{HttpRefusal, cannot},
+    sign_in::Redirect,
     transport::Transport,
     variables::Variables,
 };
@@ -26,7 +27,6 @@ use crate::{
     sys::Lock,
 };
 
-const MOST_REDIRECTS: usize = 10;
 /// A name that no server has. Where it leads, every name does.
 const DECOY: &str = "tailcut-no-such-file-5f0c9a1e";
 const DECOY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,6 +39,8 @@ pub(in crate::source) struct Web {
     links: Links,
     /// The kinds of places that were found to hold objects, so that each is tried only once.
     cleared: Mutex<LruCache<String, ()>>,
+    /// `None` for a file that is where it was asked for.
+    targets: Targets<Option<Url>>,
     transport: Transport,
 }
 
@@ -54,6 +56,7 @@ impl Web {
             root: root.clone(),
             links: links.clone(),
             cleared: Mutex::new(LruCache::new(REMEMBERED)),
+            targets: Targets::new(),
             transport: Transport::new(settings.threads, &Variables::new(settings))?,
         })
     }
@@ -81,44 +84,65 @@ impl Web {
         url
     }
 
-    /// The answer, and where it came from if that was not `url`. Redirects are followed here, since
-    /// one may lead from the plain client to the one with TLS.
-    async fn get(&self, mut url: Url, request: &Request) -> Result<(Response, Option<Redirect>)> {
-        let (headers, mut redirects) = (headers(request), 0);
-        loop {
-            let answer = match self.transport.get(url.clone(), headers.clone()).await {
-                Err(error) if redirects > 0 => {
-                    let cause = format_args!("the server redirects to {}: {error}", place(&url));
-                    return Err(Error::new(error.kind(), cause));
+    /// The answer, and where it came from if that was not `url`.
+    async fn get(&self, url: Url, request: &Request) -> Result<(Response, Option<Redirect>)> {
+        let prepare = |url: &mut Url| {
+            if url.origin() == self.root.origin() {
+                let _ = url.set_username(self.root.username());
+                let _ = url.set_password(self.root.password());
+            }
+            headers(request)
+        };
+        let (answer, is_redirected) = follow(&self.transport, url, prepare).await?;
+        let redirect = is_redirected.then(|| Redirect::of(&answer));
+        Ok((answer, redirect))
+    }
+
+    /// The same, checked. A range is asked of where the last one came from, for as long as that serves.
+    async fn get_object(
+        &self,
+        url: &Url,
+        request: &Request,
+    ) -> Result<(Response, Option<Redirect>)> {
+        let (mut stale, mut vacancy) = (None, None);
+        // A server that has not redirected yet is not thought to, and its reads wait for no other.
+        while request.range.is_some() && !self.targets.is_empty() {
+            let target = match self.targets.look_up(url, stale.as_ref()).await {
+                Ok(target) => target,
+                Err(vacant) => {
+                    vacancy = Some(vacant);
+                    break;
                 }
-                answer => answer?,
             };
-            let target = (answer.headers().get(header::LOCATION))
-                .filter(|_| answer.status().is_redirection())
-                .and_then(|target| url.join(target.to_str().ok()?).ok());
-            let Some(mut target) = target else {
-                let redirect = (redirects > 0).then(|| Redirect::of(&answer));
-                return Ok((answer, redirect));
-            };
-            if redirects == MOST_REDIRECTS {
-                return Err(Error::invalid(format_args!(
-                    "the server redirects without end, by way of {}; check the URL",
-                    place(&target)
-                )));
+            let Some(elsewhere) = Option::clone(&target) else { break };
+            let asked = self.get(elsewhere, request).await;
+            // One that now leads on may lead to a sign-in page.
+            let leads_on = asked.as_ref().is_ok_and(|(_, redirect)| redirect.is_some());
+            let answer = asked.map(|(answer, _)| answer);
+            if !leads_on && !may_have_expired(&answer) {
+                return answer
+                    .map(|answer| (Redirect::of(&answer), answer))
+                    .map(|(to, answer)| (answer, Some(to)));
             }
-            if target.scheme() != "https" && target.scheme() != url.scheme() {
-                return Err(Error::invalid(format_args!(
-                    "the server redirects to an address without TLS, {}; give that one if you \
-                     trust it",
-                    place(&target)
-                )));
+            if stale.replace(target).is_some() {
+                break;
             }
-            if target.origin() == self.root.origin() {
-                let _ = target.set_username(self.root.username());
-                let _ = target.set_password(self.root.password());
-            }
-            (url, redirects) = (target, redirects + 1);
         }
+        let (answer, redirect) = self.get(url.clone(), request).await?;
+        if answer.status().is_success() {
+            if let Some(redirect) = &redirect {
+                Box::pin(self.check_redirect(url, redirect)).await?;
+            }
+            let target = redirect.as_ref().map(|_| answer.url().clone());
+            match vacancy {
+                Some(vacancy) => drop(vacancy.fill(target)),
+                None if target.is_some() && request.range.is_some() => {
+                    self.targets.insert(url, target)
+                }
+                None => {}
+            }
+        }
+        Ok((answer, redirect))
     }
 
     /// Fails unless what a redirect from `asked` has led to is the object.
@@ -147,7 +171,7 @@ impl Web {
     }
 }
 
-fn headers(request: &Request) -> HeaderMap {
+pub(super) fn headers(request: &Request) -> HeaderMap {
     // `answer::without_asking` has dealt with empty ranges.
     let range =
         request.range.as_ref().map(|range| format!("bytes={}-{}", range.start, range.end - 1));
@@ -196,18 +220,15 @@ impl Source for Web {
                     ),
                 ));
             }
-            let asked = self.get(url.clone(), &request).await;
+            let asked = self.get_object(&url, &request).await;
             let (found, redirect) = asked.map_err(|cause| cannot("read", &object, &cause))?;
             if let Some(redirect) = redirect {
-                if found.status().is_success() {
-                    let checked = Box::pin(self.check_redirect(&url, &redirect)).await;
-                    checked.map_err(|cause| cannot("read", &object, &cause))?;
-                }
                 object = format!("{object} (redirected to {})", redirect.place());
             }
             let remedy = "check the user and password, or the token or signature, in the URL, \
                           which no manifest or pickle keeps";
-            answer::content(found, &request, &object, true, remedy).await
+            let refused = |refusal: &HttpRefusal| refusal.error("read", &object, remedy);
+            answer::content(found, &request, &object, true, refused).await
         })
     }
 }

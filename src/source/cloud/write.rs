@@ -1,24 +1,33 @@
 //! Writes to a bucket: whole objects, deletions and the listings that go with them.
 
+use std::time::{Duration, SystemTime};
+
 use async_trait::async_trait;
-use http::{Method, header};
+use http::Method;
 use object_store::path::Path;
 use reqwest::Response;
 
 use super::{
-    answer::date,
+    answer::time,
     bucket::Bucket,
     call::Call,
     refusal::{HttpRefusal, cannot},
 };
 use crate::{
     Error, ErrorKind, Result,
-    policy::request::split::{PageRequest, Start},
+    policy::request::{
+        split::{PageRequest, Start},
+        upload::PartRule,
+    },
     source::{
         Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
         address::Cloud, rules,
     },
+    sys::Lock,
 };
+
+/// A listing that began within this time saves asking for the store's clock.
+const FRESH: Duration = Duration::from_secs(1);
 
 /// An object that is being written.
 pub(super) struct ObjectWriter<'a> {
@@ -78,14 +87,14 @@ impl<'a> ObjectWriter<'a> {
                 (ErrorKind::Unavailable, "another write to it is under way; try again")
             }
             (412, _) => (ErrorKind::PermissionDenied, "it is leased or locked; release it"),
-            (501, _) | (_, "NotImplemented") if self.bucket.account.checksums => (
+            (501, _) | (_, "NotImplemented") if self.bucket.account().checksums => (
                 ErrorKind::InvalidInput,
                 "the store does not implement the request; try \
                  AWS_REQUEST_CHECKSUM_CALCULATION=when_required",
             ),
             _ => {
                 let remedy = self.bucket.remedy("write there");
-                return refusal.error(self.verb, &self.object, &remedy);
+                return self.bucket.refused(refusal, self.verb, &self.object, &remedy);
             }
         };
         self.cannot(&Error::new(kind, cause))
@@ -96,9 +105,9 @@ impl<'a> ObjectWriter<'a> {
             Cloud::Azure => Call::put(body).header("x-ms-blob-type", "BlockBlob"),
             Cloud::S3 | Cloud::Google => Call::put(body),
         };
-        if existing == Existing::Keep {
+        if existing != Existing::Replace {
             // Some stores ignore the condition.
-            if self.look().await?.is_some() {
+            if existing == Existing::Keep && self.look().await?.is_some() {
                 return Ok(false);
             }
             let conditional = match self.cloud() {
@@ -156,7 +165,12 @@ impl Bucket {
 #[async_trait]
 impl Sink for Bucket {
     fn wants_checksums(&self) -> bool {
-        self.account.checksums
+        self.account().checksums
+    }
+
+    fn parts(&self) -> PartRule {
+        let is_r2 = |at: &String| at.contains(".r2.cloudflarestorage.com");
+        if self.account().at.as_ref().is_some_and(is_r2) { PartRule::Equal } else { PartRule::Any }
     }
 
     async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
@@ -199,9 +213,12 @@ impl Sink for Bucket {
 
     /// A refusal has a date too.
     async fn time(&self, key: &str) -> Result<Option<Time>> {
-        let target = ObjectWriter::new(self, key, "read")?;
+        let is_fresh = |time: &Time| time.between[0].elapsed().is_ok_and(|age| age < FRESH);
+        if let Some(time) = self.last_time.locked().take().filter(is_fresh) {
+            return Ok(Some(time));
+        }
+        let (target, asked) = (ObjectWriter::new(self, key, "read")?, SystemTime::now());
         let answer = self.call(&target.path, Call::new(Method::HEAD)).await;
-        let seconds = date(&answer.map_err(|cause| target.cannot(&cause))?, header::DATE);
-        Ok(seconds.map(|seconds| Time { micros: seconds * 1_000_000, tick: 1_000_000 }))
+        Ok(time(&answer.map_err(|cause| target.cannot(&cause))?, asked))
     }
 }

@@ -5,7 +5,7 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::Path,
-    time::UNIX_EPOCH,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use super::{errors::is_absent, temporary};
@@ -33,14 +33,16 @@ pub(super) fn version(file: &Metadata) -> String {
 
 /// The time that a new file beside `path` is given, which on a network mount is the server's.
 pub(super) fn time(root: &Path, path: &Path) -> io::Result<Time> {
-    let probe = temporary::beside(path, &new_mark());
+    let (probe, before) = (temporary::beside(path, &new_mark()), SystemTime::now());
     let found = rustix::fs::fstat(temporary::create(root, &probe, None)?);
+    let between = [before, SystemTime::now()];
     temporary::remove(root, &probe)?;
     let found = found?;
     let micros = (found.st_mtime as i64).saturating_mul(SECOND);
     Ok(Time {
         micros: micros.saturating_add(found.st_mtime_nsec as i64 / 1000),
         tick: if found.st_mtime_nsec == 0 { SECOND } else { JIFFY },
+        between,
     })
 }
 

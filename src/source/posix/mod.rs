@@ -9,7 +9,7 @@ mod write;
 
 use std::{
     path::Path,
-    sync::{Arc, RwLock},
+    sync::{Arc, RwLock, atomic::AtomicBool},
 };
 
 use futures::{
@@ -18,10 +18,13 @@ use futures::{
     stream::BoxStream,
 };
 
-pub(crate) use self::{metadata::widest_mode, temporary::is_temporary, walk::as_unreadable};
+pub(crate) use self::{metadata::widest_mode, temporary::is_temporary};
 use super::{Content, Object, Progress, Request, Source, rules};
 use crate::Result;
-use crate::sys::pool::ThreadPool;
+use crate::sys::{
+    mounts::{SharedMount, network_kind_at},
+    pool::ThreadPool,
+};
 
 const FENCES: usize = 256;
 
@@ -34,12 +37,21 @@ pub(super) struct Posix {
     /// key's lock, and only if it is still wanted once it has the lock. Whatever follows it comes
     /// later.
     fences: Arc<[RwLock<()>; FENCES]>,
+    /// The mount may be a bucket's, where each sync uploads the whole file, and writes may have to
+    /// come in order.
+    may_be_a_bucket: bool,
+    /// It has refused a rename, as Mountpoint does. There a file appears when it is synced.
+    cannot_rename: Arc<AtomicBool>,
 }
 
 impl Posix {
     pub(super) fn new(root: &str, threads: usize) -> Self {
         let fences = Arc::new([const { RwLock::new(()) }; FENCES]);
-        Self { root: root.into(), pool: ThreadPool::new(threads).into(), fences }
+        let mount = network_kind_at(root);
+        let may_be_a_bucket = mount.as_ref().is_some_and(SharedMount::may_be_a_bucket);
+        let cannot_rename = Arc::new(mount.is_some_and(|it| it.name == "mountpoint-s3").into());
+        let (root, pool) = (root.into(), ThreadPool::new(threads).into());
+        Self { root, pool, fences, may_be_a_bucket, cannot_rename }
     }
 
     fn root(&self) -> &Path {

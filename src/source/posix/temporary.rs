@@ -52,21 +52,23 @@ pub(super) fn create(root: &Path, path: &Path, mode: Option<u32>) -> io::Result<
     options.open(path)
 }
 
+/// Whether this is how a mount refuses a call that it does not have.
+pub(super) fn is_unsupported(cause: &io::Error) -> bool {
+    matches!(
+        cause.raw_os_error(),
+        Some(libc::EPERM | libc::EOPNOTSUPP | libc::ENOSYS | libc::EINVAL)
+    )
+}
+
 /// Gives `from` the name `to` unless that is taken, and says whether it did.
 pub(super) fn name_if_free(from: &Path, to: &Path) -> io::Result<bool> {
-    let unsupported = |cause: &io::Error| {
-        matches!(
-            cause.raw_os_error(),
-            Some(libc::EPERM | libc::EOPNOTSUPP | libc::ENOSYS | libc::EINVAL)
-        )
-    };
     // NFS has links but no exclusive rename, and some FUSE mounts have neither.
     let mut named = fs::hard_link(from, to);
-    if named.as_ref().is_err_and(unsupported) {
+    if named.as_ref().is_err_and(is_unsupported) {
         use rustix::fs::{CWD, RenameFlags, renameat_with};
         named = renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE).map_err(Into::into);
     }
-    if named.as_ref().is_err_and(unsupported) {
+    if named.as_ref().is_err_and(is_unsupported) {
         named = if to.try_exists()? { Err(AlreadyExists.into()) } else { fs::rename(from, to) };
     }
     match named {

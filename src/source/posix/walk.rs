@@ -19,8 +19,7 @@ use futures::{
 use super::{errors::failure, metadata::version};
 use crate::{
     Error, Result,
-    format::keys::is_litter,
-    source::{Object, Progress},
+    source::{Object, Progress, rules::unreadable},
     sys::pool::ThreadPool,
 };
 
@@ -175,19 +174,4 @@ fn identity(folder: &Metadata) -> (u64, u64) {
 /// Spelled as a folder marker, which the index counts and does not take for a sample.
 fn left_out(key: &str) -> Object {
     Object::new(format!("{key}/"), 0, "")
-}
-
-/// Starts the version of a marker that stands for data which cannot be read. Its flaw follows.
-const FLAW: &str = "\0";
-
-fn unreadable(key: &str, flaw: &str) -> Object {
-    match is_litter(key) {
-        true => left_out(key),
-        false => Object { version: [FLAW, flaw].concat(), ..left_out(key) },
-    }
-}
-
-/// The key and the flaw of data that a listing had to leave out. That is an error if it is wanted.
-pub(crate) fn as_unreadable(object: &Object) -> Option<(&str, &str)> {
-    object.key.strip_suffix('/').zip(object.version.strip_prefix(FLAW))
 }

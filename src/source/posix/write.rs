@@ -6,7 +6,8 @@ use std::{
     io,
     os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, PoisonError, RwLock},
+    sync::{Arc, PoisonError, RwLock, atomic::Ordering},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -19,7 +20,8 @@ use super::{
     temporary, walk,
 };
 use crate::{
-    Result,
+    Error, Result,
+    policy::request::upload::PartRule,
     source::{
         Body, Children, Existing, NewObject, Object, Progress, Sink, Time, UploadPart, Whole,
         rules,
@@ -30,6 +32,8 @@ use crate::{
 };
 
 const RELISTINGS: usize = 16;
+/// In bytes a second.
+const SLOWEST_MOUNT: u64 = 1 << 20;
 
 /// Where one key lies.
 #[derive(Clone)]
@@ -85,7 +89,58 @@ impl FileWriter {
             .await?;
         }
         let file = open.file();
-        self.run("write", move |_, _| file.sync_all()).await
+        // A bucket's mount may only now upload the file, and says nothing until it has.
+        let uploading = async {
+            for _ in 0..if self.store.may_be_a_bucket { body.len / SLOWEST_MOUNT } else { 0 } {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                body.progress.advance(1);
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            synced = self.run("write", move |_, _| file.sync_all()) => synced,
+            never = uploading => never,
+        }
+    }
+
+    /// Notes that the mount has no renames, if that is why one failed. The next attempt does without.
+    fn learn_from(&self, cause: io::Error) -> io::Error {
+        if !self.store.may_be_a_bucket || !temporary::is_unsupported(&cause) {
+            return cause;
+        }
+        self.store.cannot_rename.store(true, Ordering::Relaxed);
+        io::Error::from_raw_os_error(libc::EAGAIN)
+    }
+
+    /// Writes the file under its own name. What a kill leaves of it has another size than recorded.
+    async fn put_in_place(
+        &self,
+        mode: Option<u32>,
+        body: Body,
+        existing: Existing,
+    ) -> Result<bool> {
+        let opened = self.run("write", move |this, abandoned| {
+            this.alone(abandoned, || {
+                if existing == Existing::Replace && this.path.exists() {
+                    temporary::remove(this.root(), &this.path)?;
+                }
+                let file = match temporary::create(this.root(), &this.path, mode) {
+                    Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+                    file => Some(Arc::new(file?)),
+                };
+                Ok(Some(OpenFile { file, store: this.store.clone(), leftover: None }))
+            })
+        });
+        let Some(mut open) = opened.await.map_err(retry_if_removed)? else { return Ok(false) };
+        let (filled, file) = (self.fill(&open, 0, body).await, open.file.take());
+        // Nobody may read or delete it while it is open.
+        let is_whole = filled.is_ok();
+        let closed = self.run("write", move |this, _| {
+            drop(file);
+            if is_whole { Ok(()) } else { temporary::remove(this.root(), &this.path) }
+        });
+        let closed = closed.await;
+        filled.and(closed).map(|()| true)
     }
 
     /// An upload's temporary file, and the inode that it was given.
@@ -108,7 +163,7 @@ struct OpenFile {
 
 impl OpenFile {
     fn file(&self) -> Arc<File> {
-        self.file.clone().expect("only `drop` takes the file")
+        self.file.clone().expect("the file is taken only after its last write")
     }
 }
 
@@ -140,8 +195,15 @@ impl Posix {
 
 #[async_trait]
 impl Sink for Posix {
+    fn parts(&self) -> PartRule {
+        if self.may_be_a_bucket { PartRule::Avoided } else { PartRule::Any }
+    }
+
     async fn put(&self, object: NewObject<'_>, body: Body, existing: Existing) -> Result<bool> {
         let (target, mode) = (self.target(object.key)?, object.mode);
+        if self.cannot_rename.load(Ordering::Relaxed) {
+            return target.put_in_place(mode, body, existing).await;
+        }
         let path = temporary::beside(&target.path, &new_mark());
         let leftover = path.clone();
         let opened = target.run("write", move |this, _| {
@@ -150,12 +212,16 @@ impl Sink for Posix {
         });
         let mut open = opened.await.map_err(retry_if_removed)?;
         target.fill(&open, 0, body).await?;
+        // A bucket's mount may neither rename nor delete a file that is open.
+        let file = open.file.take();
         let named = target.run("write", move |this, abandoned| {
+            drop(file);
             let named = this.alone(abandoned, || match existing {
                 Existing::Replace => this.replace_with(&path).map(|()| true),
-                Existing::Keep => temporary::name_if_free(&path, &this.path),
-            })?;
-            if existing == Existing::Keep {
+                _ => temporary::name_if_free(&path, &this.path),
+            });
+            let named = named.map_err(|cause| this.learn_from(cause))?;
+            if existing != Existing::Replace {
                 let _ = removal::remove(this.root(), temporary::below(this.root(), &path));
             }
             temporary::sync_way(this.root(), &this.path).map(|()| named)
@@ -197,6 +263,12 @@ impl Sink for Posix {
     }
 
     async fn begin(&self, object: NewObject<'_>) -> Result<String> {
+        if self.cannot_rename.load(Ordering::Relaxed) {
+            return Err(Error::invalid(format_args!(
+                "cannot write {}/{}: its mount takes a large file only from a local copy; make room to stage it, or give the bucket's own URL",
+                self.root, object.key
+            )));
+        }
         // Each part opens it again.
         let mode = object.mode.map(|mode| mode | 0o200);
         let target = self.target(object.key)?;
@@ -250,6 +322,10 @@ impl Sink for Posix {
     }
 
     async fn time(&self, key: &str) -> Result<Option<Time>> {
+        // A file there has the node's time until it is uploaded.
+        if self.may_be_a_bucket {
+            return Ok(None);
+        }
         let target = self.target(key)?;
         let time = target.run("write", |this, _| metadata::time(this.root(), &this.path));
         time.await.map(Some).map_err(retry_if_removed)

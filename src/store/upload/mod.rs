@@ -1,15 +1,17 @@
 //! Writes to a store, and the reads and listings that go with them.
 
+mod growing;
 mod payload;
 mod requests;
 mod send;
 mod stream;
 
-use std::{ops::Range, time::SystemTime};
+use std::ops::Range;
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
+pub(crate) use self::growing::Growth;
 use self::payload::Payload;
 pub use self::{
     requests::Uploader,
@@ -63,6 +65,11 @@ impl Uploader {
         self.store(key.into(), bytes, Existing::Keep).await
     }
 
+    /// The same with one request less, for a key that a listing has just shown to be free.
+    pub(crate) async fn create_unlisted(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        self.store(key.into(), bytes, Existing::KeepUnlikely).await
+    }
+
     /// Deletes objects, several at once and in no order. An absent one is no error.
     pub async fn delete(&self, keys: &[String]) -> Result<()> {
         let delete = |nth: usize| {
@@ -100,13 +107,9 @@ impl Uploader {
         self.control("discard the upload of", key, |_| self.sink.abort(key, upload)).await
     }
 
-    /// One reading of the store's clock, if it tells, with this node's before and after it.
-    pub(crate) async fn time(&self, key: &str) -> Result<Option<(SystemTime, Time, SystemTime)>> {
-        let read = || async move {
-            let (before, time) = (SystemTime::now(), self.sink.time(key).await?);
-            Ok(time.map(|time| (before, time, SystemTime::now())))
-        };
-        self.control("read", key, |_| read().boxed()).await
+    /// One reading of the store's clock, if it tells.
+    pub(crate) async fn time(&self, key: &str) -> Result<Option<Time>> {
+        self.control("read", key, |_| self.sink.time(key)).await
     }
 
     /// Whether `key`, or a folder on the way to it, is a link.

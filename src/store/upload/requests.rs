@@ -20,7 +20,7 @@ use crate::{
         attempts::{Attempts, RequestKind},
         limiter::{Feedback, Lane},
         stats::StoreStats,
-        upload::RateLimit,
+        upload::{PartRule, RateLimit},
     },
     source::{
         Body, Existing, Location, Progress, Settings, Sink,
@@ -130,7 +130,8 @@ impl Uploader {
         let crc32c =
             if self.sink.wants_checksums() { Some(body.clone().crc32c().await?) } else { None };
         let (size, kind) = match existing {
-            Existing::Keep => (None, RequestKind::Exclusive),
+            Existing::Keep | Existing::KeepUnlikely => (None, RequestKind::Exclusive),
+            _ if self.sink.parts() == PartRule::Avoided => (None, RequestKind::Exclusive),
             _ if self.bodies.rate.is_some() => (Some(body.len()), RequestKind::Untimed),
             _ => (Some(body.len()), RequestKind::Upload),
         };
@@ -140,8 +141,10 @@ impl Uploader {
         let attempt = |progress: Progress| {
             let (len, body, watched) = (body.len(), body.clone(), progress.clone());
             let pieces = Box::new(move || body.pieces(progress.clone()));
-            let (sent, tells) =
-                (request(Body { len, crc32c, pieces }), tells.swap(false, Ordering::Relaxed));
+            let (sent, tells) = (
+                request(Body { len, crc32c, progress: watched.clone(), pieces }),
+                tells.swap(false, Ordering::Relaxed),
+            );
             Box::pin(async move {
                 tokio::select! {
                     sent = sent => sent.map_err(cause),

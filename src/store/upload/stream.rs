@@ -87,12 +87,14 @@ impl Stream {
     }
 
     async fn next_part(&mut self) -> Result<OpenPart> {
-        let size = streamed_part(self.parts).ok_or_else(|| {
-            let limit = bytesize::ByteSize(self.sent);
-            let cause =
-                format!("a file that is not on the local disk may have {limit} at most; split it");
-            self.upload.error(ErrorKind::InvalidInput, cause)
-        })?;
+        let size =
+            streamed_part(self.parts, self.upload.uploader.sink.parts()).ok_or_else(|| {
+                let limit = bytesize::ByteSize(self.sent);
+                let cause = format!(
+                    "a file that is not on the local disk may have {limit} at most; split it"
+                );
+                self.upload.error(ErrorKind::InvalidInput, cause)
+            })?;
         let memory = self.upload.uploader.stream_memory.take(size).await;
         // A part that has failed ends the stream now.
         self.upload.wait_for_parts(usize::MAX).await?;

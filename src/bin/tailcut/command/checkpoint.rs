@@ -40,6 +40,13 @@ enum Action {
         /// A path or a file://, s3://, gs:// or az:// URL
         store: OsString,
     },
+    /// Delete a committed checkpoint from the store
+    Delete {
+        /// A path or a file://, s3://, gs:// or az:// URL
+        store: OsString,
+        /// The checkpoint's name
+        name: String,
+    },
     /// Finish every staged upload
     Flush(Flush),
     /// Delete a staged checkpoint from this node without uploading it
@@ -119,7 +126,9 @@ struct Flush {
 
 pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     let cache = match arguments.action {
-        Action::List { .. } | Action::Discard { .. } => options.cache_to_look_at()?,
+        Action::List { .. } | Action::Delete { .. } | Action::Discard { .. } => {
+            options.cache_to_look_at()?
+        }
         _ => options.cache()?,
     };
     let reader = |store| {
@@ -130,6 +139,14 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         Action::Put(put) => self::put(put, arguments, &cache, options),
         Action::Get(get) => self::get(get, &reader(&get.store)?, options),
         Action::List { store } => list(&reader(store)?, options),
+        Action::Delete { store, name } => {
+            let checkpoints = reader(store)?;
+            checkpoints.delete(name)?;
+            options.print(
+                &json!({ "name": name }),
+                &format!("deleted {name} from {}", checkpoints.store()),
+            )
+        }
         Action::Flush(flush) => self::flush(flush, arguments, &cache, options),
         Action::Discard { store, name } => discard(&reader(store)?, name, options),
     }
@@ -173,7 +190,10 @@ fn put(put: &Put, arguments: &Arguments, cache: &Cache, options: &Options) -> Ou
     }
     drop(spinner);
     let asks = !put.no_wait || state != Saved::Staged;
-    let committed = if asks { checkpoints.committed(name)? } else { None };
+    let committed = match checkpoints.delivered(name, &attempt) {
+        None if asks => checkpoints.committed(name)?,
+        delivered => delivered,
+    };
     let store = checkpoints.store();
     let (state, summary) = match committed.filter(|found| found.attempt == attempt) {
         Some(Checkpoint { files, bytes, .. }) => (

@@ -1,9 +1,12 @@
 //! `tailcut index`.
 
-use std::path::PathBuf;
+use std::{ffi::OsString, path::Path};
 
 use serde_json::json;
-use tailcut::Refresh;
+use tailcut::{
+    Refresh,
+    internal::{check_manifest_target, is_url, local_path, without_secrets},
+};
 
 use super::{
     failure::{Failure, Outcome},
@@ -15,19 +18,23 @@ use super::{
 pub struct Arguments {
     #[command(flatten)]
     samples: Samples,
-    /// The manifest file to write
+    /// The manifest to write: a file, or an s3://, gs:// or az:// URL
     #[arg(short, long, value_name = "MANIFEST")]
-    output: PathBuf,
+    output: OsString,
 }
 
-pub fn run(Arguments { samples, output: path }: &Arguments, options: &Options) -> Outcome {
-    // A listing can take minutes, so this slip is caught before it.
-    let name = path.to_string_lossy();
-    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+pub fn run(Arguments { samples, output: target }: &Arguments, options: &Options) -> Outcome {
+    let is_remote = target.to_str().is_some_and(|it| is_url(it) && !it.starts_with("file:"));
+    let path = &if is_remote { target.into() } else { local_path(target)? };
+    // A listing can take minutes, so these slips are caught before it.
+    let name = without_secrets(&path.to_string_lossy());
+    let is_absent = |folder: &Path| !folder.as_os_str().is_empty() && !folder.is_dir();
+    if !is_remote && path.parent().is_some_and(is_absent) {
         return Err(Failure::file("write", path, "its folder does not exist; make it first"));
     }
 
     let cache = options.cache()?;
+    check_manifest_target(&cache, path)?;
     let data =
         options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Always)?;
     recognised::choice(&data, options.format()).iter().for_each(output::note);

@@ -1,21 +1,21 @@
 //! An AWS profile, from the files in `~/.aws`.
 
-use std::{collections::BTreeMap, io, path::PathBuf};
+use std::{collections::BTreeMap, io};
 
 use ini::{Ini, ParseOption};
 
-use super::variables::Variables;
+use super::super::variables::Variables;
 use crate::{Error, Result};
 
 /// One profile's settings, from both files.
 #[derive(Default)]
-pub(super) struct Profile {
-    pub(super) name: String,
+pub(in crate::source::cloud) struct Profile {
+    pub(in crate::source::cloud) name: String,
     settings: BTreeMap<String, String>,
 }
 
 impl Profile {
-    pub(super) fn read(variables: &Variables) -> Result<Self> {
+    pub(in crate::source::cloud) fn read(variables: &Variables) -> Result<Self> {
         let name = variables.first(&["AWS_PROFILE", "AWS_DEFAULT_PROFILE"]).unwrap_or("default");
         let config = load(variables, "AWS_CONFIG_FILE", "config")?;
         let credentials = load(variables, "AWS_SHARED_CREDENTIALS_FILE", "credentials")?;
@@ -48,7 +48,7 @@ impl Profile {
         Ok(Self { name: name.to_owned(), settings })
     }
 
-    pub(super) fn get(&self, setting: &str) -> Option<&str> {
+    pub(in crate::source::cloud) fn get(&self, setting: &str) -> Option<&str> {
         self.settings.get(setting).map(String::as_str)
     }
 }
@@ -64,11 +64,7 @@ fn s3_endpoint(config: &Ini, name: &str) -> Option<String> {
 
 fn load(variables: &Variables, variable: &str, name: &str) -> Result<Ini> {
     let path = variables.get(variable).map_or_else(|| format!("~/.aws/{name}"), str::to_owned);
-    let path = match (path.strip_prefix("~/"), variables.get("HOME")) {
-        (Some(rest), Some(home)) => PathBuf::from(home).join(rest),
-        (Some(_), None) => return Ok(Ini::new()),
-        (None, _) => PathBuf::from(path),
-    };
+    let Some(path) = variables.in_home(&path) else { return Ok(Ini::new()) };
     let text = match std::fs::read(&path) {
         Ok(bytes) => encoding_rs::UTF_8.decode(&bytes).0.into_owned(),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Ini::new()),

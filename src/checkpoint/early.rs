@@ -1,0 +1,168 @@
+//! Uploads a draft's large files while they are written, so that the commit follows soon after the save.
+//!
+//! This only saves time. Whatever it leaves undone, the sender does, from the same journal.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::Write,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use tokio::sync::{OnceCell, watch};
+
+use super::{
+    StoreContext, area::Area, claim::SlotClaim, commit, conflict, layout::Attempt,
+    order::SaveStart, upload::UploadNotes,
+};
+use crate::{
+    Result,
+    format::stored::{
+        bundle::{DISCARDED, FILES, JOURNAL, SENT, STAGED},
+        checkpoint::{self, Head, LONGEST_LINE},
+    },
+    source::NewObject,
+    store::Growth,
+    sys::{
+        Lock, Task,
+        files::{private, read_start},
+        runtime, unblock,
+    },
+};
+
+/// Each has its file open.
+const MAX_UNDER_WAY: usize = 32;
+
+pub(super) struct EarlyUploads {
+    start: Arc<Start>,
+    uploads: Mutex<Vec<Upload>>,
+}
+
+/// The file's growth, and the task that follows it.
+struct Upload(watch::Sender<Growth>, Task<Result<()>>);
+
+struct Start {
+    context: Arc<StoreContext>,
+    head: Head,
+    began: SaveStart,
+    slot: PathBuf,
+    announced: OnceCell<Result<Announced>>,
+}
+
+struct Announced {
+    head: Head,
+    in_store: BTreeSet<String>,
+    journal: Option<Arc<File>>,
+}
+
+/// Tells an upload how its file grows. Dropping it before the file is whole gives the upload up.
+pub(super) struct GrowingFile(watch::Sender<Growth>);
+
+impl GrowingFile {
+    pub fn tell(&self, growth: Growth) {
+        self.0.send_if_modified(|it| {
+            matches!(it, Growth::Growing(_)) && std::mem::replace(it, growth) != growth
+        });
+    }
+}
+
+impl Drop for GrowingFile {
+    fn drop(&mut self) {
+        self.tell(Growth::Abandoned);
+    }
+}
+
+impl EarlyUploads {
+    pub fn new(context: Arc<StoreContext>, head: Head, began: SaveStart, slot: PathBuf) -> Self {
+        let start = Start { context, head, began, slot, announced: OnceCell::new() };
+        Self { start: start.into(), uploads: Mutex::default() }
+    }
+
+    /// Starts on a file that has `len` bytes so far, unless earlier saves or too many files are on their way.
+    pub fn begin(
+        &self,
+        path: &str,
+        mode: Option<u32>,
+        file: Arc<File>,
+        len: u64,
+    ) -> Option<GrowingFile> {
+        let mut uploads = self.uploads.locked();
+        uploads.retain(|upload| !upload.1.0.is_finished());
+        if uploads.len() == MAX_UNDER_WAY || self.start.context.queue.count() > 0 {
+            return None;
+        }
+        let (teller, growth) = watch::channel(Growth::Growing(len));
+        let upload = self.start.clone().send(path.to_owned(), mode, file, growth);
+        uploads.push(Upload(teller.clone(), Task(runtime().ok()?.spawn(upload))));
+        Some(GrowingFile(teller))
+    }
+
+    pub fn have_begun(&self) -> bool {
+        self.start.announced.initialized() || !self.uploads.locked().is_empty()
+    }
+
+    /// Those that may still be under way.
+    pub fn hand_over(&self) -> Vec<Task<Result<()>>> {
+        self.uploads.locked().drain(..).map(|upload| upload.1).collect()
+    }
+
+    /// Ends them all, and says whether the store has been told of the draft.
+    pub async fn give_up(&self) -> bool {
+        let uploads = std::mem::take(&mut *self.uploads.locked());
+        uploads.iter().for_each(|upload| _ = upload.0.send_replace(Growth::Abandoned));
+        for upload in uploads {
+            let _ = upload.1.join().await;
+        }
+        self.start.announced.get().is_some_and(Result::is_ok)
+    }
+}
+
+impl Start {
+    async fn send(
+        self: Arc<Self>,
+        path: String,
+        mode: Option<u32>,
+        file: Arc<File>,
+        growth: watch::Receiver<Growth>,
+    ) -> Result<()> {
+        let announced = self.announced.get_or_init(|| self.announce()).await;
+        let Announced { head, in_store, journal } = announced.as_ref().map_err(Clone::clone)?;
+        let (store, key) = (self.context.store.clone(), Attempt::of(head).file(&path));
+        if in_store.contains(&path) {
+            return Err(conflict::file_is_there(&store, head, &path));
+        }
+        let (head, journal) = (head.clone(), journal.clone());
+        let notes = UploadNotes { store: store.clone(), head, path, journal, is_early: true };
+        store.send_growing(NewObject { key: &key, mode }, file, growth, Arc::new(notes)).await
+    }
+
+    /// The journal starts with the head, for whoever finds the draft after a kill.
+    async fn announce(&self) -> Result<Announced> {
+        let (head, in_store) =
+            commit::announce_draft(&self.context, &self.head, &self.began).await?;
+        let (path, line) = (self.slot.join(JOURNAL), checkpoint::seal(&head));
+        let open = move || {
+            let mut journal = private().append(true).create(true).open(path).ok()?;
+            journal.write_all(line.as_bytes()).ok().map(|()| Arc::new(journal))
+        };
+        Ok(Announced { head, in_store, journal: unblock(open).await? })
+    }
+}
+
+/// The heads of this store's drafts whose writers were killed while they uploaded. This blocks.
+pub(super) fn of_killed_drafts(area: &Area, prefix: &str) -> Vec<Head> {
+    let head = |id: String| {
+        let slot = area.open(&id).ok()??;
+        let claim = SlotClaim::take(&slot).ok()??;
+        let has = |name| slot.path().join(name).try_exists().unwrap_or(true);
+        if [STAGED, SENT, DISCARDED].into_iter().any(has)
+            || !claim.outlives_the_writer(&slot, has(FILES))
+        {
+            return None;
+        }
+        let start = read_start(&slot.path().join(JOURNAL), LONGEST_LINE)?;
+        checkpoint::unseal(checkpoint::split_line(&start).0).ok()
+    };
+    area.ids(prefix).unwrap_or_default().into_iter().filter_map(head).collect()
+}
