@@ -56,6 +56,10 @@
 
 mod api;
 pub mod blocking;
+#[cfg(all(test, feature = "group"))]
+#[allow(dead_code)]
+#[path = "../tests/support/certificates.rs"]
+mod certificates;
 mod checkpoint;
 mod disk;
 mod download;

@@ -120,7 +120,7 @@ async fn delete_named(context: &Arc<StoreContext>, name: &str) -> Result<()> {
     // A deletion that was killed has left its mark.
     let newest = found
         .iter()
-        .filter(|it| it.is_committed || it.was_committed())
+        .filter(|it| it.is_current() || it.was_committed())
         .map(StoredAttempt::save)
         .max();
     found.retain(|it| Some(it.save()) <= newest);

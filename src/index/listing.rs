@@ -10,7 +10,7 @@ use crate::{
     message::{spelling::option, words},
     policy::patience::{Reminders, time_out_at},
     source::{Progress, as_unreadable},
-    store::Limits,
+    store::{Limits, split_name},
     sys,
 };
 
@@ -81,7 +81,7 @@ impl<'a> Listing<'a> {
             None => Ok(object),
             Some((key, flaw)) => Err(Error::corrupt(format_args!(
                 "{}/{key} {flaw}, or leave it out with {} or {}",
-                self.store,
+                split_name(self.store).0,
                 option("exclude"),
                 option("include")
             ))),

@@ -95,7 +95,7 @@ impl Resolver {
             None if nothing_to_list => self.by_file(&location).await.map_err(|second| {
                 // A web server answers for a folder with a page, which is no damaged manifest.
                 match (error.kind(), second.kind()) {
-                    (ErrorKind::NotFound, ErrorKind::Corrupt) => second,
+                    (ErrorKind::NotFound, ErrorKind::Corrupt | ErrorKind::InvalidInput) => second,
                     (ErrorKind::InvalidInput, ErrorKind::PermissionDenied) => {
                         Error::invalid(format_args!("{error}; and as a file, {second}"))
                     }

@@ -40,7 +40,8 @@ fn with_500_checkpoints_a_put_and_latest_take_ten_requests_at_most() {
     assert!(requests(&user, &get) <= 10);
     assert_eq!(user.read("out/model.pt"), "499");
     user.store.remove("run/logs/events");
-    assert!(requests(&user, &format!("put {RUN} step-500 model.pt")) <= 10);
+    let put = requests(&user, &format!("put {RUN} step-500 model.pt"));
+    assert!(put <= 10, "{put}");
 
     // As the first release leaves a store. Reading changes nothing, and the next commit enters them.
     let entries = || user.store.keys().into_iter().filter(|key| key.contains("/index-v1/"));
@@ -160,8 +161,7 @@ fn a_checkpoint_goes_straight_to_the_store_when_the_staging_disk_fills_up() {
         (20 << 20, 12 << 20, "--staging-dir staging"),
         (100, 200, "--staging-dir staging"),
     ] {
-        let user =
-            User::new().with("TAILCUT_CACHE_SIZE", if staging.is_empty() { "64MiB" } else { "0" });
+        let user = User::new();
         let saved = state(&user, "one", size);
         let ran = user
             .run_with_file_limit(&format!("checkpoint put {RUN} 1 one {staging}"), limit)

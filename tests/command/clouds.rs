@@ -94,7 +94,8 @@ fn a_manifest_is_written_to_a_store_and_replaces_nothing_else() {
     let user = User::new();
     user.upload(8, 10);
     for url in ["s3a://bucket/train/all.manifest", "gs://bucket/m", "az://bucket/m"] {
-        user.run(&format!("index s3a://bucket/train -o {url}")).succeeds();
+        let (scheme, _) = url.split_once(':').unwrap();
+        user.run(&format!("index {scheme}://bucket/train -o {url}")).succeeds();
         assert_eq!(user.run(&format!("ls {url}")).succeeds().lines(), keys(8));
     }
     for text in ["mine", "the user's own notes"] {

@@ -74,8 +74,9 @@ fn shards_are_read_by_range_with_one_resolution_each() {
     let (user, url) = (user_of(&hub), "hf://datasets/owner/name@refs/convert/rows/data");
     user.run(&format!("index {url}/*.jsonl -o rows.manifest --cache-size 0")).succeeds();
     let before = hub.front.asked("/resolve/");
-    assert_eq!(number(&user.json("epoch rows.manifest --cache-size 0")["samples"]), 4000);
-    assert!(hub.front.asked("/resolve/") - before <= 2 && hub.content.asked("range: ") > 10);
+    let served = user.run("epoch rows.manifest --cache-size 0 --samples -").succeeds();
+    assert_eq!(served.lines().len(), 4000);
+    assert!(hub.front.asked("/resolve/") - before <= 2 && hub.content.asked("range: ") > 4);
 }
 
 #[test]

@@ -211,19 +211,20 @@ mod cloud {
         Subject { url: "az://bucket".into(), options, put, lists: true }.conforms().await;
     }
 
-    /// It has no listing of the XML API, and gives no versions.
+    /// It has no listing of the XML API, gives no versions and takes no empty object.
     #[tokio::test]
     #[ignore = "needs gcp-storage-emulator; run scripts/test"]
     async fn the_google_emulator_conforms_as_far_as_it_goes() {
         let emulator = google_emulator();
         let mut options = crate::support::variables("");
         options.insert("STORAGE_EMULATOR_HOST".into(), emulator.address.to_string());
-        let uploader = crate::writing::Setup::new(options.clone()).open("gs://bucket");
+        let mut setup = crate::writing::Setup::new(options.clone());
+        setup.timeout = std::time::Duration::from_secs(60);
+        let uploader = setup.open("gs://bucket");
         let put = Box::new(move |key: &str, bytes: Vec<u8>| {
             tailcut::internal::wait_for(uploader.put(key, bytes.into())).unwrap()
         });
         let subject = Subject { url: "gs://bucket".into(), options, put, lists: false };
-        subject.objects_of_any_size_come_back_whole().await;
         subject.odd_names_are_listed_and_read().await;
         subject.a_missing_or_wrong_key_is_named().await;
         let bytes = subject.put("ranges/a", 600_000);

@@ -159,6 +159,12 @@ fn date(answer: &Response, name: header::HeaderName) -> Option<i64> {
 fn extent(answer: &Response, request: &Request, object: &str) -> Result<(Range<u64>, Option<u64>)> {
     let (size, has) = (answer.content_length(), |name| answer.headers().contains_key(name));
     if answer.status() != StatusCode::OK || has(header::CONTENT_RANGE) {
+        // Azurite answers so for a range that starts at the end.
+        let total =
+            text(answer, header::CONTENT_RANGE).and_then(|it| it.rsplit_once('/')?.1.parse().ok());
+        if let Some(range) = request.range.as_ref().filter(|range| Some(range.start) == total) {
+            return Err(rules::too_short(object, range));
+        }
         return (text(answer, header::CONTENT_RANGE).and_then(content_range))
             .filter(|(sent, _)| size.is_none_or(|size| size == sent.end - sent.start))
             .ok_or_else(|| {

@@ -50,8 +50,8 @@ pub(in crate::source) struct Bucket {
     /// Once credentials have been found, a failure to renew them is transient.
     has_signed: AtomicBool,
     has_been_served: AtomicBool,
-    /// What the store's clock said in its last listing, unless that has been used.
-    pub(super) last_time: Mutex<Option<Time>>,
+    /// When it was last listed, and what its clock said then, unless that has been used.
+    pub(super) last_time: Mutex<Option<(Instant, Option<Time>)>>,
 }
 
 impl Bucket {

@@ -1,6 +1,6 @@
 //! Lists a bucket, with the requests that `policy` calls for.
 
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use futures::{
     StreamExt, TryStreamExt,
@@ -121,9 +121,9 @@ impl Bucket {
         });
         let (url, headers) = signed.await.map_err(fail)?;
         let (url, headers) = self.with_attributes(url, headers).await.map_err(fail)?;
-        let asked = SystemTime::now();
+        let (sent, asked) = (Instant::now(), SystemTime::now());
         let mut answer = self.account().transport.get(url, headers).await.map_err(fail)?;
-        *self.last_time.locked() = answer::time(&answer, asked);
+        *self.last_time.locked() = Some((sent, answer::time(&answer, asked)));
         if !answer.status().is_success() {
             let remedy =
                 format!("{}, or give a key list with {}", self.remedy("list it"), option("keys"));

@@ -2,6 +2,7 @@
 
 use std::{
     fmt, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
@@ -15,7 +16,10 @@ use object_store::{
         HttpResponse, HttpService,
     },
 };
-use reqwest::{Client, Response};
+use reqwest::{
+    Client, Response,
+    dns::{Name, Resolve, Resolving},
+};
 use url::{Host, Url};
 
 use super::{
@@ -71,6 +75,17 @@ impl Route {
             }
             _ => Self::Remote,
         }
+    }
+}
+
+/// Any name under `localhost` is loopback, as a bucket's is at such an endpoint. Not every system knows.
+struct Localhost;
+
+impl Resolve for Localhost {
+    fn resolve(&self, _: Name) -> Resolving {
+        let addresses =
+            [SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), (Ipv6Addr::LOCALHOST, 0).into()];
+        Box::pin(async move { Ok(Box::new(addresses.into_iter()) as _) })
     }
 }
 
@@ -215,7 +230,7 @@ impl Transport {
                 .pool_max_idle_per_host(self.0.idle_connections);
             builder = match route {
                 Route::Remote => builder,
-                Route::Loopback => builder.no_proxy(),
+                Route::Loopback => builder.no_proxy().dns_resolver(Localhost),
                 Route::Metadata => builder.no_proxy().connect_timeout(CONNECT_TO_METADATA),
             };
             builder = match tls {

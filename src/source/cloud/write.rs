@@ -213,9 +213,9 @@ impl Sink for Bucket {
 
     /// A refusal has a date too.
     async fn time(&self, key: &str) -> Result<Option<Time>> {
-        let is_fresh = |time: &Time| time.between[0].elapsed().is_ok_and(|age| age < FRESH);
-        if let Some(time) = self.last_time.locked().take().filter(is_fresh) {
-            return Ok(Some(time));
+        if let Some((_, time)) = self.last_time.locked().take().filter(|it| it.0.elapsed() < FRESH)
+        {
+            return Ok(time);
         }
         let (target, asked) = (ObjectWriter::new(self, key, "read")?, SystemTime::now());
         let answer = self.call(&target.path, Call::new(Method::HEAD)).await;

@@ -60,15 +60,7 @@ impl Hub {
         // The commit settles the version, and the servers behind the Hub have ETags of their own.
         let mut request = request.clone();
         request.version = None;
-        let is_whole =
-            request.range.is_none() || request.range == request.object_size.map(|size| 0..size);
-        let (found, id) = match listed {
-            Some(_) if is_whole => {
-                let whole = headers(&Request::default());
-                (self.client.get(url, whole).await.map_err(fail)?, None)
-            }
-            _ => self.get_resolved(&url, &request).await.map_err(fail)?,
-        };
+        let (found, id) = self.get_resolved(&url, &request).await.map_err(fail)?;
         let refused = |refusal: &HttpRefusal| self.client.refused(refusal, "read", object);
         let content = answer::content(found, &request, object, false, refused).await?;
         let pinned = || version::in_commit(id.as_deref().unwrap_or(commit), commit);
@@ -101,7 +93,8 @@ impl Hub {
     /// Asks without a range, since the URL would else be signed for that range alone.
     async fn resolve(&self, mut url: Url) -> Result<Result<Resolved, Response>> {
         let (mut id, mut count) = (None, 0);
-        while self.client.is_at_the_hub(&url) {
+        // A small file is served by the Hub itself, from there.
+        while self.client.is_at_the_hub(&url) && !url.path().contains("/api/resolve-cache/") {
             let answer = self.client.ask(Method::HEAD, url.clone()).await?;
             let next = target(&answer, &url, count)?;
             let etag = answer::text(&answer, "etag").filter(|_| next.is_none());
