@@ -14,6 +14,7 @@ the peak resident set.
 
 import argparse
 import gc
+import mmap
 import os
 import re
 import shutil
@@ -252,6 +253,10 @@ def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:
     """In a process of its own, with nothing left to write back from the case before."""
 
     def measure() -> Figures:
+        # A virtual machine may give free memory back to its host, and then takes twice as long to
+        # fill the page cache, or not, by how long ago the case before ended.
+        size = 3 * sum(it.nbytes for it in bench.state.values())
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         figures: Figures = {}
         case(bench, figures)
         return figures

@@ -8,6 +8,8 @@ use std::{
     io::Write,
     path::PathBuf,
     sync::{Arc, Mutex},
+    thread::{self, ThreadId},
+    time::Duration,
 };
 
 use tokio::sync::{OnceCell, watch};
@@ -22,10 +24,11 @@ use crate::{
         bundle::{DISCARDED, FILES, JOURNAL, SENT, STAGED},
         checkpoint::{self, Head, LONGEST_LINE},
     },
+    policy::request::{limiter::MAX_UPLOADS, upload::EarlyPace},
     source::NewObject,
-    store::Growth,
+    store::{Growth, PartRoom},
     sys::{
-        Lock, Task,
+        self, Lock, Task,
         files::{private, read_start},
         runtime, unblock,
     },
@@ -48,6 +51,8 @@ struct Start {
     began: SaveStart,
     slot: PathBuf,
     announced: OnceCell<Result<Announced>>,
+    pace: Mutex<EarlyPace>,
+    room: PartRoom,
 }
 
 struct Announced {
@@ -57,11 +62,39 @@ struct Announced {
 }
 
 /// Tells an upload how its file grows. Dropping it before the file is whole gives the upload up.
-pub(super) struct GrowingFile(watch::Sender<Growth>);
+pub(super) struct GrowingFile {
+    growth: watch::Sender<Growth>,
+    start: Arc<Start>,
+    last: WriterTimes,
+}
+
+/// The time, and how long a thread has been kept from running by then.
+struct WriterTimes(ThreadId, Duration, Duration);
+
+impl WriterTimes {
+    fn now() -> Self {
+        Self(thread::current().id(), sys::now(), sys::time_kept_from_running())
+    }
+}
 
 impl GrowingFile {
-    pub fn tell(&self, growth: Growth) {
-        self.0.send_if_modified(|it| {
+    /// The thread that writes it calls this after each part.
+    pub fn has_grown(&mut self, len: u64) {
+        let WriterTimes(writer, then, delayed) =
+            std::mem::replace(&mut self.last, WriterTimes::now());
+        if writer == self.last.0 {
+            let (took, delayed) = (self.last.1 - then, self.last.2.saturating_sub(delayed));
+            self.start.room.set(self.start.pace.locked().wrote(took, delayed));
+        }
+        self.tell(Growth::Growing(len));
+    }
+
+    pub fn has_ended_at(self, len: u64) {
+        self.tell(Growth::Whole(len));
+    }
+
+    fn tell(&self, growth: Growth) {
+        self.growth.send_if_modified(|it| {
             matches!(it, Growth::Growing(_)) && std::mem::replace(it, growth) != growth
         });
     }
@@ -75,7 +108,8 @@ impl Drop for GrowingFile {
 
 impl EarlyUploads {
     pub fn new(context: Arc<StoreContext>, head: Head, began: SaveStart, slot: PathBuf) -> Self {
-        let start = Start { context, head, began, slot, announced: OnceCell::new() };
+        let (announced, pace, room) = Default::default();
+        let start = Start { context, head, began, slot, announced, pace, room };
         Self { start: start.into(), uploads: Mutex::default() }
     }
 
@@ -95,15 +129,16 @@ impl EarlyUploads {
         let (teller, growth) = watch::channel(Growth::Growing(len));
         let upload = self.start.clone().send(path.to_owned(), mode, file, growth);
         uploads.push(Upload(teller.clone(), Task(runtime().ok()?.spawn(upload))));
-        Some(GrowingFile(teller))
+        Some(GrowingFile { growth: teller, start: self.start.clone(), last: WriterTimes::now() })
     }
 
     pub fn have_begun(&self) -> bool {
         self.start.announced.initialized() || !self.uploads.locked().is_empty()
     }
 
-    /// Those that may still be under way.
+    /// Those that may still be under way, which now go as fast as they can.
     pub fn hand_over(&self) -> Vec<Task<Result<()>>> {
+        self.start.room.set(MAX_UPLOADS);
         self.uploads.locked().drain(..).map(|upload| upload.1).collect()
     }
 
@@ -134,7 +169,15 @@ impl Start {
         }
         let (head, journal) = (head.clone(), journal.clone());
         let notes = UploadNotes { store: store.clone(), head, path, journal, is_early: true };
-        store.send_growing(NewObject { key: &key, mode }, file, growth, Arc::new(notes)).await
+        store
+            .send_growing(
+                NewObject { key: &key, mode },
+                file,
+                growth,
+                self.room.clone(),
+                Arc::new(notes),
+            )
+            .await
     }
 
     /// The journal starts with the head, for whoever finds the draft after a kill.

@@ -24,7 +24,7 @@ use crate::{
     format::stored::bundle::FILES,
     policy::request::upload::Parts,
     source::NewObject,
-    store::{Growth, Stream},
+    store::Stream,
     sys::files::{create_private_dir, private},
 };
 
@@ -137,7 +137,7 @@ impl DraftFile {
         self.pass_on_gathered()?;
         let sum = match self.take()? {
             FileSink::Disk { path, file, hasher, early } => {
-                early.inspect(|early| early.tell(Growth::Whole(self.len)));
+                early.into_iter().for_each(|early| early.has_ended_at(self.len));
                 let sum = file.sync_all().and_then(|()| hasher.finish(&file, self.len));
                 sum.map_err(|error| unwritable(&path, &error))
             }
@@ -183,8 +183,8 @@ impl DraftFile {
                 let len = self.len + added;
                 hasher.wrote(file, len, added);
                 if Parts::whole_within(len) > Parts::whole_within(self.len) {
-                    match (&early, &self.draft.early) {
-                        (Some(early), _) => early.tell(Growth::Growing(len)),
+                    match (&mut *early, &self.draft.early) {
+                        (Some(early), _) => early.has_grown(len),
                         (None, Some(all)) => {
                             *early = all.begin(&self.path, self.mode, file.clone(), len)
                         }

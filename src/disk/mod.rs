@@ -5,7 +5,6 @@
 //! keeps the catalogue and hands out space. Every process reads and writes segments and tables
 //! itself, so a hit touches neither the owner nor the engine.
 
-mod buffers;
 mod bundle;
 mod catalogue;
 mod demand;
@@ -47,7 +46,6 @@ use std::{
 };
 
 pub(crate) use self::{
-    buffers::Buffers,
     bundle::{Bundle, clear},
     intake::Intake,
     lead_area::{LeadArea, Residence},

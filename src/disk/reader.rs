@@ -11,7 +11,6 @@ use bytes::Bytes;
 use memmap2::Mmap;
 
 use super::{
-    buffers::Buffers,
     files::is_deleted,
     folder::{Folder, Name},
     open_segments::OpenSegments,
@@ -22,6 +21,7 @@ use crate::{
         table::RecordLocation,
     },
     policy::eviction::Purpose,
+    sys::Buffers,
     sys::{
         Lock,
         page_cache::{self, Peek, Reach},

@@ -110,7 +110,8 @@ impl Download {
                         transfer.block(range, via, memory, writers).map_ok(move |it| (it, sent)),
                     );
                 }
-                if held >= window.limit() as u64 * BLOCK {
+                // While blocks wait for the disk, more of them would only take memory.
+                if held >= window.limit() as u64 * BLOCK && writers.available_permits() > 0 {
                     window.queued();
                 }
                 let Some(((bytes, from_group), sent)) = moving.try_next().await? else { break };
@@ -178,6 +179,7 @@ impl Transfer {
             let mut request = Request::new(&file.key);
             request.version = Some(file.version.clone()).filter(|version| !version.is_empty());
             request.object_size = Some(file.size);
+            request.buffers = Some(self.download.buffers.clone());
             let version = file.blake3.map(|sum| blake3::Hash::from(sum).to_string());
             let copies = match request.version.is_some() || version.is_some() {
                 true => {

@@ -32,7 +32,7 @@ use crate::{
     policy::request::merging::split,
     source::{Location, flaw},
     store::StoreClient,
-    sys::{may_block, removal},
+    sys::{Buffers, may_block, removal},
 };
 
 /// Files are read in blocks of this size, at multiples of it. As a power of two, each is a subtree
@@ -77,6 +77,7 @@ pub(crate) struct Download {
     bytes: u64,
     options: FetchOptions,
     counts: ByteCounts,
+    buffers: Buffers,
 }
 
 #[derive(Default)]
@@ -107,7 +108,17 @@ impl Download {
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         files.iter_mut().filter(|file| file.blake3.is_some()).for_each(|file| file.version.clear());
         let (cache, name, counts) = (cache.clone(), name.to_owned(), ByteCounts::default());
-        Ok(Arc::new(Self { cache, store, name, origin, files, bytes, options, counts }))
+        Ok(Arc::new(Self {
+            cache,
+            store,
+            name,
+            origin,
+            files,
+            bytes,
+            options,
+            counts,
+            buffers: Buffers::default(),
+        }))
     }
 
     /// Notes that this many bytes are here.

@@ -46,7 +46,7 @@ pub use self::{
     settings::Settings,
     sink::{Children, NewObject},
 };
-use crate::{Error, Result, format::stored::manifest::Entry};
+use crate::{Error, Result, format::stored::manifest::Entry, sys::Buffers};
 
 /// The largest single read. A sample is held in memory whole.
 pub(crate) const MAX_READ: u64 = 2 << 30;
@@ -156,6 +156,8 @@ pub struct Request {
     /// The whole object's size, as it was listed.
     pub(crate) object_size: Option<u64>,
     pub(crate) allowance: Option<Arc<ReadReservation>>,
+    /// Where the memory for the answer comes from, if not from the allocator.
+    pub(crate) buffers: Option<Buffers>,
     received: Progress,
 }
 

@@ -19,7 +19,7 @@ pub(crate) use self::{
     limiter::{Permit, SharedLimiter, split_name},
     mirrors::Mirrors,
     primary::Primary,
-    upload::Growth,
+    upload::{Growth, PartRoom},
     watch::{Sighting, Watch},
 };
 pub(crate) use crate::policy::request::limiter::URGENT;

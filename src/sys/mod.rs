@@ -1,5 +1,6 @@
 //! What the operating system gives: threads, locks, forks, mounts and the environment.
 
+mod buffers;
 mod claim;
 pub(crate) mod files;
 mod folder_lock;
@@ -19,10 +20,14 @@ pub(crate) mod snapshot;
 pub(crate) mod sockets;
 
 pub(crate) use self::{
+    buffers::Buffers,
     claim::{Claim, Heartbeat},
     folder_lock::FolderLock,
     memory::{Quota, Reservation, reserve_window},
-    process::{check_descriptors, descriptor_limit, give_memory_back, raise_descriptor_limit},
+    process::{
+        check_descriptors, descriptor_limit, give_memory_back, raise_descriptor_limit,
+        time_kept_from_running,
+    },
     runtime::{Task, block_on, may_block, now, sleep, sleep_until, spawn, unblock},
 };
 pub use self::{

@@ -1,6 +1,9 @@
 //! This process: its id, its limits, and state that a forked child must not inherit.
 
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::{
+    sync::atomic::{AtomicPtr, AtomicU32, Ordering},
+    time::Duration,
+};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -24,6 +27,12 @@ pub fn process_id() -> u32 {
         KNOWN.store(id, Ordering::Release);
     }
     id
+}
+
+/// How long this thread has waited for a processor in all. Only Linux says.
+pub(crate) fn time_kept_from_running() -> Duration {
+    let counts = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(counts.split(' ').nth(1).and_then(|it| it.parse().ok()).unwrap_or(0))
 }
 
 /// How many files and sockets this process may have open.

@@ -15,9 +15,8 @@ pub(crate) const LARGEST_FILE: u64 = LARGEST_PART * MAX_PARTS as u64;
 /// The memory in which parts of unknown files wait until the store has them.
 pub(crate) const STREAM_MEMORY: u64 = 80 * MIB;
 
-/// Parts of a file that are sent at once while it is written. Training waits for the writer, which
-/// must not be short of processors.
-pub(crate) const EARLY_PARTS: usize = 8;
+/// The share of its time that a writer may lose to the upload of what it has written.
+const HARMLESS_DELAY: f64 = 0.02;
 
 /// Time that a rate limit lets a sender make up, since timers fire late.
 const CATCH_UP: Duration = Duration::from_millis(50);
@@ -77,6 +76,25 @@ pub(crate) fn streamed_part(part: u32, rule: PartRule) -> Option<u64> {
         2000..4000 => Some(STREAM_MEMORY / 2),
         4000..MAX_PARTS => Some(STREAM_MEMORY),
         _ => None,
+    }
+}
+
+/// How many parts may be on their way while a checkpoint is written. Training waits for the writer,
+/// so they go only as long as it is not kept from a processor.
+#[derive(Debug, Default)]
+pub(crate) struct EarlyPace {
+    writing: Duration,
+    delayed: Duration,
+    parts: usize,
+}
+
+impl EarlyPace {
+    /// One more part took this long to write, of which the writer was `delayed` for so much.
+    pub fn wrote(&mut self, took: Duration, delayed: Duration) -> usize {
+        (self.writing, self.delayed) = (self.writing + took, self.delayed + delayed);
+        let is_harmless = self.delayed <= self.writing.mul_f64(HARMLESS_DELAY);
+        self.parts = if is_harmless { MAX_UPLOADS.min(self.parts + 1) } else { 0 };
+        self.parts
     }
 }
 

@@ -7,7 +7,7 @@ use crate::policy::request::{
     attempts::{Attempts, Failure, RequestKind, Step},
     limiter::{Lane, Limiter},
     stats::StoreStats,
-    upload::{LARGEST_FILE, PartRule, Parts, RateLimit, STREAM_MEMORY, streamed_part},
+    upload::{EarlyPace, LARGEST_FILE, PartRule, Parts, RateLimit, STREAM_MEMORY, streamed_part},
 };
 
 fn stats(hedge_budget: f64) -> StoreStats {
@@ -161,4 +161,12 @@ fn a_store_that_wants_equal_parts_gets_them() {
     let parts: Vec<_> = (0..).map_while(|part| streamed_part(part, PartRule::Equal)).collect();
     assert!(parts.iter().all(|part| *part == parts[0] && 2 * part < STREAM_MEMORY));
     assert_eq!(parts.iter().sum::<u64>() >> 30, 253);
+}
+
+#[test]
+fn early_parts_grow_while_the_writer_has_a_processor_and_stop_until_it_has_caught_up() {
+    let (mut pace, took) = (EarlyPace::default(), Duration::from_millis(10));
+    let mut write = |delayed| pace.wrote(took, Duration::from_millis(delayed));
+    assert_eq!([0, 0, 0, 1, 0, 0].map(&mut write), [1, 2, 3, 0, 1, 2]);
+    assert_eq!((0..100).map(|_| write(0)).max(), Some(32));
 }

@@ -108,9 +108,10 @@ pub(super) async fn content(
     }
     rules::check_length(length.unwrap_or(0), object)?;
     length.map(|length| request.admit(length)).transpose()?;
-    let mut bytes = Vec::new();
     let transient =
         |cause: &dyn Display| cannot("read", object, &Error::new(ErrorKind::Unavailable, cause));
+    let pooled = request.buffers.as_ref().and_then(|buffers| buffers.take(length? as usize));
+    let mut bytes = pooled.unwrap_or_default();
     bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| transient(&cause))?;
     // Reading to the end, where that is near, frees the connection for the next request.
     while !(more_follows && Some(bytes.len() as u64) == length) {
@@ -132,7 +133,10 @@ pub(super) async fn content(
     if length.is_some_and(|length| length != bytes.len() as u64) {
         return Err(transient(&"the answer ended early; check the network"));
     }
-    bytes.shrink_to_fit();
+    let bytes = match &request.buffers {
+        Some(buffers) => buffers.lend(bytes),
+        None => bytes.into_boxed_slice().into(),
+    };
     Ok(Content { version, object_size, is_recent, modified, ..Content::new(bytes) })
 }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
-pub(crate) use self::growing::Growth;
+pub(crate) use self::growing::{Growth, PartRoom};
 use self::payload::Payload;
 pub use self::{
     requests::Uploader,

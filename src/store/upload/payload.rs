@@ -21,10 +21,9 @@ use tokio::sync::Semaphore;
 
 use crate::{
     BoxStream, Error, ErrorKind, Result,
-    disk::Buffers,
     policy::request::upload::{RateLimit, STREAM_MEMORY},
     source::Progress,
-    sys::{self, Lock, Quota, Reservation, unblock},
+    sys::{self, Buffers, Lock, Quota, Reservation, unblock},
 };
 
 /// Large enough to hide the hand-over between threads, small enough to stay in a core's cache.

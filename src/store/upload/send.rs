@@ -80,7 +80,7 @@ impl Uploader {
             (upload.id, upload.tags) = (Some(id.into()), parts.into_iter().collect());
         }
         loop {
-            let sent = upload.send_rest(&file, cut, 0).await;
+            let sent = upload.send_rest(&file, cut).await;
             let is_lost = sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
             if !is_lost || upload.id.is_none() || restarts.next().is_none() {
                 return sent;
@@ -103,9 +103,9 @@ impl ObjectUpload {
         uploader.write(Lane::Upload, object.key, payload, Existing::Replace, put).await.map(drop)
     }
 
-    /// Sends the parts of a file from `first` on that have not arrived, and finishes.
-    pub async fn send_rest(&mut self, file: &Arc<File>, cut: Parts, first: u32) -> Result<()> {
-        for (number, range) in (first..cut.parts()).map(|number| (number, cut.range(number))) {
+    /// Sends the parts of a file that have not arrived, and finishes.
+    async fn send_rest(&mut self, file: &Arc<File>, cut: Parts) -> Result<()> {
+        for (number, range) in (0..cut.parts()).map(|number| (number, cut.range(number))) {
             if !self.tags.contains_key(&number) {
                 self.wait_for_parts(MAX_UPLOADS - 1).await?;
                 self.start_part(number, range.start, Payload::File(file.clone(), range), ())

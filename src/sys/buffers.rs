@@ -1,4 +1,4 @@
-//! Buffers for large hits and for uploads. The allocator hands a batch's memory back to the kernel
+//! Buffers for large hits, uploads and downloads. The allocator hands a batch's memory back to the kernel
 //! when it is freed, and touching fresh pages costs as much as the read itself.
 
 use std::{
@@ -9,14 +9,15 @@ use std::{
 
 use bytes::Bytes;
 
-use crate::sys::{Quota, Reservation};
+use super::memory::{Quota, Reservation};
 
 /// Smaller ones the allocator reuses well.
 const SMALLEST: usize = 32 << 10;
 /// What is kept while nobody uses it: about a batch of images.
 const MAX_IDLE: usize = 64 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Buffers")]
 pub(crate) struct Buffers(Arc<Mutex<Idle>>);
 
 /// The lock is only ever tried, since a fork may leave it held for good.
