@@ -24,12 +24,16 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 
 # A mirror's own variables have a prefix.
-_STORE_VARIABLE = re.compile(r"(\w+_)?(AWS|AZURE|GOOGLE)_")
+_STORE_VARIABLE = re.compile(
+    r"(\w+_)?(AWS_|AZURE_|GOOGLE_|CLOUDSDK_|MSI_|DEFAULT_IDENTITY_|STORAGE_EMULATOR_HOST"
+    r"|HF_(TOKEN|HOME|ENDPOINT|HUB_OFFLINE|HUB_DISABLE_IMPLICIT_TOKEN)|HUGGING_FACE_HUB_TOKEN)"
+)
 # Only what is known to be harmless: a new kind of credential is then left out by default. A key may
 # have been pasted into any of them, so the value must look the part too.
 _HARMLESS = {
     r".*(_ENDPOINT|_ENDPOINT_URL|_ENDPOINT_URL_S3|_BASE_URL)": r"https?://[^\s@?;=]+",
     r".*(_REGION|_SKIP_SIGNATURE|_METADATA_DISABLED|_ACCOUNT_NAME)": r"[\w-]{1,32}",
+    r".*(_FIPS_ENDPOINT|_DUALSTACK_ENDPOINT|_HOSTED_STYLE_REQUEST|_S3_EXPRESS)": r"\w{1,5}",
     r".*_PROFILE": r"[^\n{=]{1,128}",
 }
 _NAMES_A_FILE = re.compile(r".*(_FILE|_CA_BUNDLE|_APPLICATION_CREDENTIALS)")

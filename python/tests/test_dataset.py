@@ -167,6 +167,16 @@ def test_a_pickle_holds_no_credentials(store):
     assert not [secret for secret in [SECRET, *secrets.values()] if secret.encode() in written]
 
 
+def test_the_hubs_endpoint_travels_in_a_pickle_and_no_clouds_secret_does(monkeypatch):
+    secrets = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MSI_SECRET", "CLOUDSDK_AUTH_ACCESS_TOKEN"]
+    for name in secrets:
+        monkeypatch.setenv(name, "made-up-token")
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
+    written = pickle.dumps(tailcut.Cache())
+    assert b"http://127.0.0.1:9" in written
+    assert b"made-up-token" not in written
+
+
 def test_a_relative_path_survives_a_change_of_directory(folder, monkeypatch, start):
     (folder / "data").mkdir()
     (folder / "data/a").write_bytes(b"one")

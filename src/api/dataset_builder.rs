@@ -53,7 +53,7 @@ pub struct DatasetBuilder<D = Dataset> {
 }
 
 impl Cache {
-    /// Starts to open the dataset at a path or a `file://`, `s3://`, `gs://`, `az://` or
+    /// Starts to open the dataset at a path or a `file://`, `s3://`, `gs://`, `az://`, `hf://` or
     /// `http(s)://` URL: a folder or prefix of files or shards, a manifest, one shard, or shards
     /// picked by a brace range or a glob, as in `train-{000..127}.tar`.
     pub fn dataset(&self, location: impl AsRef<OsStr>) -> DatasetBuilder {

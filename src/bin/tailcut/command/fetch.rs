@@ -19,7 +19,7 @@ use super::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A file or a folder: a path or a file://, s3://, gs://, az:// or http(s):// URL
+    /// A file or a folder: a path or a file://, s3://, gs://, az://, hf:// or http(s):// URL
     url: OsString,
     /// Read the files into the page cache too
     #[arg(long)]

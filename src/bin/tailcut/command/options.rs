@@ -108,7 +108,7 @@ pub type OrAuto<T> = Option<T>;
 /// Which samples a command is about.
 #[derive(Args)]
 pub struct Samples {
-    /// A path or a file://, s3://, gs://, az:// or http(s):// URL: a folder, a manifest, a shard,
+    /// A path or a file://, s3://, gs://, az://, hf:// or http(s):// URL: a folder, a manifest, a shard,
     /// or shards by a pattern such as 'train-{000..127}.tar'
     pub dataset: OsString,
     /// Take the keys in this file, one a line, and list nothing; - is standard input
