@@ -1,11 +1,15 @@
 //! What the command, the Python package and the benchmarks need beyond the public API.
 //! None of it is supported, and any of it may change in any release.
 
+use std::{ffi::OsStr, path::Path};
+
 use bytes::Bytes;
 
 use crate::{
     Cache, Dataset, DatasetBuilder, Result,
     format::{self, folder::Intent, stored::manifest::Manifest},
+    index::remote_target,
+    sys::spawn,
 };
 pub use crate::{
     api::units::{parse_share, parse_size, parse_time},
@@ -105,9 +109,12 @@ pub fn from_manifest(
     Ok(builder.manifest(Manifest::parse(manifest)?, run))
 }
 
-/// Refuses a URL that no manifest can be written to, without asking its store.
-pub fn check_manifest_target(cache: &Cache, target: &std::path::Path) -> Result<()> {
-    crate::index::remote_target(cache.context(), target).map(drop)
+/// Refuses a URL that no manifest of `dataset` can be written to. This blocks.
+pub fn check_manifest_target(cache: &Cache, dataset: &OsStr, target: &Path) -> Result<()> {
+    let (context, target) = (cache.context().clone(), target.to_owned());
+    let root = Path::new(dataset).is_dir().then(|| dataset.display().to_string());
+    let check = async move { remote_target(&context, &target, root.as_deref()).await.map(drop) };
+    wait_for(spawn(check))
 }
 
 /// Closes what a forked child has inherited of `cache`, which it must then leak.

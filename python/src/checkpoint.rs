@@ -58,13 +58,14 @@ impl Checkpoints {
         overwrite: bool,
         shard: Option<(u64, u64)>,
         attempt: Option<String>,
-        writer: (Option<String>, Option<u64>),
+        writer: (Option<String>, Option<u64>, bool),
     ) -> PyResult<Draft> {
-        let (job, process_rank) = writer;
+        let (job, process_rank, attempt_is_new) = writer;
         let options = SaveOptions::new(name)
             .overwrite(overwrite)
             .given(shard, |options, (rank, world_size)| options.rank(rank, world_size))
             .given(attempt, SaveOptions::attempt)
+            .attempt_is_new(attempt_is_new)
             .given(job, SaveOptions::job)
             .given(process_rank, SaveOptions::process_rank);
         let checkpoints = blocking::Checkpoints::from(self.0.get()?.clone());

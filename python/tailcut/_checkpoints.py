@@ -295,7 +295,7 @@ class Checkpoints:
     ) -> Draft:
         """A `joint` save is made by the ranks of a job together, and `wait` waits for them all."""
         group, writers = ranks(), shard[1] if shard else 1
-        joint = joint and writers > 1
+        joint, attempt_is_new = joint and writers > 1, attempt is None
         if joint and group is not None:
             # Before anything can fail, so that the ranks keep the same count.
             agreed = group.attempt(self.store, name)
@@ -332,7 +332,8 @@ class Checkpoints:
 
         try:
             opened = self._open(uploads=True)
-            draft = opened.native.save(name, overwrite, shard, attempt, (job, process_rank))
+            writer = job, process_rank, attempt_is_new
+            draft = opened.native.save(name, overwrite, shard, attempt, writer)
             return Draft(name, draft, ended)
         except BaseException:
             ended(staged=False)

@@ -1,11 +1,12 @@
 """What checkpoints cost in requests, and what a killed save leaves in the store."""
 
 import os
+import subprocess
 import time
 
 import pytest
 import tailcut
-from processes import eventually
+from processes import COMMAND, eventually
 from saving import elsewhere, save, states
 
 
@@ -25,7 +26,8 @@ def test_a_poll_of_wait_takes_few_requests_however_many_were_saved(proxy):
     assert len(proxy.requests) <= 10
 
 
-def test_what_a_killed_save_had_uploaded_is_cleared_by_the_next_process(start, folder):
+@pytest.mark.parametrize("flushes", [False, True])
+def test_what_a_killed_save_had_uploaded_is_cleared_by_the_next_process(start, folder, flushes):
     def hang():
         draft = tailcut.Checkpoints("run", cache_size="256MiB").save("step-1")
         draft.write("finished.bin", os.urandom(9 << 20))
@@ -37,8 +39,30 @@ def test_what_a_killed_save_had_uploaded_is_cleared_by_the_next_process(start, f
     eventually(lambda: len(list(folder.glob("run/*/_tailcut/*/upload-*"))) == 2)
     child.kill()
     assert elsewhere("run").latest() is None
-    with tailcut.Checkpoints("run"):
-        eventually(lambda: not (folder / "run/step-1").exists())
+    with tailcut.Checkpoints("other") as other:
+        save(other, "step-1")
+    assert list(folder.glob("run/*/*/finished.bin"))
+    if flushes:
+        subprocess.run([COMMAND, "checkpoint", "flush"], check=True)
+        assert not (folder / "run/step-1").exists()
+    else:
+        with tailcut.Checkpoints("run"):
+            eventually(lambda: not (folder / "run/step-1").exists())
+    bundles = tailcut.Cache().status()["bundles"]
+    assert [it["name"] for it in bundles if "other" not in it["name"]] == []
+
+
+def test_a_rank_may_try_again_under_its_attempt_after_a_large_draft_was_given_up(proxy):
+    part = {"attempt": "1", "job": "j", "world_size": 2}
+    with tailcut.Checkpoints(proxy.url, cache_size="256MiB") as checkpoints:
+        draft = checkpoints.save("step-1", rank=0, **part)
+        draft.write("shard-0", os.urandom(20 << 20))
+        draft.abandon()
+        for rank in 0, 1:
+            with checkpoints.save("step-1", rank=rank, **part) as draft:
+                draft.write(f"shard-{rank}", b"weights")
+        checkpoints.wait()
+        assert checkpoints.latest() == "step-1"
 
 
 def test_delete_and_a_manifest_in_a_store(proxy):

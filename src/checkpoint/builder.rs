@@ -14,14 +14,14 @@ use super::{
     Checkpoints, Uploads,
     area::{self, Area},
     context::{FlushOptions, StoreContext, StoreOptions},
-    delete, early,
+    early,
     queue::{SENDERS, UploadQueue, Whose},
     sender, staged,
     tracker::SaveTracker,
+    unstaged::{self, AnnouncedDraft},
 };
 use crate::{
     Cache, Error, Mirror, Result,
-    format::stored::checkpoint::Head,
     source::Location,
     store::Uploader,
     sys::{Task, runtime, spawn, unblock},
@@ -102,18 +102,18 @@ impl<C> CheckpointsBuilder<C> {
         let (runtime, mut tasks) = (runtime()?, Vec::new());
         if context.options.uploads {
             tasks.extend((0..SENDERS).map(|_| Task(runtime.spawn(sender::run(context.clone())))));
-            // A flush saves nothing, and may have little time.
-            if context.options.flush.is_none() {
-                let (context, (done, scanned)) = (context.clone(), oneshot::channel());
-                tasks.push(Task(runtime.spawn(async move {
+            let (context, (done, scanned)) = (context.clone(), oneshot::channel());
+            tasks.push(Task(runtime.spawn(async move {
+                // A flush saves nothing, and may have little time.
+                if context.options.flush.is_none() {
                     let _ = context.survey().await;
-                    for head in abandoned {
-                        let _ = delete::abandon(&context.store, &head).await;
-                    }
-                    let _ = done.send(());
-                })));
-                spawn(async { Ok(timeout(FIRST_SCAN_TIMEOUT, scanned).await.is_ok()) }).await?;
-            }
+                }
+                for (id, draft) in abandoned {
+                    let _ = early::clear(&context, Some(id), &draft.head).await;
+                }
+                let _ = done.send(());
+            })));
+            spawn(async { Ok(timeout(FIRST_SCAN_TIMEOUT, scanned).await.is_ok()) }).await?;
         }
         let (detached, process) = (AtomicBool::new(false), std::process::id());
         Ok(Checkpoints(Arc::new(Uploads { context, tasks, detached, process })))
@@ -134,7 +134,7 @@ fn open_context(
     cache: Cache,
     store: &OsStr,
     options: StoreOptions,
-) -> Result<(StoreContext, Vec<Head>)> {
+) -> Result<(StoreContext, Vec<(String, AnnouncedDraft)>)> {
     if options.keep == Some(0) {
         return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
     }
@@ -152,8 +152,9 @@ fn open_context(
     let (queue, mut tracker) = (UploadQueue::default(), SaveTracker::new(options.keep));
     let mut abandoned = Vec::new();
     if options.uploads {
-        abandoned = early::of_killed_drafts(&area, &prefix);
         staged::sweep(&area);
+        abandoned = unstaged::find(&area, &prefix);
+        abandoned.retain(|(_, draft)| draft.store == store.name());
         // A job may open one store to start from, and then the one that it resumes.
         staged::drop_old_copies(&area, &prefix, 1);
         for (id, part) in staged::parts(&area, &prefix)? {

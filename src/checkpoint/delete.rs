@@ -57,15 +57,23 @@ pub(super) async fn remove(store: &Uploader, attempt: Attempt<'_>) -> Result<()>
     store.delete(&begun.into_iter().map(|it| it.key).collect::<Vec<_>>()).await
 }
 
-/// Deletes what a draft that was never staged has sent. Where there are other ranks, its finished
-/// files stay until the attempt is pruned.
+/// Deletes what a draft that was never staged has sent. A full disk may have kept it from being
+/// staged and not from being delivered, and then it all stays.
 pub(super) async fn abandon(store: &Uploader, head: &Head) -> Result<()> {
     let attempt = Attempt::of(head);
+    let (named, records) = scan::look_up_with_records(store, attempt).await?;
+    if named.commit_of(attempt.id).is_some()
+        || records.iter().any(|it| it.key == attempt.part(head.rank))
+    {
+        return Ok(());
+    }
     if head.world_size == 1 {
         return remove(store, attempt).await;
     }
-    let records = store.list(&attempt.records()).await?;
-    abort_uploads(store, attempt, Some(head.rank), &records).await.map(drop)
+    let (notes, paths): (Vec<_>, Vec<_>) =
+        abort_uploads(store, attempt, Some(head.rank), &records).await?.into_iter().unzip();
+    store.delete(&paths.iter().map(|path| attempt.file(path)).collect::<Vec<_>>()).await?;
+    store.delete(&notes).await
 }
 
 /// Deletes the marks that have outlived their attempts, as after a kill.

@@ -13,24 +13,24 @@ use std::{
 
 use super::{
     StoreContext,
-    area::{StagingSlot, unwritable},
+    area::{StagingSlot, retire, unwritable},
     claim::SlotClaim,
     commit::{self, Delivery},
     conflict,
     context::Handover,
-    delete,
-    early::EarlyUploads,
+    early::{self, EarlyUploads},
     order::SaveStart,
     queue::Whose,
     sender,
     staged::{self, StagedPart, UploadTarget},
     threads::{TICK, poll, wait_for},
+    unstaged,
 };
 use crate::{
     Error, ErrorKind, Result,
     disk::Room,
     format::stored::{
-        bundle::FILES,
+        bundle::{FILES, STAGED},
         checkpoint::{self, FileSum, Head, Paths, Record},
     },
     sys::{
@@ -344,16 +344,19 @@ impl DraftState {
         if self.process != std::process::id() || self.ended.swap(true, Ordering::AcqRel) {
             return;
         }
-        if let Some((slot, _claim)) = self.space.locked().slot.take() {
-            staged::discard(slot);
-        }
+        let id = self.space.locked().slot.take().map(|(slot, _claim)| {
+            let id = slot.id();
+            retire(slot.path(), STAGED);
+            unstaged::give_up(slot);
+            id
+        });
         let clear = async {
             let is_announced = match &self.early {
                 Some(early) => early.give_up().await,
                 None => false,
             };
             match is_announced || self.direct.load(Ordering::Acquire) {
-                true => delete::abandon(&self.context.store, &self.head).await,
+                true => early::clear(&self.context, id, &self.head).await,
                 false => Ok(()),
             }
         };

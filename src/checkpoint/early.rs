@@ -15,23 +15,19 @@ use std::{
 use tokio::sync::{OnceCell, watch};
 
 use super::{
-    StoreContext, area::Area, claim::SlotClaim, commit, conflict, layout::Attempt,
-    order::SaveStart, upload::UploadNotes,
+    StoreContext, area::StagingSlot, commit, conflict, delete, layout::Attempt, order::SaveStart,
+    unstaged::AnnouncedDraft, upload::UploadNotes,
 };
 use crate::{
     Result,
     format::stored::{
-        bundle::{DISCARDED, FILES, JOURNAL, SENT, STAGED},
-        checkpoint::{self, Head, LONGEST_LINE},
+        bundle::JOURNAL,
+        checkpoint::{self, Head},
     },
     policy::request::{limiter::MAX_UPLOADS, upload::EarlyPace},
     source::NewObject,
     store::{Growth, PartRoom},
-    sys::{
-        self, Lock, Task,
-        files::{private, read_start},
-        runtime, unblock,
-    },
+    sys::{self, Lock, Task, files::private, runtime, unblock},
 };
 
 /// Each has its file open.
@@ -184,7 +180,10 @@ impl Start {
     async fn announce(&self) -> Result<Announced> {
         let (head, in_store) =
             commit::announce_draft(&self.context, &self.head, &self.began).await?;
-        let (path, line) = (self.slot.join(JOURNAL), checkpoint::seal(&head));
+        let (url, store) =
+            (self.context.location.as_str().into(), self.context.store.name().into());
+        let line = checkpoint::seal(&AnnouncedDraft { url, store, head: head.clone() });
+        let path = self.slot.join(JOURNAL);
         let open = move || {
             let mut journal = private().append(true).create(true).open(path).ok()?;
             journal.write_all(line.as_bytes()).ok().map(|()| Arc::new(journal))
@@ -193,19 +192,9 @@ impl Start {
     }
 }
 
-/// The heads of this store's drafts whose writers were killed while they uploaded. This blocks.
-pub(super) fn of_killed_drafts(area: &Area, prefix: &str) -> Vec<Head> {
-    let head = |id: String| {
-        let slot = area.open(&id).ok()??;
-        let claim = SlotClaim::take(&slot).ok()??;
-        let has = |name| slot.path().join(name).try_exists().unwrap_or(true);
-        if [STAGED, SENT, DISCARDED].into_iter().any(has)
-            || !claim.outlives_the_writer(&slot, has(FILES))
-        {
-            return None;
-        }
-        let start = read_start(&slot.path().join(JOURNAL), LONGEST_LINE)?;
-        checkpoint::unseal(checkpoint::split_line(&start).0).ok()
-    };
-    area.ids(prefix).unwrap_or_default().into_iter().filter_map(head).collect()
+/// Deletes what a draft that was never staged has sent, and then its slot.
+pub(super) async fn clear(context: &StoreContext, id: Option<String>, head: &Head) -> Result<()> {
+    delete::abandon(&context.store, head).await?;
+    let area = context.area.clone();
+    unblock(move || id.and_then(|id| area.open(&id).ok()?).map(StagingSlot::remove)).await.map(drop)
 }

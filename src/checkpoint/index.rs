@@ -11,7 +11,7 @@ use super::{
     layout::{self, Attempt, BEGUN, PART},
     scan::{self, MAX_IN_FLIGHT, NameState},
 };
-use crate::{Result, format::stored::checkpoint::Head, store::Uploader};
+use crate::{ErrorKind, Result, format::stored::checkpoint::Head, store::Uploader};
 
 pub(super) struct Index {
     /// The orders of each name's entries.
@@ -38,8 +38,15 @@ impl Index {
     }
 }
 
+/// In a store that users share, the index may be another's. A name can do without an entry, but not
+/// with a stale one.
 pub(super) async fn add(store: &Uploader, name: &str, order: u64) -> Result<()> {
-    store.put(&layout::index_entry(name, order), "".into()).await
+    match store.put(&layout::index_entry(name, order), "".into()).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Index::read(store).await?.bound(name).map_or(Ok(()), |_| Err(error))
+        }
+        added => added,
+    }
 }
 
 /// Enters names that were saved without an index. Copies are left out, since the user may replace
@@ -73,5 +80,8 @@ pub(super) async fn tidy(store: &Uploader) -> Result<()> {
         let lower = orders.iter().rev().skip(names.contains(name).into());
         lower.map(|&order| layout::index_entry(name, order))
     });
-    store.delete(&idle.collect::<Vec<_>>()).await
+    match store.delete(&idle.collect::<Vec<_>>()).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        deleted => deleted,
+    }
 }

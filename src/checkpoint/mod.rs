@@ -36,6 +36,7 @@ mod sender;
 mod staged;
 mod threads;
 mod tracker;
+mod unstaged;
 mod upload;
 mod verify;
 

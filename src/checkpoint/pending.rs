@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
-use super::{Checkpoints, are, area::Area, claim::SlotClaim, listing, queue::SendOutcome, staged};
+use super::{
+    Checkpoints, are, area::Area, claim::SlotClaim, listing, queue::SendOutcome, staged, unstaged,
+};
 use crate::{
     Cache, Error, ErrorKind, Result,
     format::stored::bundle::CHECKPOINT,
@@ -78,7 +80,7 @@ impl Checkpoints {
 }
 
 impl Cache {
-    /// The stores that staged checkpoints are waiting for, and what is wrong with those whose
+    /// The stores that staged checkpoints or killed drafts are waiting for, and what is wrong with those whose
     /// record cannot be read. This blocks.
     #[doc(hidden)]
     pub fn staged_stores(&self, staging_dir: Option<&Path>) -> Result<(Vec<String>, Vec<Error>)> {
@@ -106,6 +108,7 @@ impl Cache {
                 Err(error) => errors.push(error),
             }
         }
+        stores.extend(unstaged::find(&area, CHECKPOINT).into_iter().map(|(_, draft)| draft.url));
         Ok((stores.into_iter().collect(), errors))
     }
 }

@@ -107,6 +107,11 @@ impl Checkpoints {
     /// Deletes a committed checkpoint from the store, with the earlier tries at its name. The user's
     /// own files in its folder stay, and so does a save of that name that is staged.
     pub async fn delete(&self, name: &str) -> Result<()> {
+        if name == "latest" {
+            return Err(Error::invalid(
+                "\"latest\" stands for whichever is newest; to delete one, give its own name",
+            ));
+        }
         check_name(name)?;
         let (context, name) = (self.0.context.clone(), name.to_owned());
         spawn(async move { delete_named(&context, &name).await }).await

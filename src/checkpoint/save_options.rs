@@ -23,6 +23,7 @@ pub struct SaveOptions {
     /// The rank and the world size.
     part: Option<(u64, u64)>,
     attempt: Option<String>,
+    attempt_is_new: bool,
     job: Option<String>,
     process_rank: Option<u64>,
 }
@@ -31,7 +32,15 @@ impl SaveOptions {
     /// A checkpoint with one writer. Its name has at most 128 bytes and no `/`.
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self { name, overwrite: false, part: None, attempt: None, job: None, process_rank: None }
+        Self {
+            name,
+            overwrite: false,
+            part: None,
+            attempt: None,
+            attempt_is_new: false,
+            job: None,
+            process_rank: None,
+        }
     }
 
     /// Replaces a committed checkpoint of this name, which stays whole until this one commits.
@@ -62,6 +71,13 @@ impl SaveOptions {
     /// an error.
     pub fn job(mut self, job: impl Into<String>) -> Self {
         self.job = Some(job.into());
+        self
+    }
+
+    /// Vouches that the attempt is never given again, not even after a draft that was given up.
+    #[doc(hidden)]
+    pub fn attempt_is_new(mut self, is_new: bool) -> Self {
+        self.attempt_is_new = is_new;
         self
     }
 
@@ -109,8 +125,7 @@ impl SaveOptions {
 
     /// Whether no later try can have its attempt, and so meet what a draft has left in the store.
     pub(super) fn has_its_own_attempt(&self) -> bool {
-        self.attempt.is_none()
-            || (self.job.is_some() && self.part.is_some_and(|(_, ranks)| ranks > 1))
+        self.attempt.is_none() || self.attempt_is_new
     }
 
     pub(super) fn check(&self) -> Result<()> {

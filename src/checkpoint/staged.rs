@@ -15,6 +15,7 @@ use super::{
     area::{Area, StagingSlot, retire, unreadable, unwritable},
     claim::SlotClaim,
     order::SaveStart,
+    unstaged,
 };
 use crate::{
     Error, Result,
@@ -186,7 +187,7 @@ pub(super) fn sweep(area: &Area) -> bool {
             Ok(Some(_)) if has(STAGED) => {}
             Ok(Some(_)) if has(SENT) => drop(slot.release()),
             Ok(Some(claim)) if has(DISCARDED) || claim.outlives_the_writer(&slot, has(FILES)) => {
-                slot.remove()
+                unstaged::give_up(slot)
             }
             _ => {}
         }

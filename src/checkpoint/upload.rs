@@ -43,6 +43,9 @@ struct JournalLine {
     early: bool,
 }
 
+/// Each file's upload, and whether it began early.
+type Journaled = BTreeMap<String, (Unfinished, bool)>;
+
 /// Notes one file's upload: its start in the store for pruners, and every step on the local disk.
 pub(super) struct UploadNotes {
     pub store: Arc<Uploader>,
@@ -156,8 +159,8 @@ async fn send_file(
 }
 
 /// With each file's last upload, and whether that was early.
-fn open_journal(path: &Path) -> (Option<Arc<File>>, BTreeMap<String, (Unfinished, bool)>) {
-    let mut uploads = BTreeMap::<String, (Unfinished, bool)>::new();
+fn open_journal(path: &Path) -> (Option<Arc<File>>, Journaled) {
+    let mut uploads = Journaled::new();
     let lines = fs::read(path).unwrap_or_default();
     for step in lines.split(|&byte| byte == b'\n').flat_map(checkpoint::unseal::<JournalLine>) {
         if let Some(upload) = step.upload {

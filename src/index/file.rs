@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Context;
+use super::{Context, Listing, Patterns, Selection};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::stored::manifest::{MAGIC, Manifest},
@@ -57,38 +57,34 @@ pub(crate) async fn read_remote(
 }
 
 /// The store and the key of a manifest that is to be written to `target`, unless that is a local path.
-pub(crate) fn remote_target(
+/// It fails if anything but a manifest is there. Call this on tailcut's runtime.
+pub(crate) async fn remote_target(
     context: &Context,
     target: &Path,
+    local_root: Option<&str>,
 ) -> Result<Option<(Arc<Uploader>, String)>> {
     let Some(url) = target.to_str().filter(|text| is_url(text)) else { return Ok(None) };
     let location = Location::parse(url)?;
     if location.as_path().is_some() {
         return Ok(None);
     }
-    let named = location.split_last().filter(|_| !url.ends_with('/'));
-    let (folder, key) = named.ok_or_else(|| {
+    let no_file = || {
         Error::invalid(format_args!("{location} names no file; add one, such as /train.manifest"))
-    })?;
-    let store =
-        Uploader::open(&folder, &context.settings, context.limits, None, Arc::new(|| false))?;
-    Ok(Some((store, key)))
-}
-
-/// Writes a manifest in one step, so that no job reads half of it. Call this on tailcut's runtime.
-pub(crate) async fn write(
-    context: Arc<Context>,
-    manifest: Manifest,
-    target: PathBuf,
-) -> Result<()> {
-    let Some((store, key)) = may_block(|| remote_target(&context, &target))? else {
-        return unblock(move || write_local(&manifest, &local_path(target)?)).await?;
     };
-    let root = &manifest.about().root;
-    if !is_url(root) {
+    let (folder, key) =
+        location.split_last().filter(|_| !url.ends_with('/')).ok_or_else(no_file)?;
+    if let Some(root) = local_root {
         return Err(Error::invalid(format_args!(
             "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
         )));
+    }
+    let Context { settings, limits, .. } = context;
+    let store = may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
+    // An object of a folder's name would be opened in its place.
+    let (below, all) =
+        (may_block(|| location.open(settings))?, Selection::new(&Patterns::default(), None)?);
+    if Listing::of(&*below, &all, *limits).next().await?.is_some() {
+        return Err(no_file());
     }
     let start = match store.get(&key, Some(0..MAGIC.len() as u64)).await {
         // It is shorter than that.
@@ -98,7 +94,20 @@ pub(crate) async fn write(
     if start.is_some_and(|start| !start.is_empty() && start != MAGIC[..]) {
         return Err(is_no_manifest(format_args!("{key} in {}", store.name())));
     }
-    store.put(&key, manifest.bytes().clone()).await
+    Ok(Some((store, key)))
+}
+
+/// Writes a manifest in one step, so that no job reads half of it. Call this on tailcut's runtime.
+pub(crate) async fn write(
+    context: Arc<Context>,
+    manifest: Manifest,
+    target: PathBuf,
+) -> Result<()> {
+    let local_root = Some(manifest.about().root.as_str()).filter(|root| !is_url(root));
+    match remote_target(&context, &target, local_root).await? {
+        Some((store, key)) => store.put(&key, manifest.bytes().clone()).await,
+        None => unblock(move || write_local(&manifest, &local_path(target)?)).await?,
+    }
 }
 
 fn is_no_manifest(file: impl std::fmt::Display) -> Error {

@@ -146,7 +146,7 @@ fn a_file_that_cannot_be_used_is_named() {
     }
     user.write("plain", "");
     user.run("epoch data --ledger plain/file").fails(1, &["plain"]);
-    user.run("index data -o s3://bucket/manifest").fails(2, &["s3://bucket/manifest", "upload"]);
+    user.run("index data -o s3://bucket/manifest").fails(2, &["local folder", "data"]);
 }
 
 #[test]

@@ -187,3 +187,33 @@ fn the_answers_of_a_job_that_restarts_again_and_again_are_pruned() {
     assert_eq!(checkpoints.latest_for("start-990").unwrap().unwrap(), "1");
     assert_eq!(user.read("run/_tailcut/latest/notes.json"), "mine");
 }
+
+#[test]
+fn a_writer_who_may_not_add_to_the_index_commits_unless_its_entry_would_be_stale() {
+    let user = User::new();
+    state(&user, "one", 10);
+    user.run(&format!("checkpoint put {RUN} step-1 one")).succeeds();
+    user.proxy.add(Rule::new("PUT", "index-v1", Action::Refuse(403, "AccessDenied")));
+    let saved = state(&user, "two", 20);
+    user.run(&format!("checkpoint put {RUN} step-2 two")).succeeds();
+    user.run(&format!("checkpoint put {RUN} step-1 one --overwrite")).fails(1, &["denied"]);
+    assert!(load(&user, RUN, "latest") == saved);
+}
+
+#[test]
+fn a_draft_that_was_committed_from_a_full_disk_is_not_cleared_after_a_kill() {
+    let user = User::new();
+    let checkpoints = cache(&user, "cache").checkpoints(RUN).staging_dir(user.path("staging"));
+    let (checkpoints, bytes) = (checkpoints.open().unwrap(), vec![7; 9 << 20]);
+    let draft = checkpoints.save("1").unwrap();
+    draft.write("model", &bytes).unwrap();
+    eventually("parts have left", || user.proxy.writes("PUT", "model?partNumber") > 0);
+    draft.stage().and_then(|_| checkpoints.wait()).unwrap();
+    drop(checkpoints);
+    // Such a slot never had a record.
+    let record = walk(&user.path("staging")).into_iter().find(|it| it.ends_with("sent.jsonl"));
+    std::fs::remove_file(record.unwrap()).unwrap();
+    user.run("checkpoint flush --staging-dir staging").succeeds();
+    assert!(!walk(&user.path("staging")).iter().any(|it| it.ends_with("uploads.jsonl")));
+    assert!(load(&user, RUN, "1")["model"] == bytes);
+}

@@ -33,7 +33,11 @@ fn an_object_that_google_decompresses_is_fetched_whole_and_never_cut() {
     packed.write_all(text.as_bytes()).unwrap();
     let (stored, served) = (packed.finish().unwrap().len(), text.clone());
     let store = Service::start(move |request| match request.bucket_and_key().1.as_str() {
-        "" => listing(&[("m/plain", 5, ""), ("m/rows.jsonl", stored, "")]),
+        "" => listing(&[("m/_empty", 20, ""), ("m/plain", 5, ""), ("m/rows.jsonl", stored, "")]),
+        "m/_empty" => Reply::new(200, "0\r\n\r\n")
+            .with("Transfer-Encoding", "chunked")
+            .with("x-goog-stored-content-encoding", "gzip")
+            .with("x-goog-stored-content-length", "20"),
         "m/plain" => ranged(request, b"bytes").with("ETag", "\"a\""),
         "m/rows.jsonl" => Reply::new(200, served.clone())
             .with("ETag", "W/\"a\"")
@@ -45,8 +49,9 @@ fn an_object_that_google_decompresses_is_fetched_whole_and_never_cut() {
     for _ in 0..2 {
         let files = state_in(user.run("fetch gs://bucket/m").succeeds().stdout.trim().as_ref());
         assert!(files["rows.jsonl"] == text.as_bytes() && files["plain"] == b"bytes");
+        assert!(files["_empty"].is_empty());
     }
-    for format in ["files", "jsonl --include *.jsonl"] {
+    for format in ["files --exclude _empty", "jsonl --include *.jsonl"] {
         user.run(&format!("epoch gs://bucket/m --format {format}"))
             .fails(1, &["rows.jsonl", "gzip", "--keys"]);
     }
@@ -61,7 +66,7 @@ fn an_archived_object_is_named_when_its_folder_is_opened() {
         "{cold}<RestoreStatus><RestoreExpiryDate>2099-01-01T00:00:00Z</RestoreExpiryDate></RestoreStatus>"
     );
     for is_refused in [true, false] {
-        let restored = restored.clone();
+        let (restored, mut probes) = (restored.clone(), 0);
         let store = Service::start(move |request| match request.bucket_and_key().1.as_str() {
             "" if request.header("x-amz-optional-object-attributes") == Some("RestoreStatus") => {
                 listing(&[
@@ -70,7 +75,14 @@ fn an_archived_object_is_named_when_its_folder_is_opened() {
                     ("d/warm.bin", 5, "<StorageClass>GLACIER_IR</StorageClass>"),
                 ])
             }
-            "d/cold.bin" if is_refused => Reply::error(403, "InvalidObjectState", ""),
+            "d/cold.bin" if is_refused => {
+                probes += 1;
+                if probes == 1 {
+                    Reply::error(500, "", "")
+                } else {
+                    Reply::error(403, "InvalidObjectState", "")
+                }
+            }
             _ => ranged(request, b"bytes"),
         });
         let user = User::new().with("AWS_ENDPOINT_URL", &store.endpoint());
@@ -104,6 +116,8 @@ fn a_manifest_is_written_to_a_store_and_replaces_nothing_else() {
             .fails(2, &["notes", "not a manifest"]);
         assert_eq!(user.store.get("notes").unwrap(), text);
     }
+    user.run(&format!("index {TRAIN} -o {TRAIN}")).fails(2, &["names no file"]);
+    assert_eq!(user.store.get("train"), None);
     user.folder("local", 2, 10);
     user.run("index local -o s3://bucket/m").fails(2, &["local folder"]);
     user.proxy.reset();

@@ -156,3 +156,16 @@ fn the_rate_limit_is_waited_out_unless_a_timeout_is_given() {
     user.run(&format!("ls {TRAIN} --timeout 1s --refresh always"))
         .fails(1, &["rate limit", "--timeout"]);
 }
+
+#[test]
+fn pages_come_through_a_proxy_that_leaves_the_hubs_host_in_their_links() {
+    let (hub, user) = dataset();
+    let listed = user.run(&format!("ls {TRAIN}")).succeeds().stdout;
+    hub.repository().is_behind_a_proxy = true;
+    hub.repository().page_size = 2;
+    assert_eq!(user.run(&format!("ls {TRAIN} --refresh always")).succeeds().stdout, listed);
+    hub.repository().page_size = 0;
+    assert!(
+        user.run(&format!("ls {TRAIN} --refresh always")).stderr.contains("pages that go round")
+    );
+}

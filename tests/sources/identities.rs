@@ -152,4 +152,20 @@ fn an_account_in_a_url_is_not_given_anothers_endpoint_and_a_connection_string_na
     let changes = [&hidden[..], &[("AZURE_STORAGE_CONNECTION_STRING", string)]].concat();
     assert_eq!(name("abfs://box", &changes), "az://box at https://lab.blob.core.windows.net");
     assert_eq!(name("abfs://box@other.dfs.core.windows.net", &changes), "az://box at other");
+
+    // The variables are for one account, and the string for another.
+    let both = [("AZURE_STORAGE_CONNECTION_STRING", string)];
+    let at = |account| name(&format!("abfs://box@{account}.dfs.core.windows.net"), &both);
+    assert!(at("dummy").starts_with("az://box at http://127.0.0.1:"));
+    assert_eq!(at("lab"), "az://box at https://lab.blob.core.windows.net");
+    assert_eq!(at("other"), "az://box at other");
+    let error = try_open("az://box", demanding("", &both).1).err().unwrap();
+    assert!(error.to_string().contains("different accounts"), "{error}");
+
+    let proxy =
+        [("AZURE_STORAGE_ACCOUNT_NAME", ""), ("AZURE_STORAGE_ENDPOINT", "https://proxy.test")];
+    assert_eq!(
+        name("abfs://box@lab.dfs.core.windows.net", &proxy),
+        "az://box at https://proxy.test"
+    );
 }

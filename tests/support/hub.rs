@@ -27,6 +27,8 @@ pub struct Repository {
     pub is_gated: bool,
     pub is_private: bool,
     pub page_size: usize,
+    /// Its links name another host.
+    pub is_behind_a_proxy: bool,
     /// Signatures of earlier ones are refused.
     pub generation: u32,
     /// Requests for files and of the API are refused until then.
@@ -164,7 +166,7 @@ impl Repository {
         let reply = Reply::new(200, json!(entries[from..to]).to_string());
         let next = format!(
             "<http://{}{path}?recursive=true&cursor={to}>; rel=\"next\"",
-            request.header("host").unwrap()
+            if self.is_behind_a_proxy { "127.0.0.1:1" } else { request.header("host").unwrap() }
         );
         if to < entries.len() { reply.with("Link", next) } else { reply }
     }

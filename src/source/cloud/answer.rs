@@ -131,6 +131,10 @@ pub(super) async fn content(
         bytes.extend_from_slice(&chunk[..chunk.len().min(room)]);
     }
     if length.is_some_and(|length| length != bytes.len() as u64) {
+        // Chunks that are cut short are an error by themselves, so this was the whole object.
+        if sent.end == u64::MAX && answer.headers().contains_key(header::TRANSFER_ENCODING) {
+            return Err(rules::too_short(object, &wanted));
+        }
         return Err(transient(&"the answer ended early; check the network"));
     }
     let bytes = match &request.buffers {

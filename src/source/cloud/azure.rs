@@ -16,6 +16,7 @@ use crate::{Error, Result, source::address::BucketUrl};
 /// The account that Azurite has.
 const EMULATOR: &str = "devstoreaccount1";
 const USUAL_DOMAIN: &str = "core.windows.net";
+const CONNECTION_STRING: &str = "AZURE_STORAGE_CONNECTION_STRING";
 const NAMES: [&str; 2] = ["AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"];
 
 pub(super) const SOURCES: &str = "set AZURE_STORAGE_ACCOUNT_KEY, AZURE_STORAGE_SAS_TOKEN, \
@@ -27,7 +28,7 @@ pub(super) fn account(
     variables: &Variables,
     idle_connections: usize,
 ) -> Result<CloudAccount> {
-    let variables = &for_the_account_of(address, variables);
+    let variables = &for_the_account_of(address, variables)?;
     let transport = Transport::new(idle_connections, variables)?;
     let part = |name| part(variables, name);
     // Names that the `az` program takes and `object_store` does not.
@@ -59,6 +60,9 @@ pub(super) fn account(
         let url = endpoint(url.as_deref().unwrap_or("http://127.0.0.1:10000"), "Azurite's URL")?;
         format!("{url}/{}", name.unwrap_or(EMULATOR))
     } else {
+        // Only a key's signature has the account's name in it.
+        let is_set = |key| builder.get_config_value(&key).is_some();
+        let name = name.or((is_set(Key::Endpoint) && !is_set(Key::AccessKey)).then_some(EMULATOR));
         let name = name.ok_or_else(|| {
             Error::invalid(format_args!(
                 "{} names no storage account; set AZURE_STORAGE_ACCOUNT_NAME",
@@ -117,36 +121,67 @@ pub(super) fn account(
 
 /// Of the connection string.
 fn part<'a>(variables: &'a Variables, name: &str) -> Option<&'a str> {
-    let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING")?;
+    let connection = variables.get(CONNECTION_STRING)?;
     let mut parts = connection.split(';').filter_map(|part| part.trim().split_once('='));
     parts.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 
-/// The account that the variables are for. The portal's connection string for a SAS has it only in
-/// the endpoint.
+/// The account that the variables are for.
 fn named(variables: &Variables) -> Option<String> {
-    let name =
-        (variables.get(NAMES[0])).or(part(variables, "AccountName")).or(variables.get(NAMES[1]));
-    name.map(str::to_owned).or_else(|| {
-        let url = variables.first(&AZURE_ENDPOINTS[..2]).or(part(variables, "BlobEndpoint"))?;
-        let url = Url::parse(url).ok()?;
-        let in_path = url.path_segments()?.next().filter(|first| !first.is_empty());
-        match url.host()? {
-            Host::Domain(host) => in_path.or(host.split('.').next()).map(str::to_owned),
-            _ => Some(in_path.unwrap_or(EMULATOR).to_owned()),
+    let in_endpoint = || of_endpoint(variables.first(&AZURE_ENDPOINTS[..2])?);
+    (variables.get(NAMES[0]).map(str::to_owned))
+        .or_else(|| of_connection_string(variables))
+        .or(variables.get(NAMES[1]).map(str::to_owned))
+        .or_else(in_endpoint)
+}
+
+/// The portal's connection string for a SAS has it only in the endpoint.
+fn of_connection_string(variables: &Variables) -> Option<String> {
+    let name = part(variables, "AccountName").map(str::to_owned);
+    name.or_else(|| of_endpoint(part(variables, "BlobEndpoint")?))
+}
+
+/// A proxy's or a custom domain's names none.
+fn of_endpoint(url: &str) -> Option<String> {
+    let url = Url::parse(url).ok()?;
+    let name = match url.host()? {
+        Host::Domain(host) if host != "localhost" => {
+            host.split_once(".blob.").or(host.split_once(".dfs."))?.0.split('.').next()
         }
-    })
+        _ => url.path_segments()?.next(),
+    };
+    name.filter(|name| !name.is_empty()).map(str::to_owned)
 }
 
 /// Without the secrets and the endpoint of another account than the URL's.
-fn for_the_account_of(address: &BucketUrl, variables: &Variables) -> Variables {
+fn for_the_account_of(address: &BucketUrl, variables: &Variables) -> Result<Variables> {
+    let differ = |ours: &str, theirs: &String| !ours.eq_ignore_ascii_case(theirs);
     let mut variables = variables.clone();
-    let accounts = address.account.as_ref().zip(named(&variables));
-    if accounts.is_some_and(|(ours, theirs)| !ours.name.eq_ignore_ascii_case(&theirs)) {
-        let theirs = [&AZURE_SECRETS[..], &AZURE_ENDPOINTS].concat();
-        variables
-            .0
-            .retain(|name, _| name == "AZURE_STORAGE_TOKEN" || !theirs.contains(&name.as_str()));
+    let ours = address.account.as_ref().map(|account| account.name.as_str());
+    let strings = of_connection_string(&variables);
+    if let (Some(name), Some(strings)) = (variables.get(NAMES[0]), &strings)
+        && differ(name, strings)
+    {
+        let Some(ours) = ours else {
+            return Err(Error::invalid(format_args!(
+                "{} and {CONNECTION_STRING} are for different accounts; unset one, or write abfss://CONTAINER@ACCOUNT.dfs.core.windows.net",
+                NAMES[0]
+            )));
+        };
+        match differ(ours, strings) {
+            true => _ = variables.0.remove(CONNECTION_STRING),
+            false => variables.0.retain(|name, _| {
+                name == CONNECTION_STRING || !(name == NAMES[0] || is_for_one_account(name))
+            }),
+        }
     }
-    variables
+    if ours.zip(named(&variables)).is_some_and(|(ours, theirs)| differ(ours, &theirs)) {
+        variables.0.retain(|name, _| !is_for_one_account(name));
+    }
+    Ok(variables)
+}
+
+fn is_for_one_account(variable: &str) -> bool {
+    variable != "AZURE_STORAGE_TOKEN"
+        && (AZURE_SECRETS.contains(&variable) || AZURE_ENDPOINTS.contains(&variable))
 }

@@ -98,7 +98,13 @@ impl Bucket {
         let fail = |cause: Error| cannot("list", self.name(), &cause);
         let (url, headers) = signed.await.map_err(fail)?;
         let answer = self.account().transport.get(url, headers).await.map_err(fail)?;
-        Ok(!answer.status().is_success() && HttpRefusal::read(answer).await.is_archived())
+        if answer.status().is_success() {
+            return Ok(false);
+        }
+        // Whoever may list and not read has only the listing's word.
+        let refusal = HttpRefusal::read(answer).await;
+        let error = refusal.error("list", self.name(), "");
+        if error.is_transient() { Err(error) } else { Ok(refusal.status != 416) }
     }
 
     async fn page_once(&self, request: &PageRequest, progress: [&Progress; 2]) -> Result<Page> {

@@ -34,7 +34,7 @@ pub fn run(Arguments { samples, output: target }: &Arguments, options: &Options)
     }
 
     let cache = options.cache()?;
-    check_manifest_target(&cache, path)?;
+    check_manifest_target(&cache, samples.dataset.as_ref(), path)?;
     let data =
         options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Always)?;
     recognised::choice(&data, options.format()).iter().for_each(output::note);

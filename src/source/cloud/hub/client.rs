@@ -161,6 +161,10 @@ impl HubClient {
                 ),
             ),
             (404, _) => (NotFound, "it does not exist; check the path and HF_ENDPOINT".to_owned()),
+            (429, _) => {
+                let error = refusal.error(verb, object, "");
+                return error.reworded(format_args!("{error}, or for a higher limit {LOG_IN}"));
+            }
             _ => {
                 return refusal.error(
                     verb,

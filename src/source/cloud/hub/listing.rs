@@ -1,5 +1,7 @@
 //! The commit that a revision names, and the files in it.
 
+use std::collections::HashSet;
+
 use futures::{Stream, TryStreamExt, stream};
 use http::HeaderMap;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -66,8 +68,9 @@ impl Hub {
     }
 
     pub(super) fn objects(&self, progress: Progress) -> impl Stream<Item = Result<Object>> + Send {
+        let start = (None, false, HashSet::new());
         let pages =
-            stream::try_unfold((None, false), move |(next, is_done): (Option<Url>, bool)| {
+            stream::try_unfold(start, move |(next, is_done, mut seen): (Option<Url>, _, _)| {
                 let progress = progress.clone();
                 async move {
                     if is_done {
@@ -80,23 +83,28 @@ impl Hub {
                         url.set_query(Some("recursive=true&expand=false"));
                         url
                     });
+                    // A server that ignores the cursor would be listed for ever.
+                    if !seen.insert(blake3::hash(url.as_str().as_bytes())) {
+                        return Err(invalid_response("list", &self.name, "pages that go round"));
+                    }
                     let page = with_retries(&progress, |_| self.call(&url, "list", &progress));
                     let (entries, next): (Vec<TreeEntry>, _) = page.await?;
-                    // A server that ignores the cursor would be listed for ever.
-                    if next.as_ref() == Some(&url) {
-                        return Err(invalid_response(
-                            "list",
-                            &self.name,
-                            "a page that follows itself",
-                        ));
-                    }
+                    // A proxy may leave the Hub's own host in the link.
+                    let next = next.map(|next| match self.client.is_at_the_hub(&next) {
+                        true => next,
+                        false => {
+                            let mut here = url;
+                            here.set_query(next.query());
+                            here
+                        }
+                    });
                     let objects: Vec<_> = entries
                         .into_iter()
                         .filter_map(|entry| self.object(entry, commit))
                         .map(Ok)
                         .collect();
                     let is_done = next.is_none();
-                    Ok(Some((stream::iter(objects), (next, is_done))))
+                    Ok(Some((stream::iter(objects), (next, is_done, seen))))
                 }
             });
         pages.try_flatten()

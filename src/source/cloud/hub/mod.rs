@@ -61,7 +61,14 @@ impl Hub {
         let mut request = request.clone();
         request.version = None;
         let (found, id) = self.get_resolved(&url, &request).await.map_err(fail)?;
-        let refused = |refusal: &HttpRefusal| self.client.refused(refusal, "read", object);
+        let elsewhere = Some(found.url()).filter(|url| !self.client.is_at_the_hub(url));
+        let remedy = elsewhere.and_then(Url::host_str).map(|host| {
+            format!("the Hub keeps it at {host}, so check that no proxy or firewall blocks that")
+        });
+        let refused = |refusal: &HttpRefusal| match &remedy {
+            Some(remedy) => refusal.error("read", object, remedy),
+            None => self.client.refused(refusal, "read", object),
+        };
         let content = answer::content(found, &request, object, false, refused).await?;
         let pinned = || version::in_commit(id.as_deref().unwrap_or(commit), commit);
         Ok(content.with_version(listed.map_or_else(pinned, str::to_owned)))
