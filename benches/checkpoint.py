@@ -2,14 +2,14 @@
 
     python benches/checkpoint.py [--size 1GiB] [--runs 3] [--folder DIR] [--cap 90MB]
 
-It needs PyTorch, s3torchconnector, obstore and an installed release wheel, and starts MinIO on loopback:
-`minio`, or the program that TAILCUT_TEST_MINIO names.
+It needs PyTorch, s3torchconnector, obstore and an installed release wheel, and starts MinIO on
+loopback: `minio`, or the program that TAILCUT_TEST_MINIO names.
 
 The state is made of tensors of 16 MiB. Each case runs in its own process after a `sync`, and the
 order is reversed from one run to the next. Each peer gets the best of its settings, for each
 case separately. "Blocked" is the `with` block of a save, an upload runs from staged to committed
-with nothing sent before, a download is a verified `fetch` into an empty cache, and extra memory is the rise of
-the peak resident set.
+with nothing sent before, a download is a verified `fetch` into an empty cache, and extra memory
+is the rise of the peak resident set.
 """
 
 import argparse

@@ -24,7 +24,8 @@ class Bucket(Operations):
 
     def getattr(self, path, handle=None):
         if path in self.writing:
-            return {"st_mode": stat.S_IFREG | 0o644, "st_size": len(self.writing[path][1])}
+            size = len(self.writing[path][1])
+            return {"st_mode": stat.S_IFREG | 0o644, "st_size": size, "st_nlink": 1}
         found = os.lstat(self.folder + path)
         times = dict.fromkeys(["st_mtime", "st_ctime"], found.st_mtime_ns)
         return {"st_mode": found.st_mode, "st_size": found.st_size, "st_nlink": 1, **times}
