@@ -14,7 +14,6 @@ is the rise of the peak resident set.
 
 import argparse
 import gc
-import mmap
 import os
 import re
 import shutil
@@ -249,19 +248,28 @@ def obstore_download(setting: Any, bench: Bench, figures: Figures) -> None:
     path.unlink()
 
 
+def fill_page_cache(folder: Path) -> None:
+    """As on a node that has been training. A virtual machine may give free memory back to its host,
+    and then takes several times as long to fill it, or not, by how long it has been free."""
+    [kib] = re.findall(r"MemFree:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    with (folder / "holes").open("ab+", buffering=0) as file:
+        start, room = file.seek(0, os.SEEK_END), bytearray(MIB)
+        file.truncate(start + (int(kib) << 10))
+        file.seek(start)
+        while file.readinto(room):
+            pass
+
+
 def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:
     """In a process of its own, with nothing left to write back from the case before."""
 
     def measure() -> Figures:
-        # A virtual machine may give free memory back to its host, and then takes twice as long to
-        # fill the page cache, or not, by how long ago the case before ended.
-        size = 3 * sum(it.nbytes for it in bench.state.values())
-        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         figures: Figures = {}
         case(bench, figures)
         return figures
 
     os.sync()
+    fill_page_cache(bench.folder)
     return Child(measure).result()
 
 
