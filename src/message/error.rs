@@ -64,6 +64,7 @@ impl Error {
         Self { kind, message: printable(&message.to_string()).into(), hint: None }
     }
 
+    #[cfg_attr(not(feature = "cloud"), allow(dead_code))]
     pub(crate) fn with(self, hint: Hint) -> Self {
         Self { hint: Some(hint.into()), ..self }
     }
@@ -73,6 +74,7 @@ impl Error {
     }
 
     /// The same error in other words.
+    #[cfg_attr(not(feature = "cloud"), allow(dead_code))]
     pub(crate) fn reworded(&self, message: impl fmt::Display) -> Self {
         Self { hint: self.hint.clone(), ..Self::new(self.kind, message) }
     }
