@@ -55,7 +55,9 @@ fn the_store_serves_while_reads_of_the_cache_hang() {
     let keys = user.upload(400, 100);
     user.run(&format!("warm {TRAIN}")).succeeds();
     let owner = user.start("serve");
-    eventually("the folder has an owner", || user.json("status")["owner"] == owner.child.id());
+    // Asking sooner could make `status` the owner, and `serve` would leave.
+    eventually("the folder has an owner", || user.cache().join("owner.socket").exists());
+    assert_eq!(user.json("status")["owner"], owner.child.id());
     // Opening a pipe waits for its other end.
     for segment in user.segments() {
         fs::remove_file(&segment).unwrap();
