@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    format::stored::checkpoint::{Head, Summary, check_name},
+    format::stored::checkpoint::{Head, LATEST, Summary, check_name},
     policy::retention::{self, Save, Series, StoredSave, Veto},
     store::Uploader,
     sys::{Lock, spawn, unblock},
@@ -107,7 +107,7 @@ impl Checkpoints {
     /// Deletes a committed checkpoint from the store, with the earlier tries at its name. The user's
     /// own files in its folder stay, and so does a save of that name that is staged.
     pub async fn delete(&self, name: &str) -> Result<()> {
-        if name == "latest" {
+        if name == LATEST {
             return Err(Error::invalid(
                 "\"latest\" stands for whichever is newest; to delete one, give its own name",
             ));

@@ -21,9 +21,8 @@ use crate::{
         table::RecordLocation,
     },
     policy::eviction::Purpose,
-    sys::Buffers,
     sys::{
-        Lock,
+        Buffers, Lock,
         page_cache::{self, Peek, Reach},
     },
 };

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Context, Listing, Patterns, Selection};
+use super::{Context, Listing, Selection};
 use crate::{
     Error, ErrorKind, Request, Result,
     format::stored::manifest::{MAGIC, Manifest},
@@ -81,8 +81,7 @@ pub(crate) async fn remote_target(
     let Context { settings, limits, .. } = context;
     let store = may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
     // An object of a folder's name would be opened in its place.
-    let (below, all) =
-        (may_block(|| location.open(settings))?, Selection::new(&Patterns::default(), None)?);
+    let (below, all) = (may_block(|| location.open(settings))?, Selection::default());
     if Listing::of(&*below, &all, *limits).next().await?.is_some() {
         return Err(no_file());
     }

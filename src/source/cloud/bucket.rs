@@ -15,6 +15,7 @@ use futures::{
 };
 use http::{Extensions, HeaderMap};
 use object_store::{GetOptions, path::Path};
+use reqwest::Response;
 use url::Url;
 
 use super::{
@@ -215,15 +216,20 @@ impl Bucket {
         })
     }
 
-    async fn get(&self, path: &Path, request: &Request, object: &str) -> Result<Content> {
-        let fail = |cause| cannot("read", object, &cause);
+    /// The answer to a read, whatever its status. The error is only a cause.
+    pub(super) async fn ask_for(&self, path: &Path, request: &Request) -> Result<Response> {
         let signed = self.sign(|extensions| {
             let (if_match, range) = (answer::condition(request), request.range.clone());
             let options = GetOptions { if_match, extensions, ..GetOptions::default() };
             self.account().signer.get_opts(path, options.with_range(range))
         });
-        let (url, headers) = signed.await.map_err(fail)?;
-        let found = self.account().transport.get(url, headers).await.map_err(fail)?;
+        let (url, headers) = signed.await?;
+        self.account().transport.get(url, headers).await
+    }
+
+    async fn get(&self, path: &Path, request: &Request, object: &str) -> Result<Content> {
+        let asked = self.ask_for(path, request).await;
+        let found = asked.map_err(|cause| cannot("read", object, &cause))?;
         let refused = |refusal: &_| self.refused(refusal, "read", object, &self.remedy("read it"));
         answer::content(found, request, object, false, refused).await
     }

@@ -6,7 +6,7 @@ use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream, FuturesUnordered},
 };
-use object_store::{GetOptions, list::PaginatedListOptions, path::Path};
+use object_store::{list::PaginatedListOptions, path::Path};
 
 use super::{
     answer,
@@ -20,7 +20,7 @@ use crate::{
     Error, Result,
     message::spelling::option,
     policy::request::split::{Answer, PageRequest, Split, Start},
-    source::{Object, Progress, Source, rules},
+    source::{Object, Progress, Request, Source, rules},
     sys::{Lock, unblock},
 };
 
@@ -91,13 +91,8 @@ impl Bucket {
     }
 
     async fn is_archived(&self, path: &Path) -> Result<bool> {
-        let signed = self.sign(|extensions| {
-            let options = GetOptions { extensions, ..GetOptions::default() };
-            self.account().signer.get_opts(path, options.with_range(Some(0..1u64)))
-        });
-        let fail = |cause: Error| cannot("list", self.name(), &cause);
-        let (url, headers) = signed.await.map_err(fail)?;
-        let answer = self.account().transport.get(url, headers).await.map_err(fail)?;
+        let asked = self.ask_for(path, &Request::first_byte(path.as_ref())).await;
+        let answer = asked.map_err(|cause| cannot("list", self.name(), &cause))?;
         if answer.status().is_success() {
             return Ok(false);
         }

@@ -59,7 +59,7 @@ impl HttpRefusal {
         self.region.as_deref().filter(|_| self.is_about_the_region())
     }
 
-    pub(super) fn is_archived(&self) -> bool {
+    fn is_archived(&self) -> bool {
         matches!(self.code.as_str(), "InvalidObjectState" | "BlobArchived" | "BlobBeingRehydrated")
     }
 

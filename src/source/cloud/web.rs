@@ -120,9 +120,9 @@ impl Web {
             let leads_on = asked.as_ref().is_ok_and(|(_, redirect)| redirect.is_some());
             let answer = asked.map(|(answer, _)| answer);
             if !leads_on && !may_have_expired(&answer) {
-                return answer
-                    .map(|answer| (Redirect::of(&answer), answer))
-                    .map(|(to, answer)| (answer, Some(to)));
+                let answer = answer?;
+                let redirect = Redirect::of(&answer);
+                return Ok((answer, Some(redirect)));
             }
             if stale.replace(target).is_some() {
                 break;

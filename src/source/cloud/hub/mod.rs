@@ -61,12 +61,16 @@ impl Hub {
         let mut request = request.clone();
         request.version = None;
         let (found, id) = self.get_resolved(&url, &request).await.map_err(fail)?;
-        let elsewhere = Some(found.url()).filter(|url| !self.client.is_at_the_hub(url));
-        let remedy = elsewhere.and_then(Url::host_str).map(|host| {
-            format!("the Hub keeps it at {host}, so check that no proxy or firewall blocks that")
-        });
-        let refused = |refusal: &HttpRefusal| match &remedy {
-            Some(remedy) => refusal.error("read", object, remedy),
+        let elsewhere = (Some(found.url()).filter(|_| !found.status().is_success()))
+            .filter(|url| !self.client.is_at_the_hub(url))
+            .and_then(|url| url.host_str().map(str::to_owned));
+        let refused = |refusal: &HttpRefusal| match elsewhere.as_deref() {
+            Some(host) => {
+                let remedy = format!(
+                    "the Hub keeps it at {host}, so check that no proxy or firewall blocks that"
+                );
+                refusal.error("read", object, &remedy)
+            }
             None => self.client.refused(refusal, "read", object),
         };
         let content = answer::content(found, &request, object, false, refused).await?;
