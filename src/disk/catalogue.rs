@@ -133,6 +133,16 @@ impl Catalogue {
         }
     }
 
+    /// Rewrites it though it has not grown much, and says whether that made it smaller. It keeps its
+    /// size when values are evicted, and a rewrite may have come out large while sled was busy.
+    pub fn shrink(&mut self) -> bool {
+        let before = self.measured;
+        if REWRITE.contains(&before) {
+            self.compact();
+        }
+        self.measured < before
+    }
+
     fn compact(&mut self) {
         let _ = self.rewrite();
         let _ = fs::remove_dir_all(self.path.with_extension("new"));

@@ -242,6 +242,20 @@ impl Owner {
     /// Evicts until a file of `preferred` bytes fits, or else one of `needed`, and says how large a
     /// file may be made.
     pub fn make_room(&mut self, needed: u64, preferred: u64, purpose: Purpose) -> Option<u64> {
+        loop {
+            let room = self.evict_for(needed, preferred, purpose);
+            // Only values make the catalogue large, and only their refusal is an error.
+            let is_crowded_out = room.is_none()
+                && purpose == Purpose::Value
+                && needed < self.capacity() / 2
+                && self.catalogue.footprint() > self.capacity() / 2;
+            if !(is_crowded_out && self.catalogue.shrink()) {
+                return room;
+            }
+        }
+    }
+
+    fn evict_for(&mut self, needed: u64, preferred: u64, purpose: Purpose) -> Option<u64> {
         self.catalogue.measure();
         self.bundles.keep_fresh();
         let capacity = self.capacity();

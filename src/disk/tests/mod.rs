@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use crate::{
     format::stored::{
+        codec,
         manifest::{About, Entry, Manifest},
         manifest_builder::ManifestBuilder,
         segment::Identity,
@@ -55,6 +56,7 @@ on_each_engine!(
     what_is_in_use_keeps_its_standing_under_a_new_owner,
     a_read_that_lands_after_a_close_is_no_warning,
     values_that_churn_stay_within_the_capacity,
+    what_the_catalogue_keeps_of_evicted_values_never_crowds_out_new_ones,
     the_tier_agrees_with_a_plain_map,
 );
 
@@ -538,6 +540,22 @@ fn values_that_churn_stay_within_the_capacity(engine: Engine) {
         .to_string();
     assert!(refused.contains("3.0 MiB") && refused.contains("2.0 MiB"), "{refused}");
     assert_eq!(tier.get_value(&29_999u32.to_le_bytes()), None);
+}
+
+fn what_the_catalogue_keeps_of_evicted_values_never_crowds_out_new_ones(engine: Engine) {
+    let place = TestFolder::new(engine);
+    drop(place.open(2 * MIB));
+    // As after a rewrite that came out large, which puts the next one off until there is no room.
+    let kept = engine.open(&place.folder.path().join(format!("catalogue-{engine}"))).unwrap();
+    kept.put(&codec::encode(&catalogue::Key::Rewritten), &codec::encode(&MIB)).unwrap();
+    kept.flush().unwrap();
+    drop(kept);
+    let tier = place.open(2 * MIB);
+    for n in 0..30_000u32 {
+        tier.put_value(&n.to_le_bytes(), &[n as u8; 200]).unwrap();
+    }
+    assert_eq!(tier.get_value(&29_999u32.to_le_bytes()).unwrap(), [29_999u32 as u8; 200][..]);
+    assert!(place.du() <= 2 * MIB);
 }
 
 fn the_tier_agrees_with_a_plain_map(engine: Engine) {
