@@ -23,6 +23,13 @@ def wait_until_resident(data, count):
     eventually(lambda: data.warm(check=True)["resident"] == count)
 
 
+def release_and_cache(objects, data):
+    """So that no sample is late again, as one would be that another rank is still fetching."""
+    objects.release()
+    data.__getitems__(range(objects.count))
+    wait_until_resident(data, objects.count)
+
+
 def loader_of(data, sampler=None, batch_size=4, workers=0, kind=DataLoader, **options):
     return kind(data, batch_size, sampler=sampler, num_workers=workers, collate_fn=list, **options)
 

@@ -26,7 +26,15 @@ def launch(start, folder, function, size=2):
         torch.distributed.barrier()
         return result
 
-    return [child.result() for child in [start(one, rank) for rank in range(size)]]
+    results, failures = [], []
+    for rank, child in enumerate([start(one, rank) for rank in range(size)]):
+        try:
+            results.append(child.result())
+        except AssertionError as failure:
+            # The first to fail takes the others down with it, and may be any of them.
+            failures.append(f"rank {rank}: {failure}")
+    assert not failures, "\n".join(failures)
+    return results
 
 
 def in_step(batches):

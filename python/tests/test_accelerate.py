@@ -7,7 +7,7 @@ import tailcut.torch
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
-from loading import SHORT, planned, with_late
+from loading import SHORT, planned, release_and_cache, with_late
 from ranks import BATCH, COUNT, flat, is_whole, late_on_every_rank, numbers
 from tailcut.torch import Sampler, _state
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,7 +70,7 @@ def test_load_state_resumes_two_ranks_after_swaps(store, job, folder):
 
     before = job(save)
     assert not set(late) & {index for rank in before for case in rank for index in case}
-    objects.release()
+    release_and_cache(objects, data)
     assert [is_whole(*parts) for parts in zip(*before, *job(resume), strict=True)] == [True] * 5
     for case, (stateful, workers) in enumerate(CASES):
         accelerator, _, loader = prepared(data, stateful, workers)

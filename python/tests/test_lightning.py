@@ -10,7 +10,7 @@ from lightning.fabric.strategies import ModelParallelStrategy as FabricModelPara
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
-from loading import SHORT, planned, with_late
+from loading import SHORT, planned, release_and_cache, with_late
 from ranks import BATCH, COUNT, flat, in_step, is_whole, late_on_every_rank, numbers
 from tailcut.torch import Sampler, _agreement
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
@@ -97,7 +97,7 @@ def test_the_trainer_resumes_on_two_ranks_in_mid_epoch(store, job, folder):
 
     before = job(save)
     assert not set(late) & {index for rank in before for case in rank for index in case}
-    objects.release()
+    release_and_cache(objects, data)
     after, rest = job(resume), COUNT // 2 - 3 * BATCH
     for case in range(len(LOADERS)):
         assert is_whole(*(it[case] for it in before), *(it[case][:rest] for it in after))
@@ -309,7 +309,7 @@ def test_fabric_resumes_on_two_ranks_in_the_saved_epoch(store, job, folder):
 
     before = job(save)
     assert not set(late) & {index for rank in before for case in rank for index in case}
-    objects.release()
+    release_and_cache(objects, data)
     assert all(is_whole(*parts) for parts in zip(*before, *job(resume), strict=True))
 
 
