@@ -29,8 +29,8 @@ use derive_more::Deref;
 
 use crate::{
     CacheBuilder, Checkpoint, CheckpointsBuilder, DatasetBuilder, FetchOptions, Fetched,
-    LoadOptions, LoaderBuilder, Mirror, MirrorBuilder, Mirrored, Result, Sample, SaveOptions,
-    Saved, Source, Status, Verified, Warmed,
+    LoadOptions, LoaderBuilder, Mirror, MirrorBuilder, Mirrored, MixBuilder, Result, Sample,
+    SaveOptions, Saved, Source, Status, Verified, Warmed,
     sys::{block_on, spawn},
 };
 
@@ -53,6 +53,10 @@ pub struct Cache(crate::Cache);
 /// A blocking [`crate::Dataset`].
 #[derive(Debug, Clone, Deref)]
 pub struct Dataset(crate::Dataset);
+
+/// A blocking [`crate::Mix`].
+#[derive(Debug, Clone)]
+pub struct Mix(crate::Mix);
 
 /// A blocking [`crate::Loader`].
 #[derive(Debug, Deref)]
@@ -89,6 +93,13 @@ impl LoaderBuilder<Loader> {
     /// Checks the options. Nothing is read until an epoch is begun.
     pub fn build(self) -> Result<Loader> {
         self.build_loader().map(Loader)
+    }
+}
+
+impl MixBuilder<Mix> {
+    /// Checks the sources and the weights.
+    pub fn build(self) -> Result<Mix> {
+        self.build_mix().map(Mix)
     }
 }
 
@@ -167,7 +178,24 @@ blocking_methods! {
     fn residency() -> Result<Warmed>;
 }
 
+impl Mix {
+    /// See [`crate::Mix::builder`].
+    pub fn builder() -> MixBuilder<Self> {
+        MixBuilder::new()
+    }
+
+    /// See [`crate::Mix::loader`].
+    pub fn loader(&self) -> LoaderBuilder<Loader> {
+        self.0.loader_of()
+    }
+}
+
 impl Loader {
+    /// See [`crate::Loader::stream`].
+    pub fn stream(&mut self, start: impl Into<Option<u64>>) -> Batches {
+        Batches(self.0.stream(start))
+    }
+
     /// See [`crate::Loader::epoch`].
     pub fn epoch(&mut self, epoch: u64) -> Batches {
         Batches(self.0.epoch(epoch))
@@ -185,6 +213,8 @@ impl Loader {
 
 blocking_methods! {
     Loader:
+    fn warm_stream(start: Option<u64>, positions: u64) -> Result<Warmed>;
+    fn stream_residency(start: Option<u64>, positions: u64) -> Result<Warmed>;
     fn warm() -> Result<Warmed>;
     fn warm_with(progress: impl Fn(u64) + Send + 'static) -> Result<Warmed>;
     fn residency() -> Result<Warmed>;

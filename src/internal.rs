@@ -51,17 +51,21 @@ pub fn run_bytes(data: &Dataset) -> Bytes {
     data.run()
 }
 
-/// Tells apart datasets with one fingerprint, by [`digests_differ`].
-pub fn digest(data: &Dataset) -> String {
-    data.fetcher().manifest.digest()
-}
-
 /// For each index, its sample if that is cached, in memory and just its bytes, for a caller that has
 /// buffers of its own to read them into.
 pub fn plain_hits<'a>(data: &'a Dataset, indices: &[u64]) -> Vec<Option<Hit<'a>>> {
     match data.is_plain() {
         true => data.fetcher().hits(indices, crate::sys::page_cache::Reach::Memory),
         false => indices.iter().map(|_| None).collect(),
+    }
+}
+
+/// The NumPy type string of the tokens in a dataset's first token file.
+pub fn token_type(data: &Dataset) -> Option<String> {
+    let no_tokens = (data.format() == crate::Format::Tokens).then(|| data.sample(0, Bytes::new()));
+    match no_tokens?.ok()?.value("data")? {
+        crate::Value::Array { dtype, .. } => Some(dtype.clone()),
+        _ => None,
     }
 }
 

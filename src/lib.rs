@@ -33,6 +33,7 @@
 //! |---|---|
 //! | read exact samples, or warm the cache | [`Dataset`] |
 //! | serve and resume epochs | [`LoaderBuilder`], [`LoaderState`] |
+//! | serve a mixture by steps, on any number of ranks | [`Mix`], [`Loader::stream`] |
 //! | keep values of your own | [`Cache::put`] |
 //! | bring a model's files to the node | [`Cache::fetch`] |
 //! | save and load checkpoints | [`Checkpoints`] |
@@ -102,7 +103,9 @@ pub use format::{
     stored::state::{LoaderState, Shuffle},
     value::{TimeUnit, Value},
 };
-pub use loader::{Batches, Loader, LoaderBuilder, Partition, Stats};
+pub use loader::{
+    Batches, Loader, LoaderBuilder, Mix, MixBuilder, OnError, Partition, SourceStats, Stats,
+};
 pub use message::error::{Error, ErrorKind, Result};
 pub use mirror::{MirrorBuilder, Mirrored};
 pub use policy::{listing::Refresh, schedule::OnLate};

@@ -55,6 +55,7 @@ impl Dataset {
             .given::<Vec<String>>(options.get("columns")?, Builder::columns)
             .given::<String>(options.get("dtype")?, Builder::dtype)
             .given(options.get("sequence_length")?, Builder::sequence_length)
+            .given(options.get("stride")?, Builder::stride)
             .given(options.get("max_replace")?, Builder::max_replace);
         builder = options.get::<Vec<String>>("include")?.iter().fold(builder, Builder::include);
         builder = options.get::<Vec<String>>("exclude")?.iter().fold(builder, Builder::exclude);
@@ -104,8 +105,8 @@ impl Dataset {
         self.0.inherited().fingerprint()
     }
 
-    fn digest(&self) -> String {
-        internal::digest(self.0.inherited())
+    fn token_type(&self) -> Option<String> {
+        internal::token_type(self.0.inherited())
     }
 
     #[staticmethod]

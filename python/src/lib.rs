@@ -1,5 +1,6 @@
 //! `tailcut._native`: the crate, for the typed package beside it to wrap.
 
+mod batches;
 mod cache;
 mod checkpoint;
 mod checkpoint_draft;
@@ -10,8 +11,10 @@ mod dataset;
 mod errors;
 mod hits;
 mod loader;
+mod mix;
 mod options;
 mod process;
+mod uninit;
 mod values;
 mod waiting;
 mod warnings;
@@ -25,6 +28,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        batches::Batches,
         cache::{Cache, Fetched},
         checkpoint::Checkpoints,
         checkpoint_draft::{Draft, DraftFile},
@@ -32,6 +36,7 @@ mod _native {
         dataset::Dataset,
         errors::Error,
         loader::{Indices, Loader},
+        mix::Mix,
     };
     use crate::{command, errors::exception, options, waiting};
 

@@ -1,4 +1,4 @@
-//! The loader, as a source of indices for the sampler.
+//! The loader, as a source of batches, or of indices for the sampler.
 //!
 //! No holder of the locks here ever takes the GIL, so they cannot deadlock with it.
 
@@ -11,16 +11,19 @@ use tailcut::{
 };
 
 use crate::{
+    batches::Batches,
     dataset::{Dataset, warm_report},
     errors::exception,
-    options::{Given, ON_LATE, Options, PARTITION, SHUFFLE, duration},
+    mix::Mix,
+    options::{Given, ON_ERROR, ON_LATE, Options, PARTITION, SHUFFLE, duration, unpack},
     process::ProcessBound,
     waiting::wait,
 };
 
-/// Lists of numbers come packed, as `array("Q")` has them.
-fn unpack(bytes: PyBackedBytes) -> Vec<u64> {
-    bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
+#[derive(FromPyObject)]
+enum Served<'py> {
+    Dataset(Bound<'py, Dataset>),
+    Mix(Bound<'py, Mix>),
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
@@ -31,13 +34,17 @@ impl Loader {
     #[new]
     fn new(
         py: Python<'_>,
-        data: &Dataset,
+        data: Served<'_>,
         options: Options<'_>,
         states: Vec<String>,
     ) -> PyResult<Self> {
         let states = states.iter().map(|text| LoaderState::from_json(text).map_err(exception));
         let states = states.collect::<PyResult<Vec<_>>>()?;
-        let builder = (data.0.get()?.loader())
+        let builder = match data {
+            Served::Dataset(data) => data.get().0.get()?.loader(),
+            Served::Mix(mix) => mix.get().0.get()?.loader(),
+        };
+        let builder = builder
             .seed(options.get("seed")?)
             .shard(options.get("rank")?, options.get("world_size")?)
             .drop_last(options.get("drop_last")?)
@@ -51,6 +58,9 @@ impl Loader {
             .given(options.get("max_replace")?, Builder::max_replace)
             .given(options.get("replace_within_class")?, Builder::replace_within_class)
             .given(options.get("span")?, Builder::span)
+            .given(options.get("lanes")?, Builder::lanes)
+            .given(options.get("samples")?, Builder::samples)
+            .given(options.choose("on_error", ON_ERROR)?, Builder::on_error)
             .given(options.get("exchange")?, Builder::exchange)
             .given(options.get("ranks_per_node")?, Builder::ranks_per_node)
             .given(options.get("window")?, Builder::window)
@@ -73,9 +83,17 @@ impl Loader {
         Ok(self.0.get()?.locked().state().to_json())
     }
 
-    /// As JSON.
+    /// The state, its epoch, and in a stream the samples consumed.
+    fn place(&self, py: Python<'_>) -> PyResult<(String, u64, Option<u64>)> {
+        let loader = self.0.get()?;
+        let state = py.detach(|| loader.locked().state());
+        Ok((state.to_json(), state.epoch(), state.consumed()))
+    }
+
+    /// Its own and its sources', as JSON.
     fn stats(&self) -> PyResult<String> {
-        Ok(serde_json::json!(self.0.get()?.locked().stats()).to_string())
+        let loader = self.0.get()?.locked();
+        Ok(serde_json::json!([loader.stats(), loader.sources()]).to_string())
     }
 
     /// As JSON, with the errors' messages.
@@ -84,6 +102,39 @@ impl Loader {
         let (counting, warming) = (loader.residency(), loader.warm());
         drop(loader);
         if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
+    }
+
+    /// The same for some positions of the stream.
+    fn warm_stream(
+        &self,
+        py: Python<'_>,
+        check: bool,
+        start: Option<u64>,
+        positions: u64,
+    ) -> PyResult<String> {
+        let loader = self.0.get()?.locked();
+        let counting = loader.stream_residency(start, positions);
+        let warming = loader.warm_stream(start, positions);
+        drop(loader);
+        if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
+    }
+
+    fn stream(&self, py: Python<'_>, start: Option<u64>) -> PyResult<Batches> {
+        let loader = self.0.get()?;
+        Ok(Batches::new(py.detach(|| loader.locked().stream(start))))
+    }
+
+    fn batches(
+        &self,
+        py: Python<'_>,
+        epoch: u64,
+        order: Option<PyBackedBytes>,
+    ) -> PyResult<Batches> {
+        let (loader, order) = (self.0.get()?, order.map(unpack));
+        Ok(Batches::new(py.detach(|| match order {
+            Some(order) => loader.locked().epoch_in_order(epoch, order),
+            None => loader.locked().epoch(epoch),
+        })))
     }
 
     fn mark_compute(&self, seconds: f64) -> PyResult<()> {

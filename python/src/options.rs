@@ -5,10 +5,11 @@ use std::{str::FromStr, time::Duration};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
+    pybacked::PyBackedBytes,
 };
 use tailcut::{Mirror, internal::without_secrets};
 
-pub use crate::command::options::{Given, ON_LATE, PARTITION, REFRESH, SHUFFLE};
+pub use crate::command::options::{Given, ON_ERROR, ON_LATE, PARTITION, REFRESH, SHUFFLE};
 use crate::errors::exception;
 
 /// One of the dataclasses of `tailcut._options`.
@@ -44,6 +45,11 @@ impl<'py> Options<'py> {
             |error: PyErr| PyValueError::new_err(format!("{name}: {}", error.value(self.0.py())));
         self.get::<Option<f64>>(name)?.map(duration).transpose().map_err(named)
     }
+}
+
+/// Lists of numbers come packed, as `array("Q")` has them.
+pub fn unpack(bytes: PyBackedBytes) -> Vec<u64> {
+    bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
 }
 
 pub fn duration(seconds: f64) -> PyResult<Duration> {

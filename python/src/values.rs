@@ -21,9 +21,18 @@ pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyD
             "__key__" | "__index__" | "__instead_of__" => {
                 dict.set_item(renamed(sample, name), value)
             }
+            "__source__" if sample.source().is_some() => {
+                dict.set_item(renamed(sample, name), value)
+            }
             _ => dict.set_item(name, value),
         }?;
     }
+    with_names(dict, sample)
+}
+
+/// Adds to a sample's fields what says which it is.
+pub fn with_names<'py>(dict: Bound<'py, PyDict>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
+    let py = dict.py();
     dict.set_item(intern!(py, "__key__"), sample.key())?;
     dict.set_item(intern!(py, "__index__"), sample.index())?;
     if let Some(late) = sample.instead_of() {
@@ -58,7 +67,7 @@ pub fn plain_dict<'py>(
     py: Python<'py>,
     index: u64,
     key: &str,
-    data: Bound<'py, PyBytes>,
+    data: Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let dict = PyDict::new(py);
     dict.set_item(intern!(py, "data"), data)?;
@@ -67,14 +76,17 @@ pub fn plain_dict<'py>(
     Ok(dict)
 }
 
-fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
+/// A function of `tailcut._values`.
+pub fn maker<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     static MAKERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    let maker = |name: &str| {
-        MAKERS
-            .get_or_try_init(py, || py.import("tailcut._values").map(Bound::unbind))?
-            .bind(py)
-            .getattr(name)
-    };
+    MAKERS
+        .get_or_try_init(py, || py.import("tailcut._values").map(Bound::unbind))?
+        .bind(py)
+        .getattr(name)
+}
+
+fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
+    let maker = |name| maker(py, name);
     match value {
         Value::Null => Ok(py.None().into_bound(py)),
         Value::Bool(value) => value.into_bound_py_any(py),

@@ -1,7 +1,8 @@
 """A sample cache that keeps training fed while shared storage stalls.
 
 `Dataset` reads samples through a cache that all of a node's processes share, and
-`tailcut.torch.Sampler` reads ahead for it. Only `tailcut.torch` needs PyTorch.
+`tailcut.torch.Sampler` reads ahead for it. `Loader` serves a dataset or a `Mix` in batches by
+itself. Only `tailcut.torch` needs PyTorch.
 
 >>> import pathlib, tempfile, tailcut
 >>> home = pathlib.Path(tempfile.mkdtemp())
@@ -10,6 +11,12 @@
 >>> data = tailcut.Dataset(home / "train", cache_dir=home / "cache")
 >>> data[0]
 {'data': b'pixels', '__key__': '1.jpg', '__index__': 0}
+
+>>> _ = (home / "web.bin").write_bytes(bytes(4096))
+>>> web = tailcut.Dataset(home / "web.bin", home / "cache", dtype="uint16", sequence_length=128)
+>>> loader = tailcut.Loader(tailcut.Mix({"web": web}), 8, collate="numpy")
+>>> next(loader.stream(start=1_000_000)).shape
+(8, 128)
 
 >>> with tailcut.Checkpoints(home / "run-7", cache_dir=home / "cache") as checkpoints:
 ...     with checkpoints.save("step-1000") as checkpoint:
@@ -38,7 +45,9 @@ from tailcut._checkpoint_peers import Checkpoint
 from tailcut._checkpoints import Checkpoints
 from tailcut._dataset import Dataset
 from tailcut._fetch import fetch, release
+from tailcut._loader import Loader
 from tailcut._metrics import serve_metrics
+from tailcut._mix import Mix
 from tailcut._native import VERSION as __version__
 from tailcut._native import Error
 
@@ -49,6 +58,8 @@ __all__ = [
     "Dataset",
     "Draft",
     "Error",
+    "Loader",
+    "Mix",
     "__version__",
     "fetch",
     "release",

@@ -42,6 +42,7 @@ class Dataset:
         columns: The only columns, or WebDataset members, to read.
         dtype, sequence_length: The type of a token file's tokens, unless the file says it, and
             how many make a sample.
+        stride: How many tokens apart samples start. The default is their length.
         keys: The files' or shards' keys, or the path of a file with one on each line. Nothing is
             listed then, and ``data[i]`` is ``keys[i]``. A cached file is checked once in a run.
         include: Globs, of which a key must match one.
@@ -80,6 +81,7 @@ class Dataset:
         columns: str | Iterable[str] | None = None,
         dtype: object = None,
         sequence_length: int | None = None,
+        stride: int | None = None,
         keys: Iterable[str] | PathLike | None = None,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
@@ -120,6 +122,7 @@ class Dataset:
                 sequence_length=options.count_setting("sequence_length", sequence_length),
                 max_replace=options.setting("max_replace", options.share, max_replace),
                 replace_within_class=replace_within_class,
+                stride=options.count_setting("stride", stride),
                 seed=options.count("seed", seed),
             ),
             None if keys is None else [os.fspath(key) for key in keys],
@@ -187,7 +190,7 @@ class Dataset:
         raise.
         """
         if (rank, world_size, ranks_per_node) == (None, None, None):
-            return self._warm_report(self._handle.get().warm(check), check)
+            return warm_report(self._handle.get().warm(check), check, self.root)
         if rank is None or world_size is None:
             raise ValueError("rank and world_size go together; give both")
         subset = self._subset()
@@ -199,17 +202,8 @@ class Dataset:
             ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
             subset=None if subset is None else array("Q", subset).tobytes(),
         )
-        return self._warm_report(_native.Loader(self._handle.get(), share, []).warm(check), check)
-
-    def _warm_report(self, text: str, check: bool) -> dict[str, Any]:
-        report = dict(json.loads(text))
-        if not check and report["resident"] < report["samples"]:
-            cause = report["errors"][0] if report["errors"] else "the rest do not fit in cache_size"
-            logger.warning(
-                "%d of the %d samples of %s are cached: %s",
-                *(report["resident"], report["samples"], self.root, cause),
-            )
-        return report
+        text = _native.Loader(self._handle.get(), share, []).warm(check)
+        return warm_report(text, check, self.root)
 
     def copies(self) -> list[dict[str, Any]]:
         """The `name`, `reads` and `resting` of the store and then each mirror, in this process."""
@@ -287,3 +281,14 @@ class Dataset:
     def _subset(self) -> Sequence[int] | None:
         """Each sample's index in the manifest, where the two differ."""
         return None
+
+
+def warm_report(text: str, check: bool, name: str) -> dict[str, Any]:
+    report = dict(json.loads(text))
+    if not check and report["resident"] < report["samples"]:
+        cause = report["errors"][0] if report["errors"] else "the rest do not fit in cache_size"
+        logger.warning(
+            "%d of the %d samples of %s are cached: %s",
+            *(report["resident"], report["samples"], name, cause),
+        )
+    return report

@@ -103,11 +103,14 @@ class DatasetHandle:
             self._reopen()
         return self.inherited
 
-    def ensure_shared_cache(self) -> None:
-        """Without a disk cache, moves to a small one in memory, through which workers are fed."""
+    def ensure_shared_cache(self, folder: Scratch | None) -> Scratch | None:
+        """Without a disk cache, moves to a small one in memory, through which workers are fed.
+
+        That is `folder`, or else a new one. Returns the one that the next dataset may share.
+        """
         if self._cache.get().has_disk():
-            return
-        folder = self._scratch = Scratch()
+            return folder
+        folder = self._scratch = folder or Scratch()
         scratch = replace(
             self._cache.options,
             cache_dir=folder.path,
@@ -117,6 +120,7 @@ class DatasetHandle:
         )
         self._cache = CacheHandle(scratch)
         self._reopen()
+        return folder
 
     def _reopen(self) -> None:
         self.inherited = _native.Dataset(self._cache.get(), self._options, self.inherited, None)

@@ -46,6 +46,12 @@ def count(name: str, value: int) -> int:
     return number
 
 
+def position(name: str, value: int | float) -> int:
+    """A count that may be written like ``9e6``."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return count(name, int(value) if is_whole else value)  # type: ignore[arg-type]
+
+
 def maybe_count(name: str, value: int | None) -> int | None:
     return None if value is None else count(name, value)
 
@@ -229,6 +235,7 @@ class DatasetOptions(SourceOptions):
     max_replace: float | None
     replace_within_class: bool
     seed: int
+    stride: int | None = None
 
 
 @dataclass(frozen=True)
@@ -266,3 +273,6 @@ class LoaderOptions:
     labels: bytes | None = None
     ledger: str | None = None
     replay: str | None = None
+    lanes: int | None = None
+    samples: int | None = None
+    on_error: str | None = None

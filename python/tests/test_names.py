@@ -9,7 +9,8 @@ import tailcut
 import tailcut.torch
 
 NAMES = {
-    tailcut: "Cache Checkpoint Checkpoints Dataset Draft Error fetch release serve_metrics",
+    tailcut: "Cache Checkpoint Checkpoints Dataset Draft Error Loader Mix fetch release "
+    "serve_metrics",
     tailcut.torch: "ImageFolder Sampler StorageReader StorageWriter prepare",
 }
 each_module = pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)

@@ -254,7 +254,7 @@ impl Dataset {
                 Fields::Named(fields)
             }
         };
-        Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None })
+        Ok(Sample { index, key: spot.key().into_owned(), fields, instead_of: None, source: None })
     }
 
     pub(super) fn find(&self, key: &str) -> Result<u64> {

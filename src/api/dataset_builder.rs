@@ -26,8 +26,11 @@ use crate::{
     read::{Fetcher, LocalView},
     source::{Links, Location},
     store::{Mirrors, Primary, StoreClient, limiter::SharedLimiter},
-    sys::{Lock, spawn, unblock},
+    sys::{Lock, raise_descriptor_limit, spawn, unblock},
 };
+
+/// What a dataset may need of the process's limit, with its table and its segments.
+const DESCRIPTORS: u64 = 16;
 
 enum DatasetSource {
     Location(OsString),
@@ -161,6 +164,13 @@ impl<D> DatasetBuilder<D> {
         self
     }
 
+    /// How many tokens apart the samples of a token file start. The default is their length. One
+    /// less gives each sample the first token of the next as its last target.
+    pub fn stride(mut self, tokens: u64) -> Self {
+        self.options.resolver.wanted.stride = Some(tokens);
+        self
+    }
+
     /// Has `progress` told how many shards have been indexed so far.
     pub fn on_indexed(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
         self.options.resolver.indexed = Some(Arc::new(progress));
@@ -271,6 +281,7 @@ async fn open(options: Options) -> Result<Dataset> {
         let mut datasets = inner.datasets.locked();
         datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
         datasets.push(Arc::downgrade(&fetcher));
+        raise_descriptor_limit(datasets.len() as u64 * DESCRIPTORS);
         fetcher
     });
     let (fetcher, background, substituted) = (fetcher.await?, Background::new(), Mutex::default());

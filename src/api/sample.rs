@@ -1,5 +1,7 @@
 //! What a dataset serves.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::Value;
@@ -15,6 +17,8 @@ pub struct Sample {
     pub(crate) key: String,
     pub(crate) fields: Fields,
     pub(crate) instead_of: Option<String>,
+    /// In a mixture: its source's number and name.
+    pub(crate) source: Option<Arc<(usize, String)>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -90,5 +94,16 @@ impl Sample {
     /// On a stand-in, the key of the late sample.
     pub fn instead_of(&self) -> Option<&str> {
         self.instead_of.as_deref()
+    }
+
+    /// In a [`Mix`](crate::Mix), the name of its source. Its index and key are that dataset's.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref().map(|(_, name)| name.as_str())
+    }
+
+    /// The same as a number, in the order in which the sources were added.
+    #[doc(hidden)]
+    pub fn source_number(&self) -> Option<usize> {
+        self.source.as_deref().map(|&(number, _)| number)
     }
 }

@@ -24,13 +24,47 @@ const SLOTS: std::ops::Range<u64> = (1 << 32) + 1..(1 << 32) + 65;
 /// Room is given back a segment at a time.
 const SEGMENTS: u64 = 16;
 
+/// A lead's place among its node's, which divide the room between them.
+pub(crate) struct LeadSlot {
+    pub tier: Arc<DiskTier>,
+    claim: Option<(u64, Claim)>,
+}
+
+impl LeadSlot {
+    pub fn take(view: &View) -> Self {
+        let (tier, mut taken) = (view.tier.clone(), view.tier.lead_slots.locked());
+        let take = |byte| Some((byte, Claim::take(tier.listing_claims.as_ref()?, byte..byte + 1)?));
+        let claim = SLOTS.filter(|byte| !taken.contains(byte)).find_map(take);
+        taken.extend(claim.as_ref().map(|(byte, _)| *byte));
+        Self { tier, claim }
+    }
+
+    /// This lead's part of the `room` for all of the node's.
+    pub fn share(&self, room: u64) -> u64 {
+        let (ours, claims) = (self.tier.lead_slots.locked().clone(), &self.tier.listing_claims);
+        let is_taken = |byte: &u64| {
+            ours.contains(byte) || claims.as_ref().is_some_and(|it| Claim::is_taken(it, *byte))
+        };
+        room / SLOTS.filter(is_taken).count().max(1) as u64
+    }
+}
+
+impl Drop for LeadSlot {
+    fn drop(&mut self) {
+        if let Some((byte, claim)) = self.claim.take() {
+            drop(claim);
+            self.tier.lead_slots.locked().remove(&byte);
+        }
+    }
+}
+
+/// What a lead holds of one dataset.
 pub(crate) struct LeadArea {
     writer: Mutex<SegmentWriter>,
     tier: Arc<DiskTier>,
     usage: Arc<Usage>,
-    slot: Option<(u64, Claim)>,
     pub segments: Mutex<LeadSegments>,
-    /// This lead's part of the cache.
+    /// Its part of the cache.
     room: AtomicU64,
     /// Other segments in which samples of the lead lie: whether each is recycled, and the last place.
     relied_on: Mutex<BTreeMap<u64, (bool, Place)>>,
@@ -47,31 +81,17 @@ pub(crate) enum Residence {
 
 impl LeadArea {
     pub fn new(view: &View) -> Self {
-        let (tier, mut taken) = (view.tier.clone(), view.tier.lead_slots.locked());
-        let take = |byte| Some((byte, Claim::take(tier.listing_claims.as_ref()?, byte..byte + 1)?));
-        let slot = SLOTS.filter(|byte| !taken.contains(byte)).find_map(take);
-        taken.extend(slot.as_ref().map(|(byte, _)| *byte));
         let (writer, usage) = (Mutex::new(view.writer(Purpose::Window)), view.usage.clone());
         let (segments, room, relied_on) = Default::default();
-        Self { writer, tier, usage, slot, segments, room, relied_on }
+        Self { writer, tier: view.tier.clone(), usage, segments, room, relied_on }
     }
 
-    /// Takes this lead's part of the `room` for all of the node's.
-    pub fn share(&self, room: u64) {
-        let (ours, claims) = (self.tier.lead_slots.locked().clone(), &self.tier.listing_claims);
-        let is_taken = |byte: &u64| {
-            ours.contains(byte) || claims.as_ref().is_some_and(|it| Claim::is_taken(it, *byte))
-        };
-        self.room.store(room / SLOTS.filter(is_taken).count().max(1) as u64, Ordering::Relaxed);
+    pub fn set_room(&self, room: u64) {
+        self.room.store(room, Ordering::Relaxed);
     }
 
     pub fn is_in_use(&self) -> bool {
         self.segments.locked().ids().next().is_some()
-    }
-
-    /// This lead's room, and how much of it is taken.
-    pub fn room(&self) -> (u64, u64) {
-        (self.room.load(Ordering::Relaxed), self.segments.locked().live_bytes())
     }
 
     pub fn put(&self, view: &View, index: u64, identity: &Identity, bytes: &[u8]) -> Stored {
@@ -122,9 +142,5 @@ impl LeadArea {
 impl Drop for LeadArea {
     fn drop(&mut self) {
         self.segments.locked().ids().for_each(|id| self.usage.unpin(id));
-        if let Some((byte, claim)) = self.slot.take() {
-            drop(claim);
-            self.tier.lead_slots.locked().remove(&byte);
-        }
     }
 }

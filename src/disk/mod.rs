@@ -48,7 +48,7 @@ use std::{
 pub(crate) use self::{
     bundle::{Bundle, clear},
     intake::Intake,
-    lead_area::{LeadArea, Residence},
+    lead_area::{LeadArea, LeadSlot, Residence},
     owner_client::UNUSED_AFTER,
     pins::Unpin,
     view::{Stored, TableEntry, View},

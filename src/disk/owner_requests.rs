@@ -64,7 +64,11 @@ impl Owner {
             Request::Attach { table, store, samples, sample_bytes } => {
                 let (slot, capacity) = (table::SLOT as u64, self.capacity());
                 let slots = eviction::table_slots(samples, sample_bytes, slot, capacity);
-                return self.attach(table, store, slots);
+                let others = self.held_files().into_iter().filter(|it| it.kind == Kind::Table);
+                let held =
+                    others.filter(|&other| other != table).filter_map(|it| self.files.get(&it));
+                let room = eviction::table_room(held.map(|file| file.bytes).sum(), capacity);
+                return self.attach(table, store, slots.min(room / slot).max(1));
             }
             Request::Notes(_) => return Ok(Reply::Notes(None)),
             Request::Describe(..) | Request::Shared(_) => {}

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     mem::MaybeUninit,
     sync::{
         Arc, Mutex,
@@ -19,7 +20,7 @@ use super::{
     owner_client::Usage,
     pins::{Pins, Unpin},
     protocol::{Reply, Request},
-    reader::{Miss, RecordRef},
+    reader::{self, Miss, RecordRef},
     reindex,
     table::Table,
     writer::{Refusal, SegmentWriter},
@@ -276,10 +277,7 @@ impl View {
         purposes: &[Purpose],
     ) -> Stored {
         // In a table with fewer slots than samples, what came first stays, as in the segments.
-        if purposes == [Purpose::Sample]
-            && let Some(other) = self.table.rival(index)
-            && self.tier.reader.holds(self.usage.dataset, other.place)
-        {
+        if purposes == [Purpose::Sample] && self.has_a_rival(index) {
             return Stored::NoRoom;
         }
         for writer in purposes.iter().filter_map(|&purpose| self.writers.get(purpose as usize)) {
@@ -291,6 +289,12 @@ impl View {
             }
         }
         Stored::NoRoom
+    }
+
+    /// Whether another resident sample has its slot.
+    pub fn has_a_rival(&self, index: u64) -> bool {
+        let holds = |other: TableSlot| self.tier.reader.holds(self.usage.dataset, other.place);
+        self.table.rival(index).is_some_and(holds)
     }
 
     pub(super) fn writer(&self, purpose: Purpose) -> SegmentWriter {
@@ -335,8 +339,7 @@ impl View {
     /// Lists a sample of a lead. If another has its slot, that may be needed first, so this one
     /// waits for [`restore`](Self::restore).
     pub(super) fn list_beside(&self, index: u64, place: RecordLocation) -> Result<(), Refusal> {
-        let holds = |place| self.tier.reader.holds(self.usage.dataset, place);
-        if self.table.rival(index).is_some_and(|other| holds(other.place)) {
+        if self.has_a_rival(index) {
             let mut unlisted = self.unlisted.locked();
             if unlisted.len() == MAX_UNLISTED {
                 let oldest = unlisted.values().map(|place| place.segment).min();
@@ -397,8 +400,35 @@ impl View {
         let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
         let name = |(id, _)| Name::segment(self.usage.dataset, id);
         let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
-        self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
+        self.expect_room();
         freed > 0
+    }
+
+    /// Evicts the oldest finished segment of samples of the first of `others` that has one in this
+    /// cache, and says whether it did.
+    pub fn evict_oldest_of(&self, others: &[&Self]) -> bool {
+        let folder = &self.tier.folder;
+        let others = others.iter().filter(|other| other.tier.path() == self.tier.path());
+        let datasets =
+            others.map(|other| other.usage.dataset).filter(|&it| it != self.usage.dataset);
+        let turns: BTreeMap<u64, usize> = datasets.zip(0..).collect();
+        let names = folder.list().unwrap_or_default().into_iter();
+        let mut segments: Vec<_> = (names.filter(|name| name.kind == Kind::Segment))
+            .filter_map(|name| Some((turns.get(&name.dataset)?, name.id, name)))
+            .collect();
+        segments.sort_unstable();
+        let is_of_samples = |name: &Name| {
+            let header = File::open(folder.file(*name)).ok().and_then(|file| reader::header(&file));
+            header.is_some_and(|header| header.purpose == Purpose::Sample && header.records > 0)
+        };
+        let oldest = segments.into_iter().map(|(.., name)| name).find(is_of_samples);
+        let is_evicted = oldest.is_some_and(|name| self.tier.remove(vec![name]).is_ok());
+        self.expect_room();
+        is_evicted
+    }
+
+    fn expect_room(&self) {
+        self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
     }
 
     /// The right to fetch these samples. `None` while another process has it for any of them.

@@ -11,12 +11,13 @@ use futures::{Stream, stream::FusedStream};
 use super::{epoch::Epoch, reader::Taken};
 use crate::{Error, Result, Sample, policy::order::plan::Plan};
 
-/// One epoch's batches. After an error there are no more, and the loader's state stands at the
+/// One epoch's batches, or a stream's. After an error there are no more, and the loader's state stands at the
 /// last batch handed over. Dropping this cancels the reads ahead.
 #[must_use = "an epoch serves nothing unless it is polled"]
 pub struct Batches {
     epoch: Option<Result<Epoch, Error>>,
     filling: Vec<Taken>,
+    items: Vec<u64>,
     /// When the batch that is being filled was first asked for.
     asked: Option<Instant>,
     /// The wait for the batch that is being trained on, and when it was handed over.
@@ -25,7 +26,13 @@ pub struct Batches {
 
 impl Batches {
     pub(super) fn new(epoch: Result<Epoch>) -> Self {
-        Self { epoch: Some(epoch), filling: Vec::new(), asked: None, step: None }
+        Self { epoch: Some(epoch), filling: Vec::new(), items: Vec::new(), asked: None, step: None }
+    }
+
+    /// The last batch's samples, by their places in the subset or among all of a mixture's.
+    #[doc(hidden)]
+    pub fn items(&self) -> &[u64] {
+        &self.items
     }
 
     /// The next batch, or `None` at the end of the epoch. Cancelling this loses nothing.
@@ -54,19 +61,21 @@ impl Batches {
             };
             self.filling.push(taken);
         }
-        let (setup, order) = (&epoch.setup, epoch.reader.order());
-        let indices: Vec<_> = self.filling.iter().map(|it| setup.items.index(it.item)).collect();
-        setup.data.fetcher().manifest.preload(&indices);
+        let (sources, order) = (&epoch.setup.sources, epoch.reader.order());
+        if !sources.is_a_mix() {
+            let indices = self.filling.iter().map(|it| sources.joined.sample(it.item).index);
+            sources.fetchers[0].manifest.preload(&Vec::from_iter(indices));
+        }
         let batch = self.filling.iter_mut().map(|Taken { turn, item, size, bytes, .. }| {
-            let sample =
-                setup.data.sample(setup.items.index(*item), bytes.take().unwrap_or_default())?;
+            let sample = sources.sample(*item, bytes.take().unwrap_or_default())?;
             *size = sample.size();
-            let instead_of = turn.stand_in.map(|_| setup.key(order.item(turn.position)));
+            let instead_of = turn.stand_in.map(|_| sources.key(order.item(turn.position)));
             Ok(Sample { instead_of, ..sample })
         });
         let batch = batch.collect::<Result<_>>()?;
         epoch.commit(&self.filling)?;
-        self.filling.clear();
+        self.items.clear();
+        self.items.extend(self.filling.drain(..).map(|taken| taken.item));
         Poll::Ready(Ok(batch))
     }
 }

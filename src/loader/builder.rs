@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Loader, options::Options, record::LoaderRecord, setup::Setup};
-use crate::{Dataset, LoaderState, OnLate, Partition, Result, Shuffle};
+use super::{Loader, options::Options, record::LoaderRecord, setup::Setup, sources::Sources};
+use crate::{Dataset, LoaderState, OnError, OnLate, Partition, Result, Shuffle};
 
 /// The options of a [`Loader`], or of a [`blocking::Loader`](crate::blocking::Loader).
 #[must_use]
 pub struct LoaderBuilder<L = Loader> {
-    data: Dataset,
+    sources: Arc<Sources>,
     options: Options,
     builds: PhantomData<fn() -> L>,
 }
@@ -27,13 +27,17 @@ impl Dataset {
 
 impl<L> Clone for LoaderBuilder<L> {
     fn clone(&self) -> Self {
-        Self { data: self.data.clone(), options: self.options.clone(), builds: PhantomData }
+        Self { sources: self.sources.clone(), options: self.options.clone(), builds: PhantomData }
     }
 }
 
 impl<L> LoaderBuilder<L> {
     pub(crate) fn new(data: Dataset) -> Self {
-        Self { options: Options::new(&data), data, builds: PhantomData }
+        Self::of(Arc::new(Sources::of(data, None)))
+    }
+
+    pub(super) fn of(sources: Arc<Sources>) -> Self {
+        Self { options: Options::new(&sources), sources, builds: PhantomData }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -63,9 +67,22 @@ impl<L> LoaderBuilder<L> {
     }
 
     /// The samples that [`Shuffle::Blocks`] mixes at a time. The default is about 96 MiB of them,
-    /// and at most 32,768. The window grows to hold two spans.
+    /// and at most 32,768. The window grows to hold two spans. With [`lanes`](Self::lanes) it is
+    /// each lane's, and by default they hold about 256 MiB together.
     pub fn span(self, samples: u64) -> Self {
         self.with(|options| options.span = Some(samples))
+    }
+
+    /// Lays [`Shuffle::Blocks`] out for this many readers, so that its order does not depend on the
+    /// world size. A world size that divides it reads in large ranges. A stream has 64 by default.
+    pub fn lanes(self, lanes: u64) -> Self {
+        self.with(|options| options.lanes = Some(lanes))
+    }
+
+    /// Makes each epoch the next so many positions of the [`stream`](Loader::stream), over all
+    /// ranks. For a [`Mix`](crate::Mix) the default is the sum of its sources' lengths.
+    pub fn samples(self, positions: u64) -> Self {
+        self.with(|options| options.samples = Some(positions))
     }
 
     /// With [`Partition::Node`], each node keeps the same share of the data across epochs. It
@@ -117,11 +134,17 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.lookahead = Some(time))
     }
 
-    /// The default is [`OnLate::Replace`]. It is [`OnLate::Wait`] without a shuffle, and wherever
+    /// The default is [`OnLate::Replace`]. It is [`OnLate::Wait`] in a stream, with lanes, without a
+    /// shuffle, and wherever
     /// another rank may need the same order: if the launcher started more ranks than the world size,
     /// or if there are several and the [`order`](Self::order) is given and not sharded.
     pub fn on_late(self, on_late: OnLate) -> Self {
         self.with(|options| options.on_late = Some(on_late))
+    }
+
+    /// For a sample that is missing or damaged. The default is [`OnError::Raise`].
+    pub fn on_error(self, on_error: OnError) -> Self {
+        self.with(|options| options.on_error = on_error)
     }
 
     /// The age at which a read is late. The default is five times the median latency of reads of
@@ -182,7 +205,8 @@ impl<L> LoaderBuilder<L> {
         self.with(|options| options.replay = Some(ledger.into()))
     }
 
-    /// Goes on from this rank's saved state: begin with [`LoaderState::epoch`].
+    /// Goes on from this rank's saved state: begin with [`LoaderState::epoch`], or with a stream
+    /// that has no start. In a stream that waits, any one rank's state does for any world size.
     pub fn resume(self, state: LoaderState) -> Self {
         self.resume_all([state])
     }
@@ -193,9 +217,9 @@ impl<L> LoaderBuilder<L> {
     }
 
     pub(crate) fn build_loader(self) -> Result<Loader> {
-        let setup = Setup::new(self.data, self.options)?;
+        let setup = Arc::new(Setup::new(self.sources, self.options)?);
         let record = Mutex::new(LoaderRecord::new(&setup)?);
-        Ok(Loader { setup: Arc::new(setup), record: Arc::new(record) })
+        Ok(Loader { setup, record: Arc::new(record) })
     }
 }
 

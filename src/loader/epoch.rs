@@ -7,15 +7,15 @@ use std::{
 
 use super::{
     lead::{Drawing, Sequel},
-    options::{check_indices, digest},
     reader::{EpochReader, Taken},
     record::{LoaderRecord, Stats},
     setup::Setup,
+    start::{Asked, Start},
 };
 use crate::{
-    Error, OnLate, Result,
+    Error, OnError, OnLate, Result, Shuffle,
     format::stored::{
-        ledger::{Event, Line, RecordedEpoch},
+        ledger::{Event, Line},
         state::Standing,
     },
     policy::{
@@ -23,94 +23,54 @@ use crate::{
         schedule::{
             ahead::{self, ReadAhead},
             driver::{Consumer, Options},
-            replay::Script,
         },
     },
     sys::Lock,
 };
 
+/// An epoch, or the endless stream.
 pub(super) struct Epoch {
     pub reader: EpochReader,
     pub setup: Arc<Setup>,
     pub record: Arc<Mutex<LoaderRecord>>,
     pub generation: u64,
+    /// The endless stream earns its allowance in rounds of this many samples, as epochs would.
+    round: Option<u64>,
 }
 
 impl Epoch {
     pub fn begin(
         setup: &Arc<Setup>,
         shared: &Arc<Mutex<LoaderRecord>>,
-        epoch: u64,
-        order: Option<Arc<[u64]>>,
-        skip: u64,
+        asked: Asked,
         consumer: Consumer,
         drawing: Option<Drawing>,
     ) -> Result<Self> {
         let mut record = shared.locked();
-        order.as_deref().map_or(Ok(()), |order| check_indices("the order", order, setup.count))?;
-        let is_default_order = order == setup.order;
-        let digest = order.as_deref().map(|order| digest("", order));
-        let dealt = order.as_ref().filter(|_| setup.shard_order).map(|order| order.len() as u64);
-        let on_late = if order.is_some() { setup.on_late.1 } else { setup.on_late.0 };
-        let resumed = record
-            .state
-            .standing
-            .clone()
-            .filter(|standing| record.resuming && standing.epoch == epoch);
-        let recorded = setup.recorded(epoch)?;
-        let standing = resumed.clone().or_else(|| {
-            recorded.map(|recorded| Standing {
-                progress: recorded.recording.start.clone(),
-                ..recorded.standing.clone()
-            })
-        });
-        let mut standing = standing.unwrap_or_else(|| Standing { epoch, ..Standing::default() });
-        let unfit = |what| {
-            Error::invalid(format_args!("epoch {epoch} cannot go on as it was recorded: {what}"))
-        };
-        let differs = |at: &Standing| (&at.order, at.dealt) != (&digest, dealt);
-        if differs(&standing) && (standing.progress.cursor > 0 || !standing.rest.is_whole())
-            || recorded.is_some_and(|recorded| differs(&recorded.standing))
-        {
-            return Err(unfit("it was begun in another order; seed whatever makes the order"));
-        }
-        (standing.order, standing.dealt) = (digest, dealt);
-        let plan = setup.order(epoch, order, standing.rest.clone());
-        if !standing.rest.fits(plan.items) || !standing.progress.fits(plan.len()) {
-            return Err(unfit("it had more samples than this loader's"));
-        }
-        let script = recorded.map(|RecordedEpoch { recording, .. }| {
-            let is_known = |item| item < setup.count;
-            let known = recording.turns.iter().all(|(_, turn)| turn.stand_in.is_none_or(is_known));
-            Script::new(recording, plan.len())
-                .filter(|script| known && script.start.served() <= standing.progress.served())
-                .ok_or_else(|| unfit("the ledger's events do not fit together"))
-        });
-        let script = script.transpose()?;
-        if resumed.is_none() {
-            let (progress, skip) = (&mut standing.progress, skip.min(plan.len()));
-            match &script {
-                Some(script) => {
-                    (progress.served()..skip).for_each(|at| _ = progress.advance(script.turn(at)))
-                }
-                None => progress.cursor = skip,
-            }
-        }
+        let is_default_order =
+            matches!(&asked, Asked::Epoch { order, .. } if *order == setup.order);
+        let Start { standing, order: plan, script, is_resumed } =
+            Start::find(setup, &mut record, asked)?;
+        let (epoch, is_endless) = (standing.epoch, standing.is_endless());
+        let on_late = setup.on_late[if is_endless { 2 } else { standing.order.is_some().into() }];
+        let (stepping, ranks) = (setup.stepping(is_endless), setup.run.share.world_size);
+        let round = is_endless.then(|| setup.count.div_ceil(ranks));
 
         // Data loaders begin passes that they throw away, which must earn no allowance.
         let left_unfinished =
             |at: &Standing| at.epoch == epoch && at.progress.served() < plan.len();
-        let counted = resumed.is_some()
+        let counted = is_resumed
             || consumer == Consumer::Sampler
                 && record.state.standing.as_ref().is_some_and(left_unfinished);
         let allowance = &mut record.state.allowance;
-        allowance.planned = allowance.planned.saturating_add(if counted { 0 } else { plan.len() });
-        let len = plan.share.len(plan.items, &Remainder::default());
+        let earned = if counted { 0 } else { round.unwrap_or(plan.len()) };
+        allowance.planned = allowance.planned.saturating_add(earned);
+        let len = round.unwrap_or(plan.share.len(plan.items, &Remainder::default()));
         let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
         let is_unforeseeable = standing.order.is_some() && setup.order.is_none();
         let sequel = match ahead::to_come(len, allowance.planned, declared) {
             // An evaluation's next pass comes after a long while of training.
-            _ if setup.eval => Sequel::Foreseen(0),
+            _ if setup.eval || is_endless => Sequel::Foreseen(0),
             1.. if is_unforeseeable => Sequel::Unknown,
             to_come => Sequel::Foreseen(to_come),
         };
@@ -126,34 +86,38 @@ impl Epoch {
         }));
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
-        record.begin_pass(setup, &standing, left);
+        record.begin_pass(&standing, left);
         // Ranks that swapped before a resume may owe samples, however they go on.
-        record.state.exact = on_late == OnLate::Wait
-            && script.is_none()
-            && (resumed.is_none() || record.state.exact);
+        record.state.exact =
+            on_late == OnLate::Wait && script.is_none() && (!is_resumed || record.state.exact);
 
         let batch = setup.batch_size as u64;
         let drawing = drawing.unwrap_or(Drawing {
             batch,
             ahead: if consumer == Consumer::Sampler { batch } else { 0 },
         });
-        let store = &setup.data.fetcher().store;
+        let lanes = setup.stream.lanes().filter(|_| plan.is_a_stream());
         if record.generation == 0 {
-            store.be_patient();
-            store.limiter.update(|limiter| limiter.start_with(setup.first_batch(drawing.batch)));
+            let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
+            sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
+            let first = stepping.first_batch(sources, (drawing.batch, ranks), is_shuffled);
+            sources.limiters().iter().for_each(|it| it.update(|limiter| limiter.start_with(first)));
+            lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));
         }
         let is_own = is_default_order && standing.rest.is_whole() && standing.progress.cursor == 0;
         let lead = record.lead.begin(
             setup,
-            epoch,
+            (epoch, is_endless),
             (plan.clone(), script.clone()),
             (is_own, sequel),
             drawing,
         );
         let options = Options {
             consumer,
-            window: setup.window,
-            step: setup.step,
+            window: stepping.window,
+            step: stepping.step,
+            with_companions: stepping.lanes.is_some(),
+            awaits_errors: setup.on_error == OnError::Replace,
             batch: drawing.batch,
             on_late,
             allowance: left,
@@ -164,7 +128,7 @@ impl Epoch {
                 None => standing.progress.clone(),
             },
             displaced: record.state.displaced.clone(),
-            span: setup.run.mixing.map(|mixing| mixing.span),
+            span: stepping.span.filter(|_| lanes.is_none()),
             seed: [setup.run.seed, epoch, setup.run.share.rank],
             pace: record.pace,
         };
@@ -181,13 +145,13 @@ impl Epoch {
         record.state.standing = Some(standing);
         record.later_group_hits = reader.later_group_hits.clone();
         (record.resuming, record.generation) = (false, record.generation + 1);
-        (record.stats, record.hedges_before) =
-            (Stats::default(), setup.data.fetcher().store.hedges());
+        (record.stats, record.hedges_before) = (Stats::default(), setup.sources.hedges());
         Ok(Self {
             reader,
             setup: setup.clone(),
             record: shared.clone(),
             generation: record.generation,
+            round,
         })
     }
 
@@ -204,13 +168,14 @@ impl Epoch {
         if record.generation != self.generation {
             return Err(superseded());
         }
-        if let Some(lead) = self.reader.handed_over(taken.len() as u64) {
-            record.note_lead(lead, self.setup.eval);
-        }
+        let (sources, before) = (&self.setup.sources, record.state.served());
+        let lead = self.reader.handed_over(taken);
+        lead.inspect(|&lead| record.note_lead(lead, self.setup.eval));
         record.lead.follow(&self.reader.lead);
-        let LoaderRecord { state, ledger, stats, hedges_before, pace, .. } = &mut *record;
+        let LoaderRecord { state, ledger, stats, hedges_before, pace, tally, .. } = &mut *record;
         let (mut counted, mut lines, epoch) = (*stats, Vec::new(), state.epoch());
-        for (at, &Taken { turn, .. }) in (state.served()..).zip(taken) {
+        for (at, &Taken { turn, source, waited, ref error, .. }) in (before..).zip(taken) {
+            tally.add(source, waited);
             let was_overtaken = state.is_overtaken(turn.position);
             let overtaken = state.advance(turn);
             counted.replaced += u64::from(turn.stand_in.is_some());
@@ -220,15 +185,16 @@ impl Epoch {
             }
             let event = |position| {
                 let (rank, index) = (self.setup.run.share.rank, self.reader.order().item(position));
-                Event { rank, epoch, at, position, index, key: self.setup.key(index) }
+                Event { rank, epoch, at, position, index, key: sources.path(index) }
             };
             lines.extend(overtaken.map(|position| Line::Late(event(position))));
             if let Some(stand_in) = turn.stand_in {
-                let (late, stand_in_key) = (event(turn.position), self.setup.key(stand_in));
+                let (late, stand_in_key) = (event(turn.position), sources.path(stand_in));
                 let labels = self.setup.labels.as_ref();
                 let labels =
                     labels.map(|all| [late.index, stand_in].map(|item| all[item as usize]));
-                lines.push(Line::Replace { late, stand_in, stand_in_key, labels });
+                let error = error.as_ref().map(ToString::to_string);
+                lines.push(Line::Replace { late, stand_in, stand_in_key, labels, error });
             } else if was_overtaken {
                 lines.push(Line::Swap(event(turn.position)));
             }
@@ -237,13 +203,21 @@ impl Epoch {
         counted.bytes += taken.iter().map(|taken| taken.size).sum::<u64>();
         counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
         counted.group_hits += taken.iter().filter(|taken| taken.group_hit).count() as u64;
-        counted.hedges = self.setup.data.fetcher().store.hedges() - *hedges_before;
+        // Asking a thousand stores costs more than a batch.
+        if lead.is_some() || !sources.is_a_mix() {
+            counted.hedges = sources.hedges() - *hedges_before;
+        }
         counted.meter(stats);
         (*stats, *pace) = (counted, self.reader.pace());
         if let Some(ledger) = ledger {
             ledger.writer.append(lines);
-            ledger.write_timings(false);
         }
+        if let Some(round) = self.round {
+            let earned = (record.state.served() / round - before / round) * round;
+            self.reader.allow(record.earn(earned, round));
+        }
+        record.follow_stream();
+        record.write_timings(false);
         Ok(())
     }
 }

@@ -66,8 +66,8 @@ impl Indices {
                     return Poll::Ready(Ok(None));
                 };
                 let write = taken.bytes.clone().map(|bytes| {
-                    let (fetcher, index) =
-                        (setup.data.fetcher().clone(), setup.items.index(taken.item));
+                    let fetcher = setup.sources.fetchers[taken.source].clone();
+                    let index = setup.sources.joined.sample(taken.item).index;
                     Box::pin(fetcher.hand_over_apart(index, bytes)) as BoxFuture<'_, _>
                 });
                 (taken, write)

@@ -48,6 +48,8 @@ pub(super) struct LoaderLead {
     foreseen: Option<u64>,
     served: u64,
     has_finished: bool,
+    /// Whether the thread has the bounds of the endless stream.
+    is_endless: bool,
 }
 
 /// What follows an epoch.
@@ -64,7 +66,7 @@ impl LoaderLead {
     pub fn begin(
         &mut self,
         setup: &Arc<Setup>,
-        epoch: u64,
+        (epoch, is_endless): (u64, bool),
         (order, script): (RankOrder, Option<Script>),
         (is_own, sequel): (bool, Sequel),
         drawing: Drawing,
@@ -74,21 +76,26 @@ impl LoaderLead {
         let coming = if let Sequel::Foreseen(coming) = sequel { coming } else { 0 };
         let lookahead = setup.lookahead.unwrap_or(lead::LOOKAHEAD);
         let nodes = setup.run.partition.map_or(1, |sharing| sharing.node(setup.run.share).1);
+        let (sources, stepping) = (&setup.sources, setup.stepping(is_endless));
+        let read = |source| sources.first_stage(source).map_or(0, |_| sources.len(source) / nodes);
         let sizing = Sizing {
-            samples: setup.count / nodes,
+            samples: (0..sources.all.len()).map(read).collect(),
             has_foreign: nodes > 1,
             lookahead_is_given: setup.lookahead.is_some(),
         };
         let bounds = Bounds {
             lookahead,
-            window: setup.window,
-            step: setup.step,
-            is_span: setup.run.mixing.is_some(),
+            window: stepping.window,
+            step: stepping.step,
+            is_span: stepping.span.is_some(),
+            with_companions: stepping.lanes.is_some(),
         };
+        let is_alike = std::mem::replace(&mut self.is_endless, is_endless) == is_endless;
+        self.thread.take_if(|_| !is_alike).inspect(|thread| thread.stop());
         self.thread = self
             .thread
             .take()
-            .or_else(|| LeadThread::start(setup.data.fetcher(), bounds, sizing).map(Arc::new));
+            .or_else(|| LeadThread::start(&sources.fetchers, bounds, sizing).map(Arc::new));
 
         let coming_len = order.share.len(order.items, &Remainder::default());
         let course = Course { end: Place { epoch, position: order.len() }, coming, coming_len };
@@ -102,7 +109,7 @@ impl LoaderLead {
         self.thread.as_ref().inspect(|thread| thread.begin(course, Box::new(plans), follows));
         let batch = Window {
             samples: drawing.batch,
-            bytes: drawing.batch.saturating_mul(setup.data.fetcher().mean_size()),
+            bytes: drawing.batch.saturating_mul(sources.mean_size()),
         };
         EpochLead {
             thread: self.thread.clone(),
@@ -110,7 +117,7 @@ impl LoaderLead {
             sequel,
             drawing,
             lookahead,
-            behind: lead::window_behind(setup.window, batch, setup.step),
+            behind: lead::window_behind(stepping.window, batch, stepping.step),
             served: self.served,
             status: LeadStatus::default(),
             is_finished: false,

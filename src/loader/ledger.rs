@@ -9,14 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::ledger_writer::Writer;
+use super::{ledger_writer::Writer, sources::Sources};
 use crate::{
     Error, Result,
     format::stored::{
         ledger::{Ledger, Line, MAX_LINE, START, trim},
-        timings::{Lead, Steps, micros},
+        timings::{Lead, SourceCounts, Steps, micros},
     },
-    store::StoreClient,
 };
 
 /// Steps are written when there are this many, or they are this old. A kill loses no more.
@@ -27,7 +26,7 @@ const READS_EVERY: Duration = Duration::from_secs(30);
 
 /// What a ledger has yet to be told of the latest pass.
 pub(super) struct Unwritten {
-    pub store: Arc<StoreClient>,
+    pub sources: Arc<Sources>,
     pub steps: Steps,
     pub steps_written: Instant,
     pub reads_written: Instant,
@@ -75,8 +74,8 @@ impl LedgerFile {
     }
 
     /// Writes what is due, or `all`.
-    pub fn write_timings(&mut self, all: bool) {
-        let Some(Unwritten { store, steps, steps_written, reads_written, lead, lead_written }) =
+    pub fn write_timings(&mut self, all: bool, counts: impl FnOnce() -> Option<SourceCounts>) {
+        let Some(Unwritten { sources, steps, steps_written, reads_written, lead, lead_written }) =
             &mut self.unwritten
         else {
             return;
@@ -89,7 +88,14 @@ impl LedgerFile {
             *steps_written = now;
         }
         if all || now - *reads_written >= READS_EVERY {
-            lines.extend(store.timings.take(steps.pass.rank).map(Line::Reads));
+            for (source, fetcher) in sources.fetchers.iter().enumerate() {
+                let Some(mut reads) = fetcher.store.timings.take(steps.pass.rank) else { continue };
+                for slow in &mut reads.slowest {
+                    slow.key = sources.in_source(source, std::mem::take(&mut slow.key));
+                }
+                lines.push(Line::Reads(reads));
+            }
+            lines.extend(counts().map(Line::Sources));
             *reads_written = now;
         }
         if let Some(lead) = lead.take_if(|_| all || now - *lead_written >= STEPS_EVERY) {

@@ -1,5 +1,6 @@
-//! Epochs: a rank's order, read ahead, and swapped or replaced where it is late.
+//! Epochs and streams: a rank's order, read ahead, and swapped or replaced where it is late.
 
+mod bad_samples;
 mod batches;
 mod builder;
 mod epoch;
@@ -7,6 +8,7 @@ mod indices;
 mod lead;
 mod ledger;
 mod ledger_writer;
+mod mix;
 mod nodes;
 mod options;
 mod reader;
@@ -14,6 +16,10 @@ mod record;
 mod resume;
 mod setup;
 mod shards;
+mod sources;
+mod start;
+mod stepping;
+mod tally;
 
 use std::{
     collections::BTreeMap,
@@ -22,22 +28,43 @@ use std::{
 };
 
 pub use self::{
-    batches::Batches, builder::LoaderBuilder, indices::Indices, lead::Drawing, ledger::for_rank,
-    nodes::Partition, record::Stats,
+    bad_samples::OnError,
+    batches::Batches,
+    builder::LoaderBuilder,
+    indices::Indices,
+    lead::Drawing,
+    ledger::for_rank,
+    mix::{Mix, MixBuilder},
+    nodes::Partition,
+    record::Stats,
+    tally::SourceStats,
 };
-use self::{epoch::Epoch, record::LoaderRecord, setup::Setup};
+use self::{
+    epoch::Epoch,
+    record::LoaderRecord,
+    setup::{EpochPlan, Setup},
+    start::Asked,
+};
 use crate::{
-    LoaderState, Result, Warmed,
+    Dataset, Error, LoaderState, Result, Warmed,
     policy::{
-        order::{partition::NodeAssignment, plan::Plan, share::Remainder},
+        order::{
+            partition::NodeAssignment,
+            plan::Plan,
+            share::{Remainder, Tail},
+            stream::ENDLESS,
+        },
         schedule::driver::Consumer,
     },
     read::NodeShare,
     sys::Lock,
-    warm,
+    warm::{self, Stretch},
 };
 
-/// One rank's way through a dataset, epoch by epoch. [`crate::Dataset::loader`] builds it.
+const MAX_WARMED: u64 = 1 << 32;
+
+/// One rank's way through a dataset or a mixture, epoch by epoch or as an endless stream.
+/// [`crate::Dataset::loader`] and [`Mix::loader`] build it.
 ///
 /// A run that stops after a batch goes on from its saved [`state`](Self::state):
 ///
@@ -60,7 +87,7 @@ use crate::{
 /// # }
 /// ```
 #[derive(derive_more::Debug)]
-#[debug("Loader {{ dataset: {:?}, state: {:?}, .. }}", setup.data, self.state())]
+#[debug("Loader {{ dataset: {:?}, state: {:?}, .. }}", setup.sources.title(), self.state())]
 pub struct Loader {
     setup: Arc<Setup>,
     record: Arc<Mutex<LoaderRecord>>,
@@ -82,6 +109,15 @@ impl Loader {
         self.batches(epoch, Some(indices.into_iter().collect()))
     }
 
+    /// Begins the endless stream, and starts reading. `start` counts the samples that all ranks have
+    /// consumed. Without one it begins where the state stood that the loader was resumed from, or at 0.
+    ///
+    /// A step of all ranks is the next `batch_size × world_size` positions, dealt out by stride. What
+    /// is at each depends on neither, so a run may go on with another number of ranks.
+    pub fn stream(&mut self, start: impl Into<Option<u64>>) -> Batches {
+        self.begin(Asked::Stream(start.into()))
+    }
+
     /// Begins an epoch whose samples are left in the cache for other processes to read. Unless it
     /// is to `resume`, it begins after its first `skip` samples, whatever state was loaded.
     #[doc(hidden)]
@@ -94,10 +130,10 @@ impl Loader {
         drawing: Option<Drawing>,
     ) -> Result<Indices> {
         self.record.locked().resuming &= resume;
-        self.setup.data.fetcher().unpin_all();
+        self.setup.sources.fetchers.iter().for_each(|fetcher| fetcher.unpin_all());
         let order = order.map(Into::into).or_else(|| self.setup.order.clone());
-        Epoch::begin(&self.setup, &self.record, epoch, order, skip, Consumer::Sampler, drawing)
-            .map(Indices::new)
+        let asked = Asked::Epoch { epoch, order, skip };
+        Epoch::begin(&self.setup, &self.record, asked, Consumer::Sampler, drawing).map(Indices::new)
     }
 
     /// Samples that this rank serves in a whole epoch.
@@ -117,6 +153,11 @@ impl Loader {
         let record = self.record.locked();
         let later = record.later_group_hits.load(Ordering::Relaxed);
         Stats { group_hits: record.stats.group_hits + later, ..record.stats }
+    }
+
+    /// The same for each source of a mixture, in the order in which they were added.
+    pub fn sources(&self) -> Vec<SourceStats> {
+        self.record.locked().tally.stats(&self.setup)
     }
 
     /// The epochs in the ledger that is being replayed.
@@ -147,6 +188,7 @@ impl Loader {
 
     /// [`crate::Dataset::warm`] for just what this loader's node keeps: its share under
     /// [`Partition::Node`], which is all that it reads in epoch 0, and else the whole subset.
+    /// For a mixture, that is all of each source that has weight.
     pub fn warm(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
         self.warm_with(|_| {})
     }
@@ -157,30 +199,67 @@ impl Loader {
         &self,
         progress: P,
     ) -> impl Future<Output = Result<Warmed>> + Send + use<P> {
-        warm::warm(self.setup.data.clone(), self.kept(), progress)
+        warm::warm_all(self.kept(), progress)
     }
 
     /// Counts what is resident of those samples, and reads nothing from the store.
     pub fn residency(&self) -> impl Future<Output = Result<Warmed>> + Send + use<> {
-        warm::residency(self.setup.data.clone(), self.kept())
+        warm::residency_of_all(self.kept())
     }
 
-    fn kept(&self) -> Option<Arc<NodeShare>> {
-        let setup = &self.setup;
-        let whole =
-            |subset| NodeShare::new(NodeAssignment::new(setup.count, 1, 1), 0, Some(subset));
-        setup.node_share.clone().or_else(|| setup.items.subset.as_deref().map(whole))
+    /// Reads this rank's part of the stream's next `positions` into the cache: from `start`, or else
+    /// from where the loader stands.
+    pub fn warm_stream(
+        &self,
+        start: Option<u64>,
+        positions: u64,
+    ) -> impl Future<Output = Result<Warmed>> + Send + use<> {
+        let stretch = self.stretch(start, positions);
+        async move { warm::warm_stretch(stretch?).await }
+    }
+
+    /// Counts what is resident of those, and reads nothing from the store.
+    pub fn stream_residency(
+        &self,
+        start: Option<u64>,
+        positions: u64,
+    ) -> impl Future<Output = Result<Warmed>> + Send + use<> {
+        let stretch = self.stretch(start, positions);
+        async move { warm::residency_of_stretch(stretch?).await }
+    }
+
+    fn stretch(&self, start: Option<u64>, positions: u64) -> Result<Stretch<EpochPlan>> {
+        let (setup, from) = (&self.setup, start.unwrap_or(self.record.locked().next_position()));
+        setup.check_stream(&setup.sources)?;
+        let mut order = setup.endless(Remainder { from, ..Remainder::default() });
+        (order.items, order.share.tail) = (from.saturating_add(positions), Tail::Keep);
+        if order.items > ENDLESS || order.len() > MAX_WARMED {
+            return Err(Error::invalid(format_args!(
+                "cannot warm {positions} positions from {from}: a rank takes up to 2^32 at a time, and a stream has 2^62"
+            )));
+        }
+        let sources = setup.sources.all.iter().map(|source| source.data.clone()).collect();
+        Ok(Stretch { sources, plan: setup.plan(order, None) })
+    }
+
+    /// Each dataset that is read, with the part of it that this node keeps if that is not all.
+    fn kept(&self) -> Vec<(Dataset, Option<Arc<NodeShare>>)> {
+        let sources = &self.setup.sources;
+        let of = |source: usize| {
+            let whole = |subset| {
+                NodeShare::new(NodeAssignment::new(sources.len(source), 1, 1), 0, Some(subset))
+            };
+            let subset = || sources.joined.items[source].subset.as_deref().map(whole);
+            (sources.all[source].data.clone(), self.setup.node_share.clone().or_else(subset))
+        };
+        (0..sources.all.len()).filter(|&it| sources.first_stage(it).is_some()).map(of).collect()
     }
 
     fn batches(&self, epoch: u64, order: Option<Arc<[u64]>>) -> Batches {
-        Batches::new(Epoch::begin(
-            &self.setup,
-            &self.record,
-            epoch,
-            order,
-            0,
-            Consumer::Batches,
-            None,
-        ))
+        self.begin(Asked::Epoch { epoch, order, skip: 0 })
+    }
+
+    fn begin(&self, asked: Asked) -> Batches {
+        Batches::new(Epoch::begin(&self.setup, &self.record, asked, Consumer::Batches, None))
     }
 }

@@ -1,27 +1,30 @@
 //! What a loader and a sampler make of the items that the prefetcher serves.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
-    sync::{Arc, atomic::AtomicU64},
-    task::{Context, Poll},
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::{Arc, Mutex, atomic::AtomicU64},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
 
 use super::{
+    bad_samples::{TRIES, beyond_the_allowance, first_sound},
     lead::EpochLead,
     setup::{EpochPlan, Setup},
 };
 use crate::{
-    Error, Result,
+    BoxFuture, Error, OnError, Result,
     api::stand_ins::Pool,
     message::error::one_line,
     policy::{
         order::{
+            plan::SampleId,
             progress::Turn,
             rank::{Order, RankOrder},
         },
+        random::Random,
         schedule::{
             ahead::ReadAhead,
             driver::{Action, Consumer, Draw, Options, Settled},
@@ -35,6 +38,8 @@ use crate::{
 
 /// Memory for served samples that the disk did not take, so that they can stand in.
 const RECENT_BYTES: u64 = 32 << 20;
+/// Samples that cannot be read are named this often in a pass. The ledger has them all.
+const WARNINGS: u32 = 20;
 /// Working the lead's time out takes a look at the whole window.
 const MEASURE_EVERY: Duration = Duration::from_millis(100);
 
@@ -43,29 +48,42 @@ pub(super) struct Taken {
     pub turn: Turn,
     /// The item served.
     pub item: u64,
+    pub source: usize,
     pub size: u64,
+    /// For how long the consumer waited for its store, if it had to.
+    pub waited: Option<Duration>,
+    /// Why the planned sample could not be read.
+    pub error: Option<Error>,
     pub hit: bool,
     pub group_hit: bool,
     /// `None` only where another process is to read them.
     pub bytes: Option<Bytes>,
 }
 
+/// A sample that cannot be read, and the search for its stand-in.
+type Mending = (Taken, Mutex<BoxFuture<'static, Result<(u64, Bytes)>>>);
+
 pub(super) struct EpochReader {
     setup: Arc<Setup>,
     prefetcher: Prefetcher<EpochPlan>,
     pub lead: EpochLead,
     measure_at: Duration,
-    /// Samples that were handed over since the limiter was last told.
-    untold: u64,
+    /// For each source, the samples that were handed over since its limiter was last told.
+    untold: Vec<u64>,
+    /// Since when the next sample has been waited for.
+    blocked_at: Option<Duration>,
+    mending: Option<Mending>,
+    warnings_left: u32,
     /// From when the consumer first had to wait for what it has yet to be handed.
     waiting: Option<Waiting>,
     _memory: Reservation,
-    _loader: Arc<()>,
+    _loader: Vec<Arc<()>>,
     /// Samples that came from the group after they were left to another process.
     pub later_group_hits: Arc<AtomicU64>,
     /// Stand-ins that were drawn for the batch being filled.
     drawn: VecDeque<Taken>,
-    recent: MemoryCache,
+    /// By source.
+    recent: BTreeMap<usize, MemoryCache>,
     /// The distinct items of an order that the user gave.
     candidates: Option<Vec<u64>>,
     /// The keys of the latest late samples, until a folder has been named.
@@ -82,23 +100,26 @@ impl EpochReader {
         lead: EpochLead,
     ) -> Result<Self> {
         // For the window, and the list of late samples.
-        let room = setup.window.bytes.max(1).saturating_mul(2);
-        let mut lookups = Lookups::new(vec![setup.data.fetcher().clone()], options.consumer);
+        let room = options.window.bytes.max(1).saturating_mul(2);
+        let mut lookups = Lookups::new(setup.sources.fetchers.clone(), options.consumer);
         (lookups.deadline, lookups.carried) = (setup.deadline, Some(carried));
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_share.clone().filter(|_| epoch == 0);
         Ok(Self {
             _memory: reserve_window(room),
-            _loader: setup.data.fetcher().loaders.clone(),
+            _loader: setup.sources.fetchers.iter().map(|it| it.loaders.clone()).collect(),
+            untold: vec![0; setup.sources.all.len()],
             prefetcher: Prefetcher::new(plan, coming, options, lookups)?,
             setup,
             lead,
             measure_at: Duration::ZERO,
-            untold: 0,
+            blocked_at: None,
+            mending: None,
+            warnings_left: WARNINGS,
             waiting: None,
             later_group_hits: Arc::default(),
             drawn: VecDeque::new(),
-            recent: MemoryCache::new(RECENT_BYTES),
+            recent: BTreeMap::new(),
             candidates: None,
             late_keys: Some(Vec::new()),
         })
@@ -113,6 +134,11 @@ impl EpochReader {
         self.prefetcher.driver.options.pace
     }
 
+    /// So many more samples may be replaced.
+    pub fn allow(&mut self, more: u64) {
+        self.prefetcher.driver.options.allowance += more;
+    }
+
     /// The next sample, or `None` at the end of the epoch. Its batch has `room` for so many more,
     /// and a stand-in may not repeat the items `in_batch`.
     pub fn poll_take(
@@ -122,15 +148,24 @@ impl EpochReader {
         in_batch: impl Fn() -> Vec<u64>,
     ) -> Poll<Result<Option<Taken>>> {
         while self.drawn.is_empty() {
+            if self.mending.is_some() {
+                return self.poll_mending(cx).map_ok(Some);
+            }
             if let Some(error) = self.setup.verdict.locked().take() {
                 return Poll::Ready(Err(error));
             }
             let action = self.prefetcher.poll_next(cx);
             self.look_for_a_late_folder();
-            let Poll::Ready(action) = action else { return self.poll_patience(cx).map(Err) };
+            let Poll::Ready(action) = action else {
+                self.blocked_at.get_or_insert_with(sys::now);
+                return self.poll_patience(cx).map(Err);
+            };
             self.waiting.iter_mut().for_each(Waiting::moved);
             match action {
-                Action::Serve(item) => return Poll::Ready(self.take(item).map(Some)),
+                Action::Serve(item) => match self.take(item) {
+                    taken @ Taken { error: None, .. } => return Poll::Ready(Ok(Some(taken))),
+                    bad => self.mend(bad)?,
+                },
                 Action::Replace(late) => self.replace(&late, (room, in_batch())),
                 Action::Done => break,
             }
@@ -138,33 +173,40 @@ impl EpochReader {
         Poll::Ready(Ok(self.drawn.pop_front()))
     }
 
-    /// The consumer has been handed so many more samples. Now and then, returns the lead's time.
-    pub fn handed_over(&mut self, samples: u64) -> Option<Duration> {
+    /// The consumer has been handed these. Now and then, returns the lead's time.
+    pub fn handed_over(&mut self, taken: &[Taken]) -> Option<Duration> {
         let (driver, now) = (&mut self.prefetcher.driver, sys::now());
-        (self.waiting, self.lead.served) = (None, self.lead.served + samples);
-        self.untold += samples;
+        (self.waiting, self.lead.served) = (None, self.lead.served + taken.len() as u64);
+        taken.iter().for_each(|taken| self.untold[taken.source] += 1);
         self.lead.follow(driver);
         self.lead.is_finished = driver.is_done() && self.drawn.is_empty();
         (now >= self.measure_at || self.lead.is_finished).then(|| {
-            let (taken, limiter) = (self.untold, &self.setup.data.fetcher().store.limiter);
-            limiter.update(|limiter| limiter.took(taken, now));
-            (self.measure_at, self.untold) = (now + MEASURE_EVERY, 0);
+            let sources = self.setup.sources.fetchers.iter().zip(&mut self.untold);
+            for (fetcher, untold) in sources.filter(|(_, untold)| **untold > 0) {
+                fetcher.store.limiter.update(|limiter| limiter.took(std::mem::take(untold), now));
+            }
+            self.measure_at = now + MEASURE_EVERY;
             self.lead.time(driver)
         })
     }
 
     fn poll_patience(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        let patience = self.setup.data.fetcher().store.limits.patience;
+        let source = self.prefetcher.driver.awaited().map_or(0, |part| part.sample.source);
+        let patience = self.setup.sources.fetchers[source].store.limits.patience;
         self.prefetcher
             .poll_patience(cx, self.waiting.get_or_insert_with(|| Waiting::new(patience)))
     }
 
-    fn take(&mut self, Settled { position, item, mut parts }: Settled<Lookups>) -> Result<Taken> {
+    fn take(&mut self, Settled { position, item, mut parts }: Settled<Lookups>) -> Taken {
         let turn = self.prefetcher.driver.plan.turn(position);
-        let (data, driver) = (&self.setup.data, &mut self.prefetcher.driver);
+        let (part, on_error) = (parts.remove(0), self.setup.on_error);
+        let (SampleId { source, index }, pending) = (part.sample, part.pending);
+        let (data, driver) = (&self.setup.sources.all[source].data, &mut self.prefetcher.driver);
         let is_sampler = driver.options.consumer == Consumer::Sampler;
-        let part = parts.remove(0);
-        let (index, pending) = (part.sample.index, part.pending);
+        let blocked =
+            self.blocked_at.take().filter(|_| pending.is_some()).map(|at| sys::now() - at);
+        let waited = blocked.or(part.result.is_none().then_some(Duration::ZERO));
+        let mut error = None;
         let is_on_disk = matches!(part.result, Some(Ok(Found { hit: true, .. })));
         let origin = is_on_disk.then(|| self.lead.origin(position)).flatten();
         let hit = is_on_disk && origin.is_none()
@@ -180,7 +222,10 @@ impl EpochReader {
                 (part.size, None)
             }
             (Some(Ok(found)), _) => (part.size, found.bytes),
-            (Some(Err(error)), _) if !is_sampler => return Err(error),
+            (Some(Err(why)), _) if !is_sampler || on_error.replaces(&why) => {
+                error = Some(why);
+                (0, None)
+            }
             (None, Some(pending)) => {
                 data.finish_in_background(pending.clone());
                 (data.size(index).unwrap_or(0), pending.hand_over())
@@ -191,48 +236,105 @@ impl EpochReader {
         if let (Some(bytes), Some(pending), 1..) = (&bytes, &pending, driver.options.allowance)
             && !pending.is_on_disk()
         {
-            self.recent.put(index, bytes.clone());
+            let room = RECENT_BYTES / self.untold.len() as u64;
+            self.recent
+                .entry(source)
+                .or_insert_with(|| MemoryCache::new(room))
+                .put(index, bytes.clone());
+        }
+        if let (Some(bytes), OnError::Replace) = (&bytes, on_error) {
+            error = data.sample(index, bytes.clone()).err();
         }
         driver.reads.spent.extend(pending.filter(|pending| !pending.holds_room()));
-        Ok(Taken { turn, item, size, hit: hit && turn.stand_in.is_none(), group_hit, bytes })
+        let hit = hit && turn.stand_in.is_none();
+        Taken { turn, item, source, size, waited, error, hit, group_hit, bytes }
     }
 
-    fn replace(&mut self, late: &[u64], batch: (usize, Vec<u64>)) {
+    /// Starts to look for a stand-in for a sample that has an error, or else returns that.
+    fn mend(&mut self, bad: Taken) -> Result<()> {
+        let Some(error) = bad.error.clone() else { return Ok(()) };
+        if !self.setup.on_error.replaces(&error) {
+            return Err(error);
+        }
+        self.list_candidates();
+        let (order, options) = (self.order(), &self.prefetcher.driver.options);
+        if options.allowance == 0 {
+            return Err(beyond_the_allowance(&error));
+        }
+        // In an epoch a sample has one position, whichever rank it is dealt to.
+        let [seed, epoch, _] = options.seed;
+        let mut random = match order.in_stream(bad.turn.position) {
+            Some(position) => Random::new("tailcut bad position", &[seed, position]),
+            None => Random::new("tailcut bad sample", &[seed, epoch, bad.item]),
+        };
+        let (pool, first) = pool(&self.setup, bad.source, self.candidates.as_deref(), None);
+        let items = pool.alternatives(bad.item - first, &mut random, TRIES).into_iter();
+        let candidates = items.map(|item| (first + item, pool.items.index(item))).collect();
+        let search =
+            first_sound(self.setup.sources.all[bad.source].data.clone(), candidates, error);
+        self.mending = Some((bad, Mutex::new(search)));
+        Ok(())
+    }
+
+    fn poll_mending(&mut self, cx: &mut Context<'_>) -> Poll<Result<Taken>> {
+        let Some((_, search)) = &self.mending else { return Poll::Pending };
+        let found = ready!(search.locked().as_mut().poll(cx));
+        let Some((bad, _)) = self.mending.take() else { return Poll::Pending };
+        let (item, bytes) = found?;
+        self.prefetcher.driver.options.allowance -= 1;
+        if let (Some(error), Some(left)) = (&bad.error, self.warnings_left.checked_sub(1)) {
+            self.warnings_left = left;
+            tracing::warn!("another sample stands in for one that cannot be read: {error}");
+        }
+        let (turn, size) = (Turn { stand_in: Some(item), ..bad.turn }, bytes.len() as u64);
+        Poll::Ready(Ok(Taken { turn, item, size, hit: false, bytes: Some(bytes), ..bad }))
+    }
+
+    fn list_candidates(&mut self) {
         if let (Order::Given(order), None) = (&self.order().order, &self.candidates) {
             self.candidates =
                 Some(order.iter().copied().collect::<BTreeSet<_>>().into_iter().collect());
         }
+    }
+
+    fn replace(&mut self, late: &[u64], batch: (usize, Vec<u64>)) {
+        self.list_candidates();
         let setup = &self.setup;
-        let pool = Pool {
-            fetcher: setup.data.fetcher(),
-            items: &setup.items,
-            only: self.candidates.as_deref(),
-            classes: setup.classes.as_ref(),
-            memory: Some(&self.recent),
-        };
         let draw = |Draw { late, mut random, barred, used }: Draw<'_>| {
-            pool.draw(late, &mut random, barred, |item| used.contains(&item))
+            let source = setup.sources.joined.sample(late).source;
+            let (pool, first) =
+                pool(setup, source, self.candidates.as_deref(), self.recent.get(&source));
+            let is_used = |item| used.contains(&(first + item));
+            let (item, bytes) =
+                pool.draw(late - first, &mut random, |it| barred(first + it), is_used)?;
+            Some((first + item, bytes))
         };
         for (replaced, item, bytes) in self.prefetcher.driver.replace(late, batch, sys::now(), draw)
         {
+            let source = setup.sources.joined.sample(item).source;
             self.drawn.push_back(Taken {
                 turn: Turn { position: replaced.position, stand_in: Some(item) },
                 item,
+                source,
                 size: bytes.len() as u64,
+                waited: self.blocked_at.take().map(|at| sys::now() - at),
+                error: None,
                 hit: false,
                 group_hit: false,
                 bytes: Some(bytes),
             });
             for pending in replaced.parts.into_iter().filter_map(|part| part.pending) {
-                let verdict = setup.verdict.clone();
+                let (verdict, on_error) = (setup.verdict.clone(), setup.on_error);
                 pending.watch(move |event| match event {
-                    ReadEvent::Ended(_, Err(error)) if error.is_transient() => {
+                    ReadEvent::Ended(_, Err(error))
+                        if error.is_transient() || on_error.replaces(&error) =>
+                    {
                         tracing::warn!("a sample that was replaced has not come since: {error}");
                     }
                     ReadEvent::Ended(_, Err(error)) => *verdict.locked() = Some(error),
                     _ => {}
                 });
-                setup.data.finish_late_read(pending);
+                setup.sources.all[source].data.finish_late_read(pending);
             }
         }
         self.look_for_a_late_folder();
@@ -242,21 +344,40 @@ impl EpochReader {
     fn look_for_a_late_folder(&mut self) {
         for sample in self.prefetcher.driver.reads.late.drain(..) {
             let (Some(late), setup) = (&mut self.late_keys, &self.setup) else { return };
-            late.extend(setup.data.key(sample.index));
+            let (sources, SampleId { source, index }) = (&setup.sources, sample);
+            late.extend(
+                sources.all[source].data.key(index).map(|key| sources.in_source(source, key)),
+            );
             if late.len() < LATE_KEYS {
                 continue;
             }
             let late = std::mem::take(late);
-            let all: Vec<String> =
-                (0..OTHER_KEYS).map(|nth| setup.key(nth * setup.count / OTHER_KEYS)).collect();
+            let evenly =
+                |nth| (u128::from(nth) * u128::from(setup.count) / u128::from(OTHER_KEYS)) as u64;
+            let all: Vec<String> = (0..OTHER_KEYS).map(|nth| sources.path(evenly(nth))).collect();
             if let Some(folder) = late_folder(&late, &all) {
                 tracing::warn!(
                     "most late samples of {} are in {}, and the training may have to wait for them; check the server that holds it",
-                    setup.data.name(),
+                    sources.title(),
                     one_line(folder)
                 );
                 self.late_keys = None;
             }
         }
     }
+}
+
+/// What may stand in for a sample of this source, and the number of the source's first item.
+fn pool<'a>(
+    setup: &'a Setup,
+    source: usize,
+    only: Option<&'a [u64]>,
+    memory: Option<&'a MemoryCache>,
+) -> (Pool<'a>, u64) {
+    let (fetcher, joined) = (&setup.sources.fetchers[source], &setup.sources.joined);
+    let classes = setup.classes.as_ref().map(|classes| &classes[source]);
+    (
+        Pool { fetcher, items: &joined.items[source], only, classes, memory },
+        joined.range(source).start,
+    )
 }

@@ -10,16 +10,17 @@ use super::{
     ledger::{LedgerFile, Unwritten},
     resume::resume,
     setup::Setup,
+    tally::Tally,
 };
 use crate::{
     LoaderState, Result,
     format::stored::{
         ledger::{Line, VERSION},
         state::{self, Standing},
-        timings::{Allowed, Pass, Steps, micros},
+        timings::{Allowed, Pass, SourceCounts, Steps, micros},
     },
     policy::{
-        order::share::Tail,
+        order::{share::Tail, stream::ENDLESS},
         schedule::{ahead::Carried, allowance::Allowance, pace::Pace, spacing::Displaced},
     },
     read::CarriedReads,
@@ -42,11 +43,11 @@ pub struct Stats {
     pub hits: u64,
     /// Those that came from the group, and so not from the store. They are not among the `hits`.
     pub group_hits: u64,
-    /// Hedges sent to the dataset's store meanwhile.
+    /// Hedges sent to the data's stores meanwhile.
     pub hedges: u64,
     /// Late samples that were served after others that were planned behind them.
     pub swapped: u64,
-    /// Late samples that another stood in for.
+    /// Samples that another stood in for, because they were late or could not be read.
     pub replaced: u64,
     /// How long the training could go on without the store, at its pace. If it needs nothing more
     /// from there, this is at least the `lookahead`. It serializes as `lead_seconds`.
@@ -54,7 +55,7 @@ pub struct Stats {
     pub lead: Duration,
 }
 
-fn seconds<S: serde::Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
+pub(super) fn seconds<S: serde::Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_f64(time.as_secs_f64())
 }
 
@@ -71,13 +72,17 @@ impl Stats {
 
 /// What changes as samples are handed over.
 pub(super) struct LoaderRecord {
+    setup: Arc<Setup>,
     pub state: LoaderState,
+    /// As it was loaded. Every stream that is given no start begins there.
+    pub loaded: Option<LoaderState>,
     /// The state was loaded, and its epoch has not been begun since.
     pub resuming: bool,
     /// Counts the epochs begun, so that one that was left can tell.
     pub generation: u64,
     pub ledger: Option<LedgerFile>,
     pub stats: Stats,
+    pub tally: Tally,
     pub hedges_before: u64,
     pub later_group_hits: Arc<AtomicU64>,
     /// The compute that was marked in the step under way.
@@ -88,22 +93,24 @@ pub(super) struct LoaderRecord {
 }
 
 impl LoaderRecord {
-    pub fn new(setup: &Setup) -> Result<Self> {
+    pub fn new(setup: &Arc<Setup>) -> Result<Self> {
         let fresh = LoaderState {
             version: state::VERSION,
             run: setup.run.clone(),
-            digest: setup.data.fetcher().manifest.digest(),
+            digest: setup.sources.digest(),
             exact: true,
             standing: None,
             allowance: Allowance::default(),
             displaced: Displaced::default(),
         };
         let open = |path| LedgerFile::open(path, setup.run.share.rank);
-        Ok(Self {
-            state: match &setup.states {
-                Some(states) => resume(states, fresh, setup.count)?,
-                None => fresh,
-            },
+        let resumed = |states: &Vec<_>| resume(states, fresh.clone(), setup.epoch_len);
+        let loaded = setup.states.as_ref().map(resumed).transpose()?;
+        let mut this = Self {
+            setup: setup.clone(),
+            state: loaded.clone().unwrap_or(fresh),
+            loaded,
+            tally: Tally::default(),
             resuming: setup.states.is_some(),
             generation: 0,
             ledger: setup.ledger.as_deref().map(open).transpose()?,
@@ -114,15 +121,84 @@ impl LoaderRecord {
             carried: Arc::new(Mutex::new(Carried::new(0))),
             pace: Pace::default(),
             lead: LoaderLead::default(),
-        })
+        };
+        this.begin_tally(this.state.standing.clone().unwrap_or_default());
+        Ok(this)
+    }
+
+    fn begin_tally(&mut self, at: Standing) {
+        self.tally = Tally::new(&self.setup, self.position(&at));
+        self.rank_sources();
+    }
+
+    /// The job's, where epochs are stretches of a stream.
+    fn position(&self, at: &Standing) -> u64 {
+        let (consumed, len) = (at.consumed(self.setup.run.share.world_size), self.setup.epoch_len);
+        let in_epochs = at.epoch.saturating_mul(len).saturating_add(consumed.min(len));
+        if at.is_endless() { consumed } else { in_epochs }.min(ENDLESS)
+    }
+
+    /// Where the stream would go on from.
+    pub fn next_position(&self) -> u64 {
+        let is_in_stream = |at: &&Standing| at.is_endless() || self.setup.run.stream.is_some();
+        self.state.standing.as_ref().filter(is_in_stream).map_or(0, |at| self.position(at))
+    }
+
+    /// After samples were handed over.
+    pub fn follow_stream(&mut self) {
+        let (sources, position) = (&self.setup.sources, self.next_position());
+        let before = std::mem::replace(&mut self.tally.position, position);
+        if sources.stage_at(before) != sources.stage_at(position) {
+            self.rank_sources();
+        }
+    }
+
+    /// Tells the cache how often each source's samples are read now.
+    fn rank_sources(&self) {
+        let sources = &self.setup.sources;
+        let shares = || sources.shares(self.tally.position).enumerate();
+        let rates = || shares().map(|(source, share)| share / sources.len(source) as f64);
+        self.setup.precedence.iter().for_each(|precedence| precedence.set_rates(rates()));
+    }
+
+    /// Plans so many more samples of a stream that goes by such rounds. Returns how many more may be
+    /// replaced for that.
+    pub fn earn(&mut self, samples: u64, round: u64) -> u64 {
+        let declared = self.setup.epochs.map_or(0, |epochs| epochs.saturating_mul(round));
+        let before = self.state.allowance.left(self.setup.max_replace, declared);
+        self.state.allowance.planned = self.state.allowance.planned.saturating_add(samples);
+        let left = self.state.allowance.left(self.setup.max_replace, declared);
+        if left > before {
+            self.note_allowance(left);
+        }
+        left - before
+    }
+
+    fn note_allowance(&mut self, left: u64) {
+        let Some(LedgerFile { writer, unwritten: Some(unwritten) }) = &mut self.ledger else {
+            return;
+        };
+        let (pass, Allowance { replaced, .. }) = (unwritten.steps.pass, self.state.allowance);
+        let allowed = left.saturating_add(replaced);
+        writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
+    }
+
+    /// Writes what is due, or `all`.
+    pub fn write_timings(&mut self, all: bool) {
+        let Self { ledger: Some(ledger), tally, setup, .. } = self else { return };
+        ledger.write_timings(all, || {
+            let (rank, sources) = (setup.run.share.rank, tally.take_unwritten(setup));
+            (!sources.is_empty()).then(|| SourceCounts { rank, at_us: since_1970(), sources })
+        });
     }
 
     /// `left` more samples may be replaced.
-    pub fn begin_pass(&mut self, setup: &Setup, at: &Standing, left: u64) {
+    pub fn begin_pass(&mut self, at: &Standing, left: u64) {
         self.marked = None;
         meters::describe();
-        let Some(ledger) = &mut self.ledger else { return };
-        ledger.write_timings(true);
+        self.write_timings(true);
+        self.begin_tally(at.clone());
+        let Self { ledger: Some(ledger), setup, .. } = self else { return };
         let (version, run, standing) = (VERSION, setup.run.clone(), at.clone());
         ledger.writer.append(vec![Line::Epoch {
             version,
@@ -139,19 +215,17 @@ impl LoaderRecord {
             epoch: at.epoch,
             from: at.progress.served(),
             eval: share.tail == Tail::Keep,
-            began_us: micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+            began_us: since_1970(),
         };
         ledger.unwritten = Some(Unwritten {
-            store: setup.data.fetcher().store.clone(),
+            sources: setup.sources.clone(),
             steps: Steps { pass, ..Steps::default() },
             steps_written: Instant::now(),
             reads_written: Instant::now(),
             lead: None,
             lead_written: Instant::now(),
         });
-        let Allowance { replaced, .. } = self.state.allowance;
-        let allowed = left.saturating_add(replaced);
-        ledger.writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
+        self.note_allowance(left);
     }
 
     /// An evaluation's says nothing of the job's.
@@ -170,9 +244,8 @@ impl LoaderRecord {
     }
 
     pub fn end_pass(&mut self) {
-        let Some(ledger) = &mut self.ledger else { return };
-        ledger.write_timings(true);
-        ledger.writer.flush(FLUSH_A_PASS);
+        self.write_timings(true);
+        self.ledger.iter().for_each(|ledger| ledger.writer.flush(FLUSH_A_PASS));
     }
 
     pub fn stepped(&mut self, wait: Duration, busy: Duration) {
@@ -189,6 +262,10 @@ impl LoaderRecord {
             steps.wait_us.push(micros(wait));
             steps.busy_us.push(micros(busy));
         }
-        ledger.write_timings(false);
+        self.write_timings(false);
     }
+}
+
+fn since_1970() -> u64 {
+    micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }

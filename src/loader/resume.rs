@@ -6,16 +6,13 @@ use crate::{
     Error, LoaderState, Result,
     format::stored::{
         digest::differ,
-        state::{Run, Standing, check_version},
+        state::{Run, StageMark, Standing, check_version},
     },
     policy::{
-        order::{progress::EpochProgress, share::Tail},
+        order::{progress::EpochProgress, share::Tail, stream::ENDLESS},
         schedule::allowance::Allowance,
     },
 };
-
-/// No order that fits in memory is longer, and sums of positions then cannot overflow.
-const MAX_ORDER: u64 = 1 << 48;
 
 /// `fresh` is the loader's state without them, and `items` how many it serves among all ranks.
 pub(super) fn resume(
@@ -31,6 +28,7 @@ pub(super) fn resume(
     for state in states {
         check_version(state.version)?;
         let saved = &state.run;
+        stream_difference(state, run).map_or(Ok(()), |why| Err(refuse(&why)))?;
         if saved.fingerprint != run.fingerprint {
             return Err(refuse(
                 "its state is of another dataset, or samples were added or removed since",
@@ -71,7 +69,7 @@ pub(super) fn resume(
             && saved.is_sound()
             && state.standing.as_ref().is_none_or(|at| {
                 at.shared_len(items).is_none_or(|len| {
-                    len <= MAX_ORDER
+                    len <= ENDLESS
                         && at.rest.fits(len)
                         && at.progress.fits(saved.turn().len(len, &at.rest))
                 })
@@ -107,7 +105,18 @@ pub(super) fn resume(
 
     let mut ranks: Vec<&LoaderState> = states.iter().collect();
     ranks.sort_by_key(|state| state.run.turn().rank);
-    if !ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size) {
+    let is_in_step = |at: &Standing| {
+        let is_stream = at.is_endless() || first.run.stream.is_some();
+        is_stream
+            && first.exact
+            && at.progress.late.is_empty()
+            && first.run.share.tail != Tail::Keep
+    };
+    let are_all = ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size);
+    let stands_for_all = first.standing.as_ref().map_or(first.run.stream.is_some(), is_in_step);
+    if !are_all && stands_for_all {
+        ranks = vec![first; world_size as usize];
+    } else if !are_all {
         let on_nodes =
             |run| per_node(run).map_or(String::new(), |each| format!(" ({each} a node)"));
         return Err(refuse(&format!(
@@ -146,7 +155,11 @@ pub(super) fn resume(
         .all(|(state, progress)| progress.served() == state.run.turn().len(items, &at.rest))
     {
         (rest.head, rest.late, rest.from) = (Vec::new(), 0, items);
-    } else if run.mixing.is_some() && at.order.is_none() && !rest.is_whole() {
+    } else if run.mixing.is_some()
+        && run.lanes().is_none()
+        && at.order.is_none()
+        && !rest.is_whole()
+    {
         return Err(refuse(
             "under the block shuffle the world size can change only between epochs",
         ));
@@ -154,4 +167,47 @@ pub(super) fn resume(
     let (exact, progress) = (rest.late == 0, rest.start(items, run.turn()));
     let standing = Some(Standing { rest, progress, ..at.clone() });
     Ok(LoaderState { exact, standing, allowance, ..fresh })
+}
+
+/// Why a state is not of the stream of `run`. Stages that it has yet to reach may have changed.
+fn stream_difference(state: &LoaderState, run: &Run) -> Option<String> {
+    let (saved, ours) = match (&state.run.stream, &run.stream) {
+        (Some(saved), Some(ours)) => (saved, ours),
+        (None, None) => return None,
+        (Some(_), None) => return Some("its state is of a mixture, or was saved with lanes or a number of samples, and this loader has none of those".into()),
+        (None, Some(_)) => return Some("its state is of a dataset's own epochs, and this loader has a mixture, lanes or a number of samples".into()),
+    };
+    let at = state.standing.as_ref();
+    let reached = at.map_or(0, |at| {
+        let first = if at.is_endless() { 0 } else { at.epoch.saturating_mul(saved.samples) };
+        let dealt = at.progress.cursor.saturating_mul(state.run.share.world_size);
+        // A lane's span is shuffled as a whole, so its end bears on its start.
+        let spans =
+            saved.lanes.zip(state.run.mixing).map(|(lanes, it)| lanes.saturating_mul(it.span));
+        [at.rest.from, dealt, spans.unwrap_or(0)].into_iter().fold(first, u64::saturating_add)
+    });
+    let begun = |stages: &[StageMark]| stages.iter().take_while(|it| it.0 < reached.max(1)).count();
+    let (then, now) = (&saved.stages[..begun(&saved.stages)], &ours.stages[..begun(&ours.stages)]);
+    if let Some(nth) = (0..then.len().max(now.len())).find(|&nth| then.get(nth) != now.get(nth)) {
+        let from = [then, now].iter().filter_map(|stages| Some(stages.get(nth)?.0)).min()?;
+        let what = match (then.get(nth), now.get(nth)) {
+            (Some(then), Some(now)) if then.0 == now.0 && then.1 != now.1 => {
+                "other sources, or sources with other samples or names,"
+            }
+            _ => "other weights",
+        };
+        return Some(format!(
+            "its state is of another mixture, which has {what} from position {from}; give the mixture that it was saved with, and make any change as a stage from position {reached} or later"
+        ));
+    }
+    if saved.lanes != ours.lanes {
+        let [then, now] = [saved, ours].map(|terms| terms.lanes.unwrap_or(0));
+        return Some(format!("its state has {then} lanes, but it has {now}"));
+    }
+    if saved.margin != ours.margin {
+        return Some("its state is of a mixture with far more or far fewer stages, or of none, which lays the lanes out otherwise; start the stream at its position without the state".into());
+    }
+    (saved.samples != ours.samples && at.is_some_and(|at| !at.is_endless())).then(|| {
+        format!("its state has epochs of {} samples, but it has {}", saved.samples, ours.samples)
+    })
 }

@@ -7,49 +7,54 @@ use std::{
 
 use derive_more::Deref;
 
-use super::{nodes, options::Options, shards};
+use super::{nodes, options::Options, shards, sources::Sources, stepping::Stepping};
 use crate::{
-    Dataset, Error, OnLate, Result, Shuffle,
+    Error, OnLate, Result, Shuffle,
     api::stand_ins::Classes,
     format::stored::{ledger::RecordedEpoch, state::Run},
+    message::{spelling::option, words::number},
     policy::{
         order::{
-            plan::{Items, Subset},
+            blocks::{Mixing, ShardSizes},
+            lanes::{DEFAULT_LANES, Lanes},
+            plan::Located,
             rank::{Order, RankOrder, Shuffling},
             share::{Remainder, Share, Tail},
+            stream::{ENDLESS, PassOrder, Stream, StreamOrder, StreamSource},
         },
-        request::concurrency::FirstBatch,
-        schedule::{
-            Window,
-            replay::{Replayed, Script},
-        },
+        schedule::replay::{Replayed, Script},
     },
-    read::NodeShare,
+    read::{NodeShare, Precedence},
     source::local_path,
 };
 
-const UNSIZED_START: u64 = 32;
+/// Each lane's count of each source is kept for every stage after the first: 64 MiB of them.
+const MAX_COUNTS: u64 = 1 << 23;
 
-pub(super) type EpochPlan = Replayed<Subset<RankOrder>>;
+pub(super) type EpochPlan = Replayed<Located<RankOrder>>;
 
 /// What does not change over a loader's life.
 #[derive(Deref)]
 pub(super) struct Setup {
     #[deref]
     options: Options,
-    pub data: Dataset,
-    pub items: Items,
-    /// The number of items.
+    pub sources: Arc<Sources>,
+    /// The number of items, and the length of an epoch.
     pub count: u64,
+    pub epoch_len: u64,
     pub run: Run,
-    /// How much of the window is filled at a time.
-    pub step: Window,
     pub shuffling: Shuffling,
+    pub stream: Arc<Stream>,
+    /// For epochs, and for the endless stream.
+    steppings: [Stepping; 2],
     /// With a partition by node alone.
     pub node_share: Option<Arc<NodeShare>>,
-    /// For an epoch in the shuffle's order, and for one in a given order.
-    pub on_late: (OnLate, OnLate),
-    pub classes: Option<Classes>,
+    /// For a mixture alone.
+    pub precedence: Option<Arc<Precedence>>,
+    /// For an epoch in the shuffle's order, for one in a given order, and for the endless stream.
+    pub on_late: [OnLate; 3],
+    /// For each source.
+    pub classes: Option<Vec<Classes>>,
     /// What the ledger that is replayed says of each epoch.
     pub recording: Option<BTreeMap<u64, RecordedEpoch>>,
     /// What became of a replaced sample's read, if it proved to be more than late.
@@ -57,53 +62,86 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub fn new(data: Dataset, mut options: Options) -> Result<Self> {
-        options.check(&data)?;
+    pub fn new(sources: Arc<Sources>, mut options: Options) -> Result<Self> {
+        options.check(&sources)?;
         for path in [&mut options.ledger, &mut options.replay].into_iter().flatten() {
             *path = local_path(&*path)?;
         }
-        let items = Items { subset: options.subset.clone() };
-        let (mut run, fetcher) = (options.run(&data)?, data.fetcher());
-        let recording = options.recorded(&run, &fetcher.manifest.digest())?.map(|recorded| {
+        let sources = match (&options.subset, sources.first()) {
+            (Some(subset), data) => Arc::new(Sources::of(data.clone(), Some(subset.clone()))),
+            (None, _) => sources,
+        };
+        let mut run = options.run(&sources)?;
+        let recording = options.recorded(&run, &sources.digest())?.map(|recorded| {
             run = recorded.run;
             recorded.epochs
         });
-        let step = options.window.step(fetcher.manifest.mean_in_shards(), run.mixing);
-        options.window = options.window.holding(step);
-        let shuffling = match (run.partition, run.mixing, run.shuffle) {
+        let sizes = |source: usize| {
+            let (fetcher, items) = (&sources.fetchers[source], &sources.joined.items[source]);
+            let mean = run.mixing.and(fetcher.manifest.mean_in_shards())?;
+            Some((Arc::new(shards::of(fetcher, items)), Mixing::of_lanes(mean)))
+        };
+        let sizes: Vec<_> = (0..sources.all.len()).map(sizes).collect();
+        let stream = Arc::new(stream(&sources, &sizes, &run, options.span)?);
+        run.stream.iter_mut().for_each(|terms| terms.margin = stream.margin);
+        let shuffling = match (run.partition, run.mixing.zip(sizes[0].as_ref()), run.shuffle) {
+            _ if run.stream.is_some() => Shuffling::Stream(stream.clone()),
             (Some(sharing), ..) => Shuffling::Nodes(sharing),
-            (_, Some(mixing), _) => {
-                Shuffling::Blocks(Arc::new(shards::of(fetcher, &items)), mixing)
-            }
+            (_, Some((mixing, (sizes, _))), _) => Shuffling::Blocks(sizes.clone(), mixing),
             (.., Shuffle::None) => Shuffling::None,
             _ => Shuffling::Full,
         };
-        if run.shuffle == Shuffle::Full || options.order.is_some() {
+        if run.shuffle == Shuffle::Full || options.order.is_some() || run.lanes().is_some() {
             let nodes = run.partition.map_or(1, |sharing| sharing.node(run.share).1);
-            shards::warn_of_refetching(&data, nodes);
+            shards::warn_of_refetching(&sources, nodes, run.lanes().is_some());
         }
-        let classes = options.labels.clone().map_or(Classes::TopFolder, Classes::Labels);
+        let (plain, ranks) =
+            (Stepping::new(&sources, options.window, run.mixing), run.share.world_size);
+        let laned =
+            stream.lanes().map(|it| Stepping::of_lanes(&sources, options.window, it, ranks));
+        let classes = |source| match &options.labels {
+            Some(labels) if sources.is_a_mix() => {
+                let items = sources.joined.range(source);
+                Classes::Labels(labels[items.start as usize..items.end as usize].into())
+            }
+            labels => labels.clone().map_or(Classes::TopFolder, Classes::Labels),
+        };
+        let disks: Vec<_> = sources.fetchers.iter().map(|it| (&it.disk, &it.precedence)).collect();
         Ok(Self {
-            count: items.len(data.len()),
-            node_share: nodes::use_share(&data, &run, &items),
-            on_late: (options.on_late(false), options.on_late(true)),
-            classes: options.within_class.then_some(classes),
+            count: sources.joined.len(),
+            epoch_len: run.stream.as_ref().map_or(sources.joined.len(), |terms| terms.samples),
+            steppings: [laned.filter(|_| run.stream.is_some()), laned]
+                .map(|it| it.unwrap_or(plain)),
+            node_share: nodes::use_share(sources.first(), &run, &sources.joined.items[0]),
+            precedence: sources.is_a_mix().then(|| Precedence::new(&disks)),
+            on_late: [(false, run.stream.is_some()), (true, false), (false, true)]
+                .map(|(given, is_stream)| options.on_late(given, is_stream)),
+            classes: options.within_class.then(|| (0..sources.all.len()).map(classes).collect()),
             verdict: Arc::default(),
             options,
-            data,
-            items,
+            sources,
             run,
-            step,
             shuffling,
+            stream,
             recording,
         })
+    }
+
+    pub fn stepping(&self, is_endless: bool) -> Stepping {
+        self.steppings[usize::from(is_endless)]
     }
 
     /// In the `given` order, or else the shuffle's.
     pub fn order(&self, epoch: u64, given: Option<Arc<[u64]>>, rest: Remainder) -> RankOrder {
         let Run { seed, share, .. } = self.run;
         let Some(order) = given else {
-            return RankOrder::of_epoch(&self.shuffling, self.count, [seed, epoch], share, rest);
+            return RankOrder::of_epoch(
+                &self.shuffling,
+                self.epoch_len,
+                [seed, epoch],
+                share,
+                rest,
+            );
         };
         let tail = if share.tail == Tail::Pad { Tail::Keep } else { share.tail };
         let share =
@@ -111,8 +149,13 @@ impl Setup {
         RankOrder { items: order.len() as u64, order: Order::Given(order), share, rest }
     }
 
+    pub fn endless(&self, rest: Remainder) -> RankOrder {
+        let order = Order::Stream(StreamOrder::new(self.stream.clone(), 0));
+        RankOrder { order, items: ENDLESS, share: self.run.share, rest }
+    }
+
     pub fn plan(&self, order: RankOrder, script: Option<Script>) -> EpochPlan {
-        Replayed(Subset(order, self.items.clone()), script)
+        Replayed(Located(order, self.sources.joined.clone()), script)
     }
 
     /// Of a whole epoch in the loader's own order.
@@ -134,22 +177,38 @@ impl Setup {
             recorded => Ok(recorded),
         }
     }
+}
 
-    /// What a consumer of such batches needs before its first.
-    pub fn first_batch(&self, batch: u64) -> FirstBatch {
-        let (size, ranks) = (self.data.fetcher().mean_size(), self.run.share.world_size);
-        let is_in_order = self.step.samples > 1 && self.run.shuffle != Shuffle::Full;
-        // The sizes of a key list are guessed high.
-        let least = if self.data.total_size().is_none() { UNSIZED_START } else { 1 };
-        let samples = self.run.mixing.map_or(batch.max(least), |mixing| mixing.span);
-        FirstBatch {
-            bytes: samples.saturating_mul(size),
-            request_bytes: (!is_in_order).then_some(size),
-            ranks,
-        }
+/// `span` is the user's. A dataset's own block shuffle has another default than its stream.
+fn stream(
+    sources: &Sources,
+    sizes: &[Option<(Arc<ShardSizes>, Mixing)>],
+    run: &Run,
+    span: Option<u64>,
+) -> Result<Stream> {
+    let order = match (run.mixing, run.lanes()) {
+        (Some(mixing), Some(count)) => PassOrder::Blocks(Lanes { count, span: mixing.span }),
+        (Some(_), None) => PassOrder::Blocks(Lanes::new(
+            DEFAULT_LANES,
+            span,
+            sources.mean_in_shards().unwrap_or(1),
+        )),
+        _ if run.shuffle == Shuffle::None => PassOrder::Sequential,
+        _ => PassOrder::Full,
+    };
+    let (count, later) = (sources.all.len() as u64, sources.stages.len() as u64 - 1);
+    if count * later * run.lanes().unwrap_or(1) > MAX_COUNTS {
+        return Err(Error::invalid(format_args!(
+            "the mixture's sources times its changes of weights times its lanes are over {}; join some, or lower {}",
+            number(MAX_COUNTS),
+            option("lanes")
+        )));
     }
-
-    pub fn key(&self, item: u64) -> String {
-        self.data.key(self.items.index(item)).unwrap_or_default()
-    }
+    let source = |(source, rank): (usize, usize)| StreamSource {
+        len: sources.len(source),
+        rank,
+        shards: sizes[source].clone(),
+    };
+    let all = sources.ranks().into_iter().enumerate().map(source).collect();
+    Ok(Stream::new(all, (&sources.stages, sources.is_a_mix()), order, run.seed))
 }

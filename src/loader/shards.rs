@@ -2,8 +2,8 @@
 
 use bytesize::ByteSize;
 
+use super::sources::{Source, Sources};
 use crate::{
-    Dataset,
     message::spelling::option,
     policy::order::{blocks::ShardSizes, plan::Items},
     read::Fetcher,
@@ -36,20 +36,24 @@ pub(super) fn of(fetcher: &Fetcher, items: &Items) -> ShardSizes {
 
 /// A random order over blocks that do not fit the cache fetches a whole block for each sample.
 /// `nodes` divide the data between them.
-pub(super) fn warn_of_refetching(data: &Dataset, nodes: u64) {
-    let Some(shards) =
-        data.fetcher().manifest.about().shards.as_ref().filter(|shards| shards.blocks)
-    else {
+pub(super) fn warn_of_refetching(sources: &Sources, nodes: u64, has_lanes: bool) {
+    let in_blocks = |source: &&Source| source.data.fetcher().manifest.has_blocks();
+    let mut in_blocks = sources.all.iter().filter(in_blocks).map(|source| &source.data).peekable();
+    let Some(capacity) = in_blocks.peek().map(|data| data.cache().capacity()) else { return };
+    let bytes = in_blocks.filter_map(|data| data.total_size()).fold(0, u64::saturating_add) / nodes;
+    if bytes <= capacity {
         return;
-    };
-    let capacity = data.cache().capacity();
-    if shards.bytes / nodes > capacity {
-        tracing::warn!(
-            "{} decodes to about {} for each node and the cache holds {}, so a full shuffle fetches the same blocks again and again; use {}, or a larger cache",
-            data.name(),
-            ByteSize(shards.bytes / nodes),
-            ByteSize(capacity),
-            option("shuffle").choice("blocks")
-        );
     }
+    let (order, remedy) = match has_lanes {
+        true => {
+            ("lanes fetch", format!("fewer {} and a longer {}", option("lanes"), option("span")))
+        }
+        false => ("a full shuffle fetches", option("shuffle").choice("blocks")),
+    };
+    tracing::warn!(
+        "{} decodes to about {} for each node and the cache holds {}, so {order} the same blocks again and again; use {remedy}, or a larger cache",
+        sources.title(),
+        ByteSize(bytes),
+        ByteSize(capacity),
+    );
 }

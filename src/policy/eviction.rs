@@ -204,3 +204,15 @@ pub(crate) fn segment_size(previous: u64, capacity: u64, purpose: Purpose) -> u6
 pub(crate) fn table_slots(samples: u64, sample_bytes: u64, slot_bytes: u64, capacity: u64) -> u64 {
     samples.min(capacity / (sample_bytes / 64).max(8 * slot_bytes)).max(1)
 }
+
+/// The most bytes for one more table, beside the `held` bytes of those in use: half of what they
+/// leave of a quarter of the cache, or a sliver, so that a mixture's thousand sources all get one.
+pub(crate) fn table_room(held: u64, capacity: u64) -> u64 {
+    ((capacity / 4).saturating_sub(held) / 2).max(capacity / 4096)
+}
+
+/// Whether samples that are read at this `rate` are worth evicting those of the `other` for. The gap
+/// keeps sources that are about alike from trading room for nothing.
+pub(crate) fn outranks(rate: f64, other: f64) -> bool {
+    rate > 0.0 && other * 2.0 <= rate
+}

@@ -100,6 +100,7 @@ impl Fetcher {
             }
             Some(None) => return Err(self.no_sample(index)),
         };
-        Ok(Span { object: spot.object, samples, kind })
+        let overlaps = spot.map.is_some_and(|map| map.overlaps());
+        Ok(Span { object: spot.object, samples, kind, overlaps })
     }
 }

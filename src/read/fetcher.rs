@@ -14,7 +14,7 @@ use lru::LruCache;
 
 use super::{
     in_flight::InFlight, local::LocalView, memory_cache::MemoryCache, missing::MissingShards,
-    node_share::ActiveShares, pending::PendingRead,
+    node_share::ActiveShares, pending::PendingRead, precedence::ActivePrecedence,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -51,7 +51,7 @@ pub(crate) const UNSIZED_BYTES: u64 = 192 << 20;
 pub(crate) struct Fetcher {
     pub store: Arc<StoreClient>,
     pub manifest: Manifest,
-    pub disk: LocalView,
+    pub disk: Arc<LocalView>,
     /// Samples that have come from the store.
     pub fetched: AtomicU64,
     /// Samples that have come from the group.
@@ -70,6 +70,7 @@ pub(crate) struct Fetcher {
     knows_sizes: bool,
     pub(super) in_flight: Mutex<InFlight>,
     pub shares: ActiveShares,
+    pub precedence: ActivePrecedence,
     pub(super) memory: Mutex<MemoryCache>,
     pub(super) decoders: Arc<SharedLimiter>,
     pub(super) decoding: Arc<Quota>,
@@ -98,7 +99,7 @@ impl Fetcher {
             knows_sizes: manifest.sample_size(0).is_some(),
             store: Arc::new(store),
             manifest,
-            disk,
+            disk: Arc::new(disk),
             primary,
             fetched: AtomicU64::new(0),
             group_hits: AtomicU64::new(0),
@@ -109,6 +110,7 @@ impl Fetcher {
             loaders: Arc::default(),
             in_flight: Mutex::default(),
             shares: ActiveShares::default(),
+            precedence: ActivePrecedence::default(),
             memory: Mutex::new(MemoryCache::new(memory)),
             decoders: SharedLimiter::new(
                 (DECODING_BYTES / block_bytes.max(1)).clamp(2, 32) as usize
@@ -257,8 +259,16 @@ impl Fetcher {
                     let transient = purposes.iter().copied().filter(|&p| p != Purpose::Sample);
                     return put(&transient.collect::<Vec<_>>());
                 }
+                // With a shared table it may be a slot that is lacking, which no eviction gives.
+                let outranks = || {
+                    purposes.contains(&Purpose::Sample)
+                        && !view.has_a_rival(index)
+                        && self.precedence.make_way()
+                };
                 match put(purposes) {
-                    Stored::NoRoom if self.shares.evict_foreign(view, index) => put(purposes),
+                    Stored::NoRoom if self.shares.evict_foreign(view, index) || outranks() => {
+                        put(purposes)
+                    }
                     stored => stored,
                 }
             }

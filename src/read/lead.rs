@@ -12,7 +12,7 @@ use super::{
     lead_reads::{DiskReads, Origin, Origins, Plans, Sizing},
 };
 use crate::{
-    disk::{LeadArea, UNUSED_AFTER},
+    disk::{LeadSlot, UNUSED_AFTER},
     policy::{
         order::plan::Plan,
         request::breaker::Breaker,
@@ -40,7 +40,7 @@ pub(crate) struct LeadStatus {
     /// All before the first has been asked for, and all before the second is on the disk.
     pub frontier: Place,
     pub ready: Place,
-    /// The cache holds the whole dataset.
+    /// The cache holds all the data.
     pub is_complete: bool,
 }
 
@@ -78,8 +78,8 @@ pub(crate) struct LeadThread<P> {
 
 impl<P: Plan + 'static> LeadThread<P> {
     /// `None` without a disk, or a thread.
-    pub fn start(fetcher: &Arc<Fetcher>, bounds: Bounds, sizing: Sizing) -> Option<Self> {
-        fetcher.disk.tier().filter(|_| !bounds.lookahead.is_zero())?;
+    pub fn start(sources: &[Arc<Fetcher>], bounds: Bounds, sizing: Sizing) -> Option<Self> {
+        sources.iter().find_map(|it| it.disk.tier()).filter(|_| !bounds.lookahead.is_zero())?;
         let (at, status, origins) = (Consumption::default(), LeadStatus::default(), Arc::default());
         let board = Arc::new(Mutex::new(Board {
             begun: None,
@@ -89,9 +89,9 @@ impl<P: Plan + 'static> LeadThread<P> {
             passed: 0,
             status,
         }));
-        let (fetcher, shared, noted) =
-            (Arc::downgrade(fetcher), board.clone(), Arc::clone(&origins));
-        let keep = move || keep(&shared, &fetcher, bounds, sizing, &noted);
+        let sources: Vec<_> = sources.iter().map(Arc::downgrade).collect();
+        let (shared, noted) = (board.clone(), Arc::clone(&origins));
+        let keep = move || keep(&shared, &sources, bounds, &sizing, &noted);
         let thread = thread::Builder::new().name("tailcut-lead".into()).spawn(keep).ok()?;
         Some(Self { board, origins, thread: thread.thread().clone() })
     }
@@ -139,9 +139,9 @@ impl<P> Drop for LeadThread<P> {
 
 fn keep<P: Plan>(
     shared: &Mutex<Board<P>>,
-    fetcher: &Weak<Fetcher>,
+    sources: &[Weak<Fetcher>],
     bounds: Bounds,
-    sizing: Sizing,
+    sizing: &Sizing,
     origins: &Arc<Mutex<Origins>>,
 ) {
     let (mut keeper, mut waiting): (Option<Keeper<P>>, Option<Epoch<P>>) = (None, None);
@@ -158,13 +158,8 @@ fn keep<P: Plan>(
         match (&mut keeper, begun.or(waiting.take())) {
             (Some(keeper), Some(epoch)) => keeper.go_on(epoch),
             // The dataset may get its place in the cache only later.
-            (None, Some(epoch)) => match fetcher
-                .upgrade()
-                .and_then(|it| Some((LeadArea::new(it.disk.view().ok()?), it)))
-            {
-                Some((area, fetcher)) => {
-                    keeper = Some(Keeper::new(fetcher, area, epoch, bounds, sizing, origins))
-                }
+            (None, Some(epoch)) => match take_slot(sources) {
+                Some(place) => keeper = Some(Keeper::new(place, epoch, bounds, sizing, origins)),
                 None => waiting = Some(epoch),
             },
             (_, None) => {}
@@ -178,6 +173,12 @@ fn keep<P: Plan>(
         drop(board);
         if is_wanted { thread::park_timeout(pause) } else { thread::park() }
     }
+}
+
+fn take_slot(sources: &[Weak<Fetcher>]) -> Option<(Vec<Arc<Fetcher>>, LeadSlot)> {
+    let sources: Vec<_> = sources.iter().map(Weak::upgrade).collect::<Option<_>>()?;
+    let slot = LeadSlot::take(sources.iter().find_map(|source| source.disk.view().ok())?);
+    Some((sources, slot))
 }
 
 /// A lead, from an epoch on through those that follow it.
@@ -195,25 +196,14 @@ struct Keeper<P: Plan> {
 
 impl<P: Plan> Keeper<P> {
     fn new(
-        fetcher: Arc<Fetcher>,
-        area: LeadArea,
+        place: (Vec<Arc<Fetcher>>, LeadSlot),
         Epoch { course, plans, .. }: Epoch<P>,
         bounds: Bounds,
-        sizing: Sizing,
+        sizing: &Sizing,
         origins: &Arc<Mutex<Origins>>,
     ) -> Self {
-        let (area, origins, capacity) = (Arc::new(area), origins.clone(), Default::default());
-        let reads = DiskReads {
-            fetcher,
-            plans,
-            area,
-            sizing,
-            epoch: course.end.epoch,
-            origins,
-            capacity,
-            hits_in_a_row: 0,
-            was_refused: false,
-        };
+        let reads =
+            DiskReads::new(place, sizing.clone(), (plans, course.end.epoch), origins.clone());
         let (refusals, check_at, served, complete) = Default::default();
         Self { lead: Lead::new(bounds, course), reads, refusals, check_at, served, complete }
     }
@@ -236,7 +226,7 @@ impl<P: Plan> Keeper<P> {
         let (now, end) = (sys::now(), self.lead.course.end);
         let place = |position| Place { position, ..end };
         let Self { lead, reads, refusals, .. } = self;
-        reads.area.segments.locked().pass(place(passed), lead.last_pending());
+        reads.areas().for_each(|it| it.segments.locked().pass(place(passed), lead.last_pending()));
         lead.collect(at, |place, read| reads.fate(place, read));
         if std::mem::take(&mut reads.was_refused) {
             refusals.trip(now, now);
@@ -251,13 +241,12 @@ impl<P: Plan> Keeper<P> {
             self.check_at = now + CHECK;
             reads.share_room();
             reads.origins.locked().forget_before(place(at.cursor.saturating_sub(ORIGINS_KEPT)));
-            if reads.area.has_lost_any(place(at.admitted)) {
+            if reads.areas().filter(|area| area.has_lost_any(place(at.admitted))).count() > 0 {
                 lead.rewind();
             }
         }
         if now >= self.complete.1 && reads.hits_in_a_row >= LIKELY_COMPLETE {
-            let samples = reads.fetcher.manifest.len();
-            let is_complete = reads.fetcher.disk.view().is_ok_and(|view| view.is_complete(samples));
+            let is_complete = reads.is_complete();
             self.complete =
                 (is_complete, now + COMPLETE_FOR.0.max((sys::now() - now) * COMPLETE_FOR.1));
         }

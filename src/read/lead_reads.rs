@@ -1,14 +1,14 @@
 //! Carries a lead's reads out: finds what the disk lacks, and has it put there and held.
 
 use std::{
-    cell::OnceCell,
+    cell::{Cell, OnceCell},
     collections::BTreeMap,
     sync::{Arc, Mutex},
 };
 
 use super::{Asker, Fetcher, PendingRead, lookup::indices, pending::Marks};
 use crate::{
-    disk::{LeadArea, Residence, Stored},
+    disk::{LeadArea, LeadSlot, Residence, Stored},
     policy::{
         eviction::Purpose,
         order::plan::{Plan, SampleId},
@@ -17,6 +17,7 @@ use crate::{
             reads::Wanted,
         },
     },
+    store::SharedLimiter,
     sys::{Lock, page_cache::Reach},
 };
 
@@ -24,10 +25,10 @@ use crate::{
 pub(crate) type Plans<P> = Box<dyn Fn(u64) -> P + Send>;
 
 /// What the lead's part of a full cache depends on.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct Sizing {
-    /// How many of the dataset's samples this node reads.
-    pub samples: u64,
+    /// How many of each source's samples this node reads.
+    pub samples: Vec<u64>,
     /// It also reads some of other nodes', which are never kept.
     pub has_foreign: bool,
     pub lookahead_is_given: bool,
@@ -73,8 +74,8 @@ impl Origins {
     }
 }
 
-/// A sample's index, and its read.
-pub(super) struct LeadRead(u64, PendingRead);
+/// A sample, and its read.
+pub(super) struct LeadRead(SampleId, PendingRead);
 
 impl Drop for LeadRead {
     fn drop(&mut self) {
@@ -82,16 +83,28 @@ impl Drop for LeadRead {
     }
 }
 
+/// What the lead has of one source.
+struct Held {
+    area: Arc<LeadArea>,
+    /// The bytes that it has looked at, by which the sources divide its room.
+    asked: u64,
+}
+
 pub(super) struct DiskReads<P> {
-    pub fetcher: Arc<Fetcher>,
+    sources: Vec<Arc<Fetcher>>,
+    /// The sources' stores and decoders, each once.
+    limiters: Vec<Arc<SharedLimiter>>,
+    slot: LeadSlot,
+    held: BTreeMap<usize, Held>,
+    sizing: Sizing,
     pub plans: Plans<P>,
-    pub area: Arc<LeadArea>,
-    pub sizing: Sizing,
     /// The one under way.
     pub epoch: u64,
     pub origins: Arc<Mutex<Origins>>,
     /// The cache's, once it has been asked.
-    pub capacity: OnceCell<u64>,
+    capacity: OnceCell<u64>,
+    /// This lead's part of that.
+    room: Cell<u64>,
     /// Samples that were on the disk already, since the last that was not.
     pub hits_in_a_row: u64,
     /// A sample found no place on the disk.
@@ -99,7 +112,45 @@ pub(super) struct DiskReads<P> {
 }
 
 impl<P> DiskReads<P> {
-    pub fn fate(&mut self, place: Place, LeadRead(index, read): &LeadRead) -> Fate {
+    pub fn new(
+        (sources, slot): (Vec<Arc<Fetcher>>, LeadSlot),
+        sizing: Sizing,
+        (plans, epoch): (Plans<P>, u64),
+        origins: Arc<Mutex<Origins>>,
+    ) -> Self {
+        let both = |it: &Arc<Fetcher>| [it.store.limiter.clone(), it.decoders.clone()];
+        let mut limiters: Vec<_> = sources.iter().flat_map(both).collect();
+        limiters.sort_unstable_by_key(Arc::as_ptr);
+        limiters.dedup_by_key(|limiter| Arc::as_ptr(limiter));
+        let (held, capacity, room, hits_in_a_row, was_refused) = Default::default();
+        Self {
+            sources,
+            limiters,
+            slot,
+            held,
+            sizing,
+            plans,
+            epoch,
+            origins,
+            capacity,
+            room,
+            hits_in_a_row,
+            was_refused,
+        }
+    }
+
+    pub fn areas(&self) -> impl Iterator<Item = &LeadArea> {
+        self.held.values().map(|held| &*held.area)
+    }
+
+    /// Whether the cache holds all of every source that is read.
+    pub fn is_complete(&self) -> bool {
+        let is_whole =
+            |it: &Fetcher| it.disk.view().is_ok_and(|view| view.is_complete(it.manifest.len()));
+        self.sources.iter().zip(&self.sizing.samples).all(|(it, &read)| read == 0 || is_whole(it))
+    }
+
+    pub fn fate(&mut self, place: Place, LeadRead(sample, read): &LeadRead) -> Fate {
         let Some(outcome) = read.outcome() else { return Fate::UnderWay };
         let Marks { from_group, fetched, .. } = read.marks();
         match from_group {
@@ -109,7 +160,7 @@ impl<P> DiskReads<P> {
             false => {}
         }
         match outcome {
-            Ok(_) if self.hold(*index, place) => Fate::Settled,
+            Ok(_) if self.hold(*sample, place) => Fate::Settled,
             Ok(_) => {
                 self.was_refused = true;
                 Fate::Lost
@@ -121,24 +172,38 @@ impl<P> DiskReads<P> {
 
     /// Takes this lead's part of the room.
     pub fn share_room(&self) {
-        self.cache_use().inspect(|cache| self.area.share(cache.room_for_leads()));
+        self.cache_use().inspect(|cache| self.room.set(self.slot.share(cache.room_for_leads())));
+        self.divide_room();
     }
 
-    /// `None` until the cache has told its capacity.
+    fn divide_room(&self) {
+        let all = self.held.values().map(|held| u128::from(held.asked)).sum::<u128>().max(1);
+        for Held { area, asked } in self.held.values() {
+            area.set_room((u128::from(self.room.get()) * u128::from(*asked) / all) as u64);
+        }
+    }
+
+    /// `None` until the cache has told its capacity, and while no source has a place in it.
     fn cache_use(&self) -> Option<CacheUse> {
+        let data = self.sources.iter().zip(&self.sizing.samples);
+        let views = self.sources.iter().filter_map(|source| source.disk.view().ok());
         Some(CacheUse {
             capacity: *self.capacity.get()?,
-            data: self.sizing.samples.saturating_mul(self.fetcher.mean_size()),
-            is_crowded: self.fetcher.disk.view().ok()?.is_crowded(),
-            passes_samples: self.sizing.has_foreign || self.area.is_in_use(),
+            data: data.map(|(it, n)| n.saturating_mul(it.mean_size())).fold(0, u64::saturating_add),
+            is_crowded: views.map(|view| view.is_crowded()).max()?,
+            passes_samples: self.sizing.has_foreign || self.areas().any(LeadArea::is_in_use),
             lookahead_is_given: self.sizing.lookahead_is_given,
         })
     }
 
     /// Whether the sample is on the disk, and stays there until the consumer is at `place`.
-    fn hold(&self, index: u64, place: Place) -> bool {
-        let (fetcher, Ok(view)) = (&self.fetcher, self.fetcher.disk.view()) else { return false };
-        match self.area.residence(view, index, place) {
+    fn hold(&self, SampleId { source, index }: SampleId, place: Place) -> bool {
+        let fetcher = &self.sources[source];
+        let (Ok(view), Some(Held { area, .. })) = (fetcher.disk.view(), self.held.get(&source))
+        else {
+            return false;
+        };
+        match area.residence(view, index, place) {
             Residence::Passing => {}
             residence => return residence == Residence::Held,
         }
@@ -147,9 +212,39 @@ impl<P> DiskReads<P> {
         if let Stored::NoRoom =
             fetcher.vouch(index, fetcher.keep(index, "", &bytes, &[Purpose::Sample]))
         {
-            fetcher.keep_for_lead(&self.area, index, &bytes);
+            fetcher.keep_for_lead(area, index, &bytes);
         }
-        self.area.residence(view, index, place) == Residence::Held
+        area.residence(view, index, place) == Residence::Held
+    }
+
+    /// Starts to read samples of one source.
+    fn start_missing(&self, wanted: &[Wanted<Place>]) -> Vec<(Wanted<Place>, LeadRead)> {
+        let source = wanted[0].sample.source;
+        let (fetcher, Some(held)) = (&self.sources[source], self.held.get(&source)) else {
+            return Vec::new();
+        };
+        let asker =
+            Asker { lead: Some(Arc::downgrade(&held.area)), is_a_loader: true, ..Asker::default() };
+        // A node's share is filled ahead of time in any case, and is a hit from then on.
+        let is_fetched_for_its_place = |it: &&Wanted<Place>| {
+            it.id.epoch == self.epoch || !fetcher.shares.is_own(it.sample.index)
+        };
+        // Beforehand, since a read may end at once and the window find its sample. The lock is not
+        // kept while reads start, or the training would wait for it.
+        let mut origins = self.origins.locked();
+        wanted
+            .iter()
+            .filter(is_fetched_for_its_place)
+            .for_each(|it| origins.set(it.id, Origin::Store));
+        drop(origins);
+        let reads = fetcher.start_reads(&indices(wanted), &asker).unwrap_or_default();
+        let note = |(&wanted, (read, is_new)): (&Wanted<Place>, (_, bool))| {
+            if !is_new {
+                self.origins.locked().clear(wanted.id);
+            }
+            (wanted, LeadRead(wanted.sample, read))
+        };
+        wanted.iter().zip(reads).map(note).collect()
     }
 }
 
@@ -162,14 +257,13 @@ impl<P: Plan> LeadReads for DiskReads<P> {
     }
 
     fn size(&self, sample: SampleId) -> u64 {
-        self.fetcher.size(sample.index)
+        self.sources[sample.source].size(sample.index)
     }
 
     fn space(&self) -> Option<Space> {
-        let Fetcher { disk, store, decoders, .. } = &*self.fetcher;
-        let tier = disk.view().ok().and(disk.tier())?;
-        let is_busy =
-            [&store.limiter, decoders].iter().any(|it| it.update(|it| it.has_queued_reads()));
+        let mut disks = self.sources.iter().map(|source| &source.disk);
+        let (disk, tier) = (disks.find(|disk| disk.view().is_ok())?, &self.slot.tier);
+        let is_busy = self.limiters.iter().any(|it| it.update(|it| it.has_queued_reads()));
         if is_busy
             || disk.write_refusal().is_some()
             || tier.uploads_are_running()
@@ -181,36 +275,24 @@ impl<P: Plan> LeadReads for DiskReads<P> {
             self.capacity.set(tier.status().ok()?.capacity).ok()?;
             self.share_room();
         }
-        let (room, taken) = self.area.room();
-        Some(Space::new(self.cache_use()?, room, taken))
+        let taken = self.areas().map(|area| area.segments.locked().live_bytes()).sum();
+        Some(Space::new(self.cache_use()?, self.room.get(), taken))
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<Place>>) -> Vec<(Wanted<Place>, Self::Pending)> {
-        wanted.last().inspect(|last| self.area.segments.locked().ask_up_to(last.id));
+        for &Wanted { id, sample: SampleId { source, .. }, size, .. } in &wanted {
+            let Ok(view) = self.sources[source].disk.view() else { continue };
+            let new = || Held { area: Arc::new(LeadArea::new(view)), asked: 1 };
+            let held = self.held.entry(source).or_insert_with(new);
+            held.asked = held.asked.saturating_add(size);
+            held.area.segments.locked().ask_up_to(id);
+        }
+        self.divide_room();
         let looked_at = wanted.len() as u64;
-        wanted.retain(|it| !self.hold(it.sample.index, it.id));
+        wanted.retain(|it| !self.hold(it.sample, it.id));
         self.hits_in_a_row = if wanted.is_empty() { self.hits_in_a_row + looked_at } else { 0 };
-        let asker =
-            Asker { lead: Some(Arc::downgrade(&self.area)), is_a_loader: true, ..Asker::default() };
-        // A node's share is filled ahead of time in any case, and is a hit from then on.
-        let is_fetched_for_its_place = |it: &&Wanted<Place>| {
-            it.id.epoch == self.epoch || !self.fetcher.shares.is_own(it.sample.index)
-        };
-        // Beforehand, since a read may end at once and the window find its sample. The lock is not
-        // kept while reads start, or the training would wait for it.
-        let mut origins = self.origins.locked();
-        wanted
-            .iter()
-            .filter(is_fetched_for_its_place)
-            .for_each(|it| origins.set(it.id, Origin::Store));
-        drop(origins);
-        let reads = self.fetcher.start_reads(&indices(&wanted), &asker).unwrap_or_default();
-        let note = |(wanted, (read, is_new)): (Wanted<Place>, (_, bool))| {
-            if !is_new {
-                self.origins.locked().clear(wanted.id);
-            }
-            (wanted, LeadRead(wanted.sample.index, read))
-        };
-        wanted.into_iter().zip(reads).map(note).collect()
+        wanted.sort_by_key(|it| it.sample.source);
+        let by_source = wanted.chunk_by(|a, b| a.sample.source == b.sample.source);
+        by_source.flat_map(|wanted| self.start_missing(wanted)).collect()
     }
 }

@@ -28,6 +28,8 @@ const LOOKUP_SAMPLES: usize = 64;
 const LOOKUP_BYTES: u64 = 4 << 20;
 /// So many lookups start their reads strictly in turn, and the rest after them.
 const IN_ORDER: usize = 32;
+/// A read is late by the slowest store of so many sources. Asking thousands would cost more than it.
+const DEADLINES: usize = 32;
 
 /// Each read with whether it was started for its epoch alone.
 pub(crate) type CarriedReads = Arc<Mutex<Carried<(PendingRead, bool)>>>;
@@ -109,7 +111,8 @@ impl Reads for Lookups {
 
     fn deadline(&self, size: u64) -> Duration {
         let of = |fetcher: &Arc<Fetcher>| fetcher.deadline(size);
-        self.deadline.or_else(|| self.sources.iter().map(of).max()).unwrap_or_default()
+        let longest = || self.sources.iter().take(DEADLINES).map(of).max();
+        self.deadline.or_else(longest).unwrap_or_default()
     }
 
     fn start(&mut self, mut wanted: Vec<Wanted<PartId>>, together: bool, pause: Duration) {

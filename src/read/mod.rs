@@ -13,6 +13,7 @@ mod memory_cache;
 mod missing;
 mod node_share;
 mod pending;
+mod precedence;
 mod prefetcher;
 pub(crate) mod ranges;
 mod revalidate;
@@ -31,6 +32,7 @@ pub(crate) use self::{
     memory_cache::MemoryCache,
     node_share::NodeShare,
     pending::{PendingRead, ReadEvent},
+    precedence::Precedence,
     prefetcher::Prefetcher,
     shard_reader::ShardReader,
     task::Asker,

@@ -76,15 +76,27 @@ impl Prefetcher<Vec<u64>> {
         window: Window,
         awaited: bool,
     ) -> Result<Self> {
-        let mut lookups = Lookups::new(vec![fetcher.clone()], Consumer::Cache);
-        lookups.awaited = awaited;
-        let options =
-            Options { step: step(fetcher, window), ..Options::new(Consumer::Cache, window) };
-        Self::new(indices, ReadAhead::new([]), options, lookups)
+        Self::of_sources(vec![fetcher.clone()], indices, window, awaited)
     }
 
     pub fn resize(&mut self, fetcher: &Fetcher, window: Window) {
-        self.driver.resize(window, step(fetcher, window));
+        self.driver.resize(window, step(fetcher.manifest.mean_in_shards(), window));
+    }
+}
+
+impl<P: Plan> Prefetcher<P> {
+    /// [`Prefetcher::into_cache`] for a plan over several datasets.
+    pub fn of_sources(
+        sources: Vec<Arc<Fetcher>>,
+        plan: P,
+        window: Window,
+        awaited: bool,
+    ) -> Result<Self> {
+        let step = step(sources.iter().filter_map(|it| it.manifest.mean_in_shards()).max(), window);
+        let mut lookups = Lookups::new(sources, Consumer::Cache);
+        lookups.awaited = awaited;
+        let options = Options { step, ..Options::new(Consumer::Cache, window) };
+        Self::new(plan, ReadAhead::new([]), options, lookups)
     }
 
     /// The size of the next sample to arrive, and what the cache made of it. For a caller who is
@@ -114,7 +126,7 @@ impl Prefetcher<Vec<u64>> {
 }
 
 /// A power of two, so that steps stay aligned when the window changes.
-fn step(fetcher: &Fetcher, window: Window) -> Window {
-    let step = window.step(fetcher.manifest.mean_in_shards(), None);
+fn step(mean_in_shards: Option<u64>, window: Window) -> Window {
+    let step = window.step(mean_in_shards, None);
     Window { samples: 1 << step.samples.ilog2(), ..step }
 }

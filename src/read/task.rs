@@ -294,6 +294,9 @@ impl ReadTask {
             self.span.samples.clone().filter_map(bytes_of).collect()
         };
         let cut = match (&fetcher.store.group, spot.entry.size) {
+            (Some(_), Some(size)) if map.overlaps() && self.span.samples.end > first + 1 => {
+                Cut::Pages(size)
+            }
             (Some(_), Some(size)) => Cut::of_rows(size, map.rows, rows),
             _ => Cut::Whole,
         };

@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, path::Path};
 
 use super::{
     Report, lead::LeadCollector, ledgers::Ledgers, reads::ReadCollector,
-    replacements::ReplacementCollector, step_grid::StepCounter, step_stats::StepStats, summary,
+    replacements::ReplacementCollector, sources::SourceCollector, step_grid::StepCounter,
+    step_stats::StepStats, summary,
 };
 use crate::{
     Error, Result,
@@ -31,6 +32,7 @@ struct Totals {
     steps: StepCounter,
     reads: ReadCollector,
     lead: LeadCollector,
+    sources: SourceCollector,
     replacements: ReplacementCollector,
 }
 
@@ -60,6 +62,7 @@ impl Report {
             timing: StepStats::of(&Timeline::new(filler.grid), filler.layout),
             reads: totals.reads.reads(),
             lead: totals.lead.lead(),
+            sources: totals.sources.rows(),
             slowest_objects: totals.reads.slowest,
             replacements: totals.replacements.replacements(world_size),
             damaged_lines,
@@ -169,6 +172,11 @@ impl Totals {
             Line::Lead(lead) => {
                 self.lead.add(lead);
                 lead.rank
+            }
+            Line::Sources(counts) => {
+                let rank = counts.rank;
+                self.sources.add(counts);
+                rank
             }
             Line::Swap(event) => {
                 self.replacements.swapped += 1;

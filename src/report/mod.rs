@@ -7,6 +7,7 @@ mod ledgers;
 mod page;
 mod reads;
 mod replacements;
+mod sources;
 mod step_grid;
 mod step_stats;
 mod summary;
@@ -36,6 +37,8 @@ pub struct Report {
     timing: step_stats::StepStats,
     reads: reads::ReadStats,
     lead: Option<lead::LeadStats>,
+    /// Of a mixture.
+    sources: Vec<sources::SourceRow>,
     slowest_objects: Vec<reads::SlowObject>,
     replacements: replacements::Replacements,
     damaged_lines: u64,

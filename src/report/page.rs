@@ -3,6 +3,7 @@
 use super::{
     Report,
     charts::{self, SHADES},
+    sources::SourceRow,
     summary::{CANCELLED, at_least, name},
 };
 use crate::message::words::{count, number, time};
@@ -32,7 +33,7 @@ impl Report {
 <main>
 <ul id="notes">{notes}</ul>
 {figures}
-{stragglers}{steps}{reads}<div class="pair">{slowest}{replacements}</div>
+{stragglers}{steps}{sources}{reads}<div class="pair">{slowest}{replacements}</div>
 {lost}</main>
 </body>
 </html>
@@ -42,6 +43,7 @@ impl Report {
             figures = figures(self),
             stragglers = stragglers(self),
             steps = steps(self),
+            sources = sources(self),
             reads = reads(self),
             slowest = slowest(self),
             replacements = replacements(self),
@@ -173,6 +175,23 @@ fn steps(report: &Report) -> String {
         body += &timing.variation();
     }
     section("steps", "Iteration time by rank", &about, &body)
+}
+
+fn sources(report: &Report) -> String {
+    if report.sources.is_empty() {
+        return String::new();
+    }
+    let [share, weight, passes, waits, waited] =
+        ["Share", "Weight", "Passes", "Waits", "Time waited"].map(|title| (title, "number"));
+    let columns = [("Source", "key"), share, weight, passes, waits, waited];
+    let about =
+        "The share is of the whole run, and the weight is the latest. Waits are all ranks'.";
+    section(
+        "sources",
+        "Sources",
+        about,
+        &table(columns, report.sources.iter().map(SourceRow::words)),
+    )
 }
 
 fn reads(report: &Report) -> String {

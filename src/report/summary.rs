@@ -5,6 +5,7 @@ use std::fmt;
 use super::{
     Report,
     reads::{Percentile, SlowObject},
+    sources::SourceRow,
     step_stats::StragglerRow,
 };
 use crate::{
@@ -100,6 +101,15 @@ impl StragglerRow {
     }
 }
 
+impl SourceRow {
+    /// Its name, its share, its weight, its passes, and how often and how long it was waited for.
+    pub(super) fn words(&self) -> [String; 6] {
+        let (share, weight, passes) = (percent(self.share), percent(self.weight), self.passes);
+        let (waits, waited) = (number(self.waits), time(self.wait_seconds));
+        [name(&self.name), share, weight, format!("{passes:.2}"), waits, waited]
+    }
+}
+
 impl Percentile {
     /// Its name, and its time with hedges and without.
     pub(super) fn words(&self) -> [String; 3] {
@@ -163,6 +173,15 @@ impl fmt::Display for Report {
                 lead.latest_rank
             )?;
         }
+        if !self.sources.is_empty() {
+            write!(f, "\n\nSources")?;
+        }
+        let source = |source: &SourceRow| {
+            let [name, share, weight, passes, _, waited] = source.words();
+            let waits = count(source.waits, "wait");
+            format!("{name}: share {share} (weight {weight}), {passes} passes, {waits} ({waited})")
+        };
+        list(f, self.sources.iter().map(source))?;
         write!(f, "\n\n{}", self.hedging())?;
         if self.reads.count > 0 {
             let line = |(nth, title): (usize, &&str)| {

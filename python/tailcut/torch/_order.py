@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tailcut.torch._unwrap import pack
+from tailcut._unwrap import pack
 
 
 def draw(order: Any, randomness: str | None) -> tuple[bytes, str]:

@@ -10,12 +10,14 @@ from torch.utils.data import DistributedSampler
 from tailcut import _native
 from tailcut._dataset import Dataset
 from tailcut._handles import this_process
+from tailcut._mix import Mix
 from tailcut._options import LoaderOptions
+from tailcut._served import process_group, start
 from tailcut.torch import _callers as callers
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import Pass, PassCounter, restored_loop, restores_finished_loop
 from tailcut.torch._order import load_generator, save_generator
-from tailcut.torch._share import Share, process_group
+from tailcut.torch._share import Share
 from tailcut.torch._state import State
 
 
@@ -36,7 +38,7 @@ class Running:
 class ResumableSampler(DistributedSampler[int]):
     """The part of `Sampler` that the code for trainers moves. Pickles name its attributes."""
 
-    def __init__(self, data: Dataset, share: Share, order: Iterable[int] | None) -> None:
+    def __init__(self, data: Dataset | Mix, share: Share, order: Iterable[int] | None) -> None:
         # DistributedSampler's own would insist on a process group, which Lightning starts later.
         self.epoch = 0
         self._data, self._share, self._order = data, share, order
@@ -240,7 +242,7 @@ class ResumableSampler(DistributedSampler[int]):
         return self._running
 
     def _start(self, settings: LoaderOptions, loaded: Sequence[State]) -> Running:
-        loader = _native.Loader(self._data._handle.get(), settings, [s["loader"] for s in loaded])
+        loader = start(self._data, settings, [s["loader"] for s in loaded])
         return Running(this_process(), settings, loader)
 
 

@@ -1,14 +1,14 @@
 """The sampler, and each pass over it."""
 
-import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from dataclasses import replace
 from itertools import repeat
-from time import perf_counter
 from typing import Any, TypeVar
 
+from tailcut import _native
 from tailcut import _options as options
-from tailcut._options import LoaderOptions, PathLike, Size, Time
+from tailcut._options import PathLike, Size, Time
+from tailcut._served import Serving, datasets, is_a_stream, served
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch import _lightning as lightning
@@ -25,12 +25,11 @@ from tailcut.torch._order import draw
 from tailcut.torch._resume import ResumableSampler
 from tailcut.torch._share import Share
 from tailcut.torch._timing import Timed
-from tailcut.torch._unwrap import pack, pack_labels, unwrap
 
 _Batch = TypeVar("_Batch")
 
 
-class Sampler(ResumableSampler):
+class Sampler(ResumableSampler, Serving):
     """Stands where `DistributedSampler` stood, and reads ahead into the node's cache.
 
     It yields an index once its sample is cached. The samples behind a late one go first, and
@@ -38,19 +37,25 @@ class Sampler(ResumableSampler):
     The dataset stays exact, so labels stay right with any dataset class.
 
     Args:
-        dataset: A `tailcut.Dataset`, or a `Subset` of one.
+        dataset: A `tailcut.Dataset`, a `Subset` of one, or a `tailcut.Mix`.
         num_replicas, rank: By default the trainer's, else the process group's or the launcher's.
         shuffle: True or ``"full"``; ``"blocks"`` for shards that far outgrow the cache; False.
         seed: The same on every rank.
         drop_last: Cut the ranks to the same count, in place of padding them.
         order: Another sampler or a list of indices, which this rank serves as it is.
         shard_order: The order is the whole job's, the same on every rank, and is dealt by stride.
+        samples: Makes each epoch the next so many positions of the stream, over all ranks. For a
+            mixture the default is its length.
         span: The samples that the block shuffle mixes at a time.
+        lanes: Lays the block shuffle out for so many readers, whatever the world size. A stream
+            has 64 by default.
         partition: ``"node"`` has each node keep the same share of the data across epochs.
         exchange: The part of its share that a node swaps with others each epoch, by default 10%.
         ranks_per_node: By default the launcher's, else 1.
         eval: Never pad, swap or replace. Ranks may then differ by one sample.
-        on_late: ``"wait"``, ``"swap"`` or ``"replace"``, which is the default with a shuffle.
+        on_late: ``"wait"``, ``"swap"`` or ``"replace"``, which is the default with a shuffle. A
+            stream waits by default.
+        on_error: ``"raise"``, or ``"replace"`` for a stand-in if a sample is missing or damaged.
         deadline: The age at which a read is late, or ``"auto"``.
         max_replace: The share of this rank's samples that may be replaced, by default 0.01%.
         replace_within_class: Draw stand-ins from the late sample's label, or else top folder.
@@ -76,12 +81,15 @@ class Sampler(ResumableSampler):
         *,
         order: Iterable[int] | None = None,
         shard_order: bool = False,
+        samples: int | None = None,
         span: int | None = None,
+        lanes: int | None = None,
         partition: str | None = None,
         exchange: options.Share | None = None,
         ranks_per_node: int | None = None,
         eval: bool = False,
         on_late: str | None = None,
+        on_error: str | None = None,
         deadline: Time | None = None,
         max_replace: options.Share | None = None,
         replace_within_class: bool | None = None,
@@ -94,47 +102,21 @@ class Sampler(ResumableSampler):
         ledger: PathLike | None = None,
         replay: PathLike | None = None,
     ) -> None:
-        data, subset = unwrap(dataset)
-        data._handle.ensure_shared_cache()
+        data, given = served(dataset, locals())
+        scratch = None
+        for each in datasets(data):
+            scratch = each._handle.ensure_shared_cache(scratch)
         self.dataset = dataset
         self.seed = seed
         self.shuffle = shuffle not in (False, "none")
         self.drop_last = drop_last
         order = list(order) if isinstance(order, Iterator) else order
-        deadline = options.given("deadline", deadline)
-        deadline = None if deadline == "auto" else deadline
-        if partition == "node" and order is not None:
-            raise ValueError('partition="node" decides the order; leave out one of the two')
-        if shard_order and order is None:
-            raise ValueError("shard_order=True deals out an order of your own; give it as order=")
-        given = LoaderOptions(
-            seed=options.count("seed", seed),
-            shuffle=shuffle if isinstance(shuffle, str) else "full" if shuffle else "none",
-            drop_last=drop_last and (order is None or shard_order),
-            shard_order=shard_order,
-            span=options.maybe_count("span", span),
-            partition="none" if partition is None else partition,
-            exchange=options.parsed("exchange", options.share, exchange),
-            ranks_per_node=options.maybe_count("ranks_per_node", ranks_per_node),
-            eval=eval,
-            batch_size=options.count("batch_size", batch_size),
-            on_late=options.given("on_late", on_late),
-            deadline=options.parsed("deadline", options.seconds, deadline),
-            max_replace=options.parsed("max_replace", options.share, max_replace),
-            replace_within_class=replace_within_class,
-            window=options.count_setting("window", window),
-            window_bytes=options.setting("window_bytes", options.size, window_bytes),
-            lookahead=options.setting("lookahead", options.seconds, lookahead),
-            epochs=options.maybe_count("epochs", epochs),
-            subset=options.maybe(pack, subset),
-            labels=options.maybe(pack_labels, labels),
-            ledger=options.maybe(options.local, ledger),
-            replay=options.maybe(options.local, replay),
-        )
+        if is_a_stream(data, given):
+            given = replace(given, on_late=given.on_late or "wait")
         super().__init__(data, Share(given, rank, num_replicas, len(dataset), order), order)
         if replay is None:
             checked = self._start(self._share.settings_to_check(), [])
-            self._share.describe(checked.loader, data._handle.inherited.digest())
+            self._share.describe(checked.loader)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -257,41 +239,16 @@ class Sampler(ResumableSampler):
         with lightning.clear_fetcher_on_error():
             super().load_state_dict(state)
 
-    def stats(self) -> dict[str, Any]:
-        """This epoch's samples, bytes, hits, group hits, hedges, swaps and replacements.
-
-        ``lead_seconds`` is how long the training could go on without the store.
-        """
-        return dict(json.loads(self._run().loader.stats()))
-
-    def warm(self, *, check: bool = False) -> dict[str, Any]:
-        """`Dataset.warm` for just the samples that this node keeps: its share, or the subset."""
-        return self._data._warm_report(self._run().loader.warm(check), check)
-
     def timed(self, loader: Iterable[_Batch]) -> Timed[_Batch]:
         """`loader`, with each step's wait and length entered in the ledger and the metrics.
 
         A `DataLoader` asks for indices ahead of the training, so the sampler cannot see these by
         itself. Write ``for batch in sampler.timed(loader)``.
         """
-        return Timed(loader, lambda: self._run().loader)
+        return Timed(loader, self._loader)
 
-    @contextmanager
-    def compute(self) -> Iterator[None]:
-        """Marks a block as this rank's own compute in the `timed` step under way.
-
-        Leave the all-reduce out, as it waits for other ranks. An accelerator works on after the
-        call that set it going, so end the block with a synchronisation, or use `mark_compute`.
-        """
-        began = perf_counter()
-        try:
-            yield
-        finally:
-            self.mark_compute(perf_counter() - began)
-
-    def mark_compute(self, time: Time) -> None:
-        """Adds a time that was measured another way, as by CUDA events, to the step's compute."""
-        self._run().loader.mark_compute(options.seconds(time))
+    def _loader(self) -> _native.Loader:
+        return self._run().loader
 
     def _count_pass(self, counter: PassCounter) -> None:
         """Fabric and Accelerate count passes from 0, whatever was set or loaded."""

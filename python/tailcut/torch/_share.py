@@ -1,6 +1,7 @@
 """Which share of the data is this process's, and whether it may reorder it."""
 
 import json
+import zlib
 from collections.abc import Iterable, Sized
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from tailcut import _native
 from tailcut import _options as options
 from tailcut._messages import logger
 from tailcut._options import LoaderOptions
+from tailcut._served import process_group
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch._consumer import batch_size, sampler_of
@@ -97,22 +99,35 @@ class Share:
         """Those whose last planned sample is known to be a repeat."""
         settings = self.settings()
         whole = self._dealt() % settings.world_size
-        by_stride = settings.shuffle != "blocks" and settings.partition == "none"
+        has_stretches = settings.shuffle == "blocks" and not (settings.lanes or settings.samples)
+        by_stride = not has_stretches and settings.partition == "none"
         pads = whole and by_stride and not (settings.eval or settings.drop_last)
         return range(whole, settings.world_size) if pads else range(0)
 
-    def describe(self, loader: _native.Loader, digest: str) -> None:
+    def describe(self, loader: _native.Loader) -> None:
         """Notes what `compare` is to compare."""
-        given, order = self.options, self._order
-        shared = ("shuffle", "drop_last", "span", "partition", "exchange", "ranks_per_node")
+        given, order, state = self.options, self._order, json.loads(loader.state())
+        shared = (
+            "shuffle",
+            "drop_last",
+            "samples",
+            "span",
+            "lanes",
+            "partition",
+            "exchange",
+            "ranks_per_node",
+        )
         named = [f"{name}={value!r}" for name in shared if (value := getattr(given, name))]
         named += [f"an order of {len(order):,}"] if isinstance(order, Sized) else []
+        if "stream" in state:
+            weights = [(start, digest) for start, _, digest in state["stream"]["stages"]]
+            named.append(f"the weights {zlib.crc32(str(weights).encode()):08x}")
         self._terms = agreement.Terms(
             role=f"{given.eval} {order is None}",
             reorders=self.reorders,
             samples=self.samples,
-            fingerprint=json.loads(loader.state())["fingerprint"],
-            digest=digest,
+            fingerprint=state["fingerprint"],
+            digest=state["digest"],
             seed=given.seed if given.shuffle != "none" and order is None else 0,
             options=", ".join(named),
         )
@@ -185,7 +200,7 @@ class Share:
     def _dealt(self) -> int:
         """How many samples the ranks are known to divide."""
         if self._order is None:
-            return self.samples
+            return self.options.samples or self.samples
         sized = self._order if isinstance(self._order, Sized) else ()
         return len(sized) if self.options.shard_order else 0
 
@@ -199,12 +214,6 @@ class Share:
     def _has_model_peers(self) -> bool:
         group, shard = process_group(), self._trainers()
         return group is not None and shard is not None and shard[1] < group[1]
-
-
-def process_group() -> Shard | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return None
 
 
 def _job() -> Shard | None:

@@ -14,6 +14,8 @@ pub(crate) struct FolderRequest {
     pub columns: Option<Vec<String>>,
     pub dtype: Option<String>,
     pub sequence_length: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stride: Option<u64>,
     #[serde(skip_serializing_if = "is_no_one_split")]
     pub split: Option<String>,
     /// The objects were named one by one, by braces, so all are meant.
@@ -45,14 +47,15 @@ fn is_no_one_split(split: &Option<String>) -> bool {
 impl FolderRequest {
     /// `partitions` are the columns that the names of folders give.
     pub fn reading(&self, format: Format, partitions: Vec<String>) -> Result<Reading> {
-        let Self { columns, dtype, sequence_length, .. } = self.clone();
-        let reading = Reading { format, columns, dtype, sequence_length, partitions };
+        let Self { columns, dtype, sequence_length, stride, .. } = self.clone();
+        let stride = stride.filter(|_| stride != sequence_length);
+        let reading = Reading { format, columns, dtype, sequence_length, stride, partitions };
         reading.check().map(|()| reading)
     }
 
     /// Whether it has an option that only tokens have.
     pub fn is_of_tokens(&self) -> bool {
-        self.dtype.is_some() || self.sequence_length.is_some()
+        self.dtype.is_some() || self.sequence_length.or(self.stride).is_some()
     }
 
     /// The one split that is asked for.
@@ -104,6 +107,10 @@ impl FolderRequest {
             columns: self.columns.clone().or(made.columns),
             dtype: self.dtype.clone().or(made.dtype),
             sequence_length: self.sequence_length.or(made.sequence_length),
+            // A manifest's stride goes with its length.
+            stride: self.stride.or(made.stride.filter(|_| {
+                self.sequence_length.is_none_or(|length| made.sequence_length == Some(length))
+            })),
             ..self.clone()
         }
     }

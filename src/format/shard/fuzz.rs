@@ -32,6 +32,9 @@ pub(super) fn read_all(
         &Layout::Fixed { start, stride, count } => (0..count.min(MOST_ROWS as u64))
             .map(|row| start + row * stride..start + (row + 1) * stride)
             .collect(),
+        &Layout::Strided { start, stride, len, count } => (0..count.min(MOST_ROWS as u64))
+            .map(|row| start + row * stride..start + row * stride + len)
+            .collect(),
         Layout::Ranges(ranges) => ranges.clone(),
         Layout::Blocks(blocks) => {
             for block in blocks {

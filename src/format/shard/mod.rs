@@ -91,6 +91,8 @@ type Visit<'a> = &'a mut dyn FnMut(Range<u64>, Bytes) -> Result<()>;
 pub(crate) enum Layout {
     /// `count` samples of `stride` bytes each, end to end.
     Fixed { start: u64, stride: u64, count: u64 },
+    /// `count` samples of `len` bytes each, which start `stride` bytes apart.
+    Strided { start: u64, stride: u64, len: u64, count: u64 },
     /// One range a sample, rising and not overlapping. FFRecord's and MDS's may be empty.
     Ranges(Vec<Range<u64>>),
     /// Samples that can only be decoded together.
@@ -100,7 +102,7 @@ pub(crate) enum Layout {
 impl Layout {
     pub(crate) fn rows(&self) -> u64 {
         match self {
-            Self::Fixed { count, .. } => *count,
+            Self::Fixed { count, .. } | Self::Strided { count, .. } => *count,
             Self::Ranges(ranges) => ranges.len() as u64,
             Self::Blocks(blocks) => blocks.iter().map(|block| block.rows).sum(),
         }

@@ -115,6 +115,10 @@ pub(crate) struct Reading {
     pub(crate) dtype: Option<String>,
     /// How many tokens make a sample.
     pub(crate) sequence_length: Option<u64>,
+    /// How many tokens apart samples start, if that is not their length. It is left out otherwise,
+    /// since the encoded settings name what is cached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stride: Option<u64>,
     /// Columns that a shard need not have, since its folders' names give them.
     #[serde(skip)]
     pub(crate) partitions: Vec<String>,
@@ -125,7 +129,8 @@ impl Reading {
     pub(crate) const DECODER_VERSION: u32 = 1;
 
     pub(crate) fn new(format: Format) -> Self {
-        Self { format, columns: None, dtype: None, sequence_length: None, partitions: Vec::new() }
+        let (columns, dtype, sequence_length, stride, partitions) = Default::default();
+        Self { format, columns, dtype, sequence_length, stride, partitions }
     }
 
     /// Refuses settings that the format has no use for.
@@ -137,11 +142,12 @@ impl Reading {
         }
         if format == Format::Tokens {
             self.check_tokens()?;
-        } else if self.dtype.is_some() || self.sequence_length.is_some() {
+        } else if self.dtype.is_some() || self.sequence_length.or(self.stride).is_some() {
             return Err(Error::invalid(format_args!(
-                "{} and {} are for {}, not {format}",
+                "{}, {} and {} are for {}, not {format}",
                 option("dtype"),
                 option("sequence_length"),
+                option("stride"),
                 option("format").choice("tokens")
             )));
         }
@@ -176,7 +182,18 @@ impl Reading {
                  string such as >u2"
             )));
         }
-        self.sequence_length.map_or(Ok(()), |length| sequence(dtype, length).map(drop))
+        match (self.sequence_length, self.stride) {
+            (_, Some(0)) => Err(Error::invalid(format_args!(
+                "{} is 0, but samples must start at least one token apart",
+                option("stride")
+            ))),
+            (None, Some(_)) => Err(Error::invalid(format_args!(
+                "{} says how far apart samples start; say how long they are with {}",
+                option("stride"),
+                option("sequence_length")
+            ))),
+            (length, _) => length.map_or(Ok(()), |length| sequence(dtype, length).map(drop)),
+        }
     }
 
     /// The type string of the type that the user gave.

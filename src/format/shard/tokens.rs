@@ -82,8 +82,8 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, hint: Hint) -> Re
         return Ok(ShardIndex { revised: true, ..index });
     };
     table.map(|table| table.last(1, len)).transpose()?;
-    let ((row, stride), body) = (sequence(dtype, length)?, len - run.start);
-    let token = stride / length;
+    let ((row, size), body) = (sequence(dtype, length)?, len - run.start);
+    let token = size / length;
     if !body.is_multiple_of(token) {
         return Err(Error::corrupt(format_args!(
             "is cut short at byte {len}, within a token of {token} bytes; check {}, or copy \
@@ -91,7 +91,16 @@ pub(super) fn index(reading: &Reading, shard: &dyn ShardBytes, hint: Hint) -> Re
             option("dtype")
         )));
     }
-    let layout = Layout::Fixed { start: run.start, stride, count: body / stride };
+    let layout = match reading.stride.map(|tokens| tokens.saturating_mul(token)) {
+        None => Layout::Fixed { start: run.start, stride: size, count: body / size },
+        Some(stride) => {
+            let count = body.checked_sub(size).map_or(0, |rest| rest / stride + 1);
+            count.checked_mul(size).ok_or_else(|| {
+                Error::invalid(format_args!("has too many samples; raise {}", option("stride")))
+            })?;
+            Layout::Strided { start: run.start, stride, len: size, count }
+        }
+    };
     let revised = run.start > 0 || reading.dtype.is_none();
     let mark = if matches!(hint, Hint::Bare) { UNSEEN } else { &[] };
     Ok(ShardIndex { revised, ..ShardIndex::new(layout, [mark, &codec::encode(&row)].concat()) })
@@ -133,7 +142,7 @@ fn header(reading: &Reading, shard: &dyn ShardBytes) -> Result<TokenRun> {
         if !is_a_number(&row.dtype) {
             return other("an array of what are not numbers");
         }
-        if width != 1 && reading.sequence_length != Some(width) {
+        if width != 1 && (reading.sequence_length, reading.stride) != (Some(width), None) {
             return Err(Error::invalid(format_args!(
                 "has rows of {width} values already; read those with {} alone",
                 option("format").choice("npy")

@@ -2,7 +2,8 @@
 //! few files were mended is still the same.
 //!
 //! A digest is the sizes of some evenly spaced objects, joined by `.`, then `-` and a sum of some
-//! bytes of the first shard. A part that the manifest does not know is empty.
+//! bytes of the first shard. A part that the manifest does not know is empty. A mixture's is those
+//! of some of its sources, joined by `;`.
 
 use super::manifest::Manifest;
 
@@ -22,6 +23,10 @@ impl Manifest {
 /// Whether two digests are of different data, going by the parts that both have: most sizes differ,
 /// or the first shard has its size and other bytes.
 pub fn differ(one: &str, other: &str) -> bool {
+    one.split(';').zip(other.split(';')).any(|(one, other)| datasets_differ(one, other))
+}
+
+fn datasets_differ(one: &str, other: &str) -> bool {
     let [(sizes, excerpt), (other_sizes, other_excerpt)] =
         [one, other].map(|digest| digest.split_once('-').unwrap_or_default());
     let unlike = |one: &str, other: &str| !one.is_empty() && !other.is_empty() && one != other;

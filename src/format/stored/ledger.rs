@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     digest::differ,
     state::{Run, Standing},
-    timings::{Allowed, Lead, Reads, Steps},
+    timings::{Allowed, Lead, Reads, SourceCounts, Steps},
 };
 use crate::{
     Error, Result,
@@ -23,6 +23,7 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const START: &[u8] = br#"{"event":"epoch","#;
 const STEPS: &[u8] = br#"{"event":"steps","#;
 const READS: &[u8] = br#"{"event":"reads","#;
+const SOURCES: &[u8] = br#"{"event":"sources","#;
 /// An epoch's line ends in spaces, so that this fits over its last brace when the disk is full.
 pub(crate) const CUT_SHORT: &[u8] = br#","cut_short":true}"#;
 /// The longest line is the start of an epoch that was resumed on another world size.
@@ -60,11 +61,15 @@ pub(crate) enum Line {
         /// The late sample's and the stand-in's, if the loader has labels.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         labels: Option<[u64; 2]>,
+        /// Why it could not be read, if it was not merely late.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
     },
     Allowance(Allowed),
     Steps(Steps),
     Reads(Reads),
     Lead(Lead),
+    Sources(SourceCounts),
     /// Something that a later release records, and that does not bear on the order.
     #[serde(other)]
     Other,
@@ -144,7 +149,7 @@ impl Ledger {
     pub fn read(&mut self, text: &[u8]) -> Result<()> {
         self.lines += 1;
         // Whole or cut short, timings do not bear on the order, unless another line ran into them.
-        let is_timings = [STEPS, READS].iter().any(|start| text.starts_with(start));
+        let is_timings = [STEPS, READS, SOURCES].iter().any(|start| text.starts_with(start));
         if is_timings && memchr::memmem::find(&text[1..], br#"{"event":"#).is_none() {
             return Ok(());
         }
@@ -170,9 +175,8 @@ impl Ledger {
             }
             Line::Swap(event) => self.turn(&event, None),
             Line::Replace { late, stand_in, .. } => self.turn(&late, Some(stand_in)),
-            Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Lead(_) | Line::Other => {
-                Ok(())
-            }
+            Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Lead(_) => Ok(()),
+            Line::Sources(_) | Line::Other => Ok(()),
         }
     }
 

@@ -136,6 +136,7 @@ impl ManifestBuilder {
             // Where each shard starts, but not where its map does, which depends on the columns.
             directory.chunks(ROW).for_each(|row| _ = fingerprint.update(&row[..8]));
             fingerprint.update(&samples.to_le_bytes());
+            reading.stride.inspect(|stride| _ = fingerprint.update(&stride.to_le_bytes()));
             contents.update(&codec::encode(&(reading, decoder)));
         }
         bytes.extend(by_key.into_iter().flat_map(u64::to_le_bytes));

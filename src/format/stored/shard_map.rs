@@ -19,6 +19,8 @@ const HEADER: usize = 48;
 const FIXED: u64 = 0;
 const RANGES: u64 = 1;
 const BLOCKS: u64 = 2;
+/// Like `FIXED`, but a sample's length is its part of the bytes of all.
+const STRIDED: u64 = 3;
 const NAMED: u64 = 1 << 8;
 const CHECKED: u64 = 1 << 9;
 const REVISED: u64 = 1 << 10;
@@ -52,6 +54,7 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
     let columns = index.columns.as_deref().map_or(0, digest);
     let (kind, numbers, bytes) = match &index.layout {
         Layout::Fixed { start, stride, count } => (FIXED, [*start, *stride], stride * count),
+        Layout::Strided { start, stride, len, count } => (STRIDED, [*start, *stride], len * count),
         Layout::Ranges(ranges) => {
             let checks = index.checks.as_deref().unwrap_or_default();
             for (row, range) in ranges.iter().enumerate() {
@@ -110,7 +113,7 @@ impl<'a> ShardMap<'a> {
         let (kind, rows, numbers) = (word(0)?, word(1)?, [word(2)?, word(3)?]);
         let (detail, rest) = encoded.get(HEADER..)?.split_at_checked(word(5)? as usize)?;
         let (table, names) = rest.split_at_checked(match kind & 0xff {
-            FIXED => 0,
+            FIXED | STRIDED => 0,
             RANGES => (rows as usize).checked_mul(RANGE_ROW)?,
             BLOCKS => (numbers[0] as usize).checked_mul(BLOCK_ROW)?,
             _ => return None,
@@ -120,6 +123,11 @@ impl<'a> ShardMap<'a> {
 
     pub fn has_blocks(&self) -> bool {
         self.kind & 0xff == BLOCKS
+    }
+
+    /// Whether neighbouring samples share bytes.
+    pub fn overlaps(&self) -> bool {
+        self.kind & 0xff == STRIDED && self.numbers[1] < self.bytes / self.rows.max(1)
     }
 
     /// What sets its rows apart from others of the same bytes, or 0. See [`ShardIndex::revised`].
@@ -136,15 +144,17 @@ impl<'a> ShardMap<'a> {
 
     /// The [`digest`] of a table's columns.
     pub fn columns(&self) -> Option<u64> {
-        Some(self.numbers[1]).filter(|&digest| digest != 0 && self.kind & 0xff != FIXED)
+        Some(self.numbers[1])
+            .filter(|&digest| digest != 0 && matches!(self.kind & 0xff, RANGES | BLOCKS))
     }
 
     pub fn extent(&self, row: u64) -> Option<Extent> {
         let at = (row < self.rows).then_some(row as usize)?;
         let (start, len, check) = match self.kind & 0xff {
-            FIXED => {
+            kind @ (FIXED | STRIDED) => {
                 let [start, stride] = self.numbers;
-                (start.checked_add(row.checked_mul(stride)?)?, stride, None)
+                let len = if kind == FIXED { stride } else { self.bytes / self.rows };
+                (start.checked_add(row.checked_mul(stride)?)?, len, None)
             }
             RANGES => {
                 let entry = &self.table[at * RANGE_ROW..];

@@ -12,6 +12,7 @@ use crate::{
             partition::Sharing,
             progress::{EpochProgress, Turn},
             share::{Remainder, Share, Tail},
+            stream::ENDLESS,
         },
         schedule::{allowance::Allowance, spacing::Displaced},
     },
@@ -19,6 +20,7 @@ use crate::{
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const MAX_WORLD_SIZE: u64 = 1 << 24;
+pub(crate) const MAX_LANES: u64 = 4096;
 
 /// How an epoch's order is drawn.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +40,7 @@ pub enum Shuffle {
 /// Everything that decides a rank's planned order, besides the epoch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run {
-    /// Of the dataset, and of the subset if there is one.
+    /// Of the dataset, and of the subset if there is one. Of a mixture, that of its first sources.
     pub fingerprint: String,
     pub seed: u64,
     pub shuffle: Shuffle,
@@ -48,9 +50,31 @@ pub(crate) struct Run {
     /// With a partition by node alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<Sharing>,
+    /// Where epochs are stretches of a stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<Box<StreamTerms>>,
     #[serde(flatten)]
     pub share: Share,
 }
+
+/// What decides a stream, besides the seed and the shuffle.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct StreamTerms {
+    /// The positions of an epoch.
+    pub samples: u64,
+    /// With the block shuffle alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lanes: Option<u64>,
+    /// Of the lanes, at the end of a pass.
+    pub margin: u64,
+    pub stages: Vec<StageMark>,
+    /// A digest of the sources in the order in which their items are numbered.
+    pub numbering: String,
+}
+
+/// A stage's first position, and digests of the sources that have weight in it and of those weights.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct StageMark(pub u64, pub String, pub String);
 
 impl Run {
     /// Whether an order can be drawn from these settings, which were read from a file.
@@ -60,6 +84,11 @@ impl Run {
             && world_size <= MAX_WORLD_SIZE
             && tail != Tail::Drop(0)
             && self.partition.is_none_or(|sharing| sharing.fits(world_size))
+            && self.lanes().is_none_or(|lanes| (1..=MAX_LANES).contains(&lanes))
+    }
+
+    pub fn lanes(&self) -> Option<u64> {
+        self.stream.as_ref()?.lanes
     }
 
     /// The rank's turn at the order. The settings must be sound.
@@ -72,7 +101,7 @@ impl Run {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Standing {
     pub epoch: u64,
-    /// The digest of the epoch's order, if the user gave it.
+    /// The digest of the epoch's order if the user gave it, or the name of an endless stream's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub order: Option<String>,
     /// That order's length, if it is the whole job's and is dealt out to the ranks.
@@ -85,6 +114,17 @@ pub(crate) struct Standing {
 }
 
 impl Standing {
+    /// Whether it is in an endless stream, and not in an epoch.
+    pub fn is_endless(&self) -> bool {
+        self.dealt == Some(ENDLESS)
+    }
+
+    /// The places of the order that a job of this size has consumed, if its ranks are in step.
+    pub fn consumed(&self, world_size: u64) -> u64 {
+        let dealt = self.progress.served().saturating_mul(world_size);
+        self.rest.from.saturating_sub(self.rest.head.len() as u64).saturating_add(dealt)
+    }
+
     /// The length of the order that the ranks share, where the loader has `items`. `None` if this
     /// rank has an order of its own.
     pub fn shared_len(&self, items: u64) -> Option<u64> {
@@ -130,6 +170,12 @@ impl LoaderState {
         self.standing
             .as_ref()
             .map_or(0, |s| s.progress.cursor.saturating_sub(s.progress.late.len() as u64))
+    }
+
+    /// In a [`stream`](crate::Loader::stream), the samples that all ranks have consumed.
+    pub fn consumed(&self) -> Option<u64> {
+        let standing = self.standing.as_ref().filter(|standing| standing.is_endless());
+        standing.map(|standing| standing.consumed(self.run.share.world_size))
     }
 
     /// Samples that this rank has replaced in the whole run.

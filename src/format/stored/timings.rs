@@ -67,7 +67,27 @@ pub(crate) struct Lead {
     pub us: u64,
 }
 
-/// Where a rank stands with its allowance as a pass begins.
+/// What a rank has had of a mixture's sources since its last such line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SourceCounts {
+    pub rank: u64,
+    /// Since 1970.
+    pub at_us: u64,
+    pub sources: Vec<SourceCount>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SourceCount {
+    pub name: String,
+    /// These two are the whole job's, at this time.
+    pub weight: f64,
+    pub passes: f64,
+    pub samples: u64,
+    pub waits: u64,
+    pub wait_us: u64,
+}
+
+/// Where a rank stands with its allowance as a pass begins, or as a stream's grows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Allowed {
     pub pass: Pass,

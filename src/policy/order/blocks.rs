@@ -33,6 +33,11 @@ impl Mixing {
         });
         Self { span, piece: samples(PIECE_BYTES).max(span / PIECES_A_SPAN).clamp(1, span.max(1)) }
     }
+
+    /// For a stream's source. Its lanes have spans of their own, so only the pieces count.
+    pub fn of_lanes(sample_bytes: u64) -> Self {
+        Self { span: 1, piece: (PIECE_BYTES / sample_bytes.max(1)).max(1) }
+    }
 }
 
 /// Items, grouped by the shard that they lie in.
@@ -85,25 +90,30 @@ impl BlockOrder {
     /// The item at `position` of a rank's stretch, which has `len` items from `start` on, and
     /// wraps around at `items`.
     pub fn item(&self, start: u64, len: u64, items: u64, position: u64) -> u64 {
-        let ([seed, epoch], Mixing { span, piece }) = (self.seed, self.mixing);
-        let shuffled = |purpose, key, len, place| {
-            Permutation::computed(len, &mut Random::new(purpose, &[seed, epoch, key, len]))
-                .at(place)
-        };
+        let span = self.mixing.span;
         let span_start = position - position % span;
-        let in_span = shuffled(
+        let in_span = self.shuffled(
             "tailcut span",
             start + span_start,
             span.min(len - span_start),
             position % span,
         );
-        let place = (start + span_start + in_span) % items;
+        self.at((start + span_start + in_span) % items)
+    }
 
+    fn shuffled(&self, purpose: &str, key: u64, len: u64, place: u64) -> u64 {
+        let [seed, epoch] = self.seed;
+        Permutation::computed(len, &mut Random::new(purpose, &[seed, epoch, key, len])).at(place)
+    }
+
+    /// The item at `place` of the shards laid end to end.
+    pub fn at(&self, place: u64) -> u64 {
         let shard = self.placed[self.placed.partition_point(|shard| shard.at <= place) - 1];
-        let mut row = place - shard.at;
+        let (mut row, piece) = (place - shard.at, self.mixing.piece);
         if row / piece < shard.whole_pieces {
-            row = shuffled("tailcut pieces", shard.first, shard.whole_pieces, row / piece) * piece
-                + row % piece;
+            let moved =
+                self.shuffled("tailcut pieces", shard.first, shard.whole_pieces, row / piece);
+            row = moved * piece + row % piece;
         }
         self.shards
             .items

@@ -1,6 +1,6 @@
 //! What a consumer is to be served. A plan is a function of the position, so plans compose.
 
-use std::{iter, sync::Arc};
+use std::{iter, ops::Range, sync::Arc};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SampleId {
@@ -19,6 +19,44 @@ pub(crate) trait Plan {
     /// The samples of an item, one at least. They arrive, move and are replaced together.
     fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
         iter::once(SampleId { source: 0, index: item })
+    }
+
+    /// The positions whose samples lie beside this one's, and are best asked for with it.
+    fn companions(&self, position: u64) -> Companions {
+        Companions::none(position)
+    }
+}
+
+/// Evenly spaced positions, among which is the one that was asked about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Companions {
+    pub first: u64,
+    pub every: u64,
+    pub count: u64,
+}
+
+impl Companions {
+    pub fn none(position: u64) -> Self {
+        Self { first: position, every: 1, count: 1 }
+    }
+
+    pub fn positions(self) -> impl Iterator<Item = u64> {
+        (0..self.count).map(move |nth| self.first + nth * self.every)
+    }
+}
+
+/// Its items are its positions.
+impl Plan for Vec<SampleId> {
+    fn len(&self) -> u64 {
+        self.as_slice().len() as u64
+    }
+
+    fn item(&self, position: u64) -> u64 {
+        position
+    }
+
+    fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
+        iter::once(self[item as usize])
     }
 }
 
@@ -49,10 +87,44 @@ impl Items {
     }
 }
 
-/// A plan whose items are places in a subset.
-pub(crate) struct Subset<P>(pub P, pub Items);
+/// The items of several datasets, numbered through.
+#[derive(Debug)]
+pub(crate) struct Joined {
+    /// Where each dataset's begin, and at last their count.
+    firsts: Vec<u64>,
+    pub items: Vec<Items>,
+}
 
-impl<P: Plan> Plan for Subset<P> {
+impl Joined {
+    /// Each comes with the number of its dataset's samples.
+    pub fn new(all: impl IntoIterator<Item = (Items, u64)>) -> Self {
+        let (mut joined, mut end) = (Self { firsts: vec![0], items: Vec::new() }, 0_u64);
+        for (items, samples) in all {
+            end = end.saturating_add(items.len(samples));
+            joined.firsts.push(end);
+            joined.items.push(items);
+        }
+        joined
+    }
+
+    pub fn len(&self) -> u64 {
+        self.firsts[self.items.len()]
+    }
+
+    pub fn range(&self, source: usize) -> Range<u64> {
+        self.firsts[source]..self.firsts[source + 1]
+    }
+
+    pub fn sample(&self, item: u64) -> SampleId {
+        let source = self.firsts[1..self.items.len()].partition_point(|&first| first <= item);
+        SampleId { source, index: self.items[source].index(item - self.firsts[source]) }
+    }
+}
+
+/// A plan whose items are those of several datasets, or places in their subsets.
+pub(crate) struct Located<P>(pub P, pub Arc<Joined>);
+
+impl<P: Plan> Plan for Located<P> {
     fn len(&self) -> u64 {
         self.0.len()
     }
@@ -62,6 +134,10 @@ impl<P: Plan> Plan for Subset<P> {
     }
 
     fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
-        self.0.samples(self.1.index(item))
+        iter::once(self.1.sample(item))
+    }
+
+    fn companions(&self, position: u64) -> Companions {
+        self.0.companions(position)
     }
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::{
     blocks::{BlockOrder, Mixing, ShardSizes},
     partition::{NodeAssignment, NodeOrder, Sharing},
-    plan::Plan,
+    plan::{Companions, Plan},
     share::{Remainder, Share, Tail},
     shuffle::Permutation,
+    stream::{ENDLESS, Stream, StreamOrder},
 };
 
 /// How each epoch's order is drawn.
@@ -17,6 +18,8 @@ pub(crate) enum Shuffling {
     Full,
     Blocks(Arc<ShardSizes>, Mixing),
     Nodes(Sharing),
+    /// Each epoch is the next stretch of this.
+    Stream(Arc<Stream>),
 }
 
 /// The order of a whole epoch, before it is dealt to ranks.
@@ -28,6 +31,7 @@ pub(crate) enum Order {
     /// Ranks take stretches of this one, where they take turns at the others.
     Blocks(BlockOrder),
     Nodes(Box<NodeOrder>),
+    Stream(StreamOrder),
 }
 
 #[derive(Debug, Clone)]
@@ -53,6 +57,9 @@ impl RankOrder {
             Shuffling::Blocks(shards, mixing) => {
                 Order::Blocks(BlockOrder::new(shards.clone(), *mixing, seed, epoch))
             }
+            Shuffling::Stream(stream) => {
+                Order::Stream(StreamOrder::new(stream.clone(), epoch.wrapping_mul(items) % ENDLESS))
+            }
             Shuffling::Nodes(sharing) => {
                 let (node, nodes) = sharing.node(share);
                 let assignment =
@@ -69,6 +76,21 @@ impl RankOrder {
         };
         Self { order, items, share, rest }
     }
+
+    pub fn is_a_stream(&self) -> bool {
+        matches!(self.order, Order::Stream(_))
+    }
+
+    /// Where in its stream one of the rank's positions is, if the order is a stream's.
+    pub fn in_stream(&self, position: u64) -> Option<u64> {
+        let Order::Stream(order) = &self.order else { return None };
+        Some(order.first + self.place(position))
+    }
+
+    fn place(&self, position: u64) -> u64 {
+        let nth = position * self.share.world_size + self.share.rank;
+        self.rest.place(nth % self.rest.len(self.items))
+    }
 }
 
 impl Plan for RankOrder {
@@ -79,11 +101,12 @@ impl Plan for RankOrder {
     fn item(&self, position: u64) -> u64 {
         let Share { rank, world_size, tail } = self.share;
         let nth = position * world_size + rank;
-        let place = || self.rest.place(nth % self.rest.len(self.items));
+        let place = || self.place(position);
         match &self.order {
             Order::Sequential => place(),
             Order::Shuffled(permutation) => permutation.at(place()),
             Order::Given(items) => items[place() as usize],
+            Order::Stream(stream) => stream.at(place()),
             Order::Nodes(nodes) => nodes.at(if self.rest.is_whole() { nth } else { place() }),
             Order::Blocks(blocks) => {
                 let (each, over) = (self.items / world_size, self.items % world_size);
@@ -92,5 +115,18 @@ impl Plan for RankOrder {
                 blocks.item(start, self.len(), self.items, position)
             }
         }
+    }
+
+    /// The rank's positions in one span of a lane.
+    fn companions(&self, position: u64) -> Companions {
+        let Order::Stream(order) = &self.order else { return Companions::none(position) };
+        let Some(lanes) = order.stream.lanes() else { return Companions::none(position) };
+        let (at, every) =
+            (order.first + self.place(position), lanes.of_a_rank(self.share.world_size));
+        let (span, apart) = (lanes.span_around(at), every * self.share.world_size);
+        let before = ((at - span.start) / apart).min(position / every);
+        let from_here =
+            (span.end - at).div_ceil(apart).min((self.len() - position).div_ceil(every));
+        Companions { first: position - before * every, every, count: before + from_here }
     }
 }

@@ -14,6 +14,8 @@ pub(crate) struct Span {
     pub object: u64,
     pub samples: Range<u64>,
     pub kind: SpanKind,
+    /// Its shard's samples share bytes, as sequences do under a short stride.
+    pub overlaps: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,11 +50,20 @@ impl Span {
         if next.samples.end <= self.samples.end {
             return true;
         }
-        let few = next.samples.end - self.samples.start <= MAX_SAMPLES;
+        let count = next.samples.end - self.samples.start;
+        // Every sample of a read is copied out of it, however few bytes of its own it has.
+        let is_worth_copying = |size: u64| {
+            next.samples.start.saturating_sub(self.samples.end).saturating_mul(size) <= GAP_BYTES
+                && count.saturating_mul(size) <= 2 * REQUEST_BYTES
+        };
+        let is_near = |end: u64, theirs: &Range<u64>| match self.overlaps {
+            true => is_worth_copying(theirs.end - theirs.start),
+            false => theirs.start.checked_sub(end).is_some_and(|gap| gap <= GAP_BYTES),
+        };
         match (&mut self.kind, &next.kind) {
             (SpanKind::Bytes(ours), SpanKind::Bytes(theirs))
-                if few
-                    && theirs.start.checked_sub(ours.end).is_some_and(|gap| gap <= GAP_BYTES)
+                if count <= MAX_SAMPLES
+                    && is_near(ours.end, theirs)
                     && theirs.end - ours.start <= REQUEST_BYTES =>
             {
                 ours.end = theirs.end;

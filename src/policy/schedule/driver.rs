@@ -4,7 +4,7 @@
 //! that would have arrived in time, and a loader's state never runs ahead of the training.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     time::Duration,
 };
 
@@ -49,6 +49,10 @@ pub(crate) struct Options {
     pub window: Window,
     /// How much is admitted at a time.
     pub step: Window,
+    /// An item's [`Plan::companions`] are read when it is, beyond the window.
+    pub with_companions: bool,
+    /// A sampler waits for its items too, so as to hear of those that cannot be read.
+    pub awaits_errors: bool,
     /// How many items the consumer takes together.
     pub batch: u64,
     pub on_late: OnLate,
@@ -72,6 +76,8 @@ impl Options {
             consumer,
             window,
             step,
+            with_companions: false,
+            awaits_errors: false,
             batch: 1,
             on_late,
             allowance,
@@ -93,6 +99,8 @@ pub(crate) struct Part<R: Reads> {
     /// `None` until it arrives.
     pub result: Option<Result<R::Content, R::Error>>,
     started: Option<Duration>,
+    /// The size of the read that brings it, where that is not its own.
+    shared: Option<u64>,
 }
 
 impl<R: Reads> Part<R> {
@@ -106,6 +114,43 @@ pub(crate) struct Settled<R: Reads> {
     pub position: u64,
     pub item: u64,
     pub parts: SmallVec<[Part<R>; 1]>,
+}
+
+impl<R: Reads> Settled<R> {
+    fn new(plan: &impl Plan, reads: &R, position: u64) -> Self {
+        let item = plan.item(position);
+        let part = |sample| {
+            let size = reads.size(sample);
+            Part { sample, size, pending: None, result: None, started: None, shared: None }
+        };
+        Self { position, item, parts: plan.samples(item).map(part).collect() }
+    }
+
+    fn size(&self) -> u64 {
+        self.parts.iter().map(|part| part.size).fold(0, u64::saturating_add)
+    }
+
+    fn wanted(&self, needed_at: Duration) -> impl Iterator<Item = Wanted<PartId>> {
+        self.parts.iter().enumerate().map(move |(nth, &Part { sample, size, .. })| Wanted {
+            id: PartId { position: self.position, nth },
+            sample,
+            size,
+            needed_at,
+        })
+    }
+
+    /// Tells the schedule how far its reads had got at the time `at`.
+    fn tell(&self, schedule: &mut Schedule, reads: &R, at: Duration) {
+        let Self { position, ref parts, .. } = *self;
+        if parts.iter().all(|part| part.result.is_some()) {
+            return schedule.arrived(position, self.size(), at, |size| reads.deadline(size));
+        }
+        parts.iter().filter_map(|it| it.shared).for_each(|it| schedule.shares_a_read(position, it));
+        if parts.iter().all(|part| part.result.is_some() || part.started.is_some()) {
+            let last = parts.iter().filter_map(|part| part.started).max();
+            schedule.started(position, last.unwrap_or(at));
+        }
+    }
 }
 
 pub(crate) enum Action<R: Reads> {
@@ -136,6 +181,8 @@ pub(crate) struct Driver<P, R: Reads> {
     coming: ReadAhead<P>,
     /// By position.
     window: BTreeMap<u64, Settled<R>>,
+    /// How many of those are companions that the schedule has yet to admit.
+    early: u64,
     /// Samples that are being looked up, and items taken since the window was last topped up.
     looking: usize,
     taken: usize,
@@ -163,6 +210,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             schedule,
             coming,
             window: Default::default(),
+            early: 0,
             looking: 0,
             taken: 0,
             loaded: 0,
@@ -219,8 +267,8 @@ impl<P: Plan, R: Reads> Driver<P, R> {
 
     pub fn report(&mut self, id: PartId, report: Update<R>) {
         let PartId { position, nth } = id;
-        let Some(Settled { parts, .. }) = self.window.get_mut(&position) else { return };
-        let part = &mut parts[nth];
+        let Some(item) = self.window.get_mut(&position) else { return };
+        let part = &mut item.parts[nth];
         // A hit that was late and the read that was to stand in for it may both report.
         if part.result.is_some() {
             return;
@@ -232,7 +280,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         let at = match report {
             Update::Missed(pending) => return part.pending = Some(pending),
             Update::Started(at, shared) => {
-                shared.into_iter().for_each(|size| self.schedule.shares_a_read(position, size));
+                part.shared = shared.or(part.shared);
                 *part.started.insert(at)
             }
             Update::TimedOut(at, error) if self.options.consumer == Consumer::Cache => {
@@ -245,13 +293,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
                 at
             }
         };
-        if parts.iter().all(|part| part.result.is_some()) {
-            let size = parts.iter().map(|part| part.size).sum();
-            self.schedule.arrived(position, size, at, |size| self.reads.deadline(size));
-        } else if parts.iter().all(|part| part.result.is_some() || part.started.is_some()) {
-            let last = parts.iter().filter_map(|part| part.started).max();
-            self.schedule.started(position, last.unwrap_or(at));
-        }
+        item.tell(&mut self.schedule, &self.reads, at);
     }
 
     /// What the consumer gets at the time `now`, once all reports up to then are in.
@@ -270,7 +312,7 @@ impl<P: Plan, R: Reads> Driver<P, R> {
             Next::Blocked(position) => (Some(position), None),
             Next::Soon(at) => (None, at),
         };
-        let is_sampler = self.options.consumer == Consumer::Sampler;
+        let is_sampler = self.options.consumer == Consumer::Sampler && !self.options.awaits_errors;
         if let Some(Settled { position, parts, .. }) =
             blocked_by.and_then(|it| self.window.get(&it))
             && is_sampler
@@ -358,37 +400,51 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         self.options.pace.took_an_item(now);
         self.taken += 1;
         let item = self.window.remove(&position);
-        if self.taken >= (self.window.len() / 8).min(TOP_UP) {
+        if self.taken >= (self.admitted() as usize / 8).min(TOP_UP) {
             let has_time = self.options.consumer == Consumer::Sampler
                 || self.options.pace.interval() >= LEISURELY;
-            let pause = has_time.then(|| pause_before_top_up(self.window.len() as u64));
+            let pause = has_time.then(|| pause_before_top_up(self.admitted()));
             self.top_up(now, pause.unwrap_or_default());
         }
         item
     }
 
+    /// The items in the window that count against it.
+    fn admitted(&self) -> u64 {
+        self.window.len() as u64 - self.early
+    }
+
     fn top_up(&mut self, now: Duration, pause: Duration) {
-        let Self { plan, reads, schedule, window, options: Options { step, pace, .. }, .. } = self;
-        let mut wanted = Vec::new();
+        let Self { plan, reads, schedule, window, early, options, .. } = self;
+        let (Options { step, pace, with_companions, .. }, mut wanted) = (options, Vec::new());
         while schedule.has_room_for_a_step(step.samples, step.bytes) {
-            let (mut item, mut parts) = (0, SmallVec::<[Part<R>; 1]>::new());
-            let size_of = |position| {
-                item = plan.item(position);
-                let part = |sample| {
-                    let size = reads.size(sample);
-                    Part { sample, size, pending: None, result: None, started: None }
-                };
-                parts = plan.samples(item).map(part).collect();
-                parts.iter().map(|part| part.size).fold(0, u64::saturating_add)
+            let mut new = None;
+            let size_of = |position| match (*early > 0).then(|| window.get(&position)).flatten() {
+                Some(known) => known.size(),
+                None => new.insert(Settled::new(plan, reads, position)).size(),
             };
             let Some(position) = schedule.admit(size_of) else { break };
-            let needed_at = pace.needed_at(now, window.len() as u64);
-            wanted.extend(parts.iter().enumerate().map(|(nth, &Part { sample, size, .. })| {
-                Wanted { id: PartId { position, nth }, sample, size, needed_at }
-            }));
-            window.insert(position, Settled { position, item, parts });
+            let Some(item) = new.filter(|item| item.position == position) else {
+                *early -= 1;
+                window[&position].tell(schedule, reads, now);
+                continue;
+            };
+            let before = window.len() as u64 - *early;
+            wanted.extend(item.wanted(pace.needed_at(now, before)));
+            window.insert(position, item);
+            let companions = with_companions.then(|| plan.companions(position).positions());
+            for later in companions.into_iter().flatten().filter(|&it| it >= schedule.span().end) {
+                if let Entry::Vacant(place) = window.entry(later) {
+                    let item = place.insert(Settled::new(plan, reads, later));
+                    wanted.extend(item.wanted(pace.needed_at(now, before + later - position)));
+                    *early += 1;
+                }
+            }
         }
         (self.taken, self.looking) = (0, self.looking + wanted.len());
+        if self.looking == 0 {
+            self.loaded = schedule.span().end;
+        }
         reads.start(wanted, step.samples > 1, pause);
         // Not before this epoch's own reads have started, or they would count as the next one's.
         if let (Some(room), 0) = (self.schedule.spare(), self.looking) {

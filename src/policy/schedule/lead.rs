@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{Window, reads::Wanted};
-use crate::policy::order::plan::{Plan, SampleId};
+use crate::policy::order::plan::{Companions, Plan, SampleId};
 
 pub(crate) const LOOKAHEAD: Duration = Duration::from_secs(120);
 /// With what has been served, that is four times as much: a run that stops early wastes little.
@@ -85,6 +85,8 @@ pub(crate) struct Bounds {
     pub step: Window,
     /// A step is a span of the block shuffle, whose parts would each need all its bytes.
     pub is_span: bool,
+    /// An item's [`Plan::companions`] are read with the first of them.
+    pub with_companions: bool,
 }
 
 /// The lead's part of the disk, in bytes.
@@ -181,8 +183,8 @@ pub(crate) struct Lead<R: LeadReads> {
     next: Place,
     /// The furthest that it has been.
     furthest: Place,
-    /// Each with its size.
-    pending: BTreeMap<(Place, SampleId), (u64, R::Pending)>,
+    /// Each with its size, and the position that it was asked for with.
+    pending: BTreeMap<(Place, SampleId), (u64, u64, R::Pending)>,
     pending_bytes: u64,
 }
 
@@ -219,10 +221,10 @@ impl<R: LeadReads> Lead<R> {
     /// Takes stock of the reads in flight.
     pub fn collect(&mut self, at: Consumption, mut fate: impl FnMut(Place, &R::Pending) -> Fate) {
         let cursor = Place { position: at.cursor, ..self.course.end };
-        self.pending.retain(|&(place, _), (size, pending)| {
+        self.pending.retain(|&(place, _), (size, position, pending)| {
             let fate = fate(place, pending);
             if fate == Fate::Lost {
-                self.next = self.next.min(place);
+                self.next = self.next.min(Place { position: *position, ..place });
             }
             let goes_on = fate == Fate::UnderWay && place >= cursor;
             self.pending_bytes -= if goes_on { 0 } else { *size };
@@ -232,7 +234,8 @@ impl<R: LeadReads> Lead<R> {
 
     /// Asks for the next few samples if it is time to, and says whether it did.
     pub fn advance(&mut self, at: Consumption, reads: &mut R, now: Duration) -> bool {
-        let (course, Bounds { lookahead, window, step, is_span }) = (self.course, self.bounds);
+        let (course, Bounds { lookahead, window, step, is_span, with_companions }) =
+            (self.course, self.bounds);
         // This epoch's reads must have started, or they would count as the next one's.
         if course.offset(self.next).max(at.loaded) < at.admitted
             && at.admitted == course.end.position
@@ -272,12 +275,18 @@ impl<R: LeadReads> Lead<R> {
         }
         // A gap gets a little more room, since what lies beyond it is of no use in an outage.
         let room = room.saturating_add(if is_gap { room / 4 } else { 0 });
-        let needed = (taken + self.pending_bytes).saturating_add(size.saturating_mul(count));
+        let companions =
+            |at| if with_companions { plan.companions(at) } else { Companions::none(at) };
+        // The others were asked for with their first, here or by the window.
+        let groups = (position..position + count)
+            .filter_map(|at| Some(companions(at)).filter(|group| group.first == at));
+        let items: u64 = groups.clone().map(|group| group.count).sum();
+        let needed = (taken + self.pending_bytes).saturating_add(size.saturating_mul(items));
         if ahead + count > earned.min(reach / size) || needed > room {
             return false;
         }
         let mut wanted = Vec::new();
-        for nth in 0..count {
+        for nth in groups.flat_map(Companions::positions).map(|at| at - position) {
             let id = Place { epoch, position: position + nth };
             let needed_at = now + lasts(ahead + nth, at.interval) + Duration::from_nanos(nth);
             let samples = plan.samples(plan.item(id.position));
@@ -293,7 +302,7 @@ impl<R: LeadReads> Lead<R> {
         self.furthest = self.furthest.max(self.next);
         for (Wanted { id, sample, size, .. }, pending) in reads.start(wanted) {
             self.pending_bytes += size;
-            self.pending.insert((id, sample), (size, pending));
+            self.pending.insert((id, sample), (size, companions(id.position).first, pending));
         }
         true
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::spacing;
 use crate::policy::order::{
-    plan::{Plan, SampleId},
+    plan::{Companions, Plan, SampleId},
     progress::{EpochProgress, Turn},
 };
 
@@ -89,6 +89,25 @@ impl Script {
         })
     }
 
+    /// Takes the turns until so many have been `served`. A run of them in the plan's order is taken
+    /// at once, as a stream's may be very long.
+    pub fn advance(&self, progress: &mut EpochProgress, served: u64) {
+        while progress.served() < served {
+            let at = progress.served();
+            let next = self.turns.partition_point(|&(of, _)| of < at);
+            let last =
+                self.turns.get(next).map_or(served, |&(of, _)| of.min(served)).max(at + 1) - 1;
+            if self.turn(last).position == progress.cursor + (last - at)
+                && self.turn(at).position == progress.cursor
+            {
+                progress.cursor += last - at;
+                progress.advance(self.turn(last));
+            } else {
+                progress.advance(self.turn(at));
+            }
+        }
+    }
+
     /// The turn taken after `at` samples, from the start's count up to the plan's length.
     pub fn turn(&self, at: u64) -> Turn {
         let recorded_before = match self.turns.binary_search_by_key(&at, |&(at, _)| at) {
@@ -126,5 +145,10 @@ impl<P: Plan> Plan for Replayed<P> {
 
     fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
         self.0.samples(item)
+    }
+
+    /// Swaps shift these by a few, which costs only requests.
+    fn companions(&self, position: u64) -> Companions {
+        self.0.companions(position)
     }
 }

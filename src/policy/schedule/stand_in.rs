@@ -15,6 +15,12 @@ pub(crate) enum Candidate {
     Fresh,
 }
 
+/// The candidates below `count` that one draw looks at.
+pub(crate) fn in_turn(count: u64, random: &mut Random) -> impl Iterator<Item = u64> + use<> {
+    let order = Permutation::new(count, random);
+    (0..count.min(MAX_LOOKS)).map(move |place| order.at(place))
+}
+
 /// Picks uniformly among the fresh candidates below `count`, or else among the used ones: in a
 /// uniform permutation each is equally likely to come first.
 pub(crate) fn draw(
@@ -22,9 +28,8 @@ pub(crate) fn draw(
     random: &mut Random,
     mut judge: impl FnMut(u64) -> Candidate,
 ) -> Option<u64> {
-    let order = Permutation::new(count, random);
     let mut used = None;
-    for candidate in (0..count.min(MAX_LOOKS)).map(|place| order.at(place)) {
+    for candidate in in_turn(count, random) {
         match judge(candidate) {
             Candidate::Fresh => return Some(candidate),
             Candidate::Used => used = used.or(Some(candidate)),

@@ -7,11 +7,11 @@ use crate::policy::request::merging::{Span, SpanKind};
 const MIB: u64 = 1 << 20;
 
 fn bytes(samples: Range<u64>, range: Range<u64>) -> Span {
-    Span { object: 3, samples, kind: SpanKind::Bytes(range) }
+    Span { object: 3, samples, kind: SpanKind::Bytes(range), overlaps: false }
 }
 
 fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Span {
-    Span { object: 3, samples, kind: SpanKind::Blocks { stored, decoded } }
+    Span { object: 3, samples, kind: SpanKind::Blocks { stored, decoded }, overlaps: false }
 }
 
 /// A span that takes nothing in must stay as it was.
@@ -48,7 +48,24 @@ fn blocks_share_a_read_only_if_they_touch_and_files_never_do() {
     assert_eq!(joined(&first, blocks(20..30, 3 * MIB, 8)), Some(blocks(10..30, 4 * MIB, 15)));
     assert_eq!(joined(&first, blocks(20..30, 3 * MIB + 1, 8)), None);
     assert_eq!(joined(&first, blocks(21..30, 1, 8)), None);
-    let file =
-        |index| Span { object: index, samples: index..index + 1, kind: SpanKind::File(None) };
+    let file = |index| Span {
+        object: index,
+        samples: index..index + 1,
+        kind: SpanKind::File(None),
+        overlaps: false,
+    };
     assert_eq!(joined(&file(1), file(2)), None);
+}
+
+#[test]
+fn samples_that_overlap_share_a_read_unless_copying_them_would_cost_more() {
+    let row = |stride: u64, row: u64| Span {
+        overlaps: true,
+        ..bytes(row..row + 1, row * stride..row * stride + 8194)
+    };
+    let both = Span { overlaps: true, ..bytes(5..7, 40_960..57_346) };
+    assert_eq!(joined(&row(8192, 5), row(8192, 6)), Some(both));
+    assert_eq!(joined(&row(2, 5), row(2, 900)), None);
+    let mut run = row(2, 0);
+    assert_eq!((1..5000).take_while(|&nth| run.merge(&row(2, nth))).count(), 1022);
 }

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::json;
 use tailcut::{
-    LoaderBuilder, LoaderState, OnLate, Shuffle, Stats,
+    LoaderBuilder, LoaderState, OnError, OnLate, Shuffle, Stats,
     blocking::{Dataset, Loader},
     internal::parse_time,
 };
@@ -17,7 +17,7 @@ use super::{
     epoch_files::{SamplesFile, StateFile},
     failure::{Failure, Outcome},
     job::Job,
-    options::{Given, ON_LATE, Options, OrAuto, SHUFFLE, Samples, one_of},
+    options::{Given, ON_ERROR, ON_LATE, Options, OrAuto, SHUFFLE, Samples, one_of},
     output,
     words::{count, number, percent, size, time},
 };
@@ -47,6 +47,9 @@ pub struct Arguments {
     /// The samples that the block shuffle mixes at a time [default: about 96 MiB of them]
     #[arg(long, value_name = "N")]
     span: Option<u64>,
+    /// Lay the block shuffle out for this many readers, so that every world size has the same steps
+    #[arg(long, value_name = "N")]
+    lanes: Option<u64>,
     /// Serve each sample exactly once over all ranks: never pad, swap or replace
     #[arg(long)]
     eval: bool,
@@ -62,9 +65,12 @@ pub struct Arguments {
     /// How far beyond the window to read onto the disk, in the training's time; 0 for not at all [default: 2m]
     #[arg(long, env = "TAILCUT_LOOKAHEAD", value_name = "TIME", value_parser = parse_time)]
     lookahead: Option<Duration>,
-    /// For a late sample: wait, swap or replace [default: replace, or wait without a shuffle]
+    /// For a late sample: wait, swap or replace [default: replace, or wait with lanes or no shuffle]
     #[arg(long, value_name = "WHAT", value_parser = |text: &str| one_of(text, ON_LATE))]
     on_late: Option<OnLate>,
+    /// For a sample that is missing or damaged: raise, or replace it within --max-replace [default: raise]
+    #[arg(long, value_name = "WHAT", value_parser = |text: &str| one_of(text, ON_ERROR))]
+    on_error: Option<OnError>,
     /// The age at which a read is late: a time, or auto for five times the usual latency
     #[arg(long, value_name = "TIME", default_value = "auto", value_parser = deadline)]
     deadline: OrAuto<Duration>,
@@ -176,6 +182,8 @@ impl Arguments {
             .replace_within_class(self.replace_within_class)
             .given(epochs, LoaderBuilder::epochs)
             .given(self.span, LoaderBuilder::span)
+            .given(self.lanes, LoaderBuilder::lanes)
+            .given(self.on_error, LoaderBuilder::on_error)
             .given(self.window, LoaderBuilder::window)
             .given(self.window_bytes, LoaderBuilder::window_bytes)
             .given(self.lookahead, LoaderBuilder::lookahead)

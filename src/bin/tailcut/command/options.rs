@@ -11,8 +11,8 @@ use std::{
 use clap::Args;
 
 use tailcut::{
-    CacheBuilder, DatasetBuilder, Engine, ErrorKind, Format, Mirror, OnLate, Partition, Refresh,
-    Shuffle,
+    CacheBuilder, DatasetBuilder, Engine, ErrorKind, Format, Mirror, OnError, OnLate, Partition,
+    Refresh, Shuffle,
     blocking::{Cache, Dataset},
     internal::{self, parse_key_list, parse_time},
 };
@@ -27,6 +27,8 @@ pub const REFRESH: &[(&str, Refresh)] =
     &[("auto", Refresh::Auto), ("always", Refresh::Always), ("never", Refresh::Never)];
 pub const ON_LATE: &[(&str, OnLate)] =
     &[("wait", OnLate::Wait), ("swap", OnLate::Swap), ("replace", OnLate::Replace)];
+pub const ON_ERROR: &[(&str, OnError)] =
+    &[("raise", OnError::Raise), ("replace", OnError::Replace)];
 pub const SHUFFLE: &[(&str, Shuffle)] =
     &[("full", Shuffle::Full), ("blocks", Shuffle::Blocks), ("none", Shuffle::None)];
 pub const PARTITION: &[(&str, Partition)] = &[("node", Partition::Node), ("none", Partition::None)];
@@ -56,6 +58,9 @@ pub struct Options {
     /// The tokens in one sample of a token file
     #[arg(long, global = true, env = "TAILCUT_SEQUENCE_LENGTH", value_name = "N")]
     sequence_length: Option<u64>,
+    /// How many tokens apart the samples of a token file start [default: their length]
+    #[arg(long, global = true, env = "TAILCUT_STRIDE", value_name = "N")]
+    stride: Option<u64>,
     /// Keep only the keys that match this glob or another one given
     #[arg(long, global = true, env = "TAILCUT_INCLUDE", value_name = "GLOB")]
     pub include: Vec<String>,
@@ -252,6 +257,7 @@ impl Options {
             .given(Some(&self.columns).filter(|names| !names.is_empty()), DatasetBuilder::columns)
             .given(self.dtype.as_ref(), DatasetBuilder::dtype)
             .given(self.sequence_length, DatasetBuilder::sequence_length)
+            .given(self.stride, DatasetBuilder::stride)
             .on_listed(move |count| listed.upgrade().iter().for_each(|c| c.set_position(count)))
             .on_indexed(on_indexed);
         Ok(self.selecting(self.mirrors().fold(builder, DatasetBuilder::mirror)).open()?)

@@ -24,7 +24,7 @@ const fn option(name: &'static str, used_by: &'static [&'static str]) -> DataOpt
     DataOption { name, used_by, narrows: false, defaults: &[] }
 }
 
-const DATA_OPTIONS: [DataOption; 11] = [
+const DATA_OPTIONS: [DataOption; 12] = [
     DataOption { narrows: true, ..option("include", &["demo", "mirror", "fetch"]) },
     DataOption { narrows: true, ..option("exclude", &["demo", "mirror"]) },
     DataOption { narrows: true, defaults: &["all"], ..option("split", &["demo"]) },
@@ -33,6 +33,7 @@ const DATA_OPTIONS: [DataOption; 11] = [
     DataOption { defaults: &["auto", "always"], ..option("refresh", &["demo", "fetch"]) },
     option("dtype", &["demo"]),
     option("sequence_length", &["demo"]),
+    option("stride", &["demo"]),
     option("mirror", &["demo", "fetch", "checkpoint get"]),
     option("trust_mirror", &["demo", "fetch", "checkpoint get"]),
     option("group", &["mirror", "fetch", "checkpoint get"]),

@@ -121,3 +121,25 @@ fn datatroves_metadata_gives_the_type_and_the_count() {
     assert_eq!(read("gpt2|4\n5\n5.00 T").unwrap(), PAIRS);
     assert_refused(read("gpt2|4\n6\n"), "cut short");
 }
+
+#[test]
+fn sequences_start_a_stride_apart_and_none_runs_past_the_end() {
+    let rows = |length, stride| {
+        let reading = Reading {
+            dtype: Some("uint8".into()),
+            sequence_length: length,
+            stride: Some(stride),
+            ..Reading::new(Format::Tokens)
+        };
+        reading.check()?;
+        let (_, rows) = fuzz::read_all(&reading, &Store::new(b"abcdefgh"), Hint::Nothing)?;
+        Ok(rows.iter().map(|row| str::from_utf8(row).unwrap()).collect::<Vec<_>>().join(" "))
+    };
+    assert_eq!(rows(Some(4), 3).unwrap(), "abcd defg");
+    assert_eq!(rows(Some(6), 1).unwrap(), "abcdef bcdefg cdefgh");
+    assert_eq!(rows(Some(2), 3).unwrap(), "ab de gh");
+    assert_eq!(rows(Some(2), u64::MAX).unwrap(), "ab");
+    assert_eq!(rows(Some(9), 8).unwrap(), "");
+    assert_refused(rows(Some(4), 0), "at least one token apart");
+    assert_refused(rows(None, 3), ".sequence_length()");
+}

@@ -86,6 +86,7 @@ impl Rank {
             share,
             lead: Lead::new(
                 Bounds {
+                    with_companions: false,
                     lookahead: job.lookahead,
                     window,
                     step,
@@ -163,6 +164,8 @@ impl Rank {
             held,
         };
         let options = Options {
+            with_companions: false,
+            awaits_errors: false,
             consumer: job.sampler_depth.map_or(Consumer::Batches, |_| Consumer::Sampler),
             window: job.window.holding(job.step()),
             step: job.step(),

@@ -1,12 +1,14 @@
-"""Finds the tailcut dataset inside whatever a sampler is given."""
+"""Finds the tailcut dataset inside whatever a sampler, a loader or a mixture is given."""
 
+import sys
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from torch.utils.data import Subset
-
 from tailcut._dataset import Dataset
+
+Finish = Callable[[Any, int], Any]
+"""Makes ``dataset[index]`` of the sample as it was read, and that index."""
 
 
 def unwrap(dataset: Any) -> tuple[Dataset, Sequence[int] | None]:
@@ -19,19 +21,39 @@ def unwrap(dataset: Any) -> tuple[Dataset, Sequence[int] | None]:
                 "samples; use a Subset of a tailcut.Dataset to pick or repeat samples"
             )
         return dataset, subset
-    if isinstance(dataset, Subset):
+    if isinstance(dataset, _subset_class()):
         data, inner = unwrap(dataset.dataset)
         whole = range(len(data)) if inner is None else inner
         return data, array("Q", (whole[index] for index in _plain(dataset.indices)))
-    inside = [
-        v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, Dataset | Subset)
-    ]
-    if len(inside) == 1 and len(inside[0]) == len(dataset):
-        return unwrap(inside[0])
+    if (inside := wrapped(dataset, (Dataset, _subset_class()))) is not None:
+        return unwrap(inside)
     raise TypeError(
         f"a {type(dataset).__name__} is not a tailcut.Dataset or a Subset of one; give the sampler "
         "the tailcut.Dataset that it wraps, whose indices must be its own"
     )
+
+
+def wrapped(wrapper: Any, kinds: Any) -> Any:
+    """Its one attribute of these kinds, if that has its length."""
+    inside = [it for it in getattr(wrapper, "__dict__", {}).values() if isinstance(it, kinds)]
+    return inside[0] if len(inside) == 1 and len(inside[0]) == len(wrapper) else None
+
+
+def finisher(dataset: Any) -> Finish | None:
+    """None where the sample is served as it was read. A class's own ``__getitem__`` reads again."""
+    getter = type(dataset).__getitem__
+    if getter is Dataset.__getitem__:
+        is_plain = dataset.transform is None and type(dataset)._finish is Dataset._finish
+        return None if is_plain else dataset._finish
+    if getter is getattr(_subset_class(), "__getitem__", None):
+        inner = finisher(dataset.dataset)
+        return inner and (lambda sample, index: inner(sample, dataset.indices[index]))
+    return lambda _, index: dataset[index]
+
+
+def _subset_class() -> Any:
+    """Without PyTorch there is none, and no type is in the empty tuple."""
+    return getattr(sys.modules.get("torch.utils.data"), "Subset", ())
 
 
 def pack(numbers: Iterable[int]) -> bytes:

@@ -1,17 +1,20 @@
 //! Filling the cache before a job.
 
+mod stretch;
+
 use std::{
     ops::Range,
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, Mutex, atomic::Ordering},
     time::Duration,
 };
 
+pub(crate) use self::stretch::{Stretch, residency_of_stretch, warm_stretch};
 use crate::{
     Dataset, Error, ErrorKind, Result,
     disk::Stored,
-    policy::schedule::Window,
+    policy::{order::plan::Plan, schedule::Window},
     read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES, Waiting},
-    sys::{spawn, unblock},
+    sys::{Lock, spawn, unblock},
 };
 
 const WINDOW: Window = Window { samples: 1024, bytes: 256 << 20 };
@@ -57,6 +60,19 @@ impl Warmed {
         self.resident == self.samples
     }
 
+    fn add(&mut self, other: Self) {
+        self.samples += other.samples;
+        self.resident += other.resident;
+        self.resident_bytes += other.resident_bytes;
+        self.bytes = self.bytes.zip(other.bytes).map(|(ours, theirs)| ours.saturating_add(theirs));
+        self.fetched += other.fetched;
+        self.group_hits += other.group_hits;
+        self.failed += other.failed;
+        self.full |= other.full;
+        self.errors.extend(other.errors);
+        self.errors.truncate(MAX_ERRORS);
+    }
+
     /// Notes a sample that failed, and returns how far that counts towards giving up.
     fn fail(&mut self, error: Error) -> u64 {
         let strikes = match error.kind() {
@@ -95,8 +111,33 @@ impl Dataset {
     }
 }
 
+/// Warms datasets in turn, each whole or in its share. `progress` counts through them.
+pub(crate) async fn warm_all(
+    all: Vec<(Dataset, Option<Arc<NodeShare>>)>,
+    progress: impl Fn(u64) + Send + 'static,
+) -> Result<Warmed> {
+    let (progress, mut before) = (Arc::new(Mutex::new(progress)), 0);
+    let mut warmed = Warmed { bytes: Some(0), ..Warmed::default() };
+    for (data, node_share) in all {
+        let (progress, len) = (progress.clone(), data.len());
+        warmed.add(warm(data, node_share, move |done| progress.locked()(before + done)).await?);
+        before += len;
+    }
+    Ok(warmed)
+}
+
+pub(crate) async fn residency_of_all(
+    all: Vec<(Dataset, Option<Arc<NodeShare>>)>,
+) -> Result<Warmed> {
+    let mut warmed = Warmed { bytes: Some(0), ..Warmed::default() };
+    for (data, node_share) in all {
+        warmed.add(residency(data, node_share).await?);
+    }
+    Ok(warmed)
+}
+
 /// Warms the samples that are at `node_share`, or all.
-pub(crate) async fn warm(
+async fn warm(
     data: Dataset,
     node_share: Option<Arc<NodeShare>>,
     mut progress: impl Fn(u64) + Send + 'static,
@@ -127,7 +168,7 @@ pub(crate) async fn warm(
     .await
 }
 
-pub(crate) async fn residency(data: Dataset, node_share: Option<Arc<NodeShare>>) -> Result<Warmed> {
+async fn residency(data: Dataset, node_share: Option<Arc<NodeShare>>) -> Result<Warmed> {
     unblock(move || count(data.fetcher(), node_share.as_deref(), Warmed::default())).await
 }
 
@@ -171,8 +212,7 @@ async fn fill(
             (capacity.saturating_sub(used + kept), kept.min(capacity.saturating_sub(kept)));
         Window { bytes: free.max(evictable).clamp(LEAST_IN_FLIGHT, most.bytes), ..most }
     };
-    // A read's own timeout comes first, which fails that sample alone.
-    let patience = fetcher.store.limits.patience.saturating_add(Duration::from_millis(500));
+    let patience = patience(fetcher);
     fetcher.missing.forget();
     let (mut done, mut kept, mut in_vain, mut any_too_large) = (0, 0, 0, false);
     while done < len && in_vain < GIVE_UP {
@@ -183,21 +223,8 @@ async fn fill(
         (done, any_too_large) = (end - missing.len() as u64, any_too_large || too_large);
         progress(done);
         let mut reads = Prefetcher::into_cache(fetcher, missing, window(kept), false)?;
-        while in_vain < GIVE_UP {
-            let (size, stored) = match reads.next_stored(Some(Waiting::new(patience))).await {
-                Ok(Some(next)) => next,
-                Ok(None) => break,
-                Err(error) => {
-                    in_vain = GIVE_UP + warmed.fail(error);
-                    break;
-                }
-            };
-            match stored {
-                Ok(Stored::Kept) => (in_vain, kept) = (0, kept + size),
-                Ok(Stored::NoRoom) => (warmed.full, in_vain) = (true, in_vain + STRIKE),
-                Ok(Stored::Failed(error)) | Err(error) => in_vain += warmed.fail(error),
-            }
-            done += 1;
+        while let Some(size) = store_next(&mut reads, patience, (&mut warmed, &mut in_vain)).await {
+            (done, kept) = (done + 1, kept + size);
             progress(done);
             reads.resize(fetcher, window(kept));
         }
@@ -216,6 +243,34 @@ async fn fill(
     // Writes that had begun would change the count after it was taken.
     let _ = tokio::time::timeout(patience, fetcher.finish_writes()).await;
     Ok(warmed)
+}
+
+/// A read's own timeout comes first, which fails that sample alone.
+fn patience(fetcher: &Fetcher) -> Duration {
+    fetcher.store.limits.patience.saturating_add(Duration::from_millis(500))
+}
+
+/// Waits for the next sample, and notes what became of it. Returns the bytes kept, or `None` if there
+/// is no more to wait for. `in_vain` counts towards [`GIVE_UP`].
+async fn store_next<P: Plan>(
+    reads: &mut Prefetcher<P>,
+    patience: Duration,
+    (warmed, in_vain): (&mut Warmed, &mut u64),
+) -> Option<u64> {
+    if *in_vain >= GIVE_UP {
+        return None;
+    }
+    let next = reads.next_stored(Some(Waiting::new(patience))).await;
+    let (size, stored) = next.map_err(|error| *in_vain = GIVE_UP + warmed.fail(error)).ok()??;
+    match stored {
+        Ok(Stored::Kept) => {
+            *in_vain = 0;
+            return Some(size);
+        }
+        Ok(Stored::NoRoom) => (warmed.full, *in_vain) = (true, *in_vain + STRIKE),
+        Ok(Stored::Failed(error)) | Err(error) => *in_vain += warmed.fail(error),
+    }
+    Some(0)
 }
 
 /// The samples in `range` that are to be read, and whether any other is larger than the cache.
