@@ -121,6 +121,11 @@ pub fn check_manifest_target(cache: &Cache, dataset: &OsStr, target: &Path) -> R
     wait_for(spawn(check))
 }
 
+/// Sets the size of a folder that is open, as opening it again with that size would. This blocks.
+pub fn set_capacity(cache: &Cache, capacity: u64) {
+    cache.tier().iter().for_each(|tier| tier.set_capacity(capacity));
+}
+
 /// Closes what a forked child has inherited of `cache`, which it must then leak.
 pub fn abandon(cache: &Cache) {
     cache.abandon();

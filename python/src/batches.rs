@@ -5,6 +5,7 @@ use std::{future::poll_fn, pin::pin, sync::Mutex};
 use pyo3::{
     intern,
     prelude::*,
+    sync::PyOnceLock,
     types::{PyDict, PyList},
 };
 use tailcut::{Sample, Value, internal::Lock};
@@ -12,7 +13,7 @@ use tailcut::{Sample, Value, internal::Lock};
 use crate::{
     process::ProcessBound,
     uninit::Uninit,
-    values::{maker, to_dict, with_names},
+    values::{to_dict, with_names},
     waiting::wait,
 };
 
@@ -81,7 +82,10 @@ fn stack<'py>(py: Python<'py>, batch: &[Sample]) -> PyResult<Option<Bound<'py, P
     let buffer = rows.buffer();
     let mut copy = || {
         for (row, sample) in buffer.chunks_exact_mut(size).zip(batch) {
-            row.iter_mut().zip(&sample.data()[..]).for_each(|(to, &byte)| _ = to.write(byte));
+            // SAFETY: the sample has `size` bytes, as the row does, which nothing else borrows.
+            unsafe {
+                row.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(sample.data().as_ptr(), size)
+            };
         }
     };
     if size * batch.len() < LARGE {
@@ -90,7 +94,8 @@ fn stack<'py>(py: Python<'py>, batch: &[Sample]) -> PyResult<Option<Bound<'py, P
         py.detach(copy)
     }
     let shape = [&[batch.len() as u64], shape].concat();
-    maker(py, "rows")?.call1((shape, dtype, rows.object)).map(Some)
+    static NDARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    NDARRAY.import(py, "numpy", "ndarray")?.call1((shape, dtype, rows.object)).map(Some)
 }
 
 /// Its type, its shape and its bytes' count.

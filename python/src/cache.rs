@@ -46,6 +46,10 @@ impl Cache {
         self.0.inherited().path().is_some()
     }
 
+    fn set_capacity(&self, py: Python<'_>, capacity: u64) -> PyResult<()> {
+        self.0.get().map(|cache| py.detach(|| tailcut::internal::set_capacity(cache, capacity)))
+    }
+
     /// For a forked child.
     fn abandon(&self) {
         tailcut::internal::abandon(self.0.inherited());

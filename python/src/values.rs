@@ -76,17 +76,14 @@ pub fn plain_dict<'py>(
     Ok(dict)
 }
 
-/// A function of `tailcut._values`.
-pub fn maker<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    static MAKERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    MAKERS
-        .get_or_try_init(py, || py.import("tailcut._values").map(Bound::unbind))?
-        .bind(py)
-        .getattr(name)
-}
-
 fn native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
-    let maker = |name| maker(py, name);
+    static MAKERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let maker = |name: &str| {
+        MAKERS
+            .get_or_try_init(py, || py.import("tailcut._values").map(Bound::unbind))?
+            .bind(py)
+            .getattr(name)
+    };
     match value {
         Value::Null => Ok(py.None().into_bound(py)),
         Value::Bool(value) => value.into_bound_py_any(py),

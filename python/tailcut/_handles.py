@@ -54,14 +54,15 @@ util.register_after_fork(_caches, _finish_at_exit)
 
 def _open_cache(options: CacheOptions, inherited: bool) -> _native.Cache:
     """A size that is `inherited`, by a fork or a pickle, does not override one given since."""
-    if not inherited:
-        clear_abandoned()
     cache = _caches.get(options)
-    if cache is None or (options.cache_size and not inherited):
+    if cache is None:
+        if not inherited:
+            clear_abandoned()
         server = [sys.executable, "-I", "-S", _SERVER, os.path.abspath(_native.__file__), "serve"]
         server += ["--idle", _SERVER_IDLE, *(["--remove"] if options.scratch else [])]
-        # If the folder is open already, this one only sets its size.
         cache = _caches.setdefault(options, _native.Cache(options, server, inherited))
+    elif options.cache_size and not inherited:
+        cache.set_capacity(options.cache_size)
     return cache
 
 

@@ -57,9 +57,3 @@ def array(data: bytearray, dtype: str, shape: list[int]) -> Any:
 
     # The empty index turns an array with no axes into a scalar, and leaves any other as it is.
     return numpy.frombuffer(data, dtype).reshape(shape)[()]
-
-
-def rows(shape: list[int], dtype: str, data: bytearray) -> Any:
-    import numpy
-
-    return numpy.ndarray(shape, dtype, data)

@@ -1,6 +1,7 @@
 """The example, on real images from a real S3 server."""
 
 import importlib
+import io
 import json
 import os
 import re
@@ -8,8 +9,10 @@ import runpy
 import signal
 import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import pytest
 import tailcut
 import torch
 from minio_server import free_port, minio_with
@@ -108,3 +111,45 @@ def test_training_goes_on_after_a_kill_and_a_sigterm_as_if_there_were_none(folde
     assert job("rough", 4, signal.SIGKILL) == undisturbed[6:10]
     assert job("rough") == undisturbed[8:]
     torch.testing.assert_close(weights("rough"), weights("calm"))
+
+
+def test_a_language_model_that_is_killed_on_two_ranks_has_the_same_steps_on_three(folder, start):
+    importlib.import_module("torch._dynamo")
+    for name, text in (("prose", importlib.__doc__ * 300), ("code", Path(__file__).read_text())):
+        (folder / name).mkdir()
+        (folder / name / "all.txt").write_text(text)
+
+    def rank_of_a_job(rank, size, port, store, stop_at):
+        def note(module, inputs):
+            if isinstance(module, DistributedDataParallel):
+                steps.append(inputs[0].tolist())
+                Path(f"{port}-{rank}").write_text(json.dumps(steps))
+                if len(steps) == stop_at:
+                    Path(f"{port}-{rank}-stopped").touch()
+                    time.sleep(PATIENCE)
+
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        options = f"{store} prose=0.7 code=0.3 --steps 20 --global-batch 12 --save-every 5"
+        sys.argv, steps = ["mixture.py", *options.split()], []
+        register_module_forward_pre_hook(note)
+        with redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(str(EXAMPLES / "mixture.py"), run_name="__main__")
+        return [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed.getvalue())]
+
+    def job(store, size, stop_at=None):
+        port = free_port()
+        ranks = [start(rank_of_a_job, rank, size, port, store, stop_at) for rank in range(size)]
+        if stop_at:
+            eventually(lambda: len(list(folder.glob(f"{port}-*-stopped"))) == size)
+        losses = [rank.kill() if stop_at else rank.result() for rank in ranks][0]
+        logs = [json.loads(Path(f"{port}-{rank}").read_text()) for rank in range(size)]
+        dealt = (zip(*step, strict=True) for step in zip(*logs, strict=True))
+        return [[row for turn in step for row in turn] for step in dealt], losses
+
+    undisturbed, losses = job("calm", 1)
+    assert losses[-1] < losses[0] - 1
+    assert job("rough", 2, stop_at=13)[0] == undisturbed[:13]
+    steps, later_losses = job("rough", 3)
+    assert steps == undisturbed[10:]
+    assert later_losses == pytest.approx(losses[10:], abs=0.01)

@@ -258,7 +258,7 @@ async fn open(options: Options) -> Result<Dataset> {
     let is_worker = run.is_some();
     let run = match run {
         Some(run) => run,
-        None => RunContext::begin(links.signed.as_ref()).await,
+        None => RunContext::begin(&manifest, links.signed.as_ref()).await,
     };
     let (mut watched, mut since) = (None, None);
     if manifest.is_unversioned() && refresh != Refresh::Never {

@@ -12,9 +12,12 @@ pub(crate) struct RunContext(pub Bytes);
 
 impl RunContext {
     /// What was checked before this call does not count for the run, and all after it does.
-    pub async fn begin(signed: Option<&Manifest>) -> Self {
+    pub async fn begin(samples: &Manifest, signed: Option<&Manifest>) -> Self {
         let began = View::now() + 1;
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        // Only a key list's files are checked.
+        if samples.is_unversioned() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
         let signed = signed.map_or(&[][..], |signed| signed.bytes());
         Self([&began.to_le_bytes(), signed].concat().into())
     }

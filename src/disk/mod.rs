@@ -200,6 +200,12 @@ impl DiskTier {
         self.folder.path()
     }
 
+    /// Unless the owner cannot be reached.
+    pub fn set_capacity(&self, capacity: u64) {
+        let request = CapacityRequest { capacity: Some(capacity), inherited: false };
+        let _ = self.owner.call(Request::SetCapacity(request));
+    }
+
     pub fn status(&self) -> Result<Status> {
         match self.owner.call(Request::Status)? {
             Reply::Status(status) => Ok(status),

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, TryLockError},
     io,
     os::unix::fs::{FileExt, MetadataExt},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -26,7 +26,10 @@ use crate::{
         table::{self, RecordLocation},
     },
     policy::eviction::{self, Demand, Disk, Holding, Purpose, Room},
-    sys::files::{create_private_dir, private},
+    sys::{
+        Lock,
+        files::{create_private_dir, private},
+    },
 };
 
 /// A hold that has not been renewed for this long is a stopped process's.
@@ -39,6 +42,9 @@ const WINDOW_LIFE: Duration = Duration::from_secs(60);
 const TAKEOVER: Duration = Duration::from_secs(1);
 /// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
 const YIELDING: Duration = Duration::from_millis(500);
+/// With more sparse files than this, as a mixture of many sources has, each is measured only so often.
+const FEW_SPARSE: usize = 64;
+const MEASURED_FOR: Duration = Duration::from_millis(250);
 
 pub(super) enum Details {
     Segment(segment::Header),
@@ -87,6 +93,8 @@ pub(super) struct Owner {
     pub values_set: u64,
     pub settings: StoredSettings,
     next_number: u64,
+    /// The bytes that sparse files take up, and since when they have been measured.
+    measured: Mutex<(Instant, BTreeMap<Name, u64>)>,
     /// Until then, what seems idle or unpinned may not be, and is not evicted for samples.
     unheard_until: Instant,
     /// Last, so that the engine has closed by the time that another process can take over.
@@ -137,6 +145,7 @@ impl Owner {
             values_set,
             settings,
             next_number,
+            measured: Mutex::new((Instant::now(), BTreeMap::new())),
             lock,
         };
         owner.reclaim(|_| true);
@@ -210,6 +219,12 @@ impl Owner {
             .iter()
             .filter(|(name, it)| it.is_being_written() || name.kind == Kind::Table);
         let written = |name| self.folder.file(name).metadata().map_or(0, |it| it.blocks() * 512);
+        let (has_many, mut measured) =
+            (sparse.clone().nth(FEW_SPARSE).is_some(), self.measured.locked());
+        if !has_many || measured.0.elapsed() >= MEASURED_FOR {
+            *measured = (Instant::now(), BTreeMap::new());
+        }
+        let mut written = |name| *measured.1.entry(name).or_insert_with(|| written(name));
         sparse.map(|(&name, file)| file.bytes.saturating_sub(written(name))).sum::<u64>()
             + self.bundles.unwritten_besides(besides)
     }

@@ -404,16 +404,24 @@ impl View {
         freed > 0
     }
 
-    /// Evicts the oldest finished segment of samples of the first of `others` that has one in this
-    /// cache, and says whether it did.
-    pub fn evict_oldest_of(&self, others: &[&Self]) -> bool {
-        let folder = &self.tier.folder;
-        let others = others.iter().filter(|other| other.tier.path() == self.tier.path());
-        let datasets =
-            others.map(|other| other.usage.dataset).filter(|&it| it != self.usage.dataset);
-        let turns: BTreeMap<u64, usize> = datasets.zip(0..).collect();
+    /// Every segment that is made from now on has this number or a higher one.
+    pub fn next_segment(&self) -> u64 {
+        let names = self.tier.folder.list().unwrap_or_default().into_iter();
+        names.filter(|name| name.kind == Kind::Segment).map(|name| name.id + 1).max().unwrap_or(0)
+    }
+
+    pub fn shares_segments_with(&self, other: &Self) -> bool {
+        self.usage.dataset == other.usage.dataset
+    }
+
+    /// Evicts at least so many `bytes` of the samples of `victims`, as far as they have finished
+    /// segments here with numbers `below` this: victim by victim, oldest first. Says whether any went.
+    pub fn evict_oldest_of(&self, victims: &[&Self], below: u64, bytes: u64) -> bool {
+        let (folder, mut freed) = (&self.tier.folder, 0);
+        let victims = victims.iter().filter(|victim| victim.tier.path() == self.tier.path());
+        let turns: BTreeMap<u64, usize> = victims.map(|it| it.usage.dataset).zip(0..).collect();
         let names = folder.list().unwrap_or_default().into_iter();
-        let mut segments: Vec<_> = (names.filter(|name| name.kind == Kind::Segment))
+        let mut segments: Vec<_> = (names.filter(|it| it.kind == Kind::Segment && it.id < below))
             .filter_map(|name| Some((turns.get(&name.dataset)?, name.id, name)))
             .collect();
         segments.sort_unstable();
@@ -421,13 +429,18 @@ impl View {
             let header = File::open(folder.file(*name)).ok().and_then(|file| reader::header(&file));
             header.is_some_and(|header| header.purpose == Purpose::Sample && header.records > 0)
         };
-        let oldest = segments.into_iter().map(|(.., name)| name).find(is_of_samples);
-        let is_evicted = oldest.is_some_and(|name| self.tier.remove(vec![name]).is_ok());
+        let mut oldest = segments.into_iter().map(|(.., name)| name).filter(is_of_samples);
+        while freed < bytes
+            && let Some(Ok(more)) = oldest.next().map(|name| self.tier.remove(vec![name]))
+        {
+            freed += more;
+        }
         self.expect_room();
-        is_evicted
+        freed > 0
     }
 
-    fn expect_room(&self) {
+    /// Room has been made, so the owner is worth asking again.
+    pub fn expect_room(&self) {
         self.writers.iter().for_each(|writer| writer.locked().forget_refusal());
     }
 

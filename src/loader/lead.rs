@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::setup::{EpochPlan, Setup};
+use super::{
+    setup::{EpochPlan, Setup},
+    stepping::Stepping,
+};
 use crate::{
     policy::{
         order::{plan::Plan, rank::RankOrder, share::Remainder},
@@ -34,6 +37,9 @@ pub(super) struct EpochLead {
     lookahead: Duration,
     /// The window while the lead is ahead of it.
     behind: Window,
+    stepping: Stepping,
+    /// The window and its step while the cache holds everything, for a consumer of the bytes.
+    of_hits: Option<(Window, Window)>,
     /// Items that the loader has handed over since it last left an epoch early.
     pub served: u64,
     status: LeadStatus,
@@ -118,6 +124,8 @@ impl LoaderLead {
             drawing,
             lookahead,
             behind: lead::window_behind(stepping.window, batch, stepping.step),
+            stepping,
+            of_hits: lead::window_of_hits(stepping.window, batch).filter(|_| drawing.ahead == 0),
             served: self.served,
             status: LeadStatus::default(),
             is_finished: false,
@@ -139,7 +147,15 @@ impl EpochLead {
             if driver.options.consumer == Consumer::Batches { at.loaded } else { at.cursor };
         self.status = thread.follow(at, passed);
         let is_ahead = self.status.frontier > self.place(at.admitted);
-        driver.fill_to(if is_ahead { self.behind } else { driver.options.window });
+        let (fill, step, with_companions) = match (self.status.is_complete, self.of_hits) {
+            (true, Some((fill, step))) => (fill, step, false),
+            _ => {
+                let fill = if is_ahead { self.behind } else { self.stepping.window };
+                (fill, self.stepping.step, self.stepping.lanes.is_some())
+            }
+        };
+        driver.fill_to(fill);
+        driver.step_by(step, with_companions);
     }
 
     /// How long the training could go on with what has arrived, in the exact order.

@@ -208,7 +208,7 @@ impl Loader {
     }
 
     /// Reads this rank's part of the stream's next `positions` into the cache: from `start`, or else
-    /// from where the loader stands.
+    /// from where the loader stands. A full cache gives up the oldest of the stream's other samples.
     pub fn warm_stream(
         &self,
         start: Option<u64>,
@@ -239,7 +239,10 @@ impl Loader {
             )));
         }
         let sources = setup.sources.all.iter().map(|source| source.data.clone()).collect();
-        Ok(Stretch { sources, plan: setup.plan(order, None) })
+        let rates: Vec<f64> = setup.sources.rates(from).collect();
+        let mut rarest_first: Vec<usize> = (0..rates.len()).collect();
+        rarest_first.sort_by(|&a, &b| rates[a].total_cmp(&rates[b]));
+        Ok(Stretch { sources, plan: setup.plan(order, None), rarest_first })
     }
 
     /// Each dataset that is read, with the part of it that this node keeps if that is not all.

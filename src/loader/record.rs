@@ -155,9 +155,7 @@ impl LoaderRecord {
 
     /// Tells the cache how often each source's samples are read now.
     fn rank_sources(&self) {
-        let sources = &self.setup.sources;
-        let shares = || sources.shares(self.tally.position).enumerate();
-        let rates = || shares().map(|(source, share)| share / sources.len(source) as f64);
+        let rates = || self.setup.sources.rates(self.tally.position);
         self.setup.precedence.iter().for_each(|precedence| precedence.set_rates(rates()));
     }
 

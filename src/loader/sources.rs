@@ -106,6 +106,11 @@ impl Sources {
         weights.iter().map(move |&weight| weight as f64 / all)
     }
 
+    /// How often a position there is one given sample of each source.
+    pub fn rates(&self, position: u64) -> impl Iterator<Item = f64> {
+        self.shares(position).enumerate().map(|(source, share)| share / self.len(source) as f64)
+    }
+
     /// The mean size of a sample, by the weights of the first stage in which `of` has a size for any.
     pub fn mean(&self, of: impl Fn(&Fetcher) -> Option<u64>) -> Option<u64> {
         self.stages.iter().find_map(|stage| {

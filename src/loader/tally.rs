@@ -66,7 +66,8 @@ impl Tally {
         let each = self.counts.iter().zip(sources.shares(self.position)).enumerate();
         each.map(|(source, (&Counts { samples, waits, waited }, weight))| SourceStats {
             name: sources.name(source).to_owned(),
-            weight,
+            // Without the last digit, which making the weights whole has rounded.
+            weight: (weight * 1e12).round() / 1e12,
             samples,
             share: samples as f64 / all as f64,
             passes: totals[source] as f64 / sources.len(source) as f64,

@@ -3,7 +3,7 @@
 use std::{
     num::NonZeroUsize,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
@@ -40,6 +40,7 @@ const BLOCK_MEMORY_BYTES: u64 = 256 << 20;
 const DECODING_BYTES: u64 = 512 << 20;
 /// Each may hold a shard's footer.
 const OPEN_DECODERS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const KNOWN_IDENTITIES: u64 = 4096;
 /// Samples that wait for a slow disk and no longer hold up the reads behind them.
 const UNWRITTEN_BYTES: u64 = 64 << 20;
 /// What a sample is taken to weigh until one has been seen, where the manifest has no sizes.
@@ -67,6 +68,8 @@ pub(crate) struct Fetcher {
     /// For a key list of files, unless the user vouches for them.
     pub(super) primary: Option<Arc<Primary>>,
     realm: blake3::Hash,
+    /// Of the first shards, since hashing their names costs a twentieth of a hit.
+    identities: OnceLock<Box<[OnceLock<Identity>]>>,
     knows_sizes: bool,
     pub(super) in_flight: Mutex<InFlight>,
     pub shares: ActiveShares,
@@ -96,6 +99,7 @@ impl Fetcher {
         let memory = if manifest.has_blocks() { BLOCK_MEMORY_BYTES } else { MEMORY_BYTES };
         Self {
             realm: Identity::realm(store.name(), manifest.reading()),
+            identities: OnceLock::new(),
             knows_sizes: manifest.sample_size(0).is_some(),
             store: Arc::new(store),
             manifest,
@@ -305,10 +309,14 @@ impl Fetcher {
     /// `version` is the one that the store named, which counts where the manifest has none.
     pub(super) fn identity(&self, spot: &Spot<'_>, version: &str) -> Identity {
         let version = if spot.entry.version.is_empty() { version } else { spot.entry.version };
-        Identity {
-            position: spot.row,
-            ..Identity::new(&self.realm, spot.entry.key.as_bytes(), version).revised(spot.map)
-        }
+        let hash =
+            || Identity::new(&self.realm, spot.entry.key.as_bytes(), version).revised(spot.map);
+        let known = (spot.map.is_some() && version == spot.entry.version).then(|| {
+            let shards = 0..self.manifest.objects().min(KNOWN_IDENTITIES);
+            self.identities.get_or_init(|| shards.map(|_| OnceLock::new()).collect())
+        });
+        let known = known.and_then(|all| all.get(spot.object as usize));
+        Identity { position: spot.row, ..known.map_or_else(hash, |it| *it.get_or_init(hash)) }
     }
 
     pub(super) fn saw(&self, index: u64, size: u64) {

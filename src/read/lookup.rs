@@ -117,6 +117,8 @@ impl Reads for Lookups {
 
     fn start(&mut self, mut wanted: Vec<Wanted<PartId>>, together: bool, pause: Duration) {
         let (mut lookups, mut earlier) = (Vec::new(), None::<Arc<Misses>>);
+        // No miss starts sooner for shorter runs then, and waking a thread costs ten hits.
+        let most = if together { 4 * LOOKUP_SAMPLES } else { LOOKUP_SAMPLES };
         wanted.sort_by_key(|wanted| wanted.sample.source);
         for mut rest in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {
             let shared = together.then(|| self.misses(rest[0].sample.source));
@@ -124,7 +126,7 @@ impl Reads for Lookups {
                 let mut bytes = 0_u64;
                 let is_full = |(count, wanted): (usize, &Wanted<PartId>)| {
                     bytes = bytes.saturating_add(wanted.size);
-                    count == LOOKUP_SAMPLES || bytes >= LOOKUP_BYTES
+                    count == most || bytes >= LOOKUP_BYTES
                 };
                 let count = (1..).zip(rest).position(is_full).map_or(rest.len(), |last| last + 1);
                 let misses = shared.clone().unwrap_or_else(|| self.misses(first.sample.source));

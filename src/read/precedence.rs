@@ -46,8 +46,10 @@ impl Precedence {
         let mut rivals: Vec<_> = rivals.filter(|(rate, _)| outranks(*own, *rate)).collect();
         drop(rates);
         rivals.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let views: Vec<_> = rivals.iter().filter_map(|(_, disk)| disk.view().ok()).collect();
-        if !views.is_empty() && self.disks[source].view().ok()?.evict_oldest_of(&views) {
+        let (own, views) =
+            (self.disks[source].view().ok()?, rivals.iter().flat_map(|it| it.1.view()));
+        let views: Vec<_> = views.filter(|view| !view.shares_segments_with(own)).collect();
+        if !views.is_empty() && own.evict_oldest_of(&views, u64::MAX, 1) {
             return Some(());
         }
         self.rates.locked().get_mut(source)?.1 = sys::now() + PAUSE;

@@ -10,6 +10,7 @@ use futures::future::join_all;
 use super::{GIVE_UP, SHARD_WINDOW, WINDOW, Warmed, patience, store_next};
 use crate::{
     Dataset, Error, ErrorKind, Result,
+    disk::View,
     policy::{
         order::plan::{Plan, SampleId},
         schedule::Window,
@@ -21,10 +22,14 @@ use crate::{
 /// Positions that are sorted together, so that neighbours share a read. In a cache that proves too
 /// small, the earlier rounds are kept.
 const ROUND: Window = Window { samples: 1 << 18, bytes: 1 << 30 };
+/// How often room is made for a round, and how often all rounds are gone through again after that.
+const TRIES: usize = 3;
 
 pub(crate) struct Stretch<P> {
     pub sources: Vec<Dataset>,
     pub plan: P,
+    /// The sources by number, from the one whose samples are read least often.
+    pub rarest_first: Vec<usize>,
 }
 
 impl<P: Plan> Stretch<P> {
@@ -36,9 +41,9 @@ impl<P: Plan> Stretch<P> {
         positions.flat_map(|position| self.plan.samples(self.plan.item(position)))
     }
 
-    /// Of the positions from `start` on that hold about so many `bytes`: their end, their bytes, and
-    /// their samples that are not resident, as they lie.
-    fn round(&self, start: u64, bytes: u64) -> (u64, u64, Vec<SampleId>) {
+    /// Of the positions from `start` on that hold about so many `bytes`: their end, and their
+    /// samples that are not resident, as they lie.
+    fn round(&self, start: u64, bytes: u64) -> (u64, Vec<SampleId>) {
         let (mut end, mut size, mut missing) = (start, 0, Vec::new());
         while end < self.plan.len().min(start + ROUND.samples) && size < bytes {
             for sample in self.samples(end..end + 1) {
@@ -51,7 +56,20 @@ impl<P: Plan> Stretch<P> {
         }
         missing.sort_unstable();
         missing.dedup();
-        (end, size, missing)
+        (end, missing)
+    }
+
+    fn views(&self) -> Vec<&View> {
+        self.rarest_first.iter().flat_map(|&it| self.sources[it].fetcher().disk.view()).collect()
+    }
+
+    /// A full cache keeps what it has of a dataset in use, but these are asked for before the rest.
+    /// Evicts so many `bytes` from the segments `below` a number, and says whether any went.
+    fn make_room(&self, below: u64, bytes: u64) -> bool {
+        let views = self.views();
+        let has_evicted = views.first().is_some_and(|it| it.evict_oldest_of(&views, below, bytes));
+        views.iter().for_each(|view| view.expect_room());
+        has_evicted
     }
 
     /// Looks at the positions before `end`.
@@ -115,24 +133,30 @@ async fn fill(
     let (window, patience) =
         (if in_shards { SHARD_WINDOW } else { WINDOW }, patience(&fetchers[0]));
     fetchers.iter().for_each(|fetcher| fetcher.missing.forget());
-    let (mut warmed, mut done, mut end, mut bytes, mut in_vain) = (Warmed::default(), 0, 0, 0, 0);
-    while done < stretch.plan.len() && in_vain < GIVE_UP {
-        // A cache that is full of what the stream has passed gives a quarter of its room to what
-        // comes next, as it would to a lead.
-        let is_full = warmed.full;
-        let room = if is_full { (capacity / 4).saturating_sub(bytes) } else { capacity / 8 + 1 };
-        let looking = stretch.clone();
-        let (next, size, missing) =
-            unblock(move || looking.round(done, room.min(ROUND.bytes))).await?;
-        if next == done {
-            break;
+    let (looking, bytes) = (stretch.clone(), (capacity / 8).clamp(1, ROUND.bytes));
+    let older = unblock(move || looking.views().first().map_or(0, |it| it.next_segment())).await?;
+    let (mut warmed, mut end, mut in_vain) = (Warmed::default(), 0, 0);
+    for _ in 0..TRIES {
+        let (mut done, mut tries, mut has_evicted, failed) = (0, 0, false, warmed.failed);
+        while done < stretch.plan.len() && in_vain < GIVE_UP {
+            let (looking, evicting) = (stretch.clone(), stretch.clone());
+            let (next, missing) = unblock(move || looking.round(done, bytes)).await?;
+            let size = missing.iter().map(|it| fetchers[it.source].size(it.index)).sum();
+            let was_full = std::mem::take(&mut warmed.full);
+            let mut reads = Prefetcher::of_sources(fetchers.clone(), missing, window, false)?;
+            while store_next(&mut reads, patience, (&mut warmed, &mut in_vain)).await.is_some() {}
+            drop(reads);
+            let may_evict = warmed.full && tries < TRIES;
+            if may_evict && unblock(move || evicting.make_room(older, size)).await? {
+                (tries, in_vain, has_evicted) = (tries + 1, 0, true);
+            } else {
+                (done, tries) = (next, 0);
+            }
+            (end, warmed.full) = (end.max(next), warmed.full || was_full);
         }
-        let mut reads = Prefetcher::of_sources(fetchers.clone(), missing, window, is_full)?;
-        while store_next(&mut reads, patience, (&mut warmed, &mut in_vain)).await.is_some() {}
-        end = end.max(next);
-        match warmed.full && !is_full {
-            true => in_vain = 0,
-            false => (done, bytes) = (next, bytes + size),
+        // Samples that had been found resident may have gone with the old ones around them.
+        if !has_evicted || warmed.failed > failed {
+            break;
         }
     }
     if in_vain >= GIVE_UP && !warmed.full {

@@ -16,3 +16,4 @@ mod resume;
 mod shards;
 mod stage;
 mod stored;
+mod streams;

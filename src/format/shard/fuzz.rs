@@ -1,5 +1,7 @@
 //! Reading all of a shard, for the fuzzer and the tests.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::{
@@ -47,9 +49,9 @@ pub(super) fn read_all(
             Vec::new()
         }
     };
-    assert!(
-        ranges.iter().flat_map(|range| [range.start, range.end]).chain([shard.len()]).is_sorted()
-    );
+    let may_overlap = matches!(index.layout, Layout::Strided { .. });
+    let edges = |range: &Range<u64>| [if may_overlap { range.end } else { range.start }, range.end];
+    assert!(ranges.iter().flat_map(edges).chain([shard.len()]).is_sorted());
     for (row, range) in ranges.into_iter().enumerate() {
         let check = index.checks.as_ref().map(|checks| checks[row]);
         payloads.push(decoder.unpack(

@@ -121,9 +121,10 @@ impl Plan for RankOrder {
     fn companions(&self, position: u64) -> Companions {
         let Order::Stream(order) = &self.order else { return Companions::none(position) };
         let Some(lanes) = order.stream.lanes() else { return Companions::none(position) };
-        let (at, every) =
-            (order.first + self.place(position), lanes.of_a_rank(self.share.world_size));
-        let (span, apart) = (lanes.span_around(at), every * self.share.world_size);
+        let Share { rank, world_size, .. } = self.share;
+        let at = order.first + self.rest.place(position * world_size + rank);
+        let every = lanes.of_a_rank(world_size);
+        let (span, apart) = (lanes.span_around(at), every * world_size);
         let before = ((at - span.start) / apart).min(position / every);
         let from_here =
             (span.end - at).div_ceil(apart).min((self.len() - position).div_ceil(every));

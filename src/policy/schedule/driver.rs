@@ -231,6 +231,11 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         self.schedule.fill = part;
     }
 
+    /// Admits so much at a time from now on.
+    pub fn step_by(&mut self, step: Window, with_companions: bool) {
+        (self.options.step, self.options.with_companions) = (step, with_companions);
+    }
+
     /// Where the consumer stands, after it was `served` so many items in all.
     pub fn consumption(&self, served: u64) -> Consumption {
         let (cursor, interval) = (self.schedule.span().start, self.options.pace.interval());

@@ -15,6 +15,9 @@ const PER_ITEM_SERVED: u64 = 3;
 const IN_FLIGHT: Window = Window { samples: 256, bytes: 32 << 20 };
 /// Files are asked for a few at a time, so that little is queued when a more urgent read comes.
 const FILES_AT_A_TIME: Window = Window { samples: 32, bytes: 4 << 20 };
+/// Enough to keep a fast disk busy.
+const OF_HITS: u64 = 1024;
+const SMALL_HIT: u64 = 32 << 10;
 
 /// A position in an epoch's plan.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -319,4 +322,13 @@ pub(crate) fn window_behind(window: Window, batch: Window, step: Window) -> Wind
     let part = |whole: u64, batch: u64| (whole / 4 * 3).max(batch.saturating_mul(2)).min(whole);
     let (samples, bytes) = (part(window.samples, batch.samples), part(window.bytes, batch.bytes));
     Window { samples, bytes }.holding(step)
+}
+
+/// The part of the `window` that is filled while the cache holds everything, and its step, if samples
+/// are small. They are then read shortly before they are taken, by few threads at a time.
+pub(crate) fn window_of_hits(window: Window, batch: Window) -> Option<(Window, Window)> {
+    let samples = OF_HITS.max(batch.samples.saturating_mul(4)).min(window.samples);
+    let step = Window { samples: (OF_HITS.min(samples) / 4).max(1), bytes: 0 };
+    (batch.bytes / batch.samples.max(1) <= SMALL_HIT)
+        .then_some((Window { samples, ..window }, step))
 }

@@ -27,6 +27,7 @@ mod split;
 mod stand_ins;
 mod store;
 mod stragglers;
+mod streams;
 mod substitution;
 mod timing;
 mod upload;

@@ -1,6 +1,10 @@
 //! What differs between the clouds: the endpoint, the credentials and the way of signing.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
 
 use http::HeaderValue;
 use object_store::{
@@ -11,7 +15,21 @@ use object_store::{
     list::PaginatedListStore,
 };
 
-use super::{credentials::Renewable, transport::Transport};
+use super::{credentials::Renewable, transport::Transport, variables::Variables};
+use crate::{
+    Result,
+    format::stored::codec,
+    source::address::BucketUrl,
+    sys::{Lock, PerProcess},
+};
+
+/// After this long an account is made anew, since the files that it was read from may have changed.
+const TOGETHER: Duration = Duration::from_secs(2);
+
+/// By their settings, each with when it was made.
+type Accounts = Mutex<HashMap<blake3::Hash, (Instant, Weak<CloudAccount>)>>;
+
+static RECENT: PerProcess<Accounts> = PerProcess::new();
 
 pub(super) trait Signer: ObjectStore + PaginatedListStore {}
 
@@ -68,4 +86,25 @@ impl Signature {
             Self::Bearer { .. } => Ok(()),
         }
     }
+}
+
+/// The datasets of one bucket that are opened together, as a mixture's are, share an account: its
+/// connections, and its credentials, which a thousand would otherwise each ask a service for.
+pub(super) fn shared(
+    (address, variables, idle_connections): (&BucketUrl, &Variables, usize),
+    make: fn(&BucketUrl, &Variables, usize) -> Result<CloudAccount>,
+) -> Result<Arc<CloudAccount>> {
+    let BucketUrl { cloud, bucket, account, sas, .. } = address;
+    let account = account.as_ref().map(|account| (&account.name, account.domain));
+    let settings = (cloud.to_string(), bucket, account, sas, &variables.0, idle_connections);
+    let key = blake3::hash(&codec::encode(&settings));
+    let mut recent = RECENT.get().locked();
+    recent.retain(|_, (made, account)| made.elapsed() < TOGETHER && account.strong_count() > 0);
+    if let Some(account) = recent.get(&key).and_then(|(_, account)| account.upgrade()) {
+        return Ok(account);
+    }
+    drop(recent);
+    let account = Arc::new(make(address, variables, idle_connections)?);
+    RECENT.get().locked().insert(key, (Instant::now(), Arc::downgrade(&account)));
+    Ok(account)
 }

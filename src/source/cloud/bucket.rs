@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Mutex, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -19,7 +19,7 @@ use reqwest::Response;
 use url::Url;
 
 use super::{
-    account::{CloudAccount, Signature},
+    account::{CloudAccount, Signature, shared},
     answer, aws, azure, google,
     refusal::{HttpRefusal, cannot},
     transport::Capture,
@@ -45,9 +45,9 @@ pub(in crate::source) struct Bucket {
     pub(super) address: BucketUrl,
     variables: Variables,
     idle_connections: usize,
-    first_account: CloudAccount,
+    first_account: Arc<CloudAccount>,
     /// For the region that the store has redirected to.
-    moved_account: OnceLock<CloudAccount>,
+    moved_account: OnceLock<Arc<CloudAccount>>,
     /// Once credentials have been found, a failure to renew them is transient.
     has_signed: AtomicBool,
     has_been_served: AtomicBool,
@@ -64,7 +64,7 @@ impl Bucket {
             Cloud::Azure => ("AZURE_", azure::account),
         };
         variables.check_file_names(prefix)?;
-        let first_account: CloudAccount = account(&address, &variables, idle_connections)?;
+        let first_account = shared((&address, &variables, idle_connections), account)?;
         let name = match &first_account.at {
             Some(at) => format!("{} at {at}", address.url),
             None => address.url.clone(),
@@ -141,8 +141,9 @@ impl Bucket {
         if self.moved_account.get().is_none() {
             let mut variables = self.variables.clone();
             variables.0.insert("AWS_REGION".into(), region.into());
-            let moved =
-                may_block(|| aws::account(&self.address, &variables, self.idle_connections))?;
+            let moved = may_block(|| {
+                shared((&self.address, &variables, self.idle_connections), aws::account)
+            })?;
             let _ = self.moved_account.set(moved);
         }
         Ok(())
