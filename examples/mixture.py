@@ -35,10 +35,10 @@ class Model(nn.Module):
 
 
 def open_mixture(sources: list[str], dtype: str) -> tailcut.Mix:
-    weights = {url: float(weight) for url, _, weight in (it.rpartition("=") for it in sources)}
+    urls, _, weights = zip(*(source.rpartition("=") for source in sources), strict=True)
     # A row has one token more than the context, for the last target, and shares it with the next.
     rows = {"format": "tokens", "dtype": dtype, "sequence_length": CONTEXT + 1, "stride": CONTEXT}
-    return tailcut.Mix({url: tailcut.Dataset(url, **rows) for url in weights}, weights)
+    return tailcut.Mix([tailcut.Dataset(url, **rows) for url in urls], map(float, weights))
 
 
 def resume(checkpoints: tailcut.Checkpoints, parts: dict[str, Any]) -> int:
@@ -99,8 +99,10 @@ def main() -> None:
                     torch.save({**state, "step": step}, checkpoint.open("state.pt"))
             report(step, loss, rows)
     if distributed.get_rank() == 0:
-        for name, source in loader.stats()["sources"].items():
-            print(f"{name}: {source['share']:.1%} of the samples, {source['passes']:.2f} passes")
+        for nth, source in loader.stats()["sources"].items():
+            print(
+                f"source {nth}: {source['share']:.1%} of the samples, {source['passes']:.2f} passes"
+            )
 
 
 if __name__ == "__main__":

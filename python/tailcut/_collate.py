@@ -12,15 +12,20 @@ def stacker(token_types: Iterable[str | None]) -> Callable[[Any], Any]:
 
     types = {it for it in token_types if it is not None}
     common = numpy.result_type(*types) if types else None
+    if common is not None and common.kind == "f" and all(it[1] in "iu" for it in types):
+        # NumPy has no integers that hold both uint64 and a signed type, and no token needs them.
+        common = numpy.dtype("int64")
 
     def stack(batch: Any) -> Any:
         if isinstance(batch, list):
             rows = [numpy.asarray(_only_field(sample)) for sample in batch]
             _check(rows)
-            batch = numpy.stack(rows)
+            are_tokens = all(row.dtype.str in types for row in rows)
+            batch = numpy.stack(rows, dtype=common if are_tokens else None, casting="unsafe")
         if common is None or batch.dtype == common:
             return batch
-        return batch.astype(numpy.result_type(common, batch.dtype), copy=False)
+        is_known = batch.dtype.str in types
+        return batch.astype(common if is_known else numpy.result_type(common, batch.dtype))
 
     return stack
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from tailcut import _native
 from tailcut import _options as options
@@ -102,7 +102,7 @@ class Loader(Serving):
             raise ValueError("a stream has an order of its own; leave out order=")
         first = None if start is None else options.position("start", start)
         check = self._begin(0, None)
-        return self._batches(self._loader().stream(first), check)
+        return self._batches(self._loader().stream(first), check, self._running)
 
     def epoch(self, epoch: int) -> Iterator[Any]:
         """This rank's batches of an epoch, or of its rest if the state that was loaded is of it."""
@@ -111,7 +111,7 @@ class Loader(Serving):
             self._order.set_epoch(number)
         order = options.maybe(pack, self._order)
         check = self._begin(number, order)
-        return self._batches(self._loader().batches(number, order), check)
+        return self._batches(self._loader().batches(number, order), check, self._running)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place after the last batch, as plain values.
@@ -134,6 +134,9 @@ class Loader(Serving):
         texts, settings = [it["loader"] for it in states], self._settings()
         self._running = this_process(), settings, start(self._data, settings, texts)
         self._states = texts
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("loop over loader.stream(), which has no end, or over loader.epoch(n)")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": None, "_share": None}
@@ -175,7 +178,7 @@ class Loader(Serving):
             self._share.describe(loader)
         return self._share.compare(epoch, order)
 
-    def _batches(self, batches: _native.Batches, check: Any) -> Iterator[Any]:
+    def _batches(self, batches: _native.Batches, check: Any, running: object) -> Iterator[Any]:
         data, collate = self._data, self._collate
         names = data._names if isinstance(data, Mix) else []
         is_a_mix = isinstance(self.dataset, Mix)
@@ -184,6 +187,8 @@ class Loader(Serving):
         if isinstance(collate, str):
             collate = stacker(it._handle.inherited.token_type() for it in datasets(data) if stacked)
         while (batch := batches.next(names, stacked)) is not None:
+            if self._running is not running:
+                raise ValueError("these batches ended when a state was loaded; ask for them again")
             if check is not None and check.pending:
                 check.poll()
             if finish is not None:

@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -39,7 +39,7 @@ class Mix:
         weights: Weights | None = None,
         stages: Iterable[tuple[int, Weights]] | Mapping[int, Weights] | None = None,
     ) -> None:
-        if isinstance(sources, Dataset | Mix | str):
+        if isinstance(sources, Dataset | Mix | str | Set):
             raise TypeError("a mixture takes a dict or a list of datasets")
         if weights is not None and stages is not None:
             raise ValueError("weights= is the same as one stage from 0; leave out it or stages=")
@@ -115,6 +115,8 @@ class Mix:
         return options.position("a stage's position", stage[0]), self._named(stage[1])
 
     def _named(self, weights: Weights) -> list[tuple[str, float]]:
+        if isinstance(weights, str | Set):
+            raise TypeError("weights are a dict by the sources' names, or a list in their order")
         if hasattr(weights, "items"):
             pairs = list(weights.items())
         elif len(each := list(weights)) == len(self._names):

@@ -49,7 +49,10 @@ def count(name: str, value: int) -> int:
 def position(name: str, value: int | float) -> int:
     """A count that may be written like ``9e6``."""
     is_whole = isinstance(value, float) and value.is_integer()
-    return count(name, int(value) if is_whole else value)  # type: ignore[arg-type]
+    number = operator.index(int(value) if is_whole else value)  # type: ignore[arg-type]
+    if not 0 <= number < 1 << 61:
+        raise ValueError(f"{name} is {number}, but must be from 0 to 2**61 - 1")
+    return number
 
 
 def maybe_count(name: str, value: int | None) -> int | None:

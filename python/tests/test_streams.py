@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import pickle
 import threading
 from collections import Counter
@@ -352,3 +353,67 @@ def test_a_stride_overlaps_rows_and_leaves_what_is_cached_without_one_valid(fold
     same = tokens(folder, "web", 100, stride=LENGTH)
     assert (same.fingerprint, same.warm(check=True)["resident"]) == (plain.fingerprint, 100)
     assert tokens(folder, "web", 100, stride=3)[1]["data"].tolist() == list(range(3, 11))
+
+
+def test_300_sources_that_dwarf_the_cache_all_get_a_place_in_it_within_256_descriptors(folder):
+    script = """
+        import os, resource, tailcut
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        sources = []
+        for nth in range(300):
+            os.mkdir(str(nth))
+            with open(f"{nth}/a.bin", "wb") as file:
+                file.truncate(1 << 37)
+            options = {"dtype": "uint16", "sequence_length": 64, "cache_size": "1GiB"}
+            sources.append(tailcut.Dataset(str(nth), **options))
+        loader = tailcut.Loader(tailcut.Mix(sources), 600, window=600, lookahead=0)
+        print(loader.warm(600, start=10**12)["resident"], len(next(loader.stream(10**12))))
+    """
+    done = python(script)
+    assert (done.stdout, done.stderr) == ("600 600\n", "")
+
+
+@pytest.mark.parametrize("by_state", [False, True])
+def test_a_ledger_replays_a_stream_across_a_resume(store, by_state):
+    objects = store.objects(60)
+    mix = tailcut.Mix([tailcut.Dataset(objects.url)])
+    bad = order(tailcut.Mix([tailcut.Dataset(objects.url, cache_size=0)]), 30)
+    objects.set(refused={str(bad[position][1]): 404 for position in (3, 4, 25)})
+
+    def loader(rank, **options):
+        return tailcut.Loader(mix, 5, rank=rank, world_size=2, max_replace=0.5, **options)
+
+    recording = {"on_error": "replace", "ledger": "{rank}.jsonl"}
+    first, resumed = ([loader(rank, **recording) for rank in range(2)] for _ in range(2))
+    served = [drawn(it.stream(), 2) for it in first]
+    for rank, it in enumerate(resumed):
+        if by_state:
+            it.load_state_dict(first[0].state_dict())
+        served[rank] += drawn(it.stream(None if by_state else 20), 2)
+    assert [drawn(loader(rank, replay="{rank}.jsonl").stream(), 4) for rank in range(2)] == served
+    assert sum(map(operator.ne, dealt(served), bad)) == 3
+
+
+def test_a_later_stage_of_shards_leaves_the_block_shuffle_of_files_as_it_was(store, sources):
+    files = {name: tailcut.Dataset(store.objects(30).url) for name in "ab"}
+    later = tailcut.Mix({**files, **sources}, stages=[(0, {"a": 1, "b": 2}), (1e9, [1] * 4)])
+    assert order(later, 99, shuffle="blocks") == order(
+        tailcut.Mix(files, [1, 2]), 99, shuffle="blocks"
+    )
+
+
+def test_batches_end_when_a_state_is_loaded(mix):
+    loader = tailcut.Loader(mix, 2)
+    batches = loader.stream()
+    next(batches)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="a state was loaded"):
+        next(batches)
+
+
+def test_signed_and_unsigned_tokens_stay_integers(folder):
+    sources = [tokens(folder, dtype, 4, dtype=dtype) for dtype in ("uint64", "int32")]
+    for size in (1, 4):
+        batches = tailcut.Loader(tailcut.Mix(sources), size, collate="numpy").stream()
+        assert {str(batch.dtype) for batch in islice(batches, 4)} == {"int64"}

@@ -24,6 +24,7 @@ use crate::{
             manifest_builder::ManifestBuilder,
         },
     },
+    message::spelling::option,
     store::{Limits, StoreClient, URGENT},
     sys::unblock,
 };
@@ -156,10 +157,15 @@ impl Resolver {
         let manifest = done.1.await.map_err(|_| Error::new(ErrorKind::Io, "indexing failed"))??;
         if manifest.len() == 0 {
             let (root, count) = (&manifest.about().root, manifest.objects());
+            let length = manifest.reading().and_then(|reading| reading.sequence_length);
+            let or_length = length.map(|length| {
+                format!(", or lower {}: none has {length} tokens", option("sequence_length"))
+            });
+            let or_length = or_length.unwrap_or_default();
             return Err(Error::new(
                 ErrorKind::NotFound,
                 format_args!(
-                    "{root} has no samples in its {count} {format} shards; check the path and the format"
+                    "{root} has no samples in its {count} {format} shards; check the path and the format{or_length}"
                 ),
             ));
         }

@@ -53,9 +53,9 @@ pub(super) fn first_sound(
     })
 }
 
-pub(super) fn beyond_the_allowance(error: &Error) -> Error {
+pub(super) fn beyond_the_allowance(error: &Error, max_replace: f64) -> Error {
     error.reworded(format_args!(
-        "{error} (no more samples may be replaced; raise {})",
+        "{error} (a stand-in would be beyond the share of {max_replace} that may be replaced; raise {})",
         option("max_replace")
     ))
 }

@@ -212,11 +212,11 @@ impl Epoch {
         if let Some(ledger) = ledger {
             ledger.writer.append(lines);
         }
+        let passed = record.follow_stream();
         if let Some(round) = self.round {
-            let earned = (record.state.served() / round - before / round) * round;
-            self.reader.allow(record.earn(earned, round));
+            let rounds = passed.end / self.setup.count - passed.start / self.setup.count;
+            self.reader.allow(record.earn(rounds * round, round));
         }
-        record.follow_stream();
         record.write_timings(false);
         Ok(())
     }

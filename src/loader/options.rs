@@ -186,8 +186,14 @@ impl Options {
             (_, true) => Tail::Drop(self.batch_size as u64),
             _ => Tail::Pad,
         };
-        // Files have no neighbours to keep together, so for them this is a full shuffle.
-        let mean = sources.mean_in_shards().filter(|_| self.shuffle == Shuffle::Blocks);
+        // Files have no neighbours to keep together, so for them this is a full shuffle. A mixture
+        // of them has lanes all the same, as a later stage may bring shards.
+        let mean = if sources.is_a_mix() {
+            Some(sources.mean_for_lanes())
+        } else {
+            sources.mean_in_shards()
+        };
+        let mean = mean.filter(|_| self.shuffle == Shuffle::Blocks);
         let is_stream = self.is_a_stream(sources);
         let count = self.lanes.unwrap_or(DEFAULT_LANES);
         let lanes = mean.filter(|_| is_stream).map(|mean| Lanes::new(count, self.span, mean));
@@ -197,7 +203,6 @@ impl Options {
             Box::new(StreamTerms {
                 samples: self.samples.unwrap_or(sources.joined.len()),
                 lanes: lanes.map(|lanes| lanes.count),
-                margin: 0,
                 stages: sources.marks(),
                 numbering: sources.numbering(),
             })
@@ -245,10 +250,13 @@ impl Options {
                 "is of a training run, and evaluation never swaps or replaces; leave out one of the two",
             ));
         }
-        if !is_ours(&recorded) {
+        if !is_ours(&recorded) && run.stream.is_some() {
             return Err(refuse(
-                "is of another dataset or mixture, or samples were added or removed since",
+                "is of another stream; a replay takes the same sources, listed in the same order, and the same stages",
             ));
+        }
+        if !is_ours(&recorded) {
+            return Err(refuse("is of another dataset, or samples were added or removed since"));
         }
         let is_unfit =
             |mixing: Mixing| mixing.piece == 0 || !(1..=MAX_WINDOW).contains(&mixing.span);

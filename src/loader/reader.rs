@@ -259,7 +259,7 @@ impl EpochReader {
         self.list_candidates();
         let (order, options) = (self.order(), &self.prefetcher.driver.options);
         if options.allowance == 0 {
-            return Err(beyond_the_allowance(&error));
+            return Err(beyond_the_allowance(&error, self.setup.max_replace));
         }
         // In an epoch a sample has one position, whichever rank it is dealt to.
         let [seed, epoch, _] = options.seed;

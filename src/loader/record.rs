@@ -1,6 +1,7 @@
 //! What a loader has served: its state, its counts, and its steps' times for the ledger.
 
 use std::{
+    ops::Range,
     sync::{Arc, Mutex, atomic::AtomicU64},
     time::{Duration, Instant, SystemTime},
 };
@@ -144,13 +145,14 @@ impl LoaderRecord {
         self.state.standing.as_ref().filter(is_in_stream).map_or(0, |at| self.position(at))
     }
 
-    /// After samples were handed over.
-    pub fn follow_stream(&mut self) {
+    /// After samples were handed over. Returns the job's positions that they stand for.
+    pub fn follow_stream(&mut self) -> Range<u64> {
         let (sources, position) = (&self.setup.sources, self.next_position());
         let before = std::mem::replace(&mut self.tally.position, position);
         if sources.stage_at(before) != sources.stage_at(position) {
             self.rank_sources();
         }
+        before..position
     }
 
     /// Tells the cache how often each source's samples are read now.

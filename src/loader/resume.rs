@@ -14,6 +14,9 @@ use crate::{
     },
 };
 
+/// The positions that some ranks may have yet to reach and others have passed. Each is listed.
+const MAX_BEHIND: u64 = 1 << 27;
+
 /// `fresh` is the loader's state without them, and `items` how many it serves among all ranks.
 pub(super) fn resume(
     states: &[LoaderState],
@@ -28,7 +31,9 @@ pub(super) fn resume(
     for state in states {
         check_version(state.version)?;
         let saved = &state.run;
-        stream_difference(state, run).map_or(Ok(()), |why| Err(refuse(&why)))?;
+        if saved.shuffle == run.shuffle {
+            stream_difference(state, run).map_or(Ok(()), |why| Err(refuse(&why)))?;
+        }
         if saved.fingerprint != run.fingerprint {
             return Err(refuse(
                 "its state is of another dataset, or samples were added or removed since",
@@ -113,7 +118,7 @@ pub(super) fn resume(
             && first.run.share.tail != Tail::Keep
     };
     let are_all = ranks.iter().map(|state| state.run.turn().rank).eq(0..world_size);
-    let stands_for_all = first.standing.as_ref().map_or(first.run.stream.is_some(), is_in_step);
+    let stands_for_all = first.standing.as_ref().is_none_or(is_in_step);
     if !are_all && stands_for_all {
         ranks = vec![first; world_size as usize];
     } else if !are_all {
@@ -144,6 +149,11 @@ pub(super) fn resume(
     let (progress, items) = progress.zip(at.shared_len(items)).ok_or_else(|| {
         refuse("another world size takes states from one epoch, and none with an order of its own")
     })?;
+    let furthest = progress.iter().map(|it| it.cursor).max().unwrap_or(0);
+    let behind = progress.iter().map(|it| furthest - it.cursor).fold(0, u64::saturating_add);
+    if behind > MAX_BEHIND {
+        return Err(refuse("the ranks' states are far apart; give those of one checkpoint"));
+    }
     let mut rest = at.rest.after(items, &progress);
     if let Some(sharing) = first.run.partition.filter(|_| !rest.is_whole()) {
         rest.nodes = rest.nodes.or(NonZeroU64::new(sharing.node(first.run.share).1));
@@ -165,8 +175,11 @@ pub(super) fn resume(
         ));
     }
     let (exact, progress) = (rest.late == 0, rest.start(items, run.turn()));
-    let standing = Some(Standing { rest, progress, ..at.clone() });
-    Ok(LoaderState { exact, standing, allowance, ..fresh })
+    let mut standing = Standing { rest, progress, ..at.clone() };
+    if standing.is_endless() && standing.rest.head.is_empty() {
+        standing.go_to(standing.rest.from, share.world_size);
+    }
+    Ok(LoaderState { exact, standing: Some(standing), allowance, ..fresh })
 }
 
 /// Why a state is not of the stream of `run`. Stages that it has yet to reach may have changed.
@@ -181,10 +194,9 @@ fn stream_difference(state: &LoaderState, run: &Run) -> Option<String> {
     let reached = at.map_or(0, |at| {
         let first = if at.is_endless() { 0 } else { at.epoch.saturating_mul(saved.samples) };
         let dealt = at.progress.cursor.saturating_mul(state.run.share.world_size);
-        // A lane's span is shuffled as a whole, so its end bears on its start.
-        let spans =
-            saved.lanes.zip(state.run.mixing).map(|(lanes, it)| lanes.saturating_mul(it.span));
-        [at.rest.from, dealt, spans.unwrap_or(0)].into_iter().fold(first, u64::saturating_add)
+        let within = at.rest.from.saturating_add(dealt);
+        let within = if at.is_endless() { within } else { within.min(saved.samples) };
+        first.saturating_add(within)
     });
     let begun = |stages: &[StageMark]| stages.iter().take_while(|it| it.0 < reached.max(1)).count();
     let (then, now) = (&saved.stages[..begun(&saved.stages)], &ours.stages[..begun(&ours.stages)]);
@@ -203,9 +215,6 @@ fn stream_difference(state: &LoaderState, run: &Run) -> Option<String> {
     if saved.lanes != ours.lanes {
         let [then, now] = [saved, ours].map(|terms| terms.lanes.unwrap_or(0));
         return Some(format!("its state has {then} lanes, but it has {now}"));
-    }
-    if saved.margin != ours.margin {
-        return Some("its state is of a mixture with far more or far fewer stages, or of none, which lays the lanes out otherwise; start the stream at its position without the state".into());
     }
     (saved.samples != ours.samples && at.is_some_and(|at| !at.is_endless())).then(|| {
         format!("its state has epochs of {} samples, but it has {}", saved.samples, ours.samples)

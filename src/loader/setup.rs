@@ -28,8 +28,8 @@ use crate::{
     source::local_path,
 };
 
-/// Each lane's count of each source is kept for every stage after the first: 64 MiB of them.
-const MAX_COUNTS: u64 = 1 << 23;
+/// Each lane's counts of each source are kept for every stage after the first: 48 MiB of them.
+const MAX_COUNTS: u64 = 1 << 21;
 
 pub(super) type EpochPlan = Replayed<Located<RankOrder>>;
 
@@ -83,7 +83,6 @@ impl Setup {
         };
         let sizes: Vec<_> = (0..sources.all.len()).map(sizes).collect();
         let stream = Arc::new(stream(&sources, &sizes, &run, options.span)?);
-        run.stream.iter_mut().for_each(|terms| terms.margin = stream.margin);
         let shuffling = match (run.partition, run.mixing.zip(sizes[0].as_ref()), run.shuffle) {
             _ if run.stream.is_some() => Shuffling::Stream(stream.clone()),
             (Some(sharing), ..) => Shuffling::Nodes(sharing),
@@ -210,5 +209,10 @@ fn stream(
         shards: sizes[source].clone(),
     };
     let all = sources.ranks().into_iter().enumerate().map(source).collect();
-    Ok(Stream::new(all, (&sources.stages, sources.is_a_mix()), order, run.seed))
+    Stream::new(all, (&sources.stages, sources.is_a_mix()), order, run.seed).ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the mixture changes its weights too often for the block shuffle, whose lanes would drift apart; join some stages, or give {}",
+            option("shuffle").choice("full")
+        ))
+    })
 }

@@ -15,6 +15,7 @@ use crate::{
 
 /// The sources whose contents a mixture's state tells from others of the same names.
 const DIGESTS: usize = 16;
+const USUAL_FILE: u64 = 128 << 10;
 
 pub(super) struct Source {
     /// Its number and name, in a mixture.
@@ -51,7 +52,8 @@ impl Sources {
         let mut this = Self { all, fetchers, joined: Arc::new(joined), stages, ranked: Vec::new() };
         let mut ranked: Vec<usize> = (0..this.all.len()).collect();
         ranked.sort_by_cached_key(|&source| {
-            let first_stage = this.first_stage(source).unwrap_or(usize::MAX);
+            let weighted = this.first_stage(source).map(|it| (it, this.stages[it].each[source]));
+            let first_stage = weighted.unwrap_or((usize::MAX, 0));
             (this.len(source), first_stage, &this.all[source].fingerprint, this.name(source))
         });
         this.ranked = ranked;
@@ -111,23 +113,30 @@ impl Sources {
         self.shares(position).enumerate().map(|(source, share)| share / self.len(source) as f64)
     }
 
-    /// The mean size of a sample, by the weights of the first stage in which `of` has a size for any.
-    pub fn mean(&self, of: impl Fn(&Fetcher) -> Option<u64>) -> Option<u64> {
-        self.stages.iter().find_map(|stage| {
-            let sizes = self.fetchers.iter().zip(&stage.each);
-            let sizes = sizes.filter_map(|(it, &weight)| Some([of(it)?, weight].map(u128::from)));
-            let (bytes, weights) =
-                sizes.fold((0, 0), |(bytes, all), [size, it]| (bytes + size * it, all + it));
-            bytes.checked_div(weights).map(|mean: u128| mean as u64)
-        })
+    /// The mean size of a sample in a stage, over the sources that `of` has one for.
+    fn mean(&self, stage: &Weights, of: impl Fn(&Fetcher) -> Option<u64>) -> Option<u64> {
+        let sizes = self.fetchers.iter().zip(&stage.each);
+        let sizes = sizes.filter_map(|(it, &weight)| Some([of(it)?, weight].map(u128::from)));
+        let (bytes, weights) =
+            sizes.fold((0, 0), |(bytes, all), [size, it]| (bytes + size * it, all + it));
+        bytes.checked_div(weights).map(|mean: u128| mean as u64)
     }
 
+    /// In the stage where that is largest.
     pub fn mean_size(&self) -> u64 {
-        self.mean(|fetcher| Some(fetcher.mean_size())).unwrap_or(0)
+        let of = |stage| self.mean(stage, |fetcher| Some(fetcher.mean_size()));
+        self.stages.iter().filter_map(of).max().unwrap_or(0)
     }
 
+    /// In the first stage that has any.
     pub fn mean_in_shards(&self) -> Option<u64> {
-        self.mean(|fetcher| fetcher.manifest.mean_in_shards())
+        self.stages.iter().find_map(|stage| self.mean(stage, |it| it.manifest.mean_in_shards()))
+    }
+
+    /// This bears on the order, so it must depend neither on later stages nor on whether files were listed.
+    pub fn mean_for_lanes(&self) -> u64 {
+        let of = |it: &Fetcher| Some(it.manifest.mean_in_shards().unwrap_or(USUAL_FILE));
+        self.mean(&self.stages[0], of).unwrap_or(USUAL_FILE)
     }
 
     /// The stores' limiters, each once.

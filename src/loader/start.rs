@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{options::check_indices, record::LoaderRecord, setup::Setup, sources::digest};
 use crate::{
-    Error, Result,
+    Error, LoaderState, Result,
     format::stored::{ledger::RecordedEpoch, state::Standing},
     message::spelling::option,
     policy::{
@@ -61,6 +61,15 @@ impl Start {
     fn in_stream(setup: &Setup, record: &mut LoaderRecord, start: Option<u64>) -> Result<Self> {
         setup.check_stream(&setup.sources)?;
         let world_size = setup.run.share.world_size;
+        let step = world_size * setup.batch_size as u64;
+        let origin = record.loaded.as_ref().and_then(LoaderState::consumed).unwrap_or(0);
+        if let (None, Some(consumed)) =
+            (start, record.state.consumed().filter(|&it| it > origin + step))
+        {
+            tracing::warn!(
+                "the stream begins again at position {origin}, and had got to {consumed}; to go on from there, give that as its start"
+            );
+        }
         let loaded =
             record.loaded.as_ref().and_then(|state| Some((state, state.standing.as_ref()?)));
         let resumed = match (loaded, start) {
@@ -82,12 +91,12 @@ impl Start {
         }
         // A dataset's state has the settings of its epochs alone.
         let lanes = setup.stream.lanes().map(|it| format!(" in {} lanes of {}", it.count, it.span));
-        let top = Standing {
+        let mut top = Standing {
             order: Some(format!("stream{}", lanes.unwrap_or_default())),
             dealt: Some(ENDLESS),
-            rest: Remainder { from: start.unwrap_or(0), ..Remainder::default() },
             ..Standing::default()
         };
+        top.go_to(start.unwrap_or(0), world_size);
         let skip = match (setup.recorded(0)?, start) {
             (Some(RecordedEpoch { standing, recording }), Some(start)) if resumed.is_none() => {
                 let first = Standing { progress: recording.start.clone(), ..standing.clone() };
@@ -101,7 +110,8 @@ impl Start {
                 })?;
                 recording.start.served() + beyond / world_size
             }
-            _ => 0,
+            (Some(_), _) => 0,
+            (None, _) => top.progress.cursor,
         };
         Self::new(setup, top, resumed, skip, |rest| setup.endless(rest))
     }

@@ -35,8 +35,10 @@ impl Stepping {
     pub fn of_lanes(sources: &Sources, window: Window, lanes: Lanes, world_size: u64) -> Self {
         let spans = Self::new(sources, window, Some(Mixing { span: lanes.span, piece: 1 }));
         let (own, (samples, windows)) = (lanes.of_a_rank(world_size), BESIDE_THE_WINDOW);
-        let fits = own * lanes.span <= samples
-            && own.saturating_mul(spans.step.bytes) / windows <= spans.window.bytes;
+        let fits = spans.step.bytes > 0
+            && own * lanes.span <= samples
+            && (own * lanes.span).saturating_mul(sources.mean_size()) / windows
+                <= spans.window.bytes;
         match fits {
             true => Self { lanes: Some(own), ..spans },
             false => Self::new(sources, window, None),
@@ -46,6 +48,10 @@ impl Stepping {
     /// Warns where the ranks get the right order, but cannot read it in large ranges.
     pub fn warn_of_scraps(&self, lanes: Lanes, world_size: u64) {
         let count = lanes.count;
+        if self.step.bytes == 0 {
+            // Files are read one by one anyway.
+            return;
+        }
         if !count.is_multiple_of(world_size) {
             tracing::warn!(
                 "the world size {world_size} does not divide the {count} lanes, so the order is the same but is read in many small requests; for a new run give {} a multiple of every world size that it may have",

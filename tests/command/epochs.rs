@@ -216,3 +216,31 @@ fn a_process_whose_launcher_started_more_ranks_than_its_world_size_keeps_the_ord
     user.run(&format!("{line} --max-replace 100%")).fails(1, &[&keys[0]]);
     user.run(&format!("{line} --max-replace 100% --on-late replace")).succeeds();
 }
+
+#[test]
+fn with_lanes_the_ranks_of_any_world_size_deal_out_one_order_of_strided_rows() {
+    let user = User::new();
+    (0..4).for_each(|nth| user.write(&format!("data/{nth}.bin"), vec![nth; 2002]));
+    let rows = "--dtype uint16 --sequence-length 11 --stride 10 --shuffle blocks --lanes 6";
+    let whole = order(&user, rows);
+    assert_eq!((whole.len(), &user.served("served")[0]["size"]), (400, &22.into()));
+    let own = order(&user, &format!("{rows} --rank 1 --world-size 2"));
+    assert!(own.iter().eq(whole.iter().skip(1).step_by(2)));
+    user.run(&format!("epoch data {rows} --rank 1 --world-size 4")).warns(&["does not divide"]);
+    user.run("epoch data --dtype uint16 --sequence-length 11 --lanes 6").fails(2, &["--shuffle"]);
+    user.run("epoch data --dtype uint16 --stride 10").fails(2, &["--sequence-length"]);
+}
+
+#[test]
+fn a_missing_sample_is_replaced_only_when_asked_and_within_the_allowance() {
+    let user = User::new();
+    let keys = user.folder("data", 100, 50);
+    user.write("keys", keys.join("\n"));
+    std::fs::remove_file(user.path(&format!("data/{}", keys[7]))).unwrap();
+    user.run("epoch data --keys keys --max-replace 1%").fails(1, &[&keys[7]]);
+    user.run("epoch data --keys keys --on-error replace").fails(1, &[&keys[7], "--max-replace"]);
+    let served = order(&user, "--keys keys --on-error replace --max-replace 1%");
+    let stand_ins = user.served("served").into_iter().filter(|it| !it["instead_of"].is_null());
+    assert_eq!(Vec::from_iter(stand_ins.map(|it| it["instead_of"].clone())), [&*keys[7]]);
+    assert!(served.len() == 100 && !served.contains(&keys[7]));
+}

@@ -320,3 +320,19 @@ async fn no_error_or_name_holds_a_secret() {
         }
     }
 }
+
+#[tokio::test]
+async fn prefixes_of_one_bucket_that_are_opened_together_ask_for_credentials_together() {
+    let user = User::new();
+    let program = format!("sh -c \"echo >> {0}/asked; . {0}/keys\"", user.home.path().display());
+    user.write("keys", PRINT_KEYS);
+    user.write(".aws/config", &format!("[default]\ncredential_process = {program}\n"));
+    let prefix = |nth| {
+        user.store.put(format!("{nth}/a"), "bytes");
+        open(&format!("s3://bucket/{nth}"), user.options.clone())
+    };
+    for source in Vec::from_iter((0..40).map(prefix)) {
+        assert_eq!(source.read(Request::new("a")).await.unwrap().bytes, "bytes");
+    }
+    assert!(fs::read(user.home.path().join("asked")).unwrap().len() < 20);
+}

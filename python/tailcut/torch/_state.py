@@ -100,7 +100,9 @@ def by_rank(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def is_state(value: object) -> bool:
-    return isinstance(value, Mapping) and "loader" in value and "version" in value
+    return isinstance(value, Mapping) and all(
+        key in value for key in ("loader", "version", "fresh")
+    )
 
 
 def map_nested(nest: Any, change: Callable[[State], State]) -> Any:

@@ -65,8 +65,6 @@ pub(crate) struct StreamTerms {
     /// With the block shuffle alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lanes: Option<u64>,
-    /// Of the lanes, at the end of a pass.
-    pub margin: u64,
     pub stages: Vec<StageMark>,
     /// A digest of the sources in the order in which their items are numbered.
     pub numbering: String,
@@ -117,6 +115,13 @@ impl Standing {
     /// Whether it is in an endless stream, and not in an epoch.
     pub fn is_endless(&self) -> bool {
         self.dealt == Some(ENDLESS)
+    }
+
+    /// In an endless stream that owes nothing. Starts that are whole steps apart then have one `rest`,
+    /// so that a ledger takes them for one run that was resumed.
+    pub fn go_to(&mut self, position: u64, world_size: u64) {
+        self.rest = Remainder { from: position % world_size, ..Remainder::default() };
+        self.progress = EpochProgress { cursor: position / world_size, ..EpochProgress::default() };
     }
 
     /// The places of the order that a job of this size has consumed, if its ranks are in step.
@@ -191,6 +196,8 @@ impl LoaderState {
     pub(crate) fn advance(&mut self, turn: Turn) -> Range<u64> {
         self.allowance.replaced += u64::from(turn.stand_in.is_some());
         self.displaced.advance(self.is_overtaken(turn.position));
+        // In the exact order a stand-in follows from its position, and the state is every rank's.
+        let turn = Turn { stand_in: turn.stand_in.filter(|_| !self.exact), ..turn };
         self.standing.as_mut().map_or(0..0, |standing| standing.progress.advance(turn))
     }
 

@@ -20,8 +20,8 @@ use crate::policy::random::Random;
 /// Every world size that is a power of two, up to this, divides it.
 pub(crate) const DEFAULT_LANES: u64 = 64;
 const STRANDS: u64 = 4;
-/// Ample, so that stages that are added later seldom widen it, which would change the order.
-const LEAST_MARGIN: u64 = 32;
+/// In each lane. It is fixed, so that no later stage changes what comes before it.
+const MARGIN: u64 = 32;
 /// What the spans of all lanes hold together by default, and the bounds on one.
 const ALL_BYTES: u64 = 256 << 20;
 const ALL_SAMPLES: u64 = 1 << 17;
@@ -66,11 +66,49 @@ impl Lanes {
         strand * (len / strands) + strand.min(len % strands) + nth / strands
     }
 
-    /// More than two lanes' counts of a source ever differ by.
-    pub(super) fn margin(self, stages: &Stages) -> u64 {
-        match self.count {
-            1 => 0,
-            _ => (stages.drift() + 2 * MOST_OFF + 1).next_power_of_two().max(LEAST_MARGIN),
+    pub(super) fn margin(self) -> u64 {
+        if self.count == 1 { 0 } else { MARGIN }
+    }
+
+    /// Whether no two lanes' counts of a source ever differ by the margin. Each stage adds a little.
+    pub(super) fn keep_together(stages: &Stages) -> bool {
+        stages.drift() + 2 * MOST_OFF < MARGIN
+    }
+}
+
+/// For each stage, lane and source: the counts that were being shuffled together as the stage began.
+/// They stay together, whenever they come now, so that a stage changes nothing before it.
+#[derive(Debug, Default)]
+pub(super) struct Unfinished(Vec<Vec<Vec<Range<u64>>>>);
+
+impl Unfinished {
+    pub fn new(lanes: Lanes, stages: &Stages) -> Self {
+        let mut this = Self(vec![Vec::new()]);
+        for (last, from) in stages.changes().enumerate() {
+            let of_lane = |lane: u64| {
+                let span = lanes.span_around(in_lane(from, lane, lanes.count) * lanes.count + lane);
+                let [firsts, now, ends] =
+                    [span.start, from, span.end].map(|at| stages.counts_by(last, lane, at));
+                let of = |it: usize| this.together((last, lane, it), now[it], firsts[it]..ends[it]);
+                (0..now.len()).map(of).collect()
+            };
+            let stage = (0..lanes.count).map(of_lane).collect();
+            this.0.push(stage);
+        }
+        this
+    }
+
+    /// The counts that `count` is shuffled with, where its stage alone would give it those `of_span`.
+    fn together(
+        &self,
+        (stage, lane, source): (usize, u64, usize),
+        count: u64,
+        of_span: Range<u64>,
+    ) -> Range<u64> {
+        match self.0[stage].get(lane as usize).map(|all| &all[source]) {
+            Some(unfinished) if count < unfinished.end => unfinished.clone(),
+            Some(finished) => of_span.start.max(finished.end)..of_span.end,
+            None => of_span,
         }
     }
 }
@@ -80,6 +118,7 @@ pub(super) struct Slots<'a> {
     pub lanes: Lanes,
     pub margin: u64,
     pub stages: &'a Stages,
+    pub unfinished: &'a Unfinished,
     pub source: usize,
     pub len: u64,
     pub seed: u64,
@@ -93,17 +132,22 @@ impl Slots<'_> {
         let slot = count * lanes + lane;
         let pass = slot - slot % len;
         let inner = (if pass == 0 { 0 } else { pass + reach })..pass + len - reach;
-        let counted = |lane, position, slots: &Range<u64>| {
+        let within = |slots: &Range<u64>, lane, count: u64| {
             let [least, most] = [slots.start, slots.end].map(|end| in_lane(end, lane, lanes));
-            (least, stages.count(lane, source, position).clamp(least, most))
+            (least, count.clamp(least, most))
         };
         if !inner.contains(&slot) {
             let start = if slot < inner.start { pass - reach } else { inner.end };
-            let earlier = (0..lanes).map(|it| counted(it, position, &(start..start + 2 * reach)));
-            return start + earlier.map(|(least, count)| count - least).sum::<u64>();
+            let earlier =
+                |it| within(&(start..start + 2 * reach), it, stages.count(it, source, position));
+            return start
+                + (0..lanes).map(earlier).map(|(least, count)| count - least).sum::<u64>();
         }
-        let span = self.lanes.span_around(position);
-        let [first, end] = [span.start, span.end].map(|at| counted(lane, at, &inner).1);
+        let (stage, span) = (stages.number(position), self.lanes.span_around(position));
+        let [first, end] =
+            [span.start, span.end].map(|at| stages.count_by(stage, lane, source, at));
+        let together = self.unfinished.together((stage, lane, source), count, first..end);
+        let [first, end] = [together.start, together.end].map(|it| within(&inner, lane, it).1);
         if end - first == 1 {
             return slot;
         }

@@ -50,9 +50,29 @@ impl Stages {
 
     /// How often a source comes in a lane before `position`.
     pub fn count(&self, lane: u64, source: usize, position: u64) -> u64 {
-        let stage = self.stage(position);
+        self.count_by(self.number(position), lane, source, position)
+    }
+
+    /// The same if stage `nth` went on for ever. An earlier position counts as the stage's first.
+    pub(super) fn count_by(&self, nth: usize, lane: u64, source: usize, position: u64) -> u64 {
+        let stage = &self.all[nth];
         self.before(stage, lane, source)
             + stage.blend.count(lane, source, self.turns(stage, lane, position))
+    }
+
+    /// The same for every source.
+    pub(super) fn counts_by(&self, nth: usize, lane: u64, position: u64) -> Vec<u64> {
+        self.counts(&self.all[nth], lane, position).collect()
+    }
+
+    /// Where each stage after the first begins.
+    pub(super) fn changes(&self) -> impl Iterator<Item = u64> {
+        self.all[1..].iter().map(|stage| stage.from)
+    }
+
+    /// Of the stage that a position is in.
+    pub(super) fn number(&self, position: u64) -> usize {
+        self.all.partition_point(|stage| stage.from <= position) - 1
     }
 
     /// How often each source comes before `position`, in all lanes.
@@ -87,7 +107,7 @@ impl Stages {
     }
 
     fn stage(&self, position: u64) -> &Stage {
-        &self.all[self.all.partition_point(|stage| stage.from <= position) - 1]
+        &self.all[self.number(position)]
     }
 
     fn before(&self, stage: &Stage, lane: u64, source: usize) -> u64 {
@@ -96,7 +116,7 @@ impl Stages {
 
     /// A lane's positions in a stage, up to `position`.
     fn turns(&self, stage: &Stage, lane: u64, position: u64) -> u64 {
-        in_lane(position, lane, self.lanes) - in_lane(stage.from, lane, self.lanes)
+        in_lane(position, lane, self.lanes).saturating_sub(in_lane(stage.from, lane, self.lanes))
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     blocks::{BlockOrder, Mixing, ShardSizes},
-    lanes::{Lanes, Slots},
+    lanes::{Lanes, Slots, Unfinished},
     shuffle::Permutation,
     stages::{Stages, Weights},
 };
@@ -46,25 +46,27 @@ struct Laid {
 pub(crate) struct Stream {
     pub stages: Stages,
     /// See [`super::lanes`].
-    pub margin: u64,
+    margin: u64,
+    unfinished: Unfinished,
     sources: Vec<Laid>,
     order: PassOrder,
 }
 
 impl Stream {
     /// Items are the sources' own, numbered through. Sources that `may_drift` apart in the lanes
-    /// get a margin, which only one that will always be alone can do without.
+    /// get a margin, which only one that will always be alone can do without. `None` if they drift
+    /// further than that.
     pub fn new(
         sources: Vec<StreamSource>,
         (weights, may_drift): (&[Weights], bool),
         order: PassOrder,
         seed: u64,
-    ) -> Self {
+    ) -> Option<Self> {
         let ranks: Vec<usize> = sources.iter().map(|source| source.rank).collect();
         let lanes = if let PassOrder::Blocks(lanes) = order { Some(lanes) } else { None };
         let count = lanes.map_or(1, |lanes| lanes.count);
         let stages = Stages::new(weights, &ranks, count, seed);
-        let margin = lanes.filter(|_| may_drift).map_or(0, |lanes| lanes.margin(&stages));
+        let margin = lanes.filter(|_| may_drift).map_or(0, Lanes::margin);
         let mut first = 0;
         let lay = |mut source: StreamSource| {
             // Margins would be most of so small a source, which the cache holds anyway.
@@ -83,7 +85,8 @@ impl Stream {
                 laid.seed = Random::new("tailcut source", &[seed, twin]).bits();
             }
         }
-        Self { stages, margin, sources, order }
+        let unfinished = lanes.map(|lanes| Unfinished::new(lanes, &stages)).unwrap_or_default();
+        Lanes::keep_together(&stages).then_some(Self { stages, margin, unfinished, sources, order })
     }
 
     pub fn lanes(&self) -> Option<Lanes> {
@@ -92,7 +95,7 @@ impl Stream {
 
     /// The source at `position`, and how far that is into all its passes.
     fn slot(&self, position: u64) -> (usize, u64) {
-        let (stages, margin) = (&self.stages, self.margin);
+        let Self { ref stages, ref unfinished, margin, .. } = *self;
         let (source, count) = stages.at(position);
         let Laid { source: StreamSource { len, ref shards, .. }, seed, .. } = self.sources[source];
         let slot = match (self.lanes(), shards) {
@@ -101,7 +104,7 @@ impl Stream {
                 (0..lanes.count).map(|it| stages.count(it, source, position)).sum()
             }
             (Some(lanes), _) => {
-                Slots { lanes, margin, stages, source, len, seed }.at(position, count)
+                Slots { lanes, margin, stages, unfinished, source, len, seed }.at(position, count)
             }
         };
         (source, slot)

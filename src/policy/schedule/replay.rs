@@ -38,7 +38,7 @@ impl Recording {
         self.turns.iter().for_each(|(_, turn)| _ = late.remove(&turn.position));
         let stand_ins = self.turns.iter().filter_map(|(_, turn)| turn.stand_in);
         let stand_ins: BTreeSet<u64> = stand_ins.chain(self.start.stand_ins.clone()).collect();
-        self.cut_short |= late != progress.late || stand_ins != progress.stand_ins;
+        self.cut_short |= late != progress.late || !progress.stand_ins.is_subset(&stand_ins);
     }
 }
 

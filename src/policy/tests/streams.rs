@@ -34,6 +34,10 @@ impl Mixture {
     }
 
     fn order(&self) -> StreamOrder {
+        StreamOrder::new(Arc::new(self.stream().unwrap()), 0)
+    }
+
+    fn stream(&self) -> Option<Stream> {
         let source = |(rank, &len): (usize, &u64)| {
             let sizes = (0..len.div_ceil(SHARD)).map(|nth| (SHARD.min(len - nth * SHARD), true));
             let shards = || Arc::new(ShardSizes { sizes: sizes.collect(), items: None });
@@ -44,7 +48,7 @@ impl Mixture {
             |(from, each): &(u64, Vec<f64>)| Weights { from: *from, each: whole_weights(each) };
         let stages: Vec<_> = self.stages.iter().map(weights).collect();
         let sources = self.lens.iter().enumerate().map(source).collect();
-        StreamOrder::new(Arc::new(Stream::new(sources, (&stages, true), self.order, self.seed)), 0)
+        Stream::new(sources, (&stages, true), self.order, self.seed)
     }
 
     fn rank(&self, start: u64, rank: u64, world_size: u64) -> RankOrder {
@@ -215,23 +219,25 @@ fn nothing_repeats_before_all_of_its_source_was_seen() {
 }
 
 #[test]
-fn nothing_repeats_early_when_a_thousand_stages_have_let_the_lanes_drift_apart() {
+fn nothing_repeats_early_with_as_many_stages_as_the_lanes_can_keep_together_through() {
     let stage = |nth: u64| (nth * 13, vec![1.0 + (nth % 3) as f64, 2.0]);
-    let stages = (0..2000).map(stage).collect();
-    let mixture = Mixture { stages, ..Mixture::new(&[4200, 5000], &[], blocks(8, 16)) };
-    assert!(mixture.order().stream.margin > 32);
-    assert_nothing_repeats_early(&mixture, 30_000);
+    let mixture = |stages: u64| Mixture {
+        stages: (0..stages).map(stage).collect(),
+        ..Mixture::new(&[1100, 1300], &[], blocks(8, 16))
+    };
+    let too_many = (1..).map(|hundreds| hundreds * 100).find(|&it| mixture(it).stream().is_none());
+    assert!(too_many > Some(100));
+    assert_nothing_repeats_early(&mixture(too_many.unwrap() - 100), 30_000);
 }
 
 #[test]
 fn a_later_stage_changes_nothing_before_it() {
-    check(40, (mixtures(any_order(), 1), 600..3000u64), |(mixture, from)| {
-        let mut longer = mixture.clone();
+    check(80, (mixtures(any_order(), 3), 1..3000u64), |(mixture, later)| {
+        let (mut longer, from) = (mixture.clone(), mixture.stages.last().unwrap().0 + later);
         longer.lens.push(77);
-        longer.stages[0].1.push(0.0);
+        longer.stages.iter_mut().for_each(|(_, weights)| weights.push(0.0));
         longer.stages.push((from, vec![1.0; longer.lens.len()]));
-        let spans = mixture.order().stream.lanes().map_or(0, |it| it.count * it.span);
-        assert_eq!(mixture.at(0..from - spans), longer.at(0..from - spans));
+        assert_eq!(mixture.at(0..from), longer.at(0..from));
     });
 }
 
@@ -294,7 +300,7 @@ fn a_stream_is_the_same_in_every_release() {
     assert_eq!(mixture(PassOrder::Full).at(0..4), [(0, 61386), (1, 2424), (0, 952), (0, 39292)]);
     assert_eq!(
         [PassOrder::Sequential, PassOrder::Full, blocks(8, 50)].map(digest),
-        ["767558a2f54d75fc", "a25ae38accb046d9", "62f42454e39ed651"]
+        ["767558a2f54d75fc", "a25ae38accb046d9", "65edb8f57b5929ce"]
     );
     let defaults = [(64, 8194), (64, 100), (1, 8194), (4096, 8194), (64, 3 << 20)];
     assert_eq!(
