@@ -26,8 +26,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-TESTS = Path(__file__).resolve().parents[2] / "python/tests"
-sys.path += [str(TESTS), str(TESTS / "formats")]
+sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests/formats"))
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import grain

@@ -142,7 +142,7 @@ def test_a_language_model_that_is_killed_on_two_ranks_has_the_same_steps_on_thre
         ranks = [start(rank_of_a_job, rank, size, port, store, stop_at) for rank in range(size)]
         if stop_at:
             eventually(lambda: len(list(folder.glob(f"{port}-*-stopped"))) == size)
-        losses = [rank.kill() if stop_at else rank.result() for rank in ranks][0]
+        losses, *_ = [rank.kill() if stop_at else rank.result() for rank in ranks]
         logs = [json.loads(Path(f"{port}-{rank}").read_text()) for rank in range(size)]
         dealt = (zip(*step, strict=True) for step in zip(*logs, strict=True))
         return [[row for turn in step for row in turn] for step in dealt], losses

@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import pickle
+import signal
 import threading
 from collections import Counter
 from itertools import islice
@@ -332,7 +333,7 @@ def test_ranks_find_their_shares_and_a_checkpoint_keeps_one_state_for_all(folder
 def test_ranks_with_different_weights_find_out(job, sources):
     def train(join):
         loader = tailcut.Loader(tailcut.Mix(sources, [7, 3 + join()]), 5)
-        with pytest.raises(ValueError, match="the weights .* give them the same"):
+        with pytest.raises(ValueError, match=r"the weights .* give them the same"):
             next(loader.stream())
 
     job(train)
@@ -417,3 +418,35 @@ def test_signed_and_unsigned_tokens_stay_integers(folder):
     for size in (1, 4):
         batches = tailcut.Loader(tailcut.Mix(sources), size, collate="numpy").stream()
         assert {str(batch.dtype) for batch in islice(batches, 4)} == {"int64"}
+
+
+@pytest.mark.parametrize("handler", ["none", "before", "after"])
+def test_a_cache_that_is_cut_short_under_a_warm_stream_costs_only_misses(sources, handler):
+    script = """
+        import faulthandler, itertools, mmap, os, pathlib, sys, tailcut
+        def serve():
+            for rows in itertools.islice(batches, 100):
+                assert (rows[:, 1:] == rows[:, :-1] + 1).all()
+        if sys.argv[1] == "before":
+            faulthandler.enable()
+        data = tailcut.Dataset("web", dtype="uint16", sequence_length=8)
+        data.warm()
+        batches = tailcut.Loader(data, 100, collate="numpy").stream()
+        serve()
+        assert ".segment" in pathlib.Path("/proc/self/maps").read_text()
+        if sys.argv[1] == "after":
+            faulthandler.enable()
+            serve()
+        for path in pathlib.Path("cache/data").iterdir():
+            os.truncate(path, 0)
+        serve()
+        print("served", flush=True)
+        with open("own", "w+b") as file:
+            file.truncate(4096)
+            own = mmap.mmap(file.fileno(), 4096)
+            file.truncate(0)
+        own[0]
+    """
+    done = python(script, handler)
+    assert (done.stdout, done.returncode) == ("served\n", -signal.SIGBUS), done.stderr
+    assert ("Fatal Python error: Bus error" in done.stderr) == (handler != "none")

@@ -23,12 +23,15 @@ use crate::{
     policy::eviction::Purpose,
     sys::{
         Buffers, Lock,
+        guarded_map::{Guard, GuardedMap},
         page_cache::{self, Peek, Reach},
     },
 };
 
 /// A segment holds no more, which bounds its notes.
 pub(super) const MAX_RECORDS: usize = 1 << 16;
+/// A larger record is copied as fast by the kernel.
+const MAPPED_UP_TO: u32 = 32 << 10;
 
 pub(super) enum Miss {
     /// Evicted, or the place was another record's.
@@ -41,12 +44,14 @@ pub(super) enum Miss {
 pub(super) struct RecordRef {
     pub place: RecordLocation,
     pub reach: Reach,
+    /// With one, it may be read through a mapping.
+    pub guard: Option<Guard>,
     open: Option<Arc<Open>>,
 }
 
 impl From<RecordLocation> for RecordRef {
     fn from(place: RecordLocation) -> Self {
-        Self { place, reach: Reach::Disk, open: None }
+        Self { place, reach: Reach::Disk, guard: None, open: None }
     }
 }
 
@@ -54,7 +59,7 @@ impl RecordRef {
     /// Has the processor start to load the record, if it is mapped.
     pub fn preload(&self) {
         let span = self.place.offset as usize..self.place.end() as usize;
-        let mapped = self.open.as_ref().and_then(|open| open.map.as_ref()?.get(span));
+        let mapped = self.open.as_ref().and_then(|open| open.mapped(self)?.get(span));
         mapped.into_iter().for_each(page_cache::preload);
     }
 }
@@ -64,18 +69,29 @@ struct Open {
     /// When it was opened. A segment never grows.
     len: u64,
     map: Option<Mmap>,
+    /// Made when it is first of use.
+    guarded: OnceLock<Option<GuardedMap>>,
     peek: Peek,
 }
 
 impl Open {
-    /// What the record at `offset` says that it is, if it is intact and has filled `payload`.
-    fn read(
-        &self,
-        offset: usize,
-        reach: Reach,
-        payload: &mut [MaybeUninit<u8>],
-    ) -> Option<Identity> {
-        if let Some(map) = &self.map {
+    fn mapped(&self, record: &RecordRef) -> Option<&[u8]> {
+        self.map.as_deref().or_else(|| {
+            let guard = record.guard.filter(|_| record.place.len <= MAPPED_UP_TO)?;
+            // Other segments are read once, which would not repay the faults.
+            let is_kept = || header(&self.file).is_some_and(|it| it.purpose == Purpose::Sample);
+            let map = || {
+                (self.peek != Peek::Never && is_kept())
+                    .then(|| GuardedMap::new(&self.file, self.len))
+            };
+            Some(self.guarded.get_or_init(|| map().flatten()).as_ref()?.bytes(guard))
+        })
+    }
+
+    /// What the record says that it is, if it is intact and has filled `payload`.
+    fn read(&self, record: &RecordRef, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+        let (offset, reach) = (record.place.offset as usize, record.reach);
+        if let Some(map) = self.mapped(record) {
             return segment::copy_record(map.get(offset..)?, payload);
         }
         let (len, mut header) = (payload.len(), [0; RECORD_HEADER]);
@@ -114,7 +130,12 @@ impl SegmentReader {
     ) -> C {
         let open = &mut self.segments.locked().open;
         places
-            .map(|place| RecordRef { place, reach, open: open.get(&place.segment).cloned() })
+            .map(|place| RecordRef {
+                place,
+                reach,
+                guard: None,
+                open: open.get(&place.segment).cloned(),
+            })
             .collect()
     }
 
@@ -136,15 +157,16 @@ impl SegmentReader {
     pub fn read_into<'a>(
         &self,
         dataset: u64,
-        &RecordRef { place, reach, ref open }: &RecordRef,
+        record: &RecordRef,
         wanted: &Identity,
         buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {
+        let &RecordRef { place, reach, ref open, .. } = record;
         let may_open = open.is_none() && reach == Reach::Disk;
         let opened = if may_open { self.open(dataset, place.segment) } else { None };
         let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
         let buffer = (place.end() <= open.len).then(buffer).flatten();
-        match buffer.and_then(|buffer| open.read(place.offset as usize, reach, buffer)) {
+        match buffer.and_then(|buffer| open.read(record, buffer)) {
             Some(identity) if wanted.accepts(&identity) => Ok(()),
             Some(_) => Err(Miss::Gone),
             None if reach == Reach::Memory => Err(Miss::Gone),
@@ -203,7 +225,13 @@ impl SegmentReader {
         // before they are looked at. A failing disk raises SIGBUS, which is why this is opt-in.
         let map = sealed.then(|| unsafe { Mmap::map(&file) }.ok()).flatten();
         let peek = *self.peek.get_or_init(|| Peek::of(&file));
-        let open = Arc::new(Open { len: file.metadata().ok()?.len(), file, map, peek });
+        let open = Arc::new(Open {
+            len: file.metadata().ok()?.len(),
+            file,
+            map,
+            guarded: OnceLock::new(),
+            peek,
+        });
         self.segments.locked().add(segment, open.clone());
         Some(open)
     }

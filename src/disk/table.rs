@@ -1,11 +1,13 @@
-//! An open table. It is mapped only if the user asks, so that a damaged disk cannot crash us.
+//! An open table. It is mapped only under a guard or if the user asks, so that a damaged disk cannot
+//! crash us.
 
 use std::{
     fs::File,
+    hint::black_box,
     io,
     os::unix::fs::FileExt,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -20,9 +22,13 @@ use crate::{
     sys::{
         Claim,
         files::private,
+        guarded_map::{Guard, GuardedMap},
         page_cache::{Peek, Reach},
     },
 };
+
+/// A larger table's samples are too many to be mapped themselves.
+const GUARDED_UP_TO: u64 = 64 << 20;
 
 pub(super) struct Table {
     file: Arc<File>,
@@ -33,6 +39,7 @@ pub(super) struct Table {
     /// How many samples it has room for.
     room: u64,
     map: Option<MmapRaw>,
+    guarded: OnceLock<Option<GuardedMap>>,
     peek: Peek,
 }
 
@@ -62,6 +69,7 @@ impl Table {
             width,
             room,
             map,
+            guarded: OnceLock::new(),
         })
     }
 
@@ -71,6 +79,19 @@ impl Table {
 
     pub fn get_within(&self, index: u64, reach: Reach) -> Option<TableSlot> {
         self.occupant(index, reach).filter(|slot| slot.lap == self.lap(index))
+    }
+
+    /// A slot that is being written may be torn, and then leads to no intact record.
+    pub fn get_guarded(&self, index: u64, guard: Guard) -> Option<TableSlot> {
+        let len = HEADER as u64 + self.room * self.width * SLOT as u64;
+        let is_worth_it = self.peek != Peek::Never && len <= GUARDED_UP_TO;
+        let map = || is_worth_it.then(|| GuardedMap::new(&self.file, len)).flatten();
+        let Some(map) = self.guarded.get_or_init(map) else { return self.get(index) };
+        let bytes: [u8; SLOT] =
+            *map.bytes(guard).get(self.offset(index) as usize..)?.first_chunk()?;
+        // What reads as empty may be a page that was lost once, and has been written since.
+        let slot = TableSlot::decode(&black_box(bytes)).filter(|slot| slot.lap == self.lap(index));
+        slot.or_else(|| self.get(index))
     }
 
     /// Whether a sample's slot is empty, if that can be told without the disk.

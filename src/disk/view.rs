@@ -37,7 +37,7 @@ use crate::{
         eviction::{Purpose, is_wasted},
         paging::Paging,
     },
-    sys::{Claim, Lock, page_cache::Reach},
+    sys::{Claim, Lock, guarded_map, page_cache::Reach},
 };
 
 /// Samples of a lead that may wait for their slots. Beyond that the oldest are given up.
@@ -46,6 +46,8 @@ const MAX_UNLISTED: usize = 1 << 16;
 const LOOKED_AT: u64 = 8;
 /// As many records as the processor's caches keep until they are read.
 const PRELOADED: usize = 64;
+/// A batch of so many is read through mappings, if it seems to be in memory.
+const MAPPED_FROM: usize = 8;
 /// In the order of their declaration.
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
 
@@ -197,9 +199,17 @@ impl View {
     pub fn find_all(&self, indices: &[u64], reach: Reach) -> Vec<Option<TableEntry>> {
         self.usage.touch();
         let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
-        let slots: Vec<_> = indices.iter().map(|&index| self.slot(index, reach)).collect();
+        let was_on_disk = Paging::from_bits(self.paging.load(Ordering::Relaxed)).is_to_announce();
+        // A fault may wait for the disk, and asking for the guard takes system calls.
+        let may_map = reach == Reach::Disk && indices.len() >= MAPPED_FROM && !was_on_disk;
+        let guard = (may_map && !reader.mmap).then(guarded_map::in_force).flatten();
+        let slot = |&index: &u64| match guard.filter(|_| self.since.is_none()) {
+            Some(guard) => self.table.get_guarded(index, guard),
+            None => self.slot(index, reach),
+        };
+        let slots: Vec<_> = indices.iter().map(slot).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
-        let records: Vec<_> = reader.records(places.clone(), reach);
+        let mut records: Vec<_> = reader.records(places.clone(), reach);
         // What is mapped is read from the disk whatever the reach.
         if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
@@ -209,6 +219,7 @@ impl View {
             if paging.is_to_announce() {
                 places.for_each(|place| reader.announce(dataset, place));
             } else {
+                records.iter_mut().for_each(|record| record.guard = guard);
                 records.iter().take(PRELOADED).for_each(RecordRef::preload);
             }
         }

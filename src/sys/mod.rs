@@ -4,6 +4,7 @@ mod buffers;
 mod claim;
 pub(crate) mod files;
 mod folder_lock;
+pub(crate) mod guarded_map;
 pub(crate) mod launcher;
 mod memory;
 pub(crate) mod meters;
