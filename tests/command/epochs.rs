@@ -221,7 +221,8 @@ fn a_process_whose_launcher_started_more_ranks_than_its_world_size_keeps_the_ord
 fn with_lanes_the_ranks_of_any_world_size_deal_out_one_order_of_strided_rows() {
     let user = User::new();
     (0..4).for_each(|nth| user.write(&format!("data/{nth}.bin"), vec![nth; 2002]));
-    let rows = "--dtype uint16 --sequence-length 11 --stride 10 --shuffle blocks --lanes 6";
+    let tokens = "--format tokens --dtype uint16";
+    let rows = format!("{tokens} --sequence-length 11 --stride 10 --shuffle blocks --lanes 6");
     let serve = |options: &str| -> Vec<Value> {
         let ran = user.run(&format!("epoch data {rows} --samples - {options}")).succeeds();
         ran.lines().into_iter().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -230,8 +231,9 @@ fn with_lanes_the_ranks_of_any_world_size_deal_out_one_order_of_strided_rows() {
     assert_eq!((whole.len(), &whole[0]["size"]), (400, &22.into()));
     assert!(own.iter().eq(whole.iter().skip(1).step_by(2)));
     user.run(&format!("epoch data {rows} --rank 1 --world-size 4")).warns(&["does not divide"]);
-    user.run("epoch data --dtype uint16 --sequence-length 11 --lanes 6").fails(2, &["--shuffle"]);
-    user.run("epoch data --dtype uint16 --stride 10").fails(2, &["--sequence-length"]);
+    let unshuffled = format!("epoch data {tokens} --sequence-length 11 --lanes 6");
+    user.run(&unshuffled).fails(2, &["--shuffle"]);
+    user.run(&format!("epoch data {tokens} --stride 10")).fails(2, &["--sequence-length"]);
 }
 
 #[test]
