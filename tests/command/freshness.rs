@@ -51,8 +51,11 @@ fn a_slow_store_is_waited_for_and_listed_again_by_the_next_run() {
     sleep(Duration::from_secs(1));
     user.proxy.change(|faults| faults.silent = false);
 
-    let [listed, manifest, folder, file, checkpoints] =
-        running.map(|running| running.finish().succeeds().json());
+    let [listed, manifest, folder, file, checkpoints] = running.map(|running| {
+        let ended = running.finish().succeeds();
+        assert!(!ended.stderr.contains("using the"), "{}", ended.stderr);
+        ended.json()
+    });
     assert_eq!([&listed["samples"], &manifest["samples"]].map(number), [6, 6]);
     assert_eq!([&folder["bytes"], &file["bytes"]].map(number), [5, 5]);
     assert_fields!(checkpoints["checkpoints"][0], name: "committed", state: "committed");
