@@ -151,7 +151,9 @@ fn other_nodes_finish_an_epoch_exactly_and_then_have_shares_of_their_own() {
 fn what_cannot_go_with_a_partition_is_refused() {
     let data = Stage::new(20, 50).open();
     let node = || loader(&data, 0, 4, 2);
-    let state = node().build().unwrap().state();
+    let mut begun = node().batch_size(1).build().unwrap();
+    begun.epoch(0).next().unwrap().unwrap();
+    let state = begun.state();
     let with = |from, to| LoaderState::from_json(&state.to_json().replace(from, to)).unwrap();
     let cases = [
         (node().shuffle(Shuffle::Blocks), "block shuffle"),

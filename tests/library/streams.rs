@@ -59,7 +59,8 @@ fn mixed([large, small]: &[Dataset; 2]) -> LoaderBuilder<Loader> {
 
 #[test]
 fn an_outage_of_every_store_is_not_felt_whether_the_cache_is_full_or_not() {
-    for capacity in [400 << 20, 12 << 20] {
+    // The small one has filled well before the outage. What it refuses then, the lead reads again.
+    for capacity in [400 << 20, 8 << 20] {
         let pair = Pair::new(30_000, 20_000, 4096);
         let (plan, mut loader) = (pair.plan(420), pair.loader(capacity).build().unwrap());
         let mut batches = loader.stream(0);
