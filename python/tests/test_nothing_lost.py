@@ -206,7 +206,7 @@ def test_a_later_job_clears_the_memory_that_a_killed_job_and_its_server_held(sto
 
     def job(name):
         data = tailcut.Dataset(url, cache_size=0)
-        data._handle.ensure_shared_cache()
+        data._handle.ensure_shared_cache(None)
         Path(f"{name}.new").write_text(data._handle._cache.options.cache_dir)
         os.rename(f"{name}.new", name)
         signal.pause()
