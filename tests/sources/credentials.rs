@@ -232,6 +232,7 @@ async fn a_credential_process_runs_once_for_many_reads() {
     let source = user.open();
     try_join_all((0..50).map(|_| source.read(Request::new("a")))).await.unwrap();
     assert_eq!(fs::read_to_string(user.home.path().join("runs")).unwrap(), "run\n");
+    drop(source);
 
     for script in ["echo hunter2", "echo hunter2 >&2; exit 3"] {
         user.write("keys", script);
@@ -324,9 +325,8 @@ async fn no_error_or_name_holds_a_secret() {
 #[tokio::test]
 async fn prefixes_of_one_bucket_that_are_opened_together_ask_for_credentials_together() {
     let user = User::new();
-    let program = format!("sh -c \"echo >> {0}/asked; . {0}/keys\"", user.home.path().display());
-    user.write("keys", PRINT_KEYS);
-    user.write(".aws/config", &format!("[default]\ncredential_process = {program}\n"));
+    user.write("keys", &format!("echo >> \"$HOME/asked\"\n{PRINT_KEYS}"));
+    user.write(".aws/config", "[default]\ncredential_process = /bin/sh \"$HOME/keys\"");
     let prefix = |nth| {
         user.store.put(format!("{nth}/a"), "bytes");
         open(&format!("s3://bucket/{nth}"), user.options.clone())
