@@ -6,15 +6,19 @@ use std::{ffi::OsStr, path::Path};
 use bytes::Bytes;
 
 use crate::{
-    Cache, Dataset, DatasetBuilder, Result,
+    Cache, Dataset, DatasetBuilder, Format, LoaderBuilder, Result,
     format::{self, folder::Intent, stored::manifest::Manifest},
     index::remote_target,
     sys::spawn,
 };
 pub use crate::{
-    api::units::{parse_share, parse_size, parse_time},
+    api::{
+        OpenFile,
+        units::{parse_share, parse_size, parse_time},
+    },
     checkpoint::{INTERRUPT, wait_for},
     format::{
+        braces::expand_braces,
         folder::{LeftOut, Recognised},
         keys::{is_litter, parse_key_list},
         stored::digest::differ as digests_differ,
@@ -27,7 +31,7 @@ pub use crate::{
         spelling::Caller,
         words::{count, number, percent, time},
     },
-    policy::random::Random,
+    policy::{order::nest::Nest, random::Random},
     read::Hit,
     report::is_ledger,
     source::{Children, Location, Settings, is_url, local_path},
@@ -60,6 +64,21 @@ pub fn plain_hits<'a>(data: &'a Dataset, indices: &[u64]) -> Vec<Option<Hit<'a>>
     }
 }
 
+/// A sample as a file.
+pub async fn open_file(data: &Dataset, index: u64) -> Result<OpenFile> {
+    data.open_file(index).await
+}
+
+/// The message for a key that `data` lacks, with the key that may have been meant.
+pub fn no_such_key(data: &Dataset, key: &str) -> String {
+    data.no_such_key(key).to_string()
+}
+
+/// Starts to build a loader, for its indices alone, of items that are made of these datasets' samples.
+pub fn nested_loader(datasets: Vec<Dataset>, nest: Nest) -> Result<LoaderBuilder> {
+    LoaderBuilder::nested(datasets, nest)
+}
+
 /// The NumPy type string of the tokens in a dataset's first token file.
 pub fn token_type(data: &Dataset) -> Option<String> {
     let no_tokens = (data.format() == crate::Format::Tokens).then(|| data.sample(0, Bytes::new()));
@@ -81,7 +100,7 @@ pub fn marked_folders(data: &Dataset) -> Vec<String> {
 
 /// Whether a key ends as a shard's does.
 pub fn is_named_like_a_shard(key: &str) -> bool {
-    format::folder::names::format_of(key).is_some_and(|format| format != crate::Format::Csv)
+    format::folder::names::format_of(key).is_some_and(|it| !matches!(it, Format::Csv | Format::Zip))
 }
 
 /// Has `builder` take every split, and shards whose columns differ.

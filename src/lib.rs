@@ -64,6 +64,7 @@ mod certificates;
 mod checkpoint;
 mod disk;
 mod download;
+mod fetch;
 mod format;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
@@ -96,7 +97,7 @@ pub use checkpoint::{
     Checkpoint, CheckpointState, Checkpoints, CheckpointsBuilder, Draft, DraftFile, LoadOptions,
     SaveOptions, Saved,
 };
-pub use disk::{BundleStatus, DatasetStatus, Engine, Status, Verified};
+pub use disk::{BundleStatus, DatasetStatus, Engine, Evicted, Status, Verified};
 pub use download::{FetchOptions, Fetched};
 pub use format::{
     shard::Format,
@@ -113,5 +114,5 @@ pub use prometheus::serve_metrics;
 pub use report::Report;
 pub use source::{BoxFuture, BoxStream, Content, Mirror, Object, Request, Source};
 pub use store::CopyStatus;
-pub use sys::launcher::rank_from_env;
+pub use sys::{launcher::rank_from_env, meters::refresh_metrics};
 pub use warm::Warmed;

@@ -11,6 +11,7 @@ use tailcut::{Bytes, DatasetBuilder as Builder, internal};
 use crate::{
     cache::Cache,
     errors::exception,
+    file::File,
     hits,
     options::{Given, Options, REFRESH, duration, mirrors},
     process::ProcessBound,
@@ -123,9 +124,8 @@ impl Dataset {
     }
 
     /// The message for a key that it lacks.
-    fn no_such_key(&self, key: &str) -> String {
-        let key = internal::printable(&internal::without_signature(key));
-        format!("{} has no sample with the key '{key}'", self.root())
+    fn no_such_key(&self, py: Python<'_>, key: &str) -> String {
+        py.detach(|| internal::no_such_key(self.0.inherited(), key))
     }
 
     /// For a child process alone: it may hold signatures.
@@ -173,6 +173,10 @@ impl Dataset {
         (hits.into_iter())
             .filter_map(|hit| hit.map(Ok).or_else(|| Some(to_dict(py, &rest.next()?))))
             .collect()
+    }
+
+    fn open(&self, py: Python<'_>, index: u64) -> PyResult<File> {
+        wait(py, internal::open_file(self.0.get()?, index)).map(File::new)
     }
 
     fn get_or_substitute<'py>(

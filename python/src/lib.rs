@@ -9,9 +9,11 @@ mod checkpoint_exit;
 mod command;
 mod dataset;
 mod errors;
+mod file;
 mod hits;
 mod loader;
 mod mix;
+mod nest;
 mod options;
 mod process;
 mod uninit;
@@ -35,6 +37,7 @@ mod _native {
         checkpoint_exit::fail_at_exit,
         dataset::Dataset,
         errors::Error,
+        file::File,
         loader::{Indices, Loader},
         mix::Mix,
     };
@@ -77,6 +80,11 @@ mod _native {
     #[pyfunction]
     fn parse_key_list(bytes: &[u8]) -> PyResult<Vec<String>> {
         internal::parse_key_list(bytes).map_err(exception)
+    }
+
+    #[pyfunction]
+    fn expand_braces(pattern: &str) -> PyResult<Vec<String>> {
+        internal::expand_braces(pattern).map_err(exception)
     }
 
     #[pyfunction]

@@ -15,6 +15,7 @@ use crate::{
     dataset::{Dataset, warm_report},
     errors::exception,
     mix::Mix,
+    nest::Nested,
     options::{Given, ON_ERROR, ON_LATE, Options, PARTITION, SHUFFLE, duration, unpack},
     process::ProcessBound,
     waiting::wait,
@@ -24,6 +25,7 @@ use crate::{
 enum Served<'py> {
     Dataset(Bound<'py, Dataset>),
     Mix(Bound<'py, Mix>),
+    Nested(Nested<'py>),
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
@@ -43,12 +45,14 @@ impl Loader {
         let builder = match data {
             Served::Dataset(data) => data.get().0.get()?.loader(),
             Served::Mix(mix) => mix.get().0.get()?.loader(),
+            Served::Nested(nested) => nested.loader()?,
         };
         let builder = builder
             .seed(options.get("seed")?)
             .shard(options.get("rank")?, options.get("world_size")?)
             .drop_last(options.get("drop_last")?)
             .shard_order(options.get("shard_order")?)
+            .in_batches(options.get("in_batches")?)
             .eval(options.get("eval")?)
             .batch_size(options.get("batch_size")?)
             .given(options.choose("shuffle", SHUFFLE)?, Builder::shuffle)
@@ -72,7 +76,10 @@ impl Loader {
             .given::<PathBuf>(options.get("ledger")?, Builder::ledger)
             .given::<PathBuf>(options.get("replay")?, Builder::replay)
             .given(Some(states).filter(|states| !states.is_empty()), Builder::resume_all);
-        Ok(Self(ProcessBound::new(Mutex::new(wait(py, async { builder.build() })?))))
+        let opens_files: bool = options.get("opens_files")?;
+        let build =
+            async { if opens_files { builder.opening_files().await? } else { builder }.build() };
+        Ok(Self(ProcessBound::new(Mutex::new(wait(py, build)?))))
     }
 
     fn samples(&self) -> PyResult<u64> {

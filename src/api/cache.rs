@@ -78,7 +78,7 @@ impl Cache {
 
     /// What the folder holds.
     pub async fn status(&self) -> Result<Status> {
-        self.with_tier(DiskTier::status).await
+        self.with_tier(DiskTier::status_with_history).await
     }
 
     /// Finishes writing and gives the folder up, for every clone. Datasets can still be read, but

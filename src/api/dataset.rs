@@ -2,7 +2,7 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
@@ -17,22 +17,24 @@ use super::{
     stand_ins::{Substituted, Substitution},
 };
 use crate::{
-    CopyStatus, Error, ErrorKind, Format, Result, Value,
+    CopyStatus, Error, ErrorKind, Format, Refresh, Result, Value,
     format::{
         folder::{Recognised, partitions},
         shard,
-        stored::manifest::Spot,
+        stored::manifest::{Manifest, Spot},
     },
     index,
-    message::query::without_signature,
-    read::{Fetcher, PendingRead},
-    sys::{page_cache::Reach, runtime, spawn},
+    read::{Fetcher, LocalView, PendingRead},
+    store::{Primary, StoreClient},
+    sys::{Lock, page_cache::Reach, raise_descriptor_limit, runtime, spawn},
 };
 
 /// Misses of one `get_many` that are asked for at a time.
 const MANY: usize = 1 << 14;
 /// Hits of one `get_many` that the disk is told of at a time.
 const AT_ONCE: usize = 256;
+/// What a dataset may need of the process's limit, with its table and its segments.
+const DESCRIPTORS: u64 = 16;
 
 /// A dataset's samples, numbered from 0 in the order of their key list, or else of their sorted
 /// keys. Clones share it.
@@ -47,6 +49,33 @@ pub(super) struct Inner {
     pub background: Background,
     pub substitution: Substitution,
     pub substituted: Mutex<Substituted>,
+    pub refresh: Refresh,
+    /// The chunks of its large files, from when one is first opened.
+    pub chunks: tokio::sync::OnceCell<Option<Dataset>>,
+}
+
+impl Inner {
+    /// With a `primary`, cached files are checked once in the run. This may wait for the folder's owner.
+    pub fn open(
+        cache: Cache,
+        store: Arc<StoreClient>,
+        manifest: Manifest,
+        primary: Option<Arc<Primary>>,
+        run: RunContext,
+    ) -> Self {
+        let since = primary.as_ref().map(|_| run.began());
+        let disk = LocalView::open(cache.tier(), store.name(), &manifest, since);
+        let fetcher =
+            Arc::new(Fetcher::new(store, manifest, disk, primary, cache.0.writing.clone()));
+        let mut datasets = cache.0.datasets.locked();
+        datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
+        datasets.push(Arc::downgrade(&fetcher));
+        raise_descriptor_limit(datasets.len() as u64 * DESCRIPTORS);
+        drop(datasets);
+        let (substitution, substituted, refresh, chunks) = Default::default();
+        let background = Background::new();
+        Self { cache, fetcher, run, background, substitution, substituted, refresh, chunks }
+    }
 }
 
 impl Drop for Inner {
@@ -88,7 +117,8 @@ impl Dataset {
         self.fetcher().manifest.spot(index).map(|spot| spot.key().into_owned())
     }
 
-    /// The number of the first sample with this key.
+    /// The number of the first sample with this key. A zip member's own name will do, if only one
+    /// archive has it.
     pub fn index_of(&self, key: &str) -> Option<u64> {
         self.fetcher().manifest.find(key)
     }
@@ -258,16 +288,8 @@ impl Dataset {
     }
 
     pub(super) fn find(&self, key: &str) -> Result<u64> {
-        self.index_of(key).or_else(|| self.index_of(key.strip_prefix("./")?)).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format_args!(
-                    "{} has no sample with the key \"{}\"; \"tailcut ls\" shows its keys",
-                    self.name(),
-                    without_signature(key)
-                ),
-            )
-        })
+        let found = self.index_of(key).or_else(|| self.index_of(key.strip_prefix("./")?));
+        found.ok_or_else(|| self.no_such_key(key))
     }
 
     /// A sample's bytes, or its pending read if that has not ended by the deadline.

@@ -3,14 +3,13 @@
 use std::{
     ffi::{OsStr, OsString},
     marker::PhantomData,
-    sync::{Arc, Mutex, Weak},
+    sync::Arc,
 };
 
 use bytes::Bytes;
 
 use super::{
     Cache, Dataset,
-    background::Background,
     dataset::Inner,
     run::RunContext,
     stand_ins::{Classes, Substitution},
@@ -23,14 +22,10 @@ use crate::{
         stored::manifest::{About, Manifest},
     },
     index::{Patterns, Resolver, resolve::folder_of},
-    read::{Fetcher, LocalView},
     source::{Links, Location},
     store::{Mirrors, Primary, StoreClient, limiter::SharedLimiter},
-    sys::{Lock, raise_descriptor_limit, spawn, unblock},
+    sys::{spawn, unblock},
 };
-
-/// What a dataset may need of the process's limit, with its table and its segments.
-const DESCRIPTORS: u64 = 16;
 
 enum DatasetSource {
     Location(OsString),
@@ -260,16 +255,14 @@ async fn open(options: Options) -> Result<Dataset> {
         Some(run) => run,
         None => RunContext::begin(&manifest, links.signed.as_ref()).await,
     };
-    let (mut watched, mut since) = (None, None);
+    let mut watched = None;
     if manifest.is_unversioned() && refresh != Refresh::Never {
         let primary = Primary::new(source, &manifest, refresh == Refresh::Auto);
-        (source, watched, since) = (primary.clone(), Some(primary), Some(run.began()));
+        (source, watched) = (primary.clone(), Some(primary));
     }
-    let inner = cache.0.clone();
-    let fetcher = unblock(move || {
-        let disk = LocalView::open(inner.context.tier.clone(), source.name(), &manifest, since);
-        let mut store = StoreClient::new(source, inner.context.limits).with_mirrors(&mirrors);
-        store.group = inner.group.clone();
+    unblock(move || {
+        let mut store = StoreClient::new(source, cache.limits()).with_mirrors(&mirrors);
+        store.group = cache.group();
         // Whatever its name. It may read another dataset, whose turn must not wait for its own.
         if is_the_users {
             store.limiter = SharedLimiter::new(store.limits.concurrency);
@@ -277,15 +270,11 @@ async fn open(options: Options) -> Result<Dataset> {
         if is_worker {
             store.be_patient();
         }
-        let fetcher = Arc::new(Fetcher::new(store, manifest, disk, watched, inner.writing.clone()));
-        let mut datasets = inner.datasets.locked();
-        datasets.retain(|dataset| Weak::strong_count(dataset) > 0);
-        datasets.push(Arc::downgrade(&fetcher));
-        raise_descriptor_limit(datasets.len() as u64 * DESCRIPTORS);
-        fetcher
-    });
-    let (fetcher, background, substituted) = (fetcher.await?, Background::new(), Mutex::default());
-    Ok(Dataset(Arc::new(Inner { cache, fetcher, run, background, substitution, substituted })))
+        let mut inner = Inner::open(cache, Arc::new(store), manifest, watched, run);
+        (inner.substitution, inner.refresh) = (substitution, refresh);
+        Dataset(Arc::new(inner))
+    })
+    .await
 }
 
 /// A manifest's root as the user spelled it, if they did: the manifest leaves out a URL's token.

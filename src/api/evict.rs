@@ -6,14 +6,15 @@ use super::Cache;
 use crate::{
     Result,
     disk::DiskTier,
-    format::folder::names,
+    format::{folder::names, shard::Reading},
     index::resolve,
+    policy::request::chunks::CHUNK,
     source::{Location, locate},
     sys::spawn,
 };
 
 impl Cache {
-    /// Removes a dataset's samples and saved listing, or what was fetched from a URL, and returns
+    /// Removes the samples and saved listings below a folder, or what was fetched from a URL, and returns
     /// the bytes freed. The store is not asked, unless `dataset` is a manifest there. Jobs that are
     /// reading a dataset go on, and fetched files that are in use stay.
     pub async fn evict(&self, dataset: impl AsRef<OsStr>) -> Result<u64> {
@@ -26,8 +27,11 @@ impl Cache {
         };
         let fetched = self.with_tier(evict_fetched).await?;
         let store = self.samples_of(dataset.as_ref(), fetched.is_some()).await?;
-        let samples =
-            self.with_tier(move |tier| store.map_or(Ok(0), |store| tier.evict(Some(&store))));
+        let samples = self.with_tier(move |tier| {
+            let Some(store) = store else { return Ok(0) };
+            let shared = tier.evict_from_relatives(&store, &Reading::of_chunks(CHUNK))?;
+            Ok(shared + tier.evict(Some(&store))?)
+        });
         Ok(samples.await? + fetched.unwrap_or(0))
     }
 

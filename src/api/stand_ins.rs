@@ -1,12 +1,16 @@
 //! Finds a resident sample to stand in for a late one.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use crate::{
     policy::{
-        order::plan::Items,
+        order::{items::Items, nest::Nest, plan::SampleId},
         random::Random,
         schedule::{
             allowance::Allowance,
@@ -45,39 +49,43 @@ pub(super) struct Substituted {
     pub used: HashSet<u64>,
 }
 
+/// The payloads of an item's samples.
+pub(crate) type Payloads = SmallVec<[(SampleId, Bytes); 1]>;
+
 pub(crate) struct Pool<'a> {
-    pub fetcher: &'a Arc<Fetcher>,
+    /// For each dataset.
+    pub fetchers: &'a [Arc<Fetcher>],
     pub items: &'a Items,
     /// The only items that may stand in, each once, if not all may.
     pub only: Option<&'a [u64]>,
     pub classes: Option<&'a Classes>,
-    /// Samples in memory that the disk did not take.
-    pub memory: Option<&'a MemoryCache>,
+    /// Samples in memory that the disk did not take, by dataset.
+    pub memory: &'a BTreeMap<usize, MemoryCache>,
 }
 
 impl Pool<'_> {
-    /// For the item `late`: how many items to look through, each by its number, and which of them
-    /// are of its class.
+    /// For the item `late`: how many items of its source to look through, each by its number, and
+    /// which of them are of its class.
     fn candidates(&self, late: u64) -> (u64, impl Fn(u64) -> u64, impl Fn(u64) -> bool) {
-        let Self { fetcher, items, only, classes, .. } = *self;
-        let late_index = items.index(late);
-        let manifest = &fetcher.manifest;
-        let (folder, name) = (manifest.top_folder(late_index), manifest.folder_of(late_index));
-        let span = match (only, classes, &folder) {
+        let Self { fetchers, items, only, classes, .. } = *self;
+        let (source, samples) = (items.source(late), items.samples(late));
+        let folder_of = move |it: SampleId| fetchers[it.source].manifest.folder_of(it.index);
+        let (all, name) = (items.range(source), folder_of(samples[0]));
+        let folder = fetchers[samples[0].source].manifest.top_folder(samples[0].index);
+        let span = match (only, classes, folder, &items.sources[source].0) {
             (Some(only), ..) => 0..only.len() as u64,
-            (None, Some(Classes::TopFolder), Some(folder)) if items.subset.is_none() => {
-                folder.clone()
+            (None, Some(Classes::TopFolder), Some(folder), Nest::Dataset(..)) => {
+                all.start + folder.start..all.start + folder.end
             }
-            _ => 0..items.len(manifest.len()),
+            _ => all,
         };
-        let same_class = move |item: u64| match (classes, &folder) {
-            (None, _) => true,
-            (Some(Classes::Labels(labels)), _) => labels[item as usize] == labels[late as usize],
-            (Some(Classes::TopFolder), Some(folder)) => folder.contains(&items.index(item)),
-            (Some(Classes::TopFolder), None) => manifest.folder_of(items.index(item)) == name,
+        let same_class = move |item: u64| match classes {
+            None => true,
+            Some(Classes::Labels(labels)) => labels[item as usize] == labels[late as usize],
+            Some(Classes::TopFolder) => folder_of(items.first(item)) == name,
         };
         let item_at = move |nth: u64| only.map_or(span.start + nth, |only| only[nth as usize]);
-        let is_fit = move |item| items.index(item) != late_index && same_class(item);
+        let is_fit = move |item| items.samples(item) != samples && same_class(item);
         (span.end.saturating_sub(span.start), item_at, is_fit)
     }
 
@@ -87,33 +95,38 @@ impl Pool<'_> {
         stand_in::in_turn(count, random).map(item_at).filter(|&it| is_fit(it)).take(most).collect()
     }
 
-    /// An item to stand in for the item `late`, and its bytes.
+    /// An item to stand in for the item `late`, all of which is resident.
     pub fn draw(
         &self,
         late: u64,
         random: &mut Random,
         barred: impl Fn(u64) -> bool,
         used: impl Fn(u64) -> bool,
-    ) -> Option<(u64, Bytes)> {
-        let Self { fetcher, items, memory, .. } = *self;
+    ) -> Option<(u64, Payloads)> {
+        let Self { fetchers, items, memory, .. } = *self;
         let (count, item_at, is_fit) = self.candidates(late);
-        let in_memory = |index| memory.and_then(|memory| memory.peek(index));
-        let judge = |nth| {
-            let (item, index) = (item_at(nth), items.index(item_at(nth)));
-            let fit = is_fit(item) && !barred(item);
-            match fit && (in_memory(index).is_some() || fetcher.resident(index).is_some()) {
-                false => Candidate::Unfit,
-                true if used(item) => Candidate::Used,
-                true => Candidate::Fresh,
+        let in_memory = |it: SampleId| memory.get(&it.source)?.peek(it.index);
+        let is_here = |it: SampleId| {
+            in_memory(it).is_some() || fetchers[it.source].resident(it.index).is_some()
+        };
+        let judge = |nth| match item_at(nth) {
+            item if !(is_fit(item)
+                && !barred(item)
+                && items.to_read(item).into_iter().all(is_here)) =>
+            {
+                Candidate::Unfit
             }
+            item if used(item) => Candidate::Used,
+            _ => Candidate::Fresh,
+        };
+        let read = |it: SampleId| {
+            let on_disk = || fetchers[it.source].local_unless_stalled(it.index);
+            Some((it, in_memory(it).cloned().or_else(on_disk)?))
         };
         for _ in 0..DRAWS {
             let item = item_at(stand_in::draw(count, random, judge)?);
-            let index = items.index(item);
-            if let Some(bytes) =
-                in_memory(index).cloned().or_else(|| fetcher.local_unless_stalled(index))
-            {
-                return Some((item, bytes));
+            if let Some(payloads) = items.to_read(item).into_iter().map(read).collect() {
+                return Some((item, payloads));
             }
         }
         None

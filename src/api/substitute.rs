@@ -10,7 +10,10 @@ use super::{
 };
 use crate::{
     Result,
-    policy::{order::plan::Items, random::Random},
+    policy::{
+        order::{items::Items, nest::Nest},
+        random::Random,
+    },
     sys::{Lock, unblock},
 };
 
@@ -60,20 +63,21 @@ impl Dataset {
             return None;
         }
         let pool = Pool {
-            fetcher: self.fetcher(),
-            items: &Items::default(),
+            fetchers: std::slice::from_ref(self.fetcher()),
+            items: &Items::new(vec![Nest::Dataset(0, self.len())]),
             only: None,
             classes: classes.as_ref(),
-            memory: None,
+            memory: &Default::default(),
         };
         let mut random = Random::new("tailcut substitute", &[*seed, allowance.replaced, late]);
-        let drawn = pool.draw(late, &mut random, |_| false, |item| used.contains(&item))?;
-        if used.contains(&drawn.0) || used.len() == MAX_USED {
+        let (item, mut payloads) =
+            pool.draw(late, &mut random, |_| false, |item| used.contains(&item))?;
+        if used.contains(&item) || used.len() == MAX_USED {
             used.clear();
         }
-        used.insert(drawn.0);
+        used.insert(item);
         allowance.replaced += 1;
         crate::sys::meters::REPLACED.add(1);
-        Some(drawn)
+        Some((item, payloads.pop()?.1))
     }
 }

@@ -97,7 +97,8 @@ impl<C> CheckpointsBuilder<C> {
 
     pub(crate) async fn open_checkpoints(self) -> Result<Checkpoints> {
         let Self { cache, store, options, .. } = self;
-        let (context, abandoned) = unblock(move || open_context(cache, &store, options)).await??;
+        let (context, abandoned) =
+            unblock(move || open_context(cache, parse_store(&store)?, options)).await??;
         let context = Arc::new(context);
         let (runtime, mut tasks) = (runtime()?, Vec::new());
         if context.options.uploads {
@@ -115,6 +116,7 @@ impl<C> CheckpointsBuilder<C> {
             })));
             spawn(async { Ok(timeout(FIRST_SCAN_TIMEOUT, scanned).await.is_ok()) }).await?;
         }
+        crate::sys::meters::watch(Arc::<StoreContext>::downgrade(&context));
         let (detached, process) = (AtomicBool::new(false), std::process::id());
         Ok(Checkpoints(Arc::new(Uploads { context, tasks, detached, process })))
     }
@@ -128,19 +130,22 @@ impl CheckpointsBuilder {
     }
 }
 
+fn parse_store(store: &OsStr) -> Result<Location> {
+    Location::parse(store.to_str().ok_or_else(|| {
+        Error::invalid(format_args!("{} is not UTF-8; rename it", store.display()))
+    })?)
+}
+
 /// With what earlier processes staged in its queue, and the drafts that they were uploading when
 /// they were killed. This blocks.
-fn open_context(
+pub(super) fn open_context(
     cache: Cache,
-    store: &OsStr,
+    location: Location,
     options: StoreOptions,
 ) -> Result<(StoreContext, Vec<(String, AnnouncedDraft)>)> {
     if options.keep == Some(0) {
         return Err(Error::invalid("keeping 0 checkpoints would leave none; keep 1 or more"));
     }
-    let location = Location::parse(store.to_str().ok_or_else(|| {
-        Error::invalid(format_args!("{} is not UTF-8; rename it", store.display()))
-    })?)?;
     let (reading, rate) = (cache.clone(), options.upload_rate);
     let reads_are_due = Arc::new(move || reading.reads_are_waiting());
     let store = Uploader::open(&location, cache.settings(), cache.limits(), rate, reads_are_due)?;

@@ -26,6 +26,7 @@ use crate::{
     policy::clock,
     source::Location,
     store::Uploader,
+    sys::meters::{self, Metered},
     sys::{Lock, Task},
 };
 
@@ -131,5 +132,15 @@ impl StoreContext {
         let scan = scan::of(&self.store, names.into_iter().collect()).await?;
         self.tracker.locked().learn_from(&scan);
         Ok(scan)
+    }
+}
+
+impl Metered for StoreContext {
+    fn refresh(&self) {
+        if self.options.uploads {
+            meters::PENDING
+                .with(&[("store", self.location.as_str())])
+                .set(self.queue.count() as f64);
+        }
     }
 }

@@ -7,20 +7,23 @@ use std::{
 };
 
 use super::{
-    Checkpoint, Checkpoints, StoreContext, latest,
+    Checkpoint, Checkpoints, StoreContext,
+    builder::open_context,
+    context::StoreOptions,
+    latest,
     layout::Attempt,
     restore::RestoreTarget,
     scan::{self, Commit},
     staged::StagedPart,
 };
 use crate::{
-    Error, ErrorKind, FetchOptions, Fetched, Result,
+    Cache, Error, ErrorKind, FetchOptions, Fetched, Result,
     download::{Download, Scratch, WantedFile},
     format::stored::{
         bundle::FILES,
         checkpoint::{self, FileSum, Head, LATEST},
     },
-    source::local_path,
+    source::{Location, local_path},
     sys::{spawn, unblock},
 };
 
@@ -137,6 +140,37 @@ impl Checkpoints {
     }
 }
 
+impl Cache {
+    /// The files of a committed checkpoint, with their keys below its own folder. Call this on
+    /// tailcut's runtime.
+    pub(crate) async fn checkpoint_files(
+        &self,
+        store: Location,
+        name: String,
+    ) -> Result<Vec<WantedFile>> {
+        let (cache, options) =
+            (self.clone(), StoreOptions { uploads: false, ..StoreOptions::default() });
+        let context = Arc::new(unblock(move || open_context(cache, store, options)).await??.0);
+        let (name, commit) = find(&context, &LoadOptions::new(name)).await?;
+        let record = scan::record(&context.store, &commit.key, commit.size).await?;
+        let record =
+            record.ok_or_else(|| Error::changed(format_args!("checkpoint {name} was replaced")))?;
+        let wanted = |file: FileSum| wanted(format!("{}/{}", commit.attempt, file.path), file);
+        Ok(record.files.into_iter().map(wanted).collect())
+    }
+}
+
+fn wanted(key: String, FileSum { path, size, blake3, .. }: FileSum) -> WantedFile {
+    WantedFile {
+        key,
+        path,
+        size,
+        version: String::new(),
+        blake3: Some(blake3.0.into()),
+        local: None,
+    }
+}
+
 async fn load(
     context: &Arc<StoreContext>,
     options: &LoadOptions,
@@ -233,12 +267,8 @@ async fn download(
         return Ok(Some(fetched));
     }
     let wanted = |file: FileSum| WantedFile {
-        key: attempt.file(&file.path),
         local: copies.iter().find_map(|copy| copy.files.get(&file.path)).cloned(),
-        size: file.size,
-        version: String::new(),
-        blake3: Some(file.blake3.0.into()),
-        path: file.path,
+        ..wanted(attempt.file(&file.path), file)
     };
     let (wanted, location) = (files.into_iter().map(wanted).collect(), &context.location);
     let label = context.label(attempt.name);

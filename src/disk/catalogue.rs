@@ -50,6 +50,8 @@ pub(super) enum Key {
     Value([u8; 16]),
     /// The catalogue's size after it was last rewritten.
     Rewritten,
+    /// The bytes that were evicted for room: of this dataset, or in all.
+    Evicted(Option<u64>),
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

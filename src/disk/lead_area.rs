@@ -67,7 +67,7 @@ pub(crate) struct LeadArea {
     /// Its part of the cache.
     room: AtomicU64,
     /// Other segments in which samples of the lead lie: whether each is recycled, and the last place.
-    relied_on: Mutex<BTreeMap<u64, (bool, Place)>>,
+    relied_on: Mutex<BTreeMap<(u64, u64), (bool, Place)>>,
 }
 
 /// Whether a sample will be on the disk when the consumer comes for it.
@@ -115,23 +115,23 @@ impl LeadArea {
     pub fn residence(&self, view: &View, index: u64, place: Place) -> Residence {
         let Some(record) = view.location(index) else { return Residence::Absent };
         let mut relied_on = self.relied_on.locked();
-        let known = relied_on.get(&record.segment).copied();
-        let examine = || {
-            Some((self.tier.reader.purpose(self.usage.dataset, record)? == Purpose::Window, place))
-        };
+        let dataset = view.lenders.dataset_of(record.segment);
+        let known = relied_on.get(&(dataset, record.segment)).copied();
+        let examine =
+            || Some((self.tier.reader.purpose(dataset, record)? == Purpose::Window, place));
         let Some((is_recycled, last)) = known.or_else(examine) else { return Residence::Absent };
         if is_recycled && !self.segments.locked().holds(record.segment, place) {
             return Residence::Passing;
         }
-        relied_on.insert(record.segment, (is_recycled, last.max(place)));
+        relied_on.insert((dataset, record.segment), (is_recycled, last.max(place)));
         Residence::Held
     }
 
     /// Whether anything has been evicted that is wanted at `from` or later.
     pub fn has_lost_any(&self, from: Place) -> bool {
         let (mut lost, reader) = (false, &self.tier.reader);
-        self.relied_on.locked().retain(|&segment, &mut (_, last)| {
-            let is_there = last >= from && reader.length(self.usage.dataset, segment) > 0;
+        self.relied_on.locked().retain(|&(dataset, segment), &mut (_, last)| {
+            let is_there = last >= from && reader.length(dataset, segment) > 0;
             lost |= last >= from && !is_there;
             is_there
         });

@@ -13,6 +13,8 @@ pub(crate) mod files;
 mod folder;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
+mod gauges;
+mod holdings;
 mod intake;
 mod lead_area;
 mod listings;
@@ -25,6 +27,7 @@ mod pins;
 mod protocol;
 mod reader;
 mod reindex;
+mod relatives;
 mod table;
 mod values;
 mod view;
@@ -35,7 +38,7 @@ mod writer;
 mod tests;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Path, PathBuf},
     sync::{
@@ -51,19 +54,21 @@ pub(crate) use self::{
     lead_area::{LeadArea, LeadSlot, Residence},
     owner_client::UNUSED_AFTER,
     pins::Unpin,
+    relatives::Relative,
     view::{Stored, TableEntry, View},
     watchdog::Watchdog,
 };
 pub use self::{
     engine::Engine,
-    protocol::{BundleStatus, DatasetStatus, Status},
+    protocol::{BundleStatus, DatasetStatus, Evicted, Status},
 };
 use self::{
     folder::{Folder, Kind, Name, VALUES, unusable},
     owner_client::OwnerClient,
     owner_server::OwnerServer,
-    protocol::{CapacityRequest, Reply, Request},
+    protocol::{CapacityRequest, History, LOCAL_VALUES, Reply, Request},
     reader::SegmentReader,
+    relatives::KnownDatasets,
     writer::SegmentWriter,
 };
 pub(crate) use crate::policy::eviction::Room;
@@ -72,7 +77,7 @@ use crate::{
     format::short,
     policy::eviction::{Disk, Purpose},
     source::local_path,
-    sys::Lock,
+    sys::{Lock, meters},
 };
 
 /// Below this the catalogue alone would not fit.
@@ -117,6 +122,9 @@ pub(crate) struct DiskTier {
     values_usage: std::sync::OnceLock<Arc<owner_client::Usage>>,
     listing_claims: Option<Arc<std::fs::File>>,
     pub watchdog: Arc<Watchdog>,
+    known: Mutex<KnownDatasets>,
+    /// The datasets that the gauges last showed.
+    gauged: Mutex<Vec<String>>,
     /// The bytes of the claims file that this handle's leads hold.
     lead_slots: Mutex<BTreeSet<u64>>,
     /// When this handle last told other processes that it reads samples from a store, or uploads.
@@ -140,7 +148,9 @@ impl DiskTier {
         let owner =
             OwnerClient::open(folder.clone(), options.capacity_request(), options.server.clone())?;
         let reader = Arc::new(SegmentReader::new(folder.clone(), options.mmap));
-        Ok(Arc::new(Self {
+        let tier = Arc::new(Self {
+            known: Mutex::default(),
+            gauged: Mutex::default(),
             values: Mutex::new(SegmentWriter::new(&owner, &reader, VALUES, 0, Purpose::Value)),
             values_usage: std::sync::OnceLock::new(),
             listing_claims: folder.open_claims().ok().map(Arc::new),
@@ -156,7 +166,9 @@ impl DiskTier {
             rooted: std::sync::Once::new(),
             warned_of_writes: AtomicBool::new(false),
             warned_of_damage: AtomicBool::new(false),
-        }))
+        });
+        meters::watch(Arc::<Self>::downgrade(&tier));
+        Ok(tier)
     }
 
     /// Owns the folder until nobody has been joined for `idle`. False if it has an owner already.
@@ -193,6 +205,7 @@ impl DiskTier {
             capacity: options.capacity.unwrap_or_else(|| disk.default_capacity(0)),
             datasets: Vec::new(),
             bundles: Vec::new(),
+            evicted_bytes: None,
         })
     }
 
@@ -211,6 +224,24 @@ impl DiskTier {
             Reply::Status(status) => Ok(status),
             other => Err(other.into_error()),
         }
+    }
+
+    /// The same with each dataset's last use and evictions, if the owner can tell them.
+    pub fn status_with_history(&self) -> Result<Status> {
+        let mut status = self.status()?;
+        if let Some(Reply::History(all, each)) = self.owner.ask_apart(&Request::History) {
+            let each: BTreeMap<_, _> = each.into_iter().collect();
+            status.evicted_bytes = Some(all);
+            for dataset in &mut status.datasets {
+                let id =
+                    if dataset.name == LOCAL_VALUES { VALUES } else { dataset_id(&dataset.name) };
+                let History { last_used, evicted_bytes } =
+                    each.get(&id).copied().unwrap_or_default();
+                dataset.last_used = last_used.map(|millis| millis / 1000);
+                dataset.evicted_bytes = Some(evicted_bytes);
+            }
+        }
+        Ok(status)
     }
 
     /// Removes one store's samples, or everything, and returns the bytes freed.
@@ -268,7 +299,7 @@ impl DiskTier {
 
     fn files_of(&self, store: Option<&str>) -> Result<Vec<Name>> {
         let dataset = store.map(dataset_id);
-        let mut names = self.folder.list().map_err(|error| self.folder.error(&error))?;
+        let mut names = self.survey()?;
         names.retain(|name| dataset.is_none_or(|dataset| dataset == name.dataset));
         Ok(names)
     }

@@ -25,7 +25,7 @@ use crate::{
         segment::{self, Note},
         table::{self, RecordLocation},
     },
-    policy::eviction::{self, Demand, Disk, Holding, Purpose, Room},
+    policy::eviction::{self, Demand, Disk, Purpose, Room},
     sys::{
         Lock,
         files::{create_private_dir, private},
@@ -36,8 +36,6 @@ use crate::{
 const LEASE: Duration = Duration::from_secs(60);
 /// A file that its writer has not locked within this time never will be.
 const UNCLAIMED: Duration = Duration::from_secs(5);
-/// A window that nobody pins is left behind after this time.
-const WINDOW_LIFE: Duration = Duration::from_secs(60);
 /// The processes that the last owner left behind say within this time what they hold.
 const TAKEOVER: Duration = Duration::from_secs(1);
 /// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
@@ -67,18 +65,18 @@ impl DataFile {
         if let Details::Segment(header) = self.details { Some(header) } else { None }
     }
 
-    fn is_being_written(&self) -> bool {
+    pub fn is_being_written(&self) -> bool {
         matches!(self.details, Details::Draft) || self.segment().is_some_and(|it| it.records == 0)
     }
 
-    fn age(&self) -> Duration {
+    pub fn age(&self) -> Duration {
         self.written.elapsed().unwrap_or_default()
     }
 }
 
 /// What can be evicted.
 #[derive(Debug, Clone)]
-enum Victim {
+pub(super) enum Victim {
     File(Name),
     Bundle(String),
 }
@@ -183,6 +181,13 @@ impl Owner {
     pub fn files_of(&self, dataset: u64) -> impl Iterator<Item = (Name, &DataFile)> {
         let files = self.files.range(Name::segment(dataset, 0)..).map(|(&name, file)| (name, file));
         files.take_while(move |(name, _)| name.dataset == dataset)
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = (Name, &table::Header, &Reindexed)> {
+        self.files.iter().filter_map(|(&name, file)| match &file.details {
+            Details::Table(header, reindexed) => Some((name, header, reindexed)),
+            _ => None,
+        })
     }
 
     /// Unless a user gave one, it follows what else is on the disk.
@@ -341,52 +346,35 @@ impl Owner {
 
     /// False if a bundle among them would not go.
     fn evict(&mut self, victims: Vec<Victim>) -> bool {
-        let mut all = true;
+        let (mut all, mut lost) = (true, BTreeMap::<Option<u64>, u64>::new());
         for victim in victims {
-            match victim {
-                Victim::File(name) => _ = self.remove(name),
-                Victim::Bundle(id) => all &= self.bundles.evict(&id),
-            }
+            let (dataset, bytes) = match victim {
+                Victim::File(name) => {
+                    // A window is recycled all the time, which is no loss.
+                    let header = self.files.get(&name).and_then(DataFile::segment);
+                    let is_a_loss = header.is_some_and(|it| it.purpose != Purpose::Window);
+                    (Some(name.dataset), self.remove(name) * u64::from(is_a_loss))
+                }
+                Victim::Bundle(id) => {
+                    let (bytes, went) = (self.bundles.bytes_of(&id), self.bundles.evict(&id));
+                    all &= went;
+                    (None, bytes * u64::from(went))
+                }
+            };
+            dataset
+                .map(Some)
+                .into_iter()
+                .chain([None])
+                .for_each(|of| *lost.entry(of).or_default() += bytes);
+        }
+        lost.retain(|of, bytes| {
+            *bytes > 0 && of.is_none_or(|it| self.files_of(it).next().is_some())
+        });
+        for (of, bytes) in lost {
+            let before: u64 = self.catalogue.get(Key::Evicted(of)).unwrap_or(0);
+            let _ = self.catalogue.put(Key::Evicted(of), before.saturating_add(bytes));
         }
         all
-    }
-
-    fn holdings(&self) -> Vec<Holding<Victim>> {
-        let (held, in_use) = (self.held_files(), self.datasets_in_use());
-        let mut open_tables: BTreeMap<u64, Vec<&Reindexed>> = BTreeMap::new();
-        let mut outdated = BTreeSet::<u64>::new();
-        for (name, file) in &self.files {
-            let Details::Table(_, reindexed) = &file.details else { continue };
-            if held.contains(name) {
-                open_tables.entry(name.dataset).or_default().push(reindexed);
-            }
-            if reindexed.complete {
-                outdated.extend(&reindexed.unused);
-            }
-        }
-        let mut last_used = BTreeMap::new();
-        let holding = |(&name, file): (&Name, &DataFile)| {
-            let purpose = file.segment().map(|header| header.purpose);
-            let tables = open_tables.get(&name.dataset).map_or(&[][..], Vec::as_slice);
-            let unused = purpose.is_some()
-                && tables.iter().all(|table| table.unused.binary_search(&name.id).is_ok());
-            let demand = if held.contains(&name) || file.is_being_written() {
-                Demand::Pinned
-            } else if (unused && outdated.contains(&name.id))
-                || (purpose == Some(Purpose::Window) && file.age() > WINDOW_LIFE)
-            {
-                Demand::Gone
-            } else if !in_use.contains(&name.dataset) {
-                let look_up = || self.catalogue.get(Key::LastUsed(name.dataset)).unwrap_or(0);
-                Demand::Idle(*last_used.entry(name.dataset).or_insert_with(look_up))
-            } else if !tables.is_empty() && (unused || name.kind == Kind::Table) {
-                Demand::Unlisted
-            } else {
-                Demand::InUse
-            };
-            Holding { id: Victim::File(name), bytes: file.bytes, purpose, demand, born: name.id }
-        };
-        self.files.iter().map(holding).chain(self.bundles.holdings(Victim::Bundle)).collect()
     }
 
     /// A number that no segment or table has had.
@@ -474,6 +462,10 @@ impl Owner {
         }
         if self.files_of(name.dataset).next().is_none() {
             let _ = self.catalogue.remove(Key::LastUsed(name.dataset));
+            let evicted = Key::Evicted(Some(name.dataset));
+            if self.catalogue.get::<u64>(evicted).is_some() {
+                let _ = self.catalogue.remove(evicted);
+            }
         }
         removed.bytes
     }

@@ -144,6 +144,16 @@ impl OwnerClient {
         may_block(|| self.exchange(Some(request)))
     }
 
+    /// For a request that an earlier owner does not know, and that must not cost the connection.
+    pub fn ask_apart(&self, request: &Request) -> Option<Reply> {
+        may_block(|| {
+            if let peer @ Peer::Own(_) = &self.connection.locked().peer {
+                return peer.ask(request).ok();
+            }
+            self.join(CapacityRequest::default()).ok()?.ok()?.ask(request).ok()
+        })
+    }
+
     /// Tells the owner now what this process holds.
     pub fn sync(&self) {
         let _ = self.exchange(None);

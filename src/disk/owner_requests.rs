@@ -10,10 +10,13 @@ use std::{
 use super::{
     bundle,
     catalogue::{Key, Reindexed},
+    dataset_id,
     files::unix_millis,
     folder::{Kind, Name, VALUES},
     owner::{DataFile, Details, Owner},
-    protocol::{CapacityRequest, DatasetStatus, Hold, Reply, Request, Status, Unseen},
+    protocol::{
+        CapacityRequest, DatasetStatus, History, Hold, LOCAL_VALUES, Reply, Request, Status, Unseen,
+    },
     reader,
 };
 use crate::{
@@ -23,6 +26,7 @@ use crate::{
         table::{self, RecordLocation},
     },
     policy::eviction::{self, Purpose},
+    source::names::{folders_above, way_down},
 };
 
 /// Tables that a dataset keeps for manifests that nobody has open.
@@ -103,6 +107,7 @@ impl Owner {
                 names.retain(|name| name.kind != Kind::Table || !held.contains(name));
                 return Ok(Reply::Removed(names.into_iter().map(|name| self.remove(name)).sum()));
             }
+            Request::History => return Ok(self.history()),
             Request::Status => return Ok(Reply::Status(self.status())),
             Request::Reserve { id, bytes, written } if is_id(&id) && bytes <= bundle::LARGEST => {
                 return self.reserve(&id, bytes, written).map(Reply::Room);
@@ -134,6 +139,10 @@ impl Owner {
     fn attach(&mut self, name: Name, store: String, slots: u64) -> io::Result<Reply> {
         let on_disk =
             File::open(self.folder.file(name)).ok().and_then(|it| super::table::header(&it));
+        let above = folders_above(&store).map(|(above, _)| dataset_id(&above));
+        let below = self.tables().filter(|(_, it, _)| way_down(&store, &it.name).is_some());
+        let datasets: BTreeSet<u64> =
+            above.chain(below.map(|(table, ..)| table.dataset)).chain([name.dataset]).collect();
         let holders = self.holds().filter(|hold| hold.files.contains(&name)).count();
         // A table that was cut to a smaller cache is made anew, unless others have it open.
         let (id, through) = match self.files.get(&name).map(|file| &file.details) {
@@ -148,11 +157,16 @@ impl Owner {
                 None => return FULL,
             },
         };
-        let unseen = self.files_of(name.dataset).filter_map(|(segment, file)| {
+        let files = datasets.into_iter().flat_map(|dataset| self.files_of(dataset));
+        let unseen = files.filter_map(|(segment, file)| {
             let header = file.segment().filter(|it| it.table != id && segment.id > through)?;
+            // Another folder's window could not be pinned, and is soon recycled.
+            (segment.dataset == name.dataset || header.purpose != Purpose::Window).then_some(())?;
             Some(Unseen { segment, sealed: header.records > 0, foreign: true })
         });
-        Ok(Reply::Attached(unseen.collect()))
+        let mut unseen: Vec<Unseen> = unseen.collect();
+        unseen.sort_unstable_by_key(|it| it.segment.id);
+        Ok(Reply::Attached(unseen))
     }
 
     /// Returns its number, if there is room for it.
@@ -172,7 +186,7 @@ impl Owner {
     }
 
     fn reindexed(&mut self, name: Name, news: Reindexed) {
-        let present: BTreeSet<u64> = self.files_of(name.dataset).map(|(name, _)| name.id).collect();
+        let present: BTreeSet<u64> = self.files.keys().map(|name| name.id).collect();
         let details = self.files.get_mut(&name).map(|file| &mut file.details);
         let Some(Details::Table(header, reindexed)) = details else { return };
         let unused: BTreeSet<u64> = reindexed.unused.iter().chain(&news.unused).copied().collect();
@@ -206,10 +220,12 @@ impl Owner {
         for (&name, file) in &self.files {
             let id = name.dataset;
             let dataset = datasets.entry(id).or_insert_with(|| DatasetStatus {
-                name: if id == VALUES { "local values".into() } else { format!("{id:016x}") },
+                name: if id == VALUES { LOCAL_VALUES.into() } else { format!("{id:016x}") },
                 samples: 0,
                 bytes: 0,
                 in_use: in_use.contains(&id),
+                last_used: None,
+                evicted_bytes: None,
             });
             dataset.bytes += file.bytes;
             match &file.details {
@@ -232,6 +248,19 @@ impl Owner {
             capacity: self.capacity(),
             datasets,
             bundles: self.bundles.status(),
+            evicted_bytes: None,
         }
+    }
+
+    fn history(&self) -> Reply {
+        let (in_use, catalogue) = (self.datasets_in_use(), &self.catalogue);
+        let evicted = |of| catalogue.get(Key::Evicted(of)).unwrap_or(0);
+        let history = |id| {
+            let last_used =
+                in_use.contains(&id).then(unix_millis).or(catalogue.get(Key::LastUsed(id)));
+            (id, History { last_used, evicted_bytes: evicted(Some(id)) })
+        };
+        let datasets: BTreeSet<u64> = self.files.keys().map(|name| name.dataset).collect();
+        Reply::History(evicted(None), datasets.into_iter().map(history).collect())
     }
 }

@@ -21,6 +21,8 @@ use crate::{
 /// Each side sends this first, in every version, so that a mismatch can be named.
 const MAGIC: &[u8; 8] = b"TAILCUTP";
 pub(super) const VERSION: u32 = 1;
+/// What a status calls them.
+pub(super) const LOCAL_VALUES: &str = "local values";
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct CapacityRequest {
@@ -89,6 +91,16 @@ pub(super) enum Request {
         bytes: u64,
         written: u64,
     },
+    /// An owner of the first release hangs up at this.
+    History,
+}
+
+/// What the catalogue remembers of a dataset.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct History {
+    /// In milliseconds since 1970.
+    pub last_used: Option<u64>,
+    pub evicted_bytes: u64,
 }
 
 /// A segment that a table should look at.
@@ -117,6 +129,8 @@ pub(super) enum Reply {
     Status(Status),
     Failed(String),
     Room(Room),
+    /// The bytes evicted in all, and each dataset's by its number.
+    History(u64, Vec<(u64, History)>),
 }
 
 impl Reply {
@@ -149,6 +163,57 @@ pub struct Status {
     pub datasets: Vec<DatasetStatus>,
     /// Its fetched files and checkpoints, by name.
     pub bundles: Vec<BundleStatus>,
+    /// The bytes that it has ever evicted for room. Unknown while an earlier release owns it.
+    // Fields like this are `None` in the owner's answer, and so no part of the protocol.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub evicted_bytes: Option<u64>,
+}
+
+/// What a dataset, or something that was fetched, lost to make room.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Evicted {
+    /// As a [`Status`] has it.
+    pub name: String,
+    /// The bytes that went.
+    pub bytes: u64,
+    /// Those that are left.
+    pub left: u64,
+}
+
+impl Status {
+    /// What has shrunk since `before`, besides the datasets that are `spared`.
+    #[doc(hidden)]
+    pub fn evicted_since(&self, before: &Self, spared: &[&str]) -> Vec<Evicted> {
+        let datasets =
+            before.datasets.iter().filter(|it| !spared.contains(&&*it.name)).filter_map(|old| {
+                let now = self.datasets.iter().find(|it| it.name == old.name);
+                // A segment shrinks when it is sealed, too.
+                let has_lost = now.map_or(0, |it| it.samples) < old.samples;
+                has_lost.then(|| (&old.name, old.bytes, now.map_or(0, |it| it.bytes)))
+            });
+        let is_gone =
+            |old: &&BundleStatus| !old.staged && self.bundles.iter().all(|it| it.name != old.name);
+        let bundles = before.bundles.iter().filter(is_gone).map(|old| (&old.name, old.bytes, 0));
+        let evicted = |(name, had, left): (&String, u64, u64)| Evicted {
+            name: name.clone(),
+            bytes: had.saturating_sub(left),
+            left,
+        };
+        datasets.chain(bundles).map(evicted).collect()
+    }
+}
+
+impl std::fmt::Display for Evicted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (name, bytes) =
+            (crate::message::error::one_line(&self.name), bytesize::ByteSize(self.bytes));
+        if self.left == 0 {
+            write!(f, "all of {name} ({bytes})")
+        } else {
+            write!(f, "{bytes} of {name}")
+        }
+    }
 }
 
 /// Whole files that are kept and evicted together: something fetched, or a checkpoint.
@@ -177,6 +242,12 @@ pub struct DatasetStatus {
     pub bytes: u64,
     /// Whether a process has been reading it lately.
     pub in_use: bool,
+    /// When one last was, in seconds since 1970.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub last_used: Option<u64>,
+    /// The bytes that it has lost to make room, since it was last absent.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub evicted_bytes: Option<u64>,
 }
 
 /// serde refuses a path that is not UTF-8.

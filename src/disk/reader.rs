@@ -244,6 +244,12 @@ fn read_at(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
+/// Of the record at `offset`, if that is intact.
+pub(super) fn payload(file: &File, offset: u64, len: u32) -> Option<Bytes> {
+    let record = read_at(file, offset, RECORD_HEADER + len as usize)?;
+    segment::check_record(&record).map(|_| Bytes::from(record).slice(RECORD_HEADER..))
+}
+
 pub(super) fn header(file: &File) -> Option<Header> {
     Header::decode(&read_at(file, 0, HEADER)?)
 }

@@ -1,7 +1,7 @@
 //! Enters in a table the records that were written under other tables, so that unchanged samples
-//! stay cached when a dataset is listed again or opened with other keys.
+//! stay cached when a dataset is listed again, opened with other keys, or opened at another folder.
 
-use std::fs::File;
+use std::{borrow::Cow, collections::BTreeSet, fs::File};
 
 use super::{
     DiskTier,
@@ -9,6 +9,7 @@ use super::{
     folder::Name,
     protocol::{Request, Unseen},
     reader,
+    relatives::{Lenders, Relative},
     table::Table,
 };
 use crate::format::stored::{
@@ -31,12 +32,11 @@ pub(super) fn reindex(
     tier: &DiskTier,
     name: Name,
     table: &Table,
-    store: &str,
+    (store, lenders): (&str, &Lenders),
     manifest: &Manifest,
     mut unseen: Vec<Unseen>,
 ) {
     unseen.retain(|segment| segment.foreign);
-    let realm = Identity::realm(store, manifest.reading());
     // For each segment, how many records it has and how many of them the manifest uses.
     let (mut counts, mut records) = (Vec::new(), Vec::new());
     for (nth, Unseen { segment, .. }) in (0..).zip(&unseen) {
@@ -54,13 +54,17 @@ pub(super) fn reindex(
             continue;
         }
         records.sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
+        let of: BTreeSet<u64> =
+            records.iter().map(|it| unseen[it.segment as usize].segment.dataset).collect();
+        let relatives = lenders.relatives.iter().filter(|it| of.contains(&it.dataset));
+        let folders = relatives.map(Some).chain(of.contains(&name.dataset).then_some(None));
         for (index, &Candidate { note, offset, segment: nth }) in
-            matches(&realm, manifest, &records)
+            folders.flat_map(|relative| matches((store, relative), manifest, &records))
         {
             let segment = unseen[nth as usize].segment.id;
             let held = table.get(index).map(|slot| slot.place).filter(|it| it.segment > segment);
             counts[nth as usize].1 += 1;
-            if held.is_none_or(|newer| !tier.reader.holds(name.dataset, newer))
+            if held.is_none_or(|newer| !tier.reader.holds(lenders.dataset_of(newer.segment), newer))
                 && table.set(index, RecordLocation { segment, offset, len: note.len }).is_err()
             {
                 return;
@@ -79,16 +83,22 @@ pub(super) fn reindex(
     }
 }
 
-/// Each sample of the manifest with each record that holds it. `records` are sorted by object.
+/// Each sample of the manifest with each record that holds it, under the store or a relative of it. `records` are sorted by object.
 fn matches<'a>(
-    realm: &'a blake3::Hash,
+    (store, relative): (&str, Option<&'a Relative>),
     manifest: &'a Manifest,
     records: &'a [Candidate],
 ) -> impl Iterator<Item = (u64, &'a Candidate)> {
-    (0..).zip(manifest.entries()).flat_map(move |(object, entry)| {
+    let realm = Identity::realm(relative.map_or(store, |it| &it.name), manifest.reading());
+    let objects = (0..).zip(manifest.entries()).filter_map(move |(object, entry)| {
+        let key: Cow<str> =
+            relative.map_or(Some(entry.key.into()), |it| Some(it.key_of(entry.key)?.into()))?;
+        Some((object, Identity::new(&realm, key.as_bytes(), entry.version)))
+    });
+    objects.flat_map(move |(object, identity)| {
         let samples = manifest.first_sample(object)..manifest.first_sample(object + 1);
         let map = manifest.shard(object).map(|(_, map)| map);
-        let wanted = Identity::new(realm, entry.key.as_bytes(), entry.version).revised(map).note(0);
+        let wanted = identity.revised(map).note(0);
         let first = records.partition_point(|record| record.note.object < wanted.object);
         (records[first..].iter())
             .take_while(move |record| record.note.object == wanted.object)

@@ -22,6 +22,7 @@ use super::{
     protocol::{Reply, Request},
     reader::{self, Miss, RecordRef},
     reindex,
+    relatives::{Lenders, Relative},
     table::Table,
     writer::{Refusal, SegmentWriter},
 };
@@ -78,6 +79,7 @@ pub(crate) struct View {
     writers: [Mutex<SegmentWriter>; 3],
     pub(super) tier: Arc<DiskTier>,
     table: Table,
+    pub(super) lenders: Lenders,
     pub(super) usage: Arc<Usage>,
     pins: Mutex<Pins>,
     /// In a table with fewer slots than samples: those of a lead whose slots others have.
@@ -120,8 +122,9 @@ impl View {
             let error = unseen.err().unwrap_or(tier.folder.error(&"a table cannot be opened"));
             return Err(error).inspect_err(|error| tier.warn_of_writes(error));
         };
+        let lenders = Lenders::of(tier, store, unseen.as_deref().unwrap_or_default());
         match unseen {
-            Ok(unseen) => reindex::reindex(tier, name, &table, store, manifest, unseen),
+            Ok(unseen) => reindex::reindex(tier, name, &table, (store, &lenders), manifest, unseen),
             Err(error) => tier.warn_of_writes(&error),
         }
         let writer =
@@ -129,7 +132,7 @@ impl View {
         let (writers, tier) = (PURPOSES.map(writer).map(Mutex::new), tier.clone());
         let ((pins, unlisted, paging, since), crowded) =
             (Default::default(), table.is_shared().into());
-        Ok(Self { writers, tier, table, usage, pins, unlisted, paging, crowded, since })
+        Ok(Self { writers, tier, table, lenders, usage, pins, unlisted, paging, crowded, since })
     }
 
     /// The clock by which checks are noted, which all processes of a node share.
@@ -164,8 +167,20 @@ impl View {
 
     /// A resident sample, whether it has been checked or not.
     pub fn unchecked(&self, index: u64) -> Option<TableEntry> {
-        let holds = |it: &TableEntry| self.tier.reader.holds(self.usage.dataset, it.record.place);
-        self.listed(index).filter(holds)
+        self.listed(index).filter(|it| self.holds(it.record.place))
+    }
+
+    fn holds(&self, place: RecordLocation) -> bool {
+        self.tier.reader.holds(self.dataset_of(place), place)
+    }
+
+    fn dataset_of(&self, place: RecordLocation) -> u64 {
+        self.lenders.dataset_of(place.segment)
+    }
+
+    /// The dataset of another folder that a sample was cached under, if it was.
+    pub fn lender_of(&self, listed: &TableEntry) -> Option<&Relative> {
+        self.lenders.lender_of(listed.record.place.segment)
     }
 
     /// Notes that a key list's file is what the store had at this time.
@@ -198,7 +213,7 @@ impl View {
     /// seems to be in memory.
     pub fn find_all(&self, indices: &[u64], reach: Reach) -> Vec<Option<TableEntry>> {
         self.usage.touch();
-        let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
+        let reader = &self.tier.reader;
         let was_on_disk = Paging::from_bits(self.paging.load(Ordering::Relaxed)).is_to_announce();
         // A fault may wait for the disk, and asking for the guard takes system calls.
         let may_map = reach == Reach::Disk && indices.len() >= MAPPED_FROM && !was_on_disk;
@@ -214,10 +229,10 @@ impl View {
         if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
             let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
-                .next(|| ends.all(|place| reader.is_in_memory(dataset, place)));
+                .next(|| ends.all(|place| reader.is_in_memory(self.dataset_of(place), place)));
             self.paging.store(paging.to_bits(), Ordering::Relaxed);
             if paging.is_to_announce() {
-                places.for_each(|place| reader.announce(dataset, place));
+                places.for_each(|place| reader.announce(self.dataset_of(place), place));
             } else {
                 records.iter_mut().for_each(|record| record.guard = guard);
                 records.iter().take(PRELOADED).for_each(RecordRef::preload);
@@ -233,7 +248,8 @@ impl View {
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
     pub fn read(&self, listed: &TableEntry, wanted: &Identity) -> Option<Bytes> {
-        self.was_read(listed, self.tier.reader.read(self.usage.dataset, &listed.record, wanted))
+        let dataset = self.dataset_of(listed.record.place);
+        self.was_read(listed, self.tier.reader.read(dataset, &listed.record, wanted))
     }
 
     /// The same, into a buffer of their length.
@@ -243,7 +259,7 @@ impl View {
         wanted: &Identity,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
-        let (reader, dataset) = (&self.tier.reader, self.usage.dataset);
+        let (reader, dataset) = (&self.tier.reader, self.dataset_of(listed.record.place));
         let read = reader.read_into(dataset, &listed.record, wanted, move || Some(payload));
         self.was_read(listed, read)
     }
@@ -304,8 +320,7 @@ impl View {
 
     /// Whether another resident sample has its slot.
     pub fn has_a_rival(&self, index: u64) -> bool {
-        let holds = |other: TableSlot| self.tier.reader.holds(self.usage.dataset, other.place);
-        self.table.rival(index).is_some_and(holds)
+        self.table.rival(index).is_some_and(|other| self.holds(other.place))
     }
 
     pub(super) fn writer(&self, purpose: Purpose) -> SegmentWriter {
@@ -395,7 +410,7 @@ impl View {
         let resident = places.map(|(_, slot)| slot.place).filter(|place| {
             let length = lengths
                 .entry(place.segment)
-                .or_insert_with(|| self.tier.reader.length(self.usage.dataset, place.segment));
+                .or_insert_with(|| self.tier.reader.length(self.dataset_of(*place), place.segment));
             place.end() <= *length
         });
         resident.fold((0, 0), |(count, bytes), place| (count + 1, bytes + u64::from(place.len)))
@@ -409,7 +424,7 @@ impl View {
             (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
         }
         let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
-        let name = |(id, _)| Name::segment(self.usage.dataset, id);
+        let name = |(id, _)| Name::segment(self.lenders.dataset_of(id), id);
         let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
         self.expect_room();
         freed > 0

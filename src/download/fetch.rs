@@ -1,16 +1,16 @@
 //! Fetches a file or a folder whole, as a model's weights are.
 
-use std::{collections::BTreeSet, ffi::OsStr};
+use std::collections::BTreeSet;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::{Contents, Download, MAX_FILES, WantedFile, folders_of, open_store, too_many_files};
 use crate::{
-    Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
+    BoxFuture, Cache, Error, ErrorKind, FetchOptions, Fetched, Object, Refresh, Result,
     index::{Listing, Patterns, Selection},
     message::error::Hint,
-    source::{Location, is_on_the_web, locate},
-    sys::{may_block, spawn, unblock},
+    source::{Location, is_on_the_web},
+    sys::{may_block, unblock},
 };
 
 /// An object that keeps changing is given up after this many downloads.
@@ -26,42 +26,32 @@ struct ListedFiles {
     files: Vec<WantedFile>,
 }
 
-impl Cache {
-    /// A local copy of the file, or of the folder or prefix, at a path or a URL.
-    ///
-    /// It is downloaded once a node, in parallel hedged ranges. Later calls ask the store what has
-    /// changed and download only that. While the store is down an earlier copy serves, with a
-    /// warning. What the cache cannot hold goes to a temporary folder, with a warning too.
-    pub async fn fetch(&self, url: impl AsRef<OsStr>) -> Result<Fetched> {
-        self.fetch_with(url, FetchOptions::default()).await
-    }
+/// Gives the files of the checkpoint whose folder this is, with their keys below that.
+pub(crate) type CheckpointFiles =
+    fn(Cache, Location) -> BoxFuture<'static, Result<Vec<WantedFile>>>;
 
-    /// The same with options, such as progress.
-    pub async fn fetch_with(
-        &self,
-        url: impl AsRef<OsStr>,
-        options: FetchOptions,
-    ) -> Result<Fetched> {
-        let (cache, url) = (self.clone(), url.as_ref().to_owned());
-        spawn(async move {
-            let location = unblock(move || locate(&url)).await??;
-            let fetch = Fetch { cache, location, options };
-            for _ in 1..TRIES {
-                match fetch.once().await {
-                    Err(error) if error.kind() == ErrorKind::Changed => {}
-                    result => return result,
-                }
-            }
-            fetch.once().await
-        })
-        .await
+/// Call this on tailcut's runtime.
+pub(crate) async fn fetch(
+    cache: Cache,
+    location: Location,
+    options: FetchOptions,
+    of_checkpoint: CheckpointFiles,
+) -> Result<Fetched> {
+    let fetch = Fetch { cache, location, options, of_checkpoint };
+    for _ in 1..TRIES {
+        match fetch.once().await {
+            Err(error) if error.kind() == ErrorKind::Changed => {}
+            result => return result,
+        }
     }
+    fetch.once().await
 }
 
 struct Fetch {
     cache: Cache,
     location: Location,
     options: FetchOptions,
+    of_checkpoint: CheckpointFiles,
 }
 
 impl Fetch {
@@ -160,7 +150,7 @@ impl Fetch {
     }
 
     async fn as_folder(&self) -> Result<ListedFiles> {
-        let Self { cache, location, options } = self;
+        let Self { cache, location, options, of_checkpoint } = self;
         let inside = || cache.path()?.strip_prefix(location.as_path()?).ok()?.to_str();
         let patterns = Patterns { include: options.include.clone(), exclude: Vec::new() };
         let selection = Selection::new(&patterns, inside().map(|own| format!("{own}/")))?;
@@ -174,7 +164,9 @@ impl Fetch {
             }
             _ => error,
         };
+        let mut is_a_checkpoint = false;
         while let Some(objects) = listing.next().await.map_err(explain)? {
+            is_a_checkpoint |= objects.iter().any(|object| is_of_a_checkpoint(&object.key));
             for object in objects.into_iter().filter(|object| !object.key.ends_with('/')) {
                 match selection.takes(&object.key) {
                     false => others += 1,
@@ -183,6 +175,17 @@ impl Fetch {
                     }
                     true => files.push(wanted(object)),
                 }
+            }
+        }
+        // A narrow pattern may have kept the listing from its records.
+        if is_a_checkpoint || files.is_empty() && !options.include.is_empty() {
+            match of_checkpoint(cache.clone(), location.clone()).await {
+                Ok(all) => {
+                    others = all.len();
+                    files = all.into_iter().filter(|file| selection.takes(&file.path)).collect();
+                }
+                Err(error) if is_a_checkpoint => return Err(error),
+                Err(_) => {}
             }
         }
         let folders: BTreeSet<String> =
@@ -196,6 +199,12 @@ impl Fetch {
             Err(nothing(&format!("has no file that matches {}", options.include.join(" or "))))
         }
     }
+}
+
+/// Whether a key is of the records in a checkpoint's own folder, and not of those of its store.
+fn is_of_a_checkpoint(key: &str) -> bool {
+    key.strip_prefix("_tailcut/")
+        .is_some_and(|it| it.starts_with("commit-") || it.contains("/begun-"))
 }
 
 fn wanted(Object { key, size, version }: Object) -> WantedFile {

@@ -24,7 +24,7 @@ use std::{
 };
 
 pub use self::fetched::{FetchOptions, Fetched};
-pub(crate) use self::{scratch::Scratch, sum::has_blake3};
+pub(crate) use self::{fetch::fetch, scratch::Scratch, sum::has_blake3};
 pub(crate) use crate::format::stored::bundle::{Contents, WantedFile};
 use crate::{
     Cache, Error, Result,

@@ -10,7 +10,7 @@ const MAX_BRACES: usize = 64;
 
 /// Every name that `pattern` stands for, in order: `{000..127}`, `{0..100..10}`, `{a,b}`, nested or
 /// side by side. Braces around anything else are part of the name.
-pub(crate) fn expand_braces(pattern: &str) -> Result<Vec<String>> {
+pub fn expand_braces(pattern: &str) -> Result<Vec<String>> {
     let most = MAX_NAMES.min(MAX_BYTES / pattern.len().max(1));
     let names = (pattern.matches('{').count() <= MAX_BRACES).then(|| expand(pattern, most));
     names.flatten().ok_or_else(|| {

@@ -1,15 +1,17 @@
 //! What still holds of the manifests that earlier openings saved.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{Objects, Selection};
 use crate::{
     Format,
+    disk::Relative,
     format::{
         folder::{FolderRequest, Halt, RULES},
         shard::Reading,
         stored::{
-            manifest::{Entry, Manifest},
+            manifest::{About, Entry, Manifest},
+            manifest_builder::ManifestBuilder,
             shard_map::ShardMap,
         },
     },
@@ -91,6 +93,26 @@ pub(super) fn as_cached(entry: Entry<'_>) -> Entry<'_> {
     Entry { version: crate::format::stored::version::of_contents(entry.version), ..entry }
 }
 
+/// What the manifest of a folder above or below has of these shards, under their keys here.
+pub(super) fn seen_from(
+    shards: &Manifest,
+    relative: &Relative,
+    theirs: &Manifest,
+) -> Option<Manifest> {
+    let reading = theirs.reading().filter(|_| theirs.is_current())?;
+    let keys: BTreeSet<&str> = shards.entries().map(|entry| entry.key).collect();
+    let shared = keys.into_iter().filter_map(|key| {
+        let object = theirs.find_object(&relative.key_of(key)?)?;
+        Some((Entry { key, ..theirs.entry(object)? }, theirs.shard(object)?.1.encoded.to_vec()))
+    });
+    let excerpt =
+        shards.entry(0).zip(theirs.about().excerpt.as_ref()).and_then(|(first, (key, sum))| {
+            (relative.key_of(first.key)? == *key).then(|| (first.key.to_owned(), *sum))
+        });
+    let about = About { excerpt, ..theirs.about().clone() };
+    ManifestBuilder::of_shards(shared.collect(), about, reading, 0).ok()
+}
+
 /// The maps that need not be made again. A token file's depends on the files beside it too.
 pub(super) fn maps<'a>(earlier: &'a [Manifest], reading: &Reading) -> HashMap<Entry<'a>, &'a [u8]> {
     let is_alike = |old: &&Manifest| old.reading() == Some(reading) && old.is_current();
@@ -110,8 +132,6 @@ mod tests {
     use super::*;
     use crate::format::{
         shard::{Hint, index_shard},
-        stored::manifest::About,
-        stored::manifest_builder::ManifestBuilder,
         stored::shard_map,
     };
 

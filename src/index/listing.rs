@@ -9,8 +9,9 @@ use crate::{
     BoxStream, Error, ErrorKind, Object, Result, Source,
     message::{spelling::option, words},
     policy::patience::{Reminders, time_out_at},
+    source::names::split_name,
     source::{Progress, as_unreadable},
-    store::{Limits, split_name},
+    store::Limits,
     sys,
 };
 

@@ -1,5 +1,6 @@
 //! Makes a dataset's manifest: from a listing, a key list or a manifest file.
 
+pub(crate) mod chunks;
 mod columns;
 mod copied_manifest;
 mod earlier;

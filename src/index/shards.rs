@@ -11,7 +11,10 @@ use std::{
 use futures::{StreamExt, TryFutureExt, channel::oneshot};
 
 use super::{
-    Listing, Objects, Resolver, Selection, earlier::as_cached, mapping::Mapper, recognition,
+    Listing, Objects, Resolver, Selection,
+    earlier::{self, as_cached},
+    mapping::Mapper,
+    recognition,
     side_files::SideFileFinder,
 };
 use crate::{
@@ -139,6 +142,16 @@ impl Resolver {
         let shards = tokio::task::block_in_place(|| objects.planned(&plan))?;
         if format == Format::Files {
             return Ok(shards);
+        }
+        if let Ok(tier) = self.context.tier.clone() {
+            let (name, shards) = (store.name().to_owned(), shards.clone());
+            let relatives = move || {
+                let manifests = tier.manifests_of_relatives(&name);
+                Vec::from_iter(
+                    manifests.filter_map(|(it, theirs)| earlier::seen_from(&shards, &it, &theirs)),
+                )
+            };
+            earlier.extend(unblock(relatives).await?);
         }
         let about = About {
             complete: shards.about().complete && reading.columns.is_none(),

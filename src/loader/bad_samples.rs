@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use futures::future::try_join_all;
 
-use crate::{BoxFuture, Dataset, Error, ErrorKind, Result, message::spelling::option};
+use super::sources::Sources;
+use crate::{
+    BoxFuture, Error, ErrorKind, Result, api::stand_ins::Payloads, message::spelling::option,
+    policy::order::plan::SampleId,
+};
 
 /// The stand-ins that are tried for one sample. Half of a source may be lost before all fail.
 pub(super) const TRIES: usize = 32;
@@ -28,23 +32,26 @@ impl OnError {
     }
 }
 
-/// The first of the `candidates` that can be read, as its item and its bytes. Each is an item and
-/// its index. If none can, the error is the bad sample's own.
+/// The first of the `candidates` that can be read whole. If none can, the error is the bad item's own.
 pub(super) fn first_sound(
-    data: Dataset,
-    candidates: Vec<(u64, u64)>,
+    sources: Arc<Sources>,
+    candidates: Vec<u64>,
     error: Error,
-) -> BoxFuture<'static, Result<(u64, Bytes)>> {
+) -> BoxFuture<'static, Result<(u64, Payloads)>> {
     Box::pin(async move {
-        let fetcher = Arc::clone(data.fetcher());
-        for &(item, index) in &candidates {
-            let bytes = match fetcher.local_apart(index).await {
-                Some(bytes) => Ok(bytes),
-                None => fetcher.read_now(&[index]).await.map(|mut read| read.remove(0)),
+        let sources = &sources;
+        let read = |id: SampleId| async move {
+            let fetcher = &sources.fetchers[id.source];
+            let bytes = match fetcher.local_apart(id.index).await {
+                Some(bytes) => bytes,
+                None => fetcher.read_now(&[id.index]).await?.remove(0),
             };
-            match bytes.and_then(|bytes| data.sample(index, bytes.clone()).and(Ok(bytes))) {
+            sources.sample(id, bytes.clone()).map(|_| (id, bytes))
+        };
+        for &item in &candidates {
+            match try_join_all(sources.items.to_read(item).into_iter().map(read)).await {
                 Err(error) if OnError::Replace.replaces(&error) => {}
-                outcome => return outcome.map(|bytes| (item, bytes)),
+                outcome => return outcome.map(|payloads| (item, payloads.into())),
             }
         }
         let tried = candidates.len();

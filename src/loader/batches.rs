@@ -63,11 +63,13 @@ impl Batches {
         }
         let (sources, order) = (&epoch.setup.sources, epoch.reader.order());
         if !sources.is_a_mix() {
-            let indices = self.filling.iter().map(|it| sources.joined.sample(it.item).index);
+            let indices = self.filling.iter().flat_map(|it| &it.payloads).map(|(it, _)| it.index);
             sources.fetchers[0].manifest.preload(&Vec::from_iter(indices));
         }
-        let batch = self.filling.iter_mut().map(|Taken { turn, item, size, bytes, .. }| {
-            let sample = sources.sample(*item, bytes.take().unwrap_or_default())?;
+        let batch = self.filling.iter_mut().map(|Taken { turn, item, size, payloads, .. }| {
+            let (id, payload) =
+                payloads.pop().unwrap_or_else(|| (sources.items.first(*item), Default::default()));
+            let sample = sources.sample(id, payload)?;
             *size = sample.size();
             let instead_of = turn.stand_in.map(|_| sources.key(order.item(turn.position)));
             Ok(Sample { instead_of, ..sample })

@@ -8,7 +8,10 @@ use std::{
 };
 
 use super::{Loader, options::Options, record::LoaderRecord, setup::Setup, sources::Sources};
-use crate::{Dataset, LoaderState, OnError, OnLate, Partition, Result, Shuffle};
+use crate::{
+    Dataset, Error, LoaderState, OnError, OnLate, Partition, Result, Shuffle,
+    policy::order::{nest::Nest, stream::ENDLESS},
+};
 
 /// The options of a [`Loader`], or of a [`blocking::Loader`](crate::blocking::Loader).
 #[must_use]
@@ -33,7 +36,33 @@ impl<L> Clone for LoaderBuilder<L> {
 
 impl<L> LoaderBuilder<L> {
     pub(crate) fn new(data: Dataset) -> Self {
-        Self::of(Arc::new(Sources::of(data, None)))
+        let whole = Nest::Dataset(0, data.len());
+        Self::of(Arc::new(Sources::of(vec![data], whole)))
+    }
+
+    pub(crate) fn nested(datasets: Vec<Dataset>, nest: Nest) -> Result<Self> {
+        let lengths: Vec<u64> = datasets.iter().map(Dataset::len).collect();
+        match nest.is_sound(&lengths) && !datasets.is_empty() && nest.len() < ENDLESS {
+            true => Ok(Self::of(Arc::new(Sources::of(datasets, nest)))),
+            false => Err(Error::invalid("a subset names a sample that its dataset does not have")),
+        }
+    }
+
+    /// Takes each epoch's order as batches, with `u64::MAX` after each. A batch moves whole, and
+    /// is never replaced.
+    #[doc(hidden)]
+    pub fn in_batches(self, in_batches: bool) -> Self {
+        self.with(|options| options.in_batches = in_batches)
+    }
+
+    /// For indices whose readers open the samples as files: of a large one, which they may want
+    /// only a part of, just the first chunk is read ahead.
+    #[doc(hidden)]
+    pub async fn opening_files(mut self) -> Result<Self> {
+        for (number, data) in self.sources.datasets.iter().enumerate() {
+            self.options.first_chunks.extend(data.first_chunks().await?.map(|it| (number, it)));
+        }
+        Ok(self)
     }
 
     pub(super) fn of(sources: Arc<Sources>) -> Self {

@@ -6,9 +6,10 @@ use std::{
 };
 
 use super::{
+    lack::Lack,
     lead::{Drawing, Sequel},
     reader::{EpochReader, Taken},
-    record::{LoaderRecord, Stats},
+    record::LoaderRecord,
     setup::Setup,
     start::{Asked, Start},
 };
@@ -49,11 +50,13 @@ impl Epoch {
         let mut record = shared.locked();
         let is_default_order =
             matches!(&asked, Asked::Epoch { order, .. } if *order == setup.order);
-        let Start { standing, order: plan, script, is_resumed } =
+        let Start { standing, order: plan, batches, script, is_resumed } =
             Start::find(setup, &mut record, asked)?;
         let (epoch, is_endless) = (standing.epoch, standing.is_endless());
         let on_late = setup.on_late[if is_endless { 2 } else { standing.order.is_some().into() }];
-        let (stepping, ranks) = (setup.stepping(is_endless), setup.run.share.world_size);
+        let members = batches.as_ref().map_or(1, |batches| batches.mean_size());
+        let (stepping, ranks) =
+            (setup.stepping(is_endless).in_batches(members), setup.run.share.world_size);
         let round = is_endless.then(|| setup.count.div_ceil(ranks));
 
         // Data loaders begin passes that they throw away, which must earn no allowance.
@@ -86,7 +89,9 @@ impl Epoch {
         }));
         let left = allowance.left(setup.max_replace, declared.unwrap_or(0));
 
-        record.begin_pass(&standing, left);
+        let (lack, how) =
+            (Lack::default(), (consumer == Consumer::Sampler, on_late == OnLate::Wait));
+        record.begin_pass(&standing, left, lack.clone(), how);
         // Ranks that swapped before a resume may owe samples, however they go on.
         record.state.exact =
             on_late == OnLate::Wait && script.is_none() && (!is_resumed || record.state.exact);
@@ -100,15 +105,17 @@ impl Epoch {
         if record.generation == 0 {
             let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
             sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
-            let first = stepping.first_batch(sources, (drawing.batch, ranks), is_shuffled);
+            let first =
+                stepping.first_batch(sources, (drawing.batch * members, ranks), is_shuffled);
             sources.limiters().iter().for_each(|it| it.update(|limiter| limiter.start_with(first)));
             lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));
         }
         let is_own = is_default_order && standing.rest.is_whole() && standing.progress.cursor == 0;
+        let plan = setup.plan(plan, batches, script);
         let lead = record.lead.begin(
             setup,
             (epoch, is_endless),
-            (plan.clone(), script.clone()),
+            (plan.clone(), stepping),
             (is_own, sequel),
             drawing,
         );
@@ -121,7 +128,7 @@ impl Epoch {
             batch: drawing.batch,
             on_late,
             allowance: left,
-            from: match script {
+            from: match plan.1 {
                 Some(_) => {
                     EpochProgress { cursor: standing.progress.served(), ..Default::default() }
                 }
@@ -134,18 +141,11 @@ impl Epoch {
         };
         let later = Arc::new(Mutex::new(record.carried.locked().begin(epoch)));
         let carried = (std::mem::replace(&mut record.carried, later.clone()), later);
-        let reader = EpochReader::new(
-            setup.clone(),
-            epoch,
-            (setup.plan(plan, script), coming),
-            options,
-            carried,
-            lead,
-        )?;
+        let reader =
+            EpochReader::new(setup.clone(), epoch, (plan, coming), options, carried, (lead, lack))?;
         record.state.standing = Some(standing);
         record.later_group_hits = reader.later_group_hits.clone();
         (record.resuming, record.generation) = (false, record.generation + 1);
-        (record.stats, record.hedges_before) = (Stats::default(), setup.sources.hedges());
         Ok(Self {
             reader,
             setup: setup.clone(),
@@ -185,7 +185,14 @@ impl Epoch {
             }
             let event = |position| {
                 let (rank, index) = (self.setup.run.share.rank, self.reader.order().item(position));
-                Event { rank, epoch, at, position, index, key: sources.path(index) }
+                Event {
+                    rank,
+                    epoch,
+                    at,
+                    position,
+                    index,
+                    key: sources.path(self.reader.plan().members(&index)[0]),
+                }
             };
             lines.extend(overtaken.map(|position| Line::Late(event(position))));
             if let Some(stand_in) = turn.stand_in {
@@ -199,10 +206,10 @@ impl Epoch {
                 lines.push(Line::Swap(event(turn.position)));
             }
         }
-        counted.samples += taken.len() as u64;
+        counted.samples += taken.iter().map(|taken| taken.samples).sum::<u64>();
         counted.bytes += taken.iter().map(|taken| taken.size).sum::<u64>();
-        counted.hits += taken.iter().filter(|taken| taken.hit).count() as u64;
-        counted.group_hits += taken.iter().filter(|taken| taken.group_hit).count() as u64;
+        counted.hits += taken.iter().map(|taken| taken.hits).sum::<u64>();
+        counted.group_hits += taken.iter().map(|taken| taken.group_hits).sum::<u64>();
         // Asking a thousand stores costs more than a batch.
         if lead.is_some() || !sources.is_a_mix() {
             counted.hedges = sources.hedges() - *hedges_before;

@@ -5,6 +5,8 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use futures::{FutureExt, future::join_all};
+
 use super::{
     epoch::{Epoch, superseded},
     reader::Taken,
@@ -31,7 +33,7 @@ pub struct Indices {
     /// The last state that was asked for, from which the next is usually a batch away.
     latest: LoaderState,
     yielded: u64,
-    /// A sample that is being put where a worker will find it.
+    /// An item that is being put where a worker will find it.
     handing_over: Option<(Taken, BoxFuture<'static, ()>)>,
 }
 
@@ -65,11 +67,13 @@ impl Indices {
                 let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
                     return Poll::Ready(Ok(None));
                 };
-                let write = taken.bytes.clone().map(|bytes| {
-                    let fetcher = setup.sources.fetchers[taken.source].clone();
-                    let index = setup.sources.joined.sample(taken.item).index;
-                    Box::pin(fetcher.hand_over_apart(index, bytes)) as BoxFuture<'_, _>
+                let writes = taken.payloads.iter().map(|(it, bytes)| {
+                    setup.sources.fetchers[it.source]
+                        .clone()
+                        .hand_over_apart(it.index, bytes.clone())
                 });
+                let write =
+                    (!taken.payloads.is_empty()).then(|| join_all(writes).map(drop).boxed());
                 (taken, write)
             }
         };

@@ -8,12 +8,11 @@ use super::{
 };
 use crate::{
     policy::{
-        order::{plan::Plan, rank::RankOrder, share::Remainder},
+        order::{plan::Plan, share::Remainder},
         schedule::{
             Window,
             driver::{Consumer, Driver},
             lead::{self, Bounds, Course, Place},
-            replay::Script,
         },
     },
     read::{LeadStatus, LeadThread, Lookups, Origin, Sizing},
@@ -73,7 +72,7 @@ impl LoaderLead {
         &mut self,
         setup: &Arc<Setup>,
         (epoch, is_endless): (u64, bool),
-        (order, script): (RankOrder, Option<Script>),
+        (plan, stepping): (EpochPlan, Stepping),
         (is_own, sequel): (bool, Sequel),
         drawing: Drawing,
     ) -> EpochLead {
@@ -82,10 +81,10 @@ impl LoaderLead {
         let coming = if let Sequel::Foreseen(coming) = sequel { coming } else { 0 };
         let lookahead = setup.lookahead.unwrap_or(lead::LOOKAHEAD);
         let nodes = setup.run.partition.map_or(1, |sharing| sharing.node(setup.run.share).1);
-        let (sources, stepping) = (&setup.sources, setup.stepping(is_endless));
-        let read = |source| sources.first_stage(source).map_or(0, |_| sources.len(source) / nodes);
+        let (sources, order) = (&setup.sources, &plan.0.order);
+        let members = plan.0.batches.as_ref().map_or(1, |batches| batches.mean_size());
         let sizing = Sizing {
-            samples: (0..sources.all.len()).map(read).collect(),
+            samples: sources.samples_read().map(|samples| samples / nodes).collect(),
             has_foreign: nodes > 1,
             lookahead_is_given: setup.lookahead.is_some(),
         };
@@ -105,17 +104,17 @@ impl LoaderLead {
 
         let coming_len = order.share.len(order.items, &Remainder::default());
         let course = Course { end: Place { epoch, position: order.len() }, coming, coming_len };
-        let follows = is_own && script.is_none() && self.foreseen == Some(epoch);
+        let follows = is_own && plan.1.is_none() && self.foreseen == Some(epoch);
         self.foreseen = epoch.checked_add(1).filter(|_| coming > 0);
         let planning = setup.clone();
         let plans = move |of| match of == epoch {
-            true => planning.plan(order.clone(), script.clone()),
+            true => plan.clone(),
             false => planning.own_plan(of),
         };
         self.thread.as_ref().inspect(|thread| thread.begin(course, Box::new(plans), follows));
         let batch = Window {
             samples: drawing.batch,
-            bytes: drawing.batch.saturating_mul(sources.mean_size()),
+            bytes: (drawing.batch * members).saturating_mul(sources.mean_size()),
         };
         EpochLead {
             thread: self.thread.clone(),

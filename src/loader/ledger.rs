@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{ledger_writer::Writer, sources::Sources};
+use super::{ledger_writer::Writer, served::PassMeter, sources::Sources, stats::Stats};
 use crate::{
     Error, Result,
     format::stored::{
@@ -32,6 +32,7 @@ pub(super) struct Unwritten {
     pub reads_written: Instant,
     pub lead: Option<Duration>,
     pub lead_written: Instant,
+    pub meter: PassMeter,
 }
 
 pub(super) struct LedgerFile {
@@ -74,9 +75,21 @@ impl LedgerFile {
     }
 
     /// Writes what is due, or `all`.
-    pub fn write_timings(&mut self, all: bool, counts: impl FnOnce() -> Option<SourceCounts>) {
-        let Some(Unwritten { sources, steps, steps_written, reads_written, lead, lead_written }) =
-            &mut self.unwritten
+    pub fn write_timings(
+        &mut self,
+        all: bool,
+        stats: &Stats,
+        counts: impl FnOnce() -> Option<SourceCounts>,
+    ) {
+        let Some(Unwritten {
+            sources,
+            steps,
+            steps_written,
+            reads_written,
+            lead,
+            lead_written,
+            meter,
+        }) = &mut self.unwritten
         else {
             return;
         };
@@ -87,9 +100,12 @@ impl LedgerFile {
             lines.push(Line::Steps(std::mem::replace(steps, next)));
             *steps_written = now;
         }
+        if all || !lines.is_empty() || now - *reads_written >= READS_EVERY {
+            lines.extend(meter.line(sources, stats).map(Line::Served));
+        }
         if all || now - *reads_written >= READS_EVERY {
-            for (source, fetcher) in sources.fetchers.iter().enumerate() {
-                let Some(mut reads) = fetcher.store.timings.take(steps.pass.rank) else { continue };
+            for (source, store) in sources.stores().enumerate() {
+                let Some(mut reads) = store.timings.take(steps.pass.rank) else { continue };
                 for slow in &mut reads.slowest {
                     slow.key = sources.in_source(source, std::mem::take(&mut slow.key));
                 }

@@ -9,7 +9,7 @@ use crate::{
         error::one_line,
         words::{number, some_of},
     },
-    policy::order::{blend::whole_weights, plan::Items, stages::Weights, stream::ENDLESS},
+    policy::order::{blend::whole_weights, nest::Nest, stages::Weights, stream::ENDLESS},
 };
 
 const MAX_SOURCES: usize = 1 << 16;
@@ -48,7 +48,7 @@ pub struct Mix(Arc<Sources>);
 /// The sources and weights of a [`Mix`], or of a [`blocking::Mix`](crate::blocking::Mix).
 #[must_use]
 pub struct MixBuilder<M = Mix> {
-    sources: Vec<(String, Dataset, Items)>,
+    sources: Vec<(String, Dataset, Nest)>,
     stages: Vec<(u64, Vec<(String, f64)>)>,
     builds: PhantomData<fn() -> M>,
 }
@@ -76,7 +76,8 @@ impl<M> MixBuilder<M> {
 
     /// Adds a dataset, of any format and in any store. The order of these calls does not matter.
     pub fn source(mut self, name: impl Into<String>, data: &Dataset) -> Self {
-        self.sources.push((name.into(), data.clone(), Items::default()));
+        let nest = Nest::Dataset(self.sources.len(), data.len());
+        self.sources.push((name.into(), data.clone(), nest));
         self
     }
 
@@ -87,8 +88,8 @@ impl<M> MixBuilder<M> {
         data: &Dataset,
         indices: impl IntoIterator<Item = u64>,
     ) -> Self {
-        let subset = Some(indices.into_iter().collect());
-        self.sources.push((name.into(), data.clone(), Items { subset }));
+        let nest = Nest::of(self.sources.len(), data.len(), Some(indices.into_iter().collect()));
+        self.sources.push((name.into(), data.clone(), nest));
         self
     }
 
@@ -114,8 +115,10 @@ impl<M> MixBuilder<M> {
         let mut numbers = HashMap::new();
         for (nth, (name, data, items)) in self.sources.iter().enumerate() {
             let source = format!("the source {}", quoted(name));
-            check_indices(&source, items.subset.as_deref().unwrap_or_default(), data.len())?;
-            if items.len(data.len()) == 0 {
+            if let Nest::Subset(_, indices) = items {
+                check_indices(&source, indices, data.len())?;
+            }
+            if items.len() == 0 {
                 return Err(refuse(format!("{source} is empty; leave it out")));
             }
             if numbers.insert(name.as_str(), nth).is_some() {
@@ -123,12 +126,12 @@ impl<M> MixBuilder<M> {
             }
         }
         let stages = self.whole_stages(&numbers)?;
-        let named = self.sources.into_iter().map(|(name, data, items)| (Some(name), data, items));
-        let sources = Sources::new(named.collect(), stages);
-        match sources.joined.len() < ENDLESS {
-            true => Ok(Mix(Arc::new(sources))),
-            false => Err(refuse("its sources have over 2^62 samples; leave some out".to_owned())),
+        if self.sources.iter().map(|(.., it)| it.len()).fold(0, u64::saturating_add) >= ENDLESS {
+            return Err(refuse("its sources have over 2^62 samples; leave some out".to_owned()));
         }
+        let named =
+            self.sources.into_iter().map(|(name, data, items)| (Some(name), vec![data], items));
+        Ok(Mix(Arc::new(Sources::new(named.collect(), stages))))
     }
 
     fn check_limits(&self) -> Result<()> {
@@ -151,7 +154,7 @@ impl<M> MixBuilder<M> {
 
     fn whole_stages(&self, numbers: &HashMap<&str, usize>) -> Result<Vec<Weights>> {
         if self.stages.is_empty() {
-            let lengths = self.sources.iter().map(|(_, data, items)| items.len(data.len()) as f64);
+            let lengths = self.sources.iter().map(|(.., items)| items.len() as f64);
             return Ok(vec![Weights { from: 0, each: whole_weights(&Vec::from_iter(lengths)) }]);
         }
         let (mut stages, mut named) = (Vec::<Weights>::new(), vec![false; numbers.len()]);

@@ -5,6 +5,7 @@ mod batches;
 mod builder;
 mod epoch;
 mod indices;
+mod lack;
 mod lead;
 mod ledger;
 mod ledger_writer;
@@ -14,10 +15,12 @@ mod options;
 mod reader;
 mod record;
 mod resume;
+mod served;
 mod setup;
 mod shards;
 mod sources;
 mod start;
+mod stats;
 mod stepping;
 mod tally;
 
@@ -36,7 +39,7 @@ pub use self::{
     ledger::for_rank,
     mix::{Mix, MixBuilder},
     nodes::Partition,
-    record::Stats,
+    stats::Stats,
     tally::SourceStats,
 };
 use self::{
@@ -49,7 +52,6 @@ use crate::{
     Dataset, Error, LoaderState, Result, Warmed,
     policy::{
         order::{
-            partition::NodeAssignment,
             plan::Plan,
             share::{Remainder, Tail},
             stream::ENDLESS,
@@ -238,24 +240,26 @@ impl Loader {
                 "cannot warm {positions} positions from {from}: a rank takes up to 2^32 at a time, and a stream has 2^62"
             )));
         }
-        let sources = setup.sources.all.iter().map(|source| source.data.clone()).collect();
+        let sources = setup.sources.datasets.clone();
         let rates: Vec<f64> = setup.sources.rates(from).collect();
         let mut rarest_first: Vec<usize> = (0..rates.len()).collect();
         rarest_first.sort_by(|&a, &b| rates[a].total_cmp(&rates[b]));
-        Ok(Stretch { sources, plan: setup.plan(order, None), rarest_first })
+        Ok(Stretch { sources, plan: setup.plan(order, None, None), rarest_first })
     }
 
     /// Each dataset that is read, with the part of it that this node keeps if that is not all.
     fn kept(&self) -> Vec<(Dataset, Option<Arc<NodeShare>>)> {
-        let sources = &self.setup.sources;
-        let of = |source: usize| {
-            let whole = |subset| {
-                NodeShare::new(NodeAssignment::new(sources.len(source), 1, 1), 0, Some(subset))
-            };
-            let subset = || sources.joined.items[source].subset.as_deref().map(whole);
-            (sources.all[source].data.clone(), self.setup.node_share.clone().or_else(subset))
-        };
-        (0..sources.all.len()).filter(|&it| sources.first_stage(it).is_some()).map(of).collect()
+        let (Setup { sources, node_shares, .. }, mut kept) = (&*self.setup, Vec::new());
+        for source in (0..sources.all.len()).filter(|&it| sources.first_stage(it).is_some()) {
+            let mut shares = match node_shares.is_empty() && !sources.is_whole(source) {
+                true => nodes::shares(sources, source, (0, 1, 1)),
+                false => node_shares.clone(),
+            }
+            .into_iter();
+            let datasets = &sources.datasets[sources.all[source].datasets.clone()];
+            kept.extend(datasets.iter().map(|data| (data.clone(), shares.next())));
+        }
+        kept
     }
 
     fn batches(&self, epoch: u64, order: Option<Arc<[u64]>>) -> Batches {

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use super::sources::Sources;
 use crate::{
-    Dataset, Error, Result, Shuffle,
+    Error, Result, Shuffle,
     api::units::check_share,
     format::stored::state::Run,
     message::spelling::option,
     policy::order::{
         partition::{NodeAssignment, Sharing, Storage},
-        plan::Items,
+        plan::SampleId,
         share::Share,
     },
     read::{Fetcher, NodeShare},
@@ -93,19 +94,40 @@ impl NodeOptions {
     }
 }
 
-/// Puts the share of the run's node in force, if it has one.
-pub(super) fn use_share(data: &Dataset, run: &Run, items: &Items) -> Option<Arc<NodeShare>> {
-    let (sharing, fetcher) = (run.partition?, data.fetcher());
-    let (node, nodes) = sharing.node(run.share);
-    if nodes > 1 && sharing.exchange_ppm > 0 && fetcher.manifest.has_blocks() {
-        tracing::warn!(
-            "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; give {}",
-            data.name(),
-            option("exchange").number(0)
-        );
+/// For each of a source's datasets, the share of `node` if `nodes` divide the items in runs of `run`.
+pub(super) fn shares(
+    sources: &Sources,
+    source: usize,
+    (node, nodes, run): (u64, u64, u64),
+) -> Vec<Arc<NodeShare>> {
+    let (items, datasets) = (sources.items.range(source), &sources.all[source].datasets);
+    let assignment = NodeAssignment::new(items.end - items.start, nodes, run);
+    if sources.is_whole(source) {
+        return vec![NodeShare::new(assignment, node)];
     }
-    let assignment = NodeAssignment::new(items.len(data.len()), nodes, sharing.run);
-    let node_share = NodeShare::new(assignment, node, items.subset.as_deref());
-    fetcher.shares.add(&node_share);
-    Some(node_share)
+    let mut members = vec![Vec::new(); datasets.len()];
+    for (nth, item) in (0..).zip(items) {
+        for SampleId { source, index } in sources.items.samples(item) {
+            members[source - datasets.start].push((index, assignment.of(nth) != node));
+        }
+    }
+    members.into_iter().map(NodeShare::of_subset).collect()
+}
+
+/// Puts the share of the run's node in force for each dataset, if it has one.
+pub(super) fn use_shares(sources: &Sources, run: &Run) -> Vec<Arc<NodeShare>> {
+    let Some(sharing) = run.partition else { return Vec::new() };
+    let (node, nodes) = sharing.node(run.share);
+    let shares = shares(sources, 0, (node, nodes, sharing.run));
+    for (data, share) in sources.datasets.iter().zip(&shares) {
+        if nodes > 1 && sharing.exchange_ppm > 0 && data.fetcher().manifest.has_blocks() {
+            tracing::warn!(
+                "{} is decoded a block at a time, so each sample exchanged between nodes may cost the read of a whole block; give {}",
+                data.name(),
+                option("exchange").number(0)
+            );
+        }
+        data.fetcher().shares.add(share);
+    }
+    shares
 }

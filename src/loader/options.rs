@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use super::{OnError, ledger, nodes, sources::Sources};
 use crate::{
     Error, LoaderState, OnLate, Partition, Result, Shuffle,
-    api::units::check_share,
+    api::{FirstChunks, units::check_share},
     format::stored::{
         digest::differ,
         ledger::RecordedRank,
@@ -51,6 +51,9 @@ pub(super) struct Options {
     pub subset: Option<Arc<[u64]>>,
     pub order: Option<Arc<[u64]>>,
     pub shard_order: bool,
+    pub in_batches: bool,
+    /// Each with the number of the dataset that it is of.
+    pub first_chunks: Vec<(usize, FirstChunks)>,
     pub ledger: Option<PathBuf>,
     pub replay: Option<PathBuf>,
     pub states: Option<Vec<LoaderState>>,
@@ -58,7 +61,7 @@ pub(super) struct Options {
 
 impl Options {
     pub fn new(sources: &Sources) -> Self {
-        let defaults = sources.all.iter().map(|source| source.data.substitution());
+        let defaults = sources.datasets.iter().map(|data| data.substitution());
         Self {
             batch_size: 1,
             window: Window { samples: 4096, bytes: 256 << 20 },
@@ -118,7 +121,16 @@ impl Options {
                 option("on_error").choice("replace")
             )));
         }
-        let all = sources.joined.len();
+        if self.in_batches
+            && (self.on_error == OnError::Replace || self.on_late == Some(OnLate::Replace))
+        {
+            return Err(Error::invalid(format_args!(
+                "a batch stays whole, so none of it is replaced; leave out {} and {}",
+                option("on_late").choice("replace"),
+                option("on_error").choice("replace")
+            )));
+        }
+        let all = sources.items.len();
         let count = self.subset.as_ref().map_or(all, |subset| subset.len() as u64);
         check_indices("the subset", self.subset.as_deref().unwrap_or_default(), all)?;
         check_indices("the order", self.order.as_deref().unwrap_or_default(), count)?;
@@ -175,6 +187,7 @@ impl Options {
             None if is_stream || peers_may_share || self.shuffle == Shuffle::None && !given => {
                 OnLate::Wait
             }
+            None if self.in_batches => OnLate::Swap,
             None => OnLate::Replace,
         }
     }
@@ -201,7 +214,7 @@ impl Options {
         let mixing = mean.map(|mean| Mixing::new(span, mean));
         let stream = is_stream.then(|| {
             Box::new(StreamTerms {
-                samples: self.samples.unwrap_or(sources.joined.len()),
+                samples: self.samples.unwrap_or(sources.items.len()),
                 lanes: lanes.map(|lanes| lanes.count),
                 stages: sources.marks(),
                 numbering: sources.numbering(),

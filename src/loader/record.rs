@@ -7,10 +7,13 @@ use std::{
 };
 
 use super::{
+    lack::Lack,
     lead::LoaderLead,
     ledger::{LedgerFile, Unwritten},
     resume::resume,
+    served::PassMeter,
     setup::Setup,
+    stats::Stats,
     tally::Tally,
 };
 use crate::{
@@ -25,49 +28,21 @@ use crate::{
         schedule::{ahead::Carried, allowance::Allowance, pace::Pace, spacing::Displaced},
     },
     read::CarriedReads,
-    sys::meters,
+    sys::{PerProcess, meters},
 };
 
 /// A disk that has held a line for longer is slow, and is not waited for.
 const FLUSH_A_PASS: Duration = Duration::from_secs(1);
 const FLUSH_A_STATE: Duration = Duration::from_millis(20);
 
-/// Counts for the epoch that is under way, or was last.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Samples served.
-    pub samples: u64,
-    /// Their bytes.
-    pub bytes: u64,
-    /// Those that were resident before the store was asked for them. Stand-ins do not count.
-    pub hits: u64,
-    /// Those that came from the group, and so not from the store. They are not among the `hits`.
-    pub group_hits: u64,
-    /// Hedges sent to the data's stores meanwhile.
-    pub hedges: u64,
-    /// Late samples that were served after others that were planned behind them.
-    pub swapped: u64,
-    /// Samples that another stood in for, because they were late or could not be read.
-    pub replaced: u64,
-    /// How long the training could go on without the store, at its pace. If it needs nothing more
-    /// from there, this is at least the `lookahead`. It serializes as `lead_seconds`.
-    #[serde(rename = "lead_seconds", serialize_with = "seconds")]
-    pub lead: Duration,
-}
+static PROCESS: PerProcess<ProcessMark> = PerProcess::new();
 
-pub(super) fn seconds<S: serde::Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
-    to.serialize_f64(time.as_secs_f64())
-}
+/// Tells a process's lines in a ledger from those of earlier ones.
+struct ProcessMark(u64);
 
-impl Stats {
-    /// Adds to the metrics what has happened since `before`.
-    pub(super) fn meter(&self, before: &Self) {
-        meters::SAMPLES.add(self.samples - before.samples);
-        meters::SAMPLE_BYTES.add(self.bytes - before.bytes);
-        meters::HITS.add(self.hits - before.hits);
-        meters::SWAPPED.add(self.swapped - before.swapped);
-        meters::REPLACED.add(self.replaced - before.replaced);
+impl Default for ProcessMark {
+    fn default() -> Self {
+        Self(since_1970())
     }
 }
 
@@ -179,25 +154,28 @@ impl LoaderRecord {
             return;
         };
         let (pass, Allowance { replaced, .. }) = (unwritten.steps.pass, self.state.allowance);
-        let allowed = left.saturating_add(replaced);
-        writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced })]);
+        let (allowed, process) = (left.saturating_add(replaced), Some(PROCESS.get().0));
+        // A resume by a count has no state, and starts within an epoch.
+        let anew = self.generation == 0 && self.loaded.is_none() && pass.from == 0;
+        writer.append(vec![Line::Allowance(Allowed { pass, allowed, replaced, process, anew })]);
     }
 
     /// Writes what is due, or `all`.
     pub fn write_timings(&mut self, all: bool) {
-        let Self { ledger: Some(ledger), tally, setup, .. } = self else { return };
-        ledger.write_timings(all, || {
+        let Self { ledger: Some(ledger), tally, setup, stats, .. } = self else { return };
+        ledger.write_timings(all, stats, || {
             let (rank, sources) = (setup.run.share.rank, tally.take_unwritten(setup));
             (!sources.is_empty()).then(|| SourceCounts { rank, at_us: since_1970(), sources })
         });
     }
 
-    /// `left` more samples may be replaced.
-    pub fn begin_pass(&mut self, at: &Standing, left: u64) {
+    /// `left` more samples may be replaced. `how` says whether it is a sampler's, and whether it waits.
+    pub fn begin_pass(&mut self, at: &Standing, left: u64, lack: Lack, how: (bool, bool)) {
         self.marked = None;
         meters::describe();
         self.write_timings(true);
         self.begin_tally(at.clone());
+        (self.stats, self.hedges_before) = (Stats::default(), self.setup.sources.hedges());
         let Self { ledger: Some(ledger), setup, .. } = self else { return };
         let (version, run, standing) = (VERSION, setup.run.clone(), at.clone());
         ledger.writer.append(vec![Line::Epoch {
@@ -224,6 +202,7 @@ impl LoaderRecord {
             reads_written: Instant::now(),
             lead: None,
             lead_written: Instant::now(),
+            meter: PassMeter::new(&setup.sources, pass, lack, how),
         });
         self.note_allowance(left);
     }

@@ -16,8 +16,9 @@ use crate::{
     policy::{
         order::{
             blocks::{Mixing, ShardSizes},
+            items::Located,
             lanes::{DEFAULT_LANES, Lanes},
-            plan::Located,
+            nest::Batched,
             rank::{Order, RankOrder, Shuffling},
             share::{Remainder, Share, Tail},
             stream::{ENDLESS, PassOrder, Stream, StreamOrder, StreamSource},
@@ -47,14 +48,13 @@ pub(super) struct Setup {
     pub stream: Arc<Stream>,
     /// For epochs, and for the endless stream.
     steppings: [Stepping; 2],
-    /// With a partition by node alone.
-    pub node_share: Option<Arc<NodeShare>>,
+    /// For each dataset, with a partition by node alone.
+    pub node_shares: Vec<Arc<NodeShare>>,
     /// For a mixture alone.
     pub precedence: Option<Arc<Precedence>>,
     /// For an epoch in the shuffle's order, for one in a given order, and for the endless stream.
     pub on_late: [OnLate; 3],
-    /// For each source.
-    pub classes: Option<Vec<Classes>>,
+    pub classes: Option<Classes>,
     /// What the ledger that is replayed says of each epoch.
     pub recording: Option<BTreeMap<u64, RecordedEpoch>>,
     /// What became of a replaced sample's read, if it proved to be more than late.
@@ -67,19 +67,20 @@ impl Setup {
         for path in [&mut options.ledger, &mut options.replay].into_iter().flatten() {
             *path = local_path(&*path)?;
         }
-        let sources = match (&options.subset, sources.first()) {
-            (Some(subset), data) => Arc::new(Sources::of(data.clone(), Some(subset.clone()))),
-            (None, _) => sources,
-        };
+        let mut sources =
+            options.subset.clone().map_or(sources.clone(), |it| sources.subset(it).into());
+        for (dataset, chunks) in std::mem::take(&mut options.first_chunks) {
+            Arc::make_mut(&mut sources).add_chunks(dataset, &chunks);
+        }
         let mut run = options.run(&sources)?;
         let recording = options.recorded(&run, &sources.digest())?.map(|recorded| {
             run = recorded.run;
             recorded.epochs
         });
         let sizes = |source: usize| {
-            let (fetcher, items) = (&sources.fetchers[source], &sources.joined.items[source]);
-            let mean = run.mixing.and(fetcher.manifest.mean_in_shards())?;
-            Some((Arc::new(shards::of(fetcher, items)), Mixing::of_lanes(mean)))
+            let mean =
+                run.mixing.and(sources.item_size(source, |it| it.manifest.mean_in_shards()))?;
+            Some((Arc::new(shards::of(&sources, source)), Mixing::of_lanes(mean)))
         };
         let sizes: Vec<_> = (0..sources.all.len()).map(sizes).collect();
         let stream = Arc::new(stream(&sources, &sizes, &run, options.span)?);
@@ -98,24 +99,18 @@ impl Setup {
             (Stepping::new(&sources, options.window, run.mixing), run.share.world_size);
         let laned =
             stream.lanes().map(|it| Stepping::of_lanes(&sources, options.window, it, ranks));
-        let classes = |source| match &options.labels {
-            Some(labels) if sources.is_a_mix() => {
-                let items = sources.joined.range(source);
-                Classes::Labels(labels[items.start as usize..items.end as usize].into())
-            }
-            labels => labels.clone().map_or(Classes::TopFolder, Classes::Labels),
-        };
+        let classes = options.labels.clone().map_or(Classes::TopFolder, Classes::Labels);
         let disks: Vec<_> = sources.fetchers.iter().map(|it| (&it.disk, &it.precedence)).collect();
         Ok(Self {
-            count: sources.joined.len(),
-            epoch_len: run.stream.as_ref().map_or(sources.joined.len(), |terms| terms.samples),
+            count: sources.items.len(),
+            epoch_len: run.stream.as_ref().map_or(sources.items.len(), |terms| terms.samples),
             steppings: [laned.filter(|_| run.stream.is_some()), laned]
                 .map(|it| it.unwrap_or(plain)),
-            node_share: nodes::use_share(sources.first(), &run, &sources.joined.items[0]),
+            node_shares: nodes::use_shares(&sources, &run),
             precedence: sources.is_a_mix().then(|| Precedence::new(&disks)),
             on_late: [(false, run.stream.is_some()), (true, false), (false, true)]
                 .map(|(given, is_stream)| options.on_late(given, is_stream)),
-            classes: options.within_class.then(|| (0..sources.all.len()).map(classes).collect()),
+            classes: options.within_class.then_some(classes),
             verdict: Arc::default(),
             options,
             sources,
@@ -153,13 +148,19 @@ impl Setup {
         RankOrder { order, items: ENDLESS, share: self.run.share, rest }
     }
 
-    pub fn plan(&self, order: RankOrder, script: Option<Script>) -> EpochPlan {
-        Replayed(Located(order, self.sources.joined.clone()), script)
+    /// With `batches`, the order's items are those.
+    pub fn plan(
+        &self,
+        order: RankOrder,
+        batches: Option<Arc<Batched>>,
+        script: Option<Script>,
+    ) -> EpochPlan {
+        Replayed(Located { order, items: self.sources.items.clone(), batches }, script)
     }
 
     /// Of a whole epoch in the loader's own order.
     pub fn own_plan(&self, epoch: u64) -> EpochPlan {
-        self.plan(self.order(epoch, self.order.clone(), Remainder::default()), None)
+        self.plan(self.order(epoch, self.order.clone(), Remainder::default()), None, None)
     }
 
     pub fn recorded(&self, epoch: u64) -> Result<Option<&RecordedEpoch>> {

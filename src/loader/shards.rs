@@ -2,43 +2,41 @@
 
 use bytesize::ByteSize;
 
-use super::sources::{Source, Sources};
+use super::sources::Sources;
 use crate::{
     message::spelling::option,
-    policy::order::{blocks::ShardSizes, plan::Items},
-    read::Fetcher,
+    policy::order::{blocks::ShardSizes, plan::SampleId},
 };
 
-pub(super) fn of(fetcher: &Fetcher, items: &Items) -> ShardSizes {
-    let manifest = &fetcher.manifest;
-    let in_place = items.subset.as_ref().map(|subset| {
-        let mut items: Vec<u64> = (0..subset.len() as u64).collect();
-        items.sort_by_key(|&item| subset[item as usize]);
+/// A source's items by the shards that their first samples lie in.
+pub(super) fn of(sources: &Sources, source: usize) -> ShardSizes {
+    let first = |item: u64| sources.items.first(sources.items.range(source).start + item);
+    let in_place = (!sources.is_whole(source)).then(|| {
+        let mut items: Vec<u64> = (0..sources.len(source)).collect();
+        items.sort_by_cached_key(|&item| first(item));
         items
     });
-    let items_below = |index: u64| match &in_place {
-        Some(in_place) => in_place.partition_point(|&item| items.index(item) < index) as u64,
-        None => index,
-    };
-    let mut before = 0;
-    let size = |object: u64| {
-        let end = items_below(manifest.first_sample(object + 1)).max(before);
-        (
-            end - std::mem::replace(&mut before, end),
-            manifest.shard(object).is_some_and(|(_, map)| !map.has_blocks()),
-        )
-    };
-    ShardSizes {
-        sizes: (0..manifest.objects()).map(size).filter(|&(len, _)| len > 0).collect(),
-        items: in_place,
+    let (mut sizes, mut before) = (Vec::new(), 0);
+    for source in sources.all[source].datasets.clone() {
+        let manifest = &sources.fetchers[source].manifest;
+        for object in 0..manifest.objects() {
+            let index = manifest.first_sample(object + 1);
+            let is_below = |&item: &u64| first(item) < SampleId { source, index };
+            let end = in_place.as_ref().map_or(index, |it| it.partition_point(is_below) as u64);
+            if end > before {
+                let is_in_ranges = manifest.shard(object).is_some_and(|(_, map)| !map.has_blocks());
+                sizes.push((end - std::mem::replace(&mut before, end), is_in_ranges));
+            }
+        }
     }
+    ShardSizes { sizes, items: in_place }
 }
 
 /// A random order over blocks that do not fit the cache fetches a whole block for each sample.
 /// `nodes` divide the data between them.
 pub(super) fn warn_of_refetching(sources: &Sources, nodes: u64, has_lanes: bool) {
-    let in_blocks = |source: &&Source| source.data.fetcher().manifest.has_blocks();
-    let mut in_blocks = sources.all.iter().filter(in_blocks).map(|source| &source.data).peekable();
+    let in_blocks = sources.datasets.iter().filter(|data| data.fetcher().manifest.has_blocks());
+    let mut in_blocks = in_blocks.peekable();
     let Some(capacity) = in_blocks.peek().map(|data| data.cache().capacity()) else { return };
     let bytes = in_blocks.filter_map(|data| data.total_size()).fold(0, u64::saturating_add) / nodes;
     if bytes <= capacity {

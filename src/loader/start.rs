@@ -8,7 +8,7 @@ use crate::{
     format::stored::{ledger::RecordedEpoch, state::Standing},
     message::spelling::option,
     policy::{
-        order::{plan::Plan, rank::RankOrder, share::Remainder, stream::ENDLESS},
+        order::{nest::Batched, plan::Plan, rank::RankOrder, share::Remainder, stream::ENDLESS},
         schedule::replay::Script,
     },
 };
@@ -24,6 +24,8 @@ pub(super) enum Asked {
 pub(super) struct Start {
     pub standing: Standing,
     pub order: RankOrder,
+    /// What its items are, if they are batches.
+    pub batches: Option<Arc<Batched>>,
     pub script: Option<Script>,
     /// It goes on from the record's state.
     pub is_resumed: bool,
@@ -35,7 +37,17 @@ impl Start {
             Asked::Epoch { epoch, order, skip } => (epoch, order, skip),
             Asked::Stream(start) => return Self::in_stream(setup, record, start),
         };
-        order.as_deref().map_or(Ok(()), |order| check_indices("the order", order, setup.count))?;
+        let own_digest = order.as_deref().map(|order| digest("", order));
+        let (order, batches) = match order {
+            Some(order) if setup.in_batches => {
+                let batches = in_batches(order, setup.count)?;
+                (Some((0..batches.len()).collect::<Arc<[u64]>>()), Some(Arc::new(batches)))
+            }
+            Some(order) => {
+                check_indices("the order", &order, setup.count).map(|()| (Some(order), None))?
+            }
+            None => (None, None),
+        };
         if setup.run.stream.is_some() && order.is_some() {
             return Err(Error::invalid("a stream has an order of its own; give it none"));
         }
@@ -50,12 +62,13 @@ impl Start {
         }
         let top = Standing {
             epoch,
-            order: order.as_deref().map(|order| digest("", order)),
+            order: own_digest,
             dealt: order.as_ref().filter(|_| setup.shard_order).map(|order| order.len() as u64),
             ..Standing::default()
         };
         let resumed = loaded.filter(|standing| standing.epoch == epoch);
-        Self::new(setup, top, resumed, skip, |rest| setup.order(epoch, order, rest))
+        let start = Self::new(setup, top, resumed, skip, |rest| setup.order(epoch, order, rest))?;
+        Ok(Self { batches, ..start })
     }
 
     fn in_stream(setup: &Setup, record: &mut LoaderRecord, start: Option<u64>) -> Result<Self> {
@@ -149,7 +162,7 @@ impl Start {
             return Err(unfit("it had more samples than this loader's"));
         }
         let script = recorded.map(|RecordedEpoch { recording, .. }| {
-            let is_known = |item| item < setup.count;
+            let is_known = |item| item < setup.count && !setup.in_batches;
             let known = recording.turns.iter().all(|(_, turn)| turn.stand_in.is_none_or(is_known));
             Script::new(recording, order.len())
                 .filter(|script| known && script.start.served() <= standing.progress.served())
@@ -163,8 +176,17 @@ impl Start {
                 None => progress.cursor = skip,
             }
         }
-        Ok(Self { standing, order, script, is_resumed })
+        Ok(Self { standing, order, batches: None, script, is_resumed })
     }
+}
+
+/// Of items below `count`.
+fn in_batches(order: Arc<[u64]>, count: u64) -> Result<Batched> {
+    let batches =
+        Batched::new(order).ok_or_else(|| Error::invalid("a batch is empty; leave it out"))?;
+    (0..batches.len())
+        .try_for_each(|batch| check_indices("a batch", batches.items(batch), count))?;
+    Ok(batches)
 }
 
 fn beyond_the_end(what: std::fmt::Arguments<'_>) -> Error {

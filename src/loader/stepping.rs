@@ -45,6 +45,12 @@ impl Stepping {
         }
     }
 
+    /// For a plan whose items are batches of so many of the loader's.
+    pub fn in_batches(self, size: u64) -> Self {
+        let of = |it: Window, least| Window { samples: (it.samples / size).max(least), ..it };
+        Self { window: of(self.window, self.window.samples.min(2)), step: of(self.step, 1), ..self }
+    }
+
     /// Warns where the ranks get the right order, but cannot read it in large ranges.
     pub fn warn_of_scraps(&self, lanes: Lanes, world_size: u64) {
         let count = lanes.count;
@@ -77,7 +83,7 @@ impl Stepping {
     ) -> FirstBatch {
         let (size, is_in_order) = (sources.mean_size(), self.step.samples > 1 && !is_shuffled);
         // The sizes of a key list are guessed high.
-        let is_unsized = sources.all.iter().any(|source| source.data.total_size().is_none());
+        let is_unsized = sources.datasets.iter().any(|data| data.total_size().is_none());
         let least = if is_unsized { UNSIZED_START } else { 1 };
         let spans = self.lanes.map_or(1, |lanes| lanes.min(batch));
         let samples = self.span.map_or(batch.max(least), |span| span * spans);

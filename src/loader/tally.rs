@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{record::seconds, setup::Setup};
+use super::{setup::Setup, stats::seconds};
 use crate::format::stored::timings::{SourceCount, micros};
 
 /// One of a mixture's sources, in the stream or epoch that is under way or was last.

@@ -10,7 +10,8 @@ use crate::{
     },
     message::spelling::option,
     source::Location,
-    store::{StoreClient, URGENT, Uploader, read_record, split_name},
+    source::names::split_name,
+    store::{StoreClient, URGENT, Uploader, read_record},
 };
 
 /// A folder that is yet to be made, with the links on the way to it resolved.

@@ -4,6 +4,7 @@
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 pub(crate) mod backlog;
+pub(crate) mod bottleneck;
 pub(crate) mod claim;
 pub(crate) mod clock;
 pub(crate) mod disk_health;

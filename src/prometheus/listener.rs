@@ -1,6 +1,13 @@
 //! As much of HTTP as a scrape takes: one request a connection, with a bound on everything.
 
-use std::{collections::VecDeque, io, net::SocketAddr, os::fd::AsRawFd, time::Duration};
+use std::{
+    collections::VecDeque,
+    io,
+    net::SocketAddr,
+    os::fd::AsRawFd,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::{
@@ -88,6 +95,18 @@ async fn listen(listener: TcpListener, metrics: PrometheusHandle) {
     }
 }
 
+/// One at a time, so that scrapes of a hung disk take one thread.
+async fn refreshed() {
+    static IS_UNDER_WAY: AtomicBool = AtomicBool::new(false);
+    let refresh = || {
+        if !IS_UNDER_WAY.swap(true, Ordering::Acquire) {
+            meters::refresh_metrics();
+            IS_UNDER_WAY.store(false, Ordering::Release);
+        }
+    };
+    let _ = crate::sys::unblock(refresh).await;
+}
+
 async fn answer(mut client: TcpStream, metrics: PrometheusHandle) -> io::Result<()> {
     let mut head = BufReader::new((&mut client).take(MAX_HEAD)).lines();
     let request = head.next_line().await?.unwrap_or_default();
@@ -95,7 +114,11 @@ async fn answer(mut client: TcpStream, metrics: PrometheusHandle) -> io::Result<
     let mut words = request.split([' ', '?']);
     let (method, path) = (words.next(), words.next());
     let (status, body) = match (method, path) {
-        (Some("GET" | "HEAD"), Some("/metrics" | "/")) => ("200 OK", metrics.render()),
+        (Some("GET" | "HEAD"), Some("/metrics" | "/")) => {
+            // A disk that hangs must not hide the other metrics.
+            let _ = tokio::time::timeout(PATIENCE / 4, refreshed()).await;
+            ("200 OK", metrics.render())
+        }
         (Some("GET" | "HEAD"), _) => ("404 Not Found", "see /metrics\n".to_owned()),
         _ => ("405 Method Not Allowed\r\nAllow: GET, HEAD", String::new()),
     };

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    disk::{LeadArea, Stored, Unpin, View},
+    disk::{LeadArea, Stored, TableEntry, Unpin, View},
     format::{
         shard::Decoder,
         stored::{
@@ -86,7 +86,7 @@ pub(crate) struct Fetcher {
 
 impl Fetcher {
     pub fn new(
-        store: StoreClient,
+        store: Arc<StoreClient>,
         manifest: Manifest,
         disk: LocalView,
         primary: Option<Arc<Primary>>,
@@ -101,7 +101,7 @@ impl Fetcher {
             realm: Identity::realm(store.name(), manifest.reading()),
             identities: OnceLock::new(),
             knows_sizes: manifest.sample_size(0).is_some(),
-            store: Arc::new(store),
+            store,
             manifest,
             disk: Arc::new(disk),
             primary,
@@ -317,6 +317,23 @@ impl Fetcher {
         });
         let known = known.and_then(|all| all.get(spot.object as usize));
         Identity { position: spot.row, ..known.map_or_else(hash, |it| *it.get_or_init(hash)) }
+    }
+
+    /// The same for a copy on the disk, which may have been cached under another folder.
+    pub(super) fn identity_of(
+        &self,
+        (view, copy): (&View, &TableEntry),
+        spot: &Spot<'_>,
+        version: &str,
+    ) -> Identity {
+        let version = if spot.entry.version.is_empty() { version } else { spot.entry.version };
+        let theirs = view
+            .lender_of(copy)
+            .and_then(|it| it.identity(self.manifest.reading(), spot.entry.key, version));
+        theirs.map_or_else(
+            || self.identity(spot, version),
+            |it| Identity { position: spot.row, ..it.revised(spot.map) },
+        )
     }
 
     pub(super) fn saw(&self, index: u64, size: u64) {

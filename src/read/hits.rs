@@ -97,14 +97,14 @@ impl<'a> Hit<'a> {
 
     /// Its payload, checked.
     pub fn read(&self) -> Option<Bytes> {
-        let wanted = self.fetcher.identity(&self.spot, "");
+        let wanted = self.fetcher.identity_of((self.view, &self.listed), &self.spot, "");
         self.view.read(&self.listed, &wanted).inspect(|_| self.count())
     }
 
     /// Fills a buffer of its [`size`](Self::size) with the payload, and says whether that passed
     /// the check. If not, the buffer may hold anything, or nothing.
     pub fn read_into(&self, payload: &mut [MaybeUninit<u8>]) -> bool {
-        let wanted = self.fetcher.identity(&self.spot, "");
+        let wanted = self.fetcher.identity_of((self.view, &self.listed), &self.spot, "");
         self.view.read_into(&self.listed, &wanted, payload).map(|()| self.count()).is_some()
     }
 

@@ -51,8 +51,8 @@ pub(crate) struct Lookups {
     pub window: Option<Arc<Quota>>,
     /// Reads that earlier epochs started for this one, and those that it starts for later ones.
     pub carried: Option<(CarriedReads, CarriedReads)>,
-    /// Not read into later epochs, since the node's ranks are bringing all of it.
-    pub on_its_way: Option<Arc<NodeShare>>,
+    /// For each source: not read into later epochs, since the node's ranks are bringing all of it.
+    pub on_its_way: Vec<Arc<NodeShare>>,
     /// Has samples kept for a while even if the cache is full.
     pub awaited: bool,
     /// The samples that have been late since the consumer last emptied this.
@@ -156,8 +156,9 @@ impl Reads for Lookups {
     fn start_ahead(&mut self, mut wanted: Vec<Wanted<u64>>, pause: Duration) {
         let Some((_, later)) = &self.carried else { return };
         let (later, sources, asker) = (Arc::downgrade(later), self.sources.clone(), self.asker());
-        wanted
-            .retain(|it| !self.on_its_way.as_ref().is_some_and(|share| share.has(it.sample.index)));
+        wanted.retain(|it| {
+            !self.on_its_way.get(it.sample.source).is_some_and(|share| share.has(it.sample.index))
+        });
         wanted.sort_by_key(|it| it.sample.source);
         in_background(pause, async move {
             for wanted in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {

@@ -21,19 +21,16 @@ enum ShareMembers {
 }
 
 impl NodeShare {
-    /// `shares` are of the places in `subset`, if there is one.
-    pub fn new(shares: NodeAssignment, node: u64, subset: Option<&[u64]>) -> Arc<Self> {
-        let members = match subset {
-            None => ShareMembers::All { shares, node },
-            Some(subset) => {
-                let mut members: Vec<_> =
-                    (0..).zip(subset).map(|(item, &at)| (at, shares.of(item) != node)).collect();
-                members.sort_unstable();
-                members.dedup_by_key(|(index, _)| *index);
-                ShareMembers::Subset(members)
-            }
-        };
-        Arc::new(Self { members, cleared: OnceLock::new() })
+    /// Of a whole dataset.
+    pub fn new(shares: NodeAssignment, node: u64) -> Arc<Self> {
+        Arc::new(Self { members: ShareMembers::All { shares, node }, cleared: OnceLock::new() })
+    }
+
+    /// Of these samples, each with whether it is foreign. One that is there both ways is not.
+    pub fn of_subset(mut members: Vec<(u64, bool)>) -> Arc<Self> {
+        members.sort_unstable();
+        members.dedup_by_key(|(index, _)| *index);
+        Arc::new(Self { members: ShareMembers::Subset(members), cleared: OnceLock::new() })
     }
 
     pub fn has(&self, index: u64) -> bool {

@@ -123,8 +123,8 @@ impl Fetcher {
         copy: &Option<TableEntry>,
         version: &str,
     ) -> Result<Option<Bytes>> {
-        let Some(copy) = copy.clone() else { return Ok(None) };
-        let wanted = self.identity(&self.spot(index)?, version);
+        let (Some(copy), Ok(view)) = (copy.clone(), self.disk.view()) else { return Ok(None) };
+        let wanted = self.identity_of((view, &copy), &self.spot(index)?, version);
         let bytes =
             self.in_view(copy.size() as u64, move |view| view.read(&copy, &wanted)).await.flatten();
         Ok(bytes.inspect(|bytes| {

@@ -1,15 +1,15 @@
-//! Makes a report from two readings of the ledgers.
+//! Makes a report from three readings of the ledgers: for the runs, the totals and the steps.
 
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
-    Report, lead::LeadCollector, ledgers::Ledgers, reads::ReadCollector,
-    replacements::ReplacementCollector, sources::SourceCollector, step_grid::StepCounter,
-    step_stats::StepStats, summary,
+    Report, epochs::EpochCollector, lead::LeadCollector, ledgers::Ledgers, reads::ReadCollector,
+    replacements::ReplacementCollector, runs::RunFinder, sources::SourceCollector,
+    step_grid::StepCounter, step_stats::StepStats, summary,
 };
 use crate::{
     Error, Result,
-    format::stored::ledger::Line,
+    format::stored::{ledger::Line, timings::Allowed},
     message::words::{count, number},
     policy::{order::share::Tail, stragglers::Cause, timeline::Timeline},
 };
@@ -18,7 +18,6 @@ const MAX_RANKS: usize = 1 << 16;
 /// The most missing ranks that are named.
 const MAX_MISSING: usize = 4096;
 
-/// The first reading of the ledgers.
 #[derive(Default)]
 struct Totals {
     ranks: BTreeSet<u64>,
@@ -30,6 +29,7 @@ struct Totals {
     /// The ranks whose ledgers say that lines are missing.
     cut_short: BTreeSet<u64>,
     steps: StepCounter,
+    epochs: EpochCollector,
     reads: ReadCollector,
     lead: LeadCollector,
     sources: SourceCollector,
@@ -37,30 +37,69 @@ struct Totals {
 }
 
 impl Report {
-    /// Reads ledgers, which may still be growing. Each path is a ledger, a folder of them, or a
-    /// name in which `{rank}` stands for any rank. Lines that are cut short are counted and passed
-    /// over.
+    /// Reads the latest run of some ledgers, which may still be growing. Each path is a ledger, a
+    /// folder of them, or a name in which `{rank}` stands for any rank. Lines that are cut short are
+    /// counted and passed over.
     pub fn read(ledgers: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let (ledgers, mut totals) = (Ledgers::find(ledgers)?, Totals::default());
-        let damaged_lines = ledgers.each_line(|line| totals.add(line))?;
+        Self::read_run(ledgers, None)
+    }
+
+    /// The same for one of the runs that wrote to them, counted from 1. A resume is no new run.
+    pub fn read_run(
+        ledgers: impl IntoIterator<Item = impl AsRef<Path>>,
+        run: impl Into<Option<u64>>,
+    ) -> Result<Self> {
+        let (ledgers, mut finder, mut ranks) =
+            (Ledgers::find(ledgers)?, RunFinder::default(), BTreeSet::new());
+        let damaged_lines = ledgers.each_line(|place, line| {
+            ranks.extend(line.rank());
+            finder.add(place, line);
+            check_ranks(ranks.len())
+        })?;
+        let runs = finder.runs();
+        let latest = (runs.all.len() as u64).max(1);
+        let run = run.into().unwrap_or(latest);
+        if !(1..=latest).contains(&run) {
+            let runs = count(latest, "run");
+            return Err(Error::invalid(format_args!(
+                "there is no run {run}: the ledgers have {runs}, numbered from 1"
+            )));
+        }
+        let each_line = |each: &mut dyn FnMut(Line)| {
+            ledgers.each_line(|place, line| {
+                if line
+                    .rank()
+                    .is_some_and(|rank| ranks.contains(&rank) && runs.of(place, rank) == run)
+                {
+                    each(line);
+                }
+                Ok(())
+            })
+        };
+        let mut totals = Totals::default();
+        each_line(&mut |line| totals.add(line))?;
         let Totals { ranks, world_size: (_, world_size), mixed, .. } = totals;
         if ranks.is_empty() {
             return Err(Error::corrupt("the ledgers are empty; no rank has begun an epoch yet"));
         }
         let mut filler = totals.steps.lay_out();
-        ledgers.each_line(|line| {
+        each_line(&mut |line| {
             if let Line::Steps(steps) = line {
                 filler.add(&steps);
             }
-            Ok(())
         })?;
         let missing = (0..world_size).filter(|rank| !ranks.contains(rank));
+        let reads = totals.reads.reads();
         let mut report = Self {
+            run,
+            runs: runs.all.clone(),
+            bottleneck: totals.epochs.diagnosis(&reads),
+            epochs: totals.epochs.rows(),
             ranks: ranks.len() as u64,
             world_size,
             missing_ranks: missing.take(MAX_MISSING).collect(),
             timing: StepStats::of(&Timeline::new(filler.grid), filler.layout),
-            reads: totals.reads.reads(),
+            reads,
             lead: totals.lead.lead(),
             sources: totals.sources.rows(),
             slowest_objects: totals.reads.slowest,
@@ -84,15 +123,15 @@ impl Report {
         let timed = timing.layout.ranks.len() as u64;
         if timed == 0 {
             notes.push(
-                "No step was timed, so stragglers cannot be found. Under a DataLoader, loop over \
-                 sampler.timed(loader)."
+                "No step was timed, so stragglers cannot be found. Under a loader other than \
+                 PyTorch's, loop over sampler.timed(loader)."
                     .to_owned(),
             );
         } else if timed < self.ranks {
             let untimed = count(self.ranks - timed, "rank");
             notes.push(format!("No step was timed on {untimed}, which cannot be judged."));
         }
-        if timed == 1 {
+        if timed == 1 && self.world_size > 1 {
             notes.push("With one rank's steps there is nobody to compare it with.".to_owned());
         } else if timed > 1 && timing.parts.is_empty() {
             notes.push("An epoch's first step is not judged, and there was no other.".to_owned());
@@ -126,6 +165,12 @@ impl Report {
                  time lost to uneven ranks is at least what is shown."
             ));
         }
+        if self.runs.len() > 1 {
+            let (run, runs) = (self.run, self.runs.len());
+            notes.push(format!(
+                "This is run {run} of the {runs} in the ledgers. --run chooses another."
+            ));
+        }
         if mixed {
             notes.push("The ledgers are of several datasets, and may be of several jobs.".into());
         }
@@ -139,8 +184,9 @@ impl Report {
 }
 
 impl Totals {
-    fn add(&mut self, line: Line) -> Result<()> {
-        let rank = match line {
+    fn add(&mut self, line: Line) {
+        self.ranks.extend(line.rank().filter(|_| !matches!(line, Line::Late(_))));
+        match line {
             Line::Epoch { run, standing, cut_short, .. } => {
                 self.cut_short.extend(cut_short.then_some(run.share.rank));
                 if run.share.tail != Tail::Keep {
@@ -150,50 +196,34 @@ impl Totals {
                     self.mixed |= *first != run.fingerprint;
                 }
                 self.world_size = self.world_size.max((0, run.share.world_size));
-                run.share.rank
             }
-            Line::Allowance(allowed) => {
-                let pass = allowed.pass;
-                if !pass.eval {
-                    self.world_size = self.world_size.max((pass.began_us, pass.world_size));
-                    self.replacements.allow(allowed);
-                }
-                pass.rank
+            Line::Allowance(allowed @ Allowed { pass, .. }) if !pass.eval => {
+                self.world_size = self.world_size.max((pass.began_us, pass.world_size));
+                self.replacements.allow(allowed);
             }
             Line::Steps(steps) => {
                 self.steps.add(&steps);
-                steps.pass.rank
+                self.epochs.stepped(&steps);
             }
-            Line::Reads(reads) => {
-                let rank = reads.rank;
-                self.reads.add(reads);
-                rank
-            }
-            Line::Lead(lead) => {
-                self.lead.add(lead);
-                lead.rank
-            }
-            Line::Sources(counts) => {
-                let rank = counts.rank;
-                self.sources.add(counts);
-                rank
-            }
-            Line::Swap(event) => {
-                self.replacements.swapped += 1;
-                event.rank
-            }
+            Line::Served(served) => self.epochs.served(served),
+            Line::Reads(reads) => self.reads.add(reads),
+            Line::Lead(lead) => self.lead.add(lead),
+            Line::Sources(counts) => self.sources.add(counts),
+            Line::Swap(_) => self.replacements.swapped += 1,
             Line::Replace { late, stand_in_key, labels, .. } => {
                 self.replacements.replace(&late, &stand_in_key, labels);
-                late.rank
             }
-            Line::Late(_) | Line::Other => return Ok(()),
-        };
-        if self.ranks.insert(rank) && self.ranks.len() > MAX_RANKS {
-            return Err(Error::invalid(format_args!(
-                "the ledgers have over {} ranks, the most that a report takes; name fewer",
-                number(MAX_RANKS as u64)
-            )));
+            Line::Allowance(_) | Line::Late(_) | Line::Other => {}
         }
-        Ok(())
     }
+}
+
+fn check_ranks(ranks: usize) -> Result<()> {
+    if ranks > MAX_RANKS {
+        return Err(Error::invalid(format_args!(
+            "the ledgers have over {} ranks, the most that a report takes; name fewer",
+            number(MAX_RANKS as u64)
+        )));
+    }
+    Ok(())
 }

@@ -20,6 +20,12 @@ const MAX_PIPED: u64 = 1 << 30;
 
 pub(super) struct Ledgers(Vec<(PathBuf, Option<Vec<u8>>)>);
 
+#[derive(Clone, Copy)]
+pub(super) struct LinePlace {
+    pub file: usize,
+    pub line: u64,
+}
+
 impl Ledgers {
     /// Each path is a ledger, a folder of them, or a name in which `{rank}` stands for any rank.
     pub fn find(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<Self> {
@@ -41,9 +47,10 @@ impl Ledgers {
     }
 
     /// Hands over every line, and counts those that are cut short or damaged.
-    pub fn each_line(&self, mut each: impl FnMut(Line) -> Result<()>) -> Result<u64> {
+    pub fn each_line(&self, mut each: impl FnMut(LinePlace, Line) -> Result<()>) -> Result<u64> {
         let (mut damaged, mut text) = (0, Vec::new());
-        for (path, kept) in &self.0 {
+        for (nth, (path, kept)) in self.0.iter().enumerate() {
+            let mut place = LinePlace { file: nth, line: 0 };
             let failed = |error| unreadable(path, &error);
             let mut file: Box<dyn BufRead> = match kept {
                 Some(bytes) => Box::new(&bytes[..]),
@@ -56,11 +63,12 @@ impl Ledgers {
                         line.check_version().map_err(|error| {
                             Error::new(error.kind(), format_args!("{} {error}", path.display()))
                         })?;
-                        each(line)?;
+                        each(place, line)?;
                     }
                     Err(_) => damaged += 1,
                 }
                 text.clear();
+                place.line += 1;
             }
         }
         Ok(damaged)

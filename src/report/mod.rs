@@ -1,12 +1,15 @@
 //! What a job's ledgers say of it: who held it up, what that cost, and what was replaced.
 
+mod advice;
 mod build;
 mod charts;
+mod epochs;
 mod lead;
 mod ledgers;
 mod page;
 mod reads;
 mod replacements;
+mod runs;
 mod sources;
 mod step_grid;
 mod step_stats;
@@ -16,7 +19,7 @@ use serde::Serialize;
 
 pub use self::ledgers::is_ledger;
 
-/// A job's stragglers, read latencies, time lost and replacements, from its ranks' ledgers.
+/// What held a run back: its stragglers, hits, read latencies, time lost and replacements, from its ranks' ledgers.
 ///
 /// It displays as a summary, serializes as `tailcut report --json` prints it, and makes a page.
 ///
@@ -30,6 +33,11 @@ pub use self::ledgers::is_ledger;
 /// ```
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
+    /// Which of the `runs` it is of, from 1.
+    run: u64,
+    runs: Vec<runs::RunRow>,
+    bottleneck: Option<epochs::Diagnosis>,
+    epochs: Vec<epochs::EpochRow>,
     ranks: u64,
     world_size: u64,
     missing_ranks: Vec<u64>,

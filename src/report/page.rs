@@ -3,6 +3,7 @@
 use super::{
     Report,
     charts::{self, SHADES},
+    epochs::EpochRow,
     sources::SourceRow,
     summary::{CANCELLED, at_least, name},
 };
@@ -33,7 +34,7 @@ impl Report {
 <main>
 <ul id="notes">{notes}</ul>
 {figures}
-{stragglers}{steps}{sources}{reads}<div class="pair">{slowest}{replacements}</div>
+{stragglers}{epochs}{steps}{sources}{reads}<div class="pair">{slowest}{replacements}</div>
 {lost}</main>
 </body>
 </html>
@@ -42,6 +43,7 @@ impl Report {
             extent = escape(&self.extent()),
             figures = figures(self),
             stragglers = stragglers(self),
+            epochs = epochs(self),
             steps = steps(self),
             sources = sources(self),
             reads = reads(self),
@@ -140,6 +142,19 @@ fn stragglers(report: &Report) -> String {
         ("Time lost", "number"),
     ];
     section("stragglers", "Stragglers", "", &table(columns, rows))
+}
+
+fn epochs(report: &Report) -> String {
+    let Some((found, why)) = report.bottleneck.as_ref().zip(report.why()) else {
+        return String::new();
+    };
+    let columns = EpochRow::TITLES.map(|title| (title, "number"));
+    section(
+        "epochs",
+        found.cause.headline(),
+        &why,
+        &table(columns, report.epochs.iter().map(EpochRow::words)),
+    )
 }
 
 fn steps(report: &Report) -> String {

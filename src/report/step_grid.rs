@@ -1,4 +1,4 @@
-//! Lines up the ranks' steps. The first reading lays the job's passes end to end, and the second
+//! Lines up the ranks' steps. One reading lays the job's passes end to end, and the next
 //! fills a grid whose size does not grow with the run.
 
 use std::collections::{BTreeMap, VecDeque};

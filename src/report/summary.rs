@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::{
     Report,
+    epochs::{Diagnosis, EpochRow},
     reads::{Percentile, SlowObject},
     sources::SourceRow,
     step_stats::StragglerRow,
@@ -33,11 +34,25 @@ impl Report {
     pub(super) fn verdict(&self) -> String {
         let stragglers: Vec<u64> = self.timing.stragglers.iter().map(|found| found.rank).collect();
         match stragglers.len() as u64 {
-            0 if self.timing.by_rank.len() < 2 => "Stragglers cannot be told".to_owned(),
+            0 if self.timing.by_rank.len() < 2 => {
+                let cause = self.bottleneck.as_ref().map(|it| it.cause.headline());
+                cause.unwrap_or("Stragglers cannot be told").to_owned()
+            }
             0 if !self.timing.compute_marked => "No straggler in what was timed".to_owned(),
             0 => "No straggler".to_owned(),
             many => format!("{}: {}", count(many, "straggler"), ranks(&stragglers)),
         }
+    }
+
+    /// How long the rank waited, and what to do about it.
+    pub(super) fn why(&self) -> Option<String> {
+        let Diagnosis { rank, waiting, advice, .. } = self.bottleneck.as_ref()?;
+        let who = if self.ranks > 1 {
+            format!("Rank {rank}, which waited longest,")
+        } else {
+            "It".to_owned()
+        };
+        Some(format!("{who} waited for data for {} of the time. {advice}", percent(*waiting)))
     }
 
     pub(super) fn lost_share(&self) -> String {
@@ -101,6 +116,23 @@ impl StragglerRow {
     }
 }
 
+impl EpochRow {
+    pub(super) const TITLES: [&str; 7] =
+        ["Epoch", "Samples", "Hits", "Time", "Waiting", "Samples/s", "Bytes/s"];
+
+    pub(super) fn words(&self) -> [String; 7] {
+        [
+            self.epoch.to_string(),
+            number(self.samples),
+            percent(self.hits as f64 / self.samples.max(1) as f64),
+            time(self.seconds),
+            time(self.wait_seconds),
+            number(self.samples_per_second.round() as u64),
+            bytesize::ByteSize(self.bytes_per_second as u64).to_string(),
+        ]
+    }
+}
+
 impl SourceRow {
     /// Its name, its share, its weight, its passes, and how often and how long it was waited for.
     pub(super) fn words(&self) -> [String; 6] {
@@ -160,6 +192,14 @@ impl fmt::Display for Report {
         list(f, timing.stragglers.iter().map(straggler))?;
         if let (Some(cv), Some(peak)) = (timing.cv, timing.peak_cv) {
             write!(f, "\nCoefficient of variation across ranks: {cv:.2}, and {peak:.2} at worst")?;
+        }
+        if let Some((found, why)) = self.bottleneck.as_ref().zip(self.why()) {
+            if found.cause.headline() != self.verdict() {
+                write!(f, "\n\n{}", found.cause.headline())?;
+            }
+            let row = |words: [String; 7]| words.map(|word| format!("{word:>11}")).concat();
+            write!(f, "\n  {why}\n\n  {}", row(EpochRow::TITLES.map(str::to_owned)))?;
+            list(f, self.epochs.iter().map(|epoch| row(epoch.words())))?;
         }
         if timing.steps > 0 {
             write!(f, "\n\nTime lost: {} ({})", time(timing.time_lost.seconds), self.lost_share())?;

@@ -11,6 +11,7 @@ mod links;
 mod local;
 mod location;
 mod mirror;
+pub(crate) mod names;
 mod posix;
 mod reservation;
 pub(crate) mod retry;

@@ -62,13 +62,13 @@ impl StoreClient {
     pub fn new(source: Arc<dyn Source>, limits: Limits) -> Self {
         Self {
             limiter: SharedLimiter::of(source.name(), limits.concurrency),
+            timings: ReadTimings::new(source.name()),
             source,
             mirrors: Vec::new(),
             per_copy: Default::default(),
             stats: limits.new_stats(),
             hedges: AtomicU64::new(0),
             group: None,
-            timings: ReadTimings::default(),
             watch: Watch::default(),
             limits,
             reminders: Mutex::default(),

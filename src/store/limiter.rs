@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use super::watch::Watch;
 use crate::{
     policy::request::limiter::{Feedback, Lane, Limiter, RequestId, URGENT},
+    source::names::split_name,
     sys::{self, Lock, PerProcess, mounts::mount_point},
 };
 
@@ -124,11 +125,6 @@ impl Drop for Permit {
     fn drop(&mut self) {
         self.limiter.update(|limiter| limiter.release(self.id));
     }
-}
-
-/// The path or URL in a source's name, and its endpoint if that is not the cloud's own.
-pub(crate) fn split_name(name: &str) -> (&str, &str) {
-    name.rsplit_once(" at ").filter(|_| !name.starts_with('/')).unwrap_or((name, ""))
 }
 
 /// The mount, the server or the bucket that answers for a store.

@@ -13,7 +13,8 @@ use futures::{
 };
 use lru::LruCache;
 
-use super::{Limits, split_name};
+use super::Limits;
+use crate::source::names::split_name;
 use crate::{
     Content, Error, ErrorKind, Mirror, Request, Result, Source,
     format::{

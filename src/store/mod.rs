@@ -16,7 +16,7 @@ pub use self::{
 };
 pub(crate) use self::{
     client::{StoreClient, read_record},
-    limiter::{Permit, SharedLimiter, split_name},
+    limiter::{Permit, SharedLimiter},
     mirrors::Mirrors,
     primary::Primary,
     upload::{Growth, PartRoom},

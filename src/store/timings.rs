@@ -16,8 +16,14 @@ const SLOWEST: usize = 8;
 /// A read that has not ended is named only if it is as old as a late one.
 const NOTABLE: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
-pub(crate) struct ReadTimings(Mutex<Counts>);
+pub(crate) struct ReadTimings(Mutex<Counts>, StoreMeters);
+
+/// Those that bear one store's name.
+struct StoreMeters {
+    reads: meters::Counter,
+    bytes: meters::Counter,
+    in_flight: meters::Gauge,
+}
 
 #[derive(Default)]
 struct Counts {
@@ -34,15 +40,28 @@ struct Counts {
 pub(super) struct Timer<'a> {
     timings: &'a ReadTimings,
     number: u64,
+    in_flight: metrics::Gauge,
 }
 
 impl ReadTimings {
+    pub(super) fn new(store: &str) -> Self {
+        let labels = [("dataset", store)];
+        let [reads, bytes] =
+            [&meters::DATASET_READS, &meters::DATASET_READ_BYTES].map(|it| it.with(&labels));
+        Self(
+            Mutex::default(),
+            StoreMeters { reads, bytes, in_flight: meters::IN_FLIGHT.with(&labels) },
+        )
+    }
+
     pub(super) fn timer(&self, key: &str) -> Timer<'_> {
         let (read, mut counts) = ((key.to_owned(), Instant::now()), self.0.locked());
         counts.begun += 1;
         let number = counts.begun;
         counts.under_way.insert(number, read);
-        Timer { timings: self, number }
+        let in_flight = self.1.in_flight.handle();
+        in_flight.increment(1);
+        Timer { timings: self, number, in_flight }
     }
 
     /// What has happened since this was last called, if anything has.
@@ -94,6 +113,8 @@ impl Timer<'_> {
         drop(counts);
         meters::STORE_READS.add(1);
         meters::STORE_BYTES.add(bytes as u64);
+        self.timings.1.reads.add(1);
+        self.timings.1.bytes.add(bytes as u64);
         meters::HEDGES_WON.add(rescued.into());
         meters::READ.record(took);
     }
@@ -108,6 +129,7 @@ impl Timer<'_> {
 
 impl Drop for Timer<'_> {
     fn drop(&mut self) {
+        self.in_flight.decrement(1);
         let mut counts = self.timings.0.locked();
         if let Some((key, began)) = counts.under_way.remove(&self.number) {
             counts.rank(key, began.elapsed(), false);

@@ -10,7 +10,7 @@ use std::{
 
 pub(crate) use self::stretch::{Stretch, residency_of_stretch, warm_stretch};
 use crate::{
-    Dataset, Error, ErrorKind, Result,
+    Dataset, Error, ErrorKind, Evicted, Result,
     disk::Stored,
     policy::{order::plan::Plan, schedule::Window},
     read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES, Waiting},
@@ -49,6 +49,8 @@ pub struct Warmed {
     pub failed: u64,
     /// Whether samples were left out for lack of room.
     pub full: bool,
+    /// What else the cache held, and gave up for these.
+    pub evicted: Vec<Evicted>,
     /// The first twenty errors.
     #[serde(skip)]
     pub errors: Vec<Error>,
@@ -60,7 +62,9 @@ impl Warmed {
         self.resident == self.samples
     }
 
-    fn add(&mut self, other: Self) {
+    /// Takes in the counts of another dataset.
+    #[doc(hidden)]
+    pub fn add(&mut self, other: Self) {
         self.samples += other.samples;
         self.resident += other.resident;
         self.resident_bytes += other.resident_bytes;
@@ -69,6 +73,7 @@ impl Warmed {
         self.group_hits += other.group_hits;
         self.failed += other.failed;
         self.full |= other.full;
+        self.evicted.extend(other.evicted);
         self.errors.extend(other.errors);
         self.errors.truncate(MAX_ERRORS);
     }
@@ -144,8 +149,8 @@ async fn warm(
 ) -> Result<Warmed> {
     let fetcher = data.fetcher().clone();
     unblock(move || fetcher.view_or_reopen().map(drop).map_err(Error::clone)).await??;
-    let room = (data.cache().status().await)
-        .map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
+    let before = data.cache().status().await;
+    let room = before.as_ref().map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
     let (fetcher, wanted) = (data.fetcher().clone(), node_share.clone());
     let done = spawn(async move {
         let counts =
@@ -160,7 +165,10 @@ async fn warm(
         let [fetched, group_hits] = counts();
         Ok(Warmed { fetched: fetched - before[0], group_hits: group_hits - before[1], ..warmed })
     });
-    let (done, fetcher) = (done.await?, data.fetcher().clone());
+    let (mut done, fetcher) = (done.await?, data.fetcher().clone());
+    if let (Ok(before), Ok(after)) = (before, data.cache().status().await) {
+        done.evicted = after.evicted_since(&before, &[data.name()]);
+    }
     unblock(move || {
         fetcher.disk.view().iter().for_each(|view| view.seal());
         count(&fetcher, node_share.as_deref(), done)

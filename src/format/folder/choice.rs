@@ -7,7 +7,7 @@ use super::{
     triage::{File, Triage},
 };
 use crate::{
-    Format::{self, Csv, Files, JsonLines, Npy, Text, Tokens},
+    Format::{self, Csv, Files, JsonLines, Npy, Text, Tokens, Zip},
     format::shard::magic,
     message::spelling::option,
 };
@@ -92,6 +92,10 @@ fn are_named_as_shards(folder: &Triage<'_>, tally: &Tally<'_>) -> bool {
 pub(super) fn settle(folder: &mut Triage<'_>) -> Outcome<(Format, Option<card::Splits>)> {
     let (format, splits) = match folder.inputs.request.format {
         Some(Files) => (Files, None),
+        None if are_archives(folder) => {
+            strays::keep(folder, Zip, None)?;
+            (Zip, None)
+        }
         Some(format) => {
             strays::keep(folder, format, None)?;
             (format, card::follow(folder, false)?)
@@ -100,6 +104,31 @@ pub(super) fn settle(folder: &mut Triage<'_>) -> Outcome<(Format, Option<card::S
     };
     folder.recognised.partitions = partitions::of(format, folder.files().map(|file| file.path));
     Ok((format, splits))
+}
+
+/// Whether it holds zip archives of samples and at most their labels, and not a zip for each sample.
+fn are_archives(folder: &Triage<'_>) -> bool {
+    let is_an_archive = |file: File<'_>| names::is_an_archive(file.path);
+    if !folder.files_that(|role| role == Role::Sample).all(is_an_archive) {
+        return false;
+    }
+    let all = tallies(folder);
+    let Some(zips) = all.iter().find(|it| it.role == Role::Sample) else { return false };
+    let are_labels =
+        |it: &Tally| it.count <= FEW && (it.is_textual() || matches!(it.role, Role::Labels(_)));
+    let is_few = zips.count <= FEW;
+    let is_named = || is_few && are_named_as_archives(folder) || are_named_as_shards(folder, zips);
+    all.iter().all(|it| it.role == Role::Sample || are_labels(it))
+        && !folder.inputs.request.keyed
+        && (zips.count == 1 || zips.mean() >= if is_few { SMALL } else { LARGE } || is_named())
+}
+
+/// As `train2017.zip` or `images.zip` is.
+fn are_named_as_archives(folder: &Triage<'_>) -> bool {
+    folder.files_that(|role| role == Role::Sample).any(|file| {
+        names::has_word(file.name(), &["images", "masks", "labels", "annotations", "videos"])
+            || names::words(file.name()).any(|word| names::split_word(word).is_some())
+    })
 }
 
 fn detect(folder: &mut Triage<'_>) -> Outcome<(Format, Option<card::Splits>)> {

@@ -39,7 +39,7 @@ use super::{shard::Format, stored::manifest::Manifest};
 use crate::{Error, message::spelling::option};
 
 /// Rises whenever some folder would be read in another way, so that no saved listing stands.
-pub(crate) const RULES: u32 = 1;
+pub(crate) const RULES: u32 = 2;
 
 /// All that a decision rests on.
 #[derive(Clone, Copy)]

@@ -215,6 +215,44 @@ pub(crate) fn role(key: &str) -> Role {
 pub(crate) fn format_of(key: &str) -> Option<Format> {
     match role(key) {
         Role::Shard(format) | Role::Labels(format) if format != Format::Text => Some(format),
-        _ => None,
+        _ => is_an_archive(key).then_some(Format::Zip),
     }
+}
+
+/// Whether it is named as a zip archive of files is, and not as one zipped table: `train.csv.zip`.
+pub(super) fn is_an_archive(key: &str) -> bool {
+    key.rsplit_once('.').is_some_and(|(inner, ending)| {
+        ending.eq_ignore_ascii_case("zip") && !matches!(role(inner), Role::Shard(_) | Role::Json)
+    })
+}
+
+/// Whether a decoder takes all of such a file, however large it is.
+pub(crate) fn is_decoded_whole(key: &str) -> bool {
+    let name = split(key).1.to_ascii_lowercase();
+    uncompressed(&name).len() < name.len()
+        || matches!(
+            stem_and_ending(&name).1,
+            "jpg"
+                | "jpeg"
+                | "png"
+                | "bmp"
+                | "webp"
+                | "avif"
+                | "heic"
+                | "jxl"
+                | "ppm"
+                | "pgm"
+                | "exr"
+                | "dcm"
+                | "nii"
+                | "npy"
+                | "pt"
+                | "pth"
+                | "pkl"
+                | "mat"
+                | "ply"
+                | "obj"
+                | "json"
+                | "xml"
+        )
 }

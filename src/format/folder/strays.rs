@@ -8,7 +8,7 @@ use super::{
     triage::{File, Triage},
 };
 use crate::Format::{
-    self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, Text, TfRecord, Tokens, WebDataset,
+    self, Arrow, Csv, FfRecord, JsonLines, Npy, Parquet, Text, TfRecord, Tokens, WebDataset, Zip,
 };
 
 pub(super) fn leave_out_hidden(folder: &mut Triage<'_>) {
@@ -53,6 +53,11 @@ pub(super) fn keep(folder: &mut Triage<'_>, format: Format, role: Option<Role>) 
     let is_of_a_manifest = inputs.objects.reading().is_some_and(|made| made.format == format);
     // Shards that are named one by one are meant, whatever they are called.
     if inputs.request.named || inputs.objects.objects() == 1 || is_of_a_manifest {
+        return Ok(());
+    }
+    let is_a_zip = |file: &File<'_>| file.path.to_ascii_lowercase().ends_with(".zip");
+    if format == Zip && folder.files().any(|file| is_a_zip(&file)) {
+        folder.leave_out(|_, file| (!is_a_zip(file)).then_some("not in the shards' format"));
         return Ok(());
     }
     if format == JsonLines && role != Some(Role::Unknown) {

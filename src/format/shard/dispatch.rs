@@ -11,7 +11,7 @@ use super::{
     csv::{self, Dialect},
     damaged, decode_detail, ffrecord,
     input::{self, Input},
-    mds, npy, pieces, sequential, stale_index, tfrecord, tokens, webdataset,
+    mds, npy, pieces, sequential, stale_index, tfrecord, tokens, webdataset, zip,
 };
 use crate::{
     Error, Result,
@@ -60,6 +60,7 @@ pub(crate) fn index_shard(
             sequential::index(reading, shard, input, dialect, keep)
         }
         Format::FfRecord => ffrecord::index(shard),
+        Format::Zip => zip::index(shard),
         Format::Npy => npy::index(shard),
         Format::Tokens => tokens::index(reading, shard, hint),
         #[cfg(feature = "arrow")]
@@ -85,6 +86,8 @@ enum Known {
     Csv(csv::CsvHeader),
     /// Tokens that were taken to be bare.
     Unseen,
+    /// The detail.
+    Zip(Vec<u8>),
     #[cfg(feature = "arrow")]
     Arrow(ipc::IpcBatches),
     #[cfg(feature = "arrow")]
@@ -94,8 +97,11 @@ enum Known {
 impl Decoder {
     /// Reads nothing.
     pub(crate) fn open(reading: &Reading, detail: &[u8]) -> Result<Self> {
-        reading.check()?;
+        if reading.format != Format::Files {
+            reading.check()?;
+        }
         let known = match reading.format {
+            Format::Zip => Known::Zip(detail.to_vec()),
             _ if pieces::are_listed(detail) => Known::Pieces(detail.to_vec().into()),
             _ if detail.is_empty() => Known::Pieces(OnceLock::new()),
             Format::Mds => Known::Mds(mds::Columns::new(decode_detail(detail)?, reading)?),
@@ -122,6 +128,9 @@ impl Decoder {
             (Format::Files | Format::JsonLines | Format::Text, _) => Ok(raw),
             (_, Known::Unseen) if row == 0 => tokens::check_start(&raw).map(|()| raw),
             (Format::Npy | Format::Tokens, _) => Ok(raw),
+            (_, Known::Zip(detail)) => {
+                zip::unpack(detail, row, offset, raw, check.ok_or_else(stale_index)?)
+            }
             (_, Known::Csv(header)) => header.unpack(offset, raw),
             (Format::WebDataset, _) => webdataset::unpack(&self.reading, offset, raw),
             (Format::TfRecord, _) => tfrecord::unpack(offset, raw),
@@ -161,7 +170,7 @@ impl Decoder {
             #[cfg(feature = "arrow")]
             Known::Parquet(groups) => groups.decode(&self.reading, block, shard, &mut next),
             Known::Pieces(sums) => sequential::decode(&self.reading, sums, block, shard, &mut next),
-            Known::Mds(_) | Known::Csv(_) | Known::Unseen => Err(stale_index()),
+            Known::Mds(_) | Known::Csv(_) | Known::Unseen | Known::Zip(_) => Err(stale_index()),
         };
         match decoded {
             _ if stopped => Ok(()),

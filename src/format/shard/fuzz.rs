@@ -37,6 +37,7 @@ pub(super) fn read_all(
         &Layout::Strided { start, stride, len, count } => (0..count.min(MOST_ROWS as u64))
             .map(|row| start + row * stride..start + row * stride + len)
             .collect(),
+        Layout::Chunks { .. } => unreachable!("no shard is in chunks"),
         Layout::Ranges(ranges) => ranges.clone(),
         Layout::Blocks(blocks) => {
             for block in blocks {

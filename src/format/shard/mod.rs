@@ -35,6 +35,7 @@ mod tests;
 mod tfrecord;
 mod tokens;
 mod webdataset;
+pub(crate) mod zip;
 
 use std::{fmt, ops::Range, sync::OnceLock};
 
@@ -93,6 +94,8 @@ pub(crate) enum Layout {
     Fixed { start: u64, stride: u64, count: u64 },
     /// `count` samples of `len` bytes each, which start `stride` bytes apart.
     Strided { start: u64, stride: u64, len: u64, count: u64 },
+    /// A file of `len` bytes in chunks of `stride`, of which the last may be short.
+    Chunks { stride: u64, len: u64 },
     /// One range a sample, rising and not overlapping. FFRecord's and MDS's may be empty.
     Ranges(Vec<Range<u64>>),
     /// Samples that can only be decoded together.
@@ -103,6 +106,7 @@ impl Layout {
     pub(crate) fn rows(&self) -> u64 {
         match self {
             Self::Fixed { count, .. } | Self::Strided { count, .. } => *count,
+            Self::Chunks { stride, len } => len.div_ceil(*stride),
             Self::Ranges(ranges) => ranges.len() as u64,
             Self::Blocks(blocks) => blocks.iter().map(|block| block.rows).sum(),
         }
@@ -125,9 +129,11 @@ pub(crate) struct Block {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct ShardIndex {
     pub(crate) layout: Layout,
-    /// WebDataset's name for each sample. Two may be the same.
+    /// Each sample's name in an archive. In WebDataset two may be the same.
     pub(crate) names: Option<Vec<String>>,
-    /// A CRC-32 of each sample of an FFRecord file or a hashed MDS shard, which [`Decoder::unpack`] wants back.
+    /// The detail starts with the rows in the order of their names, in four bytes each.
+    pub(crate) by_name: bool,
+    /// A CRC-32 of each sample of an FFRecord file, a zip archive or a hashed MDS shard, which [`Decoder::unpack`] wants back.
     pub(crate) checks: Option<Vec<u32>>,
     /// What [`Decoder::open`] and [`fields`] need to know of this shard.
     pub(crate) detail: Vec<u8>,
@@ -148,9 +154,9 @@ pub(crate) struct Column {
 }
 
 impl ShardIndex {
-    fn new(layout: Layout, detail: Vec<u8>) -> Self {
-        let (names, checks, columns) = (None, None, None);
-        Self { layout, names, checks, detail, columns, revised: false, unended: false }
+    pub(crate) fn new(layout: Layout, detail: Vec<u8>) -> Self {
+        let (names, by_name, checks, columns, revised, unended) = Default::default();
+        Self { layout, names, by_name, checks, detail, columns, revised, unended }
     }
 
     /// Of a shard with no samples.

@@ -43,11 +43,13 @@ pub enum Format {
     Csv,
     /// `text`: one sample a line, blank ones too.
     Text,
+    /// `zip`: archives, in which each member is a sample.
+    Zip,
 }
 
 impl Format {
     /// With their names, in the order of their declaration.
-    pub(crate) const ALL: [(Self, &str); 12] = [
+    pub(crate) const ALL: [(Self, &str); 13] = [
         (Self::Files, "files"),
         (Self::WebDataset, "webdataset"),
         (Self::TfRecord, "tfrecord"),
@@ -60,6 +62,7 @@ impl Format {
         (Self::Tokens, "tokens"),
         (Self::Csv, "csv"),
         (Self::Text, "text"),
+        (Self::Zip, "zip"),
     ];
 
     pub(crate) fn name(self) -> &'static str {
@@ -68,7 +71,8 @@ impl Format {
 
     /// Whether a sample's payload is its one field, as it is.
     pub(crate) fn is_plain(self) -> bool {
-        matches!(self, Self::Files | Self::TfRecord | Self::FfRecord | Self::JsonLines | Self::Text)
+        matches!(self, Self::Files | Self::Zip | Self::TfRecord | Self::FfRecord)
+            || matches!(self, Self::JsonLines | Self::Text)
     }
 
     /// Whether a shard is a plain run of records, which indexing reads through.
@@ -131,6 +135,11 @@ impl Reading {
     pub(crate) fn new(format: Format) -> Self {
         let (columns, dtype, sequence_length, stride, partitions) = Default::default();
         Self { format, columns, dtype, sequence_length, stride, partitions }
+    }
+
+    /// That of large files in chunks of so many bytes, which no dataset has.
+    pub(crate) fn of_chunks(bytes: u64) -> Self {
+        Self { stride: Some(bytes), ..Self::new(Format::Files) }
     }
 
     /// Refuses settings that the format has no use for.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     digest::differ,
     state::{Run, Standing},
-    timings::{Allowed, Lead, Reads, SourceCounts, Steps},
+    timings::{Allowed, Lead, Reads, Served, SourceCounts, Steps},
 };
 use crate::{
     Error, Result,
@@ -24,6 +24,7 @@ pub(crate) const START: &[u8] = br#"{"event":"epoch","#;
 const STEPS: &[u8] = br#"{"event":"steps","#;
 const READS: &[u8] = br#"{"event":"reads","#;
 const SOURCES: &[u8] = br#"{"event":"sources","#;
+const SERVED: &[u8] = br#"{"event":"served","#;
 /// An epoch's line ends in spaces, so that this fits over its last brace when the disk is full.
 pub(crate) const CUT_SHORT: &[u8] = br#","cut_short":true}"#;
 /// The longest line is the start of an epoch that was resumed on another world size.
@@ -70,6 +71,7 @@ pub(crate) enum Line {
     Reads(Reads),
     Lead(Lead),
     Sources(SourceCounts),
+    Served(Served),
     /// Something that a later release records, and that does not bear on the order.
     #[serde(other)]
     Other,
@@ -84,6 +86,21 @@ impl Line {
             text if text.starts_with(STEPS) => serde_json::from_slice(text).map(Self::Steps),
             text => serde_json::from_slice(text),
         }
+    }
+
+    /// Whose it is.
+    pub fn rank(&self) -> Option<u64> {
+        Some(match self {
+            Self::Epoch { run, .. } => run.share.rank,
+            Self::Late(event) | Self::Swap(event) | Self::Replace { late: event, .. } => event.rank,
+            Self::Allowance(Allowed { pass, .. })
+            | Self::Steps(Steps { pass, .. })
+            | Self::Served(Served { pass, .. }) => pass.rank,
+            Self::Reads(Reads { rank, .. })
+            | Self::Lead(Lead { rank, .. })
+            | Self::Sources(SourceCounts { rank, .. }) => *rank,
+            Self::Other => return None,
+        })
     }
 
     /// The error leaves it to the caller to name the file.
@@ -149,7 +166,8 @@ impl Ledger {
     pub fn read(&mut self, text: &[u8]) -> Result<()> {
         self.lines += 1;
         // Whole or cut short, timings do not bear on the order, unless another line ran into them.
-        let is_timings = [STEPS, READS, SOURCES].iter().any(|start| text.starts_with(start));
+        let is_timings =
+            [STEPS, READS, SOURCES, SERVED].iter().any(|start| text.starts_with(start));
         if is_timings && memchr::memmem::find(&text[1..], br#"{"event":"#).is_none() {
             return Ok(());
         }
@@ -176,7 +194,7 @@ impl Ledger {
             Line::Swap(event) => self.turn(&event, None),
             Line::Replace { late, stand_in, .. } => self.turn(&late, Some(stand_in)),
             Line::Allowance(_) | Line::Steps(_) | Line::Reads(_) | Line::Lead(_) => Ok(()),
-            Line::Sources(_) | Line::Other => Ok(()),
+            Line::Sources(_) | Line::Served(_) | Line::Other => Ok(()),
         }
     }
 

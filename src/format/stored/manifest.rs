@@ -340,16 +340,28 @@ impl Manifest {
         self.entry(object).filter(|entry| entry.key == key).map(|_| object)
     }
 
-    /// The number of the first sample with this key.
+    /// The number of the first sample with this key. A zip member's own name will do, if only one
+    /// archive has it.
     pub fn find(&self, key: &str) -> Option<u64> {
         if self.about.shards.is_none() {
             return self.find_object(key);
         }
         // The shard's name and the sample's may both hold a '#'.
-        key.match_indices('#').find_map(|(at, _)| {
+        let found = key.match_indices('#').find_map(|(at, _)| {
             let (first, map) = self.shard(self.find_object(&key[..at])?)?;
             first.checked_add(map.find(&key[at + 1..])?)
+        });
+        found.or_else(|| {
+            let mut members = self.members_named(key);
+            members.next().filter(|_| members.next().is_none())
         })
+    }
+
+    /// The sample of this name in each zip archive that has one.
+    pub fn members_named(&self, name: &str) -> impl Iterator<Item = u64> {
+        let archives = if self.format() == Format::Zip { self.objects() } else { 0 };
+        let shards = (0..archives).filter_map(|object| self.shard(object));
+        shards.filter_map(|(first, map)| first.checked_add(map.find(name)?))
     }
 
     /// The name of the top folder that a sample lies in.

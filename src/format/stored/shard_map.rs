@@ -21,10 +21,13 @@ const RANGES: u64 = 1;
 const BLOCKS: u64 = 2;
 /// Like `FIXED`, but a sample's length is its part of the bytes of all.
 const STRIDED: u64 = 3;
+/// Like `FIXED`, but the last sample ends with the bytes of all. No saved manifest has it.
+const CHUNKS: u64 = 4;
 const NAMED: u64 = 1 << 8;
 const CHECKED: u64 = 1 << 9;
 const REVISED: u64 = 1 << 10;
 const UNENDED: u64 = 1 << 11;
+const BY_NAME: u64 = 1 << 12;
 const RANGE_ROW: usize = 16;
 const BLOCK_ROW: usize = 40;
 
@@ -55,6 +58,7 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
     let (kind, numbers, bytes) = match &index.layout {
         Layout::Fixed { start, stride, count } => (FIXED, [*start, *stride], stride * count),
         Layout::Strided { start, stride, len, count } => (STRIDED, [*start, *stride], len * count),
+        Layout::Chunks { stride, len } => (CHUNKS, [0, *stride], *len),
         Layout::Ranges(ranges) => {
             let checks = index.checks.as_deref().unwrap_or_default();
             for (row, range) in ranges.iter().enumerate() {
@@ -86,6 +90,7 @@ pub(crate) fn encode(index: &ShardIndex) -> Vec<u8> {
         | if index.names.is_some() { NAMED } else { 0 }
         | if index.checks.is_some() { CHECKED } else { 0 }
         | if index.revised { REVISED } else { 0 }
+        | if index.by_name { BY_NAME } else { 0 }
         | if index.unended { UNENDED } else { 0 };
     let header =
         [kind, index.layout.rows(), numbers[0], numbers[1], bytes, index.detail.len() as u64];
@@ -113,7 +118,7 @@ impl<'a> ShardMap<'a> {
         let (kind, rows, numbers) = (word(0)?, word(1)?, [word(2)?, word(3)?]);
         let (detail, rest) = encoded.get(HEADER..)?.split_at_checked(word(5)? as usize)?;
         let (table, names) = rest.split_at_checked(match kind & 0xff {
-            FIXED | STRIDED => 0,
+            FIXED | STRIDED | CHUNKS => 0,
             RANGES => (rows as usize).checked_mul(RANGE_ROW)?,
             BLOCKS => (numbers[0] as usize).checked_mul(BLOCK_ROW)?,
             _ => return None,
@@ -156,6 +161,10 @@ impl<'a> ShardMap<'a> {
                 let len = if kind == FIXED { stride } else { self.bytes / self.rows };
                 (start.checked_add(row.checked_mul(stride)?)?, len, None)
             }
+            CHUNKS => {
+                let start = row.checked_mul(self.numbers[1])?;
+                (start, self.bytes.checked_sub(start)?.min(self.numbers[1]), None)
+            }
             RANGES => {
                 let entry = &self.table[at * RANGE_ROW..];
                 let check = u32_at(entry, 12).filter(|_| self.kind & CHECKED != 0);
@@ -194,6 +203,11 @@ impl<'a> ShardMap<'a> {
                 .parse()
                 .ok()
                 .filter(|&row: &u64| row < self.rows && row.to_string() == name);
+        }
+        if self.kind & BY_NAME != 0 {
+            let row = |nth: u64| u32_at(self.detail, nth as usize * 4).map(u64::from);
+            let is_past = |nth| row(nth).and_then(|it| self.name(it)).is_none_or(|it| it >= name);
+            return row(first_where(self.rows, is_past)).filter(|&it| self.name(it) == Some(name));
         }
         (0..self.rows.min(self.names.len() as u64)).find(|&row| self.name(row) == Some(name))
     }

@@ -94,6 +94,36 @@ pub(crate) struct Allowed {
     /// Both count from the start of the run.
     pub allowed: u64,
     pub replaced: u64,
+    /// Tells the writer from other processes. The first release leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<u64>,
+    /// It is a loader's first pass, and no state was loaded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub anew: bool,
+}
+
+/// A pass so far. Each such line takes the place of the last.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Served {
+    pub pass: Pass,
+    pub us: u64,
+    pub samples: u64,
+    pub bytes: u64,
+    pub hits: u64,
+    /// While a sample that was wanted had yet to come from the store.
+    pub lacking_us: u64,
+    /// While reads queued for an endpoint, and while `concurrency` of them were in flight.
+    pub queued_us: u64,
+    pub at_ceiling_us: u64,
+    pub throttled: u64,
+    pub concurrency: u64,
+    /// Other processes read the samples.
+    pub sampler: bool,
+    /// Late samples are waited for.
+    pub waits: bool,
+    /// The cache has had no room for some sample.
+    pub full: bool,
 }
 
 /// Counts of times in microseconds, each to within 4%, in 5 KiB at most.

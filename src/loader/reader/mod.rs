@@ -9,26 +9,26 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-
 use super::{
+    lack::Lack,
     lead::EpochLead,
     setup::{EpochPlan, Setup},
 };
 use crate::{
     BoxFuture, Error, OnError, Result,
+    api::stand_ins::Payloads,
     message::error::one_line,
     policy::{
-        order::{plan::SampleId, progress::Turn, rank::RankOrder},
+        order::{items::Located, plan::SampleId, progress::Turn, rank::RankOrder},
         schedule::{
             ahead::ReadAhead,
-            driver::{Action, Consumer, Options, Settled},
+            driver::{Action, Consumer, Options, Part, Settled},
             late_folder::{LATE_KEYS, OTHER_KEYS, late_folder},
             pace::Pace,
         },
     },
     read::{CarriedReads, Found, Lookups, MemoryCache, Origin, Prefetcher, Waiting},
-    sys::{self, Lock, Quota, Reservation, reserve_window},
+    sys::{self, Lock, Quota, Reservation, meters, reserve_window},
 };
 
 /// Memory for served samples that the disk did not take, so that they can stand in.
@@ -38,35 +38,51 @@ const WARNINGS: u32 = 20;
 /// Working the lead's time out takes a look at the whole window.
 const MEASURE_EVERY: Duration = Duration::from_millis(100);
 
-/// A sample on its way to the consumer.
+/// An item on its way to the consumer.
 pub(super) struct Taken {
     pub turn: Turn,
     /// The item served.
     pub item: u64,
+    /// In a mixture.
     pub source: usize,
     pub size: u64,
     /// For how long the consumer waited for its store, if it had to.
     pub waited: Option<Duration>,
-    /// Why the planned sample could not be read.
+    /// Why the planned item could not be read.
     pub error: Option<Error>,
-    pub hit: bool,
-    pub group_hit: bool,
-    /// `None` only where another process is to read them.
-    pub bytes: Option<Bytes>,
+    /// What it adds to the counts: one sample, unless it is a batch.
+    pub samples: u64,
+    pub hits: u64,
+    pub group_hits: u64,
+    /// Without those that another process is to read, and will find.
+    pub payloads: Payloads,
+}
+
+impl Taken {
+    fn new(turn: Turn, item: u64, source: usize) -> Self {
+        let (size, waited, error, hits, group_hits, payloads) = Default::default();
+        Self { turn, item, source, size, waited, error, samples: 1, hits, group_hits, payloads }
+    }
+
+    fn stand_in(position: u64, (item, payloads): (u64, Payloads)) -> Self {
+        let taken = Self::new(Turn { position, stand_in: Some(item) }, item, payloads[0].0.source);
+        Self { size: payloads.iter().map(|(_, bytes)| bytes.len() as u64).sum(), payloads, ..taken }
+    }
 }
 
 /// A sample that cannot be read, and the search for its stand-in.
-type Mending = (Taken, Mutex<BoxFuture<'static, Result<(u64, Bytes)>>>);
+type Mending = (Taken, Mutex<BoxFuture<'static, Result<(u64, Payloads)>>>);
 
 pub(super) struct EpochReader {
     setup: Arc<Setup>,
     prefetcher: Prefetcher<EpochPlan>,
     pub lead: EpochLead,
     measure_at: Duration,
-    /// For each source, the samples that were handed over since its limiter was last told.
-    untold: Vec<u64>,
+    /// For each dataset, the samples and hits that its limiter and its metrics have yet to be told of.
+    untold: Vec<(u64, u64)>,
     /// Since when the next sample has been waited for.
     blocked_at: Option<Duration>,
+    lack: Lack,
     mending: Option<Mending>,
     warnings_left: u32,
     /// From when the consumer first had to wait for what it has yet to be handed.
@@ -77,7 +93,7 @@ pub(super) struct EpochReader {
     pub later_group_hits: Arc<AtomicU64>,
     /// Stand-ins that were drawn for the batch being filled.
     drawn: VecDeque<Taken>,
-    /// By source.
+    /// By dataset.
     recent: BTreeMap<usize, MemoryCache>,
     /// The distinct items of an order that the user gave.
     candidates: Option<Vec<u64>>,
@@ -92,23 +108,24 @@ impl EpochReader {
         (plan, coming): (EpochPlan, ReadAhead<EpochPlan>),
         options: Options,
         carried: (CarriedReads, CarriedReads),
-        lead: EpochLead,
+        (lead, lack): (EpochLead, Lack),
     ) -> Result<Self> {
         // For the window, and the list of late samples.
         let room = options.window.bytes.max(1).saturating_mul(2);
         let mut lookups = Lookups::new(setup.sources.fetchers.clone(), options.consumer);
         (lookups.deadline, lookups.carried) = (setup.deadline, Some(carried));
         lookups.window = Some(Quota::prepaid(room));
-        lookups.on_its_way = setup.node_share.clone().filter(|_| epoch == 0);
+        lookups.on_its_way = setup.node_shares.iter().filter(|_| epoch == 0).cloned().collect();
         Ok(Self {
             _memory: reserve_window(room),
             _loader: setup.sources.fetchers.iter().map(|it| it.loaders.clone()).collect(),
-            untold: vec![0; setup.sources.all.len()],
+            untold: vec![(0, 0); setup.sources.datasets.len()],
             prefetcher: Prefetcher::new(plan, coming, options, lookups)?,
             setup,
             lead,
             measure_at: Duration::ZERO,
             blocked_at: None,
+            lack,
             mending: None,
             warnings_left: WARNINGS,
             waiting: None,
@@ -122,7 +139,11 @@ impl EpochReader {
 
     /// As it is while nothing is late, in a replay too.
     pub fn order(&self) -> &RankOrder {
-        &self.prefetcher.driver.plan.0.0
+        &self.plan().order
+    }
+
+    pub fn plan(&self) -> &Located<RankOrder> {
+        &self.prefetcher.driver.plan.0
     }
 
     pub fn pace(&self) -> Pace {
@@ -172,13 +193,16 @@ impl EpochReader {
     pub fn handed_over(&mut self, taken: &[Taken]) -> Option<Duration> {
         let (driver, now) = (&mut self.prefetcher.driver, sys::now());
         (self.waiting, self.lead.served) = (None, self.lead.served + taken.len() as u64);
-        taken.iter().for_each(|taken| self.untold[taken.source] += 1);
         self.lead.follow(driver);
         self.lead.is_finished = driver.is_done() && self.drawn.is_empty();
         (now >= self.measure_at || self.lead.is_finished).then(|| {
             let sources = self.setup.sources.fetchers.iter().zip(&mut self.untold);
-            for (fetcher, untold) in sources.filter(|(_, untold)| **untold > 0) {
-                fetcher.store.limiter.update(|limiter| limiter.took(std::mem::take(untold), now));
+            for (fetcher, untold) in sources.filter(|(_, untold)| untold.0 > 0) {
+                let ((samples, hits), labels) =
+                    (std::mem::take(untold), [("dataset", fetcher.store.name())]);
+                fetcher.store.limiter.update(|limiter| limiter.took(samples, now));
+                meters::DATASET_SAMPLES.with(&labels).add(samples);
+                meters::DATASET_HITS.with(&labels).add(hits);
             }
             self.measure_at = now + MEASURE_EVERY;
             self.lead.time(driver)
@@ -192,24 +216,42 @@ impl EpochReader {
             .poll_patience(cx, self.waiting.get_or_insert_with(|| Waiting::new(patience)))
     }
 
-    fn take(&mut self, Settled { position, item, mut parts }: Settled<Lookups>) -> Taken {
+    fn take(&mut self, Settled { position, item, parts }: Settled<Lookups>) -> Taken {
         let turn = self.prefetcher.driver.plan.turn(position);
-        let (part, on_error) = (parts.remove(0), self.setup.on_error);
+        let (samples, count) = (self.plan().members(&item).len() as u64, parts.len() as u64);
+        let mut taken = Taken { samples, ..Taken::new(turn, item, parts[0].sample.source) };
+        let is_read = parts.iter().any(|part| part.pending.is_some());
+        let blocked = self.blocked_at.take().filter(|_| is_read).map(|at| sys::now() - at);
+        let is_lacking = parts.iter().any(|part| part.result.is_none());
+        taken.waited = blocked.or(is_lacking.then_some(Duration::ZERO));
+        blocked.inspect(|&time| self.lack.add(time));
+        let is_on_disk =
+            |part: &Part<Lookups>| matches!(part.result, Some(Ok(Found { hit: true, .. })));
+        let origin = parts.iter().any(is_on_disk).then(|| self.lead.origin(position)).flatten();
+        for part in parts {
+            let (is_on_disk, pending) = (is_on_disk(&part), part.pending.as_ref());
+            let is_from_group = origin == Some(Origin::Group) && is_on_disk
+                || pending.is_some_and(|it| it.came_from_group(&self.later_group_hits));
+            let is_hit =
+                is_on_disk && origin.is_none() || pending.is_some_and(|it| it.marks().cached);
+            taken.hits += u64::from(is_hit && turn.stand_in.is_none());
+            taken.group_hits += u64::from(is_from_group);
+            let (samples, hits) = &mut self.untold[part.sample.source];
+            (*samples, *hits) = (*samples + 1, *hits + u64::from(is_hit));
+            self.take_part(part, &mut taken);
+        }
+        if count > 1 || samples > 1 {
+            (taken.hits, taken.group_hits) =
+                (taken.hits * samples / count, taken.group_hits * samples / count);
+        }
+        taken
+    }
+
+    fn take_part(&mut self, part: Part<Lookups>, taken: &mut Taken) {
         let (SampleId { source, index }, pending) = (part.sample, part.pending);
-        let (data, driver) = (&self.setup.sources.all[source].data, &mut self.prefetcher.driver);
-        let is_sampler = driver.options.consumer == Consumer::Sampler;
-        let blocked =
-            self.blocked_at.take().filter(|_| pending.is_some()).map(|at| sys::now() - at);
-        let waited = blocked.or(part.result.is_none().then_some(Duration::ZERO));
-        let mut error = None;
-        let is_on_disk = matches!(part.result, Some(Ok(Found { hit: true, .. })));
-        let origin = is_on_disk.then(|| self.lead.origin(position)).flatten();
-        let hit = is_on_disk && origin.is_none()
-            || pending.as_ref().is_some_and(|pending| pending.marks().cached);
-        let group_hit = origin == Some(Origin::Group)
-            || pending
-                .as_ref()
-                .is_some_and(|pending| pending.came_from_group(&self.later_group_hits));
+        let (data, driver) = (&self.setup.sources.datasets[source], &mut self.prefetcher.driver);
+        let (is_sampler, on_error) =
+            (driver.options.consumer == Consumer::Sampler, self.setup.on_error);
         let (size, bytes) = match (part.result, &pending) {
             (Some(Ok(_)), Some(pending))
                 if is_sampler && data.fetcher().is_within_reach(pending) =>
@@ -218,10 +260,11 @@ impl EpochReader {
             }
             (Some(Ok(found)), _) => (part.size, found.bytes),
             (Some(Err(why)), _) if !is_sampler || on_error.replaces(&why) => {
-                error = Some(why);
+                taken.error = Some(why);
                 (0, None)
             }
             (None, Some(pending)) => {
+                self.lack.until_it_ends(pending);
                 data.finish_in_background(pending.clone());
                 (data.size(index).unwrap_or(0), pending.hand_over())
             }
@@ -237,12 +280,14 @@ impl EpochReader {
                 .or_insert_with(|| MemoryCache::new(room))
                 .put(index, bytes.clone());
         }
-        if let (Some(bytes), OnError::Replace) = (&bytes, on_error) {
-            error = data.sample(index, bytes.clone()).err();
+        if let (Some(bytes), OnError::Replace, None) = (&bytes, on_error, &taken.error) {
+            taken.error = data.sample(index, bytes.clone()).err();
         }
         driver.reads.spent.extend(pending.filter(|pending| !pending.holds_room()));
-        let hit = hit && turn.stand_in.is_none();
-        Taken { turn, item, source, size, waited, error, hit, group_hit, bytes }
+        taken.size += size;
+        if let Some(bytes) = bytes {
+            taken.payloads.push((part.sample, bytes));
+        }
     }
 
     /// Warns once an epoch.
@@ -251,7 +296,7 @@ impl EpochReader {
             let (Some(late), setup) = (&mut self.late_keys, &self.setup) else { return };
             let (sources, SampleId { source, index }) = (&setup.sources, sample);
             late.extend(
-                sources.all[source].data.key(index).map(|key| sources.in_source(source, key)),
+                sources.datasets[source].key(index).map(|key| sources.in_source(source, key)),
             );
             if late.len() < LATE_KEYS {
                 continue;

@@ -1,7 +1,7 @@
 //! How a reader fills the place of a sample that is late, or cannot be read.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::Mutex,
     task::{Context, Poll, ready},
 };
@@ -14,11 +14,7 @@ use crate::{
         bad_samples::{TRIES, beyond_the_allowance, first_sound},
         setup::Setup,
     },
-    policy::{
-        order::{progress::Turn, rank::Order},
-        random::Random,
-        schedule::driver::Draw,
-    },
+    policy::{order::rank::Order, random::Random, schedule::driver::Draw},
     read::{MemoryCache, ReadEvent},
     sys::{self, Lock},
 };
@@ -41,11 +37,9 @@ impl EpochReader {
             Some(position) => Random::new("tailcut bad position", &[seed, position]),
             None => Random::new("tailcut bad sample", &[seed, epoch, bad.item]),
         };
-        let (pool, first) = pool(&self.setup, bad.source, self.candidates.as_deref(), None);
-        let items = pool.alternatives(bad.item - first, &mut random, TRIES).into_iter();
-        let candidates = items.map(|item| (first + item, pool.items.index(item))).collect();
-        let search =
-            first_sound(self.setup.sources.all[bad.source].data.clone(), candidates, error);
+        let pool = pool(&self.setup, self.candidates.as_deref(), &self.recent);
+        let candidates = pool.alternatives(bad.item, &mut random, TRIES);
+        let search = first_sound(self.setup.sources.clone(), candidates, error);
         self.mending = Some((bad, Mutex::new(search)));
         Ok(())
     }
@@ -54,14 +48,19 @@ impl EpochReader {
         let Some((_, search)) = &self.mending else { return Poll::Pending };
         let found = ready!(search.locked().as_mut().poll(cx));
         let Some((bad, _)) = self.mending.take() else { return Poll::Pending };
-        let (item, bytes) = found?;
+        let found = found?;
         self.prefetcher.driver.options.allowance -= 1;
         if let (Some(error), Some(left)) = (&bad.error, self.warnings_left.checked_sub(1)) {
             self.warnings_left = left;
             tracing::warn!("another sample stands in for one that cannot be read: {error}");
         }
-        let (turn, size) = (Turn { stand_in: Some(item), ..bad.turn }, bytes.len() as u64);
-        Poll::Ready(Ok(Taken { turn, item, size, hit: false, bytes: Some(bytes), ..bad }))
+        let Taken { turn, waited, error, group_hits, .. } = bad;
+        Poll::Ready(Ok(Taken {
+            waited,
+            error,
+            group_hits,
+            ..Taken::stand_in(turn.position, found)
+        }))
     }
 
     fn list_candidates(&mut self) {
@@ -74,30 +73,21 @@ impl EpochReader {
     pub(super) fn replace(&mut self, late: &[u64], batch: (usize, Vec<u64>)) {
         self.list_candidates();
         let setup = &self.setup;
+        let pool = pool(setup, self.candidates.as_deref(), &self.recent);
         let draw = |Draw { late, mut random, barred, used }: Draw<'_>| {
-            let source = setup.sources.joined.sample(late).source;
-            let (pool, first) =
-                pool(setup, source, self.candidates.as_deref(), self.recent.get(&source));
-            let is_used = |item| used.contains(&(first + item));
-            let (item, bytes) =
-                pool.draw(late - first, &mut random, |it| barred(first + it), is_used)?;
-            Some((first + item, bytes))
+            pool.draw(late, &mut random, barred, |item| used.contains(&item))
         };
-        for (replaced, item, bytes) in self.prefetcher.driver.replace(late, batch, sys::now(), draw)
+        for (replaced, item, payloads) in
+            self.prefetcher.driver.replace(late, batch, sys::now(), draw)
         {
-            let source = setup.sources.joined.sample(item).source;
+            let waited = self.blocked_at.take().map(|at| sys::now() - at);
             self.drawn.push_back(Taken {
-                turn: Turn { position: replaced.position, stand_in: Some(item) },
-                item,
-                source,
-                size: bytes.len() as u64,
-                waited: self.blocked_at.take().map(|at| sys::now() - at),
-                error: None,
-                hit: false,
-                group_hit: false,
-                bytes: Some(bytes),
+                waited,
+                ..Taken::stand_in(replaced.position, (item, payloads))
             });
-            for pending in replaced.parts.into_iter().filter_map(|part| part.pending) {
+            for (sample, pending) in
+                replaced.parts.into_iter().filter_map(|it| Some((it.sample, it.pending?)))
+            {
                 let (verdict, on_error) = (setup.verdict.clone(), setup.on_error);
                 pending.watch(move |event| match event {
                     ReadEvent::Ended(_, Err(error))
@@ -108,24 +98,19 @@ impl EpochReader {
                     ReadEvent::Ended(_, Err(error)) => *verdict.locked() = Some(error),
                     _ => {}
                 });
-                setup.sources.all[source].data.finish_late_read(pending);
+                setup.sources.datasets[sample.source].finish_late_read(pending);
             }
         }
         self.look_for_a_late_folder();
     }
 }
 
-/// What may stand in for a sample of this source, and the number of the source's first item.
+/// What may stand in.
 fn pool<'a>(
     setup: &'a Setup,
-    source: usize,
     only: Option<&'a [u64]>,
-    memory: Option<&'a MemoryCache>,
-) -> (Pool<'a>, u64) {
-    let (fetcher, joined) = (&setup.sources.fetchers[source], &setup.sources.joined);
-    let classes = setup.classes.as_ref().map(|classes| &classes[source]);
-    (
-        Pool { fetcher, items: &joined.items[source], only, classes, memory },
-        joined.range(source).start,
-    )
+    memory: &'a BTreeMap<usize, MemoryCache>,
+) -> Pool<'a> {
+    let (fetchers, items) = (&setup.sources.fetchers, &setup.sources.items);
+    Pool { fetchers, items, only, classes: setup.classes.as_ref(), memory }
 }

@@ -2,7 +2,9 @@
 
 pub(crate) mod blend;
 pub(crate) mod blocks;
+pub(crate) mod items;
 pub(crate) mod lanes;
+pub(crate) mod nest;
 pub(crate) mod partition;
 pub(crate) mod plan;
 pub(crate) mod progress;

@@ -1,6 +1,6 @@
 //! What a consumer is to be served. A plan is a function of the position, so plans compose.
 
-use std::{iter, ops::Range, sync::Arc};
+use std::iter;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SampleId {
@@ -67,77 +67,5 @@ impl Plan for Vec<u64> {
 
     fn item(&self, position: u64) -> u64 {
         self[position as usize]
-    }
-}
-
-/// What a loader may serve, as numbered items. Without a subset, items are the dataset's samples.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Items {
-    pub subset: Option<Arc<[u64]>>,
-}
-
-impl Items {
-    pub fn index(&self, item: u64) -> u64 {
-        self.subset.as_ref().map_or(item, |subset| subset[item as usize])
-    }
-
-    /// In a dataset of this many samples.
-    pub fn len(&self, samples: u64) -> u64 {
-        self.subset.as_ref().map_or(samples, |subset| subset.len() as u64)
-    }
-}
-
-/// The items of several datasets, numbered through.
-#[derive(Debug)]
-pub(crate) struct Joined {
-    /// Where each dataset's begin, and at last their count.
-    firsts: Vec<u64>,
-    pub items: Vec<Items>,
-}
-
-impl Joined {
-    /// Each comes with the number of its dataset's samples.
-    pub fn new(all: impl IntoIterator<Item = (Items, u64)>) -> Self {
-        let (mut joined, mut end) = (Self { firsts: vec![0], items: Vec::new() }, 0_u64);
-        for (items, samples) in all {
-            end = end.saturating_add(items.len(samples));
-            joined.firsts.push(end);
-            joined.items.push(items);
-        }
-        joined
-    }
-
-    pub fn len(&self) -> u64 {
-        self.firsts[self.items.len()]
-    }
-
-    pub fn range(&self, source: usize) -> Range<u64> {
-        self.firsts[source]..self.firsts[source + 1]
-    }
-
-    pub fn sample(&self, item: u64) -> SampleId {
-        let source = self.firsts[1..self.items.len()].partition_point(|&first| first <= item);
-        SampleId { source, index: self.items[source].index(item - self.firsts[source]) }
-    }
-}
-
-/// A plan whose items are those of several datasets, or places in their subsets.
-pub(crate) struct Located<P>(pub P, pub Arc<Joined>);
-
-impl<P: Plan> Plan for Located<P> {
-    fn len(&self) -> u64 {
-        self.0.len()
-    }
-
-    fn item(&self, position: u64) -> u64 {
-        self.0.item(position)
-    }
-
-    fn samples(&self, item: u64) -> impl Iterator<Item = SampleId> {
-        iter::once(self.1.sample(item))
-    }
-
-    fn companions(&self, position: u64) -> Companions {
-        self.0.companions(position)
     }
 }

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{
     concurrency::{Concurrency, FirstBatch},
     pacer::Pacer,
+    pressure::{Pressure, PressureClock},
     stats::CALM,
 };
 
@@ -75,6 +76,7 @@ pub(crate) struct Limiter<T> {
     lanes: [Queue<T>; 3],
     serial: u64,
     few_uploads_until: Duration,
+    pressure: PressureClock,
 }
 
 impl<T> Limiter<T> {
@@ -86,7 +88,8 @@ impl<T> Limiter<T> {
             late: 0,
         });
         let (concurrency, pacer) = (Concurrency::new(ceiling, None), Pacer::default());
-        Self { concurrency, pacer, ceiling, lanes, serial: 0, few_uploads_until: Duration::ZERO }
+        let (serial, few_uploads_until, pressure) = Default::default();
+        Self { concurrency, pacer, ceiling, lanes, serial, few_uploads_until, pressure }
     }
 
     /// A loader is about to read. Unless others are reading, the limit starts from what it needs.
@@ -129,6 +132,9 @@ impl<T> Limiter<T> {
 
     /// A request that may go now. Ask until there is none, after every change.
     pub fn grant(&mut self, now: Duration) -> Option<T> {
+        let reads = &self.lanes[Lane::Read as usize];
+        self.pressure
+            .note(now, self.has_queued_reads().then_some(reads.in_flight.len() >= self.ceiling));
         [Lane::Read, Lane::Upload, Lane::Control].into_iter().find_map(|lane| {
             let (limit, queue) = (self.limit(lane, now), &mut self.lanes[lane as usize]);
             let (count, next) = (queue.in_flight.len(), queue.waiting.first_entry()?);
@@ -176,6 +182,7 @@ impl<T> Limiter<T> {
             Feedback::Throttled(sent) => {
                 self.few_uploads_until = self.few_uploads_until.max(now + CALM);
                 if is_read {
+                    self.pressure.sum.throttled += 1;
                     self.pacer.refused(sent, now);
                     return self.pacer.take_turn(now);
                 }
@@ -192,6 +199,10 @@ impl<T> Limiter<T> {
         if let Some((bytes, late)) = queue.in_flight.remove(&id.key) {
             (queue.bytes, queue.late) = (queue.bytes - bytes, queue.late - usize::from(late));
         }
+    }
+
+    pub fn pressure(&self, now: Duration) -> Pressure {
+        self.pressure.at(now)
     }
 
     pub fn has_queued_reads(&self) -> bool {

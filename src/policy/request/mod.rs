@@ -3,6 +3,7 @@
 pub(crate) mod attempts;
 pub(crate) mod breaker;
 pub(crate) mod budget;
+pub(crate) mod chunks;
 pub(crate) mod concurrency;
 mod congestion;
 pub(crate) mod copies;
@@ -14,6 +15,7 @@ pub(crate) mod merging;
 mod outage;
 mod pacer;
 #[cfg(feature = "cloud")]
+pub(crate) mod pressure;
 pub(crate) mod split;
 pub(crate) mod stats;
 pub(crate) mod upload;

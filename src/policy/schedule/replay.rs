@@ -125,6 +125,7 @@ impl Script {
 
 /// A plan in the order that a script recorded, if there is one. Its positions then count the items
 /// served.
+#[derive(Clone)]
 pub(crate) struct Replayed<P>(pub P, pub Option<Script>);
 
 impl<P> Replayed<P> {

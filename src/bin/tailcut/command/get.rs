@@ -24,9 +24,9 @@ pub struct Arguments {
     /// The sample's number, from 0
     #[arg(long, value_name = "N")]
     index: Option<u64>,
-    /// The field to write; image.bytes reaches into a struct
-    #[arg(long, value_name = "NAME", default_value = "data")]
-    field: String,
+    /// The field to write; image.bytes reaches into a struct [default: data, or else all as JSON]
+    #[arg(long, value_name = "NAME")]
+    field: Option<String>,
     /// Fail if the sample has not arrived in this time
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     deadline: Option<Duration>,
@@ -46,17 +46,22 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         (Some(key), None) => data.get(&key)?,
         (None, _) => data.get_index(index)?,
     };
-    let bytes = sample.field(&arguments.field).ok_or_else(|| {
+    let field = arguments.field.as_deref().unwrap_or("data");
+    if arguments.field.is_none() && sample.value(field).is_none() {
+        let fields = sample.values().map(|(name, value)| (name.to_owned(), value.clone()));
+        return output::bytes((Value::Struct(fields.collect()).to_json() + "\n").as_bytes());
+    }
+    let bytes = sample.field(field).ok_or_else(|| {
         let names: Vec<_> = sample.values().map(|(name, _)| name).collect();
         Failure::usage(format_args!(
             "{} has no field \"{}\"; its fields are: {}",
             sample.key(),
-            arguments.field,
+            field,
             names.join(", ")
         ))
     })?;
     // An array that is not the sample itself is one column among others, and so is shown as JSON.
-    match sample.value(&arguments.field) {
+    match sample.value(field) {
         Some(array @ Value::Array { .. })
             if !matches!(data.format(), Format::Npy | Format::Tokens) =>
         {

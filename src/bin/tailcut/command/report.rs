@@ -18,9 +18,12 @@ pub struct Arguments {
     /// Also write the report to this file, as one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Which of the runs that wrote to the ledgers, from 1 [default: the latest]
+    #[arg(long, value_name = "N")]
+    run: Option<u64>,
 }
 
-pub fn run(Arguments { ledgers, html }: &Arguments, options: &Options) -> Outcome {
+pub fn run(Arguments { ledgers, html, run }: &Arguments, options: &Options) -> Outcome {
     // As after `--html ledgers/*`.
     if let Some(path) = html.as_ref().filter(|path| is_ledger(path)) {
         return Err(Failure::usage(format_args!(
@@ -28,7 +31,7 @@ pub fn run(Arguments { ledgers, html }: &Arguments, options: &Options) -> Outcom
             path.display()
         )));
     }
-    let report = Report::read(ledgers)?;
+    let report = Report::read_run(ledgers, *run)?;
     if let Some(path) = html {
         let page = report.to_html();
         let start = page.find("<title>").map_or(&*page, |end| &page[..end]);
