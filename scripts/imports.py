@@ -13,7 +13,18 @@ from pathlib import Path
 # From the top down, as ARCHITECTURE.md has them.
 ROOMS = [
     *("fuzz", "internal", "blocking", "verify", "fetch", "checkpoint", "loader", "warm"),
-    *("download", "mirror", "report", "prometheus", "api", "index", "read", "store", "group", "disk"),
+    *(
+        "download",
+        "mirror",
+        "report",
+        "prometheus",
+        "api",
+        "index",
+        "read",
+        "store",
+        "group",
+        "disk",
+    ),
     *("source", "format", "policy", "sys", "message"),
 ]
 SOURCE = Path(__file__).parent.parent / "src"

@@ -106,6 +106,10 @@ impl Dataset {
         self.0.inherited().fingerprint()
     }
 
+    fn total_size(&self) -> Option<u64> {
+        self.0.inherited().total_size()
+    }
+
     fn token_type(&self) -> Option<String> {
         internal::token_type(self.0.inherited())
     }

@@ -1,25 +1,31 @@
 """Exact reads of a dataset."""
 
+import io
 import json
 import operator
 import os
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 from tailcut import _native
 from tailcut import _options as options
+from tailcut._file import MissingFile, open_file
 from tailcut._handles import DatasetHandle
+from tailcut._keys import folder_and_keys, spellings
+from tailcut._mapped_indices import IndexWatch
 from tailcut._messages import logger, name_sample
 from tailcut._metrics import serve_metrics
 from tailcut._options import CacheOptions, DatasetOptions, Mirrors, PathLike, Share, Size, Time
 
-Which = SupportsIndex | str
-"""A sample's index or its key."""
+Which = SupportsIndex | PathLike
+"""A sample's index, or its key, path or URL."""
 
 _KEYS_AT_A_TIME = 4096
+# Iteration reads ahead by twice what it has served, within these samples and bytes.
+_LEAST_AHEAD, _MOST_AHEAD, _BYTES_AHEAD = 32, 4096, 32 << 20
 
 
 class Dataset:
@@ -31,13 +37,14 @@ class Dataset:
     command.
 
     Args:
-        location: A folder or prefix, a manifest, a shard, or a pattern like ``a-{00..15}.tar``.
+        location: A folder or prefix, a manifest, a shard or a zip archive, a pattern like
+            ``a-{00..15}.tar``, or a list of shards.
         cache_dir: A folder on a local disk. The default is ``~/.cache/tailcut``.
         cache_size: The folder's limit, like ``"500GiB"``. 0 keeps nothing on disk.
         transform: Applied to each sample.
         format: ``"auto"``, ``"files"``, ``"webdataset"``, ``"tfrecord"``, ``"ffrecord"``,
-            ``"arrow"``, ``"parquet"``, ``"mds"``, ``"jsonl"``, ``"csv"``, ``"text"``, ``"npy"``
-            or ``"tokens"``.
+            ``"arrow"``, ``"parquet"``, ``"mds"``, ``"jsonl"``, ``"csv"``, ``"text"``, ``"npy"``,
+            ``"tokens"`` or ``"zip"``.
         split: One split of a folder that holds several, like ``"train"``, or ``"all"``.
         columns: The only columns, or WebDataset members, to read.
         dtype, sequence_length: The type of a token file's tokens, unless the file says it, and
@@ -68,10 +75,12 @@ class Dataset:
 
     # For a subclass that has rules of its own for hidden and unfinished files.
     _takes_every_file = False
+    _watch: IndexWatch | None = None
+    _given_root: str | None = None
 
     def __init__(
         self,
-        location: PathLike,
+        location: PathLike | Iterable[PathLike],
         cache_dir: PathLike | None = None,
         cache_size: Size | None = None,
         transform: Callable[[Any], Any] | None = None,
@@ -100,7 +109,15 @@ class Dataset:
         seed: int = 0,
         metrics: int | str | None = None,
     ) -> None:
-        if isinstance(keys, str | os.PathLike):
+        if not isinstance(location, str | os.PathLike):
+            if keys is not None:
+                raise ValueError("a list of shards is a key list already; leave out keys=")
+            location, keys = folder_and_keys(
+                sorted(location) if isinstance(location, Set) else location
+            )
+            if all(key.lower().endswith(".zip") for key in keys):
+                format = options.given("format", format) or "zip"
+        elif isinstance(keys, str | os.PathLike):
             keys = _native.parse_key_list(Path(keys).read_bytes())
         elif isinstance(keys, set | frozenset):
             # A set has another order in each process.
@@ -128,14 +145,19 @@ class Dataset:
             None if keys is None else [os.fspath(key) for key in keys],
         )
         self._len = len(self._handle.inherited)
+        # It may be spelled otherwise than the root, as through a link. A URL may hold a secret.
+        if not _native.is_url(os.fspath(location)):
+            self._given_root = options.absolute(location)
         if format == "auto":
             logger.info("reading %s as %s", self.root, self.format)
 
     def __len__(self) -> int:
         return self._len
 
-    def __getitem__(self, which: Which) -> Any:
-        return self._finish(self._handle.get().get(self._locate(which), None), which)
+    def __getitem__(self, which: Which | slice) -> Any:
+        if isinstance(which, slice):
+            return self.__getitems__(range(len(self))[which])
+        return self._finish(self._handle.get().get(self._to_read(which), None), which)
 
     def __getitems__(self, many: Sequence[Which]) -> list[Any]:
         """A batch, with its misses read side by side. `DataLoader` calls this."""
@@ -150,10 +172,49 @@ class Dataset:
         return list(map(self._finish, samples, many))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        size = (self._handle.inherited.total_size() or self._len << 17) // self._len + 1
+        most, asked = max(2, min(_MOST_AHEAD, _BYTES_AHEAD // size)), 0
+        for index in range(count := len(self)):
+            ahead = min(max(_LEAST_AHEAD, 2 * index), most)
+            if asked < min(count, index + ahead // 2):
+                # A subclass may take other indices.
+                with suppress(LookupError, TypeError):
+                    self.prefetch(range(asked, min(count, index + ahead)))
+                asked = index + ahead
+            yield self[index]
+
+    def __add__(self, other: Any) -> Any:
+        from torch.utils.data import ConcatDataset
+
+        both: list[Any] = [self, other]
+        return ConcatDataset(both)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._handle.inherited.index_of(key) is not None
+        return isinstance(key, str | os.PathLike) and self._index_of(key) is not None
+
+    def select(self, many: Iterable[Which]) -> "Dataset":
+        """A dataset of just these samples, in this order, with any repeats.
+
+        Give it to the sampler of a class of your own, to say what each of its items reads.
+        """
+        from tailcut._selection import Selection
+
+        return Selection(self, many)
+
+    def open(self, which: Which, mode: str = "rb") -> io.BufferedIOBase:
+        """A sample as a binary file that can be sought in. One over 4 MiB is read by range.
+
+        A key that the dataset lacks raises an error that is a `KeyError` and a `FileNotFoundError`.
+        """
+        if mode != "rb":
+            raise ValueError(
+                f'a sample opens as "rb", not {mode!r}; for text, use io.TextIOWrapper'
+            )
+        try:
+            index = self._to_read(which)
+        except KeyError as error:
+            raise MissingFile(*error.args) from None
+        return open_file(self._handle, index, self._key(index))
 
     def get(self, which: Which, deadline: Time | None = None) -> Any:
         """Exactly this sample, or `TimeoutError` at the deadline. The read then goes on."""
@@ -233,11 +294,11 @@ class Dataset:
         for start in range(0, self._len, _KEYS_AT_A_TIME):
             yield from self._handle.inherited.keys(start, start + _KEYS_AT_A_TIME)
 
-    def index(self, key: str) -> int:
-        """The index of a key: the first, if `keys` repeats it."""
-        index = self._handle.inherited.index_of(key)
+    def index(self, key: PathLike) -> int:
+        """The index of a key, or of a path or URL below the root: the first, if it is repeated."""
+        index = self._index_of(key)
         if index is None:
-            raise KeyError(self._handle.inherited.no_such_key(key))
+            raise KeyError(self._handle.inherited.no_such_key(os.fspath(key)))
         return index
 
     def save_manifest(self, path: PathLike) -> None:
@@ -249,12 +310,33 @@ class Dataset:
 
     def _locate(self, which: Which) -> int:
         """The sample's index in the manifest."""
-        if isinstance(which, str):
+        if isinstance(which, str | os.PathLike):
             return Dataset.index(self, which)
-        index = operator.index(which)
-        if not -self._len <= index < self._len:
-            raise IndexError(f"there is no sample {index} among {self._len}")
-        return index % self._len
+        return _among(self._len, which)
+
+    def _position(self, which: Which) -> int:
+        """Its index here, which a subclass may number otherwise."""
+        if isinstance(which, str | os.PathLike):
+            return self.index(which)
+        return _among(len(self), which)
+
+    def _index_of(self, key: PathLike) -> int | None:
+        """In the manifest."""
+        native, text = self._handle.inherited, os.fspath(key)
+        if (index := native.index_of(text)) is not None:
+            return index
+        roots = [self.root, *filter(None, [self._given_root])]
+        if self.format == "zip":
+            roots.append(f"{self.root}/{self._key(0).partition('#')[0]}")
+        found = map(native.index_of, spellings(text, roots))
+        return next((index for index in found if index is not None), None)
+
+    def _to_read(self, which: Which) -> int:
+        index = self._locate(which)
+        if (watch := self._watch) is not None:
+            position = index if type(self)._locate is Dataset._locate else self._position(which)
+            self._watch = watch if watch.saw(self, position) else None
+        return index
 
     def _locate_all(self, many: Sequence[Which]) -> list[int]:
         # A call for each sample would cost as much as reading a small one.
@@ -283,6 +365,13 @@ class Dataset:
         return None
 
 
+def _among(count: int, which: SupportsIndex) -> int:
+    index = operator.index(which)
+    if not -count <= index < count:
+        raise IndexError(f"there is no sample {index} among {count}")
+    return index % count
+
+
 def warm_report(text: str, check: bool, name: str) -> dict[str, Any]:
     report = dict(json.loads(text))
     if not check and report["resident"] < report["samples"]:
@@ -290,5 +379,10 @@ def warm_report(text: str, check: bool, name: str) -> dict[str, Any]:
         logger.warning(
             "%d of the %d samples of %s are cached: %s",
             *(report["resident"], report["samples"], name, cause),
+        )
+    if lost := [it["name"] for it in report["evicted"]]:
+        logger.warning(
+            "to make room for %s, the cache evicted from %s; raise cache_size to keep both",
+            *(name, _native.printable(", ".join(lost))),
         )
     return report

@@ -11,8 +11,8 @@ from tailcut._collate import stacker
 from tailcut._handles import this_process
 from tailcut._mix import Mix
 from tailcut._options import LoaderOptions, PathLike, Size, Time
-from tailcut._served import Serving, datasets, process_group, served, start
-from tailcut._unwrap import finisher, pack
+from tailcut._served import Serving, datasets, look_into, process_group, served, start
+from tailcut._unwrap import Nested, finisher, pack
 
 _VERSION = 1
 
@@ -24,7 +24,7 @@ class Loader(Serving):
     calling thread, so for heavy ones use a `DataLoader` with `tailcut.torch.Sampler`.
 
     Args:
-        dataset: A `Dataset`, a `Subset` of one, or a `Mix`.
+        dataset: A `Dataset`, a selection or a `Subset` of one, or a `Mix`.
         batch_size: This rank's samples in a step.
         collate: Makes the batch from a list of samples. ``"numpy"`` stacks them into one array.
         rank, world_size: The data-parallel ones. By default they are PyTorch's process group's,
@@ -68,7 +68,12 @@ class Loader(Serving):
         ledger: PathLike | None = None,
         replay: PathLike | None = None,
     ) -> None:
-        self._data, self._options = served(dataset, locals())
+        self._data, self._options = served(look_into(dataset), locals())
+        if isinstance(self._data, Nested):
+            raise TypeError(
+                f"a {type(dataset).__name__} has samples of several datasets or files; use "
+                "tailcut.torch.Sampler, or a tailcut.Mix in place of a sum"
+            )
         if not (collate is None or callable(collate) or collate == "numpy"):
             raise ValueError('collate= is "numpy", or a function of a list of samples')
         self.dataset, self.batch_size, self._collate = dataset, batch_size, collate

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._dataset import Dataset
-from tailcut._unwrap import Finish, finisher, pack, unwrap
+from tailcut._unwrap import Finish, finisher, unwrap
 
 Weights = Mapping[Any, SupportsFloat] | Iterable[SupportsFloat]
 """By the sources' names, or one for each in their order."""
@@ -138,7 +138,7 @@ def _weight(name: object, weight: Any) -> float:
 
 def _unwrap(name: object, source: Any) -> tuple[Dataset, bytes | None]:
     try:
-        data, subset = unwrap(source)
+        return unwrap(source)
     except TypeError as error:
         way_out = "multiply the weights out" if isinstance(source, Mix) else "open it as one"
         raise TypeError(
@@ -147,7 +147,6 @@ def _unwrap(name: object, source: Any) -> tuple[Dataset, bytes | None]:
                 f"Subset of one; {way_out}"
             )
         ) from error
-    return data, options.maybe(pack, subset)
 
 
 def _many(dataset: Any, indices: list[int]) -> list[Any]:

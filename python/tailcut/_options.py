@@ -279,3 +279,6 @@ class LoaderOptions:
     lanes: int | None = None
     samples: int | None = None
     on_error: str | None = None
+    in_batches: bool = False
+    opens_files: bool = False
+    """The samples may be read with `Dataset.open`, and so only in part."""

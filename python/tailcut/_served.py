@@ -12,13 +12,19 @@ from tailcut import _options as options
 from tailcut._dataset import Dataset, warm_report
 from tailcut._mix import Mix
 from tailcut._options import LoaderOptions, Time
-from tailcut._unwrap import pack, pack_labels, unwrap, wrapped
+from tailcut._unwrap import Nested, pack_labels, wrapped
+
+Served = Dataset | Mix | Nested
 
 
-def served(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Dataset | Mix, LoaderOptions]:
-    """The data inside `dataset`, and the options that a public call's arguments give for it."""
-    mix = dataset if isinstance(dataset, Mix) else wrapped(dataset, Mix)
-    data, subset = unwrap(dataset) if mix is None else (mix, None)
+def look_into(dataset: Any) -> Mix | Nested:
+    mix: Mix | None = dataset if isinstance(dataset, Mix) else wrapped(dataset, Mix)
+    return Nested.of(dataset) if mix is None else mix
+
+
+def served(inside: Mix | Nested, arguments: Mapping[str, Any]) -> tuple[Served, LoaderOptions]:
+    """The data, and the options that a public call's arguments give for it."""
+    data, subset = (inside.single() if isinstance(inside, Nested) else None) or (inside, None)
     get, order, shuffle = arguments.__getitem__, arguments["order"], arguments["shuffle"]
     deadline = options.given("deadline", get("deadline"))
     if get("partition") == "node" and order is not None:
@@ -50,7 +56,7 @@ def served(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Dataset | Mix, L
         window_bytes=options.setting("window_bytes", options.size, get("window_bytes")),
         lookahead=options.setting("lookahead", options.seconds, get("lookahead")),
         epochs=options.maybe_count("epochs", get("epochs")),
-        subset=options.maybe(pack, subset),
+        subset=subset,
         labels=options.maybe(pack_labels, get("labels")),
         ledger=options.maybe(options.local, get("ledger")),
         replay=options.maybe(options.local, get("replay")),
@@ -60,16 +66,21 @@ def served(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Dataset | Mix, L
     return data, given
 
 
-def is_a_stream(data: Dataset | Mix, given: LoaderOptions) -> bool:
+def is_a_stream(data: Served, given: LoaderOptions) -> bool:
     """Whether its epochs are stretches of a stream."""
     return isinstance(data, Mix) or (given.lanes, given.samples) != (None, None)
 
 
-def datasets(data: Dataset | Mix) -> list[Dataset]:
+def datasets(data: Served) -> list[Dataset]:
+    if isinstance(data, Nested):
+        return data.datasets
     return [inner for inner, _ in data._unwrapped] if isinstance(data, Mix) else [data]
 
 
-def start(data: Dataset | Mix, settings: LoaderOptions, states: list[str]) -> _native.Loader:
+def start(data: Served, settings: LoaderOptions, states: list[str]) -> _native.Loader:
+    if isinstance(data, Nested):
+        nested = [it._handle.get() for it in data.datasets], data.nest
+        return _native.Loader(nested, settings, states)
     return _native.Loader(
         data._open() if isinstance(data, Mix) else data._handle.get(), settings, states
     )
@@ -85,7 +96,7 @@ def process_group() -> tuple[int, int] | None:
 class Serving:
     """The methods that a sampler and a loader share."""
 
-    _data: Dataset | Mix
+    _data: Served
 
     def _loader(self) -> _native.Loader:
         raise NotImplementedError
@@ -110,7 +121,7 @@ class Serving:
         With `positions`, for this rank's part of so many of the stream's: from `start`, or else
         from where it stands.
         """
-        name = "the mixture" if isinstance(self._data, Mix) else self._data.root
+        name = "the mixture" if isinstance(self._data, Mix) else datasets(self._data)[0].root
         if positions is None:
             if start is not None:
                 raise ValueError("start= says where the positions begin; give their number too")

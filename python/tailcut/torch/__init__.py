@@ -1,7 +1,8 @@
 """tailcut for PyTorch.
 
 `Sampler` stands where ``DistributedSampler`` stood, and `ImageFolder` where torchvision's did.
-`prepare` is for Accelerate, and `StorageWriter` and `StorageReader` for
+`BatchSampler` reads ahead for batches of your own. `adopt` is for the Hugging Face `Trainer`,
+`prepare` for Accelerate, `CheckpointIO` for Lightning, and `StorageWriter` and `StorageReader` for
 ``torch.distributed.checkpoint``.
 
 >>> import pathlib, tempfile, torch, tailcut.torch
@@ -29,8 +30,11 @@
 import typing as _typing
 
 from tailcut.torch._accelerate import prepare
+from tailcut.torch._batch_sampler import BatchSampler
+from tailcut.torch._checkpoint_io import CheckpointIO
 from tailcut.torch._image_folder import ImageFolder
 from tailcut.torch._sampler import Sampler
+from tailcut.torch._trainer import adopt
 
 if _typing.TYPE_CHECKING:
     from tailcut.torch._checkpoint import StorageReader, StorageWriter
@@ -48,4 +52,13 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__all__ = ["ImageFolder", "Sampler", "StorageReader", "StorageWriter", "prepare"]
+__all__ = [
+    "BatchSampler",
+    "CheckpointIO",
+    "ImageFolder",
+    "Sampler",
+    "StorageReader",
+    "StorageWriter",
+    "adopt",
+    "prepare",
+]

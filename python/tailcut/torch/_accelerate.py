@@ -32,7 +32,7 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     sampler = sampler_of(loader)
     if not isinstance(sampler, Sampler):
         raise TypeError("this loader has no tailcut.torch.Sampler; use accelerator.prepare")
-    sampler._share.accelerates = _data_parallel_shard(accelerator)
+    sampler._share.accelerates = data_parallel_shard(accelerator)
     # skip_first_batches can be called with no state at all.
     sampler._share.resumes_by_count = not accelerator.use_stateful_dataloader
     prepared = prepare_data_loader(
@@ -59,7 +59,7 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     return accelerator.prepare_data_loader(prepared)
 
 
-def _data_parallel_shard(accelerator: Any) -> Shard:
+def data_parallel_shard(accelerator: Any) -> Shard:
     """As Accelerate would shard any other loader."""
     from accelerate.data_loader import prepare_data_loader
 
@@ -100,8 +100,8 @@ class _Checkpointer:
     def load(self, _models: Any, folder: str) -> None:
         prepared = self._prepared()
         if self._path(folder) is not None:
-            state = self._read(folder) or {}
-            _restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
+            state = read_states(self._accelerator(), lambda rank: self._path(folder, rank)) or {}
+            restore(sampler_of(prepared), state, prepared.use_stateful_dataloader)
 
     def state_dict(self) -> State:
         prepared = self._prepared()
@@ -116,24 +116,9 @@ class _Checkpointer:
         prepared = self._prepared()
         state = dict(state)
         if (samplers := state.pop("tailcut", None)) is not None:
-            _restore(sampler_of(prepared), samplers, is_stateful=True)
+            restore(sampler_of(prepared), samplers, is_stateful=True)
         prepared.base_dataloader.load_state_dict(state)
         prepared.dl_state_dict = state
-
-    def _read(self, folder: str) -> State | None:
-        """This rank's state, or all that there are if the job had another size."""
-        first = _json(self._path(folder, 0))
-        if first is None:
-            return None
-        size = next((int(key.rpartition("-")[2]) for key in states.by_rank(first)), 1)
-        accelerator = self._accelerator()
-        wanted = [accelerator.process_index] if size == accelerator.num_processes else range(size)
-        for rank in wanted:
-            state, key = _json(self._path(folder, rank)), states.rank_key(rank, size)
-            # A file may be left from an earlier save to the same folder.
-            if state and key in state and states.position(state) == states.position(first):
-                first[key] = state[key]
-        return first
 
     def _path(self, folder: str, rank: int | None = None) -> Path | None:
         accelerator = self._accelerator()
@@ -144,7 +129,21 @@ class _Checkpointer:
         return None
 
 
-def _restore(sampler: Sampler, state: State, is_stateful: bool) -> None:
+def read_states(accelerator: Any, path_of: Callable[[int], Path | None]) -> State | None:
+    """From the ranks' files: this rank's state, or every rank's if the job had another size."""
+    first = _json(path_of(0))
+    if first is None:
+        return None
+    size = next((int(key.rpartition("-")[2]) for key in states.by_rank(first)), 1)
+    for rank in [accelerator.process_index] if size == accelerator.num_processes else range(size):
+        state, key = _json(path_of(rank)), states.rank_key(rank, size)
+        # A file may be left from an earlier save to the same folder.
+        if state and key in state and states.position(state) == states.position(first):
+            first[key] = state[key]
+    return first
+
+
+def restore(sampler: Sampler, state: State, is_stateful: bool) -> None:
     """``load_state`` moves only a stateful loader within its epoch."""
     sampler._epoch_was_set, sampler._counter, sampler._recorded = False, None, state
     if not state:

@@ -18,6 +18,7 @@ ACCELERATE_SAVER = re.compile(r"accelerate\.checkpointing")
 DCP_LOADER = re.compile(r"torch\.distributed\.checkpoint\.state_dict_loader")
 FABRIC = re.compile(r"lightning[._]fabric\.fabric")
 FABRIC_LOADER = re.compile(r"lightning[._]fabric\.wrappers")
+HF_TRAINER = re.compile(r"transformers\.trainer")
 TRAINER = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.trainer\.trainer")
 
 

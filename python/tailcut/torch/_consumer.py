@@ -8,8 +8,11 @@ from typing import Any
 
 from tailcut import _native
 from tailcut._dataset import Dataset
+from tailcut._unwrap import reads_whole_samples
 from tailcut.torch import _callers as callers
+from tailcut.torch._order import DrawnBatches
 from tailcut.torch._state import State
+from tailcut.torch._timing import Steps
 
 _PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
 _DRAWING = ("_next_index", "__init__", "_reset", "load_state_dict", "_restore_main_state")
@@ -19,7 +22,11 @@ class Consumer:
     """One pass of a loader, which it does not keep alive."""
 
     def __init__(self, iterator: Any, sampler: object) -> None:
-        _check_not_bypassed(iterator._dataset)
+        dataset = iterator._dataset
+        _check_not_bypassed(dataset)
+        self.reads_whole_samples = reads_whole_samples(dataset)
+        self.samples = len(dataset) if isinstance(dataset, Sized) else None
+        self.steps = iterator._tailcut_steps = Steps()
         # The count must outlive an iterator that `break` has dropped, but its workers must not.
         self._fields: Mapping[str, Any] = vars(iterator)
         self._iterator = weakref.ref(iterator, self._keep_counts)
@@ -39,7 +46,7 @@ class Consumer:
         self.in_order: bool = getattr(iterator, "_in_order", True)
         self.batch_size = batch_size(batcher, sampler) if self.in_order else None
         """None unless the batches that come out are equal runs of the sampler's order."""
-        self.drawing = _drawing(loader, batcher)
+        self.drawing = _drawing(loader, None if batcher is sampler else batcher)
         """Samples in a batch, and how many it draws before the training gets them."""
         saves_the_sampler = batcher is sampler or hasattr(batches, "state_dict")
         saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
@@ -49,7 +56,7 @@ class Consumer:
         """It has a state, but resumes from that by drawing batches again."""
         iterator._tailcut_ended, iterator._tailcut_fetched = False, 0
         iterator._next_data = callers.Method(_next_data, iterator)
-        if self.batch_size is None and hasattr(iterator, "_dataset_fetcher"):
+        if hasattr(iterator, "_dataset_fetcher"):
             iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
 
     @staticmethod
@@ -110,6 +117,7 @@ class Consumer:
             self._loader()._initial_iter_for_state_dict = False
 
     def _keep_counts(self, _: object) -> None:
+        self.steps.end()
         self._fields = {k: v for k, v in self._fields.items() if isinstance(v, int)}
 
 
@@ -120,6 +128,8 @@ class Pass:
     epoch: int
     indices: _native.Indices
     consumer: Consumer | None
+    batches: DrawnBatches | None = None
+    """What the indices stand for, in a `BatchSampler`."""
     drawn: int = 0
     exhausted: bool = False
     origin: State | None = None
@@ -187,7 +197,7 @@ def sampler_of(loader: Any) -> Any:
     """Through any batch samplers."""
     found: Any = getattr(loader, "batch_sampler", None)
     found = getattr(loader, "sampler", None) if found is None else found
-    while hasattr(found, "sampler"):
+    while getattr(found, "sampler", found) is not found:
         found = found.sampler
     return found
 
@@ -208,17 +218,24 @@ def is_unordered() -> bool:
 
 
 def _next_data(iterator: Any) -> Any:
+    iterator._tailcut_steps.ask()
     try:
-        return type(iterator)._next_data(iterator)
+        batch = type(iterator)._next_data(iterator)
     except StopIteration:
         iterator._tailcut_ended = True
+        iterator._tailcut_steps.end()
         raise
+    iterator._tailcut_steps.get()
+    return batch
 
 
 def _fetch(iterator: Any, batch: Any) -> Any:
     fetcher = iterator._dataset_fetcher
     iterator._tailcut_fetched += len(batch) if isinstance(batch, Sized) else 1
-    return type(fetcher).fetch(fetcher, batch)
+    fetched = type(fetcher).fetch(fetcher, batch)
+    # The call for the first batch was under way before it could be watched.
+    iterator._tailcut_steps.get()
+    return fetched
 
 
 def _check_not_bypassed(dataset: Any) -> None:

@@ -14,7 +14,7 @@ import torch.utils.data
 
 from tailcut._dataset import Dataset, Which
 from tailcut._messages import name_sample
-from tailcut._native import is_url, printable
+from tailcut._native import printable
 from tailcut._options import PathLike, Time, absolute
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -46,12 +46,15 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         allow_empty: bool = False,
         **options: Any,
     ) -> None:
+        if os.fspath(root).lower().endswith(".zip") and not os.path.isdir(root):
+            raise ValueError(
+                "ImageFolder takes a folder; open a zip archive as a tailcut.Dataset, and take "
+                "each class from its sample's key"
+            )
         super().__init__(root, transform=transform, format="files", **options)
         self.target_transform = target_transform
         self.loader = loader
         self.extensions = None if is_valid_file else _EXTENSIONS
-        # `root` may be spelled otherwise, as through a link. A URL may hold a secret.
-        self._given_root = self.root if is_url(os.fspath(root)) else absolute(root)
         self._keyed = options.get("keys") is not None
 
         self.classes, self.class_to_idx = self.find_classes(self.root)
@@ -126,12 +129,12 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         return len(self._indices if (listed := self._listed) is None else listed)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._position_of(key) is not None
+        return isinstance(key, str | os.PathLike) and self._position_of(key) is not None
 
     def keys(self) -> Iterator[str]:
         return map(self._key, self._subset())
 
-    def index(self, key: str) -> int:
+    def index(self, key: PathLike) -> int:
         position = self._position_of(key)
         if position is None:
             raise KeyError(printable(f"{key!r} in {self.root} is not an image of a class"))
@@ -192,7 +195,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         index_of = self._handle.inherited.index_of
         if text.startswith(prefix) and (index := index_of(text[len(prefix) :])) is not None:
             return index
-        for root in (prefix, f"{self._given_root}/"):
+        for root in (prefix, f"{self._given_root or self.root}/"):
             if (whole := absolute(text)).startswith(root):
                 with suppress(KeyError):
                     return super().index(whole[len(root) :])
@@ -201,9 +204,9 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
             + "; open a root that holds it"
         )
 
-    def _position_of(self, key: str) -> int | None:
+    def _position_of(self, key: PathLike) -> int | None:
         """The first sample with this key."""
-        located = self._handle.inherited.index_of(key)
+        located = self._index_of(key)
         if located is None:
             return None
         nth = bisect_left(self._by_index, located, key=self._indices.__getitem__)
@@ -217,13 +220,13 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         return None
 
     def _locate(self, which: Which) -> int:
-        position = self.index(which) if isinstance(which, str) else operator.index(which)
+        position = self._position(which)
         listed = self._listed
         return self._indices[position] if listed is None else self._find(listed[position][0])
 
     def _finish(self, sample: dict[str, Any], which: Which) -> Any:
         # One file may be listed under two targets, so only a stand-in is looked up by its key.
-        asked = self.index(which) if isinstance(which, str) else operator.index(which)
+        asked = self._position(which)
         position = self._position_of(sample["__key__"]) if "__instead_of__" in sample else asked
         if position is None:
             return self[which]

@@ -1,10 +1,26 @@
 """Draws an epoch's order from another sampler, in a way that a resume can repeat."""
 
+from array import array
 from typing import Any
 
 import torch
 
 from tailcut._unwrap import pack
+
+END_OF_BATCH = (1 << 64) - 1
+"""Follows each batch of an order that is in batches."""
+
+
+class DrawnBatches:
+    """Those of a packed order, by their numbers."""
+
+    def __init__(self, order: bytes) -> None:
+        self._order = memoryview(order).cast("Q")
+        self._starts = array("Q", [0])
+        self._starts.extend(at + 1 for at, it in enumerate(self._order) if it == END_OF_BATCH)
+
+    def __getitem__(self, number: int) -> list[int]:
+        return self._order[self._starts[number] : self._starts[number + 1] - 1].tolist()
 
 
 def draw(order: Any, randomness: str | None) -> tuple[bytes, str]:

@@ -8,11 +8,9 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from tailcut import _native
-from tailcut._dataset import Dataset
 from tailcut._handles import this_process
-from tailcut._mix import Mix
 from tailcut._options import LoaderOptions
-from tailcut._served import process_group, start
+from tailcut._served import Served, process_group, start
 from tailcut.torch import _callers as callers
 from tailcut.torch import _state as states
 from tailcut.torch._consumer import Pass, PassCounter, restored_loop, restores_finished_loop
@@ -32,13 +30,15 @@ class Running:
 
     def stop(self) -> None:
         if self.last is not None:
+            if self.last.consumer is not None:
+                self.last.consumer.steps.end()
             self.last.indices.stop()
 
 
 class ResumableSampler(DistributedSampler[int]):
     """The part of `Sampler` that the code for trainers moves. Pickles name its attributes."""
 
-    def __init__(self, data: Dataset | Mix, share: Share, order: Iterable[int] | None) -> None:
+    def __init__(self, data: Served, share: Share, order: Iterable[int] | None) -> None:
         # DistributedSampler's own would insist on a process group, which Lightning starts later.
         self.epoch = 0
         self._data, self._share, self._order = data, share, order
@@ -233,7 +233,9 @@ class ResumableSampler(DistributedSampler[int]):
         settings = self._share.settings()
         if running and running.last is not None and not process_group():
             # A group that has gone leaves the rank as it was.
-            settings = replace(running.settings, on_late=settings.on_late)
+            settings = replace(
+                running.settings, on_late=settings.on_late, opens_files=settings.opens_files
+            )
         if running and running.settings == settings:
             return running
         if running:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from tailcut import _native
 from tailcut import _options as options
 from tailcut._options import PathLike, Size, Time
-from tailcut._served import Serving, datasets, is_a_stream, served
+from tailcut._served import Serving, datasets, is_a_stream, look_into, served
+from tailcut._unwrap import Nested, watch_indices
 from tailcut.torch import _agreement as agreement
 from tailcut.torch import _callers as callers
 from tailcut.torch import _lightning as lightning
@@ -21,7 +22,7 @@ from tailcut.torch._consumer import (
     is_unordered,
     restores_finished_loop,
 )
-from tailcut.torch._order import draw
+from tailcut.torch._order import DrawnBatches, draw
 from tailcut.torch._resume import ResumableSampler
 from tailcut.torch._share import Share
 from tailcut.torch._timing import Timed
@@ -37,7 +38,8 @@ class Sampler(ResumableSampler, Serving):
     The dataset stays exact, so labels stay right with any dataset class.
 
     Args:
-        dataset: A `tailcut.Dataset`, a `Subset` of one, or a `tailcut.Mix`.
+        dataset: A `tailcut.Mix`, or any nest of `Subset`, `ConcatDataset` and `StackDataset` over
+            tailcut's datasets. For a class of your own, select what each of its items reads.
         num_replicas, rank: By default the trainer's, else the process group's or the launcher's.
         shuffle: True or ``"full"``; ``"blocks"`` for shards that far outgrow the cache; False.
         seed: The same on every rank.
@@ -65,10 +67,13 @@ class Sampler(ResumableSampler, Serving):
         window, window_bytes: The bounds on reading into memory, by default 4,096 and 256 MiB.
         lookahead: How far beyond that to read onto the disk, in the training's time. The default
             is two minutes, and 0 turns it off.
-        ledger: A file to append every swap and replacement to, and the steps that are `timed`.
+        ledger: A file to append every swap and replacement to, and the times of the steps.
             ``{rank}`` stands for the rank.
         replay: A ledger whose order is to be served again.
     """
+
+    _in_batches = False
+    _is_timed_by_the_script = False
 
     def __init__(
         self,
@@ -102,7 +107,12 @@ class Sampler(ResumableSampler, Serving):
         ledger: PathLike | None = None,
         replay: PathLike | None = None,
     ) -> None:
-        data, given = served(dataset, locals())
+        inside = look_into(dataset)
+        data, given = served(inside, locals())
+        given = replace(given, in_batches=self._in_batches)
+        if isinstance(inside, Nested):
+            given = replace(given, opens_files=inside.has_selection)
+            watch_indices(dataset, inside)
         scratch = None
         for each in datasets(data):
             scratch = each._handle.ensure_shared_cache(scratch)
@@ -158,7 +168,7 @@ class Sampler(ResumableSampler, Serving):
         self._pass_awaited = True
         return self._pass()
 
-    def _pass(self) -> Iterator[int]:
+    def _pass(self) -> Iterator[Any]:
         with lightning.clear_fetcher_on_error():
             begun = self._prepare()
         if begun is None:
@@ -166,13 +176,13 @@ class Sampler(ResumableSampler, Serving):
         this, check, discarded = begun
         try:
             # Nothing reads these.
-            yield from repeat(0, discarded)
+            yield from repeat([0] if self._in_batches else 0, discarded)
             for index in this.indices:
                 self._pass_awaited = False
                 if check is not None and check.pending:
                     check.poll()
                 this.drawn += 1
-                yield index
+                yield index if this.batches is None else this.batches[index]
             this.exhausted = True
             if check is not None:
                 check.poll(now=True)
@@ -216,6 +226,10 @@ class Sampler(ResumableSampler, Serving):
         drawing = consumer.drawing if consumer else None
         indices = running.loader.epoch(self.epoch, order, resumes, skip, drawing)
         running.last = Pass(self.epoch, indices, consumer)
+        if order is not None and self._in_batches:
+            running.last.batches = DrawnBatches(order)
+        if consumer is not None and not (self._is_timed_by_the_script or running.settings.eval):
+            consumer.steps.enter_in(running.loader)
         self._loaded, self._pass_awaited = [], False
         self._gatherer.forget()
         return running.last, check
@@ -242,9 +256,10 @@ class Sampler(ResumableSampler, Serving):
     def timed(self, loader: Iterable[_Batch]) -> Timed[_Batch]:
         """`loader`, with each step's wait and length entered in the ledger and the metrics.
 
-        A `DataLoader` asks for indices ahead of the training, so the sampler cannot see these by
-        itself. Write ``for batch in sampler.timed(loader)``.
+        A `DataLoader` is timed without this. For one of another kind, one behind a prefetcher, or
+        an evaluation's, write ``for batch in sampler.timed(loader)``.
         """
+        self._is_timed_by_the_script = True
         return Timed(loader, self._loader)
 
     def _loader(self) -> _native.Loader:
@@ -271,6 +286,15 @@ class Sampler(ResumableSampler, Serving):
                 f"the dataset has {count} samples, and had {share.samples} when the sampler was "
                 "made; make the sampler after editing it"
             )
+        if consumer is not None:
+            if consumer.reads_whole_samples:
+                share.options = replace(share.options, opens_files=False)
+            if consumer.samples not in (None, count):
+                share.warn_once(
+                    "the loader's dataset has %d items and the sampler's has %d; give the sampler "
+                    "data.select(keys), with a key for each item",
+                    *(consumer.samples, count),
+                )
         loader = callers.instance("DataLoaderAdapter", callers.ACCELERATE_LOADERS)
         if loader is not None and share.accelerates is None:
             shards = callers.is_a("DataLoaderDispatcher", loader) or (

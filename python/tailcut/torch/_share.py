@@ -62,7 +62,7 @@ class Share:
         if on_late is None:
             by_count = self.resumes_by_count and self.options.max_replace is None
             waits = not self.reorders or by_count or self._may_have_peers(world_size)
-            on_late = "wait" if waits else "replace"
+            on_late = "wait" if waits else "swap" if self.options.in_batches else "replace"
         elif on_late in ("swap", "replace") and self._has_model_peers():
             on_late = "wait"
         return replace(self.options, rank=rank, world_size=world_size, on_late=on_late)
@@ -70,7 +70,9 @@ class Share:
     def settings_to_check(self) -> LoaderOptions:
         """With no ledger, and no rank but one that was given."""
         rank, world_size = self.shard() if self.is_given else (0, 1)
-        checked = replace(self.options, ledger=None, rank=rank, world_size=world_size)
+        checked = replace(
+            self.options, ledger=None, opens_files=False, rank=rank, world_size=world_size
+        )
         if world_size == 1 and checked.partition == "node" and checked.ranks_per_node != 0:
             return replace(checked, ranks_per_node=1)
         return checked
@@ -101,7 +103,9 @@ class Share:
         whole = self._dealt() % settings.world_size
         has_stretches = settings.shuffle == "blocks" and not (settings.lanes or settings.samples)
         by_stride = not has_stretches and settings.partition == "none"
-        pads = whole and by_stride and not (settings.eval or settings.drop_last)
+        pads = (
+            whole and by_stride and not (settings.eval or settings.drop_last or settings.in_batches)
+        )
         return range(whole, settings.world_size) if pads else range(0)
 
     def describe(self, loader: _native.Loader) -> None:
