@@ -49,6 +49,14 @@ def outside_the_checkout(folder, monkeypatch):
 
 
 @pytest.fixture
+def bucket(folder, monkeypatch):
+    """A store of the files in `folder`."""
+    with Store(folder) as store:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", store.endpoint)
+        yield store
+
+
+@pytest.fixture
 def start():
     """Starts a `Child`, which does not outlive the test."""
     children = []

@@ -168,7 +168,8 @@ impl Report {
         if self.runs.len() > 1 {
             let (run, runs) = (self.run, self.runs.len());
             notes.push(format!(
-                "This is run {run} of the {runs} in the ledgers. --run chooses another."
+                "This is run {run} of the {runs} in the ledgers. {} chooses another.",
+                crate::message::spelling::option("run")
             ));
         }
         if mixed {

@@ -72,7 +72,7 @@ fn a_wrong_value_is_named_with_its_option() {
         ("--deadline soon", &["--deadline", "soon"]),
         ("--on-late skip", &["--on-late", "wait, swap, replace"]),
         ("--engine lmdb", &["--engine", "sled or rocksdb"]),
-        ("--format zip", &["--format", "auto, files"]),
+        ("--format rar", &["--format", "auto, files"]),
         ("--include [", &["include pattern"]),
         ("--batch-size 0", &["batch size is 0"]),
         ("--epochs 0", &["epochs is 0"]),

@@ -424,3 +424,16 @@ fn delete_takes_a_copy_or_a_damaged_checkpoint_but_no_link() {
     user.run("checkpoint put run 3 one --keep 1").succeeds();
     assert_eq!(listed(&user, "run"), "3:committed");
 }
+
+#[test]
+fn fetch_of_a_committed_checkpoint_gives_just_its_files() {
+    let user = User::new();
+    for (folder, size) in [("old", 10), ("new", 5000)] {
+        let saved = state(&user, folder, size);
+        user.run(&format!("checkpoint put {RUN} step-1 {folder} --overwrite")).succeeds();
+        let fetched = user.json(&format!("fetch {RUN}/step-1 --cache-dir reader"));
+        assert_eq!(state_in(fetched["path"].as_str().unwrap().as_ref()), saved);
+    }
+    let part = user.json(&format!("fetch {RUN}/step-1 --include *.pt --cache-dir reader"));
+    assert_eq!(part["files"], 1);
+}

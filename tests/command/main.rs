@@ -4,6 +4,7 @@
 mod support;
 
 mod bad_input;
+mod bottlenecks;
 mod capacity;
 mod checkpoint_costs;
 #[cfg(target_os = "linux")]
@@ -38,6 +39,7 @@ mod manifests;
 #[cfg(feature = "prometheus")]
 mod metrics;
 mod mirrors;
+mod nested_folders;
 mod output;
 mod partition;
 mod report;

@@ -63,6 +63,53 @@ fn a_rank_whose_port_is_taken_serves_its_counts_on_loopback_at_another() {
 }
 
 #[test]
+fn gauges_name_each_dataset_and_show_reads_in_flight() {
+    let user = User::new();
+    let keys = user.upload(20, 50);
+    user.folder("other", 3, 10);
+    user.run("warm other --cache-size 64MiB").succeeds();
+    user.hold(&keys[17..]);
+    let options = "--shuffle none --batch-size 4 --hedge-budget 0 --timeout 10m --metrics 0";
+    let running = user.start(&format!("epoch {TRAIN} {options}"));
+    let address = endpoint(&running);
+    eventually("the gauges are served", || {
+        let page = scrape(address);
+        let value = |name: &str, label: &str| {
+            let is_it = |line: &&str| {
+                line.starts_with(&format!("tailcut_{name}{{")) && line.contains(label)
+            };
+            page.lines()
+                .find(is_it)
+                .map_or(-1.0, |it| it.rsplit(' ').next().unwrap().parse().unwrap())
+        };
+        value("reads_in_flight", TRAIN) == 3.0
+            && value("dataset_samples_total", TRAIN) == 16.0
+            && value("dataset_store_read_bytes_total", TRAIN) == 850.0
+            && value("cache_capacity_bytes", ".cache") == f64::from(64 << 20)
+            && value("cache_evicted_bytes_total", ".cache") == 0.0
+            && value("dataset_cache_bytes", "/other") > 0.0
+            && value("dataset_last_used_seconds", "/other") > 1.7e9
+            && value("cache_bytes", ".cache") > value("dataset_cache_bytes", "/other")
+    });
+    user.hold(&[]);
+    running.finish().succeeds();
+}
+
+#[test]
+fn a_checkpoint_is_pending_until_it_is_committed() {
+    let user = User::new();
+    user.write("model.pt", "weights");
+    user.run("checkpoint put s3://bucket/run step-1 model.pt --no-wait").succeeds();
+    assert!(user.run("status").succeeds().stdout.contains("1 checkpoint to be uploaded"));
+    user.proxy.change(|faults| faults.silent = true);
+    let running = user.start("checkpoint flush s3://bucket/run --timeout 10m --metrics 0");
+    let address = endpoint(&running);
+    let is_it =
+        |line: &str| line.starts_with("tailcut_checkpoints_pending{") && line.ends_with(" 1");
+    eventually("it is counted", || scrape(address).lines().any(is_it));
+}
+
+#[test]
 #[cfg(feature = "group")]
 #[ignore = "needs Valkey; run scripts/test"]
 fn hits_and_misses_of_the_group_are_counted() {

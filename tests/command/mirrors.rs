@@ -67,7 +67,8 @@ fn a_copy_with_other_versions_serves_listings_manifests_key_lists_and_warm() {
         assert_eq!(epoch(&user, &format!("{dataset} --mirror copy"), &keys), [0, 30]);
     }
     for mirror in ["copy", "copy/class1"] {
-        let got = user.run(&format!("get {TRAIN}/class1 0001.bin --mirror {mirror}")).succeeds();
+        let line = format!("get {TRAIN}/class1 0001.bin --mirror {mirror} --cache-size 0");
+        let got = user.run(&line).succeeds();
         assert!(got.bytes == bytes_of("class1/0001.bin", 300));
     }
     let warmed = user.with("TAILCUT_MIRROR", "copy").json(&format!("warm {TRAIN}"));

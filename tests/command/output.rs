@@ -129,3 +129,11 @@ fn credentials_reach_neither_the_output_nor_the_files() {
         );
     }
 }
+
+#[test]
+fn get_of_a_row_without_a_field_prints_all_of_it() {
+    let user = User::new();
+    user.write("rows.csv", "id,label\n7,cat\n");
+    assert_eq!(user.json("get rows.csv --index 0"), serde_json::json!({"id": "7", "label": "cat"}));
+    assert_eq!(user.run("get rows.csv --index 0 --field label").succeeds().stdout, "cat");
+}

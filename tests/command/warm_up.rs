@@ -159,3 +159,38 @@ fn a_deleted_shard_is_not_asked_for_once_for_each_sample() {
         assert!(user.proxy.gets() < 100, "{command}: {}", user.proxy.gets());
     }
 }
+
+/// Two datasets of 4.7 MiB each.
+fn with_two_datasets() -> User {
+    let user = User::new();
+    user.upload(150, 32 << 10);
+    user.folder("other", 150, 32 << 10);
+    user
+}
+
+#[test]
+fn warming_says_which_dataset_made_room() {
+    let user = with_two_datasets();
+    assert_eq!(user.json(&format!("{WARM} --cache-size 8MiB"))["evicted"], serde_json::json!([]));
+    let warmed = user.run("warm other --json").warns(&["evicted", TRAIN, "--cache-size"]).json();
+    assert_fields!(warmed, resident: 150);
+    let (evicted, status) = (&warmed["evicted"][0], user.json("status"));
+    let datasets = status["datasets"].as_array().unwrap();
+    let train = datasets.iter().find(|it| it["name"] == evicted["name"]).unwrap();
+    assert!(number(&evicted["bytes"]) > 1 << 20, "{warmed}");
+    assert_fields!(train, bytes: evicted["left"], evicted_bytes: status["evicted_bytes"]);
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    assert!(datasets.iter().all(|it| now.abs_diff(number(&it["last_used"])) < 3600), "{status}");
+}
+
+#[test]
+fn several_datasets_are_warmed_and_checked_as_one() {
+    let user = with_two_datasets();
+    let short = user.run(&format!("{WARM} other --cache-size 8MiB --json")).warns(&[]).json();
+    assert_fields!(short, samples: 300, complete: false, full: true);
+    assert_fields!(short["datasets"][0], resident: 150);
+    let checked = user.run(&format!("{WARM} other --check --json")).fails(1, &["other"]).json();
+    assert_eq!(checked["datasets"], short["datasets"]);
+    assert_fields!(user.json(&format!("{WARM} other --cache-size 32MiB")), resident: 300);
+    assert_fields!(user.json(&format!("{WARM} other --check")), complete: true);
+}

@@ -208,7 +208,7 @@ def _parse_path(
 
 def _resume_start(
     plugin: CheckpointIO, theirs: Any, connector: Any, path: Any = None, *rest: Any, **named: Any
-) -> Any:
+) -> None:
     trainer = connector.trainer
     if kind := next((it for it in _SAVE_BY_THEMSELVES if callers.is_a(it, trainer.strategy)), None):
         raise TypeError(
@@ -224,7 +224,24 @@ def _resume_start(
     if isinstance(path, _Last):
         last = plugin._last(trainer) if trainer.is_global_zero else None
         path = trainer.strategy.broadcast(last) or path.find_locally()
-    return theirs(connector, path, *rest, **named)
+    theirs(connector, path, *rest, **named)
+    if path and plugin._is_stored(path):
+        for saver in trainer.checkpoint_callbacks:
+            state = connector._loaded_checkpoint.get("callbacks", {}).get(saver.state_key, {})
+            if state.get("dirpath") and getattr(saver, "dirpath", None):
+                _move(state, str(saver.dirpath))
+
+
+def _move(state: dict[str, Any], folder: str) -> None:
+    """Or a `ModelCheckpoint` with another folder than the last run's would disown its saves."""
+
+    def moved(path: str) -> str:
+        return path and os.path.join(folder, _name(path))
+
+    state["dirpath"] = folder
+    for name in ("best_model_path", "kth_best_model_path", "last_model_path"):
+        state[name] = moved(state.get(name, ""))
+    state["best_k_models"] = {moved(it): to for it, to in state.get("best_k_models", {}).items()}
 
 
 def _file_exists(

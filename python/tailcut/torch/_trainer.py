@@ -44,7 +44,10 @@ def adopt(
     from transformers import TrainerCallback
 
     if train_data is not None or theirs.train_dataset is not None:
-        look_into(theirs.train_dataset if train_data is None else train_data)
+        try:
+            look_into(theirs.train_dataset if train_data is None else train_data)
+        except TypeError as error:
+            raise TypeError(f"{error}; adopt takes that as train_data=") from None
     theirs._tailcut = _Adoption(train_data, eval_data, options)
     theirs._get_dataloader = callers.Method(_get_dataloader, theirs)
     theirs._save_checkpoint = callers.Method(_save_checkpoint, theirs)

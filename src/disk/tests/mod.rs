@@ -488,8 +488,8 @@ fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
 fn a_disk_that_others_have_filled_is_a_warning_and_a_full_cache_is_none(engine: Engine) {
     for (capacity, is_filled) in [(MIB, false), (MIB, true), (u64::MAX >> 8, true)] {
         let place = TestFolder::new(engine);
-        let mut tier = place.open(capacity);
-        let before = &mut Arc::get_mut(&mut tier).unwrap().disk_before;
+        let mut tier = Arc::into_inner(place.open(capacity)).unwrap();
+        let before = &mut tier.disk_before;
         before.available += before.total * u64::from(is_filled);
         tier.warn_if_filled();
         assert_eq!(tier.warned_of_writes.load(Ordering::Relaxed), capacity > MIB);

@@ -132,6 +132,22 @@ fn a_name_is_told_through_its_compression_and_its_shard_number() {
 
 #[test]
 #[rustfmt::skip]
+fn zip_archives_are_opened_unless_each_is_a_sample() {
+    check(&[
+        ("pets.zip", "", "zip *"),
+        ("{train,val}2017.zip annotations.zip README.md", "", "zip annotations.zip {train,val}2017.zip"),
+        ("{a,b}.zip:2M labels.csv", "", "zip {a,b}.zip"),
+        ("{000..099}.zip:40M", "", "zip *"),
+        ("{000..099}.zip", "", "files *"),
+        ("{000..099}.zip", "zip", "zip *"),
+        ("{000..099}.jpg extra.zip", "", "files *"),
+        ("pets.zip", "files", "files *"),
+        ("pets.zip", "keys", "files *"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
 fn shards_are_chosen_over_what_lies_beside_them() {
     check(&[
         ("{0..3}.tar:1M README.md {0..3}.json", "", "webdataset {0..3}.tar"),

@@ -125,7 +125,7 @@ fn list(entry: &ZipFileEntry<'_>) -> Result<Option<(String, Listed)>> {
         return refuse("an encrypted member", "without a password");
     }
     if entry.is_symlink() {
-        return refuse("a link", "without \"zip --symlinks\"");
+        return refuse("a link", "with files in place of links");
     }
     let is_deflated = entry.compression() == CompressionMethod::DEFLATE;
     if !is_deflated && entry.compression() != CompressionMethod::STORE {

@@ -10,7 +10,7 @@ const CHOICES: [(&str, &str); 6] = [
     ("engine", "sled rocksdb"),
     (
         "format",
-        "auto files webdataset tfrecord ffrecord arrow parquet mds jsonl csv text npy tokens",
+        "auto files webdataset tfrecord ffrecord arrow parquet mds jsonl csv text npy tokens zip",
     ),
     ("on-late", "wait swap replace"),
     ("partition", "node none"),

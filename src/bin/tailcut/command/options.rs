@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, global = true, env = "TAILCUT_ENGINE")]
     pub engine: Option<Engine>,
     /// How objects hold samples: auto, files, webdataset, tfrecord, ffrecord, arrow, parquet, mds,
-    /// jsonl, csv, text, npy or tokens [default: auto]
+    /// jsonl, csv, text, npy, tokens or zip [default: auto]
     #[arg(long, global = true, env = "TAILCUT_FORMAT", value_parser = format)]
     format: Option<OrAuto<Format>>,
     /// Read only these columns, or these members of a WebDataset's samples

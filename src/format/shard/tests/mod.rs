@@ -9,6 +9,7 @@ mod seeds;
 mod text;
 mod tokens;
 mod webdataset;
+mod zip;
 
 use std::{cell::Cell, io::Write};
 
@@ -178,7 +179,7 @@ fn a_format_is_spelt_the_same_everywhere() {
         assert_eq!(serde_json::to_value(format).unwrap(), format.to_string());
         assert_eq!(Format::ALL[format as usize].0, format);
     }
-    assert_refused("zip".parse::<Format>(), "webdataset, tfrecord");
+    assert_refused("rar".parse::<Format>(), "webdataset, tfrecord");
 }
 
 #[test]

@@ -24,6 +24,7 @@ fn the_seeds_of_the_row_formats_pass() {
     let archives = and_compressed(archive(&["a.jpg", "a.cls", "b.jpg"]));
     try_seeds(Format::WebDataset, archives.into_iter().chain([with_long_names]));
     try_seeds(Format::TfRecord, and_compressed(tfrecord(&RECORDS)));
+    try_seeds(Format::Zip, [false, true].map(|zip64| super::zip::zip(&super::zip::PETS, zip64)));
     try_seeds(Format::FfRecord, [ffrecord(&RECORDS)]);
     try_seeds(Format::JsonLines, and_compressed("\u{feff}{\"a\":1}\r\n\n[2]\n\"3\"".into()));
     try_seeds(
