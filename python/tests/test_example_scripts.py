@@ -80,22 +80,26 @@ def test_speech_gets_every_batch_whole_while_one_of_them_is_late(folder, bucket,
     assert "epoch 1: loss" in capsys.readouterr().out
 
 
-def test_video_fetches_under_twice_what_the_decoder_asks_for(folder, bucket, monkeypatch, capsys):
+def test_video_fetches_under_twice_what_the_decoder_asks_for(folder, bucket, start, capsys):
     write_videos(folder / "videos", 4, seconds=24)
-    url, asked, opened = bucket.url(folder / "videos"), [], tailcut.Dataset.open
-    with monkeypatch.context() as patch:
-        patch.setenv("TAILCUT_HEDGE_BUDGET", "0")
-        patch.setattr(tailcut.Dataset, "open", lambda *given: Counted(opened(*given), asked))
+    url = bucket.url(folder / "videos")
+
+    # In a child, since a process that has decoded cannot fork workers that do.
+    def decode():
+        asked, opened = [], tailcut.Dataset.open
+        os.environ["TAILCUT_HEDGE_BUDGET"] = "0"
+        tailcut.Dataset.open = lambda *given: Counted(opened(*given), asked)
         loader = example("video").load(url)
         torch.manual_seed(0)
         clips = [loader.dataset[index] for index in loader.sampler]
-    fetched = sum(read.size for read in bucket.take_reads())
-    assert fetched < 2 * distinct_bytes(asked) + 4 * (64 << 10)
-    assert fetched < (folder / "videos/0.mp4").stat().st_size
+        plain = example("video", plain=True).Clips(folder / "videos")
+        torch.manual_seed(0)
+        assert all(torch.equal(clip, plain[0]) for clip in clips)
+        return distinct_bytes(asked)
 
-    plain = example("video", plain=True).Clips(folder / "videos")
-    torch.manual_seed(0)
-    assert all(torch.equal(clip, plain[0]) for clip in clips)
+    asked, fetched = start(decode).result(), sum(read.size for read in bucket.take_reads())
+    assert fetched < 2 * asked + 4 * (64 << 10)
+    assert fetched < (folder / "videos/0.mp4").stat().st_size
     example("video").main(url)
     assert "epoch 1: loss" in capsys.readouterr().out
 

@@ -66,7 +66,7 @@ def test_a_sampler_reads_just_what_any_nest_of_two_datasets_holds(store):
     chosen = [draw.choices(range(400), k=30) for _ in range(3)]
     stack = StackDataset(x=a.select(chosen[0]), y=Subset(b, chosen[1]), label=list(range(30)))
     nest = Subset(ConcatDataset([stack, b.select(chosen[2])]), range(10, 50))
-    shares = [list(Sampler(nest, 2, rank, on_late="wait")) for rank in range(2)]
+    shares = [list(Sampler(nest, 2, rank, on_late="swap")) for rank in range(2)]
     assert sorted(chain(*shares)) == list(range(40))
     wanted = [set(chosen[0][10:]), {*chosen[1][10:], *chosen[2][:20]}]
     assert [set(it.reads()) for it in stores] == wanted

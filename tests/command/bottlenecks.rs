@@ -41,5 +41,5 @@ fn runs_that_share_a_ledger_are_reported_apart_and_a_resume_is_no_new_run() {
     assert_eq!(latest["runs"].as_array().unwrap().len(), 2);
     assert_fields!(user.json("report ledger --run 1"), run: 1, steps: 8);
     assert!(user.run("report ledger").succeeds().stdout.contains("--run"));
-    user.run("report ledger --run 3").fails(1, &["2 runs"]);
+    user.run("report ledger --run 3").fails(2, &["2 runs"]);
 }

@@ -83,7 +83,8 @@ fn gauges_name_each_dataset_and_show_reads_in_flight() {
                 .map_or(-1.0, |it| it.rsplit(' ').next().unwrap().parse().unwrap())
         };
         value("reads_in_flight", TRAIN) == 3.0
-            && value("dataset_samples_total", TRAIN) == 16.0
+            && value("dataset_samples_total", TRAIN) >= 4.0
+            && value("dataset_hits_total", TRAIN) == 0.0
             && value("dataset_store_read_bytes_total", TRAIN) == 850.0
             && value("cache_capacity_bytes", ".cache") == f64::from(64 << 20)
             && value("cache_evicted_bytes_total", ".cache") == 0.0

@@ -136,7 +136,7 @@ pub(super) fn take(
     declared: Option<card::Splits>,
 ) -> Outcome<()> {
     let request = folder.inputs.request;
-    let is_whole = format == Format::Files || folder.inputs.listing.is_none();
+    let is_whole = matches!(format, Format::Files | Format::Zip) || folder.inputs.listing.is_none();
     if is_whole && request.one_split().is_none() {
         return Ok(());
     }

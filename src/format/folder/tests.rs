@@ -136,6 +136,7 @@ fn zip_archives_are_opened_unless_each_is_a_sample() {
     check(&[
         ("pets.zip", "", "zip *"),
         ("{train,val}2017.zip annotations.zip README.md", "", "zip annotations.zip {train,val}2017.zip"),
+        ("{train,val}2017.zip", "split=val", "zip val2017.zip"),
         ("{a,b}.zip:2M labels.csv", "", "zip {a,b}.zip"),
         ("{000..099}.zip:40M", "", "zip *"),
         ("{000..099}.zip", "", "files *"),

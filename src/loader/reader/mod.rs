@@ -202,7 +202,10 @@ impl EpochReader {
                     (std::mem::take(untold), [("dataset", fetcher.store.name())]);
                 fetcher.store.limiter.update(|limiter| limiter.took(samples, now));
                 meters::DATASET_SAMPLES.with(&labels).add(samples);
-                meters::DATASET_HITS.with(&labels).add(hits);
+                let meter = meters::DATASET_HITS.with(&labels);
+                // Or a share of no hits would be missing, and not zero.
+                meter.absolute(0);
+                meter.add(hits);
             }
             self.measure_at = now + MEASURE_EVERY;
             self.lead.time(driver)
