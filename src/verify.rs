@@ -29,7 +29,7 @@ impl Cache {
         let store = match dataset {
             Some(dataset) => match self.samples_of(dataset, files.checked > 0).await? {
                 None => return Ok(files),
-                store => store,
+                Some((store, _)) => Some(store),
             },
             None => None,
         };

@@ -4,6 +4,7 @@ import io
 import json
 import operator
 import os
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
@@ -325,10 +326,10 @@ class Dataset:
         native, text = self._handle.inherited, os.fspath(key)
         if (index := native.index_of(text)) is not None:
             return index
-        roots = [self.root, *filter(None, [self._given_root])]
+        keys = list(spellings(text, [self.root, *filter(None, [self._given_root])]))
         if self.format == "zip":
-            roots.append(f"{self.root}/{self._key(0).partition('#')[0]}")
-        found = map(native.index_of, spellings(text, roots))
+            keys += [re.sub(r"(?i)(?<=\.zip)/", "#", key, count=1) for key in keys]
+        found = map(native.index_of, keys)
         return next((index for index in found if index is not None), None)
 
     def _to_read(self, which: Which) -> int:

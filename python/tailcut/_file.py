@@ -67,8 +67,9 @@ class LargeFile(io.BufferedIOBase):
             parts.append(part)
         return b"".join(parts)
 
-    def read1(self, size: int = -1) -> bytes:
-        part = self._file().read_at(self._at, _PEEK if size < 0 else min(size, self._size))
+    def read1(self, size: int | None = -1) -> bytes:
+        count = _PEEK if size is None or size < 0 else min(size, self._size)
+        part = self._file().read_at(self._at, count)
         self._at += len(part)
         return part
 

@@ -15,7 +15,7 @@ Finish = Callable[[Any, int], Any]
 
 _WAY_OUT = (
     "give the sampler data.select(keys) with the key that each item reads, or a StackDataset of "
-    "one for each file of an item"
+    "one for each file of an item; for a Subset, give it Subset(that, subset.indices)"
 )
 
 
@@ -88,7 +88,7 @@ class Nested:
         if (inside := wrapped(dataset, kinds)) is not None:
             return self._walk(inside)
         raise TypeError(
-            f"the sampler cannot tell which samples a {type(dataset).__name__} reads; {_WAY_OUT}"
+            f"the sampler cannot tell which samples {type(dataset).__name__} reads; {_WAY_OUT}"
         )
 
 

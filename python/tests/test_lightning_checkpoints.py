@@ -60,16 +60,34 @@ def test_last_resumes_on_a_new_node_and_keeps_what_one_run_would(store, proxy, s
     assert names(proxy.url) == kept
 
     new.validate(dataloaders=loader_of(data, shuffle=False), ckpt_path="best", verbose=False)
-    name = f"epoch=0-{kept[-1]}"
-    saved = torch.load(tailcut.fetch(f"{proxy.url}/{name}") / name)
+    saved = torch.load(new.strategy.checkpoint_io.fetch(new.checkpoint_callback.best_model_path))
     assert f"step={saved['global_step']}.ckpt" == kept[-1]
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_only_dirpath_stands_for_the_store(proxy, folder, is_local):
+    url, data = str(folder / "store") if is_local else proxy.url, torch.arange(COUNT)
+    loader = torch.utils.data.DataLoader(data, BATCH)
+    first = trainer(url, "node", monitor="score", filename="best/{step}")
+    first.fit(Scored(), loader)
+    first.save_checkpoint("export/step=20.ckpt")
+    assert names(url) == ["best-step=20.ckpt"]
+    load = first.strategy.load_checkpoint
+    assert load("export/step=20.ckpt")["global_step"] == STEPS
+    assert load("best-step=20.ckpt")["global_step"] == 20
+    with pytest.raises(FileNotFoundError):
+        load("mistyped/best-step=20.ckpt")
+
+    other = trainer(f"{url}-other", "node")
+    other.fit(resumed := Model(), loader, ckpt_path=f"{url}/best-step=20.ckpt")
+    assert (len(resumed.seen), names(f"{url}-other")) == (20 * BATCH, ["step=40.ckpt"])
 
 
 def test_fabric_saves_and_loads_through_the_plugin(proxy):
     for node, weight in (("old", 7), ("new", 0)):
         plugin = CheckpointIO(proxy.url, cache_dir=node)
         fabric, state = lightning.Fabric(plugins=plugin), {"weight": weight}
-        (fabric.save if weight else fabric.load)("state.ckpt", state)
+        (fabric.save if weight else fabric.load)(f"{proxy.url}/state.ckpt", state)
         plugin.checkpoints.wait()
         assert state == {"weight": 7}
 

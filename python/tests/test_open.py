@@ -113,6 +113,26 @@ def test_a_large_file_that_was_warmed_or_changed_gives_its_present_bytes(bucket)
     assert fetched(bucket) == 0
 
 
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_warmed_file_is_read_by_range_and_no_damage_is_served(bucket, cache_dir, packing):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    data = opened(bucket, {"a.bin": LARGE}, packing)
+    data.warm()
+    assert data.open("a.bin").read() == LARGE
+    before, file = bytes_read(), data.open("a.bin")
+    file.seek(5 * MIB)
+    assert file.read1(None).startswith(LARGE[5 * MIB :][:99])
+    assert bytes_read() - before < MIB
+
+    segment = max(cache_dir.glob("data/*.segment"), key=lambda path: path.stat().st_size)
+    with open(segment, "r+b") as damaged:
+        damaged.seek(7 * MIB)
+        damaged.write(b"damage")
+    assert data.open("a.bin").read() == LARGE
+
+
 def test_an_open_file_goes_on_in_a_child_and_from_a_pickle(bucket, start):
     file = opened(bucket, {"a.bin": LARGE}).open("a.bin")
     file.seek(MIB)
@@ -152,6 +172,8 @@ def test_a_name_that_two_archives_have_is_asked_for_with_its_archive(folder):
             archive.writestr("list.txt", split)
     data = tailcut.Dataset(folder / "coco")
     assert data.open("val2017/1.jpg").read() == data.open("val2017.zip#list.txt").read() == b"val"
+    assert data.open(folder / "coco/val2017.zip/list.txt").read() == b"val"
+    assert folder / "coco/train2017.zip/val2017/1.jpg" not in data
     with pytest.raises(KeyError, match=r"train2017\.zip#list\.txt"):
         data["list.txt"]
 

@@ -7,7 +7,7 @@ import pytest
 import tailcut
 import torch
 from loading import SHORT, release_and_cache, with_late
-from processes import command_json
+from processes import command_json, eventually
 from ranks import is_whole
 from tailcut.torch import Sampler, adopt
 from transformers import Trainer, TrainingArguments
@@ -126,6 +126,15 @@ def test_predictions_of_two_ranks_are_read_ahead_and_come_once_and_in_order(stor
     assert all('"tail":"keep"' in Path(f"{rank}.jsonl").read_text() for rank in range(2))
 
 
+def test_each_of_several_evaluation_sets_is_described_by_its_name(store):
+    files = tailcut.Dataset((objects := store.objects(40)).url)
+    trainer, rows = trainer_of(None), [{"labels": 0}] * 8
+    trainer.eval_dataset = {"a": rows, "b": list(rows)}
+    adopt(trainer, eval_data={"a": files.select([3] * 8), "b": files.select([5] * 8)})
+    assert {"eval_a_loss", "eval_b_loss"} <= trainer.evaluate().keys()
+    eventually(lambda: set(objects.reads()) == {3, 5})
+
+
 def test_a_class_of_ones_own_is_described_and_its_steps_are_timed(store):
     files = tailcut.Dataset(store.objects(2 * COUNT).url)
 
@@ -141,6 +150,8 @@ def test_a_class_of_ones_own_is_described_and_its_steps_are_timed(store):
 
     with pytest.raises(TypeError, match="train_data="):
         adopt(trainer_of(Even()))
+    with pytest.raises(ValueError, match="train_data has 2 items"):
+        train(adopt(trainer_of(Even()), train_data=files.select([0, 2])))
     described = {"train_data": files.select(range(0, 2 * COUNT, 2)), "ledger": "ledger"}
     assert are_two_epochs(train(adopt(trainer_of(Even(), save_steps=99), **described)))
     report = command_json("report", "ledger")

@@ -28,8 +28,9 @@ impl Cache {
         let fetched = self.with_tier(evict_fetched).await?;
         let store = self.samples_of(dataset.as_ref(), fetched.is_some()).await?;
         let samples = self.with_tier(move |tier| {
-            let Some(store) = store else { return Ok(0) };
-            let shared = tier.evict_from_relatives(&store, &Reading::of_chunks(CHUNK))?;
+            let Some((store, is_all_meant)) = store else { return Ok(0) };
+            let chunks = Reading::of_chunks(CHUNK);
+            let shared = if is_all_meant { tier.evict_from_relatives(&store, &chunks)? } else { 0 };
             Ok(shared + tier.evict(Some(&store))?)
         });
         Ok(samples.await? + fetched.unwrap_or(0))
@@ -41,31 +42,34 @@ impl Cache {
         self.with_tier(|tier| Ok(tier.evict_bundles(None)?.unwrap_or(0) + tier.evict(None)?)).await
     }
 
-    /// The name under which the samples at `dataset` are cached, if it can have any.
+    /// The name under which the samples at `dataset` are cached, if it can have any, and whether that
+    /// names no more than `dataset` does: a shard or a pattern goes by its folder.
     pub(crate) async fn samples_of(
         &self,
         dataset: &OsStr,
         is_fetched: bool,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<(String, bool)>> {
         Ok(match is_fetched {
             // Then it is no manifest or shard, and the store need not be asked.
-            true => {
-                locate(dataset).and_then(|url| Ok(self.open_source(&url)?.name().to_owned())).ok()
-            }
+            true => locate(dataset)
+                .and_then(|url| Ok(self.open_source(&url)?.name().to_owned()))
+                .ok()
+                .map(|name| (name, true)),
             false => Some(self.store_of(dataset).await?),
         })
     }
 
-    async fn store_of(&self, dataset: &OsStr) -> Result<String> {
+    async fn store_of(&self, dataset: &OsStr) -> Result<(String, bool)> {
         let known = self.status().await?.datasets;
         let is_known = |name: &str| known.iter().any(|dataset| dataset.name == name);
         if let Some(name) = dataset.to_str().filter(|name| is_known(name)) {
-            return Ok(name.to_owned());
+            return Ok((name.to_owned(), true));
         }
         let location = resolve::folder_of(dataset)?;
-        let name = self.open_source(&location)?.name().to_owned();
-        if is_known(&name) || !resolve::may_be_a_file(&location) {
-            return Ok(name);
+        let is_no_pattern = locate(dataset).is_ok_and(|it| it.as_str() == location.as_str());
+        let named = (self.open_source(&location)?.name().to_owned(), is_no_pattern);
+        if is_known(&named.0) || !resolve::may_be_a_file(&location) {
+            return Ok(named);
         }
         let (context, parent) = (self.0.context.clone(), location.split_last());
         let root = match spawn(async move {
@@ -81,6 +85,6 @@ impl Cache {
             Err(error) if error.kind() == crate::ErrorKind::NotFound => None,
             Err(error) => return Err(error),
         };
-        root.map_or(Ok(name), |root| Ok(self.open_source(&root)?.name().to_owned()))
+        root.map_or(Ok(named), |root| Ok((self.open_source(&root)?.name().to_owned(), false)))
     }
 }

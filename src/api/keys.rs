@@ -31,7 +31,11 @@ impl Dataset {
         };
         let alike = |index: u64| {
             let other = self.key(index).filter(|other| stem(other) == stem(key))?;
-            let shared = other.bytes().rev().zip(key.bytes().rev()).take_while(|(a, b)| a == b);
+            let shared = other
+                .bytes()
+                .rev()
+                .zip(key.bytes().rev())
+                .take_while(|(a, b)| a.eq_ignore_ascii_case(b));
             Some((shared.count(), std::cmp::Reverse(index)))
         };
         let is_an_archive = |key: String| format_of(&key) == Some(Format::Zip);
@@ -47,6 +51,11 @@ impl Dataset {
                     option("format").choice("zip")
                 )
             }
+            None if self.format() == Format::Zip => format!(
+                "its keys are members of its archives, like {}; for a file that lies beside those, fetch it, or open the folder with {}",
+                quoted(0),
+                option("format").choice("files")
+            ),
             None => format!("\"tailcut ls\" shows its keys, which are like {}", quoted(0)),
         }
     }

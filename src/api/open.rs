@@ -7,6 +7,7 @@ use bytes::{Buf, Bytes};
 use super::{Dataset, dataset::Inner};
 use crate::{
     Error, Format, Result,
+    disk::ChunkedRecord,
     format::{
         folder::names::is_decoded_whole,
         shard::zip,
@@ -19,7 +20,7 @@ use crate::{
 
 /// The most that one read returns.
 const MAX_READ: u64 = 64 << 20;
-/// A large file that is cached whole is read whole, as its checksum covers all of it, up to this size.
+/// No larger sample can be read ahead whole.
 const MAX_WHOLE: u64 = 1 << 30;
 
 /// The dataset of another's chunks, and some of that one's samples with the chunk that each starts in.
@@ -28,8 +29,9 @@ pub(crate) type FirstChunks = (Dataset, Vec<(u64, u64)>);
 /// A sample's bytes, of which only a part may be in memory.
 pub struct OpenFile {
     len: u64,
-    /// Unless it is all `held`.
+    /// Neither, if it is all `held`.
     chunks: Option<Chunks>,
+    cached: Option<Cached>,
     /// Runs of its object that follow each other, and where the first starts.
     held: (u64, Vec<Bytes>),
     run: SequentialRun,
@@ -42,6 +44,13 @@ struct Chunks {
     all: Range<u64>,
     /// Where it starts in that: in a zip archive, after its header.
     start: u64,
+}
+
+/// A large sample that is cached whole.
+struct Cached {
+    record: Arc<ChunkedRecord>,
+    data: Dataset,
+    index: u64,
 }
 
 /// A sample that is read in chunks.
@@ -61,18 +70,22 @@ impl Dataset {
                 self.format()
             )));
         }
-        let (fetcher, size) = (self.fetcher(), self.file_size(index));
-        let whole = |bytes: Bytes| OpenFile {
-            len: bytes.len() as u64,
-            chunks: None,
-            held: (0, vec![bytes]),
-            run: SequentialRun::default(),
-        };
-        if size.is_none_or(|size| size <= MAX_WHOLE)
-            && let Some(bytes) = fetcher.local_apart(index).await
-        {
-            return Ok(whole(bytes));
+        let fetcher = self.fetcher();
+        let size = self.file_size(index).or_else(|| fetcher.resident(index));
+        if size.is_none_or(|size| size <= LARGE) || is_decoded_whole(&fetcher.spot(index)?.key()) {
+            if let Some(bytes) = fetcher.local_apart(index).await {
+                return Ok(OpenFile::whole(bytes));
+            }
+        } else if let Some(record) = fetcher.local_in_chunks(index).await {
+            let (len, record) = (record.len(), Arc::new(record));
+            let cached = Some(Cached { record, data: self.clone(), index });
+            return Ok(OpenFile { len, cached, ..OpenFile::whole(Bytes::new()) });
         }
+        self.open_uncached(index).await
+    }
+
+    async fn open_uncached(&self, index: u64) -> Result<OpenFile> {
+        let (fetcher, size, whole) = (self.fetcher(), self.file_size(index), OpenFile::whole);
         let chunks = if size.is_none_or(|size| size > LARGE) { self.chunks().await? } else { None };
         let large = |data: Dataset| Some((self.large(&data.fetcher().manifest, index)?, data));
         let Some((Large { chunks: all, len, header }, data)) = chunks.and_then(large) else {
@@ -169,6 +182,11 @@ impl Dataset {
 }
 
 impl OpenFile {
+    fn whole(bytes: Bytes) -> Self {
+        let (len, run) = (bytes.len() as u64, SequentialRun::default());
+        Self { len, chunks: None, cached: None, held: (0, vec![bytes]), run }
+    }
+
     /// Its length.
     pub fn size(&self) -> u64 {
         self.len
@@ -176,18 +194,25 @@ impl OpenFile {
 
     /// So many bytes from `offset` on, in pieces: fewer at its end, and 64 MiB at most unless it is whole.
     pub async fn read_at(&mut self, offset: u64, count: u64) -> Result<Vec<Bytes>> {
-        let most = if self.chunks.is_none() { count } else { count.min(MAX_READ) };
+        let is_whole = self.chunks.is_none() && self.cached.is_none();
+        let most = if is_whole { count } else { count.min(MAX_READ) };
         let (start, count) = (offset.min(self.len), most.min(self.len.saturating_sub(offset)));
         let base = self.chunks.as_ref().map_or(0, |chunks| chunks.start);
         let wanted = base + start..base + start + count;
         let until = self.run.read(wanted.clone()).min(base + self.len);
         let held =
             self.held.0..self.held.0 + self.held.1.iter().map(|it| it.len() as u64).sum::<u64>();
-        if let Some(Chunks { data, all, .. }) = &self.chunks
-            && count > 0
-            && (wanted.start < held.start || held.end < wanted.end)
-        {
-            let chunks = wanted.start / CHUNK..until.div_ceil(CHUNK);
+        let is_lacking = count > 0 && (wanted.start < held.start || held.end < wanted.end);
+        let chunks = wanted.start / CHUNK..until.div_ceil(CHUNK);
+        if let Some(Cached { record, data, index }) = self.cached.as_ref().filter(|_| is_lacking) {
+            let (record, at) = (record.clone(), chunks.start * CHUNK);
+            let read = data.fetcher().disk.read(until - at, move || record.read(chunks));
+            let Some(bytes) = read.await.flatten() else {
+                *self = Box::pin(data.open_uncached(*index)).await?;
+                return Box::pin(self.read_at(offset, count)).await;
+            };
+            self.held = (at, vec![bytes]);
+        } else if let Some(Chunks { data, all, .. }) = self.chunks.as_ref().filter(|_| is_lacking) {
             let indices: Vec<u64> =
                 chunks.clone().map(|nth| all.start + nth).filter(|it| all.contains(it)).collect();
             let read = data.get_many(&indices).await?;

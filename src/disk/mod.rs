@@ -7,6 +7,7 @@
 
 mod bundle;
 mod catalogue;
+mod chunked_record;
 mod demand;
 mod engine;
 pub(crate) mod files;
@@ -50,6 +51,7 @@ use std::{
 
 pub(crate) use self::{
     bundle::{Bundle, clear},
+    chunked_record::ChunkedRecord,
     intake::Intake,
     lead_area::{LeadArea, LeadSlot, Residence},
     owner_client::UNUSED_AFTER,

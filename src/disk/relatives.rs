@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fs::File,
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -25,6 +26,7 @@ use crate::{
 
 /// The folder is looked at no more often for datasets that are opened in a row, as a mixture's are.
 const FRESH_FOR: Duration = Duration::from_secs(1);
+const MAX_CHAIN: usize = 16;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Relative {
@@ -67,6 +69,8 @@ pub(super) struct Lenders {
     pub relatives: Vec<Relative>,
     /// By their numbers, each with its place among the relatives.
     segments: BTreeMap<u64, usize>,
+    /// As they were when it was warmed. A chain, so that a hit takes no lock.
+    later: OnceLock<Box<Lenders>>,
 }
 
 impl Lenders {
@@ -76,12 +80,23 @@ impl Lenders {
         let files = if places.is_empty() { Vec::new() } else { tier.survey().unwrap_or_default() };
         let segments = files.into_iter().filter(|name| name.kind == Kind::Segment);
         let segments = segments.filter_map(|name| Some((name.id, *places.get(&name.dataset)?)));
-        Self { own: dataset_id(store), segments: segments.collect(), relatives }
+        let (segments, later) = (segments.collect(), OnceLock::new());
+        Self { own: dataset_id(store), segments, relatives, later }
+    }
+
+    /// Returns `later` in its place, unless the chain is at its longest.
+    pub fn extend(&self, later: Self) -> Option<&Self> {
+        let last = self.chain().take(MAX_CHAIN).find(|it| it.later.get().is_none())?;
+        last.later.set(Box::new(later)).ok().and(last.later.get().map(Box::as_ref))
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |it| it.later.get().map(Box::as_ref))
     }
 
     /// `None` for one of the dataset's own.
     pub fn lender_of(&self, segment: u64) -> Option<&Relative> {
-        self.segments.get(&segment).map(|&nth| &self.relatives[nth])
+        self.chain().find_map(|it| it.segments.get(&segment).map(|&nth| &it.relatives[nth]))
     }
 
     pub fn dataset_of(&self, segment: u64) -> u64 {

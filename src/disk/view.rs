@@ -14,12 +14,12 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{
-    DiskTier, dataset_id,
+    ChunkedRecord, DiskTier, dataset_id,
     files::unix_millis,
     folder::{Kind, Name},
     owner_client::Usage,
     pins::{Pins, Unpin},
-    protocol::{Reply, Request},
+    protocol::{Reply, Request, Unseen},
     reader::{self, Miss, RecordRef},
     reindex,
     relatives::{Lenders, Relative},
@@ -92,30 +92,33 @@ pub(crate) struct View {
     since: Option<u64>,
 }
 
+/// Its name, and the slots that a sample takes. A table that notes checks has a name of its own, so
+/// that no release mistakes its slots.
+fn table_of(store: &str, manifest: &Manifest) -> (Name, u64) {
+    let (id, width) = match manifest.is_unversioned() {
+        true => (!manifest.contents(), 2),
+        false => (manifest.contents(), 1),
+    };
+    (Name { dataset: dataset_id(store), kind: Kind::Table, id }, width)
+}
+
+/// Has the owner make the table if need be, and name the segments that it has not taken in.
+fn attach(tier: &DiskTier, store: &str, manifest: &Manifest) -> Result<Vec<Unseen>, Error> {
+    let ((table, width), sample_bytes) = (table_of(store, manifest), manifest.mean_in_shards());
+    let (samples, sample_bytes) = (manifest.len() * width, sample_bytes.unwrap_or(0));
+    match tier.owner.call(Request::Attach { table, store: store.into(), samples, sample_bytes })? {
+        Reply::Attached(unseen) => Ok(unseen),
+        Reply::Full => Err(tier.folder.error(&format!("it has no room for the index of {store}"))),
+        other => Err(other.into_error()),
+    }
+}
+
 impl View {
     /// The error says why this dataset cannot be cached. The user has been warned.
     pub fn open(tier: &Arc<DiskTier>, store: &str, manifest: &Manifest) -> Result<Self, Error> {
-        let dataset = dataset_id(store);
-        // A table that notes checks has a name of its own, so that no release mistakes its slots.
-        let (id, width) = match manifest.is_unversioned() {
-            true => (!manifest.contents(), 2),
-            false => (manifest.contents(), 1),
-        };
-        let name = Name { dataset, kind: Kind::Table, id };
+        let (name @ Name { dataset, .. }, width) = table_of(store, manifest);
         let usage = tier.owner.hold(dataset, Some(name));
-        let attached = tier.owner.call(Request::Attach {
-            table: name,
-            store: store.to_owned(),
-            samples: manifest.len() * width,
-            sample_bytes: manifest.mean_in_shards().unwrap_or(0),
-        });
-        let unseen = attached.and_then(|reply| match reply {
-            Reply::Attached(unseen) => Ok(unseen),
-            Reply::Full => {
-                Err(tier.folder.error(&format!("it has no room for the index of {store}")))
-            }
-            other => Err(other.into_error()),
-        });
+        let unseen = attach(tier, store, manifest);
         // Without an owner, what is cached already can still be read.
         let Some(table) = Table::open(&tier.folder, name, manifest.len(), width, tier.reader.mmap)
         else {
@@ -133,6 +136,21 @@ impl View {
         let ((pins, unlisted, paging, since), crowded) =
             (Default::default(), table.is_shared().into());
         Ok(Self { writers, tier, table, lenders, usage, pins, unlisted, paging, crowded, since })
+    }
+
+    /// Takes in what has been cached under the folders above and below since this was opened.
+    pub fn catch_up(&self, store: &str, manifest: &Manifest) {
+        let tier = &self.tier;
+        // The owner might replace a table that was cut short.
+        if !self.table.is_shared()
+            && !tier.relatives(store, std::iter::empty()).is_empty()
+            && let Ok(unseen) = attach(tier, store, manifest)
+            && !unseen.is_empty()
+            && let Some(lenders) = self.lenders.extend(Lenders::of(tier, store, &unseen))
+        {
+            let name = table_of(store, manifest).0;
+            reindex::reindex(tier, name, &self.table, (store, lenders), manifest, unseen);
+        }
     }
 
     /// The clock by which checks are noted, which all processes of a node share.
@@ -262,6 +280,14 @@ impl View {
         let (reader, dataset) = (&self.tier.reader, self.dataset_of(listed.record.place));
         let read = reader.read_into(dataset, &listed.record, wanted, move || Some(payload));
         self.was_read(listed, read)
+    }
+
+    /// The same, to be read in parts.
+    pub fn in_chunks(&self, listed: &TableEntry, wanted: &Identity) -> Option<ChunkedRecord> {
+        let place = listed.record.place;
+        let segment = self.tier.folder.file(Name::segment(self.dataset_of(place), place.segment));
+        let open = |file| ChunkedRecord::open(&self.tier, (file, place), wanted);
+        self.was_read(listed, File::open(segment).map_or(Err(Miss::Gone), open))
     }
 
     fn was_read<T>(&self, listed: &TableEntry, result: Result<T, Miss>) -> Option<T> {
@@ -423,8 +449,10 @@ impl View {
             let (all, wasted) = counts.entry(slot.place.segment).or_default();
             (*all, *wasted) = (*all + 1, *wasted + u64::from(unwanted(index)));
         }
+        // Another folder's segment may hold much that this table knows nothing of.
+        counts.retain(|&id, _| self.lenders.lender_of(id).is_none());
         let wasted = counts.into_iter().filter(|&(_, (all, wasted))| is_wasted(wasted, all));
-        let name = |(id, _)| Name::segment(self.lenders.dataset_of(id), id);
+        let name = |(id, _)| Name::segment(self.usage.dataset, id);
         let freed = self.tier.remove(wasted.map(name).collect()).unwrap_or(0);
         self.expect_room();
         freed > 0

@@ -10,6 +10,7 @@ const TAIL: f64 = 10.0;
 /// Of one rank's run. Times are in seconds.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Symptoms {
+    pub passes: u64,
     pub seconds: f64,
     /// For batches, and for the first of each pass alone.
     pub waited: f64,

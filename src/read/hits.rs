@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::Fetcher;
 use crate::{
-    disk::{TableEntry, View},
+    disk::{ChunkedRecord, TableEntry, View},
     format::stored::manifest::Spot,
     policy::disk_health::LATE_READ,
     sys::{meters, page_cache::Reach, runtime},
@@ -55,6 +55,17 @@ impl Fetcher {
             fetcher.hits(&indices, Reach::Disk).into_iter().map(|hit| hit?.read()).collect()
         };
         self.disk.read(bytes, read).await.unwrap_or_else(|| vec![None; count])
+    }
+
+    /// A large sample that is on the disk, to be read in parts.
+    pub(crate) async fn local_in_chunks(self: &Arc<Self>, index: u64) -> Option<ChunkedRecord> {
+        let fetcher = self.may_hold(index).then(|| self.clone())?;
+        let open = move || {
+            let hit = fetcher.hits(&[index], Reach::Disk).pop()??;
+            let wanted = fetcher.identity_of((hit.view, &hit.listed), &hit.spot, "");
+            hit.view.in_chunks(&hit.listed, &wanted)
+        };
+        self.disk.read(self.size(index), open).await?
     }
 
     /// False only if the sample is not on the disk. This never waits for the disk.

@@ -36,7 +36,7 @@ pub(super) fn of(
     let (mut settings, mut advice) = match cause {
         Bottleneck::Training => (vec![], "The time went to the steps themselves.".to_owned()),
         Bottleneck::Start => {
-            let workers = last.sampler.then_some("persistent_workers");
+            let workers = (last.sampler && symptoms.passes > 1).then_some("persistent_workers");
             let keep = workers.map_or("", |_| " Give the DataLoader persistent_workers=True.");
             (Vec::from_iter(workers), format!("First batches took {}.{keep} {copies}", time(symptoms.starting)))
         }

@@ -57,7 +57,7 @@ fn seconds(micros: u64) -> f64 {
 
 impl PassSums {
     fn seconds(&self) -> f64 {
-        self.stepping.max(seconds(self.served.us))
+        if self.stepping > 0.0 { self.stepping } else { seconds(self.served.us) }
     }
 
     fn waited(&self) -> f64 {
@@ -117,6 +117,7 @@ impl EpochCollector {
         let mut ranks = BTreeMap::<u64, (Symptoms, Served, bool)>::new();
         for sums @ PassSums { served, .. } in self.passes() {
             let (symptoms, last, reads_again) = ranks.entry(served.pass.rank).or_default();
+            symptoms.passes += 1;
             symptoms.seconds += sums.seconds();
             symptoms.waited += sums.waited();
             symptoms.starting += sums.starting;

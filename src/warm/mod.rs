@@ -148,7 +148,8 @@ async fn warm(
     mut progress: impl Fn(u64) + Send + 'static,
 ) -> Result<Warmed> {
     let fetcher = data.fetcher().clone();
-    unblock(move || fetcher.view_or_reopen().map(drop).map_err(Error::clone)).await??;
+    unblock(move || fetcher.view_or_reopen().map(|_| catch_up(&fetcher)).map_err(Error::clone))
+        .await??;
     let before = data.cache().status().await;
     let room = before.as_ref().map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
     let (fetcher, wanted) = (data.fetcher().clone(), node_share.clone());
@@ -177,7 +178,16 @@ async fn warm(
 }
 
 async fn residency(data: Dataset, node_share: Option<Arc<NodeShare>>) -> Result<Warmed> {
-    unblock(move || count(data.fetcher(), node_share.as_deref(), Warmed::default())).await
+    unblock(move || {
+        catch_up(data.fetcher());
+        count(data.fetcher(), node_share.as_deref(), Warmed::default())
+    })
+    .await
+}
+
+fn catch_up(fetcher: &Fetcher) {
+    let view = fetcher.disk.view();
+    view.iter().for_each(|view| view.catch_up(fetcher.store.name(), &fetcher.manifest));
 }
 
 fn count(fetcher: &Fetcher, node_share: Option<&NodeShare>, warmed: Warmed) -> Warmed {

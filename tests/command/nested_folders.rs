@@ -69,3 +69,24 @@ fn evict_takes_what_lies_below_and_nothing_beside_it() {
         assert_eq!(user.served("served").len(), 200);
     }
 }
+
+#[test]
+fn folders_that_are_warmed_together_share_their_objects() {
+    for folders in [format!("{TRAIN} {TRAIN}/class0"), format!("{TRAIN}/class0 {TRAIN}")] {
+        let user = User::new();
+        user.upload(200, SIZE);
+        assert_fields!(user.json(&format!("warm {folders}")), resident: 250, fetched: 200);
+    }
+}
+
+#[test]
+fn evicting_a_shard_or_a_pattern_leaves_the_folders_beside_it() {
+    let user = User::new();
+    user.upload(8, 10);
+    user.store.put("a.jsonl", "{}\n");
+    for shards in ["a.jsonl", "*.jsonl", "{a,b}.jsonl"] {
+        user.run(&format!("warm {TRAIN} s3://bucket/a.jsonl")).succeeds();
+        user.run(&format!("evict s3://bucket/{shards}")).succeeds();
+        assert_eq!(resident(&user, TRAIN), 8);
+    }
+}

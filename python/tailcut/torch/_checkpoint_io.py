@@ -8,14 +8,15 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tailcut._checkpoints import Checkpoints
-from tailcut._native import is_url
+from tailcut._fetch import fetch, release
 from tailcut._options import PathLike
 from tailcut.torch import _callers as callers
 
@@ -24,13 +25,16 @@ _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "ligh
 _SAVE_BY_THEMSELVES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 # With more removals than this waiting for uploads, a save waits too.
 _MAX_REMOVALS = 64
+_OF_A_FETCH = ("cache_dir", "cache_size", "engine", "group", "timeout", "storage_options")
+_STORES = ("s3://", "s3a://", "gs://", "az://", "abfs://", "abfss://")
 
 
 class CheckpointIO:
     """A plugin through which Lightning's `ModelCheckpoint` writes back, and resumes on any node.
 
-    Each checkpoint is named after its file, such as ``last.ckpt``, and nothing is written to
-    ``dirpath``. ``fit(ckpt_path="last")`` finds the newest in the store.
+    The store stands for ``dirpath``, and each checkpoint is named after its file, such as
+    ``last.ckpt``. ``fit(ckpt_path="last")`` finds the newest there. A path that is neither in
+    ``dirpath`` nor ``STORE/NAME`` is saved and loaded as without the plugin.
 
     Args:
         store: A path, a URL, or `tailcut.Checkpoints`.
@@ -43,9 +47,11 @@ class CheckpointIO:
         self.checkpoints = (
             store if isinstance(store, Checkpoints) else Checkpoints(store, **options)
         )
+        self._options = {name: it for name, it in options.items() if name in _OF_A_FETCH}
         self._paths: dict[str, str] = {}
         """Where Lightning takes each checkpoint of this fit to be."""
         self._folders: set[str] = set()
+        """Each ``dirpath``."""
         self._names: set[str] | None = None
         self._removed: list[str] = []
         """They are deleted once those that took their place are committed."""
@@ -55,14 +61,14 @@ class CheckpointIO:
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         """Stages it, and returns while it is uploaded."""
+        if (name := self._name(path)) is None:
+            _stock().save_checkpoint(checkpoint, path, storage_options)
+            return
         if storage_options is not None:
             raise TypeError(
                 "give storage_options= to tailcut.torch.CheckpointIO, and not to the save"
             )
-        if _is_temporary(path):
-            return torch.save(checkpoint, path)
-        name = _name(path)
-        if self._paths.setdefault(name, os.path.abspath(path)) != os.path.abspath(path):
+        if self._paths.setdefault(name, _whole(path)) != _whole(path):
             raise ValueError(
                 f"{self._paths[name]} and {path} would both be the checkpoint {name} in "
                 f"{self.checkpoints.store}; give their ModelCheckpoints different file names"
@@ -78,25 +84,33 @@ class CheckpointIO:
     def load_checkpoint(
         self, path: PathLike, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> Any:
-        """The store's checkpoint of that name. Any other file is loaded as Lightning would."""
-        package = next(it for it in _PACKAGES.values() if it in sys.modules)
-        stock = import_module(f"{package}.plugins").TorchCheckpointIO()
+        """The store's checkpoint of that name, or else the file or the other store's."""
+        load = partial(_stock().load_checkpoint, map_location=map_location)
         options = {} if weights_only is None else {"weights_only": weights_only}
-        if not self._is_stored(path):
-            return stock.load_checkpoint(path, map_location, **options)
-        folder = self.checkpoints.fetch(_name(path))
+        let_go: Callable[[Path], None]
+        if (name := self._stored_name(path)) is not None:
+            found, let_go = self.checkpoints.fetch(name), self.checkpoints.release
+        elif os.fspath(path).startswith(_STORES) or os.path.isdir(Path(path, "_tailcut")):
+            found, let_go = fetch(path, **self._options), release
+        else:
+            return load(path, **options)
         try:
-            # A checkpoint that was copied to another name keeps its file's.
-            return stock.load_checkpoint(next(folder.iterdir()), map_location, **options)
+            return load(_only_file(found), **options)
         finally:
-            self.checkpoints.release(folder)
+            let_go(found)
+
+    def fetch(self, path: PathLike) -> Path:
+        """The file of a name, or of a path like ``best_model_path``, for `load_from_checkpoint`."""
+        self.checkpoints.wait()
+        return _only_file(self.checkpoints.fetch(self._name(path) or os.path.basename(path)))
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Deletes it from the store, once every checkpoint saved so far is there."""
-        if _is_temporary(path):
-            return os.remove(path)
-        self._paths.pop(_name(path), None)
-        self._removed.append(_name(path))
+        if (name := self._name(path)) is None:
+            _stock().remove_checkpoint(path)
+        else:
+            self._paths.pop(name, None)
+            self._removed.append(name)
 
     def teardown(self) -> None:
         """Waits for the uploads."""
@@ -126,21 +140,33 @@ class CheckpointIO:
             if self._names is not None:
                 self._names.discard(name)
 
-    def _has(self, path: PathLike) -> bool:
+    def _name(self, path: PathLike) -> str | None:
+        """That of the checkpoint which a path stands for, if it stands for one."""
+        whole = _whole(path)
+        # A spawned process hands its weights back to its parent in this one.
+        if whole.endswith("/.temp.ckpt"):
+            return None
+        folders = sorted({*self._folders, _whole(self.checkpoints.store)}, key=len, reverse=True)
+        below = (whole[len(it) + 1 :] for it in folders if whole.startswith(f"{it}/"))
+        # A metric's name, as in `{val/loss}`, may bring a slash.
+        return next(below, "").replace("/", "-") or None
+
+    def _has(self, name: str | None) -> bool:
         """Whether a save would replace a checkpoint."""
         if self._names is None:
             self._names = {it.name for it in self.checkpoints.list()}
-        return _name(path) in self._names and _name(path) not in self._removed
+        return name in self._names and name not in self._removed
 
-    def _is_stored(self, path: PathLike) -> bool:
+    def _stored_name(self, path: PathLike) -> str | None:
+        """A bare name will do too, unless it is a file's."""
         text = os.fspath(path)
-        if os.path.dirname(text) == self.checkpoints.store:
-            return True
-        is_elsewhere = is_url(text) or os.path.exists(text) or _is_temporary(path)
-        if is_elsewhere and os.path.dirname(os.path.abspath(text)) not in self._folders:
-            return False
+        name = self._name(path) or (None if "/" in text or os.path.exists(text) else text)
+        if name is None:
+            return None
         self.checkpoints.wait()
-        return any(it.name == _name(path) for it in self.checkpoints.list())
+        is_in_store = os.path.dirname(_whole(path)) == _whole(self.checkpoints.store)
+        is_there = is_in_store or any(it.name == name for it in self.checkpoints.list())
+        return name if is_there else None
 
     def _last(self, trainer: Any) -> str | None:
         """The newest that was saved as the last, or else the newest."""
@@ -157,13 +183,18 @@ class _Last(str):
     find_locally: Callable[[], Any]
 
 
-def _name(path: PathLike) -> str:
-    return os.path.basename(path)
+def _whole(path: PathLike) -> str:
+    return os.fspath(path).rstrip("/") if "://" in os.fspath(path) else os.path.realpath(path)
 
 
-def _is_temporary(path: PathLike) -> bool:
-    """As the weights are that a spawned process hands back to its parent."""
-    return _name(path) == ".temp.ckpt"
+def _stock() -> Any:
+    package = next(it for it in _PACKAGES.values() if it in sys.modules)
+    return import_module(f"{package}.plugins").TorchCheckpointIO()
+
+
+def _only_file(fetched: Path) -> Path:
+    """A checkpoint that was copied to another name keeps its file's."""
+    return next(fetched.iterdir()) if fetched.is_dir() else fetched
 
 
 def _redirect_looks(package: str) -> None:
@@ -216,7 +247,7 @@ def _resume_start(
             "tailcut.torch.StorageWriter"
         )
     folders = (getattr(it, "dirpath", None) for it in trainer.checkpoint_callbacks)
-    plugin._folders = {os.path.abspath(folder) for folder in folders if folder}
+    plugin._folders = {_whole(folder) for folder in folders if folder}
     if path:
         # Any node may still hold the newest one, from a job that was killed.
         plugin.checkpoints.wait()
@@ -225,7 +256,7 @@ def _resume_start(
         last = plugin._last(trainer) if trainer.is_global_zero else None
         path = trainer.strategy.broadcast(last) or path.find_locally()
     theirs(connector, path, *rest, **named)
-    if path and plugin._is_stored(path):
+    if path and plugin._stored_name(path):
         for saver in trainer.checkpoint_callbacks:
             state = connector._loaded_checkpoint.get("callbacks", {}).get(saver.state_key, {})
             if state.get("dirpath") and getattr(saver, "dirpath", None):
@@ -235,10 +266,11 @@ def _resume_start(
 def _move(state: dict[str, Any], folder: str) -> None:
     """Or a `ModelCheckpoint` with another folder than the last run's would disown its saves."""
 
-    def moved(path: str) -> str:
-        return path and os.path.join(folder, _name(path))
+    old, state["dirpath"] = str(state["dirpath"]), folder
 
-    state["dirpath"] = folder
+    def moved(path: str) -> str:
+        return folder + path[len(old) :] if path.startswith(old) else path
+
     for name in ("best_model_path", "kth_best_model_path", "last_model_path"):
         state[name] = moved(state.get(name, ""))
     state["best_k_models"] = {moved(it): to for it, to in state.get("best_k_models", {}).items()}
@@ -247,7 +279,7 @@ def _move(state: dict[str, Any], folder: str) -> None:
 def _file_exists(
     plugin: CheckpointIO, _theirs: Any, _saver: Any, path: PathLike, trainer: Any
 ) -> Any:
-    exists = trainer.is_global_zero and plugin._has(path)
+    exists = trainer.is_global_zero and plugin._has(plugin._name(path))
     return trainer.strategy.reduce_boolean_decision(exists, all=False)
 
 

@@ -31,7 +31,7 @@ def adopt(
 
     Args:
         train_data, eval_data: What the items of its datasets read, where those are of a class of
-            your own: a selection, or a `StackDataset` of several.
+            your own: a selection or a `StackDataset` of several, or for a dict a dict of those.
         options: `Sampler`'s, such as `ledger`. The seed is by default the trainer's.
     """
     theirs: Any = trainer
@@ -124,31 +124,47 @@ def _sampler(trainer: Any, dataset: Any, own: Any) -> Sampler:
         options["shuffle"] = False
     elif type(order) is not RandomSampler or order.replacement or not is_whole:
         options.update(order=_Seeded(order, adoption.options.get("seed", seed)), shard_order=True)
-    data = dataset if adoption.train_data is None else adoption.train_data
+    described = adoption.train_data
+    data = dataset if described is None else _as_long(described, dataset, "train_data")
     return Sampler(data, **{**options, **adoption.options})
 
 
 def _read_ahead_for_evaluation(trainer: Any, dataset: Any, loader: Any) -> None:
     """Its batches stay Accelerate's, so that predictions come in order and without the padding."""
     adoption = trainer._tailcut
-    is_described = adoption.eval_data is not None and dataset is trainer.eval_dataset
-    data = adoption.eval_data if is_described else dataset
+    theirs, ours = trainer.eval_dataset, adoption.eval_data
+    if isinstance(theirs, dict) and ours is not None and not isinstance(ours, dict):
+        raise TypeError("eval_dataset is a dict; give eval_data= as one with the same names")
+    pairs = [(theirs, ours)]
+    if isinstance(theirs, dict):
+        pairs = [(it, (ours or {}).get(name)) for name, it in theirs.items()]
+    described = next((data for it, data in pairs if it is dataset), None)
+    data = dataset if described is None else _as_long(described, dataset, "eval_data")
     try:
         look_into(data)
     except TypeError:
-        if is_described:
+        if described is not None:
             raise
         return
     if not callers.is_a("DataLoaderShard", loader):
         return
     batches, (rank, ranks) = loader.batch_sampler, data_parallel_shard(trainer.accelerator)
     options = {name: it for name, it in adoption.options.items() if name in _OF_EVALUATION}
-    ours = BatchSampler(data, batches, num_replicas=ranks, rank=rank, eval=True, **options)
+    ahead = BatchSampler(data, batches, num_replicas=ranks, rank=rank, eval=True, **options)
     for name in ("batch_size", "num_processes", "split_batches", "drop_last"):
         if hasattr(batches, name):
-            setattr(ours, name, getattr(batches, name))
+            setattr(ahead, name, getattr(batches, name))
     # A loader refuses another batch sampler once it is made.
-    vars(loader.base_dataloader)["batch_sampler"] = ours
+    vars(loader.base_dataloader)["batch_sampler"] = ahead
+
+
+def _as_long(data: Any, dataset: Any, name: str) -> Any:
+    if len(data) != len(dataset):
+        raise ValueError(
+            f"{name} has {len(data)} items and the trainer's dataset has {len(dataset)}; select a "
+            "key for each item"
+        )
+    return data
 
 
 def _on_train_begin(trainer: Any, args: Any, state: Any, _control: Any, **given: Any) -> None:

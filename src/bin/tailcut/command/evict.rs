@@ -49,15 +49,19 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
         }
         (Some(name), 0) if is_kept(&name) => format!("{name} could not be evicted"),
         (None, 0) => "the cache is empty already".to_owned(),
-        (Some(name), 0) => format!("{name} is not cached; \"tailcut status\" shows what is"),
+        (Some(name), 0) => format!(
+            "{name} is not cached as a dataset or a fetched file; \"tailcut status\" shows what is"
+        ),
         (name, _) => {
             // What went may be more than was named: a shard's folder, or a manifest's store.
-
-            let gone = before
-                .datasets
-                .iter()
-                .find(|old| after.datasets.iter().all(|new| new.name != old.name));
-            let name = name.map(|name| gone.map_or(name, |gone| one_line(&gone.name)));
+            let gone = before.datasets.iter().map(|old| &old.name);
+            let gone: Vec<_> =
+                gone.filter(|&old| after.datasets.iter().all(|it| it.name != *old)).collect();
+            let name = name.map(|name| match gone[..] {
+                [] => name,
+                [only] => one_line(only),
+                _ => format!("{} below {name}", words::count(gone.len() as u64, "dataset")),
+            });
             let name = name.as_deref().unwrap_or("everything");
             format!("evicted {name}, which freed {size}")
         }
