@@ -1,6 +1,6 @@
 """Measures the examples for dataset classes of one's own, and prints a Markdown table.
 
-    python benches/scripts.py [--seeds N]
+    python benches/scripts.py [--seeds N] [--sharing file_descriptor]
 
 It needs an installed release wheel, PyTorch, Pillow, soundfile and PyAV, and starts its own store
 on loopback. Each example's loader is used as it is, on an empty cache, with a sleep for each step.
@@ -92,7 +92,11 @@ def rows(root: Path, store: Store, seeds: int) -> Iterator[tuple[str, str, str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures the examples against their goals.")
     parser.add_argument("--seeds", type=int, default=3, help="runs behind each median")
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--sharing", default="file_system", help="how workers hand tensors over")
+    arguments = parser.parse_args()
+    seeds = arguments.seeds
+    # PyTorch's default, file_descriptor, opens a connection for each tensor on the training thread.
+    torch.multiprocessing.set_sharing_strategy(arguments.sharing)
     for name in list(filter(is_setting, os.environ)):
         del os.environ[name]
     with tempfile.TemporaryDirectory(dir="/dev/shm") as root, Store(Path(root)) as store:

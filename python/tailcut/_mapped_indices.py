@@ -1,6 +1,7 @@
 """Finds out that a class of the user's reads other samples than the sampler reads ahead for it."""
 
 import sys
+from collections.abc import Sized
 from types import FrameType
 from typing import Any
 
@@ -59,5 +60,5 @@ def _caller(dataset: object) -> tuple[Any, list[int]]:
             wrapper, asked = frame.f_locals.get(names[0]), frame.f_locals.get(names[1])
         frame = frame.f_back
     batch: list[Any] = asked if isinstance(asked, list) else [asked]
-    is_other = wrapper is not dataset and hasattr(wrapper, "__len__")
+    is_other = wrapper is not dataset and isinstance(wrapper, Sized)
     return (wrapper, batch) if is_other and all(type(it) is int for it in batch) else (None, [])

@@ -9,10 +9,11 @@ from typing import Any
 
 from tailcut import _native
 from tailcut import _options as options
-from tailcut._dataset import Dataset, warm_report
+from tailcut._dataset import Dataset
 from tailcut._mix import Mix
 from tailcut._options import LoaderOptions, Time
 from tailcut._unwrap import Nested, pack_labels, wrapped
+from tailcut._warming import warm_report
 
 Served = Dataset | Mix | Nested
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailcut._dataset import Dataset
+from tailcut._dataset import Dataset, Selection
 from tailcut._mapped_indices import IndexWatch
-from tailcut._selection import Selection
 
 Finish = Callable[[Any, int], Any]
 """Makes ``dataset[index]`` of the sample as it was read, and that index."""

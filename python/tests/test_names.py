@@ -11,7 +11,8 @@ import tailcut.torch
 NAMES = {
     tailcut: "Cache Checkpoint Checkpoints Dataset Draft Error Loader Mix fetch release "
     "serve_metrics",
-    tailcut.torch: "ImageFolder Sampler StorageReader StorageWriter prepare",
+    tailcut.torch: "BatchSampler CheckpointIO ImageFolder Sampler StorageReader StorageWriter "
+    "adopt prepare",
 }
 each_module = pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
 

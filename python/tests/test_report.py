@@ -7,7 +7,7 @@ import socket
 
 import pytest
 import tailcut
-from loading import loader_of, with_late
+from loading import indices, loader_of, with_late
 from processes import Child, command_json
 from tailcut.torch import Sampler
 
@@ -38,8 +38,7 @@ def test_the_report_says_what_was_not_timed_or_marked(store, folder):
     for timed, note in [(False, "No step was timed"), (True, "Compute was not marked")]:
         for rank in range(2):
             sampler = Sampler(data, 2, rank, ledger=folder / f"ledger-{timed}")
-            loader = loader_of(data, sampler)
-            assert len(list(sampler.timed(loader) if timed else loader)) == 5
+            assert len(indices(loader_of(data, sampler)) if timed else list(sampler)) == 20
         assert note in command_json("report", folder / f"ledger-{timed}")["notes"][0]
 
 
@@ -59,7 +58,7 @@ def scrape(address):
     connection.request("GET", "/metrics")
     lines = connection.getresponse().read().decode().splitlines()
     connection.close()
-    return dict(line.split() for line in lines if line.startswith("tailcut_"))
+    return dict(line.rsplit(" ", 1) for line in lines if line.startswith("tailcut_"))
 
 
 def listening_sockets():

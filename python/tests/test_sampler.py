@@ -232,7 +232,7 @@ def test_wrong_arguments_are_refused_at_once(store):
     for name in ("max_replace", "exchange", "deadline", "window", "window_bytes"):
         with pytest.raises(ValueError, match=f"{name}='200%'"):
             Sampler(data, **{name: "200%"})
-    with pytest.raises(TypeError, match=r"not a tailcut\.Dataset"):
+    with pytest.raises(TypeError, match=r"cannot tell which samples"):
         Sampler([1, 2, 3])
     with pytest.raises(ValueError, match="order"):
         list(Sampler(data, order=[4]))
