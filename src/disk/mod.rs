@@ -70,7 +70,6 @@ use self::{
     owner_server::OwnerServer,
     protocol::{CapacityRequest, History, LOCAL_VALUES, Reply, Request},
     reader::SegmentReader,
-    relatives::KnownDatasets,
     writer::SegmentWriter,
 };
 pub(crate) use crate::policy::eviction::Room;
@@ -139,6 +138,13 @@ pub(crate) struct DiskTier {
     rooted: std::sync::Once,
     warned_of_writes: AtomicBool,
     warned_of_damage: AtomicBool,
+}
+
+/// The folder's datasets, each with its name if a table says it.
+#[derive(Default)]
+struct KnownDatasets {
+    names: std::collections::BTreeMap<u64, Option<String>>,
+    seen_at: Option<Instant>,
 }
 
 impl DiskTier {

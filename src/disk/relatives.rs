@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    DiskTier, dataset_id,
+    DiskTier, KnownDatasets, dataset_id,
     folder::{Kind, Name},
     protocol::Unseen,
     reader, table,
@@ -102,13 +102,6 @@ impl Lenders {
     pub fn dataset_of(&self, segment: u64) -> u64 {
         self.lender_of(segment).map_or(self.own, |lender| lender.dataset)
     }
-}
-
-/// The folder's datasets, each with its name if a table says it.
-#[derive(Default)]
-pub(super) struct KnownDatasets {
-    names: BTreeMap<u64, Option<String>>,
-    seen_at: Option<Instant>,
 }
 
 impl DiskTier {

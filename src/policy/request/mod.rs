@@ -14,8 +14,8 @@ pub(crate) mod limiter;
 pub(crate) mod merging;
 mod outage;
 mod pacer;
-#[cfg(feature = "cloud")]
 pub(crate) mod pressure;
+#[cfg(feature = "cloud")]
 pub(crate) mod split;
 pub(crate) mod stats;
 pub(crate) mod upload;
