@@ -13,19 +13,8 @@ from pathlib import Path
 # From the top down, as ARCHITECTURE.md has them.
 ROOMS = [
     *("fuzz", "internal", "blocking", "verify", "fetch", "checkpoint", "loader", "warm"),
-    *(
-        "download",
-        "mirror",
-        "report",
-        "prometheus",
-        "api",
-        "index",
-        "read",
-        "store",
-        "group",
-        "disk",
-    ),
-    *("source", "format", "policy", "sys", "message"),
+    *("download", "mirror", "report", "prometheus", "api", "index", "read", "store", "group"),
+    *("disk", "source", "format", "policy", "sys", "message"),
 ]
 SOURCE = Path(__file__).parent.parent / "src"
 NOT_CODE = re.compile(r'//.*|r#"(?s:.*?)"#|b?\'(?:\\.|[^\'\\])\'|"(?:\\(?s:.)|[^"\\])*"')

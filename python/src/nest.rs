@@ -44,7 +44,7 @@ impl Nest {
             }
             Self::Subset { of, indices } => {
                 let whole = all(of).pop().unwrap_or(internal::Nest::Stack(Vec::new()));
-                internal::Nest::Subset(Box::new(whole), unpack(indices).into())
+                whole.subset(unpack(indices).into())
             }
             Self::Concat { summed } => internal::Nest::concat(all(summed)),
             Self::Stack { stacked } => internal::Nest::Stack(all(stacked)),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeGuard
 
 from tailcut import _native
 from tailcut import _options as options
@@ -194,7 +194,7 @@ class Dataset:
         return ConcatDataset(both)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str | os.PathLike) and self._index_of(key) is not None
+        return is_key(key) and self._index_of(key) is not None
 
     def select(self, many: Iterable[Which]) -> "Dataset":
         """A dataset of just these samples, in this order, with any repeats.
@@ -312,13 +312,13 @@ class Dataset:
 
     def _locate(self, which: Which) -> int:
         """The sample's index in the manifest."""
-        if isinstance(which, str | os.PathLike):
+        if is_key(which):
             return Dataset.index(self, which)
         return _among(self._len, which)
 
     def _position(self, which: Which) -> int:
         """Its index here, which a subclass may number otherwise."""
-        if isinstance(which, str | os.PathLike):
+        if is_key(which):
             return self.index(which)
         return _among(len(self), which)
 
@@ -373,7 +373,7 @@ class Selection(Dataset):
     def __init__(self, dataset: Dataset, many: Iterable[Which]) -> None:
         if isinstance(many, str | bytes | os.PathLike | Set):
             raise TypeError("select takes a list of keys or indices, in their order")
-        chosen = many.tolist() if hasattr(many, "tolist") else many
+        chosen = options.plain(many)
         self.dataset, self._len = dataset, dataset._len
         # An array, because a forked worker copies every page of a list whose items it touches.
         self.indices = array("Q", (self._choose(nth, which) for nth, which in enumerate(chosen)))
@@ -393,7 +393,7 @@ class Selection(Dataset):
         return list(map(self._finish_own, self.dataset.__getitems__(inner)))
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str | os.PathLike) and self._index_of(key) in self._positions
+        return is_key(key) and self._index_of(key) in self._positions
 
     def get(self, which: Which, deadline: Time | None = None) -> Any:
         return self._finish_own(self.dataset.get(self._inner(which), deadline))
@@ -444,9 +444,7 @@ class Selection(Dataset):
         return {index: position for position, index in reversed(list(enumerate(self._subset())))}
 
     def _choose(self, nth: int, which: Any) -> int:
-        if isinstance(which, bool) or not (
-            isinstance(which, str | os.PathLike) or hasattr(which, "__index__")
-        ):
+        if isinstance(which, bool) or not (is_key(which) or hasattr(which, "__index__")):
             raise TypeError(
                 f"select takes keys or indices, and its item {nth} is the {type(which).__name__} "
                 f"{which!r:.60}; leave out empty cells, and give a mask as numpy.flatnonzero(mask)"
@@ -467,7 +465,12 @@ class Selection(Dataset):
         return self.indices if inner is None else array("Q", (inner[it] for it in self.indices))
 
 
-def _among(count: int, which: SupportsIndex) -> int:
+def is_key(which: object) -> TypeGuard[PathLike]:
+    """An index is told first, since each sample asks and an abstract class is slow to."""
+    return not isinstance(which, int) and isinstance(which, str | os.PathLike)
+
+
+def _among(count: int, which: Any) -> int:
     index = operator.index(which)
     if not -count <= index < count:
         raise IndexError(f"there is no sample {index} among {count}")

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -282,3 +283,10 @@ class LoaderOptions:
     in_batches: bool = False
     opens_files: bool = False
     """The samples may be read with `Dataset.open`, and so only in part."""
+
+
+def plain(values: Any) -> Any:
+    """Tensors hash by identity, and are slow to walk."""
+    return (
+        values.tolist() if hasattr(values, "tolist") and not isinstance(values, array) else values
+    )

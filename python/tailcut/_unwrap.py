@@ -8,6 +8,7 @@ from typing import Any
 
 from tailcut._dataset import Dataset, Selection
 from tailcut._mapped_indices import IndexWatch
+from tailcut._options import plain
 
 Finish = Callable[[Any, int], Any]
 """Makes ``dataset[index]`` of the sample as it was read, and that index."""
@@ -74,17 +75,11 @@ class Nested:
         if isinstance(dataset, _torch("ConcatDataset")):
             _check_length(dataset, sum(map(len, dataset.datasets)))
             return Summed([self._walk(part) for part in dataset.datasets])
-        if isinstance(dataset, _torch("StackDataset")):
-            parts = (
-                dataset.datasets.values()
-                if isinstance(dataset.datasets, dict)
-                else dataset.datasets
-            )
-            if read := [part for part in parts if not _is_in_memory(part)]:
-                _check_length(dataset, len(read[0]))
-                return Stacked([self._walk(part) for part in read])
-        kinds = (Dataset, *map(_torch, ("Subset", "ConcatDataset", "StackDataset")))
-        if (inside := wrapped(dataset, kinds)) is not None:
+        stacked = _parts(dataset) if isinstance(dataset, _torch("StackDataset")) else []
+        if read := [part for part in stacked if not _is_in_memory(part)]:
+            _check_length(dataset, len(read[0]))
+            return Stacked([self._walk(part) for part in read])
+        if (inside := wrapped(dataset, _known_kinds())) is not None:
             return self._walk(inside)
         raise TypeError(
             f"the sampler cannot tell which samples {type(dataset).__name__} reads; {_WAY_OUT}"
@@ -102,8 +97,7 @@ def reads_whole_samples(dataset: Any) -> bool:
     """Whether its items are known to be read whole, and not through `Dataset.open`."""
     if not _has_stock_getter(dataset):
         return _is_in_memory(dataset)
-    parts = getattr(dataset, "datasets", [dataset.dataset] if hasattr(dataset, "dataset") else [])
-    return all(map(reads_whole_samples, parts.values() if isinstance(parts, dict) else parts))
+    return all(map(reads_whole_samples, _parts(dataset)))
 
 
 def watch_indices(dataset: Any, nested: Nested) -> None:
@@ -141,14 +135,20 @@ def _torch(name: str) -> Any:
     return getattr(sys.modules.get("torch.utils.data"), name, ())
 
 
+def _known_kinds() -> tuple[Any, ...]:
+    """The classes that can be seen through."""
+    return Dataset, Selection, *map(_torch, ("Subset", "ConcatDataset", "StackDataset"))
+
+
+def _parts(dataset: Any) -> Iterable[Any]:
+    """What one of those is made of."""
+    parts = getattr(dataset, "datasets", [dataset.dataset] if hasattr(dataset, "dataset") else [])
+    return parts.values() if isinstance(parts, dict) else parts
+
+
 def _has_stock_getter(dataset: Any) -> bool:
-    kinds: tuple[Any, ...] = (
-        Dataset,
-        Selection,
-        *map(_torch, ("Subset", "ConcatDataset", "StackDataset")),
-    )
     getter = getattr(type(dataset), "__getitem__", None)
-    return any(getter is kind.__getitem__ for kind in kinds if kind != ())
+    return any(getter is kind.__getitem__ for kind in _known_kinds() if kind != ())
 
 
 def _is_in_memory(part: Any) -> bool:
@@ -170,28 +170,21 @@ def _picked(of: Nest, count: int, indices: Iterable[int]) -> Picked:
     """A subset of a subset is one of the whole."""
     whole = memoryview(of.indices).cast("Q") if isinstance(of, Picked) else range(count)
     return Picked(
-        of.of if isinstance(of, Picked) else [of], pack(whole[it] for it in _plain(indices))
+        of.of if isinstance(of, Picked) else [of], pack(whole[it] for it in plain(indices))
     )
 
 
 def pack(numbers: Iterable[int]) -> bytes:
     try:
-        return array("Q", iter(_plain(numbers))).tobytes()
+        return array("Q", iter(plain(numbers))).tobytes()
     except OverflowError:
         raise ValueError("an index is negative or too large") from None
 
 
 def pack_labels(labels: Iterable[Hashable]) -> bytes:
     """Whole numbers stay what they are, for the ledger. Others are numbered as they first come."""
-    plain = list(_plain(labels))
-    if all(isinstance(label, int) and 0 <= label < 1 << 64 for label in plain):
-        return pack(plain)
+    given = list(plain(labels))
+    if all(isinstance(label, int) and 0 <= label < 1 << 64 for label in given):
+        return pack(given)
     numbers: dict[Hashable, int] = {}
-    return pack(numbers.setdefault(label, len(numbers)) for label in plain)
-
-
-def _plain(values: Any) -> Any:
-    """Tensors hash by identity, and are slow to walk."""
-    return (
-        values.tolist() if hasattr(values, "tolist") and not isinstance(values, array) else values
-    )
+    return pack(numbers.setdefault(label, len(numbers)) for label in given)

@@ -158,7 +158,7 @@ impl Cache {
         self.0.context.tier.iter().for_each(|tier| tier.abandon());
     }
 
-    pub(super) async fn with_tier<T: Send + 'static>(
+    pub(crate) async fn with_tier<T: Send + 'static>(
         &self,
         work: impl FnOnce(&DiskTier) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -60,7 +60,7 @@ impl Cache {
     }
 
     async fn store_of(&self, dataset: &OsStr) -> Result<(String, bool)> {
-        let known = self.status().await?.datasets;
+        let known = self.with_tier(DiskTier::status).await?.datasets;
         let is_known = |name: &str| known.iter().any(|dataset| dataset.name == name);
         if let Some(name) = dataset.to_str().filter(|name| is_known(name)) {
             return Ok((name.to_owned(), true));

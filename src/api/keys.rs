@@ -29,8 +29,9 @@ impl Dataset {
             let name = key.rsplit(['/', '\\', '#']).next().unwrap_or(key).trim();
             name.rsplit_once('.').map_or(name, |(stem, _)| stem).to_lowercase()
         };
+        let wanted = stem(key);
         let alike = |index: u64| {
-            let other = self.key(index).filter(|other| stem(other) == stem(key))?;
+            let other = self.key(index).filter(|other| stem(other) == wanted)?;
             let shared = other
                 .bytes()
                 .rev()

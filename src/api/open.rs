@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
 use super::{Dataset, dataset::Inner};
 use crate::{
@@ -29,28 +29,21 @@ pub(crate) type FirstChunks = (Dataset, Vec<(u64, u64)>);
 /// A sample's bytes, of which only a part may be in memory.
 pub struct OpenFile {
     len: u64,
-    /// Neither, if it is all `held`.
-    chunks: Option<Chunks>,
-    cached: Option<Cached>,
+    backing: Backing,
     /// Runs of its object that follow each other, and where the first starts.
     held: (u64, Vec<Bytes>),
     run: SequentialRun,
 }
 
-/// Where a large file lies among the chunks of a dataset's objects.
-struct Chunks {
-    data: Dataset,
-    /// Those of its object.
-    all: Range<u64>,
-    /// Where it starts in that: in a zip archive, after its header.
-    start: u64,
-}
-
-/// A large sample that is cached whole.
-struct Cached {
-    record: Arc<ChunkedRecord>,
-    data: Dataset,
-    index: u64,
+/// Where the bytes come from that are not held.
+enum Backing {
+    /// All are held.
+    Whole,
+    /// A dataset of chunks, with `all` of its object's. In that object the file begins at `start`: in a
+    /// zip archive, after its header.
+    Chunks { data: Dataset, all: Range<u64>, start: u64 },
+    /// The record of a large sample that is cached whole.
+    Cached { record: Arc<ChunkedRecord>, data: Dataset, index: u64 },
 }
 
 /// A sample that is read in chunks.
@@ -78,27 +71,28 @@ impl Dataset {
             }
         } else if let Some(record) = fetcher.local_in_chunks(index).await {
             let (len, record) = (record.len(), Arc::new(record));
-            let cached = Some(Cached { record, data: self.clone(), index });
-            return Ok(OpenFile { len, cached, ..OpenFile::whole(Bytes::new()) });
+            return Ok(OpenFile::new(len, Backing::Cached { record, data: self.clone(), index }));
         }
         self.open_uncached(index).await
     }
 
     async fn open_uncached(&self, index: u64) -> Result<OpenFile> {
-        let (fetcher, size, whole) = (self.fetcher(), self.file_size(index), OpenFile::whole);
+        let (fetcher, size) = (self.fetcher(), self.file_size(index));
         let chunks = if size.is_none_or(|size| size > LARGE) { self.chunks().await? } else { None };
         let large = |data: Dataset| Some((self.large(&data.fetcher().manifest, index)?, data));
         let Some((Large { chunks: all, len, header }, data)) = chunks.and_then(large) else {
-            return Ok(whole(fetcher.read_now(&[index]).await?.remove(0)));
+            return Ok(OpenFile::whole(fetcher.read_now(&[index]).await?.remove(0)));
         };
-        let chunks = Chunks { data, all, start: header.unwrap_or(0) };
-        let mut file = OpenFile { len, chunks: Some(chunks), ..whole(Bytes::new()) };
+        let mut file =
+            OpenFile::new(len, Backing::Chunks { data, all, start: header.unwrap_or(0) });
         if let Some(offset) = header {
             let header = file.read_at(0, zip::HEADER).await?.concat();
             let skipped = zip::header_len(offset, &header).map_err(|error| {
                 fetcher.store.about(fetcher.spot(index).map_or("", |it| it.entry.key), &error)
             })?;
-            file.chunks.iter_mut().for_each(|chunks| chunks.start += skipped);
+            if let Backing::Chunks { start, .. } = &mut file.backing {
+                *start += skipped;
+            }
         }
         Ok(file)
     }
@@ -182,9 +176,14 @@ impl Dataset {
 }
 
 impl OpenFile {
+    fn new(len: u64, backing: Backing) -> Self {
+        Self { len, backing, held: (0, Vec::new()), run: SequentialRun::default() }
+    }
+
     fn whole(bytes: Bytes) -> Self {
-        let (len, run) = (bytes.len() as u64, SequentialRun::default());
-        Self { len, chunks: None, cached: None, held: (0, vec![bytes]), run }
+        let mut file = Self::new(bytes.len() as u64, Backing::Whole);
+        file.held.1.push(bytes);
+        file
     }
 
     /// Its length.
@@ -194,37 +193,43 @@ impl OpenFile {
 
     /// So many bytes from `offset` on, in pieces: fewer at its end, and 64 MiB at most unless it is whole.
     pub async fn read_at(&mut self, offset: u64, count: u64) -> Result<Vec<Bytes>> {
-        let is_whole = self.chunks.is_none() && self.cached.is_none();
-        let most = if is_whole { count } else { count.min(MAX_READ) };
+        let (base, most) = match self.backing {
+            Backing::Whole => (0, count),
+            Backing::Chunks { start, .. } => (start, count.min(MAX_READ)),
+            Backing::Cached { .. } => (0, count.min(MAX_READ)),
+        };
         let (start, count) = (offset.min(self.len), most.min(self.len.saturating_sub(offset)));
-        let base = self.chunks.as_ref().map_or(0, |chunks| chunks.start);
         let wanted = base + start..base + start + count;
         let until = self.run.read(wanted.clone()).min(base + self.len);
         let held =
             self.held.0..self.held.0 + self.held.1.iter().map(|it| it.len() as u64).sum::<u64>();
-        let is_lacking = count > 0 && (wanted.start < held.start || held.end < wanted.end);
-        let chunks = wanted.start / CHUNK..until.div_ceil(CHUNK);
-        if let Some(Cached { record, data, index }) = self.cached.as_ref().filter(|_| is_lacking) {
-            let (record, at) = (record.clone(), chunks.start * CHUNK);
-            let read = data.fetcher().disk.read(until - at, move || record.read(chunks));
-            let Some(bytes) = read.await.flatten() else {
-                *self = Box::pin(data.open_uncached(*index)).await?;
-                return Box::pin(self.read_at(offset, count)).await;
-            };
-            self.held = (at, vec![bytes]);
-        } else if let Some(Chunks { data, all, .. }) = self.chunks.as_ref().filter(|_| is_lacking) {
-            let indices: Vec<u64> =
-                chunks.clone().map(|nth| all.start + nth).filter(|it| all.contains(it)).collect();
-            let read = data.get_many(&indices).await?;
-            self.held = (chunks.start * CHUNK, read.iter().map(|it| it.data().clone()).collect());
+        if count > 0 && (wanted.start < held.start || held.end < wanted.end) {
+            let chunks = wanted.start / CHUNK..until.div_ceil(CHUNK);
+            let at = chunks.start * CHUNK;
+            match &self.backing {
+                Backing::Whole => {}
+                Backing::Chunks { data, all, .. } => {
+                    let indices = chunks.map(|nth| all.start + nth).filter(|it| all.contains(it));
+                    let read = data.get_many(&Vec::from_iter(indices)).await?;
+                    self.held = (at, read.iter().map(|it| it.data().clone()).collect());
+                }
+                Backing::Cached { record, data, index } => {
+                    let record = record.clone();
+                    let read = data.fetcher().disk.read(until - at, move || record.read(chunks));
+                    let Some(bytes) = read.await.flatten() else {
+                        *self = Box::pin(data.open_uncached(*index)).await?;
+                        return Box::pin(self.read_at(offset, count)).await;
+                    };
+                    self.held = (at, vec![bytes]);
+                }
+            }
         }
         let (mut at, mut pieces) = (self.held.0, Vec::new());
         for piece in &self.held.1 {
-            let (from, end) = (at.max(wanted.start), at + piece.len() as u64);
-            if from < end.min(wanted.end) {
-                let mut piece = piece.slice(..(end.min(wanted.end) - at) as usize);
-                piece.advance((from - at) as usize);
-                pieces.push(piece);
+            let end = at + piece.len() as u64;
+            let (from, to) = (at.max(wanted.start), end.min(wanted.end));
+            if from < to {
+                pieces.push(piece.slice((from - at) as usize..(to - at) as usize));
             }
             at = end;
         }

@@ -143,7 +143,7 @@ pub(crate) struct DiskTier {
 /// The folder's datasets, each with its name if a table says it.
 #[derive(Default)]
 struct KnownDatasets {
-    names: std::collections::BTreeMap<u64, Option<String>>,
+    names: BTreeMap<u64, Option<String>>,
     seen_at: Option<Instant>,
 }
 

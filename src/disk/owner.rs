@@ -361,11 +361,10 @@ impl Owner {
                     (None, bytes * u64::from(went))
                 }
             };
-            dataset
-                .map(Some)
-                .into_iter()
-                .chain([None])
-                .for_each(|of| *lost.entry(of).or_default() += bytes);
+            *lost.entry(None).or_default() += bytes;
+            if dataset.is_some() {
+                *lost.entry(dataset).or_default() += bytes;
+            }
         }
         lost.retain(|of, bytes| {
             *bytes > 0 && of.is_none_or(|it| self.files_of(it).next().is_some())

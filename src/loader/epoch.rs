@@ -54,7 +54,8 @@ impl Epoch {
             Start::find(setup, &mut record, asked)?;
         let (epoch, is_endless) = (standing.epoch, standing.is_endless());
         let on_late = setup.on_late[if is_endless { 2 } else { standing.order.is_some().into() }];
-        let members = batches.as_ref().map_or(1, |batches| batches.mean_size());
+        let plan = setup.plan(plan, batches, script);
+        let members = plan.0.mean_members();
         let (stepping, ranks) =
             (setup.stepping(is_endless).in_batches(members), setup.run.share.world_size);
         let round = is_endless.then(|| setup.count.div_ceil(ranks));
@@ -68,7 +69,8 @@ impl Epoch {
         let allowance = &mut record.state.allowance;
         let earned = if counted { 0 } else { round.unwrap_or(plan.len()) };
         allowance.planned = allowance.planned.saturating_add(earned);
-        let len = round.unwrap_or(plan.share.len(plan.items, &Remainder::default()));
+        let len =
+            round.unwrap_or(plan.0.order.share.len(plan.0.order.items, &Remainder::default()));
         let declared = setup.epochs.map(|epochs| epochs.saturating_mul(len));
         let is_unforeseeable = standing.order.is_some() && setup.order.is_none();
         let sequel = match ahead::to_come(len, allowance.planned, declared) {
@@ -94,14 +96,14 @@ impl Epoch {
         record.begin_pass(&standing, left, lack.clone(), how);
         // Ranks that swapped before a resume may owe samples, however they go on.
         record.state.exact =
-            on_late == OnLate::Wait && script.is_none() && (!is_resumed || record.state.exact);
+            on_late == OnLate::Wait && plan.1.is_none() && (!is_resumed || record.state.exact);
 
         let batch = setup.batch_size as u64;
         let drawing = drawing.unwrap_or(Drawing {
             batch,
             ahead: if consumer == Consumer::Sampler { batch } else { 0 },
         });
-        let lanes = setup.stream.lanes().filter(|_| plan.is_a_stream());
+        let lanes = setup.stream.lanes().filter(|_| plan.0.order.is_a_stream());
         if record.generation == 0 {
             let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
             sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
@@ -111,7 +113,6 @@ impl Epoch {
             lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));
         }
         let is_own = is_default_order && standing.rest.is_whole() && standing.progress.cursor == 0;
-        let plan = setup.plan(plan, batches, script);
         let lead = record.lead.begin(
             setup,
             (epoch, is_endless),

@@ -82,7 +82,7 @@ impl LoaderLead {
         let lookahead = setup.lookahead.unwrap_or(lead::LOOKAHEAD);
         let nodes = setup.run.partition.map_or(1, |sharing| sharing.node(setup.run.share).1);
         let (sources, order) = (&setup.sources, &plan.0.order);
-        let members = plan.0.batches.as_ref().map_or(1, |batches| batches.mean_size());
+        let members = plan.0.mean_members();
         let sizing = Sizing {
             samples: sources.samples_read().map(|samples| samples / nodes).collect(),
             has_foreign: nodes > 1,

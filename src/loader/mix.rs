@@ -88,7 +88,8 @@ impl<M> MixBuilder<M> {
         data: &Dataset,
         indices: impl IntoIterator<Item = u64>,
     ) -> Self {
-        let nest = Nest::of(self.sources.len(), data.len(), Some(indices.into_iter().collect()));
+        let nest =
+            Nest::Dataset(self.sources.len(), data.len()).subset(indices.into_iter().collect());
         self.sources.push((name.into(), data.clone(), nest));
         self
     }

@@ -85,10 +85,7 @@ impl Sources {
 
     /// Just these items of the only source.
     pub fn subset(&self, items: Arc<[u64]>) -> Self {
-        Self::of(
-            self.datasets.clone(),
-            Nest::Subset(Box::new(self.items.sources[0].0.clone()), items),
-        )
+        Self::of(self.datasets.clone(), self.items.sources[0].0.clone().subset(items))
     }
 
     /// Has only the first chunks of a dataset's large files read ahead.

@@ -11,7 +11,7 @@ use std::{
 pub(crate) use self::stretch::{Stretch, residency_of_stretch, warm_stretch};
 use crate::{
     Dataset, Error, ErrorKind, Evicted, Result,
-    disk::Stored,
+    disk::{DiskTier, Stored},
     policy::{order::plan::Plan, schedule::Window},
     read::{Fetcher, NodeShare, Prefetcher, UNSIZED_BYTES, Waiting},
     sys::{Lock, spawn, unblock},
@@ -150,7 +150,7 @@ async fn warm(
     let fetcher = data.fetcher().clone();
     unblock(move || fetcher.view_or_reopen().map(|_| catch_up(&fetcher)).map_err(Error::clone))
         .await??;
-    let before = data.cache().status().await;
+    let before = data.cache().with_tier(DiskTier::status).await;
     let room = before.as_ref().map_or((u64::MAX, 0), |status| (status.capacity, status.bytes));
     let (fetcher, wanted) = (data.fetcher().clone(), node_share.clone());
     let done = spawn(async move {
@@ -167,7 +167,7 @@ async fn warm(
         Ok(Warmed { fetched: fetched - before[0], group_hits: group_hits - before[1], ..warmed })
     });
     let (mut done, fetcher) = (done.await?, data.fetcher().clone());
-    if let (Ok(before), Ok(after)) = (before, data.cache().status().await) {
+    if let (Ok(before), Ok(after)) = (before, data.cache().with_tier(DiskTier::status).await) {
         done.evicted = after.evicted_since(&before, &[data.name()]);
     }
     unblock(move || {

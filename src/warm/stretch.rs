@@ -10,7 +10,7 @@ use futures::future::join_all;
 use super::{GIVE_UP, SHARD_WINDOW, WINDOW, Warmed, patience, store_next};
 use crate::{
     Dataset, Error, ErrorKind, Result,
-    disk::View,
+    disk::{DiskTier, View},
     policy::{
         order::plan::{Plan, SampleId},
         schedule::Window,
@@ -102,8 +102,11 @@ pub(crate) async fn warm_stretch(
         opening.iter().try_for_each(|it| it.view_or_reopen().map(drop).map_err(Error::clone))
     };
     unblock(open).await??;
-    let capacity =
-        stretch.sources[0].cache().status().await.map_or(u64::MAX, |status| status.capacity);
+    let capacity = stretch.sources[0]
+        .cache()
+        .with_tier(DiskTier::status)
+        .await
+        .map_or(u64::MAX, |status| status.capacity);
     let counts = |fetchers: &[Arc<Fetcher>]| {
         let each = fetchers
             .iter()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
+from tailcut._options import plain
 from tailcut.torch._order import END_OF_BATCH
 from tailcut.torch._sampler import Sampler
 
@@ -50,7 +51,7 @@ class _Order:
 
     def __iter__(self) -> Iterator[int]:
         for batch in self._batches:
-            indices = batch.tolist() if hasattr(batch, "tolist") else batch
+            indices = plain(batch)
             if not isinstance(indices, Iterable):
                 raise TypeError(
                     "a batch is a list of indices; for single ones, use Sampler(order=)"

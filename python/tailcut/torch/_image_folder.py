@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import torch.utils.data
 
-from tailcut._dataset import Dataset, Which
+from tailcut._dataset import Dataset, Which, is_key
 from tailcut._messages import name_sample
 from tailcut._native import printable
 from tailcut._options import PathLike, Time, absolute
@@ -129,7 +129,7 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         return len(self._indices if (listed := self._listed) is None else listed)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str | os.PathLike) and self._position_of(key) is not None
+        return is_key(key) and self._position_of(key) is not None
 
     def keys(self) -> Iterator[str]:
         return map(self._key, self._subset())
@@ -196,9 +196,9 @@ class ImageFolder(Dataset, torch.utils.data.Dataset[Any]):
         if text.startswith(prefix) and (index := index_of(text[len(prefix) :])) is not None:
             return index
         for root in (prefix, f"{self._given_root or self.root}/"):
-            if (whole := absolute(text)).startswith(root):
-                with suppress(KeyError):
-                    return super().index(whole[len(root) :])
+            is_below = (whole := absolute(text)).startswith(root)
+            if is_below and (index := self._index_of(whole[len(root) :])) is not None:
+                return index
         raise ValueError(
             printable(f"samples names {text}, which is no file of {self.root}")
             + "; open a root that holds it"

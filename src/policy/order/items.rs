@@ -70,6 +70,11 @@ pub(crate) struct Located<P> {
 }
 
 impl<P> Located<P> {
+    /// How many of the loader's items one of the plan's usually stands for.
+    pub fn mean_members(&self) -> u64 {
+        self.batches.as_ref().map_or(1, |batches| batches.mean_size())
+    }
+
     /// The loader's items that one of the plan's stands for.
     pub fn members<'a>(&'a self, item: &'a u64) -> &'a [u64] {
         self.batches.as_ref().map_or(std::slice::from_ref(item), |batches| batches.items(*item))

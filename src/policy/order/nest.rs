@@ -26,10 +26,9 @@ impl Nest {
         Self::Concat(Self::with_ends(parts))
     }
 
-    /// All of a dataset, or a subset of it.
-    pub(crate) fn of(source: usize, len: u64, subset: Option<Arc<[u64]>>) -> Self {
-        let whole = Self::Dataset(source, len);
-        subset.into_iter().fold(whole, |whole, items| Self::Subset(Box::new(whole), items))
+    /// Just these of its items, in this order.
+    pub fn subset(self, items: Arc<[u64]>) -> Self {
+        Self::Subset(Box::new(self), items)
     }
 
     pub(super) fn with_ends(parts: Vec<Self>) -> Vec<(Self, u64)> {
