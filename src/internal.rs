@@ -6,9 +6,9 @@ use std::{ffi::OsStr, path::Path};
 use bytes::Bytes;
 
 use crate::{
-    Cache, Dataset, DatasetBuilder, Format, LoaderBuilder, Result,
+    Cache, Dataset, DatasetBuilder, Error, Format, LoaderBuilder, Result, blocking,
     format::{self, folder::Intent, stored::manifest::Manifest},
-    index::remote_target,
+    index::IndexJob,
     sys::spawn,
 };
 pub use crate::{
@@ -132,12 +132,22 @@ pub fn from_manifest(
     Ok(builder.manifest(Manifest::parse(manifest)?, run))
 }
 
-/// Refuses a URL that no manifest of `dataset` can be written to. This blocks.
-pub fn check_manifest_target(cache: &Cache, dataset: &OsStr, target: &Path) -> Result<()> {
+/// Has `open` open `dataset` with the builder that it is given, and writes its manifest to `target`.
+/// The ranks of a job share the work, by their `place`s in it. This blocks.
+pub fn index<E: From<Error>>(
+    cache: &blocking::Cache,
+    (dataset, target): (&OsStr, &Path),
+    place: (u64, u64),
+    open: impl FnOnce(DatasetBuilder<blocking::Dataset>) -> Result<blocking::Dataset, E>,
+) -> Result<blocking::Dataset, E> {
     let (context, target) = (cache.context().clone(), target.to_owned());
     let root = Path::new(dataset).is_dir().then(|| dataset.display().to_string());
-    let check = async move { remote_target(&context, &target, root.as_deref()).await.map(drop) };
-    wait_for(spawn(check))
+    let begin = async move { IndexJob::begin(&context, (&target, root.as_deref()), place).await };
+    let job = wait_for(spawn(begin))?;
+    let opened = open(cache.dataset(dataset).job(job.clone()));
+    let manifest = opened.as_ref().ok().map(|data| data.fetcher().manifest.clone());
+    wait_for(spawn(async move { job.end(manifest).await }))?;
+    opened
 }
 
 /// Sets the size of a folder that is open, as opening it again with that size would. This blocks.

@@ -57,6 +57,13 @@ mod _native {
     /// Runs the command, and returns its exit status.
     #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        // Python's handler only sets a flag, which nothing would look at until the command is over.
+        // SAFETY: neither call installs a handler.
+        unsafe {
+            if libc::signal(libc::SIGINT, libc::SIG_DFL) == libc::SIG_IGN {
+                libc::signal(libc::SIGINT, libc::SIG_IGN);
+            }
+        }
         let status = py.detach(|| command::run(arguments));
         Caller::Python.address();
         status

@@ -4,7 +4,6 @@ A job's first batch waits for the cache's owner to start, so this imports none o
 """
 
 import os
-import signal
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
@@ -21,7 +20,6 @@ def _close_inherited() -> None:
 def _main(path: str, *arguments: str) -> int:
     _close_inherited()
     os.chdir("/")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     loader = ExtensionFileLoader("_native", path)
     native = loader.create_module(ModuleSpec("_native", loader, origin=path))
     loader.exec_module(native)

@@ -21,7 +21,7 @@ use crate::{
         folder::{FolderRequest, Intent},
         stored::manifest::{About, Manifest},
     },
-    index::{Patterns, Resolver, resolve::folder_of},
+    index::{IndexJob, Patterns, Resolver, resolve::folder_of},
     source::{Links, Location},
     store::{Mirrors, Primary, StoreClient, limiter::SharedLimiter},
     sys::{spawn, unblock},
@@ -75,6 +75,7 @@ impl<D> DatasetBuilder<D> {
             listed: None,
             indexed: None,
             mirrors: Mirrors::default(),
+            job: None,
         };
         let options = Options {
             cache,
@@ -118,6 +119,11 @@ impl<D> DatasetBuilder<D> {
     /// Takes one split of a folder that holds several, such as `train`. `all` takes them together.
     pub fn split(mut self, name: impl Into<String>) -> Self {
         self.options.resolver.wanted.split = Some(name.into());
+        self
+    }
+
+    pub(crate) fn job(mut self, job: Arc<IndexJob>) -> Self {
+        self.options.resolver.job = Some(job);
         self
     }
 

@@ -246,7 +246,7 @@ impl OwnerClient {
                     return peer;
                 }
                 Ok(None) if began.elapsed() > START => return Peer::Bypassed(self.silent()),
-                Ok(None) => thread::sleep(Duration::from_millis(5) + began.elapsed() / 20),
+                Ok(None) => thread::sleep(Duration::from_millis(1) + began.elapsed() / 20),
                 Err(error) => return Peer::Bypassed(error),
             }
         }

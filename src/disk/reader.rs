@@ -4,7 +4,10 @@ use std::{
     fs::File,
     mem::MaybeUninit,
     os::unix::fs::FileExt,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
 };
 
 use bytes::Bytes;
@@ -23,15 +26,18 @@ use crate::{
     policy::eviction::Purpose,
     sys::{
         Buffers, Lock,
-        guarded_map::{Guard, GuardedMap},
+        guarded_map::{self, Guard, GuardedMap},
         page_cache::{self, Peek, Reach},
     },
 };
 
 /// A segment holds no more, which bounds its notes.
 pub(super) const MAX_RECORDS: usize = 1 << 16;
-/// A larger record is copied as fast by the kernel.
-const MAPPED_UP_TO: u32 = 32 << 10;
+/// What the kernel maps at one fault.
+const FAULT: u64 = 64 << 10;
+/// The headers of records up to this size are read many at a time.
+const SMALL_RECORD: u64 = 8 << 10;
+const SCANNED: u64 = 256 << 10;
 
 pub(super) enum Miss {
     /// Evicted, or the place was another record's.
@@ -45,7 +51,7 @@ pub(super) struct RecordRef {
     pub place: RecordLocation,
     pub reach: Reach,
     /// With one, it may be read through a mapping.
-    pub guard: Option<Guard>,
+    guard: Option<Guard>,
     open: Option<Arc<Open>>,
 }
 
@@ -58,8 +64,7 @@ impl From<RecordLocation> for RecordRef {
 impl RecordRef {
     /// Has the processor start to load the record, if it is mapped.
     pub fn preload(&self) {
-        let span = self.place.offset as usize..self.place.end() as usize;
-        let mapped = self.open.as_ref().and_then(|open| open.mapped(self)?.get(span));
+        let mapped = self.open.as_ref().and_then(|open| open.mapped(self));
         mapped.into_iter().for_each(page_cache::preload);
     }
 }
@@ -69,30 +74,41 @@ struct Open {
     /// When it was opened. A segment never grows.
     len: u64,
     map: Option<Mmap>,
-    /// Made when it is first of use.
+    /// What a mapping would have faulted in for the reads so far. One is made when that is all of it.
+    unmapped_reads: AtomicU64,
     guarded: OnceLock<Option<GuardedMap>>,
     peek: Peek,
 }
 
 impl Open {
     fn mapped(&self, record: &RecordRef) -> Option<&[u8]> {
-        self.map.as_deref().or_else(|| {
-            let guard = record.guard.filter(|_| record.place.len <= MAPPED_UP_TO)?;
-            // Other segments are read once, which would not repay the faults.
-            let is_kept = || header(&self.file).is_some_and(|it| it.purpose == Purpose::Sample);
-            let map = || {
-                (self.peek != Peek::Never && is_kept())
-                    .then(|| GuardedMap::new(&self.file, self.len))
-            };
-            Some(self.guarded.get_or_init(|| map().flatten()).as_ref()?.bytes(guard))
-        })
+        let span = record.place.offset as usize..record.place.end() as usize;
+        match &self.map {
+            Some(map) => map.get(span),
+            None => self.guarded.get()?.as_ref()?.get(span, record.guard?),
+        }
+    }
+
+    /// Counts a read, and says whether that had the segment mapped.
+    fn map_if_due(&self, len: u64) -> bool {
+        let mut header = [0; HEADER];
+        if self.guarded.get().is_some()
+            || self.unmapped_reads.fetch_add(len.max(FAULT), Ordering::Relaxed) < self.len
+            || !self.peek.read(Reach::Memory, &self.file, 0, &mut header, &mut [])
+        {
+            return false;
+        }
+        // Other segments are read once, which would not repay the faults.
+        let is_kept = Header::decode(&header).is_some_and(|it| it.purpose == Purpose::Sample);
+        let map = is_kept.then(|| GuardedMap::new(&self.file, self.len)).flatten();
+        map.is_some() & self.guarded.set(map).is_ok()
     }
 
     /// What the record says that it is, if it is intact and has filled `payload`.
     fn read(&self, record: &RecordRef, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
         let (offset, reach) = (record.place.offset as usize, record.reach);
-        if let Some(map) = self.mapped(record) {
-            return segment::copy_record(map.get(offset..)?, payload);
+        if let Some(mapped) = self.mapped(record) {
+            return segment::copy_record(mapped, payload);
         }
         let (len, mut header) = (payload.len(), [0; RECORD_HEADER]);
         // A signal, or a record near 2 GiB, cuts a read short.
@@ -113,29 +129,30 @@ pub(super) struct SegmentReader {
     pub mmap: bool,
     segments: Mutex<OpenSegments<Open>>,
     peek: OnceLock<Peek>,
-    buffers: Buffers,
+    /// A segment has been read often enough to be mapped.
+    has_mapped: AtomicBool,
 }
 
 impl SegmentReader {
     pub fn new(folder: Arc<Folder>, mmap: bool) -> Self {
         let (segments, peek) = (Mutex::new(OpenSegments::new()), OnceLock::new());
-        Self { folder, mmap, segments, peek, buffers: Buffers::default() }
+        Self { folder, mmap, segments, peek, has_mapped: AtomicBool::new(false) }
+    }
+
+    /// For a batch of reads, if any may go through a mapping. Asking takes two system calls.
+    pub fn guard(&self) -> Option<Guard> {
+        self.has_mapped.load(Ordering::Relaxed).then(guarded_map::in_force)?
     }
 
     /// Looks for the segments of many records at once, so that threads seldom meet at the lock.
     pub fn records<C: FromIterator<RecordRef>>(
         &self,
         places: impl Iterator<Item = RecordLocation>,
-        reach: Reach,
+        (reach, guard): (Reach, Option<Guard>),
     ) -> C {
         let open = &mut self.segments.locked().open;
         places
-            .map(|place| RecordRef {
-                place,
-                reach,
-                guard: None,
-                open: open.get(&place.segment).cloned(),
-            })
+            .map(|place| RecordRef { place, reach, guard, open: open.get(&place.segment).cloned() })
             .collect()
     }
 
@@ -144,12 +161,12 @@ impl SegmentReader {
         let (len, mut payload) = (at.place.len as usize, Vec::new());
         let buffer = &mut payload;
         self.read_into(dataset, at, wanted, move || {
-            *buffer = self.buffers.take(len)?;
+            *buffer = Buffers::shared().take(len)?;
             Vec::spare_capacity_mut(buffer).get_mut(..len)
         })?;
         // SAFETY: an intact record has filled that much.
         unsafe { payload.set_len(len) };
-        Ok(self.buffers.lend(payload))
+        Ok(Buffers::shared().lend(payload))
     }
 
     /// The same, into a buffer of the payload's length. It is asked for only if the record can be
@@ -165,6 +182,9 @@ impl SegmentReader {
         let may_open = open.is_none() && reach == Reach::Disk;
         let opened = if may_open { self.open(dataset, place.segment) } else { None };
         let open = open.as_ref().or(opened.as_ref()).ok_or(Miss::Gone)?;
+        if !self.mmap && open.map_if_due(place.len.into()) {
+            self.has_mapped.store(true, Ordering::Relaxed);
+        }
         let buffer = (place.end() <= open.len).then(buffer).flatten();
         match buffer.and_then(|buffer| open.read(record, buffer)) {
             Some(identity) if wanted.accepts(&identity) => Ok(()),
@@ -229,6 +249,7 @@ impl SegmentReader {
             len: file.metadata().ok()?.len(),
             file,
             map,
+            unmapped_reads: AtomicU64::new(0),
             guarded: OnceLock::new(),
             peek,
         });
@@ -257,12 +278,19 @@ pub(super) fn header(file: &File) -> Option<Header> {
 /// The offset, identity and length that each record claims, up to the first that cannot be one.
 pub(super) fn records(file: &File) -> impl Iterator<Item = (u64, Identity, u32)> {
     let end = file.metadata().map_or(0, |found| found.len());
-    let mut next = HEADER as u64;
+    let (mut next, mut last_span) = (HEADER as u64, u64::MAX);
+    let (mut buffer, mut buffered) = (Vec::new(), 0..0);
     let record = move || {
-        let (mut bytes, offset) = ([0; RECORD_HEADER], next);
-        file.read_exact_at(&mut bytes, offset).ok()?;
-        let (identity, len) = segment::peek_record(&bytes)?;
-        next += identity.note(len).span();
+        let offset = next;
+        if offset + RECORD_HEADER as u64 > buffered.end {
+            let wanted = if last_span <= SMALL_RECORD { SCANNED } else { RECORD_HEADER as u64 };
+            buffer.resize(wanted as usize, 0);
+            buffered = offset..offset + file.read_at(&mut buffer, offset).ok()? as u64;
+        }
+        let [from, to] = [offset, buffered.end].map(|at| (at - buffered.start) as usize);
+        let (identity, len) = segment::peek_record(&buffer[from..to])?;
+        last_span = identity.note(len).span();
+        next += last_span;
         (next <= end).then_some((offset, identity, len))
     };
     std::iter::from_fn(record).take(MAX_RECORDS)

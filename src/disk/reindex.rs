@@ -20,6 +20,7 @@ use crate::format::stored::{
 
 /// Records matched against the manifest in one pass over it, at 40 bytes each.
 const RECORDS_A_PASS: usize = 1 << 20;
+const SLOTS_A_WRITE: usize = 1 << 14;
 
 struct Candidate {
     note: Note,
@@ -58,18 +59,21 @@ pub(super) fn reindex(
             records.iter().map(|it| unseen[it.segment as usize].segment.dataset).collect();
         let relatives = lenders.relatives.iter().filter(|it| of.contains(&it.dataset));
         let folders = relatives.map(Some).chain(of.contains(&name.dataset).then_some(None));
-        for (index, &Candidate { note, offset, segment: nth }) in
-            folders.flat_map(|relative| matches((store, relative), manifest, &records))
-        {
-            let segment = unseen[nth as usize].segment.id;
-            let held = table.get(index).map(|slot| slot.place).filter(|it| it.segment > segment);
+        let found = folders.flat_map(|relative| matches((store, relative), manifest, &records));
+        let mut found = found.map(|(index, &Candidate { note, offset, segment: nth })| {
             counts[nth as usize].1 += 1;
-            if held.is_none_or(|newer| !tier.reader.holds(lenders.dataset_of(newer.segment), newer))
-                && table.set(index, RecordLocation { segment, offset, len: note.len }).is_err()
-            {
+            let segment = unseen[nth as usize].segment.id;
+            (index, RecordLocation { segment, offset, len: note.len })
+        });
+        let stays = |held: RecordLocation, new: RecordLocation| {
+            held.segment > new.segment && tier.reader.holds(lenders.dataset_of(held.segment), held)
+        };
+        while let some @ [_, ..] = &found.by_ref().take(SLOTS_A_WRITE).collect::<Vec<_>>()[..] {
+            if table.set_all(some, stays).is_err() {
                 return;
             }
         }
+        drop(found);
         records.clear();
     }
     if !unseen.is_empty() {

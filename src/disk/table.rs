@@ -81,17 +81,15 @@ impl Table {
         self.occupant(index, reach).filter(|slot| slot.lap == self.lap(index))
     }
 
-    /// A slot that is being written may be torn, and then leads to no intact record.
-    pub fn get_guarded(&self, index: u64, guard: Guard) -> Option<TableSlot> {
+    /// The sample's slot, if a mapping shows one. What reads as empty there may be a page that was lost
+    /// once. A slot that is being written may be torn, and then leads to no intact record.
+    pub fn get_mapped(&self, index: u64, guard: Guard) -> Option<TableSlot> {
         let len = HEADER as u64 + self.room * self.width * SLOT as u64;
         let is_worth_it = self.peek != Peek::Never && len <= GUARDED_UP_TO;
         let map = || is_worth_it.then(|| GuardedMap::new(&self.file, len)).flatten();
-        let Some(map) = self.guarded.get_or_init(map) else { return self.get(index) };
-        let bytes: [u8; SLOT] =
-            *map.bytes(guard).get(self.offset(index) as usize..)?.first_chunk()?;
-        // What reads as empty may be a page that was lost once, and has been written since.
-        let slot = TableSlot::decode(&black_box(bytes)).filter(|slot| slot.lap == self.lap(index));
-        slot.or_else(|| self.get(index))
+        let (map, at) = (self.guarded.get_or_init(map).as_ref()?, self.offset(index) as usize);
+        let bytes: [u8; SLOT] = *map.get(at..at + SLOT, guard)?.first_chunk()?;
+        TableSlot::decode(&black_box(bytes)).filter(|slot| slot.lap == self.lap(index))
     }
 
     /// Whether a sample's slot is empty, if that can be told without the disk.
@@ -145,8 +143,36 @@ impl Table {
     }
 
     pub fn set(&self, index: u64, place: RecordLocation) -> io::Result<()> {
-        let slot = TableSlot { place, lap: self.lap(index), marked: false };
-        self.file.write_all_at(&slot.encode(), self.offset(index))
+        self.file.write_all_at(&self.slot(index, place), self.offset(index))
+    }
+
+    /// Lists these samples, except where what is listed already `stays` against the new place.
+    /// Neighbours share their system calls.
+    pub fn set_all(
+        &self,
+        samples: &[(u64, RecordLocation)],
+        stays: impl Fn(RecordLocation, RecordLocation) -> bool,
+    ) -> io::Result<()> {
+        let adjoin =
+            |a: &(u64, _), b: &(u64, _)| self.offset(a.0) + SLOT as u64 == self.offset(b.0);
+        for run in samples.chunk_by(adjoin) {
+            let mut held = vec![0; run.len() * SLOT];
+            self.file.read_exact_at(&mut held, self.offset(run[0].0))?;
+            let changes = run.iter().zip(held.chunks(SLOT)).filter(|&(&(index, place), held)| {
+                TableSlot::decode(held)
+                    .is_none_or(|held| held.lap != self.lap(index) || !stays(held.place, place))
+            });
+            for run in changes.map(|(sample, _)| *sample).collect::<Vec<_>>().chunk_by(adjoin) {
+                let slots: Vec<_> =
+                    run.iter().map(|&(index, place)| self.slot(index, place)).collect();
+                self.file.write_all_at(slots.as_flattened(), self.offset(run[0].0))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn slot(&self, index: u64, place: RecordLocation) -> [u8; SLOT] {
+        TableSlot { place, lap: self.lap(index), marked: false }.encode()
     }
 
     pub fn clear(&self, index: u64) {

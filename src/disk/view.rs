@@ -38,7 +38,7 @@ use crate::{
         eviction::{Purpose, is_wasted},
         paging::Paging,
     },
-    sys::{Claim, Lock, guarded_map, page_cache::Reach},
+    sys::{Claim, Lock, guarded_map::Guard, page_cache::Reach},
 };
 
 /// Samples of a lead that may wait for their slots. Beyond that the oldest are given up.
@@ -47,8 +47,6 @@ const MAX_UNLISTED: usize = 1 << 16;
 const LOOKED_AT: u64 = 8;
 /// As many records as the processor's caches keep until they are read.
 const PRELOADED: usize = 64;
-/// A batch of so many is read through mappings, if it seems to be in memory.
-const MAPPED_FROM: usize = 8;
 /// In the order of their declaration.
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
 
@@ -170,15 +168,16 @@ impl View {
 
     pub fn find(&self, index: u64, reach: Reach) -> Option<TableEntry> {
         self.usage.touch();
-        let slot = self.slot(index, reach)?;
-        let mut records: SmallVec<[_; 1]> =
-            self.tier.reader.records([slot.place].into_iter(), reach);
+        let how = (reach, self.tier.reader.guard());
+        let slot = self.slot(index, how)?;
+        let mut records: SmallVec<[_; 1]> = self.tier.reader.records([slot.place].into_iter(), how);
         Some(TableEntry { index, record: records.pop()?, marked: slot.marked })
     }
 
     /// Reading a pinned sample ends its pin, which takes a write.
-    fn slot(&self, index: u64, reach: Reach) -> Option<TableSlot> {
-        let slot = self.table.get_within(index, reach)?;
+    fn slot(&self, index: u64, (reach, guard): (Reach, Option<Guard>)) -> Option<TableSlot> {
+        let mapped = guard.and_then(|guard| self.table.get_mapped(index, guard));
+        let slot = mapped.or_else(|| self.table.get_within(index, reach))?;
         (self.is_checked(index, slot.place, reach) && (reach == Reach::Disk || !slot.marked))
             .then_some(slot)
     }
@@ -232,18 +231,11 @@ impl View {
     pub fn find_all(&self, indices: &[u64], reach: Reach) -> Vec<Option<TableEntry>> {
         self.usage.touch();
         let reader = &self.tier.reader;
-        let was_on_disk = Paging::from_bits(self.paging.load(Ordering::Relaxed)).is_to_announce();
-        // A fault may wait for the disk, and asking for the guard takes system calls.
-        let may_map = reach == Reach::Disk && indices.len() >= MAPPED_FROM && !was_on_disk;
-        let guard = (may_map && !reader.mmap).then(guarded_map::in_force).flatten();
-        let slot = |&index: &u64| match guard.filter(|_| self.since.is_none()) {
-            Some(guard) => self.table.get_guarded(index, guard),
-            None => self.slot(index, reach),
-        };
-        let slots: Vec<_> = indices.iter().map(slot).collect();
+        let how = (reach, indices.first().and_then(|_| reader.guard()));
+        let slots: Vec<_> = indices.iter().map(|&index| self.slot(index, how)).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
-        let mut records: Vec<_> = reader.records(places.clone(), reach);
-        // What is mapped is read from the disk whatever the reach.
+        let records: Vec<_> = reader.records(places.clone(), how);
+        // Without a guard, what is mapped is read from the disk whatever the reach.
         if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
             let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
@@ -251,11 +243,9 @@ impl View {
             self.paging.store(paging.to_bits(), Ordering::Relaxed);
             if paging.is_to_announce() {
                 places.for_each(|place| reader.announce(self.dataset_of(place), place));
-            } else {
-                records.iter_mut().for_each(|record| record.guard = guard);
-                records.iter().take(PRELOADED).for_each(RecordRef::preload);
             }
         }
+        records.iter().take(PRELOADED).for_each(RecordRef::preload);
         let mut records = records.into_iter();
         (indices.iter().zip(slots))
             .map(|(&index, slot)| {
@@ -416,7 +406,7 @@ impl View {
     /// Where a sample is said to lie, whether it is listed or waits for its slot.
     pub(super) fn location(&self, index: u64) -> Option<RecordLocation> {
         let waiting = self.table.is_shared().then(|| self.unlisted.locked().get(&index).copied());
-        waiting.flatten().or_else(|| Some(self.slot(index, Reach::Disk)?.place))
+        waiting.flatten().or_else(|| Some(self.slot(index, (Reach::Disk, None))?.place))
     }
 
     /// Whether every sample is resident, for a table that is quickly gone through.

@@ -30,6 +30,8 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(500);
 /// Up to here a copy is cheaper than a second system call.
 const COPY_UP_TO: usize = 32 << 10;
+/// Small records that nobody can find yet are written so many bytes at a time.
+const BATCH: usize = 256 << 10;
 
 #[derive(Debug, Clone)]
 pub(super) enum Refusal {
@@ -45,6 +47,8 @@ pub(super) struct Segment {
     used: u64,
     notes: Vec<Note>,
     hidden: Option<Hidden>,
+    /// The last of the `used` bytes, which are yet to be written.
+    unwritten: Vec<u8>,
 }
 
 /// A record whose header is yet to be written. Whoever reads the segment stops before it.
@@ -59,8 +63,49 @@ impl Segment {
         self.used + span <= self.size && self.notes.len() < MAX_RECORDS
     }
 
+    /// With `hide`, a small record may be written only with later ones.
+    fn append(&mut self, identity: &Identity, payload: &[u8], hide: bool) -> io::Result<()> {
+        let (nth, offset) = (self.notes.len(), self.used);
+        let hide_if_first = |hidden: &mut Option<Hidden>, bytes: &mut [u8]| {
+            if let (true, None, Some(header)) = (hide, &hidden, bytes.first_chunk_mut()) {
+                let header = std::mem::replace(header, [0; RECORD_HEADER]);
+                *hidden = Some(Hidden { nth, offset, header });
+            }
+        };
+        if payload.len() <= COPY_UP_TO {
+            let start = self.unwritten.len();
+            segment::push_record(&mut self.unwritten, identity, payload);
+            hide_if_first(&mut self.hidden, &mut self.unwritten[start..]);
+        } else {
+            self.flush()?;
+            let mut header = segment::record_header(identity, payload);
+            hide_if_first(&mut self.hidden, &mut header);
+            // The header goes last, so that a kill in between leaves no record.
+            self.file.write_all_at(payload, offset + RECORD_HEADER as u64)?;
+            self.file.write_all_at(&header, offset)?;
+        }
+        self.used += (RECORD_HEADER + payload.len()) as u64;
+        if !hide || self.unwritten.len() >= BATCH {
+            self.flush()?;
+        }
+        self.notes.push(identity.note(payload.len() as u32));
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.write_all_at(&self.unwritten, self.used - self.unwritten.len() as u64)?;
+        self.unwritten.clear();
+        Ok(())
+    }
+
     fn reveal(&mut self) {
-        self.hidden.take_if(|hidden| self.file.write_all_at(&hidden.header, hidden.offset).is_ok());
+        if self.flush().is_ok() {
+            self.hidden.take_if(|it| self.file.write_all_at(&it.header, it.offset).is_ok());
+        }
+    }
+
+    fn is_gone(&self) -> bool {
+        self.unwritten.is_empty() && is_deleted(&self.file)
     }
 }
 
@@ -121,23 +166,15 @@ impl SegmentWriter {
             return Err(Refusal::Full);
         }
         let segment = match &mut self.segment {
-            Some(segment) if segment.has_room(span) && !is_deleted(&segment.file) => segment,
+            Some(segment) if segment.has_room(span) && !segment.is_gone() => segment,
             _ => self.next_segment(span)?,
         };
         let (offset, len) = (segment.used as u32, payload.len() as u32);
         let place = RecordLocation { segment: segment.name.id, offset, len };
-        let mut header = segment::record_header(identity, payload);
-        if hide && segment.hidden.is_none() {
-            let header = std::mem::replace(&mut header, [0; RECORD_HEADER]);
-            segment.hidden =
-                Some(Hidden { nth: segment.notes.len(), offset: segment.used, header });
-        }
-        if let Err(error) = write_record(&segment.file, segment.used, &header, payload) {
+        if let Err(error) = segment.append(identity, payload, hide) {
             self.seal();
             return Err(self.refuse(Refusal::Broken(self.owner.folder.error(&error)), span));
         }
-        segment.used += span;
-        segment.notes.push(identity.note(place.len));
         Ok(place)
     }
 
@@ -185,7 +222,10 @@ impl SegmentWriter {
             }
             _ => {}
         }
-        if let Some(full) = self.segment.take_if(|segment| segment.hidden.is_some()) {
+        if let Some(mut full) = self.segment.take_if(|segment| segment.hidden.is_some()) {
+            if full.flush().is_ok() {
+                full.unwritten = Vec::new();
+            }
             // It stays charged in full, so the next is sized by what was of use.
             self.previous = full.used;
             self.waiting.push(full);
@@ -207,9 +247,11 @@ impl SegmentWriter {
                 Reply::Full => return Err(Refusal::Full),
                 other => return Err(Refusal::Broken(other.into_error())),
             };
-            let (used, notes) = (HEADER as u64, Vec::new());
+            let (used, (notes, hidden, unwritten)) = (HEADER as u64, Default::default());
             match open_granted(&self.owner.folder, name, size) {
-                Ok(file) => return Ok(Segment { file, name, size, used, notes, hidden: None }),
+                Ok(file) => {
+                    return Ok(Segment { file, name, size, used, notes, hidden, unwritten });
+                }
                 Err(error) => failure = error,
             }
         }
@@ -237,13 +279,4 @@ pub(super) fn open_granted(folder: &Folder, name: Name, size: u64) -> io::Result
         return Err(io::Error::other("a new file was taken back"));
     }
     Ok(file)
-}
-
-fn write_record(file: &File, offset: u64, header: &[u8], payload: &[u8]) -> io::Result<()> {
-    if payload.len() <= COPY_UP_TO {
-        return file.write_all_at(&[header, payload].concat(), offset);
-    }
-    // The header goes last, so that a kill in between leaves no record.
-    file.write_all_at(payload, offset + RECORD_HEADER as u64)?;
-    file.write_all_at(header, offset)
 }

@@ -1,6 +1,7 @@
 //! Bytes in, values out, and back. Nothing here does I/O. `docs/storage.md` draws each layout.
 
 pub(crate) mod braces;
+mod copying;
 pub(crate) mod folder;
 pub(crate) mod keys;
 pub(crate) mod shard;

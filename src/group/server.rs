@@ -16,7 +16,7 @@ use super::{
     announced::AnnouncedNodes,
     command::{Command, Failure, Reply, Verb},
 };
-use crate::{Error, Result, format::stored::segment::record_header, policy::request::group::LEASE};
+use crate::{Error, Result, format::stored::segment::push_record, policy::request::group::LEASE};
 
 /// Enough to follow a slot that is moving. Anything longer is the store's to cover.
 const CLUSTER_RETRIES: u32 = 3;
@@ -197,7 +197,8 @@ fn encode(Command { key, verb }: &Command) -> Cmd {
     match verb {
         Verb::Get => cmd.arg("GET").arg(key),
         Verb::Set(identity, payload, ttl) => {
-            let record = [&record_header(identity, payload)[..], &payload[..]].concat();
+            let mut record = Vec::new();
+            push_record(&mut record, identity, payload);
             cmd.arg("SET").arg(key).arg(&record[..]).arg("EX").arg(ttl.as_secs())
         }
         Verb::Lease => cmd.arg("SET").arg(key).arg("1").arg("NX").arg("PX").arg(lease),

@@ -64,7 +64,15 @@ pub(crate) async fn described(
         let about = About { root: keys.about().root.clone(), ..About::default() };
         Ok(builder.finish(about).map(|manifest| (manifest, store.name().to_owned())))
     };
-    saved_or(context, store.name(), recipe, refresh, |_| Validity::Sound, make).await
+    saved_or(
+        context,
+        store.name(),
+        recipe,
+        refresh,
+        |_| Validity::Sound,
+        (make, std::future::pending()),
+    )
+    .await
 }
 
 /// A file that cannot be described is left to be read whole, which tells what is wrong with it.

@@ -1,8 +1,11 @@
 //! Manifest files that users keep.
 
 use std::{
+    fmt,
     fs::File,
+    hash::{BuildHasher, RandomState},
     io::Read,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -12,13 +15,25 @@ use bytes::Bytes;
 use super::{Context, Listing, Selection};
 use crate::{
     Error, ErrorKind, Request, Result,
-    format::stored::manifest::{MAGIC, Manifest},
+    format::{
+        short,
+        stored::manifest::{MAGIC, Manifest},
+    },
     source::{Location, is_url, local_path},
     store::{StoreClient, URGENT, Uploader},
-    sys::{files::write_atomically, may_block, snapshot::load_file, unblock},
+    sys::{
+        files::{read_start, write_atomically},
+        may_block,
+        snapshot::load_file,
+        unblock,
+    },
 };
 
-fn parse(name: &dyn std::fmt::Display, bytes: Bytes) -> Result<Manifest> {
+/// Starts the names of drafts and parts. They are named like litter, so that no release takes them for
+/// samples.
+const OWN: &str = "._tailcut-";
+
+fn parse(name: &dyn fmt::Display, bytes: Bytes) -> Result<Manifest> {
     Manifest::parse(bytes).map_err(|error| Error::new(error.kind(), format_args!("{name} {error}")))
 }
 
@@ -56,76 +71,156 @@ pub(crate) async fn read_remote(
     bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
 }
 
-/// The store and the key of a manifest that is to be written to `target`, unless that is a local path.
-/// It fails if anything but a manifest is there. Call this on tailcut's runtime.
-pub(crate) async fn remote_target(
-    context: &Context,
-    target: &Path,
-    local_root: Option<&str>,
-) -> Result<Option<(Arc<Uploader>, String)>> {
-    let Some(url) = target.to_str().filter(|text| is_url(text)) else { return Ok(None) };
-    let location = Location::parse(url)?;
-    if location.as_path().is_some() {
-        return Ok(None);
-    }
-    let no_file = || {
-        Error::invalid(format_args!("{location} names no file; add one, such as /train.manifest"))
-    };
-    let (folder, key) =
-        location.split_last().filter(|_| !url.ends_with('/')).ok_or_else(no_file)?;
-    if let Some(root) = local_root {
-        return Err(Error::invalid(format_args!(
-            "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
-        )));
-    }
-    let Context { settings, limits, .. } = context;
-    let store = may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
-    // An object of a folder's name would be opened in its place.
-    let (below, all) = (may_block(|| location.open(settings))?, Selection::default());
-    if Listing::of(&*below, &all, *limits).next().await?.is_some() {
-        return Err(no_file());
-    }
-    let start = match store.get(&key, Some(0..MAGIC.len() as u64)).await {
-        // It is shorter than that.
-        Err(error) if error.kind() == ErrorKind::Changed => store.get(&key, None).await?,
-        start => start?,
-    };
-    if start.is_some_and(|start| !start.is_empty() && start != MAGIC[..]) {
-        return Err(is_no_manifest(format_args!("{key} in {}", store.name())));
-    }
-    Ok(Some((store, key)))
+/// A place that a manifest is written to. Call its methods on tailcut's runtime.
+#[derive(Clone)]
+pub(crate) enum ManifestFile {
+    Local(PathBuf),
+    /// With its key.
+    Remote(Arc<Uploader>, String),
 }
 
-/// Writes a manifest in one step, so that no job reads half of it. Call this on tailcut's runtime.
+impl ManifestFile {
+    /// For a dataset that is the folder `local_root`, if it is one. It fails if anything but a
+    /// manifest is there.
+    pub async fn at(context: &Context, target: &Path, local_root: Option<&str>) -> Result<Self> {
+        let url = target.to_str().filter(|text| is_url(text));
+        let location = url.map(Location::parse).transpose()?.filter(|it| it.as_path().is_none());
+        let Some((url, location)) = url.zip(location) else {
+            let path = local_path(target)?;
+            return unblock(move || check_local(&path)).await?.map(Self::Local);
+        };
+        let no_file = || {
+            Error::invalid(format_args!(
+                "{location} names no file; add one, such as /train.manifest"
+            ))
+        };
+        let (folder, key) =
+            location.split_last().filter(|_| !url.ends_with('/')).ok_or_else(no_file)?;
+        if let Some(root) = local_root {
+            return Err(is_local(root));
+        }
+        let Context { settings, limits, .. } = context;
+        let store =
+            may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
+        // An object of a folder's name would be opened in its place.
+        let (below, all) = (may_block(|| location.open(settings))?, Selection::default());
+        if Listing::of(&*below, &all, *limits).next().await?.is_some() {
+            return Err(no_file());
+        }
+        let file = Self::Remote(store, key);
+        match file.start(MAGIC.len()).await? {
+            Some(start) if !start.is_empty() && start != MAGIC[..] => Err(is_no_manifest(&file)),
+            _ => Ok(file),
+        }
+    }
+
+    /// A file of our own in the same folder, which only this one's writers have a use for.
+    pub fn beside(&self, ending: &str) -> Self {
+        let own = |name: &[u8]| format!("{OWN}{:016x}-{ending}", short(&blake3::hash(name)));
+        match self {
+            Self::Local(path) => Self::Local(
+                path.with_file_name(own(path.file_name().unwrap_or_default().as_bytes())),
+            ),
+            Self::Remote(store, key) => Self::Remote(store.clone(), own(key.as_bytes())),
+        }
+    }
+
+    /// Its first bytes, up to so many, if it is there.
+    pub async fn start(&self, most: usize) -> Result<Option<Bytes>> {
+        match self.clone() {
+            Self::Local(path) => {
+                unblock(move || read_start(&path, most as u64).map(Bytes::from)).await
+            }
+            Self::Remote(store, key) => match store.get(&key, Some(0..most as u64)).await {
+                // It is shorter than that.
+                Err(error) if error.kind() == ErrorKind::Changed => store.get(&key, None).await,
+                start => start,
+            },
+        }
+    }
+
+    /// `None` unless a sound manifest can be read there.
+    pub async fn read(&self) -> Option<Manifest> {
+        match self.clone() {
+            Self::Local(path) => unblock(move || read_local(&path)).await.ok()?.ok()?,
+            Self::Remote(store, key) => Manifest::parse(store.get(&key, None).await.ok()??).ok(),
+        }
+    }
+
+    /// In one step, so that no job reads half of it.
+    pub async fn write(&self, manifest: Manifest) -> Result<()> {
+        let root = &manifest.about().root;
+        match self.clone() {
+            Self::Local(path) => unblock(move || write_local(&manifest, &path)).await?,
+            Self::Remote(..) if !root.is_empty() && !is_url(root) => Err(is_local(root)),
+            Self::Remote(store, key) => store.put(&key, manifest.bytes().clone()).await,
+        }
+    }
+
+    /// For a file that was made [`beside`](Self::beside) another.
+    pub async fn remove(&self) {
+        match self.clone() {
+            Self::Local(path) => drop(unblock(move || std::fs::remove_file(path)).await),
+            Self::Remote(store, key) => drop(store.delete(&[key]).await),
+        }
+    }
+}
+
+impl fmt::Display for ManifestFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Remote(store, key) => write!(f, "{key} in {}", store.name()),
+        }
+    }
+}
+
+/// Call this on tailcut's runtime.
 pub(crate) async fn write(
     context: Arc<Context>,
     manifest: Manifest,
     target: PathBuf,
 ) -> Result<()> {
     let local_root = Some(manifest.about().root.as_str()).filter(|root| !is_url(root));
-    match remote_target(&context, &target, local_root).await? {
-        Some((store, key)) => store.put(&key, manifest.bytes().clone()).await,
-        None => unblock(move || write_local(&manifest, &local_path(target)?)).await?,
-    }
+    ManifestFile::at(&context, &target, local_root).await?.write(manifest.clone()).await
 }
 
-fn is_no_manifest(file: impl std::fmt::Display) -> Error {
+/// Whether a listed object is a manifest in the making, which is there only for a while.
+pub(super) fn is_a_draft(key: &str) -> bool {
+    key.rsplit('/').next().is_some_and(|name| name.starts_with(OWN))
+}
+
+fn is_local(root: &str) -> Error {
+    Error::invalid(format_args!(
+        "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
+    ))
+}
+
+fn is_no_manifest(file: impl fmt::Display) -> Error {
     Error::invalid(format_args!(
         "{file} exists and is not a manifest; remove it, or choose another name"
     ))
 }
 
-fn write_local(manifest: &Manifest, path: &Path) -> Result<()> {
-    let failed = |error| Error::io(format_args!("cannot write {}", path.display()), &error);
-    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
+fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
+    Error::io(format_args!("cannot write {}", path.display()), error)
+}
+
+/// The file that `path` leads to.
+fn check_local(path: &Path) -> Result<PathBuf> {
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     if let Ok(found) = path.metadata()
         && (!found.is_file()
-            || (found.len() > 0 && !starts_like_a_manifest(path).map_err(failed)?))
+            || (found.len() > 0
+                && !starts_like_a_manifest(&path).map_err(|it| cannot_write(&path, &it))?))
     {
         return Err(is_no_manifest(path.display()));
     }
-    // Named like litter, so that a listing of this folder never takes it for a sample.
-    let temporary =
-        path.with_file_name(format!("._tailcut-{}-{:x}", std::process::id(), manifest.contents()));
-    write_atomically(path, &temporary, manifest.bytes()).map_err(failed)
+    Ok(path)
+}
+
+fn write_local(manifest: &Manifest, path: &Path) -> Result<()> {
+    // Processes of several nodes may write at once, and have one number.
+    let draft = path.with_file_name(format!("{OWN}{:x}", RandomState::new().hash_one(path)));
+    write_atomically(path, &draft, manifest.bytes()).map_err(|error| cannot_write(path, &error))
 }

@@ -10,7 +10,11 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Resolver, columns, earlier, side_files::SideFileFinder};
+use super::{
+    Resolver, columns, earlier,
+    job::{IndexJob, Shares},
+    side_files::SideFileFinder,
+};
 use crate::{
     Error, ErrorKind, Format, Result,
     disk::Intake,
@@ -25,14 +29,15 @@ use crate::{
         },
     },
     message::words,
+    policy::indexing::deal,
     read::ShardReader,
     store::URGENT,
     sys::Lock,
 };
 
-/// Shards at a time: few where each is read through and holds 32 MiB, many where only its ends are.
-const STREAMS: usize = 8;
-const RANGE_READS: usize = 32;
+/// Shards at a time: the most where only their ends are read. Where each is read through and holds
+/// 32 MiB, it is one for each core within these bounds.
+const AT_A_TIME: (usize, usize) = (8, 32);
 /// If so many token files of a folder have no header, the others are taken to have none.
 const PROBES: usize = 6;
 /// Shards that differ in their columns in more ways are not compared any further.
@@ -64,14 +69,16 @@ impl Mapper {
     pub fn manifest(self, mut about: About, earlier: &[Manifest]) -> Result<Manifest> {
         let SideFileFinder { store, objects, .. } = &self.finder;
         let tier = self.resolver.context.tier.as_ref().ok();
-        let (known, mut new) = (earlier::maps(earlier, &self.reading), Vec::new());
-        for (object, entry) in (0..).zip(self.shards.entries()) {
-            match known.get(&earlier::as_cached(entry)) {
-                Some(map) => self.add(object, map.to_vec()),
-                None => new.push(object),
-            }
-        }
+        let mut new: Vec<u64> = (0..self.shards.objects()).collect();
+        self.take_maps(earlier, vec![&mut new]);
         let intake = tier.map(|tier| tier.intake(store.name()));
+        // The maps of token files are quickly made, and cannot be handed on.
+        let is_shared =
+            |job: &&Arc<IndexJob>| job.ranks > 1 && self.reading.format != Format::Tokens;
+        if let Some(job) = self.resolver.job.as_ref().filter(is_shared).filter(|_| !new.is_empty())
+        {
+            new = self.map_share(job, &about, new, intake.as_ref())?;
+        }
         let probes = if self.reading.format == Format::Tokens { self.probes() } else { Vec::new() };
         self.map_all(&probes, false, intake.as_ref());
         new.retain(|object| !probes.contains(object));
@@ -112,6 +119,54 @@ impl Mapper {
         verdict.map(|()| manifest)
     }
 
+    /// Takes those of the objects that `manifests` have maps for off their lists.
+    fn take_maps(&self, manifests: &[Manifest], lists: Vec<&mut Vec<u64>>) {
+        let known = earlier::maps(manifests, &self.reading);
+        let is_new = |&object: &u64| {
+            let map = self.shards.entry(object).and_then(|it| known.get(&earlier::as_cached(it)));
+            map.map(|map| self.add(object, map.to_vec())).is_none()
+        };
+        lists.into_iter().for_each(|objects| objects.retain(is_new));
+    }
+
+    /// Maps this rank's share of the `new` objects, and takes the other ranks' maps. Returns the objects
+    /// that are left.
+    fn map_share(
+        &self,
+        job: &Arc<IndexJob>,
+        about: &About,
+        new: Vec<u64>,
+        intake: Option<&Intake<'_>>,
+    ) -> Result<Vec<u64>> {
+        job.has_listed.notify_one();
+        let sizes: Vec<u64> = self.shards.entries().map(|it| it.size.unwrap_or(0)).collect();
+        let (ranks, mut shares) = (deal(&sizes, job.ranks), Shares::new());
+        new.into_iter().for_each(|it| shares.entry(ranks[it as usize]).or_default().push(it));
+        self.map_all(&shares.remove(&job.rank).unwrap_or_default(), false, intake);
+        if job.rank > 0 || self.abandoned.load(Ordering::Relaxed) {
+            let own = (self.mapped.locked().maps.iter())
+                .filter(|&(&object, _)| ranks[object as usize] == job.rank)
+                .filter_map(|(&object, map)| Some((self.shards.entry(object)?, map.clone())))
+                .collect();
+            job.publish(ManifestBuilder::of_shards(own, about.clone(), &self.reading, 0)?)?;
+        }
+        let take = |theirs: Manifest, lists: Vec<&mut Vec<u64>>| {
+            self.take_maps(
+                Some(theirs).filter(|it| it.about().root == about.root).as_slice(),
+                lists,
+            );
+        };
+        if let Err(error) = job.collect(&mut shares, take, &self.abandoned) {
+            self.fail(error);
+        }
+        Ok(shares.into_values().flatten().collect())
+    }
+
+    fn fail(&self, error: Error) {
+        self.mapped.locked().failure.get_or_insert(error);
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+
     /// The token files to look into: the smallest, which may be a pointer, the largest, the last, and the first
     /// of each series.
     fn probes(&self) -> Vec<u64> {
@@ -144,16 +199,15 @@ impl Mapper {
             {
                 match self.index(entry, are_bare, intake) {
                     Ok(index) => self.add(object, shard_map::encode(&index)),
-                    Err(error) => {
-                        self.mapped.locked().failure.get_or_insert(error);
-                        self.abandoned.store(true, Ordering::Relaxed);
-                    }
+                    Err(error) => self.fail(error),
                 }
             }
         };
         let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = if streams { cores.clamp(AT_A_TIME.0, AT_A_TIME.1) } else { AT_A_TIME.1 };
         std::thread::scope(|scope| {
-            for _ in 1..objects.len().min(if streams { STREAMS } else { RANGE_READS }) {
+            for _ in 1..objects.len().min(threads) {
                 // With fewer threads it only takes longer.
                 let _ = std::thread::Builder::new()
                     .name("tailcut-index".into())

@@ -5,6 +5,7 @@ mod columns;
 mod copied_manifest;
 mod earlier;
 mod file;
+mod job;
 mod listing;
 mod mapping;
 mod process;
@@ -18,7 +19,8 @@ mod side_files;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    file::{remote_target, write},
+    file::write,
+    job::IndexJob,
     listing::Listing,
     selection::{Patterns, Selection},
 };
@@ -72,6 +74,8 @@ pub(crate) struct Resolver {
     /// Is told how many shards are done.
     pub indexed: Option<OnCount>,
     pub mirrors: Mirrors,
+    /// If the dataset is opened for its manifest.
+    pub job: Option<Arc<IndexJob>>,
 }
 
 /// The objects that a dataset is to be made of.
@@ -145,7 +149,7 @@ impl ObjectList {
     fn add(&mut self, entry: Entry<'_>) -> Result<()> {
         let selection = &self.selection;
         match entry.key {
-            key if !self.named && selection.is_the_caches(key) => {}
+            key if !self.named && (selection.is_the_caches(key) || file::is_a_draft(key)) => {}
             key if !self.named && is_litter(key) => {
                 self.litter += 1;
                 if let Some((top, _)) = key.split_once('/').filter(|(top, _)| !top.is_empty())

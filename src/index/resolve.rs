@@ -1,6 +1,6 @@
 //! The way from what the user named to a source and its manifest.
 
-use std::{ffi::OsStr, sync::Arc};
+use std::{ffi::OsStr, future::pending, sync::Arc};
 
 use super::{
     Context, Objects, Resolver, Selection, copied_manifest,
@@ -247,6 +247,13 @@ impl Resolver {
         let wanted = self.wanted.clone();
         let validity =
             move |saved: &Manifest| earlier::validity(saved, &wanted, selection.as_ref());
+        let needs_others = async {
+            match &self.job {
+                Some(job) => job.has_listed.notified().await,
+                None => pending().await,
+            }
+        };
+        let make = (make, needs_others);
         saved_or(&self.context, source.name(), recipe, self.refresh, validity, make).await
     }
 
@@ -324,6 +331,7 @@ pub(crate) async fn read_manifest(
         let described = context.client(&root)?.name().to_owned();
         Ok(Ok((manifest, described)))
     };
+    let read = (read, pending());
     match saved_or(context, &whole_name, recipe(&whole_name), refresh, |_| Validity::Sound, read)
         .await
     {

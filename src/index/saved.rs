@@ -37,21 +37,22 @@ struct Saving {
     validity: Box<dyn Fn(&Manifest) -> Validity + Send + Sync>,
 }
 
-/// The saved manifest if it will do, and else what `make` makes. Call this on tailcut's runtime.
+/// The saved manifest if it will do, and else what `make` makes. The node's other processes wait for
+/// that, but no longer than until it `needs_them`. Call this on tailcut's runtime.
 pub(super) async fn saved_or(
     context: &Context,
     store: &str,
     recipe: u64,
     refresh: Refresh,
     validity: impl Fn(&Manifest) -> Validity + Send + Sync + 'static,
-    make: impl Future<Output = Made>,
+    (make, needs_them): (impl Future<Output = Made>, impl Future<Output = ()>),
 ) -> Result<Manifest> {
     let Ok(tier) = context.tier.clone() else { return Ok(make.await??.0) };
     let (opening, validity) = (process::opening(recipe, refresh), Box::new(validity));
     let saving = Arc::new(Saving { tier, store: store.to_owned(), recipe, refresh, validity });
     let mut reminders = Reminders::default();
     let mut wait = ClaimWait::new(PATIENCE, sys::now());
-    let _claim = loop {
+    let claim = loop {
         let looking = saving.clone();
         let look = move || (looking.tier.claim_listing(recipe), looking.reusable(&opening));
         match unblock(look).await? {
@@ -71,9 +72,16 @@ pub(super) async fn saved_or(
     };
 
     let tier = saving.tier.clone();
-    let _heartbeat = Heartbeat::start(BEAT, move || tier.pulse_listing(recipe));
+    let heartbeat = Heartbeat::start(BEAT, move || tier.pulse_listing(recipe));
     let began = process::now();
-    let made = make.await;
+    let (mut make, mut held) = (std::pin::pin!(make), Some((heartbeat, claim)));
+    let made = tokio::select! {
+        made = &mut make => made,
+        () = needs_them => {
+            held.take();
+            make.await
+        }
+    };
     unblock(move || saving.settle(made, &opening, began)).await?
 }
 

@@ -134,6 +134,9 @@ impl Resolver {
             return Ok(same.clone());
         }
         earlier.push(objects.selected.clone());
+        let root = &objects.selected.about().root;
+        let of_job = self.job.iter().flat_map(|job| &job.earlier);
+        earlier.extend(of_job.filter(|old| old.about().root == *root).cloned());
 
         let (mut plan, read) = recognition::plan(&store, &objects, &self.wanted).await?;
         let format = plan.format;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{
+    gathering::Gathering,
     lack::Lack,
     lead::{Drawing, Sequel},
     reader::{EpochReader, Taken},
@@ -79,6 +80,14 @@ impl Epoch {
             1.. if is_unforeseeable => Sequel::Unknown,
             to_come => Sequel::Foreseen(to_come),
         };
+        let gathering = match (round, sequel) {
+            (Some(round), _) => Gathering::begin(setup, round, 0),
+            _ if standing.order.is_some() => Gathering::default(),
+            (_, Sequel::Foreseen(coming)) if declared.is_some() => {
+                Gathering::begin(setup, plan.len() - standing.progress.served(), coming)
+            }
+            _ => Gathering::begin(setup, plan.len() - standing.progress.served(), 0),
+        };
         let coming = match ahead::epochs(len, allowance.planned, declared) {
             _ if is_unforeseeable => 0,
             // Spans are read whole, which a count that runs on over epochs would not keep to.
@@ -107,8 +116,8 @@ impl Epoch {
         if record.generation == 0 {
             let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
             sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
-            let first =
-                stepping.first_batch(sources, (drawing.batch * members, ranks), is_shuffled);
+            let drawn = Drawing { batch: drawing.batch * members, ahead: drawing.ahead * members };
+            let first = stepping.first_batch(sources, (drawn, ranks), is_shuffled);
             sources.limiters().iter().for_each(|it| it.update(|limiter| limiter.start_with(first)));
             lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));
         }
@@ -142,8 +151,14 @@ impl Epoch {
         };
         let later = Arc::new(Mutex::new(record.carried.locked().begin(epoch)));
         let carried = (std::mem::replace(&mut record.carried, later.clone()), later);
-        let reader =
-            EpochReader::new(setup.clone(), epoch, (plan, coming), options, carried, (lead, lack))?;
+        let reader = EpochReader::new(
+            setup.clone(),
+            epoch,
+            (plan, coming),
+            options,
+            carried,
+            (lead, lack, gathering),
+        )?;
         record.state.standing = Some(standing);
         record.later_group_hits = reader.later_group_hits.clone();
         (record.resuming, record.generation) = (false, record.generation + 1);

@@ -157,15 +157,17 @@ impl EpochLead {
         driver.step_by(step, with_companions);
     }
 
-    /// How long the training could go on with what has arrived, in the exact order.
-    pub fn time(&self, driver: &Driver<EpochPlan, Lookups>) -> Duration {
+    /// For how many items, and how long, the training could go on with what has arrived, in the
+    /// exact order.
+    pub fn ready(&self, driver: &Driver<EpochPlan, Lookups>) -> (u64, Duration) {
         let (at, missing) = (driver.consumption(0), driver.first_missing());
         let ready =
             missing.map_or(self.status.ready.max(self.place(at.admitted)), |at| self.place(at));
-        let time = lead::lasts(self.course.offset(ready).saturating_sub(at.cursor), at.interval);
+        let items = self.course.offset(ready).saturating_sub(at.cursor);
+        let time = lead::lasts(items, at.interval);
         let is_all = matches!(self.sequel, Sequel::Foreseen(_)) && self.course.is_at_the_end(ready);
         let needs_no_store = missing.is_none() && (self.status.is_complete || is_all);
-        if needs_no_store { time.max(self.lookahead) } else { time }
+        (items, if needs_no_store { time.max(self.lookahead) } else { time })
     }
 
     pub fn origin(&self, position: u64) -> Option<Origin> {

@@ -4,6 +4,7 @@ mod bad_samples;
 mod batches;
 mod builder;
 mod epoch;
+mod gathering;
 mod indices;
 mod lack;
 mod lead;

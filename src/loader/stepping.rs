@@ -1,6 +1,6 @@
 //! How much a loader reads at a time, which depends on how its order lies in the shards.
 
-use super::sources::Sources;
+use super::{lead::Drawing, sources::Sources};
 use crate::{
     message::spelling::option,
     policy::{
@@ -78,7 +78,7 @@ impl Stepping {
     pub fn first_batch(
         &self,
         sources: &Sources,
-        (batch, ranks): (u64, u64),
+        (Drawing { batch, ahead }, ranks): (Drawing, u64),
         is_shuffled: bool,
     ) -> FirstBatch {
         let (size, is_in_order) = (sources.mean_size(), self.step.samples > 1 && !is_shuffled);
@@ -89,6 +89,7 @@ impl Stepping {
         let samples = self.span.map_or(batch.max(least), |span| span * spans);
         FirstBatch {
             bytes: samples.saturating_mul(size),
+            drawn_bytes: ahead.saturating_mul(size),
             request_bytes: (!is_in_order).then_some(size),
             ranks,
         }

@@ -9,6 +9,7 @@ pub(crate) mod claim;
 pub(crate) mod clock;
 pub(crate) mod disk_health;
 pub(crate) mod eviction;
+pub(crate) mod indexing;
 pub(crate) mod listing;
 pub(crate) mod order;
 pub(crate) mod paging;

@@ -1,7 +1,8 @@
 //! Puts wanted samples on tasks: on one that is under way, or with their neighbours on a new one.
 
 use std::{
-    sync::{Arc, Weak},
+    ops::Range,
+    sync::{Arc, Weak, atomic::Ordering},
     time::Duration,
 };
 
@@ -12,7 +13,10 @@ use super::{
 use crate::{
     Result,
     format::stored::shard_map::Extent,
-    policy::request::merging::{Span, SpanKind},
+    policy::request::{
+        gathering,
+        merging::{Span, SpanKind},
+    },
     store::URGENT,
     sys::{self, Lock, Task, runtime},
 };
@@ -33,8 +37,12 @@ impl Fetcher {
         let runtime = runtime()?;
         let mut order: Vec<usize> = (0..wanted.len()).collect();
         order.sort_unstable_by_key(|&place| wanted[place]);
-        let spans: Vec<Span> =
-            order.iter().map(|&place| self.span(wanted[place].0)).collect::<Result<_>>()?;
+        let (gathers, mut spans) = (asker.is_a_loader && self.gathers(), Vec::<Span>::new());
+        for index in order.iter().map(|&place| wanted[place].0) {
+            let same = spans.last().filter(|last| last.samples.contains(&index)).cloned();
+            let span = same.or_else(|| gathers.then(|| self.with_neighbours(index))?);
+            spans.push(span.map_or_else(|| self.span(index), Ok)?);
+        }
 
         let mut reads = vec![None; wanted.len()];
         let mut new: Vec<ReadTask> = Vec::new();
@@ -45,7 +53,7 @@ impl Fetcher {
             let is_new = known.is_none();
             let joined = known.or_else(|| {
                 in_flight
-                    .decoding
+                    .open
                     .get(&span.samples.start)?
                     .iter()
                     .find_map(|waiters| waiters.join(index, sys::now()))
@@ -67,6 +75,9 @@ impl Fetcher {
                 new[last].add(index, &span, needed_at)
             });
             asker.lead.clone().into_iter().for_each(|area| drop(pending.0.lead.set(area)));
+            if let Some(on_fetch) = asker.on_fetch.clone().filter(|_| is_new) {
+                _ = pending.0.on_fetch.set(on_fetch);
+            }
             in_flight.reads.insert(index, Arc::downgrade(&pending.0));
             reads[place] = Some((pending, is_new));
         }
@@ -74,7 +85,7 @@ impl Fetcher {
         for read_task in new {
             let (waiters, waiting) = (read_task.waiters.clone(), read_task.waiting_reads());
             for &first in &read_task.blocks {
-                in_flight.decoding.entry(first).or_default().push(waiters.clone());
+                in_flight.open.entry(first).or_default().push(waiters.clone());
             }
             let (mut list, permit) =
                 (waiters.list.locked(), read_task.enqueue(read_task.needed_at));
@@ -83,6 +94,27 @@ impl Fetcher {
             waiting.iter().for_each(|(_, pending)| drop(pending.0.task.set(task.clone())));
         }
         Ok(reads.into_iter().flatten().collect())
+    }
+
+    /// Whether a loader's misses bring their neighbours along now.
+    pub(super) fn gathers(&self) -> bool {
+        self.gathering.load(Ordering::Relaxed)
+            && self.disk.view().is_ok_and(|view| !view.is_crowded())
+            && self.disk.write_refusal().is_none()
+    }
+
+    fn with_neighbours(&self, index: u64) -> Option<Span> {
+        let spot = self.manifest.spot(index)?;
+        let map = spot.map.filter(|map| !map.has_blocks())?;
+        let (rows, first) =
+            (gathering::neighbours(spot.row, map.rows, map.bytes)?, index - spot.row);
+        Some(Span { is_gathered: true, ..self.span_of(first + rows.start..first + rows.end)? })
+    }
+
+    /// The one read that brings all of these, if one should.
+    pub(super) fn span_of(&self, mut samples: Range<u64>) -> Option<Span> {
+        let mut span = self.span(samples.next()?).ok()?;
+        samples.all(|index| self.span(index).is_ok_and(|next| span.merge(&next))).then_some(span)
     }
 
     /// The smallest read that brings a sample.
@@ -101,6 +133,6 @@ impl Fetcher {
             Some(None) => return Err(self.no_sample(index)),
         };
         let overlaps = spot.map.is_some_and(|map| map.overlaps());
-        Ok(Span { object: spot.object, samples, kind, overlaps })
+        Ok(Span { object: spot.object, samples, kind, overlaps, is_gathered: false })
     }
 }

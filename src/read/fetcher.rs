@@ -59,6 +59,8 @@ pub(crate) struct Fetcher {
     pub group_hits: AtomicU64,
     /// Set when the dataset is dropped, for the threads that decode.
     pub abandoned: AtomicBool,
+    /// Set by a loader whose misses are to bring their neighbours along.
+    pub gathering: AtomicBool,
     pub missing: MissingShards,
     /// For reads ahead of unknown size that belong to no loader.
     pub(super) unsized_reads: Arc<Quota>,
@@ -108,6 +110,7 @@ impl Fetcher {
             fetched: AtomicU64::new(0),
             group_hits: AtomicU64::new(0),
             abandoned: AtomicBool::new(false),
+            gathering: AtomicBool::new(false),
             missing: MissingShards::new(),
             unsized_reads: Quota::new(UNSIZED_BYTES),
             unwritten: Quota::new(UNWRITTEN_BYTES),

@@ -17,8 +17,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct InFlight {
     pub reads: HashMap<u64, Weak<State>>,
-    /// Tasks that decode blocks, under the first sample of each of their blocks, oldest first.
-    pub decoding: HashMap<u64, Vec<Arc<Waiters>>>,
+    /// Tasks that bring more than was asked for, under each of their `blocks`, oldest first.
+    pub open: HashMap<u64, Vec<Arc<Waiters>>>,
 }
 
 /// The pending reads on one task. Where both are locked, `InFlight` is locked first.
@@ -34,6 +34,8 @@ pub(super) struct WaitList {
     pub waiting: BTreeMap<u64, Weak<State>>,
     /// Samples below this have gone by.
     pub next: u64,
+    /// Where it ends, if that is sooner than it was listed for.
+    pub end: Option<u64>,
     /// Once it has started: the time that is not held against it, and the size of its read.
     pub started: Option<(Duration, Option<u64>)>,
     /// It has left its task for a thread, and cannot be cancelled by being dropped.
@@ -46,7 +48,9 @@ impl Waiters {
     pub fn join(&self, index: u64, now: Duration) -> Option<PendingRead> {
         let mut list = self.list.locked();
         let task = list.task.upgrade();
-        if index < list.next || (task.is_none() && !list.detached) {
+        if !(list.next..list.end.unwrap_or(u64::MAX)).contains(&index)
+            || (task.is_none() && !list.detached)
+        {
             return None;
         }
         let pending = PendingRead::new(self.hurry.clone(), self.watch.clone());

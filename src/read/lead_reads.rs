@@ -2,11 +2,11 @@
 
 use std::{
     cell::{Cell, OnceCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
 };
 
-use super::{Asker, Fetcher, PendingRead, lookup::indices, pending::Marks};
+use super::{Asker, Fetcher, PendingRead, lookup::indices};
 use crate::{
     disk::{LeadArea, LeadSlot, Residence, Stored},
     policy::{
@@ -62,11 +62,6 @@ impl Origins {
     fn set(&mut self, place: Place, origin: Origin) {
         let (first, bit) = Self::locate(place);
         self.0.entry(first).or_default()[origin as usize] |= bit;
-    }
-
-    fn clear(&mut self, place: Place) {
-        let (first, bit) = Self::locate(place);
-        self.0.entry(first).and_modify(|[store, _]| *store &= !bit);
     }
 
     fn locate(place: Place) -> (Place, u64) {
@@ -152,12 +147,8 @@ impl<P> DiskReads<P> {
 
     pub fn fate(&mut self, place: Place, LeadRead(sample, read): &LeadRead) -> Fate {
         let Some(outcome) = read.outcome() else { return Fate::UnderWay };
-        let Marks { from_group, fetched, .. } = read.marks();
-        match from_group {
-            true => self.origins.locked().set(place, Origin::Group),
-            // Another process brought it, or the store only confirmed the copy on the disk.
-            false if !fetched => self.origins.locked().clear(place),
-            false => {}
+        if read.marks().from_group {
+            self.origins.locked().set(place, Origin::Group);
         }
         match outcome {
             Ok(_) if self.hold(*sample, place) => Fate::Settled,
@@ -223,28 +214,24 @@ impl<P> DiskReads<P> {
         let (fetcher, Some(held)) = (&self.sources[source], self.held.get(&source)) else {
             return Vec::new();
         };
-        let asker =
-            Asker { lead: Some(Arc::downgrade(&held.area)), is_a_loader: true, ..Asker::default() };
         // A node's share is filled ahead of time in any case, and is a hit from then on.
         let is_fetched_for_its_place = |it: &&Wanted<Place>| {
             it.id.epoch == self.epoch || !fetcher.shares.is_own(it.sample.index)
         };
-        // Beforehand, since a read may end at once and the window find its sample. The lock is not
-        // kept while reads start, or the training would wait for it.
-        let mut origins = self.origins.locked();
-        wanted
-            .iter()
-            .filter(is_fetched_for_its_place)
-            .for_each(|it| origins.set(it.id, Origin::Store));
-        drop(origins);
-        let reads = fetcher.start_reads(&indices(wanted), &asker).unwrap_or_default();
-        let note = |(&wanted, (read, is_new)): (&Wanted<Place>, (_, bool))| {
-            if !is_new {
-                self.origins.locked().clear(wanted.id);
-            }
-            (wanted, LeadRead(wanted.sample, read))
+        let places = wanted.iter().rev().filter(is_fetched_for_its_place);
+        let places: HashMap<u64, Place> = places.map(|it| (it.sample.index, it.id)).collect();
+        let origins = self.origins.clone();
+        let note = move |index| {
+            places.get(&index).inspect(|&&place| origins.locked().set(place, Origin::Store));
         };
-        wanted.iter().zip(reads).map(note).collect()
+        let asker = Asker {
+            lead: Some(Arc::downgrade(&held.area)),
+            on_fetch: Some(Arc::new(note)),
+            is_a_loader: true,
+            ..Asker::default()
+        };
+        let reads = fetcher.start_reads(&indices(wanted), &asker).unwrap_or_default();
+        wanted.iter().zip(reads).map(|(&it, (read, _))| (it, LeadRead(it.sample, read))).collect()
     }
 }
 

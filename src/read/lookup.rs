@@ -96,7 +96,7 @@ impl Lookups {
     fn asker(&self) -> Asker {
         let fills_cache = self.consumer == Consumer::Cache && !self.awaited;
         let is_a_loader = self.consumer != Consumer::Cache;
-        Asker { window: self.window.clone(), lead: None, fills_cache, is_a_loader }
+        Asker { window: self.window.clone(), fills_cache, is_a_loader, ..Asker::default() }
     }
 }
 

@@ -18,6 +18,9 @@ use crate::{
     sys::{Lock, Reservation, Task},
 };
 
+/// Is told the index of a sample that had to be fetched, before the cache has it.
+pub(super) type OnFetch = Arc<dyn Fn(u64) + Send + Sync>;
+
 /// What a watcher is told, with the time on the store's clock.
 #[derive(Debug, Clone)]
 pub(crate) enum ReadEvent {
@@ -60,6 +63,8 @@ pub(super) struct State {
     watch: Arc<Watch>,
     /// Where it goes if the cache has no room to keep it.
     pub lead: OnceLock<Weak<LeadArea>>,
+    /// Of whoever started it.
+    pub on_fetch: OnceLock<OnFetch>,
     /// The task, which ends when all that are on it have been dropped.
     pub task: OnceLock<Arc<Task<()>>>,
     /// What it took of a loader's window on arrival, where its size was not known beforehand.
@@ -78,6 +83,7 @@ impl PendingRead {
             hurry,
             watch,
             lead: OnceLock::new(),
+            on_fetch: OnceLock::new(),
             task: OnceLock::new(),
             memory: OnceLock::new(),
         }))
@@ -131,6 +137,11 @@ impl PendingRead {
             stage.group_hits.push(later.clone());
         }
         stage.marks.from_group
+    }
+
+    pub(super) fn mark_fetched(&self, index: u64) {
+        self.mark(|marks| marks.fetched = true);
+        self.0.on_fetch.get().inspect(|tell| tell(index));
     }
 
     pub(super) fn mark_from_group(&self) {

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::{
     Fetcher, PendingRead, ReadEvent,
     in_flight::Waiters,
-    pending::Marks,
+    pending::{Marks, OnFetch},
     revalidate::Checked,
     through_group::{GroupRead, Received, Via},
 };
@@ -67,6 +67,7 @@ pub(crate) struct Asker {
     pub window: Option<Arc<Quota>>,
     /// Takes what the cache has no room to keep.
     pub lead: Option<Weak<LeadArea>>,
+    pub(super) on_fetch: Option<OnFetch>,
     /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
     pub fills_cache: bool,
     pub is_a_loader: bool,
@@ -77,7 +78,7 @@ pub(super) struct ReadTask {
     pub fetcher: Arc<Fetcher>,
     pub waiters: Arc<Waiters>,
     pub span: Span,
-    /// The first sample of each block that it decodes.
+    /// The first sample of each block that it decodes, or of the neighbours that it gathers.
     pub blocks: Vec<u64>,
     pub needed_at: Duration,
     pub asker: Asker,
@@ -89,7 +90,8 @@ impl ReadTask {
     /// Before it runs: takes on a sample whose own `span` it has absorbed.
     pub fn add(&mut self, index: u64, span: &Span, needed_at: Duration) -> PendingRead {
         let first = span.samples.start;
-        if matches!(span.kind, SpanKind::Blocks { .. }) && self.blocks.last() != Some(&first) {
+        let is_open = span.is_gathered || matches!(span.kind, SpanKind::Blocks { .. });
+        if is_open && self.blocks.last() != Some(&first) {
             self.blocks.push(first);
         }
         self.needed_at = self.needed_at.min(needed_at);
@@ -109,7 +111,7 @@ impl ReadTask {
         permit
     }
 
-    pub async fn run(self, mut permit: Permit) {
+    pub async fn run(mut self, mut permit: Permit) {
         let (asked, hurry) = (sys::now(), &*self.waiters.hurry);
         permit.granted_or_hurried(hurry).await;
         // A key list has no sizes, so its windows are filled by guesswork. Reads ahead pause while
@@ -128,8 +130,21 @@ impl ReadTask {
         if let Some(error) = self.fetcher.missing.lately(self.span.object, asked, self.needed_at) {
             return self.fail_below(u64::MAX, &error);
         }
+        if self.span.is_gathered && !self.fetcher.gathers() {
+            self.narrow();
+        }
         // A whole window waits its turn, and must not take a read's memory for each sample.
         Box::pin(self.read_and_deliver(permit)).await;
+    }
+
+    /// Leaves out the neighbours before and after those that are waited for.
+    fn narrow(&mut self) {
+        let mut list = self.waiters.list.locked();
+        let ends = list.waiting.keys().next().zip(list.waiting.keys().next_back());
+        if let Some(span) = ends.and_then(|(&first, &last)| self.fetcher.span_of(first..last + 1)) {
+            (list.next, list.end) = (span.samples.start, Some(span.samples.end));
+            self.span = span;
+        }
     }
 
     fn quota(&self) -> &Arc<Quota> {
@@ -146,7 +161,9 @@ impl ReadTask {
         match self.claim_and_read(&permit).await {
             Err(error) => self.fail_anew(&error),
             Ok(None) => {}
-            Ok(Some((_, claim))) if !self.blocks.is_empty() => self.decode_apart(permit, claim),
+            Ok(Some((_, claim))) if matches!(self.span.kind, SpanKind::Blocks { .. }) => {
+                self.decode_apart(permit, claim)
+            }
             Ok(Some((arrival, _claim))) if arrival.cached => self.deliver_cached(arrival),
             Ok(Some((arrival, claim))) => self.store_and_deliver(arrival, permit, claim).await,
         }
@@ -374,7 +391,7 @@ impl ReadTask {
                         }
                         self.pass(index, bytes, stored, at);
                     }
-                    Err(error) => self.deliver(index, Err(error), Stored::NoRoom, at),
+                    Err(error) => self.fail_below(index + 1, &error),
                 }
             }
             drop((held, self, writing));
@@ -413,7 +430,7 @@ impl ReadTask {
             (true, false) => &[Purpose::Late, Purpose::Sample],
             (true, true) => &[Purpose::Late, Purpose::Sample, Purpose::Window],
         };
-        pending.iter().for_each(|pending| pending.mark(|marks| marks.fetched = true));
+        pending.iter().for_each(|pending| pending.mark_fetched(index));
         if from_group {
             pending.iter().for_each(PendingRead::mark_from_group);
             fetcher.group_hits.fetch_add(1, Ordering::Relaxed);
@@ -516,12 +533,12 @@ impl Drop for ReadTask {
             let why = format!("a read of {} was given up", self.fetcher.store.name());
             self.fail_below(u64::MAX, &Error::new(ErrorKind::Io, why));
         }
-        let decoding = &mut self.fetcher.in_flight.locked().decoding;
+        let open = &mut self.fetcher.in_flight.locked().open;
         for first in &self.blocks {
-            let all = decoding.entry(*first).or_default();
+            let all = open.entry(*first).or_default();
             all.retain(|waiters| !Arc::ptr_eq(waiters, &self.waiters));
             if all.is_empty() {
-                decoding.remove(first);
+                open.remove(first);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Buffers for large hits, uploads and downloads. The allocator hands a batch's memory back to the kernel
+//! Buffers for large hits, reads and uploads. The allocator hands a batch's memory back to the kernel
 //! when it is freed, and touching fresh pages costs as much as the read itself.
 
 use std::{
@@ -9,7 +9,10 @@ use std::{
 
 use bytes::Bytes;
 
-use super::memory::{Quota, Reservation};
+use super::{
+    memory::{Quota, Reservation},
+    process::PerProcess,
+};
 
 /// Smaller ones the allocator reuses well.
 const SMALLEST: usize = 32 << 10;
@@ -42,6 +45,12 @@ struct Lent {
 }
 
 impl Buffers {
+    /// The process's own, for samples and ranges of shards.
+    pub fn shared() -> &'static Self {
+        static SHARED: PerProcess<Buffers> = PerProcess::new();
+        SHARED.get()
+    }
+
     /// An empty buffer with room for `len` bytes, and at most a sixteenth more.
     pub fn take(&self, len: usize) -> Option<Vec<u8>> {
         let mut buffer = Vec::new();

@@ -3,15 +3,21 @@
 //!
 //! Any other SIGBUS goes to the handler that was there before. A program may also replace this one,
 //! so every batch of reads asks whether it is still [`in_force`].
+//!
+//! A fault would also wait for the disk, so only pages that were just seen in memory are lent.
 
 use std::{
     ffi::{c_int, c_void},
     fs::File,
     mem::zeroed,
+    ops::Range,
     ptr::{null, null_mut},
     sync::{
         OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
+        atomic::{
+            AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
 };
 
@@ -20,6 +26,11 @@ use memmap2::{Mmap, MmapOptions};
 /// Mapped pages are the page cache's, but some monitors count them as the process's memory.
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_MAPS: usize = 1024;
+/// The kernel is asked about so many bytes at a time, and its answer is believed for so many
+/// milliseconds. That takes a hundredth of a core at most.
+const STRETCH: usize = 2 << 20;
+const BELIEVED_FOR: u64 = 1000;
+const SMALLEST_PAGE: usize = 4096;
 
 /// The start and the end of each mapping. A free entry starts at 0, and one in the making ends there.
 static MAPS: [[AtomicUsize; 2]; MAX_MAPS] =
@@ -30,11 +41,15 @@ static BEFORE: OnceLock<(libc::sigaction, usize)> = OnceLock::new();
 
 /// Shows that the handler was in force, for this thread, a moment ago.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Guard(());
+pub(crate) struct Guard {
+    millis: u64,
+}
 
 pub(crate) struct GuardedMap {
     map: Mmap,
     entry: &'static [AtomicUsize; 2],
+    /// For each stretch: twice the time until which it is known, plus one if it is all in memory.
+    seen: Box<[AtomicU64]>,
 }
 
 impl GuardedMap {
@@ -50,12 +65,30 @@ impl GuardedMap {
             MAPS.iter().find(|it| it[0].compare_exchange(0, start, SeqCst, SeqCst).is_ok())?;
         entry[1].store(start + map.len(), SeqCst);
         BYTES.fetch_add(len, SeqCst);
-        Some(Self { map, entry })
+        let seen = map.chunks(STRETCH).map(|_| AtomicU64::new(0)).collect();
+        Some(Self { map, entry, seen })
     }
 
-    /// They may change at any time, so copy them before looking at them.
-    pub fn bytes(&self, _: Guard) -> &[u8] {
-        &self.map
+    /// These bytes, if they are in memory. They may change at any time, so copy them before looking
+    /// at them.
+    pub fn get(&self, range: Range<usize>, guard: Guard) -> Option<&[u8]> {
+        let mut stretches = range.start / STRETCH..range.end.div_ceil(STRETCH);
+        self.map.get(range).filter(|_| stretches.all(|nth| self.is_in_memory(nth, guard)))
+    }
+
+    fn is_in_memory(&self, nth: usize, Guard { millis }: Guard) -> bool {
+        let seen = self.seen[nth].load(Relaxed);
+        if millis < seen / 2 {
+            return seen % 2 == 1;
+        }
+        let (rest, mut pages) = (&self.map[nth * STRETCH..], [1_u8; STRETCH / SMALLEST_PAGE]);
+        // SAFETY: the stretch is mapped and starts at a page, and `pages` has a byte for each of its.
+        let failed = unsafe {
+            libc::mincore(rest.as_ptr() as _, rest.len().min(STRETCH), pages.as_mut_ptr().cast())
+        };
+        let all = failed == 0 && pages.iter().fold(1, |all, page| all & page) == 1;
+        self.seen[nth].store((millis + BELIEVED_FOR) * 2 + u64::from(all), Relaxed);
+        all
     }
 }
 
@@ -89,7 +122,8 @@ pub(crate) fn in_force() -> Option<Guard> {
         // A fault ends a process whose thread blocks the signal.
         libc::pthread_sigmask(libc::SIG_BLOCK, null(), &mut blocked);
         let is_ours = action.sa_sigaction == handler && action.sa_flags & libc::SA_SIGINFO != 0;
-        (is_ours && libc::sigismember(&blocked, libc::SIGBUS) == 0).then_some(Guard(()))
+        (is_ours && libc::sigismember(&blocked, libc::SIGBUS) == 0)
+            .then(|| Guard { millis: super::runtime::now().as_millis() as u64 })
     }
 }
 
@@ -131,9 +165,21 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&vec![7; 1 << 20]).unwrap();
         let (map, guard) = (GuardedMap::new(&file, 1 << 20).unwrap(), in_force().unwrap());
+        let bytes = map.get(0..1 << 20, guard).unwrap();
         file.set_len(1 << 16).unwrap();
-        let copy = map.bytes(guard).to_vec();
+        let copy = bytes.to_vec();
         assert_eq!(copy, [vec![7; 1 << 16], vec![0; 15 << 16]].concat());
         assert!(GuardedMap::new(&file, MAX_BYTES + 1).is_none());
+    }
+
+    #[test]
+    fn only_what_was_lately_seen_in_memory_is_lent() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&vec![7; 2 * STRETCH]).unwrap();
+        let map = GuardedMap::new(&file, 2 * STRETCH as u64).unwrap();
+        let is_lent = |range, millis| map.get(range, Guard { millis }).is_some();
+        assert!(is_lent(STRETCH - 1..STRETCH + 1, 0) && !is_lent(0..2 * STRETCH + 1, 0));
+        file.set_len(STRETCH as u64).unwrap();
+        assert!(is_lent(0..STRETCH, BELIEVED_FOR) && !is_lent(0..STRETCH + 1, BELIEVED_FOR));
     }
 }

@@ -190,6 +190,11 @@ impl<'a> Input<'a> {
             self.at += len;
             return Ok(());
         }
+        if len <= self.ready.len() as u64 {
+            self.ready.advance(len as usize);
+            self.at += len;
+            return Ok(());
+        }
         while len > 0 {
             len -= self.piece(len)?.len() as u64;
         }

@@ -23,7 +23,7 @@ pub(crate) const MAGIC: &[u8; 8] = b"TAILCUTM";
 /// Version 1 is this one with its objects always sorted, no excerpt and no spellings.
 pub(super) const VERSION: u32 = 2;
 /// Magic, version, checksum, fingerprint, the digest of the contents, and the length of `About`.
-pub(super) const HEADER: usize = 64;
+pub(crate) const HEADER: usize = 64;
 pub(super) const ROW: usize = 16;
 pub(super) const UNKNOWN_SIZE: u64 = u64::MAX;
 

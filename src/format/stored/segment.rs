@@ -1,12 +1,12 @@
 //! A segment file: a header, then records that each say what they are.
 
-use std::{hint::black_box, mem::MaybeUninit};
+use std::mem::MaybeUninit;
 
 use serde::{Deserialize, Serialize};
 
 use super::{codec, shard_map::ShardMap};
 use crate::{
-    format::{array, crc32c, shard::Reading, short, u32_at, u64_at},
+    format::{array, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at},
     policy::eviction::Purpose,
 };
 
@@ -115,13 +115,28 @@ impl Note {
 
 /// What goes before `payload`, which must be shorter than 4 GiB.
 pub(crate) fn record_header(identity: &Identity, payload: &[u8]) -> [u8; RECORD_HEADER] {
+    let mut bytes = header_without_sum(identity, payload);
+    let checksum = crc32c(&[&bytes[4..], payload]);
+    bytes[..4].copy_from_slice(&checksum.to_le_bytes());
+    bytes
+}
+
+/// Adds a whole record to `records`.
+pub(crate) fn push_record(records: &mut Vec<u8>, identity: &Identity, payload: &[u8]) {
+    let start = records.len();
+    records.reserve(RECORD_HEADER + payload.len());
+    records.extend_from_slice(&header_without_sum(identity, payload));
+    records.extend_from_slice(payload);
+    let (sum, summed) = records[start..].split_at_mut(4);
+    sum.copy_from_slice(&crc32c(&[summed]).to_le_bytes());
+}
+
+fn header_without_sum(identity: &Identity, payload: &[u8]) -> [u8; RECORD_HEADER] {
     let mut bytes = [0; RECORD_HEADER];
     bytes[4..8].copy_from_slice(&(payload.len() as u32).to_le_bytes());
     bytes[8..24].copy_from_slice(&identity.object);
     bytes[24..32].copy_from_slice(&identity.version.to_le_bytes());
     bytes[32..].copy_from_slice(&identity.position.to_le_bytes());
-    let checksum = crc32c(&[&bytes[4..], payload]);
-    bytes[..4].copy_from_slice(&checksum.to_le_bytes());
     bytes
 }
 
@@ -152,15 +167,9 @@ pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Optio
 /// the copy: `bytes` may be zeroed meanwhile.
 pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
     let (&header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
-    let (from, to) = (rest.get(..payload.len())?, payload.as_mut_ptr().cast::<u8>());
-    // SAFETY: `payload` is borrowed mutably and as long as `from`, and every byte of it is written
-    // before it is read.
-    let copy = unsafe {
-        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
-        // Or the compiler might sum `from` for the copy.
-        std::slice::from_raw_parts(black_box(to), from.len())
-    };
-    check_parts(&header, copy)
+    let (identity, len) = peek_record(&header)?;
+    let from = rest.get(..payload.len()).filter(|from| from.len() == len as usize)?;
+    (u32_at(&header, 0)? == copy_and_sum(&header[4..], from, payload)).then_some(identity)
 }
 
 /// Whether a record at `offset` fails its check as one does whose writing stopped part of the way:

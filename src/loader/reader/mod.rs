@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    gathering::Gathering,
     lack::Lack,
     lead::EpochLead,
     setup::{EpochPlan, Setup},
@@ -83,6 +84,7 @@ pub(super) struct EpochReader {
     /// Since when the next sample has been waited for.
     blocked_at: Option<Duration>,
     lack: Lack,
+    gathering: Gathering,
     mending: Option<Mending>,
     warnings_left: u32,
     /// From when the consumer first had to wait for what it has yet to be handed.
@@ -108,7 +110,7 @@ impl EpochReader {
         (plan, coming): (EpochPlan, ReadAhead<EpochPlan>),
         options: Options,
         carried: (CarriedReads, CarriedReads),
-        (lead, lack): (EpochLead, Lack),
+        (lead, lack, gathering): (EpochLead, Lack, Gathering),
     ) -> Result<Self> {
         // For the window, and the list of late samples.
         let room = options.window.bytes.max(1).saturating_mul(2);
@@ -126,6 +128,7 @@ impl EpochReader {
             measure_at: Duration::ZERO,
             blocked_at: None,
             lack,
+            gathering,
             mending: None,
             warnings_left: WARNINGS,
             waiting: None,
@@ -194,6 +197,7 @@ impl EpochReader {
         let (driver, now) = (&mut self.prefetcher.driver, sys::now());
         (self.waiting, self.lead.served) = (None, self.lead.served + taken.len() as u64);
         self.lead.follow(driver);
+        self.gathering.count(taken.len() as u64);
         self.lead.is_finished = driver.is_done() && self.drawn.is_empty();
         (now >= self.measure_at || self.lead.is_finished).then(|| {
             let sources = self.setup.sources.fetchers.iter().zip(&mut self.untold);
@@ -208,7 +212,9 @@ impl EpochReader {
                 meter.add(hits);
             }
             self.measure_at = now + MEASURE_EVERY;
-            self.lead.time(driver)
+            let (ready, time) = self.lead.ready(driver);
+            self.gathering.review(self.lack.time(), ready);
+            time
         })
     }
 

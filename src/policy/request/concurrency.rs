@@ -13,8 +13,10 @@ use std::time::Duration;
 
 use super::{demand::Demand, merging::REQUEST_BYTES};
 
-/// Where no loader has said what it needs first, and the most that one starts with.
+/// Where no loader has said what it needs first, and the most that one starts with for a batch.
 const START: usize = 64;
+/// The most requests and bytes for the batches that a data loader draws before it hands one over.
+const MOST_DRAWN: (u64, u64) = (256, 32 << 20);
 /// A loader starts with this much in flight even if its batches are smaller.
 const LEAST_START_BYTES: u64 = 1 << 20;
 const LEAST_START: u64 = 4;
@@ -47,6 +49,8 @@ const TICK: Duration = Duration::from_micros(1);
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct FirstBatch {
     pub bytes: u64,
+    /// Of all that the consumer takes before the training gets that, if it draws ahead.
+    pub drawn_bytes: u64,
     /// A sample's, or `None` if neighbours share a request.
     pub request_bytes: Option<u64>,
     pub ranks: u64,
@@ -56,7 +60,8 @@ impl FirstBatch {
     fn requests(self) -> usize {
         let each = self.request_bytes.unwrap_or(REQUEST_BYTES).max(1);
         let needed = self.bytes.max(LEAST_START_BYTES).div_ceil(each).max(LEAST_START);
-        needed.min(START as u64).min(START_IN_ALL / self.ranks.max(1)).max(1) as usize
+        let drawn = (self.drawn_bytes.min(MOST_DRAWN.1) / each).min(MOST_DRAWN.0);
+        needed.min(START as u64).max(drawn).min(START_IN_ALL / self.ranks.max(1)).max(1) as usize
     }
 }
 

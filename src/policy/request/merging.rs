@@ -16,6 +16,8 @@ pub(crate) struct Span {
     pub kind: SpanKind,
     /// Its shard's samples share bytes, as sequences do under a short stride.
     pub overlaps: bool,
+    /// It is one sample's neighbours, and no more: the first batch must not wait for whole shards.
+    pub is_gathered: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,6 +51,9 @@ impl Span {
         }
         if next.samples.end <= self.samples.end {
             return true;
+        }
+        if self.is_gathered || next.is_gathered {
+            return false;
         }
         let count = next.samples.end - self.samples.start;
         // Every sample of a read is copied out of it, however few bytes of its own it has.

@@ -8,6 +8,7 @@ pub(crate) mod concurrency;
 mod congestion;
 pub(crate) mod copies;
 mod demand;
+pub(crate) mod gathering;
 pub(crate) mod group;
 pub(crate) mod latency;
 pub(crate) mod limiter;

@@ -93,6 +93,7 @@ impl CappedJob {
             let answer = &answer;
             let mut client = Load::steady(1, 0).client(move |request| answer(rank, request));
             client.start_with(FirstBatch {
+                drawn_bytes: 0,
                 bytes: 32 * SIZE,
                 request_bytes: Some(SIZE),
                 ranks: self.ranks,

@@ -209,7 +209,12 @@ fn concurrency_grows_to_what_a_distant_store_needs() {
 /// second that it trains on.
 fn reads_of_a_rank(is_a_loaders: bool, mut latency: impl FnMut(Duration) -> Duration) -> f64 {
     let mut client = Load::steady(1, 0).client(|it: Request| Reply::Whole(latency(it.at)));
-    client.start_with(FirstBatch { bytes: 1 << 20, request_bytes: Some(16 << 10), ranks: 2 });
+    client.start_with(FirstBatch {
+        drawn_bytes: 0,
+        bytes: 1 << 20,
+        request_bytes: Some(16 << 10),
+        ranks: 2,
+    });
     client.is_a_loaders = is_a_loaders;
     let mut wanted = 0;
     for now in (0..200).map(|step| ms(step * 100)) {

@@ -7,11 +7,17 @@ use crate::policy::request::merging::{Span, SpanKind};
 const MIB: u64 = 1 << 20;
 
 fn bytes(samples: Range<u64>, range: Range<u64>) -> Span {
-    Span { object: 3, samples, kind: SpanKind::Bytes(range), overlaps: false }
+    Span { object: 3, samples, kind: SpanKind::Bytes(range), overlaps: false, is_gathered: false }
 }
 
 fn blocks(samples: Range<u64>, stored: u64, decoded: u64) -> Span {
-    Span { object: 3, samples, kind: SpanKind::Blocks { stored, decoded }, overlaps: false }
+    Span {
+        object: 3,
+        samples,
+        kind: SpanKind::Blocks { stored, decoded },
+        overlaps: false,
+        is_gathered: false,
+    }
 }
 
 /// A span that takes nothing in must stay as it was.
@@ -53,6 +59,7 @@ fn blocks_share_a_read_only_if_they_touch_and_files_never_do() {
         samples: index..index + 1,
         kind: SpanKind::File(None),
         overlaps: false,
+        is_gathered: false,
     };
     assert_eq!(joined(&file(1), file(2)), None);
 }

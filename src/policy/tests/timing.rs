@@ -228,7 +228,8 @@ fn the_limit_doubles_while_reads_queue_unless_latency_rises_by_half() {
 #[test]
 fn the_limit_starts_with_what_the_first_batch_needs_and_less_in_a_large_job() {
     let start = |bytes, request_bytes, ranks| {
-        Concurrency::new(512, Some(FirstBatch { bytes, request_bytes, ranks })).limit()
+        Concurrency::new(512, Some(FirstBatch { drawn_bytes: 0, bytes, request_bytes, ranks }))
+            .limit()
     };
     assert_eq!(start(8_000_000, Some(1_000_000), 4), 8);
     assert_eq!(start(3000, Some(3000), 1), 64);
@@ -239,7 +240,8 @@ fn the_limit_starts_with_what_the_first_batch_needs_and_less_in_a_large_job() {
 #[test]
 fn limits_settle_when_many_ranks_share_a_link() {
     for ranks in [1, 4, 8, 16] {
-        let first = FirstBatch { bytes: 8_000_000, request_bytes: Some(1_000_000), ranks };
+        let first =
+            FirstBatch { drawn_bytes: 0, bytes: 8_000_000, request_bytes: Some(1_000_000), ranks };
         let mut all: Vec<_> =
             (0..ranks).map(|_| Rounds(Concurrency::new(512, Some(first)), ms(0))).collect();
         for turn in 0..400 * ranks as usize {

@@ -18,6 +18,7 @@ use crate::{
     Error, ErrorKind, Result,
     message::{error::Hint, spelling::option},
     source::{Content, MAX_READ, Request, Time, rules},
+    sys::Buffers,
 };
 
 /// Bytes to read past, before the wanted ones, that are worth a warning.
@@ -110,8 +111,8 @@ pub(super) async fn content(
     length.map(|length| request.admit(length)).transpose()?;
     let transient =
         |cause: &dyn Display| cannot("read", object, &Error::new(ErrorKind::Unavailable, cause));
-    let pooled = request.buffers.as_ref().and_then(|buffers| buffers.take(length? as usize));
-    let mut bytes = pooled.unwrap_or_default();
+    let buffers = request.buffers.as_ref().unwrap_or(Buffers::shared());
+    let mut bytes = length.and_then(|length| buffers.take(length as usize)).unwrap_or_default();
     bytes.try_reserve_exact(length.unwrap_or(0) as usize).map_err(|cause| transient(&cause))?;
     // Reading to the end, where that is near, frees the connection for the next request.
     while !(more_follows && Some(bytes.len() as u64) == length) {
@@ -137,10 +138,8 @@ pub(super) async fn content(
         }
         return Err(transient(&"the answer ended early; check the network"));
     }
-    let bytes = match &request.buffers {
-        Some(buffers) => buffers.lend(bytes),
-        None => bytes.into_boxed_slice().into(),
-    };
+    let bytes =
+        if length.is_some() { buffers.lend(bytes) } else { bytes.into_boxed_slice().into() };
     Ok(Content { version, object_size, is_recent, modified, ..Content::new(bytes) })
 }
 

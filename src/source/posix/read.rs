@@ -22,6 +22,7 @@ use crate::{
     Error, ErrorKind, Result,
     format::stored::version::{as_written, serves},
     source::{Content, Request, rules},
+    sys::Buffers,
     sys::pool::Abandoned,
 };
 
@@ -101,7 +102,7 @@ fn read_range(
     abandoned: Abandoned<'_>,
 ) -> io::Result<Option<Bytes>> {
     let wanted = (range.end - range.start) as usize;
-    let mut bytes = Vec::with_capacity(wanted);
+    let mut bytes = Buffers::shared().take(wanted).ok_or(io::ErrorKind::OutOfMemory)?;
     let mut buffer = buffer_for(range)?;
     while bytes.len() < wanted {
         if abandoned() {
@@ -127,7 +128,7 @@ fn read_range(
             Err(cause) => return Err(cause),
         }
     }
-    Ok(Some(bytes.into()))
+    Ok(Some(Buffers::shared().lend(bytes)))
 }
 
 /// Aligned memory for one chunk of `range`, which a forked child does not inherit. By `open(2)`, a

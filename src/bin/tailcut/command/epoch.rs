@@ -127,7 +127,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
             path.display()
         )));
     }
-    let shard = arguments.job.shard()?;
+    let shard = arguments.job.ranks.shard()?;
     let rank = shard.map_or(0, |(rank, _)| rank);
     let state = arguments.state.as_deref().map(|path| StateFile::open(path, rank)).transpose()?;
     let (state, resumed) = state.map_or((None, None), |(file, state)| (Some(file), state));

@@ -5,11 +5,12 @@ use std::{ffi::OsString, path::Path};
 use serde_json::json;
 use tailcut::{
     Refresh,
-    internal::{check_manifest_target, is_url, local_path, without_secrets},
+    internal::{self, is_url, local_path, without_secrets},
 };
 
 use super::{
     failure::{Failure, Outcome},
+    job::Ranks,
     options::{Options, Samples},
     output, recognised, words,
 };
@@ -21,9 +22,11 @@ pub struct Arguments {
     /// The manifest to write: a file, or an s3://, gs:// or az:// URL
     #[arg(short, long, value_name = "MANIFEST")]
     output: OsString,
+    #[command(flatten)]
+    ranks: Ranks,
 }
 
-pub fn run(Arguments { samples, output: target }: &Arguments, options: &Options) -> Outcome {
+pub fn run(Arguments { samples, output: target, ranks }: &Arguments, options: &Options) -> Outcome {
     let is_remote = target.to_str().is_some_and(|it| is_url(it) && !it.starts_with("file:"));
     let path = &if is_remote { target.into() } else { local_path(target)? };
     // A listing can take minutes, so these slips are caught before it.
@@ -34,11 +37,11 @@ pub fn run(Arguments { samples, output: target }: &Arguments, options: &Options)
     }
 
     let cache = options.cache()?;
-    check_manifest_target(&cache, samples.dataset.as_ref(), path)?;
-    let data =
-        options.open(cache.dataset(&samples.dataset), samples.read_keys()?, Refresh::Always)?;
+    let (keys, place) = (samples.read_keys()?, ranks.for_indexing()?);
+    let data = internal::index(&cache, (samples.dataset.as_ref(), path), place, |builder| {
+        options.open(builder, keys, Refresh::Always)
+    })?;
     recognised::choice(&data, options.format()).iter().for_each(output::note);
-    data.save_manifest(path)?;
     let bytes = data.total_size();
     let json = json!({
             "dataset": data.name(),

@@ -71,7 +71,7 @@ pub fn run(arguments: &Arguments, options: &Options) -> Outcome {
     if all.iter().all(|data| data.format() == Format::Files) {
         free_large_buffers_at_once();
     }
-    if arguments.job.names_a_share() && arguments.job.shard()?.is_none() {
+    if arguments.job.names_a_share() && arguments.job.ranks.shard()?.is_none() {
         output::warning(
             "no launcher names a rank, so this node's share is everything; give --rank and --world-size",
         );

@@ -165,6 +165,6 @@ impl Network {
                 (item / each, SpanKind::Bytes(item % each * size..(item % each + 1) * size))
             }
         };
-        Span { object, samples: item..item + 1, kind, overlaps: false }
+        Span { object, samples: item..item + 1, kind, overlaps: false, is_gathered: false }
     }
 }

@@ -78,7 +78,7 @@ impl Rank {
         let (driver, whole, drawn, drawn_progress, overloaded, ledger) = Default::default();
         let request_bytes = job.mixing().is_none().then_some(job.sample_bytes);
         let bytes = job.mixing().map_or(job.batch, |mixing| mixing.span) * job.sample_bytes;
-        let first = FirstBatch { bytes, request_bytes, ranks: share.world_size };
+        let first = FirstBatch { drawn_bytes: 0, bytes, request_bytes, ranks: share.world_size };
         network.borrow_mut().client.start_with(first);
         let (window, step) = (job.window.holding(job.step()), job.step());
         Self {
