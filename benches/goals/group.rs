@@ -102,7 +102,7 @@ pub fn hit(seeds: u64) -> Vec<Row> {
         let row = |measure: &str, unit, goal, figure: fn(&Hits) -> f64| {
             Row::new(format!("{} KiB, {measure}", size >> 10), unit, goal, &runs, figure)
         };
-        let goal = Goal::AtMost(1.5);
+        let goal = Goal::AtMost(1.3);
         rows.extend([
             row("a hit", Unit::Micros, Goal::None, |hits| hits.with_disk).beside(
                 "bare GET",

@@ -53,6 +53,7 @@ pub fn run(seeds: u64) -> Vec<Row> {
             rate("samples a second", |r| r.ours[0]).beside("RocksDB", &runs, |r| r.rocksdb),
             rate("the same, `--mmap`", |r| r.ours[1]).beside("LMDB", &runs, |r| r.lmdb),
             ratio("over RocksDB", 1.5, |r| r.ours[0] / r.rocksdb),
+            ratio("over LMDB", 0.9, |r| r.ours[0] / r.lmdb),
             ratio("`--mmap` over LMDB", 1.0, |r| r.ours[1] / r.lmdb),
             ratio("two threads over one", 1.7, |r| r.two_threads[0] / r.ours[0]),
             ratio("the same, `--mmap`", 1.7, |r| r.two_threads[1] / r.ours[1]),

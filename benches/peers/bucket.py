@@ -11,7 +11,7 @@ from typing import Any
 from samples import SHARDS
 from store import Store
 
-WORKLOADS = ("healthy", "tail", "sick", "brownout")
+WORKLOADS = ("healthy", "usual", "tail", "sick", "brownout")
 LATENCY = (0.03, 0.05)
 TAIL_SHARE, TAIL = 0.01, (1, 2)
 SICK_SHARE, SICK_SECONDS = 0.002, 5
@@ -30,6 +30,7 @@ class Bucket(Store):
         faults: dict[str, Any] = {
             "seed": seed,
             "latency": LATENCY if workload else (0, 0),
+            "usual_latency": workload == "usual",
             "tail": (TAIL_SHARE * (workload == "tail"), *TAIL),
             "slow": self._sick(seed) if workload == "sick" else [],
             "slow_seconds": SICK_SECONDS,

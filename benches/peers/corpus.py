@@ -33,6 +33,10 @@ class Corpus:
     def bytes(self) -> int:
         return self.count * self.size
 
+    def stored_bytes(self, format: str) -> int:
+        """With the format's headers, which add a half to a tar of 3 KiB samples."""
+        return sum(path.stat().st_size for path in (self.folder / format).glob("*")) or self.bytes
+
     def manifest(self, format: str) -> Path:
         return self.folder / f"{format}.manifest"
 

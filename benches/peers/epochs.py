@@ -42,11 +42,10 @@ def measure(
     batch, room = batch_size(corpus.size), corpus.bytes // 2 if kind == "half" else 3 * corpus.bytes
     with corpus.bucket() as bucket, scratch(home) as cache:
         bucket.begin(None if kind == "half" else workload, seed)
-        began = time.perf_counter()
+        began, before = time.perf_counter(), 0
         job = Job(corpus, bucket.endpoint, cache, room, batch, seed)
         epoch = LOADERS[loader].open(job, LOADERS[loader].settings[setting])
         if kind == "half":
-            # Its reads ahead belong to the second epoch, so both are counted.
             for _ in epoch(0):
                 pass
             before = bucket.begin(workload, seed)["bytes"]
@@ -66,14 +65,15 @@ def measure(
     served = [number for numbers in batches for number in numbers]
     if first is None or len(served) != corpus.count:
         raise RuntimeError(f"{loader} served {len(served)} of {corpus.count} samples")
-    read = counts["bytes"] / corpus.bytes + (before / corpus.bytes - 1 if kind == "half" else 0)
+    stored = corpus.stored_bytes(LOADERS[loader].format)
     return {
         "seconds": ended - began,
         "idle": ended - began - busy,
         "utilisation": busy / (ended - began),
         "first": first - began,
         "requests": counts["requests"] / corpus.count,
-        "read": read,
+        "read": counts["bytes"] / stored,
+        "read before": before / stored,
         "missed": corpus.count - len(set(served)),
         "shards": statistics.mean(
             len({number * SHARDS // corpus.count for number in numbers}) for numbers in batches

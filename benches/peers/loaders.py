@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import grain
 import litdata
 import litdata.streaming.downloader
 import obstore
@@ -114,6 +115,26 @@ def _obstore(job: Job, settings: Settings) -> Epoch:
     return job.shuffled(_Concurrent(job), job.numbers, settings)
 
 
+class _Objects:
+    """For Grain's threads, which read one each."""
+
+    def __init__(self, job: Job) -> None:
+        self.count = job.corpus.count
+        self.store = S3Store("bucket", prefix="files", client_options={"allow_http": True})
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> memoryview:
+        return memoryview(obstore.get(self.store, key_of(index)).bytes())
+
+
+def _grain(job: Job, settings: Settings) -> Epoch:
+    data = grain.MapDataset.source(_Objects(job)).shuffle(job.seed)
+    samples = data.to_iter_dataset(grain.ReadOptions(**settings))
+    return lambda _: samples.batch(job.batch, batch_fn=job.numbers)
+
+
 def _litdata_files(job: Job, settings: Settings) -> Epoch:
     class Known(FileIndexer):
         def build_or_load_index(self, root: str, *_: Any) -> list[FileMetadata]:
@@ -183,12 +204,17 @@ def _workers(count: int, ahead: int, in_order: bool = True) -> Settings:
     return {"num_workers": count, "prefetch_factor": ahead, "in_order": in_order}
 
 
+def _threads(count: int) -> Settings:
+    return {"num_threads": count, "prefetch_buffer_size": 4096}
+
+
 @dataclass(frozen=True)
 class Loader:
     open: Callable[[Job, Settings], Epoch]
     settings: list[Settings] = field(default_factory=lambda: [_workers(2, 2)])
     """The likeliest first, since the others are given up as soon as they cannot beat it."""
     shuffles_fully: bool = True
+    format: str = "files"
 
 
 CEILING = "no reads at all"
@@ -200,16 +226,19 @@ FILES = {
     ),
     "obstore": Loader(_obstore, [_workers(16, 8), _workers(4, 32)]),
     "obstore, out of order": Loader(_obstore, [_workers(16, 8, False), _workers(4, 32, False)]),
+    "Grain": Loader(_grain, [_threads(256), _threads(64)]),
     "LitData files, hedged, out of order": Loader(
         _litdata_files, [_workers(16, 8, False), _workers(4, 32, False)]
     ),
 }
 SHARDED = {
-    "tailcut, tar": Loader(_tailcut("tar")),
-    "tailcut, tar, block shuffle": Loader(_tailcut("tar", shuffle="blocks"), shuffles_fully=False),
-    "WebDataset": Loader(_webdataset, [_workers(2, 64), _workers(8, 16, False)], False),
-    "Mosaic Streaming": Loader(_mosaic, [_workers(2, 64), _workers(4, 32)], False),
-    "LitData chunks": Loader(_litdata_chunks, [_workers(2, 64), _workers(4, 32)], False),
+    "tailcut, tar": Loader(_tailcut("tar"), format="tar"),
+    "tailcut, tar, block shuffle": Loader(
+        _tailcut("tar", shuffle="blocks"), shuffles_fully=False, format="tar"
+    ),
+    "WebDataset": Loader(_webdataset, [_workers(2, 64), _workers(8, 16, False)], False, "tar"),
+    "Mosaic Streaming": Loader(_mosaic, [_workers(2, 64), _workers(4, 32)], False, "mds"),
+    "LitData chunks": Loader(_litdata_chunks, [_workers(2, 64), _workers(4, 32)], False, "litdata"),
 }
 REMEDIES = {
     "tailcut, prefetch alone": Loader(_tailcut("files", "0%", on_late="wait")),

@@ -20,7 +20,7 @@ from store import key_of
 
 SECONDS = 1.5
 # Takes an epoch's batches of indices, which a reader with a shuffle of its own only counts.
-Read = Callable[[list[list[int]]], Iterable[list[Any]]]
+Read = Callable[[list[list[int]]], Iterable[list[bytes]]]
 
 
 def fill_cache(corpus: Corpus) -> None:
@@ -34,7 +34,7 @@ def _dataset(corpus: Corpus, mmap: bool) -> tailcut.Dataset:
 
 def _tailcut(corpus: Corpus, mmap: bool = False) -> Read:
     data = _dataset(corpus, mmap)
-    return lambda batches: map(data.__getitems__, batches)
+    return lambda batches: ([it["data"] for it in data.__getitems__(batch)] for batch in batches)
 
 
 def _lmdb(corpus: Corpus, cold: bool) -> Read:
@@ -57,13 +57,13 @@ def _plain(corpus: Corpus) -> Read:
 
 def _mosaic(corpus: Corpus) -> Read:
     data = references.LocalDataset(str(corpus.folder / "mds"))
-    return lambda batches: ([data[index] for index in batch] for batch in batches)
+    return lambda batches: ([bytes(data[index]["data"]) for index in batch] for batch in batches)
 
 
-def _in_its_own_order(data: Iterable[Any]) -> Read:
-    def read(batches: list[list[int]]) -> Iterator[list[Any]]:
+def _in_its_own_order(data: Iterable[Any], field: str | None = None) -> Read:
+    def read(batches: list[list[int]]) -> Iterator[list[bytes]]:
         # LitData's iterator starts again whenever `iter` is called on it, as `islice` would.
-        samples = (sample for sample in data)
+        samples = (bytes(sample[field] if field else sample) for sample in data)
         return iter(lambda: list(islice(samples, len(batches[0]))), [])
 
     return read
@@ -75,7 +75,7 @@ def _litdata(corpus: Corpus) -> Read:
 
 def _webdataset(corpus: Corpus) -> Read:
     paths = sorted(map(str, (corpus.folder / "tar").iterdir()))
-    return _in_its_own_order(webdataset.WebDataset(paths, shardshuffle=len(paths)))
+    return _in_its_own_order(webdataset.WebDataset(paths, shardshuffle=len(paths)), "bin")
 
 
 # Each with the folder that it reads. The flag says that this is out of the page cache.

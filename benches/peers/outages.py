@@ -1,6 +1,6 @@
-"""tailcut, obstore and Grain in the exact order, through an outage and through rare long stalls.
+"""tailcut, obstore and Grain in the exact order, through an outage and on four ranks in step.
 
-    scripts/peers outages FOLDER [--cases outage stalls] [--seeds N] [--only TEXT]
+    scripts/peers outages FOLDER [--cases outage stalls usual] [--seeds N] [--only TEXT]
 
 Each rank takes batches of 32 samples of 16 KiB for a step of 100 ms, from a store with S3's usual
 latencies and twice the bandwidth that the job needs. Every loader may hold 4,096 samples, which is
@@ -11,6 +11,8 @@ had of their own, which leaves the page cache out.
 - outage: the store answers 500 for a minute, three minutes into the run. All loaders run at once,
   each on its own prefix and link. The cache of a tenth is full before the run begins.
 - stalls: 0.1% of requests take 15 to 20 s, and four ranks wait for each other after every step.
+- usual: such ranks read one epoch of 110 KiB samples, with no fault and no limit on bandwidth.
+  Processor time is that of all ranks with their workers and the cache's owner.
 """
 
 import argparse
@@ -44,11 +46,25 @@ from runs import Figures, apart, scratch, start
 from store import Objects, Store, is_setting, key_of, variables
 from torch.utils.data import DataLoader, DistributedSampler
 
-SAMPLES, SIZE, BATCH, STEP, HELD = 1_000_000, 16 << 10, 32, 0.1, 4096
-OUTAGE, OUTAGE_STEPS = (180, 240), 2600
-STALLS, STALL_STEPS, RANKS = (0.001, 15, 20), 600, 4
+BATCH, STEP, HELD = 32, 0.1, 4096
+OUTAGE, STALLS = (180, 240), (0.001, 15, 20)
 
 _fork = multiprocessing.get_context("fork")
+
+
+@dataclass(frozen=True)
+class Case:
+    ranks: int
+    steps: int
+    samples: int = 1_000_000
+    size: int = 16 << 10
+
+
+CASES = {
+    "outage": Case(1, 2600),
+    "stalls": Case(4, 600),
+    "usual": Case(4, 200, samples=4 * 200 * BATCH, size=110 << 10),
+}
 
 
 @dataclass(frozen=True)
@@ -84,7 +100,7 @@ class _Objects(torch.utils.data.Dataset[Any]):
         self.store: S3Store | None = None
 
     def __len__(self) -> int:
-        return SAMPLES
+        return self.rank.objects.count
 
     def __getitem__(self, index: int) -> Any:
         while True:
@@ -107,9 +123,8 @@ class _Objects(torch.utils.data.Dataset[Any]):
 
 
 def _dataset(rank: Rank, share: float) -> tailcut.Dataset:
-    return tailcut.Dataset(
-        rank.objects.url, rank.cache, int(SAMPLES * SIZE * share), refresh="never"
-    )
+    room = int(rank.objects.count * rank.objects.size * share)
+    return tailcut.Dataset(rank.objects.url, rank.cache, room, refresh="never")
 
 
 def _tailcut(share: float, rank: Rank) -> Iterable[int]:
@@ -131,7 +146,7 @@ def _grain(rank: Rank) -> Iterable[int]:
 
 
 def _memory(rank: Rank) -> Iterable[int]:
-    return rank.loader(range(SAMPLES), num_workers=2)
+    return rank.loader(range(rank.objects.count), num_workers=2)
 
 
 SHARES = {"tailcut": 2, "tailcut, a cache of a tenth": 0.1}
@@ -143,10 +158,18 @@ LOADERS: dict[str, Callable[[Rank], Iterable[int]]] = {
 }
 
 
-def _family(process: int) -> Iterator[int]:
+def _family(process: int, threads: str | None = None) -> Iterator[int]:
+    """By default the children of the main threads, which leaves the cache's owner out."""
     yield process
-    for child in Path(f"/proc/{process}/task/{process}/children").read_text().split():
-        yield from _family(int(child))
+    for children in Path(f"/proc/{process}/task").glob(f"{threads or process}/children"):
+        for child in children.read_text().split():
+            yield from _family(int(child), threads)
+
+
+def _processor_seconds() -> float:
+    stats = (Path(f"/proc/{member}/stat").read_text() for member in _family(os.getpid(), "*"))
+    ticks = (tick for stat in stats for tick in stat.rpartition(")")[2].split()[11:15])
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def _own_bytes(process: int) -> int:
@@ -156,11 +179,12 @@ def _own_bytes(process: int) -> int:
     return 0
 
 
-def _train(name: str, rank: Rank, steps: int, barrier: Any, results: Any) -> None:
-    waits, busy, asked = [], 0.0, None
-    for length in islice(LOADERS[name](rank), steps):
+def _train(name: str, rank: Rank, case: str, barrier: Any, results: Any) -> None:
+    waits, busy, asked, steps = [], 0.0, None, CASES[case].steps
+    batches = iter(LOADERS[name](rank))
+    for length in islice(batches, steps):
         assert length == BATCH
-        if asked is None and steps == OUTAGE_STEPS:
+        if asked is None and case == "outage":
             rank.objects.set(outage=[time.monotonic() + seconds for seconds in OUTAGE])
         barrier.wait()
         got = time.monotonic()
@@ -168,30 +192,31 @@ def _train(name: str, rank: Rank, steps: int, barrier: Any, results: Any) -> Non
         time.sleep(STEP)
         asked = time.monotonic()
         busy += asked - got
-    results.put({"utilisation": busy / (busy + sum(waits)), "wait": max(waits[steps // 4 :])})
+    figures = {"utilisation": busy / (busy + sum(waits)), "wait": max(waits[steps // 4 :])}
+    results.put(figures | {"processor": _processor_seconds()})
+    barrier.wait()
 
 
 def measure(home: Path, names: list[str], case: str, seed: int) -> dict[str, Figures]:
     """Runs these loaders at once."""
-    ranks, steps = (1, OUTAGE_STEPS) if case == "outage" else (RANKS, STALL_STEPS)
+    ranks, samples, size = CASES[case].ranks, CASES[case].samples, CASES[case].size
     with Store() as store, ExitStack() as folders:
         os.environ.update(variables(store.endpoint))
         jobs = {}
         for name in names:
-            objects, cache = store.objects(SAMPLES, SIZE), folders.enter_context(scratch(home))
+            objects, cache = store.objects(samples, size), folders.enter_context(scratch(home))
             jobs[name] = [Rank(objects, cache, rank, ranks, seed) for rank in range(ranks)]
             if share := SHARES.get(name):
                 first = jobs[name][0]
                 apart(lambda it=first, share=share: _dataset(it, share).warm(check=share > 1))
-            link, tail = 2 * ranks * BATCH * SIZE / STEP, STALLS if case == "stalls" else (0, 0, 0)
+            link = 0 if case == "usual" else 2 * ranks * BATCH * size / STEP
+            tail = STALLS if case == "stalls" else (0, 0, 0)
             objects.counts(reset=True)
             objects.set(usual_latency=True, link=link, tail=tail, seed=seed)
         results, running = {name: _fork.SimpleQueue() for name in names}, []
         barriers = {name: _fork.Barrier(ranks) for name in names}
         for name, job in jobs.items():
-            train = partial(
-                _train, name, steps=steps, barrier=barriers[name], results=results[name]
-            )
+            train = partial(_train, name, case=case, barrier=barriers[name], results=results[name])
             running += [(name, start(partial(train, rank))) for rank in job]
         memory = dict.fromkeys(names, 0)
         while alive := [(name, process) for name, process in running if process.is_alive()]:
@@ -200,15 +225,18 @@ def measure(home: Path, names: list[str], case: str, seed: int) -> dict[str, Fig
             time.sleep(5)
         if any(process.exitcode for _, process in running):
             raise SystemExit("a rank failed")
-    return {name: results[name].get() | {"memory": memory[name] / 2**20} for name in names}
+    each = {name: [results[name].get() for _ in range(ranks)] for name in names}
+    return {
+        name: figures[0]
+        | {"memory": memory[name] / 2**20, "processor": sum(it["processor"] for it in figures)}
+        for name, figures in each.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Runs tailcut and its peers through stalls.")
     parser.add_argument("folder", type=Path, help="on a local disk, with 5 GiB free")
-    parser.add_argument(
-        "--cases", nargs="+", choices=["outage", "stalls"], default=["outage", "stalls"]
-    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--only", default="", help="loaders that have this text")
     parser.add_argument("--seeds", type=int, default=3)
     asked = parser.parse_args()
@@ -218,19 +246,20 @@ def main() -> None:
     gc.freeze()
     asked.folder.mkdir(parents=True, exist_ok=True)
     names = [name for name in LOADERS if asked.only in name]
-    print("| case | loader | utilisation | longest wait after the first quarter | memory |")
-    print("|---|---|---|---|---|")
+    print("| case | loader | utilisation | longest wait after a quarter | memory | processor |")
+    print("|---|---|---|---|---|---|")
     for case in asked.cases:
         apiece = [[name] for name in names if SHARES.get(name, 1) >= 1]
         for group in [names] if case == "outage" else apiece:
             runs = [measure(asked.folder, group, case, seed) for seed in range(asked.seeds)]
             for name in group:
-                busy, wait, memory = (
+                busy, wait, memory, processor = (
                     statistics.median(run[name][figure] for run in runs)
-                    for figure in ("utilisation", "wait", "memory")
+                    for figure in ("utilisation", "wait", "memory", "processor")
                 )
                 print(
-                    f"| {case} | {name} | {busy:.3f} | {wait:.3f} s | {memory:.0f} MiB |",
+                    f"| {case} | {name} | {busy:.3f} | {wait:.3f} s | {memory:.0f} MiB "
+                    f"| {processor:.1f} s |",
                     flush=True,
                 )
 

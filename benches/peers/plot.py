@@ -9,6 +9,7 @@ from tables import median
 
 PANELS = {
     "healthy": "a healthy store",
+    "usual": "S3's usual latencies",
     "tail": "1% of requests stall",
     "sick": "some objects always stall",
     "brownout": "20 times slower halfway",
@@ -20,7 +21,7 @@ KINDS = {
     (False, True): ("#666666", "peer, full shuffle"),
     (False, False): ("#c4c4c4", "peer, shard shuffle"),
 }
-LABELS, FIGURE, PANEL, ROW, BAR, TOP = 240, 48, 168, 22, 15, 56
+LABELS, FIGURE, PANEL, ROW, BAR, TOP = 240, 48, 160, 22, 15, 56
 
 
 def plot(results: Results, size: str) -> str:

@@ -16,15 +16,15 @@ spare cores. The parts:
   sample or from 48 shards. The clock starts before the dataset is opened. A brownout starts after
   15 s. "Shards in a batch" is how many of the 48 a batch draws on, on average.
 - remedies: the same, with prefetching alone, then with hedges, then with swaps.
-- half: the second epoch under `tail`, with room for half the data. tailcut's reads include what
-  it prefetches for the third epoch.
+- half: the second epoch under `tail`, with room for half the data. tailcut reads during each
+  epoch for the next, so its first has more reads than the second, which is like all later ones.
 - flat-out: a cold epoch with no step from a healthy store, of 19,200, 4,800 or 192 samples by
   size. It takes seconds, so start-up weighs heavily.
 - warm: those samples from the local disk, in batches on one thread: in the page cache for at
-  least 1.5 s, and for one epoch out of it.
+  least 1.5 s, and for one epoch out of it. Each ends as `bytes`, so a view is read through.
 
 tailcut has its defaults and two workers. Peers get the better of two settings, with up to 16
-workers and 128 batches prefetched; s3torchconnector in order has one setting. The first seed
+workers and 128 batches prefetched, or Grain with up to 256 threads; s3torchconnector in order has one setting. The first seed
 chooses the setting, and abandons one as soon as it cannot win.
 """
 
@@ -52,7 +52,7 @@ from plot import plot  # noqa: E402
 from runs import Figures, Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
 from store import is_setting  # noqa: E402
-from tables import BLOCKS, NOTHING_REPLACED, best_setting, leaders, tables  # noqa: E402
+from tables import BLOCKS, best_setting, leaders, tables  # noqa: E402
 
 PARTS = ("stalls", "remedies", "half", "flat-out", "warm")
 
@@ -72,8 +72,7 @@ def _trial(results: Results, home: Path, setting: int, **run: Any) -> Figures:
 
 def _leads(results: Results, loader: str, **case: Any) -> bool:
     """Whether a goal's verdict rests on it."""
-    ours = ["tailcut", *[BLOCKS] * (case["kind"] == "flat out")]
-    ours += [NOTHING_REPLACED] * (case["workload"] == "sick")
+    ours = ["tailcut", CEILING, *[BLOCKS] * (case["kind"] != "cold")]
     return loader in (*ours, *leaders(results, **case))
 
 

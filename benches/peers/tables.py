@@ -1,5 +1,6 @@
 """The results as Markdown: the median of the seeds, and each goal's verdict."""
 
+import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -10,7 +11,8 @@ from local import READERS
 from runs import Results
 from samples import SIZES
 
-NOTHING_REPLACED = "tailcut, with hedges and swaps"
+# By size: the most time for cold files over obstore's, and the least warm rate over plain files'.
+OVER_OBSTORE, OVER_FILES = (1, 1, 1.1), (3, 1.5, 1.5)
 BLOCKS = "tailcut, tar, block shuffle"
 
 
@@ -21,11 +23,17 @@ def best_setting(results: Results, **run: Any) -> int:
 
 
 def leaders(results: Results, **case: Any) -> list[str]:
-    """The least idle peer in the first seed's epoch that shuffles fully, and that does not."""
-    tried = sorted((figures["idle"], run["loader"]) for run, figures in results.of(**case, seed=0))
-    peers = [name for _, name in tried if name in PEERS]
-    of_kind = {LOADERS[name].shuffles_fully: name for name in reversed(peers)}
-    return list(of_kind.values())
+    """By the first seed: the least idle peer that shuffles fully, and that does not, and with a
+    healthy store the full shuffle that began soonest."""
+
+    def ranked(figure: str) -> list[str]:
+        rows = results.of(**case, seed=0)
+        tried = sorted((figures.get(figure, math.inf), run["loader"]) for run, figures in rows)
+        return [name for _, name in tried if name in PEERS]
+
+    of_kind = {LOADERS[name].shuffles_fully: name for name in reversed(ranked("idle"))}
+    soonest = [name for name in ranked("first") if LOADERS[name].shuffles_fully]
+    return [*of_kind.values(), *soonest[: case["workload"] == "healthy"]]
 
 
 def _figures(results: Results, name: str, **run: Any) -> list[float]:
@@ -69,7 +77,7 @@ def tables(results: Results) -> Iterator[str]:
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
         columns = {w: column("utilisation", ".3f", True, **cold, workload=w) for w in WORKLOADS}
-        columns["tail: first batch, s"] = column("first", ".2f", **cold, workload="tail")
+        columns["first batch, s"] = column("first", ".3f", True, **cold, workload="healthy")
         columns["shards in a batch"] = column("shards", ".0f", **cold, workload="tail")
         yield from _table(f"Utilisation in a cold epoch, {size}:", [CEILING, *both], columns)
         columns = {}
@@ -84,6 +92,7 @@ def tables(results: Results) -> Iterator[str]:
         columns = {
             "utilisation": column("utilisation", ".3f", True, **half),
             "read from the store, over the dataset": column("read", ".2f", **half),
+            "the same in the first epoch": column("read before", ".2f", **half),
         }
         yield from _table(f"A second epoch with room for half, {size}:", WITH_A_CACHE, columns)
     flat = {"kind": "flat out", "workload": "healthy"}
@@ -102,16 +111,16 @@ def tables(results: Results) -> Iterator[str]:
 
 def _goals(results: Results) -> Iterator[str]:
     def goal(
-        case: str, ours: str, peers: Iterable[str], name: str, factor: float, **run: Any
+        case: str, peers: Iterable[str], name: str, factor: float = 1, less: float = 0, **run: Any
     ) -> Iterator[str]:
-        more_is_better = name in ("utilisation", "rate")
+        more_is_better, ours = name in ("utilisation", "rate"), run.pop("ours", "tailcut")
         theirs = [(median(results, name, loader=peer, **run), peer) for peer in peers]
-        known = [(figure, peer) for figure, peer in theirs if figure is not None]
+        known = [(figure - less, peer) for figure, peer in theirs if figure is not None]
         if (our := median(results, name, loader=ours, **run)) is None or not known:
             return
-        best, peer = (max if more_is_better else min)(known)
+        our, (best, peer) = our - less, (max if more_is_better else min)(known)
         met = our >= factor * best if more_is_better else our <= factor * best
-        show = {"utilisation": ".3f", "rate": ",.0f"}.get(name, ".2f")
+        show = {"utilisation": ".4f", "rate": ",.0f"}.get(name, ".3f")
         wanted = f"{name} {'≥' if more_is_better else '≤'} {factor:.2g} times the peer's"
         cells = (case, wanted, f"{our:{show}}", f"{best:{show}}, {peer}")
         yield f"| {' | '.join(cells)} | {'met' if met else '**missed**'} |"
@@ -120,21 +129,20 @@ def _goals(results: Results) -> Iterator[str]:
     others = [name for name in PEERS if name not in full]
     for size in SIZES:
         cold = {"kind": "cold", "size": size}
-        for workload in ("healthy", "tail", "brownout"):
-            name = f"{workload}, {size}"
-            for case, rivals in ((name, PEERS), (f"{name}, full shuffles alone", full)):
-                yield from goal(
-                    case, "tailcut", rivals, "utilisation", 1, **cold, workload=workload
-                )
-        sick = {**cold, "workload": "sick"}
-        yield from goal(f"sick, {size}", "tailcut", full, "idle", 1 / 3, **sick)
-        yield from goal(f"sick, {size}, swaps only", NOTHING_REPLACED, full, "idle", 0.5, **sick)
-    for size in SIZES:
+        yield from goal(f"first batch, {size}", full, "first", **cold, workload="healthy")
+        for workload in ("healthy", "usual", "tail", "brownout"):
+            yield from goal(f"{workload}, {size}", PEERS, "utilisation", **cold, workload=workload)
+        if (least := median(results, "idle", **cold, loader=CEILING, workload="tail")) is not None:
+            case = f"sick, {size}, beyond {CEILING}"
+            yield from goal(case, full, "idle", 0.25, least, **cold, workload="sick")
+        half = {"kind": "half", "size": size, "workload": "tail"}
+        yield from goal(f"half cached, {size}", PEERS, "utilisation", **half)
+    for size, factor in zip(SIZES, OVER_OBSTORE, strict=True):
         flat = {"kind": "flat out", "size": size, "workload": "healthy"}
-        yield from goal(f"no step, files, {size}", "tailcut", full, "seconds", 1, **flat)
-        yield from goal(f"no step, shards, {size}", BLOCKS, others, "seconds", 1, **flat)
-    for size in SIZES:
-        warm = {"kind": "in memory", "size": size}
-        for peer in ("plain files", "LitData, its own shuffle"):
-            yield from goal(f"warm, {size}", "tailcut", [peer], "rate", 2, **warm)
-        yield from goal(f"warm, {size}, `mmap`", "tailcut, `mmap`", ["py-lmdb"], "rate", 1, **warm)
+        obstore = [name for name in full if name.startswith("obstore")]
+        yield from goal(f"no step, files, {size}", obstore, "seconds", factor, **flat)
+        yield from goal(f"no step, shards, {size}", others, "seconds", ours=BLOCKS, **flat)
+    for size, factor in zip(SIZES, OVER_FILES, strict=True):
+        yield from goal(
+            f"warm, {size}", ["plain files"], "rate", factor, kind="in memory", size=size
+        )

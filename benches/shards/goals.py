@@ -1,6 +1,5 @@
 """One function for each goal. What is compared is measured in turns, so that drift hits both."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -10,13 +9,24 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
 
 import tailcut
 import tailcut.torch
 import webdataset
+from measuring import Row, command, expect, measure, medians
 from torch.utils.data import DataLoader
-from workload import KIB, LARGE, MIB, WRITERS, Bench, Shards, document, download, write_shard
+from workload import (
+    KIB,
+    LARGE,
+    MIB,
+    WRITERS,
+    Bench,
+    Shards,
+    document,
+    download,
+    reading,
+    write_shard,
+)
 
 BATCH = 64
 SHUFFLE_BUFFER = 1000
@@ -25,57 +35,18 @@ SHUFFLE_BUFFER = 1000
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
-class Row(NamedTuple):
-    case: str
-    goal: str
-    measured: str
-    met: bool | None
-
-
-class Run(NamedTuple):
-    seconds: float
-    requests: float
-    bytes: float
-
-
-def _measure(bench: Bench, work: Callable[[Path], object]) -> Run:
-    with bench.scratch() as folder:
-        start = perf_counter()
-        # Held until the clock is read, because closing a cache is no part of an epoch.
-        kept = work(folder)
-        seconds = perf_counter() - start
-        del kept
-        reads = bench.store.take_reads()
-    return Run(seconds, len(reads), sum(read.size for read in reads))
-
-
-def _medians(bench: Bench, *works: Callable[[Path], object]) -> list[Run]:
-    rounds = [[_measure(bench, work) for work in works] for _ in range(bench.runs)]
-    return [Run(*map(median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
-
-
-def _expect(count: int, wanted: int) -> None:
-    if count != wanted:
-        raise RuntimeError(f"{count} samples arrived where there are {wanted}")
-
-
 def _warm(shards: Shards, location: str | Path, cache: Path) -> None:
-    options = ["--cache-dir", str(cache), "--cache-size", "4GiB", "--json"]
-    command = [sys.executable, "-m", "tailcut", "warm", str(location), *options]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    _expect(json.loads(done.stdout)["resident"], shards.samples)
+    expect(command(cache, "warm", location)["resident"], shards.samples)
 
 
 def warm(bench: Bench) -> Iterator[Row]:
-    tars, tables = bench.tars, bench.tables
+    tars, tables = bench.shards("webdataset"), bench.shards("parquet")
     cases = {
         "tar, by indexing": (tars, tars.url),
         "tar, from a manifest": (tars, tars.manifest),
         "Parquet, from a manifest": (tables, tables.manifest),
     }
-    plain, *runs = _medians(
+    plain, *runs = medians(
         bench,
         partial(download, bench.store, tars.paths),
         *(partial(_warm, *case) for case in cases.values()),
@@ -92,9 +63,31 @@ def warm(bench: Bench) -> Iterator[Row]:
         )
 
 
+def requests(bench: Bench) -> Iterator[Row]:
+    for format in ("webdataset", "jsonl", "tokens"):
+        shards = bench.shards(format, 4 * KIB, 256 * MIB)
+
+        def epoch(seed: int, cache: Path, shards: Shards = shards) -> object:
+            data = tailcut.Dataset(shards.manifest, cache, "1GiB")
+            sampler = tailcut.torch.Sampler(data, seed=seed, on_late="wait")
+            loader = DataLoader(data, BATCH, sampler=sampler, num_workers=2, collate_fn=len)
+            _drain(loader, shards.samples)
+            return loader
+
+        runs = [measure(bench, partial(epoch, seed)) for seed in range(bench.runs)]
+        seconds, asked, read = map(median, zip(*runs, strict=True))
+        asked, read = asked / shards.samples, read / shards.size
+        yield Row(
+            f"full shuffle in the exact order, `{format}`, 4 KiB",
+            "0.1 requests a sample, and under 1.2 times the bytes",
+            f"{asked:.3f} and {read:.2f}, in {seconds:.2f} s",
+            asked <= 0.1 and read < 1.2,
+        )
+
+
 def _drain(loader: Iterable[int], samples: int) -> None:
     """Batches are collated to their lengths, so that no side pays for sending samples on."""
-    _expect(sum(loader), samples)
+    expect(sum(loader), samples)
 
 
 def _block_epoch(shards: Shards, location: str | Path, workers: int, cache: Path) -> object:
@@ -113,16 +106,16 @@ def _webdataset_epoch(bench: Bench, shards: Shards, workers: int, _: Path) -> No
 
 
 def _best_workers(bench: Bench, epoch: Callable[[int, Path], object], *choices: int) -> int:
-    return min(choices, key=lambda workers: _measure(bench, partial(epoch, workers)).seconds)
+    return min(choices, key=lambda workers: measure(bench, partial(epoch, workers)).seconds)
 
 
 def blocks(bench: Bench) -> Iterator[Row]:
-    shards = bench.tars
+    shards = bench.shards("webdataset")
     ours = partial(_block_epoch, shards, shards.manifest)
     theirs = partial(_webdataset_epoch, bench, shards)
     our_workers = _best_workers(bench, ours, 0, 2, 4)
     their_workers = _best_workers(bench, theirs, 2, 4, 8)
-    cold, first, peer = _medians(
+    cold, first, peer = medians(
         bench,
         partial(ours, our_workers),
         partial(_block_epoch, shards, shards.url, our_workers),
@@ -146,12 +139,9 @@ def _warmed(bench: Bench, format: str, payloads: list[bytes], cache: Path) -> Ca
     folder = bench.store.root / f"{format}-{len(payloads[0])}"
     for number in range(4):
         write_shard(folder, format, number, payloads[number::4])
-    tokens: dict[str, Any] = {"dtype": "uint16", "sequence_length": len(payloads[0]) // 2}
     # Read as a folder to fill the cache sooner. A warm epoch asks no store.
-    data = tailcut.Dataset(
-        folder, cache, "2GiB", format=format, **(tokens if format == "tokens" else {})
-    )
-    _expect(data.warm()["resident"], len(payloads))
+    data = tailcut.Dataset(folder, cache, "2GiB", **reading(format, len(payloads[0])))
+    expect(data.warm()["resident"], len(payloads))
     shutil.rmtree(folder)
     sampler = tailcut.torch.Sampler(data, batch_size=BATCH)
     loader = DataLoader(data, BATCH, sampler=sampler, collate_fn=len)
@@ -206,7 +196,7 @@ def tokens(bench: Bench) -> Iterator[Row]:
         with bench.scratch() as cache:
             command = [sys.executable, "-c", _OPEN_TOKENS, bench.store.url(path), str(cache)]
             count, seconds, kib = subprocess.check_output(command, cwd=cache).split()
-        _expect(int(count), sequences)
+        expect(int(count), sequences)
         runs.append((float(seconds), int(kib) / KIB))
     elapsed, memory = map(median, zip(*runs, strict=True))
     case = "a token file of a billion sequences"

@@ -2,7 +2,7 @@
 
 Needs a release wheel, PyTorch, curl and scripts/requirements-formats.txt:
 
-    python benches/shards/run.py [--scale 0.1] [--dir FOLDER] [warm blocks formats tokens]
+    python benches/shards/run.py [--scale 0.1] [--dir FOLDER] [GOAL...]
 
 The plain download writes parallel ranges to files on the same disk. tailcut and WebDataset each
 get the best of three worker counts, and WebDataset shuffles its shards and a buffer of 1,000.
@@ -25,11 +25,15 @@ sys.path += [str(TESTS), str(TESTS / "formats")]
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import goals  # noqa: E402
+import indexing  # noqa: E402
 from store import Store, is_setting, variables  # noqa: E402
 from workload import Bench  # noqa: E402
 
 GOALS = {
+    "index": indexing.speed,
+    "reindex": indexing.again,
     "warm": goals.warm,
+    "requests": goals.requests,
     "blocks": goals.blocks,
     "formats": goals.formats,
     "tokens": goals.tokens,

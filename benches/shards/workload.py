@@ -4,14 +4,15 @@ import base64
 import gc
 import http.client
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy
 import pyarrow
@@ -81,6 +82,12 @@ def write_shard(folder: Path, format: str, number: int, payloads: list[bytes]) -
     write(folder / f"{number:03}{ending}", payloads)
 
 
+def reading(format: str, size: int) -> dict[str, Any]:
+    """The options that open samples of this size."""
+    tokens = {"dtype": "uint16", "sequence_length": size // 2} if format == "tokens" else {}
+    return {"format": format, **tokens}
+
+
 def document(size: int) -> bytes:
     """A sample of random text that every format can hold, JSON Lines included."""
     return b'{"text":"%s"}' % base64.b64encode(os.urandom(size))[: size - len('{"text":""}')]
@@ -114,28 +121,27 @@ class Bench:
             # A cache that is still open may write while its folder is deleted.
             gc.collect()
 
-    @cached_property
-    def tars(self) -> Shards:
-        return self._large("webdataset")
-
-    @cached_property
-    def tables(self) -> Shards:
-        return self._large("parquet")
-
-    def _large(self, format: str) -> Shards:
-        """A GiB of samples that do not compress."""
-        folder, manifest = self.store.root / format, self.disk / f"{format}.manifest"
-        rows = max(1, round(self.scale * 1024 * MIB / SHARDS / LARGE))
-        random = numpy.random.default_rng(0)
-        for number in range(SHARDS):
-            write_shard(folder, format, number, [random.bytes(LARGE) for _ in range(rows)])
-        with self.scratch() as cache:
-            tailcut.Dataset(self.store.url(folder), cache, 0).save_manifest(manifest)
+    def shards(self, format: str, size: int = LARGE, total: int = 1024 * MIB) -> Shards:
+        """Samples that hardly compress, which are written when they are first asked for."""
+        name, rows = f"{format}-{size}-{total}", max(1, round(self.scale * total / SHARDS / size))
+        folder, manifest = self.store.root / name, self.disk / f"{name}.manifest"
+        if not folder.exists():
+            sample = document if format == "jsonl" else numpy.random.default_rng(0).bytes
+            payloads = [sample(size) for _ in range(rows)]
+            write_shard(folder, format, 0, payloads)
+            (first,) = folder.iterdir()
+            for number in range(1, SHARDS):
+                shutil.copy(first, first.with_stem(f"{number:03}"))
+            data = tailcut.Dataset(self.store.url(folder), cache_size=0, **reading(format, size))
+            data.save_manifest(manifest)
         return Shards(self.store.url(folder), manifest, sorted(folder.iterdir()), SHARDS * rows)
 
+    def discard(self, shards: Shards) -> None:
+        shutil.rmtree(shards.paths[0].parent)
 
-def download(store: Store, paths: list[Path], folder: Path) -> None:
-    """Copies shards to files in parallel ranges, over connections that are kept open."""
+
+def download(store: Store, paths: list[Path], folder: Path | None) -> None:
+    """Reads shards in parallel ranges, over connections that are kept open, into any `folder`."""
     local = threading.local()
 
     def fetch(path: Path, start: int) -> None:
@@ -147,13 +153,13 @@ def download(store: Store, paths: list[Path], folder: Path) -> None:
         response = local.connection.getresponse()
         if response.status != 206:
             raise OSError(f"the store answered {response.status} for {path.name}")
-        with (folder / path.name).open("r+b") as file:
+        with open(folder / path.name if folder else os.devnull, "r+b") as file:
             file.seek(start)
             while count := response.readinto(local.buffer):
                 file.write(local.buffer[:count])
 
-    for path in paths:
-        (folder / path.name).touch()
+    for file in (folder / path.name for path in paths if folder):
+        file.touch()
     ranges = [(p, start) for p in paths for start in range(0, p.stat().st_size, DOWNLOAD_RANGE)]
     # By offset, so that the threads write to different files and do not wait for one's lock.
     ranges.sort(key=lambda piece: piece[1])

@@ -41,11 +41,14 @@ impl LeadSlot {
 
     /// This lead's part of the `room` for all of the node's.
     pub fn share(&self, room: u64) -> u64 {
-        let (ours, claims) = (self.tier.lead_slots.locked().clone(), &self.tier.listing_claims);
-        let is_taken = |byte: &u64| {
-            ours.contains(byte) || claims.as_ref().is_some_and(|it| Claim::is_taken(it, *byte))
-        };
-        room / SLOTS.filter(is_taken).count().max(1) as u64
+        let ours = self.tier.lead_slots.locked().len() as u64;
+        room / (ours + self.of_other_processes()).max(1)
+    }
+
+    /// How many leads the node's other processes have.
+    pub fn of_other_processes(&self) -> u64 {
+        let claims = self.tier.listing_claims.as_ref();
+        SLOTS.filter(|&byte| claims.is_some_and(|it| Claim::is_taken(it, byte))).count() as u64
     }
 }
 

@@ -54,7 +54,7 @@ pub(super) fn reindex(
         if records.is_empty() || records.len() < RECORDS_A_PASS && counts.len() < unseen.len() {
             continue;
         }
-        records.sort_unstable_by_key(|record| (record.note.object, record.segment, record.offset));
+        records.sort_by_key(|record| record.note.object);
         let of: BTreeSet<u64> =
             records.iter().map(|it| unseen[it.segment as usize].segment.dataset).collect();
         let relatives = lenders.relatives.iter().filter(|it| of.contains(&it.dataset));

@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// Shards at a time: the most where only their ends are read. Where each is read through and holds
-/// 32 MiB, it is one for each core within these bounds.
+/// 16 MiB, it is one for each core within these bounds.
 const AT_A_TIME: (usize, usize) = (8, 32);
 /// If so many token files of a folder have no header, the others are taken to have none.
 const PROBES: usize = 6;
@@ -230,7 +230,12 @@ impl Mapper {
                 Error::corrupt("is cut short at byte 0; copy or write it again, or remove it");
             return Err(store.about(entry.key, &error));
         }
-        let remote = |entry: &Entry<'_>| ShardReader::new(store, entry, URGENT, &self.abandoned);
+        let remote = |entry: &Entry<'_>| {
+            let mut shard = ShardReader::new(store, entry, URGENT, &self.abandoned);
+            // So many shards fill a link with half the requests each, and half the fresh memory.
+            shard.read_ahead /= if self.shards.objects() >= AT_A_TIME.0 as u64 { 2 } else { 1 };
+            shard
+        };
         let (hash, description) = match format {
             Format::Mds => (self.finder.hash(entry.key)?, None),
             Format::Tokens => (None, self.finder.description(entry.key, !is_bare)?),

@@ -47,19 +47,8 @@ impl Gathering {
                 && gathering::is_worthwhile(share(now), (share(later), coming))
         };
         let all = sources.fetchers.iter().zip(rates.zip(sources.samples_read()));
-        let mut fetchers: Vec<_> = all.filter(is_worthwhile).map(|(it, _)| it.clone()).collect();
-        let sum = |of: fn(&Arc<Fetcher>) -> u64| {
-            sources.fetchers.iter().map(of).fold(0, u64::saturating_add)
-        };
-        let (samples, bytes) = (
-            sum(|it| it.manifest.len()),
-            sum(|it| it.manifest.len().saturating_mul(it.mean_size())),
-        );
-        if !fetchers.is_empty()
-            && !gathering::fits(samples, bytes, sources.datasets[0].cache().capacity())
-        {
-            fetchers.clear();
-        }
+        let worthwhile = all.filter(is_worthwhile).filter(|_| setup.fits_the_cache());
+        let fetchers = worthwhile.map(|(it, _)| it.clone()).collect();
         let this = Self { fetchers, began: sys::now(), served: 0 };
         this.set(true);
         this

@@ -2,9 +2,11 @@
 
 use std::{
     collections::VecDeque,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use futures::{FutureExt, future::join_all};
 
 use super::{
@@ -13,7 +15,11 @@ use super::{
 };
 use crate::{
     BoxFuture, Error, LoaderState, Result,
-    policy::order::{plan::Plan, progress::Turn},
+    policy::order::{
+        plan::{Plan, SampleId},
+        progress::Turn,
+    },
+    read::Fetcher,
     sys::Lock,
 };
 
@@ -33,7 +39,9 @@ pub struct Indices {
     /// The last state that was asked for, from which the next is usually a batch away.
     latest: LoaderState,
     yielded: u64,
-    /// An item that is being put where a worker will find it.
+    /// The samples of this batch that no worker would find. None looks before the batch is whole.
+    unwritten: Vec<(SampleId, Bytes)>,
+    /// The item that ends a batch, while those are being written.
     handing_over: Option<(Taken, BoxFuture<'static, ()>)>,
 }
 
@@ -47,6 +55,7 @@ impl Indices {
             latest: state,
             turns: VecDeque::new(),
             yielded: 0,
+            unwritten: Vec::new(),
             handing_over: None,
         }
     }
@@ -67,13 +76,13 @@ impl Indices {
                 let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
                     return Poll::Ready(Ok(None));
                 };
-                let writes = taken.payloads.iter().map(|(it, bytes)| {
-                    setup.sources.fetchers[it.source]
-                        .clone()
-                        .hand_over_apart(it.index, bytes.clone())
+                self.unwritten.extend(taken.payloads.iter().cloned());
+                let is_last = self.before.served() + self.turns.len() as u64 + 1 >= self.len;
+                let is_due =
+                    is_last || (self.yielded + 1).is_multiple_of(epoch.reader.lead.batch());
+                let write = (is_due && !self.unwritten.is_empty()).then(|| {
+                    hand_over(&setup.sources.fetchers, std::mem::take(&mut self.unwritten))
                 });
-                let write =
-                    (!taken.payloads.is_empty()).then(|| join_all(writes).map(drop).boxed());
                 (taken, write)
             }
         };
@@ -94,7 +103,7 @@ impl Indices {
 
     /// Cancels the reads ahead, and yields nothing more.
     pub fn stop(&mut self) {
-        (self.epoch, self.handing_over) = (None, None);
+        (self.epoch, self.unwritten, self.handing_over) = Default::default();
     }
 
     /// The state when the first `consumed` of the items that this has yielded had been trained on,
@@ -124,4 +133,16 @@ impl Indices {
         }
         Ok((self.latest.clone(), wanted == self.len))
     }
+}
+
+fn hand_over(
+    fetchers: &[Arc<Fetcher>],
+    mut samples: Vec<(SampleId, Bytes)>,
+) -> BoxFuture<'static, ()> {
+    samples.sort_by_key(|(sample, _)| sample.source);
+    let writes = samples.chunk_by(|a, b| a.0.source == b.0.source).map(|samples| {
+        let own = samples.iter().map(|(sample, bytes)| (sample.index, bytes.clone())).collect();
+        fetchers[samples[0].0.source].clone().hand_over_apart(own)
+    });
+    join_all(writes).map(drop).boxed()
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use derive_more::Deref;
@@ -14,6 +14,7 @@ use crate::{
     format::stored::{ledger::RecordedEpoch, state::Run},
     message::{spelling::option, words::number},
     policy::{
+        eviction,
         order::{
             blocks::{Mixing, ShardSizes},
             items::Located,
@@ -59,6 +60,7 @@ pub(super) struct Setup {
     pub recording: Option<BTreeMap<u64, RecordedEpoch>>,
     /// What became of a replaced sample's read, if it proved to be more than late.
     pub verdict: Arc<Mutex<Option<Error>>>,
+    fits: OnceLock<bool>,
 }
 
 impl Setup {
@@ -112,12 +114,29 @@ impl Setup {
                 .map(|(given, is_stream)| options.on_late(given, is_stream)),
             classes: options.within_class.then_some(classes),
             verdict: Arc::default(),
+            fits: OnceLock::new(),
             options,
             sources,
             run,
             shuffling,
             stream,
             recording,
+        })
+    }
+
+    /// Whether it has room for all of every dataset. The first call may wait for the folder's owner.
+    pub fn fits_the_cache(&self) -> bool {
+        *self.fits.get_or_init(|| {
+            let Sources { fetchers, datasets, .. } = &*self.sources;
+            let (samples, bytes) = fetchers.iter().fold((0_u64, 0_u64), |(samples, bytes), it| {
+                let len = it.manifest.len();
+                (
+                    samples.saturating_add(len),
+                    bytes.saturating_add(len.saturating_mul(it.mean_size())),
+                )
+            });
+            fetchers[0].disk.view().is_ok()
+                && eviction::fits(samples, bytes, datasets[0].cache().capacity())
         })
     }
 

@@ -216,3 +216,8 @@ pub(crate) fn table_room(held: u64, capacity: u64) -> u64 {
 pub(crate) fn outranks(rate: f64, other: f64) -> bool {
     rate > 0.0 && other * 2.0 <= rate
 }
+
+/// Whether a cache can keep so many samples and bytes, with their headers and slots.
+pub(crate) fn fits(samples: u64, bytes: u64, capacity: u64) -> bool {
+    bytes.saturating_add(samples.saturating_mul(64)) <= capacity / 10 * 9
+}

@@ -206,9 +206,11 @@ impl Fetcher {
     }
 
     /// The same on another thread, which is not waited for if the disk hangs.
-    pub async fn hand_over_apart(self: Arc<Self>, index: u64, bytes: Bytes) {
+    pub async fn hand_over_apart(self: Arc<Self>, samples: Vec<(u64, Bytes)>) {
         let fetcher = self.clone();
-        self.disk.write(false, move || fetcher.hand_over(index, &bytes)).await;
+        let write =
+            move || samples.iter().for_each(|(index, bytes)| fetcher.hand_over(*index, bytes));
+        self.disk.write(false, write).await;
     }
 
     /// Ends all pins, since nobody will come for the samples of an earlier pass.

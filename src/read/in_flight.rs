@@ -8,7 +8,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::pending::{PendingRead, ReadEvent, State};
+use super::pending::{PendingRead, State};
 use crate::{
     store::Watch,
     sys::{Lock, Task},
@@ -56,7 +56,7 @@ impl Waiters {
         let pending = PendingRead::new(self.hurry.clone(), self.watch.clone());
         task.into_iter().for_each(|task| drop(pending.0.task.set(task)));
         if let Some((grace, shared)) = list.started {
-            pending.notify(ReadEvent::Started(now + grace, shared), None);
+            pending.start(now + grace, shared);
         }
         list.waiting.insert(index, Arc::downgrade(&pending.0));
         Some(pending)

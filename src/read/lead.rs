@@ -237,6 +237,9 @@ impl<P: Plan> Keeper<P> {
             // By now other datasets may evict this one, and it must not take its room back.
             return IDLE;
         }
+        if now >= self.check_at || at.served == 0 {
+            reads.share_processors();
+        }
         if now >= self.check_at {
             self.check_at = now + CHECK;
             reads.share_room();

@@ -92,6 +92,7 @@ pub(super) struct DiskReads<P> {
     slot: LeadSlot,
     held: BTreeMap<usize, Held>,
     sizing: Sizing,
+    cores: u64,
     pub plans: Plans<P>,
     /// The one under way.
     pub epoch: u64,
@@ -124,6 +125,7 @@ impl<P> DiskReads<P> {
             slot,
             held,
             sizing,
+            cores: std::thread::available_parallelism().map_or(1, usize::from) as u64,
             plans,
             epoch,
             origins,
@@ -165,6 +167,11 @@ impl<P> DiskReads<P> {
     pub fn share_room(&self) {
         self.cache_use().inspect(|cache| self.room.set(self.slot.share(cache.room_for_leads())));
         self.divide_room();
+    }
+
+    pub fn share_processors(&self) {
+        let ranks = 1 + self.slot.of_other_processes();
+        self.limiters.iter().for_each(|it| it.update(|it| it.share_processors(self.cores, ranks)));
     }
 
     fn divide_room(&self) {
@@ -232,6 +239,12 @@ impl<P> DiskReads<P> {
         };
         let reads = fetcher.start_reads(&indices(wanted), &asker).unwrap_or_default();
         wanted.iter().zip(reads).map(|(&it, (read, _))| (it, LeadRead(it.sample, read))).collect()
+    }
+}
+
+impl<P> Drop for DiskReads<P> {
+    fn drop(&mut self) {
+        self.limiters.iter().for_each(|it| it.update(|it| it.share_processors(self.cores, 1)));
     }
 }
 

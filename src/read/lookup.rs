@@ -20,7 +20,7 @@ use crate::{
             reads::{PartId, Reads, Update, Wanted},
         },
     },
-    sys::{Lock, Quota, page_cache::Reach, runtime},
+    sys::{self, Lock, Quota, page_cache::Reach, runtime},
 };
 
 /// One thread looks up this many samples, or bytes, at a time.
@@ -28,6 +28,9 @@ const LOOKUP_SAMPLES: usize = 64;
 const LOOKUP_BYTES: u64 = 4 << 20;
 /// So many lookups start their reads strictly in turn, and the rest after them.
 const IN_ORDER: usize = 32;
+/// Starting more reads than this would hold up the first batch, so they wait for it, at most so long.
+const BULK: u64 = 1024;
+const HEAD_START: Duration = Duration::from_millis(80);
 /// A read is late by the slowest store of so many sources. Asking thousands would cost more than it.
 const DEADLINES: usize = 32;
 
@@ -35,7 +38,7 @@ const DEADLINES: usize = 32;
 pub(crate) type CarriedReads = Arc<Mutex<Carried<(PendingRead, bool)>>>;
 
 pub(crate) struct Found {
-    /// `None` for a hit that is left on the disk.
+    /// `None` for a sample that is left on the disk.
     pub bytes: Option<Bytes>,
     pub hit: bool,
 }
@@ -53,6 +56,8 @@ pub(crate) struct Lookups {
     pub carried: Option<(CarriedReads, CarriedReads)>,
     /// For each source: not read into later epochs, since the node's ranks are bringing all of it.
     pub on_its_way: Vec<Arc<NodeShare>>,
+    /// How many samples a run's first batch waits for. They get the processors before the rest.
+    pub needed_first: Option<u64>,
     /// Has samples kept for a while even if the cache is full.
     pub awaited: bool,
     /// The samples that have been late since the consumer last emptied this.
@@ -65,6 +70,11 @@ pub(crate) struct Lookups {
 impl Lookups {
     pub fn new(sources: Vec<Arc<Fetcher>>, consumer: Consumer) -> Self {
         Self { sources, consumer, ..Self::default() }
+    }
+
+    /// For a consumer whose samples other processes read, from a cache that will keep them all.
+    pub fn leave_on_disk(&mut self) {
+        self.inbox = Arc::new(Inbox { drops_bytes: true, ..Inbox::default() });
     }
 
     /// What has happened since the last call. `waker` is woken when there is more.
@@ -143,11 +153,17 @@ impl Reads for Lookups {
         }
         // Others read no samples, and on many threads would only keep the first reads from the cores.
         if !lookups.is_empty() || !self.spent.is_empty() {
-            let spent = std::mem::take(&mut self.spent);
+            let (spent, first) = (std::mem::take(&mut self.spent), self.needed_first.take());
+            let first = first.filter(|&first| !together && wanted.len() as u64 > BULK + first);
+            let (first, fetcher) =
+                (first.map(|it| it.div_ceil(most as u64)), self.sources[0].clone());
             in_background(pause, async move {
                 drop(spent);
-                for lookup in lookups {
+                for (done, lookup) in (1..).zip(lookups) {
                     lookup.await;
+                    if Some(done) == first {
+                        first_reads_end(&fetcher).await;
+                    }
                 }
             });
         }
@@ -198,11 +214,13 @@ impl Reads for Lookups {
     }
 }
 
-/// Holds three reports at most for each sample in the window.
+/// Holds four reports at most for each sample in the window.
 #[derive(Default)]
 struct Inbox {
     reports: Mutex<Vec<(PartId, Update<Lookups>)>>,
     waker: AtomicWaker,
+    /// Those of samples that are on the disk.
+    drops_bytes: bool,
 }
 
 impl Inbox {
@@ -215,22 +233,33 @@ impl Inbox {
 
     /// Reports a read, and all that becomes of it.
     fn follow(inbox: &Weak<Self>, id: PartId, read: Result<PendingRead>) {
-        let inbox = inbox.clone();
-        let send = move |report| Self::send(&inbox, [(id, report)]);
+        let (drops_bytes, inbox) =
+            (inbox.upgrade().is_some_and(|it| it.drops_bytes), inbox.clone());
         let pending = match read {
             Ok(pending) => pending,
-            Err(error) => return send(Update::Arrived(Duration::ZERO, 0, Err(error))),
+            Err(error) => {
+                return Self::send(&inbox, [(id, Update::Arrived(Duration::ZERO, 0, Err(error)))]);
+            }
         };
-        send(Update::Missed(pending.clone()));
+        Self::send(&inbox, [(id, Update::Missed(pending.clone()))]);
         pending.watch(move |event| {
-            send(match event {
+            let report = match event {
                 ReadEvent::Started(at, shared) => Update::Started(at, shared),
-                ReadEvent::Ended(at, Ok(bytes)) => arrived(at, bytes, false),
-                ReadEvent::Ended(at, Err(error)) if error.kind() == ErrorKind::Timeout => {
+                ReadEvent::Ended(at, Ok(bytes), Some(marks)) if drops_bytes => {
+                    let found = Ok(Found { bytes: None, hit: false });
+                    let reports = [
+                        Update::Missed(PendingRead::of_stored(marks)),
+                        Update::Arrived(at, bytes.len() as u64, found),
+                    ];
+                    return Self::send(&inbox, reports.map(|report| (id, report)));
+                }
+                ReadEvent::Ended(at, Ok(bytes), _) => arrived(at, bytes, false),
+                ReadEvent::Ended(at, Err(error), _) if error.kind() == ErrorKind::Timeout => {
                     Update::TimedOut(at, error)
                 }
-                ReadEvent::Ended(at, Err(error)) => Update::Arrived(at, 0, Err(error)),
-            })
+                ReadEvent::Ended(at, Err(error), _) => Update::Arrived(at, 0, Err(error)),
+            };
+            Self::send(&inbox, [(id, report)]);
         });
     }
 }
@@ -326,6 +355,13 @@ impl Lookup {
             Consumer::Sampler => fetcher.resident(index).map(left_on_disk).or_else(in_memory),
             Consumer::Cache => fetcher.resident(index).map(left_on_disk),
         }
+    }
+}
+
+async fn first_reads_end(fetcher: &Fetcher) {
+    let until = sys::now() + HEAD_START;
+    while !fetcher.in_flight.locked().reads.is_empty() && sys::now() < until {
+        tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
 

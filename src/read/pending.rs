@@ -26,7 +26,8 @@ pub(super) type OnFetch = Arc<dyn Fn(u64) + Send + Sync>;
 pub(crate) enum ReadEvent {
     /// With the size of the read, where that is not the sample's own.
     Started(Duration, Option<u64>),
-    Ended(Duration, Result<Bytes>),
+    /// With its marks, if the sample is on the disk by now.
+    Ended(Duration, Result<Bytes>, Option<Marks>),
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -53,6 +54,12 @@ struct Stage {
     watchers: Vec<Box<dyn Fn(ReadEvent) + Send>>,
     marks: Marks,
     group_hits: Vec<Arc<AtomicU64>>,
+}
+
+impl Stage {
+    fn on_disk(&self) -> Option<Marks> {
+        matches!(self.stored, Some(Stored::Kept)).then_some(self.marks)
+    }
 }
 
 pub(super) struct State {
@@ -87,6 +94,13 @@ impl PendingRead {
             task: OnceLock::new(),
             memory: OnceLock::new(),
         }))
+    }
+
+    /// Stands for a read whose sample is on the disk, without holding its bytes.
+    pub(super) fn of_stored(marks: Marks) -> Self {
+        let this = Self::new(Arc::default(), Arc::default());
+        *this.0.stage.locked() = Stage { stored: Some(Stored::Kept), marks, ..Stage::default() };
+        this
     }
 
     pub async fn bytes(&self) -> Result<Bytes> {
@@ -126,7 +140,7 @@ impl PendingRead {
     }
 
     pub fn is_on_disk(&self) -> bool {
-        matches!(self.0.stage.locked().stored, Some(Stored::Kept))
+        self.0.stage.locked().on_disk().is_some()
     }
 
     /// Whether the group had all of it, so that the store was not asked. If that turns out later,
@@ -157,7 +171,7 @@ impl PendingRead {
         let mut stage = self.0.stage.locked();
         stage.started.clone().into_iter().for_each(&watcher);
         match &stage.ended {
-            Some((at, result)) => watcher(ReadEvent::Ended(*at, result.clone())),
+            Some((at, result)) => watcher(ReadEvent::Ended(*at, result.clone(), stage.on_disk())),
             None => stage.watchers.push(Box::new(watcher)),
         }
     }
@@ -188,21 +202,21 @@ impl PendingRead {
         self.0.stage.locked().marks
     }
 
-    /// Passes news on, with what the tier made of the sample if that is known. Only the first end
-    /// counts. Returns the marks as of this moment.
-    pub(super) fn notify(&self, event: ReadEvent, stored: Option<Stored>) -> Marks {
+    pub(super) fn start(&self, at: Duration, shared: Option<u64>) {
+        let (mut stage, event) = (self.0.stage.locked(), ReadEvent::Started(at, shared));
+        stage.watchers.iter().for_each(|watcher| watcher(event.clone()));
+        stage.started = Some(event);
+    }
+
+    /// With what the tier made of the sample if that is known. Only the first end counts. Returns the
+    /// marks as of this moment.
+    pub(super) fn end(&self, at: Duration, result: Result<Bytes>, stored: Option<Stored>) -> Marks {
         let mut stage = self.0.stage.locked();
         stage.stored = stage.stored.take().or(stored);
-        match &event {
-            ReadEvent::Started(..) => stage.started = Some(event.clone()),
-            ReadEvent::Ended(..) if stage.ended.is_some() => {}
-            ReadEvent::Ended(at, result) => stage.ended = Some((*at, result.clone())),
-        }
-        stage.watchers.iter().for_each(|watcher| watcher(event.clone()));
-        if stage.ended.is_some() {
-            stage.watchers.clear();
-            self.0.changed.notify_waiters();
-        }
+        let event = ReadEvent::Ended(at, result.clone(), stage.on_disk());
+        stage.ended.get_or_insert((at, result));
+        stage.watchers.drain(..).for_each(|watcher| watcher(event.clone()));
+        self.0.changed.notify_waiters();
         stage.marks
     }
 

@@ -25,10 +25,9 @@ use crate::{
         merging::{REQUEST_BYTES, split},
     },
     store::{StoreClient, Watch},
-    sys::block_on,
+    sys::{Buffers, block_on},
 };
 
-/// Requests that one shard has in flight.
 const READ_AHEAD: usize = 8;
 /// Covers the headers between blocks, which their sizes leave out.
 const SLACK: u64 = 64 << 10;
@@ -41,6 +40,8 @@ pub(crate) struct ShardReader<'a> {
     abandoned: &'a AtomicBool,
     /// Bytes that will be asked for, block by block, and are better read at once.
     pub(super) to_come: u64,
+    /// Requests that it has in flight.
+    pub read_ahead: usize,
     pub(super) watch: Option<Arc<Watch>>,
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
@@ -64,6 +65,7 @@ impl<'a> ShardReader<'a> {
             needed_at,
             abandoned,
             to_come: 0,
+            read_ahead: READ_AHEAD,
             watch: None,
             buffer: RefCell::default(),
             failure: RefCell::default(),
@@ -102,7 +104,7 @@ impl<'a> ShardReader<'a> {
             copies: ReadFrom::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
         };
         let parts = ranges.into_iter().flat_map(|range| split(range, REQUEST_BYTES)).map(Some);
-        let mut parts = Box::pin(reader.read_all(parts, READ_AHEAD));
+        let mut parts = Box::pin(reader.read_all(parts, self.read_ahead));
         std::iter::from_fn(move || {
             let part = match self.abandoned.load(Ordering::Relaxed) {
                 false => block_on(parts.next())?,
@@ -146,7 +148,7 @@ impl ShardBytes for ShardReader<'_> {
         for range in requests {
             let count = (range.end - range.start).div_ceil(REQUEST_BYTES) as usize;
             let mut pieces = parts.by_ref().take(count).collect::<Result<Vec<_>>>()?;
-            read.push(if count == 1 { pieces.remove(0) } else { pieces.concat().into() });
+            read.push(if count == 1 { pieces.remove(0) } else { joined(pieces) });
         }
         if reads_ahead {
             *self.buffer.borrow_mut() = (ranges[0].start, read[0].clone());
@@ -158,4 +160,11 @@ impl ShardBytes for ShardReader<'_> {
     fn stream(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + '_> {
         Box::new(self.parts(vec![range]))
     }
+}
+
+fn joined(pieces: Vec<Bytes>) -> Bytes {
+    let buffers = Buffers::shared();
+    let mut whole = buffers.take(pieces.iter().map(Bytes::len).sum()).unwrap_or_default();
+    pieces.into_iter().for_each(|piece| whole.extend_from_slice(&piece));
+    buffers.lend(whole)
 }

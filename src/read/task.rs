@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Fetcher, PendingRead, ReadEvent,
+    Fetcher, PendingRead,
     in_flight::Waiters,
     pending::{Marks, OnFetch},
     revalidate::Checked,
@@ -156,7 +156,7 @@ impl ReadTask {
         let shared = kind.stored_bytes().filter(|_| !matches!(kind, SpanKind::File(_)));
         self.waiters.list.locked().started = Some((grace, shared));
         for (_, pending) in self.waiting_reads() {
-            pending.notify(ReadEvent::Started(sys::now() + grace, shared), None);
+            pending.start(sys::now() + grace, shared);
         }
         match self.claim_and_read(&permit).await {
             Err(error) => self.fail_anew(&error),
@@ -377,7 +377,7 @@ impl ReadTask {
                     if from_group {
                         pending.mark_from_group();
                     }
-                    pending.notify(ReadEvent::Ended(at, payload.clone()), None);
+                    pending.end(at, payload.clone(), None);
                 }
             }
         };
@@ -465,7 +465,7 @@ impl ReadTask {
         self.unlist(index, &state);
         let Some(pending) = state.upgrade().map(PendingRead) else { return };
         let result = result.map_err(|error| self.naming(index, error));
-        let marks = pending.notify(ReadEvent::Ended(at, result.clone()), Some(stored));
+        let marks = pending.end(at, result.clone(), Some(stored));
         if let (true, Ok(bytes)) = (marks.for_other_process, result) {
             may_block(|| self.fetcher.hand_over(index, &bytes));
         }

@@ -64,11 +64,13 @@ impl Extended {
 pub(super) fn is_header(head: &[u8]) -> bool {
     let Some(block) = head.get(..BLOCK) else { return false };
     // The checksum's own field counts as spaces. Some old writers summed signed bytes.
-    let bytes = || block[..148].iter().chain(b"        ").chain(&block[156..]);
-    Header::from_byte_slice(block).cksum().is_ok_and(|sum| {
-        sum == bytes().map(|&byte| u32::from(byte)).sum::<u32>()
-            || sum as i32 == bytes().map(|&byte| i32::from(byte as i8)).sum::<i32>()
-    })
+    let sum_as = |signed: bool| {
+        let value = |&byte: &u8| if signed { i32::from(byte as i8) } else { i32::from(byte) };
+        let sum = |bytes: &[u8]| bytes.iter().map(value).sum::<i32>();
+        sum(&block[..148]) + sum(b"        ") + sum(&block[156..])
+    };
+    let listed = Header::from_byte_slice(block).cksum();
+    listed.is_ok_and(|sum| sum as i32 == sum_as(false) || sum as i32 == sum_as(true))
 }
 
 pub(super) fn padding(size: u64) -> u64 {

@@ -116,6 +116,10 @@ impl EpochReader {
         let room = options.window.bytes.max(1).saturating_mul(2);
         let mut lookups = Lookups::new(setup.sources.fetchers.clone(), options.consumer);
         (lookups.deadline, lookups.carried) = (setup.deadline, Some(carried));
+        if options.consumer == Consumer::Sampler && setup.fits_the_cache() {
+            lookups.leave_on_disk();
+        }
+        lookups.needed_first = lead.needed_first();
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_shares.iter().filter(|_| epoch == 0).cloned().collect();
         Ok(Self {

@@ -90,12 +90,12 @@ impl EpochReader {
             {
                 let (verdict, on_error) = (setup.verdict.clone(), setup.on_error);
                 pending.watch(move |event| match event {
-                    ReadEvent::Ended(_, Err(error))
+                    ReadEvent::Ended(_, Err(error), _)
                         if error.is_transient() || on_error.replaces(&error) =>
                     {
                         tracing::warn!("a sample that was replaced has not come since: {error}");
                     }
-                    ReadEvent::Ended(_, Err(error)) => *verdict.locked() = Some(error),
+                    ReadEvent::Ended(_, Err(error), _) => *verdict.locked() = Some(error),
                     _ => {}
                 });
                 setup.sources.datasets[sample.source].finish_late_read(pending);

@@ -8,6 +8,7 @@
 //! So while bodies trickle in, latency is held near the lowest that was seen, and the limits settle.
 //! Small bodies show no such sign. So whenever latency is up, a rank reads only a little faster than
 //! its training takes samples, or those that started first would starve the others.
+//! So it does where ranks share few processors, which reading at full speed would take from the training.
 
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ use super::{demand::Demand, merging::REQUEST_BYTES};
 
 /// Where no loader has said what it needs first, and the most that one starts with for a batch.
 const START: usize = 64;
-/// The most requests and bytes for the batches that a data loader draws before it hands one over.
+/// The most requests and bytes, of all ranks together, for the batches that a data loader draws before
+/// it hands one over.
 const MOST_DRAWN: (u64, u64) = (256, 32 << 20);
 /// A loader starts with this much in flight even if its batches are smaller.
 const LEAST_START_BYTES: u64 = 1 << 20;
@@ -36,6 +38,9 @@ const SLOW: f64 = 2.0;
 const MODEST: f64 = 1.25;
 /// The same at a latency that may be a queue's, which a rank that started late has never seen empty.
 const WARY: f64 = 2.0;
+/// The same for ranks that have fewer than so many cores each.
+const FRUGAL: f64 = 1.5;
+const CORES_A_RANK: u64 = 2;
 const QUEUED: Duration = Duration::from_millis(100);
 /// How long the lowest latency is remembered.
 const QUICKEST_FOR: Duration = Duration::from_secs(30);
@@ -60,7 +65,8 @@ impl FirstBatch {
     fn requests(self) -> usize {
         let each = self.request_bytes.unwrap_or(REQUEST_BYTES).max(1);
         let needed = self.bytes.max(LEAST_START_BYTES).div_ceil(each).max(LEAST_START);
-        let drawn = (self.drawn_bytes.min(MOST_DRAWN.1) / each).min(MOST_DRAWN.0);
+        let most = (MOST_DRAWN.1 / each).min(MOST_DRAWN.0) / self.ranks.max(1);
+        let drawn = (self.drawn_bytes / each).min(most);
         needed.min(START as u64).max(drawn).min(START_IN_ALL / self.ranks.max(1)).max(1) as usize
     }
 }
@@ -108,6 +114,7 @@ pub(crate) struct Concurrency {
     /// The quickest answer, and when its round ended.
     quickest: Option<(Point, Duration)>,
     pub(super) demand: Demand,
+    lacks_processors: bool,
 }
 
 impl Concurrency {
@@ -130,6 +137,11 @@ impl Concurrency {
 
     pub fn limit(&self) -> usize {
         self.limit
+    }
+
+    /// The node has so many `cores` for so many `ranks`.
+    pub fn share_processors(&mut self, cores: u64, ranks: u64) {
+        self.lacks_processors = ranks > 1 && cores < ranks * CORES_A_RANK;
     }
 
     /// A read had to wait for the limit.
@@ -219,9 +231,14 @@ impl Concurrency {
         let is_up = here.exceeds(quickest, SHARED);
         let (surplus, may_be_queued) =
             (if is_up { MODEST } else { WARY }, is_up || latency > QUEUED);
+        let outrunning = |demand: f64, surplus: f64| {
+            ((self.limit as f64 * surplus * demand / rate) as usize).max(self.limit / 2)
+        };
         match self.demand.rate(now) {
+            Some(demand) if self.lacks_processors => outrunning(demand, FRUGAL),
+            None if self.lacks_processors => self.limit,
             Some(demand) if self.has_peers && may_be_queued && !round.is_pressed => {
-                ((self.limit as f64 * surplus * demand / rate) as usize).max(self.limit / 2)
+                outrunning(demand, surplus)
             }
             _ => usize::MAX,
         }

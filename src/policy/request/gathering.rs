@@ -32,11 +32,6 @@ pub(crate) fn is_worthwhile(now: f64, (later, epochs): (f64, u64)) -> bool {
     1.0 - unread(now) * unread(later).powf(epochs as f64) >= LEAST_SHARE
 }
 
-/// Whether a cache can keep so many samples and bytes, with their headers and slots.
-pub(crate) fn fits(samples: u64, bytes: u64, capacity: u64) -> bool {
-    bytes.saturating_add(samples.saturating_mul(64)) <= capacity / 10 * 9
-}
-
 /// Whether the link has room for it, by a consumer that has spent `own_time` on the items that it was
 /// `served`, and has so many more `ready`. One that is faster waits for the store either way.
 pub(crate) fn is_affordable(own_time: Duration, served: u64, ready: u64) -> bool {

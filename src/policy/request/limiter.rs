@@ -105,6 +105,11 @@ impl<T> Limiter<T> {
         self.concurrency.demand.took(samples, now);
     }
 
+    /// The node has so many `cores` for so many `ranks`, which read ahead.
+    pub fn share_processors(&mut self, cores: u64, ranks: u64) {
+        self.concurrency.share_processors(cores, ranks);
+    }
+
     /// How many requests that are not late may be in flight.
     pub fn limit(&self, lane: Lane, now: Duration) -> usize {
         match lane {

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use parquet::{
     DecodeResult,
     arrow::{
@@ -56,7 +57,11 @@ impl Footer {
         })?;
         let columns = Projection::new(metadata.schema().clone(), reading)?;
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.stored.clone());
-        Ok(Self { at, metadata, mask, columns })
+        let fields = with_views(metadata.schema().fields());
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        let viewed =
+            guarded(at, || ArrowReaderMetadata::try_new(metadata.metadata().clone(), options));
+        Ok(Self { at, metadata: viewed.unwrap_or(metadata), mask, columns })
     }
 
     /// The chosen columns of a row group, with where each lies.
@@ -105,6 +110,19 @@ impl Footer {
         let decoded_bytes = decoded_bytes.saturating_add(rows * self.columns.row_overhead);
         Ok(Block { rows, stored_bytes, decoded_bytes, locator: [at, group as u64] })
     }
+}
+
+/// The same columns, with bytes left in their pages. That saves two copies of a picture.
+fn with_views(fields: &Fields) -> Fields {
+    let viewed = |field: &FieldRef| {
+        let kind = match field.data_type() {
+            DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
+            DataType::Struct(fields) => DataType::Struct(with_views(fields)),
+            _ => return field.clone(),
+        };
+        Arc::new(field.as_ref().clone().with_data_type(kind))
+    };
+    fields.iter().map(viewed).collect()
 }
 
 pub(crate) fn index(reading: &Reading, shard: &dyn ShardBytes) -> Result<ShardIndex> {
