@@ -10,7 +10,7 @@ from loaders import LOADERS, Job
 from runs import Figures, scratch
 from samples import MIB, SHARDS, SIZES
 
-STEP, STEPS = 0.05, 600
+STEP, STEPS, PACED = 0.05, 600, 100
 _FLAT_OUT = {"3KiB": 19_200, "110KiB": 4_800, "3MiB": 192}
 
 
@@ -46,8 +46,9 @@ def measure(
         job = Job(corpus, bucket.endpoint, cache, room, batch, seed)
         epoch = LOADERS[loader].open(job, LOADERS[loader].settings[setting])
         if kind == "half":
-            for _ in epoch(0):
-                pass
+            # The first epoch is hurried through, but ends at the training's pace.
+            for step, _ in enumerate(epoch(0)):
+                time.sleep(STEP * (step >= STEPS - PACED))
             before = bucket.begin(workload, seed)["bytes"]
             began = time.perf_counter()
         batches, busy, first, ended = [], 0.0, None, began

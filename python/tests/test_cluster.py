@@ -97,3 +97,17 @@ def test_two_nodes_outlive_their_group_and_their_mirror(store, folder, monkeypat
     assert (report["steps"], report["compute_marked"]) == (steps, True)
     assert (report["reads"]["failed"], report["replacements"]["replaced"]) == (0, 0)
     assert "2 ranks" in (folder / "report.html").read_text()
+
+
+def test_the_ranks_of_torchrun_index_a_folder_together(tmp_path):
+    (tmp_path / "train").mkdir()
+    for shard in range(6):
+        (tmp_path / "train" / f"{shard}.jsonl").write_text(f'{{"shard": {shard}}}\n' * 10)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    index = ["-m", "tailcut", "index", "train", "-o", "train.manifest", "--cache-dir", "cache"]
+    done = subprocess.run([*torchrun, *index], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "nothing has come" not in done.stderr, done.stderr
+    together = tailcut.Dataset(tmp_path / "train.manifest", cache_size=0)
+    assert together[:] == tailcut.Dataset(tmp_path / "train", cache_size=0)[:]
+    assert sorted(os.listdir(tmp_path)) == ["cache", "train", "train.manifest"]

@@ -175,11 +175,6 @@ impl EpochLead {
         self.drawing.batch
     }
 
-    /// How many items the consumer takes before the training gets its first, unless it has had some.
-    pub fn needed_first(&self) -> Option<u64> {
-        (self.served == 0).then_some(self.drawing.ahead)
-    }
-
     pub fn origin(&self, position: u64) -> Option<Origin> {
         self.thread.as_ref()?.origin(self.place(position))
     }

@@ -20,7 +20,7 @@ use crate::{
             reads::{PartId, Reads, Update, Wanted},
         },
     },
-    sys::{self, Lock, Quota, page_cache::Reach, runtime},
+    sys::{Lock, Quota, page_cache::Reach, runtime},
 };
 
 /// One thread looks up this many samples, or bytes, at a time.
@@ -28,9 +28,6 @@ const LOOKUP_SAMPLES: usize = 64;
 const LOOKUP_BYTES: u64 = 4 << 20;
 /// So many lookups start their reads strictly in turn, and the rest after them.
 const IN_ORDER: usize = 32;
-/// Starting more reads than this would hold up the first batch, so they wait for it, at most so long.
-const BULK: u64 = 1024;
-const HEAD_START: Duration = Duration::from_millis(80);
 /// A read is late by the slowest store of so many sources. Asking thousands would cost more than it.
 const DEADLINES: usize = 32;
 
@@ -56,8 +53,6 @@ pub(crate) struct Lookups {
     pub carried: Option<(CarriedReads, CarriedReads)>,
     /// For each source: not read into later epochs, since the node's ranks are bringing all of it.
     pub on_its_way: Vec<Arc<NodeShare>>,
-    /// How many samples a run's first batch waits for. They get the processors before the rest.
-    pub needed_first: Option<u64>,
     /// Has samples kept for a while even if the cache is full.
     pub awaited: bool,
     /// The samples that have been late since the consumer last emptied this.
@@ -153,17 +148,11 @@ impl Reads for Lookups {
         }
         // Others read no samples, and on many threads would only keep the first reads from the cores.
         if !lookups.is_empty() || !self.spent.is_empty() {
-            let (spent, first) = (std::mem::take(&mut self.spent), self.needed_first.take());
-            let first = first.filter(|&first| !together && wanted.len() as u64 > BULK + first);
-            let (first, fetcher) =
-                (first.map(|it| it.div_ceil(most as u64)), self.sources[0].clone());
+            let spent = std::mem::take(&mut self.spent);
             in_background(pause, async move {
                 drop(spent);
-                for (done, lookup) in (1..).zip(lookups) {
+                for lookup in lookups {
                     lookup.await;
-                    if Some(done) == first {
-                        first_reads_end(&fetcher).await;
-                    }
                 }
             });
         }
@@ -355,13 +344,6 @@ impl Lookup {
             Consumer::Sampler => fetcher.resident(index).map(left_on_disk).or_else(in_memory),
             Consumer::Cache => fetcher.resident(index).map(left_on_disk),
         }
-    }
-}
-
-async fn first_reads_end(fetcher: &Fetcher) {
-    let until = sys::now() + HEAD_START;
-    while !fetcher.in_flight.locked().reads.is_empty() && sys::now() < until {
-        tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
 

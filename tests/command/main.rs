@@ -29,6 +29,7 @@ mod group;
 #[cfg(feature = "group")]
 mod group_faults;
 mod hub;
+mod indexing;
 mod key_checks;
 mod key_lists;
 mod launchers;

@@ -1,5 +1,6 @@
 //! A broken cache costs speed, never the run.
 
+use std::os::unix::fs::FileExt;
 use std::{fs, path::PathBuf};
 
 use tailcut::ErrorKind;
@@ -102,4 +103,28 @@ fn files_that_others_put_in_the_folder_are_never_deleted() {
         cache.evict_all().is_ok() && cache.status().unwrap().datasets.is_empty()
     });
     assert!(theirs.iter().all(|path| path.exists()));
+}
+
+#[test]
+fn samples_that_were_read_often_enough_to_be_mapped_outlive_damage_to_their_files() {
+    let damages: [fn(&fs::File); 2] = [
+        |file| file.set_len(10).unwrap(),
+        |file| (1..40).for_each(|nth| file.write_all_at(&[7], nth * 20_011).unwrap()),
+    ];
+    for (size, damage) in [300, 40_000].into_iter().flat_map(|size| damages.map(|it| (size, it))) {
+        let stage = Stage::new(40, size);
+        let (data, all) = (stage.open(), Vec::from_iter(0..40));
+        assert!(data.warm().unwrap().is_complete());
+        let read =
+            || stage.serve([data.get_many(&all), data.get_index(7).map(|it| vec![it])].into_iter());
+        (0..4).for_each(|_| assert_eq!(read().len(), 41));
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let folder = stage.folder.path().to_str().unwrap();
+        assert!(maps.lines().any(|line| line.contains(folder) && line.ends_with(".segment")), "{maps}");
+        let is_data = |path: &std::path::PathBuf| path.parent().unwrap().ends_with("data");
+        for path in files(&stage).into_iter().filter(is_data) {
+            damage(&fs::File::options().write(true).open(path).unwrap());
+        }
+        (0..2).for_each(|_| assert_eq!(read().len(), 41));
+    }
 }

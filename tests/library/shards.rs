@@ -361,3 +361,54 @@ fn shards_without_an_ending_that_braces_name_are_looked_into() {
     );
     assert!(open("*.parquet").unwrap_err().to_string().contains("empty.parquet"));
 }
+
+#[test]
+fn a_full_shuffle_of_shards_that_fit_the_cache_reads_neighbours_together_in_the_exact_order() {
+    let epoch = |tune: fn(LoaderBuilder<Loader>) -> LoaderBuilder<Loader>| {
+        let shards = Shards::new(20, false);
+        let loader = shards.open_cold(64 << 20).loader().seed(3).window(64).on_late(OnLate::Wait);
+        let order = serve(tune(loader).epochs(1).build().unwrap().epoch(0));
+        let (requests, bytes) = shards.reads();
+        let samples = order.len() as f64;
+        (order, requests.len() as f64 / samples, bytes as f64 / samples / LINE as f64)
+    };
+    let (order, requests, bytes) = epoch(|loader| loader);
+    assert!(requests <= 0.1 && bytes < 1.2, "{requests} {bytes}");
+    let (one_by_one, requests, _) = epoch(|loader| loader.lookahead(Duration::ZERO));
+    assert!(order == one_by_one && requests > 0.9, "{requests}");
+}
+
+#[test]
+fn neighbours_that_this_node_will_not_read_or_cannot_keep_are_left_in_the_store() {
+    type Tune = fn(LoaderBuilder<Loader>) -> LoaderBuilder<Loader>;
+    let cases: [(u64, Tune); 4] = [
+        (64 << 20, |loader| loader.shard(1, 4)),
+        (64 << 20, |loader| loader.subset((0..20 * ROWS).step_by(10))),
+        (64 << 20, |loader| loader.order((0..20 * ROWS).step_by(10))),
+        (2 << 20, |loader| loader),
+    ];
+    for (nth, (capacity, tune)) in cases.into_iter().enumerate() {
+        let shards = Shards::new(20, false);
+        let loader = shards.open_cold(capacity).loader().window(64).on_late(OnLate::Wait);
+        let served = serve(tune(loader).epochs(1).build().unwrap().epoch(0)).len();
+        let share = shards.reads().1 as f64 / (served * LINE) as f64;
+        assert!(share < 1.2, "case {nth} read {share} times its bytes");
+    }
+}
+
+#[test]
+fn a_consumer_with_steps_that_is_short_of_samples_gets_its_own_first() {
+    let shards = Shards::new(200, false);
+    let loader = shards.open_cold(256 << 20).loader().batch_size(4).window(8);
+    let mut loader =
+        loader.lookahead(Duration::from_nanos(1)).on_late(OnLate::Wait).build().unwrap();
+    let mut batches = loader.epoch(0).inspect(|_| std::thread::sleep(Duration::from_millis(20)));
+    // The lead runs freely until the pace is known, a second in.
+    serve(batches.by_ref().take(60));
+    let has_read_singly = (0..200).any(|_| {
+        serve(batches.by_ref().take(5));
+        let (requests, bytes) = shards.reads();
+        !requests.is_empty() && bytes <= (requests.len() * LINE) as u64
+    });
+    assert!(has_read_singly);
+}

@@ -119,7 +119,6 @@ impl EpochReader {
         if options.consumer == Consumer::Sampler && setup.fits_the_cache() {
             lookups.leave_on_disk();
         }
-        lookups.needed_first = lead.needed_first();
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_shares.iter().filter(|_| epoch == 0).cloned().collect();
         Ok(Self {

@@ -113,7 +113,7 @@ pub(crate) struct Concurrency {
     rest_until: Duration,
     /// The quickest answer, and when its round ended.
     quickest: Option<(Point, Duration)>,
-    pub(super) demand: Demand,
+    demand: Demand,
     lacks_processors: bool,
 }
 
@@ -142,6 +142,11 @@ impl Concurrency {
     /// The node has so many `cores` for so many `ranks`.
     pub fn share_processors(&mut self, cores: u64, ranks: u64) {
         self.lacks_processors = ranks > 1 && cores < ranks * CORES_A_RANK;
+    }
+
+    /// A loader's consumer has taken so many more samples.
+    pub fn took(&mut self, samples: u64, now: Duration) {
+        self.demand.took(samples, now);
     }
 
     /// A read had to wait for the limit.

@@ -102,7 +102,7 @@ impl<T> Limiter<T> {
 
     /// A loader's consumer has taken so many more samples.
     pub fn took(&mut self, samples: u64, now: Duration) {
-        self.concurrency.demand.took(samples, now);
+        self.concurrency.took(samples, now);
     }
 
     /// The node has so many `cores` for so many `ranks`, which read ahead.

@@ -238,6 +238,33 @@ fn the_limit_starts_with_what_the_first_batch_needs_and_less_in_a_large_job() {
 }
 
 #[test]
+fn the_batches_that_a_data_loader_draws_first_are_read_in_one_round_within_a_bound_for_the_job() {
+    let start = |samples: u64, size: u64, ranks| {
+        let (bytes, drawn_bytes, request_bytes) = (32 * size, samples * size, Some(size));
+        Concurrency::new(512, Some(FirstBatch { bytes, drawn_bytes, request_bytes, ranks })).limit()
+    };
+    assert_eq!([start(160, 3000, 1), start(4096, 3000, 1), start(160, 3000, 8)], [160, 256, 64]);
+    assert_eq!(start(160, 1 << 20, 1), 32);
+}
+
+#[test]
+fn ranks_that_share_few_processors_read_only_a_little_faster_than_they_train() {
+    let limit_with = |cores| {
+        let mut concurrency = Concurrency::at_least(8, 512);
+        concurrency.share_processors(cores, 4);
+        for round in 0..200 {
+            let (sent, now) = (ms(50 * round), ms(50 * (round + 1)));
+            concurrency.took(20, now);
+            concurrency.queued();
+            (0..concurrency.limit()).for_each(|_| concurrency.answered(sent, now, false));
+        }
+        concurrency.limit()
+    };
+    assert_eq!(limit_with(8), 512);
+    assert!((25..=35).contains(&limit_with(7)), "{}", limit_with(7));
+}
+
+#[test]
 fn limits_settle_when_many_ranks_share_a_link() {
     for ranks in [1, 4, 8, 16] {
         let first =
