@@ -61,7 +61,8 @@ class Dataset:
         refresh: Whether to list again: ``"auto"``, ``"always"`` or ``"never"``, which also
             vouches for the cached files of `keys`.
         engine: ``"sled"`` or ``"rocksdb"``, for a new cache folder.
-        mmap: Map cached samples. They are read faster, but a disk error ends the process.
+        mmap: Map all cached samples. Repeats beyond 2 GiB are read faster, but a disk error ends
+            the process.
         group: A Valkey or Redis that the site's nodes share, like ``"redis://cache:6379"``.
             Its password may be in ``TAILCUT_GROUP_PASSWORD``.
         mirror: One or more copies of the dataset's folder, of which the fastest is read. Settings
