@@ -107,7 +107,7 @@ def test_the_ranks_of_torchrun_index_a_folder_together(tmp_path):
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     index = ["-m", "tailcut", "index", "train", "-o", "train.manifest", "--cache-dir", "cache"]
     done = subprocess.run([*torchrun, *index], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "nothing has come" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "have not come" not in done.stderr, done.stderr
     together = tailcut.Dataset(tmp_path / "train.manifest", cache_size=0)
     assert together[:] == tailcut.Dataset(tmp_path / "train", cache_size=0)[:]
     assert sorted(os.listdir(tmp_path)) == ["cache", "train", "train.manifest"]

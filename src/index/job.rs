@@ -1,8 +1,8 @@
 //! The making of one manifest file, by one process or by the ranks of a job.
 //!
-//! Each rank indexes its share of the shards, and writes their maps as a part beside the file. Until
-//! then it rewrites that part with nothing in it, as a sign of life. Rank 0 merges the parts, and the
-//! others wait for the file. A map names its shard's size and version, so an old one does no harm.
+//! Each rank indexes its share of the shards, and writes their maps as a part beside the file. Rank 0
+//! merges the parts, and the others wait for the file. A map names its shard's size and version, so an
+//! old one does no harm.
 
 use std::{
     collections::BTreeMap,
@@ -14,27 +14,27 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures::{StreamExt, stream};
 use tokio::sync::Notify;
 
-use super::{Context, file::ManifestFile, process};
+use super::{
+    Context,
+    file::ManifestFile,
+    parts::{Followed, Peer, RankFiles},
+};
 use crate::{
     Error, ErrorKind, Result,
-    format::stored::{
-        manifest::{About, HEADER, Manifest},
-        manifest_builder::ManifestBuilder,
-    },
+    format::stored::manifest::Manifest,
     message::{spelling::option, words},
-    policy::{claim::ClaimWait, patience::Reminders},
+    policy::patience::Reminders,
     sys::{self, Lock, block_on, spawn},
 };
 
-/// Signs of life within the time after which a rank is given up, and the longest between two.
+/// Heartbeats within the time after which a rank is given up, and the longest between two.
 const BEATS: (u32, Duration) = (6, Duration::from_secs(10));
 /// The shortest and the longest pause between two looks at the others.
 const PAUSE: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(2));
-/// Parts that are read at once.
+/// Ranks whose files are read, or removed, at once.
 const AT_ONCE: usize = 16;
 
 /// The objects that are yet to be mapped, by the rank that they were dealt to.
@@ -48,35 +48,15 @@ pub(crate) struct IndexJob {
     pub(super) earlier: Vec<Manifest>,
     /// Notified when this rank begins on its share, so that the node's others may list too.
     pub(super) has_listed: Notify,
-    file: ManifestFile,
-    header_at_first: Option<Bytes>,
+    /// The file and rank 0's, as they were at the start.
+    whole: Followed,
+    leader: RankFiles,
     patience: Duration,
     began: Duration,
-    /// Whether signs of life are still due. It is held while the part is written.
+    /// Whether heartbeats are still due. It is held while one is written.
     beats: tokio::sync::Mutex<bool>,
-    /// The contents of what another rank has written to the file.
-    written: Mutex<Option<u64>>,
-    /// The ranks whose parts this one removes in the end.
+    /// The other ranks whose files this one removes in the end.
     merged: Mutex<Vec<u64>>,
-}
-
-/// Another rank's file, as this one follows it.
-struct Followed {
-    file: ManifestFile,
-    header: Option<Bytes>,
-    wait: ClaimWait<Bytes>,
-}
-
-impl Followed {
-    /// The manifest, if it is new.
-    async fn look(&mut self) -> Option<Manifest> {
-        let header =
-            self.file.start(HEADER).await.ok()?.filter(|it| Some(it) != self.header.as_ref())?;
-        let manifest = self.file.read().await?;
-        self.wait.hear(header.clone(), sys::now());
-        self.header = Some(header);
-        Some(manifest)
-    }
 }
 
 impl IndexJob {
@@ -86,57 +66,66 @@ impl IndexJob {
         (target, local_root): (&Path, Option<&str>),
         (rank, ranks): (u64, u64),
     ) -> Result<Arc<Self>> {
-        let file = ManifestFile::at(context, target, local_root).await?;
+        let mut whole = Followed::new(ManifestFile::at(context, target, local_root).await?);
         let mut job = Self {
             rank,
             ranks,
-            header_at_first: file.start(HEADER).await?,
-            earlier: file.read().await.into_iter().collect(),
+            earlier: whole.news().await.into_iter().collect(),
             has_listed: Notify::new(),
-            file,
+            leader: RankFiles::beside(&whole.file, 0, ranks),
+            whole,
             patience: context.limits.timeout,
             began: sys::now(),
-            beats: true.into(),
-            written: Mutex::default(),
-            merged: Mutex::new(vec![rank]),
+            beats: (ranks > 1).into(),
+            merged: Mutex::default(),
         };
         if ranks == 1 {
             return Ok(Arc::new(job));
         }
-        job.earlier.extend(job.part(rank).read().await);
+        // What an earlier job has left is no sign of this one's.
+        tokio::join!(job.leader.part.has_changed(), job.leader.heartbeat.has_changed());
+        job.earlier.extend(job.files(rank).part.news().await);
         job.beat().await?;
         let job = Arc::new(job);
         tokio::spawn(keep_beating(Arc::downgrade(&job), (job.patience / BEATS.0).min(BEATS.1)));
         Ok(job)
     }
 
-    /// Writes the file, unless another rank has, and removes the parts. Without a manifest, it leaves
-    /// those that save the next try some work. Call this on tailcut's runtime.
+    /// Writes the file, and removes the parts. Without a manifest, it leaves them for the next try.
+    /// Call this on tailcut's runtime.
     pub(crate) async fn end(&self, manifest: Option<Manifest>) -> Result<()> {
-        let is_made = manifest.is_some();
-        let written = match manifest.filter(|it| *self.written.locked() != Some(it.contents())) {
-            Some(manifest) => self.file.write(manifest).await,
-            None => Ok(()),
+        let written = match manifest {
+            Some(manifest) => Some(self.write(manifest).await),
+            None => None,
         };
-        let is_empty = std::mem::take(&mut *self.beats.lock().await);
-        let spent = match is_made && written.is_ok() {
-            true => self.merged.locked().clone(),
-            false => is_empty.then_some(self.rank).into_iter().collect(),
-        };
-        let remove = |rank| async move { self.part(rank).remove().await };
-        if self.ranks > 1 {
-            stream::iter(spent).for_each_concurrent(AT_ONCE, remove).await;
+        self.stop_beating().await;
+        if self.ranks > 1 && matches!(written, Some(Ok(()))) {
+            let ranks = [&self.merged.locked()[..], &[self.rank]].concat();
+            stream::iter(ranks).for_each_concurrent(AT_ONCE, |it| self.files(it).remove()).await;
         }
-        written
+        written.unwrap_or(Ok(()))
     }
 
-    /// Hands rank 0 the maps of this rank's share. This blocks.
+    /// Any rank that has all the maps may write it, but only rank 0 over another's.
+    async fn write(&self, manifest: Manifest) -> Result<()> {
+        let theirs = if self.rank > 0 { self.whole.clone().news().await } else { None };
+        match theirs {
+            None => self.whole.file.write(manifest).await,
+            Some(theirs) if theirs.contents() == manifest.contents() => Ok(()),
+            Some(_) => Err(self.disagreement()),
+        }
+    }
+
+    /// Writes the maps of this rank's share. This blocks.
     pub(super) fn publish(self: &Arc<Self>, part: Manifest) -> Result<()> {
         let job = self.clone();
         block_on(spawn(async move {
-            let mut beats = job.beats.lock().await;
-            *beats = false;
-            job.part(job.rank).write(part).await
+            job.files(job.rank).part.file.write(part).await?;
+            // Rank 0 must not wait on for a rank that waits for it.
+            if job.rank > 0 {
+                job.stop_beating().await;
+            }
+            Ok(())
         }))
     }
 
@@ -148,57 +137,41 @@ impl IndexJob {
         take: impl Fn(Manifest, Vec<&mut Vec<u64>>),
         abandoned: &AtomicBool,
     ) -> Result<()> {
-        let follow = |file, header| Followed {
-            file,
-            header,
-            wait: ClaimWait::new(self.patience, self.began),
+        let is_leader = self.rank == 0;
+        let peer = |files| Peer::new(files, self.patience, self.began);
+        let mut peers: BTreeMap<_, _> = match is_leader {
+            true => shares.keys().map(|&rank| (rank, peer(self.files(rank)))).collect(),
+            false => [(0, peer(self.leader.clone()))].into(),
         };
-        let awaited = if self.rank == 0 { shares.keys().copied().collect() } else { vec![0] };
-        self.merged.locked().extend(awaited.iter().filter(|_| self.rank == 0));
-        // The file itself is under `None`, since any rank that has all the maps writes it.
-        let parts = awaited.into_iter().map(|rank| (Some(rank), follow(self.part(rank), None)));
-        let whole = (None, follow(self.file.clone(), self.header_at_first.clone()));
-        let mut followed: BTreeMap<_, _> = parts.chain([whole]).collect();
-        let (began, mut reminders) = (sys::now(), Reminders::default());
+        self.merged.locked().extend(peers.keys().filter(|_| is_leader));
+        let (mut whole, began, mut reminders) =
+            (self.whole.clone(), sys::now(), Reminders::default());
         while !shares.is_empty() && !abandoned.load(Ordering::Relaxed) {
-            let mut lost = Vec::new();
-            // The file comes last: a rank writes it before it stops giving signs of life.
-            let file = followed.remove_entry(&None);
-            for round in [std::mem::take(&mut followed), file.into_iter().collect()] {
-                let look = |(rank, mut it): (Option<u64>, Followed)| {
-                    spawn(async move { Ok((rank, it.look().await, it)) })
-                };
-                let mut looks = stream::iter(round).map(look).buffer_unordered(AT_ONCE);
-                while let Some((rank, news, it)) = block_on(looks.next()).transpose()? {
-                    match (news, rank) {
-                        (Some(part), Some(rank)) => {
-                            take(part, shares.get_mut(&rank).into_iter().collect())
-                        }
-                        (Some(whole), None) => {
-                            *self.written.locked() = Some(whole.contents());
-                            take(whole, shares.values_mut().collect());
-                        }
-                        (None, Some(rank)) if it.wait.is_over(sys::now()) => {
-                            lost.push((rank, it.header.is_some()))
-                        }
-                        (None, _) => {}
-                    }
-                    followed.insert(rank, it);
-                }
+            let look = |(rank, mut peer): (u64, Peer)| {
+                spawn(async move { Ok((rank, peer.look(is_leader).await, peer)) })
+            };
+            let mut looks = stream::iter(std::mem::take(&mut peers)).map(look).buffered(AT_ONCE);
+            while let Some((rank, part, peer)) = block_on(looks.next()).transpose()? {
+                part.into_iter()
+                    .for_each(|it| take(it, shares.get_mut(&rank).into_iter().collect()));
+                peers.insert(rank, peer);
             }
+            // After those, since a rank writes it before its heartbeat stops.
+            let news;
+            (news, whole) = block_on(spawn(async move { Ok((whole.news().await, whole)) }))?;
+            let is_written = news.map(|it| take(it, shares.values_mut().collect())).is_some();
             shares.retain(|_, objects| !objects.is_empty());
-            if self.rank == 0 {
-                followed.retain(|rank, _| rank.is_none_or(|rank| shares.contains_key(&rank)));
-            }
-            lost.retain(|&(rank, _)| followed.contains_key(&Some(rank)));
+            peers.retain(|rank, _| !is_leader || shares.contains_key(rank));
             if shares.is_empty() {
                 break;
-            } else if lost.len() + 1 == followed.len() {
-                return self.go_on_without(&lost);
+            } else if is_written && !is_leader {
+                return Err(self.disagreement());
+            } else if peers.values().all(Peer::is_lost) {
+                return self.go_on_without(&peers);
             }
             let waited = sys::now() - began;
             if reminders.is_due(waited) {
-                let ranks = in_words(followed.keys().flatten().copied());
+                let ranks = in_words(&peers);
                 tracing::warn!("still waiting for {ranks} to index, for {} s", waited.as_secs());
             }
             std::thread::sleep((waited / 8).clamp(PAUSE.0, PAUSE.1));
@@ -206,37 +179,47 @@ impl IndexJob {
         Ok(())
     }
 
-    /// `lost` has the ranks that are silent, each with whether its part was ever seen.
-    fn go_on_without(&self, lost: &[(u64, bool)]) -> Result<()> {
-        let ranks = in_words(lost.iter().map(|&(rank, _)| rank));
-        let (file, patience) = (&self.file, humantime::format_duration(self.patience));
-        if self.rank > 0 && lost.iter().any(|&(_, was_seen)| was_seen) {
+    fn go_on_without(&self, lost: &BTreeMap<u64, Peer>) -> Result<()> {
+        let (file, patience) = (&self.whole.file, humantime::format_duration(self.patience));
+        if self.rank > 0 && lost.values().any(Peer::was_seen) {
             return Err(Error::new(
                 ErrorKind::Timeout,
                 format_args!(
-                    "{ranks} has stopped without writing {file}; see its error, and run the job again, which keeps what is indexed"
+                    "rank 0 has stopped, and {file} lacks this rank's shards; see what rank 0 said, and run the job again, which keeps what is indexed"
                 ),
             ));
         }
         tracing::warn!(
-            "nothing has come from {ranks} for {patience}, so this rank indexes the remaining shards; run every rank, with {file} on storage that they share, or give {}",
+            "some shards have not come from {}, silent for {patience}, so this rank indexes them; run every rank with the same options and {file} on storage that they share, or give {}",
+            in_words(lost),
             option("world_size").number(1)
         );
         Ok(())
     }
 
-    fn part(&self, rank: u64) -> ManifestFile {
-        self.file.beside(&format!("{rank}-of-{}", self.ranks))
+    fn disagreement(&self) -> Error {
+        Error::new(
+            ErrorKind::Changed,
+            format_args!(
+                "another rank has written {} of other shards than rank {} found; give all ranks the same dataset and options, and run the job again if the dataset was changing",
+                self.whole.file, self.rank
+            ),
+        )
+    }
+
+    fn files(&self, rank: u64) -> RankFiles {
+        RankFiles::beside(&self.whole.file, rank, self.ranks)
     }
 
     async fn beat(&self) -> Result<()> {
         let beats = self.beats.lock().await;
-        if *beats {
-            let about =
-                About { listing_millis: process::now().as_millis() as u64, ..About::default() };
-            self.part(self.rank).write(ManifestBuilder::default().finish(about)?).await?;
+        if *beats { self.files(self.rank).beat().await } else { Ok(()) }
+    }
+
+    async fn stop_beating(&self) {
+        if std::mem::take(&mut *self.beats.lock().await) {
+            self.files(self.rank).heartbeat.file.remove().await;
         }
-        Ok(())
     }
 }
 
@@ -244,13 +227,13 @@ async fn keep_beating(job: Weak<IndexJob>, every: Duration) {
     loop {
         tokio::time::sleep(every).await;
         let Some(job) = job.upgrade() else { return };
-        // The others only take over what this rank does too.
+        // At worst another rank does this one's work too.
         let _ = job.beat().await;
     }
 }
 
-fn in_words(ranks: impl Iterator<Item = u64>) -> String {
-    let ranks: Vec<String> = ranks.map(|rank| rank.to_string()).collect();
+fn in_words(peers: &BTreeMap<u64, Peer>) -> String {
+    let ranks: Vec<String> = peers.keys().map(u64::to_string).collect();
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
     format!("{noun} {}", words::some_of(ranks.iter().map(String::as_str).collect::<Vec<_>>(), 8))
 }

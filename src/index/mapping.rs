@@ -143,13 +143,11 @@ impl Mapper {
         let (ranks, mut shares) = (deal(&sizes, job.ranks), Shares::new());
         new.into_iter().for_each(|it| shares.entry(ranks[it as usize]).or_default().push(it));
         self.map_all(&shares.remove(&job.rank).unwrap_or_default(), false, intake);
-        if job.rank > 0 || self.abandoned.load(Ordering::Relaxed) {
-            let own = (self.mapped.locked().maps.iter())
-                .filter(|&(&object, _)| ranks[object as usize] == job.rank)
-                .filter_map(|(&object, map)| Some((self.shards.entry(object)?, map.clone())))
-                .collect();
-            job.publish(ManifestBuilder::of_shards(own, about.clone(), &self.reading, 0)?)?;
-        }
+        let own = (self.mapped.locked().maps.iter())
+            .filter(|&(&object, _)| ranks[object as usize] == job.rank)
+            .filter_map(|(&object, map)| Some((self.shards.entry(object)?, map.clone())))
+            .collect();
+        job.publish(ManifestBuilder::of_shards(own, about.clone(), &self.reading, 0)?)?;
         let take = |theirs: Manifest, lists: Vec<&mut Vec<u64>>| {
             self.take_maps(
                 Some(theirs).filter(|it| it.about().root == about.root).as_slice(),

@@ -8,6 +8,7 @@ mod file;
 mod job;
 mod listing;
 mod mapping;
+mod parts;
 mod process;
 mod recognition;
 pub(crate) mod resolve;

@@ -108,7 +108,9 @@ impl Fetcher {
         let map = spot.map.filter(|map| !map.has_blocks())?;
         let (rows, first) =
             (gathering::neighbours(spot.row, map.rows, map.bytes)?, index - spot.row);
-        Some(Span { is_gathered: true, ..self.span_of(first + rows.start..first + rows.end)? })
+        let span = self.span_of(first + rows.start..first + rows.end)?;
+        (span.kind.stored_bytes()? <= gathering::MOST_BYTES)
+            .then_some(Span { is_gathered: true, ..span })
     }
 
     /// The one read that brings all of these, if one should.

@@ -99,7 +99,7 @@ fn a_rank_that_is_run_alone_says_so_and_makes_the_whole_manifest() {
     for (rank, other) in [(0, "ranks 1"), (2, "rank 0")] {
         let user = with_shards();
         let ran = start(&user, rank, 3, "-o all.manifest --timeout 1s").finish().succeeds();
-        assert!(ran.stderr.contains(&format!("nothing has come from {other}")), "{}", ran.stderr);
+        assert!(ran.stderr.contains(&format!("have not come from {other}")), "{}", ran.stderr);
         assert_eq!(essence(&fs::read(user.path("all.manifest")).unwrap()), of_one_node(&user));
         assert_eq!(parts(&user), [""; 0]);
     }
@@ -116,13 +116,17 @@ fn a_damaged_shard_fails_every_rank_and_the_next_job_goes_on_from_the_parts() {
         assert!(ran[0].stderr.contains(&key(damaged)["train/".len()..]), "{}", ran[0].stderr);
         assert!(!user.path("all.manifest").exists());
 
+        // A try that fails before it has listed must not cost the parts.
+        let ran = job(&user, 2, "-o all.manifest --include nothing --cache-size 0");
+        assert!(ran.iter().all(|it| it.status != Some(0)));
+
         user.store.put(key(damaged), lines(damaged, 100));
         reads(&user);
         job(&user, 2, "-o all.manifest --cache-size 0")
             .into_iter()
             .for_each(|it| drop(it.succeeds()));
-        let others = (1..).zip(reads(&user)).filter(|(shard, _)| shard % 2 != damaged % 2);
-        assert!(damaged % 2 == 1 || others.into_iter().all(|(_, reads)| reads == 0));
+        let mut others = (1..).zip(reads(&user)).filter(|(shard, _)| shard % 2 != damaged % 2);
+        assert!(others.all(|(_, reads)| reads == 0));
         assert_eq!(essence(&fs::read(user.path("all.manifest")).unwrap()), of_one_node(&user));
         assert_eq!(parts(&user), [""; 0]);
     }
@@ -142,10 +146,23 @@ fn rank_0_takes_over_the_share_of_a_rank_that_was_killed() {
 }
 
 #[test]
+fn a_rank_that_found_other_shards_fails_and_leaves_rank_0s_manifest() {
+    for options in ["--include 0*", "--format text"] {
+        let user = with_shards();
+        let other = start(&user, 1, 2, &format!("-o all.manifest --cache-dir other {options}"));
+        eventually("it has begun", || user.proxy.gets_of(&key(3)) > 0);
+        start(&user, 0, 2, "-o all.manifest --timeout 1s").finish().succeeds();
+        let ran = other.finish();
+        assert!(ran.status != Some(0) && ran.stderr.contains("other shards"), "{}", ran.stderr);
+        assert_eq!(essence(&fs::read(user.path("all.manifest")).unwrap()), of_one_node(&user));
+    }
+}
+
+#[test]
 fn a_world_size_of_1_overrides_the_launcher_and_a_rank_beyond_it_is_refused() {
     let user = with_shards().with("RANK", "3").with("WORLD_SIZE", "8");
     let ran = user.run(&format!("index {TRAIN} -o all.manifest --world-size 1")).succeeds();
-    assert!(!ran.stderr.contains("nothing has come"), "{}", ran.stderr);
+    assert!(!ran.stderr.contains("have not come"), "{}", ran.stderr);
     user.run(&format!("index {TRAIN} -o all.manifest --world-size 2"))
         .fails(2, &["rank 3", "2 ranks"]);
 }

@@ -120,7 +120,10 @@ fn samples_that_were_read_often_enough_to_be_mapped_outlive_damage_to_their_file
         (0..4).for_each(|_| assert_eq!(read().len(), 41));
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         let folder = stage.folder.path().to_str().unwrap();
-        assert!(maps.lines().any(|line| line.contains(folder) && line.ends_with(".segment")), "{maps}");
+        assert!(
+            maps.lines().any(|line| line.contains(folder) && line.ends_with(".segment")),
+            "{maps}"
+        );
         let is_data = |path: &std::path::PathBuf| path.parent().unwrap().ends_with("data");
         for path in files(&stage).into_iter().filter(is_data) {
             damage(&fs::File::options().write(true).open(path).unwrap());

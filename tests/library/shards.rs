@@ -398,7 +398,7 @@ fn neighbours_that_this_node_will_not_read_or_cannot_keep_are_left_in_the_store(
 
 #[test]
 fn a_consumer_with_steps_that_is_short_of_samples_gets_its_own_first() {
-    let shards = Shards::new(200, false);
+    let shards = Shards::new(100, false);
     let loader = shards.open_cold(256 << 20).loader().batch_size(4).window(8);
     let mut loader =
         loader.lookahead(Duration::from_nanos(1)).on_late(OnLate::Wait).build().unwrap();

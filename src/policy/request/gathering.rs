@@ -7,6 +7,8 @@ use std::{ops::Range, time::Duration};
 
 /// A request of this size takes hardly longer than the smallest.
 const BYTES: u64 = 128 << 10;
+/// Neighbours that are larger than their shard's mean are read together only up to here.
+pub(crate) const MOST_BYTES: u64 = 2 * BYTES;
 /// Fewer save little, and more take long to write.
 const ROWS: (u64, u64) = (4, 32);
 /// What is read in vain then stays under a fifth of what is needed.
