@@ -131,8 +131,11 @@ class _Objects:
 
 def _grain(job: Job, settings: Settings) -> Epoch:
     data = grain.MapDataset.source(_Objects(job)).shuffle(job.seed)
-    samples = data.to_iter_dataset(grain.ReadOptions(**settings))
-    return lambda _: samples.batch(job.batch, batch_fn=job.numbers)
+    batches = data.to_iter_dataset(grain.ReadOptions(**settings)).batch(
+        job.batch, batch_fn=job.numbers
+    )
+    # Grain goes through its buffer for each sample, which must not be on the training's thread.
+    return lambda _: grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=128)
 
 
 def _litdata_files(job: Job, settings: Settings) -> Epoch:
@@ -204,8 +207,8 @@ def _workers(count: int, ahead: int, in_order: bool = True) -> Settings:
     return {"num_workers": count, "prefetch_factor": ahead, "in_order": in_order}
 
 
-def _threads(count: int) -> Settings:
-    return {"num_threads": count, "prefetch_buffer_size": 4096}
+def _threads(count: int, ahead: int) -> Settings:
+    return {"num_threads": count, "prefetch_buffer_size": ahead}
 
 
 @dataclass(frozen=True)
@@ -226,7 +229,7 @@ FILES = {
     ),
     "obstore": Loader(_obstore, [_workers(16, 8), _workers(4, 32)]),
     "obstore, out of order": Loader(_obstore, [_workers(16, 8, False), _workers(4, 32, False)]),
-    "Grain": Loader(_grain, [_threads(256), _threads(64)]),
+    "Grain": Loader(_grain, [_threads(128, 2048), _threads(128, 256)]),
     "LitData files, hedged, out of order": Loader(
         _litdata_files, [_workers(16, 8, False), _workers(4, 32, False)]
     ),

@@ -141,8 +141,11 @@ def _grain(rank: Rank) -> Iterable[int]:
     source = _Objects(rank)
     source.store = rank.store()
     own = grain.MapDataset.source(source).shuffle(rank.seed)[rank.rank :: rank.ranks]
-    reading = grain.ReadOptions(num_threads=32, prefetch_buffer_size=HELD)
-    return own.to_iter_dataset(reading).batch(BATCH, batch_fn=len)
+    # Grain goes through its buffer of samples for each one, so most are held as batches.
+    reading = grain.ReadOptions(num_threads=32, prefetch_buffer_size=HELD // 16)
+    batches = own.to_iter_dataset(reading).batch(BATCH, batch_fn=len)
+    held = HELD // 16 * 15 // BATCH
+    return grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=held)
 
 
 def _memory(rank: Rank) -> Iterable[int]:

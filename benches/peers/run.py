@@ -1,13 +1,10 @@
 """Runs tailcut and its peers side by side, and prints Markdown tables.
 
 `scripts/peers` installs the peers and a release wheel, and then runs this. It needs Linux and curl.
-The figures in docs/benchmarks.md come from these commands, in about 85 minutes:
+The figures in docs/benchmarks.md come from these commands, in about 45 minutes:
 
+    scripts/peers FOLDER --parts stalls half --sizes 3KiB --leaders --lanes 4 --plot docs/peers.svg
     scripts/peers FOLDER --parts warm flat-out --leaders
-    scripts/peers FOLDER --parts stalls remedies half --sizes 3KiB --leaders
-    scripts/peers FOLDER --parts stalls --workloads tail --sizes 110KiB 3MiB --seeds 1
-    scripts/peers FOLDER --parts stalls --workloads sick --sizes 3KiB --only "out of order" \\
-        --plot docs/peers.svg
 
 Results are kept in FOLDER for each build of tailcut, so a stopped run resumes. `--lanes` needs
 spare cores. The parts:
@@ -24,8 +21,8 @@ spare cores. The parts:
   least 1.5 s, and for one epoch out of it. Each ends as `bytes`, so a view is read through.
 
 tailcut has its defaults and two workers. Peers get the better of two settings, with up to 16
-workers and 128 batches prefetched, or Grain with up to 256 threads; s3torchconnector in order has one setting. The first seed
-chooses the setting, and abandons one as soon as it cannot win.
+workers and 128 batches prefetched, or Grain with 128 threads and no DataLoader; s3torchconnector in
+order has one setting. The first seed chooses the setting, and abandons one that cannot win.
 """
 
 import argparse
@@ -37,6 +34,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +87,8 @@ def _from_the_store(
         for case in cases
         for setting in range(len(LOADERS[case["loader"]].settings))
     ]
+    # A setting can be given up only if an earlier one has ended.
+    trials.sort(key=itemgetter("setting"))
     results.measure(partial(_trial, results), trials, lanes)
     cases = [case for case in cases if not leaders_only or _leads(results, **case)]
     rest = [
