@@ -62,12 +62,15 @@ pub(crate) struct FirstBatch {
 }
 
 impl FirstBatch {
-    fn requests(self) -> usize {
+    /// For the batch alone, and for all that is drawn with it.
+    fn requests(self) -> [usize; 2] {
         let each = self.request_bytes.unwrap_or(REQUEST_BYTES).max(1);
         let needed = self.bytes.max(LEAST_START_BYTES).div_ceil(each).max(LEAST_START);
         let most = (MOST_DRAWN.1 / each).min(MOST_DRAWN.0) / self.ranks.max(1);
         let drawn = (self.drawn_bytes / each).min(most);
-        needed.min(START as u64).max(drawn).min(START_IN_ALL / self.ranks.max(1)).max(1) as usize
+        let needed = needed.min(START as u64);
+        [needed, needed.max(drawn)]
+            .map(|it| it.min(START_IN_ALL / self.ranks.max(1)).max(1) as usize)
     }
 }
 
@@ -97,6 +100,9 @@ struct Round {
 #[derive(Debug, Default)]
 pub(crate) struct Concurrency {
     limit: usize,
+    /// Where it goes back to if the first round filled the link. Later rounds would else be judged
+    /// by the latency of that queue.
+    modest_start: Option<usize>,
     floor: usize,
     ceiling: usize,
     has_peers: bool,
@@ -119,11 +125,13 @@ pub(crate) struct Concurrency {
 
 impl Concurrency {
     pub fn new(ceiling: usize, first: Option<FirstBatch>) -> Self {
-        let limit = first.map_or(START, FirstBatch::requests).min(ceiling);
+        let [modest, limit] =
+            first.map_or([START; 2], FirstBatch::requests).map(|it| it.min(ceiling));
         let has_peers = first.is_some_and(|first| first.ranks > 1);
         Self {
             limit,
-            floor: limit.min(2 * LEAST_START as usize),
+            modest_start: (modest < limit).then_some(modest),
+            floor: modest.min(2 * LEAST_START as usize),
             ceiling,
             has_peers,
             ..Self::default()
@@ -183,6 +191,11 @@ impl Concurrency {
         let answers = round.latencies.len();
         let latency = (*round.latencies.select_nth_unstable(answers / 2).1).max(TICK);
         let (here, trickles) = (Point { limit: self.limit, latency }, round.trickled * 2 > answers);
+        let quickest = || round.latencies.iter().copied().min().unwrap_or_default();
+        let was_queued = |_: &usize| here.exceeds(Point { latency: quickest(), ..here }, SATURATED);
+        if let Some(modest) = self.modest_start.take().filter(was_queued) {
+            return modest;
+        }
         let healthy = self.healthy.get_or_insert(here);
         let exceeds = |other: Point, factor| here.exceeds(other, factor);
         let is_shared = trickles && exceeds(*healthy, SHARED);

@@ -248,6 +248,18 @@ fn the_batches_that_a_data_loader_draws_first_are_read_in_one_round_within_a_bou
 }
 
 #[test]
+fn such_a_start_is_taken_back_if_it_fills_the_link() {
+    let limit_after = |each: Duration| {
+        let first = FirstBatch { bytes: 1, drawn_bytes: 160, request_bytes: Some(1), ranks: 1 };
+        let mut concurrency = Concurrency::new(512, Some(first));
+        concurrency.queued();
+        (0..160).for_each(|nth| concurrency.answered(ms(0), ms(30) + each * nth, false));
+        concurrency.limit()
+    };
+    assert_eq!([ms(1) / 8, ms(2)].map(limit_after), [320, 64]);
+}
+
+#[test]
 fn ranks_that_share_few_processors_read_only_a_little_faster_than_they_train() {
     let limit_with = |cores| {
         let mut concurrency = Concurrency::at_least(8, 512);
