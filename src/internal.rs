@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::{
     Cache, Dataset, DatasetBuilder, Error, Format, LoaderBuilder, Result, blocking,
     format::{self, folder::Intent, stored::manifest::Manifest},
-    index::IndexJob,
+    index::{IndexJob, manifest_file},
     sys::spawn,
 };
 pub use crate::{
@@ -142,7 +142,10 @@ pub fn index<E: From<Error>>(
 ) -> Result<blocking::Dataset, E> {
     let (context, target) = (cache.context().clone(), target.to_owned());
     let root = Path::new(dataset).is_dir().then(|| dataset.display().to_string());
-    let begin = async move { IndexJob::begin(&context, (&target, root.as_deref()), place).await };
+    let begin = async move {
+        let file = manifest_file(&context, &target, root.as_deref()).await?;
+        IndexJob::begin(file, context.limits.timeout, place).await
+    };
     let job = wait_for(spawn(begin))?;
     let opened = open(cache.dataset(dataset).job(job.clone()));
     let manifest = opened.as_ref().ok().map(|data| data.fetcher().manifest.clone());

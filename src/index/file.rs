@@ -12,18 +12,16 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Context, Listing, Selection};
 use crate::{
-    Error, ErrorKind, Request, Result,
+    Error, ErrorKind, Result,
     format::{
         short,
         stored::manifest::{MAGIC, Manifest},
     },
-    source::{Location, is_url, local_path},
-    store::{StoreClient, URGENT, Uploader},
+    source::is_url,
+    store::Uploader,
     sys::{
         files::{read_start, write_atomically},
-        may_block,
         snapshot::load_file,
         unblock,
     },
@@ -33,7 +31,7 @@ use crate::{
 /// samples.
 const OWN: &str = "._tailcut-";
 
-fn parse(name: &dyn fmt::Display, bytes: Bytes) -> Result<Manifest> {
+pub(super) fn parse(name: &dyn fmt::Display, bytes: Bytes) -> Result<Manifest> {
     Manifest::parse(bytes).map_err(|error| Error::new(error.kind(), format_args!("{name} {error}")))
 }
 
@@ -52,25 +50,6 @@ pub(crate) fn read_local(path: &Path) -> Result<Option<Manifest>> {
     parse(&path.display(), load_file(path).map_err(failed)?).map(Some)
 }
 
-/// The manifest that is the object `key`, whose URL is `url`, or `None` if that is something else.
-/// Call this on tailcut's runtime.
-pub(crate) async fn read_remote(
-    store: &StoreClient,
-    key: &str,
-    url: &str,
-) -> Result<Option<Manifest>> {
-    // Its start first, so that a shard of many GiB is not downloaded to be refused.
-    match store.read_in_turn(Request::new(key).part(0..MAGIC.len() as u64), URGENT).await {
-        Ok(start) if start.bytes != MAGIC[..] => return Ok(None),
-        Err(error) if error.kind() == ErrorKind::NotFound || error.is_transient() => {
-            return Err(error);
-        }
-        _ => {}
-    }
-    let bytes = store.read_in_turn(Request::new(key), URGENT).await?.bytes;
-    bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
-}
-
 /// A place that a manifest is written to. Call its methods on tailcut's runtime.
 #[derive(Clone)]
 pub(crate) enum ManifestFile {
@@ -80,40 +59,6 @@ pub(crate) enum ManifestFile {
 }
 
 impl ManifestFile {
-    /// For a dataset that is the folder `local_root`, if it is one. It fails if anything but a
-    /// manifest is there.
-    pub async fn at(context: &Context, target: &Path, local_root: Option<&str>) -> Result<Self> {
-        let url = target.to_str().filter(|text| is_url(text));
-        let location = url.map(Location::parse).transpose()?.filter(|it| it.as_path().is_none());
-        let Some((url, location)) = url.zip(location) else {
-            let path = local_path(target)?;
-            return unblock(move || check_local(&path)).await?.map(Self::Local);
-        };
-        let no_file = || {
-            Error::invalid(format_args!(
-                "{location} names no file; add one, such as /train.manifest"
-            ))
-        };
-        let (folder, key) =
-            location.split_last().filter(|_| !url.ends_with('/')).ok_or_else(no_file)?;
-        if let Some(root) = local_root {
-            return Err(is_local(root));
-        }
-        let Context { settings, limits, .. } = context;
-        let store =
-            may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
-        // An object of a folder's name would be opened in its place.
-        let (below, all) = (may_block(|| location.open(settings))?, Selection::default());
-        if Listing::of(&*below, &all, *limits).next().await?.is_some() {
-            return Err(no_file());
-        }
-        let file = Self::Remote(store, key);
-        match file.start(MAGIC.len()).await? {
-            Some(start) if !start.is_empty() && start != MAGIC[..] => Err(is_no_manifest(&file)),
-            _ => Ok(file),
-        }
-    }
-
     /// A file of our own in the same folder, which only this one's writers have a use for.
     pub fn beside(&self, ending: &str) -> Self {
         let own = |name: &[u8]| format!("{OWN}{:016x}-{ending}", short(&blake3::hash(name)));
@@ -175,28 +120,18 @@ impl fmt::Display for ManifestFile {
     }
 }
 
-/// Call this on tailcut's runtime.
-pub(crate) async fn write(
-    context: Arc<Context>,
-    manifest: Manifest,
-    target: PathBuf,
-) -> Result<()> {
-    let local_root = Some(manifest.about().root.as_str()).filter(|root| !is_url(root));
-    ManifestFile::at(&context, &target, local_root).await?.write(manifest.clone()).await
-}
-
 /// Whether a listed object is a manifest in the making, which is there only for a while.
 pub(super) fn is_a_draft(key: &str) -> bool {
     key.rsplit('/').next().is_some_and(|name| name.starts_with(OWN))
 }
 
-fn is_local(root: &str) -> Error {
+pub(super) fn is_local(root: &str) -> Error {
     Error::invalid(format_args!(
         "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
     ))
 }
 
-fn is_no_manifest(file: impl fmt::Display) -> Error {
+pub(super) fn is_no_manifest(file: impl fmt::Display) -> Error {
     Error::invalid(format_args!(
         "{file} exists and is not a manifest; remove it, or choose another name"
     ))
@@ -207,7 +142,7 @@ fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
 }
 
 /// The file that `path` leads to.
-fn check_local(path: &Path) -> Result<PathBuf> {
+pub(super) fn check_local(path: &Path) -> Result<PathBuf> {
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     if let Ok(found) = path.metadata()
         && (!found.is_file()

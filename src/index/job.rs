@@ -6,7 +6,6 @@
 
 use std::{
     collections::BTreeMap,
-    path::Path,
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering},
@@ -18,7 +17,6 @@ use futures::{StreamExt, stream};
 use tokio::sync::Notify;
 
 use super::{
-    Context,
     file::ManifestFile,
     parts::{Followed, Peer, RankFiles},
 };
@@ -60,13 +58,13 @@ pub(crate) struct IndexJob {
 }
 
 impl IndexJob {
-    /// Refuses a `target` that no manifest can be written to. Call this on tailcut's runtime.
+    /// A rank that is silent for `patience` is given up. Call this on tailcut's runtime.
     pub(crate) async fn begin(
-        context: &Context,
-        (target, local_root): (&Path, Option<&str>),
+        file: ManifestFile,
+        patience: Duration,
         (rank, ranks): (u64, u64),
     ) -> Result<Arc<Self>> {
-        let mut whole = Followed::new(ManifestFile::at(context, target, local_root).await?);
+        let mut whole = Followed::new(file);
         let mut job = Self {
             rank,
             ranks,
@@ -74,7 +72,7 @@ impl IndexJob {
             has_listed: Notify::new(),
             leader: RankFiles::beside(&whole.file, 0, ranks),
             whole,
-            patience: context.limits.timeout,
+            patience,
             began: sys::now(),
             beats: (ranks > 1).into(),
             merged: Mutex::default(),

@@ -16,14 +16,15 @@ mod saved;
 mod selection;
 mod shards;
 mod side_files;
+mod target;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    file::write,
     job::IndexJob,
     listing::Listing,
     selection::{Patterns, Selection},
+    target::{manifest_file, write},
 };
 use crate::{
     Error, ErrorKind, Refresh, Result,

@@ -1,10 +1,10 @@
 //! What the ranks of an indexing job leave beside its manifest, and how they follow each other by it.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
-use super::{file::ManifestFile, process};
+use super::file::ManifestFile;
 use crate::{
     Result,
     format::stored::{
@@ -57,7 +57,8 @@ impl RankFiles {
     }
 
     pub async fn beat(&self) -> Result<()> {
-        let about = About { listing_millis: process::now().as_millis() as u64, ..About::default() };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let about = About { listing_millis: now.as_millis() as u64, ..About::default() };
         self.heartbeat.file.write(ManifestBuilder::default().finish(about)?).await
     }
 

@@ -317,7 +317,8 @@ pub(crate) async fn read_manifest(
     let other = std::sync::OnceLock::new();
     let is_other = &other;
     let read = async move {
-        let Some(manifest) = file::read_remote(&store, &name, location.as_str()).await? else {
+        let Some(manifest) = super::target::read_remote(&store, &name, location.as_str()).await?
+        else {
             return Err(is_other.get_or_init(|| Error::corrupt("it is no manifest")).clone());
         };
         let root = Location::parse(&manifest.about().root)?;

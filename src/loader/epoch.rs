@@ -116,7 +116,7 @@ impl Epoch {
         if record.generation == 0 {
             let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
             sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
-            let drawn = Drawing { batch: drawing.batch * members, ahead: drawing.ahead * members };
+            let drawn = [drawing.batch, drawing.ahead].map(|items| items * members);
             let first = stepping.first_batch(sources, (drawn, ranks), is_shuffled);
             sources.limiters().iter().for_each(|it| it.update(|limiter| limiter.start_with(first)));
             lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));

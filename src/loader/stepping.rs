@@ -1,6 +1,6 @@
 //! How much a loader reads at a time, which depends on how its order lies in the shards.
 
-use super::{lead::Drawing, sources::Sources};
+use super::sources::Sources;
 use crate::{
     message::spelling::option,
     policy::{
@@ -74,11 +74,12 @@ impl Stepping {
         }
     }
 
-    /// What a consumer of such batches needs before its first. `is_shuffled` is by a full shuffle.
+    /// What a consumer of such batches, who draws so many samples `ahead`, needs before its first.
+    /// `is_shuffled` is by a full shuffle.
     pub fn first_batch(
         &self,
         sources: &Sources,
-        (Drawing { batch, ahead }, ranks): (Drawing, u64),
+        ([batch, ahead], ranks): ([u64; 2], u64),
         is_shuffled: bool,
     ) -> FirstBatch {
         let (size, is_in_order) = (sources.mean_size(), self.step.samples > 1 && !is_shuffled);
