@@ -260,3 +260,30 @@ fn a_small_folder_costs_no_request_more() {
         assert_eq!(listed.requests as u64, count.div_ceil(1000).max(1));
     }
 }
+
+#[test]
+fn later_folders_are_listed_while_a_page_hangs_in_whatever_order_the_answers_come() {
+    use StartAfter::*;
+    let start_after = prop::sample::select(vec![Honoured, Inclusive, Ignored, Refused]);
+    check(500, (start_after, any::<u64>()), |(start_after, seed)| {
+        let keys = (0..1000).map(|n| format!("class{}/{n:04}", n / 100));
+        let mut store = Store::new(Kind { start_after, page_size: 20, ..S3 }, seed, keys);
+        let mut hangs = Some(Start::Token(format!("{ROOT}class1/0100")));
+        let (mut split, mut in_flight) = (Split::new(ROOT), Vec::new());
+        loop {
+            while let Some(request) = split.next() {
+                if hangs.take_if(|start| *start == request.start).is_none() {
+                    in_flight.push(request);
+                }
+            }
+            assert!(!in_flight.is_empty(), "all waits for the page that hangs");
+            let request =
+                in_flight.swap_remove(store.random.below(in_flight.len() as u64) as usize);
+            match store.page(&request) {
+                Some(answer) if answer.keys.iter().any(|key| key.contains("class9/")) => break,
+                Some(answer) => drop(split.answered(&request, answer)),
+                None => assert!(split.failed(&request)),
+            }
+        }
+    });
+}

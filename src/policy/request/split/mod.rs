@@ -19,6 +19,8 @@ const SMALLEST_PAGE: usize = 4;
 pub(crate) struct Split {
     ranges: Ranges,
     folders: Option<Folders>,
+    /// What the latest page of a run showed, for when the store turns out to need a listing by folders.
+    has_large_folders: bool,
     /// The digest of each key so far. Its order is never looked at.
     #[allow(clippy::disallowed_types)]
     seen: std::collections::HashSet<[u8; 16]>,
@@ -43,6 +45,9 @@ impl Split {
         if self.in_flight == MAX_IN_FLIGHT || self.is_done() {
             return None;
         }
+        if self.has_large_folders && self.ranges.cannot_split() {
+            self.folders.get_or_insert_with(|| Folders::new(&self.ranges.root));
+        }
         let pages = (self.seen.len() / self.page_size.max(SMALLEST_PAGE)) as u64;
         let request = self.ranges.next(pages).or_else(|| self.folders.as_mut()?.next(pages))?;
         self.in_flight += 1;
@@ -65,11 +70,8 @@ impl Split {
         match (request.run, &mut self.folders) {
             (PageRun::Folder(pages), Some(folders)) => folders.answered(request, pages, answer),
             (PageRun::Folder(_), None) => {}
-            (PageRun::Range(run), folders) => {
-                let root = &self.ranges.root;
-                if self.ranges.cannot_split() && folders::are_large(root, &answer.keys) {
-                    folders.get_or_insert_with(|| Folders::new(root));
-                }
+            (PageRun::Range(run), _) => {
+                self.has_large_folders = folders::are_large(&self.ranges.root, &answer.keys);
                 self.ranges.answered(run, answer, &new);
             }
         }

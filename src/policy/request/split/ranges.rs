@@ -124,8 +124,12 @@ impl Ranges {
     pub fn failed(&mut self, number: u64) -> bool {
         let Some(run) = self.runs.remove(&number) else { return true };
         self.refusals += 1;
-        if self.can_split.is_none() && self.refusals == REFUSALS {
-            self.give_up();
+        if self.can_split.is_none() {
+            // It may be the only place to guess, and one refusal shows nothing.
+            self.marks.remove(&run.at);
+            if self.refusals == REFUSALS {
+                self.give_up();
+            }
         }
         is_guess(number, &run)
     }
