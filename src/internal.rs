@@ -143,7 +143,9 @@ pub fn index<E: From<Error>>(
     let (context, target) = (cache.context().clone(), target.to_owned());
     let root = Path::new(dataset).is_dir().then(|| dataset.display().to_string());
     let begin = async move {
-        let file = manifest_file(&context, &target, root.as_deref()).await?;
+        let file = manifest_file(&context, &target).await?;
+        // Indexing can take hours, so what would be refused after it is refused now too.
+        file.check(&root.unwrap_or_default()).await?;
         IndexJob::begin(file, context.limits.timeout, place).await
     };
     let job = wait_for(spawn(begin))?;

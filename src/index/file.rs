@@ -92,12 +92,25 @@ impl ManifestFile {
         }
     }
 
-    /// In one step, so that no job reads half of it.
+    /// Fails if it cannot take the manifest of the dataset at `root`, or if anything but a manifest
+    /// is there.
+    pub async fn check(&self, root: &str) -> Result<()> {
+        match self.clone() {
+            Self::Local(path) => unblock(move || check_local(&path)).await?,
+            Self::Remote(..) if !root.is_empty() && !is_url(root) => Err(is_local(root)),
+            Self::Remote(..) => match self.start(MAGIC.len()).await? {
+                Some(start) if !start.is_empty() && start != MAGIC[..] => Err(is_no_manifest(self)),
+                _ => Ok(()),
+            },
+        }
+    }
+
+    /// In one step, so that no job reads half of it. It [checks](Self::check) first, since another
+    /// file may have come while the manifest was made.
     pub async fn write(&self, manifest: Manifest) -> Result<()> {
-        let root = &manifest.about().root;
+        self.check(&manifest.about().root).await?;
         match self.clone() {
             Self::Local(path) => unblock(move || write_local(&manifest, &path)).await?,
-            Self::Remote(..) if !root.is_empty() && !is_url(root) => Err(is_local(root)),
             Self::Remote(store, key) => store.put(&key, manifest.bytes().clone()).await,
         }
     }
@@ -125,13 +138,13 @@ pub(super) fn is_a_draft(key: &str) -> bool {
     key.rsplit('/').next().is_some_and(|name| name.starts_with(OWN))
 }
 
-pub(super) fn is_local(root: &str) -> Error {
+fn is_local(root: &str) -> Error {
     Error::invalid(format_args!(
         "a manifest in a store may not describe the local folder {root}; write it to a file, or index the folder's URL"
     ))
 }
 
-pub(super) fn is_no_manifest(file: impl fmt::Display) -> Error {
+fn is_no_manifest(file: impl fmt::Display) -> Error {
     Error::invalid(format_args!(
         "{file} exists and is not a manifest; remove it, or choose another name"
     ))
@@ -141,17 +154,15 @@ fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
     Error::io(format_args!("cannot write {}", path.display()), error)
 }
 
-/// The file that `path` leads to.
-pub(super) fn check_local(path: &Path) -> Result<PathBuf> {
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+fn check_local(path: &Path) -> Result<()> {
     if let Ok(found) = path.metadata()
         && (!found.is_file()
             || (found.len() > 0
-                && !starts_like_a_manifest(&path).map_err(|it| cannot_write(&path, &it))?))
+                && !starts_like_a_manifest(path).map_err(|it| cannot_write(path, &it))?))
     {
         return Err(is_no_manifest(path.display()));
     }
-    Ok(path)
+    Ok(())
 }
 
 fn write_local(manifest: &Manifest, path: &Path) -> Result<()> {

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Context, Listing, Selection,
-    file::{ManifestFile, check_local, is_local, is_no_manifest, parse},
+    file::{ManifestFile, parse},
 };
 use crate::{
     Error, ErrorKind, Request, Result,
@@ -36,27 +36,19 @@ pub(crate) async fn read_remote(
     bytes.starts_with(MAGIC).then(|| parse(&url, bytes)).transpose()
 }
 
-/// The place for the manifest of a dataset that is the folder `local_root`, if it is one. It fails if anything but a
-/// manifest is there. Call this on tailcut's runtime.
-pub(crate) async fn manifest_file(
-    context: &Context,
-    target: &Path,
-    local_root: Option<&str>,
-) -> Result<ManifestFile> {
+/// The place that `target` names, or leads to. Call this on tailcut's runtime.
+pub(crate) async fn manifest_file(context: &Context, target: &Path) -> Result<ManifestFile> {
     let url = target.to_str().filter(|text| is_url(text));
     let location = url.map(Location::parse).transpose()?.filter(|it| it.as_path().is_none());
     let Some((url, location)) = url.zip(location) else {
         let path = local_path(target)?;
-        return unblock(move || check_local(&path)).await?.map(ManifestFile::Local);
+        return unblock(move || ManifestFile::Local(path.canonicalize().unwrap_or(path))).await;
     };
     let no_file = || {
         Error::invalid(format_args!("{location} names no file; add one, such as /train.manifest"))
     };
     let (folder, key) =
         location.split_last().filter(|_| !url.ends_with('/')).ok_or_else(no_file)?;
-    if let Some(root) = local_root {
-        return Err(is_local(root));
-    }
     let Context { settings, limits, .. } = context;
     let store = may_block(|| Uploader::open(&folder, settings, *limits, None, Arc::new(|| false)))?;
     // An object of a folder's name would be opened in its place.
@@ -64,11 +56,7 @@ pub(crate) async fn manifest_file(
     if Listing::of(&*below, &all, *limits).next().await?.is_some() {
         return Err(no_file());
     }
-    let file = ManifestFile::Remote(store, key);
-    match file.start(MAGIC.len()).await? {
-        Some(start) if !start.is_empty() && start != MAGIC[..] => Err(is_no_manifest(&file)),
-        _ => Ok(file),
-    }
+    Ok(ManifestFile::Remote(store, key))
 }
 
 /// Call this on tailcut's runtime.
@@ -77,6 +65,5 @@ pub(crate) async fn write(
     manifest: Manifest,
     target: PathBuf,
 ) -> Result<()> {
-    let local_root = Some(manifest.about().root.as_str()).filter(|root| !is_url(root));
-    manifest_file(&context, &target, local_root).await?.write(manifest.clone()).await
+    manifest_file(&context, &target).await?.write(manifest).await
 }

@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use crate::user::{Ran, Running, TRAIN, User, eventually};
+use crate::{
+    support::proxy::{Action, Rule},
+    user::{Ran, Running, TRAIN, User, eventually},
+};
 
 const SHARDS: usize = 12;
 const IN_THE_STORE: &str = "s3://bucket/train/all.manifest";
@@ -165,4 +168,24 @@ fn a_world_size_of_1_overrides_the_launcher_and_a_rank_beyond_it_is_refused() {
     assert!(!ran.stderr.contains("have not come"), "{}", ran.stderr);
     user.run(&format!("index {TRAIN} -o all.manifest --world-size 2"))
         .fails(2, &["rank 3", "2 ranks"]);
+}
+
+#[test]
+fn a_file_that_comes_to_the_manifests_place_during_indexing_is_left_alone() {
+    for (target, is_remote) in [("all.manifest", false), ("s3://bucket/all.manifest", true)] {
+        let user = with_shards();
+        let held = user.proxy.add(Rule::new("GET", key(1), Action::Hold));
+        let running = start(&user, 0, 1, &format!("-o {target}"));
+        eventually("it has begun", || held.caught() > 0);
+        user.store.put("all.manifest", "notes");
+        fs::write(user.path("all.manifest"), if is_remote { "" } else { "notes" }).unwrap();
+        user.proxy.lift(&held);
+        let ran = running.finish();
+        assert!(ran.status != Some(0) && ran.stderr.contains("not a manifest"), "{}", ran.stderr);
+        let left = match is_remote {
+            true => user.store.get("all.manifest").unwrap().to_vec(),
+            false => fs::read(user.path("all.manifest")).unwrap(),
+        };
+        assert_eq!(left, b"notes");
+    }
 }
