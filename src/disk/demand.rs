@@ -11,7 +11,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{DiskTier, files::unix_millis};
+use super::DiskTier;
+use crate::sys::unix_millis;
 
 /// In milliseconds: how often the time is left, and how long that counts.
 const EVERY: u64 = 100;

@@ -5,7 +5,6 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use crate::policy::eviction::Disk;
@@ -59,8 +58,4 @@ pub(crate) fn disk(path: &Path) -> io::Result<Disk> {
     let disk = rustix::fs::statvfs(path)?;
     let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
     Ok(Disk { available: bytes(disk.f_bavail), total: bytes(disk.f_blocks) })
-}
-
-pub(super) fn unix_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -4,7 +4,6 @@ use std::{fs::File, os::unix::fs::FileExt, time::SystemTime};
 
 use super::{
     DiskTier, dataset_id,
-    files::unix_millis,
     folder::{Kind, Name},
     protocol::{Reply, Request},
     writer::open_granted,
@@ -15,7 +14,7 @@ use crate::{
         stored::{codec, manifest::Manifest},
     },
     policy::listing::LastListing,
-    sys::{Claim, snapshot::load_file},
+    sys::{Claim, snapshot::load_file, unix_millis},
 };
 
 /// Listings whose recipes agree modulo this wait for each other.

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags as Flags, fallocate};
 use super::{
     bundle::{Account, DISK_MARGIN},
     catalogue::{Catalogue, Key, Reindexed, StoredSettings},
-    files::{BLOCK, footprint, is_deleted, unix_millis},
+    files::{BLOCK, footprint, is_deleted},
     folder::{Folder, Kind, Name},
     protocol::Hold,
     reader,
@@ -29,6 +29,7 @@ use crate::{
     sys::{
         Lock,
         files::{create_private_dir, private},
+        unix_millis,
     },
 };
 

@@ -11,7 +11,6 @@ use super::{
     bundle,
     catalogue::{Key, Reindexed},
     dataset_id,
-    files::unix_millis,
     folder::{Kind, Name, VALUES},
     owner::{DataFile, Details, Owner},
     protocol::{
@@ -27,6 +26,7 @@ use crate::{
     },
     policy::eviction::{self, Purpose},
     source::names::{folders_above, way_down},
+    sys::unix_millis,
 };
 
 /// Tables that a dataset keeps for manifests that nobody has open.

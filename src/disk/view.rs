@@ -15,7 +15,6 @@ use smallvec::SmallVec;
 
 use super::{
     ChunkedRecord, DiskTier, dataset_id,
-    files::unix_millis,
     folder::{Kind, Name},
     owner_client::Usage,
     pins::{Pins, Unpin},
@@ -38,7 +37,7 @@ use crate::{
         eviction::{Purpose, is_wasted},
         paging::Paging,
     },
-    sys::{Claim, Lock, guarded_map::Guard, page_cache::Reach},
+    sys::{Claim, Lock, guarded_map::Guard, page_cache::Reach, unix_millis},
 };
 
 /// Samples of a lead that may wait for their slots. Beyond that the oldest are given up.

@@ -87,7 +87,7 @@ pub(super) fn of_copy(file: &WantedFile, path: &Path) -> Option<String> {
     if blocks.len() == 1 {
         return total(file, &read(&blocks)?);
     }
-    let threads = thread::available_parallelism().map_or(1, |cores| cores.get().min(READERS));
+    let threads = crate::sys::cores().min(READERS);
     let pieces = thread::scope(|scope| {
         let start =
             |share| (share, thread::Builder::new().spawn_scoped(scope, move || read(share)));

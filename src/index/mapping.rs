@@ -32,7 +32,7 @@ use crate::{
     policy::indexing::deal,
     read::ShardReader,
     store::URGENT,
-    sys::Lock,
+    sys::{Lock, cores},
 };
 
 /// Shards at a time: the most where only their ends are read. Where each is read through and holds
@@ -202,8 +202,7 @@ impl Mapper {
             }
         };
         let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = if streams { cores.clamp(AT_A_TIME.0, AT_A_TIME.1) } else { AT_A_TIME.1 };
+        let threads = if streams { cores().clamp(AT_A_TIME.0, AT_A_TIME.1) } else { AT_A_TIME.1 };
         std::thread::scope(|scope| {
             for _ in 1..objects.len().min(threads) {
                 // With fewer threads it only takes longer.

@@ -1,6 +1,6 @@
 //! What the ranks of an indexing job leave beside its manifest, and how they follow each other by it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -57,8 +57,7 @@ impl RankFiles {
     }
 
     pub async fn beat(&self) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let about = About { listing_millis: now.as_millis() as u64, ..About::default() };
+        let about = About { listing_millis: sys::unix_millis(), ..About::default() };
         self.heartbeat.file.write(ManifestBuilder::default().finish(about)?).await
     }
 

@@ -18,7 +18,7 @@ use crate::{
         },
     },
     store::SharedLimiter,
-    sys::{Lock, page_cache::Reach},
+    sys::{Lock, cores, page_cache::Reach},
 };
 
 /// Each epoch's plan.
@@ -125,7 +125,7 @@ impl<P> DiskReads<P> {
             slot,
             held,
             sizing,
-            cores: std::thread::available_parallelism().map_or(1, usize::from) as u64,
+            cores: cores() as u64,
             plans,
             epoch,
             origins,

@@ -29,7 +29,9 @@ pub(crate) use self::{
         check_descriptors, descriptor_limit, give_memory_back, raise_descriptor_limit,
         time_kept_from_running,
     },
-    runtime::{Task, block_on, may_block, now, sleep, sleep_until, spawn, unblock},
+    runtime::{
+        Task, block_on, cores, may_block, now, sleep, sleep_until, spawn, unblock, unix_millis,
+    },
 };
 pub use self::{
     mutex::Lock,

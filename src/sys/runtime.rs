@@ -5,7 +5,7 @@ use std::{
     future::Future,
     sync::{LazyLock, OnceLock, RwLock},
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use tokio::{runtime::Runtime, task::JoinHandle};
@@ -34,7 +34,7 @@ pub fn runtime() -> Result<&'static Runtime> {
         if let Some(runtime) = RUNTIME.get().get() {
             return Ok(runtime);
         }
-        let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+        let workers = cores().min(MAX_WORKERS);
         check_threads(workers + OTHER_THREADS)?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(workers)
@@ -48,6 +48,11 @@ pub fn runtime() -> Result<&'static Runtime> {
             surplus.shutdown_background();
         }
     }
+}
+
+/// How many threads this process can run at once.
+pub(crate) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Tokio and sled panic, or wait for good, when they cannot start a thread.
@@ -109,6 +114,11 @@ static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 /// The time as `policy` takes it. All of a process shares this clock.
 pub(crate) fn now() -> Duration {
     ORIGIN.elapsed()
+}
+
+/// The time as all processes of a node have it, and files keep it.
+pub(crate) fn unix_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 /// Call this on tailcut's runtime.
