@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     format::stored::{
-        segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER},
+        segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER, Wanted},
         table::RecordLocation,
     },
     policy::eviction::Purpose,
@@ -28,6 +28,7 @@ use crate::{
         Buffers, Lock,
         guarded_map::{self, Guard, GuardedMap},
         page_cache::{self, Peek, Reach},
+        prefetch::Upcoming,
     },
 };
 
@@ -53,19 +54,32 @@ pub(super) struct RecordRef {
     /// With one, it may be read through a mapping.
     guard: Option<Guard>,
     open: Option<Arc<Open>>,
+    /// The record that is to be read after it.
+    next: Option<Upcoming>,
 }
 
 impl From<RecordLocation> for RecordRef {
     fn from(place: RecordLocation) -> Self {
-        Self { place, reach: Reach::Disk, guard: None, open: None }
+        Self { place, reach: Reach::Disk, guard: None, open: None, next: None }
     }
 }
 
 impl RecordRef {
-    /// Has the processor start to load the record, if it is mapped.
-    pub fn preload(&self) {
-        let mapped = self.open.as_ref().and_then(|open| open.mapped(self));
-        mapped.into_iter().for_each(page_cache::preload);
+    pub fn is_mapped(&self) -> bool {
+        self.open
+            .as_ref()
+            .is_some_and(|it| it.map.is_some() || it.guarded.get().is_some_and(Option::is_some))
+    }
+}
+
+/// For records that are to be read in this order: has the processor start on the header of each that
+/// is mapped, and on the rest while it copies the one before.
+pub(super) fn prefetch(records: &mut [RecordRef]) {
+    let mut next = None;
+    for record in records.iter_mut().rev() {
+        let mapped = record.open.as_ref().and_then(|open| open.mapped(record));
+        record.next = std::mem::replace(&mut next, mapped.map(Upcoming::from));
+        next.inspect(|it| it.prefetch(2 * RECORD_HEADER));
     }
 }
 
@@ -108,14 +122,14 @@ impl Open {
     fn read(&self, record: &RecordRef, payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
         let (offset, reach) = (record.place.offset as usize, record.reach);
         if let Some(mapped) = self.mapped(record) {
-            return segment::copy_record(mapped, payload);
+            return segment::copy_record(mapped, payload, record.next);
         }
         let (len, mut header) = (payload.len(), [0; RECORD_HEADER]);
         // A signal, or a record near 2 GiB, cuts a read short.
         if !self.peek.read(reach, &self.file, offset as u64, &mut header, payload) {
             (reach == Reach::Disk).then_some(())?;
             let record = read_at(&self.file, offset as u64, RECORD_HEADER + len)?;
-            return segment::copy_record(&record, payload);
+            return segment::copy_record(&record, payload, None);
         }
         // SAFETY: the read has written all `len` bytes.
         segment::check_parts(&header, unsafe {
@@ -152,12 +166,17 @@ impl SegmentReader {
     ) -> C {
         let open = &mut self.segments.locked().open;
         places
-            .map(|place| RecordRef { place, reach, guard, open: open.get(&place.segment).cloned() })
+            .map(|place| RecordRef {
+                reach,
+                guard,
+                open: open.get(&place.segment).cloned(),
+                ..place.into()
+            })
             .collect()
     }
 
     /// The payload of a record, if it is intact and what `wanted` asks for.
-    pub fn read(&self, dataset: u64, at: &RecordRef, wanted: &Identity) -> Result<Bytes, Miss> {
+    pub fn read(&self, dataset: u64, at: &RecordRef, wanted: &impl Wanted) -> Result<Bytes, Miss> {
         let (len, mut payload) = (at.place.len as usize, Vec::new());
         let buffer = &mut payload;
         self.read_into(dataset, at, wanted, move || {
@@ -175,7 +194,7 @@ impl SegmentReader {
         &self,
         dataset: u64,
         record: &RecordRef,
-        wanted: &Identity,
+        wanted: &impl Wanted,
         buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {
         let &RecordRef { place, reach, ref open, .. } = record;

@@ -92,6 +92,13 @@ impl Table {
         TableSlot::decode(&black_box(bytes)).filter(|slot| slot.lap == self.lap(index))
     }
 
+    /// Has the processor start to load the sample's slot, if that is mapped.
+    pub fn prefetch(&self, index: u64) {
+        if let Some(Some(map)) = self.guarded.get() {
+            map.start().at(self.offset(index) as usize).prefetch(SLOT);
+        }
+    }
+
     /// Whether a sample's slot is empty, if that can be told without the disk.
     pub fn is_known_empty(&self, index: u64) -> bool {
         let mut bytes = [0; SLOT];

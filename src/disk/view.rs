@@ -29,7 +29,7 @@ use crate::{
     Error,
     format::stored::{
         manifest::Manifest,
-        segment::Identity,
+        segment::{Identity, Wanted},
         table::{RecordLocation, TableSlot},
     },
     policy::{
@@ -44,8 +44,6 @@ use crate::{
 const MAX_UNLISTED: usize = 1 << 16;
 /// Looking at more slots than this costs as much as leaving the async workers.
 const LOOKED_AT: u64 = 8;
-/// As many records as the processor's caches keep until they are read.
-const PRELOADED: usize = 64;
 /// In the order of their declaration.
 const PURPOSES: [Purpose; 3] = [Purpose::Sample, Purpose::Late, Purpose::Window];
 
@@ -68,6 +66,11 @@ pub(crate) struct TableEntry {
 impl TableEntry {
     pub fn size(&self) -> usize {
         self.record.place.len as usize
+    }
+
+    /// Whether it is among what this process reads again and again.
+    pub fn is_mapped(&self) -> bool {
+        self.record.is_mapped()
     }
 }
 
@@ -231,9 +234,10 @@ impl View {
         self.usage.touch();
         let reader = &self.tier.reader;
         let how = (reach, indices.first().and_then(|_| reader.guard()));
+        indices.iter().for_each(|&index| self.table.prefetch(index));
         let slots: Vec<_> = indices.iter().map(|&index| self.slot(index, how)).collect();
         let places = slots.iter().flatten().map(|slot| slot.place);
-        let records: Vec<_> = reader.records(places.clone(), how);
+        let mut records: Vec<_> = reader.records(places.clone(), how);
         // Without a guard, what is mapped is read from the disk whatever the reach.
         if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
             let mut ends = places.clone().take(1).chain(places.clone().next_back());
@@ -244,7 +248,7 @@ impl View {
                 places.for_each(|place| reader.announce(self.dataset_of(place), place));
             }
         }
-        records.iter().take(PRELOADED).for_each(RecordRef::preload);
+        reader::prefetch(&mut records);
         let mut records = records.into_iter();
         (indices.iter().zip(slots))
             .map(|(&index, slot)| {
@@ -254,7 +258,7 @@ impl View {
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
-    pub fn read(&self, listed: &TableEntry, wanted: &Identity) -> Option<Bytes> {
+    pub fn read(&self, listed: &TableEntry, wanted: &impl Wanted) -> Option<Bytes> {
         let dataset = self.dataset_of(listed.record.place);
         self.was_read(listed, self.tier.reader.read(dataset, &listed.record, wanted))
     }
@@ -263,7 +267,7 @@ impl View {
     pub fn read_into(
         &self,
         listed: &TableEntry,
-        wanted: &Identity,
+        wanted: &impl Wanted,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
         let (reader, dataset) = (&self.tier.reader, self.dataset_of(listed.record.place));

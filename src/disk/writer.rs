@@ -23,7 +23,7 @@ use crate::{
         table::RecordLocation,
     },
     policy::eviction::Purpose,
-    sys::files::private,
+    sys::files::{allocate, private},
 };
 
 /// After a refusal, the owner is not asked for as much again for this long.
@@ -32,6 +32,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 const COPY_UP_TO: usize = 32 << 10;
 /// Small records that nobody can find yet are written so many bytes at a time.
 const BATCH: usize = 256 << 10;
+/// Blocks are asked for so many bytes ahead. Without that, each write spends a fifth of its time on them.
+const ALLOCATED_AHEAD: u64 = 8 << 20;
 
 #[derive(Debug, Clone)]
 pub(super) enum Refusal {
@@ -45,6 +47,7 @@ pub(super) struct Segment {
     name: Name,
     size: u64,
     used: u64,
+    allocated: u64,
     notes: Vec<Note>,
     hidden: Option<Hidden>,
     /// The last of the `used` bytes, which are yet to be written.
@@ -66,6 +69,11 @@ impl Segment {
     /// With `hide`, a small record may be written only with later ones.
     fn append(&mut self, identity: &Identity, payload: &[u8], hide: bool) -> io::Result<()> {
         let (nth, offset) = (self.notes.len(), self.used);
+        let end = offset + (RECORD_HEADER + payload.len()) as u64;
+        if end > self.allocated {
+            self.allocated = self.size.min(end + ALLOCATED_AHEAD);
+            allocate(&self.file, offset..self.allocated);
+        }
         let hide_if_first = |hidden: &mut Option<Hidden>, bytes: &mut [u8]| {
             if let (true, None, Some(header)) = (hide, &hidden, bytes.first_chunk_mut()) {
                 let header = std::mem::replace(header, [0; RECORD_HEADER]);
@@ -84,7 +92,7 @@ impl Segment {
             self.file.write_all_at(payload, offset + RECORD_HEADER as u64)?;
             self.file.write_all_at(&header, offset)?;
         }
-        self.used += (RECORD_HEADER + payload.len()) as u64;
+        self.used = end;
         if !hide || self.unwritten.len() >= BATCH {
             self.flush()?;
         }
@@ -247,10 +255,19 @@ impl SegmentWriter {
                 Reply::Full => return Err(Refusal::Full),
                 other => return Err(Refusal::Broken(other.into_error())),
             };
-            let (used, (notes, hidden, unwritten)) = (HEADER as u64, Default::default());
+            let (used, (allocated, notes, hidden, unwritten)) = (HEADER as u64, Default::default());
             match open_granted(&self.owner.folder, name, size) {
                 Ok(file) => {
-                    return Ok(Segment { file, name, size, used, notes, hidden, unwritten });
+                    return Ok(Segment {
+                        file,
+                        name,
+                        size,
+                        used,
+                        allocated,
+                        notes,
+                        hidden,
+                        unwritten,
+                    });
                 }
                 Err(error) => failure = error,
             }

@@ -13,8 +13,9 @@ use bytes::Bytes;
 use lru::LruCache;
 
 use super::{
-    in_flight::InFlight, local::LocalView, memory_cache::MemoryCache, missing::MissingShards,
-    node_share::ActiveShares, pending::PendingRead, precedence::ActivePrecedence,
+    accepted::Accepted, in_flight::InFlight, local::LocalView, memory_cache::MemoryCache,
+    missing::MissingShards, node_share::ActiveShares, pending::PendingRead,
+    precedence::ActivePrecedence,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -72,6 +73,8 @@ pub(crate) struct Fetcher {
     realm: blake3::Hash,
     /// Of the first shards, since hashing their names costs a twentieth of a hit.
     identities: OnceLock<Box<[OnceLock<Identity>]>>,
+    /// The same for files that are read again.
+    pub(super) accepted: Accepted,
     knows_sizes: bool,
     pub(super) in_flight: Mutex<InFlight>,
     pub shares: ActiveShares,
@@ -102,6 +105,7 @@ impl Fetcher {
         Self {
             realm: Identity::realm(store.name(), manifest.reading()),
             identities: OnceLock::new(),
+            accepted: Accepted::default(),
             knows_sizes: manifest.sample_size(0).is_some(),
             store,
             manifest,

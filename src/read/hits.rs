@@ -11,7 +11,10 @@ use bytes::Bytes;
 use super::Fetcher;
 use crate::{
     disk::{ChunkedRecord, TableEntry, View},
-    format::stored::manifest::Spot,
+    format::stored::{
+        manifest::Spot,
+        segment::{Identity, Wanted},
+    },
     policy::disk_health::LATE_READ,
     sys::{meters, page_cache::Reach, runtime},
 };
@@ -41,6 +44,7 @@ impl Fetcher {
         let Ok(view) = self.disk.view() else { return indices.iter().map(|_| None).collect() };
         self.manifest.preload(indices);
         let hit = |(&index, listed): (&u64, Option<TableEntry>)| {
+            self.accepted.prefetch(index);
             let (listed, spot) = (listed?, self.manifest.spot(index)?);
             Some(Hit { fetcher: self, view, index, listed, spot })
         };
@@ -108,15 +112,13 @@ impl<'a> Hit<'a> {
 
     /// Its payload, checked.
     pub fn read(&self) -> Option<Bytes> {
-        let wanted = self.fetcher.identity_of((self.view, &self.listed), &self.spot, "");
-        self.view.read(&self.listed, &wanted).inspect(|_| self.count())
+        self.view.read(&self.listed, self).inspect(|_| self.count())
     }
 
     /// Fills a buffer of its [`size`](Self::size) with the payload, and says whether that passed
     /// the check. If not, the buffer may hold anything, or nothing.
     pub fn read_into(&self, payload: &mut [MaybeUninit<u8>]) -> bool {
-        let wanted = self.fetcher.identity_of((self.view, &self.listed), &self.spot, "");
-        self.view.read_into(&self.listed, &wanted, payload).map(|()| self.count()).is_some()
+        self.view.read_into(&self.listed, self, payload).map(|()| self.count()).is_some()
     }
 
     fn count(&self) {
@@ -125,5 +127,19 @@ impl<'a> Hit<'a> {
         }
         meters::DISK_READS.add(1);
         meters::DISK_BYTES.add(self.size() as u64);
+    }
+}
+
+impl Wanted for Hit<'_> {
+    fn accepts(&self, stored: &Identity) -> bool {
+        let Self { fetcher, view, index, spot, listed } = self;
+        if fetcher.accepted.contains(*index, stored) {
+            return true;
+        }
+        let is_right = fetcher.identity_of((view, listed), spot, "").accepts(stored);
+        if is_right && spot.map.is_none() && listed.is_mapped() {
+            fetcher.accepted.insert(*index, stored, fetcher.manifest.len());
+        }
+        is_right
     }
 }

@@ -1,5 +1,6 @@
 //! One sample: from the disk, then the group, then the store.
 
+mod accepted;
 mod coalesce;
 mod decode;
 mod fetcher;

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, Read, Write},
+    ops::Range,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::Path,
 };
@@ -22,6 +23,18 @@ pub(crate) fn create_private_dir(path: &Path) -> io::Result<()> {
 pub fn read_start(path: &Path, most: u64) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path).ok()?.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
+}
+
+/// Has the file system find blocks for these bytes now, if it can. They still read as zeros.
+pub(crate) fn allocate(file: &File, bytes: Range<u64>) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fallocate(
+        file,
+        rustix::fs::FallocateFlags::KEEP_SIZE,
+        bytes.start,
+        bytes.end - bytes.start,
+    );
+    let _ = (file, bytes);
 }
 
 /// Syncs a file, or the names in a folder.

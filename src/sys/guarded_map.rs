@@ -23,6 +23,8 @@ use std::{
 
 use memmap2::{Mmap, MmapOptions};
 
+use super::prefetch::Upcoming;
+
 /// Mapped pages are the page cache's, but some monitors count them as the process's memory.
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_MAPS: usize = 1024;
@@ -74,6 +76,10 @@ impl GuardedMap {
     pub fn get(&self, range: Range<usize>, guard: Guard) -> Option<&[u8]> {
         let mut stretches = range.start / STRETCH..range.end.div_ceil(STRETCH);
         self.map.get(range).filter(|_| stretches.all(|nth| self.is_in_memory(nth, guard)))
+    }
+
+    pub fn start(&self) -> Upcoming {
+        self.map[..].into()
     }
 
     fn is_in_memory(&self, nth: usize, Guard { millis }: Guard) -> bool {

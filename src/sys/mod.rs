@@ -13,6 +13,7 @@ pub(crate) mod mutex;
 pub(crate) mod page_cache;
 pub(crate) mod panics;
 pub(crate) mod pool;
+pub(crate) mod prefetch;
 mod process;
 pub(crate) mod removal;
 mod runtime;

@@ -62,17 +62,6 @@ impl Peek {
     }
 }
 
-/// Asks for the first page's worth of these bytes, after which the processor follows by itself.
-pub(crate) fn preload(bytes: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64).take(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 has this instruction, which changes nothing and cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
-    }
-    let _ = bytes;
-}
-
 #[cfg(target_os = "linux")]
 mod platform {
     use std::{fs::File, io::IoSliceMut, num::NonZeroU64};

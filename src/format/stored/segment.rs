@@ -8,6 +8,7 @@ use super::{codec, shard_map::ShardMap};
 use crate::{
     format::{array, copying::copy_and_sum, crc32c, shard::Reading, short, u32_at, u64_at},
     policy::eviction::Purpose,
+    sys::prefetch::Upcoming,
 };
 
 const MAGIC: &[u8; 8] = b"TAILCUTS";
@@ -82,17 +83,25 @@ impl Identity {
         self
     }
 
-    /// Whether `stored` will do. Who asks for no version takes objects as immutable, and any will.
-    pub fn accepts(&self, stored: &Self) -> bool {
-        self.object == stored.object
-            && self.position == stored.position
-            && (self.version == 0 || self.version == stored.version)
-    }
-
     /// The summary of a record of `len` bytes.
     pub fn note(&self, len: u32) -> Note {
         let object = u64_at(&self.object, 0).unwrap_or_default();
         Note { object, version: self.version as u32, position: self.position, len }
+    }
+}
+
+/// What a reader asks for.
+pub(crate) trait Wanted {
+    /// Whether the record that is `stored` will do.
+    fn accepts(&self, stored: &Identity) -> bool;
+}
+
+impl Wanted for Identity {
+    /// Who asks for no version takes objects as immutable, and any will do.
+    fn accepts(&self, stored: &Self) -> bool {
+        self.object == stored.object
+            && self.position == stored.position
+            && (self.version == 0 || self.version == stored.version)
     }
 }
 
@@ -164,12 +173,17 @@ pub(crate) fn check_parts(header: &[u8; RECORD_HEADER], payload: &[u8]) -> Optio
 }
 
 /// Copies the payload of the record that `bytes` begins with, which must fill `payload`, and checks
-/// the copy: `bytes` may be zeroed meanwhile.
-pub(crate) fn copy_record(bytes: &[u8], payload: &mut [MaybeUninit<u8>]) -> Option<Identity> {
+/// the copy: `bytes` may be zeroed meanwhile. `next` is the record that will be copied after it.
+pub(crate) fn copy_record(
+    bytes: &[u8],
+    payload: &mut [MaybeUninit<u8>],
+    next: Option<Upcoming>,
+) -> Option<Identity> {
     let (&header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
     let (identity, len) = peek_record(&header)?;
     let from = rest.get(..payload.len()).filter(|from| from.len() == len as usize)?;
-    (u32_at(&header, 0)? == copy_and_sum(&header[4..], from, payload)).then_some(identity)
+    (u32_at(&header, 0)? == copy_and_sum(&header[4..], from, payload, next.unwrap_or(from.into())))
+        .then_some(identity)
 }
 
 /// Whether a record at `offset` fails its check as one does whose writing stopped part of the way:
@@ -198,7 +212,7 @@ mod tests {
     fn every_flipped_bit_and_every_cut_fails_the_check() {
         let record = [&record_header(&identity("a", "v"), b"hello")[..], b"hello"].concat();
         let in_parts = |bytes: &[u8]| check_parts(bytes.first_chunk()?, &bytes[RECORD_HEADER..]);
-        let copied = |bytes: &[u8]| copy_record(bytes, &mut [MaybeUninit::uninit(); 5]);
+        let copied = |bytes: &[u8]| copy_record(bytes, &mut [MaybeUninit::uninit(); 5], None);
         for check in [check_record, in_parts, copied] {
             assert_eq!(check(&record), Some(identity("a", "v")));
             for bit in 0..record.len() * 8 {
@@ -213,7 +227,7 @@ mod tests {
     fn the_copy_and_its_sum_are_right_at_every_length_and_alignment() {
         let (identity, mut bytes) = (identity("a", "v"), vec![0; 4 << 20]);
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-        for len in (0..3).chain(16_380..16_700).chain([114_660, (3 << 20) - 1]) {
+        for len in (0..400).chain(3000..3300).chain([114_660, (3 << 20) - 1]) {
             let (shift, payload) = (len % 67, &bytes[len % 41..][..len]);
             let stored = [&bytes[..shift], &record_header(&identity, payload), payload].concat();
             let record = &stored[shift..];
@@ -223,11 +237,15 @@ mod tests {
             wanted[margin..][..len].copy_from_slice(payload);
             let to = &mut room[margin..][..len] as *mut [u8] as *mut [MaybeUninit<u8>];
             // SAFETY: the two have one layout, and nothing uninitialised is written.
-            assert_eq!(copy_record(record, unsafe { &mut *to }), Some(identity), "{len}");
+            assert_eq!(
+                copy_record(record, unsafe { &mut *to }, Some(payload.into())),
+                Some(identity),
+                "{len}"
+            );
             assert!(room == wanted, "{len}");
         }
         let longer = [&record_header(&identity, &[1, 2])[..], &[1, 2]].concat();
-        assert_eq!(copy_record(&longer, &mut [MaybeUninit::new(0)]), None);
+        assert_eq!(copy_record(&longer, &mut [MaybeUninit::new(0)], None), None);
     }
 
     #[test]

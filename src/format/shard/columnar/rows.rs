@@ -1,7 +1,7 @@
 //! A record batch's rows as payloads.
 
 use arrow_array::{
-    Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array,
+    Array, ArrayRef, BinaryViewArray, RecordBatch, cast::AsArray, downcast_dictionary_array,
     downcast_primitive_array, downcast_run_array, types::*,
 };
 use arrow_buffer::ArrowNativeType;
@@ -20,6 +20,9 @@ use crate::{
         value::{TimeUnit, Value},
     },
 };
+
+/// Smaller values are quicker copied.
+const WORTH_SHARING: usize = 4096;
 
 /// Hands `emit` these columns of each row.
 pub(super) fn each(batch: &RecordBatch, columns: &[usize], at: u64, emit: Emit) -> Result<()> {
@@ -63,6 +66,18 @@ impl Size {
 
     fn bytes(&mut self, bytes: &[u8]) -> Result<Value, String> {
         self.add(0, bytes.len()).map(|()| Value::Bytes(Bytes::copy_from_slice(bytes)))
+    }
+
+    /// A large value stays in its page until it is written to the payload.
+    fn viewed(&mut self, array: &BinaryViewArray, row: usize) -> Result<Value, String> {
+        let bytes = array.value(row);
+        if bytes.len() < WORTH_SHARING {
+            return self.bytes(bytes);
+        }
+        self.add(0, bytes.len())?;
+        // The third word of a long value's view is the number of its buffer.
+        let page = &array.data_buffers()[(array.views()[row] >> 64) as u32 as usize];
+        Ok(Value::Bytes(Bytes::from(page.clone()).slice_ref(bytes)))
     }
 
     fn field(
@@ -150,7 +165,7 @@ impl Size {
             DataType::Utf8View => Value::Text(self.text(array.as_string_view().value(row))?),
             DataType::Binary => self.bytes(array.as_binary::<i32>().value(row))?,
             DataType::LargeBinary => self.bytes(array.as_binary::<i64>().value(row))?,
-            DataType::BinaryView => self.bytes(array.as_binary_view().value(row))?,
+            DataType::BinaryView => self.viewed(array.as_binary_view(), row)?,
             DataType::FixedSizeBinary(_) => self.bytes(array.as_fixed_size_binary().value(row))?,
             DataType::List(item)
             | DataType::LargeList(item)
