@@ -2,24 +2,18 @@
 
 use std::{
     collections::VecDeque,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
-use futures::{FutureExt, future::join_all};
-
 use super::{
     epoch::{Epoch, superseded},
+    hand_over::HandOver,
+    lead::Drawing,
     reader::Taken,
 };
 use crate::{
-    BoxFuture, Error, LoaderState, Result,
-    policy::order::{
-        plan::{Plan, SampleId},
-        progress::Turn,
-    },
-    read::Fetcher,
+    Error, LoaderState, Result,
+    policy::order::{plan::Plan, progress::Turn},
     sys::Lock,
 };
 
@@ -39,10 +33,9 @@ pub struct Indices {
     /// The last state that was asked for, from which the next is usually a batch away.
     latest: LoaderState,
     yielded: u64,
-    /// The samples of this batch that no worker would find. None looks before the batch is whole.
-    unwritten: Vec<(SampleId, Bytes)>,
-    /// The item that ends a batch, while those are being written.
-    handing_over: Option<(Taken, BoxFuture<'static, ()>)>,
+    hand_over: HandOver,
+    /// The item that ends a batch, while that is being handed over.
+    last_of_batch: Option<Taken>,
 }
 
 impl Indices {
@@ -55,8 +48,8 @@ impl Indices {
             latest: state,
             turns: VecDeque::new(),
             yielded: 0,
-            unwritten: Vec::new(),
-            handing_over: None,
+            hand_over: HandOver::default(),
+            last_of_batch: None,
         }
     }
 
@@ -70,24 +63,24 @@ impl Indices {
         };
         let items =
             || self.turns.iter().rev().take(in_batch as usize).map(|&(_, item)| item).collect();
-        let (taken, mut write) = match self.handing_over.take() {
-            Some((taken, write)) => (taken, Some(write)),
+        let taken = match self.last_of_batch.take() {
+            Some(taken) => taken,
             None => {
                 let Some(taken) = ready!(epoch.reader.poll_take(cx, room as usize, items))? else {
                     return Poll::Ready(Ok(None));
                 };
-                self.unwritten.extend(taken.payloads.iter().cloned());
-                let is_last = self.before.served() + self.turns.len() as u64 + 1 >= self.len;
-                let is_due =
-                    is_last || (self.yielded + 1).is_multiple_of(epoch.reader.lead.batch());
-                let write = (is_due && !self.unwritten.is_empty()).then(|| {
-                    hand_over(&setup.sources.fetchers, std::mem::take(&mut self.unwritten))
-                });
-                (taken, write)
+                self.hand_over.add(&taken.payloads);
+                taken
             }
         };
-        if let Some(write) = write.take_if(|write| write.as_mut().poll(cx).is_pending()) {
-            self.handing_over = Some((taken, write));
+        let Drawing { batch, ahead } = epoch.reader.lead.drawing;
+        let is_last = self.before.served() + self.turns.len() as u64 + 1 >= self.len;
+        // A loader with no workers draws nothing ahead, and a claim does not hold up its own process.
+        let (fetchers, may_go_on) = (&setup.sources.fetchers, ahead > batch && !is_last);
+        if (is_last || (self.yielded + 1).is_multiple_of(batch))
+            && self.hand_over.poll_batch(cx, fetchers, may_go_on).is_pending()
+        {
+            self.last_of_batch = Some(taken);
             return Poll::Pending;
         }
         epoch.commit(std::slice::from_ref(&taken))?;
@@ -103,7 +96,7 @@ impl Indices {
 
     /// Cancels the reads ahead, and yields nothing more.
     pub fn stop(&mut self) {
-        (self.epoch, self.unwritten, self.handing_over) = Default::default();
+        (self.epoch, self.hand_over, self.last_of_batch) = Default::default();
     }
 
     /// The state when the first `consumed` of the items that this has yielded had been trained on,
@@ -133,16 +126,4 @@ impl Indices {
         }
         Ok((self.latest.clone(), wanted == self.len))
     }
-}
-
-fn hand_over(
-    fetchers: &[Arc<Fetcher>],
-    mut samples: Vec<(SampleId, Bytes)>,
-) -> BoxFuture<'static, ()> {
-    samples.sort_by_key(|(sample, _)| sample.source);
-    let writes = samples.chunk_by(|a, b| a.0.source == b.0.source).map(|samples| {
-        let own = samples.iter().map(|(sample, bytes)| (sample.index, bytes.clone())).collect();
-        fetchers[samples[0].0.source].clone().hand_over_apart(own)
-    });
-    join_all(writes).map(drop).boxed()
 }

@@ -32,7 +32,7 @@ pub(super) struct EpochLead {
     thread: Option<Arc<LeadThread<EpochPlan>>>,
     course: Course,
     sequel: Sequel,
-    drawing: Drawing,
+    pub drawing: Drawing,
     lookahead: Duration,
     /// The window while the lead is ahead of it.
     behind: Window,
@@ -168,11 +168,6 @@ impl EpochLead {
         let is_all = matches!(self.sequel, Sequel::Foreseen(_)) && self.course.is_at_the_end(ready);
         let needs_no_store = missing.is_none() && (self.status.is_complete || is_all);
         (items, if needs_no_store { time.max(self.lookahead) } else { time })
-    }
-
-    /// The items that the consumer takes together.
-    pub fn batch(&self) -> u64 {
-        self.drawing.batch
     }
 
     pub fn origin(&self, position: u64) -> Option<Origin> {

@@ -5,6 +5,7 @@ mod batches;
 mod builder;
 mod epoch;
 mod gathering;
+mod hand_over;
 mod indices;
 mod lack;
 mod lead;

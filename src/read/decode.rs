@@ -20,6 +20,9 @@ use crate::{
 const MAX_PAUSE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(5);
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
+/// When the cache is being filled, many blocks are read at once and nobody waits for one. Up to this
+/// size each is then one request, whose parts need not be copied together.
+const WHOLE_BYTES: u64 = 16 << 20;
 
 impl ReadTask {
     /// Decoders block on their reads, so each has a thread. The permit bounds their number.
@@ -53,6 +56,9 @@ impl ReadTask {
         remote.watch = Some(self.waiters.watch.clone());
         if all_columns && self.blocks.len() > 1 {
             remote.to_come = stored;
+        }
+        if self.asker.fills_cache && stored <= WHOLE_BYTES {
+            remote.part_bytes = 2 * WHOLE_BYTES;
         }
         let mut going = true;
         for &first in &self.blocks {

@@ -42,6 +42,8 @@ pub(crate) struct ShardReader<'a> {
     pub(super) to_come: u64,
     /// Requests that it has in flight.
     pub read_ahead: usize,
+    /// The most that one of them asks for.
+    pub(super) part_bytes: u64,
     pub(super) watch: Option<Arc<Watch>>,
     /// What was last read for that, and where it starts.
     buffer: RefCell<(u64, Bytes)>,
@@ -66,6 +68,7 @@ impl<'a> ShardReader<'a> {
             abandoned,
             to_come: 0,
             read_ahead: READ_AHEAD,
+            part_bytes: REQUEST_BYTES,
             watch: None,
             buffer: RefCell::default(),
             failure: RefCell::default(),
@@ -103,7 +106,8 @@ impl<'a> ShardReader<'a> {
             watch: self.watch.clone(),
             copies: ReadFrom::WithGroup(GroupRead::new(Cut::Pages(self.len), self.via.get())),
         };
-        let parts = ranges.into_iter().flat_map(|range| split(range, REQUEST_BYTES)).map(Some);
+        let most = self.part_bytes;
+        let parts = ranges.into_iter().flat_map(move |range| split(range, most)).map(Some);
         let mut parts = Box::pin(reader.read_all(parts, self.read_ahead));
         std::iter::from_fn(move || {
             let part = match self.abandoned.load(Ordering::Relaxed) {
@@ -146,7 +150,7 @@ impl ShardBytes for ShardReader<'_> {
         let mut parts = self.parts(requests.clone());
         let mut read = Vec::new();
         for range in requests {
-            let count = (range.end - range.start).div_ceil(REQUEST_BYTES) as usize;
+            let count = (range.end - range.start).div_ceil(self.part_bytes) as usize;
             let mut pieces = parts.by_ref().take(count).collect::<Result<Vec<_>>>()?;
             read.push(if count == 1 { pieces.remove(0) } else { joined(pieces) });
         }

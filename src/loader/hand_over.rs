@@ -1,0 +1,82 @@
+//! Puts a batch's samples that are only in memory where a data loader's workers will find them.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::join_all};
+
+use crate::{
+    BoxFuture,
+    policy::order::plan::SampleId,
+    read::Fetcher,
+    sys::{Claim, runtime},
+};
+
+/// The kernel goes through all of a file's locks to take one.
+const MAX_CLAIMS: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct HandOver {
+    /// Of this batch. No worker looks before the batch is whole.
+    unwritten: Vec<(SampleId, Bytes)>,
+    /// The write that is under way, and whether it is behind claims.
+    writing: Option<(BoxFuture<'static, ()>, bool)>,
+}
+
+impl HandOver {
+    pub fn add(&mut self, samples: &[(SampleId, Bytes)]) {
+        self.unwritten.extend_from_slice(samples);
+    }
+
+    /// Ready when the batch may be given out. With `may_go_on`, that is as soon as its samples are
+    /// claimed: other processes then wait for the write, and the training does not.
+    pub fn poll_batch(
+        &mut self,
+        cx: &mut Context<'_>,
+        fetchers: &[Arc<Fetcher>],
+        may_go_on: bool,
+    ) -> Poll<()> {
+        loop {
+            if let Some((write, is_claimed)) = &mut self.writing {
+                if *is_claimed && may_go_on && self.unwritten.is_empty() {
+                    return Poll::Ready(());
+                }
+                ready!(write.as_mut().poll(cx));
+                self.writing = None;
+            }
+            if self.unwritten.is_empty() {
+                return Poll::Ready(());
+            }
+            let samples = std::mem::take(&mut self.unwritten);
+            let claims = may_go_on.then(|| claim_all(fetchers, &samples)).flatten();
+            let write = write(fetchers, samples);
+            self.writing = Some(match claims.zip(runtime().ok()) {
+                // It goes on if this is dropped, since the workers have been told of the batch.
+                Some((claims, runtime)) => {
+                    (runtime.spawn(write.map(|()| drop(claims))).map(drop).boxed(), true)
+                }
+                None => (write, false),
+            });
+        }
+    }
+}
+
+/// `None` unless every other process would wait for each of them.
+fn claim_all(fetchers: &[Arc<Fetcher>], samples: &[(SampleId, Bytes)]) -> Option<Vec<Claim>> {
+    let claim = |&(SampleId { source, index }, _): &(SampleId, Bytes)| {
+        fetchers[source].disk.view().ok()?.claim(index..index + 1).filter(|it| it.is_exclusive)
+    };
+    (samples.len() <= MAX_CLAIMS).then(|| samples.iter().map(claim).collect())?
+}
+
+fn write(fetchers: &[Arc<Fetcher>], mut samples: Vec<(SampleId, Bytes)>) -> BoxFuture<'static, ()> {
+    samples.sort_by_key(|(sample, _)| sample.source);
+    let writes = samples.chunk_by(|a, b| a.0.source == b.0.source).map(|samples| {
+        let own = samples.iter().map(|(sample, bytes)| (sample.index, bytes.clone())).collect();
+        fetchers[samples[0].0.source].clone().hand_over_apart(own)
+    });
+    join_all(writes).map(drop).boxed()
+}
