@@ -48,6 +48,9 @@ mod folded {
 
     const REGISTER: usize = 32;
     const BLOCK: usize = 4 * REGISTER;
+    const PAGE: usize = 4096;
+    /// Finding a page takes longer than loading from it, so each is touched this far ahead.
+    const PAGES_AHEAD: usize = 4 * PAGE;
 
     /// Modulo the polynomial, with its bits reversed.
     const fn x_to_the(power: usize) -> i64 {
@@ -81,12 +84,16 @@ mod folded {
             (from.as_chunks::<BLOCK>(), to[..from.len()].as_chunks_mut::<BLOCK>());
         let (mut sum, own, ahead) =
             (extend(!0, before), Upcoming::from(from), READ_AHEAD.min(from.len()));
+        let upcoming =
+            |at: usize| if at < from.len() { own.at(at) } else { next.at(at - from.len()) };
         // What has been moved on to the next block's place. A sum so far adds to the next four bytes.
         let mut moved = [sum, 0, 0, 0].map(|sum| _mm256_set_epi64x(0, 0, 0, sum.into()));
         let mut state = moved;
         for (nth, (block, room)) in blocks.iter().zip(room).enumerate() {
-            let at = nth * BLOCK + ahead;
-            if at < from.len() { own.at(at) } else { next.at(at - from.len()) }.prefetch(BLOCK);
+            upcoming(nth * BLOCK + ahead).prefetch(BLOCK);
+            if nth % (PAGE / BLOCK) == 0 && from.len() >= PAGES_AHEAD {
+                upcoming(nth * BLOCK + PAGES_AHEAD).prefetch(1);
+            }
             for lane in 0..state.len() {
                 // SAFETY: the lane is within the block, and within the room for it. The empty
                 // assembly keeps the compiler from loading it a second time.
