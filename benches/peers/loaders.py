@@ -72,6 +72,14 @@ def _tailcut(format: str, hedge_budget: str | None = None, **options: Any) -> An
     return open
 
 
+def _own_loader(job: Job, settings: Settings) -> Epoch:
+    def collate(samples: list[dict[str, Any]]) -> list[int]:
+        return job.numbers(sample["data"] for sample in samples)
+
+    data = tailcut.Dataset(job.corpus.manifest("files"), job.cache, job.room)
+    return tailcut.Loader(data, job.batch, collate=collate, seed=job.seed).epoch
+
+
 def _connector(job: Job, settings: Settings) -> Epoch:
     urls = [f"s3://bucket/files/{key_of(index)}" for index in range(job.corpus.count)]
     config = S3ClientConfig(force_path_style=True)
@@ -221,8 +229,10 @@ class Loader:
 
 
 CEILING = "no reads at all"
+OWN_LOADER = "tailcut, no DataLoader"
 FILES = {
     "tailcut": Loader(_tailcut("files")),
+    OWN_LOADER: Loader(_own_loader, [{}]),
     "s3torchconnector": Loader(_connector, [_workers(16, 8)]),
     "s3torchconnector, out of order": Loader(
         _connector, [_workers(16, 8, False), _workers(4, 32, False)]

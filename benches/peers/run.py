@@ -20,9 +20,10 @@ spare cores. The parts:
 - warm: those samples from the local disk, in batches on one thread: in the page cache for at
   least 1.5 s, and for one epoch out of it. Each ends as `bytes`, so a view is read through.
 
-tailcut has its defaults and two workers. Peers get the better of two settings, with up to 16
-workers and 128 batches prefetched, or Grain with 128 threads and no DataLoader; s3torchconnector in
-order has one setting. The first seed chooses the setting, and abandons one that cannot win.
+tailcut has its defaults and two workers, or its own loader and no DataLoader. Peers get the better
+of two settings, with up to 16 workers and 128 batches prefetched, or Grain with 128 threads and no
+DataLoader; s3torchconnector in order has one setting. The first seed chooses the setting, and
+abandons one that cannot win. With one lane, free memory is filled with page cache before each run.
 """
 
 import argparse
@@ -45,7 +46,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 import epochs  # noqa: E402
 import local  # noqa: E402
 from bucket import WORKLOADS  # noqa: E402
-from loaders import CEILING, FILES, LOADERS, REMEDIES, SHARDED, WITH_A_CACHE  # noqa: E402
+from loaders import CEILING, FILES, LOADERS, OWN_LOADER, REMEDIES, SHARDED, WITH_A_CACHE  # noqa: E402
 from plot import plot  # noqa: E402
 from runs import Figures, Results, Run, apart  # noqa: E402
 from samples import SIZES  # noqa: E402
@@ -70,7 +71,7 @@ def _trial(results: Results, home: Path, setting: int, **run: Any) -> Figures:
 
 def _leads(results: Results, loader: str, **case: Any) -> bool:
     """Whether a goal's verdict rests on it."""
-    ours = ["tailcut", CEILING, *[BLOCKS] * (case["kind"] != "cold")]
+    ours = ["tailcut", OWN_LOADER, CEILING, *[BLOCKS] * (case["kind"] != "cold")]
     return loader in (*ours, *leaders(results, **case))
 
 
@@ -118,7 +119,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--only", default="", help="loaders from the store that have this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="loaders with any of these texts")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--leaders",
@@ -138,7 +139,8 @@ def main() -> None:
     results, both = Results(asked.folder.resolve()), [*FILES, *SHARDED]
 
     def chosen(part: str, kind: str, workloads: Iterable[str], loaders: list[str]) -> list[Run]:
-        names = [name for name in loaders if part in asked.parts and asked.only in name]
+        names = [name for name in loaders if any(text in name for text in asked.only)]
+        names = names if part in asked.parts else []
         loads = [workload for workload in workloads if workload in asked.workloads]
         return [case for size in asked.sizes for case in _cases(kind, size, loads, names)]
 
