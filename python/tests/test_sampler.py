@@ -114,14 +114,15 @@ def test_evaluation_counts_each_sample_once(store):
         assert len(sampler) == sampler.stats()["samples"] == len(range(rank, 10, 4))
 
 
-def test_what_was_prefetched_stays_in_a_full_cache_until_a_worker_has_read_it(store):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_was_prefetched_stays_in_a_full_cache_until_a_worker_has_read_it(store, workers):
     objects = store.objects(600, size=32 << 10)
     # In a process of its own, so that none of its reads reaches the store later.
     assert command_json("warm", objects.url, "--cache-size", "8MiB")["full"]
     data = tailcut.Dataset(objects.url, cache_size="8MiB", hedge_budget=0)
     before = objects.reads()
     sampler = Sampler(data, on_late="swap", deadline="1h", epochs=1)
-    assert sorted(indices(loader_of(data, sampler, 8, workers=2))) == list(range(600))
+    assert sorted(indices(loader_of(data, sampler, 8, workers))) == list(range(600))
     reads = objects.reads() - before
     assert len(reads) > 300
     assert max(reads.values()) == 1

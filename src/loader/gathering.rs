@@ -19,6 +19,7 @@ use crate::{
 pub(super) struct Gathering {
     fetchers: Vec<Arc<Fetcher>>,
     began: Duration,
+    left: u64,
     served: u64,
 }
 
@@ -49,9 +50,15 @@ impl Gathering {
         let all = sources.fetchers.iter().zip(rates.zip(sources.samples_read()));
         let worthwhile = all.filter(is_worthwhile).filter(|_| setup.fits_the_cache());
         let fetchers = worthwhile.map(|(it, _)| it.clone()).collect();
-        let this = Self { fetchers, began: sys::now(), served: 0 };
+        let this = Self { fetchers, began: sys::now(), left, served: 0 };
         this.set(true);
         this
+    }
+
+    /// How many of the first items come alone, for a consumer that has `drawn` so many when its
+    /// training begins.
+    pub fn spared(&self, drawn: u64) -> u64 {
+        if self.fetchers.is_empty() { 0 } else { gathering::spared(drawn, self.left) }
     }
 
     pub fn count(&mut self, served: u64) {

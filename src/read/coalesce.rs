@@ -37,7 +37,8 @@ impl Fetcher {
         let runtime = runtime()?;
         let mut order: Vec<usize> = (0..wanted.len()).collect();
         order.sort_unstable_by_key(|&place| wanted[place]);
-        let (gathers, mut spans) = (asker.is_a_loader && self.gathers(), Vec::<Span>::new());
+        let gathers = asker.is_a_loader && !asker.is_ungathered && self.gathers();
+        let mut spans = Vec::<Span>::new();
         for index in order.iter().map(|&place| wanted[place].0) {
             let same = spans.last().filter(|last| last.samples.contains(&index)).cloned();
             let span = same.or_else(|| gathers.then(|| self.with_neighbours(index))?);
@@ -65,7 +66,7 @@ impl Fetcher {
                         fetcher: self.clone(),
                         waiters: Arc::default(),
                         span: span.clone(),
-                        blocks: Vec::new(),
+                        joinable: Vec::new(),
                         needed_at,
                         asker: asker.clone(),
                         is_writing: false.into(),
@@ -84,7 +85,7 @@ impl Fetcher {
         new.sort_unstable_by_key(|new| new.needed_at);
         for read_task in new {
             let (waiters, waiting) = (read_task.waiters.clone(), read_task.waiting_reads());
-            for &first in &read_task.blocks {
+            for &first in &read_task.joinable {
                 in_flight.open.entry(first).or_default().push(waiters.clone());
             }
             let (mut list, permit) =

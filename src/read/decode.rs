@@ -54,14 +54,14 @@ impl ReadTask {
         let mut remote =
             ShardReader::new(&fetcher.store, &spot.entry, self.needed_at, &fetcher.abandoned);
         remote.watch = Some(self.waiters.watch.clone());
-        if all_columns && self.blocks.len() > 1 {
+        if all_columns && self.joinable.len() > 1 {
             remote.to_come = stored;
         }
         if self.asker.fills_cache && stored <= WHOLE_BYTES {
             remote.part_bytes = 2 * WHOLE_BYTES;
         }
         let mut going = true;
-        for &first in &self.blocks {
+        for &first in &self.joinable {
             let row = spot.row + (first - self.span.samples.start);
             let Some(Extent::Block { block, .. }) = spot.map.and_then(|map| map.extent(row)) else {
                 return Err(fetcher.no_sample(first));

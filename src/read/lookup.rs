@@ -55,6 +55,8 @@ pub(crate) struct Lookups {
     pub on_its_way: Vec<Arc<NodeShare>>,
     /// Has samples kept for a while even if the cache is full.
     pub awaited: bool,
+    /// So many of the first samples are read before the others, and without their neighbours.
+    pub ungathered: usize,
     /// The samples that have been late since the consumer last emptied this.
     pub late: Vec<SampleId>,
     /// Reads that hold the last of their bytes. Freeing them is left to another thread, since the
@@ -82,7 +84,7 @@ impl Lookups {
         &self.sources[sample.source]
     }
 
-    fn misses(&self, source: usize) -> Arc<Misses> {
+    fn misses(&self, source: usize, is_ungathered: bool) -> Arc<Misses> {
         let lookup = Lookup {
             fetcher: self.sources[source].clone(),
             inbox: Arc::downgrade(&self.inbox),
@@ -93,7 +95,7 @@ impl Lookups {
             lookup,
             found: Mutex::default(),
             later: Mutex::default(),
-            asker: self.asker(),
+            asker: Asker { is_ungathered, ..self.asker() },
             awaited: self.awaited,
         })
     }
@@ -124,9 +126,17 @@ impl Reads for Lookups {
         let (mut lookups, mut earlier) = (Vec::new(), None::<Arc<Misses>>);
         // No miss starts sooner for shorter runs then, and waking a thread costs ten hits.
         let most = if together { 4 * LOOKUP_SAMPLES } else { LOOKUP_SAMPLES };
+        let alone = std::mem::take(&mut self.ungathered).min(wanted.len());
+        let (first, wanted) = wanted.split_at_mut(alone);
+        first.sort_by_key(|wanted| wanted.sample.source);
+        for run in first.chunk_by(|a, b| a.sample.source == b.sample.source) {
+            let misses = earlier.insert(self.misses(run[0].sample.source, true));
+            lookups.push(misses.clone().look_up(run.to_vec()));
+        }
         wanted.sort_by_key(|wanted| wanted.sample.source);
         for mut rest in wanted.chunk_by(|a, b| a.sample.source == b.sample.source) {
-            let shared = together.then(|| self.misses(rest[0].sample.source));
+            let shared = together.then(|| self.misses(rest[0].sample.source, false));
+            earlier.iter().for_each(|earlier| earlier.later.locked().extend(shared.clone()));
             while let [first, ..] = rest {
                 let mut bytes = 0_u64;
                 let is_full = |(count, wanted): (usize, &Wanted<PartId>)| {
@@ -134,7 +144,8 @@ impl Reads for Lookups {
                     count == most || bytes >= LOOKUP_BYTES
                 };
                 let count = (1..).zip(rest).position(is_full).map_or(rest.len(), |last| last + 1);
-                let misses = shared.clone().unwrap_or_else(|| self.misses(first.sample.source));
+                let misses =
+                    shared.clone().unwrap_or_else(|| self.misses(first.sample.source, false));
                 if !together {
                     earlier.iter().for_each(|earlier| earlier.later.locked().push(misses.clone()));
                     earlier = if lookups.len() < IN_ORDER { Some(misses.clone()) } else { earlier };

@@ -71,6 +71,8 @@ pub(crate) struct Asker {
     /// It is there to fill the cache, so its writes wait for a slow disk and are never dropped.
     pub fills_cache: bool,
     pub is_a_loader: bool,
+    /// Its misses bring no neighbours along, whatever other loaders' do.
+    pub is_ungathered: bool,
 }
 
 /// Dropping this takes it and its pending reads off the lists.
@@ -79,7 +81,7 @@ pub(super) struct ReadTask {
     pub waiters: Arc<Waiters>,
     pub span: Span,
     /// The first sample of each block that it decodes, or of the neighbours that it gathers.
-    pub blocks: Vec<u64>,
+    pub joinable: Vec<u64>,
     pub needed_at: Duration,
     pub asker: Asker,
     /// Its decoder is in a write to the disk.
@@ -91,8 +93,8 @@ impl ReadTask {
     pub fn add(&mut self, index: u64, span: &Span, needed_at: Duration) -> PendingRead {
         let first = span.samples.start;
         let is_open = span.is_gathered || matches!(span.kind, SpanKind::Blocks { .. });
-        if is_open && self.blocks.last() != Some(&first) {
-            self.blocks.push(first);
+        if is_open && self.joinable.last() != Some(&first) {
+            self.joinable.push(first);
         }
         self.needed_at = self.needed_at.min(needed_at);
         let pending = PendingRead::new(self.waiters.hurry.clone(), self.waiters.watch.clone());
@@ -534,7 +536,7 @@ impl Drop for ReadTask {
             self.fail_below(u64::MAX, &Error::new(ErrorKind::Io, why));
         }
         let open = &mut self.fetcher.in_flight.locked().open;
-        for first in &self.blocks {
+        for first in &self.joinable {
             let all = open.entry(*first).or_default();
             all.retain(|waiters| !Arc::ptr_eq(waiters, &self.waiters));
             if all.is_empty() {

@@ -379,6 +379,18 @@ fn a_full_shuffle_of_shards_that_fit_the_cache_reads_neighbours_together_in_the_
 }
 
 #[test]
+fn the_first_batch_is_read_without_its_neighbours() {
+    let shards = Shards::new(20, false);
+    let loader = shards.open_cold(64 << 20).loader().batch_size(8).on_late(OnLate::Wait);
+    let first = serve(loader.build().unwrap().epoch(0).take(1));
+    let reads = shards.contents().reads.clone();
+    for index in first {
+        let (key, start) = (shard(index / ROWS, false).0, index % ROWS * LINE as u64);
+        assert!(reads.contains(&(key, start..start + LINE as u64 - 1)), "{index}");
+    }
+}
+
+#[test]
 fn neighbours_that_this_node_will_not_read_or_cannot_keep_are_left_in_the_store() {
     type Tune = fn(LoaderBuilder<Loader>) -> LoaderBuilder<Loader>;
     let cases: [(u64, Tune); 4] = [

@@ -237,11 +237,8 @@ mod tests {
             wanted[margin..][..len].copy_from_slice(payload);
             let to = &mut room[margin..][..len] as *mut [u8] as *mut [MaybeUninit<u8>];
             // SAFETY: the two have one layout, and nothing uninitialised is written.
-            assert_eq!(
-                copy_record(record, unsafe { &mut *to }, Some(payload.into())),
-                Some(identity),
-                "{len}"
-            );
+            let to = unsafe { &mut *to };
+            assert_eq!(copy_record(record, to, Some(payload.into())), Some(identity), "{len}");
             assert!(room == wanted, "{len}");
         }
         let longer = [&record_header(&identity, &[1, 2])[..], &[1, 2]].concat();

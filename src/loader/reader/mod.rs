@@ -119,6 +119,7 @@ impl EpochReader {
         if options.consumer == Consumer::Sampler && setup.fits_the_cache() {
             lookups.leave_on_disk();
         }
+        lookups.ungathered = gathering.spared(lead.drawing.ahead.max(lead.drawing.batch)) as usize;
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_shares.iter().filter(|_| epoch == 0).cloned().collect();
         Ok(Self {

@@ -97,6 +97,13 @@ struct Round {
     is_pressed: bool,
 }
 
+impl Round {
+    /// A queue holds up every answer, where chance slows only some.
+    fn quickest(&self) -> Duration {
+        self.latencies.iter().copied().min().unwrap_or_default()
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Concurrency {
     limit: usize,
@@ -191,8 +198,8 @@ impl Concurrency {
         let answers = round.latencies.len();
         let latency = (*round.latencies.select_nth_unstable(answers / 2).1).max(TICK);
         let (here, trickles) = (Point { limit: self.limit, latency }, round.trickled * 2 > answers);
-        let quickest = || round.latencies.iter().copied().min().unwrap_or_default();
-        let was_queued = |_: &usize| here.exceeds(Point { latency: quickest(), ..here }, SATURATED);
+        let was_queued =
+            |_: &usize| here.exceeds(Point { latency: round.quickest(), ..here }, SATURATED);
         if let Some(modest) = self.modest_start.take().filter(was_queued) {
             return modest;
         }
@@ -241,8 +248,7 @@ impl Concurrency {
 
     /// The most that leaves room for other ranks, after a round with this `rate` of answers.
     fn fair_share(&mut self, round: &Round, rate: f64, now: Duration) -> usize {
-        // A queue holds up every answer, where chance slows only some.
-        let latency = round.latencies.iter().copied().min().unwrap_or_default();
+        let latency = round.quickest();
         let here = Point { limit: self.limit, latency };
         self.quickest.take_if(|(it, at)| latency < it.latency || now > *at + QUICKEST_FOR);
         let (quickest, _) = *self.quickest.get_or_insert((here, now));

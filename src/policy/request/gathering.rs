@@ -34,6 +34,12 @@ pub(crate) fn is_worthwhile(now: f64, (later, epochs): (f64, u64)) -> bool {
     1.0 - unread(now) * unread(later).powf(epochs as f64) >= LEAST_SHARE
 }
 
+/// A consumer waits for the first items that it has `drawn`, so those come without their neighbours,
+/// unless they are a good part of all that are `left`. Returns how many do.
+pub(crate) fn spared(drawn: u64, left: u64) -> u64 {
+    if drawn <= left / ROWS.1 { drawn } else { 0 }
+}
+
 /// Whether the link has room for it, by a consumer that has spent `own_time` on the items that it was
 /// `served`, and has so many more `ready`. One that is faster waits for the store either way.
 pub(crate) fn is_affordable(own_time: Duration, served: u64, ready: u64) -> bool {
@@ -58,6 +64,11 @@ mod tests {
     fn only_a_node_that_will_read_nearly_all_gathers() {
         assert!(is_worthwhile(1.0, (1.0, 0)) && is_worthwhile(0.1, (1.0, 1)));
         assert!(!is_worthwhile(0.25, (0.25, 5)) && is_worthwhile(0.25, (0.25, 6)));
+    }
+
+    #[test]
+    fn the_first_batches_come_alone_where_that_costs_few_requests() {
+        assert_eq!([spared(160, 19_200), spared(160, 2000)], [160, 0]);
     }
 
     #[test]
