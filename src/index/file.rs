@@ -155,7 +155,7 @@ fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
 }
 
 fn check_local(path: &Path) -> Result<()> {
-    if let Ok(found) = path.metadata()
+    if let Ok(found) = path.symlink_metadata()
         && (!found.is_file()
             || (found.len() > 0
                 && !starts_like_a_manifest(path).map_err(|it| cannot_write(path, &it))?))

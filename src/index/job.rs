@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::join_all, stream};
 use tokio::sync::Notify;
 
 use super::{
@@ -104,14 +104,38 @@ impl IndexJob {
         written.unwrap_or(Ok(()))
     }
 
-    /// Any rank that has all the maps may write it, but only rank 0 over another's.
+    /// The file is rank 0's to write. Another rank waits until it holds this manifest, and writes it
+    /// only if rank 0 is silent and there is none to replace.
     async fn write(&self, manifest: Manifest) -> Result<()> {
-        let theirs = if self.rank > 0 { self.whole.clone().news().await } else { None };
-        match theirs {
-            None => self.whole.file.write(manifest).await,
-            Some(theirs) if theirs.contents() == manifest.contents() => Ok(()),
-            Some(_) => Err(self.disagreement()),
+        let file = &self.whole.file;
+        if self.rank == 0 {
+            return file.write(manifest).await;
         }
+        let leader = Peer::new(self.leader.clone(), self.patience, self.began);
+        let (mut peers, mut seen) = (BTreeMap::from([(0, leader)]), Followed::new(file.clone()));
+        let mut pause = Pause::new();
+        loop {
+            join_all(peers.values_mut().map(|leader| leader.look(false))).await;
+            // After that, since rank 0 writes it before its heartbeat stops.
+            match seen.news().await {
+                Some(theirs) if theirs.contents() == manifest.contents() => return Ok(()),
+                Some(_) if !seen.is_as(&self.whole) => return Err(self.disagreement()),
+                _ if peers.values().all(Peer::is_lost) => break,
+                _ => tokio::time::sleep(pause.next(&peers)).await,
+            }
+        }
+        if file.start(1).await?.is_none_or(|start| start.is_empty()) {
+            return file.write(manifest).await;
+        }
+        Err(Error::new(
+            ErrorKind::Changed,
+            format_args!(
+                "{file} has other samples than rank {} found, and rank 0, which alone replaces it, has been silent for {}; run all ranks together on the same dataset and options, or give {}",
+                self.rank,
+                humantime::format_duration(self.patience),
+                option("world_size").number(1)
+            ),
+        ))
     }
 
     /// Writes the maps of this rank's share. This blocks.
@@ -142,8 +166,7 @@ impl IndexJob {
             false => [(0, peer(self.leader.clone()))].into(),
         };
         self.merged.locked().extend(peers.keys().filter(|_| is_leader));
-        let (mut whole, began, mut reminders) =
-            (self.whole.clone(), sys::now(), Reminders::default());
+        let (mut whole, mut pause) = (self.whole.clone(), Pause::new());
         while !shares.is_empty() && !abandoned.load(Ordering::Relaxed) {
             let look = |(rank, mut peer): (u64, Peer)| {
                 spawn(async move { Ok((rank, peer.look(is_leader).await, peer)) })
@@ -167,12 +190,7 @@ impl IndexJob {
             } else if peers.values().all(Peer::is_lost) {
                 return self.go_on_without(&peers);
             }
-            let waited = sys::now() - began;
-            if reminders.is_due(waited) {
-                let ranks = in_words(&peers);
-                tracing::warn!("still waiting for {ranks} to index, for {} s", waited.as_secs());
-            }
-            std::thread::sleep((waited / 8).clamp(PAUSE.0, PAUSE.1));
+            std::thread::sleep(pause.next(&peers));
         }
         Ok(())
     }
@@ -199,7 +217,7 @@ impl IndexJob {
         Error::new(
             ErrorKind::Changed,
             format_args!(
-                "another rank has written {} of other shards than rank {} found; give all ranks the same dataset and options, and run the job again if the dataset was changing",
+                "another rank has written {} of other samples than rank {} found; give all ranks the same dataset and options, and run the job again if the dataset was changing",
                 self.whole.file, self.rank
             ),
         )
@@ -218,6 +236,28 @@ impl IndexJob {
         if std::mem::take(&mut *self.beats.lock().await) {
             self.files(self.rank).heartbeat.file.remove().await;
         }
+    }
+}
+
+/// Between two looks at other ranks.
+struct Pause {
+    began: Duration,
+    reminders: Reminders,
+}
+
+impl Pause {
+    fn new() -> Self {
+        Self { began: sys::now(), reminders: Reminders::default() }
+    }
+
+    /// Now and then it tells the user who is `awaited`.
+    fn next(&mut self, awaited: &BTreeMap<u64, Peer>) -> Duration {
+        let waited = sys::now() - self.began;
+        if self.reminders.is_due(waited) {
+            let ranks = in_words(awaited);
+            tracing::warn!("still waiting for {ranks} to index, for {} s", waited.as_secs());
+        }
+        (waited / 8).clamp(PAUSE.0, PAUSE.1)
     }
 }
 

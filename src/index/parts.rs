@@ -34,6 +34,11 @@ impl Followed {
         std::mem::replace(&mut self.header, header) != self.header
     }
 
+    /// Whether both last saw the same.
+    pub fn is_as(&self, other: &Self) -> bool {
+        self.header == other.header
+    }
+
     /// The manifest, if it is new.
     pub async fn news(&mut self) -> Option<Manifest> {
         self.has_changed().await.then_some(())?;

@@ -126,7 +126,8 @@ impl Reads for Lookups {
         let (mut lookups, mut earlier) = (Vec::new(), None::<Arc<Misses>>);
         // No miss starts sooner for shorter runs then, and waking a thread costs ten hits.
         let most = if together { 4 * LOOKUP_SAMPLES } else { LOOKUP_SAMPLES };
-        let alone = std::mem::take(&mut self.ungathered).min(wanted.len());
+        let alone = self.ungathered.min(wanted.len());
+        self.ungathered -= alone;
         let (first, wanted) = wanted.split_at_mut(alone);
         first.sort_by_key(|wanted| wanted.sample.source);
         for run in first.chunk_by(|a, b| a.sample.source == b.sample.source) {

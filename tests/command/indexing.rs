@@ -156,7 +156,7 @@ fn a_rank_that_found_other_shards_fails_and_leaves_rank_0s_manifest() {
         eventually("it has begun", || user.proxy.gets_of(&key(3)) > 0);
         start(&user, 0, 2, "-o all.manifest --timeout 1s").finish().succeeds();
         let ran = other.finish();
-        assert!(ran.status != Some(0) && ran.stderr.contains("other shards"), "{}", ran.stderr);
+        assert!(ran.status != Some(0) && ran.stderr.contains("other samples"), "{}", ran.stderr);
         assert_eq!(essence(&fs::read(user.path("all.manifest")).unwrap()), of_one_node(&user));
     }
 }
@@ -188,4 +188,32 @@ fn a_file_that_comes_to_the_manifests_place_during_indexing_is_left_alone() {
         };
         assert_eq!(left, b"notes");
     }
+}
+
+#[test]
+fn with_nothing_to_divide_a_rank_still_leaves_the_manifest_to_rank_0() {
+    let user = with_shards();
+    let same = "-o all.manifest --format files --timeout 1s";
+    let (other, written) = (format!("{same} --include 0*"), || fs::read(user.path("all.manifest")));
+    let fails = |ran: Ran| {
+        assert!(ran.status != Some(0) && ran.stderr.contains("other samples"), "{}", ran.stderr);
+    };
+    let early = start(&user, 1, 2, &other.replace("1s", "60s"));
+    eventually("it has begun", || !parts(&user).is_empty());
+    start(&user, 0, 2, same).finish().succeeds();
+    let rank_0s = written().unwrap();
+    fails(early.finish());
+    fails(start(&user, 1, 2, &other).finish());
+    start(&user, 1, 2, same).finish().succeeds();
+    assert_eq!(written().unwrap(), rank_0s);
+    user.run(&format!("index {TRAIN} -o alone.manifest --format files")).succeeds();
+    assert_eq!(essence(&rank_0s), essence(&fs::read(user.path("alone.manifest")).unwrap()));
+}
+
+#[test]
+fn a_link_to_nothing_is_not_replaced() {
+    let user = with_shards();
+    std::os::unix::fs::symlink("absent", user.path("all.manifest")).unwrap();
+    assert_ne!(start(&user, 0, 1, "-o all.manifest").finish().status, Some(0));
+    assert!(user.path("all.manifest").is_symlink());
 }
