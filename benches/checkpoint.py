@@ -36,7 +36,6 @@ import tailcut
 import torch
 from capped import capped
 from obstore.store import S3Store
-from page_cache import fill_page_cache
 from s3torchconnector import S3ClientConfig, S3ReaderConstructor
 from s3torchconnector._s3client import S3Client
 from tailcut._native import parse_size
@@ -247,6 +246,18 @@ def obstore_download(setting: Any, bench: Bench, figures: Figures) -> None:
     ):
         list(pool.map(copy, range(0, size, setting[0])))
     path.unlink()
+
+
+def fill_page_cache(folder: Path) -> None:
+    """As on a node that has been training. A virtual machine may give free memory back to its host,
+    and then takes several times as long to fill it, or not, by how long it has been free."""
+    [kib] = re.findall(r"MemFree:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    with (folder / "holes").open("ab+", buffering=0) as file:
+        start, room = file.seek(0, os.SEEK_END), bytearray(MIB)
+        file.truncate(start + (int(kib) << 10))
+        file.seek(start)
+        while file.readinto(room):
+            pass
 
 
 def run(case: Callable[[Bench, Figures], None], bench: Bench) -> Figures:

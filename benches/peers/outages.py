@@ -34,7 +34,6 @@ from pathlib import Path
 from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
-sys.path.append(str(Path(__file__).resolve().parents[1]))
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import grain
@@ -43,7 +42,6 @@ import tailcut.torch
 import torch
 import uvloop
 from obstore.store import S3Store
-from page_cache import fill_page_cache
 from runs import Figures, apart, scratch, start
 from store import Objects, Store, is_setting, key_of, variables
 from torch.utils.data import DataLoader, DistributedSampler
@@ -218,7 +216,6 @@ def measure(home: Path, names: list[str], case: str, seed: int) -> dict[str, Fig
             tail = STALLS if case == "stalls" else (0, 0, 0)
             objects.counts(reset=True)
             objects.set(usual_latency=True, link=link, tail=tail, seed=seed)
-        fill_page_cache(home)
         results, running = {name: _fork.SimpleQueue() for name in names}, []
         barriers = {name: _fork.Barrier(ranks) for name in names}
         for name, job in jobs.items():

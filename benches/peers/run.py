@@ -23,7 +23,7 @@ spare cores. The parts:
 tailcut has its defaults and two workers, or its own loader and no DataLoader. Peers get the better
 of two settings, with up to 16 workers and 128 batches prefetched, or Grain with 128 threads and no
 DataLoader; s3torchconnector in order has one setting. The first seed chooses the setting, and
-abandons one that cannot win. With one lane, free memory is filled with page cache before each run.
+abandons one that cannot win.
 """
 
 import argparse

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import tailcut
-from page_cache import fill_page_cache
 
 Figures = dict[str, float]
 Run = dict[str, Any]
@@ -116,8 +115,6 @@ class Results:
                     wait([process.sentinel for process in running], timeout=1)
                 elif _load_over(_STAGGER) < _BUSY:
                     break
-            if lanes == 1:
-                fill_page_cache(self.home)
             running.append(start(lambda run=run: record(run)))
         for process in running:
             process.join()

@@ -28,7 +28,6 @@ from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests"))
 sys.path.append(str(Path(__file__).resolve().parents[2] / "python/tests/formats"))
-sys.path.append(str(Path(__file__).resolve().parents[1]))
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import grain

@@ -9,7 +9,6 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from page_cache import fill_page_cache
 from workload import Bench
 
 
@@ -27,7 +26,6 @@ class Run(NamedTuple):
 
 
 def measure(bench: Bench, work: Callable[[Path], object]) -> Run:
-    fill_page_cache(bench.disk)
     with bench.scratch() as folder:
         start = perf_counter()
         # Held until the clock is read, because closing a cache is no part of an epoch.

@@ -21,7 +21,7 @@ from pathlib import Path
 
 # The store and the reference writers are the tests'.
 TESTS = Path(__file__).resolve().parents[2] / "python" / "tests"
-sys.path += [str(TESTS), str(TESTS / "formats"), str(Path(__file__).resolve().parents[1])]
+sys.path += [str(TESTS), str(TESTS / "formats")]
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import goals  # noqa: E402
