@@ -149,8 +149,9 @@ impl Table {
         Some(bytes)
     }
 
-    pub fn set(&self, index: u64, place: RecordLocation) -> io::Result<()> {
-        self.file.write_all_at(&self.slot(index, place), self.offset(index))
+    pub fn set(&self, index: u64, place: RecordLocation, marked: bool) -> io::Result<()> {
+        let slot = TableSlot { place, lap: self.lap(index), marked };
+        self.file.write_all_at(&slot.encode(), self.offset(index))
     }
 
     /// Lists these samples, except where what is listed already `stays` against the new place.

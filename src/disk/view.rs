@@ -314,10 +314,11 @@ impl View {
         self.is_checked(index, place, Reach::Disk).then_some(place.len.into())
     }
 
-    /// Keeps a sample for the first of `purposes` that there is room for.
+    /// Keeps a sample for the first of `purposes` that there is room for. With `marked` it is
+    /// [pinned](Self::pin) from the first moment that it can be found.
     pub fn put(
         &self,
-        index: u64,
+        (index, marked): (u64, bool),
         identity: &Identity,
         bytes: &[u8],
         purposes: &[Purpose],
@@ -328,8 +329,11 @@ impl View {
         }
         for writer in purposes.iter().filter_map(|&purpose| self.writers.get(purpose as usize)) {
             let written = self.append(writer, bytes.len() as u64, |writer| {
-                self.list(index, writer.append(identity, bytes, false)?)
+                self.list(index, writer.append(identity, bytes, false)?, marked)
             });
+            if marked && matches!(written, Stored::Kept) {
+                self.hold_while_marked(index);
+            }
             if !matches!(written, Stored::NoRoom) {
                 return written;
             }
@@ -375,9 +379,9 @@ impl View {
         }
     }
 
-    fn list(&self, index: u64, place: RecordLocation) -> Result<(), Refusal> {
+    fn list(&self, index: u64, place: RecordLocation, marked: bool) -> Result<(), Refusal> {
         self.table
-            .set(index, place)
+            .set(index, place, marked)
             .map_err(|error| Refusal::Broken(self.tier.folder.error(&error)))
     }
 
@@ -393,7 +397,7 @@ impl View {
             unlisted.insert(index, place);
             return Ok(());
         }
-        self.list(index, place)
+        self.list(index, place, false)
     }
 
     /// Gives those of these samples their slots that have been waiting for them.
@@ -402,7 +406,7 @@ impl View {
             let waiting = self.unlisted.locked().remove(&index);
             waiting
                 .filter(|_| self.resident(index).is_none())
-                .inspect(|&it| drop(self.list(index, it)));
+                .inspect(|&it| drop(self.list(index, it, false)));
         }
     }
 
@@ -508,12 +512,25 @@ impl View {
 
     /// Keeps a resident sample from eviction until some process has read it.
     pub fn pin(&self, index: u64) {
+        if self.table.get(index).is_some() {
+            self.table.mark(index, true);
+            self.hold_while_marked(index);
+        }
+    }
+
+    fn hold_while_marked(&self, index: u64) {
         let Some(slot) = self.table.get(index) else { return };
-        self.table.mark(index, true);
         let is_first = self.pins.locked().add(&self.usage, index, slot.place.segment);
         self.unpin(Unpin::Read);
         if is_first {
             self.tier.owner.sync();
+        }
+    }
+
+    /// Lets a sample's pin end, as reading it does.
+    pub fn mark_read(&self, index: u64) {
+        if self.table.get(index).is_some_and(|slot| slot.marked) {
+            self.table.mark(index, false);
         }
     }
 

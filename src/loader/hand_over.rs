@@ -1,6 +1,7 @@
 //! Puts a batch's samples that are only in memory where a data loader's workers will find them.
 
 use std::{
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     task::{Context, Poll, ready},
 };
@@ -24,6 +25,9 @@ pub(super) struct HandOver {
     unwritten: Vec<(SampleId, Bytes)>,
     /// The write that is under way, and whether it is behind claims.
     writing: Option<(BoxFuture<'static, ()>, bool)>,
+    /// Samples that were written behind claims, each with how many had been yielded by then. A worker
+    /// may read one that was on the disk already before it is pinned, and then nobody would end that pin.
+    behind: VecDeque<(u64, SampleId)>,
 }
 
 impl HandOver {
@@ -32,11 +36,13 @@ impl HandOver {
     }
 
     /// Ready when the batch may be given out. With `may_go_on`, that is as soon as its samples are
-    /// claimed: other processes then wait for the write, and the training does not.
+    /// claimed: other processes then wait for the write, and the training does not. So many samples
+    /// have been `yielded`, of which all but the last `ahead` have been read.
     pub fn poll_batch(
         &mut self,
         cx: &mut Context<'_>,
         fetchers: &[Arc<Fetcher>],
+        (yielded, ahead): (u64, u64),
         may_go_on: bool,
     ) -> Poll<()> {
         loop {
@@ -52,7 +58,12 @@ impl HandOver {
             }
             let samples = std::mem::take(&mut self.unwritten);
             let claims = may_go_on.then(|| claim_all(fetchers, &samples)).flatten();
-            let write = write(fetchers, samples);
+            // Twice that, for a loader whose batches overtake each other.
+            let read = self.behind.partition_point(|&(at, _)| at + 2 * ahead < yielded);
+            let read = self.behind.drain(..read).map(|(_, sample)| sample).collect();
+            self.behind
+                .extend(samples.iter().filter(|_| claims.is_some()).map(|it| (yielded, it.0)));
+            let write = write(fetchers, samples, read);
             self.writing = Some(match claims.zip(runtime().ok()) {
                 // It goes on if this is dropped, since the workers have been told of the batch.
                 Some((claims, runtime)) => {
@@ -72,11 +83,17 @@ fn claim_all(fetchers: &[Arc<Fetcher>], samples: &[(SampleId, Bytes)]) -> Option
     (samples.len() <= MAX_CLAIMS).then(|| samples.iter().map(claim).collect())?
 }
 
-fn write(fetchers: &[Arc<Fetcher>], mut samples: Vec<(SampleId, Bytes)>) -> BoxFuture<'static, ()> {
-    samples.sort_by_key(|(sample, _)| sample.source);
-    let writes = samples.chunk_by(|a, b| a.0.source == b.0.source).map(|samples| {
-        let own = samples.iter().map(|(sample, bytes)| (sample.index, bytes.clone())).collect();
-        fetchers[samples[0].0.source].clone().hand_over_apart(own)
-    });
+fn write(
+    fetchers: &[Arc<Fetcher>],
+    samples: Vec<(SampleId, Bytes)>,
+    read: Vec<SampleId>,
+) -> BoxFuture<'static, ()> {
+    let mut by_source = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    for (SampleId { source, index }, bytes) in samples {
+        by_source.entry(source).or_default().0.push((index, bytes));
+    }
+    read.iter().for_each(|it| by_source.entry(it.source).or_default().1.push(it.index));
+    let writes = (by_source.into_iter())
+        .map(|(source, (samples, read))| fetchers[source].clone().hand_over_apart(samples, read));
     join_all(writes).map(drop).boxed()
 }

@@ -78,7 +78,10 @@ impl Indices {
         // A loader with no workers draws nothing ahead, and a claim does not hold up its own process.
         let (fetchers, may_go_on) = (&setup.sources.fetchers, ahead > batch && !is_last);
         if (is_last || (self.yielded + 1).is_multiple_of(batch))
-            && self.hand_over.poll_batch(cx, fetchers, may_go_on).is_pending()
+            && self
+                .hand_over
+                .poll_batch(cx, fetchers, (self.yielded, ahead), may_go_on)
+                .is_pending()
         {
             self.last_of_batch = Some(taken);
             return Poll::Pending;

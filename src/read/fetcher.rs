@@ -202,18 +202,24 @@ impl Fetcher {
             return;
         }
         let Ok(view) = self.view_or_reopen() else { return };
-        if view.unchecked(index).is_none() {
-            view.unpin(Unpin::Read);
-            self.vouch(index, self.keep(index, "", bytes, &[Purpose::Sample, Purpose::Window]));
+        if view.unchecked(index).is_some() {
+            return view.pin(index);
         }
-        view.pin(index);
+        view.unpin(Unpin::Read);
+        let purposes = [Purpose::Sample, Purpose::Window];
+        self.vouch(index, self.keep_marked((index, true), "", bytes, &purposes));
     }
 
-    /// The same on another thread, which is not waited for if the disk hangs.
-    pub async fn hand_over_apart(self: Arc<Self>, samples: Vec<(u64, Bytes)>) {
+    /// The same on another thread, which is not waited for if the disk hangs. First it ends the pins
+    /// of earlier samples that are known to have been `read`.
+    pub async fn hand_over_apart(self: Arc<Self>, samples: Vec<(u64, Bytes)>, read: Vec<u64>) {
         let fetcher = self.clone();
-        let write =
-            move || samples.iter().for_each(|(index, bytes)| fetcher.hand_over(*index, bytes));
+        let write = move || {
+            if let (None, Ok(view)) = (fetcher.disk.write_refusal(), fetcher.disk.view()) {
+                read.into_iter().for_each(|index| view.mark_read(index));
+            }
+            samples.iter().for_each(|(index, bytes)| fetcher.hand_over(*index, bytes));
+        };
         self.disk.write(false, write).await;
     }
 
@@ -264,10 +270,21 @@ impl Fetcher {
         bytes: &[u8],
         purposes: &[Purpose],
     ) -> Stored {
+        self.keep_marked((index, false), version, bytes, purposes)
+    }
+
+    fn keep_marked(
+        &self,
+        (index, marked): (u64, bool),
+        version: &str,
+        bytes: &[u8],
+        purposes: &[Purpose],
+    ) -> Stored {
         match (self.view_or_reopen(), self.manifest.spot(index)) {
             (Ok(view), Some(spot)) => {
                 let identity = self.identity(&spot, version);
-                let put = |purposes: &[Purpose]| view.put(index, &identity, bytes, purposes);
+                let put =
+                    |purposes: &[Purpose]| view.put((index, marked), &identity, bytes, purposes);
                 if self.shares.is_foreign(index) {
                     let transient = purposes.iter().copied().filter(|&p| p != Purpose::Sample);
                     return put(&transient.collect::<Vec<_>>());

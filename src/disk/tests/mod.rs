@@ -43,6 +43,7 @@ on_each_engine!(
     late_samples_displace_ordinary_ones,
     the_window_is_recycled_but_not_before_it_is_read,
     a_pin_that_nobody_reads_does_not_keep_those_behind_it,
+    a_sample_that_is_put_marked_is_pinned_until_it_is_known_to_be_read,
     pins_are_needed_from_the_first_refusal_on,
     a_batch_finds_what_single_reads_do_even_in_a_table_cut_short,
     a_lower_capacity_takes_effect_at_once,
@@ -144,7 +145,8 @@ impl Data {
     }
 
     fn put(&self, index: u64, purpose: Purpose) -> bool {
-        match self.view.put(index, &self.identity(index), &self.content(index), &[purpose]) {
+        match self.view.put((index, false), &self.identity(index), &self.content(index), &[purpose])
+        {
             Stored::Failed(error) => panic!("{error}"),
             stored => matches!(stored, Stored::Kept),
         }
@@ -302,6 +304,28 @@ fn the_window_is_recycled_but_not_before_it_is_read(engine: Engine) {
     }
     assert!((0..1000).filter(|&index| data.has(index)).count() > 300);
     assert!(place.du() <= 4 * MIB);
+}
+
+fn a_sample_that_is_put_marked_is_pinned_until_it_is_known_to_be_read(engine: Engine) {
+    let place = TestFolder::new(engine);
+    let data = Data::open(&place.open(4 * MIB), "a", 3000, |_| 1);
+    data.fill();
+    let put_marked = |index| {
+        let (identity, content) = (data.identity(index), data.content(index));
+        matches!(
+            data.view.put((index, true), &identity, &content, &[Purpose::Window]),
+            Stored::Kept
+        )
+    };
+    for index in 1000..3000 {
+        data.view.unpin(Unpin::Read);
+        assert!(put_marked(index), "{index}");
+        if index >= 1100 {
+            assert!(data.view.resident(index - 100).is_some(), "{index}");
+            data.view.mark_read(index - 100);
+        }
+    }
+    assert!((0..1000).filter(|&index| data.has(index)).count() > 300);
 }
 
 fn a_pin_that_nobody_reads_does_not_keep_those_behind_it(engine: Engine) {
@@ -480,7 +504,7 @@ fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
     let tier = place.open(8 * MIB);
     let data = Data::open(&tier, "a", 1, |_| 1);
     tier.close();
-    let stored = data.view.put(0, &data.identity(0), &data.content(0), &[Purpose::Sample]);
+    let stored = data.view.put((0, false), &data.identity(0), &data.content(0), &[Purpose::Sample]);
     assert!(matches!(stored, Stored::Failed(_)));
     assert!(!tier.warned_of_writes.load(Ordering::Relaxed));
 }
