@@ -18,7 +18,8 @@ def mirrored(store, folder):
 
 
 def read_from_the_mirror(objects, data):
-    assert all(objects.is_right(sample) for sample in data)
+    # Not a loop over it: with no cache, reads ahead that start late fetch its samples again.
+    assert all(objects.is_right(sample) for sample in data.__getitems__(range(12)))
     assert [copy["reads"] for copy in data.copies()] == [0, 12]
 
 
