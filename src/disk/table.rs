@@ -150,8 +150,7 @@ impl Table {
     }
 
     pub fn set(&self, index: u64, place: RecordLocation, marked: bool) -> io::Result<()> {
-        let slot = TableSlot { place, lap: self.lap(index), marked };
-        self.file.write_all_at(&slot.encode(), self.offset(index))
+        self.file.write_all_at(&self.slot(index, place, marked), self.offset(index))
     }
 
     /// Lists these samples, except where what is listed already `stays` against the new place.
@@ -172,15 +171,15 @@ impl Table {
             });
             for run in changes.map(|(sample, _)| *sample).collect::<Vec<_>>().chunk_by(adjoin) {
                 let slots: Vec<_> =
-                    run.iter().map(|&(index, place)| self.slot(index, place)).collect();
+                    run.iter().map(|&(index, place)| self.slot(index, place, false)).collect();
                 self.file.write_all_at(slots.as_flattened(), self.offset(run[0].0))?;
             }
         }
         Ok(())
     }
 
-    fn slot(&self, index: u64, place: RecordLocation) -> [u8; SLOT] {
-        TableSlot { place, lap: self.lap(index), marked: false }.encode()
+    fn slot(&self, index: u64, place: RecordLocation, marked: bool) -> [u8; SLOT] {
+        TableSlot { place, lap: self.lap(index), marked }.encode()
     }
 
     pub fn clear(&self, index: u64) {

@@ -331,8 +331,11 @@ impl View {
             let written = self.append(writer, bytes.len() as u64, |writer| {
                 self.list(index, writer.append(identity, bytes, false)?, marked)
             });
-            if marked && matches!(written, Stored::Kept) {
-                self.hold_while_marked(index);
+            if marked
+                && matches!(written, Stored::Kept)
+                && let Some(slot) = self.table.get(index)
+            {
+                self.hold_while_marked(index, slot.place.segment);
             }
             if !matches!(written, Stored::NoRoom) {
                 return written;
@@ -512,15 +515,14 @@ impl View {
 
     /// Keeps a resident sample from eviction until some process has read it.
     pub fn pin(&self, index: u64) {
-        if self.table.get(index).is_some() {
+        if let Some(slot) = self.table.get(index) {
             self.table.mark(index, true);
-            self.hold_while_marked(index);
+            self.hold_while_marked(index, slot.place.segment);
         }
     }
 
-    fn hold_while_marked(&self, index: u64) {
-        let Some(slot) = self.table.get(index) else { return };
-        let is_first = self.pins.locked().add(&self.usage, index, slot.place.segment);
+    fn hold_while_marked(&self, index: u64, segment: u64) {
+        let is_first = self.pins.locked().add(&self.usage, index, segment);
         self.unpin(Unpin::Read);
         if is_first {
             self.tier.owner.sync();

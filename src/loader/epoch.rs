@@ -80,14 +80,14 @@ impl Epoch {
             1.. if is_unforeseeable => Sequel::Unknown,
             to_come => Sequel::Foreseen(to_come),
         };
-        let unserved = plan.len() - standing.progress.served();
+        let unserved = || plan.len() - standing.progress.served();
         let gathering = match (round, sequel) {
             (Some(round), _) => Gathering::begin(setup, round, 0),
             _ if standing.order.is_some() => Gathering::default(),
             (_, Sequel::Foreseen(coming)) if declared.is_some() => {
-                Gathering::begin(setup, unserved, coming)
+                Gathering::begin(setup, unserved(), coming)
             }
-            _ => Gathering::begin(setup, unserved, 0),
+            _ => Gathering::begin(setup, unserved(), 0),
         };
         let coming = match ahead::epochs(len, allowance.planned, declared) {
             _ if is_unforeseeable => 0,

@@ -227,7 +227,8 @@ mod tests {
     fn the_copy_and_its_sum_are_right_at_every_length_and_alignment() {
         let (identity, mut bytes) = (identity("a", "v"), vec![0; 4 << 20]);
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-        for len in (0..400).chain(3000..3300).chain([16_384, 114_660, (3 << 20) - 1]) {
+        for len in (0..400).chain(3000..3300).chain(16_380..16_700).chain([114_660, (3 << 20) - 1])
+        {
             let (shift, payload) = (len % 67, &bytes[len % 41..][..len]);
             let stored = [&bytes[..shift], &record_header(&identity, payload), payload].concat();
             let record = &stored[shift..];
