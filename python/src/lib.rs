@@ -1,5 +1,6 @@
 //! `tailcut._native`: the crate, for the typed package beside it to wrap.
 
+mod allocator;
 mod batches;
 mod cache;
 mod checkpoint;

@@ -69,3 +69,18 @@ def test_the_command_keeps_its_exit_statuses(store):
     assert missing.returncode == 1
     assert "absent" in missing.stderr
     assert "Traceback" not in missing.stderr
+
+
+def test_the_allocator_takes_no_huge_pages_and_denies_none_to_the_process(store):
+    script = r"""
+        import pathlib, re, sys
+        status, maps = (pathlib.Path("/proc/self", name) for name in ("status", "smaps"))
+        before = re.findall("THP_enabled.*", status.read_text())
+        import tailcut
+        tailcut.Dataset(sys.argv[1]).__getitems__(range(64))
+        resident = re.findall(r"(?s)\nRss: +(\d+).*?\nVmFlags:([^\n]*)", maps.read_text())
+        print(sum(int(kib) for kib, flags in resident if " hg" in flags))
+        print(re.findall("THP_enabled.*", status.read_text()) == before)
+    """
+    advised_kib, is_unchanged = python(script, store.objects(64, size=100_000).url).stdout.split()
+    assert (int(advised_kib) < 1024, is_unchanged) == (True, "True")
