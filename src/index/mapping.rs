@@ -32,16 +32,21 @@ use crate::{
     policy::indexing::deal,
     read::ShardReader,
     store::URGENT,
-    sys::{Lock, cores},
+    sys::{Lock, Task, block_on, cores},
 };
 
 /// Shards at a time: the most where only their ends are read. Where each is read through and holds
-/// 16 MiB, it is one for each core within these bounds.
+/// 16 to 32 MiB, it is one for each core within these bounds.
 const AT_A_TIME: (usize, usize) = (8, 32);
+/// What those have in flight together, unless that leaves each too few. More only costs fresh memory.
+const REQUESTS: usize = 64;
 /// If so many token files of a folder have no header, the others are taken to have none.
 const PROBES: usize = 6;
 /// Shards that differ in their columns in more ways are not compared any further.
 const MAX_SCHEMAS: usize = 64;
+
+/// The read of a manifest's [excerpt](About::excerpt).
+pub(super) type Excerpt = Task<Result<(String, u64)>>;
 
 pub(super) struct Mapper {
     pub resolver: Resolver,
@@ -66,7 +71,12 @@ pub(super) struct Mapped {
 
 impl Mapper {
     /// This blocks.
-    pub fn manifest(self, mut about: About, earlier: &[Manifest]) -> Result<Manifest> {
+    pub fn manifest(
+        self,
+        mut about: About,
+        excerpt: Option<Excerpt>,
+        earlier: &[Manifest],
+    ) -> Result<Manifest> {
         let SideFileFinder { store, objects, .. } = &self.finder;
         let tier = self.resolver.context.tier.as_ref().ok();
         let mut new: Vec<u64> = (0..self.shards.objects()).collect();
@@ -93,8 +103,9 @@ impl Mapper {
             .collect();
         let recognised = about.recognised.get_or_insert_default();
         recognised.warnings.extend(unended(&shards));
+        let excerpt = excerpt.map(|read| block_on(read.join())?).transpose();
         let mut verdict = match self.mapped.locked().failure.take() {
-            _ if shards.len() as u64 == self.shards.objects() => Ok(()),
+            _ if shards.len() as u64 == self.shards.objects() => excerpt.clone().map(drop),
             failure => {
                 Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
             }
@@ -110,6 +121,7 @@ impl Mapper {
             }
         }
         recognised.basis = recognised.basis.filter(|_| verdict.is_ok());
+        about.excerpt = excerpt.unwrap_or_default();
         let passed_over = objects.selected.objects() - self.shards.objects();
         let manifest = ManifestBuilder::of_shards(shards, about, &self.reading, passed_over)?;
         // The next try begins where this one ended.
@@ -188,6 +200,11 @@ impl Mapper {
         self.resolver.indexed.iter().for_each(|indexed| indexed(maps.len() as u64));
     }
 
+    fn threads(&self) -> usize {
+        let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
+        if streams { cores().clamp(AT_A_TIME.0, AT_A_TIME.1) } else { AT_A_TIME.1 }
+    }
+
     fn map_all(&self, objects: &[u64], are_bare: bool, intake: Option<&Intake<'_>>) {
         let next = AtomicUsize::new(0);
         let work = || {
@@ -201,10 +218,8 @@ impl Mapper {
                 }
             }
         };
-        let streams = self.reading.format.is_sequential() || self.reading.format == Format::Mds;
-        let threads = if streams { cores().clamp(AT_A_TIME.0, AT_A_TIME.1) } else { AT_A_TIME.1 };
         std::thread::scope(|scope| {
-            for _ in 1..objects.len().min(threads) {
+            for _ in 1..objects.len().min(self.threads()) {
                 // With fewer threads it only takes longer.
                 let _ = std::thread::Builder::new()
                     .name("tailcut-index".into())
@@ -229,8 +244,8 @@ impl Mapper {
         }
         let remote = |entry: &Entry<'_>| {
             let mut shard = ShardReader::new(store, entry, URGENT, &self.abandoned);
-            // So many shards fill a link with half the requests each, and half the fresh memory.
-            shard.read_ahead /= if self.shards.objects() >= AT_A_TIME.0 as u64 { 2 } else { 1 };
+            let at_a_time = self.threads().min(self.shards.objects() as usize);
+            shard.read_ahead = (REQUESTS / at_a_time).clamp(shard.read_ahead / 2, shard.read_ahead);
             shard
         };
         let (hash, description) = match format {

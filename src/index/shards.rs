@@ -13,7 +13,7 @@ use futures::{StreamExt, TryFutureExt, channel::oneshot};
 use super::{
     Listing, Objects, Resolver, Selection,
     earlier::{self, as_cached},
-    mapping::Mapper,
+    mapping::{Excerpt, Mapper},
     recognition,
     side_files::SideFileFinder,
 };
@@ -22,6 +22,7 @@ use crate::{
     format::{
         folder::RULES,
         shard::magic,
+        short,
         stored::{
             manifest::{About, Manifest},
             manifest_builder::ManifestBuilder,
@@ -29,7 +30,7 @@ use crate::{
     },
     message::spelling::option,
     store::{Limits, StoreClient, URGENT},
-    sys::unblock,
+    sys::{Task, runtime, unblock},
 };
 
 /// This much from the middle of the first shard tells a dataset from another of the same shape.
@@ -158,9 +159,9 @@ impl Resolver {
         }
         let about = About {
             complete: shards.about().complete && reading.columns.is_none(),
-            excerpt: self.excerpt(&store, &shards, &earlier).await?,
             ..shards.about().clone()
         };
+        let excerpt = self.excerpt(&store, &shards, &earlier)?;
 
         let (done, abandon) = (oneshot::channel(), Abandon(Arc::default()));
         let (resolver, abandoned, mapped) = (self.clone(), abandon.0.clone(), Mutex::default());
@@ -168,7 +169,7 @@ impl Resolver {
         let mapper = Mapper { resolver, shards, reading, finder, abandoned, mapped };
         std::thread::Builder::new()
             .name("tailcut-index".into())
-            .spawn(move || drop(done.0.send(mapper.manifest(about, &earlier))))
+            .spawn(move || drop(done.0.send(mapper.manifest(about, excerpt, &earlier))))
             .map_err(|error| Error::io("cannot start indexing", &error))?;
         let manifest = done.1.await.map_err(|_| Error::new(ErrorKind::Io, "indexing failed"))??;
         if manifest.len() == 0 {
@@ -188,29 +189,33 @@ impl Resolver {
         Ok(manifest)
     }
 
-    /// The first shard's key and a sum of some of its bytes, which are read once for each version.
-    async fn excerpt(
+    /// The first shard's key and a sum of some of its bytes, which are read once for each version,
+    /// beside the indexing.
+    fn excerpt(
         &self,
-        store: &StoreClient,
+        store: &Arc<StoreClient>,
         shards: &Manifest,
         earlier: &[Manifest],
-    ) -> Result<Option<(String, u64)>> {
+    ) -> Result<Option<Excerpt>> {
         let Some(first) = shards.entry(0) else { return Ok(None) };
         let is_alike = |old: &&Manifest| {
             old.reading().is_some() && old.entry(0).map(as_cached) == Some(as_cached(first))
         };
+        let known = earlier.iter().filter(is_alike).find_map(Manifest::excerpt);
         let is_vouched_for = self.refresh == Refresh::Never;
-        let sum = match earlier.iter().filter(is_alike).find_map(Manifest::excerpt) {
-            Some(sum) => sum,
-            None if is_vouched_for && earlier.iter().any(|old| is_alike(&old)) => return Ok(None),
-            None => {
-                let size = first.size.unwrap_or(0);
-                let start = size.saturating_sub(EXCERPT) / 2;
-                let request = Request::of(&first).part(start..size.min(start + EXCERPT));
-                let bytes = store.read_in_turn(request, URGENT).await?.bytes;
-                crate::format::short(&blake3::hash(&bytes))
-            }
-        };
-        Ok(Some((first.key.to_owned(), sum)))
+        if known.is_none() && is_vouched_for && earlier.iter().any(|old| is_alike(&old)) {
+            return Ok(None);
+        }
+        let size = first.size.unwrap_or(0);
+        let start = size.saturating_sub(EXCERPT) / 2;
+        let (store, key) = (store.clone(), first.key.to_owned());
+        let request = Request::of(&first).part(start..size.min(start + EXCERPT));
+        Ok(Some(Task(runtime()?.spawn(async move {
+            let sum = match known {
+                Some(sum) => sum,
+                None => short(&blake3::hash(&store.read_in_turn(request, URGENT).await?.bytes)),
+            };
+            Ok((key, sum))
+        }))))
     }
 }
