@@ -11,7 +11,7 @@ use crate::{
     format::{
         crc32c,
         stored::{
-            segment::{Identity, RECORD_HEADER, Wanted, peek_record},
+            segment::{Identity, IdentityCheck, RECORD_HEADER, peek_record},
             table::RecordLocation,
         },
     },

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     format::stored::{
-        segment::{self, HEADER, Header, Identity, Note, RECORD_HEADER, Wanted},
+        segment::{self, HEADER, Header, Identity, IdentityCheck, Note, RECORD_HEADER},
         table::RecordLocation,
     },
     policy::eviction::Purpose,
@@ -176,7 +176,12 @@ impl SegmentReader {
     }
 
     /// The payload of a record, if it is intact and what `wanted` asks for.
-    pub fn read(&self, dataset: u64, at: &RecordRef, wanted: &impl Wanted) -> Result<Bytes, Miss> {
+    pub fn read(
+        &self,
+        dataset: u64,
+        at: &RecordRef,
+        wanted: &impl IdentityCheck,
+    ) -> Result<Bytes, Miss> {
         let (len, mut payload) = (at.place.len as usize, Vec::new());
         let buffer = &mut payload;
         self.read_into(dataset, at, wanted, move || {
@@ -194,7 +199,7 @@ impl SegmentReader {
         &self,
         dataset: u64,
         record: &RecordRef,
-        wanted: &impl Wanted,
+        wanted: &impl IdentityCheck,
         buffer: impl FnOnce() -> Option<&'a mut [MaybeUninit<u8>]>,
     ) -> Result<(), Miss> {
         let &RecordRef { place, reach, ref open, .. } = record;

@@ -29,7 +29,7 @@ use crate::{
     Error,
     format::stored::{
         manifest::Manifest,
-        segment::{Identity, Wanted},
+        segment::{Identity, IdentityCheck},
         table::{RecordLocation, TableSlot},
     },
     policy::{
@@ -258,7 +258,7 @@ impl View {
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.
-    pub fn read(&self, listed: &TableEntry, wanted: &impl Wanted) -> Option<Bytes> {
+    pub fn read(&self, listed: &TableEntry, wanted: &impl IdentityCheck) -> Option<Bytes> {
         let dataset = self.dataset_of(listed.record.place);
         self.was_read(listed, self.tier.reader.read(dataset, &listed.record, wanted))
     }
@@ -267,7 +267,7 @@ impl View {
     pub fn read_into(
         &self,
         listed: &TableEntry,
-        wanted: &impl Wanted,
+        wanted: &impl IdentityCheck,
         payload: &mut [MaybeUninit<u8>],
     ) -> Option<()> {
         let (reader, dataset) = (&self.tier.reader, self.dataset_of(listed.record.place));

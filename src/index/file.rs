@@ -105,10 +105,15 @@ impl ManifestFile {
         }
     }
 
-    /// In one step, so that no job reads half of it. It [checks](Self::check) first, since another
-    /// file may have come while the manifest was made.
+    /// It [checks](Self::check) first, since another file may have come while the manifest was made.
     pub async fn write(&self, manifest: Manifest) -> Result<()> {
         self.check(&manifest.about().root).await?;
+        self.overwrite(manifest).await
+    }
+
+    /// In one step, so that no job reads half of it. Only a file that was made
+    /// [`beside`](Self::beside) another may be written unchecked.
+    pub async fn overwrite(&self, manifest: Manifest) -> Result<()> {
         match self.clone() {
             Self::Local(path) => unblock(move || write_local(&manifest, &path)).await?,
             Self::Remote(store, key) => store.put(&key, manifest.bytes().clone()).await,

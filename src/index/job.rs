@@ -142,7 +142,7 @@ impl IndexJob {
     pub(super) fn publish(self: &Arc<Self>, part: Manifest) -> Result<()> {
         let job = self.clone();
         block_on(spawn(async move {
-            job.files(job.rank).part.file.write(part).await?;
+            job.files(job.rank).part.file.overwrite(part).await?;
             // Rank 0 must not wait on for a rank that waits for it.
             if job.rank > 0 {
                 job.stop_beating().await;

@@ -63,7 +63,7 @@ impl RankFiles {
 
     pub async fn beat(&self) -> Result<()> {
         let about = About { listing_millis: sys::unix_millis(), ..About::default() };
-        self.heartbeat.file.write(ManifestBuilder::default().finish(about)?).await
+        self.heartbeat.file.overwrite(ManifestBuilder::default().finish(about)?).await
     }
 
     pub async fn remove(self) {

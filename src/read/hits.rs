@@ -13,7 +13,7 @@ use crate::{
     disk::{ChunkedRecord, TableEntry, View},
     format::stored::{
         manifest::Spot,
-        segment::{Identity, Wanted},
+        segment::{Identity, IdentityCheck},
     },
     policy::disk_health::LATE_READ,
     sys::{meters, page_cache::Reach, runtime},
@@ -130,7 +130,7 @@ impl<'a> Hit<'a> {
     }
 }
 
-impl Wanted for Hit<'_> {
+impl IdentityCheck for Hit<'_> {
     fn accepts(&self, stored: &Identity) -> bool {
         let Self { fetcher, view, index, spot, listed } = self;
         if fetcher.accepted.contains(*index, stored) {

@@ -91,12 +91,12 @@ impl Identity {
 }
 
 /// What a reader asks for.
-pub(crate) trait Wanted {
+pub(crate) trait IdentityCheck {
     /// Whether the record that is `stored` will do.
     fn accepts(&self, stored: &Identity) -> bool;
 }
 
-impl Wanted for Identity {
+impl IdentityCheck for Identity {
     /// Who asks for no version takes objects as immutable, and any will do.
     fn accepts(&self, stored: &Self) -> bool {
         self.object == stored.object
@@ -105,7 +105,7 @@ impl Wanted for Identity {
     }
 }
 
-/// A record's identity, cut short to save memory; every read checks the whole one.
+/// A record's identity, cut short to save memory. It only finds the record, which a read then checks.
 /// A segment's notes are in order, so their lengths give their offsets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Note {
