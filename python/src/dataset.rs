@@ -166,9 +166,10 @@ impl Dataset {
         &self,
         py: Python<'py>,
         indices: Vec<u64>,
+        in_a_worker: bool,
     ) -> PyResult<Vec<Bound<'py, PyDict>>> {
         let data = self.0.get()?;
-        let hits = hits::read(py, data, &indices)?;
+        let hits = hits::read(py, data, &indices, in_a_worker)?;
         let rest = indices.iter().zip(&hits).filter(|(_, hit)| hit.is_none());
         let rest: Vec<u64> = rest.map(|(&index, _)| index).collect();
         let mut rest =

@@ -2,7 +2,12 @@
 //!
 //! No holder of the locks here ever takes the GIL, so they cannot deadlock with it.
 
-use std::{future::poll_fn, path::PathBuf, sync::Mutex};
+use std::{
+    future::poll_fn,
+    path::PathBuf,
+    sync::Mutex,
+    task::{Poll, ready},
+};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
 use tailcut::{
@@ -29,7 +34,11 @@ enum Served<'py> {
 }
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Loader(ProcessBound<Mutex<tailcut::Loader>>);
+pub struct Loader {
+    loader: ProcessBound<Mutex<tailcut::Loader>>,
+    /// The state before a batch that Python has yet to finish and hand over.
+    held: Mutex<Option<LoaderState>>,
+}
 
 #[pymethods]
 impl Loader {
@@ -79,33 +88,41 @@ impl Loader {
         let opens_files: bool = options.get("opens_files")?;
         let build =
             async { if opens_files { builder.opening_files().await? } else { builder }.build() };
-        Ok(Self(ProcessBound::new(Mutex::new(wait(py, build)?))))
+        Ok(Self { loader: ProcessBound::new(Mutex::new(wait(py, build)?)), held: Mutex::default() })
     }
 
     fn samples(&self) -> PyResult<u64> {
-        Ok(self.0.get()?.locked().samples())
+        Ok(self.loader.get()?.locked().samples())
     }
 
     fn state(&self) -> PyResult<String> {
-        Ok(self.0.get()?.locked().state().to_json())
+        Ok(self.loader.get()?.locked().state().to_json())
     }
 
     /// The state, its epoch, and in a stream the samples consumed.
     fn place(&self, py: Python<'_>) -> PyResult<(String, u64, Option<u64>)> {
-        let loader = self.0.get()?;
+        let loader = self.loader.get()?;
         let state = py.detach(|| loader.locked().state());
+        let state = self.held.locked().clone().unwrap_or(state);
         Ok((state.to_json(), state.epoch(), state.consumed()))
+    }
+
+    /// Has `place` stay where the loader stands now, or follow it again.
+    fn hold_place(&self, held: bool) -> PyResult<()> {
+        let loader = self.loader.get()?;
+        *self.held.locked() = held.then(|| loader.locked().state_to_hold());
+        Ok(())
     }
 
     /// Its own and its sources', as JSON.
     fn stats(&self) -> PyResult<String> {
-        let loader = self.0.get()?.locked();
+        let loader = self.loader.get()?.locked();
         Ok(serde_json::json!([loader.stats(), loader.sources()]).to_string())
     }
 
     /// As JSON, with the errors' messages.
     fn warm(&self, py: Python<'_>, check: bool) -> PyResult<String> {
-        let loader = self.0.get()?.locked();
+        let loader = self.loader.get()?.locked();
         let (counting, warming) = (loader.residency(), loader.warm());
         drop(loader);
         if check { wait(py, counting) } else { wait(py, warming) }.map(warm_report)
@@ -119,7 +136,7 @@ impl Loader {
         start: Option<u64>,
         positions: u64,
     ) -> PyResult<String> {
-        let loader = self.0.get()?.locked();
+        let loader = self.loader.get()?.locked();
         let counting = loader.stream_residency(start, positions);
         let warming = loader.warm_stream(start, positions);
         drop(loader);
@@ -127,7 +144,7 @@ impl Loader {
     }
 
     fn stream(&self, py: Python<'_>, start: Option<u64>) -> PyResult<Batches> {
-        let loader = self.0.get()?;
+        let loader = self.loader.get()?;
         Ok(Batches::new(py.detach(|| loader.locked().stream(start))))
     }
 
@@ -137,7 +154,7 @@ impl Loader {
         epoch: u64,
         order: Option<PyBackedBytes>,
     ) -> PyResult<Batches> {
-        let (loader, order) = (self.0.get()?, order.map(unpack));
+        let (loader, order) = (self.loader.get()?, order.map(unpack));
         Ok(Batches::new(py.detach(|| match order {
             Some(order) => loader.locked().epoch_in_order(epoch, order),
             None => loader.locked().epoch(epoch),
@@ -145,19 +162,19 @@ impl Loader {
     }
 
     fn mark_compute(&self, seconds: f64) -> PyResult<()> {
-        self.0.get()?.locked().mark_compute(duration(seconds)?);
+        self.loader.get()?.locked().mark_compute(duration(seconds)?);
         Ok(())
     }
 
     /// A forked child that drops its copy of a timed loop has nothing to enter.
     fn stepped(&self, py: Python<'_>, wait: f64, busy: f64) -> PyResult<()> {
         let (wait, busy) = (duration(wait)?, duration(busy)?);
-        py.detach(|| self.0.get().into_iter().for_each(|it| it.locked().stepped(wait, busy)));
+        py.detach(|| self.loader.get().into_iter().for_each(|it| it.locked().stepped(wait, busy)));
         Ok(())
     }
 
     fn write_timings(&self, py: Python<'_>) {
-        py.detach(|| self.0.get().into_iter().for_each(|it| it.locked().write_timings()));
+        py.detach(|| self.loader.get().into_iter().for_each(|it| it.locked().write_timings()));
     }
 
     fn epoch(
@@ -169,7 +186,7 @@ impl Loader {
         skip: u64,
         drawing: Option<(u64, u64)>,
     ) -> PyResult<Indices> {
-        let (loader, order) = (self.0.get()?, order.map(unpack));
+        let (loader, order) = (self.loader.get()?, order.map(unpack));
         let drawing = drawing.map(|(batch, ahead)| internal::Drawing { batch, ahead });
         let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip, drawing));
         Ok(Indices(ProcessBound::new(Mutex::new(indices.map_err(exception)?))))
@@ -181,17 +198,23 @@ pub struct Indices(ProcessBound<Mutex<internal::Indices>>);
 
 #[pymethods]
 impl Indices {
-    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
+    /// The next `count` items, and fewer only at the end.
+    fn take(&self, py: Python<'_>, count: usize) -> PyResult<Vec<u64>> {
+        let (indices, mut taken) = (self.0.get()?, Vec::new());
+        let take = poll_fn(|context| {
+            let mut indices = indices.locked();
+            while taken.len() < count
+                && let Some(item) = ready!(indices.poll_next(context))?
+            {
+                taken.push(item);
+            }
+            Poll::Ready(Ok(()))
+        });
+        wait(py, take).map(|()| taken)
     }
 
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        let indices = self.0.get()?;
-        wait(py, poll_fn(|context| indices.locked().poll_next(context)))
-    }
-
-    /// The state after `consumed` of the items yielded, or after all, and whether that ends the epoch.
-    fn state(&self, consumed: Option<u64>) -> PyResult<(String, bool)> {
+    /// The state after `consumed` of the items yielded, and whether that ends the epoch.
+    fn state(&self, consumed: u64) -> PyResult<(String, bool)> {
         let (state, finished) = self.0.get()?.locked().state_at(consumed).map_err(exception)?;
         Ok((state.to_json(), finished))
     }

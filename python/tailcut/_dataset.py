@@ -171,7 +171,7 @@ class Dataset:
             with suppress(LookupError, TypeError):
                 self.prefetch(many)
             return [self[which] for which in many]
-        samples = self._handle.get().get_many(self._locate_all(many))
+        samples = self._handle.get().get_many(self._locate_all(many), self._handle.is_a_copy)
         if self.transform is None and type(self)._finish is Dataset._finish:
             return samples
         return list(map(self._finish, samples, many))

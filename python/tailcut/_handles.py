@@ -91,7 +91,9 @@ class DatasetHandle:
         run: bytes | None = None,
     ) -> None:
         # Only a copy comes with a manifest, as bytes or as a path.
-        self._cache = CacheHandle(cache, inherited=isinstance(samples, bytes | str))
+        self.is_a_copy = isinstance(samples, bytes | str)
+        """Whether it was unpickled or forked, as a worker's is."""
+        self._cache = CacheHandle(cache, inherited=self.is_a_copy)
         self._options = options
         self._shared_manifest: IO[bytes] | None = None
         self._scratch: Scratch | None = None
@@ -101,6 +103,7 @@ class DatasetHandle:
 
     def get(self) -> _native.Dataset:
         if self._process is not _process:
+            self.is_a_copy = True
             self._reopen()
         return self.inherited
 

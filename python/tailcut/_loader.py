@@ -173,6 +173,7 @@ class Loader(Serving):
     def _begin(self, epoch: int, order: bytes | None) -> Any:
         """In a process group, has the ranks compare their data and options as samplers do."""
         loader, settings = self._loader(renew=True), self._settings()
+        loader.hold_place(False)
         if process_group() is None:
             return None
         if self._share is None:
@@ -183,22 +184,29 @@ class Loader(Serving):
             self._share.describe(loader)
         return self._share.compare(epoch, order)
 
-    def _batches(self, batches: _native.Batches, check: Any, running: object) -> Iterator[Any]:
-        data, collate = self._data, self._collate
+    def _batches(self, batches: _native.Batches, check: Any, running: Any) -> Iterator[Any]:
+        data, collate, loader = self._data, self._collate, running[2]
         names = data._names if isinstance(data, Mix) else []
         is_a_mix = isinstance(self.dataset, Mix)
         finish = self.dataset._finisher() if is_a_mix else finisher(self.dataset)
         stacked = collate == "numpy" and finish is None
         if isinstance(collate, str):
             collate = stacker(it._handle.inherited.token_type() for it in datasets(data) if stacked)
-        while (batch := batches.next(names, stacked)) is not None:
+        while True:
+            # A transform may raise or be interrupted, and its batch is then still to come.
+            loader.hold_place(finish is not None or callable(self._collate))
+            if (batch := batches.next(names, stacked)) is None:
+                break
             if self._running is not running:
                 raise ValueError("these batches ended when a state was loaded; ask for them again")
             if check is not None and check.pending:
                 check.poll()
             if finish is not None:
                 batch = list(map(finish, batch, batches.items()))
-            yield batch if collate is None else collate(batch)
+            batch = batch if collate is None else collate(batch)
+            loader.hold_place(False)
+            yield batch
+        loader.hold_place(False)
 
 
 def _is_a_state(state: Mapping[str, Any]) -> bool:

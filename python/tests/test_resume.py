@@ -1,6 +1,7 @@
 """A run goes on with no sample skipped or repeated."""
 
 import json
+import signal
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -108,6 +109,73 @@ def test_a_state_leaves_out_what_a_stock_loader_drew_ahead(store, steps, options
     sampler.load_state_dict(state)
     served += indices(loader_of(data, sampler, drop_last="drop_last" in options))
     assert served == planned(objects, 1)[: 36 if "drop_last" in options else COUNT]
+
+
+def interrupted_at(index):
+    def transform(sample):
+        if sample["__index__"] == index:
+            raise KeyboardInterrupt
+        return sample
+
+    return transform
+
+
+def until_interrupted(batches):
+    served = []
+    with pytest.raises(KeyboardInterrupt):
+        for batch in batches:
+            served += indices([batch])
+    return served
+
+
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1])
+def test_a_batch_whose_reading_was_interrupted_is_served_after_a_resume(store, steps):
+    objects = store.objects(COUNT)
+    plan, data = planned(objects), with_late(objects, [])
+    sampler, data.transform = Sampler(data), interrupted_at(plan[4 * steps + 1])
+    served = until_interrupted(loader_of(data, sampler))
+    state, sampler, data.transform = saved(sampler.state_dict()), Sampler(data), None
+    sampler.load_state_dict(state)
+    assert len(served) == 4 * steps
+    assert served + indices(loader_of(data, sampler)) == plan
+
+
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1])
+@pytest.mark.parametrize("where", ["transform", "collate"])
+def test_our_own_loader_serves_such_a_batch_too(store, steps, where):
+    objects = store.objects(COUNT)
+    data = with_late(objects, [])
+    plan = indices(tailcut.Loader(data, 4).epoch(0))
+    fail = interrupted_at(plan[4 * steps + 1])
+    data.transform = fail if where == "transform" else None
+    loader = tailcut.Loader(data, 4, collate=lambda batch: list(map(fail, batch)))
+    served = until_interrupted(loader.epoch(0))
+    state, data.transform = saved(loader.state_dict()), None
+    loader = tailcut.Loader(data, 4)
+    loader.load_state_dict(state)
+    assert len(served) == 4 * steps
+    assert served + indices(loader.epoch(0)) == plan
+
+
+def test_a_batch_whose_drawing_was_interrupted_is_served_after_a_resume(store, start):
+    objects = store.objects(COUNT)
+    plan = planned(objects)
+
+    def interrupted():
+        data = with_late(objects, [plan[10]])
+        sampler = Sampler(data, deadline="1h")
+        batches = iter(loader_of(data, sampler))
+        served = indices(islice(batches, 2))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        return served + until_interrupted(batches), sampler.state_dict()
+
+    served, state = start(interrupted).result()
+    objects.release()
+    data = with_late(objects, [])
+    sampler = Sampler(data)
+    sampler.load_state_dict(state)
+    assert served + indices(loader_of(data, sampler)) == plan
 
 
 class Growing:

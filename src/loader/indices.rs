@@ -103,14 +103,12 @@ impl Indices {
     }
 
     /// The state when the first `consumed` of the items that this has yielded had been trained on,
-    /// or all of them, and whether that is the end of the epoch.
-    pub fn state_at(&mut self, consumed: Option<u64>) -> Result<(LoaderState, bool)> {
+    /// and whether that is the end of the epoch.
+    pub fn state_at(&mut self, consumed: u64) -> Result<(LoaderState, bool)> {
         self.epoch.iter().for_each(|epoch| epoch.record.locked().flush_for_a_state());
         // Steps times the batch size overshoots at a last batch that is short.
         let all_yielded = self.before.served() + self.turns.len() as u64 == self.len;
-        let consumed = consumed
-            .filter(|&consumed| !all_yielded || consumed < self.yielded)
-            .unwrap_or(self.yielded);
+        let consumed = if all_yielded { consumed.min(self.yielded) } else { consumed };
         let forgotten = self.yielded - self.turns.len() as u64;
         if !(forgotten..=self.yielded).contains(&consumed) {
             return Err(Error::invalid(format_args!(

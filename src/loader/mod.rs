@@ -152,6 +152,12 @@ impl Loader {
         record.state.clone()
     }
 
+    /// The same without waiting for the ledger, which a later call of that must do before this is saved.
+    #[doc(hidden)]
+    pub fn state_to_hold(&self) -> LoaderState {
+        self.record.locked().state.clone()
+    }
+
     /// What has happened in the latest epoch so far.
     pub fn stats(&self) -> Stats {
         let record = self.record.locked();

@@ -199,7 +199,7 @@ def _real_rows(sampler: Sampler, loader: Any) -> list[bool] | None:
     end = min(start + size, this.drawn)
 
     def is_past_it(consumed: int) -> bool:
-        standing = json.loads(this.indices.state(consumed)[0])["standing"]
+        standing = json.loads(this.state(consumed)[0])["standing"]
         return standing["cursor"] == count and "rest" not in standing
 
     if sampler.rank not in padded or not is_past_it(end):

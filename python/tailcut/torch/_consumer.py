@@ -54,7 +54,8 @@ class Consumer:
             saves_the_sampler and saves_each_step
         )
         """It has a state, but resumes from that by drawing batches again."""
-        iterator._tailcut_ended, iterator._tailcut_fetched = False, 0
+        iterator._tailcut_ended = iterator._tailcut_is_fetching = False
+        iterator._tailcut_fetched = 0
         iterator._next_data = callers.Method(_next_data, iterator)
         if hasattr(iterator, "_dataset_fetcher"):
             iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
@@ -89,6 +90,9 @@ class Consumer:
         handed, trained = self.batches(), self.trained(exhausted) - unused
         if "_send_idx" in self._fields:
             holds_none = exhausted and self._fields["_send_idx"] == handed
+        elif self._fields["_tailcut_is_fetching"]:
+            # Or it failed in that, as at Ctrl-C.
+            holds_none = False
         else:
             # A batch sampler may keep samples back, as one that sorts them by length does.
             holds_none = self.batch_size is not None or self._fields["_tailcut_fetched"] == drawn
@@ -143,6 +147,11 @@ class Pass:
             return None
         return self.consumer.consumed(self.drawn, self.exhausted, unused)
 
+    def state(self, consumed: int | None) -> tuple[str, bool]:
+        """After so many samples or all that were drawn, and whether that ends the epoch."""
+        # The native count includes the start of a batch whose drawing was interrupted.
+        return self.indices.state(self.drawn if consumed is None else consumed)
+
     def was_a_peek(self) -> bool:
         """Whether it was left after one batch at most."""
         if self.consumer is None:
@@ -158,7 +167,7 @@ class Pass:
             consumed = self.consumed()
         except ValueError:
             return True
-        return not (self.exhausted and consumed is None) and not self.indices.state(consumed)[1]
+        return not (self.exhausted and consumed is None) and not self.state(consumed)[1]
 
 
 class PassCounter:
@@ -232,7 +241,9 @@ def _next_data(iterator: Any) -> Any:
 def _fetch(iterator: Any, batch: Any) -> Any:
     fetcher = iterator._dataset_fetcher
     iterator._tailcut_fetched += len(batch) if isinstance(batch, Sized) else 1
+    iterator._tailcut_is_fetching = True
     fetched = type(fetcher).fetch(fetcher, batch)
+    iterator._tailcut_is_fetching = False
     # The call for the first batch was under way before it could be watched.
     iterator._tailcut_steps.get()
     return fetched

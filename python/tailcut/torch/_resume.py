@@ -106,7 +106,7 @@ class ResumableSampler(DistributedSampler[int]):
         this = self._current_pass()
         if this is None and (origin := self._unfinished_resume()) is not None:
             return dict(origin)
-        loader, finished = this.indices.state(consumed) if this else (running.loader.state(), False)
+        loader, finished = this.state(consumed) if this else (running.loader.state(), False)
         return {
             "version": states.VERSION,
             "epoch": self.epoch,

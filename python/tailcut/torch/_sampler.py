@@ -174,15 +174,17 @@ class Sampler(ResumableSampler, Serving):
         if begun is None:
             return
         this, check, discarded = begun
+        # A plain batch sampler draws a whole batch before anyone can ask for the state.
+        at_once = (this.consumer and this.consumer.batch_size) or 1
         try:
             # Nothing reads these.
             yield from repeat([0] if self._in_batches else 0, discarded)
-            for index in this.indices:
+            while taken := this.indices.take(at_once):
                 self._pass_awaited = False
                 if check is not None and check.pending:
                     check.poll()
-                this.drawn += 1
-                yield index if this.batches is None else this.batches[index]
+                this.drawn += len(taken)
+                yield from taken if this.batches is None else (this.batches[it] for it in taken)
             this.exhausted = True
             if check is not None:
                 check.poll(now=True)
