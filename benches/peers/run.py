@@ -34,6 +34,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -79,9 +80,10 @@ def _from_the_store(
     results: Results, cases: list[Run], seeds: int, lanes: int, leaders_only: bool
 ) -> None:
     """The first seed tries each of a loader's settings, and the others take the best."""
+    formats = {LOADERS[case["loader"]].format for case in cases} - {"files"}
     for size, stepped in {(case["size"], case["kind"] != "flat out") for case in cases}:
         corpus = epochs.corpus_of(results.home, size, stepped)
-        apart(partial(corpus.write, "tar", "mds", "litdata"))
+        apart(partial(corpus.write, "tar", *formats))
         apart(corpus.index)
     trials = [
         {**case, "setting": setting, "seed": 0}
@@ -119,7 +121,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--only", nargs="+", default=[""], help="loaders with any of these texts")
+    parser.add_argument("--only", nargs="+", default=["*"], help="globs of loaders' names")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--leaders",
@@ -139,7 +141,9 @@ def main() -> None:
     results, both = Results(asked.folder.resolve()), [*FILES, *SHARDED]
 
     def chosen(part: str, kind: str, workloads: Iterable[str], loaders: list[str]) -> list[Run]:
-        names = [name for name in loaders if any(text in name for text in asked.only)]
+        names = [
+            name for name in loaders if any(fnmatch(name, it) for it in (*asked.only, CEILING))
+        ]
         names = names if part in asked.parts else []
         loads = [workload for workload in workloads if workload in asked.workloads]
         return [case for size in asked.sizes for case in _cases(kind, size, loads, names)]
