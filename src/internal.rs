@@ -37,7 +37,7 @@ pub use crate::{
     source::{Children, Location, Settings, is_url, local_path},
     store::{Journal, Limits, Unfinished, Uploader},
     sys::{
-        Lock, PerProcess,
+        Lock, OWN_ALLOCATORS_TRIM, PerProcess,
         files::{read_start, write_atomically},
         free_large_buffers_at_once, process_id, runtime,
     },

@@ -4,6 +4,11 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// It frees memory only as it is used, so an idle process would keep all that a burst took.
+pub fn trim_now_and_then() {
+    tailcut::internal::OWN_ALLOCATORS_TRIM.get_or_init(|| || mimalloc::collect(true));
+}
+
 /// Huge pages would cost each worker tens of MiB. The option must be set before the first
 /// allocation, but after the allocator has started, which would else deny them to the whole process.
 #[cfg(target_os = "linux")]

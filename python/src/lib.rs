@@ -29,6 +29,7 @@ mod _native {
     use pyo3::prelude::*;
     use tailcut::internal::{self, Caller};
 
+    use crate::{allocator, command, errors::exception, options, waiting};
     #[pymodule_export]
     use crate::{
         batches::Batches,
@@ -42,7 +43,6 @@ mod _native {
         loader::{Indices, Loader},
         mix::Mix,
     };
-    use crate::{command, errors::exception, options, waiting};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -50,6 +50,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         Caller::Python.address();
+        allocator::trim_now_and_then();
         internal::INTERRUPT.get_or_init(|| waiting::is_interrupted);
         // Nothing imports `*` from here, and the stub would have to repeat the list.
         module.delattr("__all__")

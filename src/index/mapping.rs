@@ -103,9 +103,10 @@ impl Mapper {
             .collect();
         let recognised = about.recognised.get_or_insert_default();
         recognised.warnings.extend(unended(&shards));
-        let excerpt = excerpt.map(|read| block_on(read.join())?).transpose();
+        let is_whole = shards.len() as u64 == self.shards.objects();
+        let excerpt = excerpt.filter(|_| is_whole).map(|read| block_on(read.join())?).transpose();
         let mut verdict = match self.mapped.locked().failure.take() {
-            _ if shards.len() as u64 == self.shards.objects() => excerpt.clone().map(drop),
+            _ if is_whole => excerpt.clone().map(drop),
             failure => {
                 Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Io, "indexing was given up")))
             }

@@ -36,6 +36,6 @@ pub(crate) use self::{
 };
 pub use self::{
     mutex::Lock,
-    process::{PerProcess, free_large_buffers_at_once, process_id},
+    process::{OWN_ALLOCATORS_TRIM, PerProcess, free_large_buffers_at_once, process_id},
     runtime::runtime,
 };

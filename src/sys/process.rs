@@ -1,7 +1,10 @@
 //! This process: its id, its limits, and state that a forked child must not inherit.
 
 use std::{
-    sync::atomic::{AtomicPtr, AtomicU32, Ordering},
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -57,9 +60,13 @@ pub(crate) fn check_descriptors() -> Result<()> {
     }
 }
 
+/// How a program that has an allocator of its own gives that one's free memory back.
+pub static OWN_ALLOCATORS_TRIM: OnceLock<fn()> = OnceLock::new();
+
 /// glibc keeps freed memory in an arena for each thread, and as threads come and go the arenas
 /// grow for a long time although no more is in use.
 pub(crate) fn give_memory_back() {
+    OWN_ALLOCATORS_TRIM.get().inspect(|trim| trim());
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
     unsafe {
