@@ -193,8 +193,8 @@ class Loader(Serving):
         if isinstance(collate, str):
             collate = stacker(it._handle.inherited.token_type() for it in datasets(data) if stacked)
         while True:
-            # A transform may raise or be interrupted, and its batch is then still to come.
-            loader.hold_place(finish is not None or callable(self._collate))
+            # After Ctrl-C or an error in a transform, this batch is still to come.
+            loader.hold_place(True)
             if (batch := batches.next(names, stacked)) is None:
                 break
             if self._running is not running:

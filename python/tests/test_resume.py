@@ -2,7 +2,9 @@
 
 import json
 import signal
+import sys
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -138,6 +140,50 @@ def test_a_batch_whose_reading_was_interrupted_is_served_after_a_resume(store, s
     sampler.load_state_dict(state)
     assert len(served) == 4 * steps
     assert served + indices(loader_of(data, sampler)) == plan
+
+
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1])
+def test_a_stateful_loader_serves_such_a_batch_too(store, steps):
+    objects = store.objects(COUNT)
+    plan, data = planned(objects), with_late(objects, [])
+    (_, loader), data.transform = stateful(data, 0), interrupted_at(plan[4 * steps + 1])
+    served = until_interrupted(loader)
+    state, data.transform = loader.state_dict(), None
+    assert served + indices(stateful(data, 0, state)[1]) == plan
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("first_bad", [0, 1])
+def test_a_loop_that_went_on_past_a_failed_batch_repeats_none(store, workers, first_bad):
+    objects = store.objects(COUNT)
+    plan, data = planned(objects), with_late(objects, [])
+    sampler, bad = Sampler(data), (plan[4 * first_bad], plan[16])
+    data.transform = lambda sample: 1 / 0 if sample["__index__"] in bad else sample
+    batches = iter(loader_of(data, sampler, workers=workers))
+    for _ in range(5):
+        with suppress(ZeroDivisionError):
+            next(batches)
+    state, sampler, data.transform = saved(sampler.state_dict()), Sampler(data), None
+    sampler.load_state_dict(state)
+    assert indices(loader_of(data, sampler)) == plan[16:]
+
+
+def test_a_stream_with_no_transform_serves_an_interrupted_batch_again(folder):
+    (folder / "tokens.bin").write_bytes(bytes(4096))
+    data = tailcut.Dataset(folder / "tokens.bin", dtype="uint16", sequence_length=8)
+    loader = tailcut.Loader(data, 4, collate="numpy")
+    batches = loader.stream()
+    next(batches)
+
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "next":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        batches.send(None)
+    sys.setprofile(None)
+    assert loader.state_dict()["consumed"] == 4
 
 
 @pytest.mark.parametrize("steps", [0, 3, STEPS - 1])

@@ -18,6 +18,26 @@ _PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sa
 _DRAWING = ("_next_index", "__init__", "_reset", "load_state_dict", "_restore_main_state")
 
 
+@dataclass
+class _Asks:
+    """A loop's calls for a batch, which an error or Ctrl-C may end."""
+
+    is_open: bool
+    """The last one is under way, or has failed."""
+    skipped: int = 0
+    """Batches that failed, and that the loop has gone on past."""
+    _failed: int = 0
+    _received: int | None = None
+
+    def begin(self, received: int | None) -> None:
+        """A loader with workers says how many batches it has `received`: a wait may fail too."""
+        self._failed += self.is_open and (received is None or received != self._received)
+        self.is_open, self._received = True, received
+
+    def succeed(self) -> None:
+        self.is_open, self.skipped, self._failed = False, self.skipped + self._failed, 0
+
+
 class Consumer:
     """One pass of a loader, which it does not keep alive."""
 
@@ -54,8 +74,10 @@ class Consumer:
             saves_the_sampler and saves_each_step
         )
         """It has a state, but resumes from that by drawing batches again."""
-        iterator._tailcut_ended = iterator._tailcut_is_fetching = False
-        iterator._tailcut_fetched = 0
+        iterator._tailcut_ended, iterator._tailcut_fetched = False, 0
+        # Workers are given their first batches before any is asked for.
+        is_asked = not self._is_eager and "_send_idx" not in self._fields
+        self._asks = iterator._tailcut_asks = _Asks(is_open=is_asked)
         iterator._next_data = callers.Method(_next_data, iterator)
         if hasattr(iterator, "_dataset_fetcher"):
             iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
@@ -87,11 +109,11 @@ class Consumer:
 
         The last `unused` batches were handed over, but not trained on.
         """
-        handed, trained = self.batches(), self.trained(exhausted) - unused
+        handed = self.batches() + self._asks.skipped
+        trained = self.trained(exhausted) + self._asks.skipped - unused
         if "_send_idx" in self._fields:
             holds_none = exhausted and self._fields["_send_idx"] == handed
-        elif self._fields["_tailcut_is_fetching"]:
-            # Or it failed in that, as at Ctrl-C.
+        elif self._asks.is_open:
             holds_none = False
         else:
             # A batch sampler may keep samples back, as one that sorts them by length does.
@@ -107,6 +129,12 @@ class Consumer:
                 "samples trained on in this pass if they came in its order, or save between epochs"
             )
         return trained * self.batch_size
+
+    def was_interrupted(self, exhausted: bool) -> bool:
+        """Whether a loader without workers has begun a batch that it has not handed over."""
+        return (
+            self._asks.is_open and "_send_idx" not in self._fields and not self.has_ended(exhausted)
+        )
 
     def is_looping(self) -> bool:
         """Whether a loop over it is known to be under way."""
@@ -228,6 +256,7 @@ def is_unordered() -> bool:
 
 def _next_data(iterator: Any) -> Any:
     iterator._tailcut_steps.ask()
+    iterator._tailcut_asks.begin(getattr(iterator, "_rcvd_idx", None))
     try:
         batch = type(iterator)._next_data(iterator)
     except StopIteration:
@@ -235,17 +264,17 @@ def _next_data(iterator: Any) -> Any:
         iterator._tailcut_steps.end()
         raise
     iterator._tailcut_steps.get()
+    iterator._tailcut_asks.succeed()
     return batch
 
 
 def _fetch(iterator: Any, batch: Any) -> Any:
     fetcher = iterator._dataset_fetcher
     iterator._tailcut_fetched += len(batch) if isinstance(batch, Sized) else 1
-    iterator._tailcut_is_fetching = True
     fetched = type(fetcher).fetch(fetcher, batch)
-    iterator._tailcut_is_fetching = False
     # The call for the first batch was under way before it could be watched.
     iterator._tailcut_steps.get()
+    iterator._tailcut_asks.succeed()
     return fetched
 
 

@@ -245,6 +245,9 @@ class Sampler(ResumableSampler, Serving):
         if consumed is not None:
             return self._gathered(self._keyed(self._state(options.count("consumed", consumed))))
         if callers.is_calling(callers.TORCHDATA):
+            this = self._current_pass()
+            if this and this.consumer and this.consumer.was_interrupted(this.exhausted):
+                return self._state_for_trainer()
             # It asks as it draws each batch, and keeps the answer until it hands that one over.
             state = self._state(None)
             return self._keyed(states.without_position(state) if is_unordered() else state)
