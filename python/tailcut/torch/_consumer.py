@@ -75,9 +75,7 @@ class Consumer:
         )
         """It has a state, but resumes from that by drawing batches again."""
         iterator._tailcut_ended, iterator._tailcut_fetched = False, 0
-        # Workers are given their first batches before any is asked for.
-        is_asked = not self._is_eager and "_send_idx" not in self._fields
-        self._asks = iterator._tailcut_asks = _Asks(is_open=is_asked)
+        self._asks = iterator._tailcut_asks = _Asks(is_open=self._began_in_an_ask())
         iterator._next_data = callers.Method(_next_data, iterator)
         if hasattr(iterator, "_dataset_fetcher"):
             iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
@@ -100,8 +98,7 @@ class Consumer:
 
     def has_ended(self, exhausted: bool) -> bool:
         """Whether the loader has told its loop that no batch is left."""
-        # Without workers, the call for the first batch was under way before it could be watched.
-        unwatched = not self._is_eager and "_send_idx" not in self._fields and self.batches() == 0
+        unwatched = self._began_in_an_ask() and self.batches() == 0
         return bool(self._fields["_tailcut_ended"]) or (unwatched and exhausted)
 
     def consumed(self, drawn: int, exhausted: bool, unused: int = 0) -> int | None:
@@ -111,7 +108,7 @@ class Consumer:
         """
         handed = self.batches() + self._asks.skipped
         trained = self.trained(exhausted) + self._asks.skipped - unused
-        if "_send_idx" in self._fields:
+        if self._has_workers():
             holds_none = exhausted and self._fields["_send_idx"] == handed
         elif self._asks.is_open:
             holds_none = False
@@ -132,9 +129,7 @@ class Consumer:
 
     def was_interrupted(self, exhausted: bool) -> bool:
         """Whether a loader without workers has begun a batch that it has not handed over."""
-        return (
-            self._asks.is_open and "_send_idx" not in self._fields and not self.has_ended(exhausted)
-        )
+        return self._asks.is_open and not self._has_workers() and not self.has_ended(exhausted)
 
     def is_looping(self) -> bool:
         """Whether a loop over it is known to be under way."""
@@ -147,6 +142,13 @@ class Consumer:
     def begin_again(self) -> None:
         if self.is_primed():
             self._loader()._initial_iter_for_state_dict = False
+
+    def _has_workers(self) -> bool:
+        return "_send_idx" in self._fields
+
+    def _began_in_an_ask(self) -> bool:
+        """Without workers, the call for the first batch is under way before it can be watched."""
+        return not self._is_eager and not self._has_workers()
 
     def _keep_counts(self, _: object) -> None:
         self.steps.end()
