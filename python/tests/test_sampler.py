@@ -11,7 +11,13 @@ from loading import SHORT, indices, loader_of, planned, releasing, wait_until_re
 from processes import command_json, eventually
 from store import key_of
 from tailcut.torch import Sampler
-from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler, random_split
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    WeightedRandomSampler,
+    random_split,
+)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -126,6 +132,20 @@ def test_what_was_prefetched_stays_in_a_full_cache_until_a_worker_has_read_it(st
     reads = objects.reads() - before
     assert len(reads) > 300
     assert max(reads.values()) == 1
+
+
+def test_what_the_last_pass_handed_over_is_not_gone_when_a_worker_comes_for_it(store):
+    objects = store.objects(600, size=32 << 10)
+    data = tailcut.Dataset(objects.url, cache_size="8MiB", hedge_budget=0)
+    data.__getitems__(range(300))
+    sampler = Sampler(data, shuffle=False, lookahead=0, epochs=1)
+
+    def own_reads(_):
+        return data.copies()[0]["reads"]
+
+    for _ in range(2):
+        reads = list(DataLoader(data, 8, sampler=sampler, num_workers=1, collate_fn=own_reads))
+    assert reads[-1] == reads[-20]
 
 
 def test_without_a_disk_cache_workers_are_fed_through_memory(store, start, cache_dir):

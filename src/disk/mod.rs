@@ -27,6 +27,7 @@ mod owner_server;
 mod pins;
 mod protocol;
 mod reader;
+mod reaper;
 mod reindex;
 mod relatives;
 mod table;
@@ -131,8 +132,10 @@ pub(crate) struct DiskTier {
     /// When this handle last told other processes that it reads samples from a store, or uploads.
     told_of_reads: AtomicU64,
     told_of_uploads: AtomicU64,
-    /// The disk when the folder was opened, and when it is next looked at.
+    /// The disk when the folder was opened, whether a size was given then, and when the disk is next
+    /// looked at.
     disk_before: Disk,
+    is_sized: bool,
     disk_due: Mutex<Instant>,
     /// Whether the folders above this one have been fsynced.
     rooted: std::sync::Once,
@@ -164,6 +167,7 @@ impl DiskTier {
             listing_claims: folder.open_claims().ok().map(Arc::new),
             watchdog: Watchdog::new(folder.path()),
             disk_before: folder.disk().unwrap_or_default(),
+            is_sized: options.capacity.is_some(),
             disk_due: Mutex::new(Instant::now()),
             folder,
             owner,
@@ -332,7 +336,7 @@ impl DiskTier {
     /// A sample has found no room. That is worth a warning if other programs took it.
     fn warn_if_filled(&self) {
         let (mut due, now) = (self.disk_due.locked(), Instant::now());
-        if now < *due || self.warned_of_writes.load(Ordering::Relaxed) {
+        if self.is_sized || now < *due || self.warned_of_writes.load(Ordering::Relaxed) {
             return;
         }
         *due = now + Duration::from_secs(1);
@@ -344,9 +348,9 @@ impl DiskTier {
         *due = now + Duration::from_secs(60);
         drop(due);
         let Ok(Status { bytes, capacity, .. }) = self.status() else { return };
-        if disk.was_filled(self.disk_before, bytes)
-            && capacity >= disk.default_capacity(bytes) / 10 * 9
-        {
+        // The folder may have a size from before, which no other file changes.
+        let follows_the_disk = capacity.abs_diff(disk.default_capacity(bytes)) <= capacity / 10;
+        if follows_the_disk && disk.was_filled(self.disk_before, bytes) {
             self.warn_of_writes(&format_args!(
                 "other files fill the disk of the cache folder {}, which has shrunk to {}",
                 self.path().display(),

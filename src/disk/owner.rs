@@ -9,9 +9,6 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-#[cfg(target_os = "linux")]
-use rustix::fs::{FallocateFlags as Flags, fallocate};
-
 use super::{
     bundle::{Account, DISK_MARGIN},
     catalogue::{Catalogue, Key, Reindexed, StoredSettings},
@@ -19,6 +16,7 @@ use super::{
     folder::{Folder, Kind, Name},
     protocol::Hold,
     reader,
+    reaper::Reaper,
 };
 use crate::{
     format::stored::{
@@ -41,6 +39,8 @@ const UNCLAIMED: Duration = Duration::from_secs(5);
 const TAKEOVER: Duration = Duration::from_secs(1);
 /// How long the owner deletes for others' sake while a caller waits. The next caller goes on.
 const YIELDING: Duration = Duration::from_millis(500);
+/// Deleted segments that are yet to be freed may come to one part in so many of the capacity.
+const UNFREED_SHARE: u64 = 16;
 /// With more sparse files than this, as a mixture of many sources has, each is measured only so often.
 const FEW_SPARSE: usize = 64;
 const MEASURED_FOR: Duration = Duration::from_millis(250);
@@ -92,6 +92,7 @@ pub(super) struct Owner {
     pub values_set: u64,
     pub settings: StoredSettings,
     next_number: u64,
+    reaper: Reaper,
     /// The bytes that sparse files take up, and since when they have been measured.
     measured: Mutex<(Instant, BTreeMap<Name, u64>)>,
     /// Until then, what seems idle or unpinned may not be, and is not evicted for samples.
@@ -144,6 +145,7 @@ impl Owner {
             values_set,
             settings,
             next_number,
+            reaper: Reaper::new(),
             measured: Mutex::new((Instant::now(), BTreeMap::new())),
             lock,
         };
@@ -452,10 +454,10 @@ impl Owner {
                 if header.purpose == Purpose::Value {
                     self.forget_values(name, &file);
                 }
-                // Frees the disk space although readers have it open. They then read zeroes, which
-                // is a miss; cutting the file short would crash those that have mapped it.
-                #[cfg(target_os = "linux")]
-                let _ = fallocate(file, Flags::PUNCH_HOLE | Flags::KEEP_SIZE, 0, removed.bytes);
+                // A window is recycled while readers wait for what is written next.
+                let is_recycled = header.purpose == Purpose::Window;
+                let backlog = if is_recycled { self.capacity() / UNFREED_SHARE } else { 0 };
+                self.reaper.free(file, removed.bytes, backlog);
             }
             (Details::Table(header, _), _) => _ = self.catalogue.remove(Key::Table(header.id)),
             _ => {}

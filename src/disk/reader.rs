@@ -92,6 +92,7 @@ struct Open {
     unmapped_reads: AtomicU64,
     guarded: OnceLock<Option<GuardedMap>>,
     peek: Peek,
+    purpose: OnceLock<Option<Purpose>>,
 }
 
 impl Open {
@@ -244,8 +245,9 @@ impl SegmentReader {
 
     /// Why the record's segment is kept, if it is still there.
     pub fn purpose(&self, dataset: u64, place: RecordLocation) -> Option<Purpose> {
-        let open = self.open(dataset, place.segment).filter(|_| self.holds(dataset, place))?;
-        Some(header(&open.file)?.purpose)
+        let open = self.open(dataset, place.segment)?;
+        (place.end() <= open.len && !is_deleted(&open.file)).then_some(())?;
+        *open.purpose.get_or_init(|| Some(header(&open.file)?.purpose))
     }
 
     /// A segment's length, or 0 if it is gone.
@@ -276,6 +278,7 @@ impl SegmentReader {
             unmapped_reads: AtomicU64::new(0),
             guarded: OnceLock::new(),
             peek,
+            purpose: OnceLock::new(),
         });
         self.segments.locked().add(segment, open.clone());
         Some(open)

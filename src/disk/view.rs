@@ -314,6 +314,14 @@ impl View {
         self.is_checked(index, place, Reach::Disk).then_some(place.len.into())
     }
 
+    /// The same, and whether it lies in a window, which is recycled within seconds unless it is pinned.
+    pub fn resident_or_passing(&self, index: u64) -> Option<(u64, bool)> {
+        let place = self.listed(index)?.record.place;
+        let purpose = self.tier.reader.purpose(self.dataset_of(place), place)?;
+        self.is_checked(index, place, Reach::Disk)
+            .then_some((place.len.into(), purpose == Purpose::Window))
+    }
+
     /// Keeps a sample for the first of `purposes` that there is room for. With `marked` it is
     /// [pinned](Self::pin) from the first moment that it can be found.
     pub fn put(

@@ -255,7 +255,9 @@ impl SegmentWriter {
                 Reply::Full => return Err(Refusal::Full),
                 other => return Err(Refusal::Broken(other.into_error())),
             };
-            let (used, (allocated, notes, hidden, unwritten)) = (HEADER as u64, Default::default());
+            let (used, (notes, hidden, unwritten)) = (HEADER as u64, Default::default());
+            // Most of a window is deleted before it needs blocks, and freeing them waits for the disk.
+            let allocated = if purpose == Purpose::Window { size } else { 0 };
             match open_granted(&self.owner.folder, name, size) {
                 Ok(file) => {
                     return Ok(Segment {

@@ -15,7 +15,7 @@ use crate::{
             lead::{self, Bounds, Course, Place},
         },
     },
-    read::{LeadStatus, LeadThread, Lookups, Origin, Sizing},
+    read::{LeadFetches, LeadStatus, LeadThread, Lookups, Sizing},
 };
 
 /// How a consumer takes its samples.
@@ -30,6 +30,7 @@ pub struct Drawing {
 /// The lead of one epoch, which goes on into the next if that is the one foreseen.
 pub(super) struct EpochLead {
     thread: Option<Arc<LeadThread<EpochPlan>>>,
+    pub fetches: LeadFetches,
     course: Course,
     sequel: Sequel,
     pub drawing: Drawing,
@@ -118,6 +119,7 @@ impl LoaderLead {
         };
         EpochLead {
             thread: self.thread.clone(),
+            fetches: self.thread.as_ref().map(|it| it.fetches(epoch)).unwrap_or_default(),
             course,
             sequel,
             drawing,
@@ -168,10 +170,6 @@ impl EpochLead {
         let is_all = matches!(self.sequel, Sequel::Foreseen(_)) && self.course.is_at_the_end(ready);
         let needs_no_store = missing.is_none() && (self.status.is_complete || is_all);
         (items, if needs_no_store { time.max(self.lookahead) } else { time })
-    }
-
-    pub fn origin(&self, position: u64) -> Option<Origin> {
-        self.thread.as_ref()?.origin(self.place(position))
     }
 
     /// The epoch is over. The lead goes on only if it was served to its end, and another may follow.

@@ -186,6 +186,15 @@ impl Fetcher {
         self.disk.view().ok()?.resident(index).inspect(|&size| self.saw(index, size))
     }
 
+    /// See [`View::resident_or_passing`].
+    pub(super) fn resident_or_passing(&self, index: u64) -> Option<(u64, bool)> {
+        self.disk
+            .view()
+            .ok()?
+            .resident_or_passing(index)
+            .inspect(|&(size, _)| self.saw(index, size))
+    }
+
     /// Whether a loader is in an epoch.
     pub(super) fn feeds_a_loader(&self) -> bool {
         Arc::strong_count(&self.loaders) > 1

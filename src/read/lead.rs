@@ -124,8 +124,21 @@ impl<P: Plan + 'static> LeadThread<P> {
         board.status
     }
 
-    pub fn origin(&self, place: Place) -> Option<Origin> {
-        self.origins.locked().get(place)
+    pub fn fetches(&self, epoch: u64) -> LeadFetches {
+        LeadFetches { origins: self.origins.clone(), epoch }
+    }
+}
+
+/// What a lead has fetched for one epoch, and holds on the disk until the consumer has passed it.
+#[derive(Clone, Default)]
+pub(crate) struct LeadFetches {
+    origins: Arc<Mutex<Origins>>,
+    epoch: u64,
+}
+
+impl LeadFetches {
+    pub fn origin(&self, position: u64) -> Option<Origin> {
+        self.origins.locked().get(Place { epoch: self.epoch, position })
     }
 }
 

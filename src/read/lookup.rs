@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use futures::task::AtomicWaker;
 
-use super::{Asker, Fetcher, Hit, NodeShare, PendingRead, ReadEvent};
+use super::{Asker, Fetcher, Hit, LeadFetches, NodeShare, PendingRead, ReadEvent};
 use crate::{
     Error, ErrorKind, Result,
     policy::{
@@ -53,6 +53,7 @@ pub(crate) struct Lookups {
     pub carried: Option<(CarriedReads, CarriedReads)>,
     /// For each source: not read into later epochs, since the node's ranks are bringing all of it.
     pub on_its_way: Vec<Arc<NodeShare>>,
+    pub led: LeadFetches,
     /// Has samples kept for a while even if the cache is full.
     pub awaited: bool,
     /// So many of the first samples are read before the others, and without their neighbours.
@@ -90,6 +91,7 @@ impl Lookups {
             inbox: Arc::downgrade(&self.inbox),
             carried: self.carried.as_ref().map(|(own, _)| own.clone()),
             consumer: self.consumer,
+            led: self.led.clone(),
         };
         Arc::new(Misses {
             lookup,
@@ -282,6 +284,7 @@ struct Lookup {
     inbox: Weak<Inbox>,
     carried: Option<CarriedReads>,
     consumer: Consumer,
+    led: LeadFetches,
 }
 
 impl Drop for Misses {
@@ -333,7 +336,7 @@ impl Lookup {
             // What was fetched for this epoch is no hit, however early that was. It may be
             // fetched while it is looked up.
             let is_ours = || matches!(&carried, Some((pending, true)) if pending.marks().fetched);
-            let report = if is_ours() { None } else { self.local(wanted.sample.index, hit) };
+            let report = if is_ours() { None } else { self.local(wanted, hit) };
             match (report.filter(|_| !is_ours()), carried) {
                 (Some(report), _) => local.push((wanted.id, report)),
                 (None, Some((pending, _))) => Inbox::follow(inbox, wanted.id, Ok(pending)),
@@ -344,8 +347,8 @@ impl Lookup {
         missing
     }
 
-    fn local(&self, index: u64, hit: Option<Hit<'_>>) -> Option<Update<Lookups>> {
-        let (fetcher, at) = (&self.fetcher, Duration::ZERO);
+    fn local(&self, wanted: &Wanted<PartId>, hit: Option<Hit<'_>>) -> Option<Update<Lookups>> {
+        let (fetcher, index, at) = (&self.fetcher, wanted.sample.index, Duration::ZERO);
         let left_on_disk = |size| Update::Arrived(at, size, Ok(Found { bytes: None, hit: true }));
         let in_memory = || fetcher.in_memory(index).map(|bytes| arrived(at, bytes, false));
         match self.consumer {
@@ -353,7 +356,13 @@ impl Lookup {
                 .and_then(|hit| hit.read())
                 .map(|bytes| arrived(at, bytes, true))
                 .or_else(in_memory),
-            Consumer::Sampler => fetcher.resident(index).map(left_on_disk).or_else(in_memory),
+            Consumer::Sampler => match fetcher.resident_or_passing(index) {
+                // It is left from an earlier pass, and would be gone when a worker came for it.
+                Some((_, true)) if self.led.origin(wanted.id.position).is_none() => {
+                    fetcher.local(index, Reach::Disk).map(|bytes| arrived(at, bytes, true))
+                }
+                found => found.map(|(size, _)| left_on_disk(size)).or_else(in_memory),
+            },
             Consumer::Cache => fetcher.resident(index).map(left_on_disk),
         }
     }

@@ -26,7 +26,7 @@ mod waiting;
 pub use self::hits::Hit;
 pub(crate) use self::{
     fetcher::{Fetcher, UNSIZED_BYTES},
-    lead::{LeadStatus, LeadThread},
+    lead::{LeadFetches, LeadStatus, LeadThread},
     lead_reads::{Origin, Sizing},
     local::LocalView,
     lookup::{CarriedReads, Found, Lookups},

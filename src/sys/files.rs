@@ -37,6 +37,18 @@ pub(crate) fn allocate(file: &File, bytes: Range<u64>) {
     let _ = (file, bytes);
 }
 
+/// Takes the blocks of a file's first `bytes` away, if the file system can. They then read as zeros.
+pub(crate) fn deallocate(file: &File, bytes: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fallocate(
+        file,
+        rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE,
+        0,
+        bytes,
+    );
+    let _ = (file, bytes);
+}
+
 /// Syncs a file, or the names in a folder.
 pub(crate) fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()

@@ -510,13 +510,20 @@ fn a_read_that_lands_after_a_close_is_no_warning(engine: Engine) {
 }
 
 fn a_disk_that_others_have_filled_is_a_warning_and_a_full_cache_is_none(engine: Engine) {
-    for (capacity, is_filled) in [(MIB, false), (MIB, true), (u64::MAX >> 8, true)] {
-        let place = TestFolder::new(engine);
-        let mut tier = Arc::into_inner(place.open(capacity)).unwrap();
-        let before = &mut tier.disk_before;
-        before.available += before.total * u64::from(is_filled);
+    let warns = |place: &TestFolder, capacity| {
+        let (path, engine) = (place.folder.path().to_owned(), Some(engine));
+        let tier = DiskTier::open(&Options { path, capacity, engine, ..Options::default() });
+        let mut tier = Arc::into_inner(tier.unwrap()).unwrap();
+        tier.disk_before.available += tier.disk_before.total;
         tier.warn_if_filled();
-        assert_eq!(tier.warned_of_writes.load(Ordering::Relaxed), capacity > MIB);
+        (tier.warned_of_writes.load(Ordering::Relaxed), tier.status().unwrap().capacity)
+    };
+    let place = TestFolder::new(engine);
+    let (is_warned, default) = warns(&place, None);
+    assert!(is_warned);
+    assert_eq!(warns(&place, Some(default)), (false, default));
+    for size in [MIB, u64::MAX >> 8] {
+        assert_eq!([Some(size), None].map(|given| warns(&place, given)), [(false, size); 2]);
     }
 }
 

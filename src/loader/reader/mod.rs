@@ -9,6 +9,8 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
+
 use super::{
     gathering::Gathering,
     lack::Lack,
@@ -120,6 +122,7 @@ impl EpochReader {
             lookups.leave_on_disk();
         }
         lookups.ungathered = gathering.spared(lead.drawing.ahead.max(lead.drawing.batch)) as usize;
+        lookups.led = lead.fetches.clone();
         lookups.window = Some(Quota::prepaid(room));
         lookups.on_its_way = setup.node_shares.iter().filter(|_| epoch == 0).cloned().collect();
         Ok(Self {
@@ -196,6 +199,14 @@ impl EpochReader {
         Poll::Ready(Ok(self.drawn.pop_front()))
     }
 
+    /// The payloads that have arrived of the next so many items, unless they are overtaken.
+    pub fn upcoming(&self, items: usize) -> impl Iterator<Item = (SampleId, &Bytes)> {
+        self.prefetcher.driver.upcoming(items).filter_map(|part| match &part.result {
+            Some(Ok(found)) => Some((part.sample, found.bytes.as_ref()?)),
+            _ => None,
+        })
+    }
+
     /// The consumer has been handed these. Now and then, returns the lead's time.
     pub fn handed_over(&mut self, taken: &[Taken]) -> Option<Duration> {
         let (driver, now) = (&mut self.prefetcher.driver, sys::now());
@@ -240,7 +251,8 @@ impl EpochReader {
         blocked.inspect(|&time| self.lack.add(time));
         let is_on_disk =
             |part: &Part<Lookups>| matches!(part.result, Some(Ok(Found { hit: true, .. })));
-        let origin = parts.iter().any(is_on_disk).then(|| self.lead.origin(position)).flatten();
+        let origin =
+            parts.iter().find(|it| is_on_disk(it)).and_then(|_| self.lead.fetches.origin(position));
         for part in parts {
             let (is_on_disk, pending) = (is_on_disk(&part), part.pending.as_ref());
             let is_from_group = origin == Some(Origin::Group) && is_on_disk

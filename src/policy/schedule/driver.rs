@@ -265,6 +265,11 @@ impl<P: Plan, R: Reads> Driver<P, R> {
         item.parts.iter().find(|part| part.result.is_none())
     }
 
+    /// The samples of the next so many items in the plan's order.
+    pub fn upcoming(&self, items: usize) -> impl Iterator<Item = &Part<R>> {
+        self.window.range(self.schedule.span()).take(items).flat_map(|(_, item)| &item.parts)
+    }
+
     /// The part of the window that the plan no longer needs.
     pub fn spare(&self) -> Option<Window> {
         self.schedule.spare()
