@@ -11,9 +11,10 @@ use pyo3::{
 use tailcut::{Sample, Value, internal::Lock};
 
 use crate::{
+    copies::Copies,
     process::ProcessBound,
     uninit::Uninit,
-    values::{to_dict, with_names},
+    values::{to_dict_with, with_names},
     waiting::wait,
 };
 
@@ -21,11 +22,15 @@ use crate::{
 const LARGE: usize = 1 << 18;
 
 #[pyclass(frozen, module = "tailcut._native")]
-pub struct Batches(ProcessBound<Mutex<tailcut::Batches>>);
+pub struct Batches {
+    batches: ProcessBound<Mutex<tailcut::Batches>>,
+    copies: ProcessBound<Mutex<Copies>>,
+}
 
 impl Batches {
     pub fn new(batches: tailcut::Batches) -> Self {
-        Self(ProcessBound::new(Mutex::new(batches)))
+        let (batches, copies) = (Mutex::new(batches), Mutex::default());
+        Self { batches: ProcessBound::new(batches), copies: ProcessBound::new(copies) }
     }
 }
 
@@ -38,17 +43,18 @@ impl Batches {
         sources: &Bound<'py, PyList>,
         stacked: bool,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (py, batches) = (sources.py(), self.0.get()?);
+        let (py, batches) = (sources.py(), self.batches.get()?);
         let next =
             poll_fn(|context| pin!(batches.locked().next()).poll(context).map(Option::transpose));
         let Some(batch) = wait(py, next)? else { return Ok(None) };
+        let mut copies = std::mem::take(&mut *self.copies.get()?.locked());
         let rows = stack(py, &batch)?;
         if stacked && rows.is_some() {
             return Ok(rows);
         }
         let dict = |(nth, sample): (usize, &Sample)| {
             let dict = match &rows {
-                None => to_dict(py, sample)?,
+                None => to_dict_with(py, sample, |bytes| copies.take(py, bytes))?,
                 Some(rows) => {
                     let dict = PyDict::new(py);
                     dict.set_item(intern!(py, "data"), rows.get_item(nth)?)?;
@@ -61,12 +67,16 @@ impl Batches {
             Ok(dict)
         };
         let dicts = batch.iter().enumerate().map(dict).collect::<PyResult<Vec<_>>>()?;
+        if Copies::are_worthwhile(&batch) {
+            let upcoming = py.detach(|| batches.locked().upcoming());
+            *self.copies.get()?.locked() = Copies::start(py, &upcoming);
+        }
         Ok(Some(PyList::new(py, dicts)?.into_any()))
     }
 
     /// Of the last batch.
     fn items(&self) -> PyResult<Vec<u64>> {
-        Ok(self.0.get()?.locked().items().to_vec())
+        Ok(self.batches.get()?.locked().items().to_vec())
     }
 }
 

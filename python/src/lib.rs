@@ -8,6 +8,7 @@ mod checkpoint_draft;
 mod checkpoint_exit;
 #[path = "../../src/bin/tailcut/command/mod.rs"]
 mod command;
+mod copies;
 mod dataset;
 mod errors;
 mod file;

@@ -8,13 +8,24 @@ use pyo3::{
     sync::PyOnceLock,
     types::{PyByteArray, PyBytes, PyDict},
 };
-use tailcut::{Sample, Value};
+use tailcut::{Bytes, Sample, Value};
 
 pub fn to_dict<'py>(py: Python<'py>, sample: &Sample) -> PyResult<Bound<'py, PyDict>> {
+    to_dict_with(py, sample, |bytes| PyBytes::new(py, bytes).into_any())
+}
+
+/// `copy` gives the fields that are bytes.
+pub fn to_dict_with<'py>(
+    py: Python<'py>,
+    sample: &Sample,
+    mut copy: impl FnMut(&Bytes) -> Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyDict>> {
     let dict = PyDict::new(py);
     for (name, value) in sample.values() {
-        let value =
-            native(py, value).map_err(|cause| undecodable(py, sample.key(), name, cause))?;
+        let value = match value {
+            Value::Bytes(bytes) => copy(bytes),
+            _ => native(py, value).map_err(|cause| undecodable(py, sample.key(), name, cause))?,
+        };
         match name {
             "data" => dict.set_item(intern!(py, "data"), value),
             // A table that was made from a WebDataset has such a column.

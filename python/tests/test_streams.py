@@ -6,6 +6,7 @@ import operator
 import pickle
 import signal
 import threading
+import time
 from collections import Counter
 from itertools import islice
 from operator import itemgetter
@@ -15,7 +16,9 @@ import pytest
 import tailcut
 import tailcut.torch
 import torch.distributed.checkpoint as dcp
+from loading import SHORT, indices, releasing, with_late
 from processes import COMMAND, command_json, eventually, python, run
+from store import content
 from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -213,6 +216,20 @@ def test_sources_differ_in_format_and_store_and_keep_their_transforms(folder, so
     assert mix.__getitems__([11, 0, 5]) == [mix[11], mix[0], mix[5]]
     assert (mix[-1], mix[7]) == ({"twice": 6, "__source__": "own"}, {"n": 7, "__source__": "odd"})
     assert objects.is_right(mix[2])
+
+
+@pytest.mark.parametrize("step", [0, 0.005])
+def test_large_samples_are_whole_whichever_thread_copies_them_and_in_any_order(store, step):
+    objects = store.objects(96, size=(size := 300 << 10))
+    plan = indices(tailcut.Loader(with_late(objects, [], cache_dir="other"), 4).epoch(0))
+    data = with_late(objects, plan[8:10])
+    next(tailcut.Loader(data, 4).epoch(0))
+    loader, samples = tailcut.Loader(data, 4, on_late="swap", deadline=SHORT), []
+    for batch in releasing(objects, loader.epoch(0), after=5):
+        samples += batch
+        time.sleep(step)
+    assert indices([samples]) != plan and sorted(indices([samples])) == list(range(96))
+    assert all(sample["data"] == content(sample["__index__"], size) for sample in samples)
 
 
 def test_the_loader_needs_no_pytorch_and_no_other_process(folder, sources):

@@ -35,6 +35,16 @@ impl Batches {
         &self.items
     }
 
+    /// The samples that are likely to be in the next batch, as far as they have arrived.
+    #[doc(hidden)]
+    pub fn upcoming(&self) -> Vec<Sample> {
+        let Some(Ok(Epoch { reader, setup, .. })) = &self.epoch else { return Vec::new() };
+        let payloads = reader.upcoming(setup.batch_size);
+        payloads
+            .filter_map(|(id, payload)| setup.sources.sample(id, payload.clone()).ok())
+            .collect()
+    }
+
     /// The next batch, or `None` at the end of the epoch. Cancelling this loses nothing.
     pub async fn next(&mut self) -> Option<Result<Vec<Sample>>> {
         futures::StreamExt::next(self).await
