@@ -152,6 +152,25 @@ def test_a_stateful_loader_serves_such_a_batch_too(store, steps):
     assert served + indices(stateful(data, 0, state)[1]) == plan
 
 
+@pytest.mark.parametrize("steps", [0, 3, STEPS - 1])
+def test_a_stateful_loader_that_resumes_by_its_count_serves_such_a_batch_too(store, steps):
+    objects = store.objects(COUNT)
+    plan, data = planned(objects), with_late(objects, [])
+
+    def made(state):
+        batches = BatchSampler(Sampler(data), 4, drop_last=False)
+        loader = StatefulDataLoader(data, batch_sampler=batches, collate_fn=list)
+        loader.load_state_dict(state)
+        return loader
+
+    served, state, data.transform = [], {}, interrupted_at(plan[4 * steps + 1])
+    for _ in range(2):
+        served += until_interrupted(loader := made(state))
+        state = loader.state_dict()
+    data.transform = None
+    assert served + indices(made(state)) == plan
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("first_bad", [0, 1])
 def test_a_loop_that_went_on_past_a_failed_batch_repeats_none(store, workers, first_bad):

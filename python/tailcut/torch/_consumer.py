@@ -16,6 +16,7 @@ from tailcut.torch._timing import Steps
 
 _PLAIN_BATCHERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
 _DRAWING = ("_next_index", "__init__", "_reset", "load_state_dict", "_restore_main_state")
+_COUNT = "_sampler_iter_yielded"
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Consumer:
         batcher, batches = iterator._index_sampler, getattr(iterator, "_sampler_iter", None)
         restores = callers.is_calling(callers.LOADERS, "load_state_dict", "_restore_main_state")
         by_count = isinstance(batches, islice) or (restores and not hasattr(batcher, "state_dict"))
-        self.skipped: int = iterator._sampler_iter_yielded if by_count else 0
+        self.skipped: int = getattr(iterator, _COUNT) if by_count else 0
         """The batches that it throws away, to resume or for Accelerate's ``skip_first_batches``."""
         while callers.is_a("SkipBatchSampler", batcher):
             self.skipped, batcher = self.skipped + batcher.skip_batches, batcher.batch_sampler
@@ -79,6 +80,9 @@ class Consumer:
         iterator._next_data = callers.Method(_next_data, iterator)
         if hasattr(iterator, "_dataset_fetcher"):
             iterator._dataset_fetcher.fetch = callers.Method(_fetch, iterator)
+        iterator._tailcut_count = getattr(iterator, _COUNT, 0)
+        if self.fast_forwards and not self._has_workers():
+            iterator.state_dict = callers.Method(_counted_state, iterator)
 
     @staticmethod
     def of(sampler: object) -> "Consumer | None":
@@ -265,8 +269,7 @@ def _next_data(iterator: Any) -> Any:
         iterator._tailcut_ended = True
         iterator._tailcut_steps.end()
         raise
-    iterator._tailcut_steps.get()
-    iterator._tailcut_asks.succeed()
+    _hand_over(iterator)
     return batch
 
 
@@ -275,9 +278,19 @@ def _fetch(iterator: Any, batch: Any) -> Any:
     iterator._tailcut_fetched += len(batch) if isinstance(batch, Sized) else 1
     fetched = type(fetcher).fetch(fetcher, batch)
     # The call for the first batch was under way before it could be watched.
+    _hand_over(iterator)
+    return fetched
+
+
+def _hand_over(iterator: Any) -> None:
     iterator._tailcut_steps.get()
     iterator._tailcut_asks.succeed()
-    return fetched
+    iterator._tailcut_count = getattr(iterator, _COUNT, 0)
+
+
+def _counted_state(iterator: Any) -> dict[str, Any]:
+    """A `StatefulDataLoader` counts a batch when it draws it, even if reading it then fails."""
+    return {**type(iterator).state_dict(iterator), _COUNT: iterator._tailcut_count}
 
 
 def _check_not_bypassed(dataset: Any) -> None:
