@@ -63,14 +63,17 @@ impl Extended {
 /// Whether `head` starts with a header whose checksum agrees.
 pub(super) fn is_header(head: &[u8]) -> bool {
     let Some(block) = head.get(..BLOCK) else { return false };
-    // The checksum's own field counts as spaces. Some old writers summed signed bytes.
-    let sum_as = |signed: bool| {
-        let value = |&byte: &u8| if signed { i32::from(byte as i8) } else { i32::from(byte) };
-        let sum = |bytes: &[u8]| bytes.iter().map(value).sum::<i32>();
-        sum(&block[..148]) + sum(b"        ") + sum(&block[156..])
-    };
-    let listed = Header::from_byte_slice(block).cksum();
-    listed.is_ok_and(|sum| sum as i32 == sum_as(false) || sum as i32 == sum_as(true))
+    let Ok(listed) = Header::from_byte_slice(block).cksum() else { return false };
+    let unsigned = checksum(block, |byte| byte);
+    // Some old writers summed signed bytes.
+    listed as i32 == unsigned || listed as i32 == unsigned - 256 * checksum(block, |byte| byte >> 7)
+}
+
+/// The sum of a `value` of each byte, where the checksum's own field counts as spaces.
+fn checksum(block: &[u8], value: impl Fn(u8) -> u8) -> i32 {
+    // Half a block sums within 16 bits, of which a processor adds twice as many at a time.
+    let sum = |bytes: &[u8]| i32::from(bytes.iter().map(|&it| u16::from(value(it))).sum::<u16>());
+    block.chunks(BLOCK / 2).map(sum).sum::<i32>() - sum(&block[148..156]) + sum(b"        ")
 }
 
 pub(super) fn padding(size: u64) -> u64 {
@@ -139,4 +142,21 @@ pub(super) fn finish(input: &mut Input) -> Result<()> {
         limits::PADDING.check(input.at() - mark.offset, mark)?;
     }
     if padding(input.at()) == 0 { Ok(()) } else { Err(cut_short(input.place())) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_may_be_summed_as_signed_or_unsigned_bytes() {
+        let with_sum = |sum: i32| {
+            let mut block = [0xff; BLOCK];
+            block[..100].fill(b'a');
+            block[148..156].copy_from_slice(format!("{sum:06o}\0 ").as_bytes());
+            is_header(&block)
+        };
+        let ascii = 100 * i32::from(b'a') + 8 * i32::from(b' ');
+        assert_eq!([ascii + 404 * 255, ascii - 404, ascii].map(with_sum), [true, true, false]);
+    }
 }
