@@ -13,6 +13,7 @@ mod dataset;
 mod errors;
 mod file;
 mod hits;
+mod indices;
 mod loader;
 mod mix;
 mod nest;
@@ -41,7 +42,8 @@ mod _native {
         dataset::Dataset,
         errors::Error,
         file::File,
-        loader::{Indices, Loader},
+        indices::Indices,
+        loader::Loader,
         mix::Mix,
     };
 

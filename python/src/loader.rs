@@ -2,12 +2,7 @@
 //!
 //! No holder of the locks here ever takes the GIL, so they cannot deadlock with it.
 
-use std::{
-    future::poll_fn,
-    path::PathBuf,
-    sync::Mutex,
-    task::{Poll, ready},
-};
+use std::{path::PathBuf, sync::Mutex};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes};
 use tailcut::{
@@ -19,6 +14,7 @@ use crate::{
     batches::Batches,
     dataset::{Dataset, warm_report},
     errors::exception,
+    indices::Indices,
     mix::Mix,
     nest::Nested,
     options::{Given, ON_ERROR, ON_LATE, Options, PARTITION, SHUFFLE, duration, unpack},
@@ -189,40 +185,6 @@ impl Loader {
         let (loader, order) = (self.loader.get()?, order.map(unpack));
         let drawing = drawing.map(|(batch, ahead)| internal::Drawing { batch, ahead });
         let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip, drawing));
-        Ok(Indices(ProcessBound::new(Mutex::new(indices.map_err(exception)?))))
-    }
-}
-
-#[pyclass(frozen, module = "tailcut._native")]
-pub struct Indices(ProcessBound<Mutex<internal::Indices>>);
-
-#[pymethods]
-impl Indices {
-    /// The next `count` items, and fewer only at the end.
-    fn take(&self, py: Python<'_>, count: usize) -> PyResult<Vec<u64>> {
-        let (indices, mut taken) = (self.0.get()?, Vec::new());
-        let take = poll_fn(|context| {
-            let mut indices = indices.locked();
-            while taken.len() < count
-                && let Some(item) = ready!(indices.poll_next(context))?
-            {
-                taken.push(item);
-            }
-            Poll::Ready(Ok(()))
-        });
-        wait(py, take).map(|()| taken)
-    }
-
-    /// The state after `consumed` of the items yielded, and whether that ends the epoch.
-    fn state(&self, consumed: u64) -> PyResult<(String, bool)> {
-        let (state, finished) = self.0.get()?.locked().state_at(consumed).map_err(exception)?;
-        Ok((state.to_json(), finished))
-    }
-
-    /// Cancels the reads ahead. States can still be asked for.
-    fn stop(&self) {
-        if let Ok(indices) = self.0.get() {
-            indices.locked().stop();
-        }
+        indices.map(Indices::new).map_err(exception)
     }
 }

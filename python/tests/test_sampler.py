@@ -1,7 +1,9 @@
 """The sampler under a stock DataLoader."""
 
 import json
+import multiprocessing
 import pickle
+import threading
 from itertools import accumulate, islice
 
 import pytest
@@ -118,6 +120,39 @@ def test_evaluation_counts_each_sample_once(store):
         sampler = Sampler(data, 4, rank, shuffle=False, eval=True, deadline=SHORT, max_replace=1)
         assert indices(loader_of(data, sampler)) == list(range(rank, 10, 4))
         assert len(sampler) == sampler.stats()["samples"] == len(range(rank, 10, 4))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_first_batches_do_not_wait_for_those_that_are_drawn_ahead(store, steps, persistent):
+    objects = store.objects(62)
+    plan = planned(objects)
+    data = with_late(objects, plan[4 * steps :])
+    sampler = Sampler(data, deadline="1h", epochs=1)
+    loader = loader_of(data, sampler, workers=2, persistent_workers=persistent)
+    assert indices(islice(loader, steps)) == plan[: 4 * steps]
+    state, resumed = sampler.state_dict(), Sampler(data, deadline="1h")
+    assert indices(releasing(objects, loader, after=steps)) == plan
+    resumed.load_state_dict(state)
+    assert indices(loader_of(data, resumed)) == plan[4 * steps :]
+
+
+def test_workers_begin_on_what_arrives_while_the_first_batch_is_being_made(store):
+    objects = store.objects(40)
+    plan, second_began = planned(objects), multiprocessing.Event()
+    data = with_late(objects, plan[4:])
+
+    def transform(sample):
+        if sample["__index__"] == plan[0]:
+            assert second_began.wait(60)
+        elif sample["__index__"] == plan[4]:
+            second_began.set()
+        return sample
+
+    data.transform = transform
+    batches = iter(loader_of(data, Sampler(data, deadline="1h"), workers=2))
+    threading.Timer(0.1, objects.release).start()
+    assert indices(batches) == plan
 
 
 @pytest.mark.parametrize("workers", [0, 2])

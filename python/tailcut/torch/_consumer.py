@@ -11,6 +11,7 @@ from tailcut._dataset import Dataset
 from tailcut._unwrap import reads_whole_samples
 from tailcut.torch import _callers as callers
 from tailcut.torch._order import DrawnBatches
+from tailcut.torch._priming import Priming
 from tailcut.torch._state import State
 from tailcut.torch._timing import Steps
 
@@ -88,6 +89,11 @@ class Consumer:
     def of(sampler: object) -> "Consumer | None":
         iterator = callers.instance("_BaseDataLoaderIter", callers.LOADERS, *_DRAWING)
         return None if iterator is None else Consumer(iterator, sampler)
+
+    def prime(self, indices: _native.Indices) -> None:
+        """Has the loader hand its first batch over as soon as that one has arrived."""
+        if self.batch_size is not None and Priming.suits(iterator := self._iterator()):
+            Priming(iterator, indices, self.batch_size)
 
     def batches(self) -> int:
         """Those that the loader has handed over in this pass."""
@@ -263,6 +269,8 @@ def is_unordered() -> bool:
 def _next_data(iterator: Any) -> Any:
     iterator._tailcut_steps.ask()
     iterator._tailcut_asks.begin(getattr(iterator, "_rcvd_idx", None))
+    if (priming := getattr(iterator, "_tailcut_priming", None)) is not None:
+        priming.wait_for_a_batch(iterator)
     try:
         batch = type(iterator)._next_data(iterator)
     except StopIteration:

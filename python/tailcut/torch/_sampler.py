@@ -230,8 +230,10 @@ class Sampler(ResumableSampler, Serving):
         running.last = Pass(self.epoch, indices, consumer)
         if order is not None and self._in_batches:
             running.last.batches = DrawnBatches(order)
-        if consumer is not None and not (self._is_timed_by_the_script or running.settings.eval):
-            consumer.steps.enter_in(running.loader)
+        if consumer is not None:
+            consumer.prime(indices)
+            if not (self._is_timed_by_the_script or running.settings.eval):
+                consumer.steps.enter_in(running.loader)
         self._loaded, self._pass_awaited = [], False
         self._gatherer.forget()
         return running.last, check
