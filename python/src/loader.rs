@@ -180,10 +180,10 @@ impl Loader {
         order: Option<PyBackedBytes>,
         resume: bool,
         skip: u64,
-        drawing: Option<(u64, u64)>,
+        drawing: Option<(u64, u64, u64)>,
     ) -> PyResult<Indices> {
         let (loader, order) = (self.loader.get()?, order.map(unpack));
-        let drawing = drawing.map(|(batch, ahead)| internal::Drawing { batch, ahead });
+        let drawing = drawing.map(|(batch, ahead, first)| internal::Drawing { batch, ahead, first });
         let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip, drawing));
         indices.map(Indices::new).map_err(exception)
     }

@@ -167,7 +167,7 @@ class Loader:
         order: bytes | None,
         resume: bool,
         skip: int,
-        drawing: tuple[int, int] | None,
+        drawing: tuple[int, int, int] | None,
     ) -> Indices: ...
 
 @final

@@ -109,15 +109,13 @@ impl Epoch {
             on_late == OnLate::Wait && plan.1.is_none() && (!is_resumed || record.state.exact);
 
         let batch = setup.batch_size as u64;
-        let drawing = drawing.unwrap_or(Drawing {
-            batch,
-            ahead: if consumer == Consumer::Sampler { batch } else { 0 },
-        });
+        let ahead = if consumer == Consumer::Sampler { batch } else { 0 };
+        let drawing = drawing.unwrap_or(Drawing { batch, ahead, first: batch });
         let lanes = setup.stream.lanes().filter(|_| plan.0.order.is_a_stream());
         if record.generation == 0 {
             let (sources, is_shuffled) = (&setup.sources, setup.run.shuffle == Shuffle::Full);
             sources.fetchers.iter().for_each(|fetcher| fetcher.store.be_patient());
-            let drawn = [drawing.batch, drawing.ahead].map(|items| items * members);
+            let drawn = [drawing.batch, drawing.first].map(|items| items * members);
             let first = stepping.first_batch(sources, (drawn, ranks), is_shuffled);
             sources.limiters().iter().for_each(|it| it.update(|limiter| limiter.start_with(first)));
             lanes.inspect(|&lanes| stepping.warn_of_scraps(lanes, ranks));

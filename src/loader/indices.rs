@@ -73,7 +73,7 @@ impl Indices {
                 taken
             }
         };
-        let Drawing { batch, ahead } = epoch.reader.lead.drawing;
+        let Drawing { batch, ahead, .. } = epoch.reader.lead.drawing;
         let is_last = self.before.served() + self.turns.len() as u64 + 1 >= self.len;
         // A loader with no workers draws nothing ahead, and a claim does not hold up its own process.
         let (fetchers, may_go_on) = (&setup.sources.fetchers, ahead > batch && !is_last);

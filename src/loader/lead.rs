@@ -25,6 +25,8 @@ pub struct Drawing {
     pub batch: u64,
     /// How many it has taken that the training has yet to get, as a data loader's workers have.
     pub ahead: u64,
+    /// How many are to be read together at the start.
+    pub first: u64,
 }
 
 /// The lead of one epoch, which goes on into the next if that is the one foreseen.

@@ -68,8 +68,10 @@ class Consumer:
         self.in_order: bool = getattr(iterator, "_in_order", True)
         self.batch_size = batch_size(batcher, sampler) if self.in_order else None
         """None unless the batches that come out are equal runs of the sampler's order."""
-        self.drawing = _drawing(loader, None if batcher is sampler else batcher)
-        """Samples in a batch, and how many it draws before the training gets them."""
+        self._is_primable = self.batch_size is not None and Priming.suits(iterator)
+        size, ahead = _drawing(loader, None if batcher is sampler else batcher)
+        self.drawing = size, ahead, min(ahead, 2 * size) if self._is_primable else ahead
+        """Samples in a batch, that it draws ahead of the training, and that it needs at once."""
         saves_the_sampler = batcher is sampler or hasattr(batches, "state_dict")
         saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
         self.fast_forwards = hasattr(iterator, "state_dict") and not (
@@ -92,8 +94,8 @@ class Consumer:
 
     def prime(self, indices: _native.Indices) -> None:
         """Has the loader hand its first batch over as soon as that one has arrived."""
-        if self.batch_size is not None and Priming.suits(iterator := self._iterator()):
-            Priming(iterator, indices, self.batch_size)
+        if self._is_primable:
+            Priming(self._iterator(), indices, self.batch_size or 1)
 
     def batches(self) -> int:
         """Those that the loader has handed over in this pass."""
