@@ -299,7 +299,7 @@ impl Owner {
                 0 => Some(Vec::new()),
                 short => eviction::choose(&self.holdings(), short, purpose, claimed),
             };
-            if victims.is_some_and(|victims| self.evict(victims)) {
+            if victims.is_some_and(|victims| self.evict_lazily(victims, capacity / UNFREED_SHARE)) {
                 let capacity = self.capacity();
                 let free = capacity.saturating_sub(self.committed(capacity) + BLOCK);
                 return Some((free / BLOCK * BLOCK).clamp(bytes, preferred));
@@ -349,6 +349,11 @@ impl Owner {
 
     /// False if a bundle among them would not go.
     fn evict(&mut self, victims: Vec<Victim>) -> bool {
+        self.evict_lazily(victims, 0)
+    }
+
+    /// The same while workers may wait for the next write. So many bytes of windows are freed later.
+    fn evict_lazily(&mut self, victims: Vec<Victim>, backlog: u64) -> bool {
         let (mut all, mut lost) = (true, BTreeMap::<Option<u64>, u64>::new());
         for victim in victims {
             let (dataset, bytes) = match victim {
@@ -356,7 +361,8 @@ impl Owner {
                     // A window is recycled all the time, which is no loss.
                     let header = self.files.get(&name).and_then(DataFile::segment);
                     let is_a_loss = header.is_some_and(|it| it.purpose != Purpose::Window);
-                    (Some(name.dataset), self.remove(name) * u64::from(is_a_loss))
+                    let bytes = self.remove_lazily(name, if is_a_loss { 0 } else { backlog });
+                    (Some(name.dataset), bytes * u64::from(is_a_loss))
                 }
                 Victim::Bundle(id) => {
                     let (bytes, went) = (self.bundles.bytes_of(&id), self.bundles.evict(&id));
@@ -442,6 +448,10 @@ impl Owner {
 
     /// Deletes a file, and returns the bytes freed.
     pub fn remove(&mut self, name: Name) -> u64 {
+        self.remove_lazily(name, 0)
+    }
+
+    fn remove_lazily(&mut self, name: Name, backlog: u64) -> u64 {
         let Some(removed) = self.files.remove(&name) else { return 0 };
         let path = self.folder.file(name);
         let file = private().open(&path);
@@ -454,9 +464,6 @@ impl Owner {
                 if header.purpose == Purpose::Value {
                     self.forget_values(name, &file);
                 }
-                // A window is recycled while readers wait for what is written next.
-                let is_recycled = header.purpose == Purpose::Window;
-                let backlog = if is_recycled { self.capacity() / UNFREED_SHARE } else { 0 };
                 self.reaper.free(file, removed.bytes, backlog);
             }
             (Details::Table(header, _), _) => _ = self.catalogue.remove(Key::Table(header.id)),
