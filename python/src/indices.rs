@@ -57,8 +57,12 @@ impl Indices {
     /// Whether `take` would return at once.
     fn is_ready(&self, py: Python<'_>, count: usize) -> PyResult<bool> {
         let pass = self.0.get()?;
-        let poll = || pass.locked().poll_batch(&mut Context::from_waker(Waker::noop()), count);
-        Ok(py.detach(poll).is_ready())
+        Ok(py.detach(|| {
+            let mut pass = pass.locked();
+            let batch = pass.poll_batch(&mut Context::from_waker(Waker::noop()), count);
+            pass.indices.stop_waiting();
+            batch.is_ready()
+        }))
     }
 
     /// The state after `consumed` of the items yielded, and whether that ends the epoch.

@@ -183,7 +183,8 @@ impl Loader {
         drawing: Option<(u64, u64, u64)>,
     ) -> PyResult<Indices> {
         let (loader, order) = (self.loader.get()?, order.map(unpack));
-        let drawing = drawing.map(|(batch, ahead, first)| internal::Drawing { batch, ahead, first });
+        let drawing =
+            drawing.map(|(batch, ahead, first)| internal::Drawing { batch, ahead, first });
         let indices = py.detach(|| loader.locked().indices(epoch, order, resume, skip, drawing));
         indices.map(Indices::new).map_err(exception)
     }

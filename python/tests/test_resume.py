@@ -142,6 +142,19 @@ def test_a_batch_whose_reading_was_interrupted_is_served_after_a_resume(store, s
     assert served + indices(loader_of(data, sampler)) == plan
 
 
+def test_an_interrupted_short_batch_that_was_all_of_its_pass_is_served_too(store):
+    objects = store.objects(COUNT)
+    plan, data = planned(objects), with_late(objects, [])
+    served, state, data.transform = [], Sampler(data).state_dict(), interrupted_at(plan[-1])
+    for _ in range(2):
+        (sampler := Sampler(data)).load_state_dict(state)
+        served += until_interrupted(loader_of(data, sampler))
+        state = saved(sampler.state_dict())
+    sampler, data.transform = Sampler(data), None
+    sampler.load_state_dict(state)
+    assert served + indices(loader_of(data, sampler)) == plan
+
+
 @pytest.mark.parametrize("steps", [0, 3, STEPS - 1])
 def test_a_stateful_loader_serves_such_a_batch_too(store, steps):
     objects = store.objects(COUNT)

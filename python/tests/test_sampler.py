@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import pickle
 import threading
+import time
 from itertools import accumulate, islice
 
 import pytest
@@ -135,6 +136,21 @@ def test_the_first_batches_do_not_wait_for_those_that_are_drawn_ahead(store, ste
     assert indices(releasing(objects, loader, after=steps)) == plan
     resumed.load_state_dict(state)
     assert indices(loader_of(data, resumed)) == plan[4 * steps :]
+
+
+def test_a_long_first_step_is_no_wait_for_the_store(store):
+    objects = store.objects(40)
+    absent = tailcut.Dataset(f"{objects.url}-absent", keys=list(map(key_of, range(40))))
+    plan = list(Sampler(tailcut.Mix({"slow": absent})))
+    mix = tailcut.Mix({"slow": (data := with_late(objects, plan[4:]))})
+    sampler = Sampler(mix, on_late="swap", deadline="1h")
+    batches = iter(loader_of(mix, sampler, workers=2))
+    served = indices([next(batches)])
+    objects.release()
+    wait_until_resident(data, 40)
+    time.sleep(1.5)
+    assert served + indices(batches) == plan
+    assert sampler.stats()["sources"]["slow"]["wait_seconds"] < 1.5
 
 
 def test_workers_begin_on_what_arrives_while_the_first_batch_is_being_made(store):

@@ -97,6 +97,11 @@ impl Indices {
         Poll::Ready(Ok(Some(taken.item)))
     }
 
+    /// After `poll_next` had nothing: the time until the next call is not spent waiting.
+    pub fn stop_waiting(&mut self) {
+        self.epoch.iter_mut().for_each(|epoch| epoch.reader.stop_waiting());
+    }
+
     /// Cancels the reads ahead, and yields nothing more.
     pub fn stop(&mut self) {
         (self.epoch, self.hand_over, self.last_of_batch) = Default::default();

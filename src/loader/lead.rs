@@ -25,7 +25,7 @@ pub struct Drawing {
     pub batch: u64,
     /// How many it has taken that the training has yet to get, as a data loader's workers have.
     pub ahead: u64,
-    /// How many are to be read together at the start.
+    /// How many of those are read in the first round of requests.
     pub first: u64,
 }
 

@@ -10,8 +10,8 @@ from tailcut import _native
 from tailcut._dataset import Dataset
 from tailcut._unwrap import reads_whole_samples
 from tailcut.torch import _callers as callers
+from tailcut.torch._deferred_draws import DeferredDraws
 from tailcut.torch._order import DrawnBatches
-from tailcut.torch._priming import Priming
 from tailcut.torch._state import State
 from tailcut.torch._timing import Steps
 
@@ -68,10 +68,10 @@ class Consumer:
         self.in_order: bool = getattr(iterator, "_in_order", True)
         self.batch_size = batch_size(batcher, sampler) if self.in_order else None
         """None unless the batches that come out are equal runs of the sampler's order."""
-        self._is_primable = self.batch_size is not None and Priming.suits(iterator)
+        self._defers = self.batch_size is not None and DeferredDraws.suits(iterator)
         size, ahead = _drawing(loader, None if batcher is sampler else batcher)
-        self.drawing = size, ahead, min(ahead, 2 * size) if self._is_primable else ahead
-        """Samples in a batch, that it draws ahead of the training, and that it needs at once."""
+        self.drawing = size, ahead, min(ahead, 2 * size) if self._defers else ahead
+        """Samples in a batch, drawn ahead of the training, and in the first round of requests."""
         saves_the_sampler = batcher is sampler or hasattr(batches, "state_dict")
         saves_each_step = (getattr(iterator, "_snapshot_interval", None) or 1) == 1
         self.fast_forwards = hasattr(iterator, "state_dict") and not (
@@ -92,10 +92,10 @@ class Consumer:
         iterator = callers.instance("_BaseDataLoaderIter", callers.LOADERS, *_DRAWING)
         return None if iterator is None else Consumer(iterator, sampler)
 
-    def prime(self, indices: _native.Indices) -> None:
+    def defer_draws(self, indices: _native.Indices) -> None:
         """Has the loader hand its first batch over as soon as that one has arrived."""
-        if self._is_primable:
-            Priming(self._iterator(), indices, self.batch_size or 1)
+        if self._defers:
+            DeferredDraws(self._iterator(), indices, self.batch_size or 1)
 
     def batches(self) -> int:
         """Those that the loader has handed over in this pass."""
@@ -110,7 +110,7 @@ class Consumer:
 
     def has_ended(self, exhausted: bool) -> bool:
         """Whether the loader has told its loop that no batch is left."""
-        unwatched = self._began_in_an_ask() and self.batches() == 0
+        unwatched = self._began_in_an_ask() and self._fields["_tailcut_fetched"] == 0
         return bool(self._fields["_tailcut_ended"]) or (unwatched and exhausted)
 
     def consumed(self, drawn: int, exhausted: bool, unused: int = 0) -> int | None:
@@ -271,8 +271,8 @@ def is_unordered() -> bool:
 def _next_data(iterator: Any) -> Any:
     iterator._tailcut_steps.ask()
     iterator._tailcut_asks.begin(getattr(iterator, "_rcvd_idx", None))
-    if (priming := getattr(iterator, "_tailcut_priming", None)) is not None:
-        priming.wait_for_a_batch(iterator)
+    if (deferred := getattr(iterator, "_tailcut_deferred", None)) is not None:
+        deferred.wait_for_a_batch(iterator)
     try:
         batch = type(iterator)._next_data(iterator)
     except StopIteration:

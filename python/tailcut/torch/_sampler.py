@@ -231,7 +231,7 @@ class Sampler(ResumableSampler, Serving):
         if order is not None and self._in_batches:
             running.last.batches = DrawnBatches(order)
         if consumer is not None:
-            consumer.prime(indices)
+            consumer.defer_draws(indices)
             if not (self._is_timed_by_the_script or running.settings.eval):
                 consumer.steps.enter_in(running.loader)
         self._loaded, self._pass_awaited = [], False

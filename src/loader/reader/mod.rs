@@ -199,6 +199,11 @@ impl EpochReader {
         Poll::Ready(Ok(self.drawn.pop_front()))
     }
 
+    /// The consumer does something else until it asks again.
+    pub fn stop_waiting(&mut self) {
+        (self.blocked_at, self.waiting) = (None, None);
+    }
+
     /// The payloads that have arrived of the next so many items, unless they are overtaken.
     pub fn upcoming(&self, items: usize) -> impl Iterator<Item = (SampleId, &Bytes)> {
         self.prefetcher.driver.upcoming(items).filter_map(|part| match &part.result {

@@ -1,8 +1,8 @@
 """Lets a `DataLoader` hand its first batch over before the later ones have arrived.
 
 It draws `prefetch_factor` batches for each worker, and one more, before the training gets any. The
-sampler would have that wait for all their samples. So early in a pass, a draw that would wait is
-put off while the workers have other batches.
+sampler would have that wait for all their samples. So a draw that would wait is put off while the
+workers have other batches, from the start of a pass until the sampler has caught up.
 """
 
 import time
@@ -15,13 +15,13 @@ from tailcut.torch import _callers as callers
 _PAUSE = 0.001
 
 
-class Priming:
+class DeferredDraws:
     """For one pass of a stock loader with workers, whose batches have `size` indices."""
 
     def __init__(self, iterator: Any, indices: _native.Indices, size: int) -> None:
         self._indices, self._size, self._put_off = indices, size, 0
         self._batches: int = iterator._num_workers * iterator._prefetch_factor
-        iterator._tailcut_priming = self
+        iterator._tailcut_deferred = self
         iterator._try_put_index = callers.Method(_draw, iterator)
 
     @staticmethod
@@ -30,9 +30,9 @@ class Priming:
         return type(iterator).__name__ == "_MultiProcessingDataLoaderIter"
 
     def draw(self, iterator: Any) -> None:
-        is_primed = self._put_off == 0 and iterator._rcvd_idx > self._batches
+        has_caught_up = self._put_off == 0 and iterator._rcvd_idx > self._batches
         # Persistent workers begin their next pass with this call.
-        if is_primed or iterator._send_idx == 0:
+        if has_caught_up or iterator._send_idx == 0:
             self._put_off = 0
             type(iterator)._try_put_index(iterator)
         else:
@@ -40,7 +40,7 @@ class Priming:
             self._catch_up(iterator, must_draw=False)
 
     def wait_for_a_batch(self, iterator: Any) -> None:
-        """Gives the workers what arrives meanwhile, or they would begin on it a batch too late."""
+        """Gives the workers what has arrived during the step, and what arrives meanwhile."""
         self._catch_up(iterator, must_draw=iterator._rcvd_idx == iterator._send_idx)
         while self._put_off and not _has_a_batch(iterator):
             time.sleep(_PAUSE)
@@ -53,7 +53,7 @@ class Priming:
 
 
 def _draw(iterator: Any) -> None:
-    iterator._tailcut_priming.draw(iterator)
+    iterator._tailcut_deferred.draw(iterator)
 
 
 def _has_a_batch(iterator: Any) -> bool:
