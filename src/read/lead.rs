@@ -9,7 +9,8 @@ use std::{
 
 use super::{
     Fetcher,
-    lead_reads::{DiskReads, Origin, Origins, Plans, Sizing},
+    lead_reads::{DiskReads, Plans, Sizing},
+    origins::{LeadFetches, Origins},
 };
 use crate::{
     disk::{LeadSlot, UNUSED_AFTER},
@@ -126,19 +127,6 @@ impl<P: Plan + 'static> LeadThread<P> {
 
     pub fn fetches(&self, epoch: u64) -> LeadFetches {
         LeadFetches { origins: self.origins.clone(), epoch }
-    }
-}
-
-/// What a lead has fetched for one epoch, and holds on the disk until the consumer has passed it.
-#[derive(Clone, Default)]
-pub(crate) struct LeadFetches {
-    origins: Arc<Mutex<Origins>>,
-    epoch: u64,
-}
-
-impl LeadFetches {
-    pub fn origin(&self, position: u64) -> Option<Origin> {
-        self.origins.locked().get(Place { epoch: self.epoch, position })
     }
 }
 

@@ -13,6 +13,7 @@ mod lookup;
 mod memory_cache;
 mod missing;
 mod node_share;
+mod origins;
 mod pending;
 mod precedence;
 mod prefetcher;
@@ -26,12 +27,13 @@ mod waiting;
 pub use self::hits::Hit;
 pub(crate) use self::{
     fetcher::{Fetcher, UNSIZED_BYTES},
-    lead::{LeadFetches, LeadStatus, LeadThread},
-    lead_reads::{Origin, Sizing},
+    lead::{LeadStatus, LeadThread},
+    lead_reads::Sizing,
     local::LocalView,
     lookup::{CarriedReads, Found, Lookups},
     memory_cache::MemoryCache,
     node_share::NodeShare,
+    origins::{LeadFetches, Origin},
     pending::{PendingRead, ReadEvent},
     precedence::Precedence,
     prefetcher::Prefetcher,
