@@ -2,10 +2,14 @@
 
 import json
 import multiprocessing
+import os
 import pickle
+import resource
+import tempfile
 import threading
 import time
 from itertools import accumulate, islice
+from pathlib import Path
 
 import pytest
 import tailcut
@@ -197,6 +201,24 @@ def test_what_the_last_pass_handed_over_is_not_gone_when_a_worker_comes_for_it(s
     for _ in range(2):
         reads = list(DataLoader(data, 8, sampler=sampler, num_workers=1, collate_fn=own_reads))
     assert reads[-1] == reads[-20]
+
+
+def test_the_disk_starts_on_the_hits_that_workers_will_read(store):
+    def bytes_read():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
+
+    objects = store.objects(200, size=64 << 10)
+    # The usual folder is in memory.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
+        data = tailcut.Dataset(objects.url, cache)
+        data.__getitems__(range(200))
+        for segment in Path(cache).glob("data/*.segment"):
+            with segment.open() as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before, drawn = bytes_read(), iter(Sampler(data, lookahead=0))
+        next(drawn)
+        eventually(lambda: bytes_read() - before > 150 * (64 << 10))
 
 
 def test_without_a_disk_cache_workers_are_fed_through_memory(store, start, cache_dir):

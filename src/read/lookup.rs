@@ -323,7 +323,8 @@ impl Lookup {
             .view()
             .iter()
             .for_each(|view| view.restore(run.iter().map(|it| it.sample.index)));
-        let to_read = run.iter().filter(|_| self.consumer == Consumer::Batches);
+        // For a sampler, this has the disk start on what its workers will read.
+        let to_read = run.iter().filter(|_| self.consumer != Consumer::Cache);
         let mut hits = fetcher
             .hits(&to_read.map(|it| it.sample.index).collect::<Vec<_>>(), Reach::Disk)
             .into_iter();
