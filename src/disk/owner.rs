@@ -352,7 +352,7 @@ impl Owner {
         self.evict_lazily(victims, 0)
     }
 
-    /// The same while workers may wait for the next write. So many bytes of windows are freed later.
+    /// The same while workers may wait for the next write. So many bytes are freed later.
     fn evict_lazily(&mut self, victims: Vec<Victim>, backlog: u64) -> bool {
         let (mut all, mut lost) = (true, BTreeMap::<Option<u64>, u64>::new());
         for victim in victims {
@@ -361,7 +361,7 @@ impl Owner {
                     // A window is recycled all the time, which is no loss.
                     let header = self.files.get(&name).and_then(DataFile::segment);
                     let is_a_loss = header.is_some_and(|it| it.purpose != Purpose::Window);
-                    let bytes = self.remove_lazily(name, if is_a_loss { 0 } else { backlog });
+                    let bytes = self.remove_lazily(name, backlog);
                     (Some(name.dataset), bytes * u64::from(is_a_loss))
                 }
                 Victim::Bundle(id) => {
@@ -422,9 +422,19 @@ impl Owner {
             return Ok(());
         }
         let file = private().open(self.folder.file(name))?;
-        let len = segment::HEADER as u64 + notes.iter().map(Note::span).sum::<u64>();
+        let used = segment::HEADER as u64 + notes.iter().map(Note::span).sum::<u64>();
         let sealed = segment::Header { records: notes.len() as u32, ..*header };
-        file.set_len(len.min(file.metadata()?.len()))?;
+        let size = file.metadata()?.len();
+        // A cut waits for pages that the kernel is writing, and a full window soon goes anyway.
+        let len = if header.purpose == Purpose::Window && (size / 2..size).contains(&used) {
+            // Its writer may have begun another record.
+            let end = (size - used).min(segment::RECORD_HEADER as u64) as usize;
+            file.write_all_at(&[0; segment::RECORD_HEADER][..end], used)?;
+            size
+        } else {
+            file.set_len(used.min(size))?;
+            used
+        };
         file.write_all_at(&sealed.encode(), 0)?;
         (*header, *bytes, *written) = (sealed, charge(len), SystemTime::now());
         Ok(())

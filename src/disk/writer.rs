@@ -48,6 +48,8 @@ pub(super) struct Segment {
     size: u64,
     used: u64,
     allocated: u64,
+    /// The span of its largest record.
+    largest: u64,
     notes: Vec<Note>,
     hidden: Option<Hidden>,
     /// The last of the `used` bytes, which are yet to be written.
@@ -62,6 +64,13 @@ struct Hidden {
 }
 
 impl Segment {
+    fn new(file: File, name: Name, size: u64, purpose: Purpose) -> Self {
+        let (used, (largest, notes, hidden, unwritten)) = (HEADER as u64, Default::default());
+        // Most of a window is deleted before it needs blocks, and freeing them waits for the disk.
+        let allocated = if purpose == Purpose::Window { size } else { 0 };
+        Self { file, name, size, used, allocated, largest, notes, hidden, unwritten }
+    }
+
     fn has_room(&self, span: u64) -> bool {
         self.used + span <= self.size && self.notes.len() < MAX_RECORDS
     }
@@ -70,8 +79,12 @@ impl Segment {
     fn append(&mut self, identity: &Identity, payload: &[u8], hide: bool) -> io::Result<()> {
         let (nth, offset) = (self.notes.len(), self.used);
         let end = offset + (RECORD_HEADER + payload.len()) as u64;
+        self.largest = self.largest.max(end - offset);
         if end > self.allocated {
-            self.allocated = self.size.min(end + ALLOCATED_AHEAD);
+            // Not for the end that no record may fit. Sealing would free those blocks again, which
+            // waits for a busy disk while every writer waits for the owner.
+            let filled = self.size.saturating_sub(self.largest);
+            self.allocated = filled.clamp(end, end + ALLOCATED_AHEAD);
             allocate(&self.file, offset..self.allocated);
         }
         let hide_if_first = |hidden: &mut Option<Hidden>, bytes: &mut [u8]| {
@@ -255,22 +268,8 @@ impl SegmentWriter {
                 Reply::Full => return Err(Refusal::Full),
                 other => return Err(Refusal::Broken(other.into_error())),
             };
-            let (used, (notes, hidden, unwritten)) = (HEADER as u64, Default::default());
-            // Most of a window is deleted before it needs blocks, and freeing them waits for the disk.
-            let allocated = if purpose == Purpose::Window { size } else { 0 };
             match open_granted(&self.owner.folder, name, size) {
-                Ok(file) => {
-                    return Ok(Segment {
-                        file,
-                        name,
-                        size,
-                        used,
-                        allocated,
-                        notes,
-                        hidden,
-                        unwritten,
-                    });
-                }
+                Ok(file) => return Ok(Segment::new(file, name, size, purpose)),
                 Err(error) => failure = error,
             }
         }
@@ -298,4 +297,33 @@ pub(super) fn open_granted(folder: &Folder, name: Name, size: u64) -> io::Result
         return Err(io::Error::other("a new file was taken back"));
     }
     Ok(file)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn sealing_a_full_segment_frees_no_blocks() {
+        const SIZE: u64 = 4 << 20;
+        let identity = Identity::new(&Identity::realm("store", None), b"key", "");
+        for lengths in [&[3 << 20][..], &[110 << 10], &[700 << 10, 10, 90 << 10]] {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(SIZE).unwrap();
+            let mut segment = Segment::new(file, Name::segment(1, 1), SIZE, Purpose::Sample);
+            for &length in lengths.iter().cycle() {
+                if !segment.has_room((RECORD_HEADER + length) as u64) {
+                    break;
+                }
+                segment.append(&identity, &vec![1; length], false).unwrap();
+            }
+            let blocks = || segment.file.metadata().unwrap().blocks();
+            let before = blocks();
+            segment.file.set_len(segment.used).unwrap();
+            assert!(segment.used + 4096 < SIZE);
+            assert_eq!(blocks(), before, "{lengths:?}");
+        }
+    }
 }

@@ -49,6 +49,7 @@ on_each_engine!(
     a_lower_capacity_takes_effect_at_once,
     what_a_killed_writer_left_is_kept_and_its_space_given_back,
     a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is,
+    a_full_window_is_sealed_uncut_and_without_its_torn_record,
     rows_of_a_shard_are_found_only_once_they_are_committed,
     a_cache_with_no_size_shrinks_when_others_fill_the_disk,
     a_flipped_bit_is_a_miss_and_verify_finds_it,
@@ -418,6 +419,22 @@ fn a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is(engine: Engine) {
     // A live writer may be in the middle of its last.
     tear(&place);
     assert_eq!(verify(&tier).unwrap(), (2, 0));
+}
+
+fn a_full_window_is_sealed_uncut_and_without_its_torn_record(engine: Engine) {
+    for (records, is_cut) in [(100, false), (10, true)] {
+        let place = TestFolder::new(engine);
+        let data = Data::open(&place.open(1024 * MIB), "a", records, |_| 1);
+        assert!((0..records).all(|index| data.put(index, Purpose::Window)));
+        let (after, end) =
+            (place.as_if_killed(), 32 + records * (40 + data.content(0).len() as u64));
+        let file = fs::File::options().write(true).open(&after.segments()[0]).unwrap();
+        file.write_all_at(&[0; 4096], end / 4096 * 4096).unwrap();
+
+        let verified = after.open(1024 * MIB).verify(None, &|_, _| {}).unwrap();
+        assert_eq!((verified.checked, verified.damaged), (records - 1, 0));
+        assert_eq!(file.metadata().unwrap().len() < end, is_cut);
+    }
 }
 
 fn rows_of_a_shard_are_found_only_once_they_are_committed(engine: Engine) {
