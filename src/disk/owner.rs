@@ -200,7 +200,8 @@ impl Owner {
     }
 
     fn default_capacity(&self, disk: Disk) -> u64 {
-        disk.default_capacity(self.on_disk().saturating_sub(self.unwritten("")))
+        let held = self.on_disk() + self.reaper.unfreed();
+        disk.default_capacity(held.saturating_sub(self.unwritten("")))
     }
 
     /// Without a capacity, gives back what other programs have come to need of the disk.
@@ -410,7 +411,7 @@ impl Owner {
         Ok(self.files.entry(name).or_insert(file))
     }
 
-    /// Gives back the part of a segment that was not used.
+    /// Gives back the part of a segment that was not used, unless it is a nearly full window.
     pub fn seal(&mut self, name: Name, notes: &[Note]) -> io::Result<()> {
         let Some(DataFile { details: Details::Segment(header), bytes, written, .. }) =
             self.files.get_mut(&name)
@@ -425,8 +426,8 @@ impl Owner {
         let used = segment::HEADER as u64 + notes.iter().map(Note::span).sum::<u64>();
         let sealed = segment::Header { records: notes.len() as u32, ..*header };
         let size = file.metadata()?.len();
-        // A cut waits for pages that the kernel is writing, and a full window soon goes anyway.
-        let len = if header.purpose == Purpose::Window && (size / 2..size).contains(&used) {
+        // A cut waits for pages that the kernel is writing, and a window soon goes anyway.
+        let len = if header.purpose == Purpose::Window && (size / 8 * 7..size).contains(&used) {
             // Its writer may have begun another record.
             let end = (size - used).min(segment::RECORD_HEADER as u64) as usize;
             file.write_all_at(&[0; segment::RECORD_HEADER][..end], used)?;

@@ -30,6 +30,11 @@ impl Reaper {
         Self { thread: ThreadPool::new(1).with_queue(QUEUED), unfreed: Arc::default() }
     }
 
+    /// The bytes of deleted files that the disk still counts as used.
+    pub fn unfreed(&self) -> u64 {
+        self.unfreed.load(Ordering::Relaxed)
+    }
+
     /// Frees a file's `bytes` on another thread if at most `backlog` bytes then wait, and else now.
     pub fn free(&self, file: File, bytes: u64, backlog: u64) {
         let waiting = self.unfreed.fetch_add(bytes, Ordering::Relaxed) + bytes;
@@ -72,12 +77,12 @@ mod tests {
             file
         });
         let are_freed = || files.each_ref().map(|file| file.metadata().unwrap().blocks() == 0);
-        assert_eq!(are_freed(), [false, false, true]);
+        assert_eq!((are_freed(), reaper.unfreed()), ([false, false, true], 2 * SIZE));
 
         let (done, is_done) = mpsc::channel();
         reaper.thread.detach(move || done.send(()).unwrap());
         disk.wait();
         is_done.recv().unwrap();
-        assert_eq!((are_freed(), reaper.unfreed.load(Ordering::Relaxed)), ([true; 3], 0));
+        assert_eq!((are_freed(), reaper.unfreed()), ([true; 3], 0));
     }
 }

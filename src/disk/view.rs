@@ -240,13 +240,7 @@ impl View {
         let mut records: Vec<_> = reader.records(places.clone(), how);
         // Without a guard, what is mapped is read from the disk whatever the reach.
         if records.len() > 1 && (reach == Reach::Disk || reader.mmap) {
-            let mut ends = places.clone().take(1).chain(places.clone().next_back());
-            let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
-                .next(|| ends.all(|place| reader.is_in_memory(self.dataset_of(place), place)));
-            self.paging.store(paging.to_bits(), Ordering::Relaxed);
-            if paging.is_to_announce() {
-                places.for_each(|place| reader.announce(self.dataset_of(place), place));
-            }
+            self.announce_places(places);
         }
         reader::prefetch(&mut records);
         let mut records = records.into_iter();
@@ -255,6 +249,24 @@ impl View {
                 Some(TableEntry { index, marked: slot?.marked, record: records.next()? })
             })
             .collect()
+    }
+
+    /// Has the disk start on samples that another process will read.
+    pub fn announce(&self, indices: &[u64]) {
+        let slots = indices.iter().filter_map(|&index| self.slot(index, (Reach::Disk, None)));
+        self.announce_places(slots.map(|slot| slot.place));
+    }
+
+    /// Unless they seem to be in memory.
+    fn announce_places(&self, places: impl DoubleEndedIterator<Item = RecordLocation> + Clone) {
+        let reader = &self.tier.reader;
+        let mut ends = places.clone().take(1).chain(places.clone().rev().take(1));
+        let paging = Paging::from_bits(self.paging.load(Ordering::Relaxed))
+            .next(|| ends.all(|place| reader.is_in_memory(self.dataset_of(place), place)));
+        self.paging.store(paging.to_bits(), Ordering::Relaxed);
+        if paging.is_to_announce() {
+            places.for_each(|place| reader.announce(self.dataset_of(place), place));
+        }
     }
 
     /// The bytes of a sample that was found, checked. Reading a sample ends its pin.

@@ -20,6 +20,7 @@ const READERS: usize = 16;
 /// A dataset's writes go one at a time.
 const WRITERS: usize = 4;
 const QUEUED: usize = 4096;
+const QUEUED_HINTS: usize = 256;
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub(crate) struct Watchdog {
@@ -30,6 +31,7 @@ pub(crate) struct Watchdog {
     readers: ThreadPool,
     writers: ThreadPool,
     signals: ThreadPool,
+    hints: ThreadPool,
     warning: Once,
 }
 
@@ -45,6 +47,7 @@ impl Watchdog {
             readers: ThreadPool::new(READERS).with_queue(QUEUED),
             writers: ThreadPool::new(WRITERS).with_queue(QUEUED),
             signals: ThreadPool::new(1),
+            hints: ThreadPool::new(1).with_queue(QUEUED_HINTS),
             warning: Once::new(),
         })
     }
@@ -115,6 +118,11 @@ impl Watchdog {
     /// Makes a small write that may as well not happen.
     pub(super) fn write_unawaited(&self, job: impl FnOnce() + Send + 'static) {
         self.signals.detach(job);
+    }
+
+    /// Tells the disk what will be read, which may block and may as well not happen.
+    pub fn hint(&self, job: impl FnOnce() + Send + 'static) {
+        self.hints.detach(job);
     }
 
     pub(super) fn watch(&self, access: Access, bytes: u64) -> Watched<'_> {

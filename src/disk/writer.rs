@@ -81,9 +81,10 @@ impl Segment {
         let end = offset + (RECORD_HEADER + payload.len()) as u64;
         self.largest = self.largest.max(end - offset);
         if end > self.allocated {
-            // Not for the end that no record may fit. Sealing would free those blocks again, which
-            // waits for a busy disk while every writer waits for the owner.
-            let filled = self.size.saturating_sub(self.largest);
+            // Not for an end that may stay empty. Sealing would free those blocks again, which waits
+            // for a busy disk while every writer waits for the owner.
+            let by_count = end / (nth as u64 + 1) * (MAX_RECORDS - nth - 1) as u64 / 2;
+            let filled = self.size.saturating_sub(self.largest).min(end + by_count);
             self.allocated = filled.clamp(end, end + ALLOCATED_AHEAD);
             allocate(&self.file, offset..self.allocated);
         }
@@ -309,7 +310,7 @@ mod tests {
     fn sealing_a_full_segment_frees_no_blocks() {
         const SIZE: u64 = 4 << 20;
         let identity = Identity::new(&Identity::realm("store", None), b"key", "");
-        for lengths in [&[3 << 20][..], &[110 << 10], &[700 << 10, 10, 90 << 10]] {
+        for lengths in [&[3 << 20][..], &[110 << 10], &[10], &[700 << 10, 10, 90 << 10]] {
             let file = tempfile::tempfile().unwrap();
             file.set_len(SIZE).unwrap();
             let mut segment = Segment::new(file, Name::segment(1, 1), SIZE, Purpose::Sample);

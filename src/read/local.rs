@@ -66,6 +66,17 @@ impl LocalView {
         }
     }
 
+    /// [`View::announce`] on another thread, which is not waited for.
+    pub fn announce(self: &Arc<Self>, indices: Vec<u64>) {
+        if let (Some((watchdog, _)), false) = (&self.watchdog, indices.is_empty()) {
+            let disk = Arc::downgrade(self);
+            watchdog.hint(move || {
+                let Some(disk) = disk.upgrade() else { return };
+                disk.view().iter().for_each(|view| view.announce(&indices));
+            });
+        }
+    }
+
     /// See [`Watchdog::write`].
     pub async fn write(&self, must_wait: bool, job: impl FnOnce() + Send + 'static) {
         match &self.watchdog {

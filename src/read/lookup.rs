@@ -318,13 +318,13 @@ impl Lookup {
     fn missing_of(&self, run: &[Wanted<PartId>]) -> Vec<Wanted<PartId>> {
         let Self { fetcher, inbox, .. } = self;
         let (mut local, mut missing) = (Vec::with_capacity(run.len()), Vec::new());
+        let mut for_workers = Vec::new();
         fetcher
             .disk
             .view()
             .iter()
             .for_each(|view| view.restore(run.iter().map(|it| it.sample.index)));
-        // For a sampler, this has the disk start on what its workers will read.
-        let to_read = run.iter().filter(|_| self.consumer != Consumer::Cache);
+        let to_read = run.iter().filter(|_| self.consumer == Consumer::Batches);
         let mut hits = fetcher
             .hits(&to_read.map(|it| it.sample.index).collect::<Vec<_>>(), Reach::Disk)
             .into_iter();
@@ -339,12 +339,18 @@ impl Lookup {
             let is_ours = || matches!(&carried, Some((pending, true)) if pending.marks().fetched);
             let report = if is_ours() { None } else { self.local(wanted, hit) };
             match (report.filter(|_| !is_ours()), carried) {
-                (Some(report), _) => local.push((wanted.id, report)),
+                (Some(report), _) => {
+                    for_workers.extend(
+                        (self.consumer == Consumer::Sampler).then_some(wanted.sample.index),
+                    );
+                    local.push((wanted.id, report));
+                }
                 (None, Some((pending, _))) => Inbox::follow(inbox, wanted.id, Ok(pending)),
                 (None, None) => missing.push(*wanted),
             }
         }
         Inbox::send(inbox, local);
+        fetcher.disk.announce(for_workers);
         missing
     }
 

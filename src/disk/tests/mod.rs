@@ -422,7 +422,7 @@ fn a_torn_last_record_is_no_damage_but_a_flipped_bit_in_it_is(engine: Engine) {
 }
 
 fn a_full_window_is_sealed_uncut_and_without_its_torn_record(engine: Engine) {
-    for (records, is_cut) in [(100, false), (10, true)] {
+    for (records, is_cut) in [(125, false), (100, true)] {
         let place = TestFolder::new(engine);
         let data = Data::open(&place.open(1024 * MIB), "a", records, |_| 1);
         assert!((0..records).all(|index| data.put(index, Purpose::Window)));
