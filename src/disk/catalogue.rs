@@ -25,6 +25,9 @@ const SETTLED: Duration = Duration::from_secs(1);
 /// Below these sizes a rewrite gains little, and above them it would keep callers waiting.
 const REWRITE: std::ops::Range<u64> = 128 << 10..16 << 20;
 
+/// About what one value's entry takes up.
+const ENTRY: u64 = 100;
+
 /// Running out of something is no sign of damage, and a new catalogue would lose the local values.
 const SHORTAGES: [&str; 6] = [
     "Too many open files",
@@ -48,7 +51,7 @@ pub(super) enum Key {
     Notes,
     /// Where this local value's record lies.
     Value([u8; 16]),
-    /// The catalogue's size after it was last rewritten.
+    /// The catalogue's size after it was last rewritten, less the values evicted since.
     Rewritten,
     /// The bytes that were evicted for room: of this dataset, or in all.
     Evicted(Option<u64>),
@@ -135,8 +138,18 @@ impl Catalogue {
         }
     }
 
-    /// Rewrites it though it has not grown much, and says whether that made it smaller. It keeps its
-    /// size when values are evicted, and a rewrite may have come out large while sled was busy.
+    /// Forgets evicted values, which brings the next rewrite nearer. It keeps its size meanwhile, and
+    /// in a small cache it would displace every value before it had grown enough for one.
+    pub fn forget(&mut self, values: &[Key]) {
+        for &key in values {
+            let _ = self.remove(key);
+        }
+        if let Some(rewritten) = self.get::<u64>(Key::Rewritten) {
+            let _ = self.put(Key::Rewritten, rewritten.saturating_sub(ENTRY * values.len() as u64));
+        }
+    }
+
+    /// Rewrites it though that is not due, and says whether that made it smaller.
     pub fn shrink(&mut self) -> bool {
         let before = self.measured;
         if REWRITE.contains(&before) {

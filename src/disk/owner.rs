@@ -491,11 +491,12 @@ impl Owner {
     }
 
     fn forget_values(&mut self, name: Name, file: &File) {
-        for key in reader::records(file).map(|(_, identity, _)| Key::Value(identity.object)) {
-            if self.catalogue.get(key).is_some_and(|it: RecordLocation| it.segment == name.id) {
-                let _ = self.catalogue.remove(key);
-            }
-        }
+        let is_here = |it: RecordLocation| it.segment == name.id;
+        let keys: Vec<_> = reader::records(file)
+            .map(|(_, identity, _)| Key::Value(identity.object))
+            .filter(|&key| self.catalogue.get(key).is_some_and(is_here))
+            .collect();
+        self.catalogue.forget(&keys);
     }
 }
 

@@ -58,6 +58,7 @@ on_each_engine!(
     what_is_in_use_keeps_its_standing_under_a_new_owner,
     a_read_that_lands_after_a_close_is_no_warning,
     values_that_churn_stay_within_the_capacity,
+    recent_values_outlast_a_rewrite_that_came_out_large,
     what_the_catalogue_keeps_of_evicted_values_never_crowds_out_new_ones,
     the_tier_agrees_with_a_plain_map,
 );
@@ -590,14 +591,32 @@ fn values_that_churn_stay_within_the_capacity(engine: Engine) {
     assert_eq!(tier.get_value(&29_999u32.to_le_bytes()), None);
 }
 
-fn what_the_catalogue_keeps_of_evicted_values_never_crowds_out_new_ones(engine: Engine) {
+/// A cache of 2 MiB whose catalogue came out of its last rewrite at this size.
+fn rewritten_to(engine: Engine, bytes: u64) -> TestFolder {
     let place = TestFolder::new(engine);
     drop(place.open(2 * MIB));
-    // As after a rewrite that came out large, which puts the next one off until there is no room.
     let kept = engine.open(&place.folder.path().join(format!("catalogue-{engine}"))).unwrap();
-    kept.put(&codec::encode(&catalogue::Key::Rewritten), &codec::encode(&MIB)).unwrap();
+    kept.put(&codec::encode(&catalogue::Key::Rewritten), &codec::encode(&bytes)).unwrap();
     kept.flush().unwrap();
-    drop(kept);
+    place
+}
+
+fn recent_values_outlast_a_rewrite_that_came_out_large(engine: Engine) {
+    let place = rewritten_to(engine, 700 << 10);
+    // No owner sees many values go.
+    for first in (0..15_000u32).step_by(1000) {
+        let tier = place.open(2 * MIB);
+        for n in first..first + 1000 {
+            tier.put_value(&n.to_le_bytes(), &[n as u8; 200]).unwrap();
+            let recent = n.saturating_sub(500);
+            assert!(tier.get_value(&recent.to_le_bytes()).is_some(), "{recent} went for {n}");
+        }
+    }
+}
+
+fn what_the_catalogue_keeps_of_evicted_values_never_crowds_out_new_ones(engine: Engine) {
+    // This puts the next rewrite off until there is no room.
+    let place = rewritten_to(engine, 1024 * MIB);
     let tier = place.open(2 * MIB);
     for n in 0..30_000u32 {
         tier.put_value(&n.to_le_bytes(), &[n as u8; 200]).unwrap();
